@@ -1,0 +1,19 @@
+# Every module but the bindings is free of Python at run time: its functions are `cdef public`, so
+# modules call each other as plain C, and the linker drops the module set-up code that nothing runs.
+cc = meson.get_compiler('c')
+
+add_project_arguments(
+  '--include-dir', meson.project_source_root(),
+  '-X', 'language_level=3,cdivision=True,boundscheck=False,wraparound=False',
+  language: 'cython',
+)
+add_project_arguments(
+  '-D_GNU_SOURCE', '-ffunction-sections', '-fdata-sections', '-fvisibility=hidden',
+  '-fno-strict-aliasing', '-fwrapv',
+  language: 'c',
+)
+add_project_link_arguments('-Wl,--gc-sections', language: 'c')
+
+cext_includes = include_directories('..')
+python_headers = py.dependency().partial_dependency(compile_args: true, includes: true)
+system_libraries = [dependency('threads'), dependency('dl')]
