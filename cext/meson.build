@@ -9,7 +9,7 @@ add_project_arguments(
 )
 add_project_arguments(
   '-D_GNU_SOURCE', '-ffunction-sections', '-fdata-sections', '-fvisibility=hidden',
-  '-fno-strict-aliasing', '-fwrapv',
+  '-fno-strict-aliasing', '-fwrapv', '-Wno-unused',
   language: 'c',
 )
 add_project_link_arguments('-Wl,--gc-sections', language: 'c')
@@ -17,3 +17,17 @@ add_project_link_arguments('-Wl,--gc-sections', language: 'c')
 cext_includes = include_directories('..')
 python_headers = py.dependency().partial_dependency(compile_args: true, includes: true)
 system_libraries = [dependency('threads'), dependency('dl')]
+
+# Each folder adds its modules to this list, or builds on engine_library.
+engine_sources = []
+subdir('core')
+subdir('system')
+subdir('wire')
+subdir('runtime')
+
+engine_library = static_library(
+  'engine', engine_sources,
+  include_directories: cext_includes,
+  dependencies: [python_headers, system_libraries],
+  pic: true,
+)

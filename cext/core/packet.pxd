@@ -1,0 +1,173 @@
+# The format of packets and handles. Fields are little-endian and unpadded; 32-bit counters wrap.
+# docs/protocol.md describes the exchanges.
+
+from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+
+cdef enum:
+    PROTOCOL_VERSION = 1
+    HANDLE_MAGIC = 0x59504355       # "UCPY"
+    NAME_BYTES = 48
+    PACKET_BYTES_MIN = 1024         # every packet but a chunk fits in this
+    PACKET_BYTES_MAX = 65487        # the most that UDP carries on loopback under both IP versions
+    CHUNK_ALIGN = 128               # NCCL's LL128 readers need whole aligned lines of this size
+    PATHS_MAX = 64
+    SEQUENCE_SPAN = 2048            # a sender stays this close to its oldest unacknowledged packet
+    CONTROL_SPAN = 16               # the same, for blocks of frames
+    ECHOES_MAX = 16
+    BLOCK_BYTES = 896               # frames in one packet
+    EAGER_BYTES_MAX = 512
+    EAGER_ALLOWANCE_MAX = 16384
+
+cdef enum:
+    WIRE_UDP = 1
+    WIRE_UD = 2
+    WIRE_SIM = 255
+
+cdef packed struct Address:
+    uint8_t ip[16]      # an IPv6 address, an IPv4 one mapped into IPv6, or a GID
+    uint32_t port       # UDP port or queue pair number
+    uint16_t lid        # InfiniBand only
+    uint16_t reserved
+
+cdef packed struct Handle:      # 96 bytes; all a sender needs to reach a listener
+    uint32_t magic
+    uint8_t version
+    uint8_t wire
+    uint16_t reserved
+    uint64_t engine             # the engine's random id
+    uint64_t token              # the listener's random id
+    Address address
+    char name[NAME_BYTES]       # host and device, for messages
+
+cdef enum:
+    KIND_HELLO = 1      # Header, Greeting
+    KIND_WELCOME = 2    # Header, Greeting
+    KIND_RESET = 3      # Header
+    KIND_CONTROL = 4    # Header, Control, Echo[echoes], uint64[sack_words], frames
+    KIND_DATA = 5       # Header, Data, payload
+
+cdef enum:
+    FLAG_PROBE = 1      # control: answer this
+    FLAG_LAST = 2       # data: ends its message
+    FLAG_CANCELLED = 4  # data: only fills its sequence number
+    FLAG_RESENT = 8
+    FLAG_STARVED = 16   # the sender's link went idle for want of credit
+    FLAG_BYE = 32       # reset: the engine closed in good order
+
+cdef packed struct Header:      # 24 bytes
+    uint8_t version
+    uint8_t kind
+    uint8_t path
+    uint8_t flags
+    uint32_t number     # counts every packet to this peer; state in an older one is ignored
+    uint64_t session    # the receiver's random id for this peer; in a hello, its engine id
+    uint32_t demand     # chunks sent so far plus chunks matched and waiting
+    uint16_t window     # the sender's window, in chunks
+    uint8_t priority    # of its most urgent waiting chunk
+    uint8_t reserved
+
+cdef packed struct Data:        # 20 bytes
+    uint64_t buffer     # from the post that the message matched
+    uint32_t sequence
+    uint32_t offset     # in units of CHUNK_ALIGN
+    uint32_t delay_ns   # queueing that the sender's latest chunk met on its way
+
+cdef packed struct Control:     # 44 bytes
+    uint64_t reply_session      # with reply_port, lets an engine that forgot us send a reset
+    uint32_t reply_port
+    uint32_t acknowledged       # every sequence number before this has arrived
+    uint32_t blocks_applied     # every block before this has taken effect
+    uint32_t close_barrier      # blocks that must take effect before this may complete a send
+    uint32_t grant              # chunks that may have been sent in all; can be lowered
+    uint32_t gap_ns             # mean time between chunks at this engine, from all senders
+    uint32_t clock_ns           # this engine's time now
+    uint32_t sequence           # of the block of frames, if one follows
+    uint16_t eager_bytes        # allowance for messages sent ahead of their buffers
+    uint8_t echoes
+    uint8_t sack_words          # bit i: `acknowledged`, rounded down to 64, plus i has arrived
+
+cdef enum:
+    ECHO_NUMBER = 1     # `id` is a control packet's number, not a chunk's sequence number
+    ECHO_MARKED = 2     # it carried ECN's congestion mark
+
+cdef packed struct Echo:        # 10 bytes; reports one arrival
+    uint32_t id
+    uint32_t clock_ns
+    uint8_t path
+    uint8_t flags
+
+cdef packed struct Greeting:    # 108 bytes
+    uint64_t engine
+    uint64_t session
+    uint64_t incarnation        # orders the sessions of one engine
+    uint32_t origin             # first value of every counter that the greeter sends
+    uint32_t packet_bytes
+    Address address
+    char name[NAME_BYTES]
+    uint8_t wire
+    uint8_t reserved[3]
+
+# A block is a uint32 index, then frames. Blocks take effect once each, in order.
+cdef enum:
+    FRAME_OPEN = 1      # sender: Frame (its own id for the flow), Open
+    FRAME_ACCEPT = 2    # receiver: Frame, uint64 (its own id for the flow)
+    FRAME_POST = 3      # receiver: Frame, Post
+    FRAME_EAGER = 4     # sender: Frame, Eager, payload
+    FRAME_OVERSIZE = 5  # sender: Frame, Oversize
+    FRAME_DROPPED = 6   # receiver: Frame, uint64 (a buffer that will not be filled)
+    FRAME_CLOSE = 7     # either: Frame, Close, text
+
+cdef packed struct Frame:       # 12 bytes
+    uint8_t kind
+    uint8_t priority
+    uint16_t length             # of what follows
+    uint64_t flow               # the reader's id for the flow
+
+cdef packed struct Open:
+    uint64_t token
+    uint64_t label
+
+cdef packed struct Post:
+    uint64_t buffer
+    uint64_t tag
+    uint64_t capacity
+    uint64_t address            # with `key`, for a wire that writes straight into the buffer
+    uint32_t key
+
+cdef packed struct Eager:
+    uint64_t tag
+    uint32_t posts_seen         # earlier posts are not for this message
+
+cdef packed struct Oversize:
+    uint64_t buffer
+    uint64_t length
+
+cdef packed struct Close:
+    int64_t detail
+    int32_t code
+
+cdef enum:
+    DATA_HEADER_BYTES = 44
+
+
+cdef inline int32_t ahead(uint32_t a, uint32_t b) noexcept nogil:
+    # How far wrapping counter `a` is past `b`.
+    return <int32_t>(a - b)
+
+
+cdef inline const char* wire_name(int wire) noexcept nogil:
+    if wire == WIRE_UDP:
+        return "udp"
+    if wire == WIRE_UD:
+        return "ud"
+    if wire == WIRE_SIM:
+        return "sim"
+    return "unknown"
+
+
+cdef inline bint address_is_ipv4(const Address* address) noexcept nogil:
+    cdef int i
+    for i in range(12):
+        if address.ip[i] != (0xff if i >= 10 else 0):
+            return False
+    return True

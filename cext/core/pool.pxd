@@ -1,0 +1,28 @@
+# Pools of equal-sized records, which grow by slabs and never move or shrink.
+#
+# A record starts with its 64-bit id: a slot number in the low bits and a stamp above. The stamp
+# changes with each use of the slot, so an id in a late packet finds nothing rather than the slot's
+# next tenant.
+
+from libc.stdint cimport uint32_t, uint64_t
+
+cdef enum:
+    SLOT_BITS = 22
+
+cdef struct Pool:
+    char** slabs
+    uint32_t record_bytes
+    uint32_t slots          # made so far
+    uint32_t used
+    uint32_t free_slot      # head of the free list, plus one
+    uint64_t stamp          # of the last record taken
+
+cdef extern void pool_init(Pool* pool, size_t record_bytes, uint64_t stamp) noexcept nogil
+cdef extern void pool_destroy(Pool* pool) noexcept nogil
+# A zeroed record with a new id, or NULL when memory is short.
+cdef extern void* pool_take(Pool* pool) noexcept nogil
+cdef extern void pool_give(Pool* pool, void* record) noexcept nogil
+# The live record with this id, or NULL. Any value is safe.
+cdef extern void* pool_find(const Pool* pool, uint64_t record_id) noexcept nogil
+# The live record in a slot below `pool.slots`, or NULL.
+cdef extern void* pool_at(const Pool* pool, uint32_t slot) noexcept nogil

@@ -1,0 +1,381 @@
+# Everything the protocol remembers. One thread at a time may use a Core and what hangs from it.
+#
+# Code outside core/ may read any field, and writes only those marked "caller's". Credit, windows
+# and queues are counted in chunks; a chunk is one data packet.
+
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+
+from cext.core.fault cimport Fault
+from cext.core.links cimport Link, List
+from cext.core.packet cimport (
+    BLOCK_BYTES, CONTROL_SPAN, ECHOES_MAX, NAME_BYTES, PATHS_MAX, SEQUENCE_SPAN, Address, Echo)
+from cext.core.pool cimport Pool
+from cext.core.turns cimport PRIORITIES, Turn, Turns
+
+cdef extern from *:
+    const int64_t NEVER "INT64_MAX"
+
+cdef enum:
+    GROUP_MAX = 8           # buffers in one receive
+    ARRIVED_WORDS = SEQUENCE_SPAN >> 5
+    TOKENS_MAX = 64
+    RESETS_MAX = 8
+    LANE_MAX = 1024         # chunks that can wait in this host for the link
+
+cdef struct Config:
+    int wire
+    Address address
+    char name[NAME_BYTES]
+    uint32_t packet_bytes       # the largest packet the wire carries, without the wire's headers
+    uint32_t paths              # 1 to PATHS_MAX
+    uint32_t capacity           # packets the wire can hold while nobody receives; at least 4
+    uint32_t burst_max          # chunks that the wire sends more cheaply together, on one path
+    int64_t refill_ns           # how long the wire may take to notice that its queue has drained
+    int64_t jitter_ns           # delays below this can be scheduling noise; no timer is shorter
+    int64_t peer_timeout_ns     # 0: never
+    int64_t connect_timeout_ns  # 0: never
+    bint use_credit             # off only to measure what the mechanism is worth
+    bint use_window
+    uint32_t origin             # first value of every wrapping counter; any value works
+    uint64_t seed[4]            # all randomness, ids included, comes from this
+
+# Puts `length` bytes of a message, found at `source`, at `offset` in the posted buffer. Called once
+# for each byte, in any order. `offset` is a multiple of CHUNK_ALIGN; `source` may be unaligned.
+ctypedef void (*Place)(
+    const Buffer* buffer, uint64_t offset, const char* source, size_t length) noexcept nogil
+
+cdef struct Buffer:
+    char* data              # never used if `length` is 0
+    uint64_t length
+    uint64_t tag
+    int priority            # 0 to PRIORITIES - 1; a message takes the more urgent of its two ends
+    uint32_t key            # the wire's registration of this memory, if it needs one
+    void* region            # caller's name for the memory, for core_deregister
+    Place place             # receive only; NULL copies
+    void* context           # caller's, for `place`
+
+# Runs after the request is done, from core_dispatch. It may call anything in the core.
+ctypedef void (*Notify)(Core* core, Request* request) noexcept nogil
+
+cdef enum Stage:
+    STAGE_UNMATCHED         # a send that waits for a buffer, or a posted buffer
+    STAGE_MATCHED           # a send that has a buffer, or a buffer that a message has claimed
+    STAGE_SETTLING          # a send that waits only for the peer's frames to catch up
+    STAGE_FINISHED
+
+cdef struct Request:
+    # A send, or one buffer of a receive. The first buffer stands for its whole group.
+    uint64_t id
+    bint done               # the core will not touch the memory again; set on the first buffer only
+    int status              # once done: OK, or the group's first fault code
+    uint64_t size           # once done: the length of this buffer's message
+    Request* next_in_group
+    Notify notify           # caller's; set it before the next call to the core
+    void* context           # caller's
+    Buffer buffer
+    Flow* flow
+
+    Request* leader
+    int unfinished          # buffers of the group
+    Stage stage
+    Link link               # in its flow's list for `stage`, its peer's settling list, or core.done
+    Link owned              # in flow.requests
+    int outcome             # of this buffer alone
+    uint64_t progress       # bytes cut into chunks, or bytes placed
+    bint has_end            # the last chunk has been cut, or has arrived
+    bint eager              # sent in a frame, ahead of any match
+    uint32_t unacknowledged  # chunks
+    uint32_t index          # receive: its place among the flow's posts; eager send: its block
+    uint64_t remote_buffer
+    uint64_t remote_address
+    uint64_t remote_capacity
+    uint32_t remote_key
+
+cdef enum FlowState:
+    FLOW_CONNECTING         # sends may be queued already
+    FLOW_OPEN
+    FLOW_ENDED              # `fault` says why; every request is done
+
+cdef struct Flow:
+    uint64_t id
+    FlowState state
+    bint sending
+    uint64_t label          # the connector's, such as its rank
+    void* context           # caller's
+    Fault fault
+    Peer* peer              # NULL once ended
+    char peer_name[NAME_BYTES]
+
+    uint64_t remote_id      # 0 until accepted
+    uint64_t token          # of the listener
+    bint closed             # the caller has let go; freed with its last request
+    Link link               # in peer.flows
+    Link queued             # in listener.flows, until accepted
+    Turn turn               # in peer.ready, while `matched` has chunks to cut
+    List requests           # every request not yet released
+    List unmatched          # in posting order
+    List matched            # sends with chunks still to cut, in matching order
+    List flying             # sends wholly cut, and claimed buffers
+    List notes              # sender: unmatched posts; receiver: unmatched eager messages
+    uint32_t posts          # made, or seen
+
+cdef struct Listener:
+    uint64_t id             # the token in its handle
+    List flows
+
+cdef struct PostNote:
+    uint64_t id
+    Link link
+    uint64_t buffer
+    uint64_t tag
+    uint64_t capacity
+    uint64_t address
+    uint32_t key
+    int priority
+
+cdef struct Block:
+    # Frames on their way out, frames that came early, or an eager message without a buffer.
+    uint64_t id
+    Link link
+    uint64_t tag
+    uint32_t index
+    uint32_t length
+    char bytes[BLOCK_BYTES]
+
+cdef struct Sent:
+    # An unacknowledged chunk or block.
+    uint64_t id
+    Link link               # in peer.sent, by sequence number
+    Request* request        # NULL for a block or a cancelled chunk
+    Block* block
+    uint64_t offset
+    uint32_t length
+    uint32_t sequence
+    uint32_t number         # of the packet that last carried it
+    int64_t sent_ns         # when that left the host, or joined the host's queue
+    uint8_t path
+    bint in_host
+    bint lost               # and waiting to go again
+    bint resent
+
+cdef struct Path:
+    uint64_t chunks         # sent, resends included
+    uint64_t losses
+    int64_t delay_ns        # latest queueing delay
+    int64_t retry_ns        # when a quarantined path is next probed; 0 if it is healthy
+    int64_t probe_ns        # when the last control packet that wanted an answer went out on it
+    uint32_t probe_number
+    uint32_t newest         # number of the latest chunk known to have arrived by it
+    uint8_t strikes         # losses and unanswered probes since it last delivered
+
+cdef struct PeerCounters:
+    uint64_t bytes_sent     # payload, first transmissions
+    uint64_t bytes_received
+    uint64_t chunks_sent
+    uint64_t chunks_received
+    uint64_t chunks_resent
+    uint64_t duplicates
+    uint64_t eager_sent
+    uint64_t control_sent
+    uint64_t control_resent
+    uint64_t probes_sent
+    uint64_t credit_waits   # times the backlog ran out of credit
+    uint64_t credit_reclaims
+
+cdef struct Peer:
+    uint64_t id             # our session id, which the peer puts in its packets
+    uint64_t engine
+    Address address
+    char name[NAME_BYTES]
+    void* route             # the wire's, for whatever it keeps about this address; starts as NULL
+    PeerCounters counters
+    bint established
+    uint32_t chunk_bytes    # from the smaller packet size of the two ends
+
+    # Session
+    uint64_t incarnation
+    uint64_t remote_session
+    uint64_t remote_incarnation
+    Peer* same_bucket
+    List flows
+    uint32_t pending        # unfinished requests
+    int failure             # set where failing at once is unsafe; acted on by the next timer
+    uint32_t number         # of the next packet
+    uint32_t newest_state   # numbers of the latest packets whose demand and grant were taken
+    uint32_t newest_grant
+
+    # Timers
+    int64_t timer_ns
+    uint32_t heap_index     # plus one; 0 when no timer is set
+    int64_t heard_ns
+    int64_t probed_ns       # the later of the last probe and the start of the wait
+    int64_t silence_ns      # probed time without a packet
+    int64_t stuck_ns        # probed time in which it answered but acknowledged nothing
+    int backoff
+    bint waiting            # for an acknowledgement or a grant
+
+    # What to transmit
+    Link control_due        # in core.control_due
+    Link data_due           # in core.data_due
+    bint hello_due
+    bint welcome_due
+    bint ack_due
+    int probes_due
+    int baseline_probes     # still to send at connection
+
+    # Frames
+    List blocks             # not yet sent; the last may have room
+    uint32_t blocks_made
+    uint32_t blocks_confirmed
+    uint32_t blocks_applied
+    uint32_t close_barrier
+    uint32_t remote_close_barrier
+    Block* early[CONTROL_SPAN]
+
+    # Sending
+    Turns ready             # flows
+    List settling           # sends
+    uint64_t backlog        # chunks matched and not yet cut
+    uint32_t spent          # chunks cut
+    uint32_t credit         # the peer's latest grant
+    bint starved
+    uint32_t eager_allowance
+    uint32_t eager_bytes    # of eager sends not yet complete
+    List sent
+    uint32_t sequence       # next
+    uint32_t flying         # chunks sent, neither acknowledged nor lost
+    uint32_t lost_chunks
+    uint32_t lost_blocks
+    uint32_t newest_arrived  # number of the latest packet known to have arrived
+    int64_t arrived_sent_ns  # when that was sent
+    int64_t loss_ns         # when the next packet becomes overdue
+
+    # Delay and window
+    int64_t response_ns     # smoothed time from sending to the answer, all waits included
+    int64_t response_spread_ns
+    int64_t base_rtt_ns
+    int64_t next_base_rtt_ns
+    int64_t base_rtt_expiry_ns
+    uint32_t base_transit   # least one-way time, offset by the difference between the clocks
+    int64_t base_transit_ns  # when that was last adjusted; 0 before the first sample
+    int64_t delay_ns        # smoothed one-way queueing delay
+    int64_t last_delay_ns
+    int64_t reorder_ns      # recent worst lateness of a packet that did arrive
+    int64_t gap_ns          # the peer's
+    double window
+    bint window_limited
+    int64_t window_cut_ns
+
+    # Paths
+    Path paths[PATHS_MAX]
+    uint8_t tokens[TOKENS_MAX]  # ring of paths that lately delivered promptly
+    uint32_t token_first
+    uint32_t token_count
+    uint32_t quarantined
+    int64_t path_retry_ns   # the earliest retry_ns
+    uint8_t burst_path
+    uint32_t burst_left
+
+    # Receiving
+    uint32_t expected       # lowest missing sequence number
+    uint32_t horizon        # one past the highest that arrived
+    uint64_t arrived[ARRIVED_WORDS] # bitmap of twice the span, indexed by sequence number
+    Echo echoes[ECHOES_MAX]
+    uint32_t echo_count
+    uint32_t eager_held     # bytes of its eager messages that wait for buffers
+
+    # Granting
+    Turn turn               # in core.hungry
+    Link speculating        # in core.speculating
+    uint32_t demand
+    uint32_t granted
+    uint32_t received
+    uint32_t outstanding    # granted for declared demand, and not yet arrived
+    uint32_t speculative    # granted beyond demand
+    uint64_t posted         # chunks that its posted buffers could take
+    uint16_t remote_window
+    uint8_t remote_priority
+    int active_level        # priority under which core.active counts it, plus one
+    bint parked             # credit was reclaimed; it gets no more until it speaks
+    int64_t granted_ns      # last sign that its credit is in use
+
+cdef struct Budget:
+    # How much credit may be outstanding, and the measurements of the current round.
+    double chunks
+    double target           # chunks that may queue in the network
+    int64_t gap_ns
+    int64_t base_rtt_ns
+    int64_t last_arrival_ns  # 0 while nothing is expected
+    int64_t busy_ns
+    int64_t delay_sum_ns
+    uint32_t arrivals
+    uint32_t timed_arrivals
+    uint32_t resent
+    double loss             # smoothed share of arrivals that were resends
+    bint exhausted
+    bint starved
+
+cdef struct Queued:
+    uint64_t sent           # id of the Sent
+    uint32_t number
+    bint departed
+    int64_t queued_ns
+
+cdef struct Lane:
+    # Chunks handed to the wire that have not left this host.
+    Queued ring[LANE_MAX]
+    uint32_t first          # tickets
+    uint32_t next
+    uint32_t waiting
+    double limit
+    bint limited
+
+cdef struct Reset:
+    Address address
+    uint64_t session
+
+cdef struct Counters:
+    uint64_t packets_sent
+    uint64_t packets_received
+    uint64_t packets_malformed
+    uint64_t packets_unknown    # without a live peer's id
+    uint64_t resets_sent
+    uint64_t peers_failed
+
+cdef struct Core:
+    Config config
+    Counters counters
+    int64_t now_ns
+    uint64_t events         # grows whenever a request is done, or a flow opens or ends
+    uint64_t engine
+    uint64_t random[4]
+    uint64_t secrets[4]     # a second generator, whose output never shows in path choices
+    uint64_t incarnations
+    bint closing
+    bint leaving            # closing, and lingering is over
+
+    Pool peers
+    Pool flows
+    Pool listeners
+    Pool requests
+    Pool post_notes
+    Pool blocks
+    Pool sents
+    Peer** buckets          # peers by engine id
+    Peer** heap             # peers by timer_ns
+    uint32_t heap_count
+    uint32_t table_size     # of both; a power of two, at least the number of peers
+
+    List done               # requests to notify
+    List control_due        # peers
+    List data_due
+    Reset resets[RESETS_MAX]
+    uint32_t reset_count
+    Lane lane
+
+    Budget budget
+    Turns hungry            # peers that want credit and may have more
+    List speculating        # peers, by age of their speculative grant
+    uint32_t outstanding
+    uint32_t speculative
+    uint32_t active[PRIORITIES]     # peers with unmet demand

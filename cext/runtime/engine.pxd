@@ -1,0 +1,77 @@
+# An engine: one core on one wire, behind one lock, shared by the whole process.
+#
+# Whoever waits drives it. A background thread takes over about a millisecond after the last caller
+# leaves, and sleeps when there is nothing to do. To use the core:
+#
+#     core = engine_lock(engine); core_send(core, ...); engine_unlock(engine, True)
+#
+# Everything that hangs from the core, a request's `done` included, is read with the lock held.
+
+from libc.stdint cimport int64_t
+
+from cext.core.fault cimport Fault
+from cext.core.state cimport Core
+from cext.runtime.settings cimport Settings
+from cext.system.threads cimport pthread_cond_t, pthread_mutex_t, pthread_t
+from cext.wire.interface cimport Device, Wire
+
+cdef struct Engine:
+    # Fixed once started
+    Device device
+    Settings settings
+    Wire* wire
+    Core* core
+    int pid
+    int wake_fd                 # interrupts the sleeper
+    pthread_t thread
+
+    # Under the registry's lock
+    Engine* next
+    int users
+
+    # Atomic
+    int64_t driven_ns           # when a caller last made a pass
+    int64_t contenders          # threads waiting for the lock
+
+    # Under `lock`
+    pthread_mutex_t lock
+    pthread_cond_t changed      # for waiters other than the sleeper
+    pthread_cond_t vacated      # for the background thread, while a caller is the sleeper
+    Fault fault                 # why the wire died, if it has
+    bint stopping
+    int followers               # waiting on `changed`
+    bint thread_parked
+    int sleeper                 # who sleeps on the wire: nobody, a caller or the thread
+    bint sleeper_woken
+    int64_t sleeper_deadline_ns
+    unsigned long events_announced
+    int64_t spin_ns             # how long a waiter polls before it sleeps
+
+# Runs with the engine locked.
+ctypedef bint (*Condition)(Core* core, void* context) noexcept nogil
+
+# The usable devices of the chosen wire, in a stable order. Resolves `auto`, and logs once why if
+# that means udp.
+cdef extern int engine_devices(
+    const Settings* settings, Device* devices, int* count, Fault* fault) noexcept nogil
+# The process's engine for this device and these settings, started if need be.
+cdef extern int engine_acquire(
+    const Settings* settings, const Device* device, Engine** engine, Fault* fault) noexcept nogil
+# The last release lingers for at most a second, then frees the engine and all its flows and requests.
+cdef extern void engine_release(Engine* engine) noexcept nogil
+# For process exit: ends every flow of every engine and lingers likewise, but frees nothing, so other
+# threads stay safe. It also runs by itself at exit and on dlclose, and does nothing in a forked child.
+cdef extern void engine_shutdown_all() noexcept nogil
+# True in a forked child, which must make no other call on the engine, except to release it.
+cdef extern bint engine_inherited(const Engine* engine) noexcept nogil
+
+cdef extern Core* engine_lock(Engine* engine) noexcept nogil
+# With `flush`, what was queued is sent now. Without, it goes with the next pass, so that several
+# calls share packets; the background thread makes that pass if nobody else does.
+cdef extern void engine_unlock(Engine* engine, bint flush) noexcept nogil
+# One pass that never sleeps. Call it with the engine locked.
+cdef extern void engine_poll(Engine* engine) noexcept nogil
+# Drives the engine until the condition holds (True), or until the timeout or a signal (False).
+# Call it with the engine locked; it lets other threads in meanwhile.
+cdef extern bint engine_wait(
+    Engine* engine, Condition condition, void* context, int64_t timeout_ns) noexcept nogil

@@ -1,0 +1,80 @@
+# What every wire provides. A wire moves packets between a Core and one NIC port; its functions run
+# with the engine locked, and never block.
+
+from libc.stdint cimport uint32_t, uint64_t
+
+from cext.core.fault cimport Fault
+from cext.core.packet cimport Address
+from cext.core.state cimport Config, Core
+
+cdef enum:
+    DEVICES_MAX = 64
+    FILTER_BYTES = 512
+
+cdef struct WireOptions:
+    # The settings that choose and shape a device; docs/settings.md describes them.
+    char hca[FILTER_BYTES]          # in NCCL_IB_HCA's syntax; empty for any
+    char ifname[FILTER_BYTES]       # in NCCL_SOCKET_IFNAME's
+    int rdma_family                 # AF_INET, AF_INET6, or 0 to prefer IPv4
+    int socket_family
+    Address range                   # only addresses whose first range_bits bits match, of 128
+    int range_bits
+    int gid_index                   # -1 chooses
+    int roce_version
+    int traffic_class               # the whole byte, or -1 if unset
+    int control_traffic_class       # -1 follows traffic_class
+    int service_level
+    int mtu                         # cap on the link's MTU (udp) or the verbs MTU (ud); 0 for none
+    int paths                       # 0 lets the wire choose
+    int send_qps                    # 0 lets the wire choose; 1 allows only the shared QP
+
+cdef struct Device:
+    int wire
+    char name[64]                   # mlx5_0, or eth0
+    char interface[16]              # its network interface; empty if it has none
+    int port                        # 1 for udp
+    int gid_index                   # -1 for udp
+    Address address                 # `port` is 0
+    int mtu
+    int speed_mbps                  # 0 if unknown
+    uint64_t guid
+    char pci_path[256]              # resolved sysfs path; empty if it is not a PCI device
+
+cdef struct Wire:
+    # Each wire's own struct starts with this one.
+
+    # The opener fills wire, address, packet_bytes, paths, capacity, burst_max, refill_ns and
+    # jitter_ns; the engine fills the rest.
+    Config config
+    char description[192]           # for the log: address or GID, MTU, and what a path is
+    uint32_t queue_pairs            # 0 for udp
+    uint64_t send_errors            # packets that the host refused; the core sees them as lost
+    int fd                          # readable when there may be something to receive
+
+    # Gives the core a bounded batch of arrivals and departures, calling core_advance first if they
+    # may be later than its time. Returns how many, or -1 with `fault` set if the device is dead.
+    int (*receive)(Wire* wire, Core* core, Fault* fault) noexcept nogil
+    # Sends a bounded batch from core_transmit, and keeps no pointer to a payload. Returns how many,
+    # or -1 as above. The engine calls again for as long as it gets a positive count.
+    int (*transmit)(Wire* wire, Core* core, Fault* fault) noexcept nogil
+    # Called before sleeping on `fd`. The engine calls `receive` once more, and sleeps only if that
+    # found nothing. May be NULL.
+    void (*arm)(Wire* wire) noexcept nogil
+    # Called unlocked, after the last use. May block.
+    void (*close)(Wire* wire) noexcept nogil
+
+# Each wire offers two functions, which may block:
+#
+#   int NAME_devices(const WireOptions*, Device* devices, int* count, Fault*)
+#       Up to DEVICES_MAX usable devices in a stable order. With none it returns a fault that says why.
+#   int NAME_open(const Device*, const WireOptions*, Wire** wire, Fault*)
+
+# Whether NCCL's filter syntax ("^", "=", prefixes, commas, ":port") selects this device.
+cdef extern bint filter_selects(const char* pattern, const char* name, int port) noexcept nogil
+cdef extern bint options_allow(const WireOptions* options, const Address* address) noexcept nogil
+# Writes the address without its port, in at most 46 bytes.
+cdef extern void address_format(const Address* address, char* text) noexcept nogil
+# Reads the first line of a small file, whose path is formatted like printf. False if it cannot.
+cdef extern bint sysfs_read(char* text, size_t size, const char* form, ...) noexcept nogil
+# Sets device.pci_path from a sysfs "device" link.
+cdef extern void device_locate(Device* device, const char* link) noexcept nogil

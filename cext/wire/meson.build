@@ -1,0 +1,1 @@
+engine_sources += files('ud_absent.pyx')
