@@ -1,0 +1,1 @@
+"""The `uccl-bench` command. Its modules are not a public interface; the command line is."""

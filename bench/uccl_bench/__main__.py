@@ -1,0 +1,3 @@
+from uccl_bench.cli import main
+
+main()

@@ -1,0 +1,42 @@
+"""The `uccl-bench` command.
+
+Each subcommand lives in its own module, which imports only Typer at the top and everything heavy
+inside the function, so that `--help` and every rank start quickly.
+"""
+
+from typing import Annotated
+
+import typer
+
+from uccl_bench.errors import reported
+
+app = typer.Typer(
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"uccl-bench {version('uccl-py')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Show the version."),
+    ] = False,
+) -> None:
+    """Benchmarks and diagnostics for uccl-py."""
+
+
+def main() -> None:
+    with reported():
+        app(prog_name="uccl-bench")

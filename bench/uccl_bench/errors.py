@@ -1,0 +1,44 @@
+"""How failures reach the user: one line on standard error, and an exit status."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+FAILED = 1
+USAGE = 2
+INTERRUPTED = 128 + signal.SIGINT
+
+
+class BenchError(Exception):
+    """A failure whose message names the cause and the fix, so that it needs no traceback."""
+
+    status = FAILED
+
+
+class UsageError(BenchError):
+    """The command line or an input file is wrong."""
+
+    status = USAGE
+
+
+def is_expected(error: BaseException) -> bool:
+    """Whether the message alone explains `error`. Anything else is a bug, and keeps its trace."""
+    # By module name, so that reporting an error never has to load the engine.
+    from_library = type(error).__module__.partition(".")[0] == "uccl_py"
+    return from_library or isinstance(error, BenchError | OSError | MemoryError)
+
+
+@contextmanager
+def reported(prefix: str = "uccl-bench") -> Iterator[None]:
+    """Turns an expected error into a message and an exit."""
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise SystemExit(INTERRUPTED) from None
+    except Exception as error:
+        if not is_expected(error):
+            raise
+        # One write, so that the lines of several ranks do not interleave.
+        sys.stderr.write(f"{prefix}: {str(error) or type(error).__name__}\n")
+        raise SystemExit(error.status if isinstance(error, BenchError) else FAILED) from None

@@ -1,0 +1,188 @@
+"""Starting ranks on this machine, so that none outlives the command that started it.
+
+A subcommand that runs on several ranks begins with
+
+    if not launch.is_rank():
+        raise typer.Exit(launch.relaunch(np))
+
+and from there on is one rank, whether this module, torchrun, mpirun or srun started it.
+"""
+
+import ctypes
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from types import TracebackType
+from typing import Any
+
+from uccl_bench.errors import BenchError
+
+# Each launcher's rank and world size. Launchers nest inside Slurm, so it comes last.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+    ("PMI_RANK", "PMI_SIZE"),
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # a batch script has the first but is not a rank
+)
+_PR_SET_PDEATHSIG = 1
+_POLL_SECONDS = 0.02
+# After one rank fails, the others get this long to say what they saw.
+_GRACE_SECONDS = 2.0
+
+Process = subprocess.Popen[bytes]
+
+
+def is_rank() -> bool:
+    """Whether a launcher started this process as one rank of a job."""
+    return any(rank in os.environ and size in os.environ for rank, size in _LAUNCHERS)
+
+
+def rank_environment(
+    rank: int, world_size: int, address: str, port: int, interface: str, *, local: bool
+) -> dict[str, str]:
+    """The variables that make a process one rank; `local` if all ranks share a host."""
+    return {
+        "RANK": str(rank),
+        "WORLD_SIZE": str(world_size),
+        "LOCAL_RANK": str(rank if local else 0),
+        "LOCAL_WORLD_SIZE": str(world_size if local else 1),
+        "MASTER_ADDR": address,
+        "MASTER_PORT": str(port),
+        "UCCL_PY_SOCKET_IFNAME": f"={interface}",
+        "NCCL_SOCKET_IFNAME": f"={interface}",
+        "GLOO_SOCKET_IFNAME": interface,
+        # Ranks share the cores, so a thread pool for each would only compete.
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
+        "OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1"),
+    }
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """A loopback TCP port that the kernel gives nobody else, but a rank can still listen on."""
+    with socket.socket() as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind(("127.0.0.1", 0))
+        yield holder.getsockname()[1]
+
+
+def exit_status(returncode: int) -> int:
+    """A child's return code as a shell reports it."""
+    return returncode if returncode >= 0 else 128 - returncode
+
+
+def describe_exit(returncode: int) -> str:
+    if returncode >= 0:
+        return f"exited with status {returncode}"
+    return f"was killed by signal {-returncode} ({signal.strsignal(-returncode)})"
+
+
+class ProcessGroup:
+    """Children that end when the `with` block does, or when this process dies in any way.
+
+    Use it from the main thread: the kernel ties a child to the thread that started it.
+    """
+
+    def __init__(self) -> None:
+        self.processes: list[Process] = []
+
+    def start(
+        self, command: Sequence[str], env: Mapping[str, str] | None = None, **options: Any
+    ) -> Process:
+        """Starts `command` with `env` added to this environment; `options` are Popen's."""
+        parent = os.getpid()
+        prctl = ctypes.CDLL(None).prctl
+
+        def die_with_parent() -> None:
+            prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+            if os.getppid() != parent:
+                os._exit(1)
+
+        options.setdefault("stdin", subprocess.DEVNULL)
+        # In a session of its own, Ctrl-C reaches only the parent, which then ends the child and
+        # whatever that has started, rather than each rank printing its own traceback.
+        process: Process = subprocess.Popen(
+            command,
+            env={**os.environ, **(env or {})},
+            preexec_fn=die_with_parent,
+            start_new_session=True,
+            **options,
+        )
+        self.processes.append(process)
+        return process
+
+    def wait(self, timeout: float | None = None) -> int:
+        """Waits for all, or for the first failure, and returns its exit status or 0."""
+        deadline = None if timeout is None else time.monotonic() + timeout
+        while True:
+            codes = [process.poll() for process in self.processes]
+            if any(codes):
+                return self._fail(codes)
+            if None not in codes:
+                return 0
+            if deadline is not None and time.monotonic() > deadline:
+                raise BenchError(f"the ranks did not finish within {timeout:g} s")
+            time.sleep(_POLL_SECONDS)
+
+    def _fail(self, codes: list[int | None]) -> int:
+        # A signal is the likelier cause when several have failed: the rest merely noticed it.
+        code, rank = min((code, rank) for rank, code in enumerate(codes) if code)
+        if code < 0:
+            print(f"uccl-bench: rank {rank} {describe_exit(code)}", file=sys.stderr)
+        deadline = time.monotonic() + _GRACE_SECONDS
+        with suppress(subprocess.TimeoutExpired):
+            for process in self.processes:
+                process.wait(max(0.0, deadline - time.monotonic()))
+        return exit_status(code)
+
+    def close(self) -> None:
+        for process in self.processes:
+            if process.returncode is None:  # not yet reaped, so the id is still this child's
+                with suppress(ProcessLookupError):
+                    os.killpg(process.pid, signal.SIGKILL)
+        for process in self.processes:
+            process.wait()
+            for stream in (process.stdin, process.stdout, process.stderr):
+                if stream is not None:
+                    with suppress(BrokenPipeError):
+                        stream.close()
+        self.processes.clear()
+
+    def __enter__(self) -> "ProcessGroup":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        trace: TracebackType | None,
+    ) -> None:
+        self.close()
+
+
+def run_local(command: Sequence[str], ranks: int, env: Mapping[str, str] | None = None) -> int:
+    """Runs `command` as `ranks` ranks on loopback, and returns the job's exit status."""
+    with reserved_port() as port, ProcessGroup() as group:
+        for rank in range(ranks):
+            identity = rank_environment(rank, ranks, "127.0.0.1", port, "lo", local=True)
+            group.start(command, {**identity, **(env or {})})
+        return group.wait()
+
+
+def python_module(name: str, *arguments: str) -> list[str]:
+    """The command that runs an installed module, unshadowed by the user's working directory."""
+    run = (
+        "import sys; sys.path.remove('') if '' in sys.path else None; import runpy; "
+        "runpy.run_module(sys.argv.pop(1), run_name='__main__')"
+    )
+    return [sys.executable, "-c", run, name, *arguments]
+
+
+def relaunch(ranks: int, env: Mapping[str, str] | None = None) -> int:
+    """Runs this very command line again as `ranks` local ranks."""
+    return run_local(python_module("uccl_bench", *sys.argv[1:]), ranks, env)
