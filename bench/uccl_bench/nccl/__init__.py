@@ -1,0 +1,1 @@
+"""Commands and tools that deal with NCCL and its network plugins."""
