@@ -1,18 +1,61 @@
+# docs/install.md describes the targets. Only `demo` and `test` install system packages.
 PYTHON ?= python3
 BIN := .venv/bin
+PYVERBS := /usr/lib/python3/dist-packages/pyverbs
+TORCH := torch==2.13.0+cpu
+PYTEST_FLAGS ?=
 
-.PHONY: build lint
+export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin:/sbin
+MAKEFLAGS += --no-print-directory
 
-.venv/.ready: requirements-dev.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -r requirements-dev.txt
-	touch $@
+.PHONY: build demo test lint test-host test-soft-roce clean
+.NOTPARALLEL:
 
-build: .venv/.ready
-	PATH="$(CURDIR)/$(BIN):$$PATH" pip install -q --no-build-isolation -Cbuild-dir=build/release .
+build: .venv/.ready .venv/.pyverbs
+	@$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/release .
+
+demo:
+	@deploy/setup build
+	@echo "Building into .venv"
+	@$(MAKE) build
+	$(BIN)/uccl-bench all_reduce -b 8 -e 64M -f 2
+
+test:
+	@deploy/setup build soft-roce test
+	@$(MAKE) lint test-host test-soft-roce
 
 lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/cython-lint $$(find cext -name '*.pyx' -o -name '*.pxd')
 	$(BIN)/mypy
+
+test-host: build .venv/.torch
+	$(BIN)/pytest -m 'not soft_roce' $(PYTEST_FLAGS)
+
+test-soft-roce: build
+	@deploy/soft-roce/test $(BIN)/pytest $(PYTEST_FLAGS)
+
+clean:
+	rm -rf .venv build dist
+
+.venv/.ready: requirements-dev.txt
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -r requirements-dev.txt
+	@touch $@
+
+# pyverbs works only with the rdma-core and the Python version that it was built for, so it comes
+# from the distribution, and only if that version is this one.
+.venv/.pyverbs: .venv/.ready $(wildcard $(PYVERBS))
+	@config() { $(BIN)/python -c "import sysconfig; print(sysconfig.$$1)"; }; \
+	if [ -e "$(PYVERBS)/device$$(config 'get_config_var("EXT_SUFFIX")')" ]; then \
+		ln -sfn $(PYVERBS) "$$(config 'get_path("platlib")')/pyverbs"; \
+	fi
+	@touch $@
+
+# The CPU build, because the default one brings gigabytes of CUDA libraries.
+.venv/.torch: | .venv/.ready
+	@echo "Installing $(TORCH) into .venv"
+	@$(BIN)/pip show -q torch 2>/dev/null || $(BIN)/pip install -q $(TORCH) 2>/dev/null || \
+		$(BIN)/pip install -q --index-url https://download.pytorch.org/whl/cpu $(TORCH)
+	@touch $@
