@@ -31,3 +31,4 @@ engine_library = static_library(
   dependencies: [python_headers, system_libraries],
   pic: true,
 )
+subdir('driver')

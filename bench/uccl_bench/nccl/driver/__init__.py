@@ -1,0 +1,1 @@
+"""Drives any NCCL net plugin as NCCL does, without a GPU."""

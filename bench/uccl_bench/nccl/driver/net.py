@@ -1,0 +1,171 @@
+"""One context of a net table, with NCCL's calls as methods that raise on an error.
+
+Comms, requests and memory handles are the plugin's pointers, as integers; 0 is NULL.
+"""
+
+import ctypes
+import struct
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+from uccl_bench.errors import BenchError
+from uccl_bench.nccl.driver import _driver, properties
+from uccl_bench.nccl.library import Table
+
+HANDLE_BYTES = 128
+LOG_WARN = 2
+UNSET = -1
+RESULTS = (
+    "ncclSuccess",
+    "ncclUnhandledCudaError",
+    "ncclSystemError",
+    "ncclInternalError",
+    "ncclInvalidArgument",
+    "ncclInvalidUsage",
+    "ncclRemoteError",
+    "ncclInProgress",
+    "ncclTimeout",
+)
+
+
+class NetError(BenchError):
+    """A call returned an error. `result` is NCCL's name for it."""
+
+    def __init__(self, message: str, result: str) -> None:
+        super().__init__(message)
+        self.result = result
+
+
+class Buffer(NamedTuple):
+    address: int
+    size: int
+    tag: int
+    mhandle: int
+
+
+class Handle:
+    """A connection handle as `connect` gets it: a writable copy at an odd address."""
+
+    def __init__(self, content: bytes) -> None:
+        self._storage = ctypes.create_string_buffer(b"\xa5" + content + b"\xa5" * HANDLE_BYTES)
+        self.address = ctypes.addressof(self._storage) + 1
+
+    def read(self) -> bytes:
+        if ctypes.string_at(self.address + HANDLE_BYTES, HANDLE_BYTES) != b"\xa5" * HANDLE_BYTES:
+            raise BenchError(f"the plugin wrote past the {HANDLE_BYTES} bytes of a handle")
+        return ctypes.string_at(self.address, HANDLE_BYTES)
+
+    def destroy(self) -> None:
+        self.read()
+        ctypes.memset(self.address, 0xA5, HANDLE_BYTES)
+
+
+class Net:
+    def __init__(self, table: Table, comm_id: int = 1, traffic_class: int = UNSET) -> None:
+        self.table = _driver.Table(table.address, table.version)
+        self.version = table.version
+        self.name = self.table.name()
+        self._traffic_class = traffic_class
+        self._log_start = self._reported = _driver.logged(2**62)[0]
+        # As in NCCL, the thread that calls init does not last.
+        with ThreadPoolExecutor(1) as thread:
+            result, self._context = thread.submit(self.table.init, comm_id, traffic_class).result()
+        self.check("init", result)
+
+    def log(self) -> list[tuple[int, str]]:
+        """The level and text of the latest lines that plugins have logged since `init`."""
+        return _driver.logged(self._log_start)[1]
+
+    def check(self, call: str, result: int) -> None:
+        if result == 0:
+            return
+        self._reported, lines = _driver.logged(self._reported)
+        name = RESULTS[result] if 0 < result < len(RESULTS) else f"the unknown result {result}"
+        warnings = dict.fromkeys(text for level, text in lines if level == LOG_WARN)
+        reason = "; ".join(list(warnings)[-3:]) or "it logged no reason; try NCCL_DEBUG=INFO"
+        raise NetError(f"{self.name}: {call} returned {name}: {reason}", name)
+
+    def _output(self, call: str, result: int, value: int) -> int:
+        self.check(call, result)
+        if value == _driver.UNWRITTEN:
+            raise BenchError(f"{self.name}: {call} left its output unwritten")
+        return value
+
+    def devices(self) -> int:
+        return self._output("devices", *self.table.devices())
+
+    def properties(self, device: int) -> properties.Properties:
+        raw = ctypes.create_string_buffer(bytes([properties.GARBAGE]) * properties.ROOM)
+        self.check("getProperties", self.table.properties(device, ctypes.addressof(raw)))
+        return properties.decode(raw.raw[: properties.ROOM], self.version)
+
+    def listen(self, device: int = 0) -> tuple[int, bytes]:
+        handle = Handle(b"\xa5" * HANDLE_BYTES)
+        listener = self._output("listen", *self.table.listen(self._context, device, handle.address))
+        if not listener or not any(handle.read()):
+            raise BenchError(f"{self.name}: listen gave a NULL comm, or a handle of zeros")
+        return listener, handle.read()
+
+    def connect(self, handle: Handle, device: int = 0) -> int:
+        """Returns 0 for "call again with the same handle"."""
+        result, comm = self.table.connect(
+            self._context, device, self._traffic_class, handle.address
+        )
+        if result and comm:
+            self.table.close_send(comm)
+        self.check("connect", result)
+        if comm:
+            handle.destroy()
+        return comm
+
+    def accept(self, listener: int) -> int:
+        return self._output("accept", *self.table.accept(listener))
+
+    def register(self, comm: int, address: int, size: int) -> int:
+        # NCCL's Socket transport never writes the handle.
+        result, mhandle = self.table.register(comm, address, size)
+        self.check("regMr", result)
+        return 0 if mhandle == _driver.UNWRITTEN else mhandle
+
+    def deregister(self, comm: int, mhandle: int) -> None:
+        self.check("deregMr", self.table.deregister(comm, mhandle))
+
+    def isend(self, comm: int, buffer: Buffer) -> int:
+        return self._output("isend", *self.table.isend(comm, *buffer))
+
+    def irecv(
+        self,
+        comm: int,
+        buffers: Sequence[Buffer],
+        preset: int = _driver.UNWRITTEN,
+        bootstrap: bool = False,
+    ) -> int:
+        return self._output("irecv", *self.table.irecv(comm, buffers, preset, bootstrap))
+
+    def iflush(self, comm: int, buffers: Sequence[Buffer]) -> int:
+        return self._output("iflush", *self.table.iflush(comm, buffers))
+
+    def test(self, request: int, count: int = 1) -> list[int] | None:
+        """The `count` sizes once the request is done. With 0, `sizes` is NULL."""
+        result, done, sizes = self.table.test(request, count)
+        return sizes if self._output("test", result, done) else None
+
+    def advise(self, peers: int, flows: int, operations: int = UNSET) -> None:
+        """setNetAttr, where the table has it."""
+        limits = (peers, 1, flows, 1)
+        self.table.advise(
+            self._context, struct.pack("11i", *limits, *limits, operations, UNSET, UNSET)
+        )
+
+    def close_send(self, comm: int) -> None:
+        self.check("closeSend", self.table.close_send(comm))
+
+    def close_recv(self, comm: int) -> None:
+        self.check("closeRecv", self.table.close_recv(comm))
+
+    def close_listen(self, listener: int) -> None:
+        self.check("closeListen", self.table.close_listen(listener))
+
+    def finalize(self) -> None:
+        self.check("finalize", self.table.finalize(self._context))

@@ -1,0 +1,58 @@
+"""NCCL's traffic over a caller's own arrays, for the lab. The caller checks the data."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from uccl_bench.nccl.driver import traffic
+from uccl_bench.nccl.driver.communicator import Communicator
+from uccl_bench.nccl.driver.replay import Options, Outcome
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Connected and registered, so that `run` only moves data."""
+
+    communicator: Communicator
+    transfers: list[traffic.Transfer]
+    arrays: Sequence[Array]  # the transfers hold only their addresses
+
+    def __post_init__(self) -> None:
+        if not all(array.flags.c_contiguous for array in self.arrays):
+            raise ValueError("the arrays must be contiguous")
+        self.communicator.connect(self.transfers)
+
+    def run(self, nap_seconds: float = 0.0) -> Outcome:
+        return self.communicator.run(self.transfers, Options(live=False, nap_seconds=nap_seconds))
+
+
+def exchange(
+    communicator: Communicator,
+    ranks: int,
+    sends: Sequence[tuple[int, Array]],
+    receives: Sequence[tuple[int, Array]],
+    channels: int = 1,
+) -> Plan:
+    """One group of ncclSend and ncclRecv, each given as a peer and an array."""
+    messages = [
+        traffic.Message(sending, peer, array.nbytes, array.ctypes.data)
+        for sending, pairs in ((False, receives), (True, sends))
+        for peer, array in pairs
+    ]
+    transfers = traffic.point_to_point(communicator.rank, ranks, messages, channels)
+    return Plan(communicator, transfers, [array for _, array in (*sends, *receives)])
+
+
+def all_reduce(communicator: Communicator, ranks: int, array: Array, channels: int = 2) -> Plan:
+    """A ring sum, in place."""
+    if array.dtype != np.float32:
+        raise ValueError(f"the ring sums float32, not {array.dtype}")
+    transfers = traffic.ring(
+        communicator.rank, ranks, array.nbytes, channels=channels, data=array.ctypes.data
+    )
+    return Plan(communicator, transfers, [array])
