@@ -3,6 +3,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYVERBS := /usr/lib/python3/dist-packages/pyverbs
 TORCH := torch==2.13.0+cpu
+NCCL := nvidia-nccl-cu13==2.30.7
 PYTEST_FLAGS ?=
 
 export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin:/sbin
@@ -30,10 +31,10 @@ lint: build
 	$(BIN)/cython-lint $$(find cext -name '*.pyx' -o -name '*.pxd')
 	$(BIN)/mypy
 
-test-host: build .venv/.torch
+test-host: build .venv/.torch .venv/.nccl
 	$(BIN)/pytest -m 'not soft_roce' $(PYTEST_FLAGS)
 
-test-soft-roce: build
+test-soft-roce: build .venv/.nccl
 	@deploy/soft-roce/test $(BIN)/pytest $(PYTEST_FLAGS)
 
 clean:
@@ -58,4 +59,10 @@ clean:
 	@echo "Installing $(TORCH) into .venv"
 	@$(BIN)/pip show -q torch 2>/dev/null || $(BIN)/pip install -q $(TORCH) 2>/dev/null || \
 		$(BIN)/pip install -q --index-url https://download.pytorch.org/whl/cpu $(TORCH)
+	@touch $@
+
+# The real library, which the tests run without a GPU. They depend on this release's layouts.
+.venv/.nccl: | .venv/.ready
+	@echo "Installing $(NCCL) into .venv"
+	@$(BIN)/pip install -q --no-deps '$(NCCL); platform_machine == "x86_64"'
 	@touch $@
