@@ -32,3 +32,5 @@ engine_library = static_library(
   pic: true,
 )
 subdir('driver')
+subdir('collective')
+subdir('python')

@@ -1,0 +1,39 @@
+# A plan from uccl_scheduler in the form that the executor runs. It never changes, so any number of
+# runs may share it. uccl_scheduler.Step says what a step means.
+
+from libc.stdint cimport uint32_t, uint64_t
+
+cdef enum:
+    ACTION_SEND = 0
+    ACTION_RECEIVE = 1
+    ACTION_REDUCE = 2
+    ACTION_REDUCE_LAST = 3
+    ACTION_COPY = 4
+
+cdef enum:
+    AREA_INPUT = 0
+    AREA_OUTPUT = 1
+    AREA_SCRATCH = 2
+    AREAS = 3
+
+cdef struct Step:
+    int action
+    int peer
+    int source
+    int target
+    int priority
+    uint64_t offset         # bytes
+    uint64_t length
+    uint32_t queue
+    uint32_t next           # the following step of its queue; step_count if it is the last
+    uint32_t after_first    # its range of Program.after
+    uint32_t after_stop
+
+cdef struct Program:
+    # A queue holds the steps with one peer and direction, or the copies, and starts them in order.
+    Step* steps
+    uint32_t step_count
+    uint32_t* after         # steps that others wait for
+    uint32_t* heads         # the first step of each queue; those that send come last
+    uint32_t queue_count
+    uint64_t scratch_bytes

@@ -1,0 +1,49 @@
+"""The binding between uccl_py and the engine. Private; uccl_py/_native.pyi lists it."""
+
+# It is one module, in parts, so that it holds one copy of the engine. The parts keep these rules:
+#
+# - No Python code runs, and the GIL is never taken, with an engine locked. So it is safe to lock an
+#   engine while holding the GIL, even from a destructor.
+# - The GIL guards the binding's own state. A pointer that a waiter reads without the GIL changes
+#   only with the engine locked too.
+# - References point from a request to its flow to its endpoint, and the collector never clears
+#   them, so objects go in that order. An endpoint knows its children only by address.
+
+cimport cython
+from cpython.buffer cimport (
+    PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer,
+    PyObject_GetBuffer)
+from cpython.exc cimport PyErr_CheckSignals
+from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcpy, memset
+
+from cext.collective cimport executor, kernels, program, signature
+from cext.core cimport api, fault as faults, packet, state
+from cext.core.fault cimport OK, Fault, fault_set
+from cext.core.state cimport GROUP_MAX, NEVER, Core
+from cext.core.turns cimport PRIORITIES, PRIORITY_DEFAULT
+from cext.runtime.engine cimport (
+    Condition, Engine, engine_acquire, engine_devices, engine_inherited, engine_lock, engine_poll,
+    engine_release, engine_unlock, engine_wait)
+from cext.runtime.settings cimport Settings, settings_load
+from cext.system.clock cimport clock_ns
+from cext.wire.interface cimport DEVICES_MAX, Device, address_format
+
+import numbers
+import operator
+import socket
+
+import numpy
+
+from uccl_py import _errors
+
+include "errors.pxi"
+include "arguments.pxi"
+include "devices.pxi"
+include "endpoint.pxi"
+include "flow.pxi"
+include "stats.pxi"
+include "arrays.pxi"
+include "plan.pxi"
+include "group.pxi"

@@ -1,0 +1,69 @@
+# The types and operations of reductions.
+
+cdef object ndarray = numpy.ndarray
+cdef dict TYPE_NAMES = {
+    text_of(kernels.kernels_for(i, True).name): i for i in range(kernels.TYPES)}
+cdef dict OPS = {text_of(kernels.op_name(i)): i for i in range(kernels.OPS)}
+# Filled as they are met: the name of a dtype is slow to get, and bfloat16 comes from ml_dtypes.
+cdef dict DTYPES = {}
+
+
+cdef int type_of(array, str role) except -1:
+    if not isinstance(array, ndarray):
+        raise TypeError(
+            f"{role} must be a NumPy array, not a {type(array).__name__}; numpy.asarray(buffer) "
+            "and tensor.numpy() make one that shares the memory")
+    dtype = array.dtype
+    code = DTYPES.get(dtype)
+    if code is None:
+        if dtype.name not in TYPE_NAMES or not dtype.isnative:
+            raise _errors.UsageError(
+                f"{role} has dtype {dtype}, which cannot be reduced; convert it to one of "
+                f"{', '.join(TYPE_NAMES)}, in native byte order")
+        code = DTYPES[dtype] = TYPE_NAMES[dtype.name]
+    return code
+
+
+cdef int op_of(op) except -1:
+    code = OPS.get(op) if isinstance(op, str) else None
+    if code is None:
+        raise _errors.UsageError(f"op must be one of {', '.join(map(repr, OPS))}, not {op!r}")
+    return code
+
+
+cdef int borrow_pair(array, out, Py_buffer* source, Py_buffer* target) except -1:
+    # Pins the input and output of a reduction, and returns their type. The caller releases both
+    # views, even after an error.
+    cdef int code = type_of(array, "the array")
+    borrow(array, source, out is array, "the array")
+    if out is array:
+        target.buf = source.buf
+        return code
+    if type_of(out, "out") != code or out.size != array.size:
+        raise _errors.UsageError(
+            f"out must match the array's {array.size} elements of {array.dtype}, but has "
+            f"{out.size} of {out.dtype}")
+    borrow(out, target, True, "out")
+    if 0 < abs(<char*>target.buf - <char*>source.buf) < source.len:
+        raise _errors.UsageError(
+            "out overlaps part of the array; pass separate memory, or leave out `out`")
+    return code
+
+
+def reduce(target, operand, incoming, op, int divisor, bint portable):
+    """Runs one kernel as a last step does, so that tests can reach the portable ones too."""
+    cdef Py_buffer[4] views
+    cdef const kernels.Kernels* chosen
+    cdef int i, operation = op_of(op)
+    cdef size_t count = target.size
+    memset(views, 0, sizeof(views))
+    try:
+        borrow_pair(incoming, target, &views[2], &views[3])
+        chosen = kernels.kernels_for(borrow_pair(operand, target, &views[0], &views[1]), portable)
+        chosen.combine[operation](
+            <char*>views[1].buf, <char*>views[0].buf, <char*>views[2].buf, count)
+        if operation == kernels.OP_AVG:
+            chosen.divide(<char*>views[1].buf, count, divisor)
+    finally:
+        for i in range(4):
+            PyBuffer_Release(&views[i])

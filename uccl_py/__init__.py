@@ -1,0 +1,39 @@
+"""A receiver-driven, multipath RDMA transport for machine-learning collectives."""
+
+import pkgutil
+
+# In the root of a clone this folder shadows the installed one, which holds the extension module.
+__path__ = pkgutil.extend_path(__path__, __name__)
+
+from uccl_py._communicator import Communicator
+from uccl_py._endpoint import Endpoint, Flow, Listener, Request
+from uccl_py._errors import (
+    ClosedError,
+    DeviceError,
+    Error,
+    MismatchError,
+    PeerError,
+    RendezvousError,
+    SettingError,
+    TruncationError,
+    UsageError,
+    WaitTimeoutError,
+)
+
+__all__ = [
+    "ClosedError",
+    "Communicator",
+    "DeviceError",
+    "Endpoint",
+    "Error",
+    "Flow",
+    "Listener",
+    "MismatchError",
+    "PeerError",
+    "RendezvousError",
+    "Request",
+    "SettingError",
+    "TruncationError",
+    "UsageError",
+    "WaitTimeoutError",
+]

@@ -1,0 +1,178 @@
+"""Point-to-point messages: endpoints, listeners, flows and requests."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from operator import itemgetter
+from typing import Any, Generic, TypeVar
+
+from uccl_py import _native
+from uccl_py._closing import Closing
+from uccl_py._settings import Setting, check_timeout, device_index, to_overrides
+
+_Size = TypeVar("_Size")
+_only = itemgetter(0)
+
+
+class Request(Generic[_Size]):
+    """A send or receive in progress.
+
+    Its buffers are kept alive, and must be left alone, until it is done. Dropping a request does
+    not cancel it; closing its flow does.
+    """
+
+    __slots__ = ("_flow", "_result", "_transfer")
+
+    def __init__(
+        self, flow: _native.Flow, transfer: _native.Transfer, result: Callable[[list[int]], _Size]
+    ) -> None:
+        self._flow = flow
+        self._transfer = transfer
+        self._result = result
+
+    def test(self) -> bool:
+        """Makes progress without blocking. True once done; raises if the request failed."""
+        return self._flow.test(self._transfer)
+
+    def wait(self, timeout: float | None = None) -> _Size:
+        """Blocks until done, and returns the message's size in bytes (a list, for a group).
+
+        After `WaitTimeoutError` or Ctrl-C the request is still in progress; wait again if you like.
+        """
+        return self._result(self._flow.wait(self._transfer, timeout))
+
+    def _wait_or_abort(self, timeout: float | None) -> _Size:
+        try:
+            return self.wait(timeout)
+        except BaseException:
+            # Nobody holds this request any more, so it would swallow or send a message unseen.
+            self._flow.abandon(self._transfer)
+            raise
+
+
+class Flow(Closing):
+    """A one-way queue of messages, from `Endpoint.connect` (sends) or `Listener.accept` (receives).
+
+    The k-th send with a tag fills the k-th buffer posted with that tag. A buffer is any
+    C-contiguous object with the buffer protocol; a tag is an integer from 0 to 2**64 - 1.
+    """
+
+    def __init__(self, native: _native.Flow) -> None:
+        self._native = native
+
+    @property
+    def peer(self) -> str:
+        """The host and device at the other end, for messages."""
+        return self._native.peer
+
+    def isend(self, buffer: object, tag: int = 0) -> Request[int]:
+        """Starts a send, which is done once the message is in a buffer that the peer posted."""
+        return Request(self._native, self._native.send(buffer, tag), _only)
+
+    def irecv(self, buffer: object, tag: int = 0) -> Request[int]:
+        """Posts a buffer for one message, which may be shorter than it."""
+        return Request(self._native, self._native.receive((buffer,), (tag,)), _only)
+
+    def irecv_group(
+        self, buffers: Sequence[object], tags: Sequence[int] | None = None
+    ) -> Request[list[int]]:
+        """Posts 1 to 8 buffers, each for one message, as one request. Tags default to 0."""
+        tags = [0] * len(buffers) if tags is None else tags
+        return Request(self._native, self._native.receive(buffers, tags), list)
+
+    def send(self, buffer: object, tag: int = 0, timeout: float | None = None) -> int:
+        """`isend`, then `wait`. A timeout or Ctrl-C aborts the flow."""
+        check_timeout(timeout)
+        return self.isend(buffer, tag)._wait_or_abort(timeout)
+
+    def recv(self, buffer: object, tag: int = 0, timeout: float | None = None) -> int:
+        """`irecv`, then `wait`. A timeout or Ctrl-C aborts the flow."""
+        check_timeout(timeout)
+        return self.irecv(buffer, tag)._wait_or_abort(timeout)
+
+    def close(self) -> None:
+        """Ends the flow. Unfinished requests fail at both ends, and their buffers are free."""
+        self._native.close()
+
+    def __repr__(self) -> str:
+        return f"<uccl_py.Flow {'to' if self._native.sending else 'from'} {self.peer}>"
+
+
+class Listener(Closing):
+    """Accepts any number of flows. They outlive it."""
+
+    def __init__(self, native: _native.Listener) -> None:
+        self._native = native
+
+    @property
+    def handle(self) -> bytes:
+        """What a sender passes to `Endpoint.connect`. Carry it there by any means."""
+        return self._native.handle
+
+    def accept(self, timeout: float | None = None) -> Flow:
+        """Waits for the next flow, and returns its receiving end."""
+        return Flow(self._native.accept(timeout))
+
+    def close(self) -> None:
+        """Refuses further flows, and those not yet accepted."""
+        self._native.close()
+
+
+class Endpoint(Closing):
+    """Sends and receives messages through one NIC. Any thread may use it.
+
+    Args:
+        wire: "ud", "udp" or "auto"; by default `UCCL_PY_WIRE`, else "auto".
+        device: a name such as "mlx5_0", "mlx5_0:2" or "eth0", or a position among the usable
+            devices; by default the first.
+        **settings: any `UCCL_PY_<NAME>` setting as `name=value`, which overrides the environment.
+
+    Endpoints of one process with the same device and settings share an engine.
+    """
+
+    def __init__(
+        self, wire: str | None = None, device: str | int | None = None, **settings: Setting
+    ) -> None:
+        overrides = to_overrides({"wire": wire, **settings})
+        index = 0 if device is None else device_index(_native.devices(overrides), device)
+        self._native = _native.Endpoint(overrides, index)
+
+    @property
+    def wire(self) -> str:
+        """The wire in use; never "auto"."""
+        return str(self._native.device["wire"])
+
+    @property
+    def device(self) -> str:
+        """The name of the RDMA device or network interface in use."""
+        return str(self._native.device["name"])
+
+    def listen(self) -> Listener:
+        """Returns a new listener, whose handle lets others connect."""
+        return Listener(self._native.listen())
+
+    def connect(self, handle: bytes, timeout: float | None = None) -> Flow:
+        """Opens a flow to a listener, perhaps this endpoint's own, and returns its sending end.
+
+        It does not wait for `accept`. A peer that never answers gives `PeerError` after the
+        `connect_timeout` setting, or `WaitTimeoutError` after `timeout` if that comes first.
+        """
+        check_timeout(timeout)
+        flow = self._native.connect(handle, 0)
+        try:
+            flow.wait_open(timeout)
+        except BaseException:
+            flow.close()
+            raise
+        return Flow(flow)
+
+    def stats(self) -> dict[str, Any]:
+        """The engine's counters as plain data, with under "peers" each peer's and path's."""
+        return self._native.stats()
+
+    def close(self) -> None:
+        """Closes every flow and listener. May linger for a second so that peers learn of it."""
+        self._native.close()
+
+    def __repr__(self) -> str:
+        return f"<uccl_py.Endpoint {self.wire} on {self.device}>"

@@ -1,0 +1,44 @@
+"""The exceptions of uccl_py. The binding maps the engine's fault codes onto them."""
+
+
+class Error(Exception):
+    """Base of every error that uccl_py defines."""
+
+
+class SettingError(Error, ValueError):
+    """A setting, given as a keyword or in the environment, is unknown or has a bad value."""
+
+
+class UsageError(Error, ValueError):
+    """An argument or a call is wrong. Nothing was sent or written."""
+
+
+class DeviceError(Error):
+    """There is no usable device, or the local NIC or operating system failed."""
+
+
+class ClosedError(Error):
+    """The object was closed in this process, before or during the call."""
+
+
+class PeerError(Error, ConnectionError):
+    """The other end is unreachable, fell silent, refused, closed or aborted."""
+
+    rank: int | None = None
+    """In a communicator, the rank that failed first."""
+
+
+class TruncationError(Error):
+    """A message is larger than the buffer it matched. Both requests fail; the flow carries on."""
+
+
+class MismatchError(Error):
+    """Ranks disagree about a collective: its kind, type, operation or count."""
+
+
+class RendezvousError(Error):
+    """The ranks could not find each other, or disagree about who they are."""
+
+
+class WaitTimeoutError(Error, TimeoutError):
+    """The `timeout` of a call ran out."""

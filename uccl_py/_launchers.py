@@ -1,0 +1,110 @@
+"""Reads a job from the variables that its launcher sets."""
+
+import os
+import re
+import zlib
+from collections.abc import Mapping
+
+from uccl_py._errors import SettingError
+from uccl_py._job import DEFAULT_PORT, WORLD_SIZE_MAX, Job
+
+Environment = Mapping[str, str]
+
+
+def detect(environment: Environment = os.environ) -> Job:
+    """The innermost launcher wins: torchrun and mpirun are often started by Slurm."""
+    env = {name: value.strip() for name, value in environment.items() if value.strip()}
+    if "RANK" in env:
+        return _torchrun_or_plain(env)
+    if "OMPI_COMM_WORLD_RANK" in env:
+        return _open_mpi(env)
+    # srun's own PMI sets PMI_RANK too.
+    if "PMI_RANK" in env and ("MPI_LOCALRANKID" in env or "SLURM_STEP_NODELIST" not in env):
+        return _mpich(env)
+    if "SLURM_STEP_NODELIST" in env:
+        return _srun(env)
+    raise SettingError(
+        "this process was not started as a rank: start it with torchrun, mpirun or srun, or set "
+        "RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
+    )
+
+
+def first_host(node_list: str) -> str:
+    """The first name in a compressed Slurm list, such as "rack[1-2]n[001,007-015],login"."""
+    expanded = re.sub(r"\[(\d+)[\d,-]*\]", r"\1", node_list)
+    host = expanded.split(",")[0]
+    if not re.fullmatch(r"[\w.:-]+", host):
+        raise SettingError(
+            f"SLURM_STEP_NODELIST={node_list!r} is no node list; set MASTER_ADDR to rank 0's host"
+        )
+    return host
+
+
+def _torchrun_or_plain(env: Environment) -> Job:
+    identity = _identity(env, "RANK", "WORLD_SIZE", "LOCAL_RANK")
+    size, port = identity[1], _port(env)
+    if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        key = f"torchrun {env.get('TORCHELASTIC_RUN_ID')} {port}"
+        if env.get("LOCAL_WORLD_SIZE") == str(size):
+            return Job(*identity, None, port, f"{key} {env.get('TORCHELASTIC_RESTART_COUNT')}")
+        return Job(*identity, _address(env, size), port, key, port_has_store=True)
+    return Job(*identity, _address(env, size), port)
+
+
+def _open_mpi(env: Environment) -> Job:
+    prefix = "OMPI_COMM_WORLD_"
+    identity = _identity(env, f"{prefix}RANK", f"{prefix}SIZE", f"{prefix}LOCAL_RANK")
+    size = identity[1]
+    key = f"mpirun {env.get('PMIX_NAMESPACE') or env.get('OMPI_MCA_ess_base_jobid')}"
+    if "MASTER_ADDR" not in env and env.get(f"{prefix}LOCAL_SIZE") == str(size):
+        return Job(*identity, None, key=key)
+    advice = "add `-x MASTER_ADDR=<that host>` to mpirun"
+    return Job(*identity, _address(env, size, advice), _port(env), key)
+
+
+def _mpich(env: Environment) -> Job:
+    identity = _identity(env, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")
+    size = identity[1]
+    if "MASTER_ADDR" not in env and env.get("MPI_LOCALNRANKS") == str(size):
+        # Nothing names the job, so a port has to keep it apart from others.
+        return Job(*identity, "127.0.0.1", _port(env))
+    advice = "add `-genv MASTER_ADDR <that host>` to mpiexec"
+    return Job(*identity, _address(env, size, advice), _port(env))
+
+
+def _srun(env: Environment) -> Job:
+    tasks = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in env else "SLURM_NTASKS"
+    identity = _identity(env, "SLURM_PROCID", tasks, "SLURM_LOCALID")
+    key = f"srun {env.get('SLURM_JOB_ID')}.{env.get('SLURM_STEP_ID')}"
+    if "MASTER_ADDR" not in env and env.get("SLURM_STEP_NUM_NODES") == "1":
+        return Job(*identity, None, key=key)
+    # Steps that share a node need different ports, below those the kernel hands out.
+    port = _port(env, 20000 + zlib.crc32(key.encode()) % 9000)
+    address = env.get("MASTER_ADDR") or first_host(env["SLURM_STEP_NODELIST"])
+    return Job(*identity, address, port, key)
+
+
+def _identity(
+    env: Environment, rank: str, size: str, local_rank: str
+) -> tuple[int, int, int | None]:
+    if size not in env or rank not in env:
+        raise SettingError(f"{rank} and {size} must both be set: to this rank, and to how many")
+    world_size = _integer(env, size, 1, WORLD_SIZE_MAX)
+    local = _integer(env, local_rank, 0, WORLD_SIZE_MAX) if local_rank in env else None
+    return _integer(env, rank, 0, world_size - 1), world_size, local
+
+
+def _address(env: Environment, size: int, advice: str = "set it on every rank") -> str | None:
+    if size > 1 and "MASTER_ADDR" not in env:
+        raise SettingError(f"MASTER_ADDR must name the host of rank 0: {advice}")
+    return env.get("MASTER_ADDR")
+
+
+def _port(env: Environment, default: int = DEFAULT_PORT) -> int:
+    return _integer(env, "MASTER_PORT", 1, 65535) if "MASTER_PORT" in env else default
+
+
+def _integer(env: Environment, name: str, least: int, most: int) -> int:
+    if not re.fullmatch(r"[0-9]{1,9}", env[name]) or not least <= int(env[name]) <= most:
+        raise SettingError(f"{name}={env[name]!r} must be an integer from {least} to {most}")
+    return int(env[name])

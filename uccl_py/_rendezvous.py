@@ -1,0 +1,310 @@
+"""How ranks meet before they have an engine.
+
+Every rank connects to rank 0 and says who it is. Once all have, rank 0 stops listening, so that the
+next communicator can use the same port, and tells each its place. Each then opens its endpoint and
+sends its handle, and rank 0 sends all the handles to all. An error at any rank goes to every rank.
+"""
+
+from __future__ import annotations
+
+import errno
+import selectors
+import socket
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from itertools import groupby
+from typing import Any
+
+from uccl_py._channel import VERSION, Channel, Deadline, Message, encode
+from uccl_py._errors import RendezvousError
+from uccl_py._job import Job
+from uccl_py._placement import Place, Sighting, assign_places, host_id
+from uccl_py._venue import Venue, local_address
+
+_HELLO_BYTES_MAX = 1 << 16
+_HANDLES_BYTES_MAX = 1 << 28
+# Rank 0 keeps the time, as only it knows who is missing. Others give it this long to tell them.
+_GRACE_SECONDS = 5.0
+# How long rank 0 stays, after an error, to tell ranks that are still on their way.
+_LINGER_SECONDS = 2.0
+# For opening the endpoints, however little of the timeout the meeting left.
+_OPENING_SECONDS_MIN = 30.0
+
+
+@contextmanager
+def meet(job: Job, timeout: float | None) -> Iterator[Meeting]:
+    """Waits for every rank. An exception in the block is passed on to the others."""
+    meeting = (_Root if job.rank == 0 else _Member)(job, timeout)
+    try:
+        meeting.join()
+        yield meeting
+    except RendezvousError as error:
+        meeting.report(str(error))
+        raise
+    except BaseException as error:
+        meeting.report(f"rank {job.rank} failed to start: {type(error).__name__}: {error}")
+        raise
+    finally:
+        meeting.close()
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Such as "rank 3" or "ranks 1, 4-7"."""
+    ordered = sorted(ranks)
+    runs = [
+        [rank for _, rank in run] for _, run in groupby(enumerate(ordered), lambda x: x[1] - x[0])
+    ]
+    names = [str(run[0]) if len(run) == 1 else f"{run[0]}-{run[-1]}" for run in runs]
+    return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(names)}"
+
+
+class Meeting(ABC):
+    place: Place
+
+    def __init__(self, job: Job, timeout: float | None) -> None:
+        self._job = job
+        self._timeout = timeout
+        self._deadline = Deadline(timeout)
+
+    @abstractmethod
+    def join(self) -> None:
+        """Waits until every rank is here, and sets `place`."""
+
+    @abstractmethod
+    def exchange(self, handle: bytes) -> list[bytes]:
+        """Every rank's value, in rank order. May be repeated, each time with the whole timeout."""
+
+    @abstractmethod
+    def report(self, error: str) -> None:
+        """Tells the other ranks why this one gives up."""
+
+    @abstractmethod
+    def close(self) -> None: ...
+
+    def _opening_deadline(self, grace: float = 0) -> Deadline:
+        if self._timeout is None:
+            return Deadline(None)
+        return Deadline(max(self._timeout, _OPENING_SECONDS_MIN) + grace)
+
+
+class _Root(Meeting):
+    def __init__(self, job: Job, timeout: float | None) -> None:
+        super().__init__(job, timeout)
+        self._selector = selectors.DefaultSelector()
+        self._server: socket.socket | None = None
+        self._members: dict[Channel, int] = {}
+        self._sightings = {0: Sighting(host_id(), job.local_rank)}
+
+    def join(self) -> None:
+        size = self._job.world_size
+        if size > 1:
+            self._gather()
+        self.place, *_ = places = assign_places([self._sightings[rank] for rank in range(size)])
+        for channel, rank in self._members.items():
+            channel.send(place=places[rank])
+
+    def exchange(self, handle: bytes) -> list[bytes]:
+        handles = {0: handle.hex()}
+        deadline = self._opening_deadline()
+        while len(handles) < self._job.world_size:
+            if not deadline.left():
+                raise RendezvousError(f"{self._missing(handles)} fell silent after joining")
+            for channel, message in self._poll(deadline):
+                rank = self._members[channel]
+                if message is None or "handle" not in message:
+                    problem = (message or {}).get("error", f"rank {rank} exited after joining")
+                    raise RendezvousError(problem)
+                handles[rank] = message["handle"]
+        ordered = [handles[rank] for rank in range(self._job.world_size)]
+        self._tell_all(encode(handles=ordered))
+        return [bytes.fromhex(text) for text in ordered]
+
+    def report(self, error: str) -> None:
+        self._tell_all(encode(error=error))
+
+    def close(self) -> None:
+        self._stop_listening()
+        for channel in list(self._members):
+            self._drop(channel)
+        self._selector.close()
+
+    def _gather(self) -> None:
+        venue = Venue(self._job, self._deadline)
+        self._server = venue.listen()
+        self._server.setblocking(False)
+        self._selector.register(self._server, selectors.EVENT_READ)
+        problem = None
+        while len(self._sightings) < self._job.world_size and self._deadline.left():
+            for channel, message in self._poll(self._deadline):
+                if message is None or channel in self._members:
+                    # One that leaves may be started again.
+                    self._drop(channel)
+                elif (objection := self._admit(channel, message)) and not problem:
+                    problem = objection
+                    self._deadline.shorten(_LINGER_SECONDS)
+        if not problem and len(self._sightings) < self._job.world_size:
+            problem = (
+                f"timed out waiting for {self._missing(self._sightings)} of "
+                f"{self._job.world_size} to join rank 0 at {venue}; check that every rank was "
+                "started, with the same MASTER_ADDR and MASTER_PORT"
+            )
+        if problem:
+            raise RendezvousError(problem)
+        self._stop_listening()
+
+    def _admit(self, channel: Channel, hello: Message) -> str | None:
+        """Returns what is wrong with the job, if this hello shows that something is."""
+        size = self._job.world_size
+        refusal = None
+        if hello["version"] != VERSION:
+            refusal = f"rank 0 meets by version {VERSION}; install the same uccl-py everywhere"
+        elif not _is_hello(hello):
+            refusal = "that is not a rank's greeting"
+        elif hello["key"] != self._job.key:
+            refusal = "another job is meeting at this port; set MASTER_PORT to a free one"
+        if refusal:
+            channel.send(error=refusal)
+            self._drop(channel)
+            return None
+
+        rank = hello["rank"]
+        self._members[channel] = rank
+        channel.limit = _HANDLES_BYTES_MAX
+        self._deadline.shorten(hello["seconds"])
+        if hello["world_size"] != size:
+            return f"rank {rank} has world size {hello['world_size']}, but rank 0 has {size}"
+        if rank in self._sightings:
+            return f"two processes are rank {rank}; give each a rank of its own"
+        self._sightings[rank] = Sighting(
+            hello["host"], hello["local_rank"], hello["address"], local_address(channel.socket)
+        )
+        return None
+
+    def _poll(self, deadline: Deadline) -> Iterator[tuple[Channel, Message | None]]:
+        """The messages that have come, with None for a connection that is no good any more."""
+        for key, _ in self._selector.select(deadline.slice()):
+            if key.data is None:
+                self._accept()
+                continue
+            try:
+                message = key.data.read(0)
+            except OSError:
+                yield key.data, None
+            else:
+                if message is not None:
+                    yield key.data, message
+
+    def _accept(self) -> None:
+        assert self._server is not None
+        try:
+            channel = Channel(self._server.accept()[0], _HELLO_BYTES_MAX)
+        except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise RendezvousError(
+                    "rank 0 needs one open file for each rank while they meet; raise `ulimit -n`"
+                ) from None
+        else:
+            self._selector.register(channel.socket, selectors.EVENT_READ, channel)
+
+    def _drop(self, channel: Channel) -> None:
+        if channel in self._members:
+            self._sightings.pop(self._members.pop(channel), None)
+        self._selector.unregister(channel.socket)
+        channel.close()
+
+    def _stop_listening(self) -> None:
+        if self._server is not None:
+            self._selector.unregister(self._server)
+            self._server.close()
+            self._server = None
+        for key in list(self._selector.get_map().values()):
+            if key.data not in self._members:
+                self._drop(key.data)
+
+    def _tell_all(self, line: bytes) -> None:
+        # A rank that has its answer may come straight back for the next communicator.
+        self._stop_listening()
+        for channel in self._members:
+            channel.send_line(line)
+
+    def _missing(self, present: Iterable[int]) -> str:
+        return name_ranks(set(range(self._job.world_size)).difference(present))
+
+
+def _is_hello(hello: Message) -> bool:
+    fields: dict[str, type | tuple[type, ...]] = {
+        "key": str,
+        "rank": int,
+        "world_size": int,
+        "local_rank": (int, type(None)),
+        "host": str,
+        "address": (str, type(None)),
+        "seconds": (int, float),
+    }
+    typed = all(name in hello and isinstance(hello[name], kind) for name, kind in fields.items())
+    return typed and 0 < hello["rank"] < hello["world_size"] and 0 <= hello["seconds"] <= 1e9
+
+
+class _Member(Meeting):
+    _channel: Channel | None = None
+
+    def join(self) -> None:
+        venue = Venue(self._job, self._deadline)
+        pause = 0.005
+        while True:
+            try:
+                self.place = Place(*self._greet(venue))
+                return
+            except OSError as error:
+                self.close()
+                if not self._deadline.left():
+                    raise RendezvousError(
+                        f"rank {self._job.rank} timed out waiting for rank 0 at {venue} ({error}); "
+                        "check that it was started, and MASTER_ADDR and MASTER_PORT"
+                    ) from None
+            time.sleep(min(pause, self._deadline.left()))
+            pause = min(pause * 1.5, 0.25)
+
+    def exchange(self, handle: bytes) -> list[bytes]:
+        assert self._channel is not None
+        self._channel.send(handle=handle.hex())
+        try:
+            handles = self._await("handles", self._opening_deadline(_GRACE_SECONDS))
+        except OSError as error:
+            raise RendezvousError(f"lost rank 0 after joining: {error}") from None
+        return [bytes.fromhex(text) for text in handles]
+
+    def report(self, error: str) -> None:
+        if self._channel is not None:
+            self._channel.send(error=error)
+
+    def close(self) -> None:
+        if self._channel is not None:
+            self._channel.close()
+            self._channel = None
+
+    def _greet(self, venue: Venue) -> list[Any]:
+        self._channel = Channel(venue.connect(), _HANDLES_BYTES_MAX)
+        self._channel.send(
+            key=self._job.key,
+            rank=self._job.rank,
+            world_size=self._job.world_size,
+            local_rank=self._job.local_rank,
+            host=host_id(),
+            address=local_address(self._channel.socket),
+            seconds=min(self._deadline.left(), 1e9),
+        )
+        return self._await("place", Deadline(self._deadline.left() + _GRACE_SECONDS))
+
+    def _await(self, field: str, deadline: Deadline) -> list[Any]:
+        assert self._channel is not None
+        while (message := self._channel.read(deadline.slice())) is None:
+            if not deadline.left():
+                raise TimeoutError("the program there does not answer")
+        if "error" in message:
+            raise RendezvousError(message["error"])
+        if not isinstance(value := message.get(field), list):
+            raise ConnectionError("the program there is not a rank 0")
+        return value

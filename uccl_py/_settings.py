@@ -1,0 +1,39 @@
+"""Turns keyword arguments into the engine's overrides, and picks a device."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+from uccl_py._errors import DeviceError, SettingError, UsageError
+
+Setting = str | int | float | bool | None
+
+
+def to_overrides(settings: Mapping[str, Setting]) -> list[str]:
+    """The "NAME=value" strings for these keywords. None leaves a setting to the environment."""
+    overrides = []
+    for name, value in settings.items():
+        if value is None:
+            continue
+        if not isinstance(value, str | Real) or "\0" in str(value):
+            raise SettingError(f"{name}={value!r} is not a setting: give text or a number")
+        overrides.append(f"{name.upper()}={int(value) if isinstance(value, bool) else value}")
+    return overrides
+
+
+def device_index(devices: Sequence[Mapping[str, Any]], wanted: str | int) -> int:
+    """Finds a device by position, by name, or as "name:port"."""
+    for index, device in enumerate(devices):
+        if wanted in (index, device["name"], f"{device['name']}:{device['port']}"):
+            return index
+    names = ", ".join(device["name"] for device in devices)
+    raise DeviceError(
+        f"there is no device {wanted!r} on the {devices[0]['wire']} wire; with the present "
+        f"settings (see UCCL_PY_HCA and UCCL_PY_IFNAME) the choices are: {names}"
+    )
+
+
+def check_timeout(timeout: float | None) -> None:
+    """For calls that must refuse a bad timeout before they start anything."""
+    if timeout is not None and not (isinstance(timeout, Real) and float(timeout) >= 0):
+        raise UsageError(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}")
