@@ -4,10 +4,13 @@ Each subcommand lives in its own module, which imports only Typer at the top and
 inside the function, so that `--help` and every rank start quickly.
 """
 
+import os
 from typing import Annotated
 
 import typer
 
+from uccl_bench import launch
+from uccl_bench.commands import idle, lab, sweeps
 from uccl_bench.errors import reported
 
 app = typer.Typer(
@@ -17,6 +20,10 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
+for _name, _summary in sweeps.TESTS.items():
+    app.command(_name, help=_summary)(sweeps.sweep)
+app.command()(idle.idle)
+app.add_typer(lab.app, name="lab")
 
 
 def _print_version(wanted: bool) -> None:
@@ -38,5 +45,7 @@ def _root(
 
 
 def main() -> None:
+    if launch.TIED in os.environ:
+        launch.die_with_parent(os.getppid())
     with reported():
         app(prog_name="uccl-bench")

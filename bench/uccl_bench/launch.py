@@ -15,7 +15,7 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import TracebackType
 from typing import Any
@@ -29,10 +29,14 @@ _LAUNCHERS = (
     ("PMI_RANK", "PMI_SIZE"),
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # a batch script has the first but is not a rank
 )
+# Set for the ranks of an mpirun that this command started, which must end when that does.
+TIED = "UCCL_BENCH_TIED"
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.02
 # After one rank fails, the others get this long to say what they saw.
 _GRACE_SECONDS = 2.0
+
+_prctl = ctypes.CDLL(None).prctl
 
 Process = subprocess.Popen[bytes]
 
@@ -42,23 +46,27 @@ def is_rank() -> bool:
     return any(rank in os.environ and size in os.environ for rank, size in _LAUNCHERS)
 
 
-def rank_environment(
-    rank: int, world_size: int, address: str, port: int, interface: str, *, local: bool
-) -> dict[str, str]:
-    """The variables that make a process one rank; `local` if all ranks share a host."""
+def job_environment(address: str, port: int, interface: str) -> dict[str, str]:
+    """The variables that say where ranks meet, and keep their sockets on one interface."""
     return {
-        "RANK": str(rank),
-        "WORLD_SIZE": str(world_size),
-        "LOCAL_RANK": str(rank if local else 0),
-        "LOCAL_WORLD_SIZE": str(world_size if local else 1),
         "MASTER_ADDR": address,
         "MASTER_PORT": str(port),
-        "UCCL_PY_SOCKET_IFNAME": f"={interface}",
+        "UCCL_PY_IFNAME": f"={interface}",
         "NCCL_SOCKET_IFNAME": f"={interface}",
         "GLOO_SOCKET_IFNAME": interface,
         # Ranks share the cores, so a thread pool for each would only compete.
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "1"),
         "OPENBLAS_NUM_THREADS": os.environ.get("OPENBLAS_NUM_THREADS", "1"),
+    }
+
+
+def rank_environment(rank: int, hosts: Sequence[int]) -> dict[str, str]:
+    """The variables that make a process one rank, given the host of each."""
+    return {
+        "RANK": str(rank),
+        "WORLD_SIZE": str(len(hosts)),
+        "LOCAL_RANK": str(hosts[:rank].count(hosts[rank])),
+        "LOCAL_WORLD_SIZE": str(hosts.count(hosts[rank])),
     }
 
 
@@ -82,6 +90,13 @@ def describe_exit(returncode: int) -> str:
     return f"was killed by signal {-returncode} ({signal.strsignal(-returncode)})"
 
 
+def die_with_parent(parent: int) -> None:
+    """Has the kernel kill this process when `parent`, the process that started it, ends."""
+    _prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+    if os.getppid() != parent:
+        os._exit(1)
+
+
 class ProcessGroup:
     """Children that end when the `with` block does, or when this process dies in any way.
 
@@ -92,16 +107,19 @@ class ProcessGroup:
         self.processes: list[Process] = []
 
     def start(
-        self, command: Sequence[str], env: Mapping[str, str] | None = None, **options: Any
+        self,
+        command: Sequence[str],
+        env: Mapping[str, str] | None = None,
+        setup: Callable[[], None] | None = None,
+        **options: Any,
     ) -> Process:
-        """Starts `command` with `env` added to this environment; `options` are Popen's."""
+        """Starts `command` with `env` added, after `setup` in the child; `options` are Popen's."""
         parent = os.getpid()
-        prctl = ctypes.CDLL(None).prctl
 
-        def die_with_parent() -> None:
-            prctl(_PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
-            if os.getppid() != parent:
-                os._exit(1)
+        def prepare() -> None:
+            if setup is not None:
+                setup()
+            die_with_parent(parent)
 
         options.setdefault("stdin", subprocess.DEVNULL)
         # In a session of its own, Ctrl-C reaches only the parent, which then ends the child and
@@ -109,14 +127,14 @@ class ProcessGroup:
         process: Process = subprocess.Popen(
             command,
             env={**os.environ, **(env or {})},
-            preexec_fn=die_with_parent,
+            preexec_fn=prepare,
             start_new_session=True,
             **options,
         )
         self.processes.append(process)
         return process
 
-    def wait(self, timeout: float | None = None) -> int:
+    def wait(self, timeout: float | None = None, tick: Callable[[], None] | None = None) -> int:
         """Waits for all, or for the first failure, and returns its exit status or 0."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while True:
@@ -127,6 +145,8 @@ class ProcessGroup:
                 return 0
             if deadline is not None and time.monotonic() > deadline:
                 raise BenchError(f"the ranks did not finish within {timeout:g} s")
+            if tick is not None:
+                tick()
             time.sleep(_POLL_SECONDS)
 
     def _fail(self, codes: list[int | None]) -> int:
@@ -168,9 +188,9 @@ class ProcessGroup:
 def run_local(command: Sequence[str], ranks: int, env: Mapping[str, str] | None = None) -> int:
     """Runs `command` as `ranks` ranks on loopback, and returns the job's exit status."""
     with reserved_port() as port, ProcessGroup() as group:
+        shared = job_environment("127.0.0.1", port, "lo") | dict(env or {})
         for rank in range(ranks):
-            identity = rank_environment(rank, ranks, "127.0.0.1", port, "lo", local=True)
-            group.start(command, {**identity, **(env or {})})
+            group.start(command, shared | rank_environment(rank, [0] * ranks))
         return group.wait()
 
 

@@ -1,0 +1,1 @@
+"""The subcommands: their options, and no more than Typer imported until one runs."""

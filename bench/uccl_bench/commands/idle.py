@@ -1,0 +1,60 @@
+"""`uccl-bench idle`."""
+
+import time
+from typing import Annotated
+
+import typer
+
+from uccl_bench import launch, output
+from uccl_bench.commands.sweeps import DEFAULT_RANKS, OutputFile, Ranks, Wire
+
+_SETTLE_SECONDS = 0.1
+_POSTED = 64
+
+
+def idle(
+    seconds: Annotated[
+        float, typer.Option(min=0.01, max=1e6, metavar="S", help="How long to watch each state.")
+    ] = 3,
+    output_file: OutputFile = None,
+    wire: Wire = None,
+    np: Ranks = None,
+) -> None:
+    """Measure the CPU that an engine uses while it has nothing to move."""
+    if not launch.is_rank():
+        output.check_writable(output_file)
+        raise typer.Exit(launch.relaunch(np or DEFAULT_RANKS))
+
+    import numpy
+
+    import uccl_py
+    from uccl_bench.sweep.job import Job
+
+    with uccl_py.Communicator.from_env(wire=wire) as communicator:
+        job = Job(communicator, np)
+        job.say("# uccl-bench idle", *job.describe(), "#", f"# {'state':18}  % of a core")
+        shares = {}
+
+        def watch(state: str) -> None:
+            communicator.barrier()
+            time.sleep(_SETTLE_SECONDS)
+            start, cpu = time.monotonic(), time.process_time()
+            time.sleep(seconds)
+            share = (time.process_time() - cpu) / (time.monotonic() - start)
+            shares[state] = max(job.gather(share))
+            job.say(f"{state:20}  {100 * shares[state]:11.3f}")
+
+        communicator.all_reduce(numpy.ones(2**18, numpy.float32))
+        watch("connected")
+
+        endpoint = communicator._endpoint
+        listener = endpoint.listen()
+        handles = job.gather(listener.handle.hex())
+        with endpoint.connect(bytes.fromhex(handles[job.rank - 1])), listener.accept() as flow:
+            for _ in range(_POSTED):
+                flow.irecv(bytearray(2**16))
+            watch("receives-posted")
+        job.say("# Each figure is that of the busiest rank.")
+        if job.rank == 0 and output_file is not None:
+            content = {"test": "idle", "wire": job.wire, "ranks": job.ranks, "core_share": shares}
+            output.write_json(output_file, job.evidence, content)

@@ -1,0 +1,188 @@
+"""`uccl-bench lab`."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+from typer.core import TyperGroup
+
+from uccl_bench import transports
+from uccl_bench.errors import BenchError, UsageError
+
+if TYPE_CHECKING:
+    from uccl_bench.results.model import Results
+
+
+class _RunByDefault(TyperGroup):
+    """Reads `lab SCENARIO` as `lab run SCENARIO`."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        if args and args[0] not in (*self.commands, *ctx.help_option_names):
+            args = ["run", *args]
+        return super().parse_args(ctx, args)
+
+
+app = typer.Typer(
+    cls=_RunByDefault,
+    no_args_is_help=True,
+    help="Run a scenario on a leaf-spine ECMP fabric, built on this machine without root.\n\n"
+    "`uccl-bench lab SCENARIO` is short for `uccl-bench lab run SCENARIO`; try "
+    "`uccl-bench lab allreduce --compare`.",
+)
+
+
+def _override(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=f"{text} [default: the scenario's]")
+
+
+Name = Annotated[str, typer.Argument(metavar="SCENARIO", help="A built-in name or a YAML file.")]
+Hosts = Annotated[int | None, _override("N", "Hosts in all.")]
+Leaves = Annotated[int | None, _override("N", "Leaf switches.")]
+Spines = Annotated[int | None, _override("N", "Spine switches.")]
+Rate = Annotated[str | None, _override("BITS/S", "Rate of every link, like 50Mbit.")]
+Mtu = Annotated[int | None, _override("BYTES", "MTU of every link.")]
+Buffer = Annotated[str | None, _override("BYTES", "Buffer of each switch port, like 64K.")]
+Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The first seed of the ECMP hashes.")]
+
+
+@app.command()
+def run(
+    scenario: Name,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Also run the plugin and every installed peer.")
+    ] = False,
+    ablate: Annotated[
+        bool, typer.Option("--ablate", help="Also run without spraying, credit and the window.")
+    ] = False,
+    transport: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--transport",
+            "-t",
+            metavar="NAME",
+            help=f"Run these, not {transports.OURS} alone: {', '.join(transports.KINDS)}.",
+        ),
+    ] = None,
+    seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Runs of each transport.")] = 5,
+    seed: Seed = 1,
+    size: Annotated[str | None, _override("BYTES", "Size of the workload, like 4M.")] = None,
+    hosts: Hosts = None,
+    leaves: Leaves = None,
+    spines: Spines = None,
+    rate: Rate = None,
+    mtu: Mtu = None,
+    buffer: Buffer = None,
+    timeout: Annotated[
+        float,
+        typer.Option(
+            "--timeout", "-T", min=1, metavar="SECONDS", help="Fail a run that stalls this long."
+        ),
+    ] = 10,
+    json: Annotated[
+        Path | None, typer.Option("--output_file", "-J", metavar="FILE", help="Write JSON.")
+    ] = None,
+    report: Annotated[
+        list[Path] | None,
+        typer.Option(metavar="FILE", help="Write a page (.html) or its picture (.svg, .png)."),
+    ] = None,
+) -> None:
+    """Run a scenario, check the data, and compare the time with the ideal."""
+    _single_threaded()
+    from uccl_bench.lab import session
+    from uccl_bench.results import publish
+    from uccl_bench.results.model import Results
+    from uccl_bench.scenario import load
+
+    topology = _topology(hosts, leaves, spines, rate, mtu, buffer)
+    results = Results(
+        "lab", load.load(load.find(scenario), topology | {"workload": {"size": size}})
+    )
+    publish.check_destinations(json, report or [])
+    names = _choose(transport or [transports.OURS], compare, ablate, results)
+    try:
+        session.run_all(results, names, range(seed, seed + seeds), timeout)
+    finally:
+        if results.runs:  # also those that finished before a Ctrl-C
+            publish.publish(results, json, report or [])
+    _judge(results)
+
+
+@app.command("exec", context_settings={"allow_interspersed_args": False})
+def execute(
+    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    scenario: Annotated[
+        str, typer.Option(metavar="NAME", help="Whose fabric and faults to use.")
+    ] = "permutation",
+    seed: Seed = 1,
+    hosts: Hosts = None,
+    leaves: Leaves = None,
+    spines: Spines = None,
+    rate: Rate = None,
+    mtu: Mtu = None,
+    buffer: Buffer = None,
+) -> None:
+    """Run your own job on the fabric, one rank per host."""
+    _single_threaded()
+    from uccl_bench.lab import session
+    from uccl_bench.scenario import load
+
+    if shutil.which(command[0]) is None:
+        raise UsageError(f"{command[0]} is not a program that can be run; check its name and PATH")
+    loaded = load.load(load.find(scenario), _topology(hosts, leaves, spines, rate, mtu, buffer))
+    raise typer.Exit(session.execute(loaded, seed, command))
+
+
+@app.command("list")
+def list_scenarios() -> None:
+    """List the built-in scenarios."""
+    from uccl_bench.scenario import load
+
+    for name in load.builtin_names():
+        print(f"{name:18}{load.load(load.find(name)).description}")
+
+
+@app.command()
+def show(scenario: Name) -> None:
+    """Print a scenario's file, as a start for your own."""
+    from uccl_bench.scenario import load
+
+    typer.echo(load.find(scenario).read_bytes(), nl=False)
+
+
+def _single_threaded() -> None:
+    """The lab forks, so NumPy and PyTorch must not start thread pools when imported."""
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(name, "1")
+
+
+def _topology(*values: object) -> dict[str, dict[str, object]]:
+    names = ("hosts", "leaves", "spines", "rate", "mtu", "buffer")
+    return {"topology": dict(zip(names, values, strict=True))}
+
+
+def _choose(wanted: list[str], compare: bool, ablate: bool, results: "Results") -> list[str]:
+    names = [name.strip().lower() for group in wanted for name in group.split(",")]
+    for name in names:
+        if name not in transports.KINDS:
+            raise UsageError(f"no transport is called {name}; try {', '.join(transports.KINDS)}")
+        if fix := transports.KINDS[name].missing():
+            raise BenchError(f"{name} is not installed; {fix}")
+    if ablate:
+        names += transports.ABLATIONS
+    for name in transports.PEERS if compare else ():
+        if fix := transports.KINDS[name].missing():
+            results.skipped[name] = fix
+        else:
+            names.append(name)
+    return list(dict.fromkeys(names))
+
+
+def _judge(results: "Results") -> None:
+    """A peer or an ablation that cannot finish is a finding. Wrong data is a failure in any."""
+    for run in results.runs:
+        if run.wrong:
+            raise BenchError(f"{run.transport} delivered {run.wrong} wrong bytes (seed {run.seed})")
+        if run.error and run.transport not in transports.PEERS | transports.ABLATIONS:
+            raise BenchError(f"{run.transport} failed (seed {run.seed}): {run.error}")

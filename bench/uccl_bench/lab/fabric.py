@@ -1,0 +1,227 @@
+"""Builds the fabric inside a sandbox: a network namespace for each host and switch.
+
+Every hop is routed. Across a bridge, socket back-pressure would throttle the sender, and no switch
+would ever drop a packet. Addresses come from the range reserved for benchmarks, and no route leads
+out.
+"""
+
+import os
+import random
+import shutil
+import socket
+import subprocess
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from ipaddress import IPv4Address
+from pathlib import Path
+from typing import NamedTuple
+
+from uccl_bench.errors import BenchError, UsageError
+from uccl_bench.lab import linux
+from uccl_bench.lab.sandbox import SCRATCH
+from uccl_bench.scenario.model import Topology
+
+INTERFACE = "eth0"
+HASH_SEED = Path("/proc/sys/net/ipv4/fib_multipath_hash_seed")
+
+_PACKAGES = {"ip": "iproute2", "tc": "iproute2", "ethtool": "ethtool", "nft": "nftables"}
+_LIMITS = {"hosts": 250, "leaves": 64, "spines": 64}
+_HOST_QUEUE_BYTES = 4_000_000
+_BURST_BYTES = 20_000
+_NEXT_HOPS_MAX = 64
+_EVERY_NODE = {
+    "ipv4/conf/all/rp_filter": 0,  # the way back is usually through another spine
+    "ipv4/conf/default/rp_filter": 0,
+}
+_SWITCH = {
+    "ipv4/ip_forward": 1,
+    # Under policy 1 the sending socket's own hash survives the veth: the 5-tuple would be ignored,
+    # and TCP would escape a dead link by itself.
+    "ipv4/fib_multipath_hash_fields": 0x37,
+    "ipv4/fib_multipath_hash_policy": 3,
+}
+
+
+class Port(NamedTuple):
+    node: str
+    name: str
+    address: IPv4Address
+
+    @property
+    def mac(self) -> str:
+        return f"02:00:{self.address.packed.hex(':')}"
+
+
+def host_address(host: int) -> str:
+    return f"198.18.{host}.1"
+
+
+def tool(name: str) -> str:
+    """The path of a program, even if it is outside an ordinary user's PATH."""
+    path = shutil.which(name) or shutil.which(name, path="/usr/local/sbin:/usr/sbin:/sbin")
+    if path is None:
+        package = _PACKAGES.get(name, "util-linux")
+        raise BenchError(f"the lab needs the program {name}; run `sudo apt install {package}`")
+    return path
+
+
+def check_size(topology: Topology) -> None:
+    for name, limit in _LIMITS.items():
+        if getattr(topology, name) > limit:
+            raise UsageError(f"the lab has room for {limit} {name}, not {getattr(topology, name)}")
+
+
+def namespace(node: str, kind: str = "net") -> Path:
+    """Where `ip netns exec` and nsenter find a node."""
+    return SCRATCH / f"{kind}ns" / node
+
+
+def _join(path: Path) -> None:
+    with path.open("rb") as file:
+        linux.setns(file.fileno())
+
+
+@contextmanager
+def inside(node: str) -> Iterator[None]:
+    """Sockets and processes made in this block belong to `node`."""
+    with open("/proc/thread-self/ns/net", "rb") as home:
+        _join(namespace(node))
+        try:
+            yield
+        finally:
+            linux.setns(home.fileno())
+
+
+def move_to_host(host: int) -> None:
+    """Makes this process, for good, one on `host`: its network, its name and its /sys."""
+    for kind in ("net", "uts"):
+        _join(namespace(f"host{host}", kind))
+    linux.unshare(linux.CLONE_NEWNS)
+    with suppress(PermissionError):  # some containers forbid it, and few programs look
+        linux.mount("sysfs", "/sys", "sysfs", linux.MS_HARMLESS)
+
+
+def run_tool(node: str, name: str, *arguments: str, lines: Iterable[str] = ()) -> None:
+    with inside(node):
+        done = subprocess.run(
+            [tool(name), *arguments], input="\n".join(lines) + "\n", capture_output=True, text=True
+        )
+    if done.returncode:
+        raise tool_failure(name, done.stderr)
+
+
+def tool_failure(name: str, output: str) -> BenchError:
+    return BenchError(
+        f"{name} could not set up the fabric: {' '.join(output.split())} "
+        "(if a kernel module is missing: `sudo modprobe -a veth sch_tbf nf_tables nft_numgen`)"
+    )
+
+
+class Fabric:
+    def __init__(self, topology: Topology, seed: int) -> None:
+        self.topology = topology
+        self.hosts = [f"host{host}" for host in range(topology.hosts)]
+        self.leaves = [f"leaf{leaf}" for leaf in range(topology.leaves)]
+        self.spines = [f"spine{spine}" for spine in range(topology.spines)]
+        self._random = random.Random(seed)
+        # For each node, its ports and the far end of each, by the neighbour's name.
+        self._links: dict[str, dict[str, tuple[Port, Port]]] = {}
+
+        for node in self.hosts + self.leaves + self.spines:
+            self._add_node(node)
+        self._add_links()
+        for node in self._links:
+            self._configure(node)
+        self.rehash()
+        names = "".join(f"{host_address(h)} {name}\n" for h, name in enumerate(self.hosts))
+        (SCRATCH / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
+        with suppress(FileNotFoundError):
+            linux.mount(str(SCRATCH / "hosts"), "/etc/hosts", flags=linux.MS_BIND)
+
+    def rehash(self) -> None:
+        """Gives each leaf the next of the seed's ways to hash flows onto spines."""
+        for leaf in self.leaves:
+            hops = [self._links[leaf][spine][1].address for spine in self.spines]
+            with inside(leaf):
+                if HASH_SEED.exists():
+                    HASH_SEED.write_text(str(self._random.randrange(1, 2**32)))
+                else:  # before Linux 6.11 the hash is fixed, so deal out its range instead
+                    hops *= _NEXT_HOPS_MAX // len(hops)
+                    self._random.shuffle(hops)
+            route = "route replace 198.18.0.0/16" + "".join(f" nexthop via {hop}" for hop in hops)
+            run_tool(leaf, "ip", "-batch", "-", lines=[route])
+
+    def shaping(self, node: str, neighbour: str, speed: float = 1.0) -> str:
+        """The `tc` line that sets the rate and buffer of one port."""
+        topology = self.topology
+        limit = _HOST_QUEUE_BYTES if node in self.hosts else topology.buffer
+        # The bucket must outlast the timer's lateness, or the link falls short of its rate.
+        burst = max(_BURST_BYTES, 2 * topology.frame_bytes, topology.rate // 50_000)
+        return (
+            f"qdisc replace dev {self._links[node][neighbour][0].name} root handle 1: tbf "
+            f"rate {max(8, round(topology.rate * speed))}bit burst {burst} limit {limit}"
+        )
+
+    def _add_node(self, node: str) -> None:
+        self._links[node] = {}
+        linux.unshare(linux.CLONE_NEWNET | linux.CLONE_NEWUTS)
+        socket.sethostname(node)
+        for kind in ("net", "uts"):
+            path = namespace(node, kind)
+            path.parent.mkdir(exist_ok=True)
+            path.touch()
+            linux.mount(f"/proc/thread-self/ns/{kind}", str(path), flags=linux.MS_BIND)
+        settings = _EVERY_NODE if node in self.hosts else _EVERY_NODE | _SWITCH
+        try:
+            for name, value in settings.items():
+                Path("/proc/sys/net", name).write_text(str(value))
+        except FileNotFoundError as error:
+            raise BenchError(
+                f"the lab needs Linux 5.14 or later with multipath routing, but "
+                f"{os.uname().release} has no {error.filename}"
+            ) from None
+        with suppress(FileNotFoundError):  # its chatter would show in the counters
+            Path("/proc/sys/net/ipv6/conf/default/disable_ipv6").write_text("1")
+
+    def _add_links(self) -> None:
+        pairs = []
+        for index, host in enumerate(self.hosts):
+            leaf, address = self._leaf(index), IPv4Address(host_address(index))
+            pairs.append((Port(host, INTERFACE, address), Port(leaf, host, address + 1)))
+        address = IPv4Address("198.19.0.1")
+        for leaf in self.leaves:
+            for spine in self.spines:
+                pairs.append((Port(leaf, spine, address), Port(spine, leaf, address + 1)))
+                address += 4
+
+        def end(port: Port) -> str:
+            return f"name {port.name} address {port.mac} mtu {self.topology.mtu} netns {port.node}"
+
+        lines = [f"link add {end(near)} type veth peer {end(far)}" for near, far in pairs]
+        run_tool(self.leaves[0], "ip", "-batch", "-", lines=lines)
+        for near, far in pairs:
+            self._links[near.node][far.node] = near, far
+            self._links[far.node][near.node] = far, near
+
+    def _configure(self, node: str) -> None:
+        links = self._links[node]
+        lines = ["link set lo up"]
+        for near, far in links.values():
+            lines += [
+                f"address add {near.address}/30 dev {near.name}",
+                f"link set dev {near.name} up",
+                f"neighbour add {far.address} lladdr {far.mac} dev {near.name} nud permanent",
+            ]
+        if node in self.hosts:
+            lines += [f"route add 198.18.0.0/15 via {far.address}" for _, far in links.values()]
+            # Otherwise switches would queue, and drop, 64 KB super-packets whole.
+            run_tool(node, "ethtool", "-K", INTERFACE, "tso", "off", "tx-udp-segmentation", "off")
+        elif node in self.spines:
+            for host in range(self.topology.hosts):
+                leaf = links[self._leaf(host)][1]
+                lines.append(f"route add {host_address(host)} via {leaf.address}")
+        run_tool(node, "ip", "-batch", "-", lines=lines)
+        run_tool(node, "tc", "-batch", "-", lines=[self.shaping(node, other) for other in links])
+
+    def _leaf(self, host: int) -> str:
+        return self.leaves[self.topology.leaf_of(host)]

@@ -1,0 +1,153 @@
+"""One rank of a lab run. It obeys the run's coordinator over a Unix socket, off the fabric."""
+
+import mmap
+import os
+import time
+import traceback
+from multiprocessing.connection import Client
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from uccl_bench import payload
+from uccl_bench.errors import is_expected
+from uccl_bench.lab import fabric
+from uccl_bench.lab.sandbox import SCRATCH
+from uccl_bench.payload import Array
+from uccl_bench.scenario import traffic
+from uccl_bench.scenario.model import Scenario
+from uccl_bench.transports import KINDS
+from uccl_bench.transports.base import Operation, Transport
+
+CONTROL = str(SCRATCH / "control")
+# Of each transfer: enough to open every connection and leave slow start.
+_WARM_UP_BYTES = 512 * 1024
+
+
+class Timing(NamedTuple):
+    end: float  # on the monotonic clock, which all ranks share
+    cpu_seconds: float
+
+
+def inbox(scenario: Scenario, rank: int) -> tuple[Array, dict[int, int]]:
+    """The memory that a rank receives into, and where each sender's part starts.
+
+    The coordinator maps it too, and watches the data arrive at no cost to any transport.
+    """
+    transfers = traffic.transfers(scenario)
+    senders = [transfer.sender for transfer in transfers if transfer.receiver == rank]
+    if scenario.workload.pattern == "alltoall":
+        senders.insert(rank, rank)
+    size = transfers[0].size
+    descriptor = os.open(SCRATCH / f"inbox{rank}", os.O_RDWR | os.O_CREAT)
+    length = max(1, size * len(senders))
+    os.posix_fallocate(descriptor, 0, length)
+    memory = mmap.mmap(descriptor, length, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    os.close(descriptor)
+    return np.frombuffer(memory, np.uint8), {s: i * size for i, s in enumerate(senders)}
+
+
+class _Reduction:
+    def __init__(self, scenario: Scenario, transport: Transport, seed: int) -> None:
+        self._team, self._seed = transport.team, seed
+        self._array = np.ones(scenario.workload.size // 4, np.float32)
+        self.warm_up = transport.all_reduce(self._array[: self._team.size * _WARM_UP_BYTES // 8])
+        self.run = transport.all_reduce(self._array)
+
+    def reset(self) -> None:
+        team = self._team
+        payload.fill(self._array, payload.operand(team.rank, team.size, "sum", self._seed))
+
+    def count_wrong(self) -> int:
+        tile = payload.reduced(self._team.size, "sum", self._seed, self._array.dtype)
+        return payload.count_wrong(self._array.view(np.uint8), tile.view(np.uint8))
+
+
+class _Exchange:
+    def __init__(self, scenario: Scenario, transport: Transport, seed: int) -> None:
+        self._rank, self._seed = transport.team.rank, seed
+        transfers = traffic.transfers(scenario)
+        size, warm = transfers[0].size, min(transfers[0].size, _WARM_UP_BYTES)
+        self._target, starts = inbox(scenario, self._rank)
+        self._receives = {peer: self._target[at : at + size] for peer, at in starts.items()}
+
+        all_to_all = scenario.workload.pattern == "alltoall"
+        peers = [*starts] if all_to_all else [r for s, r, _ in transfers if s == self._rank]
+        source = np.empty(size * len(peers), np.uint8)
+        self._sends = dict(zip(peers, source.reshape(-1, size), strict=True))
+        self.warm_up: Operation
+        self.run: Operation
+        if all_to_all:
+            total = warm * len(peers)
+            self.warm_up = transport.all_to_all(source[:total], self._target[:total])
+            self.run = transport.all_to_all(source, self._target)
+        else:
+            self.warm_up = transport.exchange(
+                {peer: data[:warm] for peer, data in self._sends.items()},
+                {peer: data[:warm] for peer, data in self._receives.items()},
+            )
+            self.run = transport.exchange(self._sends, self._receives)
+        self.reset()
+
+    def reset(self) -> None:
+        self._target.fill(0)
+        for peer, data in self._sends.items():
+            payload.fill(data, payload.message(self._rank, peer, self._seed))
+
+    def count_wrong(self) -> int:
+        return sum(
+            payload.count_wrong(data, payload.message(peer, self._rank, self._seed))
+            for peer, data in self._receives.items()
+        )
+
+
+class Rank:
+    """The coordinator names one of the methods after `serve`, and gets back its result."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        self.size = 0
+        self.address = ""
+        self._link = Client(CONTROL, "AF_UNIX")
+
+    def gather(self, value: Any) -> list[Any]:
+        self._link.send(("gather", value))
+        values: list[Any] = self._link.recv()
+        return values
+
+    def serve(self) -> None:
+        self._link.send(self.rank)
+        try:
+            while True:
+                method, arguments = self._link.recv()
+                self._link.send(("result", getattr(self, method)(*arguments)))
+        except Exception as error:
+            if not is_expected(error):
+                traceback.print_exc()
+            self._link.send(("error", str(error) or type(error).__name__))
+
+    def prepare(self, scenario: Scenario, transport: str, seed: int) -> list[int]:
+        hosts = traffic.placement(scenario)
+        self.size, self.address = len(hosts), fabric.host_address(hosts[self.rank])
+        self._transport = KINDS[transport].connect(self)
+        work = _Reduction if scenario.workload.pattern == "allreduce" else _Exchange
+        self._work = work(scenario, self._transport, seed)
+        return self._transport.stripes(traffic.transfers(scenario)[0].size)
+
+    def warm_up(self) -> None:
+        self._work.warm_up()
+
+    def reset(self) -> None:
+        self._work.reset()
+
+    def counters(self) -> dict[str, int]:
+        return self._transport.counters()
+
+    def run(self, start: float) -> Timing:
+        time.sleep(max(0.0, start - time.monotonic()))
+        cpu = time.process_time()
+        self._work.run()
+        return Timing(time.monotonic(), time.process_time() - cpu)
+
+    def count_wrong(self) -> int:
+        return self._work.count_wrong()

@@ -1,0 +1,70 @@
+"""The lab as its commands use it: many runs of a scenario, or a user's own job."""
+
+import os
+import sys
+import time
+from collections.abc import Sequence
+from functools import partial
+
+from uccl_bench import launch, transports
+from uccl_bench.errors import UsageError
+from uccl_bench.lab import crew, fabric, sandbox
+from uccl_bench.lab.faults import Faults
+from uccl_bench.lab.ports import Ports
+from uccl_bench.lab.run import run_once
+from uccl_bench.results.model import Results
+from uccl_bench.results.terminal import progress_bar
+from uccl_bench.scenario.model import Scenario
+
+
+def run_all(results: Results, names: Sequence[str], seeds: Sequence[int], patience: float) -> None:
+    """Adds each run to `results` as it ends. Transports take turns, so that noise hits all."""
+    fabric.check_size(results.scenario.topology)
+    _check_memory(results.scenario)
+    with progress_bar(len(names) * len(seeds)) as bar:
+        for name in names:
+            if not transports.KINDS[name].under_mpirun:
+                transports.KINDS[name].preload()
+        for seed in seeds:
+            for name in names:
+                bar.begin(f"{name}, seed {seed}")
+                run = partial(run_once, results.scenario, name, seed, patience)
+                results.runs.append(sandbox.call(run, bar.refresh))
+                bar.finish()
+
+
+def execute(scenario: Scenario, seed: int, command: Sequence[str]) -> int:
+    """Runs `command` once on each host, and returns the job's exit status."""
+    fabric.check_size(scenario.topology)
+    return sandbox.call(partial(_execute, scenario, seed, command))
+
+
+def _execute(scenario: Scenario, seed: int, command: Sequence[str]) -> int:
+    network = fabric.Fabric(scenario.topology, seed)
+    ports = Ports(network.leaves + network.spines)
+    faults = Faults(scenario, network)
+    faults.advance(0.0)
+    faults.confirm()
+    hosts = list(range(scenario.topology.hosts))
+    with launch.ProcessGroup() as group:
+        for host in hosts:
+            group.start(command, crew.environment(host, hosts), partial(fabric.move_to_host, host))
+        start = time.monotonic()
+        status = group.wait(tick=lambda: faults.advance(time.monotonic() - start))
+    faults.confirm()
+    reading = ports.read()
+    loads = ", ".join(f"{reading.bytes_from(spine) / 1e6:.2f}" for spine in network.spines)
+    summary = f"# lab: the spines carried {loads} MB; switches dropped {reading.drops} packets"
+    print(summary, file=sys.stderr, flush=True)
+    return status
+
+
+def _check_memory(scenario: Scenario) -> None:
+    workload = scenario.workload
+    needed = 2 * workload.size * max(scenario.topology.hosts, len(workload.pairs))
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    if needed > installed:
+        raise UsageError(
+            f"the hosts' buffers need {needed / 2**30:.0f} GiB, but this machine has "
+            f"{installed / 2**30:.0f} GiB; lower --size"
+        )

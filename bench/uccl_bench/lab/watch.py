@@ -1,0 +1,135 @@
+"""Watches a run from outside its ranks: what has arrived, and what the switches did."""
+
+import time
+from itertools import pairwise
+
+from uccl_bench.lab import rank
+from uccl_bench.lab.crew import RunFailed
+from uccl_bench.lab.fabric import Fabric
+from uccl_bench.lab.faults import Faults
+from uccl_bench.lab.ports import Ports, Reading
+from uccl_bench.results.model import Timeline
+from uccl_bench.results.progress import Progress
+from uccl_bench.scenario import traffic
+from uccl_bench.scenario.model import Scenario
+
+_SAMPLE_SECONDS = 0.005
+_PORT_SAMPLE_SECONDS = 0.02
+_SAMPLES_PER_E_FOLD = 500  # a long run is sampled ever more thinly, which bounds memory
+
+
+class _Frontier:
+    """How much of one transfer has arrived in order: payload is never 0, and the buffer was."""
+
+    def __init__(self, memory: memoryview, edges: list[int], stride: int) -> None:
+        self._memory = memory
+        self._stride = stride
+        self._stripes = [[start, end] for start, end in pairwise(edges)]
+        self._arrived = 0
+
+    def advance(self) -> int:
+        memory, stride = self._memory, self._stride
+        for stripe in self._stripes:
+            position, end = stripe
+            while position + stride < end and memory[position + stride]:
+                position += stride
+            if position < end <= position + stride and memory[end - 1]:
+                position = end
+            self._arrived += position - stripe[0]
+            stripe[0] = position
+        return self._arrived
+
+
+class Watch:
+    def __init__(
+        self, scenario: Scenario, fabric: Fabric, faults: Faults, edges: list[int], patience: float
+    ) -> None:
+        self._scenario, self._fabric, self._faults = scenario, fabric, faults
+        self._patience = patience
+        self._ports = Ports(fabric.leaves + fabric.spines)
+        self._transfers = traffic.transfers(scenario)
+        self._frontiers: list[_Frontier] = []
+        # A reduction overwrites its own input, so there the host's link shows the progress.
+        self._by_link = scenario.workload.pattern == "allreduce"
+        if not self._by_link:
+            boxes = {r: rank.inbox(scenario, r) for r in {t.receiver for t in self._transfers}}
+            for sender, receiver, _ in self._transfers:
+                memory, starts = boxes[receiver]
+                part = memory[starts[sender] :].data
+                self._frontiers.append(_Frontier(part, edges, scenario.topology.mtu // 2))
+        self._samples: list[tuple[float, list[int]]] = []
+        self._readings: list[tuple[float, Reading]] = []
+        self._start = self._due = self._moved_at = self._checked_at = 0.0
+        self._moved = 0
+
+    def begin(self, start: float) -> None:
+        self._start = start
+        self._samples = [(0.0, [0] * len(self._transfers))]
+        self._readings = [(0.0, self._ports.read())]
+        self._due = _SAMPLE_SECONDS
+
+    def tick(self) -> float:
+        """Does what is due, and returns the seconds until more is."""
+        now = time.monotonic() - self._start
+        self._faults.advance(now)
+        if now >= self._due:
+            interval = max(_SAMPLE_SECONDS, now / _SAMPLES_PER_E_FOLD)
+            self._due = now + interval
+            self.sample(ports=self._by_link or now - self._readings[-1][0] >= _PORT_SAMPLE_SECONDS)
+            if now >= self._checked_at + 1:
+                self._check_alive(now)
+        return min(self._due, self._faults.next_time or self._due) - now
+
+    def sample(self, *, ports: bool = True) -> None:
+        now = time.monotonic() - self._start
+        if ports:
+            self._readings.append((now, self._ports.read()))
+        if not self._by_link:
+            self._samples.append((now, [frontier.advance() for frontier in self._frontiers]))
+
+    def progress(self, ends: list[float]) -> Progress:
+        """What each transfer had delivered at each sample, given when each rank finished."""
+        if not self._by_link:
+            return Progress(self._samples, [transfer.size for transfer in self._transfers])
+        samples = []
+        arrived, counted = [0] * len(self._transfers), self._received(self._readings[0][1])
+        for now, reading in self._readings:
+            for index, total in enumerate(self._received(reading)):
+                size = self._transfers[index].size
+                if ends and now >= ends[self._transfers[index].receiver]:
+                    arrived[index] = size
+                elif total - counted[index] >= self._scenario.topology.mtu // 2:  # not just probes
+                    arrived[index] = min(size - 1, arrived[index] + total - counted[index])
+                counted[index] = total
+            samples.append((now, arrived.copy()))
+        # A link carries headers and repeats too, so its count can reach the size early.
+        return Progress(samples, [transfer.size for transfer in self._transfers], exact=False)
+
+    def timeline(self) -> Timeline:
+        first, kept = self._readings[0][1], [self._readings[0]]
+        for now, reading in self._readings[1:]:
+            if now - kept[-1][0] >= _PORT_SAMPLE_SECONDS or reading is self._readings[-1][1]:
+                kept.append((now, reading))
+        return Timeline(
+            seconds=[round(now, 6) for now, _ in kept],
+            spine_bytes=[
+                [reading.bytes_from(spine) - first.bytes_from(spine) for _, reading in kept]
+                for spine in self._fabric.spines
+            ],
+            drops=[reading.drops - first.drops for _, reading in kept],
+        )
+
+    def _received(self, reading: Reading) -> list[int]:
+        return [reading.bytes_towards(self._fabric.hosts[t.receiver]) for t in self._transfers]
+
+    def _check_alive(self, now: float) -> None:
+        if self._by_link:
+            moved = sum(self._received(self._readings[-1][1]))
+            enough = self._scenario.topology.payload_rate / 200  # more than probes add up to
+        else:
+            moved, enough = sum(self._samples[-1][1]), 1
+        if moved - self._moved >= enough or self._faults.next_time is not None:
+            self._moved_at = now
+        self._moved, self._checked_at = moved, now
+        if now - self._moved_at >= self._patience:
+            raise RunFailed(f"nothing arrived for {self._patience:g} s")

@@ -1,0 +1,78 @@
+"""Data to send, and the check of what arrived.
+
+A buffer repeats one random tile. The tile's length is prime, so data that lands at a wrong offset,
+or comes from another rank or round, does not match; and no buffer needs a second copy to check it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+_TILE = 65_521
+_REDUCERS: dict[str, Callable[[Array, Array], Array]] = {
+    "sum": np.add,
+    "avg": np.add,
+    "prod": np.multiply,
+    "min": np.minimum,
+    "max": np.maximum,
+}
+# Every whole number up to this is exact in every element type, whatever the order of a sum.
+_EXACT = 126
+UNWRITTEN = _EXACT + 1  # no result has this value
+
+
+def message(sender: int, receiver: int, seed: int, size: int = _TILE) -> Array:
+    """The tile of one transfer. No byte is 0, so a zeroed buffer shows what has arrived."""
+    random = np.random.default_rng([sender, receiver, seed])
+    return random.integers(1, 256, min(size, _TILE), np.uint8)
+
+
+def operand(rank: int, ranks: int, op: str, seed: int, count: int = _TILE) -> Array:
+    """The tile that one rank brings to a reduction: small whole numbers."""
+    count = min(count, _TILE)
+    random = np.random.default_rng([rank, seed])
+    turn = (np.arange(count) + seed - rank) % ranks
+    if op == "prod":  # at each position only three ranks hold more than 1
+        return np.where(turn < 3, random.integers(2, 6, count), 1)
+    if op in ("min", "max"):
+        return random.integers(1, _EXACT + 1, count)
+    adding = min(ranks, _EXACT // 8)
+    return np.where(turn < adding, random.integers(1, _EXACT // adding + 1, count), 0)
+
+
+def reduced(ranks: int, op: str, seed: int, dtype: np.dtype[Any], count: int = _TILE) -> Array:
+    """The tile that the reduction of every rank's `operand` must give."""
+    total = operand(0, ranks, op, seed, count)
+    for rank in range(1, ranks):
+        total = _REDUCERS[op](total, operand(rank, ranks, op, seed, count))
+    return (total / ranks if op == "avg" else total).astype(dtype)
+
+
+def fill(array: Array, tile: Array) -> None:
+    if array.size:
+        rows, rest = _fold(array, tile.size)
+        rows[:] = tile.astype(array.dtype)
+        rest[:] = tile[: rest.size]
+
+
+def count_wrong(array: Array, tile: Array, group: int = 1) -> int:
+    """How many elements of `array` differ from the repeated `tile`, or how many groups of them."""
+    if not array.size:
+        return 0
+    tile = np.tile(tile, group)
+    rows, rest = _fold(array, tile.size)
+    wrong = 0
+    for row in (*rows, rest):
+        different = row != tile[: row.size]
+        if different.any():
+            wrong += int(np.count_nonzero(different.reshape(-1, group).any(axis=1)))
+    return wrong
+
+
+def _fold(array: Array, width: int) -> tuple[Array, Array]:
+    whole = array.size - array.size % width
+    return array[:whole].reshape(-1, width), array[whole:]

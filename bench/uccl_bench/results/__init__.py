@@ -1,0 +1,1 @@
+"""What runs of a scenario gave, as a table, JSON and a report, whatever ran them."""

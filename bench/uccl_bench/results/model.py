@@ -1,0 +1,81 @@
+"""The results of a scenario, and their JSON form."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from uccl_bench.scenario import traffic
+from uccl_bench.scenario.model import Scenario
+
+
+@dataclass
+class Timeline:
+    """Running totals, sampled at each of `seconds`."""
+
+    seconds: list[float]
+    spine_bytes: list[list[int]]  # by spine
+    drops: list[int]
+
+
+@dataclass
+class Run:
+    """One transport with one seed. What was not measured, or does not apply, is None."""
+
+    transport: str
+    seed: int
+    seconds: float | None = None  # until the slowest rank was done
+    fraction_of_ideal: float = 0.0
+    wrong: int | None = None  # bytes
+    error: str | None = None  # why the run did not finish
+    fraction_after_fault: float | None = None
+    switch_drops: int | None = None
+    drop_fraction: float | None = None
+    jain_fairness: float | None = None
+    longest_stall_seconds: float | None = None
+    cpu_cores: float | None = None  # used by the ranks
+    machine_cores: float | None = None  # busy with anything, the switches included
+    counters: dict[str, int] = field(default_factory=dict)
+    rank_seconds: list[float] = field(default_factory=list)
+    timeline: Timeline | None = None
+
+    @property
+    def resent_fraction(self) -> float | None:
+        return self._per_chunk("chunks_resent")
+
+    @property
+    def duplicate_fraction(self) -> float | None:
+        return self._per_chunk("duplicates")
+
+    def _per_chunk(self, counter: str) -> float | None:
+        sent = self.counters.get("chunks_sent")
+        return self.counters.get(counter, 0) / sent if sent else None
+
+
+@dataclass
+class Results:
+    evidence: str  # "lab" or "simulated"
+    scenario: Scenario
+    runs: list[Run] = field(default_factory=list)
+    skipped: dict[str, str] = field(default_factory=dict)  # transports, and what each needs
+
+    def by_transport(self) -> dict[str, list[Run]]:
+        groups: dict[str, list[Run]] = {}
+        for run in self.runs:
+            groups.setdefault(run.transport, []).append(run)
+        return groups
+
+    def limits(self) -> dict[str, float]:
+        limits = {
+            "ideal_seconds": traffic.ideal_seconds(self.scenario),
+            "capacity": traffic.capacity(self.scenario),
+        }
+        if (fault := traffic.first_late_fault(self.scenario)) is not None:
+            limits["capacity_after_fault"] = traffic.capacity(self.scenario, fault)
+        return limits
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "scenario": self.scenario.model_dump(mode="json"),
+            **self.limits(),
+            "skipped": self.skipped,
+            "runs": [asdict(run) for run in self.runs],
+        }

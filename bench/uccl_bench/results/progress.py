@@ -1,0 +1,96 @@
+"""Turns samples of a run into its figures."""
+
+from dataclasses import dataclass
+from itertools import pairwise
+
+from uccl_bench.results.model import Run, Timeline
+from uccl_bench.scenario import traffic
+from uccl_bench.scenario.model import Scenario
+
+
+@dataclass
+class Progress:
+    """The bytes that each transfer had delivered, at times from the start of the run."""
+
+    samples: list[tuple[float, list[int]]]
+    sizes: list[int]
+    exact: bool = True  # False if the counts show only whether something moved
+
+    def longest_stall(self) -> float:
+        """The longest that an unfinished transfer was seen to deliver nothing."""
+        longest = 0.0
+        moved_at = [0.0] * len(self.sizes)
+        for (_, earlier), (now, later) in pairwise(self.samples):
+            for index, size in enumerate(self.sizes):
+                if later[index] != earlier[index]:
+                    moved_at[index] = now
+                elif later[index] < size:
+                    longest = max(longest, now - moved_at[index])
+        return longest
+
+    def fairness(self) -> float | None:
+        """Jain's index of the transfers' shares when the first of them finished."""
+        for _, arrived in self.samples:
+            shares = [done / size for done, size in zip(arrived, self.sizes, strict=True)]
+            if self.exact and max(shares) >= 1:
+                return sum(shares) ** 2 / (len(shares) * sum(share**2 for share in shares))
+        return None
+
+    def left_at(self, time: float) -> list[float]:
+        """The bytes still to come, between the samples on either side of `time`."""
+        for (before, earlier), (after, later) in pairwise(self.samples):
+            if before <= time < after:
+                weight = (time - before) / (after - before)
+                rows = zip(self.sizes, earlier, later, strict=True)
+                return [size - first - weight * (second - first) for size, first, second in rows]
+        return [0.0] * len(self.sizes)
+
+
+def describe_run(
+    scenario: Scenario,
+    transport: str,
+    seed: int,
+    progress: Progress,
+    timeline: Timeline,
+    rank_seconds: list[float],
+) -> Run:
+    """`rank_seconds` is when each rank finished, or empty if the run did not."""
+    drops = timeline.drops[-1]
+    # Against data packets alone: counting acknowledgements would flatter whoever sends most.
+    packets = sum(progress.samples[-1][1]) / scenario.topology.payload_bytes
+    run = Run(
+        transport,
+        seed,
+        switch_drops=drops,
+        drop_fraction=drops / (drops + packets) if drops else 0.0,
+        longest_stall_seconds=progress.longest_stall(),
+        rank_seconds=rank_seconds,
+        timeline=timeline,
+    )
+    fault = traffic.first_late_fault(scenario)
+    if rank_seconds:
+        run.seconds = max(rank_seconds)
+        run.fraction_of_ideal = traffic.ideal_seconds(scenario) / run.seconds
+        run.jain_fairness = progress.fairness()
+        if fault is not None:
+            run.fraction_after_fault = _fraction_after(scenario, progress, rank_seconds, fault)
+    elif fault is not None:
+        run.fraction_after_fault = 0.0
+    return run
+
+
+def _fraction_after(
+    scenario: Scenario, progress: Progress, rank_seconds: list[float], time: float
+) -> float | None:
+    """Ideal over actual time for what was left at `time`, at the host that finished last."""
+    hosts = traffic.placement(scenario)
+    left = [
+        transfer._replace(size=round(size))
+        for transfer, size in zip(traffic.transfers(scenario), progress.left_at(time), strict=True)
+        if size >= 1
+    ]
+    if not left or max(rank_seconds) <= time:
+        return None
+    last = hosts[max((t.receiver for t in left), key=rank_seconds.__getitem__)]
+    incoming = [transfer for transfer in left if hosts[transfer.receiver] == last]
+    return traffic.ideal_seconds(scenario, incoming) / (max(rank_seconds) - time)

@@ -1,0 +1,88 @@
+"""The table of results, as text cells that the terminal and the report both show."""
+
+from collections.abc import Callable
+from statistics import fmean
+from typing import NamedTuple
+
+from uccl_bench import units
+from uccl_bench.results.model import Results, Run
+from uccl_bench.transports import OURS
+
+
+class Column(NamedTuple):
+    title: str
+    field: str
+    meaning: str
+    pattern: str
+    scale: float = 1
+    summarise: Callable[[list[float]], float] = fmean
+
+    def cell(self, runs: list[Run]) -> str:
+        values = [value for run in runs if (value := getattr(run, self.field)) is not None]
+        if self.field == "seconds" and len(values) < len(runs):
+            return "failed" if len(runs) == 1 else f"{len(runs) - len(values)}-failed"
+        return format(self.summarise(values) * self.scale, self.pattern) if values else "-"
+
+
+_COLUMNS = (
+    Column("seconds", "seconds", "until the slowest rank was done", "#.4g"),
+    Column("of-ideal", "fraction_of_ideal", "ideal time over that; 0 if it failed", ".3f"),
+    Column("faulted", "fraction_after_fault", "the same, from the moment of the fault", ".3f"),
+    Column("drops", "switch_drops", "packets that full switch ports dropped", ".0f"),
+    Column("drop%", "drop_fraction", "those, as a share of the data packets", ".2f", 100),
+    Column("jain", "jain_fairness", "fairness among transfers; 1 is equal shares", ".3f"),
+    Column("stall-ms", "longest_stall_seconds", "longest pause of a transfer", ".0f", 1e3, max),
+    Column("wrong", "wrong", "bytes that differ from what was sent", ".0f", 1, sum),
+    Column("cores", "cpu_cores", "CPU that the ranks used", ".2f"),
+    Column("busy", "machine_cores", "CPU that the whole machine used", ".2f"),
+    Column("resent%", "resent_fraction", "chunks that the engine sent again", ".2f", 100),
+    Column("dup%", "duplicate_fraction", "chunks that arrived twice", ".2f", 100),
+)
+
+
+class Row(NamedTuple):
+    cells: list[str]
+    is_summary: bool
+
+
+def columns(results: Results) -> list[Column]:
+    """Those in which some run has a figure."""
+    return [column for column in _COLUMNS if column.cell(results.runs) != "-"]
+
+
+def header(results: Results) -> list[str]:
+    return ["transport", "seed", *(column.title for column in columns(results))]
+
+
+def rows(results: Results) -> list[Row]:
+    """Every run, and a summary after each transport that has several."""
+    shown, table = columns(results), []
+    for transport, runs in results.by_transport().items():
+        groups = [(str(run.seed), [run]) for run in runs]
+        for label, group in groups + ([("mean", runs)] if len(runs) > 1 else []):
+            cells = [transport, label, *(column.cell(group) for column in shown)]
+            table.append(Row(cells, label == "mean"))
+    return table
+
+
+def heading(results: Results) -> list[str]:
+    limits = results.limits()
+    after = limits.get("capacity_after_fault")
+    return [
+        f"{results.scenario.name} ({results.evidence}): {results.scenario.describe()}",
+        f"Ideal is {units.format_seconds(limits['ideal_seconds'])}; the fabric's capacity is "
+        f"{limits['capacity']:.3f} of ideal"
+        + (f", and {after:.3f} from the moment of the fault" if after else ""),
+    ]
+
+
+def notes(results: Results) -> list[str]:
+    means = {
+        transport: fmean(run.fraction_of_ideal for run in runs)
+        for transport, runs in results.by_transport().items()
+    }
+    ours = means.pop(OURS, 0.0)
+    ratios = [f"{ours / mean:.2f}x {name}" for name, mean in means.items() if ours and mean]
+    lines = [f"{OURS} ran at {', '.join(ratios)}"] if ratios else []
+    lines += [f"{r.transport}, seed {r.seed}, failed: {r.error}" for r in results.runs if r.error]
+    return lines + [f"{name} was skipped: {fix}" for name, fix in results.skipped.items()]

@@ -1,0 +1,1 @@
+"""Scenarios: a fabric, a workload and timed faults, whatever then runs them."""

@@ -1,0 +1,12 @@
+version: 1
+description: Every host sends to one host on the other leaf.
+topology:
+  hosts: 8
+  leaves: 2
+  spines: 4
+  rate: 200 Mbit/s
+  mtu: 9000
+  buffer: 128 KiB
+workload:
+  pattern: permutation
+  size: 16 MiB

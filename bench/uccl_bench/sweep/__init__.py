@@ -1,0 +1,1 @@
+"""Sweeps over message sizes in the manner of nccl-tests, on any ranks."""

@@ -1,0 +1,99 @@
+"""A sweep in which the same processes take turns with this engine and its peers."""
+
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Mapping
+from statistics import median
+from typing import Any
+
+from uccl_bench import launch, transports
+from uccl_bench.errors import BenchError
+from uccl_bench.sweep.cases import AllReduce, Case
+from uccl_bench.sweep.job import Job
+from uccl_bench.sweep.measure import Meter, figures, labels, wrong_cell
+from uccl_bench.transports import KINDS, OURS
+from uccl_bench.transports.base import Transport
+
+_PEERS = ("gloo", "open-mpi")
+_ROUNDS = 7
+# For the last transport's threads to fall asleep before the next is timed.
+_SETTLE_SECONDS = 0.005
+
+
+def relaunch(ranks: int) -> int:
+    """Starts the local ranks, under mpirun if it can, since only then can they use MPI."""
+    if KINDS["open-mpi"].missing():
+        return launch.relaunch(ranks)
+    command = transports.mpirun_command(ranks, "lo")
+    command += launch.python_module("uccl_bench", *sys.argv[1:])
+    with (
+        launch.reserved_port() as port,
+        tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch,
+        launch.ProcessGroup() as group,
+    ):
+        shared = launch.job_environment("127.0.0.1", port, "lo")
+        group.start(command, shared | {"TMPDIR": scratch, launch.TIED: "1"})
+        return group.wait()
+
+
+def connect_peers(job: Job) -> dict[str, Transport]:
+    peers = {}
+    for name in _PEERS:
+        kind = KINDS[name]
+        fix = kind.missing()
+        if kind.under_mpirun and not fix and "OMPI_COMM_WORLD_RANK" not in os.environ:
+            fix = "start the ranks with mpirun"
+        if fix := next(filter(None, job.gather(fix)), None):
+            job.say(f"# {name} was skipped: {fix}")
+        else:
+            # Also under a user's own mpirun, which would otherwise pick shared memory.
+            os.environ.update(OMPI_MCA_pml="ob1", OMPI_MCA_btl="tcp,self")
+            peers[name] = kind.connect(job)
+    if not peers:
+        raise BenchError("--compare found no peer; `pip install torch` provides Gloo")
+    return peers
+
+
+def sweep(meter: Meter, contenders: Mapping[str, Transport]) -> Iterator[dict[str, Any]]:
+    peers = [name for name in contenders if name != OURS]
+    line = "{:>12}  {:>12}" + "  {:>11}" * (len(contenders) + len(peers)) + "  {:>6}"
+    titles = line.format("size", "count", *contenders, *(f"vs-{x}" for x in peers), "#wrong")
+    units = line.format("(B)", "(elements)", *["(us)"] * len(contenders), *[""] * len(peers), "")
+    meter.job.say(
+        f"# Median of {_ROUNDS} interleaved rounds. vs: the time of {OURS} over the peer's.",
+        f"#{titles[1:]}",
+        f"#{units[1:]}".rstrip(),
+    )
+    for case in meter.cases():
+        with meter.deadline(case):
+            results = _race(meter, case, contenders)
+        ratios = {name: results[OURS]["time"] / results[name]["time"] for name in peers}
+        counts = [result["wrong"] for result in results.values()]
+        numbers = *(result["time"] for result in results.values()), *ratios.values()
+        wrong = wrong_cell(None if None in counts else sum(counts))
+        meter.job.say(line.format(case.size, case.count, *(f"{x:.2f}" for x in numbers), wrong))
+        yield labels(case) | results | {"ratios": ratios}
+
+
+def _race(meter: Meter, case: Case, contenders: Mapping[str, Transport]) -> dict[str, Any]:
+    in_place = isinstance(case, AllReduce)  # Gloo has no other kind
+    operations = {name: case.operation(x, in_place) for name, x in contenders.items()}
+    iterations = meter.options.iters or min(200, max(4, 2**26 // max(1, case.size)))
+    names = list(operations)
+    rounds: dict[str, list[float]] = {name: [] for name in names}
+    for _ in range(_ROUNDS):
+        for name in names:
+            meter.job.communicator.barrier()
+            time.sleep(_SETTLE_SECONDS)
+            # This also lines the ranks up again.
+            for _ in range(max(meter.options.warmup_iters, 1, iterations // 10)):
+                operations[name]()
+            rounds[name].append(meter.time(operations[name], iterations))
+        names.append(names.pop(0))
+    return {
+        name: figures(case, median(times), meter.check(case, operations[name], in_place))
+        | {"rounds": [seconds * 1e6 for seconds in times]}
+        for name, times in rounds.items()
+    }

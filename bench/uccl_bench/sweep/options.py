@@ -1,0 +1,88 @@
+"""What a sweep is asked to do."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from importlib.util import find_spec
+from pathlib import Path
+
+from uccl_bench import units
+from uccl_bench.errors import BenchError, UsageError
+
+# nccl-tests' names, and NumPy's.
+TYPES = {
+    **{name: name for name in ("int8", "uint8", "int32", "uint32", "int64", "uint64")},
+    "half": "float16",
+    "float": "float32",
+    "double": "float64",
+    "bfloat16": "bfloat16",
+}
+OPS = ("sum", "prod", "max", "min", "avg")
+
+
+@dataclass(frozen=True)
+class Options:
+    test: str
+    minbytes: int
+    maxbytes: int
+    stepbytes: int
+    stepfactor: int
+    iters: int | None
+    warmup_iters: int
+    agg_iters: int
+    run_cycles: int
+    check: int
+    types: list[str]
+    ops: list[str]
+    root: int
+    average: int
+    blocking: int
+    unalign: int
+    timeout: float
+    output_file: Path | None
+    wire: str | None
+    np: int | None
+    compare: bool
+
+    def __post_init__(self) -> None:
+        if self.minbytes > self.maxbytes:
+            first, last = map(units.format_bytes, (self.minbytes, self.maxbytes))
+            raise UsageError(f"-b ({first}) is larger than -e ({last}); both default to 32M")
+        if self.stepfactor == 1 and not self.stepbytes and self.minbytes < self.maxbytes:
+            raise UsageError("-i 0 would never reach the last size; give a step, or -f 2")
+        if self.compare and (self.types != ["float"] or self.ops not in (["sum"], ["none"])):
+            raise UsageError("--compare measures float and sum; leave out -d and -o")
+
+    def sizes(self) -> Iterator[int]:
+        size = self.minbytes
+        while size <= self.maxbytes:
+            yield size
+            if self.stepfactor > 1:
+                size = max(1, size * self.stepfactor)
+            else:
+                size += max(1, self.stepbytes)
+
+
+def read_size(flag: str, text: str) -> int:
+    try:
+        return units.parse_bytes(text)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def read_types(text: str) -> list[str]:
+    """NumPy itself has no bfloat16, so `all` includes it only where ml_dtypes is installed."""
+    usable = [name for name in TYPES if name != "bfloat16" or find_spec("ml_dtypes")]
+    if text.lower() == "all":
+        return usable
+    for name, alias in TYPES.items():
+        if text.lower() in (name, alias):
+            if name not in usable:
+                raise BenchError("-d bfloat16 needs NumPy's add-on; run `pip install ml_dtypes`")
+            return [name]
+    raise UsageError(f"-d: there is no type {text}; try {', '.join(TYPES)} or all")
+
+
+def read_ops(text: str) -> list[str]:
+    if text.lower() not in (*OPS, "all"):
+        raise UsageError(f"-o: there is no operation {text}; try {', '.join(OPS)} or all")
+    return list(OPS) if text.lower() == "all" else [text.lower()]

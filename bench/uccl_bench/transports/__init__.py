@@ -1,0 +1,86 @@
+"""The transports that benchmarks compare: this engine, its ablations, and its peers."""
+
+import importlib
+import importlib.util
+import platform
+import shutil
+import subprocess
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from uccl_bench.transports.base import Team, Transport
+
+OURS = "uccl-py"
+PLUGIN = "uccl-py-plugin"
+
+
+def _needs_module(module: str, package: str) -> str | None:
+    return None if importlib.util.find_spec(module) else f"run `pip install {package}`"
+
+
+@cache
+def _needs_open_mpi() -> str | None:
+    mpirun = shutil.which("mpirun")
+    version = mpirun and subprocess.run([mpirun, "--version"], capture_output=True).stdout
+    if not version or not (b"Open MPI" in version or b"OpenRTE" in version):
+        return "install Open MPI (`apt install openmpi-bin`), and run `pip install mpi4py`"
+    return _needs_module("mpi4py", "mpi4py")
+
+
+def _needs_nccl() -> str | None:
+    from uccl_bench.nccl import library
+
+    try:
+        library.find_library()
+    except library.NcclLibraryError:
+        return f"run `pip install --no-deps {library.TESTED_REQUIREMENT}`"
+    return None if platform.machine() == "x86_64" else "it runs without a GPU only on x86-64"
+
+
+@dataclass(frozen=True)
+class Kind:
+    """How to get a transport, without importing it."""
+
+    module: str  # in this package; has `connect(team, **options)`
+    options: Mapping[str, Any] = field(default_factory=dict)
+    env: Mapping[str, str] = field(default_factory=dict)
+    missing: Callable[[], str | None] = lambda: None  # what to install first, if anything
+    under_mpirun: bool = False
+
+    def preload(self) -> Any:
+        """Does the slow part of `connect` that forked ranks can share, and returns the module."""
+        module = importlib.import_module(f"{__name__}.{self.module}")
+        if hasattr(module, "preload"):
+            module.preload(**self.options)
+        return module
+
+    def connect(self, team: "Team") -> "Transport":
+        transport: Transport = self.preload().connect(team, **self.options)
+        return transport
+
+
+ABLATIONS = {
+    f"{OURS}-no-spraying": Kind("engine", env={"UCCL_PY_PATHS": "1"}),
+    f"{OURS}-no-credit": Kind("engine", env={"UCCL_PY_CREDIT": "off"}),
+    f"{OURS}-no-window": Kind("engine", env={"UCCL_PY_WINDOW": "off"}),
+}
+PEERS = {
+    "gloo": Kind("gloo", missing=lambda: _needs_module("torch", "torch")),
+    "open-mpi": Kind("mpi", missing=_needs_open_mpi, under_mpirun=True),
+    "nccl-socket": Kind("nccl", {"ours": False}, missing=_needs_nccl),
+    "tcp-1": Kind("tcp", {"flows": 1}),
+    "tcp-16": Kind("tcp", {"flows": 16}),
+}
+KINDS = {OURS: Kind("engine"), PLUGIN: Kind("nccl", {"ours": True}), **ABLATIONS, **PEERS}
+
+
+def mpirun_command(ranks: int, interface: str) -> list[str]:
+    """Open MPI over TCP alone, on one interface, with its ranks free to use every core."""
+    command = ["mpirun", "-np", str(ranks), "--allow-run-as-root", "--oversubscribe"]
+    command += ["--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl", "tcp,self"]
+    for setting in ("btl_tcp_if_include", "oob_tcp_if_include"):
+        command += ["--mca", setting, interface]
+    return command

@@ -1,0 +1,39 @@
+"""NCCL's traffic, replayed by the plugin driver through this plugin or NCCL's Socket transport."""
+
+from functools import cache, partial
+
+import uccl_py
+from uccl_bench.nccl.driver import plans
+from uccl_bench.nccl.driver.communicator import Communicator
+from uccl_bench.nccl.driver.library import Library
+from uccl_bench.payload import Array
+from uccl_bench.transports.base import Buffers, Operation, Team, Transport
+
+# NCCL's proxy thread spins on a core of its own, which ranks that share a machine do not have.
+_NAP_SECONDS = 0.0002
+_TIMEOUT_SECONDS = 3600.0  # the lab notices a stall sooner
+
+
+class Replayed(Transport):
+    def __init__(self, team: Team, communicator: Communicator) -> None:
+        super().__init__(team)
+        self._communicator = communicator
+
+    def exchange(self, sends: Buffers, receives: Buffers) -> Operation:
+        messages = [*sends.items()], [*receives.items()]
+        plan = plans.exchange(self._communicator, self.team.size, *messages)
+        return partial(plan.run, _NAP_SECONDS)
+
+    def all_reduce(self, array: Array) -> Operation:
+        plan = plans.all_reduce(self._communicator, self.team.size, array)
+        return partial(plan.run, _NAP_SECONDS)
+
+
+@cache
+def preload(ours: bool) -> Library:
+    return Library(str(uccl_py.plugin_path()) if ours else "socket")
+
+
+def connect(team: Team, ours: bool) -> Transport:
+    table = preload(ours=ours).table
+    return Replayed(team, Communicator(table, team.rank, team.gather, timeout=_TIMEOUT_SECONDS))
