@@ -2,7 +2,6 @@
 
 from functools import cache, partial
 
-import uccl_py
 from uccl_bench.nccl.driver import plans
 from uccl_bench.nccl.driver.communicator import Communicator
 from uccl_bench.nccl.driver.library import Library
@@ -31,7 +30,11 @@ class Replayed(Transport):
 
 @cache
 def preload(ours: bool) -> Library:
-    return Library(str(uccl_py.plugin_path()) if ours else "socket")
+    if not ours:
+        return Library("socket")
+    import uccl_py
+
+    return Library(str(uccl_py.plugin_path()))
 
 
 def connect(team: Team, ours: bool) -> Transport:
