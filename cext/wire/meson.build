@@ -1,1 +1,9 @@
-engine_sources += files('ud_absent.pyx')
+# Only the header is needed: the library is loaded at run time.
+if cc.has_header('infiniband/verbs.h', required: get_option('verbs'))
+  engine_sources += files(
+    'ud.pyx', 'ud_keeper.pyx', 'ud_packets.pyx', 'ud_routes.pyx',
+    'verbs.pyx', 'verbs_devices.pyx', 'verbs_gids.pyx', 'verbs_port.pyx',
+  )
+else
+  engine_sources += files('ud_absent.pyx')
+endif

@@ -1,0 +1,241 @@
+# Opens and closes the `ud` wire, and decides what a path is on this NIC.
+
+from libc.errno cimport errno
+from libc.stdint cimport uint32_t
+from libc.stdio cimport snprintf
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcmp, memset
+from posix.fcntl cimport F_SETFL, O_NONBLOCK, fcntl
+from posix.unistd cimport close
+
+from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
+from cext.core.packet cimport PATHS_MAX, WIRE_UD, address_is_ipv4
+from cext.core.state cimport Config
+from cext.wire.interface cimport Device, Wire, WireOptions, address_format
+from cext.wire.ud_keeper cimport keeper_start, keeper_stop
+from cext.wire.ud_packets cimport (
+    packets_arm, packets_drain, packets_receive, packets_start, packets_transmit)
+from cext.wire.ud_routes cimport routes_destroy
+from cext.wire.ud_state cimport (
+    BATCH, CHORE_RESTART, RECEIVE_SLOTS_MAX, SEND_SLOTS_MAX, Ud, buffer_bytes)
+from cext.wire.verbs cimport verbs_fault, verbs_memlock_limit
+from cext.wire.verbs_devices cimport verbs_devices
+from cext.wire.verbs_gids cimport gid_read, gid_siblings
+from cext.wire.verbs_port cimport (
+    port_allocate, port_close, port_create_datagram_pair, port_free, port_is_software,
+    port_labels_datagrams, port_open, port_select)
+
+cdef extern from "<sys/epoll.h>" nogil:
+    enum:
+        EPOLL_CLOEXEC
+        EPOLL_CTL_ADD
+        EPOLLIN
+    struct epoll_event:
+        uint32_t events
+    int epoll_create1(int)
+    int epoll_ctl(int, int, int, epoll_event*)
+
+cdef enum:
+    PATHS_DEFAULT = 32      # 8 would cover four spines only 62% of the time, and 16 do 96%
+    GIDS_ENOUGH = 16        # to spray without more queue pairs
+    RECEIVE_SLOTS_MIN = 2 * BATCH
+    MEMLOCK_SHARE = 4       # several engines, and NCCL, may share the process's limit
+    ECN_CAPABLE = 2
+
+
+cdef public bint ud_built() noexcept nogil:
+    return True
+
+
+cdef public int ud_devices(
+    const WireOptions* options, Device* devices, int* count, Fault* fault,
+) noexcept nogil:
+    return verbs_devices(WIRE_UD, options, devices, count, fault)
+
+
+cdef const char* plan_paths(Ud* ud, const WireOptions* options) noexcept nogil:
+    # Returns what tells the paths apart.
+    cdef bint labelled = port_labels_datagrams(&ud.port)
+    cdef int paths = options.paths or (options.send_qps if options.send_qps > 1 else PATHS_DEFAULT)
+    paths = min(paths, <int>PATHS_MAX)
+    if ud.sources[0].roce_version != 2:
+        paths = 1           # without a UDP header, switches have nothing of ours to hash
+    ud.source_count = gid_siblings(&ud.port, options, ud.sources, paths)
+    ud.senders = ud.handles = 1
+    ud.wire.config.paths = paths
+    if paths > 1 and (options.send_qps > 1 or (
+            options.send_qps == 0 and not labelled and ud.source_count < min(paths, GIDS_ENOUGH))):
+        ud.first_sender = ud.source_count = 1
+        ud.senders = min(paths, options.send_qps or paths)
+        if labelled:
+            ud.handles = paths
+        else:
+            ud.wire.config.paths = ud.senders
+        return "send-only QPs"
+    if labelled:
+        ud.handles = paths
+        return "flow labels"
+    ud.wire.config.paths = ud.handles = ud.source_count
+    return "source GIDs"
+
+
+cdef int traffic_class(const Ud* ud, int setting) noexcept nogil:
+    # Switches mark only packets that say they understand marks, and for UD the NIC does not say so.
+    setting = max(setting, 0)
+    return setting & ~3 | ECN_CAPABLE if ud.sources[0].roce_version == 2 else setting
+
+
+cdef void plan_classes(Ud* ud, const WireOptions* options) noexcept nogil:
+    ud.service_level = max(options.service_level, 0)
+    ud.control_class = ud.data_class = traffic_class(ud, options.traffic_class)
+    if options.control_traffic_class >= 0:
+        ud.control_class = traffic_class(ud, options.control_traffic_class)
+    if ud.control_class != ud.data_class:
+        ud.control_handles = ud.handles
+
+
+cdef bint shrink_buffers(Ud* ud) noexcept nogil:
+    if ud.receive_slots == RECEIVE_SLOTS_MIN:
+        return False
+    ud.receive_slots = max(ud.receive_slots * 3 // 4 // BATCH * BATCH, RECEIVE_SLOTS_MIN)
+    ud.send_slots = min(ud.send_slots, ud.receive_slots // 4)
+    return True
+
+
+cdef int allocate_buffers(Ud* ud, Fault* fault) noexcept nogil:
+    ud.send_slots = SEND_SLOTS_MAX
+    ud.receive_slots = RECEIVE_SLOTS_MAX
+    while (buffer_bytes(ud) > verbs_memlock_limit() // MEMLOCK_SHARE
+           or <int>ud.receive_slots > ud.port.limits.max_qp_wr
+           or completion_count(ud) > ud.port.limits.max_cqe):
+        if not shrink_buffers(ud):
+            break
+    while port_allocate(&ud.port, buffer_bytes(ud), &ud.memory, &ud.region, fault) != OK:
+        if fault.code != E_MEMORY or not shrink_buffers(ud):
+            return fault.code
+    return OK
+
+
+cdef int completion_count(const Ud* ud) noexcept nogil:
+    # A restarted pair's slots are posted again while its void completions may still be queued.
+    return 2 * (ud.send_slots + ud.receive_slots)
+
+
+cdef int create_queues(Ud* ud, Fault* fault) noexcept nogil:
+    cdef int i
+    ud.channel = ud.port.verbs.create_comp_channel(ud.port.context)
+    if ud.channel == NULL or fcntl(ud.channel.fd, F_SETFL, O_NONBLOCK) != 0:
+        return verbs_fault(fault, ud.port.name, "create a completion channel", errno)
+    ud.completions = ud.port.verbs.create_cq(
+        ud.port.context, completion_count(ud), NULL, ud.channel, 0)
+    if ud.completions == NULL:
+        return verbs_fault(fault, ud.port.name, "create a completion queue", errno)
+    ud.wire.queue_pairs = ud.first_sender + ud.senders
+    for i in range(<int>ud.wire.queue_pairs):
+        ud.pairs[i].chore.kind = CHORE_RESTART
+        if port_create_datagram_pair(
+                &ud.port, ud.completions, ud.send_slots, ud.receive_slots if i == 0 else 1,
+                &ud.pairs[i].queue_pair, fault) != OK:
+            return fault.code
+    i = packets_start(ud)
+    return OK if i == 0 else verbs_fault(fault, ud.port.name, "post receives", i)
+
+
+cdef int join_descriptors(Ud* ud, Fault* fault) noexcept nogil:
+    cdef epoll_event event
+    memset(&event, 0, sizeof(event))
+    event.events = EPOLLIN
+    ud.wire.fd = epoll_create1(EPOLL_CLOEXEC)
+    if (ud.wire.fd < 0 or epoll_ctl(ud.wire.fd, EPOLL_CTL_ADD, ud.channel.fd, &event) != 0
+            or epoll_ctl(ud.wire.fd, EPOLL_CTL_ADD, ud.keeper.news_fd, &event) != 0):
+        return verbs_fault(fault, ud.port.name, "watch its completion channel", errno)
+    return OK
+
+
+cdef void configure(Ud* ud, const Device* device, const char* entropy) noexcept nogil:
+    cdef Config* config = &ud.wire.config
+    cdef char text[46]
+    config.wire = WIRE_UD
+    config.address = ud.sources[0].address
+    config.address.port = ud.pairs[0].queue_pair.qp_num
+    config.packet_bytes = min(device.mtu, ud.port.mtu)
+    config.capacity = ud.receive_slots - BATCH
+    # One doorbell serves a whole batch unless its paths are different queue pairs.
+    config.burst_max = 1 if ud.senders == 1 else 8
+    if port_is_software(&ud.port):
+        # Soft-RoCE sends and receives in kernel threads, which wait for a CPU like any other.
+        config.refill_ns = 1000000
+        config.jitter_ns = 2000000
+    else:
+        config.refill_ns = 50000
+        config.jitter_ns = 200000
+    address_format(&config.address, text)
+    snprintf(
+        ud.wire.description, sizeof(ud.wire.description),
+        "GID %d (%s), QP %u, MTU %u, %u path%s (%s)", device.gid_index, text, config.address.port,
+        config.packet_bytes, config.paths, <const char*>"s" + (config.paths == 1), entropy)
+
+
+cdef int start(
+    Ud* ud, const Device* device, const WireOptions* options, Fault* fault,
+) noexcept nogil:
+    cdef const char* entropy
+    if (port_open(&ud.port, device.name, fault) != OK
+            or port_select(&ud.port, device.port, fault) != OK):
+        return fault.code
+    if (not gid_read(&ud.port, device.gid_index, ud.sources)
+            or memcmp(ud.sources[0].address.ip, device.address.ip, 16) != 0):
+        return fault_set(
+            fault, E_DEVICE, "%s:%d: GID %d has changed since it was chosen; start again once the "
+            "interface's addresses have settled", device.name, device.port, device.gid_index)
+    ud.has_ipv4_header = ud.sources[0].roce_version == 2 and address_is_ipv4(&device.address)
+    entropy = plan_paths(ud, options)
+    plan_classes(ud, options)
+    if allocate_buffers(ud, fault) != OK or create_queues(ud, fault) != OK:
+        return fault.code
+    configure(ud, device, entropy)
+    if keeper_start(ud, fault) != OK:
+        return fault.code
+    return join_descriptors(ud, fault)
+
+
+cdef void destroy(Ud* ud) noexcept nogil:
+    cdef int i
+    keeper_stop(ud)
+    if ud.wire.fd >= 0:
+        close(ud.wire.fd)
+    for i in range(<int>ud.wire.queue_pairs):
+        if ud.pairs[i].queue_pair != NULL:
+            ud.port.verbs.destroy_qp(ud.pairs[i].queue_pair)
+    routes_destroy(ud)
+    if ud.completions != NULL:
+        ud.port.verbs.destroy_cq(ud.completions)
+    if ud.channel != NULL:
+        ud.port.verbs.destroy_comp_channel(ud.channel)
+    if ud.region != NULL:
+        port_free(&ud.port, buffer_bytes(ud), ud.memory, ud.region)
+    port_close(&ud.port)
+    free(ud)
+
+
+cdef void close_wire(Wire* wire) noexcept nogil:
+    packets_drain(<Ud*>wire)
+    destroy(<Ud*>wire)
+
+
+cdef public int ud_open(
+    const Device* device, const WireOptions* options, Wire** wire, Fault* fault,
+) noexcept nogil:
+    cdef Ud* ud = <Ud*>calloc(1, sizeof(Ud))
+    if ud == NULL:
+        return fault_set(fault, E_MEMORY, "no memory for the ud wire")
+    ud.wire.fd = ud.keeper.work_fd = ud.keeper.news_fd = -1
+    ud.wire.receive = packets_receive
+    ud.wire.transmit = packets_transmit
+    ud.wire.arm = packets_arm
+    ud.wire.close = close_wire
+    if start(ud, device, options, fault) != OK:
+        destroy(ud)
+        return fault.code
+    wire[0] = &ud.wire
+    return OK

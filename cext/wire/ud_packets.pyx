@@ -1,0 +1,322 @@
+# A work request's id holds its pair's generation, its pair's index, whether it is a receive, and
+# its slot. Every send is signalled: its completion frees the slot and tells the core that the chunk
+# has left.
+
+from libc.errno cimport EIO
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdlib cimport free
+from libc.string cimport memcpy, memset, strerror
+from posix.unistd cimport usleep
+
+from cext.core.api cimport (
+    Arrival, Packet, core_advance, core_departed, core_receive, core_transmit)
+from cext.core.fault cimport Fault
+from cext.core.links cimport list_first, list_pop, list_remove
+from cext.core.packet cimport Address
+from cext.core.state cimport Core
+from cext.system.clock cimport clock_ns
+from cext.system.log cimport LOG_WARN, log_write
+from cext.system.threads cimport atomic_get
+from cext.wire.interface cimport Wire
+from cext.wire.ud_keeper cimport keeper_ask, keeper_collect, keeper_rearm
+from cext.wire.ud_routes cimport packet_copy, routes_find, routes_settle
+from cext.wire.ud_state cimport (
+    BATCH, CHORE_RESOLVE, GRH_BYTES, RECEIVE_SLOT_BYTES, SEND_SLOT_BYTES, Chore, Held, Pair, Route,
+    Slot, Ud)
+from cext.wire.verbs cimport (
+    IBV_SEND_SIGNALED, IBV_WC_GRH, IBV_WC_SUCCESS, IBV_WR_SEND, ibv_cq, ibv_poll_cq, ibv_post_recv,
+    ibv_post_send, ibv_recv_wr, ibv_req_notify_cq, ibv_send_wr, ibv_wc, verbs_fault)
+from cext.wire.verbs_port cimport QUEUE_KEY
+
+cdef enum:
+    ID_SLOT = 0xffff
+    ID_RECEIVE = 0x10000
+    ID_PAIR_SHIFT = 24
+    ECN_CONGESTED = 3
+    WARNING_INTERVAL_S = 10
+    DRAIN_NS = 200000000
+
+
+cdef inline uint64_t request_id(const Ud* ud, const Pair* pair, uint32_t slot) noexcept nogil:
+    return <uint64_t>pair.generation << 32 | <uint64_t>(pair - ud.pairs) << ID_PAIR_SHIFT | slot
+
+
+cdef inline Pair* pair_of(Ud* ud, uint64_t work) noexcept nogil:
+    # NULL if the pair has broken since.
+    cdef Pair* pair = &ud.pairs[<uint32_t>work >> ID_PAIR_SHIFT]
+    return pair if pair.generation == work >> 32 else NULL
+
+
+cdef void break_pair(Ud* ud, Pair* pair, const char* cause) noexcept nogil:
+    # One failed request stops a whole queue pair, and Soft-RoCE fails any that it has no route for.
+    cdef int64_t now_ns = clock_ns()
+    if pair.chore.pending:
+        return
+    pair.generation += 1
+    keeper_ask(ud, &pair.chore, True)
+    if now_ns >= ud.next_warning_ns:
+        ud.next_warning_ns = now_ns + WARNING_INTERVAL_S * <int64_t>1000000000
+        log_write(
+            LOG_WARN, "%s:%d: restarting a queue pair after an error (%s); its packets will be "
+            "resent", ud.port.name, ud.port.number, cause)
+
+
+# ---- Sending
+
+cdef inline void free_slot(Ud* ud, Core* core, uint32_t index) noexcept nogil:
+    cdef Slot* slot = &ud.slots[index]
+    slot.pair = NULL
+    ud.free_slots[ud.free_count] = index
+    ud.free_count += 1
+    if slot.is_data:
+        core_departed(core, slot.ticket, core.now_ns)
+
+
+cdef Slot* stage(
+    Ud* ud, const Route* route, uint32_t queue_pair, uint32_t path, bint is_data,
+) noexcept nogil:
+    # Takes a free slot for the caller to fill. NULL if the path's pair is broken.
+    cdef Pair* pair = &ud.pairs[ud.first_sender + path % <uint32_t>ud.senders]
+    cdef uint32_t index = ud.free_slots[ud.free_count - 1]
+    cdef Slot* slot = &ud.slots[index]
+    if pair.chore.pending:
+        ud.wire.send_errors += 1
+        return NULL
+    ud.free_count -= 1
+    slot.pair = pair
+    slot.is_data = is_data
+    slot.request.wr_id = request_id(ud, pair, index)
+    slot.request.next = NULL
+    slot.request.remote_qpn = queue_pair
+    slot.request.ah = route.handles[
+        path % <uint32_t>ud.handles + (0 if is_data else ud.control_handles)]
+    if pair.first == NULL:
+        pair.first = &slot.request
+        ud.staged[ud.staged_count] = pair
+        ud.staged_count += 1
+    else:
+        pair.last.next = &slot.request
+    pair.last = &slot.request
+    return slot
+
+
+cdef void post_staged(Ud* ud) noexcept nogil:
+    cdef ibv_send_wr* refused
+    cdef Pair* pair
+    cdef int i, error
+    for i in range(ud.staged_count):
+        pair = ud.staged[i]
+        error = ibv_post_send(pair.queue_pair, pair.first, &refused)
+        pair.first = NULL
+        if error != 0:
+            break_pair(ud, pair, strerror(error))
+    ud.staged_count = 0
+
+
+cdef int stage_held(Ud* ud) noexcept nogil:
+    cdef int count = 0
+    cdef Route* route
+    cdef Held* held
+    cdef Slot* slot
+    while count < BATCH and ud.free_count > 0 and ud.releasing.first != NULL:
+        route = <Route*>list_first(&ud.releasing)
+        held = <Held*>list_pop(&route.held)
+        route.held_count -= 1
+        if route.held_count == 0:
+            list_remove(&ud.releasing, &route.releasing)
+        slot = stage(ud, route, held.queue_pair, held.path, False)
+        if slot != NULL:
+            memcpy(<char*>slot.piece.addr, held.bytes, held.length)
+            slot.piece.length = held.length
+        free(held)
+        count += 1
+    return count
+
+
+cdef public int packets_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
+    cdef Ud* ud = <Ud*>wire
+    cdef int count = stage_held(ud)
+    cdef Packet packet
+    cdef Route* route
+    cdef Slot* slot
+    while count < BATCH and ud.free_count > 0 and core_transmit(core, &packet):
+        count += 1
+        route = routes_find(ud, &packet, core.now_ns)
+        slot = NULL
+        if route != NULL:
+            slot = stage(ud, route, packet.to.port, packet.path, packet.is_data)
+        if slot != NULL:
+            slot.ticket = packet.ticket
+            slot.piece.length = packet_copy(&packet, <char*>slot.piece.addr)
+        elif packet.is_data:
+            core_departed(core, packet.ticket, core.now_ns)
+    post_staged(ud)
+    return count
+
+
+# ---- Receiving
+
+cdef inline char* receive_buffer(const Ud* ud, uint32_t slot) noexcept nogil:
+    return ud.memory + ud.send_slots * SEND_SLOT_BYTES + slot * RECEIVE_SLOT_BYTES
+
+
+cdef void queue_repost(Ud* ud, uint32_t slot) noexcept nogil:
+    cdef ibv_recv_wr* request = &ud.reposts[ud.repost_count]
+    request.wr_id = request_id(ud, ud.pairs, ID_RECEIVE | slot)
+    request.sg_list.addr = <uint64_t>receive_buffer(ud, slot)
+    ud.repost_count += 1
+
+
+cdef int repost(Ud* ud) noexcept nogil:
+    # Posts a full batch. `Config.capacity` leaves out the slots that wait for one.
+    cdef ibv_recv_wr* refused
+    ud.repost_count = 0
+    return ibv_post_recv(ud.pairs[0].queue_pair, ud.reposts, &refused)
+
+
+cdef int post_all_receives(Ud* ud) noexcept nogil:
+    cdef uint32_t slot
+    cdef int error = 0
+    ud.repost_count = 0
+    for slot in range(ud.receive_slots):
+        queue_repost(ud, slot)
+        if ud.repost_count == BATCH:
+            error = repost(ud) or error
+    return error
+
+
+cdef void read_network_header(const Ud* ud, const uint8_t* header, Arrival* arrival) noexcept nogil:
+    if ud.has_ipv4_header:
+        # It fills the second half of the space.
+        arrival.marked = header[21] & 3 == ECN_CONGESTED
+        arrival.source.ip[10] = arrival.source.ip[11] = 0xff
+        memcpy(&arrival.source.ip[12], header + 32, 4)
+    else:
+        arrival.marked = ud.port.is_ethernet and header[1] >> 4 & 3 == ECN_CONGESTED
+        memcpy(arrival.source.ip, header + 8, 16)
+
+
+cdef void deliver(Ud* ud, Core* core, const ibv_wc* completion) noexcept nogil:
+    cdef uint32_t slot = completion.wr_id & ID_SLOT
+    cdef const char* buffer = receive_buffer(ud, slot)
+    cdef Arrival arrival
+    cdef int error
+    arrival.bytes = buffer + GRH_BYTES
+    arrival.length = max(completion.byte_len, <uint32_t>GRH_BYTES) - GRH_BYTES
+    arrival.placed = arrival.marked = False
+    arrival.arrived_ns = core.now_ns
+    memset(&arrival.source, 0, sizeof(Address))
+    if not ud.port.is_ethernet:
+        arrival.source.lid = completion.slid
+    if completion.wc_flags & IBV_WC_GRH:
+        read_network_header(ud, <const uint8_t*>buffer, &arrival)
+    core_receive(core, &arrival)
+    queue_repost(ud, slot)
+    if ud.repost_count == BATCH:
+        error = repost(ud)
+        if error != 0:
+            break_pair(ud, ud.pairs, strerror(error))
+
+
+cdef int resume_pair(Ud* ud, Core* core, Pair* pair) noexcept nogil:
+    cdef uint32_t index
+    for index in range(ud.send_slots):
+        if ud.slots[index].pair == pair:
+            free_slot(ud, core, index)
+            ud.wire.send_errors += 1
+    return post_all_receives(ud) if pair == ud.pairs else 0
+
+
+cdef int collect_chores(Ud* ud, Core* core, Fault* fault) noexcept nogil:
+    cdef Chore* chore = keeper_collect(ud)
+    cdef int count = 0
+    cdef int error
+    while chore != NULL:
+        if chore.kind == CHORE_RESOLVE:
+            routes_settle(ud, <Route*>chore, core.now_ns)
+        else:
+            error = resume_pair(ud, core, <Pair*>chore)
+            if error != 0:
+                verbs_fault(fault, ud.port.name, "post receives", error)
+                return -1
+        count += 1
+        chore = keeper_collect(ud)
+    if atomic_get(&ud.keeper.dead):
+        fault[0] = ud.keeper.fault
+        return -1
+    return count
+
+
+cdef public int packets_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
+    cdef Ud* ud = <Ud*>wire
+    cdef ibv_wc completions[BATCH]
+    cdef const ibv_wc* completion
+    cdef Pair* pair
+    cdef int chores = collect_chores(ud, core, fault)
+    cdef int count, i
+    if chores < 0:
+        return -1
+    count = ibv_poll_cq(ud.completions, BATCH, completions)
+    if count < 0:
+        verbs_fault(fault, ud.port.name, "poll for completions", EIO)
+        return -1
+    if count > 0:
+        core_advance(core, clock_ns())
+    for i in range(count):
+        completion = &completions[i]
+        pair = pair_of(ud, completion.wr_id)
+        if pair == NULL:
+            continue
+        if completion.status != IBV_WC_SUCCESS:
+            break_pair(ud, pair, ud.port.verbs.wc_status_str(completion.status))
+        elif completion.wr_id & ID_RECEIVE:
+            deliver(ud, core, completion)
+        else:
+            free_slot(ud, core, completion.wr_id & ID_SLOT)
+    return chores + count
+
+
+cdef public void packets_arm(Wire* wire) noexcept nogil:
+    cdef Ud* ud = <Ud*>wire
+    cdef ibv_cq* queue
+    cdef void* context
+    keeper_rearm(ud)
+    while ud.port.verbs.get_cq_event(ud.channel, &queue, &context) == 0:
+        ud.port.verbs.ack_cq_events(queue, 1)
+    ibv_req_notify_cq(ud.completions, 0)
+
+
+# ---- Life cycle
+
+cdef public int packets_start(Ud* ud) noexcept nogil:
+    cdef Slot* slot
+    cdef uint32_t i
+    for i in range(ud.send_slots):
+        slot = &ud.slots[i]
+        slot.piece.addr = <uint64_t>(ud.memory + i * SEND_SLOT_BYTES)
+        slot.piece.lkey = ud.region.lkey
+        slot.request.sg_list = &slot.piece
+        slot.request.num_sge = 1
+        slot.request.opcode = IBV_WR_SEND
+        slot.request.send_flags = IBV_SEND_SIGNALED
+        slot.request.remote_qkey = QUEUE_KEY
+        ud.free_slots[i] = i
+    ud.free_count = ud.send_slots
+    for i in range(BATCH):
+        ud.repost_pieces[i].length = RECEIVE_SLOT_BYTES
+        ud.repost_pieces[i].lkey = ud.region.lkey
+        ud.reposts[i].sg_list = &ud.repost_pieces[i]
+        ud.reposts[i].num_sge = 1
+        ud.reposts[i].next = &ud.reposts[i + 1] if i + 1 < BATCH else NULL
+    return post_all_receives(ud)
+
+
+cdef public void packets_drain(Ud* ud) noexcept nogil:
+    cdef int64_t deadline_ns = clock_ns() + DRAIN_NS
+    cdef uint32_t flying = ud.send_slots - ud.free_count
+    cdef ibv_wc completion
+    while flying > 0 and not atomic_get(&ud.keeper.dead) and clock_ns() < deadline_ns:
+        if ibv_poll_cq(ud.completions, 1, &completion) <= 0:
+            usleep(100)
+        elif not completion.wr_id & ID_RECEIVE:
+            flying -= 1

@@ -1,0 +1,137 @@
+# Everything the `ud` wire remembers.
+#
+# Two threads share it. The driver is whoever holds the engine's lock, and never blocks. The keeper
+# is the wire's own thread, which makes the verbs calls that can: it resolves routes, restarts queue
+# pairs and watches the device. An object passes between them with the chore that it holds.
+
+from libc.stdint cimport int64_t, uint32_t
+
+from cext.core.fault cimport Fault
+from cext.core.links cimport Link, List
+from cext.core.packet cimport PACKET_BYTES_MIN, PATHS_MAX, Address
+from cext.system.threads cimport pthread_mutex_t, pthread_t
+from cext.wire.interface cimport Wire
+from cext.wire.verbs cimport (
+    ibv_ah, ibv_comp_channel, ibv_cq, ibv_mr, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_sge)
+from cext.wire.verbs_gids cimport Gid
+from cext.wire.verbs_port cimport Port
+
+cdef enum:
+    GRH_BYTES = 40              # the NIC puts the network header before each datagram
+    SEND_SLOT_BYTES = 4096      # the largest verbs MTU
+    RECEIVE_SLOT_BYTES = 4160   # that and the header, in whole cache lines
+    SEND_SLOTS_MAX = 256
+    RECEIVE_SLOTS_MAX = 2048
+    BATCH = 32                  # work requests posted, or completions polled, at once
+    ROUTE_BUCKETS = 1024
+
+cdef enum ChoreKind:
+    CHORE_RESOLVE               # the link's owner is a Route
+    CHORE_RESTART               # a Pair
+
+cdef struct Chore:
+    # The first member of its object.
+    Link link                   # in one of the keeper's lists
+    ChoreKind kind
+    bint pending                # the driver's: asked for, and not yet collected
+
+cdef struct Held:
+    # A control packet that waits for its route.
+    Link link
+    uint32_t queue_pair
+    uint32_t path
+    uint32_t length
+    char bytes[PACKET_BYTES_MIN]
+
+cdef struct Route:
+    # The address handles for one remote port, which all the peers behind it share.
+    Chore chore
+    Address address             # `port` is unused
+
+    # The keeper's while the chore is pending
+    int error                   # errno of the last attempt, or 0
+    int64_t epoch               # of the GID indexes in the handles; 0 while there are none
+    ibv_ah* handles[2 * PATHS_MAX]  # for chunks, then for control packets if their class differs
+
+    # The driver's
+    Route* same_bucket
+    Link releasing              # in ud.releasing
+    List held
+    int held_count
+    int failures
+    int64_t retry_ns
+
+cdef struct Pair:
+    # A queue pair. While its chore is pending it is broken, and nothing is posted to it.
+    Chore chore
+    ibv_qp* queue_pair
+    uint32_t generation         # in every work request's id; those from before a restart are void
+    ibv_send_wr* first          # staged, and not yet posted
+    ibv_send_wr* last
+
+cdef struct Slot:
+    # A send buffer's work request, and what is owed when it completes.
+    ibv_send_wr request
+    ibv_sge piece
+    Pair* pair                  # NULL while the slot is free
+    bint is_data
+    uint32_t ticket
+
+cdef struct Keeper:
+    pthread_t thread
+    bint started
+    int work_fd                 # eventfd that wakes the keeper
+    int news_fd                 # eventfd that wakes the driver
+    int64_t news                # atomic: `finished` may have something
+    int64_t stopping            # atomic
+    int64_t epoch               # atomic: starts at 1, and grows when a source GID moves
+    int64_t dead                # atomic: `fault` is final
+    Fault fault
+
+    pthread_mutex_t lock        # for these lists only, so that it is never held for long
+    List urgent
+    List retries                # may each block for a second, so they go last
+    List finished
+
+cdef struct Ud:
+    Wire wire
+
+    # Fixed once open. Path p uses pairs[first_sender + p % senders] and handle p % handles.
+    Port port
+    int first_sender            # 1 if there are send-only queue pairs; else 0, the shared one
+    int senders
+    int handles
+    int control_handles         # where those start among a route's handles; 0 if they are the same
+    int data_class
+    int control_class
+    int service_level
+    bint has_ipv4_header
+    ibv_comp_channel* channel
+    ibv_cq* completions
+    ibv_mr* region
+    char* memory                # send slots, then receive slots
+    uint32_t send_slots
+    uint32_t receive_slots
+
+    # The keeper's. Handle h leaves from sources[h % source_count].
+    Keeper keeper
+    Gid sources[PATHS_MAX]
+    int source_count
+
+    # The driver's
+    Pair pairs[PATHS_MAX + 1]
+    Pair* staged[PATHS_MAX + 1]
+    int staged_count
+    Slot slots[SEND_SLOTS_MAX]
+    uint32_t free_slots[SEND_SLOTS_MAX]     # a stack, so that few buffers are warm
+    uint32_t free_count
+    ibv_recv_wr reposts[BATCH]
+    ibv_sge repost_pieces[BATCH]
+    int repost_count
+    Route* buckets[ROUTE_BUCKETS]
+    List releasing              # routes that are ready, and still hold packets
+    int64_t next_warning_ns
+
+
+cdef inline size_t buffer_bytes(const Ud* ud) noexcept nogil:
+    return <size_t>ud.send_slots * SEND_SLOT_BYTES + <size_t>ud.receive_slots * RECEIVE_SLOT_BYTES

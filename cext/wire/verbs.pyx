@@ -1,0 +1,113 @@
+from libc.errno cimport EACCES, ENOMEM, EPERM
+from libc.stdint cimport UINT64_MAX, uint64_t
+from libc.string cimport strerror
+from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
+from posix.resource cimport RLIM_INFINITY, getrlimit, rlimit
+
+from cext.core.fault cimport E_DEVICE, E_MEMORY, Fault, fault_set
+from cext.system.threads cimport pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
+
+cdef extern from "<sys/resource.h>":
+    enum:
+        RLIMIT_MEMLOCK
+
+cdef struct Binder:
+    void* library
+    const char* missing
+
+cdef pthread_mutex_t loading
+cdef bint loaded
+cdef Verbs table
+
+
+cdef void bind(Binder* binder, void* slot, const char* name) noexcept nogil:
+    cdef void* function = dlsym(binder.library, name)
+    (<void**>slot)[0] = function
+    if function == NULL:
+        binder.missing = name
+
+
+cdef void bind_all(Binder* binder) noexcept nogil:
+    bind(binder, &table.fork_init, "ibv_fork_init")
+    bind(binder, &table.get_device_list, "ibv_get_device_list")
+    bind(binder, &table.free_device_list, "ibv_free_device_list")
+    bind(binder, &table.open_device, "ibv_open_device")
+    bind(binder, &table.close_device, "ibv_close_device")
+    bind(binder, &table.query_device, "ibv_query_device")
+    bind(binder, &table.query_port, "ibv_query_port")
+    bind(binder, &table.query_gid, "ibv_query_gid")
+    bind(binder, &table.get_async_event, "ibv_get_async_event")
+    bind(binder, &table.ack_async_event, "ibv_ack_async_event")
+    bind(binder, &table.alloc_pd, "ibv_alloc_pd")
+    bind(binder, &table.dealloc_pd, "ibv_dealloc_pd")
+    bind(binder, &table.reg_mr, "ibv_reg_mr")
+    bind(binder, &table.dereg_mr, "ibv_dereg_mr")
+    bind(binder, &table.create_comp_channel, "ibv_create_comp_channel")
+    bind(binder, &table.destroy_comp_channel, "ibv_destroy_comp_channel")
+    bind(binder, &table.create_cq, "ibv_create_cq")
+    bind(binder, &table.destroy_cq, "ibv_destroy_cq")
+    bind(binder, &table.get_cq_event, "ibv_get_cq_event")
+    bind(binder, &table.ack_cq_events, "ibv_ack_cq_events")
+    bind(binder, &table.create_qp, "ibv_create_qp")
+    bind(binder, &table.modify_qp, "ibv_modify_qp")
+    bind(binder, &table.destroy_qp, "ibv_destroy_qp")
+    bind(binder, &table.create_ah, "ibv_create_ah")
+    bind(binder, &table.destroy_ah, "ibv_destroy_ah")
+    bind(binder, &table.wc_status_str, "ibv_wc_status_str")
+
+
+cdef bint load(Fault* fault) noexcept nogil:
+    cdef Binder binder
+    binder.missing = NULL
+    binder.library = dlopen("libibverbs.so.1", RTLD_NOW)
+    if binder.library == NULL:
+        fault_set(
+            fault, E_DEVICE,
+            "cannot load libibverbs (%s); install libibverbs1 and ibverbs-providers, or rdma-core",
+            dlerror())
+        return False
+    bind_all(&binder)
+    if binder.missing != NULL:
+        fault_set(fault, E_DEVICE, "libibverbs has no %s; update rdma-core", binder.missing)
+        return False
+    # On older kernels a fork would otherwise move the provider's queues from under the NIC. It
+    # fails only if the application registered memory first, which makes that its own decision.
+    table.fork_init()
+    return True
+
+
+cdef public const Verbs* verbs_load(Fault* fault) noexcept nogil:
+    global loaded
+    cdef const Verbs* verbs = NULL
+    pthread_mutex_lock(&loading)
+    if loaded or load(fault):
+        loaded = True
+        verbs = &table
+    pthread_mutex_unlock(&loading)
+    return verbs
+
+
+cdef public uint64_t verbs_memlock_limit() noexcept nogil:
+    cdef rlimit limit
+    getrlimit(RLIMIT_MEMLOCK, &limit)
+    return UINT64_MAX if limit.rlim_cur == <uint64_t>RLIM_INFINITY else limit.rlim_cur
+
+
+cdef public int verbs_fault(
+    Fault* fault, const char* device, const char* action, int error,
+) noexcept nogil:
+    cdef uint64_t limit = verbs_memlock_limit()
+    if (error == ENOMEM and limit != UINT64_MAX) or (error == EPERM and limit == 0):
+        return fault_set(
+            fault, E_MEMORY,
+            "%s: cannot %s, because the memlock limit is %lu KiB; raise it with `ulimit -l "
+            "unlimited`, Docker's `--ulimit memlock=-1` or systemd's LimitMEMLOCK=infinity",
+            device, action, <unsigned long>(limit >> 10))
+    if error == EPERM or error == EACCES:
+        return fault_set(
+            fault, E_DEVICE, "%s: cannot %s (%s); give this user or container access to "
+            "/dev/infiniband", device, action, strerror(error))
+    return fault_set(
+        fault, E_MEMORY if error == ENOMEM else E_DEVICE,
+        "%s: cannot %s (%s); check `ibv_devinfo -d %s` and the kernel's log",
+        device, action, strerror(error), device)
