@@ -1,0 +1,60 @@
+"""Commands and checks that the Soft-RoCE tests share."""
+
+import json
+import os
+import random
+import shlex
+import subprocess
+import time
+from pathlib import Path
+
+TOOLS = Path(__file__).resolve().parents[2] / "deploy" / "soft-roce"
+DEVICE = os.environ.get("SOFT_ROCE_DEVICE", "")
+PATIENCE = 120
+
+
+def shell(command, **environment):
+    done = subprocess.run(
+        shlex.split(command), env={**os.environ, **environment}, capture_output=True, text=True
+    )
+    assert done.returncode == 0, f"{command}: {done.stderr}"
+    return done.stdout
+
+
+def eventually(condition):
+    deadline = time.monotonic() + PATIENCE
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
+
+
+def kernel_queue_pairs(device):
+    """This process's queue pairs on a device, as the kernel lists them."""
+    listed = json.loads(shell(f"rdma -j resource show qp link {device}/1"))
+    return [pair for pair in listed if pair.get("pid") == os.getpid()]
+
+
+def open_flow(sender, receiver):
+    with receiver.listen() as listener:
+        return sender.connect(listener.handle, PATIENCE), listener.accept(PATIENCE)
+
+
+def transfer(flow, size, meanwhile=lambda: None):
+    """Moves one message of random bytes and checks it."""
+    message, buffer = random.Random(size).randbytes(size), bytearray(size)
+    received, sent = flow[1].irecv(buffer), flow[0].isend(message)
+    meanwhile()
+    assert received.wait(PATIENCE) == sent.wait(PATIENCE) == size
+    assert buffer == message
+
+
+def only_peer(endpoint):
+    (peer,) = endpoint.stats()["peers"]
+    return peer
+
+
+def spine_bytes():
+    """What leaf 0 has sent to each spine."""
+    rows = [line.split() for line in shell(f"{TOOLS}/fabric counters").splitlines()]
+    return [int(sent) for leaf, _, sent in rows if leaf == "leaf0"]

@@ -1,0 +1,110 @@
+"""An independent verbs client speaks the protocol to an engine, from the packet format alone."""
+
+import contextlib
+import json
+import struct
+import subprocess
+from collections import namedtuple
+from pathlib import Path
+
+import pytest
+
+from soft_roce.rig import DEVICE, PATIENCE, eventually, only_peer
+
+pytestmark = [pytest.mark.soft_roce, pytest.mark.usefixtures("guest")]
+
+HANDLE = struct.Struct("<IBBxxQQ16sIxxxx48s")
+HEADER = struct.Struct("<BBBBIQIHBx")
+GREETING = struct.Struct("<QQQII16sIxxxx48sBxxx")
+CONTROL = struct.Struct("<QIIIIIIIIHBB")
+DATA = struct.Struct("<QIII")
+ECHO = struct.Struct("<IIBB")
+HELLO, WELCOME, RESET, KIND_CONTROL, KIND_DATA = range(1, 6)
+FLAG_CANCELLED, ECHO_NUMBER, ECHO_MARKED = 4, 1, 2
+ECN_CAPABLE, ECN_CONGESTED = 2, 3
+WIRE_UD, OUR_ENGINE, OUR_SESSION = 2, 0x1111, 0x2222
+
+Packet = namedtuple("Packet", "traffic_class kind session body")
+
+
+class Stranger:
+    def __init__(self, process, handle):
+        self.process = process
+        self.queue_pair = int(process.stdout.readline())
+        _, self.version, _, self.engine, _, self.gid, self.engine_pair, _ = HANDLE.unpack(handle)
+        self.number = 0
+
+    def call(self, *command):
+        print(json.dumps(command), file=self.process.stdin, flush=True)
+        return json.loads(self.process.stdout.readline())
+
+    def send_raw(self, data, traffic_class=0):
+        self.call("send", self.gid.hex(), self.engine_pair, traffic_class, data.hex())
+
+    def send(self, kind, session, body, flags=0, traffic_class=0):
+        self.number += 1
+        header = HEADER.pack(self.version, kind, 0, flags, self.number, session, 0, 8, 0)
+        self.send_raw(header + body, traffic_class)
+
+    def packets(self, seconds=PATIENCE):
+        while text := self.call("receive", seconds):
+            raw = bytes.fromhex(text)
+            is_ipv4 = self.gid.startswith(bytes(10) + b"\xff\xff")
+            traffic_class = raw[21] if is_ipv4 else int.from_bytes(raw[:2], "big") >> 4 & 0xFF
+            _, kind, _, _, _, session, *_ = HEADER.unpack_from(raw, 40)
+            yield Packet(traffic_class, kind, session, raw[40 + HEADER.size :])
+
+    def expect(self, kind):
+        return next(packet for packet in self.packets() if packet.kind == kind)
+
+    def greet(self):
+        identity = (OUR_ENGINE, OUR_SESSION, 1, 0, 2048, self.gid, self.queue_pair, b"pyverbs")
+        self.send(HELLO, self.engine, GREETING.pack(*identity, WIRE_UD))
+        return self.expect(WELCOME)
+
+    def echo_flags(self, sequence):
+        for packet in self.packets():
+            count = CONTROL.unpack_from(packet.body)[-2] if packet.kind == KIND_CONTROL else 0
+            echoes = ECHO.iter_unpack(packet.body[CONTROL.size :][: count * ECHO.size])
+            for number, _, _, flags in echoes:
+                if number == sequence and not flags & ECHO_NUMBER:
+                    return flags
+        raise AssertionError(f"chunk {sequence} was never acknowledged")
+
+
+@contextlib.contextmanager
+def stranger_to(endpoint, gid_index):
+    script = Path(__file__).with_name("verbs_client.py")
+    command = ["/usr/bin/python3", script, DEVICE, str(gid_index)]
+    with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as process:
+        yield Stranger(process, endpoint.listen().handle)
+
+
+@pytest.mark.parametrize("gid_index", [1, 2], ids=["ipv4", "ipv6"])
+def test_pyverbs__exchanges_packets_with_the_engine(engine, gid_index):
+    endpoint = engine(gid_index=gid_index, tc=104, control_tc=192)
+    with stranger_to(endpoint, gid_index) as client:
+        stale = CONTROL.pack(0x3333, client.queue_pair, *[0] * 10)
+
+        # Rubbish is counted, and a stranger gets no answer that would need a new address handle.
+        client.send_raw(b"not a packet")
+        client.send(KIND_CONTROL, 0x4444, stale)
+        eventually(lambda: endpoint.stats()["packets_unknown"] == 1)
+        assert endpoint.stats()["packets_malformed"] == 1
+        assert list(client.packets(seconds=0.5)) == []
+
+        # One hello is enough: the welcome waits for its route.
+        welcome = client.greet()
+        identity, session, _, _, packet_bytes, gid, pair, _, wire = GREETING.unpack(welcome.body)
+        assert (welcome.session, welcome.traffic_class) == (OUR_SESSION, 192 | ECN_CAPABLE)
+        assert (identity, gid, pair) == (client.engine, client.gid, client.engine_pair)
+        assert (packet_bytes, wire) == (4096, WIRE_UD)
+        assert (only_peer(endpoint)["name"], only_peer(endpoint)["chunk_bytes"]) == ("pyverbs", 1920)
+
+        for sequence, ecn in enumerate([ECN_CAPABLE, ECN_CONGESTED]):
+            client.send(KIND_DATA, session, DATA.pack(0, sequence, 0, 0), FLAG_CANCELLED, ecn)
+            assert bool(client.echo_flags(sequence) & ECHO_MARKED) == (ecn == ECN_CONGESTED)
+
+        # The reset's destination comes from the network header.
+        client.send(KIND_CONTROL, 0x4444, stale)
+        assert client.expect(RESET).session == 0x3333
