@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from uccl_py._communicator import Communicator
+from uccl_py._devices import Device, Gid, devices
 from uccl_py._endpoint import Endpoint, Flow, Listener, Request
 from uccl_py._errors import (
     ClosedError,
@@ -23,10 +24,12 @@ from uccl_py._errors import (
 __all__ = [
     "ClosedError",
     "Communicator",
+    "Device",
     "DeviceError",
     "Endpoint",
     "Error",
     "Flow",
+    "Gid",
     "Listener",
     "MismatchError",
     "PeerError",
@@ -36,4 +39,5 @@ __all__ = [
     "TruncationError",
     "UsageError",
     "WaitTimeoutError",
+    "devices",
 ]

@@ -99,7 +99,10 @@ def test_pyverbs__exchanges_packets_with_the_engine(engine, gid_index):
         assert (welcome.session, welcome.traffic_class) == (OUR_SESSION, 192 | ECN_CAPABLE)
         assert (identity, gid, pair) == (client.engine, client.gid, client.engine_pair)
         assert (packet_bytes, wire) == (4096, WIRE_UD)
-        assert (only_peer(endpoint)["name"], only_peer(endpoint)["chunk_bytes"]) == ("pyverbs", 1920)
+        assert (only_peer(endpoint)["name"], only_peer(endpoint)["chunk_bytes"]) == (
+            "pyverbs",
+            1920,
+        )
 
         for sequence, ecn in enumerate([ECN_CAPABLE, ECN_CONGESTED]):
             client.send(KIND_DATA, session, DATA.pack(0, sequence, 0, 0), FLAG_CANCELLED, ecn)

@@ -1,0 +1,61 @@
+"""The source distribution, built where the verbs headers are missing."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+USE = """
+import sys, uccl_py, uccl_scheduler, uccl_bench.cli
+assert uccl_py._native.__file__.startswith(sys.argv[1])
+with uccl_py.Endpoint() as endpoint, endpoint.listen() as listener:
+    request = endpoint.connect(listener.handle).isend(b"hello")
+    print(endpoint.wire, listener.accept().recv(bytearray(8)), request.wait())
+try:
+    uccl_py.Endpoint("ud")
+except uccl_py.DeviceError as error:
+    print(error)
+"""
+
+
+def python(*arguments, cwd, **environment):
+    done = subprocess.run(
+        [sys.executable, *arguments],
+        cwd=cwd,
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-3000:]
+    return done.stdout
+
+
+@pytest.mark.timeout(1200)
+@pytest.mark.skipif(not (ROOT / ".git").exists(), reason="an sdist is made from a git commit")
+def test_sdist__installs_and_works_without_verbs_headers(tmp_path):
+    tools = f"{Path(sys.executable).parent}:{os.environ['PATH']}"
+    make_sdist = "import mesonpy, sys; mesonpy.build_sdist(sys.argv[1])"
+    python("-c", make_sdist, tmp_path, cwd=ROOT, PATH=tools)
+    (sdist,) = tmp_path.glob("*.tar.gz")
+
+    (tmp_path / "infiniband").mkdir()
+    (tmp_path / "infiniband" / "verbs.h").write_text("#error this build must not need me\n")
+    site = str(tmp_path / "site")
+    python(
+        *("-m", "pip", "install", "--no-build-isolation", "--no-deps", "--no-cache-dir", sdist),
+        *("--target", site, "-Csetup-args=-Dverbs=disabled", "-Csetup-args=-Doptimization=0"),
+        cwd=tmp_path,
+        PATH=tools,
+        CPATH=str(tmp_path),
+    )
+
+    assert {path.name for path in Path(site).iterdir() if path.suffix != ".dist-info"} == {
+        *("bin", "uccl_bench", "uccl_py", "uccl_scheduler"),
+    }
+    used, refused = python("-c", USE, site, cwd=tmp_path, PYTHONPATH=site).splitlines()
+    assert used == "udp 5 5"
+    assert "built without RDMA support" in refused
+    assert "libibverbs-dev" in refused
