@@ -37,8 +37,8 @@ cdef struct Packet:
 # ---- Life cycle
 
 cdef extern Core* core_create(const Config* config, int64_t now_ns) noexcept nogil
-# Ends every flow and listener. Keep driving until core_settled, or for a second, so that peers learn
-# what arrived; then call core_leave and transmit once more to say goodbye.
+# Ends every flow and listener. Keep driving until core_settled, or for a second, so that peers
+# learn what arrived; then call core_leave and transmit once more to say goodbye.
 cdef extern void core_shutdown(Core* core) noexcept nogil
 cdef extern bint core_settled(const Core* core) noexcept nogil
 cdef extern void core_leave(Core* core) noexcept nogil

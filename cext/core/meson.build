@@ -1,1 +1,22 @@
-engine_sources += files('fault.pyx')
+engine_sources += files(
+  'budget.pyx',
+  'credit.pyx',
+  'delay.pyx',
+  'fault.pyx',
+  'flows.pyx',
+  'frames.pyx',
+  'inbound.pyx',
+  'lane.pyx',
+  'lifecycle.pyx',
+  'outbound.pyx',
+  'paths.pyx',
+  'pool.pyx',
+  'receiving.pyx',
+  'recovery.pyx',
+  'requests.pyx',
+  'sending.pyx',
+  'session.pyx',
+  'timers.pyx',
+  'watchdog.pyx',
+  'window.pyx',
+)

@@ -53,6 +53,7 @@ cdef enum:
     FLAG_RESENT = 8
     FLAG_STARVED = 16   # the sender's link went idle for want of credit
     FLAG_BYE = 32       # reset: the engine closed in good order
+    FLAG_IN_LINE = 64   # control: your demand is known, and more credit will follow
 
 cdef packed struct Header:      # 24 bytes
     uint8_t version

@@ -8,7 +8,8 @@ from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from cext.core.fault cimport Fault
 from cext.core.links cimport Link, List
 from cext.core.packet cimport (
-    BLOCK_BYTES, CONTROL_SPAN, ECHOES_MAX, NAME_BYTES, PATHS_MAX, SEQUENCE_SPAN, Address, Echo)
+    BLOCK_BYTES, CONTROL_SPAN, ECHOES_MAX, NAME_BYTES, PATHS_MAX, SEQUENCE_SPAN, Address, Echo,
+    Post)
 from cext.core.pool cimport Pool
 from cext.core.turns cimport PRIORITIES, Turn, Turns
 
@@ -20,6 +21,7 @@ cdef enum:
     ARRIVED_WORDS = SEQUENCE_SPAN >> 5
     TOKENS_MAX = 64
     RESETS_MAX = 8
+    PROBES_KEPT = 8
     LANE_MAX = 1024         # chunks that can wait in this host for the link
 
 cdef struct Config:
@@ -85,7 +87,7 @@ cdef struct Request:
     bint has_end            # the last chunk has been cut, or has arrived
     bint eager              # sent in a frame, ahead of any match
     uint32_t unacknowledged  # chunks
-    uint32_t index          # receive: its place among the flow's posts; eager send: its block
+    uint64_t index          # receive: its place among the flow's posts; eager send: its block
     uint64_t remote_buffer
     uint64_t remote_address
     uint64_t remote_capacity
@@ -117,7 +119,7 @@ cdef struct Flow:
     List matched            # sends with chunks still to cut, in matching order
     List flying             # sends wholly cut, and claimed buffers
     List notes              # sender: unmatched posts; receiver: unmatched eager messages
-    uint32_t posts          # made, or seen
+    uint64_t posts          # made, or seen
 
 cdef struct Listener:
     uint64_t id             # the token in its handle
@@ -126,11 +128,8 @@ cdef struct Listener:
 cdef struct PostNote:
     uint64_t id
     Link link
-    uint64_t buffer
-    uint64_t tag
-    uint64_t capacity
-    uint64_t address
-    uint32_t key
+    Post post
+    uint64_t index          # its place among the flow's posts
     int priority
 
 cdef struct Block:
@@ -138,7 +137,7 @@ cdef struct Block:
     uint64_t id
     Link link
     uint64_t tag
-    uint32_t index
+    uint64_t index
     uint32_t length
     char bytes[BLOCK_BYTES]
 
@@ -151,8 +150,9 @@ cdef struct Sent:
     uint64_t offset
     uint32_t length
     uint32_t sequence
-    uint32_t number         # of the packet that last carried it
+    uint64_t number         # of the packet that last carried it
     int64_t sent_ns         # when that left the host, or joined the host's queue
+    int64_t first_sent_ns   # the same, for the copy before a resend
     uint8_t path
     bint in_host
     bint lost               # and waiting to go again
@@ -163,10 +163,12 @@ cdef struct Path:
     uint64_t losses
     int64_t delay_ns        # latest queueing delay
     int64_t retry_ns        # when a quarantined path is next probed; 0 if it is healthy
-    int64_t probe_ns        # when the last control packet that wanted an answer went out on it
-    uint32_t probe_number
-    uint32_t newest         # number of the latest chunk known to have arrived by it
+    uint64_t newest         # number of the latest chunk known to have arrived by it
     uint8_t strikes         # losses and unanswered probes since it last delivered
+
+cdef struct Probe:
+    uint64_t number
+    int64_t sent_ns
 
 cdef struct PeerCounters:
     uint64_t bytes_sent     # payload, first transmissions
@@ -200,7 +202,7 @@ cdef struct Peer:
     List flows
     uint32_t pending        # unfinished requests
     int failure             # set where failing at once is unsafe; acted on by the next timer
-    uint32_t number         # of the next packet
+    uint64_t number         # of the next packet
     uint32_t newest_state   # numbers of the latest packets whose demand and grant were taken
     uint32_t newest_grant
 
@@ -221,12 +223,13 @@ cdef struct Peer:
     bint welcome_due
     bint ack_due
     int probes_due
+    uint64_t path_probes    # bit i: path i is to be probed
     int baseline_probes     # still to send at connection
 
     # Frames
     List blocks             # not yet sent; the last may have room
-    uint32_t blocks_made
-    uint32_t blocks_confirmed
+    uint64_t blocks_made
+    uint64_t blocks_confirmed
     uint32_t blocks_applied
     uint32_t close_barrier
     uint32_t remote_close_barrier
@@ -239,6 +242,7 @@ cdef struct Peer:
     uint32_t spent          # chunks cut
     uint32_t credit         # the peer's latest grant
     bint starved
+    bint in_line            # the peer knows that we want more credit
     uint32_t eager_allowance
     uint32_t eager_bytes    # of eager sends not yet complete
     List sent
@@ -246,9 +250,10 @@ cdef struct Peer:
     uint32_t flying         # chunks sent, neither acknowledged nor lost
     uint32_t lost_chunks
     uint32_t lost_blocks
-    uint32_t newest_arrived  # number of the latest packet known to have arrived
-    int64_t arrived_sent_ns  # when that was sent
-    int64_t loss_ns         # when the next packet becomes overdue
+    uint64_t newest_arrived  # number of the latest packet known to have arrived
+    int64_t arrived_sent_ns  # the latest time at which one of those was sent
+    int64_t loss_ns         # when a probe could prove an overtaken packet lost; 0 if there is none
+    Probe probes[PROBES_KEPT]
 
     # Delay and window
     int64_t response_ns     # smoothed time from sending to the answer, all waits included
@@ -275,13 +280,16 @@ cdef struct Peer:
     int64_t path_retry_ns   # the earliest retry_ns
     uint8_t burst_path
     uint32_t burst_left
+    uint8_t control_path
+    int64_t control_path_ns  # when it was chosen
 
     # Receiving
     uint32_t expected       # lowest missing sequence number
     uint32_t horizon        # one past the highest that arrived
-    uint64_t arrived[ARRIVED_WORDS] # bitmap of twice the span, indexed by sequence number
+    uint64_t arrived[ARRIVED_WORDS]  # bitmap of twice the span, indexed by sequence number
     Echo echoes[ECHOES_MAX]
     uint32_t echo_count
+    bint echo_is_chunk      # the last one is
     uint32_t eager_held     # bytes of its eager messages that wait for buffers
 
     # Granting
@@ -317,7 +325,7 @@ cdef struct Budget:
 
 cdef struct Queued:
     uint64_t sent           # id of the Sent
-    uint32_t number
+    uint64_t number
     bint departed
     int64_t queued_ns
 
@@ -333,6 +341,7 @@ cdef struct Lane:
 cdef struct Reset:
     Address address
     uint64_t session
+    uint8_t flags
 
 cdef struct Counters:
     uint64_t packets_sent
@@ -351,8 +360,9 @@ cdef struct Core:
     uint64_t random[4]
     uint64_t secrets[4]     # a second generator, whose output never shows in path choices
     uint64_t incarnations
-    bint closing
+    Fault closing           # why no flow can be opened any more; its code is OK until then
     bint leaving            # closing, and lingering is over
+    uint32_t leaving_slot   # of the next peer to be told
 
     Pool peers
     Pool flows

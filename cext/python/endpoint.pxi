@@ -177,7 +177,7 @@ def handle_engine(handle):
 
 cdef bint can_accept(Core* core, void* context) noexcept nogil:
     cdef state.Listener* listener = (<state.Listener**>context)[0]
-    return listener == NULL or listener.flows.first != NULL or core.closing
+    return listener == NULL or listener.flows.first != NULL or core.closing.code != 0
 
 
 @cython.no_gc
@@ -212,7 +212,7 @@ cdef class Listener(Child):
                     raise _errors.ClosedError("the listener is closed")
                 flow.attach(self.endpoint)
                 core = engine_lock(self.endpoint.engine)
-                closing = core.closing
+                closing = core.closing.code != 0
                 flow.flow = api.core_accept(core, self.listener)
                 if flow.flow != NULL:
                     flow.describe()

@@ -7,7 +7,7 @@
 #
 # Everything that hangs from the core, a request's `done` included, is read with the lock held.
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint64_t
 
 from cext.core.fault cimport Fault
 from cext.core.state cimport Core
@@ -32,23 +32,26 @@ cdef struct Engine:
     # Atomic
     int64_t driven_ns           # when a caller last made a pass
     int64_t contenders          # threads waiting for the lock
+    int64_t stopping
 
     # Under `lock`
     pthread_mutex_t lock
     pthread_cond_t changed      # for waiters other than the sleeper
-    pthread_cond_t vacated      # for the background thread, while a caller is the sleeper
+    pthread_cond_t vacated      # for the background thread, while callers wait
     Fault fault                 # why the wire died, if it has
-    bint stopping
-    int followers               # waiting on `changed`
+    bint thread_running
+    int64_t linger_until_ns     # 0 until it begins to stop
+    int waiters                 # callers in engine_wait
+    int followers               # those of them that wait on `changed`
     bint thread_parked
     int sleeper                 # who sleeps on the wire: nobody, a caller or the thread
     bint sleeper_woken
     int64_t sleeper_deadline_ns
-    unsigned long events_announced
-    int64_t spin_ns             # how long a waiter polls before it sleeps
+    uint64_t events_announced
+    int64_t crowded_until_ns    # others want the CPU, so waiters sleep without spinning first
 
 # Runs with the engine locked.
-ctypedef bint (*Condition)(Core* core, void* context) noexcept nogil
+ctypedef public bint (*Condition)(Core* core, void* context) noexcept nogil
 
 # The usable devices of the chosen wire, in a stable order. Resolves `auto`, and logs once why if
 # that means udp.
@@ -57,10 +60,12 @@ cdef extern int engine_devices(
 # The process's engine for this device and these settings, started if need be.
 cdef extern int engine_acquire(
     const Settings* settings, const Device* device, Engine** engine, Fault* fault) noexcept nogil
-# The last release lingers for at most a second, then frees the engine and all its flows and requests.
+# The last release lingers for at most a second, then frees the engine and all its flows and
+# requests.
 cdef extern void engine_release(Engine* engine) noexcept nogil
-# For process exit: ends every flow of every engine and lingers likewise, but frees nothing, so other
-# threads stay safe. It also runs by itself at exit and on dlclose, and does nothing in a forked child.
+# For process exit: ends every flow of every engine and lingers likewise, but frees nothing, so
+# other threads stay safe. It also runs by itself at exit and on dlclose, and does nothing in a
+# forked child.
 cdef extern void engine_shutdown_all() noexcept nogil
 # True in a forked child, which must make no other call on the engine, except to release it.
 cdef extern bint engine_inherited(const Engine* engine) noexcept nogil
@@ -75,3 +80,11 @@ cdef extern void engine_poll(Engine* engine) noexcept nogil
 # Call it with the engine locked; it lets other threads in meanwhile.
 cdef extern bint engine_wait(
     Engine* engine, Condition condition, void* context, int64_t timeout_ns) noexcept nogil
+
+# For the registry.
+cdef extern int engine_start(Engine* engine, Fault* fault) noexcept nogil
+# Ends every flow, and starts the time for lingering.
+cdef extern void engine_begin_stop(Engine* engine) noexcept nogil
+# The same, then lingers and stops the thread. It can be repeated.
+cdef extern void engine_stop(Engine* engine) noexcept nogil
+cdef extern void engine_free(Engine* engine) noexcept nogil

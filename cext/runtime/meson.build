@@ -1,1 +1,1 @@
-engine_sources += files()
+engine_sources += files('engine.pyx', 'registry.pyx', 'settings.pyx', 'sources.pyx')

@@ -21,5 +21,6 @@ cdef struct Settings:
 # UCCL_PY_ variables.
 cdef extern int settings_load(
     Settings* settings, bint for_plugin, const char** overrides, Fault* fault) noexcept nogil
-# Logs each NCCL_IB_ variable that is set, in the environment or a conf file, and has no effect here.
+# Logs each NCCL_IB_ variable that is set, in the environment or a conf file, and has no effect
+# here.
 cdef extern void settings_log_ignored() noexcept nogil

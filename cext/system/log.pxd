@@ -6,7 +6,7 @@ cdef enum:
     LOG_INFO = 2
 
 # Called from any thread, perhaps with an engine locked, for every level.
-ctypedef void (*LogSink)(int level, const char* text) noexcept nogil
+ctypedef public void (*LogSink)(int level, const char* text) noexcept nogil
 
 cdef extern void log_set_sink(LogSink sink) noexcept nogil
 # The most detailed level written to standard error; LOG_WARN until set.

@@ -1,1 +1,1 @@
-engine_sources += files()
+engine_sources += files('log.pyx', 'threads.pyx')

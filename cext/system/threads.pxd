@@ -31,7 +31,7 @@ cdef extern from * nogil:
     void atomic_set(int64_t* pointer, int64_t value)
     int64_t atomic_add(int64_t* pointer, int64_t value)
 
-ctypedef void* (*ThreadMain)(void* argument) noexcept nogil
+ctypedef public void* (*ThreadMain)(void* argument) noexcept nogil
 
 # Starts a named thread that takes no signals. Returns 0 or an errno.
 cdef extern int thread_start(

@@ -66,7 +66,8 @@ cdef struct Wire:
 # Each wire offers two functions, which may block:
 #
 #   int NAME_devices(const WireOptions*, Device* devices, int* count, Fault*)
-#       Up to DEVICES_MAX usable devices in a stable order. With none it returns a fault that says why.
+#       Up to DEVICES_MAX usable devices in a stable order. With none it returns a fault that says
+#       why.
 #   int NAME_open(const Device*, const WireOptions*, Wire** wire, Fault*)
 
 # Whether NCCL's filter syntax ("^", "=", prefixes, commas, ":port") selects this device.

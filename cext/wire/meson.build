@@ -7,3 +7,13 @@ if cc.has_header('infiniband/verbs.h', required: get_option('verbs'))
 else
   engine_sources += files('ud_absent.pyx')
 endif
+engine_sources += files('ud_absent.pyx')
+
+engine_sources += files(
+  'interface.pyx',
+  'udp_departures.pyx',
+  'udp_interfaces.pyx',
+  'udp_open.pyx',
+  'udp_receive.pyx',
+  'udp_transmit.pyx',
+)

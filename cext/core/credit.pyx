@@ -1,0 +1,125 @@
+from cext.core.budget cimport budget_idle
+from cext.core.delay cimport delay_timeout
+from cext.core.due cimport due_ack, due_probes
+from cext.core.links cimport list_append, list_first, list_remove
+from cext.core.packet cimport DATA_HEADER_BYTES, EAGER_ALLOWANCE_MAX, ahead
+from cext.core.state cimport NEVER
+from cext.core.turns cimport PRIORITIES, turns_join, turns_leave, turns_take
+from cext.core.watchdog cimport watchdog_arm
+
+
+cdef inline uint32_t share(const Core* core, const Peer* peer) noexcept nogil:
+    # A slow sender must not sit on credit that others, or its own window, could not use.
+    cdef uint32_t equals = max(core.active[peer.remote_priority], 1u)
+    return min(<uint32_t>core.budget.chunks // equals + 1, peer.remote_window + 2u)
+
+
+cdef void account(Core* core, Peer* peer) noexcept nogil:
+    # Derives everything else from the peer's demand, granted and received.
+    if ahead(peer.received, peer.granted) > 0:
+        peer.granted = peer.received
+    if ahead(peer.received, peer.demand) > 0:
+        peer.demand = peer.received
+    cdef uint32_t wanted = peer.demand - peer.received
+    cdef uint32_t held = peer.granted - peer.received
+    cdef uint32_t outstanding = min(wanted, held)
+    if outstanding != 0 and peer.outstanding == 0:
+        peer.granted_ns = core.now_ns
+    core.outstanding += outstanding - peer.outstanding
+    core.speculative += held - outstanding - peer.speculative
+    peer.outstanding = outstanding
+    peer.speculative = held - outstanding
+    if peer.speculative == 0:
+        list_remove(&core.speculating, &peer.speculating)
+    elif peer.speculating.owner == NULL:
+        list_append(&core.speculating, &peer.speculating, peer)
+
+    if peer.active_level != 0:
+        core.active[peer.active_level - 1] -= 1
+    peer.active_level = peer.remote_priority + 1 if wanted != 0 and not peer.parked else 0
+    if peer.active_level != 0:
+        core.active[peer.active_level - 1] += 1
+    if wanted > held and not peer.parked and outstanding < share(core, peer):
+        turns_join(&core.hungry, &peer.turn, peer, peer.remote_priority)
+    else:
+        turns_leave(&core.hungry, &peer.turn)
+    if core.outstanding == 0 and core.hungry.occupied == 0:
+        budget_idle(core)
+
+
+cdef public void credit_on_demand(Core* core, Peer* peer, const Header* header) noexcept nogil:
+    peer.demand = header.demand
+    peer.remote_window = header.window
+    peer.remote_priority = header.priority % PRIORITIES
+    peer.parked = False
+    account(core, peer)
+
+
+cdef public void credit_on_chunk(Core* core, Peer* peer) noexcept nogil:
+    peer.received += 1
+    peer.granted_ns = core.now_ns
+    account(core, peer)
+
+
+cdef public void credit_distribute(Core* core) noexcept nogil:
+    cdef Peer* peer
+    while core.hungry.occupied != 0:
+        if core.outstanding >= <uint32_t>core.budget.chunks:
+            core.budget.exhausted = True
+            return
+        peer = <Peer*>turns_take(&core.hungry)
+        if peer.outstanding < share(core, peer):
+            peer.granted += 1
+            account(core, peer)
+            due_ack(core, peer)
+
+
+cdef inline int64_t patience(const Core* core, const Peer* peer) noexcept nogil:
+    # A sender may have to wait for a round of everybody else's chunks.
+    return 2 * (delay_timeout(core, peer) + <int64_t>(core.budget.chunks * core.budget.gap_ns))
+
+
+cdef public void credit_speculate(Core* core, Peer* peer) noexcept nogil:
+    cdef uint32_t pool = <uint32_t>(core.budget.chunks / 2)
+    cdef uint32_t wanted = min(peer.posted, <uint64_t>pool)
+    cdef uint32_t held = peer.outstanding + peer.speculative
+    cdef Peer* oldest
+    if held >= wanted or core.hungry.occupied != 0 or ahead(peer.demand, peer.granted) > 0:
+        return
+    list_remove(&core.speculating, &peer.speculating)
+    while core.speculative + wanted - held > pool:
+        oldest = <Peer*>list_first(&core.speculating)
+        if oldest == NULL or core.now_ns - oldest.granted_ns < patience(core, oldest):
+            break
+        oldest.granted -= oldest.speculative
+        account(core, oldest)
+        due_ack(core, oldest)
+    if core.speculative < pool:
+        peer.granted += min(wanted - held, pool - core.speculative)
+        if peer.outstanding == 0:
+            peer.granted_ns = core.now_ns
+    account(core, peer)
+
+
+cdef public uint32_t credit_eager_allowance(const Core* core) noexcept nogil:
+    cdef double pool = core.budget.chunks * (core.config.packet_bytes - DATA_HEADER_BYTES) / 4
+    return <uint32_t>min(pool / core.table_size, <double>EAGER_ALLOWANCE_MAX)
+
+
+cdef public int64_t credit_deadline(const Core* core, const Peer* peer) noexcept nogil:
+    return peer.granted_ns + patience(core, peer) if peer.outstanding != 0 else NEVER
+
+
+cdef public void credit_reclaim(Core* core, Peer* peer) noexcept nogil:
+    # If it is only the grant that was lost, the answer to the probe brings the peer back at once.
+    peer.granted = peer.received
+    peer.parked = True
+    peer.counters.credit_reclaims += 1
+    account(core, peer)
+    due_probes(core, peer, 1)
+    watchdog_arm(core, peer)
+
+
+cdef public void credit_forget(Core* core, Peer* peer) noexcept nogil:
+    peer.demand = peer.granted = peer.received
+    account(core, peer)

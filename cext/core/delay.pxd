@@ -1,0 +1,28 @@
+# Measuring a peer: how long answers take, and how long chunks queue on their way to it.
+#
+# Congestion is judged by one-way delay, because an acknowledgement often waits behind the
+# receiver's own data. The clocks need not agree: only the excess over the least transit time
+# counts. Nor need they keep pace. That baseline sinks faster than clocks drift, which can only
+# overstate the delay, and is lifted whenever the delay would exceed the round trip's own excess.
+
+from libc.stdint cimport int64_t, uint32_t
+
+from cext.core.state cimport Core, Peer
+
+cdef enum:
+    FIRST_TIMEOUT_NS = 10000000
+
+# Takes one echo: a packet left at `sent_ns`, arrived at `remote_ns` on the peer's clock, and waited
+# `held_ns` for an answer that came at `answered_ns`. Returns its queueing delay, or -1 if unusable.
+cdef extern int64_t delay_sample(
+    Core* core, Peer* peer, int64_t sent_ns, uint32_t remote_ns, uint32_t held_ns,
+    int64_t answered_ns) noexcept nogil
+
+
+cdef inline int64_t delay_timeout(const Core* core, const Peer* peer) noexcept nogil:
+    # How long an answer may reasonably take.
+    if peer.response_ns == 0:
+        return FIRST_TIMEOUT_NS
+    return max(
+        peer.response_ns + max(peer.response_ns, 4 * peer.response_spread_ns),
+        core.config.jitter_ns)

@@ -1,0 +1,148 @@
+from libc.string cimport memcpy
+
+from cext.core.due cimport due_control
+from cext.core.fault cimport E_MEMORY, E_PROTOCOL
+from cext.core.flows cimport flow_on_accept, flow_on_close, flow_on_open
+from cext.core.links cimport list_append, list_first, list_pop
+from cext.core.packet cimport (
+    BLOCK_BYTES, CONTROL_SPAN, EAGER_BYTES_MAX, FRAME_ACCEPT, FRAME_CLOSE, FRAME_DROPPED,
+    FRAME_EAGER, FRAME_OPEN, FRAME_OVERSIZE, FRAME_POST, Close, Eager, Frame, Open, Oversize, Post)
+from cext.core.pool cimport pool_find, pool_give, pool_take
+from cext.core.receiving cimport receiving_on_eager, receiving_on_oversize
+from cext.core.sending cimport sending_on_dropped, sending_on_post
+from cext.core.session cimport session_doom
+from cext.core.state cimport Flow
+from cext.core.turns cimport PRIORITIES
+
+
+cdef public char* frames_append(
+    Core* core, Peer* peer, int kind, uint64_t flow, uint32_t length, int priority,
+) noexcept nogil:
+    cdef Block* block = <Block*>peer.blocks.last.owner if peer.blocks.last != NULL else NULL
+    cdef uint32_t index = <uint32_t>peer.blocks_made
+    if block == NULL or block.length + sizeof(Frame) + length > BLOCK_BYTES:
+        block = <Block*>pool_take(&core.blocks)
+        if block == NULL:
+            session_doom(core, peer, E_MEMORY)
+            return NULL
+        block.index = peer.blocks_made
+        peer.blocks_made += 1
+        memcpy(block.bytes, &index, sizeof(index))
+        block.length = sizeof(index)
+        list_append(&peer.blocks, &block.link, block)
+        due_control(core, peer)
+    cdef Frame* frame = <Frame*>(block.bytes + block.length)
+    frame.kind = kind
+    frame.priority = priority
+    frame.length = length
+    frame.flow = flow
+    block.length += sizeof(Frame) + length
+    return <char*>(frame + 1)
+
+
+cdef public void frames_append_id(
+    Core* core, Peer* peer, int kind, uint64_t flow, uint64_t value,
+) noexcept nogil:
+    cdef char* body = frames_append(core, peer, kind, flow, sizeof(value), 0)
+    if body != NULL:
+        memcpy(body, &value, sizeof(value))
+
+
+cdef public Block* frames_next_block(const Peer* peer) noexcept nogil:
+    cdef Block* block = <Block*>list_first(&peer.blocks)
+    if block == NULL or block.index - peer.blocks_confirmed >= CONTROL_SPAN:
+        return NULL
+    return block
+
+
+cdef bint well_formed(const Frame* frame) noexcept nogil:
+    if frame.kind == FRAME_OPEN:
+        return frame.length == sizeof(Open)
+    if frame.kind == FRAME_ACCEPT or frame.kind == FRAME_DROPPED:
+        return frame.length == sizeof(uint64_t)
+    if frame.kind == FRAME_POST:
+        return frame.length == sizeof(Post) and frame.priority < PRIORITIES
+    if frame.kind == FRAME_EAGER:
+        return sizeof(Eager) <= frame.length <= sizeof(Eager) + EAGER_BYTES_MAX
+    if frame.kind == FRAME_OVERSIZE:
+        return frame.length == sizeof(Oversize)
+    return frame.kind == FRAME_CLOSE and frame.length >= sizeof(Close)
+
+
+cdef void apply_frame(Core* core, Peer* peer, const Frame* frame) noexcept nogil:
+    cdef const char* body = <const char*>(frame + 1)
+    cdef uint64_t named = 0
+    if frame.kind == FRAME_ACCEPT or frame.kind == FRAME_DROPPED:
+        memcpy(&named, body, sizeof(named))
+    if frame.kind == FRAME_OPEN:
+        flow_on_open(core, peer, frame.flow, <const Open*>body)
+        return
+    if frame.kind == FRAME_ACCEPT:
+        flow_on_accept(core, peer, frame.flow, named)
+        return
+    cdef Flow* flow = <Flow*>pool_find(&core.flows, frame.flow)
+    if flow == NULL or flow.peer != peer:
+        return      # it crossed our close
+    if frame.kind == FRAME_CLOSE:
+        flow_on_close(core, flow, <const Close*>body, frame.length - sizeof(Close))
+    elif frame.kind == FRAME_POST and flow.sending:
+        sending_on_post(core, flow, <const Post*>body, frame.priority)
+    elif frame.kind == FRAME_DROPPED and flow.sending:
+        sending_on_dropped(flow, named)
+    elif frame.kind == FRAME_EAGER and not flow.sending:
+        receiving_on_eager(core, flow, <const Eager*>body, frame.length - sizeof(Eager))
+    elif frame.kind == FRAME_OVERSIZE and not flow.sending:
+        receiving_on_oversize(core, flow, <const Oversize*>body)
+    else:
+        session_doom(core, peer, E_PROTOCOL)
+
+
+cdef bint block_well_formed(const char* block, uint32_t length) noexcept nogil:
+    cdef uint32_t offset = sizeof(uint32_t)
+    while offset + sizeof(Frame) <= length and well_formed(<const Frame*>(block + offset)):
+        offset += sizeof(Frame) + (<const Frame*>(block + offset)).length
+    return offset == length and length <= BLOCK_BYTES
+
+
+cdef void apply_block(Core* core, Peer* peer, const char* block, uint32_t length) noexcept nogil:
+    cdef uint32_t offset = sizeof(uint32_t)
+    while offset < length and not peer.failure:
+        apply_frame(core, peer, <const Frame*>(block + offset))
+        offset += sizeof(Frame) + (<const Frame*>(block + offset)).length
+    peer.blocks_applied += 1
+
+
+cdef public bint frames_receive(
+    Core* core, Peer* peer, const char* block, uint32_t length,
+) noexcept nogil:
+    cdef uint32_t index = 0
+    cdef Block* early
+    cdef bint valid = block_well_formed(block, length)
+    if valid:
+        memcpy(&index, block, sizeof(index))
+    if (not valid or index - peer.blocks_applied >= CONTROL_SPAN
+            or peer.early[index % CONTROL_SPAN] != NULL):
+        core.counters.packets_malformed += 1
+        return False
+    if index != peer.blocks_applied:
+        early = peer.early[index % CONTROL_SPAN] = <Block*>pool_take(&core.blocks)
+        if early != NULL:
+            memcpy(early.bytes, block, length)
+            early.length = length
+        return early != NULL
+    apply_block(core, peer, block, length)
+    while peer.early[peer.blocks_applied % CONTROL_SPAN] != NULL:
+        early = peer.early[peer.blocks_applied % CONTROL_SPAN]
+        peer.early[peer.blocks_applied % CONTROL_SPAN] = NULL
+        apply_block(core, peer, early.bytes, early.length)
+        pool_give(&core.blocks, early)
+    return True
+
+
+cdef public void frames_forget(Core* core, Peer* peer) noexcept nogil:
+    cdef int i
+    while peer.blocks.first != NULL:
+        pool_give(&core.blocks, list_pop(&peer.blocks))
+    for i in range(CONTROL_SPAN):
+        if peer.early[i] != NULL:
+            pool_give(&core.blocks, peer.early[i])

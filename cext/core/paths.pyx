@@ -1,0 +1,114 @@
+from libc.stdint cimport uint64_t
+
+from cext.core.delay cimport delay_timeout
+from cext.core.due cimport due_control
+from cext.core.randomness cimport random_below
+from cext.core.state cimport NEVER, TOKENS_MAX, Path
+
+cdef enum:
+    EXPLORE_ONE_IN = 16
+    LATE_CHUNKS = 5             # a path this far behind the average leaves no token
+    TOKENS_MIN = 8
+    STRIKES_MAX = 16
+    RETRY_MAX_NS = 1000000000
+
+
+cdef public uint32_t paths_other(Core* core, Peer* peer, uint32_t avoid) noexcept nogil:
+    cdef uint32_t count = core.config.paths
+    cdef uint32_t path = 0
+    cdef uint32_t _
+    # Draw again rather than scan, which would favour the paths that follow quarantined ones.
+    for _ in range(4):
+        path = random_below(core.random, count)
+        if path != avoid and peer.paths[path].retry_ns == 0:
+            return path
+    for _ in range(count):
+        path = (path + 1) % count
+        if path != avoid and peer.paths[path].retry_ns == 0:
+            return path
+    return path if path != avoid else (path + 1) % count
+
+
+cdef uint32_t spend_token(Core* core, Peer* peer) noexcept nogil:
+    cdef uint32_t path
+    if random_below(core.random, EXPLORE_ONE_IN) != 0:
+        while peer.token_count != 0:
+            path = peer.tokens[peer.token_first % TOKENS_MAX]
+            peer.token_first += 1
+            peer.token_count -= 1
+            if peer.paths[path].retry_ns == 0:
+                return path
+    return paths_other(core, peer, NO_PATH)
+
+
+cdef public uint32_t paths_for_chunk(Core* core, Peer* peer) noexcept nogil:
+    # Where the CPU is the limit, the host's queue and the window grow large, and chunks go in
+    # bursts that the wire can send in one call. Where links are, each chunk picks its own path.
+    if peer.burst_left == 0 or peer.paths[peer.burst_path].retry_ns != 0:
+        peer.burst_path = spend_token(core, peer)
+        peer.burst_left = max(
+            1u, min(<uint32_t>(min(core.lane.limit, peer.window) / 4), core.config.burst_max))
+    peer.burst_left -= 1
+    return peer.burst_path
+
+
+cdef public uint32_t paths_for_control(Core* core, Peer* peer, bint fresh) noexcept nogil:
+    # Staying on a path for a moment keeps its socket or queue pair warm in the CPU's cache.
+    if (fresh or core.now_ns - peer.control_path_ns >= core.config.refill_ns
+            or peer.paths[peer.control_path].retry_ns != 0):
+        peer.control_path = paths_other(core, peer, peer.control_path)
+        peer.control_path_ns = core.now_ns
+    return peer.control_path
+
+
+cdef public void paths_delivered(
+    Peer* peer, uint32_t path, int64_t delay_ns, bint marked,
+) noexcept nogil:
+    cdef int64_t slack_ns = max(LATE_CHUNKS * peer.gap_ns, peer.base_rtt_ns // 2)
+    peer.paths[path].delay_ns = delay_ns
+    if marked or delay_ns > peer.delay_ns + slack_ns:
+        return
+    # Tokens that would wait for more than a window are stale by the time they are spent.
+    if peer.token_count >= min(max(<uint32_t>peer.window, <uint32_t>TOKENS_MIN), TOKENS_MAX):
+        peer.token_first += 1
+        peer.token_count -= 1
+    peer.tokens[(peer.token_first + peer.token_count) % TOKENS_MAX] = path
+    peer.token_count += 1
+
+
+cdef public void paths_answered(Peer* peer, uint32_t path) noexcept nogil:
+    peer.quarantined -= peer.paths[path].retry_ns != 0
+    peer.paths[path].retry_ns = 0
+    peer.paths[path].strikes = 0
+
+
+cdef void strike(Core* core, Peer* peer, Path* path) noexcept nogil:
+    path.strikes = min(path.strikes + 1, STRIKES_MAX)
+    path.retry_ns = core.now_ns + min(
+        delay_timeout(core, peer) << path.strikes, <int64_t>RETRY_MAX_NS)
+
+
+cdef public void paths_lost(Core* core, Peer* peer, uint32_t path) noexcept nogil:
+    cdef Path* lossy = &peer.paths[path]
+    lossy.losses += 1
+    if lossy.retry_ns != 0:
+        return
+    strike(core, peer, lossy)
+    if peer.quarantined == 0 or lossy.retry_ns < peer.path_retry_ns:
+        peer.path_retry_ns = lossy.retry_ns
+    peer.quarantined += 1
+
+
+cdef public void paths_probe(Core* core, Peer* peer) noexcept nogil:
+    cdef Path* path
+    cdef uint32_t i
+    peer.path_retry_ns = NEVER
+    for i in range(core.config.paths):
+        path = &peer.paths[i]
+        if path.retry_ns == 0:
+            continue
+        if path.retry_ns <= core.now_ns:
+            strike(core, peer, path)
+            peer.path_probes |= <uint64_t>1 << i
+            due_control(core, peer)
+        peer.path_retry_ns = min(peer.path_retry_ns, path.retry_ns)

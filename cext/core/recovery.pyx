@@ -1,0 +1,234 @@
+from libc.stdint cimport uint8_t, uint64_t
+
+from cext.core.delay cimport delay_sample, delay_timeout
+from cext.core.due cimport due_control, due_probes
+from cext.core.fault cimport E_MEMORY
+from cext.core.links cimport list_append, list_next, list_remove
+from cext.core.packet cimport ECHO_MARKED, ECHO_NUMBER, Echo, ahead
+from cext.core.paths cimport paths_answered, paths_delivered, paths_lost
+from cext.core.pool cimport pool_give, pool_take
+from cext.core.sending cimport sending_acknowledged
+from cext.core.session cimport session_doom
+from cext.core.state cimport PROBES_KEPT, Probe
+from cext.core.window cimport window_on_delay, window_on_delivery, window_on_loss, window_target
+
+
+cdef public Sent* recovery_new(Core* core, Peer* peer) noexcept nogil:
+    cdef Sent* sent = <Sent*>pool_take(&core.sents)
+    if sent == NULL:
+        session_doom(core, peer, E_MEMORY)
+        return NULL
+    sent.sequence = peer.sequence
+    peer.sequence += 1
+    list_append(&peer.sent, &sent.link, sent)
+    return sent
+
+
+cdef public Sent* recovery_first_lost(Peer* peer, bint block) noexcept nogil:
+    cdef Sent* sent = <Sent*>list_first(&peer.sent)
+    while not sent.lost or (sent.block != NULL) != block:
+        sent = <Sent*>list_next(&sent.link)
+    return sent
+
+
+cdef inline void count(Peer* peer, const Sent* sent, int change) noexcept nogil:
+    # Adds the record to the total for its kind and state, or takes it away.
+    if sent.block != NULL:
+        peer.lost_blocks += change if sent.lost else 0
+    elif sent.lost:
+        peer.lost_chunks += change
+    else:
+        peer.flying += change
+
+
+cdef inline void mark_lost(Peer* peer, Sent* sent) noexcept nogil:
+    count(peer, sent, -1)
+    sent.lost = True
+    count(peer, sent, 1)
+
+
+cdef public void recovery_sent(Core* core, Peer* peer, Sent* sent, uint32_t path) noexcept nogil:
+    if sent.lost:
+        count(peer, sent, -1)
+        sent.lost = False
+        sent.resent = True
+        sent.first_sent_ns = sent.sent_ns
+    count(peer, sent, 1)
+    sent.path = path
+    sent.number = peer.number
+    sent.sent_ns = core.now_ns
+
+
+cdef inline void note_arrival(Peer* peer, uint64_t number, int64_t sent_ns) noexcept nogil:
+    peer.newest_arrived = max(peer.newest_arrived, number)
+    peer.arrived_sent_ns = max(peer.arrived_sent_ns, sent_ns)
+
+
+cdef inline void note_delivery(Peer* peer, const Sent* sent) noexcept nogil:
+    # Only for a record whose latest copy is known to be the one that arrived.
+    note_arrival(peer, sent.number, sent.sent_ns)
+    if sent.block == NULL:
+        peer.paths[sent.path].newest = max(peer.paths[sent.path].newest, sent.number)
+
+
+cdef inline void note_lateness(Core* core, Peer* peer, int64_t sent_ns) noexcept nogil:
+    # Bounded, so that one packet held for seconds does not slow recovery for long.
+    cdef int64_t most = 4 * max(window_target(core, peer), delay_timeout(core, peer))
+    peer.reorder_ns = max(
+        peer.reorder_ns - (peer.reorder_ns >> 8), min(peer.arrived_sent_ns - sent_ns, most))
+
+
+cdef void on_probe_echo(
+    Core* core, Peer* peer, const Echo* echo, uint32_t held_ns, int64_t arrived_ns,
+) noexcept nogil:
+    cdef Probe* probe
+    cdef int i
+    for i in range(PROBES_KEPT):
+        probe = &peer.probes[i]
+        if probe.number != 0 and <uint32_t>probe.number == echo.id:
+            delay_sample(core, peer, probe.sent_ns, echo.clock_ns, held_ns, arrived_ns)
+            note_arrival(peer, probe.number, probe.sent_ns)
+            probe.number = 0
+    if peer.baseline_probes > 0:
+        peer.baseline_probes -= 1
+        due_probes(core, peer, 1)
+
+
+cdef void on_echo(
+    Core* core, Peer* peer, const Sent* sent, const Echo* echo, uint32_t held_ns,
+    int64_t arrived_ns,
+) noexcept nogil:
+    if sent.resent and sent.path != echo.path:
+        note_lateness(core, peer, sent.first_sent_ns)       # the resend was needless
+        return
+    note_lateness(core, peer, sent.sent_ns)
+    note_delivery(peer, sent)
+    if sent.in_host:
+        return
+    cdef int64_t delay_ns = delay_sample(
+        core, peer, sent.sent_ns, echo.clock_ns, held_ns, arrived_ns)
+    if sent.block == NULL and delay_ns >= 0:
+        paths_delivered(peer, sent.path, delay_ns, echo.flags & ECHO_MARKED)
+        window_on_delay(core, peer, delay_ns, echo.flags & ECHO_MARKED)
+
+
+cdef void read_echoes(
+    Core* core, Peer* peer, const Control* control, int64_t arrived_ns,
+) noexcept nogil:
+    cdef const Echo* echo
+    cdef Sent* sent = NULL
+    cdef uint32_t held_ns
+    cdef int i
+    for i in range(control.echoes):
+        echo = <const Echo*>(control + 1) + i
+        held_ns = control.clock_ns - echo.clock_ns
+        if echo.path >= core.config.paths:
+            continue
+        paths_answered(peer, echo.path)
+        if echo.flags & ECHO_NUMBER:
+            on_probe_echo(core, peer, echo, held_ns, arrived_ns)
+            continue
+        if sent == NULL or ahead(sent.sequence, echo.id) > 0:
+            sent = <Sent*>list_first(&peer.sent)
+        while sent != NULL and ahead(sent.sequence, echo.id) < 0:
+            sent = <Sent*>list_next(&sent.link)
+        if sent != NULL and sent.sequence == echo.id:
+            on_echo(core, peer, sent, echo, held_ns, arrived_ns)
+
+
+cdef void free_sent(Core* core, Peer* peer, Sent* sent) noexcept nogil:
+    count(peer, sent, -1)
+    if sent.block != NULL:
+        pool_give(&core.blocks, sent.block)
+    list_remove(&peer.sent, &sent.link)
+    pool_give(&core.sents, sent)
+
+
+cdef bint read_acknowledgements(Core* core, Peer* peer, const Control* control) noexcept nogil:
+    cdef const uint8_t* sack = <const uint8_t*>(<const Echo*>(control + 1) + control.echoes)
+    cdef uint32_t base = control.acknowledged & ~63u
+    cdef Sent* sent = <Sent*>list_first(&peer.sent)
+    cdef Sent* following
+    cdef uint32_t bit
+    cdef uint32_t chunks = 0
+    cdef bint progress = False
+    while sent != NULL:
+        following = <Sent*>list_next(&sent.link)
+        if ahead(sent.sequence, control.acknowledged) >= 0:
+            bit = sent.sequence - base
+            if bit >= 64u * control.sack_words:
+                break
+            if not (sack[bit >> 3] >> (bit & 7)) & 1:
+                sent = following
+                continue
+        if not sent.resent:
+            note_delivery(peer, sent)
+        if sent.request != NULL:
+            sending_acknowledged(sent.request)
+        if sent.link.previous == NULL:
+            peer.stuck_ns = 0
+        chunks += sent.block == NULL
+        progress = True
+        free_sent(core, peer, sent)
+        sent = following
+    window_on_delivery(core, peer, chunks)
+    return progress
+
+
+cdef void find_losses(Core* core, Peer* peer) noexcept nogil:
+    cdef int64_t allowance = max(
+        window_target(core, peer), peer.reorder_ns + (peer.reorder_ns >> 2), core.config.jitter_ns)
+    cdef Sent* sent = <Sent*>list_first(&peer.sent)
+    cdef int64_t suspect_ns = 0
+    while sent != NULL:
+        if sent.number > peer.newest_arrived:
+            if not sent.resent:
+                break       # all that follow were sent later still
+        elif sent.lost or sent.in_host:
+            pass
+        elif (peer.arrived_sent_ns - sent.sent_ns > allowance
+                or (sent.block == NULL and peer.paths[sent.path].newest > sent.number)):
+            mark_lost(peer, sent)
+            paths_lost(core, peer, sent.path)
+            window_on_loss(core, peer)
+        elif suspect_ns == 0 or sent.sent_ns < suspect_ns:
+            suspect_ns = sent.sent_ns
+        sent = <Sent*>list_next(&sent.link)
+    # If nothing else leaves late enough to settle the matter, a probe must.
+    peer.loss_ns = 0
+    if suspect_ns != 0 and peer.probed_ns <= suspect_ns + allowance:
+        peer.loss_ns = suspect_ns + allowance + 1
+    if peer.lost_blocks != 0:
+        due_control(core, peer)
+
+
+cdef public bint recovery_on_ack(
+    Core* core, Peer* peer, const Control* control, int64_t arrived_ns,
+) noexcept nogil:
+    read_echoes(core, peer, control, arrived_ns)
+    cdef bint progress = read_acknowledgements(core, peer, control)
+    find_losses(core, peer)
+    return progress
+
+
+cdef public void recovery_repeat_block(Peer* peer) noexcept nogil:
+    cdef Sent* sent = <Sent*>list_first(&peer.sent)
+    while sent != NULL and sent.block == NULL:
+        sent = <Sent*>list_next(&sent.link)
+    if sent != NULL:
+        mark_lost(peer, sent)
+
+
+cdef public void recovery_cancel(Flow* flow) noexcept nogil:
+    if flow.matched.first == NULL and flow.flying.first == NULL:
+        return
+    cdef Sent* sent = <Sent*>list_first(&flow.peer.sent)
+    while sent != NULL:
+        if sent.request != NULL and sent.request.flow == flow:
+            sent.request = NULL
+        sent = <Sent*>list_next(&sent.link)
+
+
+cdef public void recovery_forget(Core* core, Peer* peer) noexcept nogil:
+    while peer.sent.first != NULL:
+        free_sent(core, peer, <Sent*>list_first(&peer.sent))

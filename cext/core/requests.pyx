@@ -1,0 +1,138 @@
+from libc.stdint cimport uint64_t
+
+from cext.core.fault cimport E_MEMORY, E_TOO_LARGE, E_USAGE, OK, fault_set
+from cext.core.flows cimport flow_cancel, flow_free_if_unused
+from cext.core.links cimport List, list_append, list_pop, list_remove
+from cext.core.packet cimport CHUNK_ALIGN
+from cext.core.pool cimport pool_give, pool_take
+from cext.core.state cimport FLOW_ENDED, GROUP_MAX, STAGE_SETTLING, STAGE_UNMATCHED, Stage
+from cext.core.turns cimport PRIORITIES
+from cext.core.watchdog cimport watchdog_arm
+
+
+cdef inline List* list_of(Request* request) noexcept nogil:
+    cdef Flow* flow = request.flow
+    if request.stage == STAGE_UNMATCHED:
+        return &flow.unmatched
+    if request.stage == STAGE_SETTLING:
+        return &flow.peer.settling
+    return &flow.matched if flow.sending and not request.has_end else &flow.flying
+
+
+cdef void free_group(Core* core, Request* request) noexcept nogil:
+    cdef Request* following
+    while request != NULL:
+        following = request.next_in_group
+        pool_give(&core.requests, request)
+        request = following
+
+
+cdef int check(const Buffer* buffers, int count, Fault* fault) noexcept nogil:
+    cdef int i
+    if not 1 <= count <= GROUP_MAX:
+        return fault_set(
+            fault, E_USAGE, "a receive takes 1 to %d buffers, not %d", GROUP_MAX, count)
+    for i in range(count):
+        if buffers[i].length > <uint64_t>CHUNK_ALIGN << 32:
+            return fault_set(fault, E_USAGE, "a message can be at most 512 GiB; split it")
+        if not 0 <= buffers[i].priority < PRIORITIES:
+            return fault_set(
+                fault, E_USAGE, "priority %d is not in 0 to %d", buffers[i].priority,
+                PRIORITIES - 1)
+    return OK
+
+
+cdef public int request_create(
+    Core* core, Flow* flow, const Buffer* buffers, int count, Request** leader, Fault* fault,
+) noexcept nogil:
+    cdef Request* first = NULL
+    cdef Request** tail = &first
+    cdef Request* request
+    cdef int i
+    if flow.state == FLOW_ENDED:
+        fault[0] = flow.fault
+        return fault.code
+    if check(buffers, count, fault):
+        return fault.code
+    for i in range(count):
+        request = tail[0] = <Request*>pool_take(&core.requests)
+        if request == NULL:
+            free_group(core, first)
+            return fault_set(fault, E_MEMORY, "out of memory for a request")
+        request.buffer = buffers[i]
+        request.flow = flow
+        request.leader = first
+        tail = &request.next_in_group
+    first.unfinished = count
+    list_append(&flow.requests, &first.owned, first)
+    leader[0] = first
+    flow.peer.pending += count
+    if flow.peer.pending == <unsigned>count:
+        if not flow.peer.waiting:
+            flow.peer.probed_ns = core.now_ns
+        watchdog_arm(core, flow.peer)
+    return OK
+
+
+cdef public void request_move(Request* request, int stage) noexcept nogil:
+    list_remove(list_of(request), &request.link)
+    request.stage = <Stage>stage
+    list_append(list_of(request), &request.link, request)
+
+
+cdef public void request_cut_whole(Request* request) noexcept nogil:
+    list_remove(list_of(request), &request.link)
+    request.has_end = True
+    list_append(list_of(request), &request.link, request)
+
+
+cdef public void request_finish(Core* core, Request* request, int outcome) noexcept nogil:
+    cdef Request* leader = request.leader
+    list_remove(list_of(request), &request.link)
+    request.stage = STAGE_FINISHED
+    request.outcome = outcome
+    request.flow.peer.pending -= 1
+    if leader.status == OK:
+        leader.status = outcome
+    leader.unfinished -= 1
+    if leader.unfinished == 0:
+        leader.done = True
+        core.events += 1
+        list_append(&core.done, &leader.link, leader)
+
+
+cdef public void core_dispatch(Core* core) noexcept nogil:
+    cdef Request* request
+    while core.done.first != NULL:
+        request = <Request*>list_pop(&core.done)
+        if request.notify != NULL:
+            request.notify(core, request)
+
+
+cdef public int core_explain(const Request* request, Fault* fault) noexcept nogil:
+    cdef const Flow* flow = request.flow
+    if request.status == OK:
+        return fault_set(fault, OK, "")
+    if request.status != E_TOO_LARGE:
+        fault[0] = flow.fault
+        return fault.code
+    while request.outcome != E_TOO_LARGE:
+        request = request.next_in_group
+    return fault_set(
+        fault, E_TOO_LARGE,
+        "a message of %llu bytes %s %s (tag %llu) does not fit the buffer of %llu bytes posted for "
+        "it, and was not delivered; post a larger buffer",
+        <unsigned long long>request.size,
+        <const char*>"to" if flow.sending else <const char*>"from", flow.peer_name,
+        <unsigned long long>request.buffer.tag,
+        <unsigned long long>(request.remote_capacity if flow.sending else request.buffer.length))
+
+
+cdef public void core_release(Core* core, Request* request) noexcept nogil:
+    cdef Flow* flow = request.flow
+    if not request.done:
+        flow_cancel(core, flow, "ended because one of its requests was abandoned")
+    list_remove(&core.done, &request.link)
+    list_remove(&flow.requests, &request.owned)
+    free_group(core, request)
+    flow_free_if_unused(core, flow)

@@ -1,0 +1,30 @@
+# The sender's message queues: matching sends with posted buffers, and cutting them into chunks.
+#
+# Only the sender matches, from the receiver's posts, with one exception. A small message may go
+# ahead in a frame ("eager"), which names the first post that could be meant for it; frames keep
+# their order, so the receiver reaches the same match by itself.
+
+from libc.stdint cimport uint64_t
+
+from cext.core.packet cimport Post, ahead
+from cext.core.state cimport Core, Flow, Peer, Request, Sent
+
+cdef extern void sending_on_post(
+    Core* core, Flow* flow, const Post* post, int priority) noexcept nogil
+cdef extern void sending_on_dropped(Flow* flow, uint64_t buffer) noexcept nogil
+# The receiver has closed the flow: every matched message that it did not list as dropped arrived.
+cdef extern void sending_on_close(Core* core, Flow* flow) noexcept nogil
+cdef extern void sending_end(Core* core, Flow* flow) noexcept nogil
+# Cuts the next chunk of the backlog, which must not be empty, and spends a credit.
+cdef extern void sending_cut(Core* core, Peer* peer, Sent* sent) noexcept nogil
+cdef extern void sending_acknowledged(Request* request) noexcept nogil
+# Completes the sends whose delivery is now certain.
+cdef extern void sending_settle(Core* core, Peer* peer) noexcept nogil
+
+
+cdef inline bint sending_lacks_credit(const Core* core, const Peer* peer) noexcept nogil:
+    return peer.backlog != 0 and core.config.use_credit and ahead(peer.credit, peer.spent) <= 0
+
+
+cdef inline uint64_t chunks_in(const Peer* peer, uint64_t length) noexcept nogil:
+    return (length + peer.chunk_bytes - 1) // peer.chunk_bytes if length != 0 else 1

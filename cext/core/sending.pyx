@@ -1,0 +1,223 @@
+from libc.stdint cimport uint32_t
+from libc.string cimport memcpy
+
+from cext.core.credit cimport eager_cost
+from cext.core.due cimport due_data, due_probes
+from cext.core.fault cimport E_CLOSED, E_MEMORY, E_TOO_LARGE, E_USAGE, OK, Fault, fault_set
+from cext.core.frames cimport frames_append
+from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
+from cext.core.packet cimport EAGER_BYTES_MAX, FRAME_EAGER, FRAME_OVERSIZE, Eager, Oversize
+from cext.core.pool cimport pool_give, pool_take
+from cext.core.recovery cimport recovery_cancel
+from cext.core.requests cimport (
+    request_create, request_cut_whole, request_finish, request_is_live, request_move)
+from cext.core.session cimport session_doom
+from cext.core.state cimport (
+    FLOW_OPEN, STAGE_MATCHED, STAGE_SETTLING, STAGE_UNMATCHED, Buffer, PostNote)
+from cext.core.turns cimport turns_join, turns_leave, turns_take
+
+
+cdef void finish(Core* core, Request* request, int outcome) noexcept nogil:
+    if request.eager:
+        request.flow.peer.eager_bytes -= eager_cost(request.size)
+    request_finish(core, request, outcome)
+
+
+cdef inline bint may_be_eager(const Request* request) noexcept nogil:
+    cdef const Peer* peer = request.flow.peer
+    return (
+        request.flow.state == FLOW_OPEN and request.size <= EAGER_BYTES_MAX
+        and peer.eager_bytes + eager_cost(request.size) <= peer.eager_allowance)
+
+
+cdef void send_eager(Core* core, Request* request, uint64_t first_post) noexcept nogil:
+    cdef Flow* flow = request.flow
+    cdef Peer* peer = flow.peer
+    cdef Eager* eager = <Eager*>frames_append(
+        core, peer, FRAME_EAGER, flow.remote_id, sizeof(Eager) + request.size, 0)
+    if eager == NULL:
+        return
+    eager.tag = request.buffer.tag
+    eager.posts_seen = <uint32_t>first_post
+    if request.size != 0:
+        memcpy(eager + 1, request.buffer.data, request.size)
+    request.eager = True
+    request.index = peer.blocks_made - 1
+    peer.eager_bytes += eager_cost(request.size)
+    peer.counters.eager_sent += 1
+    peer.counters.bytes_sent += request.size
+
+
+cdef void refuse_oversize(Core* core, Request* request) noexcept nogil:
+    cdef Flow* flow = request.flow
+    cdef Oversize* oversize = <Oversize*>frames_append(
+        core, flow.peer, FRAME_OVERSIZE, flow.remote_id, sizeof(Oversize), 0)
+    if oversize != NULL:
+        oversize.buffer = request.remote_buffer
+        oversize.length = request.size
+    finish(core, request, E_TOO_LARGE)
+
+
+cdef inline void take_turn(Flow* flow) noexcept nogil:
+    cdef Request* first = <Request*>list_first(&flow.matched)
+    if first != NULL:
+        turns_join(&flow.peer.ready, &flow.turn, flow, first.buffer.priority)
+
+
+cdef void match(
+    Core* core, Request* request, const Post* post, uint64_t index, int priority,
+) noexcept nogil:
+    cdef Peer* peer = request.flow.peer
+    request.remote_buffer = post.buffer
+    request.remote_address = post.address
+    request.remote_capacity = post.capacity
+    request.remote_key = post.key
+    request.buffer.priority = min(request.buffer.priority, priority)
+    if request.size > post.capacity:
+        request.outcome = E_TOO_LARGE
+        if not request.eager:
+            refuse_oversize(core, request)
+            return
+    elif not request.eager and may_be_eager(request):
+        send_eager(core, request, index)
+    if request.eager:
+        request_move(request, STAGE_SETTLING)
+        return
+    request_move(request, STAGE_MATCHED)
+    take_turn(request.flow)
+    peer.backlog += chunks_in(peer, request.size)
+    due_data(core, peer)
+    if sending_lacks_credit(core, peer) and not peer.in_line:
+        due_probes(core, peer, 1)
+
+
+cdef bint overtakes(const Flow* flow, uint64_t tag) noexcept nogil:
+    # Whether an eager message would reach the receiver before an earlier send with its tag.
+    cdef Request* earlier = <Request*>list_first(&flow.unmatched)
+    while earlier != NULL and (earlier.eager or earlier.buffer.tag != tag):
+        earlier = <Request*>list_next(&earlier.link)
+    return earlier != NULL
+
+
+cdef public int core_send(
+    Core* core, Flow* flow, const Buffer* buffer, Request** request, Fault* fault,
+) noexcept nogil:
+    if not flow.sending:
+        return fault_set(
+            fault, E_USAGE, "this flow only receives; connect another one to send to its peer")
+    if request_create(core, flow, buffer, 1, request, fault):
+        return fault.code
+    cdef Request* send = request[0]
+    cdef PostNote* note = <PostNote*>list_first(&flow.notes)
+    send.size = buffer.length
+    while note != NULL and note.post.tag != buffer.tag:
+        note = <PostNote*>list_next(&note.link)
+    if note != NULL:
+        match(core, send, &note.post, note.index, note.priority)
+        list_remove(&flow.notes, &note.link)
+        pool_give(&core.post_notes, note)
+        return OK
+    if may_be_eager(send) and not overtakes(flow, buffer.tag):
+        send_eager(core, send, flow.posts)
+    request_move(send, STAGE_UNMATCHED)
+    return OK
+
+
+cdef public void sending_on_post(
+    Core* core, Flow* flow, const Post* post, int priority,
+) noexcept nogil:
+    cdef Request* request = <Request*>list_first(&flow.unmatched)
+    cdef PostNote* note
+    while request != NULL and request.buffer.tag != post.tag:
+        request = <Request*>list_next(&request.link)
+    if request != NULL:
+        match(core, request, post, flow.posts, priority)
+    else:
+        note = <PostNote*>pool_take(&core.post_notes)
+        if note == NULL:
+            session_doom(core, flow.peer, E_MEMORY)
+            return
+        note.post = post[0]
+        note.index = flow.posts
+        note.priority = priority
+        list_append(&flow.notes, &note.link, note)
+    flow.posts += 1
+
+
+cdef public void sending_cut(Core* core, Peer* peer, Sent* sent) noexcept nogil:
+    cdef Flow* flow = <Flow*>turns_take(&peer.ready)
+    cdef Request* request = <Request*>list_first(&flow.matched)
+    sent.request = request
+    sent.offset = request.progress
+    sent.length = min(request.size - request.progress, <uint64_t>peer.chunk_bytes)
+    request.progress += sent.length
+    request.unacknowledged += 1
+    if request.progress == request.size:
+        request_cut_whole(request)
+    take_turn(flow)
+    peer.backlog -= 1
+    peer.spent += 1
+    peer.counters.chunks_sent += 1
+    peer.counters.bytes_sent += sent.length
+    if peer.backlog == 0:
+        peer.in_line = False
+    elif sending_lacks_credit(core, peer):
+        peer.counters.credit_waits += 1
+
+
+cdef public void sending_acknowledged(Request* request) noexcept nogil:
+    request.unacknowledged -= 1
+    if request.unacknowledged == 0 and request.has_end:
+        request_move(request, STAGE_SETTLING)
+
+
+cdef public void sending_settle(Core* core, Peer* peer) noexcept nogil:
+    # A receiver also acknowledges what it drops for a closed flow, so hear of its closes first.
+    if ahead(peer.remote_close_barrier, peer.blocks_applied) > 0:
+        return
+    cdef Request* request = <Request*>list_first(&peer.settling)
+    cdef Request* following
+    while request != NULL:
+        following = <Request*>list_next(&request.link)
+        if request.outcome != E_CLOSED and (
+                not request.eager or request.index < peer.blocks_confirmed):
+            finish(core, request, request.outcome)
+        request = following
+
+
+cdef public void sending_on_dropped(Flow* flow, uint64_t buffer) noexcept nogil:
+    cdef Request* request = <Request*>list_first(&flow.requests)
+    while request != NULL and request.remote_buffer != buffer:
+        request = <Request*>list_next(&request.owned)
+    if request != NULL and request_is_live(request):
+        request.outcome = E_CLOSED
+
+
+cdef public void sending_on_close(Core* core, Flow* flow) noexcept nogil:
+    cdef Request* request = <Request*>list_first(&flow.requests)
+    recovery_cancel(flow)
+    while request != NULL:
+        if request.outcome != E_CLOSED and (
+                request.stage == STAGE_SETTLING
+                or (request.stage == STAGE_MATCHED and request.has_end)):
+            finish(core, request, request.outcome)
+        request = <Request*>list_next(&request.owned)
+
+
+cdef public void sending_end(Core* core, Flow* flow) noexcept nogil:
+    cdef Peer* peer = flow.peer
+    cdef Request* request = <Request*>list_first(&flow.requests)
+    recovery_cancel(flow)
+    turns_leave(&peer.ready, &flow.turn)
+    while request != NULL:
+        if request.stage == STAGE_MATCHED and not request.has_end:
+            peer.backlog -= chunks_in(peer, request.size - request.progress)
+            # The peer holds credit for the demand that has just been withdrawn.
+            due_probes(core, peer, 1)
+        if request_is_live(request):
+            finish(core, request, flow.fault.code)
+        request = <Request*>list_next(&request.owned)
+    if peer.backlog == 0:
+        peer.in_line = False
+    while flow.notes.first != NULL:
+        pool_give(&core.post_notes, list_pop(&flow.notes))

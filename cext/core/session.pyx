@@ -1,0 +1,216 @@
+from libc.stdint cimport uint32_t
+from libc.stdlib cimport calloc, free, realloc
+from libc.string cimport memcpy
+
+from cext.core.credit cimport credit_forget
+from cext.core.due cimport due_ack, due_control, due_probes
+from cext.core.fault cimport E_PEER_FAILED, fault_set
+from cext.core.flows cimport flow_end
+from cext.core.frames cimport frames_forget
+from cext.core.links cimport list_first, list_remove
+from cext.core.packet cimport (
+    CHUNK_ALIGN, DATA_HEADER_BYTES, KIND_HELLO, NAME_BYTES, PACKET_BYTES_MIN)
+from cext.core.pool cimport pool_at, pool_find, pool_give, pool_take
+from cext.core.randomness cimport random_next
+from cext.core.recovery cimport recovery_forget
+from cext.core.state cimport RESETS_MAX, Flow, Reset
+from cext.core.timers cimport timer_clear, timer_set
+from cext.core.watchdog cimport watchdog_progress
+from cext.core.window cimport WINDOW_START
+
+cdef enum:
+    BASELINE_PROBES = 4
+
+
+cdef public void copy_printable(
+    char* target, size_t room, const char* source, size_t length,
+) noexcept nogil:
+    cdef size_t i = 0
+    while i < length and i + 1 < room and source[i] != 0:
+        target[i] = c'?' if <uint8_t>source[i] < 32 or source[i] == 127 else source[i]
+        i += 1
+    target[i] = 0
+
+
+cdef inline Peer** bucket(Core* core, uint64_t engine) noexcept nogil:
+    return &core.buckets[engine & (core.table_size - 1)]
+
+
+cdef Peer* find(Core* core, uint64_t engine) noexcept nogil:
+    cdef Peer* peer = bucket(core, engine)[0] if core.table_size != 0 else NULL
+    while peer != NULL and peer.engine != engine:
+        peer = peer.same_bucket
+    return peer
+
+
+cdef void insert(Core* core, Peer* peer) noexcept nogil:
+    peer.same_bucket = bucket(core, peer.engine)[0]
+    bucket(core, peer.engine)[0] = peer
+
+
+cdef bint grow_tables(Core* core) noexcept nogil:
+    cdef uint32_t size = max(2 * core.table_size, 1u)
+    cdef uint32_t slot
+    cdef Peer* peer
+    cdef Peer** heap = <Peer**>realloc(core.heap, size * sizeof(Peer*))
+    if heap == NULL:
+        return False
+    core.heap = heap
+    cdef Peer** buckets = <Peer**>calloc(size, sizeof(Peer*))
+    if buckets == NULL:
+        return False
+    free(core.buckets)
+    core.buckets = buckets
+    core.table_size = size
+    for slot in range(core.peers.slots):
+        peer = <Peer*>pool_at(&core.peers, slot)
+        if peer != NULL:
+            insert(core, peer)
+            # Eager allowances are shared out by the table's size, so each has just been halved.
+            due_ack(core, peer)
+    return True
+
+
+cdef Peer* create(
+    Core* core, uint64_t engine, const Address* address, const char* name,
+) noexcept nogil:
+    if core.peers.used == core.table_size and not grow_tables(core):
+        return NULL
+    core.peers.stamp = random_next(core.secrets)
+    cdef Peer* peer = <Peer*>pool_take(&core.peers)
+    if peer == NULL:
+        return NULL
+    peer.engine = engine
+    peer.address = address[0]
+    copy_printable(peer.name, NAME_BYTES, name, NAME_BYTES)
+    insert(core, peer)
+    core.incarnations += 1
+    peer.incarnation = core.incarnations
+    cdef uint32_t origin = core.config.origin
+    peer.sequence = peer.spent = peer.credit = peer.close_barrier = origin
+    peer.blocks_made = peer.blocks_confirmed = origin
+    # Only the low half travels. The high half keeps 0 free to mean "none".
+    peer.number = (<uint64_t>1 << 32) + origin
+    peer.window = WINDOW_START
+    return peer
+
+
+cdef void establish(Core* core, Peer* peer, const Greeting* greeting) noexcept nogil:
+    cdef uint32_t origin = greeting.origin
+    cdef uint32_t packet_bytes = min(greeting.packet_bytes, core.config.packet_bytes)
+    peer.established = True
+    peer.hello_due = False
+    peer.remote_session = greeting.session
+    peer.remote_incarnation = greeting.incarnation
+    peer.chunk_bytes = (packet_bytes - DATA_HEADER_BYTES) // CHUNK_ALIGN * CHUNK_ALIGN
+    peer.expected = peer.horizon = peer.blocks_applied = peer.remote_close_barrier = origin
+    peer.demand = peer.granted = peer.received = origin
+    peer.newest_state = peer.newest_grant = origin - 1
+    peer.heard_ns = core.now_ns
+    peer.silence_ns = 0
+    peer.baseline_probes = BASELINE_PROBES - 1
+    due_probes(core, peer, 1)
+    watchdog_progress(core, peer)
+
+
+cdef public Peer* session_open(Core* core, const Handle* handle) noexcept nogil:
+    cdef Peer* peer = find(core, handle.engine)
+    if peer == NULL:
+        peer = create(core, handle.engine, &handle.address, handle.name)
+        if peer != NULL:
+            peer.hello_due = True
+            due_control(core, peer)
+            watchdog_progress(core, peer)
+    return peer
+
+
+cdef public void session_greeted(
+    Core* core, const Header* header, const Greeting* greeting,
+) noexcept nogil:
+    cdef bint hello = header.kind == KIND_HELLO
+    cdef Peer* peer = find(core, greeting.engine)
+    cdef bint known = header.session == core.engine
+    if not hello:
+        known = peer != NULL and peer == pool_find(&core.peers, header.session)
+    if not known:
+        core.counters.packets_unknown += 1
+        return
+    if greeting.wire != core.config.wire or greeting.packet_bytes < PACKET_BYTES_MIN:
+        core.counters.packets_malformed += 1
+        return
+    if peer != NULL and peer.established and peer.remote_session != greeting.session:
+        if greeting.incarnation <= peer.remote_incarnation:
+            return
+        session_fail(core, peer, E_PEER_FAILED, "gave this engine up and has started afresh")
+        if not hello:
+            return
+        peer = NULL
+    if peer == NULL:
+        if core.closing.code:
+            session_reset(core, &greeting.address, greeting.session, 0)
+            return
+        peer = create(core, greeting.engine, &greeting.address, greeting.name)
+        if peer == NULL:
+            return
+    if not peer.established:
+        establish(core, peer, greeting)
+    if hello:
+        peer.welcome_due = True
+        due_control(core, peer)
+
+
+cdef public void session_write_greeting(Core* core, Peer* peer, Packet* packet) noexcept nogil:
+    cdef Greeting* greeting = <Greeting*>(packet.header + sizeof(Header))
+    greeting.engine = core.engine
+    greeting.session = peer.id
+    greeting.incarnation = peer.incarnation
+    greeting.origin = core.config.origin
+    greeting.packet_bytes = core.config.packet_bytes
+    greeting.address = core.config.address
+    memcpy(greeting.name, core.config.name, NAME_BYTES)
+    greeting.wire = core.config.wire
+    greeting.reserved[0] = greeting.reserved[1] = greeting.reserved[2] = 0
+    packet.header_bytes = sizeof(Header) + sizeof(Greeting)
+
+
+cdef public void session_reset(
+    Core* core, const Address* address, uint64_t session, uint8_t flags,
+) noexcept nogil:
+    if core.reset_count == RESETS_MAX:
+        return
+    cdef Reset* reset = &core.resets[core.reset_count]
+    core.reset_count += 1
+    reset.address = address[0]
+    reset.session = session
+    reset.flags = flags
+
+
+cdef public void session_drop(Core* core, Peer* peer, const Fault* fault) noexcept nogil:
+    while peer.flows.first != NULL:
+        flow_end(core, <Flow*>list_first(&peer.flows), fault)
+    recovery_forget(core, peer)
+    frames_forget(core, peer)
+    credit_forget(core, peer)
+    timer_clear(core, peer)
+    list_remove(&core.control_due, &peer.control_due)
+    list_remove(&core.data_due, &peer.data_due)
+    cdef Peer** link = bucket(core, peer.engine)
+    while link[0] != peer:
+        link = &link[0].same_bucket
+    link[0] = peer.same_bucket
+    pool_give(&core.peers, peer)
+
+
+cdef public void session_fail(Core* core, Peer* peer, int code, const char* why) noexcept nogil:
+    cdef Fault fault
+    fault_set(&fault, code, "peer %s (seen from %s) %s", peer.name, core.config.name, why)
+    core.counters.peers_failed += 1
+    if peer.established:
+        session_reset(core, &peer.address, peer.remote_session, 0)
+    session_drop(core, peer, &fault)
+
+
+cdef public void session_doom(Core* core, Peer* peer, int code) noexcept nogil:
+    if not peer.failure:
+        peer.failure = code
+    timer_set(core, peer, core.now_ns)

@@ -1,0 +1,126 @@
+from libc.stdint cimport int64_t
+from libc.stdio cimport snprintf
+
+from cext.core.credit cimport credit_deadline, credit_reclaim
+from cext.core.delay cimport delay_timeout
+from cext.core.due cimport due_control, due_probes
+from cext.core.fault cimport E_MEMORY, E_PEER_FAILED, E_UNREACHABLE
+from cext.core.paths cimport paths_probe
+from cext.core.recovery cimport recovery_repeat_block
+from cext.core.sending cimport sending_lacks_credit
+from cext.core.session cimport session_fail
+from cext.core.state cimport NEVER
+from cext.core.timers cimport timer_set
+
+cdef enum:
+    KEEPALIVE_NS = 1000000000
+    PROBE_INTERVAL_MAX_NS = 100000000   # and so the most that a healed link stays unused
+    BACKOFF_MAX = 20
+
+
+cdef inline int64_t patience(const Core* core, const Peer* peer) noexcept nogil:
+    return core.config.peer_timeout_ns if peer.established else core.config.connect_timeout_ns
+
+
+cdef inline int64_t probe_interval(const Core* core, const Peer* peer) noexcept nogil:
+    cdef int64_t interval = KEEPALIVE_NS
+    cdef int64_t timeout = delay_timeout(core, peer)
+    if peer.waiting:
+        interval = min(timeout << peer.backoff, max(timeout, <int64_t>PROBE_INTERVAL_MAX_NS))
+    if patience(core, peer) != 0:
+        interval = min(interval, patience(core, peer) // 8 + 1)
+    return interval
+
+
+cdef inline int64_t probe_deadline(const Core* core, const Peer* peer) noexcept nogil:
+    if peer.waiting:
+        return peer.probed_ns + probe_interval(core, peer)
+    if peer.pending != 0:
+        return max(peer.probed_ns, peer.heard_ns) + probe_interval(core, peer)
+    return NEVER
+
+
+cdef public void watchdog_arm(Core* core, Peer* peer) noexcept nogil:
+    cdef bint waiting = (
+        not peer.established or peer.sent.first != NULL or peer.parked
+        or (sending_lacks_credit(core, peer) and not peer.in_line))
+    if waiting and not peer.waiting:
+        peer.probed_ns = core.now_ns
+        peer.backoff = 0
+    peer.waiting = waiting
+    cdef int64_t deadline = min(probe_deadline(core, peer), credit_deadline(core, peer))
+    if peer.loss_ns != 0:
+        deadline = min(deadline, peer.loss_ns)
+    if peer.quarantined != 0 and peer.pending != 0:
+        deadline = min(deadline, peer.path_retry_ns)
+    timer_set(core, peer, deadline)
+
+
+cdef public void watchdog_progress(Core* core, Peer* peer) noexcept nogil:
+    peer.probed_ns = core.now_ns
+    peer.backoff = 0
+    watchdog_arm(core, peer)
+
+
+cdef bint give_up(Core* core, Peer* peer) noexcept nogil:
+    cdef char why[384]
+    cdef int64_t limit = patience(core, peer)
+    if limit == 0 or max(peer.silence_ns, peer.stuck_ns) < limit:
+        return False
+    cdef const char* form
+    if not peer.established:
+        form = (
+            "is unreachable: no answer in %g s. Check that it is running, that both ends use "
+            "devices on one network (UCCL_PY_HCA, UCCL_PY_GID_INDEX, UCCL_PY_IFNAME) and that no "
+            "firewall is in the way, or raise UCCL_PY_CONNECT_TIMEOUT")
+    elif peer.silence_ns >= limit // 2:
+        form = (
+            "has been silent for %g s: its process died or was stopped, or its link is down. See "
+            "its log, or raise UCCL_PY_PEER_TIMEOUT if it was only paused")
+    else:
+        form = (
+            "answers, but has not received our data for %g s: a link on the way drops large "
+            "packets, or works in one direction only. Raise its MTU, or lower UCCL_PY_MTU")
+    snprintf(why, sizeof(why), form, limit / 1e9)
+    session_fail(core, peer, E_PEER_FAILED if peer.established else E_UNREACHABLE, why)
+    return True
+
+
+cdef bint probe(Core* core, Peer* peer) noexcept nogil:
+    # Returns False if the peer has been given up instead.
+    cdef int64_t most = 2 * probe_interval(core, peer)
+    cdef bint answered = peer.heard_ns >= peer.probed_ns
+    peer.silence_ns += min(core.now_ns - max(peer.probed_ns, peer.heard_ns), most)
+    if peer.established and peer.sent.first != NULL and peer.silence_ns <= 2 * most:
+        peer.stuck_ns += min(core.now_ns - peer.probed_ns, most)
+    if give_up(core, peer):
+        return False
+    peer.probed_ns = core.now_ns
+    peer.backoff = min(peer.backoff + 1, <int>BACKOFF_MAX)
+    if peer.established:
+        recovery_repeat_block(peer)
+        # Two, on different paths, unless this only checks on a peer that has been answering.
+        due_probes(core, peer, 1 if answered and not peer.waiting else 2)
+    else:
+        peer.hello_due = True
+        due_control(core, peer)
+    return True
+
+
+cdef public void watchdog_fire(Core* core, Peer* peer) noexcept nogil:
+    if peer.failure:
+        session_fail(
+            core, peer, peer.failure,
+            "was dropped because this process ran out of memory" if peer.failure == E_MEMORY else
+            "broke the protocol. Check that both ends run the same release of uccl-py")
+        return
+    if probe_deadline(core, peer) <= core.now_ns and not probe(core, peer):
+        return
+    if peer.loss_ns != 0 and peer.loss_ns <= core.now_ns:
+        peer.loss_ns = 0
+        due_probes(core, peer, 1)
+    if credit_deadline(core, peer) <= core.now_ns:
+        credit_reclaim(core, peer)
+    if peer.quarantined != 0 and peer.path_retry_ns <= core.now_ns:
+        paths_probe(core, peer)
+    watchdog_arm(core, peer)

@@ -1,0 +1,149 @@
+# The process's engines: choosing a wire, sharing an engine, and exit and fork.
+
+from libc.stdint cimport int64_t
+from libc.stdlib cimport atexit, calloc, free
+from libc.string cimport memcmp, memset, strcmp
+from posix.unistd cimport getpid
+
+from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
+from cext.core.packet cimport WIRE_UD, WIRE_UDP, Address, wire_name
+from cext.runtime.engine cimport Engine, engine_begin_stop, engine_free, engine_start, engine_stop
+from cext.runtime.settings cimport Settings
+from cext.system.log cimport LOG_INFO, LOG_WARN, log_write
+from cext.system.threads cimport (
+    atomic_add, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
+from cext.wire.interface cimport Device, WireOptions
+from cext.wire.ud cimport ud_devices, ud_open
+from cext.wire.udp cimport udp_devices, udp_open
+
+cdef extern from "<pthread.h>" nogil:
+    int pthread_atfork(void* prepare, void* parent, void (*child)() noexcept nogil)
+
+cdef pthread_mutex_t registry_lock      # all zeros is an unlocked mutex
+cdef Engine* engines
+cdef int process_id                     # 0 until the first engine
+cdef int64_t fallbacks
+
+
+cdef public int engine_devices(
+    const Settings* settings, Device* devices, int* count, Fault* fault,
+) noexcept nogil:
+    cdef Fault rdma
+    if settings.wire == WIRE_UDP:
+        return udp_devices(&settings.options, devices, count, fault)
+    if ud_devices(&settings.options, devices, count, &rdma) == OK:
+        return OK
+    # Someone who named an RDMA device wants RDMA, and is not to be moved to another network.
+    if settings.wire == WIRE_UD or settings.for_plugin or settings.options.hca[0] != 0:
+        return fault_set(
+            fault, E_DEVICE, "%.400s. To run over kernel sockets instead, set UCCL_PY_WIRE=udp",
+            rdma.text)
+    if atomic_add(&fallbacks, 1) == 1:
+        log_write(
+            LOG_WARN, "using the udp wire (UCCL_PY_WIRE=udp silences this), because: %s", rdma.text)
+    return udp_devices(&settings.options, devices, count, fault)
+
+
+cdef bint serves(
+    const Engine* engine, const Settings* settings, const Device* device,
+) noexcept nogil:
+    # The filters only chose the device, so they need not be equal.
+    cdef const Settings* own = &engine.settings
+    cdef const WireOptions* a = &own.options
+    cdef const WireOptions* b = &settings.options
+    return (
+        engine.device.wire == device.wire and strcmp(engine.device.name, device.name) == 0
+        and engine.device.port == device.port
+        and memcmp(&engine.device.address, &device.address, sizeof(Address)) == 0
+        and a.gid_index == b.gid_index and a.traffic_class == b.traffic_class
+        and a.control_traffic_class == b.control_traffic_class
+        and a.service_level == b.service_level and a.mtu == b.mtu and a.paths == b.paths
+        and a.send_qps == b.send_qps and own.peer_timeout_ns == settings.peer_timeout_ns
+        and own.connect_timeout_ns == settings.connect_timeout_ns
+        and own.use_credit == settings.use_credit and own.use_window == settings.use_window)
+
+
+cdef void forget_in_child() noexcept nogil:
+    global engines, process_id
+    engines = NULL
+    process_id = getpid()
+    memset(&registry_lock, 0, sizeof(registry_lock))
+
+
+cdef int start(
+    const Settings* settings, const Device* device, Engine** started, Fault* fault,
+) noexcept nogil:
+    global engines, process_id
+    if process_id == 0:
+        process_id = getpid()
+        pthread_atfork(NULL, NULL, forget_in_child)
+        atexit(engine_shutdown_all)
+    cdef Engine* engine = <Engine*>calloc(1, sizeof(Engine))
+    if engine == NULL:
+        return fault_set(fault, E_MEMORY, "out of memory for an engine")
+    engine.device = device[0]
+    engine.settings = settings[0]
+    engine.pid = process_id
+    if (udp_open(device, &settings.options, &engine.wire, fault) if device.wire == WIRE_UDP
+            else ud_open(device, &settings.options, &engine.wire, fault)):
+        free(engine)
+        return fault.code
+    if engine_start(engine, fault):
+        engine_free(engine)
+        return fault.code
+    log_write(
+        LOG_INFO, "%s: wire %s, %s", engine.wire.config.name, wire_name(device.wire),
+        engine.wire.description)
+    engine.next = engines
+    engines = started[0] = engine
+    return OK
+
+
+cdef public int engine_acquire(
+    const Settings* settings, const Device* device, Engine** engine, Fault* fault,
+) noexcept nogil:
+    pthread_mutex_lock(&registry_lock)
+    cdef Engine* found = engines
+    while found != NULL and not serves(found, settings, device):
+        found = found.next
+    cdef int status = OK if found != NULL else start(settings, device, &found, fault)
+    if status == OK:
+        found.users += 1
+        engine[0] = found
+    pthread_mutex_unlock(&registry_lock)
+    return status
+
+
+cdef public bint engine_inherited(const Engine* engine) noexcept nogil:
+    return engine.pid != process_id
+
+
+cdef public void engine_release(Engine* engine) noexcept nogil:
+    if engine_inherited(engine):
+        return
+    cdef Engine** link = &engines
+    pthread_mutex_lock(&registry_lock)
+    engine.users -= 1
+    cdef bint last = engine.users == 0
+    while last and link[0] != engine:
+        link = &link[0].next
+    if last:
+        link[0] = engine.next
+    pthread_mutex_unlock(&registry_lock)
+    if last:
+        engine_stop(engine)
+        engine_free(engine)
+
+
+cdef public void engine_shutdown_all() noexcept nogil:
+    pthread_mutex_lock(&registry_lock)
+    cdef Engine* engine = engines
+    # All start closing before any lingers, so that their seconds overlap.
+    while engine != NULL:
+        engine_begin_stop(engine)
+        engine = engine.next
+    engine = engines
+    while engine != NULL:
+        engine_stop(engine)
+        engine = engine.next
+    pthread_mutex_unlock(&registry_lock)
