@@ -7,7 +7,6 @@ if cc.has_header('infiniband/verbs.h', required: get_option('verbs'))
 else
   engine_sources += files('ud_absent.pyx')
 endif
-engine_sources += files('ud_absent.pyx')
 
 engine_sources += files(
   'interface.pyx',
