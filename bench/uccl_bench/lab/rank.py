@@ -126,13 +126,12 @@ class Rank:
                 traceback.print_exc()
             self._link.send(("error", str(error) or type(error).__name__))
 
-    def prepare(self, scenario: Scenario, transport: str, seed: int) -> list[int]:
+    def prepare(self, scenario: Scenario, transport: str, seed: int) -> None:
         hosts = traffic.placement(scenario)
         self.size, self.address = len(hosts), fabric.host_address(hosts[self.rank])
         self._transport = KINDS[transport].connect(self)
         work = _Reduction if scenario.workload.pattern == "allreduce" else _Exchange
         self._work = work(scenario, self._transport, seed)
-        return self._transport.stripes(traffic.transfers(scenario)[0].size)
 
     def warm_up(self) -> None:
         self._work.warm_up()

@@ -26,7 +26,7 @@ def run_once(scenario: Scenario, transport: str, seed: int, patience: float) -> 
     crew = Crew(transport, traffic.placement(scenario), set_up_seconds)
     try:
         crew.start()
-        edges = crew.ask("prepare", scenario, transport, seed)[0]
+        crew.ask("prepare", scenario, transport, seed)
         crew.ask("warm_up")
         if scenario.topology.collide:
             _collide(fabric, crew)
@@ -37,7 +37,7 @@ def run_once(scenario: Scenario, transport: str, seed: int, patience: float) -> 
 
     # Only now: a forked rank would hold the faults' pipes open.
     faults = Faults(scenario, fabric)
-    watch = Watch(scenario, fabric, faults, edges, patience)
+    watch = Watch(scenario, fabric, faults, patience)
     faults.advance(0.0)
     faults.confirm()
     start = time.monotonic() + _LEAD_SECONDS

@@ -1,7 +1,6 @@
 """Watches a run from outside its ranks: what has arrived, and what the switches did."""
 
 import time
-from itertools import pairwise
 
 from uccl_bench.lab import rank
 from uccl_bench.lab.crew import RunFailed
@@ -21,29 +20,26 @@ _SAMPLES_PER_E_FOLD = 500  # a long run is sampled ever more thinly, which bound
 class _Frontier:
     """How much of one transfer has arrived in order: payload is never 0, and the buffer was."""
 
-    def __init__(self, memory: memoryview, edges: list[int], stride: int) -> None:
+    def __init__(self, memory: memoryview, stride: int) -> None:
         self._memory = memory
         self._stride = stride
-        self._stripes = [[start, end] for start, end in pairwise(edges)]
-        self._arrived = 0
+        self._position = 0
 
     def advance(self) -> int:
-        memory, stride = self._memory, self._stride
-        for stripe in self._stripes:
-            position, end = stripe
-            while position + stride < end and memory[position + stride]:
-                position += stride
-            if position < end <= position + stride and memory[end - 1]:
-                position = end
-            self._arrived += position - stripe[0]
-            stripe[0] = position
-        return self._arrived
+        memory, stride, position, end = (
+            self._memory,
+            self._stride,
+            self._position,
+            len(self._memory),
+        )
+        while position + stride < end and memory[position + stride]:
+            position += stride
+        self._position = end if position + stride >= end and memory[-1] else position
+        return self._position
 
 
 class Watch:
-    def __init__(
-        self, scenario: Scenario, fabric: Fabric, faults: Faults, edges: list[int], patience: float
-    ) -> None:
+    def __init__(self, scenario: Scenario, fabric: Fabric, faults: Faults, patience: float) -> None:
         self._scenario, self._fabric, self._faults = scenario, fabric, faults
         self._patience = patience
         self._ports = Ports(fabric.leaves + fabric.spines)
@@ -53,10 +49,10 @@ class Watch:
         self._by_link = scenario.workload.pattern == "allreduce"
         if not self._by_link:
             boxes = {r: rank.inbox(scenario, r) for r in {t.receiver for t in self._transfers}}
-            for sender, receiver, _ in self._transfers:
+            for sender, receiver, size in self._transfers:
                 memory, starts = boxes[receiver]
-                part = memory[starts[sender] :].data
-                self._frontiers.append(_Frontier(part, edges, scenario.topology.mtu // 2))
+                part = memory[starts[sender] :][:size].data
+                self._frontiers.append(_Frontier(part, scenario.topology.mtu // 2))
         self._samples: list[tuple[float, list[int]]] = []
         self._readings: list[tuple[float, Reading]] = []
         self._start = self._due = self._moved_at = self._checked_at = 0.0
@@ -81,11 +77,13 @@ class Watch:
         return min(self._due, self._faults.next_time or self._due) - now
 
     def sample(self, *, ports: bool = True) -> None:
-        now = time.monotonic() - self._start
-        if ports:
-            self._readings.append((now, self._ports.read()))
         if not self._by_link:
+            now = time.monotonic() - self._start
             self._samples.append((now, [frontier.advance() for frontier in self._frontiers]))
+        if ports:
+            before = time.monotonic()
+            reading = self._ports.read()
+            self._readings.append(((before + time.monotonic()) / 2 - self._start, reading))
 
     def progress(self, ends: list[float]) -> Progress:
         """What each transfer had delivered at each sample, given when each rank finished."""

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from uccl_bench import units
 from uccl_bench.results.model import Results, Run
+from uccl_bench.scenario import traffic
 from uccl_bench.transports import OURS
 
 
@@ -85,4 +86,7 @@ def notes(results: Results) -> list[str]:
     ratios = [f"{ours / mean:.2f}x {name}" for name, mean in means.items() if ours and mean]
     lines = [f"{OURS} ran at {', '.join(ratios)}"] if ratios else []
     lines += [f"{r.transport}, seed {r.seed}, failed: {r.error}" for r in results.runs if r.error]
+    fault = traffic.first_late_fault(results.scenario) or 0.0
+    if any(run.seconds is not None and run.seconds <= fault for run in results.runs):
+        lines.append("Some runs ended before the fault began; raise --size")
     return lines + [f"{name} was skipped: {fix}" for name, fix in results.skipped.items()]

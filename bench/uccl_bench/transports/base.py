@@ -36,10 +36,6 @@ class Transport(ABC):
     def exchange(self, sends: Buffers, receives: Buffers) -> Operation:
         """Sends and receives all of these at once."""
 
-    def stripes(self, size: int) -> list[int]:
-        """The edges of the parts of a message that are filled side by side, each in order."""
-        return [0, size]
-
     def all_to_all(self, source: Array, target: Array) -> Operation:
         """Part r of `source` goes to rank r, and part r of `target` comes from it."""
         rank, size = self.team.rank, self.team.size

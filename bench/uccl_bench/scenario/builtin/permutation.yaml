@@ -9,4 +9,4 @@ topology:
   buffer: 128 KiB
 workload:
   pattern: permutation
-  size: 16 MiB
+  size: 64 MiB  # long enough that one 200 ms timeout does not decide TCP's figure
