@@ -48,7 +48,7 @@ cdef void read_table(Reader* reader, Settings* settings) noexcept nogil:
     options.traffic_class = integer(row(reader, "TC", "NCCL_IB_TC"), -1, -1, 255)
     options.control_traffic_class = integer(
         row(reader, "CONTROL_TC", "NCCL_IB_FIFO_TC"), -1, -1, 255)
-    options.service_level = max(integer(row(reader, "SL", "NCCL_IB_SL"), 0, -1, 15), 0)
+    options.service_level = integer(row(reader, "SL", "NCCL_IB_SL"), -1, -1, 15)
     options.mtu = integer(row(reader, "MTU", NULL), 0, PACKET_BYTES_MIN, 65536)
     options.paths = integer(row(reader, "PATHS", NULL), 0, 1, PATHS_MAX)
     options.send_qps = integer(row(reader, "SEND_QPS", NULL), 0, 1, PATHS_MAX)

@@ -23,7 +23,7 @@ cdef struct WireOptions:
     int roce_version
     int traffic_class               # the whole byte, or -1 if unset
     int control_traffic_class       # -1 follows traffic_class
-    int service_level
+    int service_level               # -1 if unset
     int mtu                         # cap on the link's MTU (udp) or the verbs MTU (ud); 0 for none
     int paths                       # 0 lets the wire choose
     int send_qps                    # 0 lets the wire choose; 1 allows only the shared QP
