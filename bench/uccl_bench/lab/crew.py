@@ -89,7 +89,7 @@ class Crew:
         except (EOFError, ConnectionError):
             raise RunFailed(f"rank {rank} died{_last_words()}") from None
         if kind == "error":
-            raise RunFailed(f"rank {rank}: {value.strip().splitlines()[0]}")
+            raise RunFailed(f"rank {rank}: {value.splitlines()[0]}")
         return kind, value
 
     def _become(self, rank: int) -> None:

@@ -4,6 +4,7 @@ import mmap
 import os
 import time
 import traceback
+from contextlib import suppress
 from multiprocessing.connection import Client
 from typing import Any, NamedTuple
 
@@ -102,7 +103,7 @@ class _Exchange:
 
 
 class Rank:
-    """The coordinator names one of the methods after `serve`, and gets back its result."""
+    """The coordinator names one of the methods from `prepare` on, and gets back its result."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
@@ -116,15 +117,21 @@ class Rank:
         return values
 
     def serve(self) -> None:
-        self._link.send(self.rank)
-        try:
+        with suppress(EOFError, ConnectionError):  # the run is over
+            self._link.send(self.rank)
             while True:
-                method, arguments = self._link.recv()
-                self._link.send(("result", getattr(self, method)(*arguments)))
+                self._link.send(self._obey(*self._link.recv()))
+        os._exit(0)  # transports would say their goodbyes to ranks that are being killed
+
+    def _obey(self, method: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
+        try:
+            return "result", getattr(self, method)(*arguments)
+        except EOFError:
+            raise
         except Exception as error:
             if not is_expected(error):
                 traceback.print_exc()
-            self._link.send(("error", str(error) or type(error).__name__))
+            return "error", str(error).strip() or type(error).__name__
 
     def prepare(self, scenario: Scenario, transport: str, seed: int) -> None:
         hosts = traffic.placement(scenario)
