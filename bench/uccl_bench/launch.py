@@ -10,11 +10,14 @@ and from there on is one rank, whether this module, torchrun, mpirun or srun sta
 
 import ctypes
 import os
+import selectors
 import signal
 import socket
 import subprocess
 import sys
+import threading
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from types import TracebackType
@@ -117,18 +120,18 @@ class ProcessGroup:
         parent = os.getpid()
 
         def prepare() -> None:
+            # Ctrl-C then reaches only the parent, which ends the child and whatever that has
+            # started, rather than each rank printing its own traceback.
+            os.setpgid(0, 0)
             if setup is not None:
                 setup()
             die_with_parent(parent)
 
         options.setdefault("stdin", subprocess.DEVNULL)
-        # In a session of its own, Ctrl-C reaches only the parent, which then ends the child and
-        # whatever that has started, rather than each rank printing its own traceback.
         process: Process = subprocess.Popen(
             command,
             env={**os.environ, **(env or {})},
             preexec_fn=prepare,
-            start_new_session=True,
             **options,
         )
         self.processes.append(process)
@@ -160,11 +163,14 @@ class ProcessGroup:
                 process.wait(max(0.0, deadline - time.monotonic()))
         return exit_status(code)
 
-    def close(self) -> None:
+    def kill(self) -> None:
         for process in self.processes:
             if process.returncode is None:  # not yet reaped, so the id is still this child's
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
+
+    def close(self) -> None:
+        self.kill()
         for process in self.processes:
             process.wait()
             for stream in (process.stdin, process.stdout, process.stderr):
@@ -190,8 +196,42 @@ def run_local(command: Sequence[str], ranks: int, env: Mapping[str, str] | None 
     with reserved_port() as port, ProcessGroup() as group:
         shared = job_environment("127.0.0.1", port, "lo") | dict(env or {})
         for rank in range(ranks):
-            group.start(command, shared | rank_environment(rank, [0] * ranks))
-        return group.wait()
+            group.start(
+                command, shared | rank_environment(rank, [0] * ranks), stderr=subprocess.PIPE
+            )
+        relay = threading.Thread(target=_relay, args=(group.processes.copy(),), daemon=True)
+        relay.start()
+        try:
+            return group.wait()
+        finally:
+            group.kill()
+            relay.join(_GRACE_SECONDS)
+
+
+def _relay(processes: Sequence[Process]) -> None:
+    """Passes on the ranks' standard error. A message of ours that several give is shown once."""
+    shown: Counter[bytes] = Counter()
+    with selectors.DefaultSelector() as selector:
+        for process in processes:
+            assert process.stderr is not None
+            selector.register(process.stderr, selectors.EVENT_READ, (bytearray(), Counter()))
+        while selector.get_map():
+            for key, _ in selector.select():
+                pending, given = key.data
+                data = os.read(key.fd, 65_536)
+                pending += data
+                end = pending.rfind(b"\n") + 1 if data else len(pending)
+                for line in bytes(pending[:end]).splitlines(keepends=True):
+                    if line.startswith((b"uccl-bench: ", b"uccl-py: ")):
+                        given[line] += 1
+                        if given[line] <= shown[line]:
+                            continue
+                        shown[line] += 1
+                    with suppress(OSError):  # a rank must never block on a pipe nobody drains
+                        os.write(2, line)
+                del pending[:end]
+                if not data:
+                    selector.unregister(key.fd)
 
 
 def python_module(name: str, *arguments: str) -> list[str]:

@@ -81,7 +81,7 @@ def call(function: Callable[[], _Result], tick: Callable[[], None] = lambda: Non
 
 
 def _keep(function: Callable[[], object], pipe: Connection, caller: int) -> None:
-    os.setsid()  # Ctrl-C is for the caller alone
+    os.setpgid(0, 0)  # Ctrl-C is for the caller alone
     advice = _advice()
     try:
         _enter()
