@@ -17,7 +17,9 @@ def to_overrides(settings: Mapping[str, Setting]) -> list[str]:
             continue
         if not isinstance(value, str | Real) or "\0" in str(value):
             raise SettingError(f"{name}={value!r} is not a setting: give text or a number")
-        overrides.append(f"{name.upper()}={int(value) if isinstance(value, bool) else value}")
+        # Numbers are written without an exponent, and whole ones without a point.
+        text = value if isinstance(value, str) else f"{float(value):.9f}".rstrip("0").rstrip(".")
+        overrides.append(f"{name.upper()}={text}")
     return overrides
 
 

@@ -1,0 +1,30 @@
+import time
+
+import uccl_py
+from support.ranks import PATIENCE, eventually, run_job
+
+
+def test_idle_engine__uses_under_one_percent_of_a_core():
+    def body(comm):
+        listener = comm._endpoint.listen()
+        handles = comm._all_gather_bytes(listener.handle)
+        with comm._endpoint.connect(handles[1 - comm.rank]), listener.accept(PATIENCE) as flow:
+            flow.irecv(bytearray(1 << 20))
+            comm.barrier()
+            time.sleep(0.5)
+            before = time.process_time()
+            time.sleep(3)
+            used = time.process_time() - before
+            comm.barrier()
+        return used / 3
+
+    assert max(run_job(body, 2)) < 0.01
+
+
+def test_background_thread__moves_data_while_callers_are_away():
+    with uccl_py.Endpoint("udp") as endpoint, endpoint.listen() as listener:
+        out, into = endpoint.connect(listener.handle), listener.accept()
+        message = bytes(range(256)) * 20_000
+        into.irecv(buffer := bytearray(len(message)))
+        out.isend(message)
+        eventually(lambda: buffer == message)

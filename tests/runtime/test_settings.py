@@ -1,0 +1,142 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+import uccl_py
+from uccl_py import SettingError, _native
+
+# name: NCCL's variable, the default, some text and what it means, and bad text
+TABLE = {
+    "wire": (None, "auto", "UDP", "udp", ["tcp", "udpp", "u"]),
+    "hca": ("NCCL_IB_HCA", "", "^=mlx5_0:1,mlx5_1", "^=mlx5_0:1,mlx5_1", ["x" * 512]),
+    "ifname": ("NCCL_SOCKET_IFNAME", "", "=lo", "=lo", ["x" * 512]),
+    "gid_index": ("NCCL_IB_GID_INDEX", -1, "3", 3, ["-2", "256", "three"]),
+    "addr_family": ("NCCL_IB_ADDR_FAMILY", None, "AF_INET6", "AF_INET6", ["AF_UNIX"]),
+    "socket_family": ("NCCL_SOCKET_FAMILY", None, "ipv4", "AF_INET", ["4"]),
+    "addr_range": (
+        "NCCL_IB_ADDR_RANGE",
+        None,
+        "192.0.2.0/24",
+        "192.0.2.0/24",
+        ["192.0.2.0/33", "192.0.2/24", "fd00::/", "fd00::/129"],
+    ),
+    "roce_version": ("NCCL_IB_ROCE_VERSION_NUM", 2, "1", 1, ["0", "3"]),
+    "tc": ("NCCL_IB_TC", -1, "0x68", 104, ["256", "0x"]),
+    "control_tc": ("NCCL_IB_FIFO_TC", -1, " 192 ", 192, ["256"]),
+    "sl": ("NCCL_IB_SL", -1, "15", 15, ["16"]),
+    "mtu": (None, 0, "1500", 1500, ["100", "9k", "1500.5", "4294968796"]),
+    "paths": (None, 0, "64", 64, ["0", "65"]),
+    "send_qps": (None, 0, "1", 1, ["0", "65"]),
+    "peer_timeout": (None, 30, "0.25", 0.25, ["-1", "nan", "5ms", "1,5", "."]),
+    "connect_timeout": (None, 30, "0", 0, ["soon"]),
+    "credit": (None, True, "0", False, ["2"]),
+    "window": (None, True, "off", False, ["maybe"]),
+    "log": (None, "warn", "INFO", "info", ["loud"]),
+}
+
+
+@pytest.fixture(autouse=True)
+def conf(monkeypatch, tmp_path):
+    """Clears the environment, and gives the path of an NCCL conf file."""
+    for name in TABLE:
+        monkeypatch.delenv(f"UCCL_PY_{name.upper()}", raising=False)
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
+    yield tmp_path / "nccl.conf"
+    monkeypatch.undo()
+    _native.settings([])  # The log level is the process's.
+
+
+def test_defaults():
+    assert _native.settings([]) == {name: row[1] for name, row in TABLE.items()}
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_setting__from_each_source(name, monkeypatch, conf):
+    nccl_name, _, text, value, _ = TABLE[name]
+    assert _native.settings([f"{name.upper()}={text}"])[name] == value
+    for variable in filter(None, (f"UCCL_PY_{name.upper()}", nccl_name)):
+        with monkeypatch.context() as patch:
+            patch.setenv(variable, text)
+            assert _native.settings([])[name] == value
+        conf.write_text(f"{variable}={text}\n")
+        assert _native.settings([])[name] == value
+        conf.unlink()
+
+
+@pytest.mark.parametrize("name", TABLE)
+def test_bad_value__names_the_variable_and_the_value(name, monkeypatch):
+    nccl_name, *_, bad_texts = TABLE[name]
+    for text in bad_texts:
+        for variable in filter(None, (f"UCCL_PY_{name.upper()}", nccl_name)):
+            with monkeypatch.context() as patch:
+                patch.setenv(variable, text)
+                with pytest.raises(SettingError, match=f"{variable} is '{text[:60]}', but must be"):
+                    _native.settings([])
+
+
+def test_precedence(monkeypatch, conf):
+    conf.write_text("NCCL_IB_TC=1\n")
+    assert _native.settings([])["tc"] == 1
+    monkeypatch.setenv("NCCL_IB_TC", "2")
+    assert _native.settings([])["tc"] == 2
+    monkeypatch.setenv("UCCL_PY_TC", "3")
+    assert _native.settings([])["tc"] == 3
+    assert _native.settings(["TC=4"])["tc"] == 4
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        b"# NCCL_IB_TC=1\n\nNCCL_IB_SL=2\nNCCL_IB_TC=96",
+        b"\xef\xbb\xbfNCCL_IB_TC=96\r\nNCCL_IB_SL=2\r\n",
+        b'export NCCL_IB_TC="96"\n  NCCL_IB_SL = 2\t\n',
+    ],
+)
+def test_conf_file__as_people_write_it(conf, content):
+    conf.write_bytes(content)
+    settings = _native.settings([])
+    assert (settings["tc"], settings["sl"]) == (96, 2)
+
+
+@pytest.mark.parametrize("content", [b"NCCL_IB_TC=high\n", "NCCL_IB_TC=96\n".encode("utf-16")])
+def test_conf_file__is_named_when_it_is_wrong(conf, content):
+    conf.write_bytes(content)
+    with pytest.raises(SettingError, match=str(conf)):
+        _native.settings([])
+
+
+@pytest.mark.parametrize(
+    ("keywords", "text"),
+    [
+        ({"wire": "tcp"}, "UCCL_PY_WIRE is 'tcp', but must be one of: auto, udp, ud"),
+        ({"peer_timout": 3}, "the nearest is UCCL_PY_PEER_TIMEOUT"),
+        ({"mtu": [1500]}, "give text or a number"),
+        ({"hca": "a\0b"}, "give text or a number"),
+    ],
+)
+def test_keywords__bad_ones_fail_before_any_waiting(keywords, text):
+    with pytest.raises(SettingError, match=text):
+        uccl_py.Endpoint(ifname="lo", **keywords)
+    with pytest.raises(SettingError, match=text):
+        uccl_py.Communicator(0, 1, ifname="lo", **keywords)
+
+
+def test_keywords__take_python_values():
+    keywords = {"paths": 3, "credit": False, "peer_timeout": 1e-5, "mtu": 1500.0, "sl": None}
+    settings = _native.settings(uccl_py._settings.to_overrides(keywords))
+    assert [settings[name] for name in keywords] == [3, False, 1e-5, 1500, -1]
+
+
+def test_interface__that_matches_nothing_is_an_error():
+    with pytest.raises(uccl_py.DeviceError, match=r"UCCL_PY_IFNAME.*nosuch"):
+        uccl_py.Endpoint("udp", ifname="nosuch")
+
+
+def test_misspelt_variable__is_reported_once():
+    script = "import uccl_py; uccl_py.Endpoint('udp'); uccl_py.Endpoint('udp')"
+    environment = {**os.environ, "UCCL_PY_IFNAME": "lo", "UCCL_PY_PATH": "4"}
+    run = subprocess.run([sys.executable, "-c", script], env=environment, capture_output=True)
+    assert run.returncode == 0
+    assert run.stderr.count(b"no setting UCCL_PY_PATH; the nearest is UCCL_PY_PATHS") == 1
