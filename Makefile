@@ -9,7 +9,7 @@ PYTEST_FLAGS ?=
 export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin:/sbin
 MAKEFLAGS += --no-print-directory
 
-.PHONY: build demo test lint test-host test-soft-roce clean
+.PHONY: build demo test lint test-host test-soft-roce test-nccl-releases clean
 .NOTPARALLEL:
 
 build: .venv/.ready .venv/.pyverbs
@@ -36,6 +36,14 @@ test-host: build .venv/.torch .venv/.nccl
 
 test-soft-roce: build .venv/.nccl
 	@deploy/soft-roce/test $(BIN)/pytest $(PYTEST_FLAGS)
+
+# Optional: each wheel is some 200 MB. The last is whichever release was newest when first fetched.
+NCCL_RELEASES := cu12-2.21.5 cu13-2.27.7 cu13-2.28.9 cu13-newest
+test-nccl-releases: build $(NCCL_RELEASES:%=build/nccl-releases/%)
+	$(BIN)/pytest tests/nccl/real/releases.py $(PYTEST_FLAGS)
+
+build/nccl-releases/%: | .venv/.ready
+	$(BIN)/pip install -q --no-deps --target $@ nvidia-nccl-$(subst -,==,$(*:-newest=))
 
 clean:
 	rm -rf .venv build dist

@@ -31,6 +31,7 @@ engine_library = static_library(
   dependencies: [python_headers, system_libraries],
   pic: true,
 )
+subdir('nccl')
 subdir('driver')
 subdir('collective')
 subdir('python')

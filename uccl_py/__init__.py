@@ -20,6 +20,7 @@ from uccl_py._errors import (
     UsageError,
     WaitTimeoutError,
 )
+from uccl_py._plugin import plugin_path
 
 __all__ = [
     "ClosedError",
@@ -40,4 +41,5 @@ __all__ = [
     "UsageError",
     "WaitTimeoutError",
     "devices",
+    "plugin_path",
 ]

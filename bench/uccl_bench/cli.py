@@ -12,6 +12,7 @@ import typer
 from uccl_bench import launch
 from uccl_bench.commands import idle, lab, sweeps
 from uccl_bench.errors import reported
+from uccl_bench.nccl import env
 
 app = typer.Typer(
     add_completion=False,
@@ -23,6 +24,7 @@ app = typer.Typer(
 for _name, _summary in sweeps.TESTS.items():
     app.command(_name, help=_summary)(sweeps.sweep)
 app.command()(idle.idle)
+app.command()(env.env)
 app.add_typer(lab.app, name="lab")
 
 
