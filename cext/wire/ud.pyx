@@ -111,7 +111,7 @@ cdef int allocate_buffers(Ud* ud, Fault* fault) noexcept nogil:
         if not shrink_buffers(ud):
             break
     while port_allocate(&ud.port, buffer_bytes(ud), &ud.memory, &ud.region, fault) != OK:
-        if fault.code != E_MEMORY or not shrink_buffers(ud):
+        if not shrink_buffers(ud):
             return fault.code
     return OK
 

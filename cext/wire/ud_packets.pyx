@@ -32,6 +32,8 @@ cdef enum:
     ID_SLOT = 0xffff
     ID_RECEIVE = 0x10000
     ID_PAIR_SHIFT = 24
+    SENDS_PER_PASS = 64
+    COMPLETIONS_PER_PASS = 128      # as many arrivals again as departures
     ECN_CONGESTED = 3
     WARNING_INTERVAL_S = 10
     DRAIN_NS = 200000000
@@ -48,7 +50,7 @@ cdef inline Pair* pair_of(Ud* ud, uint64_t work) noexcept nogil:
 
 
 cdef void break_pair(Ud* ud, Pair* pair, const char* cause) noexcept nogil:
-    # One failed request stops a whole queue pair, and Soft-RoCE fails any that it has no route for.
+    # One failed request stops a whole queue pair, and Soft-RoCE fails any that its host drops.
     cdef int64_t now_ns = clock_ns()
     if pair.chore.pending:
         return
@@ -118,7 +120,7 @@ cdef int stage_held(Ud* ud) noexcept nogil:
     cdef Route* route
     cdef Held* held
     cdef Slot* slot
-    while count < BATCH and ud.free_count > 0 and ud.releasing.first != NULL:
+    while count < SENDS_PER_PASS and ud.free_count > 0 and ud.releasing.first != NULL:
         route = <Route*>list_first(&ud.releasing)
         held = <Held*>list_pop(&route.held)
         route.held_count -= 1
@@ -139,7 +141,7 @@ cdef public int packets_transmit(Wire* wire, Core* core, Fault* fault) noexcept 
     cdef Packet packet
     cdef Route* route
     cdef Slot* slot
-    while count < BATCH and ud.free_count > 0 and core_transmit(core, &packet):
+    while count < SENDS_PER_PASS and ud.free_count > 0 and core_transmit(core, &packet):
         count += 1
         route = routes_find(ud, &packet, core.now_ns)
         slot = NULL
@@ -249,14 +251,14 @@ cdef int collect_chores(Ud* ud, Core* core, Fault* fault) noexcept nogil:
 
 cdef public int packets_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef Ud* ud = <Ud*>wire
-    cdef ibv_wc completions[BATCH]
+    cdef ibv_wc completions[COMPLETIONS_PER_PASS]
     cdef const ibv_wc* completion
     cdef Pair* pair
     cdef int chores = collect_chores(ud, core, fault)
     cdef int count, i
     if chores < 0:
         return -1
-    count = ibv_poll_cq(ud.completions, BATCH, completions)
+    count = ibv_poll_cq(ud.completions, COMPLETIONS_PER_PASS, completions)
     if count < 0:
         verbs_fault(fault, ud.port.name, "poll for completions", EIO)
         return -1

@@ -22,7 +22,7 @@ cdef enum:
     RECEIVE_SLOT_BYTES = 4160   # that and the header, in whole cache lines
     SEND_SLOTS_MAX = 256
     RECEIVE_SLOTS_MAX = 2048
-    BATCH = 32                  # work requests posted, or completions polled, at once
+    BATCH = 32                  # receives posted at once
     ROUTE_BUCKETS = 1024
 
 cdef enum ChoreKind:

@@ -4,7 +4,7 @@ from libc.string cimport strerror
 from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
 from posix.resource cimport RLIM_INFINITY, getrlimit, rlimit
 
-from cext.core.fault cimport E_DEVICE, E_MEMORY, Fault, fault_set
+from cext.core.fault cimport E_DEVICE, Fault, fault_set
 from cext.system.threads cimport pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
 
 cdef extern from "<sys/resource.h>":
@@ -99,7 +99,7 @@ cdef public int verbs_fault(
     cdef uint64_t limit = verbs_memlock_limit()
     if (error == ENOMEM and limit != UINT64_MAX) or (error == EPERM and limit == 0):
         return fault_set(
-            fault, E_MEMORY,
+            fault, E_DEVICE,
             "%s: cannot %s, because the memlock limit is %lu KiB; raise it with `ulimit -l "
             "unlimited`, Docker's `--ulimit memlock=-1` or systemd's LimitMEMLOCK=infinity",
             device, action, <unsigned long>(limit >> 10))
@@ -108,6 +108,5 @@ cdef public int verbs_fault(
             fault, E_DEVICE, "%s: cannot %s (%s); give this user or container access to "
             "/dev/infiniband", device, action, strerror(error))
     return fault_set(
-        fault, E_MEMORY if error == ENOMEM else E_DEVICE,
-        "%s: cannot %s (%s); check `ibv_devinfo -d %s` and the kernel's log",
+        fault, E_DEVICE, "%s: cannot %s (%s); check `ibv_devinfo -d %s` and the kernel's log",
         device, action, strerror(error), device)

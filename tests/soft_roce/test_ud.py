@@ -121,12 +121,13 @@ def test_close__tells_the_peer(engine):
 
 
 def test_device__removed_under_an_engine(add_device, engine):
-    endpoint = engine(add_device("doomed", "198.51.100.1/24"))
-    request = open_flow(endpoint, endpoint)[1].irecv(bytearray(8))
-    # The kernel waits for every user of the device to let go.
+    endpoint = engine(add_device("doomed", "198.51.100.1/24"), peer_timeout=3)
+    flow = open_flow(endpoint, endpoint)
+    request = flow[1].irecv(bytearray(8))
+    # rxe raises no event: it stops carrying packets, and waits for its users to let go.
     with subprocess.Popen(["rdma", "link", "delete", "doomed"]):
         try:
-            with pytest.raises(uccl_py.DeviceError, match="doomed has failed or been removed"):
+            with pytest.raises(uccl_py.Error, match="doomed"):
                 request.wait(PATIENCE)
         finally:
             endpoint.close()
@@ -141,7 +142,7 @@ for kib in (8192, 1024, 64, 0):
         with uccl_py.Endpoint("ud") as a, uccl_py.Endpoint("ud", peer_timeout=200) as b:
             transfer(open_flow(a, b), 2 << 20)
         print("worked")
-    except uccl_py.Error as error:
+    except uccl_py.DeviceError as error:
         print(error)
 """
 

@@ -1,7 +1,6 @@
 """The ud wire across the guest's four-spine ECMP fabric."""
 
 import contextlib
-import time
 
 import pytest
 
@@ -38,14 +37,6 @@ def spine_shares(sender, receiver):
     assert sum(sent) > SIZE
     print(f"bytes by spine: {sent}")
     return [each / sum(sent) for each in sent]
-
-
-def once_under_way(receiver, action):
-    def meanwhile():
-        eventually(lambda: only_peer(receiver)["chunks_received"] > 20)
-        action()
-
-    return meanwhile
 
 
 def test_spraying__one_queue_pair_with_32_gids(engine):
@@ -110,28 +101,36 @@ def test_route__an_absent_neighbour_holds_up_nothing_else(engine):
 
 
 @pytest.mark.parametrize("send_qps", [1, 8])
-def test_queue_pair__restarted_after_a_send_error(engine, capfd, send_qps):
+def test_link__a_flap_is_waited_out(engine, capfd, send_qps):
     sender, receiver = engine("rxe_h0", send_qps=send_qps), engine("rxe_h1")
-    rule = "ip rule {} priority 5 to 10.1.1.0/24 unreachable"
-
-    def withdraw_the_route():
-        with changed(rule.format("add"), rule.format("delete")):
-            eventually(lambda: "restarting a queue pair" in capfd.readouterr().err)
-
     flow = open_flow(sender, receiver)
     transfer(flow, 1000)
-    transfer(flow, SIZE, withdraw_the_route)
+
+    # A send now breaks its queue pair, and the GID table empties, to come back renumbered.
+    with changed("ip link set rxe_h0 down", "ip link set rxe_h0 up"):
+        eventually(lambda: "rxe_h0:1 went down" in capfd.readouterr().err)
+        message, buffer = bytes(range(256)) * 1000, bytearray(256_000)
+        requests = flow[0].isend(message), flow[1].irecv(buffer)
+        eventually(lambda: sender.stats()["send_errors"] > 0)
+    shell("ip route replace default via 10.0.0.254 table 100")
+    assert [request.wait(PATIENCE) for request in requests] == [len(message)] * 2
+    assert buffer == message
+
+
+@pytest.mark.parametrize("send_qps", [1, 8])
+def test_queue_pair__restarted_after_a_send_error(engine, capfd, send_qps):
+    sender, receiver = engine("rxe_h0", send_qps=send_qps), engine("rxe_h1")
+    flow = open_flow(sender, receiver)
+    qdisc = "tc qdisc {} dev rxe_h0 root"
+
+    # Soft-RoCE fails a send that its interface's queue refuses.
+    shell(qdisc.format("add") + " pfifo limit 0")
+
+    def mend():
+        try:
+            eventually(lambda: "restarting a queue pair" in capfd.readouterr().err)
+        finally:
+            shell(qdisc.format("delete"))
+
+    transfer(flow, 1 << 20, mend)
     assert sender.stats()["send_errors"] > 0
-
-
-def test_link__a_flap_is_waited_out(engine, capfd):
-    sender, receiver = engine("rxe_h0"), engine("rxe_h1")
-
-    def flap():
-        # Taking the interface down also empties its GID table, which comes back renumbered.
-        with changed("ip link set rxe_h0 down", "ip link set rxe_h0 up"):
-            time.sleep(2)
-        shell("ip route replace default via 10.0.0.254 table 100")
-
-    transfer(open_flow(sender, receiver), 2 * SIZE, once_under_way(receiver, flap))
-    assert "rxe_h0:1 went down" in capfd.readouterr().err

@@ -65,7 +65,7 @@ class Client:
 
     def send(self, gid, queue_pair, traffic_class, data):
         target = GID(ipaddress.IPv6Address(bytes.fromhex(gid)).exploded)
-        route = GlobalRoute(dgid=target, sgid_index=self.gid_index, tclass=traffic_class)
+        route = GlobalRoute(dgid=target, sgid_index=self.gid_index, traffic_class=traffic_class)
         data = bytes.fromhex(data)
         self.memory.write(data, len(data))
         request = SendWR(num_sge=1, sg=[SGE(self.memory.buf, len(data), self.memory.lkey)])
