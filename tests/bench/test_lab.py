@@ -100,7 +100,7 @@ def test_faults__a_peer_that_never_finishes_is_a_result(tmp_path):
     document, done = bench_json(tmp_path, "lab", path, "--seeds", 1, "-T", 1, "-t", "tcp-1")
     (run,) = document["runs"]
     assert (run["seconds"], run["fraction_of_ideal"], run["wrong"]) == (None, 0, None)
-    assert "tcp-1, seed 1, failed: nothing arrived for 1 s" in done.stdout
+    assert "tcp-1 failed (seed 1): nothing arrived for 1 s" in done.stdout
 
 
 CORRUPT_ONE_BYTE = """

@@ -169,6 +169,8 @@ def _choose(wanted: list[str], compare: bool, ablate: bool, results: "Results") 
             raise UsageError(f"no transport is called {name}; try {', '.join(transports.KINDS)}")
         if fix := transports.KINDS[name].missing():
             raise BenchError(f"{name} is not installed; {fix}")
+    if compare:
+        names.append(transports.PLUGIN)
     if ablate:
         names += transports.ABLATIONS
     for name in transports.PEERS if compare else ():

@@ -57,7 +57,10 @@ def describe_run(
     """`rank_seconds` is when each rank finished, or empty if the run did not."""
     drops = timeline.drops[-1]
     # Against data packets alone: counting acknowledgements would flatter whoever sends most.
-    packets = sum(progress.samples[-1][1]) / scenario.topology.payload_bytes
+    delivered = sum(progress.samples[-1][1])
+    if not rank_seconds:  # much may have arrived beyond a hole
+        delivered = max(delivered, sum(series[-1] for series in timeline.spine_bytes))
+    packets = delivered / scenario.topology.payload_bytes
     run = Run(
         transport,
         seed,

@@ -1,5 +1,6 @@
 """The table of results, as text cells that the terminal and the report both show."""
 
+import os
 from collections.abc import Callable
 from statistics import fmean
 from typing import NamedTuple
@@ -8,6 +9,8 @@ from uccl_bench import units
 from uccl_bench.results.model import Results, Run
 from uccl_bench.scenario import traffic
 from uccl_bench.transports import OURS
+
+_SATURATED = 0.95
 
 
 class Column(NamedTuple):
@@ -85,7 +88,18 @@ def notes(results: Results) -> list[str]:
     ours = means.pop(OURS, 0.0)
     ratios = [f"{ours / mean:.2f}x {name}" for name, mean in means.items() if ours and mean]
     lines = [f"{OURS} ran at {', '.join(ratios)}"] if ratios else []
-    lines += [f"{r.transport}, seed {r.seed}, failed: {r.error}" for r in results.runs if r.error]
+    failures: dict[tuple[str, str], list[str]] = {}
+    for run in results.runs:
+        if run.error:
+            failures.setdefault((run.transport, run.error), []).append(str(run.seed))
+    lines += [f"{name} failed (seed {', '.join(s)}): {why}" for (name, why), s in failures.items()]
+    saturated = _SATURATED * (os.cpu_count() or 1)
+    if busy := dict.fromkeys(
+        r.transport for r in results.runs if (r.machine_cores or 0) > saturated
+    ):
+        lines.append(
+            f"Every core was busy during {', '.join(busy)}, so CPU may have been the limit"
+        )
     fault = traffic.first_late_fault(results.scenario) or 0.0
     if any(run.seconds is not None and run.seconds <= fault for run in results.runs):
         lines.append("Some runs ended before the fault began; raise --size")

@@ -5,6 +5,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from statistics import median
 from typing import Any
 
@@ -77,6 +78,18 @@ def sweep(meter: Meter, contenders: Mapping[str, Transport]) -> Iterator[dict[st
         yield labels(case) | results | {"ratios": ratios}
 
 
+@contextmanager
+def _own_core(job: Job) -> Iterator[None]:
+    """Binds a local rank as mpirun would. Open MPI spins, and two ranks on one core would crawl."""
+    cores = sorted(os.sched_getaffinity(0))
+    if launch.TIED in os.environ and job.size <= len(cores):
+        os.sched_setaffinity(0, [cores[job.rank]])
+    try:
+        yield
+    finally:
+        os.sched_setaffinity(0, cores)
+
+
 def _race(meter: Meter, case: Case, contenders: Mapping[str, Transport]) -> dict[str, Any]:
     in_place = isinstance(case, AllReduce)  # Gloo has no other kind
     operations = {name: case.operation(x, in_place) for name, x in contenders.items()}
@@ -87,10 +100,11 @@ def _race(meter: Meter, case: Case, contenders: Mapping[str, Transport]) -> dict
         for name in names:
             meter.job.communicator.barrier()
             time.sleep(_SETTLE_SECONDS)
-            # This also lines the ranks up again.
-            for _ in range(max(meter.options.warmup_iters, 1, iterations // 10)):
-                operations[name]()
-            rounds[name].append(meter.time(operations[name], iterations))
+            with _own_core(meter.job) if KINDS[name].under_mpirun else nullcontext():
+                # This also lines the ranks up again.
+                for _ in range(max(meter.options.warmup_iters, 1, iterations // 10)):
+                    operations[name]()
+                rounds[name].append(meter.time(operations[name], iterations))
         names.append(names.pop(0))
     return {
         name: figures(case, median(times), meter.check(case, operations[name], in_place))
