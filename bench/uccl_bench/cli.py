@@ -4,7 +4,9 @@ Each subcommand lives in its own module, which imports only Typer at the top and
 inside the function, so that `--help` and every rank start quickly.
 """
 
+import io
 import os
+import sys
 from typing import Annotated
 
 import typer
@@ -49,5 +51,7 @@ def _root(
 def main() -> None:
     if launch.TIED in os.environ:
         launch.die_with_parent(os.getppid())
+    if isinstance(sys.stdout, io.TextIOWrapper):  # names may not fit the locale's encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
     with reported():
         app(prog_name="uccl-bench")

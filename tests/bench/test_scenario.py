@@ -47,6 +47,7 @@ def test_load__as_people_write_it(tmp_path, encoding):
         (MINIMAL + "topology: {buffer: 4K}", "cannot hold one frame"),
         (MINIMAL + "topology:\n  hosts: 4\n  hosts: 8", "line 5: hosts is given twice"),
         (MINIMAL + "topology:\n\thosts: 4", "use spaces, not tabs"),
+        (MINIMAL.replace(": 1", ":\N{NO-BREAK SPACE}1"), "no-break spaces"),
         (MINIMAL + "faults: {kind: loss}", "faults: should be a list"),
         (MINIMAL + "faults: [{kind: loss, share: 1}]", "faults[0]: share must lie between"),
         (MINIMAL + "faults: [{kind: slow, spine: 0}]", "takes speed"),

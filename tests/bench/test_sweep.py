@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from bench.command import bench, bench_json, eventually, result_lines, running, with_patch
-from uccl_bench import transports
+from uccl_bench import launch, transports
 
 UDP = ("--wire", "udp")
 QUICK = (*UDP, "-n", 1, "-w", 0)
@@ -93,6 +93,17 @@ def test_compare__times_each_installed_peer(tmp_path):
     for row in document["results"]:
         assert [row[name]["wrong"] for name in ("uccl-py", *peers)] == [0] * (1 + len(peers))
         assert row["ratios"] == {x: row["uccl-py"]["time"] / row[x]["time"] for x in peers}
+
+
+def test_all_reduce__is_one_rank_under_mpirun():
+    if transports.KINDS["open-mpi"].missing():
+        pytest.skip("Open MPI is not installed")
+    with launch.reserved_port() as port:
+        env = launch.job_environment("127.0.0.1", port, "lo")
+        mpirun = transports.mpirun_command(3, "lo")
+        done = bench("all_reduce", *QUICK, "-b", "1K", "-e", "1K", prefix=mpirun, env=env)
+    assert "nRanks 3" in done.stdout
+    assert [line[8] for line in result_lines(done)] == ["0"]
 
 
 def test_idle__reports_both_states(tmp_path):

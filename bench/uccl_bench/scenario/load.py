@@ -89,6 +89,8 @@ def _read(path: Path) -> dict[Any, Any]:
     except yaml.MarkedYAMLError as error:
         line = f" line {error.problem_mark.line + 1}:" if error.problem_mark else ""
         hint = "; use spaces, not tabs" if "'\\t'" in (error.problem or "") else ""
+        if "\N{NO-BREAK SPACE}".encode() in path.read_bytes():
+            hint += "; the file has no-break spaces, so replace them with ordinary ones"
         raise UsageError(f"{path}:{line} {error.problem}{hint}") from None
     except yaml.YAMLError:
         raise UsageError(f"{path}: this is not UTF-8 text; save it as UTF-8") from None
