@@ -1,0 +1,18 @@
+py.extension_module(
+  '_sim',
+  files('_sim.pyx'),
+  cython_args: ['--module-name', 'uccl_py._sim'],
+  link_with: [
+    static_library(
+      'sim',
+      files('agenda.pyx', 'credit_audit.pyx', 'delivery_audit.pyx', 'fabric.pyx', 'hosts.pyx'),
+      include_directories: cext_includes,
+      dependencies: python_headers,
+      pic: true,
+    ),
+    engine_library,
+  ],
+  include_directories: cext_includes,
+  subdir: 'uccl_py',
+  install: true,
+)

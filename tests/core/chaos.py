@@ -1,0 +1,368 @@
+"""One seed, one random job on a hostile network.
+
+    PYTHONPATH=tests .venv/bin/python -m core.chaos SEED [--count N] [--trace]
+
+The checkers in cext/sim watch every packet and every write. This module adds what only the script
+knows: how each request must end, and that nothing is left once the network has healed.
+"""
+
+import argparse
+import heapq
+import itertools
+import random
+from dataclasses import dataclass, field
+
+from core import packets
+from core.harness import SECOND, US, Cluster, Speed, Status
+from uccl_py._sim import CoreError
+
+PACKET_SIZES = (1024, 1100, 1472, 4096, 8972)
+FATES = ("close", "close and release", "abort", "deregister", "release")
+ENDINGS = {Status.CLOSED, Status.ABORTED, Status.CANCELLED, Status.REFUSED, None}
+LOST_PEER = {Status.PEER_FAILED, Status.UNREACHABLE}
+TIMEOUT_NS = 600 * SECOND
+
+
+@dataclass
+class Channel:
+    """The script of one flow."""
+
+    sender: object
+    receiver: object
+    sends: list  # (tag, length, capacity)
+    receives: list  # groups of the same
+    excuses: set = field(default_factory=set)  # statuses allowed besides each request's own
+    ends: dict = field(default_factory=dict)  # flows, by whether they send
+    expected: list = field(default_factory=list)  # (transfer, its messages)
+    sender_finished: bool = False
+
+
+class Chaos:
+    """Its actors are generators, which yield a time to sleep or a condition to wait for."""
+
+    def __init__(self, seed, trace=False):
+        self.rng = rng = random.Random(seed)
+        self.trace = trace
+        rate, delay_ns = rng.choice([(10e6, 50 * US), (1e9, 10 * US), (100e9, US), (400e9, 2 * US)])
+        largest = rng.choice(PACKET_SIZES)
+        buffer_bytes = largest * rng.choice([4, 16, 256])
+        speed = Speed("", rate, delay_ns, buffer_bytes, largest, delay_ns, 0)
+        self.cluster = Cluster(speed, seed, spines=rng.choice([1, 2, 4, 8]))
+        self.net = self.cluster.net
+        self.rtt_ns = speed.rtt_ns
+        self.storm_ns = rng.choice([20, 100, 400]) * self.rtt_ns
+        self.sleepers, self.waiters, self.order = [], [], itertools.count()
+        self.hosts, self.packet_bytes, self.channels = [], {}, []
+        if trace:
+            self.note(speed)
+            self.net.set_tap(
+                lambda a, b, content: self.note(f"{a}>{b}", packets.describe(packets.decode(content)))
+            )
+
+    def note(self, *words):
+        if self.trace:
+            print(f"{self.net.now_ns:>13}", *words)
+
+    # ---- Casting
+
+    def add_host(self, **overrides):
+        rng, speed = self.rng, self.cluster.speed
+        settings = {
+            "packet_bytes": min(rng.choice(PACKET_SIZES[2:] + PACKET_SIZES), speed.packet_bytes),
+            "paths": rng.choice([1, 2, 8, 32, 64]),
+            "capacity": rng.choice([4, 32, 4096, 4096]),
+            "burst_max": rng.choice([1, 1, 8]),
+            "reaction_ns": rng.choice([0, 0, self.rtt_ns // 4]),
+            "refill_ns": rng.choice([0, self.rtt_ns // 4]),
+            "origin": rng.choice([1 << 32, 1 << 32, 1 << 31, 1 << 16]) - rng.randint(1, 60),
+            "clock_offset_ns": rng.randint(1, 3 << 32),
+            "clock_drift": rng.choice([0, 1e-4, -1e-4]),
+            "use_window": rng.random() < 0.9,
+            "peer_timeout_ns": TIMEOUT_NS,
+            "connect_timeout_ns": TIMEOUT_NS,
+            **overrides,
+        }
+        host = self.cluster.host(**settings)
+        self.note("host", host.station, settings)
+        self.hosts.append(host)
+        self.packet_bytes[host] = settings["packet_bytes"]
+        return host
+
+    def draw_message(self, tag, chunk):
+        rng = self.rng
+        thresholds = [0, 128, 512, chunk, 2 * chunk, 8 * chunk, 16384]
+        length = rng.choice(
+            [
+                0,
+                rng.randint(1, 512),
+                max(0, rng.choice(thresholds) + rng.randint(-1, 1)),
+                max(0, rng.choice(thresholds) + rng.randint(-1, 1)),
+                rng.randint(1, rng.choice([4, 4, 40]) * chunk),
+            ]
+        )
+        if length and rng.random() < 0.05:
+            return tag, length, rng.choice([0, length - 1, length // 2])
+        return tag, length, length + rng.choice([0, 0, 1, 3 * chunk])
+
+    def interleave(self, messages):
+        """Shuffles the tags, keeping the order within each."""
+        tags = [message[0] for message in messages]
+        self.rng.shuffle(tags)
+        queues = {tag: iter([m for m in messages if m[0] == tag]) for tag in set(tags)}
+        return [next(queues[tag]) for tag in tags]
+
+    def add_channel(self, sender, receiver, excuses=(), fated=False):
+        rng = self.rng
+        chunk = packets.chunk_bytes(min(self.packet_bytes[sender], self.packet_bytes[receiver]))
+        tags = rng.sample([0, 1, 7, 1 << 32, (1 << 64) - 1], rng.randint(1, 4))
+        count = rng.choice([1, 5, 20, 20, 60, 150])
+        messages = [self.draw_message(rng.choice(tags), chunk) for _ in range(count)]
+        buffers, groups = self.interleave(messages), []
+        while buffers:
+            size = rng.choice([1, 1, 1, 2, 3, 8])
+            groups.append(buffers[:size])
+            del buffers[:size]
+        channel = Channel(sender, receiver, self.interleave(messages), groups, set(excuses))
+        self.channels.append(channel)
+        listener = receiver.listen()
+        self.spawn(self.send_side(channel, listener.handle), sender)
+        self.spawn(self.receive_side(channel, listener), receiver)
+        if fated:
+            channel.excuses |= ENDINGS
+            for sending in rng.choice([[True], [False], [True, False]]):
+                self.spawn(self.fate(channel, sending), sender if sending else receiver)
+
+    def cast(self):
+        rng = self.rng
+        hosts = [self.add_host() for _ in range(rng.choice([1, 2, 2, 2, 3, 4]))]
+        pair = (hosts[0], hosts[-1])
+        self.add_channel(*pair)
+        self.add_channel(*rng.sample(pair, 2), fated=True)
+        for _ in range(rng.randint(0, 5)):
+            self.add_channel(rng.choice(hosts), rng.choice(hosts), fated=rng.random() < 0.4)
+        if rng.random() < 0.3:
+            timeout_ns = rng.choice([self.storm_ns // 4, TIMEOUT_NS])
+            victim = self.add_host(peer_timeout_ns=timeout_ns, connect_timeout_ns=timeout_ns)
+            for _ in range(rng.randint(1, 3)):
+                self.add_channel(*rng.sample([victim, rng.choice(hosts)], 2), ENDINGS | LOST_PEER)
+            self.spawn(self.misfortune(victim, rng.choice(hosts)))
+        self.spawn(self.weather())
+
+    # ---- Actors
+
+    def pause(self, steps):
+        return self.rng.choice([0, 0, self.rng.randint(0, 2 * self.storm_ns // steps)])
+
+    def options(self):
+        return {"priority": self.rng.choice([4, 4, 4, 0, 7, self.rng.randrange(8)])}
+
+    def play(self, channel, flow, sending):
+        channel.ends[sending] = flow
+        script = [[message] for message in channel.sends] if sending else channel.receives
+        hurried = self.rng.random() < 0.3
+        for messages in script:
+            yield 0 if hurried else self.pause(len(script))
+            if flow.closed:
+                return
+            if flow.error is not None:
+                assert flow.error.code in channel.excuses, f"flow {flow.label}: {flow.error}"
+                break
+            options = {"region": flow.label, **self.options()}
+            self.note("flow", flow.label, "send" if sending else "recv", messages)
+            if sending:
+                transfer = flow.send(messages[0][1], tag=messages[0][0], **options)
+            else:
+                buffers = [(capacity, tag) for tag, _, capacity in messages]
+                transfer = flow.recv(*buffers, plain=self.rng.random() < 0.25, **options)
+            channel.expected.append((transfer, messages))
+        for transfer in flow.transfers:
+            yield lambda transfer=transfer: transfer.done
+        yield self.pause(4)
+        if not flow.closed:
+            self.note("flow", flow.label, "sender" if sending else "receiver", "closes")
+            flow.close(release=self.rng.random() < 0.5)
+
+    def send_side(self, channel, handle):
+        try:
+            yield self.pause(4)
+            flow = channel.sender.connect(handle)
+            self.note("flow", flow.label, channel.sender.station, "to", channel.receiver.station)
+            yield from self.play(channel, flow, True)
+        finally:
+            channel.sender_finished = True
+
+    def receive_side(self, channel, listener):
+        accepted = []
+
+        def ready():
+            flow = listener.accept()
+            accepted.extend([flow] if flow else [])
+            return accepted or channel.sender_finished
+
+        yield self.pause(4)
+        if not (channel.excuses and self.rng.random() < 0.05):
+            yield ready
+        listener.close()
+        for flow in accepted:
+            yield from self.play(channel, flow, False)
+
+    def fate(self, channel, sending):
+        yield self.rng.randint(0, self.rng.choice([5 * self.rtt_ns, self.storm_ns]))
+        flow = channel.ends.get(sending)
+        if flow is None or flow.closed:
+            return
+        fate = self.rng.choice(FATES)
+        self.note("flow", flow.label, "sender" if sending else "receiver", fate)
+        pending = [transfer for transfer in flow.transfers if not transfer.done]
+        if fate == "abort":
+            flow.abort(7, "why " * self.rng.choice([1, 200]))
+        elif fate == "deregister":
+            flow.host.deregister(flow.label)
+        elif fate != "release":
+            flow.close(release=fate != "close")
+        elif pending:
+            self.rng.choice(pending).release()
+        assert all(transfer.done for transfer in pending), f"a request outlived {fate}"
+
+    def misfortune(self, victim, neighbour):
+        yield self.rng.randint(0, self.storm_ns)
+        yield lambda: not victim.stopped
+        misfortune = self.rng.choice(["kill", "shutdown", "none"])
+        self.note("host", victim.station, misfortune)
+        if misfortune == "none":
+            return
+        getattr(victim, misfortune)()
+        yield lambda: victim.gone
+        if self.rng.random() < 0.7:
+            heir = self.add_host(station=victim.station)
+            yield lambda: not neighbour.stopped
+            self.add_channel(*self.rng.sample([heir, neighbour], 2))
+
+    def weather(self):
+        rng, net = self.rng, self.net
+        spines = range(len(net.ports(0)["spines"]))
+        while net.now_ns < self.storm_ns:
+            faults = {
+                "drop": rng.choice([0, 0.01, 0.1, 0.3, 0.6]),
+                "duplicate": rng.choice([0, 0.02, 0.3]),
+                "delay": rng.choice([0, 0.05, 0.5]),
+                "delay_ns": rng.choice([1, 5, 100]) * self.rtt_ns,
+                "dead_spines": [spine for spine in spines if rng.random() < 0.15],
+                "largest_bytes": rng.choice([0] * 9 + [600]),
+            }
+            net.set_faults(**faults)
+            host = rng.choice(self.hosts)
+            trouble = rng.choice(["sever", "sever", "unplug", "stop", "none", "none"])
+            self.note(faults, trouble, host.station)
+            if trouble == "sever":
+                net.sever(host.station, rng.sample(range(64), rng.choice([8, 32, 60])))
+            net.plug(host.station, trouble != "unplug")
+            if trouble == "stop":
+                host.stop()
+            yield rng.randint(1, self.storm_ns // 3)
+            net.sever(host.station, [])
+            net.plug(host.station, True)
+            host.resume()
+        self.note("healed")
+        net.set_faults()
+
+    # ---- Running
+
+    def spawn(self, actor, host=None):
+        self.waiters.append((lambda: True, actor, host))
+
+    def wake_waiters(self):
+        """Gives a turn to each actor that can take one, and says whether any did."""
+        waiters, self.waiters, woke = self.waiters, [], False
+        for condition, actor, host in waiters:
+            if host is not None and host.gone:
+                actor.close()
+                woke = True
+            elif (host is not None and host.stopped) or not condition():
+                self.waiters.append((condition, actor, host))
+            else:
+                woke = True
+                self.advance(actor, host)
+        return woke
+
+    def advance(self, actor, host):
+        for wish in actor:
+            if callable(wish):
+                if not (host is not None and wish()):
+                    self.waiters.append((wish, actor, host))
+                    return
+            elif wish > 0:
+                entry = (self.net.now_ns + wish, next(self.order), actor, host)
+                heapq.heappush(self.sleepers, entry)
+                return
+
+    def run(self):
+        self.cast()
+        deadline_ns = 3 * TIMEOUT_NS
+        while True:
+            while self.wake_waiters():
+                pass
+            if not self.sleepers and not self.waiters:
+                break
+            assert self.net.now_ns < deadline_ns, f"never finished: {self.unfinished()}"
+            self.net.step(self.sleepers[0][0] if self.sleepers else deadline_ns)
+            while self.sleepers and self.sleepers[0][0] <= self.net.now_ns:
+                self.spawn(*heapq.heappop(self.sleepers)[2:])
+        self.note("finished")
+        for channel in self.channels:
+            self.check(channel)
+        survivors = [host for host in self.hosts if not host.gone]
+        self.cluster.assert_idle(*survivors, within_ns=2 * TIMEOUT_NS)
+
+    def unfinished(self):
+        return [
+            (transfer.flow.label, "send" if transfer.sending else "recv", messages)
+            for channel in self.channels
+            for transfer, messages in channel.expected
+            if not transfer.done and not transfer.flow.host.gone
+        ]
+
+    def check(self, channel):
+        if not channel.excuses:
+            assert len(channel.expected) == len(channel.sends) + len(channel.receives)
+        for transfer, messages in channel.expected:
+            oversize = any(length > capacity for _, length, capacity in messages)
+            status = Status.TOO_LARGE if oversize else Status.OK
+            what = f"flow {transfer.flow.label}, {messages}: {transfer.status} {transfer.error}"
+            assert transfer.status in {status, *channel.excuses}, what
+            if transfer.status == Status.OK and not transfer.sending:
+                assert transfer.sizes == [length for _, length, _ in messages], what
+            if not channel.excuses:
+                # Recovery must come from probing, not from some long timeout.
+                assert transfer.done_ns < 4 * self.storm_ns + TIMEOUT_NS / 4, f"late: {what}"
+
+
+def run_seed(seed, trace=False):
+    chaos = Chaos(seed, trace)
+    try:
+        chaos.run()
+    except (AssertionError, CoreError) as error:
+        replay = f"PYTHONPATH=tests .venv/bin/python -m core.chaos {seed} --trace"
+        raise AssertionError(f"seed {seed}: {error}\nreplay: {replay}") from error
+    return chaos
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("seed", type=int, help="the first seed")
+    parser.add_argument("--count", type=int, default=1, help="how many seeds to run")
+    parser.add_argument("--trace", action="store_true", help="print every call and packet")
+    arguments = parser.parse_args()
+    failures = 0
+    for seed in range(arguments.seed, arguments.seed + arguments.count):
+        try:
+            run_seed(seed, arguments.trace)
+        except AssertionError as error:
+            failures += 1
+            print(error, flush=True)
+    print(f"{arguments.count - failures} of {arguments.count} seeds passed")
+    return 1 if failures else 0
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

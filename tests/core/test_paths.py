@@ -1,0 +1,108 @@
+"""Spraying, and recovery from loss."""
+
+import itertools
+
+import pytest
+
+from core import packets
+from core.harness import KIB, SECOND, Cluster, peer_of, start
+from core.packets import Flag, Kind
+
+
+def spine_shares(cluster, host):
+    counts = [port["packets"] for port in cluster.net.ports(host.station)["spines"]]
+    return [count / sum(counts) for count in counts]
+
+
+def test_spraying__data_and_acknowledgements_use_every_spine(cluster):
+    flow = cluster.flow()
+    cluster.deliver(flow, cluster.speed.bulk_bytes // 2)
+    for end in flow:
+        assert min(spine_shares(cluster, end.host)) > 0.02
+
+
+def test_spraying__avoids_a_slow_spine(cluster):
+    speed, flow = cluster.speed, cluster.flow()
+    cluster.net.set_spine(0, bits_per_second=speed.bits_per_second / 20, delay_ns=speed.delay_ns)
+    assert cluster.efficiency(speed.bulk_bytes, cluster.deliver(flow, speed.bulk_bytes)) > 0.6
+    assert spine_shares(cluster, flow[1].host)[0] < 0.15
+
+
+def test_paths__dead_ones_are_quarantined_and_probed_back(cluster):
+    out, into = flow = cluster.flow()
+    length = cluster.speed.bulk_bytes // 2
+    dead = range(8)
+
+    def share_on_dead_paths():
+        log = packets.record(cluster.net)
+        cluster.deliver(flow, length)
+        cluster.net.set_tap(None)
+        paths = [packet.path for packet in log if packet.kind == Kind.DATA]
+        return sum(path in dead for path in paths) / len(paths)
+
+    cluster.net.sever(out.host.station, dead)
+    cluster.deliver(flow, length)
+    assert peer_of(out.host, into.host)["quarantined"] > 0
+    assert share_on_dead_paths() < 0.02
+    cluster.net.sever(out.host.station, [])
+    for _ in range(3):
+        cluster.run(SECOND)
+        cluster.deliver(flow, length // 4)
+    assert peer_of(out.host, into.host)["quarantined"] == 0
+    assert share_on_dead_paths() > 0.02
+
+
+def test_paths__one_spine_of_four_is_enough(cluster):
+    flow, length = cluster.flow(), cluster.speed.bulk_bytes
+    cluster.net.set_faults(dead_spines=[0, 1, 2])
+    assert cluster.efficiency(length, cluster.deliver(flow, length)) > 0.02
+
+
+def test_loss__resends_only_what_was_lost_on_another_path(cluster):
+    flow, turn = cluster.flow(), itertools.count()
+    log = packets.record(cluster.net, lambda p: p.kind == Kind.DATA and next(turn) in (40, 41, 90))
+    cluster.deliver(flow, 200 * cluster.speed.packet_bytes)
+    lost = {packet.sequence: packet.path for packet in log if packet.dropped}
+    resent = [packet for packet in log if packet.kind == Kind.DATA and packet.flags & Flag.RESENT]
+    assert sorted(packet.sequence for packet in resent) == sorted(lost)
+    assert all(packet.path != lost[packet.sequence] for packet in resent)
+
+
+def test_loss__reordering_between_paths_is_not_loss(cluster):
+    speed = cluster.speed
+    sender, receiver = cluster.hosts(2)
+    cluster.net.set_spine(
+        0, bits_per_second=speed.bits_per_second, delay_ns=speed.delay_ns + speed.rtt_ns // 2
+    )
+    cluster.deliver(cluster.flow(sender, receiver), speed.bulk_bytes // 2)
+    counters = peer_of(sender, receiver)
+    assert counters["chunks_resent"] < 0.01 * counters["chunks_sent"]
+
+
+def test_loss__one_percent_costs_little(cluster):
+    flow, length = cluster.flow(), cluster.speed.bulk_bytes
+    cluster.net.set_faults(drop=0.01)
+    assert cluster.efficiency(length, cluster.deliver(flow, length)) > 0.6
+
+
+@pytest.mark.parametrize("length", [64, 8 * KIB])
+def test_loss__any_one_packet_of_an_exchange(speed, length):
+    for victim in itertools.count():
+        cluster, turn = Cluster(speed), itertools.count()
+        flow = cluster.flow()
+        log = packets.record(cluster.net, lambda _, t=turn, v=victim: next(t) == v)
+        assert cluster.deliver(flow, length) < 30 * speed.rtt_ns, f"packet {victim}"
+        if len(log) <= victim:
+            break
+    assert victim >= 2
+
+
+@pytest.mark.parametrize("outage_ns", [SECOND // 100, 10 * SECOND])
+def test_failure__a_link_flap_is_waited_out(cluster, outage_ns):
+    flow, length = cluster.flow(), cluster.speed.bulk_bytes // 4
+    transfers = start(flow, length)
+    cluster.run(cluster.speed.wire_ns(length) / 4)
+    cluster.net.plug(flow[1].host.station, False)
+    cluster.run(outage_ns)
+    cluster.net.plug(flow[1].host.station, True)
+    assert cluster.finish(*transfers) < 4 * cluster.speed.wire_ns(length) + outage_ns + SECOND / 10

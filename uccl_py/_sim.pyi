@@ -1,0 +1,157 @@
+"""A virtual-time network of real protocol cores, for tests. Times are nanoseconds from zero.
+
+Any call that lets a core act raises Breach once a checker has seen a rule broken.
+"""
+
+from collections.abc import Callable, Iterable
+from typing import Any, final
+
+RULES: dict[str, int]
+STRUCT_BYTES: dict[str, int]
+
+class Breach(AssertionError):
+    """Its text starts with the name of the rule."""
+
+class CoreError(Exception):
+    code: int
+    detail: int
+    def __init__(self, code: int, detail: int, text: str) -> None: ...
+
+@final
+class Network:
+    now_ns: int
+    quiet: bool
+    """No packet is on its way, or waiting in a host."""
+    def __init__(
+        self,
+        seed: int,
+        *,
+        bits_per_second: float,
+        delay_ns: int,
+        buffer_bytes: int,
+        spines: int = 4,
+    ) -> None:
+        """Rate, delay and buffer are those of each port; a packet crosses three."""
+    def step(self, until_ns: int) -> None:
+        """Run to that time, or until a request is done or a flow opens or ends."""
+    def review(self) -> None:
+        """Look for writes to plain buffers since their receives were done."""
+    def waive(self, *rules: str) -> None: ...
+    def add_station(self) -> int:
+        """An address with no host, for a script that plays one with set_tap and inject."""
+    def set_faults(
+        self,
+        *,
+        drop: float = 0.0,
+        duplicate: float = 0.0,
+        delay: float = 0.0,
+        delay_ns: int = 0,
+        dead_spines: Iterable[int] = (),
+        largest_bytes: int = 0,
+    ) -> None:
+        """Replace all the fabric-wide faults; with no arguments, heal them."""
+    def sever(self, station: int, paths: Iterable[int]) -> None:
+        """Lose what the station sends on these paths, and restore its others."""
+    def plug(self, station: int, plugged: bool) -> None: ...
+    def set_spine(self, spine: int, *, bits_per_second: float, delay_ns: int) -> None:
+        """Change its ports towards every station added so far."""
+    def spine_of(self, source: int, destination: int, path: int) -> int: ...
+    def ports(self, station: int) -> dict[str, Any]:
+        """The station's `uplink`, and the `spines` and `downlink` that lead to it."""
+    def set_tap(self, function: Callable[[int, int, bytes], object] | None) -> None:
+        """See each packet's source, destination and bytes; a true result drops it."""
+    def inject(self, source: int, destination: int, content: bytes, after_ns: int = 0) -> None: ...
+
+@final
+class Host:
+    network: Network
+    station: int
+    stopped: bool
+    gone: bool
+    has_timer: bool
+    counters: dict[str, int]
+    records: dict[str, int]
+    """How many are in use, in each of the core's pools."""
+    credit: dict[str, int]
+    peers: dict[str, dict[str, float]]
+    """Counters by peer name, which is "host" and the station number."""
+    def __init__(
+        self,
+        network: Network,
+        *,
+        station: int | None = None,
+        packet_bytes: int = 4096,
+        paths: int = 32,
+        capacity: int = 4096,
+        burst_max: int = 1,
+        reaction_ns: int = 0,
+        refill_ns: int = 0,
+        jitter_ns: int = 1000,
+        peer_timeout_ns: int = 30_000_000_000,
+        connect_timeout_ns: int = 30_000_000_000,
+        use_credit: bool = True,
+        use_window: bool = True,
+        origin: int = 0,
+        wire: int = 255,
+        clock_offset_ns: int = 1,
+        clock_drift: float = 0.0,
+    ) -> None:
+        """Naming a station restarts the engine at that address."""
+    def listen(self) -> Listener: ...
+    def connect(self, handle: bytes) -> Flow: ...
+    def deregister(self, region: int) -> None: ...
+    def stop(self) -> None: ...
+    def resume(self) -> None: ...
+    def shutdown(self) -> None:
+        """End every flow, linger as the runtime does, and go."""
+    def kill(self) -> None: ...
+
+@final
+class Listener:
+    host: Host
+    handle: bytes
+    def accept(self) -> Flow | None: ...
+    def close(self) -> None: ...
+
+@final
+class Flow:
+    host: Host
+    label: int
+    transfers: list[Transfer]
+    open: bool
+    closed: bool
+    error: CoreError | None
+    def send(
+        self, length: int, *, tag: int = 0, priority: int = 4, region: int = 0
+    ) -> Transfer: ...
+    def recv(
+        self,
+        *buffers: int | tuple[int, int],
+        priority: int = 4,
+        region: int = 0,
+        plain: bool = False,
+    ) -> Transfer:
+        """Each buffer is a capacity, or a capacity and a tag.
+
+        The checkers watch each write, unless `plain` has the core copy into real memory.
+        """
+    def abort(self, detail: int, text: str) -> None: ...
+    def close(self, *, release: bool = False) -> None: ...
+
+@final
+class Transfer:
+    flow: Flow
+    sending: bool
+    done: bool
+    started_ns: int
+    done_ns: int
+    status: int | None
+    """A fault code; None while it is pending, and if it was released first."""
+    error: CoreError | None
+    sizes: list[int] | None
+    placed: int
+    def release(self) -> None: ...
+    def disown(self) -> None:
+        """Negative control: tell the checkers, but not the core, that this has failed."""
+    def place(self, offset: int, content: bytes) -> None:
+        """Negative control: write to the first buffer as if the core had."""
