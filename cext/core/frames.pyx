@@ -88,7 +88,7 @@ cdef void apply_frame(Core* core, Peer* peer, const Frame* frame) noexcept nogil
     elif frame.kind == FRAME_POST and flow.sending:
         sending_on_post(core, flow, <const Post*>body, frame.priority)
     elif frame.kind == FRAME_DROPPED and flow.sending:
-        sending_on_dropped(flow, named)
+        sending_on_dropped(core, flow, named)
     elif frame.kind == FRAME_EAGER and not flow.sending:
         receiving_on_eager(core, flow, <const Eager*>body, frame.length - sizeof(Eager))
     elif frame.kind == FRAME_OVERSIZE and not flow.sending:

@@ -185,12 +185,19 @@ cdef public void sending_settle(Core* core, Peer* peer) noexcept nogil:
         request = following
 
 
-cdef public void sending_on_dropped(Flow* flow, uint64_t buffer) noexcept nogil:
+cdef public void sending_on_dropped(Core* core, Flow* flow, uint64_t buffer) noexcept nogil:
     cdef Request* request = <Request*>list_first(&flow.requests)
     while request != NULL and request.remote_buffer != buffer:
         request = <Request*>list_next(&request.owned)
     if request != NULL and request_is_live(request):
         request.outcome = E_CLOSED
+    # The close may be blocks behind, and a send made meanwhile must not match this buffer.
+    cdef PostNote* note = <PostNote*>list_first(&flow.notes)
+    while note != NULL and note.post.buffer != buffer:
+        note = <PostNote*>list_next(&note.link)
+    if note != NULL:
+        list_remove(&flow.notes, &note.link)
+        pool_give(&core.post_notes, note)
 
 
 cdef public void sending_on_close(Core* core, Flow* flow) noexcept nogil:
