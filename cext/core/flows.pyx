@@ -209,7 +209,8 @@ cdef public int core_connect(
     flow[0].state = FLOW_CONNECTING
     # Until it is accepted, the flow is owed an answer just as a request is.
     peer.pending += 1
-    watchdog_progress(core, peer)
+    if not peer.waiting:
+        watchdog_progress(core, peer)
     cdef Open* opening = <Open*>frames_append(core, peer, FRAME_OPEN, flow[0].id, sizeof(Open), 0)
     if opening != NULL:
         opening.token = remote.token

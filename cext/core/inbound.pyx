@@ -117,7 +117,8 @@ cdef void on_control(Core* core, Peer* peer, const Arrival* arrival) noexcept no
     cdef bint progress = False
     if ahead(header.number, peer.newest_grant) > 0:
         peer.newest_grant = header.number
-        progress = take_grant(core, peer, header.flags, control)
+        # Credit that is reclaimed and granted again must not put off the probe for a lost packet.
+        progress = take_grant(core, peer, header.flags, control) and peer.sent.first == NULL
     if ahead(control.close_barrier, peer.remote_close_barrier) > 0:
         peer.remote_close_barrier = control.close_barrier
     peer.blocks_confirmed += max(confirmed, 0)

@@ -106,3 +106,20 @@ def test_failure__a_link_flap_is_waited_out(cluster, outage_ns):
     cluster.run(outage_ns)
     cluster.net.plug(flow[1].host.station, True)
     assert cluster.finish(*transfers) < 4 * cluster.speed.wire_ns(length) + outage_ns + SECOND / 10
+
+
+def test_loss__changing_grants_do_not_put_off_the_probe(cluster):
+    out, _ = flow = cluster.flow()
+    cluster.deliver(flow, 8 * KIB)
+    cluster.run(10 * cluster.speed.rtt_ns)
+    log = packets.record(cluster.net, lambda packet: packet.kind == Kind.DATA)
+    start(flow, 600)
+    cluster.run(cluster.speed.rtt_ns)
+    grant = [packet for packet in log if packet.destination == out.host.station][-1]
+    sent = len(log)
+    for turn in range(1, 400):
+        content = packets.HEADER.edit(grant.content, number=grant.number + 1000 + turn)
+        content = packets.CONTROL.edit(content, packets.HEADER.size, grant=grant.grant + turn % 2)
+        cluster.net.inject(grant.source, grant.destination, content)
+        cluster.run(cluster.speed.rtt_ns // 20)
+    assert any(p.flags & Flag.PROBE for p in log[sent:] if p.source == out.host.station)
