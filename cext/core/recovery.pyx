@@ -165,8 +165,6 @@ cdef bint read_acknowledgements(Core* core, Peer* peer, const Control* control) 
             note_delivery(peer, sent)
         if sent.request != NULL:
             sending_acknowledged(sent.request)
-        if sent.link.previous == NULL:
-            peer.stuck_ns = 0
         chunks += sent.block == NULL
         progress = True
         free_sent(core, peer, sent)

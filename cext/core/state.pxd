@@ -212,7 +212,9 @@ cdef struct Peer:
     int64_t heard_ns
     int64_t probed_ns       # the later of the last probe and the start of the wait
     int64_t silence_ns      # probed time without a packet
-    int64_t stuck_ns        # probed time in which it answered but acknowledged nothing
+    int64_t stuck_ns        # time in which it spoke, but did not acknowledge stuck_sequence
+    int64_t stuck_checked_ns
+    uint32_t stuck_sequence
     int backoff
     bint waiting            # for an acknowledgement or a grant
 

@@ -5,11 +5,12 @@ from cext.core.credit cimport credit_deadline, credit_reclaim
 from cext.core.delay cimport delay_timeout
 from cext.core.due cimport due_control, due_probes
 from cext.core.fault cimport E_MEMORY, E_PEER_FAILED, E_UNREACHABLE
+from cext.core.links cimport list_first
 from cext.core.paths cimport paths_probe
 from cext.core.recovery cimport recovery_repeat_block
 from cext.core.sending cimport sending_lacks_credit
 from cext.core.session cimport session_fail
-from cext.core.state cimport NEVER
+from cext.core.state cimport NEVER, Sent
 from cext.core.timers cimport timer_set
 
 cdef enum:
@@ -40,6 +41,23 @@ cdef inline int64_t probe_deadline(const Core* core, const Peer* peer) noexcept 
     return NEVER
 
 
+cdef inline int64_t stuck_deadline(const Core* core, const Peer* peer) noexcept nogil:
+    if peer.sent.first == NULL or patience(core, peer) == 0:
+        return NEVER
+    return peer.stuck_checked_ns + patience(core, peer) // 8 + 1
+
+
+cdef void check_stuck(Core* core, Peer* peer) noexcept nogil:
+    # This keeps its own time, because resends and other traffic can keep probes from falling due.
+    cdef const Sent* oldest = <const Sent*>list_first(&peer.sent)
+    if oldest.sequence != peer.stuck_sequence or peer.stuck_checked_ns == 0:
+        peer.stuck_sequence = oldest.sequence
+        peer.stuck_ns = 0
+    elif peer.heard_ns > peer.stuck_checked_ns:
+        peer.stuck_ns += patience(core, peer) // 8 + 1
+    peer.stuck_checked_ns = core.now_ns
+
+
 cdef public void watchdog_arm(Core* core, Peer* peer) noexcept nogil:
     cdef bint waiting = (
         not peer.established or peer.sent.first != NULL or peer.parked
@@ -49,6 +67,7 @@ cdef public void watchdog_arm(Core* core, Peer* peer) noexcept nogil:
         peer.backoff = 0
     peer.waiting = waiting
     cdef int64_t deadline = min(probe_deadline(core, peer), credit_deadline(core, peer))
+    deadline = min(deadline, stuck_deadline(core, peer))
     if peer.loss_ns != 0:
         deadline = min(deadline, peer.loss_ns)
     if peer.quarantined != 0 and peer.pending != 0:
@@ -91,8 +110,6 @@ cdef bint probe(Core* core, Peer* peer) noexcept nogil:
     cdef int64_t most = 2 * probe_interval(core, peer)
     cdef bint answered = peer.heard_ns >= peer.probed_ns
     peer.silence_ns += min(core.now_ns - max(peer.probed_ns, peer.heard_ns), most)
-    if peer.established and peer.sent.first != NULL and peer.silence_ns <= 2 * most:
-        peer.stuck_ns += min(core.now_ns - peer.probed_ns, most)
     if give_up(core, peer):
         return False
     peer.probed_ns = core.now_ns
@@ -114,6 +131,10 @@ cdef public void watchdog_fire(Core* core, Peer* peer) noexcept nogil:
             "was dropped because this process ran out of memory" if peer.failure == E_MEMORY else
             "broke the protocol. Check that both ends run the same release of uccl-py")
         return
+    if stuck_deadline(core, peer) <= core.now_ns:
+        check_stuck(core, peer)
+        if give_up(core, peer):
+            return
     if probe_deadline(core, peer) <= core.now_ns and not probe(core, peer):
         return
     if peer.loss_ns != 0 and peer.loss_ns <= core.now_ns:
