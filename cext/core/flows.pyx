@@ -192,6 +192,28 @@ cdef int check_handle(const Core* core, const Handle* handle, Fault* fault) noex
     return OK
 
 
+cdef void ask_to_open(Core* core, Flow* flow) noexcept nogil:
+    cdef Peer* peer = flow.peer
+    # Until it is accepted, the flow is owed an answer just as a request is.
+    peer.pending += 1
+    if not peer.waiting:
+        watchdog_progress(core, peer)
+    cdef Open* opening = <Open*>frames_append(core, peer, FRAME_OPEN, flow.id, sizeof(Open), 0)
+    if opening != NULL:
+        opening.token = flow.token
+        opening.label = flow.label
+
+
+cdef public void flow_reopen(Core* core, Flow* flow, Peer* peer) noexcept nogil:
+    cdef Request* request = <Request*>list_first(&flow.unmatched)
+    while request != NULL:
+        peer.pending += 1
+        request = <Request*>list_next(&request.link)
+    flow.peer = peer
+    list_append(&peer.flows, &flow.link, flow)
+    ask_to_open(core, flow)
+
+
 cdef public int core_connect(
     Core* core, const void* handle, uint64_t label, Flow** flow, Fault* fault,
 ) noexcept nogil:
@@ -207,14 +229,7 @@ cdef public int core_connect(
         return fault_set(fault, E_MEMORY, "out of memory for a flow")
     flow[0].sending = True
     flow[0].state = FLOW_CONNECTING
-    # Until it is accepted, the flow is owed an answer just as a request is.
-    peer.pending += 1
-    if not peer.waiting:
-        watchdog_progress(core, peer)
-    cdef Open* opening = <Open*>frames_append(core, peer, FRAME_OPEN, flow[0].id, sizeof(Open), 0)
-    if opening != NULL:
-        opening.token = remote.token
-        opening.label = label
+    ask_to_open(core, flow[0])
     return OK
 
 

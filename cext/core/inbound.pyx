@@ -18,7 +18,7 @@ from cext.core.pool cimport pool_find
 from cext.core.receiving cimport receiving_on_chunk
 from cext.core.recovery cimport recovery_on_ack
 from cext.core.sending cimport sending_lacks_credit, sending_settle
-from cext.core.session cimport session_drop, session_greeted, session_reset
+from cext.core.session cimport session_drop, session_greeted, session_replace, session_reset
 from cext.core.state cimport Core, Peer
 from cext.core.watchdog cimport watchdog_arm, watchdog_progress
 
@@ -147,6 +147,7 @@ cdef void on_reset(Core* core, Peer* peer, uint8_t flags) noexcept nogil:
         fault_set(
             &fault, E_CLOSED,
             "peer %s has shut down; if it should not have finished yet, see its log", peer.name)
+        session_drop(core, peer, &fault)
     else:
         core.counters.peers_failed += 1
         fault_set(
@@ -154,7 +155,7 @@ cdef void on_reset(Core* core, Peer* peer, uint8_t flags) noexcept nogil:
             "peer %s no longer knows %s: it is shutting down, or gave this end up as silent. See "
             "its log, and raise UCCL_PY_PEER_TIMEOUT there if this process was only paused",
             peer.name, core.config.name)
-    session_drop(core, peer, &fault)
+        session_replace(core, peer, &fault)
 
 
 cdef void on_stranger(Core* core, const Arrival* arrival) noexcept nogil:

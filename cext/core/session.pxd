@@ -19,6 +19,8 @@ cdef extern void session_reset(
     Core* core, const Address* address, uint64_t session, uint8_t flags) noexcept nogil
 # Ends all the peer's flows with the fault, and frees it.
 cdef extern void session_drop(Core* core, Peer* peer, const Fault* fault) noexcept nogil
+# The same for a session that the peer has forgotten, but flows not yet accepted go on in a new one.
+cdef extern void session_replace(Core* core, Peer* peer, const Fault* fault) noexcept nogil
 # Drops a peer as failed, and tells it so. `why` continues a sentence that starts with its name.
 cdef extern void session_fail(Core* core, Peer* peer, int code, const char* why) noexcept nogil
 # Has the peer failed by its next timer, for callers that are still using it.

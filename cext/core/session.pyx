@@ -5,15 +5,15 @@ from libc.string cimport memcpy
 from cext.core.credit cimport credit_forget
 from cext.core.due cimport due_ack, due_control, due_probes
 from cext.core.fault cimport E_PEER_FAILED, fault_set
-from cext.core.flows cimport flow_end
+from cext.core.flows cimport flow_end, flow_reopen
 from cext.core.frames cimport frames_forget
-from cext.core.links cimport list_first, list_remove
+from cext.core.links cimport List, list_append, list_first, list_next, list_pop, list_remove
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, KIND_HELLO, NAME_BYTES, PACKET_BYTES_MIN)
 from cext.core.pool cimport pool_at, pool_find, pool_give, pool_take
 from cext.core.randomness cimport random_next
 from cext.core.recovery cimport recovery_forget
-from cext.core.state cimport RESETS_MAX, Flow, Reset
+from cext.core.state cimport FLOW_CONNECTING, RESETS_MAX, Flow, Reset
 from cext.core.timers cimport timer_clear, timer_set
 from cext.core.watchdog cimport watchdog_progress
 from cext.core.window cimport WINDOW_START
@@ -129,6 +129,7 @@ cdef public void session_greeted(
 ) noexcept nogil:
     cdef bint hello = header.kind == KIND_HELLO
     cdef Peer* peer = find(core, greeting.engine)
+    cdef Fault fault
     cdef bint known = header.session == core.engine
     if not hello:
         known = peer != NULL and peer == pool_find(&core.peers, header.session)
@@ -141,10 +142,15 @@ cdef public void session_greeted(
     if peer != NULL and peer.established and peer.remote_session != greeting.session:
         if greeting.incarnation <= peer.remote_incarnation:
             return
-        session_fail(core, peer, E_PEER_FAILED, "gave this engine up and has started afresh")
+        fault_set(
+            &fault, E_PEER_FAILED,
+            "peer %s (seen from %s) gave this engine up and has started afresh",
+            peer.name, core.config.name)
+        core.counters.peers_failed += 1
+        session_replace(core, peer, &fault)
         if not hello:
             return
-        peer = NULL
+        peer = find(core, greeting.engine)
     if peer == NULL:
         if core.closing.code:
             session_reset(core, &greeting.address, greeting.session, 0)
@@ -199,6 +205,27 @@ cdef public void session_drop(Core* core, Peer* peer, const Fault* fault) noexce
         link = &link[0].same_bucket
     link[0] = peer.same_bucket
     pool_give(&core.peers, peer)
+
+
+cdef public void session_replace(Core* core, Peer* peer, const Fault* fault) noexcept nogil:
+    cdef List connecting = List(NULL, NULL)
+    cdef Flow* flow = <Flow*>list_first(&peer.flows)
+    cdef Flow* following
+    cdef Handle handle
+    # A refused hello is final, or a closing engine would be greeted for ever.
+    while flow != NULL and peer.established:
+        following = <Flow*>list_next(&flow.link)
+        if flow.state == FLOW_CONNECTING:
+            list_remove(&peer.flows, &flow.link)
+            list_append(&connecting, &flow.link, flow)
+        flow = following
+    handle.engine = peer.engine
+    handle.address = peer.address
+    memcpy(handle.name, peer.name, NAME_BYTES)
+    session_drop(core, peer, fault)
+    while connecting.first != NULL:
+        # Opening needs no memory, since the old session's record has just been freed.
+        flow_reopen(core, <Flow*>list_pop(&connecting), session_open(core, &handle))
 
 
 cdef public void session_fail(Core* core, Peer* peer, int code, const char* why) noexcept nogil:
