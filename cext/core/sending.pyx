@@ -191,13 +191,10 @@ cdef public void sending_on_dropped(Core* core, Flow* flow, uint64_t buffer) noe
         request = <Request*>list_next(&request.owned)
     if request != NULL and request_is_live(request):
         request.outcome = E_CLOSED
-    # The close may be blocks behind, and a send made meanwhile must not match this buffer.
-    cdef PostNote* note = <PostNote*>list_first(&flow.notes)
-    while note != NULL and note.post.buffer != buffer:
-        note = <PostNote*>list_next(&note.link)
-    if note != NULL:
-        list_remove(&flow.notes, &note.link)
-        pool_give(&core.post_notes, note)
+    # Every unmatched buffer is being dropped. The close may be blocks behind, and a send made
+    # meanwhile must match none of them.
+    while flow.notes.first != NULL:
+        pool_give(&core.post_notes, list_pop(&flow.notes))
 
 
 cdef public void sending_on_close(Core* core, Flow* flow) noexcept nogil:
