@@ -40,12 +40,14 @@ cdef extern Message* delivery_message(DeliveryAudit* audit, uint64_t key) noexce
 cdef extern bint delivery_send(Message* message, Buffer* buffer) noexcept nogil
 cdef extern bint delivery_post(Message* message, Buffer* buffer, bint plain) noexcept nogil
 cdef extern void delivery_send_done(Message* message, bint succeeded) noexcept nogil
-cdef extern void delivery_receive_done(Message* message, bint succeeded, uint64_t size) noexcept nogil
+cdef extern void delivery_receive_done(
+    Message* message, bint succeeded, uint64_t size) noexcept nogil
 # The Place of watched buffers.
 cdef extern void delivery_place(
     const Buffer* buffer, uint64_t offset, const char* source, size_t length) noexcept nogil
 # Whether a payload lies in the source of an unfinished send; a breach if not.
-cdef extern bint delivery_may_read(DeliveryAudit* audit, const char* payload, size_t length) noexcept nogil
+cdef extern bint delivery_may_read(
+    DeliveryAudit* audit, const char* payload, size_t length) noexcept nogil
 # Looks for writes to plain buffers since their receives were done.
 cdef extern void delivery_review(DeliveryAudit* audit) noexcept nogil
 cdef extern void delivery_destroy(DeliveryAudit* audit) noexcept nogil

@@ -154,7 +154,9 @@ cdef public void delivery_receive_done(
     memset(message.memory, 0, message.capacity)
 
 
-cdef public bint delivery_may_read(DeliveryAudit* audit, const char* payload, size_t length) noexcept nogil:
+cdef public bint delivery_may_read(
+    DeliveryAudit* audit, const char* payload, size_t length
+) noexcept nogil:
     cdef Link* link = audit.readable.last
     cdef Message* message
     while link != NULL:

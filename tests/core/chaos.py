@@ -56,7 +56,9 @@ class Chaos:
         if trace:
             self.note(speed)
             self.net.set_tap(
-                lambda a, b, content: self.note(f"{a}>{b}", packets.describe(packets.decode(content)))
+                lambda a, b, content: self.note(
+                    f"{a}>{b}", packets.describe(packets.decode(content))
+                )
             )
 
     def note(self, *words):

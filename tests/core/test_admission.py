@@ -126,7 +126,9 @@ def test_receive__truncated_and_random_packets_are_harmless(cluster):
     for packet in log:
         for length in range(min(len(packet.content), 200)):
             for content in (packet.content[:length], rng.randbytes(length)):
-                cluster.net.inject(packet.source, packet.destination, content, rng.randrange(SECOND))
+                cluster.net.inject(
+                    packet.source, packet.destination, content, rng.randrange(SECOND)
+                )
     cluster.run(SECOND)
     assert all(end.host.counters["packets_malformed"] > 0 for end in flow)
     cluster.deliver(flow, 20 * KIB)

@@ -113,7 +113,9 @@ def puppet():
 
 def test_golden__the_core_receives(puppet):
     listener = puppet.host.listen()
-    puppet.match(listener.handle, f"55435059 01 ff 0000 engine:8 token:8 {address(0)} {name('host0')}")
+    puppet.match(
+        listener.handle, f"55435059 01 ff 0000 engine:8 token:8 {address(0)} {name('host0')}"
+    )
     puppet.say(greeting("01", "engine:8"))
     puppet.hear(packets.Kind.WELCOME, core_greeting("02", "5152535455565758"))
 

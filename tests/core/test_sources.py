@@ -115,4 +115,5 @@ def test_core__has_no_clock_sockets_or_threads():
         for module in re.findall(r"^(?:from|cimport) ([\w.]+)", path.read_text(), re.MULTILINE)
     }
     outside = {module for module in imports if not module.startswith("cext.core")}
-    assert outside <= {f"libc.{name}" for name in "math stddef stdint stdio stdlib string".split()}
+    allowed = ["math", "stddef", "stdint", "stdio", "stdlib", "string"]
+    assert outside <= {f"libc.{name}" for name in allowed}
