@@ -8,6 +8,7 @@ from typing import Any, Generic, TypeVar
 
 from uccl_py import _native
 from uccl_py._closing import Closing
+from uccl_py._errors import WaitTimeoutError
 from uccl_py._settings import Setting, check_timeout, device_index, to_overrides
 
 _Size = TypeVar("_Size")
@@ -44,9 +45,10 @@ class Request(Generic[_Size]):
     def _wait_or_abort(self, timeout: float | None) -> _Size:
         try:
             return self.wait(timeout)
-        except BaseException:
+        except BaseException as error:
             # Nobody holds this request any more, so it would swallow or send a message unseen.
-            self._flow.abandon(self._transfer)
+            if self._flow.abandon(self._transfer, isinstance(error, WaitTimeoutError)):
+                return self.wait(0)  # It finished just as the time ran out.
             raise
 
 

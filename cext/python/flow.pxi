@@ -224,16 +224,21 @@ cdef class Flow(Child):
                 f"within {timeout} s")
         return [transfer.sizes[i] for i in range(transfer.count)]
 
-    def abandon(self, Transfer transfer not None):
-        """Aborts the flow, unless the outcome of `transfer` has already been reported."""
+    def abandon(self, Transfer transfer not None, bint unless_done):
+        """Aborts the flow of an unsettled transfer. True if it was spared for being done."""
+        cdef Core* core
+        cdef bint spared
         if transfer.request == NULL or self.endpoint.closed:
-            return
+            return unless_done
         self.endpoint.enter()
         try:
-            api.core_abort(
-                engine_lock(self.endpoint.engine), self.flow, 0,
-                "a blocking send or recv timed out or was interrupted")
+            core = engine_lock(self.endpoint.engine)
+            spared = unless_done and transfer.request.done
+            if not spared:
+                api.core_abort(
+                    core, self.flow, 0, "a blocking send or recv timed out or was interrupted")
             engine_unlock(self.endpoint.engine, True)
             self.reap([transfer])
         finally:
             self.endpoint.leave()
+        return spared

@@ -1,6 +1,9 @@
+import subprocess
+import sys
+
 import pytest
 
-from support.ranks import has_ipv6, run_job
+from support.ranks import PATIENCE, has_ipv6, run_job
 from uccl_py import _native, _placement
 from uccl_py._placement import Place, Sighting, assign_places
 from uccl_py._venue import listening_address
@@ -58,3 +61,46 @@ def test_rdma__nics_go_round_by_local_rank(monkeypatch):
     chosen = [_placement.open_endpoint(Place(rank, None), None, {}) for rank in range(5)]
     assert chosen == [0, 1, 2, 0, 1]
     assert _placement.open_endpoint(Place(1, None), "mlx5_2", {}) == "mlx5_2"
+
+
+# Two hosts in namespaces, each with a decoy interface that the wire would choose by itself. As on
+# Debian, the first host knows its own name as 127.0.1.1.
+TWO_HOSTS = """
+set -e
+mount -t tmpfs none /run
+echo 127.0.1.1 head >/run/a.hosts
+echo 192.0.2.1 head >/run/b.hosts
+for host in a b; do
+    ip netns add $host
+    ip -n $host link add ib0 type veth peer name ib1
+    ip -n $host address add 198.51.100.1/24 dev ib0
+    for link in lo ib0 ib1; do ip -n $host link set $link up; done
+done
+ip -n a link add cable type veth peer name cable netns b
+ip -n a address add 192.0.2.1/24 dev cable
+ip -n b address add 192.0.2.2/24 dev cable
+for host in a b; do ip -n $host link set cable up; done
+unset UCCL_PY_IFNAME
+rank=0
+for host in a a b; do
+    RANK=$rank WORLD_SIZE=3 MASTER_ADDR=head ip netns exec $host \\
+        sh -c 'mount --bind /run/$0.hosts /etc/hosts && exec "$@"' $host "$@" &
+    rank=$((rank + 1))
+done
+wait
+"""
+RANK = """
+import os, numpy, uccl_py
+with uccl_py.Communicator.from_env("udp", timeout=60) as comm:
+    total = comm.all_reduce(numpy.ones(100_000)).min()
+    os.write(1, f"{comm.rank},{comm.stats()['address']},{total} ".encode())
+"""
+
+
+def test_udp__across_hosts_uses_the_interface_that_reaches_the_others():
+    isolated = ["unshare", "--map-root-user", "--net", "--mount"]
+    if subprocess.run([*isolated, "true"]).returncode:
+        pytest.skip("user namespaces are not allowed here")
+    command = [*isolated, "sh", "-c", TWO_HOSTS, "sh", sys.executable, "-c", RANK]
+    output = subprocess.check_output(command, text=True, timeout=2 * PATIENCE)
+    assert sorted(output.split()) == ["0,192.0.2.1,3.0", "1,192.0.2.1,3.0", "2,192.0.2.2,3.0"]

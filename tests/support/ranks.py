@@ -1,6 +1,7 @@
 """Runs functions in real processes, alone or as the ranks of a job on loopback."""
 
 import multiprocessing
+import signal
 import socket
 import time
 import traceback
@@ -54,6 +55,8 @@ class Child:
 
 
 def _report(sender, function, arguments):
+    # A shell's background job starts with Ctrl-C ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         sender.send((function(*arguments), ""))
     except BaseException as error:
@@ -82,7 +85,7 @@ def job(body, size, address="127.0.0.1", settings=lambda rank: {}, **common):
     """Starts `body(comm)` on each of `size` ranks."""
 
     def main(rank):
-        chosen = {"timeout": PATIENCE, **common, **settings(rank)}
+        chosen = {"timeout": PATIENCE, "connect_timeout": PATIENCE, **common, **settings(rank)}
         with uccl_py.Communicator(rank, size, address, port, **chosen) as comm:
             return body(comm)
 
