@@ -53,10 +53,13 @@ def test_all_reduce__average_of_many_chunks():
 def test_all_reduce__ends_agree_on_the_smaller_mtu(mtus):
     def body(comm):
         check(comm, 400_003)
-        return {peer["rank"]: peer["chunk_bytes"] for peer in comm.stats()["peers"]}
+        peers = comm.stats()["peers"]
+        comm.barrier()
+        return {peer["rank"]: peer["chunk_bytes"] for peer in peers}
 
     chunks = run_job(body, len(mtus), settings=lambda rank: {"mtu": mtus[rank]})
     for rank, peers in enumerate(chunks):
+        assert len(peers) == len(mtus) - 1
         for peer, chunk in peers.items():
             smaller = min(mtus[rank] or 65536, mtus[peer] or 65536)
             assert smaller - 256 < chunk < smaller

@@ -12,7 +12,9 @@ from support.ranks import PATIENCE, Child, children, fork, reserved_port, run_jo
 def test_stats__are_plain_data_with_ranks():
     def body(comm):
         comm.all_reduce(np.ones(3 << 16))
-        return json.dumps(comm.stats())
+        stats = json.dumps(comm.stats())
+        comm.barrier()
+        return stats
 
     for rank, stats in enumerate(map(json.loads, run_job(body, 3, wire="udp"))):
         identity = [stats[key] for key in ("rank", "world_size", "wire", "device")]
