@@ -187,7 +187,12 @@ class Chaos:
     def send_side(self, channel, handle):
         try:
             yield self.pause(4)
-            flow = channel.sender.connect(handle)
+            try:
+                flow = channel.sender.connect(handle)
+            except CoreError as error:
+                if error.code == Status.CANCELLED and channel.excuses >= LOST_PEER:
+                    return  # its engine is shutting down
+                raise
             self.note("flow", flow.label, channel.sender.station, "to", channel.receiver.station)
             yield from self.play(channel, flow, True)
         finally:
