@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from uccl_bench import launch
-from uccl_bench.commands import idle, lab, sweeps
+from uccl_bench.commands import idle, lab, plugin, sweeps
 from uccl_bench.errors import reported
 from uccl_bench.nccl import env
 
@@ -27,6 +27,7 @@ for _name, _summary in sweeps.TESTS.items():
     app.command(_name, help=_summary)(sweeps.sweep)
 app.command()(idle.idle)
 app.command()(env.env)
+app.command()(plugin.plugin)
 app.add_typer(lab.app, name="lab")
 
 

@@ -281,8 +281,10 @@ cdef class Replay:
     def audit(self):
         with nogil:
             replay.gpu_audit(&self.state)
+
+    def report(self):
         return (
             self.state.started_ns,
-            [end_ns for end_ns in self.state.round_end_ns[:self.state.rounds]],
+            [end_ns for end_ns in self.state.round_end_ns[:self.state.round]],
             [(lane.last_ns, lane.stall_ns, lane.wrong, lane.stray)
              for lane in self.state.lanes[:self.state.lane_count]])

@@ -66,7 +66,7 @@ cdef struct Replay:
     Lane* lanes
     int lane_count
     int64_t rounds
-    # With `live`, a GPU thread writes and checks every byte as it goes. Without, the progress thread
+    # With `live`, a GPU thread writes and checks each byte as it goes. Without, the progress thread
     # only counts for it: slots are filled before the start and checked after the end.
     bint live
     bint flush              # follow Simple receives with iflush, as for GPU memory

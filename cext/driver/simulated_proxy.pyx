@@ -1,4 +1,4 @@
-# NCCL's progress thread: one pass serves each connection in turn, and tests only its oldest request.
+# NCCL's progress thread: a pass serves each connection in turn, and tests only its oldest request.
 
 from libc.stdint cimport int64_t
 from libc.string cimport memset

@@ -1,6 +1,6 @@
 """Timing one or more transports on the same traffic, in turns."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
@@ -15,7 +15,6 @@ STREAM_MESSAGE_BYTES = 512 * traffic.KIB
 STREAM_MESSAGES = 128  # enough that the one answer at the end costs little
 
 _WARM_UP_ROUNDS = 2
-_PILOT_ROUNDS = 3
 _ROUNDS_LIMIT = 100_000
 
 
@@ -92,13 +91,20 @@ class _Contestant:
         self.communicator.connect(self.case.transfers)
         self.wrong += self.communicator.run(self.case.transfers, Options(rounds=2)).wrong
 
-    def time(self, rounds: int, average: Callable[[list[float]], float] = fmean) -> float:
+    def time(self, rounds: int) -> float:
         """The time of a round, the same on every rank. The warm-up absorbs a ragged start."""
         options = Options(rounds=_WARM_UP_ROUNDS + rounds, live=False)
         outcome = self.communicator.run(self.case.transfers, options)
         self.wrong += outcome.wrong
-        times: list[float] = self.all_gather(average(outcome.round_seconds[_WARM_UP_ROUNDS:]))
+        times: list[float] = self.all_gather(fmean(outcome.round_seconds[_WARM_UP_ROUNDS:]))
         return max(times) if self.case.timed_by_all else times[0]
+
+    def rounds_in(self, seconds: float) -> int:
+        """Grows by steps, because a few lucky rounds say little about a busy machine."""
+        rounds = 1
+        while (each := self.time(rounds)) * rounds < seconds / 4 and rounds < _ROUNDS_LIMIT:
+            rounds *= 4
+        return min(_ROUNDS_LIMIT, 4 * rounds, 1 + int(seconds / each))
 
 
 def measure(
@@ -113,9 +119,7 @@ def measure(
     contestants = [_Contestant(communicator, case, all_gather) for communicator in communicators]
     for one in contestants:
         one.check()
-        one.rounds = rounds or min(
-            _ROUNDS_LIMIT, 1 + int(trial_seconds / one.time(_PILOT_ROUNDS, median))
-        )
+        one.rounds = rounds or one.rounds_in(trial_seconds)
     for trial in range(trials):
         # Swapping the order cancels a drift in the machine's speed.
         for one in contestants[:: -1 if trial % 2 else 1]:

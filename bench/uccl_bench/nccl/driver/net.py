@@ -5,6 +5,7 @@ Comms, requests and memory handles are the plugin's pointers, as integers; 0 is 
 
 import ctypes
 import struct
+import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -27,6 +28,8 @@ RESULTS = (
     "ncclInProgress",
     "ncclTimeout",
 )
+
+_lifecycle = threading.Lock()  # NCCL never runs init or finalize twice at once
 
 
 class NetError(BenchError):
@@ -69,7 +72,7 @@ class Net:
         self._traffic_class = traffic_class
         self._log_start = self._reported = _driver.logged(2**62)[0]
         # As in NCCL, the thread that calls init does not last.
-        with ThreadPoolExecutor(1) as thread:
+        with _lifecycle, ThreadPoolExecutor(1) as thread:
             result, self._context = thread.submit(self.table.init, comm_id, traffic_class).result()
         self.check("init", result)
 
@@ -168,4 +171,5 @@ class Net:
         self.check("closeListen", self.table.close_listen(listener))
 
     def finalize(self) -> None:
-        self.check("finalize", self.table.finalize(self._context))
+        with _lifecycle:
+            self.check("finalize", self.table.finalize(self._context))

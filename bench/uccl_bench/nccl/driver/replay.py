@@ -66,7 +66,7 @@ class Replay:
         self, net: Net, lanes: Sequence[Lane], options: Options, progress: Executor, gpu: Executor
     ) -> None:
         self._net = net
-        self._lanes = lanes
+        self.lanes = lanes
         self._rounds = options.rounds
         nap_ns = round(options.nap_seconds * 1e9)
         self._native = _driver.Replay(
@@ -85,6 +85,10 @@ class Replay:
         self._native.stop()
         wait(self._threads)
 
+    def damage(self) -> int:
+        """Bytes found wrong or stray before an abort or a failure."""
+        return sum(wrong + stray for _, _, wrong, stray in self._native.report()[2])
+
     def wait(self, timeout: float) -> Outcome:
         """Raises if a call fails, or if no message completes for `timeout` seconds."""
         try:
@@ -93,14 +97,15 @@ class Replay:
             self.abort()
         if failure := self._native.failure():
             what, result, lane = failure
-            self._net.check(f"{what}, for {self._lanes[lane]},", result)
-            raise BenchError(f"{self._net.name}: {what}, on {self._lanes[lane]}")
-        started_ns, ends_ns, lanes = self._native.audit()
+            self._net.check(f"{what}, for {self.lanes[lane]},", result)
+            raise BenchError(f"{self._net.name}: {what}, on {self.lanes[lane]}")
+        self._native.audit()
+        started_ns, ends_ns, lanes = self._native.report()
         return Outcome(
             [(end - start) / 1e9 for start, end in pairwise([started_ns, *ends_ns])],
             [
                 TransferOutcome(lane.transfer, (last_ns - started_ns) / 1e9, stall_ns / 1e9, *bad)
-                for lane, (last_ns, stall_ns, *bad) in zip(self._lanes, lanes, strict=True)
+                for lane, (last_ns, stall_ns, *bad) in zip(self.lanes, lanes, strict=True)
             ],
         )
 
@@ -117,7 +122,7 @@ class Replay:
     def _pending(self) -> str:
         pending = [
             f"{lane} is at message {done} of {total}"
-            for lane, done in zip(self._lanes, self._native.messages_done(), strict=True)
+            for lane, done in zip(self.lanes, self._native.messages_done(), strict=True)
             if done < (total := self._rounds * len(lane.transfer.sizes))
         ]
         return ", ".join(pending[:4]) or "a receive was reported done, but its LL flags never came"
