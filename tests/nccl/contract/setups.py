@@ -1,0 +1,48 @@
+"""The conditions that a scenario runs under. A test that takes `rig` is given one of each."""
+
+from dataclasses import dataclass
+
+import pytest
+
+from uccl_bench.nccl.driver.library import VERSIONS
+
+
+@dataclass(frozen=True)
+class Setup:
+    transport: str = "udp"  # one of our wires, or NCCL's socket or ib
+    version: int | None = None  # of the table; the newest by default
+    lossy: bool = False
+    sanitizer: str | None = None
+
+    @property
+    def ours(self):
+        return self.transport in ("udp", "ud")
+
+    @property
+    def rdma(self):
+        return self.transport in ("ud", "ib")
+
+    def __str__(self):
+        version = self.version and f"v{self.version}"
+        parts = (self.transport, version, self.lossy and "lossy", self.sanitizer)
+        return "-".join(filter(None, parts))
+
+
+PLAIN = [Setup()]
+TABLES = [Setup(version=version) for version in sorted(VERSIONS)]
+LOSSY = [Setup(version=version, lossy=True) for version in sorted(VERSIONS)]
+ADDRESS = [Setup(sanitizer="address")]
+SANITIZED = [Setup(lossy=True, sanitizer=name) for name in ("address", "thread")]
+OURS = TABLES + LOSSY + SANITIZED
+SOCKET = [Setup("socket")]
+UD = [Setup("ud")]
+IB = [Setup("ib")]
+
+
+def under(*groups):
+    setups = [
+        pytest.param(setup, id=str(setup), marks=[pytest.mark.soft_roce] * setup.rdma)
+        for group in groups
+        for setup in group
+    ]
+    return pytest.mark.parametrize("rig", setups)

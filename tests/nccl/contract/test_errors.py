@@ -1,0 +1,142 @@
+"""Each way in which a peer can be wrong gives an error that says which."""
+
+import ctypes
+import os
+import signal
+import socket
+from contextlib import contextmanager
+
+import pytest
+
+from nccl.contract import network
+from nccl.contract.links import drive, until
+from nccl.contract.setups import ADDRESS, OURS, PLAIN, TABLES, UD, under
+from uccl_bench.nccl.driver.library import Library
+from uccl_bench.nccl.driver.net import HANDLE_BYTES, Handle, Net, NetError
+
+VERSION_AT, WIRE_AT, TOKEN_AT = 4, 5, 16
+PR_SET_PDEATHSIG = 1
+HOST = socket.gethostname().partition(".")[0][:20]
+
+
+def refusal(net, handle, result):
+    """The reason why connect fails, which a second attempt with the same copy must repeat."""
+    copy, reasons = Handle(handle), []
+    for _ in range(2):
+        with pytest.raises(NetError) as raised:
+            until(lambda: net.connect(copy))
+        assert raised.value.result == result
+        reasons.append(str(raised.value))
+    print(reasons[0])
+    return reasons[0]
+
+
+def edited(handle, offset, value):
+    return handle[:offset] + bytes([value]) + handle[offset + 1 :]
+
+
+@under(OURS, UD)
+def test_connect__foreign_handle(rig):
+    net = rig.net()
+    for handle in (bytes(HANDLE_BYTES), b"\xff" * HANDLE_BYTES, rig.random.randbytes(HANDLE_BYTES)):
+        assert "foreign" in refusal(net, handle, "ncclInvalidUsage")
+    rig.check_link(net)
+
+
+@under(PLAIN)
+def test_connect__handle_of_nccls_socket_transport(rig):
+    _, handle = Net(Library("socket").table).listen()
+    assert "foreign" in refusal(rig.net(), handle, "ncclInvalidUsage")
+
+
+@under(TABLES, ADDRESS, UD)
+def test_connect__peer_on_another_wire_or_version(rig):
+    sender, receiver = rig.net(0), rig.net(1)
+    listener, handle = receiver.listen()
+    reason = refusal(sender, edited(handle, WIRE_AT, 3 - handle[WIRE_AT]), "ncclInvalidUsage")
+    assert {"wire", "ud", "udp"} <= set(reason.replace(",", " ").replace(";", " ").split())
+    reason = refusal(sender, edited(handle, VERSION_AT, 99), "ncclInvalidUsage")
+    assert "version 99" in reason
+    receiver.close_listen(listener)
+
+
+@under(PLAIN, ADDRESS)
+def test_connect__listener_closed_or_unknown(rig):
+    sender, receiver = rig.net(0), rig.net(1)
+    (kept, handle), (closed, stale) = receiver.listen(), receiver.listen()
+    receiver.close_listen(closed)
+    for bad in (stale, edited(handle, TOKEN_AT + 7, handle[TOKEN_AT + 7] ^ 0x80)):
+        assert "listen" in refusal(sender, bad, "ncclRemoteError")
+    assert not receiver.accept(kept)
+    receiver.close_listen(kept)
+
+
+@under(PLAIN, ADDRESS)
+def test_connect__unreachable_peer(rig):
+    os.environ["UCCL_PY_CONNECT_TIMEOUT"] = "0.3"
+    sender, receiver = rig.net(0), rig.net(1)
+    listener, handle = receiver.listen()
+    network.drop("")
+    reason = refusal(sender, handle, "ncclRemoteError")
+    assert "unreachable" in reason
+    assert f"{HOST}/lo" in reason
+    receiver.close_listen(listener)
+
+
+@contextmanager
+def peer_process(rig):
+    """A process that has accepted one connection and opened another. Yields its id and our ends."""
+    ours, theirs = socket.socketpair()
+
+    def meet(net, channel):
+        listener, handle = net.listen()
+        channel.sendall(handle)
+        copy = Handle(channel.recv(HANDLE_BYTES))
+        sender = rig.end(net, until(lambda: net.connect(copy)), True)
+        receiver = rig.end(net, until(lambda: net.accept(listener)), False)
+        net.close_listen(listener)
+        channel.sendall(b".")
+        channel.recv(1)
+        return sender, receiver
+
+    rig.source()
+    if not (child := os.fork()):
+        try:
+            ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
+            ours.close()
+            meet(rig.net(), theirs)
+            theirs.recv(1)
+        finally:
+            os._exit(0)
+    theirs.close()
+    try:
+        yield child, *meet(rig.net(), ours)
+    finally:
+        os.kill(child, signal.SIGKILL)
+        os.waitpid(child, 0)
+
+
+@under(PLAIN, ADDRESS, UD)
+def test_transfer__killed_peer(rig):
+    os.environ["UCCL_PY_PEER_TIMEOUT"] = "3" if rig.setup.rdma else "1"
+    with peer_process(rig) as (child, sender, receiver):
+        sender.put(0, bytes(50_000))
+        receiver.receive(receiver.buffer(0, 100))
+        assert not sender.step()
+        assert not receiver.step()
+        os.kill(child, signal.SIGKILL)
+        with pytest.raises(NetError, match=rf"ncclRemoteError.*{HOST}.*silent") as raised:
+            drive(sender)
+        print(raised.value)
+        with pytest.raises(NetError, match="ncclRemoteError"):
+            drive(receiver)
+
+
+@under(PLAIN, ADDRESS)
+def test_transfer__peer_closed_with_a_request_pending(rig):
+    sender, receiver = rig.link()
+    sender.put(0, bytes(5000))
+    sender.post()
+    receiver.close()
+    with pytest.raises(NetError, match=rf"ncclRemoteError.*{HOST}.*closed"):
+        drive(sender)
