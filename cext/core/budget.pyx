@@ -1,12 +1,15 @@
+from libc.string cimport memset
+
 from cext.core.packet cimport FLAG_RESENT, FLAG_STARVED
-from cext.core.state cimport Budget
+from cext.core.state cimport Budget, Round
 from cext.core.window cimport burst_delay
 
 cdef enum:
     BUDGET_START = 8
     BUDGET_MIN = 2
     BUDGET_MAX = 1024
-    TARGET_CHUNKS = 6
+    TARGET_CHUNKS = 5
+    RECOVERY_ROUNDS = 128
     ROUND_MIN = 8
 
 
@@ -17,59 +20,81 @@ cdef inline double ceiling(const Core* core) noexcept nogil:
 
 cdef public void budget_init(Core* core) noexcept nogil:
     core.budget.chunks = min(<double>BUDGET_START, ceiling(core))
-    core.budget.target = TARGET_CHUNKS
+    core.budget.tolerance = 1
+
+
+cdef inline bint overflowed(const Budget* budget) noexcept nogil:
+    # Loss while every chunk waits about as long as any has: a full buffer, not a lossy link.
+    cdef const Round* round = &budget.round
+    return round.shared and round.resent and round.least_delay_ns > max(
+        <int64_t>budget.peak_delay_ns // 2, round.base_rtt_ns)
+
+
+cdef void adjust(Core* core) noexcept nogil:
+    cdef Budget* budget = &core.budget
+    cdef const Round* round = &budget.round
+    cdef double gap_ns = budget.gap_ns
+    cdef double pipe = round.base_rtt_ns / gap_ns
+    cdef double usual = max(
+        <double>TARGET_CHUNKS, pipe / 2, burst_delay(core, budget.gap_ns) / gap_ns)
+    # A lone sender cannot make an incast, and its window minds the fabric.
+    cdef double queue = round.delay_sum_ns / gap_ns / round.arrivals if round.shared else 0
+    cdef double target = usual * budget.tolerance
+
+    if overflowed(budget):
+        # The buffer is too shallow for the target, or other receivers share it.
+        budget.tolerance = max(min(target, queue) * 0.75, 1.0) / usual
+        budget.chunks *= 0.75
+        budget.draining = True
+        return
+    budget.tolerance = min(budget.tolerance * (1 + 1.0 / RECOVERY_ROUNDS), 1.0)
+    if queue > target:
+        budget.chunks -= min(queue - target, budget.chunks) / 2
+        budget.draining = queue > target + 2
+    elif not round.starved:
+        budget.chunks -= max(budget.chunks - BUDGET_START, 0.0) / 32
+    elif round.exhausted:
+        budget.chunks = max(
+            budget.chunks + min((target - queue) / 2, budget.chunks / 4),
+            min(2 * pipe, 2 * budget.chunks))
 
 
 cdef void end_round(Core* core) noexcept nogil:
     cdef Budget* budget = &core.budget
-    cdef int64_t gap_ns = max(budget.busy_ns // budget.timed_arrivals, <int64_t>1)
+    cdef int64_t gap_ns = max(budget.round.busy_ns // budget.round.timed_arrivals, <int64_t>1)
     budget.gap_ns += (gap_ns - budget.gap_ns) // 4 if budget.gap_ns != 0 else gap_ns
-    cdef double queue = <double>budget.delay_sum_ns / budget.arrivals / budget.gap_ns
-    cdef double pipe = <double>budget.base_rtt_ns / budget.gap_ns
-    cdef double usual = max(
-        <double>TARGET_CHUNKS, pipe / 2, <double>burst_delay(core, budget.gap_ns) / budget.gap_ns)
-
-    # Loss beside a standing queue means a buffer too shallow for the target, or shared with other
-    # receivers. Shortening such a queue costs no throughput.
-    if budget.resent != 0 and queue > 0.6 * budget.chunks - pipe:
-        budget.target = max(min(budget.target, queue) * 0.75, 1.0)
+    if budget.draining:
+        budget.draining = False
     else:
-        budget.target = min(budget.target * (1 + 1.0 / 512), usual)
-        if budget.target > TARGET_CHUNKS - 1:
-            budget.target = usual
-
-    if queue > budget.target:
-        budget.chunks -= min(queue - budget.target, budget.chunks) / 2
-    elif not budget.starved:
-        budget.chunks -= max(budget.chunks - BUDGET_START, 0.0) / 32
-    elif budget.exhausted:
-        budget.chunks = max(
-            budget.chunks + min((budget.target - queue) / 2, budget.chunks / 4),
-            min(2 * pipe, 2 * budget.chunks))
+        adjust(core)
     budget.chunks = min(max(budget.chunks, <double>BUDGET_MIN), ceiling(core))
-
-    budget.arrivals = budget.timed_arrivals = budget.resent = 0
-    budget.busy_ns = budget.delay_sum_ns = budget.base_rtt_ns = 0
-    budget.exhausted = budget.starved = False
+    memset(&budget.round, 0, sizeof(Round))
 
 
 cdef public void budget_on_chunk(
     Core* core, const Peer* peer, uint8_t flags, uint32_t delay_ns, int64_t arrived_ns,
 ) noexcept nogil:
     cdef Budget* budget = &core.budget
+    cdef Round* round = &budget.round
     cdef int64_t interval_ns = max(arrived_ns - budget.last_arrival_ns, <int64_t>0)
     if budget.last_arrival_ns != 0:
         if budget.gap_ns != 0:
             # Longer pauses are a descheduled process, not the link.
             interval_ns = min(
                 interval_ns, max(8 * budget.gap_ns, 2 * peer.base_rtt_ns, core.config.refill_ns))
-        budget.busy_ns += interval_ns
-        budget.timed_arrivals += 1
+        round.busy_ns += interval_ns
+        round.timed_arrivals += 1
     budget.last_arrival_ns = arrived_ns
-    budget.arrivals += 1
-    budget.delay_sum_ns += delay_ns
-    budget.base_rtt_ns = max(budget.base_rtt_ns, peer.base_rtt_ns)
-    budget.resent += flags & FLAG_RESENT != 0
-    budget.starved = budget.starved or flags & FLAG_STARVED
-    if budget.timed_arrivals >= max(budget.chunks, <double>ROUND_MIN):
+    budget.peak_delay_ns = max(delay_ns, budget.peak_delay_ns - (budget.peak_delay_ns >> 9))
+    if round.arrivals == 0:
+        round.sender = peer.id
+        round.least_delay_ns = delay_ns
+    round.arrivals += 1
+    round.shared = round.shared or round.sender != peer.id
+    round.delay_sum_ns += delay_ns
+    round.least_delay_ns = min(round.least_delay_ns, delay_ns)
+    round.base_rtt_ns = max(round.base_rtt_ns, peer.base_rtt_ns)
+    round.resent = round.resent or flags & FLAG_RESENT
+    round.starved = round.starved or flags & FLAG_STARVED
+    if round.timed_arrivals >= max(budget.chunks, <double>ROUND_MIN):
         end_round(core)

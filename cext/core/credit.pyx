@@ -65,13 +65,14 @@ cdef public void credit_distribute(Core* core) noexcept nogil:
     cdef Peer* peer
     while core.hungry.occupied != 0:
         if core.outstanding >= <uint32_t>core.budget.chunks:
-            core.budget.exhausted = True
+            core.budget.round.exhausted = True
             return
         peer = <Peer*>turns_take(&core.hungry)
         if peer.outstanding < share(core, peer):
             peer.granted += 1
             account(core, peer)
-            due_ack(core, peer)
+            if peer.unanswered == 0:        # otherwise the next chunk's answer carries it
+                due_ack(core, peer)
 
 
 cdef inline int64_t patience(const Core* core, const Peer* peer) noexcept nogil:

@@ -12,8 +12,8 @@ from cext.core.frames cimport frames_receive
 from cext.core.ledger cimport ledger_add, ledger_echo, ledger_has, ledger_in_range
 from cext.core.packet cimport (
     DATA_HEADER_BYTES, ECHO_MARKED, ECHO_NUMBER, FLAG_BYE, FLAG_CANCELLED, FLAG_IN_LINE,
-    FLAG_PROBE, KIND_CONTROL, KIND_DATA, KIND_HELLO, KIND_RESET, KIND_WELCOME, PROTOCOL_VERSION,
-    EAGER_ALLOWANCE_MAX, Address, Control, Data, Echo, Greeting, Header, ahead)
+    FLAG_MORE, FLAG_PROBE, KIND_CONTROL, KIND_DATA, KIND_HELLO, KIND_RESET, KIND_WELCOME,
+    PROTOCOL_VERSION, EAGER_ALLOWANCE_MAX, Address, Control, Data, Echo, Greeting, Header, ahead)
 from cext.core.pool cimport pool_find
 from cext.core.receiving cimport receiving_on_chunk
 from cext.core.recovery cimport recovery_on_ack
@@ -21,6 +21,9 @@ from cext.core.sending cimport sending_lacks_credit, sending_settle
 from cext.core.session cimport session_drop, session_greeted, session_replace, session_reset
 from cext.core.state cimport Core, Peer
 from cext.core.watchdog cimport watchdog_arm, watchdog_progress
+
+cdef enum:
+    ANSWER_BYTES = 8192     # of a stream of small chunks, for each acknowledgement
 
 
 cdef inline uint32_t block_offset(const Control* control) noexcept nogil:
@@ -49,6 +52,9 @@ cdef inline void heard(Core* core, Peer* peer, const Header* header) noexcept no
     if ahead(header.number, peer.newest_state) > 0:
         peer.newest_state = header.number
         credit_on_demand(core, peer, header)
+        if 0 < header.heard_path <= core.config.paths:
+            peer.proven_path = header.heard_path
+            peer.proof_fresh = True
         if ahead(header.number, peer.newest_grant) > 1 << 30:
             peer.newest_grant += 1 << 29
 
@@ -63,7 +69,10 @@ cdef void on_data(Core* core, Peer* peer, const Arrival* arrival) noexcept nogil
     ledger_echo(
         peer, data.sequence, header.path, ECHO_MARKED if arrival.marked else 0, arrival.arrived_ns,
         True)
-    due_ack(core, peer)
+    peer.unanswered += 1
+    if not header.flags & FLAG_MORE or (
+            peer.unanswered >= max(2u, ANSWER_BYTES // peer.chunk_bytes)):
+        due_ack(core, peer)
     if ledger_has(peer, data.sequence):
         peer.counters.duplicates += 1
         return
@@ -78,7 +87,8 @@ cdef void on_data(Core* core, Peer* peer, const Arrival* arrival) noexcept nogil
 
 
 cdef bint take_grant(Core* core, Peer* peer, uint8_t flags, const Control* control) noexcept nogil:
-    # Returns whether it allows more than the last.
+    # Returns whether it ends the wait. While anything is unacknowledged it does not: grants that
+    # are reclaimed and made again would put off for ever the probe that finds a lost chunk.
     cdef bint raised = ahead(control.grant, peer.credit) > 0
     if raised and sending_lacks_credit(core, peer) and core.lane.waiting < 2:
         peer.starved = True
@@ -86,7 +96,7 @@ cdef bint take_grant(Core* core, Peer* peer, uint8_t flags, const Control* contr
     peer.in_line = flags & FLAG_IN_LINE and peer.backlog != 0
     peer.gap_ns = control.gap_ns
     peer.eager_allowance = min(control.eager_bytes, EAGER_ALLOWANCE_MAX)
-    return raised
+    return raised and peer.sent.first == NULL
 
 
 cdef void on_block(Core* core, Peer* peer, const Arrival* arrival) noexcept nogil:
@@ -117,8 +127,8 @@ cdef void on_control(Core* core, Peer* peer, const Arrival* arrival) noexcept no
     cdef bint progress = False
     if ahead(header.number, peer.newest_grant) > 0:
         peer.newest_grant = header.number
-        # Credit that is reclaimed and granted again must not put off the probe for a lost packet.
-        progress = take_grant(core, peer, header.flags, control) and peer.sent.first == NULL
+        peer.heard_path = header.path + 1
+        progress = take_grant(core, peer, header.flags, control)
     if ahead(control.close_barrier, peer.remote_close_barrier) > 0:
         peer.remote_close_barrier = control.close_barrier
     peer.blocks_confirmed += max(confirmed, 0)

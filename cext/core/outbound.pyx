@@ -11,9 +11,9 @@ from cext.core.lane cimport lane_enter, lane_has_room
 from cext.core.ledger cimport ledger_sack_words, ledger_word
 from cext.core.links cimport list_first, list_pop, list_remove
 from cext.core.packet cimport (
-    CHUNK_ALIGN, DATA_HEADER_BYTES, FLAG_BYE, FLAG_CANCELLED, FLAG_IN_LINE, FLAG_LAST, FLAG_PROBE,
-    FLAG_RESENT, FLAG_STARVED, KIND_CONTROL, KIND_DATA, KIND_HELLO, KIND_RESET, KIND_WELCOME,
-    PACKET_BYTES_MIN, PROTOCOL_VERSION, Control, Data, Echo, Header, ahead)
+    CHUNK_ALIGN, DATA_HEADER_BYTES, FLAG_BYE, FLAG_CANCELLED, FLAG_IN_LINE, FLAG_LAST, FLAG_MORE,
+    FLAG_PROBE, FLAG_RESENT, FLAG_STARVED, KIND_CONTROL, KIND_DATA, KIND_HELLO, KIND_RESET,
+    KIND_WELCOME, PACKET_BYTES_MIN, PROTOCOL_VERSION, Control, Data, Echo, Header, ahead)
 from cext.core.paths cimport paths_for_chunk, paths_for_control, paths_other
 from cext.core.pool cimport pool_at
 from cext.core.randomness cimport random_below
@@ -55,6 +55,8 @@ cdef void address(Core* core, Peer* peer, Packet* packet) noexcept nogil:
     header.demand = peer.spent + <uint32_t>min(peer.backlog, <uint64_t>DEMAND_MAX)
     header.window = window_chunks(core, peer)
     header.priority = turns_most_urgent(&peer.ready)
+    header.heard_path = peer.heard_path
+    peer.heard_path = 0
     peer.number += 1
 
 
@@ -105,6 +107,7 @@ cdef void write_state(Core* core, Peer* peer, Packet* packet, bint whole) noexce
     packet.header_bytes = end - packet.header
     peer.echo_count = 0
     peer.ack_due = False
+    peer.unanswered = 0
     if ahead(peer.demand, peer.granted) > 0 and not peer.parked:
         (<Header*>packet.header).flags |= FLAG_IN_LINE
 
@@ -206,11 +209,13 @@ cdef void write_chunk(Core* core, Peer* peer, Sent* sent, Packet* packet) noexce
         packet.remote_key = request.remote_key
         packet.remote_address = request.remote_address + sent.offset
     recovery_sent(core, peer, sent, path)
+    if may_send(core, peer) and not header.flags & (FLAG_LAST | FLAG_RESENT):
+        header.flags |= FLAG_MORE
     packet.ticket = lane_enter(core, sent)
     address(core, peer, packet)
     peer.paths[path].chunks += 1
     peer.starved = False
-    peer.probed_ns = core.now_ns
+    peer.probed_ns = peer.last_chunk_ns = core.now_ns
     watchdog_arm(core, peer)
 
 

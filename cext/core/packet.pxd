@@ -54,6 +54,7 @@ cdef enum:
     FLAG_STARVED = 16   # the sender's link went idle for want of credit
     FLAG_BYE = 32       # reset: the engine closed in good order
     FLAG_IN_LINE = 64   # control: your demand is known, and more credit will follow
+    FLAG_MORE = 128     # data: another chunk follows without waiting, so one answer can serve both
 
 cdef packed struct Header:      # 24 bytes
     uint8_t version
@@ -65,7 +66,7 @@ cdef packed struct Header:      # 24 bytes
     uint32_t demand     # chunks sent so far plus chunks matched and waiting
     uint16_t window     # the sender's window, in chunks
     uint8_t priority    # of its most urgent waiting chunk
-    uint8_t reserved
+    uint8_t heard_path  # one more than the path of a control packet that came in order; or 0
 
 cdef packed struct Data:        # 20 bytes
     uint64_t buffer     # from the post that the message matched

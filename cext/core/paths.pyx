@@ -8,7 +8,8 @@ from cext.core.state cimport NEVER, TOKENS_MAX, Path
 cdef enum:
     EXPLORE_ONE_IN = 16
     LATE_CHUNKS = 5             # a path this far behind the average leaves no token
-    TOKENS_MIN = 8
+    DRAWS_MAX = 3
+    TOKENS_MIN = 4
     STRIKES_MAX = 16
     RETRY_MAX_NS = 1000000000
 
@@ -29,6 +30,22 @@ cdef public uint32_t paths_other(Core* core, Peer* peer, uint32_t avoid) noexcep
     return path if path != avoid else (path + 1) % count
 
 
+cdef inline bint is_late(const Peer* peer, int64_t delay_ns) noexcept nogil:
+    return delay_ns > peer.delay_ns + max(LATE_CHUNKS * peer.gap_ns, peer.base_rtt_ns // 2)
+
+
+cdef uint32_t explore(Core* core, Peer* peer, uint32_t avoid) noexcept nogil:
+    # A random path, passing over those that were late until that memory has faded.
+    cdef uint32_t path = 0
+    cdef int _
+    for _ in range(DRAWS_MAX):
+        path = paths_other(core, peer, avoid)
+        if not is_late(peer, peer.paths[path].delay_ns):
+            break
+        peer.paths[path].delay_ns -= peer.paths[path].delay_ns >> 4
+    return path
+
+
 cdef uint32_t spend_token(Core* core, Peer* peer) noexcept nogil:
     cdef uint32_t path
     if random_below(core.random, EXPLORE_ONE_IN) != 0:
@@ -38,7 +55,7 @@ cdef uint32_t spend_token(Core* core, Peer* peer) noexcept nogil:
             peer.token_count -= 1
             if peer.paths[path].retry_ns == 0:
                 return path
-    return paths_other(core, peer, NO_PATH)
+    return explore(core, peer, NO_PATH)
 
 
 cdef public uint32_t paths_for_chunk(Core* core, Peer* peer) noexcept nogil:
@@ -54,22 +71,30 @@ cdef public uint32_t paths_for_chunk(Core* core, Peer* peer) noexcept nogil:
 
 cdef public uint32_t paths_for_control(Core* core, Peer* peer, bint fresh) noexcept nogil:
     # Staying on a path for a moment keeps its socket or queue pair warm in the CPU's cache.
-    if (fresh or core.now_ns - peer.control_path_ns >= core.config.refill_ns
-            or peer.paths[peer.control_path].retry_ns != 0):
-        peer.control_path = paths_other(core, peer, peer.control_path)
-        peer.control_path_ns = core.now_ns
+    if (not fresh and core.now_ns - peer.control_path_ns < core.config.refill_ns
+            and peer.paths[peer.control_path].retry_ns == 0):
+        return peer.control_path
+    # Nothing acknowledges an acknowledgement, so the peer names paths that it has heard on. Once it
+    # has stopped doing so, the last one is as likely dead as the best there is.
+    cdef uint32_t proven = peer.proven_path - 1
+    if (peer.proven_path != 0 and not (fresh and proven == peer.control_path)
+            and random_below(core.random, EXPLORE_ONE_IN if peer.proof_fresh else 2) != 0):
+        peer.control_path = proven
+    else:
+        peer.control_path = explore(core, peer, peer.control_path)
+    peer.proof_fresh = False
+    peer.control_path_ns = core.now_ns
     return peer.control_path
 
 
 cdef public void paths_delivered(
     Peer* peer, uint32_t path, int64_t delay_ns, bint marked,
 ) noexcept nogil:
-    cdef int64_t slack_ns = max(LATE_CHUNKS * peer.gap_ns, peer.base_rtt_ns // 2)
     peer.paths[path].delay_ns = delay_ns
-    if marked or delay_ns > peer.delay_ns + slack_ns:
+    if marked or is_late(peer, delay_ns):
         return
-    # Tokens that would wait for more than a window are stale by the time they are spent.
-    if peer.token_count >= min(max(<uint32_t>peer.window, <uint32_t>TOKENS_MIN), TOKENS_MAX):
+    # Tokens that would wait for long are stale by the time they are spent.
+    if peer.token_count >= min(max(<uint32_t>peer.window // 4, <uint32_t>TOKENS_MIN), TOKENS_MAX):
         peer.token_first += 1
         peer.token_count -= 1
     peer.tokens[(peer.token_first + peer.token_count) % TOKENS_MAX] = path

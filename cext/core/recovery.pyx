@@ -1,6 +1,6 @@
 from libc.stdint cimport uint8_t, uint64_t
 
-from cext.core.delay cimport delay_sample, delay_timeout
+from cext.core.delay cimport FIRST_TIMEOUT_NS, delay_sample, delay_timeout
 from cext.core.due cimport due_control, due_probes
 from cext.core.fault cimport E_MEMORY
 from cext.core.links cimport list_append, list_next, list_remove
@@ -173,9 +173,14 @@ cdef bint read_acknowledgements(Core* core, Peer* peer, const Control* control) 
     return progress
 
 
+cdef inline int64_t reorder_allowance(const Core* core, const Peer* peer) noexcept nogil:
+    # Until the receiver has timed some arrivals, nothing says how long a queue may be.
+    cdef int64_t usual = window_target(core, peer) if peer.gap_ns != 0 else FIRST_TIMEOUT_NS
+    return max(max(usual, peer.reorder_ns) * 5 // 4, core.config.jitter_ns)
+
+
 cdef void find_losses(Core* core, Peer* peer) noexcept nogil:
-    cdef int64_t allowance = max(
-        window_target(core, peer), peer.reorder_ns + (peer.reorder_ns >> 2), core.config.jitter_ns)
+    cdef int64_t allowance = reorder_allowance(core, peer)
     cdef Sent* sent = <Sent*>list_first(&peer.sent)
     cdef int64_t suspect_ns = 0
     while sent != NULL:
@@ -193,9 +198,7 @@ cdef void find_losses(Core* core, Peer* peer) noexcept nogil:
             suspect_ns = sent.sent_ns
         sent = <Sent*>list_next(&sent.link)
     # If nothing else leaves late enough to settle the matter, a probe must.
-    peer.loss_ns = 0
-    if suspect_ns != 0 and peer.probed_ns <= suspect_ns + allowance:
-        peer.loss_ns = suspect_ns + allowance + 1
+    peer.loss_ns = suspect_ns + allowance + 1 if suspect_ns != 0 else 0
     if peer.lost_blocks != 0:
         due_control(core, peer)
 

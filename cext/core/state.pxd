@@ -224,6 +224,7 @@ cdef struct Peer:
     bint hello_due
     bint welcome_due
     bint ack_due
+    uint32_t unanswered     # chunks since the last acknowledgement
     int probes_due
     uint64_t path_probes    # bit i: path i is to be probed
     int baseline_probes     # still to send at connection
@@ -254,6 +255,7 @@ cdef struct Peer:
     uint32_t lost_blocks
     uint64_t newest_arrived  # number of the latest packet known to have arrived
     int64_t arrived_sent_ns  # the latest time at which one of those was sent
+    int64_t last_chunk_ns   # when one was last sent, or a probe in its place
     int64_t loss_ns         # when a probe could prove an overtaken packet lost; 0 if there is none
     Probe probes[PROBES_KEPT]
 
@@ -267,6 +269,7 @@ cdef struct Peer:
     int64_t base_transit_ns  # when that was last adjusted; 0 before the first sample
     int64_t delay_ns        # smoothed one-way queueing delay
     int64_t last_delay_ns
+    int64_t peak_delay_ns   # of recent chunks
     int64_t reorder_ns      # recent worst lateness of a packet that did arrive
     int64_t gap_ns          # the peer's
     double window
@@ -282,6 +285,9 @@ cdef struct Peer:
     int64_t path_retry_ns   # the earliest retry_ns
     uint8_t burst_path
     uint32_t burst_left
+    uint8_t heard_path      # to report, as in the header
+    uint8_t proven_path     # the peer's latest such report
+    bint proof_fresh        # no control packet has been sent on the strength of it
     uint8_t control_path
     int64_t control_path_ns  # when it was chosen
 
@@ -309,21 +315,28 @@ cdef struct Peer:
     bint parked             # credit was reclaimed; it gets no more until it speaks
     int64_t granted_ns      # last sign that its credit is in use
 
-cdef struct Budget:
-    # How much credit may be outstanding, and the measurements of the current round.
-    double chunks
-    double target           # chunks that may queue in the network
-    int64_t gap_ns
-    int64_t base_rtt_ns
-    int64_t last_arrival_ns  # 0 while nothing is expected
-    int64_t busy_ns
-    int64_t delay_sum_ns
+cdef struct Round:
+    # Measurements over a budget's worth of arrivals.
     uint32_t arrivals
-    uint32_t timed_arrivals
-    uint32_t resent
-    double loss             # smoothed share of arrivals that were resends
-    bint exhausted
-    bint starved
+    uint32_t timed_arrivals  # those that did not follow an idle time
+    int64_t busy_ns         # the time that those took
+    int64_t delay_sum_ns
+    uint32_t least_delay_ns
+    int64_t base_rtt_ns     # of the farthest sender
+    uint64_t sender         # of the first chunk
+    bint shared             # there were other senders
+    bint resent             # some chunk had been lost
+    bint exhausted          # demand went unmet because the budget was spent
+    bint starved            # some sender's link went idle for want of credit
+
+cdef struct Budget:
+    double chunks           # how much credit may be outstanding
+    double tolerance        # the share of the usual queue that the network has room for
+    int64_t gap_ns          # smoothed time between chunks
+    int64_t last_arrival_ns  # 0 while nothing is expected
+    uint32_t peak_delay_ns  # of recent chunks
+    bint draining           # the last round ended with a cut, so this one's delays are stale
+    Round round
 
 cdef struct Queued:
     uint64_t sent           # id of the Sent

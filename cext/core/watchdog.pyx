@@ -58,6 +58,13 @@ cdef void check_stuck(Core* core, Peer* peer) noexcept nogil:
     peer.stuck_checked_ns = core.now_ns
 
 
+cdef inline int64_t loss_deadline(const Peer* peer) noexcept nogil:
+    # A chunk serves as well as a probe, so give one a moment to leave.
+    if peer.loss_ns == 0 or peer.last_chunk_ns >= peer.loss_ns:
+        return NEVER
+    return peer.loss_ns + 2 * peer.gap_ns
+
+
 cdef public void watchdog_arm(Core* core, Peer* peer) noexcept nogil:
     cdef bint waiting = (
         not peer.established or peer.sent.first != NULL or peer.parked
@@ -67,9 +74,7 @@ cdef public void watchdog_arm(Core* core, Peer* peer) noexcept nogil:
         peer.backoff = 0
     peer.waiting = waiting
     cdef int64_t deadline = min(probe_deadline(core, peer), credit_deadline(core, peer))
-    deadline = min(deadline, stuck_deadline(core, peer))
-    if peer.loss_ns != 0:
-        deadline = min(deadline, peer.loss_ns)
+    deadline = min(deadline, stuck_deadline(core, peer), loss_deadline(peer))
     if peer.quarantined != 0 and peer.pending != 0:
         deadline = min(deadline, peer.path_retry_ns)
     timer_set(core, peer, deadline)
@@ -137,8 +142,9 @@ cdef public void watchdog_fire(Core* core, Peer* peer) noexcept nogil:
             return
     if probe_deadline(core, peer) <= core.now_ns and not probe(core, peer):
         return
-    if peer.loss_ns != 0 and peer.loss_ns <= core.now_ns:
+    if loss_deadline(peer) <= core.now_ns:
         peer.loss_ns = 0
+        peer.last_chunk_ns = core.now_ns
         due_probes(core, peer, 1)
     if credit_deadline(core, peer) <= core.now_ns:
         credit_reclaim(core, peer)

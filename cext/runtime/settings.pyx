@@ -41,9 +41,8 @@ cdef void read_table(Reader* reader, Settings* settings) noexcept nogil:
     options.gid_index = integer(row(reader, "GID_INDEX", "NCCL_IB_GID_INDEX"), -1, -1, 255)
     options.rdma_family = family(row(reader, "ADDR_FAMILY", "NCCL_IB_ADDR_FAMILY"))
     options.socket_family = family(row(reader, "SOCKET_FAMILY", "NCCL_SOCKET_FAMILY"))
-    # NCCL's range names the RDMA network, and says nothing about sockets.
-    cdef const char* nccl_range = NULL if settings.wire == WIRE_UDP else <char*>"NCCL_IB_ADDR_RANGE"
-    address_range(row(reader, "ADDR_RANGE", nccl_range), options)
+    address_range(row(reader, "ADDR_RANGE", "NCCL_IB_ADDR_RANGE"), options)
+    options.range_is_rdma = strncmp(reader.found.origin, "NCCL_", 5) == 0
     options.roce_version = integer(row(reader, "ROCE_VERSION", "NCCL_IB_ROCE_VERSION_NUM"), 2, 1, 2)
     options.traffic_class = integer(row(reader, "TC", "NCCL_IB_TC"), -1, -1, 255)
     options.control_traffic_class = integer(

@@ -31,7 +31,10 @@ cdef char* trim(char* text) noexcept nogil:
 
 cdef char* tidy(char* line) noexcept nogil:
     # Rewrites an assignment as "NAME=value", or returns NULL. NCCL takes its lines as they stand;
-    # forgiving spaces, quotes and `export` only gives a meaning to lines that had none.
+    # forgiving spaces, quotes, comments and `export` only gives a meaning to lines that had none.
+    cdef char* comment = strchr(line, c'#')
+    if comment != NULL and (comment == line or isspace(<unsigned char>(comment - 1)[0])):
+        comment[0] = 0
     cdef char* equals = strchr(line, c'=')
     if equals == NULL:
         return NULL
@@ -39,8 +42,6 @@ cdef char* tidy(char* line) noexcept nogil:
     cdef char* name = trim(line)
     cdef char* value = trim(equals + 1)
     cdef size_t length = strlen(value)
-    if name[0] == c'#':
-        return NULL
     if strncmp(name, "export ", 7) == 0:
         name = trim(name + 7)
     if length >= 2 and value[0] == value[length - 1] and (value[0] == c'"' or value[0] == c"'"):

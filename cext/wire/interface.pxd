@@ -19,6 +19,7 @@ cdef struct WireOptions:
     int socket_family
     Address range                   # only addresses whose first range_bits bits match, of 128
     int range_bits
+    bint range_is_rdma              # it came from NCCL's variable, and says nothing about sockets
     int gid_index                   # -1 chooses
     int roce_version
     int traffic_class               # the whole byte, or -1 if unset

@@ -62,7 +62,7 @@ cdef bint usable(const ifaddrs* entry, const WireOptions* options, Address* addr
     address_from_socket(address, entry.ifa_addr)
     cdef bint link_local = address.ip[0] == 0xfe and address.ip[1] & 0xc0 == 0x80
     return (
-        not link_local and options_allow(options, address)
+        not link_local and (options.range_is_rdma or options_allow(options, address))
         and filter_selects(options.ifname, entry.ifa_name, 1))
 
 
