@@ -59,6 +59,12 @@ cdef inline void heard(Core* core, Peer* peer, const Header* header) noexcept no
             peer.newest_grant += 1 << 29
 
 
+cdef inline uint32_t chunks_per_answer(const Core* core, const Peer* peer) noexcept nogil:
+    # Several answers in each window, or the sender would stop and wait for every one.
+    cdef uint32_t allowed = min(<uint32_t>peer.remote_window, <uint32_t>core.budget.chunks)
+    return max(2u, min(ANSWER_BYTES // peer.chunk_bytes, allowed // 4))
+
+
 cdef void on_data(Core* core, Peer* peer, const Arrival* arrival) noexcept nogil:
     cdef const Header* header = <const Header*>arrival.bytes
     cdef const Data* data = <const Data*>(header + 1)
@@ -70,8 +76,7 @@ cdef void on_data(Core* core, Peer* peer, const Arrival* arrival) noexcept nogil
         peer, data.sequence, header.path, ECHO_MARKED if arrival.marked else 0, arrival.arrived_ns,
         True)
     peer.unanswered += 1
-    if not header.flags & FLAG_MORE or (
-            peer.unanswered >= max(2u, ANSWER_BYTES // peer.chunk_bytes)):
+    if not header.flags & FLAG_MORE or peer.unanswered >= chunks_per_answer(core, peer):
         due_ack(core, peer)
     if ledger_has(peer, data.sequence):
         peer.counters.duplicates += 1

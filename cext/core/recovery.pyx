@@ -1,6 +1,6 @@
 from libc.stdint cimport uint8_t, uint64_t
 
-from cext.core.delay cimport FIRST_TIMEOUT_NS, delay_sample, delay_timeout
+from cext.core.delay cimport delay_sample, delay_timeout
 from cext.core.due cimport due_control, due_probes
 from cext.core.fault cimport E_MEMORY
 from cext.core.links cimport list_append, list_next, list_remove
@@ -175,7 +175,9 @@ cdef bint read_acknowledgements(Core* core, Peer* peer, const Control* control) 
 
 cdef inline int64_t reorder_allowance(const Core* core, const Peer* peer) noexcept nogil:
     # Until the receiver has timed some arrivals, nothing says how long a queue may be.
-    cdef int64_t usual = window_target(core, peer) if peer.gap_ns != 0 else FIRST_TIMEOUT_NS
+    cdef int64_t usual = window_target(core, peer)
+    if peer.gap_ns == 0:
+        usual = 4 * max(peer.base_rtt_ns, core.config.jitter_ns)
     return max(max(usual, peer.reorder_ns) * 5 // 4, core.config.jitter_ns)
 
 

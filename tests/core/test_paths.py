@@ -55,7 +55,8 @@ def test_paths__dead_ones_are_quarantined_and_probed_back(cluster):
 def test_paths__one_spine_of_four_is_enough(cluster):
     flow = cluster.flow()
     cluster.net.set_faults(dead_spines=[0, 1, 2])
-    cluster.deliver(flow, cluster.speed.bulk_bytes)
+    length = cluster.speed.bulk_bytes
+    assert cluster.efficiency(length, cluster.deliver(flow, length)) > 0.4
 
 
 def test_loss__resends_only_what_was_lost_on_another_path(cluster):
