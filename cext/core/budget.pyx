@@ -11,6 +11,7 @@ cdef enum:
     TARGET_CHUNKS = 5
     RECOVERY_ROUNDS = 128
     ROUND_MIN = 8
+    FIRST_GAP_MAX_NS = 10000000
 
 
 cdef inline double ceiling(const Core* core) noexcept nogil:
@@ -78,11 +79,10 @@ cdef public void budget_on_chunk(
     cdef Round* round = &budget.round
     cdef int64_t interval_ns = max(arrived_ns - budget.last_arrival_ns, <int64_t>0)
     if budget.last_arrival_ns != 0:
-        if budget.gap_ns != 0:
-            # Longer pauses are a descheduled process, not the link.
-            interval_ns = min(
-                interval_ns, max(8 * budget.gap_ns, 2 * peer.base_rtt_ns, core.config.refill_ns))
-        round.busy_ns += interval_ns
+        # Longer pauses are a descheduled process, not the link.
+        round.busy_ns += min(interval_ns, max(
+            8 * budget.gap_ns if budget.gap_ns != 0 else <int64_t>FIRST_GAP_MAX_NS,
+            2 * peer.base_rtt_ns, core.config.refill_ns))
         round.timed_arrivals += 1
     budget.last_arrival_ns = arrived_ns
     budget.peak_delay_ns = max(delay_ns, budget.peak_delay_ns - (budget.peak_delay_ns >> 9))

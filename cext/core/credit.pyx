@@ -43,7 +43,8 @@ cdef void account(Core* core, Peer* peer) noexcept nogil:
         turns_join(&core.hungry, &peer.turn, peer, peer.remote_priority)
     else:
         turns_leave(&core.hungry, &peer.turn)
-    if core.outstanding == 0 and core.hungry.occupied == 0:
+    # Reclaiming is not idleness: on a slow link it happens until the time between chunks is known.
+    if wanted == 0 and core.outstanding == 0 and core.hungry.occupied == 0:
         budget_idle(core)
 
 

@@ -18,7 +18,7 @@ from cext.core.paths cimport paths_for_chunk, paths_for_control, paths_other
 from cext.core.pool cimport pool_at
 from cext.core.randomness cimport random_below
 from cext.core.recovery cimport (
-    recovery_first_lost, recovery_has_room, recovery_new, recovery_sent)
+    recovery_first_lost, recovery_has_room, recovery_new, recovery_repeat_block, recovery_sent)
 from cext.core.sending cimport sending_cut, sending_lacks_credit
 from cext.core.session cimport session_drop, session_reset, session_write_greeting
 from cext.core.state cimport PROBES_KEPT, Block, Core, Peer, Probe, Request, Reset, Sent
@@ -162,6 +162,8 @@ cdef bint write_control(Core* core, Peer* peer, Packet* packet) noexcept nogil:
         note_probe(core, peer)
     if block != NULL:
         attach_block(core, peer, lost, packet)
+        if lost != NULL and peer.probes_due != 0:
+            recovery_repeat_block(peer)
     address(core, peer, packet)
     peer.counters.control_sent += 1
     watchdog_arm(core, peer)

@@ -16,7 +16,7 @@ from cext.core.timers cimport timer_set
 cdef enum:
     KEEPALIVE_NS = 1000000000
     PROBE_INTERVAL_MAX_NS = 100000000   # and so the most that a healed link stays unused
-    BACKOFF_MAX = 20
+    BACKOFF_MAX = 40
 
 
 cdef inline int64_t patience(const Core* core, const Peer* peer) noexcept nogil:
@@ -27,7 +27,9 @@ cdef inline int64_t probe_interval(const Core* core, const Peer* peer) noexcept 
     cdef int64_t interval = KEEPALIVE_NS
     cdef int64_t timeout = delay_timeout(core, peer)
     if peer.waiting:
-        interval = min(timeout << peer.backoff, max(timeout, <int64_t>PROBE_INTERVAL_MAX_NS))
+        # Doubling only every other time, since it can take many tries to find a path that works.
+        interval = min(
+            timeout << (peer.backoff // 2), max(timeout, <int64_t>PROBE_INTERVAL_MAX_NS))
     if patience(core, peer) != 0:
         interval = min(interval, patience(core, peer) // 8 + 1)
     return interval
@@ -120,6 +122,8 @@ cdef bint probe(Core* core, Peer* peer) noexcept nogil:
     peer.probed_ns = core.now_ns
     peer.backoff = min(peer.backoff + 1, <int>BACKOFF_MAX)
     if peer.established:
+        if peer.backoff > 2:
+            peer.proven_path = 0
         recovery_repeat_block(peer)
         # Two, on different paths, unless this only checks on a peer that has been answering.
         due_probes(core, peer, 1 if answered and not peer.waiting else 2)
