@@ -16,6 +16,7 @@ DECLARATIONS = (
     Nodes.CEnumDefNode,
     Nodes.CStructOrUnionDefNode,
     Nodes.CTypeDefNode,
+    Nodes.FusedTypeNode,
 )
 # A binding is imported by Python, so its set-up code does run.
 PYTHON_FREE = [
