@@ -17,7 +17,7 @@ import uccl_py
 from uccl_bench.nccl.env import variables
 
 HERE = Path(__file__).parent
-TIMEOUT_SECONDS = 280
+TIMEOUT_SECONDS = 900 if "SOFT_ROCE_DEVICE" in os.environ else 280
 
 needs_x86 = pytest.mark.skipif(
     platform.machine() != "x86_64", reason="NCCL runs without a GPU only on x86-64"

@@ -160,7 +160,9 @@ class Rank:
             self.create(number)
             report["sends_during_init"] = spy and spy.sends
             for size in options.sizes:
+                started = time.monotonic()
                 report["wrong"].append(self.all_to_all(size))
+                print(f"exchanged {size} bytes in {time.monotonic() - started:.1f} s", flush=True)
                 if options.kill is not None:
                     self.meet(f"exchanged-{size}")
                     if options.kill == options.rank:

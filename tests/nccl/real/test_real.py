@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from nccl.real.job import needs_x86, plugin_environment, run_job
+from nccl.real.job import TIMEOUT_SECONDS, needs_x86, plugin_environment, run_job
 
 pytestmark = needs_x86
 
@@ -38,7 +38,7 @@ def exchange(ranks, environment, sizes, *arguments, communicators=1):
         assert outcome.report["release"] == "2.30.7"
         assert outcome.report["wrong"] == [0] * len(sizes) * communicators
         assert set(re.findall(r"via NET/(\w+)/", outcome.log)) == {environment["NCCL_NET"]}
-        assert "NCCL WARN" not in outcome.log
+        assert "WARN NET/UCCLpy" not in outcome.log  # NCCL itself warns of rxe's lack of PCI
     return outcomes
 
 
@@ -92,11 +92,13 @@ def test_all_to_all__dedicated_buffers_and_ethernet_mtu():
 
 
 @pytest.mark.soft_roce
+@pytest.mark.timeout(TIMEOUT_SECONDS + 20)
 @pytest.mark.parametrize(
     ("ranks", "settings"), [(2, {}), (4, LL | OUT_OF_BAND)], ids=["2", "4-ll-bootstrap"]
 )
 def test_all_to_all__soft_roce(ranks, settings):
-    sizes = [*FEW_SIZES, 16 * MIB]
+    # The guest is emulated, so on four ranks 16 MiB is a rank's total, as nccl-tests counts it.
+    sizes = [*FEW_SIZES, 16 * MIB if ranks == 2 else 4 * MIB]
     for outcome in exchange(ranks, soft_roce(**settings), sizes, "--poll-seconds", 0.01):
         device = os.environ["SOFT_ROCE_DEVICE"]
         assert len(re.findall(rf"UCCLpy: .*/{device}: wire ud, GID.*MTU.*path", outcome.log)) == 1
