@@ -75,6 +75,7 @@ Engine.exchange = lambda *_: lambda: None
 @pytest.mark.parametrize(
     ("test", "patch", "wrong"),
     [("all_reduce", CORRUPT_ONE_VALUE, 1), ("permutation", MOVE_NOTHING, 2000)],
+    ids=["one value corrupted", "nothing moved"],
 )
 def test_check__fails_on_wrong_data(tmp_path, test, patch, wrong):
     done = bench(test, *QUICK, "-b", 4000, "-e", 4000, env=with_patch(tmp_path, patch), status=1)

@@ -6,6 +6,8 @@ import socket
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 import uccl_py
 from uccl_bench.errors import UsageError
 
@@ -32,6 +34,12 @@ class Job:
     def gather(self, value: Any) -> list[Any]:
         parts = self.communicator._all_gather_bytes(json.dumps(value).encode())
         return [json.loads(part) for part in parts]
+
+    def gather_number(self, value: float) -> list[float]:
+        """As `gather`, in one collective rather than two."""
+        numbers = np.zeros(self.size)
+        numbers[self.rank] = value
+        return [float(number) for number in self.communicator.all_reduce(numbers)]
 
     def say(self, *lines: str) -> None:
         if self.rank == 0:

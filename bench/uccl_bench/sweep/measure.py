@@ -40,7 +40,7 @@ class Meter:
             operation()
             if between_barriers and done % between_barriers == 0:
                 self.job.communicator.barrier()
-        everyone: list[float] = self.job.gather((time.perf_counter() - start) / count)
+        everyone = self.job.gather_number((time.perf_counter() - start) / count)
         return (everyone[0], fmean(everyone), min(everyone), max(everyone))[self.options.average]
 
     def check(self, case: Case, operation: Operation, in_place: bool) -> int | None:
@@ -50,7 +50,7 @@ class Meter:
             case.fill(seed, in_place)
             operation()
             wrong += case.count_wrong(seed)
-        return sum(self.job.gather(wrong)) if self.options.check else None
+        return round(sum(self.job.gather_number(wrong))) if self.options.check else None
 
     @contextmanager
     def deadline(self, case: Case) -> Iterator[None]:
