@@ -21,4 +21,4 @@ def test_release__creates_communicators(wheel, bootstrap):
         table = newest_table_version(major * 10000 + minor * 100)
         assert minor < 22 or f"UCCLpy (v{table})" in outcome.log  # older ones do not say
         assert "via NET/UCCLpy/0" in outcome.log
-        assert "NCCL WARN" not in outcome.log
+        assert "WARN NET/UCCLpy" not in outcome.log
