@@ -12,7 +12,7 @@ MAKEFLAGS += --no-print-directory
 .PHONY: build demo test lint test-host test-soft-roce test-nccl-releases clean
 .NOTPARALLEL:
 
-build: .venv/.ready .venv/.pyverbs
+build: .venv/.ready .venv/.pyverbs .venv/.verbs
 	@$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/release .
 
 demo:
@@ -60,6 +60,11 @@ clean:
 	if [ -e "$(PYVERBS)/device$$(config 'get_config_var("EXT_SUFFIX")')" ]; then \
 		ln -sfn $(PYVERBS) "$$(config 'get_path("platlib")')/pyverbs"; \
 	fi
+	@touch $@
+
+# Meson remembers whether it found the verbs headers, so installing them starts the build afresh.
+.venv/.verbs: $(wildcard /usr/include/infiniband) | .venv/.ready
+	@test ! -e $@ || rm -rf build/release
 	@touch $@
 
 # The CPU build, because the default one brings gigabytes of CUDA libraries.
