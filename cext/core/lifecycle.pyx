@@ -31,6 +31,7 @@ cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nog
     # An origin near its wrap puts the stamps as near to theirs.
     cdef uint64_t stamp = (<uint64_t>1 << (64 - SLOT_BITS)) - (<uint64_t>1 << 32) + config.origin
     pool_init(&core.peers, sizeof(Peer), stamp)
+    pool_init(&core.former_peers, sizeof(Peer), stamp)
     pool_init(&core.flows, sizeof(Flow), stamp)
     pool_init(&core.listeners, sizeof(Listener), stamp)
     pool_init(&core.requests, sizeof(Request), stamp)
@@ -45,6 +46,7 @@ cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nog
 
 cdef public void core_destroy(Core* core) noexcept nogil:
     pool_destroy(&core.peers)
+    pool_destroy(&core.former_peers)
     pool_destroy(&core.flows)
     pool_destroy(&core.listeners)
     pool_destroy(&core.requests)

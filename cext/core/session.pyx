@@ -13,7 +13,7 @@ from cext.core.packet cimport (
 from cext.core.pool cimport pool_at, pool_find, pool_give, pool_take
 from cext.core.randomness cimport random_next
 from cext.core.recovery cimport recovery_forget
-from cext.core.state cimport FLOW_CONNECTING, RESETS_MAX, Flow, Reset
+from cext.core.state cimport FLOW_CONNECTING, FORMER_PEERS_MAX, RESETS_MAX, Flow, Reset
 from cext.core.timers cimport timer_clear, timer_set
 from cext.core.watchdog cimport watchdog_progress
 from cext.core.window cimport WINDOW_START
@@ -191,6 +191,16 @@ cdef public void session_reset(
     reset.flags = flags
 
 
+cdef void remember(Core* core, const Peer* peer) noexcept nogil:
+    # A job's last look at its counters should not race with the other ranks' exit.
+    cdef Peer* copy = <Peer*>(
+        pool_take(&core.former_peers) if core.former_peers.used < FORMER_PEERS_MAX
+        else pool_at(&core.former_peers, core.former_count % FORMER_PEERS_MAX))
+    if copy != NULL:
+        copy[0] = peer[0]
+        core.former_count += 1
+
+
 cdef public void session_drop(Core* core, Peer* peer, const Fault* fault) noexcept nogil:
     while peer.flows.first != NULL:
         flow_end(core, <Flow*>list_first(&peer.flows), fault)
@@ -204,6 +214,8 @@ cdef public void session_drop(Core* core, Peer* peer, const Fault* fault) noexce
     while link[0] != peer:
         link = &link[0].same_bucket
     link[0] = peer.same_bucket
+    if not core.leaving:
+        remember(core, peer)
     pool_give(&core.peers, peer)
 
 

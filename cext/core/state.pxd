@@ -22,6 +22,7 @@ cdef enum:
     TOKENS_MAX = 64
     RESETS_MAX = 8
     PROBES_KEPT = 8
+    FORMER_PEERS_MAX = 256
     LANE_MAX = 1024         # chunks that can wait in this host for the link
 
 cdef struct Config:
@@ -380,6 +381,8 @@ cdef struct Core:
     uint32_t leaving_slot   # of the next peer to be told
 
     Pool peers
+    Pool former_peers       # copies of the latest to go, for their counters; no pointer is valid
+    uint32_t former_count   # ever
     Pool flows
     Pool listeners
     Pool requests

@@ -21,6 +21,7 @@ from libc.string cimport memcpy, memset
 from cext.collective cimport executor, kernels, program, signature
 from cext.core cimport api, fault as faults, packet, state
 from cext.core.fault cimport OK, Fault, fault_set
+from cext.core.pool cimport Pool, pool_at
 from cext.core.state cimport GROUP_MAX, NEVER, Core
 from cext.core.turns cimport PRIORITIES, PRIORITY_DEFAULT
 from cext.runtime.engine cimport (

@@ -11,12 +11,13 @@ cdef dict path_stats(int index, const state.Path* path):
     }
 
 
-cdef dict peer_stats(const state.Peer* peer, int paths):
+cdef dict peer_stats(const state.Peer* peer, int paths, bint connected):
     cdef dict counters = peer.counters
     return {
         "name": text_of(peer.name),
         "address": address_text(&peer.address),
         "engine": peer.engine,
+        "connected": connected,
         **counters,
         "chunk_bytes": peer.chunk_bytes,
         "window_chunks": peer.window,
@@ -26,16 +27,14 @@ cdef dict peer_stats(const state.Peer* peer, int paths):
     }
 
 
-cdef uint32_t copy_peers(const Core* core, state.Peer* copies) noexcept nogil:
+cdef uint32_t copy_peers(const Pool* pool, state.Peer* copies) noexcept nogil:
     cdef const state.Peer* peer
-    cdef uint32_t bucket, count = 0
-    for bucket in range(core.table_size):
-        peer = core.buckets[bucket]
-        while peer != NULL:
-            if copies != NULL:
-                copies[count] = peer[0]
+    cdef uint32_t slot, count = 0
+    for slot in range(pool.slots):
+        peer = <const state.Peer*>pool_at(pool, slot)
+        if peer != NULL:
+            copies[count] = peer[0]
             count += 1
-            peer = peer.same_bucket
     return count
 
 
@@ -45,10 +44,12 @@ cdef dict engine_stats(Engine* engine):
     cdef double budget = core.budget.chunks
     cdef uint64_t send_errors = engine.wire.send_errors
     cdef uint32_t queue_pairs = engine.wire.queue_pairs
-    cdef uint32_t count = copy_peers(core, NULL)
+    cdef uint32_t former = core.former_peers.used
+    cdef uint32_t count = former + core.peers.used
     cdef state.Peer* peers = <state.Peer*>malloc((count + 1) * sizeof(state.Peer))
     if peers != NULL:
-        copy_peers(core, peers)
+        copy_peers(&core.former_peers, peers)
+        copy_peers(&core.peers, peers + former)
     engine_unlock(engine, False)
     if peers == NULL:
         raise MemoryError()
@@ -63,7 +64,7 @@ cdef dict engine_stats(Engine* engine):
             "budget_chunks": budget,
             **totals,
             "send_errors": send_errors,
-            "peers": [peer_stats(&peers[i], core.config.paths) for i in range(count)],
+            "peers": [peer_stats(&peers[i], core.config.paths, i >= former) for i in range(count)],
         }
     finally:
         free(peers)

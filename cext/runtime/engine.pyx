@@ -55,7 +55,8 @@ cdef enum:
     TAKEOVER_NS = 1000000
     SPIN_NS = 200000
     CROWDED_NS = 25000          # a yield this long ran somebody else
-    CROWDED_MAX_NS = 50000000
+    CROWDED_FACTOR = 20         # so that yielding costs at most a twentieth of the time
+    CROWDED_MAX_NS = 1000000000
     LINGER_NS = 950000000
 
 
@@ -194,7 +195,8 @@ cdef void spin(Engine* engine) noexcept nogil:
     cdef int64_t lost_ns = clock_ns() - before_ns
     take_lock(engine)
     if lost_ns > CROWDED_NS:
-        engine.crowded_until_ns = before_ns + min(20 * lost_ns, <int64_t>CROWDED_MAX_NS)
+        engine.crowded_until_ns = before_ns + lost_ns + min(
+            CROWDED_FACTOR * lost_ns, <int64_t>CROWDED_MAX_NS)
 
 
 cdef void follow(Engine* engine, int64_t until_ns) noexcept nogil:

@@ -165,3 +165,13 @@ def test_another_process__receives(ends):
     with Child(receive) as child, ends[0].connect(handles.get()) as out:
         out.send(message, timeout=PATIENCE)
         assert child.result() == message
+
+
+def test_stats__outlive_the_peer():
+    with uccl_py.Endpoint("udp", peer_timeout=102) as staying, staying.listen() as listener:
+        with uccl_py.Endpoint("udp", peer_timeout=103) as leaving:
+            out = leaving.connect(listener.handle, PATIENCE)
+            deliver(out, listener.accept(PATIENCE), bytes(1000))
+            assert staying.stats()["peers"][0]["connected"]
+        eventually(lambda: not staying.stats()["peers"][0]["connected"])
+        assert [peer["bytes_received"] for peer in staying.stats()["peers"]] == [1000]
