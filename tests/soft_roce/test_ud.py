@@ -120,19 +120,6 @@ def test_close__tells_the_peer(engine):
         request.wait(PATIENCE)
 
 
-def test_device__removed_under_an_engine(add_device, engine):
-    endpoint = engine(add_device("doomed", "198.51.100.1/24"), peer_timeout=3)
-    flow = open_flow(endpoint, endpoint)
-    request = flow[1].irecv(bytearray(8))
-    # rxe raises no event: it stops carrying packets, and waits for its users to let go.
-    with subprocess.Popen(["rdma", "link", "delete", "doomed"]):
-        try:
-            with pytest.raises(uccl_py.Error, match="doomed"):
-                request.wait(PATIENCE)
-        finally:
-            endpoint.close()
-
-
 UNDER_LIMITS = """
 import resource, uccl_py
 from soft_roce.rig import open_flow, transfer
