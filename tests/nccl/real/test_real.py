@@ -97,8 +97,7 @@ def test_all_to_all__dedicated_buffers_and_ethernet_mtu():
     ("ranks", "settings"), [(2, {}), (4, LL | OUT_OF_BAND)], ids=["2", "4-ll-bootstrap"]
 )
 def test_all_to_all__soft_roce(ranks, settings):
-    # The guest is emulated, so on four ranks 16 MiB is a rank's total, as nccl-tests counts it.
-    sizes = [*FEW_SIZES, 16 * MIB if ranks == 2 else 4 * MIB]
+    sizes = [*FEW_SIZES, 16 * MIB]
     for outcome in exchange(ranks, soft_roce(**settings), sizes, "--poll-seconds", 0.01):
         device = os.environ["SOFT_ROCE_DEVICE"]
         assert len(re.findall(rf"UCCLpy: .*/{device}: wire ud, GID.*MTU.*path", outcome.log)) == 1
