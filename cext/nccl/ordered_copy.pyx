@@ -22,10 +22,14 @@ cdef extern from * nogil:
     #define store_word_last(target, word) \\
         __atomic_store_n((volatile uint64_t*)(target), word, __ATOMIC_RELEASE)
     """
+    void prefetch "__builtin_prefetch"(const char* address, int for_writing)
     bint pairs_are_ordered()
     void store_pair(char* target, const char* source)
     void store_word(char* target, uint64_t word)
     void store_word_last(char* target, uint64_t word)
+
+cdef enum:
+    AHEAD_BYTES = 2048      # the buffer is rarely in cache, and narrow stores fetch it slowly
 
 
 cdef public void place_in_order(
@@ -38,6 +42,9 @@ cdef public void place_in_order(
     # Buffers that hold flags are aligned at least this well; any other takes the plain copy below.
     if <uintptr_t>target % 16 == 0 and pairs_are_ordered():
         while at + CHUNK_ALIGN <= length:
+            if at + AHEAD_BYTES < length:
+                prefetch(target + at + AHEAD_BYTES, 1)
+                prefetch(target + at + AHEAD_BYTES + 64, 1)
             for pair in range(CHUNK_ALIGN // 16):
                 store_pair(target + at + 16 * pair, source + at + 16 * pair)
             at += CHUNK_ALIGN

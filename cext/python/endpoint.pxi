@@ -98,7 +98,7 @@ cdef class Endpoint:
                 else:
                     holds = engine_wait(
                         self.engine, condition, context, min(left_ns, <int64_t>WAIT_SLICE_NS))
-                engine_unlock(self.engine, False)
+                engine_unlock(self.engine, left_ns == 0)
             if holds or left_ns == 0:
                 return holds
             PyErr_CheckSignals()

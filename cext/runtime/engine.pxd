@@ -74,7 +74,8 @@ cdef extern Core* engine_lock(Engine* engine) noexcept nogil
 # With `flush`, what was queued is sent now. Without, it goes with the next pass, so that several
 # calls share packets; the background thread makes that pass if nobody else does.
 cdef extern void engine_unlock(Engine* engine, bint flush) noexcept nogil
-# One pass that never sleeps. Call it with the engine locked.
+# One pass that never sleeps. Call it with the engine locked. If it completes a small message, the
+# acknowledgement waits for the next pass or flush.
 cdef extern void engine_poll(Engine* engine) noexcept nogil
 # Drives the engine until the condition holds (True), or until the timeout or a signal (False).
 # Call it with the engine locked; it lets other threads in meanwhile.

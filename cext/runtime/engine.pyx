@@ -14,8 +14,9 @@ from cext.core.api cimport (
     core_advance, core_create, core_deadline, core_destroy, core_dispatch, core_expire, core_fail,
     core_leave, core_settled, core_shutdown)
 from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
+from cext.core.links cimport list_first
 from cext.core.packet cimport NAME_BYTES
-from cext.core.state cimport NEVER, Config
+from cext.core.state cimport NEVER, Config, Peer
 from cext.system.clock cimport clock_ns, ns_timespec
 from cext.system.log cimport LOG_WARN, log_write
 from cext.system.threads cimport (
@@ -102,8 +103,17 @@ cdef int transmit(Engine* engine) noexcept nogil:
     return checked(engine, engine.wire.transmit(engine.wire, engine.core, &engine.fault))
 
 
-cdef int run_pass(Engine* engine) noexcept nogil:
+cdef inline bint answer_can_wait(const Core* core) noexcept nogil:
+    # All that is due is the acknowledgement of a small message, which a reply could carry.
+    cdef const Peer* peer = <const Peer*>list_first(&core.control_due)
+    return (
+        peer != NULL and peer.control_due.next == NULL and core.data_due.first == NULL
+        and peer.unanswered == 0 and peer.blocks.first == NULL and peer.demand == peer.received)
+
+
+cdef int run_pass(Engine* engine, bint polled) noexcept nogil:
     # Returns how much happened.
+    cdef uint64_t events = engine.core.events
     cdef int count = 0
     core_advance(engine.core, clock_ns())
     if not engine.fault.code:
@@ -111,7 +121,9 @@ cdef int run_pass(Engine* engine) noexcept nogil:
     if count != 0:
         wake_sleeper(engine)        # this pass may have used up its notification
     core_expire(engine.core)
-    count += transmit(engine)
+    core_dispatch(engine.core)
+    if not (polled and engine.core.events != events and answer_can_wait(engine.core)):
+        count += transmit(engine)
     announce(engine)
     return count
 
@@ -123,7 +135,7 @@ cdef bint sleep_on_wire(Engine* engine, int who, int64_t until_ns) noexcept nogi
     cdef uint64_t events = engine.core.events
     if engine.wire.arm != NULL and not engine.fault.code:
         engine.wire.arm(engine.wire)
-        if run_pass(engine) != 0 or engine.core.events != events:
+        if run_pass(engine, False) != 0 or engine.core.events != events:
             return True
     cdef int64_t deadline_ns = min(core_deadline(engine.core), until_ns)
     cdef timespec timeout = ns_timespec(max(deadline_ns - clock_ns(), <int64_t>0))
@@ -174,16 +186,16 @@ cdef public void engine_unlock(Engine* engine, bint flush) noexcept nogil:
     pthread_mutex_unlock(&engine.lock)
 
 
-cdef int drive(Engine* engine) noexcept nogil:
+cdef int drive(Engine* engine, bint polled) noexcept nogil:
     # What the caller has queued goes out first, since the peer may be waiting for it.
     cdef int count = transmit(engine) if engine.core.control_due.first != NULL else 0
-    count += run_pass(engine)
+    count += run_pass(engine, polled)
     atomic_set(&engine.driven_ns, engine.core.now_ns)
     return count
 
 
 cdef public void engine_poll(Engine* engine) noexcept nogil:
-    drive(engine)
+    drive(engine, True)
 
 
 cdef void spin(Engine* engine) noexcept nogil:
@@ -218,7 +230,7 @@ cdef public bint engine_wait(
     cdef int count
     engine.waiters += 1
     while True:
-        count = drive(engine)
+        count = drive(engine, False)
         holds = condition(core, context)
         if holds or core.now_ns >= until_ns:
             break
@@ -260,7 +272,7 @@ cdef void* background(void* argument) noexcept nogil:
             engine.thread_parked = True
             pthread_cond_wait(&engine.vacated, &engine.lock)
             engine.thread_parked = False
-        elif run_pass(engine) != 0:
+        elif run_pass(engine, False) != 0:
             admit_others(engine)
         else:
             sleep_on_wire(engine, THREAD, NEVER)
