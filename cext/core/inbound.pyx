@@ -62,7 +62,11 @@ cdef inline void heard(Core* core, Peer* peer, const Header* header) noexcept no
 cdef inline uint32_t chunks_per_answer(const Core* core, const Peer* peer) noexcept nogil:
     # Several answers in each window, or the sender would stop and wait for every one.
     cdef uint32_t allowed = min(<uint32_t>peer.remote_window, <uint32_t>core.budget.chunks)
-    return max(2u, min(ANSWER_BYTES // peer.chunk_bytes, allowed // 4))
+    cdef uint32_t worthwhile = ANSWER_BYTES // peer.chunk_bytes
+    if core.budget.gap_ns != 0:
+        # Answers much closer together than the wire's reaction time only cost CPU.
+        worthwhile = max(worthwhile, <uint32_t>(core.config.refill_ns // (2 * core.budget.gap_ns)))
+    return max(2u, min(worthwhile, allowed // 4))
 
 
 cdef void on_data(Core* core, Peer* peer, const Arrival* arrival) noexcept nogil:
