@@ -10,6 +10,9 @@ add_project_arguments(
 add_project_arguments(
   '-D_GNU_SOURCE', '-ffunction-sections', '-fdata-sections', '-fvisibility=hidden',
   '-fno-strict-aliasing', '-fwrapv', '-Wno-unused',
+  # Errors from GCC 14 on, so older compilers must not let them through.
+  '-Werror=implicit-function-declaration', '-Werror=incompatible-pointer-types',
+  '-Werror=int-conversion',
   language: 'c',
 )
 add_project_link_arguments('-Wl,--gc-sections', language: 'c')

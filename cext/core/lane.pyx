@@ -32,9 +32,10 @@ cdef public uint32_t lane_enter(Core* core, Sent* sent) noexcept nogil:
     queued.departed = False
     queued.queued_ns = core.now_ns
     sent.in_host = True
+    sent.ticket = lane.next
     lane.waiting += 1
     lane.next += 1
-    return lane.next - 1
+    return sent.ticket
 
 
 cdef public void core_departed(Core* core, uint32_t ticket, int64_t departed_ns) noexcept nogil:

@@ -140,9 +140,10 @@ cdef bint write_control(Core* core, Peer* peer, Packet* packet) noexcept nogil:
     cdef bint fits = block == NULL or (
         sizeof(Header) + sizeof(Control) + peer.echo_count * sizeof(Echo)
         + ledger_sack_words(peer) * sizeof(uint64_t) + block.length <= PACKET_BYTES_MIN)
-    if not fits and peer.ack_due:
+    if not fits and (peer.ack_due or peer.echo_count != 0):
+        # Acknowledge first; the block then has the next packet to itself.
         block = NULL
-        fits = True
+        fits = peer.ack_due = True
 
     cdef bint probe = peer.probes_due != 0
     cdef uint32_t path = 0

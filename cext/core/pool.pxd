@@ -1,8 +1,8 @@
 # Pools of equal-sized records, which grow by slabs and never move or shrink.
 #
-# A record starts with its 64-bit id: a slot number in the low bits and a stamp above. The stamp
-# changes with each use of the slot, so an id in a late packet finds nothing rather than the slot's
-# next tenant.
+# A free record's first 16 bytes are the pool's. One in use starts with its 64-bit id: a slot number
+# in the low bits and a stamp above. The stamp changes with each use of the slot, so an id in a late
+# packet finds nothing rather than the slot's next tenant.
 
 from libc.stdint cimport uint32_t, uint64_t
 

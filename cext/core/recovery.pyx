@@ -1,5 +1,6 @@
 from libc.stdint cimport uint8_t, uint64_t
 
+from cext.core.api cimport core_departed
 from cext.core.delay cimport delay_sample, delay_timeout
 from cext.core.due cimport due_control, due_probes
 from cext.core.fault cimport E_MEMORY
@@ -161,6 +162,8 @@ cdef bint read_acknowledgements(Core* core, Peer* peer, const Control* control) 
             if not (sack[bit >> 3] >> (bit & 7)) & 1:
                 sent = following
                 continue
+        if sent.in_host and not sent.resent:
+            core_departed(core, sent.ticket, sent.sent_ns)      # though the wire has not said so
         if not sent.resent:
             note_delivery(peer, sent)
         if sent.request != NULL:

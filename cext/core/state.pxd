@@ -154,6 +154,7 @@ cdef struct Sent:
     uint64_t number         # of the packet that last carried it
     int64_t sent_ns         # when that left the host, or joined the host's queue
     int64_t first_sent_ns   # the same, for the copy before a resend
+    uint32_t ticket         # in the lane, while in_host
     uint8_t path
     bint in_host
     bint lost               # and waiting to go again

@@ -60,8 +60,8 @@ cdef struct Region:
 
 cdef struct Comm:
     uint64_t id
-    int role
     int64_t forks           # that had led to the process which made it
+    int role                # outlives a close, so it lies past what the pool writes in a free record
     Port* port
     Link link               # in its context's list
     Handle handle           # while connecting

@@ -201,7 +201,7 @@ cdef class Listener(Child):
         cdef int64_t deadline_ns = deadline_after(timeout)
         cdef Flow flow = Flow.__new__(Flow)
         cdef Core* core
-        cdef bint closing
+        cdef Fault closing
         self.endpoint.enter()
         try:
             # Another thread may take the flow between the wait and the GIL.
@@ -212,13 +212,12 @@ cdef class Listener(Child):
                     raise _errors.ClosedError("the listener is closed")
                 flow.attach(self.endpoint)
                 core = engine_lock(self.endpoint.engine)
-                closing = core.closing.code != 0
+                closing = core.closing
                 flow.flow = api.core_accept(core, self.listener)
                 if flow.flow != NULL:
                     flow.describe()
                 engine_unlock(self.endpoint.engine, False)
-                if closing:
-                    raise _errors.ClosedError("the engine has shut down")
+                check(closing.code, &closing)
         finally:
             self.endpoint.leave()
         return flow

@@ -54,6 +54,7 @@ cdef enum:
 
 cdef enum:
     TAKEOVER_NS = 1000000
+    DEFERENCE_NS = 100000       # about as long as a sleeping thread takes to wake
     SPIN_NS = 200000
     CROWDED_NS = 25000          # a yield this long ran somebody else
     CROWDED_FACTOR = 20         # so that yielding costs at most a twentieth of the time
@@ -159,8 +160,11 @@ cdef bint sleep_on_wire(Engine* engine, int who, int64_t until_ns) noexcept nogi
 
 cdef void take_lock(Engine* engine) noexcept nogil:
     # A thread that locks in a tight loop would win every time, so it defers to any that is waiting.
+    cdef int64_t until_ns
     if atomic_get(&engine.contenders) != 0:
-        sched_yield()
+        until_ns = clock_ns() + DEFERENCE_NS
+        while atomic_get(&engine.contenders) != 0 and clock_ns() < until_ns:
+            sched_yield()
     if pthread_mutex_trylock(&engine.lock) != 0:
         atomic_add(&engine.contenders, 1)
         pthread_mutex_lock(&engine.lock)

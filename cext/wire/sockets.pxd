@@ -62,9 +62,10 @@ cdef extern from "<netinet/in.h>" nogil:
     uint16_t htons(uint16_t)
     uint16_t ntohs(uint16_t)
 
-cdef extern from "<netinet/udp.h>" nogil:
-    enum:
-        UDP_SEGMENT, UDP_GRO
+# Linux's own numbers, which older C libraries lack.
+cdef enum:
+    UDP_SEGMENT = 103
+    UDP_GRO = 104
 
 cdef extern from "<arpa/inet.h>" nogil:
     const char* inet_ntop(int, const void*, char*, socklen_t)

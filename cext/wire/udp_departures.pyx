@@ -72,7 +72,7 @@ cdef bint read_timestamp(Udp* udp, Core* core, uint32_t path, int64_t epoch_ns) 
         item = CMSG_NXTHDR(&message, item)
     cdef Departure* departure = oldest_on(udp, path)
     if item != NULL and departure != NULL:
-        udp.timestamps_missed -= 1
+        udp.timestamps_missed = max(udp.timestamps_missed - 1, -MISSES_MAX)
         depart(udp, core, departure, stamp_ns(core, CMSG_DATA(item), epoch_ns))
     return True
 

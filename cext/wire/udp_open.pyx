@@ -30,6 +30,7 @@ cdef extern from "<linux/net_tstamp.h>" nogil:
 
 cdef enum:
     BUFFER_BYTES = 4 << 20
+    BURST_MIN = 4
     CAPACITY_MIN = 20
     PACKET_OVERHEAD_BYTES = 1024    # what the kernel charges a socket beyond a packet's pages
     ECN_CAPABLE = 2
@@ -124,7 +125,10 @@ cdef void choose_sizes(Udp* udp, uint32_t packet_bytes) noexcept nogil:
     config.packet_bytes = packet_bytes
     config.capacity = max(room // charge(packet_bytes), 4u)
     cdef uint32_t full = packet_bytes - (packet_bytes - DATA_HEADER_BYTES) % CHUNK_ALIGN
-    config.burst_max = min(DATAGRAM_BYTES // full, SEGMENTS_MAX) if udp.segmenting else 1
+    # Even without segmentation, a few sends in a row find their socket in cache.
+    config.burst_max = BURST_MIN
+    if udp.segmenting:
+        config.burst_max = max(min(DATAGRAM_BYTES // full, SEGMENTS_MAX), BURST_MIN)
 
 
 cdef void udp_close(Wire* wire) noexcept nogil:
@@ -206,6 +210,7 @@ cdef public int udp_open(
     address_format(&device.address, text)
     snprintf(
         udp.wire.description, sizeof(udp.wire.description),
-        "address %s, MTU %d, %u paths (source ports)", text, mtu, config.paths)
+        "address %s, MTU %d, %u paths (source ports), room for %u packets", text, mtu, config.paths,
+        config.capacity)
     wire[0] = &udp.wire
     return OK

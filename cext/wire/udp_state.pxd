@@ -42,7 +42,7 @@ cdef struct Udp:
     Departure departures[LANE_MAX]
     uint32_t departure_first
     uint32_t departure_next
-    int64_t timestamps_missed   # less those that came
+    int64_t timestamps_missed   # lately, less those that came
 
     char* slot_memory
     uint32_t slots_per_call

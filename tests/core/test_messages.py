@@ -1,11 +1,12 @@
 """Shared state, message queues and safety."""
 
+import dataclasses
 import itertools
 
 import pytest
 
 from core import packets
-from core.harness import KIB, SECOND, Status, peer_of, start
+from core.harness import FAST, KIB, MIB, SECOND, US, Cluster, Status, peer_of, start
 from core.packets import Kind
 from uccl_py._sim import CoreError
 
@@ -135,3 +136,19 @@ def test_sequence__runs_through_many_spans_and_its_wrap(cluster):
     cluster.net.set_faults(drop=0.01, delay=0.01, delay_ns=20 * cluster.speed.rtt_ns)
     cluster.deliver(flow, 10_000 * packets.chunk_bytes(1024))
     assert peer_of(flow[0].host, flow[1].host)["chunks_sent"] >= 10_000
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_frames__a_full_block_fits_beside_pending_echoes(seed):
+    speed = dataclasses.replace(FAST, bits_per_second=10e9, delay_ns=20 * US)
+    cluster = Cluster(speed, seed, packet_bytes=1024)
+    a, b = cluster.hosts(2)
+    bulk, (out, into) = cluster.flow(a, b), cluster.flow(b, a)
+    transfers = list(start(bulk, 32 * MIB))
+    cluster.run(8000 * US)
+    for turn in range(60):
+        cluster.run(250 * US + 137 * turn)
+        transfers += [out.send(512), out.send(332)]
+        cluster.run(20 * US)
+        transfers += [into.recv(512), into.recv(512)]
+    cluster.finish(*transfers)

@@ -143,6 +143,17 @@ def test_failed_setup__null_arguments_are_ignored(rig):
     carry(sender, receiver, bytes(5000))
 
 
+@under(PLAIN)
+def test_close__a_closed_comm_stays_closed(rig):
+    net = rig.net(0)
+    listeners = [net.listen()[0] for _ in range(6)]
+    for listener in listeners[1:] + listeners[1:]:
+        net.close_listen(listener)
+        with pytest.raises(NetError, match="needs an open comm"):
+            net.accept(listener)
+    net.close_listen(listeners[0])
+
+
 def reload(rig, cycles):
     peer = rig.net(1)
     kept, _ = peer.listen()
