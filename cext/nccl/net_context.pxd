@@ -61,7 +61,7 @@ cdef struct Region:
 cdef struct Comm:
     uint64_t id
     int64_t forks           # that had led to the process which made it
-    int role                # outlives a close, so it lies past what the pool writes in a free record
+    int role                # outlives a close, so it lies past what the pool overwrites
     Port* port
     Link link               # in its context's list
     Handle handle           # while connecting
