@@ -18,7 +18,7 @@ cdef extern uint32_t paths_other(Core* core, Peer* peer, uint32_t avoid) noexcep
 # With `fresh`, not the one used last.
 cdef extern uint32_t paths_for_control(Core* core, Peer* peer, bint fresh) noexcept nogil
 cdef extern void paths_delivered(
-    Peer* peer, uint32_t path, int64_t delay_ns, bint marked) noexcept nogil
+    Core* core, Peer* peer, uint32_t path, int64_t delay_ns, bint marked) noexcept nogil
 cdef extern void paths_answered(Peer* peer, uint32_t path) noexcept nogil
 cdef extern void paths_lost(Core* core, Peer* peer, uint32_t path) noexcept nogil
 # Queues a probe on each quarantined path whose time has come.

@@ -6,10 +6,10 @@ from cext.core.randomness cimport random_below
 from cext.core.state cimport NEVER, TOKENS_MAX, Path
 
 cdef enum:
-    EXPLORE_ONE_IN = 16
-    LATE_CHUNKS = 5             # a path this far behind the average leaves no token
+    EXPLORE_ONE_IN = 32
+    LATE_CHUNKS = 9
     DRAWS_MAX = 3
-    TOKENS_MIN = 4
+    TOKENS_MIN = 8
     STRIKES_MAX = 16
     RETRY_MAX_NS = 1000000000
 
@@ -30,8 +30,10 @@ cdef public uint32_t paths_other(Core* core, Peer* peer, uint32_t avoid) noexcep
     return path if path != avoid else (path + 1) % count
 
 
-cdef inline bint is_late(const Peer* peer, int64_t delay_ns) noexcept nogil:
-    return delay_ns > peer.delay_ns + max(LATE_CHUNKS * peer.gap_ns, peer.base_rtt_ns // 2)
+cdef inline double lateness(const Peer* peer, int64_t delay_ns) noexcept nogil:
+    # 0 for a path as prompt as the average, and 1 for one that is clearly worse.
+    return <double>(delay_ns - peer.delay_ns) / max(
+        LATE_CHUNKS * peer.gap_ns, peer.base_rtt_ns // 2, <int64_t>1)
 
 
 cdef uint32_t explore(Core* core, Peer* peer, uint32_t avoid) noexcept nogil:
@@ -40,7 +42,7 @@ cdef uint32_t explore(Core* core, Peer* peer, uint32_t avoid) noexcept nogil:
     cdef int _
     for _ in range(DRAWS_MAX):
         path = paths_other(core, peer, avoid)
-        if not is_late(peer, peer.paths[path].delay_ns):
+        if lateness(peer, peer.paths[path].delay_ns) < 1:
             break
         peer.paths[path].delay_ns -= peer.paths[path].delay_ns >> 4
     return path
@@ -88,11 +90,19 @@ cdef public uint32_t paths_for_control(Core* core, Peer* peer, bint fresh) noexc
 
 
 cdef public void paths_delivered(
-    Peer* peer, uint32_t path, int64_t delay_ns, bint marked,
+    Core* core, Peer* peer, uint32_t path, int64_t delay_ns, bint marked,
 ) noexcept nogil:
+    cdef double late = 1 if marked else lateness(peer, delay_ns)
     peer.paths[path].delay_ns = delay_ns
-    if marked or is_late(peer, delay_ns):
-        return
+    if late < -0.125:
+        peer.early_path = path + 1
+    # Every sender sees a queue a round trip late, and all at once. Moving each token that met it
+    # would overshoot, so below the limit only a share move, in proportion.
+    elif late >= 1 or (late > 0 and random_below(core.random, 1024) < 288 * late):
+        if peer.early_path == 0:
+            return
+        path = peer.early_path - 1
+        peer.early_path = 0
     # Tokens that would wait for long are stale by the time they are spent.
     if peer.token_count >= min(max(<uint32_t>peer.window // 4, <uint32_t>TOKENS_MIN), TOKENS_MAX):
         peer.token_first += 1

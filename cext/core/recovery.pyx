@@ -109,7 +109,7 @@ cdef void on_echo(
     cdef int64_t delay_ns = delay_sample(
         core, peer, sent.sent_ns, echo.clock_ns, held_ns, arrived_ns)
     if sent.block == NULL and delay_ns >= 0:
-        paths_delivered(peer, sent.path, delay_ns, echo.flags & ECHO_MARKED)
+        paths_delivered(core, peer, sent.path, delay_ns, echo.flags & ECHO_MARKED)
         window_on_delay(core, peer, delay_ns, echo.flags & ECHO_MARKED)
 
 

@@ -285,6 +285,7 @@ cdef struct Peer:
     uint32_t token_count
     uint32_t quarantined
     int64_t path_retry_ns   # the earliest retry_ns
+    uint8_t early_path      # one more than a path that was lately ahead of the average; or 0
     uint8_t burst_path
     uint32_t burst_left
     uint8_t heard_path      # to report, as in the header

@@ -10,7 +10,7 @@ from cext.core.state cimport Core, Peer
 cdef enum:
     WINDOW_START = 8
     WINDOW_MAX = 1024
-    WINDOW_TARGET_CHUNKS = 9
+    WINDOW_TARGET_CHUNKS = 8
 
 cdef extern void window_on_delay(
     Core* core, Peer* peer, int64_t delay_ns, bint marked) noexcept nogil
