@@ -15,7 +15,11 @@ add_project_arguments(
   '-Werror=int-conversion',
   language: 'c',
 )
-add_project_link_arguments('-Wl,--gc-sections', language: 'c')
+# Link-time optimisation generates the code, so the linker needs the section flags too.
+add_project_link_arguments(
+  '-ffunction-sections', '-fdata-sections', '-Wl,--gc-sections',
+  language: 'c',
+)
 
 cext_includes = include_directories('..')
 python_headers = py.dependency().partial_dependency(compile_args: true, includes: true)

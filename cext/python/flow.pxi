@@ -170,6 +170,9 @@ cdef class Flow(Child):
                 self.reap([transfer])
             finally:
                 self.endpoint.leave()
+        if transfer.fault.code == faults.E_CLOSED and self.endpoint.closed:
+            # On a flow to itself, closing the endpoint may reach the other end first.
+            raise _errors.ClosedError("the endpoint is closed")
         check(transfer.fault.code, &transfer.fault)
         return True
 

@@ -19,6 +19,7 @@ PR_SET_PDEATHSIG = 1
 # Nehalem is the oldest CPU that NumPy accepts; emulating newer vector units is twice as slow.
 ACCELERATORS = {"kvm": ("kvm", "host"), "emulation": ("tcg,thread=multi", "Nehalem")}
 BOOT_SECONDS = {"kvm": 15, "emulation": 300}
+BOOT_RETRIES = 2
 
 
 class BootError(GuestError):
@@ -48,7 +49,7 @@ def _script(job: Job) -> str:
     # line keeps the command from becoming process 1, which ignores signals.
     command = ["env", "-i", *variables, "/bin/sh", "-c", 'exec "$@"', "soft-roce", *job.command]
     lines = [f"{shlex.join(step)} || exit 125" for step in steps]
-    return "\n".join([*lines, shlex.join(command), "exit $?\n"])
+    return "\n".join([*lines, ": >/dev/job/started", shlex.join(command), "exit $?\n"])
 
 
 def _escaped(path: Path) -> str:
@@ -122,7 +123,7 @@ def _boot(job: Job, image: Path, accelerator: str) -> int:
         if status := (folder / "status").read_text():
             return int(status)
         logs = "".join((folder / log).read_text(errors="replace") for log in ("console", "qemu"))
-        if (folder / "booted").exists():
+        if (folder / "started").exists():
             raise GuestError(f"the guest stopped before the command ended:\n{logs[-6000:]}")
         raise BootError(f"the guest did not boot under {accelerator}:\n{logs[-6000:]}")
 
@@ -130,17 +131,22 @@ def _boot(job: Job, image: Path, accelerator: str) -> int:
 def run(job: Job, accelerator: str) -> int:
     """Returns the command's exit status."""
     image = prepare()
-    if accelerator != "auto":
+    if accelerator == "kvm":
         return _boot(job, image, accelerator)
     # Nested virtual machines may offer a /dev/kvm that cannot run a guest. Only booting one tells,
     # so a failure is remembered until the host restarts.
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
     verdict = cache_folder() / "kvm-failed"
-    if os.access("/dev/kvm", os.R_OK | os.W_OK) and not (
-        verdict.exists() and verdict.read_text() == boot_id
-    ):
+    known_bad = verdict.exists() and verdict.read_text() == boot_id
+    if accelerator == "auto" and os.access("/dev/kvm", os.R_OK | os.W_OK) and not known_bad:
         with contextlib.suppress(BootError):
             return _boot(job, image, "kvm")
         print("soft-roce: KVM cannot boot the guest here; emulating", file=sys.stderr)
         verdict.write_text(boot_id)
+    # An emulated kernel now and then panics as it starts. The command has not run, so try again.
+    for _ in range(BOOT_RETRIES):
+        try:
+            return _boot(job, image, "emulation")
+        except BootError as error:
+            print(f"soft-roce: {error}\nsoft-roce: booting again", file=sys.stderr)
     return _boot(job, image, "emulation")

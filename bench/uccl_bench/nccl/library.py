@@ -10,6 +10,7 @@ import os
 import platform
 import struct
 import sys
+import threading
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -147,11 +148,15 @@ class NcclLibrary:
         address = self.address(name)
         if not self.symbols[name].is_function or self.symbols[name].size < len(code):
             raise NcclLibraryError(f"{name} is not a function of at least {len(code)} bytes")
-        _protect(address, len(code), mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
-        ctypes.memmove(address, code, len(code))
-        _protect(address, len(code), mmap.PROT_READ | mmap.PROT_EXEC)
+        with _patching:  # or one thread would protect the page while another writes to it
+            if ctypes.string_at(address, len(code)) == code:
+                return
+            _protect(address, len(code), mmap.PROT_READ | mmap.PROT_WRITE | mmap.PROT_EXEC)
+            ctypes.memmove(address, code, len(code))
+            _protect(address, len(code), mmap.PROT_READ | mmap.PROT_EXEC)
 
 
+_patching = threading.Lock()
 _mprotect = ctypes.CDLL(None, use_errno=True).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
