@@ -17,7 +17,7 @@ from cext.core.packet cimport (
 from cext.core.pool cimport pool_find
 from cext.core.receiving cimport receiving_on_chunk
 from cext.core.recovery cimport recovery_on_ack
-from cext.core.sending cimport sending_lacks_credit, sending_settle
+from cext.core.sending cimport sending_lacks_credit, sending_may_owe_answer, sending_settle
 from cext.core.session cimport session_drop, session_greeted, session_replace, session_reset
 from cext.core.state cimport Core, Peer
 from cext.core.watchdog cimport watchdog_arm, watchdog_progress
@@ -114,12 +114,14 @@ cdef void on_block(Core* core, Peer* peer, const Arrival* arrival) noexcept nogi
     cdef uint32_t offset = block_offset(control)
     if ledger_has(peer, control.sequence):
         peer.counters.duplicates += 1
+        due_ack(core, peer)
     elif frames_receive(core, peer, arrival.bytes + offset, arrival.length - offset):
         ledger_add(peer, control.sequence)
     else:
         return
     ledger_echo(peer, control.sequence, header.path, 0, arrival.arrived_ns, False)
-    due_ack(core, peer)
+    if not sending_may_owe_answer(core, peer):
+        due_ack(core, peer)
 
 
 cdef void on_control(Core* core, Peer* peer, const Arrival* arrival) noexcept nogil:

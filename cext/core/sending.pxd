@@ -4,9 +4,9 @@
 # ahead in a frame ("eager"), which names the first post that could be meant for it; frames keep
 # their order, so the receiver reaches the same match by itself.
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 
-from cext.core.packet cimport Post, ahead
+from cext.core.packet cimport CONTROL_SPAN, Post, ahead
 from cext.core.state cimport Core, Flow, Peer, Request, Sent
 
 cdef extern void sending_on_post(
@@ -24,6 +24,15 @@ cdef extern void sending_settle(Core* core, Peer* peer) noexcept nogil
 
 cdef inline bint sending_lacks_credit(const Core* core, const Peer* peer) noexcept nogil:
     return peer.backlog != 0 and core.config.use_credit and ahead(peer.credit, peer.spent) <= 0
+
+
+cdef inline bint sending_may_owe_answer(const Core* core, const Peer* peer) noexcept nogil:
+    # Nothing waits for the acknowledgement of a post. A sender that is streaming as fast as its CPU
+    # allows can answer several at once, and looks again with each chunk.
+    return (
+        peer.backlog != 0 and 0 < 32 * peer.gap_ns < core.config.jitter_ns
+        and peer.horizon == peer.expected and peer.echo_count < CONTROL_SPAN // 4
+        and <uint32_t>core.now_ns - peer.echoes[0].clock_ns < core.config.jitter_ns // 2)
 
 
 cdef inline uint64_t chunks_in(const Peer* peer, uint64_t length) noexcept nogil:
