@@ -1,6 +1,6 @@
 from libc.string cimport memcpy
 
-from cext.core.due cimport due_ack, due_control
+from cext.core.due cimport due_control
 from cext.core.fault cimport E_MEMORY, E_PROTOCOL
 from cext.core.flows cimport flow_on_accept, flow_on_close, flow_on_open
 from cext.core.links cimport list_append, list_first, list_pop
@@ -72,8 +72,7 @@ cdef bint well_formed(const Frame* frame) noexcept nogil:
 cdef void apply_frame(Core* core, Peer* peer, const Frame* frame) noexcept nogil:
     cdef const char* body = <const char*>(frame + 1)
     cdef uint64_t named = 0
-    if frame.kind != FRAME_POST:
-        due_ack(core, peer)
+    peer.answer_awaited = peer.answer_awaited or frame.kind != FRAME_POST
     if frame.kind == FRAME_ACCEPT or frame.kind == FRAME_DROPPED:
         memcpy(&named, body, sizeof(named))
     if frame.kind == FRAME_OPEN:

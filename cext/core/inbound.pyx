@@ -17,7 +17,8 @@ from cext.core.packet cimport (
 from cext.core.pool cimport pool_find
 from cext.core.receiving cimport receiving_on_chunk
 from cext.core.recovery cimport recovery_on_ack
-from cext.core.sending cimport sending_lacks_credit, sending_may_owe_answer, sending_settle
+from cext.core.sending cimport (
+    sending_answer_if_owed, sending_lacks_credit, sending_may_owe_answer, sending_settle)
 from cext.core.session cimport session_drop, session_greeted, session_replace, session_reset
 from cext.core.state cimport Core, Peer
 from cext.core.watchdog cimport watchdog_arm, watchdog_progress
@@ -146,6 +147,8 @@ cdef void on_control(Core* core, Peer* peer, const Arrival* arrival) noexcept no
     progress |= recovery_on_ack(core, peer, control, arrival.arrived_ns)
     if has_block:
         on_block(core, peer, arrival)
+    else:
+        sending_answer_if_owed(core, peer)
     if header.flags & FLAG_PROBE:
         ledger_echo(peer, header.number, header.path, ECHO_NUMBER, arrival.arrived_ns, False)
         due_ack(core, peer)

@@ -106,7 +106,7 @@ cdef void write_state(Core* core, Peer* peer, Packet* packet, bint whole) noexce
         end += sizeof(uint64_t)
     packet.header_bytes = end - packet.header
     peer.echo_count = 0
-    peer.ack_due = False
+    peer.ack_due = peer.answer_awaited = False
     peer.unanswered = 0
     if ahead(peer.demand, peer.granted) > 0 and not peer.parked:
         (<Header*>packet.header).flags |= FLAG_IN_LINE

@@ -6,6 +6,7 @@
 
 from libc.stdint cimport uint32_t, uint64_t
 
+from cext.core.due cimport due_ack
 from cext.core.packet cimport CONTROL_SPAN, Post, ahead
 from cext.core.state cimport Core, Flow, Peer, Request, Sent
 
@@ -27,12 +28,21 @@ cdef inline bint sending_lacks_credit(const Core* core, const Peer* peer) noexce
 
 
 cdef inline bint sending_may_owe_answer(const Core* core, const Peer* peer) noexcept nogil:
-    # Nothing waits for the acknowledgement of a post. A sender that is streaming as fast as its CPU
-    # allows can answer several at once, and looks again with each chunk.
-    return (
-        peer.backlog != 0 and 0 < 32 * peer.gap_ns < core.config.jitter_ns
-        and peer.horizon == peer.expected and peer.echo_count < CONTROL_SPAN // 4
+    # Where the CPU is the limit, a sender of chunks holds back its acknowledgement of frames. It
+    # asks again with each chunk but the last, and with each packet that comes back.
+    if peer.backlog == 0 or sending_lacks_credit(core, peer) or peer.horizon != peer.expected:
+        return False
+    if peer.backlog == 1:       # for one short round trip
+        return 0 < 8 * peer.response_ns < core.config.jitter_ns
+    return (                    # for a few posts, whose acknowledgement nothing waits for
+        not peer.answer_awaited and 0 < 32 * peer.gap_ns < core.config.jitter_ns
+        and peer.echo_count < CONTROL_SPAN // 4
         and <uint32_t>core.now_ns - peer.echoes[0].clock_ns < core.config.jitter_ns // 2)
+
+
+cdef inline void sending_answer_if_owed(Core* core, Peer* peer) noexcept nogil:
+    if peer.echo_count != 0 and peer.unanswered == 0 and not sending_may_owe_answer(core, peer):
+        due_ack(core, peer)
 
 
 cdef inline uint64_t chunks_in(const Peer* peer, uint64_t length) noexcept nogil:

@@ -2,7 +2,7 @@ from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 
 from cext.core.credit cimport eager_cost
-from cext.core.due cimport due_ack, due_data, due_probes
+from cext.core.due cimport due_data, due_probes
 from cext.core.fault cimport E_CLOSED, E_MEMORY, E_TOO_LARGE, E_USAGE, OK, Fault, fault_set
 from cext.core.frames cimport frames_append
 from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
@@ -159,12 +159,11 @@ cdef public void sending_cut(Core* core, Peer* peer, Sent* sent) noexcept nogil:
     peer.spent += 1
     peer.counters.chunks_sent += 1
     peer.counters.bytes_sent += sent.length
-    if peer.echo_count != 0 and peer.unanswered == 0 and not sending_may_owe_answer(core, peer):
-        due_ack(core, peer)
     if peer.backlog == 0:
         peer.in_line = False
-    elif sending_lacks_credit(core, peer):
-        peer.counters.credit_waits += 1
+    else:
+        peer.counters.credit_waits += sending_lacks_credit(core, peer)
+        sending_answer_if_owed(core, peer)
 
 
 cdef public void sending_acknowledged(Request* request) noexcept nogil:

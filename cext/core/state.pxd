@@ -226,6 +226,7 @@ cdef struct Peer:
     bint hello_due
     bint welcome_due
     bint ack_due
+    bint answer_awaited     # an unacknowledged frame was more than a post
     uint32_t unanswered     # chunks since the last acknowledgement
     int probes_due
     uint64_t path_probes    # bit i: path i is to be probed
