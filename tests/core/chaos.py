@@ -242,7 +242,7 @@ class Chaos:
         yield lambda: victim.gone
         if self.rng.random() < 0.7:
             heir = self.add_host(station=victim.station)
-            yield lambda: not neighbour.stopped
+            yield lambda: not (heir.stopped or neighbour.stopped)
             self.add_channel(*self.rng.sample([heir, neighbour], 2))
 
     def weather(self):
