@@ -11,10 +11,7 @@ from cext.driver.table_calls cimport (
     GROUP_LIMIT, OPTIONAL_COMPLETION, PIP, SIZES_LENGTH, SLOT_CONSUMED, UNWRITTEN, Group,
     call_iflush, call_irecv, call_isend, call_test)
 from cext.system.clock cimport clock_ns, ns_timespec
-from cext.system.threads cimport atomic_add, atomic_get, atomic_set
-
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
+from cext.system.threads cimport atomic_add, atomic_get, atomic_set, sched_yield
 
 cdef struct Entry:              # the messages behind one receive request
     int count

@@ -20,10 +20,7 @@ from cext.nccl.net_context cimport (
 from cext.nccl.net_report cimport report_fault, report_misuse, report_no_memory
 from cext.nccl.ordered_copy cimport place_in_order
 from cext.runtime.engine cimport Engine, engine_lock, engine_poll, engine_unlock
-from cext.system.threads cimport atomic_get, atomic_set
-
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
+from cext.system.threads cimport atomic_get, atomic_set, sched_yield
 
 
 cdef public int net_register(

@@ -23,7 +23,7 @@ from cext.system.threads cimport (
     atomic_add, atomic_get, atomic_set, condition_init, pthread_cond_broadcast,
     pthread_cond_destroy, pthread_cond_signal, pthread_cond_timedwait, pthread_cond_wait,
     pthread_join, pthread_mutex_destroy, pthread_mutex_init, pthread_mutex_lock,
-    pthread_mutex_trylock, pthread_mutex_unlock, thread_start)
+    pthread_mutex_trylock, pthread_mutex_unlock, sched_yield, thread_start)
 
 cdef extern from "<poll.h>" nogil:
     struct pollfd:
@@ -40,9 +40,6 @@ cdef extern from "<sys/eventfd.h>" nogil:
     int eventfd(unsigned, int)
     int eventfd_read(int, eventfd_t*)
     int eventfd_write(int, eventfd_t)
-
-cdef extern from "<sched.h>" nogil:
-    int sched_yield()
 
 cdef extern from "<sys/random.h>" nogil:
     ssize_t getrandom(void*, size_t, unsigned)

@@ -7,7 +7,7 @@ from cext.core.fault cimport E_SETTING, fault_set
 from cext.core.packet cimport PACKET_BYTES_MIN, PATHS_MAX, WIRE_UD, WIRE_UDP
 from cext.runtime.sources cimport (
     CONF_FILES, Found, Sources, environment, sources_close, sources_find, sources_open)
-from cext.system.log cimport LOG_INFO, LOG_WARN, log_set_level, log_write
+from cext.system.log cimport LOG_INFO, LOG_NONE, LOG_WARN, log_set_level, log_write
 from cext.system.threads cimport atomic_add
 from cext.wire.interface cimport FILTER_BYTES
 from cext.wire.sockets cimport AF_INET, AF_INET6, inet_pton
@@ -59,7 +59,7 @@ cdef void read_table(Reader* reader, Settings* settings) noexcept nogil:
     settings.use_credit = switch(row(reader, "CREDIT", NULL))
     settings.use_window = switch(row(reader, "WINDOW", NULL))
     settings.log_level = choose(
-        choice(row(reader, "LOG", NULL), "warn, none, info"), LOG_WARN, 0, LOG_INFO)
+        choice(row(reader, "LOG", NULL), "warn, none, info"), LOG_WARN, LOG_NONE, LOG_INFO)
 
 
 cdef Reader* row(Reader* reader, const char* name, const char* nccl_name) noexcept nogil:

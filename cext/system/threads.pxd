@@ -21,6 +21,9 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_cond_timedwait(pthread_cond_t*, pthread_mutex_t*, const timespec*)
     int pthread_join(pthread_t, void**)
 
+cdef extern from "<sched.h>" nogil:
+    int sched_yield()
+
 cdef extern from * nogil:
     """
     #define atomic_get(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)

@@ -28,7 +28,7 @@ cdef extern from "<sys/socket.h>" nogil:
         int cmsg_type
     enum:
         AF_INET, AF_INET6, SOCK_DGRAM, SOCK_NONBLOCK, SOCK_CLOEXEC, SOL_SOCKET, SO_RCVBUF
-        SO_RCVBUFFORCE, SO_SNDBUF, SO_TIMESTAMPNS, SO_TIMESTAMPING, MSG_ERRQUEUE, MSG_TRUNC
+        SO_RCVBUFFORCE, SO_SNDBUF, SO_TIMESTAMPNS, SO_TIMESTAMPING, MSG_ERRQUEUE
     int socket(int, int, int)
     int bind(int, const sockaddr*, socklen_t)
     int getsockname(int, sockaddr*, socklen_t*)

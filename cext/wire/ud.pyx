@@ -1,7 +1,6 @@
 # Opens and closes the `ud` wire, and decides what a path is on this NIC.
 
 from libc.errno cimport errno
-from libc.stdint cimport uint32_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memset
@@ -12,6 +11,8 @@ from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 from cext.core.packet cimport PATHS_MAX, WIRE_UD, address_is_ipv4
 from cext.core.state cimport Config
 from cext.wire.interface cimport Device, Wire, WireOptions, address_format
+from cext.wire.sockets cimport (
+    EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLLIN, epoll_create1, epoll_ctl, epoll_event)
 from cext.wire.ud_keeper cimport keeper_start, keeper_stop
 from cext.wire.ud_packets cimport (
     packets_arm, packets_drain, packets_receive, packets_start, packets_transmit)
@@ -24,16 +25,6 @@ from cext.wire.verbs_gids cimport gid_read, gid_siblings
 from cext.wire.verbs_port cimport (
     port_allocate, port_close, port_create_datagram_pair, port_free, port_is_software,
     port_labels_datagrams, port_open, port_select)
-
-cdef extern from "<sys/epoll.h>" nogil:
-    enum:
-        EPOLL_CLOEXEC
-        EPOLL_CTL_ADD
-        EPOLLIN
-    struct epoll_event:
-        uint32_t events
-    int epoll_create1(int)
-    int epoll_ctl(int, int, int, epoll_event*)
 
 cdef enum:
     PATHS_DEFAULT = 32      # 8 would cover four spines only 62% of the time, and 16 do 96%
