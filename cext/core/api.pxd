@@ -6,7 +6,7 @@
 #
 # Functions that return int give OK or a fault code, and fill `fault` with the latter.
 
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cext.core.fault cimport Fault
 from cext.core.packet cimport PACKET_BYTES_MIN, Address, Handle
@@ -16,6 +16,7 @@ cdef struct Arrival:
     const char* bytes
     uint32_t length
     bint placed             # the wire put a chunk's payload in place itself; `length` includes it
+    uint64_t pipe           # the one that it came by, or 0
     bint marked             # ECN congestion mark
     int64_t arrived_ns      # at this host, as early as the wire can tell; not after now
     Address source          # `port` is unused
@@ -24,12 +25,15 @@ cdef struct Packet:
     Address to
     Peer* peer              # NULL in a reset; valid only until the next call to the core
     uint32_t path
-    bint is_data            # the wire owes core_departed(ticket), even if it drops the packet
+    bint is_data            # without `pipe`, the wire owes core_departed(ticket), even for a drop
     uint32_t ticket
     uint32_t header_bytes
     uint32_t payload_bytes
     const char* payload     # follows the header; readable until the core's driver lets others in
-    uint32_t key            # these three are for a wire that writes straight into the posted buffer
+    void* pipe              # the wire's state for the pipe that must carry it (piping.pxd), or NULL
+    uint8_t memory          # of the payload; unless that is plain, `key` is its registration
+    bint writes             # the payload is to be written to remote_address, not sent
+    uint32_t key
     uint32_t remote_key
     uint64_t remote_address
     char header[PACKET_BYTES_MIN]
@@ -56,7 +60,7 @@ cdef extern void core_receive(Core* core, const Arrival* arrival) noexcept nogil
 # A ticket that is not reported within about 100 ms is written off.
 cdef extern void core_departed(Core* core, uint32_t ticket, int64_t departed_ns) noexcept nogil
 cdef extern void core_expire(Core* core) noexcept nogil
-# Runs the `notify` of each request that has become done.
+# Runs the `notify` of each request that has become done, unless core_exposed.
 cdef extern void core_dispatch(Core* core) noexcept nogil
 # Fills in the next packet, which counts as sent. A wire that cannot send it may drop it.
 cdef extern bint core_transmit(Core* core, Packet* packet) noexcept nogil

@@ -43,6 +43,7 @@ cdef Header* start(Packet* packet, uint8_t kind, uint32_t path, uint8_t flags) n
     packet.header_bytes = sizeof(Header)
     packet.payload_bytes = 0
     packet.payload = NULL
+    packet.pipe = NULL
     return header
 
 

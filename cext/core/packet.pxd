@@ -11,6 +11,8 @@ cdef enum:
     PACKET_BYTES_MAX = 65487        # the most that UDP carries on loopback under both IP versions
     CHUNK_ALIGN = 128               # NCCL's LL128 readers need whole aligned lines of this size
     PATHS_MAX = 64
+    PIPES_MAX = 32                  # from one engine to another
+    FIRST_PIPE_PATH = PATHS_MAX - PIPES_MAX     # pipes take the path numbers from here on
     SEQUENCE_SPAN = 2048            # a sender stays this close to its oldest unacknowledged packet
     CONTROL_SPAN = 16               # the same, for blocks of frames
     ECHOES_MAX = 16
@@ -21,7 +23,13 @@ cdef enum:
 cdef enum:
     WIRE_UDP = 1
     WIRE_UD = 2
+    WIRE_DIRECT = 3
     WIRE_SIM = 255
+
+cdef enum:
+    MEMORY_PLAIN = 0        # only the CPU can reach it
+    MEMORY_REGISTERED = 1   # so can the NIC
+    MEMORY_DEVICE = 2       # only the NIC can
 
 cdef packed struct Address:
     uint8_t ip[16]      # an IPv6 address, an IPv4 one mapped into IPv6, or a GID
@@ -118,6 +126,11 @@ cdef enum:
     FRAME_OVERSIZE = 5  # sender: Frame, Oversize
     FRAME_DROPPED = 6   # receiver: Frame, uint64 (a buffer that will not be filled)
     FRAME_CLOSE = 7     # either: Frame, Close, text
+    # In these, Frame.flow is the sender's id for a pipe.
+    FRAME_OFFER = 8     # sender: Frame, Offer
+    FRAME_JOIN = 9      # receiver: Frame, PipeEnd
+    FRAME_FENCE = 10    # sender: Frame
+    FRAME_FENCED = 11   # receiver: Frame, uint64 (chunks that came by it; no other ever will)
 
 cdef packed struct Frame:       # 12 bytes
     uint8_t kind
@@ -133,8 +146,9 @@ cdef packed struct Post:
     uint64_t buffer
     uint64_t tag
     uint64_t capacity
-    uint64_t address            # with `key`, for a wire that writes straight into the buffer
+    uint64_t address            # with `key`, unless the memory is plain
     uint32_t key
+    uint8_t memory
 
 cdef packed struct Eager:
     uint64_t tag
@@ -147,6 +161,16 @@ cdef packed struct Oversize:
 cdef packed struct Close:
     int64_t detail
     int32_t code
+
+cdef packed struct PipeEnd:     # what one wire tells the other; the core only carries it
+    uint32_t number             # of the queue pair
+    uint32_t sequence           # of its first packet
+    uint32_t mtu
+
+cdef packed struct Offer:
+    PipeEnd end
+    uint32_t label
+    uint8_t index               # below PIPES_MAX
 
 cdef enum:
     DATA_HEADER_BYTES = 44
@@ -162,6 +186,8 @@ cdef inline const char* wire_name(int wire) noexcept nogil:
         return "udp"
     if wire == WIRE_UD:
         return "ud"
+    if wire == WIRE_DIRECT:
+        return "direct"
     if wire == WIRE_SIM:
         return "sim"
     return "unknown"

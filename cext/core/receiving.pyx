@@ -6,7 +6,7 @@ from cext.core.fault cimport E_MEMORY, E_PROTOCOL, E_TOO_LARGE, E_USAGE, OK, Fau
 from cext.core.frames cimport frames_append
 from cext.core.links cimport list_append, list_first, list_next, list_remove
 from cext.core.packet cimport (
-    CHUNK_ALIGN, EAGER_ALLOWANCE_MAX, EAGER_BYTES_MAX, FLAG_LAST, FRAME_POST, Post)
+    CHUNK_ALIGN, EAGER_ALLOWANCE_MAX, EAGER_BYTES_MAX, FLAG_LAST, FRAME_POST, MEMORY_PLAIN, Post)
 from cext.core.pool cimport pool_find, pool_give, pool_take
 from cext.core.requests cimport request_create, request_finish, request_is_live, request_move
 from cext.core.sending cimport chunks_in
@@ -61,8 +61,9 @@ cdef void post(Core* core, Flow* flow, Request* request) noexcept nogil:
         frame.buffer = request.id
         frame.tag = buffer.tag
         frame.capacity = buffer.length
-        frame.address = <uintptr_t>buffer.data if buffer.key != 0 else 0
-        frame.key = buffer.key
+        frame.address = <uintptr_t>buffer.data if buffer.memory != MEMORY_PLAIN else 0
+        frame.key = buffer.remote_key
+        frame.memory = buffer.memory
     request.index = flow.posts
     flow.posts += 1
     flow.peer.posted += chunks_expected(request)

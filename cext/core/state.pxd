@@ -8,8 +8,8 @@ from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from cext.core.fault cimport Fault
 from cext.core.links cimport Link, List
 from cext.core.packet cimport (
-    BLOCK_BYTES, CONTROL_SPAN, ECHOES_MAX, NAME_BYTES, PATHS_MAX, SEQUENCE_SPAN, Address, Echo,
-    Post)
+    BLOCK_BYTES, CONTROL_SPAN, ECHOES_MAX, NAME_BYTES, PATHS_MAX, PIPES_MAX, SEQUENCE_SPAN, Address,
+    Echo, PipeEnd, Post)
 from cext.core.pool cimport Pool
 from cext.core.turns cimport PRIORITIES, Turn, Turns
 
@@ -23,6 +23,7 @@ cdef enum:
     RESETS_MAX = 8
     PROBES_KEPT = 8
     FORMER_PEERS_MAX = 256
+    PIPE_TROUBLE_BYTES = 192
     LANE_MAX = 1024         # chunks that can wait in this host for the link
 
 cdef struct Config:
@@ -37,6 +38,12 @@ cdef struct Config:
     int64_t jitter_ns           # delays below this can be scheduling noise; no timer is shorter
     int64_t peer_timeout_ns     # 0: never
     int64_t connect_timeout_ns  # 0: never
+    uint32_t pipes_per_peer     # up to PIPES_MAX; 0 on a wire without pipes. See piping.pxd
+    uint32_t pipes_total        # in each direction
+    uint32_t pipe_depth         # chunks that the wire can hold for one pipe
+    uint32_t pipe_chunks        # and for all together
+    int64_t stall_ns            # well beyond both a PFC pause and the time to rebuild a pipe
+    bint use_fence              # off only for tests to show the corruption that follows
     bint use_credit             # off only to measure what the mechanism is worth
     bint use_window
     uint32_t origin             # first value of every wrapping counter; any value works
@@ -52,9 +59,11 @@ cdef struct Buffer:
     uint64_t length
     uint64_t tag
     int priority            # 0 to PRIORITIES - 1; a message takes the more urgent of its two ends
-    uint32_t key            # the wire's registration of this memory, if it needs one
+    uint8_t memory          # MEMORY_PLAIN on a wire without pipes
+    uint32_t key            # the wire's registration, unless the memory is plain
+    uint32_t remote_key     # receive only
     void* region            # caller's name for the memory, for core_deregister
-    Place place             # receive only; NULL copies
+    Place place             # receive only; NULL copies. A pipe's writes go round it
     void* context           # caller's, for `place`
 
 # Runs after the request is done, from core_dispatch. It may call anything in the core.
@@ -93,6 +102,7 @@ cdef struct Request:
     uint64_t remote_address
     uint64_t remote_capacity
     uint32_t remote_key
+    uint8_t remote_memory
 
 cdef enum FlowState:
     FLOW_CONNECTING         # sends may be queued already
@@ -155,6 +165,8 @@ cdef struct Sent:
     int64_t sent_ns         # when that left the host, or joined the host's queue
     int64_t first_sent_ns   # the same, for the copy before a resend
     uint32_t ticket         # in the lane, while in_host
+    uint64_t pipe           # id of the one that it last went by, or 0
+    uint64_t ordinal        # chunks that went by that pipe before it
     uint8_t path
     bint in_host
     bint lost               # and waiting to go again
@@ -167,6 +179,57 @@ cdef struct Path:
     int64_t retry_ns        # when a quarantined path is next probed; 0 if it is healthy
     uint64_t newest         # number of the latest chunk known to have arrived by it
     uint8_t strikes         # losses and unanswered probes since it last delivered
+
+cdef enum PipeState:
+    PIPE_OPENING            # the wire is making this end
+    PIPE_OFFERED            # outgoing: waits for the peer to make the other
+    PIPE_CONNECTING         # outgoing: the wire is joining them
+    PIPE_READY
+    PIPE_ENDING             # until the wire has closed it and, if outgoing, the peer has fenced it
+
+cdef struct Pipe:
+    uint64_t id
+    Peer* peer              # NULL once the session is over
+    PipeState state
+    bint outgoing
+    uint8_t index           # in its peer's `outgoing` or `incoming`
+    uint32_t label
+    uint64_t remote_id      # incoming: the sender's id for it
+    Address address
+    PipeEnd remote
+    void* held              # the wire's state for it; NULL before it is made, and once it is closed
+    int order               # the one that the wire has, or is about to get; or 0
+    Link ordering           # in core.pipes.orders
+    Link link               # in core.pipes.ready[outgoing], by last use
+    bint exposed            # until it is closed, it can touch memory that is being given back
+    bint fenced             # outgoing: the peer's end is gone, or was never made
+    uint64_t chunks         # that went, or came, by it
+    uint32_t queued         # of those, with the wire
+    uint32_t unacknowledged
+    int64_t used_ns         # last sign of life
+
+cdef struct Pipes:
+    Pool records
+    List orders
+    List ready[2]           # incoming, outgoing
+    uint32_t count[2]       # those not ending
+    uint32_t queued         # chunks with the wire
+    uint32_t exposed
+    uint32_t wanting        # peers that have or want outgoing pipes
+    List blocked            # peers that wait for the wire to finish with a chunk
+    char trouble[PIPE_TROUBLE_BYTES]    # why the wire last failed to make one
+
+cdef struct PeerPipes:
+    Pipe* outgoing[PIPES_MAX]
+    Pipe* incoming[PIPES_MAX]
+    uint32_t count          # of `outgoing`
+    uint32_t ready          # bit i: outgoing[i] is ready
+    uint32_t usable         # and has room
+    uint32_t queued
+    Link blocked            # in core.pipes.blocked
+    int setbacks            # pipes in a row that were refused, or could not be made
+    int64_t retry_ns        # no pipe is opened before this; 0 if any time will do
+    int64_t lacking_ns      # since when chunks have waited with no pipe ready; or 0
 
 cdef struct Probe:
     uint64_t number
@@ -185,6 +248,9 @@ cdef struct PeerCounters:
     uint64_t probes_sent
     uint64_t credit_waits   # times the backlog ran out of credit
     uint64_t credit_reclaims
+    uint64_t pipes_opened
+    uint64_t pipes_fenced   # because they stalled or broke
+    uint64_t pipes_evicted
 
 cdef struct Peer:
     uint64_t id             # our session id, which the peer puts in its packets
@@ -295,6 +361,8 @@ cdef struct Peer:
     uint8_t control_path
     int64_t control_path_ns  # when it was chosen
 
+    PeerPipes* pipes        # NULL on a wire without pipes
+
     # Receiving
     uint32_t expected       # lowest missing sequence number
     uint32_t horizon        # one past the highest that arrived
@@ -403,6 +471,7 @@ cdef struct Core:
     Reset resets[RESETS_MAX]
     uint32_t reset_count
     Lane lane
+    Pipes pipes
 
     Budget budget
     Turns hungry            # peers that want credit and may have more

@@ -206,6 +206,7 @@ cdef void deliver(Ud* ud, Core* core, const ibv_wc* completion) noexcept nogil:
     arrival.bytes = buffer + GRH_BYTES
     arrival.length = max(completion.byte_len, <uint32_t>GRH_BYTES) - GRH_BYTES
     arrival.placed = arrival.marked = False
+    arrival.pipe = 0
     arrival.arrived_ns = core.now_ns
     memset(&arrival.source, 0, sizeof(Address))
     if not ud.port.is_ethernet:

@@ -26,6 +26,7 @@ cdef void deliver(Udp* udp, Core* core, int slot, int64_t epoch_ns) noexcept nog
     cdef Arrival arrival
     arrival.bytes = <const char*>udp.slots[slot].iov_base
     arrival.placed = arrival.marked = False
+    arrival.pipe = 0
     arrival.arrived_ns = core.now_ns
     address_from_socket(&arrival.source, &udp.sources[slot].any)
     while item != NULL:

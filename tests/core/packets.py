@@ -66,7 +66,7 @@ GREETING = Layout(engine="Q", own_session="Q", incarnation="Q", origin="I", pack
                   address="24s", name="48s", wire="B", padding="3s")
 FRAME = Layout(kind="B", priority="B", length="H", flow="Q")
 OPEN = Layout(token="Q", label="Q")
-POST = Layout(buffer="Q", tag="Q", capacity="Q", address="Q", key="I")
+POST = Layout(buffer="Q", tag="Q", capacity="Q", address="Q", key="I", memory="B")
 EAGER = Layout(tag="Q", posts_seen="I")
 OVERSIZE = Layout(buffer="Q", length="Q")
 CLOSE = Layout(detail="q", code="i")

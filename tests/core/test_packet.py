@@ -16,7 +16,7 @@ SIZES = {
     "Greeting": 108,
     "Frame": 12,
     "Open": 16,
-    "Post": 36,
+    "Post": 37,
     "Eager": 12,
     "Oversize": 16,
     "Close": 12,
@@ -127,8 +127,8 @@ def test_golden__the_core_receives(puppet):
     receive = into.recv((0x300, 0x77), priority=2)
     puppet.hear_frames(
         "010c0b0a",
-        "03 02 2400 f1f2f3f4f5f6f7f8 buffer:8 7700000000000000 0003000000000000 "
-        "0000000000000000 00000000",
+        "03 02 2500 f1f2f3f4f5f6f7f8 buffer:8 7700000000000000 0003000000000000 "
+        "0000000000000000 00000000 00",
     )
 
     # The last chunk comes first, so the answer has an echo and a selective acknowledgement.
@@ -145,7 +145,7 @@ def test_golden__the_core_receives(puppet):
     assert receive.sizes == [131]
 
     into.recv(8)
-    puppet.hear_frames("020c0b0a", "03 04 2400 f1f2f3f4f5f6f7f8 spare:8 _:28")
+    puppet.hear_frames("020c0b0a", "03 04 2500 f1f2f3f4f5f6f7f8 spare:8 _:29")
     into.abort(-2, "no")
     puppet.hear_frames(
         "030c0b0a",
@@ -164,7 +164,7 @@ def test_golden__the_core_sends(puppet):
     puppet.say(greeting("02", "session:8"))
     puppet.hear_frames("000c0b0a", "01 00 1000 flow:8 7172737475767778 0100000000000000")
 
-    post = "03 04 2400 flow:8 {} {}00000000000000 {}000000000000 0000000000000000 00000000".format
+    post = "03 04 2500 flow:8 {} {}00000000000000 {}000000000000 0000000000000000 0000000000".format
     puppet.say(
         f"{control(0, '010c0b0a', grant='010c0b0a')} 02 00 0800 flow:8 f1f2f3f4f5f6f7f8 "
         f"{post('b1b2b3b4b5b6b7b8', '01', '0003')} {post('c1c2c3c4c5c6c7c8', '02', '0100')}"
