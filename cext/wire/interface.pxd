@@ -1,7 +1,7 @@
 # What every wire provides. A wire moves packets between a Core and one NIC port; its functions run
 # with the engine locked, and never block.
 
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.core.fault cimport Fault
 from cext.core.packet cimport Address
@@ -28,6 +28,14 @@ cdef struct WireOptions:
     int mtu                         # cap on the link's MTU (udp) or the verbs MTU (ud); 0 for none
     int paths                       # 0 lets the wire choose
     int send_qps                    # 0 lets the wire choose; 1 allows only the shared QP
+    # For `direct` alone
+    int chunk_bytes                 # 0 lets the wire choose
+    int pipes_per_peer
+    int pipes_total
+    int64_t stall_ns                # 0 lets the wire choose
+    int ack_timeout                 # as verbs encodes it; 0 is for ever
+    int retry_count
+    int relaxed_ordering            # 0: never; 1: required; 2: where the NIC has it
 
 cdef struct Device:
     int wire
@@ -40,6 +48,22 @@ cdef struct Device:
     int speed_mbps                  # 0 if unknown
     uint64_t guid
     char pci_path[256]              # resolved sysfs path; empty if it is not a PCI device
+    bint gpu_by_address             # GPU memory can be registered by its address (nvidia-peermem)
+    bint gpu_by_dmabuf              # the NIC takes DMA-BUFs; whether CUDA exports them is not known
+
+cdef struct Span:
+    # Memory to register.
+    char* address                   # never used by the CPU
+    uint64_t length                 # not 0
+    bint on_gpu
+    bint read_only                  # it will only be sent from, and its pages may be unwritable
+    int dmabuf                      # a descriptor, which may be closed afterwards; or -1
+    uint64_t dmabuf_offset          # of `address` in the DMA-BUF
+
+cdef struct Registration:
+    void* held                      # the wire's
+    uint32_t key                    # for Buffer.key and Buffer.remote_key, anywhere in the span
+    uint32_t remote_key
 
 cdef struct Wire:
     # Each wire's own struct starts with this one.
@@ -63,6 +87,23 @@ cdef struct Wire:
     void (*arm)(Wire* wire) noexcept nogil
     # Called unlocked, after the last use. May block.
     void (*close)(Wire* wire) noexcept nogil
+
+    # The rest is NULL unless the NIC can reach the caller's memory, which is so on `direct`.
+
+    # Called unlocked, from any thread. May block.
+    int (*register_memory)(
+        Wire* wire, const Span* span, Registration* registration, Fault* fault) noexcept nogil
+    # Likewise, once no request uses the memory: core_deregister and engine_unlock see to that.
+    # `close` deregisters whatever is left.
+    void (*deregister_memory)(Wire* wire, Registration* registration) noexcept nogil
+    # Starts a read of the byte at `address`, in writable registered memory. Once `flushed` has
+    # reached `ticket`, which takes passes of the engine and counts as one of the core's events, the
+    # GPU that owns the byte sees all that had been received before. Fails only for want of memory.
+    # If the wire dies (Engine.fault), `flushed` stops.
+    int (*flush)(
+        Wire* wire, const char* address, uint32_t remote_key, uint64_t* ticket, Fault* fault,
+    ) noexcept nogil
+    uint64_t flushed
 
 # Each wire offers two functions, which may block:
 #
