@@ -24,16 +24,16 @@ from cext.core.fault cimport OK, Fault, fault_set
 from cext.core.pool cimport Pool, pool_at
 from cext.core.state cimport GROUP_MAX, NEVER, Core
 from cext.core.turns cimport PRIORITIES, PRIORITY_DEFAULT
+from cext.runtime cimport setting_rows
 from cext.runtime.engine cimport (
     Condition, Engine, engine_acquire, engine_devices, engine_inherited, engine_lock, engine_poll,
     engine_release, engine_unlock, engine_wait)
-from cext.runtime.settings cimport Settings, settings_load
+from cext.runtime.settings cimport Settings, settings_describe, settings_load
 from cext.system.clock cimport clock_ns
 from cext.wire.interface cimport DEVICES_MAX, Device, address_format
 
 import numbers
 import operator
-import socket
 
 import numpy
 
@@ -41,6 +41,7 @@ from uccl_py import _errors
 
 include "errors.pxi"
 include "arguments.pxi"
+include "settings.pxi"
 include "devices.pxi"
 include "endpoint.pxi"
 include "flow.pxi"

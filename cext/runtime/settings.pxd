@@ -1,9 +1,10 @@
-# Settings, from one table. Each is looked for in the caller's overrides, as UCCL_PY_<NAME> in the
-# environment, then under NCCL's own name in the environment and in NCCL's conf files.
+# Settings. Each is looked for in the caller's overrides, then as UCCL_PY_<NAME>, then under NCCL's
+# own name; the last two in the environment and in NCCL's conf files. settings_table.pyx lists them.
 
 from libc.stdint cimport int64_t
 
 from cext.core.fault cimport Fault
+from cext.runtime.setting_rows cimport TEXT_BYTES, Reader, Row
 from cext.wire.interface cimport WireOptions
 
 cdef struct Settings:
@@ -13,6 +14,9 @@ cdef struct Settings:
     int64_t connect_timeout_ns
     int use_credit
     int use_window
+    int use_stagger
+    bint stagger_is_set             # by the user, rather than by default
+    char tuner_policy[TEXT_BYTES]   # a path, or empty
     int log_level
     bint for_plugin                 # longer timeouts, and `auto` never falls back to udp
 
@@ -21,6 +25,10 @@ cdef struct Settings:
 # UCCL_PY_ variables.
 cdef extern int settings_load(
     Settings* settings, bint for_plugin, const char** overrides, Fault* fault) noexcept nogil
+# Loads as above, and fills up to ROWS_MAX rows with the table and the values in force.
+cdef extern int settings_describe(
+    const char** overrides, Row* rows, int* count, Fault* fault) noexcept nogil
 # Logs each NCCL_IB_ variable that is set, in the environment or a conf file, and has no effect
 # here.
 cdef extern void settings_log_ignored() noexcept nogil
+cdef extern void settings_read_table(Reader* reader, Settings* settings) noexcept nogil

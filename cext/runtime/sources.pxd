@@ -5,6 +5,7 @@ from cext.core.fault cimport Fault
 cdef enum:
     CONF_FILES = 2
     PATH_BYTES = 256
+    ORIGIN_BYTES = PATH_BYTES + 64
 
 cdef struct Sources:
     const char** overrides
@@ -13,7 +14,7 @@ cdef struct Sources:
 
 cdef struct Found:
     const char* value                   # NULL if the setting is unset or empty
-    char origin[PATH_BYTES + 64]        # for messages: the name it was set by, and where
+    char origin[ORIGIN_BYTES]           # for messages: the name it was set by, and where
 
 cdef extern int sources_open(Sources* sources, const char** overrides, Fault* fault) noexcept nogil
 cdef extern void sources_close(Sources* sources) noexcept nogil

@@ -1,10 +1,12 @@
 import os
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 import uccl_py
+from uccl_bench import reference
 from uccl_py import SettingError, _native
 
 # name: NCCL's variable, the default, some text and what it means, and bad text
@@ -29,10 +31,12 @@ TABLE = {
     "mtu": (None, 0, "1500", 1500, ["100", "9k", "1500.5", "4294968796"]),
     "paths": (None, 0, "64", 64, ["0", "65"]),
     "send_qps": (None, 0, "1", 1, ["0", "65"]),
-    "peer_timeout": (None, 30, "0.25", 0.25, ["-1", "nan", "5ms", "1,5", "."]),
+    "peer_timeout": (None, 30, "0.25", 0.25, ["-1", "nan", "5m", "1,5", ".", "9" * 20]),
     "connect_timeout": (None, 30, "0", 0, ["soon"]),
     "credit": (None, True, "0", False, ["2"]),
     "window": (None, True, "off", False, ["maybe"]),
+    "stagger": (None, True, "No", False, ["sometimes"]),
+    "tuner_policy": (None, "", "/a/b.policy", "/a/b.policy", ["x" * 512]),
     "log": (None, "warn", "INFO", "info", ["loud"]),
 }
 
@@ -74,6 +78,25 @@ def test_bad_value__names_the_variable_and_the_value(name, monkeypatch):
                 patch.setenv(variable, text)
                 with pytest.raises(SettingError, match=f"{variable} is '{text[:60]}', but must be"):
                     _native.settings([])
+
+
+@pytest.mark.parametrize(
+    ("text", "seconds"),
+    [("90", 90), ("1.5s", 1.5), ("200 ms", 0.2), ("2.5 Min", 150), (".5 seconds ", 0.5)],
+)
+def test_times__take_units(text, seconds):
+    assert _native.settings([f"PEER_TIMEOUT={text}"])["peer_timeout"] == seconds
+
+
+def test_leading_zero__is_octal_only_where_nccl_reads_it_so(monkeypatch):
+    monkeypatch.setenv("NCCL_IB_TC", "010")
+    assert _native.settings([])["tc"] == 8
+    assert _native.settings(["TC=010"])["tc"] == 10
+
+
+def test_reference_page__is_current():
+    page = (Path(__file__).parents[2] / "docs/settings.md").read_text("utf-8")
+    assert page == reference.updated(page), "run: python -m uccl_bench.reference docs/settings.md"
 
 
 def test_precedence(monkeypatch, conf):

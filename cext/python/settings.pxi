@@ -1,0 +1,66 @@
+# Settings. Overrides are "NAME=value" strings.
+
+cdef int read_settings(
+    overrides, Settings* loaded, setting_rows.Row* rows, int* count,
+) except -1:
+    # Fills `loaded`, or if that is NULL the rows.
+    cdef list encoded = [override.encode("utf-8", "surrogateescape") for override in overrides]
+    cdef const char** texts = <const char**>calloc(len(encoded) + 1, sizeof(char*))
+    cdef Fault fault
+    if texts == NULL:
+        raise MemoryError()
+    try:
+        for i, text in enumerate(encoded):
+            texts[i] = <bytes>text
+        if loaded == NULL:
+            return check(settings_describe(texts, rows, count, &fault), &fault)
+        return check(settings_load(loaded, False, texts, &fault), &fault)
+    finally:
+        free(texts)
+
+
+cdef int load_settings(overrides, Settings* loaded) except -1:
+    return read_settings(overrides, loaded, NULL, NULL)
+
+
+cdef object value_of(const setting_rows.Row* row):
+    if row.kind == setting_rows.VALUE_TEXT:
+        return text_of(row.text)
+    if row.kind == setting_rows.VALUE_NUMBER:
+        return row.number
+    if row.kind == setting_rows.VALUE_SWITCH:
+        return row.number != 0
+    if row.kind == setting_rows.VALUE_NANOSECONDS:
+        return row.number / 1e9
+    return None
+
+
+cdef dict describe_row(const setting_rows.Row* row):
+    return {
+        "name": text_of(row.name),
+        "nccl_name": text_of(row.nccl_name) if row.nccl_name != NULL else None,
+        "default": text_of(row.default_text),
+        "meaning": text_of(row.meaning),
+        "accepts": text_of(row.accepts),
+        "origin": text_of(row.origin) or None,
+        "value": value_of(row),
+    }
+
+
+def settings_table(overrides):
+    """Each setting's description, its value in force, and where that was set."""
+    cdef int count = 0
+    cdef setting_rows.Row* rows = <setting_rows.Row*>calloc(
+        setting_rows.ROWS_MAX, sizeof(setting_rows.Row))
+    if rows == NULL:
+        raise MemoryError()
+    try:
+        read_settings(overrides, NULL, rows, &count)
+        return [describe_row(&rows[i]) for i in range(count)]
+    finally:
+        free(rows)
+
+
+def settings(overrides):
+    """The value that each setting takes under these overrides and the environment."""
+    return {row["name"].lower(): row["value"] for row in settings_table(overrides)}

@@ -1,0 +1,56 @@
+# One row of the table of settings: finding its text, and reading that as a value of some kind.
+
+from libc.stdint cimport int64_t
+
+from cext.core.fault cimport Fault
+from cext.runtime.sources cimport ORIGIN_BYTES, Found, Sources
+from cext.wire.interface cimport WireOptions
+
+cdef enum:
+    ROWS_MAX = 64
+    TEXT_BYTES = 512
+
+cdef enum:
+    VALUE_ABSENT
+    VALUE_TEXT
+    VALUE_NUMBER
+    VALUE_SWITCH
+    VALUE_NANOSECONDS
+
+cdef struct Row:
+    const char* name
+    const char* nccl_name           # or NULL
+    const char* default_text        # this and `meaning` are Markdown, for the reference page
+    const char* meaning
+    char accepts[96]                # completes "must be ..."
+    char origin[ORIGIN_BYTES]       # empty for a default
+    int kind                        # says whether the value is in `text` or in `number`
+    int64_t number
+    char text[TEXT_BYTES]
+
+cdef struct Reader:
+    Sources sources
+    Found found                     # for the current row
+    Fault* fault                    # the first bad value
+    Row* row                        # the current one: in `kept`, or else `scratch`
+    Row* kept                       # room for all rows, or NULL
+    Row scratch
+    int rows
+    const char* names[ROWS_MAX]
+    const char* nccl_names[ROWS_MAX]
+
+# Starts a row, and returns `reader` for one of the functions below.
+cdef extern Reader* setting(
+    Reader* reader, const char* name, const char* nccl_name, const char* default_text,
+    const char* meaning) noexcept nogil
+
+# The position of the value among words such as "a, b, c", of which the first is the default.
+cdef extern int as_choice(Reader* reader, const char* words) noexcept nogil
+cdef extern bint as_switch(Reader* reader, bint default) noexcept nogil
+cdef extern int as_integer(Reader* reader, int default, int least, int most) noexcept nogil
+cdef extern int64_t as_seconds(Reader* reader, int64_t default_ns) noexcept nogil
+# `target` holds TEXT_BYTES.
+cdef extern void as_text(Reader* reader, char* target) noexcept nogil
+# AF_INET, AF_INET6, or 0 for either.
+cdef extern int as_family(Reader* reader) noexcept nogil
+cdef extern void as_address_range(Reader* reader, WireOptions* options) noexcept nogil

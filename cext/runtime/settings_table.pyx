@@ -1,0 +1,130 @@
+# Every setting: its name, NCCL's variable for it, its default, its meaning, and what it accepts.
+# The variables, keyword arguments, config files and the table in docs/settings.md follow from this.
+# After a change, run `python -m uccl_bench.reference docs/settings.md`.
+
+from libc.stdint cimport int64_t
+from libc.string cimport strncmp
+
+from cext.core.packet cimport PACKET_BYTES_MIN, PATHS_MAX, WIRE_UD, WIRE_UDP
+from cext.runtime.setting_rows cimport (
+    Reader, as_address_range, as_choice, as_family, as_integer, as_seconds, as_switch, as_text,
+    setting)
+from cext.runtime.settings cimport Settings
+from cext.system.log cimport LOG_INFO, LOG_NONE, LOG_WARN
+from cext.wire.interface cimport WireOptions
+
+cdef enum:
+    SECOND_NS = 1000000000
+
+
+cdef inline int choose(int index, int first, int second, int third) noexcept nogil:
+    return first if index == 0 else second if index == 1 else third
+
+
+cdef void read_devices(Reader* reader, Settings* settings) noexcept nogil:
+    cdef WireOptions* options = &settings.options
+    setting(
+        reader, "WIRE", NULL, "`auto`",
+        "See [wires](wires.md). `auto` is `ud` where there is an RDMA device. Otherwise Python "
+        "uses `udp` and says so, unless `HCA` is set; the NCCL plugin refuses to start.")
+    settings.wire = choose(as_choice(reader, "auto, udp, ud"), 0, WIRE_UDP, WIRE_UD)
+
+    setting(reader, "HCA", "NCCL_IB_HCA", "all", "RDMA devices, as a [filter](#filters)")
+    as_text(reader, options.hca)
+
+    setting(reader, "GID_INDEX", "NCCL_IB_GID_INDEX", "-1", "The GID to use; -1 chooses")
+    options.gid_index = as_integer(reader, -1, -1, 255)
+
+    setting(reader, "ROCE_VERSION", "NCCL_IB_ROCE_VERSION_NUM", "2", "Of the GID to choose")
+    options.roce_version = as_integer(reader, 2, 1, 2)
+
+    setting(reader, "ADDR_FAMILY", "NCCL_IB_ADDR_FAMILY", "IPv4 first", "Of the GID to choose")
+    options.rdma_family = as_family(reader)
+
+    setting(
+        reader, "ADDR_RANGE", "NCCL_IB_ADDR_RANGE", "any",
+        "Only addresses in this range. NCCL's variable applies to RDMA alone.")
+    as_address_range(reader, options)
+    options.range_is_rdma = strncmp(reader.found.origin, "NCCL_", 5) == 0
+
+    setting(
+        reader, "IFNAME", "NCCL_SOCKET_IFNAME", "see below",
+        "Interfaces for `udp`, as a [filter](#filters)")
+    as_text(reader, options.ifname)
+
+    setting(
+        reader, "SOCKET_FAMILY", "NCCL_SOCKET_FAMILY", "IPv4 first",
+        "For `udp`. Link-local addresses are not used.")
+    options.socket_family = as_family(reader)
+
+
+cdef void read_packets(Reader* reader, WireOptions* options) noexcept nogil:
+    setting(
+        reader, "TC", "NCCL_IB_TC", "0",
+        "Traffic class: the whole byte, with DSCP in the upper six bits")
+    options.traffic_class = as_integer(reader, -1, -1, 255)
+
+    setting(
+        reader, "CONTROL_TC", "NCCL_IB_FIFO_TC", "as `TC`",
+        "The class of acknowledgements and grants")
+    options.control_traffic_class = as_integer(reader, -1, -1, 255)
+
+    setting(reader, "SL", "NCCL_IB_SL", "0", "InfiniBand service level")
+    options.service_level = as_integer(reader, -1, -1, 15)
+
+    setting(reader, "MTU", NULL, "the link's", "A lower MTU, for when a switch on the way has one")
+    options.mtu = as_integer(reader, 0, PACKET_BYTES_MIN, 65536)
+
+    setting(reader, "PATHS", NULL, "the wire's", "Paths to each peer. 1 turns spraying off.")
+    options.paths = as_integer(reader, 0, 1, PATHS_MAX)
+
+    setting(
+        reader, "SEND_QPS", NULL, "the wire's",
+        "Queue pairs that `ud` may send from. 1 allows only the shared one.")
+    options.send_qps = as_integer(reader, 0, 1, PATHS_MAX)
+
+
+cdef void read_protocol(Reader* reader, Settings* settings) noexcept nogil:
+    cdef int64_t patience_ns = (600 if settings.for_plugin else 30) * <int64_t>SECOND_NS
+    setting(
+        reader, "PEER_TIMEOUT", NULL, "30 s; 600 s under NCCL",
+        "The silence after which a peer has failed; 0 is never. NCCL jobs are expected to survive "
+        "debuggers and checkpoints.")
+    settings.peer_timeout_ns = as_seconds(reader, patience_ns)
+
+    patience_ns = 120 * <int64_t>SECOND_NS
+    if settings.peer_timeout_ns != 0:
+        patience_ns = min(patience_ns, settings.peer_timeout_ns)
+    setting(
+        reader, "CONNECT_TIMEOUT", NULL, "`PEER_TIMEOUT`, at most 120 s",
+        "The same, for a peer that has never answered")
+    settings.connect_timeout_ns = as_seconds(reader, patience_ns)
+
+    setting(reader, "CREDIT", NULL, "`on`", "`off` disables credit, to measure what it is worth")
+    settings.use_credit = as_switch(reader, True)
+
+    setting(reader, "WINDOW", NULL, "`on`", "The same, for the window")
+    settings.use_window = as_switch(reader, True)
+
+    setting(
+        reader, "STAGGER", NULL, "`on`",
+        "`off` gives a collective's transfers equal shares, instead of an order")
+    settings.use_stagger = as_switch(reader, True)
+    settings.stagger_is_set = reader.found.value != NULL
+
+
+cdef void read_tools(Reader* reader, Settings* settings) noexcept nogil:
+    setting(reader, "TUNER_POLICY", NULL, "none", "The policy file of the [NCCL tuner](tuner.md)")
+    as_text(reader, settings.tuner_policy)
+
+    setting(
+        reader, "LOG", NULL, "`warn`",
+        "What goes to standard error. Under NCCL, `NCCL_DEBUG` decides.")
+    settings.log_level = choose(as_choice(reader, "warn, none, info"), LOG_WARN, LOG_NONE, LOG_INFO)
+
+
+cdef public void settings_read_table(Reader* reader, Settings* settings) noexcept nogil:
+    read_devices(reader, settings)
+    read_packets(reader, &settings.options)
+    read_protocol(reader, settings)
+    read_tools(reader, settings)
