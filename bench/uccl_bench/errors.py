@@ -25,8 +25,14 @@ class UsageError(BenchError):
 def is_expected(error: BaseException) -> bool:
     """Whether the message alone explains `error`. Anything else is a bug, and keeps its trace."""
     # By module name, so that reporting an error never has to load the engine.
-    from_library = type(error).__module__.partition(".")[0] == "uccl_py"
+    from_library = type(error).__module__.partition(".")[0] in ("uccl_py", "uccl_scheduler")
     return from_library or isinstance(error, BenchError | OSError | MemoryError)
+
+
+def _status(error: Exception) -> int:
+    if isinstance(error, BenchError):
+        return error.status
+    return USAGE if type(error).__module__ == "uccl_scheduler._yaml" else FAILED
 
 
 @contextmanager
@@ -41,4 +47,4 @@ def reported(prefix: str = "uccl-bench") -> Iterator[None]:
             raise
         # One write, so that the lines of several ranks do not interleave.
         sys.stderr.write(f"{prefix}: {str(error) or type(error).__name__}\n")
-        raise SystemExit(error.status if isinstance(error, BenchError) else FAILED) from None
+        raise SystemExit(_status(error)) from None

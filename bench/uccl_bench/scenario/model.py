@@ -3,46 +3,37 @@
 import math
 from typing import Annotated, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 
 from uccl_bench import units
+from uccl_scheduler._fields import (
+    HOSTS_MAX,
+    Bytes,
+    Count,
+    Index,
+    Name,
+    Rate,
+    Seconds,
+    Share,
+    not_boolean,
+)
+from uccl_scheduler._fields import Section as _Section
+from uccl_scheduler._fields import word as _word
 
 VERSION = 1
 
 
-def _not_boolean(value: object) -> object:
-    if isinstance(value, bool):
-        raise ValueError(f"expected a number, not {str(value).lower()}")
-    return value
-
-
-def _word(value: object) -> object:
-    """All-Reduce, all_reduce and allreduce are one word."""
-    return "".join(filter(str.isalnum, value.lower())) if isinstance(value, str) else value
-
-
 def _spine(value: object) -> object:
-    return None if _word(value) == "all" else _not_boolean(value)
-
-
-Bytes = Annotated[int, BeforeValidator(units.parse_bytes)]
-Seconds = Annotated[float, BeforeValidator(units.parse_seconds)]
-Share = Annotated[float, BeforeValidator(units.parse_share)]
-Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=1)]
-Index = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+    return None if _word(value) == "all" else not_boolean(value)
 
 
 class Topology(_Section):
     """Every leaf has one link to every spine, and host h hangs from leaf h % leaves."""
 
-    hosts: Annotated[Count, Field(ge=2)] = 8
+    hosts: Annotated[Count, Field(ge=2, le=HOSTS_MAX)] = 8
     leaves: Annotated[Count, Field(ge=2)] = 2
     spines: Count = 4
-    rate: Annotated[int, BeforeValidator(units.parse_rate), Field(ge=100_000)] = 200_000_000
+    rate: Annotated[Rate, Field(ge=100_000)] = 200_000_000
     mtu: Annotated[Bytes, Field(ge=1280, le=65_000)] = 9000
     buffer: Bytes = 128 * 1024
     collide: bool = False
@@ -149,7 +140,7 @@ class Fault(_Section):
 
 
 class Scenario(_Section):
-    name: str
+    name: Name
     description: str = ""
     topology: Topology = Topology()
     workload: Workload

@@ -1,0 +1,109 @@
+"""Checking a document's fields against a model, with errors that name the line and the fix."""
+
+import difflib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from uccl_scheduler import _units
+from uccl_scheduler._yaml import Document, FileError, fold
+
+HOSTS_MAX = 65_536
+_PROBLEMS_SHOWN = 10
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def word(value: object) -> object:
+    """All-Reduce, all_reduce and allreduce are one word."""
+    return "".join(filter(str.isalnum, value.lower())) if isinstance(value, str) else value
+
+
+def not_boolean(value: object) -> object:
+    if isinstance(value, bool) or word(value) in ("true", "false", "yes", "no", "on", "off"):
+        raise ValueError(f"expected a number, not {str(value).lower()}")
+    return value
+
+
+Bytes = Annotated[int, BeforeValidator(_units.parse_bytes)]
+Rate = Annotated[int, BeforeValidator(_units.parse_rate)]
+Seconds = Annotated[float, BeforeValidator(_units.parse_seconds)]
+Share = Annotated[float, BeforeValidator(_units.parse_share)]
+Count = Annotated[int, BeforeValidator(not_boolean), Field(ge=1)]
+Index = Annotated[int, BeforeValidator(not_boolean), Field(ge=0)]
+Name = Annotated[
+    str,
+    BeforeValidator(lambda name: " ".join(name.split()) if isinstance(name, str) else name),
+    Field(min_length=1, max_length=255),
+]
+
+
+@dataclass
+class _Unknown:
+    """Stands in for the value of an unknown key, and so brings the choices to its error."""
+
+    known: list[str]
+
+
+class Section(BaseModel):
+    """A set of fields. Keys may be in any case, with hyphens or spaces; an empty one is unset."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _fold_keys(cls, given: object) -> object:
+        if not isinstance(given, dict):
+            return given
+        names = [field.alias or name for name, field in cls.model_fields.items()]
+        known = {word(name): name for name in names}
+        fields: dict[str, object] = {}
+        for key, value in given.items():
+            name = known.get(word(key))
+            if name is None:
+                fields[fold(key)] = _Unknown(names)
+            elif name in fields:
+                raise ValueError(f"{name} is given twice")
+            elif value is not None:
+                fields[name] = value
+        return fields
+
+
+def suggestion(typed: str, known: Collection[str], plural: str = "fields") -> str:
+    close = difflib.get_close_matches(typed.lower(), known, 1)
+    return f"did you mean {close[0]}?" if close else f"the {plural} are {', '.join(known)}"
+
+
+def validate(
+    model: type[Model], document: Document, flags: Mapping[str, str] | None = None
+) -> Model:
+    """`flags` maps a field that the command line gave, such as "topology.rate", to its flag."""
+    try:
+        return model.model_validate(document.fields)
+    except ValidationError as error:
+        problems = [_explain(problem, document, flags or {}) for problem in error.errors()]
+    if len(problems) > _PROBLEMS_SHOWN:
+        problems[_PROBLEMS_SHOWN:] = [f"and {len(problems) - _PROBLEMS_SHOWN} more"]
+    separator = "\n  " if len(problems) > 1 else " "
+    raise FileError(f"{document.label}:{separator}{separator.join(problems)}")
+
+
+def _explain(problem: Mapping[str, Any], document: Document, flags: Mapping[str, str]) -> str:
+    location = problem["loc"]
+    where = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in location).lstrip(".")
+    if isinstance(problem["input"], _Unknown):
+        text = f"unknown field; {suggestion(location[-1], problem['input'].known)}"
+    elif problem["type"] == "value_error":
+        text = str(problem["ctx"]["error"])
+    elif problem["type"] == "missing":
+        text = "missing"
+    else:
+        wanted = {"model_type": "should be a set of fields", "tuple_type": "should be a list"}
+        text = wanted.get(problem["type"], problem["msg"].removeprefix("Input "))
+        text += f", not {problem['input']!r:.80}"
+    if where in flags:
+        return f"{flags[where]}: {text}"
+    line = document.line(*location)
+    return ": ".join(filter(None, [line and f"line {line}", where, text]))
