@@ -14,6 +14,7 @@ from cpython.buffer cimport (
     PyBUF_STRIDES, PyBuffer_IsContiguous, PyBuffer_Release, PyObject_CheckBuffer,
     PyObject_GetBuffer)
 from cpython.exc cimport PyErr_CheckSignals
+from cpython.pycapsule cimport PyCapsule_GetPointer, PyCapsule_IsValid
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
@@ -24,6 +25,7 @@ from cext.core.fault cimport OK, Fault, fault_set
 from cext.core.pool cimport Pool, pool_at
 from cext.core.state cimport GROUP_MAX, NEVER, Core
 from cext.core.turns cimport PRIORITIES, PRIORITY_DEFAULT
+from cext.python cimport dlpack
 from cext.runtime cimport setting_rows
 from cext.runtime.engine cimport (
     Condition, Engine, engine_acquire, engine_devices, engine_inherited, engine_lock, engine_poll,
@@ -40,6 +42,7 @@ import numpy
 from uccl_py import _errors
 
 include "errors.pxi"
+include "foreign.pxi"
 include "arguments.pxi"
 include "settings.pxi"
 include "devices.pxi"

@@ -19,10 +19,11 @@ cdef uint64_t tag_of(tag) except? 0:
 
 cdef int borrow(source, Py_buffer* view, bint writable, str role) except -1:
     # Pins the memory of `source`. The caller releases `view`, even after an error.
+    source = adopt(source, role)
     if not PyObject_CheckBuffer(source):
         raise TypeError(
-            f"{role} must have the buffer protocol, like bytes, a bytearray or a NumPy array, but "
-            f"is a {type(source).__name__}")
+            f"{role} must have the buffer protocol or DLPack, like bytes, a NumPy array or a "
+            f"tensor, but is a {type(source).__name__}")
     # Asking for no format is faster, and lets through types that have none, such as bfloat16.
     PyObject_GetBuffer(source, view, PyBUF_STRIDES)
     if not PyBuffer_IsContiguous(view, b"C"):

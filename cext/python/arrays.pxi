@@ -9,18 +9,19 @@ cdef dict DTYPES = {}
 
 
 cdef int type_of(array, str role) except -1:
-    if not isinstance(array, ndarray):
+    array = adopt(array, role)
+    if not isinstance(array, (ndarray, Foreign)):
         raise TypeError(
-            f"{role} must be a NumPy array, not a {type(array).__name__}; numpy.asarray(buffer) "
-            "and tensor.numpy() make one that shares the memory")
+            f"{role} must be a NumPy array, not a {type(array).__name__}, or else a tensor or "
+            "other DLPack array; numpy.asarray(buffer) makes one that shares the memory")
     dtype = array.dtype
     code = DTYPES.get(dtype)
     if code is None:
-        if dtype.name not in TYPE_NAMES or not dtype.isnative:
+        if str(dtype) not in TYPE_NAMES:
             raise _errors.UsageError(
                 f"{role} has dtype {dtype}, which cannot be reduced; convert it to one of "
                 f"{', '.join(TYPE_NAMES)}, in native byte order")
-        code = DTYPES[dtype] = TYPE_NAMES[dtype.name]
+        code = DTYPES[dtype] = TYPE_NAMES[str(dtype)]
     return code
 
 
@@ -34,6 +35,9 @@ cdef int op_of(op) except -1:
 cdef int borrow_pair(array, out, Py_buffer* source, Py_buffer* target) except -1:
     # Pins the input and output of a reduction, and returns their type. The caller releases both
     # views, even after an error.
+    cdef bint in_place = out is array
+    array = adopt(array, "the array")
+    out = array if in_place else adopt(out, "out")
     cdef int code = type_of(array, "the array")
     borrow(array, source, out is array, "the array")
     if out is array:
