@@ -11,6 +11,7 @@ from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 from cext.core.packet cimport PATHS_MAX, WIRE_UD, address_is_ipv4
 from cext.core.state cimport Config
 from cext.wire.interface cimport Device, Wire, WireOptions, address_format
+from cext.wire.profiles cimport UD_JITTER_NS, UD_PATHS, UD_REFILL_NS
 from cext.wire.sockets cimport (
     EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLLIN, epoll_create1, epoll_ctl, epoll_event)
 from cext.wire.ud_keeper cimport keeper_start, keeper_stop
@@ -27,7 +28,6 @@ from cext.wire.verbs_port cimport (
     port_labels_datagrams, port_open, port_select)
 
 cdef enum:
-    PATHS_DEFAULT = 32      # 8 would cover four spines only 62% of the time, and 16 do 96%
     GIDS_ENOUGH = 16        # to spray without more queue pairs
     RECEIVE_SLOTS_MIN = 2 * BATCH
     MEMLOCK_SHARE = 4       # several engines, and NCCL, may share the process's limit
@@ -47,7 +47,7 @@ cdef public int ud_devices(
 cdef const char* plan_paths(Ud* ud, const WireOptions* options) noexcept nogil:
     # Returns what tells the paths apart.
     cdef bint labelled = port_labels_datagrams(&ud.port)
-    cdef int paths = options.paths or (options.send_qps if options.send_qps > 1 else PATHS_DEFAULT)
+    cdef int paths = options.paths or (options.send_qps if options.send_qps > 1 else UD_PATHS)
     paths = min(paths, <int>PATHS_MAX)
     if ud.sources[0].roce_version != 2:
         paths = 1           # without a UDP header, switches have nothing of ours to hash
@@ -158,8 +158,8 @@ cdef void configure(Ud* ud, const Device* device, const char* entropy) noexcept 
         config.refill_ns = 1000000
         config.jitter_ns = 2000000
     else:
-        config.refill_ns = 50000
-        config.jitter_ns = 200000
+        config.refill_ns = UD_REFILL_NS
+        config.jitter_ns = UD_JITTER_NS
     address_format(&config.address, text)
     snprintf(
         ud.wire.description, sizeof(ud.wire.description),

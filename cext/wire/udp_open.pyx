@@ -14,6 +14,7 @@ from cext.core.packet cimport (
     Address, address_is_ipv4)
 from cext.core.state cimport Config
 from cext.wire.interface cimport Device, Wire, WireOptions, address_format
+from cext.wire.profiles cimport UDP_BURST_MIN, UDP_JITTER_NS, UDP_REFILL_NS
 from cext.wire.sockets cimport (
     EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLLIN, IP_MTU_DISCOVER, IP_PMTUDISC_DO,
     IP_RECVTOS, IP_TOS, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO,
@@ -30,12 +31,9 @@ cdef extern from "<linux/net_tstamp.h>" nogil:
 
 cdef enum:
     BUFFER_BYTES = 4 << 20
-    BURST_MIN = 4
     CAPACITY_MIN = 20
     PACKET_OVERHEAD_BYTES = 1024    # what the kernel charges a socket beyond a packet's pages
     ECN_CAPABLE = 2
-    REFILL_NS = 250000
-    JITTER_NS = 1000000
 
 
 cdef int bound_socket(const Address* address) noexcept nogil:
@@ -126,9 +124,9 @@ cdef void choose_sizes(Udp* udp, uint32_t packet_bytes) noexcept nogil:
     config.capacity = max(room // charge(packet_bytes), 4u)
     cdef uint32_t full = packet_bytes - (packet_bytes - DATA_HEADER_BYTES) % CHUNK_ALIGN
     # Even without segmentation, a few sends in a row find their socket in cache.
-    config.burst_max = BURST_MIN
+    config.burst_max = UDP_BURST_MIN
     if udp.segmenting:
-        config.burst_max = max(min(DATAGRAM_BYTES // full, SEGMENTS_MAX), BURST_MIN)
+        config.burst_max = max(min(DATAGRAM_BYTES // full, SEGMENTS_MAX), UDP_BURST_MIN)
 
 
 cdef void udp_close(Wire* wire) noexcept nogil:
@@ -197,8 +195,8 @@ cdef public int udp_open(
     cdef int data_class = max(options.traffic_class, 0) & ~3 | ECN_CAPABLE
     config.wire = WIRE_UDP
     config.paths = options.paths if options.paths != 0 else PATHS_MAX
-    config.refill_ns = REFILL_NS
-    config.jitter_ns = JITTER_NS
+    config.refill_ns = UDP_REFILL_NS
+    config.jitter_ns = UDP_JITTER_NS
     udp.ipv4 = ipv4
     udp.control_class = options.control_traffic_class
     udp.timestamping = not is_loopback(&device.address)     # which has no queue to wait in
