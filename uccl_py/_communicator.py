@@ -15,7 +15,7 @@ from uccl_py._closing import Closing
 from uccl_py._endpoint import Endpoint
 from uccl_py._errors import PeerError, WaitTimeoutError
 from uccl_py._job import DEFAULT_PORT, Job
-from uccl_py._placement import open_endpoint
+from uccl_py._rails import open_together
 from uccl_py._settings import Setting, check_timeout, to_overrides
 
 _Array = TypeVar("_Array")
@@ -143,7 +143,7 @@ class Communicator(Closing):
         self._job = job
         try:
             with _rendezvous.meet(job, timeout) as meeting:
-                self._endpoint: Endpoint = open_endpoint(meeting.place, device, settings)
+                self._endpoint: Endpoint = open_together(meeting, device, settings)
                 listener = self._endpoint._native.listen()
                 handles = meeting.exchange(listener.handle)
             self._ranks = {_native.handle_engine(h): rank for rank, h in enumerate(handles)}

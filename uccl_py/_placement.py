@@ -4,11 +4,12 @@ import os
 import socket
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from uccl_py import _native
 from uccl_py._endpoint import Endpoint
 from uccl_py._settings import Setting, to_overrides
+from uccl_py._topology import choose_nic
 
 
 class Place(NamedTuple):
@@ -55,18 +56,24 @@ def assign_places(ranks: Sequence[Sighting]) -> list[Place]:
     return places
 
 
+def choices(settings: Mapping[str, Setting]) -> list[dict[str, Any]]:
+    """The devices that ranks spread over: every RDMA port, or the interfaces that are listed."""
+    overrides = to_overrides(settings)
+    devices = _native.devices(overrides)
+    ifname = _native.settings(overrides)["ifname"]
+    listed = ifname and not ifname.startswith("^")
+    return devices if devices[0]["wire"] != "udp" or listed else []
+
+
 def open_endpoint(
     place: Place, device: str | int | None, settings: Mapping[str, Setting]
 ) -> Endpoint:
     chosen = {name.lower(): value for name, value in settings.items()}
     wire = chosen.pop("wire", None)
     if device is None:
-        overrides = to_overrides(settings)
-        devices = _native.devices(overrides)
-        in_force = _native.settings(overrides)
-        listed = in_force["ifname"] and not in_force["ifname"].startswith("^")
-        if devices[0]["wire"] != "udp" or listed:
-            device = place.local_rank % len(devices)
+        in_force = _native.settings(to_overrides(settings))
+        if devices := choices(settings):
+            device = choose_nic([each["pci_path"] for each in devices], place.local_rank)
         elif place.address and not in_force["ifname"] and not in_force["addr_range"]:
             chosen.update(_settings_for(place.address, in_force["socket_family"]))
     return Endpoint(None if wire is None else str(wire), device, **chosen)

@@ -68,6 +68,10 @@ class Meeting(ABC):
         self._timeout = timeout
         self._deadline = Deadline(timeout)
 
+    @property
+    def rank(self) -> int:
+        return self._job.rank
+
     @abstractmethod
     def join(self) -> None:
         """Waits until every rank is here, and sets `place`."""

@@ -17,6 +17,7 @@ cdef enum:
     KEEPALIVE_NS = 1000000000
     PROBE_INTERVAL_MAX_NS = 100000000   # and so the most that a healed link stays unused
     BACKOFF_MAX = 40
+    BLACK_HOLE_S = 30                   # about as long as NCCL's own transport retries
 
 
 cdef inline int64_t patience(const Core* core, const Peer* peer) noexcept nogil:
@@ -43,10 +44,15 @@ cdef inline int64_t probe_deadline(const Core* core, const Peer* peer) noexcept 
     return NEVER
 
 
+cdef inline int64_t stuck_patience(const Core* core, const Peer* peer) noexcept nogil:
+    # A long timeout is for peers that pause, and one that takes our later packets has not.
+    return min(patience(core, peer), BLACK_HOLE_S * <int64_t>1000000000)
+
+
 cdef inline int64_t stuck_deadline(const Core* core, const Peer* peer) noexcept nogil:
     if peer.sent.first == NULL or patience(core, peer) == 0:
         return NEVER
-    return peer.stuck_checked_ns + patience(core, peer) // 8 + 1
+    return peer.stuck_checked_ns + stuck_patience(core, peer) // 8 + 1
 
 
 cdef void check_stuck(Core* core, Peer* peer) noexcept nogil:
@@ -55,8 +61,10 @@ cdef void check_stuck(Core* core, Peer* peer) noexcept nogil:
     if oldest.sequence != peer.stuck_sequence or peer.stuck_checked_ns == 0:
         peer.stuck_sequence = oldest.sequence
         peer.stuck_ns = 0
-    elif peer.heard_ns > peer.stuck_checked_ns:
+    elif peer.arrived_sent_ns > peer.stuck_checked_ns:
         peer.stuck_ns += patience(core, peer) // 8 + 1
+    elif peer.heard_ns > peer.stuck_checked_ns:
+        peer.stuck_ns += stuck_patience(core, peer) // 8 + 1
     peer.stuck_checked_ns = core.now_ns
 
 
@@ -96,17 +104,21 @@ cdef bint give_up(Core* core, Peer* peer) noexcept nogil:
     cdef const char* form
     if not peer.established:
         form = (
-            "is unreachable: no answer in %g s. Check that it is running, that both ends use "
-            "devices on one network (UCCL_PY_HCA, UCCL_PY_GID_INDEX, UCCL_PY_IFNAME) and that no "
-            "firewall is in the way, or raise UCCL_PY_CONNECT_TIMEOUT")
+            "is unreachable: no answer in %g s. If these NICs are on rails with no route between "
+            "them, keep each connection on one rail (NCCL_CROSS_NIC=0). Otherwise check that it is "
+            "running, UCCL_PY_HCA, UCCL_PY_GID_INDEX, UCCL_PY_IFNAME and firewalls, with "
+            "`uccl-bench doctor`, or raise UCCL_PY_CONNECT_TIMEOUT")
     elif peer.silence_ns >= limit // 2:
         form = (
             "has been silent for %g s: its process died or was stopped, or its link is down. See "
             "its log, or raise UCCL_PY_PEER_TIMEOUT if it was only paused")
     else:
+        if core.now_ns - peer.arrived_sent_ns < stuck_patience(core, peer):
+            limit = stuck_patience(core, peer)
         form = (
             "answers, but has not received our data for %g s: a link on the way drops large "
-            "packets, or works in one direction only. Raise its MTU, or lower UCCL_PY_MTU")
+            "packets, or works in one direction only. Raise its MTU, or lower UCCL_PY_MTU to the "
+            "size that `uccl-bench doctor` finds")
     snprintf(why, sizeof(why), form, limit / 1e9)
     session_fail(core, peer, E_PEER_FAILED if peer.established else E_UNREACHABLE, why)
     return True

@@ -9,6 +9,7 @@ from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 from cext.core.packet cimport WIRE_UD, WIRE_UDP, Address, wire_name
 from cext.runtime.engine cimport Engine, engine_begin_stop, engine_free, engine_start, engine_stop
 from cext.runtime.settings cimport Settings
+from cext.system.affinity cimport CpuSet, affinity_enter, affinity_leave
 from cext.system.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.system.threads cimport (
     atomic_add, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
@@ -99,6 +100,18 @@ cdef int start(
     return OK
 
 
+cdef int start_nearby(
+    const Settings* settings, const Device* device, Engine** started, Fault* fault,
+) noexcept nogil:
+    # Threads inherit their creator's CPUs, and pages go to the NUMA node that first touches them.
+    cdef CpuSet own
+    cdef bint moved = affinity_enter(device.pci_path, &own)
+    cdef int status = start(settings, device, started, fault)
+    if moved:
+        affinity_leave(&own)
+    return status
+
+
 cdef public int engine_acquire(
     const Settings* settings, const Device* device, Engine** engine, Fault* fault,
 ) noexcept nogil:
@@ -106,7 +119,7 @@ cdef public int engine_acquire(
     cdef Engine* found = engines
     while found != NULL and not serves(found, settings, device):
         found = found.next
-    cdef int status = OK if found != NULL else start(settings, device, &found, fault)
+    cdef int status = OK if found != NULL else start_nearby(settings, device, &found, fault)
     if status == OK:
         found.users += 1
         engine[0] = found

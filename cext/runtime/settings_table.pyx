@@ -92,11 +92,11 @@ cdef void read_protocol(Reader* reader, Settings* settings) noexcept nogil:
         "debuggers and checkpoints.")
     settings.peer_timeout_ns = as_seconds(reader, patience_ns)
 
-    patience_ns = 120 * <int64_t>SECOND_NS
+    patience_ns = 30 * <int64_t>SECOND_NS
     if settings.peer_timeout_ns != 0:
         patience_ns = min(patience_ns, settings.peer_timeout_ns)
     setting(
-        reader, "CONNECT_TIMEOUT", NULL, "`PEER_TIMEOUT`, at most 120 s",
+        reader, "CONNECT_TIMEOUT", NULL, "`PEER_TIMEOUT`, at most 30 s",
         "The same, for a peer that has never answered")
     settings.connect_timeout_ns = as_seconds(reader, patience_ns)
 

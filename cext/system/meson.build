@@ -1,1 +1,1 @@
-engine_sources += files('log.pyx', 'threads.pyx')
+engine_sources += files('affinity.pyx', 'log.pyx', 'threads.pyx')

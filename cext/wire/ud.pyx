@@ -22,7 +22,7 @@ from cext.wire.ud_state cimport (
     BATCH, CHORE_RESTART, RECEIVE_SLOTS_MAX, SEND_SLOTS_MAX, Ud, buffer_bytes)
 from cext.wire.verbs cimport verbs_fault, verbs_memlock_limit
 from cext.wire.verbs_devices cimport verbs_devices
-from cext.wire.verbs_gids cimport gid_read, gid_siblings
+from cext.wire.verbs_gids cimport gid_is_bonded, gid_read, gid_siblings
 from cext.wire.verbs_port cimport (
     port_allocate, port_close, port_create_datagram_pair, port_free, port_is_software,
     port_labels_datagrams, port_open, port_select)
@@ -54,8 +54,10 @@ cdef const char* plan_paths(Ud* ud, const WireOptions* options) noexcept nogil:
     ud.source_count = gid_siblings(&ud.port, options, ud.sources, paths)
     ud.senders = ud.handles = 1
     ud.wire.config.paths = paths
-    if paths > 1 and (options.send_qps > 1 or (
-            options.send_qps == 0 and not labelled and ud.source_count < min(paths, GIDS_ENOUGH))):
+    # A bonded NIC may tie each queue pair to one of its ports, whatever the packets' headers say.
+    cdef bint one_will_do = not gid_is_bonded(ud.sources) and (
+        labelled or ud.source_count >= min(paths, GIDS_ENOUGH))
+    if paths > 1 and (options.send_qps > 1 or (options.send_qps == 0 and not one_will_do)):
         ud.first_sender = ud.source_count = 1
         ud.senders = min(paths, options.send_qps or paths)
         if labelled:

@@ -97,7 +97,8 @@ cdef public void routes_settle(Ud* ud, Route* route, int64_t now_ns) noexcept no
         address_format(&route.address, text)
         log_write(
             LOG_WARN, "%s:%d cannot reach %s (%s), and will keep trying; check that the two NICs "
-            "can ping each other", ud.port.name, ud.port.number, text, strerror(route.error))
+            "can ping each other or, if they are on separate rails, set NCCL_CROSS_NIC=0",
+            ud.port.name, ud.port.number, text, strerror(route.error))
     route.retry_ns = now_ns + (<int64_t>RETRY_NS << min(route.failures, <int>RETRY_DOUBLINGS_MAX))
     route.failures += 1
     while route.held_count > 0:

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 from libc.stdio cimport snprintf, sscanf
-from libc.stdlib cimport qsort
+from libc.stdlib cimport atoi, qsort
 from libc.string cimport memset, strcmp, strlen
 
 from cext.core.fault cimport E_DEVICE, FAULT_TEXT_BYTES, OK, Fault, fault_set
@@ -9,17 +9,11 @@ from cext.system.threads cimport pthread_mutex_lock, pthread_mutex_t, pthread_mu
 from cext.wire.interface cimport (
     DEVICES_MAX, Device, WireOptions, device_locate, filter_selects, sysfs_read)
 from cext.wire.verbs cimport Verbs, ibv_device, verbs_load
-from cext.wire.verbs_gids cimport Gid, gid_choose, gid_is_link_local
+from cext.wire.verbs_gids cimport Gid, any_file, gid_choose, gid_is_bonded, gid_is_link_local
 from cext.wire.verbs_port cimport Port, port_close, port_open, port_select
 
 cdef extern from "<string.h>" nogil:
     int strverscmp(const char*, const char*)
-
-cdef extern from "<glob.h>" nogil:
-    ctypedef struct glob_t:
-        pass
-    int glob(const char*, int, void*, glob_t*)
-    void globfree(glob_t*)
 
 cdef enum:
     PORTS_MAX = 8       # of a device that cannot be opened to ask
@@ -59,11 +53,16 @@ cdef void skip(Survey* survey, const Fault* fault) noexcept nogil:
         survey.skipped_count += 1
 
 
-cdef int read_speed_mbps(const Port* port) noexcept nogil:
+cdef int read_speed_mbps(const Port* port, const Gid* gid) noexcept nogil:
     # The kernel's own figure, such as "2.5 Gb/sec (1X SDR)", covers speeds newer than our headers.
     cdef char text[64]
     cdef int whole = 0
     cdef int tenths = 0
+    # A bond's RDMA port may report one member's rate, where its interface has their sum.
+    if (gid_is_bonded(gid)
+            and sysfs_read(text, sizeof(text), "/sys/class/net/%s/speed", gid.interface)
+            and atoi(text) > 0):
+        return atoi(text)
     if sysfs_read(
             text, sizeof(text), "/sys/class/infiniband/%s/ports/%d/rate", port.name, port.number):
         sscanf(text, "%d.%1d", &whole, &tenths)
@@ -81,9 +80,10 @@ cdef void add(Survey* survey, const Port* port, const Gid* gid) noexcept nogil:
     device.gid_index = gid.index
     device.address = gid.address
     device.mtu = port.mtu
-    if 0 < survey.options.mtu < port.mtu:
-        device.mtu = survey.options.mtu
-    device.speed_mbps = read_speed_mbps(port)
+    # Down to a verbs MTU, which also leaves room for the headers when a link's MTU was given.
+    while 0 < survey.options.mtu < device.mtu:
+        device.mtu //= 2
+    device.speed_mbps = read_speed_mbps(port, gid)
     device.guid = port.limits.sys_image_guid
     snprintf(link, sizeof(link), "/sys/class/infiniband/%s/device", port.name)
     device_locate(device, link)
@@ -148,17 +148,10 @@ cdef int compare(const void* left, const void* right) noexcept nogil:
     return strcmp(a.pci_path, b.pci_path) or strverscmp(a.name, b.name) or a.port - b.port
 
 
-cdef bint exists(const char* pattern) noexcept nogil:
-    cdef glob_t matches
-    cdef bint found = glob(pattern, 0, NULL, &matches) == 0
-    globfree(&matches)
-    return found
-
-
 cdef int explain_none_listed(Fault* fault) noexcept nogil:
-    if not exists("/sys/class/infiniband/*"):
+    if not any_file("/sys/class/infiniband/*"):
         return fault_set(fault, E_DEVICE, "this machine has no RDMA device")
-    if not exists("/dev/infiniband/uverbs*"):
+    if not any_file("/dev/infiniband/uverbs*"):
         return fault_set(
             fault, E_DEVICE, "the kernel has RDMA devices, but /dev/infiniband has none; pass "
             "them into the container, or load the ib_uverbs module")
@@ -217,7 +210,9 @@ cdef public int verbs_devices(
     cdef int status
     count[0] = 0
     if verbs == NULL:
-        return fault.code if exists("/sys/class/infiniband/*") else explain_none_listed(fault)
+        if any_file("/sys/class/infiniband/*"):
+            return fault.code
+        return explain_none_listed(fault)
     listed = verbs.get_device_list(NULL)
     if listed == NULL:
         return explain_none_listed(fault)

@@ -21,6 +21,10 @@ cdef extern int gid_siblings(
     const Port* port, const WireOptions* options, Gid* gids, int limit) noexcept nogil
 # Finds each GID's present index, or -1 if it is gone. Returns whether any changed.
 cdef extern bint gid_relocate(const Port* port, Gid* gids, int count) noexcept nogil
+# Whether its interface is a bond (LAG), or a VLAN on one.
+cdef extern bint gid_is_bonded(const Gid* gid) noexcept nogil
+# Whether a shell pattern matches anything.
+cdef extern bint any_file(const char* pattern) noexcept nogil
 
 
 cdef inline bint gid_is_link_local(const Gid* gid) noexcept nogil:

@@ -1,4 +1,5 @@
 from libc.stdint cimport uint8_t
+from libc.stdio cimport snprintf
 from libc.string cimport memcmp, memcpy, memset, strcmp, strstr
 
 from cext.core.fault cimport E_DEVICE, OK, Fault, fault_set
@@ -25,6 +26,12 @@ cdef extern from "<ifaddrs.h>" nogil:
         sockaddr* ifa_netmask
     int getifaddrs(ifaddrs**)
     void freeifaddrs(ifaddrs*)
+
+cdef extern from "<glob.h>" nogil:
+    ctypedef struct glob_t:
+        pass
+    int glob(const char*, int, void*, glob_t*)
+    void globfree(glob_t*)
 
 cdef enum:
     GIDS_MAX = 256      # an address handle has one byte for the index
@@ -190,3 +197,18 @@ cdef public bint gid_relocate(const Port* port, Gid* gids, int count) noexcept n
         changed = changed or index != gids[i].index
         gids[i].index = index
     return changed
+
+
+cdef public bint any_file(const char* pattern) noexcept nogil:
+    cdef glob_t matches
+    cdef bint found = glob(pattern, 0, NULL, &matches) == 0
+    globfree(&matches)
+    return found
+
+
+cdef public bint gid_is_bonded(const Gid* gid) noexcept nogil:
+    cdef char own[64]
+    cdef char below[64]
+    snprintf(own, sizeof(own), "/sys/class/net/%s/bonding", gid.interface)
+    snprintf(below, sizeof(below), "/sys/class/net/%s/lower_*/bonding", gid.interface)
+    return any_file(own) or any_file(below)

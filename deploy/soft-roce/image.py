@@ -13,7 +13,7 @@ from pathlib import Path
 
 HERE = Path(__file__).resolve().parent
 MODULES = (
-    *("virtio_pci", "9pnet_virtio", "9p", "overlay", "dummy", "veth"),
+    *("virtio_pci", "9pnet_virtio", "9p", "overlay", "dummy", "veth", "bonding"),
     *("sch_tbf", "sch_netem", "crc32_generic", "rdma_rxe"),
 )
 # rxe asks for this one at run time on older kernels; newer ones have no such module.

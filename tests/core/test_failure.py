@@ -3,7 +3,7 @@
 import pytest
 
 from core import packets
-from core.harness import KIB, SECOND, Cluster, Status, start
+from core.harness import KIB, SECOND, SLOW, Cluster, Status, start
 from core.packets import Kind
 
 TIMEOUT_NS = 5 * SECOND
@@ -80,6 +80,19 @@ def test_timeout__large_packets_vanish_while_probes_pass(cluster, chatter):
             start(other, 8)
         cluster.run(TIMEOUT_NS / 10)
     assert send.status == receive.status == Status.PEER_FAILED
+    assert "MTU" in str(send.error)
+
+
+def test_timeout__a_small_mtu_is_named_long_before_the_plugins_timeout():
+    cluster = Cluster(SLOW, peer_timeout_ns=600 * SECOND)
+    flow = cluster.flow()
+    cluster.net.set_faults(largest_bytes=600)
+    send, receive = start(flow, 8 * KIB)
+    cluster.run(29 * SECOND)
+    assert flow[0].open
+    cluster.run(10 * SECOND)
+    assert send.status == receive.status == Status.PEER_FAILED
+    assert "for 30 s" in str(send.error)
     assert "MTU" in str(send.error)
 
 

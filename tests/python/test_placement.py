@@ -56,7 +56,7 @@ def test_udp__with_no_interface_set_uses_loopback(address, family, expected, mon
 
 
 def test_rdma__nics_go_round_by_local_rank(monkeypatch):
-    monkeypatch.setattr(_native, "devices", lambda overrides: [{"wire": "ud"}] * 3)
+    monkeypatch.setattr(_native, "devices", lambda overrides: [{"wire": "ud", "pci_path": ""}] * 3)
     monkeypatch.setattr(_placement, "Endpoint", lambda wire, device, **settings: device)
     chosen = [_placement.open_endpoint(Place(rank, None), None, {}) for rank in range(5)]
     assert chosen == [0, 1, 2, 0, 1]
