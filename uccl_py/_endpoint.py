@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
 from operator import itemgetter
 from typing import Any, Generic, TypeVar
 
@@ -15,11 +16,20 @@ _Size = TypeVar("_Size")
 _only = itemgetter(0)
 
 
+async def _until_ready(
+    owner: _native.Flow | _native.Listener,
+    subject: _native.Transfer | _native.Flow | _native.Listener,
+) -> None:
+    from uccl_py._awaiting import until_ready  # Importing asyncio is slow, and most never need it.
+
+    await until_ready(owner, subject)
+
+
 class Request(Generic[_Size]):
     """A send or receive in progress.
 
     Its buffers are kept alive, and must be left alone, until it is done. Dropping a request does
-    not cancel it; closing its flow does.
+    not cancel it. In asyncio, `await request` is `wait`, and cancelling that calls `cancel`.
     """
 
     __slots__ = ("_flow", "_result", "_transfer")
@@ -41,6 +51,23 @@ class Request(Generic[_Size]):
         After `WaitTimeoutError` or Ctrl-C the request is still in progress; wait again if you like.
         """
         return self._result(self._flow.wait(self._transfer, timeout))
+
+    def cancel(self) -> bool:
+        """Frees the buffer at once. True if the request will now raise, and not give a result.
+
+        A receive's message goes to the next receive with its tag. A send that has begun to leave
+        carries on from a copy, and the answer is False. A group, or memory that the NIC reaches
+        directly, can be freed only by aborting the flow.
+        """
+        return _native.cancel(self._flow, self._transfer)
+
+    def __await__(self) -> Generator[Any, None, _Size]:
+        try:
+            yield from _until_ready(self._flow, self._transfer).__await__()
+        except BaseException:
+            self.cancel()
+            raise
+        return self.wait(0)
 
     def _wait_or_abort(self, timeout: float | None) -> _Size:
         try:
@@ -92,6 +119,14 @@ class Flow(Closing):
         check_timeout(timeout)
         return self.irecv(buffer, tag)._wait_or_abort(timeout)
 
+    async def send_async(self, buffer: object, tag: int = 0) -> int:
+        """`await isend(...)`, as a coroutine, for `create_task` and `wait_for`."""
+        return await self.isend(buffer, tag)
+
+    async def recv_async(self, buffer: object, tag: int = 0) -> int:
+        """`await irecv(...)`, as a coroutine, for `create_task` and `wait_for`."""
+        return await self.irecv(buffer, tag)
+
     def close(self) -> None:
         """Ends the flow. Unfinished requests fail at both ends, and their buffers are free."""
         self._native.close()
@@ -114,6 +149,13 @@ class Listener(Closing):
     def accept(self, timeout: float | None = None) -> Flow:
         """Waits for the next flow, and returns its receiving end."""
         return Flow(self._native.accept(timeout))
+
+    async def accept_async(self) -> Flow:
+        """`accept` for asyncio. If it is cancelled, the next flow waits for the next call."""
+        while True:
+            await _until_ready(self._native, self._native)
+            with suppress(WaitTimeoutError):  # Another task took the flow.
+                return self.accept(0)
 
     def close(self) -> None:
         """Refuses further flows, and those not yet accepted."""
@@ -163,6 +205,17 @@ class Endpoint(Closing):
         flow = self._native.connect(handle, 0)
         try:
             flow.wait_open(timeout)
+        except BaseException:
+            flow.close()
+            raise
+        return Flow(flow)
+
+    async def connect_async(self, handle: bytes) -> Flow:
+        """`connect` for asyncio. Cancelling it closes the flow."""
+        flow = self._native.connect(handle, 0)
+        try:
+            await _until_ready(flow, flow)
+            flow.wait_open(0)
         except BaseException:
             flow.close()
             raise

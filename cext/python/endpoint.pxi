@@ -9,7 +9,7 @@ cdef enum:
 @cython.auto_pickle(False)
 cdef class Child:
     # Something that holds objects of the core, and lets go of them before its endpoint does.
-    cdef Endpoint endpoint
+    cdef readonly Endpoint endpoint
 
     cdef int attach(self, Endpoint endpoint) except -1:
         self.endpoint = endpoint

@@ -14,6 +14,10 @@ cdef class Transfer:
     cdef Py_buffer views[GROUP_MAX]
     cdef uint64_t sizes[GROUP_MAX]
     cdef Fault fault
+    # For cancel.pxi
+    cdef object target              # of a lone receive, until its result has been seen
+    cdef uint64_t tag, serial
+    cdef object spare               # the memory that it uses since it was cancelled
 
     def __dealloc__(self):
         self.unpin()
@@ -76,6 +80,8 @@ cdef class Flow(Child):
     cdef state.Flow* flow       # NULL once closed
     cdef set transfers          # not yet settled
     cdef Py_ssize_t reap_at
+    cdef dict kept              # cancelled receives, by tag
+    cdef uint64_t receives
     cdef readonly bint sending
     cdef readonly uint64_t label
     cdef char peer_name[packet.NAME_BYTES + 1]
@@ -170,6 +176,11 @@ cdef class Flow(Child):
                 self.reap([transfer])
             finally:
                 self.endpoint.leave()
+        elif transfer in self.transfers:
+            self.forget([transfer])
+        if transfer.spare is not None:
+            hand_over(self, transfer)
+        transfer.target = None
         if transfer.fault.code == faults.E_CLOSED and self.endpoint.closed:
             # On a flow to itself, closing the endpoint may reach the other end first.
             raise _errors.ClosedError("the endpoint is closed")
@@ -212,8 +223,15 @@ cdef class Flow(Child):
             raise _errors.UsageError(
                 f"a group has 1 to {GROUP_MAX} buffers and as many tags, not {count} buffers and "
                 f"{len(tags)} tags")
+        if self.kept and (inherited := take_over(self, targets, tags)) is not None:
+            return inherited
         for i in range(count):
             transfer.pin(targets[i], tags[i], True, &buffers[i])
+        if count == 1:
+            self.receives += 1
+            transfer.target = targets[0]
+            transfer.tag = buffers[0].tag
+            transfer.serial = self.receives
         self.post(transfer, buffers)
         return transfer
 

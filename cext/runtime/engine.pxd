@@ -15,6 +15,12 @@ from cext.runtime.settings cimport Settings
 from cext.system.threads cimport pthread_cond_t, pthread_mutex_t, pthread_t
 from cext.wire.interface cimport Device, Wire
 
+cdef struct Alarm:
+    # Tells a waiter that cannot sleep in engine_wait, such as an event loop, of the next event.
+    int fd                      # an eventfd
+    bint armed
+    Alarm* next
+
 cdef struct Engine:
     # Fixed once started
     Device device
@@ -48,6 +54,7 @@ cdef struct Engine:
     bint sleeper_woken
     int64_t sleeper_deadline_ns
     uint64_t events_announced
+    Alarm* alarms               # those that are armed
     int64_t crowded_until_ns    # others want the CPU, so waiters sleep without spinning first
 
 # Runs with the engine locked.
@@ -81,6 +88,10 @@ cdef extern void engine_poll(Engine* engine) noexcept nogil
 # Call it with the engine locked; it lets other threads in meanwhile.
 cdef extern bint engine_wait(
     Engine* engine, Condition condition, void* context, int64_t timeout_ns) noexcept nogil
+
+# With the engine locked. An alarm rings once, and must stay in place until it has.
+cdef extern void engine_arm(Engine* engine, Alarm* alarm) noexcept nogil
+cdef extern void engine_ring(Engine* engine) noexcept nogil
 
 # For the registry.
 cdef extern int engine_start(Engine* engine, Fault* fault) noexcept nogil

@@ -72,10 +72,25 @@ cdef void wake_sleeper(Engine* engine) noexcept nogil:
         eventfd_write(engine.wake_fd, 1)
 
 
+cdef public void engine_arm(Engine* engine, Alarm* alarm) noexcept nogil:
+    if not alarm.armed:
+        alarm.armed = True
+        alarm.next = engine.alarms
+        engine.alarms = alarm
+
+
+cdef public void engine_ring(Engine* engine) noexcept nogil:
+    while engine.alarms != NULL:
+        eventfd_write(engine.alarms.fd, 1)
+        engine.alarms.armed = False
+        engine.alarms = engine.alarms.next
+
+
 cdef void announce(Engine* engine) noexcept nogil:
     cdef Core* core = engine.core
     if core.events != engine.events_announced:
         engine.events_announced = core.events
+        engine_ring(engine)
         if engine.followers != 0:
             pthread_cond_broadcast(&engine.changed)
         if engine.sleeper == CALLER:
