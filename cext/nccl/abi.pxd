@@ -20,6 +20,8 @@ cdef enum:
     NCCL_HANDLE_BYTES = 128
     NCCL_REQUESTS_MAX = 32      # receives on one comm; sends may be this times the largest group
     NCCL_POINTER_HOST = 1
+    NCCL_POINTER_CUDA = 2
+    NCCL_POINTER_DMABUF = 4
     NCCL_MESSAGE_BYTES_MAX = 1 << 30
     NCCL_UNDEFINED = -1
 

@@ -14,6 +14,7 @@ from cext.core.packet cimport Handle
 from cext.core.state cimport GROUP_MAX, Flow, Listener, Request
 from cext.nccl.net_devices cimport Nic
 from cext.runtime.engine cimport Engine
+from cext.runtime.pins cimport Pin
 
 cdef struct Context:
     int traffic_class       # the communicator's, or NCCL_UNDEFINED
@@ -40,6 +41,7 @@ cdef enum:
 cdef enum:
     SLOT_FREE
     SLOT_PENDING
+    SLOT_FLUSHING
     SLOT_DONE
     SLOT_FAILED
 
@@ -49,13 +51,16 @@ cdef struct Slot:
     Comm* comm
     Slot* next              # in the comm's ring
     Request* request        # while pending or failed
+    uint64_t ticket         # the wire's, while flushing
     int result              # of its last failure, in case it is tested again
     int count
     int sizes[GROUP_MAX]
 
 cdef struct Region:
-    # One registration. Host memory needs none, so it only names the requests that deregMr stops.
+    # One regMr. It names the requests that its deregMr stops.
     Comm* comm
+    Pin* pin                # NULL if it is empty, or the wire needs no registration
+    bint on_gpu
     Link link
 
 cdef struct Comm:

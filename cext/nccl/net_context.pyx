@@ -10,6 +10,7 @@ from cext.core.pool cimport Pool, pool_find, pool_give, pool_init, pool_take
 from cext.core.state cimport Core
 from cext.nccl.abi cimport NCCL_INVALID_ARGUMENT, NCCL_SUCCESS, NCCL_UNDEFINED, CommConfig
 from cext.nccl.net_devices cimport Nic, nic_at, nics_discover
+from cext.nccl.net_memory cimport region_free
 from cext.nccl.net_report cimport report_fault, report_misuse, report_no_memory, report_through
 from cext.runtime.engine cimport engine_acquire, engine_lock, engine_release, engine_unlock
 from cext.runtime.settings cimport Settings, settings_load, settings_log_ignored
@@ -248,7 +249,7 @@ cdef public void comm_close(Comm* comm) noexcept nogil:
         comm.slot_count -= 1
         free(slot)
     while comm.regions.first != NULL:
-        free(list_pop(&comm.regions))
+        region_free(<Region*>list_pop(&comm.regions))
 
     pthread_mutex_lock(&plugin.lock)
     if port.context != NULL:

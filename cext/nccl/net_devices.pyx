@@ -7,8 +7,9 @@ from cext.core.fault cimport E_MEMORY, OK, Fault, fault_set
 from cext.core.packet cimport wire_name
 from cext.core.state cimport GROUP_MAX
 from cext.nccl.abi cimport (
-    NCCL_INVALID_ARGUMENT, NCCL_MESSAGE_BYTES_MAX, NCCL_POINTER_HOST, NCCL_SUCCESS, NCCL_UNDEFINED,
-    Abilities, Identity, PropertiesV8, PropertiesV9, PropertiesV11, PropertiesV12)
+    NCCL_INVALID_ARGUMENT, NCCL_MESSAGE_BYTES_MAX, NCCL_POINTER_CUDA, NCCL_POINTER_DMABUF,
+    NCCL_POINTER_HOST, NCCL_SUCCESS, NCCL_UNDEFINED, Abilities, Identity, PropertiesV8,
+    PropertiesV9, PropertiesV11, PropertiesV12)
 from cext.nccl.net_report cimport report_misuse
 from cext.runtime.engine cimport engine_devices
 from cext.runtime.settings cimport Settings
@@ -107,6 +108,11 @@ cdef int describe(int index, Identity* identity, Abilities* abilities) noexcept 
         identity.pci_path = nic.device.pci_path
     identity.guid = nic.device.guid
     identity.pointer_support = NCCL_POINTER_HOST
+    if nic.device.gpu_by_address:
+        identity.pointer_support |= NCCL_POINTER_CUDA
+    if nic.device.gpu_by_dmabuf:
+        identity.pointer_support |= NCCL_POINTER_DMABUF
+    identity.registration_is_global = identity.pointer_support != NCCL_POINTER_HOST
     abilities.speed_mbps = nic.device.speed_mbps
     if abilities.speed_mbps <= 0:
         abilities.speed_mbps = UNKNOWN_SPEED_MBPS

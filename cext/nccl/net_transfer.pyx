@@ -1,66 +1,31 @@
-# Registrations, sends and receives.
+# Sends, receives and flushes.
 #
 # isend and irecv only queue. NCCL tests what it has posted straight away, and the pass made by that
 # test puts its posts and small messages in one packet. Results are copied into slots as requests
 # finish, so a test of a finished request takes no lock.
 
 from libc.stdint cimport INT32_MAX, int64_t, uint32_t
-from libc.stdlib cimport calloc, free
+from libc.stdlib cimport calloc
 from libc.string cimport memset
 
-from cext.core.api cimport (
-    core_deregister, core_dispatch, core_explain, core_recv, core_release, core_send)
+from cext.core.api cimport core_dispatch, core_explain, core_recv, core_release, core_send
 from cext.core.fault cimport E_MEMORY, OK, Fault, fault_set
-from cext.core.links cimport list_append, list_remove
 from cext.core.state cimport GROUP_MAX, Buffer, Core, Request
-from cext.nccl.abi cimport NCCL_POINTER_HOST, NCCL_REQUESTS_MAX, NCCL_SUCCESS
+from cext.nccl.abi cimport NCCL_REQUESTS_MAX, NCCL_SUCCESS
 from cext.nccl.net_context cimport (
-    ROLE_CLOSED, ROLE_RECEIVING, ROLE_SENDING, SLOT_DONE, SLOT_FAILED, SLOT_FREE, SLOT_PENDING,
-    Comm, Region, Slot, comm_check, comm_inherited)
-from cext.nccl.net_report cimport report_fault, report_misuse, report_no_memory
+    ROLE_CLOSED, ROLE_RECEIVING, ROLE_SENDING, SLOT_DONE, SLOT_FAILED, SLOT_FLUSHING, SLOT_FREE,
+    SLOT_PENDING, Comm, Region, Slot, comm_check, comm_inherited)
+from cext.nccl.net_memory cimport region_describe
+from cext.nccl.net_report cimport report_fault, report_misuse
 from cext.nccl.ordered_copy cimport place_in_order
 from cext.runtime.engine cimport Engine, engine_lock, engine_poll, engine_unlock
+from cext.runtime.pins cimport pin_flush
 from cext.system.threads cimport atomic_get, atomic_set, sched_yield
 
 
-cdef public int net_register(
-    void* opaque, void* data, size_t size, int kind, void** out,
-) noexcept nogil:
-    cdef Comm* comm = <Comm*>opaque
-    out[0] = NULL
-    cdef int result = comm_check(comm, ROLE_CLOSED, "regMr")
-    if result != NCCL_SUCCESS:
-        return result
-    if kind != NCCL_POINTER_HOST:
-        return report_misuse(
-            "regMr on %s was given memory of type %d, but only host memory is supported; remove "
-            "any gdr setting from NCCL_TOPO_FILE", comm.port.nic.name, kind)
-    cdef Region* region = <Region*>calloc(1, sizeof(Region))
-    if region == NULL:
-        return report_no_memory("regMr")
-    region.comm = comm
-    engine_lock(comm.port.engine)
-    list_append(&comm.regions, &region.link, region)
-    engine_unlock(comm.port.engine, False)
-    out[0] = region
-    return NCCL_SUCCESS
-
-
-cdef public int net_deregister(void* opaque, void* handle) noexcept nogil:
-    cdef Region* region = <Region*>handle
-    if opaque == NULL or region == NULL or comm_inherited(region.comm):
-        return NCCL_SUCCESS
-    # Memory is read and written only under the engine's lock, so none is in use once this has it.
-    cdef Engine* engine = region.comm.port.engine
-    core_deregister(engine_lock(engine), region)
-    list_remove(&region.comm.regions, &region.link)
-    engine_unlock(engine, False)
-    free(region)
-    return NCCL_SUCCESS
-
-
-cdef int slot_find(Comm* comm, Slot** out, Fault* fault) noexcept nogil:
-    # Leaves `out` NULL if the comm has as many requests as it may.
+cdef int slot_find(Comm* comm, bint limited, Slot** out, Fault* fault) noexcept nogil:
+    # If `limited`, leaves `out` NULL when the comm has as many requests as it may.
+    cdef int limit = NCCL_REQUESTS_MAX * (GROUP_MAX if comm.role == ROLE_SENDING else 1)
     cdef Slot* slot = comm.slots
     cdef int _
     for _ in range(comm.slot_count):
@@ -69,7 +34,7 @@ cdef int slot_find(Comm* comm, Slot** out, Fault* fault) noexcept nogil:
             comm.slots = slot
             out[0] = slot
             return OK
-    if comm.slot_count == NCCL_REQUESTS_MAX * (GROUP_MAX if comm.role == ROLE_SENDING else 1):
+    if limited and comm.slot_count >= limit:
         return OK
     slot = <Slot*>calloc(1, sizeof(Slot))
     if slot == NULL:
@@ -110,7 +75,7 @@ cdef int submit(Comm* comm, const Buffer* buffers, int count, void** out) noexce
     cdef Fault fault
     cdef Engine* engine = comm.port.engine
     cdef Core* core = engine_lock(engine)
-    cdef int code = slot_find(comm, &slot, &fault)
+    cdef int code = slot_find(comm, True, &slot, &fault)
     if slot != NULL:
         if comm.role == ROLE_SENDING:
             code = core_send(core, comm.flow, buffers, &slot.request, &fault)
@@ -130,8 +95,9 @@ cdef int submit(Comm* comm, const Buffer* buffers, int count, void** out) noexce
 
 
 cdef int describe(
-    Buffer* buffer, const char* call, void* data, size_t size, int tag, void* region,
+    Buffer* buffer, bint sending, void* data, size_t size, int tag, void* region,
 ) noexcept nogil:
+    cdef const char* call = <const char*>"isend" if sending else <const char*>"irecv"
     if size > <size_t>INT32_MAX:
         return report_misuse(
             "%s was given %lld bytes, but test cannot report a size above %d", call,
@@ -142,8 +108,7 @@ cdef int describe(
     buffer.data = <char*>data
     buffer.length = size
     buffer.tag = <uint32_t>tag
-    buffer.region = region
-    return NCCL_SUCCESS
+    return region_describe(<Region*>region, buffer, sending)
 
 
 cdef public int net_send(
@@ -153,7 +118,7 @@ cdef public int net_send(
     out[0] = NULL
     cdef int result = comm_check(<Comm*>opaque, ROLE_SENDING, "isend")
     if result == NCCL_SUCCESS:
-        result = describe(&buffer, "isend", data, size, tag, region)
+        result = describe(&buffer, True, data, size, tag, region)
     if result == NCCL_SUCCESS:
         result = submit(<Comm*>opaque, &buffer, 1, out)
     return result
@@ -174,7 +139,7 @@ cdef public int net_receive(
         return report_misuse("irecv was given %d buffers; it takes 1 to %d", count, <int>GROUP_MAX)
     for i in range(count):
         result = describe(
-            &buffers[i], "irecv", data[i], sizes[i], tags[i],
+            &buffers[i], False, data[i], sizes[i], tags[i],
             regions[i] if regions != NULL else NULL)
         if result != NCCL_SUCCESS:
             return result
@@ -190,6 +155,56 @@ cdef public int net_receive_v8(
     for i in range(min(count, <int>GROUP_MAX)):
         wide[i] = sizes[i]
     return net_receive(opaque, count, data, wide, tags, regions, out)
+
+
+cdef public int net_flush(
+    void* opaque, int count, void** data, int* sizes, void** regions, void** out,
+) noexcept nogil:
+    # A NULL request says that the flush is complete, so there is no asking NCCL to try again.
+    cdef Comm* comm = <Comm*>opaque
+    cdef Slot* slot = NULL
+    cdef Region* region
+    cdef Region* previous = NULL
+    cdef Fault fault
+    cdef int i, code = OK
+    out[0] = NULL
+    cdef int result = comm_check(comm, ROLE_RECEIVING, "iflush")
+    if result != NCCL_SUCCESS or regions == NULL:
+        return result
+    engine_lock(comm.port.engine)
+    for i in range(count):
+        region = <Region*>regions[i]
+        if sizes[i] == 0 or region == NULL or region == previous:
+            continue
+        if code == OK and region.on_gpu and region.pin != NULL:
+            previous = region
+            code = slot_find(comm, False, &slot, &fault) if slot == NULL else OK
+            if code == OK:
+                code = pin_flush(region.pin, <char*>data[i], &slot.ticket, &fault)
+    if slot != NULL and code == OK:
+        slot.count = 0
+        slot.result = NCCL_SUCCESS
+        atomic_set(&slot.state, SLOT_FLUSHING)
+        out[0] = slot
+    engine_unlock(comm.port.engine, slot != NULL)
+    return NCCL_SUCCESS if code == OK else report_fault("iflush", comm.port.nic.name, &fault)
+
+
+cdef int test_flush(Slot* slot, int* done) noexcept nogil:
+    cdef Engine* engine = slot.comm.port.engine
+    engine_lock(engine)
+    if engine.wire.flushed < slot.ticket:
+        engine_poll(engine)
+    done[0] = engine.wire.flushed >= slot.ticket
+    cdef bint failed = not done[0] and engine.fault.code != OK
+    engine_unlock(engine, False)
+    # The engine's fault never changes once it is set.
+    cdef int result = (
+        report_fault("iflush", slot.comm.port.nic.name, &engine.fault) if failed else NCCL_SUCCESS)
+    if failed or done[0]:
+        slot.result = result
+        atomic_set(&slot.state, SLOT_FREE)
+    return result
 
 
 cdef void drive(Engine* engine) noexcept nogil:
@@ -225,6 +240,8 @@ cdef public int net_test(void* request, int* done, int* sizes) noexcept nogil:
     cdef int64_t state = atomic_get(&slot.state)
     if state != SLOT_DONE and comm_inherited(slot.comm):
         return comm_check(slot.comm, ROLE_CLOSED, "test")
+    if state == SLOT_FLUSHING:
+        return test_flush(slot, done)
     if state == SLOT_PENDING:
         drive(slot.comm.port.engine)
         state = atomic_get(&slot.state)

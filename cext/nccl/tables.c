@@ -22,12 +22,15 @@ int net_connect(void* context, int device, int traffic_class, void* handle, void
 int net_accept(void* listener, void** comm);
 int net_close(void* comm);
 int net_register(void* comm, void* data, size_t size, int kind, void** region);
+int net_register_dmabuf(void* comm, void* data, size_t size, int kind, uint64_t offset, int fd,
+                        void** region);
 int net_deregister(void* comm, void* region);
 int net_send(void* comm, void* data, size_t size, int tag, void* region, void** request);
 int net_receive(void* comm, int count, void** data, size_t* sizes, int* tags, void** regions,
                 void** request);
 int net_receive_v8(void* comm, int count, void** data, int* sizes, int* tags, void** regions,
                    void** request);
+int net_flush(void* comm, int count, void** data, int* sizes, void** regions, void** request);
 int net_test(void* request, int* done, int* sizes);
 
 static int init_v10(void* logger, Function profiler) {
@@ -76,13 +79,6 @@ static int receive_v10(void* comm, int count, void** data, size_t* sizes, int* t
     return net_receive(comm, count, data, sizes, tags, regions, request);
 }
 
-/* Host memory needs no flush, and a NULL request says that it is complete. */
-static int flush_v8(void* comm, int count, void** data, int* sizes, void** regions,
-                    void** request) {
-    *request = NULL;
-    return 0;
-}
-
 /* Versions only append slots, so NCCL reads a prefix of this. Those left NULL are optional. */
 typedef struct {
     const char* name;
@@ -101,7 +97,8 @@ _Static_assert(offsetof(Table, send) == 80 && sizeof(Table) == 176, "NCCL's tabl
     .properties = (Function)properties_, .listen = (Function)listen_,                        \
     .connect = (Function)connect_, .accept = (Function)accept_v8,                            \
     .register_memory = (Function)net_register, .deregister_memory = (Function)net_deregister, \
-    .send = (Function)send_, .receive = (Function)receive_, .flush = (Function)flush_v8,     \
+    .register_dma_buf = (Function)net_register_dmabuf,                                       \
+    .send = (Function)send_, .receive = (Function)receive_, .flush = (Function)net_flush,    \
     .test = (Function)net_test, .close_send = (Function)net_close,                           \
     .close_receive = (Function)net_close, .close_listen = (Function)net_close,               \
     .finalize = (Function)finalize_,                                                         \

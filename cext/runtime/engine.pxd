@@ -10,6 +10,7 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from cext.core.fault cimport Fault
+from cext.core.links cimport List
 from cext.core.state cimport Core
 from cext.runtime.settings cimport Settings
 from cext.system.threads cimport pthread_cond_t, pthread_mutex_t, pthread_t
@@ -45,6 +46,7 @@ cdef struct Engine:
     pthread_cond_t changed      # for waiters other than the sleeper
     pthread_cond_t vacated      # for the background thread, while callers wait
     Fault fault                 # why the wire died, if it has
+    List pins                   # the registration cache; see pins.pxd
     bint thread_running
     int64_t linger_until_ns     # 0 until it begins to stop
     int waiters                 # callers in engine_wait
