@@ -72,6 +72,7 @@ class Host:
     counters: dict[str, int]
     records: dict[str, int]
     """How many are in use, in each of the core's pools."""
+    pipes: dict[str, int]
     credit: dict[str, int]
     peers: dict[str, dict[str, float]]
     """Counters by peer name, which is "host" and the station number."""
@@ -95,8 +96,20 @@ class Host:
         wire: int = 255,
         clock_offset_ns: int = 1,
         clock_drift: float = 0.0,
+        pipes: int = 0,
+        pipes_total: int = 1024,
+        pipe_depth: int = 16,
+        pipe_chunks: int = 256,
+        stall_ns: int = 0,
+        use_fence: bool = True,
+        order_ns: int = 0,
+        retry_ns: int = 1_000_000_000,
+        order_failures: float = 0.0,
     ) -> None:
-        """Naming a station restarts the engine at that address."""
+        """Naming a station restarts the engine at that address.
+
+        `pipes` is for each peer; with any, the last three describe the NIC.
+        """
     def listen(self) -> Listener: ...
     def connect(self, handle: bytes) -> Flow: ...
     def deregister(self, region: int) -> None: ...
@@ -122,13 +135,21 @@ class Flow:
     closed: bool
     error: CoreError | None
     def send(
-        self, length: int, *, tag: int = 0, priority: int = 4, region: int = 0
+        self,
+        length: int,
+        *,
+        tag: int = 0,
+        priority: int = 4,
+        region: int = 0,
+        memory: int = 0,
+        withheld: int = 0,
     ) -> Transfer: ...
     def recv(
         self,
         *buffers: int | tuple[int, int],
         priority: int = 4,
         region: int = 0,
+        memory: int = 0,
         plain: bool = False,
     ) -> Transfer:
         """Each buffer is a capacity, or a capacity and a tag.
@@ -151,6 +172,7 @@ class Transfer:
     sizes: list[int] | None
     placed: int
     def release(self) -> None: ...
+    def supply(self, withheld: int) -> None: ...
     def disown(self) -> None:
         """Negative control: tell the checkers, but not the core, that this has failed."""
     def place(self, offset: int, content: bytes) -> None:

@@ -46,7 +46,7 @@ cdef extern Core* core_create(const Config* config, int64_t now_ns) noexcept nog
 cdef extern void core_shutdown(Core* core) noexcept nogil
 cdef extern bint core_settled(const Core* core) noexcept nogil
 cdef extern void core_leave(Core* core) noexcept nogil
-# Ends every flow with this fault, for when the wire itself has died.
+# Ends every flow with this fault, for when the wire itself has died and touches no more memory.
 cdef extern void core_fail(Core* core, const Fault* fault) noexcept nogil
 # Frees everything, whether or not it was closed or released.
 cdef extern void core_destroy(Core* core) noexcept nogil
@@ -90,6 +90,8 @@ cdef extern void core_close(Core* core, Flow* flow, bint release) noexcept nogil
 # Done once the message has been placed in a posted buffer and acknowledged, whatever its size.
 cdef extern int core_send(
     Core* core, Flow* flow, const Buffer* buffer, Request** request, Fault* fault) noexcept nogil
+# Lowers a send's Buffer.withheld, so that a message can start while its end is still being made.
+cdef extern void core_supply(Core* core, Request* request, uint64_t withheld) noexcept nogil
 # Posts 1 to GROUP_MAX buffers as one request. `place` may run, and the request be done, on return;
 # `notify` still runs if it is set then.
 cdef extern int core_recv(

@@ -6,7 +6,9 @@ from cext.core.flows cimport flow_on_accept, flow_on_close, flow_on_open
 from cext.core.links cimport list_append, list_first, list_pop
 from cext.core.packet cimport (
     BLOCK_BYTES, CONTROL_SPAN, EAGER_BYTES_MAX, FRAME_ACCEPT, FRAME_CLOSE, FRAME_DROPPED,
-    FRAME_EAGER, FRAME_OPEN, FRAME_OVERSIZE, FRAME_POST, Close, Eager, Frame, Open, Oversize, Post)
+    FRAME_EAGER, FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER, FRAME_OPEN, FRAME_OVERSIZE,
+    FRAME_POST, Close, Eager, Frame, Offer, Open, Oversize, PipeEnd, Post)
+from cext.core.pipes cimport pipes_on_frame
 from cext.core.pool cimport pool_find, pool_give, pool_take
 from cext.core.receiving cimport receiving_on_eager, receiving_on_oversize
 from cext.core.sending cimport sending_on_dropped, sending_on_post
@@ -58,7 +60,7 @@ cdef public Block* frames_next_block(const Peer* peer) noexcept nogil:
 cdef bint well_formed(const Frame* frame) noexcept nogil:
     if frame.kind == FRAME_OPEN:
         return frame.length == sizeof(Open)
-    if frame.kind == FRAME_ACCEPT or frame.kind == FRAME_DROPPED:
+    if frame.kind == FRAME_ACCEPT or frame.kind == FRAME_DROPPED or frame.kind == FRAME_FENCED:
         return frame.length == sizeof(uint64_t)
     if frame.kind == FRAME_POST:
         return frame.length == sizeof(Post) and frame.priority < PRIORITIES
@@ -66,6 +68,12 @@ cdef bint well_formed(const Frame* frame) noexcept nogil:
         return sizeof(Eager) <= frame.length <= sizeof(Eager) + EAGER_BYTES_MAX
     if frame.kind == FRAME_OVERSIZE:
         return frame.length == sizeof(Oversize)
+    if frame.kind == FRAME_OFFER:
+        return frame.length == sizeof(Offer)
+    if frame.kind == FRAME_JOIN:
+        return frame.length == sizeof(PipeEnd)
+    if frame.kind == FRAME_FENCE:
+        return frame.length == 0
     return frame.kind == FRAME_CLOSE and frame.length >= sizeof(Close)
 
 
@@ -75,6 +83,9 @@ cdef void apply_frame(Core* core, Peer* peer, const Frame* frame) noexcept nogil
     peer.answer_awaited = peer.answer_awaited or frame.kind != FRAME_POST
     if frame.kind == FRAME_ACCEPT or frame.kind == FRAME_DROPPED:
         memcpy(&named, body, sizeof(named))
+    if frame.kind >= FRAME_OFFER:
+        pipes_on_frame(core, peer, frame)
+        return
     if frame.kind == FRAME_OPEN:
         flow_on_open(core, peer, frame.flow, <const Open*>body)
         return

@@ -14,6 +14,7 @@ from cext.core.packet cimport (
     DATA_HEADER_BYTES, ECHO_MARKED, ECHO_NUMBER, FLAG_BYE, FLAG_CANCELLED, FLAG_IN_LINE,
     FLAG_MORE, FLAG_PROBE, KIND_CONTROL, KIND_DATA, KIND_HELLO, KIND_RESET, KIND_WELCOME,
     PROTOCOL_VERSION, EAGER_ALLOWANCE_MAX, Address, Control, Data, Echo, Greeting, Header, ahead)
+from cext.core.pipes cimport pipes_admit
 from cext.core.pool cimport pool_find
 from cext.core.receiving cimport receiving_on_chunk
 from cext.core.recovery cimport recovery_on_ack
@@ -76,12 +77,19 @@ cdef void on_data(Core* core, Peer* peer, const Arrival* arrival) noexcept nogil
     if not ledger_in_range(peer, data.sequence):
         core.counters.packets_malformed += 1
         return
+    if peer.pipes != NULL and not pipes_admit(core, peer, arrival.pipe):
+        core.counters.packets_unknown += 1
+        return
     heard(core, peer, header)
     ledger_echo(
         peer, data.sequence, header.path, ECHO_MARKED if arrival.marked else 0, arrival.arrived_ns,
         True)
     peer.unanswered += 1
-    if not header.flags & FLAG_MORE or peer.unanswered >= chunks_per_answer(core, peer):
+    # The promise of another chunk is void if that one has overtaken this.
+    if ahead(data.sequence, peer.horizon) >= 0:
+        peer.more_expected = header.flags & FLAG_MORE
+    if (not (header.flags & FLAG_MORE and peer.more_expected)
+            or peer.unanswered >= chunks_per_answer(core, peer)):
         due_ack(core, peer)
     if ledger_has(peer, data.sequence):
         peer.counters.duplicates += 1

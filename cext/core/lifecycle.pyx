@@ -9,11 +9,12 @@ from cext.core.flows cimport flow_cancel
 from cext.core.lane cimport LANE_MIN, lane_deadline, lane_expire
 from cext.core.links cimport list_first
 from cext.core.packet cimport NAME_BYTES
+from cext.core.pipes cimport pipes_abandon
 from cext.core.pool cimport SLOT_BITS, pool_at, pool_destroy, pool_init
 from cext.core.randomness cimport random_next, random_seed
 from cext.core.session cimport session_drop
 from cext.core.state cimport (
-    NEVER, Block, Config, Core, Flow, Listener, Peer, PostNote, Request, Sent)
+    NEVER, Block, Config, Core, Flow, Listener, Peer, PeerPipes, Pipe, PostNote, Request, Sent)
 from cext.core.timers cimport timer_clear
 from cext.core.watchdog cimport watchdog_fire
 
@@ -30,7 +31,10 @@ cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nog
     core.engine = random_next(core.secrets)
     # An origin near its wrap puts the stamps as near to theirs.
     cdef uint64_t stamp = (<uint64_t>1 << (64 - SLOT_BITS)) - (<uint64_t>1 << 32) + config.origin
-    pool_init(&core.peers, sizeof(Peer), stamp)
+    # A peer's pipes follow it in its record.
+    pool_init(
+        &core.peers, sizeof(Peer) + (sizeof(PeerPipes) if config.pipes_per_peer != 0 else 0), stamp)
+    pool_init(&core.pipes.records, sizeof(Pipe), stamp)
     pool_init(&core.former_peers, sizeof(Peer), stamp)
     pool_init(&core.flows, sizeof(Flow), stamp)
     pool_init(&core.listeners, sizeof(Listener), stamp)
@@ -46,6 +50,7 @@ cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nog
 
 cdef public void core_destroy(Core* core) noexcept nogil:
     pool_destroy(&core.peers)
+    pool_destroy(&core.pipes.records)
     pool_destroy(&core.former_peers)
     pool_destroy(&core.flows)
     pool_destroy(&core.listeners)
@@ -110,4 +115,5 @@ cdef public void core_fail(Core* core, const Fault* fault) noexcept nogil:
         peer = <Peer*>pool_at(&core.peers, slot)
         if peer != NULL:
             session_drop(core, peer, fault)
+    pipes_abandon(core)
     core.events += 1

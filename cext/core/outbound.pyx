@@ -13,15 +13,18 @@ from cext.core.links cimport list_first, list_pop, list_remove
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, FLAG_BYE, FLAG_CANCELLED, FLAG_IN_LINE, FLAG_LAST, FLAG_MORE,
     FLAG_PROBE, FLAG_RESENT, FLAG_STARVED, KIND_CONTROL, KIND_DATA, KIND_HELLO, KIND_RESET,
-    KIND_WELCOME, PACKET_BYTES_MIN, PROTOCOL_VERSION, Control, Data, Echo, Header, ahead)
+    KIND_WELCOME, MEMORY_PLAIN, PACKET_BYTES_MIN, PROTOCOL_VERSION, Control, Data, Echo, Header,
+    ahead)
 from cext.core.paths cimport paths_for_chunk, paths_for_control, paths_other
+from cext.core.pipes cimport pipes_enter, pipes_have_room
 from cext.core.pool cimport pool_at
 from cext.core.randomness cimport random_below
 from cext.core.recovery cimport (
     recovery_first_lost, recovery_has_room, recovery_new, recovery_repeat_block, recovery_sent)
-from cext.core.sending cimport sending_cut, sending_lacks_credit
+from cext.core.sending cimport sending_cut, sending_demand, sending_lacks_credit
 from cext.core.session cimport session_drop, session_reset, session_write_greeting
 from cext.core.state cimport PROBES_KEPT, Block, Core, Peer, Probe, Request, Reset, Sent
+from cext.core.supply cimport supply_serve
 from cext.core.turns cimport turns_most_urgent
 from cext.core.watchdog cimport watchdog_arm
 from cext.core.window cimport window_chunks
@@ -53,7 +56,7 @@ cdef void address(Core* core, Peer* peer, Packet* packet) noexcept nogil:
     packet.peer = peer
     header.session = peer.remote_session if peer.established else peer.engine
     header.number = <uint32_t>peer.number
-    header.demand = peer.spent + <uint32_t>min(peer.backlog, <uint64_t>DEMAND_MAX)
+    header.demand = peer.spent + <uint32_t>min(sending_demand(peer), <uint64_t>DEMAND_MAX)
     header.window = window_chunks(core, peer)
     header.priority = turns_most_urgent(&peer.ready)
     header.heard_path = peer.heard_path
@@ -201,6 +204,8 @@ cdef void write_chunk(Core* core, Peer* peer, Sent* sent, Packet* packet) noexce
     data.offset = sent.offset // CHUNK_ALIGN
     data.delay_ns = min(peer.last_delay_ns, NANOSECONDS_MAX)
     packet.header_bytes = DATA_HEADER_BYTES
+    packet.memory = MEMORY_PLAIN
+    packet.writes = False
     if request == NULL:
         header.flags |= FLAG_CANCELLED
     else:
@@ -209,13 +214,19 @@ cdef void write_chunk(Core* core, Peer* peer, Sent* sent, Packet* packet) noexce
         data.buffer = request.remote_buffer
         packet.payload = request.buffer.data + sent.offset
         packet.payload_bytes = sent.length
+        packet.memory = request.buffer.memory
+        packet.writes = request.remote_memory != MEMORY_PLAIN
         packet.key = request.buffer.key
         packet.remote_key = request.remote_key
         packet.remote_address = request.remote_address + sent.offset
     recovery_sent(core, peer, sent, path)
-    if may_send(core, peer) and not header.flags & (FLAG_LAST | FLAG_RESENT):
+    if peer.pipes != NULL:
+        packet.pipe = pipes_enter(core, peer, sent, path)
+    else:
+        packet.ticket = lane_enter(core, sent)
+    if (may_send(core, peer) and not header.flags & (FLAG_LAST | FLAG_RESENT)
+            and (peer.pipes == NULL or pipes_have_room(core, peer))):
         header.flags |= FLAG_MORE
-    packet.ticket = lane_enter(core, sent)
     address(core, peer, packet)
     peer.paths[path].chunks += 1
     peer.starved = False
@@ -233,15 +244,20 @@ cdef bint may_send(Core* core, Peer* peer) noexcept nogil:
     return not peer.window_limited
 
 
+cdef inline bint has_way(Core* core, Peer* peer) noexcept nogil:
+    return (
+        peer.pipes == NULL or peer.backlog + peer.lost_chunks == 0 or supply_serve(core, peer))
+
+
 cdef bint next_data(Core* core, Packet* packet) noexcept nogil:
     cdef Peer* peer
     cdef Sent* sent
     while core.data_due.first != NULL:
         peer = <Peer*>list_first(&core.data_due)
-        if not may_send(core, peer):
+        if not has_way(core, peer) or not may_send(core, peer):
             list_remove(&core.data_due, &peer.data_due)
             continue
-        if not lane_has_room(core):
+        if peer.pipes == NULL and not lane_has_room(core):
             return False
         if peer.lost_chunks != 0:
             sent = recovery_first_lost(peer, False)
@@ -274,7 +290,9 @@ cdef void say_goodbye(Core* core) noexcept nogil:
 
 cdef public bint core_transmit(Core* core, Packet* packet) noexcept nogil:
     credit_distribute(core)
-    if core.reset_count != 0 or not (next_control(core, packet) or next_data(core, packet)):
+    # Looking for a chunk can evict a pipe, which makes a frame.
+    if core.reset_count != 0 or not (
+            next_control(core, packet) or next_data(core, packet) or next_control(core, packet)):
         if core.leaving:
             say_goodbye(core)
         if core.reset_count == 0:

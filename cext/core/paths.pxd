@@ -3,7 +3,7 @@
 # Paths hash unevenly onto links, so taking them in turn overloads some. Instead a path that
 # delivered promptly leaves a token, and the next chunk spends the oldest token: each link then gets
 # new chunks as fast as it clears old ones. A path that loses a packet is quarantined until a probe
-# gets through.
+# gets through. Where there are pipes, they are the paths of chunks.
 
 from libc.stdint cimport int64_t, uint32_t
 
@@ -13,7 +13,7 @@ cdef enum:
     NO_PATH = 255
 
 cdef extern uint32_t paths_for_chunk(Core* core, Peer* peer) noexcept nogil
-# Any healthy path but `avoid`, if there is one.
+# Any healthy path for a chunk but `avoid`, if there is one.
 cdef extern uint32_t paths_other(Core* core, Peer* peer, uint32_t avoid) noexcept nogil
 # With `fresh`, not the one used last.
 cdef extern uint32_t paths_for_control(Core* core, Peer* peer, bint fresh) noexcept nogil

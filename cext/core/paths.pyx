@@ -1,7 +1,9 @@
 from libc.stdint cimport uint64_t
 
+from cext.core.bits cimport count_bits, lowest_bit
 from cext.core.delay cimport delay_timeout
 from cext.core.due cimport due_control
+from cext.core.packet cimport FIRST_PIPE_PATH
 from cext.core.randomness cimport random_below
 from cext.core.state cimport NEVER, TOKENS_MAX, Path
 
@@ -14,7 +16,7 @@ cdef enum:
     RETRY_MAX_NS = 1000000000
 
 
-cdef public uint32_t paths_other(Core* core, Peer* peer, uint32_t avoid) noexcept nogil:
+cdef uint32_t draw_datagram_path(Core* core, Peer* peer, uint32_t avoid) noexcept nogil:
     cdef uint32_t count = core.config.paths
     cdef uint32_t path = 0
     cdef uint32_t _
@@ -30,18 +32,40 @@ cdef public uint32_t paths_other(Core* core, Peer* peer, uint32_t avoid) noexcep
     return path if path != avoid else (path + 1) % count
 
 
+cdef uint32_t draw_pipe(Core* core, Peer* peer) noexcept nogil:
+    cdef uint32_t usable = peer.pipes.usable
+    cdef uint32_t _
+    for _ in range(random_below(core.random, count_bits(usable))):
+        usable &= usable - 1
+    return FIRST_PIPE_PATH + lowest_bit(usable)
+
+
+cdef inline uint32_t draw(Core* core, Peer* peer, uint32_t avoid, bint piped) noexcept nogil:
+    return draw_pipe(core, peer) if piped else draw_datagram_path(core, peer, avoid)
+
+
+cdef public uint32_t paths_other(Core* core, Peer* peer, uint32_t avoid) noexcept nogil:
+    return draw(core, peer, avoid, peer.pipes != NULL)
+
+
+cdef inline bint takes_chunks(const Peer* peer, uint32_t path) noexcept nogil:
+    if peer.pipes != NULL:
+        return (peer.pipes.usable >> (path - FIRST_PIPE_PATH)) & 1
+    return peer.paths[path].retry_ns == 0
+
+
 cdef inline double lateness(const Peer* peer, int64_t delay_ns) noexcept nogil:
     # 0 for a path as prompt as the average, and 1 for one that is clearly worse.
     return <double>(delay_ns - peer.delay_ns) / max(
         LATE_CHUNKS * peer.gap_ns, peer.base_rtt_ns // 2, <int64_t>1)
 
 
-cdef uint32_t explore(Core* core, Peer* peer, uint32_t avoid) noexcept nogil:
+cdef uint32_t explore(Core* core, Peer* peer, uint32_t avoid, bint piped) noexcept nogil:
     # A random path, passing over those that were late until that memory has faded.
     cdef uint32_t path = 0
     cdef int _
     for _ in range(DRAWS_MAX):
-        path = paths_other(core, peer, avoid)
+        path = draw(core, peer, avoid, piped)
         if lateness(peer, peer.paths[path].delay_ns) < 1:
             break
         peer.paths[path].delay_ns -= peer.paths[path].delay_ns >> 4
@@ -55,15 +79,15 @@ cdef uint32_t spend_token(Core* core, Peer* peer) noexcept nogil:
             path = peer.tokens[peer.token_first % TOKENS_MAX]
             peer.token_first += 1
             peer.token_count -= 1
-            if peer.paths[path].retry_ns == 0:
+            if takes_chunks(peer, path):
                 return path
-    return explore(core, peer, NO_PATH)
+    return explore(core, peer, NO_PATH, peer.pipes != NULL)
 
 
 cdef public uint32_t paths_for_chunk(Core* core, Peer* peer) noexcept nogil:
     # Where the CPU is the limit, the host's queue and the window grow large, and chunks go in
     # bursts that the wire can send in one call. Where links are, each chunk picks its own path.
-    if peer.burst_left == 0 or peer.paths[peer.burst_path].retry_ns != 0:
+    if peer.burst_left == 0 or not takes_chunks(peer, peer.burst_path):
         peer.burst_path = spend_token(core, peer)
         peer.burst_left = max(
             1u, min(<uint32_t>(min(core.lane.limit, peer.window) / 4), core.config.burst_max))
@@ -83,7 +107,7 @@ cdef public uint32_t paths_for_control(Core* core, Peer* peer, bint fresh) noexc
             and random_below(core.random, EXPLORE_ONE_IN if peer.proof_fresh else 2) != 0):
         peer.control_path = proven
     else:
-        peer.control_path = explore(core, peer, peer.control_path)
+        peer.control_path = explore(core, peer, peer.control_path, False)
     peer.proof_fresh = False
     peer.control_path_ns = core.now_ns
     return peer.control_path

@@ -6,7 +6,9 @@ from cext.core.fault cimport E_MEMORY, E_PROTOCOL, E_TOO_LARGE, E_USAGE, OK, Fau
 from cext.core.frames cimport frames_append
 from cext.core.links cimport list_append, list_first, list_next, list_remove
 from cext.core.packet cimport (
-    CHUNK_ALIGN, EAGER_ALLOWANCE_MAX, EAGER_BYTES_MAX, FLAG_LAST, FRAME_POST, MEMORY_PLAIN, Post)
+    CHUNK_ALIGN, EAGER_ALLOWANCE_MAX, EAGER_BYTES_MAX, FLAG_LAST, FRAME_POST, MEMORY_DEVICE,
+    MEMORY_PLAIN, Post)
+from cext.core.pipes cimport pipes_shut_out
 from cext.core.pool cimport pool_find, pool_give, pool_take
 from cext.core.requests cimport request_create, request_finish, request_is_live, request_move
 from cext.core.sending cimport chunks_in
@@ -27,7 +29,7 @@ cdef inline void place(
 
 cdef inline uint64_t chunks_expected(const Request* request) noexcept nogil:
     # Whatever fills a small buffer will probably come in a frame, and need no credit.
-    if request.buffer.length <= EAGER_BYTES_MAX:
+    if request.buffer.length <= EAGER_BYTES_MAX and request.buffer.memory != MEMORY_DEVICE:
         return 0
     return chunks_in(request.flow.peer, request.buffer.length)
 
@@ -110,7 +112,8 @@ cdef public void receiving_on_chunk(
     cdef uint64_t end = offset + length
     cdef uint64_t limit = request.size if request.has_end else request.buffer.length
     if (end > limit or request.progress + length > (end if last else limit)
-            or (request.has_end if last else length % CHUNK_ALIGN != 0)):
+            or (request.has_end if last else length % CHUNK_ALIGN != 0)
+            or (payload == NULL) != (request.buffer.memory != MEMORY_PLAIN)):
         session_doom(core, peer, E_PROTOCOL)
         return
     if request.stage == STAGE_UNMATCHED:
@@ -133,10 +136,10 @@ cdef public void receiving_on_eager(
     cdef Request* request = <Request*>list_first(&flow.unmatched)
     while request != NULL and (request.buffer.tag != eager.tag or request.index < first_post):
         request = <Request*>list_next(&request.link)
-    if request != NULL:
+    if request != NULL and request.buffer.memory != MEMORY_DEVICE:
         deliver(core, request, <const char*>(eager + 1), length)
         return
-    if flow.peer.eager_held + eager_cost(length) > EAGER_ALLOWANCE_MAX:
+    if flow.peer.pipes != NULL or flow.peer.eager_held + eager_cost(length) > EAGER_ALLOWANCE_MAX:
         session_doom(core, flow.peer, E_PROTOCOL)
         return
     cdef Block* held = <Block*>pool_take(&core.blocks)
@@ -160,9 +163,14 @@ cdef public void receiving_on_oversize(
 
 
 cdef public void receiving_end(Core* core, Flow* flow) noexcept nogil:
-    while flow.flying.first != NULL:
-        finish(core, <Request*>list_first(&flow.flying), flow.fault.code)
-    while flow.unmatched.first != NULL:
-        finish(core, <Request*>list_first(&flow.unmatched), flow.fault.code)
+    cdef bint exposes = False
+    cdef Request* request
+    while flow.flying.first != NULL or flow.unmatched.first != NULL:
+        request = <Request*>list_first(
+            &flow.flying if flow.flying.first != NULL else &flow.unmatched)
+        exposes = exposes or request.buffer.memory != MEMORY_PLAIN
+        finish(core, request, flow.fault.code)
+    if exposes:
+        pipes_shut_out(core, flow.peer)
     while flow.notes.first != NULL:
         free_held(core, flow, <Block*>list_first(&flow.notes))

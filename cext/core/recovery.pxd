@@ -3,9 +3,10 @@
 # Paths overtake one another, so a gap in the sequence proves nothing. A packet is lost when a later
 # chunk on its own path has arrived, or when any packet has arrived that left more than an allowance
 # after it. Both compare what the receiver saw with when packets left, so neither is fooled by a
-# late acknowledgement or a descheduled process.
+# late acknowledgement or a descheduled process. A pipe repairs its own losses, so there the same
+# evidence, with a far longer allowance, shows a stall.
 
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.core.links cimport list_first
 from cext.core.packet cimport SEQUENCE_SPAN, Control
@@ -23,7 +24,9 @@ cdef extern bint recovery_on_ack(
 # Has the oldest block go again with a probe: it is small, and everything waits for it.
 cdef extern void recovery_repeat_block(Peer* peer) noexcept nogil
 # The flow's chunks keep their sequence numbers, but lose their payload.
-cdef extern void recovery_cancel(Flow* flow) noexcept nogil
+cdef extern void recovery_cancel(Core* core, Flow* flow) noexcept nogil
+# All but the first `landed` chunks that went by the pipe are lost.
+cdef extern void recovery_on_fenced(Peer* peer, uint64_t pipe, uint64_t landed) noexcept nogil
 cdef extern void recovery_forget(Core* core, Peer* peer) noexcept nogil
 
 

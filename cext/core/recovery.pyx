@@ -1,16 +1,17 @@
-from libc.stdint cimport uint8_t, uint64_t
+from libc.stdint cimport uint8_t
 
 from cext.core.api cimport core_departed
 from cext.core.delay cimport delay_sample, delay_timeout
 from cext.core.due cimport due_control, due_probes
 from cext.core.fault cimport E_MEMORY
 from cext.core.links cimport list_append, list_next, list_remove
-from cext.core.packet cimport ECHO_MARKED, ECHO_NUMBER, Echo, ahead
+from cext.core.packet cimport ECHO_MARKED, ECHO_NUMBER, MEMORY_PLAIN, PATHS_MAX, Echo, ahead
 from cext.core.paths cimport paths_answered, paths_delivered, paths_lost
+from cext.core.pipes cimport pipes_end, pipes_holder, pipes_stalled
 from cext.core.pool cimport pool_give, pool_take
 from cext.core.sending cimport sending_acknowledged
 from cext.core.session cimport session_doom
-from cext.core.state cimport PROBES_KEPT, Probe
+from cext.core.state cimport NEVER, PROBES_KEPT, Pipe, Probe
 from cext.core.window cimport window_on_delay, window_on_delivery, window_on_loss, window_target
 
 
@@ -123,7 +124,7 @@ cdef void read_echoes(
     for i in range(control.echoes):
         echo = <const Echo*>(control + 1) + i
         held_ns = control.clock_ns - echo.clock_ns
-        if echo.path >= core.config.paths:
+        if echo.path >= PATHS_MAX:
             continue
         paths_answered(peer, echo.path)
         if echo.flags & ECHO_NUMBER:
@@ -184,26 +185,45 @@ cdef inline int64_t reorder_allowance(const Core* core, const Peer* peer) noexce
     return max(max(usual, peer.reorder_ns) * 5 // 4, core.config.jitter_ns)
 
 
+cdef int64_t judge_datagram(Core* core, Peer* peer, Sent* sent, int64_t allowance) noexcept nogil:
+    # This and the next take a record that has been overtaken. They return when a later packet would
+    # have to leave to settle the matter, or NEVER if it is settled.
+    if (peer.arrived_sent_ns - sent.sent_ns <= allowance
+            and (sent.block != NULL or peer.paths[sent.path].newest <= sent.number)):
+        return sent.sent_ns + allowance + 1
+    mark_lost(peer, sent)
+    paths_lost(core, peer, sent.path)
+    window_on_loss(core, peer)
+    return NEVER
+
+
+cdef int64_t judge_piped(Core* core, Peer* peer, Sent* sent, int64_t allowance) noexcept nogil:
+    allowance = max(core.config.stall_ns, 2 * allowance, delay_timeout(core, peer))
+    if peer.arrived_sent_ns - sent.sent_ns <= allowance:
+        return sent.sent_ns + allowance + 1
+    cdef Pipe* pipe = pipes_holder(core, sent)
+    if pipe != NULL:
+        pipes_stalled(core, pipe)
+    return NEVER
+
+
 cdef void find_losses(Core* core, Peer* peer) noexcept nogil:
     cdef int64_t allowance = reorder_allowance(core, peer)
     cdef Sent* sent = <Sent*>list_first(&peer.sent)
-    cdef int64_t suspect_ns = 0
+    cdef int64_t loss_ns = NEVER
     while sent != NULL:
         if sent.number > peer.newest_arrived:
             if not sent.resent:
                 break       # all that follow were sent later still
         elif sent.lost or sent.in_host:
             pass
-        elif (peer.arrived_sent_ns - sent.sent_ns > allowance
-                or (sent.block == NULL and peer.paths[sent.path].newest > sent.number)):
-            mark_lost(peer, sent)
-            paths_lost(core, peer, sent.path)
-            window_on_loss(core, peer)
-        elif suspect_ns == 0 or sent.sent_ns < suspect_ns:
-            suspect_ns = sent.sent_ns
+        elif sent.pipe != 0:
+            loss_ns = min(loss_ns, judge_piped(core, peer, sent, allowance))
+        else:
+            loss_ns = min(loss_ns, judge_datagram(core, peer, sent, allowance))
         sent = <Sent*>list_next(&sent.link)
     # If nothing else leaves late enough to settle the matter, a probe must.
-    peer.loss_ns = suspect_ns + allowance + 1 if suspect_ns != 0 else 0
+    peer.loss_ns = loss_ns if loss_ns != NEVER else 0
     if peer.lost_blocks != 0:
         due_control(core, peer)
 
@@ -225,12 +245,25 @@ cdef public void recovery_repeat_block(Peer* peer) noexcept nogil:
         mark_lost(peer, sent)
 
 
-cdef public void recovery_cancel(Flow* flow) noexcept nogil:
+cdef public void recovery_on_fenced(Peer* peer, uint64_t pipe, uint64_t landed) noexcept nogil:
+    cdef Sent* sent = <Sent*>list_first(&peer.sent)
+    while sent != NULL:
+        if sent.pipe == pipe and sent.ordinal >= landed:
+            mark_lost(peer, sent)
+        sent = <Sent*>list_next(&sent.link)
+
+
+cdef public void recovery_cancel(Core* core, Flow* flow) noexcept nogil:
+    cdef Pipe* pipe
     if flow.matched.first == NULL and flow.flying.first == NULL:
         return
     cdef Sent* sent = <Sent*>list_first(&flow.peer.sent)
     while sent != NULL:
         if sent.request != NULL and sent.request.flow == flow:
+            # The NIC would go on reading the memory, and deliver whatever is put there next.
+            pipe = pipes_holder(core, sent)
+            if pipe != NULL and sent.request.buffer.memory != MEMORY_PLAIN:
+                pipes_end(core, pipe, True)
             sent.request = NULL
         sent = <Sent*>list_next(&sent.link)
 

@@ -7,9 +7,10 @@ from cext.core.state cimport STAGE_FINISHED, Buffer, Core, Flow, Request
 cdef extern int request_create(
     Core* core, Flow* flow, const Buffer* buffers, int count, Request** leader, Fault* fault,
 ) noexcept nogil
-# Moves a request to the list for a stage. Set `has_end` through request_cut_whole instead.
+# Moves a request to the list for a stage.
 cdef extern void request_move(Request* request, int stage) noexcept nogil
-cdef extern void request_cut_whole(Request* request) noexcept nogil
+# For a matched send that has no more chunks to cut, for now or for good, or has some again.
+cdef extern void request_set_starving(Request* request, bint starving) noexcept nogil
 cdef extern void request_finish(Core* core, Request* request, int outcome) noexcept nogil
 
 

@@ -3,7 +3,8 @@ from libc.stdint cimport uint64_t
 from cext.core.fault cimport E_MEMORY, E_TOO_LARGE, E_USAGE, OK, fault_set
 from cext.core.flows cimport flow_cancel, flow_free_if_unused
 from cext.core.links cimport List, list_append, list_pop, list_remove
-from cext.core.packet cimport CHUNK_ALIGN
+from cext.core.packet cimport CHUNK_ALIGN, MEMORY_PLAIN
+from cext.core.piping cimport core_exposed
 from cext.core.pool cimport pool_give, pool_take
 from cext.core.state cimport FLOW_ENDED, GROUP_MAX, STAGE_SETTLING, STAGE_UNMATCHED, Stage
 from cext.core.turns cimport PRIORITIES
@@ -16,7 +17,9 @@ cdef inline List* list_of(Request* request) noexcept nogil:
         return &flow.unmatched
     if request.stage == STAGE_SETTLING:
         return &flow.peer.settling
-    return &flow.matched if flow.sending and not request.has_end else &flow.flying
+    if flow.sending and not request.starving:
+        return &flow.matched
+    return &flow.flying
 
 
 cdef void free_group(Core* core, Request* request) noexcept nogil:
@@ -27,7 +30,7 @@ cdef void free_group(Core* core, Request* request) noexcept nogil:
         request = following
 
 
-cdef int check(const Buffer* buffers, int count, Fault* fault) noexcept nogil:
+cdef int check(const Core* core, const Buffer* buffers, int count, Fault* fault) noexcept nogil:
     cdef int i
     if not 1 <= count <= GROUP_MAX:
         return fault_set(
@@ -35,6 +38,11 @@ cdef int check(const Buffer* buffers, int count, Fault* fault) noexcept nogil:
     for i in range(count):
         if buffers[i].length > <uint64_t>CHUNK_ALIGN << 32:
             return fault_set(fault, E_USAGE, "a message can be at most 512 GiB; split it")
+        if buffers[i].memory != MEMORY_PLAIN and core.config.pipes_per_peer == 0:
+            return fault_set(
+                fault, E_USAGE, "only the direct wire reaches GPU memory; set UCCL_PY_WIRE=direct")
+        if buffers[i].withheld > buffers[i].length:
+            return fault_set(fault, E_USAGE, "more is withheld than the message holds")
         if not 0 <= buffers[i].priority < PRIORITIES:
             return fault_set(
                 fault, E_USAGE, "priority %d is not in 0 to %d", buffers[i].priority,
@@ -52,7 +60,7 @@ cdef public int request_create(
     if flow.state == FLOW_ENDED:
         fault[0] = flow.fault
         return fault.code
-    if check(buffers, count, fault):
+    if check(core, buffers, count, fault):
         return fault.code
     for i in range(count):
         request = tail[0] = <Request*>pool_take(&core.requests)
@@ -80,9 +88,10 @@ cdef public void request_move(Request* request, int stage) noexcept nogil:
     list_append(list_of(request), &request.link, request)
 
 
-cdef public void request_cut_whole(Request* request) noexcept nogil:
+cdef public void request_set_starving(Request* request, bint starving) noexcept nogil:
     list_remove(list_of(request), &request.link)
-    request.has_end = True
+    request.starving = starving
+    request.has_end = starving and request.buffer.withheld == 0
     list_append(list_of(request), &request.link, request)
 
 
@@ -103,7 +112,7 @@ cdef public void request_finish(Core* core, Request* request, int outcome) noexc
 
 cdef public void core_dispatch(Core* core) noexcept nogil:
     cdef Request* request
-    while core.done.first != NULL:
+    while core.done.first != NULL and not core_exposed(core):
         request = <Request*>list_pop(&core.done)
         if request.notify != NULL:
             request.notify(core, request)

@@ -27,10 +27,20 @@ cdef inline bint sending_lacks_credit(const Core* core, const Peer* peer) noexce
     return peer.backlog != 0 and core.config.use_credit and ahead(peer.credit, peer.spent) <= 0
 
 
+cdef inline uint64_t sending_demand(const Peer* peer) noexcept nogil:
+    # Credit would lie idle while there is no pipe to use it on.
+    return peer.backlog if peer.pipes == NULL or peer.pipes.ready != 0 else 0
+
+
+cdef inline bint sending_needs_to_ask(const Core* core, const Peer* peer) noexcept nogil:
+    return sending_lacks_credit(core, peer) and not peer.in_line and sending_demand(peer) != 0
+
+
 cdef inline bint sending_may_owe_answer(const Core* core, const Peer* peer) noexcept nogil:
     # Where the CPU is the limit, a sender of chunks holds back its acknowledgement of frames. It
     # asks again with each chunk but the last, and with each packet that comes back.
-    if peer.backlog == 0 or sending_lacks_credit(core, peer) or peer.horizon != peer.expected:
+    if (sending_demand(peer) == 0 or sending_lacks_credit(core, peer)
+            or peer.horizon != peer.expected):
         return False
     if peer.backlog == 1:       # for one short round trip
         return 0 < 8 * peer.response_ns < core.config.jitter_ns

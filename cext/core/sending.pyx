@@ -6,11 +6,12 @@ from cext.core.due cimport due_data, due_probes
 from cext.core.fault cimport E_CLOSED, E_MEMORY, E_TOO_LARGE, E_USAGE, OK, Fault, fault_set
 from cext.core.frames cimport frames_append
 from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
-from cext.core.packet cimport EAGER_BYTES_MAX, FRAME_EAGER, FRAME_OVERSIZE, Eager, Oversize
+from cext.core.packet cimport (
+    EAGER_BYTES_MAX, FRAME_EAGER, FRAME_OVERSIZE, MEMORY_DEVICE, Eager, Oversize)
 from cext.core.pool cimport pool_give, pool_take
 from cext.core.recovery cimport recovery_cancel
 from cext.core.requests cimport (
-    request_create, request_cut_whole, request_finish, request_is_live, request_move)
+    request_create, request_finish, request_is_live, request_move, request_set_starving)
 from cext.core.session cimport session_doom
 from cext.core.state cimport (
     FLOW_OPEN, STAGE_MATCHED, STAGE_SETTLING, STAGE_UNMATCHED, Buffer, PostNote)
@@ -25,8 +26,11 @@ cdef void finish(Core* core, Request* request, int outcome) noexcept nogil:
 
 cdef inline bint may_be_eager(const Request* request) noexcept nogil:
     cdef const Peer* peer = request.flow.peer
+    if request.buffer.memory == MEMORY_DEVICE or request.remote_memory == MEMORY_DEVICE:
+        return False
     return (
         request.flow.state == FLOW_OPEN and request.size <= EAGER_BYTES_MAX
+        and request.buffer.withheld == 0
         and peer.eager_bytes + eager_cost(request.size) <= peer.eager_allowance)
 
 
@@ -64,14 +68,31 @@ cdef inline void take_turn(Flow* flow) noexcept nogil:
         turns_join(&flow.peer.ready, &flow.turn, flow, first.buffer.priority)
 
 
+cdef inline uint64_t chunks_to_cut(const Request* request) noexcept nogil:
+    cdef const Peer* peer = request.flow.peer
+    cdef uint64_t left = request.size - request.buffer.withheld - request.progress
+    if request.buffer.withheld != 0:
+        return left // peer.chunk_bytes
+    return 0 if request.has_end else chunks_in(peer, left)
+
+
+cdef void queue_chunks(Core* core, Request* request, uint64_t chunks) noexcept nogil:
+    cdef Peer* peer = request.flow.peer
+    take_turn(request.flow)
+    peer.backlog += chunks
+    due_data(core, peer)
+    if sending_needs_to_ask(core, peer):
+        due_probes(core, peer, 1)
+
+
 cdef void match(
     Core* core, Request* request, const Post* post, uint64_t index, int priority,
 ) noexcept nogil:
-    cdef Peer* peer = request.flow.peer
     request.remote_buffer = post.buffer
     request.remote_address = post.address
     request.remote_capacity = post.capacity
     request.remote_key = post.key
+    request.remote_memory = post.memory
     request.buffer.priority = min(request.buffer.priority, priority)
     if request.size > post.capacity:
         request.outcome = E_TOO_LARGE
@@ -84,11 +105,21 @@ cdef void match(
         request_move(request, STAGE_SETTLING)
         return
     request_move(request, STAGE_MATCHED)
-    take_turn(request.flow)
-    peer.backlog += chunks_in(peer, request.size)
-    due_data(core, peer)
-    if sending_lacks_credit(core, peer) and not peer.in_line:
-        due_probes(core, peer, 1)
+    if chunks_to_cut(request) == 0:
+        request_set_starving(request, True)
+    else:
+        queue_chunks(core, request, chunks_to_cut(request))
+
+
+cdef public void core_supply(Core* core, Request* request, uint64_t withheld) noexcept nogil:
+    if withheld >= request.buffer.withheld:
+        return
+    cdef uint64_t before = chunks_to_cut(request) if request.stage == STAGE_MATCHED else 0
+    request.buffer.withheld = withheld
+    if request.stage == STAGE_MATCHED and chunks_to_cut(request) > before:
+        if request.starving:
+            request_set_starving(request, False)
+        queue_chunks(core, request, chunks_to_cut(request) - before)
 
 
 cdef bint overtakes(const Flow* flow, uint64_t tag) noexcept nogil:
@@ -117,7 +148,8 @@ cdef public int core_send(
         list_remove(&flow.notes, &note.link)
         pool_give(&core.post_notes, note)
         return OK
-    if may_be_eager(send) and not overtakes(flow, buffer.tag):
+    # With pipes, the buffer that it will fill may turn out to be one that the CPU cannot reach.
+    if flow.peer.pipes == NULL and may_be_eager(send) and not overtakes(flow, buffer.tag):
         send_eager(core, send, flow.posts)
     request_move(send, STAGE_UNMATCHED)
     return OK
@@ -152,8 +184,9 @@ cdef public void sending_cut(Core* core, Peer* peer, Sent* sent) noexcept nogil:
     sent.length = min(request.size - request.progress, <uint64_t>peer.chunk_bytes)
     request.progress += sent.length
     request.unacknowledged += 1
-    if request.progress == request.size:
-        request_cut_whole(request)
+    if request.progress == request.size or (
+            request.buffer.withheld != 0 and chunks_to_cut(request) == 0):
+        request_set_starving(request, True)
     take_turn(flow)
     peer.backlog -= 1
     peer.spent += 1
@@ -200,7 +233,7 @@ cdef public void sending_on_dropped(Core* core, Flow* flow, uint64_t buffer) noe
 
 cdef public void sending_on_close(Core* core, Flow* flow) noexcept nogil:
     cdef Request* request = <Request*>list_first(&flow.requests)
-    recovery_cancel(flow)
+    recovery_cancel(core, flow)
     while request != NULL:
         if request.outcome != E_CLOSED and (
                 request.stage == STAGE_SETTLING
@@ -212,11 +245,11 @@ cdef public void sending_on_close(Core* core, Flow* flow) noexcept nogil:
 cdef public void sending_end(Core* core, Flow* flow) noexcept nogil:
     cdef Peer* peer = flow.peer
     cdef Request* request = <Request*>list_first(&flow.requests)
-    recovery_cancel(flow)
+    recovery_cancel(core, flow)
     turns_leave(&peer.ready, &flow.turn)
     while request != NULL:
         if request.stage == STAGE_MATCHED and not request.has_end:
-            peer.backlog -= chunks_in(peer, request.size - request.progress)
+            peer.backlog -= chunks_to_cut(request)
             # The peer holds credit for the demand that has just been withdrawn.
             due_probes(core, peer, 1)
         if request_is_live(request):

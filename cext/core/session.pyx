@@ -4,16 +4,17 @@ from libc.string cimport memcpy
 
 from cext.core.credit cimport credit_forget
 from cext.core.due cimport due_ack, due_control, due_probes
-from cext.core.fault cimport E_PEER_FAILED, fault_set
+from cext.core.fault cimport E_DEVICE, E_PEER_FAILED, fault_set
 from cext.core.flows cimport flow_end, flow_reopen
 from cext.core.frames cimport frames_forget
 from cext.core.links cimport List, list_append, list_first, list_next, list_pop, list_remove
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, KIND_HELLO, NAME_BYTES, PACKET_BYTES_MIN)
+from cext.core.pipes cimport pipes_forget
 from cext.core.pool cimport pool_at, pool_find, pool_give, pool_take
 from cext.core.randomness cimport random_next
 from cext.core.recovery cimport recovery_forget
-from cext.core.state cimport FLOW_CONNECTING, FORMER_PEERS_MAX, RESETS_MAX, Flow, Reset
+from cext.core.state cimport FLOW_CONNECTING, FORMER_PEERS_MAX, RESETS_MAX, Flow, PeerPipes, Reset
 from cext.core.timers cimport timer_clear, timer_set
 from cext.core.watchdog cimport watchdog_progress
 from cext.core.window cimport WINDOW_START
@@ -92,6 +93,8 @@ cdef Peer* create(
     # Only the low half travels. The high half keeps 0 free to mean "none".
     peer.number = (<uint64_t>1 << 32) + origin
     peer.window = WINDOW_START
+    if core.config.pipes_per_peer != 0:
+        peer.pipes = <PeerPipes*>(peer + 1)
     return peer
 
 
@@ -198,12 +201,15 @@ cdef void remember(Core* core, const Peer* peer) noexcept nogil:
         else pool_at(&core.former_peers, core.former_count % FORMER_PEERS_MAX))
     if copy != NULL:
         copy[0] = peer[0]
+        copy.pipes = NULL
         core.former_count += 1
 
 
 cdef public void session_drop(Core* core, Peer* peer, const Fault* fault) noexcept nogil:
     while peer.flows.first != NULL:
         flow_end(core, <Flow*>list_first(&peer.flows), fault)
+    if peer.pipes != NULL:
+        pipes_forget(core, peer)
     recovery_forget(core, peer)
     frames_forget(core, peer)
     credit_forget(core, peer)
@@ -242,7 +248,12 @@ cdef public void session_replace(Core* core, Peer* peer, const Fault* fault) noe
 
 cdef public void session_fail(Core* core, Peer* peer, int code, const char* why) noexcept nogil:
     cdef Fault fault
-    fault_set(&fault, code, "peer %s (seen from %s) %s", peer.name, core.config.name, why)
+    if core.outage[0] != 0:
+        fault_set(
+            &fault, E_DEVICE, "%s, so peer %s (seen from %s) %s", core.outage, peer.name,
+            core.config.name, why)
+    else:
+        fault_set(&fault, code, "peer %s (seen from %s) %s", peer.name, core.config.name, why)
     core.counters.peers_failed += 1
     if peer.established:
         session_reset(core, &peer.address, peer.remote_session, 0)

@@ -57,6 +57,7 @@ ctypedef void (*Place)(
 cdef struct Buffer:
     char* data              # never used if `length` is 0
     uint64_t length
+    uint64_t withheld       # send only: bytes at the end that are not there yet; see core_supply
     uint64_t tag
     int priority            # 0 to PRIORITIES - 1; a message takes the more urgent of its two ends
     uint8_t memory          # MEMORY_PLAIN on a wire without pipes
@@ -95,6 +96,7 @@ cdef struct Request:
     int outcome             # of this buffer alone
     uint64_t progress       # bytes cut into chunks, or bytes placed
     bint has_end            # the last chunk has been cut, or has arrived
+    bint starving           # a matched send with no chunk to cut, for now or for good
     bint eager              # sent in a frame, ahead of any match
     uint32_t unacknowledged  # chunks
     uint64_t index          # receive: its place among the flow's posts; eager send: its block
@@ -128,7 +130,7 @@ cdef struct Flow:
     List requests           # every request not yet released
     List unmatched          # in posting order
     List matched            # sends with chunks still to cut, in matching order
-    List flying             # sends wholly cut, and claimed buffers
+    List flying             # starving sends, and claimed buffers
     List notes              # sender: unmatched posts; receiver: unmatched eager messages
     uint64_t posts          # made, or seen
 
@@ -200,36 +202,34 @@ cdef struct Pipe:
     void* held              # the wire's state for it; NULL before it is made, and once it is closed
     int order               # the one that the wire has, or is about to get; or 0
     Link ordering           # in core.pipes.orders
-    Link link               # in core.pipes.ready[outgoing], by last use
     bint exposed            # until it is closed, it can touch memory that is being given back
     bint fenced             # outgoing: the peer's end is gone, or was never made
     uint64_t chunks         # that went, or came, by it
     uint32_t queued         # of those, with the wire
-    uint32_t unacknowledged
-    int64_t used_ns         # last sign of life
+    uint64_t landed         # once fenced: of those, how many the peer got
+    int64_t used_ns
 
 cdef struct Pipes:
     Pool records
     List orders
-    List ready[2]           # incoming, outgoing
-    uint32_t count[2]       # those not ending
+    uint32_t count[2]       # incoming and outgoing ends, until their closing is ordered
     uint32_t queued         # chunks with the wire
     uint32_t exposed
-    uint32_t wanting        # peers that have or want outgoing pipes
     List blocked            # peers that wait for the wire to finish with a chunk
     char trouble[PIPE_TROUBLE_BYTES]    # why the wire last failed to make one
 
 cdef struct PeerPipes:
     Pipe* outgoing[PIPES_MAX]
     Pipe* incoming[PIPES_MAX]
-    uint32_t count          # of `outgoing`
+    uint32_t count[2]       # incoming and outgoing ones that are not ending
+    uint32_t taken          # places in `outgoing`
     uint32_t ready          # bit i: outgoing[i] is ready
     uint32_t usable         # and has room
     uint32_t queued
     Link blocked            # in core.pipes.blocked
     int setbacks            # pipes in a row that were refused, or could not be made
     int64_t retry_ns        # no pipe is opened before this; 0 if any time will do
-    int64_t lacking_ns      # since when chunks have waited with no pipe ready; or 0
+    int64_t lacking_ns      # time spent so, with no pipe ready
 
 cdef struct Probe:
     uint64_t number
@@ -369,6 +369,7 @@ cdef struct Peer:
     uint64_t arrived[ARRIVED_WORDS]  # bitmap of twice the span, indexed by sequence number
     Echo echoes[ECHOES_MAX]
     uint32_t echo_count
+    bint more_expected      # the chunk before the horizon promised another
     bint echo_is_chunk      # the last one is
     uint32_t eager_held     # bytes of its eager messages that wait for buffers
 
@@ -441,6 +442,7 @@ cdef struct Counters:
 cdef struct Core:
     Config config
     Counters counters
+    char outage[128]        # the wire's: why its own port cannot send now, or empty
     int64_t now_ns
     uint64_t events         # grows whenever a request is done, or a flow opens or ends
     uint64_t engine

@@ -4,13 +4,15 @@ from libc.stdio cimport snprintf
 from cext.core.credit cimport credit_deadline, credit_reclaim
 from cext.core.delay cimport delay_timeout
 from cext.core.due cimport due_control, due_probes
-from cext.core.fault cimport E_MEMORY, E_PEER_FAILED, E_UNREACHABLE
+from cext.core.fault cimport E_DEVICE, E_MEMORY, E_PEER_FAILED, E_UNREACHABLE
 from cext.core.links cimport list_first
 from cext.core.paths cimport paths_probe
+from cext.core.pipes cimport pipes_flush
 from cext.core.recovery cimport recovery_repeat_block
-from cext.core.sending cimport sending_lacks_credit
+from cext.core.sending cimport sending_needs_to_ask
 from cext.core.session cimport session_fail
 from cext.core.state cimport NEVER, Sent
+from cext.core.supply cimport supply_retry
 from cext.core.timers cimport timer_set
 
 cdef enum:
@@ -78,7 +80,7 @@ cdef inline int64_t loss_deadline(const Peer* peer) noexcept nogil:
 cdef public void watchdog_arm(Core* core, Peer* peer) noexcept nogil:
     cdef bint waiting = (
         not peer.established or peer.sent.first != NULL or peer.parked
-        or (sending_lacks_credit(core, peer) and not peer.in_line))
+        or sending_needs_to_ask(core, peer))
     if waiting and not peer.waiting:
         peer.probed_ns = core.now_ns
         peer.backoff = 0
@@ -87,6 +89,8 @@ cdef public void watchdog_arm(Core* core, Peer* peer) noexcept nogil:
     deadline = min(deadline, stuck_deadline(core, peer), loss_deadline(peer))
     if peer.quarantined != 0 and peer.pending != 0:
         deadline = min(deadline, peer.path_retry_ns)
+    if peer.pipes != NULL and peer.pipes.retry_ns != 0:
+        deadline = min(deadline, peer.pipes.retry_ns)
     timer_set(core, peer, deadline)
 
 
@@ -137,6 +141,8 @@ cdef bint probe(Core* core, Peer* peer) noexcept nogil:
         if peer.backoff > 2:
             peer.proven_path = 0
         recovery_repeat_block(peer)
+        if peer.pipes != NULL and peer.silence_ns > max(KEEPALIVE_NS, 8 * core.config.stall_ns):
+            pipes_flush(core, peer)
         # Two, on different paths, unless this only checks on a peer that has been answering.
         due_probes(core, peer, 1 if answered and not peer.waiting else 2)
     else:
@@ -145,12 +151,23 @@ cdef bint probe(Core* core, Peer* peer) noexcept nogil:
     return True
 
 
+cdef void drop_doomed(Core* core, Peer* peer) noexcept nogil:
+    cdef char why[384]
+    cdef const char* form = (
+        "broke the protocol. Check that both ends run the same release of uccl-py")
+    if peer.failure == E_MEMORY:
+        form = "was dropped because this process ran out of memory"
+    elif peer.failure == E_DEVICE and core.pipes.trouble[0] != 0:
+        form = "answers, but no queue pair could be connected to it: %s"
+    elif peer.failure == E_DEVICE:
+        form = "answers, but one end has had no queue pair to spare for it. See both logs"
+    snprintf(why, sizeof(why), form, core.pipes.trouble)
+    session_fail(core, peer, peer.failure, why)
+
+
 cdef public void watchdog_fire(Core* core, Peer* peer) noexcept nogil:
     if peer.failure:
-        session_fail(
-            core, peer, peer.failure,
-            "was dropped because this process ran out of memory" if peer.failure == E_MEMORY else
-            "broke the protocol. Check that both ends run the same release of uccl-py")
+        drop_doomed(core, peer)
         return
     if stuck_deadline(core, peer) <= core.now_ns:
         check_stuck(core, peer)
@@ -166,4 +183,6 @@ cdef public void watchdog_fire(Core* core, Peer* peer) noexcept nogil:
         credit_reclaim(core, peer)
     if peer.quarantined != 0 and peer.path_retry_ns <= core.now_ns:
         paths_probe(core, peer)
+    if peer.pipes != NULL and 0 < peer.pipes.retry_ns <= core.now_ns:
+        supply_retry(core, peer)
     watchdog_arm(core, peer)

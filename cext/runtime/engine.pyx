@@ -16,6 +16,7 @@ from cext.core.api cimport (
 from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
 from cext.core.links cimport list_first
 from cext.core.packet cimport NAME_BYTES
+from cext.core.piping cimport core_exposed, core_has_orders
 from cext.core.state cimport NEVER, Config, Peer
 from cext.system.clock cimport clock_ns, ns_timespec
 from cext.system.log cimport LOG_WARN, log_write
@@ -61,7 +62,7 @@ cdef enum:
 
 cdef inline bint has_output(const Core* core) noexcept nogil:
     return (
-        core.control_due.first != NULL or core.reset_count != 0
+        core.control_due.first != NULL or core.reset_count != 0 or core_has_orders(core)
         or (core.data_due.first != NULL and core.lane.waiting < <unsigned>core.lane.limit)
         or (core.hungry.occupied != 0 and core.outstanding < <unsigned>core.budget.chunks))
 
@@ -96,7 +97,7 @@ cdef void announce(Engine* engine) noexcept nogil:
         if engine.sleeper == CALLER:
             wake_sleeper(engine)
     if engine.sleeper != NOBODY and (
-            has_output(core) or core.done.first != NULL
+            has_output(core) or (core.done.first != NULL and not core_exposed(core))
             or core_deadline(core) < engine.sleeper_deadline_ns):
         wake_sleeper(engine)
 
@@ -195,9 +196,15 @@ cdef public Core* engine_lock(Engine* engine) noexcept nogil:
     return engine.core
 
 
+cdef bint is_sealed(Core* core, void* context) noexcept nogil:
+    return not core_exposed(core)
+
+
 cdef public void engine_unlock(Engine* engine, bint flush) noexcept nogil:
     if flush:
         transmit(engine)
+    while core_exposed(engine.core):
+        engine_wait(engine, is_sealed, NULL, NEVER)
     announce(engine)
     pthread_mutex_unlock(&engine.lock)
 

@@ -46,6 +46,8 @@ STRUCT_BYTES = {
     "Eager": sizeof(packet.Eager),
     "Oversize": sizeof(packet.Oversize),
     "Close": sizeof(packet.Close),
+    "PipeEnd": sizeof(packet.PipeEnd),
+    "Offer": sizeof(packet.Offer),
 }
 
 
@@ -226,12 +228,15 @@ cdef class Host:
         capacity=4096, burst_max=1, reaction_ns=0, refill_ns=0, jitter_ns=1000,
         peer_timeout_ns=30_000_000_000, connect_timeout_ns=30_000_000_000, use_credit=True,
         use_window=True, origin=0, wire=packet.WIRE_SIM, clock_offset_ns=1, clock_drift=0.0,
+        pipes=0, pipes_total=1024, pipe_depth=16, pipe_chunks=256, stall_ns=0, use_fence=True,
+        order_ns=0, retry_ns=1_000_000_000, order_failures=0.0,
     ):
         cdef Config config
         if not (
             packet.PACKET_BYTES_MIN <= packet_bytes <= packet.PACKET_BYTES_MAX
             and 1 <= paths <= packet.PATHS_MAX and capacity >= 4 and burst_max >= 1
             and clock_offset_ns > 0
+            and (not pipes or (pipes <= packet.PIPES_MAX and paths <= packet.FIRST_PIPE_PATH))
         ):
             raise ValueError("a setting is outside the range that the core's Config allows")
         self.network = network
@@ -242,9 +247,12 @@ cdef class Host:
         self.host.reaction_ns = reaction_ns
         self.host.clock_offset_ns = clock_offset_ns
         self.host.clock_drift = clock_drift
+        self.host.nic.order_ns = order_ns
+        self.host.nic.retry_ns = retry_ns
+        self.host.nic.order_failures = order_failures
 
         memset(&config, 0, sizeof(config))
-        hosts.station_address(self.host.station, &config.address)
+        net.station_address(self.host.station, &config.address)
         snprintf(config.name, packet.NAME_BYTES, "host%u", self.host.station)
         config.wire = wire
         config.packet_bytes = packet_bytes
@@ -255,6 +263,12 @@ cdef class Host:
         config.jitter_ns = jitter_ns
         config.peer_timeout_ns = peer_timeout_ns
         config.connect_timeout_ns = connect_timeout_ns
+        config.pipes_per_peer = pipes
+        config.pipes_total = pipes_total
+        config.pipe_depth = pipe_depth
+        config.pipe_chunks = pipe_chunks
+        config.stall_ns = stall_ns
+        config.use_fence = use_fence
         config.use_credit = use_credit
         config.use_window = use_window
         config.origin = origin
@@ -272,8 +286,13 @@ cdef class Host:
             raise RuntimeError("a host that is stopped or gone makes no calls")
         return hosts.host_enter(&self.host)
 
-    cdef leave(self, int code=OK, const Fault* fault=NULL):
+    cdef leave(self, int code=OK, const Fault* fault=NULL, abandoned=()):
+        cdef Transfer transfer
         hosts.host_exit(&self.host)
+        with nogil:
+            hosts.host_seal(&self.host)
+        for transfer in abandoned:
+            transfer.give_back()
         if self.network.world.agenda.verdict.breach.code:
             self.network.judge()
         if code != OK:
@@ -308,6 +327,13 @@ cdef class Host:
             "peers": core.peers.used, "flows": core.flows.used, "listeners": core.listeners.used,
             "requests": core.requests.used, "post_notes": core.post_notes.used,
             "blocks": core.blocks.used, "sents": core.sents.used,
+        }
+
+    @property
+    def pipes(self):
+        return {
+            "incoming": self.host.nic.count[0], "outgoing": self.host.nic.count[1],
+            "records": self.host.core.pipes.records.used, "chunks": self.host.core.pipes.queued,
         }
 
     @property
@@ -426,29 +452,31 @@ cdef class Flow:
         return error_from(&self.flow.fault) if self.live().state == FLOW_ENDED else None
 
     cdef audit.Message* describe(
-        self, Buffer* buffer, length, tag, int priority, size_t region
+        self, Buffer* buffer, length, tag, int priority, size_t region, int memory
     ) except NULL:
         memset(buffer, 0, sizeof(Buffer))
         buffer.length = length
         buffer.tag = tag
         buffer.priority = priority
         buffer.region = <void*>region
+        buffer.memory = memory
         turn = self.turns.get(tag, 0)
         self.turns[tag] = turn + 1
         return self.host.network.message((self.label, tag, turn))
 
-    def send(self, length, *, tag=0, priority=PRIORITY_DEFAULT, region=0):
+    def send(self, length, *, tag=0, priority=PRIORITY_DEFAULT, region=0, memory=0, withheld=0):
         cdef CoreFlow* flow = self.live()
         cdef Core* core = self.host.enter()
         cdef Transfer transfer = new_transfer(self, True, 1)
         cdef Buffer buffer
         cdef Fault fault
-        transfer.messages[0] = self.describe(&buffer, length, tag, priority, region)
+        transfer.messages[0] = self.describe(&buffer, length, tag, priority, region, memory)
+        buffer.withheld = withheld
         if not audit.delivery_send(transfer.messages[0], &buffer):
             raise MemoryError
         return transfer.begin(api.core_send(core, flow, &buffer, &transfer.request, &fault), &fault)
 
-    def recv(self, *buffers, priority=PRIORITY_DEFAULT, region=0, bint plain=False):
+    def recv(self, *buffers, priority=PRIORITY_DEFAULT, region=0, memory=0, bint plain=False):
         if len(buffers) > GROUP_MAX:
             raise ValueError(f"a receive has at most {GROUP_MAX} buffers")
         cdef CoreFlow* flow = self.live()
@@ -459,8 +487,8 @@ cdef class Flow:
         cdef int i
         for i in range(transfer.count):
             length, tag = buffers[i] if isinstance(buffers[i], tuple) else (buffers[i], 0)
-            transfer.messages[i] = self.describe(&group[i], length, tag, priority, region)
-            if not audit.delivery_post(transfer.messages[i], &group[i], plain):
+            transfer.messages[i] = self.describe(&group[i], length, tag, priority, region, memory)
+            if not audit.delivery_post(transfer.messages[i], &group[i], plain and not memory):
                 raise MemoryError
         return transfer.begin(
             api.core_recv(core, flow, group, transfer.count, &transfer.request, &fault), &fault)
@@ -475,12 +503,10 @@ cdef class Flow:
         cdef CoreFlow* flow = self.live()
         cdef Core* core = self.host.enter()
         cdef Transfer transfer
-        if release:
-            for transfer in self.transfers:
-                transfer.abandon()
+        abandoned = [transfer for transfer in self.transfers if release and transfer.abandon()]
         api.core_close(core, flow, release)
         self.flow = NULL
-        self.host.leave()
+        self.host.leave(OK, NULL, abandoned)
 
 
 cdef Transfer new_transfer(Flow flow, bint sending, int count):
@@ -507,6 +533,7 @@ cdef void on_done(Core* core, Request* request) noexcept with gil:
 cdef class Transfer:
     cdef Request* request   # NULL once done
     cdef audit.Message* messages[GROUP_MAX]
+    cdef bint succeeded[GROUP_MAX]
     cdef int count
     cdef readonly Flow flow
     cdef readonly bint sending, done
@@ -526,31 +553,38 @@ cdef class Transfer:
         self.flow.host.leave(code, fault)
         return self
 
-    cdef settle(self):
-        # Tells the audit how each buffer fared; from here on the memory is not the core's.
+    cdef take_outcome(self):
         cdef Request* part = self.request
-        cdef bint succeeded
         self.sizes = []
         for i in range(self.count):
-            succeeded = part != NULL and part.stage == STAGE_FINISHED and part.outcome == OK
-            if self.status == OK:
-                succeeded = True
+            self.succeeded[i] = self.status == OK or (
+                part != NULL and part.stage == STAGE_FINISHED and part.outcome == OK)
             self.sizes.append(part.size if part != NULL else 0)
-            if self.sending:
-                audit.delivery_send_done(self.messages[i], succeeded)
-            else:
-                audit.delivery_receive_done(self.messages[i], succeeded, self.sizes[i])
             if part != NULL:
                 part = part.next_in_group
         self.request = NULL
+
+    cdef give_back(self):
+        # Tells the audit how each buffer fared; from here on the memory is not the core's.
+        for i in range(self.count):
+            if self.sending:
+                audit.delivery_send_done(self.messages[i], self.succeeded[i])
+            else:
+                audit.delivery_receive_done(self.messages[i], self.succeeded[i], self.sizes[i])
         self.done = True
         self.done_ns = self.flow.host.network.world.agenda.now_ns
         self.flow.host.network.pending.discard(self)
 
-    cdef abandon(self):
-        if self.request != NULL:
-            self.request.notify = NULL
-            self.settle()
+    cdef settle(self):
+        self.take_outcome()
+        self.give_back()
+
+    cdef bint abandon(self) except -1:
+        if self.request == NULL:
+            return False
+        self.request.notify = NULL
+        self.take_outcome()
+        return True
 
     @property
     def placed(self):
@@ -559,13 +593,20 @@ cdef class Transfer:
     def release(self):
         cdef Core* core = self.flow.host.enter()
         cdef Request* request = self.request
-        if request != NULL:
-            self.abandon()
+        if self.abandon():
             api.core_release(core, request)
+            self.flow.host.leave(OK, NULL, [self])
+
+    def supply(self, uint64_t withheld):
+        cdef Core* core = self.flow.host.enter()
+        if self.request != NULL:
+            self.messages[0].withheld = withheld
+            api.core_supply(core, self.request, withheld)
         self.flow.host.leave()
 
     def disown(self):
-        self.abandon()
+        if self.abandon():
+            self.give_back()
 
     def place(self, uint64_t offset, bytes content not None):
         cdef Buffer buffer

@@ -1,7 +1,7 @@
 # Checks what happens to memory. The script says which send must fill which buffer, by giving both
 # the same Message; its bytes are a function of its key, and none of them is zero.
 
-from libc.stdint cimport uint8_t, uint64_t
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
 from cext.core.links cimport Link, List
 from cext.core.state cimport Buffer
@@ -20,6 +20,7 @@ cdef struct Message:
 
     Phase send
     uint64_t length
+    uint64_t withheld
     char* source            # wiped and freed once the send is done
     Link readable           # in audit.readable while it has a source
 
@@ -45,7 +46,14 @@ cdef extern void delivery_receive_done(
 # The Place of watched buffers.
 cdef extern void delivery_place(
     const Buffer* buffer, uint64_t offset, const char* source, size_t length) noexcept nogil
-# Whether a payload lies in the source of an unfinished send; a breach if not.
+# A NIC's write to a watched buffer, which may repeat one whose header never arrived.
+cdef extern void delivery_write(
+    DeliveryAudit* audit, uint32_t key, uint64_t address, const char* source, size_t length,
+) noexcept nogil
+# Whether a payload lies in the source of an unfinished send.
+cdef extern bint delivery_covers(
+    DeliveryAudit* audit, const char* payload, size_t length) noexcept nogil
+# The same, and a breach if not.
 cdef extern bint delivery_may_read(
     DeliveryAudit* audit, const char* payload, size_t length) noexcept nogil
 # Looks for writes to plain buffers since their receives were done.

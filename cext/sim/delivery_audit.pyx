@@ -3,7 +3,7 @@ from libc.string cimport memcmp, memcpy, memset
 
 from cext.core.fault cimport fault_set
 from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
-from cext.core.packet cimport CHUNK_ALIGN
+from cext.core.packet cimport CHUNK_ALIGN, MEMORY_DEVICE
 from cext.sim.dice cimport scramble
 from cext.sim.verdict cimport (
     RULE_ALIGNMENT, RULE_BOUNDS, RULE_BYTES, RULE_LATE_READ, RULE_LATE_WRITE, RULE_ONCE,
@@ -75,6 +75,7 @@ cdef public bint delivery_send(Message* message, Buffer* buffer) noexcept nogil:
         list_append(&message.audit.readable, &message.readable, message)
     message.send = PHASE_PENDING
     message.length = buffer.length
+    message.withheld = buffer.withheld
     buffer.data = message.source
     return True
 
@@ -89,15 +90,18 @@ cdef public bint delivery_post(Message* message, Buffer* buffer, bint plain) noe
     message.lines = <uint8_t*>calloc(1, buffer.length // CHUNK_ALIGN + 1)
     buffer.data = <char*>CHUNK_ALIGN    # faults if the core goes round `place`
     buffer.place = delivery_place
+    if buffer.memory == MEMORY_DEVICE:
+        buffer.place = NULL
     buffer.context = message
+    buffer.remote_key = message.key
     return message.lines != NULL
 
 
-cdef public void delivery_place(
-    const Buffer* buffer, uint64_t offset, const char* source, size_t length
+cdef void land(
+    Message* message, uint64_t offset, const char* source, size_t length, bint may_repeat
 ) noexcept nogil:
-    cdef Message* message = <Message*>buffer.context
     cdef uint64_t line, end = offset + length
+    cdef bint repeats = False
     if message.receive != PHASE_PENDING:
         breach(message, RULE_LATE_WRITE, "a finished receive was written at", offset)
     elif offset > message.capacity or length > message.capacity - offset:
@@ -106,12 +110,29 @@ cdef public void delivery_place(
         breach(message, RULE_ALIGNMENT, "a write began at", offset)
     else:
         for line in range(offset // CHUNK_ALIGN, (end + CHUNK_ALIGN - 1) // CHUNK_ALIGN):
-            if message.lines[line]:
+            repeats = message.lines[line]
+            if repeats and not may_repeat:
                 breach(message, RULE_ONCE, "a second write reached", line * CHUNK_ALIGN)
             message.lines[line] = True
         if end > message.length or not is_pattern(message.key, offset, source, length):
             breach(message, RULE_BYTES, "wrong bytes were written at", offset)
-        message.placed += length
+        message.placed += 0 if repeats and may_repeat else length
+
+
+cdef public void delivery_place(
+    const Buffer* buffer, uint64_t offset, const char* source, size_t length
+) noexcept nogil:
+    land(<Message*>buffer.context, offset, source, length, False)
+
+
+cdef public void delivery_write(
+    DeliveryAudit* audit, uint32_t key, uint64_t address, const char* source, size_t length,
+) noexcept nogil:
+    cdef Link* link = audit.messages.last
+    while (<Message*>link.owner).key != key:
+        link = link.previous
+    if length != 0:
+        land(<Message*>link.owner, address - CHUNK_ALIGN, source, length, True)
 
 
 cdef bint is_whole(Message* message) noexcept nogil:
@@ -154,18 +175,27 @@ cdef public void delivery_receive_done(
     memset(message.memory, 0, message.capacity)
 
 
-cdef public bint delivery_may_read(
+cdef public bint delivery_covers(
     DeliveryAudit* audit, const char* payload, size_t length
 ) noexcept nogil:
     cdef Link* link = audit.readable.last
     cdef Message* message
     while link != NULL:
         message = <Message*>link.owner
-        if message.source <= payload and payload + length <= message.source + message.length:
+        if (message.source <= payload
+                and payload + length <= message.source + message.length - message.withheld):
             list_remove(&audit.readable, link)
             list_append(&audit.readable, link, message)
             return True
         link = link.previous
+    return False
+
+
+cdef public bint delivery_may_read(
+    DeliveryAudit* audit, const char* payload, size_t length
+) noexcept nogil:
+    if delivery_covers(audit, payload, length):
+        return True
     if verdict_wants(audit.verdict, RULE_LATE_READ):
         fault_set(
             &audit.verdict.breach, RULE_LATE_READ,

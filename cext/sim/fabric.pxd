@@ -3,8 +3,10 @@
 # destination and path. Faults strike as a packet leaves the uplink, whatever its kind.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memcpy, memset
 
 from cext.core.links cimport Link, List
+from cext.core.packet cimport Address
 from cext.sim.agenda cimport Agenda
 from cext.sim.dice cimport Dice
 from cext.sim.port cimport Port
@@ -21,6 +23,14 @@ cdef struct Datagram:
     int64_t arrived_ns
     uint32_t length
     char* bytes
+
+    int cargo               # pipe_nic.pxd; the rest is for the datagrams of pipes
+    uint32_t end
+    uint32_t sequence
+    uint32_t key
+    uint64_t address
+    uint32_t placed_bytes
+    uint64_t pipe
 
 # Hands over a datagram, which the holder frees with fabric_discard.
 ctypedef void (*Deliver)(void* holder, Datagram* datagram) noexcept nogil
@@ -70,3 +80,16 @@ cdef extern int64_t fabric_send(Fabric* fabric, Datagram* datagram) noexcept nog
 # Makes it arrive at that time, past every port, tap and fault.
 cdef extern void fabric_inject(Fabric* fabric, Datagram* datagram, int64_t at_ns) noexcept nogil
 cdef extern void fabric_destroy(Fabric* fabric) noexcept nogil
+
+
+cdef inline void station_address(uint32_t station, Address* address) noexcept nogil:
+    memset(address, 0, sizeof(Address))
+    address.ip[0] = 0xfd
+    memcpy(&address.ip[12], &station, 4)
+    address.port = 4791
+
+
+cdef inline uint32_t station_of(const Address* address) noexcept nogil:
+    cdef uint32_t station = 0
+    memcpy(&station, &address.ip[12], 4)
+    return station

@@ -1,5 +1,4 @@
 from libc.stdlib cimport calloc, free, malloc, realloc
-from libc.string cimport memcpy, memset
 
 from cext.core.links cimport list_append, list_pop, list_remove
 from cext.sim.agenda cimport Action, agenda_add
@@ -97,7 +96,7 @@ cdef void reach_spine(void* owner, void* subject) noexcept nogil:
 cdef bint is_lost(Fabric* fabric, const Datagram* datagram) noexcept nogil:
     cdef const Station* source = fabric.stations[datagram.source]
     return (
-        (fabric.tap != NULL and fabric.tap(fabric.tap_context, datagram))
+        (fabric.tap != NULL and datagram.length != 0 and fabric.tap(fabric.tap_context, datagram))
         or datagram.destination >= fabric.station_count
         or source.unplugged
         or source.severed_paths >> (datagram.path & 63) & 1 != 0
@@ -118,6 +117,7 @@ cdef void leave_uplink(void* owner, void* subject) noexcept nogil:
             fabric, datagram.source, datagram.destination, datagram.path, datagram.length)
         if twin != NULL:
             memcpy(twin.bytes, datagram.bytes, datagram.length)
+            memcpy(&twin.cargo, &datagram.cargo, <char*>(twin + 1) - <char*>&twin.cargo)
             agenda_add(
                 fabric.agenda, at_ns + dice_below(&fabric.dice, fabric.faults.delay_ns),
                 reach_spine, fabric, twin)

@@ -3,11 +3,11 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.core.links cimport List
-from cext.core.packet cimport Address
 from cext.core.state cimport Config, Core
 from cext.sim.credit_audit cimport CreditAudit
 from cext.sim.fabric cimport Fabric
 from cext.sim.delivery_audit cimport DeliveryAudit
+from cext.sim.pipe_nic cimport PipeNic
 
 cdef enum:
     LINGER_NS = 1000000000
@@ -25,6 +25,7 @@ cdef struct SimHost:
     int64_t reaction_ns     # from an arrival or departure to the pass that sees it
     int64_t clock_offset_ns  # its clock at time zero; positive
     double clock_drift      # seconds gained each second
+    PipeNic nic             # its times and failures
 
     Core* core
     CreditAudit audit
@@ -43,12 +44,13 @@ cdef struct SimHost:
     uint32_t restless       # passes in a row after which the core wanted another at once
     uint64_t events_seen
 
-cdef extern void station_address(uint32_t station, Address* address) noexcept nogil
 # Takes over the station from any earlier host. False when memory is short.
 cdef extern bint host_start(SimHost* host, const Config* config) noexcept nogil
 # A script brackets its calls to the core with these two.
 cdef extern Core* host_enter(SimHost* host) noexcept nogil
 cdef extern void host_exit(SimHost* host) noexcept nogil
+# Runs the network until the core is not exposed, as the runtime holds a caller.
+cdef extern void host_seal(SimHost* host) noexcept nogil
 cdef extern void host_stop(SimHost* host, bint stopped) noexcept nogil
 cdef extern void host_shutdown(SimHost* host) noexcept nogil
 # Ends it without a word to anyone.

@@ -7,11 +7,15 @@ from cext.core.api cimport (
     core_transmit)
 from cext.core.fault cimport fault_set
 from cext.core.links cimport Link, list_append, list_pop, list_remove
+from cext.core.piping cimport core_exposed
 from cext.core.state cimport NEVER
-from cext.sim.agenda cimport agenda_add
+from cext.sim.agenda cimport agenda_add, agenda_run
 from cext.sim.credit_audit cimport audit_arrival, audit_chunk, audit_destroy
-from cext.sim.fabric cimport Datagram, fabric_datagram, fabric_discard, fabric_send
+from cext.sim.fabric cimport (
+    Datagram, fabric_datagram, fabric_discard, fabric_send, station_address, station_of)
 from cext.sim.delivery_audit cimport delivery_may_read
+from cext.sim.pipe_nic cimport (
+    CARGO_DATAGRAM, CARGO_PLACED, nic_arrive, nic_destroy, nic_report, nic_send, nic_take_orders)
 from cext.sim.verdict cimport RULE_DRIVER, verdict_out_of_memory, verdict_wants
 
 cdef enum:
@@ -22,19 +26,6 @@ cdef struct Departure:
     Link link
     uint32_t ticket
     int64_t left_ns
-
-
-cdef public void station_address(uint32_t station, Address* address) noexcept nogil:
-    memset(address, 0, sizeof(Address))
-    address.ip[0] = 0xfd
-    memcpy(&address.ip[12], &station, 4)
-    address.port = 4791
-
-
-cdef uint32_t station_of(const Address* address) noexcept nogil:
-    cdef uint32_t station = 0
-    memcpy(&station, &address.ip[12], 4)
-    return station
 
 
 cdef inline int64_t clock_at(const SimHost* host, int64_t time_ns) noexcept nogil:
@@ -56,13 +47,19 @@ cdef void wake_within(SimHost* host, int64_t wait_ns) noexcept nogil:
 
 cdef void on_arrival(void* holder, Datagram* datagram) noexcept nogil:
     cdef SimHost* host = <SimHost*>holder
-    if host.arrival_count >= host.core.config.capacity:
-        host.overflows += 1
+    cdef bint has_room = host.arrival_count < host.core.config.capacity
+    if not (has_room if datagram.cargo == CARGO_DATAGRAM
+            else nic_arrive(&host.nic, datagram, has_room)):
+        host.overflows += not has_room
         fabric_discard(host.fabric, datagram)
         return
     list_append(&host.arrivals, &datagram.queued, datagram)
     host.arrival_count += 1
     wake_within(host, host.reaction_ns)
+
+
+cdef void on_report(void* holder) noexcept nogil:
+    wake_within(<SimHost*>holder, (<SimHost*>holder).reaction_ns)
 
 
 cdef void on_departure(void* owner, void* subject) noexcept nogil:
@@ -81,7 +78,9 @@ cdef void take_arrivals(SimHost* host) noexcept nogil:
     while host.arrivals.first != NULL:
         datagram = <Datagram*>list_pop(&host.arrivals)
         arrival.bytes = datagram.bytes
-        arrival.length = datagram.length
+        arrival.length = datagram.length + datagram.placed_bytes
+        arrival.placed = datagram.cargo == CARGO_PLACED
+        arrival.pipe = datagram.pipe
         arrival.arrived_ns = clock_at(host, datagram.arrived_ns)
         station_address(datagram.source, &arrival.source)
         audit_arrival(&host.audit, datagram.bytes, datagram.length)
@@ -100,8 +99,14 @@ cdef void report_departures(SimHost* host) noexcept nogil:
 
 cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
     cdef uint32_t length = packet.header_bytes + packet.payload_bytes
-    if length > host.core.config.packet_bytes or packet.path >= host.core.config.paths:
+    if length > host.core.config.packet_bytes or (
+            packet.pipe == NULL and packet.path >= host.core.config.paths):
         misdriven(host, "made a packet too large for its wire, or for a path that it lacks")
+    if packet.is_data:
+        audit_chunk(&host.audit, packet.header)
+    if packet.pipe != NULL:
+        nic_send(&host.nic, packet)
+        return
     cdef Datagram* datagram = fabric_datagram(
         host.fabric, host.station, station_of(&packet.to), packet.path, length)
     if datagram == NULL:
@@ -115,8 +120,6 @@ cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
     cdef int64_t left_ns = fabric_send(host.fabric, datagram)
     if not packet.is_data:
         return
-
-    audit_chunk(&host.audit, packet.header)
     cdef Departure* departure = <Departure*>calloc(1, sizeof(Departure))
     if departure == NULL:
         verdict_out_of_memory(&host.fabric.agenda.verdict)
@@ -133,6 +136,7 @@ cdef void transmit(SimHost* host) noexcept nogil:
     cdef Packet packet
     for _ in range(BURST_MAX):
         if not core_transmit(host.core, &packet):
+            nic_take_orders(&host.nic)
             return
         send_packet(host, &packet)
     misdriven(host, "never runs out of packets")
@@ -163,6 +167,7 @@ cdef void on_wake(void* owner, void* subject) noexcept nogil:
     host.passes += 1
     take_arrivals(host)
     report_departures(host)
+    nic_report(&host.nic)
     core_expire(core)
     core_dispatch(core)
     transmit(host)
@@ -182,6 +187,12 @@ cdef public bint host_start(SimHost* host, const Config* config) noexcept nogil:
     if host.core == NULL:
         return False
     host.wake_ns = NEVER
+    host.nic.fabric = host.fabric
+    host.nic.deliveries = host.deliveries
+    host.nic.core = host.core
+    host.nic.station = host.station
+    host.nic.alert = on_report
+    host.nic.host = host
     host.audit.verdict = &host.fabric.agenda.verdict
     host.audit.origin = config.origin
     host.fabric.stations[host.station].deliver = on_arrival
@@ -199,6 +210,12 @@ cdef public void host_exit(SimHost* host) noexcept nogil:
     wake_within(host, 0)
 
 
+cdef public void host_seal(SimHost* host) noexcept nogil:
+    while (core_exposed(host.core) and host.state != HOST_GONE
+            and host.fabric.agenda.verdict.breach.code == 0):
+        agenda_run(host.fabric.agenda, NEVER)
+
+
 cdef public void host_stop(SimHost* host, bint stopped) noexcept nogil:
     host.stopped = stopped
     wake_within(host, 0)
@@ -213,6 +230,7 @@ cdef public void host_shutdown(SimHost* host) noexcept nogil:
 
 cdef public void host_kill(SimHost* host) noexcept nogil:
     host.state = HOST_GONE
+    host.nic.dead = True
     if host.fabric.stations[host.station].holder == host:
         host.fabric.stations[host.station].deliver = NULL
 
@@ -222,6 +240,7 @@ cdef public void host_destroy(SimHost* host) noexcept nogil:
         core_destroy(host.core)
         host.core = NULL
     audit_destroy(&host.audit)
+    nic_destroy(&host.nic)
     while host.departing.first != NULL:
         free(list_pop(&host.departing))
     while host.departures.first != NULL:

@@ -5,7 +5,10 @@ py.extension_module(
   link_with: [
     static_library(
       'sim',
-      files('agenda.pyx', 'credit_audit.pyx', 'delivery_audit.pyx', 'fabric.pyx', 'hosts.pyx'),
+      files(
+        'agenda.pyx', 'credit_audit.pyx', 'delivery_audit.pyx', 'fabric.pyx', 'hosts.pyx',
+        'pipe_nic.pyx',
+      ),
       include_directories: cext_includes,
       dependencies: python_headers,
       pic: true,

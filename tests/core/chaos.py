@@ -13,13 +13,13 @@ import random
 from dataclasses import dataclass, field
 
 from core import packets
-from core.harness import SECOND, US, Cluster, Speed, Status
+from core.harness import SECOND, US, Cluster, Memory, Speed, Status
 from uccl_py._sim import CoreError
 
 PACKET_SIZES = (1024, 1100, 1472, 4096, 8972)
 FATES = ("close", "close and release", "abort", "deregister", "release")
 ENDINGS = {Status.CLOSED, Status.ABORTED, Status.CANCELLED, Status.REFUSED, None}
-LOST_PEER = {Status.PEER_FAILED, Status.UNREACHABLE}
+LOST_PEER = {Status.PEER_FAILED, Status.UNREACHABLE, Status.DEVICE}
 TIMEOUT_NS = 600 * SECOND
 
 
@@ -40,7 +40,8 @@ class Channel:
 class Chaos:
     """Its actors are generators, which yield a time to sleep or a condition to wait for."""
 
-    def __init__(self, seed, trace=False):
+    def __init__(self, seed, trace=False, **overrides):
+        self.overrides = overrides
         self.rng = rng = random.Random(seed)
         self.trace = trace
         rate, delay_ns = rng.choice([(10e6, 50 * US), (1e9, 10 * US), (100e9, US), (400e9, 2 * US)])
@@ -51,6 +52,7 @@ class Chaos:
         self.net = self.cluster.net
         self.rtt_ns = speed.rtt_ns
         self.storm_ns = rng.choice([20, 100, 400]) * self.rtt_ns
+        self.piped = rng.random() < 0.4
         self.sleepers, self.waiters, self.order = [], [], itertools.count()
         self.hosts, self.packet_bytes, self.channels = [], {}, []
         if trace:
@@ -67,6 +69,20 @@ class Chaos:
 
     # ---- Casting
 
+    def draw_pipes(self):
+        rng = self.rng
+        return {
+            "paths": rng.choice([1, 2, 8, 32]),
+            "pipes": rng.choice([1, 2, 8, 32]),
+            "pipes_total": rng.choice([1, 3, 40, 1024]),
+            "pipe_depth": rng.choice([1, 4, 16]),
+            "pipe_chunks": rng.choice([2, 16, 256]),
+            "stall_ns": rng.choice([1, 4, 40]) * self.rtt_ns,
+            "order_ns": rng.choice([0, self.rtt_ns // 4, 2 * self.rtt_ns]),
+            "retry_ns": rng.choice([2, 10, 10_000]) * self.rtt_ns,
+            "order_failures": rng.choice([0, 0, 0.2]),
+        }
+
     def add_host(self, **overrides):
         rng, speed = self.rng, self.cluster.speed
         settings = {
@@ -82,7 +98,9 @@ class Chaos:
             "use_window": rng.random() < 0.9,
             "peer_timeout_ns": TIMEOUT_NS,
             "connect_timeout_ns": TIMEOUT_NS,
+            **(self.draw_pipes() if self.piped else {}),
             **overrides,
+            **self.overrides,
         }
         host = self.cluster.host(**settings)
         self.note("host", host.station, settings)
@@ -156,7 +174,10 @@ class Chaos:
         return self.rng.choice([0, 0, self.rng.randint(0, 2 * self.storm_ns // steps)])
 
     def options(self):
-        return {"priority": self.rng.choice([4, 4, 4, 0, 7, self.rng.randrange(8)])}
+        return {
+            "priority": self.rng.choice([4, 4, 4, 0, 7, self.rng.randrange(8)]),
+            "memory": self.rng.choice(list(Memory)) if self.piped else Memory.PLAIN,
+        }
 
     def play(self, channel, flow, sending):
         channel.ends[sending] = flow
@@ -172,7 +193,11 @@ class Chaos:
             options = {"region": flow.label, **self.options()}
             self.note("flow", flow.label, "send" if sending else "recv", messages)
             if sending:
-                transfer = flow.send(messages[0][1], tag=messages[0][0], **options)
+                tag, length, _ = messages[0]
+                withheld = self.rng.randint(0, length) if self.rng.random() < 0.1 else 0
+                transfer = flow.send(length, tag=tag, withheld=withheld, **options)
+                if withheld:
+                    self.spawn(self.supply(transfer, withheld), flow.host)
             else:
                 buffers = [(capacity, tag) for tag, _, capacity in messages]
                 transfer = flow.recv(*buffers, plain=self.rng.random() < 0.25, **options)
@@ -183,6 +208,12 @@ class Chaos:
         if not flow.closed:
             self.note("flow", flow.label, "sender" if sending else "receiver", "closes")
             flow.close(release=self.rng.random() < 0.5)
+
+    def supply(self, transfer, withheld):
+        while withheld:
+            yield self.rng.randint(0, 3 * self.rtt_ns)
+            withheld = self.rng.choice([0, self.rng.randint(0, withheld)])
+            transfer.supply(withheld)
 
     def send_side(self, channel, handle):
         try:
@@ -344,8 +375,8 @@ class Chaos:
                 assert transfer.done_ns < 4 * self.storm_ns + TIMEOUT_NS / 4, f"late: {what}"
 
 
-def run_seed(seed, trace=False):
-    chaos = Chaos(seed, trace)
+def run_seed(seed, trace=False, **overrides):
+    chaos = Chaos(seed, trace, **overrides)
     try:
         chaos.run()
     except (AssertionError, CoreError) as error:

@@ -12,6 +12,7 @@ US, MS, SECOND = 10**3, 10**6, 10**9
 class Status(IntEnum):
     OK = 0
     USAGE = 2
+    DEVICE = 3
     HANDLE = 5
     UNREACHABLE = 6
     REFUSED = 7
@@ -21,6 +22,12 @@ class Status(IntEnum):
     CANCELLED = 11
     TOO_LARGE = 12
     PROTOCOL = 13
+
+
+class Memory(IntEnum):
+    PLAIN = 0
+    REGISTERED = 1
+    DEVICE = 2
 
 
 @dataclass(frozen=True)
@@ -120,6 +127,9 @@ class Cluster:
             leaks = {pool: used for pool, used in host.records.items() if used and pool != "peers"}
             assert not leaks, f"{name} leaks {leaks}"
             assert not host.credit["outstanding"], f"{name} has credit out: {host.credit}"
+            pipes = host.pipes
+            assert not pipes["chunks"], f"{name} has chunks in its pipes: {pipes}"
+            assert pipes["records"] == pipes["incoming"] + pipes["outgoing"], f"{name}: {pipes}"
             assert not host.has_timer, f"{name} is idle but keeps a timer"
 
 

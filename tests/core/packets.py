@@ -31,6 +31,10 @@ class FrameKind(IntEnum):
     OVERSIZE = 5
     DROPPED = 6
     CLOSE = 7
+    OFFER = 8
+    JOIN = 9
+    FENCE = 10
+    FENCED = 11
 
 
 class Layout:
@@ -70,6 +74,8 @@ POST = Layout(buffer="Q", tag="Q", capacity="Q", address="Q", key="I", memory="B
 EAGER = Layout(tag="Q", posts_seen="I")
 OVERSIZE = Layout(buffer="Q", length="Q")
 CLOSE = Layout(detail="q", code="i")
+PIPEEND = Layout(number="I", sequence="I", mtu="I")
+OFFER = Layout(end="12s", label="I", index="B")
 # fmt: on
 
 DATA_HEADER_BYTES = HEADER.size + DATA.size

@@ -17,6 +17,8 @@ SIZES = {
     "Frame": 12,
     "Open": 16,
     "Post": 37,
+    "PipeEnd": 12,
+    "Offer": 17,
     "Eager": 12,
     "Oversize": 16,
     "Close": 12,
