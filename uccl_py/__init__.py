@@ -6,6 +6,7 @@ import pkgutil
 __path__ = pkgutil.extend_path(__path__, __name__)
 
 from uccl_py._communicator import Communicator
+from uccl_py._config import read_config
 from uccl_py._devices import Device, Gid, devices
 from uccl_py._endpoint import Endpoint, Flow, Listener, Request
 from uccl_py._errors import (
@@ -20,7 +21,7 @@ from uccl_py._errors import (
     UsageError,
     WaitTimeoutError,
 )
-from uccl_py._plugin import plugin_path
+from uccl_py._plugin import plugin_path, tuner_path
 
 __all__ = [
     "ClosedError",
@@ -42,4 +43,6 @@ __all__ = [
     "WaitTimeoutError",
     "devices",
     "plugin_path",
+    "read_config",
+    "tuner_path",
 ]

@@ -1,19 +1,26 @@
-"""Where the NCCL plugin is."""
+"""Where the NCCL plugins are."""
 
 from importlib.util import find_spec
 from pathlib import Path
 
 from uccl_py._errors import Error
 
-_FILE_NAME = "libnccl-net-ucclpy.so"
-
 
 def plugin_path() -> str:
     """Return the absolute path of the NCCL net plugin, a value for `NCCL_NET_PLUGIN`."""
+    return _library("libnccl-net-ucclpy.so")
+
+
+def tuner_path() -> str:
+    """Return the absolute path of the NCCL tuner, a value for `NCCL_TUNER_PLUGIN`."""
+    return _library("libnccl-tuner-ucclpy.so")
+
+
+def _library(name: str) -> str:
     # Beside the extension, not this file: in the root of a clone, this is the unbuilt source.
     extension = find_spec("uccl_py._native")
     assert extension is not None
-    path = Path(extension.origin or "").absolute().with_name(_FILE_NAME)
+    path = Path(extension.origin or "").absolute().with_name(name)
     if not path.is_file():
         raise Error(f"the NCCL plugin {path} is missing; reinstall uccl-py")
     return str(path)

@@ -11,7 +11,7 @@ from typing import Annotated
 
 import typer
 
-from uccl_bench import launch
+from uccl_bench import config, launch
 from uccl_bench.commands import idle, lab, plugin, sweeps
 from uccl_bench.errors import reported
 from uccl_bench.nccl import env
@@ -54,5 +54,6 @@ def main() -> None:
         launch.die_with_parent(os.getppid())
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")
+    config.add_option(app)
     with reported():
         app(prog_name="uccl-bench")

@@ -15,6 +15,21 @@ cdef enum:
     NCCL_LOG_INFO = 3
     NCCL_SUBSYSTEM_INIT = 0x1
     NCCL_SUBSYSTEM_NET = 0x10
+    NCCL_SUBSYSTEM_TUNING = 0x40
+
+cdef enum:
+    NCCL_ALL_GATHER = 2         # collectives
+    NCCL_REDUCE_SCATTER = 3
+    NCCL_ALL_REDUCE = 4
+    NCCL_TREE = 0               # algorithms
+    NCCL_RING = 1
+    NCCL_NVLS = 4
+    NCCL_NVLS_TREE = 5
+    NCCL_PAT = 6
+    NCCL_LL = 0                 # protocols
+    NCCL_LL128 = 1
+    NCCL_SIMPLE = 2
+    NCCL_CHANNELS_MAX = 64
 
 cdef enum:
     NCCL_HANDLE_BYTES = 128

@@ -5,7 +5,7 @@ nccl_plugin = shared_library(
   'nccl-net-ucclpy',
   files(
     'net_connect.pyx', 'net_context.pyx', 'net_devices.pyx', 'net_memory.pyx', 'net_report.pyx',
-    'net_transfer.pyx', 'ordered_copy.pyx', 'tables.c',
+    'net_transfer.pyx', 'ordered_copy.pyx', 'policy_check.pyx', 'tables.c',
   ),
   include_directories: cext_includes,
   dependencies: [python_headers, system_libraries],
@@ -15,6 +15,28 @@ nccl_plugin = shared_library(
     '-Wl,--version-script=' + meson.current_source_dir() / 'exports.map',
   ],
   link_depends: nccl_exports,
+  install: true,
+  install_dir: py.get_install_dir() / 'uccl_py',
+  install_tag: 'python-runtime',
+)
+
+policy_library = static_library(
+  'policy', 'policy.pyx',
+  include_directories: cext_includes,
+  dependencies: python_headers,
+  pic: true,
+)
+# A library of its own, because NCCL turns on any tuner that it finds inside a net plugin.
+shared_library(
+  'nccl-tuner-ucclpy', files('tuner.pyx', 'tuner_tables.c'),
+  include_directories: cext_includes,
+  dependencies: [python_headers, system_libraries],
+  link_with: [policy_library, engine_library],
+  link_args: [
+    '-Wl,-z,defs', '-Wl,-z,nodelete',
+    '-Wl,--version-script=' + meson.current_source_dir() / 'tuner_exports.map',
+  ],
+  link_depends: files('tuner_exports.map'),
   install: true,
   install_dir: py.get_install_dir() / 'uccl_py',
   install_tag: 'python-runtime',

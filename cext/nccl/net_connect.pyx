@@ -13,6 +13,7 @@ from cext.nccl.net_context cimport (
     ROLE_CLOSED, ROLE_CONNECTING, ROLE_LISTENING, ROLE_RECEIVING, ROLE_SENDING, Comm, Context,
     comm_beside, comm_check, comm_close, comm_connecting, comm_inherited, comm_open)
 from cext.nccl.net_report cimport report_fault, report_misuse, report_no_memory
+from cext.nccl.policy_check cimport policy_check_compare, policy_check_stamp
 from cext.runtime.engine cimport Engine, engine_lock, engine_poll, engine_unlock
 
 cdef enum:
@@ -46,6 +47,7 @@ cdef public int net_listen(
         return give_up(comm, "listen", &fault)
     memset(handle, 0, NCCL_HANDLE_BYTES)
     memcpy(handle, &ours, sizeof(ours))
+    policy_check_stamp(handle)
     out[0] = comm
     return NCCL_SUCCESS
 
@@ -89,7 +91,8 @@ cdef public int net_connect(
             return result
         memcpy(&comm.handle, handle, sizeof(Handle))
 
-    if advance(comm, &connected, &fault) != OK:
+    # The policies are compared last, once the handle has proved to be one of ours.
+    if advance(comm, &connected, &fault) != OK or policy_check_compare(handle, &fault) != OK:
         memset(note, 0, sizeof(attempt))
         return give_up(comm, "connect", &fault)
     if connected:

@@ -12,6 +12,7 @@ from cext.nccl.abi cimport NCCL_INVALID_ARGUMENT, NCCL_SUCCESS, NCCL_UNDEFINED, 
 from cext.nccl.net_devices cimport Nic, nic_at, nics_discover
 from cext.nccl.net_memory cimport region_free
 from cext.nccl.net_report cimport report_fault, report_misuse, report_no_memory, report_through
+from cext.nccl.policy_check cimport policy_check_start
 from cext.runtime.engine cimport engine_acquire, engine_lock, engine_release, engine_unlock
 from cext.runtime.settings cimport Settings, settings_load, settings_log_ignored
 from cext.system.clock cimport clock_ns
@@ -59,6 +60,8 @@ cdef int start(void* logger) noexcept nogil:
     if settings_load(&plugin.settings, True, NULL, &fault) != OK:
         return report_fault("init", NULL, &fault)
     settings_log_ignored()
+    if policy_check_start(&plugin.settings, &fault) != OK:
+        return report_fault("init", NULL, &fault)
     if nics_discover(&plugin.settings, &fault) != OK:
         return report_fault("init", NULL, &fault)
     return NCCL_SUCCESS

@@ -47,18 +47,31 @@ cdef dict describe_row(const setting_rows.Row* row):
     }
 
 
-def settings_table(overrides):
-    """Each setting's description, its value in force, and where that was set."""
+cdef list describe_rows(overrides, bint checked):
     cdef int count = 0
     cdef setting_rows.Row* rows = <setting_rows.Row*>calloc(
         setting_rows.ROWS_MAX, sizeof(setting_rows.Row))
     if rows == NULL:
         raise MemoryError()
     try:
-        read_settings(overrides, NULL, rows, &count)
+        try:
+            read_settings(overrides, NULL, rows, &count)
+        except _errors.SettingError:
+            if checked or count == 0:
+                raise
         return [describe_row(&rows[i]) for i in range(count)]
     finally:
         free(rows)
+
+
+def settings_table(overrides):
+    """Each setting's description, its value in force, and where that was set."""
+    return describe_rows(overrides, True)
+
+
+def setting_names():
+    """In lower case. A bad value in the environment is no error here."""
+    return [row["name"].lower() for row in describe_rows([], False)]
 
 
 def settings(overrides):

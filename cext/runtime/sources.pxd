@@ -18,6 +18,9 @@ cdef struct Found:
 
 cdef extern int sources_open(Sources* sources, const char** overrides, Fault* fault) noexcept nogil
 cdef extern void sources_close(Sources* sources) noexcept nogil
+# Looks for one variable in the environment and the conf files.
+cdef extern bint sources_variable(
+    const Sources* sources, const char* name, Found* found) noexcept nogil
 # `nccl_name` may be NULL.
 cdef extern void sources_find(
     const Sources* sources, const char* name, const char* nccl_name, Found* found) noexcept nogil

@@ -122,7 +122,9 @@ cdef const char* look_up(const char** lines, const char* name) noexcept nogil:
     return NULL
 
 
-cdef bint find_variable(const Sources* sources, const char* name, Found* found) noexcept nogil:
+cdef public bint sources_variable(
+    const Sources* sources, const char* name, Found* found,
+) noexcept nogil:
     cdef int i
     found.value = getenv(name)
     snprintf(found.origin, sizeof(found.origin), "%.40s", name)
@@ -145,5 +147,5 @@ cdef public void sources_find(
         snprintf(found.origin, sizeof(found.origin), "the argument for %s", variable)
         if found.value[0] == 0:
             found.value = NULL
-    elif not find_variable(sources, variable, found) and nccl_name != NULL:
-        find_variable(sources, nccl_name, found)
+    elif not sources_variable(sources, variable, found) and nccl_name != NULL:
+        sources_variable(sources, nccl_name, found)

@@ -1,12 +1,15 @@
 """`uccl-bench env`: the variables that make NCCL use the plugin."""
 
+import ctypes
 import os
 import shlex
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from uccl_bench.errors import BenchError
+from uccl_bench import config
+from uccl_bench.errors import BenchError, UsageError
 
 _PATH_BYTES_MAX = 254  # NCCL ignores a longer name, and splits the variable at commas
 
@@ -31,6 +34,44 @@ def variables(plugin: str, search_path: str, by_name: bool) -> dict[str, str]:
     return chosen
 
 
+def policy_digest(policy: Path) -> int:
+    """Has the tuner read a policy, and returns the digest that ranks compare."""
+    from uccl_py import tuner_path
+
+    read = ctypes.CDLL(tuner_path()).ucclpyPolicyDigest_v1
+    read.restype = ctypes.c_uint64
+    problem = ctypes.create_string_buffer(512)
+    digest: int = read(os.fsencode(policy), problem, ctypes.c_size_t(len(problem)))
+    if not digest:
+        raise UsageError(problem.value.decode(errors="replace"))
+    return digest
+
+
+def tuner_variables(policy: Path, by_name: bool) -> dict[str, str]:
+    """What to export for the tuner. `by_name` says that its folder is in LD_LIBRARY_PATH."""
+    from uccl_py import tuner_path
+
+    policy_digest(policy)
+    return {
+        "NCCL_TUNER_PLUGIN": "ucclpy" if by_name else tuner_path(),
+        "UCCL_PY_TUNER_POLICY": os.path.abspath(policy),
+        # Otherwise NCCL connects at the first collective, where ranks whose policies differ may
+        # hang before the net plugin can compare them.
+        "NCCL_RUNTIME_CONNECT": "0",
+    }
+
+
+def job_variables(policy: Path | None = None, by_name: bool = False) -> dict[str, str]:
+    """For the plugin, the command's config, and the tuner if there is a policy."""
+    from uccl_py import plugin_path
+
+    chosen = variables(plugin_path(), os.environ.get("LD_LIBRARY_PATH", ""), by_name)
+    chosen |= config.applied
+    if named := policy or os.environ.get("UCCL_PY_TUNER_POLICY"):
+        chosen |= tuner_variables(Path(named), "LD_LIBRARY_PATH" in chosen)
+    return chosen
+
+
 def env(
     by_name: Annotated[
         bool,
@@ -38,10 +79,10 @@ def env(
             "--by-name", help="Find the plugin through LD_LIBRARY_PATH, as NCCL 2.20 requires."
         ),
     ] = False,
+    policy: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Turn on the tuner, with this policy.")
+    ] = None,
 ) -> None:
     """Print what makes NCCL use uccl-py: eval "$(uccl-bench env)"."""
-    from uccl_py import plugin_path
-
-    search_path = os.environ.get("LD_LIBRARY_PATH", "")
-    for name, value in variables(plugin_path(), search_path, by_name).items():
+    for name, value in job_variables(policy, by_name).items():
         print(f"export {name}={shlex.quote(value)}")

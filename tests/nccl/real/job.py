@@ -64,12 +64,16 @@ def plugin_environment(wire, by_name=False):
 
 
 def run_ranks(commands, environment, folder):
-    """Run each command as if on a host of its own, and return each one's status and log."""
+    """Run each command as if on a host of its own, and return each one's status and log.
+
+    `environment` is that of all ranks, or a list with each one's.
+    """
     logs = [folder / f"log-{rank}" for rank in range(len(commands))]
     processes = []
     try:
         for rank, command in enumerate(commands):
-            own = base_environment() | environment | {"NCCL_HOSTID": f"host-{rank}"}
+            given = environment[rank] if isinstance(environment, list) else environment
+            own = base_environment() | given | {"NCCL_HOSTID": f"host-{rank}"}
             with logs[rank].open("w") as log:
                 processes.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
         deadline = time.monotonic() + TIMEOUT_SECONDS

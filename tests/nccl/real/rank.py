@@ -17,7 +17,7 @@ import kernel
 from uccl_bench.nccl.library import JUMP_BYTES, NcclLibrary
 
 POINTER, SIZE, INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
-UINT8 = 1
+UINT8, SUM = 1, 0
 SEND_SLOT = 80
 SEND = ctypes.CFUNCTYPE(INT, POINTER, POINTER, SIZE, INT, POINTER, POINTER, POINTER)
 UNDEFINED = -(2**31)
@@ -97,6 +97,8 @@ class Rank:
         POINTER.in_dll(self.fake_gpu, "on_launch").value = address_of(self.on_launch)
         self.nccl.api.ncclGetLastError.restype = ctypes.c_char_p
         self.comm = POINTER()
+        self.ignore_launch = ctypes.CFUNCTYPE(None, POINTER)(lambda _: None)
+        self.buffers = []
 
     def check(self, result):
         if result != 0:
@@ -153,6 +155,16 @@ class Rank:
                 time.sleep(self.options.poll_seconds)
         return sum(incoming[peer].raw[:-1] != payload(peer, rank, size) + guard for peer in peers)
 
+    def enqueue(self, operation):
+        """Has NCCL plan "AllReduce:BYTES" or the like. No kernel runs it, so it never ends."""
+        name, size = operation.split(":")
+        source, target = (ctypes.create_string_buffer(int(size)) for _ in range(2))
+        self.buffers += [source, target]
+        count = int(size) // (1 if name == "AllReduce" else self.options.ranks)
+        reduction = () if name == "AllGather" else (SUM,)
+        POINTER.in_dll(self.fake_gpu, "on_launch").value = address_of(self.ignore_launch)
+        self.call(f"nccl{name}", source, target, SIZE(count), UINT8, *reduction, self.comm, None)
+
     def run(self, report):
         options = self.options
         spy = SendSpy(self.network_table(), options.spoil == options.rank) if options.spy else None
@@ -168,7 +180,11 @@ class Rank:
                     if options.kill == options.rank:
                         os.kill(os.getpid(), signal.SIGKILL)
             report["traffic_classes"] = traffic_classes()
-            self.call("ncclCommDestroy", self.comm)
+            for operation in options.enqueue:
+                self.enqueue(operation)
+            if options.enqueue:
+                self.meet(f"enqueued-{number}")
+            self.call("ncclCommAbort" if options.enqueue else "ncclCommDestroy", self.comm)
             self.comm = POINTER()
             report["communicators"] += 1
 
@@ -181,6 +197,7 @@ def main():
     parser.add_argument("--fake-gpu", required=True)
     parser.add_argument("--library", type=Path)
     parser.add_argument("--sizes", type=int, nargs="*", default=[], help="bytes to each rank")
+    parser.add_argument("--enqueue", nargs="*", default=[], help="collectives, as AllReduce:1024")
     parser.add_argument("--communicators", type=int, default=1, help="made one after another")
     parser.add_argument("--traffic-class", type=int)
     parser.add_argument("--poll-seconds", type=float, default=0.0005)
