@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from uccl_bench import config, launch
-from uccl_bench.commands import idle, lab, plugin, sweeps
+from uccl_bench.commands import idle, lab, plugin, sim, sweeps
 from uccl_bench.errors import reported
 from uccl_bench.nccl import env
 
@@ -29,6 +29,7 @@ app.command()(idle.idle)
 app.command()(env.env)
 app.command()(plugin.plugin)
 app.add_typer(lab.app, name="lab")
+app.add_typer(sim.app, name="sim")
 
 
 def _print_version(wanted: bool) -> None:

@@ -1,10 +1,17 @@
 # Virtual time: a queue of events, run in order of time, and in order of scheduling among equals.
+#
+# Events of the next WHEEL_NS nanoseconds hang from a wheel with a slot for each, and cost the same
+# however many there are. Later ones wait in a heap.
 
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.sim.verdict cimport Verdict
 
 ctypedef public void (*Action)(void* owner, void* subject) noexcept nogil
+
+cdef enum:
+    WHEEL_NS = 8192
+    WHEEL_WORDS = WHEEL_NS >> 6
 
 cdef struct Event:
     int64_t at_ns
@@ -13,10 +20,25 @@ cdef struct Event:
     void* owner
     void* subject
 
+cdef struct NearEvent:
+    Action action
+    void* owner
+    void* subject
+    uint32_t next           # in its slot's ring, or in the free list
+
+cdef struct Wheel:
+    NearEvent* events       # number 0 stands for none
+    uint32_t room
+    uint32_t free
+    uint32_t count
+    uint64_t occupied[WHEEL_WORDS]
+    uint32_t last[WHEEL_NS]  # of each slot; its `next` is the first
+
 cdef struct Agenda:         # all-zero memory is an empty one
     int64_t now_ns
     Verdict verdict
     bint interrupted        # an action asks agenda_run to return
+    Wheel wheel
     Event* heap
     size_t count
     size_t room

@@ -1,3 +1,10 @@
+agenda_library = static_library(
+  'agenda', 'agenda.pyx',
+  include_directories: cext_includes,
+  dependencies: python_headers,
+  pic: true,
+)
+
 py.extension_module(
   '_sim',
   files('_sim.pyx'),
@@ -6,16 +13,19 @@ py.extension_module(
     static_library(
       'sim',
       files(
-        'agenda.pyx', 'credit_audit.pyx', 'delivery_audit.pyx', 'fabric.pyx', 'hosts.pyx',
+        'credit_audit.pyx', 'delivery_audit.pyx', 'fabric.pyx', 'hosts.pyx',
         'pipe_nic.pyx',
       ),
       include_directories: cext_includes,
       dependencies: python_headers,
       pic: true,
     ),
+    agenda_library,
     engine_library,
   ],
   include_directories: cext_includes,
   subdir: 'uccl_py',
   install: true,
 )
+
+subdir('cluster')

@@ -9,3 +9,14 @@ cdef enum:
     UD_CAPACITY = 2016          # with all the locked memory that it asks for
     UD_REFILL_NS = 50000
     UD_JITTER_NS = 200000
+
+    DIRECT_CHUNK_BYTES = 65536
+    DIRECT_BURST = 2
+    DIRECT_PIPES_PER_PEER = 32
+    DIRECT_PIPES_TOTAL = 1024
+    DIRECT_PIPE_DEPTH = 32
+    DIRECT_PIPE_CHUNKS = 256
+    DIRECT_CAPACITY = 256
+    DIRECT_STALL_NS = 20000000
+    DIRECT_RETRY_EXPONENT = 14  # the NIC resends after 4096 ns times two to this power
+    DIRECT_RETRIES = 7

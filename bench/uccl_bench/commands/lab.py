@@ -2,49 +2,42 @@
 
 import os
 import shutil
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
-from typer.core import TyperGroup
 
 from uccl_bench import transports
+from uccl_bench.commands.scenarios import (
+    Ablate,
+    Buffer,
+    Hosts,
+    Json,
+    Leaves,
+    Mtu,
+    Name,
+    Rate,
+    Report,
+    RunByDefault,
+    Seed,
+    Seeds,
+    Size,
+    Spines,
+    print_list,
+    split_names,
+)
 from uccl_bench.errors import BenchError, UsageError
 
 if TYPE_CHECKING:
     from uccl_bench.results.model import Results
 
 
-class _RunByDefault(TyperGroup):
-    """Reads `lab SCENARIO` as `lab run SCENARIO`."""
-
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        if args and args[0] not in (*self.commands, *ctx.help_option_names):
-            args = ["run", *args]
-        return super().parse_args(ctx, args)
-
-
 app = typer.Typer(
-    cls=_RunByDefault,
+    cls=RunByDefault,
     no_args_is_help=True,
     help="Run a scenario on a leaf-spine ECMP fabric, built on this machine without root.\n\n"
     "`uccl-bench lab SCENARIO` is short for `uccl-bench lab run SCENARIO`; try "
     "`uccl-bench lab allreduce --compare`.",
 )
-
-
-def _override(metavar: str, text: str) -> Any:
-    return typer.Option(metavar=metavar, help=f"{text} [default: the scenario's]")
-
-
-Name = Annotated[str, typer.Argument(metavar="SCENARIO", help="A built-in name or a YAML file.")]
-Hosts = Annotated[int | None, _override("N", "Hosts in all.")]
-Leaves = Annotated[int | None, _override("N", "Leaf switches.")]
-Spines = Annotated[int | None, _override("N", "Spine switches.")]
-Rate = Annotated[str | None, _override("BITS/S", "Rate of every link, like 50Mbit.")]
-Mtu = Annotated[int | None, _override("BYTES", "MTU of every link.")]
-Buffer = Annotated[str | None, _override("BYTES", "Buffer of each switch port, like 64K.")]
-Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The first seed of the ECMP hashes.")]
 
 
 @app.command()
@@ -53,9 +46,7 @@ def run(
     compare: Annotated[
         bool, typer.Option("--compare", help="Also run the plugin and every installed peer.")
     ] = False,
-    ablate: Annotated[
-        bool, typer.Option("--ablate", help="Also run without spraying, credit and the window.")
-    ] = False,
+    ablate: Ablate = False,
     transport: Annotated[
         list[str] | None,
         typer.Option(
@@ -65,9 +56,9 @@ def run(
             help=f"Run these, not {transports.OURS} alone: {', '.join(transports.KINDS)}.",
         ),
     ] = None,
-    seeds: Annotated[int, typer.Option(min=1, metavar="N", help="Runs of each transport.")] = 5,
+    seeds: Seeds = 5,
     seed: Seed = 1,
-    size: Annotated[str | None, _override("BYTES", "Size of the workload, like 4M.")] = None,
+    size: Size = None,
     hosts: Hosts = None,
     leaves: Leaves = None,
     spines: Spines = None,
@@ -80,13 +71,8 @@ def run(
             "--timeout", "-T", min=1, metavar="SECONDS", help="Fail a run that stalls this long."
         ),
     ] = 10,
-    json: Annotated[
-        Path | None, typer.Option("--output_file", "-J", metavar="FILE", help="Write JSON.")
-    ] = None,
-    report: Annotated[
-        list[Path] | None,
-        typer.Option(metavar="FILE", help="Write a page (.html) or its picture (.svg, .png)."),
-    ] = None,
+    json: Json = None,
+    report: Report = None,
 ) -> None:
     """Run a scenario, check the data, and compare the time with the ideal."""
     _single_threaded()
@@ -139,8 +125,7 @@ def list_scenarios() -> None:
     """List the built-in scenarios."""
     from uccl_bench.scenario import load
 
-    for name in load.builtin_names():
-        print(f"{name:18}{load.load(load.find(name)).description}")
+    print_list(load.BUILTIN)
 
 
 @app.command()
@@ -163,7 +148,7 @@ def _topology(*values: object) -> dict[str, dict[str, object]]:
 
 
 def _choose(wanted: list[str], compare: bool, ablate: bool, results: "Results") -> list[str]:
-    names = [name.strip().lower() for group in wanted for name in group.split(",")]
+    names = split_names(wanted)
     for name in names:
         if name not in transports.KINDS:
             raise UsageError(f"no transport is called {name}; try {', '.join(transports.KINDS)}")

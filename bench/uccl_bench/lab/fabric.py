@@ -19,7 +19,7 @@ from typing import NamedTuple
 from uccl_bench.errors import BenchError, UsageError
 from uccl_bench.lab import linux
 from uccl_bench.lab.sandbox import SCRATCH
-from uccl_bench.scenario.model import Topology
+from uccl_bench.scenario.model import Scenario, Topology
 
 INTERFACE = "eth0"
 HASH_SEED = Path("/proc/sys/net/ipv4/fib_multipath_hash_seed")
@@ -27,7 +27,6 @@ HASH_SEED = Path("/proc/sys/net/ipv4/fib_multipath_hash_seed")
 _PACKAGES = {"ip": "iproute2", "tc": "iproute2", "ethtool": "ethtool", "nft": "nftables"}
 _LIMITS = {"hosts": 250, "leaves": 64, "spines": 64}
 _HOST_QUEUE_BYTES = 4_000_000
-_BURST_BYTES = 20_000
 _NEXT_HOPS_MAX = 64
 _EVERY_NODE = {
     "ipv4/conf/all/rp_filter": 0,  # the way back is usually through another spine
@@ -65,7 +64,12 @@ def tool(name: str) -> str:
     return path
 
 
-def check_size(topology: Topology) -> None:
+def check_possible(scenario: Scenario) -> None:
+    topology = scenario.topology
+    if fields := scenario.simulator_only:
+        raise UsageError(
+            f"the lab cannot build {', '.join(fields)}; remove that, or use `uccl-bench sim`"
+        )
     for name, limit in _LIMITS.items():
         if getattr(topology, name) > limit:
             raise UsageError(f"the lab has room for {limit} {name}, not {getattr(topology, name)}")
@@ -155,11 +159,10 @@ class Fabric:
         """The `tc` line that sets the rate and buffer of one port."""
         topology = self.topology
         limit = _HOST_QUEUE_BYTES if node in self.hosts else topology.buffer
-        # The bucket must outlast the timer's lateness, or the link falls short of its rate.
-        burst = max(_BURST_BYTES, 2 * topology.frame_bytes, topology.rate // 50_000)
         return (
             f"qdisc replace dev {self._links[node][neighbour][0].name} root handle 1: tbf "
-            f"rate {max(8, round(topology.rate * speed))}bit burst {burst} limit {limit}"
+            f"rate {max(8, round(topology.rate * speed))}bit "
+            f"burst {topology.burst_bytes} limit {limit}"
         )
 
     def _add_node(self, node: str) -> None:

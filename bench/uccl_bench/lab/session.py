@@ -19,7 +19,7 @@ from uccl_bench.scenario.model import Scenario
 
 def run_all(results: Results, names: Sequence[str], seeds: Sequence[int], patience: float) -> None:
     """Adds each run to `results` as it ends. Transports take turns, so that noise hits all."""
-    fabric.check_size(results.scenario.topology)
+    fabric.check_possible(results.scenario)
     _check_memory(results.scenario)
     with progress_bar(len(names) * len(seeds)) as bar:
         for name in names:
@@ -35,7 +35,7 @@ def run_all(results: Results, names: Sequence[str], seeds: Sequence[int], patien
 
 def execute(scenario: Scenario, seed: int, command: Sequence[str]) -> int:
     """Runs `command` once on each host, and returns the job's exit status."""
-    fabric.check_size(scenario.topology)
+    fabric.check_possible(scenario)
     return sandbox.call(partial(_execute, scenario, seed, command))
 
 

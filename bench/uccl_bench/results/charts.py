@@ -10,7 +10,7 @@ from matplotlib.figure import FigureBase
 from uccl_bench import units
 from uccl_bench.payload import Array
 from uccl_bench.results.model import Results, Run, Timeline
-from uccl_bench.transports import OURS, PEERS
+from uccl_bench.transports import OURS
 
 STYLE: dict[Any, Any] = {
     "font.size": 9,
@@ -36,7 +36,7 @@ def completion(figure: FigureBase, results: Results) -> None:
     groups, limits = results.by_transport(), results.limits()
     divisor, unit = units.time_unit(max(run.seconds or 0 for run in results.runs) or 1)
     for row, (name, runs) in enumerate(groups.items()):
-        colour = _OURS if name == OURS else _PEER if name in PEERS else _VARIANT
+        colour = _OURS if name == OURS else _VARIANT if name.startswith(OURS) else _PEER
         times = [run.seconds / divisor for run in runs if run.seconds is not None]
         failed = len(runs) - len(times)
         label = f"{fmean(run.fraction_of_ideal for run in runs):.2f} of ideal" if times else ""

@@ -17,6 +17,19 @@ class Timeline:
 
 
 @dataclass
+class Tier:
+    """The links of one tier in one direction, in a simulated run."""
+
+    queue_bytes: int  # the deepest
+    mean_queue_bytes: float  # that a packet left waiting behind it
+    drops: int
+    losses: int  # to faults
+    marks: int
+    pauses: int
+    pause_seconds: float  # of all together
+
+
+@dataclass
 class Run:
     """One transport with one seed. What was not measured, or does not apply, is None."""
 
@@ -33,6 +46,10 @@ class Run:
     longest_stall_seconds: float | None = None
     cpu_cores: float | None = None  # used by the ranks
     machine_cores: float | None = None  # busy with anything, the switches included
+    slowdown: float | None = None  # `seconds` over a healthy fabric's best, a round trip included
+    pause_seconds: float | None = None  # of the link that PFC paused for longest
+    queue_bytes: int | None = None  # the deepest in any switch
+    tiers: dict[str, Tier] = field(default_factory=dict)
     counters: dict[str, int] = field(default_factory=dict)
     rank_seconds: list[float] = field(default_factory=list)
     timeline: Timeline | None = None
@@ -44,6 +61,15 @@ class Run:
     @property
     def duplicate_fraction(self) -> float | None:
         return self._per_chunk("duplicates")
+
+    @property
+    def nic_resent_fraction(self) -> float | None:
+        sent = self.counters.get("segments")
+        return self.counters["segments_resent"] / sent if sent else None
+
+    @property
+    def pipes_fenced(self) -> int | None:
+        return self.counters.get("pipes_fenced") if self.counters.get("segments") else None
 
     def _per_chunk(self, counter: str) -> float | None:
         sent = self.counters.get("chunks_sent")
@@ -64,12 +90,13 @@ class Results:
         return groups
 
     def limits(self) -> dict[str, float]:
+        transfers = traffic.transfers(self.scenario, self.runs[0].seed if self.runs else 1)
         limits = {
             "ideal_seconds": traffic.ideal_seconds(self.scenario),
-            "capacity": traffic.capacity(self.scenario),
+            "capacity": traffic.capacity(self.scenario, 0.0, transfers),
         }
         if (fault := traffic.first_late_fault(self.scenario)) is not None:
-            limits["capacity_after_fault"] = traffic.capacity(self.scenario, fault)
+            limits["capacity_after_fault"] = traffic.capacity(self.scenario, fault, transfers)
         return limits
 
     def to_json(self) -> dict[str, Any]:

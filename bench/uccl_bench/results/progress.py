@@ -53,8 +53,10 @@ def describe_run(
     progress: Progress,
     timeline: Timeline,
     rank_seconds: list[float],
+    transfers: list[traffic.Transfer] | None = None,
 ) -> Run:
     """`rank_seconds` is when each rank finished, or empty if the run did not."""
+    transfers = transfers or traffic.transfers(scenario)
     drops = timeline.drops[-1]
     # Against data packets alone: counting acknowledgements would flatter whoever sends most.
     delivered = sum(progress.samples[-1][1])
@@ -73,23 +75,29 @@ def describe_run(
     fault = traffic.first_late_fault(scenario)
     if rank_seconds:
         run.seconds = max(rank_seconds)
-        run.fraction_of_ideal = traffic.ideal_seconds(scenario) / run.seconds
+        run.fraction_of_ideal = traffic.ideal_seconds(scenario, transfers) / run.seconds
         run.jain_fairness = progress.fairness()
         if fault is not None:
-            run.fraction_after_fault = _fraction_after(scenario, progress, rank_seconds, fault)
+            run.fraction_after_fault = _fraction_after(
+                scenario, transfers, progress, rank_seconds, fault
+            )
     elif fault is not None:
         run.fraction_after_fault = 0.0
     return run
 
 
 def _fraction_after(
-    scenario: Scenario, progress: Progress, rank_seconds: list[float], time: float
+    scenario: Scenario,
+    transfers: list[traffic.Transfer],
+    progress: Progress,
+    rank_seconds: list[float],
+    time: float,
 ) -> float | None:
     """Ideal over actual time for what was left at `time`, at the host that finished last."""
     hosts = traffic.placement(scenario)
     left = [
         transfer._replace(size=round(size))
-        for transfer, size in zip(traffic.transfers(scenario), progress.left_at(time), strict=True)
+        for transfer, size in zip(transfers, progress.left_at(time), strict=True)
         if size >= 1
     ]
     if not left or max(rank_seconds) <= time:

@@ -31,9 +31,12 @@ class Column(NamedTuple):
 _COLUMNS = (
     Column("seconds", "seconds", "until the slowest rank was done", "#.4g"),
     Column("of-ideal", "fraction_of_ideal", "ideal time over that; 0 if it failed", ".3f"),
+    Column("slowdown", "slowdown", "time over the best possible on a healthy fabric", ".3f"),
     Column("faulted", "fraction_after_fault", "the same, from the moment of the fault", ".3f"),
     Column("drops", "switch_drops", "packets that full switch ports dropped", ".0f"),
     Column("drop%", "drop_fraction", "those, as a share of the data packets", ".2f", 100),
+    Column("queue-kB", "queue_bytes", "the deepest queue in a switch", ".0f", 1e-3),
+    Column("pause-us", "pause_seconds", "PFC pauses of the link paused longest", ".0f", 1e6),
     Column("jain", "jain_fairness", "fairness among transfers; 1 is equal shares", ".3f"),
     Column("stall-ms", "longest_stall_seconds", "longest pause of a transfer", ".0f", 1e3, max),
     Column("wrong", "wrong", "bytes that differ from what was sent", ".0f", 1, sum),
@@ -41,7 +44,19 @@ _COLUMNS = (
     Column("busy", "machine_cores", "CPU that the whole machine used", ".2f"),
     Column("resent%", "resent_fraction", "chunks that the engine sent again", ".2f", 100),
     Column("dup%", "duplicate_fraction", "chunks that arrived twice", ".2f", 100),
+    Column("rc-resent%", "nic_resent_fraction", "packets that NICs sent again", ".2f", 100),
+    Column("fenced", "pipes_fenced", "queue pairs that the engine rebuilt", ".0f", 1, sum),
 )
+_TIER_COLUMNS = {
+    "queue-kB": ("queue_bytes", 1e-3, 0),
+    "mean-kB": ("mean_queue_bytes", 1e-3, 1),
+    "drops": ("drops", 1, 0),
+    "lost": ("losses", 1, 0),
+    "marks": ("marks", 1, 0),
+    "pauses": ("pauses", 1, 0),
+    "all-paused-us": ("pause_seconds", 1e6, 0),
+}
+TIER_HEADER = ["transport", "tier", *_TIER_COLUMNS]
 
 
 class Row(NamedTuple):
@@ -66,6 +81,18 @@ def rows(results: Results) -> list[Row]:
         for label, group in groups + ([("mean", runs)] if len(runs) > 1 else []):
             cells = [transport, label, *(column.cell(group) for column in shown)]
             table.append(Row(cells, label == "mean"))
+    return table
+
+
+def tier_rows(results: Results) -> list[Row]:
+    table = []
+    for transport, runs in results.by_transport().items():
+        for name in runs[0].tiers:
+            cells = [
+                f"{fmean(getattr(run.tiers[name], field) for run in runs) * scale:.{digits}f}"
+                for field, scale, digits in _TIER_COLUMNS.values()
+            ]
+            table.append(Row([transport, name.replace(" ", "-"), *cells], False))
     return table
 
 

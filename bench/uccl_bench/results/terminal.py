@@ -45,16 +45,23 @@ def progress_bar(total: int) -> Iterator[Bar]:
 
 
 def print_table(results: Results) -> None:
+    _print(table.heading(results), table.header(results), table.rows(results), table.notes(results))
+
+
+def print_tiers(results: Results) -> None:
+    heading = f"The links of each tier ({results.evidence}), as means over the seeds"
+    _print([heading], table.TIER_HEADER, table.tier_rows(results), [])
+
+
+def _print(heading: list[str], titles: list[str], rows: list[table.Row], notes: list[str]) -> None:
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    titles = table.header(results)
-    titles[0] = f"# {titles[0]}"
-    rows = [table.Row(titles, True), *table.rows(results)]
+    rows = [table.Row([f"# {titles[0]}", *titles[1:]], True), *rows]
     widths = [max(len(row.cells[index]) for row in rows) for index in range(len(titles))]
-    for line in table.heading(results):
+    for line in heading:
         console.print(f"# {line}")
     for (name, *figures), is_summary in rows:
         cells = map(str.rjust, figures, widths[1:])
         line = "  ".join([name.ljust(widths[0]), *cells])
         console.print(line, style="bold" if is_summary else None)
-    for line in table.notes(results):
+    for line in notes:
         console.print(f"# {line}")

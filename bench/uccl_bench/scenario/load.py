@@ -8,6 +8,7 @@ from uccl_bench.scenario.model import VERSION, Scenario
 from uccl_scheduler import _fields, _yaml
 
 BUILTIN = Path(__file__).with_name("builtin")
+SIMULATED = Path(__file__).with_name("simulated")
 _EXPECTED = (
     "scenario, with the fields version and workload; "
     "`uccl-bench lab show permutation` prints an example"
@@ -21,7 +22,12 @@ def builtin_names(folder: Path = BUILTIN) -> list[str]:
 
 
 def find(name: str, folder: Path = BUILTIN) -> Path:
-    """The built-in scenario of this name, however it is hyphenated, or else the file."""
+    """The built-in scenario of this name, however it is hyphenated, or else the file.
+
+    The simulator knows the lab's as lab/NAME.
+    """
+    if folder == SIMULATED and name.startswith("lab/") and not Path(name).exists():
+        return find(name.removeprefix("lab/"))
     names = builtin_names(folder)
     for known in names:
         if known.replace("-", "") == name.lower().replace("-", "").replace("_", ""):
@@ -34,7 +40,7 @@ def find(name: str, folder: Path = BUILTIN) -> Path:
 
 def load(path: Path, overrides: Overrides | None = None) -> Scenario:
     """Reads a scenario. `overrides` replace fields, by section; None leaves one alone."""
-    label = path.stem if path.is_relative_to(BUILTIN) else None
+    label = path.stem if path.parent in (BUILTIN, SIMULATED) else None
     try:
         document = _yaml.read(path, version=VERSION, expected=_EXPECTED, label=label)
         fields = document.fields

@@ -1,7 +1,9 @@
 """The fields of a scenario file. Sizes are bytes, rates bits per second, and times seconds."""
 
 import math
-from typing import Annotated, Literal
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, model_validator
 
@@ -21,14 +23,43 @@ from uccl_scheduler._fields import Section as _Section
 from uccl_scheduler._fields import word as _word
 
 VERSION = 1
+_SIMULATED_TOPOLOGY = "pods delay ecn pfc wire control_class host_delay host_jitter"
 
 
 def _spine(value: object) -> object:
     return None if _word(value) == "all" else not_boolean(value)
 
 
+def _all(value: object) -> object:
+    return "all" if _word(value) == "all" else not_boolean(value)
+
+
+class Ecn(_Section):
+    """Marks rise from none at a queue of `min` to `probability` at `max`; beyond it, all."""
+
+    min: Bytes
+    max: Annotated[Bytes, Field(ge=1)]
+    probability: Annotated[Share, Field(gt=0, le=1)] = 1.0
+
+    @model_validator(mode="after")
+    def _check(self) -> "Ecn":
+        if self.min > self.max:
+            raise ValueError("min must not be above max")
+        return self
+
+
+class Pfc(_Section):
+    """A link is paused once its packets fill `share` of what is free in a switch's `buffer`."""
+
+    buffer: Annotated[Bytes, Field(le=2**31)] = 32_000_000
+    share: Annotated[Share, Field(gt=0, le=8)] = 1 / 8
+
+
 class Topology(_Section):
-    """Every leaf has one link to every spine, and host h hangs from leaf h % leaves."""
+    """Host h hangs from leaf h % leaves, and leaf l is in pod l % pods.
+
+    A leaf has one link to each of its pod's spines, and core c to spine c % spines of each pod.
+    """
 
     hosts: Annotated[Count, Field(ge=2, le=HOSTS_MAX)] = 8
     leaves: Annotated[Count, Field(ge=2)] = 2
@@ -37,6 +68,16 @@ class Topology(_Section):
     mtu: Annotated[Bytes, Field(ge=1280, le=65_000)] = 9000
     buffer: Bytes = 128 * 1024
     collide: bool = False
+    # The lab has none of these.
+    pods: Count = 1
+    cores: Index = 0
+    delay: Annotated[Seconds, Field(le=0.1)] = 1e-6
+    ecn: Ecn | None = None
+    pfc: Pfc | None = None
+    wire: Annotated[Literal["udp", "ud", "direct"], BeforeValidator(_word)] = "udp"
+    control_class: bool = False
+    host_delay: Annotated[Seconds, Field(le=1)] = 0.0
+    host_jitter: Annotated[Seconds, Field(le=1)] = 0.0
 
     @model_validator(mode="after")
     def _check(self) -> "Topology":
@@ -47,6 +88,15 @@ class Topology(_Section):
             )
         if self.leaves > self.hosts:
             raise ValueError(f"{self.leaves} leaves need at least as many hosts, not {self.hosts}")
+        if self.leaves % self.pods:
+            raise ValueError(f"{self.leaves} leaves cannot be shared equally by {self.pods} pods")
+        if (self.cores > 0) != (self.pods > 1) or self.cores % self.spines:
+            raise ValueError(
+                f"several pods need cores, a multiple of the {self.spines} spines in each; "
+                "one pod takes none"
+            )
+        if max(self.leaves * self.spines, self.pods * self.cores) > 4 * HOSTS_MAX:
+            raise ValueError(f"a tier may have {4 * HOSTS_MAX} links; use fewer spines or cores")
         return self
 
     @property
@@ -63,15 +113,55 @@ class Topology(_Section):
         """Of one link, in bytes per second."""
         return self.rate / 8 * self.payload_bytes / self.frame_bytes
 
+    @property
+    def burst_bytes(self) -> int:
+        """Of the lab's token buckets, which must outlast a late timer to keep up their rate."""
+        return max(20_000, 2 * self.frame_bytes, self.rate // 50_000)
+
     def leaf_of(self, host: int) -> int:
         return host % self.leaves
 
+    def pod_of(self, host: int) -> int:
+        return host % self.pods
+
+    def links_of_leaf(self, leaf: int, direction: str) -> list["Link"]:
+        first = leaf % self.pods * self.spines
+        return [Link(first + spine, "leaf", leaf, direction) for spine in range(self.spines)]
+
+    def links_of_pod(self, pod: int, direction: str) -> list["Link"]:
+        first = pod * self.spines
+        return [Link(first + c % self.spines, "core", c, direction) for c in range(self.cores)]
+
     def describe(self) -> str:
-        return (
-            f"{self.hosts} hosts, {self.leaves} leaves, {self.spines} spines, "
-            f"{units.format_rate(self.rate)}, MTU {self.mtu}, "
-            f"{units.format_bytes(self.buffer)} per port"
-        )
+        parts = [f"{self.hosts} hosts", f"{self.leaves} leaves", f"{self.spines} spines"]
+        if self.pods > 1:
+            parts[-1] += f" in each of {self.pods} pods, {self.cores} cores"
+        parts += [units.format_rate(self.rate), f"MTU {self.mtu}"]
+        if self.pfc:
+            parts.append(f"PFC with {units.format_bytes(self.pfc.buffer)} per switch")
+        else:
+            parts.append(f"{units.format_bytes(self.buffer)} per port")
+        if self.ecn:
+            low, high = map(units.format_bytes, (self.ecn.min, self.ecn.max))
+            parts.append(f"ECN from {low} to {high}")
+        if self.wire != "udp":
+            parts.append(f"wire {self.wire}")
+        if self.host_delay:
+            parts.append(f"{units.format_seconds(self.host_delay)} of host delay")
+        return ", ".join(parts)
+
+
+class Link(NamedTuple):
+    """One direction of the link between a spine, counted over all pods, and a leaf or a core."""
+
+    spine: int
+    kind: str  # of the other switch
+    other: int
+    direction: str  # up, towards the cores, or down
+
+    @property
+    def leaves_spine(self) -> bool:
+        return (self.kind == "core") == (self.direction == "up")
 
 
 class Workload(_Section):
@@ -81,11 +171,16 @@ class Workload(_Section):
     size: Annotated[Bytes, Field(ge=1)]
     receivers: Count = 1
     pairs: tuple[tuple[Index, Index], ...] = ()
+    # The lab has neither of these.
+    shuffle: bool = False  # each seed puts the hosts in another order
+    groups: Count = 1  # of consecutive hosts, each of which runs the pattern
 
     @model_validator(mode="after")
     def _check(self) -> "Workload":
         if self.receivers > 1 and self.pattern != "incast":
             raise ValueError("receivers applies only to the pattern incast")
+        if (self.shuffle or self.groups > 1) and self.pattern in ("incast", "pairs"):
+            raise ValueError(f"shuffle and groups do not apply to the pattern {self.pattern}")
         if bool(self.pairs) != (self.pattern == "pairs"):
             raise ValueError("the pattern pairs, and no other, takes pairs: [[sender, receiver]]")
         if len(set(self.pairs)) < len(self.pairs) or any(a == b for a, b in self.pairs):
@@ -96,18 +191,27 @@ class Workload(_Section):
 
     def describe(self) -> str:
         into = f" into {self.receivers} processes" if self.receivers > 1 else ""
+        into += f" in each of {self.groups} groups" if self.groups > 1 else ""
+        into += ", in random order" if self.shuffle else ""
         return f"{self.pattern} of {units.format_bytes(self.size)}{into}"
 
 
 class Fault(_Section):
-    """Something wrong with one spine, or with all, from `at` until `until`."""
+    """Something wrong with one spine, or with all, from `at` until `until`.
 
-    kind: Annotated[Literal["slow", "blackhole", "loss"], BeforeValidator(_word)]
+    `leaf` or `core`, and `direction`, narrow it to some of the spine's links.
+    """
+
+    kind: Annotated[Literal["slow", "blackhole", "loss", "pause"], BeforeValidator(_word)]
     spine: Annotated[Index | None, BeforeValidator(_spine)] = None
     at: Seconds = 0.0
     until: Seconds | None = None
     speed: Share | None = None
     share: Share | None = None
+    # The lab has none of these, and no pause.
+    leaf: Annotated[Index | Literal["all"] | None, BeforeValidator(_all)] = None
+    core: Annotated[Index | Literal["all"] | None, BeforeValidator(_all)] = None
+    direction: Annotated[Literal["both", "up", "down"], BeforeValidator(_word)] = "both"
 
     @model_validator(mode="after")
     def _check(self) -> "Fault":
@@ -119,9 +223,25 @@ class Fault(_Section):
                 raise ValueError(f"{field} must lie between 0 and 100%, like {example}")
         if self.until is not None and self.until <= self.at:
             raise ValueError("until must be later than at")
-        if self.kind == "blackhole" and self.spine is None and self.until is None:
+        if self.leaf is not None and self.core is not None:
+            raise ValueError("give leaf or core, not both; two faults can name both")
+        if self.direction != "both" and self.is_of_switch:
+            raise ValueError("direction needs a leaf or a core, which may be all")
+        if self.kind == "pause" and (self.until is None or not self.at):
+            raise ValueError("a pause needs an at, later than 0, and an until")
+        if self.kind == "blackhole" and (self.spine, self.core, self.until) == (None,) * 3:
             raise ValueError("a black hole on all spines needs an until; or name one spine")
         return self
+
+    @property
+    def is_of_switch(self) -> bool:
+        return self.leaf is None and self.core is None
+
+    def touches(self, link: Link, time: float) -> bool:
+        named = self.is_of_switch or getattr(self, link.kind) in ("all", link.other)
+        return (
+            named and self.direction in ("both", link.direction) and self.affects(link.spine, time)
+        )
 
     def affects(self, spine: int, time: float) -> bool:
         ended = self.until is not None and time >= self.until
@@ -129,7 +249,13 @@ class Fault(_Section):
 
     def describe(self) -> str:
         where = "every spine" if self.spine is None else f"spine {self.spine}"
+        if not self.is_of_switch:
+            kind, other = ("leaf", self.leaf) if self.core is None else ("core", self.core)
+            link = "link" if self.direction == "both" else f"{self.direction}link"
+            named = f"every {kind}" if other == "all" else f"{kind} {other}"
+            where = f"the {link} between {where} and {named}"
         what = {
+            "pause": "paused",
             "slow": f"at {100 * (self.speed or 0):g}% speed",
             "blackhole": "black-holed",
             "loss": f"losing {100 * (self.share or 0):g}%",
@@ -137,6 +263,15 @@ class Fault(_Section):
         start = f" from {units.format_seconds(self.at)}" if self.at else ""
         end = f" until {units.format_seconds(self.until)}" if self.until else ""
         return f"{where} {what}{start}{end}"
+
+
+def combine(faults: Iterable[Fault]) -> tuple[float, float]:
+    """The share of normal speed that these leave, and of packets that they let through."""
+    speed = passed = 1.0
+    for fault in faults:
+        speed = min(speed, 0.0 if fault.kind == "pause" else fault.speed or 1.0)
+        passed *= 0.0 if fault.kind == "blackhole" else 1 - (fault.share or 0.0)
+    return speed, passed
 
 
 class Scenario(_Section):
@@ -148,15 +283,21 @@ class Scenario(_Section):
 
     @model_validator(mode="after")
     def _check(self) -> "Scenario":
-        hosts, spines = self.topology.hosts, self.topology.spines
+        topology = self.topology
+        hosts, spines = topology.hosts, topology.spines * topology.pods
         for index, fault in enumerate(self.faults):
             if fault.spine is not None and fault.spine >= spines:
                 raise ValueError(f"faults[{index}].spine: the spines are 0 to {spines - 1}")
+            if not fault.is_of_switch and not any(fault.touches(x, fault.at) for x in self.links):
+                raise ValueError(f"faults[{index}]: the topology has no such link")
+        if hosts % self.workload.groups or hosts < 2 * self.workload.groups:
+            raise ValueError(f"workload.groups: {hosts} hosts make no such groups of two or more")
         if any(max(pair) >= hosts for pair in self.workload.pairs):
             raise ValueError(f"workload.pairs: the hosts are 0 to {hosts - 1}")
         last = self.changes[-1]
-        if not any(math.prod(self.spine_state(spine, last)) for spine in range(spines)):
-            raise ValueError("faults: no spine is left working, so nothing could finish")
+        for links in self._bundles() if self.faults else ():
+            if not any(math.prod(self.link_state(link, last)) for link in links):
+                raise ValueError("faults: no spine is left working, so nothing could finish")
         if self.workload.size < 4 * hosts * self.workload.receivers:
             raise ValueError(f"workload.size: too small to share among {hosts} hosts")
         return self
@@ -167,14 +308,39 @@ class Scenario(_Section):
         times = (time for fault in self.faults for time in (fault.at, fault.until or 0.0))
         return sorted({0.0, *times})
 
+    def _bundles(self) -> Iterator[list[Link]]:
+        topology = self.topology
+        for direction in ("up", "down"):
+            yield from (topology.links_of_leaf(leaf, direction) for leaf in range(topology.leaves))
+            if topology.cores:
+                yield from (topology.links_of_pod(pod, direction) for pod in range(topology.pods))
+
+    @property
+    def links(self) -> Iterator[Link]:
+        return chain.from_iterable(self._bundles())
+
+    @property
+    def simulator_only(self) -> list[str]:
+        """The fields, among those given, that the lab cannot honour."""
+        sections = [
+            ("topology", self.topology, _SIMULATED_TOPOLOGY),
+            ("workload", self.workload, "shuffle groups"),
+            *((f"faults[{i}]", fault, "leaf core") for i, fault in enumerate(self.faults)),
+        ]
+        return [
+            f"{where}.{name}"
+            for where, section, names in sections
+            for name in names.split()
+            if getattr(section, name) != type(section).model_fields[name].default
+        ] + [f"faults[{i}].kind" for i, fault in enumerate(self.faults) if fault.kind == "pause"]
+
     def spine_state(self, spine: int, time: float) -> tuple[float, float]:
         """The spine's share of its normal speed, and the share of packets that it lets through."""
-        speed = passed = 1.0
-        for fault in self.faults:
-            if fault.affects(spine, time):
-                speed = min(speed, fault.speed or 1.0)
-                passed *= 0.0 if fault.kind == "blackhole" else 1 - (fault.share or 0.0)
-        return speed, passed
+        return combine(fault for fault in self.faults if fault.affects(spine, time))
+
+    def link_state(self, link: Link, time: float) -> tuple[float, float]:
+        """The same, for the traffic that takes this link."""
+        return combine(fault for fault in self.faults if fault.touches(link, time))
 
     def describe(self) -> str:
         parts = [self.workload.describe(), self.topology.describe()]

@@ -1,11 +1,12 @@
 """Who sends what in a scenario, and how fast that could possibly go."""
 
 import math
-from collections import Counter
+import random
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from uccl_bench.scenario.model import Scenario
+from uccl_bench.scenario.model import Link, Scenario
 
 
 class Transfer(NamedTuple):
@@ -19,7 +20,17 @@ def placement(scenario: Scenario) -> list[int]:
     return [*range(scenario.topology.hosts)] + [0] * (scenario.workload.receivers - 1)
 
 
-def transfers(scenario: Scenario) -> list[Transfer]:
+def groups(scenario: Scenario, seed: int = 1) -> list[list[int]]:
+    """The ranks that run a permutation or a collective together, in their order within it."""
+    ranks = list(range(scenario.topology.hosts))
+    if scenario.workload.shuffle:
+        dice = random.Random(seed)
+        ranks.sort(key=lambda _: dice.random())  # unlike shuffle, the same in every Python
+    size = len(ranks) // scenario.workload.groups
+    return [ranks[first : first + size] for first in range(0, len(ranks), size)]
+
+
+def transfers(scenario: Scenario, seed: int = 1) -> list[Transfer]:
     """What crosses the network. An AllReduce counts as a ring, which no algorithm undercuts."""
     hosts, workload = scenario.topology.hosts, scenario.workload
     size = workload.size
@@ -29,12 +40,14 @@ def transfers(scenario: Scenario) -> list[Transfer]:
         receivers = [rank for rank, host in enumerate(placement(scenario)) if host == 0]
         size //= len(receivers)
         return [Transfer(s, r, size) for s in range(1, hosts) for r in receivers]
+    teams = groups(scenario, seed)
+    hosts = len(teams[0])
     if workload.pattern == "alltoall":
         size //= hosts
-        return [Transfer(s, r, size) for s in range(hosts) for r in range(hosts) if s != r]
+        return [Transfer(s, r, size) for team in teams for s in team for r in team if s != r]
     if workload.pattern == "allreduce":
         size = 2 * (hosts - 1) * size // hosts
-    return [Transfer(rank, (rank + 1) % hosts, size) for rank in range(hosts)]
+    return [Transfer(team[i], team[(i + 1) % hosts], size) for team in teams for i in range(hosts)]
 
 
 def ideal_seconds(scenario: Scenario, traffic: Sequence[Transfer] | None = None) -> float:
@@ -47,18 +60,24 @@ def ideal_seconds(scenario: Scenario, traffic: Sequence[Transfer] | None = None)
     return max(load.values()) / scenario.topology.payload_rate
 
 
-def capacity(scenario: Scenario, start: float = 0.0) -> float:
-    """The fraction of ideal that the spines allow, faults included, for work begun at `start`."""
+def capacity(
+    scenario: Scenario, start: float = 0.0, traffic: Sequence[Transfer] | None = None
+) -> float:
+    """The fraction of ideal that the switches allow, faults included, for work begun at `start`."""
     topology, hosts = scenario.topology, placement(scenario)
-    crossing: dict[tuple[str, int], Counter[int]] = {}
-    for sender, receiver, size in transfers(scenario):
-        ends = {"up": hosts[sender], "down": hosts[receiver]}
-        if len({topology.leaf_of(host) for host in ends.values()}) == 2:
-            for direction, host in ends.items():
-                crossing.setdefault((direction, topology.leaf_of(host)), Counter())[host] += size
-    ideal = ideal_seconds(scenario)
-    leaves = (_drain(scenario, load.total(), len(load), start) for load in crossing.values())
-    return ideal / max([ideal, *leaves])
+    traffic = transfers(scenario) if traffic is None else traffic
+    slowest = ideal = ideal_seconds(scenario, traffic)
+    tiers = (topology.leaf_of, topology.links_of_leaf), (topology.pod_of, topology.links_of_pod)
+    for place_of, links_of in tiers:
+        crossing: defaultdict[tuple[int, str], Counter[int]] = defaultdict(Counter)
+        for sender, receiver, size in traffic:
+            if place_of(hosts[sender]) != place_of(hosts[receiver]):
+                for direction, host in ("up", hosts[sender]), ("down", hosts[receiver]):
+                    crossing[place_of(host), direction][host] += size
+        for bundle, load in crossing.items():
+            seconds = _drain(scenario, links_of(*bundle), load.total(), len(load), start)
+            slowest = max(slowest, seconds)
+    return ideal / slowest
 
 
 def first_late_fault(scenario: Scenario) -> float | None:
@@ -66,12 +85,12 @@ def first_late_fault(scenario: Scenario) -> float | None:
     return min((fault.at for fault in scenario.faults if fault.at > 0), default=None)
 
 
-def _drain(scenario: Scenario, size: float, hosts: int, start: float) -> float:
-    """Seconds to move `size` bytes between one leaf's `hosts` and the spines."""
+def _drain(scenario: Scenario, links: list[Link], size: float, hosts: int, start: float) -> float:
+    """Seconds to move `size` bytes between `hosts` of one leaf or pod and the tier above."""
     topology, now = scenario.topology, start
     for change in [time for time in scenario.changes if time > start] + [math.inf]:
-        links = sum(math.prod(scenario.spine_state(s, now)) for s in range(topology.spines))
-        rate = min(links, hosts) * topology.payload_rate
+        working = sum(math.prod(scenario.link_state(link, now)) for link in links)
+        rate = min(working, hosts) * topology.payload_rate
         if rate * (change - now) >= size:
             break
         size -= rate * (change - now)

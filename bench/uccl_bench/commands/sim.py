@@ -1,0 +1,124 @@
+"""`uccl-bench sim`."""
+
+from typing import Annotated
+
+import typer
+
+from uccl_bench.commands import scenarios
+from uccl_bench.commands.scenarios import override
+from uccl_bench.errors import BenchError
+from uccl_bench.sim import transports
+from uccl_bench.transports import ABLATIONS, OURS
+
+app = typer.Typer(
+    cls=scenarios.RunByDefault,
+    no_args_is_help=True,
+    help="Simulate a scenario, packet by packet, with the real engine in virtual time.\n\n"
+    "`uccl-bench sim SCENARIO` is short for `uccl-bench sim run SCENARIO`; try "
+    "`uccl-bench sim permutation --compare`.",
+)
+
+
+@app.command()
+def run(
+    scenario: scenarios.Name,
+    compare: Annotated[
+        bool, typer.Option("--compare", help="Also run NCCL's transport with 1, 4 and 16 QPs.")
+    ] = False,
+    ablate: scenarios.Ablate = False,
+    transport: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--transport",
+            "-t",
+            metavar="NAME",
+            help=f"Run these, not {OURS} alone: {', '.join(transports.NAMES)}.",
+        ),
+    ] = None,
+    seeds: scenarios.Seeds = 5,
+    seed: scenarios.Seed = 1,
+    size: scenarios.Size = None,
+    hosts: scenarios.Hosts = None,
+    leaves: scenarios.Leaves = None,
+    spines: Annotated[int | None, override("N", "Spine switches in each pod.")] = None,
+    pods: Annotated[int | None, override("N", "Pods; more than one makes three tiers.")] = None,
+    cores: Annotated[int | None, override("N", "Core switches, which join the pods.")] = None,
+    rate: scenarios.Rate = None,
+    mtu: scenarios.Mtu = None,
+    buffer: scenarios.Buffer = None,
+    delay: Annotated[str | None, override("TIME", "Delay of each hop, like 1us.")] = None,
+    host_delay: Annotated[str | None, override("TIME", "Each host's time to react.")] = None,
+    host_jitter: Annotated[str | None, override("TIME", "Up to this much more.")] = None,
+    wire: Annotated[str | None, override("NAME", "The engine's: udp, ud or direct.")] = None,
+    warm_up: Annotated[
+        bool | None,
+        typer.Option(
+            "--warm-up/--no-warm-up",
+            help="Run the workload once before timing it. [default: with RC queue pairs]",
+            show_default=False,
+        ),
+    ] = None,
+    tiers: Annotated[
+        bool, typer.Option("--tiers", help="Also show queues, marks and pauses by tier.")
+    ] = False,
+    jobs: Annotated[
+        int | None,
+        typer.Option(
+            "--jobs", "-j", min=1, metavar="N", help="Runs at once. [default: one a core]"
+        ),
+    ] = None,
+    json: scenarios.Json = None,
+    report: scenarios.Report = None,
+) -> None:
+    """Simulate a scenario, and compare the time with the ideal."""
+    from uccl_bench.results import publish, terminal
+    from uccl_bench.results.model import Results
+    from uccl_bench.scenario import load
+    from uccl_bench.sim import session
+
+    topology = {
+        "hosts": hosts,
+        "leaves": leaves,
+        "spines": spines,
+        "pods": pods,
+        "cores": cores,
+        "rate": rate,
+        "mtu": mtu,
+        "buffer": buffer,
+        "delay": delay,
+        "host_delay": host_delay,
+        "host_jitter": host_jitter,
+        "wire": wire,
+    }
+    overrides = {"topology": topology, "workload": {"size": size}}
+    results = Results("simulated", load.load(load.find(scenario, load.SIMULATED), overrides))
+    publish.check_destinations(json, report or [])
+    names = scenarios.split_names(transport or [OURS])
+    names += [*(ABLATIONS if ablate else ()), *(transports.BASELINES if compare else ())]
+    try:
+        session.run_all(results, [*dict.fromkeys(names)], range(seed, seed + seeds), jobs, warm_up)
+    finally:
+        if results.runs:  # also those that finished before a Ctrl-C
+            publish.publish(results, json, report or [])
+    if tiers:
+        terminal.print_tiers(results)
+    for done in results.runs:
+        if done.wrong or (done.error and done.transport == OURS):
+            why = done.error or f"{done.wrong} bytes too many or too few arrived"
+            raise BenchError(f"{done.transport} failed (simulated, seed {done.seed}): {why}")
+
+
+@app.command("list")
+def list_scenarios() -> None:
+    """List the built-in scenarios."""
+    from uccl_bench.scenario import load
+
+    scenarios.print_list(load.SIMULATED)
+
+
+@app.command()
+def show(scenario: scenarios.Name) -> None:
+    """Print a scenario's file, as a start for your own."""
+    from uccl_bench.scenario import load
+
+    typer.echo(load.find(scenario, load.SIMULATED).read_bytes(), nl=False)

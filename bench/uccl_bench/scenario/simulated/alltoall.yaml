@@ -1,0 +1,18 @@
+version: 1
+description: An all-to-all on a lossless 400G fabric.
+topology:
+  hosts: 128
+  leaves: 32
+  spines: 4
+  pods: 8
+  cores: 16
+  rate: 400 Gbit/s
+  mtu: 4200
+  delay: 1 us
+  ecn: {min: 1600 kB, max: 6400 kB, probability: 20%}
+  pfc: {buffer: 32 MB, share: 1/8}
+  wire: direct
+  host_delay: 5 us
+workload:
+  pattern: alltoall
+  size: 128 MiB

@@ -1,0 +1,18 @@
+version: 1
+description: A permutation with a quarter of the links between the pods.
+topology:
+  hosts: 128
+  leaves: 32
+  spines: 4
+  pods: 8
+  cores: 4
+  rate: 100 Gbit/s
+  mtu: 4200
+  delay: 1 us
+  buffer: 890 kB
+  ecn: {min: 36 kB, max: 142 kB}
+  wire: ud
+workload:
+  pattern: permutation
+  size: 2 MB
+  shuffle: true

@@ -1,0 +1,1 @@
+"""The packet-level simulator: the real engine on a modelled fabric, in virtual time."""

@@ -1,0 +1,93 @@
+"""A simulated cluster: a Clos fabric, its NICs, and a transport that carries the ranks' work.
+
+Call `load`, then `use_engines` or `use_baseline`, once each. For each round of the work: `run`
+until `settled`, `prepare`, the same again, `start`, and `run` until nothing is `unfinished`.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+RECORD_BYTES: dict[str, int]
+"""The size of each kind of record that an engine keeps."""
+
+class Failure(Exception):
+    """A transport gave up, for this reason."""
+
+class Cluster:
+    def __init__(
+        self,
+        blueprint: Mapping[str, float],
+        dcqcn: Mapping[str, float],
+        hosts: list[int],
+        *,
+        seed: int,
+        verbs_mtu: int,
+        host_delay_ns: int,
+        host_jitter_ns: int,
+    ) -> None:
+        """The mappings are clos.pxd's Blueprint and dcqcn.pxd's settings; `hosts` is by rank."""
+
+    def load(
+        self, ends: Sequence[tuple[int, int]], moves: Sequence[tuple[int, int, int, int, Any]]
+    ) -> None:
+        """Takes a Script's ends and moves."""
+
+    def use_engines(
+        self,
+        wire: str,
+        *,
+        udp_bytes: int,
+        paths: int,
+        credit: bool,
+        window: bool,
+        urgent_control: bool,
+        order_ns: tuple[int, int, int, int],
+    ) -> None:
+        """`order_ns` is the time to open, join, connect and close one end of a pipe."""
+
+    def use_baseline(
+        self,
+        *,
+        channels: int,
+        queue_pairs: int,
+        split: bool,
+        slice_bytes: int,
+        slots: int,
+        retry_ns: int,
+        retries: int,
+    ) -> None: ...
+    def impair(self, tier: int, index: int, speed: float, loss: float) -> None: ...
+    def prepare(self) -> None:
+        """Posts the receives that wait for nothing."""
+
+    def start(self) -> None: ...
+    def run(self, until_ns: int) -> None:
+        """Returns at that time, or sooner if the work gets done."""
+
+    @property
+    def now_ns(self) -> int: ...
+    @property
+    def events(self) -> int: ...
+    @property
+    def settled(self) -> bool: ...
+    @property
+    def unfinished(self) -> int: ...
+    def finished_ns(self) -> list[int]:
+        """When each rank last finished something."""
+
+    def tallies(self, tier: int) -> list[dict[str, int]]:
+        """Of each link, since `clear_tallies`."""
+
+    def clear_tallies(self) -> None: ...
+    def spine_bytes(self) -> list[int]:
+        """What each spine has sent down to its leaves."""
+
+    def drops(self) -> int: ...
+    def received(self) -> dict[tuple[int, int], int]:
+        """Bytes of payload so far, by sender and receiver."""
+
+    def counters(self) -> dict[str, int]:
+        """The sums over all NICs and engines."""
+
+    def engine(self, rank: int) -> dict[str, Any]:
+        """The state of an engine's control rules."""

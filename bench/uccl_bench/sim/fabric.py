@@ -1,0 +1,135 @@
+"""A scenario's topology and faults, as the simulator takes them."""
+
+from collections.abc import Iterable
+
+from uccl_bench.errors import UsageError
+from uccl_bench.results.model import Tier
+from uccl_bench.scenario import traffic
+from uccl_bench.scenario.model import Link, Scenario, Topology, combine
+from uccl_bench.sim._cluster import Cluster
+
+TIERS = ("host up", "leaf down", "leaf up", "spine down", "spine up", "core down")
+_ROCE_HEADER_BYTES = 64  # IP, UDP, the longest transport headers, and the invariant CRC
+_ACK_BYTES = 64
+
+
+def nanoseconds(seconds: float) -> int:
+    return round(seconds * 1e9)
+
+
+def verbs_mtu(topology: Topology) -> int:
+    return max(size for size in (1024, 2048, 4096) if size + _ROCE_HEADER_BYTES <= topology.mtu)
+
+
+def frame_bytes(topology: Topology) -> int:
+    """The largest that the scenario's wire sends."""
+    if topology.wire == "udp":
+        return topology.frame_bytes
+    return verbs_mtu(topology) + _ROCE_HEADER_BYTES + topology.frame_bytes - topology.mtu
+
+
+def round_trip_seconds(topology: Topology, transfers: Iterable[tuple[int, int]] = ()) -> float:
+    """Of a full frame and its answer on an idle fabric, between the farthest of these hosts."""
+    hops = [
+        2 + 2 * (topology.leaf_of(a) != topology.leaf_of(b))
+        + 2 * (topology.pod_of(a) != topology.pod_of(b))
+        for a, b in transfers or [(0, 1)]
+    ]  # fmt: skip
+    waited = 0 if topology.wire == "udp" else frame_bytes(topology) + _ACK_BYTES
+    return max(hops) * (2 * topology.delay + 8 * waited / topology.rate) + 2 * topology.host_delay
+
+
+def check(topology: Topology) -> None:
+    if topology.pfc is None:
+        return
+    ports = max(
+        -(-topology.hosts // topology.leaves) + topology.spines,
+        topology.leaves // topology.pods + topology.cores // topology.spines,
+        topology.pods,
+    )
+    headroom = round(ports * (3 * topology.rate / 8 * topology.delay + 2 * topology.frame_bytes))
+    if topology.pfc.buffer <= headroom:
+        raise UsageError(
+            f"topology.pfc.buffer: a switch with {ports} ports needs {headroom} bytes for what "
+            "arrives after a pause; raise the buffer beyond that, or lower the delay"
+        )
+
+
+def build(scenario: Scenario, seed: int) -> Cluster:
+    topology = scenario.topology
+    ecn, pfc = topology.ecn, topology.pfc
+    check(topology)
+    blueprint = {
+        "hosts": topology.hosts,
+        "leaves": topology.leaves,
+        "spines": topology.spines,
+        "pods": topology.pods,
+        "cores": topology.cores,
+        "bits_per_second": topology.rate,
+        "delay_ns": nanoseconds(topology.delay),
+        "frame_bytes": topology.frame_bytes,
+        "burst_bytes": topology.burst_bytes if topology.wire == "udp" else 0,
+        "buffer_bytes": topology.buffer,
+        "ecn_min_bytes": ecn.min if ecn else 0,
+        "ecn_max_bytes": ecn.max if ecn else 0,
+        "ecn_probability": ecn.probability if ecn else 0,
+        "shared_bytes": pfc.buffer if pfc else 0,
+        "pause_share": pfc.share if pfc else 0,
+    }
+    # As in the HPCC paper's simulator, whose steps at 100 Gbit/s are 20 and 200 Mbit/s.
+    dcqcn = {
+        "enabled": ecn is not None,
+        "gain": 1 / 256,
+        "alpha_ns": 1000,
+        "decrease_ns": 4000,
+        "increase_ns": 300_000,
+        "additive": 0.0002,
+        "hyper": 0.002,
+        "floor": 0.001,
+    }
+    return Cluster(
+        blueprint,
+        dcqcn,
+        traffic.placement(scenario),
+        seed=seed % 2**64,
+        verbs_mtu=verbs_mtu(topology),
+        host_delay_ns=nanoseconds(topology.host_delay),
+        host_jitter_ns=nanoseconds(topology.host_jitter),
+    )
+
+
+def apply_faults(cluster: Cluster, scenario: Scenario, time: float) -> None:
+    """Puts every link in its state for this time. A spine loses a packet once, as it leaves."""
+    for link in scenario.links if scenario.faults else ():
+        faults = [fault for fault in scenario.faults if fault.touches(link, time)]
+        speed, _ = combine(faults)
+        _, passed = combine(f for f in faults if link.leaves_spine or not f.is_of_switch)
+        cluster.impair(*_locate(scenario.topology, link), speed, 1 - passed)
+
+
+def _locate(topology: Topology, link: Link) -> tuple[int, int]:
+    down = link.direction == "down"
+    if link.kind == "leaf":
+        index = link.other * topology.spines + link.spine % topology.spines
+        return TIERS.index("leaf up") + down, index
+    fan = topology.cores // topology.spines
+    return TIERS.index("spine up") + down, link.spine * fan + link.other // topology.spines
+
+
+def measure(cluster: Cluster) -> tuple[dict[str, Tier], float]:
+    """Each tier's figures, and the seconds for which the link paused longest was paused."""
+    tiers, longest_ns = {}, 0
+    for index, name in enumerate(TIERS):
+        if links := cluster.tallies(index):
+            totals = {key: sum(link[key] for link in links) for key in links[0]}
+            longest_ns = max(longest_ns, *(link["paused_ns"] for link in links))
+            tiers[name] = Tier(
+                queue_bytes=max(link["queued_max"] for link in links),
+                mean_queue_bytes=totals["queued_sum"] / max(totals["packets"], 1),
+                drops=totals["drops"],
+                losses=totals["losses"],
+                marks=totals["marks"],
+                pauses=totals["pauses"],
+                pause_seconds=totals["paused_ns"] / 1e9,
+            )
+    return tiers, longest_ns / 1e9

@@ -1,0 +1,147 @@
+"""One simulated run."""
+
+import math
+from collections.abc import Callable
+
+from uccl_bench import units
+from uccl_bench.results.model import Run, Timeline
+from uccl_bench.results.progress import Progress, describe_run
+from uccl_bench.scenario import traffic
+from uccl_bench.scenario.model import Scenario
+from uccl_bench.sim import fabric, transports
+from uccl_bench.sim._cluster import Cluster, Failure
+from uccl_bench.sim.fabric import nanoseconds
+from uccl_bench.sim.work import Script, for_scenario
+
+_SAMPLES = 50  # in the best possible time; later ones are ever farther apart
+_PATIENCE_NS = 60 * 10**9  # longer than NCCL takes to run out of retries
+
+Watcher = Callable[[Cluster, float], None]
+
+
+def simulate(
+    scenario: Scenario,
+    transport: str,
+    seed: int,
+    work: Script | None = None,
+    *,
+    warm_up: bool | None = None,
+    watch: Watcher | None = None,
+) -> Run:
+    """Runs `work`, by default the scenario's own.
+
+    Unless `warm_up` says otherwise, transports with RC queue pairs first run it once, untimed.
+    `watch` is called at each sample, with the share of all the work that is done.
+    """
+    kind = transports.named(transport)
+    work = work or for_scenario(scenario, seed)
+    cluster = fabric.build(scenario, seed)
+    cluster.load(work.ends, work.moves)
+    fabric.apply_faults(cluster, scenario, 0.0)
+    kind.install(cluster, scenario, work.sliced)
+    rounds = 1 + (kind.has_queue_pairs(scenario) if warm_up is None else warm_up)
+    transfers = work.transfers()
+    error = None
+    for index in range(rounds):
+        attempt = _Round(cluster, scenario, transfers, timed=index == rounds - 1)
+        try:
+            attempt.run(lambda done, i=index: watch and watch(cluster, (i + done) / rounds))
+        except Failure as failure:
+            error = str(failure)
+            break
+    return attempt.describe(transport, seed, error)
+
+
+class _Round:
+    """The work, once. Faults that begin later than 0 strike only in the timed round."""
+
+    def __init__(
+        self, cluster: Cluster, scenario: Scenario, transfers: list[traffic.Transfer], timed: bool
+    ) -> None:
+        self._cluster, self._scenario, self._transfers = cluster, scenario, transfers
+        self._changes = scenario.changes[1:] if timed else []
+        hosts = traffic.placement(scenario)
+        self._round_trip = fabric.round_trip_seconds(
+            scenario.topology, [(hosts[t.sender], hosts[t.receiver]) for t in transfers]
+        )
+        healthy = scenario.model_copy(update={"faults": ()})
+        self._ideal = traffic.ideal_seconds(scenario, transfers)
+        self._best = self._ideal / traffic.capacity(healthy, 0.0, transfers) + self._round_trip
+        self._begin()
+
+    def _begin(self) -> None:
+        cluster = self._cluster
+        cluster.clear_tallies()
+        self._start_ns = cluster.now_ns
+        self._counted, self._received = cluster.counters(), cluster.received()
+        self._progress = Progress([], [transfer.size for transfer in self._transfers])
+        self._timeline = Timeline([], [[] for _ in cluster.spine_bytes()], [])
+        self._sample()
+
+    def _sample(self) -> int:
+        cluster, seconds = self._cluster, (self._cluster.now_ns - self._start_ns) / 1e9
+        now, before = cluster.received(), self._received
+        arrived = [now.get(t[:2], 0) - before.get(t[:2], 0) for t in self._transfers]
+        self._progress.samples.append((seconds, arrived))
+        self._timeline.seconds.append(seconds)
+        self._timeline.drops.append(cluster.drops())
+        for series, total in zip(self._timeline.spine_bytes, cluster.spine_bytes(), strict=True):
+            series.append(total)
+        return sum(arrived)
+
+    def _settle(self) -> None:
+        cluster, step_ns = self._cluster, 2 * nanoseconds(self._round_trip) + 1000
+        began_ns = cluster.now_ns
+        while not cluster.settled:
+            if cluster.now_ns - began_ns > _PATIENCE_NS:
+                raise Failure("the ranks could not connect, or post their receives, in a minute")
+            cluster.run(cluster.now_ns + max(step_ns, (cluster.now_ns - began_ns) // 8))
+        cluster.run(cluster.now_ns + step_ns)
+
+    def run(self, report: Callable[[float], object]) -> None:
+        cluster = self._cluster
+        self._settle()
+        cluster.prepare()
+        self._settle()
+        self._begin()
+        cluster.start()
+        step_ns = math.ceil(self._best * 1e9 / _SAMPLES)
+        changes = list(self._changes)
+        total, arrived, moved_ns = sum(self._progress.sizes), 0, cluster.now_ns
+        while cluster.unfinished:
+            change_ns = self._start_ns + nanoseconds(changes[0]) if changes else math.inf
+            try:
+                cluster.run(int(min(cluster.now_ns + step_ns, change_ns)))
+            finally:
+                earlier, arrived = arrived, self._sample()
+            if cluster.now_ns == change_ns:
+                fabric.apply_faults(cluster, self._scenario, changes.pop(0))
+            if arrived != earlier or changes:
+                moved_ns = cluster.now_ns
+            elif cluster.now_ns - moved_ns > _PATIENCE_NS:
+                raise Failure(f"nothing arrived for {units.format_seconds(_PATIENCE_NS / 1e9)}")
+            step_ns = max(step_ns, (cluster.now_ns - self._start_ns) // _SAMPLES)
+            report(arrived / max(total, 1))
+
+    def describe(self, transport: str, seed: int, error: str | None) -> Run:
+        cluster = self._cluster
+        finished = [max(time - self._start_ns, 0) / 1e9 for time in cluster.finished_ns()]
+        run = describe_run(
+            self._scenario,
+            transport,
+            seed,
+            self._progress,
+            self._timeline,
+            [] if error else finished,
+            self._transfers,
+        )
+        run.error = error
+        if run.seconds is not None:
+            run.slowdown = run.seconds / self._best
+            arrived = zip(self._progress.sizes, self._progress.samples[-1][1], strict=True)
+            run.wrong = sum(abs(size - done) for size, done in arrived)
+        run.tiers, paused = fabric.measure(cluster)
+        run.pause_seconds = paused if paused or self._scenario.topology.pfc else None
+        run.queue_bytes = max(tier.queue_bytes for tier in run.tiers.values())
+        run.counters = {k: v - self._counted.get(k, 0) for k, v in cluster.counters().items()}
+        return run

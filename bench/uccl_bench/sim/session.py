@@ -1,0 +1,93 @@
+"""Many simulated runs of a scenario, each in a process of its own."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Sequence
+from multiprocessing.connection import Connection, wait
+from multiprocessing.process import BaseProcess
+
+from uccl_bench import launch
+from uccl_bench.errors import BenchError, is_expected
+from uccl_bench.results.model import Results, Run
+from uccl_bench.results.terminal import progress_bar
+from uccl_bench.scenario.model import Scenario
+from uccl_bench.sim import fabric, transports
+from uccl_bench.sim.run import simulate
+
+_REFRESH_SECONDS = 0.2
+
+
+def run_all(
+    results: Results,
+    names: Sequence[str],
+    seeds: Sequence[int],
+    jobs: int | None,
+    warm_up: bool | None,
+) -> None:
+    """Adds the runs to `results`, in an order that does not depend on which ended first."""
+    for name in names:
+        transports.named(name)
+    fabric.check(results.scenario.topology)
+    jobs = jobs or len(os.sched_getaffinity(0))
+    waiting = [(name, seed) for seed in seeds for name in names]
+    running: dict[Connection, tuple[BaseProcess, str]] = {}
+    shares: dict[Connection, float] = {}
+    context = multiprocessing.get_context("fork")
+    try:
+        with progress_bar(len(waiting)) as bar:
+            while waiting or running:
+                while waiting and len(running) < jobs:
+                    name, seed = waiting.pop(0)
+                    reader, writer = context.Pipe(duplex=False)
+                    arguments = (writer, os.getpid(), results.scenario, name, seed, warm_up)
+                    process = context.Process(target=_work, args=arguments)
+                    process.start()
+                    writer.close()
+                    running[reader] = process, f"{name}, seed {seed}"
+                ready = wait(list(running), _REFRESH_SECONDS)
+                for reader in [reader for reader in running if reader in ready]:
+                    news = _read(reader, *running[reader])
+                    if isinstance(news, Run):
+                        results.runs.append(news)
+                        running.pop(reader)[0].join()
+                        reader.close()
+                        bar.finish()
+                    else:
+                        shares[reader] = news
+                labels = (f"{text} {shares.get(key, 0):.0%}" for key, (_, text) in running.items())
+                bar.begin("simulating " + "; ".join(labels))
+    finally:
+        for child, _ in running.values():
+            child.kill()
+            child.join()
+        results.runs.sort(key=lambda run: (run.seed, names.index(run.transport)))
+
+
+def _read(reader: Connection, process: BaseProcess, label: str) -> Run | float:
+    try:
+        news: Run | float | str = reader.recv()
+    except EOFError:
+        process.join()
+        killed = process.exitcode == -signal.SIGKILL
+        hint = "; if memory ran out, lower --jobs or --hosts" if killed else ""
+        raise BenchError(f"the run of {label} ended with status {process.exitcode}{hint}") from None
+    if isinstance(news, str):
+        raise BenchError(f"the run of {label}: {news}")
+    return news
+
+
+def _work(
+    writer: Connection, parent: int, scenario: Scenario, name: str, seed: int, warm_up: bool | None
+) -> None:
+    launch.die_with_parent(parent)
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    try:
+        run = simulate(scenario, name, seed, warm_up=warm_up, watch=lambda _, x: writer.send(x))
+        writer.send(run)
+    except MemoryError:
+        writer.send("out of memory; lower --jobs or --hosts")
+    except Exception as error:
+        if not is_expected(error):
+            raise
+        writer.send(str(error))

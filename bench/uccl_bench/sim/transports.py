@@ -1,0 +1,84 @@
+"""The transports that the simulator can run, by name."""
+
+import re
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from uccl_bench.errors import UsageError
+from uccl_bench.transports import OURS
+
+if TYPE_CHECKING:
+    from uccl_bench.scenario.model import Scenario
+    from uccl_bench.sim._cluster import Cluster
+
+BASELINES = ("nccl-1qp", "nccl-4qp", "nccl-16qp", "nccl-4qp-split", "nccl-16qp-split")
+QUEUE_PAIRS_MAX = 128
+# Assumed times to make a queue pair's sending end, make and connect its receiving end, connect
+# the sending end, and destroy either. Each is several commands to the NIC's firmware.
+_ORDER_NS = (600_000, 1_200_000, 900_000, 500_000)
+
+
+@dataclass(frozen=True)
+class Engine:
+    paths: int = 0  # the wire's own number
+    credit: bool = True
+    window: bool = True
+
+    def has_queue_pairs(self, scenario: "Scenario") -> bool:
+        return scenario.topology.wire == "direct"
+
+    def install(self, cluster: "Cluster", scenario: "Scenario", sliced: bool) -> None:
+        cluster.use_engines(
+            scenario.topology.wire,
+            udp_bytes=scenario.topology.payload_bytes,
+            paths=self.paths,
+            credit=self.credit,
+            window=self.window,
+            urgent_control=scenario.topology.control_class,
+            order_ns=_ORDER_NS,
+        )
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """NCCL with its defaults, but for NCCL_IB_QPS_PER_CONNECTION and NCCL_IB_SPLIT_DATA_ON_QPS."""
+
+    queue_pairs: int
+    split: bool
+
+    def has_queue_pairs(self, scenario: "Scenario") -> bool:
+        return True
+
+    def install(self, cluster: "Cluster", scenario: "Scenario", sliced: bool) -> None:
+        # A ring's connection has 4 MiB in 4 slices; a send's has 8 slices of 128 KiB.
+        slice_bytes, slots = (2**20, 4) if scenario.workload.pattern == "allreduce" else (2**17, 8)
+        cluster.use_baseline(
+            channels=1 if sliced else 2,
+            queue_pairs=self.queue_pairs,
+            split=self.split,
+            slice_bytes=2**30 if sliced else slice_bytes,
+            slots=8 if sliced else slots,
+            retry_ns=4096 << 20,
+            retries=7,
+        )
+
+
+ENGINES = {
+    OURS: Engine(),
+    f"{OURS}-no-spraying": Engine(paths=1),
+    f"{OURS}-no-credit": Engine(credit=False),
+    f"{OURS}-no-window": Engine(window=False),
+}
+NAMES = (*ENGINES, *BASELINES)
+
+
+def named(name: str) -> Engine | Baseline:
+    if name in ENGINES:
+        return ENGINES[name]
+    found = re.fullmatch(r"nccl-([1-9]\d{0,2})qp(-split)?", name)
+    if found is None or int(found[1]) > QUEUE_PAIRS_MAX:
+        raise UsageError(
+            f"the simulator has no transport called {name}; try {', '.join(NAMES)}"
+            f", or any other number of QPs up to {QUEUE_PAIRS_MAX}"
+        )
+    return Baseline(int(found[1]), bool(found[2]))

@@ -1,0 +1,79 @@
+"""What the ranks of a simulated cluster do."""
+
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from uccl_bench.scenario import traffic
+from uccl_bench.scenario.model import Scenario
+
+PRIORITY_DEFAULT = 4
+
+
+class Move(NamedTuple):
+    end: int  # connection c has the sending end 2c, and the receiving end 2c + 1
+    size: int
+    priority: int
+    delay_ns: int
+    after: Sequence[int]
+
+
+class Script:
+    """Messages on one-way connections. The k-th send on one fills its k-th receive.
+
+    Each end starts its steps in the order added, each `delay` seconds after those in `after` are
+    done. Receives that wait for nothing are posted before the clock starts. With `sliced`, a
+    connection and its messages are already NCCL's own, so the baseline does not cut them again.
+    """
+
+    def __init__(self, *, sliced: bool = False) -> None:
+        self.sliced = sliced
+        self.ends: list[tuple[int, int]] = []  # rank, and messages in flight at most
+        self.moves: list[Move] = []
+
+    def connect(self, sender: int, receiver: int, depth: int = 8) -> int:
+        self.ends += [(sender, depth), (receiver, depth)]
+        return len(self.ends) // 2 - 1
+
+    def send(
+        self,
+        connection: int,
+        size: int,
+        after: Sequence[int] = (),
+        priority: int = PRIORITY_DEFAULT,
+        delay: float = 0.0,
+    ) -> int:
+        self.moves.append(Move(2 * connection, size, priority, round(delay * 1e9), after))
+        return len(self.moves) - 1
+
+    def receive(
+        self,
+        connection: int,
+        size: int,
+        after: Sequence[int] = (),
+        priority: int = PRIORITY_DEFAULT,
+        delay: float = 0.0,
+    ) -> int:
+        self.moves.append(Move(2 * connection + 1, size, priority, round(delay * 1e9), after))
+        return len(self.moves) - 1
+
+    def transfers(self) -> list[traffic.Transfer]:
+        """The bytes that each rank sends to each other."""
+        totals: dict[tuple[int, int], int] = {}
+        for move in self.moves:
+            if move.end % 2 == 0:
+                ranks = self.ends[move.end][0], self.ends[move.end + 1][0]
+                totals[ranks] = totals.get(ranks, 0) + move.size
+        return [traffic.Transfer(*ranks, size) for ranks, size in totals.items()]
+
+
+def all_at_once(transfers: Iterable[traffic.Transfer]) -> Script:
+    script = Script()
+    for sender, receiver, size in transfers:
+        connection = script.connect(sender, receiver)
+        script.send(connection, size)
+        script.receive(connection, size)
+    return script
+
+
+def for_scenario(scenario: Scenario, seed: int) -> Script:
+    return all_at_once(traffic.transfers(scenario, seed))

@@ -1,0 +1,56 @@
+# DCQCN at the sender (Zhu et al., SIGCOMM 2015), in the timer-driven form that NICs have. Its
+# timers are caught up on whenever the rate is used, so an idle connection costs no events.
+
+from libc.math cimport pow
+from libc.stdint cimport int64_t
+
+cdef struct DcqcnSettings:
+    bint enabled
+    double gain                 # of alpha
+    int64_t alpha_ns            # timers
+    int64_t decrease_ns         # also the least time between a receiver's notifications
+    int64_t increase_ns
+    double additive             # steps and floor, as shares of the link's rate
+    double hyper
+    double floor
+
+cdef struct Dcqcn:
+    double rate                 # share of the link's
+    double target
+    double alpha                # 0 before the first notification
+    int stage                   # increases since the last decrease
+    int64_t notified_ns
+    int64_t increase_ns         # of the next increase
+
+
+cdef inline void dcqcn_recover(
+    Dcqcn* state, const DcqcnSettings* settings, int64_t now_ns,
+) noexcept nogil:
+    while state.rate < 1 and state.increase_ns <= now_ns:
+        if state.stage > 0:     # after one step of fast recovery
+            state.target += settings.additive if state.stage == 1 else settings.hyper
+            state.target = min(state.target, 1.0)
+        state.rate = (state.rate + state.target) / 2
+        if state.rate > 0.9999:
+            state.rate = 1
+        state.stage += 1
+        state.increase_ns += settings.increase_ns
+
+
+cdef inline void dcqcn_notified(
+    Dcqcn* state, const DcqcnSettings* settings, int64_t now_ns,
+) noexcept nogil:
+    cdef int64_t ticks = now_ns // settings.alpha_ns - state.notified_ns // settings.alpha_ns
+    cdef bint first = state.alpha == 0
+    dcqcn_recover(state, settings, now_ns)
+    if first:
+        state.alpha = state.target = 1
+    elif ticks > 0:
+        state.alpha = state.alpha * pow(1 - settings.gain, ticks) + settings.gain
+    if first or now_ns // settings.decrease_ns != state.notified_ns // settings.decrease_ns:
+        if state.stage != 0:
+            state.target = state.rate
+        state.rate = max(state.rate * (1 - state.alpha / 2), settings.floor)
+        state.stage = 0
+        state.increase_ns = now_ns + settings.increase_ns
+    state.notified_ns = now_ns
