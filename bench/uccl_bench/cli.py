@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from uccl_bench import config, launch
-from uccl_bench.commands import idle, lab, plugin, sim, sweeps
+from uccl_bench.commands import idle, lab, nccl_tests, plugin, sim, sweeps
 from uccl_bench.errors import reported
 from uccl_bench.nccl import env
 
@@ -28,6 +28,8 @@ for _name, _summary in sweeps.TESTS.items():
 app.command()(idle.idle)
 app.command()(env.env)
 app.command()(plugin.plugin)
+app.command()(nccl_tests.compare)
+app.command()(nccl_tests.tune)
 app.add_typer(lab.app, name="lab")
 app.add_typer(sim.app, name="sim")
 

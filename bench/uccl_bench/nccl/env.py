@@ -47,6 +47,21 @@ def policy_digest(policy: Path) -> int:
     return digest
 
 
+def write_policy(path: Path, text: str) -> None:
+    """Replaces it in one step, since a job may be starting, and only if the tuner accepts it."""
+    target = Path(os.path.realpath(path))
+    if target.exists() and not target.is_file():  # such as /dev/null
+        target.write_text(text, "utf-8")
+        return
+    draft = target.with_name(f"{target.name}.{os.getpid()}.new")
+    try:
+        draft.write_text(text, "utf-8")
+        policy_digest(draft)
+        draft.replace(target)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
 def tuner_variables(policy: Path, by_name: bool) -> dict[str, str]:
     """What to export for the tuner. `by_name` says that its folder is in LD_LIBRARY_PATH."""
     from uccl_py import tuner_path

@@ -6,6 +6,8 @@ import pytest
 
 import uccl_py
 from nccl.real.job import needs_x86, plugin_environment, run_job
+from uccl_bench.errors import BenchError
+from uccl_bench.nccl.perf import contest, printout
 
 pytestmark = needs_x86
 
@@ -37,12 +39,23 @@ def choices(environment):
     ].log
 
 
+def read_as_compare_and_tune_do(log, path):
+    path.write_text(log)
+    (run,) = printout.read(path)
+    assert run.shape == (2, 2)
+    assert run.logged(r"TUNER/UCCLpy: line (\d+) applies") == ["2", "3", "6"]
+    contest.confirm(run, {"NCCL_NET": "UCCLpy", "UCCL_PY_TUNER_POLICY": "a"})
+    with pytest.raises(BenchError, match="shows the network UCCLpy, not IB"):
+        contest.confirm(run, {"NCCL_NET": "IB"})
+
+
 def test_policy__is_followed_where_it_applies_and_nowhere_else(tmp_path):
     default, _ = choices(plugin_environment("udp") | PLAIN)
     # The second rank's copy is spelt differently.
     spelt = "\ufeff" + POLICY.upper().replace("1M", "1024 KiB").replace("\n", "\r\n")
     chosen, log = choices([tuned(tmp_path / "a", POLICY), tuned(tmp_path / "b", spelt)])
     assert "Using UCCLpy (v6)" in log
+    read_as_compare_and_tune_do(log, tmp_path / "log")
     assert "4 of 5 rules are for 2 ranks on 2 nodes" in log
     assert "line 4 is skipped" in log
     assert chosen[0][:2] == ("tree", "simple") != default[0][:2]

@@ -1,0 +1,1 @@
+"""Running the programs of nccl-tests, and learning from what they print."""

@@ -1,0 +1,165 @@
+"""From timed runs to a tuner policy, which departs from NCCL only where a gain is beyond doubt."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
+from typing import NamedTuple
+
+from uccl_bench.errors import BenchError
+from uccl_bench.nccl.perf.printout import Printout
+
+ANY = "*"
+# The chance, at one size, that noise alone makes some choice look better than NCCL's.
+FALSE_ALARMS = 0.01
+
+
+class Choice(NamedTuple):
+    algorithm: str = ANY
+    protocol: str = ANY
+    channels: str = ANY
+
+    def __str__(self) -> str:
+        channels = self.channels if self.channels == ANY else f"{self.channels}ch"
+        return "-".join(part for part in (*self[:2], channels) if part != ANY) or "default"
+
+
+DEFAULT = Choice()
+
+
+class Job(NamedTuple):
+    collective: str
+    ranks: int
+    nodes: int
+
+
+class Trial(NamedTuple):
+    job: Job
+    choice: Choice
+    run: Printout
+
+
+@dataclass(frozen=True)
+class Rule:
+    job: Job
+    least: int
+    most: int
+    choice: Choice
+    speedups: tuple[float, ...]  # at each size measured
+
+
+@dataclass
+class Lesson:
+    rules: list[Rule] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def ruled_out(run: Printout) -> bool:
+    """Whether the tuner had to leave every size of this run to NCCL."""
+    return run.logged(r"TUNER/UCCLpy: line \d+ (applies|is skipped)") == ["is skipped"]
+
+
+def t_tail(t: float, freedom: int) -> float:
+    """The chance that Student's t exceeds `t`, by its finite series."""
+    angle = math.atan(t / math.sqrt(freedom))
+    odd = freedom % 2
+    term, total = math.cos(angle) if odd else 1.0, 0.0
+    for power in range(odd, freedom - 1, 2):
+        total += term
+        term *= math.cos(angle) ** 2 * (power + 1) / (power + 2)
+    within = math.sin(angle) * total
+    return (1 - (2 / math.pi * (angle + within) if odd else within)) / 2
+
+
+def winner(times: Mapping[Choice, Sequence[float]], gain: float) -> tuple[Choice, float] | None:
+    """The fastest choice that beats the default by `gain` and by the noise, and its speed-up."""
+    logs = {choice: [math.log(time) for time in each] for choice, each in times.items()}
+    variances = {choice: statistics.variance(each) for choice, each in logs.items() if each[1:]}
+    freedom = sum(len(each) - 1 for each in logs.values())
+    if DEFAULT not in logs or not freedom:
+        return None
+    pooled = sum(v * (len(logs[choice]) - 1) for choice, v in variances.items()) / freedom
+    for choice in sorted(logs, key=lambda choice: statistics.fmean(logs[choice])):
+        lead = statistics.fmean(logs[DEFAULT]) - statistics.fmean(logs[choice])
+        if choice == DEFAULT or lead <= math.log1p(gain):
+            break
+        # A few runs may agree by luck, so no choice counts as steadier than they are on average.
+        error = math.sqrt(
+            sum(max(pooled, variances.get(c, 0.0)) / len(logs[c]) for c in (DEFAULT, choice))
+        )
+        if not error or t_tail(lead / error, freedom) * (len(logs) - 1) < FALSE_ALARMS:
+            return choice, math.exp(lead)
+    return None
+
+
+def _rules(job: Job, runs: Mapping[Choice, list[Printout]], gain: float) -> list[Rule]:
+    sizes = sorted({size for run in runs[DEFAULT] for size in run.times_us})
+    # A size speaks for those nearer to it than to its neighbours, and none for those beyond.
+    edges = [sizes[0] - 1, *(math.isqrt(a * b) for a, b in pairwise(sizes)), sizes[-1]]
+    rules: list[Rule] = []
+    for size, (below, most) in zip(sizes, pairwise(edges), strict=True):
+        times = {
+            c: [r.time_us(size) for r in each if size in r.times_us] for c, each in runs.items()
+        }
+        found = winner({choice: each for choice, each in times.items() if each}, gain)
+        if found is None:
+            continue
+        choice, speedup = found
+        if rules and (rules[-1].most, rules[-1].choice) == (below, choice):
+            rules[-1] = replace(rules[-1], most=most, speedups=(*rules[-1].speedups, speedup))
+        else:
+            rules.append(Rule(job, below + 1, most, choice, (speedup,)))
+    return rules
+
+
+def learn(trials: Iterable[Trial], gain: float) -> Lesson:
+    """A choice that went wrong even once is never used: it is a fault, and not a slow sample."""
+    lesson = Lesson()
+    jobs: defaultdict[Job, defaultdict[Choice, list[Printout]]]
+    jobs = defaultdict(lambda: defaultdict(list))
+    barred = set()
+    for job, choice, run in trials:
+        if run.fault:
+            lesson.notes.append(f"FAULT: {choice}: {run.source} {run.fault}")
+            barred.add((job, choice))
+        elif ruled_out(run):
+            lesson.notes.append(
+                f"NCCL rules out {choice._replace(channels=ANY)} for {job.collective}"
+            )
+        else:
+            jobs[job][choice].append(run)
+    if not jobs:
+        raise BenchError("\n  ".join(["no run can be used:", *lesson.notes]))
+    for job, runs in sorted(jobs.items()):
+        usable = {c: each for c, each in runs.items() if c == DEFAULT or (job, c) not in barred}
+        about = "{} on {} ranks and {} nodes".format(*job)
+        if DEFAULT not in usable:
+            raise BenchError(f"there is no good run of {about} with NCCL's default to compare with")
+        if all(len(each) == 1 for each in usable.values()):
+            raise BenchError(f"the noise of {about} is unknown; run the default at least twice")
+        lesson.rules += _rules(job, usable, gain)
+    return lesson
+
+
+def _size(count: int) -> str:
+    power = next(p for p in (3, 2, 1, 0) if count % 1024**p == 0)
+    return f"{count // 1024**power}{' KMG'[power].strip()}"
+
+
+def policy_text(lesson: Lesson) -> str:
+    rows = [["# collective", "bytes", "ranks", "nodes", "algorithm", "protocol", "channels", ""]]
+    for rule in lesson.rules:
+        low, high = f"{min(rule.speedups):.2f}x", f"{max(rule.speedups):.2f}x"
+        span = f"{_size(rule.least)}-{_size(rule.most)}"
+        collective, ranks, nodes = map(str, rule.job)
+        comment = f"# {low}" if low == high else f"# {low} to {high}"
+        rows.append([collective, span, ranks, nodes, *rule.choice, comment])
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["version 1", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
+    if not lesson.rules:
+        lines.append("# No choice beat NCCL's own by more than the noise.")
+    # File names may hold anything, and must not end their comment.
+    notes = ("".join(c if c.isprintable() else "?" for c in note) for note in lesson.notes)
+    return "\n".join([*lines, *(f"# {note}" for note in dict.fromkeys(notes))]) + "\n"
