@@ -17,6 +17,9 @@ class CoreError(Exception):
     detail: int
     def __init__(self, code: int, detail: int, text: str) -> None: ...
 
+def null_wire(chunks: int, **link: float) -> dict[str, int]:
+    """Time a stream between two cores; cext/sim/null_wire.pxd names the arguments and results."""
+
 @final
 class Network:
     now_ns: int

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from uccl_bench import config, launch
-from uccl_bench.commands import idle, lab, nccl_tests, plugin, sim, sweeps
+from uccl_bench.commands import cost, idle, lab, nccl_tests, plugin, sim, sweeps
 from uccl_bench.errors import reported
 from uccl_bench.nccl import env
 
@@ -26,6 +26,7 @@ app = typer.Typer(
 for _name, _summary in sweeps.TESTS.items():
     app.command(_name, help=_summary)(sweeps.sweep)
 app.command()(idle.idle)
+app.command()(cost.cost)
 app.command()(env.env)
 app.command()(plugin.plugin)
 app.command()(nccl_tests.compare)

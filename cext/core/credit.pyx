@@ -1,5 +1,4 @@
 from cext.core.budget cimport budget_idle
-from cext.core.delay cimport delay_timeout
 from cext.core.due cimport due_ack, due_probes
 from cext.core.links cimport list_append, list_first, list_remove
 from cext.core.packet cimport DATA_HEADER_BYTES, EAGER_ALLOWANCE_MAX, ahead
@@ -78,7 +77,7 @@ cdef public void credit_distribute(Core* core) noexcept nogil:
 
 cdef inline int64_t patience(const Core* core, const Peer* peer) noexcept nogil:
     # A sender may have to wait for a round of everybody else's chunks.
-    return 2 * (delay_timeout(core, peer) + <int64_t>(core.budget.chunks * core.budget.gap_ns))
+    return 2 * (peer.timeout_ns + <int64_t>(core.budget.chunks * core.budget.gap_ns))
 
 
 cdef public void credit_speculate(Core* core, Peer* peer) noexcept nogil:

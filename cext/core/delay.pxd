@@ -17,12 +17,3 @@ cdef enum:
 cdef extern int64_t delay_sample(
     Core* core, Peer* peer, int64_t sent_ns, uint32_t remote_ns, uint32_t held_ns,
     int64_t answered_ns) noexcept nogil
-
-
-cdef inline int64_t delay_timeout(const Core* core, const Peer* peer) noexcept nogil:
-    # How long an answer may reasonably take.
-    if peer.response_ns == 0:
-        return FIRST_TIMEOUT_NS
-    return max(
-        peer.response_ns + max(peer.response_ns, 4 * peer.response_spread_ns),
-        core.config.jitter_ns)

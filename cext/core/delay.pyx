@@ -8,13 +8,15 @@ cdef enum:
 
 cdef void note_response(Core* core, Peer* peer, int64_t response_ns) noexcept nogil:
     if peer.response_ns == 0:
-        peer.response_ns = min(response_ns, <int64_t>FIRST_TIMEOUT_NS)
-        return
+        peer.response_ns = response_ns = min(response_ns, <int64_t>FIRST_TIMEOUT_NS)
     # A peer that was stopped answers a whole backlog late; that says little about the next answer.
     cdef int64_t error = min(
-        response_ns, 2 * delay_timeout(core, peer), <int64_t>RESPONSE_MAX_NS) - peer.response_ns
+        response_ns, 2 * peer.timeout_ns, <int64_t>RESPONSE_MAX_NS) - peer.response_ns
     peer.response_ns += error // 8
     peer.response_spread_ns += (max(error, -error) - peer.response_spread_ns) // 4
+    peer.timeout_ns = max(
+        peer.response_ns + max(peer.response_ns, 4 * peer.response_spread_ns),
+        core.config.jitter_ns)
 
 
 cdef void note_round_trip(Core* core, Peer* peer, int64_t rtt_ns) noexcept nogil:

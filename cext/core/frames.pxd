@@ -6,6 +6,7 @@
 
 from libc.stdint cimport uint32_t, uint64_t
 
+from cext.core.packet cimport CONTROL_SPAN, ahead
 from cext.core.state cimport Block, Core, Peer
 
 # Adds a frame and returns its `length` bytes to fill. If memory is short, dooms the peer and
@@ -20,3 +21,8 @@ cdef extern Block* frames_next_block(const Peer* peer) noexcept nogil
 cdef extern bint frames_receive(
     Core* core, Peer* peer, const char* block, uint32_t length) noexcept nogil
 cdef extern void frames_forget(Core* core, Peer* peer) noexcept nogil
+
+
+cdef inline bint frames_have(const Peer* peer, uint32_t index) noexcept nogil:
+    cdef int place = ahead(index, peer.blocks_applied)
+    return place < 0 or (place < CONTROL_SPAN and (peer.blocks_early >> place) & 1)

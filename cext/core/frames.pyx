@@ -5,7 +5,7 @@ from cext.core.fault cimport E_MEMORY, E_PROTOCOL
 from cext.core.flows cimport flow_on_accept, flow_on_close, flow_on_open
 from cext.core.links cimport list_append, list_first, list_pop
 from cext.core.packet cimport (
-    BLOCK_BYTES, CONTROL_SPAN, EAGER_BYTES_MAX, FRAME_ACCEPT, FRAME_CLOSE, FRAME_DROPPED,
+    BLOCK_BYTES, EAGER_BYTES_MAX, FRAME_ACCEPT, FRAME_CLOSE, FRAME_DROPPED,
     FRAME_EAGER, FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER, FRAME_OPEN, FRAME_OVERSIZE,
     FRAME_POST, Close, Eager, Frame, Offer, Open, Oversize, PipeEnd, Post)
 from cext.core.pipes cimport pipes_on_frame
@@ -122,6 +122,7 @@ cdef void apply_block(Core* core, Peer* peer, const char* block, uint32_t length
         apply_frame(core, peer, <const Frame*>(block + offset))
         offset += sizeof(Frame) + (<const Frame*>(block + offset)).length
     peer.blocks_applied += 1
+    peer.blocks_early >>= 1
 
 
 cdef public bint frames_receive(
@@ -132,8 +133,7 @@ cdef public bint frames_receive(
     cdef bint valid = block_well_formed(block, length)
     if valid:
         memcpy(&index, block, sizeof(index))
-    if (not valid or index - peer.blocks_applied >= CONTROL_SPAN
-            or peer.early[index % CONTROL_SPAN] != NULL):
+    if not valid or index - peer.blocks_applied >= CONTROL_SPAN:
         core.counters.packets_malformed += 1
         return False
     if index != peer.blocks_applied:
@@ -141,9 +141,10 @@ cdef public bint frames_receive(
         if early != NULL:
             memcpy(early.bytes, block, length)
             early.length = length
+            peer.blocks_early |= 1u << (index - peer.blocks_applied)
         return early != NULL
     apply_block(core, peer, block, length)
-    while peer.early[peer.blocks_applied % CONTROL_SPAN] != NULL:
+    while peer.blocks_early & 1:
         early = peer.early[peer.blocks_applied % CONTROL_SPAN]
         peer.early[peer.blocks_applied % CONTROL_SPAN] = NULL
         apply_block(core, peer, early.bytes, early.length)

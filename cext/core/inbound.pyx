@@ -2,22 +2,23 @@
 # Nothing changes until the packet is known to be whole and to come from a live session.
 
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.string cimport memcpy
 
 from cext.core.api cimport Arrival
 from cext.core.budget cimport budget_on_chunk
 from cext.core.credit cimport credit_on_chunk, credit_on_demand
 from cext.core.due cimport due_ack, due_control, due_data
 from cext.core.fault cimport E_CLOSED, E_PEER_FAILED, Fault, fault_set
-from cext.core.frames cimport frames_receive
+from cext.core.frames cimport frames_have, frames_receive
 from cext.core.ledger cimport ledger_add, ledger_echo, ledger_has, ledger_in_range
 from cext.core.packet cimport (
-    DATA_HEADER_BYTES, ECHO_MARKED, ECHO_NUMBER, FLAG_BYE, FLAG_CANCELLED, FLAG_IN_LINE,
+    DATA_HEADER_BYTES, ECHO_BLOCK, ECHO_MARKED, ECHO_NUMBER, FLAG_BYE, FLAG_CANCELLED, FLAG_IN_LINE,
     FLAG_MORE, FLAG_PROBE, KIND_CONTROL, KIND_DATA, KIND_HELLO, KIND_RESET, KIND_WELCOME,
     PROTOCOL_VERSION, EAGER_ALLOWANCE_MAX, Address, Control, Data, Echo, Greeting, Header, ahead)
 from cext.core.pipes cimport pipes_admit
 from cext.core.pool cimport pool_find
 from cext.core.receiving cimport receiving_on_chunk
-from cext.core.recovery cimport recovery_on_ack
+from cext.core.recovery cimport recovery_oldest, recovery_on_ack
 from cext.core.sending cimport (
     sending_answer_if_owed, sending_lacks_credit, sending_may_owe_answer, sending_settle)
 from cext.core.session cimport session_drop, session_greeted, session_replace, session_reset
@@ -82,8 +83,7 @@ cdef void on_data(Core* core, Peer* peer, const Arrival* arrival) noexcept nogil
         return
     heard(core, peer, header)
     ledger_echo(
-        peer, data.sequence, header.path, ECHO_MARKED if arrival.marked else 0, arrival.arrived_ns,
-        True)
+        peer, data.sequence, header.path, ECHO_MARKED if arrival.marked else 0, arrival.arrived_ns)
     peer.unanswered += 1
     # The promise of another chunk is void if that one has overtaken this.
     if ahead(data.sequence, peer.horizon) >= 0:
@@ -114,21 +114,21 @@ cdef bint take_grant(Core* core, Peer* peer, uint8_t flags, const Control* contr
     peer.in_line = flags & FLAG_IN_LINE and peer.backlog != 0
     peer.gap_ns = control.gap_ns
     peer.eager_allowance = min(control.eager_bytes, EAGER_ALLOWANCE_MAX)
-    return raised and peer.sent.first == NULL
+    return raised and recovery_oldest(peer) == NULL
 
 
 cdef void on_block(Core* core, Peer* peer, const Arrival* arrival) noexcept nogil:
     cdef const Header* header = <const Header*>arrival.bytes
     cdef const Control* control = <const Control*>(header + 1)
     cdef uint32_t offset = block_offset(control)
-    if ledger_has(peer, control.sequence):
+    cdef uint32_t index = 0
+    memcpy(&index, arrival.bytes + offset, sizeof(index))
+    if frames_have(peer, index):
         peer.counters.duplicates += 1
         due_ack(core, peer)
-    elif frames_receive(core, peer, arrival.bytes + offset, arrival.length - offset):
-        ledger_add(peer, control.sequence)
-    else:
+    elif not frames_receive(core, peer, arrival.bytes + offset, arrival.length - offset):
         return
-    ledger_echo(peer, control.sequence, header.path, 0, arrival.arrived_ns, False)
+    ledger_echo(peer, index, header.path, ECHO_BLOCK, arrival.arrived_ns)
     if not sending_may_owe_answer(core, peer):
         due_ack(core, peer)
 
@@ -140,7 +140,7 @@ cdef void on_control(Core* core, Peer* peer, const Arrival* arrival) noexcept no
     cdef int confirmed = ahead(control.blocks_applied, <uint32_t>peer.blocks_confirmed)
     if (ahead(control.acknowledged, peer.sequence) > 0
             or (confirmed > 0 and peer.blocks_confirmed + confirmed > peer.blocks_made)
-            or (has_block and not ledger_in_range(peer, control.sequence))):
+            or (has_block and arrival.length < block_offset(control) + sizeof(uint32_t))):
         core.counters.packets_malformed += 1
         return
     heard(core, peer, header)
@@ -158,7 +158,7 @@ cdef void on_control(Core* core, Peer* peer, const Arrival* arrival) noexcept no
     else:
         sending_answer_if_owed(core, peer)
     if header.flags & FLAG_PROBE:
-        ledger_echo(peer, header.number, header.path, ECHO_NUMBER, arrival.arrived_ns, False)
+        ledger_echo(peer, header.number, header.path, ECHO_NUMBER, arrival.arrived_ns)
         due_ack(core, peer)
     if peer.failure:
         return

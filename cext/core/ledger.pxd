@@ -1,8 +1,8 @@
-# The receiver's record of which sequence numbers have arrived, and when the latest ones did.
+# The receiver's record of which chunks have arrived, and when the latest packets did.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
-from cext.core.packet cimport ECHOES_MAX, SEQUENCE_SPAN, Echo, ahead
+from cext.core.packet cimport ECHO_BLOCK, ECHO_NUMBER, ECHOES_MAX, SEQUENCE_SPAN, Echo, ahead
 from cext.core.state cimport ARRIVED_WORDS, Peer
 
 
@@ -37,11 +37,12 @@ cdef inline uint32_t ledger_sack_words(const Peer* peer) noexcept nogil:
 
 
 cdef inline void ledger_echo(
-    Peer* peer, uint32_t name, uint8_t path, uint8_t flags, int64_t arrived_ns, bint is_chunk,
+    Peer* peer, uint32_t name, uint8_t path, uint8_t flags, int64_t arrived_ns,
 ) noexcept nogil:
     # A run of chunks on one path is one sample of that path, so its last stands for it.
     cdef uint32_t count = peer.echo_count
-    if count != 0 and is_chunk and peer.echo_is_chunk and peer.echoes[count - 1].path == path:
+    if (count != 0 and peer.echoes[count - 1].path == path
+            and not (flags | peer.echoes[count - 1].flags) & (ECHO_NUMBER | ECHO_BLOCK)):
         count -= 1
         flags |= peer.echoes[count].flags
     elif count == ECHOES_MAX:
@@ -52,4 +53,3 @@ cdef inline void ledger_echo(
     echo.path = path
     echo.flags = flags
     peer.echo_count = count + 1
-    peer.echo_is_chunk = is_chunk

@@ -99,7 +99,7 @@ cdef void write_state(Core* core, Peer* peer, Packet* packet, bint whole) noexce
     control.grant = peer.granted
     control.gap_ns = min(core.budget.gap_ns, NANOSECONDS_MAX)
     control.clock_ns = <uint32_t>core.now_ns
-    control.sequence = 0
+    control.blocks_early = peer.blocks_early
     control.eager_bytes = credit_eager_allowance(core)
     control.echoes = peer.echo_count
     control.sack_words = ledger_sack_words(peer) if whole else 0
@@ -125,13 +125,11 @@ cdef void note_probe(Core* core, Peer* peer) noexcept nogil:
 
 cdef void attach_block(Core* core, Peer* peer, Sent* sent, Packet* packet) noexcept nogil:
     if sent == NULL:
-        sent = recovery_new(core, peer)
+        sent = recovery_new(core, peer, True)
         if sent == NULL:
             return
-        sent.block = <Block*>list_pop(&peer.blocks)
     peer.counters.control_resent += sent.lost
     recovery_sent(core, peer, sent, packet.path)
-    (<Control*>(packet.header + sizeof(Header))).sequence = sent.sequence
     memcpy(packet.header + packet.header_bytes, sent.block.bytes, sent.block.length)
     packet.header_bytes += sent.block.length
 
@@ -139,7 +137,7 @@ cdef void attach_block(Core* core, Peer* peer, Sent* sent, Packet* packet) noexc
 cdef bint write_control(Core* core, Peer* peer, Packet* packet) noexcept nogil:
     cdef Sent* lost = recovery_first_lost(peer, True) if peer.lost_blocks != 0 else NULL
     cdef Block* block = lost.block if lost != NULL else NULL
-    if block == NULL and recovery_has_room(peer):
+    if block == NULL:
         block = frames_next_block(peer)
     cdef bint fits = block == NULL or (
         sizeof(Header) + sizeof(Control) + peer.echo_count * sizeof(Echo)
@@ -262,7 +260,7 @@ cdef bint next_data(Core* core, Packet* packet) noexcept nogil:
         if peer.lost_chunks != 0:
             sent = recovery_first_lost(peer, False)
         else:
-            sent = recovery_new(core, peer)
+            sent = recovery_new(core, peer, False)
             if sent == NULL:
                 continue
             sending_cut(core, peer, sent)

@@ -13,7 +13,7 @@ cdef enum:
     PATHS_MAX = 64
     PIPES_MAX = 32                  # from one engine to another
     FIRST_PIPE_PATH = PATHS_MAX - PIPES_MAX     # pipes take the path numbers from here on
-    SEQUENCE_SPAN = 2048            # a sender stays this close to its oldest unacknowledged packet
+    SEQUENCE_SPAN = 2048            # a sender stays this close to its oldest unacknowledged chunk
     CONTROL_SPAN = 16               # the same, for blocks of frames
     ECHOES_MAX = 16
     BLOCK_BYTES = 896               # frames in one packet
@@ -85,13 +85,13 @@ cdef packed struct Data:        # 20 bytes
 cdef packed struct Control:     # 44 bytes
     uint64_t reply_session      # with reply_port, lets an engine that forgot us send a reset
     uint32_t reply_port
-    uint32_t acknowledged       # every sequence number before this has arrived
+    uint32_t acknowledged       # every chunk before this has arrived
     uint32_t blocks_applied     # every block before this has taken effect
     uint32_t close_barrier      # blocks that must take effect before this may complete a send
     uint32_t grant              # chunks that may have been sent in all; can be lowered
     uint32_t gap_ns             # mean time between chunks at this engine, from all senders
     uint32_t clock_ns           # this engine's time now
-    uint32_t sequence           # of the block of frames, if one follows
+    uint32_t blocks_early       # bit i: block `blocks_applied` plus i has arrived
     uint16_t eager_bytes        # allowance for messages sent ahead of their buffers
     uint8_t echoes
     uint8_t sack_words          # bit i: `acknowledged`, rounded down to 64, plus i has arrived
@@ -99,6 +99,7 @@ cdef packed struct Control:     # 44 bytes
 cdef enum:
     ECHO_NUMBER = 1     # `id` is a control packet's number, not a chunk's sequence number
     ECHO_MARKED = 2     # it carried ECN's congestion mark
+    ECHO_BLOCK = 4      # `id` is a block's index
 
 cdef packed struct Echo:        # 10 bytes; reports one arrival
     uint32_t id
@@ -117,7 +118,8 @@ cdef packed struct Greeting:    # 108 bytes
     uint8_t wire
     uint8_t reserved[3]
 
-# A block is a uint32 index, then frames. Blocks take effect once each, in order.
+# A block is a uint32 index, then frames. Blocks take effect once each, in order. They are numbered
+# apart from chunks, so that a stalled chunk can never hold up the frame that fences it.
 cdef enum:
     FRAME_OPEN = 1      # sender: Frame (its own id for the flow), Open
     FRAME_ACCEPT = 2    # receiver: Frame, uint64 (its own id for the flow)

@@ -1,7 +1,6 @@
 from libc.stdint cimport uint64_t
 
 from cext.core.bits cimport count_bits, lowest_bit
-from cext.core.delay cimport delay_timeout
 from cext.core.due cimport due_control
 from cext.core.packet cimport FIRST_PIPE_PATH
 from cext.core.randomness cimport random_below
@@ -144,7 +143,7 @@ cdef public void paths_answered(Peer* peer, uint32_t path) noexcept nogil:
 cdef void strike(Core* core, Peer* peer, Path* path) noexcept nogil:
     path.strikes = min(path.strikes + 1, STRIKES_MAX)
     path.retry_ns = core.now_ns + min(
-        delay_timeout(core, peer) << path.strikes, <int64_t>RETRY_MAX_NS)
+        peer.timeout_ns << path.strikes, <int64_t>RETRY_MAX_NS)
 
 
 cdef public void paths_lost(Core* core, Peer* peer, uint32_t path) noexcept nogil:

@@ -12,8 +12,9 @@ from cext.core.links cimport list_first
 from cext.core.packet cimport SEQUENCE_SPAN, Control
 from cext.core.state cimport Core, Flow, Peer, Sent
 
-# A record with the next sequence number. If memory is short, dooms the peer and returns NULL.
-cdef extern Sent* recovery_new(Core* core, Peer* peer) noexcept nogil
+# A record for the next chunk, or the next of peer.blocks. If memory is short, dooms the peer and
+# returns NULL.
+cdef extern Sent* recovery_new(Core* core, Peer* peer, bint block) noexcept nogil
 # The oldest lost block, or chunk; there must be one.
 cdef extern Sent* recovery_first_lost(Peer* peer, bint block) noexcept nogil
 # Notes a transmission in the packet whose number is peer.number.
@@ -28,6 +29,11 @@ cdef extern void recovery_cancel(Core* core, Flow* flow) noexcept nogil
 # All but the first `landed` chunks that went by the pipe are lost.
 cdef extern void recovery_on_fenced(Peer* peer, uint64_t pipe, uint64_t landed) noexcept nogil
 cdef extern void recovery_forget(Core* core, Peer* peer) noexcept nogil
+
+
+cdef inline Sent* recovery_oldest(const Peer* peer) noexcept nogil:
+    # The oldest unacknowledged chunk; failing that, block.
+    return <Sent*>list_first(&peer.sent if peer.sent.first != NULL else &peer.sent_blocks)
 
 
 cdef inline bint recovery_has_room(const Peer* peer) noexcept nogil:

@@ -1,34 +1,43 @@
 from libc.stdint cimport uint8_t
 
 from cext.core.api cimport core_departed
-from cext.core.delay cimport delay_sample, delay_timeout
+from cext.core.delay cimport delay_sample
 from cext.core.due cimport due_control, due_probes
 from cext.core.fault cimport E_MEMORY
-from cext.core.links cimport list_append, list_next, list_remove
-from cext.core.packet cimport ECHO_MARKED, ECHO_NUMBER, MEMORY_PLAIN, PATHS_MAX, Echo, ahead
+from cext.core.links cimport List, list_append, list_next, list_pop, list_remove
+from cext.core.packet cimport (
+    CONTROL_SPAN, ECHO_BLOCK, ECHO_MARKED, ECHO_NUMBER, MEMORY_PLAIN, PATHS_MAX, Echo, ahead)
 from cext.core.paths cimport paths_answered, paths_delivered, paths_lost
 from cext.core.pipes cimport pipes_end, pipes_holder, pipes_stalled
 from cext.core.pool cimport pool_give, pool_take
 from cext.core.sending cimport sending_acknowledged
 from cext.core.session cimport session_doom
-from cext.core.state cimport NEVER, PROBES_KEPT, Pipe, Probe
+from cext.core.state cimport NEVER, PROBES_KEPT, Block, Pipe, Probe
 from cext.core.window cimport window_on_delay, window_on_delivery, window_on_loss, window_target
 
 
-cdef public Sent* recovery_new(Core* core, Peer* peer) noexcept nogil:
+cdef inline List* records(Peer* peer, bint block) noexcept nogil:
+    return &peer.sent_blocks if block else &peer.sent
+
+
+cdef public Sent* recovery_new(Core* core, Peer* peer, bint block) noexcept nogil:
     cdef Sent* sent = <Sent*>pool_take(&core.sents)
     if sent == NULL:
         session_doom(core, peer, E_MEMORY)
         return NULL
-    sent.sequence = peer.sequence
-    peer.sequence += 1
-    list_append(&peer.sent, &sent.link, sent)
+    if block:
+        sent.block = <Block*>list_pop(&peer.blocks)
+        sent.sequence = <uint32_t>sent.block.index
+    else:
+        sent.sequence = peer.sequence
+        peer.sequence += 1
+    list_append(records(peer, block), &sent.link, sent)
     return sent
 
 
 cdef public Sent* recovery_first_lost(Peer* peer, bint block) noexcept nogil:
-    cdef Sent* sent = <Sent*>list_first(&peer.sent)
-    while not sent.lost or (sent.block != NULL) != block:
+    cdef Sent* sent = <Sent*>list_first(records(peer, block))
+    while not sent.lost:
         sent = <Sent*>list_next(&sent.link)
     return sent
 
@@ -75,7 +84,7 @@ cdef inline void note_delivery(Peer* peer, const Sent* sent) noexcept nogil:
 
 cdef inline void note_lateness(Core* core, Peer* peer, int64_t sent_ns) noexcept nogil:
     # Bounded, so that one packet held for seconds does not slow recovery for long.
-    cdef int64_t most = 4 * max(window_target(core, peer), delay_timeout(core, peer))
+    cdef int64_t most = 4 * max(window_target(core, peer), peer.timeout_ns)
     peer.reorder_ns = max(
         peer.reorder_ns - (peer.reorder_ns >> 8), min(peer.arrived_sent_ns - sent_ns, most))
 
@@ -120,6 +129,7 @@ cdef void read_echoes(
     cdef const Echo* echo
     cdef Sent* sent = NULL
     cdef uint32_t held_ns
+    cdef bint block
     cdef int i
     for i in range(control.echoes):
         echo = <const Echo*>(control + 1) + i
@@ -130,8 +140,9 @@ cdef void read_echoes(
         if echo.flags & ECHO_NUMBER:
             on_probe_echo(core, peer, echo, held_ns, arrived_ns)
             continue
-        if sent == NULL or ahead(sent.sequence, echo.id) > 0:
-            sent = <Sent*>list_first(&peer.sent)
+        block = echo.flags & ECHO_BLOCK != 0
+        if sent == NULL or (sent.block != NULL) != block or ahead(sent.sequence, echo.id) > 0:
+            sent = <Sent*>list_first(records(peer, block))
         while sent != NULL and ahead(sent.sequence, echo.id) < 0:
             sent = <Sent*>list_next(&sent.link)
         if sent != NULL and sent.sequence == echo.id:
@@ -142,18 +153,38 @@ cdef void free_sent(Core* core, Peer* peer, Sent* sent) noexcept nogil:
     count(peer, sent, -1)
     if sent.block != NULL:
         pool_give(&core.blocks, sent.block)
-    list_remove(&peer.sent, &sent.link)
+    list_remove(records(peer, sent.block != NULL), &sent.link)
     pool_give(&core.sents, sent)
 
 
-cdef bint read_acknowledgements(Core* core, Peer* peer, const Control* control) noexcept nogil:
+cdef bint read_block_acknowledgements(
+    Core* core, Peer* peer, const Control* control,
+) noexcept nogil:
+    cdef Sent* sent = <Sent*>list_first(&peer.sent_blocks)
+    cdef Sent* following
+    cdef int place
+    cdef bint progress = False
+    while sent != NULL:
+        following = <Sent*>list_next(&sent.link)
+        place = ahead(sent.sequence, control.blocks_applied)
+        if place < 0 or (place < CONTROL_SPAN and (control.blocks_early >> place) & 1):
+            if not sent.resent:
+                note_delivery(peer, sent)
+            free_sent(core, peer, sent)
+            progress = True
+        sent = following
+    return progress
+
+
+cdef bint read_chunk_acknowledgements(
+    Core* core, Peer* peer, const Control* control,
+) noexcept nogil:
     cdef const uint8_t* sack = <const uint8_t*>(<const Echo*>(control + 1) + control.echoes)
     cdef uint32_t base = control.acknowledged & ~63u
     cdef Sent* sent = <Sent*>list_first(&peer.sent)
     cdef Sent* following
     cdef uint32_t bit
     cdef uint32_t chunks = 0
-    cdef bint progress = False
     while sent != NULL:
         following = <Sent*>list_next(&sent.link)
         if ahead(sent.sequence, control.acknowledged) >= 0:
@@ -169,12 +200,11 @@ cdef bint read_acknowledgements(Core* core, Peer* peer, const Control* control) 
             note_delivery(peer, sent)
         if sent.request != NULL:
             sending_acknowledged(sent.request)
-        chunks += sent.block == NULL
-        progress = True
+        chunks += 1
         free_sent(core, peer, sent)
         sent = following
     window_on_delivery(core, peer, chunks)
-    return progress
+    return chunks != 0
 
 
 cdef inline int64_t reorder_allowance(const Core* core, const Peer* peer) noexcept nogil:
@@ -198,7 +228,7 @@ cdef int64_t judge_datagram(Core* core, Peer* peer, Sent* sent, int64_t allowanc
 
 
 cdef int64_t judge_piped(Core* core, Peer* peer, Sent* sent, int64_t allowance) noexcept nogil:
-    allowance = max(core.config.stall_ns, 2 * allowance, delay_timeout(core, peer))
+    allowance = max(core.config.stall_ns, 2 * allowance, peer.timeout_ns)
     if peer.arrived_sent_ns - sent.sent_ns <= allowance:
         return sent.sent_ns + allowance + 1
     cdef Pipe* pipe = pipes_holder(core, sent)
@@ -207,9 +237,11 @@ cdef int64_t judge_piped(Core* core, Peer* peer, Sent* sent, int64_t allowance) 
     return NEVER
 
 
-cdef void find_losses(Core* core, Peer* peer) noexcept nogil:
+cdef int64_t find_losses(Core* core, Peer* peer, bint block) noexcept nogil:
+    cdef Sent* sent = <Sent*>list_first(records(peer, block))
+    if sent == NULL or (sent.number > peer.newest_arrived and not sent.resent):
+        return NEVER
     cdef int64_t allowance = reorder_allowance(core, peer)
-    cdef Sent* sent = <Sent*>list_first(&peer.sent)
     cdef int64_t loss_ns = NEVER
     while sent != NULL:
         if sent.number > peer.newest_arrived:
@@ -222,27 +254,26 @@ cdef void find_losses(Core* core, Peer* peer) noexcept nogil:
         else:
             loss_ns = min(loss_ns, judge_datagram(core, peer, sent, allowance))
         sent = <Sent*>list_next(&sent.link)
-    # If nothing else leaves late enough to settle the matter, a probe must.
-    peer.loss_ns = loss_ns if loss_ns != NEVER else 0
-    if peer.lost_blocks != 0:
-        due_control(core, peer)
+    return loss_ns
 
 
 cdef public bint recovery_on_ack(
     Core* core, Peer* peer, const Control* control, int64_t arrived_ns,
 ) noexcept nogil:
     read_echoes(core, peer, control, arrived_ns)
-    cdef bint progress = read_acknowledgements(core, peer, control)
-    find_losses(core, peer)
+    cdef bint progress = read_chunk_acknowledgements(core, peer, control)
+    progress |= read_block_acknowledgements(core, peer, control)
+    # If nothing else leaves late enough to settle the matter, a probe must.
+    cdef int64_t loss_ns = min(find_losses(core, peer, False), find_losses(core, peer, True))
+    peer.loss_ns = loss_ns if loss_ns != NEVER else 0
+    if peer.lost_blocks != 0:
+        due_control(core, peer)
     return progress
 
 
 cdef public void recovery_repeat_block(Peer* peer) noexcept nogil:
-    cdef Sent* sent = <Sent*>list_first(&peer.sent)
-    while sent != NULL and sent.block == NULL:
-        sent = <Sent*>list_next(&sent.link)
-    if sent != NULL:
-        mark_lost(peer, sent)
+    if peer.sent_blocks.first != NULL:
+        mark_lost(peer, <Sent*>list_first(&peer.sent_blocks))
 
 
 cdef public void recovery_on_fenced(Peer* peer, uint64_t pipe, uint64_t landed) noexcept nogil:
@@ -269,5 +300,5 @@ cdef public void recovery_cancel(Core* core, Flow* flow) noexcept nogil:
 
 
 cdef public void recovery_forget(Core* core, Peer* peer) noexcept nogil:
-    while peer.sent.first != NULL:
-        free_sent(core, peer, <Sent*>list_first(&peer.sent))
+    while recovery_oldest(peer) != NULL:
+        free_sent(core, peer, recovery_oldest(peer))

@@ -40,7 +40,7 @@ cdef inline bint sending_may_owe_answer(const Core* core, const Peer* peer) noex
     # Where the CPU is the limit, a sender of chunks holds back its acknowledgement of frames. It
     # asks again with each chunk but the last, and with each packet that comes back.
     if (sending_demand(peer) == 0 or sending_lacks_credit(core, peer)
-            or peer.horizon != peer.expected):
+            or peer.horizon != peer.expected or peer.blocks_early != 0):
         return False
     if peer.backlog == 1:       # for one short round trip
         return 0 < 8 * peer.response_ns < core.config.jitter_ns

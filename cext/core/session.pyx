@@ -3,6 +3,7 @@ from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy
 
 from cext.core.credit cimport credit_forget
+from cext.core.delay cimport FIRST_TIMEOUT_NS
 from cext.core.due cimport due_ack, due_control, due_probes
 from cext.core.fault cimport E_DEVICE, E_PEER_FAILED, fault_set
 from cext.core.flows cimport flow_end, flow_reopen
@@ -93,6 +94,7 @@ cdef Peer* create(
     # Only the low half travels. The high half keeps 0 free to mean "none".
     peer.number = (<uint64_t>1 << 32) + origin
     peer.window = WINDOW_START
+    peer.timeout_ns = FIRST_TIMEOUT_NS
     if core.config.pipes_per_peer != 0:
         peer.pipes = <PeerPipes*>(peer + 1)
     return peer

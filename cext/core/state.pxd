@@ -157,12 +157,12 @@ cdef struct Block:
 cdef struct Sent:
     # An unacknowledged chunk or block.
     uint64_t id
-    Link link               # in peer.sent, by sequence number
+    Link link               # in peer.sent or peer.sent_blocks, by sequence number
     Request* request        # NULL for a block or a cancelled chunk
     Block* block
     uint64_t offset
     uint32_t length
-    uint32_t sequence
+    uint32_t sequence       # or a block's index
     uint64_t number         # of the packet that last carried it
     int64_t sent_ns         # when that left the host, or joined the host's queue
     int64_t first_sent_ns   # the same, for the copy before a resend
@@ -300,12 +300,14 @@ cdef struct Peer:
 
     # Frames
     List blocks             # not yet sent; the last may have room
+    List sent_blocks
     uint64_t blocks_made
     uint64_t blocks_confirmed
     uint32_t blocks_applied
     uint32_t close_barrier
     uint32_t remote_close_barrier
     Block* early[CONTROL_SPAN]
+    uint32_t blocks_early   # as in a control packet
 
     # Sending
     Turns ready             # flows
@@ -317,7 +319,7 @@ cdef struct Peer:
     bint in_line            # the peer knows that we want more credit
     uint32_t eager_allowance
     uint32_t eager_bytes    # of eager sends not yet complete
-    List sent
+    List sent               # chunks
     uint32_t sequence       # next
     uint32_t flying         # chunks sent, neither acknowledged nor lost
     uint32_t lost_chunks
@@ -331,6 +333,7 @@ cdef struct Peer:
     # Delay and window
     int64_t response_ns     # smoothed time from sending to the answer, all waits included
     int64_t response_spread_ns
+    int64_t timeout_ns      # how long an answer may reasonably take
     int64_t base_rtt_ns
     int64_t next_base_rtt_ns
     int64_t base_rtt_expiry_ns
@@ -370,7 +373,6 @@ cdef struct Peer:
     Echo echoes[ECHOES_MAX]
     uint32_t echo_count
     bint more_expected      # the chunk before the horizon promised another
-    bint echo_is_chunk      # the last one is
     uint32_t eager_held     # bytes of its eager messages that wait for buffers
 
     # Granting

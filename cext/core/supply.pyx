@@ -1,7 +1,6 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.core.bits cimport count_bits
-from cext.core.delay cimport delay_timeout
 from cext.core.due cimport due_data
 from cext.core.fault cimport E_DEVICE
 from cext.core.links cimport list_append
@@ -23,7 +22,7 @@ cdef bint may_take(const Core* core, const Pipe* pipe, uint32_t owned) noexcept 
     if pipe.state != PIPE_READY and pipe.state != PIPE_OFFERED:
         return False
     if owned == 0 and (pipe.chunks > pipe.queued or idle_ns > 8 * max(
-            core.config.stall_ns, delay_timeout(core, pipe.peer))):
+            core.config.stall_ns, pipe.peer.timeout_ns)):
         return True         # it has had its turn
     return pipe.queued == 0 and (
         pipe.peer.pipes.count[pipe.outgoing] > owned + 1

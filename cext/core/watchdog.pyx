@@ -2,13 +2,11 @@ from libc.stdint cimport int64_t
 from libc.stdio cimport snprintf
 
 from cext.core.credit cimport credit_deadline, credit_reclaim
-from cext.core.delay cimport delay_timeout
 from cext.core.due cimport due_control, due_probes
 from cext.core.fault cimport E_DEVICE, E_MEMORY, E_PEER_FAILED, E_UNREACHABLE
-from cext.core.links cimport list_first
 from cext.core.paths cimport paths_probe
 from cext.core.pipes cimport pipes_flush
-from cext.core.recovery cimport recovery_repeat_block
+from cext.core.recovery cimport recovery_oldest, recovery_repeat_block
 from cext.core.sending cimport sending_needs_to_ask
 from cext.core.session cimport session_fail
 from cext.core.state cimport NEVER, Sent
@@ -28,7 +26,7 @@ cdef inline int64_t patience(const Core* core, const Peer* peer) noexcept nogil:
 
 cdef inline int64_t probe_interval(const Core* core, const Peer* peer) noexcept nogil:
     cdef int64_t interval = KEEPALIVE_NS
-    cdef int64_t timeout = delay_timeout(core, peer)
+    cdef int64_t timeout = peer.timeout_ns
     if peer.waiting:
         # Doubling only every other time, since it can take many tries to find a path that works.
         interval = min(
@@ -52,14 +50,14 @@ cdef inline int64_t stuck_patience(const Core* core, const Peer* peer) noexcept 
 
 
 cdef inline int64_t stuck_deadline(const Core* core, const Peer* peer) noexcept nogil:
-    if peer.sent.first == NULL or patience(core, peer) == 0:
+    if recovery_oldest(peer) == NULL or patience(core, peer) == 0:
         return NEVER
     return peer.stuck_checked_ns + stuck_patience(core, peer) // 8 + 1
 
 
 cdef void check_stuck(Core* core, Peer* peer) noexcept nogil:
     # This keeps its own time, because resends and other traffic can keep probes from falling due.
-    cdef const Sent* oldest = <const Sent*>list_first(&peer.sent)
+    cdef const Sent* oldest = recovery_oldest(peer)
     if oldest.sequence != peer.stuck_sequence or peer.stuck_checked_ns == 0:
         peer.stuck_sequence = oldest.sequence
         peer.stuck_ns = 0
@@ -79,7 +77,7 @@ cdef inline int64_t loss_deadline(const Peer* peer) noexcept nogil:
 
 cdef public void watchdog_arm(Core* core, Peer* peer) noexcept nogil:
     cdef bint waiting = (
-        not peer.established or peer.sent.first != NULL or peer.parked
+        not peer.established or recovery_oldest(peer) != NULL or peer.parked
         or sending_needs_to_ask(core, peer))
     if waiting and not peer.waiting:
         peer.probed_ns = core.now_ns

@@ -18,6 +18,7 @@ from cext.sim cimport delivery_audit as audit
 from cext.sim cimport hosts, verdict
 from cext.sim.agenda cimport Agenda, agenda_destroy, agenda_run
 from cext.sim.dice cimport dice_roll
+from cext.sim.null_wire cimport NullLink, NullResult, null_wire_run
 from cext.sim.port cimport Port
 
 RULES = {
@@ -64,6 +65,14 @@ class CoreError(Exception):
 
 cdef error_from(const Fault* fault):
     return CoreError(fault.code, fault.detail, (<bytes>fault.text).decode(errors="replace"))
+
+
+def null_wire(uint64_t chunks, **link):
+    cdef NullLink given = link
+    cdef NullResult result
+    if not null_wire_run(&given, chunks, &result):
+        raise RuntimeError("the stream stalled, or memory ran out")
+    return result
 
 
 cdef struct World:

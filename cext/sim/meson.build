@@ -14,7 +14,7 @@ py.extension_module(
       'sim',
       files(
         'credit_audit.pyx', 'delivery_audit.pyx', 'fabric.pyx', 'hosts.pyx',
-        'pipe_nic.pyx',
+        'null_wire.pyx', 'pipe_nic.pyx',
       ),
       include_directories: cext_includes,
       dependencies: python_headers,

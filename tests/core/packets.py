@@ -63,7 +63,7 @@ HEADER = Layout(version="B", kind="B", path="B", flags="B", number="I", session=
                 window="H", priority="B", reserved="B")
 DATA = Layout(buffer="Q", sequence="I", offset="I", delay_ns="I")
 CONTROL = Layout(reply_session="Q", reply_port="I", acknowledged="I", blocks_applied="I",
-                 close_barrier="I", grant="I", gap_ns="I", clock_ns="I", sequence="I",
+                 close_barrier="I", grant="I", gap_ns="I", clock_ns="I", blocks_early="I",
                  eager_bytes="H", echoes="B", sack_words="B")
 ECHO = Layout(id="I", clock_ns="I", path="B", flags="B")
 GREETING = Layout(engine="Q", own_session="Q", incarnation="Q", origin="I", packet_bytes="I",

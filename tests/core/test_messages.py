@@ -152,3 +152,13 @@ def test_frames__a_full_block_fits_beside_pending_echoes(seed):
         cluster.run(20 * US)
         transfers += [into.recv(512), into.recv(512)]
     cluster.finish(*transfers)
+
+
+def test_withheld__a_send_starts_early_and_blocks_no_other(cluster):
+    out, into = cluster.flow()
+    length = 64 * cluster.speed.packet_bytes
+    receive, send = into.recv(length), out.send(length, withheld=length // 2)
+    cluster.finish(into.recv((length, 1)), out.send(length, tag=1))
+    assert length // 4 < receive.placed <= length // 2
+    send.supply(0)
+    cluster.finish(send, receive)

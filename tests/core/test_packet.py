@@ -91,12 +91,12 @@ def greeting(kind, to):
     )
 
 
-def control(turn, acknowledged, grant="000c0b0a"):
+def control(turn, applied, grant="000c0b0a"):
     """The puppet's packet that carries its block number `turn`."""
     return (
         f"01 04 00 00 {turn + 1:02x}000010 session:8 00000010 0800 04 00 "
-        f"5152535455565758 b7120000 {acknowledged} 000c0b0a 00000010 {grant} 00000000 00000000 "
-        f"{turn:02x}000010 0004 00 00 {turn:02x}000010"
+        f"5152535455565758 b7120000 000c0b0a {applied} 00000010 {grant} 00000000 00000000 "
+        f"00000000 0004 00 00 {turn:02x}000010"
     )
 
 
@@ -135,14 +135,14 @@ def test_golden__the_core_receives(puppet):
 
     # The last chunk comes first, so the answer has an echo and a selective acknowledgement.
     chunk = "01 05 00 {} session:8 02000010 0800 04 00 buffer:8 {} {} 00000000 {}".format
-    puppet.say(chunk("02 06000010", "02000010", "01000000", "abcdef"))
+    puppet.say(chunk("02 06000010", "01000010", "01000000", "abcdef"))
     puppet.hear(
         packets.Kind.CONTROL,
         "01 04 00 _:1 _:4 5152535455565758 000c0b0a _:2 04 00 "
-        "session:8 b7120000 01000010 01000010 000c0b0a _:4 _:4 _:4 00000000 _:2 01 01 "
-        "02000010 _:4 00 00 0500000000000000",
+        "session:8 b7120000 00000010 01000010 000c0b0a _:4 _:4 _:4 00000000 _:2 01 01 "
+        "01000010 _:4 00 00 0200000000000000",
     )
-    puppet.say(chunk("00 05000010", "01000010", "00000000", "11" * 128))
+    puppet.say(chunk("00 05000010", "00000010", "00000000", "11" * 128))
     puppet.cluster.finish(receive)
     assert receive.sizes == [131]
 
@@ -180,7 +180,7 @@ def test_golden__the_core_sends(puppet):
     puppet.hear(
         packets.Kind.DATA,
         "01 05 00 02 _:4 5152535455565758 010c0b0a _:2 04 00 "
-        "b1b2b3b4b5b6b7b8 030c0b0a 00000000 00000000 _:640",
+        "b1b2b3b4b5b6b7b8 000c0b0a 00000000 00000000 _:640",
     )
 
     puppet.say("01 03 00 20 00000000 session:8 00000000 0000 00 00")

@@ -1,0 +1,213 @@
+from libc.stdlib cimport calloc, free
+from libc.string cimport memset
+from posix.time cimport CLOCK_THREAD_CPUTIME_ID, clock_gettime, timespec
+
+from cext.core.api cimport (
+    Arrival, Packet, core_accept, core_advance, core_connect, core_create, core_deadline,
+    core_departed, core_destroy, core_dispatch, core_expire, core_listen, core_receive, core_recv,
+    core_release, core_send, core_transmit)
+from cext.core.fault cimport Fault
+from cext.core.packet cimport (
+    DATA_HEADER_BYTES, MEMORY_REGISTERED, PIPES_MAX, WIRE_SIM, Handle, PipeEnd)
+from cext.core.piping cimport (
+    ORDER_JOIN, PipeOrder, core_pipe_done, core_pipe_order, core_pipe_released)
+from cext.core.state cimport Buffer, Config, Core, Flow, Listener, Request
+from cext.core.turns cimport PRIORITY_DEFAULT
+from cext.sim.fabric cimport station_address
+from cext.wire.profiles cimport UD_CAPACITY, UD_JITTER_NS, UD_PATHS, UD_REFILL_NS
+
+cdef enum:
+    FLYING_MAX = 1024
+    POSTED = 8
+    WARM_UP_CHUNKS = 20000
+    STALLED_NS = 1000000000
+
+cdef struct Flight:
+    int64_t left_ns
+    Packet packet
+
+cdef struct PipePair:
+    uint64_t sending
+    uint64_t receiving
+
+cdef struct End:
+    const NullLink* link
+    Core* core
+    Flow* flow
+    Buffer buffer
+    double free_ns
+    uint32_t first          # of `flights`, which it has sent
+    uint32_t departed
+    uint32_t next
+    Flight flights[FLYING_MAX]
+
+cdef struct Pair:
+    End ends[2]
+    int64_t now_ns
+    uint32_t pipe_count
+    PipePair pipes[PIPES_MAX]
+
+
+cdef void post(Core* core, Request* finished) noexcept nogil:
+    cdef End* end = <End*>finished.context
+    core_release(core, finished)
+    start_message(end)
+
+
+cdef void start_message(End* end) noexcept nogil:
+    cdef Request* request
+    cdef Fault fault
+    if not (core_send(end.core, end.flow, &end.buffer, &request, &fault) if end.flow.sending
+            else core_recv(end.core, end.flow, &end.buffer, 1, &request, &fault)):
+        request.notify = post
+        request.context = end
+
+
+cdef void obey(Pair* pair, Core* core) noexcept nogil:
+    cdef PipeOrder order
+    cdef PipeEnd local = PipeEnd(0, 0, 0)
+    while core_pipe_order(core, &order):
+        if order.kind == ORDER_JOIN:
+            pair.pipes[order.remote.number].receiving = order.pipe
+        elif order.held == NULL:
+            local.number = pair.pipe_count % PIPES_MAX
+            pair.pipes[local.number].sending = order.pipe
+            pair.pipe_count += 1
+        core_pipe_done(core, order.pipe, &pair.pipes[local.number], &local, NULL)
+
+
+cdef void make_pass(Pair* pair, End* end, End* other) noexcept nogil:
+    cdef Core* core = end.core
+    cdef Flight* flight
+    cdef Arrival arrival
+    memset(&arrival, 0, sizeof(arrival))
+    core_advance(core, pair.now_ns)
+    while other.first != other.next:
+        flight = &other.flights[other.first % FLYING_MAX]
+        arrival.arrived_ns = flight.left_ns + end.link.delay_ns
+        if arrival.arrived_ns > pair.now_ns:
+            break
+        arrival.bytes = flight.packet.header
+        arrival.length = flight.packet.header_bytes + flight.packet.payload_bytes
+        arrival.placed = flight.packet.pipe != NULL
+        arrival.pipe = (<PipePair*>flight.packet.pipe).receiving if arrival.placed else 0
+        core_receive(core, &arrival)
+        other.first += 1
+    while end.departed != end.next:
+        flight = &end.flights[end.departed % FLYING_MAX]
+        if flight.left_ns > pair.now_ns:
+            break
+        if flight.packet.pipe != NULL:
+            core_pipe_released(core, (<PipePair*>flight.packet.pipe).sending, 1)
+        elif flight.packet.is_data:
+            core_departed(core, flight.packet.ticket, flight.left_ns)
+        end.departed += 1
+    core_expire(core)
+    core_dispatch(core)
+    while end.next - end.first < FLYING_MAX:
+        flight = &end.flights[end.next % FLYING_MAX]
+        if not core_transmit(core, &flight.packet):
+            break
+        end.free_ns = max(end.free_ns, <double>pair.now_ns) + (
+            flight.packet.header_bytes + flight.packet.payload_bytes
+        ) * 8e9 / end.link.bits_per_second
+        flight.left_ns = <int64_t>end.free_ns
+        end.next += 1
+    obey(pair, core)
+    core_deadline(core)
+
+
+cdef void step(Pair* pair) noexcept nogil:
+    pair.now_ns += pair.ends[0].link.pass_ns
+    make_pass(pair, &pair.ends[0], &pair.ends[1])
+    make_pass(pair, &pair.ends[1], &pair.ends[0])
+
+
+cdef bint stream(Pair* pair, uint64_t until_chunks) noexcept nogil:
+    cdef Flow* flow = pair.ends[1].flow
+    while flow.peer != NULL and flow.peer.counters.chunks_received < until_chunks:
+        step(pair)
+        if pair.now_ns - flow.peer.granted_ns > STALLED_NS:
+            return False
+    return flow.peer != NULL
+
+
+cdef void discard(
+    const Buffer* buffer, uint64_t offset, const char* source, size_t length,
+) noexcept nogil:
+    pass
+
+
+cdef bint start_end(End* end, const NullLink* link, uint32_t number) noexcept nogil:
+    cdef Config config
+    memset(&config, 0, sizeof(config))
+    station_address(number, &config.address)
+    config.wire = WIRE_SIM
+    config.packet_bytes = link.chunk_bytes + DATA_HEADER_BYTES
+    config.paths = min(UD_PATHS, PIPES_MAX) if link.piped else UD_PATHS
+    config.capacity = config.pipe_chunks = config.pipe_depth = config.pipes_total = UD_CAPACITY
+    config.pipes_per_peer = PIPES_MAX if link.piped else 0
+    config.burst_max = 1
+    config.refill_ns = UD_REFILL_NS
+    config.jitter_ns = UD_JITTER_NS
+    config.stall_ns = STALLED_NS
+    config.use_credit = config.use_window = config.use_fence = True
+    config.seed[0] = number + 1
+    end.link = link
+    end.buffer.length = link.message_bytes
+    end.buffer.priority = PRIORITY_DEFAULT
+    end.buffer.memory = MEMORY_REGISTERED if link.piped else 0
+    end.buffer.place = discard
+    end.core = core_create(&config, 1)
+    return end.core != NULL
+
+
+cdef bint join(Pair* pair, const NullLink* link) noexcept nogil:
+    cdef Listener* listener
+    cdef Handle handle
+    cdef Fault fault
+    cdef int _
+    if (not start_end(&pair.ends[0], link, 0) or not start_end(&pair.ends[1], link, 1)
+            or core_listen(pair.ends[1].core, &listener, &handle, &fault)
+            or core_connect(pair.ends[0].core, &handle, 0, &pair.ends[0].flow, &fault)):
+        return False
+    while pair.ends[1].flow == NULL:
+        step(pair)
+        pair.ends[1].flow = core_accept(pair.ends[1].core, listener)
+    for _ in range(POSTED):
+        start_message(&pair.ends[0])
+        start_message(&pair.ends[1])
+    return True
+
+
+cdef void tally(const Pair* pair, NullResult* result) noexcept nogil:
+    # Called twice, it leaves the differences.
+    cdef timespec now
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now)
+    result.cpu_ns = now.tv_sec * 1000000000LL + now.tv_nsec - result.cpu_ns
+    result.virtual_ns = pair.now_ns - result.virtual_ns
+    result.chunks = pair.ends[1].flow.peer.counters.chunks_received - result.chunks
+    result.control_packets = (
+        pair.ends[0].flow.peer.counters.control_sent + pair.ends[1].flow.peer.counters.control_sent
+        - result.control_packets)
+
+
+cdef public bint null_wire_run(
+    const NullLink* link, uint64_t chunks, NullResult* result,
+) noexcept nogil:
+    cdef Pair* pair = <Pair*>calloc(1, sizeof(Pair))
+    cdef int i
+    if pair == NULL:
+        return False
+    memset(result, 0, sizeof(NullResult))
+    cdef bint ran = join(pair, link) and stream(pair, WARM_UP_CHUNKS)
+    if ran:
+        tally(pair, result)
+        ran = stream(pair, WARM_UP_CHUNKS + chunks)
+    if ran:
+        tally(pair, result)
+    for i in range(2):
+        if pair.ends[i].core != NULL:
+            core_destroy(pair.ends[i].core)
+    free(pair)
+    return ran

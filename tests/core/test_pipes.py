@@ -1,0 +1,205 @@
+"""Chunks over pipes, against a NIC whose writes the core cannot filter."""
+
+import pytest
+
+from core import chaos, packets
+from core.harness import FAST, KIB, MIB, MS, SECOND, US, Cluster, Memory, Status, peer_of, start
+from core.packets import FrameKind, Kind
+from uccl_py._sim import Breach
+
+STALL_NS = 500 * US
+REGISTERED = {"memory": Memory.REGISTERED}
+
+
+def piped(**settings):
+    defaults = {"pipes": 32, "stall_ns": STALL_NS, "order_ns": 10 * US, "retry_ns": 4 * SECOND}
+    return Cluster(FAST, **{**defaults, **settings})
+
+
+def warm_flow(cluster, *hosts):
+    flow = cluster.flow(*hosts)
+    cluster.finish(*start(flow, 4 * MIB, **REGISTERED))
+    cluster.run(2 * MS)
+    return flow
+
+
+def counters(flow):
+    return peer_of(flow[0].host, flow[1].host)
+
+
+def delay_a_spine(cluster, delay_ns):
+    cluster.net.set_spine(0, bits_per_second=FAST.bits_per_second, delay_ns=delay_ns)
+
+
+@pytest.mark.parametrize("source", list(Memory))
+@pytest.mark.parametrize("target", list(Memory))
+def test_memory__every_pairing_delivers(source, target):
+    cluster = piped()
+    out, into = cluster.flow()
+    log = packets.record(cluster.net)
+    for length in (0, 8, 100 * KIB + 1):
+        send = out.send(length, memory=source)
+        cluster.run(10 * FAST.rtt_ns)
+        cluster.finish(send, into.recv(length, memory=target))
+    eager = any(frame.kind == FrameKind.EAGER for packet in log for frame in packet.frames)
+    assert eager == (Memory.DEVICE not in (source, target))
+
+
+def test_pool__is_made_on_demand_and_shared_by_flows():
+    cluster = piped()
+    sender, receiver = cluster.hosts(2)
+    flows = [cluster.flow(sender, receiver) for _ in range(5)]
+    assert sender.pipes["outgoing"] == 0
+    cluster.finish(*start(flows[0], 8, memory=Memory.DEVICE))
+    assert sender.pipes["outgoing"] == 1
+    cluster.finish(*(t for flow in flows for t in start(flow, 8 * MIB, **REGISTERED)))
+    assert (sender.pipes["outgoing"], receiver.pipes["incoming"]) == (32, 32)
+    assert receiver.pipes["outgoing"] == 0
+
+
+@pytest.mark.parametrize("incast", [False, True])
+@pytest.mark.parametrize(("peers", "total"), [(1000, 64), (8, 32)])
+def test_pool__is_bounded_in_total_and_serves_every_peer(peers, total, incast):
+    """The NIC itself reports a breach if it is asked to exceed the total."""
+    cluster = piped(order_ns=US)
+    hub = cluster.host(pipes_total=total)
+    flows = [
+        cluster.flow(*((other, hub) if incast else (hub, other))) for other in cluster.hosts(peers)
+    ]
+    length = 16 * MIB // peers
+    cluster.finish(*(t for flow in flows for t in start(flow, length, **REGISTERED)))
+    assert total // 2 <= hub.pipes["incoming" if incast else "outgoing"] <= total
+
+
+def test_pool__a_steady_job_stops_evicting():
+    cluster = piped()
+    hub = cluster.host(pipes_total=32)
+    flows = [cluster.flow(hub, other) for other in cluster.hosts(8)]
+
+    def evictions_after_a_round():
+        for flow in flows:
+            cluster.finish(*start(flow, MIB, **REGISTERED))
+        cluster.run(SECOND)
+        return sum(peer["pipes_evicted"] for peer in hub.peers.values())
+
+    history = [evictions_after_a_round() for _ in range(8)]
+    assert 0 < history[-3] == history[-1]
+
+
+def test_stall__a_dead_spine_does_not_wait_for_the_nic():
+    cluster = piped()
+    flow = warm_flow(cluster)
+    cluster.net.set_faults(dead_spines=[0])
+    assert cluster.finish(*start(flow, 32 * MIB, **REGISTERED)) < 20 * MS
+    assert counters(flow)["pipes_fenced"] > 0
+    assert counters(flow)["pipes_opened"] > 32
+    assert peer_of(flow[1].host, flow[0].host)["duplicates"] <= counters(flow)["control_resent"]
+
+
+def test_stall__a_pause_shorter_than_the_stall_time_rebuilds_nothing():
+    cluster = piped()
+    flow = warm_flow(cluster)
+    delay_a_spine(cluster, STALL_NS * 3 // 4)
+    cluster.finish(*start(flow, 8 * MIB, **REGISTERED))
+    assert counters(flow)["pipes_fenced"] == counters(flow)["chunks_resent"] == 0
+
+
+def test_stall__a_stopped_receiver_rebuilds_nothing():
+    cluster = piped()
+    flow = warm_flow(cluster)
+    transfers = start(flow, 8 * MIB, **REGISTERED)
+    cluster.run(100 * US)
+    flow[1].host.stop()
+    cluster.run(200 * MS)
+    flow[1].host.resume()
+    cluster.finish(*transfers)
+    assert counters(flow)["pipes_fenced"] == 0
+
+
+def outrun_a_slow_spine(**settings):
+    cluster = piped(**settings)
+    flow = warm_flow(cluster)
+    delay_a_spine(cluster, 200 * STALL_NS)
+    assert cluster.finish(*start(flow, MIB, **REGISTERED)) < 200 * STALL_NS
+    cluster.run(SECOND)
+
+
+def test_fence__no_write_lands_after_the_receive_is_done():
+    outrun_a_slow_spine()
+
+
+def test_fence__without_it_one_does():
+    with pytest.raises(Breach, match="late write"):
+        outrun_a_slow_spine(use_fence=False)
+
+
+def test_fence__without_it_the_seeded_test_fails():
+    with pytest.raises(AssertionError, match="late write"):
+        for seed in range(100):
+            chaos.run_seed(seed, use_fence=False)
+
+
+@pytest.mark.parametrize("end", [0, 1], ids=["sender", "receiver"])
+@pytest.mark.parametrize("ending", ["deregister", "release", "abort"])
+def test_fence__memory_is_given_back_without_the_peer(end, ending):
+    cluster = piped(retry_ns=100 * US)
+    flow = warm_flow(cluster)
+    other = cluster.flow(flow[0].host, flow[1].host)
+    transfers = start(flow, 8 * MIB, region=1, **REGISTERED)
+    survivors = start(other, 8 * MIB, **REGISTERED)
+    cluster.run(100 * US)
+    cluster.net.set_faults(drop=0.5)
+    flow[1 - end].host.stop()
+    if ending == "deregister":
+        flow[end].host.deregister(1)
+    elif ending == "release":
+        transfers[end].release()
+    else:
+        flow[end].abort(0, "")
+    assert transfers[end].done
+    cluster.net.set_faults()
+    cluster.run(MS)
+    flow[1 - end].host.resume()
+    cluster.finish(*survivors)
+    assert transfers[1 - end].status in (Status.CLOSED, Status.ABORTED)
+
+
+def test_room__lost_receipts_do_not_hold_it_until_the_nic_retries():
+    cluster = piped(pipes=1, pipe_depth=1)
+    flow = cluster.flow()
+    cluster.net.set_faults(drop=0.1)
+    assert cluster.finish(*start(flow, 200 * KIB, **REGISTERED)) < SECOND
+
+
+def test_failure__a_nic_that_makes_no_pipe_is_named():
+    cluster = piped(connect_timeout_ns=SECOND)
+    flow = cluster.flow(cluster.host(order_failures=1.0))
+    send, _ = start(flow, MIB, **REGISTERED)
+    cluster.finish(send, status=Status.DEVICE, within_ns=5 * SECOND)
+    assert "the NIC is out of queue pairs" in str(send.error)
+
+
+def test_failure__a_peer_that_refuses_every_pipe_is_named():
+    cluster = piped(connect_timeout_ns=SECOND)
+    flow = cluster.flow(cluster.host(), cluster.host(order_failures=1.0))
+    send, _ = start(flow, MIB, **REGISTERED)
+    cluster.finish(send, status=Status.DEVICE, within_ns=5 * SECOND)
+    assert "host1" in str(send.error)
+
+
+def test_frames__spell_a_pipes_life():
+    cluster = piped(pipes=1)
+    flow = cluster.flow()
+    log = packets.record(cluster.net)
+    cluster.finish(*start(flow, 8 * KIB, **REGISTERED))
+    cluster.net.set_faults(largest_bytes=1024)
+    start(flow, 2 * KIB, **REGISTERED)
+    cluster.run(2 * STALL_NS)
+    frames = [f for packet in log for f in packet.frames if f.kind >= FrameKind.OFFER]
+    offer, join, fence, fenced = frames[:4]
+    assert [f.kind for f in frames[:4]] == [8, 9, 10, 11]
+    assert offer.flow == join.flow == fence.flow == fenced.flow != frames[4].flow
+    assert (len(join.body), fence.body, fenced.body) == (12, b"", (3).to_bytes(8, "little"))
+    labels = [packets.OFFER.read(f.body)["label"] for f in (offer, frames[4])]
+    assert labels[0] != labels[1]
+    assert {packet.path for packet in log if packet.kind == Kind.DATA} == {32}
