@@ -19,7 +19,7 @@ cdef extern from *:
 cdef enum:
     GROUP_MAX = 8           # buffers in one receive
     ARRIVED_WORDS = SEQUENCE_SPAN >> 5
-    TOKENS_MAX = 64
+    TOKENS_MAX = 128
     RESETS_MAX = 8
     PROBES_KEPT = 8
     FORMER_PEERS_MAX = 256
@@ -34,6 +34,7 @@ cdef struct Config:
     uint32_t paths              # 1 to PATHS_MAX
     uint32_t capacity           # packets the wire can hold while nobody receives; at least 4
     uint32_t burst_max          # chunks that the wire sends more cheaply together, on one path
+    double link_bits_per_ns     # of real hardware, as a first guess at the rate; otherwise 0
     int64_t refill_ns           # how long the wire may take to notice that its queue has drained
     int64_t jitter_ns           # delays below this can be scheduling noise; no timer is shorter
     int64_t peer_timeout_ns     # 0: never
@@ -347,6 +348,8 @@ cdef struct Peer:
     double window
     bint window_limited
     int64_t window_cut_ns
+    uint32_t delivered      # chunks acknowledged since delivered_ns
+    int64_t delivered_ns
 
     # Paths
     Path paths[PATHS_MAX]
@@ -406,6 +409,7 @@ cdef struct Round:
 
 cdef struct Budget:
     double chunks           # how much credit may be outstanding
+    double rest             # what it starts at, and returns to while nobody needs more
     double tolerance        # the share of the usual queue that the network has room for
     int64_t gap_ns          # smoothed time between chunks
     int64_t last_arrival_ns  # 0 while nothing is expected

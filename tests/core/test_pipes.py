@@ -1,5 +1,7 @@
 """Chunks over pipes, against a NIC whose writes the core cannot filter."""
 
+from functools import partial
+
 import pytest
 
 from core import chaos, packets
@@ -135,8 +137,7 @@ def test_fence__without_it_one_does():
 
 def test_fence__without_it_the_seeded_test_fails():
     with pytest.raises(AssertionError, match="late write"):
-        for seed in range(100):
-            chaos.run_seed(seed, use_fence=False)
+        list(map(partial(chaos.run_seed, use_fence=False), range(100)))
 
 
 @pytest.mark.parametrize("end", [0, 1], ids=["sender", "receiver"])

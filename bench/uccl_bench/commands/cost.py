@@ -48,9 +48,8 @@ def cost(
         control = run["control_packets"] / run["chunks"]
         used = run["chunks"] * chunk_bytes * 8e9 / run["virtual_ns"] / _BITS_PER_SECOND
         spread = f"({min(costs):.0f} to {max(costs):.0f})"
-        print(
-            f"{wire:10} {chunk_bytes:12} {median(costs):9.0f} {spread:>16} {control:14.2f} {used:10.2f}"
-        )
+        times = f"{median(costs):9.0f} {spread:>16}"
+        print(f"{wire:10} {chunk_bytes:12} {times} {control:14.2f} {used:10.2f}")
         rows.append(
             {
                 "wire": wire,
