@@ -6,12 +6,15 @@ import ipaddress
 import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 from uccl_py import _native
 from uccl_py._errors import DeviceError
 from uccl_py._settings import Setting, to_overrides
+
+NOT_CHOSEN = "works, but is not chosen; UCCL_PY_HCA or NCCL_IB_HCA can select it"
 
 _STATES = {1: "down", 2: "init", 3: "armed", 4: "active"}
 _LINK_LAYERS = {1: "InfiniBand", 2: "Ethernet"}
@@ -57,8 +60,8 @@ class Device:
 def devices(wire: str | None = None, **settings: Setting) -> list[Device]:
     """The NICs of this machine. The arguments are those of `Endpoint`.
 
-    The usable ones come first, in the order that `Endpoint(device=N)` counts. Where pyverbs is
-    installed, the other RDMA ports follow, each with its `problem`.
+    The usable ones come first, in the order that `Endpoint(device=N)` counts. The other RDMA
+    ports follow, each with its `problem`.
     """
     overrides = to_overrides({"wire": wire, **settings})
     try:
@@ -67,7 +70,7 @@ def devices(wire: str | None = None, **settings: Setting) -> list[Device]:
         usable = []
     if _native.settings(overrides)["wire"] == "udp":
         return usable
-    ports = {(port.name, port.port): port for port in _inspect_ports()}
+    ports = {(port.name, port.port): port for port in (*_kernel_ports(), *_inspect_ports())}
     listed = [_with_details(device, ports) for device in usable]
     for device in usable:
         if device.wire != "udp":
@@ -105,11 +108,17 @@ def _with_problem(port: Device, settings: dict[str, Setting]) -> Device:
     try:
         device = _from_engine(_native.devices(to_overrides(alone))[0])
     except DeviceError as error:
-        return replace(port, problem=str(error))
+        reason = str(error).removeprefix("no usable RDMA device: ")
+        return replace(port, problem=reason.partition(". To run over")[0])
     return replace(
         _with_details(device, {(port.name, port.port): port}),
-        problem="works, but is not chosen; UCCL_PY_HCA or NCCL_IB_HCA can select it",
+        problem=NOT_CHOSEN,
     )
+
+
+def _kernel_ports() -> Iterator[Device]:
+    for path in Path("/sys/class/infiniband").glob("*/ports/[1-9]*"):
+        yield Device("ud", path.parents[1].name, int(path.name))
 
 
 def _import_pyverbs() -> ModuleType | None:

@@ -13,6 +13,9 @@ from uccl_py._channel import Deadline
 from uccl_py._errors import RendezvousError
 from uccl_py._job import Job
 
+# In both directions, so that ranks meet even through a switch whose MTU is too small, and can then
+# be told about it.
+_SEGMENT_BYTES = 1200
 _CONNECT_SECONDS = 5.0
 _STORE_KEY = "uccl_py/rendezvous/port"
 
@@ -116,6 +119,8 @@ class Venue:
             # With nobody listening, a local socket can be given the very port that it dials, and
             # connect to itself. That must neither pass for rank 0 nor keep rank 0 from binding.
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            if family != socket.AF_UNIX:
+                connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SEGMENT_BYTES)
             connection.settimeout(min(_CONNECT_SECONDS, max(self._deadline.left(), 0.1)))
             connection.connect(address)
             if connection.getsockname() == connection.getpeername():

@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from uccl_bench import config, launch
-from uccl_bench.commands import cost, idle, lab, nccl_tests, plugin, sim, sweeps
+from uccl_bench.commands import cost, doctor, idle, lab, nccl_tests, plugin, sim, sweeps
 from uccl_bench.errors import reported
 from uccl_bench.nccl import env
 
@@ -25,6 +25,7 @@ app = typer.Typer(
 )
 for _name, _summary in sweeps.TESTS.items():
     app.command(_name, help=_summary)(sweeps.sweep)
+app.command()(doctor.doctor)
 app.command()(idle.idle)
 app.command()(cost.cost)
 app.command()(env.env)

@@ -109,6 +109,7 @@ def test_devices__pyverbs_adds_details_and_unusable_ports(add_device):
 
 def test_devices__without_pyverbs(monkeypatch):
     monkeypatch.setitem(sys.modules, "pyverbs.device", None)
+    assert "not chosen" in uccl_py.devices("ud", hca="^rxe0")[0].problem
     (device,) = uccl_py.devices()
     assert (device.wire, device.name, device.address) == ("ud", "rxe0", "192.0.2.1")
     assert device.gids is None

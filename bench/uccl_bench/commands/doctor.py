@@ -1,0 +1,41 @@
+"""`uccl-bench doctor`."""
+
+import os
+from typing import Annotated
+
+import typer
+
+from uccl_bench import output
+from uccl_bench.commands.sweeps import OutputFile, Wire
+
+
+def doctor(
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")] = False,
+    output_file: OutputFile = None,
+    strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
+    wire: Wire = None,
+    paths: Annotated[
+        int, typer.Option(min=0, max=256, metavar="N", help="Paths to sample on each rail.")
+    ] = 16,
+    wait: Annotated[
+        float,
+        typer.Option(min=0.05, max=60, metavar="SECONDS", help="How long an answer may take."),
+    ] = 3,
+    timeout: Annotated[
+        float,
+        typer.Option(
+            "--timeout", "-T", min=0.1, max=1e6, metavar="SECONDS", help="Wait for other ranks."
+        ),
+    ] = 120,
+) -> None:
+    """Check this host and, under a launcher, the network between hosts."""
+    from uccl_bench.doctor import main
+
+    if wire is not None:
+        os.environ["UCCL_PY_WIRE"] = wire  # which is where the plugin looks
+    report = main.examine(paths, wait, timeout, lambda: output.check_writable(output_file))
+    if report.prints:
+        print(report.to_json() if as_json else report.to_text(), flush=True)
+        if output_file is not None:
+            output_file.write_text(report.to_json() + "\n")
+    raise typer.Exit(report.exit_status(strict))

@@ -1,0 +1,1 @@
+"""`uccl-bench doctor`: what would stop or slow a job, and how to mend it."""

@@ -1,0 +1,59 @@
+"""What must be, or had better be, the same on every host."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from uccl_bench.doctor.findings import Finding, ok, some_of
+
+Host = Mapping[str, Any]
+
+# These name things on one host, or only shape what it writes. The wire is compared as chosen.
+_OWN_SETTINGS = ("wire", "hca", "ifname", "gid_index", "addr_range", "log")
+
+
+def examine(hosts: Sequence[Host]) -> list[Finding]:
+    hosts_by_rank = {rank: host for rank, host in enumerate(hosts) if host["settings"]}
+    compared = {rank: list(_compared(host)) for rank, host in hosts_by_rank.items()}
+    by_subject: dict[Finding, dict[str, list[int]]] = {}
+    for rank, subjects in compared.items():
+        for subject, value in subjects:
+            by_subject.setdefault(subject, {}).setdefault(str(value), []).append(rank)
+
+    findings = []
+    for subject, ranks_by_value in by_subject.items():
+        if len(ranks_by_value) > 1:
+            groups = sorted(ranks_by_value.items(), key=lambda group: -len(group[1]))
+            listing = "; ".join(
+                f"{value} on {some_of(hosts[rank]['name'] for rank in ranks)}"
+                for value, ranks in groups
+            )
+            findings.append(replace(subject, message=f"{subject.message} differs: {listing}"))
+    return findings or [ok("agreement", f"{len(compared)} ranks match in version and settings")]
+
+
+def _compared(host: Host) -> Iterator[tuple[Finding, object]]:
+    """Each value of this host's, with what to report if another's is not the same."""
+
+    def subject(level: str, name: str, fix: str) -> Finding:
+        return Finding(level, "agreement", name, fix)
+
+    yield subject("error", "uccl-py's version", "install one release everywhere"), host["version"]
+    if host["wire"]:
+        fix = "give every host its RDMA devices, or set UCCL_PY_WIRE alike"
+        yield subject("error", "the wire", fix), host["wire"]
+    fix = 'install uccl-py and run `eval "$(uccl-bench env)"` on every host, or NCCL will hang'
+    uses = host["nccl"]["selected"]
+    yield subject("error", "NCCL's network", fix), "the plugin" if uses else "not the plugin"
+
+    usable = [device for device in host["devices"] if device["problem"] is None]
+    fix = "mend the missing ones, or select the same rails everywhere with UCCL_PY_HCA"
+    yield subject("warning", "the number of usable NICs", fix), len(usable)
+    speeds = sorted({device["speed_mbps"] / 1000 for device in usable if device["speed_mbps"]})
+    if speeds:
+        fix = "check the slower NIC's cable and switch port"
+        yield subject("warning", "NIC speed", fix), f"{'/'.join(f'{s:g}' for s in speeds)} Gbit/s"
+    for name, value in host["settings"].items():
+        if name not in _OWN_SETTINGS:
+            variable = f"UCCL_PY_{name.upper()}"
+            yield subject("warning", variable, "set it alike on every host"), value

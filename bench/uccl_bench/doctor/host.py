@@ -1,0 +1,176 @@
+"""The checks of one host: settings, wire, NICs and limits."""
+
+import resource
+import socket
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import uccl_py
+from uccl_bench.doctor import nccl
+from uccl_bench.doctor.findings import Finding, error, from_reason, ok, warning
+from uccl_bench.doctor.probes import QUIET, sends_to_itself
+from uccl_py import _devices, _native
+from uccl_py._placement import host_id
+from uccl_py._settings import to_overrides
+
+_VERBS_MTU_MAX = 4096
+_SOCKET_BUFFER_BYTES = 4 << 20
+_CAP_NET_ADMIN, _CAP_IPC_LOCK = 12, 14
+
+
+def examine(wait: float) -> tuple[dict[str, Any], list[Finding]]:
+    """The facts that hosts compare, and what is right and wrong here."""
+    facts: dict[str, Any] = {
+        "name": socket.gethostname(),
+        "id": host_id(),
+        "version": version("uccl-py"),
+        "wire": None,
+        "settings": None,
+        "devices": [],
+        "nccl": None,
+    }
+    try:
+        table = _native.settings_table([])
+    except uccl_py.SettingError as problem:
+        return facts, [from_reason("error", "settings", str(problem), "correct it or unset it")]
+    settings = facts["settings"] = {row["name"].lower(): row["value"] for row in table}
+    given = [f"{row['name']}={row['value']} ({row['origin']})" for row in table if row["origin"]]
+    findings = [ok("settings", ", ".join(given) or "all are at their defaults")]
+
+    devices = uccl_py.devices(**QUIET)
+    usable = [device for device in devices if device.problem is None]
+    facts["devices"] = [asdict(device) for device in devices]
+    facts["wire"] = usable[0].wire if usable else None
+    findings.append(_wire(settings["wire"], facts["wire"]))
+    for device in devices:
+        findings += _device(device, settings, wait)
+    if facts["wire"] == "udp":
+        findings.append(_socket_buffers())
+    elif usable:
+        findings.append(_memlock())
+    facts["nccl"], about_nccl = nccl.examine(usable)
+    return facts, findings + about_nccl
+
+
+def has_ample_memlock() -> bool:
+    unlimited = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] == resource.RLIM_INFINITY
+    return unlimited or _is_capable(_CAP_IPC_LOCK)
+
+
+def _refusal(wire: str) -> str:
+    try:
+        _native.devices(to_overrides({"wire": wire, **QUIET}))
+    except uccl_py.DeviceError as problem:
+        return str(problem).partition(". To run over")[0]
+    return "its devices changed while they were being listed"
+
+
+def _wire(wanted: str, chosen: str | None) -> Finding:
+    otherwise = "use a host or container with an RDMA NIC, or set UCCL_PY_WIRE=udp"
+    if chosen is None:
+        return from_reason("error", "wire", f"no wire would start: {_refusal(wanted)}", otherwise)
+    if wanted != "auto":
+        return ok("wire", f"{chosen}, because UCCL_PY_WIRE asks for it")
+    if chosen == "udp":
+        reason = f"udp, over kernel sockets, because {_refusal('ud')}"
+        return from_reason("warning", "wire", reason, otherwise)
+    why = "the RDMA device is Soft-RoCE" if chosen == "ud" else "there is an RDMA NIC"
+    return ok("wire", f"{chosen}, because {why}")
+
+
+def _device(device: uccl_py.Device, settings: Mapping[str, Any], wait: float) -> Iterator[Finding]:
+    name = device.name if device.wire == "udp" else f"{device.name}:{device.port}"
+    if device.problem == _devices.NOT_CHOSEN:
+        yield ok("device", f"{name} {device.problem}")
+        return
+    if device.problem is not None:
+        yield from_reason(
+            "warning", "device", device.problem, f"see `ibv_devinfo -d {device.name}`"
+        )
+        return
+
+    details = [
+        device.state,
+        device.link_layer,
+        device.address if device.wire == "udp" else f"GID {device.gid_index} ({device.address})",
+        f"MTU {device.mtu}",
+        device.speed_mbps and f"{device.speed_mbps / 1000:g} Gbit/s",
+        device.firmware and f"firmware {device.firmware}",
+    ]
+    try:
+        if sends_to_itself(f"{device.name}:{device.port}", wait):
+            yield ok("device", f"{name}: {', '.join(filter(None, map(_text, details)))}")
+        else:
+            yield error(
+                "device",
+                f"{name} cannot send a message to itself",
+                "check its GID, the host's firewall and the kernel's log",
+            )
+    except uccl_py.Error as problem:
+        yield from_reason("error", "device", str(problem), "see the kernel's log")
+    if device.wire == "udp":
+        return
+    yield from _gid(device, name, settings)
+    if device.mtu is not None and device.mtu < _VERBS_MTU_MAX and not settings["mtu"]:
+        yield warning(
+            "mtu",
+            f"{name} has a verbs MTU of {device.mtu}, which costs speed",
+            f"raise the MTU of {device.interface or 'its link'} and the switches to 4200 or more",
+        )
+
+
+def _text(detail: object) -> str:
+    return str(detail or "")
+
+
+def _gid(device: uccl_py.Device, name: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
+    if device.interface is None:  # InfiniBand
+        return
+    if settings["gid_index"] >= 0:
+        fix = "unset UCCL_PY_GID_INDEX and NCCL_IB_GID_INDEX, to have one chosen"
+    else:
+        fix = f"give {device.interface} an IP address, and leave UCCL_PY_ROCE_VERSION at 2"
+    kind = Path("/sys/class/infiniband", device.name, "ports", str(device.port), "gid_attrs/types")
+    if "v2" not in (kind / str(device.gid_index)).read_text():
+        fault = "is RoCEv1, which has one path and cannot be routed"
+    elif str(device.address).startswith("fe80:"):
+        fault = "is link-local, and cannot be routed"
+    else:
+        return
+    yield warning("gid", f"GID {device.gid_index} of {name} {fault}", fix)
+
+
+def _is_capable(capability: int) -> bool:
+    # In a user namespace the capabilities are there, but do not lift the host's limits.
+    if Path("/proc/self/uid_map").read_text().split() != ["0", "0", str(2**32 - 1)]:
+        return False
+    status = Path("/proc/self/status").read_text(errors="replace")
+    return bool(int(status.partition("CapEff:")[2].split()[0], 16) >> capability & 1)
+
+
+def _memlock() -> Finding:
+    if has_ample_memlock():
+        return ok("memlock", "no limit applies")
+    return warning(
+        "memlock",
+        f"the limit is {resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] >> 10} KiB, and registered "
+        "buffers count against it",
+        "`ulimit -l unlimited`, Docker's `--ulimit memlock=-1` or systemd's LimitMEMLOCK=infinity "
+        "(for slurmd too)",
+    )
+
+
+def _socket_buffers() -> Finding:
+    with socket.socket(type=socket.SOCK_DGRAM) as sample:
+        sample.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BUFFER_BYTES)
+        room = sample.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) // 2  # Linux doubles it
+    if room >= _SOCKET_BUFFER_BYTES or _is_capable(_CAP_NET_ADMIN):
+        return ok("buffers", f"a socket may buffer {_SOCKET_BUFFER_BYTES >> 10} KiB")
+    return warning(
+        "buffers",
+        f"a socket may buffer only {room >> 10} KiB, which slows fast links",
+        f"`sudo sysctl net.core.rmem_max={_SOCKET_BUFFER_BYTES}`",
+    )

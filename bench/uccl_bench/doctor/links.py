@@ -1,0 +1,184 @@
+"""The checks between one host and the next, rail by rail."""
+
+import ipaddress
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import uccl_py
+from uccl_bench.doctor import probes
+from uccl_bench.doctor.findings import Finding, error, from_reason, ok, some_of, warning
+from uccl_py._rails import shared_bits
+
+_VERBS_MTUS = (1024, 2048, 4096)
+_LINK_MTU_FOR_ROCE = {1024: 1100, 2048: 2200, 4096: 4200}
+_CHUNK_ALIGN, _DATA_HEADER_BYTES, _PACKET_BYTES_MIN = 128, 44, 1024
+
+
+class Nic(NamedTuple):
+    """What a rank tells the others about one of its NICs."""
+
+    host: str
+    name: str
+    wire: str
+    address: str
+    mtu: int
+    handle: str
+
+    def __str__(self) -> str:
+        return f"{self.host}/{self.name}"
+
+
+class LocalNic(NamedTuple):
+    nic: Nic
+    endpoint: uccl_py.Endpoint
+    opener: probes.Opener
+
+
+@dataclass
+class Link:
+    """The way from one NIC to its counterpart. `mtu` is what both ends would use."""
+
+    source: str
+    target: str
+    reachable: bool
+    mtu: int
+    also_reaches: list[str]
+    largest_mtu: int | None = None
+    path_seconds: list[float | None] = field(default_factory=list)
+
+
+class Options(NamedTuple):
+    paths: int
+    wait: float
+    engines: int
+
+
+def examine(
+    own: Sequence[LocalNic], others: Sequence[Nic], options: Options
+) -> tuple[list[Link], list[Finding]]:
+    pairs = [(i, _counterpart(own, i, others)) for i in range(len(own))]
+    crossings = [(i, j) for i, match in pairs for j in range(len(others)) if j != match]
+    calls = [(own[i].endpoint, bytes.fromhex(others[j].handle)) for i, j in pairs + crossings]
+    try:
+        answers = dict(zip(pairs + crossings, probes.reachable(calls, options.wait), strict=True))
+    except uccl_py.UsageError as problem:  # another protocol version, wire or address family
+        return [], [from_reason("error", "reach", str(problem), "install the same uccl-py")]
+
+    links, findings = [], []
+    for i, j in pairs:
+        source, target = own[i].nic, others[j]
+        also = [str(other) for k, other in enumerate(others) if k != j and answers[i, k]]
+        link = Link(str(source), str(target), answers[i, j], min(source.mtu, target.mtu), also)
+        links.append(link)
+        if not link.reachable:
+            findings.append(_unreachable(link, source, target))
+            continue
+        findings.append(ok("reach", f"{source} reaches {target}"))
+        prober = probes.Prober(
+            own[i].opener, bytes.fromhex(target.handle), options.wait, options.engines
+        )
+        try:
+            link.largest_mtu = prober.largest_mtu(_mtus(source, link.mtu))
+            findings += _packets(link, source, target)
+            if link.largest_mtu is not None and options.paths:
+                link.path_seconds = prober.sample_paths(options.paths, link.largest_mtu)
+                findings += _paths(link)
+        except uccl_py.Error as problem:
+            reason = f"the way from {source} to {target} could not be measured: {problem}"
+            findings.append(from_reason("error", "paths", reason, "run it again, with more --wait"))
+    if crossings and all(link.reachable for link in links):
+        findings.append(_rails(all(answers.values())))
+    return links, findings
+
+
+def _counterpart(own: Sequence[LocalNic], index: int, others: Sequence[Nic]) -> int:
+    """By position, as NCCL and ranks pair NICs. If a host lacks one, by name or else address."""
+    if len(own) == len(others):
+        return index
+    nic = own[index].nic
+    return max(
+        range(len(others)),
+        key=lambda j: (others[j].name == nic.name, shared_bits(others[j].address, nic.address)),
+    )
+
+
+def _mtus(nic: Nic, most: int) -> list[int]:
+    """Up to `most`, the least MTU for each size of packet that the wire can send."""
+    if nic.wire != "udp":
+        return [mtu for mtu in _VERBS_MTUS if mtu <= most]
+    headers = 28 if ipaddress.ip_address(nic.address).version == 4 else 48
+    least = headers + _PACKET_BYTES_MIN
+    return [least, *range(least + _DATA_HEADER_BYTES, most - _CHUNK_ALIGN + 1, _CHUNK_ALIGN), most]
+
+
+def _unreachable(link: Link, source: Nic, target: Nic) -> Finding:
+    message = f"{source} ({source.address}) cannot reach {target} ({target.address})"
+    if link.also_reaches:
+        return error(
+            "reach",
+            f"{message}, but reaches {some_of(link.also_reaches)}",
+            "cable each host's NICs to the rails in the same order, or mend that NIC's link",
+        )
+    return error(
+        "reach",
+        message,
+        f"try `ping -I {source.address} {target.address}`; check routes, firewalls and the GID at "
+        "both ends, or leave the NIC out with UCCL_PY_HCA or UCCL_PY_IFNAME",
+    )
+
+
+def _packets(link: Link, source: Nic, target: Nic) -> Iterator[Finding]:
+    way = f"from {source} to {target}"
+    if source.mtu != target.mtu:
+        yield warning(
+            "mtu",
+            f"{source} has an MTU of {source.mtu} and {target} of {target.mtu}",
+            "give the NICs of a rail the same MTU; until then both use the smaller",
+        )
+    needed = link.mtu if source.wire == "udp" else _LINK_MTU_FOR_ROCE[link.mtu]
+    fix = f"raise the MTU of the switches between them to at least {needed}"
+    if link.largest_mtu is None:
+        yield error("mtu", f"small packets pass {way}, but no data does", fix)
+    elif link.largest_mtu < link.mtu:
+        yield error(
+            "mtu",
+            f"packets {way} arrive at an MTU of {link.largest_mtu}, but not at their {link.mtu}",
+            f"{fix}, or set UCCL_PY_MTU={link.largest_mtu} on every host",
+        )
+    else:
+        yield ok("mtu", f"full packets, at an MTU of {link.mtu}, pass {way}")
+
+
+def _paths(link: Link) -> Iterator[Finding]:
+    times = link.path_seconds
+    sampled = f"of {len(times)} sampled paths from {link.source} to {link.target}"
+    coping = "jobs steer round them, with less bandwidth"
+    dead, slow = times.count(None), probes.slow_ones(times)
+    if dead:
+        yield warning(
+            "paths",
+            f"{dead} {sampled} are dead; {coping}",
+            "look for a switch or uplink between them that is down, or has a smaller MTU",
+        )
+    if slow:
+        yield warning(
+            "paths",
+            f"{len(slow)} {sampled} are up to {max(slow):.0f} times slower than the rest; {coping}",
+            "look for an uplink between them that is congested, has errors or has a lower speed",
+        )
+    if not dead and not slow:
+        yield ok("paths", f"all {sampled} work, at much the same speed")
+
+
+def _rails(routed: bool) -> Finding:
+    if routed:
+        return ok("rails", "every NIC reaches every NIC of the next host")
+    if os.environ.get("NCCL_CROSS_NIC", "").strip() == "0":
+        return ok("rails", "the rails do not reach each other, and NCCL_CROSS_NIC=0 allows for it")
+    return warning(
+        "rails",
+        "the rails do not reach each other, so a connection from one to another fails",
+        "set NCCL_CROSS_NIC=0, or route between the rails",
+    )

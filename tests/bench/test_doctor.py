@@ -1,0 +1,172 @@
+"""`uccl-bench doctor` on loopback, and between two hosts of the lab's fabric."""
+
+import json
+import os
+import re
+import subprocess
+
+import pytest
+
+from bench.command import COMMAND, bench, bench_json
+from support.cluster import HEAD, add_rails, in_cluster, ip, on_hosts
+from support.ranks import PATIENCE, Child, reserved_port
+from uccl_bench.doctor import host, main, nccl, probes
+from uccl_bench.doctor.findings import Finding, Report
+from uccl_bench.lab.fabric import run_tool
+from uccl_bench.nccl.env import variables
+from uccl_py import Device, _topology, plugin_path
+from uccl_py._job import Job
+
+UDP = {"UCCL_PY_WIRE": "udp"}
+
+
+def found(report, check, level):
+    """The text of each such finding."""
+    chosen = [f for f in report["findings"] if (f["check"], f["level"]) == (check, level)]
+    assert all(finding["fix"] for finding in chosen if level != "ok")
+    return [f"{finding['message']}: {finding['fix']}" for finding in chosen]
+
+
+def examined(paths=0, wait=1.0, environments=({}, {})):
+    def body(rank):
+        os.environ.update(environments[rank])
+        job = Job(rank, 2, None, HEAD)
+        return json.loads(main.examine_job(job, paths, wait, PATIENCE, lambda: None).to_json())
+
+    first, second = on_hosts([0, 1], body)
+    assert first["findings"] == second["findings"]
+    return first
+
+
+# ---- One host
+
+
+def test_alone__text_and_json_of_a_healthy_host(tmp_path):
+    env = UDP | variables(plugin_path(), "", by_name=False)
+    report, done = bench_json(tmp_path, "doctor", "--wait", 30, env=env)
+    assert (report["format"], report["hosts"][0]["wire"], report["links"]) == (1, "udp", [])
+    assert re.search(r"^ok +device +lo: 127.0.0.1, MTU 65536", done.stdout, re.MULTILINE)
+    assert re.search(r"^ok +plugin +it starts, and NCCL will use it", done.stdout, re.MULTILINE)
+    assert "WIRE=udp (UCCL_PY_WIRE" in found(report, "settings", "ok")[0]
+
+
+@pytest.mark.skipif(os.path.exists("/sys/class/infiniband"), reason="needs a host without RDMA")
+def test_alone__warnings_fail_only_when_strict():
+    done = bench("doctor", "--strict", "--json", "--wait", 30, status=1)
+    report = json.loads(done.stdout)
+    assert report["status"] == "warning"
+    assert "no RDMA device" in found(report, "wire", "warning")[0]
+    assert "UCCL_PY_WIRE=udp" in found(report, "plugin", "warning")[0]
+
+
+@pytest.mark.parametrize(
+    ("env", "check", "level", "text"),
+    [
+        ({"NCCL_IB_TC": "many"}, "settings", "error", "NCCL_IB_TC"),
+        ({"UCCL_PY_IFNAME": "absent"}, "wire", "error", "no network interface"),
+        ({"NCCL_NET_PLUGIN": "/absent.so"}, "plugin", "error", "cannot load /absent.so"),
+        ({"NCCL_NET_PLUGIN": plugin_path()}, "plugin", "warning", "without NCCL_NET"),
+        ({"NCCL_NET_PLUGIN": plugin_path(), "NCCL_NET": "IB"}, "plugin", "error", "NCCL_NET=IB"),
+    ],
+)
+def test_alone__faults_are_named_with_a_fix(env, check, level, text):
+    def examine():
+        os.environ.update(UDP | env)
+        return host.examine(PATIENCE)[1]
+
+    with Child(examine) as child:
+        (finding,) = [each for each in child.result() if each.check == check]
+    assert finding.level == level
+    assert text in finding.message
+    assert finding.fix
+
+
+def test_alone__gpudirect_by_what_the_plugin_offers(monkeypatch):
+    monkeypatch.setattr(_topology, "visible_gpus", lambda: [_topology.Gpu("0000:3b:00.0", "")])
+    devices = [Device("direct", "mlx5_0", 1), Device("direct", "mlx5_1", 1), Device("ud", "rxe", 1)]
+    _, with_it, without, other_wire = nccl._gpus(devices, [1 | 4, 1, 1])
+    assert (with_it.level, without.level, other_wire.level) == ("ok", "warning", "warning")
+    assert "DMA-BUF" in with_it.message
+    assert "nvidia_peermem" in without.fix
+    assert "direct wire" in other_wire.fix
+
+
+# ---- Between hosts
+
+
+def test_launcher__rank_0_prints_and_every_rank_fails_on_a_difference():
+    with reserved_port() as port:
+        shared = os.environ | UDP | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
+        own = [variables(plugin_path(), "", by_name=False), {"NCCL_IB_TC": "96"}]
+        ranks = [
+            subprocess.Popen(
+                [COMMAND, "doctor", "--paths", "2", "--wait", "30"],
+                env=shared | own[rank] | {"RANK": str(rank), "MASTER_PORT": str(port)},
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            for rank in range(2)
+        ]
+        text, nothing = [rank.communicate(timeout=PATIENCE)[0] for rank in ranks]
+    assert ([rank.returncode for rank in ranks], nothing) == ([1, 1], "")
+    assert re.search(r"error +agreement +NCCL's network differs: .*\n +fix: .*env", text)
+    assert re.search(r"warning +agreement +UCCL_PY_TC differs: -1 on .*; 96 on", text)
+    assert re.search(r"ok +mtu +full packets", text)
+
+
+def test_fabric__a_dead_and_a_slow_spine():
+    def scene(fabric):
+        ip("spine0", "route replace blackhole 198.18.1.1")
+        run_tool("spine1", "tc", "-batch", "-", lines=[fabric.shaping("spine1", "leaf0", 0.02)])
+        return examined(paths=24, wait=0.7)
+
+    report = in_cluster(scene)
+    assert report["status"] == "warning"
+    warnings = "\n".join(found(report, "paths", "warning"))
+    assert re.search(r"of 24 sampled paths from host0/eth0 to host1/eth0 are dead", warnings)
+    assert re.search(r"from host1/eth0 to host0/eth0 are up to \d+ times slower", warnings)
+    assert 0 < report["links"][0]["path_seconds"].count(None) < 18
+
+
+def test_fabric__a_switch_with_a_smaller_mtu():
+    def scene(fabric):
+        ip("leaf1", "link set host1 mtu 1500")
+        return examined(wait=0.7)
+
+    report = in_cluster(scene)
+    assert report["status"] == "error"
+    # 11 lines of payload and the headers; another line would pass 1500.
+    assert [link["largest_mtu"] for link in report["links"]] == [1480, 1480]
+    assert all("UCCL_PY_MTU=1480" in text for text in found(report, "mtu", "error"))
+
+
+def test_rails__isolated_and_then_one_lost():
+    def scene(fabric):
+        add_rails(isolated=True)
+        isolated = examined(wait=0.7, environments=({"NCCL_CROSS_NIC": "0"}, {}))
+        ip("host1", "link set rail0 down")
+        return isolated, examined(wait=0.7)
+
+    isolated, lacking = in_cluster(scene)
+    assert [link["reachable"] for link in isolated["links"]] == [True] * 4
+    assert len(found(isolated, "rails", "ok")) == 1
+    assert "set NCCL_CROSS_NIC=0" in found(isolated, "rails", "warning")[0]
+
+    (unreachable,) = found(lacking, "reach", "error")
+    assert unreachable.startswith("host0/rail0 (10.0.0.1) cannot reach host1/rail1")
+    assert "host1/rail1 reaches host0/rail1: None" in found(lacking, "reach", "ok")
+    assert "NICs differs: 2 on host0; 1 on host1" in found(lacking, "agreement", "warning")[0]
+
+
+def test_slow_paths__stand_out_from_the_best_quarter():
+    assert probes.slow_ones([0.01, 0.012, None, 0.02, 0.1]) == [pytest.approx(0.1 / 0.012)]
+    assert probes.slow_ones([1e-4, 1e-4, 1e-4, 1e-3]) == probes.slow_ones([None]) == []
+
+
+@pytest.mark.parametrize(
+    ("level", "statuses"), [("ok", [0, 0]), ("warning", [0, 1]), ("error", [1, 1])]
+)
+def test_report__exit_status_and_printable_text(level, statuses):
+    report = Report([{"name": "node\x1b[2J"}], [Finding("ok", "a", ""), Finding(level, "b", "")])
+    assert [report.exit_status(strict) for strict in (False, True)] == statuses
+    assert "on node?[2J" in report.to_text()
