@@ -188,7 +188,7 @@ cdef int check_handle(const Core* core, const Handle* handle, Fault* fault) noex
             fault, E_HANDLE, "peer %s uses IPv%d and %s uses IPv%d; set %s alike on every host",
             name, 4 if ipv4 else 6, core.config.name, 6 if ipv4 else 4,
             <const char*>"UCCL_PY_SOCKET_FAMILY" if handle.wire == WIRE_UDP
-            else <const char*>"UCCL_PY_ADDR_FAMILY")
+            else <const char*>"UCCL_PY_ADDR_FAMILY and UCCL_PY_GID_INDEX")
     return OK
 
 

@@ -117,6 +117,12 @@ def test_load__by_name():
     exchange(2, plugin_environment("udp", by_name=True), [1])
 
 
+def test_load__a_host_without_the_file_fails_rather_than_falls_back():
+    (outcome,) = run_job(1, udp() | {"NCCL_NET_PLUGIN": "/absent/libnccl-net-ucclpy.so"})
+    failure(outcome, INVALID_USAGE)
+    assert "Using network" not in outcome.log
+
+
 def test_load__refuses_to_fall_back_to_udp():
     (outcome,) = run_job(1, plugin_environment("auto") | {"NCCL_IB_HCA": "=absent"})
     assert "UCCL_PY_WIRE=udp" in failure(outcome, INVALID_USAGE)
