@@ -12,7 +12,7 @@ from typing import Annotated
 import typer
 
 from uccl_bench import config, launch
-from uccl_bench.commands import cost, doctor, idle, lab, nccl_tests, plugin, sim, sweeps
+from uccl_bench.commands import cost, doctor, idle, lab, nccl_tests, plugin, sim, sweeps, watch
 from uccl_bench.errors import reported
 from uccl_bench.nccl import env
 
@@ -32,6 +32,8 @@ app.command()(env.env)
 app.command()(plugin.plugin)
 app.command()(nccl_tests.compare)
 app.command()(nccl_tests.tune)
+app.command()(watch.top)
+app.command()(watch.metrics)
 app.add_typer(lab.app, name="lab")
 app.add_typer(sim.app, name="sim")
 

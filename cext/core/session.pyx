@@ -196,7 +196,7 @@ cdef public void session_reset(
     reset.flags = flags
 
 
-cdef void remember(Core* core, const Peer* peer) noexcept nogil:
+cdef void remember(Core* core, const Peer* peer, int ending) noexcept nogil:
     # A job's last look at its counters should not race with the other ranks' exit.
     cdef Peer* copy = <Peer*>(
         pool_take(&core.former_peers) if core.former_peers.used < FORMER_PEERS_MAX
@@ -204,6 +204,7 @@ cdef void remember(Core* core, const Peer* peer) noexcept nogil:
     if copy != NULL:
         copy[0] = peer[0]
         copy.pipes = NULL
+        copy.failure = ending
         core.former_count += 1
 
 
@@ -223,7 +224,7 @@ cdef public void session_drop(Core* core, Peer* peer, const Fault* fault) noexce
         link = &link[0].same_bucket
     link[0] = peer.same_bucket
     if not core.leaving:
-        remember(core, peer)
+        remember(core, peer, fault.code)
     pool_give(&core.peers, peer)
 
 

@@ -7,6 +7,7 @@ from cext.core.varargs cimport va_end, va_list, va_start, vsnprintf
 from cext.nccl.abi cimport (
     NCCL_INTERNAL_ERROR, NCCL_INVALID_ARGUMENT, NCCL_INVALID_USAGE, NCCL_LOG_INFO, NCCL_LOG_WARN,
     NCCL_REMOTE_ERROR, NCCL_SUBSYSTEM_INIT, NCCL_SUBSYSTEM_NET, NCCL_SYSTEM_ERROR, Logger)
+from cext.runtime.engine cimport engine_note_error
 from cext.system.log cimport LOG_WARN, log_set_sink, log_write
 from cext.system.threads cimport atomic_get, atomic_set
 
@@ -62,6 +63,7 @@ cdef public int report_fault(
     else:
         log_write(
             LOG_WARN, "%s on %s failed: %s%s", action, device, fault.text, remedy_of(fault.code))
+    engine_note_error(fault)
     return result_of(fault.code)
 
 

@@ -28,8 +28,8 @@ from cext.core.turns cimport PRIORITIES, PRIORITY_DEFAULT
 from cext.python cimport dlpack
 from cext.runtime cimport setting_rows
 from cext.runtime.engine cimport (
-    Condition, Engine, engine_acquire, engine_devices, engine_inherited, engine_lock, engine_poll,
-    engine_release, engine_unlock, engine_wait)
+    Condition, Engine, engine_acquire, engine_devices, engine_inherited, engine_lock,
+    engine_note_error, engine_poll, engine_release, engine_unlock, engine_wait)
 from cext.runtime.settings cimport Settings, settings_describe, settings_load
 from cext.system.clock cimport clock_ns
 from cext.wire.interface cimport DEVICES_MAX, Device, address_format

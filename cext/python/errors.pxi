@@ -24,6 +24,7 @@ cdef str text_of(const char* text):
 
 
 cdef object exception_for(const Fault* fault):
+    engine_note_error(fault)
     return EXCEPTIONS[fault.code](text_of(fault.text))
 
 

@@ -31,6 +31,7 @@ cdef struct Engine:
     int pid
     int wake_fd                 # interrupts the sleeper
     pthread_t thread
+    void* watch                 # watch.pxd; may be NULL
 
     # Under the registry's lock
     Engine* next
@@ -52,6 +53,7 @@ cdef struct Engine:
     int waiters                 # callers in engine_wait
     int followers               # those of them that wait on `changed`
     bint thread_parked
+    bint watch_asleep
     int sleeper                 # who sleeps on the wire: nobody, a caller or the thread
     bint sleeper_woken
     int64_t sleeper_deadline_ns
@@ -76,6 +78,8 @@ cdef extern void engine_release(Engine* engine) noexcept nogil
 # other threads stay safe. It also runs by itself at exit and on dlclose, and does nothing in a
 # forked child.
 cdef extern void engine_shutdown_all() noexcept nogil
+# Lets each engine dump its state, before an error reaches the application. No engine may be locked.
+cdef extern void engine_note_error(const Fault* fault) noexcept nogil
 # True in a forked child, which must make no other call on the engine, except to release it.
 cdef extern bint engine_inherited(const Engine* engine) noexcept nogil
 

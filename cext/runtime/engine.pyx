@@ -18,6 +18,7 @@ from cext.core.links cimport list_first
 from cext.core.packet cimport NAME_BYTES
 from cext.core.piping cimport core_exposed, core_has_orders
 from cext.core.state cimport NEVER, Config, Peer
+from cext.runtime.watch cimport watch_rouse
 from cext.system.clock cimport clock_ns, ns_timespec
 from cext.system.log cimport LOG_WARN, log_write
 from cext.system.threads cimport (
@@ -89,6 +90,8 @@ cdef public void engine_ring(Engine* engine) noexcept nogil:
 
 cdef void announce(Engine* engine) noexcept nogil:
     cdef Core* core = engine.core
+    if engine.watch_asleep:
+        watch_rouse(engine)
     if core.events != engine.events_announced:
         engine.events_announced = core.events
         engine_ring(engine)

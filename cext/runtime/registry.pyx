@@ -8,7 +8,8 @@ from posix.unistd cimport getpid
 from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 from cext.core.packet cimport WIRE_UD, WIRE_UDP, Address, wire_name
 from cext.runtime.engine cimport Engine, engine_begin_stop, engine_free, engine_start, engine_stop
-from cext.runtime.settings cimport Settings
+from cext.runtime.settings cimport Settings, WatchOptions
+from cext.runtime.watch cimport watch_disown, watch_free, watch_note_error, watch_start, watch_stop
 from cext.system.affinity cimport CpuSet, affinity_enter, affinity_leave
 from cext.system.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.system.threads cimport (
@@ -60,15 +61,29 @@ cdef bint serves(
         and a.control_traffic_class == b.control_traffic_class
         and a.service_level == b.service_level and a.mtu == b.mtu and a.paths == b.paths
         and a.send_qps == b.send_qps and own.peer_timeout_ns == settings.peer_timeout_ns
+        and memcmp(&own.watch, &settings.watch, sizeof(WatchOptions)) == 0
         and own.connect_timeout_ns == settings.connect_timeout_ns
         and own.use_credit == settings.use_credit and own.use_window == settings.use_window)
 
 
 cdef void forget_in_child() noexcept nogil:
     global engines, process_id
-    engines = NULL
+    while engines != NULL:
+        watch_disown(engines)
+        engines = engines.next
     process_id = getpid()
     memset(&registry_lock, 0, sizeof(registry_lock))
+
+
+cdef void stop(Engine* engine) noexcept nogil:
+    watch_stop(engine)
+    engine_stop(engine)
+
+
+cdef void destroy(Engine* engine) noexcept nogil:
+    stop(engine)
+    watch_free(engine)
+    engine_free(engine)
 
 
 cdef int start(
@@ -91,6 +106,9 @@ cdef int start(
         return fault.code
     if engine_start(engine, fault):
         engine_free(engine)
+        return fault.code
+    if watch_start(engine, fault):
+        destroy(engine)
         return fault.code
     log_write(
         LOG_INFO, "%s: wire %s, %s", engine.wire.config.name, wire_name(device.wire),
@@ -144,8 +162,16 @@ cdef public void engine_release(Engine* engine) noexcept nogil:
         link[0] = engine.next
     pthread_mutex_unlock(&registry_lock)
     if last:
-        engine_stop(engine)
-        engine_free(engine)
+        destroy(engine)
+
+
+cdef public void engine_note_error(const Fault* fault) noexcept nogil:
+    pthread_mutex_lock(&registry_lock)
+    cdef Engine* engine = engines
+    while engine != NULL:
+        watch_note_error(engine, fault)
+        engine = engine.next
+    pthread_mutex_unlock(&registry_lock)
 
 
 cdef public void engine_shutdown_all() noexcept nogil:
@@ -157,6 +183,6 @@ cdef public void engine_shutdown_all() noexcept nogil:
         engine = engine.next
     engine = engines
     while engine != NULL:
-        engine_stop(engine)
+        stop(engine)
         engine = engine.next
     pthread_mutex_unlock(&registry_lock)

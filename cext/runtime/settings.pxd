@@ -7,6 +7,13 @@ from cext.core.fault cimport Fault
 from cext.runtime.setting_rows cimport TEXT_BYTES, Reader, Row
 from cext.wire.interface cimport WireOptions
 
+cdef struct WatchOptions:
+    int64_t stall_ns                # 0: never
+    int enabled
+    char folder[TEXT_BYTES]         # these three may be empty
+    char group[TEXT_BYTES]
+    char dump_folder[TEXT_BYTES]
+
 cdef struct Settings:
     int wire                        # WIRE_UDP, WIRE_UD, or 0 for auto
     WireOptions options
@@ -17,6 +24,7 @@ cdef struct Settings:
     int use_stagger
     bint stagger_is_set             # by the user, rather than by default
     char tuner_policy[TEXT_BYTES]   # a path, or empty
+    WatchOptions watch
     int log_level
     bint for_plugin                 # longer timeouts, and `auto` never falls back to udp
 

@@ -9,7 +9,7 @@ from cext.core.packet cimport PACKET_BYTES_MIN, PATHS_MAX, WIRE_UD, WIRE_UDP
 from cext.runtime.setting_rows cimport (
     Reader, as_address_range, as_choice, as_family, as_integer, as_seconds, as_switch, as_text,
     setting)
-from cext.runtime.settings cimport Settings
+from cext.runtime.settings cimport Settings, WatchOptions
 from cext.system.log cimport LOG_INFO, LOG_NONE, LOG_WARN
 from cext.wire.interface cimport WireOptions
 
@@ -113,6 +113,30 @@ cdef void read_protocol(Reader* reader, Settings* settings) noexcept nogil:
     settings.stagger_is_set = reader.found.value != NULL
 
 
+cdef void read_watch(Reader* reader, WatchOptions* watch) noexcept nogil:
+    setting(
+        reader, "WATCH", NULL, "`on`",
+        "Keep a live report for [`uccl-bench top` and `metrics`](monitoring.md)")
+    watch.enabled = as_switch(reader, True)
+
+    setting(reader, "WATCH_DIR", NULL, "`/dev/shm`", "The folder for live reports")
+    as_text(reader, watch.folder)
+
+    setting(
+        reader, "WATCH_GROUP", NULL, "none",
+        "The name or number of a group that may also read reports and dumps")
+    as_text(reader, watch.group)
+
+    setting(
+        reader, "STALL_TIME", NULL, "20 s",
+        "How long a request may make no progress before it is logged and dumped; 0 is for ever")
+    watch.stall_ns = as_seconds(reader, 20 * <int64_t>SECOND_NS)
+
+    setting(
+        reader, "DUMP_DIR", NULL, "none", "The folder for each engine's state on an error or stall")
+    as_text(reader, watch.dump_folder)
+
+
 cdef void read_tools(Reader* reader, Settings* settings) noexcept nogil:
     setting(reader, "TUNER_POLICY", NULL, "none", "The policy file of the [NCCL tuner](tuner.md)")
     as_text(reader, settings.tuner_policy)
@@ -127,4 +151,5 @@ cdef public void settings_read_table(Reader* reader, Settings* settings) noexcep
     read_devices(reader, settings)
     read_packets(reader, &settings.options)
     read_protocol(reader, settings)
+    read_watch(reader, &settings.watch)
     read_tools(reader, settings)

@@ -36,6 +36,11 @@ TABLE = {
     "credit": (None, True, "0", False, ["2"]),
     "window": (None, True, "off", False, ["maybe"]),
     "stagger": (None, True, "No", False, ["sometimes"]),
+    "watch": (None, True, "off", False, ["2"]),
+    "watch_dir": (None, "", "/a/b", "/a/b", ["x" * 512]),
+    "watch_group": (None, "", "ops", "ops", ["x" * 512]),
+    "stall_time": (None, 20, "0", 0, ["-1"]),
+    "dump_dir": (None, "", "dumps", "dumps", ["x" * 512]),
     "tuner_policy": (None, "", "/a/b.policy", "/a/b.policy", ["x" * 512]),
     "log": (None, "warn", "INFO", "info", ["loud"]),
 }

@@ -1,0 +1,102 @@
+"""`uccl-bench top` and `uccl-bench metrics`."""
+
+import json
+import sys
+import time
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from uccl_bench import output
+from uccl_bench.errors import UsageError
+
+Places = Annotated[
+    list[Path] | None,
+    typer.Argument(
+        metavar="[FOLDER]...",
+        help="Folders or files of dumps or live reports. [default: this host's live reports]",
+        show_default=False,
+    ),
+]
+
+
+def _setting(name: str) -> str:
+    from uccl_py import _native
+
+    return str(_native.settings([])[name])
+
+
+def _or_live(places: list[Path] | None) -> list[Path]:
+    if places:
+        return places
+    folder = Path(_setting("watch_dir") or "/dev/shm")
+    return [folder] if folder.exists() else []  # the first job makes it
+
+
+def top(
+    places: Places = None,
+    once: Annotated[bool, typer.Option("--once", help="Print once, as for a pipe.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print everything once, as JSON.")
+    ] = False,
+    rows: Annotated[int, typer.Option(min=1, metavar="N", help="The most in each table.")] = 32,
+    interval: Annotated[
+        float, typer.Option(min=0.1, max=3600, metavar="S", help="Seconds between refreshes.")
+    ] = 1,
+) -> None:
+    """Watch running jobs, or merge their dumps, and name the culprit."""
+    from uccl_bench.watch import reports, screen
+
+    found = reports.survey(_or_live(places))
+    only_dumps = places and all(report.condition == "dump" for report in found.reports)
+    if as_json:
+        print(json.dumps(screen.document(found), indent=1))
+    elif once or not sys.stdout.isatty() or (only_dumps and found.reports):
+        print(*screen.lines(found, rows), sep="\n")
+    else:
+        from rich.live import Live
+        from rich.text import Text
+
+        with Live(screen=True, auto_refresh=False) as live:
+            while True:
+                live.update(Text("\n".join(screen.lines(found, rows))), refresh=True)
+                time.sleep(interval)
+                found = reports.survey(_or_live(places))
+
+
+def metrics(
+    places: Places = None,
+    output_file: Annotated[
+        Path | None,
+        typer.Option("-o", "--output", metavar="FILE", help="Replace this file, such as x.prom."),
+    ] = None,
+    interval: Annotated[
+        float | None,
+        typer.Option(min=0.1, max=86400, metavar="S", help="Rewrite the file this often."),
+    ] = None,
+    group: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="Who else may read it. [default: UCCL_PY_WATCH_GROUP]"),
+    ] = None,
+) -> None:
+    """Give running jobs' counters to Prometheus."""
+    from uccl_bench.watch import metrics, reports
+
+    if output_file is None:
+        if interval is not None or group is not None:
+            raise UsageError("--interval and --group apply to a file; name one with --output")
+        sys.stdout.write(metrics.exposition(reports.survey(_or_live(places))))
+        return
+    output.check_writable(output_file)
+    if output_file.exists() and not output_file.is_file():
+        raise UsageError(
+            f"{output_file} is not a plain file; without --output, metrics are printed"
+        )
+    group = group or _setting("watch_group")
+    readers = metrics.group_id(group) if group else None
+    while True:
+        metrics.replace(output_file, metrics.exposition(reports.survey(_or_live(places))), readers)
+        if interval is None:
+            return
+        time.sleep(interval)

@@ -1,0 +1,1 @@
+"""Watching jobs from outside, through the reports that their engines write."""

@@ -1,0 +1,230 @@
+"""Reads live reports and dumps. Any user may have left a file in the folder, so none is trusted."""
+
+import fcntl
+import json
+import os
+import stat
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, BaseModel, Field, ValidationError
+
+from uccl_bench.errors import UsageError
+
+FORMAT = 1
+SLOW_NS = 2 * 10**9
+_HUNG_NS = 10 * 10**9
+_RECENT_NS = 600 * 10**9
+_BYTES_MAX = 64 * 2**20
+_ATTEMPTS = 3
+
+Condition = Literal["running", "idle", "stopped", "hung", "dead", "dump"]
+State = Literal["failed", "silent", "stalled", "slow", "moving", "idle", "closed"]
+Key = tuple[str, str]
+
+
+def printable(text: str) -> str:
+    """The text, with escapes for whatever a terminal would act on."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+Text = Annotated[str, Field(max_length=1024), AfterValidator(printable)]
+Count = Annotated[int, Field(ge=0, lt=2**64)]
+
+
+class Named(BaseModel):
+    id: Text
+    name: Text
+    address: Text
+
+    @property
+    def key(self) -> Key:
+        return self.name, self.id
+
+
+class Peer(Named):
+    """What one engine knows of another."""
+
+    bytes_sent: Count
+    bytes_received: Count
+    chunks_sent: Count
+    chunks_resent: Count
+    duplicates: Count
+    credit_waits: Count
+    pipes_opened: Count
+    pipes_fenced: Count
+    paths: Count
+    losses: Count
+    slowest_path: Count
+    slowest_delay_ns: Count
+    quarantined: list[Count]
+    send_rate: Count
+    receive_rate: Count
+    pending: Count
+    silent: bool
+    silence_ns: Count
+    rtt_ns: Count
+    delay_ns: Count
+    window_chunks: Count
+    pipes: Count
+    waiting_for: Text = ""
+    waited_ns: Count = 0
+    ended: Text = ""
+    ended_ago_ns: Count = 0
+
+    @property
+    def state(self) -> State:
+        if self.ended:
+            return "closed" if self.ended == "closed" else "failed"
+        if self.silent:
+            return "silent"
+        if self.waited_ns >= SLOW_NS:
+            return "slow" if self.waiting_for in ("message", "buffer") else "stalled"
+        return "moving" if self.send_rate or self.receive_rate or self.pending else "idle"
+
+
+class Report(Named):
+    """One engine at one moment."""
+
+    time_ns: Count
+    program: Text
+    pid: Count
+    pid_namespace: Count
+    rank: Count | None = None
+    wire: Text
+    active: bool
+    error: Text
+    device_error: Text
+    flows: Count
+    queue_pairs: Count
+    budget_chunks: Count
+    packets_sent: Count
+    packets_received: Count
+    packets_malformed: Count
+    packets_unknown: Count
+    peers_failed: Count
+    send_errors: Count
+    peers: list[Peer]
+    condition: Condition = "dump"  # the reader's finding
+
+    @property
+    def title(self) -> str:
+        process = f"{self.name}, pid {self.pid}"
+        return process if self.rank is None else f"rank {self.rank} ({process})"
+
+    @property
+    def is_frozen(self) -> bool:
+        """Whether its figures are those of the moment at which it ceased to run."""
+        return self.condition in ("stopped", "hung", "dead")
+
+
+@dataclass
+class Survey:
+    reports: list[Report] = field(default_factory=list)
+    skipped: list[str] = field(default_factory=list)
+
+
+def survey(places: Sequence[Path]) -> Survey:
+    """The newest report of each engine in these folders and files."""
+    found = Survey()
+    newest: dict[Key, Report] = {}
+    forbidden = 0
+    for path in _files(places):
+        try:
+            report = _read(path, follow=path in places)
+        except FileNotFoundError:  # its engine has just closed
+            continue
+        except PermissionError:
+            forbidden += 1
+        except (OSError, ValueError) as error:
+            why = error.strerror if isinstance(error, OSError) else error
+            found.skipped.append(printable(f"{path}: {why}"))
+        else:
+            if report.key not in newest or report.time_ns > newest[report.key].time_ns:
+                newest[report.key] = report
+    if forbidden:
+        found.skipped.append(
+            f"{forbidden} of other users' reports; a job shares its own with UCCL_PY_WATCH_GROUP"
+        )
+    found.reports = sorted(newest.values(), key=lambda r: (r.rank or 0, r.name, r.pid))
+    return found
+
+
+def _files(places: Sequence[Path]) -> Iterator[Path]:
+    for place in places:
+        if place.is_dir():
+            for name in sorted(os.listdir(place)):
+                if name.startswith("uccl-py.") and name.endswith((".live", ".json")):
+                    yield place / name
+        elif place.exists():
+            yield place
+        else:
+            raise UsageError(
+                f"{printable(str(place))} does not exist; name the job's UCCL_PY_DUMP_DIR or "
+                "UCCL_PY_WATCH_DIR"
+            )
+
+
+def _read(path: Path, follow: bool) -> Report:
+    for _ in range(_ATTEMPTS):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | (0 if follow else os.O_NOFOLLOW))
+        try:
+            status = os.fstat(descriptor)
+            if not stat.S_ISREG(status.st_mode) or status.st_size > _BYTES_MAX:
+                raise ValueError("not a report, which is a plain file of under 64 MiB")
+            content = os.read(descriptor, status.st_size)
+            alive = path.suffix == ".live" and _is_locked(descriptor)
+            # The lock moves to the file that replaces this one.
+            if alive or os.fstat(descriptor).st_nlink:
+                break
+        finally:
+            os.close(descriptor)
+    report = _parse(content)
+    report.condition = "dump" if path.suffix != ".live" else _condition(report, alive)
+    latest = {peer.key: peer for peer in report.peers if peer.ended_ago_ns < _RECENT_NS}
+    report.peers = list(latest.values())
+    return report
+
+
+def _is_locked(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    return False
+
+
+def _parse(content: bytes) -> Report:
+    try:
+        document = json.loads(content.decode("utf-8-sig", "replace"))
+    except (ValueError, RecursionError):
+        raise ValueError("not JSON, or cut short; copy it again") from None
+    if not isinstance(document, dict) or "format" not in document:
+        raise ValueError("not a report of uccl-py")
+    if document["format"] != FORMAT:
+        raise ValueError(
+            f"it has format {str(document['format'])[:20]}, and this release reads {FORMAT}; use "
+            "the uccl-bench that belongs to the job's release"
+        )
+    try:
+        return Report.model_validate(document)
+    except ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        raise ValueError(f"not a report of uccl-py: {place} is missing or wrong") from None
+
+
+def _condition(report: Report, alive: bool) -> Condition:
+    if not alive:
+        return "dead"
+    with suppress(OSError):
+        if os.stat("/proc/self/ns/pid").st_ino == report.pid_namespace:
+            status = Path(f"/proc/{report.pid}/stat").read_bytes()
+            if status.rpartition(b")")[2].split()[0] in (b"T", b"t"):
+                return "stopped"
+    if not report.active:
+        return "idle"
+    return "hung" if time.time_ns() - report.time_ns > _HUNG_NS else "running"
