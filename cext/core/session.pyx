@@ -5,7 +5,7 @@ from libc.string cimport memcpy
 from cext.core.credit cimport credit_forget
 from cext.core.delay cimport FIRST_TIMEOUT_NS
 from cext.core.due cimport due_ack, due_control, due_probes
-from cext.core.fault cimport E_DEVICE, E_PEER_FAILED, fault_set
+from cext.core.fault cimport E_CLOSED, E_DEVICE, E_PEER_FAILED, fault_set
 from cext.core.flows cimport flow_end, flow_reopen
 from cext.core.frames cimport frames_forget
 from cext.core.links cimport List, list_append, list_first, list_next, list_pop, list_remove
@@ -22,6 +22,8 @@ from cext.core.window cimport WINDOW_START
 
 cdef enum:
     BASELINE_PROBES = 4
+    PEERS_KEPT = 16         # however idle they are
+    IDLE_SECONDS = 10
 
 
 cdef public void copy_printable(
@@ -73,9 +75,27 @@ cdef bint grow_tables(Core* core) noexcept nogil:
     return True
 
 
+cdef void forget_idle(Core* core) noexcept nogil:
+    # Nothing probes a peer without flows, so one that was killed would be kept for ever. One that
+    # is alive after all just starts a new session.
+    cdef Peer* peer
+    cdef Fault fault
+    cdef uint32_t slot
+    fault_set(&fault, E_CLOSED, "")
+    for slot in range(core.peers.slots):
+        peer = <Peer*>pool_at(&core.peers, slot)
+        if (peer != NULL and peer.established and peer.flows.first == NULL
+                and peer.blocks_confirmed == peer.blocks_made and peer.sent.first == NULL
+                and (peer.pipes == NULL or peer.pipes.queued == 0)
+                and (core.now_ns - peer.heard_ns) // 1000000000 >= IDLE_SECONDS):
+            session_drop(core, peer, &fault)
+
+
 cdef Peer* create(
     Core* core, uint64_t engine, const Address* address, const char* name,
 ) noexcept nogil:
+    if core.peers.used == core.table_size >= PEERS_KEPT:
+        forget_idle(core)
     if core.peers.used == core.table_size and not grow_tables(core):
         return NULL
     core.peers.stamp = random_next(core.secrets)
@@ -209,6 +229,7 @@ cdef void remember(Core* core, const Peer* peer, int ending) noexcept nogil:
 
 
 cdef public void session_drop(Core* core, Peer* peer, const Fault* fault) noexcept nogil:
+    cdef int ending = fault.code if peer.flows.first != NULL else E_CLOSED
     while peer.flows.first != NULL:
         flow_end(core, <Flow*>list_first(&peer.flows), fault)
     if peer.pipes != NULL:
@@ -224,7 +245,7 @@ cdef public void session_drop(Core* core, Peer* peer, const Fault* fault) noexce
         link = &link[0].same_bucket
     link[0] = peer.same_bucket
     if not core.leaving:
-        remember(core, peer, fault.code)
+        remember(core, peer, ending)
     pool_give(&core.peers, peer)
 
 

@@ -127,3 +127,18 @@ def test_shutdown__fails_requests_at_both_ends(cluster):
     out.host.shutdown()
     assert send.status == Status.CANCELLED
     cluster.finish(receive, status=Status.CLOSED, within_ns=SECOND)
+
+
+def test_idle_peers__are_forgotten_when_room_is_needed(cluster):
+    server, living = cluster.hosts(2)
+    kept = cluster.flow(receiver=server)
+    for index in range(50):
+        client = cluster.host() if index else living
+        for end in cluster.flow(client, server):
+            end.close()
+        cluster.run(SECOND)
+        if index:
+            client.kill()
+    assert server.records["peers"] <= 16
+    for flow in (kept, cluster.flow(living, server), cluster.flow(server, living)):
+        cluster.deliver(flow, 10_000)
