@@ -118,14 +118,14 @@ def test_fabric__a_dead_and_a_slow_spine():
     def scene(fabric):
         ip("spine0", "route replace blackhole 198.18.1.1")
         run_tool("spine1", "tc", "-batch", "-", lines=[fabric.shaping("spine1", "leaf0", 0.02)])
-        return examined(paths=24, wait=0.7)
+        return examined(paths=32, wait=0.7)
 
     report = in_cluster(scene)
     assert report["status"] == "warning"
     warnings = "\n".join(found(report, "paths", "warning"))
-    assert re.search(r"of 24 sampled paths from host0/eth0 to host1/eth0 are dead", warnings)
+    assert re.search(r"of 32 sampled paths from host0/eth0 to host1/eth0 are dead", warnings)
     assert re.search(r"from host1/eth0 to host0/eth0 are up to \d+ times slower", warnings)
-    assert 0 < report["links"][0]["path_seconds"].count(None) < 18
+    assert 0 < report["links"][0]["path_seconds"].count(None) < 24
 
 
 def test_fabric__a_switch_with_a_smaller_mtu():
