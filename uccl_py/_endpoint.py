@@ -166,7 +166,7 @@ class Endpoint(Closing):
     """Sends and receives messages through one NIC. Any thread may use it.
 
     Args:
-        wire: "ud", "udp" or "auto"; by default `UCCL_PY_WIRE`, else "auto".
+        wire: "direct", "ud", "udp" or "auto"; by default `UCCL_PY_WIRE`, else "auto".
         device: a name such as "mlx5_0", "mlx5_0:2" or "eth0", or a position among the usable
             devices; by default the first.
         **settings: any `UCCL_PY_<NAME>` setting as `name=value`, which overrides the environment.

@@ -6,7 +6,7 @@ from libc.string cimport memcmp, memset, strcmp
 from posix.unistd cimport getpid
 
 from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
-from cext.core.packet cimport WIRE_UD, WIRE_UDP, Address, wire_name
+from cext.core.packet cimport WIRE_DIRECT, WIRE_UD, WIRE_UDP, Address, wire_name
 from cext.runtime.engine cimport Engine, engine_begin_stop, engine_free, engine_start, engine_stop
 from cext.runtime.settings cimport Settings, WatchOptions
 from cext.runtime.watch cimport watch_disown, watch_free, watch_note_error, watch_start, watch_stop
@@ -14,7 +14,8 @@ from cext.system.affinity cimport CpuSet, affinity_enter, affinity_leave
 from cext.system.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.system.threads cimport (
     atomic_add, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
-from cext.wire.interface cimport Device, WireOptions
+from cext.wire.direct cimport direct_devices, direct_open
+from cext.wire.interface cimport Device, Wire, WireOptions
 from cext.wire.ud cimport ud_devices, ud_open
 from cext.wire.udp cimport udp_devices, udp_open
 
@@ -33,10 +34,12 @@ cdef public int engine_devices(
     cdef Fault rdma
     if settings.wire == WIRE_UDP:
         return udp_devices(&settings.options, devices, count, fault)
-    if ud_devices(&settings.options, devices, count, &rdma) == OK:
+    if (ud_devices(&settings.options, devices, count, &rdma) if settings.wire == WIRE_UD
+            else direct_devices(
+                &settings.options, settings.wire == 0, devices, count, &rdma)) == OK:
         return OK
     # Someone who named an RDMA device wants RDMA, and is not to be moved to another network.
-    if settings.wire == WIRE_UD or settings.for_plugin or settings.options.hca[0] != 0:
+    if settings.wire != 0 or settings.for_plugin or settings.options.hca[0] != 0:
         return fault_set(
             fault, E_DEVICE, "%.400s. To run over kernel sockets instead, set UCCL_PY_WIRE=udp",
             rdma.text)
@@ -60,6 +63,10 @@ cdef bint serves(
         and a.gid_index == b.gid_index and a.traffic_class == b.traffic_class
         and a.control_traffic_class == b.control_traffic_class
         and a.service_level == b.service_level and a.mtu == b.mtu and a.paths == b.paths
+        and a.chunk_bytes == b.chunk_bytes and a.pipes_per_peer == b.pipes_per_peer
+        and a.pipes_total == b.pipes_total and a.stall_ns == b.stall_ns
+        and a.ack_timeout == b.ack_timeout and a.retry_count == b.retry_count
+        and a.relaxed_ordering == b.relaxed_ordering
         and a.send_qps == b.send_qps and own.peer_timeout_ns == settings.peer_timeout_ns
         and memcmp(&own.watch, &settings.watch, sizeof(WatchOptions)) == 0
         and own.connect_timeout_ns == settings.connect_timeout_ns
@@ -86,6 +93,16 @@ cdef void destroy(Engine* engine) noexcept nogil:
     engine_free(engine)
 
 
+cdef int open_wire(
+    const Device* device, const WireOptions* options, Wire** wire, Fault* fault,
+) noexcept nogil:
+    if device.wire == WIRE_DIRECT:
+        return direct_open(device, options, wire, fault)
+    if device.wire == WIRE_UD:
+        return ud_open(device, options, wire, fault)
+    return udp_open(device, options, wire, fault)
+
+
 cdef int start(
     const Settings* settings, const Device* device, Engine** started, Fault* fault,
 ) noexcept nogil:
@@ -100,8 +117,7 @@ cdef int start(
     engine.device = device[0]
     engine.settings = settings[0]
     engine.pid = process_id
-    if (udp_open(device, &settings.options, &engine.wire, fault) if device.wire == WIRE_UDP
-            else ud_open(device, &settings.options, &engine.wire, fault)):
+    if open_wire(device, &settings.options, &engine.wire, fault):
         free(engine)
         return fault.code
     if engine_start(engine, fault):

@@ -15,7 +15,7 @@ cdef struct WatchOptions:
     char dump_folder[TEXT_BYTES]
 
 cdef struct Settings:
-    int wire                        # WIRE_UDP, WIRE_UD, or 0 for auto
+    int wire                        # WIRE_UDP, WIRE_UD, WIRE_DIRECT, or 0 for auto
     WireOptions options
     int64_t peer_timeout_ns
     int64_t connect_timeout_ns

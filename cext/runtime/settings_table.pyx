@@ -5,13 +5,14 @@
 from libc.stdint cimport int64_t
 from libc.string cimport strncmp
 
-from cext.core.packet cimport PACKET_BYTES_MIN, PATHS_MAX, WIRE_UD, WIRE_UDP
+from cext.core.packet cimport PACKET_BYTES_MIN, PATHS_MAX, PIPES_MAX
 from cext.runtime.setting_rows cimport (
     Reader, as_address_range, as_choice, as_family, as_integer, as_seconds, as_switch, as_text,
     setting)
 from cext.runtime.settings cimport Settings, WatchOptions
 from cext.system.log cimport LOG_INFO, LOG_NONE, LOG_WARN
 from cext.wire.interface cimport WireOptions
+from cext.wire.profiles cimport DIRECT_PIPES_TOTAL, DIRECT_RETRIES, DIRECT_RETRY_EXPONENT
 
 cdef enum:
     SECOND_NS = 1000000000
@@ -25,9 +26,10 @@ cdef void read_devices(Reader* reader, Settings* settings) noexcept nogil:
     cdef WireOptions* options = &settings.options
     setting(
         reader, "WIRE", NULL, "`auto`",
-        "See [wires](wires.md). `auto` is `ud` where there is an RDMA device. Otherwise Python "
-        "uses `udp` and says so, unless `HCA` is set; the NCCL plugin refuses to start.")
-    settings.wire = choose(as_choice(reader, "auto, udp, ud"), 0, WIRE_UDP, WIRE_UD)
+        "See [wires](wires.md). `auto` is `direct` on an RDMA NIC and `ud` on Soft-RoCE. With "
+        "neither, Python uses `udp` and says so, unless `HCA` is set; the NCCL plugin refuses to "
+        "start.")
+    settings.wire = as_choice(reader, "auto, udp, ud, direct")      # in the order of WIRE_
 
     setting(reader, "HCA", "NCCL_IB_HCA", "all", "RDMA devices, as a [filter](#filters)")
     as_text(reader, options.hca)
@@ -80,8 +82,44 @@ cdef void read_packets(Reader* reader, WireOptions* options) noexcept nogil:
 
     setting(
         reader, "SEND_QPS", NULL, "the wire's",
-        "Queue pairs that `ud` may send from. 1 allows only the shared one.")
+        "Queue pairs that datagrams may be sent from. 1 allows only the shared one.")
     options.send_qps = as_integer(reader, 0, 1, PATHS_MAX)
+
+
+cdef void read_pipes(Reader* reader, WireOptions* options) noexcept nogil:
+    setting(
+        reader, "CHUNK_BYTES", NULL, "65536; one packet on Soft-RoCE",
+        "The size of a chunk on `direct`, rounded down to a multiple of 128")
+    options.chunk_bytes = as_integer(reader, 0, PACKET_BYTES_MIN, 1 << 20)
+
+    setting(
+        reader, "QPS_PER_PEER", NULL, "`PATHS`, at most 32",
+        "RC queue pairs that `direct` may send to one peer by")
+    options.pipes_per_peer = as_integer(reader, 0, 1, PIPES_MAX)
+
+    setting(
+        reader, "QPS_TOTAL", NULL, "1024",
+        "RC queue pairs that an engine may send by, and as many again that it may receive by")
+    options.pipes_total = as_integer(reader, DIRECT_PIPES_TOTAL, 1, 65536)
+
+    setting(
+        reader, "STALL_TIME", NULL, "20 ms; 500 ms on Soft-RoCE",
+        "How long an RC queue pair may deliver nothing before it is replaced; 0 is the default")
+    options.stall_ns = as_seconds(reader, 0)
+
+    setting(
+        reader, "ACK_TIMEOUT", "NCCL_IB_TIMEOUT", "20",
+        "The NIC itself resends after 4.096 microseconds times 2 to this power; 0 is never")
+    options.ack_timeout = as_integer(reader, DIRECT_RETRY_EXPONENT, 0, 31)
+
+    setting(reader, "RETRY_COUNT", "NCCL_IB_RETRY_CNT", "7", "How many times it does so, at most 7")
+    # Job scripts often set more than the three bits that a queue pair has for it.
+    options.retry_count = min(as_integer(reader, DIRECT_RETRIES, 0, 255), 7)
+
+    setting(
+        reader, "PCI_RELAXED_ORDERING", "NCCL_IB_PCI_RELAXED_ORDERING", "2",
+        "For registered memory: 0 is off, 1 is on, and 2 is on if libibverbs has it")
+    options.relaxed_ordering = as_integer(reader, 2, 0, 2)
 
 
 cdef void read_protocol(Reader* reader, Settings* settings) noexcept nogil:
@@ -150,6 +188,7 @@ cdef void read_tools(Reader* reader, Settings* settings) noexcept nogil:
 cdef public void settings_read_table(Reader* reader, Settings* settings) noexcept nogil:
     read_devices(reader, settings)
     read_packets(reader, &settings.options)
+    read_pipes(reader, &settings.options)
     read_protocol(reader, settings)
     read_watch(reader, &settings.watch)
     read_tools(reader, settings)

@@ -1,6 +1,7 @@
 # Opens and closes the `ud` wire, and decides what a path is on this NIC.
 
 from libc.errno cimport errno
+from libc.stdint cimport uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memset
@@ -19,7 +20,7 @@ from cext.wire.ud_packets cimport (
     packets_arm, packets_drain, packets_receive, packets_start, packets_transmit)
 from cext.wire.ud_routes cimport routes_destroy
 from cext.wire.ud_state cimport (
-    BATCH, CHORE_RESTART, RECEIVE_SLOTS_MAX, SEND_SLOTS_MAX, Ud, buffer_bytes)
+    BATCH, CHORE_RESTART, MEMLOCK_SHARE, RECEIVE_SLOTS_MAX, SEND_SLOTS_MAX, Ud, buffer_bytes)
 from cext.wire.verbs cimport verbs_fault, verbs_memlock_limit
 from cext.wire.verbs_devices cimport verbs_devices
 from cext.wire.verbs_gids cimport gid_is_bonded, gid_read, gid_siblings
@@ -30,7 +31,6 @@ from cext.wire.verbs_port cimport (
 cdef enum:
     GIDS_ENOUGH = 16        # to spray without more queue pairs
     RECEIVE_SLOTS_MIN = 2 * BATCH
-    MEMLOCK_SHARE = 4       # several engines, and NCCL, may share the process's limit
     ECN_CAPABLE = 2
 
 
@@ -95,10 +95,10 @@ cdef bint shrink_buffers(Ud* ud) noexcept nogil:
     return True
 
 
-cdef int allocate_buffers(Ud* ud, Fault* fault) noexcept nogil:
+cdef int allocate_buffers(Ud* ud, uint64_t bytes_max, Fault* fault) noexcept nogil:
     ud.send_slots = SEND_SLOTS_MAX
     ud.receive_slots = RECEIVE_SLOTS_MAX
-    while (buffer_bytes(ud) > verbs_memlock_limit() // MEMLOCK_SHARE
+    while (buffer_bytes(ud) > bytes_max
            or <int>ud.receive_slots > ud.port.limits.max_qp_wr
            or completion_count(ud) > ud.port.limits.max_cqe):
         if not shrink_buffers(ud):
@@ -123,8 +123,8 @@ cdef int create_queues(Ud* ud, Fault* fault) noexcept nogil:
         ud.port.context, completion_count(ud), NULL, ud.channel, 0)
     if ud.completions == NULL:
         return verbs_fault(fault, ud.port.name, "create a completion queue", errno)
-    ud.wire.queue_pairs = ud.first_sender + ud.senders
-    for i in range(<int>ud.wire.queue_pairs):
+    ud.wire.queue_pairs = ud.pair_count = ud.first_sender + ud.senders
+    for i in range(ud.pair_count):
         ud.pairs[i].chore.kind = CHORE_RESTART
         if port_create_datagram_pair(
                 &ud.port, ud.completions, ud.send_slots, ud.receive_slots if i == 0 else 1,
@@ -145,13 +145,13 @@ cdef int join_descriptors(Ud* ud, Fault* fault) noexcept nogil:
     return OK
 
 
-cdef void configure(Ud* ud, const Device* device, const char* entropy) noexcept nogil:
+cdef void configure(Ud* ud, const Device* device) noexcept nogil:
     cdef Config* config = &ud.wire.config
     cdef char text[46]
     config.wire = WIRE_UD
     config.address = ud.sources[0].address
     config.address.port = ud.pairs[0].queue_pair.qp_num
-    config.packet_bytes = min(device.mtu, ud.port.mtu)
+    config.packet_bytes = ud.datagram_bytes = min(device.mtu, ud.port.mtu)
     config.capacity = ud.receive_slots - BATCH
     # One doorbell serves a whole batch unless its paths are different queue pairs.
     config.burst_max = 1 if ud.senders == 1 else 8
@@ -166,13 +166,13 @@ cdef void configure(Ud* ud, const Device* device, const char* entropy) noexcept 
     snprintf(
         ud.wire.description, sizeof(ud.wire.description),
         "GID %d (%s), QP %u, MTU %u, %u path%s (%s)", device.gid_index, text, config.address.port,
-        config.packet_bytes, config.paths, <const char*>"s" + (config.paths == 1), entropy)
+        config.packet_bytes, config.paths, <const char*>"s" + (config.paths == 1), ud.entropy)
 
 
-cdef int start(
-    Ud* ud, const Device* device, const WireOptions* options, Fault* fault,
+cdef public int ud_start(
+    Ud* ud, const Device* device, const WireOptions* options, uint64_t bytes_max, Fault* fault,
 ) noexcept nogil:
-    cdef const char* entropy
+    ud.wire.fd = ud.keeper.work_fd = ud.keeper.news_fd = -1
     if (port_open(&ud.port, device.name, fault) != OK
             or port_select(&ud.port, device.port, fault) != OK):
         return fault.code
@@ -182,22 +182,22 @@ cdef int start(
             fault, E_DEVICE, "%s:%d: GID %d has changed since it was chosen; start again once the "
             "interface's addresses have settled", device.name, device.port, device.gid_index)
     ud.has_ipv4_header = ud.sources[0].roce_version == 2 and address_is_ipv4(&device.address)
-    entropy = plan_paths(ud, options)
+    ud.entropy = plan_paths(ud, options)
     plan_classes(ud, options)
-    if allocate_buffers(ud, fault) != OK or create_queues(ud, fault) != OK:
+    if allocate_buffers(ud, bytes_max, fault) != OK or create_queues(ud, fault) != OK:
         return fault.code
-    configure(ud, device, entropy)
+    configure(ud, device)
     if keeper_start(ud, fault) != OK:
         return fault.code
     return join_descriptors(ud, fault)
 
 
-cdef void destroy(Ud* ud) noexcept nogil:
+cdef public void ud_destroy(Ud* ud) noexcept nogil:
     cdef int i
     keeper_stop(ud)
     if ud.wire.fd >= 0:
         close(ud.wire.fd)
-    for i in range(<int>ud.wire.queue_pairs):
+    for i in range(ud.pair_count):
         if ud.pairs[i].queue_pair != NULL:
             ud.port.verbs.destroy_qp(ud.pairs[i].queue_pair)
     routes_destroy(ud)
@@ -213,7 +213,7 @@ cdef void destroy(Ud* ud) noexcept nogil:
 
 cdef void close_wire(Wire* wire) noexcept nogil:
     packets_drain(<Ud*>wire)
-    destroy(<Ud*>wire)
+    ud_destroy(<Ud*>wire)
 
 
 cdef public int ud_open(
@@ -222,13 +222,12 @@ cdef public int ud_open(
     cdef Ud* ud = <Ud*>calloc(1, sizeof(Ud))
     if ud == NULL:
         return fault_set(fault, E_MEMORY, "no memory for the ud wire")
-    ud.wire.fd = ud.keeper.work_fd = ud.keeper.news_fd = -1
     ud.wire.receive = packets_receive
     ud.wire.transmit = packets_transmit
     ud.wire.arm = packets_arm
     ud.wire.close = close_wire
-    if start(ud, device, options, fault) != OK:
-        destroy(ud)
+    if ud_start(ud, device, options, verbs_memlock_limit() // MEMLOCK_SHARE, fault) != OK:
+        ud_destroy(ud)
         return fault.code
     wire[0] = &ud.wire
     return OK

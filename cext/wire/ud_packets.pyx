@@ -4,6 +4,7 @@
 
 from libc.errno cimport EIO
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
+from libc.stdio cimport snprintf
 from libc.stdlib cimport free
 from libc.string cimport memcpy, memset, strerror
 from posix.unistd cimport usleep
@@ -11,7 +12,7 @@ from posix.unistd cimport usleep
 from cext.core.api cimport (
     Arrival, Packet, core_advance, core_departed, core_receive, core_transmit)
 from cext.core.fault cimport Fault
-from cext.core.links cimport list_first, list_pop, list_remove
+from cext.core.links cimport list_append, list_first, list_pop, list_remove
 from cext.core.packet cimport Address
 from cext.core.state cimport Core
 from cext.system.clock cimport clock_ns
@@ -21,8 +22,8 @@ from cext.wire.interface cimport Wire
 from cext.wire.ud_keeper cimport keeper_ask, keeper_collect, keeper_rearm
 from cext.wire.ud_routes cimport packet_copy, routes_find, routes_settle
 from cext.wire.ud_state cimport (
-    BATCH, CHORE_RESOLVE, GRH_BYTES, RECEIVE_SLOT_BYTES, SEND_SLOT_BYTES, Chore, Held, Pair, Route,
-    Slot, Ud)
+    BATCH, CHORE_PIPE, CHORE_RESOLVE, GRH_BYTES, OUTAGE_GID, OUTAGE_PORT, RANK_USUAL,
+    RECEIVE_SLOT_BYTES, SEND_SLOT_BYTES, SENDS_PER_PASS, Chore, Held, Pair, Route, Slot, Ud)
 from cext.wire.verbs cimport (
     IBV_SEND_SIGNALED, IBV_WC_GRH, IBV_WC_SUCCESS, IBV_WR_SEND, ibv_cq, ibv_poll_cq, ibv_post_recv,
     ibv_post_send, ibv_recv_wr, ibv_req_notify_cq, ibv_send_wr, ibv_wc, verbs_fault)
@@ -32,7 +33,6 @@ cdef enum:
     ID_SLOT = 0xffff
     ID_RECEIVE = 0x10000
     ID_PAIR_SHIFT = 24
-    SENDS_PER_PASS = 64
     COMPLETIONS_PER_PASS = 128      # as many arrivals again as departures
     ECN_CONGESTED = 3
     WARNING_INTERVAL_S = 10
@@ -49,15 +49,21 @@ cdef inline Pair* pair_of(Ud* ud, uint64_t work) noexcept nogil:
     return pair if pair.generation == work >> 32 else NULL
 
 
+cdef public bint packets_may_warn(Ud* ud) noexcept nogil:
+    cdef int64_t now_ns = clock_ns()
+    if now_ns < ud.next_warning_ns:
+        return False
+    ud.next_warning_ns = now_ns + WARNING_INTERVAL_S * <int64_t>1000000000
+    return True
+
+
 cdef void break_pair(Ud* ud, Pair* pair, const char* cause) noexcept nogil:
     # One failed request stops a whole queue pair, and Soft-RoCE fails any that its host drops.
-    cdef int64_t now_ns = clock_ns()
     if pair.chore.pending:
         return
     pair.generation += 1
-    keeper_ask(ud, &pair.chore, True)
-    if now_ns >= ud.next_warning_ns:
-        ud.next_warning_ns = now_ns + WARNING_INTERVAL_S * <int64_t>1000000000
+    keeper_ask(ud, &pair.chore, RANK_USUAL)
+    if packets_may_warn(ud):
         log_write(
             LOG_WARN, "%s:%d: restarting a queue pair after an error (%s); its packets will be "
             "resent", ud.port.name, ud.port.number, cause)
@@ -102,7 +108,7 @@ cdef Slot* stage(
     return slot
 
 
-cdef void post_staged(Ud* ud) noexcept nogil:
+cdef public void packets_post(Ud* ud) noexcept nogil:
     cdef ibv_send_wr* refused
     cdef Pair* pair
     cdef int i, error
@@ -115,7 +121,7 @@ cdef void post_staged(Ud* ud) noexcept nogil:
     ud.staged_count = 0
 
 
-cdef int stage_held(Ud* ud) noexcept nogil:
+cdef public int packets_stage_held(Ud* ud) noexcept nogil:
     cdef int count = 0
     cdef Route* route
     cdef Held* held
@@ -135,24 +141,26 @@ cdef int stage_held(Ud* ud) noexcept nogil:
     return count
 
 
+cdef public void packets_stage(Ud* ud, Core* core, const Packet* packet) noexcept nogil:
+    cdef Route* route = routes_find(ud, packet, core.now_ns)
+    cdef Slot* slot = NULL
+    if route != NULL:
+        slot = stage(ud, route, packet.to.port, packet.path, packet.is_data)
+    if slot != NULL:
+        slot.ticket = packet.ticket
+        slot.piece.length = packet_copy(packet, <char*>slot.piece.addr)
+    elif packet.is_data:
+        core_departed(core, packet.ticket, core.now_ns)
+
+
 cdef public int packets_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef Ud* ud = <Ud*>wire
-    cdef int count = stage_held(ud)
+    cdef int count = packets_stage_held(ud)
     cdef Packet packet
-    cdef Route* route
-    cdef Slot* slot
     while count < SENDS_PER_PASS and ud.free_count > 0 and core_transmit(core, &packet):
         count += 1
-        route = routes_find(ud, &packet, core.now_ns)
-        slot = NULL
-        if route != NULL:
-            slot = stage(ud, route, packet.to.port, packet.path, packet.is_data)
-        if slot != NULL:
-            slot.ticket = packet.ticket
-            slot.piece.length = packet_copy(&packet, <char*>slot.piece.addr)
-        elif packet.is_data:
-            core_departed(core, packet.ticket, core.now_ns)
-    post_staged(ud)
+        packets_stage(ud, core, &packet)
+    packets_post(ud)
     return count
 
 
@@ -230,6 +238,19 @@ cdef int resume_pair(Ud* ud, Core* core, Pair* pair) noexcept nogil:
     return post_all_receives(ud) if pair == ud.pairs else 0
 
 
+cdef void report_outage(Ud* ud, Core* core) noexcept nogil:
+    ud.outage = atomic_get(&ud.keeper.outage)
+    core.outage[0] = 0
+    if ud.outage & OUTAGE_PORT:
+        snprintf(
+            core.outage, sizeof(core.outage), "%s:%d is down (see `rdma link`)", ud.port.name,
+            ud.port.number)
+    elif ud.outage & OUTAGE_GID:
+        snprintf(
+            core.outage, sizeof(core.outage), "%s:%d has lost its address (see `ip address`)",
+            ud.port.name, ud.port.number)
+
+
 cdef int collect_chores(Ud* ud, Core* core, Fault* fault) noexcept nogil:
     cdef Chore* chore = keeper_collect(ud)
     cdef int count = 0
@@ -237,6 +258,8 @@ cdef int collect_chores(Ud* ud, Core* core, Fault* fault) noexcept nogil:
     while chore != NULL:
         if chore.kind == CHORE_RESOLVE:
             routes_settle(ud, <Route*>chore, core.now_ns)
+        elif chore.kind == CHORE_PIPE:
+            list_append(&ud.pipe_chores, &chore.link, chore)
         else:
             error = resume_pair(ud, core, <Pair*>chore)
             if error != 0:
@@ -244,6 +267,8 @@ cdef int collect_chores(Ud* ud, Core* core, Fault* fault) noexcept nogil:
                 return -1
         count += 1
         chore = keeper_collect(ud)
+    if atomic_get(&ud.keeper.outage) != ud.outage:
+        report_outage(ud, core)
     if atomic_get(&ud.keeper.dead):
         fault[0] = ud.keeper.fault
         return -1

@@ -8,7 +8,8 @@ from cext.core.packet cimport Address
 from cext.system.log cimport LOG_WARN, log_write
 from cext.wire.interface cimport address_format
 from cext.wire.ud_keeper cimport keeper_ask, route_destroy_handles
-from cext.wire.ud_state cimport CHORE_RESOLVE, ROUTE_BUCKETS, Held, Route, Ud
+from cext.wire.ud_state cimport (
+    CHORE_RESOLVE, RANK_RETRY, RANK_USUAL, ROUTE_BUCKETS, Held, Route, Ud)
 
 cdef enum:
     HELD_MAX = 32               # enough to greet every rank of a host
@@ -79,7 +80,7 @@ cdef public Route* routes_find(Ud* ud, const Packet* packet, int64_t now_ns) noe
     if route != NULL and packet.peer != NULL:
         if not route.chore.pending and now_ns >= route.retry_ns:
             list_remove(&ud.releasing, &route.releasing)
-            keeper_ask(ud, &route.chore, route.failures == 0)
+            keeper_ask(ud, &route.chore, RANK_USUAL if route.failures == 0 else RANK_RETRY)
         if route.chore.pending and hold(ud, route, packet):
             return NULL
     ud.wire.send_errors += 1

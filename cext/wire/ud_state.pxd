@@ -1,18 +1,19 @@
-# Everything the `ud` wire remembers.
+# Everything the `ud` wire remembers. `direct` sends its datagrams through one of these too.
 #
 # Two threads share it. The driver is whoever holds the engine's lock, and never blocks. The keeper
 # is the wire's own thread, which makes the verbs calls that can: it resolves routes, restarts queue
 # pairs and watches the device. An object passes between them with the chore that it holds.
 
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.core.fault cimport Fault
 from cext.core.links cimport Link, List
 from cext.core.packet cimport PACKET_BYTES_MIN, PATHS_MAX, Address
 from cext.system.threads cimport pthread_mutex_t, pthread_t
-from cext.wire.interface cimport Wire
+from cext.wire.interface cimport Device, Wire, WireOptions
 from cext.wire.verbs cimport (
-    ibv_ah, ibv_comp_channel, ibv_cq, ibv_mr, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_sge)
+    ibv_ah, ibv_async_event, ibv_comp_channel, ibv_cq, ibv_mr, ibv_qp, ibv_recv_wr, ibv_send_wr,
+    ibv_sge)
 from cext.wire.verbs_gids cimport Gid
 from cext.wire.verbs_port cimport Port
 
@@ -24,10 +25,24 @@ cdef enum:
     RECEIVE_SLOTS_MAX = 2048
     BATCH = 32                  # receives posted at once
     ROUTE_BUCKETS = 1024
+    SENDS_PER_PASS = 64
+    MEMLOCK_SHARE = 4           # several engines, and NCCL, may share the process's limit
+
+cdef enum:
+    # The keeper takes chores in this order.
+    RANK_CLOSING = 0            # somebody may be waiting to have memory back
+    RANK_USUAL = 1
+    RANK_RETRY = 2              # may block for a second
+    RANKS = 3
+
+cdef enum:
+    OUTAGE_PORT = 1             # the port is down
+    OUTAGE_GID = 2              # its address is gone
 
 cdef enum ChoreKind:
     CHORE_RESOLVE               # the link's owner is a Route
     CHORE_RESTART               # a Pair
+    CHORE_PIPE                  # `direct`'s
 
 cdef struct Chore:
     # The first member of its object.
@@ -85,12 +100,13 @@ cdef struct Keeper:
     int64_t news                # atomic: `finished` may have something
     int64_t stopping            # atomic
     int64_t epoch               # atomic: starts at 1, and grows when a source GID moves
+    int64_t moves               # atomic: of the first source GID alone
+    int64_t outage              # atomic: OUTAGE_ bits
     int64_t dead                # atomic: `fault` is final
     Fault fault
 
     pthread_mutex_t lock        # for these lists only, so that it is never held for long
-    List urgent
-    List retries                # may each block for a second, so they go last
+    List asked[RANKS]
     List finished
 
 cdef struct Ud:
@@ -98,6 +114,7 @@ cdef struct Ud:
 
     # Fixed once open. Path p uses pairs[first_sender + p % senders] and handle p % handles.
     Port port
+    int pair_count
     int first_sender            # 1 if there are send-only queue pairs; else 0, the shared one
     int senders
     int handles
@@ -112,6 +129,11 @@ cdef struct Ud:
     char* memory                # send slots, then receive slots
     uint32_t send_slots
     uint32_t receive_slots
+    uint32_t datagram_bytes
+    const char* entropy         # what tells the paths apart, for the log
+    # On `direct`, what the keeper does with a CHORE_PIPE, and with each of the device's events.
+    void (*do_pipe_chore)(Ud* ud, Chore* chore) noexcept nogil
+    void (*hear)(Ud* ud, const ibv_async_event* event) noexcept nogil
 
     # The keeper's. Handle h leaves from sources[h % source_count].
     Keeper keeper
@@ -130,7 +152,17 @@ cdef struct Ud:
     int repost_count
     Route* buckets[ROUTE_BUCKETS]
     List releasing              # routes that are ready, and still hold packets
+    List pipe_chores            # finished
+    int64_t outage              # as last told to the core
     int64_t next_warning_ns
+
+# Opens the port and starts the keeper, in a zeroed `ud` from calloc, with buffers of at most
+# `bytes_max` if that can work. It leaves the Wire's functions unset.
+cdef extern int ud_start(
+    Ud* ud, const Device* device, const WireOptions* options, uint64_t bytes_max, Fault* fault,
+) noexcept nogil
+# Frees it, even if it failed to start.
+cdef extern void ud_destroy(Ud* ud) noexcept nogil
 
 
 cdef inline size_t buffer_bytes(const Ud* ud) noexcept nogil:

@@ -53,7 +53,11 @@ cdef void bind_all(Binder* binder) noexcept nogil:
     bind(binder, &table.destroy_qp, "ibv_destroy_qp")
     bind(binder, &table.create_ah, "ibv_create_ah")
     bind(binder, &table.destroy_ah, "ibv_destroy_ah")
+    bind(binder, &table.create_srq, "ibv_create_srq")
+    bind(binder, &table.destroy_srq, "ibv_destroy_srq")
     bind(binder, &table.wc_status_str, "ibv_wc_status_str")
+    (<void**>&table.reg_mr_iova2)[0] = dlsym(binder.library, "ibv_reg_mr_iova2")
+    (<void**>&table.reg_dmabuf_mr)[0] = dlsym(binder.library, "ibv_reg_dmabuf_mr")
 
 
 cdef bint load(Fault* fault) noexcept nogil:

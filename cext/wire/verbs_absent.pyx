@@ -1,4 +1,4 @@
-# Stands in for the `ud` wire in a build without the libibverbs headers.
+# Stands in for the RDMA wires in a build without the libibverbs headers.
 
 from cext.core.fault cimport E_DEVICE, Fault, fault_set
 from cext.wire.interface cimport Device, Wire, WireOptions
@@ -24,6 +24,18 @@ cdef public int ud_devices(
 
 
 cdef public int ud_open(
+    const Device* device, const WireOptions* options, Wire** wire, Fault* fault,
+) noexcept nogil:
+    return refuse(fault)
+
+
+cdef public int direct_devices(
+    const WireOptions* options, bint only_hardware, Device* devices, int* count, Fault* fault,
+) noexcept nogil:
+    return ud_devices(options, devices, count, fault)
+
+
+cdef public int direct_open(
     const Device* device, const WireOptions* options, Wire** wire, Fault* fault,
 ) noexcept nogil:
     return refuse(fault)

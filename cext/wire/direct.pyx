@@ -1,0 +1,245 @@
+# Opens and closes the `direct` wire, and sizes it for this NIC and this process's memlock limit.
+
+from libc.errno cimport errno
+from libc.stdint cimport uint32_t, uint64_t
+from libc.stdio cimport snprintf
+from libc.stdlib cimport calloc, free, getenv, strtol
+from libc.string cimport memset
+from posix.unistd cimport getpid
+
+from cext.core.fault cimport E_DEVICE, E_MEMORY, E_SETTING, OK, Fault, fault_set
+from cext.core.packet cimport (
+    CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PIPES_MAX, WIRE_DIRECT, WIRE_UD)
+from cext.core.state cimport Config
+from cext.system.log cimport LOG_INFO, LOG_WARN, log_write
+from cext.system.threads cimport pthread_mutex_destroy, pthread_mutex_init
+from cext.wire.direct_chunks cimport chunks_arm, chunks_receive, chunks_start, chunks_transmit
+from cext.wire.direct_ends cimport end_do_step, end_hear
+from cext.wire.direct_flush cimport flush_free, flush_start
+from cext.wire.direct_memory cimport (
+    memory_deregister, memory_deregister_all, memory_probe, memory_register)
+from cext.wire.direct_orders cimport orders_destroy_ends
+from cext.wire.direct_state cimport Direct, completions_max, slot_memory_bytes
+from cext.wire.interface cimport Device, Wire, WireOptions, address_format
+from cext.wire.profiles cimport (
+    DIRECT_BURST, DIRECT_CHUNK_BYTES, DIRECT_PIPE_CHUNKS, DIRECT_PIPE_DEPTH,
+    DIRECT_PIPES_PER_PEER, DIRECT_STALL_NS)
+from cext.wire.ud_keeper cimport keeper_stop
+from cext.wire.ud_packets cimport packets_drain
+from cext.wire.ud_state cimport MEMLOCK_SHARE, Ud, ud_destroy, ud_start
+from cext.wire.verbs cimport (
+    ACCESS_RELAXED_ORDERING, ibv_srq_init_attr, verbs_fault, verbs_memlock_limit)
+from cext.wire.verbs_devices cimport verbs_devices
+from cext.wire.verbs_port cimport (
+    Port, port_allocate, port_close, port_free, port_is_software, port_open)
+
+cdef enum:
+    CHUNK_SHRUNK = 4096         # the least that a memlock limit makes it
+    SLOT_BUDGET = DIRECT_PIPE_CHUNKS * DIRECT_CHUNK_BYTES   # for each kind of slot
+    SLOTS_MAX = 1024
+    SLOTS_COMFORTABLE = 64
+    SLOTS_MIN = 16
+    NIC_SHARE = 8               # of its queue pairs, for each direction: other engines use it too
+    SOFTWARE_STALL_NS = 500000000
+
+
+cdef public int direct_devices(
+    const WireOptions* options, bint only_hardware, Device* devices, int* count, Fault* fault,
+) noexcept nogil:
+    cdef Port port
+    cdef int i, status
+    if verbs_devices(WIRE_DIRECT, options, devices, count, fault) != OK:
+        return fault.code
+    for i in range(count[0]):
+        memset(&port, 0, sizeof(port))
+        status = port_open(&port, devices[i].name, fault)
+        if status == OK:
+            memory_probe(&port, &devices[i])
+            if only_hardware and port_is_software(&port):
+                devices[i].wire = WIRE_UD
+        port_close(&port)
+        if status != OK:
+            return status
+    return OK
+
+
+cdef uint32_t choose_chunk(const Ud* ud, const WireOptions* options) noexcept nogil:
+    cdef uint32_t one_packet = ud.datagram_bytes - DATA_HEADER_BYTES
+    cdef uint32_t chunk = options.chunk_bytes or DIRECT_CHUNK_BYTES
+    if port_is_software(&ud.port):
+        chunk = options.chunk_bytes or one_packet
+        if chunk > one_packet:
+            log_write(
+                LOG_WARN, "%s: with chunks above %u bytes, Soft-RoCE loses a receive slot whenever "
+                "a queue pair is closed in mid-chunk; unset UCCL_PY_CHUNK_BYTES for long jobs",
+                ud.port.name, one_packet)
+    return chunk - chunk % CHUNK_ALIGN
+
+
+cdef bint shrink(Direct* direct, const WireOptions* options) noexcept nogil:
+    # A chunk size that was asked for is kept.
+    if (direct.slots <= SLOTS_COMFORTABLE and direct.chunk_bytes > CHUNK_SHRUNK
+            and options.chunk_bytes == 0):
+        direct.chunk_bytes //= 2
+    elif direct.slots > SLOTS_MIN:
+        direct.slots = max(direct.slots * 3 // 4, <uint32_t>SLOTS_MIN)
+    else:
+        return False
+    return True
+
+
+cdef int allocate_slots(
+    Direct* direct, const WireOptions* options, uint64_t bytes_max, Fault* fault,
+) noexcept nogil:
+    cdef const Port* port = &direct.ud.port
+    direct.chunk_bytes = choose_chunk(&direct.ud, options)
+    direct.slots = min(
+        max(SLOT_BUDGET // direct.chunk_bytes, <uint32_t>SLOTS_COMFORTABLE), <uint32_t>SLOTS_MAX)
+    while (slot_memory_bytes(direct) > bytes_max or <int>direct.slots > port.limits.max_srq_wr
+           or completions_max(direct) > port.limits.max_cqe):
+        if not shrink(direct, options):
+            break
+    while port_allocate(port, slot_memory_bytes(direct), &direct.memory, &direct.region, fault):
+        if not shrink(direct, options):
+            return fault.code
+    return OK
+
+
+cdef int create_queues(Direct* direct, Fault* fault) noexcept nogil:
+    cdef const Port* port = &direct.ud.port
+    cdef ibv_srq_init_attr attributes
+    direct.completions = port.verbs.create_cq(
+        port.context, completions_max(direct), NULL, direct.ud.channel, 0)
+    if direct.completions == NULL:
+        return verbs_fault(fault, port.name, "create a completion queue", errno)
+    memset(&attributes, 0, sizeof(attributes))
+    attributes.max_wr = direct.slots
+    attributes.max_sge = 1
+    direct.receives = port.verbs.create_srq(port.domain, &attributes)
+    if direct.receives == NULL:
+        return verbs_fault(fault, port.name, "create a shared receive queue", errno)
+    cdef int error = chunks_start(direct)
+    return OK if error == 0 else verbs_fault(fault, port.name, "post receives", error)
+
+
+cdef bint fence_is_wanted() noexcept nogil:
+    # For the test that shows what the fence prevents. Only a process itself can set this, since the
+    # value must be its own id.
+    cdef const char* value = getenv("UCCL_TEST_CORRUPT_DATA_IN_PROCESS")
+    if value == NULL or strtol(value, NULL, 10) != getpid():
+        return True
+    log_write(LOG_WARN, "stalled queue pairs will not be fenced, so data WILL be corrupted")
+    return False
+
+
+cdef void configure(
+    Direct* direct, const Device* device, const WireOptions* options,
+) noexcept nogil:
+    cdef Ud* ud = &direct.ud
+    cdef Config* config = &ud.wire.config
+    cdef bint software = port_is_software(&ud.port)
+    cdef char text[46]
+    config.wire = WIRE_DIRECT
+    config.packet_bytes = DATA_HEADER_BYTES + direct.chunk_bytes
+    config.capacity = config.pipe_chunks = direct.slots
+    config.pipes_total = min(options.pipes_total, max(ud.port.limits.max_qp // NIC_SHARE, 1))
+    # Without a UDP header, a label changes nothing that switches hash.
+    config.pipes_per_peer = min(
+        options.pipes_per_peer or (
+            1 if ud.sources[0].roce_version != 2 else options.paths or DIRECT_PIPES_PER_PEER),
+        <int>PIPES_MAX, <int>config.pipes_total)
+    config.pipe_depth = min(
+        max(direct.slots // config.pipes_per_peer, <uint32_t>DIRECT_PIPE_DEPTH), direct.slots,
+        <uint32_t>ud.port.limits.max_qp_wr // 2)
+    config.burst_max = 1 if software else DIRECT_BURST
+    config.stall_ns = options.stall_ns or (SOFTWARE_STALL_NS if software else DIRECT_STALL_NS)
+    config.use_fence = fence_is_wanted()
+    address_format(&config.address, text)
+    snprintf(
+        ud.wire.description, sizeof(ud.wire.description),
+        "GID %d (%s), QP %u, MTU %u, %u-byte chunks, up to %u path%s (RC QPs) to a peer and %u in "
+        "all", device.gid_index, text, config.address.port, ud.datagram_bytes, direct.chunk_bytes,
+        config.pipes_per_peer, <const char*>"s" + (config.pipes_per_peer == 1), config.pipes_total)
+
+
+cdef int choose_ordering(Direct* direct, const WireOptions* options, Fault* fault) noexcept nogil:
+    if options.relaxed_ordering == 0:
+        return OK
+    if direct.ud.port.verbs.reg_mr_iova2 != NULL:
+        direct.relaxed_access = ACCESS_RELAXED_ORDERING
+    elif options.relaxed_ordering == 1:
+        return fault_set(
+            fault, E_SETTING, "this libibverbs has no relaxed ordering; update rdma-core, or unset "
+            "UCCL_PY_PCI_RELAXED_ORDERING and NCCL_IB_PCI_RELAXED_ORDERING")
+    else:
+        log_write(LOG_INFO, "this libibverbs has no relaxed ordering")
+    return OK
+
+
+cdef int start(
+    Direct* direct, const Device* device, const WireOptions* options, Fault* fault,
+) noexcept nogil:
+    cdef uint64_t bytes_max = verbs_memlock_limit() // MEMLOCK_SHARE
+    cdef WireOptions datagrams = options[0]
+    datagrams.paths = min(options.paths, <int>FIRST_PIPE_PATH)
+    datagrams.send_qps = min(options.send_qps, <int>FIRST_PIPE_PATH)
+    if ud_start(&direct.ud, device, &datagrams, bytes_max // 4, fault) != OK:
+        return fault.code
+    if direct.ud.port.limits.max_srq == 0:
+        return fault_set(
+            fault, E_DEVICE, "%s has no shared receive queues, which the direct wire needs; set "
+            "UCCL_PY_WIRE=ud", device.name)
+    direct.ack_timeout = options.ack_timeout
+    direct.retry_count = options.retry_count
+    if (choose_ordering(direct, options, fault) != OK
+            or allocate_slots(direct, options, bytes_max - bytes_max // 4, fault) != OK
+            or create_queues(direct, fault) != OK):
+        return fault.code
+    configure(direct, device, options)
+    return OK
+
+
+cdef void destroy(Direct* direct) noexcept nogil:
+    cdef const Port* port = &direct.ud.port
+    keeper_stop(&direct.ud)
+    orders_destroy_ends(direct)
+    if direct.receives != NULL:
+        port.verbs.destroy_srq(direct.receives)
+    if direct.completions != NULL:
+        port.verbs.destroy_cq(direct.completions)
+    if direct.region != NULL:
+        port_free(port, slot_memory_bytes(direct), direct.memory, direct.region)
+    memory_deregister_all(direct)
+    pthread_mutex_destroy(&direct.registry_lock)
+    flush_free(direct)
+    free(direct.sends)
+    ud_destroy(&direct.ud)
+
+
+cdef void close_wire(Wire* wire) noexcept nogil:
+    packets_drain(<Ud*>wire)
+    destroy(<Direct*>wire)
+
+
+cdef public int direct_open(
+    const Device* device, const WireOptions* options, Wire** wire, Fault* fault,
+) noexcept nogil:
+    cdef Direct* direct = <Direct*>calloc(1, sizeof(Direct))
+    if direct == NULL:
+        return fault_set(fault, E_MEMORY, "no memory for the direct wire")
+    cdef Wire* made = &direct.ud.wire
+    made.receive = chunks_receive
+    made.transmit = chunks_transmit
+    made.arm = chunks_arm
+    made.close = close_wire
+    made.register_memory = memory_register
+    made.deregister_memory = memory_deregister
+    made.flush = flush_start
+    direct.ud.do_pipe_chore = end_do_step
+    direct.ud.hear = end_hear
+    pthread_mutex_init(&direct.registry_lock, NULL)
+    if start(direct, device, options, fault) != OK:
+        destroy(direct)
+        return fault.code
+    wire[0] = made
+    return OK

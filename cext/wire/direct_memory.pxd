@@ -1,0 +1,14 @@
+# Registering the caller's memory, and finding out which kinds a NIC can take. All may block.
+
+from cext.core.fault cimport Fault
+from cext.wire.direct_state cimport Direct
+from cext.wire.interface cimport Device, Registration, Span, Wire
+from cext.wire.verbs_port cimport Port
+
+# Sets the device's gpu_ fields.
+cdef extern void memory_probe(const Port* port, Device* device) noexcept nogil
+# The functions of a Wire.
+cdef extern int memory_register(
+    Wire* wire, const Span* span, Registration* registration, Fault* fault) noexcept nogil
+cdef extern void memory_deregister(Wire* wire, Registration* registration) noexcept nogil
+cdef extern void memory_deregister_all(Direct* direct) noexcept nogil
