@@ -31,9 +31,8 @@ cdef bint takes_dmabufs(const Port* port) noexcept nogil:
     # A driver that does gets as far as rejecting the descriptor.
     if port.verbs.reg_dmabuf_mr == NULL:
         return False
-    errno = 0
     port.verbs.reg_dmabuf_mr(port.domain, 0, 0, 0, -1, 0)
-    return errno != 0 and errno != EOPNOTSUPP and errno != EPROTONOSUPPORT and errno != ENOSYS
+    return errno != EOPNOTSUPP and errno != EPROTONOSUPPORT and errno != ENOSYS
 
 
 cdef public void memory_probe(const Port* port, Device* device) noexcept nogil:
@@ -51,9 +50,6 @@ cdef ibv_mr* pin(const Direct* direct, const Span* span) noexcept nogil:
         # Only the flusher's queue pair allows reads, so no peer can make them.
         access |= IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_READ
     if span.dmabuf >= 0:
-        if port.verbs.reg_dmabuf_mr == NULL:
-            errno = EOPNOTSUPP
-            return NULL
         return port.verbs.reg_dmabuf_mr(
             port.domain, span.dmabuf_offset, span.length, address, span.dmabuf, access)
     if direct.relaxed_access != 0:
@@ -85,6 +81,8 @@ cdef public int memory_register(
     Wire* wire, const Span* span, Registration* registration, Fault* fault,
 ) noexcept nogil:
     cdef Direct* direct = <Direct*>wire
+    if span.dmabuf >= 0 and direct.ud.port.verbs.reg_dmabuf_mr == NULL:
+        return explain(direct, span, EOPNOTSUPP, fault)
     cdef Pinned* pinned = <Pinned*>malloc(sizeof(Pinned))
     if pinned == NULL:
         return fault_set(fault, E_MEMORY, "no memory for a registration")

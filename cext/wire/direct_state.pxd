@@ -1,5 +1,5 @@
-# Everything the `direct` wire remembers, beyond what ud_state.pxd has. The driver and the keeper are
-# as described there. Only the keeper makes, changes or destroys a pipe's queue pair while it runs.
+# Everything the `direct` wire remembers, beyond what ud_state.pxd has. The driver and the keeper
+# are as described there. While it runs, only the keeper makes, changes or destroys a queue pair.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 

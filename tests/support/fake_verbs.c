@@ -153,7 +153,12 @@ static bool dma(struct context *c, uint32_t key, uint64_t at, char *bytes, size_
     if (!r->view)
         return (store ? pwrite(c->memory, bytes, n, at) : pread(c->memory, bytes, n, at)) == n;
     char *place = r->view + (at - r->start);
-    memcpy(store ? place : bytes, store ? bytes : place, n);
+    if (!store) return memcpy(bytes, place, n), true;
+    // In address order, on which NCCL's LL128 readers depend.
+    size_t done = 0;
+    for (; done + 8 <= n; done += 8)
+        __atomic_store_n((uint64_t *)(place + done), *(uint64_t *)(bytes + done), __ATOMIC_RELEASE);
+    memcpy(place + done, bytes + done, n - done);
     return true;
 }
 

@@ -130,7 +130,9 @@ class GpuMemory:
         self.alias, self.address = (
             ctypes.addressof(ctypes.c_char.from_buffer(each)) for each in (self.view, self._guarded)
         )
-        assert not ctypes.CDLL(None).mprotect(ctypes.c_void_p(self.address), ctypes.c_size_t(size), 0)
+        assert not ctypes.CDLL(None).mprotect(
+            ctypes.c_void_p(self.address), ctypes.c_size_t(size), 0
+        )
 
     def __del__(self):
         os.close(self.fd)

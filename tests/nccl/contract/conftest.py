@@ -14,6 +14,7 @@ import pytest
 import uccl_py
 from nccl.contract import sanitizers
 from nccl.contract.worker import Job
+from support import fake_verbs
 
 TESTS = Path(__file__).parents[2]
 UNSHARE = ["unshare", "--map-root-user", "--net"]
@@ -23,13 +24,15 @@ class Workers(dict):
     """One for each sanitizer. Each forks for every test, so that Python starts only once."""
 
     def __missing__(self, key):
-        sanitizer, rdma = key
+        sanitizer, rdma, stand_in = key
         environment = {
             name: value
             for name, value in os.environ.items()
             if not name.startswith(("NCCL_", "UCCL_PY_"))
         }
         environment |= {"PYTHONPATH": str(TESTS), "OPENBLAS_NUM_THREADS": "1"}
+        if stand_in:
+            environment["LD_PRELOAD"] = str(fake_verbs.library())
         # Soft-RoCE's guest is private already, and its device belongs to its first namespace.
         command = [] if rdma else list(UNSHARE)
         if command and subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
@@ -65,7 +68,7 @@ def pytest_pyfunc_call(pyfuncitem):
     arguments = dict(pyfuncitem.callspec.params)
     setup = arguments.pop("rig")
     folder = pyfuncitem.funcargs["tmp_path"]
-    worker = pyfuncitem.funcargs["workers"][setup.sanitizer, setup.rdma]
+    worker = pyfuncitem.funcargs["workers"][setup.sanitizer, setup.rdma, setup.stand_in]
     job = Job(pyfuncitem.path.stem, pyfuncitem.originalname, arguments, setup, folder)
     pickle.dump(job, worker.stdin)
     worker.stdin.flush()

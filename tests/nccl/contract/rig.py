@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from nccl.contract import links, network
+from support.fake_verbs import FakeVerbs
 from uccl_bench.nccl.driver.communicator import Communicator
 from uccl_bench.nccl.driver.library import Library
 from uccl_bench.nccl.driver.net import Net
@@ -28,6 +29,9 @@ class Rig:
             os.environ["UCCL_PY_WIRE"] = setup.transport
         if setup.rdma:
             os.environ["NCCL_IB_HCA"] = f"={os.environ['SOFT_ROCE_DEVICE']}"
+        elif setup.stand_in:
+            self.verbs = FakeVerbs(folder, nics=2)
+            os.environ.update(self.verbs.environment(), NCCL_IB_HCA="=fake0")
         else:
             network.set_mtu(network.SMALL_MTU if setup.lossy else None)
             # The first rule makes sure that even the shortest scenario loses something.

@@ -13,18 +13,21 @@ class Setup:
     version: int | None = None  # of the table; the newest by default
     lossy: bool = False
     sanitizer: str | None = None
+    stand_in: bool = False  # for verbs, instead of Soft-RoCE
 
     @property
     def ours(self):
-        return self.transport in ("udp", "ud")
+        return self.transport in ("udp", "ud", "direct")
 
     @property
     def rdma(self):
-        return self.transport in ("ud", "ib")
+        """Whether it needs Soft-RoCE."""
+        return self.transport in ("ud", "direct", "ib") and not self.stand_in
 
     def __str__(self):
         version = self.version and f"v{self.version}"
-        parts = (self.transport, version, self.lossy and "lossy", self.sanitizer)
+        network = "standin" if self.stand_in else self.lossy and "lossy"
+        parts = (self.transport, version, network, self.sanitizer)
         return "-".join(filter(None, parts))
 
 
@@ -36,6 +39,9 @@ SANITIZED = [Setup(lossy=True, sanitizer=name) for name in ("address", "thread")
 OURS = TABLES + LOSSY + SANITIZED
 SOCKET = [Setup("socket")]
 UD = [Setup("ud")]
+DIRECT = [Setup("direct")]
+STAND_IN = [Setup("direct", stand_in=True)]
+VERBS = UD + DIRECT + STAND_IN
 IB = [Setup("ib")]
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from nccl.contract import network
 from nccl.contract.links import drive, until
-from nccl.contract.setups import ADDRESS, OURS, PLAIN, TABLES, UD, under
+from nccl.contract.setups import ADDRESS, OURS, PLAIN, TABLES, VERBS, under
 from uccl_bench.nccl.driver.library import Library
 from uccl_bench.nccl.driver.net import HANDLE_BYTES, Handle, Net, NetError
 
@@ -35,7 +35,7 @@ def edited(handle, offset, value):
     return handle[:offset] + bytes([value]) + handle[offset + 1 :]
 
 
-@under(OURS, UD)
+@under(OURS, VERBS)
 def test_connect__foreign_handle(rig):
     net = rig.net()
     for handle in (bytes(HANDLE_BYTES), b"\xff" * HANDLE_BYTES, rig.random.randbytes(HANDLE_BYTES)):
@@ -49,12 +49,14 @@ def test_connect__handle_of_nccls_socket_transport(rig):
     assert "foreign" in refusal(rig.net(), handle, "ncclInvalidUsage")
 
 
-@under(TABLES, ADDRESS, UD)
+@under(TABLES, ADDRESS, VERBS)
 def test_connect__peer_on_another_wire_or_version(rig):
     sender, receiver = rig.net(0), rig.net(1)
     listener, handle = receiver.listen()
-    reason = refusal(sender, edited(handle, WIRE_AT, 3 - handle[WIRE_AT]), "ncclInvalidUsage")
-    assert {"wire", "ud", "udp"} <= set(reason.replace(",", " ").replace(";", " ").split())
+    number, name = (2, "ud") if rig.setup.transport == "udp" else (1, "udp")
+    reason = refusal(sender, edited(handle, WIRE_AT, number), "ncclInvalidUsage")
+    words = reason.replace(",", " ").replace(";", " ").split()
+    assert {"wire", name, rig.setup.transport} <= set(words)
     reason = refusal(sender, edited(handle, VERSION_AT, 99), "ncclInvalidUsage")
     assert "version 99" in reason
     receiver.close_listen(listener)
@@ -116,7 +118,7 @@ def peer_process(rig):
         os.waitpid(child, 0)
 
 
-@under(PLAIN, ADDRESS, UD)
+@under(PLAIN, ADDRESS, VERBS)
 def test_transfer__killed_peer(rig):
     os.environ["UCCL_PY_PEER_TIMEOUT"] = "3" if rig.setup.rdma else "1"
     with peer_process(rig) as (child, sender, receiver):

@@ -7,7 +7,7 @@ import pytest
 
 from nccl.contract import resources
 from nccl.contract.links import CANARY, carry, drive, finish, until
-from nccl.contract.setups import ADDRESS, IB, OURS, PLAIN, SOCKET, TABLES, UD, under
+from nccl.contract.setups import ADDRESS, IB, OURS, PLAIN, SOCKET, TABLES, VERBS, under
 from uccl_bench.nccl.driver.memory import Memory
 from uccl_bench.nccl.driver.net import Buffer, NetError
 
@@ -29,7 +29,7 @@ def stream(rig, sender, receiver, sizes, presets=(0,)):
     assert receiver.sizes[-len(sizes) :] == [[size] for size in sizes]
 
 
-@under(OURS, SOCKET, UD, IB)
+@under(OURS, SOCKET, VERBS, IB)
 def test_empty_message__pointer_is_never_used(rig):
     sender, receiver = rig.link()
     forbidden = Memory(mmap.PAGESIZE)
@@ -49,7 +49,7 @@ def test_empty_message__pointer_is_never_used(rig):
         finish([(receiver.net, request)] if request else [])
 
 
-@under(OURS, SOCKET, UD, IB)
+@under(OURS, SOCKET, VERBS, IB)
 def test_short_send__leaves_the_rest_of_the_buffer(rig):
     stream(rig, *rig.link(), [1, 7, 127, 128, 129, 511, 512, 513, 4095, 4097, ROOM - 1, ROOM])
 
@@ -66,7 +66,7 @@ def test_oversize_send__is_an_error_and_never_overruns(rig, size):
     assert receiver.holds(100, b"", size)
 
 
-@under(OURS, UD, IB)
+@under(OURS, VERBS, IB)
 def test_single_receive__tag_is_checked(rig):
     sender, receiver = rig.link(size=9 * ROOM)
     tags = rig.random.sample(range(8), 8)
@@ -116,7 +116,7 @@ def test_requests__all_32_may_be_tested_in_any_order(rig):
     assert receiver.bytes[:] == sender.bytes[:]
 
 
-@under(OURS, UD, IB)
+@under(OURS, VERBS, IB)
 def test_idle_side__gets_no_calls(rig):
     sender, receiver = rig.link()
     for busy, idle in ((sender, receiver), (receiver, sender)):
@@ -136,7 +136,7 @@ def test_recycled_request__forgets_optional_completion(rig):
     stream(rig, *rig.link(), sizes, presets=(0, OPTIONAL_COMPLETION, 0xDEAD0001, 0x5A5A5A5A))
 
 
-@under(PLAIN, ADDRESS, SOCKET, UD, IB)
+@under(PLAIN, ADDRESS, SOCKET, VERBS, IB)
 def test_registrations__overlapping_in_one_page_are_each_usable(rig):
     sender, receiver = rig.link()
     page = Memory(mmap.PAGESIZE)

@@ -10,7 +10,7 @@ import pytest
 
 from nccl.contract import network, resources
 from nccl.contract.links import carry, finish, join, until
-from nccl.contract.setups import ADDRESS, IB, OURS, PLAIN, SOCKET, TABLES, UD, under
+from nccl.contract.setups import ADDRESS, DIRECT, IB, OURS, PLAIN, SOCKET, TABLES, UD, VERBS, under
 from uccl_bench.nccl.driver.memory import Memory
 from uccl_bench.nccl.driver.net import Buffer, Handle, NetError
 
@@ -21,7 +21,7 @@ def describe(net):
     return [net.properties(device).fields for device in range(net.devices())]
 
 
-@under(TABLES, SOCKET, UD, IB)
+@under(TABLES, SOCKET, UD, DIRECT, IB)
 def test_properties__are_complete_and_in_range(rig):
     net = rig.net()
     (fields,) = describe(net)
@@ -61,7 +61,7 @@ def test_devices__are_distinct_and_keep_their_identity(rig):
     assert all(answer == answers[0] for answer in answers)
 
 
-@under(OURS, SOCKET, UD, IB)
+@under(OURS, SOCKET, VERBS, IB)
 def test_self_connection__on_one_thread(rig):
     net = rig.net()
     rig.check_link(net, net)

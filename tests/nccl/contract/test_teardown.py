@@ -12,7 +12,19 @@ import pytest
 
 from nccl.contract import network, resources
 from nccl.contract.links import carry, drive, until
-from nccl.contract.setups import ADDRESS, LOSSY, OURS, PLAIN, SANITIZED, SOCKET, TABLES, UD, under
+from nccl.contract.setups import (
+    ADDRESS,
+    DIRECT,
+    LOSSY,
+    OURS,
+    PLAIN,
+    SANITIZED,
+    SOCKET,
+    TABLES,
+    UD,
+    VERBS,
+    under,
+)
 from nccl.contract.test_errors import peer_process
 from uccl_bench.nccl.driver import traffic
 from uccl_bench.nccl.driver.library import Library
@@ -71,7 +83,7 @@ def test_finalize__reclaims_connections_halfway_made(rig):
     assert resources.held(rig) == before
 
 
-@under(OURS, UD)
+@under(OURS, VERBS)
 def test_abort__at_every_stage_leaves_another_connection_alone(rig):
     before = at_rest(rig)
     bystander = rig.link()
@@ -176,12 +188,12 @@ def test_reload__100_times_leaks_nothing(rig):
         assert not any(name in line for line in maps for name in ("libibverbs", "libcuda"))
 
 
-@under(LOSSY, SANITIZED, SOCKET, UD)
+@under(LOSSY, SANITIZED, SOCKET, VERBS)
 def test_reload__after_finalize_and_dlclose(rig):
     reload(rig, 3)
 
 
-@under(OURS, SOCKET, UD)
+@under(OURS, SOCKET, VERBS)
 def test_fork__during_traffic_harms_neither_process(rig):
     libc = ctypes.CDLL(None)
     libc.strdup.restype = ctypes.c_void_p
@@ -207,7 +219,7 @@ def test_fork__during_traffic_harms_neither_process(rig):
     carry(sender, receiver, data)
 
 
-@under(UD)
+@under(UD, DIRECT)
 def test_fork__own_registrations_are_whole_pages(rig):
     """Some kernels withhold registered pages from a child, with whatever else lies on them."""
     carry(*rig.link(), bytes(5000))

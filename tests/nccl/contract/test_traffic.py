@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 
 from nccl.contract import links
-from nccl.contract.setups import IB, OURS, PLAIN, SOCKET, UD, under
+from nccl.contract.setups import DIRECT, IB, OURS, PLAIN, SOCKET, UD, VERBS, under
 from uccl_bench.nccl.driver import plans, traffic
 from uccl_bench.nccl.driver.replay import Options
 from uccl_bench.nccl.driver.traffic import Message, Protocol
@@ -32,7 +32,7 @@ def protocols(rig):
     return [p for p in Protocol if rig.setup.ours or p is not Protocol.LL128]
 
 
-@under(OURS, SOCKET, UD, IB)
+@under(OURS, SOCKET, VERBS, IB)
 def test_ring__each_protocol_on_the_same_connections(rig):
     def operations(rank):
         for size in (4, 70_004, rig.scaled(MIB)):
@@ -47,7 +47,7 @@ def test_ring__full_slots_reused(rig):
     replay(rig, 2, lambda rank: [traffic.ring(rank, 2, 4 * MIB + 4, channels=1)])
 
 
-@under(OURS, SOCKET, UD)
+@under(OURS, SOCKET, UD, DIRECT)
 def test_tree__each_protocol(rig):
     def operations(rank):
         for protocol in protocols(rig):
@@ -62,7 +62,7 @@ def test_all_to_all__through_the_shared_pool(rig):
     replay(rig, 4, lambda rank: (traffic.all_to_all(rank, 4, size, 2) for size in sizes))
 
 
-@under(OURS, SOCKET, UD, IB)
+@under(OURS, SOCKET, VERBS, IB)
 def test_shared_comm__groups_of_each_size_with_shuffled_tags(rig):
     groups = [
         [(local, rig.random.randrange(rig.scaled(150_000))) for local in range(count)]
