@@ -103,7 +103,7 @@ cdef void read_pipes(Reader* reader, WireOptions* options) noexcept nogil:
     options.pipes_total = as_integer(reader, DIRECT_PIPES_TOTAL, 1, 65536)
 
     setting(
-        reader, "STALL_TIME", NULL, "20 ms; 500 ms on Soft-RoCE",
+        reader, "QP_TIMEOUT", NULL, "20 ms; 500 ms on Soft-RoCE",
         "How long an RC queue pair may deliver nothing before it is replaced; 0 is the default")
     options.stall_ns = as_seconds(reader, 0)
 
