@@ -9,7 +9,7 @@ PYTEST_FLAGS ?=
 export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin:/sbin
 MAKEFLAGS += --no-print-directory
 
-.PHONY: build demo test lint test-host test-soft-roce test-nccl-releases clean
+.PHONY: build fuzz soak demo test lint test-host test-soft-roce test-nccl-releases clean
 .NOTPARALLEL:
 
 build: .venv/.ready .venv/.pyverbs .venv/.verbs
@@ -28,7 +28,7 @@ test:
 lint: build
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/cython-lint $$(find cext -name '*.pyx' -o -name '*.pxd')
+	$(BIN)/cython-lint $$(find cext tests -name '*.pyx' -o -name '*.pxd')
 	$(BIN)/mypy
 
 test-host: build .venv/.torch .venv/.nccl
@@ -44,6 +44,13 @@ test-nccl-releases: build $(NCCL_RELEASES:%=build/nccl-releases/%)
 
 build/nccl-releases/%: | .venv/.ready
 	$(BIN)/pip install -q --no-deps --target $@ nvidia-nccl-$(subst -,==,$(*:-newest=))
+
+# Ten minutes for each target, and twenty for the soak. Both run briefly in `make test`.
+fuzz: build
+	$(BIN)/python tests/fuzz/fuzzers.py $(FUZZ_FLAGS)
+
+soak: build
+	PYTHONPATH=tests $(BIN)/python -m soak.conductor $(SOAK_FLAGS)
 
 clean:
 	rm -rf .venv build dist

@@ -1,0 +1,14 @@
+# Packets that get past admission: each field starts from what the reader expects, and ids name its
+# live records. Random bytes would never guess a session id.
+
+from libc.stdint cimport uint32_t
+
+from cext.core.state cimport Core, Peer
+from fuzzing cimport Input
+
+cdef enum:
+    FORGED_BYTES = 16384
+
+# Writes a packet from `peer` to `core` in the FORGED_BYTES of zeros, and returns its length.
+cdef extern uint32_t forge(
+    Input* source, const Core* core, const Peer* peer, char* packet) noexcept nogil

@@ -1,0 +1,300 @@
+from libc.stdint cimport uintptr_t
+from libc.stdio cimport snprintf
+from libc.stdlib cimport calloc, free, malloc
+from libc.string cimport memcpy, memmove, memset
+
+from cext.core.api cimport (
+    Arrival, Packet, core_advance, core_close, core_create, core_departed, core_destroy,
+    core_dispatch, core_expire, core_explain, core_fail, core_listen, core_receive, core_recv,
+    core_release, core_send, core_transmit, core_unlisten)
+from cext.core.fault cimport E_DEVICE, FAULT_TEXT_BYTES, OK, Fault, fault_set
+from cext.core.packet cimport (
+    DATA_HEADER_BYTES, MEMORY_DEVICE, NAME_BYTES, PACKET_BYTES_MIN, WIRE_DIRECT, WIRE_UDP, PipeEnd)
+from cext.core.piping cimport (
+    ORDER_CLOSE, ORDER_CONNECT, ORDER_JOIN, PipeOrder, core_exposed, core_pipe_done,
+    core_pipe_order, core_pipe_released)
+from cext.core.pool cimport Pool, pool_at
+from cext.core.state cimport Buffer, Config
+from fuzzing cimport exact_copy, poison, require, require_text, unpoison
+
+cdef extern from *:
+    """
+    void __real_pool_give(void*, void*);
+    """
+    void real_pool_give "__real_pool_give"(void*, void*) nogil
+
+cdef enum:
+    STEP_NS = 5000
+    PACKETS_PER_PASS_MAX = 20000
+    POOL_BYTES = 16         # of a free record
+
+
+cdef public void give_poisoned "__wrap_pool_give"(Pool* pool, void* record) noexcept nogil:
+    # The sanitizer cannot see inside a pool's slabs unless it is told.
+    real_pool_give(pool, record)
+    poison(<char*>record + POOL_BYTES, pool.record_bytes - POOL_BYTES)
+
+
+cdef public void* clear_poisoned(void* record, int value, size_t length) noexcept nogil:
+    # The pool's memset.
+    unpoison(record, length)
+    return memset(record, value, length)
+
+
+cdef public void net_open(Net* net, uint32_t shape) noexcept nogil:
+    cdef Config config
+    cdef Fault fault
+    cdef Host* host
+    cdef int i
+    memset(net, 0, sizeof(Net))
+    memset(&config, 0, sizeof(config))
+    net.now_ns = 1000000
+    net.has_pipes = shape & 1
+    config.wire = WIRE_DIRECT if net.has_pipes else WIRE_UDP
+    config.packet_bytes = 4096 if shape & 2 else PACKET_BYTES_MIN
+    config.paths = (32 if net.has_pipes else 64) if shape & 4 else 1 + (shape >> 3 & 1) * 3
+    config.capacity = 4 if shape & 16 else 128
+    config.burst_max = 4 if shape & 32 else 1
+    config.origin = 0xfffffff8u if shape & 64 else 0x7ffffff8u
+    config.refill_ns = config.jitter_ns = 20000
+    config.peer_timeout_ns = config.connect_timeout_ns = 4 * <int64_t>1000000000
+    config.use_credit = config.use_window = config.use_fence = True
+    if net.has_pipes:
+        config.pipes_per_peer = 2 if shape & 128 else 4
+        config.pipes_total = 3 if shape & 128 else 16
+        config.pipe_depth = 8
+        config.pipe_chunks = 32
+        config.stall_ns = 20000000
+    for i in range(HOSTS):
+        host = &net.hosts[i]
+        config.address.ip[15] = config.address.port = config.seed[0] = i + 1
+        snprintf(config.name, NAME_BYTES, "host%d", i)
+        host.core = core_create(&config, net.now_ns)
+        core_listen(host.core, &host.listener, &host.handle, &fault)
+
+
+cdef End* find_end(Net* net, uint32_t number) noexcept nogil:
+    cdef End* end = &net.ends[number % ENDS_MAX]
+    return end if end.pipe != 0 and end.number == number else NULL
+
+
+cdef End* make_end(Net* net, int host, uint64_t pipe) noexcept nogil:
+    net.ends_made += 1
+    while net.ends[net.ends_made % ENDS_MAX].pipe != 0:
+        net.ends_made += 1
+    cdef End* end = &net.ends[net.ends_made % ENDS_MAX]
+    end[0] = End(pipe, host, net.ends_made, 0, 0)
+    return end
+
+
+cdef void obey(Net* net, int host) noexcept nogil:
+    cdef Core* core = net.hosts[host].core
+    cdef PipeOrder order
+    cdef PipeEnd local = PipeEnd(0, 0, 1024)
+    cdef End* end
+    cdef uint32_t held = 0
+    cdef int i
+    while core_pipe_order(core, &order):
+        end = <End*>order.held
+        require(end == NULL or end.pipe == order.pipe, "an order names a pipe that exists")
+        if order.kind == ORDER_CLOSE:
+            end.pipe = 0
+        elif net.orders_fail and order.address.port != BYSTANDER + 1 and host != BYSTANDER:
+            core_pipe_done(core, order.pipe, NULL, NULL, "no queue pair is left")
+            continue
+        elif order.kind == ORDER_CONNECT:
+            end.remote = order.remote.number
+        else:
+            end = make_end(net, host, order.pipe)
+            end.remote = order.remote.number if order.kind == ORDER_JOIN else 0
+            local.number = end.number
+        core_pipe_done(core, order.pipe, end, &local, NULL)
+    for i in range(ENDS_MAX):
+        end = &net.ends[i]
+        if end.pipe != 0 and end.host == host:
+            held += 1
+            if end.unreleased != 0:
+                core_pipe_released(core, end.pipe, end.unreleased)
+                end.unreleased = 0
+    require(held <= 2 * core.config.pipes_total, "the number of pipes is bounded")
+
+
+cdef void carry(Net* net, int host, const Packet* packet) noexcept nogil:
+    cdef Core* core = net.hosts[host].core
+    cdef End* end = <End*>packet.pipe
+    cdef Parcel parcel = Parcel(
+        host, packet.to.ip[15] - 1, NULL, packet.header_bytes + packet.payload_bytes, 0, False,
+        False, 0)
+    require(
+        packet.header_bytes <= PACKET_BYTES_MIN and parcel.length <= core.config.packet_bytes,
+        "a packet fits the wire")
+    if end != NULL:
+        require(end.pipe != 0 and end.host == host, "a chunk goes by a pipe that exists")
+        end.unreleased += 1
+        parcel.end = end.number
+        parcel.writes = packet.writes
+        parcel.address = packet.remote_address
+    else:
+        require(packet.path < core.config.paths, "a packet takes a path that exists")
+        if packet.is_data:
+            core_departed(core, packet.ticket, net.now_ns)
+    cdef Queue* queue = &net.honest if BYSTANDER in (host, parcel.to) else &net.exposed
+    if not 0 <= parcel.to < HOSTS or queue.count == PARCELS_MAX:
+        return
+    parcel.bytes = <char*>calloc(1, parcel.length)
+    memcpy(parcel.bytes, packet.header, packet.header_bytes)
+    if packet.payload_bytes != 0 and not (end != NULL and packet.memory == MEMORY_DEVICE):
+        memcpy(parcel.bytes + packet.header_bytes, packet.payload, packet.payload_bytes)
+    queue.parcels[queue.count] = parcel
+    queue.count += 1
+
+
+cdef void write(Host* host, const Parcel* parcel) noexcept nogil:
+    # As a NIC would: only into memory that is registered, and whose key the writer was given.
+    cdef uint64_t length = parcel.length - DATA_HEADER_BYTES
+    cdef uint64_t offset
+    cdef Transfer* transfer
+    cdef int i
+    for i in range(TRANSFERS_MAX):
+        transfer = &host.transfers[i]
+        offset = parcel.address - <uintptr_t>transfer.data
+        if (transfer.request != NULL and transfer.memory != MEMORY_DEVICE
+                and (i >= HONEST) == (BYSTANDER in (parcel.source, parcel.to))
+                and offset < transfer.length and length <= transfer.length - offset):
+            memcpy(transfer.data + offset, parcel.bytes + DATA_HEADER_BYTES, length)
+
+
+cdef public void net_deliver(Net* net, const Parcel* parcel) noexcept nogil:
+    cdef Host* host = &net.hosts[parcel.to]
+    cdef End* end = find_end(net, parcel.end)
+    cdef Arrival arrival
+    memset(&arrival, 0, sizeof(arrival))
+    if parcel.end != 0:
+        end = find_end(net, end.remote) if end != NULL else NULL
+        if end == NULL or end.host != parcel.to or end.remote != parcel.end:
+            return
+        arrival.pipe = end.pipe
+        arrival.placed = parcel.writes and parcel.length >= DATA_HEADER_BYTES
+    if arrival.placed:
+        write(host, parcel)
+    arrival.bytes = exact_copy(parcel.bytes, DATA_HEADER_BYTES if arrival.placed else parcel.length)
+    arrival.length = parcel.length
+    arrival.marked = parcel.marked
+    arrival.arrived_ns = host.core.now_ns
+    arrival.source = net.hosts[parcel.source].core.config.address
+    core_receive(host.core, &arrival)
+    free(<void*>arrival.bytes)
+
+
+cdef public void queue_remove(Queue* queue, uint32_t index) noexcept nogil:
+    free(queue.parcels[index].bytes)
+    queue.count -= 1
+    memmove(
+        &queue.parcels[index], &queue.parcels[index] + 1, (queue.count - index) * sizeof(Parcel))
+
+
+cdef void drain(Net* net, Queue* queue, bint deliver) noexcept nogil:
+    cdef uint32_t i
+    for i in range(queue.count):
+        if deliver:
+            net_deliver(net, &queue.parcels[i])
+        free(queue.parcels[i].bytes)
+    queue.count = 0
+
+
+cdef public void net_step(Net* net) noexcept nogil:
+    cdef Packet packet
+    cdef Core* core
+    cdef int host, count
+    net.now_ns += STEP_NS
+    for host in range(HOSTS):
+        core_advance(net.hosts[host].core, net.now_ns)
+    drain(net, &net.honest, True)
+    for host in range(HOSTS):
+        core = net.hosts[host].core
+        core_expire(core)
+        core_dispatch(core)
+        count = 0
+        while core_transmit(core, &packet):
+            carry(net, host, &packet)
+            count += 1
+            require(count < PACKETS_PER_PASS_MAX, "a core does not transmit without end")
+        if net.has_pipes and not net.orders_held:
+            obey(net, host)
+
+
+cdef public void net_run(Net* net, int steps) noexcept nogil:
+    for _ in range(steps):
+        drain(net, &net.exposed, True)
+        net_step(net)
+
+
+cdef public void transfer_start(
+    Host* host, Transfer* transfer, Flow* flow, uint64_t length, uint64_t tag, uint8_t memory,
+) noexcept nogil:
+    cdef Buffer buffer
+    cdef Fault fault
+    memset(&buffer, 0, sizeof(buffer))
+    transfer.data = buffer.data = buffer.region = <char*>malloc(length)
+    transfer.length = buffer.length = length
+    transfer.memory = buffer.memory = memory
+    buffer.tag = tag
+    buffer.priority = length % 8
+    memset(transfer.data, length % 255 + 1 if flow.sending else 0, length)
+    if memory == MEMORY_DEVICE:
+        poison(transfer.data, length)
+    if (core_send(host.core, flow, &buffer, &transfer.request, &fault) if flow.sending
+            else core_recv(host.core, flow, &buffer, 1, &transfer.request, &fault)):
+        require_text(fault.text, FAULT_TEXT_BYTES)
+        transfer.request = NULL
+        free(transfer.data)
+
+
+cdef public void transfer_end(Net* net, int host, Transfer* transfer) noexcept nogil:
+    cdef Core* core = net.hosts[host].core
+    cdef Request* request = transfer.request
+    cdef Fault fault
+    if request == NULL:
+        return
+    if request.done and core_explain(request, &fault) == OK:
+        require(request.size <= transfer.length, "a message that succeeds fits its buffer")
+    core_release(core, request)
+    if core_exposed(core):
+        obey(net, host)
+        require(not core_exposed(core), "memory comes back without the peer's help")
+    free(transfer.data)
+    transfer.request = NULL
+
+
+cdef void close_host(Net* net, int index) noexcept nogil:
+    cdef Host* host = &net.hosts[index]
+    cdef Core* core = host.core
+    cdef Flow* flow
+    cdef Fault fault
+    cdef uint32_t i
+    for i in range(TRANSFERS_MAX):
+        transfer_end(net, index, &host.transfers[i])
+    core_unlisten(core, host.listener)
+    for i in range(core.flows.slots):
+        flow = <Flow*>pool_at(&core.flows, i)
+        if flow != NULL:
+            require(not flow.closed, "a closed flow is freed with its last request")
+            core_close(core, flow, False)
+    fault_set(&fault, E_DEVICE, "the run is over")
+    core_fail(core, &fault)
+    if net.has_pipes:
+        obey(net, index)
+    require(
+        core.peers.used + core.flows.used + core.requests.used + core.post_notes.used
+        + core.blocks.used + core.sents.used + core.pipes.records.used + core.heap_count == 0,
+        "no record outlives its session")
+    require(core.outstanding == 0 and core.speculative == 0, "no credit outlives its session")
+    core_destroy(core)
+
+
+cdef public void net_close(Net* net) noexcept nogil:
+    cdef int host
+    drain(net, &net.exposed, False)
+    drain(net, &net.honest, False)
+    for host in range(HOSTS):
+        close_host(net, host)

@@ -1,0 +1,171 @@
+"""The soak: a job in the lab, under random faults and stops. See docs/testing.md."""
+
+import argparse
+import itertools
+import json
+import math
+import os
+import random
+import signal
+import sys
+import time
+from collections import Counter
+from functools import partial
+from statistics import median
+
+from soak import members
+from soak.members import RANKS
+from uccl_bench.errors import BenchError, reported
+from uccl_bench.lab import fabric, sandbox
+from uccl_bench.lab.faults import Faults
+from uccl_bench.scenario.model import Fault, Scenario, Topology, Workload
+from uccl_bench.watch import reports, screen
+
+TOPOLOGY = Topology(hosts=RANKS + 1, rate="20Mbit", mtu=4200, buffer="32K")
+KINDS = ("loss", "dead spine", "slow spine", "outage", "stopped rank", "rehash")
+ROUNDS_LEAST = 8
+HANG_SECONDS = 120
+# How far the median may rise from the second quarter of the run to the last.
+SLACK = {
+    "heap": 512 << 10,
+    "resident": 4 << 20,
+    "descriptors": 0,
+    "threads": 0,
+    "peers": 32,
+    "reports": 4,
+}
+_LIVE = sandbox.SCRATCH / "live"
+
+
+class Conductor:
+    """It runs inside the lab's sandbox, whose end is that of every process in it."""
+
+    def __init__(self, seconds, seed):
+        self.dice = random.Random(seed)
+        self.longest = min(3, seconds / 20)
+        self.network = fabric.Fabric(TOPOLOGY, seed)
+        self.applied = Counter()
+        os.environ.update(
+            UCCL_PY_WIRE="udp", UCCL_PY_IFNAME=fabric.INTERFACE, UCCL_PY_WATCH_DIR=str(_LIVE)
+        )
+        for path in (members.VISITS, *map(members.log_of, range(RANKS))):
+            path.touch()
+        self.progress, self.progress_time = None, time.monotonic()
+        self.ranks = [sandbox.fork(partial(_be_rank, rank, seed)) for rank in range(RANKS)]
+        self.wait_until(lambda: all(self.samples()))
+        sandbox.fork(partial(members.send_visitors, seed))
+
+    def samples(self):
+        texts = (members.log_of(rank).read_text() for rank in range(RANKS))
+        return [[json.loads(line) for line in text.split("\n")[:-1]] for text in texts]
+
+    def check(self):
+        pid, status = os.waitpid(-1, os.WNOHANG)
+        if pid:
+            who = f"rank {self.ranks.index(pid)}" if pid in self.ranks else "a visitor"
+            self.fail(f"{who} failed, with status {os.waitstatus_to_exitcode(status)}")
+        progress = [members.log_of(rank).stat().st_size for rank in range(RANKS)]
+        if progress != self.progress:
+            self.progress, self.progress_time = progress, time.monotonic()
+        visit_age = time.time() - members.VISITS.stat().st_mtime
+        if max(time.monotonic() - self.progress_time, visit_age) > HANG_SECONDS:
+            self.fail(f"a round or a visit has hung for {HANG_SECONDS} s")
+
+    def fail(self, why):
+        raise BenchError("\n".join([why, *screen.lines(reports.survey([_LIVE]), 40)]))
+
+    def wait_until(self, condition):
+        while not condition():
+            self.check()
+            time.sleep(0.1)
+
+    def fault(self, kind):
+        spine, dice = self.dice.randrange(TOPOLOGY.spines), self.dice
+        if kind == "loss":
+            share = dice.choice(["1%", "5%", "20%"])
+            return Fault(kind="loss", spine=dice.choice([spine, None]), share=share, until=1)
+        if kind == "slow spine":
+            return Fault(kind="slow", spine=spine, speed=dice.choice(["5%", "25%"]), until=1)
+        return Fault(kind="blackhole", spine=None if kind == "outage" else spine, until=1)
+
+    def afflict(self, kinds):
+        """All at once, for a while, and then none."""
+        chosen = [self.fault(kind) for kind in kinds if kind not in ("stopped rank", "rehash")]
+        workload = Workload(pattern="allreduce", size=1024)  # required, and not run
+        scenario = Scenario(name="soak", topology=TOPOLOGY, workload=workload, faults=chosen)
+        faults, victim = Faults(scenario, self.network), self.dice.choice(self.ranks)
+        faults.advance(0)
+        faults.confirm()
+        if "rehash" in kinds:
+            self.network.rehash()
+        if "stopped rank" in kinds:
+            os.kill(victim, signal.SIGSTOP)
+        time.sleep(self.dice.uniform(0, self.longest))
+        os.kill(victim, signal.SIGCONT)
+        faults.advance(math.inf)
+        faults.confirm()
+        self.applied.update(kinds)
+        time.sleep(self.dice.uniform(0, self.longest / 2))
+
+    def run(self, seconds):
+        end = time.monotonic() + seconds
+        for first in itertools.cycle(KINDS):
+            if time.monotonic() > end and len(self.applied) == len(KINDS):
+                break
+            self.afflict(sorted({first, self.dice.choice(KINDS)}))
+            self.check()
+        self.wait_until(lambda: min(map(len, self.samples())) >= ROUNDS_LEAST)
+        self.wait_until(lambda: "closes" in members.VISITS.read_text())
+        members.STOP.touch()
+        self.wait_until(lambda: all("done" in rounds[-1] for rounds in self.samples()))
+        return self.samples(), self.applied + Counter(
+            f"visitor {ending}" for ending in members.VISITS.read_text().splitlines()
+        )
+
+
+def _be_rank(rank, seed):
+    members.Rank(rank, seed).run()
+
+
+def trend(rounds, name):
+    quarter = len(rounds) // 4
+    parts = rounds[quarter : 2 * quarter], rounds[-quarter:]
+    return [median(sample[name] for sample in part) for part in parts]
+
+
+def complaints(samples):
+    for rank, rounds in enumerate(samples):
+        if rounds[-1]["wrong"]:
+            yield f"rank {rank} received {rounds[-1]['wrong']} wrong bytes"
+        for name, slack in SLACK.items():
+            early, late = trend(rounds, name)
+            # A report being replaced, or a thread just joined, can move a median by a half.
+            if late - early >= slack + 1:
+                yield f"rank {rank}: {name} grew from {early:.0f} to {late:.0f}"
+
+
+def soak(seconds, seed):
+    """Each rank's samples, and how often each misfortune came."""
+    return sandbox.call(lambda: Conductor(seconds, seed).run(seconds))
+
+
+def main():
+    parser = argparse.ArgumentParser(description="Run a job in the lab under random faults.")
+    parser.add_argument("--seconds", type=float, default=1200)
+    parser.add_argument("--seed", type=int, default=random.randrange(1 << 32))
+    arguments = parser.parse_args()
+    print(f"soak, in the lab: {TOPOLOGY.describe()}; seed {arguments.seed}", flush=True)
+    with reported("soak"):
+        samples, events = soak(arguments.seconds, arguments.seed)
+    print(", ".join(f"{name}: {count}" for name, count in sorted(events.items())))
+    for rank, rounds in enumerate(samples):
+        totals = ", ".join(f"{name} {rounds[-1][name]}" for name in ("checked", "wrong", "resent"))
+        trends = ", ".join("{} {:.0f} to {:.0f}".format(n, *trend(rounds, n)) for n in SLACK)
+        print(f"rank {rank}: {len(rounds) - 1} rounds, {totals}; {trends}")
+    found = list(complaints(samples))
+    print(*found or ["No wrong byte, no hang and no growth."], sep="\n")
+    return bool(found)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

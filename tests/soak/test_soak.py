@@ -1,0 +1,26 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from soak import conductor
+
+
+def test_soak__briefly():
+    command = [sys.executable, "-m", "soak.conductor", "--seconds=3", "--seed=1"]
+    done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    for event in (*conductor.KINDS, "while idle", "while sending", "closes"):
+        assert f"{event}: " in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "each_round"), [("wrong", 1), ("heap", 1000), ("descriptors", 0.01), ("peers", 0.1)]
+)
+def test_judge__notices_a_slow_leak(name, each_round):
+    level = dict.fromkeys([*conductor.SLACK, "wrong"], 0)
+    leaking = [level | {name: int(turn * each_round)} for turn in range(2000)]
+    [complaint] = conductor.complaints([[level] * 2000, leaking])
+    assert complaint.startswith("rank 1")
+    assert name in complaint
