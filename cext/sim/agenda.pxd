@@ -7,11 +7,15 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.sim.verdict cimport Verdict
 
+cdef extern from *:
+    void prefetch "__builtin_prefetch" (const void*) nogil
+
 ctypedef public void (*Action)(void* owner, void* subject) noexcept nogil
 
 cdef enum:
     WHEEL_NS = 8192
     WHEEL_WORDS = WHEEL_NS >> 6
+    SHEAF_EVENTS = 10
 
 cdef struct Event:
     int64_t at_ns
@@ -23,16 +27,24 @@ cdef struct Event:
 cdef struct NearEvent:
     Action action
     void* owner
-    void* subject
-    uint32_t next           # in its slot's ring, or in the free list
+    void* subject           # fetched into the cache shortly before
+
+cdef struct Sheaf:
+    # Some of the events of one slot, side by side in memory.
+    Sheaf* next             # of its slot, or in the spare list
+    uint32_t taken
+    uint32_t count
+    NearEvent events[SHEAF_EVENTS]
+
+cdef struct WheelSlot:
+    Sheaf* first
+    Sheaf* last
 
 cdef struct Wheel:
-    NearEvent* events       # number 0 stands for none
-    uint32_t room
-    uint32_t free
-    uint32_t count
+    Sheaf* spare
+    uint32_t occupied_count
     uint64_t occupied[WHEEL_WORDS]
-    uint32_t last[WHEEL_NS]  # of each slot; its `next` is the first
+    WheelSlot slots[WHEEL_NS]
 
 cdef struct Agenda:         # all-zero memory is an empty one
     int64_t now_ns

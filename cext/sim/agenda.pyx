@@ -1,4 +1,4 @@
-from libc.stdlib cimport free, realloc
+from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memset
 
 from cext.sim.verdict cimport verdict_out_of_memory
@@ -55,51 +55,49 @@ cdef Event take_earliest(Agenda* agenda) noexcept nogil:
     return earliest
 
 
-cdef bint grow(Wheel* wheel) noexcept nogil:
-    cdef uint32_t room = 2 * wheel.room + 64
-    cdef uint32_t number
-    cdef NearEvent* larger = <NearEvent*>realloc(wheel.events, room * sizeof(NearEvent))
-    if larger == NULL:
-        return False
-    for number in range(max(wheel.room, 1u), room):
-        larger[number].next = wheel.free
-        wheel.free = number
-    wheel.events = larger
-    wheel.room = room
+cdef bint extend(Wheel* wheel, uint32_t index) noexcept nogil:
+    cdef WheelSlot* slot = &wheel.slots[index]
+    cdef Sheaf* sheaf = wheel.spare
+    if sheaf != NULL:
+        wheel.spare = sheaf.next
+    else:
+        sheaf = <Sheaf*>malloc(sizeof(Sheaf))
+        if sheaf == NULL:
+            return False
+    sheaf.next = NULL
+    sheaf.taken = sheaf.count = 0
+    if slot.first == NULL:
+        slot.first = sheaf
+        wheel.occupied[index >> 6] |= 1ULL << (index & 63)
+        wheel.occupied_count += 1
+    else:
+        slot.last.next = sheaf
+    slot.last = sheaf
     return True
 
 
 cdef public void agenda_add(
     Agenda* agenda, int64_t at_ns, Action action, void* owner, void* subject
 ) noexcept nogil:
-    cdef Wheel* wheel = &agenda.wheel
     agenda.scheduled += 1
     at_ns = max(at_ns, agenda.now_ns)
     if at_ns - agenda.now_ns >= WHEEL_NS:
         add_far(agenda, at_ns, action, owner, subject)
         return
-    if wheel.free == 0 and not grow(wheel):
+    cdef WheelSlot* slot = &agenda.wheel.slots[at_ns & (WHEEL_NS - 1)]
+    if (slot.first == NULL or slot.last.count == SHEAF_EVENTS) and not extend(
+            &agenda.wheel, at_ns & (WHEEL_NS - 1)):
         verdict_out_of_memory(&agenda.verdict)
         return
-    cdef uint32_t slot = at_ns & (WHEEL_NS - 1)
-    cdef uint32_t number = wheel.free
-    cdef NearEvent* event = &wheel.events[number]
-    wheel.free = event.next
+    cdef NearEvent* event = &slot.last.events[slot.last.count]
+    slot.last.count += 1
     event.action = action
     event.owner = owner
     event.subject = subject
-    if wheel.last[slot] == 0:
-        event.next = number
-        wheel.occupied[slot >> 6] |= 1ULL << (slot & 63)
-    else:
-        event.next = wheel.events[wheel.last[slot]].next
-        wheel.events[wheel.last[slot]].next = number
-    wheel.last[slot] = number
-    wheel.count += 1
 
 
 cdef inline int64_t next_near_ns(const Wheel* wheel, int64_t now_ns) noexcept nogil:
-    if wheel.count == 0:
+    if wheel.occupied_count == 0:
         return NO_EVENT
     cdef uint64_t word = wheel.occupied[(now_ns >> 6) & (WHEEL_WORDS - 1)] >> (now_ns & 63)
     while word == 0:
@@ -108,25 +106,40 @@ cdef inline int64_t next_near_ns(const Wheel* wheel, int64_t now_ns) noexcept no
     return now_ns + lowest_bit(word)
 
 
-cdef inline void run_near(Wheel* wheel, uint32_t slot) noexcept nogil:
-    cdef uint32_t number = wheel.events[wheel.last[slot]].next
-    cdef NearEvent* event = &wheel.events[number]
-    if number == wheel.last[slot]:
-        wheel.last[slot] = 0
-        wheel.occupied[slot >> 6] &= ~(1ULL << (slot & 63))
-    else:
-        wheel.events[wheel.last[slot]].next = event.next
-    event.next = wheel.free
-    wheel.free = number
-    wheel.count -= 1
-    event.action(event.owner, event.subject)
+cdef inline bint goes_on(const Agenda* agenda) noexcept nogil:
+    return not agenda.interrupted and agenda.verdict.breach.code == 0
+
+
+cdef inline void run_sheaf(Agenda* agenda) noexcept nogil:
+    cdef Wheel* wheel = &agenda.wheel
+    cdef uint32_t index = agenda.now_ns & (WHEEL_NS - 1)
+    cdef Sheaf* sheaf = wheel.slots[index].first
+    cdef Sheaf* coming = sheaf.next or wheel.slots[(index + 1) & (WHEEL_NS - 1)].first
+    cdef NearEvent* event
+    cdef uint32_t i
+    for i in range(sheaf.count):
+        prefetch(sheaf.events[i].subject)
+    for i in range(0, sizeof(Sheaf), 64):
+        prefetch(<char*>(coming or sheaf) + i)
+    while sheaf.taken < sheaf.count:
+        if not goes_on(agenda):
+            return
+        event = &sheaf.events[sheaf.taken]
+        sheaf.taken += 1
+        event.action(event.owner, event.subject)
+    wheel.slots[index].first = sheaf.next
+    if sheaf.next == NULL:
+        wheel.occupied[index >> 6] &= ~(1ULL << (index & 63))
+        wheel.occupied_count -= 1
+    sheaf.next = wheel.spare
+    wheel.spare = sheaf
 
 
 cdef public void agenda_run(Agenda* agenda, int64_t until_ns) noexcept nogil:
     cdef Event event
     cdef int64_t near_ns, far_ns, next_ns
     agenda.interrupted = False
-    while not agenda.interrupted and agenda.verdict.breach.code == 0:
+    while goes_on(agenda):
         near_ns = next_near_ns(&agenda.wheel, agenda.now_ns)
         far_ns = agenda.heap[0].at_ns if agenda.count != 0 else NO_EVENT
         next_ns = min(near_ns, far_ns)
@@ -138,12 +151,23 @@ cdef public void agenda_run(Agenda* agenda, int64_t until_ns) noexcept nogil:
             event = take_earliest(agenda)
             event.action(event.owner, event.subject)
         else:
-            run_near(&agenda.wheel, next_ns & (WHEEL_NS - 1))
+            run_sheaf(agenda)
+
+
+cdef void free_sheaves(Sheaf* sheaf) noexcept nogil:
+    cdef Sheaf* following
+    while sheaf != NULL:
+        following = sheaf.next
+        free(sheaf)
+        sheaf = following
 
 
 cdef public void agenda_destroy(Agenda* agenda) noexcept nogil:
+    cdef uint32_t index
     free(agenda.heap)
     agenda.heap = NULL
     agenda.count = agenda.room = 0
-    free(agenda.wheel.events)
+    free_sheaves(agenda.wheel.spare)
+    for index in range(WHEEL_NS):
+        free_sheaves(agenda.wheel.slots[index].first)
     memset(&agenda.wheel, 0, sizeof(Wheel))

@@ -5,7 +5,7 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
-from cext.sim.agenda cimport Agenda
+from cext.sim.agenda cimport Action, Agenda
 from cext.sim.cluster.parcel cimport Depot, Parcel, Parcels, depot_give, depot_take
 from cext.sim.dice cimport Dice
 from cext.sim.verdict cimport verdict_out_of_memory
@@ -48,12 +48,19 @@ cdef struct Tally:
     uint64_t pauses
     int64_t paused_ns
 
+cdef struct Seat:
+    uint32_t leaf
+    uint32_t pod
+
 cdef struct Switch:
+    Clos* clos
     uint64_t salt
     int tier                # of its downlinks
     uint32_t number         # the leaf, the spine counted over all pods, or the core
+    uint32_t pod
     uint32_t uplink_count
     Egress* uplinks
+    Egress* downlinks       # to leaf or pod 0; those to the others follow at a fixed distance
     int64_t used_bytes      # of the shared buffer
     int64_t pool_bytes      # the shared buffer, less every port's headroom
 
@@ -78,7 +85,6 @@ cdef struct Egress:
 
 # The next packet of a NIC, whose last one has left; or NULL. While `paused`, only an urgent one.
 ctypedef Parcel* (*Pull)(void* nic, bint paused) noexcept nogil
-ctypedef void (*Accept)(void* nic, Parcel* parcel) noexcept nogil
 
 cdef struct Clos:
     # Set before clos_build
@@ -86,12 +92,13 @@ cdef struct Clos:
     Agenda* agenda
     Dice dice
     Pull pull
-    Accept accept
+    Action accept           # of a NIC and a parcel that has reached it
 
     Depot depot
     double burst_ns
     Egress* tiers[TIERS]
     uint32_t tier_sizes[TIERS]
+    Seat* seats             # by host
     Switch* switches        # leaves, spines, cores
 
 # False when memory is short.

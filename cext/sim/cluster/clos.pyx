@@ -1,6 +1,6 @@
 from libc.stdlib cimport calloc, free
 
-from cext.sim.agenda cimport agenda_add
+from cext.sim.agenda cimport agenda_add, prefetch
 from cext.sim.cluster.parcel cimport (
     PARCEL_URGENT, depot_destroy, parcels_append, parcels_pop)
 from cext.sim.dice cimport dice_chance, dice_roll, scramble
@@ -75,9 +75,9 @@ cdef inline void launch(Clos* clos, Egress* egress, Parcel* parcel, double lag_n
     parcel.via = egress
     now_ns = max(now_ns, round_up(egress.free_ns)) + clos.plan.delay_ns
     if egress.far != NULL:
-        agenda_add(clos.agenda, now_ns, on_switch, clos, parcel)
+        agenda_add(clos.agenda, now_ns, on_switch, egress.far, parcel)
     else:
-        agenda_add(clos.agenda, now_ns, on_host, clos, parcel)
+        agenda_add(clos.agenda, now_ns, clos.accept, egress.nic, parcel)
 
 
 cdef inline bint deserves_mark(Clos* clos, int64_t queued_bytes) noexcept nogil:
@@ -93,6 +93,7 @@ cdef inline Parcel* dequeue(Clos* clos, Egress* egress) noexcept nogil:
     if egress.urgent.first != NULL or egress.paused or egress.ordinary.first == NULL:
         return parcels_pop(&egress.urgent)
     cdef Parcel* parcel = parcels_pop(&egress.ordinary)
+    prefetch(egress.ordinary.first)
     egress.queued_bytes -= parcel.wire_bytes
     egress.tally.queued_sum += egress.queued_bytes
     if clos.plan.shared_bytes != 0:
@@ -126,20 +127,14 @@ cdef public void clos_ring(Clos* clos, Egress* uplink) noexcept nogil:
 # ---- Receiving
 
 cdef inline Egress* route(Clos* clos, const Switch* switch, const Parcel* parcel) noexcept nogil:
-    cdef const Blueprint* plan = &clos.plan
-    cdef uint32_t leaf = parcel.destination % plan.leaves
-    cdef uint32_t spine
+    cdef const Seat* seat = &clos.seats[parcel.destination]
     if switch.tier == LEAF_DOWN:
-        if switch.number == leaf:
+        if switch.number == seat.leaf:
             return &clos.tiers[LEAF_DOWN][parcel.destination]
     elif switch.tier == CORE_DOWN:
-        spine = leaf % plan.pods * plan.spines + switch.number % plan.spines
-        return &clos.tiers[CORE_DOWN][
-            spine * (plan.cores // plan.spines) + switch.number // plan.spines]
-    elif plan.pods == 1:
-        return &clos.tiers[SPINE_DOWN][leaf * plan.spines + switch.number]
-    elif switch.number // plan.spines == leaf % plan.pods:
-        return &clos.tiers[SPINE_DOWN][leaf * plan.spines + switch.number % plan.spines]
+        return &switch.downlinks[seat.pod * clos.plan.cores]
+    elif switch.pod == seat.pod:
+        return &switch.downlinks[seat.leaf * clos.plan.spines]
     return &switch.uplinks[
         (scramble(switch.salt + parcel.entropy) >> 32) * switch.uplink_count >> 32]
 
@@ -151,9 +146,9 @@ cdef inline bint has_room(const Clos* clos, const Egress* egress, uint32_t size)
 
 
 cdef void on_switch(void* owner, void* subject) noexcept nogil:
-    cdef Clos* clos = <Clos*>owner
+    cdef Switch* switch = <Switch*>owner
+    cdef Clos* clos = switch.clos
     cdef Parcel* parcel = <Parcel*>subject
-    cdef Switch* switch = (<Egress*>parcel.via).far
     cdef Egress* egress = route(clos, switch, parcel)
     if not egress.busy and not egress.paused and egress.free_ns <= clos.agenda.now_ns:
         launch(clos, egress, parcel, 0)
@@ -171,10 +166,6 @@ cdef void on_switch(void* owner, void* subject) noexcept nogil:
         clos_discard(clos, parcel)
         return
     clos_ring(clos, egress)
-
-
-cdef void on_host(void* clos, void* parcel) noexcept nogil:
-    (<Clos*>clos).accept((<Egress*>(<Parcel*>parcel).via).nic, <Parcel*>parcel)
 
 
 # ---- Building and watching
@@ -200,6 +191,7 @@ cdef void join(Clos* clos, int up, uint32_t index, Switch* lower, Switch* upper)
 cdef void name_switches(Clos* clos, Switch* switches, uint32_t count, int tier) noexcept nogil:
     cdef uint32_t number
     for number in range(count):
+        switches[number].clos = clos
         switches[number].salt = dice_roll(&clos.dice)
         switches[number].tier = tier
         switches[number].number = number
@@ -220,7 +212,8 @@ cdef public bint clos_build(Clos* clos) noexcept nogil:
             return False
     clos.switches = <Switch*>calloc(
         plan.leaves + plan.pods * plan.spines + plan.cores, sizeof(Switch))
-    if clos.switches == NULL:
+    clos.seats = <Seat*>calloc(plan.hosts, sizeof(Seat))
+    if clos.switches == NULL or clos.seats == NULL:
         return False
     cdef Switch* leaves = clos.switches
     cdef Switch* spines = leaves + plan.leaves
@@ -228,7 +221,14 @@ cdef public bint clos_build(Clos* clos) noexcept nogil:
     name_switches(clos, leaves, plan.leaves, LEAF_DOWN)
     name_switches(clos, spines, plan.pods * plan.spines, SPINE_DOWN)
     name_switches(clos, cores, plan.cores, CORE_DOWN)
+    for i in range(plan.pods * plan.spines):
+        spines[i].pod = i // plan.spines
+        spines[i].downlinks = &clos.tiers[SPINE_DOWN][i % plan.spines]
+    for i in range(plan.cores):
+        cores[i].downlinks = &clos.tiers[CORE_DOWN][i % plan.spines * fan + i // plan.spines]
     for i in range(plan.hosts):
+        clos.seats[i].leaf = i % plan.leaves
+        clos.seats[i].pod = i % plan.pods
         join(clos, HOST_UP, i, NULL, &leaves[i % plan.leaves])
     for i in range(clos.tier_sizes[LEAF_UP]):
         leaf = i // plan.spines
@@ -245,6 +245,7 @@ cdef public void clos_destroy(Clos* clos) noexcept nogil:
     for tier in range(TIERS):
         free(clos.tiers[tier])
     free(clos.switches)
+    free(clos.seats)
     depot_destroy(&clos.depot)
 
 

@@ -205,7 +205,8 @@ cdef inline bint on_segment(Nic* nic, Pair* pair, Parcel* parcel) noexcept nogil
 
 # ---- The link
 
-cdef void accept(void* owner, Parcel* parcel) noexcept nogil:
+cdef void accept(void* owner, void* subject) noexcept nogil:
+    cdef Parcel* parcel = <Parcel*>subject
     cdef Nic* nic = <Nic*>owner
     cdef Pair* pair = <Pair*>parcel.subject
     cdef Process* process
