@@ -110,17 +110,29 @@ cdef inline bint goes_on(const Agenda* agenda) noexcept nogil:
     return not agenda.interrupted and agenda.verdict.breach.code == 0
 
 
+cdef inline void look_ahead(const Wheel* wheel, uint32_t index) noexcept nogil:
+    # A large run waits mostly for memory. Fetch the next sheaf's subjects, and the sheaf after it.
+    cdef const Sheaf* sheaf = wheel.slots[index].first.next
+    cdef uint32_t i
+    if sheaf == NULL:
+        index += 1
+        sheaf = wheel.slots[index & (WHEEL_NS - 1)].first
+        if sheaf == NULL:
+            return
+    for i in range(sheaf.count):
+        prefetch(sheaf.events[i].subject)
+    sheaf = sheaf.next or wheel.slots[(index + 1) & (WHEEL_NS - 1)].first
+    if sheaf != NULL:
+        for i in range(0, sizeof(Sheaf), 64):
+            prefetch(<const char*>sheaf + i)
+
+
 cdef inline void run_sheaf(Agenda* agenda) noexcept nogil:
     cdef Wheel* wheel = &agenda.wheel
     cdef uint32_t index = agenda.now_ns & (WHEEL_NS - 1)
     cdef Sheaf* sheaf = wheel.slots[index].first
-    cdef Sheaf* coming = sheaf.next or wheel.slots[(index + 1) & (WHEEL_NS - 1)].first
     cdef NearEvent* event
-    cdef uint32_t i
-    for i in range(sheaf.count):
-        prefetch(sheaf.events[i].subject)
-    for i in range(0, sizeof(Sheaf), 64):
-        prefetch(<char*>(coming or sheaf) + i)
+    look_ahead(wheel, index)
     while sheaf.taken < sheaf.count:
         if not goes_on(agenda):
             return

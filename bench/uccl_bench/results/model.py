@@ -47,6 +47,7 @@ class Run:
     cpu_cores: float | None = None  # used by the ranks
     machine_cores: float | None = None  # busy with anything, the switches included
     slowdown: float | None = None  # `seconds` over a healthy fabric's best, a round trip included
+    victim_slowdown: float | None = None  # the same, for the flow beside an incast
     pause_seconds: float | None = None  # of the link that PFC paused for longest
     queue_bytes: int | None = None  # the deepest in any switch
     tiers: dict[str, Tier] = field(default_factory=dict)

@@ -171,7 +171,8 @@ class Workload(_Section):
     size: Annotated[Bytes, Field(ge=1)]
     receivers: Count = 1
     pairs: tuple[tuple[Index, Index], ...] = ()
-    # The lab has neither of these.
+    # The lab has none of these.
+    victim: tuple[Index, Index] | None = None  # a sender and a receiver that sit out an incast
     shuffle: bool = False  # each seed puts the hosts in another order
     groups: Count = 1  # of consecutive hosts, each of which runs the pattern
 
@@ -181,6 +182,8 @@ class Workload(_Section):
             raise ValueError("receivers applies only to the pattern incast")
         if (self.shuffle or self.groups > 1) and self.pattern in ("incast", "pairs"):
             raise ValueError(f"shuffle and groups do not apply to the pattern {self.pattern}")
+        if self.victim and (self.pattern != "incast" or len({0, *self.victim}) < 3):
+            raise ValueError("victim applies only to an incast, and names two hosts other than 0")
         if bool(self.pairs) != (self.pattern == "pairs"):
             raise ValueError("the pattern pairs, and no other, takes pairs: [[sender, receiver]]")
         if len(set(self.pairs)) < len(self.pairs) or any(a == b for a, b in self.pairs):
@@ -192,6 +195,7 @@ class Workload(_Section):
     def describe(self) -> str:
         into = f" into {self.receivers} processes" if self.receivers > 1 else ""
         into += f" in each of {self.groups} groups" if self.groups > 1 else ""
+        into += " beside a flow from host {} to {}".format(*self.victim) if self.victim else ""
         into += ", in random order" if self.shuffle else ""
         return f"{self.pattern} of {units.format_bytes(self.size)}{into}"
 
@@ -294,6 +298,8 @@ class Scenario(_Section):
             raise ValueError(f"workload.groups: {hosts} hosts make no such groups of two or more")
         if any(max(pair) >= hosts for pair in self.workload.pairs):
             raise ValueError(f"workload.pairs: the hosts are 0 to {hosts - 1}")
+        if self.workload.victim and (max(self.workload.victim) >= hosts or hosts < 4):
+            raise ValueError(f"workload.victim: needs 4 hosts or more; they are 0 to {hosts - 1}")
         last = self.changes[-1]
         for links in self._bundles() if self.faults else ():
             if not any(math.prod(self.link_state(link, last)) for link in links):
@@ -324,7 +330,7 @@ class Scenario(_Section):
         """The fields, among those given, that the lab cannot honour."""
         sections = [
             ("topology", self.topology, _SIMULATED_TOPOLOGY),
-            ("workload", self.workload, "shuffle groups"),
+            ("workload", self.workload, "victim shuffle groups"),
             *((f"faults[{i}]", fault, "leaf core") for i, fault in enumerate(self.faults)),
         ]
         return [

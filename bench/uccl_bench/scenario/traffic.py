@@ -38,8 +38,11 @@ def transfers(scenario: Scenario, seed: int = 1) -> list[Transfer]:
         return [Transfer(sender, receiver, size) for sender, receiver in workload.pairs]
     if workload.pattern == "incast":
         receivers = [rank for rank, host in enumerate(placement(scenario)) if host == 0]
-        size //= len(receivers)
-        return [Transfer(s, r, size) for s in range(1, hosts) for r in receivers]
+        senders = [host for host in range(1, hosts) if host not in (workload.victim or ())]
+        victims = [Transfer(*workload.victim, size)] if workload.victim else []
+        return [
+            Transfer(s, r, size // len(receivers)) for s in senders for r in receivers
+        ] + victims
     teams = groups(scenario, seed)
     hosts = len(teams[0])
     if workload.pattern == "alltoall":

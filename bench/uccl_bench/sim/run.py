@@ -15,6 +15,8 @@ from uccl_bench.sim.work import Script, for_scenario
 
 _SAMPLES = 50  # in the best possible time; later ones are ever farther apart
 _PATIENCE_NS = 60 * 10**9  # longer than NCCL takes to run out of retries
+_PROBE_BYTES = 2**21
+_COLLIDED = 0.9
 
 Watcher = Callable[[Cluster, float], None]
 
@@ -35,7 +37,7 @@ def simulate(
     """
     kind = transports.named(transport)
     work = work or for_scenario(scenario, seed)
-    cluster = fabric.build(scenario, seed)
+    cluster = fabric.build(scenario, _unlucky(scenario, transport, seed))
     cluster.load(work.ends, work.moves)
     fabric.apply_faults(cluster, scenario, 0.0)
     kind.install(cluster, scenario, work.sliced)
@@ -50,6 +52,29 @@ def simulate(
             error = str(failure)
             break
     return attempt.describe(transport, seed, error)
+
+
+def _unlucky(scenario: Scenario, transport: str, seed: int) -> int:
+    """The fabric's seed: with `collide`, the first tried that puts the traffic on one spine.
+
+    As in the lab, every transport faces the same search, and one that sprays comes through it.
+    """
+    topology, workload = scenario.topology, scenario.workload
+    if not topology.collide:
+        return seed
+    probe = scenario.model_copy(
+        update={
+            "topology": topology.model_copy(update={"collide": False}),
+            "workload": workload.model_copy(update={"size": min(workload.size, _PROBE_BYTES)}),
+        }
+    )
+    for attempt in range(6 * topology.spines):
+        tried = seed + (attempt << 32)
+        timeline = simulate(probe, transport, tried, for_scenario(probe, seed)).timeline
+        loads = [series[-1] for series in timeline.spine_bytes] if timeline else [0]
+        if max(loads) >= _COLLIDED * sum(loads):
+            break
+    return tried
 
 
 class _Round:
@@ -138,6 +163,13 @@ class _Round:
         run.error = error
         if run.seconds is not None:
             run.slowdown = run.seconds / self._best
+            if victim := self._scenario.workload.victim:
+                topology = self._scenario.topology
+                alone = self._scenario.workload.size / topology.payload_rate
+                alone += fabric.round_trip_seconds(topology, [victim])
+                run.victim_slowdown = finished[victim[0]] / alone
+                others = [(time, arrived[:-1]) for time, arrived in self._progress.samples]
+                run.jain_fairness = Progress(others, self._progress.sizes[:-1]).fairness()
             arrived = zip(self._progress.sizes, self._progress.samples[-1][1], strict=True)
             run.wrong = sum(abs(size - done) for size, done in arrived)
         run.tiers, paused = fabric.measure(cluster)

@@ -50,17 +50,29 @@ class Baseline:
         return True
 
     def install(self, cluster: "Cluster", scenario: "Scenario", sliced: bool) -> None:
-        # A ring's connection has 4 MiB in 4 slices; a send's has 8 slices of 128 KiB.
-        slice_bytes, slots = (2**20, 4) if scenario.workload.pattern == "allreduce" else (2**17, 8)
+        channels, slice_bytes, slots = (1, 2**30, 8) if sliced else _connections(scenario)
         cluster.use_baseline(
-            channels=1 if sliced else 2,
+            channels=channels,
             queue_pairs=self.queue_pairs,
             split=self.split,
-            slice_bytes=2**30 if sliced else slice_bytes,
-            slots=8 if sliced else slots,
+            slice_bytes=slice_bytes,
+            slots=slots,
             retry_ns=4096 << 20,
             retries=7,
         )
+
+
+def _connections(scenario: "Scenario") -> tuple[int, int, int]:
+    """NCCL's channels to each peer, their slices' bytes, and the slices in flight on each."""
+    workload, topology = scenario.workload, scenario.topology
+    if workload.pattern == "allreduce":
+        return 2, 2**20, 4
+    # Sends take a channel for each 14 GB/s, and fewer if 16 could not serve all peers, 8 each.
+    peers = topology.hosts // workload.groups if workload.pattern in ("alltoall", "incast") else 1
+    channels = 1
+    while channels * 14e9 < topology.rate / 8 and 2 * channels * -(-peers // 8) <= 16:
+        channels *= 2
+    return channels, 2**17, 8
 
 
 ENGINES = {

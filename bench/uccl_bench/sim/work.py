@@ -29,6 +29,7 @@ class Script:
         self.sliced = sliced
         self.ends: list[tuple[int, int]] = []  # rank, and messages in flight at most
         self.moves: list[Move] = []
+        self._local: dict[int, int] = {}
 
     def connect(self, sender: int, receiver: int, depth: int = 8) -> int:
         self.ends += [(sender, depth), (receiver, depth)]
@@ -56,6 +57,12 @@ class Script:
         self.moves.append(Move(2 * connection + 1, size, priority, round(delay * 1e9), after))
         return len(self.moves) - 1
 
+    def compute(self, rank: int, after: Sequence[int] = (), delay: float = 0.0) -> int:
+        """A step that sends nothing. Those of one rank finish in the order added."""
+        if rank not in self._local:
+            self._local[rank] = self.connect(rank, rank, 1)
+        return self.send(self._local[rank], 0, after, delay=delay)
+
     def transfers(self) -> list[traffic.Transfer]:
         """The bytes that each rank sends to each other."""
         totals: dict[tuple[int, int], int] = {}
@@ -63,7 +70,7 @@ class Script:
             if move.end % 2 == 0:
                 ranks = self.ends[move.end][0], self.ends[move.end + 1][0]
                 totals[ranks] = totals.get(ranks, 0) + move.size
-        return [traffic.Transfer(*ranks, size) for ranks, size in totals.items()]
+        return [traffic.Transfer(*ranks, size) for ranks, size in totals.items() if size]
 
 
 def all_at_once(transfers: Iterable[traffic.Transfer]) -> Script:

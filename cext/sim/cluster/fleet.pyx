@@ -18,7 +18,7 @@ from cext.sim.cluster.parcel cimport (
     NOTICE_DEPARTED, PARCEL_DATAGRAM, PARCEL_TICKETED, PARCEL_URGENT, Parcel, parcel_header)
 from cext.sim.cluster.plumbing cimport plumbing_idle, plumbing_notice, plumbing_send, plumbing_serve
 from cext.sim.cluster.process cimport process_notice, process_wake
-from cext.sim.cluster.script cimport End, script_done
+from cext.sim.cluster.script cimport End, script_done, script_is_local
 from cext.sim.dice cimport dice_roll
 
 cdef enum:
@@ -204,6 +204,8 @@ cdef public bint fleet_start(Fleet* fleet, uint32_t ranks) noexcept nogil:
         if not member_start(fleet, &fleet.members[i], &fleet.nics.processes[i]):
             return False
     for i in range(0, fleet.script.end_count, 2):
+        if script_is_local(fleet.script, i):
+            continue
         fleet.unaccepted += 1
         if core_connect(
                 member_enter(&fleet.members[ends[i].rank]), &fleet.members[ends[i + 1].rank].handle,
@@ -221,11 +223,13 @@ cdef public void fleet_destroy(Fleet* fleet) noexcept nogil:
 
 
 cdef bint member_settled(const Member* member) noexcept nogil:
+    # Each answer to a probe brings on the next, so a lost one ends the measuring.
+    cdef int64_t recent_ns = member.fleet.script.agenda.now_ns - member.core.config.jitter_ns
     cdef const Peer* peer
     cdef uint32_t slot
     for slot in range(member.core.peers.slots):
         peer = <const Peer*>pool_at(&member.core.peers, slot)
-        if peer != NULL and peer.baseline_probes > 0:
+        if peer != NULL and peer.baseline_probes > 0 and peer.heard_ns > recent_ns:
             return False
     return core_settled(member.core) and plumbing_idle(member)
 

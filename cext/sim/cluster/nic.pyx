@@ -3,7 +3,7 @@ from libc.string cimport memcpy
 
 from cext.core.packet cimport ahead
 from cext.core.pool cimport pool_destroy, pool_give, pool_init, pool_take
-from cext.sim.agenda cimport agenda_add
+from cext.sim.agenda cimport agenda_add, prefetch
 from cext.sim.cluster.clos cimport HOST_UP, LEAF_DOWN, clos_discard, clos_parcel, clos_ring
 from cext.sim.cluster.dcqcn cimport dcqcn_notified, dcqcn_recover
 from cext.sim.cluster.parcel cimport (
@@ -259,6 +259,7 @@ cdef Parcel* pull(void* owner, bint paused) noexcept nogil:
         if pair == &nic.datagram_turn:
             return next_datagram(nic)
         nic.first = pair.next
+        prefetch(pair.next)
         pair.waiting = False
         if pair.cursor != NULL:
             parcel = next_segment(nic.nics, pair)

@@ -3,6 +3,8 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
+from cext.sim.agenda cimport prefetch
+
 cdef enum:
     PARCEL_UNIT_BYTES = 64
     PARCEL_UNITS_MAX = 17       # the struct, and PACKET_BYTES_MIN of headers
@@ -60,6 +62,7 @@ cdef inline Parcel* depot_take(Depot* depot, uint8_t kind, uint32_t header_bytes
         return NULL
     cdef Parcel* parcel = depot.spare[units]
     depot.spare[units] = parcel.next
+    prefetch(parcel.next)
     parcel.kind = kind
     parcel.marked = parcel.flags = 0
     return parcel

@@ -18,7 +18,8 @@ cdef struct Move:
     uint32_t pieces         # the transport's
 
 cdef struct End:
-    # Connection c has the sending end 2c, and the receiving end 2c + 1.
+    # Connection c has the sending end 2c, and the receiving end 2c + 1. One from a rank to
+    # itself carries nothing: its moves are the rank's own work, done as soon as they start.
     uint32_t rank
     uint32_t depth          # messages in flight at most
     uint32_t first
@@ -44,6 +45,10 @@ cdef struct Script:
 cdef extern void script_prepare(Script* script) noexcept nogil
 cdef extern void script_start(Script* script) noexcept nogil
 cdef extern void script_done(Script* script, Move* move) noexcept nogil
+
+
+cdef inline bint script_is_local(const Script* script, uint32_t end) noexcept nogil:
+    return script.ends[end].rank == script.ends[end ^ 1].rank
 
 
 cdef inline void script_count_finished(Script* script, uint32_t rank) noexcept nogil:

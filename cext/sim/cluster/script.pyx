@@ -1,6 +1,10 @@
 from cext.sim.agenda cimport agenda_add
 
 
+cdef void on_local(void* script, void* move) noexcept nogil:
+    script_done(<Script*>script, <Move*>move)
+
+
 cdef void advance(Script* script, End* end) noexcept nogil:
     cdef Move* move
     while end.next != script.move_count and end.flying < end.depth:
@@ -9,7 +13,10 @@ cdef void advance(Script* script, End* end) noexcept nogil:
             return
         end.next = move.next
         end.flying += 1
-        script.carry(script.transport, move)
+        if script_is_local(script, move.end):
+            agenda_add(script.agenda, 0, on_local, script, move)
+        else:
+            script.carry(script.transport, move)
 
 
 cdef void count_down(void* owner, void* subject) noexcept nogil:
