@@ -50,6 +50,7 @@ class Run:
     victim_slowdown: float | None = None  # the same, for the flow beside an incast
     pause_seconds: float | None = None  # of the link that PFC paused for longest
     queue_bytes: int | None = None  # the deepest in any switch
+    collective_seconds: list[float] = field(default_factory=list)  # until each was done
     tiers: dict[str, Tier] = field(default_factory=dict)
     counters: dict[str, int] = field(default_factory=dict)
     rank_seconds: list[float] = field(default_factory=list)

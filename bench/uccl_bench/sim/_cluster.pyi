@@ -7,6 +7,9 @@ until `settled`, `prepare`, the same again, `start`, and `run` until nothing is 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from uccl_scheduler import Plan
+
+SIGNATURE_BYTES: int
 RECORD_BYTES: dict[str, int]
 """The size of each kind of record that an engine keeps."""
 
@@ -56,6 +59,19 @@ class Cluster:
         retry_ns: int,
         retries: int,
     ) -> None: ...
+    def add_part(
+        self,
+        rank: int,
+        plan: Plan,
+        outgoing: dict[int, int],
+        incoming: dict[int, int],
+        *,
+        itemsize: int,
+        priority: int,
+        delay_ns: int,
+    ) -> None:
+        """After `use_engines`. The dictionaries give the connection for each peer."""
+
     def impair(self, tier: int, index: int, speed: float, loss: float) -> None: ...
     def prepare(self) -> None:
         """Posts the receives that wait for nothing."""
@@ -75,6 +91,8 @@ class Cluster:
     def finished_ns(self) -> list[int]:
         """When each rank last finished something."""
 
+    def ends_finished_ns(self) -> list[int]: ...
+    def parts_finished_ns(self) -> list[int]: ...
     def tallies(self, tier: int) -> list[dict[str, int]]:
         """Of each link, since `clear_tallies`."""
 

@@ -1,7 +1,7 @@
 """One simulated run."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from uccl_bench import units
 from uccl_bench.results.model import Run, Timeline
@@ -11,7 +11,9 @@ from uccl_bench.scenario.model import Scenario
 from uccl_bench.sim import fabric, transports
 from uccl_bench.sim._cluster import Cluster, Failure
 from uccl_bench.sim.fabric import nanoseconds
-from uccl_bench.sim.work import Script, for_scenario
+from uccl_bench.sim.plans import Collective, Executed, Scripted
+from uccl_bench.sim.work import Script, all_at_once
+from uccl_scheduler import all_reduce
 
 _SAMPLES = 50  # in the best possible time; later ones are ever farther apart
 _PATIENCE_NS = 60 * 10**9  # longer than NCCL takes to run out of retries
@@ -25,7 +27,7 @@ def simulate(
     scenario: Scenario,
     transport: str,
     seed: int,
-    work: Script | None = None,
+    work: Script | Sequence[Collective] | None = None,
     *,
     warm_up: bool | None = None,
     watch: Watcher | None = None,
@@ -36,13 +38,18 @@ def simulate(
     `watch` is called at each sample, with the share of all the work that is done.
     """
     kind = transports.named(transport)
-    work = work or for_scenario(scenario, seed)
+    work = work or _own_work(scenario, seed)
+    if not isinstance(work, Script):
+        work = (Executed if isinstance(kind, transports.Engine) else Scripted)(work)
     cluster = fabric.build(scenario, _unlucky(scenario, transport, seed))
     cluster.load(work.ends, work.moves)
     fabric.apply_faults(cluster, scenario, 0.0)
     kind.install(cluster, scenario, work.sliced)
+    work.enlist(cluster)
     rounds = 1 + (kind.has_queue_pairs(scenario) if warm_up is None else warm_up)
     transfers = work.transfers()
+    if not transfers:
+        raise ValueError("the work sends no bytes, so there is nothing to time")
     error = None
     for index in range(rounds):
         attempt = _Round(cluster, scenario, transfers, timed=index == rounds - 1)
@@ -51,7 +58,19 @@ def simulate(
         except Failure as failure:
             error = str(failure)
             break
-    return attempt.describe(transport, seed, error)
+    return attempt.describe(transport, seed, work, error)
+
+
+def _own_work(scenario: Scenario, seed: int) -> Script | Sequence[Collective]:
+    if scenario.workload.pattern != "allreduce":
+        return all_at_once(traffic.transfers(scenario, seed))
+    count = scenario.workload.size // 4
+    return [
+        Collective(
+            ranks, [all_reduce(r, len(ranks), count, 4) for r in range(len(ranks))], count, 4
+        )
+        for ranks in traffic.groups(scenario, seed)
+    ]
 
 
 def _unlucky(scenario: Scenario, transport: str, seed: int) -> int:
@@ -70,7 +89,7 @@ def _unlucky(scenario: Scenario, transport: str, seed: int) -> int:
     )
     for attempt in range(6 * topology.spines):
         tried = seed + (attempt << 32)
-        timeline = simulate(probe, transport, tried, for_scenario(probe, seed)).timeline
+        timeline = simulate(probe, transport, tried, _own_work(probe, seed)).timeline
         loads = [series[-1] for series in timeline.spine_bytes] if timeline else [0]
         if max(loads) >= _COLLIDED * sum(loads):
             break
@@ -148,7 +167,7 @@ class _Round:
             step_ns = max(step_ns, (cluster.now_ns - self._start_ns) // _SAMPLES)
             report(arrived / max(total, 1))
 
-    def describe(self, transport: str, seed: int, error: str | None) -> Run:
+    def describe(self, transport: str, seed: int, work: Script, error: str | None) -> Run:
         cluster = self._cluster
         finished = [max(time - self._start_ns, 0) / 1e9 for time in cluster.finished_ns()]
         run = describe_run(
@@ -170,8 +189,10 @@ class _Round:
                 run.victim_slowdown = finished[victim[0]] / alone
                 others = [(time, arrived[:-1]) for time, arrived in self._progress.samples]
                 run.jain_fairness = Progress(others, self._progress.sizes[:-1]).fairness()
-            arrived = zip(self._progress.sizes, self._progress.samples[-1][1], strict=True)
-            run.wrong = sum(abs(size - done) for size, done in arrived)
+            arrived = zip(self._transfers, self._progress.samples[-1][1], strict=True)
+            run.wrong = sum(abs(t.size + work.overhead[t[:2]] - done) for t, done in arrived)
+            ended = work.collectives_finished_ns(cluster)
+            run.collective_seconds = [(time - self._start_ns) / 1e9 for time in ended]
         run.tiers, paused = fabric.measure(cluster)
         run.pause_seconds = paused if paused or self._scenario.topology.pfc else None
         run.queue_bytes = max(tier.queue_bytes for tier in run.tiers.values())

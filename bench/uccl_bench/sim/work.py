@@ -1,10 +1,11 @@
 """What the ranks of a simulated cluster do."""
 
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from uccl_bench.scenario import traffic
-from uccl_bench.scenario.model import Scenario
+from uccl_bench.sim._cluster import Cluster
 
 PRIORITY_DEFAULT = 4
 
@@ -29,6 +30,7 @@ class Script:
         self.sliced = sliced
         self.ends: list[tuple[int, int]] = []  # rank, and messages in flight at most
         self.moves: list[Move] = []
+        self.overhead: Counter[tuple[int, int]] = Counter()  # bytes beyond `transfers`
         self._local: dict[int, int] = {}
 
     def connect(self, sender: int, receiver: int, depth: int = 8) -> int:
@@ -63,12 +65,18 @@ class Script:
             self._local[rank] = self.connect(rank, rank, 1)
         return self.send(self._local[rank], 0, after, delay=delay)
 
+    def enlist(self, cluster: Cluster) -> None:
+        """Gives the cluster any work that is not in `moves`."""
+
+    def collectives_finished_ns(self, cluster: Cluster) -> list[int]:
+        return []
+
     def transfers(self) -> list[traffic.Transfer]:
         """The bytes that each rank sends to each other."""
         totals: dict[tuple[int, int], int] = {}
         for move in self.moves:
-            if move.end % 2 == 0:
-                ranks = self.ends[move.end][0], self.ends[move.end + 1][0]
+            ranks = self.ends[move.end][0], self.ends[move.end ^ 1][0]
+            if move.end % 2 == 0 and ranks[0] != ranks[1]:
                 totals[ranks] = totals.get(ranks, 0) + move.size
         return [traffic.Transfer(*ranks, size) for ranks, size in totals.items() if size]
 
@@ -80,7 +88,3 @@ def all_at_once(transfers: Iterable[traffic.Transfer]) -> Script:
         script.send(connection, size)
         script.receive(connection, size)
     return script
-
-
-def for_scenario(scenario: Scenario, seed: int) -> Script:
-    return all_at_once(traffic.transfers(scenario, seed))

@@ -4,7 +4,11 @@ cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
+from posix.mman cimport (
+    MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap)
 
+from cext.collective cimport program  # no-cython-lint: for plan.pxi
+from cext.collective.signature cimport CALL_ALL_REDUCE, Signature
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, PACKET_BYTES_MAX, PATHS_MAX, WIRE_DIRECT, WIRE_UD, WIRE_UDP)
 from cext.core.piping cimport ORDER_CLOSE, ORDER_CONNECT, ORDER_JOIN, ORDER_OPEN
@@ -12,7 +16,7 @@ from cext.core.pool cimport pool_at
 from cext.core.state cimport Config, Core, Flow, Peer, PeerPipes, Pipe, Request, Sent
 from cext.core.turns cimport PRIORITIES
 from cext.sim.agenda cimport Agenda, agenda_destroy, agenda_run
-from cext.sim.cluster cimport baseline, clos, fleet, nic, script
+from cext.sim.cluster cimport baseline, clos, fleet, nic, parts, script
 from cext.sim.cluster.dcqcn cimport DcqcnSettings
 from cext.sim.cluster.process cimport Process
 from cext.sim.dice cimport scramble
@@ -23,6 +27,7 @@ cdef enum:
     UD_OVERHEAD_BYTES = 24      # base and datagram transport headers, and the invariant CRC
     UDP_CAPACITY_BYTES = 4 << 20
 
+SIGNATURE_BYTES = sizeof(Signature)
 RECORD_BYTES = {
     "engine": sizeof(Core),
     "peer": sizeof(Peer),
@@ -43,6 +48,10 @@ cdef void* allocate(size_t count, size_t size) except NULL:
     if memory == NULL:
         raise MemoryError()
     return memory
+
+
+include "cext/python/plan.pxi"
+include "role.pxi"
 
 
 cdef int describe_wire(fleet.Fleet* engines, str wire, uint32_t udp_bytes) except -1:
@@ -91,12 +100,14 @@ cdef class Cluster:
     cdef fleet.Fleet engines
     cdef baseline.Baseline nccl
     cdef uint32_t ranks
+    cdef list roles
 
     def __cinit__(
         self, clos.Blueprint blueprint, DcqcnSettings dcqcn, list hosts, *, uint64_t seed,
         uint32_t verbs_mtu, int64_t host_delay_ns, int64_t host_jitter_ns,
     ):
         cdef Process* process
+        self.roles = []
         self.agenda.now_ns = 1
         self.fabric.agenda = self.work.agenda = &self.agenda
         self.fabric.plan = blueprint
@@ -207,6 +218,21 @@ cdef class Cluster:
         if not baseline.baseline_start(&self.nccl, self.ranks):
             raise MemoryError()
 
+    def add_part(
+        self, uint32_t rank, plan, dict outgoing, dict incoming, *, itemsize, priority, delay_ns
+    ):
+        if rank >= self.engines.member_count:
+            raise IndexError(f"rank {rank} has no engine")
+        for peer, connection in (*outgoing.items(), *incoming.items()):
+            if not (0 <= peer < plan.world_size and 0 <= connection < self.work.end_count // 2):
+                raise IndexError(f"there is no connection {connection} with a rank {peer}")
+        cdef Role role = Role(plan, itemsize, priority, delay_ns)
+        role.outgoing = outgoing
+        role.incoming = incoming
+        role.part.member = &self.engines.members[rank]
+        parts.part_enlist(&role.part)
+        self.roles.append(role)
+
     def impair(self, uint32_t tier, uint32_t index, double speed, double loss):
         if tier >= clos.TIERS or index >= self.fabric.tier_sizes[tier]:
             raise IndexError(f"tier {tier} has no link {index}")
@@ -219,6 +245,8 @@ cdef class Cluster:
 
     def start(self):
         script.script_start(&self.work)
+        for role in self.roles:
+            (<Role>role).start(&self.work)
 
     def run(self, int64_t until_ns):
         with nogil:
@@ -248,6 +276,12 @@ cdef class Cluster:
 
     def finished_ns(self):
         return [self.work.finished_ns[rank] for rank in range(self.ranks)]
+
+    def ends_finished_ns(self):
+        return [self.work.ends[i].finished_ns for i in range(self.work.end_count)]
+
+    def parts_finished_ns(self):
+        return [(<Role>role).part.finished_ns for role in self.roles]
 
     def tallies(self, uint32_t tier):
         if tier >= clos.TIERS:

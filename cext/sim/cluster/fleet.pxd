@@ -18,6 +18,7 @@ cdef struct Member:
     Handle handle
     int64_t timer_ns        # of the earliest event that will look at the core's deadline, or NEVER
     uint32_t restless       # passes in a row after which the core wanted another at once
+    void* parts             # the first of its parts in collectives
     PipeOrder order         # that the wire's keeper thread is carrying out; its kind is 0 if none
     int64_t order_done_ns
 

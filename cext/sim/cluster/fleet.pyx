@@ -16,6 +16,7 @@ from cext.sim.cluster.clos cimport clos_discard, clos_parcel
 from cext.sim.cluster.nic cimport nics_send
 from cext.sim.cluster.parcel cimport (
     NOTICE_DEPARTED, PARCEL_DATAGRAM, PARCEL_TICKETED, PARCEL_URGENT, Parcel, parcel_header)
+from cext.sim.cluster.parts cimport parts_review
 from cext.sim.cluster.plumbing cimport plumbing_idle, plumbing_notice, plumbing_send, plumbing_serve
 from cext.sim.cluster.process cimport process_notice, process_wake
 from cext.sim.cluster.script cimport End, script_done, script_is_local
@@ -112,6 +113,7 @@ cdef void serve(Process* process) noexcept nogil:
     core_expire(core)
     accept_flows(member)
     core_dispatch(core)
+    parts_review(member)
     while failure(member.fleet).code == OK and core_transmit(core, &packet):
         if packet.pipe != NULL:
             plumbing_send(member, &packet)

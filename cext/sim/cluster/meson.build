@@ -6,8 +6,8 @@ py.extension_module(
     static_library(
       'cluster',
       files(
-        'baseline.pyx', 'clos.pyx', 'fleet.pyx', 'nic.pyx', 'parcel.pyx', 'plumbing.pyx',
-        'process.pyx', 'script.pyx',
+        'baseline.pyx', 'clos.pyx', 'fleet.pyx', 'nic.pyx', 'parcel.pyx', 'parts.pyx',
+        'plumbing.pyx', 'process.pyx', 'script.pyx',
       ),
       include_directories: cext_includes,
       dependencies: python_headers,

@@ -25,6 +25,7 @@ cdef struct End:
     uint32_t first
     uint32_t next           # move to start
     uint32_t flying
+    int64_t finished_ns     # its latest move
     void* state             # the transport's
 
 ctypedef void (*Carry)(void* transport, Move* move) noexcept nogil

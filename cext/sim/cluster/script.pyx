@@ -56,6 +56,7 @@ cdef public void script_done(Script* script, Move* move) noexcept nogil:
     cdef End* end = &script.ends[move.end]
     cdef uint32_t i
     end.flying -= 1
+    end.finished_ns = script.agenda.now_ns
     for i in range(move.first_follower, (move + 1).first_follower):
         count_down(script, &script.moves[script.followers[i]])
     advance(script, end)

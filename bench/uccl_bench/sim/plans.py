@@ -1,0 +1,108 @@
+"""Collectives as simulated work: for the real executor, or as a script for the baseline."""
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from uccl_bench.scenario.traffic import Transfer
+from uccl_bench.sim._cluster import SIGNATURE_BYTES, Cluster
+from uccl_bench.sim.fabric import nanoseconds
+from uccl_bench.sim.work import Script
+from uccl_scheduler import Action, Plan
+
+_FLYING_MAX = 16  # as in the executor
+
+
+class Collective(NamedTuple):
+    ranks: Sequence[int]
+    plans: Sequence[Plan]  # one for each of those
+    count: int  # type: ignore[assignment]
+    itemsize: int
+    start: float = 0.0
+    priority: int = 0
+
+
+class Executed(Script):
+    """Collectives for the executor. The script is only their connections."""
+
+    def __init__(self, collectives: Sequence[Collective]) -> None:
+        super().__init__()
+        self._collectives = collectives
+        self._connections: list[dict[tuple[int, int], int]] = []
+        for collective in collectives:
+            ranks, size = collective.ranks, len(collective.ranks)
+            following = {(rank, (rank + 1) % size) for rank in range(size)}
+            used = {(plan.rank, peer) for plan in collective.plans for peer in plan.destinations}
+            self._connections.append(
+                {(a, b): self.connect(ranks[a], ranks[b]) for a, b in sorted(used | following)}
+            )
+            for a, b in following:
+                self.overhead[ranks[a], ranks[b]] += SIGNATURE_BYTES
+
+    def enlist(self, cluster: Cluster) -> None:
+        for collective, connections in zip(self._collectives, self._connections, strict=True):
+            outgoing: list[dict[int, int]] = [{} for _ in collective.ranks]
+            incoming: list[dict[int, int]] = [{} for _ in collective.ranks]
+            for (sender, receiver), connection in connections.items():
+                outgoing[sender][receiver] = incoming[receiver][sender] = connection
+            for plan in collective.plans:
+                cluster.add_part(
+                    collective.ranks[plan.rank],
+                    plan,
+                    outgoing[plan.rank],
+                    incoming[plan.rank],
+                    itemsize=collective.itemsize,
+                    priority=collective.priority,
+                    delay_ns=nanoseconds(collective.start),
+                )
+
+    def transfers(self) -> list[Transfer]:
+        totals: Counter[tuple[int, int]] = Counter()
+        for collective in self._collectives:
+            for plan in collective.plans:
+                for step in plan.steps:
+                    if step.action == Action.SEND:
+                        ends = collective.ranks[plan.rank], collective.ranks[step.peer]
+                        totals[ends] += (step.stop - step.start) * collective.itemsize
+        return [Transfer(*ends, size) for ends, size in totals.items() if size]
+
+    def collectives_finished_ns(self, cluster: Cluster) -> list[int]:
+        times = iter(cluster.parts_finished_ns())
+        return [max(next(times) for _ in collective.plans) for collective in self._collectives]
+
+
+class Scripted(Script):
+    """The same steps in the same order, on connections that any transport can carry."""
+
+    def __init__(self, collectives: Sequence[Collective]) -> None:
+        super().__init__()
+        self._spans: list[slice] = []
+        for collective in collectives:
+            first = len(self.ends)
+            connections: dict[tuple[int, int, int], int] = {}
+            for plan in collective.plans:
+                self._add(collective, plan, connections)
+            self._spans.append(slice(first, len(self.ends)))
+
+    def _add(
+        self, collective: Collective, plan: Plan, connections: dict[tuple[int, int, int], int]
+    ) -> None:
+        ranks, first = collective.ranks, len(self.moves)
+        for step in plan.steps:
+            peer = plan.rank if step.action >= Action.COPY else step.peer
+            sending = step.action == Action.SEND or peer == plan.rank
+            ends = (ranks[plan.rank], ranks[peer])[:: 1 if sending else -1]
+            key = ends[0], ends[1], getattr(step, "channel", 0)
+            if key not in connections:
+                connections[key] = self.connect(ends[0], ends[1], _FLYING_MAX)
+            (self.send if sending else self.receive)(
+                connections[key],
+                (step.stop - step.start) * collective.itemsize,
+                [first + index for index in step.after],
+                step.priority,
+                0.0 if step.after else collective.start,
+            )
+
+    def collectives_finished_ns(self, cluster: Cluster) -> list[int]:
+        times = cluster.ends_finished_ns()
+        return [max(times[span], default=0) for span in self._spans]
