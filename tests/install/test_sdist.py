@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import tarfile
 from pathlib import Path
 
 import pytest
@@ -19,6 +20,31 @@ try:
 except uccl_py.DeviceError as error:
     print(error)
 """
+# Cython takes most of a build's time, and the ordinary build has already run it on these sources.
+CYTHON = """#!/bin/bash
+output=$(printf '%s\\n' "$@" | grep -A1 -x -- -o | tail -n 1)
+[[ $output == cext/*.c && -e "{built}/$output" ]] || exec "{cython}" "$@"
+cp "{built}/${{output%.c}}".[ch] "$(dirname "$output")"
+"""
+
+
+def reuse_cython(sdist, script):
+    """The variable that makes Meson copy generated C, if that is of the sdist's own sources."""
+    built = ROOT / "build/release"
+    with tarfile.open(sdist) as archive:
+        shipped = {
+            member.name.partition("/")[2]: archive.extractfile(member).read()
+            for member in archive
+            if member.name.endswith((".pyx", ".pxd", ".pxi"))
+        }
+    log = built / ".ninja_log"
+    for path in ROOT.glob("cext/**/*.p[xy][xdi]"):
+        same = shipped.get(str(path.relative_to(ROOT))) == path.read_bytes()
+        if not (same and log.exists() and path.stat().st_mtime < log.stat().st_mtime):
+            return {}
+    script.write_text(CYTHON.format(built=built, cython=Path(sys.executable).with_name("cython")))
+    script.chmod(0o755)
+    return {"CYTHON": str(script)}
 
 
 def python(*arguments, cwd, **environment):
@@ -47,9 +73,11 @@ def test_sdist__installs_and_works_without_verbs_headers(tmp_path):
     python(
         *("-m", "pip", "install", "--no-build-isolation", "--no-deps", "--no-cache-dir", sdist),
         *("--target", site, "-Csetup-args=-Dverbs=disabled", "-Csetup-args=-Doptimization=0"),
+        "-Csetup-args=-Db_lto=false",
         cwd=tmp_path,
         PATH=tools,
         CPATH=str(tmp_path),
+        **reuse_cython(sdist, tmp_path / "cython"),
     )
 
     assert {path.name for path in Path(site).iterdir() if path.suffix != ".dist-info"} == {
