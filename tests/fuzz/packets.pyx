@@ -8,7 +8,7 @@ from cext.core.api cimport (
     core_abort, core_accept, core_close, core_connect, core_deadline, core_deregister, core_leave,
     core_shutdown)
 from cext.core.fault cimport OK, Fault
-from cext.core.packet cimport DATA_HEADER_BYTES, KIND_DATA, MEMORY_PLAIN, MEMORY_REGISTERED
+from cext.core.packet cimport MEMORY_PLAIN, MEMORY_REGISTERED
 from cext.core.piping cimport core_pipe_broke, core_pipes_broke
 from cext.core.pool cimport pool_at
 from cext.core.state cimport Core, Flow, Peer
@@ -105,8 +105,6 @@ cdef void tamper(Input* source, Parcel* parcel, int changes) noexcept nogil:
             parcel.bytes[offset % parcel.length] ^= take(source, 1)
     for i in range(3):
         impersonated |= memmem(parcel.bytes, parcel.length, &secrets[i], 8) != NULL
-    # The wire, and not the packet, says that a chunk was placed.
-    parcel.writes &= parcel.length >= DATA_HEADER_BYTES and parcel.bytes[1] == KIND_DATA
 
 
 cdef void send_forged(Input* source, int to, uint8_t how) noexcept nogil:
