@@ -9,7 +9,9 @@ import pytest
 
 from bench.command import COMMAND, bench, bench_json
 from support.cluster import HEAD, add_rails, in_cluster, ip, on_hosts
+from support.fake_verbs import FakeVerbs
 from support.ranks import PATIENCE, Child, reserved_port
+from uccl_bench import launch
 from uccl_bench.doctor import host, main, nccl, probes
 from uccl_bench.doctor.findings import Finding, Report
 from uccl_bench.lab.fabric import run_tool
@@ -94,21 +96,44 @@ def test_alone__gpudirect_by_what_the_plugin_offers(monkeypatch):
 # ---- Between hosts
 
 
-def test_launcher__rank_0_prints_and_every_rank_fails_on_a_difference():
+def launched(*environments):
+    """The exit status and output of rank 0. The other ranks print nothing, and end likewise."""
     with reserved_port() as port:
-        shared = os.environ | UDP | {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1"}
-        own = [variables(plugin_path(), "", by_name=False), {"NCCL_IB_TC": "96"}]
+        shared = os.environ | launch.job_environment("127.0.0.1", port, "lo")
         ranks = [
             subprocess.Popen(
                 [COMMAND, "doctor", "--paths", "2", "--wait", "30"],
-                env=shared | own[rank] | {"RANK": str(rank), "MASTER_PORT": str(port)},
+                env=shared | own | launch.rank_environment(rank, [0, 0]),
                 stdout=subprocess.PIPE,
                 text=True,
             )
-            for rank in range(2)
+            for rank, own in enumerate(environments)
         ]
         text, nothing = [rank.communicate(timeout=PATIENCE)[0] for rank in ranks]
-    assert ([rank.returncode for rank in ranks], nothing) == ([1, 1], "")
+    assert (ranks[1].returncode, nothing) == (ranks[0].returncode, "")
+    print(text)
+    return ranks[0].returncode, text
+
+
+def test_launcher__two_rails_of_rdma_nics(tmp_path):
+    net = FakeVerbs(tmp_path, nics=4)
+    status, text = launched(
+        net.environment() | {"NCCL_IB_HCA": "fake0,fake1"},
+        net.environment() | {"NCCL_IB_HCA": "fake2,fake3"},
+    )
+    assert status == 0
+    assert re.search(r"ok +wire +direct, because there is an RDMA NIC", text)
+    assert re.search(r"ok +device +fake1:1: GID 1 .*MTU 4096, 400 Gbit/s", text)
+    assert re.search(r"ok +mtu +full packets.* from .*/fake1 to .*/fake3", text)
+    assert re.search(r"ok +rails +every NIC reaches every NIC", text)
+    assert min(nic.requests for nic in net.nics) > 0
+
+
+def test_launcher__every_rank_fails_on_a_difference():
+    status, text = launched(
+        UDP | variables(plugin_path(), "", by_name=False), UDP | {"NCCL_IB_TC": "96"}
+    )
+    assert status == 1
     assert re.search(r"error +agreement +NCCL's network differs: .*\n +fix: .*env", text)
     assert re.search(r"warning +agreement +UCCL_PY_TC differs: -1 on .*; 96 on", text)
     assert re.search(r"ok +mtu +full packets", text)

@@ -31,7 +31,7 @@ from uccl_bench.nccl.driver.library import Library
 from uccl_bench.nccl.driver.net import Handle, Net, NetError
 
 pytestmark = [pytest.mark.soft_roce, pytest.mark.usefixtures("rails")]
-on_each_wire = pytest.mark.parametrize("wire", ["ud"])
+on_each_wire = pytest.mark.parametrize("wire", ["ud", "direct"])
 HOSTS = ("=rxe_h0,rxe_h1", "=rxe_h2,rxe_h3")
 NICS = [f"rxe_h{index}" for index in range(4)]
 COUNT = 50_000

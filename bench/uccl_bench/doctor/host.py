@@ -133,8 +133,9 @@ def _gid(device: uccl_py.Device, name: str, settings: Mapping[str, Any]) -> Iter
         fix = "unset UCCL_PY_GID_INDEX and NCCL_IB_GID_INDEX, to have one chosen"
     else:
         fix = f"give {device.interface} an IP address, and leave UCCL_PY_ROCE_VERSION at 2"
-    kind = Path("/sys/class/infiniband", device.name, "ports", str(device.port), "gid_attrs/types")
-    if "v2" not in (kind / str(device.gid_index)).read_text():
+    kind = Path(f"/sys/class/infiniband/{device.name}/ports/{device.port}/gid_attrs/types")
+    kind /= str(device.gid_index)
+    if kind.exists() and "v2" not in kind.read_text():
         fault = "is RoCEv1, which has one path and cannot be routed"
     elif str(device.address).startswith("fe80:"):
         fault = "is link-local, and cannot be routed"

@@ -169,7 +169,7 @@ def _paths(link: Link) -> Iterator[Finding]:
             "look for an uplink between them that is congested, has errors or has a lower speed",
         )
     if not dead and not slow:
-        yield ok("paths", f"all {sampled} work, at much the same speed")
+        yield ok("paths", f"none {sampled} is dead or slow")
 
 
 def _rails(routed: bool) -> Finding:

@@ -33,7 +33,8 @@ _payload = memoryview(bytearray(_MESSAGE_BYTES_MAX))
 
 def own_engine(**settings: Setting) -> dict[str, Setting]:
     """Settings for an engine that nothing shares, and that leaves giving up to its caller."""
-    return {**QUIET, "peer_timeout": next(_timeouts), "connect_timeout": 0, **settings}
+    patient = {"peer_timeout": next(_timeouts), "connect_timeout": 0, "stall_time": 0}
+    return {**QUIET, **patient, "watch": False, **settings}
 
 
 class Responder:
@@ -127,10 +128,11 @@ class Prober:
 
         An engine steers round bad paths, so each sample is an engine that has only one.
         """
-        size, usual = self._message_to_time(mtu)
+        size, fastest = self._message_to_time(mtu)
         alone = threading.Lock()
 
         def sample(_: int) -> float | None:
+            nonlocal fastest
             with (
                 self._open(paths=1, mtu=mtu) as endpoint,
                 suppress(TimeoutError, uccl_py.PeerError),
@@ -142,8 +144,9 @@ class Prober:
                     best = min(send() for _ in range(_TIMINGS))
                     deadline = time.monotonic() + self._wait / 4
                     for _ in range(_RETIMINGS):
-                        if best > _SLOW_FACTOR * usual and time.monotonic() < deadline:
+                        if best > _SLOW_FACTOR * fastest and time.monotonic() < deadline:
                             best = min(best, send())
+                    fastest = min(fastest, best)
                     return best
             return None
 

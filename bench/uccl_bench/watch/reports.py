@@ -203,11 +203,11 @@ def _parse(content: bytes) -> Report:
         document = json.loads(content.decode("utf-8-sig", "replace"))
     except (ValueError, RecursionError):
         raise ValueError("not JSON, or cut short; copy it again") from None
-    if not isinstance(document, dict) or "format" not in document:
+    if not isinstance(document, dict) or not isinstance(document.get("format"), int):
         raise ValueError("not a report of uccl-py")
     if document["format"] != FORMAT:
         raise ValueError(
-            f"it has format {str(document['format'])[:20]}, and this release reads {FORMAT}; use "
+            f"it has format {document['format']}, and this release reads {FORMAT}; use "
             "the uccl-bench that belongs to the job's release"
         )
     try:
