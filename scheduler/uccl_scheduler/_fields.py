@@ -27,6 +27,13 @@ def not_boolean(value: object) -> object:
     return value
 
 
+def _one_line(value: object) -> object:
+    name = " ".join(value.split()) if isinstance(value, str) else value
+    if isinstance(name, str) and not name.isprintable():
+        raise ValueError(f"{name!r:.80} holds a character that cannot be printed; remove it")
+    return name
+
+
 Bytes = Annotated[int, BeforeValidator(_units.parse_bytes)]
 Rate = Annotated[int, BeforeValidator(_units.parse_rate)]
 Seconds = Annotated[float, BeforeValidator(_units.parse_seconds)]
@@ -35,7 +42,7 @@ Count = Annotated[int, BeforeValidator(not_boolean), Field(ge=1)]
 Index = Annotated[int, BeforeValidator(not_boolean), Field(ge=0)]
 Name = Annotated[
     str,
-    BeforeValidator(lambda name: " ".join(name.split()) if isinstance(name, str) else name),
+    BeforeValidator(_one_line),
     Field(min_length=1, max_length=255),
 ]
 

@@ -142,6 +142,8 @@ def _documents(content: bytes, document: Document) -> list[Any]:
 def _hint(content: bytes) -> str:
     if "\N{NO-BREAK SPACE}".encode() in content:
         return "; the file has no-break spaces, so replace them with ordinary ones"
+    if re.search(rb"^```", content, re.MULTILINE):
+        return "; remove the ``` lines"
     return "; use spaces, not tabs" if re.search(rb"^ *\t", content, re.MULTILINE) else ""
 
 

@@ -111,3 +111,14 @@ def test_capacity__follows_the_time_of_a_fault(tmp_path):
     assert traffic.capacity(dead, 0.2) == pytest.approx(0.75)
     flap = read(tmp_path, MINIMAL + "faults: [{kind: blackhole, at: 100ms, until: 400ms}]")
     assert traffic.capacity(flap) == pytest.approx(ideal / (ideal + 0.3))
+
+
+def test_load__keys_in_any_case_and_names_as_plain_text(tmp_path):
+    text = MINIMAL + 'Name: "$a\\n<b>"\nTopology: {Hosts: 4, RATE: 400 Gbit/s, Buffer: 64k}'
+    scenario = read(tmp_path, text)
+    assert (scenario.name, scenario.topology.rate) == ("$a <b>", 400 * 10**9)
+    assert load.load(tmp_path / "mine.yaml", {"topology": {"hosts": 6}}).topology.hosts == 6
+    with pytest.raises(UsageError, match=r"line 3: topology.hosts: .* equal to 65536"):
+        read(tmp_path, MINIMAL + "topology: {hosts: 1000000}")
+    with pytest.raises(UsageError, match=r"line 3: name: .* cannot be printed"):
+        read(tmp_path, MINIMAL + 'name: "a\\u202eb"')
