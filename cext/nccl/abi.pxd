@@ -1,6 +1,6 @@
 # NCCL's constants and structs, for net tables v8 to v12. tables.c holds the tables themselves.
 
-from libc.stdint cimport int16_t, uint64_t
+from libc.stdint cimport int16_t, uint32_t, uint64_t
 
 cdef enum:
     NCCL_SUCCESS = 0
@@ -47,6 +47,12 @@ ctypedef void (*Logger)(
 cdef struct CommConfig:
     int traffic_class
 
+cdef struct Attributes:         # 44 bytes
+    int peers_and_flows[8]
+    uint32_t operations         # these three are masks, with all bits set for unknown
+    uint32_t algorithms
+    uint32_t protocols
+
 # Two runs of fields that every version of the properties has in the same order.
 cdef struct Identity:
     const char* name
@@ -92,3 +98,11 @@ cdef struct PropertiesV12:      # 128 bytes
     int multi_request_max
     int16_t rail
     int16_t plane
+
+
+cdef inline bint announces_ring_or_tree(const Attributes* attributes) noexcept nogil:
+    # For a send or a receive, the algorithm is left over from the last collective.
+    cdef uint32_t shapes = 1 << NCCL_RING | 1 << NCCL_TREE | 1 << NCCL_NVLS_TREE
+    return (
+        attributes.operations >> (NCCL_ALL_REDUCE + 1) == 0 and attributes.algorithms != 0
+        and attributes.algorithms & ~shapes == 0)

@@ -13,12 +13,14 @@ from cext.core.links cimport Link, List
 from cext.core.packet cimport Handle
 from cext.core.state cimport GROUP_MAX, Flow, Listener, Request
 from cext.nccl.net_devices cimport Nic
+from cext.nccl.posting_order cimport Lineup
 from cext.runtime.engine cimport Engine
 from cext.runtime.pins cimport Pin
 
 cdef struct Context:
     int traffic_class       # the communicator's, or NCCL_UNDEFINED
     int64_t forks           # as in Comm
+    int64_t staggered       # atomic; the setting is on, and NCCL last announced a ring or a tree
     List comms
     List ports
 
@@ -27,6 +29,7 @@ cdef struct Port:
     const Nic* nic
     int traffic_class
     Engine* engine
+    Lineup lineup           # under the engine's lock
     int comms
     Link link               # in its context's list
     Link everywhere         # in the list of all ports

@@ -8,7 +8,9 @@ from cext.core.links cimport List, list_append, list_first, list_next, list_pop,
 from cext.core.packet cimport Handle
 from cext.core.pool cimport Pool, pool_find, pool_give, pool_init, pool_take
 from cext.core.state cimport Core
-from cext.nccl.abi cimport NCCL_INVALID_ARGUMENT, NCCL_SUCCESS, NCCL_UNDEFINED, CommConfig
+from cext.nccl.abi cimport (
+    NCCL_INVALID_ARGUMENT, NCCL_SUCCESS, NCCL_UNDEFINED, Attributes, CommConfig,
+    announces_ring_or_tree)
 from cext.nccl.net_devices cimport Nic, nic_at, nics_discover
 from cext.nccl.net_memory cimport region_free
 from cext.nccl.net_report cimport report_fault, report_misuse, report_no_memory, report_through
@@ -16,7 +18,8 @@ from cext.nccl.policy_check cimport policy_check_start
 from cext.runtime.engine cimport engine_acquire, engine_lock, engine_release, engine_unlock
 from cext.runtime.settings cimport Settings, settings_load, settings_log_ignored
 from cext.system.clock cimport clock_ns
-from cext.system.threads cimport pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
+from cext.system.threads cimport (
+    atomic_set, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
 
 cdef extern from "<pthread.h>" nogil:
     int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil,
@@ -111,6 +114,14 @@ cdef public int net_finalize(void* opaque) noexcept nogil:
     pthread_mutex_lock(&plugin.lock)
     plugin.contexts -= 1
     pthread_mutex_unlock(&plugin.lock)
+    return NCCL_SUCCESS
+
+
+cdef public int net_set_attributes(void* opaque, const void* attributes) noexcept nogil:
+    # It may come from any thread, before nearly every transfer.
+    cdef Context* context = <Context*>opaque
+    if context != NULL and attributes != NULL and plugin.settings.use_stagger:
+        atomic_set(&context.staggered, announces_ring_or_tree(<const Attributes*>attributes))
     return NCCL_SUCCESS
 
 

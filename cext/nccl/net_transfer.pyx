@@ -11,6 +11,7 @@ from libc.string cimport memset
 from cext.core.api cimport core_dispatch, core_explain, core_recv, core_release, core_send
 from cext.core.fault cimport E_MEMORY, OK, Fault, fault_set
 from cext.core.state cimport GROUP_MAX, Buffer, Core, Request
+from cext.core.turns cimport PRIORITY_DEFAULT
 from cext.nccl.abi cimport NCCL_REQUESTS_MAX, NCCL_SUCCESS
 from cext.nccl.net_context cimport (
     ROLE_CLOSED, ROLE_RECEIVING, ROLE_SENDING, SLOT_DONE, SLOT_FAILED, SLOT_FLUSHING, SLOT_FREE,
@@ -18,6 +19,7 @@ from cext.nccl.net_context cimport (
 from cext.nccl.net_memory cimport region_describe
 from cext.nccl.net_report cimport report_fault, report_misuse
 from cext.nccl.ordered_copy cimport place_in_order
+from cext.nccl.posting_order cimport lineup_join, lineup_leave
 from cext.runtime.engine cimport Engine, engine_lock, engine_poll, engine_unlock
 from cext.runtime.pins cimport pin_flush
 from cext.system.threads cimport atomic_get, atomic_set, sched_yield
@@ -54,6 +56,7 @@ cdef void finish(Core* core, Request* request) noexcept nogil:
     cdef Slot* slot = <Slot*>request.context
     cdef Request* member = request
     cdef int i
+    lineup_leave(&slot.comm.port.lineup, slot.comm.role == ROLE_SENDING)
     if request.status != OK:
         atomic_set(&slot.state, SLOT_FAILED)
         return
@@ -70,17 +73,29 @@ cdef int report_failure(const Comm* comm, const Fault* fault) noexcept nogil:
     return report_fault("receive", comm.port.nic.name, fault)
 
 
-cdef int submit(Comm* comm, const Buffer* buffers, int count, void** out) noexcept nogil:
+cdef void line_up(Comm* comm, Buffer* buffers, int count) noexcept nogil:
+    cdef int priority = lineup_join(&comm.port.lineup, comm.role == ROLE_SENDING)
+    cdef int i
+    if comm.port.context == NULL or not atomic_get(&comm.port.context.staggered):
+        priority = PRIORITY_DEFAULT
+    for i in range(count):
+        buffers[i].priority = priority
+
+
+cdef int submit(Comm* comm, Buffer* buffers, int count, void** out) noexcept nogil:
     cdef Slot* slot = NULL
     cdef Fault fault
     cdef Engine* engine = comm.port.engine
     cdef Core* core = engine_lock(engine)
     cdef int code = slot_find(comm, True, &slot, &fault)
     if slot != NULL:
+        line_up(comm, buffers, count)
         if comm.role == ROLE_SENDING:
             code = core_send(core, comm.flow, buffers, &slot.request, &fault)
         else:
             code = core_recv(core, comm.flow, buffers, count, &slot.request, &fault)
+        if code != OK:
+            lineup_leave(&comm.port.lineup, comm.role == ROLE_SENDING)
     if slot != NULL and code == OK:
         slot.count = count
         slot.result = NCCL_SUCCESS

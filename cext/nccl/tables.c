@@ -12,6 +12,7 @@ typedef void (*Function)(void);
 int net_init_v8(void* logger);
 int net_init(void** context, const void* config, void* logger);
 int net_finalize(void* context);
+int net_set_attributes(void* context, const void* attributes);
 int net_devices(int* count);
 int net_properties_v8(int device, void* properties);
 int net_properties_v9(int device, void* properties);
@@ -101,7 +102,7 @@ _Static_assert(offsetof(Table, send) == 80 && sizeof(Table) == 176, "NCCL's tabl
     .send = (Function)send_, .receive = (Function)receive_, .flush = (Function)net_flush,    \
     .test = (Function)net_test, .close_send = (Function)net_close,                           \
     .close_receive = (Function)net_close, .close_listen = (Function)net_close,               \
-    .finalize = (Function)finalize_,                                                         \
+    .finalize = (Function)finalize_, .set_attributes = (Function)net_set_attributes,         \
 }
 
 EXPORT Table ncclNetPlugin_v8 =

@@ -22,7 +22,6 @@ cdef struct Settings:
     int use_credit
     int use_window
     int use_stagger
-    bint stagger_is_set             # by the user, rather than by default
     char tuner_policy[TEXT_BYTES]   # a path, or empty
     WatchOptions watch
     int log_level

@@ -145,10 +145,9 @@ cdef void read_protocol(Reader* reader, Settings* settings) noexcept nogil:
     settings.use_window = as_switch(reader, True)
 
     setting(
-        reader, "STAGGER", NULL, "`on`",
+        reader, "STAGGER", NULL, "`on`; `off` [under NCCL](nccl.md#staggering)",
         "`off` gives a collective's transfers equal shares, instead of an order")
-    settings.use_stagger = as_switch(reader, True)
-    settings.stagger_is_set = reader.found.value != NULL
+    settings.use_stagger = as_switch(reader, not settings.for_plugin)
 
 
 cdef void read_watch(Reader* reader, WatchOptions* watch) noexcept nogil:

@@ -45,6 +45,7 @@ class Cluster:
         window: bool,
         urgent_control: bool,
         order_ns: tuple[int, int, int, int],
+        posting_order: bool = False,
     ) -> None:
         """`order_ns` is the time to open, join, connect and close one end of a pipe."""
 

@@ -8,7 +8,7 @@ from uccl_bench.results.model import Run, Timeline
 from uccl_bench.results.progress import Progress, describe_run
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
-from uccl_bench.sim import fabric, transports
+from uccl_bench.sim import fabric, nccl_traffic, transports
 from uccl_bench.sim._cluster import Cluster, Failure
 from uccl_bench.sim.fabric import nanoseconds
 from uccl_bench.sim.plans import Collective, Executed, Scripted
@@ -38,6 +38,8 @@ def simulate(
     `watch` is called at each sample, with the share of all the work that is done.
     """
     kind = transports.named(transport)
+    if work is None and isinstance(kind, transports.Plugin):
+        work = nccl_traffic.all_reduce(scenario, seed, kind.tree, kind.channels)
     work = work or _own_work(scenario, seed)
     if not isinstance(work, Script):
         work = (Executed if isinstance(kind, transports.Engine) else Scripted)(work)

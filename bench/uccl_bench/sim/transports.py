@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from uccl_bench.errors import UsageError
-from uccl_bench.transports import OURS
+from uccl_bench.transports import OURS, PLUGIN, REPLAYS
 
 if TYPE_CHECKING:
     from uccl_bench.scenario.model import Scenario
@@ -23,6 +23,7 @@ class Engine:
     paths: int = 0  # the wire's own number
     credit: bool = True
     window: bool = True
+    posting_order: bool = False
 
     def has_queue_pairs(self, scenario: "Scenario") -> bool:
         return scenario.topology.wire == "direct"
@@ -36,7 +37,16 @@ class Engine:
             window=self.window,
             urgent_control=scenario.topology.control_class,
             order_ns=_ORDER_NS,
+            posting_order=self.posting_order,
         )
+
+
+@dataclass(frozen=True)
+class Plugin(Engine):
+    """The engine as the NCCL plugin, carrying NCCL's own AllReduce."""
+
+    tree: bool = False
+    channels: int = 2
 
 
 @dataclass(frozen=True)
@@ -81,12 +91,17 @@ ENGINES = {
     f"{OURS}-no-credit": Engine(credit=False),
     f"{OURS}-no-window": Engine(window=False),
 }
-NAMES = (*ENGINES, *BASELINES)
+NAMES = (*ENGINES, *REPLAYS, *BASELINES)
 
 
 def named(name: str) -> Engine | Baseline:
     if name in ENGINES:
         return ENGINES[name]
+    found = re.fullmatch(rf"{PLUGIN}(-tree)?(?:-([1-9]|[1-5]\d|6[0-4])ch)?(-stagger)?", name)
+    if found is not None:
+        return Plugin(
+            tree=bool(found[1]), channels=int(found[2] or 2), posting_order=bool(found[3])
+        )
     found = re.fullmatch(r"nccl-([1-9]\d{0,2})qp(-split)?", name)
     if found is None or int(found[1]) > QUEUE_PAIRS_MAX:
         raise UsageError(

@@ -74,7 +74,15 @@ PEERS = {
     "tcp-1": Kind("tcp", {"flows": 1}),
     "tcp-16": Kind("tcp", {"flows": 16}),
 }
-KINDS = {OURS: Kind("engine"), PLUGIN: Kind("nccl", {"ours": True}), **ABLATIONS, **PEERS}
+# NCCL's traffic through the plugin: its AllReduce is a ring, unless the name says tree.
+REPLAYS = {
+    f"{PLUGIN}{'-tree' * tree}{'-stagger' * stagger}": Kind(
+        "nccl", {"ours": True, "tree": tree}, {"UCCL_PY_STAGGER": "on" if stagger else "off"}
+    )
+    for tree in (False, True)
+    for stagger in (False, True)
+}
+KINDS = {OURS: Kind("engine"), **REPLAYS, **ABLATIONS, **PEERS}
 
 
 def mpirun_command(ranks: int, interface: str) -> list[str]:

@@ -14,9 +14,10 @@ _TIMEOUT_SECONDS = 3600.0  # the lab notices a stall sooner
 
 
 class Replayed(Transport):
-    def __init__(self, team: Team, communicator: Communicator) -> None:
+    def __init__(self, team: Team, communicator: Communicator, tree: bool) -> None:
         super().__init__(team)
         self._communicator = communicator
+        self._tree = tree
 
     def exchange(self, sends: Buffers, receives: Buffers) -> Operation:
         messages = [*sends.items()], [*receives.items()]
@@ -24,12 +25,12 @@ class Replayed(Transport):
         return partial(plan.run, _NAP_SECONDS)
 
     def all_reduce(self, array: Array) -> Operation:
-        plan = plans.all_reduce(self._communicator, self.team.size, array)
+        plan = plans.all_reduce(self._communicator, self.team.size, array, tree=self._tree)
         return partial(plan.run, _NAP_SECONDS)
 
 
 @cache
-def preload(ours: bool) -> Library:
+def preload(ours: bool, tree: bool = False) -> Library:
     if not ours:
         return Library("socket")
     import uccl_py
@@ -37,6 +38,7 @@ def preload(ours: bool) -> Library:
     return Library(str(uccl_py.plugin_path()))
 
 
-def connect(team: Team, ours: bool) -> Transport:
-    table = preload(ours=ours).table
-    return Replayed(team, Communicator(table, team.rank, team.gather, timeout=_TIMEOUT_SECONDS))
+def connect(team: Team, ours: bool, tree: bool = False) -> Transport:
+    table = preload(ours=ours, tree=tree).table
+    communicator = Communicator(table, team.rank, team.gather, timeout=_TIMEOUT_SECONDS)
+    return Replayed(team, communicator, tree)

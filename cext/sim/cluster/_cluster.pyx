@@ -182,7 +182,7 @@ cdef class Cluster:
 
     def use_engines(
         self, str wire, *, uint32_t udp_bytes, uint32_t paths, bint credit, bint window,
-        bint urgent_control, tuple order_ns,
+        bint urgent_control, tuple order_ns, bint posting_order=False,
     ):
         cdef Config* config = &self.engines.config
         describe_wire(&self.engines, wire, udp_bytes)
@@ -192,6 +192,7 @@ cdef class Cluster:
         config.use_fence = True
         config.use_credit = credit
         config.use_window = window
+        self.engines.posting_order = posting_order
         self.engines.urgent_control = urgent_control
         for kind, time_ns in zip((ORDER_OPEN, ORDER_JOIN, ORDER_CONNECT, ORDER_CLOSE), order_ns):
             self.engines.order_ns[<int>kind] = time_ns

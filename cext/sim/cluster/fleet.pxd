@@ -6,6 +6,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from cext.core.packet cimport EAGER_BYTES_MAX, Address, Handle
 from cext.core.piping cimport PipeOrder
 from cext.core.state cimport Buffer, Config, Core, Listener
+from cext.nccl.posting_order cimport Lineup
 from cext.sim.cluster.nic cimport Nics
 from cext.sim.cluster.process cimport Process
 from cext.sim.cluster.script cimport Move, Script
@@ -21,6 +22,7 @@ cdef struct Member:
     void* parts             # the first of its parts in collectives
     PipeOrder order         # that the wire's keeper thread is carrying out; its kind is 0 if none
     int64_t order_done_ns
+    Lineup lineup
 
 cdef struct Fleet:
     # Set before fleet_start
@@ -29,6 +31,7 @@ cdef struct Fleet:
     Config config           # but for each member's address, name and seed
     bint timestamps         # the wire knows when a packet came or left, not only when it looked
     bint urgent_control     # datagrams without a chunk have a traffic class of their own
+    bint posting_order      # it sets priorities, as in the NCCL plugin, instead of the script
     int64_t order_ns[5]     # by kind
 
     Member* members

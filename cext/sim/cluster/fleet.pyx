@@ -11,6 +11,7 @@ from cext.core.fault cimport E_PROTOCOL, OK, Fault, fault_set
 from cext.core.packet cimport MEMORY_DEVICE, MEMORY_PLAIN, NAME_BYTES
 from cext.core.pool cimport pool_at
 from cext.core.state cimport NEVER, Buffer, Flow, Peer, Request
+from cext.nccl.posting_order cimport lineup_join, lineup_leave
 from cext.sim.agenda cimport agenda_add
 from cext.sim.cluster.clos cimport clos_discard, clos_parcel
 from cext.sim.cluster.nic cimport nics_send
@@ -153,6 +154,7 @@ cdef void on_done(Core* core, Request* request) noexcept nogil:
         core_explain(request, failure(fleet))
         return
     core_release(core, request)
+    lineup_leave(&fleet.members[fleet.script.ends[move.end].rank].lineup, move.end % 2 == 0)
     script_done(fleet.script, move)
 
 
@@ -166,7 +168,8 @@ cdef public void fleet_carry(void* transport, Move* move) noexcept nogil:
     memset(&buffer, 0, sizeof(buffer))
     buffer.data = fleet.memory
     buffer.length = move.size
-    buffer.priority = move.priority
+    cdef int place = lineup_join(&fleet.members[end.rank].lineup, move.end % 2 == 0)
+    buffer.priority = place if fleet.posting_order else move.priority
     fleet_hollow(core, &buffer)
     buffer.context = move
     if (core_send(core, flow, &buffer, &request, failure(fleet)) if flow.sending

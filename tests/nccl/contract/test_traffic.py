@@ -146,6 +146,8 @@ def test_plans__move_the_callers_arrays(rig):
         for total in (6, 18):
             plan.run(nap_seconds=1e-5)
             assert np.array_equal(array, values * total)
+        plans.all_reduce(communicator, 3, array, tree=True).run(nap_seconds=1e-5)
+        assert np.array_equal(array, values * 54)
         inboxes = [(peer, np.zeros_like(values)) for peer in (1, 2, 1) if rank == 0]
         sends = [(0, values + rank)] * (0, 2, 1)[rank]
         plans.exchange(communicator, 3, sends, inboxes).run()

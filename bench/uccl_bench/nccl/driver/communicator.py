@@ -5,12 +5,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from uccl_bench.errors import BenchError, UsageError
 from uccl_bench.nccl.driver.connections import AllGather, Connections
-from uccl_bench.nccl.driver.net import Net
+from uccl_bench.nccl.driver.net import UNSET, Net
 from uccl_bench.nccl.driver.replay import Options, Outcome, Replay
 from uccl_bench.nccl.driver.traffic import Transfer
 from uccl_bench.nccl.library import Table
 
 _HOST_MEMORY = 1
+_ALL_REDUCE, _SEND_AND_RECEIVE = 1 << 4, 1 << 6 | 1 << 7
 
 
 class Communicator:
@@ -31,6 +32,7 @@ class Communicator:
         self._all_gather = all_gather
         self._replay: Replay | None = None
         self._closed = False
+        self._algorithms = UNSET  # NCCL repeats the last collective's for sends and receives
         self.net = Net(table)
         try:
             self.device = _choose_device(self.net, device, local_rank)
@@ -47,7 +49,11 @@ class Communicator:
     def start(self, transfers: Sequence[Transfer], options: Options) -> Replay:
         """The replay before this one must have ended."""
         lanes = self._connections.bind(transfers, options.rounds)
-        self._progress.submit(self.net.advise, len({t.peer for t in transfers}) or 1, 1)
+        operations = _SEND_AND_RECEIVE
+        if transfers and transfers[0].algorithm is not None:
+            operations, self._algorithms = _ALL_REDUCE, 1 << transfers[0].algorithm
+        peers = len({transfer.peer for transfer in transfers}) or 1
+        self._progress.submit(self.net.advise, peers, 1, operations, self._algorithms)
         self._replay = Replay(self.net, lanes, options, self._progress, self._gpu)
         return self._replay
 

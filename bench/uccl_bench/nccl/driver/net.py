@@ -154,11 +154,13 @@ class Net:
         result, done, sizes = self.table.test(request, count)
         return sizes if self._output("test", result, done) else None
 
-    def advise(self, peers: int, flows: int, operations: int = UNSET) -> None:
-        """setNetAttr, where the table has it."""
+    def advise(
+        self, peers: int, flows: int, operations: int = UNSET, algorithms: int = UNSET
+    ) -> None:
+        """setNetAttr, where the table has it. The last two are masks."""
         limits = (peers, 1, flows, 1)
         self.table.advise(
-            self._context, struct.pack("11i", *limits, *limits, operations, UNSET, UNSET)
+            self._context, struct.pack("11i", *limits, *limits, operations, algorithms, UNSET)
         )
 
     def close_send(self, comm: int) -> None:

@@ -48,11 +48,13 @@ def exchange(
     return Plan(communicator, transfers, [array for _, array in (*sends, *receives)])
 
 
-def all_reduce(communicator: Communicator, ranks: int, array: Array, channels: int = 2) -> Plan:
-    """A ring sum, in place."""
+def all_reduce(
+    communicator: Communicator, ranks: int, array: Array, channels: int = 2, tree: bool = False
+) -> Plan:
+    """A sum, in place, around a ring or over the double tree."""
     if array.dtype != np.float32:
-        raise ValueError(f"the ring sums float32, not {array.dtype}")
-    transfers = traffic.ring(
+        raise ValueError(f"the driver sums float32, not {array.dtype}")
+    transfers = (traffic.tree if tree else traffic.ring)(
         communicator.rank, ranks, array.nbytes, channels=channels, data=array.ctypes.data
     )
     return Plan(communicator, transfers, [array])

@@ -20,6 +20,11 @@ class Protocol(IntEnum):
     SIMPLE = 2
 
 
+class Algorithm(IntEnum):
+    TREE = 0
+    RING = 1
+
+
 STEP_BYTES = {Protocol.LL: 64 * KIB, Protocol.LL128: 614_400, Protocol.SIMPLE: 512 * KIB}
 _LINE_PAYLOAD_AND_BYTES = {
     Protocol.LL: (8, 16),
@@ -39,6 +44,7 @@ class Transfer:
     slot_bytes: int = STEP_BYTES[Protocol.SIMPLE]
     sizes: list[int] = field(default_factory=list)
     p2p: bool = False
+    algorithm: Algorithm | None = None
     # Which of the sending node's ranks it comes from. Under PXN they share one p2p comm.
     local: int = 0
     # A send's message i waits until message i - lag of each of these transfers has been consumed.
@@ -106,6 +112,7 @@ def ring(
         receive = Transfer(False, (rank - 1) % ranks, channel, protocol, slot_bytes)
         send = Transfer(True, (rank + 1) % ranks, channel, protocol, slot_bytes)
         send.after, send.lag = [len(transfers)], slices
+        receive.algorithm = send.algorithm = Algorithm.RING
         transfers += [receive, send]
         for loop in _pieces(*share, ranks * chunk_bytes):
             chunks = _parts(*loop, ranks, 16)
@@ -135,11 +142,16 @@ def tree_parents(ranks: int, second: bool) -> dict[int, int]:
 
 
 def tree(
-    rank: int, ranks: int, size: int, protocol: Protocol = Protocol.SIMPLE, channels: int = 2
+    rank: int,
+    ranks: int,
+    size: int,
+    protocol: Protocol = Protocol.SIMPLE,
+    channels: int = 2,
+    data: int | None = None,
 ) -> list[Transfer]:
-    """Tree AllReduce: up to the root and back down, chunk by chunk."""
+    """Tree AllReduce: up to the root and back down, chunk by chunk. `data` is as for a ring."""
     transfers: list[Transfer] = []
-    for channel, (_, share) in enumerate(_shares(size, channels)):
+    for channel, (start, share) in enumerate(_shares(size, channels)):
         chunk_bytes = _step_payload(protocol)
         while protocol is Protocol.LL128 and chunk_bytes > 18_000 and share < STEPS * chunk_bytes:
             chunk_bytes //= 2
@@ -159,8 +171,10 @@ def tree(
                 transfer = Transfer(
                     sending, peer, channel, protocol, STEP_BYTES[protocol], after=after
                 )
-                for _, length in _pieces(0, share, chunk_bytes):
-                    transfer.add(length)
+                transfer.algorithm = Algorithm.TREE
+                for offset, length in _pieces(start, share, chunk_bytes):
+                    place = None if data is None else data + offset
+                    transfer.add(length, place, summed=not sending and peer in children)
                 transfers.append(transfer)
     return transfers
 

@@ -1,0 +1,49 @@
+"""NCCL's ring and tree AllReduce as a script: the messages that the plugin driver replays."""
+
+from itertools import zip_longest
+
+from uccl_bench.errors import UsageError
+from uccl_bench.nccl.driver import traffic
+from uccl_bench.scenario.model import Scenario
+from uccl_bench.scenario.traffic import groups
+from uccl_bench.sim.work import Script
+
+# From a receive's completion until the send that depends on it is posted. An assumed figure.
+_GPU_SECONDS = 3e-6
+
+
+def all_reduce(scenario: Scenario, seed: int, tree: bool, channels: int) -> Script:
+    """With the protocol Simple, as in the lab."""
+    if scenario.workload.pattern != "allreduce":
+        raise UsageError("the simulator runs the plugin only on the pattern allreduce")
+    make = traffic.tree if tree else traffic.ring
+    protocol, size = traffic.Protocol.SIMPLE, scenario.workload.size
+    written = Script(sliced=True)
+    for team in groups(scenario, seed):
+        connections: dict[tuple[int, int, int], int] = {}
+        for place in range(len(team)):
+            transfers = make(place, len(team), size, protocol, channels)
+            ends = []
+            for each in transfers:
+                sender, receiver = (place, each.peer) if each.sending else (each.peer, place)
+                key = sender, receiver, each.channel
+                if key not in connections:
+                    depth = traffic.STEPS * traffic.STEP_BYTES[protocol] // each.slot_bytes
+                    connections[key] = written.connect(team[sender], team[receiver], depth)
+                ends.append(connections[key])
+            _add_rank(written, transfers, ends)
+    return written
+
+
+def _add_rank(written: Script, transfers: list[traffic.Transfer], connections: list[int]) -> None:
+    # As NCCL's proxy does, one message of each connection in turn.
+    steps: list[list[int]] = [[] for _ in transfers]
+    for number, sizes in enumerate(zip_longest(*(each.sizes for each in transfers))):
+        for each, connection, size, own in zip(transfers, connections, sizes, steps, strict=True):
+            if size is None:
+                continue
+            if each.sending:
+                after = [steps[i][number - each.lag] for i in each.after if number >= each.lag]
+                own.append(written.send(connection, size, after, delay=_GPU_SECONDS))
+            else:
+                own.append(written.receive(connection, size))

@@ -1,0 +1,46 @@
+"""Posting order decides who goes first, if the setting is on and NCCL announces a ring or tree."""
+
+import os
+
+from nccl.contract import links
+from nccl.contract.setups import PLAIN, under
+
+ALL_REDUCE, SEND = 1 << 4, 1 << 6
+TREE, RING, PAT = 1 << 0, 1 << 1, 1 << 6
+SIZES = 16 << 20, 4 << 20
+
+
+def overtakings(rig, announcements):
+    """For each, how often in five a message ended before a longer one that was posted earlier."""
+    sender, receiver = rig.net(0), rig.net(1)
+    senders, receivers = zip(*(rig.link(sender, receiver, size) for size in SIZES), strict=True)
+
+    def overtaken():
+        for ends, post in ((receivers, links.End.receive), (senders, links.End.send)):
+            for end, size in zip(ends, SIZES, strict=True):
+                post(end, end.buffer(0, size))
+                assert end.post()
+        links.until(receivers[1].step)
+        found = not receivers[0].step()
+        links.drive(*senders, *receivers)
+        return found
+
+    counts = []
+    for operations, algorithms in announcements:
+        for net in (sender, receiver):
+            net.advise(2, 2, operations, algorithms)
+        counts.append(sum(overtaken() for _ in range(5)))
+    return counts
+
+
+@under(PLAIN)
+def test_stagger__follows_what_nccl_announces(rig):
+    os.environ["UCCL_PY_STAGGER"] = "on"
+    ordered = [(ALL_REDUCE, TREE), (ALL_REDUCE, RING)]
+    counts = overtakings(rig, [*ordered, (SEND, RING), (ALL_REDUCE, PAT), (-1, -1)])
+    assert [count > 1 for count in counts] == [False, False, True, True, True], counts
+
+
+@under(PLAIN)
+def test_stagger__is_off_by_default(rig):
+    assert overtakings(rig, [(ALL_REDUCE, TREE)])[0] > 1
