@@ -6,16 +6,23 @@ TORCH := torch==2.13.0+cpu
 NCCL := nvidia-nccl-cu13==2.30.7
 RAY := ray==2.61.0
 PYTEST_FLAGS ?=
+# Ninja would otherwise take its number of jobs from make.
+PIP_BUILD := MAKEFLAGS= $(BIN)/python deploy/warm-cython $(BIN)/pip
 
 export PATH := $(CURDIR)/$(BIN):$(PATH):/usr/sbin:/sbin
 MAKEFLAGS += --no-print-directory
+# The tests start Python thousands of times, some of them in an emulator.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build fuzz soak demo test lint test-host test-soft-roce test-nccl-releases clean
 .PHONY: wheel dist test-dist lint-deploy
+.PHONY: stage-packages stage-frameworks stage-compile
+ifndef OVERLAP
 .NOTPARALLEL:
+endif
 
 build: .venv/.ready .venv/.pyverbs .venv/.verbs
-	@$(BIN)/pip install -q --no-build-isolation -Cbuild-dir=build/release .
+	@$(PIP_BUILD) install -q --no-build-isolation -Cbuild-dir=build/release .
 
 demo:
 	@deploy/setup build
@@ -23,9 +30,22 @@ demo:
 	@$(MAKE) build
 	$(BIN)/uccl-bench all_reduce -b 8 -e 64M -f 2
 
+# Downloads overlap with compiling, and then the guest with the host's tests.
 test:
-	@deploy/setup build soft-roce test
-	@$(MAKE) lint test-host test-soft-roce
+	@deploy/setup build
+	@$(MAKE) -j3 OVERLAP=1 stage-frameworks stage-compile
+	@$(MAKE) build
+	@$(MAKE) -j2 OVERLAP=1 -k -Otarget -o build -o wheel test-host lint test-soft-roce
+
+stage-packages:
+	@deploy/setup soft-roce test
+
+stage-frameworks: .venv/.ready
+	@$(MAKE) OVERLAP= .venv/.torch .venv/.ray .venv/.nccl
+
+stage-compile: stage-packages .venv/.ready
+	@echo "Building into .venv"
+	@$(MAKE) OVERLAP= wheel
 
 lint: build
 	$(BIN)/ruff check .
@@ -33,8 +53,10 @@ lint: build
 	$(BIN)/cython-lint $$(find cext tests -name '*.pyx' -o -name '*.pxd')
 	$(BIN)/mypy
 
-test-host: wheel .venv/.torch .venv/.ray .venv/.nccl
-	$(BIN)/pytest -m 'not soft_roce' $(PYTEST_FLAGS)
+# The + shows its progress at once, while `make test` holds back the others' output.
+test-host: wheel build .venv/.torch .venv/.ray .venv/.nccl
+	+MAKEFLAGS= $(BIN)/pytest -m 'not soft_roce' -n auto --maxprocesses 4 --dist loadfile \
+		--no-loadscope-reorder --durations 15 $(PYTEST_FLAGS)
 
 test-soft-roce: build .venv/.nccl
 	@deploy/soft-roce/test $(BIN)/pytest $(PYTEST_FLAGS)
@@ -55,13 +77,13 @@ soak: build
 	PYTHONPATH=tests $(BIN)/python -m soak.conductor $(SOAK_FLAGS)
 
 # The ordinary build as a wheel, for the tests. It runs only on this machine's glibc or a newer one.
-wheel: build
+wheel: .venv/.ready .venv/.verbs
 	@rm -rf build/wheel
-	@$(BIN)/pip wheel -q --no-build-isolation --no-deps -Cbuild-dir=build/release -w build/wheel .
+	@$(PIP_BUILD) wheel -q --no-build-isolation --no-deps -Cbuild-dir=build/release -w build/wheel .
 
 dist: .venv/.ready
 	@$(BIN)/pip install -q auditwheel patchelf
-	@deploy/dist
+	@$(BIN)/python deploy/warm-cython deploy/dist
 
 test-dist: dist
 	@$(BIN)/pip install -q dist/*.whl
@@ -102,8 +124,9 @@ clean:
 # The CPU build, because the default one brings gigabytes of CUDA libraries.
 .venv/.torch: | .venv/.ready
 	@echo "Installing $(TORCH) into .venv"
-	@$(BIN)/pip show -q torch 2>/dev/null || $(BIN)/pip install -q $(TORCH) 2>/dev/null || \
-		$(BIN)/pip install -q --index-url https://download.pytorch.org/whl/cpu $(TORCH)
+	@$(BIN)/pip show -q torch 2>/dev/null || \
+		$(BIN)/pip install -q --no-compile $(TORCH) 2>/dev/null || \
+		$(BIN)/pip install -q --no-compile --index-url https://download.pytorch.org/whl/cpu $(TORCH)
 	@touch $@
 
 .venv/.ray: | .venv/.ready

@@ -1,5 +1,6 @@
 """Builds the plugin and the driver with a sanitizer, from the C that `make build` generated."""
 
+import fcntl
 import json
 import os
 import platform
@@ -38,10 +39,16 @@ def build(sanitizer):
     """Returns the command prefix that loads the sanitizer, the plugin, and the driver."""
     if not (RELEASE / "compile_commands.json").exists():
         pytest.skip("needs the sources that `make build` generates")
-    entries = json.loads((RELEASE / "compile_commands.json").read_text())
-    entries = [entry for entry in entries if entry["file"].endswith(".c")]
     folder = RELEASE.with_name(f"sanitize-{sanitizer}")
     folder.mkdir(exist_ok=True)
+    with (folder / "lock").open("w") as lock:  # pytest's workers share the folder
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        return _build(sanitizer, folder)
+
+
+def _build(sanitizer, folder):
+    entries = json.loads((RELEASE / "compile_commands.json").read_text())
+    entries = [entry for entry in entries if entry["file"].endswith(".c")]
     compiler = os.environ.get("CC", "cc")
     # Only link-time optimisation drops the modules' references to Python.
     flags = [f"-fsanitize={sanitizer}", "-O1", "-g1", "-flto", "-fPIC", "-fno-omit-frame-pointer"]
