@@ -40,6 +40,8 @@ def read_config(path: str | os.PathLike[str]) -> dict[str, str]:
             raise refusal(key, " must be one value, or a list of names")
         if value and name in _PATHS:
             value = os.path.abspath(Path(path).parent / os.path.expanduser(value))
+        elif value:
+            value = value.replace("\N{NO-BREAK SPACE}", " ")
         if value:
             settings[name] = value
     try:

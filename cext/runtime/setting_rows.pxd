@@ -48,6 +48,7 @@ cdef extern Reader* setting(
 cdef extern int as_choice(Reader* reader, const char* words) noexcept nogil
 cdef extern bint as_switch(Reader* reader, bint default) noexcept nogil
 cdef extern int as_integer(Reader* reader, int default, int least, int most) noexcept nogil
+cdef extern int as_size(Reader* reader, int default, int least, int most) noexcept nogil
 cdef extern int64_t as_seconds(Reader* reader, int64_t default_ns) noexcept nogil
 # `target` holds TEXT_BYTES.
 cdef extern void as_text(Reader* reader, char* target) noexcept nogil

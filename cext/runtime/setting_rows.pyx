@@ -10,6 +10,9 @@ from cext.wire.sockets cimport AF_INET, AF_INET6, inet_pton
 cdef enum:
     SECOND_NS = 1000000000
 
+cdef extern from *:
+    const int64_t QUANTITY_MAX "100000000000000000LL"  # three years of nanoseconds
+
 
 cdef public Reader* setting(
     Reader* reader, const char* name, const char* nccl_name, const char* default_text,
@@ -132,32 +135,74 @@ cdef int64_t unit_ns(const char* unit) noexcept nogil:
         return SECOND_NS
     if position(unit, "ms, msec, millisecond, milliseconds") >= 0:
         return SECOND_NS // 1000
+    if position(unit, "us, usec, microsecond, microseconds") >= 0:
+        return 1000
+    if position(unit, "h, hour, hours") >= 0:
+        return 3600 * <int64_t>SECOND_NS
     if position(unit, "min, minute, minutes") >= 0:
         return 60 * <int64_t>SECOND_NS
     return 0
 
 
-cdef public int64_t as_seconds(Reader* reader, int64_t default_ns) noexcept nogil:
-    # Not strtod, whose decimal point depends on the application's locale.
-    accept_only(reader, "a time such as 30, 0.5 s, 200 ms or 10 min", "")
-    if reader.found.value == NULL:
-        return keep_number(reader, VALUE_NANOSECONDS, default_ns)
-    cdef const char* whole = reader.found.value + strspn(reader.found.value, " \t")
+cdef int64_t unit_bytes(const char* unit) noexcept nogil:
+    # As in scenarios: K is binary, as it is in nccl-tests, and kB is not.
+    if only_spaces(unit) or position(unit, "b, byte, bytes") >= 0:
+        return 1
+    if position(unit, "k, ki, kib") >= 0:
+        return 1 << 10
+    if position(unit, "m, mi, mib") >= 0:
+        return 1 << 20
+    if position(unit, "kb") >= 0:
+        return 1000
+    return 1000000 if position(unit, "mb") >= 0 else 0
+
+
+ctypedef int64_t (*Unit)(const char*) noexcept nogil
+
+
+cdef int64_t quantity(const char* text, Unit unit) noexcept nogil:
+    # A decimal number times its unit, or -1. Not strtod, whose point depends on the locale.
+    cdef const char* whole = text + strspn(text, " \t")
     cdef int whole_digits = strspn(whole, "0123456789")
     cdef const char* fraction = whole + whole_digits + (whole[whole_digits] == c'.')
     cdef int fraction_digits = strspn(fraction, "0123456789")
-    cdef int64_t place_ns = unit_ns(fraction + fraction_digits)
-    cdef int64_t total_ns = 0
+    cdef int64_t scale = unit(fraction + fraction_digits)
+    cdef int64_t total = 0
+    cdef int64_t part = 0
     cdef int i
-    if place_ns == 0 or whole_digits + fraction_digits == 0 or whole_digits > 7:
-        reject(reader)
-        return 0
+    if scale == 0 or whole_digits + fraction_digits == 0:
+        return -1
     for i in range(whole_digits):
-        total_ns = 10 * total_ns + (whole[i] - c'0') * place_ns
-    for i in range(fraction_digits):
-        place_ns //= 10
-        total_ns += (fraction[i] - c'0') * place_ns
-    return keep_number(reader, VALUE_NANOSECONDS, total_ns)
+        total = 10 * total + (whole[i] - c'0') * scale
+        if total > QUANTITY_MAX:
+            return -1
+    for i in range(fraction_digits - 1, -1, -1):
+        part = (part + (fraction[i] - c'0') * scale) // 10
+    return total + part
+
+
+cdef public int64_t as_seconds(Reader* reader, int64_t default_ns) noexcept nogil:
+    accept_only(reader, "a time such as 30, 0.5 s, 200 ms or 10 min", "")
+    cdef const char* text = reader.found.value
+    cdef int64_t total_ns = default_ns if text == NULL else quantity(text, unit_ns)
+    if total_ns < 0:
+        reject(reader)
+    return keep_number(reader, VALUE_NANOSECONDS, max(total_ns, 0))
+
+
+cdef public int as_size(Reader* reader, int default, int least, int most) noexcept nogil:
+    cdef const char* text = reader.found.value
+    cdef char bounds[64]
+    snprintf(bounds, sizeof(bounds), "%d to %d bytes such as 4096, 64K or 1 MiB", least, most)
+    accept_only(reader, "a size of ", bounds)
+    if text == NULL:
+        return keep_number(reader, VALUE_NUMBER, default)
+    if strpbrk(text, "xX"):
+        return as_integer(reader, default, least, most)
+    cdef int64_t size = quantity(text, unit_bytes)
+    if not least <= size <= most:
+        reject(reader)
+    return keep_number(reader, VALUE_NUMBER, size)
 
 
 cdef public void as_text(Reader* reader, char* target) noexcept nogil:

@@ -7,8 +7,8 @@ from libc.string cimport strncmp
 
 from cext.core.packet cimport PACKET_BYTES_MIN, PATHS_MAX, PIPES_MAX
 from cext.runtime.setting_rows cimport (
-    Reader, as_address_range, as_choice, as_family, as_integer, as_seconds, as_switch, as_text,
-    setting)
+    Reader, as_address_range, as_choice, as_family, as_integer, as_seconds, as_size, as_switch,
+    as_text, setting)
 from cext.runtime.settings cimport Settings, WatchOptions
 from cext.system.log cimport LOG_INFO, LOG_NONE, LOG_WARN
 from cext.wire.interface cimport WireOptions
@@ -90,7 +90,7 @@ cdef void read_pipes(Reader* reader, WireOptions* options) noexcept nogil:
     setting(
         reader, "CHUNK_BYTES", NULL, "65536; one packet on Soft-RoCE",
         "The size of a chunk on `direct`, rounded down to a multiple of 128")
-    options.chunk_bytes = as_integer(reader, 0, PACKET_BYTES_MIN, 1 << 20)
+    options.chunk_bytes = as_size(reader, 0, PACKET_BYTES_MIN, 1 << 20)
 
     setting(
         reader, "QPS_PER_PEER", NULL, "`PATHS`, at most 32",

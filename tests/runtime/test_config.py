@@ -31,6 +31,24 @@ def test_config__as_people_write_it(tmp_path, encoding):
     ]
 
 
+@pytest.mark.parametrize(
+    ("text", "size"),
+    [("64k", 65536), ("64KiB", 65536), ("64 kB", 64000), ("0.5\xa0M", 1 << 19), ("0x1000", 4096)],
+)
+def test_config__sizes_read_as_in_scenarios(tmp_path, text, size):
+    settings = read(tmp_path, f"version: 1\nchunk_bytes: {text}\nqp_timeout: 500\xa0us")
+    settings = _native.settings(to_overrides(settings))
+    assert (settings["chunk_bytes"], settings["qp_timeout"]) == (size, 0.0005)
+
+
+def test_config__folders_are_relative_to_the_file(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/someone")
+    assert read(tmp_path, "version: 1\ndump_dir: ~/dumps\nwatch_dir: live") == {
+        "dump_dir": "/home/someone/dumps",
+        "watch_dir": str(tmp_path / "live"),
+    }
+
+
 def test_config__mends_a_bad_variable(tmp_path, monkeypatch):
     monkeypatch.setenv("UCCL_PY_PATHS", "many")
     assert read(tmp_path, "version: 1\npaths: 2") == {"paths": "2"}
@@ -45,6 +63,9 @@ ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" fo
         ("peer_timout: 5", "line 2: peer_timout: unknown setting; did you mean peer_timeout?"),
         ("\npaths: 65", "line 3: paths is '65', but must be a whole number from 1 to 64"),
         ("mtu: 9k", "line 2: mtu is '9k', but must be a whole number"),
+        ("chunk_bytes: 2M", "line 2: chunk_bytes is '2M', but must be a size of 1024 to 1048576"),
+        ("stall_time: 9999999 h", "line 2: stall_time is '9999999 h', but must be a time"),
+        ("```", "remove the ``` lines"),
         ("tc: 1\nTC: 2", "line 3: tc is given twice"),
         ("tc: 1\nuccl_py_tc: 2", "line 3: uccl_py_tc is the same setting as tc"),
         ("hca: {a: b}", "line 2: hca must be one value"),
