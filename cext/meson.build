@@ -41,5 +41,6 @@ engine_library = static_library(
 subdir('nccl')
 subdir('driver')
 subdir('collective')
+subdir('gpu')
 subdir('python')
 subdir('sim')

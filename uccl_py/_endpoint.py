@@ -56,8 +56,8 @@ class Request(Generic[_Size]):
         """Frees the buffer at once. True if the request will now raise, and not give a result.
 
         A receive's message goes to the next receive with its tag. A send that has begun to leave
-        carries on from a copy, and the answer is False. A group, or memory that the NIC reaches
-        directly, can be freed only by aborting the flow.
+        carries on from a copy, and the answer is False. A group, or memory that is on a GPU or
+        that the NIC reaches directly, can be freed only by aborting the flow.
         """
         return _native.cancel(self._flow, self._transfer)
 
@@ -82,8 +82,9 @@ class Request(Generic[_Size]):
 class Flow(Closing):
     """A one-way queue of messages, from `Endpoint.connect` (sends) or `Listener.accept` (receives).
 
-    The k-th send with a tag fills the k-th buffer posted with that tag. A buffer is any
-    C-contiguous object with the buffer protocol; a tag is an integer from 0 to 2**64 - 1.
+    The k-th send with a tag fills the k-th buffer posted with that tag. A tag is an integer from 0
+    to 2**64 - 1. A buffer is any C-contiguous object with the buffer protocol, DLPack or
+    `__cuda_array_interface__`; posting one on a GPU waits for the current stream's earlier work.
     """
 
     def __init__(self, native: _native.Flow) -> None:

@@ -25,28 +25,44 @@ from cext.core.fault cimport OK, Fault, fault_set
 from cext.core.pool cimport Pool, pool_at
 from cext.core.state cimport GROUP_MAX, NEVER, Core
 from cext.core.turns cimport PRIORITIES, PRIORITY_DEFAULT
+from cext.gpu.allocations cimport Allocation, allocation_find, allocation_pin
+from cext.gpu.blocks cimport BLOCK_PINNED, Block, Store, block_give, block_take, store_trim
+from cext.gpu.cuda cimport (
+    POINTER_DEVICE_ORDINAL, STREAM_NON_BLOCKING, cuda, cuda_check, cuda_leave, cuda_load)
+from cext.gpu.streams cimport stream_await, stream_follow
 from cext.python cimport dlpack
 from cext.runtime cimport setting_rows
 from cext.runtime.engine cimport (
     Condition, Engine, engine_acquire, engine_devices, engine_inherited, engine_lock,
     engine_note_error, engine_poll, engine_release, engine_unlock, engine_wait)
+from cext.runtime.pins cimport (
+    Pin, engine_reaches_memory, pin_acquire, pin_describe, pin_flush, pin_release, pin_share)
 from cext.runtime.settings cimport Settings, settings_describe, settings_load
 from cext.system.clock cimport clock_ns
-from cext.wire.interface cimport DEVICES_MAX, Device, address_format
+from cext.system.log cimport LOG_WARN, log_write
+from cext.system.threads cimport atomic_get, atomic_set
+from cext.wire.interface cimport DEVICES_MAX, Device, Span, address_format
 
+import functools
 import numbers
 import operator
+import os
+import resource
+import weakref
 
 import numpy
 
-from uccl_py import _errors
+from uccl_py import _errors, _ptx
 
 include "errors.pxi"
+include "gpus.pxi"
 include "foreign.pxi"
 include "arguments.pxi"
 include "settings.pxi"
 include "devices.pxi"
 include "endpoint.pxi"
+include "memory.pxi"
+include "passage.pxi"
 include "flow.pxi"
 include "cancel.pxi"
 include "bell.pxi"

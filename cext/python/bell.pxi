@@ -6,8 +6,6 @@ from posix cimport unistd
 
 from cext.runtime.engine cimport Alarm, engine_arm, engine_ring
 
-import os
-
 
 cdef bint is_ready(Core* core, subject) noexcept:
     if type(subject) is Transfer:

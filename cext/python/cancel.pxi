@@ -25,12 +25,14 @@ cdef bint let_go(Flow flow, Transfer transfer) except -1:
         core = engine_lock(engine)
         if transfer.request != NULL and not transfer.request.done:
             withdrawn = withdrawal.core_withdraw(core, transfer.request)
-            moved = not withdrawn and withdrawal.core_move(transfer.request, start)
+            moved = (
+                not withdrawn and transfer.passages is None
+                and withdrawal.core_move(transfer.request, start))
             if not (withdrawn or moved):
                 api.core_abort(
                     core, flow.flow, 0,
                     "a request was cancelled whose memory could be freed only by ending the flow: "
-                    "a group, or a buffer that the NIC reaches directly")
+                    "a group, or a buffer that is on a GPU or that the NIC reaches directly")
         engine_unlock(engine, True)
         if moved:
             transfer.spare = spare

@@ -40,6 +40,7 @@ cdef class Endpoint:
     cdef bint closed
     cdef int users          # calls that are using the engine and may have let other threads run
     cdef set children
+    cdef Memory memory
     cdef readonly dict device
 
     def __cinit__(self, overrides, int index):
@@ -57,6 +58,8 @@ cdef class Endpoint:
             code = engine_acquire(&loaded, &found[index], &engine, &fault)
         check(code, &fault)
         self.engine = engine
+        self.memory = Memory.__new__(Memory)
+        self.memory.open(engine, &loaded)
 
     def __dealloc__(self):
         self.release()
@@ -65,6 +68,7 @@ cdef class Endpoint:
         cdef Engine* engine = self.engine
         self.engine = NULL
         if engine != NULL:
+            self.memory.close()
             with nogil:
                 engine_release(engine)
 

@@ -14,6 +14,7 @@ cdef class Transfer:
     cdef Py_buffer views[GROUP_MAX]
     cdef uint64_t sizes[GROUP_MAX]
     cdef Fault fault
+    cdef tuple passages             # None if its buffers are plain
     # For cancel.pxi
     cdef object target              # of a lone receive, until its result has been seen
     cdef uint64_t tag, serial
@@ -35,10 +36,13 @@ cdef class Transfer:
         buffer.length = view.len
         buffer.priority = PRIORITY_DEFAULT
         buffer.tag = tag_of(tag)
+        if gpu_array(view) is not None:
+            buffer.memory = packet.MEMORY_DEVICE
         return 0
 
     cdef void unpin(self) noexcept:
         cdef int i
+        self.passages = None
         for i in range(self.count):
             PyBuffer_Release(&self.views[i])
 
@@ -131,6 +135,8 @@ cdef class Flow(Child):
         cdef Transfer transfer
         for transfer in transfers:
             if transfer.request == NULL:
+                if not self.sending:
+                    land_passages(transfer)
                 self.transfers.discard(transfer)
                 transfer.unpin()
         return 0
@@ -140,7 +146,7 @@ cdef class Flow(Child):
             raise _errors.ClosedError("the flow is closed")
         return 0
 
-    cdef int post(self, Transfer transfer, const state.Buffer* buffers) except -1:
+    cdef int post(self, Transfer transfer, state.Buffer* buffers) except -1:
         cdef Engine* engine = self.endpoint.engine
         cdef Core* core
         cdef Fault fault
@@ -151,6 +157,7 @@ cdef class Flow(Child):
             if len(self.transfers) >= self.reap_at:
                 self.reap(list(self.transfers))
                 self.reap_at = max(REAP_MIN, 2 * len(self.transfers))
+            open_passages(transfer, self.endpoint, self.sending, buffers)
             self.require_open()
             self.transfers.add(transfer)
             core = engine_lock(engine)
@@ -171,6 +178,8 @@ cdef class Flow(Child):
         if transfer.request != NULL:
             self.endpoint.enter()
             try:
+                if transfer.passages is not None:
+                    forward_slices(transfer, self.endpoint, deadline_ns)
                 if not self.endpoint.wait(is_done, &transfer.request, deadline_ns):
                     return False
                 self.reap([transfer])

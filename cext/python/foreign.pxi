@@ -1,20 +1,27 @@
-# Other libraries' arrays, seen through DLPack.
+# Other libraries' arrays, seen through DLPack or __cuda_array_interface__.
 
 cdef dict DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
 
 
+@cython.no_gc
 @cython.final
 @cython.auto_pickle(False)
 cdef class Foreign:
     # A C-contiguous array. It offers the buffer protocol, so the rest of the binding borrows it as
-    # it does any other.
+    # it does any other, and asks `gpu_array` before using the address.
     cdef object capsule     # never marked as used, so its own destructor releases the memory
     cdef char* data
     cdef bint read_only
+    cdef Gpu gpu            # None on the host
+    cdef void* stream       # follows the work that the producer had queued when it was adopted
     cdef readonly object origin
     cdef readonly str dtype
     cdef readonly tuple shape
     cdef readonly Py_ssize_t ndim, size, itemsize, nbytes
+
+    def __dealloc__(self):
+        if self.stream != NULL:
+            self.gpu.idle_streams.append(<uintptr_t>self.stream)
 
     def __getbuffer__(self, Py_buffer* view, int flags):
         view.obj = self
@@ -71,6 +78,46 @@ cdef class Foreign:
         shape = tuple([tensor.shape[axis] for axis in range(tensor.ndim)])
         return self.lay_out(shape, strides, itemsize, role)
 
+    cdef int take_dlpack(self, str role) except -1:
+        cdef int place, ordinal
+        place, ordinal = self.origin.__dlpack_device__()
+        if place in (dlpack.DEVICE_CPU, dlpack.DEVICE_PINNED):
+            return self.take_capsule(export(self.origin, None, role), role)
+        if place not in (dlpack.DEVICE_CUDA, dlpack.DEVICE_MANAGED):
+            raise _errors.UsageError(
+                f"{role} is on a device of DLPack's type {place}; copy it to the host or to an "
+                "NVIDIA GPU")
+        self.gpu = gpu_numbered(ordinal)
+        # The context also selects the device whose current stream the producer looks at.
+        with self.gpu:
+            self.stream = self.gpu.take_stream()
+            return self.take_capsule(export(self.origin, <uintptr_t>self.stream, role), role)
+
+    cdef int take_interface(self, interface, str role) except -1:
+        cdef Fault fault
+        cdef int result
+        dtype = numpy.dtype(interface["typestr"])
+        if dtype.hasobject or interface.get("mask") is not None:
+            raise _errors.UsageError(f"{role} is masked or holds objects; pass plain data")
+        self.dtype = str(dtype)
+        self.data = <char*><uintptr_t>(interface["data"][0] or 0)
+        self.read_only = interface["data"][1]
+        self.lay_out(tuple(interface["shape"]), interface.get("strides"), dtype.itemsize, role)
+        if self.nbytes == 0:
+            return 0
+        self.gpu = gpu_holding(self.data)
+        with self.gpu:
+            self.stream = self.gpu.take_stream()
+            if interface.get("stream") is not None:
+                leader = <void*><uintptr_t>interface["stream"]
+                check(stream_follow(self.stream, leader, &fault), &fault)
+            elif interface["version"] < 3:
+                # It cannot say which stream is writing it.
+                with nogil:
+                    result = cuda().context_synchronize()
+                check_cuda(result, "finish the GPU's work")
+        return 0
+
 
 cdef object export(array, stream, str role):
     if getattr(array, "requires_grad", False):
@@ -85,18 +132,26 @@ cdef object export(array, stream, str role):
 
 
 cdef object adopt(array, str role):
-    # A Foreign for a DLPack array; anything else as it is.
+    # A Foreign for an array with either protocol; anything else as it is.
     cdef Foreign foreign
-    if isinstance(array, (ndarray, Foreign)) or not hasattr(array, "__dlpack__"):
+    if isinstance(array, (ndarray, Foreign, bytes, bytearray, memoryview)):
         return array
-    cdef int place = array.__dlpack_device__()[0]
-    if place not in (dlpack.DEVICE_CPU, dlpack.DEVICE_PINNED):
-        raise _errors.UsageError(
-            f"{role} is on a device of DLPack's type {place}; copy it to the host")
     foreign = Foreign.__new__(Foreign)
     foreign.origin = array
-    foreign.take_capsule(export(array, None, role), role)
+    if hasattr(array, "__dlpack__"):
+        foreign.take_dlpack(role)
+    elif (interface := getattr(array, "__cuda_array_interface__", None)) is not None:
+        foreign.take_interface(interface, role)
+    else:
+        return array
     return foreign
+
+
+cdef Foreign gpu_array(const Py_buffer* view):
+    # The array behind a borrowed buffer, if it has memory on a GPU.
+    if view.len == 0 or <void*>view.obj == NULL or type(<object>view.obj) is not Foreign:
+        return None
+    return <Foreign>view.obj if (<Foreign>view.obj).gpu is not None else None
 
 
 def empty_like(array, shape):

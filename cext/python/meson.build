@@ -4,7 +4,7 @@ py.extension_module(
   '_native', '_native.pyx',
   include_directories: cext_includes,
   dependencies: system_libraries,
-  link_with: [collective_library, engine_library],
+  link_with: [gpu_library, collective_library, engine_library],
   link_args: ['-Wl,--version-script=' + exports],
   link_depends: exports,
   install: true,

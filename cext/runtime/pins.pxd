@@ -25,6 +25,9 @@ cdef struct Pin:
     uint64_t flush_ticket       # the latest; 0 if there was none
     Link link
 
+# Extends a span to whole pages.
+cdef extern void span_widen(Span* span) noexcept nogil
+
 # Call these three with the engine unlocked, and release every pin before the engine.
 
 # For an engine with engine_reaches_memory. It may block.

@@ -14,7 +14,7 @@ cdef enum:
     FLUSH_PATIENCE_MS = 5000
 
 
-cdef void widen(Span* span) noexcept nogil:
+cdef public void span_widen(Span* span) noexcept nogil:
     cdef uint64_t mask = getpagesize() - 1
     cdef uint64_t before = <uint64_t>span.address & mask
     span.address -= before
@@ -40,7 +40,7 @@ cdef public int pin_acquire(
     Engine* engine, const Span* span, uint64_t identity, Pin** out, Fault* fault,
 ) noexcept nogil:
     cdef Span pages = span[0]
-    widen(&pages)
+    span_widen(&pages)
     out[0] = find(engine, &pages, identity)
     if out[0] != NULL:
         return OK

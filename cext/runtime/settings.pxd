@@ -24,6 +24,8 @@ cdef struct Settings:
     int use_stagger
     char tuner_policy[TEXT_BYTES]   # a path, or empty
     WatchOptions watch
+    bint use_gpu_direct
+    int keep_registered_mib
     int log_level
     bint for_plugin                 # longer timeouts, and `auto` never falls back to udp
 

@@ -174,6 +174,18 @@ cdef void read_watch(Reader* reader, WatchOptions* watch) noexcept nogil:
     as_text(reader, watch.dump_folder)
 
 
+cdef void read_memory(Reader* reader, Settings* settings) noexcept nogil:
+    setting(
+        reader, "GPU_DIRECT", NULL, "`on`",
+        "`off` sends Python's [GPU arrays](gpu.md) through host memory on `direct` too")
+    settings.use_gpu_direct = as_switch(reader, True)
+
+    setting(
+        reader, "KEEP_REGISTERED", NULL, "8192",
+        "MiB of Python's arrays that [stay registered](gpu.md#registrations) between calls")
+    settings.keep_registered_mib = as_integer(reader, 8192, 0, 1 << 30)
+
+
 cdef void read_tools(Reader* reader, Settings* settings) noexcept nogil:
     setting(reader, "TUNER_POLICY", NULL, "none", "The policy file of the [NCCL tuner](tuner.md)")
     as_text(reader, settings.tuner_policy)
@@ -190,4 +202,5 @@ cdef public void settings_read_table(Reader* reader, Settings* settings) noexcep
     read_pipes(reader, &settings.options)
     read_protocol(reader, settings)
     read_watch(reader, &settings.watch)
+    read_memory(reader, settings)
     read_tools(reader, settings)

@@ -48,6 +48,8 @@ TABLE = {
     "watch_group": (None, "", "ops", "ops", ["x" * 512]),
     "stall_time": (None, 20, "0", 0, ["-1"]),
     "dump_dir": (None, "", "dumps", "dumps", ["x" * 512]),
+    "gpu_direct": (None, True, "off", False, ["near"]),
+    "keep_registered": (None, 8192, "0", 0, ["-1", "1G"]),
     "tuner_policy": (None, "", "/a/b.policy", "/a/b.policy", ["x" * 512]),
     "log": (None, "warn", "INFO", "info", ["loud"]),
 }

@@ -1,0 +1,69 @@
+# The CUDA driver, loaded at run time, so that the package needs neither CUDA's headers nor CuPy.
+#
+# Call it only with no engine locked: any call may block. All but the first seven need a context.
+
+from libc.stdint cimport uint64_t
+
+from cext.core.fault cimport Fault
+
+cdef enum:
+    CUDA_OUT_OF_MEMORY = 2
+    CUDA_NOT_READY = 600
+    STREAM_NON_BLOCKING = 1
+    EVENT_DISABLE_TIMING = 2
+    MEMORY_TYPE_DEVICE = 2
+    HANDLE_DMA_BUF = 1
+
+cdef enum:
+    POINTER_MEMORY_TYPE = 2
+    POINTER_BUFFER_ID = 7
+    POINTER_IS_MANAGED = 8
+    POINTER_DEVICE_ORDINAL = 9
+    POINTER_IS_LEGACY_IPC_CAPABLE = 10
+    POINTER_MEMORY_BLOCK_ID = 20
+
+cdef struct Cuda:
+    # In the order of the names in cuda.pyx. A CUdeviceptr is passed as a pointer.
+    int (*init)(unsigned flags) noexcept nogil
+    int (*error_string)(int error, const char** text) noexcept nogil
+    int (*device_get)(int* device, int ordinal) noexcept nogil
+    int (*context_retain)(void** context, int device) noexcept nogil
+    int (*context_push)(void* context) noexcept nogil
+    int (*context_pop)(void** context) noexcept nogil
+    int (*pointer_attribute)(void* value, int attribute, const char* address) noexcept nogil
+    int (*context_synchronize)() noexcept nogil
+    int (*stream_create)(void** stream, unsigned flags) noexcept nogil
+    int (*stream_query)(void* stream) noexcept nogil
+    int (*stream_synchronize)(void* stream) noexcept nogil
+    int (*stream_wait)(void* stream, void* event, unsigned flags) noexcept nogil
+    int (*event_create)(void** event, unsigned flags) noexcept nogil
+    int (*event_record)(void* event, void* stream) noexcept nogil
+    int (*event_destroy)(void* event) noexcept nogil
+    int (*allocate)(char** address, size_t size) noexcept nogil
+    int (*free)(char* address) noexcept nogil
+    int (*allocate_pinned)(char** address, size_t size, unsigned flags) noexcept nogil
+    int (*free_pinned)(char* address) noexcept nogil
+    int (*copy)(char* target, const char* source, size_t size, void* stream) noexcept nogil
+    int (*address_range)(char** base, size_t* size, const char* address) noexcept nogil
+    int (*module_load)(void** module, const char* ptx) noexcept nogil
+    int (*module_function)(void** function, void* module, const char* name) noexcept nogil
+    int (*launch)(
+        void* function, unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x,
+        unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** parameters,
+        void** extra,
+    ) noexcept nogil
+    # NULL before CUDA 11.7
+    int (*export_range)(
+        void* handle, const char* address, size_t size, int kind, uint64_t flags) noexcept nogil
+
+# Loads and starts the driver, once. One thread at a time.
+cdef extern int cuda_load(Fault* fault) noexcept nogil
+cdef extern const Cuda* cuda() noexcept nogil
+# OK, or a fault that says what could not be done: `action` follows "CUDA cannot".
+cdef extern int cuda_check(int result, const char* action, Fault* fault) noexcept nogil
+
+
+cdef inline void cuda_leave() noexcept nogil:
+    # Undoes context_push.
+    cdef void* context
+    cuda().context_pop(&context)

@@ -1,0 +1,53 @@
+from libc.string cimport strlen
+from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
+
+from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
+
+cdef Cuda driver
+cdef bint loaded
+
+
+cdef const char* names() noexcept nogil:
+    return (
+        "cuInit\0cuGetErrorString\0cuDeviceGet\0cuDevicePrimaryCtxRetain\0cuCtxPushCurrent_v2\0"
+        "cuCtxPopCurrent_v2\0cuPointerGetAttribute\0cuCtxSynchronize\0cuStreamCreate\0"
+        "cuStreamQuery\0cuStreamSynchronize\0cuStreamWaitEvent\0cuEventCreate\0cuEventRecord\0"
+        "cuEventDestroy_v2\0cuMemAlloc_v2\0cuMemFree_v2\0cuMemHostAlloc\0cuMemFreeHost\0"
+        "cuMemcpyAsync\0cuMemGetAddressRange_v2\0cuModuleLoadData\0cuModuleGetFunction\0"
+        "cuLaunchKernel\0cuMemGetHandleForAddressRange\0")
+
+
+cdef public int cuda_load(Fault* fault) noexcept nogil:
+    global loaded
+    if loaded:
+        return OK
+    cdef void* library = dlopen("libcuda.so.1", RTLD_NOW)
+    if library == NULL:
+        return fault_set(
+            fault, E_DEVICE, "an array is on a GPU, but NVIDIA's driver cannot be loaded: %s; add "
+            "the folder of libcuda.so.1 to LD_LIBRARY_PATH", dlerror())
+    cdef void** slot = <void**>&driver
+    cdef const char* name = names()
+    while name[0] != 0:
+        slot[0] = dlsym(library, name)
+        if slot[0] == NULL and slot != <void**>&driver.export_range:
+            return fault_set(fault, E_DEVICE, "libcuda.so.1 lacks %s; update NVIDIA's driver", name)
+        name += strlen(name) + 1
+        slot += 1
+    loaded = cuda_check(driver.init(0), "start", fault) == OK
+    return OK if loaded else fault.code
+
+
+cdef public const Cuda* cuda() noexcept nogil:
+    return &driver
+
+
+cdef public int cuda_check(int result, const char* action, Fault* fault) noexcept nogil:
+    cdef const char* text = NULL
+    if result == 0:
+        return OK
+    if driver.error_string(result, &text) != 0 or text == NULL:
+        text = "unknown error"
+    return fault_set(
+        fault, E_MEMORY if result == CUDA_OUT_OF_MEMORY else E_DEVICE,
+        "CUDA cannot %s: %s (error %d)", action, text, result)
