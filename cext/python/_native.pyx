@@ -44,6 +44,7 @@ from cext.system.threads cimport atomic_get, atomic_set
 from cext.wire.interface cimport DEVICES_MAX, Device, Span, address_format
 
 import functools
+import itertools
 import numbers
 import operator
 import os

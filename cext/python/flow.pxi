@@ -219,6 +219,13 @@ cdef class Flow(Child):
                 "this flow only receives; to send back, connect to a listener at the other end")
         transfer.pin(source, tag, False, &buffer)
         self.post(transfer, &buffer)
+        if buffer.withheld != 0 and transfer.passages is not None:
+            passage = transfer.passages[0]
+            try:
+                (<Passage>passage).supply(transfer)
+            except BaseException:
+                self.abort(transfer, "a message could not be copied from its GPU", False)
+                raise
         return transfer
 
     def receive(self, targets, tags):
@@ -256,6 +263,10 @@ cdef class Flow(Child):
 
     def abandon(self, Transfer transfer not None, bint unless_done):
         """Aborts the flow of an unsettled transfer. True if it was spared for being done."""
+        return self.abort(
+            transfer, "a blocking send or recv timed out or was interrupted", unless_done)
+
+    cdef bint abort(self, Transfer transfer, const char* reason, bint unless_done) except -1:
         cdef Core* core
         cdef bint spared
         if transfer.request == NULL or self.endpoint.closed:
@@ -265,8 +276,7 @@ cdef class Flow(Child):
             core = engine_lock(self.endpoint.engine)
             spared = unless_done and transfer.request.done
             if not spared:
-                api.core_abort(
-                    core, self.flow, 0, "a blocking send or recv timed out or was interrupted")
+                api.core_abort(core, self.flow, 0, reason)
             engine_unlock(self.endpoint.engine, True)
             self.reap([transfer])
         finally:

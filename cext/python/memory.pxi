@@ -9,6 +9,9 @@ cdef enum:
     REGISTER_HOST_BYTES = 256 << 10
     KEPT_MAX = 1024
 
+# Identities for registrations that are never to be shared.
+cdef object SERIALS = itertools.count(1)
+
 
 @cython.no_gc
 @cython.final
@@ -46,7 +49,7 @@ cdef class Memory:
     # An endpoint's. Use it between `enter` and `leave`.
     cdef Engine* engine
     cdef bint gpu_direct
-    cdef uint64_t kept_bytes, kept_bytes_max, host_bytes_max, serial
+    cdef uint64_t kept_bytes, kept_bytes_max, host_bytes_max
     cdef dict kept          # the latest used last
     cdef dict workspaces    # by GPU
     cdef set warned
@@ -107,7 +110,7 @@ cdef class Memory:
         if not keep:
             if array.nbytes < REGISTER_ONCE_BYTES:
                 return NULL
-            memory.address, memory.length, memory.identity = array.data, array.nbytes, 0
+            memory.address, memory.length, memory.identity = array.data, array.nbytes, next(SERIALS)
         # A registration holds on to memory that its owner has freed.
         for other_key, other in list(self.kept.items()):
             if (<Kept>other).is_stale():
@@ -141,9 +144,8 @@ cdef class Memory:
         span.length = kept.memory.length = view.len
         span.read_only = view.readonly
         span.dmabuf = -1
+        kept.memory.identity = next(SERIALS)
         if keep:
-            self.serial += 1
-            kept.memory.identity = self.serial
             # NumPy calls this before it frees the data, and will not resize a watched array.
             kept.watch = weakref.ref(owner, functools.partial(self.drop, key))
         with nogil:

@@ -1,7 +1,8 @@
 # A message's way into or out of a buffer that is on a GPU, or that the NIC reaches in place.
 #
-# Without GPUDirect RDMA it goes through a pinned block. Whoever waits for such a receive sends each
-# slice on to the GPU as soon as that and those before it are whole.
+# Without GPUDirect RDMA it goes through a pinned block, in slices. A send starts once its first
+# has left the GPU. Whoever waits for a receive sends each slice on to the GPU as soon as that and
+# those before it are whole.
 
 cdef enum:
     SLICE_BYTES = 1 << 20
@@ -92,7 +93,8 @@ cdef class Passage:
         buffer.data = self.block.data
         pin_describe(self.block.pin, buffer)
         if sending:
-            self.copy(buffer.data, self.array.data, buffer.length)
+            self.copy(buffer.data, self.array.data, min(buffer.length, <uint64_t>SLICE_BYTES))
+            buffer.withheld = buffer.length - min(buffer.length, <uint64_t>SLICE_BYTES)
             return self.await_copies()
         self.arrivals.filled = <uint32_t*>calloc(buffer.length // SLICE_BYTES + 1, sizeof(uint32_t))
         if self.arrivals.filled == NULL:
@@ -111,6 +113,29 @@ cdef class Passage:
             result = cuda().stream_synchronize(self.array.stream)
         self.copying = False
         return check_cuda(result, "copy a message")
+
+    cdef int supply(self, Transfer transfer) except -1:
+        # Copies the rest of a posted send, and offers the core each slice while the next is copied.
+        cdef Engine* engine = self.endpoint.engine
+        cdef Core* core
+        cdef uint64_t part, start = SLICE_BYTES, size = self.array.nbytes
+        cdef bint wanted = True
+        with self.array.gpu:
+            while wanted:
+                part = min(size - start, start, <uint64_t>(8 * SLICE_BYTES))
+                if part != 0:
+                    self.copy(self.block.data + start, self.array.data + start, part)
+                with nogil:
+                    core = engine_lock(engine)
+                    wanted = part != 0
+                    if is_done(core, &transfer.request):
+                        wanted = False
+                    else:
+                        api.core_supply(core, transfer.request, size - start)
+                    engine_unlock(engine, True)
+                self.await_copies()
+                start += part
+        return 0
 
     cdef int forward(self, uint64_t stop) except -1:
         cdef uint64_t start = self.arrivals.forwarded
@@ -197,8 +222,9 @@ cdef int forward_slices(Transfer transfer, Endpoint endpoint, int64_t deadline_n
         for passage in passages:
             whole = atomic_get(<int64_t*>&passage.arrivals.whole)
             forwarded = forwarded or whole > passage.arrivals.forwarded
-            passage.forward(whole)
-        forwarded = forwarded and clock_ns() < deadline_ns
+            if transfer.passages is not None:   # or another thread has given the buffers back
+                passage.forward(whole)
+        forwarded = forwarded and transfer.passages is not None and clock_ns() < deadline_ns
     return 0
 
 
