@@ -135,11 +135,18 @@ cdef class Table:
                 pointer(listener), &comm, &device_comm)
         return result, <uintptr_t>comm
 
-    def register(self, uintptr_t comm, uintptr_t address, size_t size):
+    def register(
+        self, uintptr_t comm, uintptr_t address, size_t size, int kind=calls.HOST_MEMORY,
+        int dmabuf=-1,
+    ):
         cdef void* mhandle = pointer(calls.UNWRITTEN)
         with nogil:
-            result = (<calls.PPSIP>self.table.slots[calls.SLOT_REGISTER])(
-                pointer(comm), pointer(address), size, calls.HOST_MEMORY, &mhandle)
+            if dmabuf < 0:
+                result = (<calls.PPSIP>self.table.slots[calls.SLOT_REGISTER])(
+                    pointer(comm), pointer(address), size, kind, &mhandle)
+            else:
+                result = (<calls.PPSILIP>self.table.slots[calls.SLOT_REGISTER_DMABUF])(
+                    pointer(comm), pointer(address), size, kind, 0, dmabuf, &mhandle)
         return result, <uintptr_t>mhandle
 
     def deregister(self, uintptr_t comm, uintptr_t mhandle):

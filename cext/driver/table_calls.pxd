@@ -14,6 +14,7 @@ cdef enum:              # a slot has the same index in every version that has it
     SLOT_CONNECT = 5
     SLOT_ACCEPT = 6
     SLOT_REGISTER = 7
+    SLOT_REGISTER_DMABUF = 8
     SLOT_DEREGISTER = 9
     SLOT_ISEND = 10
     SLOT_IRECV = 11
@@ -61,6 +62,7 @@ ctypedef int (*PIPPPPP)(void*, int, void*, void*, void*, void*, void*) noexcept 
 ctypedef int (*PIPPPPPP)(void*, int, void*, void*, void*, void*, void*, void*) noexcept nogil
 ctypedef int (*PPSIP)(void*, void*, size_t, int, void*) noexcept nogil
 ctypedef int (*PPIIPP)(void*, void*, int, int, void*, void*) noexcept nogil
+ctypedef int (*PPSILIP)(void*, void*, size_t, int, uint64_t, int, void*) noexcept nogil
 ctypedef int (*PPSIPP)(void*, void*, size_t, int, void*, void*) noexcept nogil
 ctypedef int (*PPSIPPP)(void*, void*, size_t, int, void*, void*, void*) noexcept nogil
 

@@ -17,6 +17,7 @@ from uccl_bench.nccl.library import Table
 HANDLE_BYTES = 128
 LOG_WARN = 2
 UNSET = -1
+HOST, CUDA, DMABUF = 1, 2, 4  # kinds of memory, and bits of ptrSupport
 RESULTS = (
     "ncclSuccess",
     "ncclUnhandledCudaError",
@@ -125,9 +126,9 @@ class Net:
     def accept(self, listener: int) -> int:
         return self._output("accept", *self.table.accept(listener))
 
-    def register(self, comm: int, address: int, size: int) -> int:
+    def register(self, comm: int, address: int, size: int, kind: int = HOST, dmabuf: int = -1) -> int:
         # NCCL's Socket transport never writes the handle.
-        result, mhandle = self.table.register(comm, address, size)
+        result, mhandle = self.table.register(comm, address, size, kind, dmabuf)
         self.check("regMr", result)
         return 0 if mhandle == _driver.UNWRITTEN else mhandle
 

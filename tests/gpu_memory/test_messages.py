@@ -1,0 +1,175 @@
+"""GPU arrays in an Endpoint."""
+
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+import uccl_py
+from gpu_memory.machine import IN_PLACE, over
+from support.fake_arrays import Described, Streamless, Tensor
+from support.ranks import eventually
+
+MEGABYTES = (3 << 20) + 8
+
+
+def noise(size, seed=0):
+    return np.frombuffer(np.random.default_rng([size, seed]).bytes(size), np.uint8)
+
+
+def seen(array):
+    return array if isinstance(array, np.ndarray) else array.peek()
+
+
+def carry(out, into, source, target, values):
+    receive, send = into.irecv(target), out.isend(source)
+    assert receive.wait() == values.nbytes
+    assert np.array_equal(seen(target)[: values.size], values)
+    assert send.wait() == values.nbytes
+
+
+@over()
+def test_message__between_gpu_and_host(machine, route):
+    out, into = machine.flow(route)
+    cuda = machine.cuda
+    for size in (8, 0, MEGABYTES):
+        values, room = noise(size), np.full(size + 5, 7, np.uint8)
+        for source, target in [
+            (Tensor(cuda, values), Tensor(cuda, room, gpu=1)),
+            (Tensor(cuda, values), room.copy()),
+            (values, Tensor(cuda, room)),
+        ]:
+            carry(out, into, source, target, values)
+            assert seen(target)[size:].tolist() == [7] * 5
+    assert (cuda.calls["cuMemcpyAsync"] == 0) == (route in IN_PLACE)
+    assert (machine.nic.reads > 0) == (route in IN_PLACE)
+    assert machine.log().count("without GPUDirect RDMA") == (route == "staged")
+
+    machine.endpoint.close()
+    assert cuda.calls["cuMemHostAlloc"] == cuda.calls["cuMemFreeHost"]
+    assert machine.nic.regions == 0
+
+
+@over("udp", "peermem")
+def test_streams__earlier_work_comes_first(machine, route):
+    out, into = machine.flow(route)
+    for seed, kind in enumerate([Tensor, Described, Streamless]):
+        values = noise(5000, seed)
+        source, target = kind(machine.cuda, values), kind(machine.cuda, values * 0)
+        carry(out, into, source, target, values)
+        assert np.array_equal(target.synchronize().peek(), values)
+
+
+@over("udp", "peermem")
+def test_streams__a_long_kernel_holds_up_only_its_array(machine, route):
+    out, into = machine.flow(route)
+    values, ended = noise(8), threading.Event()
+    slow = Tensor(machine.cuda, values * 0)
+    slow.queue(ended.is_set)
+    slow.fill(values)
+    sender = threading.Thread(target=out.send, args=(slow, 1))
+    sender.start()
+    eventually(lambda: machine.cuda.calls["cuStreamQuery"] > 3)
+    carry(out, into, Tensor(machine.cuda, values), Tensor(machine.cuda, values * 0), values)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
+        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
+        out.isend(slow, 1)
+    ended.set()
+    assert into.recv(received := bytearray(8), 1) == 8
+    assert received == values.tobytes()
+    sender.join()
+
+
+def test_staging__a_message_moves_while_it_is_being_copied(machine):
+    out, into = machine.flow("udp")
+    cuda, values = machine.cuda, noise(4 << 20)
+    source, target = Tensor(cuda, values), Tensor(cuda, values * 0)
+    receive, copy = into.irecv(target), cuda.cuMemcpyAsync
+
+    def copy_the_tail_late(to, start, size, stream):
+        if source.address + (2 << 20) <= start < source.address + source.nbytes:
+            cuda.cuMemcpyAsync = copy
+            eventually(lambda: receive.test() or cuda.calls["cuMemcpyAsync"] > 3)
+            cuda.cuCtxSynchronize()
+            assert np.array_equal(target.peek()[: 1 << 20], values[: 1 << 20])
+        copy(to, start, size, stream)
+
+    cuda.cuMemcpyAsync = copy_the_tail_late
+    out.send(source)
+    receive.wait()
+    assert cuda.cuMemcpyAsync == copy
+    assert np.array_equal(target.peek(), values)
+
+
+@over("udp", "dmabuf")
+def test_group__mixed_and_partly_too_small(machine, route):
+    out, into = machine.flow(route)
+    zeros = np.zeros(2000, np.uint8)
+    targets = [Tensor(machine.cuda, zeros), zeros.copy(), Tensor(machine.cuda, zeros)]
+    receive = into.irecv_group(targets)
+    for size in (2001, 100, 2000):
+        out.isend(Tensor(machine.cuda, noise(size)))
+    with pytest.raises(uccl_py.TruncationError):
+        receive.wait()
+    assert not targets[0].peek().any()
+    assert np.array_equal(targets[1][:100], noise(100))
+    assert np.array_equal(targets[2].peek(), noise(2000))
+
+
+@over("udp", "peermem")
+def test_endings__close_and_cancel(machine, route):
+    out, into = machine.flow(route)
+    first, second = (Tensor(machine.cuda, np.zeros(8, np.uint8)) for _ in range(2))
+    finished, cancelled = into.irecv(first), into.irecv(second)
+    out.send(noise(8))
+    assert cancelled.cancel()
+    machine.endpoint.close()
+    assert finished.wait() == 8
+    assert np.array_equal(first.peek(), noise(8))
+    assert machine.nic.regions == 0
+
+
+def test_failures__of_cuda(machine):
+    out, into = machine.flow("udp")
+    cuda = machine.cuda
+    array = Tensor(cuda, noise(MEGABYTES))
+    for call, error, kind, text in [
+        ("cuInit", 100, uccl_py.DeviceError, "CUDA cannot start: as arranged"),
+        ("cuStreamQuery", 700, uccl_py.DeviceError, "error 700"),
+        ("cuMemHostAlloc", 2, MemoryError, "cannot pin memory"),
+        ("cuMemcpyAsync", 700, uccl_py.DeviceError, "cannot copy a message"),
+    ]:
+        cuda.failures = {call: error}
+        with pytest.raises(kind, match=text):
+            out.isend(array)
+    receive = into.irecv(array)
+    out.send(b"8 bytes.")
+    for _ in range(2):
+        with pytest.raises(uccl_py.DeviceError, match="cannot copy a message"):
+            receive.wait()
+
+    # Half a message has gone, so the flow cannot go on.
+    cuda.failures, copy = {}, cuda.cuMemcpyAsync
+    cuda.cuMemcpyAsync = lambda to, start, size, stream: (
+        copy(to, start, size, stream) if start == array.address else 700
+    )
+    with pytest.raises(uccl_py.DeviceError):
+        out.isend(array)
+    with pytest.raises(uccl_py.PeerError, match="could not be copied from its GPU"):
+        into.recv(bytearray(MEGABYTES))
+
+
+def test_failures__bad_interfaces(machine):
+    into = machine.flow("udp")[1]
+    good = Described(machine.cuda, np.ones((2, 3))).__cuda_array_interface__
+    for change, text in [
+        ({"strides": (8, 16)}, "not C-contiguous"),
+        ({"data": (good["data"][0], True)}, "read-only"),
+        ({"mask": good}, "masked"),
+        ({"data": (4096, False)}, "cannot find the array's memory on any GPU"),
+    ]:
+        with pytest.raises(uccl_py.Error, match=text):
+            into.irecv(type("Array", (), {"__cuda_array_interface__": good | change})())
