@@ -29,6 +29,7 @@ from cext.gpu.allocations cimport Allocation, allocation_find, allocation_pin
 from cext.gpu.blocks cimport BLOCK_PINNED, Block, Store, block_give, block_take, store_trim
 from cext.gpu.cuda cimport (
     POINTER_DEVICE_ORDINAL, STREAM_NON_BLOCKING, cuda, cuda_check, cuda_leave, cuda_load)
+from cext.gpu.slices cimport Arrivals, arrivals_waiting, arrivals_watch, next_slice
 from cext.gpu.streams cimport stream_await, stream_follow
 from cext.python cimport dlpack
 from cext.runtime cimport setting_rows

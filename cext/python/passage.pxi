@@ -1,33 +1,7 @@
 # A message's way into or out of a buffer that is on a GPU, or that the NIC reaches in place.
 #
-# Without GPUDirect RDMA it goes through a pinned block, in slices. A send starts once its first
-# has left the GPU. Whoever waits for a receive sends each slice on to the GPU as soon as that and
-# those before it are whole.
-
-cdef enum:
-    SLICE_BYTES = 1 << 20
-
-cdef struct Arrivals:
-    uint32_t* filled        # bytes, by slice
-    uint64_t whole          # bytes from the start, in whole slices; atomic
-    uint64_t forwarded      # of those, to the GPU; atomic
-
-
-cdef void place_in_slices(
-    const state.Buffer* buffer, uint64_t offset, const char* source, size_t length,
-) noexcept nogil:
-    cdef Arrivals* arrivals = <Arrivals*>buffer.context
-    cdef uint64_t part, whole = arrivals.whole
-    memcpy(buffer.data + offset, source, length)
-    while length != 0:
-        part = min(length, SLICE_BYTES - offset % SLICE_BYTES)
-        arrivals.filled[offset // SLICE_BYTES] += part
-        offset += part
-        length -= part
-    while arrivals.filled[whole // SLICE_BYTES] == SLICE_BYTES:
-        whole += SLICE_BYTES
-    atomic_set(<int64_t*>&arrivals.whole, whole)
-
+# Without GPUDirect RDMA it goes through a pinned block, as slices.pxd describes. A send's slices
+# are copied by the call that posts it, and a receive's by whoever waits for it.
 
 cdef struct Flushing:
     Engine* engine
@@ -93,14 +67,11 @@ cdef class Passage:
         buffer.data = self.block.data
         pin_describe(self.block.pin, buffer)
         if sending:
-            self.copy(buffer.data, self.array.data, min(buffer.length, <uint64_t>SLICE_BYTES))
-            buffer.withheld = buffer.length - min(buffer.length, <uint64_t>SLICE_BYTES)
+            buffer.withheld = buffer.length - next_slice(0, buffer.length)
+            self.copy(buffer.data, self.array.data, buffer.length - buffer.withheld)
             return self.await_copies()
-        self.arrivals.filled = <uint32_t*>calloc(buffer.length // SLICE_BYTES + 1, sizeof(uint32_t))
-        if self.arrivals.filled == NULL:
+        if not arrivals_watch(&self.arrivals, buffer):
             raise MemoryError()
-        buffer.place = place_in_slices
-        buffer.context = &self.arrivals
         return 0
 
     cdef int copy(self, char* target, const char* source, uint64_t size) except -1:
@@ -118,11 +89,11 @@ cdef class Passage:
         # Copies the rest of a posted send, and offers the core each slice while the next is copied.
         cdef Engine* engine = self.endpoint.engine
         cdef Core* core
-        cdef uint64_t part, start = SLICE_BYTES, size = self.array.nbytes
+        cdef uint64_t part, size = self.array.nbytes, start = next_slice(0, size)
         cdef bint wanted = True
         with self.array.gpu:
             while wanted:
-                part = min(size - start, start, <uint64_t>(8 * SLICE_BYTES))
+                part = next_slice(start, size)
                 if part != 0:
                     self.copy(self.block.data + start, self.array.data + start, part)
                 with nogil:
@@ -140,7 +111,7 @@ cdef class Passage:
     cdef int forward(self, uint64_t stop) except -1:
         cdef uint64_t start = self.arrivals.forwarded
         if stop > start:
-            atomic_set(<int64_t*>&self.arrivals.forwarded, stop)
+            atomic_set(&self.arrivals.forwarded, stop)
             with self.array.gpu:
                 self.copy(self.array.data + start, self.block.data + start, stop - start)
         return 0
@@ -199,8 +170,7 @@ cdef bint has_news(Core* core, void* context) noexcept nogil:
     cdef Awaited* awaited = <Awaited*>context
     cdef int i
     for i in range(awaited.count):
-        if <int64_t>awaited.arrivals[i].whole > atomic_get(
-                <int64_t*>&awaited.arrivals[i].forwarded):
+        if arrivals_waiting(awaited.arrivals[i]):
             return True
     return is_done(core, awaited.request)
 
@@ -209,7 +179,6 @@ cdef int forward_slices(Transfer transfer, Endpoint endpoint, int64_t deadline_n
     # Waits for a transfer with passages, for as long as there are slices to send on.
     cdef Awaited awaited
     cdef Passage passage
-    cdef uint64_t whole
     cdef bint forwarded = True
     cdef tuple passages = transfer.passages
     awaited.request = &transfer.request
@@ -220,11 +189,11 @@ cdef int forward_slices(Transfer transfer, Endpoint endpoint, int64_t deadline_n
     while forwarded and endpoint.wait(has_news, &awaited, deadline_ns):
         forwarded = False
         for passage in passages:
-            whole = atomic_get(<int64_t*>&passage.arrivals.whole)
-            forwarded = forwarded or whole > passage.arrivals.forwarded
-            if transfer.passages is not None:   # or another thread has given the buffers back
-                passage.forward(whole)
-        forwarded = forwarded and transfer.passages is not None and clock_ns() < deadline_ns
+            # Another thread may have given the buffers back.
+            if transfer.passages is not None and arrivals_waiting(&passage.arrivals):
+                passage.forward(atomic_get(&passage.arrivals.whole))
+                forwarded = True
+        forwarded = forwarded and clock_ns() < deadline_ns
     return 0
 
 

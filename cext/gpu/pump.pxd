@@ -1,0 +1,32 @@
+# The thread that drives a communicator's jobs, so that they finish whether or not anybody waits.
+
+from libc.stdint cimport uint32_t
+
+from cext.core.fault cimport Fault
+from cext.core.links cimport List
+from cext.core.state cimport Core
+from cext.gpu.job cimport Job
+from cext.runtime.engine cimport Engine
+from cext.system.threads cimport pthread_cond_t, pthread_t
+
+cdef struct Pump:
+    Engine* engine          # NULL unless it is running
+    pthread_t thread
+
+    # Under the engine's lock
+    pthread_cond_t changed
+    List jobs
+    Job* current            # that it is working on with the engine unlocked
+    bint stopping
+
+cdef extern int pump_start(Pump* pump, Engine* engine, Fault* fault) noexcept nogil
+# With the engine unlocked. Does nothing unless it is running.
+cdef extern void pump_stop(Pump* pump) noexcept nogil
+
+# A job with room for this many steps, or NULL. Its maker fills in the rest.
+cdef extern Job* job_create(uint32_t steps) noexcept nogil
+# With the engine locked, as soon as `job.run` has been started with `job.delegate`.
+cdef extern void pump_add(Pump* pump, Job* job) noexcept nogil
+# With the engine unlocked, after the run is done and before it is freed. The GPU has then finished
+# with the caller's memory too.
+cdef extern void job_free(Pump* pump, Job* job) noexcept nogil

@@ -1,0 +1,244 @@
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
+from libc.string cimport strerror
+from posix.time cimport nanosleep, timespec
+
+from cext.collective.executor cimport run_finish_step, run_post_step
+from cext.collective.placement cimport Delegate
+from cext.collective.program cimport ACTION_COPY, ACTION_SEND
+from cext.collective.team cimport team_blame
+from cext.core.api cimport core_supply
+from cext.core.fault cimport E_DEVICE, OK, Fault, fault_set
+from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
+from cext.gpu.blocks cimport block_give
+from cext.gpu.cuda cimport cuda, cuda_check, cuda_leave
+from cext.gpu.job cimport (
+    JOB_BUSY, JOB_FLUSHING, JOB_GATHERED, JOB_IDLE, JOB_READY, Item, job_clear, job_enqueue)
+from cext.gpu.slices cimport arrivals_waiting
+from cext.gpu.streams cimport stream_await
+from cext.runtime.engine cimport engine_lock, engine_unlock, engine_wait
+from cext.runtime.pins cimport pin_flush
+from cext.system.clock cimport clock_ns, ns_timespec
+from cext.system.threads cimport (
+    condition_init, pthread_cond_broadcast, pthread_cond_destroy, pthread_cond_wait, pthread_join,
+    sched_yield, thread_start)
+
+cdef enum:
+    WAIT_NS = 50000000
+    SPIN_NS = 200000        # after this long, a busy stream is in somebody's long kernel
+    NAP_NS = 20000
+
+
+# ---- What the executor calls
+
+cdef void on_start(Core* core, Delegate* delegate, uint32_t index) noexcept nogil:
+    cdef Job* job = <Job*>delegate
+    list_append(&job.inbox, &job.items[index].link, &job.items[index])
+    core.events += 1
+
+
+cdef void on_moved(Delegate* delegate, uint32_t index, uint64_t size) noexcept nogil:
+    cdef Job* job = <Job*>delegate
+    cdef Item* item = &job.items[index]
+    item.moved = True
+    item.size = size
+    item.request = NULL
+    if not item.batched:
+        list_remove(&job.streaming, &item.link)
+        list_append(&job.inbox, &item.link, item)
+
+
+cdef public Job* job_create(uint32_t steps) noexcept nogil:
+    cdef Job* job = <Job*>calloc(1, sizeof(Job) + steps * sizeof(Item))
+    if job != NULL:
+        job.items = <Item*>(job + 1)
+        job.delegate.start = on_start
+        job.delegate.moved = on_moved
+    return job
+
+
+# ---- With the engine locked
+
+cdef void hand_back(Core* core, Job* job, Item* item) noexcept nogil:
+    cdef uint32_t index = item - job.items
+    item.batched = False
+    if item.closing or item.step.action >= ACTION_COPY:
+        block_give(job.store, item.block)
+        item.block = NULL
+        run_finish_step(core, job.run, index)
+        return
+    if not item.posted:
+        item.posted = True
+        item.request = run_post_step(core, job.run, index, &item.buffer)
+    elif item.step.action == ACTION_SEND and not item.moved and not item.request.done:
+        core_supply(core, item.request, item.buffer.withheld)
+    if item.moved:
+        list_append(&job.inbox, &item.link, item)
+    elif item.buffer.withheld != 0 or item.arrivals.filled != NULL:
+        list_append(&job.streaming, &item.link, item)
+
+
+cdef Item* next_slices(const Job* job) noexcept nogil:
+    cdef Item* item = <Item*>list_first(&job.streaming)
+    while item != NULL and item.buffer.withheld == 0 and not arrivals_waiting(&item.arrivals):
+        item = <Item*>list_next(&item.link)
+    return item
+
+
+cdef int gather(Job* job, Fault* fault) noexcept nogil:
+    cdef Item* written = NULL
+    cdef Item* item = next_slices(job)
+    while item != NULL:
+        list_remove(&job.streaming, &item.link)
+        list_append(&job.inbox, &item.link, item)
+        item = next_slices(job)
+    while job.inbox.first != NULL:
+        item = <Item*>list_pop(&job.inbox)
+        item.step = &job.run.program.steps[item - job.items]
+        item.closing = item.moved
+        item.batched = True
+        list_append(&job.batch, &item.link, item)
+        job.state = JOB_GATHERED
+        if (item.closing and item.step.action != ACTION_SEND and item.pin != NULL
+                and item.pin.span.on_gpu):
+            written = item
+    if written == NULL:
+        return OK
+    job.state = JOB_FLUSHING
+    return pin_flush(written.pin, written.buffer.data, &job.flush_ticket, fault)
+
+
+cdef inline bint flush_is_over(const Job* job) noexcept nogil:
+    cdef const Engine* engine = job.store.engine
+    return engine.wire.flushed >= job.flush_ticket or engine.fault.code != OK
+
+
+cdef int exchange(Core* core, Job* job, Fault* fault) noexcept nogil:
+    if job.state == JOB_READY:
+        while job.batch.first != NULL and not job.run.done:
+            hand_back(core, job, <Item*>list_pop(&job.batch))
+        job.state = JOB_IDLE
+    if job.state == JOB_IDLE and not job.run.done:
+        return gather(job, fault)
+    if job.state == JOB_FLUSHING and flush_is_over(job):
+        job.state = JOB_GATHERED
+        if job.store.engine.fault.code != OK:
+            fault[0] = job.store.engine.fault
+            return fault.code
+    return OK
+
+
+cdef bint has_work(Core* core, void* context) noexcept nogil:
+    cdef const Pump* pump = <const Pump*>context
+    cdef const Job* job = <const Job*>list_first(&pump.jobs)
+    while job != NULL and (job.run.done or (
+            job.state == JOB_FLUSHING and not flush_is_over(job)) or (
+            job.state == JOB_IDLE and job.inbox.first == NULL and next_slices(job) == NULL)):
+        job = <const Job*>list_next(&job.link)
+    return job != NULL or pump.jobs.first == NULL or pump.stopping
+
+
+# ---- The thread
+
+cdef int use_gpu(Job* job, Fault* fault) noexcept nogil:
+    cdef bint idle = False
+    if cuda_check(cuda().context_push(job.store.context), "use the GPU's context", fault):
+        return fault.code
+    cdef int code = job_enqueue(job, fault) if job.state == JOB_GATHERED else OK
+    if code == OK:
+        code = stream_await(job.stream, 0, &idle, fault)
+    cuda_leave()
+    job.state = JOB_READY if idle else JOB_BUSY
+    return code
+
+
+cdef bint serve(Pump* pump, Job* job) noexcept nogil:
+    # True if the job got anywhere.
+    cdef Core* core = pump.engine.core
+    cdef Fault fault
+    cdef int before = job.state
+    cdef int code = exchange(core, job, &fault)
+    if code == OK and not job.run.done and (job.state == JOB_GATHERED or job.state == JOB_BUSY):
+        pump.current = job
+        engine_unlock(pump.engine, True)
+        code = use_gpu(job, &fault)
+        engine_lock(pump.engine)
+        pump.current = NULL
+    if code != OK and not job.run.done:
+        team_blame(core, job.run.team, job.run.team.rank, &fault)
+    return job.state != before
+
+
+cdef void* pump_main(void* argument) noexcept nogil:
+    cdef Pump* pump = <Pump*>argument
+    cdef Engine* engine = pump.engine
+    cdef timespec nap = ns_timespec(NAP_NS)
+    cdef int64_t active_ns = 0
+    cdef Job* job
+    cdef bint busy
+    engine_lock(engine)
+    while not pump.stopping:
+        if pump.jobs.first == NULL:
+            pthread_cond_wait(&pump.changed, &engine.lock)
+            continue
+        busy = False
+        job = <Job*>list_first(&pump.jobs)
+        while job != NULL:
+            if not job.run.done and serve(pump, job):
+                active_ns = clock_ns()
+            busy = busy or (job.state == JOB_BUSY and not job.run.done)
+            job = <Job*>list_next(&job.link)
+        if busy and clock_ns() - active_ns > SPIN_NS:
+            engine_unlock(engine, True)
+            nanosleep(&nap, NULL)
+            engine_lock(engine)
+        engine_wait(engine, has_work, pump, WAIT_NS)
+    engine_unlock(engine, False)
+    return NULL
+
+
+cdef public int pump_start(Pump* pump, Engine* engine, Fault* fault) noexcept nogil:
+    condition_init(&pump.changed)
+    pump.engine = engine
+    cdef int error = thread_start(&pump.thread, "uccl-py-gpu", pump_main, pump)
+    if error == 0:
+        return OK
+    pump.engine = NULL
+    return fault_set(
+        fault, E_DEVICE, "cannot start a thread for the GPU: %s; check `ulimit -u`",
+        strerror(error))
+
+
+cdef public void pump_stop(Pump* pump) noexcept nogil:
+    cdef Engine* engine = pump.engine
+    if engine == NULL:
+        return
+    engine_lock(engine).events += 1
+    pump.stopping = True
+    pthread_cond_broadcast(&pump.changed)
+    engine_unlock(engine, False)
+    pthread_join(pump.thread, NULL)
+    pthread_cond_destroy(&pump.changed)
+    pump.engine = NULL
+
+
+cdef public void pump_add(Pump* pump, Job* job) noexcept nogil:
+    list_append(&pump.jobs, &job.link, job)
+    job.store.engine.core.events += 1
+    pthread_cond_broadcast(&pump.changed)
+
+
+cdef public void job_free(Pump* pump, Job* job) noexcept nogil:
+    cdef Engine* engine = job.store.engine
+    engine_lock(engine)
+    while pump.current == job:
+        engine_unlock(engine, False)
+        sched_yield()
+        engine_lock(engine)
+    list_remove(&pump.jobs, &job.link)
+    engine.core.events += 1
+    engine_unlock(engine, False)
+    if cuda().context_push(job.store.context) == 0:
+        job_clear(job)
+        cuda_leave()
+    free(job)
