@@ -128,6 +128,13 @@ cdef int exchange(Core* core, Job* job, Fault* fault) noexcept nogil:
     return OK
 
 
+cdef bint all_done(const Pump* pump) noexcept nogil:
+    cdef const Job* job = <const Job*>list_first(&pump.jobs)
+    while job != NULL and job.run.done:
+        job = <const Job*>list_next(&job.link)
+    return job == NULL
+
+
 cdef bint has_work(Core* core, void* context) noexcept nogil:
     cdef const Pump* pump = <const Pump*>context
     cdef const Job* job = <const Job*>list_first(&pump.jobs)
@@ -135,7 +142,7 @@ cdef bint has_work(Core* core, void* context) noexcept nogil:
             job.state == JOB_FLUSHING and not flush_is_over(job)) or (
             job.state == JOB_IDLE and job.inbox.first == NULL and next_slices(job) == NULL)):
         job = <const Job*>list_next(&job.link)
-    return job != NULL or pump.jobs.first == NULL or pump.stopping
+    return job != NULL or all_done(pump) or pump.stopping
 
 
 # ---- The thread
@@ -178,8 +185,11 @@ cdef void* pump_main(void* argument) noexcept nogil:
     cdef bint busy
     engine_lock(engine)
     while not pump.stopping:
-        if pump.jobs.first == NULL:
-            pthread_cond_wait(&pump.changed, &engine.lock)
+        if all_done(pump):
+            engine_unlock(engine, True)
+            engine_lock(engine)
+            while all_done(pump) and not pump.stopping:
+                pthread_cond_wait(&pump.changed, &engine.lock)
             continue
         busy = False
         job = <Job*>list_first(&pump.jobs)
@@ -236,7 +246,6 @@ cdef public void job_free(Pump* pump, Job* job) noexcept nogil:
         sched_yield()
         engine_lock(engine)
     list_remove(&pump.jobs, &job.link)
-    engine.core.events += 1
     engine_unlock(engine, False)
     if cuda().context_push(job.store.context) == 0:
         job_clear(job)
