@@ -10,6 +10,8 @@ import pytest
 
 from support import fake_cuda, fake_verbs
 
+TESTS = Path(__file__).parents[1]
+
 
 @pytest.fixture(scope="session")
 def forker(tmp_path_factory):
@@ -18,11 +20,11 @@ def forker(tmp_path_factory):
     cuda = fake_cuda.build(tmp_path_factory.mktemp("cuda"))
     environment = os.environ | {
         "LD_PRELOAD": str(fake_verbs.library()),
-        "PYTHONPATH": str(Path(__file__).parents[1]),
+        "PYTHONPATH": str(TESTS),
         "OPENBLAS_NUM_THREADS": "1",
     }
     command = [sys.executable, "-m", "gpu_memory.machine", str(theirs.fileno()), cuda]
-    with subprocess.Popen(command, env=environment, pass_fds=[theirs.fileno()]), ours:
+    with subprocess.Popen(command, env=environment, cwd=TESTS, pass_fds=[theirs.fileno()]), ours:
         theirs.close()
         yield ours
 
