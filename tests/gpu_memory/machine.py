@@ -11,9 +11,10 @@ from multiprocessing.connection import Connection
 import pytest
 
 import uccl_py
-from nccl.contract.worker import WATCHDOG_SECONDS, explain
+from nccl.contract.worker import explain
 from support.fake_cuda import Driver
 from support.fake_verbs import FakeVerbs
+from support.ranks import PATIENCE
 
 # How GPU memory travels: the wire, and whether the NIC has nvidia-peermem and DMA-BUFs.
 ROUTES = {
@@ -57,7 +58,7 @@ def run(test, arguments, folder, cuda):
     os.dup2(log, 2)
     faulthandler.enable()
     faulthandler.register(signal.SIGALRM, chain=True)
-    signal.alarm(WATCHDOG_SECONDS)
+    signal.alarm(PATIENCE)
     machine = Machine(folder, cuda)
     try:
         test(machine, **arguments)

@@ -68,15 +68,16 @@ def test_streams__a_long_kernel_holds_up_only_its_array(machine, route):
     slow = Tensor(machine.cuda, values * 0)
     slow.queue(ended.is_set)
     slow.fill(values)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    machine.cuda.interrupting.value = True
+    with pytest.raises(KeyboardInterrupt):
+        out.isend(slow, 1)
+    machine.cuda.interrupting.value = False
+
     sender = threading.Thread(target=out.send, args=(slow, 1))
     sender.start()
     eventually(lambda: machine.cuda.calls["cuStreamQuery"] > 3)
     carry(out, into, Tensor(machine.cuda, values), Tensor(machine.cuda, values * 0), values)
-
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):  # noqa: PT012
-        threading.Timer(0.05, signal.raise_signal, [signal.SIGINT]).start()
-        out.isend(slow, 1)
     ended.set()
     assert into.recv(received := bytearray(8), 1) == 8
     assert received == values.tobytes()
@@ -85,14 +86,14 @@ def test_streams__a_long_kernel_holds_up_only_its_array(machine, route):
 
 def test_staging__a_message_moves_while_it_is_being_copied(machine):
     out, into = machine.flow("udp")
-    cuda, values = machine.cuda, noise(4 << 20)
+    cuda, values = machine.cuda, noise(5 << 20)
     source, target = Tensor(cuda, values), Tensor(cuda, values * 0)
     receive, copy = into.irecv(target), cuda.cuMemcpyAsync
 
     def copy_the_tail_late(to, start, size, stream):
-        if source.address + (2 << 20) <= start < source.address + source.nbytes:
+        if source.address + (4 << 20) <= start < source.address + source.nbytes:
             cuda.cuMemcpyAsync = copy
-            eventually(lambda: receive.test() or cuda.calls["cuMemcpyAsync"] > 3)
+            eventually(lambda: receive.test() or cuda.calls["cuMemcpyAsync"] > 4)
             cuda.cuCtxSynchronize()
             assert np.array_equal(target.peek()[: 1 << 20], values[: 1 << 20])
         copy(to, start, size, stream)

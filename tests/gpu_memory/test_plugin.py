@@ -58,7 +58,7 @@ class Link:
 def test_properties__offer_only_what_is_there(machine, route, support):
     machine.equip(route)
     for version in VERSIONS:
-        properties = load(version).properties(0)
+        properties = load(version).properties(0).fields
         assert properties["ptrSupport"] == HOST | support
         assert properties["regIsGlobal"] == bool(support)
         if route != "udp":
@@ -185,7 +185,7 @@ def test_register__what_was_not_offered(machine, route, by_dmabuf, remedy):
 def test_register__refused_by_the_nic(machine):
     link, memory = Link(machine, "staged"), Memory(PAGE)
     machine.nic.register_error = errno.ENOMEM
-    with pytest.raises(NetError, match="ncclSystemError.*regMr on fake0"):
+    with pytest.raises(NetError, match=r"ncclSystemError.*regMr on fake0"):
         link.net.register(link.out, memory.address, PAGE)
     machine.nic.register_error = 0
     assert link.net.register(link.out, memory.address, PAGE)

@@ -1,8 +1,8 @@
 """A stand-in for libcuda.so.1, as unhelpful as CUDA's rules allow.
 
 GPU memory is an inaccessible mapping, so the CPU faults if it touches any. A stream does nothing
-until something waits for it, so whatever lacks a wait sees old data. Broken rules fail the call, and
-are listed in `complaints`. Install it only in a process of the test's own.
+until something waits for it, so whatever lacks a wait sees old data. Broken rules fail the call,
+and are listed in `complaints`. Install it only in a process of the test's own.
 """
 
 import ctypes
@@ -82,6 +82,8 @@ class Driver:
         self._error_text = ctypes.create_string_buffer(b"as arranged")
         self._callback = _Call(self._dispatch)
         self._library = ctypes.CDLL(str(library))
+        # While set, every stream is busy and asking brings Ctrl-C, which a callback would swallow.
+        self.interrupting = c_int.in_dll(self._library, "interrupting")
         _put(
             ctypes.addressof(c_uint64.in_dll(self._library, "dispatch")),
             ctypes.cast(self._callback, ctypes.c_void_p).value,
@@ -100,7 +102,8 @@ class Driver:
                 self.calls[name] += 1
                 if name in self.failures:
                     return self.failures[name]
-                return method(*arguments[: method.__code__.co_argcount - 1]) or 0
+                count = getattr(Driver, name).__code__.co_argcount - 1
+                return method(*arguments[:count]) or 0
         except Exception:
             self.complaints.append(f"{name}: {traceback.format_exc()}")
             return INVALID_VALUE
@@ -118,7 +121,9 @@ class Driver:
         os.ftruncate(file, size)
         access = mmap.PROT_READ | mmap.PROT_WRITE if gpu is None else 0
         address = _libc.mmap(at, size, access, mmap.MAP_SHARED | _MAP_FIXED * bool(at), file, 0)
-        self.allocations[address] = Allocation(address, size, next(self._numbers), gpu, file, **kind)
+        self.allocations[address] = Allocation(
+            address, size, next(self._numbers), gpu, file, **kind
+        )
         return address
 
     def release(self, address):
@@ -256,7 +261,9 @@ class Driver:
         assert f".entry {ctypes.string_at(name).decode()}(" in self.handles[module]
         _put(out, self.handle(Kernel(self.handles[module])))
 
-    def cuLaunchKernel(self, function, x, y, z, width, height, depth, shared, stream, values, extra):
+    def cuLaunchKernel(
+        self, function, x, y, z, width, height, depth, shared, stream, values, extra
+    ):
         kernel, blocks, width = self.handles[function], _int(x), _int(width)
         assert [*map(_int, (y, z, height, depth, shared)), extra] == [1, 1, 1, 1, 0, 0]
         assert blocks > 0
@@ -270,15 +277,25 @@ class Driver:
 
 
 FUNCTIONS = [name for name in vars(Driver) if name.startswith("cu") and name[2].isupper()]
+_PRELUDE = f"""
+#include <signal.h>
+int (*dispatch)(int, unsigned long*);
+int interrupting;
+static int call(int index, unsigned long* all) {{
+    if (!interrupting || index != {FUNCTIONS.index("cuStreamQuery")}) return dispatch(index, all);
+    raise(SIGINT);
+    return {NOT_READY};
+}}
+"""
 
 
 def build(folder):
     """Compiles a library whose functions pass their arguments to a `Driver`."""
     names = [f"a{i}" for i in range(11)]
     declared = ", ".join(f"unsigned long {name}" for name in names)
-    source = "int (*dispatch)(int, unsigned long*);\n" + "".join(
+    source = _PRELUDE + "".join(
         f"int {function}({declared}) {{ unsigned long all[] = {{{', '.join(names)}}}; "
-        f"return dispatch({index}, all); }}\n"
+        f"return call({index}, all); }}\n"
         for index, function in enumerate(FUNCTIONS)
     )
     path = folder / "libcuda.so.1"

@@ -126,7 +126,9 @@ class Net:
     def accept(self, listener: int) -> int:
         return self._output("accept", *self.table.accept(listener))
 
-    def register(self, comm: int, address: int, size: int, kind: int = HOST, dmabuf: int = -1) -> int:
+    def register(
+        self, comm: int, address: int, size: int, kind: int = HOST, dmabuf: int = -1
+    ) -> int:
         # NCCL's Socket transport never writes the handle.
         result, mhandle = self.table.register(comm, address, size, kind, dmabuf)
         self.check("regMr", result)
