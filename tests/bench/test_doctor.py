@@ -15,7 +15,7 @@ from uccl_bench import launch
 from uccl_bench.doctor import host, main, nccl, probes
 from uccl_bench.doctor.findings import Finding, Report
 from uccl_bench.lab.fabric import run_tool
-from uccl_bench.nccl.env import variables
+from uccl_bench.nccl.env import tuner_variables, variables
 from uccl_py import Device, _topology, plugin_path
 from uccl_py._job import Job
 
@@ -66,6 +66,7 @@ def test_alone__warnings_fail_only_when_strict():
     [
         ({"NCCL_IB_TC": "many"}, "settings", "error", "NCCL_IB_TC"),
         ({"UCCL_PY_IFNAME": "absent"}, "wire", "error", "no network interface"),
+        ({"UCCL_PY_TUNER_POLICY": "/absent.policy"}, "tuner", "error", "/absent.policy"),
         ({"NCCL_NET_PLUGIN": "/absent.so"}, "plugin", "error", "cannot load /absent.so"),
         ({"NCCL_NET_PLUGIN": plugin_path()}, "plugin", "warning", "without NCCL_NET"),
         ({"NCCL_NET_PLUGIN": plugin_path(), "NCCL_NET": "IB"}, "plugin", "error", "NCCL_NET=IB"),
@@ -129,11 +130,17 @@ def test_launcher__two_rails_of_rdma_nics(tmp_path):
     assert min(nic.requests for nic in net.nics) > 0
 
 
-def test_launcher__every_rank_fails_on_a_difference():
+def test_launcher__every_rank_fails_on_a_difference(tmp_path):
+    policy, dumps = tmp_path / "a.policy", tmp_path / "dumps"
+    policy.write_text("version 1")
     status, text = launched(
-        UDP | variables(plugin_path(), "", by_name=False), UDP | {"NCCL_IB_TC": "96"}
+        UDP | variables(plugin_path(), "", by_name=False) | tuner_variables(policy, by_name=False),
+        UDP | {"NCCL_IB_TC": "96", "UCCL_PY_DUMP_DIR": str(dumps)},
     )
     assert status == 1
+    assert re.search(r"error +agreement +the tuner's policy differs: \w{16} on .*; none on", text)
+    assert "DUMP_DIR differs" not in text
+    assert list(dumps.glob("*")) == []
     assert re.search(r"error +agreement +NCCL's network differs: .*\n +fix: .*env", text)
     assert re.search(r"warning +agreement +UCCL_PY_TC differs: -1 on .*; 96 on", text)
     assert re.search(r"ok +mtu +full packets", text)

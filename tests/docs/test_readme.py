@@ -59,7 +59,7 @@ def test_readme__commands_and_examples_run(tmp_path):
 
 @pytest.mark.parametrize(
     "block",
-    ["sh\nfalse | cat\ntrue", "python\nimport os  # from_env\nexit(int(os.getenv('RANK')))"],
+    ["sh\nfalse | cat\ntrue", "python\nimport os # from_env\nexit(int(os.getenv('RANK')))"],
 )
 def test_follow__notices_a_failure_on_any_line_or_rank(tmp_path, block):
     with pytest.raises(AssertionError, match="assert 1 == 0"):

@@ -163,6 +163,11 @@ def run(name, corpus, *options):
     return Outcome(done.returncode, done.stderr)
 
 
+def _cpu_seconds():
+    times = os.times()
+    return times.children_user + times.children_system
+
+
 def main():
     parser = argparse.ArgumentParser(description="Fuzz each target, one at a time.")
     parser.add_argument("targets", nargs="*", help=f"of {', '.join(TARGETS)}; by default all")
@@ -171,7 +176,9 @@ def main():
     if unknown := set(arguments.targets) - set(TARGETS):
         parser.error(f"there is no target {min(unknown)}")
     status = 0
+    build()
     for name in arguments.targets or TARGETS:
+        before = _cpu_seconds()
         outcome = run(name, FOLDER / f"{name}-corpus", f"-max_total_time={arguments.seconds}")
         log = FOLDER / f"{name}.log"
         log.write_text(outcome.log)
@@ -181,8 +188,9 @@ def main():
             continue
         reached = [count for count, _ in outcome.edges().values()]
         print(
-            f"{name}: no finding in {outcome.executions} executions, which reached {sum(reached)} "
-            f"edges, in {sum(map(bool, reached))} of {len(reached)} functions",
+            f"{name}: no finding in {outcome.executions} executions and "
+            f"{_cpu_seconds() - before:.0f} s of CPU, which reached {sum(reached)} edges, in "
+            f"{sum(map(bool, reached))} of {len(reached)} functions",
             flush=True,
         )
     return status

@@ -9,7 +9,10 @@ from uccl_bench.doctor.findings import Finding, ok, some_of
 Host = Mapping[str, Any]
 
 # These name things on one host, or only shape what it writes. The wire is compared as chosen.
-_OWN_SETTINGS = ("wire", "hca", "ifname", "gid_index", "addr_range", "log")
+_OWN_SETTINGS = (
+    *("wire", "hca", "ifname", "gid_index", "addr_range", "tuner_policy"),
+    *("log", "watch_dir", "watch_group", "dump_dir"),
+)
 
 
 def examine(hosts: Sequence[Host]) -> list[Finding]:
@@ -45,6 +48,8 @@ def _compared(host: Host) -> Iterator[tuple[Finding, object]]:
     fix = 'install uccl-py and run `eval "$(uccl-bench env)"` on every host, or NCCL will hang'
     uses = host["nccl"]["selected"]
     yield subject("error", "NCCL's network", fix), "the plugin" if uses else "not the plugin"
+    fix = "give every host the same NCCL_TUNER_PLUGIN and UCCL_PY_TUNER_POLICY, or NCCL will hang"
+    yield subject("error", "the tuner's policy", fix), host["nccl"]["policy"] or "none"
 
     usable = [device for device in host["devices"] if device["problem"] is None]
     fix = "mend the missing ones, or select the same rails everywhere with UCCL_PY_HCA"

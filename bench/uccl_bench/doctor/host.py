@@ -51,7 +51,7 @@ def examine(wait: float) -> tuple[dict[str, Any], list[Finding]]:
         findings.append(_socket_buffers())
     elif usable:
         findings.append(_memlock())
-    facts["nccl"], about_nccl = nccl.examine(usable)
+    facts["nccl"], about_nccl = nccl.examine(usable, settings["tuner_policy"])
     return facts, findings + about_nccl
 
 

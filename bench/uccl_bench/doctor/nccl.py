@@ -2,11 +2,13 @@
 
 import os
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import uccl_py
 from uccl_bench.doctor.findings import Finding, error, ok, warning
 from uccl_bench.errors import BenchError
+from uccl_bench.nccl import env
 from uccl_bench.nccl.driver.library import Library
 from uccl_bench.nccl.driver.net import Net, NetError
 from uccl_py import _topology
@@ -16,7 +18,7 @@ _ENABLE = 'run `eval "$(uccl-bench env)"` on every host, before the job'
 _GPU_MEMORY = {2: "peer memory", 4: "DMA-BUF"}  # NCCL's bits of ptrSupport
 
 
-def examine(devices: Sequence[uccl_py.Device]) -> tuple[dict[str, Any], list[Finding]]:
+def examine(devices: Sequence[uccl_py.Device], policy: str) -> tuple[dict[str, Any], list[Finding]]:
     """Loads and starts what NCCL would: NCCL_NET_PLUGIN if that is set, and otherwise ours."""
     named, forced = os.environ.get("NCCL_NET_PLUGIN"), os.environ.get("NCCL_NET")
     facts = {"selected": False, "starts": False}
@@ -42,7 +44,22 @@ def examine(devices: Sequence[uccl_py.Device]) -> tuple[dict[str, Any], list[Fin
     else:
         facts = {"selected": bool(named) and net.name == _NAME, "starts": net.name == _NAME}
         finding = _selection(net.name, named, forced)
-    return facts, [finding, *_gpus(devices, support if facts["starts"] else [])]
+    digest, about_tuner = _tuner(policy)
+    about_gpus = _gpus(devices, support if facts["starts"] else [])
+    return {**facts, "policy": digest}, [finding, *about_tuner, *about_gpus]
+
+
+def _tuner(policy: str) -> tuple[str | None, list[Finding]]:
+    """The digest of the policy that NCCL would follow."""
+    if not policy:
+        return None, []
+    try:
+        digest = f"{env.policy_digest(Path(policy)):016x}"
+    except BenchError as problem:
+        return None, [error("tuner", str(problem), "correct it, or unset UCCL_PY_TUNER_POLICY")]
+    if "ucclpy" not in os.environ.get("NCCL_TUNER_PLUGIN", ""):
+        return None, [warning("tuner", f"without the tuner, NCCL ignores {policy}", _ENABLE)]
+    return digest, [ok("tuner", f"NCCL will follow {policy}")]
 
 
 def _selection(loaded: str, named: str | None, forced: str | None) -> Finding:

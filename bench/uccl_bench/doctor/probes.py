@@ -34,7 +34,7 @@ _payload = memoryview(bytearray(_MESSAGE_BYTES_MAX))
 def own_engine(**settings: Setting) -> dict[str, Setting]:
     """Settings for an engine that nothing shares, and that leaves giving up to its caller."""
     patient = {"peer_timeout": next(_timeouts), "connect_timeout": 0, "stall_time": 0}
-    return {**QUIET, **patient, "watch": False, **settings}
+    return {**QUIET, **patient, "watch": False, "dump_dir": "", **settings}
 
 
 class Responder:
