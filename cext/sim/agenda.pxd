@@ -3,7 +3,7 @@
 # Events of the next WHEEL_NS nanoseconds hang from a wheel with a slot for each, and cost the same
 # however many there are. Later ones wait in a heap.
 
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cext.sim.verdict cimport Verdict
 
@@ -44,6 +44,7 @@ cdef struct Wheel:
     Sheaf* spare
     uint32_t occupied_count
     uint64_t occupied[WHEEL_WORDS]
+    uint8_t room[WHEEL_NS]  # in each slot's last sheaf; here, adding an event waits for no memory
     WheelSlot slots[WHEEL_NS]
 
 cdef struct Agenda:         # all-zero memory is an empty one

@@ -73,6 +73,7 @@ cdef bint extend(Wheel* wheel, uint32_t index) noexcept nogil:
     else:
         slot.last.next = sheaf
     slot.last = sheaf
+    wheel.room[index] = SHEAF_EVENTS
     return True
 
 
@@ -84,13 +85,16 @@ cdef public void agenda_add(
     if at_ns - agenda.now_ns >= WHEEL_NS:
         add_far(agenda, at_ns, action, owner, subject)
         return
-    cdef WheelSlot* slot = &agenda.wheel.slots[at_ns & (WHEEL_NS - 1)]
-    if (slot.first == NULL or slot.last.count == SHEAF_EVENTS) and not extend(
-            &agenda.wheel, at_ns & (WHEEL_NS - 1)):
+    cdef Wheel* wheel = &agenda.wheel
+    cdef uint32_t index = at_ns & (WHEEL_NS - 1)
+    if wheel.room[index] == 0 and not extend(wheel, index):
         verdict_out_of_memory(&agenda.verdict)
         return
-    cdef NearEvent* event = &slot.last.events[slot.last.count]
-    slot.last.count += 1
+    cdef uint32_t place = SHEAF_EVENTS - wheel.room[index]
+    cdef Sheaf* sheaf = wheel.slots[index].last
+    cdef NearEvent* event = &sheaf.events[place]
+    wheel.room[index] -= 1
+    sheaf.count = place + 1
     event.action = action
     event.owner = owner
     event.subject = subject
@@ -110,18 +114,32 @@ cdef inline bint goes_on(const Agenda* agenda) noexcept nogil:
     return not agenda.interrupted and agenda.verdict.breach.code == 0
 
 
+cdef inline const Sheaf* sheaf_after(
+    const Wheel* wheel, const Sheaf* sheaf, uint32_t* index
+) noexcept nogil:
+    # The next to run, if it is near. `index` follows to its slot.
+    if sheaf.next != NULL:
+        return sheaf.next
+    cdef uint32_t start = (index[0] + 1) & (WHEEL_NS - 1)
+    cdef uint64_t word = wheel.occupied[start >> 6] >> (start & 63)
+    if word == 0:
+        start = ((start | 63) + 1) & (WHEEL_NS - 1)
+        word = wheel.occupied[start >> 6]
+        if word == 0:
+            return NULL
+    index[0] = start + lowest_bit(word)
+    return wheel.slots[index[0]].first
+
+
 cdef inline void look_ahead(const Wheel* wheel, uint32_t index) noexcept nogil:
     # A large run waits mostly for memory. Fetch the next sheaf's subjects, and the sheaf after it.
-    cdef const Sheaf* sheaf = wheel.slots[index].first.next
+    cdef const Sheaf* sheaf = sheaf_after(wheel, wheel.slots[index].first, &index)
     cdef uint32_t i
     if sheaf == NULL:
-        index += 1
-        sheaf = wheel.slots[index & (WHEEL_NS - 1)].first
-        if sheaf == NULL:
-            return
+        return
     for i in range(sheaf.count):
         prefetch(sheaf.events[i].subject)
-    sheaf = sheaf.next or wheel.slots[(index + 1) & (WHEEL_NS - 1)].first
+    sheaf = sheaf_after(wheel, sheaf, &index)
     if sheaf != NULL:
         for i in range(0, sizeof(Sheaf), 64):
             prefetch(<const char*>sheaf + i)
@@ -143,6 +161,7 @@ cdef inline void run_sheaf(Agenda* agenda) noexcept nogil:
     if sheaf.next == NULL:
         wheel.occupied[index >> 6] &= ~(1ULL << (index & 63))
         wheel.occupied_count -= 1
+        wheel.room[index] = 0
     sheaf.next = wheel.spare
     wheel.spare = sheaf
 

@@ -102,8 +102,8 @@ class Cluster:
         """What each spine has sent down to its leaves."""
 
     def drops(self) -> int: ...
-    def received(self) -> dict[tuple[int, int], int]:
-        """Bytes of payload so far, by sender and receiver."""
+    def received(self, places: list[dict[int, int]], count: int) -> list[int]:
+        """Bytes of payload so far, in a list of `count`, each at `places[receiver][sender]`."""
 
     def counters(self) -> dict[str, int]:
         """The sums over all NICs and engines."""

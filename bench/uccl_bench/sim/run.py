@@ -1,6 +1,7 @@
 """One simulated run."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 
 from uccl_bench import units
@@ -107,6 +108,9 @@ class _Round:
         self._cluster, self._scenario, self._transfers = cluster, scenario, transfers
         self._changes = scenario.changes[1:] if timed else []
         hosts = traffic.placement(scenario)
+        self._places: list[dict[int, int]] = [{} for _ in hosts]
+        for place, transfer in enumerate(transfers):
+            self._places[transfer.receiver][transfer.sender] = place
         self._round_trip = fabric.round_trip_seconds(
             scenario.topology, [(hosts[t.sender], hosts[t.receiver]) for t in transfers]
         )
@@ -119,15 +123,16 @@ class _Round:
         cluster = self._cluster
         cluster.clear_tallies()
         self._start_ns = cluster.now_ns
-        self._counted, self._received = cluster.counters(), cluster.received()
+        self._counted = cluster.counters()
+        self._received = cluster.received(self._places, len(self._transfers))
         self._progress = Progress([], [transfer.size for transfer in self._transfers])
         self._timeline = Timeline([], [[] for _ in cluster.spine_bytes()], [])
         self._sample()
 
     def _sample(self) -> int:
         cluster, seconds = self._cluster, (self._cluster.now_ns - self._start_ns) / 1e9
-        now, before = cluster.received(), self._received
-        arrived = [now.get(t[:2], 0) - before.get(t[:2], 0) for t in self._transfers]
+        now = cluster.received(self._places, len(self._transfers))
+        arrived = list(map(operator.sub, now, self._received))
         self._progress.samples.append((seconds, arrived))
         self._timeline.seconds.append(seconds)
         self._timeline.drops.append(cluster.drops())

@@ -314,8 +314,8 @@ cdef class Cluster:
                 total += self.fabric.tiers[tier][i].tally.drops
         return total
 
-    def received(self):
-        cdef dict totals = {}
+    def received(self, list places, Py_ssize_t count):
+        cdef list totals = [0] * (count + 1)
         cdef const Peer* peer
         cdef const script.End* ends
         cdef uint32_t rank, i
@@ -323,12 +323,13 @@ cdef class Cluster:
             for i in range(self.engines.members[rank].core.peers.slots):
                 peer = <const Peer*>pool_at(&self.engines.members[rank].core.peers, i)
                 if peer != NULL:
-                    totals[fleet.rank_at(&peer.address), rank] = peer.counters.bytes_received
+                    place = (<dict?>places[rank]).get(fleet.rank_at(&peer.address), count)
+                    totals[place] = peer.counters.bytes_received
         for i in range(self.work.end_count // 2 * self.nccl.channels):
             ends = &self.work.ends[i // self.nccl.channels * 2]
-            key = ends[0].rank, ends[1].rank
-            totals[key] = totals.get(key, 0) + self.nccl.all_channels[i].received_bytes
-        return totals
+            place = (<dict?>places[ends[1].rank]).get(ends[0].rank, count)
+            totals[place] += self.nccl.all_channels[i].received_bytes
+        return totals[:count]
 
     def counters(self):
         cdef dict totals = self.nics.tally
