@@ -31,6 +31,11 @@ cdef Flow* create(Core* core, Peer* peer, uint64_t token, uint64_t label) noexce
     return flow
 
 
+cdef void ring(Core* core, Request* bell) noexcept nogil:
+    if bell != NULL and bell.link.owner == NULL:
+        list_append(&core.done, &bell.link, bell)
+
+
 cdef void send_close(
     Core* core, Peer* peer, uint64_t remote_id, int code, int64_t detail, const char* text,
 ) noexcept nogil:
@@ -248,6 +253,7 @@ cdef public void flow_on_open(
     flow.remote_id = remote_id
     list_append(&listener.flows, &flow.queued, flow)
     frames_append_id(core, peer, FRAME_ACCEPT, remote_id, flow.id)
+    ring(core, listener.bell)
     core.events += 1
 
 
@@ -287,3 +293,4 @@ cdef public void flow_on_close(
     if flow.sending:
         sending_on_close(core, flow)
     flow_end(core, flow, &fault)
+    ring(core, flow.bell)

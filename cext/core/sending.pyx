@@ -68,6 +68,21 @@ cdef inline void take_turn(Flow* flow) noexcept nogil:
         turns_join(&flow.peer.ready, &flow.turn, flow, first.buffer.priority)
 
 
+cdef void pass_less_urgent(Request* request) noexcept nogil:
+    # Those before it in `matched` go to the back, in their order.
+    cdef Flow* flow = request.flow
+    cdef Request* other = <Request*>list_first(&flow.matched)
+    cdef Request* following
+    cdef int priority = request.buffer.priority
+    if other == request or (<Request*>request.link.previous.owner).buffer.priority <= priority:
+        return
+    while other != request:
+        following = <Request*>list_next(&other.link)
+        if other.buffer.priority > priority:
+            request_move(other, STAGE_MATCHED)
+        other = following
+
+
 cdef inline uint64_t chunks_to_cut(const Request* request) noexcept nogil:
     cdef const Peer* peer = request.flow.peer
     cdef uint64_t left = request.size - request.buffer.withheld - request.progress
@@ -78,6 +93,7 @@ cdef inline uint64_t chunks_to_cut(const Request* request) noexcept nogil:
 
 cdef void queue_chunks(Core* core, Request* request, uint64_t chunks) noexcept nogil:
     cdef Peer* peer = request.flow.peer
+    pass_less_urgent(request)
     take_turn(request.flow)
     peer.backlog += chunks
     due_data(core, peer)

@@ -118,6 +118,7 @@ cdef struct Flow:
     bint sending
     uint64_t label          # the connector's, such as its rank
     void* context           # caller's
+    Request* bell           # caller's; its `notify` runs when the other end has ended the flow
     Fault fault
     Peer* peer              # NULL once ended
     char peer_name[NAME_BYTES]
@@ -130,7 +131,7 @@ cdef struct Flow:
     Turn turn               # in peer.ready, while `matched` has chunks to cut
     List requests           # every request not yet released
     List unmatched          # in posting order
-    List matched            # sends with chunks still to cut, in matching order
+    List matched            # sends with chunks still to cut, by priority and matching order
     List flying             # starving sends, and claimed buffers
     List notes              # sender: unmatched posts; receiver: unmatched eager messages
     uint64_t posts          # made, or seen
@@ -138,6 +139,7 @@ cdef struct Flow:
 cdef struct Listener:
     uint64_t id             # the token in its handle
     List flows
+    Request* bell           # caller's; its `notify` runs when there are flows to accept
 
 cdef struct PostNote:
     uint64_t id
