@@ -22,6 +22,7 @@ from uccl_py._errors import (
     WaitTimeoutError,
 )
 from uccl_py._plugin import plugin_path, tuner_path
+from uccl_py._work import Work
 
 __all__ = [
     "ClosedError",
@@ -41,6 +42,7 @@ __all__ = [
     "TruncationError",
     "UsageError",
     "WaitTimeoutError",
+    "Work",
     "devices",
     "plugin_path",
     "read_config",

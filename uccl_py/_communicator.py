@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from functools import partial
-from typing import Any, TypeVar
+from contextlib import AbstractContextManager
+from typing import Any
 
 import numpy as np
 
-import uccl_scheduler
 from uccl_py import _launchers, _native, _rendezvous
-from uccl_py._channel import Deadline
 from uccl_py._closing import Closing
+from uccl_py._collectives import Collectives
 from uccl_py._endpoint import Endpoint
-from uccl_py._errors import PeerError, WaitTimeoutError
 from uccl_py._job import DEFAULT_PORT, Job
+from uccl_py._planning import Planner
 from uccl_py._rails import open_together
 from uccl_py._settings import Setting, check_timeout, to_overrides
+from uccl_py._store import Store, StoreMeeting
+from uccl_py._work import Notifier
 
-_Array = TypeVar("_Array")
 _TIMEOUT = 300.0
 
 
-class Communicator(Closing):
+class Communicator(Collectives, Closing):
     """A group of processes that run collectives together. Most programs use `from_env`.
 
-    Every rank makes the same calls in the same order, one at a time. Once a collective has failed,
-    every later one raises the same error; make a new communicator to carry on.
+    Every rank makes the same collective calls in the same order. Once one has failed, every later
+    one raises the same error; make a new communicator to carry on.
 
     Args:
         rank: this process's number, from 0.
@@ -73,6 +73,36 @@ class Communicator(Closing):
         self._start(_launchers.detect(), timeout, device, {"wire": wire, **settings})
         return self
 
+    @classmethod
+    def from_store(
+        cls,
+        store: Store,
+        rank: int,
+        world_size: int,
+        *,
+        prefix: str = "uccl_py",
+        endpoint: Endpoint | None = None,
+        address: str | None = None,
+        local_rank: int | None = None,
+        timeout: float | None = _TIMEOUT,
+        wire: str | None = None,
+        device: str | int | None = None,
+        **settings: Setting,
+    ) -> Communicator:
+        """Meets the other ranks through a key-value store, such as torch's.
+
+        Args:
+            store: has `set(key, value)`, and a `get(key)` that waits, up to a limit of its own.
+            prefix: starts every key. Each communicator needs a new one.
+            endpoint: another communicator's, to share; closing this one then leaves it open.
+            address: the store's host. The udp wire uses the interface that leads there.
+        """
+        self = cls.__new__(cls)
+        job = Job(rank, world_size, local_rank, address)
+        meeting = _rendezvous.attend(StoreMeeting(job, store, prefix))
+        self._start(job, timeout, device, {"wire": wire, **settings}, meeting, endpoint)
+        return self
+
     @property
     def rank(self) -> int:
         """This process's number, from 0."""
@@ -83,25 +113,14 @@ class Communicator(Closing):
         """How many ranks there are."""
         return self._job.world_size
 
-    def all_reduce(self, array: _Array, op: str = "sum", out: _Array | None = None) -> _Array:
-        """Combines the arrays of all ranks, element by element. Every rank gets the same bits.
+    @property
+    def endpoint(self) -> Endpoint:
+        """The endpoint that carries its traffic."""
+        return self._endpoint
 
-        Args:
-            array: a C-contiguous NumPy array of any integer type, float16, bfloat16, float32 or
-                float64, with the same type and number of elements on every rank.
-            op: "sum", "prod", "min", "max" or "avg".
-            out: where the result goes, leaving `array` untouched. By default it replaces `array`.
-
-        Returns:
-            The array that holds the result.
-        """
-        result = array if out is None else out
-        self._group.all_reduce(array, op, result)
-        return result
-
-    def barrier(self) -> None:
-        """Returns once every rank has called it."""
-        self._group.barrier()
+    def abort(self, reason: str = "no reason was given") -> None:
+        """Makes every rank's calls raise `PeerError`, now and later. Any thread may call it."""
+        self._group.abort(f"aborted the communicator: {reason}")
 
     def stats(self) -> dict[str, Any]:
         """`Endpoint.stats`, with "rank" and "world_size", and a "rank" in each peer.
@@ -116,7 +135,10 @@ class Communicator(Closing):
 
     def close(self) -> None:
         """Leaves the job, without waiting for the other ranks. Any thread may call it."""
-        self._endpoint.close()
+        if hasattr(self, "_group"):
+            self._group.close()
+        if self._owns_endpoint:
+            self._endpoint.close()
 
     def __repr__(self) -> str:
         return f"<uccl_py.Communicator rank {self.rank} of {self.world_size}>"
@@ -136,57 +158,27 @@ class Communicator(Closing):
         timeout: float | None,
         device: str | int | None,
         settings: Mapping[str, Setting],
+        venue: AbstractContextManager[_rendezvous.Meeting] | None = None,
+        shared: Endpoint | None = None,
     ) -> None:
         check_timeout(timeout)
         # This also refuses a bad setting before waiting for anybody.
-        connect_timeout = _native.settings(to_overrides(settings))["connect_timeout"]
+        planner = Planner(job.rank, _native.settings(to_overrides(settings)))
         self._job = job
+        self._owns_endpoint = False
         try:
-            with _rendezvous.meet(job, timeout) as meeting:
-                self._endpoint: Endpoint = open_together(meeting, device, settings)
-                listener = self._endpoint._native.listen()
-                handles = meeting.exchange(listener.handle)
+            with venue or _rendezvous.meet(job, timeout) as meeting:
+                self._endpoint: Endpoint = shared or open_together(meeting, device, settings)
+                self._owns_endpoint = shared is None
+                self._group = _native.Group(self._endpoint._native, job.rank, job.world_size)
+                card = planner.card(self._group.handle, self._endpoint._native.device)
+                cards = meeting.exchange(card)
+            handles = planner.agree(cards)
             self._ranks = {_native.handle_engine(h): rank for rank, h in enumerate(handles)}
-            self._link(listener, handles, connect_timeout or timeout)
-            listener.close()
+            self._notifier = Notifier(self._group)
+            self._group.join(handles, planner, planner.stagger)
             # No rank may leave, and close its flows, while another is still opening them.
             self.barrier()
         except BaseException:
-            if hasattr(self, "_endpoint"):
-                self.close()
+            self.close()
             raise
-
-    def _link(
-        self, listener: _native.Listener, handles: list[bytes], timeout: float | None
-    ) -> None:
-        """Opens the flows that the plans use. The barrier's include the ring's."""
-        rank, size, endpoint = self.rank, self.world_size, self._endpoint._native
-        barrier = uccl_scheduler.barrier(rank, size)
-        planner = partial(uccl_scheduler.all_reduce, rank, size)
-        self._group = _native.Group(endpoint, rank, size, planner, barrier)
-
-        flows = {peer: endpoint.connect(handles[peer], rank) for peer in barrier.destinations}
-        for peer, flow in flows.items():
-            try:
-                flow.wait_open(None)
-            except PeerError as error:
-                raise _blame(peer, f"rank {rank} cannot connect to rank {peer}: {error}") from None
-            self._group.adopt(peer, flow)
-
-        # Every rank is connecting by now, so one that takes longer than it may has failed.
-        deadline = Deadline(timeout)
-        missing = set(barrier.sources)
-        while missing:
-            try:
-                flow = listener.accept(deadline.left())
-            except WaitTimeoutError:
-                peer = min(missing)
-                raise _blame(peer, f"rank {peer} never connected to rank {rank}") from None
-            missing.remove(flow.label)
-            self._group.adopt(flow.label, flow)
-
-
-def _blame(rank: int, text: str) -> PeerError:
-    error = PeerError(text)
-    error.rank = rank
-    return error

@@ -13,7 +13,7 @@ import socket
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -33,10 +33,14 @@ _LINGER_SECONDS = 2.0
 _OPENING_SECONDS_MIN = 30.0
 
 
+def meet(job: Job, timeout: float | None) -> AbstractContextManager[Meeting]:
+    """`attend` at rank 0's socket."""
+    return attend((_Root if job.rank == 0 else _Member)(job, timeout))
+
+
 @contextmanager
-def meet(job: Job, timeout: float | None) -> Iterator[Meeting]:
+def attend(meeting: Meeting) -> Iterator[Meeting]:
     """Waits for every rank. An exception in the block is passed on to the others."""
-    meeting = (_Root if job.rank == 0 else _Member)(job, timeout)
     try:
         meeting.join()
         yield meeting
@@ -44,7 +48,7 @@ def meet(job: Job, timeout: float | None) -> Iterator[Meeting]:
         meeting.report(str(error))
         raise
     except BaseException as error:
-        meeting.report(f"rank {job.rank} failed to start: {type(error).__name__}: {error}")
+        meeting.report(f"rank {meeting.rank} failed to start: {type(error).__name__}: {error}")
         raise
     finally:
         meeting.close()

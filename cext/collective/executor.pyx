@@ -1,113 +1,59 @@
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
 from cext.collective.kernels cimport OP_AVG, kernels_for
 from cext.collective.program cimport (
-    ACTION_COPY, ACTION_RECEIVE, ACTION_REDUCE_LAST, ACTION_SEND, AREA_INPUT, AREA_OUTPUT,
-    AREA_SCRATCH, Program, Step)
+    ACTION_COMBINE_LAST, ACTION_COPY, ACTION_RECEIVE, ACTION_REDUCE_LAST, ACTION_SEND, AREA_INPUT,
+    AREA_OUTPUT, AREA_SCRATCH, Step)
 from cext.collective.signature cimport (
-    CALL_REFUSED, SIGNATURE_TAG, Signature, signature_compare, signature_tag)
-from cext.core.api cimport (
-    core_abort, core_close, core_explain, core_recv, core_release, core_send)
-from cext.core.fault cimport (
-    E_ABORTED, E_CANCELLED, E_CLOSED, E_MEMORY, E_MISMATCH, E_PEER_FAILED, E_PROTOCOL, E_USAGE, OK,
-    Fault, fault_set)
-from cext.core.state cimport Buffer, Core, Flow, Notify, Request
-from cext.core.turns cimport PRIORITY_DEFAULT
+    CALL_REFUSED, URGENCY_HIGH, URGENCY_LOW, call_name, signature_compare, signature_tag)
+from cext.collective.team cimport (
+    LANE_MESSAGES, LANES, TAG_MESSAGES, TAG_SIGNATURE, Cursor, Task, run_end, team_abort,
+    team_blame, team_link, team_neighbour)
+from cext.core.api cimport core_explain, core_recv, core_release, core_send
+from cext.core.fault cimport E_CLOSED, E_MEMORY, E_MISMATCH, E_TOO_LARGE, OK, Fault, fault_set
+from cext.core.links cimport list_append, list_first, list_next
+from cext.core.state cimport Buffer, Flow, Notify, Request
+from cext.core.turns cimport PRIORITIES, PRIORITY_DEFAULT
 
 cdef enum:
     # Steps of one queue in flight: enough to cover a long, fast link, and few to match against.
     FLYING_MAX = 16
-    # An abort's detail is the rank to blame, with this bit if ranks disagreed.
-    DETAIL_MISMATCH = 1 << 30
+    # Plans use the default priority and the two beside it, so this puts an urgency past them all.
+    URGENCY_LEVELS = 3
 
-
-# ---- Ending
-
-cdef void run_end(Run* run) noexcept nogil:
-    cdef Run** place = &run.team.runs
-    while place[0] != run:
-        place = &place[0].next
-    place[0] = run.next
-    run.done = True
-    if run.detached:
-        free(run)
-
-
-cdef void drop_flow(Core* core, Flow** flow, const Fault* abort) noexcept nogil:
-    cdef int64_t detail
-    if flow[0] == NULL:
-        return
-    if abort != NULL:
-        detail = abort.detail | (DETAIL_MISMATCH if abort.code == E_MISMATCH else 0)
-        core_abort(core, flow[0], detail, abort.text)
-    core_close(core, flow[0], True)
-    flow[0] = NULL
-
-
-cdef void team_end(Core* core, Team* team, const Fault* abort) noexcept nogil:
-    cdef int peer
-    for peer in range(team.size):
-        drop_flow(core, &team.outgoing[peer], abort)
-        drop_flow(core, &team.incoming[peer], abort)
-    while team.runs != NULL:
-        team.runs.failed = True
-        run_end(team.runs)
-
-
-cdef public void team_abort(Core* core, Team* team, const Fault* fault) noexcept nogil:
-    if team.fault.code == OK:
-        team.fault = fault[0]
-        team_end(core, team, fault)
-
-
-cdef public void team_close(Core* core, Team* team) noexcept nogil:
-    if team.fault.code == OK:
-        fault_set(&team.fault, E_CANCELLED, "the communicator is closed")
-        team_end(core, team, NULL)
-
-
-cdef void team_blame(Core* core, Team* team, int peer, const Fault* cause) noexcept nogil:
-    # Fails the team because of what happened on a flow with `peer`.
-    cdef Fault fault
-    if cause.code == E_ABORTED:
-        fault = cause[0]
-        fault.detail = cause.detail & (DETAIL_MISMATCH - 1)
-        if cause.detail & DETAIL_MISMATCH:
-            fault.code = E_MISMATCH
-    elif cause.code == E_CLOSED:
-        fault_set(
-            &fault, E_CLOSED, "rank %d closed its communicator or exited while rank %d needed it",
-            peer, team.rank)
-        fault.detail = peer
-    elif cause.code == E_PEER_FAILED or cause.code == E_PROTOCOL:
-        fault_set(
-            &fault, cause.code, "rank %d failed, as seen from rank %d: %s",
-            peer, team.rank, cause.text)
-        fault.detail = peer
-    else:
-        fault_set(&fault, cause.code, "rank %d failed: %s", team.rank, cause.text)
-        fault.detail = team.rank
-    team_abort(core, team, &fault)
+cdef struct Message:
+    # The program of one send or receive, which lives in its run.
+    Program program
+    Step step
+    uint32_t head
 
 
 # ---- Requests. A function that returns False has failed the team, and the run may be gone.
 
+cdef inline Flow* flow_with(const Team* team, int peer, bint sending) noexcept nogil:
+    return team.outgoing[peer] if sending else team.incoming[peer]
+
+
+cdef int grant_priority(const Run* run, int planned) noexcept nogil:
+    if run.team.equal_shares:
+        return PRIORITY_DEFAULT
+    if run.lane == URGENCY_HIGH:
+        return max(planned - URGENCY_LEVELS, 0)
+    if run.lane == URGENCY_LOW:
+        return min(planned + URGENCY_LEVELS, PRIORITIES - 1)
+    return planned
+
+
 cdef bint post(
     Core* core, Team* team, int peer, bint sending, const Buffer* buffer, Notify notify,
 ) noexcept nogil:
-    cdef Flow* flow = team.outgoing[peer] if sending else team.incoming[peer]
+    cdef Flow* flow = flow_with(team, peer, sending)
     cdef Request* request
     cdef Fault fault
-    cdef int code
-    if flow == NULL:
-        code = fault_set(&fault, E_USAGE, "its plan needs a flow with rank %d that it lacks", peer)
-    elif sending:
-        code = core_send(core, flow, buffer, &request, &fault)
-    else:
-        code = core_recv(core, flow, buffer, 1, &request, &fault)
-    if code != OK:
+    if (core_send(core, flow, buffer, &request, &fault) if sending
+            else core_recv(core, flow, buffer, 1, &request, &fault)):
         team_blame(core, team, peer, &fault)
         return False
     request.notify = notify
@@ -115,20 +61,46 @@ cdef bint post(
     return True
 
 
-cdef bint collect(Core* core, Team* team, int peer, Request* request) noexcept nogil:
+cdef bint collect(Core* core, Run* run, int peer, Request* request) noexcept nogil:
+    cdef Team* team = run.team
+    cdef bint sending = request.flow.sending
     cdef Fault fault
-    cdef int code = OK
-    if request.status != OK:
-        code = core_explain(request, &fault)
-    elif request.size != request.buffer.length:
-        code = fault_set(&fault, E_PROTOCOL, "it sent a message that is not in the plan")
-    core_release(core, request)
-    if code != OK:
+    run.deserted = run.lane == LANE_MESSAGES and request.status == E_CLOSED
+    if request.status != OK and request.status != E_TOO_LARGE and not run.deserted:
+        core_explain(request, &fault)
         team_blame(core, team, peer, &fault)
-    return code == OK
+        return False
+    run.size = run.capacity = request.size
+    if not sending:
+        run.capacity = request.buffer.length
+    elif request.status != OK:
+        run.capacity = request.remote_capacity
+    core_release(core, request)
+    if run.size == run.capacity or run.lane == LANE_MESSAGES:
+        return True
+    fault_set(
+        &fault, E_MISMATCH,
+        "ranks disagree about collective %llu: in %s, rank %d sends %llu bytes to rank %d, which "
+        "expects %llu; what one rank sends must be what the other receives",
+        <unsigned long long>run.ours.number, call_name(run.ours.call),
+        team.rank if sending else peer, <unsigned long long>run.size,
+        peer if sending else team.rank, <unsigned long long>run.capacity)
+    fault.detail = peer
+    team_abort(core, team, &fault)
+    return False
 
 
 # ---- Steps
+
+cdef inline void combine(
+    const Run* run, const Step* step, char* target, const char* a, const char* b, size_t length,
+) noexcept nogil:
+    cdef size_t count = length // run.kernels.itemsize
+    run.kernels.combine[run.ours.op](target, a, b, count)
+    if run.ours.op == OP_AVG and (
+            step.action == ACTION_REDUCE_LAST or step.action == ACTION_COMBINE_LAST):
+        run.kernels.divide(target, count, run.team.size)
+
 
 cdef void reduce_in_place(
     const Buffer* buffer, uint64_t offset, const char* source, size_t length,
@@ -137,12 +109,9 @@ cdef void reduce_in_place(
     cdef Task* task = <Task*>buffer.context
     cdef Run* run = task.run
     cdef const Step* step = &run.program.steps[task - run.tasks]
-    cdef size_t count = length // run.kernels.itemsize
-    cdef char* target = buffer.data + offset
-    run.kernels.combine[run.ours.op](
-        target, run.areas[step.source] + step.offset + offset, source, count)
-    if step.action == ACTION_REDUCE_LAST and run.ours.op == OP_AVG:
-        run.kernels.divide(target, count, run.team.size)
+    combine(
+        run, step, buffer.data + offset, run.areas[step.source] + step.source_offset + offset,
+        source, length)
 
 
 cdef bint is_ready(const Run* run, const Step* step) noexcept nogil:
@@ -153,11 +122,14 @@ cdef bint is_ready(const Run* run, const Step* step) noexcept nogil:
     return True
 
 
-cdef void copy_step(Run* run, uint32_t index) noexcept nogil:
+cdef void local_step(Run* run, uint32_t index) noexcept nogil:
     cdef const Step* step = &run.program.steps[index]
-    if step.length and run.areas[step.target] != run.areas[step.source]:
-        memcpy(
-            run.areas[step.target] + step.offset, run.areas[step.source] + step.offset, step.length)
+    cdef char* target = run.areas[step.target] + step.offset
+    cdef const char* source = run.areas[step.source] + step.source_offset
+    if step.action != ACTION_COPY:
+        combine(run, step, target, target, source, step.length)
+    elif step.length and target != source:
+        memcpy(target, source, step.length)
     run.tasks[index].finished = True
     run.unfinished -= 1
 
@@ -166,14 +138,20 @@ cdef bint post_step(Core* core, Run* run, uint32_t index) noexcept nogil:
     cdef const Step* step = &run.program.steps[index]
     cdef bint sending = step.action == ACTION_SEND
     cdef Buffer buffer
+    if run.lane == LANE_MESSAGES and flow_with(run.team, step.peer, sending).fault.code == E_CLOSED:
+        run.deserted = True
+        run.unfinished -= 1
+        return True
     memset(&buffer, 0, sizeof(buffer))
-    if step.length:
-        buffer.data = run.areas[step.source if sending else step.target] + step.offset
-        if not sending and step.action != ACTION_RECEIVE:
+    if step.length and sending:
+        buffer.data = run.areas[step.source] + step.source_offset
+    elif step.length:
+        buffer.data = run.areas[step.target] + step.offset
+        if step.action != ACTION_RECEIVE:
             buffer.place = reduce_in_place
     buffer.length = step.length
-    buffer.tag = run.tag
-    buffer.priority = step.priority
+    buffer.tag = run.tag + 2 * step.channel
+    buffer.priority = grant_priority(run, step.priority)
     buffer.context = &run.tasks[index]
     run.tasks[index].run = run
     run.cursors[step.queue].flying += 1
@@ -182,22 +160,30 @@ cdef bint post_step(Core* core, Run* run, uint32_t index) noexcept nogil:
 
 cdef bint start_ready_steps(Core* core, Run* run) noexcept nogil:
     cdef const Program* program = run.program
+    cdef const Step* step
     cdef Cursor* cursor
     cdef uint32_t index
     cdef uint32_t queue = 0
-    while queue < program.queue_count:
+    while program != NULL and queue < program.queue_count:
         cursor = &run.cursors[queue]
         index = cursor.step
-        if (index == program.step_count or cursor.flying == FLYING_MAX
-                or not is_ready(run, &program.steps[index])):
+        step = &program.steps[index]
+        if index == program.step_count or cursor.flying == FLYING_MAX:
             queue += 1
-            continue
-        cursor.step = program.steps[index].next
-        if program.steps[index].action == ACTION_COPY:
-            copy_step(run, index)
-            queue = 0
-        elif not post_step(core, run, index):
-            return False
+        elif step.action < ACTION_COPY and (
+                flow_with(run.team, step.peer, step.action == ACTION_SEND) == NULL):
+            if not team_link(core, run.team, step.peer):
+                return False
+            queue += step.action != ACTION_SEND
+        elif not is_ready(run, step):
+            queue += 1
+        else:
+            cursor.step = step.next
+            if step.action >= ACTION_COPY:
+                local_step(run, index)
+                queue = 0
+            elif not post_step(core, run, index):
+                return False
     return True
 
 
@@ -205,40 +191,59 @@ cdef void step_done(Core* core, Request* request) noexcept nogil:
     cdef Task* task = <Task*>request.context
     cdef Run* run = task.run
     cdef const Step* step = &run.program.steps[task - run.tasks]
-    if collect(core, run.team, step.peer, request):
+    if collect(core, run, step.peer, request):
         task.finished = True
         run.cursors[step.queue].flying -= 1
         if start_ready_steps(core, run):
-            count_finished(run)
+            count_finished(core, run)
 
 
-cdef void count_finished(Run* run) noexcept nogil:
-    run.unfinished -= 1
-    if run.unfinished == 0:
-        run_end(run)
+cdef void count_finished(Core* core, Run* run) noexcept nogil:
+    # The end of a run gives the next of its lane its turn.
+    cdef Team* team = run.team
+    cdef int lane = run.lane
+    while True:
+        run.unfinished -= 1
+        if run.unfinished != 0:
+            return
+        run_end(core, run)
+        run = <Run*>list_first(&team.lanes[lane])
+        if run == NULL or lane == LANE_MESSAGES or not start_ready_steps(core, run):
+            return
+
+
+cdef public void team_resume(Core* core, Team* team) noexcept nogil:
+    cdef Run* run
+    cdef Run* following
+    cdef int lane
+    for lane in range(LANES):
+        run = <Run*>list_first(&team.lanes[lane])
+        while run != NULL:
+            following = <Run*>list_next(&run.link) if lane == LANE_MESSAGES else NULL
+            run.unfinished += 1
+            if not start_ready_steps(core, run):
+                return
+            count_finished(core, run)
+            run = following
 
 
 # ---- Signatures
 
-cdef inline int neighbour(const Team* team, bint following) noexcept nogil:
-    return (team.rank + (1 if following else team.size - 1)) % team.size
-
-
 cdef void signature_sent(Core* core, Request* request) noexcept nogil:
     cdef Run* run = <Run*>request.context
-    if collect(core, run.team, neighbour(run.team, True), request):
-        count_finished(run)
+    if collect(core, run, team_neighbour(run.team, True), request):
+        count_finished(core, run)
 
 
 cdef void signature_received(Core* core, Request* request) noexcept nogil:
     cdef Run* run = <Run*>request.context
     cdef Team* team = run.team
-    cdef int peer = neighbour(team, False)
+    cdef int peer = team_neighbour(team, False)
     cdef Fault fault
-    if not collect(core, team, peer, request):
+    if not collect(core, run, peer, request):
         return
     if signature_compare(&run.ours, team.rank, &run.theirs, peer, &fault) == OK:
-        count_finished(run)
+        count_finished(core, run)
     else:
         fault.detail = peer
         team_abort(core, team, &fault)
@@ -249,33 +254,41 @@ cdef bint post_signature(Core* core, Run* run, bint sending) noexcept nogil:
     memset(&buffer, 0, sizeof(buffer))
     buffer.data = <char*>(&run.ours if sending else &run.theirs)
     buffer.length = sizeof(Signature)
-    buffer.tag = SIGNATURE_TAG
-    buffer.priority = PRIORITY_DEFAULT
+    buffer.tag = TAG_SIGNATURE
+    buffer.priority = grant_priority(run, PRIORITY_DEFAULT - 1)
     buffer.context = run
     run.unfinished += 1
     return post(
-        core, run.team, neighbour(run.team, sending), sending, &buffer,
+        core, run.team, team_neighbour(run.team, sending), sending, &buffer,
         signature_sent if sending else signature_received)
 
 
 # ---- Starting
 
-cdef Run* run_create(const Program* program) noexcept nogil:
+cdef Run* run_create(Core* core, Team* team, const Program* program, int lane) noexcept nogil:
     cdef uint32_t steps = program.step_count if program != NULL else 0
     cdef uint32_t queues = program.queue_count if program != NULL else 0
     cdef size_t size = sizeof(Run) + steps * sizeof(Task) + queues * sizeof(Cursor)
-    cdef Run* run = <Run*>malloc(size + (program.scratch_bytes if program != NULL else 0))
     cdef uint32_t queue
+    cdef Fault fault
+    if team.fault.code != OK:
+        return NULL
+    cdef Run* run = <Run*>malloc(size + (program.sizes[AREA_SCRATCH] if program != NULL else 0))
     if run == NULL:
+        fault_set(&fault, E_MEMORY, "no memory to start a collective")
+        team_blame(core, team, team.rank, &fault)
         return NULL
     memset(run, 0, size)
+    run.team = team
+    run.lane = lane
     run.program = program
-    run.unfinished = steps
+    run.unfinished = steps + 1
     run.tasks = <Task*>(run + 1)
     run.cursors = <Cursor*>(run.tasks + steps)
     run.areas[AREA_SCRATCH] = <char*>run + size
     for queue in range(queues):
         run.cursors[queue].step = program.heads[queue]
+    list_append(&team.lanes[lane], &run.link, run)
     return run
 
 
@@ -283,17 +296,9 @@ cdef public Run* team_start(
     Core* core, Team* team, const Signature* signature, const Program* program,
     const char* input, char* output,
 ) noexcept nogil:
-    cdef Fault fault
-    if team.fault.code != OK:
-        return NULL
-    cdef Run* run = run_create(program)
+    cdef Run* run = run_create(core, team, program, signature.priority)
     if run == NULL:
-        fault_set(&fault, E_MEMORY, "no memory to start a collective")
-        team_blame(core, team, team.rank, &fault)
         return NULL
-    run.team = team
-    run.next = team.runs
-    team.runs = run
     run.ours = signature[0]
     run.ours.number = team.started
     team.started += 1
@@ -301,11 +306,41 @@ cdef public Run* team_start(
     run.kernels = kernels_for(signature.type, False)
     run.areas[AREA_INPUT] = <char*>input
     run.areas[AREA_OUTPUT] = output
-
     if team.size > 1 and not (post_signature(core, run, False) and post_signature(core, run, True)):
         return run
-    if (program == NULL or start_ready_steps(core, run)) and run.unfinished == 0:
-        run_end(run)
+    if run.link.previous == NULL and start_ready_steps(core, run):
+        count_finished(core, run)
+    return run
+
+
+cdef public Run* team_message(
+    Core* core, Team* team, int peer, bint sending, uint64_t tag, char* data, uint64_t length,
+) noexcept nogil:
+    cdef Message message
+    memset(&message, 0, sizeof(message))
+    message.step.action = ACTION_SEND if sending else ACTION_RECEIVE
+    message.step.peer = peer
+    message.step.source = AREA_INPUT
+    message.step.target = AREA_OUTPUT
+    message.step.priority = PRIORITY_DEFAULT
+    message.step.length = length
+    message.step.next = message.program.step_count = message.program.queue_count = 1
+    message.program.heads = &message.head
+    message.program.sizes[AREA_SCRATCH] = sizeof(Message)
+    cdef Run* run = run_create(core, team, &message.program, LANE_MESSAGES)
+    if run == NULL:
+        return NULL
+    cdef Message* kept = <Message*>run.areas[AREA_SCRATCH]
+    kept[0] = message
+    kept.program.steps = &kept.step
+    kept.program.heads = &kept.head
+    kept.program.sizes[AREA_SCRATCH] = 0
+    kept.program.sizes[AREA_INPUT if sending else AREA_OUTPUT] = length
+    run.program = &kept.program
+    run.tag = TAG_MESSAGES + 2 * tag
+    run.areas[AREA_INPUT if sending else AREA_OUTPUT] = data
+    if start_ready_steps(core, run):
+        count_finished(core, run)
     return run
 
 

@@ -8,7 +8,9 @@ cdef enum:
     ACTION_RECEIVE = 1
     ACTION_REDUCE = 2
     ACTION_REDUCE_LAST = 3
-    ACTION_COPY = 4
+    ACTION_COPY = 4         # this and what follows stay within the rank
+    ACTION_COMBINE = 5
+    ACTION_COMBINE_LAST = 6
 
 cdef enum:
     AREA_INPUT = 0
@@ -22,7 +24,9 @@ cdef struct Step:
     int source
     int target
     int priority
-    uint64_t offset         # bytes
+    uint32_t channel
+    uint64_t offset         # bytes, in `target`
+    uint64_t source_offset
     uint64_t length
     uint32_t queue
     uint32_t next           # the following step of its queue; step_count if it is the last
@@ -30,10 +34,10 @@ cdef struct Step:
     uint32_t after_stop
 
 cdef struct Program:
-    # A queue holds the steps with one peer and direction, or the copies, and starts them in order.
+    # A queue holds the steps with one channel, peer and direction, and starts them in order.
     Step* steps
     uint32_t step_count
     uint32_t* after         # steps that others wait for
     uint32_t* heads         # the first step of each queue; those that send come last
     uint32_t queue_count
-    uint64_t scratch_bytes
+    uint64_t sizes[AREAS]   # bytes

@@ -1,12 +1,27 @@
 from libc.stdint cimport uint64_t
 from libc.stdio cimport snprintf
-from libc.string cimport memcmp
+from libc.string cimport memcmp, memcpy, strlen
 
 from cext.collective.kernels cimport OPS, TYPES, kernels_for, op_name
 from cext.core.fault cimport E_MISMATCH, OK, Fault, fault_set
+from cext.core.session cimport copy_printable
 
 cdef enum:
-    DESCRIPTION_BYTES = 96
+    DESCRIPTION_BYTES = 176
+
+
+cdef public const char* call_name(int call) noexcept nogil:
+    cdef const char* names[CALLS]
+    names[:] = [
+        b"", b"barrier", b"all_reduce", b"reduce_scatter", b"reduce", b"broadcast", b"gather",
+        b"scatter", b"all_gather", b"all_to_all"]
+    return names[call]
+
+
+cdef public const char* urgency_name(int urgency) noexcept nogil:
+    cdef const char* names[URGENCIES]
+    names[:] = [b"normal", b"high", b"low"]
+    return names[urgency]
 
 
 cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
@@ -16,22 +31,39 @@ cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
 
 
 cdef public uint64_t signature_tag(const Signature* signature) noexcept nogil:
-    cdef uint64_t kind = signature.call | signature.type << 8 | signature.op << 16
-    return scramble(scramble(scramble(kind) + signature.count) + signature.number) | 1
+    cdef uint64_t word, tag = 0
+    cdef size_t offset
+    for offset in range(0, sizeof(Signature), 8):
+        memcpy(&word, <const char*>signature + offset, 8)
+        tag = scramble(tag + word)
+    return tag | 1
 
 
-cdef void describe(const Signature* signature, char* text) noexcept nogil:
+cdef void describe(const Signature* signature, const Signature* other, char* text) noexcept nogil:
+    cdef char algorithm[ALGORITHM_BYTES + 1]
+    cdef unsigned long long count = signature.count
     if signature.call == CALL_REFUSED:
         snprintf(text, DESCRIPTION_BYTES, "made a call that failed on its own arguments")
-    elif signature.call == CALL_BARRIER:
-        snprintf(text, DESCRIPTION_BYTES, "called barrier")
-    elif signature.call == CALL_ALL_REDUCE and signature.type < TYPES and signature.op < OPS:
-        snprintf(
-            text, DESCRIPTION_BYTES, "called all_reduce with count %llu, dtype %s and op %s",
-            <unsigned long long>signature.count, kernels_for(signature.type, True).name,
-            op_name(signature.op))
-    else:
+        return
+    if (signature.call >= CALLS or signature.type >= TYPES or signature.op >= OPS
+            or signature.priority >= URGENCIES):
         snprintf(text, DESCRIPTION_BYTES, "made a call that this version does not know")
+        return
+    snprintf(text, 32, "called %s", call_name(signature.call))
+    if call_reduces(signature.call):
+        snprintf(
+            text + strlen(text), 72, " with count %llu, dtype %s and op %s", count,
+            kernels_for(signature.type, True).name, op_name(signature.op))
+    elif signature.call != CALL_BARRIER and signature.call != CALL_ALL_TO_ALL:
+        snprintf(text + strlen(text), 72, " with %llu bytes", count)
+    if call_has_root(signature.call):
+        snprintf(text + strlen(text), 20, ", root %u", signature.root)
+    if signature.priority != other.priority:
+        snprintf(text + strlen(text), 20, ", priority %s", urgency_name(signature.priority))
+    if (signature.call == other.call and signature.count == other.count
+            and memcmp(signature.algorithm, other.algorithm, ALGORITHM_BYTES) != 0):
+        copy_printable(algorithm, sizeof(algorithm), signature.algorithm, ALGORITHM_BYTES)
+        snprintf(text + strlen(text), 32, ", algorithm %s", algorithm)
 
 
 cdef public int signature_compare(
@@ -41,8 +73,8 @@ cdef public int signature_compare(
     cdef char their_call[DESCRIPTION_BYTES]
     if memcmp(ours, theirs, sizeof(Signature)) == 0:
         return OK
-    describe(ours, our_call)
-    describe(theirs, their_call)
+    describe(ours, theirs, our_call)
+    describe(theirs, ours, their_call)
     return fault_set(
         fault, E_MISMATCH,
         "ranks disagree about collective %llu: rank %d %s, but rank %d %s; every rank must make "

@@ -19,7 +19,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 
-from cext.collective cimport executor, kernels, program, signature
+from cext.collective cimport executor, kernels, program, signature, team as teams
 from cext.core cimport api, fault as faults, packet, state
 from cext.core.fault cimport OK, Fault, fault_set
 from cext.core.pool cimport Pool, pool_at
@@ -46,6 +46,7 @@ from cext.wire.interface cimport DEVICES_MAX, Device, Span, address_format
 
 import functools
 import itertools
+import math
 import numbers
 import operator
 import os
@@ -71,4 +72,5 @@ include "bell.pxi"
 include "stats.pxi"
 include "arrays.pxi"
 include "plan.pxi"
+include "operation.pxi"
 include "group.pxi"

@@ -22,6 +22,7 @@ cdef struct Settings:
     int use_credit
     int use_window
     int use_stagger
+    char topology[TEXT_BYTES]       # a path, or empty
     char tuner_policy[TEXT_BYTES]   # a path, or empty
     WatchOptions watch
     bint use_gpu_direct

@@ -1,52 +1,94 @@
-"""Chooses the plan for each collective. Every rank makes the same choice from the same numbers."""
+"""Chooses and makes the plan for a call. Every rank makes the same choice from the same numbers."""
 
+from collections.abc import Callable
 from functools import lru_cache
 
-from uccl_scheduler._plan import Action, Area, Plan, Step
-from uccl_scheduler._ring import ring_all_reduce
+from uccl_scheduler import _cost, _direct, _doubling, _ring, _tree
+from uccl_scheduler._cluster import Cluster
+from uccl_scheduler._draft import Draft
+from uccl_scheduler._plan import Call, Plan
 
-# Up to here, copying an array costs less than the second hop of a two-rank ring.
-EXCHANGE_BYTES_MAX = 64 * 1024
+# Of two that cost the same, the first is chosen.
+_WRITERS: dict[str, dict[str, Callable[[Draft], None]]] = {
+    "all_reduce": {
+        "ring": _ring.all_reduce,
+        "multi-ring": _ring.multi_ring_all_reduce,
+        "tree": _tree.all_reduce,
+        "hierarchical": _ring.hierarchical_all_reduce,
+        "doubling": _doubling.all_reduce,
+    },
+    "all_gather": {"ring": _ring.all_gather, "direct": _direct.all_gather},
+    "reduce_scatter": {"ring": _ring.reduce_scatter},
+    "broadcast": {"ring": _tree.broadcast, "tree": _tree.broadcast},
+    "reduce": {"ring": _tree.reduce, "tree": _tree.reduce},
+    "all_to_all": {"direct": _direct.all_to_all},
+    "gather": {"direct": _direct.gather},
+    "scatter": {"direct": _direct.scatter},
+    "barrier": {"doubling": _doubling.barrier},
+}
+
+ALGORITHMS = {collective: tuple(writers) for collective, writers in _WRITERS.items()}
+
+
+def choose(call: Call, cluster: Cluster) -> Call:
+    """The call with "auto" replaced by the algorithm that should be fastest."""
+    _check(call, cluster.size)
+    if call.algorithm != "auto":
+        return call
+    choices = [call._replace(algorithm=name) for name in ALGORITHMS[call.collective]]
+    return min(choices, key=lambda choice: _cost.seconds(choice, cluster))
+
+
+def estimate(call: Call, cluster: Cluster) -> float:
+    """The seconds that the cost model expects a call to take."""
+    return _cost.seconds(choose(call, cluster), cluster)
 
 
 @lru_cache(maxsize=16)
-def all_reduce(rank: int, world_size: int, count: int, itemsize: int) -> Plan:
-    """The plan of `rank` for reducing `count` elements of `itemsize` bytes."""
-    _check_rank(rank, world_size)
-    if count < 0 or itemsize < 1:
-        raise ValueError(f"cannot reduce {count} elements of {itemsize} bytes")
-    if world_size == 1:
-        return Plan(rank, 1, count, (Step(Action.COPY, rank, 0, count, Area.INPUT),))
-    if world_size == 2 and count * itemsize <= EXCHANGE_BYTES_MAX:
-        return _exchange(rank, count)
-    return ring_all_reduce(rank, world_size, count, itemsize)
-
-
-@lru_cache(maxsize=16)
-def barrier(rank: int, world_size: int) -> Plan:
-    """A dissemination barrier: in round k a rank tells the one 2**k ahead all that it has heard."""
-    _check_rank(rank, world_size)
-    steps: list[Step] = []
-    for level in range((world_size - 1).bit_length()):
-        heard = tuple(range(1, len(steps), 2))
-        steps += (
-            Step(Action.SEND, (rank + 2**level) % world_size, 0, 0, after=heard),
-            Step(Action.RECEIVE, (rank - 2**level) % world_size, 0, 0),
+def plan(call: Call, rank: int, cluster: Cluster, stagger: bool = True) -> Plan:
+    """One rank's plan. Without `stagger`, transfers start as early as they can, as equals."""
+    if not 0 <= rank < cluster.size:
+        raise ValueError(f"there is no rank {rank} among {cluster.size} ranks")
+    call = choose(call, cluster)
+    if call.send_counts and call.recv_counts and call.send_counts[rank] != call.recv_counts[rank]:
+        raise ValueError(
+            f"rank {rank} sends itself {call.send_counts[rank]} elements but expects "
+            f"{call.recv_counts[rank]}; send_counts and recv_counts must agree"
         )
-    return Plan(rank, world_size, 0, tuple(steps))
-
-
-def _exchange(rank: int, count: int) -> Plan:
-    """Two ranks swap arrays and both reduce, which needs a reduction that commutes bit for bit."""
-    peer = 1 - rank
-    steps = (
-        Step(Action.COPY, rank, 0, count, Area.INPUT, Area.SCRATCH),
-        Step(Action.SEND, peer, 0, count, Area.SCRATCH, after=(0,)),
-        Step(Action.REDUCE_LAST, peer, 0, count, Area.INPUT, after=(0,)),
+    uses_scratch = (
+        call.collective in ("reduce", "reduce_scatter")
+        or call.algorithm == "doubling"
+        or (call.collective == "all_reduce" and call.algorithm == "tree" and not stagger)
     )
-    return Plan(rank, 2, count, steps, scratch=count)
+    draft = Draft(call, rank, cluster, _cost.chunk_bytes(call, cluster, uses_scratch), stagger)
+    if cluster.size == 1:
+        draft.copy((0, call.sizes(0, 1)[1]), 0)
+    else:
+        _WRITERS[call.collective][call.algorithm](draft)
+    return Plan(call, rank, cluster.size, tuple(draft.steps), draft.scratch)
 
 
-def _check_rank(rank: int, world_size: int) -> None:
-    if not 0 <= rank < world_size:
-        raise ValueError(f"there is no rank {rank} among {world_size} ranks")
+def _check(call: Call, size: int) -> None:
+    names = ALGORITHMS.get(call.collective)
+    if names is None:
+        raise ValueError(f"the collectives are {', '.join(ALGORITHMS)}, not {call.collective!r}")
+    if call.algorithm not in ("auto", *names):
+        raise ValueError(
+            f"the algorithms of {call.collective} are auto, {', '.join(names)}, "
+            f"not {call.algorithm!r}"
+        )
+    if call.count < 0 or call.itemsize < 1:
+        raise ValueError(f"cannot plan for {call.count} elements of {call.itemsize} bytes")
+    if not 0 <= call.root < size:
+        raise ValueError(f"root must be a rank from 0 to {size - 1}, not {call.root}")
+    if call.send_counts is not None or call.recv_counts is not None:
+        for counts in (call.send_counts, call.recv_counts):
+            if (
+                call.collective != "all_to_all"
+                or len(counts or ()) != size
+                or min(counts or ()) < 0
+            ):
+                raise ValueError(
+                    f"an uneven all_to_all needs send_counts and recv_counts of {size} numbers "
+                    "from 0 up"
+                )

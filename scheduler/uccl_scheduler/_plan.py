@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
-# From 0, the most urgent, to 7.
+# From 0, the most urgent, to 7. Plans use 3 to 5, and an urgent collective's are moved past those.
 DEFAULT_PRIORITY = 4
 
 
@@ -21,10 +21,14 @@ class Action(IntEnum):
     """REDUCE, after which the range holds every rank's share; an average divides here."""
     COPY = 4
     """target = `source`, within this rank."""
+    COMBINE = 5
+    """target = target combined with `source`, within this rank."""
+    COMBINE_LAST = 6
+    """COMBINE, after which the range holds every rank's share."""
 
 
 class Area(IntEnum):
-    """The memory a step uses. INPUT is never a target, but may be the same memory as OUTPUT."""
+    """The memory a step uses. INPUT is never a target, but may share memory with OUTPUT."""
 
     INPUT = 0
     OUTPUT = 1
@@ -32,12 +36,13 @@ class Area(IntEnum):
 
 
 class Step(NamedTuple):
-    """One action on the elements from `start` up to `stop`, of both `source` and `target`.
+    """One action on the elements from `start` up to `stop` of `target`, and as many of `source`.
 
-    The k-th send from one rank to another meets the k-th step there that receives from it. A step
-    starts once the steps at the positions in `after`, all earlier, have finished, and the earlier
-    steps with the same peer and direction have started. A send reads its range at any time until it
-    has been received; a receive writes at any time after both it and its send have started.
+    Those begin at `origin`, which is `start` unless given. On each channel, the k-th send from one
+    rank to another meets the k-th step there that receives from it. A step starts once the steps at
+    the positions in `after`, all earlier, have finished, and the earlier steps of its queue have
+    started. A send reads its range at any time until it has been received; a receive writes at any
+    time after both it and its send have started.
     """
 
     action: Action
@@ -48,17 +53,64 @@ class Step(NamedTuple):
     target: Area = Area.OUTPUT
     after: tuple[int, ...] = ()
     priority: int = DEFAULT_PRIORITY
+    channel: int = 0
+    origin: int | None = None
+
+    @property
+    def queue(self) -> tuple[int, int, int]:
+        """0 for a local step, 1 for a receive or 2 for a send; the peer; and the channel."""
+        kind = 0 if self.action >= Action.COPY else 2 if self.action == Action.SEND else 1
+        return kind, self.peer, self.channel
+
+
+class Call(NamedTuple):
+    """A collective to plan.
+
+    `count` is the elements of the array, or of one rank's block where there is a block for each.
+    An uneven all_to_all has `send_counts` and `recv_counts` instead, which differ between ranks.
+    """
+
+    collective: str
+    count: int = 0
+    itemsize: int = 1
+    root: int = 0
+    algorithm: str = "auto"
+    send_counts: tuple[int, ...] | None = None
+    recv_counts: tuple[int, ...] | None = None
+
+    def sizes(self, rank: int, world_size: int) -> tuple[int, int]:
+        """The elements of a rank's input and of its output."""
+        one, every = self.count, self.count * world_size
+        is_root = rank == self.root
+        if self.send_counts is not None and self.recv_counts is not None:
+            return sum(self.send_counts), sum(self.recv_counts)
+        return {
+            "barrier": (0, 0),
+            "all_reduce": (one, one),
+            "reduce": (one, one * is_root),
+            "broadcast": (one * is_root, one * (not is_root)),
+            "all_gather": (one, every),
+            "reduce_scatter": (every, one),
+            "all_to_all": (every, every),
+            "gather": (one, every * is_root),
+            "scatter": (every * is_root, one),
+        }[self.collective]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """One rank's part in a collective on `count` elements, with `scratch` more to work in."""
+    """One rank's part in a call, whose `algorithm` is never "auto". `scratch` is in elements."""
 
+    call: Call
     rank: int
     world_size: int
-    count: int
     steps: tuple[Step, ...]
     scratch: int = 0
+
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The elements in each area."""
+        return (*self.call.sizes(self.rank, self.world_size), self.scratch)
 
     @property
     def destinations(self) -> list[int]:
@@ -68,5 +120,4 @@ class Plan:
     @property
     def sources(self) -> list[int]:
         """The ranks that this one receives from."""
-        others = (Action.SEND, Action.COPY)
-        return sorted({step.peer for step in self.steps if step.action not in others})
+        return sorted({step.peer for step in self.steps if Action.SEND < step.action < Action.COPY})

@@ -1,52 +1,209 @@
-"""The pipelined ring AllReduce.
+"""Pipelined rings.
 
-The array is cut into rounds, each round into one segment per rank, and each segment into slices.
+An array is cut into rounds, each round into one segment per rank, and each segment into slices.
 A slice goes round the ring once to be reduced and once more to be shared, and leaves a rank as soon
 as it has arrived there. A round is finished before the next begins, so a slice is still in cache
 when it is sent on, while the other slices of its segment keep the link busy.
 
-No receive waits for anything, even in place: the message that overwrites a range can only exist
-once this rank's earlier send of that range has been received.
+No receive of an AllReduce waits for anything, even in place: the message that overwrites a range
+can only exist once this rank's earlier send of that range has been received.
 """
 
-from uccl_scheduler._plan import Action, Area, Plan, Step
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from math import gcd
 
-SLICE_BYTES = 256 * 1024
+from uccl_scheduler._cluster import Cluster
+from uccl_scheduler._draft import After, Draft, Slots, Span, divide_up
+from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
+
 SLICES_MAX = 4
-# Beyond this the slices grow instead, so that the size of a plan is bounded.
-ROUNDS_MAX = 512
-# Slices start on cache lines of the array.
-_GRAIN_BYTES = 128
+RINGS_MAX = 4
+LANES_MAX = 8
 
 
-def _divide_up(a: int, b: int) -> int:
-    return -(-a // b)
+class Ring:
+    """An AllReduce of one span among two or more members, seen from the one at `position`."""
+
+    def __init__(self, draft: Draft, members: Sequence[int], position: int, span: Span) -> None:
+        self._draft = draft
+        self._size = size = len(members)
+        self._position = position
+        self._following = members[(position + 1) % size]
+        self._preceding = members[position - 1]
+        wanted = draft.chunks_in(divide_up(span[1] - span[0], size))
+        rounds = divide_up(wanted, SLICES_MAX)
+        self._slices = divide_up(wanted, rounds)
+        self.pieces = draft.cut(span, rounds * size * self._slices)
+
+    def order(self, first: int) -> list[int]:
+        """The pieces, each round starting with the segment `first` places ahead and going back."""
+        size, slices = self._size, self._slices
+        return [
+            base + (self._position + first - hop) % size * slices + i
+            for base in range(0, len(self.pieces), size * slices)
+            for hop in range(size)
+            for i in range(slices)
+        ]
+
+    def write(
+        self, channel: int, ready: Mapping[int, After] | None = None, start: After = ()
+    ) -> dict[int, After]:
+        """Adds the steps, and returns those that complete each piece.
+
+        This rank's share is its input or, with `ready`, what those steps leave in the output.
+        Nothing is sent before the steps of `start` have finished.
+        """
+        steps, pieces, slices, size = self._draft.steps, self.pieces, self._slices, self._size
+        following, preceding, level = self._following, self._preceding, DEFAULT_PRIORITY
+        arrivals = [Action.REDUCE] * (size - 2) + [Action.REDUCE_LAST]
+        arrivals += [Action.RECEIVE] * (size - 1)
+        send, result = Action.SEND, Area.OUTPUT
+        own = Area.INPUT if ready is None else result
+        done: dict[int, After] = {}
+        for base in range(0, len(pieces), size * slices):
+            for hop, arrival in enumerate(arrivals):
+                leaving = base + (self._position - hop) % size * slices
+                coming = base + (self._position - hop - 1) % size * slices
+                source = result if hop else own
+                for i in range(slices):
+                    after = done[leaving + i] if hop else ready[leaving + i] if ready else start
+                    needed = ready[coming + i] if ready and hop < size - 1 else ()
+                    (a, b), (c, d) = pieces[leaving + i], pieces[coming + i]
+                    steps += (
+                        Step(send, following, a, b, source, result, after, level, channel),
+                        Step(arrival, preceding, c, d, own, result, needed, level, channel),
+                    )
+                    done[coming + i] = (len(steps) - 1,)
+        return done
 
 
-def ring_all_reduce(rank: int, size: int, count: int, itemsize: int) -> Plan:
-    """For two ranks or more. Empty slices are sent too, so that every rank depends on all."""
-    wanted = max(1, _divide_up(count * itemsize, size * SLICE_BYTES))
-    rounds = min(_divide_up(wanted, SLICES_MAX), ROUNDS_MAX)
-    slices = min(_divide_up(wanted, rounds), SLICES_MAX)
-    pieces = rounds * size * slices
-    grain = max(1, _GRAIN_BYTES // itemsize)
-    grains = _divide_up(count, grain)
-    edges = [min(count, grains * piece // pieces * grain) for piece in range(pieces + 1)]
+def all_reduce(draft: Draft) -> None:
+    order = draft.cluster.order
+    Ring(draft, order, order.index(draft.rank), (0, draft.call.count)).write(0)
 
-    following, preceding = (rank + 1) % size, (rank - 1) % size
-    arrivals = [Action.REDUCE] * (size - 2) + [Action.REDUCE_LAST] + [Action.RECEIVE] * (size - 1)
-    send, original, result = Action.SEND, Area.INPUT, Area.OUTPUT
-    steps: list[Step] = []
-    for first in range(0, pieces, size * slices):
-        for hop, arrival in enumerate(arrivals):
-            leaving = first + (rank - hop) % size * slices
-            coming = first + (rank - hop - 1) % size * slices
-            source = result if hop else original
-            for i in range(slices):
-                out, into = leaving + i, coming + i
-                after = (len(steps) - 2 * slices + 1,) if hop else ()
-                steps += (
-                    Step(send, following, edges[out], edges[out + 1], source, result, after),
-                    Step(arrival, preceding, edges[into], edges[into + 1], original),
+
+def strides(cluster: Cluster) -> list[int]:
+    """How far each of several rings steps. Only 1 and -1 keep within racks and hosts."""
+    size = cluster.size
+    flat = len(cluster.nest) == 1 and len(cluster.host_groups) in (1, size)
+    lengths = (n for n in range(1, size // 2 + 1 if flat else 2) if gcd(n, size) == 1)
+    return [n * way for n in islice(lengths, RINGS_MAX // 2) for way in (1, -1)][: size - 1]
+
+
+def multi_ring_all_reduce(draft: Draft) -> None:
+    """Rings with different neighbours, each for a part of the array.
+
+    Staggered, each starts one slice after the one before, so that their slices take turns.
+    """
+    order, size = draft.cluster.order, draft.size
+    steps = strides(draft.cluster)
+    start: After = ()
+    for channel, span in enumerate(draft.cut((0, draft.call.count), len(steps))):
+        members = [order[i * steps[channel] % size] for i in range(size)]
+        first_send = (len(draft.steps),)
+        Ring(draft, members, members.index(draft.rank), span).write(channel, start=start)
+        start = first_send if draft.stagger else ()
+
+
+def lanes(cluster: Cluster) -> int:
+    return min(LANES_MAX, *map(len, cluster.groups))
+
+
+def hierarchical_all_reduce(draft: Draft) -> None:
+    """Each group reduces a part of the array to a leader, the leaders ring, and each group shares.
+
+    Every part has other leaders, so that all the NICs of a host carry some of what leaves it.
+    """
+    groups = draft.cluster.groups
+    if len(groups) == 1:
+        all_reduce(draft)
+        return
+    position, group = next((i, g) for i, g in enumerate(groups) if draft.rank in g)
+    for lane, span in enumerate(draft.cut((0, draft.call.count), lanes(draft.cluster))):
+        ring = Ring(draft, [members[lane] for members in groups], position, span)
+        if len(group) == 1:
+            ring.write(3 * lane)
+        else:
+            _through_leader(draft, ring, group, lane)
+
+
+def _through_leader(draft: Draft, ring: Ring, group: list[int], lane: int) -> None:
+    # Pieces go round the group to end at its leader, in the order in which the ring needs them,
+    # and results go round from the leader in the order in which it has them.
+    place = group.index(draft.rank)
+    following, preceding = group[(place + 1) % len(group)], group[place - 1]
+    hops = (place - lane) % len(group)
+    inward, outward = 3 * lane + 1, 3 * lane + 2
+    held: dict[int, After] = {}
+    for piece in ring.order(0):
+        a, b = ring.pieces[piece]
+        if hops != 1:
+            held[piece] = draft.add(
+                Step(Action.REDUCE, preceding, a, b, Area.INPUT, channel=inward)
+            )
+        if hops != 0:
+            source, after = (Area.INPUT, ()) if hops == 1 else (Area.OUTPUT, held[piece])
+            draft.add(Step(Action.SEND, following, a, b, source, after=after, channel=inward))
+    if hops == 0:
+        held = ring.write(3 * lane, held)
+    for piece in ring.order(1):
+        a, b = ring.pieces[piece]
+        if hops != 0:
+            held[piece] = draft.add(Step(Action.RECEIVE, preceding, a, b, channel=outward))
+        if hops != len(group) - 1:
+            draft.add(Step(Action.SEND, following, a, b, after=held[piece], channel=outward))
+
+
+def _rounds(draft: Draft) -> list[list[Span]]:
+    """The slices of one rank's block, by round."""
+    pieces = draft.pieces((0, draft.call.count))
+    return [pieces[first : first + SLICES_MAX] for first in range(0, len(pieces), SLICES_MAX)]
+
+
+def _blocks_behind(draft: Draft) -> list[int]:
+    """This rank, the one before it in the ring, and so on."""
+    order = draft.cluster.order
+    position = order.index(draft.rank)
+    return [order[position - hop] for hop in range(draft.size)]
+
+
+def all_gather(draft: Draft) -> None:
+    count, behind = draft.call.count, _blocks_behind(draft)
+    following, preceding, own = behind[-1], behind[1], draft.rank * count
+    for slices in _rounds(draft):
+        for a, b in slices:
+            sent = draft.add(Step(Action.SEND, following, a, b, Area.INPUT))
+            draft.copy((own + a, own + b), a, sent if len(slices) > 1 else ())
+        for owner in behind[1:]:
+            for a, b in slices:
+                span = (owner * count + a, owner * count + b)
+                arrived = draft.add(Step(Action.RECEIVE, preceding, *span))
+                if owner != following:
+                    draft.add(Step(Action.SEND, following, *span, after=arrived))
+
+
+def reduce_scatter(draft: Draft) -> None:
+    count, behind = draft.call.count, _blocks_behind(draft)
+    following, preceding = behind[-1], behind[1]
+    rounds = _rounds(draft)
+    pieces = [span for slices in rounds for span in slices]
+    slots = Slots(draft, pieces, len(pieces) * (draft.size - 2))
+    given, scratch = Area.INPUT, Area.SCRATCH
+    for slices in rounds:
+        for a, b in slices:
+            first = preceding * count
+            draft.add(Step(Action.SEND, following, first + a, first + b, given))
+        for owner in behind[2:]:
+            for span in slices:
+                room, free = slots.take(span)
+                origin = owner * count + span[0]
+                reduced = draft.add(
+                    Step(Action.REDUCE, preceding, *room, given, scratch, free, origin=origin)
                 )
-    return Plan(rank, size, count, tuple(steps))
+                slots.free(
+                    room, draft.add(Step(Action.SEND, following, *room, scratch, after=reduced))
+                )
+        for a, b in slices:
+            origin = draft.rank * count + a
+            draft.add(Step(Action.REDUCE_LAST, preceding, a, b, given, origin=origin))

@@ -7,11 +7,10 @@ import time
 import numpy as np
 import pytest
 
-import uccl_py
 from support.ranks import fork, has_ipv6, run_job
 from support.reductions import DTYPES, OPS, exact_values, reference
 from uccl_py import _native
-from uccl_scheduler import Action, Area, Plan, Step, barrier
+from uccl_scheduler import Action, Area, Call, Plan, Step
 
 INT32 = np.dtype(np.int32)
 
@@ -131,12 +130,10 @@ def test_barrier__nobody_leaves_before_the_last_arrives(size):
         Step(Action.COPY, 0, 0, 4, Area.INPUT, Area.SCRATCH),
         Step(Action.COPY, 0, 0, 4, Area.OUTPUT, Area.INPUT),
         Step(Action.SEND, 1, 0, 4),
+        Step(Action.COPY, 0, 0, 4, Area.INPUT, origin=1),
         Step(Action.COPY, 0, 0, 4, after=(0,)),
     ],
 )
 def test_program__impossible_step_is_refused(step):
-    with uccl_py.Endpoint("udp") as endpoint:
-        plan = Plan(0, 1, 4, (step,))
-        group = _native.Group(endpoint._native, 0, 1, lambda *_: plan, barrier(0, 1))
-        with pytest.raises(ValueError, match="step 0 of the plan is impossible"):
-            group.all_reduce(np.zeros(4), "sum", np.zeros(4))
+    with pytest.raises(ValueError, match="step 0 of the plan is impossible"):
+        _native.Compiled(Plan(Call("all_reduce", 4, 8), 0, 1, (step,)))

@@ -11,7 +11,7 @@ from support.ranks import PATIENCE, Child, children, fork, reserved_port, run_jo
 
 def test_stats__are_plain_data_with_ranks():
     def body(comm):
-        comm.all_reduce(np.ones(3 << 16))
+        comm.all_reduce(np.ones(3 << 16), algorithm="ring")
         stats = json.dumps(comm.stats())
         comm.barrier()
         return stats
@@ -63,7 +63,7 @@ def test_ranks__may_be_threads_of_one_process():
         assert list(pool.map(main, range(3))) == [{6}] * 3
 
 
-def test_second_thread__is_refused_but_may_close():
+def test_second_thread__may_close():
     finished = fork.Event()
 
     def body(comm):
@@ -72,12 +72,11 @@ def test_second_thread__is_refused_but_may_close():
             return
         with ThreadPoolExecutor() as pool:
             calls = [pool.submit(comm.barrier) for _ in range(2)]
-            while not any(call.done() for call in calls):
-                time.sleep(0.01)
+            time.sleep(0.1)
             comm.close()
             kinds = {type(call.exception(PATIENCE)) for call in calls}
         finished.set()
-        assert kinds == {uccl_py.UsageError, uccl_py.ClosedError}
+        assert kinds == {uccl_py.ClosedError}
         with pytest.raises(uccl_py.ClosedError, match="communicator is closed"):
             comm.all_reduce(np.ones(1))
 

@@ -1,139 +1,182 @@
-import random
-from collections import defaultdict
+"""Every algorithm, as the verifier and the cost model see it."""
 
-import numpy as np
+import random
+from dataclasses import replace
+
 import pytest
 
 import uccl_scheduler
-from uccl_scheduler import Action, Area, _ring
+from uccl_scheduler import ALGORITHMS, Action, Area, Call, Cluster, PlanError, timeline, verify
+
+EVERY = [(name, algorithm) for name, names in ALGORITHMS.items() for algorithm in names]
+LAB = Cluster.flat(8, 200_000_000, 50e-6)
 
 
-class Interpreter:
-    """Runs the plans of all ranks in a random order that they allow, reading data when it moves."""
-
-    def __init__(self, plans, inputs, in_place, seed):
-        self.plans = plans
-        self.random = random.Random(seed)
-        self.areas = [
-            {
-                Area.INPUT: array,
-                Area.OUTPUT: array if in_place else np.full_like(array, -1),
-                Area.SCRATCH: np.full(plan.scratch, -1),
-            }
-            for plan, array in zip(plans, inputs, strict=True)
-        ]
-        self.finished = set()
-        self.heard = {}  # step: the ranks that must have started for it to finish
-        self.queues = defaultdict(list)
-        for plan in plans:
-            for index, step in enumerate(plan.steps):
-                kind = step.action if step.action in (Action.SEND, Action.COPY) else Action.RECEIVE
-                self.queues[plan.rank, step.peer, kind].append((plan.rank, index))
-
-    def step(self, name):
-        return self.plans[name[0]].steps[name[1]]
-
-    def waits(self, name):
-        return [(name[0], index) for index in self.step(name).after]
-
-    def started(self, key):
-        for name in self.queues.get(key, []):
-            if not self.finished.issuperset(self.waits(name)):
-                return
-            yield name
-
-    def possible(self):
-        for rank, peer, kind in self.queues:
-            mine = self.started((rank, peer, kind))
-            if kind == Action.COPY:
-                yield from ((name, name) for name in mine)
-            elif kind == Action.SEND:
-                yield from zip(mine, self.started((peer, rank, Action.RECEIVE)), strict=False)
-
-    def view(self, name, area):
-        step = self.step(name)
-        return self.areas[name[0]][getattr(step, area)][step.start : step.stop]
-
-    def run(self):
-        while moves := [move for move in self.possible() if move[0] not in self.finished]:
-            for sender, receiver in self.random.sample(moves, self.random.randint(1, len(moves))):
-                data = self.view(sender, "source").copy()
-                assert data.shape == self.view(receiver, "target").shape
-                if self.step(receiver).action in (Action.REDUCE, Action.REDUCE_LAST):
-                    data += self.view(receiver, "source")
-                if self.step(receiver).action == Action.REDUCE_LAST:
-                    data = -data  # Stands for an average's division, which must happen once.
-                self.view(receiver, "target")[:] = data
-                self.finished |= {sender, receiver}
-                earlier = (self.heard.get(name, ()) for name in self.waits(sender))
-                self.heard[receiver] = {sender[0]}.union(*earlier)
-        assert len(self.finished) == sum(len(plan.steps) for plan in self.plans), "deadlock"
-        return [areas[Area.OUTPUT] for areas in self.areas]
-
-    def heard_by(self, rank):
-        return {rank}.union(*(ranks for name, ranks in self.heard.items() if name[0] == rank))
+def plans(call, cluster, stagger=True):
+    return [uccl_scheduler.plan(call, rank, cluster, stagger) for rank in range(cluster.size)]
 
 
-def check_all_reduce(plans, count, in_place):
-    size = len(plans)
-    inputs = [np.random.default_rng(rank).integers(1 << 40, size=count) for rank in range(size)]
-    expected = sum(inputs) * (-1 if size > 1 else 1)
-    originals = [array.copy() for array in inputs]
-    interpreter = Interpreter(plans, inputs, in_place, seed=count)
-    for output in interpreter.run():
-        np.testing.assert_array_equal(output, expected)
-    if not in_place:
-        np.testing.assert_array_equal(inputs, originals)
-    assert all(interpreter.heard_by(rank) == set(range(size)) for rank in range(size))
+def scattered(size, seed):
+    """Unequal hosts in unequal racks, with ranks in no order."""
+    dice = random.Random(seed)
+    hosts = [dice.randrange(max(1, size // dice.choice((1, 2, 4)))) for _ in range(size)]
+    racks = dice.randint(1, 4)
+    return Cluster(hosts, [host % racks for host in hosts], 200_000_000)
 
 
-@pytest.mark.parametrize("in_place", [True, False])
-@pytest.mark.parametrize("size", [1, 2, 3, 5, 8])
-def test_all_reduce__matches_numpy(size, in_place):
-    for count in (0, 1, size - 1, 17, 1000, 8193, 100_003):
-        plans = [uccl_scheduler.all_reduce(rank, size, count, 8) for rank in range(size)]
-        check_all_reduce(plans, count, in_place)
+def crossings(made, places):
+    return {
+        (p.rank, peer) for p in made for peer in p.destinations if places[p.rank] != places[peer]
+    }
 
 
-@pytest.mark.parametrize("in_place", [True, False])
-@pytest.mark.parametrize("size", [2, 3, 4])
-def test_ring__many_rounds_and_slices(size, in_place, monkeypatch):
-    monkeypatch.setattr(_ring, "SLICE_BYTES", 256)
-    monkeypatch.setattr(_ring, "ROUNDS_MAX", 3)
-    for count in (97, 333, 801, 5000):
-        plans = [_ring.ring_all_reduce(rank, size, count, 8) for rank in range(size)]
-        check_all_reduce(plans, count, in_place)
+@pytest.mark.parametrize(("collective", "algorithm"), EVERY)
+def test_verify__every_algorithm_for_1_to_64_ranks(collective, algorithm):
+    for size in range(1, 65):
+        # Several rings among many ranks take seconds, so beyond 16 they get two and not four.
+        rings = algorithm == "multi-ring" and size > 16
+        cluster = scattered(size, size) if size % 2 or rings else Cluster.flat(size)
+        call = Call(collective, 0 if collective == "barrier" else 999, 4, size // 3, algorithm)
+        verify(plans(call, cluster, stagger=size % 4 < 2))
 
 
-def test_ring__sends_the_least_possible_in_bounded_slices():
-    size, count = 8, 16 << 20
-    plan = uccl_scheduler.all_reduce(3, size, count, 4)
-    lengths = [step.stop - step.start for step in plan.steps if step.action == Action.SEND]
-    assert sum(lengths) == count * 2 * (size - 1) // size
-    assert max(lengths) * 4 == _ring.SLICE_BYTES
-    assert (plan.sources, plan.destinations, plan.scratch) == ([2], [4], 0)
+@pytest.mark.parametrize(("collective", "algorithm"), EVERY)
+def test_verify__more_pieces_than_are_in_flight(collective, algorithm):
+    for cluster in (Cluster.flat(2), Cluster.flat(5), Cluster([0, 1, 0, 1, 2, 0, 2], [0] * 7)):
+        for stagger in (True, False):
+            call = Call(collective, 0 if collective == "barrier" else 2_700_001, 4, 1, algorithm)
+            verify(plans(call, cluster, stagger))
 
 
-def test_ring__plan_stops_growing():
-    assert len(uccl_scheduler.all_reduce(0, 2, 1 << 40, 4).steps) == len(
-        uccl_scheduler.all_reduce(0, 2, 1 << 30, 4).steps
+def test_verify__uneven_all_to_all():
+    dice = random.Random(1)
+    counts = [[dice.choice((0, 1, 77, 900_000)) for _ in range(9)] for _ in range(9)]
+    cluster = Cluster.flat(9)
+    calls = [
+        Call("all_to_all", send_counts=tuple(counts[r]), recv_counts=tuple(c[r] for c in counts))
+        for r in range(9)
+    ]
+    verify([uccl_scheduler.plan(call, rank, cluster) for rank, call in enumerate(calls)])
+
+
+def change(index, **fields):
+    return lambda steps: [s._replace(**fields) if i == index else s for i, s in enumerate(steps)]
+
+
+BREAKAGES = {
+    "meets no step": lambda steps: steps[:-1],
+    "lacks the share": change(1, action=Action.RECEIVE),
+    "twice": change(5, action=Action.REDUCE),
+    "exactly one last step": change(3, action=Action.REDUCE),
+    "may read memory while|may write memory while|nothing has written": change(2, after=()),
+    "do not belong together": change(1, origin=32),
+    "differ in length": change(0, stop=33),
+    "leaves the bounds": change(0, origin=90),
+    "writes the input": change(1, target=Area.INPUT),
+    "not earlier": change(0, after=(4,)),
+}
+
+
+@pytest.mark.parametrize("complaint", BREAKAGES)
+def test_verify__rejects_a_broken_ring(complaint):
+    made = plans(Call("all_reduce", 96, 4, algorithm="ring"), Cluster.flat(3))
+    broken = BREAKAGES[complaint](made[1].steps)
+    made[1] = replace(made[1], steps=tuple(broken))
+    with pytest.raises(PlanError, match=complaint):
+        verify(made)
+
+
+def test_verify__rejects_ranks_that_all_receive_after_sending():
+    made = plans(Call("all_reduce", 96, 4, algorithm="ring"), Cluster.flat(3))
+    with pytest.raises(PlanError, match=r"deadlock: .* can never finish"):
+        verify([replace(p, steps=tuple(change(1, after=(0,))(p.steps))) for p in made])
+
+
+def test_verify__rejects_scratch_that_is_reused_too_soon():
+    made = plans(Call("reduce_scatter", 2_000_000, 4), Cluster.flat(3))
+    hasty = [s._replace(after=()) if s.action == Action.REDUCE else s for s in made[0].steps]
+    with pytest.raises(PlanError, match="memory while another step"):
+        verify([replace(made[0], steps=tuple(hasty)), *made[1:]])
+
+
+def test_verify__rejects_a_barrier_with_a_round_missing():
+    made = plans(Call("barrier"), Cluster.flat(8))
+    with pytest.raises(PlanError, match="may leave the barrier"):
+        verify([replace(plan, steps=plan.steps[:-2]) for plan in made])
+
+
+@pytest.mark.parametrize(("collective", "algorithm"), EVERY)
+def test_plan__scratch_does_not_grow_with_the_buffer(collective, algorithm):
+    for stagger in (True, False):
+        small, large = (
+            uccl_scheduler.plan(
+                Call(collective, count, 4, 0, algorithm), 2, Cluster.flat(4), stagger
+            )
+            for count in (1 << 24, 1 << 26)
+        )
+        assert large.scratch == small.scratch <= 4 << 20
+
+
+def test_plan__is_cached_and_bounded_among_4096_ranks():
+    cluster, call = Cluster.flat(4096), Call("all_reduce", 1 << 28, 4)
+    assert uccl_scheduler.plan(call, 77, cluster) is uccl_scheduler.plan(call, 77, cluster)
+    assert len(uccl_scheduler.plan(call, 77, cluster).steps) <= 33_000
+
+
+@pytest.mark.parametrize(
+    ("collective", "algorithm", "edges"),
+    [
+        ("all_reduce", "ring", 4),
+        ("all_reduce", "tree", 12),
+        ("broadcast", "tree", 3),
+        ("reduce", "ring", 3),
+    ],
+)
+def test_plan__crosses_between_four_racks_as_little_as_it_can(collective, algorithm, edges):
+    racks = [rank % 4 for rank in range(24)]
+    made = plans(Call(collective, 1 << 18, 4, 5, algorithm), Cluster(range(24), racks))
+    assert len(crossings(made, racks)) == edges
+
+
+def test_plan__the_two_trees_share_the_load():
+    for size in (7, 8, 33):
+        for plan in plans(Call("all_reduce", 1 << 18, 4, algorithm="tree"), Cluster.flat(size)):
+            assert sum(s.stop - s.start for s in plan.steps if s.action == Action.SEND) <= 2 << 18
+
+
+def test_stagger__lowers_the_fan_in_of_all_to_all():
+    call = Call("all_to_all", 1 << 20)
+    assert timeline(plans(call, LAB), LAB).fan_in <= 2
+    assert timeline(plans(call, LAB, stagger=False), LAB).fan_in == 7
+
+
+def test_timeline__a_ring_and_a_broadcast_fill_their_links():
+    for call, arrays in (Call("all_reduce", 1 << 21, 4), 14 / 8), (Call("broadcast", 1 << 23), 1):
+        ideal = arrays * 8 * (1 << 23) / LAB.rate
+        assert ideal <= timeline(plans(call, LAB), LAB).seconds < 1.1 * ideal
+
+
+def test_choose__few_hops_when_small_and_few_bytes_when_large():
+    cluster = Cluster.flat(64)
+    assert uccl_scheduler.choose(Call("all_reduce", 2, 4), cluster).algorithm == "doubling"
+    assert uccl_scheduler.choose(Call("all_reduce", 1 << 28, 4), cluster).algorithm == "ring"
+    assert uccl_scheduler.choose(Call("broadcast", 8), cluster).algorithm == "tree"
+    servers = Cluster([r // 8 for r in range(64)], [0] * 64, nics=8, local_rate=10**12)
+    assert (
+        uccl_scheduler.choose(Call("all_reduce", 1 << 28, 4), servers).algorithm == "hierarchical"
     )
 
 
-@pytest.mark.parametrize("size", [*range(1, 10), 16, 17, 33])
-def test_barrier__everyone_hears_from_everyone(size):
-    plans = [uccl_scheduler.barrier(rank, size) for rank in range(size)]
-    interpreter = Interpreter(plans, [np.zeros(0, int)] * size, True, seed=size)
-    interpreter.run()
-    assert all(interpreter.heard_by(rank) == set(range(size)) for rank in range(size))
-    assert len(plans[0].destinations) == np.ceil(np.log2(size))
-
-
-def test_plans__are_cached():
-    assert uccl_scheduler.all_reduce(1, 4, 99, 4) is uccl_scheduler.all_reduce(1, 4, 99, 4)
-
-
-@pytest.mark.parametrize("arguments", [(2, 2, 1, 1), (-1, 2, 1, 1), (0, 2, -1, 1), (0, 2, 1, 0)])
-def test_all_reduce__bad_arguments(arguments):
-    with pytest.raises(ValueError, match=r"no rank|cannot reduce"):
-        uccl_scheduler.all_reduce(*arguments)
+@pytest.mark.parametrize(
+    ("call", "complaint"),
+    [
+        (Call("allreduce"), "the collectives are all_reduce"),
+        (Call("reduce", algorithm="doubling"), "algorithms of reduce are auto, ring, tree"),
+        (Call("reduce", root=8), "root must be a rank from 0 to 7"),
+        (Call("reduce", -1), "cannot plan"),
+        (Call("all_to_all", send_counts=(1,) * 8), "needs send_counts and recv_counts"),
+    ],
+)
+def test_plan__refuses_a_bad_call(call, complaint):
+    with pytest.raises(ValueError, match=complaint):
+        uccl_scheduler.plan(call, 0, LAB)

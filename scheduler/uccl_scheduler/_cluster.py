@@ -1,0 +1,75 @@
+"""Where the ranks are, and how fast their links are."""
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+# Racks, each a list of hosts, each a list of ranks.
+Nest = list[list[list[int]]]
+
+
+@dataclass(frozen=True, eq=False)
+class Cluster:
+    """What plans and their costs depend on. Every rank must have the same.
+
+    Attributes:
+        hosts, racks: each rank's, by any label.
+        rate: bits a second of one NIC.
+        nics: how many of those a host has.
+        uplink: bits a second between a rack and the spines; None if that is never the limit.
+        local_rate: bits a second between ranks of one host; None for `rate`.
+        latency: seconds for a small message, from one program to the other.
+    """
+
+    hosts: Sequence[Hashable]
+    racks: Sequence[Hashable]
+    rate: int = 100_000_000_000
+    nics: int = 1
+    uplink: int | None = None
+    local_rate: int | None = None
+    latency: float = 10e-6
+
+    @classmethod
+    def flat(cls, size: int, rate: int = rate, latency: float = latency) -> "Cluster":
+        """One rank to a host, all on one switch."""
+        return cls(range(size), [0] * size, rate, latency=latency)
+
+    @property
+    def size(self) -> int:
+        """How many ranks there are."""
+        return len(self.hosts)
+
+    @cached_property
+    def nest(self) -> Nest:
+        """The ranks by rack and host, each in order of first appearance."""
+        racks: dict[Hashable, dict[Hashable, list[int]]] = {}
+        for rank, (rack, host) in enumerate(zip(self.racks, self.hosts, strict=True)):
+            racks.setdefault(rack, {}).setdefault(host, []).append(rank)
+        return [list(hosts.values()) for hosts in racks.values()]
+
+    @cached_property
+    def order(self) -> list[int]:
+        """A ring that enters each rack, and each host, once."""
+        return flatten(self.nest)
+
+    @cached_property
+    def host_groups(self) -> list[list[int]]:
+        """The ranks of each host."""
+        return [host for rack in self.nest for host in rack]
+
+    @cached_property
+    def groups(self) -> list[list[int]]:
+        """The ranks of each host or, where no host has two, of each rack."""
+        if len(self.host_groups) < self.size:
+            return self.host_groups
+        return [flatten([rack]) for rack in self.nest]
+
+    def nest_from(self, root: int) -> Nest:
+        """`nest`, with the root's rack first, its host first in that, and it first in that."""
+        racks = sorted(self.nest, key=lambda rack: self.racks[rack[0][0]] != self.racks[root])
+        hosts = sorted(racks[0], key=lambda host: root not in host)
+        return [[sorted(hosts[0], key=lambda rank: rank != root), *hosts[1:]], *racks[1:]]
+
+
+def flatten(nest: Nest) -> list[int]:
+    return [rank for rack in nest for host in rack for rank in host]

@@ -1,0 +1,157 @@
+"""Estimates of time, which choose the algorithm and the size of its pieces.
+
+Ranks must choose alike on any CPU, so this uses only the arithmetic that IEEE 754 defines exactly,
+and no measurement.
+"""
+
+from math import isqrt
+from typing import NamedTuple
+
+from uccl_scheduler._cluster import Cluster
+from uccl_scheduler._draft import divide_up
+from uccl_scheduler._plan import Call
+from uccl_scheduler._ring import lanes, strides
+
+# What a message costs beyond its bytes: CPU time, as a share of the latency, and headers.
+_CPU_SHARE = 0.125
+_MESSAGE_BYTES = 256
+_CHUNK_BYTES_MIN = 8 << 10
+# A piece this large is still in cache when it is sent on.
+_CHUNK_BYTES_MAX = 256 << 10
+# Beyond this the pieces grow instead, so that a plan's size is bounded, unless they need scratch.
+_PIECES_MAX = 4096
+
+
+class Shape(NamedTuple):
+    """What an algorithm asks of the network. Loads are in arrays, or blocks, one way."""
+
+    hops: int  # the longest chain of messages
+    stream: float  # the part of the array that goes along such a chain
+    rank_load: float  # of the busiest rank
+    host_load: float  # of the busiest NIC
+    rack_load: float  # of the busiest rack's uplinks
+    fan: float = 1  # how many pieces share a link with one that is on the longest chain
+    pipelined: bool = True
+
+
+def _levels(count: int) -> int:
+    return (count - 1).bit_length()
+
+
+def _tree_depth(cluster: Cluster) -> int:
+    ranks, hosts = max(map(len, cluster.host_groups)), max(map(len, cluster.nest))
+    return _levels(ranks) + _levels(hosts) + _levels(len(cluster.nest))
+
+
+def _branches(count: int) -> int:
+    """The most edges that a node has in a binary tree of this many."""
+    return 0 if count < 2 else 1 if count == 2 else 2 if count == 3 else 3
+
+
+def _all_reduce(algorithm: str, cluster: Cluster) -> Shape:
+    size, hosts, racks = cluster.size, len(cluster.host_groups), len(cluster.nest)
+    per_host = max(map(len, cluster.host_groups))
+    ring = 2 * (size - 1) / size
+    if algorithm == "doubling":
+        rounds = size.bit_length() - 1
+        folds = size != 2**rounds
+        load = rounds + folds
+        return Shape(
+            rounds + 2 * folds,
+            1,
+            load,
+            (_levels(hosts) + folds) * divide_up(per_host, cluster.nics),
+            _levels(racks) * size / racks,
+        )
+    if algorithm == "tree":
+        # Where trees are stacked, the root of one has a child there and a whole node above it.
+        stacked = sum(count > 1 for count in (per_host, max(map(len, cluster.nest)), racks)) > 1
+        load = (_branches(size) + 1 + (stacked and max(racks, hosts // racks) > 3)) / 2
+        edges = (_branches(hosts) + 1) / 2, (_branches(racks) + 1) / 2
+        return Shape(2 * _tree_depth(cluster), 0.5, load, *edges, fan=2)
+    if algorithm == "multi-ring":
+        rings = len(strides(cluster))
+        spread = min(rings, per_host, cluster.nics)
+        return Shape(2 * (size - 1), 1 / size / rings, ring, ring / spread, ring, fan=rings)
+    if algorithm == "hierarchical" and 1 < len(cluster.groups) < size:
+        groups, widest, parts = len(cluster.groups), max(map(len, cluster.groups)), lanes(cluster)
+        across = 2 * (groups - 1) / groups
+        load = 2 * (widest - 1) / widest if parts == widest else 2
+        host_load = across / min(parts, cluster.nics) if per_host > 1 else load + across / parts
+        return Shape(
+            2 * (widest + groups - 2),
+            1 / parts / groups,
+            load + across / parts,
+            host_load,
+            across,
+            fan=parts,
+        )
+    return Shape(2 * (size - 1), 1 / size, ring, ring, ring)
+
+
+def shape(call: Call, cluster: Cluster) -> Shape:
+    others = cluster.size - 1
+    if call.collective == "all_reduce":
+        return _all_reduce(call.algorithm, cluster)
+    if call.algorithm == "doubling":
+        return Shape(_levels(cluster.size), 0, 0, 0, 0)
+    if call.algorithm == "tree":
+        children = min(2, max(1, cluster.size - 2))
+        racks = min(2, max(1, len(cluster.nest) - 2))
+        return Shape(_tree_depth(cluster), 1, children, children, racks, fan=children)
+    if call.algorithm == "ring":
+        load = 1 if call.collective in ("broadcast", "reduce") else others
+        return Shape(others, 1, load, load, load)
+    per_host = max(map(len, cluster.host_groups))
+    per_rack = max(sum(map(len, rack)) for rack in cluster.nest)
+    senders = (1, 1)
+    if call.collective in ("all_to_all", "all_gather"):
+        senders = (divide_up(per_host, cluster.nics), per_rack)
+    outside = cluster.size - per_host, cluster.size - per_rack
+    return Shape(1, 1, others, senders[0] * outside[0], senders[1] * outside[1], others, False)
+
+
+def _overhead(cluster: Cluster) -> float:
+    return cluster.latency * _CPU_SHARE + 8 * _MESSAGE_BYTES / cluster.rate
+
+
+def chunk_bytes(call: Call, cluster: Cluster, uses_scratch: bool) -> int:
+    """Small pieces fill a pipeline sooner, and large ones cost fewer messages."""
+    total, form = call.count * call.itemsize, shape(call, cluster)
+    # A ring needs no filling, since every rank starts with a segment of its own.
+    fills = call.collective in ("broadcast", "reduce") or call.algorithm in ("tree", "hierarchical")
+    chunk = _CHUNK_BYTES_MAX
+    if fills and form.hops > 1:
+        overhead = _overhead(cluster) * cluster.rate / 8
+        best = isqrt(int(total * form.rank_load * overhead / (form.hops * form.fan)))
+        # The executor's 16 pieces in flight must cover a few round trips.
+        least = max(_CHUNK_BYTES_MIN, int(cluster.latency * cluster.rate / 16))
+        chunk = min(chunk, 1 << _levels(max(best, least)))
+    if uses_scratch:
+        return chunk
+    blocks = cluster.size if call.collective == "all_gather" else 1
+    return max(chunk, divide_up(total * blocks, _PIECES_MAX))
+
+
+def seconds(call: Call, cluster: Cluster) -> float:
+    """How long a call should take; its `algorithm` is not "auto"."""
+    if cluster.size == 1:
+        return 0.0
+    form, total = shape(call, cluster), call.count * call.itemsize
+    local_rate = cluster.local_rate or cluster.rate
+    shared = len(cluster.host_groups) < cluster.size
+    limits = [form.rank_load / (max(local_rate, cluster.rate) if shared else cluster.rate)]
+    if len(cluster.host_groups) > 1:
+        limits.append(form.host_load / cluster.rate)
+    if len(cluster.nest) > 1 and cluster.uplink:
+        limits.append(form.rack_load / cluster.uplink)
+    piece = total * form.stream
+    if form.pipelined:
+        piece = min(piece, chunk_bytes(call, cluster, uses_scratch=False))
+    messages = total * form.rank_load / piece if piece else form.fan
+    busy = 8 * total * max(limits) + messages * _overhead(cluster)
+    chain = form.hops * (cluster.latency + form.fan * (8 * piece / cluster.rate))
+    if call.collective in ("broadcast", "reduce") or call.algorithm == "tree":
+        return busy + chain - form.fan * 8 * piece / cluster.rate
+    waits = form.hops * cluster.latency
+    return max(busy + (waits if piece == total * form.stream else cluster.latency), chain)

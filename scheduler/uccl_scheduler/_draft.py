@@ -1,0 +1,80 @@
+"""A plan being written, and the cutting of arrays into pieces."""
+
+from itertools import pairwise
+
+from uccl_scheduler._cluster import Cluster
+from uccl_scheduler._plan import Action, Area, Call, Step
+
+Span = tuple[int, int]
+After = tuple[int, ...]
+
+# Pieces of scratch memory for one stream: as many as the executor keeps in flight.
+SLOTS = 16
+# Pieces start on cache lines of the array.
+_GRAIN_BYTES = 128
+
+
+def divide_up(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+class Draft:
+    """One rank's steps so far. `chunk` is the bytes that a piece should have."""
+
+    def __init__(self, call: Call, rank: int, cluster: Cluster, chunk: int, stagger: bool) -> None:
+        self.call = call
+        self.rank = rank
+        self.cluster = cluster
+        self.size = cluster.size
+        self.chunk = chunk
+        self.stagger = stagger
+        self.steps: list[Step] = []
+        self.scratch = 0
+        self._grain = max(1, _GRAIN_BYTES // call.itemsize)
+
+    def add(self, step: Step) -> After:
+        """Returns what a step that must wait for this one adds to its `after`."""
+        self.steps.append(step)
+        return (len(self.steps) - 1,)
+
+    def cut(self, span: Span, parts: int) -> list[Span]:
+        """Nearly equal parts, some perhaps empty."""
+        start, stop = span
+        grain = self._grain
+        grains = divide_up(stop - start, grain)
+        edges = [min(stop, start + grains * part // parts * grain) for part in range(parts + 1)]
+        return list(pairwise(edges))
+
+    def chunks_in(self, count: int) -> int:
+        return max(1, divide_up(count * self.call.itemsize, self.chunk))
+
+    def pieces(self, span: Span) -> list[Span]:
+        """Parts of about a chunk. An empty span has one, so that ranks wait for each other."""
+        return self.cut(span, self.chunks_in(span[1] - span[0]))
+
+    def copy(self, span: Span, origin: int, after: After = ()) -> None:
+        """From the input to the output."""
+        self.add(Step(Action.COPY, self.rank, *span, Area.INPUT, after=after, origin=origin))
+
+
+class Slots:
+    """Scratch memory that a stream's pieces use in turn, so that it is the same for any array."""
+
+    def __init__(self, draft: Draft, pieces: list[Span], uses: int, slots: int = SLOTS) -> None:
+        self._width = max(stop - start for start, stop in pieces)
+        self._first = draft.scratch
+        self._busy: list[After] = [()] * min(uses, slots)
+        self._taken = 0
+        draft.scratch += self._width * len(self._busy)
+
+    def take(self, span: Span) -> tuple[Span, After]:
+        """Room for a piece, and what must finish before it is written."""
+        slot = self._taken % len(self._busy)
+        self._taken += 1
+        start = self._first + slot * self._width
+        return (start, start + span[1] - span[0]), self._busy[slot]
+
+    def free(self, room: Span, after: After) -> None:
+        """These steps are the last to use it."""
+        if self._width:
+            self._busy[(room[0] - self._first) // self._width] = after

@@ -1,0 +1,121 @@
+"""When each message of a collective would travel, if links were shared equally and lost nothing."""
+
+import heapq
+from collections import Counter
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from uccl_scheduler._cluster import Cluster
+from uccl_scheduler._graph import Graph
+from uccl_scheduler._plan import Action, Plan
+
+
+class Message(NamedTuple):
+    sender: int
+    receiver: int
+    size: int
+    start: float
+    stop: float
+
+
+class Timeline(NamedTuple):
+    """`fan_in` is the most ranks that send to one at the same moment."""
+
+    seconds: float
+    fan_in: int
+    messages: list[Message]
+
+
+def _links(cluster: Cluster, sender: int, receiver: int) -> dict[Hashable, float]:
+    """What a message crosses, and the bytes a second of each."""
+    hosts, racks = cluster.hosts, cluster.racks
+    if hosts[sender] == hosts[receiver]:
+        rate = (cluster.local_rate or cluster.rate) / 8
+        return {("local out", sender): rate, ("local in", receiver): rate}
+    rate = cluster.rate / 8
+    links: dict[Hashable, float] = {("out", sender): rate, ("in", receiver): rate}
+    links["host out", hosts[sender]] = links["host in", hosts[receiver]] = rate * cluster.nics
+    if racks[sender] != racks[receiver] and cluster.uplink:
+        links["up", racks[sender]] = links["down", racks[receiver]] = cluster.uplink / 8
+    return links
+
+
+class _Flow:
+    """The matched messages from one rank to another, which travel one after the other."""
+
+    def __init__(self, links: dict[Hashable, float]) -> None:
+        self.links = links
+        self.sends: list[int] = []
+        self.left = 0.0
+        self.since = 0.0
+
+
+class _Simulation:
+    def __init__(self, plans: Sequence[Plan], cluster: Cluster) -> None:
+        self._graph = Graph(plans)
+        self._graph.order()
+        self._missing, self._waiters = self._graph.waits()
+        self._cluster = cluster
+        self._itemsize = plans[0].call.itemsize
+        self._now = 0.0
+        self._agenda = [(0.0, event) for event, count in enumerate(self._missing) if not count]
+        self._flows: dict[tuple[int, int], _Flow] = {}
+        self._messages: list[Message] = []
+
+    def run(self) -> Timeline:
+        fan_in = 0
+        while self._agenda or self._flows:
+            while self._agenda and self._agenda[0][0] <= self._now:
+                self._happen(heapq.heappop(self._agenda)[1])
+            fan_in = max([fan_in, *Counter(receiver for _, receiver in self._flows).values()])
+            self._advance()
+        return Timeline(self._now, fan_in, self._messages)
+
+    def _happen(self, event: int) -> None:
+        for waiter in self._waiters[event]:
+            self._missing[waiter] -= 1
+            if self._missing[waiter]:
+                continue
+            number = waiter // 2
+            step = self._graph.steps[number]
+            if waiter % 2 == 0 or step.action >= Action.COPY:
+                heapq.heappush(self._agenda, (self._now, waiter))
+            elif step.action == Action.SEND:
+                ends = self._graph.ranks[number], step.peer
+                if ends not in self._flows:
+                    self._flows[ends] = flow = _Flow(_links(self._cluster, *ends))
+                    flow.left, flow.since = self._size(number), self._now
+                self._flows[ends].sends.append(number)
+
+    def _advance(self) -> None:
+        users = Counter(link for flow in self._flows.values() for link in flow.links)
+        rates = {
+            ends: min(rate / users[link] for link, rate in flow.links.items())
+            for ends, flow in self._flows.items()
+        }
+        stops = {ends: self._now + self._flows[ends].left / rate for ends, rate in rates.items()}
+        until = min([*stops.values(), *(time for time, _ in self._agenda[:1])], default=self._now)
+        for ends, rate in rates.items():
+            flow = self._flows[ends]
+            flow.left -= rate * (until - self._now)
+            if stops[ends] > until and flow.left >= 1:
+                continue
+            send = flow.sends.pop(0)
+            self._messages.append(Message(*ends, self._size(send), flow.since, until))
+            heapq.heappush(self._agenda, (until + self._cluster.latency, 2 * send + 1))
+            arrival = 2 * self._graph.partner[send] + 1
+            heapq.heappush(self._agenda, (until + self._cluster.latency, arrival))
+            if flow.sends:
+                flow.left, flow.since = self._size(flow.sends[0]), until
+            else:
+                del self._flows[ends]
+        self._now = until
+
+    def _size(self, number: int) -> int:
+        step = self._graph.steps[number]
+        return (step.stop - step.start) * self._itemsize
+
+
+def timeline(plans: Sequence[Plan], cluster: Cluster) -> Timeline:
+    """Plays every rank's plan. It takes time in proportion to their steps times the ranks."""
+    return _Simulation(plans, cluster).run()

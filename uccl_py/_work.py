@@ -1,0 +1,97 @@
+"""Handles of a communicator's calls in progress."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar, cast
+
+from uccl_py import _native
+
+_Result = TypeVar("_Result")
+
+
+class Work(Generic[_Result]):
+    """A collective, send or receive in progress. It advances whether or not anybody waits.
+
+    Its arrays are kept alive, and must be left alone, until it is done. Dropping it does not cancel
+    it; `Communicator.abort` and `close` do.
+    """
+
+    __slots__ = ("_group", "_notifier", "_operation")
+
+    def __init__(self, notifier: Notifier, operation: _native.Operation) -> None:
+        self._notifier = notifier
+        self._group = notifier.group
+        self._operation = operation
+
+    def test(self) -> bool:
+        """Makes progress without blocking. True once done; raises if the call failed."""
+        if not self._group.is_done(self._operation, True):
+            return False
+        self.wait()
+        return True
+
+    def wait(self, timeout: float | None = None) -> _Result:
+        """Blocks until done, and returns what the blocking call would have.
+
+        After `WaitTimeoutError` or Ctrl-C the call is still in progress; wait again if you like.
+        """
+        return cast(_Result, self._group.wait(self._operation, timeout))
+
+    def add_done_callback(self, callback: Callable[[Work[_Result]], object]) -> None:
+        """Calls `callback(self)` once it has succeeded or failed, which `wait` then tells.
+
+        That is at once if it is done, and otherwise on a thread that all the communicator's
+        callbacks share.
+        """
+        self._notifier.watch(self, callback)
+
+    def _complete(self) -> _Result:
+        result: _Result = self._group.complete(self._operation)
+        return result
+
+    def _is_done(self) -> bool:
+        return self._group.is_done(self._operation, False)
+
+
+class Notifier:
+    """Runs callbacks on a thread that exists while any is due, and drives the engine meanwhile."""
+
+    def __init__(self, group: _native.Group) -> None:
+        self.group = group
+        self._lock = threading.Lock()
+        self._watched: list[tuple[Work[Any], Callable[[Any], object]]] = []
+        self._running = False
+
+    def watch(self, work: Work[Any], callback: Callable[[Any], object]) -> None:
+        with self._lock:
+            if not work._is_done():
+                if not self._running:
+                    threading.Thread(target=self._run, name="uccl-py-work", daemon=True).start()
+                    self._running = True
+                self._watched.append((work, callback))
+                return
+        callback(work)
+
+    def _run(self) -> None:
+        ended = 0
+        while self._call_back():
+            ended = self.group.wait_for_end(ended)
+
+    def _call_back(self) -> bool:
+        """Returns whether anything is still watched."""
+        with self._lock:
+            states = [(entry, entry[0]._is_done()) for entry in self._watched]
+            self._watched = [entry for entry, done in states if not done]
+        for (work, callback), done in states:
+            if done:
+                try:
+                    callback(work)
+                except Exception as error:
+                    thread = threading.current_thread()
+                    details = (type(error), error, error.__traceback__, thread)
+                    threading.excepthook(threading.ExceptHookArgs(details))
+        with self._lock:
+            self._running = bool(self._watched)
+            return self._running
