@@ -12,8 +12,9 @@ EITHER = pytest.mark.parametrize("transport", ["uccl-py", "nccl-4qp-split"])
 
 
 def all_reduce(ranks, count, start=0.0):
-    plans = [uccl_scheduler.all_reduce(r, len(ranks), count, 4) for r in range(len(ranks))]
-    return Collective(ranks, plans, count, 4, start)
+    call = uccl_scheduler.Call("all_reduce", count, 4, algorithm="ring")
+    flat = uccl_scheduler.Cluster.flat(len(ranks))
+    return Collective(ranks, [uccl_scheduler.plan(call, r, flat) for r in range(flat.size)], start)
 
 
 def test_a_step_waits_for_others_and_then_for_its_delay():

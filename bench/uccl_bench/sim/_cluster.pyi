@@ -67,8 +67,7 @@ class Cluster:
         outgoing: dict[int, int],
         incoming: dict[int, int],
         *,
-        itemsize: int,
-        priority: int,
+        urgency: int,
         delay_ns: int,
     ) -> None:
         """After `use_engines`. The dictionaries give the connection for each peer."""

@@ -11,15 +11,14 @@ from uccl_bench.sim.work import Script
 from uccl_scheduler import Action, Plan
 
 _FLYING_MAX = 16  # as in the executor
+_URGENCIES = ("normal", "high", "low")  # likewise
 
 
 class Collective(NamedTuple):
     ranks: Sequence[int]
     plans: Sequence[Plan]  # one for each of those
-    count: int  # type: ignore[assignment]
-    itemsize: int
     start: float = 0.0
-    priority: int = 0
+    priority: str = "normal"
 
 
 class Executed(Script):
@@ -51,8 +50,7 @@ class Executed(Script):
                     plan,
                     outgoing[plan.rank],
                     incoming[plan.rank],
-                    itemsize=collective.itemsize,
-                    priority=collective.priority,
+                    urgency=_URGENCIES.index(collective.priority),
                     delay_ns=nanoseconds(collective.start),
                 )
 
@@ -63,7 +61,7 @@ class Executed(Script):
                 for step in plan.steps:
                     if step.action == Action.SEND:
                         ends = collective.ranks[plan.rank], collective.ranks[step.peer]
-                        totals[ends] += (step.stop - step.start) * collective.itemsize
+                        totals[ends] += (step.stop - step.start) * plan.call.itemsize
         return [Transfer(*ends, size) for ends, size in totals.items() if size]
 
     def collectives_finished_ns(self, cluster: Cluster) -> list[int]:
@@ -92,12 +90,12 @@ class Scripted(Script):
             peer = plan.rank if step.action >= Action.COPY else step.peer
             sending = step.action == Action.SEND or peer == plan.rank
             ends = (ranks[plan.rank], ranks[peer])[:: 1 if sending else -1]
-            key = ends[0], ends[1], getattr(step, "channel", 0)
+            key = ends[0], ends[1], step.channel
             if key not in connections:
                 connections[key] = self.connect(ends[0], ends[1], _FLYING_MAX)
             (self.send if sending else self.receive)(
                 connections[key],
-                (step.stop - step.start) * collective.itemsize,
+                (step.stop - step.start) * plan.call.itemsize,
                 [first + index for index in step.after],
                 step.priority,
                 0.0 if step.after else collective.start,

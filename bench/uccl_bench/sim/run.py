@@ -4,6 +4,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
+import uccl_scheduler
 from uccl_bench import units
 from uccl_bench.results.model import Run, Timeline
 from uccl_bench.results.progress import Progress, describe_run
@@ -14,7 +15,6 @@ from uccl_bench.sim._cluster import Cluster, Failure
 from uccl_bench.sim.fabric import nanoseconds
 from uccl_bench.sim.plans import Collective, Executed, Scripted
 from uccl_bench.sim.work import Script, all_at_once
-from uccl_scheduler import all_reduce
 
 _SAMPLES = 50  # in the best possible time; later ones are ever farther apart
 _PATIENCE_NS = 60 * 10**9  # longer than NCCL takes to run out of retries
@@ -67,13 +67,11 @@ def simulate(
 def _own_work(scenario: Scenario, seed: int) -> Script | Sequence[Collective]:
     if scenario.workload.pattern != "allreduce":
         return all_at_once(traffic.transfers(scenario, seed))
-    count = scenario.workload.size // 4
-    return [
-        Collective(
-            ranks, [all_reduce(r, len(ranks), count, 4) for r in range(len(ranks))], count, 4
-        )
-        for ranks in traffic.groups(scenario, seed)
-    ]
+    groups = traffic.groups(scenario, seed)
+    call = uccl_scheduler.Call("all_reduce", scenario.workload.size // 4, 4, algorithm="ring")
+    flat = uccl_scheduler.Cluster.flat(len(groups[0]), scenario.topology.rate)
+    plans = [uccl_scheduler.plan(call, rank, flat) for rank in range(flat.size)]
+    return [Collective(ranks, plans) for ranks in groups]
 
 
 def _unlucky(scenario: Scenario, transport: str, seed: int) -> int:

@@ -8,7 +8,8 @@ from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap)
 
 from cext.collective cimport program  # no-cython-lint: for plan.pxi
-from cext.collective.signature cimport CALL_ALL_REDUCE, Signature
+from cext.collective.signature cimport CALL_ALL_REDUCE, URGENCIES, Signature
+from cext.collective.team cimport team_free, team_init
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, PACKET_BYTES_MAX, PATHS_MAX, WIRE_DIRECT, WIRE_UD, WIRE_UDP)
 from cext.core.piping cimport ORDER_CLOSE, ORDER_CONNECT, ORDER_JOIN, ORDER_OPEN
@@ -219,15 +220,13 @@ cdef class Cluster:
         if not baseline.baseline_start(&self.nccl, self.ranks):
             raise MemoryError()
 
-    def add_part(
-        self, uint32_t rank, plan, dict outgoing, dict incoming, *, itemsize, priority, delay_ns
-    ):
+    def add_part(self, uint32_t rank, plan, dict outgoing, dict incoming, *, urgency, delay_ns):
         if rank >= self.engines.member_count:
             raise IndexError(f"rank {rank} has no engine")
         for peer, connection in (*outgoing.items(), *incoming.items()):
             if not (0 <= peer < plan.world_size and 0 <= connection < self.work.end_count // 2):
                 raise IndexError(f"there is no connection {connection} with a rank {peer}")
-        cdef Role role = Role(plan, itemsize, priority, delay_ns)
+        cdef Role role = Role(plan, urgency, delay_ns)
         role.outgoing = outgoing
         role.incoming = incoming
         role.part.member = &self.engines.members[rank]

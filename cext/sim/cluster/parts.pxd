@@ -2,9 +2,9 @@
 
 from libc.stdint cimport int64_t
 
-from cext.collective.executor cimport Run, Team
 from cext.collective.program cimport Program
 from cext.collective.signature cimport Signature
+from cext.collective.team cimport Run, Team
 from cext.sim.cluster.fleet cimport Member
 
 cdef struct Part:

@@ -9,17 +9,18 @@ cdef class Role:
     cdef dict outgoing      # connections, by peer
     cdef dict incoming
 
-    def __cinit__(self, plan, uint64_t itemsize, int priority, int64_t delay_ns):
+    def __cinit__(self, plan, int urgency, int64_t delay_ns):
         cdef parts.Part* part = &self.part
-        self.compiled = Compiled(plan, plan.world_size, plan.count, itemsize)
+        if not 0 <= urgency < URGENCIES:
+            raise ValueError(f"there is no urgency {urgency}")
+        self.compiled = Compiled(plan)
         part.program = &self.compiled.code
         part.delay_ns = delay_ns
         part.signature.call = CALL_ALL_REDUCE
-        part.team.rank = plan.rank
-        part.team.size = plan.world_size
-        part.team.outgoing = <Flow**>allocate(plan.world_size, sizeof(Flow*))
-        part.team.incoming = <Flow**>allocate(plan.world_size, sizeof(Flow*))
-        cdef size_t size = plan.count * itemsize + 1
+        part.signature.priority = urgency
+        if not team_init(&part.team, plan.rank, plan.world_size):
+            raise MemoryError()
+        cdef size_t size = max(plan.sizes) * plan.call.itemsize + 1
         cdef void* memory = mmap(
             NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
         if memory == MAP_FAILED:
@@ -29,8 +30,7 @@ cdef class Role:
 
     def __dealloc__(self):
         free(self.part.run)
-        free(self.part.team.outgoing)
-        free(self.part.team.incoming)
+        team_free(&self.part.team)
         if self.part.memory != NULL:
             munmap(self.part.memory, self.memory_bytes)
 
