@@ -18,6 +18,7 @@ from uccl_py._rails import open_together
 from uccl_py._settings import Setting, check_timeout, to_overrides
 from uccl_py._store import Store, StoreMeeting
 from uccl_py._work import Notifier
+from uccl_scheduler import Cluster
 
 _TIMEOUT = 300.0
 
@@ -118,6 +119,11 @@ class Communicator(Collectives, Closing):
         """The endpoint that carries its traffic."""
         return self._endpoint
 
+    @property
+    def cluster(self) -> Cluster:
+        """Where the ranks are and how fast their links, as `uccl_scheduler` plans for them."""
+        return self._planner.cluster
+
     def abort(self, reason: str = "no reason was given") -> None:
         """Makes every rank's calls raise `PeerError`, now and later. Any thread may call it."""
         self._group.abort(f"aborted the communicator: {reason}")
@@ -163,7 +169,7 @@ class Communicator(Collectives, Closing):
     ) -> None:
         check_timeout(timeout)
         # This also refuses a bad setting before waiting for anybody.
-        planner = Planner(job.rank, _native.settings(to_overrides(settings)))
+        self._planner = planner = Planner(job.rank, _native.settings(to_overrides(settings)))
         self._job = job
         self._owns_endpoint = False
         try:

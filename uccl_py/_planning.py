@@ -20,7 +20,7 @@ _RATE = 10_000_000_000
 class Planner:
     """Reads the topology at once, so that a bad file is refused before waiting for anybody."""
 
-    _cluster: Cluster
+    cluster: Cluster
 
     def __init__(self, rank: int, settings: Mapping[str, Any]) -> None:
         self._rank = rank
@@ -59,7 +59,7 @@ class Planner:
         nics: dict[str, set[str]] = {}
         for card in ranks:
             nics.setdefault(card["host"], set()).add(card["nic"])
-        self._cluster = Cluster(
+        self.cluster = Cluster(
             [card["host"] for card in ranks],
             [0] * len(ranks),
             rate=min(card["rate"] if card["rate"] > 0 else _RATE for card in ranks),
@@ -68,13 +68,13 @@ class Planner:
         )
         if self._topology:
             try:
-                self._cluster = self._topology.place([c["names"] for c in ranks], self._cluster)
+                self.cluster = self._topology.place([c["names"] for c in ranks], self.cluster)
             except ValueError as error:
                 raise SettingError(f"UCCL_PY_TOPOLOGY: {self._path}: {error}") from None
         return [bytes.fromhex(card["handle"]) for card in ranks]
 
     def __call__(self, *call: Any) -> Plan:
         try:
-            return uccl_scheduler.plan(Call(*call), self._rank, self._cluster, self.stagger)
+            return uccl_scheduler.plan(Call(*call), self._rank, self.cluster, self.stagger)
         except ValueError as error:
             raise UsageError(str(error)) from None

@@ -12,7 +12,18 @@ from typing import Annotated
 import typer
 
 from uccl_bench import config, launch
-from uccl_bench.commands import cost, doctor, idle, lab, nccl_tests, plugin, sim, sweeps, watch
+from uccl_bench.commands import (
+    cost,
+    doctor,
+    idle,
+    lab,
+    nccl_tests,
+    plan,
+    plugin,
+    sim,
+    sweeps,
+    watch,
+)
 from uccl_bench.errors import reported
 from uccl_bench.nccl import env
 
@@ -25,6 +36,7 @@ app = typer.Typer(
 )
 for _name, _summary in sweeps.TESTS.items():
     app.command(_name, help=_summary)(sweeps.sweep)
+app.command()(plan.plan)
 app.command()(doctor.doctor)
 app.command()(idle.idle)
 app.command()(cost.cost)

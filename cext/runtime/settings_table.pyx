@@ -189,7 +189,7 @@ cdef void read_memory(Reader* reader, Settings* settings) noexcept nogil:
 cdef void read_tools(Reader* reader, Settings* settings) noexcept nogil:
     setting(
         reader, "TOPOLOGY", NULL, "none",
-        "The [topology file](scheduler.md#topology-files) that a `Communicator` plans by")
+        "The [topology file](collectives.md#topology-files) that a `Communicator` plans by")
     as_text(reader, settings.topology)
 
     setting(reader, "TUNER_POLICY", NULL, "none", "The policy file of the [NCCL tuner](tuner.md)")

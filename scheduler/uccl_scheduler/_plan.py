@@ -71,7 +71,7 @@ class Call(NamedTuple):
     """
 
     collective: str
-    count: int = 0
+    count: int = 0  # type: ignore[assignment]
     itemsize: int = 1
     root: int = 0
     algorithm: str = "auto"

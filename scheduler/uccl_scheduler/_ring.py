@@ -88,7 +88,7 @@ def strides(cluster: Cluster) -> list[int]:
     size = cluster.size
     flat = len(cluster.nest) == 1 and len(cluster.host_groups) in (1, size)
     lengths = (n for n in range(1, size // 2 + 1 if flat else 2) if gcd(n, size) == 1)
-    return [n * way for n in islice(lengths, RINGS_MAX // 2) for way in (1, -1)][: size - 1]
+    return [n * way for n in islice(lengths, RINGS_MAX // 2) for way in (1, -1)][: size - 1] or [1]
 
 
 def multi_ring_all_reduce(draft: Draft) -> None:

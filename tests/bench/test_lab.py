@@ -34,7 +34,7 @@ def resent(run):
     return run["counters"]["chunks_resent"]
 
 
-@pytest.mark.parametrize("name", sorted(set(load.builtin_names()) - {"collision"}))
+@pytest.mark.parametrize("name", sorted(set(load.builtin_names()) - {"collision", "racks"}))
 def test_scenario__delivers_every_byte(tmp_path, name):
     smaller = ("--size", "512K") if "incast" in name else ()
     run = lab(tmp_path, name, *SMALL, *smaller)["uccl-py"]
@@ -49,6 +49,8 @@ def test_scenario__delivers_every_byte(tmp_path, name):
         dead, *alive = run["timeline"]["spine_bytes"]
         assert dead[-1] == dead[-2]
         assert max(series[-1] for series in alive) > dead[-1]
+    if name == "urgent":
+        assert run["urgent_slowdown"] > 0
     if name == "slow-spine":
         quarter = 2 * 25e6 / 8 / 4 * run["timeline"]["seconds"][-1]
         assert run["timeline"]["spine_bytes"][0][-1] < 1.1 * quarter + 100_000
@@ -61,6 +63,13 @@ def test_collision__one_spine_unless_sprayed(tmp_path):
     assert max(spine_shares(runs["uccl-py"])) < 0.9
     assert max(spine_shares(runs["tcp-1"])) > 0.9
     assert max(spine_shares(runs["uccl-py-no-spraying"])) > 0.9
+
+
+def test_racks__a_ring_that_knows_them_crosses_a_quarter_as_often(tmp_path):
+    runs = lab(tmp_path, "racks", *SMALL, "--size", "256K", "-t", "uccl-py,uccl-py-no-racks")
+    assert [run["wrong"] for run in runs.values()] == [0, 0]
+    knowing, blind = (run["timeline"]["spine_bytes"][0][-1] for run in runs.values())
+    assert blind > 3 * knowing
 
 
 def test_incast__switches_drop_what_they_cannot_hold(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 
 from bench.command import bench, bench_json, eventually, result_lines, running, with_patch
 from uccl_bench import launch, transports
+from uccl_scheduler import ALGORITHMS
 
 UDP = ("--wire", "udp")
 QUICK = (*UDP, "-n", 1, "-w", 0)
@@ -43,6 +44,15 @@ def test_all_reduce__every_type_and_operation():
     ("test", "last", "factor"),
     [
         ("alltoall", [399_984, 33_332, -1], 2 / 3),
+        ("alltoallv", [399_984, 33_332, -1], 2 / 3),
+        ("all_gather", [399_984, 33_332, -1], 2 / 3),
+        ("reduce_scatter", [399_984, 33_332, -1], 2 / 3),
+        ("gather", [399_984, 33_332, 1], 2 / 3),
+        ("scatter", [399_984, 33_332, 1], 2 / 3),
+        ("broadcast", [400_000, 100_000, 1], 1),
+        ("reduce", [400_000, 100_000, 1], 1),
+        ("sendrecv", [400_000, 100_000, -1], 1),
+        ("barrier", [0, 0, -1], 1),
         ("permutation", [400_000, 100_000, -1], 1),
         ("incast", [400_000, 100_000, 1], 2),
     ],
@@ -56,11 +66,30 @@ def test_patterns__no_wrong_values(tmp_path, test, last, factor):
     assert rows[-1]["in_place"]["busbw"] == pytest.approx(factor * rows[-1]["in_place"]["algbw"])
 
 
+def test_algo_all__judges_the_choice_that_a_topology_leads_to(tmp_path):
+    path = tmp_path / "topology.yaml"
+    path.write_text("version: 1\nrate: 1G\nlatency: 20 us\nracks: [{hosts: 127.0.0.1}]\n")
+    options = "--algo", "all", "--topology", path, "--no-stagger", "--np", 4
+    document, _ = bench_json(
+        tmp_path, "all_reduce", *QUICK, "-b", 64, "-e", "256K", "-f", 4096, *options
+    )
+    assert [row["auto"] for row in document["results"]] == ["doubling", "ring"]
+    for row in document["results"]:
+        raced = [row[name] for name in ALGORITHMS["all_reduce"]]
+        assert {each["wrong"] for each in raced} == {0}
+        assert row["auto_over_best"] == row[row["auto"]]["time"] / min(x["time"] for x in raced)
+
+
+def test_algo__of_another_collective_is_refused():
+    done = bench("reduce_scatter", "--algo", "tree", status=2)
+    assert "reduce_scatter has no tree; try auto, ring, all" in done.stderr
+
+
 CORRUPT_ONE_VALUE = """
 import uccl_py
 real = uccl_py.Communicator.all_reduce
-def corrupt(self, array, *arguments):
-    result = real(self, array, *arguments)
+def corrupt(self, array, *arguments, **options):
+    result = real(self, array, *arguments, **options)
     if self.rank == 1 and result.size == 1000:
         result[-1] += 1
     return result
@@ -68,7 +97,7 @@ uccl_py.Communicator.all_reduce = corrupt
 """
 MOVE_NOTHING = """
 from uccl_bench.transports.engine import Engine
-Engine.exchange = lambda *_: lambda: None
+Engine.exchange = Engine.collective = lambda *_, **__: lambda: None
 """
 
 
@@ -82,6 +111,13 @@ def test_check__fails_on_wrong_data(tmp_path, test, patch, wrong):
     (line,) = result_lines(done)
     assert int(line[8]) == int(line[12]) == wrong
     assert f"# Out of bounds values : {2 * wrong} FAILED" in done.stdout
+
+
+@pytest.mark.parametrize("test", ["all_gather", "reduce_scatter", "broadcast"])
+def test_check__fails_when_a_collective_does_nothing(tmp_path, test):
+    env = with_patch(tmp_path, MOVE_NOTHING)
+    (line,) = result_lines(bench(test, *QUICK, "-b", 4096, "-e", 4096, env=env, status=1))
+    assert min(int(line[8]), int(line[12])) > 900
 
 
 def test_compare__times_each_installed_peer(tmp_path):

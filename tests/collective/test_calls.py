@@ -63,7 +63,7 @@ def test_random_calls(size, stagger):
         dice = random.Random(size)
         for collective, algorithm in 3 * EVERY:
             count = int(10 ** dice.uniform(0, 5)) - 1
-            dtype, op, root = dice.choice(DTYPES), dice.choice(OPS), dice.randrange(size)
+            dtype, op, root = dice.choice(DTYPES), dice.choice([*OPS]), dice.randrange(size)
             if op == "prod" and size > 4:  # the product would be rounded
                 op = "max"
             check(comm, collective, algorithm, count, dtype, op, root, dice.random() < 0.5)
@@ -74,12 +74,12 @@ def test_random_calls(size, stagger):
 @pytest.mark.parametrize("stagger", [True, False])
 def test_plans_that_follow_a_topology_and_reuse_scratch(tmp_path, stagger):
     path = tmp_path / "topology.yaml"
-    path.write_text("rate: 10M\nracks: [{hosts: 127.0.0.1}]\n")
+    path.write_text("version: 1\nrate: 10M\nlatency: 1 us\nracks: [{hosts: 127.0.0.1}]\n")
 
     def body(comm):
         for collective, algorithm in EVERY:
             if collective in REDUCING:
-                check(comm, collective, algorithm, 700_001, np.dtype(np.int64), in_place=stagger)
+                check(comm, collective, algorithm, 100_001, np.dtype(np.int64), in_place=stagger)
 
     run_job(body, 4, topology=str(path), stagger=stagger, wire="udp")
 

@@ -9,12 +9,14 @@ import typer
 from uccl_bench import transports
 from uccl_bench.commands.scenarios import (
     Ablate,
+    Algorithm,
     Buffer,
     Hosts,
     Json,
     Leaves,
     Mtu,
     Name,
+    NoStagger,
     Rate,
     Report,
     RunByDefault,
@@ -59,6 +61,8 @@ def run(
     seeds: Seeds = 5,
     seed: Seed = 1,
     size: Size = None,
+    algorithm: Algorithm = None,
+    no_stagger: NoStagger = False,
     hosts: Hosts = None,
     leaves: Leaves = None,
     spines: Spines = None,
@@ -82,11 +86,11 @@ def run(
     from uccl_bench.scenario import load
 
     topology = _topology(hosts, leaves, spines, rate, mtu, buffer)
-    results = Results(
-        "lab", load.load(load.find(scenario), topology | {"workload": {"size": size}})
-    )
+    workload = {"workload": {"size": size, "algorithm": algorithm}}
+    results = Results("lab", load.load(load.find(scenario), {**topology, **workload}))
     publish.check_destinations(json, report or [])
-    names = _choose(transport or [transports.OURS], compare, ablate, results)
+    wanted = [*(transport or [transports.OURS]), *([transports.NO_STAGGER] if no_stagger else [])]
+    names = _choose(wanted, compare, ablate, results)
     try:
         session.run_all(results, names, range(seed, seed + seeds), timeout)
     finally:

@@ -31,6 +31,11 @@ Buffer = Annotated[str | None, override("BYTES", "Buffer of each switch port, li
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The first seed of the ECMP hashes.")]
 Seeds = Annotated[int, typer.Option(min=1, metavar="N", help="Runs of each transport.")]
 Size = Annotated[str | None, override("BYTES", "Size of the workload, like 4M.")]
+Algorithm = Annotated[
+    str | None,
+    typer.Option("--algo", metavar="NAME", help="Of the collective. [default: the scenario's]"),
+]
+NoStagger = Annotated[bool, typer.Option("--no-stagger", help="Also run without staggering.")]
 Ablate = Annotated[
     bool, typer.Option("--ablate", help="Also run without spraying, credit and the window.")
 ]

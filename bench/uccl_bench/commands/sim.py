@@ -8,7 +8,7 @@ from uccl_bench.commands import scenarios
 from uccl_bench.commands.scenarios import override
 from uccl_bench.errors import BenchError
 from uccl_bench.sim import transports
-from uccl_bench.transports import ABLATIONS, OURS
+from uccl_bench.transports import ABLATIONS, NO_STAGGER, OURS
 
 app = typer.Typer(
     cls=scenarios.RunByDefault,
@@ -38,6 +38,8 @@ def run(
     seeds: scenarios.Seeds = 5,
     seed: scenarios.Seed = 1,
     size: scenarios.Size = None,
+    algorithm: scenarios.Algorithm = None,
+    no_stagger: scenarios.NoStagger = False,
     hosts: scenarios.Hosts = None,
     leaves: scenarios.Leaves = None,
     spines: Annotated[int | None, override("N", "Spine switches in each pod.")] = None,
@@ -76,7 +78,7 @@ def run(
     from uccl_bench.scenario import load
     from uccl_bench.sim import session
 
-    topology = {
+    topology: dict[str, object] = {
         "hosts": hosts,
         "leaves": leaves,
         "spines": spines,
@@ -90,11 +92,13 @@ def run(
         "host_jitter": host_jitter,
         "wire": wire,
     }
-    overrides = {"topology": topology, "workload": {"size": size}}
+    workload: dict[str, object] = {"size": size, "algorithm": algorithm}
+    overrides = {"topology": topology, "workload": workload}
     results = Results("simulated", load.load(load.find(scenario, load.SIMULATED), overrides))
     publish.check_destinations(json, report or [])
     names = scenarios.split_names(transport or [OURS])
     names += [*(ABLATIONS if ablate else ()), *(transports.BASELINES if compare else ())]
+    names += [NO_STAGGER] if no_stagger else []
     try:
         session.run_all(results, [*dict.fromkeys(names)], range(seed, seed + seeds), jobs, warm_up)
     finally:

@@ -1,4 +1,4 @@
-"""`uccl-bench all_reduce`, `alltoall`, `permutation` and `incast`, with nccl-tests' flags."""
+"""`uccl-bench all_reduce` and the other sweeps, with nccl-tests' flags."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -7,12 +7,22 @@ import typer
 
 from uccl_bench import launch, output
 from uccl_bench.errors import UsageError
-from uccl_bench.sweep.options import Options, read_ops, read_size, read_types
+from uccl_bench.sweep.options import REDUCTIONS, Options, read_ops, read_size, read_types
+from uccl_scheduler import read_topology
 
 DEFAULT_RANKS = 2
 TESTS = {
     "all_reduce": "Time and check AllReduce over a range of sizes, as nccl-tests does.",
+    "all_gather": "Every rank gets every rank's part of the size.",
+    "reduce_scatter": "Every rank gets its part of the reduction.",
+    "broadcast": "Every rank gets the root's array.",
+    "reduce": "The root gets the reduction.",
+    "gather": "The root gets every rank's part of the size.",
+    "scatter": "Every rank gets its part of the root's array.",
     "alltoall": "Every rank sends an equal part of the size to every rank.",
+    "alltoallv": "The same with unequal parts.",
+    "sendrecv": "Every rank sends the size to the next, with Communicator.send and recv.",
+    "barrier": "Every rank waits for all the others.",
     "permutation": "Every rank sends the size to the next rank, all at once.",
     "incast": "Every other rank sends the size to the root, all at once.",
 }
@@ -31,6 +41,13 @@ Ranks = Annotated[
     typer.Option(
         min=1, max=1024, metavar="N", help="Local ranks to start, without a launcher. [default: 2]"
     ),
+]
+NoStagger = Annotated[
+    bool, typer.Option("--no-stagger", help="Post every transfer at once, with equal shares.")
+]
+TopologyFile = Annotated[
+    Path | None,
+    typer.Option("--topology", metavar="FILE", help="Racks and link rates to plan by, in YAML."),
 ]
 OutputFile = Annotated[Path | None, _flag("-J", "output_file", "FILE", "Also write JSON.")]
 
@@ -56,7 +73,9 @@ def sweep(
     check: Annotated[int, _flag("-c", "check", "N", "Iterations that check the data.", min=0)] = 1,
     datatype: Annotated[str, _flag("-d", "datatype", "TYPE", "Element type, or all.")] = "float",
     op: Annotated[str, _flag("-o", "op", "OP", "sum, prod, max, min, avg or all.")] = "sum",
-    root: Annotated[int, _flag("-r", "root", "RANK", "The receiver of an incast.", min=0)] = 0,
+    root: Annotated[
+        int, _flag("-r", "root", "RANK", "The root, or an incast's receiver.", min=0)
+    ] = 0,
     average: Annotated[
         int | None,
         _flag(
@@ -64,7 +83,7 @@ def sweep(
             "average",
             "N",
             "Whose time: 0 rank 0, 1 mean, 2 fastest, 3 slowest. "
-            "[default: 1, but 3 for permutation and incast]",
+            "[default: 1, but 3 for permutation, incast and --algo all]",
             min=0,
             max=3,
         ),
@@ -87,13 +106,21 @@ def sweep(
     compare: Annotated[
         bool, typer.Option("--compare", help="Take turns with Gloo and Open MPI over TCP.")
     ] = False,
+    algorithm: Annotated[
+        str,
+        typer.Option(
+            "--algo", metavar="NAME", help="auto, one of the collective's algorithms, or all."
+        ),
+    ] = "auto",
+    no_stagger: NoStagger = False,
+    topology: TopologyFile = None,
 ) -> None:
     test = str(context.info_name)
     if (ngpus, nthreads) != (1, 1):
         raise UsageError("each process is one rank, so -g and -t must be 1; use --np or a launcher")
     ops = read_ops(op)
     if average is None:
-        average = 3 if test in ("permutation", "incast") else 1
+        average = 3 if test in ("permutation", "incast") or algorithm.lower() == "all" else 1
     options = Options(
         test=test,
         minbytes=read_size("-b", minbytes),
@@ -106,7 +133,7 @@ def sweep(
         run_cycles=run_cycles,
         check=check,
         types=read_types(datatype),
-        ops=ops if test == "all_reduce" else ["none"],
+        ops=ops if test in REDUCTIONS else ["none"],
         root=root,
         average=average,
         blocking=blocking,
@@ -116,12 +143,17 @@ def sweep(
         wire=wire,
         np=np,
         compare=compare,
+        algorithm=algorithm.lower(),
+        stagger=False if no_stagger else None,
+        topology=topology,
     )
     if launch.is_rank():
         from uccl_bench.sweep.main import run_rank
 
         raise typer.Exit(run_rank(options))
     output.check_writable(output_file)
+    if topology is not None:
+        read_topology(topology)
     if compare:
         from uccl_bench.sweep.compare import relaunch
 

@@ -19,6 +19,7 @@ from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
 from uccl_bench.transports import KINDS
 from uccl_bench.transports.base import Operation, Transport
+from uccl_bench.transports.engine import Engine
 
 CONTROL = str(SCRATCH / "control")
 # Of each transfer: enough to open every connection and leave slow start.
@@ -28,6 +29,7 @@ _WARM_UP_BYTES = 512 * 1024
 class Timing(NamedTuple):
     end: float  # on the monotonic clock, which all ranks share
     cpu_seconds: float
+    urgent_end: float = 0.0
 
 
 def inbox(scenario: Scenario, rank: int) -> tuple[Array, dict[int, int]]:
@@ -49,19 +51,33 @@ def inbox(scenario: Scenario, rank: int) -> tuple[Array, dict[int, int]]:
 
 
 class _Reduction:
-    def __init__(self, scenario: Scenario, transport: Transport, seed: int) -> None:
+    def __init__(self, size: int, transport: Transport, seed: int) -> None:
         self._team, self._seed = transport.team, seed
-        self._array = np.ones(scenario.workload.size // 4, np.float32)
-        self.warm_up = transport.all_reduce(self._array[: self._team.size * _WARM_UP_BYTES // 8])
-        self.run = transport.all_reduce(self._array)
+        self.array = np.ones(size // 4, np.float32)
+        self.warm_up = transport.all_reduce(self.array[: self._team.size * _WARM_UP_BYTES // 8])
+        self.run = transport.all_reduce(self.array)
 
     def reset(self) -> None:
         team = self._team
-        payload.fill(self._array, payload.operand(team.rank, team.size, "sum", self._seed))
+        payload.fill(self.array, payload.operand(team.rank, team.size, "sum", self._seed))
 
     def count_wrong(self) -> int:
-        tile = payload.reduced(self._team.size, "sum", self._seed, self._array.dtype)
-        return payload.count_wrong(self._array.view(np.uint8), tile.view(np.uint8))
+        tile = payload.reduced(self._team.size, "sum", self._seed, self.array.dtype)
+        return payload.count_wrong(self.array.view(np.uint8), tile.view(np.uint8))
+
+
+class _Broadcast:
+    def __init__(self, size: int, transport: Transport, seed: int) -> None:
+        self._is_root, self._tile = transport.team.rank == 0, payload.message(0, 0, seed)
+        self._array = np.ones(size, np.uint8)
+        self.warm_up = transport.broadcast(self._array[:_WARM_UP_BYTES])
+        self.run = transport.broadcast(self._array)
+
+    def reset(self) -> None:
+        payload.fill(self._array, self._tile * self._is_root)
+
+    def count_wrong(self) -> int:
+        return payload.count_wrong(self._array, self._tile)
 
 
 class _Exchange:
@@ -137,14 +153,26 @@ class Rank:
         hosts = traffic.placement(scenario)
         self.size, self.address = len(hosts), fabric.host_address(hosts[self.rank])
         self._transport = KINDS[transport].connect(self)
-        work = _Reduction if scenario.workload.pattern == "allreduce" else _Exchange
-        self._work = work(scenario, self._transport, seed)
+        self._workload = workload = scenario.workload
+        self._works: list[_Reduction | _Broadcast | _Exchange] = []
+        if isinstance(self._transport, Engine):
+            self._transport.algorithm = workload.planned_by
+        if workload.pattern in ("allreduce", "broadcast"):
+            work = _Reduction if workload.pattern == "allreduce" else _Broadcast
+            self._works.append(work(workload.size, self._transport, seed))
+        else:
+            self._works.append(_Exchange(scenario, self._transport, seed))
+        if workload.urgent:
+            assert isinstance(self._transport, Engine)
+            hurried = Engine(self, self._transport.communicator, workload.planned_by, "high")
+            self._works.append(_Reduction(workload.urgent.size, hurried, seed + 1))
 
     def warm_up(self) -> None:
-        self._work.warm_up()
+        self._works[0].warm_up()
 
     def reset(self) -> None:
-        self._work.reset()
+        for work in self._works:
+            work.reset()
 
     def counters(self) -> dict[str, int]:
         return self._transport.counters()
@@ -152,8 +180,22 @@ class Rank:
     def run(self, start: float) -> Timing:
         time.sleep(max(0.0, start - time.monotonic()))
         cpu = time.process_time()
-        self._work.run()
-        return Timing(time.monotonic(), time.process_time() - cpu)
+        urgent_end = 0.0
+        if urgent := self._workload.urgent:
+            engine, bulk = self._transport, self._works[0]
+            assert isinstance(engine, Engine)
+            assert isinstance(bulk, _Reduction)
+            work = engine.communicator.iall_reduce(bulk.array, algorithm=engine.algorithm)
+            urgent_end = self.run_urgent(start + urgent.at)
+            work.wait()
+        else:
+            self._works[0].run()
+        return Timing(time.monotonic(), time.process_time() - cpu, urgent_end)
+
+    def run_urgent(self, start: float) -> float:
+        time.sleep(max(0.0, start - time.monotonic()))
+        self._works[1].run()
+        return time.monotonic()
 
     def count_wrong(self) -> int:
-        return self._work.count_wrong()
+        return sum(work.count_wrong() for work in self._works)

@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from pathlib import Path
 
+from uccl_bench.lab import topology_file
 from uccl_bench.lab.crew import Crew, RunFailed
 from uccl_bench.lab.fabric import Fabric
 from uccl_bench.lab.faults import Faults
@@ -14,6 +15,7 @@ from uccl_bench.results.model import Run
 from uccl_bench.results.progress import describe_run
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
+from uccl_bench.transports import KINDS
 
 _SET_UP_SECONDS = 120.0
 _LEAD_SECONDS = 0.03  # for the order to start to reach every rank
@@ -23,6 +25,8 @@ _COLLIDED = 0.9
 def run_once(scenario: Scenario, transport: str, seed: int, patience: float) -> Run:
     fabric = Fabric(scenario.topology, seed)
     set_up_seconds = _SET_UP_SECONDS + 10 * traffic.ideal_seconds(scenario)
+    topology_file.offer(scenario.topology, scenario.workload.racks and KINDS[transport].racks)
+    urgent = scenario.workload.urgent
     crew = Crew(transport, traffic.placement(scenario), set_up_seconds)
     try:
         crew.start()
@@ -30,6 +34,7 @@ def run_once(scenario: Scenario, transport: str, seed: int, patience: float) -> 
         crew.ask("warm_up")
         if scenario.topology.collide:
             _collide(fabric, crew)
+        alone = _urgent_alone(crew) if urgent else 0.0
         crew.ask("reset")
         counters_before = crew.ask("counters")
     except RunFailed as error:
@@ -59,11 +64,23 @@ def run_once(scenario: Scenario, transport: str, seed: int, patience: float) -> 
         ends = [timing.end - start for timing in timings]
         run = describe_run(scenario, transport, seed, watch.progress(ends), watch.timeline(), ends)
         run.wrong = wrong
+        if urgent:
+            urgent_end = max(timing.urgent_end for timing in timings) - start
+            run.collective_seconds = [max(ends), urgent_end]
+            run.urgent_slowdown = (urgent_end - urgent.at) / alone
         run.cpu_cores = sum(timing.cpu_seconds for timing in timings) / max(ends)
         run.machine_cores = busy / (max(ends) + _LEAD_SECONDS)
         run.counters = dict(counters)
     faults.confirm()
     return run
+
+
+def _urgent_alone(crew: Crew) -> float:
+    times: list[float] = []
+    for _ in range(3):
+        start = time.monotonic() + _LEAD_SECONDS
+        times.append(max(crew.ask("run_urgent", start)) - start)
+    return min(times)
 
 
 def _collide(fabric: Fabric, crew: Crew) -> None:

@@ -8,7 +8,7 @@ from functools import partial
 
 from uccl_bench import launch, transports
 from uccl_bench.errors import UsageError
-from uccl_bench.lab import crew, fabric, sandbox
+from uccl_bench.lab import crew, fabric, sandbox, topology_file
 from uccl_bench.lab.faults import Faults
 from uccl_bench.lab.ports import Ports
 from uccl_bench.lab.run import run_once
@@ -21,6 +21,9 @@ def run_all(results: Results, names: Sequence[str], seeds: Sequence[int], patien
     """Adds each run to `results` as it ends. Transports take turns, so that noise hits all."""
     fabric.check_possible(results.scenario)
     _check_memory(results.scenario)
+    others = [name for name in names if transports.KINDS[name].module != "engine"]
+    if results.scenario.workload.urgent and others:
+        raise UsageError(f"{others[0]} has no priorities, so it cannot run workload.urgent")
     with progress_bar(len(names) * len(seeds)) as bar:
         for name in names:
             if not transports.KINDS[name].under_mpirun:
@@ -45,6 +48,7 @@ def _execute(scenario: Scenario, seed: int, command: Sequence[str]) -> int:
     faults = Faults(scenario, network)
     faults.advance(0.0)
     faults.confirm()
+    topology_file.offer(scenario.topology, scenario.workload.racks)
     hosts = list(range(scenario.topology.hosts))
     with launch.ProcessGroup() as group:
         for host in hosts:

@@ -45,8 +45,8 @@ class Watch:
         self._ports = Ports(fabric.leaves + fabric.spines)
         self._transfers = traffic.transfers(scenario)
         self._frontiers: list[_Frontier] = []
-        # A reduction overwrites its own input, so there the host's link shows the progress.
-        self._by_link = scenario.workload.pattern == "allreduce"
+        # These plans choose their own neighbours, so there the host's link shows the progress.
+        self._by_link = scenario.workload.pattern in ("allreduce", "broadcast")
         if not self._by_link:
             boxes = {r: rank.inbox(scenario, r) for r in {t.receiver for t in self._transfers}}
             for sender, receiver, size in self._transfers:

@@ -48,6 +48,7 @@ class Run:
     machine_cores: float | None = None  # busy with anything, the switches included
     slowdown: float | None = None  # `seconds` over a healthy fabric's best, a round trip included
     victim_slowdown: float | None = None  # the same, for the flow beside an incast
+    urgent_slowdown: float | None = None  # the urgent collective's time over its time alone
     pause_seconds: float | None = None  # of the link that PFC paused for longest
     queue_bytes: int | None = None  # the deepest in any switch
     collective_seconds: list[float] = field(default_factory=list)  # until each was done

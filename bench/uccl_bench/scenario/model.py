@@ -8,6 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, model_validator
 
 from uccl_bench import units
+from uccl_scheduler import ALGORITHMS
 from uccl_scheduler._fields import (
     HOSTS_MAX,
     Bytes,
@@ -23,6 +24,7 @@ from uccl_scheduler._fields import Section as _Section
 from uccl_scheduler._fields import word as _word
 
 VERSION = 1
+_COLLECTIVES = {"allreduce": "all_reduce", "alltoall": "all_to_all", "broadcast": "broadcast"}
 _SIMULATED_TOPOLOGY = "pods delay ecn pfc wire control_class host_delay host_jitter"
 
 
@@ -164,13 +166,24 @@ class Link(NamedTuple):
         return (self.kind == "core") == (self.direction == "up")
 
 
+class Urgent(_Section):
+    """A second AllReduce, of high priority, that begins `at` this time into the first."""
+
+    size: Annotated[Bytes, Field(ge=4, multiple_of=4)]
+    at: Annotated[Seconds, Field(le=3600)] = 0.0
+
+
 class Workload(_Section):
     pattern: Annotated[
-        Literal["allreduce", "alltoall", "permutation", "incast", "pairs"], BeforeValidator(_word)
+        Literal["allreduce", "alltoall", "broadcast", "permutation", "incast", "pairs"],
+        BeforeValidator(_word),
     ]
     size: Annotated[Bytes, Field(ge=1)]
     receivers: Count = 1
     pairs: tuple[tuple[Index, Index], ...] = ()
+    algorithm: str | None = None
+    racks: bool = False  # the planner is told which hosts share a leaf
+    urgent: Urgent | None = None
     # The lab has none of these.
     victim: tuple[Index, Index] | None = None  # a sender and a receiver that sit out an incast
     shuffle: bool = False  # each seed puts the hosts in another order
@@ -190,10 +203,29 @@ class Workload(_Section):
             raise ValueError("each of the pairs must appear once, and name two different hosts")
         if self.pattern == "allreduce" and self.size % 4:
             raise ValueError("an allreduce sums float32 values, so size must be a multiple of 4")
+        if (self.algorithm or self.racks) and self.pattern not in _COLLECTIVES:
+            raise ValueError(f"algorithm and racks apply only to {', '.join(_COLLECTIVES)}")
+        if self.algorithm and self.algorithm not in (
+            names := ("auto", *ALGORITHMS[self.collective])
+        ):
+            raise ValueError(f"the algorithms of {self.pattern} are {', '.join(names)}")
+        if self.urgent and self.pattern != "allreduce":
+            raise ValueError("urgent applies only to the pattern allreduce")
         return self
+
+    @property
+    def collective(self) -> str:
+        """The scheduler's name for the pattern."""
+        return _COLLECTIVES[self.pattern]
+
+    @property
+    def planned_by(self) -> str:
+        return self.algorithm or ("ring" if self.pattern == "allreduce" else "auto")
 
     def describe(self) -> str:
         into = f" into {self.receivers} processes" if self.receivers > 1 else ""
+        into += f" ({self.algorithm})" if self.algorithm else ""
+        into += f" beside an urgent {units.format_bytes(self.urgent.size)}" if self.urgent else ""
         into += f" in each of {self.groups} groups" if self.groups > 1 else ""
         into += " beside a flow from host {} to {}".format(*self.victim) if self.victim else ""
         into += ", in random order" if self.shuffle else ""

@@ -4,6 +4,7 @@ import math
 import random
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 from uccl_bench.scenario.model import Link, Scenario
@@ -48,7 +49,10 @@ def transfers(scenario: Scenario, seed: int = 1) -> list[Transfer]:
     if workload.pattern == "alltoall":
         size //= hosts
         return [Transfer(s, r, size) for team in teams for s in team for r in team if s != r]
+    if workload.pattern == "broadcast":
+        return [Transfer(*pair, size) for team in teams for pair in pairwise(team)]
     if workload.pattern == "allreduce":
+        size += workload.urgent.size if workload.urgent else 0
         size = 2 * (hosts - 1) * size // hosts
     return [Transfer(team[i], team[(i + 1) % hosts], size) for team in teams for i in range(hosts)]
 

@@ -4,11 +4,14 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import uccl_scheduler
+from uccl_bench.scenario import traffic
+from uccl_bench.scenario.model import Scenario
 from uccl_bench.scenario.traffic import Transfer
 from uccl_bench.sim._cluster import SIGNATURE_BYTES, Cluster
-from uccl_bench.sim.fabric import nanoseconds
+from uccl_bench.sim.fabric import nanoseconds, round_trip_seconds
 from uccl_bench.sim.work import Script
-from uccl_scheduler import Action, Plan
+from uccl_scheduler import Action, Call, Plan
 
 _FLYING_MAX = 16  # as in the executor
 _URGENCIES = ("normal", "high", "low")  # likewise
@@ -19,6 +22,33 @@ class Collective(NamedTuple):
     plans: Sequence[Plan]  # one for each of those
     start: float = 0.0
     priority: str = "normal"
+
+
+def planned(scenario: Scenario, seed: int, stagger: bool, racks: bool) -> list[Collective]:
+    """The scenario's collective for each of its groups, and then the urgent one for each."""
+    workload, topology = scenario.workload, scenario.topology
+
+    def collective(ranks: list[int], size: int) -> Collective:
+        cluster = uccl_scheduler.Cluster(
+            ranks,
+            [topology.leaf_of(host) if racks and workload.racks else 0 for host in ranks],
+            topology.rate,
+            uplink=topology.rate * topology.spines,
+            latency=round_trip_seconds(topology) / 2,
+        )
+        itemsize = 4 if workload.pattern == "allreduce" else 1
+        count = size // itemsize // (len(ranks) if workload.pattern == "alltoall" else 1)
+        call = Call(workload.collective, count, itemsize, algorithm=workload.planned_by)
+        plans = [uccl_scheduler.plan(call, rank, cluster, stagger) for rank in range(len(ranks))]
+        return Collective(ranks, plans)
+
+    groups = traffic.groups(scenario, seed)
+    work = [collective(ranks, workload.size) for ranks in groups]
+    if urgent := workload.urgent:
+        priority = "high" if stagger else "normal"
+        alone = [collective(ranks, urgent.size) for ranks in groups]
+        work += [each._replace(start=urgent.at, priority=priority) for each in alone]
+    return work
 
 
 class Executed(Script):

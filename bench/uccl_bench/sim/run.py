@@ -4,7 +4,6 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 
-import uccl_scheduler
 from uccl_bench import units
 from uccl_bench.results.model import Run, Timeline
 from uccl_bench.results.progress import Progress, describe_run
@@ -13,7 +12,7 @@ from uccl_bench.scenario.model import Scenario
 from uccl_bench.sim import fabric, nccl_traffic, transports
 from uccl_bench.sim._cluster import Cluster, Failure
 from uccl_bench.sim.fabric import nanoseconds
-from uccl_bench.sim.plans import Collective, Executed, Scripted
+from uccl_bench.sim.plans import Collective, Executed, Scripted, planned
 from uccl_bench.sim.work import Script, all_at_once
 
 _SAMPLES = 50  # in the best possible time; later ones are ever farther apart
@@ -41,7 +40,9 @@ def simulate(
     kind = transports.named(transport)
     if work is None and isinstance(kind, transports.Plugin):
         work = nccl_traffic.all_reduce(scenario, seed, kind.tree, kind.channels)
-    work = work or _own_work(scenario, seed)
+    if work is None and scenario.workload.urgent:
+        return _with_urgent(scenario, transport, seed, warm_up, watch)
+    work = work or _own_work(scenario, transport, seed)
     if not isinstance(work, Script):
         work = (Executed if isinstance(kind, transports.Engine) else Scripted)(work)
     cluster = fabric.build(scenario, _unlucky(scenario, transport, seed))
@@ -64,14 +65,26 @@ def simulate(
     return attempt.describe(transport, seed, work, error)
 
 
-def _own_work(scenario: Scenario, seed: int) -> Script | Sequence[Collective]:
-    if scenario.workload.pattern != "allreduce":
+def _own_work(scenario: Scenario, transport: str, seed: int) -> Script | Sequence[Collective]:
+    workload, kind = scenario.workload, transports.named(transport)
+    if workload.pattern not in ("allreduce", "broadcast") and not workload.algorithm:
         return all_at_once(traffic.transfers(scenario, seed))
-    groups = traffic.groups(scenario, seed)
-    call = uccl_scheduler.Call("all_reduce", scenario.workload.size // 4, 4, algorithm="ring")
-    flat = uccl_scheduler.Cluster.flat(len(groups[0]), scenario.topology.rate)
-    plans = [uccl_scheduler.plan(call, rank, flat) for rank in range(flat.size)]
-    return [Collective(ranks, plans) for ranks in groups]
+    return planned(scenario, seed, kind.stagger, kind.racks)
+
+
+def _with_urgent(
+    scenario: Scenario, transport: str, seed: int, warm_up: bool | None, watch: Watcher | None
+) -> Run:
+    kind = transports.named(transport)
+    work = planned(scenario, seed, kind.stagger, kind.racks)
+    urgent = work[len(work) // 2 :]
+    alone = simulate(scenario, transport, seed, urgent, warm_up=warm_up)
+    run = simulate(scenario, transport, seed, work, warm_up=warm_up, watch=watch)
+    if alone.seconds is not None and run.seconds is not None:
+        start = urgent[0].start
+        ended = max(run.collective_seconds[len(urgent) :])
+        run.urgent_slowdown = (ended - start) / (alone.seconds - start)
+    return run
 
 
 def _unlucky(scenario: Scenario, transport: str, seed: int) -> int:
@@ -90,7 +103,7 @@ def _unlucky(scenario: Scenario, transport: str, seed: int) -> int:
     )
     for attempt in range(6 * topology.spines):
         tried = seed + (attempt << 32)
-        timeline = simulate(probe, transport, tried, _own_work(probe, seed)).timeline
+        timeline = simulate(probe, transport, tried, _own_work(probe, transport, seed)).timeline
         loads = [series[-1] for series in timeline.spine_bytes] if timeline else [0]
         if max(loads) >= _COLLIDED * sum(loads):
             break

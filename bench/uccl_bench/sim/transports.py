@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from uccl_bench.errors import UsageError
-from uccl_bench.transports import OURS, PLUGIN, REPLAYS
+from uccl_bench.transports import NO_RACKS, NO_STAGGER, OURS, PLUGIN, REPLAYS
 
 if TYPE_CHECKING:
     from uccl_bench.scenario.model import Scenario
@@ -24,6 +24,8 @@ class Engine:
     credit: bool = True
     window: bool = True
     posting_order: bool = False
+    stagger: bool = True
+    racks: bool = True  # its plans know them, where a scenario offers that
 
     def has_queue_pairs(self, scenario: "Scenario") -> bool:
         return scenario.topology.wire == "direct"
@@ -55,6 +57,7 @@ class Baseline:
 
     queue_pairs: int
     split: bool
+    stagger = racks = False
 
     def has_queue_pairs(self, scenario: "Scenario") -> bool:
         return True
@@ -90,6 +93,8 @@ ENGINES = {
     f"{OURS}-no-spraying": Engine(paths=1),
     f"{OURS}-no-credit": Engine(credit=False),
     f"{OURS}-no-window": Engine(window=False),
+    NO_STAGGER: Engine(stagger=False),
+    NO_RACKS: Engine(racks=False),
 }
 NAMES = (*ENGINES, *REPLAYS, *BASELINES)
 

@@ -18,7 +18,7 @@ from uccl_bench.transports import KINDS, OURS
 from uccl_bench.transports.base import Transport
 
 _PEERS = ("gloo", "open-mpi")
-_ROUNDS = 7
+ROUNDS = 7
 # For the last transport's threads to fall asleep before the next is timed.
 _SETTLE_SECONDS = 0.005
 
@@ -63,13 +63,13 @@ def sweep(meter: Meter, contenders: Mapping[str, Transport]) -> Iterator[dict[st
     titles = line.format("size", "count", *contenders, *(f"vs-{x}" for x in peers), "#wrong")
     units = line.format("(B)", "(elements)", *["(us)"] * len(contenders), *[""] * len(peers), "")
     meter.job.say(
-        f"# Median of {_ROUNDS} interleaved rounds. vs: the time of {OURS} over the peer's.",
+        f"# Median of {ROUNDS} interleaved rounds. vs: the time of {OURS} over the peer's.",
         f"#{titles[1:]}",
         f"#{units[1:]}".rstrip(),
     )
     for case in meter.cases():
         with meter.deadline(case):
-            results = _race(meter, case, contenders)
+            results = race(meter, case, contenders, meter.options.iters)
         ratios = {name: results[OURS]["time"] / results[name]["time"] for name in peers}
         counts = [result["wrong"] for result in results.values()]
         numbers = *(result["time"] for result in results.values()), *ratios.values()
@@ -90,17 +90,24 @@ def _own_core(job: Job) -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-def _race(meter: Meter, case: Case, contenders: Mapping[str, Transport]) -> dict[str, Any]:
+def race(
+    meter: Meter,
+    case: Case,
+    contenders: Mapping[str, Transport],
+    iterations: int | None,
+    turns: int = ROUNDS,
+) -> dict[str, Any]:
+    """Each contender's figures, from the median of its turns."""
     in_place = isinstance(case, AllReduce)  # Gloo has no other kind
     operations = {name: case.operation(x, in_place) for name, x in contenders.items()}
-    iterations = meter.options.iters or min(200, max(4, 2**26 // max(1, case.size)))
+    iterations = iterations or min(200, max(4, 2**26 // max(1, case.size)))
     names = list(operations)
     rounds: dict[str, list[float]] = {name: [] for name in names}
-    for _ in range(_ROUNDS):
+    for _ in range(turns):
         for name in names:
             meter.job.communicator.barrier()
             time.sleep(_SETTLE_SECONDS)
-            with _own_core(meter.job) if KINDS[name].under_mpirun else nullcontext():
+            with _own_core(meter.job) if name == "open-mpi" else nullcontext():
                 # This also lines the ranks up again.
                 for _ in range(max(meter.options.warmup_iters, 1, iterations // 10)):
                     operations[name]()

@@ -25,7 +25,7 @@ class Job:
                 f"{self.size}; leave it out"
             )
         self.address = os.environ.get("MASTER_ADDR") or socket.gethostname()
-        endpoint = communicator._endpoint
+        endpoint = communicator.endpoint
         self.wire = endpoint.wire
         self.ranks = self.gather(
             {"host": socket.gethostname(), "pid": os.getpid(), "device": endpoint.device}

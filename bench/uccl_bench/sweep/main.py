@@ -6,7 +6,7 @@ from typing import Any
 import uccl_py
 from uccl_bench import output
 from uccl_bench.errors import FAILED, UsageError
-from uccl_bench.sweep import compare, standard
+from uccl_bench.sweep import algorithms, compare, standard
 from uccl_bench.sweep.job import Job
 from uccl_bench.sweep.measure import Meter
 from uccl_bench.sweep.options import Options
@@ -16,15 +16,20 @@ from uccl_bench.transports.engine import Engine
 
 def run_rank(options: Options) -> int:
     """Returns the exit status."""
-    with uccl_py.Communicator.from_env(wire=options.wire) as communicator:
+    topology = str(options.topology) if options.topology else None
+    with uccl_py.Communicator.from_env(
+        wire=options.wire, stagger=options.stagger, topology=topology
+    ) as communicator:
         job = Job(communicator, options.np)
         if options.root >= job.size:
             raise UsageError(f"-r {options.root}: the ranks are 0 to {job.size - 1}")
         if job.rank == 0:
             output.check_writable(options.output_file)
         job.say(_describe(options, job), "#", *job.describe(), "#")
-        meter, engine = Meter(job, options), Engine(job, communicator)
-        if options.compare:
+        meter, engine = Meter(job, options), Engine(job, communicator, options.algorithm)
+        if options.algorithm == "all":
+            rows = algorithms.sweep(meter)
+        elif options.compare:
             rows = compare.sweep(meter, {OURS: engine, **compare.connect_peers(job)})
         else:
             rows = standard.sweep(meter, engine)
@@ -53,7 +58,8 @@ def _describe(options: Options, job: Job) -> str:
     step = f"{options.stepfactor}(factor)"
     if options.stepfactor == 1:
         step = f"{options.stepbytes}(bytes)"
-    iterations = options.iters or ("by size" if options.compare else standard.ITERATIONS)
+    races = options.compare or options.algorithm == "all"
+    iterations = options.iters or ("by size" if races else standard.ITERATIONS)
     return (
         f"# uccl-bench {options.test} nRanks {job.size} minBytes {options.minbytes} "
         f"maxBytes {options.maxbytes} step: {step} warmup iters: {options.warmup_iters} "

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from uccl_bench import units
 from uccl_bench.errors import BenchError, UsageError
+from uccl_scheduler import ALGORITHMS
 
 # nccl-tests' names, and NumPy's.
 TYPES = {
@@ -17,6 +18,8 @@ TYPES = {
     "bfloat16": "bfloat16",
 }
 OPS = ("sum", "prod", "max", "min", "avg")
+REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
+_COMPARABLE = ("all_reduce", "alltoall", "permutation", "incast")
 
 
 @dataclass(frozen=True)
@@ -42,6 +45,9 @@ class Options:
     wire: str | None
     np: int | None
     compare: bool
+    algorithm: str
+    stagger: bool | None
+    topology: Path | None
 
     def __post_init__(self) -> None:
         if self.minbytes > self.maxbytes:
@@ -51,6 +57,9 @@ class Options:
             raise UsageError("-i 0 would never reach the last size; give a step, or -f 2")
         if self.compare and (self.types != ["float"] or self.ops not in (["sum"], ["none"])):
             raise UsageError("--compare measures float and sum; leave out -d and -o")
+        if self.compare and (self.test not in _COMPARABLE or self.algorithm == "all"):
+            raise UsageError(f"--compare is for {', '.join(_COMPARABLE)}, and one --algo")
+        check_algorithm(self.test, self.algorithm, "all")
 
     def sizes(self) -> Iterator[int]:
         size = self.minbytes
@@ -60,6 +69,18 @@ class Options:
                 size = max(1, size * self.stepfactor)
             else:
                 size += max(1, self.stepbytes)
+
+
+def collective_of(test: str) -> str:
+    """The scheduler's name for one of nccl-tests'."""
+    return "all_to_all" if test.startswith("alltoall") else test
+
+
+def check_algorithm(test: str, algorithm: str, *extra: str) -> None:
+    names = ALGORITHMS.get(collective_of(test))
+    choices = ("auto", *names, *extra) if names else ("auto",)
+    if algorithm not in choices:
+        raise UsageError(f"--algo: {test} has no {algorithm}; try {', '.join(choices)}")
 
 
 def read_size(flag: str, text: str) -> int:

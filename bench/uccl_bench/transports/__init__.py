@@ -49,6 +49,7 @@ class Kind:
     env: Mapping[str, str] = field(default_factory=dict)
     missing: Callable[[], str | None] = lambda: None  # what to install first, if anything
     under_mpirun: bool = False
+    racks: bool = True  # whether it is told the racks, where a scenario offers them
 
     def preload(self) -> Any:
         """Does the slow part of `connect` that forked ranks can share, and returns the module."""
@@ -67,6 +68,11 @@ ABLATIONS = {
     f"{OURS}-no-credit": Kind("engine", env={"UCCL_PY_CREDIT": "off"}),
     f"{OURS}-no-window": Kind("engine", env={"UCCL_PY_WINDOW": "off"}),
 }
+NO_STAGGER, NO_RACKS = f"{OURS}-no-stagger", f"{OURS}-no-racks"
+PLANNERS = {
+    NO_STAGGER: Kind("engine", env={"UCCL_PY_STAGGER": "off"}),
+    NO_RACKS: Kind("engine", racks=False),
+}
 PEERS = {
     "gloo": Kind("gloo", missing=lambda: _needs_module("torch", "torch")),
     "open-mpi": Kind("mpi", missing=_needs_open_mpi, under_mpirun=True),
@@ -82,7 +88,7 @@ REPLAYS = {
     for tree in (False, True)
     for stagger in (False, True)
 }
-KINDS = {OURS: Kind("engine"), **REPLAYS, **ABLATIONS, **PEERS}
+KINDS = {OURS: Kind("engine"), **REPLAYS, **ABLATIONS, **PLANNERS, **PEERS}
 
 
 def mpirun_command(ranks: int, interface: str) -> list[str]:

@@ -16,6 +16,8 @@ from uccl_bench.payload import Array
 Operation = Callable[[], object]
 Buffers = Mapping[int, Array]  # bytes, by the rank at the other end
 
+_PIECE_BYTES = 256 * 1024
+
 
 class Team(Protocol):
     """The ranks of a job, and a way to talk that is not being measured."""
@@ -74,6 +76,19 @@ class Transport(ABC):
                     due += landing
 
         return run
+
+    def broadcast(self, array: Array) -> Operation:
+        """Bytes from rank 0. For a transport with no collective of its own, a pipelined chain."""
+        rank, size = self.team.rank, self.team.size
+        pieces = np.array_split(array, max(1, array.size // _PIECE_BYTES))
+        steps = [
+            self.exchange(
+                {rank + 1: pieces[step - 1]} if step and rank + 1 < size else {},
+                {rank - 1: pieces[step]} if rank and step < len(pieces) else {},
+            )
+            for step in range(len(pieces) + 1)
+        ]
+        return lambda: [step() for step in steps]
 
     def counters(self) -> dict[str, int]:
         """Running totals of this rank, such as resends."""

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from functools import partial
+from typing import Any
 
 import uccl_py
 from uccl_bench.payload import Array
@@ -20,9 +21,17 @@ _COUNTERS = (
 
 
 class Engine(Transport):
-    def __init__(self, team: Team, communicator: uccl_py.Communicator) -> None:
+    def __init__(
+        self,
+        team: Team,
+        communicator: uccl_py.Communicator,
+        algorithm: str = "auto",
+        priority: str = "normal",
+    ) -> None:
         super().__init__(team)
-        self._communicator = communicator
+        self.communicator = communicator
+        self.algorithm = algorithm
+        self._priority = priority
         self._outgoing: dict[int, uccl_py.Flow] = {}
         self._incoming: dict[int, uccl_py.Flow] = {}
 
@@ -37,18 +46,31 @@ class Engine(Transport):
 
         return run
 
+    def collective(self, name: str, *arguments: Any, **options: Any) -> Operation:
+        """A call of the communicator, by its name."""
+        method = getattr(self.communicator, name)
+        return partial(
+            method, *arguments, algorithm=self.algorithm, priority=self._priority, **options
+        )
+
     def all_reduce(self, array: Array, op: str = "sum", out: Array | None = None) -> Operation:
-        return partial(self._communicator.all_reduce, array, op, out)
+        return self.collective("all_reduce", array, op, out)
+
+    def all_to_all(self, source: Array, target: Array) -> Operation:
+        return self.collective("all_to_all", source, target)
+
+    def broadcast(self, array: Array) -> Operation:
+        return self.collective("broadcast", array)
 
     def counters(self) -> dict[str, int]:
-        stats = self._communicator.stats()
+        stats = self.communicator.stats()
         totals = Counter(packets_sent=stats["packets_sent"])
         for peer in stats["peers"]:
             totals.update({name: peer[name] for name in _COUNTERS})
         return dict(totals)
 
     def _open(self, sends: Buffers, receives: Buffers) -> None:
-        endpoint = self._communicator._endpoint
+        endpoint = self.communicator.endpoint
         listeners = {peer: endpoint.listen() for peer in receives if peer not in self._incoming}
         handles = self.team.gather({str(peer): x.handle.hex() for peer, x in listeners.items()})
         for peer in sends.keys() - self._outgoing.keys():

@@ -27,6 +27,9 @@ class Gloo(Transport):
     def all_reduce(self, array: Array) -> Operation:
         return partial(dist.all_reduce, torch.from_numpy(array))
 
+    def broadcast(self, array: Array) -> Operation:
+        return partial(dist.broadcast, torch.from_numpy(array), 0)
+
 
 def connect(team: Team) -> Transport:
     # Left to itself, the store would listen on every interface.

@@ -22,6 +22,9 @@ class Mpi(Transport):
     def all_reduce(self, array: Array) -> Operation:
         return partial(_WORLD.Allreduce, MPI.IN_PLACE, array)
 
+    def broadcast(self, array: Array) -> Operation:
+        return partial(_WORLD.Bcast, array)
+
 
 def connect(team: Team) -> Transport:
     return Mpi(team)

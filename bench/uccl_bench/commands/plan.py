@@ -1,0 +1,60 @@
+"""`uccl-bench plan`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from uccl_bench.commands.sweeps import NoStagger, TopologyFile
+from uccl_bench.errors import UsageError
+
+_RANKS_MAX = 1 << 16
+
+
+def plan(
+    collective: Annotated[
+        str, typer.Argument(metavar="[COLLECTIVE]", help="Such as all_reduce or alltoall.")
+    ] = "all_reduce",
+    ranks: Annotated[
+        int | None,
+        typer.Option(
+            "--ranks",
+            "--np",
+            min=1,
+            max=_RANKS_MAX,
+            metavar="N",
+            help="Ranks in all. [default: 8, or enough to fill the topology]",
+        ),
+    ] = None,
+    size: Annotated[
+        str, typer.Option(metavar="BYTES", help="As in the benchmark of that name, in floats.")
+    ] = "16M",
+    algorithm: Annotated[
+        str, typer.Option("--algo", metavar="NAME", help="auto, or one of the collective's.")
+    ] = "auto",
+    no_stagger: NoStagger = False,
+    topology: TopologyFile = None,
+    per_host: Annotated[int, typer.Option(min=1, metavar="N", help="Ranks on each host.")] = 1,
+    rate: Annotated[
+        str, typer.Option(metavar="BITS/S", help="Of a NIC, unless the topology says.")
+    ] = "100Gbit",
+    latency: Annotated[
+        str, typer.Option(metavar="TIME", help="Of a small message, likewise.")
+    ] = "5us",
+    root: Annotated[int, typer.Option("--root", "-r", min=0, metavar="RANK")] = 0,
+    rank: Annotated[int, typer.Option(min=0, metavar="RANK", help="Whose steps to print.")] = 0,
+    steps: Annotated[int, typer.Option(min=0, metavar="N", help="How many of them.")] = 12,
+    picture: Annotated[
+        Path | None,
+        typer.Option("--timeline", metavar="FILE", help="Also draw into a .svg or .png."),
+    ] = None,
+) -> None:
+    """Print a collective's plan, its predicted time and fan-in, and its timeline."""
+    from uccl_bench.plan import describe, request
+
+    request.check_picture(picture)
+    cluster = request.cluster(ranks, per_host, rate, latency, topology)
+    call = request.call(collective, size, algorithm, root, cluster.size)
+    if rank >= cluster.size:
+        raise UsageError(f"--rank {rank}: the ranks are 0 to {cluster.size - 1}")
+    describe.show(call, cluster, rank, not no_stagger, steps, picture)

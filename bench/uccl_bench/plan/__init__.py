@@ -1,0 +1,1 @@
+"""What `uccl-bench plan` does."""

@@ -1,0 +1,70 @@
+"""Reads the command's options into a call and a cluster."""
+
+from collections.abc import Callable
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TypeVar
+
+from uccl_bench import output, units
+from uccl_bench.errors import BenchError, UsageError
+from uccl_bench.sweep.options import check_algorithm, collective_of, read_size
+from uccl_scheduler import ALGORITHMS, Call, Cluster, read_topology
+
+_Value = TypeVar("_Value")
+_RANKS = 8
+_ITEMSIZE = 4
+_BYTES_MAX = 1 << 35
+
+
+def _read(flag: str, parse: Callable[[str], _Value], text: str) -> _Value:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
+
+
+def cluster(
+    ranks: int | None, per_host: int, rate: str, latency: str, path: Path | None
+) -> Cluster:
+    """Ranks fill the hosts in the order of the file."""
+    topology = read_topology(path) if path else None
+    names = [host for rack in topology.racks for host in rack.hosts] if topology else []
+    size = ranks or len(names) * per_host or _RANKS
+    hosts = [rank // per_host for rank in range(size)]
+    found = Cluster(
+        hosts,
+        [0] * size,
+        _read("--rate", units.parse_rate, rate),
+        latency=_read("--latency", units.parse_seconds, latency),
+    )
+    if found.rate < 1:
+        raise UsageError("--rate must be above 0")
+    if topology is None:
+        return found
+    if hosts[-1] >= len(names):
+        raise UsageError(
+            f"{path} has {len(names)} hosts, too few for {size} ranks; raise --per-host"
+        )
+    return topology.place([[names[host]] for host in hosts], found)
+
+
+def call(test: str, size: str, algorithm: str, root: int, ranks: int) -> Call:
+    collective = collective_of(test.lower().removesuffix("_perf"))
+    if collective not in ALGORITHMS:
+        raise UsageError(f"there is no collective {test}; try {', '.join(ALGORITHMS)}")
+    check_algorithm(collective, algorithm.lower())
+    if root >= ranks:
+        raise UsageError(f"--root {root}: the ranks are 0 to {ranks - 1}")
+    total = 0 if collective == "barrier" else read_size("--size", size)
+    if total > _BYTES_MAX:
+        raise UsageError(f"--size may be {units.format_bytes(_BYTES_MAX)} at most")
+    blocks = 1 if collective in ("all_reduce", "reduce", "broadcast") else ranks
+    return Call(collective, total // _ITEMSIZE // blocks, _ITEMSIZE, root, algorithm.lower())
+
+
+def check_picture(path: Path | None) -> None:
+    output.check_writable(path)
+    if path and path.suffix.lower() not in (".svg", ".png"):
+        raise UsageError(f"--timeline {path}: the name must end in .svg or .png")
+    if path and find_spec("matplotlib") is None:
+        raise BenchError("--timeline draws with Matplotlib; run `pip install matplotlib`")

@@ -1,0 +1,16 @@
+version: 1
+description: An all-to-all as the communicator plans it.
+topology:
+  hosts: 32
+  leaves: 4
+  spines: 8
+  rate: 100 Gbit/s
+  mtu: 4200
+  delay: 1 us
+  buffer: 890 kB
+  ecn: {min: 36 kB, max: 142 kB}
+  wire: ud
+workload:
+  pattern: alltoall
+  size: 16 MiB
+  algorithm: direct

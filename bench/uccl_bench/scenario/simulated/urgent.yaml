@@ -1,0 +1,16 @@
+version: 1
+description: A small, urgent AllReduce begins during a large one.
+topology:
+  hosts: 8
+  leaves: 2
+  spines: 4
+  rate: 100 Gbit/s
+  mtu: 4200
+  delay: 1 us
+  buffer: 890 kB
+  ecn: {min: 36 kB, max: 142 kB}
+  wire: ud
+workload:
+  pattern: allreduce
+  size: 64 MiB
+  urgent: {size: 8 MiB, at: 1 ms}
