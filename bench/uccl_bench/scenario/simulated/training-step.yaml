@@ -1,5 +1,5 @@
 version: 1
-description: 3 nodes of 8 GPUs, one NIC each, send 6.7 GB per node: a ring on each rail.
+description: 3 nodes of 8 GPUs, one NIC each, send 6.7 GB per node in a ring on each rail.
 topology:
   hosts: 24
   leaves: 3
