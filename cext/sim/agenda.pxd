@@ -8,7 +8,11 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from cext.sim.verdict cimport Verdict
 
 cdef extern from *:
-    void prefetch "__builtin_prefetch" (const void*) nogil
+    """
+    /* Without the asm, gcc may find that a function which only prefetches does nothing. */
+    #define agenda_prefetch(address) ({ __builtin_prefetch(address); __asm__ volatile(""); })
+    """
+    void prefetch "agenda_prefetch" (const void*) nogil
 
 ctypedef public void (*Action)(void* owner, void* subject) noexcept nogil
 

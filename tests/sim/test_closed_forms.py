@@ -134,7 +134,6 @@ def test_pfc_fills_the_buffer_to_its_threshold_and_loses_nothing():
 
 
 def test_marks_rise_in_proportion_to_the_queue():
-
     crowded = scenario(pairs(MIB, (2, 0), (4, 0)), ecn={"min": 0, "max": "100 MB"})
     runs = [simulate(crowded, "nccl-1qp", seed, warm_up=False) for seed in range(200)]
     expected = sum(512 * run.tiers["leaf down"].mean_queue_bytes / 100e6 for run in runs)

@@ -3,7 +3,9 @@
 import pytest
 
 from sim.simulated import ECN, MIB, built_in, pairs, scenario, writing_seconds
+from uccl_bench.scenario.traffic import Transfer
 from uccl_bench.sim.run import simulate
+from uccl_bench.sim.work import all_at_once
 
 INCAST = pairs(32 * MIB, *((sender, 0) for sender in range(1, 8)))
 
@@ -66,6 +68,19 @@ def test_pauses_under_congestion_rebuild_no_queue_pair():
     run = simulate(tight, "uccl-py", 1)
     assert sum(tier.pauses for tier in run.tiers.values()) > 10
     assert run.pipes_fenced == run.counters["chunks_resent"] == run.switch_drops == 0
+
+
+def test_a_control_class_serves_the_baseline_too():
+    # Host 1's buffer address reaches host 0 through the port that an incast has filled.
+    script = all_at_once(Transfer(sender, 0, 4 * MIB) for sender in (2, 4, 6))
+    connection = script.connect(0, 1)
+    script.send(connection, 4096)
+    script.receive(connection, 4096, delay=200e-6)
+    queued, urgent = (
+        simulate(scenario(pairs(MIB), control_class=flag), "nccl-1qp", 1, script).rank_seconds[1]
+        for flag in (False, True)
+    )
+    assert urgent < 215e-6 < 400e-6 < queued
 
 
 def test_queue_pairs_take_time_to_make():

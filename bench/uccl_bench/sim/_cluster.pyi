@@ -59,6 +59,7 @@ class Cluster:
         slots: int,
         retry_ns: int,
         retries: int,
+        urgent_control: bool,
     ) -> None: ...
     def add_part(
         self,

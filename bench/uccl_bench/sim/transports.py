@@ -72,6 +72,7 @@ class Baseline:
             slots=slots,
             retry_ns=4096 << 20,
             retries=7,
+            urgent_control=scenario.topology.control_class,
         )
 
 

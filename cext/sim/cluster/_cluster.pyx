@@ -204,13 +204,14 @@ cdef class Cluster:
 
     def use_baseline(
         self, *, uint32_t channels, uint32_t queue_pairs, bint split, uint32_t slice_bytes,
-        uint32_t slots, int64_t retry_ns, int retries,
+        uint32_t slots, int64_t retry_ns, int retries, bint urgent_control,
     ):
         if not (channels and queue_pairs and slice_bytes and 0 < slots <= baseline.SLOTS_MAX):
             raise ValueError("the baseline needs channels, queue pairs, slices and 1 to 8 slots")
         self.nccl.channels = channels
         self.nccl.queue_pairs = queue_pairs
         self.nccl.split = split
+        self.nccl.urgent_addresses = urgent_control
         self.nccl.slice_bytes = slice_bytes
         self.nccl.slots = slots
         self.nics.retry_ns = retry_ns

@@ -38,6 +38,7 @@ cdef struct Baseline:
     uint32_t channels
     uint32_t queue_pairs    # of each
     bint split
+    bint urgent_addresses   # as with NCCL_IB_FIFO_TC
     uint32_t slice_bytes
     uint32_t slots
 

@@ -157,6 +157,8 @@ cdef public bint baseline_start(Baseline* baseline, uint32_t ranks) noexcept nog
         channel.number = i % baseline.channels
         channel.pairs = &baseline.all_pairs[i * baseline.queue_pairs]
         channel.addresses = connect(baseline.nics, ends + 1, ends)
+        if channel.addresses != NULL:
+            channel.addresses.urgent = baseline.urgent_addresses
         for j in range(baseline.queue_pairs):
             channel.pairs[j] = connect(baseline.nics, ends, ends + 1)
     return baseline.script.agenda.verdict.breach.code == 0

@@ -45,6 +45,7 @@ cdef struct Pair:
     uint8_t timing          # an event will check for a timeout
     uint8_t retries
     uint8_t refused         # receiver: it has sent a NAK for `expected`
+    uint8_t urgent          # in the traffic class that goes first; for small messages only
     double paced_ns
     Dcqcn dcqcn
     Work* oldest

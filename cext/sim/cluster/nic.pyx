@@ -45,9 +45,23 @@ cdef void on_paced(void* owner, void* pair) noexcept nogil:
     clos_ring(nic.nics.clos, nic.uplink)
 
 
+cdef void send_at_once(Nic* nic, Pair* pair) noexcept nogil:
+    cdef Parcel* parcel
+    while pair.cursor != NULL:
+        parcel = next_segment(nic.nics, pair)
+        if parcel == NULL:
+            return
+        parcel.flags |= PARCEL_URGENT
+        parcels_append(&nic.urgent, parcel)
+    clos_ring(nic.nics.clos, nic.uplink)
+
+
 cdef inline void want_turn(Nics* nics, Pair* pair) noexcept nogil:
     cdef Nic* nic = &nics.by_host[pair.sender.process.host]
     if pair.waiting or pair.cursor == NULL:
+        return
+    if pair.urgent:
+        send_at_once(nic, pair)
         return
     pair.waiting = True
     if pair.paced_ns > nics.clos.agenda.now_ns:
@@ -171,12 +185,11 @@ cdef void answer(Nic* nic, Pair* pair, uint8_t kind) noexcept nogil:
     parcel.sequence = pair.expected
     parcel.entropy = ~pair.entropy
     parcel.destination = pair.sender.process.host
-    if kind == PARCEL_CONGESTION:
+    parcel.wire_bytes = CONGESTION_BYTES if kind == PARCEL_CONGESTION else ACK_BYTES
+    if kind == PARCEL_CONGESTION or pair.urgent:
         parcel.flags = PARCEL_URGENT
-        parcel.wire_bytes = CONGESTION_BYTES
         parcels_append(&nic.urgent, parcel)
     else:
-        parcel.wire_bytes = ACK_BYTES
         parcels_append(&nic.answers, parcel)
     clos_ring(nic.nics.clos, nic.uplink)
 
