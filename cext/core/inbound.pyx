@@ -203,7 +203,7 @@ cdef void on_stranger(Core* core, const Arrival* arrival) noexcept nogil:
 cdef public void core_receive(Core* core, const Arrival* arrival) noexcept nogil:
     cdef const Header* header = <const Header*>arrival.bytes
     core.counters.packets_received += 1
-    if not well_formed(header, arrival.length) or (arrival.placed and header.kind != KIND_DATA):
+    if (arrival.placed and header.kind != KIND_DATA) or not well_formed(header, arrival.length):
         core.counters.packets_malformed += 1
         return
     if header.kind == KIND_HELLO or header.kind == KIND_WELCOME:
