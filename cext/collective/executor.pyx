@@ -3,6 +3,7 @@ from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
 from cext.collective.kernels cimport OP_AVG, kernels_for
+from cext.collective.placement cimport Delegate, Reach
 from cext.collective.program cimport (
     ACTION_COMBINE_LAST, ACTION_COPY, ACTION_RECEIVE, ACTION_REDUCE_LAST, ACTION_SEND, AREA_INPUT,
     AREA_OUTPUT, AREA_SCRATCH, Step)
@@ -14,7 +15,7 @@ from cext.collective.team cimport (
 from cext.core.api cimport core_explain, core_recv, core_release, core_send
 from cext.core.fault cimport E_CLOSED, E_MEMORY, E_MISMATCH, E_TOO_LARGE, OK, Fault, fault_set
 from cext.core.links cimport list_append, list_first, list_next
-from cext.core.state cimport Buffer, Flow, Notify, Request
+from cext.core.state cimport Flow, Notify
 from cext.core.turns cimport PRIORITIES, PRIORITY_DEFAULT
 
 cdef enum:
@@ -30,7 +31,7 @@ cdef struct Message:
     uint32_t head
 
 
-# ---- Requests. A function that returns False has failed the team, and the run may be gone.
+# ---- Requests. A function that returns False or NULL has failed the team; the run may be gone.
 
 cdef inline Flow* flow_with(const Team* team, int peer, bint sending) noexcept nogil:
     return team.outgoing[peer] if sending else team.incoming[peer]
@@ -46,8 +47,9 @@ cdef int grant_priority(const Run* run, int planned) noexcept nogil:
     return planned
 
 
-cdef bint post(
+cdef Request* post(
     Core* core, Team* team, int peer, bint sending, const Buffer* buffer, Notify notify,
+    void* context,
 ) noexcept nogil:
     cdef Flow* flow = flow_with(team, peer, sending)
     cdef Request* request
@@ -55,10 +57,10 @@ cdef bint post(
     if (core_send(core, flow, buffer, &request, &fault) if sending
             else core_recv(core, flow, buffer, 1, &request, &fault)):
         team_blame(core, team, peer, &fault)
-        return False
+        return NULL
     request.notify = notify
-    request.context = buffer.context
-    return True
+    request.context = context
+    return request
 
 
 cdef bint collect(Core* core, Run* run, int peer, Request* request) noexcept nogil:
@@ -134,28 +136,86 @@ cdef void local_step(Run* run, uint32_t index) noexcept nogil:
     run.unfinished -= 1
 
 
+cdef inline Delegate* delegate_of(const Run* run) noexcept nogil:
+    return run.placement.delegate if run.placement != NULL else NULL
+
+
+cdef inline bint is_deserted(Run* run, const Step* step) noexcept nogil:
+    run.deserted = run.lane == LANE_MESSAGES and (
+        flow_with(run.team, step.peer, step.action == ACTION_SEND).fault.code == E_CLOSED)
+    return run.deserted
+
+
+cdef bint is_held(const Run* run) noexcept nogil:
+    # A message must not overtake one with its tag that a delegate has yet to post.
+    if run.lane != LANE_MESSAGES or run.team.unposted == 0:
+        return False
+    cdef const Step* step = run.program.steps
+    cdef const Run* earlier = <const Run*>list_first(&run.team.lanes[LANE_MESSAGES])
+    while earlier != run:
+        if (earlier.unposted and earlier.tag == run.tag and earlier.program.steps.peer == step.peer
+                and earlier.program.steps.action == step.action):
+            run.team.holding = True
+            return True
+        earlier = <const Run*>list_next(&earlier.link)
+    return False
+
+
+cdef Request* post_buffer(Core* core, Run* run, uint32_t index, Buffer* buffer) noexcept nogil:
+    cdef const Step* step = &run.program.steps[index]
+    buffer.tag = run.tag + 2 * step.channel
+    buffer.priority = grant_priority(run, step.priority)
+    run.tasks[index].run = run
+    return post(
+        core, run.team, step.peer, step.action == ACTION_SEND, buffer, step_done, &run.tasks[index])
+
+
 cdef bint post_step(Core* core, Run* run, uint32_t index) noexcept nogil:
     cdef const Step* step = &run.program.steps[index]
     cdef bint sending = step.action == ACTION_SEND
+    cdef int area = step.source if sending else step.target
+    cdef const Reach* reach
     cdef Buffer buffer
-    if run.lane == LANE_MESSAGES and flow_with(run.team, step.peer, sending).fault.code == E_CLOSED:
-        run.deserted = True
+    if is_deserted(run, step):
         run.unfinished -= 1
         return True
     memset(&buffer, 0, sizeof(buffer))
-    if step.length and sending:
-        buffer.data = run.areas[step.source] + step.source_offset
-    elif step.length:
-        buffer.data = run.areas[step.target] + step.offset
-        if step.action != ACTION_RECEIVE:
-            buffer.place = reduce_in_place
     buffer.length = step.length
-    buffer.tag = run.tag + 2 * step.channel
-    buffer.priority = grant_priority(run, step.priority)
-    buffer.context = &run.tasks[index]
-    run.tasks[index].run = run
+    if step.length:
+        buffer.data = run.areas[area] + (step.source_offset if sending else step.offset)
+        if step.action > ACTION_RECEIVE:
+            buffer.place = reduce_in_place
+            buffer.context = &run.tasks[index]
+        elif run.placement != NULL:
+            reach = &run.placement.areas[area]
+            buffer.memory, buffer.key, buffer.remote_key = reach.memory, reach.key, reach.remote_key
     run.cursors[step.queue].flying += 1
-    return post(core, run.team, step.peer, sending, &buffer, step_done)
+    return post_buffer(core, run, index, &buffer) != NULL
+
+
+cdef void delegate_step(Core* core, Run* run, uint32_t index) noexcept nogil:
+    run.cursors[run.program.steps[index].queue].flying += 1
+    run.unposted = run.lane == LANE_MESSAGES
+    run.team.unposted += run.unposted
+    run.placement.delegate.start(core, run.placement.delegate, index)
+
+
+cdef public Request* run_post_step(
+    Core* core, Run* run, uint32_t index, Buffer* buffer,
+) noexcept nogil:
+    cdef Team* team = run.team
+    cdef Request* request = NULL
+    if is_deserted(run, &run.program.steps[index]):
+        run.placement.delegate.moved(core, run.placement.delegate, index, 0)
+    else:
+        request = post_buffer(core, run, index, buffer)
+    if run.unposted:
+        run.unposted = False
+        team.unposted -= 1
+        if team.holding:
+            team.holding = False
+            team_resume(core, team)
+    return request if not run.done else NULL
 
 
 cdef bint start_ready_steps(Core* core, Run* run) noexcept nogil:
@@ -175,11 +235,13 @@ cdef bint start_ready_steps(Core* core, Run* run) noexcept nogil:
             if not team_link(core, run.team, step.peer):
                 return False
             queue += step.action != ACTION_SEND
-        elif not is_ready(run, step):
+        elif not is_ready(run, step) or is_held(run):
             queue += 1
         else:
             cursor.step = step.next
-            if step.action >= ACTION_COPY:
+            if delegate_of(run) != NULL:
+                delegate_step(core, run, index)
+            elif step.action >= ACTION_COPY:
                 local_step(run, index)
                 queue = 0
             elif not post_step(core, run, index):
@@ -190,12 +252,22 @@ cdef bint start_ready_steps(Core* core, Run* run) noexcept nogil:
 cdef void step_done(Core* core, Request* request) noexcept nogil:
     cdef Task* task = <Task*>request.context
     cdef Run* run = task.run
-    cdef const Step* step = &run.program.steps[task - run.tasks]
-    if collect(core, run, step.peer, request):
-        task.finished = True
-        run.cursors[step.queue].flying -= 1
-        if start_ready_steps(core, run):
-            count_finished(core, run)
+    cdef uint32_t index = task - run.tasks
+    cdef Delegate* delegate = delegate_of(run)
+    cdef bint delivered = request.status == OK
+    if not collect(core, run, run.program.steps[index].peer, request):
+        return
+    if delegate != NULL:
+        delegate.moved(core, delegate, index, run.size if delivered else 0)
+    else:
+        run_finish_step(core, run, index)
+
+
+cdef public void run_finish_step(Core* core, Run* run, uint32_t index) noexcept nogil:
+    run.tasks[index].finished = True
+    run.cursors[run.program.steps[index].queue].flying -= 1
+    if start_ready_steps(core, run):
+        count_finished(core, run)
 
 
 cdef void count_finished(Core* core, Run* run) noexcept nogil:
@@ -256,16 +328,17 @@ cdef bint post_signature(Core* core, Run* run, bint sending) noexcept nogil:
     buffer.length = sizeof(Signature)
     buffer.tag = TAG_SIGNATURE
     buffer.priority = grant_priority(run, PRIORITY_DEFAULT - 1)
-    buffer.context = run
     run.unfinished += 1
     return post(
         core, run.team, team_neighbour(run.team, sending), sending, &buffer,
-        signature_sent if sending else signature_received)
+        signature_sent if sending else signature_received, run) != NULL
 
 
 # ---- Starting
 
-cdef Run* run_create(Core* core, Team* team, const Program* program, int lane) noexcept nogil:
+cdef Run* run_create(
+    Core* core, Team* team, const Program* program, int lane, uint64_t scratch_bytes,
+) noexcept nogil:
     cdef uint32_t steps = program.step_count if program != NULL else 0
     cdef uint32_t queues = program.queue_count if program != NULL else 0
     cdef size_t size = sizeof(Run) + steps * sizeof(Task) + queues * sizeof(Cursor)
@@ -273,7 +346,7 @@ cdef Run* run_create(Core* core, Team* team, const Program* program, int lane) n
     cdef Fault fault
     if team.fault.code != OK:
         return NULL
-    cdef Run* run = <Run*>malloc(size + (program.sizes[AREA_SCRATCH] if program != NULL else 0))
+    cdef Run* run = <Run*>malloc(size + scratch_bytes)
     if run == NULL:
         fault_set(&fault, E_MEMORY, "no memory to start a collective")
         team_blame(core, team, team.rank, &fault)
@@ -294,11 +367,14 @@ cdef Run* run_create(Core* core, Team* team, const Program* program, int lane) n
 
 cdef public Run* team_start(
     Core* core, Team* team, const Signature* signature, const Program* program,
-    const char* input, char* output,
+    const char* input, char* output, const Placement* placement,
 ) noexcept nogil:
-    cdef Run* run = run_create(core, team, program, signature.priority)
+    cdef bint on_host = program != NULL and (placement == NULL or placement.delegate == NULL)
+    cdef Run* run = run_create(
+        core, team, program, signature.priority, program.sizes[AREA_SCRATCH] if on_host else 0)
     if run == NULL:
         return NULL
+    run.placement = placement
     run.ours = signature[0]
     run.ours.number = team.started
     team.started += 1
@@ -315,6 +391,7 @@ cdef public Run* team_start(
 
 cdef public Run* team_message(
     Core* core, Team* team, int peer, bint sending, uint64_t tag, char* data, uint64_t length,
+    const Placement* placement,
 ) noexcept nogil:
     cdef Message message
     memset(&message, 0, sizeof(message))
@@ -326,17 +403,16 @@ cdef public Run* team_message(
     message.step.length = length
     message.step.next = message.program.step_count = message.program.queue_count = 1
     message.program.heads = &message.head
-    message.program.sizes[AREA_SCRATCH] = sizeof(Message)
-    cdef Run* run = run_create(core, team, &message.program, LANE_MESSAGES)
+    cdef Run* run = run_create(core, team, &message.program, LANE_MESSAGES, sizeof(Message))
     if run == NULL:
         return NULL
     cdef Message* kept = <Message*>run.areas[AREA_SCRATCH]
     kept[0] = message
     kept.program.steps = &kept.step
     kept.program.heads = &kept.head
-    kept.program.sizes[AREA_SCRATCH] = 0
     kept.program.sizes[AREA_INPUT if sending else AREA_OUTPUT] = length
     run.program = &kept.program
+    run.placement = placement
     run.tag = TAG_MESSAGES + 2 * tag
     run.areas[AREA_INPUT if sending else AREA_OUTPUT] = data
     if start_ready_steps(core, run):
@@ -348,7 +424,7 @@ cdef public void team_refuse(Core* core, Team* team) noexcept nogil:
     cdef Signature signature
     memset(&signature, 0, sizeof(signature))
     signature.call = CALL_REFUSED
-    cdef Run* run = team_start(core, team, &signature, NULL, NULL, NULL)
+    cdef Run* run = team_start(core, team, &signature, NULL, NULL, NULL, NULL)
     if run == NULL or run.done:
         free(run)
     else:

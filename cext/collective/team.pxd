@@ -9,6 +9,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.collective.kernels cimport Kernels
+from cext.collective.placement cimport Placement
 from cext.collective.program cimport AREAS, Program
 from cext.collective.signature cimport URGENCIES, Signature
 from cext.core.fault cimport Fault
@@ -38,6 +39,8 @@ cdef struct Team:
     uint64_t started        # collectives
     uint64_t ended          # runs
     List lanes[LANES]       # runs not yet done, in order; those of an urgency run one at a time
+    uint32_t unposted       # messages that a delegate has yet to post
+    bint holding            # a later message may be waiting for one of those
     Fault fault             # the first failure; `detail` is the rank to blame
     int64_t failed_ns
 
@@ -56,11 +59,13 @@ cdef struct Run:
     bint failed             # with the team's fault
     bint deserted           # a message whose peer closed first; the team carries on
     bint detached           # frees itself when done
+    bint unposted
     Team* team
     int lane
     Link link
     const Program* program  # NULL if there are only signatures to exchange
     const Kernels* kernels
+    const Placement* placement  # NULL for plain memory
     char* areas[AREAS]
     Signature ours
     Signature theirs

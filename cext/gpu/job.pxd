@@ -48,11 +48,11 @@ cdef struct Job:
     void* kernel            # NULL if it reduces nothing
     uint64_t itemsize
     bint gpu_direct
-    char* areas[AREAS]
     Pin* pins[AREAS]        # NULL where messages go through the host
 
     # Under the engine's lock, or the pump's while it is `current`
-    Run* run
+    Run* run                # NULL until the pump has it, and the job's to free from then
+    void* pump
     int state
     Item* items             # by step
     List inbox              # started or moved since the last batch
@@ -63,9 +63,9 @@ cdef struct Job:
     uint64_t flush_ticket
     Link link
 
-# With the engine unlocked, and the context current.
+# With the engine unlocked.
 
-# Queues the batch's work on the stream, and prepares its messages.
+# Queues the batch's work on the stream, and prepares its messages. The context must be current.
 cdef extern int job_enqueue(Job* job, Fault* fault) noexcept nogil
 # Gives back its blocks, once the run is done and the pump has let go.
 cdef extern void job_clear(Job* job) noexcept nogil

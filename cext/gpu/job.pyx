@@ -7,7 +7,7 @@ from cext.core.fault cimport E_MEMORY, OK, Fault, fault_set
 from cext.core.links cimport list_first, list_next
 from cext.gpu.blocks cimport (
     BLOCK_DEVICE, BLOCK_DEVICE_DIRECT, BLOCK_PINNED, block_give, block_take)
-from cext.gpu.cuda cimport cuda, cuda_check
+from cext.gpu.cuda cimport cuda, cuda_check, cuda_leave
 from cext.gpu.slices cimport SLICE_BYTES, arrivals_watch, next_slice
 from cext.runtime.pins cimport pin_describe
 from cext.system.threads cimport atomic_get
@@ -17,11 +17,11 @@ cdef enum:
 
 
 cdef inline char* source_of(const Job* job, const Step* step) noexcept nogil:
-    return job.areas[step.source] + step.source_offset
+    return job.run.areas[step.source] + step.source_offset
 
 
 cdef inline char* target_of(const Job* job, const Step* step) noexcept nogil:
-    return job.areas[step.target] + step.offset
+    return job.run.areas[step.target] + step.offset
 
 
 cdef int copy(
@@ -85,6 +85,8 @@ cdef int stage_send(Job* job, Item* item, Fault* fault) noexcept nogil:
 cdef int stage_receive(Job* job, Item* item, Fault* fault) noexcept nogil:
     cdef uint64_t start = item.arrivals.forwarded
     cdef uint64_t stop = item.size if item.closing else atomic_get(&item.arrivals.whole)
+    if stop <= start:
+        return OK
     item.arrivals.forwarded = stop
     return copy(
         job, target_of(job, item.step) + start, item.block.data + start, stop - start, fault)
@@ -132,7 +134,7 @@ cdef public int job_enqueue(Job* job, Fault* fault) noexcept nogil:
     if scratch_bytes != 0 and job.scratch == NULL:
         if block_take(job.store, scratch_bytes, kind, &job.scratch, fault):
             return fault.code
-        job.areas[AREA_SCRATCH] = job.scratch.data
+        job.run.areas[AREA_SCRATCH] = job.scratch.data
         job.pins[AREA_SCRATCH] = job.scratch.pin
     while item != NULL:
         if item.step.length != 0 and enqueue(job, item, fault):
@@ -144,9 +146,10 @@ cdef public int job_enqueue(Job* job, Fault* fault) noexcept nogil:
 cdef public void job_clear(Job* job) noexcept nogil:
     cdef uint32_t index
     # Only a failure leaves work behind. If the stream has failed too, none of it will run.
-    if job.batch.first != NULL:
+    if job.batch.first != NULL and cuda().context_push(job.store.context) == 0:
         cuda().stream_synchronize(job.stream)
-    for index in range(job.run.program.step_count if job.run != NULL else 0):
+        cuda_leave()
+    for index in range(job.run.program.step_count):
         block_give(job.store, job.items[index].block)
         free(job.items[index].arrivals.filled)
     block_give(job.store, job.scratch)

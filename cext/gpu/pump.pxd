@@ -2,9 +2,10 @@
 
 from libc.stdint cimport uint32_t
 
+from cext.collective.team cimport Run
 from cext.core.fault cimport Fault
 from cext.core.links cimport List
-from cext.core.state cimport Core
+from cext.gpu.blocks cimport Store
 from cext.gpu.job cimport Job
 from cext.runtime.engine cimport Engine
 from cext.system.threads cimport pthread_cond_t, pthread_t
@@ -24,9 +25,9 @@ cdef extern int pump_start(Pump* pump, Engine* engine, Fault* fault) noexcept no
 cdef extern void pump_stop(Pump* pump) noexcept nogil
 
 # A job with room for this many steps, or NULL. Its maker fills in the rest.
-cdef extern Job* job_create(uint32_t steps) noexcept nogil
-# With the engine locked, as soon as `job.run` has been started with `job.delegate`.
-cdef extern void pump_add(Pump* pump, Job* job) noexcept nogil
-# With the engine unlocked, after the run is done and before it is freed. The GPU has then finished
-# with the caller's memory too.
-cdef extern void job_free(Pump* pump, Job* job) noexcept nogil
+cdef extern Job* job_create(Store* store, uint32_t steps) noexcept nogil
+# With the engine locked, as soon as the run has been started with `job.delegate`.
+cdef extern void pump_add(Pump* pump, Job* job, Run* run) noexcept nogil
+# With the engine unlocked, once the run is done, which it frees too. The GPU has then finished with
+# the caller's memory. It ignores NULL.
+cdef extern void job_free(Job* job) noexcept nogil

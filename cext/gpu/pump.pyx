@@ -10,6 +10,7 @@ from cext.collective.team cimport team_blame
 from cext.core.api cimport core_supply
 from cext.core.fault cimport E_DEVICE, OK, Fault, fault_set
 from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
+from cext.core.state cimport Core
 from cext.gpu.blocks cimport block_give
 from cext.gpu.cuda cimport cuda, cuda_check, cuda_leave
 from cext.gpu.job cimport (
@@ -37,20 +38,22 @@ cdef void on_start(Core* core, Delegate* delegate, uint32_t index) noexcept nogi
     core.events += 1
 
 
-cdef void on_moved(Delegate* delegate, uint32_t index, uint64_t size) noexcept nogil:
+cdef void on_moved(Core* core, Delegate* delegate, uint32_t index, uint64_t size) noexcept nogil:
     cdef Job* job = <Job*>delegate
     cdef Item* item = &job.items[index]
     item.moved = True
     item.size = size
     item.request = NULL
+    core.events += 1
     if not item.batched:
         list_remove(&job.streaming, &item.link)
         list_append(&job.inbox, &item.link, item)
 
 
-cdef public Job* job_create(uint32_t steps) noexcept nogil:
+cdef public Job* job_create(Store* store, uint32_t steps) noexcept nogil:
     cdef Job* job = <Job*>calloc(1, sizeof(Job) + steps * sizeof(Item))
     if job != NULL:
+        job.store = store
         job.items = <Item*>(job + 1)
         job.delegate.start = on_start
         job.delegate.moved = on_moved
@@ -61,7 +64,6 @@ cdef public Job* job_create(uint32_t steps) noexcept nogil:
 
 cdef void hand_back(Core* core, Job* job, Item* item) noexcept nogil:
     cdef uint32_t index = item - job.items
-    item.batched = False
     if item.closing or item.step.action >= ACTION_COPY:
         block_give(job.store, item.block)
         item.block = NULL
@@ -72,6 +74,7 @@ cdef void hand_back(Core* core, Job* job, Item* item) noexcept nogil:
         item.request = run_post_step(core, job.run, index, &item.buffer)
     elif item.step.action == ACTION_SEND and not item.moved and not item.request.done:
         core_supply(core, item.request, item.buffer.withheld)
+    item.batched = False
     if item.moved:
         list_append(&job.inbox, &item.link, item)
     elif item.buffer.withheld != 0 or item.arrivals.filled != NULL:
@@ -232,13 +235,19 @@ cdef public void pump_stop(Pump* pump) noexcept nogil:
     pump.engine = NULL
 
 
-cdef public void pump_add(Pump* pump, Job* job) noexcept nogil:
+cdef public void pump_add(Pump* pump, Job* job, Run* run) noexcept nogil:
+    job.run = run
+    job.pump = pump
     list_append(&pump.jobs, &job.link, job)
     job.store.engine.core.events += 1
     pthread_cond_broadcast(&pump.changed)
 
 
-cdef public void job_free(Pump* pump, Job* job) noexcept nogil:
+cdef public void job_free(Job* job) noexcept nogil:
+    if job == NULL or job.run == NULL:
+        free(job)
+        return
+    cdef Pump* pump = <Pump*>job.pump
     cdef Engine* engine = job.store.engine
     engine_lock(engine)
     while pump.current == job:
@@ -247,7 +256,6 @@ cdef public void job_free(Pump* pump, Job* job) noexcept nogil:
         engine_lock(engine)
     list_remove(&pump.jobs, &job.link)
     engine_unlock(engine, False)
-    if cuda().context_push(job.store.context) == 0:
-        job_clear(job)
-        cuda_leave()
+    job_clear(job)
+    free(job.run)
     free(job)

@@ -20,6 +20,7 @@ from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 
 from cext.collective cimport executor, kernels, program, signature, team as teams
+from cext.collective.placement cimport Placement, Reach
 from cext.core cimport api, fault as faults, packet, state
 from cext.core.fault cimport OK, Fault, fault_set
 from cext.core.pool cimport Pool, pool_at
@@ -29,6 +30,8 @@ from cext.gpu.allocations cimport Allocation, allocation_find, allocation_pin
 from cext.gpu.blocks cimport BLOCK_PINNED, Block, Store, block_give, block_take, store_trim
 from cext.gpu.cuda cimport (
     POINTER_DEVICE_ORDINAL, STREAM_NON_BLOCKING, cuda, cuda_check, cuda_leave, cuda_load)
+from cext.gpu.job cimport Job
+from cext.gpu.pump cimport Pump, job_create, job_free, pump_add, pump_start, pump_stop
 from cext.gpu.slices cimport Arrivals, arrivals_waiting, arrivals_watch, next_slice
 from cext.gpu.streams cimport stream_await, stream_follow
 from cext.python cimport dlpack
@@ -41,9 +44,10 @@ from cext.runtime.pins cimport (
 from cext.runtime.settings cimport Settings, settings_describe, settings_load
 from cext.system.clock cimport clock_ns
 from cext.system.log cimport LOG_WARN, log_write
-from cext.system.threads cimport atomic_get, atomic_set
+from cext.system.threads cimport atomic_get, atomic_set, sched_yield
 from cext.wire.interface cimport DEVICES_MAX, Device, Span, address_format
 
+import contextlib
 import functools
 import itertools
 import math
@@ -72,5 +76,6 @@ include "bell.pxi"
 include "stats.pxi"
 include "arrays.pxi"
 include "plan.pxi"
+include "placed.pxi"
 include "operation.pxi"
 include "group.pxi"

@@ -157,7 +157,9 @@ cdef Foreign gpu_array(const Py_buffer* view):
 def empty_like(array, shape):
     """A new array of this shape, with the library, type and device of `array`."""
     if isinstance(array, Foreign):
-        array = array.origin
+        device = (<Foreign>array).gpu or contextlib.nullcontext()
+        with device:    # CuPy allocates on the current one
+            return empty_like(array.origin, shape)
     if hasattr(array, "new_empty"):
         return array.new_empty(shape)
     if not hasattr(array, "__array_function__"):

@@ -29,6 +29,7 @@ cdef bint never(Core* core, void* context) noexcept nogil:
 @cython.auto_pickle(False)
 cdef class Group(Child):
     cdef teams.Team team
+    cdef Pump pump              # started by the first call on a GPU
     cdef readonly bytes handle
     cdef bytes handles
     cdef object planner
@@ -79,6 +80,8 @@ cdef class Group(Child):
         try:
             self.reap(operations)
         finally:
+            with nogil:
+                pump_stop(&self.pump)
             self.endpoint.leave()
         return 0
 
@@ -108,6 +111,7 @@ cdef class Group(Child):
                 self.prepare(
                     operation, collective, array, out, op, root, priority, send_counts, recv_counts)
                 self.compile(operation, collective, algorithm)
+                self.place(operation, operation.compiled.code.step_count)
             except BaseException:
                 executor.team_refuse(engine_lock(engine), &self.team)
                 engine_unlock(engine, True)
@@ -115,7 +119,7 @@ cdef class Group(Child):
             self.keep(operation)
             operation.run = executor.team_start(
                 engine_lock(engine), &self.team, &operation.call, &operation.compiled.code,
-                <char*>operation.source.buf, <char*>operation.target.buf)
+                <char*>operation.source.buf, <char*>operation.target.buf, operation.placement())
             self.launched(operation)
         finally:
             self.endpoint.leave()
@@ -129,10 +133,11 @@ cdef class Group(Child):
         operation.pin(array, view, not sending, "the array")
         cdef Engine* engine = self.enter()
         try:
+            self.place(operation, 1)
             self.keep(operation)
             operation.run = executor.team_message(
                 engine_lock(engine), &self.team, operation.peer, sending, number, <char*>view.buf,
-                view.len)
+                view.len, operation.placement())
             self.launched(operation)
         finally:
             self.endpoint.leave()
@@ -237,6 +242,14 @@ cdef class Group(Child):
             min(len(compiled.algorithm), <Py_ssize_t>signature.ALGORITHM_BYTES))
         return 0
 
+    cdef int place(self, Operation operation, uint32_t steps) except -1:
+        cdef Fault fault
+        operation.placed = place(
+            self.endpoint, &operation.source, &operation.target, &operation.call, steps)
+        if operation.job() != NULL and self.pump.engine == NULL and not self.closed:
+            check(pump_start(&self.pump, self.endpoint.engine, &fault), &fault)
+        return 0
+
     cdef int keep(self, Operation operation) except -1:
         # Operations that nobody waits for must not pin their memory for ever.
         if len(self.operations) > self.reap_at:
@@ -251,6 +264,8 @@ cdef class Group(Child):
         # With the engine locked, which it unlocks.
         cdef Engine* engine = self.endpoint.engine
         operation.failed = operation.run == NULL
+        if operation.run != NULL and operation.job() != NULL:
+            pump_add(&self.pump, operation.job(), operation.run)
         with nogil:
             engine_unlock(engine, True)
 
@@ -263,8 +278,8 @@ cdef class Group(Child):
         engine_unlock(self.endpoint.engine, False)
         for operation in operations:
             if operation.run == NULL:
-                self.operations.discard(operation)
                 operation.unpin()
+                self.operations.discard(operation)
         return 0
 
     cdef bint finish(self, Operation operation, int64_t deadline_ns) except -1:

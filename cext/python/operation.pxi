@@ -38,6 +38,7 @@ cdef class Operation:
     cdef Compiled compiled
     cdef signature.Signature call
     cdef Py_buffer source, target
+    cdef Placed placed          # None for plain memory
     cdef tuple send_counts, recv_counts
     cdef object result
     cdef bint failed, deserted
@@ -47,7 +48,15 @@ cdef class Operation:
     def __dealloc__(self):
         self.unpin()
 
+    cdef const Placement* placement(self) noexcept:
+        return &self.placed.placement if self.placed is not None else NULL
+
+    cdef Job* job(self) noexcept:
+        return self.placed.job if self.placed is not None else NULL
+
     cdef void unpin(self) noexcept:
+        if self.placed is not None:
+            self.placed.close()
         PyBuffer_Release(&self.source)
         PyBuffer_Release(&self.target)
 
@@ -56,7 +65,8 @@ cdef class Operation:
         if self.run != NULL and self.run.done:
             self.failed, self.deserted = self.run.failed, self.run.deserted
             self.size, self.capacity = self.run.size, self.run.capacity
-            free(self.run)
+            if self.job() == NULL:
+                free(self.run)
             self.run = NULL
 
     cdef int pin(self, array, Py_buffer* view, bint writable, str role) except -1:

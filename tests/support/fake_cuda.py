@@ -78,7 +78,7 @@ class Driver:
         self.allocations, self.handles = {}, {}
         self.lock = threading.RLock()
         self._numbers = itertools.count(0x10000)
-        self._thread = threading.local()
+        self._contexts = {}  # by thread; a threading.local would not outlast a native one's call
         self._error_text = ctypes.create_string_buffer(b"as arranged")
         self._callback = _Call(self._dispatch)
         self._library = ctypes.CDLL(str(library))
@@ -91,7 +91,7 @@ class Driver:
 
     @property
     def contexts(self):
-        return vars(self._thread).setdefault("contexts", [])
+        return self._contexts.setdefault(threading.get_ident(), [])
 
     def _dispatch(self, index, arguments):
         name = FUNCTIONS[index]

@@ -36,7 +36,7 @@ cdef void on_start(void* owner, void* subject) noexcept nogil:
     cdef Part* part = <Part*>owner
     part.run = team_start(
         member_enter(part.member), &part.team, &part.signature, part.program, part.memory,
-        part.memory)
+        part.memory, NULL)
     if part.run != NULL:
         part.run.kernels = &idle_kernels
 

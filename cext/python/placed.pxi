@@ -1,0 +1,103 @@
+# The memory of a communicator's call, when it is on a GPU or the NIC reaches it in place.
+
+@cython.no_gc
+@cython.final
+@cython.auto_pickle(False)
+cdef class Placed:
+    cdef Endpoint endpoint      # entered until `close`, and None afterwards
+    cdef Placement placement
+    cdef Pin* pins[2]           # of the input and the output
+    cdef Job* job               # NULL on the host
+    cdef tuple arrays           # whose streams the job uses
+    cdef bint closing
+
+    def __dealloc__(self):
+        self.close()
+
+    cdef void close(self) noexcept:
+        # Once the run is done. Neither the GPU nor the NIC uses the arrays after it returns.
+        if self.endpoint is None or engine_inherited(self.endpoint.engine):
+            return
+        if self.closing:
+            while self.endpoint is not None:    # another thread is at it
+                with nogil:
+                    sched_yield()
+            return
+        self.closing = True
+        with nogil:
+            job_free(self.job)
+            pin_release(self.pins[0])
+            pin_release(self.pins[1])
+        cdef Endpoint endpoint = self.endpoint
+        self.endpoint = self.arrays = None
+        endpoint.leave()
+
+    cdef int register(
+        self, Endpoint endpoint, const Py_buffer* source, const Py_buffer* target,
+    ) except -1:
+        cdef int area
+        cdef Pin* pin
+        endpoint.enter()
+        self.endpoint = endpoint
+        self.pins[program.AREA_INPUT] = pin = endpoint.memory.pin_for(source)
+        if not is_alias(target):
+            self.pins[program.AREA_OUTPUT] = endpoint.memory.pin_for(target)
+        elif pin != NULL:
+            pin_share(pin)
+            self.pins[program.AREA_OUTPUT] = pin
+        for area in range(2):
+            pin = self.pins[area]
+            if pin != NULL:
+                self.placement.areas[area] = Reach(
+                    packet.MEMORY_REGISTERED, pin.registration.key, pin.registration.remote_key)
+        return 0
+
+    cdef int make_job(
+        self, tuple arrays, const signature.Signature* call, uint32_t steps,
+    ) except -1:
+        # The job works on the first array's stream, which is made to follow the other's.
+        cdef Foreign first = arrays[0], last = arrays[len(arrays) - 1]
+        cdef Store* store = self.endpoint.memory.store_of(first.gpu)
+        cdef Fault fault
+        cdef Job* job = job_create(store, steps)
+        if job == NULL:
+            raise MemoryError()
+        self.job, self.arrays, self.placement.delegate = job, arrays, &job.delegate
+        job.stream = first.stream
+        job.pins[0], job.pins[1] = self.pins[0], self.pins[1]
+        job.gpu_direct = self.pins[0] != NULL or self.pins[1] != NULL
+        with first.gpu:
+            if last is not first:
+                check(stream_follow(first.stream, last.stream, &fault), &fault)
+            if signature.call_reduces(call.call):
+                job.kernel = first.gpu.reduction(call.type, call.op)
+                job.itemsize = first.itemsize
+        return 0
+
+
+cdef inline bint is_alias(const Py_buffer* target) noexcept:
+    # Whether it only repeats the input, as for a call in place.
+    return <void*>target.obj == NULL and target.len != 0
+
+
+cdef Placed place(
+    Endpoint endpoint, const Py_buffer* source, const Py_buffer* target,
+    const signature.Signature* call, uint32_t steps,
+):
+    # None if the memory is plain.
+    cdef Foreign input = gpu_array(source)
+    cdef Foreign output = input if is_alias(target) else gpu_array(target)
+    cdef bint on_gpu = input is not None or output is not None
+    if not on_gpu and (
+            max(source.len, target.len) < REGISTER_HOST_BYTES
+            or not engine_reaches_memory(endpoint.engine)):
+        return None
+    if on_gpu and source.len != 0 and target.len != 0 and (
+            input is None or output is None or input.gpu is not output.gpu):
+        raise _errors.UsageError(
+            "the array and out are on different devices; pass both on the host, or on one GPU")
+    cdef Placed placed = Placed.__new__(Placed)
+    placed.register(endpoint, source, target)
+    if on_gpu:
+        placed.make_job(tuple([x for x in (input, output) if x is not None]), call, steps)
+    return placed
