@@ -9,16 +9,7 @@ import pytest
 from nccl.real.job import plugin_environment, run_ranks
 
 
-@pytest.fixture(scope="module")
-def gpu():
-    if not Path("/dev/nvidiactl").exists() and not Path("/dev/dxg").exists():
-        pytest.skip("needs an NVIDIA GPU, and this machine has none")
-    torch = pytest.importorskip("torch", reason="needs PyTorch")
-    if not torch.cuda.is_available() or not torch.distributed.is_nccl_available():
-        pytest.skip(f"needs a CUDA build of PyTorch that sees the GPU, not {torch.__version__}")
-
-
-@pytest.mark.usefixtures("gpu")
+@pytest.mark.usefixtures("torch")
 @pytest.mark.parametrize("protocol", ["Simple", "LL", "LL128"])
 def test_all_reduce__two_processes_on_one_gpu(tmp_path, protocol):
     # Each rank has its own NCCL_HOSTID, so NCCL takes them for two hosts and uses the network.

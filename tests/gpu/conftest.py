@@ -1,0 +1,22 @@
+from pathlib import Path
+
+import pytest
+
+
+@pytest.fixture(autouse=True)
+def gpu():
+    if not Path("/dev/nvidiactl").exists() and not Path("/dev/dxg").exists():
+        pytest.skip("needs an NVIDIA GPU, and this machine has none")
+
+
+@pytest.fixture
+def torch():
+    torch = pytest.importorskip("torch", reason="needs PyTorch")
+    if not torch.cuda.is_available() or not torch.distributed.is_nccl_available():
+        pytest.skip(f"needs a CUDA build of PyTorch that sees the GPU, not {torch.__version__}")
+    return torch
+
+
+@pytest.fixture
+def cupy():
+    return pytest.importorskip("cupy", reason="needs CuPy")
