@@ -34,7 +34,7 @@ def _flag(short: str, name: str, metavar: str, text: str, **limits: Any) -> Any:
 
 Wire = Annotated[
     str | None,
-    typer.Option(metavar="NAME", help="auto, ud or udp. [default: UCCL_PY_WIRE, else auto]"),
+    typer.Option(metavar="NAME", help="auto, direct, ud or udp. [default: UCCL_PY_WIRE]"),
 ]
 Ranks = Annotated[
     int | None,
@@ -102,6 +102,9 @@ def sweep(
     ] = 0,
     output_file: OutputFile = None,
     wire: Wire = None,
+    device: Annotated[
+        str, typer.Option(metavar="NAME", help="Where the buffers are: cpu, or cuda with CuPy.")
+    ] = "cpu",
     np: Ranks = None,
     compare: Annotated[
         bool, typer.Option("--compare", help="Take turns with Gloo and Open MPI over TCP.")
@@ -132,7 +135,7 @@ def sweep(
         agg_iters=agg_iters,
         run_cycles=run_cycles,
         check=check,
-        types=read_types(datatype),
+        types=read_types(datatype, device),
         ops=ops if test in REDUCTIONS else ["none"],
         root=root,
         average=average,
@@ -141,6 +144,7 @@ def sweep(
         timeout=timeout,
         output_file=output_file,
         wire=wire,
+        device=device,
         np=np,
         compare=compare,
         algorithm=algorithm.lower(),

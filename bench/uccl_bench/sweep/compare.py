@@ -11,7 +11,7 @@ from typing import Any
 
 from uccl_bench import launch, transports
 from uccl_bench.errors import BenchError
-from uccl_bench.sweep.cases import AllReduce, Case
+from uccl_bench.sweep.cases import Case
 from uccl_bench.sweep.job import Job
 from uccl_bench.sweep.measure import Meter, figures, labels, wrong_cell
 from uccl_bench.transports import KINDS, OURS
@@ -98,7 +98,7 @@ def race(
     turns: int = ROUNDS,
 ) -> dict[str, Any]:
     """Each contender's figures, from the median of its turns."""
-    in_place = isinstance(case, AllReduce)  # Gloo has no other kind
+    in_place = meter.options.test == "all_reduce"  # Gloo has no other kind
     operations = {name: case.operation(x, in_place) for name, x in contenders.items()}
     iterations = iterations or min(200, max(4, 2**26 // max(1, case.size)))
     names = list(operations)

@@ -6,7 +6,7 @@ from typing import Any
 import uccl_py
 from uccl_bench import output
 from uccl_bench.errors import FAILED, UsageError
-from uccl_bench.sweep import algorithms, compare, standard
+from uccl_bench.sweep import algorithms, compare, cuda, standard
 from uccl_bench.sweep.job import Job
 from uccl_bench.sweep.measure import Meter
 from uccl_bench.sweep.options import Options
@@ -16,6 +16,8 @@ from uccl_bench.transports.engine import Engine
 
 def run_rank(options: Options) -> int:
     """Returns the exit status."""
+    if options.device == "cuda":
+        cuda.select_gpu()
     topology = str(options.topology) if options.topology else None
     with uccl_py.Communicator.from_env(
         wire=options.wire, stagger=options.stagger, topology=topology
@@ -42,6 +44,7 @@ def run_rank(options: Options) -> int:
             summary = _summarise(results)
             if job.rank == 0 and options.output_file is not None and results:
                 facts = {"test": options.test, "wire": job.wire, "ranks": job.ranks}
+                facts["device"] = options.device
                 content = facts | {"complete": complete, **summary, "results": results}
                 output.write_json(options.output_file, job.evidence, content)
         wrong = summary["out_of_bounds"]
@@ -63,7 +66,8 @@ def _describe(options: Options, job: Job) -> str:
     return (
         f"# uccl-bench {options.test} nRanks {job.size} minBytes {options.minbytes} "
         f"maxBytes {options.maxbytes} step: {step} warmup iters: {options.warmup_iters} "
-        f"iters: {iterations} agg iters: {options.agg_iters} validation: {options.check}"
+        f"iters: {iterations} agg iters: {options.agg_iters} validation: {options.check} "
+        f"device: {options.device}"
     )
 
 

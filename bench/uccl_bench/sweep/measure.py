@@ -10,6 +10,7 @@ from typing import Any
 
 from uccl_bench.errors import BenchError
 from uccl_bench.sweep.cases import CASES, Case
+from uccl_bench.sweep.cuda import OnGpu
 from uccl_bench.sweep.job import Job
 from uccl_bench.sweep.options import Options
 from uccl_bench.transports.base import Operation
@@ -28,7 +29,8 @@ class Meter:
         for _ in cycles:
             for type_name, op in itertools.product(options.types, options.ops):
                 for size in options.sizes():
-                    yield CASES[options.test](self.job, options, size, type_name, op)
+                    case = CASES[options.test](self.job, options, size, type_name, op)
+                    yield OnGpu(case) if options.device == "cuda" else case
 
     def time(self, operation: Operation, iterations: int) -> float:
         """Seconds per operation, on the rank or the mean of ranks that -a chooses."""

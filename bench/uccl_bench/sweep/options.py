@@ -43,6 +43,7 @@ class Options:
     timeout: float
     output_file: Path | None
     wire: str | None
+    device: str
     np: int | None
     compare: bool
     algorithm: str
@@ -60,6 +61,21 @@ class Options:
         if self.compare and (self.test not in _COMPARABLE or self.algorithm == "all"):
             raise UsageError(f"--compare is for {', '.join(_COMPARABLE)}, and one --algo")
         check_algorithm(self.test, self.algorithm, "all")
+        if self.device != "cpu":
+            self._check_gpu()
+
+    def _check_gpu(self) -> None:
+        if self.device != "cuda":
+            raise UsageError(f"--device: there is no {self.device}; try cpu or cuda")
+        if self.compare:
+            raise UsageError("--compare measures host memory; leave out --device")
+        if self.types == ["bfloat16"]:
+            raise UsageError("--device cuda has no bfloat16, since CuPy 13 lacks it; try -d half")
+        if not find_spec("cupy"):
+            raise BenchError(
+                "--device cuda needs CuPy; run `pip install 'uccl-py[cupy]'` for CUDA 12, or "
+                "[cupy-cuda13]"
+            )
 
     def sizes(self) -> Iterator[int]:
         size = self.minbytes
@@ -90,11 +106,11 @@ def read_size(flag: str, text: str) -> int:
         raise UsageError(f"{flag}: {error}") from None
 
 
-def read_types(text: str) -> list[str]:
+def read_types(text: str, device: str = "cpu") -> list[str]:
     """NumPy itself has no bfloat16, so `all` includes it only where ml_dtypes is installed."""
     usable = [name for name in TYPES if name != "bfloat16" or find_spec("ml_dtypes")]
     if text.lower() == "all":
-        return usable
+        return [name for name in usable if name != "bfloat16" or device == "cpu"]
     for name, alias in TYPES.items():
         if text.lower() in (name, alias):
             if name not in usable:
