@@ -15,6 +15,7 @@ from cext.nccl.net_devices cimport Nic, nic_at, nics_discover
 from cext.nccl.net_memory cimport region_free
 from cext.nccl.net_report cimport report_fault, report_misuse, report_no_memory, report_through
 from cext.nccl.policy_check cimport policy_check_start
+from cext.nccl.posting_order cimport lineup_leave
 from cext.runtime.engine cimport engine_acquire, engine_lock, engine_release, engine_unlock
 from cext.runtime.settings cimport Settings, settings_load, settings_log_ignored
 from cext.system.clock cimport clock_ns
@@ -255,13 +256,15 @@ cdef public void comm_close(Comm* comm) noexcept nogil:
         core_unlisten(core, comm.listener)
     if comm.flow != NULL:
         core_close(core, comm.flow, True)
-    engine_unlock(port.engine, True)
-
     while comm.slot_count > 0:
         slot = comm.slots
         comm.slots = slot.next
         comm.slot_count -= 1
+        if slot.state == SLOT_PENDING:
+            lineup_leave(&port.lineup, comm.role == ROLE_SENDING)
         free(slot)
+    engine_unlock(port.engine, True)
+
     while comm.regions.first != NULL:
         region_free(<Region*>list_pop(&comm.regions))
 

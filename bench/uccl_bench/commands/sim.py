@@ -8,7 +8,7 @@ from uccl_bench.commands import scenarios
 from uccl_bench.commands.scenarios import override
 from uccl_bench.errors import BenchError
 from uccl_bench.sim import transports
-from uccl_bench.transports import ABLATIONS, NO_STAGGER, OURS
+from uccl_bench.transports import ABLATIONS, NO_STAGGER, OURS, PLUGIN
 
 app = typer.Typer(
     cls=scenarios.RunByDefault,
@@ -107,7 +107,8 @@ def run(
     if tiers:
         terminal.print_tiers(results)
     for done in results.runs:
-        if done.wrong or (done.error and done.transport == OURS):
+        ours = done.transport == OURS or done.transport.startswith(PLUGIN)
+        if done.wrong or (done.error and ours):
             why = done.error or f"{done.wrong} bytes too many or too few arrived"
             raise BenchError(f"{done.transport} failed (simulated, seed {done.seed}): {why}")
 

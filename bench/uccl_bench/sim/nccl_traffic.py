@@ -14,8 +14,8 @@ _GPU_SECONDS = 3e-6
 
 def all_reduce(scenario: Scenario, seed: int, tree: bool, channels: int) -> Script:
     """With the protocol Simple, as in the lab."""
-    if scenario.workload.pattern != "allreduce":
-        raise UsageError("the simulator runs the plugin only on the pattern allreduce")
+    if scenario.workload.pattern != "allreduce" or scenario.workload.urgent:
+        raise UsageError("the simulator runs the plugin only on an allreduce, with no urgent one")
     make = traffic.tree if tree else traffic.ring
     protocol, size = traffic.Protocol.SIMPLE, scenario.workload.size
     written = Script(sliced=True)

@@ -55,10 +55,15 @@ def simulate(
     if not transfers:
         raise ValueError("the work sends no bytes, so there is nothing to time")
     error = None
+
+    def report(done: float) -> None:
+        if watch:
+            watch(cluster, (index + done) / rounds)
+
     for index in range(rounds):
         attempt = _Round(cluster, scenario, transfers, timed=index == rounds - 1)
         try:
-            attempt.run(lambda done, i=index: watch and watch(cluster, (i + done) / rounds))
+            attempt.run(report)
         except Failure as failure:
             error = str(failure)
             break

@@ -10,10 +10,23 @@ TREE, RING, PAT = 1 << 0, 1 << 1, 1 << 6
 SIZES = 16 << 20, 4 << 20
 
 
+def abandon_requests(rig, sender, receiver):
+    """Closes a comm of each kind that has requests pending."""
+    sending, receiving = rig.link(sender, receiver)[0], rig.link(sender, receiver)[1]
+    for _ in range(links.DEPTH):
+        sending.send(sending.buffer(0, 1 << 16))
+        receiving.receive(receiving.buffer(0, 1 << 16))
+    for end, close in ((sending, sender.close_send), (receiving, receiver.close_recv)):
+        links.until(end.post)
+        close(end.comm)
+        end.comm = 0
+
+
 def overtakings(rig, announcements):
     """For each, how often in five a message ended before a longer one that was posted earlier."""
     sender, receiver = rig.net(0), rig.net(1)
     senders, receivers = zip(*(rig.link(sender, receiver, size) for size in SIZES), strict=True)
+    abandon_requests(rig, sender, receiver)  # which must leave the order
 
     def overtaken():
         for ends, post in ((receivers, links.End.receive), (senders, links.End.send)):
