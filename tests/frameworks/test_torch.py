@@ -1,0 +1,85 @@
+"""The torch.distributed backend. Each test imports PyTorch itself, so that collecting is quick."""
+
+import re
+import subprocess
+import sys
+from functools import partial
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+
+from support.ranks import PATIENCE, reserved_port
+
+ROOT = Path(__file__).resolve().parents[2]
+
+pytestmark = pytest.mark.xdist_group("torch")
+
+
+def test_calls__each_gives_what_gloo_gives(tmp_path):
+    from frameworks import torch_calls, torch_job
+
+    assert min(torch_job.run(torch_calls.match_gloo, 3, tmp_path)) > 200
+
+
+def test_calls__subgroups_nested_futures_and_bad_arguments(tmp_path):
+    from frameworks import torch_calls, torch_job
+
+    assert all(torch_job.run(torch_calls.beyond_gloo, 3, tmp_path))
+
+
+def test_training__ddp_and_fsdp_match_gloo(tmp_path):
+    from frameworks import torch_job, torch_training
+
+    for found, alone in torch_job.run(torch_training.losses, 3, tmp_path):
+        assert [*found] == ["ddp", "fsdp", "fsdp2"]
+        for ours, gloo in found.values():
+            assert ours == pytest.approx(gloo, rel=1e-5)
+            assert ours[-1] < 0.9 * ours[0]
+            assert ours != pytest.approx(alone, rel=1e-3)
+
+
+def test_training__sharded_checkpoints_load_and_save(tmp_path):
+    from frameworks import torch_job, torch_training
+
+    assert all(torch_job.run(partial(torch_training.checkpoints, tmp_path / "saved"), 3, tmp_path))
+
+
+def test_failures__timeouts_and_mismatches_raise(tmp_path):
+    from frameworks import torch_failures, torch_job
+
+    assert all(torch_job.run(torch_failures.late_and_disagreeing, 3, tmp_path))
+
+
+def test_failures__a_killed_rank_raises_and_the_rest_regroup(tmp_path):
+    from frameworks import torch_failures, torch_job
+
+    body = torch_failures.killed_in_training
+    with torch_job.job(body, 3, tmp_path, UCCL_PY_PEER_TIMEOUT="2") as ranks:
+        assert max(rank.result() for rank in ranks[:2]) < PATIENCE / 3
+        assert ranks[2].outcome() is None
+
+
+def test_entry_point__registers_the_backend():
+    import torch.distributed as dist
+
+    section = '[project.entry-points."torch.distributed.backends"]\n'
+    line = (ROOT / "pyproject.toml").read_text().partition(section)[2].splitlines()[0]
+    name, target = line.replace('"', "").split(" = ")
+    register = EntryPoint(name, target, "").load()
+    del dist.Backend._plugins[name.upper()]
+    register()
+    assert name.upper() in dist.Backend._plugins
+
+
+def test_example__trains_under_torchrun():
+    with reserved_port() as port:
+        command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+        command += ["--master-addr=127.0.0.1", f"--master-port={port}"]
+        done = subprocess.run(
+            [*command, ROOT / "examples/torch_ddp.py"], capture_output=True, text=True
+        )
+    assert done.returncode == 0, done.stderr
+    losses = [float(loss) for loss in re.findall(r"loss (\S+)", done.stdout)]
+    assert len(losses) == 5
+    assert losses[-1] < losses[0] / 10

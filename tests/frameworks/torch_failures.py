@@ -1,0 +1,103 @@
+"""Ranks that are late, disagree or die. Each function runs on three ranks."""
+
+import os
+import signal
+import time
+from datetime import timedelta
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import uccl_py
+from frameworks.torch_job import OURS, PATIENT
+
+BRIEF = timedelta(seconds=0.2)
+
+
+def impatient_group():
+    group = dist.new_group(timeout=PATIENT)
+    group.set_timeout(BRIEF)
+    return group
+
+
+def late_and_disagreeing(store):
+    rank = dist.get_rank()
+    # A wait's own timeout leaves the operation running.
+    if rank == 0:
+        work = dist.all_reduce(total := torch.ones(1), async_op=True)
+        with pytest.raises(dist.DistBackendError, match=r"within 0\.2 s"):
+            work.wait(BRIEF)
+        assert not work.is_completed()
+        store.set("waited", "")
+        work.wait()
+    else:
+        store.wait(["waited"])
+        dist.all_reduce(total := torch.ones(1))
+    assert total == 3
+
+    # The group's timeout fails it everywhere, whether a rank waits on the work or on a future.
+    for call in [
+        lambda group: dist.all_reduce(torch.ones(1), group=group),
+        lambda group: (
+            dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future().wait()
+        ),
+        lambda group: dist.recv(torch.ones(1), group=group),
+    ]:
+        group = impatient_group()
+        dist.barrier()
+        if rank == 0:
+            with pytest.raises(RuntimeError, match="did not finish within the timeout"):
+                call(group)
+        dist.barrier()
+        group.set_timeout(PATIENT)
+        with pytest.raises(dist.DistBackendError, match=r"rank 0 .* did not finish"):
+            dist.barrier(group)
+
+    # A rank that leaves in good order does not fail a receive that another can still satisfy.
+    group = dist.new_group(timeout=PATIENT)
+    work = dist.irecv(total, group=group) if rank == 0 else None
+    dist.barrier()
+    if rank == 1:
+        dist.destroy_process_group(group)
+    dist.barrier()
+    if rank == 2:
+        dist.send(torch.zeros(1), 0, group)
+    elif rank == 0:
+        assert (work.get_future().wait(), work.source_rank()) == ([0], 2)
+
+    group = dist.new_group(timeout=PATIENT)
+    with pytest.raises(dist.DistBackendError) as caught:
+        dist.all_reduce(torch.ones(1 + rank), group=group)
+    assert isinstance(caught.value.__cause__, uccl_py.MismatchError)
+    return True
+
+
+def killed_in_training(store):
+    rank = dist.get_rank()
+    model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))
+    for _ in range(2):
+        model(torch.ones(8)).sum().backward()
+    dist.barrier()
+    if rank == 2:
+        store.wait(["0 is ready", "1 is ready"])
+        os.kill(os.getpid(), signal.SIGKILL)
+    store.set(f"{rank} is ready", "")
+    start = time.monotonic()
+    with pytest.raises(RuntimeError, match="rank 2"):
+        model(torch.ones(8)).sum().backward()
+    waited = time.monotonic() - start
+
+    # The same store, with the keys of each earlier group still in it, and of failed attempts.
+    for early in range(2):
+        dist.destroy_process_group()
+        if rank == early:
+            with pytest.raises(dist.DistBackendError, match=f"rank {1 - rank} did not join"):
+                dist.init_process_group(OURS, store=store, rank=rank, world_size=2, timeout=BRIEF)
+            dist.distributed_c10d._world.group_count = 0  # as in a process that was restarted
+            store.set(f"{early} gave up", "")
+        store.wait([f"{early} gave up"])
+        dist.init_process_group(OURS, store=store, rank=rank, world_size=2, timeout=PATIENT)
+        dist.all_reduce(total := torch.tensor([1 + rank]))
+        assert total == 3
+    return waited

@@ -1,0 +1,70 @@
+"""A small transformer, trained alike on any group."""
+
+import torch
+import torch._dynamo  # Every way of training imports it, which once is quicker than in each rank.
+import torch.distributed as dist
+from torch import nn
+from torch.distributed import checkpoint
+from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+
+WORDS, WIDTH, STEPS = 19, 16, 6
+
+
+def transformer():
+    layers = [nn.TransformerEncoderLayer(WIDTH, 2, 40, 0.0, batch_first=True) for _ in range(2)]
+    return nn.Sequential(nn.Embedding(WORDS, WIDTH), *layers, nn.Linear(WIDTH, WORDS))
+
+
+def ddp(model, group):
+    return nn.parallel.DistributedDataParallel(model, process_group=group, bucket_cap_mb=0.004)
+
+
+def fsdp(model, group):
+    return FullyShardedDataParallel(model, group, device_id=torch.device("cpu"))
+
+
+def fsdp2(model, group):
+    mesh = DeviceMesh.from_group(group, "cpu")
+    for part in (model[1], model[2], model):
+        fully_shard(part, mesh=mesh)
+    return model
+
+
+def train(wrap, group):
+    torch.manual_seed(0)
+    model = wrap(transformer(), group)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    dice = torch.Generator().manual_seed(dist.get_rank())
+    losses = []
+    for _ in range(STEPS):
+        words = torch.randint(WORDS, (8, 12), generator=dice)
+        loss = nn.functional.cross_entropy(model(words).transpose(1, 2), (words + 1) % WORDS)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.item())
+    return losses
+
+
+def losses(store):
+    """For each way of training, the losses on our backend and on Gloo; and those of a lone rank."""
+    groups = dist.group.WORLD, dist.new_group(backend="gloo")
+    found = {wrap.__name__: [train(wrap, group) for group in groups] for wrap in (ddp, fsdp, fsdp2)}
+    return found, train(lambda model, group: model, None)
+
+
+def checkpoints(folder, store):
+    """Loads rank 0's weights into a sharded model, and saves that in the background."""
+    torch.manual_seed(dist.get_rank())
+    whole = transformer().state_dict() if dist.get_rank() == 0 else {}
+    model = fsdp2(transformer(), dist.group.WORLD)
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=True)
+    set_model_state_dict(model, dict(whole), options=options)
+    checkpoint.async_save(model.state_dict(), checkpoint_id=folder).result()
+    if whole:
+        saved = transformer().state_dict()
+        checkpoint.load(saved, checkpoint_id=folder, no_dist=True)
+        torch.testing.assert_close(saved, whole, rtol=0, atol=0)
+    return True

@@ -1,0 +1,16 @@
+"""The `torch.distributed` backend. Import this, then call `init_process_group("uccl_py")`."""
+
+import torch.distributed as dist
+
+from uccl_py.torch._group import BACKEND, DEVICES, ProcessGroup
+from uccl_py.torch._joining import create_group
+
+__all__ = ["BACKEND", "ProcessGroup", "register"]
+
+
+def register() -> None:
+    """Makes the backend known to PyTorch. Importing does so; this is for the entry point."""
+    dist.Backend.register_backend(BACKEND, create_group, extended_api=True, devices=DEVICES)
+
+
+register()

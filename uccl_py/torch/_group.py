@@ -1,0 +1,333 @@
+"""A process group: each of PyTorch's calls as calls of a communicator.
+
+The names and arguments are PyTorch's. It passes tensors in lists, which once held one for each
+device of a process.
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from collections.abc import Callable, Sequence
+from datetime import timedelta
+from functools import wraps
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from uccl_py._communicator import Communicator
+from uccl_py._errors import UsageError
+from uccl_py.torch._messages import Messages
+from uccl_py.torch._reductions import Reduction, numeric, sum_sparse
+from uccl_py.torch._staging import Results, read, read_joined
+from uccl_py.torch._work import Step, Work, translated
+
+BACKEND = "uccl_py"
+DEVICES = ["cpu", "cuda"]
+_Tensors = Sequence[Tensor]
+
+
+def _operation(start: Callable[..., Sequence[Step]]) -> Callable[..., Work]:
+    """Makes PyTorch's method out of one that takes `Results` and starts the steps."""
+
+    @wraps(start)
+    def call(group: ProcessGroup, *arguments: Any, **keywords: Any) -> Work:
+        if not group._used:
+            group._used = True
+            _warn_if_mixed(group)
+        results = Results()
+        with translated():
+            steps = start(group, results, *arguments, **keywords)
+        options = keywords.get("opts", arguments[-1] if arguments else None)
+        timeout = getattr(options, "timeout", None)
+        if timeout is None or timeout <= timedelta(0):
+            timeout = group.timeout
+        return Work(group.communicator, start.__name__, timeout.total_seconds(), steps, results)
+
+    return call
+
+
+def _warn_if_mixed(group: ProcessGroup) -> None:
+    """PyTorch drops the other backends without a word, and tells a new group nothing of them."""
+    asked = dist.distributed_c10d._world.pg_backend_config.get(group, BACKEND)
+    if not all(choice.endswith(BACKEND) for choice in asked.split(",")):
+        warnings.warn(
+            f'this group asked for "{asked}", but PyTorch gives {BACKEND} all of its devices; '
+            "make a second group with new_group(backend=...)",
+            stacklevel=1,
+        )
+
+
+def _only(tensors: Any) -> Any:
+    if isinstance(tensors, Tensor):
+        return tensors
+    if len(tensors) != 1:
+        raise UsageError(f"a rank passes one tensor, not {len(tensors)}; run a rank for each GPU")
+    return tensors[0]
+
+
+def _root(options: Any) -> int:
+    return int(getattr(options, "rootRank", options or 0))
+
+
+def _even(tensors: _Tensors) -> bool:
+    return len({tensor.numel() for tensor in tensors}) == 1
+
+
+def _counts(tensor: Tensor, rows: Sequence[int], size: int) -> list[int]:
+    """How many elements go with each rank, when `rows` splits the first dimension."""
+    length = len(tensor) if tensor.dim() else 1
+    rows = rows or [length // size] * size
+    if sum(rows) != length or len(rows) != size:
+        raise UsageError(f"{length} rows cannot be split among {size} ranks as {list(rows)}")
+    return [count * math.prod(tensor.shape[1:]) for count in rows]
+
+
+class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
+    """What `init_process_group` and `new_group` make.
+
+    Attributes:
+        communicator: the group's `Communicator`, for its `stats()`.
+    """
+
+    supports_splitting = supports_coalescing = supports_time_estimate = False
+
+    def __init__(self, communicator: Communicator, timeout: timedelta) -> None:
+        super().__init__(communicator.rank, communicator.world_size)
+        self.communicator = communicator
+        self.timeout = timeout
+        self._messages = Messages(communicator)
+        self._name = self._description = ""
+        self._used = False
+
+    @property
+    def _device_types(self) -> list[torch.device]:
+        return [torch.device(name) for name in DEVICES]
+
+    def get_backend(self, device: torch.device) -> ProcessGroup:
+        """PyTorch's own groups have a backend for each device. This one is its own."""
+        return self
+
+    def getBackendName(self) -> str:
+        return BACKEND
+
+    def getGroupName(self) -> str:
+        return self._name
+
+    def setGroupName(self, name: str) -> None:
+        self._name = name
+
+    def getGroupDesc(self) -> str:
+        return self._description
+
+    def setGroupDesc(self, description: str) -> None:
+        self._description = description
+
+    def set_timeout(self, timeout: timedelta) -> None:
+        self.timeout = timeout
+
+    def shutdown(self) -> None:
+        self.communicator.close()
+
+    def abort(self) -> None:
+        self.communicator.abort("its process group was aborted")
+        self.shutdown()
+
+    def _one_each(self, tensors: Any) -> _Tensors:
+        parts: _Tensors = tensors if tensors and isinstance(tensors[0], Tensor) else _only(tensors)
+        if len(parts) != self.size():
+            raise UsageError(f"the list has {len(parts)} tensors for {self.size()} ranks")
+        return parts
+
+    def _gathered(self, results: Results, tensor: Tensor, reduction: Reduction) -> Tensor:
+        """Room for every rank's operand, for a reduction that the engine lacks."""
+        operands = tensor.new_empty((self.size(), tensor.numel()))
+        results.computed(tensor, lambda: reduction.fold(operands))
+        return operands
+
+    def _all_reduce(self, results: Results, tensor: Tensor, options: Any) -> Step:
+        reduction = Reduction(options, tensor)
+        if tensor.is_sparse:
+            total = sum_sparse(self.communicator, tensor, self.timeout.total_seconds())
+            with torch.no_grad():
+                tensor.copy_(total)
+            results.outputs.append(tensor)
+            return self.communicator.ibarrier()
+        if reduction.op:
+            return self.communicator.iall_reduce(numeric(results.into(tensor)), reduction.op)
+        operands = self._gathered(results, tensor, reduction)
+        return self.communicator.iall_gather(read(tensor), operands)
+
+    def _reduce(
+        self, results: Results, out: Tensor, tensor: Tensor, root: int, options: Any
+    ) -> Step:
+        reduction, is_root = Reduction(options, tensor), root == self.rank()
+        if not reduction.op:
+            operands = self._gathered(results, out, reduction) if is_root else None
+            return self.communicator.igather(read(tensor), root, operands)
+        target = numeric(results.into(out)) if is_root else None
+        if is_root and out is tensor:
+            return self.communicator.ireduce(target, root, reduction.op)
+        return self.communicator.ireduce(numeric(read(tensor)), root, reduction.op, target)
+
+    def _reduce_scatter(self, results: Results, out: Tensor, tensor: Tensor, options: Any) -> Step:
+        reduction = Reduction(options, tensor)
+        if reduction.op:
+            source, target = numeric(read(tensor)), numeric(results.into(out))
+            return self.communicator.ireduce_scatter(source, reduction.op, target)
+        return self.communicator.iall_to_all(read(tensor), self._gathered(results, out, reduction))
+
+    @_operation
+    def barrier(self, results: Results, opts: Any = None) -> list[Step]:
+        return [self.communicator.ibarrier()]
+
+    @_operation
+    def broadcast(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[Step]:
+        return [self.communicator.ibroadcast(results.into(_only(tensors)), _root(opts))]
+
+    @_operation
+    def allreduce(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[Step]:
+        return [self._all_reduce(results, _only(tensors), opts)]
+
+    @_operation
+    def allreduce_coalesced(
+        self, results: Results, tensors: _Tensors, opts: Any = None
+    ) -> list[Step]:
+        return [self._all_reduce(results, tensor, opts) for tensor in tensors]
+
+    @_operation
+    def reduce(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[Step]:
+        return [self._reduce(results, _only(tensors), _only(tensors), _root(opts), opts)]
+
+    @_operation
+    def allgather(
+        self, results: Results, outs: Sequence[_Tensors], tensors: _Tensors, opts: Any = None
+    ) -> list[Step]:
+        parts, mine = self._one_each(outs), read(_only(tensors))
+        if _even(parts):
+            return [self.communicator.iall_gather(mine, results.into_joined(parts))]
+        targets = [results.into(part) for part in parts]
+        targets[self.rank()].copy_(mine.view_as(targets[self.rank()]))
+        return [self.communicator.ibroadcast(target, root) for root, target in enumerate(targets)]
+
+    @_operation
+    def allgather_coalesced(
+        self, results: Results, outs: Sequence[_Tensors], tensors: _Tensors, opts: Any = None
+    ) -> list[Step]:
+        return [
+            self.communicator.iall_gather(read(tensor), results.into_joined(parts))
+            for tensor, *parts in zip(tensors, *outs, strict=True)
+        ]
+
+    @_operation
+    def all_gather_single(
+        self, results: Results, out: Tensor, tensor: Tensor, opts: Any = None
+    ) -> list[Step]:
+        return [self.communicator.iall_gather(read(tensor), results.into(out))]
+
+    @_operation
+    def all_gather_single_coalesced(
+        self, results: Results, outs: _Tensors, tensors: _Tensors, opts: Any = None
+    ) -> list[Step]:
+        return [
+            self.communicator.iall_gather(read(tensor), results.into(out))
+            for out, tensor in zip(outs, tensors, strict=True)
+        ]
+
+    @_operation
+    def reduce_scatter(
+        self, results: Results, outs: _Tensors, tensors: Sequence[_Tensors], opts: Any = None
+    ) -> list[Step]:
+        out, parts = _only(outs), self._one_each(tensors)
+        if _even(parts):
+            return [self._reduce_scatter(results, out, read_joined(parts), opts)]
+        return [self._reduce(results, out, part, root, opts) for root, part in enumerate(parts)]
+
+    @_operation
+    def reduce_scatter_single(
+        self, results: Results, out: Tensor, tensor: Tensor, opts: Any = None
+    ) -> list[Step]:
+        return [self._reduce_scatter(results, out, tensor, opts)]
+
+    @_operation
+    def reduce_scatter_single_coalesced(
+        self, results: Results, outs: _Tensors, tensors: _Tensors, opts: Any = None
+    ) -> list[Step]:
+        return [
+            self._reduce_scatter(results, out, tensor, opts)
+            for out, tensor in zip(outs, tensors, strict=True)
+        ]
+
+    @_operation
+    def gather(
+        self, results: Results, outs: Sequence[_Tensors], tensors: _Tensors, opts: Any = None
+    ) -> list[Step]:
+        root = _root(opts)
+        target = results.into_joined(self._one_each(outs)) if root == self.rank() else None
+        return [self.communicator.igather(read(_only(tensors)), root, target)]
+
+    @_operation
+    def gather_single(
+        self, results: Results, out: Tensor, tensor: Tensor, opts: Any = None
+    ) -> list[Step]:
+        root = _root(opts)
+        target = results.into(out) if root == self.rank() else None
+        return [self.communicator.igather(read(tensor), root, target)]
+
+    @_operation
+    def scatter(
+        self, results: Results, outs: _Tensors, tensors: Sequence[_Tensors], opts: Any = None
+    ) -> list[Step]:
+        root = _root(opts)
+        source = read_joined(self._one_each(tensors)) if root == self.rank() else None
+        return [self.communicator.iscatter(source, root, results.into(_only(outs)))]
+
+    @_operation
+    def alltoall(
+        self, results: Results, outs: _Tensors, tensors: _Tensors, opts: Any = None
+    ) -> list[Step]:
+        source = read_joined(self._one_each(tensors))
+        target = results.into_joined(self._one_each(outs))
+        counts = [[part.numel() for part in parts] for parts in (tensors, outs)]
+        return [self.communicator.iall_to_all(source, target, *counts)]
+
+    @_operation
+    def all_to_all_single(
+        self,
+        results: Results,
+        out: Tensor,
+        tensor: Tensor,
+        out_rows: Sequence[int],
+        rows: Sequence[int],
+        opts: Any = None,
+    ) -> list[Step]:
+        counts = _counts(tensor, rows, self.size()), _counts(out, out_rows, self.size())
+        return [self.communicator.iall_to_all(read(tensor), results.into(out), *counts)]
+
+    @_operation
+    def send(self, results: Results, tensors: _Tensors, peer: int, tag: int) -> list[Step]:
+        return self._messages.send(read(_only(tensors)), peer, tag)
+
+    @_operation
+    def recv(self, results: Results, tensors: _Tensors, peer: int, tag: int) -> list[Step]:
+        results.source = lambda: peer
+        return [self._messages.receive(results.into(_only(tensors)), peer, tag)]
+
+    @_operation
+    def recv_anysource(self, results: Results, tensors: _Tensors, tag: int) -> list[Step]:
+        # In host memory, because another thread posts it, which knows nothing of the stream.
+        staged = read(_only(tensors)).cpu()
+        results.computed(_only(tensors), lambda: staged)
+        step = self._messages.receive_any(staged, tag)
+        results.source = lambda: step.source
+        return [step]
+
+    # What earlier releases of PyTorch call these.
+    _get_backend = get_backend
+    _allgather_base = all_gather_single
+    allgather_into_tensor_coalesced = all_gather_single_coalesced
+    _reduce_scatter_base = reduce_scatter_single
+    reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
+    alltoall_base = all_to_all_single
