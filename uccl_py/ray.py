@@ -1,0 +1,170 @@
+"""The `ray.util.collective` backend. Import this on the driver and in every actor."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import ray
+from ray.experimental import internal_kv
+from ray.util import collective
+from ray.util.collective.collective_group.base_collective_group import BaseGroup
+
+from uccl_py import _native
+from uccl_py._communicator import Communicator
+from uccl_py._errors import UsageError
+from uccl_py._invitation import fresh_prefix, wait_for
+
+__all__ = ["BACKEND", "Group", "register"]
+
+BACKEND = "UCCL_PY"
+_MEETING_SECONDS = 300.0
+_OPS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
+
+
+class _Store:
+    """Ray's key-value store, where its own backends meet too."""
+
+    def __init__(self, group_name: str) -> None:
+        self._namespace = f"uccl_py/{ray.get_runtime_context().namespace}/{group_name}"
+        self._written: list[str] = []
+
+    def set(self, key: str, value: bytes) -> None:
+        self._written.append(key)
+        internal_kv._internal_kv_put(key, value, namespace=self._namespace)
+
+    def peek(self, key: str) -> bytes | None:
+        value: bytes | None = internal_kv._internal_kv_get(key, namespace=self._namespace)
+        return value
+
+    def get(self, key: str) -> bytes:
+        return wait_for(self.peek, key, _MEETING_SECONDS)
+
+    def clear(self) -> None:
+        for key in self._written:
+            internal_kv._internal_kv_del(key, namespace=self._namespace)
+
+
+def _only(tensors: Sequence[Any]) -> Any:
+    if len(tensors) != 1:
+        raise UsageError(f"a rank passes one tensor, not {len(tensors)}; run an actor for each GPU")
+    return tensors[0]
+
+
+def _plain(tensor: Any) -> Any:
+    return tensor.data if hasattr(tensor, "requires_grad") else tensor
+
+
+def _packed(tensor: Any) -> Any:
+    """A torch, NumPy or CuPy array in contiguous memory; itself, if that is where it is."""
+    if hasattr(tensor, "contiguous"):
+        return tensor.contiguous()
+    return tensor if tensor.flags.c_contiguous else tensor.copy()
+
+
+@contextmanager
+def _written(tensor: Any) -> Iterator[Any]:
+    staged = _packed(tensor)
+    yield staged
+    if staged is not tensor:
+        _plain(tensor)[...] = staged
+
+
+def _rows(parts: Sequence[Any], like: Any) -> Any:
+    """Room for the parts, end to end."""
+    for part in parts:
+        if (part.shape, part.dtype) != (like.shape, like.dtype):
+            raise UsageError(
+                f"each tensor of the list must be {like.dtype} of shape {tuple(like.shape)}, but "
+                f"one is {part.dtype} of shape {tuple(part.shape)}"
+            )
+    return _native.empty_like(like, (len(parts), *like.shape))
+
+
+def _op(options: Any) -> str:
+    return "sum" if options is None else _OPS[options.reduceOp.name]
+
+
+class Group(BaseGroup):  # type: ignore[misc]
+    """What `init_collective_group` makes, and `get_group_handle` returns.
+
+    Attributes:
+        communicator: the group's `Communicator`, with its `stats()` and its other collectives.
+    """
+
+    def __init__(self, world_size: int, rank: int, group_name: str) -> None:
+        super().__init__(world_size, rank, group_name)
+        store = _Store(group_name)
+        self.communicator = Communicator.from_store(
+            store,
+            rank,
+            world_size,
+            prefix=fresh_prefix(store, rank, world_size, _MEETING_SECONDS),
+            address=ray.get_runtime_context().gcs_address.rpartition(":")[0].strip("[]"),
+            timeout=_MEETING_SECONDS,
+        )
+        store.clear()  # After a failure the keys stay, so that the others can read why.
+
+    @classmethod
+    def backend(cls) -> str:
+        return BACKEND
+
+    @classmethod
+    def check_backend_availability(cls) -> bool:
+        return True
+
+    def destroy_group(self) -> None:
+        self.communicator.close()
+
+    def barrier(self, options: Any = None) -> None:
+        self.communicator.barrier()
+
+    def allreduce(self, tensors: Sequence[Any], options: Any = None) -> None:
+        with _written(_only(tensors)) as tensor:
+            self.communicator.all_reduce(tensor, _op(options))
+
+    def reduce(self, tensors: Sequence[Any], options: Any) -> None:
+        if options.root_rank != self.rank:
+            self.communicator.reduce(_packed(_only(tensors)), options.root_rank, _op(options))
+            return
+        with _written(_only(tensors)) as tensor:
+            self.communicator.reduce(tensor, self.rank, _op(options))
+
+    def broadcast(self, tensors: Sequence[Any], options: Any) -> None:
+        if options.root_rank == self.rank:
+            self.communicator.broadcast(_packed(_only(tensors)), self.rank)
+            return
+        with _written(_only(tensors)) as tensor:
+            self.communicator.broadcast(tensor, options.root_rank)
+
+    def allgather(self, lists: Sequence[Any], tensors: Sequence[Any], options: Any = None) -> None:
+        parts, tensor = _only(lists), _only(tensors)
+        rows = self.communicator.all_gather(_packed(tensor), _rows(parts, tensor))
+        for part, row in zip(parts, rows, strict=True):
+            _plain(part)[...] = row
+
+    def reducescatter(
+        self, tensors: Sequence[Any], lists: Sequence[Any], options: Any = None
+    ) -> None:
+        rows = _rows(_only(lists), _only(tensors))
+        for index, part in enumerate(_only(lists)):
+            rows[index] = _plain(part)
+        with _written(_only(tensors)) as tensor:
+            self.communicator.reduce_scatter(rows, _op(options), tensor)
+
+    def send(self, tensors: Sequence[Any], options: Any) -> None:
+        self.communicator.send(_packed(_only(tensors)), options.dst_rank)
+
+    def recv(self, tensors: Sequence[Any], options: Any) -> None:
+        with _written(_only(tensors)) as tensor:
+            self.communicator.recv(tensor, options.src_rank)
+
+
+def register() -> None:
+    """Makes the backend known to Ray. Importing does so; this is for a worker's set-up hook."""
+    if not collective.is_backend_available(BACKEND):
+        collective.register_collective_backend(BACKEND, Group)
+
+
+register()
