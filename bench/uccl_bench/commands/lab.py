@@ -124,6 +124,40 @@ def execute(
     raise typer.Exit(session.execute(loaded, seed, command))
 
 
+@app.command()
+def ddp(
+    scenario: Annotated[
+        str,
+        typer.Option(metavar="NAME", help="Whose fabric, faults and size (of gradients) to use."),
+    ] = "dead-spine",
+    steps: Annotated[int, typer.Option(min=1, metavar="N", help="Timed steps of each phase.")] = 3,
+    seeds: Seeds = 3,
+    seed: Seed = 1,
+    size: Size = None,
+    hosts: Hosts = None,
+    rate: Rate = None,
+    timeout: Annotated[
+        float,
+        typer.Option("--timeout", "-T", min=1, metavar="SECONDS", help="Fail a step this long."),
+    ] = 20,
+    json: Json = None,
+) -> None:
+    """Time PyTorch's DDP on uccl-py and on Gloo, before and after the scenario's faults."""
+    _single_threaded()
+    if fix := transports.KINDS["gloo"].missing():
+        raise BenchError(f"this needs PyTorch; {fix}")
+    # Each rank would warn that the lab has no name server.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    from uccl_bench.lab import training
+    from uccl_bench.scenario import load
+
+    loaded = load.load(
+        load.find(scenario),
+        {"topology": {"hosts": hosts, "rate": rate}, "workload": {"size": size}},
+    )
+    training.compare(loaded, range(seed, seed + seeds), steps, timeout, json)
+
+
 @app.command("list")
 def list_scenarios() -> None:
     """List the built-in scenarios."""
