@@ -108,6 +108,7 @@ class Host:
         order_ns: int = 0,
         retry_ns: int = 1_000_000_000,
         order_failures: float = 0.0,
+        link_bits_per_second: float = 0.0,
     ) -> None:
         """Naming a station restarts the engine at that address.
 

@@ -8,6 +8,8 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t
 from cext.core.state cimport Core, Peer
 
 cdef extern void budget_init(Core* core) noexcept nogil
+# For when the idle round trip to a peer has been measured, on a link of known rate.
+cdef extern void budget_meet(Core* core, const Peer* peer) noexcept nogil
 # For a chunk's first arrival, before it is counted against its sender's credit.
 cdef extern void budget_on_chunk(
     Core* core, const Peer* peer, uint8_t flags, uint32_t delay_ns, int64_t arrived_ns,

@@ -1,5 +1,6 @@
 from libc.string cimport memset
 
+from cext.core.lane cimport link_is_known
 from cext.core.packet cimport FLAG_RESENT, FLAG_STARVED
 from cext.core.state cimport Budget, Round
 from cext.core.window cimport burst_delay
@@ -20,8 +21,20 @@ cdef inline double ceiling(const Core* core) noexcept nogil:
 
 
 cdef public void budget_init(Core* core) noexcept nogil:
-    core.budget.chunks = min(<double>BUDGET_START, ceiling(core))
+    core.budget.rest = core.budget.chunks = min(<double>BUDGET_START, ceiling(core))
     core.budget.tolerance = 1
+
+
+cdef public void budget_meet(Core* core, const Peer* peer) noexcept nogil:
+    # Credit is held from the grant to the chunk's arrival, queues in both directions included.
+    cdef Budget* budget = &core.budget
+    cdef double rest = min(
+        3.5 * peer.base_rtt_ns / peer.link_gap_ns + BUDGET_START, ceiling(core))
+    if rest > budget.rest:
+        budget.chunks = min(budget.chunks + rest - budget.rest, ceiling(core))
+        budget.rest = rest
+    if budget.gap_ns == 0:
+        budget.gap_ns = <int64_t>peer.link_gap_ns + 1
 
 
 cdef inline bint overflowed(const Budget* budget) noexcept nogil:
@@ -37,7 +50,8 @@ cdef void adjust(Core* core) noexcept nogil:
     cdef double gap_ns = budget.gap_ns
     cdef double pipe = round.base_rtt_ns / gap_ns
     cdef double usual = max(
-        <double>TARGET_CHUNKS, pipe / 2, burst_delay(core, budget.gap_ns) / gap_ns)
+        <double>TARGET_CHUNKS, pipe if link_is_known(core) else pipe / 2,
+        burst_delay(core, budget.gap_ns) / gap_ns)
     # A lone sender cannot make an incast, and its window minds the fabric.
     cdef double queue = round.delay_sum_ns / gap_ns / round.arrivals if round.shared else 0
     cdef double target = usual * budget.tolerance
@@ -50,10 +64,13 @@ cdef void adjust(Core* core) noexcept nogil:
         return
     budget.tolerance = min(budget.tolerance * (1 + 1.0 / RECOVERY_ROUNDS), 1.0)
     if queue > target:
-        budget.chunks -= min(queue - target, budget.chunks) / 2
+        # Each of many senders reports a delay from long ago, so cuts could go on past the pipe.
+        budget.chunks = max(
+            budget.chunks - min(queue - target, budget.chunks) / 2,
+            min(budget.chunks, 1.25 * pipe) if link_is_known(core) else 0)
         budget.draining = queue > target + 2
     elif not round.starved:
-        budget.chunks -= max(budget.chunks - BUDGET_START, 0.0) / 32
+        budget.chunks -= max(budget.chunks - budget.rest, 0.0) / 32
     elif round.exhausted:
         budget.chunks = max(
             budget.chunks + min((target - queue) / 2, budget.chunks / 4),

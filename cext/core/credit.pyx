@@ -9,8 +9,17 @@ from cext.core.watchdog cimport watchdog_arm
 
 cdef inline uint32_t share(const Core* core, const Peer* peer) noexcept nogil:
     # A slow sender must not sit on credit that others, or its own window, could not use.
-    cdef uint32_t equals = max(core.active[peer.remote_priority], 1u)
-    return min(<uint32_t>core.budget.chunks // equals + 1, peer.remote_window + 2u)
+    cdef uint32_t equals = core.active[peer.remote_priority]
+    cdef uint32_t budget = <uint32_t>core.budget.chunks
+    return min((budget // equals if equals > 1 else budget) + 1, peer.remote_window + 2u)
+
+
+cdef inline void line_up(Core* core, Peer* peer) noexcept nogil:
+    if (ahead(peer.demand, peer.granted) > 0 and not peer.parked
+            and peer.outstanding < share(core, peer)):
+        turns_join(&core.hungry, &peer.turn, peer, peer.remote_priority)
+    else:
+        turns_leave(&core.hungry, &peer.turn)
 
 
 cdef void account(Core* core, Peer* peer) noexcept nogil:
@@ -38,16 +47,16 @@ cdef void account(Core* core, Peer* peer) noexcept nogil:
     peer.active_level = peer.remote_priority + 1 if wanted != 0 and not peer.parked else 0
     if peer.active_level != 0:
         core.active[peer.active_level - 1] += 1
-    if wanted > held and not peer.parked and outstanding < share(core, peer):
-        turns_join(&core.hungry, &peer.turn, peer, peer.remote_priority)
-    else:
-        turns_leave(&core.hungry, &peer.turn)
+    line_up(core, peer)
     # Reclaiming is not idleness: on a slow link it happens until the time between chunks is known.
     if wanted == 0 and core.outstanding == 0 and core.hungry.occupied == 0:
         budget_idle(core)
 
 
 cdef public void credit_on_demand(Core* core, Peer* peer, const Header* header) noexcept nogil:
+    if (header.demand == peer.demand and header.window == peer.remote_window
+            and header.priority == peer.remote_priority and not peer.parked):
+        return
     peer.demand = header.demand
     peer.remote_window = header.window
     peer.remote_priority = header.priority % PRIORITIES
@@ -58,7 +67,12 @@ cdef public void credit_on_demand(Core* core, Peer* peer, const Header* header) 
 cdef public void credit_on_chunk(Core* core, Peer* peer) noexcept nogil:
     peer.received += 1
     peer.granted_ns = core.now_ns
-    account(core, peer)
+    if peer.outstanding > 1:        # the usual case, in which little of the account changes
+        peer.outstanding -= 1
+        core.outstanding -= 1
+        line_up(core, peer)
+    else:
+        account(core, peer)
 
 
 cdef public void credit_distribute(Core* core) noexcept nogil:
@@ -69,8 +83,12 @@ cdef public void credit_distribute(Core* core) noexcept nogil:
             return
         peer = <Peer*>turns_take(&core.hungry)
         if peer.outstanding < share(core, peer):
+            if peer.outstanding == 0:
+                peer.granted_ns = core.now_ns
             peer.granted += 1
-            account(core, peer)
+            peer.outstanding += 1
+            core.outstanding += 1
+            line_up(core, peer)
             if peer.unanswered == 0:        # otherwise the next chunk's answer carries it
                 due_ack(core, peer)
 
@@ -85,7 +103,7 @@ cdef public void credit_speculate(Core* core, Peer* peer) noexcept nogil:
     cdef uint32_t wanted = min(peer.posted, <uint64_t>pool)
     cdef uint32_t held = peer.outstanding + peer.speculative
     cdef Peer* oldest
-    if held >= wanted or core.hungry.occupied != 0 or ahead(peer.demand, peer.granted) > 0:
+    if core.hungry.occupied != 0 or ahead(peer.demand, peer.granted) > 0 or held >= wanted:
         return
     list_remove(&core.speculating, &peer.speculating)
     while core.speculative + wanted - held > pool:

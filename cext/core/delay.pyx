@@ -1,4 +1,5 @@
 from cext.core.packet cimport ahead
+from cext.core.window cimport window_aim
 
 cdef enum:
     DRIFT_PERIOD_NS = 10000         # the baseline sinks by 1 ns in this time: 100 parts per million
@@ -20,12 +21,14 @@ cdef void note_response(Core* core, Peer* peer, int64_t response_ns) noexcept no
 
 
 cdef void note_round_trip(Core* core, Peer* peer, int64_t rtt_ns) noexcept nogil:
+    if rtt_ns >= peer.next_base_rtt_ns and core.now_ns < peer.base_rtt_expiry_ns:
+        return
     if core.now_ns >= peer.base_rtt_expiry_ns:
         peer.base_rtt_ns = peer.next_base_rtt_ns if peer.next_base_rtt_ns != 0 else rtt_ns
-        peer.next_base_rtt_ns = rtt_ns
         peer.base_rtt_expiry_ns = core.now_ns + BASE_RTT_SECONDS * <int64_t>1000000000
     peer.base_rtt_ns = min(peer.base_rtt_ns, rtt_ns)
-    peer.next_base_rtt_ns = min(peer.next_base_rtt_ns, rtt_ns)
+    peer.next_base_rtt_ns = rtt_ns
+    window_aim(core, peer)
 
 
 cdef public int64_t delay_sample(

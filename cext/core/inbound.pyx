@@ -10,6 +10,7 @@ from cext.core.credit cimport credit_on_chunk, credit_on_demand
 from cext.core.due cimport due_ack, due_control, due_data
 from cext.core.fault cimport E_CLOSED, E_PEER_FAILED, Fault, fault_set
 from cext.core.frames cimport frames_have, frames_receive
+from cext.core.lane cimport lane_is_running_dry, link_is_known
 from cext.core.ledger cimport ledger_add, ledger_echo, ledger_has, ledger_in_range
 from cext.core.packet cimport (
     DATA_HEADER_BYTES, ECHO_BLOCK, ECHO_MARKED, ECHO_NUMBER, FLAG_BYE, FLAG_CANCELLED, FLAG_IN_LINE,
@@ -24,9 +25,11 @@ from cext.core.sending cimport (
 from cext.core.session cimport session_drop, session_greeted, session_replace, session_reset
 from cext.core.state cimport Core, Peer
 from cext.core.watchdog cimport watchdog_arm, watchdog_progress
+from cext.core.window cimport window_aim
 
 cdef enum:
     ANSWER_BYTES = 8192     # of a stream of small chunks, for each acknowledgement
+    ANSWER_CHUNKS = 8       # the same, where the link's rate is known
 
 
 cdef inline uint32_t block_offset(const Control* control) noexcept nogil:
@@ -66,7 +69,9 @@ cdef inline uint32_t chunks_per_answer(const Core* core, const Peer* peer) noexc
     # Several answers in each window, or the sender would stop and wait for every one.
     cdef uint32_t allowed = min(<uint32_t>peer.remote_window, <uint32_t>core.budget.chunks)
     cdef uint32_t worthwhile = ANSWER_BYTES // peer.chunk_bytes
-    if core.budget.gap_ns != 0:
+    if link_is_known(core):
+        worthwhile = ANSWER_CHUNKS
+    elif core.budget.gap_ns != 0:
         # Answers much closer together than the wire's reaction time only cost CPU.
         worthwhile = max(worthwhile, <uint32_t>(core.config.refill_ns // (2 * core.budget.gap_ns)))
     return max(2u, min(worthwhile, allowed // 4))
@@ -108,11 +113,12 @@ cdef bint take_grant(Core* core, Peer* peer, uint8_t flags, const Control* contr
     # Returns whether it ends the wait. While anything is unacknowledged it does not: grants that
     # are reclaimed and made again would put off for ever the probe that finds a lost chunk.
     cdef bint raised = ahead(control.grant, peer.credit) > 0
-    if raised and sending_lacks_credit(core, peer) and core.lane.waiting < 2:
+    if raised and sending_lacks_credit(core, peer) and lane_is_running_dry(core, peer):
         peer.starved = True
     peer.credit = control.grant
     peer.in_line = flags & FLAG_IN_LINE and peer.backlog != 0
     peer.gap_ns = control.gap_ns
+    window_aim(core, peer)
     peer.eager_allowance = min(control.eager_bytes, EAGER_ALLOWANCE_MAX)
     return raised and recovery_oldest(peer) == NULL
 

@@ -2,7 +2,17 @@ from cext.core.pool cimport pool_find
 from cext.core.state cimport LANE_MAX, NEVER, Lane, Queued
 
 cdef enum:
+    LANE_MIN = 4
     WRITE_OFF_NS = 100000000
+    LEAD_MIN_NS = 700
+    LEAD_MAX_NS = 200000
+    OVERHEAD_BYTES = 130    # of a chunk on the link: every header, and its share of answers
+
+
+cdef public void lane_init(Core* core) noexcept nogil:
+    core.lane.first = core.lane.next = core.config.origin
+    core.lane.limit = LANE_MIN
+    core.lane.lead_ns = LEAD_MIN_NS
 
 
 cdef void leave(Core* core, Queued* queued, int64_t departed_ns) noexcept nogil:
@@ -18,11 +28,35 @@ cdef void leave(Core* core, Queued* queued, int64_t departed_ns) noexcept nogil:
 
 
 cdef public bint lane_has_room(Core* core) noexcept nogil:
-    core.lane.limited = core.lane.waiting >= <uint32_t>core.lane.limit
-    return not core.lane.limited
+    cdef Lane* lane = &core.lane
+    if lane_is_full(core):
+        lane.limited = True
+        return False
+    if lane.limited and link_is_known(core):
+        # The lead grows by as much as the link stood idle because nobody came back in time.
+        lane.lead_ns += <int64_t>max(core.now_ns - lane.free_ns, 0.0)
+        lane.lead_ns -= (lane.lead_ns - LEAD_MIN_NS) >> 6
+        lane.lead_ns = min(lane.lead_ns, <int64_t>LEAD_MAX_NS)
+    lane.limited = False
+    return True
 
 
-cdef public uint32_t lane_enter(Core* core, Sent* sent) noexcept nogil:
+cdef inline void book(Core* core, const Peer* peer, Sent* sent) noexcept nogil:
+    cdef double start_ns = max(core.lane.free_ns, <double>core.now_ns)
+    # A pipe cuts its chunks into packets, each with headers of its own.
+    cdef double size = OVERHEAD_BYTES + sent.length * (1.02 if peer.pipes != NULL else 1)
+    # A queue behind a fully loaded link never drains, so delay takes a little off the rate.
+    cdef double easing = (0.03 if peer.pipes != NULL else 0.125) * peer.delay_ns
+    size *= 1 + min(easing / (peer.base_rtt_ns + 1), 0.2)
+    sent.sent_ns = <int64_t>start_ns
+    core.lane.free_ns = start_ns + 8 * size / core.config.link_bits_per_ns
+
+
+cdef public uint32_t lane_enter(Core* core, const Peer* peer, Sent* sent) noexcept nogil:
+    if link_is_known(core):
+        book(core, peer, sent)
+    if link_is_known(core) or peer.pipes != NULL:
+        return 0            # no ticket is ever waited for
     cdef Lane* lane = &core.lane
     cdef Queued* queued = &lane.ring[lane.next % LANE_MAX]
     if lane.next - lane.first == LANE_MAX:
@@ -51,11 +85,13 @@ cdef public void core_departed(Core* core, uint32_t ticket, int64_t departed_ns)
 
 
 cdef public int64_t lane_deadline(const Core* core) noexcept nogil:
+    if link_is_known(core) and core.data_due.first != NULL and lane_is_full(core):
+        return <int64_t>core.lane.free_ns + 1 - core.lane.lead_ns
     if core.lane.waiting == 0:
         return NEVER
     return core.lane.ring[core.lane.first % LANE_MAX].queued_ns + WRITE_OFF_NS
 
 
 cdef public void lane_expire(Core* core) noexcept nogil:
-    while lane_deadline(core) <= core.now_ns:
+    while core.lane.waiting != 0 and lane_deadline(core) <= core.now_ns:
         leave(core, &core.lane.ring[core.lane.first % LANE_MAX], core.now_ns)

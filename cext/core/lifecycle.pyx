@@ -6,7 +6,7 @@ from libc.stdlib cimport calloc, free
 from cext.core.budget cimport budget_init
 from cext.core.fault cimport E_CANCELLED, Fault, fault_set
 from cext.core.flows cimport flow_cancel
-from cext.core.lane cimport LANE_MIN, lane_deadline, lane_expire
+from cext.core.lane cimport lane_deadline, lane_expire, lane_init
 from cext.core.links cimport list_first
 from cext.core.packet cimport NAME_BYTES
 from cext.core.pipes cimport pipes_abandon
@@ -42,8 +42,7 @@ cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nog
     pool_init(&core.post_notes, sizeof(PostNote), stamp)
     pool_init(&core.blocks, sizeof(Block), stamp)
     pool_init(&core.sents, sizeof(Sent), stamp)
-    core.lane.first = core.lane.next = config.origin
-    core.lane.limit = LANE_MIN
+    lane_init(core)
     budget_init(core)
     return core
 

@@ -17,6 +17,7 @@ engine_sources += files(
   'requests.pyx',
   'sending.pyx',
   'session.pyx',
+  'shares.pyx',
   'supply.pyx',
   'timers.pyx',
   'watchdog.pyx',

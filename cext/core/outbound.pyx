@@ -7,7 +7,7 @@ from cext.core.api cimport Packet
 from cext.core.credit cimport credit_distribute, credit_eager_allowance, credit_speculate
 from cext.core.due cimport due_control, due_data
 from cext.core.frames cimport frames_next_block
-from cext.core.lane cimport lane_enter, lane_has_room
+from cext.core.lane cimport lane_enter, lane_has_room, lane_rest, link_is_known
 from cext.core.ledger cimport ledger_sack_words, ledger_word
 from cext.core.links cimport list_first, list_pop, list_remove
 from cext.core.packet cimport (
@@ -220,8 +220,7 @@ cdef void write_chunk(Core* core, Peer* peer, Sent* sent, Packet* packet) noexce
     recovery_sent(core, peer, sent, path)
     if peer.pipes != NULL:
         packet.pipe = pipes_enter(core, peer, sent, path)
-    else:
-        packet.ticket = lane_enter(core, sent)
+    packet.ticket = lane_enter(core, peer, sent)
     if (may_send(core, peer) and not header.flags & (FLAG_LAST | FLAG_RESENT)
             and (peer.pipes == NULL or pipes_have_room(core, peer))):
         header.flags |= FLAG_MORE
@@ -229,7 +228,8 @@ cdef void write_chunk(Core* core, Peer* peer, Sent* sent, Packet* packet) noexce
     peer.paths[path].chunks += 1
     peer.starved = False
     peer.probed_ns = peer.last_chunk_ns = core.now_ns
-    watchdog_arm(core, peer)
+    if not peer.waiting:        # otherwise a timer is set, and a chunk only puts deadlines off
+        watchdog_arm(core, peer)
 
 
 cdef bint may_send(Core* core, Peer* peer) noexcept nogil:
@@ -251,11 +251,13 @@ cdef bint next_data(Core* core, Packet* packet) noexcept nogil:
     cdef Peer* peer
     cdef Sent* sent
     while core.data_due.first != NULL:
+        if link_is_known(core) and not lane_has_room(core):
+            return False
         peer = <Peer*>list_first(&core.data_due)
         if not has_way(core, peer) or not may_send(core, peer):
             list_remove(&core.data_due, &peer.data_due)
             continue
-        if peer.pipes == NULL and not lane_has_room(core):
+        if not link_is_known(core) and not lane_has_room(core):
             return False
         if peer.lost_chunks != 0:
             sent = recovery_first_lost(peer, False)
@@ -269,6 +271,7 @@ cdef bint next_data(Core* core, Packet* packet) noexcept nogil:
             list_remove(&core.data_due, &peer.data_due)
             due_data(core, peer)
         return True
+    lane_rest(core)
     return False
 
 

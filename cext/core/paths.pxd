@@ -3,7 +3,7 @@
 # Paths hash unevenly onto links, so taking them in turn overloads some. Instead a path that
 # delivered promptly leaves a token, and the next chunk spends the oldest token: each link then gets
 # new chunks as fast as it clears old ones. A path that loses a packet is quarantined until a probe
-# gets through. Where there are pipes, they are the paths of chunks.
+# gets through. Where there are pipes, they are the paths of chunks; see also shares.pxd.
 
 from libc.stdint cimport int64_t, uint32_t
 
@@ -19,6 +19,8 @@ cdef extern uint32_t paths_other(Core* core, Peer* peer, uint32_t avoid) noexcep
 cdef extern uint32_t paths_for_control(Core* core, Peer* peer, bint fresh) noexcept nogil
 cdef extern void paths_delivered(
     Core* core, Peer* peer, uint32_t path, int64_t delay_ns, bint marked) noexcept nogil
+# For a chunk that is still on its way, although one that left this much later has arrived.
+cdef extern void paths_overtaken(Peer* peer, uint32_t path, int64_t by_ns) noexcept nogil
 cdef extern void paths_answered(Peer* peer, uint32_t path) noexcept nogil
 cdef extern void paths_lost(Core* core, Peer* peer, uint32_t path) noexcept nogil
 # Queues a probe on each quarantined path whose time has come.

@@ -2,12 +2,18 @@ from libc.stdint cimport uint64_t
 
 from cext.core.bits cimport count_bits, lowest_bit
 from cext.core.due cimport due_control
+from cext.core.lane cimport link_is_known
 from cext.core.packet cimport FIRST_PIPE_PATH
 from cext.core.randomness cimport random_below
+from cext.core.shares cimport has_shares, shares_delivered, shares_next, shares_reweigh
 from cext.core.state cimport NEVER, TOKENS_MAX, Path
 
 cdef enum:
     EXPLORE_ONE_IN = 32
+    # Where the link's rate is known, a round trip holds dozens of chunks and few answers.
+    FAST_EXPLORE_ONE_IN = 256
+    FAST_ANSWER_ONE_IN = 8
+    FAST_STAY_NS = 1000
     LATE_CHUNKS = 9
     DRAWS_MAX = 3
     TOKENS_MIN = 8
@@ -44,7 +50,15 @@ cdef inline uint32_t draw(Core* core, Peer* peer, uint32_t avoid, bint piped) no
 
 
 cdef public uint32_t paths_other(Core* core, Peer* peer, uint32_t avoid) noexcept nogil:
-    return draw(core, peer, avoid, peer.pipes != NULL)
+    # Of a few, the one that delivered last: another may have died unnoticed with the same link.
+    cdef uint32_t best = draw(core, peer, avoid, peer.pipes != NULL)
+    cdef uint32_t path
+    cdef int _
+    for _ in range(DRAWS_MAX):
+        path = draw(core, peer, avoid, peer.pipes != NULL)
+        if peer.paths[path].newest > peer.paths[best].newest:
+            best = path
+    return best
 
 
 cdef inline bint takes_chunks(const Peer* peer, uint32_t path) noexcept nogil:
@@ -55,16 +69,29 @@ cdef inline bint takes_chunks(const Peer* peer, uint32_t path) noexcept nogil:
 
 cdef inline double lateness(const Peer* peer, int64_t delay_ns) noexcept nogil:
     # 0 for a path as prompt as the average, and 1 for one that is clearly worse.
+    if peer.link_gap_ns != 0:
+        return (delay_ns - peer.delay_ns) / (0.5 * peer.base_rtt_ns + 0.25 * peer.delay_ns + 1)
     return <double>(delay_ns - peer.delay_ns) / max(
         LATE_CHUNKS * peer.gap_ns, peer.base_rtt_ns // 2, <int64_t>1)
 
 
+cdef uint32_t next_in_turn(Core* core, Peer* peer) noexcept nogil:
+    cdef uint32_t _
+    for _ in range(core.config.paths):
+        peer.turn_path = peer.turn_path + 1 if peer.turn_path + 1u < core.config.paths else 0
+        if peer.paths[peer.turn_path].retry_ns == 0:
+            return peer.turn_path
+    return random_below(core.random, core.config.paths)
+
+
 cdef uint32_t explore(Core* core, Peer* peer, uint32_t avoid, bint piped) noexcept nogil:
-    # A random path, passing over those that were late until that memory has faded.
+    # Any path, passing over those that were late until that memory has faded. A first window of
+    # many chunks has no tokens yet, and taking paths in turn loads links more evenly than chance.
+    cdef bint in_turn = link_is_known(core) and avoid == NO_PATH
     cdef uint32_t path = 0
     cdef int _
     for _ in range(DRAWS_MAX):
-        path = draw(core, peer, avoid, piped)
+        path = next_in_turn(core, peer) if in_turn else draw(core, peer, avoid, piped)
         if lateness(peer, peer.paths[path].delay_ns) < 1:
             break
         peer.paths[path].delay_ns -= peer.paths[path].delay_ns >> 4
@@ -72,18 +99,22 @@ cdef uint32_t explore(Core* core, Peer* peer, uint32_t avoid, bint piped) noexce
 
 
 cdef uint32_t spend_token(Core* core, Peer* peer) noexcept nogil:
+    cdef bint fast = link_is_known(core)
     cdef uint32_t path
-    if random_below(core.random, EXPLORE_ONE_IN) != 0:
+    if random_below(core.random, FAST_EXPLORE_ONE_IN if fast else EXPLORE_ONE_IN) != 0:
         while peer.token_count != 0:
             path = peer.tokens[peer.token_first % TOKENS_MAX]
             peer.token_first += 1
             peer.token_count -= 1
-            if takes_chunks(peer, path):
+            if takes_chunks(peer, path) and not (
+                    fast and lateness(peer, peer.paths[path].delay_ns) >= 1.5):
                 return path
     return explore(core, peer, NO_PATH, peer.pipes != NULL)
 
 
 cdef public uint32_t paths_for_chunk(Core* core, Peer* peer) noexcept nogil:
+    if has_shares(peer):
+        return shares_next(peer)
     # Where the CPU is the limit, the host's queue and the window grow large, and chunks go in
     # bursts that the wire can send in one call. Where links are, each chunk picks its own path.
     if peer.burst_left == 0 or not takes_chunks(peer, peer.burst_path):
@@ -96,14 +127,17 @@ cdef public uint32_t paths_for_chunk(Core* core, Peer* peer) noexcept nogil:
 
 cdef public uint32_t paths_for_control(Core* core, Peer* peer, bint fresh) noexcept nogil:
     # Staying on a path for a moment keeps its socket or queue pair warm in the CPU's cache.
-    if (not fresh and core.now_ns - peer.control_path_ns < core.config.refill_ns
+    cdef int64_t stay_ns = FAST_STAY_NS if link_is_known(core) else core.config.refill_ns
+    if (not fresh and core.now_ns - peer.control_path_ns < stay_ns
             and peer.paths[peer.control_path].retry_ns == 0):
         return peer.control_path
     # Nothing acknowledges an acknowledgement, so the peer names paths that it has heard on. Once it
     # has stopped doing so, the last one is as likely dead as the best there is.
     cdef uint32_t proven = peer.proven_path - 1
+    cdef uint32_t one_in = (
+        FAST_ANSWER_ONE_IN if link_is_known(core) and peer.more_expected else EXPLORE_ONE_IN)
     if (peer.proven_path != 0 and not (fresh and proven == peer.control_path)
-            and random_below(core.random, EXPLORE_ONE_IN if peer.proof_fresh else 2) != 0):
+            and random_below(core.random, one_in if peer.proof_fresh else 2) != 0):
         peer.control_path = proven
     else:
         peer.control_path = explore(core, peer, peer.control_path, False)
@@ -115,7 +149,10 @@ cdef public uint32_t paths_for_control(Core* core, Peer* peer, bint fresh) noexc
 cdef public void paths_delivered(
     Core* core, Peer* peer, uint32_t path, int64_t delay_ns, bint marked,
 ) noexcept nogil:
-    cdef double late = 1 if marked else lateness(peer, delay_ns)
+    if has_shares(peer):
+        shares_delivered(peer, &peer.paths[path], delay_ns)
+        return
+    cdef double late = 1 if marked and not link_is_known(core) else lateness(peer, delay_ns)
     peer.paths[path].delay_ns = delay_ns
     if late < -0.125:
         peer.early_path = path + 1
@@ -132,6 +169,13 @@ cdef public void paths_delivered(
         peer.token_count -= 1
     peer.tokens[(peer.token_first + peer.token_count) % TOKENS_MAX] = path
     peer.token_count += 1
+
+
+cdef public void paths_overtaken(Peer* peer, uint32_t path, int64_t by_ns) noexcept nogil:
+    if by_ns > peer.paths[path].delay_ns:
+        peer.paths[path].delay_ns = by_ns
+        if has_shares(peer):
+            shares_reweigh(peer, &peer.paths[path])
 
 
 cdef public void paths_answered(Peer* peer, uint32_t path) noexcept nogil:

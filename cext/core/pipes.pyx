@@ -13,9 +13,10 @@ from cext.core.randomness cimport random_below
 from cext.core.recovery cimport recovery_on_fenced
 from cext.core.sending cimport sending_lacks_credit
 from cext.core.session cimport copy_printable, session_doom
+from cext.core.shares cimport shares_start
 from cext.core.state cimport (
     PIPE_CONNECTING, PIPE_ENDING, PIPE_OFFERED, PIPE_OPENING, PIPE_READY, PIPE_TROUBLE_BYTES)
-from cext.core.supply cimport supply_make_room, supply_setback
+from cext.core.supply cimport supply_make_room, supply_open, supply_setback
 
 
 cdef inline Pipe** slots(Peer* peer, bint outgoing) noexcept nogil:
@@ -271,7 +272,9 @@ cdef void put_to_use(Core* core, Pipe* pipe) noexcept nogil:
     peer.pipes.setbacks = 0
     peer.pipes.lacking_ns = 0
     peer.paths[FIRST_PIPE_PATH + pipe.index].delay_ns = 0
+    shares_start(peer, FIRST_PIPE_PATH + pipe.index)
     due_data(core, peer)
+    supply_open(core, peer)
 
 
 cdef public void core_pipe_done(

@@ -1,19 +1,21 @@
 from libc.stdint cimport uint8_t
 
 from cext.core.api cimport core_departed
+from cext.core.budget cimport budget_meet
 from cext.core.delay cimport delay_sample
-from cext.core.due cimport due_control, due_probes
+from cext.core.due cimport due_ack, due_control, due_probes
 from cext.core.fault cimport E_MEMORY
+from cext.core.lane cimport link_is_known
 from cext.core.links cimport List, list_append, list_next, list_pop, list_remove
 from cext.core.packet cimport (
     CONTROL_SPAN, ECHO_BLOCK, ECHO_MARKED, ECHO_NUMBER, MEMORY_PLAIN, PATHS_MAX, Echo, ahead)
-from cext.core.paths cimport paths_answered, paths_delivered, paths_lost
+from cext.core.paths cimport paths_answered, paths_delivered, paths_lost, paths_overtaken
 from cext.core.pipes cimport pipes_end, pipes_holder, pipes_stalled
 from cext.core.pool cimport pool_give, pool_take
 from cext.core.sending cimport sending_acknowledged
 from cext.core.session cimport session_doom
 from cext.core.state cimport NEVER, PROBES_KEPT, Block, Pipe, Probe
-from cext.core.window cimport window_on_delay, window_on_delivery, window_on_loss, window_target
+from cext.core.window cimport window_on_delay, window_on_delivery, window_on_loss, window_open
 
 
 cdef inline List* records(Peer* peer, bint block) noexcept nogil:
@@ -84,7 +86,7 @@ cdef inline void note_delivery(Peer* peer, const Sent* sent) noexcept nogil:
 
 cdef inline void note_lateness(Core* core, Peer* peer, int64_t sent_ns) noexcept nogil:
     # Bounded, so that one packet held for seconds does not slow recovery for long.
-    cdef int64_t most = 4 * max(window_target(core, peer), peer.timeout_ns)
+    cdef int64_t most = 4 * max(peer.window_target_ns, peer.timeout_ns)
     peer.reorder_ns = max(
         peer.reorder_ns - (peer.reorder_ns >> 8), min(peer.arrived_sent_ns - sent_ns, most))
 
@@ -100,9 +102,15 @@ cdef void on_probe_echo(
             delay_sample(core, peer, probe.sent_ns, echo.clock_ns, held_ns, arrived_ns)
             note_arrival(peer, probe.number, probe.sent_ns)
             probe.number = 0
-    if peer.baseline_probes > 0:
-        peer.baseline_probes -= 1
+    if peer.baseline_probes == 0:
+        return
+    peer.baseline_probes -= 1
+    if peer.baseline_probes != 0:
         due_probes(core, peer, 1)
+    elif link_is_known(core):
+        window_open(core, peer)
+        budget_meet(core, peer)
+        due_ack(core, peer)
 
 
 cdef void on_echo(
@@ -209,9 +217,11 @@ cdef bint read_chunk_acknowledgements(
 
 cdef inline int64_t reorder_allowance(const Core* core, const Peer* peer) noexcept nogil:
     # Until the receiver has timed some arrivals, nothing says how long a queue may be.
-    cdef int64_t usual = window_target(core, peer)
+    cdef int64_t usual = peer.window_target_ns
     if peer.gap_ns == 0:
         usual = 4 * max(peer.base_rtt_ns, core.config.jitter_ns)
+    elif link_is_known(core):
+        usual = 2 * peer.base_rtt_ns + 3 * peer.delay_ns // 2
     return max(max(usual, peer.reorder_ns) * 5 // 4, core.config.jitter_ns)
 
 
@@ -249,10 +259,12 @@ cdef int64_t find_losses(Core* core, Peer* peer, bint block) noexcept nogil:
                 break       # all that follow were sent later still
         elif sent.lost or sent.in_host:
             pass
-        elif sent.pipe != 0:
-            loss_ns = min(loss_ns, judge_piped(core, peer, sent, allowance))
         else:
-            loss_ns = min(loss_ns, judge_datagram(core, peer, sent, allowance))
+            if link_is_known(core) and not block:
+                paths_overtaken(peer, sent.path, peer.arrived_sent_ns - sent.sent_ns)
+            loss_ns = min(
+                loss_ns, judge_piped(core, peer, sent, allowance) if sent.pipe != 0
+                else judge_datagram(core, peer, sent, allowance))
         sent = <Sent*>list_next(&sent.link)
     return loss_ns
 

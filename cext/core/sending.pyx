@@ -16,6 +16,10 @@ from cext.core.session cimport session_doom
 from cext.core.state cimport (
     FLOW_OPEN, STAGE_MATCHED, STAGE_SETTLING, STAGE_UNMATCHED, Buffer, PostNote)
 from cext.core.turns cimport turns_join, turns_leave, turns_take
+from cext.core.window cimport window_open
+
+cdef enum:
+    PAUSE_ROUND_TRIPS = 32      # after which the window says nothing of the fabric
 
 
 cdef void finish(Core* core, Request* request, int outcome) noexcept nogil:
@@ -94,6 +98,9 @@ cdef inline uint64_t chunks_to_cut(const Request* request) noexcept nogil:
 cdef void queue_chunks(Core* core, Request* request, uint64_t chunks) noexcept nogil:
     cdef Peer* peer = request.flow.peer
     pass_less_urgent(request)
+    if (peer.backlog + peer.flying == 0
+            and core.now_ns - peer.last_chunk_ns > PAUSE_ROUND_TRIPS * peer.base_rtt_ns):
+        window_open(core, peer)
     take_turn(request.flow)
     peer.backlog += chunks
     due_data(core, peer)

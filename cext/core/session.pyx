@@ -8,6 +8,7 @@ from cext.core.due cimport due_ack, due_control, due_probes
 from cext.core.fault cimport E_CLOSED, E_DEVICE, E_PEER_FAILED, fault_set
 from cext.core.flows cimport flow_end, flow_reopen
 from cext.core.frames cimport frames_forget
+from cext.core.lane cimport link_is_known
 from cext.core.links cimport List, list_append, list_first, list_next, list_pop, list_remove
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, KIND_HELLO, NAME_BYTES, PACKET_BYTES_MIN)
@@ -114,6 +115,7 @@ cdef Peer* create(
     # Only the low half travels. The high half keeps 0 free to mean "none".
     peer.number = (<uint64_t>1 << 32) + origin
     peer.window = WINDOW_START
+    peer.baseline_probes = BASELINE_PROBES
     peer.timeout_ns = FIRST_TIMEOUT_NS
     if core.config.pipes_per_peer != 0:
         peer.pipes = <PeerPipes*>(peer + 1)
@@ -128,12 +130,13 @@ cdef void establish(Core* core, Peer* peer, const Greeting* greeting) noexcept n
     peer.remote_session = greeting.session
     peer.remote_incarnation = greeting.incarnation
     peer.chunk_bytes = (packet_bytes - DATA_HEADER_BYTES) // CHUNK_ALIGN * CHUNK_ALIGN
+    if link_is_known(core):
+        peer.link_gap_ns = 8.0 * peer.chunk_bytes / core.config.link_bits_per_ns
     peer.expected = peer.horizon = peer.blocks_applied = peer.remote_close_barrier = origin
     peer.demand = peer.granted = peer.received = origin
     peer.newest_state = peer.newest_grant = origin - 1
     peer.heard_ns = core.now_ns
     peer.silence_ns = 0
-    peer.baseline_probes = BASELINE_PROBES - 1
     due_probes(core, peer, 1)
     watchdog_progress(core, peer)
 

@@ -19,7 +19,7 @@ cdef extern from *:
 cdef enum:
     GROUP_MAX = 8           # buffers in one receive
     ARRIVED_WORDS = SEQUENCE_SPAN >> 5
-    TOKENS_MAX = 128
+    TOKENS_MAX = 64
     RESETS_MAX = 8
     PROBES_KEPT = 8
     FORMER_PEERS_MAX = 256
@@ -34,7 +34,7 @@ cdef struct Config:
     uint32_t paths              # 1 to PATHS_MAX
     uint32_t capacity           # packets the wire can hold while nobody receives; at least 4
     uint32_t burst_max          # chunks that the wire sends more cheaply together, on one path
-    double link_bits_per_ns     # of real hardware, as a first guess at the rate; otherwise 0
+    double link_bits_per_ns     # of real hardware; 0 if unknown, and then everything is measured
     int64_t refill_ns           # how long the wire may take to notice that its queue has drained
     int64_t jitter_ns           # delays below this can be scheduling noise; no timer is shorter
     int64_t peer_timeout_ns     # 0: never
@@ -183,6 +183,9 @@ cdef struct Path:
     int64_t delay_ns        # latest queueing delay
     int64_t retry_ns        # when a quarantined path is next probed; 0 if it is healthy
     uint64_t newest         # number of the latest chunk known to have arrived by it
+    float lean              # how late it has been over many chunks; see shares.pyx
+    uint16_t share          # of its turns, that it takes
+    uint8_t owed            # shares that have not yet added up to a turn
     uint8_t strikes         # losses and unanswered probes since it last delivered
 
 cdef enum PipeState:
@@ -264,6 +267,7 @@ cdef struct Peer:
     PeerCounters counters
     bint established
     uint32_t chunk_bytes    # from the smaller packet size of the two ends
+    double link_gap_ns      # a chunk's time on this engine's link, or 0 if its rate is not known
 
     # Session
     uint64_t incarnation
@@ -299,7 +303,7 @@ cdef struct Peer:
     uint32_t unanswered     # chunks since the last acknowledgement
     int probes_due
     uint64_t path_probes    # bit i: path i is to be probed
-    int baseline_probes     # still to send at connection
+    int baseline_probes     # still to be answered before the idle round trip is known
 
     # Frames
     List blocks             # not yet sent; the last may have room
@@ -350,8 +354,7 @@ cdef struct Peer:
     double window
     bint window_limited
     int64_t window_cut_ns
-    uint32_t delivered      # chunks acknowledged since delivered_ns
-    int64_t delivered_ns
+    int64_t window_target_ns  # the queueing delay to aim for
 
     # Paths
     Path paths[PATHS_MAX]
@@ -361,6 +364,7 @@ cdef struct Peer:
     uint32_t quarantined
     int64_t path_retry_ns   # the earliest retry_ns
     uint8_t early_path      # one more than a path that was lately ahead of the average; or 0
+    uint8_t turn_path       # the last to have its turn
     uint8_t burst_path
     uint32_t burst_left
     uint8_t heard_path      # to report, as in the header
@@ -433,6 +437,9 @@ cdef struct Lane:
     uint32_t waiting
     double limit
     bint limited
+    # Where the link's rate is known, instead:
+    double free_ns          # when the link will have carried them all
+    int64_t lead_ns         # how long before that the next may join them
 
 cdef struct Reset:
     Address address

@@ -5,8 +5,10 @@
 
 from cext.core.state cimport Core, Peer
 
-# Opens what the peer's waiting chunks call for, and says whether a pipe can take one now. If not,
-# the peer is put in line again when that may have changed.
+# Opens what the peer's traffic calls for.
+cdef extern void supply_open(Core* core, Peer* peer) noexcept nogil
+# The same for a peer with chunks waiting, and says whether a pipe can take one now. If not, the
+# peer is put in line again when that may have changed.
 cdef extern bint supply_serve(Core* core, Peer* peer) noexcept nogil
 # For when peer.pipes.retry_ns has come.
 cdef extern void supply_retry(Core* core, Peer* peer) noexcept nogil

@@ -68,7 +68,7 @@ cdef public void supply_setback(Core* core, Peer* peer) noexcept nogil:
     watchdog_arm(core, peer)
 
 
-cdef void open_wanted(Core* core, Peer* peer) noexcept nogil:
+cdef public void supply_open(Core* core, Peer* peer) noexcept nogil:
     if peer.pipes.taken >= core.config.pipes_per_peer or peer.pipes.retry_ns != 0:
         return
     cdef uint64_t wanted = max(
@@ -85,7 +85,7 @@ cdef void open_wanted(Core* core, Peer* peer) noexcept nogil:
 
 
 cdef public bint supply_serve(Core* core, Peer* peer) noexcept nogil:
-    open_wanted(core, peer)
+    supply_open(core, peer)
     if pipes_have_room(core, peer):
         return True
     if peer.pipes.ready == 0:

@@ -4,6 +4,7 @@
 
 from libc.stdint cimport uint8_t
 
+from cext.core.bits cimport lowest_bit
 from cext.core.links cimport Link, List, list_append, list_first, list_remove
 
 cdef enum:
@@ -41,11 +42,7 @@ cdef inline void turns_join(Turns* turns, Turn* turn, void* owner, int priority)
 
 
 cdef inline int turns_most_urgent(const Turns* turns) noexcept nogil:
-    cdef int level
-    for level in range(PRIORITIES):
-        if turns.occupied & (1 << level):
-            return level
-    return PRIORITY_DEFAULT
+    return lowest_bit(turns.occupied) if turns.occupied != 0 else PRIORITY_DEFAULT
 
 
 cdef inline void* turns_take(Turns* turns) noexcept nogil:

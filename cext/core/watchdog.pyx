@@ -77,7 +77,7 @@ cdef inline int64_t loss_deadline(const Peer* peer) noexcept nogil:
 
 cdef public void watchdog_arm(Core* core, Peer* peer) noexcept nogil:
     cdef bint waiting = (
-        not peer.established or recovery_oldest(peer) != NULL or peer.parked
+        peer.baseline_probes != 0 or recovery_oldest(peer) != NULL or peer.parked
         or sending_needs_to_ask(core, peer))
     if waiting and not peer.waiting:
         peer.probed_ns = core.now_ns

@@ -12,6 +12,10 @@ cdef enum:
     WINDOW_MAX = 1024
     WINDOW_TARGET_CHUNKS = 8
 
+# Sets peer.window_target_ns, for when the base round trip or the peer's gap may have changed.
+cdef extern void window_aim(const Core* core, Peer* peer) noexcept nogil
+# For when the idle round trip has been measured, and for each start after a long pause.
+cdef extern void window_open(Core* core, Peer* peer) noexcept nogil
 cdef extern void window_on_delay(
     Core* core, Peer* peer, int64_t delay_ns, bint marked) noexcept nogil
 cdef extern void window_on_delivery(Core* core, Peer* peer, uint32_t chunks) noexcept nogil
@@ -21,12 +25,6 @@ cdef extern void window_on_loss(Core* core, Peer* peer) noexcept nogil
 cdef inline int64_t burst_delay(const Core* core, int64_t gap_ns) noexcept nogil:
     # The queueing that a few of the wire's own bursts cause, which is not congestion.
     return min(4 * core.config.burst_max * gap_ns, core.config.refill_ns)
-
-
-cdef inline int64_t window_target(const Core* core, const Peer* peer) noexcept nogil:
-    # The queueing delay to aim for: a round trip, or on slow links the time of a few chunks.
-    return max(
-        peer.base_rtt_ns, WINDOW_TARGET_CHUNKS * peer.gap_ns, burst_delay(core, peer.gap_ns))
 
 
 cdef inline uint32_t window_chunks(const Core* core, const Peer* peer) noexcept nogil:

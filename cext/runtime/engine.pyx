@@ -15,6 +15,7 @@ from cext.core.api cimport (
     core_leave, core_settled, core_shutdown)
 from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
 from cext.core.links cimport list_first
+from cext.core.lane cimport lane_is_full
 from cext.core.packet cimport NAME_BYTES
 from cext.core.piping cimport core_exposed, core_has_orders
 from cext.core.state cimport NEVER, Config, Peer
@@ -64,7 +65,7 @@ cdef enum:
 cdef inline bint has_output(const Core* core) noexcept nogil:
     return (
         core.control_due.first != NULL or core.reset_count != 0 or core_has_orders(core)
-        or (core.data_due.first != NULL and core.lane.waiting < <unsigned>core.lane.limit)
+        or (core.data_due.first != NULL and not lane_is_full(core))
         or (core.hungry.occupied != 0 and core.outstanding < <unsigned>core.budget.chunks))
 
 

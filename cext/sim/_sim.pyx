@@ -238,7 +238,7 @@ cdef class Host:
         peer_timeout_ns=30_000_000_000, connect_timeout_ns=30_000_000_000, use_credit=True,
         use_window=True, origin=0, wire=packet.WIRE_SIM, clock_offset_ns=1, clock_drift=0.0,
         pipes=0, pipes_total=1024, pipe_depth=16, pipe_chunks=256, stall_ns=0, use_fence=True,
-        order_ns=0, retry_ns=1_000_000_000, order_failures=0.0,
+        order_ns=0, retry_ns=1_000_000_000, order_failures=0.0, link_bits_per_second=0.0,
     ):
         cdef Config config
         if not (
@@ -268,6 +268,7 @@ cdef class Host:
         config.paths = paths
         config.capacity = capacity
         config.burst_max = burst_max
+        config.link_bits_per_ns = link_bits_per_second / 1e9
         config.refill_ns = refill_ns
         config.jitter_ns = jitter_ns
         config.peer_timeout_ns = peer_timeout_ns

@@ -148,6 +148,7 @@ cdef bint start_end(End* end, const NullLink* link, uint32_t number) noexcept no
     config.capacity = config.pipe_chunks = config.pipe_depth = config.pipes_total = UD_CAPACITY
     config.pipes_per_peer = PIPES_MAX if link.piped else 0
     config.burst_max = 1
+    config.link_bits_per_ns = link.bits_per_second / 1e9
     config.refill_ns = UD_REFILL_NS
     config.jitter_ns = UD_JITTER_NS
     config.stall_ns = STALLED_NS

@@ -5,10 +5,10 @@ cdef enum:
     UDP_JITTER_NS = 1000000
     UDP_BURST_MIN = 4
 
-    UD_PATHS = 32               # 8 would cover four spines only 62% of the time, and 16 do 96%
+    UD_PATHS = 32               # four for each of 16 cores; fewer leave links unevenly loaded
     UD_CAPACITY = 2016          # with all the locked memory that it asks for
     UD_REFILL_NS = 50000
-    UD_JITTER_NS = 200000
+    UD_JITTER_NS = 20000
 
     # `direct` sends its datagrams as `ud` does, so the figures above apply to it too.
     DIRECT_CHUNK_BYTES = 65536  # 1.3 microseconds at 400 Gbit/s

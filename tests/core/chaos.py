@@ -90,6 +90,7 @@ class Chaos:
             "paths": rng.choice([1, 2, 8, 32, 64]),
             "capacity": rng.choice([4, 32, 4096, 4096]),
             "burst_max": rng.choice([1, 1, 8]),
+            "link_bits_per_second": speed.bits_per_second * rng.choice([0, 0, 0, 1, 1, 0.5, 8]),
             "reaction_ns": rng.choice([0, 0, self.rtt_ns // 4]),
             "refill_ns": rng.choice([0, self.rtt_ns // 4]),
             "origin": rng.choice([1 << 32, 1 << 32, 1 << 31, 1 << 16]) - rng.randint(1, 60),

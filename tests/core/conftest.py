@@ -1,9 +1,9 @@
 import pytest
 
-from core.harness import FAST, SLOW, Cluster
+from core.harness import FAST, KNOWN, SLOW, Cluster
 
 
-@pytest.fixture(params=[SLOW, FAST], ids=lambda speed: speed.name)
+@pytest.fixture(params=[SLOW, FAST, KNOWN], ids=lambda speed: speed.name)
 def speed(request):
     return request.param
 

@@ -1,6 +1,6 @@
 """Networks, flows and assertions that the core's tests share."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 
 from uccl_py import _sim
@@ -39,6 +39,7 @@ class Speed:
     packet_bytes: int
     jitter_ns: int
     bulk_bytes: int  # a message long enough to reach a steady state
+    known: bool = False  # hosts are told the rate, as on real hardware
 
     def wire_ns(self, length):
         return int(length * 8 * SECOND / self.bits_per_second)
@@ -51,6 +52,7 @@ class Speed:
 
 SLOW = Speed("10M", 10e6, 50 * US, 64 * KIB, 1024, 100 * US, 2 * MIB)
 FAST = Speed("100G", 100e9, 1 * US, 1 * MIB, 4096, 5 * US, 32 * MIB)
+KNOWN = replace(FAST, name="100G-known", known=True)
 
 
 class Cluster:
@@ -66,6 +68,8 @@ class Cluster:
             spines=spines,
         )
         self.settings = {"packet_bytes": speed.packet_bytes, "jitter_ns": speed.jitter_ns}
+        if speed.known:
+            self.settings["link_bits_per_second"] = speed.bits_per_second
         self.settings.update(settings)
 
     @property

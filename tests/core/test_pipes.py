@@ -1,7 +1,5 @@
 """Chunks over pipes, against a NIC whose writes the core cannot filter."""
 
-from functools import partial
-
 import pytest
 
 from core import chaos, packets
@@ -136,8 +134,14 @@ def test_fence__without_it_one_does():
 
 
 def test_fence__without_it_the_seeded_test_fails():
-    with pytest.raises(AssertionError, match="late write"):
-        list(map(partial(chaos.run_seed, use_fence=False), range(100)))
+    def failure(seed):
+        try:
+            chaos.run_seed(seed, use_fence=False)
+        except AssertionError as error:
+            return str(error)
+        return ""
+
+    assert any("late write" in failure(seed) for seed in range(100))
 
 
 @pytest.mark.parametrize("end", [0, 1], ids=["sender", "receiver"])

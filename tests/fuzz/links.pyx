@@ -55,6 +55,7 @@ cdef public void net_open(Net* net, uint32_t shape) noexcept nogil:
     config.paths = (32 if net.has_pipes else 64) if shape & 4 else 1 + (shape >> 3 & 1) * 3
     config.capacity = 4 if shape & 16 else 128
     config.burst_max = 4 if shape & 32 else 1
+    config.link_bits_per_ns = 10 if shape & 40 == 8 else 0
     config.origin = 0xfffffff8u if shape & 64 else 0x7ffffff8u
     config.refill_ns = config.jitter_ns = 20000
     config.peer_timeout_ns = config.connect_timeout_ns = 4 * <int64_t>1000000000

@@ -11,7 +11,8 @@ from cext.collective cimport program  # no-cython-lint: for plan.pxi
 from cext.collective.signature cimport CALL_ALL_REDUCE, URGENCIES, Signature
 from cext.collective.team cimport team_free, team_init
 from cext.core.packet cimport (
-    CHUNK_ALIGN, DATA_HEADER_BYTES, PACKET_BYTES_MAX, PATHS_MAX, WIRE_DIRECT, WIRE_UD, WIRE_UDP)
+    CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MAX, PATHS_MAX, WIRE_DIRECT,
+    WIRE_UD, WIRE_UDP)
 from cext.core.piping cimport ORDER_CLOSE, ORDER_CONNECT, ORDER_JOIN, ORDER_OPEN
 from cext.core.pool cimport pool_at
 from cext.core.state cimport Config, Core, Flow, Peer, PeerPipes, Pipe, Request, Sent
@@ -71,7 +72,8 @@ cdef int describe_wire(fleet.Fleet* engines, str wire, uint32_t udp_bytes) excep
     engines.nics.datagram_overhead_bytes = UD_OVERHEAD_BYTES
     config.wire = WIRE_UD
     config.packet_bytes = engines.nics.mtu
-    config.paths = profiles.UD_PATHS
+    config.paths = PATHS_MAX if wire == "ud" else FIRST_PIPE_PATH
+    config.link_bits_per_ns = engines.nics.clos.plan.bits_per_second / 1e9
     config.capacity = profiles.UD_CAPACITY
     config.burst_max = 1
     config.refill_ns = profiles.UD_REFILL_NS

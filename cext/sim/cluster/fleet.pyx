@@ -228,13 +228,11 @@ cdef public void fleet_destroy(Fleet* fleet) noexcept nogil:
 
 
 cdef bint member_settled(const Member* member) noexcept nogil:
-    # Each answer to a probe brings on the next, so a lost one ends the measuring.
-    cdef int64_t recent_ns = member.fleet.script.agenda.now_ns - member.core.config.jitter_ns
     cdef const Peer* peer
     cdef uint32_t slot
     for slot in range(member.core.peers.slots):
         peer = <const Peer*>pool_at(&member.core.peers, slot)
-        if peer != NULL and peer.baseline_probes > 0 and peer.heard_ns > recent_ns:
+        if peer != NULL and peer.baseline_probes != 0:
             return False
     return core_settled(member.core) and plumbing_idle(member)
 
