@@ -12,6 +12,7 @@ from uccl_scheduler import _yaml
 from uccl_scheduler._cluster import Cluster
 from uccl_scheduler._fields import HOSTS_MAX, Count, Name, Rate, Seconds, Section, validate
 
+_Speed = Annotated[Rate, Field(ge=1000, le=10**15)]
 _RANGE = re.compile(r"(.*?)\[([^\]]*)\](.*)")
 
 
@@ -51,18 +52,18 @@ class Rack(Section):
 
     name: Name | None = None
     hosts: Annotated[tuple[Name, ...], BeforeValidator(_hosts), Field(min_length=1)]
-    uplink: Rate | None = None
+    uplink: _Speed | None = None
 
 
 class Topology(Section):
     """A topology file. What it leaves out comes from the ranks' devices."""
 
     racks: Annotated[tuple[Rack, ...], Field(min_length=1)]
-    rate: Rate | None = None
-    uplink: Rate | None = None
-    local_rate: Rate | None = None
+    rate: _Speed | None = None
+    uplink: _Speed | None = None
+    local_rate: _Speed | None = None
     nics: Count | None = None
-    latency: Seconds | None = None
+    latency: Annotated[Seconds, Field(le=60)] | None = None
 
     @model_validator(mode="after")
     def _each_host_once(self) -> "Topology":

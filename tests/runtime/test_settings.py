@@ -50,6 +50,7 @@ TABLE = {
     "dump_dir": (None, "", "dumps", "dumps", ["x" * 512]),
     "gpu_direct": (None, True, "off", False, ["near"]),
     "keep_registered": (None, 8192, "0", 0, ["-1", "1G"]),
+    "topology": (None, "", "/a/b.policy", "/a/b.policy", ["x" * 512]),
     "tuner_policy": (None, "", "/a/b.policy", "/a/b.policy", ["x" * 512]),
     "log": (None, "warn", "INFO", "info", ["loud"]),
 }
