@@ -14,6 +14,7 @@ _WRITERS: dict[str, dict[str, Callable[[Draft], None]]] = {
         "ring": _ring.all_reduce,
         "multi-ring": _ring.multi_ring_all_reduce,
         "tree": _tree.all_reduce,
+        "tree-turns": _tree.all_reduce,
         "hierarchical": _ring.hierarchical_all_reduce,
         "doubling": _doubling.all_reduce,
     },
@@ -55,12 +56,7 @@ def plan(call: Call, rank: int, cluster: Cluster, stagger: bool = True) -> Plan:
             f"rank {rank} sends itself {call.send_counts[rank]} elements but expects "
             f"{call.recv_counts[rank]}; send_counts and recv_counts must agree"
         )
-    uses_scratch = (
-        call.collective in ("reduce", "reduce_scatter")
-        or call.algorithm == "doubling"
-        or (call.collective == "all_reduce" and call.algorithm == "tree" and not stagger)
-    )
-    draft = Draft(call, rank, cluster, _cost.chunk_bytes(call, cluster, uses_scratch), stagger)
+    draft = Draft(call, rank, cluster, _cost.chunk_bytes(call, cluster), stagger)
     if cluster.size == 1:
         draft.copy((0, call.sizes(0, 1)[1]), 0)
     else:

@@ -8,18 +8,19 @@ from math import isqrt
 from typing import NamedTuple
 
 from uccl_scheduler._cluster import Cluster
-from uccl_scheduler._draft import divide_up
+from uccl_scheduler._draft import CHUNK_BYTES, divide_up
 from uccl_scheduler._plan import Call
-from uccl_scheduler._ring import lanes, strides
+from uccl_scheduler._ring import SLICES_MAX, lanes, strides
 
 # What a message costs beyond its bytes: CPU time, as a share of the latency, and headers.
 _CPU_SHARE = 0.125
 _MESSAGE_BYTES = 256
 _CHUNK_BYTES_MIN = 8 << 10
-# A piece this large is still in cache when it is sent on.
-_CHUNK_BYTES_MAX = 256 << 10
 # Beyond this the pieces grow instead, so that a plan's size is bounded, unless they need scratch.
 _PIECES_MAX = 4096
+# A tree's pieces take more steps, and need scratch, so they grow sooner but only so far.
+_TREE_PIECES_MAX = 1024
+_TREE_CHUNK_BYTES_MAX = 4 * CHUNK_BYTES
 
 
 class Shape(NamedTuple):
@@ -63,10 +64,10 @@ def _all_reduce(algorithm: str, cluster: Cluster) -> Shape:
             (_levels(hosts) + folds) * divide_up(per_host, cluster.nics),
             _levels(racks) * size / racks,
         )
-    if algorithm == "tree":
+    if algorithm.startswith("tree"):
         # Where trees are stacked, the root of one has a child there and a whole node above it.
-        stacked = sum(count > 1 for count in (per_host, max(map(len, cluster.nest)), racks)) > 1
-        load = (_branches(size) + 1 + (stacked and max(racks, hosts // racks) > 3)) / 2
+        levels = [n for n in (per_host, max(map(len, cluster.nest)), racks) if n > 1]
+        load = (_branches(size) + 1 + (max(levels[1:], default=0) > 3)) / 2
         edges = (_branches(hosts) + 1) / 2, (_branches(racks) + 1) / 2
         return Shape(2 * _tree_depth(cluster), 0.5, load, *edges, fan=2)
     if algorithm == "multi-ring":
@@ -115,19 +116,31 @@ def _overhead(cluster: Cluster) -> float:
     return cluster.latency * _CPU_SHARE + 8 * _MESSAGE_BYTES / cluster.rate
 
 
-def chunk_bytes(call: Call, cluster: Cluster, uses_scratch: bool) -> int:
+def _fills(call: Call) -> bool:
+    """Whether links wait for the first piece to come along a chain."""
+    return call.collective in ("broadcast", "reduce") or call.algorithm.startswith("tree")
+
+
+def chunk_bytes(call: Call, cluster: Cluster) -> int:
     """Small pieces fill a pipeline sooner, and large ones cost fewer messages."""
     total, form = call.count * call.itemsize, shape(call, cluster)
     # A ring needs no filling, since every rank starts with a segment of its own.
-    fills = call.collective in ("broadcast", "reduce") or call.algorithm in ("tree", "hierarchical")
-    chunk = _CHUNK_BYTES_MAX
+    fills = _fills(call) or call.algorithm == "hierarchical"
+    chunk = CHUNK_BYTES
     if fills and form.hops > 1:
         overhead = _overhead(cluster) * cluster.rate / 8
         best = isqrt(int(total * form.rank_load * overhead / (form.hops * form.fan)))
         # The executor's 16 pieces in flight must cover a few round trips.
         least = max(_CHUNK_BYTES_MIN, int(cluster.latency * cluster.rate / 16))
         chunk = min(chunk, 1 << _levels(max(best, least)))
-    if uses_scratch:
+    elif call.algorithm in ("ring", "multi-ring") and form.hops > 1:
+        # With several slices to a segment, a link has the next to send while one is on its way.
+        least = max(_CHUNK_BYTES_MIN, int(cluster.latency * cluster.rate))
+        chunk = min(chunk, max(least, divide_up(int(total * form.stream), SLICES_MAX)))
+    if call.collective == "all_reduce" and _fills(call):
+        grown = 1 << _levels(max(1, divide_up(total, _TREE_PIECES_MAX)))
+        return max(chunk, min(grown, _TREE_CHUNK_BYTES_MAX))
+    if call.collective in ("reduce", "reduce_scatter") or call.algorithm == "doubling":
         return chunk
     blocks = cluster.size if call.collective == "all_gather" else 1
     return max(chunk, divide_up(total * blocks, _PIECES_MAX))
@@ -147,11 +160,15 @@ def seconds(call: Call, cluster: Cluster) -> float:
         limits.append(form.rack_load / cluster.uplink)
     piece = total * form.stream
     if form.pipelined:
-        piece = min(piece, chunk_bytes(call, cluster, uses_scratch=False))
+        piece = min(piece, chunk_bytes(call, cluster))
     messages = total * form.rank_load / piece if piece else form.fan
     busy = 8 * total * max(limits) + messages * _overhead(cluster)
     chain = form.hops * (cluster.latency + form.fan * (8 * piece / cluster.rate))
-    if call.collective in ("broadcast", "reduce") or call.algorithm == "tree":
+    if _fills(call):
         return busy + chain - form.fan * 8 * piece / cluster.rate
+    if call.algorithm == "doubling" and len(cluster.nest) > 1 and cluster.uplink:
+        # A piece crosses the spines in rounds of their own, at the same time as its rack's others.
+        rounds = _levels(len(cluster.nest))
+        chain += 8 * piece * max(0, form.rack_load / cluster.uplink - rounds / cluster.rate)
     waits = form.hops * cluster.latency
     return max(busy + (waits if piece == total * form.stream else cluster.latency), chain)

@@ -4,10 +4,13 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from uccl_scheduler._draft import After, Draft, Span
-from uccl_scheduler._plan import Action, Area, Step
+from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
 
-# Staggered, this many chunks' worth of blocks are on their way from a rank, and at least two.
-_CHUNKS_AHEAD = 2
+# Staggered, a rank has blocks on their way to this many peers, and to more while they add up to
+# less than a long message. With fewer, its link idles each time that one of them ends.
+_PEERS_AHEAD = 8
+# A long message takes this many latencies. Only among those is an order worth what it costs.
+_LONG_LATENCIES = 32
 
 
 def _blocks(draft: Draft, counts: Sequence[int] | None = None) -> list[Span]:
@@ -15,26 +18,33 @@ def _blocks(draft: Draft, counts: Sequence[int] | None = None) -> list[Span]:
 
 
 def _exchange(draft: Draft, sends: Sequence[Span], receives: Sequence[Span]) -> None:
-    """Staggered, rank r sends to r + 1, then to r + 2 and so on, so that each has one sender."""
+    """Staggered, rank r sends to r + 1, then to r + 2 and so on, so that each has few senders."""
     rank, size = draft.rank, draft.size
-    budget = _CHUNKS_AHEAD * draft.chunk // draft.call.itemsize
+    cluster = draft.cluster
+    long = _LONG_LATENCIES * cluster.latency * cluster.rate / 8 / draft.call.itemsize
     flying: list[tuple[After, int]] = []
     first = ahead = 0
     gate: After = ()
     for turn in range(1, size):
         peer, other = (rank + turn) % size, (rank - turn) % size
         after: After = ()
-        while draft.stagger and ahead > budget and len(flying) - first > 1:
+        while draft.stagger and ahead > long and len(flying) - first >= _PEERS_AHEAD:
             after += flying[first][0]
             ahead -= flying[first][1]
             first += 1
         gate = after or gate
-        start, stop = sends[peer]
-        flying.append(
-            (draft.add(Step(Action.SEND, peer, start, stop, Area.INPUT, after=gate)), stop - start)
+        ranked = DEFAULT_PRIORITY - 1 + 3 * (turn - 1) // max(size - 1, 3)
+        sending, receiving = (
+            ranked if draft.stagger and stop - start >= long else DEFAULT_PRIORITY
+            for start, stop in (sends[peer], receives[other])
         )
+        start, stop = sends[peer]
+        sent = draft.add(
+            Step(Action.SEND, peer, start, stop, Area.INPUT, after=gate, priority=sending)
+        )
+        flying.append((sent, stop - start))
         ahead += stop - start
-        draft.add(Step(Action.RECEIVE, other, *receives[other]))
+        draft.add(Step(Action.RECEIVE, other, *receives[other], priority=receiving))
     draft.copy(receives[rank], sends[rank][0])
 
 

@@ -10,6 +10,8 @@ After = tuple[int, ...]
 
 # Pieces of scratch memory for one stream: as many as the executor keeps in flight.
 SLOTS = 16
+# The usual piece, which is still in cache when it is sent on.
+CHUNK_BYTES = 256 << 10
 # Pieces start on cache lines of the array.
 _GRAIN_BYTES = 128
 

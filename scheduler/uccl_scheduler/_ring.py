@@ -20,6 +20,8 @@ from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
 SLICES_MAX = 4
 RINGS_MAX = 4
 LANES_MAX = 8
+# Each ring takes four steps a rank, so more ranks than this make do with two.
+_FOUR_RINGS_RANKS_MAX = 1024
 
 
 class Ring:
@@ -47,18 +49,19 @@ class Ring:
         ]
 
     def write(
-        self, channel: int, ready: Mapping[int, After] | None = None, start: After = ()
+        self, channel: int, ready: Mapping[int, After] | None = None, lead: bool = False
     ) -> dict[int, After]:
         """Adds the steps, and returns those that complete each piece.
 
         This rank's share is its input or, with `ready`, what those steps leave in the output.
-        Nothing is sent before the steps of `start` have finished.
+        With `lead`, its first hop goes before those of other rings.
         """
         steps, pieces, slices, size = self._draft.steps, self.pieces, self._slices, self._size
-        following, preceding, level = self._following, self._preceding, DEFAULT_PRIORITY
+        following, preceding = self._following, self._preceding
         arrivals = [Action.REDUCE] * (size - 2) + [Action.REDUCE_LAST]
         arrivals += [Action.RECEIVE] * (size - 1)
         send, result = Action.SEND, Area.OUTPUT
+        new = tuple.__new__  # half the time of Step(), which among thousands of ranks is most of it
         own = Area.INPUT if ready is None else result
         done: dict[int, After] = {}
         for base in range(0, len(pieces), size * slices):
@@ -66,13 +69,14 @@ class Ring:
                 leaving = base + (self._position - hop) % size * slices
                 coming = base + (self._position - hop - 1) % size * slices
                 source = result if hop else own
+                rest = DEFAULT_PRIORITY - (lead and not base and not hop), channel, None
                 for i in range(slices):
-                    after = done[leaving + i] if hop else ready[leaving + i] if ready else start
+                    after = done[leaving + i] if hop else ready[leaving + i] if ready else ()
                     needed = ready[coming + i] if ready and hop < size - 1 else ()
                     (a, b), (c, d) = pieces[leaving + i], pieces[coming + i]
                     steps += (
-                        Step(send, following, a, b, source, result, after, level, channel),
-                        Step(arrival, preceding, c, d, own, result, needed, level, channel),
+                        new(Step, (send, following, a, b, source, result, after, *rest)),
+                        new(Step, (arrival, preceding, c, d, own, result, needed, *rest)),
                     )
                     done[coming + i] = (len(steps) - 1,)
         return done
@@ -87,6 +91,7 @@ def strides(cluster: Cluster) -> list[int]:
     """How far each of several rings steps. Only 1 and -1 keep within racks and hosts."""
     size = cluster.size
     flat = len(cluster.nest) == 1 and len(cluster.host_groups) in (1, size)
+    flat = flat and size <= _FOUR_RINGS_RANKS_MAX
     lengths = (n for n in range(1, size // 2 + 1 if flat else 2) if gcd(n, size) == 1)
     return [n * way for n in islice(lengths, RINGS_MAX // 2) for way in (1, -1)][: size - 1] or [1]
 
@@ -94,16 +99,14 @@ def strides(cluster: Cluster) -> list[int]:
 def multi_ring_all_reduce(draft: Draft) -> None:
     """Rings with different neighbours, each for a part of the array.
 
-    Staggered, each starts one slice after the one before, so that their slices take turns.
+    Staggered, every other ring has its first hop served first, and so runs half a hop ahead.
     """
     order, size = draft.cluster.order, draft.size
     steps = strides(draft.cluster)
-    start: After = ()
     for channel, span in enumerate(draft.cut((0, draft.call.count), len(steps))):
         members = [order[i * steps[channel] % size] for i in range(size)]
-        first_send = (len(draft.steps),)
-        Ring(draft, members, members.index(draft.rank), span).write(channel, start=start)
-        start = first_send if draft.stagger else ()
+        ring = Ring(draft, members, members.index(draft.rank), span)
+        ring.write(channel, lead=draft.stagger and channel % 2 == 0)
 
 
 def lanes(cluster: Cluster) -> int:

@@ -1,7 +1,7 @@
-"""When each message of a collective would travel, if links were shared equally and lost nothing."""
+"""When each message of a collective would travel, if links lost nothing and obeyed priorities."""
 
 import heapq
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ class _Flow:
         self.links = links
         self.sends: list[int] = []
         self.left = 0.0
-        self.since = 0.0
+        self.since: float | None = None  # when the first began to move
 
 
 class _Simulation:
@@ -67,8 +67,9 @@ class _Simulation:
         while self._agenda or self._flows:
             while self._agenda and self._agenda[0][0] <= self._now:
                 self._happen(heapq.heappop(self._agenda)[1])
-            fan_in = max([fan_in, *Counter(receiver for _, receiver in self._flows).values()])
-            self._advance()
+            rates = self._rates()
+            fan_in = max([fan_in, *Counter(receiver for _, receiver in rates).values()])
+            self._advance(rates)
         return Timeline(self._now, fan_in, self._messages)
 
     def _happen(self, event: int) -> None:
@@ -84,19 +85,35 @@ class _Simulation:
                 ends = self._graph.ranks[number], step.peer
                 if ends not in self._flows:
                     self._flows[ends] = flow = _Flow(_links(self._cluster, *ends))
-                    flow.left, flow.since = self._size(number), self._now
+                    flow.left = self._size(number)
                 self._flows[ends].sends.append(number)
 
-    def _advance(self) -> None:
-        users = Counter(link for flow in self._flows.values() for link in flow.links)
-        rates = {
-            ends: min(rate / users[link] for link, rate in flow.links.items())
-            for ends, flow in self._flows.items()
-        }
+    def _rates(self) -> dict[tuple[int, int], float]:
+        """Of the flows that move. Equals share what the more urgent have left of each link."""
+        levels: dict[int, dict[tuple[int, int], _Flow]] = {}
+        for ends, flow in self._flows.items():
+            levels.setdefault(self._graph.steps[flow.sends[0]].priority, {})[ends] = flow
+        rates: dict[tuple[int, int], float] = {}
+        used: defaultdict[Hashable, float] = defaultdict(float)
+        for _, flows in sorted(levels.items()):
+            users = Counter(link for flow in flows.values() for link in flow.links)
+            shares = {
+                ends: min((rate - used[link]) / users[link] for link, rate in flow.links.items())
+                for ends, flow in flows.items()
+            }
+            for ends, share in shares.items():
+                if share > 1e-6 * min(flows[ends].links.values()):
+                    rates[ends] = share
+                    for link in flows[ends].links:
+                        used[link] += share
+        return rates
+
+    def _advance(self, rates: dict[tuple[int, int], float]) -> None:
         stops = {ends: self._now + self._flows[ends].left / rate for ends, rate in rates.items()}
         until = min([*stops.values(), *(time for time, _ in self._agenda[:1])], default=self._now)
         for ends, rate in rates.items():
             flow = self._flows[ends]
+            flow.since = self._now if flow.since is None else flow.since
             flow.left -= rate * (until - self._now)
             if stops[ends] > until and flow.left >= 1:
                 continue
@@ -106,7 +123,7 @@ class _Simulation:
             arrival = 2 * self._graph.partner[send] + 1
             heapq.heappush(self._agenda, (until + self._cluster.latency, arrival))
             if flow.sends:
-                flow.left, flow.since = self._size(flow.sends[0]), until
+                flow.left, flow.since = self._size(flow.sends[0]), None
             else:
                 del self._flows[ends]
         self._now = until

@@ -4,12 +4,12 @@ Each host has a binary tree of its ranks, each rack one of its hosts' roots, and
 have a last one. So a tree has no more edges between hosts, or between racks, than it must.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from uccl_scheduler._cluster import Nest, flatten
-from uccl_scheduler._draft import After, Draft, Slots, Span
-from uccl_scheduler._plan import Action, Area, Step
+from uccl_scheduler._draft import CHUNK_BYTES, SLOTS, After, Draft, Slots, Span
+from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
 
 
 class Node(NamedTuple):
@@ -17,6 +17,7 @@ class Node(NamedTuple):
 
     parent: int | None
     children: list[int]
+    leaves: Collection[int] = ()  # the children that have none
 
 
 def _binary(position: int, size: int) -> Node:
@@ -42,6 +43,11 @@ def _arrange(members: Sequence[int], second: bool) -> Sequence[int]:
 
 
 def tree_node(nest: Nest, rank: int, second: bool = False) -> Node:
+    node = _place(nest, rank, second)
+    return node._replace(leaves=[c for c in node.children if not _place(nest, c, second).children])
+
+
+def _place(nest: Nest, rank: int, second: bool) -> Node:
     def root(members: Sequence[int]) -> int:
         return _arrange(members, second)[0]
 
@@ -54,7 +60,7 @@ def tree_node(nest: Nest, rank: int, second: bool = False) -> Node:
     children: list[int] = []
     for level in levels:
         members = _arrange(level, second)
-        above, below = _binary(members.index(rank), len(members))
+        above, below, _ = _binary(members.index(rank), len(members))
         children += [members[position] for position in below]
         if above is not None:
             return Node(members[above], children)
@@ -73,8 +79,8 @@ def _rooted_node(draft: Draft) -> Node:
 class _Climb:
     """Reduces pieces towards the root, always in the order of the children.
 
-    Staggered, the children take turns: a piece is asked of one once it has come from the one
-    before. Otherwise all send at once, and what the later ones send waits in scratch memory.
+    In a staggered tree-turns, a piece is asked of one child once it has come from the one before. Otherwise
+    receives are posted ahead for all, and what the later ones send waits in scratch memory.
     """
 
     def __init__(
@@ -83,16 +89,21 @@ class _Climb:
         self._draft = draft
         self._node = node
         self._channel = channel
-        self._sums = None if keeps or not node.children else Slots(draft, pieces, len(pieces))
+        # Larger pieces get fewer slots, and so the same memory.
+        slots = SLOTS * CHUNK_BYTES // max(draft.chunk, CHUNK_BYTES)
+        self._sums = (
+            None if keeps or not node.children else Slots(draft, pieces, len(pieces), slots)
+        )
+        turns = draft.stagger and draft.call.algorithm == "tree-turns"
         self._waiting = {
-            child: Slots(draft, pieces, len(pieces))
+            child: Slots(draft, pieces, len(pieces), slots)
             for child in node.children[1:]
-            if not draft.stagger
+            if not turns
         }
 
-    def write(self, span: Span, start: After = ()) -> After:
+    def write(self, span: Span) -> After:
         """Returns the last step: the send to the parent, or the one that completes the piece."""
-        draft, channel, (parent, children) = self._draft, self._channel, self._node
+        draft, channel, (parent, children, _) = self._draft, self._channel, self._node
         room, after = self._sums.take(span) if self._sums else (span, ())
         target = Area.SCRATCH if self._sums else Area.OUTPUT
         source, origin = Area.INPUT, span[0]
@@ -101,21 +112,32 @@ class _Climb:
             slots = self._waiting.get(child)
             if slots is None:
                 action = Action.REDUCE_LAST if last else Action.REDUCE
-                step = Step(action, child, *room, source, target, after, origin=origin)
+                step = Step(
+                    action, child, *room, source, target, after, channel=channel, origin=origin
+                )
             else:
                 held, free = slots.take(span)
                 after += draft.add(
                     Step(Action.RECEIVE, child, *held, source, Area.SCRATCH, free, channel=channel)
                 )
                 action = Action.COMBINE_LAST if last else Action.COMBINE
-                step = Step(action, draft.rank, *room, Area.SCRATCH, target, after, origin=held[0])
-            after = draft.add(step._replace(channel=channel))
+                step = Step(
+                    action,
+                    draft.rank,
+                    *room,
+                    Area.SCRATCH,
+                    target,
+                    after,
+                    channel=channel,
+                    origin=held[0],
+                )
+            after = draft.add(step)
             if slots is not None:
                 slots.free(held, after)
             source, origin = target, room[0]
         if parent is not None:
             after = draft.add(
-                Step(Action.SEND, parent, *room, source, after=after + start, channel=channel)
+                Step(Action.SEND, parent, *room, source, after=after, channel=channel)
             )
         if self._sums:
             self._sums.free(room, after)
@@ -123,12 +145,20 @@ class _Climb:
 
 
 def _descend(draft: Draft, node: Node, span: Span, channel: int, area: Area, after: After) -> None:
-    """Passes a piece down. The root has it in `area` once `after` has finished."""
+    """Passes a piece down. The root has it in `area` once `after` has finished.
+
+    In a staggered AllReduce, a piece that goes no further gives way to those that are awaited.
+    """
+    gives_way = draft.stagger and draft.call.collective == "all_reduce"
     if node.parent is not None:
         area = Area.OUTPUT
-        after = draft.add(Step(Action.RECEIVE, node.parent, *span, channel=channel))
+        level = DEFAULT_PRIORITY + (gives_way and not node.children)
+        after = draft.add(Step(Action.RECEIVE, node.parent, *span, priority=level, channel=channel))
     for child in reversed(node.children):
-        draft.add(Step(Action.SEND, child, *span, area, after=after, channel=channel))
+        level = DEFAULT_PRIORITY + (gives_way and child in node.leaves)
+        draft.add(
+            Step(Action.SEND, child, *span, area, after=after, priority=level, channel=channel)
+        )
 
 
 def all_reduce(draft: Draft) -> None:
