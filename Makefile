@@ -15,7 +15,7 @@ MAKEFLAGS += --no-print-directory
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build fuzz soak demo test lint test-host test-soft-roce test-nccl-releases clean
-.PHONY: wheel dist test-dist lint-deploy
+.PHONY: test-plans wheel dist test-dist lint-deploy
 .PHONY: stage-packages stage-frameworks stage-compile
 ifndef OVERLAP
 .NOTPARALLEL:
@@ -70,6 +70,9 @@ build/nccl-releases/%: | .venv/.ready
 	$(BIN)/pip install -q --no-deps --target $@ nvidia-nccl-$(subst -,==,$(*:-newest=))
 
 # Ten minutes for each target, and twenty for the soak. Both run briefly in `make test`.
+test-plans: build
+	UCCL_TEST_EVERY_SIZE=1 $(BIN)/pytest tests/scheduler $(PYTEST_FLAGS)
+
 fuzz: build
 	$(BIN)/python tests/fuzz/fuzzers.py $(FUZZ_FLAGS)
 

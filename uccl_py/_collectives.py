@@ -38,7 +38,12 @@ class Collectives:
             op: "sum", "prod", "min", "max" or "avg".
             out: where the result goes, leaving `array` untouched. By default it replaces `array`.
         """
-        return self.iall_reduce(array, op, out, algorithm=algorithm, priority=priority)._complete()
+        # Without a Work, which would be a noticeable part of a small call's time.
+        group = self._group
+        result: _Array = group.complete(
+            group.start("all_reduce", array, out, op, 0, algorithm, priority)
+        )
+        return result
 
     def iall_reduce(
         self,

@@ -125,15 +125,15 @@ def chunk_bytes(call: Call, cluster: Cluster) -> int:
     """Small pieces fill a pipeline sooner, and large ones cost fewer messages."""
     total, form = call.count * call.itemsize, shape(call, cluster)
     # A ring needs no filling, since every rank starts with a segment of its own.
-    fills = _fills(call) or call.algorithm == "hierarchical"
+    nested = call.algorithm == "hierarchical" and 1 < len(cluster.groups) < cluster.size
     chunk = CHUNK_BYTES
-    if fills and form.hops > 1:
+    if (nested or _fills(call)) and form.hops > 1:
         overhead = _overhead(cluster) * cluster.rate / 8
         best = isqrt(int(total * form.rank_load * overhead / (form.hops * form.fan)))
         # The executor's 16 pieces in flight must cover a few round trips.
         least = max(_CHUNK_BYTES_MIN, int(cluster.latency * cluster.rate / 16))
         chunk = min(chunk, 1 << _levels(max(best, least)))
-    elif call.algorithm in ("ring", "multi-ring") and form.hops > 1:
+    elif call.algorithm in ("ring", "multi-ring", "hierarchical") and form.hops > 1:
         # With several slices to a segment, a link has the next to send while one is on its way.
         least = max(_CHUNK_BYTES_MIN, int(cluster.latency * cluster.rate))
         chunk = min(chunk, max(least, divide_up(int(total * form.stream), SLICES_MAX)))

@@ -79,8 +79,8 @@ def _rooted_node(draft: Draft) -> Node:
 class _Climb:
     """Reduces pieces towards the root, always in the order of the children.
 
-    In a staggered tree-turns, a piece is asked of one child once it has come from the one before. Otherwise
-    receives are posted ahead for all, and what the later ones send waits in scratch memory.
+    Receives are posted ahead for all, and what the later ones send waits in scratch memory. But in
+    a staggered tree-turns, a piece is asked of one child once it has come from the one before.
     """
 
     def __init__(

@@ -86,12 +86,14 @@ def test_plans_that_follow_a_topology_and_reuse_scratch(tmp_path, stagger):
 
 def test_all_to_all__uneven():
     counts = np.array([[0, 3, 70_000], [5, 1, 0], [200_000, 9, 2]])
+    finished = fork.Barrier(3)
 
     def body(comm):
         sends, receives = counts[comm.rank], counts[:, comm.rank]
         array = np.repeat(10 * comm.rank + np.arange(3), sends)
         result = comm.all_to_all(array, None, sends, receives)
         assert np.array_equal(result, np.repeat(10 * np.arange(3) + comm.rank, receives))
+        finished.wait(PATIENCE)
         with pytest.raises(uccl_py.MismatchError, match="what one rank sends must be"):
             comm.all_to_all(array, None, sends, receives + (np.arange(3) != comm.rank))
 

@@ -81,8 +81,12 @@ DISAGREEMENTS = {
 @pytest.mark.parametrize("size", [2, 5])
 @pytest.mark.parametrize("difference", DISAGREEMENTS)
 def test_disagreement__every_rank_raises(difference, size):
+    # A failure also ends an earlier collective, on a rank that is still in it.
+    ready = fork.Barrier(size)
+
     def body(comm):
         comm.barrier()
+        ready.wait(PATIENCE)
         array = np.ones(100, np.float32)
         call = DISAGREEMENTS[difference] if comm.rank == 1 else lambda comm: comm.all_reduce(array)
         with pytest.raises(uccl_py.MismatchError) as raised:
@@ -135,6 +139,7 @@ def test_bad_arguments__on_one_rank_fail_the_others_while_it_idles(size):
     told = fork.Barrier(size)
 
     def body(comm):
+        told.wait(PATIENCE)
         array = np.ones(8)
         array.flags.writeable = comm.rank != 1
         with pytest.raises(uccl_py.UsageError if comm.rank == 1 else uccl_py.MismatchError):

@@ -43,8 +43,11 @@ def test_communicators__in_sequence_and_side_by_side_on_one_port():
 
 
 def test_communicator__can_be_made_again_after_a_failure():
+    joined = fork.Barrier(2)
+
     def main(rank):
         with uccl_py.Communicator(rank, 2, port=port) as broken:
+            joined.wait(PATIENCE)
             with pytest.raises(uccl_py.MismatchError):
                 broken.all_reduce(np.ones(rank + 1))
             with uccl_py.Communicator(rank, 2, port=port) as comm:

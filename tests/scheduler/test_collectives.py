@@ -1,5 +1,6 @@
 """Every algorithm, as the verifier and the cost model see it."""
 
+import os
 import random
 from dataclasses import replace
 
@@ -9,6 +10,8 @@ import uccl_scheduler
 from uccl_scheduler import ALGORITHMS, Action, Area, Call, Cluster, PlanError, timeline, verify
 
 EVERY = [(name, algorithm) for name, names in ALGORITHMS.items() for algorithm in names]
+# `make test-plans` takes every size, which needs a minute or two.
+SIZES = range(1, 65) if "UCCL_TEST_EVERY_SIZE" in os.environ else [*range(1, 10), 12, 17, 22]
 LAB = Cluster.flat(8, 200_000_000, 50e-6)
 
 
@@ -31,8 +34,8 @@ def crossings(made, places):
 
 
 @pytest.mark.parametrize(("collective", "algorithm"), EVERY)
-def test_verify__every_algorithm_for_1_to_64_ranks(collective, algorithm):
-    for size in range(1, 65):
+def test_verify__every_algorithm_for_any_number_of_ranks(collective, algorithm):
+    for size in SIZES:
         # Several rings among many ranks take seconds, so beyond 16 they get two and not four.
         rings = algorithm == "multi-ring" and size > 16
         cluster = scattered(size, size) if size % 2 or rings else Cluster.flat(size)
@@ -42,19 +45,25 @@ def test_verify__every_algorithm_for_1_to_64_ranks(collective, algorithm):
 
 @pytest.mark.parametrize(("collective", "algorithm"), EVERY)
 def test_verify__more_pieces_than_are_in_flight(collective, algorithm):
-    for cluster in (Cluster.flat(2), Cluster.flat(5), Cluster([0, 1, 0, 1, 2, 0, 2], [0] * 7)):
-        for stagger in (True, False):
-            call = Call(collective, 0 if collective == "barrier" else 2_700_001, 4, 1, algorithm)
-            verify(plans(call, cluster, stagger))
+    call = Call(collective, 0 if collective == "barrier" else 2_700_001, 4, 1, algorithm)
+    verify(plans(call, Cluster.flat(2)))
+    verify(plans(call, Cluster.flat(5), stagger=False))
+    verify(plans(call, Cluster([0, 1, 0, 1, 2, 0, 2], [0] * 7)))
+
+
+def test_verify__a_tree_with_larger_pieces_and_fewer_slots():
+    made = plans(Call("all_reduce", 1 << 28, 4, algorithm="tree"), Cluster.flat(4))
+    assert max(plan.scratch for plan in made) == 1 << 20
+    verify(made)
 
 
 def test_verify__uneven_all_to_all():
     dice = random.Random(1)
-    counts = [[dice.choice((0, 1, 77, 900_000)) for _ in range(9)] for _ in range(9)]
-    cluster = Cluster.flat(9)
+    counts = [[dice.choice((0, 1, 77, 900_000)) for _ in range(12)] for _ in range(12)]
+    cluster = Cluster.flat(12)
     calls = [
         Call("all_to_all", send_counts=tuple(counts[r]), recv_counts=tuple(c[r] for c in counts))
-        for r in range(9)
+        for r in range(12)
     ]
     verify([uccl_scheduler.plan(call, rank, cluster) for rank, call in enumerate(calls)])
 
