@@ -161,7 +161,7 @@ def seconds(call: Call, cluster: Cluster) -> float:
     piece = total * form.stream
     if form.pipelined:
         piece = min(piece, chunk_bytes(call, cluster))
-    messages = total * form.rank_load / piece if piece else form.fan
+    messages = total * form.rank_load / min(piece, CHUNK_BYTES) if piece else form.fan
     busy = 8 * total * max(limits) + messages * _overhead(cluster)
     chain = form.hops * (cluster.latency + form.fan * (8 * piece / cluster.rate))
     if _fills(call):

@@ -101,5 +101,5 @@ class Topology(Section):
 
 
 def read(path: str | os.PathLike[str]) -> Topology:
-    document = _yaml.read(os.fspath(path), version=1, expected="a topology, with racks of hosts")
+    document = _yaml.read(os.fspath(path), version=1, expected="topology, with racks of hosts")
     return validate(Topology, document)
