@@ -61,6 +61,10 @@ test-host: wheel build .venv/.torch .venv/.ray .venv/.nccl
 test-soft-roce: build .venv/.nccl
 	@deploy/soft-roce/test $(BIN)/pytest $(PYTEST_FLAGS)
 
+.PHONY: bench-soft-roce
+bench-soft-roce: build .venv/.nccl
+	deploy/soft-roce/run --guest -- $(BIN)/python deploy/soft-roce/goodput.py
+
 # Optional: each wheel is some 200 MB. The last is whichever release was newest when first fetched.
 NCCL_RELEASES := cu12-2.21.5 cu13-2.27.7 cu13-2.28.9 cu13-newest
 test-nccl-releases: build $(NCCL_RELEASES:%=build/nccl-releases/%)

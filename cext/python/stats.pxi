@@ -1,6 +1,9 @@
 # The engine's counters as dictionaries. They are copied first, because making a Python object with
 # the engine locked could run a destructor that locks it again.
 
+from cext.core.packet cimport FIRST_PIPE_PATH
+
+
 cdef dict path_stats(int index, const state.Path* path):
     return {
         "path": index,
@@ -11,7 +14,7 @@ cdef dict path_stats(int index, const state.Path* path):
     }
 
 
-cdef dict peer_stats(const state.Peer* peer, int paths, bint connected):
+cdef dict peer_stats(const state.Peer* peer, list paths, bint connected):
     cdef dict counters = peer.counters
     return {
         "name": text_of(peer.name),
@@ -23,7 +26,7 @@ cdef dict peer_stats(const state.Peer* peer, int paths, bint connected):
         "window_chunks": peer.window,
         "base_rtt_ns": peer.base_rtt_ns,
         "delay_ns": peer.delay_ns,
-        "paths": [path_stats(i, &peer.paths[i]) for i in range(paths)],
+        "paths": [path_stats(i, &peer.paths[i]) for i in paths],
     }
 
 
@@ -56,6 +59,9 @@ cdef dict engine_stats(Engine* engine):
     cdef dict totals
     try:
         totals = counters
+        # Those of datagrams, then those of pipes.
+        paths = [*range(core.config.paths)]
+        paths += range(FIRST_PIPE_PATH, FIRST_PIPE_PATH + core.config.pipes_per_peer)
         return {
             "address": address_text(&engine.device.address),
             "engine": core.engine,
@@ -64,7 +70,7 @@ cdef dict engine_stats(Engine* engine):
             "budget_chunks": budget,
             **totals,
             "send_errors": send_errors,
-            "peers": [peer_stats(&peers[i], core.config.paths, i >= former) for i in range(count)],
+            "peers": [peer_stats(&peers[i], paths, i >= former) for i in range(count)],
         }
     finally:
         free(peers)

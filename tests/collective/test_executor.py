@@ -75,12 +75,13 @@ def test_all_reduce__ipv6(mtu):
 
 
 @pytest.mark.soft_roce
-def test_all_reduce__ud():
+@pytest.mark.parametrize("wire", ["ud", "direct"])
+def test_all_reduce__soft_roce(wire):
     def body(comm):
         check(comm, 5003, np.dtype(np.float16), "avg")
         return comm.stats()["wire"]
 
-    assert run_job(body, 3, wire="ud") == ["ud"] * 3
+    assert run_job(body, 3, wire=wire) == [wire] * 3
 
 
 @pytest.mark.parametrize(("size", "count"), [(2, 1000), (2, 200_001), (4, 200_001)])

@@ -9,8 +9,10 @@ import pytest
 import uccl_py
 from support.ranks import PATIENCE, Child, eventually, fork
 
+RDMA = [pytest.param(wire, marks=pytest.mark.soft_roce) for wire in ("ud", "direct")]
 
-@pytest.fixture(scope="module", params=["udp", pytest.param("ud", marks=pytest.mark.soft_roce)])
+
+@pytest.fixture(scope="module", params=["udp", *RDMA])
 def ends(request):
     # Different settings give them an engine each.
     with (

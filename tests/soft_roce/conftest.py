@@ -10,16 +10,16 @@ from soft_roce.rig import DEVICE, TOOLS, eventually, shell
 
 @pytest.fixture
 def engine():
-    """Opens endpoints on the ud wire, each with an engine of its own."""
+    """Opens endpoints, by default on the ud wire, each with an engine of its own."""
     import uccl_py
 
     # Endpoints share an engine only if all their settings are equal.
     timeouts = itertools.count(200)
     with contextlib.ExitStack() as stack:
 
-        def open_endpoint(device=DEVICE, **settings):
+        def open_endpoint(device=DEVICE, wire="ud", **settings):
             settings = {"peer_timeout": next(timeouts), "connect_timeout": 200, **settings}
-            return stack.enter_context(uccl_py.Endpoint("ud", hca=f"={device}", **settings))
+            return stack.enter_context(uccl_py.Endpoint(wire, hca=f"={device}", **settings))
 
         yield open_endpoint
 

@@ -1,4 +1,4 @@
-"""The ud wire on one Soft-RoCE device."""
+"""The RDMA wires on one Soft-RoCE device."""
 
 import os
 import subprocess
@@ -26,6 +26,12 @@ pytestmark = pytest.mark.soft_roce
 def test_transfer__sizes_around_the_mtu(engine):
     flow = open_flow(engine(), engine())
     for size in (0, 1, 512, 513, 3967, 3968, 3969, 4096, 3 << 20):
+        transfer(flow, size)
+
+
+def test_transfer__direct_with_the_chunks_that_hardware_gets(engine):
+    flow = open_flow(*(engine(wire="direct", chunk_bytes=65536) for _ in range(2)))
+    for size in (65535, 65536, 65537, 1 << 20):
         transfer(flow, size)
 
 
@@ -123,10 +129,13 @@ def test_close__tells_the_peer(engine):
 UNDER_LIMITS = """
 import resource, uccl_py
 from soft_roce.rig import open_flow, transfer
-for kib in (8192, 1024, 64, 0):
+for wire, kib in (
+    ("direct", 8192), ("ud", 8192), ("direct", 1536), ("ud", 1024),
+    ("direct", 400), ("ud", 64), ("ud", 0),
+):
     resource.setrlimit(resource.RLIMIT_MEMLOCK, (kib << 10, kib << 10))
     try:
-        with uccl_py.Endpoint("ud") as a, uccl_py.Endpoint("ud", peer_timeout=200) as b:
+        with uccl_py.Endpoint(wire) as a, uccl_py.Endpoint(wire, peer_timeout=200) as b:
             transfer(open_flow(a, b), 2 << 20)
         print("worked")
     except uccl_py.DeviceError as error:
@@ -140,8 +149,10 @@ def test_memlock__small_limits_work_and_tiny_ones_are_named(guest):
         cwd=Path(__file__).parents[1],
         text=True,
     )
-    usual, small, tiny, none = output.splitlines()
-    assert usual == small == "worked"
+    *enough, too_small, tiny, none = output.splitlines()
+    assert enough == ["worked"] * 4
+    assert "memlock limit is 400 KiB" in too_small
+    assert "ulimit -l unlimited" in too_small
     assert "memlock limit is 64 KiB" in tiny
     assert "ulimit -l unlimited" in tiny
     assert "memlock limit is 0 KiB" in none

@@ -94,13 +94,18 @@ def test_all_to_all__dedicated_buffers_and_ethernet_mtu():
 @pytest.mark.soft_roce
 @pytest.mark.timeout(TIMEOUT_SECONDS + 20)
 @pytest.mark.parametrize(
-    ("ranks", "settings"), [(2, {}), (4, LL | OUT_OF_BAND)], ids=["2", "4-ll-bootstrap"]
+    ("wire", "ranks", "settings"),
+    [("ud", 2, {}), ("ud", 4, LL | OUT_OF_BAND), ("direct", 2, LL | OUT_OF_BAND)],
+    ids=["ud-2", "ud-4-ll-bootstrap", "direct-2-ll-bootstrap"],
 )
-def test_all_to_all__soft_roce(ranks, settings):
+def test_all_to_all__soft_roce(wire, ranks, settings):
     sizes = [*FEW_SIZES, 16 * MIB]
-    for outcome in exchange(ranks, soft_roce(**settings), sizes, "--poll-seconds", 0.01):
+    environment = soft_roce(**settings) | ({"UCCL_PY_WIRE": wire} if wire != "ud" else {})
+    for outcome in exchange(ranks, environment, sizes, "--poll-seconds", 0.01):
         device = os.environ["SOFT_ROCE_DEVICE"]
-        assert len(re.findall(rf"UCCLpy: .*/{device}: wire ud, GID.*MTU.*path", outcome.log)) == 1
+        assert (
+            len(re.findall(rf"UCCLpy: .*/{device}: wire {wire}, GID.*MTU.*path", outcome.log)) == 1
+        )
         assert ("LL" in outcome.report["chunks"]) == bool(settings)
 
 

@@ -1,0 +1,170 @@
+"""The direct wire on the stand-in for verbs, whose NICs can be watched, slowed and killed."""
+
+import errno
+import itertools
+import os
+import time
+
+import pytest
+
+import uccl_py
+from nccl.contract.links import carry, drive, until
+from nccl.contract.setups import STAND_IN, under
+from soft_roce.rig import PATIENCE, only_peer, open_flow, transfer
+from uccl_bench.nccl.driver.net import NetError
+
+pytestmark = under(STAND_IN)
+SIZE = 4 << 20
+CALM = "10 s"  # a stall time that a busy machine does not reach
+_distinct = itertools.count(200)
+
+
+def endpoint(nic, wire="auto", **settings):
+    """Each has an engine of its own."""
+    return uccl_py.Endpoint(
+        wire, hca=f"=fake{nic}", **{"peer_timeout": next(_distinct), **settings}
+    )
+
+
+def start(rig, sender, receiver):
+    message = rig.random.randbytes(SIZE)
+    receiver.wipe()
+    receiver.receive(receiver.buffer(0, SIZE))
+    sender.put(0, message)
+    receiver.post()
+    sender.post()
+    return message
+
+
+def test_pool__made_on_demand_shared_by_flows_and_only_by_the_wires_thread(rig):
+    near, far = rig.verbs.nics
+    os.environ.update(NCCL_IB_TIMEOUT="22", NCCL_IB_RETRY_CNT="5", NCCL_IB_TC="104")
+    with endpoint(0, qp_timeout=CALM) as sender, endpoint(1, mtu=2048) as receiver:
+        assert sender.wire == "direct"
+        flows = [open_flow(sender, receiver) for _ in range(3)]
+        transfer(flows[0], 8)
+        assert near.connected_pairs <= 2
+        for flow in flows:
+            transfer(flow, SIZE)
+        until(lambda: sender.stats()["queue_pairs"] == receiver.stats()["queue_pairs"] == 33)
+        assert near.connected_pairs_peak == far.connected_pairs_peak == 32
+        assert near.commands_by_callers == far.commands_by_callers == 0
+        assert (near.timeout, near.retry_count, near.path_mtu) == (22, 5, 2048)
+        assert near.traffic_class == 104 | 2
+        peer = only_peer(sender)
+        assert (peer["chunk_bytes"], peer["pipes_opened"], peer["pipes_fenced"]) == (65536, 32, 0)
+    assert near.connected_pairs == near.regions == near.shared_receives == 0
+
+
+def test_pool__bounded_however_many_peers(rig):
+    hub_nic = rig.verbs.nics[0]
+    hub_nic.command_microseconds = 200
+    hub = endpoint(0, qps_total=4, chunk_bytes=4096, qp_timeout="0.2 s")
+    peers = [endpoint(1, chunk_bytes=4096, qp_timeout="0.2 s") for _ in range(12)]
+    flows = [open_flow(*pair) for peer in peers for pair in ((hub, peer), (peer, hub))]
+    messages = [rig.random.randbytes(50_000) for _ in flows]
+    buffers = [bytearray(50_000) for _ in flows]
+    requests = [flow[1].irecv(buffer) for flow, buffer in zip(flows, buffers, strict=True)]
+    requests += [flow[0].isend(message) for flow, message in zip(flows, messages, strict=True)]
+    assert {request.wait(PATIENCE) for request in requests} == {50_000}
+    assert buffers == messages
+    assert hub_nic.connected_pairs_peak <= 2 * 4
+    assert sum(peer["pipes_evicted"] for peer in hub.stats()["peers"]) > 0
+    until(lambda: hub_nic.shared_receives == 1024)
+
+
+@pytest.mark.parametrize("relaxed", [0, 2])
+def test_writes__go_straight_into_the_buffer_in_batches(rig, relaxed):
+    nic = rig.verbs.nics[0]
+    os.environ.update(NCCL_IB_PCI_RELAXED_ORDERING=str(relaxed), UCCL_PY_QP_TIMEOUT=CALM)
+    carry(*rig.link(size=SIZE), rig.random.randbytes(SIZE))
+    assert nic.writes == SIZE // 65536
+    assert nic.requests == 2 * nic.writes > 2 * nic.doorbells
+    assert nic.relaxed_registrations == relaxed
+
+
+@pytest.mark.parametrize("fence", [True, False], ids=["fenced", "control"])
+def test_late_write__lands_only_without_the_fence(rig, fence):
+    nic = rig.verbs.nics[0]
+    os.environ["UCCL_PY_CHUNK_BYTES"] = "16384"
+    if not fence:
+        os.environ["UCCL_TEST_CORRUPT_DATA_IN_PROCESS"] = str(os.getpid())
+    sender, receiver = rig.link(size=SIZE)
+    carry(sender, receiver, bytes(SIZE))
+    nic.held_spines = 0b0101
+    message = start(rig, sender, receiver)
+    until(lambda: (sender.step(), receiver.step())[1])
+    assert receiver.holds(0, message, SIZE)
+    receiver.wipe()
+    nic.held_spines = 0
+    if fence:
+        time.sleep(0.1)
+        assert receiver.holds(0, b"", SIZE)
+    else:
+        until(lambda: not receiver.holds(0, b"", SIZE))
+
+
+def test_deregister__stops_writes_on_their_way_and_spares_other_flows(rig):
+    nic = rig.verbs.nics[0]
+    sender, receiver = rig.link(size=SIZE)
+    others = rig.link(sender.net, receiver.net)
+    carry(sender, receiver, bytes(SIZE))
+    nic.held_spines, posted = 0b1111, nic.requests
+    start(rig, sender, receiver)
+    until(lambda: nic.requests > posted)
+    receiver.unmap()
+    nic.held_spines = 0
+    carry(*others, rig.random.randbytes(100_000))
+    assert nic.access_errors == 0
+
+
+def test_outages__a_flap_and_a_moved_gid_are_waited_out(rig):
+    nic = rig.verbs.nics[0]
+    sender, receiver = rig.link(size=SIZE)
+    for changes in ({"down": 1}, {"gid_index": -1}, {"down": 1, "gid_index": -1}):
+        nic.held_spines, posted, former = 0b1111, nic.requests, nic.gid_index
+        message = start(rig, sender, receiver)
+        until(lambda posted=posted: nic.requests > posted)
+        for name, value in changes.items():
+            setattr(nic, name, value)
+        time.sleep(0.1)
+        nic.held_spines = nic.down = 0
+        nic.gid_index = former + ("gid_index" in changes)
+        drive(sender, receiver)
+        assert receiver.holds(0, message, SIZE)
+
+
+@pytest.mark.parametrize(
+    ("wire", "control", "value", "words"),
+    [
+        ("direct", "down", 1, "fake0:1 is down"),
+        ("direct", "failed", 1, "fake0 has failed or been removed"),
+        ("ud", "gid_index", -1, "fake0:1 has lost its address"),
+        ("ud", "failed", 1, "fake0 has failed or been removed"),
+    ],
+)
+def test_dead_nic__fails_the_job_and_is_named(rig, wire, control, value, words):
+    nic = rig.verbs.nics[0]
+    with endpoint(0, wire, peer_timeout=0.5) as sender, endpoint(1, wire) as receiver:
+        flow = open_flow(sender, receiver)
+        transfer(flow, 100_000)
+        request = flow[0].isend(bytes(SIZE))
+        setattr(nic, control, value)
+        with pytest.raises(uccl_py.DeviceError, match=words):
+            request.wait(PATIENCE)
+        if control == "failed":
+            assert nic.connected_pairs == 0
+
+
+def test_no_queue_pairs__the_nics_reason_is_given(rig):
+    rig.verbs.nics[0].create_error = errno.EIO
+    with endpoint(0, connect_timeout=0.5) as sender, endpoint(1) as receiver:
+        flow = open_flow(sender, receiver)
+        with pytest.raises(uccl_py.DeviceError, match="fake0: cannot create an RC queue pair"):
+            transfer(flow, 100_000, lambda: flow[0].send(bytes(100_000), timeout=PATIENCE))
+
+
+def test_register__a_refusal_names_the_nic_and_the_remedy(rig):
+    sender, _ = rig.link()
+    with pytest.raises(NetError, match=r"fake0: cannot register 4096 bytes.*must be mapped"):
+        sender.net.register(sender.comm, 4096, 4096)

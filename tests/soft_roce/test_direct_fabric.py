@@ -1,0 +1,166 @@
+"""The direct wire under faults in the guest's fabric. The plugin's buffers take RDMA writes."""
+
+import json
+import os
+import random
+import shutil
+import time
+
+import pytest
+
+import uccl_py
+from nccl.contract import links
+from soft_roce.rig import (
+    TOOLS,
+    eventually,
+    kernel_queue_pairs,
+    only_peer,
+    open_flow,
+    shell,
+    spine_bytes,
+    transfer,
+)
+from uccl_bench.nccl.driver.library import Library
+from uccl_bench.nccl.driver.net import Handle, Net
+
+pytestmark = [pytest.mark.soft_roce, pytest.mark.usefixtures("spines")]
+SIZE = 2 << 20
+SHAPE = "tc -n spine2 qdisc replace dev {} root tbf rate {} burst {} limit 131072"
+
+
+@pytest.fixture(scope="module")
+def spines(guest):
+    shell(f"{TOOLS}/fabric up")
+    yield
+    shell(f"{TOOLS}/fabric down")
+
+
+def mend_spine():
+    for leaf in ("leaf0", "leaf1"):
+        shell(SHAPE.format(leaf, "10mbit", 10000))
+
+
+@pytest.fixture
+def link(monkeypatch, tmp_path):
+    """Connects rxe_h0 to rxe_h1 through a copy of the plugin, and opens its queue pairs."""
+    monkeypatch.setenv("UCCL_PY_WIRE", "direct")
+    monkeypatch.setenv("UCCL_PY_HCA", "=rxe_h0,rxe_h1")
+    ends = []
+
+    def connect():
+        net = Net(Library(str(shutil.copy(uccl_py.plugin_path(), tmp_path / "plugin.so"))).table)
+        listener, handle = net.listen(1)
+        copy = Handle(handle)
+        comms = links.until(lambda: net.connect(copy, 0)), links.until(lambda: net.accept(listener))
+        net.close_listen(listener)
+        ends.extend(links.End(net, comm, comm == comms[0], SIZE) for comm in comms)
+        links.carry(*ends, random.randbytes(SIZE // 2))
+        return ends
+
+    yield connect
+    mend_spine()
+    for end in ends:
+        end.close()
+    ends[0].net.finalize()
+
+
+def start(sender, receiver, size=SIZE):
+    message = random.randbytes(size)
+    receiver.wipe()
+    receiver.receive(receiver.buffer(0, size))
+    sender.put(0, message)
+    assert receiver.post()
+    assert sender.post()
+    return message
+
+
+def interrupt(sender, receiver, fault):
+    """Calls `fault` while a message is on its way, and checks the message."""
+    message = random.randbytes(SIZE)
+    receiver.wipe()
+    receiver.receive(receiver.buffer(0, SIZE))
+    receiver.post()
+    # With the spines slow, the transfer cannot end before the fault has been made.
+    slow = "".join(
+        f"tc -n leaf0 qdisc change dev spine{n} root tbf $1 limit 131072;" for n in "0123"
+    )
+    shell(f"sh -c '{slow}' sh 'rate 500kbit burst 10000'")
+    sender.put(0, message)
+    sender.post()
+    links.until(lambda: receiver.bytes[:1024] == message[:1024])
+    fault(lambda: shell(f"sh -c '{slow}' sh 'rate 10mbit burst 10000'"))
+    links.drive(sender, receiver)
+    assert receiver.holds(0, message, SIZE)
+
+
+def connected_pairs(device):
+    return {pair["lqpn"] for pair in kernel_queue_pairs(device) if pair["type"] == "RC"}
+
+
+def test_spraying__one_flow_uses_every_spine(engine):
+    sender, receiver = engine("rxe_h0", "direct"), engine("rxe_h1", "direct")
+    flows = [open_flow(sender, receiver) for _ in range(2)]
+    before = spine_bytes()
+    for flow in flows:
+        transfer(flow, SIZE // 2)
+    sent = [now - then for now, then in zip(spine_bytes(), before, strict=True)]
+    assert min(sent) > 0.02 * sum(sent)
+    eventually(lambda: len(connected_pairs("rxe_h0")) == len(connected_pairs("rxe_h1")) == 32)
+    assert sum(path["chunks"] > 0 for path in only_peer(sender)["paths"]) > 8
+
+
+def test_black_hole__in_mid_transfer(link, monkeypatch):
+    monkeypatch.setenv("NCCL_IB_TIMEOUT", "0")  # so the NIC's own resending cannot be what helps
+    sender, receiver = link()
+    before = connected_pairs("rxe_h1")
+
+    def black_hole(hurry):
+        for leaf in ("leaf0", "leaf1"):
+            shell(f"tc -n spine2 qdisc replace dev {leaf} root netem loss 100%")
+        assert not receiver.step()
+        hurry()
+
+    interrupt(sender, receiver, black_hole)
+    assert before - connected_pairs("rxe_h1"), "no queue pair was fenced"
+
+
+def test_link__down_for_five_seconds_in_mid_transfer(link):
+    sender, receiver = link()
+
+    def unplug(hurry):
+        shell("ip link set rxe_h0 down")
+        try:
+            hurry()
+            time.sleep(5)
+            assert not receiver.step()
+        finally:
+            shell("ip link set rxe_h0 up")
+            shell("ip route replace default via 10.0.0.254 table 100")
+
+    interrupt(sender, receiver, unplug)
+
+
+def held_bytes():
+    return json.loads(shell("tc -n spine2 -j -s qdisc show dev leaf1"))[0]["backlog"]
+
+
+@pytest.mark.parametrize("fence", [True, False], ids=["fenced", "control"])
+def test_late_write__lands_only_without_the_fence(link, monkeypatch, fence):
+    if not fence:
+        monkeypatch.setenv("UCCL_TEST_CORRUPT_DATA_IN_PROCESS", str(os.getpid()))
+    sender, receiver = link()
+    # At this rate a chunk waits in the spine for half a minute, or until the spine is mended.
+    shell(SHAPE.format("leaf1", "1kbit", 4300))
+    message = start(sender, receiver, SIZE // 2)
+    links.until(lambda: (sender.step(), receiver.step())[1])
+    assert receiver.holds(0, message, SIZE)
+    receiver.wipe()
+    assert held_bytes() > 4000
+    mend_spine()
+    shell("ip netns exec spine2 bash -c 'echo >/dev/udp/10.101.2.2/9'")  # restarts its queue
+    eventually(lambda: held_bytes() == 0)
+    if fence:
+        time.sleep(0.5)
+        assert receiver.holds(0, b"", SIZE)
+    else:
+        eventually(lambda: not receiver.holds(0, b"", SIZE))
