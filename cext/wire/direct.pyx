@@ -92,7 +92,8 @@ cdef int allocate_slots(
     Direct* direct, const WireOptions* options, uint64_t bytes_max, Fault* fault,
 ) noexcept nogil:
     cdef const Port* port = &direct.ud.port
-    direct.chunk_bytes = choose_chunk(&direct.ud, options)
+    cdef uint32_t wanted = choose_chunk(&direct.ud, options)
+    direct.chunk_bytes = wanted
     direct.slots = min(
         max(SLOT_BUDGET // direct.chunk_bytes, <uint32_t>SLOTS_COMFORTABLE), <uint32_t>SLOTS_MAX)
     while (slot_memory_bytes(direct) > bytes_max or <int>direct.slots > port.limits.max_srq_wr
@@ -102,6 +103,11 @@ cdef int allocate_slots(
     while port_allocate(port, slot_memory_bytes(direct), &direct.memory, &direct.region, fault):
         if not shrink(direct, options):
             return fault.code
+    if direct.chunk_bytes < wanted:
+        log_write(
+            LOG_WARN, "%s: chunks have %u bytes instead of %u, which is slower, because the "
+            "memlock limit is %lu KiB; raise it with `ulimit -l unlimited`", port.name,
+            direct.chunk_bytes, wanted, <unsigned long>(verbs_memlock_limit() >> 10))
     return OK
 
 

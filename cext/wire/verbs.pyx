@@ -1,15 +1,30 @@
 from libc.errno cimport EACCES, ENOMEM, EPERM
-from libc.stdint cimport UINT64_MAX, uint64_t
-from libc.string cimport strerror
+from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t
+from libc.string cimport memset, strerror, strstr
 from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
 from posix.resource cimport RLIM_INFINITY, getrlimit, rlimit
 
 from cext.core.fault cimport E_DEVICE, Fault, fault_set
 from cext.system.threads cimport pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
+from cext.wire.interface cimport sysfs_read
 
 cdef extern from "<sys/resource.h>":
     enum:
         RLIMIT_MEMLOCK
+
+cdef extern from "<linux/capability.h>":
+    enum:
+        CAP_IPC_LOCK
+        _LINUX_CAPABILITY_VERSION_3
+    struct CapabilityQuery "__user_cap_header_struct":
+        uint32_t version
+    struct Capabilities "__user_cap_data_struct":
+        uint32_t effective
+
+cdef extern from "<sys/syscall.h>" nogil:
+    enum:
+        SYS_capget
+    long syscall(long, ...)
 
 cdef struct Binder:
     void* library
@@ -91,8 +106,24 @@ cdef public const Verbs* verbs_load(Fault* fault) noexcept nogil:
     return verbs
 
 
+cdef bint may_lock_anything() noexcept nogil:
+    # As in a container with IPC_LOCK. That counts only in the first user namespace, which maps
+    # every user.
+    cdef CapabilityQuery query
+    cdef Capabilities held[2]
+    cdef char users[64]
+    memset(&query, 0, sizeof(query))
+    query.version = _LINUX_CAPABILITY_VERSION_3
+    return (
+        syscall(SYS_capget, &query, held) == 0 and held[0].effective >> CAP_IPC_LOCK & 1
+        and sysfs_read(users, sizeof(users), "/proc/self/uid_map")
+        and strstr(users, " 4294967295") != NULL)
+
+
 cdef public uint64_t verbs_memlock_limit() noexcept nogil:
     cdef rlimit limit
+    if may_lock_anything():
+        return UINT64_MAX
     getrlimit(RLIMIT_MEMLOCK, &limit)
     return UINT64_MAX if limit.rlim_cur == <uint64_t>RLIM_INFINITY else limit.rlim_cur
 

@@ -19,6 +19,7 @@
 #include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/un.h>
 #include <unistd.h>
@@ -108,7 +109,18 @@ static void empty(struct queue *queue) {
     while (queue->first) free(pop(queue));
 }
 
-// ---- /sys
+// ---- /sys, and the memlock limit
+
+// These NICs pin nothing, so no limit applies unless the test sets one, in bytes.
+int getrlimit64(__rlimit_resource_t resource, struct rlimit64 *limit) {
+    const char *bytes = getenv("FAKE_VERBS_MEMLOCK");
+    if (resource != RLIMIT_MEMLOCK) return prlimit64(0, resource, NULL, limit);
+    limit->rlim_cur = limit->rlim_max = bytes ? strtoull(bytes, NULL, 10) : RLIM64_INFINITY;
+    return 0;
+}
+int getrlimit(__rlimit_resource_t resource, struct rlimit *limit) {
+    return getrlimit64(resource, (struct rlimit64 *)limit);
+}
 
 static const char *redirect(const char *path, char *moved) {
     const char *folder = getenv("FAKE_VERBS");

@@ -164,6 +164,13 @@ def test_no_queue_pairs__the_nics_reason_is_given(rig):
             transfer(flow, 100_000, lambda: flow[0].send(bytes(100_000), timeout=PATIENCE))
 
 
+def test_memlock__a_limit_that_shrinks_chunks_is_named(rig):
+    os.environ["FAKE_VERBS_MEMLOCK"] = str(8 << 20)
+    sender, receiver = rig.link()
+    carry(sender, receiver, rig.random.randbytes(100_000))
+    assert any("memlock limit is 8192 KiB" in text for _, text in sender.net.log())
+
+
 def test_register__a_refusal_names_the_nic_and_the_remedy(rig):
     sender, _ = rig.link()
     with pytest.raises(NetError, match=r"fake0: cannot register 4096 bytes.*must be mapped"):
