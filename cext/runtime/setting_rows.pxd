@@ -50,6 +50,8 @@ cdef extern bint as_switch(Reader* reader, bint default) noexcept nogil
 cdef extern int as_integer(Reader* reader, int default, int least, int most) noexcept nogil
 cdef extern int as_size(Reader* reader, int default, int least, int most) noexcept nogil
 cdef extern int64_t as_seconds(Reader* reader, int64_t default_ns) noexcept nogil
+# In Mbit/s; -1 if it is not set.
+cdef extern int as_rate(Reader* reader) noexcept nogil
 # `target` holds TEXT_BYTES.
 cdef extern void as_text(Reader* reader, char* target) noexcept nogil
 # AF_INET, AF_INET6, or 0 for either.

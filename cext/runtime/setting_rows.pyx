@@ -9,6 +9,7 @@ from cext.wire.sockets cimport AF_INET, AF_INET6, inet_pton
 
 cdef enum:
     SECOND_NS = 1000000000
+    RATE_MBPS_MAX = 100000000
 
 cdef extern from *:
     const int64_t QUANTITY_MAX "100000000000000000LL"  # three years of nanoseconds
@@ -203,6 +204,26 @@ cdef public int as_size(Reader* reader, int default, int least, int most) noexce
     if not least <= size <= most:
         reject(reader)
     return keep_number(reader, VALUE_NUMBER, size)
+
+
+cdef public int as_rate(Reader* reader) noexcept nogil:
+    cdef const char* text = reader.found.value
+    cdef char* unit
+    cdef int scale = 0
+    accept_only(reader, "a rate such as 400G or 2500M, or 0", "")
+    reader.row.kind = VALUE_TEXT
+    if text == NULL:
+        return -1
+    cdef long number = strtol(text, &unit, 10)
+    if position(unit, "G, Gbit, Gbit/s, Gbps") >= 0:
+        scale = 1000
+    elif position(unit, "M, Mbit, Mbit/s, Mbps") >= 0 or (number == 0 and only_spaces(unit)):
+        scale = 1
+    if unit == text or scale == 0 or not 0 <= number <= RATE_MBPS_MAX // scale:
+        reject(reader)
+        return -1
+    keep_text(reader, text, TEXT_BYTES - 1)
+    return number * scale
 
 
 cdef public void as_text(Reader* reader, char* target) noexcept nogil:

@@ -7,8 +7,8 @@ from libc.string cimport strncmp
 
 from cext.core.packet cimport PACKET_BYTES_MIN, PATHS_MAX, PIPES_MAX
 from cext.runtime.setting_rows cimport (
-    Reader, as_address_range, as_choice, as_family, as_integer, as_seconds, as_size, as_switch,
-    as_text, setting)
+    Reader, as_address_range, as_choice, as_family, as_integer, as_rate, as_seconds, as_size,
+    as_switch, as_text, setting)
 from cext.runtime.settings cimport Settings, WatchOptions
 from cext.system.log cimport LOG_INFO, LOG_NONE, LOG_WARN
 from cext.wire.interface cimport WireOptions
@@ -68,7 +68,7 @@ cdef void read_packets(Reader* reader, WireOptions* options) noexcept nogil:
 
     setting(
         reader, "CONTROL_TC", "NCCL_IB_FIFO_TC", "as `TC`",
-        "The class of acknowledgements and grants")
+        "The class of control packets, such as acknowledgements and grants, on `ud` and `direct`")
     options.control_traffic_class = as_integer(reader, -1, -1, 255)
 
     setting(reader, "SL", "NCCL_IB_SL", "0", "InfiniBand service level")
@@ -76,6 +76,12 @@ cdef void read_packets(Reader* reader, WireOptions* options) noexcept nogil:
 
     setting(reader, "MTU", NULL, "the link's", "A lower MTU, for when a switch on the way has one")
     options.mtu = as_integer(reader, 0, PACKET_BYTES_MIN, 65536)
+
+    setting(
+        reader, "LINK_RATE", NULL, "the port's",
+        "An RDMA NIC's speed, such as `400G`, if it reports a wrong one. 0 makes the engine rely "
+        "on what it measures.")
+    options.link_mbps = as_rate(reader)
 
     setting(reader, "PATHS", NULL, "the wire's", "Paths to each peer. 1 turns spraying off.")
     options.paths = as_integer(reader, 0, 1, PATHS_MAX)

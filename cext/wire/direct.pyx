@@ -8,8 +8,7 @@ from libc.string cimport memset
 from posix.unistd cimport getpid
 
 from cext.core.fault cimport E_DEVICE, E_MEMORY, E_SETTING, OK, Fault, fault_set
-from cext.core.packet cimport (
-    CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PIPES_MAX, WIRE_DIRECT, WIRE_UD)
+from cext.core.packet cimport CHUNK_ALIGN, DATA_HEADER_BYTES, PIPES_MAX, WIRE_DIRECT, WIRE_UD
 from cext.core.state cimport Config
 from cext.system.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.system.threads cimport pthread_mutex_destroy, pthread_mutex_init
@@ -26,7 +25,7 @@ from cext.wire.profiles cimport (
     DIRECT_PIPES_PER_PEER, DIRECT_STALL_NS)
 from cext.wire.ud_keeper cimport keeper_stop
 from cext.wire.ud_packets cimport packets_drain
-from cext.wire.ud_state cimport MEMLOCK_SHARE, Ud, ud_destroy, ud_start
+from cext.wire.ud_state cimport MEMLOCK_SHARE, Ud, ud_describe_link, ud_destroy, ud_start
 from cext.wire.verbs cimport (
     ACCESS_RELAXED_ORDERING, ibv_srq_init_attr, verbs_fault, verbs_memlock_limit)
 from cext.wire.verbs_devices cimport verbs_devices
@@ -166,6 +165,7 @@ cdef void configure(
         "GID %d (%s), QP %u, MTU %u, %u-byte chunks, up to %u path%s (RC QPs) to a peer and %u in "
         "all", device.gid_index, text, config.address.port, ud.datagram_bytes, direct.chunk_bytes,
         config.pipes_per_peer, <const char*>"s" + (config.pipes_per_peer == 1), config.pipes_total)
+    ud_describe_link(ud)
 
 
 cdef int choose_ordering(Direct* direct, const WireOptions* options, Fault* fault) noexcept nogil:
@@ -186,10 +186,8 @@ cdef int start(
     Direct* direct, const Device* device, const WireOptions* options, Fault* fault,
 ) noexcept nogil:
     cdef uint64_t bytes_max = verbs_memlock_limit() // MEMLOCK_SHARE
-    cdef WireOptions datagrams = options[0]
-    datagrams.paths = min(options.paths, <int>FIRST_PIPE_PATH)
-    datagrams.send_qps = min(options.send_qps, <int>FIRST_PIPE_PATH)
-    if ud_start(&direct.ud, device, &datagrams, bytes_max // 4, fault) != OK:
+    direct.ud.only_control = True
+    if ud_start(&direct.ud, device, options, bytes_max // 4, fault) != OK:
         return fault.code
     if direct.ud.port.limits.max_srq == 0:
         return fault_set(

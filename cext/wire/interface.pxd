@@ -26,6 +26,7 @@ cdef struct WireOptions:
     int control_traffic_class       # -1 follows traffic_class
     int service_level               # -1 if unset
     int mtu                         # cap on the link's MTU (udp) or the verbs MTU (ud); 0 for none
+    int link_mbps                   # -1 takes the port's; 0 keeps it from the core
     int paths                       # 0 lets the wire choose
     int send_qps                    # 0 lets the wire choose; 1 allows only the shared QP
     # For `direct` alone
@@ -68,8 +69,8 @@ cdef struct Registration:
 cdef struct Wire:
     # Each wire's own struct starts with this one.
 
-    # The opener fills wire, address, packet_bytes, paths, capacity, burst_max, refill_ns and
-    # jitter_ns; the engine fills the rest.
+    # The opener fills wire, address, packet_bytes, paths, capacity, burst_max, refill_ns,
+    # jitter_ns and, on RDMA hardware, link_bits_per_ns; the engine fills the rest.
     Config config
     char description[192]           # for the log: address or GID, MTU, and what a path is
     uint32_t queue_pairs            # 0 for udp

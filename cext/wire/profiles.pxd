@@ -5,7 +5,7 @@ cdef enum:
     UDP_JITTER_NS = 1000000
     UDP_BURST_MIN = 4
 
-    UD_PATHS = 32               # four for each of 16 cores; fewer leave links unevenly loaded
+    UD_PATHS = 64               # four for each of 16 cores; fewer leave links unevenly loaded
     UD_CAPACITY = 2016          # with all the locked memory that it asks for
     UD_REFILL_NS = 50000
     UD_JITTER_NS = 20000

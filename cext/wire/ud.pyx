@@ -4,12 +4,12 @@ from libc.errno cimport errno
 from libc.stdint cimport uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcmp, memset
+from libc.string cimport memcmp, memset, strlen
 from posix.fcntl cimport F_SETFL, O_NONBLOCK, fcntl
 from posix.unistd cimport close
 
 from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
-from cext.core.packet cimport PATHS_MAX, WIRE_UD, address_is_ipv4
+from cext.core.packet cimport FIRST_PIPE_PATH, PATHS_MAX, WIRE_UD, address_is_ipv4
 from cext.core.state cimport Config
 from cext.wire.interface cimport Device, Wire, WireOptions, address_format
 from cext.wire.profiles cimport UD_JITTER_NS, UD_PATHS, UD_REFILL_NS
@@ -25,10 +25,11 @@ from cext.wire.verbs cimport verbs_fault, verbs_memlock_limit
 from cext.wire.verbs_devices cimport verbs_devices
 from cext.wire.verbs_gids cimport gid_is_bonded, gid_read, gid_siblings
 from cext.wire.verbs_port cimport (
-    port_allocate, port_close, port_create_datagram_pair, port_free, port_is_software,
-    port_labels_datagrams, port_open, port_select)
+    port_allocate, port_check_threads, port_close, port_create_datagram_pair, port_free,
+    port_is_software, port_labels_datagrams, port_open, port_select)
 
 cdef enum:
+    COSTLY_PATHS = 32       # where each takes a queue pair or a GID; 8 often miss one of 4 spines
     GIDS_ENOUGH = 16        # to spray without more queue pairs
     RECEIVE_SLOTS_MIN = 2 * BATCH
     ECN_CAPABLE = 2
@@ -47,8 +48,10 @@ cdef public int ud_devices(
 cdef const char* plan_paths(Ud* ud, const WireOptions* options) noexcept nogil:
     # Returns what tells the paths apart.
     cdef bint labelled = port_labels_datagrams(&ud.port)
-    cdef int paths = options.paths or (options.send_qps if options.send_qps > 1 else UD_PATHS)
-    paths = min(paths, <int>PATHS_MAX)
+    cdef int wanted = options.paths or (options.send_qps if options.send_qps > 1 else 0)
+    cdef int paths = min(
+        wanted or (<int>UD_PATHS if labelled else <int>COSTLY_PATHS),
+        <int>FIRST_PIPE_PATH if ud.only_control else <int>PATHS_MAX)
     if ud.sources[0].roce_version != 2:
         paths = 1           # without a UDP header, switches have nothing of ours to hash
     ud.source_count = gid_siblings(&ud.port, options, ud.sources, paths)
@@ -59,7 +62,7 @@ cdef const char* plan_paths(Ud* ud, const WireOptions* options) noexcept nogil:
         labelled or ud.source_count >= min(paths, GIDS_ENOUGH))
     if paths > 1 and (options.send_qps > 1 or (options.send_qps == 0 and not one_will_do)):
         ud.first_sender = ud.source_count = 1
-        ud.senders = min(paths, options.send_qps or paths)
+        ud.senders = min(paths, options.send_qps or wanted or COSTLY_PATHS)
         if labelled:
             ud.handles = paths
         else:
@@ -83,7 +86,7 @@ cdef void plan_classes(Ud* ud, const WireOptions* options) noexcept nogil:
     ud.control_class = ud.data_class = traffic_class(ud, options.traffic_class)
     if options.control_traffic_class >= 0:
         ud.control_class = traffic_class(ud, options.control_traffic_class)
-    if ud.control_class != ud.data_class:
+    if ud.control_class != ud.data_class and not ud.only_control:
         ud.control_handles = ud.handles
 
 
@@ -145,7 +148,15 @@ cdef int join_descriptors(Ud* ud, Fault* fault) noexcept nogil:
     return OK
 
 
-cdef void configure(Ud* ud, const Device* device) noexcept nogil:
+cdef public void ud_describe_link(Ud* ud) noexcept nogil:
+    cdef size_t used = strlen(ud.wire.description)
+    if ud.wire.config.link_bits_per_ns != 0:
+        snprintf(
+            ud.wire.description + used, sizeof(ud.wire.description) - used, ", %g Gbit/s",
+            ud.wire.config.link_bits_per_ns)
+
+
+cdef void configure(Ud* ud, const Device* device, const WireOptions* options) noexcept nogil:
     cdef Config* config = &ud.wire.config
     cdef char text[46]
     config.wire = WIRE_UD
@@ -162,11 +173,14 @@ cdef void configure(Ud* ud, const Device* device) noexcept nogil:
     else:
         config.refill_ns = UD_REFILL_NS
         config.jitter_ns = UD_JITTER_NS
+        if options.link_mbps != 0:
+            config.link_bits_per_ns = device.speed_mbps / 1000.0
     address_format(&config.address, text)
     snprintf(
         ud.wire.description, sizeof(ud.wire.description),
         "GID %d (%s), QP %u, MTU %u, %u path%s (%s)", device.gid_index, text, config.address.port,
         config.packet_bytes, config.paths, <const char*>"s" + (config.paths == 1), ud.entropy)
+    ud_describe_link(ud)
 
 
 cdef public int ud_start(
@@ -174,7 +188,8 @@ cdef public int ud_start(
 ) noexcept nogil:
     ud.wire.fd = ud.keeper.work_fd = ud.keeper.news_fd = -1
     if (port_open(&ud.port, device.name, fault) != OK
-            or port_select(&ud.port, device.port, fault) != OK):
+            or port_select(&ud.port, device.port, fault) != OK
+            or port_check_threads(&ud.port, fault) != OK):
         return fault.code
     if (not gid_read(&ud.port, device.gid_index, ud.sources)
             or memcmp(ud.sources[0].address.ip, device.address.ip, 16) != 0):
@@ -186,7 +201,7 @@ cdef public int ud_start(
     plan_classes(ud, options)
     if allocate_buffers(ud, bytes_max, fault) != OK or create_queues(ud, fault) != OK:
         return fault.code
-    configure(ud, device)
+    configure(ud, device, options)
     if keeper_start(ud, fault) != OK:
         return fault.code
     return join_descriptors(ud, fault)

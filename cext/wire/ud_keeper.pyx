@@ -62,7 +62,7 @@ cdef ibv_ah* create_handle(Ud* ud, const Route* route, int index) noexcept nogil
     # Engines that share a NIC start from different labels, so that they do not share paths too.
     keeper_address(
         ud, &route.address, source if source >= 0 else ud.sources[0].index,
-        ud.data_class if index < ud.handles else ud.control_class,
+        ud.data_class if index < ud.control_handles else ud.control_class,
         1 + (ud.wire.config.address.port * 67 + handle) % LABEL_MAX, &attributes)
     return ud.port.verbs.create_ah(ud.port.domain, &attributes)
 

@@ -114,6 +114,7 @@ cdef struct Ud:
 
     # Fixed once open. Path p uses pairs[first_sender + p % senders] and handle p % handles.
     Port port
+    bint only_control           # on `direct`, whose pipes take the chunks and the higher paths
     int pair_count
     int first_sender            # 1 if there are send-only queue pairs; else 0, the shared one
     int senders
@@ -161,6 +162,8 @@ cdef struct Ud:
 cdef extern int ud_start(
     Ud* ud, const Device* device, const WireOptions* options, uint64_t bytes_max, Fault* fault,
 ) noexcept nogil
+# Ends the Wire's description with the link's speed, if the core has been told it.
+cdef extern void ud_describe_link(Ud* ud) noexcept nogil
 # Frees it, even if it failed to start.
 cdef extern void ud_destroy(Ud* ud) noexcept nogil
 

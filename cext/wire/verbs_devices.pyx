@@ -58,15 +58,17 @@ cdef int read_speed_mbps(const Port* port, const Gid* gid) noexcept nogil:
     cdef char text[64]
     cdef int whole = 0
     cdef int tenths = 0
+    cdef int interface = 0
+    if sysfs_read(text, sizeof(text), "/sys/class/net/%s/speed", gid.interface):
+        interface = atoi(text)
     # A bond's RDMA port may report one member's rate, where its interface has their sum.
-    if (gid_is_bonded(gid)
-            and sysfs_read(text, sizeof(text), "/sys/class/net/%s/speed", gid.interface)
-            and atoi(text) > 0):
-        return atoi(text)
+    if interface > 0 and gid_is_bonded(gid):
+        return interface
     if sysfs_read(
             text, sizeof(text), "/sys/class/infiniband/%s/ports/%d/rate", port.name, port.number):
         sscanf(text, "%d.%1d", &whole, &tenths)
-    return whole * 1000 + tenths * 100
+    # A kernel that has no InfiniBand name for an Ethernet speed reports a lower one.
+    return max(whole * 1000 + tenths * 100, interface)
 
 
 cdef void add(Survey* survey, const Port* port, const Gid* gid) noexcept nogil:
@@ -83,7 +85,7 @@ cdef void add(Survey* survey, const Port* port, const Gid* gid) noexcept nogil:
     # Down to a verbs MTU, which also leaves room for the headers when a link's MTU was given.
     while 0 < survey.options.mtu < device.mtu:
         device.mtu //= 2
-    device.speed_mbps = read_speed_mbps(port, gid)
+    device.speed_mbps = max(survey.options.link_mbps, 0) or read_speed_mbps(port, gid)
     device.guid = port.limits.sys_image_guid
     snprintf(link, sizeof(link), "/sys/class/infiniband/%s/device", port.name)
     device_locate(device, link)

@@ -32,6 +32,8 @@ cdef extern void port_close(Port* port) noexcept nogil
 # Whether an address handle's flow label sets the UDP source port of its datagrams.
 cdef extern bint port_labels_datagrams(const Port* port) noexcept nogil
 cdef extern bint port_is_software(const Port* port) noexcept nogil
+# Fails if the driver has been told that only one thread will call it.
+cdef extern int port_check_threads(const Port* port, Fault* fault) noexcept nogil
 
 # Maps and registers zeroed memory, which a forked child does not inherit.
 cdef extern int port_allocate(

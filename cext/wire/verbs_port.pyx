@@ -1,13 +1,14 @@
 from libc.errno cimport errno
 from libc.stdint cimport uint32_t
 from libc.stdio cimport snprintf
+from libc.stdlib cimport getenv
 from libc.string cimport memset, strcmp, strstr
 from posix.mman cimport (
     MADV_DONTFORK, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap,
     munmap)
 from posix.unistd cimport readlink
 
-from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
+from cext.core.fault cimport E_DEVICE, E_MEMORY, E_SETTING, OK, Fault, fault_set
 from cext.core.packet cimport PACKET_BYTES_MIN
 from cext.wire.interface cimport sysfs_read
 from cext.wire.verbs cimport (
@@ -84,7 +85,7 @@ cdef public void port_close(Port* port) noexcept nogil:
     memset(port, 0, sizeof(Port))
 
 
-cdef public bint port_labels_datagrams(const Port* port) noexcept nogil:
+cdef bint has_driver(const Port* port, const char* start) noexcept nogil:
     # Devices can be renamed, so this asks for the driver.
     cdef char link[128]
     cdef char driver[256]
@@ -92,7 +93,21 @@ cdef public bint port_labels_datagrams(const Port* port) noexcept nogil:
     memset(driver, 0, sizeof(driver))
     if readlink(link, driver, sizeof(driver) - 1) < 0:
         return False
-    return strstr(driver, "/mlx5") != NULL or strstr(driver, "/hns") != NULL
+    return strstr(driver, start) != NULL
+
+
+cdef public bint port_labels_datagrams(const Port* port) noexcept nogil:
+    return has_driver(port, "/mlx5") or has_driver(port, "/hns")
+
+
+cdef public int port_check_threads(const Port* port, Fault* fault) noexcept nogil:
+    # With this set, the provider has no locks, and aborts if it catches two threads in one queue.
+    cdef const char* value = getenv("MLX5_SINGLE_THREADED")
+    if value != NULL and strcmp(value, "1") == 0 and has_driver(port, "/mlx5"):
+        return fault_set(
+            fault, E_SETTING, "%s: the engine calls verbs from several threads; unset "
+            "MLX5_SINGLE_THREADED", port.name)
+    return OK
 
 
 cdef public bint port_is_software(const Port* port) noexcept nogil:

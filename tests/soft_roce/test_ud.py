@@ -35,6 +35,13 @@ def test_transfer__direct_with_the_chunks_that_hardware_gets(engine):
         transfer(flow, size)
 
 
+@pytest.mark.parametrize("wire", ["ud", "direct"])
+def test_speed__the_core_is_told_none(engine, capfd, wire):
+    engine(wire=wire, log="info")
+    (line,) = [each for each in capfd.readouterr().err.splitlines() if f"wire {wire}," in each]
+    assert "Gbit/s" not in line
+
+
 def test_auto__picks_ud():
     with uccl_py.Endpoint() as endpoint:
         assert (endpoint.wire, endpoint.device) == ("ud", DEVICE)

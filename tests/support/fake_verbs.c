@@ -8,6 +8,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <glob.h>
 #include <infiniband/verbs.h>
 #include <limits.h>
 #include <poll.h>
@@ -125,8 +126,9 @@ int getrlimit(__rlimit_resource_t resource, struct rlimit *limit) {
 static const char *redirect(const char *path, char *moved) {
     const char *folder = getenv("FAKE_VERBS");
     const char *roots[] = {
-        "/sys/class/infiniband", "/sys/kernel/mm/memory_peers", "/sys/module/nvidia_peermem"};
-    for (int i = 0; folder && i < 3; i++)
+        "/sys/class/infiniband", "/sys/kernel/mm/memory_peers", "/sys/module/nvidia_peermem",
+        "/sys/class/net/fake"};
+    for (int i = 0; folder && i < 4; i++)
         if (strncmp(path, roots[i], strlen(roots[i])) == 0)
             return snprintf(moved, PATH_MAX, "%s%s", folder, path), moved;
     return path;
@@ -146,6 +148,9 @@ static const char *redirect(const char *path, char *moved) {
 OPEN(open)
 OPEN(open64)
 ssize_t readlink(const char *path, char *to, size_t size) { REDIRECTED(readlink, to, size); }
+int glob64(const char *path, int flags, int (*fail)(const char *, int), glob64_t *found) {
+    REDIRECTED(glob64, flags, fail, found);
+}
 char *realpath(const char *path, char *to) { REDIRECTED(realpath, to); }
 char *__realpath_chk(const char *path, char *to, size_t size) { return realpath(path, to); }
 
@@ -518,6 +523,7 @@ static int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_
             memcpy(work->copied + used, (void *)work->pieces[i].addr, work->pieces[i].length);
         }
         c->nic->requests += reliable;
+        if (!reliable) c->nic->datagram_classes |= 1ULL << (work->route.grh.traffic_class >> 2);
         qp->state == IBV_QPS_ERR ? finish(q, work, IBV_WC_WR_FLUSH_ERR) : push(&q->unsent, work);
     }
     return 0;

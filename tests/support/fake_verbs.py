@@ -44,6 +44,7 @@ COUNTERS = (
     "connected_pairs",  # now
     "connected_pairs_peak",
     "commands_by_callers",  # on RC queue pairs, by any thread but the wire's own
+    "datagram_classes",  # bit i: one has been sent with DSCP i
     "timeout",  # this and the rest are those of the latest RC queue pair
     "retry_count",
     "traffic_class",
@@ -92,24 +93,24 @@ class FakeVerbs:
         (self.folder / "state").write_bytes(bytes(World(secrets.randbits(63), nics)))
         self.nics = _map_world(self.folder).nics[:nics]
         if peermem:
-            self._write("module/nvidia_peermem/version", "580.0")
+            self.write_sys("module/nvidia_peermem/version", "580.0")
         for index, nic in enumerate(self.nics):
             nic.peermem, nic.dmabuf, nic.gid_index = peermem, dmabuf, 1
             self._describe(index)
 
-    def _write(self, name, text):
+    def write_sys(self, name, text):
         path = self.folder / "sys" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
 
     def _describe(self, index):
         home = f"class/infiniband/fake{index}"
-        self._write(f"{home}/ports/1/rate", "400 Gb/sec (4X NDR)")
+        self.write_sys(f"{home}/ports/1/rate", "400 Gb/sec (4X NDR)")
         for gid in range(4):
-            self._write(f"{home}/ports/1/gid_attrs/types/{gid}", "RoCE v2")
-            self._write(f"{home}/ports/1/gid_attrs/ndevs/{gid}", f"fake{index}")
+            self.write_sys(f"{home}/ports/1/gid_attrs/types/{gid}", "RoCE v2")
+            self.write_sys(f"{home}/ports/1/gid_attrs/ndevs/{gid}", f"fake{index}")
         slot = f"devices/pci0000:00/0000:{0x10 + index:02x}:00.0"
-        self._write(f"{slot}/numa_node", "-1")
+        self.write_sys(f"{slot}/numa_node", "-1")
         (self.folder / "sys" / home / "device").symlink_to(self.folder / "sys" / slot)
         (self.folder / "sys" / slot / "driver").symlink_to("../../../bus/pci/drivers/mlx5_core")
 

@@ -56,6 +56,56 @@ def test_pool__made_on_demand_shared_by_flows_and_only_by_the_wires_thread(rig):
     assert near.connected_pairs == near.regions == near.shared_receives == 0
 
 
+@pytest.mark.parametrize("wire", ["ud", "direct"])
+@pytest.mark.parametrize(
+    ("interface", "gigabits"),
+    [
+        ({}, 400),
+        ({"speed": "-1"}, 400),
+        ({"speed": "800000"}, 800),
+        ({"speed": "200000", "bonding/mode": "802.3ad 4"}, 200),
+    ],
+    ids=["port", "unknown", "faster", "bond"],
+)
+def test_speed__the_core_is_told_the_links(rig, wire, interface, gigabits):
+    os.environ["UCCL_PY_WIRE"] = wire
+    for name, text in interface.items():
+        rig.verbs.write_sys(f"class/net/fake0/{name}", text)
+    sender, _ = rig.link()
+    starts = [text for _, text in sender.net.log() if f"fake0: wire {wire}," in text]
+    assert starts
+    assert all(text.endswith(f", {gigabits} Gbit/s") for text in starts)
+
+
+@pytest.mark.parametrize(("rate", "ending"), [("2500M", ", 2.5 Gbit/s"), ("0", " in all")])
+def test_speed__the_setting_replaces_the_ports(rig, rate, ending):
+    os.environ["UCCL_PY_LINK_RATE"] = rate
+    sender, _ = rig.link()
+    assert {text.endswith(ending) for _, text in sender.net.log() if ": wire " in text} == {True}
+
+
+def test_classes__control_packets_have_their_own(rig):
+    for wire, nic, expected in (("direct", 0, 1 << 48), ("ud", 1, 1 << 48 | 1 << 26)):
+        with endpoint(nic, wire, tc=26 << 2, control_tc=48 << 2, paths=64) as both:
+            transfer(open_flow(both, both), SIZE)
+        assert rig.verbs.nics[nic].datagram_classes == expected
+    assert rig.verbs.nics[0].traffic_class >> 2 == 26
+
+
+def test_paths__a_bond_gets_32_queue_pairs_however_many_labels(rig):
+    rig.verbs.write_sys("class/net/fake0/bonding/mode", "802.3ad 4")
+    with endpoint(0, "ud") as bonded, endpoint(1, "ud") as single:
+        transfer(open_flow(bonded, single), SIZE)
+        assert [each.stats()["queue_pairs"] for each in (bonded, single)] == [33, 1]
+        assert len(only_peer(bonded)["paths"]) == len(only_peer(single)["paths"]) >= 32
+
+
+def test_threads__a_driver_without_locks_is_refused(rig):
+    os.environ["MLX5_SINGLE_THREADED"] = "1"
+    with pytest.raises(uccl_py.Error, match=r"fake0: .*unset MLX5_SINGLE_THREADED"):
+        endpoint(0)
+
+
 def test_pool__bounded_however_many_peers(rig):
     hub_nic = rig.verbs.nics[0]
     hub_nic.command_microseconds = 200
