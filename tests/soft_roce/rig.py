@@ -32,7 +32,8 @@ def eventually(condition):
 def kernel_queue_pairs(device):
     """This process's queue pairs on a device, as the kernel lists them."""
     listed = json.loads(shell(f"rdma -j resource show qp link {device}/1"))
-    return [pair for pair in listed if pair.get("pid") == os.getpid()]
+    threads = os.listdir("/proc/self/task")  # it names the thread that made each
+    return [pair for pair in listed if str(pair.get("pid")) in threads]
 
 
 def open_flow(sender, receiver):
