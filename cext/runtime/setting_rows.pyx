@@ -206,24 +206,23 @@ cdef public int as_size(Reader* reader, int default, int least, int most) noexce
     return keep_number(reader, VALUE_NUMBER, size)
 
 
+cdef int64_t unit_mbps(const char* unit) noexcept nogil:
+    if position(unit, "g, gbit, gbit/s, gbps") >= 0:
+        return 1000
+    return position(unit, "m, mbit, mbit/s, mbps") >= 0
+
+
 cdef public int as_rate(Reader* reader) noexcept nogil:
     cdef const char* text = reader.found.value
-    cdef char* unit
-    cdef int scale = 0
     accept_only(reader, "a rate such as 400G or 2500M, or 0", "")
     reader.row.kind = VALUE_TEXT
     if text == NULL:
         return -1
-    cdef long number = strtol(text, &unit, 10)
-    if position(unit, "G, Gbit, Gbit/s, Gbps") >= 0:
-        scale = 1000
-    elif position(unit, "M, Mbit, Mbit/s, Mbps") >= 0 or (number == 0 and only_spaces(unit)):
-        scale = 1
-    if unit == text or scale == 0 or not 0 <= number <= RATE_MBPS_MAX // scale:
+    cdef int64_t mbps = 0 if position(text, "0") == 0 else quantity(text, unit_mbps)
+    if not 0 <= mbps <= RATE_MBPS_MAX:
         reject(reader)
-        return -1
     keep_text(reader, text, TEXT_BYTES - 1)
-    return number * scale
+    return mbps
 
 
 cdef public void as_text(Reader* reader, char* target) noexcept nogil:

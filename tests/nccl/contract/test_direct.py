@@ -77,7 +77,7 @@ def test_speed__the_core_is_told_the_links(rig, wire, interface, gigabits):
     assert all(text.endswith(f", {gigabits} Gbit/s") for text in starts)
 
 
-@pytest.mark.parametrize(("rate", "ending"), [("2500M", ", 2.5 Gbit/s"), ("0", " in all")])
+@pytest.mark.parametrize(("rate", "ending"), [("2.5G", ", 2.5 Gbit/s"), ("0", " in all")])
 def test_speed__the_setting_replaces_the_ports(rig, rate, ending):
     os.environ["UCCL_PY_LINK_RATE"] = rate
     sender, _ = rig.link()
