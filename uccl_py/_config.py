@@ -7,7 +7,7 @@ from uccl_py import _native
 from uccl_py._errors import SettingError
 
 VERSION = 1
-_PATHS = ("tuner_policy", "watch_dir", "dump_dir")
+_PATHS = ("topology", "tuner_policy", "watch_dir", "dump_dir")
 
 
 def read_config(path: str | os.PathLike[str]) -> dict[str, str]:

@@ -90,7 +90,10 @@ def validate(
     try:
         return model.model_validate(document.fields)
     except ValidationError as error:
-        problems = [_explain(problem, document, flags or {}) for problem in error.errors()]
+        found = error.errors()
+    # A list whose items are wrong is also reported as too short.
+    found = [problem for problem in found if problem["type"] != "too_short"] or found
+    problems = [_explain(problem, document, flags or {}) for problem in found]
     if len(problems) > _PROBLEMS_SHOWN:
         problems[_PROBLEMS_SHOWN:] = [f"and {len(problems) - _PROBLEMS_SHOWN} more"]
     separator = "\n  " if len(problems) > 1 else " "

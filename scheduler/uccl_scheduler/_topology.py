@@ -10,16 +10,19 @@ from pydantic import BeforeValidator, Field, model_validator
 
 from uccl_scheduler import _yaml
 from uccl_scheduler._cluster import Cluster
-from uccl_scheduler._fields import HOSTS_MAX, Count, Name, Rate, Seconds, Section, validate
+from uccl_scheduler._fields import HOSTS_MAX, Count, Name, Rate, Seconds, Section, validate, word
 
 _Speed = Annotated[Rate, Field(ge=1000, le=10**15)]
 _RANGE = re.compile(r"(.*?)\[([^\]]*)\](.*)")
+_RANGES_MAX = 8  # in one name
 
 
 def _expand(pattern: str) -> list[str]:
     """Slurm's notation: gpu[01-03,07] is gpu01, gpu02, gpu03 and gpu07."""
     match = _RANGE.fullmatch(pattern)
     if match is None:
+        if "[" in pattern or "]" in pattern:
+            raise ValueError(f"{pattern} is not a range of hosts, such as gpu[01-16]")
         return [pattern]
     names: list[str] = []
     endings = _expand(match[3])
@@ -38,13 +41,32 @@ def _hosts(given: object) -> object:
     items = [given] if isinstance(given, str) else given
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
         return given
-    patterns = [p for item in items for p in re.findall(r"(?:\[[^\]]*\]|[^\s,])+", item)]
+    patterns = [p for item in items for p in re.findall(r"(?:\[[^][]*\]|[^\s,])+", item)]
     names: list[str] = []
     for pattern in patterns:
+        if pattern.count("[") > _RANGES_MAX:
+            raise ValueError(f"{pattern:.40} has more than {_RANGES_MAX} ranges; list them apart")
         names += _expand(pattern.lower())
         if len(names) > HOSTS_MAX:
             raise ValueError(f"there are more than {HOSTS_MAX} hosts")
     return names
+
+
+def _not_too_many(racks: object) -> object:
+    """Stops at the limit, since a few lines of ranges can stand for millions of names."""
+    if not isinstance(racks, list):
+        return racks
+    total = 0
+    for index, rack in enumerate(racks):
+        fields = rack.items() if isinstance(rack, dict) else ()
+        try:
+            found = [_hosts(value) for key, value in fields if word(key) == "hosts"]
+        except ValueError:
+            return racks[: index + 1]  # the rack's own check reports it, with its line
+        total += sum(len(names) for names in found if isinstance(names, list))
+        if total > HOSTS_MAX:
+            raise ValueError(f"there are more than {HOSTS_MAX} hosts")
+    return racks
 
 
 class Rack(Section):
@@ -58,7 +80,7 @@ class Rack(Section):
 class Topology(Section):
     """A topology file. What it leaves out comes from the ranks' devices."""
 
-    racks: Annotated[tuple[Rack, ...], Field(min_length=1)]
+    racks: Annotated[tuple[Rack, ...], BeforeValidator(_not_too_many), Field(min_length=1)]
     rate: _Speed | None = None
     uplink: _Speed | None = None
     local_rate: _Speed | None = None

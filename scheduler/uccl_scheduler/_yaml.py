@@ -144,6 +144,8 @@ def _hint(content: bytes) -> str:
         return "; the file has no-break spaces, so replace them with ordinary ones"
     if re.search(rb"^```", content, re.MULTILINE):
         return "; remove the ``` lines"
+    if re.search(rb"[\[,] *[\w.-]+\[\d", content):
+        return "; inside [ ] or { }, put quotes round a name such as gpu[01-16]"
     return "; use spaces, not tabs" if re.search(rb"^ *\t", content, re.MULTILINE) else ""
 
 

@@ -5,7 +5,7 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
 PAGE = (ROOT / "docs" / "troubleshooting.md").read_text()
-SOURCES = ("cext/**/*.pyx", "cext/**/*.pxi", "uccl_py/**/*.py")
+SOURCES = ("cext/**/*.pyx", "cext/**/*.pxi", "uccl_py/**/*.py", "scheduler/**/*.py")
 
 
 def source_text():

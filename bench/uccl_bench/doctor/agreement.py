@@ -10,7 +10,7 @@ Host = Mapping[str, Any]
 
 # These name things on one host, or only shape what it writes. The wire is compared as chosen.
 _OWN_SETTINGS = (
-    *("wire", "hca", "ifname", "gid_index", "addr_range", "tuner_policy"),
+    *("wire", "hca", "ifname", "gid_index", "addr_range", "topology", "tuner_policy"),
     *("log", "watch_dir", "watch_group", "dump_dir"),
 )
 
