@@ -1,0 +1,91 @@
+"""What the manual names exists: pages, headings, commands, flags, make targets and variables."""
+
+import ast
+import re
+import subprocess
+import textwrap
+
+import pytest
+import typer
+
+from docs.manual import PAGES, ROOT, blocks, prose
+from uccl_bench import cli, config
+from uccl_bench.commands.scenarios import RunByDefault
+from uccl_py import _native
+
+each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", prose(page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+def commands(page):
+    """Lines of shell blocks, and inline code."""
+    text = page.read_text()
+    scripts = [block.text.replace("\\\n", " ") for block in blocks(text) if block.language == "sh"]
+    lines = [line.partition(" #")[0] for script in scripts for line in script.splitlines()]
+    return lines + [" ".join(code.split()) for code in re.findall(r"`([^`]+)`", prose(text))]
+
+
+@pytest.fixture(scope="module")
+def root_command():
+    config.add_option(cli.app)
+    return typer.main.get_command(cli.app)
+
+
+def unknown_words(command, words):
+    while words and hasattr(command, "commands") and not words[0].startswith("-"):
+        if words[0] in command.commands:
+            command, words = command.commands[words[0]], words[1:]
+        elif isinstance(command, RunByDefault):
+            command = command.commands["run"]
+        else:
+            return [words[0]] if words[0].islower() else []  # or it is a placeholder
+    flags = {flag for p in command.params for flag in p.opts + p.secondary_opts} | {"--help", "-h"}
+    words = words[: words.index("--")] if "--" in words else words
+    given = [word.partition("=")[0] for word in words if re.match("--?[a-zA-Z]", word)]
+    return [flag for flag in given if flag not in flags]
+
+
+@each_page
+def test_links__lead_somewhere(page):
+    broken = []
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page.read_text())):
+        name, _, anchor = link.partition("#")
+        target = page.parent / name if name else page
+        if not target.exists() or (anchor and anchor not in anchors(target)):
+            broken.append(link)
+    assert broken == []
+
+
+@each_page
+def test_blocks__are_well_formed(page):
+    for block in blocks(page.read_text()):
+        if block.language == "sh":
+            subprocess.run(["bash", "-n"], input=block.text, text=True, check=True)
+        elif block.language == "python" and not block.text.startswith(">>>"):
+            ast.parse(textwrap.dedent(block.text))
+
+
+@each_page
+def test_commands__exist_with_their_flags(page, root_command):
+    makefile = (ROOT / "Makefile").read_text()
+    for line in commands(page):
+        for arguments in re.findall(r"\buccl-bench ((?:(?!uccl-bench)[^;|)&>])*)", line):
+            assert unknown_words(root_command, arguments.split()) == [], line
+        for targets in re.findall(r"^make((?: [a-z][a-z-]*)+)", line):
+            for target in targets.split():
+                assert f"\n{target}:" in makefile, line
+
+
+def test_commands__a_wrong_flag_would_be_noticed(root_command):
+    assert unknown_words(root_command, ["top", "--once", "--twice", "--", "-x"]) == ["--twice"]
+    assert unknown_words(root_command, ["bottom", "--once"]) == ["bottom"]
+
+
+@each_page
+def test_variables__are_settings(page):
+    named = re.findall(r"\bUCCL_PY_([A-Z][A-Z_]*)", page.read_text())
+    assert {name.lower() for name in named} <= set(_native.setting_names())
