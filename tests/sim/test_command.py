@@ -1,6 +1,8 @@
 """`uccl-bench sim`, and the scenarios that only it can run."""
 
+import re
 import signal
+from pathlib import Path
 
 import pytest
 
@@ -63,7 +65,13 @@ def test_an_engine_keeps_only_the_peers_that_it_uses():
     wide = scenario({"pattern": "permutation", "size": 8192}, hosts=1024, leaves=32, spines=32)
     simulate(wide, "uccl-py", 1, watch=lambda cluster, _: seen.append(cluster))
     assert sorted(seen[-1].engine(7)["peers"]) == [6, 8]
-    assert RECORD_BYTES["flow"] < 1024 < RECORD_BYTES["peer"] < 8192
+
+
+def test_the_manual_gives_the_size_of_each_record():
+    manual = (Path(__file__).parents[2] / "docs" / "simulator.md").read_text()
+    rows = re.findall(r"^\| `(\w+)` \| ([\d,]+) \|", manual, re.MULTILINE)
+    published = {name: int(size.replace(",", "")) for name, size in rows}
+    assert published == pytest.approx(RECORD_BYTES, rel=0.1)
 
 
 @pytest.mark.parametrize(

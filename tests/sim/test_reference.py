@@ -1,0 +1,41 @@
+"""The simulator against measurements made elsewhere."""
+
+import re
+from collections import defaultdict
+from pathlib import Path
+from statistics import fmean
+
+import pytest
+
+from sim.simulated import built_in
+from uccl_bench.scenario import load
+from uccl_bench.sim.run import simulate
+
+PERFORMANCE = Path(__file__).parents[2] / "docs" / "performance.md"
+LAB = "allreduce permutation alltoall incast incast-shallow incast-processes slow-spine dead-spine"
+
+
+def measured_in_the_lab(name):
+    """The Python API's figure, from the table that the documentation publishes."""
+    row = re.search(rf"^\| `{name}`[^|]*\| [\d.]+ \| \**(0\.\d+)", PERFORMANCE.read_text(), re.M)
+    assert row, f"the lab's table in {PERFORMANCE} has no row for {name}"
+    return float(row[1])
+
+
+@pytest.mark.parametrize("name", [*LAB.split(), "loss"])
+def test_it_predicts_the_lab(name):
+    runs = [simulate(load.load(load.find(name)), "uccl-py", seed) for seed in (1, 2, 3)]
+    predicted = fmean(run.fraction_after_fault or run.fraction_of_ideal for run in runs)
+    assert predicted == pytest.approx(measured_in_the_lab(name), rel=0.1)
+
+
+def test_one_path_loses_as_much_as_in_the_ultra_ethernet_simulator():
+    # There, the slowest flow takes 3.9 to 4.1 times the ideal, which is four flows on one link.
+    # That is the likeliest outcome of the hashes; some put three there, and some five or six.
+    permutation, seen, by_flows = built_in("permutation"), [], defaultdict(list)
+    for seed in range(1, 13):
+        run = simulate(permutation, "uccl-py-no-spraying", seed, watch=lambda c, _: seen.append(c))
+        busiest = max(link["bytes"] for tier in range(6) for link in seen[-1].tallies(tier))
+        by_flows[busiest // permutation.workload.size].append(run.slowdown)
+    assert max(by_flows, key=lambda flows: len(by_flows[flows])) == 4
+    assert 3.7 < min(by_flows[4]) <= max(by_flows[4]) < 4.3
