@@ -124,6 +124,10 @@ cdef void on_echo(
     note_delivery(peer, sent)
     if sent.in_host:
         return
+    # A resend can take an earlier copy's path, and that copy's echo would pass for a short route.
+    if sent.resent and (
+            peer.base_rtt_ns == 0 or arrived_ns - sent.sent_ns - held_ns < peer.base_rtt_ns):
+        return
     cdef int64_t delay_ns = delay_sample(
         core, peer, sent.sent_ns, echo.clock_ns, held_ns, arrived_ns)
     if sent.block == NULL and delay_ns >= 0:
