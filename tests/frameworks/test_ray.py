@@ -6,12 +6,15 @@ import sys
 import tempfile
 from pathlib import Path
 
+import pytest
+
 # Ray listens on every interface and looks for a cloud's metadata service, so it gets a network of
 # its own with only loopback; and processes of its own, all of which end with the driver.
 CONFINED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
 CONFINED += ["sh", "-c", 'PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && "$@"', "sh"]
 
 
+@pytest.mark.timeout(600)
 def test_ray__collectives_failure_and_the_example():
     with tempfile.TemporaryDirectory() as folder:  # short, because Ray's sockets go in it
         # Told which provider it runs on, Ray does not go asking.

@@ -32,7 +32,7 @@ def test_training__ddp_and_fsdp_match_gloo(tmp_path):
     from frameworks import torch_job, torch_training
 
     for found, alone in torch_job.run(torch_training.losses, 3, tmp_path):
-        assert [*found] == ["ddp", "fsdp", "fsdp2"]
+        assert [*found] == ["ddp", "ddp_sparse", "ddp_compressed", "fsdp", "fsdp2"]
         for ours, gloo in found.values():
             assert ours == pytest.approx(gloo, rel=1e-5)
             assert ours[-1] < 0.9 * ours[0]

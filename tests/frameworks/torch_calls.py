@@ -23,12 +23,13 @@ BITWISE = [ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR]
 class Maker:
     """Small whole numbers, so that no order of reduction rounds; the same for each backend."""
 
-    def __init__(self, dtype, columns, strided):
-        self.dtype, self.columns, self.strided = dtype, columns, strided
+    def __init__(self, dtype, columns, strided, device="cpu"):
+        self.dtype, self.columns, self.strided, self.device = dtype, columns, strided, device
         self.dice = torch.Generator().manual_seed(dist.get_rank())
 
     def __call__(self, rows=2):
-        values = torch.randint(0, 5, (rows, self.columns), generator=self.dice).to(self.dtype)
+        values = torch.randint(0, 5, (rows, self.columns), generator=self.dice)
+        values = values.to(self.device, self.dtype)
         if not self.strided:
             return values
         return values.new_zeros(self.columns, 2 * rows).T[::2].copy_(values)
@@ -191,15 +192,15 @@ def cases():
         yield partial(case, op=op), dtype, 7, False
 
 
-def match_gloo(store):
+def match_gloo(store, device="cpu"):
     warnings.simplefilter("ignore", FutureWarning)  # The coalesced calls are deprecated.
     gloo = dist.new_group(backend="gloo")
     for case, dtype, columns, strided in (listed := list(cases())):
         # Gloo gets contiguous tensors, since it refuses some others and misreads the rest.
         expected = case(gloo, Maker(dtype, columns, False))
-        actual = case(dist.group.WORLD, Maker(dtype, columns, strided))
+        actual = case(dist.group.WORLD, Maker(dtype, columns, strided, device))
         name = f"{case}, {dtype}, {columns} columns, strided {strided}"
-        torch.testing.assert_close(actual, expected, rtol=0, atol=0, msg=name)
+        torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_device=False, msg=name)
     return len(listed)
 
 

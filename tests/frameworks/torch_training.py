@@ -5,6 +5,7 @@ import torch._dynamo  # Every way of training imports it, which once is quicker 
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import checkpoint
+from torch.distributed.algorithms.ddp_comm_hooks import powerSGD_hook
 from torch.distributed.checkpoint.state_dict import StateDictOptions, set_model_state_dict
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
@@ -19,6 +20,19 @@ def transformer():
 
 def ddp(model, group):
     return nn.parallel.DistributedDataParallel(model, process_group=group, bucket_cap_mb=0.004)
+
+
+def ddp_sparse(model, group):
+    model[0].sparse = True
+    return nn.parallel.DistributedDataParallel(model, process_group=group)
+
+
+def ddp_compressed(model, group):
+    # One bucket, so that the hook's callbacks start their collectives in one order.
+    model = nn.parallel.DistributedDataParallel(model, process_group=group)
+    state = powerSGD_hook.PowerSGDState(group, start_powerSGD_iter=2)
+    model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
+    return model
 
 
 def fsdp(model, group):
@@ -51,7 +65,8 @@ def train(wrap, group):
 def losses(store):
     """For each way of training, the losses on our backend and on Gloo; and those of a lone rank."""
     groups = dist.group.WORLD, dist.new_group(backend="gloo")
-    found = {wrap.__name__: [train(wrap, group) for group in groups] for wrap in (ddp, fsdp, fsdp2)}
+    wraps = ddp, ddp_sparse, ddp_compressed, fsdp, fsdp2
+    found = {wrap.__name__: [train(wrap, group) for group in groups] for wrap in wraps}
     return found, train(lambda model, group: model, None)
 
 

@@ -324,7 +324,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         results.source = lambda: step.source
         return [step]
 
-    # What earlier releases of PyTorch call these.
+    # Older names, which parts of PyTorch and of libraries still call.
     _get_backend = get_backend
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
