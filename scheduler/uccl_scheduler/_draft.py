@@ -47,6 +47,10 @@ class Draft:
         edges = [min(stop, start + grains * part // parts * grain) for part in range(parts + 1)]
         return list(pairwise(edges))
 
+    def covering(self, latencies: int) -> int:
+        """The bytes that a NIC sends in this many times the latency."""
+        return int(latencies * self.cluster.latency * self.cluster.rate / 8)
+
     def chunks_in(self, count: int) -> int:
         return max(1, divide_up(count * self.call.itemsize, self.chunk))
 

@@ -14,10 +14,10 @@ from itertools import islice
 from math import gcd
 
 from uccl_scheduler._cluster import Cluster
-from uccl_scheduler._draft import After, Draft, Slots, Span, divide_up
+from uccl_scheduler._draft import SLOTS, After, Draft, Slots, Span, divide_up
 from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
 
-SLICES_MAX = 4
+SLICES = 4
 RINGS_MAX = 4
 LANES_MAX = 8
 # Each ring takes four steps a rank, so more ranks than this make do with two.
@@ -34,7 +34,9 @@ class Ring:
         self._following = members[(position + 1) % size]
         self._preceding = members[position - 1]
         wanted = draft.chunks_in(divide_up(span[1] - span[0], size))
-        rounds = divide_up(wanted, SLICES_MAX)
+        # A segment must last until its first slice has crossed a loaded hop.
+        slices = min(max(SLICES, draft.covering(4) // draft.chunk), SLOTS)
+        rounds = divide_up(wanted, slices)
         self._slices = divide_up(wanted, rounds)
         self.pieces = draft.cut(span, rounds * size * self._slices)
 
@@ -161,7 +163,7 @@ def _through_leader(draft: Draft, ring: Ring, group: list[int], lane: int) -> No
 def _rounds(draft: Draft) -> list[list[Span]]:
     """The slices of one rank's block, by round."""
     pieces = draft.pieces((0, draft.call.count))
-    return [pieces[first : first + SLICES_MAX] for first in range(0, len(pieces), SLICES_MAX)]
+    return [pieces[first : first + SLICES] for first in range(0, len(pieces), SLICES)]
 
 
 def _blocks_behind(draft: Draft) -> list[int]:
