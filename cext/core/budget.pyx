@@ -50,7 +50,7 @@ cdef void adjust(Core* core) noexcept nogil:
     cdef double gap_ns = budget.gap_ns
     cdef double pipe = round.base_rtt_ns / gap_ns
     cdef double usual = max(
-        <double>TARGET_CHUNKS, pipe if link_is_known(core) else pipe / 2,
+        <double>TARGET_CHUNKS, 2 * pipe if link_is_known(core) else pipe / 2,
         burst_delay(core, budget.gap_ns) / gap_ns)
     # A lone sender cannot make an incast, and its window minds the fabric.
     cdef double queue = round.delay_sum_ns / gap_ns / round.arrivals if round.shared else 0

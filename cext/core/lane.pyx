@@ -46,9 +46,10 @@ cdef inline void book(Core* core, const Peer* peer, Sent* sent) noexcept nogil:
     # A pipe cuts its chunks into packets, each with headers of its own.
     cdef double size = OVERHEAD_BYTES + sent.length * (1.02 if peer.pipes != NULL else 1)
     # A queue behind a fully loaded link never drains, so delay takes a little off the rate.
-    cdef double easing = (0.03 if peer.pipes != NULL else 0.125) * peer.delay_ns
+    cdef double easing = (0.045 if peer.pipes != NULL else 0.125) * peer.delay_ns
     size *= 1 + min(easing / (peer.base_rtt_ns + 1), 0.2)
     sent.sent_ns = <int64_t>start_ns
+    sent.booked_ns = sent.sent_ns - core.now_ns
     core.lane.free_ns = start_ns + 8 * size / core.config.link_bits_per_ns
 
 

@@ -99,7 +99,7 @@ cdef void on_probe_echo(
     for i in range(PROBES_KEPT):
         probe = &peer.probes[i]
         if probe.number != 0 and <uint32_t>probe.number == echo.id:
-            delay_sample(core, peer, probe.sent_ns, echo.clock_ns, held_ns, arrived_ns)
+            delay_sample(core, peer, probe.sent_ns, 0, echo.clock_ns, held_ns, arrived_ns)
             note_arrival(peer, probe.number, probe.sent_ns)
             probe.number = 0
     if peer.baseline_probes == 0:
@@ -129,7 +129,7 @@ cdef void on_echo(
             peer.base_rtt_ns == 0 or arrived_ns - sent.sent_ns - held_ns < peer.base_rtt_ns):
         return
     cdef int64_t delay_ns = delay_sample(
-        core, peer, sent.sent_ns, echo.clock_ns, held_ns, arrived_ns)
+        core, peer, sent.sent_ns, sent.booked_ns, echo.clock_ns, held_ns, arrived_ns)
     if sent.block == NULL and delay_ns >= 0:
         paths_delivered(core, peer, sent.path, delay_ns, echo.flags & ECHO_MARKED)
         window_on_delay(core, peer, delay_ns, echo.flags & ECHO_MARKED)

@@ -44,4 +44,4 @@ cdef public void shares_reweigh(const Peer* peer, Path* path) noexcept nogil:
 cdef public void shares_delivered(Peer* peer, Path* path, int64_t delay_ns) noexcept nogil:
     path.delay_ns = delay_ns
     shares_reweigh(peer, path)
-    path.lean = min(max(path.lean + 0.15 * lateness(peer, path), -1.0), 0.75)
+    path.lean = min(max(path.lean + 0.08 * lateness(peer, path), -1.0), 0.75)

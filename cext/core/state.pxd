@@ -170,6 +170,7 @@ cdef struct Sent:
     int64_t sent_ns         # when that left the host, or joined the host's queue
     int64_t first_sent_ns   # the same, for the copy before a resend
     uint32_t ticket         # in the lane, while in_host
+    uint32_t booked_ns      # how much of sent_ns is a wait in this host that was only predicted
     uint64_t pipe           # id of the one that it last went by, or 0
     uint64_t ordinal        # chunks that went by that pipe before it
     uint8_t path

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from uccl_scheduler._cluster import Cluster
 from uccl_scheduler._draft import CHUNK_BYTES, divide_up
 from uccl_scheduler._plan import Call
-from uccl_scheduler._ring import SLICES_MAX, lanes, strides
+from uccl_scheduler._ring import SLICES, lanes, strides
 
 # What a message costs beyond its bytes: CPU time, as a share of the latency, and headers.
 _CPU_SHARE = 0.125
@@ -136,7 +136,7 @@ def chunk_bytes(call: Call, cluster: Cluster) -> int:
     elif call.algorithm in ("ring", "multi-ring", "hierarchical") and form.hops > 1:
         # With several slices to a segment, a link has the next to send while one is on its way.
         least = max(_CHUNK_BYTES_MIN, int(cluster.latency * cluster.rate))
-        chunk = min(chunk, max(least, divide_up(int(total * form.stream), SLICES_MAX)))
+        chunk = min(chunk, max(least, divide_up(int(total * form.stream), SLICES)))
     if call.collective == "all_reduce" and _fills(call):
         grown = 1 << _levels(max(1, divide_up(total, _TREE_PIECES_MAX)))
         return max(chunk, min(grown, _TREE_CHUNK_BYTES_MAX))

@@ -20,8 +20,7 @@ def _blocks(draft: Draft, counts: Sequence[int] | None = None) -> list[Span]:
 def _exchange(draft: Draft, sends: Sequence[Span], receives: Sequence[Span]) -> None:
     """Staggered, rank r sends to r + 1, then to r + 2 and so on, so that each has few senders."""
     rank, size = draft.rank, draft.size
-    cluster = draft.cluster
-    long = _LONG_LATENCIES * cluster.latency * cluster.rate / 8 / draft.call.itemsize
+    long = draft.covering(_LONG_LATENCIES) / draft.call.itemsize
     flying: list[tuple[After, int]] = []
     first = ahead = 0
     gate: After = ()

@@ -363,5 +363,5 @@ cdef class Cluster:
                 }
         return {
             "budget": core.budget.chunks, "gap_ns": core.budget.gap_ns,
-            "outstanding": core.outstanding, "lane": core.lane.limit, "peers": peers,
+            "outstanding": core.outstanding, "lead_ns": core.lane.lead_ns, "peers": peers,
         }

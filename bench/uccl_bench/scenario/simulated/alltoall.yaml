@@ -16,4 +16,5 @@ topology:
   host_delay: 5 us
 workload:
   pattern: alltoall
+  algorithm: direct
   size: 128 MiB
