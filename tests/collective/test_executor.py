@@ -84,6 +84,15 @@ def test_all_reduce__soft_roce(wire):
     assert run_job(body, 3, wire=wire) == [wire] * 3
 
 
+@pytest.mark.soft_roce
+def test_all_reduce__direct_with_arrays_large_enough_to_register():
+    def body(comm):
+        check(comm, 70_001)
+        return comm.stats()["wire"]
+
+    assert run_job(body, 2, wire="direct") == ["direct"] * 2
+
+
 @pytest.mark.parametrize(("size", "count"), [(2, 1000), (2, 200_001), (4, 200_001)])
 def test_all_reduce__same_bits_on_every_rank_and_run(size, count):
     def body(comm):
