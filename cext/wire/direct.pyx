@@ -8,7 +8,8 @@ from libc.string cimport memset
 from posix.unistd cimport getpid
 
 from cext.core.fault cimport E_DEVICE, E_MEMORY, E_SETTING, OK, Fault, fault_set
-from cext.core.packet cimport CHUNK_ALIGN, DATA_HEADER_BYTES, PIPES_MAX, WIRE_DIRECT, WIRE_UD
+from cext.core.packet cimport (
+    CHUNK_ALIGN, DATA_HEADER_BYTES, PACKET_BYTES_MIN, PIPES_MAX, WIRE_DIRECT, WIRE_UD)
 from cext.core.state cimport Config
 from cext.system.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.system.threads cimport pthread_mutex_destroy, pthread_mutex_init
@@ -145,7 +146,8 @@ cdef void configure(
     cdef bint software = port_is_software(&ud.port)
     cdef char text[46]
     config.wire = WIRE_DIRECT
-    config.packet_bytes = DATA_HEADER_BYTES + direct.chunk_bytes
+    # Peers refuse less. A chunk of the smallest packet is rounded down, by them as it was here.
+    config.packet_bytes = max(DATA_HEADER_BYTES + direct.chunk_bytes, <uint32_t>PACKET_BYTES_MIN)
     config.capacity = config.pipe_chunks = direct.slots
     config.pipes_total = min(options.pipes_total, max(ud.port.limits.max_qp // NIC_SHARE, 1))
     # Without a UDP header, a label changes nothing that switches hash.

@@ -17,6 +17,9 @@ from cext.wire.verbs cimport (
     IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPT_UD, IBV_TRANSPORT_IB, ibv_cq, ibv_device,
     ibv_mr, ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_init_attr, verbs_fault, verbs_load)
 
+cdef extern from "<unistd.h>" nogil:
+    int getpagesize()
+
 
 cdef int open_listed(Port* port, ibv_device** devices, Fault* fault) noexcept nogil:
     while devices[0] != NULL and strcmp(devices[0].name, port.name) != 0:
@@ -118,6 +121,8 @@ cdef public bint port_is_software(const Port* port) noexcept nogil:
 cdef public int port_allocate(
     const Port* port, size_t size, char** memory, ibv_mr** region, Fault* fault,
 ) noexcept nogil:
+    cdef size_t page = getpagesize()
+    size += (page - size % page) % page
     cdef void* pages = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0)
     if pages == MAP_FAILED:
         return fault_set(fault, E_MEMORY, "no memory for %zu bytes of packet buffers", size)

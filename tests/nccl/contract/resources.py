@@ -18,7 +18,8 @@ class Held(NamedTuple):
 def verbs_objects(kind):
     """This process's "qp" or "mr" objects, as the kernel lists them."""
     listing = json.loads(network.command("rdma", "-j", "resource", "show", kind))
-    return [entry for entry in listing if entry.get("pid") == os.getpid()]
+    threads = os.listdir("/proc/self/task")  # it names the thread that made each
+    return [entry for entry in listing if str(entry.get("pid")) in threads]
 
 
 def held(rig):
