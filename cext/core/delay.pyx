@@ -1,4 +1,5 @@
 from cext.core.packet cimport ahead
+from cext.core.state cimport NEVER
 from cext.core.window cimport window_aim
 
 cdef enum:
@@ -32,15 +33,16 @@ cdef void note_round_trip(Core* core, Peer* peer, int64_t rtt_ns) noexcept nogil
 
 
 cdef public int64_t delay_sample(
-    Core* core, Peer* peer, int64_t sent_ns, uint32_t booked_ns, uint32_t remote_ns,
+    Core* core, Peer* peer, int64_t sent_ns, int64_t doubt_ns, uint32_t remote_ns,
     uint32_t held_ns, int64_t answered_ns,
 ) noexcept nogil:
     cdef int64_t rtt_ns = answered_ns - sent_ns - held_ns
     if rtt_ns <= 0:
         return -1
     note_response(core, peer, answered_ns - sent_ns)
-    # The least round trip is kept for long, so no guess may shorten it.
-    note_round_trip(core, peer, rtt_ns + booked_ns)
+    # The least round trip is kept for long, so no guess, and no drift, may shorten it.
+    if doubt_ns != NEVER:
+        note_round_trip(core, peer, rtt_ns + doubt_ns + 2 * (held_ns // DRIFT_PERIOD_NS))
     cdef uint32_t transit = remote_ns - <uint32_t>sent_ns
     if peer.base_transit_ns == 0:
         peer.base_transit = transit

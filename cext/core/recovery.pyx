@@ -129,7 +129,8 @@ cdef void on_echo(
             peer.base_rtt_ns == 0 or arrived_ns - sent.sent_ns - held_ns < peer.base_rtt_ns):
         return
     cdef int64_t delay_ns = delay_sample(
-        core, peer, sent.sent_ns, sent.booked_ns, echo.clock_ns, held_ns, arrived_ns)
+        core, peer, sent.sent_ns, NEVER if sent.resent else sent.booked_ns, echo.clock_ns, held_ns,
+        arrived_ns)
     if sent.block == NULL and delay_ns >= 0:
         paths_delivered(core, peer, sent.path, delay_ns, echo.flags & ECHO_MARKED)
         window_on_delay(core, peer, delay_ns, echo.flags & ECHO_MARKED)

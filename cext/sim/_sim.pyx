@@ -359,7 +359,8 @@ cdef class Host:
             peer = <Peer*>pool_at(&self.host.core.peers, slot)
             if peer != NULL:
                 found[(<bytes>peer.name).decode(errors="replace")] = dict(
-                    peer.counters, quarantined=peer.quarantined, window=peer.window)
+                    peer.counters, quarantined=peer.quarantined, window=peer.window,
+                    base_rtt_ns=peer.base_rtt_ns)
         return found
 
     def listen(self):

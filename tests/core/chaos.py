@@ -351,6 +351,11 @@ class Chaos:
         for channel in self.channels:
             self.check(channel)
         survivors = [host for host in self.hosts if not host.gone]
+        for host in survivors:
+            for name, peer in host.peers.items():
+                # One sample that is too short would make every later one look like congestion.
+                least_ns = 5 * self.cluster.speed.delay_ns * (name != f"host{host.station}")
+                assert not 0 < peer["base_rtt_ns"] < least_ns, f"{name}: {peer}"
         self.cluster.assert_idle(*survivors, within_ns=2 * TIMEOUT_NS)
 
     def unfinished(self):

@@ -1,0 +1,37 @@
+"""The rules for links whose rate the wire knows."""
+
+import pytest
+
+from core.harness import FAST, KNOWN, MIB, US, Cluster, Memory, peer_of, start
+
+PIPED = {"pipes": 32, "stall_ns": 5000 * US, "order_ns": 5 * US}
+
+
+def first_transfer(cluster, length):
+    flow = cluster.flow()
+    cluster.run(20 * cluster.speed.rtt_ns)
+    return cluster.efficiency(length, cluster.deliver(flow, length))
+
+
+def test_start__the_first_message_goes_at_the_links_rate():
+    assert first_transfer(Cluster(KNOWN), MIB) > 0.8 > first_transfer(Cluster(FAST), MIB)
+
+
+def test_lead__covers_a_driver_that_wakes_late():
+    assert first_transfer(Cluster(KNOWN, reaction_ns=30 * US), 64 * MIB) > 0.8
+
+
+@pytest.mark.parametrize("told", [50e9, 800e9])
+def test_a_wrong_rate__costs_little_beyond_its_own_limit(told):
+    reached = first_transfer(Cluster(FAST, link_bits_per_second=told), 32 * MIB)
+    assert reached > 0.9 * min(1, told / FAST.bits_per_second)
+
+
+def test_shares__lean_away_from_a_slow_spine():
+    cluster = Cluster(KNOWN, **PIPED)
+    flow = cluster.flow()
+    cluster.net.set_spine(0, bits_per_second=KNOWN.bits_per_second / 20, delay_ns=KNOWN.delay_ns)
+    cluster.finish(*start(flow, 32 * MIB, memory=Memory.REGISTERED))
+    counts = [port["packets"] for port in cluster.net.ports(flow[1].host.station)["spines"]]
+    assert counts[0] / sum(counts) < 0.08
+    assert peer_of(flow[0].host, flow[1].host)["pipes_fenced"] == 0
