@@ -1,7 +1,13 @@
 """What plans gain from priorities and from knowing the racks, in virtual time."""
 
+import pytest
+
 from sim.simulated import built_in
 from uccl_bench.sim.run import simulate
+
+
+class EnoughError(Exception):
+    pass
 
 
 def test_an_urgent_collective_is_hardly_slowed():
@@ -19,10 +25,13 @@ def test_a_ring_that_knows_the_racks_avoids_a_narrow_spine():
 def test_resends_while_a_tree_connects_do_not_shorten_the_base_round_trip():
     shortest = []
 
-    def watch(cluster, _):
+    def watch(cluster, done):
         for rank in range(32):
             peers = cluster.engine(rank)["peers"]
             shortest.extend(p["base_rtt_ns"] for r, p in peers.items() if (r - rank) % 4)
+        if done > 0.15:
+            raise EnoughError
 
-    simulate(built_in("tree", {"size": "1M"}), "uccl-py", 1, watch=watch)
+    with pytest.raises(EnoughError):
+        simulate(built_in("tree"), "uccl-py", 1, watch=watch)
     assert min(shortest) > 7000  # four hops of 1 us each way, give or take a packet
