@@ -172,6 +172,8 @@ cdef public void paths_delivered(
 
 
 cdef public void paths_overtaken(Peer* peer, uint32_t path, int64_t by_ns) noexcept nogil:
+    if not has_shares(peer):
+        by_ns += peer.delay_ns      # the other was late too
     if by_ns > peer.paths[path].delay_ns:
         peer.paths[path].delay_ns = by_ns
         if has_shares(peer):
