@@ -72,7 +72,7 @@ cdef int describe_wire(fleet.Fleet* engines, str wire, uint32_t udp_bytes) excep
     engines.nics.datagram_overhead_bytes = UD_OVERHEAD_BYTES
     config.wire = WIRE_UD
     config.packet_bytes = engines.nics.mtu
-    config.paths = PATHS_MAX if wire == "ud" else FIRST_PIPE_PATH
+    config.paths = profiles.UD_PATHS if wire == "ud" else FIRST_PIPE_PATH
     config.link_bits_per_ns = engines.nics.clos.plan.bits_per_second / 1e9
     config.capacity = profiles.UD_CAPACITY
     config.burst_max = 1
