@@ -73,10 +73,10 @@ test-nccl-releases: build $(NCCL_RELEASES:%=build/nccl-releases/%)
 build/nccl-releases/%: | .venv/.ready
 	$(BIN)/pip install -q --no-deps --target $@ nvidia-nccl-$(subst -,==,$(*:-newest=))
 
-# Ten minutes for each target, and twenty for the soak. Both run briefly in `make test`.
 test-plans: build
 	UCCL_TEST_EVERY_SIZE=1 $(BIN)/pytest tests/scheduler $(PYTEST_FLAGS)
 
+# Ten minutes for each target, and twenty for the soak. Both run briefly in `make test`.
 fuzz: build
 	$(BIN)/python tests/fuzz/fuzzers.py $(FUZZ_FLAGS)
 
