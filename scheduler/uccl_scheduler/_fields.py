@@ -116,4 +116,4 @@ def _explain(problem: Mapping[str, Any], document: Document, flags: Mapping[str,
     if where in flags:
         return f"{flags[where]}: {text}"
     line = document.line(*location)
-    return ": ".join(filter(None, [line and f"line {line}", where, text]))
+    return ": ".join(filter(None, [f"line {line}" if line else "", where, text]))

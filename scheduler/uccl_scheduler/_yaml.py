@@ -100,6 +100,7 @@ class _Builder:
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         for event in self.until(yaml.MappingEndEvent):
+            line = event.start_mark.line + 1
             if not isinstance(event, yaml.ScalarEvent):
                 raise self.error(event, "a key must be a plain name")
             key = self.value(event, location) or event.value
@@ -107,7 +108,7 @@ class _Builder:
             if key in own:
                 raise self.error(event, f"{key} is given twice")
             inner = (*location, fold(key))
-            self.document.lines[inner] = event.start_mark.line + 1
+            self.document.lines[inner] = line
             value = self.value(next(self.events), inner)
             if key != "<<":
                 own[key] = value
