@@ -51,6 +51,8 @@ class Rank:
         fabric.move_to_host(rank)
         self.rank, self.seed = rank, seed
         self.dice = random.Random(seed)
+        # A communicator keeps each size's plan, up to a limit that a soak would not reach.
+        self.counts = [1 + _size(self.dice) // 4 for _ in range(48)]
         self.wrong = self.checked = self.visitors_wrong = self.visitors_served = 0
         self.endpoint = uccl_py.Endpoint()
         self.listener, door = self.endpoint.listen(), self.endpoint.listen()
@@ -79,7 +81,7 @@ class Rank:
         signal.pause()
 
     def reduce(self, comm, turn):
-        array = np.empty(1 + _size(self.dice) // 4, np.float32)
+        array = np.empty(self.dice.choice(self.counts), np.float32)
         payload.fill(array, payload.operand(self.rank, RANKS, "sum", turn, array.size))
         comm.all_reduce(array)
         expected = payload.reduced(RANKS, "sum", turn, array.dtype, array.size)
