@@ -27,6 +27,7 @@ from uccl_bench.nccl.driver.replay import Options
 FABRIC = Path(__file__).with_name("fabric")
 PATIENCE_SECONDS = 120
 WARM_UP_MESSAGES = 4
+QUEUE_KIB = 8192  # twice what a flow can have in flight, so nothing is dropped, as with PFC
 NAP_SECONDS = 0.002  # the guest's kernel needs the CPU to move the packets
 SIXTEEN = {"NCCL_IB_QPS_PER_CONNECTION": "16"}
 TRANSPORTS = {
@@ -87,15 +88,19 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], metavar="N")
     parser.add_argument("--messages", type=int, default=32, help="of 512 KiB (default: 32)")
+    parser.add_argument("--queue", default=str(QUEUE_KIB), metavar="KIB", help="of each link")
     parser.add_argument("--transports", nargs="+", choices=TRANSPORTS, default=list(TRANSPORTS))
     parser.add_argument("-J", type=Path, dest="output", metavar="FILE", help="also write JSON")
     arguments = parser.parse_args()
     if arguments.messages < 1 or min(arguments.seeds) < 1:
         parser.error("--messages and --seeds must be at least 1")
     runs = []
-    print("# Soft-RoCE, four 10 Mbit/s spines\n# seed transport      Mbit/s  #wrong")
+    print(f"# Soft-RoCE, four 10 Mbit/s spines with queues of {arguments.queue} KiB")
+    print("# seed transport      Mbit/s  #wrong")
     for seed in arguments.seeds:
-        if subprocess.run([FABRIC, "up", "--seed", str(seed)]).returncode:
+        if subprocess.run(
+            [FABRIC, "up", "--seed", str(seed), "--queue", arguments.queue]
+        ).returncode:
             return 2
         for transport in arguments.transports:
             with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as child:
