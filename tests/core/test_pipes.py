@@ -169,6 +169,17 @@ def test_fence__memory_is_given_back_without_the_peer(end, ending):
     assert transfers[1 - end].status in (Status.CLOSED, Status.ABORTED)
 
 
+def test_fence__a_peer_that_dies_before_answering_is_given_up():
+    cluster = piped(pipes=1, pipes_total=1, peer_timeout_ns=SECOND)
+    sender, victim = cluster.host(), cluster.host(order_ns=100 * MS)
+    for flow in cluster.flow(sender, victim), cluster.flow(sender):
+        cluster.finish(*start(flow, 8 * KIB, **REGISTERED))  # the second evicts the first's pipe
+    assert sender.pipes["records"] == 2
+    victim.kill()
+    cluster.run(3 * SECOND)
+    assert sender.pipes["records"] == 1
+
+
 def test_room__lost_receipts_do_not_hold_it_until_the_nic_retries():
     cluster = piped(pipes=1, pipe_depth=1)
     flow = cluster.flow()
