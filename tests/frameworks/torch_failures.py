@@ -73,6 +73,26 @@ def late_and_disagreeing(store):
     return True
 
 
+def leaving_once_received(store):
+    group = dist.new_group(timeout=PATIENT)
+    if dist.get_rank() == 0:
+        isend = group.communicator.isend
+
+        def then_lose_the_cpu(*arguments):
+            work = isend(*arguments)
+            store.wait(["1 has left"])
+            return work
+
+        group.communicator.isend = then_lose_the_cpu
+        dist.send(torch.ones(1), 1, group)
+    elif dist.get_rank() == 1:
+        dist.recv(message := torch.zeros(1), 0, group)
+        dist.destroy_process_group(group)
+        store.set("1 has left", "")
+        assert message == 1
+    return True
+
+
 def killed_in_training(store):
     rank = dist.get_rank()
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))

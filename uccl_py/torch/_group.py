@@ -308,7 +308,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     @_operation
     def send(self, results: Results, tensors: _Tensors, peer: int, tag: int) -> list[Step]:
-        return self._messages.send(read(_only(tensors)), peer, tag)
+        return [self._messages.send(read(_only(tensors)), peer, tag)]
 
     @_operation
     def recv(self, results: Results, tensors: _Tensors, peer: int, tag: int) -> list[Step]:

@@ -62,11 +62,13 @@ class Messages:
         self._lock = threading.RLock()
         self._tags: dict[int, _Tag] = {}
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> list[Step]:
+    def send(self, tensor: Tensor, peer: int, tag: int) -> Step:
         tag %= _NOTICE
         with self._lock:
             message = self._communicator.isend(tensor, peer, tag)
-            return [self._communicator.isend(_NOTHING, peer, _NOTICE + tag), message]
+            # Nobody waits for it: a rank that has the message may leave without the notice.
+            self._communicator.isend(_NOTHING, peer, _NOTICE + tag)
+            return message
 
     def receive(self, tensor: Tensor, peer: int, tag: int) -> Step:
         tag %= _NOTICE
