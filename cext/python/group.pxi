@@ -20,6 +20,14 @@ cdef bint has_moved(Core* core, void* context) noexcept nogil:
     return (<Watch*>context).team.ended != (<Watch*>context).ended
 
 
+cdef bint has_drained(Core* core, void* context) noexcept nogil:
+    cdef int lane
+    for lane in range(signature.URGENCIES):
+        if (<teams.Team*>context).lanes[lane].first != NULL:
+            return False
+    return True
+
+
 cdef bint never(Core* core, void* context) noexcept nogil:
     return False
 
@@ -176,6 +184,16 @@ cdef class Group(Child):
             teams.team_abort(engine_lock(engine), &self.team, &fault)
             engine_unlock(engine, True)
             self.endpoint.leave()
+
+    def drain(self, timeout):
+        """Waits until no collective is in progress, or the time is up."""
+        cdef int64_t deadline_ns = deadline_after(timeout)
+        if not (self.closed or self.endpoint.closed or engine_inherited(self.endpoint.engine)):
+            self.enter()
+            try:
+                self.endpoint.wait(has_drained, &self.team, deadline_ns)
+            finally:
+                self.endpoint.leave()
 
     def wait_for_end(self, uint64_t ended):
         """Waits until the number of runs that have ended is not this, and returns it."""

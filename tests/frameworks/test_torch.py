@@ -57,6 +57,12 @@ def test_leaving__does_not_fail_a_send_that_was_received(tmp_path):
     assert all(torch_job.run(torch_failures.leaving_once_received, 3, tmp_path))
 
 
+def test_leaving__lets_collectives_in_progress_finish(tmp_path):
+    from frameworks import torch_failures, torch_job
+
+    assert all(torch_job.run(torch_failures.leaving_without_waiting, 3, tmp_path))
+
+
 def test_failures__a_killed_rank_raises_and_the_rest_regroup(tmp_path):
     from frameworks import torch_failures, torch_job
 

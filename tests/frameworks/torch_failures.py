@@ -93,6 +93,28 @@ def leaving_once_received(store):
     return True
 
 
+def leaving_without_waiting(store):
+    group = dist.new_group(timeout=PATIENT)
+    total = torch.ones(1000)
+    if dist.get_rank() == 0:
+        store.wait(["1 is leaving", "2 is leaving"])
+        time.sleep(BRIEF.total_seconds())
+        dist.all_reduce(total, group=group)
+    else:
+        dist.all_reduce(total, group=group, async_op=True)
+        store.set(f"{dist.get_rank()} is leaving", "")
+    dist.destroy_process_group(group)
+    assert (total == 3).all()
+
+    # One that the others never call does not keep it for ever.
+    group = impatient_group()
+    if dist.get_rank() == 0:
+        work = dist.all_reduce(total, group=group, async_op=True)
+        dist.destroy_process_group(group)
+        assert "closed" in str(work.exception())
+    return True
+
+
 def killed_in_training(store):
     rank = dist.get_rank()
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))

@@ -26,6 +26,7 @@ from uccl_py.torch._work import Step, Work, translated
 
 BACKEND = "uccl_py"
 DEVICES = ["cpu", "cuda"]
+_DRAIN_SECONDS = 30.0
 _Tensors = Sequence[Tensor]
 
 
@@ -129,7 +130,9 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.timeout = timeout
 
     def shutdown(self) -> None:
-        self.communicator.close()
+        # Another rank may need a collective whose result this one never asked for.
+        with self.communicator:
+            self.communicator._group.drain(min(self.timeout.total_seconds(), _DRAIN_SECONDS))
 
     def abort(self) -> None:
         self.communicator.abort("its process group was aborted")
