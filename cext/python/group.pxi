@@ -304,8 +304,8 @@ cdef class Group(Child):
         # With a negative deadline it only looks. While another thread closes, it waits for that.
         if operation not in self.operations:
             return True
-        if engine_inherited(self.endpoint.engine):
-            self.endpoint.enter()
+        if self.endpoint.engine == NULL or engine_inherited(self.endpoint.engine):
+            self.endpoint.enter()   # in a forked child, where it raises
         self.endpoint.users += 1
         try:
             if deadline_ns >= 0:

@@ -87,13 +87,16 @@ def test_second_thread__may_close():
 
 
 def test_fork__as_a_data_loader_does_leaves_the_job_running():
-    def worker(comm):
-        with pytest.raises(uccl_py.UsageError, match="forked"):
-            comm.barrier()
+    def worker(comm, work):
+        for call in (comm.barrier, work.wait):
+            with pytest.raises(uccl_py.UsageError, match="forked"):
+                call()
         comm.close()
+        with pytest.raises(uccl_py.ClosedError):
+            work.wait()
 
     def body(comm):
-        with Child(worker, comm) as child:
+        with Child(worker, comm, comm.ibarrier()) as child:
             child.result()
         return comm.all_reduce(np.ones(1)).item()
 
