@@ -88,7 +88,7 @@ class Notifier:
             if done:
                 try:
                     callback(work)
-                except Exception as error:
+                except BaseException as error:  # Even sys.exit must not strand the others.
                     thread = threading.current_thread()
                     details = (type(error), error, error.__traceback__, thread)
                     threading.excepthook(threading.ExceptHookArgs(details))

@@ -2,6 +2,7 @@
 
 import queue
 import random
+import sys
 
 import numpy as np
 import pytest
@@ -115,6 +116,18 @@ def test_work__many_at_once_of_every_priority():
         assert [set(work.wait()) for work in works] == [{3 * i} for i in range(len(works))]
 
     run_job(body, 3)
+
+
+def test_callbacks__carry_on_after_one_that_exits():
+    def body(comm):
+        done = queue.Queue()
+        for callback in (sys.exit, done.put):
+            work = comm.irecv(bytearray(1), 0)
+            work.add_done_callback(callback)
+            comm.send(b"x", 0)
+        assert done.get(timeout=PATIENCE) is work
+
+    run_job(body, 1)
 
 
 def test_work__can_be_waited_for_again_after_a_timeout():
