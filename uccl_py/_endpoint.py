@@ -126,7 +126,13 @@ class Flow(Closing):
 
     async def recv_async(self, buffer: object, tag: int = 0) -> int:
         """`await irecv(...)`, as a coroutine, for `create_task` and `wait_for`."""
-        return await self.irecv(buffer, tag)
+        request = self.irecv(buffer, tag)
+        try:
+            return await request
+        except BaseException:
+            if not request.cancel():
+                _native.abort_for_loss(self._native)
+            raise
 
     def close(self) -> None:
         """Ends the flow. Unfinished requests fail at both ends, and their buffers are free."""

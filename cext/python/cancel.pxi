@@ -93,6 +93,17 @@ def cancel(Flow flow not None, Transfer transfer not None):
     return transfer.fault.code != OK
 
 
+def abort_for_loss(Flow flow not None):
+    """For a finished receive that `cancel` could not keep, and whose result nobody will see."""
+    if flow.flow != NULL:
+        flow.endpoint.enter()
+        api.core_abort(
+            engine_lock(flow.endpoint.engine), flow.flow, 0,
+            "a receive was cancelled after its message had reached a GPU, where it cannot be kept")
+        engine_unlock(flow.endpoint.engine, True)
+        flow.endpoint.leave()
+
+
 cdef Transfer take_over(Flow flow, targets, tags):
     # The oldest cancelled receive that a new one stands to inherit, if any.
     cdef Transfer transfer, pinned

@@ -1,5 +1,6 @@
 """GPU arrays in an Endpoint."""
 
+import asyncio
 import signal
 import threading
 
@@ -131,6 +132,22 @@ def test_endings__close_and_cancel(machine, route):
     assert finished.wait() == 8
     assert np.array_equal(first.peek(), noise(8))
     assert machine.nic.regions == 0
+
+
+def test_endings__a_task_cancelled_too_late_does_not_skip_a_message(machine):
+    out, into = machine.flow("udp")
+
+    async def main():
+        task = asyncio.create_task(into.recv_async(Tensor(machine.cuda, np.zeros(8, np.uint8))))
+        await asyncio.sleep(0)
+        out.send(noise(8))
+        task.cancel()
+        with pytest.raises(asyncio.CancelledError):
+            await task
+
+    asyncio.run(main())
+    with pytest.raises(uccl_py.PeerError, match="cancelled"):
+        into.irecv(bytearray(8)).wait(0)
 
 
 def test_failures__of_cuda(machine):
