@@ -6,6 +6,7 @@ import sys
 from functools import partial
 from importlib.metadata import EntryPoint
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -26,6 +27,22 @@ def test_calls__subgroups_nested_futures_and_bad_arguments(tmp_path):
     from frameworks import torch_calls, torch_job
 
     assert all(torch_job.run(torch_calls.beyond_gloo, 3, tmp_path))
+
+
+def test_staging__on_a_gpu_is_over_for_every_stream(monkeypatch):
+    import torch
+
+    from uccl_py.torch._staging import Results
+
+    gpu = mock.Mock(is_cuda=True, shape=(2,))
+    monkeypatch.setattr(torch.cuda, "current_stream", gpu.current_stream)
+    results = Results()
+    results.computed(mock.Mock(torch.Tensor, layout=torch.strided, data=gpu), lambda: torch.ones(2))
+    results.finish()
+    assert gpu.mock_calls == [
+        mock.call.copy_(mock.ANY),
+        *mock.call.current_stream(gpu.device).synchronize().call_list(),
+    ]
 
 
 def test_training__ddp_and_fsdp_match_gloo(tmp_path):

@@ -75,3 +75,7 @@ class Results:
             with torch.inference_mode():  # which a tensor made in that mode insists on
                 for target, value in self._copies:
                     target.copy_(value().view(target.shape))
+            # Only the first to wait comes here. Others may be on another stream, as may the next
+            # owner of the staged memory.
+            for device in {target.device for target, _ in self._copies if target.is_cuda}:
+                torch.cuda.current_stream(device).synchronize()
