@@ -42,6 +42,7 @@ def late_and_disagreeing(store):
         lambda group: (
             dist.all_reduce(torch.ones(1), group=group, async_op=True).get_future().wait()
         ),
+        lambda group: dist.all_reduce(torch.ones(1).to_sparse(), group=group),
         lambda group: dist.recv(torch.ones(1), group=group),
     ]:
         group = impatient_group()

@@ -18,11 +18,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from uccl_py._communicator import Communicator
-from uccl_py._errors import UsageError
+from uccl_py._errors import UsageError, WaitTimeoutError
 from uccl_py.torch._messages import Messages
 from uccl_py.torch._reductions import Reduction, numeric, sum_sparse
 from uccl_py.torch._staging import Results, read, read_joined
-from uccl_py.torch._work import Step, Work, translated
+from uccl_py.torch._work import Step, Work, give_up, translated
 
 BACKEND = "uccl_py"
 DEVICES = ["cpu", "cuda"]
@@ -153,9 +153,12 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def _all_reduce(self, results: Results, tensor: Tensor, options: Any) -> Step:
         reduction = Reduction(options, tensor)
         if tensor.is_sparse:
-            total = sum_sparse(self.communicator, tensor, self.timeout.total_seconds())
-            with torch.no_grad():
-                tensor.copy_(total)
+            timeout = self.timeout.total_seconds()
+            try:
+                with torch.no_grad():
+                    tensor.copy_(sum_sparse(self.communicator, tensor, timeout))
+            except WaitTimeoutError:
+                give_up(self.communicator, "allreduce", timeout)  # which fails the barrier
             results.outputs.append(tensor)
             return self.communicator.ibarrier()
         if reduction.op:

@@ -38,6 +38,13 @@ def translated() -> Iterator[None]:
         raise dist.DistBackendError(f"uccl_py: {error}") from error
 
 
+def give_up(communicator: Communicator, name: str, timeout: float) -> None:
+    communicator.abort(
+        f"its {name} did not finish within the timeout of {timeout:g} s; "
+        "see that every rank calls it, or raise `timeout`"
+    )
+
+
 class Work(dist.Work):  # type: ignore[misc]
     """Steps of a communicator, and the copying that is left once they are all done.
 
@@ -115,10 +122,7 @@ class Work(dist.Work):  # type: ignore[misc]
 
     def expire(self) -> None:
         """Fails the operation here and on the other ranks, which frees its tensors."""
-        self._communicator.abort(
-            f"its {self._name} did not finish within the timeout of {self._timeout:g} s; "
-            "see that every rank calls it, or raise `timeout`"
-        )
+        give_up(self._communicator, self._name, self._timeout)
 
     def _when_done(self, steps: Iterator[Step], action: Callable[[], None]) -> None:
         step = next(steps, None)
