@@ -22,15 +22,19 @@ cdef inline bint link_is_known(const Core* core) noexcept nogil:
     return core.config.link_bits_per_ns != 0
 
 
+cdef inline int64_t lane_now(const Core* core) noexcept nogil:
+    return core.now_ns - core.lane.epoch_ns
+
+
 cdef inline bint lane_is_full(const Core* core) noexcept nogil:
     if link_is_known(core):
-        return core.lane.free_ns > core.now_ns + core.lane.lead_ns
+        return core.lane.free_ns > lane_now(core) + core.lane.lead_ns
     return core.lane.waiting >= <uint32_t>core.lane.limit
 
 
 cdef inline bint lane_is_running_dry(const Core* core, const Peer* peer) noexcept nogil:
     if link_is_known(core):
-        return core.lane.free_ns < core.now_ns + 2 * peer.link_gap_ns
+        return core.lane.free_ns < lane_now(core) + 2 * peer.link_gap_ns
     return core.lane.waiting < 2
 
 

@@ -6,6 +6,7 @@ cdef enum:
     WRITE_OFF_NS = 100000000
     LEAD_MIN_NS = 700
     LEAD_MAX_NS = 200000
+    EPOCH_BITS = 44         # five hours
     OVERHEAD_BYTES = 130    # of a chunk on the link: every header, and its share of answers
 
 
@@ -34,7 +35,7 @@ cdef public bint lane_has_room(Core* core) noexcept nogil:
         return False
     if lane.limited and link_is_known(core):
         # The lead grows by as much as the link stood idle because nobody came back in time.
-        lane.lead_ns += <int64_t>max(core.now_ns - lane.free_ns, 0.0)
+        lane.lead_ns += <int64_t>max(lane_now(core) - lane.free_ns, 0.0)
         lane.lead_ns -= (lane.lead_ns - LEAD_MIN_NS) >> 6
         lane.lead_ns = min(lane.lead_ns, <int64_t>LEAD_MAX_NS)
     lane.limited = False
@@ -42,13 +43,16 @@ cdef public bint lane_has_room(Core* core) noexcept nogil:
 
 
 cdef inline void book(Core* core, const Peer* peer, Sent* sent) noexcept nogil:
-    cdef double start_ns = max(core.lane.free_ns, <double>core.now_ns)
+    if lane_now(core) >> EPOCH_BITS != 0:
+        core.lane.free_ns -= lane_now(core)
+        core.lane.epoch_ns = core.now_ns
+    cdef double start_ns = max(core.lane.free_ns, <double>lane_now(core))
     # A pipe cuts its chunks into packets, each with headers of its own.
     cdef double size = OVERHEAD_BYTES + sent.length * (1.02 if peer.pipes != NULL else 1)
     # A queue behind a fully loaded link never drains, so delay takes a little off the rate.
     cdef double easing = (0.045 if peer.pipes != NULL else 0.125) * peer.delay_ns
     size *= 1 + min(easing / (peer.base_rtt_ns + 1), 0.2)
-    sent.sent_ns = <int64_t>start_ns
+    sent.sent_ns = core.lane.epoch_ns + <int64_t>start_ns
     sent.booked_ns = sent.sent_ns - core.now_ns
     core.lane.free_ns = start_ns + 8 * size / core.config.link_bits_per_ns
 
@@ -87,7 +91,7 @@ cdef public void core_departed(Core* core, uint32_t ticket, int64_t departed_ns)
 
 cdef public int64_t lane_deadline(const Core* core) noexcept nogil:
     if link_is_known(core) and core.data_due.first != NULL and lane_is_full(core):
-        return <int64_t>core.lane.free_ns + 1 - core.lane.lead_ns
+        return core.lane.epoch_ns + <int64_t>core.lane.free_ns + 1 - core.lane.lead_ns
     if core.lane.waiting == 0:
         return NEVER
     return core.lane.ring[core.lane.first % LANE_MAX].queued_ns + WRITE_OFF_NS

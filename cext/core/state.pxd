@@ -439,7 +439,8 @@ cdef struct Lane:
     double limit
     bint limited
     # Where the link's rate is known, instead:
-    double free_ns          # when the link will have carried them all
+    int64_t epoch_ns        # kept recent, since a double cannot hold months of nanoseconds
+    double free_ns          # after that, when the link will have carried them all
     int64_t lead_ns         # how long before that the next may join them
 
 cdef struct Reset:

@@ -1,5 +1,7 @@
 """The rules for links whose rate the wire knows."""
 
+from dataclasses import replace
+
 import pytest
 
 from core.harness import FAST, KNOWN, MIB, US, Cluster, Memory, peer_of, start
@@ -25,6 +27,16 @@ def test_lead__covers_a_driver_that_wakes_late():
 def test_a_wrong_rate__costs_little_beyond_its_own_limit(told):
     reached = first_transfer(Cluster(FAST, link_bits_per_second=told), 32 * MIB)
     assert reached > 0.9 * min(1, told / FAST.bits_per_second)
+
+
+@pytest.mark.parametrize("uptime_ns", [(1 << 44) - 200 * US, 1 << 55], ids=["hours", "a year"])
+def test_pace__is_the_same_after_a_long_uptime(uptime_ns):
+    speed = replace(KNOWN, bits_per_second=800e9)
+    fresh, old = (
+        first_transfer(Cluster(speed, link_bits_per_second=400e9, clock_offset_ns=ns), 16 * MIB)
+        for ns in (1, uptime_ns)
+    )
+    assert old == pytest.approx(fresh, rel=0.002)
 
 
 def test_shares__lean_away_from_a_slow_spine():
