@@ -66,7 +66,7 @@ cdef bint serves(
         and a.chunk_bytes == b.chunk_bytes and a.pipes_per_peer == b.pipes_per_peer
         and a.pipes_total == b.pipes_total and a.stall_ns == b.stall_ns
         and a.ack_timeout == b.ack_timeout and a.retry_count == b.retry_count
-        and a.relaxed_ordering == b.relaxed_ordering
+        and a.relaxed_ordering == b.relaxed_ordering and a.link_mbps == b.link_mbps
         and a.send_qps == b.send_qps and own.peer_timeout_ns == settings.peer_timeout_ns
         and memcmp(&own.watch, &settings.watch, sizeof(WatchOptions)) == 0
         and own.connect_timeout_ns == settings.connect_timeout_ns

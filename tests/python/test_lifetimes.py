@@ -87,6 +87,11 @@ def test_close__keeps_results_and_spares_endpoints_that_share_the_engine(loop):
     assert into.recv(bytearray(4), timeout=PATIENCE) == 4
 
 
+def test_engine__is_not_shared_across_link_rates():
+    with uccl_py.Endpoint("udp") as usual, uccl_py.Endpoint("udp", link_rate="400G") as other:
+        assert other.stats()["engine"] != usual.stats()["engine"]
+
+
 def test_threads__share_one_flow(loop):
     _, _, out, into = loop
 
