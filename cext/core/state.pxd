@@ -37,6 +37,7 @@ cdef struct Config:
     double link_bits_per_ns     # of real hardware; 0 if unknown, and then everything is measured
     int64_t refill_ns           # how long the wire may take to notice that its queue has drained
     int64_t jitter_ns           # delays below this can be scheduling noise; no timer is shorter
+    int64_t noise_ns            # what seems to be queueing, where arrivals are timed late
     int64_t peer_timeout_ns     # 0: never
     int64_t connect_timeout_ns  # 0: never
     uint32_t pipes_per_peer     # up to PIPES_MAX; 0 on a wire without pipes. See piping.pxd

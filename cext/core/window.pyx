@@ -13,7 +13,7 @@ cdef public void window_aim(const Core* core, Peer* peer) noexcept nogil:
             TARGET_ROUND_TRIPS * peer.base_rtt_ns,
             <int64_t>(WINDOW_TARGET_CHUNKS * peer.link_gap_ns))
     else:       # a round trip, or on slow links the time of a few chunks
-        peer.window_target_ns = max(
+        peer.window_target_ns = core.config.noise_ns + max(
             peer.base_rtt_ns, WINDOW_TARGET_CHUNKS * peer.gap_ns, burst_delay(core, peer.gap_ns))
 
 

@@ -170,6 +170,7 @@ cdef void configure(Ud* ud, const Device* device, const WireOptions* options) no
         # Soft-RoCE sends and receives in kernel threads, which wait for a CPU like any other.
         config.refill_ns = 1000000
         config.jitter_ns = 2000000
+        config.noise_ns = 8000000       # a scheduler's slice at each end
     else:
         config.refill_ns = UD_REFILL_NS
         config.jitter_ns = UD_JITTER_NS
