@@ -6,6 +6,7 @@ cdef enum:
     DRIFT_PERIOD_NS = 10000         # the baseline sinks by 1 ns in this time: 100 parts per million
     RESPONSE_MAX_NS = 1000000000
     BASE_RTT_SECONDS = 30           # a longer route is believed after one to two of these
+    BASE_RTT_GROWTH = 3             # up to this many times the shortest ever
 
 
 cdef void note_response(Core* core, Peer* peer, int64_t response_ns) noexcept nogil:
@@ -27,7 +28,9 @@ cdef void note_round_trip(Core* core, Peer* peer, int64_t rtt_ns) noexcept nogil
     if core.now_ns >= peer.base_rtt_expiry_ns:
         peer.base_rtt_ns = peer.next_base_rtt_ns if peer.next_base_rtt_ns != 0 else rtt_ns
         peer.base_rtt_expiry_ns = core.now_ns + BASE_RTT_SECONDS * <int64_t>1000000000
-    peer.base_rtt_ns = min(peer.base_rtt_ns, rtt_ns)
+    # Unbroken load would otherwise pass its queue off as the base, and then aim beyond that.
+    peer.least_rtt_ns = min(peer.least_rtt_ns or rtt_ns, rtt_ns)
+    peer.base_rtt_ns = min(peer.base_rtt_ns, rtt_ns, BASE_RTT_GROWTH * peer.least_rtt_ns)
     peer.next_base_rtt_ns = rtt_ns
     window_aim(core, peer)
 

@@ -345,6 +345,7 @@ cdef struct Peer:
     int64_t timeout_ns      # how long an answer may reasonably take
     int64_t base_rtt_ns
     int64_t next_base_rtt_ns
+    int64_t least_rtt_ns    # ever
     int64_t base_rtt_expiry_ns
     uint32_t base_transit   # least one-way time, offset by the difference between the clocks
     int64_t base_transit_ns  # when that was last adjusted; 0 before the first sample

@@ -10,7 +10,7 @@ cdef enum:
 cdef public void window_aim(const Core* core, Peer* peer) noexcept nogil:
     if link_is_known(core):
         peer.window_target_ns = max(
-            TARGET_ROUND_TRIPS * peer.base_rtt_ns,
+            TARGET_ROUND_TRIPS * peer.base_rtt_ns, 4 * peer.gap_ns,     # its link may be slower
             <int64_t>(WINDOW_TARGET_CHUNKS * peer.link_gap_ns))
     else:       # a round trip, or on slow links the time of a few chunks
         peer.window_target_ns = core.config.noise_ns + max(

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from core.harness import FAST, KNOWN, MIB, US, Cluster, Memory, peer_of, start
+from core.harness import FAST, KNOWN, MIB, SECOND, SLOW, US, Cluster, Memory, peer_of, start
 
 PIPED = {"pipes": 32, "stall_ns": 5000 * US, "order_ns": 5 * US}
 
@@ -47,3 +47,16 @@ def test_shares__lean_away_from_a_slow_spine():
     counts = [port["packets"] for port in cluster.net.ports(flow[1].host.station)["spines"]]
     assert counts[0] / sum(counts) < 0.08
     assert peer_of(flow[0].host, flow[1].host)["pipes_fenced"] == 0
+
+
+def test_base_round_trip__does_not_creep_up_under_unbroken_load():
+    speed = replace(SLOW, bits_per_second=2e6, buffer_bytes=4 * MIB, known=True)
+    cluster = Cluster(speed, spines=1)
+    receiver, *senders = cluster.hosts(5)
+    flows = [cluster.flow(sender, receiver) for sender in senders]
+    cluster.run(SECOND)
+    idle_ns = peer_of(senders[0], receiver)["base_rtt_ns"]
+    for flow in flows:
+        start(flow, 32 * MIB)
+    cluster.run(300 * SECOND)
+    assert idle_ns < peer_of(senders[0], receiver)["base_rtt_ns"] <= 3 * idle_ns
