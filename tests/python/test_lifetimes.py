@@ -132,6 +132,7 @@ def test_dropped_requests__are_delivered_and_their_buffers_let_go(loop):
 
 def test_garbage__in_any_order_frees_the_engine():
     def body():
+        gc.collect()  # what earlier tests left would otherwise go too
         before = resources()
         for order in [*itertools.permutations(range(5)), ()][::5]:
             things = open_loop()

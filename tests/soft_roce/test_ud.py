@@ -85,7 +85,7 @@ def test_paths__flow_labels_where_the_driver_has_them(guest, engine, tmp_path):
         shell("umount /sys/class/infiniband")
     transfer(open_flow(endpoint, endpoint), 100_000)
     assert len(kernel_queue_pairs(DEVICE)) == 1
-    assert len(only_peer(endpoint)["paths"]) == 32
+    assert len(only_peer(endpoint)["paths"]) == 64
 
 
 def test_transfer__ipv6(guest, engine):

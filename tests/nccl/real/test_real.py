@@ -145,10 +145,10 @@ def test_settings__bad_value_is_named():
 def test_settings__conf_file_is_honoured_and_ignored_variables_are_logged(tmp_path):
     conf = tmp_path / "nccl.conf"
     conf.write_text("NCCL_IB_TC=104\nNCCL_IB_QPS_PER_CONNECTION=4\n")
-    for outcome in exchange(2, udp(NCCL_CONF_FILE=str(conf), NCCL_IB_TIMEOUT="22"), [1]):
+    for outcome in exchange(2, udp(NCCL_CONF_FILE=str(conf), NCCL_IB_AR_THRESHOLD="0"), [1]):
         said = "\n".join(re.findall(r"NET/UCCLpy: (.*)", outcome.log))
         assert "NCCL_IB_QPS_PER_CONNECTION" in said
-        assert "NCCL_IB_TIMEOUT" in said
+        assert "NCCL_IB_AR_THRESHOLD" in said
         assert outcome.report["traffic_classes"] == [104]
 
 
