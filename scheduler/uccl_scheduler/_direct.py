@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 from uccl_scheduler._draft import After, Draft, Span
-from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
+from uccl_scheduler._plan import Action, Area, Step
 
 # Staggered, a rank has blocks on their way to this many peers, and to more while they add up to
 # less than a long message. With fewer, its link idles each time that one of them ends.
 _PEERS_AHEAD = 8
-# A long message takes this many latencies. Only among those is an order worth what it costs.
+# A long message takes this many latencies.
 _LONG_LATENCIES = 32
 
 
@@ -32,18 +32,11 @@ def _exchange(draft: Draft, sends: Sequence[Span], receives: Sequence[Span]) -> 
             ahead -= flying[first][1]
             first += 1
         gate = after or gate
-        ranked = DEFAULT_PRIORITY - 1 + 3 * (turn - 1) // max(size - 1, 3)
-        sending, receiving = (
-            ranked if draft.stagger and stop - start >= long else DEFAULT_PRIORITY
-            for start, stop in (sends[peer], receives[other])
-        )
         start, stop = sends[peer]
-        sent = draft.add(
-            Step(Action.SEND, peer, start, stop, Area.INPUT, after=gate, priority=sending)
-        )
+        sent = draft.add(Step(Action.SEND, peer, start, stop, Area.INPUT, after=gate))
         flying.append((sent, stop - start))
         ahead += stop - start
-        draft.add(Step(Action.RECEIVE, other, *receives[other], priority=receiving))
+        draft.add(Step(Action.RECEIVE, other, *receives[other]))
     draft.copy(receives[rank], sends[rank][0])
 
 

@@ -154,9 +154,9 @@ def test_plan__the_two_trees_share_the_load():
 
 
 def test_stagger__lowers_the_fan_in_of_all_to_all():
-    call = Call("all_to_all", 1 << 20)
-    assert timeline(plans(call, LAB), LAB).fan_in == 3
-    assert timeline(plans(call, LAB, stagger=False), LAB).fan_in == 7
+    call, cluster = Call("all_to_all", 1 << 20), Cluster.flat(32)
+    assert timeline(plans(call, cluster), cluster).fan_in == 8
+    assert timeline(plans(call, cluster, stagger=False), cluster).fan_in == 31
 
 
 def test_timeline__a_ring_and_a_broadcast_fill_their_links():
