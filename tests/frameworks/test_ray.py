@@ -21,6 +21,7 @@ def test_ray__collectives_failure_and_the_example():
         Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
         settings = {"HOME": folder, "RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0"}
         settings |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "UCCL_PY_PEER_TIMEOUT": "5"}
+        settings |= {"RAY_worker_niceness": "0"}  # or the other tests would starve its workers
         # Each of Ray's dozen processes would otherwise compile it anew.
         settings |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPATH": str(Path(__file__).parents[1])}
         done = subprocess.run(
