@@ -75,15 +75,16 @@ cdef inline int64_t loss_deadline(const Peer* peer) noexcept nogil:
     return peer.loss_ns + 2 * peer.gap_ns
 
 
-cdef inline bint awaits_fence(const Peer* peer) noexcept nogil:
-    # The peer may die between acknowledging the request and answering it.
-    return peer.pipes != NULL and peer.pipes.taken != peer.pipes.count[True]
+cdef inline bint awaits_frames(const Peer* peer) noexcept nogil:
+    # Records are held for a missing block, or for the answer to a fence, and the peer may die.
+    return peer.blocks_early != 0 or (
+        peer.pipes != NULL and peer.pipes.taken != peer.pipes.count[True])
 
 
 cdef public void watchdog_arm(Core* core, Peer* peer) noexcept nogil:
     cdef bint waiting = (
         peer.baseline_probes != 0 or recovery_oldest(peer) != NULL or peer.parked
-        or sending_needs_to_ask(core, peer) or awaits_fence(peer))
+        or sending_needs_to_ask(core, peer) or awaits_frames(peer))
     if waiting and not peer.waiting:
         peer.probed_ns = core.now_ns
         peer.backoff = 0
