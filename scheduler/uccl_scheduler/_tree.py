@@ -76,6 +76,11 @@ def _rooted_node(draft: Draft) -> Node:
     return Node(chain[position - 1] if position else None, chain[position + 1 : position + 2])
 
 
+def _level(draft: Draft, leaf: bool) -> int:
+    """In a staggered AllReduce, a leaf's transfers give way to those between inner nodes."""
+    return DEFAULT_PRIORITY + (leaf and draft.stagger and draft.call.collective == "all_reduce")
+
+
 class _Climb:
     """Reduces pieces towards the root, always in the order of the children.
 
@@ -103,22 +108,20 @@ class _Climb:
 
     def write(self, span: Span) -> After:
         """Returns the last step: the send to the parent, or the one that completes the piece."""
-        draft, channel, (parent, children, _) = self._draft, self._channel, self._node
+        draft, channel, (parent, children, leaves) = self._draft, self._channel, self._node
         room, after = self._sums.take(span) if self._sums else (span, ())
         target = Area.SCRATCH if self._sums else Area.OUTPUT
         source, origin = Area.INPUT, span[0]
         for child in children:
             last = parent is None and child == children[-1]
-            slots = self._waiting.get(child)
+            slots, level = self._waiting.get(child), _level(draft, child in leaves)
             if slots is None:
                 action = Action.REDUCE_LAST if last else Action.REDUCE
-                step = Step(
-                    action, child, *room, source, target, after, channel=channel, origin=origin
-                )
+                step = Step(action, child, *room, source, target, after, level, channel, origin)
             else:
                 held, free = slots.take(span)
                 after += draft.add(
-                    Step(Action.RECEIVE, child, *held, source, Area.SCRATCH, free, channel=channel)
+                    Step(Action.RECEIVE, child, *held, source, Area.SCRATCH, free, level, channel)
                 )
                 action = Action.COMBINE_LAST if last else Action.COMBINE
                 step = Step(
@@ -136,8 +139,9 @@ class _Climb:
                 slots.free(held, after)
             source, origin = target, room[0]
         if parent is not None:
+            level = _level(draft, not children)
             after = draft.add(
-                Step(Action.SEND, parent, *room, source, after=after, channel=channel)
+                Step(Action.SEND, parent, *room, source, Area.OUTPUT, after, level, channel)
             )
         if self._sums:
             self._sums.free(room, after)
@@ -145,17 +149,13 @@ class _Climb:
 
 
 def _descend(draft: Draft, node: Node, span: Span, channel: int, area: Area, after: After) -> None:
-    """Passes a piece down. The root has it in `area` once `after` has finished.
-
-    In a staggered AllReduce, a piece that goes no further gives way to those that are awaited.
-    """
-    gives_way = draft.stagger and draft.call.collective == "all_reduce"
+    """Passes a piece down. The root has it in `area` once `after` has finished."""
     if node.parent is not None:
         area = Area.OUTPUT
-        level = DEFAULT_PRIORITY + (gives_way and not node.children)
+        level = _level(draft, not node.children)
         after = draft.add(Step(Action.RECEIVE, node.parent, *span, priority=level, channel=channel))
     for child in reversed(node.children):
-        level = DEFAULT_PRIORITY + (gives_way and child in node.leaves)
+        level = _level(draft, child in node.leaves)
         draft.add(
             Step(Action.SEND, child, *span, area, after=after, priority=level, channel=channel)
         )
