@@ -1,10 +1,11 @@
 """Plans in which each block goes straight to the rank that wants it, as one message."""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from itertools import accumulate, count, pairwise
+from math import gcd, inf
 
 from uccl_scheduler._draft import After, Draft, Span
-from uccl_scheduler._plan import Action, Area, Step
+from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
 
 # Staggered, a rank has blocks on their way to this many peers, and to more while they add up to
 # less than a long message. With fewer, its link idles each time that one of them ends.
@@ -17,25 +18,44 @@ def _blocks(draft: Draft, counts: Sequence[int] | None = None) -> list[Span]:
     return list(pairwise(accumulate(counts or [draft.call.count] * draft.size, initial=0)))
 
 
-def _exchange(draft: Draft, sends: Sequence[Span], receives: Sequence[Span]) -> None:
-    """Staggered, rank r sends to r + 1, then to r + 2 and so on, so that each has few senders."""
-    rank, size = draft.rank, draft.size
-    long = draft.covering(_LONG_LATENCIES) / draft.call.itemsize
-    flying: list[tuple[After, int]] = []
+def _turns(size: int) -> list[int]:
+    """How far ahead each peer is. Golden steps mix near ones with far, however ranks are placed."""
+    stride = next(n for n in count(size * 618 // 1000) if gcd(n, size) == 1)
+    return [turn * stride % size for turn in range(1, size)]
+
+
+def _gates(lengths: Sequence[int], long: float) -> list[range]:
+    """The earlier sends that each must wait for."""
+    gates, gate = [], range(0)
     first = ahead = 0
-    gate: After = ()
-    for turn in range(1, size):
-        peer, other = (rank + turn) % size, (rank - turn) % size
-        after: After = ()
-        while draft.stagger and ahead > long and len(flying) - first >= _PEERS_AHEAD:
-            after += flying[first][0]
-            ahead -= flying[first][1]
+    for index, length in enumerate(lengths):
+        while ahead > long and index - first >= _PEERS_AHEAD:
+            ahead -= lengths[first]
             first += 1
-        gate = after or gate
-        start, stop = sends[peer]
-        sent = draft.add(Step(Action.SEND, peer, start, stop, Area.INPUT, after=gate))
-        flying.append((sent, stop - start))
-        ahead += stop - start
+        if first != gate.stop:
+            gate = range(gate.stop, first)
+        gates.append(gate)
+        ahead += length
+    # The last would run alone, and too few to fill the link, so they start with those before them.
+    return [*gates[:first], *(gates[gate.start] if gate else gate for gate in gates[first:])]
+
+
+def _exchange(draft: Draft, sends: Sequence[Span], receives: Sequence[Span]) -> None:
+    """Staggered, ranks send to the peer n ahead at the same time, so that each has few senders."""
+    rank, size, turns = draft.rank, draft.size, _turns(draft.size)
+    spans = [sends[(rank + turn) % size] for turn in turns]
+    long = draft.covering(_LONG_LATENCIES) / draft.call.itemsize if draft.stagger else inf
+    gates = _gates([stop - start for start, stop in spans], long)
+    # If all that start together also ended together, the link would idle until the next began.
+    leaders = gates.count(range(0)) // 2 if any(gates) else 0
+    sent: list[int] = []
+    for index, (turn, span, gate) in enumerate(zip(turns, spans, gates, strict=True)):
+        after = tuple(sent[earlier] for earlier in gate)
+        level = DEFAULT_PRIORITY - (index < leaders)
+        sent += draft.add(
+            Step(Action.SEND, (rank + turn) % size, *span, Area.INPUT, after=after, priority=level)
+        )
+        other = (rank - turn) % size
         draft.add(Step(Action.RECEIVE, other, *receives[other]))
     draft.copy(receives[rank], sends[rank][0])
 
