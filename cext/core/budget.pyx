@@ -20,6 +20,11 @@ cdef inline double ceiling(const Core* core) noexcept nogil:
     return min(core.config.capacity // 2, <uint32_t>BUDGET_MAX)
 
 
+cdef inline double queued_round_trips(const Core* core) noexcept nogil:
+    # The queue to aim for where the link's rate is known. Larger chunks make longer ones by chance.
+    return 3 if core.config.pipes_per_peer != 0 else 2
+
+
 cdef public void budget_init(Core* core) noexcept nogil:
     core.budget.rest = core.budget.chunks = min(<double>BUDGET_START, ceiling(core))
     core.budget.tolerance = 1
@@ -28,8 +33,8 @@ cdef public void budget_init(Core* core) noexcept nogil:
 cdef public void budget_meet(Core* core, const Peer* peer) noexcept nogil:
     # Credit is held from the grant to the chunk's arrival, queues in both directions included.
     cdef Budget* budget = &core.budget
-    cdef double rest = min(
-        3.5 * peer.base_rtt_ns / peer.link_gap_ns + BUDGET_START, ceiling(core))
+    cdef double pipe = peer.base_rtt_ns / peer.link_gap_ns
+    cdef double rest = min((1.5 + queued_round_trips(core)) * pipe + BUDGET_START, ceiling(core))
     if rest > budget.rest:
         budget.chunks = min(budget.chunks + rest - budget.rest, ceiling(core))
         budget.rest = rest
@@ -50,7 +55,7 @@ cdef void adjust(Core* core) noexcept nogil:
     cdef double gap_ns = budget.gap_ns
     cdef double pipe = round.base_rtt_ns / gap_ns
     cdef double usual = max(
-        <double>TARGET_CHUNKS, 2 * pipe if link_is_known(core) else pipe / 2,
+        <double>TARGET_CHUNKS, (queued_round_trips(core) if link_is_known(core) else 0.5) * pipe,
         burst_delay(core, budget.gap_ns) / gap_ns)
     # A lone sender cannot make an incast, and its window minds the fabric.
     cdef double queue = round.delay_sum_ns / gap_ns / round.arrivals if round.shared else 0

@@ -11,7 +11,11 @@ cdef inline uint32_t share(const Core* core, const Peer* peer) noexcept nogil:
     # A slow sender must not sit on credit that others, or its own window, could not use.
     cdef uint32_t equals = core.active[peer.remote_priority]
     cdef uint32_t budget = <uint32_t>core.budget.chunks
-    return min((budget // equals if equals > 1 else budget) + 1, peer.remote_window + 2u)
+    cdef int most = min((budget // equals if equals > 1 else budget) + 1, peer.remote_window + 2u)
+    # With pipes the budget can exceed a window, and the rest would queue before the urgent chunks.
+    if peer.pipes != NULL and core.active_levels & ((1 << peer.remote_priority) - 1):
+        return min(most, max(1, ahead(3 * budget // 4, core.outstanding - peer.outstanding)))
+    return most
 
 
 cdef inline void line_up(Core* core, Peer* peer) noexcept nogil:
@@ -20,6 +24,11 @@ cdef inline void line_up(Core* core, Peer* peer) noexcept nogil:
         turns_join(&core.hungry, &peer.turn, peer, peer.remote_priority)
     else:
         turns_leave(&core.hungry, &peer.turn)
+
+
+cdef inline void count_active(Core* core, int level, int change) noexcept nogil:
+    core.active[level] += change
+    core.active_levels = core.active_levels & ~(1 << level) | (core.active[level] != 0) << level
 
 
 cdef void account(Core* core, Peer* peer) noexcept nogil:
@@ -43,10 +52,10 @@ cdef void account(Core* core, Peer* peer) noexcept nogil:
         list_append(&core.speculating, &peer.speculating, peer)
 
     if peer.active_level != 0:
-        core.active[peer.active_level - 1] -= 1
+        count_active(core, peer.active_level - 1, -1)
     peer.active_level = peer.remote_priority + 1 if wanted != 0 and not peer.parked else 0
     if peer.active_level != 0:
-        core.active[peer.active_level - 1] += 1
+        count_active(core, peer.active_level - 1, 1)
     line_up(core, peer)
     # Reclaiming is not idleness: on a slow link it happens until the time between chunks is known.
     if wanted == 0 and core.outstanding == 0 and core.hungry.occupied == 0:

@@ -14,7 +14,7 @@ cdef enum:
 
 # Takes one echo: a packet left at `sent_ns`, arrived at `remote_ns` on the peer's clock, and waited
 # `held_ns` for an answer that came at `answered_ns`. Returns its queueing delay, or -1 if unusable.
-# The packet may have left up to `doubt_ns` earlier; NEVER if it may have been an earlier copy.
+# The packet may have left up to `doubt_ns` earlier.
 cdef extern int64_t delay_sample(
     Core* core, Peer* peer, int64_t sent_ns, int64_t doubt_ns, uint32_t remote_ns,
     uint32_t held_ns, int64_t answered_ns) noexcept nogil

@@ -1,5 +1,4 @@
 from cext.core.packet cimport ahead
-from cext.core.state cimport NEVER
 from cext.core.window cimport window_aim
 
 cdef enum:
@@ -44,8 +43,7 @@ cdef public int64_t delay_sample(
         return -1
     note_response(core, peer, answered_ns - sent_ns)
     # The least round trip is kept for long, so no guess, and no drift, may shorten it.
-    if doubt_ns != NEVER:
-        note_round_trip(core, peer, rtt_ns + doubt_ns + 2 * (held_ns // DRIFT_PERIOD_NS))
+    note_round_trip(core, peer, rtt_ns + doubt_ns + 2 * (held_ns // DRIFT_PERIOD_NS))
     cdef uint32_t transit = remote_ns - <uint32_t>sent_ns
     if peer.base_transit_ns == 0:
         peer.base_transit = transit

@@ -11,6 +11,8 @@ from libc.stdint cimport int64_t, uint32_t
 from cext.core.state cimport Core, Peer, Sent
 
 cdef extern void lane_init(Core* core) noexcept nogil
+# For when the idle round trip to a peer has been measured, on a link of known rate.
+cdef extern void lane_meet(Core* core, const Peer* peer) noexcept nogil
 cdef extern bint lane_has_room(Core* core) noexcept nogil
 # Returns the chunk's ticket.
 cdef extern uint32_t lane_enter(Core* core, const Peer* peer, Sent* sent) noexcept nogil

@@ -6,6 +6,7 @@ cdef enum:
     WRITE_OFF_NS = 100000000
     LEAD_MIN_NS = 700
     LEAD_MAX_NS = 200000
+    PIPED_LEAD_CHUNKS = 6
     EPOCH_BITS = 44         # five hours
     OVERHEAD_BYTES = 130    # of a chunk on the link: every header, and its share of answers
 
@@ -13,7 +14,18 @@ cdef enum:
 cdef public void lane_init(Core* core) noexcept nogil:
     core.lane.first = core.lane.next = core.config.origin
     core.lane.limit = LANE_MIN
-    core.lane.lead_ns = LEAD_MIN_NS
+    core.lane.lead_ns = core.lane.least_lead_ns = LEAD_MIN_NS
+
+
+cdef public void lane_meet(Core* core, const Peer* peer) noexcept nogil:
+    # A few large chunks ahead make up for a moment without credit. A lead near the round trip would
+    # hide delay, because a chunk may leave that much sooner than booked.
+    cdef Lane* lane = &core.lane
+    if peer.pipes != NULL:
+        lane.least_lead_ns = max(
+            lane.least_lead_ns,
+            min(peer.base_rtt_ns // 3, <int64_t>(PIPED_LEAD_CHUNKS * peer.link_gap_ns)))
+        lane.lead_ns = max(lane.lead_ns, lane.least_lead_ns)
 
 
 cdef void leave(Core* core, Queued* queued, int64_t departed_ns) noexcept nogil:
@@ -36,7 +48,7 @@ cdef public bint lane_has_room(Core* core) noexcept nogil:
     if lane.limited and link_is_known(core):
         # The lead grows by as much as the link stood idle because nobody came back in time.
         lane.lead_ns += <int64_t>max(lane_now(core) - lane.free_ns, 0.0)
-        lane.lead_ns -= (lane.lead_ns - LEAD_MIN_NS) >> 6
+        lane.lead_ns -= (lane.lead_ns - lane.least_lead_ns) >> 6
         lane.lead_ns = min(lane.lead_ns, <int64_t>LEAD_MAX_NS)
     lane.limited = False
     return True
@@ -48,10 +60,14 @@ cdef inline void book(Core* core, const Peer* peer, Sent* sent) noexcept nogil:
         core.lane.epoch_ns = core.now_ns
     cdef double start_ns = max(core.lane.free_ns, <double>lane_now(core))
     # A pipe cuts its chunks into packets, each with headers of its own.
-    cdef double size = OVERHEAD_BYTES + sent.length * (1.02 if peer.pipes != NULL else 1)
-    # A queue behind a fully loaded link never drains, so delay takes a little off the rate.
-    cdef double easing = (0.045 if peer.pipes != NULL else 0.125) * peer.delay_ns
-    size *= 1 + min(easing / (peer.base_rtt_ns + 1), 0.2)
+    cdef double size = OVERHEAD_BYTES + sent.length * (1.0145 if peer.pipes != NULL else 1)
+    # A queue behind a fully loaded link never drains, so delay takes a little off the rate. But
+    # while the pipes of several peers take turns, the queues are their receivers' to judge.
+    # A chunk is a little later than a probe even on an idle path.
+    cdef double easing = (0.045 if peer.pipes != NULL else 0.125) * max(
+        peer.delay_ns - 2 * peer.link_gap_ns, 0.0)
+    if peer.pipes == NULL or core.data_due.first == core.data_due.last:
+        size *= 1 + min(easing / (peer.base_rtt_ns + 1), 0.2)
     sent.sent_ns = core.lane.epoch_ns + <int64_t>start_ns
     sent.booked_ns = sent.sent_ns - core.now_ns
     core.lane.free_ns = start_ns + 8 * size / core.config.link_bits_per_ns

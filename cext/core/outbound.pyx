@@ -50,7 +50,7 @@ cdef Header* start(Packet* packet, uint8_t kind, uint32_t path, uint8_t flags) n
     return header
 
 
-cdef void address(Core* core, Peer* peer, Packet* packet) noexcept nogil:
+cdef inline void address(Core* core, Peer* peer, Packet* packet) noexcept nogil:
     cdef Header* header = <Header*>packet.header
     packet.to = peer.address
     packet.peer = peer
@@ -173,7 +173,7 @@ cdef bint write_control(Core* core, Peer* peer, Packet* packet) noexcept nogil:
     return True
 
 
-cdef bint next_control(Core* core, Packet* packet) noexcept nogil:
+cdef bint find_control(Core* core, Packet* packet) noexcept nogil:
     cdef Peer* peer
     while core.control_due.first != NULL:
         peer = <Peer*>list_pop(&core.control_due)
@@ -188,10 +188,14 @@ cdef bint next_control(Core* core, Packet* packet) noexcept nogil:
     return False
 
 
+cdef inline bint next_control(Core* core, Packet* packet) noexcept nogil:
+    return core.control_due.first != NULL and find_control(core, packet)
+
+
 cdef void write_chunk(Core* core, Peer* peer, Sent* sent, Packet* packet) noexcept nogil:
     cdef const Request* request = sent.request
     cdef uint32_t path = (
-        paths_other(core, peer, sent.path) if sent.lost else paths_for_chunk(core, peer))
+        paths_other(core, peer, sent.path) if sent.lost else paths_for_chunk(core, peer, sent))
     cdef Header* header = start(packet, KIND_DATA, path, FLAG_STARVED if peer.starved else 0)
     cdef Data* data = <Data*>(header + 1)
     if sent.lost:
@@ -232,7 +236,7 @@ cdef void write_chunk(Core* core, Peer* peer, Sent* sent, Packet* packet) noexce
         watchdog_arm(core, peer)
 
 
-cdef bint may_send(Core* core, Peer* peer) noexcept nogil:
+cdef inline bint may_send(Core* core, Peer* peer) noexcept nogil:
     if peer.failure or not (peer.lost_chunks != 0 or (
             peer.backlog != 0 and not sending_lacks_credit(core, peer)
             and recovery_has_room(peer))):
@@ -267,7 +271,7 @@ cdef bint next_data(Core* core, Packet* packet) noexcept nogil:
                 continue
             sending_cut(core, peer, sent)
         write_chunk(core, peer, sent, packet)
-        if peer.burst_left == 0:
+        if peer.burst_left == 0 and core.data_due.first != core.data_due.last:
             list_remove(&core.data_due, &peer.data_due)
             due_data(core, peer)
         return True

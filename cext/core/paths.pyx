@@ -5,7 +5,7 @@ from cext.core.due cimport due_control
 from cext.core.lane cimport link_is_known
 from cext.core.packet cimport FIRST_PIPE_PATH
 from cext.core.randomness cimport random_below
-from cext.core.shares cimport has_shares, shares_delivered, shares_next, shares_reweigh
+from cext.core.shares cimport has_shares, shares_delivered, shares_next, shares_overtaken
 from cext.core.state cimport NEVER, TOKENS_MAX, Path
 
 cdef enum:
@@ -17,6 +17,8 @@ cdef enum:
     LATE_CHUNKS = 9
     DRAWS_MAX = 3
     TOKENS_MIN = 8
+    TOKEN_LAGGING = 128     # added to the path of a token that is kept although the path is late
+    LAGGING_ONE_IN = 16     # of the window
     STRIKES_MAX = 16
     RETRY_MAX_NS = 1000000000
 
@@ -75,6 +77,10 @@ cdef inline double lateness(const Peer* peer, int64_t delay_ns) noexcept nogil:
         LATE_CHUNKS * peer.gap_ns, peer.base_rtt_ns // 2, <int64_t>1)
 
 
+cdef inline bint is_very_late(const Core* core, double late) noexcept nogil:
+    return link_is_known(core) and late >= 1.5
+
+
 cdef uint32_t next_in_turn(Core* core, Peer* peer) noexcept nogil:
     cdef uint32_t _
     for _ in range(core.config.paths):
@@ -98,27 +104,43 @@ cdef uint32_t explore(Core* core, Peer* peer, uint32_t avoid, bint piped) noexce
     return path
 
 
-cdef uint32_t spend_token(Core* core, Peer* peer) noexcept nogil:
-    cdef bint fast = link_is_known(core)
-    cdef uint32_t path
-    if random_below(core.random, FAST_EXPLORE_ONE_IN if fast else EXPLORE_ONE_IN) != 0:
+cdef inline uint32_t take_token(Peer* peer) noexcept nogil:
+    cdef uint32_t token = peer.tokens[peer.token_first % TOKENS_MAX]
+    peer.token_first += 1
+    peer.token_count -= 1
+    peer.lagging -= token >= TOKEN_LAGGING
+    return token
+
+
+cdef inline void note_lagging(Peer* peer, Sent* sent) noexcept nogil:
+    peer.lagging += not sent.lagging
+    sent.lagging = True
+
+
+cdef uint32_t spend_token(Core* core, Peer* peer, Sent* sent) noexcept nogil:
+    cdef uint32_t one_in = FAST_EXPLORE_ONE_IN if link_is_known(core) else EXPLORE_ONE_IN
+    cdef uint32_t token, path
+    if random_below(core.random, one_in) != 0:
         while peer.token_count != 0:
-            path = peer.tokens[peer.token_first % TOKENS_MAX]
-            peer.token_first += 1
-            peer.token_count -= 1
-            if takes_chunks(peer, path) and not (
-                    fast and lateness(peer, peer.paths[path].delay_ns) >= 1.5):
+            token = take_token(peer)
+            path = token % TOKEN_LAGGING
+            if not takes_chunks(peer, path):
+                continue
+            if token >= TOKEN_LAGGING:
+                note_lagging(peer, sent)
+                return path
+            if not is_very_late(core, lateness(peer, peer.paths[path].delay_ns)):
                 return path
     return explore(core, peer, NO_PATH, peer.pipes != NULL)
 
 
-cdef public uint32_t paths_for_chunk(Core* core, Peer* peer) noexcept nogil:
+cdef public uint32_t paths_for_chunk(Core* core, Peer* peer, Sent* sent) noexcept nogil:
     if has_shares(peer):
         return shares_next(peer)
     # Where the CPU is the limit, the host's queue and the window grow large, and chunks go in
     # bursts that the wire can send in one call. Where links are, each chunk picks its own path.
     if peer.burst_left == 0 or not takes_chunks(peer, peer.burst_path):
-        peer.burst_path = spend_token(core, peer)
+        peer.burst_path = spend_token(core, peer, sent)
         peer.burst_left = max(
             1u, min(<uint32_t>(min(core.lane.limit, peer.window) / 4), core.config.burst_max))
     peer.burst_left -= 1
@@ -150,11 +172,15 @@ cdef public void paths_delivered(
     Core* core, Peer* peer, uint32_t path, int64_t delay_ns, bint marked,
 ) noexcept nogil:
     if has_shares(peer):
-        shares_delivered(peer, &peer.paths[path], delay_ns)
+        shares_delivered(peer, path, delay_ns)
         return
     cdef double late = 1 if marked and not link_is_known(core) else lateness(peer, delay_ns)
     peer.paths[path].delay_ns = delay_ns
-    if late < -0.125:
+    # A slow link that everybody leaves at once stands idle, so a few chunks stay on it.
+    if is_very_late(core, late) and peer.lagging * LAGGING_ONE_IN < peer.window:
+        path += TOKEN_LAGGING
+        peer.lagging += 1
+    elif late < -0.125:
         peer.early_path = path + 1
     # Every sender sees a queue a round trip late, and all at once. Moving each token that met it
     # would overshoot, so below the limit only a share move, in proportion.
@@ -165,19 +191,19 @@ cdef public void paths_delivered(
         peer.early_path = 0
     # Tokens that would wait for long are stale by the time they are spent.
     if peer.token_count >= min(max(<uint32_t>peer.window // 4, <uint32_t>TOKENS_MIN), TOKENS_MAX):
-        peer.token_first += 1
-        peer.token_count -= 1
+        take_token(peer)
     peer.tokens[(peer.token_first + peer.token_count) % TOKENS_MAX] = path
     peer.token_count += 1
 
 
-cdef public void paths_overtaken(Peer* peer, uint32_t path, int64_t by_ns) noexcept nogil:
-    if not has_shares(peer):
-        by_ns += peer.delay_ns      # the other was late too
-    if by_ns > peer.paths[path].delay_ns:
-        peer.paths[path].delay_ns = by_ns
-        if has_shares(peer):
-            shares_reweigh(peer, &peer.paths[path])
+cdef public void paths_overtaken(Peer* peer, Sent* sent, int64_t by_ns) noexcept nogil:
+    if has_shares(peer):
+        shares_overtaken(peer, sent.path, by_ns)
+        return
+    if by_ns > peer.base_rtt_ns:
+        note_lagging(peer, sent)
+    cdef Path* path = &peer.paths[sent.path]
+    path.delay_ns = max(path.delay_ns, peer.delay_ns + by_ns)       # the other was late too
 
 
 cdef public void paths_answered(Peer* peer, uint32_t path) noexcept nogil:

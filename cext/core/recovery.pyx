@@ -5,11 +5,12 @@ from cext.core.budget cimport budget_meet
 from cext.core.delay cimport delay_sample
 from cext.core.due cimport due_ack, due_control, due_probes
 from cext.core.fault cimport E_MEMORY
-from cext.core.lane cimport link_is_known
+from cext.core.lane cimport lane_meet, link_is_known
 from cext.core.links cimport List, list_append, list_next, list_pop, list_remove
 from cext.core.packet cimport (
     CONTROL_SPAN, ECHO_BLOCK, ECHO_MARKED, ECHO_NUMBER, MEMORY_PLAIN, PATHS_MAX, Echo, ahead)
-from cext.core.paths cimport paths_answered, paths_delivered, paths_lost, paths_overtaken
+from cext.core.paths cimport (
+    paths_answered, paths_delivered, paths_leave, paths_lost, paths_overtaken)
 from cext.core.pipes cimport pipes_end, pipes_holder, pipes_stalled
 from cext.core.pool cimport pool_give, pool_take
 from cext.core.sending cimport sending_acknowledged
@@ -56,6 +57,7 @@ cdef inline void count(Peer* peer, const Sent* sent, int change) noexcept nogil:
 
 cdef inline void mark_lost(Peer* peer, Sent* sent) noexcept nogil:
     count(peer, sent, -1)
+    paths_leave(peer, sent)
     sent.lost = True
     count(peer, sent, 1)
 
@@ -110,6 +112,7 @@ cdef void on_probe_echo(
     elif link_is_known(core):
         window_open(core, peer)
         budget_meet(core, peer)
+        lane_meet(core, peer)
         due_ack(core, peer)
 
 
@@ -129,8 +132,7 @@ cdef void on_echo(
             peer.base_rtt_ns == 0 or arrived_ns - sent.sent_ns - held_ns < peer.base_rtt_ns):
         return
     cdef int64_t delay_ns = delay_sample(
-        core, peer, sent.sent_ns, NEVER if sent.resent else sent.booked_ns, echo.clock_ns, held_ns,
-        arrived_ns)
+        core, peer, sent.sent_ns, sent.booked_ns, echo.clock_ns, held_ns, arrived_ns)
     if sent.block == NULL and delay_ns >= 0:
         paths_delivered(core, peer, sent.path, delay_ns, echo.flags & ECHO_MARKED)
         window_on_delay(core, peer, delay_ns, echo.flags & ECHO_MARKED)
@@ -164,6 +166,7 @@ cdef void read_echoes(
 
 cdef void free_sent(Core* core, Peer* peer, Sent* sent) noexcept nogil:
     count(peer, sent, -1)
+    paths_leave(peer, sent)
     if sent.block != NULL:
         pool_give(&core.blocks, sent.block)
     list_remove(records(peer, sent.block != NULL), &sent.link)
@@ -266,7 +269,7 @@ cdef int64_t find_losses(Core* core, Peer* peer, bint block) noexcept nogil:
             pass
         else:
             if link_is_known(core) and not block:
-                paths_overtaken(peer, sent.path, peer.arrived_sent_ns - sent.sent_ns)
+                paths_overtaken(peer, sent, peer.arrived_sent_ns - sent.sent_ns)
             loss_ns = min(
                 loss_ns, judge_piped(core, peer, sent, allowance) if sent.pipe != 0
                 else judge_datagram(core, peer, sent, allowance))

@@ -2,6 +2,7 @@ from libc.stdint cimport uint64_t
 
 from cext.core.bits cimport lowest_bit
 from cext.core.packet cimport FIRST_PIPE_PATH
+from cext.core.state cimport Path, PeerPipes
 
 cdef enum:
     WHOLE = 256             # the share that takes every turn
@@ -9,12 +10,28 @@ cdef enum:
     LEAST = 4               # enough to learn that a pipe has recovered
     GOLDEN = 158            # steps of this size spread evenly round the whole
     LATE_ROUND_TRIPS = 3    # a pipe this far behind the average loses its share at once
+    SAMPLES_MAX = 8
+
+
+cdef inline uint32_t bit(uint32_t path) noexcept nogil:
+    return 1u << (path - FIRST_PIPE_PATH)
 
 
 cdef public void shares_start(Peer* peer, uint32_t path) noexcept nogil:
-    peer.paths[path].share = USUAL
     peer.paths[path].owed = path * GOLDEN % WHOLE
     peer.paths[path].lean = 0
+    peer.pipes.measured &= ~bit(path)
+
+
+cdef inline double lateness(const Peer* peer, uint32_t path) noexcept nogil:
+    if not peer.pipes.measured & bit(path):
+        return 0
+    return (peer.paths[path].delay_ns - peer.pipes.mean_delay_ns) * peer.pipes.lateness_per_ns
+
+
+cdef inline int share(const Peer* peer, uint32_t path) noexcept nogil:
+    cdef double wanted = USUAL * (1 - lateness(peer, path) - peer.paths[path].lean)
+    return <int>min(max(wanted, <double>LEAST), <double>WHOLE)
 
 
 cdef public uint32_t shares_next(Peer* peer) noexcept nogil:
@@ -26,22 +43,27 @@ cdef public uint32_t shares_next(Peer* peer) noexcept nogil:
         later = later if later != 0 else usable
         path = FIRST_PIPE_PATH + lowest_bit(later)
         later &= later - 1
-        owed = peer.paths[path].owed + peer.paths[path].share
+        owed = peer.paths[path].owed + share(peer, path)
         peer.paths[path].owed = owed & (WHOLE - 1)
     peer.turn_path = path
     return path
 
 
-cdef inline double lateness(const Peer* peer, const Path* path) noexcept nogil:
-    return <double>(path.delay_ns - peer.delay_ns) / (LATE_ROUND_TRIPS * peer.base_rtt_ns + 1)
+cdef public void shares_delivered(Peer* peer, uint32_t path, int64_t delay_ns) noexcept nogil:
+    # A message may be over in a dozen chunks, so the first few count in full.
+    cdef PeerPipes* pipes = peer.pipes
+    pipes.samples = min(pipes.samples + 1, <uint32_t>SAMPLES_MAX)
+    pipes.mean_delay_ns += (delay_ns - pipes.mean_delay_ns) // pipes.samples
+    pipes.lateness_per_ns = 1.0 / (LATE_ROUND_TRIPS * peer.base_rtt_ns + 1)
+    pipes.measured |= bit(path)
+    cdef Path* delivered = &peer.paths[path]
+    delivered.delay_ns = delay_ns
+    delivered.lean = min(max(delivered.lean + 0.08 * lateness(peer, path), -1.0), 0.75)
 
 
-cdef public void shares_reweigh(const Peer* peer, Path* path) noexcept nogil:
-    cdef double share = USUAL * (1 - lateness(peer, path) - path.lean)
-    path.share = <int>min(max(share, <double>LEAST), <double>WHOLE)
-
-
-cdef public void shares_delivered(Peer* peer, Path* path, int64_t delay_ns) noexcept nogil:
-    path.delay_ns = delay_ns
-    shares_reweigh(peer, path)
-    path.lean = min(max(path.lean + 0.08 * lateness(peer, path), -1.0), 0.75)
+cdef public void shares_overtaken(Peer* peer, uint32_t path, int64_t by_ns) noexcept nogil:
+    if peer.pipes.measured & bit(path):
+        peer.paths[path].delay_ns = max(peer.paths[path].delay_ns, by_ns)
+    elif peer.pipes.samples != 0:
+        peer.paths[path].delay_ns = peer.pipes.mean_delay_ns + by_ns
+        peer.pipes.measured |= bit(path)

@@ -178,6 +178,7 @@ cdef struct Sent:
     bint in_host
     bint lost               # and waiting to go again
     bint resent
+    bint lagging            # counted in peer.lagging
 
 cdef struct Path:
     uint64_t chunks         # sent, resends included
@@ -186,7 +187,6 @@ cdef struct Path:
     int64_t retry_ns        # when a quarantined path is next probed; 0 if it is healthy
     uint64_t newest         # number of the latest chunk known to have arrived by it
     float lean              # how late it has been over many chunks; see shares.pyx
-    uint16_t share          # of its turns, that it takes
     uint8_t owed            # shares that have not yet added up to a turn
     uint8_t strikes         # losses and unanswered probes since it last delivered
 
@@ -234,6 +234,10 @@ cdef struct PeerPipes:
     uint32_t ready          # bit i: outgoing[i] is ready
     uint32_t usable         # and has room
     uint32_t queued
+    uint32_t measured       # bit i: the delay of outgoing[i] is from after the last long pause
+    uint32_t samples        # behind mean_delay_ns, up to a few
+    int64_t mean_delay_ns   # a double would decay into denormals, which are slow
+    double lateness_per_ns
     Link blocked            # in core.pipes.blocked
     int setbacks            # pipes in a row that were refused, or could not be made
     int64_t retry_ns        # no pipe is opened before this; 0 if any time will do
@@ -364,6 +368,7 @@ cdef struct Peer:
     uint8_t tokens[TOKENS_MAX]  # ring of paths that lately delivered promptly
     uint32_t token_first
     uint32_t token_count
+    uint32_t lagging        # chunks on very late paths, and tokens kept for more of them
     uint32_t quarantined
     int64_t path_retry_ns   # the earliest retry_ns
     uint8_t early_path      # one more than a path that was lately ahead of the average; or 0
@@ -444,6 +449,7 @@ cdef struct Lane:
     int64_t epoch_ns        # kept recent, since a double cannot hold months of nanoseconds
     double free_ns          # after that, when the link will have carried them all
     int64_t lead_ns         # how long before that the next may join them
+    int64_t least_lead_ns
 
 cdef struct Reset:
     Address address
@@ -500,3 +506,4 @@ cdef struct Core:
     uint32_t outstanding
     uint32_t speculative
     uint32_t active[PRIORITIES]     # peers with unmet demand
+    uint8_t active_levels   # bit i: active[i] is not 0

@@ -1,5 +1,6 @@
 from cext.core.bits cimport count_bits
 from cext.core.lane cimport link_is_known
+from cext.core.shares cimport has_shares, shares_forget
 
 cdef enum:
     # Where the link's rate is known. Spraying at full load queues for about one round trip.
@@ -34,6 +35,8 @@ cdef inline double most(const Core* core, const Peer* peer) noexcept nogil:
 cdef public void window_open(Core* core, Peer* peer) noexcept nogil:
     if link_is_known(core) and peer.baseline_probes == 0:
         peer.delay_ns = 0
+        if has_shares(peer):
+            shares_forget(peer)
         peer.window = min(
             2.75 * peer.base_rtt_ns / peer.link_gap_ns + WINDOW_START, most(core, peer))
 

@@ -360,7 +360,7 @@ cdef class Host:
             if peer != NULL:
                 found[(<bytes>peer.name).decode(errors="replace")] = dict(
                     peer.counters, quarantined=peer.quarantined, window=peer.window,
-                    base_rtt_ns=peer.base_rtt_ns)
+                    base_rtt_ns=peer.base_rtt_ns, lagging=peer.lagging, tokens=peer.token_count)
         return found
 
     def listen(self):

@@ -134,6 +134,8 @@ class Cluster:
             pipes = host.pipes
             assert not pipes["chunks"], f"{name} has chunks in its pipes: {pipes}"
             assert pipes["records"] == pipes["incoming"] + pipes["outgoing"], f"{name}: {pipes}"
+            for peer in host.peers.values():
+                assert peer["lagging"] <= peer["tokens"], f"{name} counts chunks that have gone"
             assert not host.has_timer, f"{name} is idle but keeps a timer"
 
 

@@ -67,9 +67,7 @@ def test_posted_receives_limit_the_baseline_on_a_long_link():
 )
 def test_the_engine_fills_an_idle_link(wire, payload, sent):
     run = simulate(scenario(pairs(256 * MIB), wire=wire), "uccl-py", 1)
-    # Told its link's rate, as on RDMA, the engine paces itself and allows generously for headers.
-    margin = {"udp": 0.01, "ud": 0.03, "direct": 0.05}[wire]
-    assert run.seconds == pytest.approx(256 * MIB / payload * sent / RATE, rel=margin)
+    assert run.seconds == near(256 * MIB / payload * sent / RATE)
     assert run.wrong == 0
 
 
