@@ -1,3 +1,4 @@
+from cext.core.bits cimport lowest_bit
 from cext.core.budget cimport budget_idle
 from cext.core.due cimport due_ack, due_probes
 from cext.core.links cimport list_append, list_first, list_remove
@@ -12,8 +13,9 @@ cdef inline uint32_t share(const Core* core, const Peer* peer) noexcept nogil:
     cdef uint32_t equals = core.active[peer.remote_priority]
     cdef uint32_t budget = <uint32_t>core.budget.chunks
     cdef int most = min((budget // equals if equals > 1 else budget) + 1, peer.remote_window + 2u)
-    # With pipes the budget can exceed a window, and the rest would queue before the urgent chunks.
-    if peer.pipes != NULL and core.active_levels & ((1 << peer.remote_priority) - 1):
+    cdef uint32_t more_urgent = core.active_levels & ((1 << peer.remote_priority) - 1)
+    # With pipes the budget can exceed one window, and the rest would queue before urgent chunks.
+    if more_urgent and peer.pipes != NULL and core.active[lowest_bit(more_urgent)] == 1:
         return min(most, max(1, ahead(3 * budget // 4, core.outstanding - peer.outstanding)))
     return most
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import accumulate, count, pairwise
 from math import gcd, inf
 
-from uccl_scheduler._draft import After, Draft, Span
+from uccl_scheduler._draft import Draft, Span
 from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
 
 # Staggered, a rank has blocks on their way to this many peers, and to more while they add up to
