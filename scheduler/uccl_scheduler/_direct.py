@@ -12,6 +12,8 @@ from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
 _PEERS_AHEAD = 8
 # A long message takes this many latencies.
 _LONG_LATENCIES = 32
+# Towards the end, this many sends start for each that finishes.
+_TAPER = 4
 
 
 def _blocks(draft: Draft, counts: Sequence[int] | None = None) -> list[Span]:
@@ -36,8 +38,9 @@ def _gates(lengths: Sequence[int], long: float) -> list[range]:
             gate = range(gate.stop, first)
         gates.append(gate)
         ahead += length
-    # The last would run alone, and too few to fill the link, so they start with those before them.
-    return [*gates[:first], *(gates[gate.start] if gate else gate for gate in gates[first:])]
+    # The last would be too few to fill the link, so they start ever earlier.
+    knee = max(0, 2 * first - len(gates))
+    return [gates[min(index, knee + (index - knee) // _TAPER)] for index in range(len(gates))]
 
 
 def _exchange(draft: Draft, sends: Sequence[Span], receives: Sequence[Span]) -> None:

@@ -155,7 +155,7 @@ def test_plan__the_two_trees_share_the_load():
 
 def test_stagger__lowers_the_fan_in_of_all_to_all():
     call, cluster = Call("all_to_all", 1 << 20), Cluster.flat(32)
-    assert timeline(plans(call, cluster), cluster).fan_in <= 16
+    assert timeline(plans(call, cluster), cluster).fan_in <= 20
     assert timeline(plans(call, cluster, stagger=False), cluster).fan_in == 31
 
 
@@ -165,7 +165,7 @@ def test_stagger__keeps_all_to_all_busy_at_its_start_and_its_end():
     assert sorted(step.peer for step in sends) == list(range(1, 33))
     assert [step.priority for step in sends] == [3] * 4 + [4] * 28
     assert [len(step.after) for step in sends] == [0] * 8 + [1] * 24
-    assert [step.after for step in sends[-8:]] == [step.after for step in sends[-16:-8]]
+    assert (len({step.after for step in sends[8:16]}), len({s.after for s in sends[16:]})) == (8, 4)
 
 
 def test_timeline__a_ring_and_a_broadcast_fill_their_links():
