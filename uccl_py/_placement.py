@@ -28,11 +28,18 @@ class Sighting(NamedTuple):
     root_address: str | None = None
 
 
+def machine_id() -> str:
+    """Equal in processes that share a kernel."""
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+    except OSError:
+        return socket.gethostname()
+
+
 def host_id() -> str:
     """Equal in processes that share a loopback interface."""
     try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return f"{boot} {os.stat('/proc/self/ns/net').st_ino}"
+        return f"{machine_id()} {os.stat('/proc/self/ns/net').st_ino}"
     except OSError:
         return socket.gethostname()
 

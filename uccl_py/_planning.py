@@ -2,13 +2,16 @@
 
 import hashlib
 import json
+import os
 import socket
 from collections.abc import Mapping, Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import uccl_scheduler
 from uccl_py._errors import MismatchError, SettingError, UsageError
-from uccl_py._placement import host_id
+from uccl_py._placement import host_id, machine_id
 from uccl_scheduler import Call, Cluster, Plan
 
 # Seconds from one program to another, and bits a second where a device does not say.
@@ -37,6 +40,8 @@ class Planner:
         fields = {
             "handle": handle.hex(),
             "host": host_id(),
+            "machine": machine_id(),
+            "cores": sum(1 << core for core in os.sched_getaffinity(0)),
             "names": [socket.gethostname(), device["address"]],
             "nic": device["name"],
             "rate": device["speed_mbps"] * 1_000_000,
@@ -59,12 +64,14 @@ class Planner:
         nics: dict[str, set[str]] = {}
         for card in ranks:
             nics.setdefault(card["host"], set()).add(card["nic"])
+        cores = reduce(or_, (card["cores"] for card in ranks)).bit_count()
         self.cluster = Cluster(
             [card["host"] for card in ranks],
             [0] * len(ranks),
             rate=min(card["rate"] if card["rate"] > 0 else _RATE for card in ranks),
             nics=min(map(len, nics.values())),
             latency=_LATENCY.get(ranks[0]["wire"], _RDMA_LATENCY),
+            cores=cores if len({card["machine"] for card in ranks}) == 1 else None,
         )
         if self._topology:
             try:

@@ -19,6 +19,7 @@ class Cluster:
         uplink: bits a second between a rack and the spines; None if that is never the limit.
         local_rate: bits a second between ranks of one host; None for `rate`.
         latency: seconds for a small message, from one program to the other.
+        cores: how many the ranks have between them, if all run on one machine; otherwise None.
     """
 
     hosts: Sequence[Hashable]
@@ -28,6 +29,7 @@ class Cluster:
     uplink: int | None = None
     local_rate: int | None = None
     latency: float = 10e-6
+    cores: int | None = None
 
     @classmethod
     def flat(cls, size: int, rate: int = rate, latency: float = latency) -> "Cluster":

@@ -15,6 +15,8 @@ from uccl_scheduler._ring import SLICES, lanes, strides
 # What a message costs beyond its bytes: CPU time, as a share of the latency, and headers.
 _CPU_SHARE = 0.125
 _MESSAGE_BYTES = 256
+# The latency within a rack, through one switch, as a share of that through three.
+_NEAR_SHARE = 0.6
 _CHUNK_BYTES_MIN = 8 << 10
 # Beyond this the pieces grow instead, so that a plan's size is bounded, unless they need scratch.
 _PIECES_MAX = 4096
@@ -33,6 +35,7 @@ class Shape(NamedTuple):
     rack_load: float  # of the busiest rack's uplinks
     fan: float = 1  # how many pieces share a link with one that is on the longest chain
     pipelined: bool = True
+    near: int = 0  # of the hops, those that stay in one of several racks
 
 
 def _levels(count: int) -> int:
@@ -90,10 +93,22 @@ def _all_reduce(algorithm: str, cluster: Cluster) -> Shape:
     return Shape(2 * (size - 1), 1 / size, ring, ring, ring)
 
 
+def _far_hops(call: Call, cluster: Cluster) -> int:
+    """Of an AllReduce's longest chain, those between racks."""
+    racks = len(cluster.nest)
+    if call.algorithm == "doubling":
+        return _levels(racks)
+    if call.algorithm.startswith("tree"):
+        return 2 * _levels(racks)
+    return 2 * (racks - 1) if _is_nested(call, cluster) else 2 * racks
+
+
 def shape(call: Call, cluster: Cluster) -> Shape:
     others = cluster.size - 1
     if call.collective == "all_reduce":
-        return _all_reduce(call.algorithm, cluster)
+        form = _all_reduce(call.algorithm, cluster)
+        near = max(0, form.hops - _far_hops(call, cluster)) if len(cluster.nest) > 1 else 0
+        return form._replace(near=near)
     if call.algorithm == "doubling":
         return Shape(_levels(cluster.size), 0, 0, 0, 0)
     if call.algorithm == "tree":
@@ -121,13 +136,16 @@ def _fills(call: Call) -> bool:
     return call.collective in ("broadcast", "reduce") or call.algorithm.startswith("tree")
 
 
+def _is_nested(call: Call, cluster: Cluster) -> bool:
+    return call.algorithm == "hierarchical" and 1 < len(cluster.groups) < cluster.size
+
+
 def chunk_bytes(call: Call, cluster: Cluster) -> int:
     """Small pieces fill a pipeline sooner, and large ones cost fewer messages."""
     total, form = call.count * call.itemsize, shape(call, cluster)
     # A ring needs no filling, since every rank starts with a segment of its own.
-    nested = call.algorithm == "hierarchical" and 1 < len(cluster.groups) < cluster.size
     chunk = CHUNK_BYTES
-    if (nested or _fills(call)) and form.hops > 1:
+    if (_is_nested(call, cluster) or _fills(call)) and form.hops > 1:
         overhead = _overhead(cluster) * cluster.rate / 8
         best = isqrt(int(total * form.rank_load * overhead / (form.hops * form.fan)))
         # The executor's 16 pieces in flight must cover a few round trips.
@@ -146,11 +164,8 @@ def chunk_bytes(call: Call, cluster: Cluster) -> int:
     return max(chunk, divide_up(total * blocks, _PIECES_MAX))
 
 
-def seconds(call: Call, cluster: Cluster) -> float:
-    """How long a call should take; its `algorithm` is not "auto"."""
-    if cluster.size == 1:
-        return 0.0
-    form, total = shape(call, cluster), call.count * call.itemsize
+def _wire_seconds(form: Shape, cluster: Cluster) -> float:
+    """Of the busiest link, for each bit of the array."""
     local_rate = cluster.local_rate or cluster.rate
     shared = len(cluster.host_groups) < cluster.size
     limits = [form.rank_load / (max(local_rate, cluster.rate) if shared else cluster.rate)]
@@ -158,17 +173,52 @@ def seconds(call: Call, cluster: Cluster) -> float:
         limits.append(form.host_load / cluster.rate)
     if len(cluster.nest) > 1 and cluster.uplink:
         limits.append(form.rack_load / cluster.uplink)
+    return max(limits)
+
+
+def _crowded_seconds(call: Call, cluster: Cluster, cores: int, piece: float) -> float:
+    """An AllReduce's CPU time, where ranks take turns on the cores of one machine.
+
+    Its links are software, so the messages of all ranks count, and not the length of their chains.
+    """
+    size, total = cluster.size, call.count * call.itemsize
+    arrays = 2 * (size - 1)
+    if call.algorithm == "doubling":
+        rounds = size.bit_length() - 1
+        arrays = rounds * 2**rounds + 2 * (size - 2**rounds)
+    if call.algorithm.startswith("tree") and total <= chunk_bytes(call, cluster):
+        piece = total  # one tree takes it all
+    messages = arrays * (total / piece if piece else 1)
+    return max(shape(call, cluster).hops, messages / cores) * 2 * cluster.latency * _CPU_SHARE
+
+
+def seconds(call: Call, cluster: Cluster) -> float:
+    """How long a call should take; its `algorithm` is not "auto"."""
+    if cluster.size == 1:
+        return 0.0
+    form, total = shape(call, cluster), call.count * call.itemsize
     piece = total * form.stream
     if form.pipelined:
         piece = min(piece, chunk_bytes(call, cluster))
     messages = total * form.rank_load / min(piece, CHUNK_BYTES) if piece else form.fan
-    busy = 8 * total * max(limits) + messages * _overhead(cluster)
-    chain = form.hops * (cluster.latency + form.fan * (8 * piece / cluster.rate))
+    busy = max(
+        8 * (total * _wire_seconds(form, cluster) + messages * _MESSAGE_BYTES / cluster.rate),
+        messages * _overhead(cluster),
+    )
+    if call.collective == "all_reduce" and cluster.cores and cluster.cores < cluster.size:
+        return max(busy, _crowded_seconds(call, cluster, cluster.cores, piece))
+    waits = (form.hops - form.near * (1 - _NEAR_SHARE)) * cluster.latency
+    passing = 8 * piece / cluster.rate
+    chain = waits + form.hops * form.fan * passing
     if _fills(call):
-        return busy + chain - form.fan * 8 * piece / cluster.rate
-    if call.algorithm == "doubling" and len(cluster.nest) > 1 and cluster.uplink:
-        # A piece crosses the spines in rounds of their own, at the same time as its rack's others.
-        rounds = _levels(len(cluster.nest))
-        chain += 8 * piece * max(0, form.rack_load / cluster.uplink - rounds / cluster.rate)
-    waits = form.hops * cluster.latency
+        return busy + chain - form.fan * passing
+    if _is_nested(call, cluster):
+        return busy + waits + form.hops * passing
+    if call.algorithm == "doubling":
+        # Credit in advance is shared among all the partners, so a larger piece waits for more.
+        chain += form.hops * min(passing, 2 * cluster.latency)
+        if len(cluster.nest) > 1 and cluster.uplink:
+            # A piece crosses the spines in rounds of their own, along with its rack's others.
+            rounds = _levels(len(cluster.nest))
+            chain += 8 * piece * max(0, form.rack_load / cluster.uplink - rounds / cluster.rate)
     return max(busy + (waits if piece == total * form.stream else cluster.latency), chain)

@@ -73,7 +73,8 @@ def test_algo_all__judges_the_choice_that_a_topology_leads_to(tmp_path):
     document, _ = bench_json(
         tmp_path, "all_reduce", *QUICK, "-b", 64, "-e", "256K", "-f", 4096, *options
     )
-    assert [row["auto"] for row in document["results"]] == ["doubling", "ring"]
+    small, large = (row["auto"] for row in document["results"])
+    assert (small in ("doubling", "tree"), large) == (True, "ring")  # by the machine's cores
     for row in document["results"]:
         raced = [row[name] for name in ALGORITHMS["all_reduce"]]
         assert {each["wrong"] for each in raced} == {0}

@@ -1,6 +1,7 @@
 """The NIC nearest a rank's GPU, on machines described by made-up /sys, /proc and /dev."""
 
 import ctypes
+import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -13,6 +14,7 @@ from support.ranks import Child
 from uccl_bench.lab import linux
 from uccl_bench.lab.fabric import move_to_host
 from uccl_py import _topology
+from uccl_py._planning import Planner
 
 
 class Machine:
@@ -193,3 +195,16 @@ def test_threads__stay_near_the_nic_and_within_the_job(tmp_path):
         ]
 
     assert in_cluster(scene) == [{b}, {a}, {a}, {a, b}]
+
+
+@pytest.mark.parametrize(("machines", "cores"), [("aaa", 2), ("aab", None)])
+def test_ranks_count_their_cores_alike_and_only_on_one_machine(machines, cores):
+    device = {"address": "127.0.0.1", "name": "lo", "speed_mbps": 0, "wire": "udp"}
+    planners = [Planner(rank, {"stagger": True, "topology": ""}) for rank in range(3)]
+    cards = [
+        json.dumps(json.loads(planner.card(b"", device)) | {"machine": machine, "cores": mask})
+        for planner, machine, mask in zip(planners, machines, (0b100, 0b101, 0b001), strict=True)
+    ]
+    for planner in planners:
+        planner.agree(cards)
+        assert planner.cluster.cores == cores

@@ -185,6 +185,13 @@ def test_choose__few_hops_when_small_and_few_bytes_when_large():
     )
 
 
+@pytest.mark.parametrize(("cores", "small"), [(None, "doubling"), (8, "doubling"), (2, "tree")])
+def test_choose__fewest_messages_where_ranks_share_cores(cores, small):
+    cluster = replace(LAB, cores=cores)
+    calls = Call("all_reduce", 256, 4), Call("all_reduce", 1 << 22, 4)
+    assert [uccl_scheduler.choose(call, cluster).algorithm for call in calls] == [small, "ring"]
+
+
 @pytest.mark.parametrize(
     ("call", "complaint"),
     [

@@ -4,6 +4,7 @@ import pytest
 
 from sim.simulated import built_in
 from uccl_bench.sim.run import simulate
+from uccl_scheduler import ALGORITHMS
 
 
 class EnoughError(Exception):
@@ -20,6 +21,15 @@ def test_a_ring_that_knows_the_racks_avoids_a_narrow_spine():
     scenario = built_in("racks", {"size": "4M"}, hosts=8, leaves=2, spines=1)
     knowing, blind = (simulate(scenario, name, 1) for name in ("uccl-py", "uccl-py-no-racks"))
     assert blind.seconds > 2.5 * knowing.seconds
+
+
+@pytest.mark.parametrize("size", ["1K", "16K", "256K", "1M"])
+def test_the_automatic_choice_is_near_the_best(size):
+    def seconds(algorithm):
+        scenario = built_in("racks", {"size": size, "algorithm": algorithm})
+        return simulate(scenario, "uccl-py", 1, warm_up=True).seconds
+
+    assert seconds("auto") <= 1.1 * min(map(seconds, ALGORITHMS["all_reduce"]))
 
 
 def test_resends_while_a_tree_connects_do_not_shorten_the_base_round_trip():
