@@ -16,7 +16,7 @@ from uccl_scheduler._ring import SLICES, lanes, strides
 _CPU_SHARE = 0.125
 _MESSAGE_BYTES = 256
 # The latency within a rack, through one switch, as a share of that through three.
-_NEAR_SHARE = 0.6
+_NEAR_SHARE = 0.5
 _CHUNK_BYTES_MIN = 8 << 10
 # Beyond this the pieces grow instead, so that a plan's size is bounded, unless they need scratch.
 _PIECES_MAX = 4096
@@ -96,8 +96,6 @@ def _all_reduce(algorithm: str, cluster: Cluster) -> Shape:
 def _far_hops(call: Call, cluster: Cluster) -> int:
     """Of an AllReduce's longest chain, those between racks."""
     racks = len(cluster.nest)
-    if call.algorithm == "doubling":
-        return _levels(racks)
     if call.algorithm.startswith("tree"):
         return 2 * _levels(racks)
     return 2 * (racks - 1) if _is_nested(call, cluster) else 2 * racks
@@ -107,8 +105,10 @@ def shape(call: Call, cluster: Cluster) -> Shape:
     others = cluster.size - 1
     if call.collective == "all_reduce":
         form = _all_reduce(call.algorithm, cluster)
-        near = max(0, form.hops - _far_hops(call, cluster)) if len(cluster.nest) > 1 else 0
-        return form._replace(near=near)
+        # With a new partner at each hop, waits for credit take what short hops would save.
+        if len(cluster.nest) == 1 or call.algorithm == "doubling":
+            return form
+        return form._replace(near=max(0, form.hops - _far_hops(call, cluster)))
     if call.algorithm == "doubling":
         return Shape(_levels(cluster.size), 0, 0, 0, 0)
     if call.algorithm == "tree":
@@ -186,10 +186,35 @@ def _crowded_seconds(call: Call, cluster: Cluster, cores: int, piece: float) -> 
     if call.algorithm == "doubling":
         rounds = size.bit_length() - 1
         arrays = rounds * 2**rounds + 2 * (size - 2**rounds)
-    if call.algorithm.startswith("tree") and total <= chunk_bytes(call, cluster):
-        piece = total  # one tree takes it all
     messages = arrays * (total / piece if piece else 1)
     return max(shape(call, cluster).hops, messages / cores) * 2 * cluster.latency * _CPU_SHARE
+
+
+def _piece_bytes(call: Call, cluster: Cluster, form: Shape) -> float:
+    total, chunk = call.count * call.itemsize, chunk_bytes(call, cluster)
+    if call.algorithm.startswith("tree") and total <= chunk:
+        return total  # one tree takes it all
+    return min(total * form.stream, chunk) if form.pipelined else total * form.stream
+
+
+def _network_seconds(call: Call, cluster: Cluster, form: Shape, piece: float, busy: float) -> float:
+    """With CPUs that keep up. `busy` is the time of the busiest link."""
+    stream = call.count * call.itemsize * form.stream
+    waits = (form.hops - form.near * (1 - _NEAR_SHARE)) * cluster.latency
+    passing = 8 * piece / cluster.rate
+    chain = waits + form.hops * form.fan * passing
+    if _fills(call):
+        return busy + chain - form.fan * passing
+    if _is_nested(call, cluster):
+        return busy + waits + form.hops * passing / 2
+    if call.algorithm == "doubling":
+        # Credit in advance is shared among all the partners, so a larger piece waits for more.
+        chain += form.hops * min(passing / 2, 2 * cluster.latency)
+        if len(cluster.nest) > 1 and cluster.uplink:
+            # A piece crosses the spines in rounds of their own, along with its rack's others.
+            rounds = _levels(len(cluster.nest))
+            chain += 8 * piece * max(0, form.rack_load / cluster.uplink - rounds / cluster.rate)
+    return max(busy + (waits if piece == stream else cluster.latency), chain)
 
 
 def seconds(call: Call, cluster: Cluster) -> float:
@@ -197,28 +222,10 @@ def seconds(call: Call, cluster: Cluster) -> float:
     if cluster.size == 1:
         return 0.0
     form, total = shape(call, cluster), call.count * call.itemsize
-    piece = total * form.stream
-    if form.pipelined:
-        piece = min(piece, chunk_bytes(call, cluster))
+    piece = _piece_bytes(call, cluster, form)
     messages = total * form.rank_load / min(piece, CHUNK_BYTES) if piece else form.fan
-    busy = max(
-        8 * (total * _wire_seconds(form, cluster) + messages * _MESSAGE_BYTES / cluster.rate),
-        messages * _overhead(cluster),
-    )
+    busy = 8 * (total * _wire_seconds(form, cluster) + messages * _MESSAGE_BYTES / cluster.rate)
+    cpu = messages * _overhead(cluster)
     if call.collective == "all_reduce" and cluster.cores and cluster.cores < cluster.size:
-        return max(busy, _crowded_seconds(call, cluster, cluster.cores, piece))
-    waits = (form.hops - form.near * (1 - _NEAR_SHARE)) * cluster.latency
-    passing = 8 * piece / cluster.rate
-    chain = waits + form.hops * form.fan * passing
-    if _fills(call):
-        return busy + chain - form.fan * passing
-    if _is_nested(call, cluster):
-        return busy + waits + form.hops * passing
-    if call.algorithm == "doubling":
-        # Credit in advance is shared among all the partners, so a larger piece waits for more.
-        chain += form.hops * min(passing, 2 * cluster.latency)
-        if len(cluster.nest) > 1 and cluster.uplink:
-            # A piece crosses the spines in rounds of their own, along with its rack's others.
-            rounds = _levels(len(cluster.nest))
-            chain += 8 * piece * max(0, form.rack_load / cluster.uplink - rounds / cluster.rate)
-    return max(busy + (waits if piece == total * form.stream else cluster.latency), chain)
+        return max(busy, cpu, _crowded_seconds(call, cluster, cluster.cores, piece))
+    return max(cpu, _network_seconds(call, cluster, form, piece, busy))

@@ -23,7 +23,7 @@ def test_a_ring_that_knows_the_racks_avoids_a_narrow_spine():
     assert blind.seconds > 2.5 * knowing.seconds
 
 
-@pytest.mark.parametrize("size", ["1K", "16K", "256K", "1M"])
+@pytest.mark.parametrize("size", ["1K", "16K", "64K", "128K", "256K", "1M"])
 def test_the_automatic_choice_is_near_the_best(size):
     def seconds(algorithm):
         scenario = built_in("racks", {"size": size, "algorithm": algorithm})
