@@ -1,6 +1,8 @@
 """Chooses and makes the plan for a call. Every rank makes the same choice from the same numbers."""
 
-from collections.abc import Callable
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 
 from uccl_scheduler import _cost, _direct, _doubling, _ring, _tree
@@ -60,8 +62,23 @@ def plan(call: Call, rank: int, cluster: Cluster, stagger: bool = True) -> Plan:
     if cluster.size == 1:
         draft.copy((0, call.sizes(0, 1)[1]), 0)
     else:
-        _WRITERS[call.collective][call.algorithm](draft)
+        with _collector_paused():
+            _WRITERS[call.collective][call.algorithm](draft)
     return Plan(call, rank, cluster.size, tuple(draft.steps), draft.scratch)
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Steps form no cycles, but making thousands sets off passes over all the program's objects."""
+    # Only a thread that finds it running may stop it, so that two at once cannot leave it off.
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
 
 
 def _check(call: Call, size: int) -> None:

@@ -1,5 +1,6 @@
 """Every algorithm, as the verifier and the cost model see it."""
 
+import gc
 import os
 import random
 from dataclasses import replace
@@ -130,6 +131,19 @@ def test_plan__is_cached_and_bounded_among_4096_ranks():
     cluster, call = Cluster.flat(4096), Call("all_reduce", 1 << 28, 4)
     assert uccl_scheduler.plan(call, 77, cluster) is uccl_scheduler.plan(call, 77, cluster)
     assert len(uccl_scheduler.plan(call, 77, cluster).steps) <= 33_000
+
+
+@pytest.mark.parametrize("enabled", [True, False])
+def test_plan__spares_the_collector_and_leaves_it_as_it_was(enabled, request):
+    cluster, call = Cluster.flat(4096), Call("all_reduce", 1 << 28, 4, algorithm="ring")
+    uccl_scheduler.plan(call, 0, cluster)
+    request.addfinalizer(gc.enable)
+    if not enabled:
+        gc.disable()
+    before = sum(generation["collections"] for generation in gc.get_stats())
+    uccl_scheduler.plan(call, 1, cluster)
+    assert sum(generation["collections"] for generation in gc.get_stats()) - before <= 2
+    assert gc.isenabled() == enabled
 
 
 @pytest.mark.parametrize(
