@@ -19,6 +19,10 @@ INTEGERS = [torch.int8, torch.uint8, torch.int32, torch.int64]
 ARITHMETIC = [ReduceOp.SUM, ReduceOp.PRODUCT, ReduceOp.MIN, ReduceOp.MAX]
 BITWISE = [ReduceOp.BAND, ReduceOp.BOR, ReduceOp.BXOR]
 
+# PyTorch 2.13 renamed these two.
+scatter_reduced = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+gather_to_all = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 class Maker:
     """Small whole numbers, so that no order of reduction rounds; the same for each backend."""
@@ -54,7 +58,7 @@ def reduce_scatter(group, make, op=ReduceOp.SUM):
 
 
 def reduce_scatter_single(group, make):
-    dist.reduce_scatter_single(out := make(), make(2 * SIZE), group=group)
+    scatter_reduced(out := make(), make(2 * SIZE), group=group)
     return out
 
 
@@ -69,7 +73,7 @@ def all_gather(group, make):
 
 
 def all_gather_single(group, make):
-    dist.all_gather_single(out := make(2 * SIZE), make(), group)
+    gather_to_all(out := make(2 * SIZE), make(), group)
     return out
 
 
