@@ -1,4 +1,4 @@
-"""`--config`, which every command takes."""
+"""`--config`, which every command that uses settings takes."""
 
 import functools
 import inspect
@@ -57,7 +57,8 @@ def add_option(app: typer.Typer) -> None:
     """Gives the option to each command that `app` has so far."""
     for command in app.registered_commands:
         assert command.callback is not None
-        command.callback = _with_config(command.callback)
+        if command.callback.__name__ not in ("list_scenarios", "show"):  # these run no engine
+            command.callback = _with_config(command.callback)
     for group in app.registered_groups:
         assert group.typer_instance is not None
         add_option(group.typer_instance)

@@ -1,5 +1,8 @@
 # Settings. Overrides are "NAME=value" strings.
 
+from cext.runtime.sources cimport Found, Sources, sources_close, sources_open, sources_variable
+
+
 cdef int read_settings(
     overrides, Settings* loaded, setting_rows.Row* rows, int* count,
 ) except -1:
@@ -77,3 +80,21 @@ def setting_names():
 def settings(overrides):
     """The value that each setting takes under these overrides and the environment."""
     return {row["name"].lower(): row["value"] for row in settings_table(overrides)}
+
+
+def nccl_variable(str name):
+    """The value that NCCL would see, from the environment or its conf files; None if empty."""
+    cdef Sources sources
+    cdef Found found
+    cdef Fault fault
+    check(sources_open(&sources, NULL, &fault), &fault)
+    try:
+        return text_of(found.value) if sources_variable(&sources, name.encode(), &found) else None
+    finally:
+        sources_close(&sources)
+
+
+def warn(str text):
+    """Adds a warning to the library's log."""
+    cdef bytes encoded = text.encode("utf-8", "replace")
+    log_write(LOG_WARN, "%s", <const char*>encoded)

@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 from libc.stdlib cimport atexit, calloc, free
-from libc.string cimport memcmp, memset, strcmp
+from libc.string cimport memcmp, memcpy, memset, strcmp
 from posix.unistd cimport getpid
 
 from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
@@ -49,26 +49,29 @@ cdef public int engine_devices(
     return udp_devices(&settings.options, devices, count, fault)
 
 
+cdef void copy_without_filters(WireOptions* copy, const WireOptions* options) noexcept nogil:
+    memcpy(copy, options, sizeof(WireOptions))
+    memset(copy.hca, 0, sizeof(copy.hca))
+    memset(copy.ifname, 0, sizeof(copy.ifname))
+    memset(&copy.range, 0, sizeof(copy.range))
+    copy.range_bits = copy.range_is_rdma = copy.rdma_family = copy.socket_family = 0
+
+
 cdef bint serves(
     const Engine* engine, const Settings* settings, const Device* device,
 ) noexcept nogil:
     # The filters only chose the device, so they need not be equal.
     cdef const Settings* own = &engine.settings
-    cdef const WireOptions* a = &own.options
-    cdef const WireOptions* b = &settings.options
+    cdef WireOptions a, b
+    copy_without_filters(&a, &own.options)
+    copy_without_filters(&b, &settings.options)
     return (
         engine.device.wire == device.wire and strcmp(engine.device.name, device.name) == 0
         and engine.device.port == device.port
         and memcmp(&engine.device.address, &device.address, sizeof(Address)) == 0
-        and a.gid_index == b.gid_index and a.traffic_class == b.traffic_class
-        and a.control_traffic_class == b.control_traffic_class
-        and a.service_level == b.service_level and a.mtu == b.mtu and a.paths == b.paths
-        and a.chunk_bytes == b.chunk_bytes and a.pipes_per_peer == b.pipes_per_peer
-        and a.pipes_total == b.pipes_total and a.stall_ns == b.stall_ns
-        and a.ack_timeout == b.ack_timeout and a.retry_count == b.retry_count
-        and a.relaxed_ordering == b.relaxed_ordering and a.link_mbps == b.link_mbps
-        and a.send_qps == b.send_qps and own.peer_timeout_ns == settings.peer_timeout_ns
+        and memcmp(&a, &b, sizeof(WireOptions)) == 0
         and memcmp(&own.watch, &settings.watch, sizeof(WatchOptions)) == 0
+        and own.peer_timeout_ns == settings.peer_timeout_ns
         and own.connect_timeout_ns == settings.connect_timeout_ns
         and own.use_credit == settings.use_credit and own.use_window == settings.use_window)
 
@@ -115,7 +118,7 @@ cdef int start(
     if engine == NULL:
         return fault_set(fault, E_MEMORY, "out of memory for an engine")
     engine.device = device[0]
-    engine.settings = settings[0]
+    memcpy(&engine.settings, settings, sizeof(Settings))
     engine.pid = process_id
     if open_wire(device, &settings.options, &engine.wire, fault):
         free(engine)
