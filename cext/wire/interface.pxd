@@ -17,6 +17,8 @@ cdef struct WireOptions:
     char ifname[FILTER_BYTES]       # in NCCL_SOCKET_IFNAME's
     int rdma_family                 # AF_INET, AF_INET6, or 0 to prefer IPv4
     int socket_family
+    int first_port                  # of the UDP ports to bind; 0 lets the kernel choose
+    int last_port
     Address range                   # only addresses whose first range_bits bits match, of 128
     int range_bits
     bint range_is_rdma              # it came from NCCL's variable, and says nothing about sockets
@@ -25,11 +27,15 @@ cdef struct WireOptions:
     int traffic_class               # the whole byte, or -1 if unset
     int control_traffic_class       # -1 follows traffic_class
     int service_level               # -1 if unset
+    int pkey_index                  # in an InfiniBand port's table of partition keys
     int mtu                         # cap on the link's MTU (udp) or the verbs MTU (ud); 0 for none
     int link_mbps                   # -1 takes the port's; 0 keeps it from the core
     int paths                       # 0 lets the wire choose
     int send_qps                    # 0 lets the wire choose; 1 allows only the shared QP
+    bint use_inline                 # small packets are copied into their work requests
+    bint use_chains                 # work requests are posted several to a call
     # For `direct` alone
+    bint use_ece                    # enhanced connection establishment
     int chunk_bytes                 # 0 lets the wire choose
     int pipes_per_peer
     int pipes_total
