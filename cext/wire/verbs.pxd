@@ -183,6 +183,7 @@ cdef extern from "<infiniband/verbs.h>" nogil:
 
 cdef enum:
     ACCESS_RELAXED_ORDERING = 1 << 20   # older headers lack it; a driver that does ignores it
+    FORK_UNNEEDED = 2                   # they lack this too
 
 cdef struct Verbs:
     # The library's functions, without their prefix.
@@ -216,6 +217,7 @@ cdef struct Verbs:
     int (*destroy_srq)(ibv_srq*) noexcept nogil
     const char* (*wc_status_str)(int) noexcept nogil
     # NULL in older libraries
+    int (*is_fork_initialized)() noexcept nogil
     ibv_mr* (*reg_mr_iova2)(ibv_pd*, void*, size_t, uint64_t, unsigned int) noexcept nogil
     ibv_mr* (*reg_dmabuf_mr)(ibv_pd*, uint64_t, size_t, uint64_t, int, int) noexcept nogil
 

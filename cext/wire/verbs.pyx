@@ -71,6 +71,7 @@ cdef void bind_all(Binder* binder) noexcept nogil:
     bind(binder, &table.create_srq, "ibv_create_srq")
     bind(binder, &table.destroy_srq, "ibv_destroy_srq")
     bind(binder, &table.wc_status_str, "ibv_wc_status_str")
+    (<void**>&table.is_fork_initialized)[0] = dlsym(binder.library, "ibv_is_fork_initialized")
     (<void**>&table.reg_mr_iova2)[0] = dlsym(binder.library, "ibv_reg_mr_iova2")
     (<void**>&table.reg_dmabuf_mr)[0] = dlsym(binder.library, "ibv_reg_dmabuf_mr")
 
@@ -89,9 +90,12 @@ cdef bint load(Fault* fault) noexcept nogil:
     if binder.missing != NULL:
         fault_set(fault, E_DEVICE, "libibverbs has no %s; update rdma-core", binder.missing)
         return False
-    # On older kernels a fork would otherwise move the provider's queues from under the NIC. It
-    # fails only if the application registered memory first, which makes that its own decision.
-    table.fork_init()
+    # On older kernels a fork would move registered pages from under the NIC. The remedy hides those
+    # pages from the child, which crashes if it touches them, and some releases of libibverbs apply
+    # it even where the kernel copies them instead. It fails only if the application registered
+    # memory first, which makes that its own decision.
+    if table.is_fork_initialized == NULL or table.is_fork_initialized() != FORK_UNNEEDED:
+        table.fork_init()
     return True
 
 
