@@ -9,7 +9,7 @@ from cext.core.state cimport Config, Core
 
 cdef enum:
     DEVICES_MAX = 64
-    FILTER_BYTES = 512
+    FILTER_BYTES = 2048
 
 cdef struct WireOptions:
     # The settings that choose and shape a device; docs/settings.md describes them.
@@ -119,8 +119,13 @@ cdef struct Wire:
 #       why.
 #   int NAME_open(const Device*, const WireOptions*, Wire** wire, Fault*)
 
-# Whether NCCL's filter syntax ("^", "=", prefixes, commas, ":port") selects this device.
+# Whether NCCL's filter syntax ("^", "=", prefixes, commas, ":port") selects this device. A
+# network interface has the port -1.
 cdef extern bint filter_selects(const char* pattern, const char* name, int port) noexcept nogil
+# The filter's first entry that names this device, or NULL. An entry is "name:port:rail:plane".
+cdef extern const char* filter_entry(const char* pattern, const char* name, int port) noexcept nogil
+# The number after the entry's first, second or third colon; -1 if there is none.
+cdef extern int filter_field(const char* entry, int position) noexcept nogil
 cdef extern bint options_allow(const WireOptions* options, const Address* address) noexcept nogil
 # Writes the address without its port, in at most 46 bytes.
 cdef extern void address_format(const Address* address, char* text) noexcept nogil

@@ -15,28 +15,42 @@ cdef extern from "<limits.h>":
         PATH_MAX
 
 
-cdef bint entry_matches(const char* entry, bint exact, const char* name, int port) noexcept nogil:
-    cdef size_t length = strcspn(entry, ":,")
-    if length == 0 or strncmp(entry, name, length) != 0 or (exact and strlen(name) != length):
-        return False
-    if entry[length] != c':' or not c'0' <= entry[length + 1] <= c'9':
-        return True
-    return strtol(entry + length + 1, NULL, 10) == port
+cdef public int filter_field(const char* entry, int position) noexcept nogil:
+    for _ in range(position):
+        entry += strcspn(entry, ":,")
+        if entry[0] != c':':
+            return -1
+        entry += 1
+    return strtol(entry, NULL, 10) if strcspn(entry, ":,") != 0 else -1
+
+
+cdef inline const char* first_entry(const char* pattern) noexcept nogil:
+    pattern += pattern[0] == c'^'
+    return pattern + (pattern[0] == c'=')
+
+
+cdef public const char* filter_entry(
+    const char* pattern, const char* name, int port,
+) noexcept nogil:
+    cdef bint exact = pattern[pattern[0] == c'^'] == c'='
+    cdef const char* entry = first_entry(pattern)
+    cdef size_t length
+    while entry[0] != 0:
+        length = strcspn(entry, ":,")
+        if (length != 0 and strncmp(entry, name, length) == 0 and not (exact and name[length])
+                and (port == -1 or filter_field(entry, 1) in (-1, port))):
+            return entry
+        entry += strcspn(entry, ",")
+        entry += entry[0] == c','
+    return NULL
 
 
 cdef public bint filter_selects(const char* pattern, const char* name, int port) noexcept nogil:
-    cdef bint exclude = pattern[0] == c'^'
-    pattern += exclude
-    cdef bint exact = pattern[0] == c'='
-    pattern += exact
-    if pattern[0] == 0:
-        return True
-    while pattern[0] != 0:
-        pattern += strspn(pattern, ", ")
-        if entry_matches(pattern, exact, name, port):
-            return not exclude
-        pattern += strcspn(pattern, ",")
-    return exclude
+    cdef const char* entry = first_entry(pattern)
+    while entry[0] == c',' or entry[0] == c':':
+        entry += max(strcspn(entry, ","), 1)
+    # A filter in which no entry has a name selects everything.
+    return entry[0] == 0 or (filter_entry(pattern, name, port) != NULL) != (pattern[0] == c'^')
 
 
 cdef public bint options_allow(const WireOptions* options, const Address* address) noexcept nogil:
