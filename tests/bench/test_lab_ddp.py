@@ -1,6 +1,7 @@
 """`uccl-bench lab ddp`."""
 
 from bench.command import bench_json, result_lines
+from formats.kept import assert_same_fields, kept
 
 SCENARIO = """
 version: 1
@@ -20,3 +21,4 @@ def test_ddp__matches_gloo_and_carries_on_past_a_dead_spine(tmp_path):
     assert ours["losses"] == sorted(set(ours["losses"]), reverse=True)
     assert len(gloo["step_seconds"]) == 2
     assert results["speed_up"] > 0
+    assert_same_fields(kept("results/lab-ddp.json"), results | {"runs": [ours]}, {"format"})
