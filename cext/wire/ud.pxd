@@ -3,8 +3,6 @@
 from cext.core.fault cimport Fault
 from cext.wire.interface cimport Device, Wire, WireOptions
 
-# Whether this build has RDMA support.
-cdef extern bint ud_built() noexcept nogil
 cdef extern int ud_devices(
     const WireOptions* options, Device* devices, int* count, Fault* fault) noexcept nogil
 cdef extern int ud_open(

@@ -35,10 +35,6 @@ cdef enum:
     ECN_CAPABLE = 2
 
 
-cdef public bint ud_built() noexcept nogil:
-    return True
-
-
 cdef public int ud_devices(
     const WireOptions* options, Device* devices, int* count, Fault* fault,
 ) noexcept nogil:

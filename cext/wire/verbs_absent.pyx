@@ -1,5 +1,7 @@
 # Stands in for the RDMA wires in a build without the libibverbs headers.
 
+from libc.stdint cimport uint64_t
+
 from cext.core.fault cimport E_DEVICE, Fault, fault_set
 from cext.wire.interface cimport Device, Wire, WireOptions
 
@@ -12,8 +14,8 @@ cdef int refuse(Fault* fault) noexcept nogil:
         "--force-reinstall")
 
 
-cdef public bint ud_built() noexcept nogil:
-    return False
+cdef public uint64_t verbs_memlock_limit() noexcept nogil:
+    return 0
 
 
 cdef public int ud_devices(
