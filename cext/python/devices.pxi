@@ -1,5 +1,8 @@
 # Devices.
 
+from cext.wire.udp cimport InterfaceAddress, udp_addresses
+
+
 cdef int find_devices(const Settings* loaded, Device* found) except -1:
     cdef Fault fault
     cdef int code, count = 0
@@ -36,3 +39,25 @@ def devices(overrides):
     cdef Device[DEVICES_MAX] found
     load_settings(overrides, &loaded)
     return [describe_device(&found[i]) for i in range(find_devices(&loaded, found))]
+
+
+def addresses(overrides):
+    """Every IP address of this host, and whether these settings let the udp wire use it."""
+    cdef Settings loaded
+    cdef InterfaceAddress* found
+    cdef Fault fault
+    cdef int count
+    load_settings(overrides, &loaded)
+    check(udp_addresses(&loaded.options, &found, &count, &fault), &fault)
+    try:
+        return [
+            {
+                "name": text_of(found[i].name),
+                "address": f"{address_text(&found[i].address)}/{found[i].prefix_bits}",
+                "rank": found[i].rank,
+                "allowed": found[i].allowed,
+            }
+            for i in range(count)
+        ]
+    finally:
+        free(found)

@@ -28,7 +28,8 @@ cdef extern from "<sys/socket.h>" nogil:
         int cmsg_type
     enum:
         AF_INET, AF_INET6, SOCK_DGRAM, SOCK_NONBLOCK, SOCK_CLOEXEC, SOL_SOCKET, SO_RCVBUF
-        SO_RCVBUFFORCE, SO_SNDBUF, SO_TIMESTAMPNS, SO_TIMESTAMPING, MSG_ERRQUEUE
+        SO_RCVBUFFORCE, SO_SNDBUF, SO_TIMESTAMPNS, SO_TIMESTAMPING, MSG_ERRQUEUE, AF_NETLINK
+        SO_BINDTODEVICE, SO_REUSEPORT
     int socket(int, int, int)
     int bind(int, const sockaddr*, socklen_t)
     int getsockname(int, sockaddr*, socklen_t*)
@@ -46,6 +47,9 @@ cdef extern from "<sys/socket.h>" nogil:
 cdef extern from "<netinet/in.h>" nogil:
     struct in_addr:
         pass
+    struct in_pktinfo:
+        int ipi_ifindex
+        in_addr ipi_spec_dst
     struct in6_addr:
         pass
     struct sockaddr_in:
@@ -58,7 +62,7 @@ cdef extern from "<netinet/in.h>" nogil:
         in6_addr sin6_addr
     enum:
         IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, IP_TOS, IP_RECVTOS, IP_MTU_DISCOVER, IP_PMTUDISC_DO
-        IPV6_TCLASS, IPV6_RECVTCLASS, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO
+        IPV6_TCLASS, IPV6_RECVTCLASS, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO, IP_PKTINFO
     uint16_t htons(uint16_t)
     uint16_t ntohs(uint16_t)
 

@@ -1,10 +1,10 @@
 # Opening and closing the `udp` wire's sockets.
 
-from libc.errno cimport EMFILE, errno
+from libc.errno cimport EACCES, EADDRINUSE, EMFILE, errno
 from libc.stdint cimport uint32_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
-from libc.string cimport strerror
+from libc.string cimport memcpy, strerror
 from posix.stdlib cimport posix_memalign
 from posix.unistd cimport close
 
@@ -18,12 +18,13 @@ from cext.wire.profiles cimport UDP_BURST_MIN, UDP_JITTER_NS, UDP_REFILL_NS
 from cext.wire.sockets cimport (
     EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLLIN, IP_MTU_DISCOVER, IP_PMTUDISC_DO,
     IP_RECVTOS, IP_TOS, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO,
-    IPV6_RECVTCLASS, IPV6_TCLASS, SO_RCVBUF, SO_RCVBUFFORCE, SO_SNDBUF, SO_TIMESTAMPING,
-    SO_TIMESTAMPNS, SOCK_CLOEXEC, SOCK_DGRAM, SOCK_NONBLOCK, SOL_SOCKET, UDP_GRO, UDP_SEGMENT,
-    SocketAddress, address_from_socket, address_to_socket, bind, epoll_create1, epoll_ctl,
-    epoll_event, getsockname, getsockopt, socket, socket_set, socklen_t)
+    IPV6_RECVTCLASS, IPV6_TCLASS, SO_RCVBUF, SO_RCVBUFFORCE, SO_REUSEPORT, SO_SNDBUF,
+    SO_TIMESTAMPING, SO_TIMESTAMPNS, SOCK_CLOEXEC, SOCK_DGRAM, SOCK_NONBLOCK, SOL_SOCKET, UDP_GRO,
+    UDP_SEGMENT, SocketAddress, address_from_socket, address_to_socket, bind, epoll_create1,
+    epoll_ctl, epoll_event, getsockname, getsockopt, socket, socket_set, socklen_t)
 from cext.wire.udp_state cimport (
-    DATAGRAM_BYTES, SEGMENTS_MAX, SLOT_BYTES, SLOTS, Udp, udp_receive, udp_transmit)
+    DATAGRAM_BYTES, SEGMENTS_MAX, SLOT_BYTES, SLOTS, Udp, udp_interface_is_nic, udp_receive,
+    udp_transmit)
 
 cdef extern from "<linux/net_tstamp.h>" nogil:
     enum:
@@ -36,34 +37,66 @@ cdef enum:
     ECN_CAPABLE = 2
 
 
-cdef int bound_socket(const Address* address) noexcept nogil:
+cdef int bound_socket(
+    const Device* device, const WireOptions* options, bint sends, int* tried,
+) noexcept nogil:
+    # Within a range, a receiver takes the lowest free port for itself. Senders take the highest,
+    # and since nothing is addressed to those, all the engines of one user share them.
+    cdef Address address = device.address
     cdef SocketAddress name
-    cdef socklen_t length = address_to_socket(address, &name)
+    cdef socklen_t length = address_to_socket(&address, &name)
     cdef int fd = socket(name.any.sa_family, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0)
-    cdef int error
-    if fd >= 0 and bind(fd, &name.any, length) != 0:
-        error = errno
-        close(fd)
-        (&errno)[0] = error
+    cdef int error = EADDRINUSE
+    if fd < 0:
         return -1
-    return fd
+    if options.first_port == 0:
+        tried[0] = 0
+    elif sends:
+        socket_set(fd, SOL_SOCKET, SO_REUSEPORT, 1)
+    while error == EADDRINUSE and tried[0] <= options.last_port - options.first_port:
+        address.port = options.last_port - tried[0] if sends else options.first_port + tried[0]
+        tried[0] += 1
+        address_to_socket(&address, &name)
+        if bind(fd, &name.any, length) == 0:
+            return fd
+        error = errno
+    close(fd)
+    (&errno)[0] = error
+    return -1
 
 
-cdef int refuse(const Device* device, Fault* fault) noexcept nogil:
+cdef int refuse(const Device* device, const WireOptions* options, Fault* fault) noexcept nogil:
     cdef int error = errno
+    cdef const char* advice = "choose another interface with UCCL_PY_IFNAME"
+    if error == EADDRINUSE and options.first_port != 0:
+        return fault_set(
+            fault, E_DEVICE,
+            "there are not enough free UDP ports from %d to %d on %s; widen UCCL_PY_PORT_RANGE, "
+            "or lower UCCL_PY_PATHS", options.first_port, options.last_port, device.name)
+    if error == EADDRINUSE:
+        return fault_set(
+            fault, E_DEVICE,
+            "there are not enough free UDP ports on %s; widen net.ipv4.ip_local_port_range, or "
+            "set UCCL_PY_PORT_RANGE, within which engines share most of their ports", device.name)
+    if error == EMFILE:
+        advice = "raise `ulimit -n`, or lower UCCL_PY_PATHS"
+    elif error == EACCES:
+        advice = "start UCCL_PY_PORT_RANGE at 1024 or above"
     return fault_set(
         fault, E_DEVICE, "cannot open a UDP socket on %s: %s; %s", device.name, strerror(error),
-        <const char*>"raise `ulimit -n`, or lower UCCL_PY_PATHS" if error == EMFILE
-        else <const char*>"choose another interface with UCCL_PY_IFNAME")
+        advice)
 
 
-cdef int open_receiver(Udp* udp, const Device* device, Fault* fault) noexcept nogil:
+cdef int open_receiver(
+    Udp* udp, const Device* device, const WireOptions* options, Fault* fault,
+) noexcept nogil:
     cdef SocketAddress name
     cdef socklen_t length = sizeof(name)
-    cdef int fd = bound_socket(&device.address)
+    cdef int tried = 0
+    cdef int fd = bound_socket(device, options, False, &tried)
     udp.receiver = fd
     if fd < 0 or getsockname(fd, &name.any, &length) != 0:
-        return refuse(device, fault)
+        return refuse(device, options, fault)
     address_from_socket(&udp.wire.config.address, &name.any)
     if not socket_set(fd, SOL_SOCKET, SO_RCVBUFFORCE, BUFFER_BYTES):
         socket_set(fd, SOL_SOCKET, SO_RCVBUF, BUFFER_BYTES)
@@ -76,7 +109,11 @@ cdef int open_receiver(Udp* udp, const Device* device, Fault* fault) noexcept no
     return OK
 
 
-cdef int open_senders(Udp* udp, const Device* device, int data_class, Fault* fault) noexcept nogil:
+cdef int open_senders(
+    Udp* udp, const Device* device, const WireOptions* options, Fault* fault,
+) noexcept nogil:
+    cdef int data_class = max(options.traffic_class, 0) & ~3 | ECN_CAPABLE
+    cdef int tried = 0
     cdef epoll_event event
     cdef uint32_t path
     cdef int fd
@@ -85,13 +122,13 @@ cdef int open_senders(Udp* udp, const Device* device, int data_class, Fault* fau
     event.data.u32 = PATHS_MAX
     if udp.epoll < 0 or (
             udp.timestamping and epoll_ctl(udp.epoll, EPOLL_CTL_ADD, udp.receiver, &event) != 0):
-        return refuse(device, fault)
+        return refuse(device, options, fault)
     for path in range(udp.wire.config.paths):
-        fd = udp.senders[path] = bound_socket(&device.address)
+        fd = udp.senders[path] = bound_socket(device, options, True, &tried)
         event.events = 0        # timestamps arrive as errors, which are always reported
         event.data.u32 = path
         if fd < 0 or (udp.timestamping and epoll_ctl(udp.epoll, EPOLL_CTL_ADD, fd, &event) != 0):
-            return refuse(device, fault)
+            return refuse(device, options, fault)
         socket_set(fd, SOL_SOCKET, SO_SNDBUF, BUFFER_BYTES)
         socket_set(
             fd, SOL_SOCKET, SO_TIMESTAMPING,
@@ -192,15 +229,19 @@ cdef public int udp_open(
     if udp == NULL:
         return fault_set(fault, E_MEMORY, "out of memory for the udp wire")
     cdef Config* config = &udp.wire.config
-    cdef int data_class = max(options.traffic_class, 0) & ~3 | ECN_CAPABLE
     config.wire = WIRE_UDP
     config.paths = options.paths if options.paths != 0 else PATHS_MAX
+    if options.paths == 0 and options.first_port != 0:      # half is left for receivers
+        config.paths = min((options.last_port - options.first_port + 1) // 2, <int>PATHS_MAX)
     config.refill_ns = UDP_REFILL_NS
     config.jitter_ns = UDP_JITTER_NS
     udp.ipv4 = ipv4
     udp.control_class = options.control_traffic_class
     udp.timestamping = not is_loopback(&device.address)     # which has no queue to wait in
-    if open_receiver(udp, device, fault) or open_senders(udp, device, data_class, fault):
+    memcpy(udp.interface, device.interface, sizeof(udp.interface))
+    udp.interface_index = device.guid
+    udp.expects_routes = udp_interface_is_nic(device)
+    if open_receiver(udp, device, options, fault) or open_senders(udp, device, options, fault):
         udp_close(&udp.wire)
         return fault.code
     choose_sizes(udp, min(mtu - headers, <int>PACKET_BYTES_MAX))
@@ -208,7 +249,7 @@ cdef public int udp_open(
     address_format(&device.address, text)
     snprintf(
         udp.wire.description, sizeof(udp.wire.description),
-        "address %s, MTU %d, %u paths (source ports), room for %u packets", text, mtu, config.paths,
-        config.capacity)
+        "address %s, port %u, MTU %d, %u paths (source ports), room for %u packets", text,
+        <unsigned>config.address.port, mtu, config.paths, config.capacity)
     wire[0] = &udp.wire
     return OK

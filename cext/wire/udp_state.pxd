@@ -9,7 +9,7 @@ from cext.core.fault cimport Fault
 from cext.core.packet cimport PATHS_MAX
 from cext.core.state cimport LANE_MAX, Core
 from cext.system.clock cimport timespec_ns
-from cext.wire.interface cimport Wire
+from cext.wire.interface cimport Device, Wire
 from cext.wire.sockets cimport SocketAddress, mmsghdr
 
 cdef enum:
@@ -37,6 +37,11 @@ cdef struct Udp:
     int control_class           # traffic class of control packets, or -1 if it is that of data
     int last_error
 
+    char interface[16]
+    int interface_index
+    bint expects_routes         # warn if a peer can be reached only by another interface
+    bint bound_to_interface
+
     # A ring, oldest first. Unused if the interface has no queue, or gives no timestamps.
     bint timestamping
     Departure departures[LANE_MAX]
@@ -53,6 +58,8 @@ cdef struct Udp:
 
     Packet packets[SEGMENTS_MAX + 1]
 
+# False for `lo` and dummy interfaces, which on routed hosts hold the address of all the NICs.
+cdef extern bint udp_interface_is_nic(const Device* device) noexcept nogil
 cdef extern int udp_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil
 cdef extern int udp_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil
 # Notes that a run of chunks has been handed to the kernel.
