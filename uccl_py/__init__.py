@@ -22,6 +22,7 @@ from uccl_py._errors import (
     WaitTimeoutError,
 )
 from uccl_py._plugin import plugin_path, tuner_path
+from uccl_py._release import __version__
 from uccl_py._work import Work
 
 __all__ = [
@@ -43,6 +44,7 @@ __all__ = [
     "UsageError",
     "WaitTimeoutError",
     "Work",
+    "__version__",
     "devices",
     "plugin_path",
     "read_config",

@@ -70,8 +70,20 @@ class Communicator(Collectives, Closing):
         Without a launcher, set `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`. Ranks may
         start in any order. The arguments are those of the constructor.
         """
+        return cls._from_job(_launchers.detect(), wire, device, timeout=timeout, **settings)
+
+    @classmethod
+    def _from_job(
+        cls,
+        job: Job,
+        wire: str | None = None,
+        device: str | int | None = None,
+        *,
+        timeout: float | None = _TIMEOUT,
+        **settings: Setting,
+    ) -> Communicator:
         self = cls.__new__(cls)
-        self._start(_launchers.detect(), timeout, device, {"wire": wire, **settings})
+        self._start(job, timeout, device, {"wire": wire, **settings})
         return self
 
     @classmethod
