@@ -60,7 +60,7 @@ cdef extern void core_receive(Core* core, const Arrival* arrival) noexcept nogil
 # A ticket that is not reported within about 100 ms is written off.
 cdef extern void core_departed(Core* core, uint32_t ticket, int64_t departed_ns) noexcept nogil
 cdef extern void core_expire(Core* core) noexcept nogil
-# Runs the `notify` of each request that has become done, unless core_exposed.
+# Runs the `notify` of each request that has become done.
 cdef extern void core_dispatch(Core* core) noexcept nogil
 # Fills in the next packet, which counts as sent. A wire that cannot send it may drop it.
 cdef extern bint core_transmit(Core* core, Packet* packet) noexcept nogil
@@ -83,7 +83,8 @@ cdef extern int core_connect(
 cdef extern void core_abort(Core* core, Flow* flow, int64_t detail, const char* text) noexcept nogil
 # Ends the flow and gives it up. Unfinished requests fail, with E_CANCELLED here and E_CLOSED at the
 # other end. With `release` all its requests are released; otherwise each stays valid until it is.
-cdef extern void core_close(Core* core, Flow* flow, bint release) noexcept nogil
+# Returns the flow's exposure (piping.pxd).
+cdef extern uint64_t core_close(Core* core, Flow* flow, bint release) noexcept nogil
 
 # ---- Messages. The k-th send with a tag fills the k-th buffer posted with it.
 
@@ -99,7 +100,8 @@ cdef extern int core_recv(
 ) noexcept nogil
 # Describes the status of a done request.
 cdef extern int core_explain(const Request* request, Fault* fault) noexcept nogil
-# Frees a request. If it is not done, its flow is aborted first.
+# Frees a request. If it is not done, its flow is aborted first, and may have an exposure.
 cdef extern void core_release(Core* core, Request* request) noexcept nogil
-# Ends each flow that has an unfinished request in `region`, so that the memory is not used again.
-cdef extern void core_deregister(Core* core, void* region) noexcept nogil
+# Ends each flow that has an unfinished request in `region`, so that the memory is not used again
+# after the exposure that this returns.
+cdef extern uint64_t core_deregister(Core* core, void* region) noexcept nogil

@@ -112,22 +112,29 @@ cdef public void core_abort(
     flow_end(core, flow, &fault)
 
 
-cdef public void core_close(Core* core, Flow* flow, bint release) noexcept nogil:
+cdef public uint64_t core_close(Core* core, Flow* flow, bint release) noexcept nogil:
     flow_cancel(core, flow, "closed at this end")
+    cdef uint64_t exposure = flow.exposure
     while release and flow.requests.first != NULL:
         core_release(core, <Request*>list_first(&flow.requests))
     flow.closed = True
     flow_free_if_unused(core, flow)
+    return exposure
 
 
-cdef public void core_deregister(Core* core, void* region) noexcept nogil:
+cdef public uint64_t core_deregister(Core* core, void* region) noexcept nogil:
     cdef Request* request
     cdef uint32_t slot
+    cdef uint64_t exposure = 0
     # Flows can far outnumber requests, so look through the requests.
     for slot in range(core.requests.slots):
         request = <Request*>pool_at(&core.requests, slot)
-        if request != NULL and request_is_live(request) and request.buffer.region == region:
+        if request == NULL or request.buffer.region != region:
+            continue
+        if request_is_live(request):
             flow_cancel(core, request.flow, "ended because memory in use was deregistered")
+        exposure = max(exposure, request.flow.exposure)
+    return exposure
 
 
 cdef public int core_listen(

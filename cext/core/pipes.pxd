@@ -13,19 +13,20 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 from cext.core.packet cimport Frame
-from cext.core.state cimport Core, Peer, Pipe, Sent
+from cext.core.state cimport Core, Flow, Peer, Pipe, Sent
 
 cdef extern void pipes_open(Core* core, Peer* peer) noexcept nogil
 cdef extern void pipes_on_frame(Core* core, Peer* peer, const Frame* frame) noexcept nogil
-# With `exposes`, memory that it can touch is about to be given back.
-cdef extern void pipes_end(Core* core, Pipe* pipe, bint exposes) noexcept nogil
+cdef extern void pipes_end(Core* core, Pipe* pipe) noexcept nogil
+# Ends one that can touch the memory of a flow's requests, which are about to finish.
+cdef extern void pipes_expose(Core* core, Pipe* pipe, Flow* flow) noexcept nogil
 # The pipe that the chunk is still waiting in, if it is.
 cdef extern Pipe* pipes_holder(Core* core, const Sent* sent) noexcept nogil
 cdef extern void pipes_stalled(Core* core, Pipe* pipe) noexcept nogil
 # Ends those that hold chunks, so that a silent peer does not keep the wire's room from others.
 cdef extern void pipes_flush(Core* core, Peer* peer) noexcept nogil
-# Ends the incoming ones, because buffers that they can write to are being given back.
-cdef extern void pipes_shut_out(Core* core, Peer* peer) noexcept nogil
+# Ends the incoming ones, because they can write to buffers of the flow, which are about to finish.
+cdef extern void pipes_shut_out(Core* core, Flow* flow) noexcept nogil
 cdef extern void pipes_forget(Core* core, Peer* peer) noexcept nogil
 # For a wire that has died, and so touches no memory and takes no orders.
 cdef extern void pipes_abandon(Core* core) noexcept nogil

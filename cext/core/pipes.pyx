@@ -11,6 +11,7 @@ from cext.core.piping cimport (
 from cext.core.pool cimport pool_at, pool_find, pool_give, pool_take
 from cext.core.randomness cimport random_below
 from cext.core.recovery cimport recovery_on_fenced
+from cext.core.requests cimport requests_end_exposure
 from cext.core.sending cimport sending_lacks_credit
 from cext.core.session cimport copy_printable, session_doom
 from cext.core.shares cimport shares_start
@@ -142,10 +143,7 @@ cdef void close_end(Core* core, Pipe* pipe) noexcept nogil:
         dispose(core, pipe)
 
 
-cdef public void pipes_end(Core* core, Pipe* pipe, bint exposes) noexcept nogil:
-    if exposes and pipe.held != NULL and not pipe.exposed:
-        pipe.exposed = True
-        core.pipes.exposed += 1
+cdef public void pipes_end(Core* core, Pipe* pipe) noexcept nogil:
     if pipe.state == PIPE_ENDING:
         return
     pipe.fenced = pipe.fenced or pipe.state == PIPE_OPENING
@@ -162,11 +160,21 @@ cdef public void pipes_end(Core* core, Pipe* pipe, bint exposes) noexcept nogil:
         close_end(core, pipe)
 
 
+cdef public void pipes_expose(Core* core, Pipe* pipe, Flow* flow) noexcept nogil:
+    if pipe.held != NULL:
+        if pipe.exposure == 0:
+            core.pipes.exposures += 1
+            pipe.exposure = core.pipes.exposures
+            list_append(&core.pipes.exposing, &pipe.exposing, pipe)
+        flow.exposure = max(flow.exposure, pipe.exposure)
+    pipes_end(core, pipe)
+
+
 cdef void fence(Core* core, Pipe* pipe) noexcept nogil:
     if pipe.state != PIPE_ENDING and pipe.outgoing:
         pipe.peer.counters.pipes_fenced += 1
         pipe.peer.paths[FIRST_PIPE_PATH + pipe.index].losses += 1
-    pipes_end(core, pipe, False)
+    pipes_end(core, pipe)
 
 
 cdef public void pipes_stalled(Core* core, Pipe* pipe) noexcept nogil:
@@ -199,12 +207,13 @@ cdef public void pipes_flush(Core* core, Peer* peer) noexcept nogil:
             fence(core, peer.pipes.outgoing[i])
 
 
-cdef public void pipes_shut_out(Core* core, Peer* peer) noexcept nogil:
+cdef public void pipes_shut_out(Core* core, Flow* flow) noexcept nogil:
     # One that is still being made will be announced after the buffers' fate, and can stay.
+    cdef Peer* peer = flow.peer
     cdef int i
     for i in range(PIPES_MAX):
         if peer.pipes.incoming[i] != NULL and peer.pipes.incoming[i].state != PIPE_OPENING:
-            pipes_end(core, peer.pipes.incoming[i], True)
+            pipes_expose(core, peer.pipes.incoming[i], flow)
 
 
 cdef public void pipes_forget(Core* core, Peer* peer) noexcept nogil:
@@ -219,7 +228,7 @@ cdef public void pipes_forget(Core* core, Peer* peer) noexcept nogil:
         if pipe.state == PIPE_ENDING:
             dispose(core, pipe)
         else:
-            pipes_end(core, pipe, False)
+            pipes_end(core, pipe)
 
 
 cdef public void pipes_abandon(Core* core) noexcept nogil:
@@ -228,7 +237,8 @@ cdef public void pipes_abandon(Core* core) noexcept nogil:
         if pool_at(&core.pipes.records, slot) != NULL:
             pool_give(&core.pipes.records, pool_at(&core.pipes.records, slot))
     core.pipes.orders.first = core.pipes.orders.last = NULL
-    core.pipes.exposed = 0
+    core.pipes.exposing.first = core.pipes.exposing.last = NULL
+    requests_end_exposure(core)
 
 
 # ---- The wire's orders
@@ -288,8 +298,9 @@ cdef public void core_pipe_done(
     if kind == ORDER_CLOSE:
         pipe.held = NULL
         release(core, pipe, pipe.queued)
-        core.pipes.exposed -= pipe.exposed
-        core.events += pipe.exposed
+        if pipe.exposure != 0:
+            list_remove(&core.pipes.exposing, &pipe.exposing)
+            requests_end_exposure(core)
         dispose(core, pipe)
         return
     if trouble != NULL:
@@ -301,7 +312,7 @@ cdef public void core_pipe_done(
     elif trouble != NULL:
         if pipe.outgoing:
             supply_setback(core, pipe.peer)
-        pipes_end(core, pipe, False)
+        pipes_end(core, pipe)
     elif kind == ORDER_CONNECT:
         put_to_use(core, pipe)
     else:
@@ -328,7 +339,7 @@ cdef void on_fence(Core* core, Peer* peer, uint64_t remote_id) noexcept nogil:
     cdef int i
     for i in range(PIPES_MAX):
         if peer.pipes.incoming[i] != NULL and peer.pipes.incoming[i].remote_id == remote_id:
-            pipes_end(core, peer.pipes.incoming[i], False)
+            pipes_end(core, peer.pipes.incoming[i])
 
 
 cdef void on_fenced(Core* core, Pipe* pipe, const char* body) noexcept nogil:
@@ -340,7 +351,7 @@ cdef void on_fenced(Core* core, Pipe* pipe, const char* body) noexcept nogil:
     # The receiver wants the room, or could not make its end, so do not offer again at once.
     if pipe.state != PIPE_READY or pipe.peer.pipes.count[True] > 1:
         supply_setback(core, pipe.peer)
-    pipes_end(core, pipe, False)
+    pipes_end(core, pipe)
 
 
 cdef public void pipes_on_frame(Core* core, Peer* peer, const Frame* frame) noexcept nogil:

@@ -13,8 +13,9 @@
 
 from libc.stdint cimport uint32_t, uint64_t
 
+from cext.core.links cimport list_first
 from cext.core.packet cimport Address, PipeEnd
-from cext.core.state cimport Core
+from cext.core.state cimport Core, Pipe
 
 cdef enum:
     ORDER_OPEN = 1      # make a sending end; report `held` and `local`
@@ -55,7 +56,16 @@ cdef inline bint core_has_orders(const Core* core) noexcept nogil:
     return core.pipes.orders.first != NULL
 
 
-cdef inline bint core_exposed(const Core* core) noexcept nogil:
-    # Whether a pipe can still touch the memory of a request that has failed or been released. The
-    # driver gives no memory back to its callers until that is over, which needs only the wire.
-    return core.pipes.exposed != 0
+# When a flow ends, pipes may still be able to touch the memory of its requests, until the wire has
+# closed them. That is an exposure. They are numbered from 1, and end without the peer's help.
+# A request is not done during its flow's exposure. A caller that releases one which is not done,
+# or deregisters its memory, must wait for that exposure before it gives the memory back.
+
+cdef inline uint64_t core_exposure(const Core* core) noexcept nogil:
+    # The latest, which ends no sooner than any other.
+    return core.pipes.exposures
+
+
+cdef inline bint core_exposed(const Core* core, uint64_t exposure) noexcept nogil:
+    cdef const Pipe* oldest = <const Pipe*>list_first(&core.pipes.exposing)
+    return oldest != NULL and oldest.exposure <= exposure

@@ -4,7 +4,7 @@ from libc.string cimport memcpy
 from cext.core.credit cimport credit_speculate, eager_cost
 from cext.core.fault cimport E_MEMORY, E_PROTOCOL, E_TOO_LARGE, E_USAGE, OK, Fault, fault_set
 from cext.core.frames cimport frames_append
-from cext.core.links cimport list_append, list_first, list_next, list_remove
+from cext.core.links cimport List, list_append, list_first, list_next, list_remove
 from cext.core.packet cimport (
     CHUNK_ALIGN, EAGER_ALLOWANCE_MAX, EAGER_BYTES_MAX, FLAG_LAST, FRAME_POST, MEMORY_DEVICE,
     MEMORY_PLAIN, Post)
@@ -162,15 +162,20 @@ cdef public void receiving_on_oversize(
         finish(core, request, E_TOO_LARGE)
 
 
+cdef bint nic_can_write(const List* requests) noexcept nogil:
+    cdef const Request* request = <const Request*>list_first(requests)
+    while request != NULL and request.buffer.memory == MEMORY_PLAIN:
+        request = <const Request*>list_next(&request.link)
+    return request != NULL
+
+
 cdef public void receiving_end(Core* core, Flow* flow) noexcept nogil:
-    cdef bint exposes = False
     cdef Request* request
+    if nic_can_write(&flow.flying) or nic_can_write(&flow.unmatched):
+        pipes_shut_out(core, flow)
     while flow.flying.first != NULL or flow.unmatched.first != NULL:
         request = <Request*>list_first(
             &flow.flying if flow.flying.first != NULL else &flow.unmatched)
-        exposes = exposes or request.buffer.memory != MEMORY_PLAIN
         finish(core, request, flow.fault.code)
-    if exposes:
-        pipes_shut_out(core, flow.peer)
     while flow.notes.first != NULL:
         free_held(core, flow, <Block*>list_first(&flow.notes))

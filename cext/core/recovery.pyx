@@ -11,7 +11,7 @@ from cext.core.packet cimport (
     CONTROL_SPAN, ECHO_BLOCK, ECHO_MARKED, ECHO_NUMBER, MEMORY_PLAIN, PATHS_MAX, Echo, ahead)
 from cext.core.paths cimport (
     paths_answered, paths_delivered, paths_leave, paths_lost, paths_overtaken)
-from cext.core.pipes cimport pipes_end, pipes_holder, pipes_stalled
+from cext.core.pipes cimport pipes_expose, pipes_holder, pipes_stalled
 from cext.core.pool cimport pool_give, pool_take
 from cext.core.sending cimport sending_acknowledged
 from cext.core.session cimport session_doom
@@ -314,7 +314,7 @@ cdef public void recovery_cancel(Core* core, Flow* flow) noexcept nogil:
             # The NIC would go on reading the memory, and deliver whatever is put there next.
             pipe = pipes_holder(core, sent)
             if pipe != NULL and sent.request.buffer.memory != MEMORY_PLAIN:
-                pipes_end(core, pipe, True)
+                pipes_expose(core, pipe, flow)
             sent.request = NULL
         sent = <Sent*>list_next(&sent.link)
 

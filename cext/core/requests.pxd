@@ -12,6 +12,8 @@ cdef extern void request_move(Request* request, int stage) noexcept nogil
 # For a matched send that has no more chunks to cut, for now or for good, or has some again.
 cdef extern void request_set_starving(Request* request, bint starving) noexcept nogil
 cdef extern void request_finish(Core* core, Request* request, int outcome) noexcept nogil
+# After an exposure (piping.pxd) may have ended: makes the requests done that only waited for it.
+cdef extern void requests_end_exposure(Core* core) noexcept nogil
 
 
 cdef inline bint request_is_live(const Request* request) noexcept nogil:

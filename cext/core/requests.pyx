@@ -2,7 +2,7 @@ from libc.stdint cimport uint64_t
 
 from cext.core.fault cimport E_MEMORY, E_TOO_LARGE, E_USAGE, OK, fault_set
 from cext.core.flows cimport flow_cancel, flow_free_if_unused
-from cext.core.links cimport List, list_append, list_pop, list_remove
+from cext.core.links cimport List, list_append, list_first, list_next, list_pop, list_remove
 from cext.core.packet cimport CHUNK_ALIGN, MEMORY_PLAIN
 from cext.core.piping cimport core_exposed
 from cext.core.pool cimport pool_give, pool_take
@@ -95,6 +95,12 @@ cdef public void request_set_starving(Request* request, bint starving) noexcept 
     list_append(list_of(request), &request.link, request)
 
 
+cdef inline void mark_done(Core* core, Request* leader) noexcept nogil:
+    leader.done = True
+    core.events += 1
+    list_append(&core.done, &leader.link, leader)
+
+
 cdef public void request_finish(Core* core, Request* request, int outcome) noexcept nogil:
     cdef Request* leader = request.leader
     list_remove(list_of(request), &request.link)
@@ -104,15 +110,29 @@ cdef public void request_finish(Core* core, Request* request, int outcome) noexc
     if leader.status == OK:
         leader.status = outcome
     leader.unfinished -= 1
-    if leader.unfinished == 0:
-        leader.done = True
-        core.events += 1
-        list_append(&core.done, &leader.link, leader)
+    if leader.unfinished != 0:
+        return
+    if core_exposed(core, leader.flow.exposure):
+        list_append(&core.exposed, &leader.link, leader)
+    else:
+        mark_done(core, leader)
+
+
+cdef public void requests_end_exposure(Core* core) noexcept nogil:
+    cdef Request* request = <Request*>list_first(&core.exposed)
+    cdef Request* following
+    while request != NULL:
+        following = <Request*>list_next(&request.link)
+        if not core_exposed(core, request.flow.exposure):
+            list_remove(&core.exposed, &request.link)
+            mark_done(core, request)
+        request = following
+    core.events += 1
 
 
 cdef public void core_dispatch(Core* core) noexcept nogil:
     cdef Request* request
-    while core.done.first != NULL and not core_exposed(core):
+    while core.done.first != NULL:
         request = <Request*>list_pop(&core.done)
         if request.notify != NULL:
             request.notify(core, request)
@@ -141,7 +161,7 @@ cdef public void core_release(Core* core, Request* request) noexcept nogil:
     cdef Flow* flow = request.flow
     if not request.done:
         flow_cancel(core, flow, "ended because one of its requests was abandoned")
-    list_remove(&core.done, &request.link)
+    list_remove(&core.done if request.done else &core.exposed, &request.link)
     list_remove(&flow.requests, &request.owned)
     free_group(core, request)
     flow_free_if_unused(core, flow)

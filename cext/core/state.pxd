@@ -81,7 +81,7 @@ cdef enum Stage:
 cdef struct Request:
     # A send, or one buffer of a receive. The first buffer stands for its whole group.
     uint64_t id
-    bint done               # the core will not touch the memory again; set on the first buffer only
+    bint done               # nothing will touch the memory again; set on the first buffer only
     int status              # once done: OK, or the group's first fault code
     uint64_t size           # once done: the length of this buffer's message
     Request* next_in_group
@@ -93,7 +93,7 @@ cdef struct Request:
     Request* leader
     int unfinished          # buffers of the group
     Stage stage
-    Link link               # in its flow's list for `stage`, its peer's settling list, or core.done
+    Link link               # in the list for `stage`; once finished, in core.exposed or core.done
     Link owned              # in flow.requests
     int outcome             # of this buffer alone
     uint64_t progress       # bytes cut into chunks, or bytes placed
@@ -111,7 +111,7 @@ cdef struct Request:
 cdef enum FlowState:
     FLOW_CONNECTING         # sends may be queued already
     FLOW_OPEN
-    FLOW_ENDED              # `fault` says why; every request is done
+    FLOW_ENDED              # `fault` says why; every request is done once `exposure` is over
 
 cdef struct Flow:
     uint64_t id
@@ -136,6 +136,7 @@ cdef struct Flow:
     List flying             # starving sends, and claimed buffers
     List notes              # sender: unmatched posts; receiver: unmatched eager messages
     uint64_t posts          # made, or seen
+    uint64_t exposure       # the latest of the pipes that were closed on its account, or 0
 
 cdef struct Listener:
     uint64_t id             # the token in its handle
@@ -210,7 +211,8 @@ cdef struct Pipe:
     void* held              # the wire's state for it; NULL before it is made, and once it is closed
     int order               # the one that the wire has, or is about to get; or 0
     Link ordering           # in core.pipes.orders
-    bint exposed            # until it is closed, it can touch memory that is being given back
+    uint64_t exposure       # not 0 if, until closed, it can touch memory that is being given back
+    Link exposing           # in core.pipes.exposing
     bint fenced             # outgoing: the peer's end is gone, or was never made
     uint64_t chunks         # that went, or came, by it
     uint32_t queued         # of those, with the wire
@@ -222,7 +224,8 @@ cdef struct Pipes:
     List orders
     uint32_t count[2]       # incoming and outgoing ends, until their closing is ordered
     uint32_t queued         # chunks with the wire
-    uint32_t exposed
+    List exposing           # pipes that have an exposure, in its order
+    uint64_t exposures      # ever
     List blocked            # peers that wait for the wire to finish with a chunk
     char trouble[PIPE_TROUBLE_BYTES]    # why the wire last failed to make one
 
@@ -492,6 +495,7 @@ cdef struct Core:
     uint32_t heap_count
     uint32_t table_size     # of both; a power of two, at least the number of peers
 
+    List exposed            # finished requests whose memory a pipe can still touch
     List done               # requests to notify
     List control_due        # peers
     List data_due

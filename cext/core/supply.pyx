@@ -50,7 +50,7 @@ cdef public bint supply_make_room(Core* core, Peer* peer, bint outgoing) noexcep
     if victim == NULL:
         return False
     victim.peer.counters.pipes_evicted += 1
-    pipes_end(core, victim, False)
+    pipes_end(core, victim)
     return True
 
 

@@ -95,6 +95,9 @@ cdef extern void engine_poll(Engine* engine) noexcept nogil
 # Call it with the engine locked; it lets other threads in meanwhile.
 cdef extern bint engine_wait(
     Engine* engine, Condition condition, void* context, int64_t timeout_ns) noexcept nogil
+# Likewise, until an exposure (piping.pxd) is over, so that the NIC can no longer touch the memory.
+# Closing queue pairs can take seconds, so never hold the GIL.
+cdef extern void engine_quiesce(Engine* engine, uint64_t exposure) noexcept nogil
 
 # With the engine locked. An alarm rings once, and must stay in place until it has.
 cdef extern void engine_arm(Engine* engine, Alarm* alarm) noexcept nogil

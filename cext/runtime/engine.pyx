@@ -17,7 +17,7 @@ from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
 from cext.core.links cimport list_first
 from cext.core.lane cimport lane_is_full
 from cext.core.packet cimport NAME_BYTES
-from cext.core.piping cimport core_exposed, core_has_orders
+from cext.core.piping cimport core_exposed, core_exposure, core_has_orders
 from cext.core.state cimport NEVER, Config, Peer
 from cext.runtime.watch cimport watch_rouse
 from cext.system.clock cimport clock_ns, ns_timespec
@@ -101,7 +101,7 @@ cdef void announce(Engine* engine) noexcept nogil:
         if engine.sleeper == CALLER:
             wake_sleeper(engine)
     if engine.sleeper != NOBODY and (
-            has_output(core) or (core.done.first != NULL and not core_exposed(core))
+            has_output(core) or core.done.first != NULL
             or core_deadline(core) < engine.sleeper_deadline_ns):
         wake_sleeper(engine)
 
@@ -200,15 +200,19 @@ cdef public Core* engine_lock(Engine* engine) noexcept nogil:
     return engine.core
 
 
-cdef bint is_sealed(Core* core, void* context) noexcept nogil:
-    return not core_exposed(core)
+cdef bint is_quiesced(Core* core, void* exposure) noexcept nogil:
+    return not core_exposed(core, (<uint64_t*>exposure)[0])
+
+
+cdef public void engine_quiesce(Engine* engine, uint64_t exposure) noexcept nogil:
+    while core_exposed(engine.core, exposure):
+        engine_wait(engine, is_quiesced, &exposure, NEVER)
 
 
 cdef public void engine_unlock(Engine* engine, bint flush) noexcept nogil:
     if flush:
         transmit(engine)
-    while core_exposed(engine.core):
-        engine_wait(engine, is_sealed, NULL, NEVER)
+    engine_quiesce(engine, core_exposure(engine.core))
     announce(engine)
     pthread_mutex_unlock(&engine.lock)
 
@@ -358,6 +362,7 @@ cdef public void engine_begin_stop(Engine* engine) noexcept nogil:
 cdef public void engine_stop(Engine* engine) noexcept nogil:
     engine_begin_stop(engine)
     cdef Core* core = engine_lock(engine)
+    engine_quiesce(engine, core_exposure(core))
     cdef int64_t until_ns = engine.linger_until_ns
     cdef bint must_join = engine.thread_running
     engine.thread_running = False

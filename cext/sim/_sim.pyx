@@ -7,6 +7,7 @@ from libc.string cimport memcpy, memset
 
 from cext.core cimport api, packet
 from cext.core.fault cimport OK, Fault
+from cext.core.piping cimport core_exposure
 from cext.core.pool cimport pool_at
 from cext.core.state cimport (
     FLOW_ENDED, FLOW_OPEN, GROUP_MAX, NEVER, STAGE_FINISHED, Buffer, Config, Core, Peer, Request)
@@ -296,11 +297,11 @@ cdef class Host:
             raise RuntimeError("a host that is stopped or gone makes no calls")
         return hosts.host_enter(&self.host)
 
-    cdef leave(self, int code=OK, const Fault* fault=NULL, abandoned=()):
+    cdef leave(self, int code=OK, const Fault* fault=NULL, abandoned=(), uint64_t exposure=0):
         cdef Transfer transfer
         hosts.host_exit(&self.host)
         with nogil:
-            hosts.host_seal(&self.host)
+            hosts.host_quiesce(&self.host, exposure)
         for transfer in abandoned:
             transfer.give_back()
         if self.network.world.agenda.verdict.breach.code:
@@ -384,8 +385,7 @@ cdef class Host:
         return wrap_flow(self, flow)
 
     def deregister(self, size_t region):
-        api.core_deregister(self.enter(), <void*>region)
-        self.leave()
+        self.leave(OK, NULL, (), api.core_deregister(self.enter(), <void*>region))
 
     def stop(self):
         hosts.host_stop(&self.host, True)
@@ -508,16 +508,15 @@ cdef class Flow:
         cdef CoreFlow* flow = self.live()
         cdef bytes encoded = text.encode()
         api.core_abort(self.host.enter(), flow, detail, encoded)
-        self.host.leave()
+        self.host.leave(OK, NULL, (), flow.exposure)
 
     def close(self, *, bint release=False):
         cdef CoreFlow* flow = self.live()
         cdef Core* core = self.host.enter()
         cdef Transfer transfer
         abandoned = [transfer for transfer in self.transfers if release and transfer.abandon()]
-        api.core_close(core, flow, release)
         self.flow = NULL
-        self.host.leave(OK, NULL, abandoned)
+        self.host.leave(OK, NULL, abandoned, api.core_close(core, flow, release))
 
 
 cdef Transfer new_transfer(Flow flow, bint sending, int count):
@@ -606,7 +605,7 @@ cdef class Transfer:
         cdef Request* request = self.request
         if self.abandon():
             api.core_release(core, request)
-            self.flow.host.leave(OK, NULL, [self])
+            self.flow.host.leave(OK, NULL, [self], core_exposure(core))
 
     def supply(self, uint64_t withheld):
         cdef Core* core = self.flow.host.enter()

@@ -49,8 +49,8 @@ cdef extern bint host_start(SimHost* host, const Config* config) noexcept nogil
 # A script brackets its calls to the core with these two.
 cdef extern Core* host_enter(SimHost* host) noexcept nogil
 cdef extern void host_exit(SimHost* host) noexcept nogil
-# Runs the network until the core is not exposed, as the runtime holds a caller.
-cdef extern void host_seal(SimHost* host) noexcept nogil
+# Runs the network until an exposure is over, as the runtime holds a caller that gives memory back.
+cdef extern void host_quiesce(SimHost* host, uint64_t exposure) noexcept nogil
 cdef extern void host_stop(SimHost* host, bint stopped) noexcept nogil
 cdef extern void host_shutdown(SimHost* host) noexcept nogil
 # Ends it without a word to anyone.

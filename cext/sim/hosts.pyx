@@ -210,8 +210,8 @@ cdef public void host_exit(SimHost* host) noexcept nogil:
     wake_within(host, 0)
 
 
-cdef public void host_seal(SimHost* host) noexcept nogil:
-    while (core_exposed(host.core) and host.state != HOST_GONE
+cdef public void host_quiesce(SimHost* host, uint64_t exposure) noexcept nogil:
+    while (core_exposed(host.core, exposure) and host.state != HOST_GONE
             and host.fabric.agenda.verdict.breach.code == 0):
         agenda_run(host.fabric.agenda, NEVER)
 

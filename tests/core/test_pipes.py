@@ -169,6 +169,24 @@ def test_fence__memory_is_given_back_without_the_peer(end, ending):
     assert transfers[1 - end].status in (Status.CLOSED, Status.ABORTED)
 
 
+@pytest.mark.parametrize("closer", [0, 1], ids=["sender", "receiver"])
+def test_fence__holds_up_only_the_requests_of_the_flow_that_ended(closer):
+    cluster = piped(pipes=2)
+    slow = cluster.host(order_ns=200 * MS)
+    ending = warm_flow(cluster, *((cluster.host(), slow) if closer == 0 else (slow, None)))
+    other = warm_flow(cluster, None, slow)
+    exposed = start(ending, 8 * MIB, **REGISTERED)[1 - closer]
+    cluster.run(100 * US)
+    cluster.net.set_faults(largest_bytes=1024)  # so that chunks stay in their pipes
+    cluster.run(100 * US)
+    ending[closer].close()
+    cluster.until(lambda: ending[1 - closer].error)
+    cluster.net.set_faults()
+    cluster.finish(*start(other, MIB, **REGISTERED), within_ns=5 * MS)
+    assert not exposed.done
+    cluster.finish(exposed, status=Status.CLOSED)
+
+
 def test_fence__a_peer_that_dies_before_answering_is_given_up():
     cluster = piped(pipes=1, pipes_total=1, peer_timeout_ns=SECOND)
     sender, victim = cluster.host(), cluster.host(order_ns=100 * MS)

@@ -11,7 +11,7 @@ from cext.core.fault cimport E_DEVICE, FAULT_TEXT_BYTES, OK, Fault, fault_set
 from cext.core.packet cimport (
     DATA_HEADER_BYTES, MEMORY_DEVICE, NAME_BYTES, PACKET_BYTES_MIN, WIRE_DIRECT, WIRE_UDP, PipeEnd)
 from cext.core.piping cimport (
-    ORDER_CLOSE, ORDER_CONNECT, ORDER_JOIN, PipeOrder, core_exposed, core_pipe_done,
+    ORDER_CLOSE, ORDER_CONNECT, ORDER_JOIN, PipeOrder, core_exposed, core_exposure, core_pipe_done,
     core_pipe_order, core_pipe_released)
 from cext.core.pool cimport Pool, pool_at
 from cext.core.state cimport Buffer, Config
@@ -260,9 +260,9 @@ cdef public void transfer_end(Net* net, int host, Transfer* transfer) noexcept n
     if request.done and core_explain(request, &fault) == OK:
         require(request.size <= transfer.length, "a message that succeeds fits its buffer")
     core_release(core, request)
-    if core_exposed(core):
+    if core_exposed(core, core_exposure(core)):
         obey(net, host)
-        require(not core_exposed(core), "memory comes back without the peer's help")
+        require(not core_exposed(core, core_exposure(core)), "memory comes back without the peer's help")
     free(transfer.data)
     transfer.request = NULL
 
