@@ -4,8 +4,9 @@ from posix.unistd cimport close
 
 from cext.core.fault cimport E_DEVICE, OK, Fault, fault_set
 from cext.gpu.cuda cimport (
-    HANDLE_DMA_BUF, MEMORY_TYPE_DEVICE, POINTER_BUFFER_ID, POINTER_IS_LEGACY_IPC_CAPABLE,
-    POINTER_IS_MANAGED, POINTER_MEMORY_BLOCK_ID, POINTER_MEMORY_TYPE, cuda, cuda_check)
+    HANDLE_DMA_BUF, MEMORY_TYPE_DEVICE, POINTER_BUFFER_ID, POINTER_IS_GPU_DIRECT_RDMA_CAPABLE,
+    POINTER_IS_LEGACY_IPC_CAPABLE, POINTER_IS_MANAGED, POINTER_MEMORY_BLOCK_ID, POINTER_MEMORY_TYPE,
+    cuda, cuda_check)
 from cext.runtime.engine cimport Engine
 from cext.runtime.pins cimport Pin, pin_acquire, span_widen
 from cext.wire.interface cimport Span
@@ -31,6 +32,8 @@ cdef public bint allocation_find(
     cdef uint64_t buffer_id, block_id, identity = 0
     cdef bint known = True
     allocation.address = NULL
+    allocation.mappings = 0
+    allocation.rdma_capable = attribute(POINTER_IS_GPU_DIRECT_RDMA_CAPABLE, address) != 0
     while address < end:
         if (attribute(POINTER_MEMORY_TYPE, address) != MEMORY_TYPE_DEVICE
                 or attribute(POINTER_IS_MANAGED, address)
@@ -44,30 +47,59 @@ cdef public bint allocation_find(
         identity = fold(fold(identity, buffer_id), block_id)
         if allocation.address == NULL:
             allocation.address = base
+        allocation.mappings += 1
         address = base + size
     allocation.length = address - allocation.address
     allocation.identity = identity if known else 0
     return True
 
 
-cdef public int allocation_pin(
-    Engine* engine, const Allocation* allocation, Pin** pin, Fault* fault,
-) noexcept nogil:
+cdef Span pages_of(const Allocation* allocation) noexcept nogil:
     cdef Span span
-    cdef int code = fault_set(fault, E_DEVICE, "the nvidia-peermem module is not loaded")
     memset(&span, 0, sizeof(span))
     span.address = allocation.address
     span.length = allocation.length
     span.on_gpu = True
     span_widen(&span)
-    if engine.device.gpu_by_dmabuf and cuda().export_range != NULL:
-        code = cuda_check(
-            cuda().export_range(&span.dmabuf, span.address, span.length, HANDLE_DMA_BUF, 0),
-            "export the memory as a DMA-BUF", fault)
-        if code == OK:
-            code = pin_acquire(engine, &span, allocation.identity, pin, fault)
-            close(span.dmabuf)
-    if code != OK and engine.device.gpu_by_address:
-        span.dmabuf = -1
-        code = pin_acquire(engine, &span, allocation.identity, pin, fault)
-    return code
+    return span
+
+
+cdef public int allocation_export(
+    const Allocation* allocation, int* dmabuf, Fault* fault,
+) noexcept nogil:
+    cdef Span span = pages_of(allocation)
+    if cuda().export_range == NULL:
+        return fault_set(fault, E_DEVICE, "DMA-BUFs need the driver of CUDA 11.7 or later")
+    return cuda_check(
+        cuda().export_range(dmabuf, span.address, span.length, HANDLE_DMA_BUF, 0),
+        "export the memory as a DMA-BUF", fault)
+
+
+cdef public int allocation_pin(
+    Engine* engine, const Allocation* allocation, Pin** pin, Fault* fault,
+) noexcept nogil:
+    cdef Span span = pages_of(allocation)
+    cdef Fault as_dmabuf, by_address
+    if not allocation.rdma_capable:
+        return fault_set(
+            fault, E_DEVICE, "CUDA does not offer this memory to NICs; if PyTorch made it, use its "
+            "native allocator, and either its release 2.8 or later or expandable_segments:False")
+
+    if not engine.device.gpu_by_dmabuf:
+        fault_set(&as_dmabuf, E_DEVICE, "the NIC takes no DMA-BUFs")
+    elif allocation_export(allocation, &span.dmabuf, &as_dmabuf) == OK:
+        as_dmabuf.code = pin_acquire(engine, &span, allocation.identity, pin, &as_dmabuf)
+        close(span.dmabuf)
+        if as_dmabuf.code == OK:
+            return OK
+
+    span.dmabuf = -1
+    if allocation.mappings > 1:
+        fault_set(
+            &by_address, E_DEVICE, "nvidia-peermem cannot register an array that spans several "
+            "mappings; set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False")
+    elif not engine.device.gpu_by_address:
+        fault_set(&by_address, E_DEVICE, "the nvidia-peermem module is not loaded")
+    elif pin_acquire(engine, &span, allocation.identity, pin, &by_address) == OK:
+        return OK
+    return fault_set(fault, E_DEVICE, "%s; and %s", as_dmabuf.text, by_address.text)

@@ -3,6 +3,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
 from cext.core.fault cimport E_MEMORY, OK, Fault, fault_set
+from cext.core.links cimport List, list_append, list_first, list_next, list_pop, list_remove
 from cext.gpu.allocations cimport Allocation, allocation_find, allocation_pin
 from cext.gpu.cuda cimport cuda, cuda_check
 from cext.runtime.pins cimport engine_reaches_memory, pin_acquire, pin_release
@@ -11,29 +12,12 @@ from cext.system.threads cimport pthread_mutex_lock, pthread_mutex_unlock
 from cext.wire.interface cimport Span
 
 cdef enum:
-    SMALLEST_BYTES = 1 << 16
-    COARSEST_BYTES = 1 << 26
-    # Idle blocks are freed only to make a new one, since freeing waits for the whole GPU.
-    IDLE_BYTES = 1 << 28
+    ALIGNMENT_BYTES = 256
+    SLAB_BYTES = 32 << 20   # a slab is a multiple of this
 
 
-cdef uint64_t round_size(uint64_t size) noexcept nogil:
-    cdef uint64_t unit = SMALLEST_BYTES
-    while unit < size and unit < COARSEST_BYTES:
-        unit *= 2
+cdef inline uint64_t round_up(uint64_t size, uint64_t unit) noexcept nogil:
     return (max(size, <uint64_t>1) + unit - 1) // unit * unit
-
-
-cdef Block* take_idle(Store* store, uint64_t size, int kind) noexcept nogil:
-    cdef Block** place = &store.idle
-    pthread_mutex_lock(&store.lock)
-    while place[0] != NULL and (place[0].size != size or place[0].kind != kind):
-        place = &place[0].next
-    cdef Block* block = place[0]
-    if block != NULL:
-        place[0] = block.next
-    pthread_mutex_unlock(&store.lock)
-    return block
 
 
 cdef void offer_to_nic(Store* store, Block* block) noexcept nogil:
@@ -53,53 +37,118 @@ cdef void offer_to_nic(Store* store, Block* block) noexcept nogil:
         log_write(LOG_WARN, "data for the GPU takes an extra copy, because: %s", fault.text)
 
 
+cdef int allocate(Block* slab, uint64_t size, Fault* fault) noexcept nogil:
+    slab.size = round_up(size, SLAB_BYTES)
+    if slab.kind == BLOCK_PINNED:
+        return cuda_check(cuda().allocate_pinned(&slab.data, slab.size, 0), "pin memory", fault)
+    return cuda_check(cuda().allocate(&slab.data, slab.size), "allocate working memory", fault)
+
+
+cdef Block* take_idle(Store* store, uint64_t size, int kind, uint64_t* largest) noexcept nogil:
+    # The smallest that is large enough. If there is none, it sets `largest` to the best there is.
+    cdef Block* best = NULL
+    cdef Block* block = <Block*>list_first(&store.idle[kind])
+    largest[0] = 0
+    while block != NULL and (best == NULL or best.size != size):
+        if block.size >= size and (best == NULL or block.size < best.size):
+            best = block
+        largest[0] = max(largest[0], block.size)
+        block = <Block*>list_next(&block.idle)
+    if best != NULL:
+        list_remove(&store.idle[kind], &best.idle)
+    return best
+
+
+cdef void split(Store* store, Block* block, uint64_t size) noexcept nogil:
+    # Makes what lies beyond `size` idle. If memory is short, the block stays whole.
+    cdef Block* rest = <Block*>calloc(1, sizeof(Block)) if block.size > size else NULL
+    if rest == NULL:
+        return
+    rest[0] = block[0]
+    rest.data += size
+    rest.size -= size
+    rest.before = block
+    if rest.after != NULL:
+        rest.after.before = rest
+    block.size = size
+    block.after = rest
+    list_append(&store.idle[rest.kind], &rest.idle, rest)
+
+
+cdef void merge_with_next(Block* block) noexcept nogil:
+    cdef Block* gone = block.after
+    block.size += gone.size
+    block.after = gone.after
+    if block.after != NULL:
+        block.after.before = block
+    free(gone)
+
+
 cdef public int block_take(
     Store* store, uint64_t size, int kind, Block** out, Fault* fault,
 ) noexcept nogil:
-    size = round_size(size)
-    out[0] = take_idle(store, size, kind)
-    if out[0] != NULL:
-        return OK
-    store_trim(store, IDLE_BYTES)
-    cdef Block* block = <Block*>calloc(1, sizeof(Block))
+    cdef uint64_t largest
+    cdef int code
+    size = round_up(size, ALIGNMENT_BYTES)
+    pthread_mutex_lock(&store.lock)
+    cdef Block* block = take_idle(store, size, kind, &largest)
     if block == NULL:
-        return fault_set(fault, E_MEMORY, "out of memory; raise this process's memory limit")
-    if (cuda_check(cuda().allocate(&block.data, size), "allocate working memory", fault)
-            if kind != BLOCK_PINNED
-            else cuda_check(cuda().allocate_pinned(&block.data, size, 0), "pin memory", fault)):
-        free(block)
-        return fault.code
-    block.size = size
-    block.kind = kind
-    offer_to_nic(store, block)
+        pthread_mutex_unlock(&store.lock)
+        block = <Block*>calloc(1, sizeof(Block))
+        if block == NULL:
+            return fault_set(fault, E_MEMORY, "out of memory; raise this process's memory limit")
+        block.kind = kind
+        # With doubling, ever larger requests leave slabs of at most four times the largest in all.
+        code = allocate(block, max(size, 2 * largest), fault)
+        if code == E_MEMORY:
+            store_trim(store)
+            code = allocate(block, size, fault)
+        if code != OK:
+            free(block)
+            return code
+        offer_to_nic(store, block)
+        pthread_mutex_lock(&store.lock)
+    split(store, block, size)
+    pthread_mutex_unlock(&store.lock)
     out[0] = block
     return OK
 
 
 cdef public void block_give(Store* store, Block* block) noexcept nogil:
-    if block != NULL:
-        pthread_mutex_lock(&store.lock)
-        block.next = store.idle
-        store.idle = block
-        pthread_mutex_unlock(&store.lock)
-
-
-cdef public void store_trim(Store* store, uint64_t keep_bytes) noexcept nogil:
-    cdef Block** place = &store.idle
-    cdef Block* block
+    if block == NULL:
+        return
+    cdef List* idle = &store.idle[block.kind]
     pthread_mutex_lock(&store.lock)
-    while place[0] != NULL and place[0].size <= keep_bytes:
-        keep_bytes -= place[0].size
-        place = &place[0].next
-    cdef Block* rest = place[0]
-    place[0] = NULL
+    if block.after != NULL and block.after.idle.owner != NULL:
+        list_remove(idle, &block.after.idle)
+        merge_with_next(block)
+    if block.before != NULL and block.before.idle.owner != NULL:
+        merge_with_next(block.before)
+    else:
+        list_append(idle, &block.idle, block)
     pthread_mutex_unlock(&store.lock)
-    while rest != NULL:
-        block = rest
-        rest = block.next
+
+
+cdef public void store_trim(Store* store) noexcept nogil:
+    cdef List slabs = List(NULL, NULL)
+    cdef Block* block
+    cdef Block* following
+    cdef int kind
+    pthread_mutex_lock(&store.lock)
+    for kind in range(BLOCK_KINDS):
+        block = <Block*>list_first(&store.idle[kind])
+        while block != NULL:
+            following = <Block*>list_next(&block.idle)
+            if block.before == NULL and block.after == NULL:
+                list_remove(&store.idle[kind], &block.idle)
+                list_append(&slabs, &block.idle, block)
+            block = following
+    pthread_mutex_unlock(&store.lock)
+    while slabs.first != NULL:
+        block = <Block*>list_pop(&slabs)
         pin_release(block.pin)
-        if block.kind != BLOCK_PINNED:
-            cuda().free(block.data)
-        else:
+        if block.kind == BLOCK_PINNED:
             cuda().free_pinned(block.data)
+        else:
+            cuda().free(block.data)
         free(block)

@@ -1,6 +1,7 @@
 # The CUDA driver, loaded at run time, so that the package needs neither CUDA's headers nor CuPy.
 #
-# Call it only with no engine locked: any call may block. All but the first seven need a context.
+# Call it only with no engine locked: any call may block. Those from context_synchronize on
+# need a context.
 
 from libc.stdint cimport uint64_t
 
@@ -9,7 +10,11 @@ from cext.core.fault cimport Fault
 cdef enum:
     CUDA_OUT_OF_MEMORY = 2
     CUDA_NOT_READY = 600
+    CUDA_CAPTURE_IMPLICIT = 906
     STREAM_NON_BLOCKING = 1
+    STREAM_LEGACY = 1           # the handle of the default stream
+    STREAM_PRIORITY_HIGHEST = -100      # CUDA takes the nearest that it has
+    CAPTURE_MODE_RELAXED = 2
     EVENT_DISABLE_TIMING = 2
     MEMORY_TYPE_DEVICE = 2
     HANDLE_DMA_BUF = 1
@@ -20,6 +25,7 @@ cdef enum:
     POINTER_IS_MANAGED = 8
     POINTER_DEVICE_ORDINAL = 9
     POINTER_IS_LEGACY_IPC_CAPABLE = 10
+    POINTER_IS_GPU_DIRECT_RDMA_CAPABLE = 15
     POINTER_MEMORY_BLOCK_ID = 20
 
 cdef struct Cuda:
@@ -30,9 +36,12 @@ cdef struct Cuda:
     int (*context_retain)(void** context, int device) noexcept nogil
     int (*context_push)(void* context) noexcept nogil
     int (*context_pop)(void** context) noexcept nogil
+    int (*context_device)(int* device) noexcept nogil
+    int (*exchange_capture_mode)(int* mode) noexcept nogil
     int (*pointer_attribute)(void* value, int attribute, const char* address) noexcept nogil
     int (*context_synchronize)() noexcept nogil
-    int (*stream_create)(void** stream, unsigned flags) noexcept nogil
+    int (*stream_create)(void** stream, unsigned flags, int priority) noexcept nogil
+    int (*stream_is_capturing)(void* stream, int* status) noexcept nogil
     int (*stream_query)(void* stream) noexcept nogil
     int (*stream_synchronize)(void* stream) noexcept nogil
     int (*stream_wait)(void* stream, void* event, unsigned flags) noexcept nogil
@@ -56,14 +65,13 @@ cdef struct Cuda:
     int (*export_range)(
         void* handle, const char* address, size_t size, int kind, uint64_t flags) noexcept nogil
 
-# Loads and starts the driver, once. One thread at a time.
+# Loads the driver, once, without starting it. One thread at a time.
 cdef extern int cuda_load(Fault* fault) noexcept nogil
 cdef extern const Cuda* cuda() noexcept nogil
 # OK, or a fault that says what could not be done: `action` follows "CUDA cannot".
 cdef extern int cuda_check(int result, const char* action, Fault* fault) noexcept nogil
 
-
-cdef inline void cuda_leave() noexcept nogil:
-    # Undoes context_push.
-    cdef void* context
-    cuda().context_pop(&context)
+# Makes a context current until cuda_leave, and returns CUDA's result. Meanwhile this thread's calls
+# neither fail nor spoil a graph that is being captured on another stream. Pairs may nest.
+cdef extern int cuda_enter(void* context) noexcept nogil
+cdef extern void cuda_leave() noexcept nogil

@@ -3,6 +3,10 @@ from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
 
 from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 
+cdef extern from *:
+    "static __thread int entered, callers_capture_mode;"
+    int entered, callers_capture_mode
+
 cdef Cuda driver
 cdef bint loaded
 
@@ -10,7 +14,9 @@ cdef bint loaded
 cdef const char* names() noexcept nogil:
     return (
         "cuInit\0cuGetErrorString\0cuDeviceGet\0cuDevicePrimaryCtxRetain\0cuCtxPushCurrent_v2\0"
-        "cuCtxPopCurrent_v2\0cuPointerGetAttribute\0cuCtxSynchronize\0cuStreamCreate\0"
+        "cuCtxPopCurrent_v2\0cuCtxGetDevice\0cuThreadExchangeStreamCaptureMode\0"
+        "cuPointerGetAttribute\0cuCtxSynchronize\0cuStreamCreateWithPriority\0"
+        "cuStreamIsCapturing\0"
         "cuStreamQuery\0cuStreamSynchronize\0cuStreamWaitEvent\0cuEventCreate\0cuEventRecord\0"
         "cuEventDestroy_v2\0cuMemAlloc_v2\0cuMemFree_v2\0cuMemHostAlloc\0cuMemFreeHost\0"
         "cuMemcpyAsync\0cuMemGetAddressRange_v2\0cuModuleLoadData\0cuModuleGetFunction\0"
@@ -34,8 +40,8 @@ cdef public int cuda_load(Fault* fault) noexcept nogil:
             return fault_set(fault, E_DEVICE, "libcuda.so.1 lacks %s; update NVIDIA's driver", name)
         name += strlen(name) + 1
         slot += 1
-    loaded = cuda_check(driver.init(0), "start", fault) == OK
-    return OK if loaded else fault.code
+    loaded = True
+    return OK
 
 
 cdef public const Cuda* cuda() noexcept nogil:
@@ -51,3 +57,23 @@ cdef public int cuda_check(int result, const char* action, Fault* fault) noexcep
     return fault_set(
         fault, E_MEMORY if result == CUDA_OUT_OF_MEMORY else E_DEVICE,
         "CUDA cannot %s: %s (error %d)", action, text, result)
+
+
+cdef public int cuda_enter(void* context) noexcept nogil:
+    global entered, callers_capture_mode
+    cdef int result = driver.context_push(context)
+    if result == 0:
+        entered += 1
+        if entered == 1:
+            callers_capture_mode = CAPTURE_MODE_RELAXED
+            driver.exchange_capture_mode(&callers_capture_mode)
+    return result
+
+
+cdef public void cuda_leave() noexcept nogil:
+    global entered
+    cdef void* context
+    entered -= 1
+    if entered == 0:
+        driver.exchange_capture_mode(&callers_capture_mode)
+    driver.context_pop(&context)

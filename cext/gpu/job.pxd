@@ -61,6 +61,7 @@ cdef struct Job:
     Block* scratch
     Block* landing          # on the GPU, for what is to be reduced from the host
     uint64_t flush_ticket
+    uint64_t posted         # its share of the pump's
     Link link
 
 # With the engine unlocked.

@@ -7,7 +7,7 @@ from cext.core.fault cimport E_MEMORY, OK, Fault, fault_set
 from cext.core.links cimport list_first, list_next
 from cext.gpu.blocks cimport (
     BLOCK_DEVICE, BLOCK_DEVICE_DIRECT, BLOCK_PINNED, block_give, block_take)
-from cext.gpu.cuda cimport cuda, cuda_check, cuda_leave
+from cext.gpu.cuda cimport cuda, cuda_check, cuda_enter, cuda_leave
 from cext.gpu.slices cimport SLICE_BYTES, arrivals_watch, next_slice
 from cext.runtime.pins cimport pin_describe
 from cext.system.threads cimport atomic_get
@@ -146,7 +146,7 @@ cdef public int job_enqueue(Job* job, Fault* fault) noexcept nogil:
 cdef public void job_clear(Job* job) noexcept nogil:
     cdef uint32_t index
     # Only a failure leaves work behind. If the stream has failed too, none of it will run.
-    if job.batch.first != NULL and cuda().context_push(job.store.context) == 0:
+    if job.batch.first != NULL and cuda_enter(job.store.context) == 0:
         cuda().stream_synchronize(job.stream)
         cuda_leave()
     for index in range(job.run.program.step_count):

@@ -1,6 +1,6 @@
 # The thread that drives a communicator's jobs, so that they finish whether or not anybody waits.
 
-from libc.stdint cimport uint32_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from cext.collective.team cimport Run
 from cext.core.fault cimport Fault
@@ -16,8 +16,10 @@ cdef struct Pump:
 
     # Under the engine's lock
     pthread_cond_t changed
-    List jobs
+    List jobs               # those that need it; a job whose steps all wait for others is left out
+    uint64_t posted         # the messages of all its jobs that have not yet moved
     Job* current            # that it is working on with the engine unlocked
+    bint napping            # a busy stream does not count as work
     bint stopping
 
 cdef extern int pump_start(Pump* pump, Engine* engine, Fault* fault) noexcept nogil

@@ -12,7 +12,7 @@ from cext.core.fault cimport E_DEVICE, OK, Fault, fault_set
 from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
 from cext.core.state cimport Core
 from cext.gpu.blocks cimport block_give
-from cext.gpu.cuda cimport cuda, cuda_check, cuda_leave
+from cext.gpu.cuda cimport cuda_check, cuda_enter, cuda_leave
 from cext.gpu.job cimport (
     JOB_BUSY, JOB_FLUSHING, JOB_GATHERED, JOB_IDLE, JOB_READY, Item, job_clear, job_enqueue)
 from cext.gpu.slices cimport arrivals_waiting
@@ -32,10 +32,23 @@ cdef enum:
 
 # ---- What the executor calls
 
+cdef void wake(Core* core, Job* job) noexcept nogil:
+    cdef Pump* pump = <Pump*>job.pump
+    core.events += 1
+    if pump != NULL and job.link.owner == NULL:
+        list_append(&pump.jobs, &job.link, job)
+        pthread_cond_broadcast(&pump.changed)
+
+
+cdef inline void count_posted(Job* job, int64_t change) noexcept nogil:
+    job.posted += change
+    (<Pump*>job.pump).posted += change
+
+
 cdef void on_start(Core* core, Delegate* delegate, uint32_t index) noexcept nogil:
     cdef Job* job = <Job*>delegate
     list_append(&job.inbox, &job.items[index].link, &job.items[index])
-    core.events += 1
+    wake(core, job)
 
 
 cdef void on_moved(Core* core, Delegate* delegate, uint32_t index, uint64_t size) noexcept nogil:
@@ -44,7 +57,8 @@ cdef void on_moved(Core* core, Delegate* delegate, uint32_t index, uint64_t size
     item.moved = True
     item.size = size
     item.request = NULL
-    core.events += 1
+    count_posted(job, -1)
+    wake(core, job)
     if not item.batched:
         list_remove(&job.streaming, &item.link)
         list_append(&job.inbox, &item.link, item)
@@ -71,6 +85,7 @@ cdef void hand_back(Core* core, Job* job, Item* item) noexcept nogil:
         return
     if not item.posted:
         item.posted = True
+        count_posted(job, 1)
         item.request = run_post_step(core, job.run, index, &item.buffer)
     elif item.step.action == ACTION_SEND and not item.moved and not item.request.done:
         core_supply(core, item.request, item.buffer.withheld)
@@ -131,28 +146,33 @@ cdef int exchange(Core* core, Job* job, Fault* fault) noexcept nogil:
     return OK
 
 
-cdef bint all_done(const Pump* pump) noexcept nogil:
-    cdef const Job* job = <const Job*>list_first(&pump.jobs)
-    while job != NULL and job.run.done:
-        job = <const Job*>list_next(&job.link)
-    return job == NULL
+cdef inline bint is_idle(const Pump* pump) noexcept nogil:
+    return pump.jobs.first == NULL and pump.posted == 0
+
+
+cdef bint can_advance(const Pump* pump, const Job* job) noexcept nogil:
+    if job.run.done:
+        return True
+    if job.state == JOB_BUSY:
+        return not pump.napping
+    if job.state == JOB_FLUSHING:
+        return flush_is_over(job)
+    return job.state != JOB_IDLE or job.inbox.first != NULL or next_slices(job) != NULL
 
 
 cdef bint has_work(Core* core, void* context) noexcept nogil:
     cdef const Pump* pump = <const Pump*>context
     cdef const Job* job = <const Job*>list_first(&pump.jobs)
-    while job != NULL and (job.run.done or (
-            job.state == JOB_FLUSHING and not flush_is_over(job)) or (
-            job.state == JOB_IDLE and job.inbox.first == NULL and next_slices(job) == NULL)):
+    while job != NULL and not can_advance(pump, job):
         job = <const Job*>list_next(&job.link)
-    return job != NULL or all_done(pump) or pump.stopping
+    return job != NULL or is_idle(pump) or pump.stopping
 
 
 # ---- The thread
 
 cdef int use_gpu(Job* job, Fault* fault) noexcept nogil:
     cdef bint idle = False
-    if cuda_check(cuda().context_push(job.store.context), "use the GPU's context", fault):
+    if cuda_check(cuda_enter(job.store.context), "use the GPU's context", fault):
         return fault.code
     cdef int code = job_enqueue(job, fault) if job.state == JOB_GATHERED else OK
     if code == OK:
@@ -185,13 +205,14 @@ cdef void* pump_main(void* argument) noexcept nogil:
     cdef timespec nap = ns_timespec(NAP_NS)
     cdef int64_t active_ns = 0
     cdef Job* job
+    cdef Job* following
     cdef bint busy
     engine_lock(engine)
     while not pump.stopping:
-        if all_done(pump):
+        if is_idle(pump):
             engine_unlock(engine, True)
             engine_lock(engine)
-            while all_done(pump) and not pump.stopping:
+            while is_idle(pump) and not pump.stopping:
                 pthread_cond_wait(&pump.changed, &engine.lock)
             continue
         busy = False
@@ -200,12 +221,19 @@ cdef void* pump_main(void* argument) noexcept nogil:
             if not job.run.done and serve(pump, job):
                 active_ns = clock_ns()
             busy = busy or (job.state == JOB_BUSY and not job.run.done)
-            job = <Job*>list_next(&job.link)
-        if busy and clock_ns() - active_ns > SPIN_NS:
+            following = <Job*>list_next(&job.link)
+            if job.run.done or (job.state == JOB_IDLE and job.inbox.first == NULL
+                                and job.streaming.first == NULL):
+                list_remove(&pump.jobs, &job.link)
+            job = following
+        # While it waits for a long kernel, it sleeps only if no message needs the engine driven.
+        pump.napping = busy and clock_ns() - active_ns > SPIN_NS
+        if pump.napping and pump.posted == 0:
             engine_unlock(engine, True)
             nanosleep(&nap, NULL)
             engine_lock(engine)
-        engine_wait(engine, has_work, pump, WAIT_NS)
+        else:
+            engine_wait(engine, has_work, pump, NAP_NS if pump.napping else WAIT_NS)
     engine_unlock(engine, False)
     return NULL
 
@@ -238,9 +266,8 @@ cdef public void pump_stop(Pump* pump) noexcept nogil:
 cdef public void pump_add(Pump* pump, Job* job, Run* run) noexcept nogil:
     job.run = run
     job.pump = pump
-    list_append(&pump.jobs, &job.link, job)
-    job.store.engine.core.events += 1
-    pthread_cond_broadcast(&pump.changed)
+    if job.inbox.first != NULL:
+        wake(job.store.engine.core, job)
 
 
 cdef public void job_free(Job* job) noexcept nogil:
@@ -255,6 +282,7 @@ cdef public void job_free(Job* job) noexcept nogil:
         sched_yield()
         engine_lock(engine)
     list_remove(&pump.jobs, &job.link)
+    count_posted(job, -job.posted)
     engine_unlock(engine, False)
     job_clear(job)
     free(job.run)

@@ -26,10 +26,11 @@ from cext.core.fault cimport OK, Fault, fault_set
 from cext.core.pool cimport Pool, pool_at
 from cext.core.state cimport GROUP_MAX, NEVER, Core
 from cext.core.turns cimport PRIORITIES, PRIORITY_DEFAULT
-from cext.gpu.allocations cimport Allocation, allocation_find, allocation_pin
+from cext.gpu.allocations cimport Allocation, allocation_export, allocation_find, allocation_pin
 from cext.gpu.blocks cimport BLOCK_PINNED, Block, Store, block_give, block_take, store_trim
 from cext.gpu.cuda cimport (
-    POINTER_DEVICE_ORDINAL, STREAM_NON_BLOCKING, cuda, cuda_check, cuda_leave, cuda_load)
+    CUDA_CAPTURE_IMPLICIT, POINTER_DEVICE_ORDINAL, STREAM_LEGACY, STREAM_NON_BLOCKING,
+    STREAM_PRIORITY_HIGHEST, cuda, cuda_check, cuda_enter, cuda_leave, cuda_load)
 from cext.gpu.job cimport Job
 from cext.gpu.pump cimport Pump, job_create, job_free, pump_add, pump_start, pump_stop
 from cext.gpu.slices cimport Arrivals, arrivals_waiting, arrivals_watch, next_slice
@@ -47,15 +48,16 @@ from cext.system.log cimport LOG_WARN, log_write
 from cext.system.threads cimport atomic_get, atomic_set, sched_yield
 from cext.wire.interface cimport DEVICES_MAX, Device, Span, address_format
 
+import bisect
+import collections
 import contextlib
-import functools
 import itertools
 import math
 import numbers
 import operator
 import os
-import resource
-import weakref
+import re
+import sys
 
 import numpy
 
@@ -68,6 +70,7 @@ include "arguments.pxi"
 include "settings.pxi"
 include "devices.pxi"
 include "endpoint.pxi"
+include "registration.pxi"
 include "memory.pxi"
 include "passage.pxi"
 include "flow.pxi"

@@ -17,6 +17,28 @@ cdef uint64_t tag_of(tag) except? 0:
             f"a tag is an integer from 0 to 2**64 - 1, not {tag!r}") from None
 
 
+cdef int require_values(source, str role) except -1:
+    # Refuses a buffer whose bytes are not its values.
+    if type(source) in (bytes, bytearray, Foreign):
+        return 0
+    if isinstance(source, memoryview):
+        return require_values(source.obj, role) if source.obj is not None else 0
+    if not isinstance(source, ndarray):
+        # These are the codes of objects and pointers. Between colons are the names of fields.
+        objects = re.search("[OPXz&]|Z(?![fdg])", re.sub(":.*?:", "", memoryview(source).format))
+    elif type(source) is not ndarray and b"\1" in numpy.ma.getmask(source).tobytes():
+        raise _errors.UsageError(
+            f"{role} has masked elements, and the mask cannot travel with it; pass its .filled() "
+            "or its .data, and send the mask apart")
+    else:
+        objects = source.dtype.hasobject
+    if objects:
+        raise _errors.UsageError(
+            f"{role} holds Python objects or pointers, which mean nothing to another process; "
+            "serialise them")
+    return 0
+
+
 cdef int borrow(source, Py_buffer* view, bint writable, str role) except -1:
     # Pins the memory of `source`. The caller releases `view`, even after an error.
     source = adopt(source, role)
@@ -26,6 +48,7 @@ cdef int borrow(source, Py_buffer* view, bint writable, str role) except -1:
             f"tensor, but is a {type(source).__name__}")
     # Asking for no format is faster, and lets through types that have none, such as bfloat16.
     PyObject_GetBuffer(source, view, PyBUF_STRIDES)
+    require_values(source, role)
     if not PyBuffer_IsContiguous(view, b"C"):
         raise _errors.UsageError(
             f"{role} is not C-contiguous; pass a copy made by numpy.ascontiguousarray()")

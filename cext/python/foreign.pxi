@@ -1,6 +1,10 @@
 # Other libraries' arrays, seen through DLPack or __cuda_array_interface__.
 
-cdef dict DLPACK_KINDS = {0: "int", 1: "uint", 2: "float", 4: "bfloat", 5: "complex", 6: "bool"}
+# By DLPack's code. A name with a field is completed by the number of bits.
+cdef dict DLPACK_TYPES = {
+    0: "int{}", 1: "uint{}", 2: "float{}", 4: "bfloat{}", 5: "complex{}", 6: "bool",
+    7: "float8_e3m4", 8: "float8_e4m3", 9: "float8_e4m3b11fnuz", 10: "float8_e4m3fn",
+    11: "float8_e4m3fnuz", 12: "float8_e5m2", 13: "float8_e5m2fnuz", 14: "float8_e8m0fnu"}
 
 
 @cython.no_gc
@@ -68,8 +72,8 @@ cdef class Foreign:
         if tensor.bits * tensor.lanes % 8:
             raise _errors.UsageError(
                 f"{role} has elements of {tensor.bits} bits; pass a view of it as uint8")
-        kind = DLPACK_KINDS.get(tensor.code) if tensor.lanes == 1 else None
-        self.dtype = f"{kind}{tensor.bits}" if kind else f"number {tensor.code} of DLPack"
+        name = DLPACK_TYPES.get(tensor.code, f"number {tensor.code} of DLPack").format(tensor.bits)
+        self.dtype = name if tensor.lanes == 1 else f"{name} x {tensor.lanes}"
         self.data = tensor.data + tensor.byte_offset
         cdef Py_ssize_t axis, itemsize = tensor.bits * tensor.lanes // 8
         strides = None
@@ -80,6 +84,9 @@ cdef class Foreign:
 
     cdef int take_dlpack(self, str role) except -1:
         cdef int place, ordinal
+        torch = library_of(self.origin, "torch", "Tensor")
+        if torch is not None:
+            require_plain_tensor(self.origin, role)
         place, ordinal = self.origin.__dlpack_device__()
         if place in (dlpack.DEVICE_CPU, dlpack.DEVICE_PINNED):
             return self.take_capsule(export(self.origin, None, role), role)
@@ -88,10 +95,22 @@ cdef class Foreign:
                 f"{role} is on a device of DLPack's type {place}; copy it to the host or to an "
                 "NVIDIA GPU")
         self.gpu = gpu_numbered(ordinal)
-        # The context also selects the device whose current stream the producer looks at.
         with self.gpu:
             self.stream = self.gpu.take_stream()
-            return self.take_capsule(export(self.origin, <uintptr_t>self.stream, role), role)
+        # The producer looks at the current stream of its current device. For most libraries the
+        # current context decides which that is, but PyTorch keeps a record of its own.
+        with torch.cuda.device(ordinal) if torch is not None else self.gpu:
+            if torch is not None:
+                refuse_capture(torch.cuda.is_current_stream_capturing(), role)
+            elif (cupy := library_of(self.origin, "cupy", "ndarray")) is not None:
+                refuse_capture(
+                    is_capturing(cupy.cuda.get_current_stream().ptr or STREAM_LEGACY), role)
+            capsule = export(self.origin, <uintptr_t>self.stream, role)
+        with self.gpu:
+            if is_capturing(<uintptr_t>self.stream):
+                self.stream = NULL      # It is part of the capture now, so it cannot be used again.
+                refuse_capture(True, role)
+        return self.take_capsule(capsule, role)
 
     cdef int take_interface(self, interface, str role) except -1:
         cdef Fault fault
@@ -108,15 +127,63 @@ cdef class Foreign:
         self.gpu = gpu_holding(self.data)
         with self.gpu:
             self.stream = self.gpu.take_stream()
-            if interface.get("stream") is not None:
-                leader = <void*><uintptr_t>interface["stream"]
-                check(stream_follow(self.stream, leader, &fault), &fault)
-            elif interface["version"] < 3:
+            # Numba names no stream for the arrays on the default one.
+            leader = interface.get("stream") or STREAM_LEGACY
+            refuse_capture(is_capturing(leader), role)
+            if interface["version"] >= 3:
+                check(stream_follow(self.stream, <void*><uintptr_t>leader, &fault), &fault)
+            else:
                 # It cannot say which stream is writing it.
                 with nogil:
                     result = cuda().context_synchronize()
                 check_cuda(result, "finish the GPU's work")
         return 0
+
+
+cdef object library_of(array, str module, str kind):
+    # The module, if the array is of its class of this name. Else None.
+    library = sys.modules.get(module)
+    return library if isinstance(array, getattr(library, kind, ())) else None
+
+
+cdef int require_plain_tensor(tensor, str role) except -1:
+    # PyTorch exports these tensors, though their memory does not hold their values.
+    if tensor.is_neg() or tensor.is_conj():
+        raise _errors.UsageError(
+            f"{role} is negated or conjugated lazily, so its bytes are not its values; pass "
+            "tensor.resolve_neg().resolve_conj()")
+    try:
+        storage = tensor.untyped_storage()
+        end = (tensor.storage_offset() + tensor.numel()) * tensor.element_size()
+        plain = not tensor.is_nested and (
+            tensor.numel() == 0 or not tensor.is_contiguous()
+            or (storage.data_ptr() != 0 and end <= storage.nbytes()))
+    except RuntimeError:
+        plain = False
+    if not plain:
+        raise _errors.UsageError(
+            f"{role} is a {type(tensor).__name__} with no plain memory of its own, as sparse, "
+            "masked, distributed, meta and freed tensors are; pass a dense one, such as "
+            "to_dense(), to_local() or clone() gives")
+    return 0
+
+
+cdef bint is_capturing(uintptr_t stream) except -1:
+    cdef int status = 0
+    cdef int result = cuda().stream_is_capturing(<void*>stream, &status)
+    # The default stream gives an error while one that waits for it is being captured.
+    if result == CUDA_CAPTURE_IMPLICIT:
+        return True
+    check_cuda(result, "look at the array's stream")
+    return status != 0
+
+
+cdef int refuse_capture(bint capturing, str role) except -1:
+    if capturing:
+        raise _errors.UsageError(
+            f"the stream of {role} is being captured in a CUDA graph, which cannot hold this "
+            "call; make it outside the capture")
+    return 0
 
 
 cdef object export(array, stream, str role):
@@ -156,12 +223,12 @@ cdef Foreign gpu_array(const Py_buffer* view):
 
 def empty_like(array, shape):
     """A new array of this shape, with the library, type and device of `array`."""
+    device = contextlib.nullcontext()
     if isinstance(array, Foreign):
-        device = (<Foreign>array).gpu or contextlib.nullcontext()
-        with device:    # CuPy allocates on the current one
-            return empty_like(array.origin, shape)
+        array, device = array.origin, (<Foreign>array).gpu or device
     if hasattr(array, "new_empty"):
         return array.new_empty(shape)
     if not hasattr(array, "__array_function__"):
         raise _errors.UsageError(f"cannot make a {type(array).__name__} for the result; pass `out`")
-    return numpy.empty_like(array, shape=shape, order="C")
+    with device:    # CuPy allocates on the current one
+        return numpy.empty_like(array, shape=shape, order="C")

@@ -12,7 +12,7 @@ cdef class Gpu:
     cdef dict reductions        # by type and operation
 
     def __enter__(self):
-        check_cuda(cuda().context_push(self.context), "use the GPU's context")
+        check_cuda(cuda_enter(self.context), "use the GPU's context")
 
     def __exit__(self, *exception):
         cuda_leave()
@@ -22,7 +22,10 @@ cdef class Gpu:
         cdef void* stream
         if self.idle_streams:
             return <void*><uintptr_t>self.idle_streams.pop()
-        check_cuda(cuda().stream_create(&stream, STREAM_NON_BLOCKING), "make a stream")
+        # At a lower priority, each step of a collective would wait for a large kernel to end.
+        check_cuda(
+            cuda().stream_create(&stream, STREAM_NON_BLOCKING, STREAM_PRIORITY_HIGHEST),
+            "make a stream")
         return stream
 
     cdef void* reduction(self, int code, int op) except NULL:
@@ -50,7 +53,16 @@ cdef int check_cuda(int result, const char* action) except -1:
 
 cdef int load_cuda() except -1:
     cdef Fault fault
-    return check(cuda_load(&fault), &fault)
+    if GPUS:
+        return 0
+    check(cuda_load(&fault), &fault)
+    return check_cuda(cuda().init(0), "start")
+
+
+def has_gpu():
+    """Whether this process may use a GPU. It does not start CUDA, which would spoil a fork."""
+    cdef Fault fault
+    return os.environ.get("CUDA_VISIBLE_DEVICES") not in ("", "-1") and cuda_load(&fault) == OK
 
 
 cdef Gpu gpu_numbered(int ordinal):

@@ -1,13 +1,18 @@
 # Which arrays the NIC reads and writes in place, and for how long they stay registered.
 #
-# Registering is slow, so a registration is kept for the next call wherever the end of its memory
-# cannot be missed: CUDA numbers its allocations, and a weak reference tells of a NumPy array's end.
+# Registering is slow, so a GPU allocation's registration is kept: CUDA numbers its allocations, and
+# new memory at an old address cannot be missed. Nothing tells of a change to the host's pages, so
+# those are registered for one call, unless the program has registered them itself.
 
 cdef enum:
-    # Below these sizes a copy costs less than registering, for one call and for many.
+    # Below these sizes a copy costs less than a registration for one call, and than using one.
     REGISTER_ONCE_BYTES = 4 << 20
     REGISTER_HOST_BYTES = 256 << 10
-    KEPT_MAX = 1024
+    # Kept registrations checked at each call. It is more than the one that a call can add.
+    SWEPT_PER_CALL = 4
+
+# From verbs.pxd, which cannot be imported in a build without the verbs headers.
+cdef extern uint64_t verbs_memlock_limit() noexcept nogil
 
 # Identities for registrations that are never to be shared.
 cdef object SERIALS = itertools.count(1)
@@ -19,20 +24,21 @@ cdef object SERIALS = itertools.count(1)
 cdef class Kept:
     cdef Pin* pin           # NULL if registering failed, so that it is not tried again
     cdef Allocation memory
-    cdef Gpu gpu            # None on the host
-    cdef object watch
+    cdef Gpu gpu
 
     def __dealloc__(self):
         pin_release(self.pin)
 
     cdef bint is_stale(self) except -1:
         cdef Allocation now
-        if self.gpu is None:
-            return False
         with self.gpu:
             return not (
                 allocation_find(self.memory.address, self.memory.length, &now)
                 and now.identity == self.memory.identity)
+
+    cdef int register(self, Engine* engine, Fault* fault) noexcept:
+        with nogil:
+            return allocation_pin(engine, &self.memory, &self.pin, fault)
 
 
 @cython.no_gc
@@ -49,31 +55,32 @@ cdef class Memory:
     # An endpoint's. Use it between `enter` and `leave`.
     cdef Engine* engine
     cdef bint gpu_direct
-    cdef uint64_t kept_bytes, kept_bytes_max, host_bytes_max
-    cdef dict kept          # the latest used last
+    cdef uint64_t kept_bytes, kept_bytes_max
+    cdef object kept        # the next to be checked first
+    cdef Registered registered
     cdef dict workspaces    # by GPU
     cdef set warned
 
     cdef int open(self, Engine* engine, const Settings* settings) except -1:
         self.engine = engine
-        self.kept, self.workspaces, self.warned = {}, {}, set()
+        self.kept, self.registered = collections.OrderedDict(), Registered()
+        self.workspaces, self.warned = {}, set()
         self.gpu_direct = settings.use_gpu_direct and engine_reaches_memory(engine)
         self.kept_bytes_max = <uint64_t>settings.keep_registered_mib << 20
-        # The wire needs locked memory too, and has no way to do without.
-        limit = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0]
-        self.host_bytes_max = NEVER if limit < 0 or os.geteuid() == 0 else limit // 4
         return 0
 
     cdef void close(self) noexcept:
+        # Gives back all that it keeps for later calls.
         cdef Workspace workspace
         self.kept.clear()
-        for workspace in self.workspaces.values():
+        self.kept_bytes = 0
+        for workspace in list(self.workspaces.values()):
             if engine_inherited(self.engine):
                 break
             with nogil:
                 # This fails only as the process exits, when nothing needs freeing.
-                if cuda().context_push(workspace.store.context) == 0:
-                    store_trim(&workspace.store, 0)
+                if cuda_enter(workspace.store.context) == 0:
+                    store_trim(&workspace.store)
                     cuda_leave()
 
     cdef Store* store_of(self, Gpu gpu) except NULL:
@@ -100,76 +107,55 @@ cdef class Memory:
         cdef Kept kept = Kept.__new__(Kept)
         cdef Allocation* memory = &kept.memory
         cdef Fault fault
-        cdef int code
         if not allocation_find(array.data, array.nbytes, memory):
             return self.warn(True, "an array is in managed memory, or not on the GPU")
+        self.sweep(SWEPT_PER_CALL)
         key = (<uintptr_t>memory.address, memory.length, memory.identity)
-        if key in self.kept:
-            return self.reuse(key)
+        if (known := self.kept.get(key)) is not None:
+            return shared((<Kept>known).pin)
         cdef bint keep = memory.identity != 0 and memory.length <= self.kept_bytes_max
         if not keep:
             if array.nbytes < REGISTER_ONCE_BYTES:
                 return NULL
             memory.address, memory.length, memory.identity = array.data, array.nbytes, next(SERIALS)
-        # A registration holds on to memory that its owner has freed.
-        for other_key, other in list(self.kept.items()):
-            if (<Kept>other).is_stale():
-                self.drop(other_key)
         kept.gpu = array.gpu
-        with nogil:
-            code = allocation_pin(self.engine, memory, &kept.pin, &fault)
-        if code != OK:
+        # The GPU's window for other devices may be full of memory that has been freed.
+        if kept.register(self.engine, &fault) != OK and (
+                not self.sweep(len(self.kept)) or kept.register(self.engine, &fault) != OK):
             self.warn(True, text_of(fault.text))
-        return self.keep(key, kept) if keep else shared(kept)
+        if keep:
+            self.drop(key)      # another thread's
+            self.kept_bytes += memory.length
+            while self.kept_bytes > self.kept_bytes_max and self.kept:
+                self.drop(next(iter(self.kept)))
+            self.kept[key] = kept
+        return shared(kept.pin)
 
     cdef Pin* pin_on_host(self, const Py_buffer* view) except? NULL:
-        cdef Kept kept
-        cdef Span span
         cdef Fault fault
-        cdef int code
-        key = (<uintptr_t>view.buf, view.len, view.readonly)
-        if key in self.kept:
-            return self.reuse(key)
-        owner = owner_of(<object>view.obj)
-        # What is kept counts against the limit on locked memory, so under a limit nothing is.
-        cdef bint keep = (
-            owner is not None and <uint64_t>view.len <= self.kept_bytes_max
-            and self.host_bytes_max == <uint64_t>NEVER)
-        if <uint64_t>view.len > self.host_bytes_max or not (
-                keep or view.len >= REGISTER_ONCE_BYTES):
-            return NULL
-        kept = Kept.__new__(Kept)
-        memset(&span, 0, sizeof(span))
-        span.address = <char*>view.buf
-        span.length = kept.memory.length = view.len
-        span.read_only = view.readonly
-        span.dmabuf = -1
-        kept.memory.identity = next(SERIALS)
-        if keep:
-            # NumPy calls this before it frees the data, and will not resize a watched array.
-            kept.watch = weakref.ref(owner, functools.partial(self.drop, key))
-        with nogil:
-            code = pin_acquire(self.engine, &span, kept.memory.identity, &kept.pin, &fault)
-        if code != OK:
-            self.warn(False, text_of(fault.text))
-        return self.keep(key, kept) if keep else shared(kept)
+        cdef Pin* pin = self.registered.find(view)
+        # The wire needs locked memory too, and has no way to do without.
+        if pin == NULL and REGISTER_ONCE_BYTES <= <uint64_t>view.len <= verbs_memlock_limit() // 4:
+            if pin_host(self.engine, view, &pin, &fault) != OK:
+                self.warn(False, text_of(fault.text))
+        return pin
 
-    cdef Pin* reuse(self, key) except? NULL:
-        kept = self.kept[key] = self.kept.pop(key)
-        return shared(kept)
+    cdef bint sweep(self, Py_ssize_t count) except -1:
+        # A registration holds on to memory that its owner has freed. True if it dropped any such.
+        cdef bint dropped = False
+        for key, kept in list(itertools.islice(self.kept.items(), count)):
+            if (<Kept>kept).is_stale():
+                self.drop(key)
+                dropped = True
+            elif key in self.kept:
+                self.kept.move_to_end(key)
+        return dropped
 
-    cdef Pin* keep(self, key, Kept kept) except? NULL:
-        self.drop(key)      # another thread's
-        self.kept[key] = kept
-        self.kept_bytes += kept.memory.length
-        while self.kept_bytes > self.kept_bytes_max or len(self.kept) > KEPT_MAX:
-            self.drop(next(iter(self.kept)))
-        return shared(kept)
-
-    def drop(self, key, reference=None):
+    cdef int drop(self, key) except -1:
         cdef Kept kept = self.kept.pop(key, None)
         if kept is not None:
             self.kept_bytes -= kept.memory.length
+        return 0
 
     cdef Pin* warn(self, bint on_gpu, str reason) except? NULL:
         if on_gpu not in self.warned:
@@ -182,14 +168,44 @@ cdef class Memory:
         return NULL
 
 
-cdef Pin* shared(Kept kept) noexcept:
-    if kept.pin != NULL:
-        pin_share(kept.pin)
-    return kept.pin
+cdef Pin* shared(Pin* pin) noexcept:
+    if pin != NULL:
+        pin_share(pin)
+    return pin
 
 
-cdef object owner_of(array):
-    # The NumPy array whose end frees this memory, or None.
-    while isinstance(array, ndarray) and array.base is not None:
-        array = array.base
-    return array if type(array) is ndarray and array.flags.owndata else None
+cdef int pin_host(Engine* engine, const Py_buffer* view, Pin** pin, Fault* fault) except -1:
+    cdef uint64_t identity = next(SERIALS)
+    cdef Span span
+    memset(&span, 0, sizeof(span))
+    span.address = <char*>view.buf
+    span.length = view.len
+    span.read_only = view.readonly
+    span.dmabuf = -1
+    with nogil:
+        return pin_acquire(engine, &span, identity, pin, fault)
+
+
+def empty_cache(Endpoint endpoint not None):
+    endpoint.enter()
+    try:
+        endpoint.memory.close()
+    finally:
+        endpoint.leave()
+
+
+def gpu_allocation(array):
+    """For tests on a GPU with no NIC: what would be registered, and why it has no DMA-BUF."""
+    cdef Foreign foreign = adopt(array, "the array")
+    cdef Allocation found
+    cdef Fault fault
+    cdef int dmabuf
+    with foreign.gpu:
+        if not allocation_find(foreign.data, foreign.nbytes, &found):
+            return None
+        error = text_of(fault.text) if allocation_export(&found, &dmabuf, &fault) else None
+    if error is None:
+        os.close(dmabuf)
+    return {
+        "address": <uintptr_t>found.address, "length": found.length, "identity": found.identity,
+        "mappings": found.mappings, "rdma_capable": found.rdma_capable, "export_error": error}

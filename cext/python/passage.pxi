@@ -31,7 +31,7 @@ cdef class Passage:
             return
         if not engine_inherited(self.endpoint.engine):
             with nogil:
-                if self.copying and cuda().context_push(self.store.context) == 0:
+                if self.copying and cuda_enter(self.store.context) == 0:
                     cuda().stream_synchronize(self.array.stream)
                     cuda_leave()
                 block_give(self.store, self.block)

@@ -42,9 +42,8 @@ cdef class Placed:
         self.pins[program.AREA_INPUT] = pin = endpoint.memory.pin_for(source)
         if not is_alias(target):
             self.pins[program.AREA_OUTPUT] = endpoint.memory.pin_for(target)
-        elif pin != NULL:
-            pin_share(pin)
-            self.pins[program.AREA_OUTPUT] = pin
+        else:
+            self.pins[program.AREA_OUTPUT] = shared(pin)
         for area in range(2):
             pin = self.pins[area]
             if pin != NULL:

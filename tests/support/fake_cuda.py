@@ -14,17 +14,22 @@ import threading
 import traceback
 from collections import Counter, deque
 from ctypes import c_int, c_uint64
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from support.ptx import Kernel
 
 INVALID_VALUE, OUT_OF_MEMORY, NOT_FOUND, NOT_READY, ILLEGAL_ADDRESS, NOT_SUPPORTED = (
     1, 2, 500, 600, 700, 801
 )  # fmt: skip
+INVALID_CONTEXT = 201
 GPUS = 2
+LEGACY_STREAM = 1
 _CONTEXT = 0x1000
 _MAP_FIXED = 0x10
-_NEED_NO_CONTEXT = ("cuInit", "cuGetError", "cuDevice", "cuCtxPush", "cuPointer")
+_NEED_NO_CONTEXT = ("cuInit", "cuGetError", "cuDevice", "cuCtxPush", "cuCtxGet", "cuPointer")
+# What CUDA forbids during a capture in global mode, unless the thread has relaxed its own mode.
+_SPOIL_CAPTURES = ("cuMemAlloc", "cuMemHost", "cuMemFree", "cuModule", "cuStreamQ", "cuStreamSync")
+_RELAXED = 2
 _Call = ctypes.CFUNCTYPE(c_int, c_int, ctypes.POINTER(c_uint64))
 _libc = ctypes.CDLL(None)
 _libc.mmap.restype = c_uint64
@@ -48,11 +53,14 @@ class Allocation:
     file: int = -1
     managed: bool = False
     block: int = 0  # the physical allocation's number, if it was mapped with cuMemMap
+    rdma_capable: bool = True
+    start: int = 0  # in its file
 
 
 class Stream:
     def __init__(self):
         self.work, self.queued, self.finished = deque(), 0, 0
+        self.capturing = False
 
     def push(self, operation):
         """An operation that returns False is still running."""
@@ -75,7 +83,9 @@ class Stream:
 class Driver:
     def __init__(self, library):
         self.calls, self.failures, self.complaints = Counter(), {}, []
-        self.allocations, self.handles = {}, {}
+        self.allocations, self.handles = {}, {LEGACY_STREAM: Stream()}
+        self.capturing, self._capture_modes = False, {}
+        self.running = 0  # kernels that wait for a peer, as NCCL's do
         self.lock = threading.RLock()
         self._numbers = itertools.count(0x10000)
         self._contexts = {}  # by thread; a threading.local would not outlast a native one's call
@@ -100,6 +110,10 @@ class Driver:
             assert self.contexts or name.startswith(_NEED_NO_CONTEXT), "no context is current"
             with self.lock:
                 self.calls[name] += 1
+                if self.capturing and name.startswith(_SPOIL_CAPTURES):
+                    assert self._capture_modes.get(threading.get_ident()) == _RELAXED
+                if self.running and name.startswith(("cuMemFree", "cuModule")):
+                    raise AssertionError("this would wait for every kernel on the GPU")
                 if name in self.failures:
                     return self.failures[name]
                 count = getattr(Driver, name).__code__.co_argcount - 1
@@ -126,6 +140,17 @@ class Driver:
         )
         return address
 
+    def map_pieces(self, size, count):
+        """Adjacent mappings, as PyTorch's expandable segments are."""
+        whole = self.allocations.pop(self.allocate(size * count))
+        for start in range(0, whole.size, size):
+            number = next(self._numbers)
+            piece = replace(whole, address=whole.address + start, size=size, number=number)
+            piece.file, piece.start, piece.block = os.dup(whole.file), start, number
+            self.allocations[piece.address] = piece
+        os.close(whole.file)
+        return whole.address
+
     def release(self, address):
         gone = self.allocations.pop(address)
         _libc.mmap(address, gone.size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANON | _MAP_FIXED, -1, 0)
@@ -140,7 +165,7 @@ class Driver:
             found = self.find(address)
             assert found, "this is neither GPU memory nor pinned"
             part = min(size, found.address + found.size - address)
-            yield found.file, address - found.address, part
+            yield found.file, found.start + address - found.address, part
             address, size = address + part, size - part
 
     def read(self, address, size):
@@ -165,6 +190,12 @@ class Driver:
         assert self.allocations[address].gpu is None
         self.release(address)
 
+    def cuMemcpyHtoD_v2(self, target, source, size):
+        self.write(target, ctypes.string_at(source, size))
+
+    def cuMemcpyDtoH_v2(self, target, source, size):
+        ctypes.memmove(target, self.read(source, size), size)
+
     def cuPointerGetAttribute(self, out, attribute, address):
         if not (found := self.find(address)):
             return INVALID_VALUE
@@ -174,6 +205,7 @@ class Driver:
             8: (found.managed, c_int),
             9: (found.gpu or 0, c_int),
             10: (not found.block, c_int),
+            15: (found.rdma_capable, c_int),
             20: (found.block, c_uint64),
         }[_int(attribute)]
         return _put(out, value, kind)
@@ -187,7 +219,7 @@ class Driver:
     def cuMemGetHandleForAddressRange(self, out, address, size, kind, flags):
         found = self.find(address)
         assert (address % mmap.PAGESIZE, size % mmap.PAGESIZE, _int(kind), flags) == (0, 0, 1, 0)
-        if found.address != address or found.size < size:
+        if found.address != address or found.start or os.fstat(found.file).st_size < size:
             return NOT_SUPPORTED  # by a memfd
         return _put(out, os.dup(found.file), c_int)
 
@@ -203,6 +235,17 @@ class Driver:
         assert _int(ordinal) < GPUS
         _put(out, _int(ordinal), c_int)
 
+    def cuDeviceGetCount(self, out):
+        _put(out, GPUS, c_int)
+
+    def cuDeviceGetPCIBusId(self, out, length, device):
+        text = f"0000:{0xA0 + _int(device):02X}:00.0\0".encode()
+        assert _int(length) >= len(text)
+        ctypes.memmove(out, text, len(text))
+
+    def cuDevicePrimaryCtxRelease_v2(self, device):
+        assert _int(device) < GPUS
+
     def cuDevicePrimaryCtxRetain(self, out, device):
         _put(out, _CONTEXT + _int(device))
 
@@ -212,6 +255,14 @@ class Driver:
 
     def cuCtxPopCurrent_v2(self, out):
         _put(out, self.contexts.pop())
+
+    def cuCtxGetDevice(self, out):
+        return _put(out, self.current_gpu(), c_int) if self.contexts else INVALID_CONTEXT
+
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        wanted, thread = c_int.from_address(mode).value, threading.get_ident()
+        _put(mode, self._capture_modes.get(thread, 0), c_int)
+        self._capture_modes[thread] = wanted
 
     def current_gpu(self):
         return self.contexts[-1] - _CONTEXT if self.contexts else 0
@@ -223,12 +274,17 @@ class Driver:
 
     # ---- Streams
 
-    def cuStreamCreate(self, out, flags):
+    def cuStreamCreateWithPriority(self, out, flags, priority):
+        assert _int(priority) <= -5, "its kernels would queue behind the program's"
         assert _int(flags) == 1, "it would wait for the default stream"
         _put(out, self.handle(Stream()))
 
+    def cuStreamIsCapturing(self, number, out):
+        _put(out, self.handles[number].capturing, c_int)
+
     def cuStreamQuery(self, number):
         stream = self.handles[number]
+        assert not stream.capturing, "this spoils the capture"
         if not stream.work:
             return 0
         stream.advance(stream.finished + 1)
@@ -241,6 +297,7 @@ class Driver:
         _put(out, self.handle(None))
 
     def cuEventRecord(self, event, stream):
+        assert not self.handles[stream].capturing, "its waiter would join the capture"
         self.handles[event] = self.handles[stream].mark()
 
     def cuStreamWaitEvent(self, stream, event):
