@@ -13,6 +13,8 @@ from cext.core.state cimport Core, Flow, Peer
 cdef extern void flow_end(Core* core, Flow* flow, const Fault* fault) noexcept nogil
 # Ends it at both ends, as cancelled by this one. `why` continues "the flow to PEER was".
 cdef extern void flow_cancel(Core* core, Flow* flow, const char* why) noexcept nogil
+# Ends it at both ends with E_DEVICE. `why` continues "peer NAME (seen from NAME)".
+cdef extern void flow_fail(Core* core, Flow* flow, const char* why) noexcept nogil
 # Moves a connecting flow, which belongs to no peer, to a new session.
 cdef extern void flow_reopen(Core* core, Flow* flow, Peer* peer) noexcept nogil
 cdef extern void flow_free_if_unused(Core* core, Flow* flow) noexcept nogil

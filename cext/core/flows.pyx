@@ -3,8 +3,8 @@ from libc.string cimport memcpy, memset, strlen
 
 from cext.core.api cimport core_release
 from cext.core.fault cimport (
-    E_ABORTED, E_CANCELLED, E_CLOSED, E_HANDLE, E_MEMORY, E_REFUSED, FAULT_TEXT_BYTES, OK,
-    fault_set)
+    E_ABORTED, E_CANCELLED, E_CLOSED, E_DEVICE, E_HANDLE, E_MEMORY, E_REFUSED, FAULT_TEXT_BYTES,
+    OK, fault_set)
 from cext.core.frames cimport frames_append, frames_append_id
 from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
 from cext.core.packet cimport (
@@ -62,7 +62,7 @@ cdef void tell_peer(Core* core, Flow* flow, const Fault* fault) noexcept nogil:
                 frames_append_id(core, peer, FRAME_DROPPED, flow.remote_id, part.id)
             part = part.next_in_group
         request = <Request*>list_next(&request.owned)
-    if fault.code == E_ABORTED or fault.code == E_REFUSED:
+    if fault.code in (E_ABORTED, E_DEVICE, E_REFUSED):
         send_close(core, peer, flow.remote_id, fault.code, fault.detail, fault.text)
     else:
         send_close(core, peer, flow.remote_id, E_CLOSED, 0, "")
@@ -96,6 +96,13 @@ cdef public void flow_cancel(Core* core, Flow* flow, const char* why) noexcept n
     fault_set(
         &fault, E_CANCELLED, "the flow %s %s was %s",
         <const char*>"to" if flow.sending else <const char*>"from", flow.peer_name, why)
+    tell_peer(core, flow, &fault)
+    flow_end(core, flow, &fault)
+
+
+cdef public void flow_fail(Core* core, Flow* flow, const char* why) noexcept nogil:
+    cdef Fault fault
+    fault_set(&fault, E_DEVICE, "peer %s (seen from %s) %s", flow.peer_name, core.config.name, why)
     tell_peer(core, flow, &fault)
     flow_end(core, flow, &fault)
 
@@ -283,8 +290,8 @@ cdef public void flow_on_close(
     Core* core, Flow* flow, const Close* close, uint32_t text_bytes,
 ) noexcept nogil:
     cdef Fault fault
-    if close.code == E_ABORTED:
-        fault.code = E_ABORTED
+    if close.code in (E_ABORTED, E_DEVICE):
+        fault.code = close.code
         fault.detail = close.detail
         copy_printable(fault.text, FAULT_TEXT_BYTES, <const char*>(close + 1), text_bytes)
     elif close.code == E_REFUSED:

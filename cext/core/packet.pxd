@@ -168,6 +168,8 @@ cdef packed struct PipeEnd:     # what one wire tells the other; the core only c
     uint32_t number             # of the queue pair
     uint32_t sequence           # of its first packet
     uint32_t mtu
+    uint32_t ece_vendor         # 0 without enhanced connection establishment
+    uint32_t ece_options
 
 cdef packed struct Offer:
     PipeEnd end

@@ -1,9 +1,10 @@
 from libc.string cimport memcpy
 
 from cext.core.due cimport due_data, due_probes
-from cext.core.fault cimport E_MEMORY, E_PROTOCOL
+from cext.core.fault cimport E_DEVICE, E_MEMORY, E_PROTOCOL
+from cext.core.flows cimport flow_fail
 from cext.core.frames cimport frames_append, frames_append_id
-from cext.core.links cimport list_append, list_pop, list_remove
+from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
 from cext.core.packet cimport (
     FIRST_PIPE_PATH, FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER, PIPES_MAX, Offer, PipeEnd)
 from cext.core.piping cimport (
@@ -13,11 +14,14 @@ from cext.core.randomness cimport random_below
 from cext.core.recovery cimport recovery_on_fenced
 from cext.core.requests cimport requests_end_exposure
 from cext.core.sending cimport sending_lacks_credit
-from cext.core.session cimport copy_printable, session_doom
+from cext.core.session cimport copy_printable, session_doom, session_fail
 from cext.core.shares cimport shares_start
 from cext.core.state cimport (
     PIPE_CONNECTING, PIPE_ENDING, PIPE_OFFERED, PIPE_OPENING, PIPE_READY, PIPE_TROUBLE_BYTES)
 from cext.core.supply cimport supply_make_room, supply_open, supply_setback
+
+cdef enum:
+    REFUSALS_MAX = 3    # of one chunk, each time by another pipe
 
 
 cdef inline Pipe** slots(Peer* peer, bint outgoing) noexcept nogil:
@@ -191,6 +195,31 @@ cdef public void core_pipe_broke(Core* core, uint64_t pipe_id) noexcept nogil:
         fence(core, pipe)
 
 
+cdef public void core_pipe_refused(
+    Core* core, uint64_t pipe_id, uint32_t ahead, const char* why,
+) noexcept nogil:
+    cdef Pipe* pipe = <Pipe*>pool_find(&core.pipes.records, pipe_id)
+    if pipe == NULL or pipe.peer == NULL:
+        return
+    cdef Peer* peer = pipe.peer
+    cdef uint64_t ordinal = pipe.chunks - pipe.queued + ahead
+    cdef Sent* sent = <Sent*>list_first(&peer.sent)
+    while sent != NULL and (sent.pipe != pipe_id or sent.ordinal != ordinal):
+        sent = <Sent*>list_next(&sent.link)
+    fence(core, pipe)
+    if sent == NULL:
+        return
+    sent.refusals += 1
+    if sent.refusals < REFUSALS_MAX:
+        return
+    sent.refusals = 0
+    if sent.request != NULL:
+        flow_fail(core, sent.request.flow, why)
+    else:
+        # Not even a bare header gets through, and later chunks cannot be acknowledged without it.
+        session_fail(core, peer, E_DEVICE, why)
+
+
 cdef public void core_pipes_broke(Core* core) noexcept nogil:
     cdef Pipe* pipe
     cdef uint32_t slot
@@ -253,6 +282,7 @@ cdef public bint core_pipe_order(Core* core, PipeOrder* taken) noexcept nogil:
     taken.address = pipe.address
     taken.remote = pipe.remote
     taken.label = pipe.label
+    taken.first = pipe.index == 0
     return True
 
 

@@ -33,6 +33,7 @@ cdef struct PipeOrder:
     Address address     # the peer's
     PipeEnd remote
     uint32_t label      # the same at both ends
+    bint first          # of its peer's, in its direction, so traffic may be waiting for it
 
 # Takes the next order. A pipe has one at a time. No more than Config.pipes_total ends exist in
 # either direction, provided that no other order overtakes an ORDER_CLOSE.
@@ -48,6 +49,11 @@ cdef extern void core_pipe_done(
 cdef extern void core_pipe_released(Core* core, uint64_t pipe, uint32_t chunks) noexcept nogil
 # Either end has failed. The core closes it, and sends its chunks again by another.
 cdef extern void core_pipe_broke(Core* core, uint64_t pipe) noexcept nogil
+# The same, because a NIC refused the chunk that follows `ahead` unreleased ones, for a reason that
+# may last. If that chunk keeps being refused, its flow fails at both ends. `why` continues
+# "peer NAME (seen from NAME)".
+cdef extern void core_pipe_refused(
+    Core* core, uint64_t pipe, uint32_t ahead, const char* why) noexcept nogil
 # Treats every pipe as broken, as when the address that they were made with has changed.
 cdef extern void core_pipes_broke(Core* core) noexcept nogil
 

@@ -176,6 +176,7 @@ cdef struct Sent:
     uint64_t pipe           # id of the one that it last went by, or 0
     uint64_t ordinal        # chunks that went by that pipe before it
     uint8_t path
+    uint8_t refusals        # times that a NIC has refused it
     bint in_host
     bint lost               # and waiting to go again
     bint resent

@@ -65,7 +65,7 @@ cdef void start_message(End* end) noexcept nogil:
 
 cdef void obey(Pair* pair, Core* core) noexcept nogil:
     cdef PipeOrder order
-    cdef PipeEnd local = PipeEnd(0, 0, 0)
+    cdef PipeEnd local = PipeEnd(0, 0, 0, 0, 0)
     while core_pipe_order(core, &order):
         if order.kind == ORDER_JOIN:
             pair.pipes[order.remote.number].receiving = order.pipe

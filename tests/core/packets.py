@@ -74,8 +74,8 @@ POST = Layout(buffer="Q", tag="Q", capacity="Q", address="Q", key="I", memory="B
 EAGER = Layout(tag="Q", posts_seen="I")
 OVERSIZE = Layout(buffer="Q", length="Q")
 CLOSE = Layout(detail="q", code="i")
-PIPEEND = Layout(number="I", sequence="I", mtu="I")
-OFFER = Layout(end="12s", label="I", index="B")
+PIPEEND = Layout(number="I", sequence="I", mtu="I", ece_vendor="I", ece_options="I")
+OFFER = Layout(end="20s", label="I", index="B")
 # fmt: on
 
 DATA_HEADER_BYTES = HEADER.size + DATA.size

@@ -91,7 +91,7 @@ cdef End* make_end(Net* net, int host, uint64_t pipe) noexcept nogil:
 cdef void obey(Net* net, int host) noexcept nogil:
     cdef Core* core = net.hosts[host].core
     cdef PipeOrder order
-    cdef PipeEnd local = PipeEnd(0, 0, 1024)
+    cdef PipeEnd local = PipeEnd(0, 0, 1024, 0, 0)
     cdef End* end
     cdef uint32_t held = 0
     cdef int i
