@@ -40,6 +40,7 @@ cdef struct Engine:
     # Atomic
     int64_t driven_ns           # when a caller last made a pass
     int64_t contenders          # threads waiting for the lock
+    int64_t waiters             # callers in engine_wait; changed only under `lock`
     int64_t stopping
 
     # Under `lock`
@@ -50,7 +51,6 @@ cdef struct Engine:
     List pins                   # the registration cache; see pins.pxd
     bint thread_running
     int64_t linger_until_ns     # 0 until it begins to stop
-    int waiters                 # callers in engine_wait
     int followers               # those of them that wait on `changed`
     bint thread_parked
     bint watch_asleep

@@ -146,6 +146,18 @@ cdef int run_pass(Engine* engine, bint polled) noexcept nogil:
     return count
 
 
+cdef void stand_by(Engine* engine, pollfd* wake) noexcept nogil:
+    # The thread keeps off the lock while callers poll, since they would stand aside for it. It is
+    # still the sleeper meanwhile, so it goes on as soon as a caller wants to sleep on the wire.
+    cdef timespec tick = ns_timespec(TAKEOVER_NS)
+    cdef eventfd_t wakes
+    while callers_drive(engine) and not atomic_get(&engine.stopping):
+        eventfd_read(engine.wake_fd, &wakes)
+        if atomic_get(&engine.waiters) != 0:
+            return
+        ppoll(wake, 1, &tick, NULL)
+
+
 cdef bint sleep_on_wire(Engine* engine, int who, int64_t until_ns) noexcept nogil:
     # Returns False if a signal ended the sleep.
     cdef pollfd watched[2]
@@ -165,6 +177,8 @@ cdef bint sleep_on_wire(Engine* engine, int who, int64_t until_ns) noexcept nogi
     pthread_mutex_unlock(&engine.lock)
     cdef bint interrupted = (
         ppoll(watched, 2, &timeout if deadline_ns != NEVER else NULL, NULL) < 0 and errno == EINTR)
+    if who == THREAD:
+        stand_by(engine, watched)
     take_lock(engine)
     engine.sleeper = NOBODY
     if engine.sleeper_woken:
@@ -212,6 +226,8 @@ cdef public void engine_quiesce(Engine* engine, uint64_t exposure) noexcept nogi
 cdef public void engine_unlock(Engine* engine, bint flush) noexcept nogil:
     if flush:
         transmit(engine)
+    elif engine.sleeper == THREAD and not engine.sleeper_woken and has_output(engine.core):
+        atomic_set(&engine.driven_ns, engine.core.now_ns)       # this caller is about to poll
     engine_quiesce(engine, core_exposure(engine.core))
     announce(engine)
     pthread_mutex_unlock(&engine.lock)
@@ -245,6 +261,7 @@ cdef void spin(Engine* engine) noexcept nogil:
 cdef void follow(Engine* engine, int64_t until_ns) noexcept nogil:
     cdef timespec until = ns_timespec(until_ns)
     if engine.sleeper == THREAD:
+        engine.sleeper_woken = False    # it may have taken an earlier wake, and be standing by
         wake_sleeper(engine)
     engine.followers += 1
     pthread_cond_timedwait(&engine.changed, &engine.lock, &until)
@@ -259,7 +276,7 @@ cdef public bint engine_wait(
     cdef int64_t until_ns = active_ns + min(timeout_ns, NEVER // 2)
     cdef bint holds = False
     cdef int count
-    engine.waiters += 1
+    atomic_add(&engine.waiters, 1)
     while True:
         count = drive(engine, False)
         holds = condition(core, context)
@@ -276,7 +293,7 @@ cdef public bint engine_wait(
             follow(engine, until_ns)
         elif not sleep_on_wire(engine, CALLER, until_ns):
             break
-    engine.waiters -= 1
+    atomic_add(&engine.waiters, -1)
     if engine.followers != 0 and engine.sleeper == NOBODY:
         pthread_cond_broadcast(&engine.changed)
     if engine.thread_parked and engine.waiters == 0:
