@@ -187,6 +187,7 @@ class Endpoint(Closing):
         overrides = to_overrides({"wire": wire, **settings})
         index = 0 if device is None else device_index(_native.devices(overrides), device)
         self._native = _native.Endpoint(overrides, index)
+        self._overrides = overrides
 
     @property
     def wire(self) -> str:

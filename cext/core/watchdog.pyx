@@ -4,6 +4,7 @@ from libc.stdio cimport snprintf
 from cext.core.credit cimport credit_deadline, credit_reclaim
 from cext.core.due cimport due_control, due_probes
 from cext.core.fault cimport E_DEVICE, E_MEMORY, E_PEER_FAILED, E_UNREACHABLE
+from cext.core.packet cimport WIRE_UDP
 from cext.core.paths cimport paths_probe
 from cext.core.pipes cimport pipes_flush
 from cext.core.recovery cimport recovery_oldest, recovery_repeat_block
@@ -110,6 +111,16 @@ cdef bint give_up(Core* core, Peer* peer) noexcept nogil:
     if limit == 0 or max(peer.silence_ns, peer.stuck_ns) < limit:
         return False
     cdef const char* form
+    if not peer.established and core.config.wire == WIRE_UDP:
+        snprintf(
+            why, sizeof(why),
+            "is unreachable: no answer in %g s from its UDP port %u to our %u. If a firewall "
+            "blocks either, set UCCL_PY_PORT_RANGE to ports that it passes. On rails with no route "
+            "between them, set NCCL_CROSS_NIC=0. Otherwise check that it is running, and "
+            "UCCL_PY_IFNAME, with `uccl-bench doctor`, or raise UCCL_PY_CONNECT_TIMEOUT",
+            limit / 1e9, <unsigned>peer.address.port, <unsigned>core.config.address.port)
+        session_fail(core, peer, E_UNREACHABLE, why)
+        return True
     if not peer.established:
         form = (
             "is unreachable: no answer in %g s. If these NICs are on rails with no route between "
