@@ -12,7 +12,7 @@ _HEADING = "| `UCCL_PY_` | NCCL's variable | Values | Default | Meaning |\n|---|
 def _values(accepts: str) -> str:
     if accepts.startswith(("one of: ", "on or off")):
         return ", ".join(f"`{w}`" for w in re.split(", | or ", accepts.removeprefix("one of: ")))
-    return re.sub(r"^an? (whole number from |size of )?| (such as|of under) .*", "", accepts)
+    return re.sub(r"^an? (whole number from |size of )?|,? (such as|of under) .*", "", accepts)
 
 
 def updated(page: str) -> str:

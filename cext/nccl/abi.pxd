@@ -106,3 +106,12 @@ cdef inline bint announces_ring_or_tree(const Attributes* attributes) noexcept n
     return (
         attributes.operations >> (NCCL_ALL_REDUCE + 1) == 0 and attributes.algorithms != 0
         and attributes.algorithms & ~shapes == 0)
+
+
+cdef inline void call_logger(
+    Logger logger, bint is_warning, unsigned long subsystem, const char* form, const char* text,
+) noexcept nogil:
+    if logger != NULL and is_warning:
+        logger(NCCL_LOG_WARN, <unsigned long>-1, "uccl-py", 0, form, text)
+    elif logger != NULL:
+        logger(NCCL_LOG_INFO, NCCL_SUBSYSTEM_INIT | subsystem, "uccl-py", 0, form, text)

@@ -19,12 +19,9 @@ from cext.nccl.posting_order cimport lineup_leave
 from cext.runtime.engine cimport engine_acquire, engine_lock, engine_release, engine_unlock
 from cext.runtime.settings cimport Settings, settings_load, settings_log_ignored
 from cext.system.clock cimport clock_ns
+from cext.system.log cimport log_flush
 from cext.system.threads cimport (
-    atomic_set, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
-
-cdef extern from "<pthread.h>" nogil:
-    int pthread_atfork(void (*)() noexcept nogil, void (*)() noexcept nogil,
-                       void (*)() noexcept nogil)
+    atomic_set, pthread_atfork, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
 
 cdef struct Plugin:
     pthread_mutex_t lock
@@ -68,6 +65,7 @@ cdef int start(void* logger) noexcept nogil:
         return report_fault("init", NULL, &fault)
     if nics_discover(&plugin.settings, &fault) != OK:
         return report_fault("init", NULL, &fault)
+    log_flush()
     return NCCL_SUCCESS
 
 

@@ -5,25 +5,19 @@ from cext.core.fault cimport (
     E_REFUSED, E_SETTING, E_TOO_LARGE, E_UNREACHABLE, E_USAGE, FAULT_TEXT_BYTES, Fault)
 from cext.core.varargs cimport va_end, va_list, va_start, vsnprintf
 from cext.nccl.abi cimport (
-    NCCL_INTERNAL_ERROR, NCCL_INVALID_ARGUMENT, NCCL_INVALID_USAGE, NCCL_LOG_INFO, NCCL_LOG_WARN,
-    NCCL_REMOTE_ERROR, NCCL_SUBSYSTEM_INIT, NCCL_SUBSYSTEM_NET, NCCL_SYSTEM_ERROR, Logger)
+    NCCL_INTERNAL_ERROR, NCCL_INVALID_ARGUMENT, NCCL_INVALID_USAGE, NCCL_REMOTE_ERROR,
+    NCCL_SUBSYSTEM_NET, NCCL_SYSTEM_ERROR, Logger, call_logger)
 from cext.runtime.engine cimport engine_note_error
-from cext.system.log cimport LOG_WARN, log_set_sink, log_write
+from cext.system.log cimport LOG_WARN, log_flush, log_set_sink, log_write
 from cext.system.threads cimport atomic_get, atomic_set
 
 cdef int64_t logger_address
 
 
 cdef void forward(int level, const char* text) noexcept nogil:
-    cdef Logger logger = <Logger><void*>atomic_get(&logger_address)
-    if logger == NULL:
-        return
-    if level == LOG_WARN:
-        logger(NCCL_LOG_WARN, <unsigned long>-1, "uccl-py", 0, "NET/UCCLpy: %s", text)
-    else:
-        logger(
-            NCCL_LOG_INFO, NCCL_SUBSYSTEM_INIT | NCCL_SUBSYSTEM_NET, "uccl-py", 0,
-            "NET/UCCLpy: %s", text)
+    call_logger(
+        <Logger><void*>atomic_get(&logger_address), level == LOG_WARN, NCCL_SUBSYSTEM_NET,
+        "NET/UCCLpy: %s", text)
 
 
 cdef public void report_through(void* logger) noexcept nogil:
@@ -74,9 +68,11 @@ cdef public int report_misuse(const char* form, ...) noexcept nogil:
     vsnprintf(text, sizeof(text), form, arguments)
     va_end(arguments)
     log_write(LOG_WARN, "%s", text)
+    log_flush()
     return NCCL_INVALID_ARGUMENT
 
 
 cdef public int report_no_memory(const char* action) noexcept nogil:
     log_write(LOG_WARN, "%s failed: out of memory; raise this process's memory limit", action)
+    log_flush()
     return NCCL_SYSTEM_ERROR

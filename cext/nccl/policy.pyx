@@ -1,13 +1,14 @@
 from libc.errno cimport errno
 from libc.stdint cimport UINT64_MAX
 from libc.stdio cimport FILE, fclose, ferror, fopen, fread
-from libc.stdlib cimport free, malloc
-from libc.string cimport memchr, memcmp, strchr, strcspn, strerror, strncmp, strspn
+from libc.stdlib cimport free, malloc, strtoull
+from libc.string cimport memchr, memcmp, strcspn, strerror, strncmp, strspn
 
 from cext.core.fault cimport E_MEMORY, E_SETTING, OK, fault_set
 from cext.nccl.abi cimport (
     NCCL_ALL_GATHER, NCCL_ALL_REDUCE, NCCL_CHANNELS_MAX, NCCL_LL, NCCL_LL128, NCCL_NVLS, NCCL_PAT,
     NCCL_REDUCE_SCATTER, NCCL_RING, NCCL_TREE)
+from cext.system.quantity cimport quantity_bytes
 
 cdef enum:
     LINE_BYTES = 256        # without its comment
@@ -77,44 +78,14 @@ cdef bint take_name(Line* line, const char* names, int* found) noexcept nogil:
     return found[0] >= 0
 
 
-cdef double take_unit(Line* line) noexcept nogil:
-    # K, M and G are binary, as in nccl-tests, and so is KiB; kB is not.
-    cdef const char* prefixes = "kmgt"
-    cdef const char* unit = line.rest + strspn(line.rest, " ")
-    cdef const char* prefix = strchr(prefixes, unit[0]) if unit[0] != 0 else NULL
-    cdef double scale = 1
-    cdef int _
-    if prefix != NULL:
-        unit += 1
-        for _ in range(prefix - prefixes + 1):
-            scale *= 1000 if unit[0] == c'b' else 1024
-        unit += unit[0] == c'i'
-    if prefix != NULL or unit[0] == c'b':
-        line.rest = unit + (unit[0] == c'b')
-    return scale
-
-
 cdef bint take_number(Line* line, bint is_size, uint64_t* number) noexcept nogil:
     cdef int digits = strspn(line.rest, "0123456789")
-    cdef double value = 0
-    cdef double places = 1
-    cdef int i
-    for i in range(digits):
-        value = 10 * value + (line.rest[i] - c'0')
-    line.rest += digits
-    if is_size and line.rest[0] == c'.':
-        line.rest += 1
-        while c'0' <= line.rest[0] <= c'9' and places < 1e9:
-            value = 10 * value + (line.rest[0] - c'0')
-            places *= 10
-            line.rest += 1
-    cdef double scale = take_unit(line) if is_size else 1
-    value = value * scale / places
-    # Up to here a double is exact. Without a unit, 1.024 may be meant as 1024.
-    if digits == 0 or value > 9e15 or (places > 1 and scale == 1):
-        return False
-    number[0] = <uint64_t>value
-    return True
+    if is_size:
+        number[0] = quantity_bytes(&line.rest)
+    else:
+        number[0] = strtoull(line.rest, NULL, 10) if digits != 0 else UINT64_MAX
+        line.rest += digits
+    return number[0] != UINT64_MAX
 
 
 cdef inline bint column_ends(const Line* line) noexcept nogil:

@@ -4,21 +4,21 @@
 # the policy and on arguments that are equal on all ranks, and a process reads its policy once:
 # every communicator then uses the one whose digest the net plugin compares (policy_check.pxd).
 
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
 from libc.string cimport strcmp
 
-from cext.core.fault cimport E_MEMORY, E_SETTING, FAULT_TEXT_BYTES, OK, Fault, fault_set
-from cext.core.varargs cimport va_end, va_list, va_start, vsnprintf
+from cext.core.fault cimport E_MEMORY, E_SETTING, OK, Fault, fault_set
 from cext.nccl.abi cimport (
-    NCCL_ALL_REDUCE, NCCL_INVALID_USAGE, NCCL_LL, NCCL_LOG_INFO, NCCL_LOG_WARN, NCCL_RING,
-    NCCL_SIMPLE, NCCL_SUBSYSTEM_INIT, NCCL_SUBSYSTEM_TUNING, NCCL_SUCCESS, NCCL_SYSTEM_ERROR,
-    NCCL_TREE, Logger)
+    NCCL_ALL_REDUCE, NCCL_INVALID_USAGE, NCCL_LL, NCCL_RING, NCCL_SIMPLE, NCCL_SUBSYSTEM_TUNING,
+    NCCL_SUCCESS, NCCL_SYSTEM_ERROR, NCCL_TREE, Logger, call_logger)
 from cext.nccl.policy cimport ANY, Policy, Rule, policy_read, span_holds
 from cext.runtime.sources cimport (
     Found, Sources, sources_close, sources_find, sources_open, sources_variable)
-from cext.system.threads cimport pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
+from cext.system.log cimport LOG_INFO, LOG_WARN, log_flush, log_set_sink, log_write
+from cext.system.threads cimport (
+    atomic_get, atomic_set, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
 
 cdef enum:
     PATH_BYTES = 4096
@@ -36,29 +36,21 @@ cdef struct Choice:
 
 cdef struct Tuner:
     # One communicator's. NCCL calls it from one thread at a time.
-    Logger logger
     size_t ranks
     bint filtered           # NCCL_ALGO or NCCL_PROTO is set
     int count
     Choice* choices         # the rules for its ranks and nodes
 
+cdef int64_t logger_address
 cdef pthread_mutex_t lock   # guards the next two
 cdef char loaded_path[PATH_BYTES]
 cdef Policy loaded
 
 
-cdef void say(Logger logger, int level, const char* form, ...) noexcept nogil:
-    cdef char text[2 * FAULT_TEXT_BYTES]
-    cdef unsigned long subsystems = NCCL_SUBSYSTEM_INIT | NCCL_SUBSYSTEM_TUNING
-    cdef va_list arguments
-    if logger == NULL:
-        return
-    va_start(arguments, form)
-    vsnprintf(text, sizeof(text), form, arguments)
-    va_end(arguments)
-    if level == NCCL_LOG_WARN:
-        subsystems = <unsigned long>-1
-    logger(level, subsystems, "uccl-py", 0, "TUNER/UCCLpy: %s", text)
+cdef void forward(int level, const char* text) noexcept nogil:
+    call_logger(
+        <Logger><void*>atomic_get(&logger_address), level == LOG_WARN, NCCL_SUBSYSTEM_TUNING,
+        "TUNER/UCCLpy: %s", text)
 
 
 cdef int load(const char* path, Fault* fault) noexcept nogil:
@@ -96,8 +88,8 @@ cdef int adopt(Tuner* tuner, const char* path, size_t nodes, Fault* fault) noexc
         if span_holds(&rule.ranks, tuner.ranks) and span_holds(&rule.nodes, nodes):
             tuner.choices[tuner.count].rule = rule[0]
             tuner.count += 1
-    say(tuner.logger, NCCL_LOG_INFO,
-        "policy %016llx from %.400s: %d of %d rules are for %zu ranks on %zu nodes",
+    log_write(
+        LOG_INFO, "policy %016llx from %.400s: %d of %d rules are for %zu ranks on %zu nodes",
         <unsigned long long>loaded.digest, path, tuner.count, loaded.count, tuner.ranks, nodes)
     return OK
 
@@ -128,16 +120,19 @@ cdef public int tuner_init(size_t ranks, size_t nodes, void* logger, void** out)
     cdef Fault fault
     cdef Tuner* tuner = <Tuner*>calloc(1, sizeof(Tuner))
     out[0] = NULL
+    atomic_set(&logger_address, <int64_t>logger)
+    log_set_sink(forward)
     if tuner == NULL:
         fault_set(&fault, E_MEMORY, "out of memory")
     else:
-        tuner.logger = <Logger>logger
         tuner.ranks = ranks
         if configure(tuner, nodes, &fault) == OK:
             out[0] = tuner
+            log_flush()
             return NCCL_SUCCESS
     tuner_finalize(tuner)
-    say(<Logger>logger, NCCL_LOG_WARN, "%s", fault.text)
+    log_write(LOG_WARN, "%s", fault.text)
+    log_flush()
     return NCCL_SYSTEM_ERROR if fault.code == E_MEMORY else NCCL_INVALID_USAGE
 
 
@@ -152,14 +147,15 @@ cdef inline bint covers(const Rule* rule, int collective, size_t size) noexcept 
     return rule.collective in (ANY, collective) and span_holds(&rule.bytes, size)
 
 
-cdef bint settle(Tuner* tuner, Choice* choice, bint possible, int* channels) noexcept nogil:
+cdef bint settle(Choice* choice, bint possible, int* channels) noexcept nogil:
     cdef int news = SAID_APPLIES if possible else SAID_RULED_OUT
     cdef const char* form = "line %d applies"
     if not possible:
         form = "line %d is skipped, because NCCL has ruled out its choice or may have"
     if not choice.said & news:
         choice.said |= news
-        say(tuner.logger, NCCL_LOG_INFO, form, choice.rule.line)
+        log_write(LOG_INFO, form, choice.rule.line)
+        log_flush()
     if possible and choice.rule.channels != 0:
         channels[0] = choice.rule.channels
     return possible
@@ -195,7 +191,7 @@ cdef public int tuner_choose(
         if (cell != NULL and tuner.ranks > 8 and (cell - costs) // protocols == NCCL_RING
                 and cell[0] > RING_PENALTY * cheapest(costs, algorithms, protocols, ANY, ANY)[0]):
             cell = NULL
-        if settle(tuner, choice, cell != NULL, channels):
+        if settle(choice, cell != NULL, channels):
             cell[0] = 0
             break
     return NCCL_SUCCESS
@@ -217,7 +213,7 @@ cdef public int tuner_choose_v2(
             not tuner.filtered and rule.protocol in (NCCL_LL, NCCL_SIMPLE) and (
                 rule.algorithm == NCCL_RING
                 or (rule.algorithm == NCCL_TREE and collective == NCCL_ALL_REDUCE)))
-        if settle(tuner, &tuner.choices[i], allowed, channels):
+        if settle(&tuner.choices[i], allowed, channels):
             if rule.algorithm != ANY:
                 algorithm[0] = rule.algorithm
                 protocol[0] = rule.protocol

@@ -1,6 +1,7 @@
 # Settings. Overrides are "NAME=value" strings.
 
 from cext.runtime.sources cimport Found, Sources, sources_close, sources_open, sources_variable
+from cext.system.log cimport log_flush
 
 
 cdef int read_settings(
@@ -77,9 +78,12 @@ def setting_names():
     return [row["name"].lower() for row in describe_rows([], False)]
 
 
-def settings(overrides):
-    """The value that each setting takes under these overrides and the environment."""
-    return {row["name"].lower(): row["value"] for row in settings_table(overrides)}
+def settings(overrides, checked=True):
+    """The value that each setting takes under these overrides and the environment.
+
+    Unless `checked`, a bad value is no error, and the good ones can still be read.
+    """
+    return {row["name"].lower(): row["value"] for row in describe_rows(overrides, checked)}
 
 
 def nccl_variable(str name):
@@ -98,3 +102,5 @@ def warn(str text):
     """Adds a warning to the library's log."""
     cdef bytes encoded = text.encode("utf-8", "replace")
     log_write(LOG_WARN, "%s", <const char*>encoded)
+    with nogil:
+        log_flush()

@@ -11,32 +11,67 @@ from cext.runtime.engine cimport Engine, engine_begin_stop, engine_free, engine_
 from cext.runtime.settings cimport Settings, WatchOptions
 from cext.runtime.watch cimport watch_disown, watch_free, watch_note_error, watch_start, watch_stop
 from cext.system.affinity cimport CpuSet, affinity_enter, affinity_leave
-from cext.system.log cimport LOG_INFO, LOG_WARN, log_write
+from cext.system.log cimport LOG_INFO, LOG_WARN, log_flush, log_write
 from cext.system.threads cimport (
-    atomic_add, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
+    atomic_add, pthread_atfork, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
 from cext.wire.direct cimport direct_devices, direct_open
 from cext.wire.interface cimport Device, Wire, WireOptions
 from cext.wire.ud cimport ud_devices, ud_open
 from cext.wire.udp cimport udp_devices, udp_open
 
-cdef extern from "<pthread.h>" nogil:
-    int pthread_atfork(void* prepare, void* parent, void (*child)() noexcept nogil)
-
 cdef pthread_mutex_t registry_lock      # all zeros is an unlocked mutex
 cdef Engine* engines
 cdef int process_id                     # 0 until the first engine
 cdef int64_t fallbacks
+cdef int64_t gid_fallbacks
 
 
-cdef public int engine_devices(
+cdef int list_rdma(
+    int wire, const WireOptions* options, Device* devices, int* count, Fault* fault,
+) noexcept nogil:
+    if wire == WIRE_UD:
+        return ud_devices(options, devices, count, fault)
+    return direct_devices(options, wire == 0, devices, count, fault)
+
+
+cdef int rdma_devices(
+    const Settings* settings, Device* devices, int* count, Fault* fault,
+) noexcept nogil:
+    # NCCL starts even if no GID is of the version, family and range that its variables ask for.
+    cdef WireOptions any_gid = settings.options
+    cdef Fault second
+    if list_rdma(settings.wire, &settings.options, devices, count, fault) == OK:
+        return OK
+    any_gid.roce_version = 2
+    any_gid.rdma_family = any_gid.range_bits = 0
+    if not settings.gid_rules_are_hints or list_rdma(
+            settings.wire, &any_gid, devices, count, &second) != OK:
+        return fault.code
+    if atomic_add(&gid_fallbacks, 1) == 1:
+        log_write(
+            LOG_WARN, "choosing GIDs without NCCL_IB_ROCE_VERSION_NUM, NCCL_IB_ADDR_FAMILY and "
+            "NCCL_IB_ADDR_RANGE, because they leave %s", fault.text)
+    return OK
+
+
+cdef int socket_devices(
+    const WireOptions* options, Device* devices, int* count, Fault* fault,
+) noexcept nogil:
+    cdef int i
+    if udp_devices(options, devices, count, fault) != OK:
+        return fault.code
+    for i in range(count[0] if options.link_mbps > 0 else 0):
+        devices[i].speed_mbps = options.link_mbps
+    return OK
+
+
+cdef int choose_devices(
     const Settings* settings, Device* devices, int* count, Fault* fault,
 ) noexcept nogil:
     cdef Fault rdma
     if settings.wire == WIRE_UDP:
-        return udp_devices(&settings.options, devices, count, fault)
-    if (ud_devices(&settings.options, devices, count, &rdma) if settings.wire == WIRE_UD
-            else direct_devices(
-                &settings.options, settings.wire == 0, devices, count, &rdma)) == OK:
+        return socket_devices(&settings.options, devices, count, fault)
+    if rdma_devices(settings, devices, count, &rdma) == OK:
         return OK
     # Someone who named an RDMA device wants RDMA, and is not to be moved to another network.
     if settings.wire != 0 or settings.for_plugin or settings.options.hca[0] != 0:
@@ -46,7 +81,15 @@ cdef public int engine_devices(
     if atomic_add(&fallbacks, 1) == 1:
         log_write(
             LOG_WARN, "using the udp wire (UCCL_PY_WIRE=udp silences this), because: %s", rdma.text)
-    return udp_devices(&settings.options, devices, count, fault)
+    return socket_devices(&settings.options, devices, count, fault)
+
+
+cdef public int engine_devices(
+    const Settings* settings, Device* devices, int* count, Fault* fault,
+) noexcept nogil:
+    cdef int status = choose_devices(settings, devices, count, fault)
+    log_flush()
+    return status
 
 
 cdef void copy_without_filters(WireOptions* copy, const WireOptions* options) noexcept nogil:
@@ -132,6 +175,10 @@ cdef int start(
     log_write(
         LOG_INFO, "%s: wire %s, %s", engine.wire.config.name, wire_name(device.wire),
         engine.wire.description)
+    if settings.options.link_mbps > 0 and engine.wire.config.link_bits_per_ns == 0:
+        log_write(
+            LOG_WARN, "%s is not paced by UCCL_PY_LINK_RATE, which only NCCL and the planner are "
+            "told; on udp and Soft-RoCE the engine measures the rate", engine.wire.config.name)
     engine.next = engines
     engines = started[0] = engine
     return OK
@@ -161,6 +208,7 @@ cdef public int engine_acquire(
         found.users += 1
         engine[0] = found
     pthread_mutex_unlock(&registry_lock)
+    log_flush()
     return status
 
 
@@ -182,6 +230,7 @@ cdef public void engine_release(Engine* engine) noexcept nogil:
     pthread_mutex_unlock(&registry_lock)
     if last:
         destroy(engine)
+        log_flush()
 
 
 cdef public void engine_note_error(const Fault* fault) noexcept nogil:
@@ -191,6 +240,7 @@ cdef public void engine_note_error(const Fault* fault) noexcept nogil:
         watch_note_error(engine, fault)
         engine = engine.next
     pthread_mutex_unlock(&registry_lock)
+    log_flush()
 
 
 cdef public void engine_shutdown_all() noexcept nogil:

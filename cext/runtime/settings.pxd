@@ -17,11 +17,14 @@ cdef struct WatchOptions:
 cdef struct Settings:
     int wire                        # WIRE_UDP, WIRE_UD, WIRE_DIRECT, or 0 for auto
     WireOptions options
+    bint gid_rules_are_hints        # only NCCL's variables say which GID to choose
+    bint merge_vfs
     int64_t peer_timeout_ns
     int64_t connect_timeout_ns
     int use_credit
     int use_window
     int use_stagger
+    char job_id[TEXT_BYTES]         # or empty
     char topology[TEXT_BYTES]       # a path, or empty
     char tuner_policy[TEXT_BYTES]   # a path, or empty
     WatchOptions watch
@@ -32,7 +35,7 @@ cdef struct Settings:
 
 # `overrides` is NULL, or a NULL-terminated list of "NAME=value" without the UCCL_PY_ prefix. A bad
 # value or unknown override gives E_SETTING. Also sets the log level, and warns once of unknown
-# UCCL_PY_ variables.
+# UCCL_PY_ variables, and of NCCL's that do not mean what they seem to.
 cdef extern int settings_load(
     Settings* settings, bint for_plugin, const char** overrides, Fault* fault) noexcept nogil
 # Loads as above, and fills up to ROWS_MAX rows with the table and the values in force.

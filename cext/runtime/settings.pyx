@@ -1,8 +1,9 @@
 from libc.string cimport memset, strcspn, strlen, strncmp
 
 from cext.core.fault cimport E_SETTING, fault_set
-from cext.runtime.sources cimport CONF_FILES, environment, sources_close, sources_open
-from cext.system.log cimport LOG_INFO, LOG_WARN, log_set_level, log_write
+from cext.runtime.sources cimport (
+    assigns, sources_close, sources_open, sources_visit, sources_warn_of_unread)
+from cext.system.log cimport LOG_INFO, LOG_WARN, log_flush, log_set_level, log_write
 from cext.system.threads cimport atomic_add
 
 cdef extern from "<ctype.h>" nogil:
@@ -31,18 +32,12 @@ cdef int distance(const char* typed, int length, const char* name) noexcept nogi
     return costs[length]
 
 
-cdef bint names(const char* assignment, const char* name) noexcept nogil:
-    return (
-        name != NULL and strncmp(assignment, name, strlen(name)) == 0
-        and assignment[strlen(name)] == c'=')
-
-
 cdef bint is_unknown(const Reader* reader, const char* assignment, Fault* fault) noexcept nogil:
     cdef int length = strcspn(assignment, "=")
     cdef int nearest = 0
     cdef int i
     for i in range(reader.rows):
-        if names(assignment, reader.names[i]):
+        if assigns(assignment, reader.names[i]):
             return False
         if (distance(assignment, length, reader.names[i])
                 < distance(assignment, length, reader.names[nearest])):
@@ -53,34 +48,40 @@ cdef bint is_unknown(const Reader* reader, const char* assignment, Fault* fault)
     return True
 
 
-cdef inline const char** assignments(const Reader* reader, int source) noexcept nogil:
-    return <const char**>reader.sources.conf[source] if source < CONF_FILES else environment()
-
-
-cdef void warn_of_unknown(const Reader* reader) noexcept nogil:
-    cdef const char** line
+cdef void warn_if_unknown(const char* assignment, void* reader) noexcept nogil:
     cdef Fault unknown
-    cdef int source
-    for source in range(CONF_FILES + 1):
-        line = assignments(reader, source)
-        while line != NULL and line[0] != NULL:
-            if strncmp(line[0], "UCCL_PY_", 8) == 0 and is_unknown(reader, line[0] + 8, &unknown):
-                log_write(LOG_WARN, "%s", unknown.text)
-            line += 1
+    if strncmp(assignment, "UCCL_PY_", 8) == 0 and is_unknown(
+            <Reader*>reader, assignment + 8, &unknown):
+        log_write(LOG_WARN, "%s", unknown.text)
+
+
+cdef void read_table(Reader* reader, Settings* settings, bint for_plugin) noexcept nogil:
+    memset(settings, 0, sizeof(Settings))
+    settings.for_plugin = for_plugin
+    reader.rows = 0
+    settings_read_table(reader, settings)
+
+
+cdef void log_surprises(Reader* reader, Settings* settings) noexcept nogil:
+    # The table is read once more, because only now is the log's level known.
+    reader.logs = True
+    read_table(reader, settings, settings.for_plugin)
+    sources_warn_of_unread(&reader.sources)
+    sources_visit(&reader.sources, warn_if_unknown, reader)
+    log_flush()
 
 
 cdef int read_all(
     Reader* reader, Settings* settings, bint for_plugin, const char** overrides, Fault* fault,
 ) noexcept nogil:
     # On success, the reader's sources are open, even if a value was bad.
-    memset(settings, 0, sizeof(Settings))
-    settings.for_plugin = for_plugin
     fault.code = 0
     reader.fault = fault
+    reader.logs = False
     reader.rows = 0
     if sources_open(&reader.sources, overrides, fault):
         return fault.code
-    settings_read_table(reader, settings)
+    read_table(reader, settings, for_plugin)
     return 0
 
 
@@ -95,7 +96,7 @@ cdef int load(
     if not fault.code:
         log_set_level(settings.log_level)
         if atomic_add(&loads, 1) == 1:
-            warn_of_unknown(reader)
+            log_surprises(reader, settings)
     sources_close(&reader.sources)
     return fault.code
 
@@ -119,23 +120,22 @@ cdef public int settings_describe(
     return fault.code
 
 
+cdef void log_if_ignored(const char* assignment, void* context) noexcept nogil:
+    cdef const Reader* reader = <const Reader*>context
+    cdef int i
+    if strncmp(assignment, "NCCL_IB_", 8) != 0:
+        return
+    for i in range(reader.rows):
+        if reader.nccl_names[i] != NULL and assigns(assignment, reader.nccl_names[i]):
+            return
+    log_write(LOG_INFO, "ignoring %.200s, which does not apply to uccl-py", assignment)
+
+
 cdef public void settings_log_ignored() noexcept nogil:
     cdef Reader reader
     cdef Settings settings
     cdef Fault fault
-    cdef const char** line
-    cdef bint used
-    cdef int source, i
     reader.kept = NULL
-    if read_all(&reader, &settings, True, NULL, &fault):
-        return
-    for source in range(CONF_FILES + 1):
-        line = assignments(&reader, source)
-        while line != NULL and line[0] != NULL:
-            used = strncmp(line[0], "NCCL_IB_", 8) != 0
-            for i in range(reader.rows):
-                used = used or names(line[0], reader.nccl_names[i])
-            if not used:
-                log_write(LOG_INFO, "ignoring %.200s, which does not apply to uccl-py", line[0])
-            line += 1
-    sources_close(&reader.sources)
+    if read_all(&reader, &settings, True, NULL, &fault) == 0:
+        sources_visit(&reader.sources, log_if_ignored, &reader)
+        sources_close(&reader.sources)

@@ -3,12 +3,14 @@
 # After a change, run `python -m uccl_bench.reference docs/settings.md`.
 
 from libc.stdint cimport int64_t
-from libc.string cimport strncmp
 
 from cext.core.packet cimport PACKET_BYTES_MIN, PATHS_MAX, PIPES_MAX
+from cext.runtime.nccl_numbers cimport (
+    nccl_gid_index, nccl_pkey_index, nccl_relaxed_ordering, nccl_retry_count, nccl_roce_version,
+    nccl_service_level, nccl_timeout, nccl_traffic_class)
 from cext.runtime.setting_rows cimport (
-    Reader, as_address_range, as_choice, as_family, as_integer, as_rate, as_seconds, as_size,
-    as_switch, as_text, setting)
+    Reader, as_address_range, as_choice, as_family, as_filter, as_integer, as_mebibytes, as_mtu,
+    as_nccl_integer, as_port_range, as_rate, as_seconds, as_size, as_switch, as_text, setting)
 from cext.runtime.settings cimport Settings, WatchOptions
 from cext.system.log cimport LOG_INFO, LOG_NONE, LOG_WARN
 from cext.wire.interface cimport WireOptions
@@ -22,65 +24,94 @@ cdef inline int choose(int index, int first, int second, int third) noexcept nog
     return first if index == 0 else second if index == 1 else third
 
 
-cdef void read_devices(Reader* reader, Settings* settings) noexcept nogil:
+cdef inline bint by_own_name(const Reader* reader) noexcept nogil:
+    return reader.found.value != NULL and not reader.found.by_nccl_name
+
+
+cdef void read_gid(Reader* reader, Settings* settings) noexcept nogil:
     cdef WireOptions* options = &settings.options
-    setting(
-        reader, "WIRE", NULL, "`auto`",
-        "See [wires](wires.md). `auto` is `direct` on an RDMA NIC and `ud` on Soft-RoCE. With "
-        "neither, Python uses `udp` and says so, unless `HCA` is set; the NCCL plugin refuses to "
-        "start.")
-    settings.wire = as_choice(reader, "auto, udp, ud, direct")      # in the order of WIRE_
-
-    setting(reader, "HCA", "NCCL_IB_HCA", "all", "RDMA devices, as a [filter](#filters)")
-    as_text(reader, options.hca)
-
     setting(reader, "GID_INDEX", "NCCL_IB_GID_INDEX", "-1", "The GID to use; -1 chooses")
-    options.gid_index = as_integer(reader, -1, -1, 255)
+    options.gid_index = as_nccl_integer(reader, -1, -1, 255, nccl_gid_index)
 
     setting(reader, "ROCE_VERSION", "NCCL_IB_ROCE_VERSION_NUM", "2", "Of the GID to choose")
-    options.roce_version = as_integer(reader, 2, 1, 2)
+    options.roce_version = as_nccl_integer(reader, 2, 1, 2, nccl_roce_version)
+    cdef bint required = by_own_name(reader)
 
     setting(reader, "ADDR_FAMILY", "NCCL_IB_ADDR_FAMILY", "IPv4 first", "Of the GID to choose")
     options.rdma_family = as_family(reader)
+    required |= by_own_name(reader)
 
     setting(
         reader, "ADDR_RANGE", "NCCL_IB_ADDR_RANGE", "any",
         "Only addresses in this range. NCCL's variable applies to RDMA alone.")
     as_address_range(reader, options)
-    options.range_is_rdma = strncmp(reader.found.origin, "NCCL_", 5) == 0
+    required |= by_own_name(reader)
+    settings.gid_rules_are_hints = not required and (
+        options.roce_version != 2 or options.rdma_family != 0 or options.range_bits != 0)
+
+
+cdef void read_devices(Reader* reader, Settings* settings) noexcept nogil:
+    cdef WireOptions* options = &settings.options
+    setting(
+        reader, "WIRE", NULL, "`auto`",
+        "See [wires](wires.md). `auto` is `direct` on an RDMA NIC and `ud` on Soft-RoCE or a NIC "
+        "without shared receive queues. With no RDMA device, Python uses `udp` and says so, "
+        "unless `HCA` is set; the NCCL plugin refuses to start.")
+    settings.wire = as_choice(reader, "auto, udp, ud, direct")      # in the order of WIRE_
+
+    setting(reader, "HCA", "NCCL_IB_HCA", "all", "RDMA devices, as a [filter](#filters)")
+    as_filter(reader, options.hca, 1)
+
+    setting(
+        reader, "MERGE_VFS", "NCCL_IB_MERGE_VFS", "`on`",
+        "Show NCCL a card's virtual functions as [one PCI device](nccl.md#devices)")
+    settings.merge_vfs = as_switch(reader, True)
+
+    read_gid(reader, settings)
 
     setting(
         reader, "IFNAME", "NCCL_SOCKET_IFNAME", "see below",
         "Interfaces for `udp`, as a [filter](#filters)")
-    as_text(reader, options.ifname)
+    as_filter(reader, options.ifname, 2)
 
     setting(
         reader, "SOCKET_FAMILY", "NCCL_SOCKET_FAMILY", "IPv4 first",
         "For `udp`. Link-local addresses are not used.")
     options.socket_family = as_family(reader)
 
+    setting(
+        reader, "PORT_RANGE", NULL, "any",
+        "The TCP and UDP ports that may be used, for [firewalls](cluster.md#firewalls)")
+    as_port_range(reader, options)
+
 
 cdef void read_packets(Reader* reader, WireOptions* options) noexcept nogil:
     setting(
         reader, "TC", "NCCL_IB_TC", "0",
         "Traffic class: the whole byte, with DSCP in the upper six bits")
-    options.traffic_class = as_integer(reader, -1, -1, 255)
+    options.traffic_class = as_nccl_integer(reader, -1, -1, 255, nccl_traffic_class)
 
     setting(
         reader, "CONTROL_TC", "NCCL_IB_FIFO_TC", "as `TC`",
-        "The class of control packets, such as acknowledgements and grants, on `ud` and `direct`")
-    options.control_traffic_class = as_integer(reader, -1, -1, 255)
+        "The class of control packets, such as acknowledgements and grants")
+    options.control_traffic_class = as_nccl_integer(reader, -1, -1, 255, nccl_traffic_class)
 
     setting(reader, "SL", "NCCL_IB_SL", "0", "InfiniBand service level")
-    options.service_level = as_integer(reader, -1, -1, 15)
+    options.service_level = as_nccl_integer(reader, -1, -1, 15, nccl_service_level)
+
+    setting(
+        reader, "PKEY", "NCCL_IB_PKEY", "0",
+        "The index of the InfiniBand partition key in the port's table. RoCE ignores it.")
+    options.pkey_index = as_nccl_integer(reader, 0, 0, 65535, nccl_pkey_index)
 
     setting(reader, "MTU", NULL, "the link's", "A lower MTU, for when a switch on the way has one")
-    options.mtu = as_integer(reader, 0, PACKET_BYTES_MIN, 65536)
+    options.mtu = as_mtu(reader, PACKET_BYTES_MIN, 65536)
 
     setting(
         reader, "LINK_RATE", NULL, "the port's",
-        "An RDMA NIC's speed, such as `400G`, if it reports a wrong one. 0 makes the engine rely "
-        "on what it measures.")
+        "The link's speed, such as `400G`, if the device reports a wrong one. NCCL and the planner "
+        "are told it on every wire. An RDMA NIC is also paced by it, or with 0 by what the engine "
+        "measures, as `udp` and Soft-RoCE always are.")
     options.link_mbps = as_rate(reader)
 
     setting(reader, "PATHS", NULL, "the wire's", "Paths to each peer. 1 turns spraying off.")
@@ -91,6 +122,16 @@ cdef void read_packets(Reader* reader, WireOptions* options) noexcept nogil:
         "Queue pairs that datagrams may be sent from. 1 allows only the shared one.")
     options.send_qps = as_integer(reader, 0, 1, PATHS_MAX)
 
+    setting(
+        reader, "INLINE", NULL, "`on`",
+        "`off` never puts a packet inside its work request, for a driver that refuses that")
+    options.use_inline = as_switch(reader, True)
+
+    setting(
+        reader, "CHAIN_REQUESTS", NULL, "`on`",
+        "`off` posts one work request to a call, for a driver that fails on several")
+    options.use_chains = as_switch(reader, True)
+
 
 cdef void read_pipes(Reader* reader, WireOptions* options) noexcept nogil:
     setting(
@@ -99,7 +140,7 @@ cdef void read_pipes(Reader* reader, WireOptions* options) noexcept nogil:
     options.chunk_bytes = as_size(reader, 0, PACKET_BYTES_MIN, 1 << 20)
 
     setting(
-        reader, "QPS_PER_PEER", NULL, "`PATHS`, at most 32",
+        reader, "QPS_PER_PEER", NULL, "`PATHS`, at most 32; 8 on InfiniBand",
         "RC queue pairs that `direct` may send to one peer by")
     options.pipes_per_peer = as_integer(reader, 0, 1, PIPES_MAX)
 
@@ -116,16 +157,21 @@ cdef void read_pipes(Reader* reader, WireOptions* options) noexcept nogil:
     setting(
         reader, "ACK_TIMEOUT", "NCCL_IB_TIMEOUT", "20",
         "The NIC itself resends after 4.096 microseconds times 2 to this power; 0 is never")
-    options.ack_timeout = as_integer(reader, DIRECT_RETRY_EXPONENT, 0, 31)
+    options.ack_timeout = as_nccl_integer(reader, DIRECT_RETRY_EXPONENT, 0, 31, nccl_timeout)
 
     setting(reader, "RETRY_COUNT", "NCCL_IB_RETRY_CNT", "7", "How many times it does so, at most 7")
-    # Job scripts often set more than the three bits that a queue pair has for it.
-    options.retry_count = min(as_integer(reader, DIRECT_RETRIES, 0, 255), 7)
+    options.retry_count = min(as_nccl_integer(reader, DIRECT_RETRIES, 0, 255, nccl_retry_count), 7)
+
+    setting(
+        reader, "ECE", "NCCL_IB_ECE_ENABLE", "`on`",
+        "Let the two ends of an RC queue pair agree on their NICs' options, such as selective "
+        "repeat (enhanced connection establishment)")
+    options.use_ece = as_switch(reader, True)
 
     setting(
         reader, "PCI_RELAXED_ORDERING", "NCCL_IB_PCI_RELAXED_ORDERING", "2",
         "For registered memory: 0 is off, 1 is on, and 2 is on if libibverbs has it")
-    options.relaxed_ordering = as_integer(reader, 2, 0, 2)
+    options.relaxed_ordering = as_nccl_integer(reader, 2, 0, 2, nccl_relaxed_ordering)
 
 
 cdef void read_protocol(Reader* reader, Settings* settings) noexcept nogil:
@@ -187,12 +233,19 @@ cdef void read_memory(Reader* reader, Settings* settings) noexcept nogil:
     settings.use_gpu_direct = as_switch(reader, True)
 
     setting(
-        reader, "KEEP_REGISTERED", NULL, "8192",
-        "MiB of Python's arrays that [stay registered](gpu.md#registrations) between calls")
-    settings.keep_registered_mib = as_integer(reader, 8192, 0, 1 << 30)
+        reader, "KEEP_REGISTERED", NULL, "no limit",
+        "How much of Python's GPU memory [stays registered](gpu.md#registrations) between calls. "
+        "A bare number is MiB.")
+    settings.keep_registered_mib = as_mebibytes(reader, 1 << 30, 1 << 30)
 
 
 cdef void read_tools(Reader* reader, Settings* settings) noexcept nogil:
+    setting(
+        reader, "JOB_ID", NULL, "the launcher's",
+        "Names the job. Ranks [join each other](cluster.md#which-job-a-rank-belongs-to) only if "
+        "it is the same.")
+    as_text(reader, settings.job_id)
+
     setting(
         reader, "TOPOLOGY", NULL, "none",
         "The [topology file](collectives.md#topology-files) that a `Communicator` plans by")

@@ -1,1 +1,1 @@
-engine_sources += files('affinity.pyx', 'log.pyx', 'threads.pyx')
+engine_sources += files('affinity.pyx', 'log.pyx', 'quantity.pyx', 'threads.pyx')

@@ -20,6 +20,8 @@ cdef extern from "<pthread.h>" nogil:
     int pthread_cond_wait(pthread_cond_t*, pthread_mutex_t*)
     int pthread_cond_timedwait(pthread_cond_t*, pthread_mutex_t*, const timespec*)
     int pthread_join(pthread_t, void**)
+    int pthread_detach(pthread_t)
+    int pthread_atfork(void* prepare, void* parent, void (*child)() noexcept nogil)
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()

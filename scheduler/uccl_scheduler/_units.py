@@ -1,18 +1,23 @@
-"""Quantities as people write them. Each parser raises a ValueError that shows a valid example."""
+"""Quantities as people write them. Each parser raises a ValueError that shows a valid example.
+
+cext/system/quantity.pyx reads the same spellings for settings and tuner policies.
+"""
 
 import re
 from fractions import Fraction
 
-_NUMBER = r"\+?(?:\d[\d_]*\.?\d*|\.\d+)(?:[eE][+-]?\d{1,2})?"
+_NUMBER = r"\+?(?:[0-9][0-9_]*\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]{1,2})?"
 _QUANTITY = re.compile(rf"({_NUMBER})\s*([^\d.,\s].*)?")
 _LENGTH_MAX = 64
 _POWERS = {"": 0, "k": 1, "m": 2, "g": 3, "t": 4}
 _SECONDS = {
     **dict.fromkeys(["", "s", "sec", "secs", "second", "seconds"], Fraction(1)),
     **dict.fromkeys(["ms", "msec", "millisecond", "milliseconds"], Fraction(1, 10**3)),
-    **dict.fromkeys(["us", "usec", "\N{MICRO SIGN}s", "\u03bcs"], Fraction(1, 10**6)),
-    **dict.fromkeys(["ns", "nsec"], Fraction(1, 10**9)),
+    **dict.fromkeys(["us", "usec", "microsecond", "microseconds"], Fraction(1, 10**6)),
+    **dict.fromkeys(["\N{MICRO SIGN}s", "\N{GREEK SMALL LETTER MU}s"], Fraction(1, 10**6)),
+    **dict.fromkeys(["ns", "nsec", "nanosecond", "nanoseconds"], Fraction(1, 10**9)),
     **dict.fromkeys(["min", "minute", "minutes"], Fraction(60)),
+    **dict.fromkeys(["h", "hour", "hours"], Fraction(3600)),
 }
 
 
@@ -27,9 +32,13 @@ def _split(value: object, problem: ValueError) -> tuple[Fraction, str]:
 def parse_bytes(value: object) -> int:
     """K, M and G are binary, as in nccl-tests, and so are KiB, MiB and GiB; kB and MB are not."""
     problem = ValueError(f"{value!r:.80} is not a size; write it like 4096, 128K, 16 MiB or 2 MB")
+    if re.fullmatch(r"\s*0[xX][0-9a-fA-F]{1,16}\s*", str(value)):
+        return int(str(value), 16)
     number, unit = _split(value, problem)
     found = re.fullmatch(r"(?:([kmgt])(i?))?(b|bytes?)?", unit.lower())
-    if found is None or (not found[1] and number.denominator != 1):
+    # In much of the world, 64.000 is 64000.
+    may_be_grouped = re.search(r"\.[0-9]{3}(?![0-9eE])", str(value))
+    if found is None or (not found[1] and (number.denominator != 1 or may_be_grouped)):
         raise problem
     base = 1000 if found[3] and not found[2] else 1024
     return int(number * base ** _POWERS[found[1] or ""])
@@ -40,7 +49,7 @@ def parse_rate(value: object) -> int:
     problem = ValueError(f"{value!r:.80} is not a rate; write it like 200 Mbit/s, 100G or 25 MB/s")
     number, unit = _split(value, problem)
     found = re.fullmatch(r"([kmgt]?)(bits?|bytes?|be?)?(/s|/sec|ps)?", unit, re.IGNORECASE)
-    if found is None or not (found[1] or found[2]):
+    if found is None or not (found[1] or found[2] or number == 0):
         raise problem
     name = found[2] or ""
     in_bytes = name == "B" or name.lower().startswith("byte")

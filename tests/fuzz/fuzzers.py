@@ -55,13 +55,13 @@ TARGETS = {
     "handles": Target(("links",), ("core/*.pyx",), 256),
     "settings": Target(
         (),
-        ("core/fault.pyx", "system/log.pyx", "wire/interface.pyx", "runtime/s[eo]*.pyx"),
+        ("core/fault.pyx", "system/[lqt]*.pyx", "wire/interface.pyx", "runtime/s[eo]*.pyx"),
         2048,
         tuple(_settings_samples()),
     ),
     "policies": Target(
         (),
-        ("core/fault.pyx", "nccl/policy.pyx"),
+        ("core/fault.pyx", "system/quantity.pyx", "nccl/policy.pyx"),
         2048,
         (_POLICY, b"\xef\xbb\xbf" + _POLICY.upper().replace(b"\n", b"\r\n")),
     ),

@@ -51,7 +51,8 @@ cdef void use(const Settings* settings) noexcept nogil:
     require(
         0 <= options.paths <= PATHS_MAX and 0 <= options.send_qps <= PATHS_MAX
         and (options.mtu == 0 or options.mtu >= PACKET_BYTES_MIN)
-        and -1 <= options.gid_index <= 255 and -1 <= options.traffic_class <= 255
+        and -1 <= options.gid_index and -1 <= options.traffic_class <= 255
+        and -1 <= options.service_level <= 15 and 0 <= options.ack_timeout <= 31
         and settings.peer_timeout_ns >= 0 and settings.connect_timeout_ns >= 0,
         "a value that is accepted lies in its range")
     filter_selects(options.hca, "mlx5_10", 1)

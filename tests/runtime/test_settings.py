@@ -12,11 +12,13 @@ from uccl_py import SettingError, _native
 # name: NCCL's variable, the default, some text and what it means, and bad text
 TABLE = {
     "wire": (None, "auto", "UDP", "udp", ["tcp", "udpp", "u"]),
-    "hca": ("NCCL_IB_HCA", "", "^=mlx5_0:1,mlx5_1", "^=mlx5_0:1,mlx5_1", ["x" * 512]),
-    "ifname": ("NCCL_SOCKET_IFNAME", "", "=lo", "=lo", ["x" * 512]),
+    "hca": ("NCCL_IB_HCA", "", "^=mlx5_0:1,mlx5_1", "^=mlx5_0:1,mlx5_1", ["x" * 2048]),
+    "merge_vfs": ("NCCL_IB_MERGE_VFS", True, "0", False, ["2"]),
+    "ifname": ("NCCL_SOCKET_IFNAME", "", "=lo", "=lo", ["x" * 2048]),
+    "port_range": (None, None, "50000:50199", "50000-50199", ["50000", "9-8", "1-65536"]),
     "gid_index": ("NCCL_IB_GID_INDEX", -1, "3", 3, ["-2", "256", "three"]),
     "addr_family": ("NCCL_IB_ADDR_FAMILY", None, "AF_INET6", "AF_INET6", ["AF_UNIX"]),
-    "socket_family": ("NCCL_SOCKET_FAMILY", None, "ipv4", "AF_INET", ["4"]),
+    "socket_family": ("NCCL_SOCKET_FAMILY", None, "AF_INET", "AF_INET", ["4"]),
     "addr_range": (
         "NCCL_IB_ADDR_RANGE",
         None,
@@ -28,16 +30,20 @@ TABLE = {
     "tc": ("NCCL_IB_TC", -1, "0x68", 104, ["256", "0x"]),
     "control_tc": ("NCCL_IB_FIFO_TC", -1, " 192 ", 192, ["256"]),
     "sl": ("NCCL_IB_SL", -1, "15", 15, ["16"]),
-    "mtu": (None, 0, "1500", 1500, ["100", "9k", "1500.5", "4294968796"]),
-    "link_rate": (None, "", "400G", "400G", ["400", "-1G", "G", "400GB", "9" * 9 + "G"]),
+    "pkey": ("NCCL_IB_PKEY", 0, "1", 1, ["-1", "65536"]),
+    "mtu": (None, 0, "1500", 1500, ["100", "9k", "65k", "1500.5", "4294968796"]),
+    "link_rate": (None, "", "400G", "400G", ["400", "-1G", "G", "500k", "9" * 9 + "G"]),
     "paths": (None, 0, "64", 64, ["0", "65"]),
     "send_qps": (None, 0, "1", 1, ["0", "65"]),
+    "inline": (None, True, "off", False, ["2"]),
+    "chain_requests": (None, True, "off", False, ["2"]),
     "chunk_bytes": (None, 0, "32768", 32768, ["0", "1000", "2097152"]),
     "qps_per_peer": (None, 0, "8", 8, ["0", "33"]),
     "qps_total": (None, 1024, "64", 64, ["0"]),
     "qp_timeout": (None, 0, "50 ms", 0.05, ["-1"]),
     "ack_timeout": ("NCCL_IB_TIMEOUT", 20, "22", 22, ["32"]),
     "retry_count": ("NCCL_IB_RETRY_CNT", 7, "3", 3, ["-1"]),
+    "ece": ("NCCL_IB_ECE_ENABLE", True, "0", False, ["2"]),
     "pci_relaxed_ordering": ("NCCL_IB_PCI_RELAXED_ORDERING", 2, "0", 0, ["3"]),
     "peer_timeout": (None, 30, "0.25", 0.25, ["-1", "nan", "5m", "1,5", ".", "9" * 20]),
     "connect_timeout": (None, 30, "0", 0, ["soon"]),
@@ -50,7 +56,8 @@ TABLE = {
     "stall_time": (None, 20, "0", 0, ["-1"]),
     "dump_dir": (None, "", "dumps", "dumps", ["x" * 512]),
     "gpu_direct": (None, True, "off", False, ["near"]),
-    "keep_registered": (None, 8192, "0", 0, ["-1", "1G"]),
+    "keep_registered": (None, 1 << 30, "0", 0, ["-1", "1X"]),
+    "job_id": (None, "", "run-7", "run-7", ["x" * 512]),
     "topology": (None, "", "/a/b.policy", "/a/b.policy", ["x" * 512]),
     "tuner_policy": (None, "", "/a/b.policy", "/a/b.policy", ["x" * 512]),
     "log": (None, "warn", "INFO", "info", ["loud"]),
@@ -87,13 +94,11 @@ def test_setting__from_each_source(name, monkeypatch, conf):
 
 @pytest.mark.parametrize("name", TABLE)
 def test_bad_value__names_the_variable_and_the_value(name, monkeypatch):
-    nccl_name, *_, bad_texts = TABLE[name]
-    for text in bad_texts:
-        for variable in filter(None, (f"UCCL_PY_{name.upper()}", nccl_name)):
-            with monkeypatch.context() as patch:
-                patch.setenv(variable, text)
-                with pytest.raises(SettingError, match=f"{variable} is '{text[:60]}', but must be"):
-                    _native.settings([])
+    variable = f"UCCL_PY_{name.upper()}"
+    for text in TABLE[name][-1]:
+        monkeypatch.setenv(variable, text)
+        with pytest.raises(SettingError, match=f"{variable} is '{text[:60]}', but must be"):
+            _native.settings([])
 
 
 @pytest.mark.parametrize(
@@ -130,7 +135,7 @@ def test_precedence(monkeypatch, conf):
     [
         b"# NCCL_IB_TC=1\n\nNCCL_IB_SL=2\nNCCL_IB_TC=96",
         b"\xef\xbb\xbfNCCL_IB_TC=96\r\nNCCL_IB_SL=2\r\n",
-        b'export NCCL_IB_TC="96"\n  NCCL_IB_SL = 2\t\n',
+        b'export UCCL_PY_TC="96"\n  UCCL_PY_SL = 2\t# why\n',
     ],
 )
 def test_conf_file__as_people_write_it(conf, content):
@@ -139,9 +144,8 @@ def test_conf_file__as_people_write_it(conf, content):
     assert (settings["tc"], settings["sl"]) == (96, 2)
 
 
-@pytest.mark.parametrize("content", [b"NCCL_IB_TC=high\n", "NCCL_IB_TC=96\n".encode("utf-16")])
-def test_conf_file__is_named_when_it_is_wrong(conf, content):
-    conf.write_bytes(content)
+def test_conf_file__is_named_when_it_is_wrong(conf):
+    conf.write_text("UCCL_PY_TC=high\n")
     with pytest.raises(SettingError, match=str(conf)):
         _native.settings([])
 
