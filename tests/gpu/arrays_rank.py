@@ -1,78 +1,19 @@
 """One rank of a job on GPU arrays: `python -m gpu.arrays_rank LIBRARY CHECK`."""
 
-import importlib
 import sys
+import time
 
+import ml_dtypes
 import numpy as np
+import pytest
 
 import uccl_py
-from support.reductions import DTYPES, OPS, exact_values, reference
+from gpu.libraries import LIBRARIES, SPIN_CYCLES, Described
+from support.reductions import INTEGERS, OPS, exact_values, reference
 from uccl_scheduler import ALGORITHMS
 
-COUNTS = [0, 2, 1001, (1 << 23) + 1]
+COUNTS = [0, 2, 1001, (1 << 22) + 1]
 FLOAT = np.dtype(np.float32)
-_SPIN_CYCLES = 500_000_000
-
-
-class CuPy:
-    types = tuple(dtype for dtype in DTYPES if dtype.name != "bfloat16")
-
-    def __init__(self):
-        self.cupy = importlib.import_module("cupy")
-        self.stream = self.cupy.cuda.Stream(non_blocking=True)
-        source = f"""extern "C" __global__ void spin() {{
-            for (long long start = clock64(); clock64() - start < {_SPIN_CYCLES};) {{}} }}"""
-        self._spin = self.cupy.RawKernel(source, "spin")
-
-    def upload(self, values):
-        return self.cupy.asarray(values)
-
-    def download(self, array):
-        return array.get().tobytes()
-
-    def side_stream(self):
-        self.cupy.cuda.Device().synchronize()
-        return self.stream
-
-    def spin(self):
-        self._spin((1,), (1,), ())
-
-    def free_cache(self):
-        self.cupy.get_default_memory_pool().free_all_blocks()
-
-
-class Torch:
-    types = tuple(dtype for dtype in DTYPES if dtype.kind != "u" or dtype.itemsize == 1)
-
-    def __init__(self):
-        self.torch = importlib.import_module("torch")
-
-    def upload(self, values):
-        array = self.torch.empty(values.size, dtype=getattr(self.torch, values.dtype.name))
-        if values.size:
-            array.view(self.torch.uint8).numpy()[:] = values.view(np.uint8)
-        return array.cuda()
-
-    def download(self, array):
-        flat = array.cpu().reshape(-1)
-        return flat.view(self.torch.uint8).numpy().tobytes() if flat.numel() else b""
-
-    def side_stream(self):
-        self.torch.cuda.synchronize()
-        return self.torch.cuda.stream(self.torch.cuda.Stream())
-
-    def spin(self):
-        self.torch.cuda._sleep(_SPIN_CYCLES)
-
-    def free_cache(self):
-        self.torch.cuda.empty_cache()
-
-
-class Described:
-    """Hides DLPack, so that __cuda_array_interface__ is used."""
-
-    def __init__(self, array):
-        self.array, self.__cuda_array_interface__ = array, array.__cuda_array_interface__
 
 
 def expect(library, array, values):
@@ -84,7 +25,6 @@ def inputs_of(comm, count, dtype=FLOAT):
 
 
 def messages(library, comm):
-    """Freed memory comes back at the same address, which a stale registration would miss."""
     with comm.endpoint.listen() as listener:
         out, into = comm.endpoint.connect(listener.handle), listener.accept()
     for seed, count in enumerate(COUNTS * 2):
@@ -129,22 +69,93 @@ def reductions(library, comm):
                 expect(library, result, reference(inputs, op))
 
 
+def averages(library, comm):
+    """The sums would overflow, and a division beforehand would lose the small values."""
+    for dtype in library.types:
+        if dtype in INTEGERS:
+            values = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max], dtype)
+        else:
+            info = ml_dtypes.finfo(dtype)
+            values = np.array([-float(info.max), float(info.smallest_normal)]).astype(dtype)
+        values = np.tile(values, 3000)
+        for algorithm in ALGORITHMS["all_reduce"]:
+            result = comm.all_reduce(library.upload(values), "avg", algorithm=algorithm)
+            expect(library, result, values)
+
+
 def streams(library, comm):
     """The input is written after a long kernel on one stream, and the result read on another."""
     inputs = inputs_of(comm, 1 << 20)
-    for share in (lambda array: array, Described):
-        values, array = library.upload(inputs[comm.rank]), library.upload(inputs[0] * 0)
-        with library.side_stream():
-            library.spin()
-            array[:] = values
-            work = comm.iall_reduce(share(array))
+    # A first use of anything may load or allocate it, and so wait for the kernel by accident.
+    for cycles in (1, SPIN_CYCLES):
+        for share in (lambda array: array, Described):
+            values, array = library.upload(inputs[comm.rank]), library.upload(inputs[0] * 0)
+            with library.side_stream():
+                library.spin(cycles)
+                library.copy(array, values)
+                assert library.is_busy() or cycles == 1
+                work = comm.iall_reduce(share(array))
+            work.wait()
+            expect(library, array, reference(inputs, "sum"))
+
+
+def beside_a_kernel(library, comm):
+    """No call waits for an unrelated kernel, which could be one of NCCL's that waits for it."""
+    sizes = [(5003, dtype) for dtype in library.types] + [(3 << 21, FLOAT), (3 << 23, FLOAT)]
+    inputs = [inputs_of(comm, *size) for size in sizes]
+    arrays = [library.upload(each[comm.rank]) for each in inputs]
+    outs = [library.upload(np.tile(each[0], comm.world_size)) for each in inputs]
+    side = library.side_stream()
+    comm.barrier()
+    with side:
+        library.spin(60 * SPIN_CYCLES * (comm.rank == 0))
+    for array, out in zip(arrays, outs, strict=True):
+        comm.all_gather(array, out)
+        comm.all_reduce(array, "max")
+    with side:
+        assert comm.rank != 0 or library.is_busy()
+    for array, each in zip(arrays, inputs, strict=True):
+        expect(library, array, reference(each, "max"))
+
+
+def capture(library, comm):
+    """A call within a graph's capture is refused. One that is under way does not spoil it."""
+    inputs = inputs_of(comm, 1 << 22)
+    array, source, target = (library.upload(inputs[rank]) for rank in (comm.rank, 1, 2))
+    receive = comm.irecv(array, (comm.rank - 1) % comm.world_size)
+    with library.capture() as replay:
+        library.copy(target, source)
+        with pytest.raises(uccl_py.UsageError, match="captured in a CUDA graph"):
+            comm.all_reduce(source)
+        comm.barrier()
+        comm.send(inputs[0], (comm.rank + 1) % comm.world_size)
+        receive.wait()
+    replay()
+    expect(library, target, inputs[1])
+    expect(library, comm.all_reduce(array), inputs[0] * comm.world_size)
+
+
+def queued(library, comm):
+    arrays = [library.upload(np.full(8, index, FLOAT)) for index in range(3000)]
+    started = time.monotonic()
+    for work in [comm.iall_reduce(array) for array in arrays]:
         work.wait()
-        expect(library, array, reference(inputs, "sum"))
+    print(f"{len(arrays)} queued calls took {time.monotonic() - started:.1f} s")
+    for index, array in enumerate(arrays):
+        expect(library, array, np.full(8, index * comm.world_size, FLOAT))
 
 
-CHECKS = {check.__name__: check for check in (messages, collectives, reductions, streams)}
+CHECKS = {
+    check.__name__: check
+    for check in (
+        messages, collectives, reductions, averages, streams, beside_a_kernel, capture, queued
+    )
+}  # fmt: skip
 
 if __name__ == "__main__":
+    chosen = LIBRARIES[sys.argv[1]]()
+    # As programs do, it chooses its GPU before it makes a communicator.
+    chosen.upload(np.zeros(1))
     with uccl_py.Communicator.from_env() as communicator:
-        CHECKS[sys.argv[2]]({"cupy": CuPy, "torch": Torch}[sys.argv[1]](), communicator)
+        CHECKS[sys.argv[2]](chosen, communicator)
         communicator.barrier()

@@ -1,12 +1,14 @@
+import os
 from pathlib import Path
 
 import pytest
 
 
 @pytest.fixture(autouse=True)
-def gpu():
+def gpu(monkeypatch):
     if not Path("/dev/nvidiactl").exists() and not Path("/dev/dxg").exists():
         pytest.skip("needs an NVIDIA GPU, and this machine has none")
+    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]), prepend=os.pathsep)
 
 
 @pytest.fixture
@@ -20,3 +22,8 @@ def torch():
 @pytest.fixture
 def cupy():
     return pytest.importorskip("cupy", reason="needs CuPy")
+
+
+@pytest.fixture
+def numba(cupy):
+    return pytest.importorskip("numba.cuda", reason="needs Numba")

@@ -1,9 +1,8 @@
 """CuPy arrays and CUDA tensors on a real GPU, over the wire that UCCL_PY_WIRE chooses."""
 
-import os
 import subprocess
 import sys
-from pathlib import Path
+from itertools import product
 
 import pytest
 
@@ -11,13 +10,13 @@ from gpu.arrays_rank import CHECKS
 from uccl_bench import launch
 
 
-@pytest.mark.parametrize("check", CHECKS)
-@pytest.mark.parametrize("library", ["cupy", "torch"])
+@pytest.mark.parametrize(
+    ("library", "check"), [*product(["cupy", "torch"], CHECKS), ("numba", "streams")]
+)
 def test_arrays__three_ranks_on_one_gpu(request, library, check):
     request.getfixturevalue(library)
     command = [sys.executable, "-m", "gpu.arrays_rank", library, check]
-    path = os.pathsep.join([str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH", "")])
-    assert launch.run_local(command, 3, {"PYTHONPATH": path}) == 0
+    assert launch.run_local(command, 3) == 0
 
 
 @pytest.mark.usefixtures("cupy")
