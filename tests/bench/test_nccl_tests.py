@@ -77,6 +77,7 @@ FORMS = {
     "exponent": TEXT.replace("1200.00", "1.2e+03"),
     "zero size": TEXT.replace("        1024   ", fake_perf.row(0, 0.1) + "        1024   ", 1),
     "log in rows": prefixed("0: ", TEXT.replace("-1 ", f"-1{INFO}{INFO}NCCL version 2.30.7\n ")),
+    "text after the header": TEXT.replace("#wrong\n", "#wrong srun: caf\xe9\n"),
     "numeric host": TEXT.replace("0\n", f"0{INFO}\n").replace("node1", "10-0-0-1"),
 }
 

@@ -7,7 +7,7 @@ from typing import Annotated
 
 import typer
 
-from uccl_bench import output
+from uccl_bench import flags, output
 from uccl_bench.commands.sweeps import OutputFile
 from uccl_bench.errors import FAILED, UsageError
 
@@ -19,9 +19,7 @@ Command = Annotated[
 ]
 Timeout = Annotated[
     float,
-    typer.Option(
-        "--timeout", "-T", min=0.1, max=1e6, metavar="SECONDS", help="A longer run has hung."
-    ),
+    flags.seconds("--timeout", "-T", least=0.1, most=1e6, help="A longer run has hung."),
 ]
 Save = Annotated[
     Path | None,
@@ -37,7 +35,15 @@ def _listed(flag: str, given: str, choices: Sequence[str], described: str = "") 
     return list(dict.fromkeys(names))
 
 
+def _refuse(context: typer.Context, names: Sequence[str], reason: str) -> None:
+    for parameter in context.command.params:
+        source = context.get_parameter_source(str(parameter.name))
+        if parameter.name in names and source and source.name == "COMMANDLINE":
+            raise UsageError(f"{parameter.opts[0]} {reason}; leave it out")
+
+
 def compare(
+    context: typer.Context,
     command: Command = None,
     rounds: Annotated[int, typer.Option(min=1, metavar="N", help="Runs of each transport.")] = 3,
     qps: Annotated[
@@ -54,6 +60,8 @@ def compare(
     from uccl_bench.nccl.perf import contest
     from uccl_bench.nccl.perf.runner import Runner
 
+    if sockets:
+        _refuse(context, ["qps"], "is for IB, and --sockets has no queue pairs")
     counts = _listed("--qps", qps, [str(count + 1) for count in range(128)], "1 to 128")
     output.check_writable(output_file)
     entrants = contest.line_up("Socket" if sockets else "IB", [int(count) for count in counts])
@@ -68,6 +76,7 @@ def compare(
 
 
 def tune(
+    context: typer.Context,
     command: Command = None,
     policy: Annotated[
         Path, typer.Option("--output", "-o", metavar="FILE", help="The policy to write.")
@@ -107,9 +116,13 @@ def tune(
         raise UsageError(f"--min-gain {min_gain} is ambiguous; write it with a %")
     output.check_writable(policy)
     if saved:
+        live = "algorithms", "protocols", "channels", "rounds", "stock", "timeout", "save", "config"
+        _refuse(context, live, "is for running nccl-tests, which --saved does not do")
         found = trials.saved([Path(name) for name in command or []])
     else:
-        names = _listed("--algorithms", algorithms, trials.ALL_ALGORITHMS) if algorithms else []
+        names = (
+            [] if algorithms is None else _listed("--algorithms", algorithms, trials.ALL_ALGORITHMS)
+        )
         kinds = _listed("--protocols", protocols, trials.PROTOCOLS)
         allowed = ["auto", *(str(count + 1) for count in range(trials.CHANNELS_MAX))]
         counts = _listed("--channels", channels, allowed, "auto and 1 to 64")

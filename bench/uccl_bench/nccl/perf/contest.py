@@ -7,18 +7,17 @@ from typing import Any
 
 from uccl_bench.errors import BenchError
 from uccl_bench.nccl import env
-from uccl_bench.nccl.perf.printout import Printout
+from uccl_bench.nccl.perf import checks
+from uccl_bench.nccl.perf.run import Run
 from uccl_bench.nccl.perf.runner import Runner
 from uccl_bench.transports import OURS
-
-_QPS = "NCCL_IB_QPS_PER_CONNECTION"
 
 
 @dataclass
 class Entrant:
     name: str
     variables: dict[str, str]
-    runs: list[Printout] = field(default_factory=list)  # one for each round
+    runs: list[Run] = field(default_factory=list)  # one for each round
 
     def times_us(self, size: int) -> dict[int, float]:
         """By round. A run with a fault gives no time at all."""
@@ -28,9 +27,13 @@ class Entrant:
             if not run.fault and size in run.times_us
         }
 
-    @property
-    def gpu_direct(self) -> bool:
-        return any(run.logged(r".* via NET/\S*(/GDRDMA)") for run in self.runs)
+    def describe(self) -> dict[str, Any]:
+        """What the logs of its good runs show."""
+        good = [run for run in self.runs if not run.fault]
+        links = [link for run in good for link in run.logged(r"(.* via NET/.*)")]
+        share = sum("/GDRDMA" in link for link in links) / max(1, len(links))
+        network = self.variables["NCCL_NET"] if good else None
+        return {"network": network, "gpu_direct": share > 0, "gpu_direct_share": share}
 
 
 def line_up(stock: str, queue_pairs: Sequence[int]) -> list[Entrant]:
@@ -39,39 +42,31 @@ def line_up(stock: str, queue_pairs: Sequence[int]) -> list[Entrant]:
     plain = {"NCCL_NET_PLUGIN": "none", "NCCL_NET": stock}
     if "NCCL_TUNER_PLUGIN" in ours:
         plain["NCCL_TUNER_PLUGIN"] = "none"
-    rivals = [Entrant(f"nccl-{count}qp", plain | {_QPS: str(count)}) for count in queue_pairs]
+    rivals = [Entrant(f"nccl-{count}qp", plain | {checks.QPS: str(count)}) for count in queue_pairs]
     return [*(rivals if stock == "IB" else [Entrant("nccl-socket", plain)]), Entrant(OURS, ours)]
 
 
-def confirm(run: Printout, variables: dict[str, str]) -> None:
-    """Requires NCCL's log to show that the run used the transport that it was meant to."""
-    wanted = variables["NCCL_NET"]
-    chosen = run.logged(r"Using network (\S+)")
-    used = run.logged(r".* via NET/([^/\s]+)/")
-    pairs = run.logged(rf"{_QPS} set by environment to (\d+)")
-    if not chosen:
+def _require_network(run: Run) -> None:
+    if not run.logged(r"(Using network)"):
         problem = "has no line `Using network`; let NCCL_DEBUG=INFO and its output through"
-    elif others := sorted({*chosen, *used} - {wanted}):
-        problem = f"shows the network {', '.join(others)}, not {wanted}; let NCCL_NET through"
-    elif not used:
+    elif not run.logged(r".* (via NET/)"):
         problem = "shows no connection over the network; run the command on at least two nodes"
-    elif _QPS in variables and (pairs or ["1"]) != [variables[_QPS]]:
-        problem = f"does not show {_QPS}={variables[_QPS]}; let that variable through"
-    elif "UCCL_PY_TUNER_POLICY" in variables and not run.logged(r"TUNER/UCCLpy: (policy)"):
-        problem = "does not show the tuner; install uccl-py at the same path on every node"
     else:
         return
     raise BenchError(f"NCCL's log in {run.source} {problem}")
 
 
 def hold(runner: Runner, entrants: Sequence[Entrant], rounds: int) -> None:
+    good = []
     for number in range(rounds):
         # Each round starts with another, so that nobody always meets a cold or a warm cluster.
         first = number % len(entrants)
         for entrant in [*entrants[first:], *entrants[:first]]:
             run = runner.run(f"{entrant.name}.{number + 1}", entrant.variables)
             if not run.fault:
-                confirm(run, entrant.variables)
+                _require_network(run)
+                good.append(run)
+                checks.require_alike(good, but_for="network")
             entrant.runs.append(run)
         if all(entrant.runs[-1].fault for entrant in entrants):
             return
@@ -101,11 +96,8 @@ def _row(size: int, entrants: Sequence[Entrant]) -> dict[str, Any]:
 def summarise(entrants: Sequence[Entrant]) -> dict[str, Any]:
     runs = [run for entrant in entrants for run in entrant.runs]
     return {
-        "transports": {
-            each.name: {"network": each.variables["NCCL_NET"], "gpu_direct": each.gpu_direct}
-            for each in entrants
-        },
-        "checked": all(run.checked for run in runs if not run.fault),
+        "transports": {each.name: each.describe() for each in entrants},
+        "checked": {run.checked for run in runs if not run.fault} == {True},
         "sizes": [
             _row(size, entrants) for size in sorted({s for run in runs for s in run.times_us})
         ],
@@ -113,13 +105,19 @@ def summarise(entrants: Sequence[Entrant]) -> dict[str, Any]:
     }
 
 
+def _gpu_direct(share: float) -> str:
+    if 0 < share < 1:
+        return "with GPUDirect on only some connections"
+    return f"{'with' if share else 'without'} GPUDirect"
+
+
 def render(summary: dict[str, Any]) -> str:
     names = list(summary["transports"])
     lines = [
         f"# {name}: NCCL's log shows the network {about['network']}, "
-        f"{'with' if about['gpu_direct'] else 'without'} GPUDirect"
+        + _gpu_direct(about["gpu_direct_share"])
         for name, about in summary["transports"].items()
-        if any(name in row["median_us"] for row in summary["sizes"])
+        if about["network"]
     ]
     lines += [
         "# Median times in us. The speed-up is over the best stock column; its spread runs from",
@@ -129,14 +127,16 @@ def render(summary: dict[str, Any]) -> str:
     for row in summary["sizes"]:
         medians = (row["median_us"].get(name) for name in names)
         line = f"{row['size']:12}" + "".join(f"{t:13.1f}" if t else f"{'-':>13}" for t in medians)
-        repeated = "speedup" in row and len(row["times_us"][OURS]) > 1
+        repeated = "speedup" in row and all(
+            len(row["times_us"][name]) > 1 for name in (OURS, row["best_stock"])
+        )
         speedup = f"{row['speedup']:.2f}x" if "speedup" in row else "-"
         spread = "{:.2f}-{:.2f}".format(*row["spread"]) if repeated else "-"
         wrong = ",".join(f"{name}:{count}" for name, count in row["wrong"].items() if count)
-        lines.append(
-            f"{line}{speedup:>10}{spread:>11}  {wrong or ('0' if summary['checked'] else 'N/A'):>6}"
-        )
-    if speedups := [row["speedup"] for row in summary["sizes"] if "speedup" in row]:
+        clean = "0" if summary["checked"] and len(row["median_us"]) == len(names) else "N/A"
+        lines.append(f"{line}{speedup:>10}{spread:>11}  {wrong or clean:>6}")
+    speedups = [row["speedup"] for row in summary["sizes"] if "speedup" in row]
+    if speedups and not summary["faults"]:  # a mean of the runs that survived would flatter
         mean = statistics.geometric_mean(speedups)
         lines.append(f"# Geometric mean of the speed-ups: {mean:.2f}x")
     lines += [f"# FAULT: {each['output']} {each['fault']}" for each in summary["faults"]]

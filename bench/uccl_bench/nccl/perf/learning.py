@@ -9,7 +9,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from uccl_bench.errors import BenchError
-from uccl_bench.nccl.perf.printout import Printout
+from uccl_bench.nccl.perf.run import Run
 
 ANY = "*"
 # The chance, at one size, that noise alone makes some choice look better than NCCL's.
@@ -38,7 +38,7 @@ class Job(NamedTuple):
 class Trial(NamedTuple):
     job: Job
     choice: Choice
-    run: Printout
+    run: Run
 
 
 @dataclass(frozen=True)
@@ -56,9 +56,9 @@ class Lesson:
     notes: list[str] = field(default_factory=list)
 
 
-def ruled_out(run: Printout) -> bool:
+def ruled_out(run: Run) -> bool:
     """Whether the tuner had to leave every size of this run to NCCL."""
-    return run.logged(r"TUNER/UCCLpy: line \d+ (applies|is skipped)") == ["is skipped"]
+    return run.rule_outcomes == ["is skipped"]
 
 
 def t_tail(t: float, freedom: int) -> float:
@@ -94,7 +94,7 @@ def winner(times: Mapping[Choice, Sequence[float]], gain: float) -> tuple[Choice
     return None
 
 
-def _rules(job: Job, runs: Mapping[Choice, list[Printout]], gain: float) -> list[Rule]:
+def _rules(job: Job, runs: Mapping[Choice, list[Run]], gain: float) -> list[Rule]:
     sizes = sorted({size for run in runs[DEFAULT] for size in run.times_us})
     # A size speaks for those nearer to it than to its neighbours, and none for those beyond.
     edges = [sizes[0] - 1, *(math.isqrt(a * b) for a, b in pairwise(sizes)), sizes[-1]]
@@ -117,7 +117,7 @@ def _rules(job: Job, runs: Mapping[Choice, list[Printout]], gain: float) -> list
 def learn(trials: Iterable[Trial], gain: float) -> Lesson:
     """A choice that went wrong even once is never used: it is a fault, and not a slow sample."""
     lesson = Lesson()
-    jobs: defaultdict[Job, defaultdict[Choice, list[Printout]]]
+    jobs: defaultdict[Job, defaultdict[Choice, list[Run]]]
     jobs = defaultdict(lambda: defaultdict(list))
     barred = set()
     for job, choice, run in trials:
@@ -139,7 +139,17 @@ def learn(trials: Iterable[Trial], gain: float) -> Lesson:
             raise BenchError(f"there is no good run of {about} with NCCL's default to compare with")
         if all(len(each) == 1 for each in usable.values()):
             raise BenchError(f"the noise of {about} is unknown; run the default at least twice")
-        lesson.rules += _rules(job, usable, gain)
+        rules = _rules(job, usable, gain)
+        lesson.rules += rules
+        measured = {
+            c: {size for run in each for size in run.times_us} for c, each in usable.items()
+        }
+        if not any(sizes & measured[DEFAULT] for c, sizes in measured.items() if c != DEFAULT):
+            lesson.notes.append(f"For {about}, no choice has a good run at the default's sizes.")
+        elif not rules:
+            lesson.notes.append(
+                f"No choice beat NCCL's own by more than the noise and {gain * 100:g}% for {about}."
+            )
     return lesson
 
 
@@ -158,8 +168,6 @@ def policy_text(lesson: Lesson) -> str:
         rows.append([collective, span, ranks, nodes, *rule.choice, comment])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["version 1", *("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)]
-    if not lesson.rules:
-        lines.append("# No choice beat NCCL's own by more than the noise.")
     # File names may hold anything, and must not end their comment.
     notes = ("".join(c if c.isprintable() else "?" for c in note) for note in lesson.notes)
     return "\n".join([*lines, *(f"# {note}" for note in dict.fromkeys(notes))]) + "\n"

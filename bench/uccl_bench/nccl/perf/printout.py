@@ -4,195 +4,235 @@ import codecs
 import io
 import math
 import re
-import statistics
-from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections import defaultdict
+from collections.abc import Iterator
+from decimal import Decimal
+from itertools import pairwise
 from pathlib import Path
 
 from uccl_bench.errors import UsageError
+from uccl_bench.nccl.perf.run import Rank, Run
 
 BYTES_MAX = 512 << 20
 LINE_CHARACTERS_MAX = 4096  # the rest of a line is ignored
 ROWS_MAX = 100_000
 # The runner appends this, with the reason, to the output of a run that went wrong.
 FAULT_MARK = "# uccl-bench: this run "
+# And this, with the program's name, which nccl-tests prints only from 2.16.7 on.
+PROGRAM_MARK = "# uccl-bench: this was "
 
+_TYPE = r"u?int\d*|char|half|b?float\d*|double|fp?8\w*"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _LOG = re.compile(r"(?<!\S)(\S+):\d+:\d+ \[-?\d+\] .*?NCCL (INFO|WARN|TRACE) ?(.*)")
-_ROW = re.compile(
-    r"(?<!\S)(\d+)\s+\d+\s+(?:u?int\d*|char|half|b?float\d*|double|fp?8\w*)(?!\S)(.*)", re.I
-)
+_ROW = re.compile(rf"(?<!\S)(\d+)\s+\d+\s+({_TYPE})(?!\S)(.*)", re.I)
+# What the text before a message of NCCL's may end in.
+_LAST_CELL = re.compile(rf"N/A|-?\d+(\.\d+)?(e[-+]\d\d)?|(mul)?sum|prod|max|min|avg|{_TYPE}")
+_TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
+_COMMENT = re.compile(r"#(?!\d)")
+# In the order in which a run prints them, before its ranks.
+_OPENINGS = [
+    rf"(?i:#\s*{x})" for x in ("nccl-tests version", "Collective test starting", "nThread")
+]
+_BEFORE_OPENING = re.compile(f"(?={'|'.join(_OPENINGS)})")
+_RANK = re.compile(r"#\s*Rank\s+(\d+)\s+(?:Group\s+(-?\d+)\s+)?Pid\s+(\d+)\s+on\s+(\S+)", re.I)
 _HEADER = re.compile(r"#\s*size\s+count\s+type\s+(.*)", re.I)
-_RANK = re.compile(r"#\s*Rank\s+(\d+)\s+(?:Group\s+(\d+)\s+)?Pid\s+\d+\s+on\s+(\S+)", re.I)
-_START = re.compile(r"#\s*(nccl-tests version|Collective test starting|nThread)", re.I)
 _FOOTER = re.compile(r"#\s*Out of bounds values\s*:\s*(\d+)", re.I)
-_FAILURE = re.compile(r"Test (?:(?:NCCL|CUDA) failure|timeout).*")
+_FAILURE = re.compile(r"Test (?:(?:NCCL |CUDA )?failure|timeout).*")
 # Such as `3:`, `[1,0]<stdout>:`, `[default0]:`, `node7:` and `[2025-01-31 12:00:00]`.
 _PREFIX = re.compile(r"\[[^\]]*\](?:<std(?:out|err)>)?:?|(?<!\S)\S+:(?!\S)")
 _PROGRAM = re.compile(r"(?<![a-z])([a-z]+(?:_[a-z]+)?)_perf", re.I)
-
-
-@dataclass
-class Printout:
-    """One run."""
-
-    source: str
-    program: str | None = None  # such as all_reduce
-    times_us: dict[int, list[float]] = field(default_factory=dict)  # by size: in place and not
-    wrong: Counter[int] = field(default_factory=Counter)  # by size
-    checked: bool = False
-    finished: bool = False
-    failure: str | None = None
-    grouped: int = 1  # operations in an iteration
-    hosts: dict[int, str] = field(default_factory=dict)  # by rank, for the group that is timed
-    log: dict[str, None] = field(default_factory=dict)  # NCCL's distinct messages, in order
-    warning: str | None = None  # NCCL's first
-
-    def time_us(self, size: int) -> float:
-        return statistics.geometric_mean(self.times_us[size])
-
-    def logged(self, pattern: str) -> list[str]:
-        """The distinct texts of the first group of `pattern`, in messages that start with it."""
-        found = map(re.compile(pattern).match, self.log)
-        return list(dict.fromkeys(match[1] for match in found if match))
-
-    @property
-    def shape(self) -> tuple[int, int] | None:
-        """Ranks and nodes. NCCL's count is the better one, as containers may share a name."""
-        shapes = self.logged(r"comm \S+ rank \d+ nRanks (\d+ nNodes \d+)")
-        if len(shapes) == 1:
-            ranks, _, nodes = shapes[0].split()
-            return int(ranks), int(nodes)
-        return (len(self.hosts), len(set(self.hosts.values()))) if self.hosts else None
-
-    @property
-    def fault(self) -> str | None:
-        """Why its times cannot be trusted. It completes "this run ..."."""
-        if self.wrong:
-            return f"gave {self.wrong.total()} wrong values, first at {min(self.wrong)} bytes"
-        problem = self.failure
-        if problem is None and not self.finished:
-            problem = "did not finish: the line `# Out of bounds values` is missing"
-        if problem is None and not self.times_us:
-            problem = "printed no results"
-        return f"{problem}; NCCL said: {self.warning}" if problem and self.warning else problem
+_MIXED = (
+    "so the outputs of several jobs are mixed here, or lines are lost; give each job its own "
+    "file, and build nccl-tests with MPI=1 to run it under a launcher"
+)
 
 
 def program_in(text: str) -> str | None:
-    """The last name such as all_reduce_perf in this text, without its suffix."""
+    """The last name such as all_reduce_perf in this text, in the form allreduce."""
     found = _PROGRAM.findall(text)
-    return found[-1].lower() if found else None
+    return found[-1].lower().replace("_", "") if found else None
 
 
 class _Reader:
     def __init__(self, source: str) -> None:
-        self.runs = [Printout(source)]
+        self.source = source
+        self.runs: list[Run] = []
         self.number = 0
         self.rows = 0
+        self.begin()
+
+    def begin(self) -> None:
+        self.run = Run(self.source)
+        self.runs.append(self.run)
+        self.opened = -1  # the last of _OPENINGS so far
         self.columns: list[str] = []  # those after `type`
-        self.size: int | None = None  # of a row that NCCL's log has interrupted
+        self.cells_max = 0  # which also counts whatever else ends the header's line
+        self.pending: tuple[int, str] | None = None  # size and type of a row that has not ended
         self.cells: list[str] = []
-        self.log_hosts: set[str] = set()
+        self.sizes: defaultdict[tuple[str, str, str], list[int]]  # by type, operation and root
+        self.sizes = defaultdict(list)
 
     def error(self, problem: str) -> UsageError:
-        return UsageError(f"{self.runs[0].source}: line {self.number}: {problem}")
+        return UsageError(f"{self.source}: line {self.number}: {problem}")
 
     def read(self, line: str) -> None:
         self.number += 1
         line = _COLOUR.sub("", line)
+        if found := re.search(r"NCCL version (\d+\.\d+\.\d+)", line):
+            self.run.conditions.setdefault("NCCL's version", found[1])
         logged = _LOG.search(line) if " NCCL " in line else None
         if logged:
-            line = line[: logged.start()] + self.before_host(logged[1])
-        if "#" in line:
-            self.comment(line)
-        elif failure := _FAILURE.search(line):
-            self.runs[-1].failure = self.runs[-1].failure or f"failed: {_plain(failure[0])}"
+            line = self.before_host(line[: logged.start()], logged[1])
+        # The line on which an output was cut short may go on with the start of the next.
+        start = found.start() if (found := _COMMENT.search(line)) else len(line)
+        if failure := _FAILURE.search(line[:start]):
+            self.run.failure = self.run.failure or f"failed: {_plain(failure[0])}"
         else:
-            self.row(line)
+            self.row(line[:start])
+        for comment in filter(None, _BEFORE_OPENING.split(line[start:])):
+            self.comment(comment)
         if logged:
-            self.begin_if(self.runs[-1].finished and logged[3].startswith(("Bootstrap", "cudaDr")))
-            run, message = self.runs[-1], _plain(logged[3])
-            run.log[message] = None
-            if logged[2] == "WARN" and run.warning is None:
-                run.warning = message
+            self.message(logged[1], logged[2], _plain(logged[3]))
 
-    def before_host(self, word: str) -> str:
+    def before_host(self, text: str, word: str) -> str:
         """NCCL starts its message wherever the row has got to, even against the last cell."""
-        if self.size is None and word[0] not in "-0123456789N":
-            self.log_hosts.add(word)
-            return ""
-        known = self.log_hosts.union(self.runs[-1].hosts.values())
-        host = max((name for name in known if word.endswith(name)), key=len, default=None)
-        if host is not None:
-            return word.removesuffix(host)
-        cell = re.match(r"N/A|-?\d+(\.\d+)?(e[-+]\d\d)?", word)
-        return cell[0] if cell else ""
+        if not any(map(_is_cell, _PREFIX.sub(" ", text).split())):
+            return text
+        known = (rank.host for rank in self.run.ranks.values() if word.endswith(rank.host))
+        if host := max(known, key=len, default=None):
+            return text + word.removesuffix(host)
+        return text + (cell[0] if (cell := _LAST_CELL.match(word)) else "")
 
-    def begin_if(self, new: bool) -> None:
-        if new:
-            self.runs.append(Printout(self.runs[0].source))
-            self.columns, self.size = [], None
+    def message(self, host: str, level: str, text: str) -> None:
+        if self.run.finished and text.startswith(("Bootstrap", "cudaDriverVersion")):
+            self.begin()
+        self.run.log[text] = None
+        self.run.log_hosts.add(host)
+        if level == "WARN" and self.run.warning is None:
+            self.run.warning = text
 
     def comment(self, line: str) -> None:
-        if _START.search(line):
-            self.begin_if(bool(self.columns))
-        run = self.runs[-1]
+        for index, opening in enumerate(_OPENINGS):
+            if re.match(opening, line):
+                if index <= self.opened or self.run.ranks or self.columns:
+                    self.begin()
+                self.opened = index
         if FAULT_MARK in line:
-            run.failure = _plain(line.partition(FAULT_MARK)[2])
-        elif found := re.search(r"Collective test starting:(.*)", line, re.I):
-            run.program = program_in(found[1])
-        elif found := re.search(r"agg iters:\s*(\d+)", line, re.I):
-            run.grouped = int(found[1])
+            self.run.failure = _plain(line.partition(FAULT_MARK)[2])
+        elif found := re.search(rf"(Collective test \w+:|{PROGRAM_MARK})(.*)", line, re.I):
+            self.run.program = self.run.program or program_in(found[2])
         elif found := _RANK.search(line):
-            if int(found[2] or 0) == 0:
-                run.hosts[int(found[1])] = found[3]
+            if self.columns or int(found[1]) in self.run.ranks:
+                self.begin()
+            self.run.ranks[int(found[1])] = Rank(int(found[2] or 0), int(found[3]), found[4])
         elif found := _HEADER.search(line):
-            self.begin_if(run.finished)
-            self.columns = [name for name in found[1].lower().split() if name != "timestamp"]
-            if "time" not in self.columns:
+            if self.run.finished:
+                self.begin()
+            names = [name for name in found[1].lower().split() if name != "timestamp"]
+            ends = [i + 1 for i, name in enumerate(names) if name in ("#wrong", "error", "i_cv%")]
+            self.columns, self.cells_max = names[: max(ends, default=None)], len(names)
+            if "cputime" in self.columns:
                 raise self.error("there is no column `time`; run nccl-tests without -C")
         elif found := _FOOTER.search(line):
-            if self.size is not None:
-                raise self.error(f"the row for {self.size} bytes has too few columns")
-            run.finished = True
-            if int(found[1]) and not run.wrong:
-                run.failure = run.failure or "gave values out of bounds"
+            self.finish(int(found[1]))
+        else:
+            self.settings(line.lower())
+
+    def settings(self, line: str) -> None:
+        conditions = self.run.conditions
+        if found := re.search(r"nccl-library=(\d+)(\d\d)(\d\d)\b", line):
+            conditions["NCCL's version"] = ".".join(str(int(part)) for part in found.groups())
+        elif "nthread" in line:
+            given = dict(re.findall(r"(agg iters|graph|unalign):\s*(\d+)", line))
+            self.run.grouped = int(given.get("agg iters", 1))
+            conditions["-z"] = "0"
+            flags = {"graph": "-G", "unalign": "-u"}
+            conditions |= {flag: given[name] for name, flag in flags.items() if name in given}
+        elif re.search(r"uccl-bench \w+ nranks", line):
+            raise self.error("this is a sweep of uccl-bench, and not what nccl-tests prints")
+        elif "blocking enabled" in line:
+            conditions["-z"] = "2" if "no barrier" in line else "3" if "outer" in line else "1"
+
+    def finish(self, errors: int) -> None:
+        run = self.run
+        self.require_whole_row()
+        if run.finished:
+            raise self.error(f"this is a second footer, {_MIXED}")
+        for sizes in self.sizes.values():
+            # Only -N goes back to a smaller size, and then it repeats them all.
+            starts = [i + 1 for i, (a, b) in enumerate(pairwise(sizes)) if b < a]
+            if starts and sizes != sizes[: starts[0]] * (len(starts) + 1):
+                raise self.error(f"the sizes above are out of order, {_MIXED}")
+        run.finished = True
+        if errors and not run.wrong:
+            run.failure = run.failure or "gave values out of bounds"
+        run.conditions["-d"] = ", ".join(sorted({name for name, _, _ in self.sizes}))
+        run.conditions["-o"] = ", ".join(sorted({name for _, name, _ in self.sizes}))
+        if run.ranks:
+            groups = {rank.group for rank in run.ranks.values()}
+            run.conditions["the number of groups"] = str(len(groups))
+
+    def require_whole_row(self) -> None:
+        if self.pending:
+            raise self.error(f"the row for {self.pending[0]} bytes has too few columns")
 
     def row(self, line: str) -> None:
-        if found := _ROW.search(line):
+        found = _ROW.search(line)
+        cells = _TIMESTAMP.sub(" ", _PREFIX.sub(" ", found[3] if found else line)).split()
+        if found:
             if not self.columns:
                 raise self.error("a result comes before the header `# size count type ...`")
-            if self.size is not None:
-                raise self.error(f"the row for {self.size} bytes has too few columns")
-            self.size, self.cells = int(found[1]), _PREFIX.sub(" ", found[2]).split()
-        elif self.size is not None:
-            cells = _PREFIX.sub(" ", line).split()
+            if self.run.finished:
+                raise self.error(f"a result comes after the footer, {_MIXED}")
+            self.require_whole_row()
+            # The operation is blank for hypercube, and before 2.13.4 for all that do not reduce.
+            if self.columns[0] == "redop" and cells and _is_cell(cells[0]):
+                cells.insert(0, "none")
+            self.pending, self.cells = (int(found[1]), found[2].lower()), cells
+        elif self.pending:
             if all(_is_cell(cell) for cell in cells[: len(self.columns) - len(self.cells)]):
                 self.cells += cells
-        elif self.columns and not self.runs[-1].finished and _is_damaged_row(line):
+        elif self.columns and not self.run.finished and _is_damaged_row(cells):
             raise self.error("this looks like a result, but lacks a plain size, count and type")
-        if self.size is not None and len(self.cells) >= len(self.columns):
-            self.keep(self.size, zip(self.columns, self.cells, strict=False))
-            self.size = None
+        if self.pending and len(self.cells) >= len(self.columns):
+            if any(map(_is_cell, self.cells[self.cells_max :][:1])):
+                raise self.error(
+                    f"the row for {self.pending[0]} bytes has too many columns, {_MIXED}"
+                )
+            self.keep(*self.pending)
+            self.pending = None
 
-    def keep(self, size: int, cells: Iterable[tuple[str, str]]) -> None:
-        run = self.runs[-1]
+    def keep(self, size: int, type_name: str) -> None:
+        run, cells = self.run, list(zip(self.columns, self.cells, strict=False))
         self.rows += 1
         if self.rows > ROWS_MAX:
             raise self.error(f"there are more than {ROWS_MAX:,} results")
         for column, cell in cells:
-            if column not in ("time", "#wrong") or (column == "#wrong" and cell.upper() == "N/A"):
+            if column != "time" and (column not in ("#wrong", "error") or cell.upper() == "N/A"):
                 continue
             value = _number(cell)
-            if value is None or value < 0:
+            if column == "error":  # the largest difference, and 2.11 passes one that is NaN
+                if value is None:
+                    run.failure = run.failure or f"gave an error of {_plain(cell)} at {size} bytes"
+            elif value is None or value < 0:
                 raise self.error(f"{column} is {cell!r}, but must be a number such as 1234.5")
-            if column == "#wrong":
+            elif column == "#wrong":
                 run.checked = True
                 if value:
                     run.wrong[size] += math.ceil(value)
             elif size and value:  # some collectives round small sizes down to nothing
                 run.times_us.setdefault(size, []).append(value)
+        last = dict(cells)
+        self.sizes[type_name, last.get("redop", "none").lower(), last.get("root", "")].append(size)
+        time, algbw, busbw = (_number(last.get(name, "")) for name in ("time", "algbw", "busbw"))
+        if time and algbw and busbw and math.isclose(algbw, size / time / 1e3, rel_tol=0.01):
+            ratio = (busbw - _rounding(last["busbw"])) / (algbw + _rounding(last["algbw"]))
+            run.bus_ratio = max(run.bus_ratio, ratio)
+
+
+def _rounding(cell: str) -> float:
+    """A unit of the last digit printed."""
+    return float(Decimal(1).scaleb(int(Decimal(cell).as_tuple().exponent)))
 
 
 def _number(cell: str) -> float | None:
@@ -204,11 +244,10 @@ def _number(cell: str) -> float | None:
 
 
 def _is_cell(cell: str) -> bool:
-    return cell.upper() == "N/A" or _number(cell) is not None
+    return cell.upper() in ("N/A", "NAN", "-NAN", "INF") or _number(cell) is not None
 
 
-def _is_damaged_row(line: str) -> bool:
-    cells = _PREFIX.sub(" ", line).split()
+def _is_damaged_row(cells: list[str]) -> bool:
     return len(cells) >= 11 and cells[0][0].isdigit() and sum(map(_is_cell, cells)) >= 7
 
 
@@ -231,7 +270,7 @@ def _lines(path: Path) -> Iterator[str]:
             whole = line.endswith("\n")
 
 
-def read(path: Path) -> list[Printout]:
+def read(path: Path) -> list[Run]:
     """The runs in a file: one, unless outputs were appended to one another."""
     reader = _Reader(str(path))
     try:
@@ -239,4 +278,12 @@ def read(path: Path) -> list[Printout]:
             reader.read(line)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    *runs, last = reader.runs
+    if runs and reader.opened < 0 and not (last.ranks or reader.columns):
+        # No run followed, so that was the log of ranks whose output came late.
+        runs[-1].log |= last.log
+        runs[-1].log_hosts |= last.log_hosts
+        runs[-1].program = runs[-1].program or last.program
+        runs[-1].failure = runs[-1].failure or last.failure
+        return runs
     return reader.runs

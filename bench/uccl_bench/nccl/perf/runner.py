@@ -1,5 +1,6 @@
 """Running a user's nccl-tests command under chosen variables, and keeping what it prints."""
 
+import itertools
 import os
 import re
 import signal
@@ -11,8 +12,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from uccl_bench import launch
-from uccl_bench.errors import UsageError
-from uccl_bench.nccl.perf import printout
+from uccl_bench.errors import BenchError, UsageError
+from uccl_bench.nccl.perf import checks, printout
+from uccl_bench.nccl.perf.run import Run
 
 # TUNING is left out, because it logs every collective and would be timed too.
 _LOGGING = {
@@ -25,16 +27,42 @@ _POLL_SECONDS = 0.01
 _GRACE_SECONDS = 15.0  # for a launcher to end its ranks on other nodes
 
 
+def _programs(command: Sequence[str]) -> list[int]:
+    """Where the nccl-tests program is, in each part of a command such as `mpirun A : B`."""
+    colons = [index for index, word in enumerate(command) if word == ":"]
+    parts = [
+        [
+            index
+            for index in range(start + 1, end)
+            # -J names a job to srun, and a file to nccl-tests.
+            if _PROGRAM.fullmatch(command[index])
+            and not {"-J", "--output_file"} & {*command[:index][-1:]}
+        ]
+        for start, end in itertools.pairwise([-1, *colons, len(command)])
+    ]
+    if any(parts) and not all(parts):
+        raise UsageError(
+            "one part of the command, between colons, has no program named like all_reduce_perf, "
+            "so its ranks would not get the variables; name the program in every part"
+        )
+    return [places[-1] for places in parts if places]
+
+
 def with_variables(command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
-    """Puts `env NAME=value` before the program, as not every launcher passes variables on."""
-    places = [index for index, word in enumerate(command) if _PROGRAM.fullmatch(word)]
-    if not places or places[-1] == 0:
-        return list(command)
-    program, *arguments = command[places[-1] :]
-    if "/" not in program and os.path.isfile(program):  # a launcher would have found it here
-        program = os.path.abspath(program)
-    settings = [f"{name}={value}" for name, value in variables.items()]
-    return [*command[: places[-1]], "env", *settings, program, *arguments]
+    """Puts `env NAME=value` before each program, as not every launcher passes variables on."""
+    words, settings = list(command), [f"{name}={value}" for name, value in variables.items()]
+    for index in filter(None, reversed(_programs(command))):
+        program = words[index]
+        if "/" not in program and os.path.isfile(program):  # a launcher would have found it here
+            program = os.path.abspath(program)
+        words[index : index + 1] = ["env", *settings, program]
+    return words
+
+
+def _append(path: Path, line: str) -> None:
+    """Keeps what only the runner knows with the output, for `tune --saved`."""
+    with path.open("a", encoding="utf-8", errors="replace") as file:
+        file.write(f"\n{line}\n")
 
 
 class Runner:
@@ -46,29 +74,38 @@ class Runner:
         if not command:
             raise UsageError("give a command after --, such as: -- srun all_reduce_perf -e 1G -f 2")
         self.command, self.timeout = command, timeout
+        self._programs = [command[index] for index in _programs(command)]
         self.folder = (folder or Path(time.strftime(f"{stem}-%Y%m%d-%H%M%S"))).absolute()
         if self.folder.exists() and (not self.folder.is_dir() or any(self.folder.iterdir())):
             raise UsageError(f"{self.folder} is in use; give --save a new or empty folder")
         self.folder.mkdir(parents=True, exist_ok=True)
 
-    def run(self, name: str, variables: Mapping[str, str]) -> printout.Printout:
-        """A run that fails or hangs is returned with its `fault`."""
+    def run(self, name: str, variables: Mapping[str, str]) -> Run:
+        """A run that fails or hangs is returned with its `fault`. One that did not use the
+        variables is an error, since the next would not either."""
         path = self.folder / f"{name}.txt"
         ours = {k: v for k, v in os.environ.items() if k.startswith("UCCL_PY_")}
         started = time.monotonic()
-        if problem := self._execute(path, ours | _LOGGING | dict(variables)):
-            with path.open("a") as file:
-                file.write(f"\n{printout.FAULT_MARK}{problem}\n")
+        problem = self._execute(path, ours | _LOGGING | dict(variables))
+        if program := printout.program_in(" ".join(self._programs or self.command)):
+            _append(path, f"{printout.PROGRAM_MARK}{program}_perf")
+        if problem:
+            _append(path, printout.FAULT_MARK + problem)
         try:
             run, *others = printout.read(path)
         except UsageError as error:
-            run, others = printout.Printout(str(path), failure=f"is unreadable: {error}"), []
+            run, others = Run(str(path), failure=problem or f"is unreadable: {error}"), []
         if others:
             raise UsageError(
                 f"{path} holds several runs: the command must start one job, so build nccl-tests "
                 "with MPI=1 and use the launcher's MPI support, such as srun --mpi=pmix"
             )
-        run.program = run.program or printout.program_in(" ".join(self.command))
+        if not run.fault and (
+            problem := checks.contradiction(run, variables)
+            or (None if self._programs else checks.silent_host(run))
+        ):
+            _append(path, f"{printout.FAULT_MARK}has a log that {problem}")
+            raise BenchError(f"NCCL's log in {path} {problem}")
         outcome = run.fault or f"{time.monotonic() - started:.0f} s"
         print(f"# {name}: {outcome}", file=sys.stderr, flush=True)
         return run

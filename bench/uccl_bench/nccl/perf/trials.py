@@ -4,14 +4,16 @@ import itertools
 import os
 import random
 import re
+import sys
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from uccl_bench.errors import BenchError, UsageError
 from uccl_bench.nccl import env
-from uccl_bench.nccl.perf import printout
+from uccl_bench.nccl.perf import checks, printout
 from uccl_bench.nccl.perf.learning import ANY, DEFAULT, Choice, Job, Trial, ruled_out
-from uccl_bench.nccl.perf.printout import Printout
+from uccl_bench.nccl.perf.run import Run
 from uccl_bench.nccl.perf.runner import Runner
 
 # What NCCL has for each collective. CollNet is tried only when asked for.
@@ -25,6 +27,8 @@ ALGORITHMS = {
 ALL_ALGORITHMS = tuple(dict.fromkeys(itertools.chain(*ALGORITHMS.values())))
 PROTOCOLS = ("ll", "ll128", "simple")
 CHANNELS_MAX = 64
+# Two runs do not agree by chance in this many different times.
+_TIMES_OF_A_COPY = 8
 
 
 def _squashed(name: str) -> str:
@@ -39,9 +43,10 @@ def _named(path: Path, names: Sequence[str]) -> list[str]:
     return list(dict.fromkeys(map(_squashed, found)))
 
 
-def job_of(run: Printout) -> Job:
-    named = _named(Path(run.source), list(ALGORITHMS))
-    collective = _squashed(run.program or (named[0] if len(named) == 1 else ""))
+def job_of(run: Run) -> Job:
+    path = Path(run.source)
+    named = _named(path, list(ALGORITHMS)) or _named(path.absolute().parent, list(ALGORITHMS))
+    collective = run.program or (named[0] if len(named) == 1 else None)
     if not collective:
         raise UsageError(
             f"{run.source} does not say which collective ran; put that in its name, as in "
@@ -53,18 +58,40 @@ def job_of(run: Printout) -> Job:
         )
     if run.grouped != 1:
         raise UsageError(f"{run.source} groups operations, which hides their size; leave out -m")
-    if run.shape is None:
+    run.program = collective  # which the shape and the choice are read by
+    if (shape := run.shape) is None:
         raise UsageError(
-            f"{run.source} lacks the lines `# Rank ... on HOST`; keep the whole output"
+            f"{run.source} does not show how many ranks and nodes ran: some of its lines "
+            "`# Rank ... on HOST` are missing, or belong to another job; keep the whole output"
         )
-    return Job(collective, *run.shape)
+    return Job(collective, *shape)
 
 
-def choice_of(run: Printout) -> Choice:
+def _require_tuner_asked(run: Run, choice: Choice) -> None:
+    if (
+        choice != DEFAULT
+        and run.logged(r"TUNER/UCCLpy: .* (rules are for)")
+        and not run.rule_outcomes
+    ):
+        raise UsageError(
+            f"{run.source} was to run {choice}, but its log shows no rule of the tuner in use; "
+            "NCCL asks no tuner on one rank, or about the kernels of -R 2 and -D"
+        )
+
+
+def _forced(value: str, collective: str | None) -> str:
+    """The part of a value such as `ring;allreduce:tree` that is for this collective."""
+    entries = dict(f":{entry}".split(":")[-2:] for entry in value.lower().split(";"))
+    return entries.get(collective or "", entries.get("", ""))
+
+
+def choice_of(run: Run) -> Choice:
     """From the variables in NCCL's log, and from a name such as ring-ll128-8ch.2.txt."""
     path = Path(run.source)
     counts = re.findall(r"(?<![a-z0-9])(\d{1,2})[-_]?ch(?:annels?)?(?![a-z])", path.name.lower())
-    tuned = run.logged(r"TUNER/UCCLpy: (policy)")
+    tuned = run.tuned or run.logged(r"TUNER/Plugin: Using (?!internal)(.)")
+    # A whole log that shows any variable shows every one that NCCL read.
+    shows_variables = run.networks and run.logged(r"(\w+) set by environment") and not tuned
     parts = []
     for variable, named, known in (
         ("ALGO", _named(path, ALL_ALGORITHMS), ALL_ALGORITHMS),
@@ -72,8 +99,20 @@ def choice_of(run: Printout) -> Choice:
         ("MAX_NCHANNELS", counts, [str(count + 1) for count in range(CHANNELS_MAX)]),
     ):
         logged = run.logged(rf"NCCL_{variable} set by environment to (\S*\w)")
+        values = [_forced(value, run.program) for value in logged if not tuned]
         # A list, or an exclusion such as ^LL128, leaves the choice to NCCL.
-        forced = [_squashed(value) for value in logged if value.isalnum() and not tuned]
+        forced = [value for value in values if value.isalnum()]
+        if (
+            named
+            and shows_variables
+            and not forced
+            and not run.fault
+            and variable != "MAX_NCHANNELS"
+        ):
+            raise UsageError(
+                f"{path} is named {named[0]}, but its log does not show NCCL_{variable} set to "
+                "that; let the variable through the launcher, or rename the file"
+            )
         found = sorted({*forced, *(name.lstrip("0") for name in named)})
         if len(found) > 1 or not set(found) <= set(known):
             raise UsageError(
@@ -83,9 +122,12 @@ def choice_of(run: Printout) -> Choice:
         parts.append(found[0] if found else ANY)
     choice = Choice(*parts)
     called_default = _named(path, ["default", "baseline"])
-    if called_default and choice != DEFAULT:
-        raise UsageError(f"{path} is named as NCCL's default, but ran with {choice}; rename it")
-    if choice == DEFAULT and not called_default and (tuned or not run.logged(r"(Using network)")):
+    if called_default and (choice != DEFAULT or "applies" in run.rule_outcomes):
+        ran = "a tuner's rule" if choice == DEFAULT else choice
+        raise UsageError(f"{path} is named as NCCL's default, but ran with {ran}; rename it")
+    if not run.fault:
+        _require_tuner_asked(run, choice)
+    if choice == DEFAULT and not called_default and (tuned or not run.networks):
         raise UsageError(
             f"{path} does not say what was chosen; name it like default.1.txt or "
             "ring-ll128-8ch.1.txt, or run with NCCL_DEBUG=INFO"
@@ -108,21 +150,30 @@ def saved(paths: Sequence[Path]) -> list[Trial]:
     files = {os.path.realpath(path): path for path in _files(paths)}.values()
     runs = [run for path in files for run in printout.read(path)]
     for run in runs:
-        if not (run.times_us or run.hosts or run.failure or run.log):
+        if not (run.times_us or run.ranks or run.failure or run.log):
             raise UsageError(f"{run.source} is not what nccl-tests prints; save that, not its -J")
     jobs = {id(run): job_of(run) for run in runs if not run.fault}
     if not jobs:
         reasons = [f"{run.source} {run.fault}" for run in runs] or ["there are no files"]
         raise UsageError("\n  ".join(["no run can be used:", *reasons]))
-    networks = sorted({name for run in runs for name in run.logged(r"Using network (\S+)")})
+    networks = sorted({name for run in runs if not run.fault for name in run.networks})
     if len(networks) > 1:
         raise UsageError(f"these runs used the networks {' and '.join(networks)}; tune for one")
-    # A run may fail before it says what it is, so its choice is barred from every job.
-    return [
-        Trial(job, choice_of(run), run)
-        for run in runs
-        for job in (set(jobs.values()) if run.fault else [jobs[id(run)]])
-    ]
+    by_job = defaultdict(list)
+    trials: dict[object, Trial] = {}
+    for run in runs:
+        choice = choice_of(run)
+        if run.fault:  # It may have failed before it said what it is, so it counts in every job.
+            trials |= {(job, id(run)): Trial(job, choice, run) for job in jobs.values()}
+            continue
+        job, times = jobs[id(run)], tuple(itertools.chain(*run.times_us.values()))
+        by_job[job].append(run)
+        # A copy is no repeat, and would pass for a measurement without noise.
+        key = (job, choice, times) if len(set(times)) >= _TIMES_OF_A_COPY else id(run)
+        trials[key] = Trial(job, choice, run)
+    for each in by_job.values():
+        checks.require_alike(each)
+    return list(trials.values())
 
 
 def _candidates(
@@ -153,18 +204,18 @@ def sweep(
     """Each choice is made by a policy, as it will be later; NCCL_PROTO can force unsafe ones."""
     os.environ.pop("UCCL_PY_TUNER_POLICY", None)
     network = {} if stock else env.job_variables()
+    good: list[Run] = []
 
-    def attempt(choice: Choice, number: int) -> Printout:
+    def attempt(choice: Choice, number: int) -> Run:
         policy = runner.folder / f"{choice}.policy"
         rule = "" if choice == DEFAULT else f"* * * * {' '.join(choice)}\n"
         policy.write_text(f"version 1\n{rule}")
         tuner = env.tuner_variables(policy, "LD_LIBRARY_PATH" in network)
         run = runner.run(f"{choice}.{number}", network | tuner)
-        if not run.fault and not run.logged(r"TUNER/UCCLpy: (policy)"):
-            raise BenchError(
-                f"NCCL's log in {run.source} does not show the tuner; it needs NCCL 2.21 or later, "
-                "and uccl-py at the same path on every node"
-            )
+        if not run.fault:
+            good.append(run)
+            checks.require_alike(good)
+            _require_tuner_asked(run, choice)
         return run
 
     first = attempt(DEFAULT, 1)
@@ -173,6 +224,12 @@ def sweep(
     job = job_of(first)
     trials = [Trial(job, DEFAULT, first)]
     choices = _candidates(job.collective, algorithms, protocols, channels)
+    tried = {part for choice in choices for part in choice}
+    if untried := [name for name in algorithms if name not in tried]:
+        print(
+            f"# Not tried, as {job.collective} has no such choice: {', '.join(untried)}",
+            file=sys.stderr,
+        )
     for number in range(1, rounds + 1):
         # In a new order each time, so that a drift in the cluster favours no choice.
         order = choices + [DEFAULT] * (number > 1)
