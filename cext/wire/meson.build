@@ -16,5 +16,6 @@ engine_sources += files(
   'udp_interfaces.pyx',
   'udp_open.pyx',
   'udp_receive.pyx',
+  'udp_routes.pyx',
   'udp_transmit.pyx',
 )
