@@ -1,10 +1,12 @@
-"""Flags that take a quantity, written as it is in configs and scenarios."""
+"""Flags that take a quantity, written as in configs and scenarios, and flags that do not apply."""
 
+from collections.abc import Collection
 from typing import Any
 
 import typer
 
 from uccl_bench import units
+from uccl_bench.errors import UsageError
 
 
 def seconds(*names: str, least: float, most: float, help: str) -> Any:
@@ -20,3 +22,11 @@ def seconds(*names: str, least: float, most: float, help: str) -> Any:
         return value
 
     return typer.Option(*names, parser=parse, metavar="TIME", help=help)
+
+
+def refuse(context: typer.Context, names: Collection[str], reason: str) -> None:
+    """Fails if the command line gave any of these parameters, which would have no effect."""
+    for parameter in context.command.params:
+        source = context.get_parameter_source(str(parameter.name))
+        if parameter.name in names and source and source.name == "COMMANDLINE":
+            raise UsageError(f"{parameter.opts[0]} {reason}; leave it out")

@@ -5,6 +5,7 @@ import os
 from functools import cache
 
 from uccl_bench.errors import UsageError
+from uccl_bench.nccl.driver import _driver
 from uccl_bench.nccl.library import TRANSPORTS, NcclLibrary, Table
 
 VERSIONS = (12, 11, 10, 9, 8)  # in the order that NCCL looks for them
@@ -36,6 +37,11 @@ class Library:
                 f"ncclNetPlugin_v{VERSIONS[-1]} to ncclNetPlugin_v{VERSIONS[0]}"
             )
         self.table = tables[version or max(tables)]
+
+    @property
+    def name(self) -> str:
+        """What NCCL_NET calls it. Asking does not start it."""
+        return _driver.Table(self.table.address, self.table.version).name()
 
     def close(self) -> None:
         if self._loaded is not None:
