@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -12,6 +12,7 @@ import typer
 from uccl_bench.errors import UsageError
 
 _INHERITED = "UCCL_BENCH_CONFIG_APPLIED"
+_WITHOUT_SETTINGS = ("list_scenarios", "show", "cost")  # no setting bears on these commands
 _OPTION = Annotated[
     Path | None,
     typer.Option("--config", metavar="FILE", help="Settings in YAML, which override variables."),
@@ -30,6 +31,22 @@ def apply(path: Path) -> None:
         raise UsageError(str(error)) from None
     applied.update({f"UCCL_PY_{name.upper()}": value for name, value in settings.items()})
     os.environ.update(applied)
+
+
+def values() -> dict[str, Any]:
+    """The settings that the config gave, by name, as an engine reads them."""
+    if not applied:
+        return {}
+    from uccl_py import _native
+
+    settings = _native.settings([])
+    return {name: settings[name] for name in settings if f"UCCL_PY_{name.upper()}" in applied}
+
+
+def refuse(names: Collection[str], reason: str) -> None:
+    """For settings of the config that a command cannot honour."""
+    if names:
+        raise UsageError(f"--config sets {', '.join(names)}, but {reason}; leave that out")
 
 
 def _with_config(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -57,7 +74,8 @@ def add_option(app: typer.Typer) -> None:
     """Gives the option to each command that `app` has so far."""
     for command in app.registered_commands:
         assert command.callback is not None
-        if command.callback.__name__ not in ("list_scenarios", "show"):  # these run no engine
+        has_it = "config" in command.callback.__annotations__
+        if not has_it and command.callback.__name__ not in _WITHOUT_SETTINGS:
             command.callback = _with_config(command.callback)
     for group in app.registered_groups:
         assert group.typer_instance is not None

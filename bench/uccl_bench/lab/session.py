@@ -1,12 +1,11 @@
 """The lab as its commands use it: many runs of a scenario, or a user's own job."""
 
-import os
 import sys
 import time
 from collections.abc import Sequence
 from functools import partial
 
-from uccl_bench import launch, transports
+from uccl_bench import launch, machine, transports
 from uccl_bench.errors import UsageError
 from uccl_bench.lab import crew, fabric, sandbox, topology_file
 from uccl_bench.lab.faults import Faults
@@ -66,9 +65,8 @@ def _execute(scenario: Scenario, seed: int, command: Sequence[str]) -> int:
 def _check_memory(scenario: Scenario) -> None:
     workload = scenario.workload
     needed = 2 * workload.size * max(scenario.topology.hosts, len(workload.pairs))
-    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    if needed > installed:
+    if needed > (room := machine.memory_bytes()):
         raise UsageError(
-            f"the hosts' buffers need {needed / 2**30:.0f} GiB, but this machine has "
-            f"{installed / 2**30:.0f} GiB; lower --size"
+            f"the hosts' buffers need {needed / 2**30:,.1f} GiB, but this machine has "
+            f"{room / 2**30:,.1f} GiB available; lower --size"
         )

@@ -219,6 +219,11 @@ class Workload(_Section):
         return _COLLECTIVES[self.pattern]
 
     @property
+    def is_planned(self) -> bool:
+        """Whether the simulator follows a plan, rather than start every transfer at once."""
+        return self.pattern in ("allreduce", "broadcast") or bool(self.algorithm)
+
+    @property
     def planned_by(self) -> str:
         return self.algorithm or ("ring" if self.pattern == "allreduce" else "auto")
 

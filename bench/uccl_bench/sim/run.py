@@ -72,7 +72,7 @@ def simulate(
 
 def _own_work(scenario: Scenario, transport: str, seed: int) -> Script | Sequence[Collective]:
     workload, kind = scenario.workload, transports.named(transport)
-    if workload.pattern not in ("allreduce", "broadcast") and not workload.algorithm:
+    if not workload.is_planned:
         return all_at_once(traffic.transfers(scenario, seed))
     return planned(scenario, seed, kind.stagger, kind.racks)
 

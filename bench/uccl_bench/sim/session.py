@@ -12,7 +12,7 @@ from uccl_bench.errors import BenchError, is_expected
 from uccl_bench.results.model import Results, Run
 from uccl_bench.results.terminal import progress_bar
 from uccl_bench.scenario.model import Scenario
-from uccl_bench.sim import fabric, transports
+from uccl_bench.sim import fabric, memory
 from uccl_bench.sim.run import simulate
 
 _REFRESH_SECONDS = 0.2
@@ -26,10 +26,8 @@ def run_all(
     warm_up: bool | None,
 ) -> None:
     """Adds the runs to `results`, in an order that does not depend on which ended first."""
-    for name in names:
-        transports.named(name)
     fabric.check(results.scenario.topology)
-    jobs = jobs or len(os.sched_getaffinity(0))
+    jobs = memory.runs_at_once(results.scenario, names, jobs, len(names) * len(seeds))
     waiting = [(name, seed) for seed in seeds for name in names]
     running: dict[Connection, tuple[BaseProcess, str]] = {}
     shares: dict[Connection, float] = {}

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from uccl_bench import config
 from uccl_bench.errors import UsageError
 from uccl_bench.transports import NO_RACKS, NO_STAGGER, OURS, PLUGIN, REPLAYS
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 BASELINES = ("nccl-1qp", "nccl-4qp", "nccl-16qp", "nccl-4qp-split", "nccl-16qp-split")
 QUEUE_PAIRS_MAX = 128
+SETTINGS = ("paths", "credit", "window", "stagger")  # that a config may give the engine
 # Assumed times to make a queue pair's sending end, make and connect its receiving end, connect
 # the sending end, and destroy either. Each is several commands to the NIC's firmware.
 _ORDER_NS = (600_000, 1_200_000, 900_000, 500_000)
@@ -62,6 +64,9 @@ class Baseline:
     def has_queue_pairs(self, scenario: "Scenario") -> bool:
         return True
 
+    def per_peer(self, scenario: "Scenario") -> int:
+        return self.queue_pairs * _connections(scenario)[0]
+
     def install(self, cluster: "Cluster", scenario: "Scenario", sliced: bool) -> None:
         channels, slice_bytes, slots = (1, 2**30, 8) if sliced else _connections(scenario)
         cluster.use_baseline(
@@ -101,13 +106,16 @@ NAMES = (*ENGINES, *REPLAYS, *BASELINES)
 
 
 def named(name: str) -> Engine | Baseline:
+    """What a name says, such as no-credit, comes before the command's config."""
+    given = {key: value for key, value in config.values().items() if key in SETTINGS}
     if name in ENGINES:
-        return ENGINES[name]
+        usual = vars(ENGINES[OURS])
+        own = {key: value for key, value in vars(ENGINES[name]).items() if value != usual[key]}
+        return Engine(**given | own)
     found = re.fullmatch(rf"{PLUGIN}(-tree)?(?:-([1-9]|[1-5]\d|6[0-4])ch)?(-stagger)?", name)
     if found is not None:
-        return Plugin(
-            tree=bool(found[1]), channels=int(found[2] or 2), posting_order=bool(found[3])
-        )
+        given["posting_order"] = given.pop("stagger", False) or bool(found[3])
+        return Plugin(**given, tree=bool(found[1]), channels=int(found[2] or 2))
     found = re.fullmatch(r"nccl-([1-9]\d{0,2})qp(-split)?", name)
     if found is None or int(found[1]) > QUEUE_PAIRS_MAX:
         raise UsageError(

@@ -1,0 +1,22 @@
+"""How much memory a run may count on."""
+
+import resource
+from contextlib import suppress
+from pathlib import Path
+
+_CGROUPS = Path("/sys/fs/cgroup")
+
+
+def memory_bytes() -> int:
+    """What is free now, or the limit of a container, a Slurm job or `ulimit` if that is less."""
+    free = Path("/proc/meminfo").read_text().partition("MemAvailable:")[2].split()[0]
+    limits = [int(free) << 10]
+    limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
+    for line in Path("/proc/self/cgroup").read_text().splitlines():
+        _, controller, path = line.split(":", 2)
+        file = "memory.limit_in_bytes" if controller else "memory.max"  # versions 1 and 2
+        group = Path(path.lstrip("/"))
+        for folder in (group, *group.parents):
+            with suppress(OSError, ValueError):  # it has no such limit, or that is "max"
+                limits.append(int((_CGROUPS / controller / folder / file).read_text()))
+    return min(limit for limit in limits if limit > 0)

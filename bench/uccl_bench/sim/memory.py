@@ -1,0 +1,72 @@
+"""What a run will need, worked out from its scenario before anything is built."""
+
+import os
+from collections.abc import Sequence
+from statistics import fmean
+
+import uccl_scheduler
+from uccl_bench import machine
+from uccl_bench.errors import UsageError
+from uccl_bench.nccl.driver import traffic as nccl
+from uccl_bench.scenario.model import Scenario
+from uccl_bench.sim import transports
+
+# Bytes for each, fitted to the peak memory of runs of every pattern. They include what Python
+# keeps of the work and its progress, and an engine's first slab of each kind of record.
+_LINK, _STEP = 500, 280
+_ENGINE, _ENGINE_PAIR = 125_000, 12_000
+_BASELINE_PAIR, _BASELINE_QUEUE_PAIR = 3500, 230
+_PROCESS = 30 << 20
+
+
+def runs_at_once(scenario: Scenario, names: Sequence[str], jobs: int | None, runs: int) -> int:
+    """`jobs`, or by default one for each core, as far as memory goes."""
+    each, name = max((needed(scenario, name), name) for name in names)
+    room = machine.memory_bytes()
+    need = f"needs about {each / 2**30:,.1f} GiB of memory, but {room / 2**30:,.1f} is available"
+    if each > room:
+        raise UsageError(f"simulating {name} {need}; lower --hosts or --size")
+    if jobs and min(jobs, runs) > room // each:
+        raise UsageError(f"each run of {name} {need}; lower --jobs to {room // each}")
+    return jobs or min(len(os.sched_getaffinity(0)), room // each)
+
+
+def needed(scenario: Scenario, transport: str) -> int:
+    kind, topology, workload = transports.named(transport), scenario.topology, scenario.workload
+    hosts, team = topology.hosts, topology.hosts // workload.groups
+    peers, steps = 1.0, 0.0  # of one rank
+    if workload.is_planned:
+        peers, steps = _one_rank(scenario, kind, team)
+    elif workload.pattern in ("alltoall", "incast"):
+        peers = team - 1 if workload.pattern == "alltoall" else workload.receivers
+    pairs = len(workload.pairs) or hosts * peers
+    links = 2 * (hosts + topology.leaves * topology.spines + topology.pods * topology.cores)
+    if isinstance(kind, transports.Baseline):
+        own = pairs * (_BASELINE_PAIR + _BASELINE_QUEUE_PAIR * kind.per_peer(scenario))
+    else:
+        own = pairs * _ENGINE_PAIR + (hosts + workload.receivers - 1) * _ENGINE
+    return round(_PROCESS + links * _LINK + hosts * steps * _STEP + own)
+
+
+def _one_rank(
+    scenario: Scenario, kind: transports.Engine | transports.Baseline, team: int
+) -> tuple[float, float]:
+    """The peers that a typical rank of a collective sends to, and its steps."""
+    workload = scenario.workload
+    whole = workload.size + (workload.urgent.size if workload.urgent else 0)
+    # Beyond this, steps grow in step with the size, so there is no need to plan them all.
+    size = min(whole, max(team, 256) << 20)
+    ranks = team // 2, team - 1
+    if isinstance(kind, transports.Plugin):
+        make = nccl.tree if kind.tree else nccl.ring
+        parts = [make(rank, team, size, nccl.Protocol.SIMPLE, kind.channels) for rank in ranks]
+        peers = [len({each.peer for each in part if each.sending}) for part in parts]
+        steps = [sum(len(each.sizes) for each in part) for part in parts]
+    else:
+        cluster = uccl_scheduler.Cluster(range(team), [0] * team, scenario.topology.rate)
+        elements = size // (team if workload.pattern == "alltoall" else 1)
+        call = uccl_scheduler.Call(workload.collective, elements, 1, algorithm=workload.planned_by)
+        plans = [uccl_scheduler.plan(call, rank, cluster, kind.stagger) for rank in ranks]
+        peers = [len(plan.destinations) for plan in plans]
+        steps = [len(plan.steps) for plan in plans]
+    return max(1.0, fmean(peers)), fmean(steps) * whole / size
