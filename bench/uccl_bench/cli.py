@@ -52,9 +52,9 @@ app.add_typer(sim.app, name="sim")
 
 def _print_version(wanted: bool) -> None:
     if wanted:
-        from importlib.metadata import version
+        from uccl_py import __version__
 
-        print(f"uccl-bench {version('uccl-py')}")
+        print(f"uccl-bench {__version__}")
         raise typer.Exit
 
 

@@ -5,11 +5,12 @@ from typing import Annotated
 
 import typer
 
-from uccl_bench import output
+from uccl_bench import config, flags, launch, output
 from uccl_bench.commands.sweeps import OutputFile, Wire
 
 
 def doctor(
+    context: typer.Context,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")] = False,
     output_file: OutputFile = None,
     strict: Annotated[bool, typer.Option("--strict", help="Fail on warnings too.")] = False,
@@ -19,20 +20,20 @@ def doctor(
     ] = 16,
     wait: Annotated[
         float,
-        typer.Option(min=0.05, max=60, metavar="SECONDS", help="How long an answer may take."),
+        flags.seconds(least=0.05, most=60, help="How long an answer may take."),
     ] = 3,
     timeout: Annotated[
         float,
-        typer.Option(
-            "--timeout", "-T", min=0.1, max=1e6, metavar="SECONDS", help="Wait for other ranks."
-        ),
+        flags.seconds("--timeout", "-T", least=0.1, most=1e6, help="Wait for other ranks."),
     ] = 120,
 ) -> None:
     """Check this host and, under a launcher, the network between hosts."""
     from uccl_bench.doctor import main
 
-    if wire is not None:
-        os.environ["UCCL_PY_WIRE"] = wire  # which is where the plugin looks
+    if paths and not launch.is_rank():
+        flags.refuse(context, ["paths"], "samples the way between ranks, and needs a launcher")
+    if wire is not None:  # in the environment, which is where the plugin looks
+        os.environ["UCCL_PY_WIRE"] = config.applied["UCCL_PY_WIRE"] = wire
     report = main.examine(paths, wait, timeout, lambda: output.check_writable(output_file))
     if report.prints:
         print(report.to_json() if as_json else report.to_text(), flush=True)

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from uccl_bench import launch, output
+from uccl_bench import flags, launch, output
 from uccl_bench.commands.sweeps import DEFAULT_RANKS, OutputFile, Ranks, Wire
 
 _SETTLE_SECONDS = 0.1
@@ -14,7 +14,7 @@ _POSTED = 64
 
 def idle(
     seconds: Annotated[
-        float, typer.Option(min=0.01, max=1e6, metavar="S", help="How long to watch each state.")
+        float, flags.seconds(least=0.01, most=1e6, help="How long to watch each state.")
     ] = 3,
     output_file: OutputFile = None,
     wire: Wire = None,
@@ -32,6 +32,8 @@ def idle(
 
     with uccl_py.Communicator.from_env(wire=wire) as communicator:
         job = Job(communicator, np)
+        if job.rank == 0:
+            output.check_writable(output_file)
         job.say("# uccl-bench idle", *job.describe(), "#", f"# {'state':18}  % of a core")
         shares = {}
 

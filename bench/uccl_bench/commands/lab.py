@@ -2,11 +2,11 @@
 
 import os
 import shutil
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from uccl_bench import transports
+from uccl_bench import config, flags, transports
 from uccl_bench.commands.scenarios import (
     Ablate,
     Algorithm,
@@ -42,8 +42,13 @@ app = typer.Typer(
 )
 
 
+def _timeout(text: str) -> Any:
+    return flags.seconds("--timeout", "-T", least=1, most=1e9, help=text)
+
+
 @app.command()
 def run(
+    context: typer.Context,
     scenario: Name,
     compare: Annotated[
         bool, typer.Option("--compare", help="Also run the plugin and every installed peer.")
@@ -69,17 +74,13 @@ def run(
     rate: Rate = None,
     mtu: Mtu = None,
     buffer: Buffer = None,
-    timeout: Annotated[
-        float,
-        typer.Option(
-            "--timeout", "-T", min=1, metavar="SECONDS", help="Fail a run that stalls this long."
-        ),
-    ] = 10,
+    timeout: Annotated[float, _timeout("Fail a run that stalls this long.")] = 10,
     json: Json = None,
     report: Report = None,
 ) -> None:
     """Run a scenario, check the data, and compare the time with the ideal."""
     _single_threaded()
+    _check_config()
     from uccl_bench.lab import session
     from uccl_bench.results import publish
     from uccl_bench.results.model import Results
@@ -91,6 +92,11 @@ def run(
     publish.check_destinations(json, report or [])
     wanted = [*(transport or [transports.OURS]), *([transports.NO_STAGGER] if no_stagger else [])]
     names = _choose(wanted, compare, ablate, results)
+    if not any(transports.KINDS[name].module == "engine" for name in names):
+        reason = "is for the Python API, which is not among the transports"
+        flags.refuse(context, ["algorithm"], reason)
+    if all(name in transports.PEERS for name in names):
+        config.refuse(config.values(), f"{transports.OURS} is not among the transports")
     try:
         session.run_all(results, names, range(seed, seed + seeds), timeout)
     finally:
@@ -115,6 +121,7 @@ def execute(
 ) -> None:
     """Run your own job on the fabric, one rank per host."""
     _single_threaded()
+    _check_config()
     from uccl_bench.lab import session
     from uccl_bench.scenario import load
 
@@ -136,14 +143,12 @@ def ddp(
     size: Size = None,
     hosts: Hosts = None,
     rate: Rate = None,
-    timeout: Annotated[
-        float,
-        typer.Option("--timeout", "-T", min=1, metavar="SECONDS", help="Fail a step this long."),
-    ] = 20,
+    timeout: Annotated[float, _timeout("Fail a step this long.")] = 20,
     json: Json = None,
 ) -> None:
     """Time PyTorch's DDP on uccl-py and on Gloo, before and after the scenario's faults."""
     _single_threaded()
+    _check_config()
     if fix := transports.KINDS["gloo"].missing():
         raise BenchError(f"this needs PyTorch; {fix}")
     # Each rank would warn that the lab has no name server.
@@ -178,6 +183,14 @@ def _single_threaded() -> None:
     """The lab forks, so NumPy and PyTorch must not start thread pools when imported."""
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, "1")
+
+
+def _check_config() -> None:
+    settings = config.values()
+    if settings.get("wire") in ("auto", "udp"):
+        del settings["wire"]
+    own = [name for name in ("wire", "ifname", "hca") if name in settings]
+    config.refuse(own, "the lab's hosts have only the udp wire, on an interface of their own")
 
 
 def _topology(*values: object) -> dict[str, dict[str, object]]:

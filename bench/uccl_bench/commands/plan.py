@@ -5,13 +5,17 @@ from typing import Annotated
 
 import typer
 
+from uccl_bench import config, flags
 from uccl_bench.commands.sweeps import NoStagger, TopologyFile
 from uccl_bench.errors import UsageError
 
 _RANKS_MAX = 1 << 16
+_ROOTED = ("broadcast", "reduce", "gather", "scatter")
+_SETTINGS = ("topology", "link_rate", "stagger")
 
 
 def plan(
+    context: typer.Context,
     collective: Annotated[
         str, typer.Argument(metavar="[COLLECTIVE]", help="Such as all_reduce or alltoall.")
     ] = "all_reduce",
@@ -36,11 +40,13 @@ def plan(
     topology: TopologyFile = None,
     per_host: Annotated[int, typer.Option(min=1, metavar="N", help="Ranks on each host.")] = 1,
     rate: Annotated[
-        str, typer.Option(metavar="BITS/S", help="Of a NIC, unless the topology says.")
-    ] = "100Gbit",
+        str | None,
+        typer.Option(metavar="BITS/S", help="Of a NIC. [default: the topology's, or 100Gbit]"),
+    ] = None,
     latency: Annotated[
-        str, typer.Option(metavar="TIME", help="Of a small message, likewise.")
-    ] = "5us",
+        str | None,
+        typer.Option(metavar="TIME", help="Of a small message. [default: the topology's, or 5us]"),
+    ] = None,
     root: Annotated[int, typer.Option("--root", "-r", min=0, metavar="RANK")] = 0,
     rank: Annotated[int, typer.Option(min=0, metavar="RANK", help="Whose steps to print.")] = 0,
     steps: Annotated[int, typer.Option(min=0, metavar="N", help="How many of them.")] = 12,
@@ -53,8 +59,17 @@ def plan(
     from uccl_bench.plan import describe, request
 
     request.check_picture(picture)
-    cluster = request.cluster(ranks, per_host, rate, latency, topology)
+    settings = config.values()
+    if settings and not {*settings} & {*_SETTINGS}:
+        config.refuse(settings, f"a plan follows only {', '.join(_SETTINGS)}")
+    path = topology or settings.get("topology")
+    cluster = request.cluster(ranks, per_host, rate, latency, path, settings.get("link_rate"))
     call = request.call(collective, size, algorithm, root, cluster.size)
+    if call.collective not in _ROOTED:
+        flags.refuse(context, ["root"], f"does not apply to {call.collective}, which has no root")
+    if call.collective == "barrier":
+        flags.refuse(context, ["size"], "does not apply to a barrier, which moves no data")
     if rank >= cluster.size:
         raise UsageError(f"--rank {rank}: the ranks are 0 to {cluster.size - 1}")
-    describe.show(call, cluster, rank, not no_stagger, steps, picture)
+    stagger = not no_stagger and settings.get("stagger", True)
+    describe.show(call, cluster, rank, stagger, steps, picture)

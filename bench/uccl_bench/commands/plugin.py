@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from uccl_bench import launch, output
+from uccl_bench import config, flags, launch, output
 from uccl_bench.commands.sweeps import DEFAULT_RANKS, OutputFile, Ranks, Wire
 from uccl_bench.errors import UsageError
 from uccl_bench.sweep.options import read_size
@@ -12,6 +12,11 @@ from uccl_bench.sweep.options import read_size
 PATTERNS = ("latency", "bandwidth", "ring", "tree", "alltoall")
 PROTOCOLS = ("auto", "ll", "ll128", "simple")
 BYTES_LIMIT = 16 << 30
+# The flags that only some patterns use.
+_USED_BY = {
+    ("minbytes", "maxbytes", "stepfactor", "channels"): ("ring", "tree", "alltoall"),
+    ("protocol",): ("ring", "tree"),
+}
 
 
 def _choose(flag: str, given: str, choices: tuple[str, ...]) -> str:
@@ -33,6 +38,7 @@ def _sizes(minbytes: str, maxbytes: str, factor: int) -> list[int]:
 
 
 def plugin(
+    context: typer.Context,
     library: Annotated[
         str | None,
         typer.Argument(
@@ -90,9 +96,7 @@ def plugin(
     ] = None,
     timeout: Annotated[
         float,
-        typer.Option(
-            "--timeout", "-T", min=0.1, max=1e6, metavar="SECONDS", help="Fail after such a stall."
-        ),
+        flags.seconds("--timeout", "-T", least=0.1, most=1e6, help="Fail after such a stall."),
     ] = 60,
     output_file: OutputFile = None,
     wire: Wire = None,
@@ -118,6 +122,14 @@ def plugin(
         ranks=np,
         output_file=output_file,
     )
+    if (baseline or "socket").lower() != "socket":
+        flags.refuse(context, ["compare"], "would choose another baseline than --baseline does")
+    for parameters, patterns in _USED_BY.items():
+        if not {*patterns} & {*request.patterns}:
+            flags.refuse(context, parameters, f"applies only to the patterns {', '.join(patterns)}")
+    if (wire or config.applied) and all(x.name != "UCCLpy" for x in job.open_libraries(request)):
+        config.refuse(config.values(), "uccl-py's plugin is not being run")
+        flags.refuse(context, ["wire"], "is for uccl-py's plugin, which is not being run")
     if launch.is_rank():
         raise typer.Exit(job.run_rank(request))
     # Mistakes are reported once, here, rather than by every rank.

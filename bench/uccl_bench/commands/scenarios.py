@@ -26,10 +26,10 @@ Hosts = Annotated[int | None, override("N", "Hosts in all.")]
 Leaves = Annotated[int | None, override("N", "Leaf switches.")]
 Spines = Annotated[int | None, override("N", "Spine switches.")]
 Rate = Annotated[str | None, override("BITS/S", "Rate of every link, like 50Mbit.")]
-Mtu = Annotated[int | None, override("BYTES", "MTU of every link.")]
+Mtu = Annotated[str | None, override("BYTES", "MTU of every link.")]
 Buffer = Annotated[str | None, override("BYTES", "Buffer of each switch port, like 64K.")]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The first seed of the ECMP hashes.")]
-Seeds = Annotated[int, typer.Option(min=1, metavar="N", help="Runs of each transport.")]
+Seeds = Annotated[int, typer.Option(min=1, max=10**6, metavar="N", help="Runs of each transport.")]
 Size = Annotated[str | None, override("BYTES", "Size of the workload, like 4M.")]
 Algorithm = Annotated[
     str | None,

@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from uccl_bench import config, flags
 from uccl_bench.commands import scenarios
 from uccl_bench.commands.scenarios import override
 from uccl_bench.errors import BenchError
@@ -21,6 +22,7 @@ app = typer.Typer(
 
 @app.command()
 def run(
+    context: typer.Context,
     scenario: scenarios.Name,
     compare: Annotated[
         bool, typer.Option("--compare", help="Also run NCCL's transport with 1, 4 and 16 QPs.")
@@ -99,6 +101,7 @@ def run(
     names = scenarios.split_names(transport or [OURS])
     names += [*(ABLATIONS if ablate else ()), *(transports.BASELINES if compare else ())]
     names += [NO_STAGGER] if no_stagger else []
+    _refuse_unused(context, names, results.scenario.topology.pfc is not None)
     try:
         session.run_all(results, [*dict.fromkeys(names)], range(seed, seed + seeds), jobs, warm_up)
     finally:
@@ -111,6 +114,21 @@ def run(
         if done.wrong or (done.error and ours):
             why = done.error or f"{done.wrong} bytes too many or too few arrived"
             raise BenchError(f"{done.transport} failed (simulated, seed {done.seed}): {why}")
+
+
+def _refuse_unused(context: typer.Context, names: list[str], pfc: bool) -> None:
+    kinds = [transports.named(name) for name in names]
+    others = [name for name in config.values() if name not in transports.SETTINGS]
+    config.refuse(others, f"the simulator takes only {', '.join(transports.SETTINGS)}")
+    if not any(isinstance(kind, transports.Engine) for kind in kinds):
+        config.refuse(config.values(), f"{OURS} is not among the transports")
+        flags.refuse(context, ["wire"], "is the engine's, which is not among the transports")
+    if all(isinstance(kind, transports.Plugin) for kind in kinds):
+        reason = f"does not reach the plugin, which carries NCCL's ring or, as {PLUGIN}-tree, tree"
+        flags.refuse(context, ["algorithm"], reason)
+    if pfc:
+        reason = "does not apply with PFC, where the scenario's topology.pfc.buffer is shared"
+        flags.refuse(context, ["buffer"], reason)
 
 
 @app.command("list")

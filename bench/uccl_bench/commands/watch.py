@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from uccl_bench import output
+from uccl_bench import flags, output
 from uccl_bench.errors import UsageError
 
 Places = Annotated[
@@ -35,6 +35,7 @@ def _or_live(places: list[Path] | None) -> list[Path]:
 
 
 def top(
+    context: typer.Context,
     places: Places = None,
     once: Annotated[bool, typer.Option("--once", help="Print once, as for a pipe.")] = False,
     as_json: Annotated[
@@ -42,7 +43,7 @@ def top(
     ] = False,
     rows: Annotated[int, typer.Option(min=1, metavar="N", help="The most in each table.")] = 32,
     interval: Annotated[
-        float, typer.Option(min=0.1, max=3600, metavar="S", help="Seconds between refreshes.")
+        float, flags.seconds(least=0.1, most=3600, help="Time between refreshes.")
     ] = 1,
 ) -> None:
     """Watch running jobs, or merge their dumps, and name the culprit."""
@@ -51,8 +52,13 @@ def top(
     found = reports.survey(_or_live(places))
     only_dumps = places and all(report.condition == "dump" for report in found.reports)
     if as_json:
+        flags.refuse(
+            context, ["rows", "interval"], "does not apply to --json, which prints all, once"
+        )
         print(json.dumps(screen.document(found), indent=1))
     elif once or not sys.stdout.isatty() or (only_dumps and found.reports):
+        reason = "does not apply with --once, a pipe or only dumps, where top prints once"
+        flags.refuse(context, ["interval"], reason)
         print(*screen.lines(found, rows), sep="\n")
     else:
         from rich.live import Live
@@ -73,7 +79,7 @@ def metrics(
     ] = None,
     interval: Annotated[
         float | None,
-        typer.Option(min=0.1, max=86400, metavar="S", help="Rewrite the file this often."),
+        flags.seconds(least=0.1, most=86400, help="Rewrite the file this often."),
     ] = None,
     group: Annotated[
         str | None,

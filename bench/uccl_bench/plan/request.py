@@ -1,6 +1,7 @@
 """Reads the command's options into a call and a cluster."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TypeVar
@@ -12,6 +13,8 @@ from uccl_scheduler import ALGORITHMS, Call, Cluster, read_topology
 
 _Value = TypeVar("_Value")
 _RANKS = 8
+_RATE = 100 * 10**9
+_LATENCY = 5e-6
 _ITEMSIZE = 4
 _BYTES_MAX = 1 << 35
 
@@ -24,28 +27,33 @@ def _read(flag: str, parse: Callable[[str], _Value], text: str) -> _Value:
 
 
 def cluster(
-    ranks: int | None, per_host: int, rate: str, latency: str, path: Path | None
+    ranks: int | None,
+    per_host: int,
+    rate: str | None,
+    latency: str | None,
+    path: Path | None,
+    link_rate: str | None,
 ) -> Cluster:
-    """Ranks fill the hosts in the order of the file."""
+    """Ranks fill the hosts in the order of the file, whose rate comes before `link_rate`."""
     topology = read_topology(path) if path else None
     names = [host for rack in topology.racks for host in rack.hosts] if topology else []
     size = ranks or len(names) * per_host or _RANKS
     hosts = [rank // per_host for rank in range(size)]
-    found = Cluster(
-        hosts,
-        [0] * size,
-        _read("--rate", units.parse_rate, rate),
-        latency=_read("--latency", units.parse_seconds, latency),
-    )
+    given = units.parse_rate(link_rate) if link_rate and link_rate != "0" else 0
+    found = Cluster(hosts, [0] * size, given or _RATE, latency=_LATENCY)
+    if topology is not None:
+        if hosts[-1] >= len(names):
+            raise UsageError(
+                f"{path} has {len(names)} hosts, too few for {size} ranks; raise --per-host"
+            )
+        found = topology.place([[names[host]] for host in hosts], found)
+    if rate is not None:
+        found = replace(found, rate=_read("--rate", units.parse_rate, rate))
+    if latency is not None:
+        found = replace(found, latency=_read("--latency", units.parse_seconds, latency))
     if found.rate < 1:
         raise UsageError("--rate must be above 0")
-    if topology is None:
-        return found
-    if hosts[-1] >= len(names):
-        raise UsageError(
-            f"{path} has {len(names)} hosts, too few for {size} ranks; raise --per-host"
-        )
-    return topology.place([[names[host]] for host in hosts], found)
+    return found
 
 
 def call(test: str, size: str, algorithm: str, root: int, ranks: int) -> Call:

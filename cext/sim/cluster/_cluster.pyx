@@ -190,7 +190,7 @@ cdef class Cluster:
         cdef Config* config = &self.engines.config
         describe_wire(&self.engines, wire, udp_bytes)
         if paths != 0:
-            config.paths = min(paths, config.paths)
+            config.paths = min(paths, config.paths) if wire == "direct" else paths
             config.pipes_per_peer = min(paths, config.pipes_per_peer)
         config.use_fence = True
         config.use_credit = credit
