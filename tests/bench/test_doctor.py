@@ -8,18 +8,26 @@ import subprocess
 import pytest
 
 from bench.command import COMMAND, bench, bench_json
+from formats.kept import assert_same_fields, kept
 from support.cluster import HEAD, add_rails, in_cluster, ip, on_hosts
 from support.fake_verbs import FakeVerbs
 from support.ranks import PATIENCE, Child, reserved_port
 from uccl_bench import launch
-from uccl_bench.doctor import host, main, nccl, probes
+from uccl_bench.doctor import host, links, main, nccl, probes
 from uccl_bench.doctor.findings import Finding, Report
 from uccl_bench.lab.fabric import run_tool
 from uccl_bench.nccl.env import tuner_variables, variables
-from uccl_py import Device, _topology, plugin_path
+from uccl_py import Device, plugin_path, tuner_path
 from uccl_py._job import Job
 
 UDP = {"UCCL_PY_WIRE": "udp"}
+
+
+@pytest.fixture
+def conf(tmp_path, monkeypatch):
+    """Writes these lines as NCCL's conf file."""
+    monkeypatch.setenv("NCCL_CONF_FILE", str(tmp_path / "nccl.conf"))
+    return lambda *lines: (tmp_path / "nccl.conf").write_text("\n".join(lines) + "\n")
 
 
 def found(report, check, level):
@@ -64,7 +72,7 @@ def test_alone__warnings_fail_only_when_strict():
 @pytest.mark.parametrize(
     ("env", "check", "level", "text"),
     [
-        ({"NCCL_IB_TC": "many"}, "settings", "error", "NCCL_IB_TC"),
+        ({"UCCL_PY_TC": "many"}, "settings", "error", "UCCL_PY_TC"),
         ({"UCCL_PY_IFNAME": "absent"}, "wire", "error", "no network interface"),
         ({"UCCL_PY_TUNER_POLICY": "/absent.policy"}, "tuner", "error", "/absent.policy"),
         ({"NCCL_NET_PLUGIN": "/absent.so"}, "plugin", "error", "cannot load /absent.so"),
@@ -84,14 +92,63 @@ def test_alone__faults_are_named_with_a_fix(env, check, level, text):
     assert finding.fix
 
 
-def test_alone__gpudirect_by_what_the_plugin_offers(monkeypatch):
-    monkeypatch.setattr(_topology, "visible_gpus", lambda: [_topology.Gpu("0000:3b:00.0", "")])
-    devices = [Device("direct", "mlx5_0", 1), Device("direct", "mlx5_1", 1), Device("ud", "rxe", 1)]
-    _, with_it, without, other_wire = nccl._gpus(devices, [1 | 4, 1, 1])
-    assert (with_it.level, without.level, other_wire.level) == ("ok", "warning", "warning")
-    assert "DMA-BUF" in with_it.message
-    assert "nvidia_peermem" in without.fix
-    assert "direct wire" in other_wire.fix
+@pytest.mark.parametrize(
+    ("lines", "selected", "level", "text"),
+    [
+        ("NCCL_NET_PLUGIN={ours} NCCL_NET=ucclpy", True, "ok", "NCCL will use it"),
+        ("NCCL_NET_PLUGIN=absent,{ours} NCCL_NET=UCCLpy", True, "ok", "NCCL will use it"),
+        ("NCCL_NET_PLUGIN={ours} NCCL_NET=Socket", False, "error", "NCCL_NET=Socket keeps"),
+        ("NCCL_NET_PLUGIN=none", False, "ok", "only after"),
+        ("NCCL_NET_PLUGIN=socket", False, "error", "cannot load libnccl-net-socket.so"),
+        ("NCCL_NET=UCCLpy", False, "error", "NCCL would not load it"),
+    ],
+)
+def test_plugin__is_chosen_as_by_nccl_from_its_conf_file(conf, lines, selected, level, text):
+    conf(*lines.format(ours=plugin_path()).split())
+    chosen, finding = nccl._selection()
+    assert (chosen is not None, finding.level) == (selected, level)
+    assert text in finding.message
+
+
+def test_tuner__counts_only_if_it_loads_and_has_a_policy(conf, tmp_path):
+    policy = tmp_path / "a.policy"
+    policy.write_text("version 1")
+    conf(f"NCCL_TUNER_PLUGIN={tuner_path()}")
+    assert [each.level for each in nccl._tuner(str(policy))[1] + nccl._tuner("")[1]] == [
+        "ok",
+        "error",
+    ]
+    conf("NCCL_TUNER_PLUGIN=/absent/libnccl-tuner-ucclpy.so")
+    digest, (finding,) = nccl._tuner(str(policy))
+    assert (digest, finding.level) == (None, "warning")
+
+
+@pytest.mark.parametrize(("code", "warns"), [(22803, 0), (22807, 1), (22903, 1), (22907, 0)])
+def test_nccl__releases_that_lose_gin_to_the_plugin(monkeypatch, tmp_path, code, warns):
+    library = tmp_path / "libnccl.so.2"
+    source = f"int ncclGetVersion(int* code) {{ *code = {code}; return 0; }}"
+    subprocess.run(["cc", "-shared", "-xc", "-", "-o", library], input=source.encode(), check=True)
+    monkeypatch.setattr(nccl, "find_library", lambda: library)
+    assert sum(str(library) in each.message for each in nccl._releases()) == warns
+
+
+@pytest.mark.parametrize(
+    ("forced", "ours", "fix"),
+    [
+        ("", -1, None),
+        ("Global tclass=106", -1, "set UCCL_PY_TC=106"),
+        ("Global tclass=106", 104, None),  # the same DSCP
+        ("Global tclass=106", 160, "set UCCL_PY_TC=106"),
+        ("Global tclass=0", -1, None),
+    ],
+)
+def test_device__a_traffic_class_that_its_driver_forces(monkeypatch, tmp_path, forced, ours, fix):
+    file = tmp_path / "mlx5_0/tc/1/traffic_class"
+    file.parent.mkdir(parents=True)
+    file.write_text(forced + "\n")
+    monkeypatch.setattr(host, "_RDMA_DEVICES", tmp_path)
+    findings = host._traffic_class(Device("direct", "mlx5_0", 1), "mlx5_0:1", {"tc": ours})
+    assert [each.fix for each in findings] == [fix] * bool(fix)
 
 
 # ---- Between hosts
@@ -158,6 +215,7 @@ def test_fabric__a_dead_and_a_slow_spine():
     assert re.search(r"of 32 sampled paths from host0/eth0 to host1/eth0 are dead", warnings)
     assert re.search(r"from host1/eth0 to host0/eth0 are up to \d+ times slower", warnings)
     assert 0 < report["links"][0]["path_seconds"].count(None) < 24
+    assert_same_fields(kept("results/doctor.json"), report, fixed={"format", "reachable"})
 
 
 def test_fabric__a_switch_with_a_smaller_mtu():
@@ -188,6 +246,12 @@ def test_rails__isolated_and_then_one_lost():
     assert unreachable.startswith("host0/rail0 (10.0.0.1) cannot reach host1/rail1")
     assert "host1/rail1 reaches host0/rail1: None" in found(lacking, "reach", "ok")
     assert "NICs differs: 2 on host0; 1 on host1" in found(lacking, "agreement", "warning")[0]
+
+
+def test_rails__one_gap_is_named_and_not_blamed_on_all(conf):
+    assert "some rails do not reach others (a/0 to b/1)" in links._rails(["a/0 to b/1"], 2).message
+    conf("NCCL_CROSS_NIC=0")
+    assert links._rails(["a/0 to b/1"], 2).level == "ok"
 
 
 def test_slow_paths__stand_out_from_the_best_quarter():

@@ -10,8 +10,8 @@ Host = Mapping[str, Any]
 
 # These name things on one host, or only shape what it writes. The wire is compared as chosen.
 _OWN_SETTINGS = (
-    *("wire", "hca", "ifname", "gid_index", "addr_range", "topology", "tuner_policy"),
-    *("log", "watch_dir", "watch_group", "dump_dir"),
+    *("wire", "hca", "ifname", "gid_index", "addr_range", "port_range", "topology"),
+    *("tuner_policy", "log", "watch_dir", "watch_group", "dump_dir"),
 )
 
 
@@ -32,7 +32,9 @@ def examine(hosts: Sequence[Host]) -> list[Finding]:
                 for value, ranks in groups
             )
             findings.append(replace(subject, message=f"{subject.message} differs: {listing}"))
-    return findings or [ok("agreement", f"{len(compared)} ranks match in version and settings")]
+    if findings or len(compared) < len(hosts):  # a rank with bad settings has its own error
+        return findings
+    return [ok("agreement", f"{len(hosts)} ranks match in wire, NICs and shared settings")]
 
 
 def _compared(host: Host) -> Iterator[tuple[Finding, object]]:
@@ -41,7 +43,6 @@ def _compared(host: Host) -> Iterator[tuple[Finding, object]]:
     def subject(level: str, name: str, fix: str) -> Finding:
         return Finding(level, "agreement", name, fix)
 
-    yield subject("error", "uccl-py's version", "install one release everywhere"), host["version"]
     if host["wire"]:
         fix = "give every host its RDMA devices, or set UCCL_PY_WIRE alike"
         yield subject("error", "the wire", fix), host["wire"]

@@ -1,22 +1,25 @@
 """The checks of one host: settings, wire, NICs and limits."""
 
+import re
 import resource
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import uccl_py
+from uccl_bench import config
 from uccl_bench.doctor import nccl
 from uccl_bench.doctor.findings import Finding, error, from_reason, ok, warning
-from uccl_bench.doctor.probes import QUIET, sends_to_itself
+from uccl_bench.doctor.probes import PATIENCE, QUIET, sends_to_itself
 from uccl_py import _devices, _native
 from uccl_py._placement import host_id
 from uccl_py._settings import to_overrides
 
+_RDMA_DEVICES = Path("/sys/class/infiniband")
 _VERBS_MTU_MAX = 4096
+_ECN_BITS = 2  # the lowest of a traffic class
 _SOCKET_BUFFER_BYTES = 4 << 20
 _CAP_NET_ADMIN, _CAP_IPC_LOCK = 12, 14
 
@@ -26,7 +29,7 @@ def examine(wait: float) -> tuple[dict[str, Any], list[Finding]]:
     facts: dict[str, Any] = {
         "name": socket.gethostname(),
         "id": host_id(),
-        "version": version("uccl-py"),
+        "version": uccl_py.__version__,
         "wire": None,
         "settings": None,
         "devices": [],
@@ -37,27 +40,31 @@ def examine(wait: float) -> tuple[dict[str, Any], list[Finding]]:
     except uccl_py.SettingError as problem:
         return facts, [from_reason("error", "settings", str(problem), "correct it or unset it")]
     settings = facts["settings"] = {row["name"].lower(): row["value"] for row in table}
-    given = [f"{row['name']}={row['value']} ({row['origin']})" for row in table if row["origin"]]
+    given = [f"{row['name']}={row['value']} ({_origin(row)})" for row in table if row["origin"]]
     findings = [ok("settings", ", ".join(given) or "all are at their defaults")]
 
     devices = uccl_py.devices(**QUIET)
     usable = [device for device in devices if device.problem is None]
     facts["devices"] = [asdict(device) for device in devices]
     facts["wire"] = usable[0].wire if usable else None
-    findings.append(_wire(settings["wire"], facts["wire"]))
+    findings.append(_wire(settings["wire"], usable))
     for device in devices:
         findings += _device(device, settings, wait)
     if facts["wire"] == "udp":
         findings.append(_socket_buffers())
     elif usable:
         findings.append(_memlock())
-    facts["nccl"], about_nccl = nccl.examine(usable, settings["tuner_policy"])
+    facts["nccl"], about_nccl = nccl.examine(usable, settings, wait)
     return facts, findings + about_nccl
 
 
 def has_ample_memlock() -> bool:
     unlimited = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] == resource.RLIM_INFINITY
     return unlimited or _is_capable(_CAP_IPC_LOCK)
+
+
+def _origin(row: Mapping[str, Any]) -> str:
+    return "the command line" if f"UCCL_PY_{row['name']}" in config.applied else str(row["origin"])
 
 
 def _refusal(wire: str) -> str:
@@ -68,17 +75,25 @@ def _refusal(wire: str) -> str:
     return "its devices changed while they were being listed"
 
 
-def _wire(wanted: str, chosen: str | None) -> Finding:
+def _wire(wanted: str, usable: Sequence[uccl_py.Device]) -> Finding:
     otherwise = "use a host or container with an RDMA NIC, or set UCCL_PY_WIRE=udp"
-    if chosen is None:
+    if not usable:
         return from_reason("error", "wire", f"no wire would start: {_refusal(wanted)}", otherwise)
+    chosen = usable[0].wire
     if wanted != "auto":
-        return ok("wire", f"{chosen}, because UCCL_PY_WIRE asks for it")
+        return ok("wire", f"{chosen}, because the settings ask for it")
     if chosen == "udp":
         reason = f"udp, over kernel sockets, because {_refusal('ud')}"
         return from_reason("warning", "wire", reason, otherwise)
-    why = "the RDMA device is Soft-RoCE" if chosen == "ud" else "there is an RDMA NIC"
-    return ok("wire", f"{chosen}, because {why}")
+    if chosen == "direct":
+        return ok("wire", "direct, because there is an RDMA NIC")
+    if _attribute(usable[0], "parent"):  # only a software device has a parent interface
+        return ok("wire", "ud, because the RDMA device is Soft-RoCE")
+    return warning(
+        "wire",
+        f"ud, which copies all data, because {usable[0].name} has no shared receive queues",
+        "use a NIC or driver that has them, or set UCCL_PY_WIRE=ud to accept this",
+    )
 
 
 def _device(device: uccl_py.Device, settings: Mapping[str, Any], wait: float) -> Iterator[Finding]:
@@ -106,20 +121,20 @@ def _device(device: uccl_py.Device, settings: Mapping[str, Any], wait: float) ->
         else:
             yield error(
                 "device",
-                f"{name} cannot send a message to itself",
+                f"a message from {name} to itself did not arrive in {PATIENCE * wait:g} s",
                 "check its GID, the host's firewall and the kernel's log",
             )
     except uccl_py.Error as problem:
         yield from_reason("error", "device", str(problem), "see the kernel's log")
     if device.wire == "udp":
         return
-    yield from _gid(device, name, settings)
+    fix = "raise the partition's MTU in the subnet manager"
+    if device.interface is not None:  # RoCE
+        yield from _gid(device, name, settings)
+        yield from _traffic_class(device, name, settings)
+        fix = f"raise the MTU of {device.interface} and the switches to 4200 or more"
     if device.mtu is not None and device.mtu < _VERBS_MTU_MAX and not settings["mtu"]:
-        yield warning(
-            "mtu",
-            f"{name} has a verbs MTU of {device.mtu}, which costs speed",
-            f"raise the MTU of {device.interface or 'its link'} and the switches to 4200 or more",
-        )
+        yield warning("mtu", f"{name} has a verbs MTU of {device.mtu}, which costs speed", fix)
 
 
 def _text(detail: object) -> str:
@@ -127,21 +142,41 @@ def _text(detail: object) -> str:
 
 
 def _gid(device: uccl_py.Device, name: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
-    if device.interface is None:  # InfiniBand
-        return
     if settings["gid_index"] >= 0:
         fix = "unset UCCL_PY_GID_INDEX and NCCL_IB_GID_INDEX, to have one chosen"
     else:
         fix = f"give {device.interface} an IP address, and leave UCCL_PY_ROCE_VERSION at 2"
-    kind = Path(f"/sys/class/infiniband/{device.name}/ports/{device.port}/gid_attrs/types")
-    kind /= str(device.gid_index)
-    if kind.exists() and "v2" not in kind.read_text():
+    if "v1" in _attribute(device, f"ports/{device.port}/gid_attrs/types/{device.gid_index}"):
         fault = "is RoCEv1, which has one path and cannot be routed"
     elif str(device.address).startswith("fe80:"):
         fault = "is link-local, and cannot be routed"
     else:
         return
     yield warning("gid", f"GID {device.gid_index} of {name} {fault}", fix)
+
+
+def _traffic_class(
+    device: uccl_py.Device, name: str, settings: Mapping[str, Any]
+) -> Iterator[Finding]:
+    """NVIDIA's own driver can force a class on RC queue pairs. Datagrams bring their own."""
+    file = f"tc/{device.port}/traffic_class"
+    # A class for all traffic comes first, and then those for some addresses.
+    forced = [int(number) for number in re.findall(r"tclass=(\d+)", _attribute(device, file))]
+    ours = max(settings["tc"], 0)
+    if forced and all(each >> _ECN_BITS != ours >> _ECN_BITS for each in forced):
+        yield warning(
+            "class",
+            f"the driver forces traffic class {forced[0]} on {name} (in {file}), but datagrams "
+            f"may stay in class {ours}, and lose the switches' protection from drops",
+            f"set UCCL_PY_TC={forced[0]}",
+        )
+
+
+def _attribute(device: uccl_py.Device, file: str) -> str:
+    try:
+        return (_RDMA_DEVICES / device.name / file).read_text()
+    except OSError:
+        return ""
 
 
 def _is_capable(capability: int) -> bool:

@@ -1,7 +1,6 @@
 """The checks between one host and the next, rail by rail."""
 
 import ipaddress
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,6 +8,7 @@ from typing import NamedTuple
 import uccl_py
 from uccl_bench.doctor import probes
 from uccl_bench.doctor.findings import Finding, error, from_reason, ok, some_of, warning
+from uccl_py import _native
 from uccl_py._rails import shared_bits
 
 _VERBS_MTUS = (1024, 2048, 4096)
@@ -64,7 +64,10 @@ def examine(
     try:
         answers = dict(zip(pairs + crossings, probes.reachable(calls, options.wait), strict=True))
     except uccl_py.UsageError as problem:  # another protocol version, wire or address family
-        return [], [from_reason("error", "reach", str(problem), "install the same uccl-py")]
+        fix = "give both hosts the same release, wire and address family"
+        return [], [from_reason("error", "reach", str(problem), fix)]
+    except uccl_py.Error as problem:
+        return [], [_unmeasured("reach", own[0].nic.host, others[0].host, problem, options.wait)]
 
     links, findings = [], []
     for i, j in pairs:
@@ -79,18 +82,32 @@ def examine(
         prober = probes.Prober(
             own[i].opener, bytes.fromhex(target.handle), options.wait, options.engines
         )
+        check = "mtu"
         try:
             link.largest_mtu = prober.largest_mtu(_mtus(source, link.mtu))
             findings += _packets(link, source, target)
-            if link.largest_mtu is not None and options.paths:
-                link.path_seconds = prober.sample_paths(options.paths, link.largest_mtu)
+            check = "paths"
+            if (mtu := link.largest_mtu) and options.paths:
+                link.path_seconds = prober.sample_paths(options.paths, mtu, own[i].endpoint)
                 findings += _paths(link)
         except uccl_py.Error as problem:
-            reason = f"the way from {source} to {target} could not be measured: {problem}"
-            findings.append(from_reason("error", "paths", reason, "run it again, with more --wait"))
+            findings.append(_unmeasured(check, link.source, link.target, problem, options.wait))
     if crossings and all(link.reachable for link in links):
-        findings.append(_rails(all(answers.values())))
+        gaps = [f"{own[i].nic} to {others[j]}" for i, j in crossings if not answers[i, j]]
+        findings.append(_rails(gaps, len(crossings)))
     return links, findings
+
+
+def _unmeasured(check: str, source: str, target: str, problem: Exception, wait: float) -> Finding:
+    failed = f"the way from {source} to {target} could not be measured"
+    if isinstance(problem, TimeoutError):
+        return error(
+            check,
+            f"{failed}: it answered, and then a message took over {probes.PATIENCE * wait:g} s",
+            "if a host is very busy, raise --wait; otherwise check that the switches pass the "
+            "job's traffic class, and see both kernels' logs",
+        )
+    return from_reason("error", check, f"{failed}: {problem}", "see both kernels' logs")
 
 
 def _counterpart(own: Sequence[LocalNic], index: int, others: Sequence[Nic]) -> int:
@@ -140,7 +157,7 @@ def _packets(link: Link, source: Nic, target: Nic) -> Iterator[Finding]:
     needed = link.mtu if source.wire == "udp" else _LINK_MTU_FOR_ROCE[link.mtu]
     fix = f"raise the MTU of the switches between them to at least {needed}"
     if link.largest_mtu is None:
-        yield error("mtu", f"small packets pass {way}, but no data does", fix)
+        yield error("mtu", f"small packets pass {way}, but none of 1024 bytes", fix)
     elif link.largest_mtu < link.mtu:
         yield error(
             "mtu",
@@ -155,6 +172,8 @@ def _paths(link: Link) -> Iterator[Finding]:
     times = link.path_seconds
     sampled = f"of {len(times)} sampled paths from {link.source} to {link.target}"
     coping = "jobs steer round them, with less bandwidth"
+    if _native.settings([])["paths"] == 1:
+        coping = "with UCCL_PY_PATHS=1, jobs cannot steer round them"
     dead, slow = times.count(None), probes.slow_ones(times)
     if dead:
         yield warning(
@@ -172,13 +191,16 @@ def _paths(link: Link) -> Iterator[Finding]:
         yield ok("paths", f"none {sampled} is dead or slow")
 
 
-def _rails(routed: bool) -> Finding:
-    if routed:
+def _rails(gaps: Sequence[str], crossings: int) -> Finding:
+    if not gaps:
         return ok("rails", "every NIC reaches every NIC of the next host")
-    if os.environ.get("NCCL_CROSS_NIC", "").strip() == "0":
-        return ok("rails", "the rails do not reach each other, and NCCL_CROSS_NIC=0 allows for it")
+    state = "the rails do not reach each other"
+    if len(gaps) < crossings:
+        state = f"some rails do not reach others ({some_of(gaps)})"
+    if (_native.nccl_variable("NCCL_CROSS_NIC") or "").strip() == "0":
+        return ok("rails", f"{state}, and NCCL_CROSS_NIC=0 allows for it")
     return warning(
         "rails",
-        "the rails do not reach each other, so a connection from one to another fails",
+        f"{state}, so a connection between them fails",
         "set NCCL_CROSS_NIC=0, or route between the rails",
     )

@@ -41,7 +41,7 @@ def examine_job(
 
         if job.rank == 0:
             prepare()
-        facts, findings = host.examine(wait)
+        facts, findings = _patiently(partial(host.examine, wait), share)
         own = _open_nics(meeting.place, facts, stack, findings) if facts["wire"] else []
         hosts, offered = zip(*share((facts, [each.nic for each in own])), strict=True)
         nics = [[links.Nic(*fields) for fields in each] for each in offered]
@@ -68,7 +68,7 @@ def examine_job(
 
 
 def _patiently(work: Callable[[], _Result], share: Callable[[bool], list[bool]]) -> _Result:
-    """Does the work while telling the others so, since many bad rails can outlast any timeout."""
+    """Does the work while telling the others so, since many bad NICs can outlast any timeout."""
     with futures.ThreadPoolExecutor(1) as thread:
         future = thread.submit(work)
         while not all(share(bool(futures.wait([future], _HEARTBEAT_SECONDS).done))):

@@ -1,98 +1,136 @@
-"""Whether NCCL would get the plugin, and the plugin the GPUs' memory."""
+"""Whether NCCL would get the plugin and the tuner. Its variables may be in its conf files too."""
 
-import os
-from collections.abc import Iterator, Sequence
+import ctypes
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import uccl_py
+from uccl_bench.doctor import gpus
 from uccl_bench.doctor.findings import Finding, error, ok, warning
 from uccl_bench.errors import BenchError
 from uccl_bench.nccl import env
 from uccl_bench.nccl.driver.library import Library
 from uccl_bench.nccl.driver.net import Net, NetError
-from uccl_py import _topology
+from uccl_bench.nccl.library import find_library
+from uccl_py._native import nccl_variable
 
 _NAME = "UCCLpy"
 _ENABLE = 'run `eval "$(uccl-bench env)"` on every host, before the job'
-_GPU_MEMORY = {2: "peer memory", 4: "DMA-BUF"}  # NCCL's bits of ptrSupport
+# These releases take GPU-initiated networking from the net plugin, and ours has none.
+_WITHOUT_GIN = range(22807, 22907)
 
 
-def examine(devices: Sequence[uccl_py.Device], policy: str) -> tuple[dict[str, Any], list[Finding]]:
-    """Loads and starts what NCCL would: NCCL_NET_PLUGIN if that is set, and otherwise ours."""
-    named, forced = os.environ.get("NCCL_NET_PLUGIN"), os.environ.get("NCCL_NET")
-    facts = {"selected": False, "starts": False}
-    support: list[int] = []
+def examine(
+    devices: Sequence[uccl_py.Device], settings: Mapping[str, Any], wait: float
+) -> tuple[dict[str, Any], list[Finding]]:
+    """Starts the plugin that NCCL would load if that is ours, and otherwise the installed one."""
+    chosen, selection = _selection()
+    digest, findings = _tuner(settings["tuner_policy"])
+    facts = {"selected": False, "starts": False, "policy": digest}
     try:
-        net = Net(Library((named or "").partition(",")[0] or uccl_py.plugin_path()).table)
-        try:
-            support = [net.properties(i).fields["ptrSupport"] for i in range(net.devices())]
-        finally:
-            net.finalize()
+        net = Net((chosen or Library(uccl_py.plugin_path())).table)
     except NetError as problem:
-        # Without the variable this may be a host for Python jobs, which do not need the plugin.
+        # If it is not selected, this may be a host for Python jobs, which do not need the plugin.
         reason = str(problem).rpartition("failed: ")[2].partition(". To run over")[0]
-        finding = (error if named else warning)(
+        refusal = (error if chosen else warning)(
             "plugin",
             f"the plugin loads, but refuses to start: {reason}",
             "mend that or, to run NCCL over kernel sockets, set UCCL_PY_WIRE=udp",
         )
+        findings += [refusal, selection] if selection.level != "ok" else [refusal]
+        return facts, findings
     except (BenchError, uccl_py.Error) as problem:
-        finding = error(
-            "plugin", str(problem).partition("); give")[0], f"install uccl-py here, and {_ENABLE}"
+        return facts, [_missing(problem), *findings]
+    try:
+        findings += gpus.examine(net, devices, settings["gpu_direct"], wait)
+    finally:
+        net.finalize()
+    if chosen and any(device.wire != "udp" for device in devices):
+        findings += _releases()
+    return facts | {"selected": bool(chosen), "starts": True}, [selection, *findings]
+
+
+def _missing(problem: Exception) -> Finding:
+    reason = str(problem).partition("); give")[0]
+    return error("plugin", reason, f"install uccl-py here, and {_ENABLE}")
+
+
+def _selection() -> tuple[Library | None, Finding]:
+    """Our plugin if NCCL would choose it, and what to report if it then starts."""
+    named, forced = nccl_variable("NCCL_NET_PLUGIN"), nccl_variable("NCCL_NET")
+    wanted = forced is not None and forced.lower() == _NAME.lower()
+    loaded: dict[str, Library] = {}
+    problems = []
+    for entry in filter(None, (named or "libnccl-net.so").split(",")):
+        try:
+            # To NCCL, ib and socket are not its own transports here, but parts of a file's name.
+            library = Library(
+                entry if "/" in entry or ".so" in entry else f"libnccl-net-{entry}.so"
+            )
+        except BenchError as problem:
+            problems.append(problem)
+        else:
+            loaded.setdefault(library.name, library)
+
+    first = next(iter(loaded), None)
+    if _NAME in loaded and wanted:
+        return loaded[_NAME], ok("plugin", "it starts, and NCCL will use it")
+    if _NAME in loaded and forced:
+        return None, error("plugin", f"NCCL_NET={forced} keeps NCCL from using the plugin", _ENABLE)
+    if first == _NAME:
+        message = "without NCCL_NET, a host where the plugin fails would use another network"
+        return loaded[_NAME], warning(
+            "plugin", f"{message} in silence, and the job would hang", _ENABLE
         )
-    else:
-        facts = {"selected": bool(named) and net.name == _NAME, "starts": net.name == _NAME}
-        finding = _selection(net.name, named, forced)
-    digest, about_tuner = _tuner(policy)
-    about_gpus = _gpus(devices, support if facts["starts"] else [])
-    return {**facts, "policy": digest}, [finding, *about_tuner, *about_gpus]
+    if problems and not loaded and (named or "none").lower() != "none":
+        return None, _missing(problems[0])
+    if wanted:
+        return None, error("plugin", f"NCCL_NET={forced}, but NCCL would not load it", _ENABLE)
+    if named and first:
+        return None, warning("plugin", f"NCCL_NET_PLUGIN selects {first}, not {_NAME}", _ENABLE)
+    return None, ok("plugin", "it starts; NCCL will use it only after `uccl-bench env`")
 
 
 def _tuner(policy: str) -> tuple[str | None, list[Finding]]:
     """The digest of the policy that NCCL would follow."""
+    loads = _loads_our_tuner()
     if not policy:
-        return None, []
+        message = "NCCL would load the tuner, which fails without a policy"
+        fix = "set UCCL_PY_TUNER_POLICY, or unset NCCL_TUNER_PLUGIN"
+        return None, [error("tuner", message, fix)] if loads else []
     try:
         digest = f"{env.policy_digest(Path(policy)):016x}"
     except BenchError as problem:
         return None, [error("tuner", str(problem), "correct it, or unset UCCL_PY_TUNER_POLICY")]
-    if "ucclpy" not in os.environ.get("NCCL_TUNER_PLUGIN", ""):
-        return None, [warning("tuner", f"without the tuner, NCCL ignores {policy}", _ENABLE)]
+    if not loads:
+        message = f"NCCL would not load the tuner here, and so ignores {policy}"
+        return None, [warning("tuner", message, _ENABLE)]
     return digest, [ok("tuner", f"NCCL will follow {policy}")]
 
 
-def _selection(loaded: str, named: str | None, forced: str | None) -> Finding:
-    if loaded != _NAME:
-        return warning("plugin", f"NCCL_NET_PLUGIN selects {loaded}, not {_NAME}", _ENABLE)
-    if not named:
-        return ok("plugin", "it starts; NCCL will use it only after `uccl-bench env`")
-    if not forced:
-        message = "without NCCL_NET, a host where the plugin fails would use another network"
-        return warning("plugin", f"{message} in silence, and the job would hang", _ENABLE)
-    if forced.lower() != _NAME.lower():
-        return error("plugin", f"NCCL_NET={forced} keeps NCCL from using the plugin", _ENABLE)
-    return ok("plugin", "it starts, and NCCL will use it")
+def _loads_our_tuner() -> bool:
+    named = nccl_variable("NCCL_TUNER_PLUGIN") or "libnccl-tuner.so"
+    for name in (named, f"libnccl-tuner-{named}.so"):
+        with suppress(OSError):
+            return hasattr(ctypes.CDLL(name), "ucclpyPolicyDigest_v1")
+    return False
 
 
-def _gpus(devices: Sequence[uccl_py.Device], support: Sequence[int]) -> Iterator[Finding]:
-    gpus = _topology.visible_gpus()
-    if not gpus:
-        yield ok("gpudirect", "no NVIDIA GPU is visible, so it is not needed")
-        return
-    if not devices:
-        return
-    paths = [device.pci_path or "" for device in devices]
-    for index, gpu in enumerate(gpus):
-        nearest = [devices[i].name for i in _topology.nearest_nics(gpu.bus_id, paths)]
-        yield ok("topology", f"GPU {index} ({gpu.bus_id}) is nearest to {', '.join(nearest)}")
-
-    for device, bits in zip(devices, support, strict=False):
-        if ways := [way for bit, way in _GPU_MEMORY.items() if bits & bit]:
-            yield ok("gpudirect", f"{device.name} reaches GPU memory by {' and '.join(ways)}")
-            continue
-        if device.wire == "direct":
-            fix = "`sudo modprobe nvidia_peermem`, or use NVIDIA's open kernel driver for DMA-BUF"
-        else:
-            fix = f"use the direct wire, on an RDMA NIC; {device.wire} cannot reach GPU memory"
-        yield warning("gpudirect", f"{device.name} copies GPU data through the host", fix)
+def _releases() -> Iterator[Finding]:
+    """PyTorch takes NCCL from its wheel, and other programs from the system."""
+    names = ["libnccl.so.2"]  # first, or this name would find the wheel's once that is loaded
+    with suppress(BenchError):
+        names.append(str(find_library()))
+    for name in names:
+        code = ctypes.c_int()
+        with suppress(OSError):
+            ctypes.CDLL(name).ncclGetVersion(ctypes.byref(code))
+        if (version := code.value) in _WITHOUT_GIN:
+            yield warning(
+                "gin",
+                f"with the plugin, NCCL 2.{version // 100 % 100}.{version % 100} ({name}) has no "
+                "GPU-initiated networking, so jobs that use its device API across hosts fail",
+                "for such jobs, such as those on NCCL EP, use NCCL 2.29.7 or later",
+            )

@@ -1,30 +1,41 @@
 """Measurements made with real engines, so that they meet what a job's packets would.
 
 Every rank answers on each of its NICs while it measures. A flow's label is its messages' size.
+
+Silence alone proves nothing, because a host may be busy or a packet unlucky. So a probe counts as
+lost only if it stays unanswered while others, known to pass, come and go. If those do not pass
+either, WaitTimeoutError is raised, and nothing is concluded.
 """
 
 import itertools
 import math
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import partial
 
 import uccl_py
 from uccl_py._settings import Setting
 
 QUIET = {"log": "none"}  # the findings say what the engines' warnings would
 
+PATIENCE = 10  # times the usual wait, where there is nothing to compare with
+
 _MESSAGE_BYTES_MAX = 16 << 20
-_TIMED_SECONDS = 0.005  # a message that takes this long shows a link's rate, not only its delay
-_TIMINGS = 4
-_RETIMINGS = 12  # of a path that seems slow, since a busy CPU makes any seem so for a moment
-_SLOW_FACTOR = 3
+_SMALL_BYTES = 640  # fits in any packet, but is too large to be sent ahead of its buffer
+_COMPARISONS = 3
+_MTU_ATTEMPTS = 4
 _SIZES_AT_ONCE = 8
+_TIMED_SECONDS = 0.005  # a message that takes this long shows a link's rate, not only its delay
+_TURNS_CONCLUSIVE, _TURNS_MAX = 5, 24
+_ALIKE_FACTOR, _SLOW_FACTOR = 2, 3
 
 # Opens an engine on one NIC, with these settings.
 Opener = Callable[..., uccl_py.Endpoint]
+# Sends one message, and returns the seconds that it took.
+Sender = Callable[[], float]
 
 # Endpoints share an engine only if all their settings are equal.
 _timeouts = itertools.count(1000)
@@ -59,20 +70,34 @@ class Responder:
 
 
 @contextmanager
-def _flow(
-    endpoint: uccl_py.Endpoint, handle: bytes, size: int, wait: float
-) -> Iterator[Callable[[], float]]:
-    """Yields a function that times one message. Silence raises WaitTimeoutError."""
+def _flow(endpoint: uccl_py.Endpoint, handle: bytes, size: int, wait: float) -> Iterator[Sender]:
+    """Silence raises WaitTimeoutError."""
     with closing(endpoint._native.connect(handle, size)) as native:
-        native.wait_open(wait)
+        native.wait_open(PATIENCE * wait)
         flow = uccl_py.Flow(native)
 
         def send() -> float:
             start = time.monotonic()
-            flow.send(_payload[:size], timeout=wait)
+            flow.send(_payload[:size], timeout=PATIENCE * wait)
             return time.monotonic() - start
 
         yield send
+
+
+def _happens(wait_for: Callable[[float], object], seconds: float) -> bool:
+    try:
+        wait_for(seconds)
+    except (TimeoutError, uccl_py.PeerError):
+        return False
+    return True
+
+
+def _extensions(control: Callable[[], object], wait: float) -> Iterator[float]:
+    """The further times to give an overdue probe, each after `control` has passed beside it."""
+    for _ in range(_COMPARISONS):
+        start = time.monotonic()
+        control()
+        yield max(2 * (time.monotonic() - start), wait / 8)
 
 
 def sends_to_itself(device: str, wait: float) -> bool:
@@ -90,16 +115,22 @@ def reachable(calls: Sequence[tuple[uccl_py.Endpoint, bytes]], wait: float) -> l
     """Whether each endpoint gets an answer from its handle. They are called together, in order."""
     with ExitStack() as stack:
         flows = [stack.enter_context(closing(each._native.connect(to, 0))) for each, to in calls]
-        deadline = time.monotonic() + wait
 
-        def is_answered(index: int) -> bool:
-            try:
-                flows[index].wait_open(max(0, deadline - time.monotonic()))
-            except (TimeoutError, uccl_py.PeerError):
-                return False
-            return True
+        def listen(seconds: float) -> list[bool]:
+            deadline = time.monotonic() + seconds
+            return [_happens(each.wait_open, max(0, deadline - time.monotonic())) for each in flows]
 
-        return [is_answered(index) for index in range(len(flows))]
+        def call_again(index: int) -> None:
+            with _flow(*calls[index], 0, wait):
+                pass
+
+        for _ in range(PATIENCE):
+            if any(answers := listen(wait)):
+                break
+        if any(answers) and not all(answers):
+            for seconds in _extensions(partial(call_again, answers.index(True)), wait):
+                answers = listen(seconds)
+        return answers
 
 
 class Prober:
@@ -109,69 +140,128 @@ class Prober:
         self._open = opener
         self._handle = handle
         self._wait = wait
-        self._engines = engines  # that may be open at once
+        self._engines = engines  # that may be probing at once
 
     def largest_mtu(self, mtus: Sequence[int]) -> int | None:
         """The last of these ascending MTUs at which full packets arrive."""
+        best: int | None = None
+
+        def passes_on_retrial(mtu: int) -> bool:
+            # The control gets a new engine too, so that it needs the same luck with its paths.
+            def control() -> None:
+                size = _SMALL_BYTES if best is None else 2 * best
+                with (
+                    self._open(mtu=best or mtu) as endpoint,
+                    _flow(endpoint, self._handle, size, self._wait) as send,
+                ):
+                    send()
+
+            return self._carries(mtu, _extensions(control, self._wait))
+
+        while mtus:
+            best = self._search(mtus) or best
+            if not (mtus := [mtu for mtu in mtus if mtu > (best or 0)]):
+                break
+            with ThreadPoolExecutor(self._engines) as pool:
+                if not any(pool.map(passes_on_retrial, mtus[:1] * _MTU_ATTEMPTS)):
+                    break
+            best, *mtus = mtus
+        return best
+
+    def sample_paths(self, count: int, mtu: int, warm: uccl_py.Endpoint) -> list[float | None]:
+        """For each of `count` random paths, its time for one message; None if it is dead.
+
+        An engine steers round bad paths, so each sample is an engine that has only one. `warm`
+        has them all, and shows that both hosts are running.
+        """
+        size = self._message_to_time(mtu)
+
+        def control() -> None:
+            with _flow(warm, self._handle, _SMALL_BYTES, self._wait) as send:
+                send()
+
+        def sample(_: int) -> Callable[[], float] | None:
+            with ExitStack() as stack:
+                endpoint = stack.enter_context(self._open(paths=1, mtu=mtu))
+                waits = itertools.chain([self._wait], _extensions(control, self._wait))
+                if not self._arrives(endpoint, 2 * mtu, waits):
+                    return None
+                send = stack.enter_context(_flow(endpoint, self._handle, size, self._wait))
+                return stopwatch.time(send, stack)
+
+        with closing(_Stopwatch()) as stopwatch, ThreadPoolExecutor(self._engines) as pool:
+            samples = list(pool.map(sample, range(count)))
+        return [seconds() if seconds else None for seconds in samples]
+
+    def _search(self, mtus: Sequence[int]) -> int | None:
+        """The last that is seen to pass at the first try. A larger one may only have been late."""
         best, trying = None, mtus[-1:]
         with ThreadPoolExecutor(self._engines) as pool:
             while trying:
-                outcomes = dict(zip(trying, pool.map(self._carries, trying), strict=True))
-                best = max((mtu for mtu in trying if outcomes[mtu]), default=best)
+                passed = pool.map(lambda mtu: self._carries(mtu, [self._wait]), trying)
+                best = max(itertools.compress(trying, passed), default=best)
                 lost = min((mtu for mtu in trying if mtu > (best or 0)), default=math.inf)
                 mtus = [mtu for mtu in mtus if (best or 0) < mtu < lost]
                 trying = mtus[:: math.ceil(len(mtus) / _SIZES_AT_ONCE) or 1]
         return best
 
-    def sample_paths(self, count: int, mtu: int) -> list[float | None]:
-        """For each of `count` random paths, its best time for one message; None if it is dead.
+    def _carries(self, mtu: int, waits: Iterable[float]) -> bool:
+        with self._open(mtu=mtu) as endpoint:
+            return self._arrives(endpoint, 2 * mtu, waits)
 
-        An engine steers round bad paths, so each sample is an engine that has only one.
-        """
-        size, fastest = self._message_to_time(mtu)
-        alone = threading.Lock()
+    def _arrives(self, endpoint: uccl_py.Endpoint, size: int, waits: Iterable[float]) -> bool:
+        with uccl_py.Flow(endpoint._native.connect(self._handle, size)) as flow:
+            request = flow.isend(_payload[:size])
+            return any(_happens(request.wait, seconds) for seconds in waits)
 
-        def sample(_: int) -> float | None:
-            nonlocal fastest
-            with (
-                self._open(paths=1, mtu=mtu) as endpoint,
-                suppress(TimeoutError, uccl_py.PeerError),
-            ):
-                with _flow(endpoint, self._handle, 2 * mtu, self._wait) as send:
-                    send()
-                # It is alive, and only its speed is in question.
-                with _flow(endpoint, self._handle, size, 10 * self._wait) as send, alone:
-                    best = min(send() for _ in range(_TIMINGS))
-                    deadline = time.monotonic() + self._wait / 4
-                    for _ in range(_RETIMINGS):
-                        if best > _SLOW_FACTOR * fastest and time.monotonic() < deadline:
-                            best = min(best, send())
-                    fastest = min(fastest, best)
-                    return best
-            return None
-
-        with ThreadPoolExecutor(self._engines) as pool:
-            return list(pool.map(sample, range(count)))
-
-    def _carries(self, mtu: int) -> bool:
-        with (
-            self._open(mtu=mtu) as endpoint,
-            suppress(TimeoutError, uccl_py.PeerError),
-            _flow(endpoint, self._handle, 2 * mtu, self._wait) as send,
-        ):
-            send()
-            return True
-        return False
-
-    def _message_to_time(self, mtu: int) -> tuple[int, float]:
+    def _message_to_time(self, mtu: int) -> int:
         size = 4 * mtu
         with self._open(mtu=mtu) as endpoint:
-            while True:
-                with _flow(endpoint, self._handle, size, 10 * self._wait) as send:
-                    seconds = min(send(), send())
-                if seconds >= _TIMED_SECONDS or 2 * size > _MESSAGE_BYTES_MAX:
-                    return size, seconds
+            while 2 * size <= _MESSAGE_BYTES_MAX:
+                with _flow(endpoint, self._handle, size, self._wait) as send:
+                    if all(send() >= _TIMED_SECONDS for _ in range(_TURNS_CONCLUSIVE)):
+                        break
                 size *= 2
+        return size
+
+
+class _Stopwatch:
+    """Times each path in turns with the fastest so far, so that a busy CPU slows both alike."""
+
+    def __init__(self) -> None:
+        self._alone = threading.Lock()
+        self._fastest: Sender | None = None
+        self._fastest_times: list[float] = []
+        self._held = ExitStack()  # the engine of the fastest
+
+    def time(self, send: Sender, engine: ExitStack) -> Callable[[], float]:
+        """Returns what gives the path's time once all are timed. It may take `engine` over."""
+        with self._alone:
+            own, other = self._race(send, self._fastest or send)
+            if self._fastest is None or _ALIKE_FACTOR * own < other:
+                self._held.close()
+                self._held, self._fastest, self._fastest_times = engine.pop_all(), send, []
+                other = own
+            times = self._fastest_times
+            times.append(other)
+        return lambda: max(1, own / other) * min(times)
+
+    @staticmethod
+    def _race(*senders: Sender) -> tuple[float, float]:
+        """The best time of each, once they are alike or one has always been much slower."""
+        times: tuple[list[float], list[float]] = [], []
+        for turn in range(1, _TURNS_MAX + 1):
+            for send, own in zip(senders, times, strict=True):
+                own.append(send())
+            fast, slow = sorted(times, key=min)
+            if turn > 1 and min(slow) < _ALIKE_FACTOR * min(fast):
+                break
+            if turn >= _TURNS_CONCLUSIVE and min(slow) > _ALIKE_FACTOR * max(fast):
+                break
+        return min(times[0]), min(times[1])
+
+    def close(self) -> None:
+        self._held.close()
 
 
 def slow_ones(times: Sequence[float | None]) -> list[float]:
