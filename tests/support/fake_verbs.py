@@ -5,7 +5,8 @@
     assert net.nics[0].writes > 0
 
 The NICs are fake0 and up, with the addresses 192.0.2.1 and up, and carry packets between any
-processes that have that environment. Their part of /sys is under `net.folder`.
+processes that have that environment. Their part of /sys is under `net.folder`. `profile` makes them
+behave like one driver's, and the fields below can be changed while they run.
 """
 
 import ctypes
@@ -17,43 +18,102 @@ import secrets
 import subprocess
 from pathlib import Path
 
-SOURCE = Path(__file__).with_suffix(".c")
-TESTS = SOURCE.parents[1]
+SOURCES = Path(__file__).with_name("fake_verbs_library")
+TESTS = SOURCES.parents[1]
+TRAITS = (
+    "max_qp",
+    "max_qp_wr",
+    "max_cqe",
+    "max_srq",
+    "max_inline",
+    "ece_options",  # that it offers; 0 if it has no enhanced connection establishment
+    "port_by_label",  # a datagram's UDP source port comes from its flow label
+    "port_by_qp",  # or from its queue pair; with neither it is fixed
+    "quiet_errors",  # flushed shared receives vanish, and a failed end raises no last-request event
+    "infiniband",
+    "lid",
+    "grh_required",  # as on an InfiniBand virtual function
+    "pkey0",  # its partition keys
+    "pkey1",
+    "ipv6",
+    "gid_count",  # its addresses, each 64 above the last
+    "old_kernel",  # on the first NIC: a fork does not copy pinned pages
+)
 CONTROLS = (
-    "peermem",  # inaccessible mappings can be registered by address
+    "peermem",  # inaccessible mappings can be registered by address, one mapping at a time
     "dmabuf",
     "down",
     "failed",  # for good
-    "gid_index",  # where its one address is; -1 if it has none
+    "gid_index",  # where its first address is; -1 if it has none
+    "mac",  # once this changes, packets to the former one are lost
+    "silent",  # resolving its address fails after a second
     "held_spines",  # bit i: RC requests whose flow label is i modulo 4 wait, on arriving here
+    "held_tails",  # RC requests wait after their first packet
+    "held_datagrams",  # its own wait in their send queues
+    "lose_sends",  # this many more RC sends and reads are lost on their way here
+    "gpu_blocked",  # every access to GPU memory fails, as under PCIe ACS
+    "host_blocked",  # likewise
+    "no_last_event",  # a stopped queue pair never says that it has taken its last shared receive
+    "refuse_inline",
+    "refuse_chains",  # RC requests that were posted together fail
     "register_error",  # an errno
+    "deregister_error",
     "create_error",  # likewise, for RC queue pairs
-    "command_microseconds",  # that it takes to make, change or destroy one
+    "destroy_error",  # for stopping them too
+    "command_microseconds",  # that it takes to make, change or destroy a queue pair
+    "handles_allowed",  # unless it is 0, making an address handle blocks while it has this many
 )
 COUNTERS = (
     "registrations",
+    "refused_registrations",
     "relaxed_registrations",
     "dmabuf_registrations",
     "regions",  # now
     "reads",  # served
     "writes",
     "access_errors",
-    "requests",  # posted to RC queue pairs
+    "not_ready",  # RC sends that found no receive
+    "requests",  # posted to RC queue pairs, without the empty writes
     "doorbells",  # calls that posted them
+    "timeouts",  # after which it resent them
+    "empty_writes",
     "shared_receives",  # posted now
     "connected_pairs",  # now
     "connected_pairs_peak",
+    "queues",  # of any kind, now
+    "handles",  # address handles, now
+    "handle_attempts",
     "commands_by_callers",  # on RC queue pairs, by any thread but the wire's own
+    "datagrams",
+    "inline_datagrams",
+    "ecn_datagrams",
+    "background_datagrams",  # posted by the engine's own thread
     "datagram_classes",  # bit i: one has been sent with DSCP i
+    "datagram_paths",  # a bit for each header that a switch would hash differently
+    "fork_inits",  # on the first NIC
     "timeout",  # this and the rest are those of the latest RC queue pair
     "retry_count",
     "traffic_class",
     "path_mtu",
+    "ece",
 )
+FIELDS = TRAITS + CONTROLS + COUNTERS
+
+# The PCI driver and the traits of each kind of NIC. What a driver has or lacks follows its source,
+# but the limits that come from firmware are only plausible.
+_ROCE = {"max_qp": 1 << 17, "max_qp_wr": 1 << 15, "max_cqe": 1 << 22, "pkey0": 0xFFFF}
+_MLX5 = {"max_srq": 1 << 10, "max_inline": 512, "ece_options": 0b111}
+PROFILES = {
+    "mlx5": ("mlx5_core", _MLX5 | {"port_by_label": 1}),
+    "infiniband": ("mlx5_core", _MLX5 | {"infiniband": 1, "gid_index": 0}),
+    "bnxt_re": ("bnxt_en", {"max_srq": 4096, "max_inline": 96, "port_by_qp": 1, "quiet_errors": 1}),
+    "irdma": ("ice", {"max_inline": 101, "max_qp_wr": 4063, "lid": 1}),
+    "ionic": ("ionic", {"max_inline": 256, "max_qp": 2048, "max_cqe": 0xFFFF}),
+}
 
 
 class Nic(ctypes.Structure):
-    _fields_ = [(name, ctypes.c_int64) for name in CONTROLS + COUNTERS]
+    _fields_ = [(name, ctypes.c_int64) for name in FIELDS]
 
 
 class World(ctypes.Structure):
@@ -63,14 +123,16 @@ class World(ctypes.Structure):
 
 @functools.cache
 def library():
-    flags = ["-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", f"-DFIELDS={','.join(CONTROLS + COUNTERS)}"]
-    digest = hashlib.sha256(SOURCE.read_bytes() + str(flags).encode()).hexdigest()[:16]
+    flags = ["-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", f"-DFIELDS={','.join(FIELDS)}"]
+    text = "".join(source.read_text() for source in sorted(SOURCES.glob("*.[ch]")))
+    digest = hashlib.sha256(f"{text}{flags}".encode()).hexdigest()[:16]
     path = TESTS.parent / "build" / "fake-verbs" / f"{digest}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
         linking = ["-shared", "-fPIC", "-pthread", "-ldl", "-Wl,-soname,libibverbs.so.1"]
-        subprocess.run(["cc", "-O1", "-g", *flags, SOURCE, *linking, "-o", partial], check=True)
+        sources = sorted(SOURCES.glob("*.c"))
+        subprocess.run(["cc", "-O1", "-g", *flags, *sources, *linking, "-o", partial], check=True)
         partial.rename(path)
     return path
 
@@ -87,32 +149,37 @@ def nics():
 
 
 class FakeVerbs:
-    def __init__(self, folder, nics=1, peermem=True, dmabuf=True):
+    def __init__(self, folder, nics=1, peermem=True, dmabuf=True, profile="mlx5"):
         self.folder = Path(folder, "fake-verbs")
         self.folder.mkdir()
         (self.folder / "state").write_bytes(bytes(World(secrets.randbits(63), nics)))
         self.nics = _map_world(self.folder).nics[:nics]
         if peermem:
             self.write_sys("module/nvidia_peermem/version", "580.0")
+        driver, traits = PROFILES[profile]
         for index, nic in enumerate(self.nics):
-            nic.peermem, nic.dmabuf, nic.gid_index = peermem, dmabuf, 1
-            self._describe(index)
+            nic.peermem, nic.dmabuf, nic.gid_index, nic.gid_count = peermem, dmabuf, 1, 1
+            for name, value in (_ROCE | traits).items():
+                setattr(nic, name, value)
+            if nic.infiniband:
+                nic.lid = 1 + index
+            self._describe(index, driver)
 
     def write_sys(self, name, text):
         path = self.folder / "sys" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
 
-    def _describe(self, index):
+    def _describe(self, index, driver):
         home = f"class/infiniband/fake{index}"
         self.write_sys(f"{home}/ports/1/rate", "400 Gb/sec (4X NDR)")
-        for gid in range(4):
+        for gid in range(0 if self.nics[index].infiniband else 4):
             self.write_sys(f"{home}/ports/1/gid_attrs/types/{gid}", "RoCE v2")
             self.write_sys(f"{home}/ports/1/gid_attrs/ndevs/{gid}", f"fake{index}")
         slot = f"devices/pci0000:00/0000:{0x10 + index:02x}:00.0"
         self.write_sys(f"{slot}/numa_node", "-1")
         (self.folder / "sys" / home / "device").symlink_to(self.folder / "sys" / slot)
-        (self.folder / "sys" / slot / "driver").symlink_to("../../../bus/pci/drivers/mlx5_core")
+        (self.folder / "sys" / slot / "driver").symlink_to(f"../../../bus/pci/drivers/{driver}")
 
     def environment(self):
         return {"LD_PRELOAD": str(library()), "FAKE_VERBS": str(self.folder)}
