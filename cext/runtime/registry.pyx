@@ -9,7 +9,9 @@ from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 from cext.core.packet cimport WIRE_DIRECT, WIRE_UD, WIRE_UDP, Address, wire_name
 from cext.runtime.engine cimport Engine, engine_begin_stop, engine_free, engine_start, engine_stop
 from cext.runtime.settings cimport Settings, WatchOptions
-from cext.runtime.watch cimport watch_disown, watch_free, watch_note_error, watch_start, watch_stop
+from cext.runtime.watch cimport (
+    watch_begin_stop, watch_disown, watch_free, watch_note_error, watch_start, watch_stop,
+    watch_wait_for_dump)
 from cext.system.affinity cimport CpuSet, affinity_enter, affinity_leave
 from cext.system.log cimport LOG_INFO, LOG_WARN, log_flush, log_write
 from cext.system.threads cimport (
@@ -239,6 +241,10 @@ cdef public void engine_note_error(const Fault* fault) noexcept nogil:
     while engine != NULL:
         watch_note_error(engine, fault)
         engine = engine.next
+    engine = engines
+    while engine != NULL:
+        watch_wait_for_dump(engine)
+        engine = engine.next
     pthread_mutex_unlock(&registry_lock)
     log_flush()
 
@@ -248,6 +254,7 @@ cdef public void engine_shutdown_all() noexcept nogil:
     cdef Engine* engine = engines
     # All start closing before any lingers, so that their seconds overlap.
     while engine != NULL:
+        watch_begin_stop(engine)
         engine_begin_stop(engine)
         engine = engine.next
     engine = engines

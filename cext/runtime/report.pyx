@@ -7,7 +7,7 @@ from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 from posix.unistd cimport write
 
 from cext.core.fault cimport E_CANCELLED, E_CLOSED, E_DEVICE, E_PEER_FAILED, E_UNREACHABLE
-from cext.core.packet cimport PATHS_MAX, Address, wire_name
+from cext.core.packet cimport PATHS_MAX, wire_name
 from cext.core.state cimport PeerCounters
 from cext.core.varargs cimport va_end, va_list, va_start, vsnprintf
 from cext.runtime.snapshot cimport (
@@ -79,8 +79,8 @@ cdef const char* wait_name(int kind) noexcept nogil:
     return names[kind]
 
 
-cdef const char* ending_name(const Engine* engine, const PeerView* peer) noexcept nogil:
-    cdef int64_t limit_ns = engine.settings.peer_timeout_ns
+cdef const char* ending_name(const Origin* origin, const PeerView* peer) noexcept nogil:
+    cdef int64_t limit_ns = origin.peer_timeout_ns
     if peer.ending == E_CLOSED or peer.ending == E_CANCELLED:
         return "closed"
     if peer.ending == E_UNREACHABLE:
@@ -153,26 +153,30 @@ cdef long launcher_rank() noexcept nogil:
     return -1
 
 
-cdef public void report_origin(Origin* origin) noexcept nogil:
+cdef public void report_origin(Origin* origin, const Engine* engine) noexcept nogil:
     cdef struct_stat status
+    origin.name = engine.wire.config.name
+    origin.address = engine.device.address
+    origin.wire = engine.device.wire
+    origin.pid = engine.pid
+    origin.peer_timeout_ns = engine.settings.peer_timeout_ns
     origin.rank = launcher_rank()
     origin.pid_namespace = status.st_ino if stat("/proc/self/ns/pid", &status) == 0 else 0
 
 
-cdef void write_process(Writer* out, const Engine* engine, const Origin* origin) noexcept nogil:
+cdef void write_process(Writer* out, const Origin* origin) noexcept nogil:
     cdef timespec now
     clock_gettime(CLOCK_REALTIME, &now)
     number(out, "time_ns", timespec_ns(&now))
     string(out, "program", program_invocation_short_name)
-    number(out, "pid", engine.pid)
+    number(out, "pid", origin.pid)
     number(out, "pid_namespace", origin.pid_namespace)
     if origin.rank >= 0:
         number(out, "rank", origin.rank)
 
 
 cdef public int report_write(
-    int fd, const Engine* engine, const Origin* origin, const Snapshot* snapshot, bint active,
-    const char* error,
+    int fd, const Origin* origin, const Snapshot* snapshot, bint active, const char* error,
 ) noexcept nogil:
     cdef Writer writer
     cdef Writer* out = &writer
@@ -182,9 +186,9 @@ cdef public int report_write(
     out.fd = fd
     out.error = out.used = 0
     emit(out, '{"format":%d,', <int>FORMAT)
-    identify(out, snapshot.identity, engine.wire.config.name, &engine.device.address)
-    write_process(out, engine, origin)
-    string(out, "wire", wire_name(engine.device.wire))
+    identify(out, snapshot.identity, origin.name, &origin.address)
+    write_process(out, origin)
+    string(out, "wire", wire_name(origin.wire))
     number(out, "active", active)
     string(out, "error", error)
     string(out, "device_error", snapshot.trouble)
@@ -203,7 +207,7 @@ cdef public int report_write(
         peer = &snapshot.former[(snapshot.former_count + slot) % snapshot.former_slots]
         emit(out, "%s\n{", separator)
         write_peer(out, peer)
-        string(out, "ended", ending_name(engine, peer))
+        string(out, "ended", ending_name(origin, peer))
         number(out, "ended_ago_ns", clock_ns() - peer.seen_ns)
         separator = "},"
     for slot in range(snapshot.peer_slots):

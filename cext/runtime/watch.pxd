@@ -3,6 +3,9 @@
 # A thread of its own samples the core about once a second, holding the engine's lock for only a few
 # records at a time, and does all formatting and writing without it. Once nothing is pending or
 # moving it sleeps until watch_rouse.
+#
+# Only that thread touches files, because a file system can hang. The functions here wait for it,
+# but not once it has been writing for two seconds.
 
 from cext.core.fault cimport Fault
 from cext.runtime.engine cimport Engine
@@ -11,9 +14,12 @@ from cext.runtime.engine cimport Engine
 cdef extern int watch_start(Engine* engine, Fault* fault) noexcept nogil
 # Call it with the engine locked, while `engine.watch_asleep`.
 cdef extern void watch_rouse(Engine* engine) noexcept nogil
-# Dumps, if that is wanted. Call it with the engine unlocked.
+# Asks for a dump, if dumps are wanted. Wait for it with the engine unlocked.
 cdef extern void watch_note_error(Engine* engine, const Fault* fault) noexcept nogil
-# Stops the thread and removes the live report. It can be repeated.
+cdef extern void watch_wait_for_dump(Engine* engine) noexcept nogil
+# Tells the thread to remove the live report and end.
+cdef extern void watch_begin_stop(Engine* engine) noexcept nogil
+# The same, after which the thread no longer uses the engine. It can be repeated.
 cdef extern void watch_stop(Engine* engine) noexcept nogil
 cdef extern void watch_free(Engine* engine) noexcept nogil
 # In a forked child, which must not make its parent seem alive.
