@@ -53,7 +53,7 @@ cdef struct Slot:
     int64_t state           # atomic; the engine writes the rest while it is SLOT_PENDING
     Comm* comm
     Slot* next              # in the comm's ring
-    Request* request        # while pending or failed
+    Request* request        # while pending or failed; NULL if the flow had already ended
     uint64_t ticket         # the wire's, while flushing
     int result              # of its last failure, in case it is tested again
     int count

@@ -16,7 +16,8 @@ from cext.nccl.net_memory cimport region_free
 from cext.nccl.net_report cimport report_fault, report_misuse, report_no_memory, report_through
 from cext.nccl.policy_check cimport policy_check_start
 from cext.nccl.posting_order cimport lineup_leave
-from cext.runtime.engine cimport engine_acquire, engine_lock, engine_release, engine_unlock
+from cext.runtime.engine cimport (
+    engine_acquire, engine_lock, engine_quiesce, engine_release, engine_unlock)
 from cext.runtime.settings cimport Settings, settings_load, settings_log_ignored
 from cext.system.clock cimport clock_ns
 from cext.system.log cimport log_flush
@@ -253,7 +254,7 @@ cdef public void comm_close(Comm* comm) noexcept nogil:
     if comm.listener != NULL:
         core_unlisten(core, comm.listener)
     if comm.flow != NULL:
-        core_close(core, comm.flow, True)
+        engine_quiesce(port.engine, core_close(core, comm.flow, True))
     while comm.slot_count > 0:
         slot = comm.slots
         comm.slots = slot.next

@@ -10,7 +10,7 @@ from cext.nccl.abi cimport NCCL_POINTER_CUDA, NCCL_POINTER_HOST, NCCL_SUCCESS
 from cext.nccl.net_context cimport ROLE_CLOSED, Comm, Region, comm_check, comm_inherited
 from cext.nccl.net_devices cimport Nic
 from cext.nccl.net_report cimport report_fault, report_misuse, report_no_memory
-from cext.runtime.engine cimport Engine, engine_lock, engine_unlock
+from cext.runtime.engine cimport Engine, engine_lock, engine_quiesce, engine_unlock
 from cext.runtime.pins cimport (
     engine_reaches_memory, pin_acquire, pin_describe, pin_release, pin_room)
 from cext.wire.interface cimport Span
@@ -83,9 +83,9 @@ cdef public int net_deregister(void* opaque, void* handle) noexcept nogil:
     cdef Region* region = <Region*>handle
     if opaque == NULL or region == NULL or comm_inherited(region.comm):
         return NCCL_SUCCESS
-    # The CPU uses memory only under the engine's lock, and unlocking waits for the NIC's fence.
+    # The CPU uses memory only under the engine's lock, and the NIC until its queue pairs close.
     cdef Engine* engine = region.comm.port.engine
-    core_deregister(engine_lock(engine), region)
+    engine_quiesce(engine, core_deregister(engine_lock(engine), region))
     list_remove(&region.comm.regions, &region.link)
     engine_unlock(engine, False)
     region_free(region)

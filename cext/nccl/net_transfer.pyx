@@ -10,7 +10,7 @@ from libc.string cimport memset
 
 from cext.core.api cimport core_dispatch, core_explain, core_recv, core_release, core_send
 from cext.core.fault cimport E_MEMORY, OK, Fault, fault_set
-from cext.core.state cimport GROUP_MAX, Buffer, Core, Request
+from cext.core.state cimport FLOW_ENDED, GROUP_MAX, Buffer, Core, Request
 from cext.core.turns cimport PRIORITY_DEFAULT
 from cext.nccl.abi cimport NCCL_REQUESTS_MAX, NCCL_SUCCESS
 from cext.nccl.net_context cimport (
@@ -88,6 +88,14 @@ cdef int submit(Comm* comm, Buffer* buffers, int count, void** out) noexcept nog
     cdef Engine* engine = comm.port.engine
     cdef Core* core = engine_lock(engine)
     cdef int code = slot_find(comm, True, &slot, &fault)
+    if slot != NULL and comm.flow.state == FLOW_ENDED:
+        # The caller cannot know whether the peer closed just before this call or just after, so
+        # the error comes from `test` either way.
+        slot.request = NULL
+        atomic_set(&slot.state, SLOT_FAILED)
+        out[0] = slot
+        engine_unlock(engine, False)
+        return NCCL_SUCCESS
     if slot != NULL:
         line_up(comm, buffers, count)
         if comm.role == ROLE_SENDING:
@@ -237,8 +245,11 @@ cdef int explain(Slot* slot) noexcept nogil:
     cdef Fault fault
     cdef Engine* engine = slot.comm.port.engine
     cdef Core* core = engine_lock(engine)
-    core_explain(slot.request, &fault)
-    core_release(core, slot.request)
+    if slot.request == NULL:
+        fault = slot.comm.flow.fault
+    else:
+        core_explain(slot.request, &fault)
+        core_release(core, slot.request)
     engine_unlock(engine, False)
     cdef int result = report_failure(slot.comm, &fault)
     slot.result = result

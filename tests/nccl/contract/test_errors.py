@@ -142,3 +142,26 @@ def test_transfer__peer_closed_with_a_request_pending(rig):
     receiver.close()
     with pytest.raises(NetError, match=rf"ncclRemoteError.*{HOST}.*closed"):
         drive(sender)
+
+
+@under(TABLES, ADDRESS, VERBS)
+@pytest.mark.parametrize("closer", ["sender", "receiver"])
+def test_transfer__posted_after_the_peer_closed_fails_in_test(rig, closer):
+    sender, receiver = rig.link()
+    end, other = (receiver, sender) if closer == "sender" else (sender, receiver)
+    net, buffer = end.net, end.buffer(0, 5000)
+
+    def post():
+        return net.isend(end.comm, buffer) if end.sending else net.irecv(end.comm, [buffer] * 2)
+
+    def fails(request):
+        with pytest.raises(NetError, match=rf"test returned ncclRemoteError.*{HOST}.*closed"):
+            until(lambda: net.test(request, 2))
+
+    other.close()
+    fails(post())  # after which this end knows of the close
+    for _ in range(40):
+        fails(post())
+    assert all(post() for _ in range(8))
+    end.close()  # with those never tested
+    rig.check_link(sender.net, receiver.net)
