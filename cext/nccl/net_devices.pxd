@@ -6,8 +6,12 @@ from cext.wire.interface cimport Device
 
 cdef struct Nic:
     Device device
-    char name[80]       # unique: NCCL merges devices that have the same name
-    int port            # unique among devices with this GUID: NCCL splits one port's bandwidth
+    char name[80]       # for messages
+    char nccl_name[96]  # NCCL takes devices of one name for one device, even its own and ours
+    char pci_path[256]  # of the card, where device.pci_path is of one of its functions
+    int rail            # these two come from the filter; NCCL_UNDEFINED if it gives none
+    int plane
+    int port            # unique among a card's devices: NCCL splits one port's bandwidth
 
 # Lists the devices afresh. Call it only while no engine is in use.
 cdef extern int nics_discover(const Settings* settings, Fault* fault) noexcept nogil

@@ -25,7 +25,8 @@ def describe(net):
 def test_properties__are_complete_and_in_range(rig):
     net = rig.net()
     (fields,) = describe(net)
-    assert fields["name"] == (os.environ["SOFT_ROCE_DEVICE"] if rig.setup.rdma else "lo")
+    device = "ucclpy-" * rig.setup.ours + os.environ["SOFT_ROCE_DEVICE"] if rig.setup.rdma else "lo"
+    assert fields["name"] == device
     assert fields["maxRecvs"] == (1 if rig.setup.transport == "socket" else 8)
     assert fields["ptrSupport"] & 1
     assert fields["speed"] > 0

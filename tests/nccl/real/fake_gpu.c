@@ -33,9 +33,10 @@ int cudaDeviceGetPCIBusId(char* text) { strcpy(text, BUS_ID); return 0; }
 int cuDeviceGetUuid(char* uuid) { memset(uuid, 0x5a, 16); return 0; }
 
 int cudaDeviceGetAttribute(int* value, int attribute) {
-    enum { MULTIPROCESSOR_COUNT = 16, MAJOR = 75, SHARED_MEMORY_OPT_IN = 97 };
+    enum { MULTIPROCESSOR_COUNT = 16, MAJOR = 75, SHARED_MEMORY_OPT_IN = 97, GPU_DIRECT = 116 };
     *value = attribute == MULTIPROCESSOR_COUNT ? MULTIPROCESSORS
         : attribute == MAJOR ? GENERATION
+        : attribute == GPU_DIRECT ? getenv("FAKE_GPU_DIRECT") != NULL
         : attribute == SHARED_MEMORY_OPT_IN ? 232448 : 0;
     return 0;
 }

@@ -138,13 +138,17 @@ def test_load__refuses_to_fall_back_to_udp():
 
 
 def test_settings__bad_value_is_named():
-    (outcome,) = run_job(1, udp(NCCL_IB_TC="many"))
-    assert "NCCL_IB_TC" in failure(outcome, INVALID_USAGE)
+    (outcome,) = run_job(1, udp(UCCL_PY_TC="many"))
+    assert "UCCL_PY_TC" in failure(outcome, INVALID_USAGE)
 
 
 def test_settings__conf_file_is_honoured_and_ignored_variables_are_logged(tmp_path):
     conf = tmp_path / "nccl.conf"
-    conf.write_text("NCCL_IB_TC=104\nNCCL_IB_QPS_PER_CONNECTION=4\n")
+    # NCCL copies these into the environment, with their quotes and comments.
+    conf.write_text(
+        "NCCL_IB_TC=0x68 # lossless\nNCCL_IB_QPS_PER_CONNECTION=4\nNCCL_IB_TIMEOUT=100\n"
+        'UCCL_PY_PEER_TIMEOUT="5 min" # for checkpoints\n'
+    )
     for outcome in exchange(2, udp(NCCL_CONF_FILE=str(conf), NCCL_IB_AR_THRESHOLD="0"), [1]):
         said = "\n".join(re.findall(r"NET/UCCLpy: (.*)", outcome.log))
         assert "NCCL_IB_QPS_PER_CONNECTION" in said

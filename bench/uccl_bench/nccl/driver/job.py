@@ -78,7 +78,7 @@ def _choose_wire(request: Request, rank: int) -> None:
 
 
 def _evidence(device: str, hosts: int) -> str:
-    folder = _RDMA_DEVICES / device.partition(":")[0]
+    folder = _RDMA_DEVICES / device.removeprefix("ucclpy-").partition(":")[0]
     if device and folder.exists():
         # Only a software device has a parent interface.
         return "Soft-RoCE" if (folder / "parent").exists() else "hardware"
