@@ -1,5 +1,5 @@
-# What any number means in each of NCCL's variables. NCCL checks none of them, and mostly passes them
-# to fields of the verbs API and of the NIC, which keep only their low bits.
+# What any number means in each of NCCL's variables. NCCL checks none of them, and mostly passes
+# them to fields of the verbs API and of the NIC, which keep only their low bits.
 
 from libc.stdint cimport int64_t
 

@@ -1,4 +1,4 @@
-from libc.errno cimport errno
+from libc cimport errno
 from libc.stdint cimport uint8_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport strtol, strtoll
@@ -113,12 +113,11 @@ cdef public int as_choice(Reader* reader, const char* words) noexcept nogil:
 
 cdef int nccl_number(Reader* reader, int default, NcclMeaning meaning) noexcept nogil:
     # NCCL takes as much of the text as is a number in C, which may be none and then is 0.
-    global errno
     cdef char* end
     cdef char shown[16]
-    errno = 0
+    errno.errno = 0
     cdef int64_t number = strtoll(reader.found.value, &end, 0)
-    if errno != 0:
+    if errno.errno != 0:
         ignore_as_nccl_does(reader)
         return default
     cdef int value = meaning(number)

@@ -61,7 +61,7 @@ cdef bint take_decimal(const char** text, Decimal* number) noexcept nogil:
     number.point = number.count
     if rest[0] == c'.':
         rest = take_digits(rest + 1, "0123456789", number)
-    number.may_be_grouped = number.count - number.point == 3
+    number.may_be_grouped = number.point <= 3 and number.count - number.point == 3
     if rest[0] in b"eE":
         sign = rest[1] in b"+-"
         digits = strspn(rest + 1 + sign, "0123456789")
