@@ -34,7 +34,8 @@ class Collectives:
         """Combines the arrays of all ranks, element by element. Every rank gets the same bits.
 
         Args:
-            array: of any integer type, float16, bfloat16, float32 or float64.
+            array: of any integer type, float8_e4m3fn, float8_e5m2, float16, bfloat16, float32 or
+                float64.
             op: "sum", "prod", "min", "max" or "avg".
             out: where the result goes, leaving `array` untouched. By default it replaces `array`.
         """

@@ -2,11 +2,11 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy, memset
 
-from cext.collective.kernels cimport OP_AVG, kernels_for
+from cext.collective.kernels cimport OP_AVG, OP_SUM, Kernels, kernels_for
 from cext.collective.placement cimport Delegate, Reach
 from cext.collective.program cimport (
-    ACTION_COMBINE_LAST, ACTION_COPY, ACTION_RECEIVE, ACTION_REDUCE_LAST, ACTION_SEND, AREA_INPUT,
-    AREA_OUTPUT, AREA_SCRATCH, Step)
+    ACTION_COPY, ACTION_NARROW, ACTION_RECEIVE, ACTION_SEND, ACTION_WIDEN, AREA_INPUT, AREA_OUTPUT,
+    AREA_SCRATCH, Step)
 from cext.collective.signature cimport (
     CALL_REFUSED, URGENCY_HIGH, URGENCY_LOW, call_name, signature_compare, signature_tag)
 from cext.collective.team cimport (
@@ -97,11 +97,14 @@ cdef bint collect(Core* core, Run* run, int peer, Request* request) noexcept nog
 cdef inline void combine(
     const Run* run, const Step* step, char* target, const char* a, const char* b, size_t length,
 ) noexcept nogil:
-    cdef size_t count = length // run.kernels.itemsize
-    run.kernels.combine[run.ours.op](target, a, b, count)
-    if run.ours.op == OP_AVG and (
-            step.action == ACTION_REDUCE_LAST or step.action == ACTION_COMBINE_LAST):
-        run.kernels.divide(target, count, run.team.size)
+    cdef const Kernels* kernels = run.kernels
+    if run.ours.op != OP_AVG:
+        kernels.combine[run.ours.op](target, a, b, length // kernels.itemsize)
+    elif kernels.average != NULL:
+        kernels.average(target, a, b, length // kernels.itemsize, step.weights)
+    else:
+        kernels = kernels_for(kernels.wide_type, False)
+        kernels.combine[OP_SUM](target, a, b, length // kernels.itemsize)
 
 
 cdef void reduce_in_place(
@@ -128,7 +131,11 @@ cdef void local_step(Run* run, uint32_t index) noexcept nogil:
     cdef const Step* step = &run.program.steps[index]
     cdef char* target = run.areas[step.target] + step.offset
     cdef const char* source = run.areas[step.source] + step.source_offset
-    if step.action != ACTION_COPY:
+    if step.action == ACTION_WIDEN:
+        run.kernels.widen(target, source, step.length // run.kernels.itemsize)
+    elif step.action == ACTION_NARROW:
+        run.kernels.narrow(target, source, step.length // run.kernels.itemsize, run.team.size)
+    elif step.action != ACTION_COPY:
         combine(run, step, target, target, source, step.length)
     elif step.length and target != source:
         memcpy(target, source, step.length)

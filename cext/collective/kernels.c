@@ -3,6 +3,7 @@
  * ifunc, whose resolver would run before a sanitizer is ready. */
 #include "cext/collective/kernels.h"
 
+#include <float.h>
 #include <math.h>
 #include <stdint.h>
 #include <string.h>
@@ -23,8 +24,12 @@
     INLINE T name##_max(T a, T b) { return a > b ? a : b; }
 
 /* Picking "the lesser, else the other" in both orders gives the two operands when they are equal,
- * and merging their bits then orders the zeros. */
-#define FLOAT_OPS(name, T, Bits)                                                        \
+ * and merging their bits then orders the zeros.
+ *
+ * An average scales large operands down, so that their sum cannot overflow, and leaves small ones,
+ * so that they cannot underflow. Powers of two change no other bits. Earlier roundings may still
+ * carry the mean of finite operands past `largest`, and it is then held there. */
+#define FLOAT_OPS(name, T, Bits, absolute)                                              \
     typedef T name##_item __attribute__((aligned(1), may_alias));                       \
     INLINE Bits name##_bits(T x) { Bits b; memcpy(&b, &x, sizeof b); return b; }        \
     INLINE T name##_from(Bits b) { T x; memcpy(&x, &b, sizeof x); return x; }           \
@@ -38,6 +43,15 @@
     INLINE T name##_max(T a, T b) {                                                     \
         T x = name##_from(name##_bits(a > b ? a : b) & name##_bits(b > a ? b : a));     \
         return isunordered(a, b) ? (T)NAN : x;                                          \
+    }                                                                                   \
+    INLINE T name##_average(T a, T b, Weights weights, T largest, int divides) {        \
+        T most = absolute(a) > absolute(b) ? absolute(a) : absolute(b);                 \
+        T down = most > 1 ? (T)0x1p-32 : 1, up = most > 1 ? (T)0x1p32 : 1;              \
+        T sum = a * (down * weights.a) + b * (down * weights.b);                        \
+        T x = divides ? sum / (down * weights.divisor) : sum * (up * (1 / weights.divisor)); \
+        T limit = most > largest ? most : largest;                                      \
+        x = x > limit ? limit : x;                                                      \
+        return name##_canonical(x < -limit ? -limit : x);                               \
     }
 
 INTEGER_OPS(int8, int8_t, uint32_t)
@@ -48,12 +62,12 @@ INTEGER_OPS(int32, int32_t, uint32_t)
 INTEGER_OPS(uint32, uint32_t, uint32_t)
 INTEGER_OPS(int64, int64_t, uint64_t)
 INTEGER_OPS(uint64, uint64_t, uint64_t)
-FLOAT_OPS(float32, float, uint32_t)
-FLOAT_OPS(float64, double, uint64_t)
+FLOAT_OPS(float32, float, uint32_t, fabsf)
+FLOAT_OPS(float64, double, uint64_t, fabs)
 
-/* The 16-bit floats are widened, combined as float32 and rounded to nearest even. float32 has more
+/* The shorter floats are widened, combined as float32 and rounded to nearest even. float32 has more
  * than twice their precision, so that equals rounding once. Only the canonical NaN is narrowed. */
-enum { HALF_BLOCK = 512 };
+enum { BLOCK = 512 };
 
 INLINE float bfloat16_widen(uint16_t half) { return float32_from((uint32_t)half << 16); }
 
@@ -78,6 +92,35 @@ INLINE uint16_t float16_narrow(float x) {
     half = half > 0x7c00 ? 0x7c00 : half;
     half = magnitude > 0x7f800000 ? 0x7e00 : half;
     return half | (float32_bits(x) >> 16 & 0x8000);
+}
+
+/* The code of a magnitude in a float8 with this many bits of mantissa. As in NCCL, one beyond the
+ * range gets the largest. */
+INLINE int32_t float8_code(float magnitude, int mantissa, int bias, int32_t largest) {
+    int32_t bits = float32_bits(magnitude), dropped = 23 - mantissa;
+    int32_t code = bits - ((127 - bias) << 23) + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1);
+    /* Beside this, the last bit of a float32 is worth the last bit of a subnormal float8. */
+    float anchor = 1 << (24 - bias - mantissa);
+    int32_t subnormal = float32_bits(magnitude + anchor) - float32_bits(anchor);
+    code = bits < (128 - bias) << 23 ? subnormal : code >> dropped;
+    return code > largest ? largest : code;
+}
+
+INLINE float float8_e4m3fn_widen(uint8_t byte) {
+    float x = 256 * float16_widen((byte & 0x80) << 8 | (byte & 0x7f) << 7);
+    return (byte & 0x7f) == 0x7f ? NAN : x;
+}
+
+INLINE uint8_t float8_e4m3fn_narrow(float x) {
+    int32_t code = float8_code(fabsf(x), 3, 7, 0x7e) | (float32_bits(x) >> 24 & 0x80);
+    return x != x ? 0x7f : code;
+}
+
+INLINE float float8_e5m2_widen(uint8_t byte) { return float16_widen(byte << 8); }
+
+INLINE uint8_t float8_e5m2_narrow(float x) {
+    int32_t code = fabsf(x) == INFINITY ? 0x7c : float8_code(fabsf(x), 2, 15, 0x7b);
+    return x != x ? 0x7e : code | (float32_bits(x) >> 24 & 0x80);
 }
 
 #define SET(name) portable_##name

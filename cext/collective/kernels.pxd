@@ -1,7 +1,14 @@
 # Reduction kernels for host memory. Pointers need no alignment.
 #
 # Every operation commutes bit for bit and gives the same bits on every CPU: a NaN result is always
-# the canonical one, min and max propagate NaN, and -0.0 is below 0.0. Integers wrap.
+# the canonical one, min and max propagate NaN, and -0.0 is below 0.0. Integers wrap, and a
+# finite float8 result beyond the range becomes the largest value.
+#
+# An average must not overflow where its sum would. A float of 16 bits or more is scaled: a partial
+# result of k ranks holds their sum over the least power of two from k up. The other types are
+# widened, summed as `wide_type`, and narrowed with the division.
+
+from libc.stdint cimport uint32_t
 
 cdef extern from "cext/collective/kernels.h" nogil:
     enum:
@@ -17,6 +24,8 @@ cdef extern from "cext/collective/kernels.h" nogil:
         TYPE_BFLOAT16
         TYPE_FLOAT32
         TYPE_FLOAT64
+        TYPE_FLOAT8_E4M3FN
+        TYPE_FLOAT8_E5M2
         TYPES
 
     enum:
@@ -24,20 +33,35 @@ cdef extern from "cext/collective/kernels.h" nogil:
         OP_PROD
         OP_MIN
         OP_MAX
-        OP_AVG      # combines as a sum does
+        OP_AVG
         OPS
+
+    ctypedef struct Weights:
+        # The result is (a * weights.a + b * weights.b) / weights.divisor.
+        float a
+        float b
+        float divisor
 
     # `target` is `a` itself or overlaps neither operand.
     ctypedef void (*Combine)(char* target, const char* a, const char* b, size_t count) noexcept
-    # Integers round towards zero.
-    ctypedef void (*Divide)(char* target, size_t count, int divisor) noexcept
+    ctypedef void (*Average)(
+        char* target, const char* a, const char* b, size_t count, Weights weights) noexcept
+    # `target` does not overlap `source`. Integers round towards zero.
+    ctypedef void (*Widen)(char* target, const char* source, size_t count) noexcept
+    ctypedef void (*Narrow)(char* target, const char* source, size_t count, int ranks) noexcept
 
     ctypedef struct Kernels:
         const char* name
         size_t itemsize
-        Combine combine[5]      # by operation
-        Divide divide
+        Combine combine[4]      # by operation, but for OP_AVG
+        Average average         # NULL if the type is widened; otherwise what follows is all zeros
+        Widen widen
+        Narrow narrow
+        int wide_type
+        size_t wide_itemsize    # of one widened element, which for 64 bits is two of `wide_type`
 
+    # For operands that hold this many ranks each. The last step gives the mean itself.
+    Weights weights_for(uint32_t a_ranks, uint32_t b_ranks, bint last) noexcept
     # The best kernels for this CPU or, if `portable`, those that any CPU runs.
     const Kernels* kernels_for(int type, bint portable) noexcept
     const char* op_name(int op) noexcept

@@ -3,6 +3,8 @@
 
 from libc.stdint cimport uint32_t, uint64_t
 
+from cext.collective.kernels cimport Weights
+
 cdef enum:
     ACTION_SEND = 0
     ACTION_RECEIVE = 1
@@ -11,6 +13,8 @@ cdef enum:
     ACTION_COPY = 4         # this and what follows stay within the rank
     ACTION_COMBINE = 5
     ACTION_COMBINE_LAST = 6
+    ACTION_WIDEN = 7
+    ACTION_NARROW = 8
 
 cdef enum:
     AREA_INPUT = 0
@@ -27,7 +31,8 @@ cdef struct Step:
     uint32_t channel
     uint64_t offset         # bytes, in `target`
     uint64_t source_offset
-    uint64_t length
+    uint64_t length         # where it widens or narrows, of the narrow side
+    Weights weights         # if it combines
     uint32_t queue
     uint32_t next           # the following step of its queue; step_count if it is the last
     uint32_t after_first    # its range of Program.after

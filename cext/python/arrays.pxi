@@ -4,7 +4,7 @@ cdef object ndarray = numpy.ndarray
 cdef dict TYPE_NAMES = {
     text_of(kernels.kernels_for(i, True).name): i for i in range(kernels.TYPES)}
 cdef dict OPS = {text_of(kernels.op_name(i)): i for i in range(kernels.OPS)}
-# Filled as they are met: the name of a dtype is slow to get, and bfloat16 comes from ml_dtypes.
+# Filled as they are met: the name of a dtype is slow to get, and some come from ml_dtypes.
 cdef dict DTYPES = {}
 
 
@@ -54,8 +54,10 @@ cdef int borrow_pair(array, out, Py_buffer* source, Py_buffer* target) except -1
     return code
 
 
-def reduce(target, operand, incoming, op, int divisor, bint portable):
-    """Runs one kernel as a last step does, so that tests can reach the portable ones too."""
+# ---- Single kernels, so that tests can reach the portable ones too
+
+def reduce(target, operand, incoming, op, bint portable, tuple ranks=(1, 1), bint last=True):
+    """Combines operands that hold this many ranks each."""
     cdef Py_buffer[4] views
     cdef const kernels.Kernels* chosen
     cdef int i, operation = op_of(op)
@@ -64,10 +66,41 @@ def reduce(target, operand, incoming, op, int divisor, bint portable):
     try:
         borrow_pair(incoming, target, &views[2], &views[3])
         chosen = kernels.kernels_for(borrow_pair(operand, target, &views[0], &views[1]), portable)
-        chosen.combine[operation](
-            <char*>views[1].buf, <char*>views[0].buf, <char*>views[2].buf, count)
-        if operation == kernels.OP_AVG:
-            chosen.divide(<char*>views[1].buf, count, divisor)
+        if operation != kernels.OP_AVG:
+            chosen.combine[operation](
+                <char*>views[1].buf, <char*>views[0].buf, <char*>views[2].buf, count)
+        elif chosen.average != NULL:
+            chosen.average(
+                <char*>views[1].buf, <char*>views[0].buf, <char*>views[2].buf, count,
+                kernels.weights_for(ranks[0], ranks[1], last))
+        else:
+            raise ValueError(f"an average of {target.dtype} is widened")
     finally:
         for i in range(4):
             PyBuffer_Release(&views[i])
+
+
+cdef const kernels.Kernels* widening_kernels(array, bint portable) except NULL:
+    cdef const kernels.Kernels* chosen = kernels.kernels_for(type_of(array, "the array"), portable)
+    if chosen.widen == NULL:
+        raise ValueError(f"an average of {array.dtype} is not widened")
+    return chosen
+
+
+def widen(array, bint portable):
+    """The elements in the form in which an average sums them."""
+    cdef const kernels.Kernels* chosen = widening_kernels(array, portable)
+    cdef bytes elements = array.tobytes()
+    cdef bytearray wide = bytearray(array.size * chosen.wide_itemsize)
+    chosen.widen(wide, elements, array.size)
+    return bytes(wide)
+
+
+def narrow(target, bytes sums not None, int ranks, bint portable):
+    """Stores the means of sums of what `widen` gave."""
+    cdef const kernels.Kernels* chosen = widening_kernels(target, portable)
+    if len(sums) != target.size * chosen.wide_itemsize or ranks < 1:
+        raise ValueError("there must be one sum for each element, of one rank or more")
+    cdef bytearray means = bytearray(target.nbytes)
+    chosen.narrow(means, sums, target.size, ranks)
+    target[...] = numpy.frombuffer(means, target.dtype).reshape(target.shape)

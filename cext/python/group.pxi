@@ -239,10 +239,10 @@ cdef class Group(Child):
         cdef signature.Signature* call = &operation.call
         if not isinstance(algorithm, str):
             raise _errors.UsageError(f"algorithm must be a name such as 'auto', not {algorithm!r}")
-        key = (
-            collective, call.count,
-            operation.source.itemsize if signature.call_reduces(call.call) else 1, call.root,
-            algorithm, operation.send_counts, operation.recv_counts)
+        cdef const kernels.Kernels* element = kernels.kernels_for(call.type, True)
+        cdef tuple key = (
+            collective, call.count, element.itemsize, call.root, algorithm, operation.send_counts,
+            operation.recv_counts, element.wide_itemsize if call.op == kernels.OP_AVG else 0)
         cdef Compiled compiled = self.programs.get(key)
         if compiled is None:
             compiled = Compiled(self.planner(*key))

@@ -1,28 +1,31 @@
 # Turns a uccl_scheduler.Plan into a program, refusing any step that would leave its memory.
 
+from cext.collective.kernels cimport weights_for
+
+
 @cython.no_gc
 @cython.final
 @cython.auto_pickle(False)
 cdef class Compiled:
     cdef program.Program code
     cdef bytes algorithm
+    cdef uint64_t itemsizes[program.AREAS]
 
     def __cinit__(self, plan):
         cdef tuple steps = tuple(plan.steps)
         cdef uint32_t index, waits = sum([len(step.after) for step in steps])
-        cdef uint64_t itemsize = plan.call.itemsize
         cdef int world_size = plan.world_size
         self.algorithm = plan.call.algorithm.encode()
         self.code.step_count = len(steps)
-        self.code.sizes = [size * itemsize for size in plan.sizes]
+        self.itemsizes = plan.itemsizes
+        self.code.sizes = [size * itemsize for size, itemsize in zip(plan.sizes, plan.itemsizes)]
         self.code.steps = <program.Step*>calloc(len(steps) + 1, sizeof(program.Step))
         self.code.after = <uint32_t*>calloc(waits + 1, sizeof(uint32_t))
         self.code.heads = <uint32_t*>calloc(len(steps) + 1, sizeof(uint32_t))
         if not (self.code.steps and self.code.after and self.code.heads):
             raise MemoryError()
         for index in range(self.code.step_count):
-            self.translate(index, steps[index], itemsize)
-            if not self.is_sound(index, world_size):
+            if not (self.translate(index, steps[index]) and self.is_sound(index, world_size)):
                 raise ValueError(f"step {index} of the plan is impossible: {steps[index]}")
         self.form_queues()
 
@@ -31,18 +34,32 @@ cdef class Compiled:
         free(self.code.after)
         free(self.code.heads)
 
-    cdef int translate(self, uint32_t index, planned, uint64_t itemsize) except -1:
+    cdef bint translate(self, uint32_t index, planned) except -1:
+        # False if it would leave its memory.
         cdef program.Step* step = &self.code.steps[index]
+        cdef uint64_t start, stop, first
+        cdef uint32_t a_ranks, b_ranks
         (step.action, step.peer, start, stop, step.source, step.target, after, step.priority,
-         step.channel, origin) = planned
-        step.offset = start * itemsize
-        step.source_offset = step.offset if origin is None else origin * itemsize
-        step.length = (stop - start) * itemsize
+         step.channel, origin, (a_ranks, b_ranks)) = planned
+        first = start if origin is None else origin
         step.after_first = step.after_stop = (step - 1).after_stop if index else 0
         for earlier in after:
             self.code.after[step.after_stop] = earlier
             step.after_stop += 1
-        return 0
+        if step.action == program.ACTION_SEND:
+            step.target = step.source
+        elif step.action == program.ACTION_RECEIVE:
+            step.source = step.target
+        if not (self.fits(step.source, first, stop - start) and (
+                step.action == program.ACTION_SEND or self.fits(step.target, start, stop - start))):
+            return False
+        step.offset = start * self.itemsizes[step.target]
+        step.source_offset = first * self.itemsizes[step.source]
+        step.length = (stop - start) * min(self.itemsizes[step.source], self.itemsizes[step.target])
+        step.weights = weights_for(
+            a_ranks, b_ranks,
+            step.action == program.ACTION_REDUCE_LAST or step.action == program.ACTION_COMBINE_LAST)
+        return True
 
     cdef bint is_sound(self, uint32_t index, int world_size) noexcept:
         cdef const program.Step* step = &self.code.steps[index]
@@ -50,20 +67,20 @@ cdef class Compiled:
         for i in range(step.after_first, step.after_stop):
             if self.code.after[i] >= index:
                 return False
+        cdef uint64_t source = self.itemsizes[step.source], target = self.itemsizes[step.target]
         return (
-            program.ACTION_SEND <= step.action <= program.ACTION_COMBINE_LAST
+            program.ACTION_SEND <= step.action <= program.ACTION_NARROW
             and 0 <= step.peer < world_size
             and 0 <= step.priority < PRIORITIES
-            and (step.action == program.ACTION_RECEIVE
-                 or self.fits(step.source, step.source_offset, step.length))
-            and (step.action == program.ACTION_SEND
-                 or (step.target != program.AREA_INPUT
-                     and self.fits(step.target, step.offset, step.length))))
+            and (step.action == program.ACTION_SEND or step.target != program.AREA_INPUT)
+            and (step.action == program.ACTION_WIDEN) == (source < target)
+            and (step.action == program.ACTION_NARROW) == (source > target))
 
-    cdef bint fits(self, int area, uint64_t offset, uint64_t length) noexcept:
-        return (
-            0 <= area < program.AREAS and length <= self.code.sizes[area]
-            and offset <= self.code.sizes[area] - length)
+    cdef bint fits(self, int area, uint64_t first, uint64_t count) except -1:
+        if not 0 <= area < program.AREAS:
+            return False
+        cdef uint64_t size = self.code.sizes[area] // self.itemsizes[area]
+        return count <= size and first <= size - count
 
     cdef int form_queues(self) except -1:
         cdef program.Step* step

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
 
-from uccl_scheduler import _cost, _direct, _doubling, _ring, _tree
+from uccl_scheduler import _cost, _direct, _doubling, _ring, _tree, _widening
 from uccl_scheduler._cluster import Cluster
 from uccl_scheduler._draft import Draft
-from uccl_scheduler._plan import Call, Plan
+from uccl_scheduler._plan import REDUCTIONS, Call, Plan
 
 # Of two that cost the same, the first is chosen.
 _WRITERS: dict[str, dict[str, Callable[[Draft], None]]] = {
@@ -39,12 +39,19 @@ def choose(call: Call, cluster: Cluster) -> Call:
     if call.algorithm != "auto":
         return call
     choices = [call._replace(algorithm=name) for name in ALGORITHMS[call.collective]]
-    return min(choices, key=lambda choice: _cost.seconds(choice, cluster))
+    return min(choices, key=lambda choice: _seconds(choice, cluster))
 
 
 def estimate(call: Call, cluster: Cluster) -> float:
     """The seconds that the cost model expects a call to take."""
-    return _cost.seconds(choose(call, cluster), cluster)
+    return _seconds(choose(call, cluster), cluster)
+
+
+def _seconds(call: Call, cluster: Cluster) -> float:
+    if not call.wide_itemsize:
+        return _cost.seconds(call, cluster)
+    part = _widening.part_of(call, cluster)
+    return _cost.seconds(part, cluster) * (call.count / part.count if part.count else 1)
 
 
 @lru_cache(maxsize=16)
@@ -58,9 +65,15 @@ def plan(call: Call, rank: int, cluster: Cluster, stagger: bool = True) -> Plan:
             f"rank {rank} sends itself {call.send_counts[rank]} elements but expects "
             f"{call.recv_counts[rank]}; send_counts and recv_counts must agree"
         )
+    return _write(call, rank, cluster, stagger)
+
+
+def _write(call: Call, rank: int, cluster: Cluster, stagger: bool) -> Plan:
     draft = Draft(call, rank, cluster, _cost.chunk_bytes(call, cluster), stagger)
     if cluster.size == 1:
         draft.copy((0, call.sizes(0, 1)[1]), 0)
+    elif call.wide_itemsize:
+        _widening.write(draft, lambda part: _write(part, rank, cluster, stagger))
     else:
         with _collector_paused():
             _WRITERS[call.collective][call.algorithm](draft)
@@ -92,6 +105,10 @@ def _check(call: Call, size: int) -> None:
         )
     if call.count < 0 or call.itemsize < 1:
         raise ValueError(f"cannot plan for {call.count} elements of {call.itemsize} bytes")
+    if call.wide_itemsize and (
+        call.collective not in REDUCTIONS or call.wide_itemsize <= call.itemsize
+    ):
+        raise ValueError("wide_itemsize is for reductions, and must be more than itemsize")
     if not 0 <= call.root < size:
         raise ValueError(f"root must be a rank from 0 to {size - 1}, not {call.root}")
     if call.send_counts is not None or call.recv_counts is not None:

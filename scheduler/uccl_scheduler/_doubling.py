@@ -30,7 +30,13 @@ def all_reduce(draft: Draft) -> None:
         return
 
     active = [*order[: 2 * extra : 2], *order[2 * extra :]]
-    partners = [active[active.index(draft.rank) ^ 2**level] for level in range(rounds)]
+    place = active.index(draft.rank)
+    partners = [active[place ^ 2**level] for level in range(rounds)]
+    # The ranks in each partner's sum, which are those of the active ranks that it has heard from.
+    theirs = []
+    for level in range(rounds):
+        first = (place >> level ^ 1) << level
+        theirs.append(2**level + min(max(extra - first, 0), 2**level))
     # Each round's sum has memory of its own, since it is being sent while the next is made.
     sums = [Slots(draft, pieces, len(pieces), SLOTS // 4) for _ in partners]
     scratch = Area.SCRATCH
@@ -38,15 +44,18 @@ def all_reduce(draft: Draft) -> None:
         room, free = sums[0].take(span)
         action, peer = (Action.REDUCE, order[position + 1]) if paired else (Action.COPY, draft.rank)
         made = draft.add(Step(action, peer, *room, Area.INPUT, scratch, free, origin=span[0]))
+        ours = 1 + paired
         for level, partner in enumerate(partners):
             sent = draft.add(Step(Action.SEND, partner, *room, scratch, after=made))
             action, target, into, free = Action.REDUCE_LAST, Area.OUTPUT, span, ()
             if level + 1 < rounds:
                 action, target = Action.REDUCE, scratch
                 into, free = sums[level + 1].take(span)
+            after, ranks = made + free, (ours, theirs[level])
             made = draft.add(
-                Step(action, partner, *into, scratch, target, made + free, origin=room[0])
+                Step(action, partner, *into, scratch, target, after, origin=room[0], ranks=ranks)
             )
+            ours += theirs[level]
             sums[level].free(room, sent + made)
             room = into
         if paired:

@@ -20,6 +20,10 @@ def divide_up(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def chunk_bytes_max(cluster: Cluster) -> int:
+    return CHUNK_BYTES
+
+
 class Draft:
     """One rank's steps so far. `chunk` is the bytes that a piece should have."""
 

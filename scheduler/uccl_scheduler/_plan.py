@@ -7,6 +7,8 @@ from typing import NamedTuple
 # From 0, the most urgent, to 7. Plans use 3 to 5, and an urgent collective's are moved past those.
 DEFAULT_PRIORITY = 4
 
+REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
+
 
 class Action(IntEnum):
     """What a step does with its range of elements."""
@@ -25,6 +27,10 @@ class Action(IntEnum):
     """target = target combined with `source`, within this rank."""
     COMBINE_LAST = 6
     """COMBINE, after which the range holds every rank's share."""
+    WIDEN = 7
+    """target = `source`, from the input to scratch memory, whose elements are wider."""
+    NARROW = 8
+    """target = `source` divided by the number of ranks, from that scratch memory to the output."""
 
 
 class Area(IntEnum):
@@ -43,6 +49,9 @@ class Step(NamedTuple):
     the positions in `after`, all earlier, have finished, and the earlier steps of its queue have
     started. A send reads its range at any time until it has been received; a receive writes at any
     time after both it and its send have started.
+
+    A step that combines gives in `ranks` how many ranks' shares its operands hold, in the order in
+    which its action names them. An average weighs the operands by that.
     """
 
     action: Action
@@ -55,6 +64,7 @@ class Step(NamedTuple):
     priority: int = DEFAULT_PRIORITY
     channel: int = 0
     origin: int | None = None
+    ranks: tuple[int, int] = (1, 1)
 
     @property
     def queue(self) -> tuple[int, int, int]:
@@ -68,6 +78,7 @@ class Call(NamedTuple):
 
     `count` is the elements of the array, or of one rank's block where there is a block for each.
     An uneven all_to_all has `send_counts` and `recv_counts` instead, which differ between ranks.
+    A reduction with a `wide_itemsize` is an average that is summed in elements of that many bytes.
     """
 
     collective: str
@@ -77,6 +88,7 @@ class Call(NamedTuple):
     algorithm: str = "auto"
     send_counts: tuple[int, ...] | None = None
     recv_counts: tuple[int, ...] | None = None
+    wide_itemsize: int = 0
 
     def sizes(self, rank: int, world_size: int) -> tuple[int, int]:
         """The elements of a rank's input and of its output."""
@@ -111,6 +123,12 @@ class Plan:
     def sizes(self) -> tuple[int, int, int]:
         """The elements in each area."""
         return (*self.call.sizes(self.rank, self.world_size), self.scratch)
+
+    @property
+    def itemsizes(self) -> tuple[int, int, int]:
+        """The bytes of an element in each area. Those of scratch memory are also what is sent."""
+        itemsize = self.call.itemsize
+        return itemsize, itemsize, self.call.wide_itemsize or itemsize
 
     @property
     def destinations(self) -> list[int]:

@@ -10,7 +10,7 @@ can only exist once this rank's earlier send of that range has been received.
 """
 
 from collections.abc import Mapping, Sequence
-from itertools import islice
+from itertools import accumulate, islice
 from math import gcd
 
 from uccl_scheduler._cluster import Cluster
@@ -25,11 +25,24 @@ _FOUR_RINGS_RANKS_MAX = 1024
 
 
 class Ring:
-    """An AllReduce of one span among two or more members, seen from the one at `position`."""
+    """An AllReduce of one span among two or more members, seen from the one at `position`.
 
-    def __init__(self, draft: Draft, members: Sequence[int], position: int, span: Span) -> None:
+    `shares` is how many ranks each member stands for, if that is not one.
+    """
+
+    def __init__(
+        self,
+        draft: Draft,
+        members: Sequence[int],
+        position: int,
+        span: Span,
+        shares: Sequence[int] = (),
+    ) -> None:
         self._draft = draft
         self._size = size = len(members)
+        shares = shares or [1] * size
+        behind = accumulate(shares[position - hop] for hop in range(1, size))
+        self._ranks = [(shares[position], ranks) for ranks in behind] + [(1, 1)] * (size - 1)
         self._position = position
         self._following = members[(position + 1) % size]
         self._preceding = members[position - 1]
@@ -67,11 +80,11 @@ class Ring:
         own = Area.INPUT if ready is None else result
         done: dict[int, After] = {}
         for base in range(0, len(pieces), size * slices):
-            for hop, arrival in enumerate(arrivals):
+            for hop, (arrival, ranks) in enumerate(zip(arrivals, self._ranks, strict=True)):
                 leaving = base + (self._position - hop) % size * slices
                 coming = base + (self._position - hop - 1) % size * slices
                 source = result if hop else own
-                rest = DEFAULT_PRIORITY - (lead and not base and not hop), channel, None
+                rest = DEFAULT_PRIORITY - (lead and not base and not hop), channel, None, ranks
                 for i in range(slices):
                     after = done[leaving + i] if hop else ready[leaving + i] if ready else ()
                     needed = ready[coming + i] if ready and hop < size - 1 else ()
@@ -125,8 +138,9 @@ def hierarchical_all_reduce(draft: Draft) -> None:
         all_reduce(draft)
         return
     position, group = next((i, g) for i, g in enumerate(groups) if draft.rank in g)
+    shares = [len(members) for members in groups]
     for lane, span in enumerate(draft.cut((0, draft.call.count), lanes(draft.cluster))):
-        ring = Ring(draft, [members[lane] for members in groups], position, span)
+        ring = Ring(draft, [members[lane] for members in groups], position, span, shares)
         if len(group) == 1:
             ring.write(3 * lane)
         else:
@@ -140,12 +154,13 @@ def _through_leader(draft: Draft, ring: Ring, group: list[int], lane: int) -> No
     following, preceding = group[(place + 1) % len(group)], group[place - 1]
     hops = (place - lane) % len(group)
     inward, outward = 3 * lane + 1, 3 * lane + 2
+    ranks = 1, (hops - 1) % len(group)
     held: dict[int, After] = {}
     for piece in ring.order(0):
         a, b = ring.pieces[piece]
         if hops != 1:
             held[piece] = draft.add(
-                Step(Action.REDUCE, preceding, a, b, Area.INPUT, channel=inward)
+                Step(Action.REDUCE, preceding, a, b, Area.INPUT, channel=inward, ranks=ranks)
             )
         if hops != 0:
             source, after = (Area.INPUT, ()) if hops == 1 else (Area.OUTPUT, held[piece])
@@ -194,21 +209,21 @@ def reduce_scatter(draft: Draft) -> None:
     rounds = _rounds(draft)
     pieces = [span for slices in rounds for span in slices]
     slots = Slots(draft, pieces, len(pieces) * (draft.size - 2))
-    given, scratch = Area.INPUT, Area.SCRATCH
+    reduce, given, scratch = Action.REDUCE, Area.INPUT, Area.SCRATCH
     for slices in rounds:
         for a, b in slices:
             first = preceding * count
             draft.add(Step(Action.SEND, following, first + a, first + b, given))
-        for owner in behind[2:]:
+        for hops, owner in enumerate(behind[2:], 1):
             for span in slices:
                 room, free = slots.take(span)
-                origin = owner * count + span[0]
+                origin, ranks = owner * count + span[0], (1, hops)
                 reduced = draft.add(
-                    Step(Action.REDUCE, preceding, *room, given, scratch, free, origin=origin)
+                    Step(reduce, preceding, *room, given, scratch, free, origin=origin, ranks=ranks)
                 )
                 slots.free(
                     room, draft.add(Step(Action.SEND, following, *room, scratch, after=reduced))
                 )
         for a, b in slices:
-            origin = draft.rank * count + a
-            draft.add(Step(Action.REDUCE_LAST, preceding, a, b, given, origin=origin))
+            origin, ranks = draft.rank * count + a, (1, draft.size - 1)
+            draft.add(Step(Action.REDUCE_LAST, preceding, a, b, given, origin=origin, ranks=ranks))

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from uccl_scheduler._cluster import Cluster
 from uccl_scheduler._graph import Graph
-from uccl_scheduler._plan import Action, Plan
+from uccl_scheduler._plan import Action, Area, Plan
 
 
 class Message(NamedTuple):
@@ -56,7 +56,7 @@ class _Simulation:
         self._graph.order()
         self._missing, self._waiters = self._graph.waits()
         self._cluster = cluster
-        self._itemsize = plans[0].call.itemsize
+        self._itemsize = plans[0].itemsizes[Area.SCRATCH]
         self._now = 0.0
         self._agenda = [(0.0, event) for event, count in enumerate(self._missing) if not count]
         self._flows: dict[tuple[int, int], _Flow] = {}

@@ -4,12 +4,14 @@ Each host has a binary tree of its ranks, each rack one of its hosts' roots, and
 have a last one. So a tree has no more edges between hosts, or between racks, than it must.
 """
 
-from collections.abc import Collection, Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, TypeVar
 
 from uccl_scheduler._cluster import Nest, flatten
 from uccl_scheduler._draft import CHUNK_BYTES, SLOTS, After, Draft, Slots, Span
 from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
+
+_Member = TypeVar("_Member")
 
 
 class Node(NamedTuple):
@@ -17,11 +19,20 @@ class Node(NamedTuple):
 
     parent: int | None
     children: list[int]
-    leaves: Collection[int] = ()  # the children that have none
+    below: Mapping[int, int]  # how many ranks each child's subtree has
 
 
-def _binary(position: int, size: int) -> Node:
-    """A position's height is its trailing zeros: odd ones are leaves, and 0 is over the rest."""
+def _subtree(position: int) -> slice:
+    """The positions at or below one that is not the root."""
+    span = position & -position
+    return slice(position - span + 1, position + span)
+
+
+def _binary(position: int, size: int) -> tuple[int | None, list[int]]:
+    """A position's parent and children.
+
+    Its height is its trailing zeros: odd ones are leaves, and 0 is over the rest.
+    """
     span = position & -position or 1 << (size - 1).bit_length()
     children = [position - span // 2] if position and span > 1 else []
     step = span // 2
@@ -30,12 +41,12 @@ def _binary(position: int, size: int) -> Node:
     if step:
         children.insert(0, position + step)
     if position == 0:
-        return Node(None, children)
+        return None, children
     above = position - span if position & 2 * span else position + span
-    return Node(above if above < size else position - span, children)
+    return above if above < size else position - span, children
 
 
-def _arrange(members: Sequence[int], second: bool) -> Sequence[int]:
+def _arrange(members: Sequence[_Member], second: bool) -> Sequence[_Member]:
     """In the second tree the leaves of the first have the even positions."""
     if not second:
         return members
@@ -43,28 +54,25 @@ def _arrange(members: Sequence[int], second: bool) -> Sequence[int]:
 
 
 def tree_node(nest: Nest, rank: int, second: bool = False) -> Node:
-    node = _place(nest, rank, second)
-    return node._replace(leaves=[c for c in node.children if not _place(nest, c, second).children])
-
-
-def _place(nest: Nest, rank: int, second: bool) -> Node:
     def root(members: Sequence[int]) -> int:
         return _arrange(members, second)[0]
 
     rack = next(rack for rack in nest if any(rank in host for host in rack))
+    # The members of each level, with how many ranks each stands for.
     levels = (
-        next(host for host in rack if rank in host),
-        [root(host) for host in rack],
-        [root([root(host) for host in hosts]) for hosts in nest],
+        dict.fromkeys(next(host for host in rack if rank in host), 1),
+        {root(host): len(host) for host in rack},
+        {root([root(host) for host in hosts]): sum(map(len, hosts)) for hosts in nest},
     )
-    children: list[int] = []
+    below: dict[int, int] = {}
     for level in levels:
-        members = _arrange(level, second)
-        above, below, _ = _binary(members.index(rank), len(members))
-        children += [members[position] for position in below]
+        members = _arrange(list(level), second)
+        above, children = _binary(members.index(rank), len(members))
+        for position in children:
+            below[members[position]] = sum(level[member] for member in members[_subtree(position)])
         if above is not None:
-            return Node(members[above], children)
-    return Node(None, children)
+            return Node(members[above], list(below), below)
+    return Node(None, list(below), below)
 
 
 def _rooted_node(draft: Draft) -> Node:
@@ -73,7 +81,8 @@ def _rooted_node(draft: Draft) -> Node:
         return tree_node(nest, draft.rank)
     chain = flatten(nest)
     position = chain.index(draft.rank)
-    return Node(chain[position - 1] if position else None, chain[position + 1 : position + 2])
+    below = dict.fromkeys(chain[position + 1 : position + 2], len(chain) - position - 1)
+    return Node(chain[position - 1] if position else None, list(below), below)
 
 
 def _level(draft: Draft, leaf: bool) -> int:
@@ -108,16 +117,20 @@ class _Climb:
 
     def write(self, span: Span) -> After:
         """Returns the last step: the send to the parent, or the one that completes the piece."""
-        draft, channel, (parent, children, leaves) = self._draft, self._channel, self._node
+        draft, channel, (parent, children, below) = self._draft, self._channel, self._node
         room, after = self._sums.take(span) if self._sums else (span, ())
         target = Area.SCRATCH if self._sums else Area.OUTPUT
-        source, origin = Area.INPUT, span[0]
+        source, origin, summed = Area.INPUT, span[0], 1
         for child in children:
             last = parent is None and child == children[-1]
-            slots, level = self._waiting.get(child), _level(draft, child in leaves)
+            slots, level = self._waiting.get(child), _level(draft, below[child] == 1)
+            ranks = summed, below[child]
+            summed += below[child]
             if slots is None:
                 action = Action.REDUCE_LAST if last else Action.REDUCE
-                step = Step(action, child, *room, source, target, after, level, channel, origin)
+                step = Step(
+                    action, child, *room, source, target, after, level, channel, origin, ranks
+                )
             else:
                 held, free = slots.take(span)
                 after += draft.add(
@@ -133,6 +146,7 @@ class _Climb:
                     after,
                     channel=channel,
                     origin=held[0],
+                    ranks=ranks,
                 )
             after = draft.add(step)
             if slots is not None:
@@ -155,7 +169,7 @@ def _descend(draft: Draft, node: Node, span: Span, channel: int, area: Area, aft
         level = _level(draft, not node.children)
         after = draft.add(Step(Action.RECEIVE, node.parent, *span, priority=level, channel=channel))
     for child in reversed(node.children):
-        level = _level(draft, child in node.leaves)
+        level = _level(draft, node.below[child] == 1)
         draft.add(
             Step(Action.SEND, child, *span, area, after=after, priority=level, channel=channel)
         )

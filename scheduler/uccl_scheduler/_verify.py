@@ -10,9 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from uccl_scheduler._graph import Graph, PlanError
-from uccl_scheduler._plan import Action, Area, Plan
-
-_REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
+from uccl_scheduler._plan import REDUCTIONS, Action, Area, Plan
 
 
 class _Value(NamedTuple):
@@ -94,7 +92,7 @@ def _expected(plans: Sequence[Plan], rank: int) -> _Runs:
     count, name = call.count, call.collective
     if not plans[rank].sizes[Area.OUTPUT]:
         return []
-    if name in _REDUCTIONS:
+    if name in REDUCTIONS:
         origin = rank * count if name == "reduce_scatter" else 0
         return [(count, _Value(2**size - 1, origin, final=size > 1))]
     if name in ("broadcast", "scatter"):
@@ -144,6 +142,8 @@ class _Proof:
         self._started = [0] * len(graph.steps)
         self._ended = [0] * len(graph.steps)
         self._transfers = 0
+        # Told only if the results are right, since a lost share spoils every later weight too.
+        self.misweighed: list[int] = []
 
     def happen(self, event: int) -> None:
         graph, number = self._graph, event // 2
@@ -174,10 +174,15 @@ class _Proof:
             culprit = receiver
             if step.target == Area.INPUT:
                 raise PlanError("writes the input")
-            if step.action not in (Action.RECEIVE, Action.COPY):
+            if step.action not in (Action.RECEIVE, Action.COPY, Action.WIDEN, Action.NARROW):
                 place = (step.target, step.start) if sender == receiver else (step.source, origin)
                 own = rank.read(*place, step.stop - step.start, bit, done)
-                runs = [(n, _combine(a, b, last)) for n, a, b in _aligned(own, runs)]
+                pairs = list(_aligned(own, runs))
+                runs = [(n, _combine(a, b, last)) for n, a, b in pairs]
+                if any(
+                    (a.ranks.bit_count(), b.ranks.bit_count()) != step.ranks for _, a, b in pairs
+                ):
+                    self.misweighed.append(receiver)
             rank.write(step.target, step.start, runs, bit, done)
         except PlanError as error:
             raise PlanError(f"{graph.name(culprit)} {error}") from None
@@ -209,6 +214,16 @@ def _check_results(plans: Sequence[Plan], ranks: Sequence[_Rank]) -> None:
             raise PlanError(f"ranks 0 and {rank} add in different orders, so their bits may differ")
 
 
+def _check_widths(plans: Sequence[Plan], graph: Graph) -> None:
+    """Where scratch memory is wider, only WIDEN enters it and only NARROW leaves it."""
+    widens = plans[0].call.wide_itemsize and len(plans) > 1
+    ways = {Action.WIDEN: (Area.INPUT, Area.SCRATCH), Action.NARROW: (Area.SCRATCH, Area.OUTPUT)}
+    for number, step in enumerate(graph.steps):
+        allowed = ways.get(step.action, (Area.SCRATCH, Area.SCRATCH))
+        if (step.source, step.target) != allowed if widens else step.action in ways:
+            raise PlanError(f"{graph.name(number)} mixes elements of different widths")
+
+
 def _check_barrier(graph: Graph, order: Sequence[int], size: int) -> None:
     started = [1 << rank for rank in graph.ranks]
     ended = started.copy()
@@ -236,6 +251,7 @@ def verify(plans: Sequence[Plan]) -> None:
         raise PlanError("there must be one plan for each rank, in order")
     graph = Graph(plans)
     order = graph.order()
+    _check_widths(plans, graph)
     collective = plans[0].call.collective
     if collective == "barrier":
         _check_barrier(graph, order, len(plans))
@@ -244,3 +260,6 @@ def verify(plans: Sequence[Plan]) -> None:
         for event in order:
             proof.happen(event)
         _check_results(plans, proof.ranks)
+        if proof.misweighed:
+            name = graph.name(proof.misweighed[0])
+            raise PlanError(f"{name} weighs its operands by other numbers of ranks than they hold")

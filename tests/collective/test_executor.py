@@ -140,6 +140,7 @@ def test_barrier__nobody_leaves_before_the_last_arrives(size):
         Step(Action.COPY, 0, 0, 4, Area.INPUT, Area.SCRATCH),
         Step(Action.COPY, 0, 0, 4, Area.OUTPUT, Area.INPUT),
         Step(Action.SEND, 1, 0, 4),
+        Step(Action.WIDEN, 0, 0, 4, Area.INPUT),
         Step(Action.COPY, 0, 0, 4, Area.INPUT, origin=1),
         Step(Action.COPY, 0, 0, 4, after=(0,)),
     ],

@@ -52,6 +52,21 @@ def test_verify__more_pieces_than_are_in_flight(collective, algorithm):
     verify(plans(call, Cluster([0, 1, 0, 1, 2, 0, 2], [0] * 7)))
 
 
+@pytest.mark.parametrize(("collective", "algorithm"), [e for e in EVERY if "reduce" in e[0]])
+def test_verify__averages_that_are_widened(collective, algorithm):
+    for count, cluster in (0, LAB), (999, scattered(11, 3)), (1_100_001, scattered(3, 1)):
+        verify(plans(Call(collective, count, 4, 1, algorithm, wide_itemsize=8), cluster))
+    huge = uccl_scheduler.plan(Call(collective, 1 << 25, 1, 1, algorithm, wide_itemsize=4), 2, LAB)
+    assert huge.scratch * 4 <= 32 << 20
+
+
+def test_verify__rejects_a_sum_that_was_not_widened():
+    made = plans(Call("all_reduce", 96, 4, algorithm="ring", wide_itemsize=8), Cluster.flat(3))
+    made[1] = replace(made[1], steps=tuple(change(0, action=Action.COPY)(made[1].steps)))
+    with pytest.raises(PlanError, match="mixes elements of different widths"):
+        verify(made)
+
+
 def test_verify__a_tree_with_larger_pieces_and_fewer_slots():
     made = plans(Call("all_reduce", 1 << 28, 4, algorithm="tree"), Cluster.flat(4))
     assert max(plan.scratch for plan in made) == 1 << 20
@@ -76,6 +91,7 @@ def change(index, **fields):
 BREAKAGES = {
     "meets no step": lambda steps: steps[:-1],
     "lacks the share": change(1, action=Action.RECEIVE),
+    "weighs its operands": change(3, ranks=(1, 1)),
     "twice": change(5, action=Action.REDUCE),
     "exactly one last step": change(3, action=Action.REDUCE),
     "may read memory while|may write memory while|nothing has written": change(2, after=()),

@@ -63,7 +63,7 @@ def _step(step: Step) -> str:
     elif step.action < Action.COPY:
         text = f"reduce {source} with rank {step.peer}'s into {target}"
     else:
-        text = f"{'copy' if step.action == Action.COPY else 'combine'} {source} into {target}"
+        text = f"{step.action.name.lower().removesuffix('_last')} {source} into {target}"
     text += f", channel {step.channel}, priority {step.priority}"
     return text + (f", after {' and '.join(map(str, step.after))}" if step.after else "")
 
