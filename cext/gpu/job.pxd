@@ -39,14 +39,17 @@ cdef struct Item:
     bint batched
     Link link
 
+cdef struct Kernel:
+    void* function
+    uint64_t itemsize       # of the elements that a step's length counts
+
 cdef struct Job:
     Delegate delegate       # first, so that the executor's pointer is the job's
 
     # Its maker's
     Store* store
     void* stream
-    void* kernel            # NULL if it reduces nothing
-    uint64_t itemsize
+    Kernel combine, widen, narrow       # those that its steps use
     bint gpu_direct
     Pin* pins[AREAS]        # NULL where messages go through the host
 
@@ -61,6 +64,7 @@ cdef struct Job:
     Block* scratch
     Block* landing          # on the GPU, for what is to be reduced from the host
     uint64_t flush_ticket
+    uint64_t finished       # steps
     uint64_t posted         # its share of the pump's
     Link link
 
@@ -68,5 +72,7 @@ cdef struct Job:
 
 # Queues the batch's work on the stream, and prepares its messages. The context must be current.
 cdef extern int job_enqueue(Job* job, Fault* fault) noexcept nogil
-# Gives back its blocks, once the run is done and the pump has let go.
+# Gives back the blocks that its steps share. It may be repeated, and with the engine locked.
+cdef extern void job_give_scratch(Job* job) noexcept nogil
+# Gives back all its blocks, once the run is done and the pump has let go.
 cdef extern void job_clear(Job* job) noexcept nogil

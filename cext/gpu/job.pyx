@@ -1,8 +1,9 @@
 from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport free
 
+from cext.collective.kernels cimport Weights
 from cext.collective.program cimport (
-    ACTION_COMBINE_LAST, ACTION_COPY, ACTION_RECEIVE, ACTION_REDUCE_LAST, ACTION_SEND, AREA_SCRATCH)
+    ACTION_COPY, ACTION_NARROW, ACTION_RECEIVE, ACTION_SEND, ACTION_WIDEN, AREA_SCRATCH)
 from cext.core.fault cimport E_MEMORY, OK, Fault, fault_set
 from cext.core.links cimport list_first, list_next
 from cext.gpu.blocks cimport (
@@ -13,7 +14,9 @@ from cext.runtime.pins cimport pin_describe
 from cext.system.threads cimport atomic_get
 
 cdef enum:
+    # As in uccl_py/_ptx.py
     THREADS = 256
+    BLOCK_ELEMENTS = 4 * THREADS
 
 
 cdef inline char* source_of(const Job* job, const Step* step) noexcept nogil:
@@ -32,19 +35,21 @@ cdef int copy(
     return cuda_check(cuda().copy(target, source, size, job.stream), "copy an array", fault)
 
 
-cdef int reduce(Job* job, const Step* step, char* a, char* b, Fault* fault) noexcept nogil:
+cdef int launch(
+    Job* job, const Kernel* kernel, const Step* step, char* a, char* b, Fault* fault,
+) noexcept nogil:
     # The parameters are those of uccl_py/_ptx.py.
     cdef char* target = target_of(job, step)
-    cdef uint64_t count = step.length // job.itemsize
-    cdef uint32_t divisor = 1
-    cdef void* parameters[5]
-    if step.action == ACTION_REDUCE_LAST or step.action == ACTION_COMBINE_LAST:
-        divisor = job.run.team.size
-    parameters[0], parameters[1], parameters[2] = &target, &a, &b
-    parameters[3], parameters[4] = &count, &divisor
+    cdef uint64_t count = step.length // kernel.itemsize
+    cdef Weights weights = step.weights
+    cdef void* parameters[7]
+    if step.action == ACTION_NARROW:
+        weights.divisor = job.run.team.size
+    parameters[0], parameters[1], parameters[2], parameters[3] = &target, &a, &b, &count
+    parameters[4], parameters[5], parameters[6] = &weights.a, &weights.b, &weights.divisor
     cdef int result = cuda().launch(
-        job.kernel, (count + THREADS - 1) // THREADS, 1, 1, THREADS, 1, 1, 0, job.stream,
-        parameters, NULL)
+        kernel.function, (count + BLOCK_ELEMENTS - 1) // BLOCK_ELEMENTS, 1, 1, THREADS, 1, 1, 0,
+        job.stream, parameters, NULL)
     return cuda_check(result, "start a reduction", fault)
 
 
@@ -95,7 +100,7 @@ cdef int stage_receive(Job* job, Item* item, Fault* fault) noexcept nogil:
 cdef int reduce_message(Job* job, Item* item, Fault* fault) noexcept nogil:
     cdef const Step* step = item.step
     if item.block.kind != BLOCK_PINNED:
-        return reduce(job, step, source_of(job, step), item.block.data, fault)
+        return launch(job, &job.combine, step, source_of(job, step), item.block.data, fault)
     # The stream runs in order, so one landing serves them all, and a larger can wait for it.
     if job.landing != NULL and job.landing.size < step.length:
         if cuda_check(cuda().stream_synchronize(job.stream), "finish a reduction", fault):
@@ -107,15 +112,19 @@ cdef int reduce_message(Job* job, Item* item, Fault* fault) noexcept nogil:
         return fault.code
     return (
         copy(job, job.landing.data, item.block.data, step.length, fault)
-        or reduce(job, step, source_of(job, step), job.landing.data, fault))
+        or launch(job, &job.combine, step, source_of(job, step), job.landing.data, fault))
 
 
 cdef int enqueue(Job* job, Item* item, Fault* fault) noexcept nogil:
     cdef const Step* step = item.step
     if step.action == ACTION_COPY:
         return copy(job, target_of(job, step), source_of(job, step), step.length, fault)
+    if step.action == ACTION_WIDEN:
+        return launch(job, &job.widen, step, source_of(job, step), NULL, fault)
+    if step.action == ACTION_NARROW:
+        return launch(job, &job.narrow, step, source_of(job, step), NULL, fault)
     if step.action > ACTION_COPY:
-        return reduce(job, step, target_of(job, step), source_of(job, step), fault)
+        return launch(job, &job.combine, step, target_of(job, step), source_of(job, step), fault)
     if not item.posted and choose_memory(job, item, fault):
         return fault.code
     if item.block == NULL:
@@ -143,6 +152,12 @@ cdef public int job_enqueue(Job* job, Fault* fault) noexcept nogil:
     return OK
 
 
+cdef public void job_give_scratch(Job* job) noexcept nogil:
+    block_give(job.store, job.scratch)
+    block_give(job.store, job.landing)
+    job.scratch = job.landing = NULL
+
+
 cdef public void job_clear(Job* job) noexcept nogil:
     cdef uint32_t index
     # Only a failure leaves work behind. If the stream has failed too, none of it will run.
@@ -152,5 +167,4 @@ cdef public void job_clear(Job* job) noexcept nogil:
     for index in range(job.run.program.step_count):
         block_give(job.store, job.items[index].block)
         free(job.items[index].arrivals.filled)
-    block_give(job.store, job.scratch)
-    block_give(job.store, job.landing)
+    job_give_scratch(job)

@@ -14,7 +14,8 @@ from cext.core.state cimport Core
 from cext.gpu.blocks cimport block_give
 from cext.gpu.cuda cimport cuda_check, cuda_enter, cuda_leave
 from cext.gpu.job cimport (
-    JOB_BUSY, JOB_FLUSHING, JOB_GATHERED, JOB_IDLE, JOB_READY, Item, job_clear, job_enqueue)
+    JOB_BUSY, JOB_FLUSHING, JOB_GATHERED, JOB_IDLE, JOB_READY, Item, job_clear, job_enqueue,
+    job_give_scratch)
 from cext.gpu.slices cimport arrivals_waiting
 from cext.gpu.streams cimport stream_await
 from cext.runtime.engine cimport engine_lock, engine_unlock, engine_wait
@@ -81,6 +82,9 @@ cdef void hand_back(Core* core, Job* job, Item* item) noexcept nogil:
     if item.closing or item.step.action >= ACTION_COPY:
         block_give(job.store, item.block)
         item.block = NULL
+        job.finished += 1
+        if job.finished == job.run.program.step_count:
+            job_give_scratch(job)
         run_finish_step(core, job.run, index)
         return
     if not item.posted:

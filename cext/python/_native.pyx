@@ -31,7 +31,7 @@ from cext.gpu.blocks cimport BLOCK_PINNED, Block, Store, block_give, block_take,
 from cext.gpu.cuda cimport (
     CUDA_CAPTURE_IMPLICIT, POINTER_DEVICE_ORDINAL, STREAM_LEGACY, STREAM_NON_BLOCKING,
     STREAM_PRIORITY_HIGHEST, cuda, cuda_check, cuda_enter, cuda_leave, cuda_load)
-from cext.gpu.job cimport Job
+from cext.gpu.job cimport Job, Kernel
 from cext.gpu.pump cimport Pump, job_create, job_free, pump_add, pump_start, pump_stop
 from cext.gpu.slices cimport Arrivals, arrivals_waiting, arrivals_watch, next_slice
 from cext.gpu.streams cimport stream_await, stream_follow

@@ -9,7 +9,7 @@ cdef class Gpu:
     # In a `with` block its primary context is current, which is the one that PyTorch and CuPy use.
     cdef void* context
     cdef list idle_streams
-    cdef dict reductions        # by type and operation
+    cdef dict functions         # of its kernels, by name; empty until they are loaded
 
     def __enter__(self):
         check_cuda(cuda_enter(self.context), "use the GPU's context")
@@ -28,22 +28,31 @@ cdef class Gpu:
             "make a stream")
         return stream
 
-    cdef void* reduction(self, int code, int op) except NULL:
-        cdef const kernels.Kernels* host = kernels.kernels_for(code, True)
+    cdef int load_kernels(self) except -1:
+        # All at once, since loading any waits for the kernels that are running.
         cdef const char* text
         cdef void* module
         cdef void* function
         cdef int result
-        if (code, op) not in self.reductions:
-            ptx = _ptx.reduction(text_of(host.name), host.itemsize, text_of(kernels.op_name(op)))
-            text = ptx
+        if self.functions:
+            return 0
+        ptx, functions = _ptx.module(), {}
+        text = ptx
+        with nogil:
+            result = cuda().module_load(&module, text)
+        check_cuda(result, "compile the reductions, which needs libnvidia-ptxjitcompiler.so.1")
+        for name in re.findall(rb"\.entry (\w+)", ptx):
+            text = name
             with nogil:
-                result = (
-                    cuda().module_load(&module, text)
-                    or cuda().module_function(&function, module, "reduce"))
-            check_cuda(result, "compile a reduction, which needs libnvidia-ptxjitcompiler.so.1")
-            self.reductions[code, op] = <uintptr_t>function
-        return <void*><uintptr_t>self.reductions[code, op]
+                result = cuda().module_function(&function, module, text)
+            check_cuda(result, "load a reduction")
+            functions[name] = <uintptr_t>function
+        self.functions = functions
+        return 0
+
+    cdef void* kernel(self, const char* action, const kernels.Kernels* of_type) except NULL:
+        self.load_kernels()
+        return <void*><uintptr_t>self.functions[<bytes>action + b"_" + <bytes>of_type.name]
 
 
 cdef int check_cuda(int result, const char* action) except -1:
@@ -72,11 +81,25 @@ cdef Gpu gpu_numbered(int ordinal):
         return gpu
     load_cuda()
     gpu = Gpu.__new__(Gpu)
-    gpu.idle_streams, gpu.reductions = [], {}
+    gpu.idle_streams, gpu.functions = [], {}
     check_cuda(
         cuda().device_get(&device, ordinal) or cuda().context_retain(&gpu.context, device),
         "open the array's GPU")
     return GPUS.setdefault(ordinal, gpu)
+
+
+cdef int load_kernels_early() except -1:
+    # On the thread's current GPU, if it has one, before any kernel can be waiting for a collective.
+    cdef Fault fault
+    cdef Gpu gpu
+    cdef int device
+    if cuda_load(&fault) == OK and cuda().context_device(&device) == 0:
+        # The first reduction on the GPU raises the error again. There may never be one.
+        with contextlib.suppress(_errors.DeviceError, MemoryError):
+            gpu = gpu_numbered(device)
+            with gpu:
+                gpu.load_kernels()
+    return 0
 
 
 cdef Gpu gpu_holding(const char* address):

@@ -69,9 +69,19 @@ cdef class Placed:
             if last is not first:
                 check(stream_follow(first.stream, last.stream, &fault), &fault)
             if signature.call_reduces(call.call):
-                job.kernel = first.gpu.reduction(call.type, call.op)
-                job.itemsize = first.itemsize
+                choose_kernels(job, first.gpu, call)
         return 0
+
+
+cdef int choose_kernels(Job* job, Gpu gpu, const signature.Signature* call) except -1:
+    cdef const kernels.Kernels* of_type = kernels.kernels_for(call.type, True)
+    cdef int op = call.op
+    if op == kernels.OP_AVG and of_type.average == NULL:
+        job.widen = Kernel(gpu.kernel("widen", of_type), of_type.itemsize)
+        job.narrow = Kernel(gpu.kernel("narrow", of_type), of_type.itemsize)
+        op, of_type = kernels.OP_SUM, kernels.kernels_for(of_type.wide_type, True)
+    job.combine = Kernel(gpu.kernel(kernels.op_name(op), of_type), of_type.itemsize)
+    return 0
 
 
 cdef inline bint is_alias(const Py_buffer* target) noexcept:

@@ -12,7 +12,7 @@ from gpu_memory.test_messages import MEGABYTES, noise, seen
 from support.fake_arrays import Described, Tensor
 from support.ranks import eventually, run_job
 from support.reductions import OPS, exact_values, reference
-from uccl_scheduler import ALGORITHMS
+from uccl_scheduler import ALGORITHMS, Action
 
 FLOAT = np.dtype(np.float32)
 
@@ -100,14 +100,14 @@ def test_sizes__from_nothing_to_megabytes(machine, route):
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_reductions__each_kernel_is_compiled_once(machine, size):
+def test_reductions__the_kernels_are_loaded_once(machine, size):
     def body(comm):
-        for dtype in map(np.dtype, (np.int8, ml_dtypes.bfloat16, np.float64)):
+        for dtype in map(np.dtype, (np.int8, np.uint64, ml_dtypes.bfloat16, ml_dtypes.float8_e5m2)):
             inputs = [exact_values(rank, 700, dtype) for rank in range(size)]
             for op in [*OPS, "sum"]:
                 source, out = (Tensor(machine.cuda, x) for x in (inputs[comm.rank], inputs[0] * 0))
                 assert same(comm.all_reduce(source, op, out), reference(inputs, op))
-        assert machine.cuda.calls["cuModuleLoadData"] == 3 * len(OPS)
+        assert machine.cuda.calls["cuModuleLoadData"] == 1
 
     run(machine, "udp", body, size)
 
@@ -193,6 +193,68 @@ def test_endings__close_with_calls_in_progress(machine, route):
     run(machine, route, body)
 
 
+@over("udp", "peermem")
+def test_streams__nothing_is_loaded_or_freed_while_another_kernel_runs(machine, route):
+    cuda = machine.cuda
+
+    def body(comm):
+        cuda.running += 1
+        for dtype, size in [(np.int8, 8), (np.float32, 1000)]:
+            assert same(
+                comm.all_reduce(Tensor(cuda, np.ones(size, dtype))), np.full(size, 2, dtype)
+            )
+        cuda.running -= 1
+        cuda.contexts.pop()
+
+    cuda.cuCtxPushCurrent_v2(0x1000)
+    run(machine, route, body)
+
+
+@over("udp", "peermem")
+def test_capture__is_refused_and_another_is_not_spoilt(machine, route):
+    cuda = machine.cuda
+
+    def body(comm):
+        cuda.capturing = True
+        for kind in (Tensor, Described):
+            array = kind(cuda, noise(9))
+            cuda.handles[array.stream].capturing = True
+            with pytest.raises(uccl_py.UsageError, match="captured in a CUDA graph"):
+                comm.all_reduce(array)
+        assert same(comm.all_reduce(Tensor(cuda, noise(9)), "max"), noise(9))
+
+    run(machine, route, body)
+
+
+def test_queued_calls__share_scratch_and_are_not_polled_before_their_turn(machine):
+    cuda = machine.cuda
+
+    def body(comm):
+        query, queried = cuda.cuStreamQuery, set()
+        cuda.cuStreamQuery = lambda stream: queried.add(stream) or query(stream)
+        cuda.cuLaunchKernel = lambda *arguments: 0
+        first, ended = held_up(cuda, noise(8))
+        arrays = [Tensor(cuda, noise(1 << 20)) for _ in range(12)]
+        works = [comm.iall_reduce(array, "avg") for array in (first, *arrays)]
+        eventually(lambda: cuda.calls["cuStreamQuery"] > 50)
+        assert len(queried) == 1
+        ended.set()
+        works[-1].wait()
+        assert cuda.calls["cuMemAlloc_v2"] == 1
+
+    run(machine, "peermem", body)
+
+
+def test_launches__of_512_mib_among_8_ranks(machine):
+    """Only the steps that do more than send or receive can launch a kernel."""
+
+    def body(comm):
+        plan = comm._planner("all_reduce", 128 << 20, 4, 0, "auto", None, None)
+        return sum(step.action > Action.RECEIVE for step in plan.steps)
+
+    assert max(run(machine, "peermem", body, 8)) <= 1792 // 8
+
+
 def test_arguments__on_different_devices(machine):
     def body(comm):
         array, values = Tensor(machine.cuda, noise(8)), noise(8).copy()
@@ -204,10 +266,10 @@ def test_arguments__on_different_devices(machine):
     run(machine, "udp", body)
 
 
-def test_host__large_arrays_are_written_in_place(machine):
+def test_host__registered_arrays_are_written_in_place(machine):
     def body(comm):
         inputs = [exact_values(rank, 1 << 18, FLOAT) for rank in range(2)]
-        array = np.empty_like(inputs[0])
+        comm.endpoint.register(array := np.empty_like(inputs[0]))
         for _ in range(2):
             array[:] = inputs[comm.rank]
             assert same(comm.all_reduce(array, algorithm="ring"), inputs[0] + inputs[1])

@@ -1,15 +1,18 @@
 """GPU arrays in an Endpoint."""
 
 import asyncio
+import contextlib
 import signal
+import sys
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import uccl_py
 from gpu_memory.machine import IN_PLACE, over
-from support.fake_arrays import Described, Streamless, Tensor
+from support.fake_arrays import Described, OnDefaultStream, Streamless, Tensor
 from support.ranks import eventually
 
 MEGABYTES = (3 << 20) + 8
@@ -55,7 +58,7 @@ def test_message__between_gpu_and_host(machine, route):
 @over("udp", "peermem")
 def test_streams__earlier_work_comes_first(machine, route):
     out, into = machine.flow(route)
-    for seed, kind in enumerate([Tensor, Described, Streamless]):
+    for seed, kind in enumerate([Tensor, Described, OnDefaultStream, Streamless]):
         values = noise(5000, seed)
         source, target = kind(machine.cuda, values), kind(machine.cuda, values * 0)
         carry(out, into, source, target, values)
@@ -83,6 +86,62 @@ def test_streams__a_long_kernel_holds_up_only_its_array(machine, route):
     assert into.recv(received := bytearray(8), 1) == 8
     assert received == values.tobytes()
     sender.join()
+
+
+def test_torch__a_tensor_that_is_not_on_its_current_device(machine):
+    out, into = machine.flow("udp")
+    current = [0]
+
+    class TorchTensor(Tensor):
+        """PyTorch's current device is a record of its own, whatever the driver's context."""
+
+        is_nested = False
+        is_neg = is_conj = storage_offset = numel = element_size = untyped_storage = lambda _: 0
+
+        def current_gpu(self):
+            return current[-1]
+
+    @contextlib.contextmanager
+    def device(ordinal):
+        assert not machine.cuda.contexts, "PyTorch would replace the context that was pushed"
+        current.append(ordinal)
+        yield
+        current.pop()
+
+    cuda = SimpleNamespace(device=device, is_current_stream_capturing=lambda: False)
+    sys.modules["torch"] = SimpleNamespace(Tensor=TorchTensor, cuda=cuda)
+    source, target = (TorchTensor(machine.cuda, noise(8, seed), gpu=1) for seed in range(2))
+    carry(out, into, source, target, noise(8))
+
+
+def test_staging__large_messages_reuse_their_pinned_memory_and_free_none(machine):
+    out, into = machine.flow("udp")
+    cuda, values = machine.cuda, noise(8)
+    cuda.running = 1
+    for mib in (300, 400, 280, 1, 300, 400):
+        target = Tensor(cuda, values, address=cuda.allocate(mib << 20))
+        target.shape, target.nbytes = (mib << 20,), mib << 20
+        receive = into.irecv(target)
+        assert out.send(values) == receive.wait()
+        assert cuda.read(target.address, 8) == values.tobytes()
+    assert cuda.calls["cuMemHostAlloc"] == 2
+    cuda.running = 0
+    machine.endpoint.empty_cache()
+    assert cuda.calls["cuMemFreeHost"] == 2
+
+
+def test_staging__blocks_never_overlap_and_merge_again(machine):
+    out, into = machine.flow("udp")
+    random, posted = np.random.default_rng(1), {}
+    for tag in range(150):
+        values = noise(int(random.integers(1, 100_000)), tag)
+        posted[tag] = out.isend(Tensor(machine.cuda, values), tag), values
+        while posted and (tag == 149 or random.random() < 0.4):
+            send, values = posted.pop(chosen := int(random.choice(list(posted))))
+            assert into.recv(got := bytearray(values.size), chosen) == send.wait()
+            assert got == values.tobytes()
+    machine.endpoint.empty_cache()
+    assert machine.cuda.calls["cuMemFreeHost"] == machine.cuda.calls["cuMemHostAlloc"] == 1
 
 
 def test_staging__a_message_moves_while_it_is_being_copied(machine):

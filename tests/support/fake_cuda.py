@@ -315,8 +315,7 @@ class Driver:
         _put(out, self.handle(ctypes.string_at(text).decode()))
 
     def cuModuleGetFunction(self, out, module, name):
-        assert f".entry {ctypes.string_at(name).decode()}(" in self.handles[module]
-        _put(out, self.handle(Kernel(self.handles[module])))
+        _put(out, self.handle(Kernel(self.handles[module], ctypes.string_at(name).decode())))
 
     def cuLaunchKernel(
         self, function, x, y, z, width, height, depth, shared, stream, values, extra
