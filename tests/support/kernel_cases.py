@@ -31,9 +31,11 @@ def cases(dtype):
         yield reduction("avg", (1, 1, 2), ranks=(1, 1), last=False)
         yield reduction("avg", (8, 2, 7), ranks=(5, 2), last=True)
         return
-    yield Case(f"widen_{dtype}", a.size, a.tobytes(), b"", (0, 0, 0), _native.widen(a, True))
     wide = "f4" if dtype in FLOAT8 else "i4" if dtype.itemsize == 1 else "i8"
-    x, y = (np.frombuffer(_native.widen(each, True), wide) for each in (a, b))
+    x, y = (np.frombuffer(_native.widen(each, True), wide).copy() for each in (a, b))
+    if dtype in FLOAT8:
+        x[np.isnan(x)] = np.nan  # The host leaves it to the sum to make a NaN canonical.
+    yield Case(f"widen_{dtype}", a.size, a.tobytes(), b"", (0, 0, 0), x.tobytes())
     for ranks in (2, 7, 1_048_575):
         with np.errstate(invalid="ignore"):
             sums, target = (x + y * (ranks - 1)).tobytes(), np.empty_like(a)
