@@ -6,8 +6,7 @@ import pytest
 
 import uccl_py
 from nccl.real.job import needs_x86, plugin_environment, run_job
-from uccl_bench.errors import BenchError
-from uccl_bench.nccl.perf import contest, printout
+from uccl_bench.nccl.perf import checks, printout
 
 pytestmark = needs_x86
 
@@ -44,9 +43,9 @@ def read_as_compare_and_tune_do(log, path):
     (run,) = printout.read(path)
     assert run.shape == (2, 2)
     assert run.logged(r"TUNER/UCCLpy: line (\d+) applies") == ["2", "3", "6"]
-    contest.confirm(run, {"NCCL_NET": "UCCLpy", "UCCL_PY_TUNER_POLICY": "a"})
-    with pytest.raises(BenchError, match="shows the network UCCLpy, not IB"):
-        contest.confirm(run, {"NCCL_NET": "IB"})
+    asked = {"NCCL_NET": "UCCLpy", "UCCL_PY_TUNER_POLICY": str(path.with_name("a"))}
+    assert checks.contradiction(run, asked) is None
+    assert "shows the network UCCLpy, not IB" in checks.contradiction(run, {"NCCL_NET": "IB"})
 
 
 def test_policy__is_followed_where_it_applies_and_nowhere_else(tmp_path):
