@@ -6,8 +6,10 @@ from itertools import product
 
 import pytest
 
-from gpu.arrays_rank import CHECKS
 from uccl_bench import launch
+
+pytest.importorskip("ml_dtypes", reason="needs ml_dtypes")
+from gpu.arrays_rank import CHECKS
 
 
 @pytest.mark.parametrize(

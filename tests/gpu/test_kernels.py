@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from gpu.kernels import launch
+
+pytest.importorskip("ml_dtypes", reason="needs ml_dtypes")
 from support.kernel_cases import cases
 from support.reductions import DTYPES
 
