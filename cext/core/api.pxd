@@ -32,6 +32,7 @@ cdef struct Packet:
     const char* payload     # follows the header; readable until the core's driver lets others in
     void* pipe              # the wire's state for the pipe that must carry it (piping.pxd), or NULL
     uint8_t memory          # of the payload; unless that is plain, `key` is its registration
+    uint8_t remote_memory   # of the buffer that it is for
     bint writes             # the payload is to be written to remote_address, not sent
     uint32_t key
     uint32_t remote_key

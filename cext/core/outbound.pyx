@@ -206,7 +206,7 @@ cdef void write_chunk(Core* core, Peer* peer, Sent* sent, Packet* packet) noexce
     data.offset = sent.offset // CHUNK_ALIGN
     data.delay_ns = min(peer.last_delay_ns, NANOSECONDS_MAX)
     packet.header_bytes = DATA_HEADER_BYTES
-    packet.memory = MEMORY_PLAIN
+    packet.memory = packet.remote_memory = MEMORY_PLAIN
     packet.writes = False
     if request == NULL:
         header.flags |= FLAG_CANCELLED
@@ -217,6 +217,7 @@ cdef void write_chunk(Core* core, Peer* peer, Sent* sent, Packet* packet) noexce
         packet.payload = request.buffer.data + sent.offset
         packet.payload_bytes = sent.length
         packet.memory = request.buffer.memory
+        packet.remote_memory = request.remote_memory
         packet.writes = request.remote_memory != MEMORY_PLAIN
         packet.key = request.buffer.key
         packet.remote_key = request.remote_key
