@@ -69,7 +69,8 @@ def pytest_pyfunc_call(pyfuncitem):
     setup = arguments.pop("rig")
     folder = pyfuncitem.funcargs["tmp_path"]
     worker = pyfuncitem.funcargs["workers"][setup.sanitizer, setup.rdma, setup.stand_in]
-    job = Job(pyfuncitem.path.stem, pyfuncitem.originalname, arguments, setup, folder)
+    module = ".".join(pyfuncitem.path.relative_to(TESTS).with_suffix("").parts)
+    job = Job(module, pyfuncitem.originalname, arguments, setup, folder)
     pickle.dump(job, worker.stdin)
     worker.stdin.flush()
     status = pickle.load(worker.stdout)

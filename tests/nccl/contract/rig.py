@@ -30,7 +30,7 @@ class Rig:
         if setup.rdma:
             os.environ["NCCL_IB_HCA"] = f"={os.environ['SOFT_ROCE_DEVICE']}"
         elif setup.stand_in:
-            self.verbs = FakeVerbs(folder, nics=2)
+            self.verbs = FakeVerbs(folder, nics=2, profile=setup.profile)
             os.environ.update(self.verbs.environment(), NCCL_IB_HCA="=fake0")
         else:
             network.set_mtu(network.SMALL_MTU if setup.lossy else None)

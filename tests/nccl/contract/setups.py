@@ -14,6 +14,7 @@ class Setup:
     lossy: bool = False
     sanitizer: str | None = None
     stand_in: bool = False  # for verbs, instead of Soft-RoCE
+    profile: str = "mlx5"  # of its NICs
 
     @property
     def ours(self):
@@ -27,7 +28,8 @@ class Setup:
     def __str__(self):
         version = self.version and f"v{self.version}"
         network = "standin" if self.stand_in else self.lossy and "lossy"
-        parts = (self.transport, version, network, self.sanitizer)
+        profile = self.profile != "mlx5" and self.profile
+        parts = (self.transport, version, network, profile, self.sanitizer)
         return "-".join(filter(None, parts))
 
 

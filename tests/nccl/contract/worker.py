@@ -43,7 +43,7 @@ def run(job, plugin):
     from nccl.contract.rig import Rig
     from uccl_bench.nccl.library import NcclLibraryError
 
-    test = getattr(importlib.import_module(f"nccl.contract.{job.module}"), job.function)
+    test = getattr(importlib.import_module(job.module), job.function)
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
     output = os.open(job.output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
