@@ -1,7 +1,7 @@
 # Choosing network interfaces for the `udp` wire, by NCCL's rules.
 
 from libc.errno cimport errno
-from libc.stdint cimport uint64_t
+from libc.stdint cimport int64_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport atoi, calloc, free
 from libc.string cimport memset, strcmp, strcspn, strerror, strncmp
@@ -10,6 +10,8 @@ from posix.unistd cimport close
 
 from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 from cext.core.packet cimport WIRE_UDP, Address, address_is_ipv4
+from cext.system.log cimport LOG_WARN, log_write
+from cext.system.threads cimport atomic_add
 from cext.wire.interface cimport (
     DEVICES_MAX, Device, WireOptions, device_locate, filter_selects, options_allow, sysfs_read)
 from cext.wire.sockets cimport (
@@ -42,13 +44,19 @@ cdef extern from "<sys/ioctl.h>" nogil:
 cdef enum:
     INFINIBAND, ORDINARY, DOCKER, LOOPBACK, VIRTUAL_BRIDGE, NO_CARRIER
 
+cdef int64_t skips
+
+
+cdef inline bint names_some(const char* pattern) noexcept nogil:
+    return pattern[0] != 0 and pattern[0] != c'^'
+
 
 cdef int rank_of(const ifaddrs* entry, const char* pattern) noexcept nogil:
     # Only the interfaces of the best rank are devices. A filter that names some makes them equal,
     # but one that only excludes is no reason to use loopback or a container's bridge.
     if not entry.ifa_flags & IFF_RUNNING:
         return NO_CARRIER
-    if pattern[0] != 0 and pattern[0] != c'^':
+    if names_some(pattern):
         return ORDINARY
     if pattern[0] == 0 and strncmp(entry.ifa_name, "ib", 2) == 0:
         return INFINIBAND
@@ -170,6 +178,8 @@ cdef public int udp_devices(
     for i in range(total):
         if addresses[i].allowed and addresses[i].rank == best:
             collect(&addresses[i], devices, count)
+        elif addresses[i].allowed and names_some(options.ifname) and atomic_add(&skips, 1) == 1:
+            log_write(LOG_WARN, "skipping %s, which has no carrier", addresses[i].name)
     free(addresses)
     if count[0] != 0:
         return OK

@@ -2,20 +2,22 @@
 # the NIC splits again (GSO). Payload is read straight from the caller's memory.
 
 from libc.errno cimport EAGAIN, EINTR, EINVAL, EIO, EMSGSIZE, ENOBUFS, errno
-from libc.stdint cimport int64_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, strerror
 from posix.uio cimport iovec
 
 from cext.core.api cimport Packet, core_advance, core_departed, core_transmit
 from cext.core.fault cimport Fault
+from cext.core.packet cimport Address
 from cext.core.state cimport Core
 from cext.system.clock cimport clock_ns
 from cext.system.log cimport LOG_WARN, log_write
 from cext.wire.interface cimport Wire, address_format
 from cext.wire.sockets cimport (
-    CMSG_DATA, CMSG_LEN, CMSG_SPACE, IP_TOS, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP, IPV6_TCLASS,
-    SO_TIMESTAMPING, SOL_SOCKET, UDP_SEGMENT, SocketAddress, address_to_socket, cmsghdr, msghdr,
-    sendmsg)
+    CMSG_DATA, CMSG_LEN, CMSG_SPACE, IP_PKTINFO, IP_TOS, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP,
+    IPV6_TCLASS, SO_BINDTODEVICE, SO_TIMESTAMPING, SOL_SOCKET, UDP_SEGMENT, SocketAddress,
+    address_to_socket, cmsghdr, in_pktinfo, msghdr, sendmsg, setsockopt)
+from cext.wire.udp_routes cimport ROUTE_AS_IT_IS, ROUTE_ELSEWHERE, ROUTE_ON_REQUEST, route_from
 from cext.wire.udp_state cimport (
     BATCH_BYTES, CMSG_WORDS, DATAGRAM_BYTES, SEGMENTS_MAX, Udp, udp_departing)
 
@@ -31,9 +33,10 @@ cdef inline uint32_t size_of(const Packet* packet) noexcept nogil:
     return packet.header_bytes + packet.payload_bytes
 
 
-cdef inline void attach(
+cdef inline void* attach(
     msghdr* message, int level, int kind, uint32_t value, size_t size,
 ) noexcept nogil:
+    # Adds an item whose data starts with `value`, and returns that data.
     cdef cmsghdr* item = <cmsghdr*>(<char*>message.msg_control + message.msg_controllen)
     item.cmsg_len = CMSG_LEN(size)
     item.cmsg_level = level
@@ -41,6 +44,41 @@ cdef inline void attach(
     cdef uint64_t padded = value
     memcpy(CMSG_DATA(item), &padded, sizeof(padded))
     message.msg_controllen += CMSG_SPACE(size)
+    return CMSG_DATA(item)
+
+
+cdef bint bind_to_interface(Udp* udp) noexcept nogil:
+    cdef uint32_t path
+    for path in range(0 if udp.bound_to_interface else udp.wire.config.paths):
+        if setsockopt(
+                udp.senders[path], SOL_SOCKET, SO_BINDTODEVICE, udp.interface,
+                sizeof(udp.interface)) != 0:
+            return False
+    udp.bound_to_interface = True
+    return True
+
+
+cdef int choose_route(Udp* udp, const Address* to) noexcept nogil:
+    cdef char text[46]
+    cdef int route = route_from(&udp.wire.config.address, udp.interface_index, to)
+    # IPv4 can name the interface in each send, and IPv6 only for a whole socket.
+    if route == ROUTE_ON_REQUEST and not udp.ipv4:
+        route = ROUTE_AS_IT_IS if bind_to_interface(udp) else ROUTE_ELSEWHERE
+    if route == ROUTE_ELSEWHERE and udp.expects_routes:
+        udp.expects_routes = False
+        address_format(to, text)
+        log_write(
+            LOG_WARN, "%s can reach %s only by another interface; add a route to it by %s",
+            udp.wire.config.name, text, udp.interface)
+    return route
+
+
+cdef inline bint must_name_interface(Udp* udp, const Packet* packet) noexcept nogil:
+    if packet.peer == NULL:
+        return False
+    if packet.peer.route == NULL:
+        packet.peer.route = <void*><size_t>choose_route(udp, &packet.to)
+    return <size_t>packet.peer.route == ROUTE_ON_REQUEST
 
 
 cdef int send_datagram(Udp* udp, const Packet* packets, uint32_t count) noexcept nogil:
@@ -49,6 +87,7 @@ cdef int send_datagram(Udp* udp, const Packet* packets, uint32_t count) noexcept
     cdef uint64_t ancillary[CMSG_WORDS]
     cdef SocketAddress target
     cdef msghdr message
+    cdef in_pktinfo* origin
     cdef uint32_t i
     for i in range(count):
         parts[2 * i].iov_base = <void*>packets[i].header
@@ -69,6 +108,10 @@ cdef int send_datagram(Udp* udp, const Packet* packets, uint32_t count) noexcept
         attach(
             &message, IPPROTO_IP if udp.ipv4 else IPPROTO_IPV6, IP_TOS if udp.ipv4 else IPV6_TCLASS,
             udp.control_class, sizeof(int))
+    if must_name_interface(udp, packets):
+        origin = <in_pktinfo*>attach(
+            &message, IPPROTO_IP, IP_PKTINFO, udp.interface_index, sizeof(in_pktinfo))
+        memcpy(&origin.ipi_spec_dst, <const uint8_t*>udp.wire.config.address.ip + 12, 4)
     return errno if sendmsg(udp.senders[packets.path], &message, 0) < 0 else 0
 
 
