@@ -3,10 +3,11 @@
 import json
 import socket
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 _MARK = "uccl-py"
 _OPENING = b'{"uccl-py":'
 # Bounds each blocking call, so that a signal taken by another thread is still noticed.
@@ -27,6 +28,15 @@ class Deadline:
     def slice(self) -> float:
         """How long the next blocking call may take."""
         return min(SLICE, max(self.left(), 0.001))
+
+    def polls(self) -> Iterator[None]:
+        """Yields at once, and then after ever longer pauses until the time is up."""
+        pause = 0.001
+        yield
+        while left := self.left():
+            time.sleep(min(pause, left))
+            pause = min(1.5 * pause, SLICE)
+            yield
 
     def shorten(self, seconds: float) -> None:
         self._end = min(self._end, time.monotonic() + seconds)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
+from dataclasses import replace
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -12,11 +14,12 @@ from uccl_py import _launchers, _native, _rendezvous
 from uccl_py._closing import Closing
 from uccl_py._collectives import Collectives
 from uccl_py._endpoint import Endpoint
-from uccl_py._job import DEFAULT_PORT, Job
+from uccl_py._job import Job
+from uccl_py._placement import check_shared
 from uccl_py._planning import Planner
 from uccl_py._rails import open_together
 from uccl_py._settings import Setting, check_timeout, to_overrides
-from uccl_py._store import Store, StoreMeeting
+from uccl_py._store import Store, StoreMeeting, job_at
 from uccl_py._work import Notifier
 from uccl_scheduler import Cluster
 
@@ -33,7 +36,8 @@ class Communicator(Collectives, Closing):
         rank: this process's number, from 0.
         world_size: how many ranks there are.
         address: a name or address of rank 0's host.
-        port: a free TCP port there, used only until the ranks have met.
+        port: a free TCP port there, used only until the ranks have met. By default 29500, or one
+            within the setting `port_range`.
         local_rank: this rank's number on its host, which picks its NIC. By default the ranks of a
             host are numbered in order.
         timeout: seconds to wait for the other ranks to appear; None waits for ever.
@@ -45,7 +49,7 @@ class Communicator(Collectives, Closing):
         rank: int,
         world_size: int,
         address: str = "127.0.0.1",
-        port: int = DEFAULT_PORT,
+        port: int | None = None,
         *,
         local_rank: int | None = None,
         timeout: float | None = _TIMEOUT,
@@ -53,7 +57,8 @@ class Communicator(Collectives, Closing):
         device: str | int | None = None,
         **settings: Setting,
     ) -> None:
-        job = Job(rank, world_size, local_rank, address, port)
+        job = Job(rank, world_size, local_rank, address, port_is_default=port is None)
+        job = _launchers.with_names(job if port is None else replace(job, port=port))
         self._start(job, timeout, device, {"wire": wire, **settings})
 
     @classmethod
@@ -93,11 +98,11 @@ class Communicator(Collectives, Closing):
         rank: int,
         world_size: int,
         *,
-        prefix: str = "uccl_py",
+        prefix: str | None = "uccl_py",
         endpoint: Endpoint | None = None,
         address: str | None = None,
         local_rank: int | None = None,
-        timeout: float | None = _TIMEOUT,
+        timeout: float | EllipsisType | None = ...,
         wire: str | None = None,
         device: str | int | None = None,
         **settings: Setting,
@@ -105,15 +110,24 @@ class Communicator(Collectives, Closing):
         """Meets the other ranks through a key-value store, such as torch's.
 
         Args:
-            store: has `set(key, value)`, and a `get(key)` that waits, up to a limit of its own.
-            prefix: starts every key. Each communicator needs a new one.
+            store: has `set(key, value)`, and a `get(key)` that waits.
+            prefix: starts every key. Each communicator needs a new one. None makes one up, in a
+                store that also has torch's `check(keys)`.
             endpoint: another communicator's, to share; closing this one then leaves it open.
-            address: the store's host. The udp wire uses the interface that leads there.
+                `wire`, `device` and the settings must not contradict it.
+            address: the store's host, unless it is a `TCPStore`. The udp wire prefers the
+                interface that leads there.
+            timeout: as for the constructor; by default, as long as the store's `get` waits.
         """
+        settings = {"wire": wire, **settings}
+        limit = _TIMEOUT if timeout is ... else timeout
+        check_timeout(limit)
+        if endpoint is not None:
+            check_shared(endpoint, device, settings)
+        job = job_at(store, Job(rank, world_size, local_rank, address))
+        meeting = StoreMeeting(job, limit, settings, store, prefix, timed=timeout is not ...)
         self = cls.__new__(cls)
-        job = Job(rank, world_size, local_rank, address)
-        meeting = _rendezvous.attend(StoreMeeting(job, store, prefix))
-        self._start(job, timeout, device, {"wire": wire, **settings}, meeting, endpoint)
+        self._start(job, limit, device, settings, _rendezvous.attend(meeting), endpoint)
         return self
 
     @property
@@ -185,7 +199,8 @@ class Communicator(Collectives, Closing):
         self._job = job
         self._owns_endpoint = False
         try:
-            with venue or _rendezvous.meet(job, timeout) as meeting:
+            with venue or _rendezvous.meet(job, timeout, settings) as meeting:
+                self._place = meeting.place
                 self._endpoint: Endpoint = shared or open_together(meeting, device, settings)
                 self._owns_endpoint = shared is None
                 self._group = _native.Group(self._endpoint._native, job.rank, job.world_size)

@@ -1,6 +1,7 @@
 """Who a rank is, and where it meets the others."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from numbers import Integral
 
 from uccl_py._errors import UsageError
@@ -16,8 +17,11 @@ class Job:
     Attributes:
         address, port: where rank 0 listens. Without an address every rank is on this host, and they
             meet at a Unix socket named after `key`.
-        key: what the launcher calls the job, so that two jobs never mix.
+        key: what the launcher calls the job, if it is sure to tell every rank.
         port_has_store: the port is held by a torch store, which carries rank 0's real port.
+        port_is_default: nobody chose the port, so it may be moved into UCCL_PY_PORT_RANGE.
+        names: what else the job is called, by variable. Some ranks may not have been told.
+        other_hosts: where rank 0 is, if it is not at `address`.
     """
 
     rank: int
@@ -27,6 +31,9 @@ class Job:
     port: int = DEFAULT_PORT
     key: str = ""
     port_has_store: bool = False
+    port_is_default: bool = False
+    names: Mapping[str, str] = field(default_factory=dict)
+    other_hosts: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         self._check("world_size", 1, WORLD_SIZE_MAX)

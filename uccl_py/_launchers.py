@@ -3,41 +3,80 @@
 import os
 import re
 import zlib
-from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
 
+from uccl_py._addresses import is_loopback
 from uccl_py._errors import SettingError
+from uccl_py._identity import Environment, job_names
 from uccl_py._job import DEFAULT_PORT, WORLD_SIZE_MAX, Job
 
-Environment = Mapping[str, str]
+_NODES = re.compile(r"(?:[\w.:-]|\[\d{1,7}(?:-\d{1,7})?(?:,\d{1,7}(?:-\d{1,7})?)*\])+")
 
 
 def detect(environment: Environment = os.environ) -> Job:
     """The innermost launcher wins: torchrun and mpirun are often started by Slurm."""
-    env = {name: value.strip() for name, value in environment.items() if value.strip()}
+    env = _stripped(environment)
     if "RANK" in env:
-        return _torchrun_or_plain(env)
-    if "OMPI_COMM_WORLD_RANK" in env:
-        return _open_mpi(env)
-    # srun's own PMI sets PMI_RANK too.
-    if "PMI_RANK" in env and ("MPI_LOCALRANKID" in env or "SLURM_STEP_NODELIST" not in env):
-        return _mpich(env)
-    if "SLURM_STEP_NODELIST" in env:
-        return _srun(env)
-    raise SettingError(
-        "this process was not started as a rank: start it with torchrun, mpirun or srun, or set "
-        "RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
-    )
-
-
-def first_host(node_list: str) -> str:
-    """The first name in a compressed Slurm list, such as "rack[1-2]n[001,007-015],login"."""
-    expanded = re.sub(r"\[(\d+)[\d,-]*\]", r"\1", node_list)
-    host = expanded.split(",")[0]
-    if not re.fullmatch(r"[\w.:-]+", host):
+        job = _torchrun_or_plain(env)
+    elif "OMPI_COMM_WORLD_RANK" in env:
+        job = _open_mpi(env)
+    elif started_by_mpiexec(env):
+        job = _mpich(env)
+    elif "SLURM_STEP_NODELIST" in env:
+        job = _srun(env)
+    else:
         raise SettingError(
-            f"SLURM_STEP_NODELIST={node_list!r} is no node list; set MASTER_ADDR to rank 0's host"
+            "this process was not started as a rank: start it with torchrun, mpirun or srun, or "
+            "set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
         )
-    return host
+    names = job_names(env, job.rank, job.world_size, job.port)
+    return replace(job, names=names, port_is_default="MASTER_PORT" not in env)
+
+
+def started_by_mpiexec(env: Environment) -> bool:
+    """srun's own PMI sets PMI_RANK too."""
+    return "PMI_RANK" in env and ("MPI_LOCALRANKID" in env or "SLURM_STEP_NODELIST" not in env)
+
+
+def with_names(job: Job, environment: Environment = os.environ) -> Job:
+    """Adds what launchers and schedulers call a job that the program itself has described.
+
+    A program that names another host and a port of its own is left to meet whom it likes there:
+    that is how a trainer joins inference servers that were started as other jobs.
+    """
+    env = _stripped(environment)
+    usual = job.port == DEFAULT_PORT or str(job.port) == env.get("MASTER_PORT")
+    if not usual and job.address and not is_loopback(job.address):
+        return job
+    return replace(job, names=job_names(env, job.rank, job.world_size, job.port))
+
+
+def hosts_in(node_list: str) -> list[str]:
+    """The names in a compressed Slurm list, such as "rack[1-2]n[001,007-015],login"; or none."""
+    if _NODES.sub("", node_list).strip(","):
+        return []
+    hosts: list[str] = []
+    for pattern in _NODES.findall(node_list):
+        parts = re.split(r"[][]", pattern)
+        choices = [_numbers(part) if i % 2 else [part] for i, part in enumerate(parts)]
+        hosts += map("".join, product(*choices))
+    return hosts
+
+
+def _numbers(ranges: str) -> list[str]:
+    ends = [each.split("-") for each in ranges.split(",")]
+    return [
+        str(number).zfill(len(each[0]))
+        for each in ends
+        for number in range(int(each[0]), int(each[-1]) + 1)
+    ]
+
+
+def _stripped(environment: Environment) -> Environment:
+    return {name: value.strip() for name, value in environment.items() if value.strip()}
 
 
 def _torchrun_or_plain(env: Environment) -> Job:
@@ -66,7 +105,6 @@ def _mpich(env: Environment) -> Job:
     identity = _identity(env, "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID")
     size = identity[1]
     if "MASTER_ADDR" not in env and env.get("MPI_LOCALNRANKS") == str(size):
-        # Nothing names the job, so a port has to keep it apart from others.
         return Job(*identity, "127.0.0.1", _port(env))
     advice = "add `-genv MASTER_ADDR <that host>` to mpiexec"
     return Job(*identity, _address(env, size, advice), _port(env))
@@ -80,8 +118,27 @@ def _srun(env: Environment) -> Job:
         return Job(*identity, None, key=key)
     # Steps that share a node need different ports, below those the kernel hands out.
     port = _port(env, 20000 + zlib.crc32(key.encode()) % 9000)
-    address = env.get("MASTER_ADDR") or first_host(env["SLURM_STEP_NODELIST"])
-    return Job(*identity, address, port, key)
+    first, *others = [env["MASTER_ADDR"]] if "MASTER_ADDR" in env else _hosts_of_task_0(env)
+    return Job(*identity, first, port, key, other_hosts=tuple(others))
+
+
+def _hosts_of_task_0(env: Environment) -> list[str]:
+    """Where it may be, the likeliest first. Slurm does not tell the other tasks."""
+    node_list = env["SLURM_STEP_NODELIST"]
+    if not (hosts := hosts_in(node_list)):
+        raise SettingError(
+            f"SLURM_STEP_NODELIST={node_list!r} is no node list; set MASTER_ADDR to rank 0's host"
+        )
+    arbitrary = "arbitrary" in env.get("SLURM_DISTRIBUTION", "") or "SLURM_HOSTFILE" in env
+    if not arbitrary and "SLURM_HET_SIZE" not in env:
+        return hosts[:1]
+    # The file is only a hint: --nodelist overrides it, and it may have changed, or be elsewhere.
+    with suppress(KeyError, OSError):
+        text = Path(env["SLURM_HOSTFILE"]).read_text("utf-8-sig", "replace")
+        entry = _NODES.search(re.sub(r"#.*", "", text))
+        named = hosts_in(entry[0])[:1] if entry else []
+        hosts.sort(key=lambda host: host not in named)
+    return hosts
 
 
 def _identity(

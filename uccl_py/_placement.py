@@ -3,29 +3,26 @@
 import os
 import socket
 from collections.abc import Mapping, Sequence
+from ipaddress import ip_address, ip_network
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from uccl_py import _native
+from uccl_py._addresses import HostAddress, Sighting, choose_for_root, towards
 from uccl_py._endpoint import Endpoint
-from uccl_py._settings import Setting, to_overrides
+from uccl_py._errors import UsageError
+from uccl_py._settings import Setting, device_index, to_overrides
 from uccl_py._topology import choose_nic
+
+# The settings that a communicator applies itself.
+_NOT_THE_ENGINES = ("job_id", "log", "stagger", "topology")
 
 
 class Place(NamedTuple):
-    """A rank's number on its host, and an address of its own that the other ranks can reach."""
+    """A rank's number on its host, and the address of rank 0's that its own must reach."""
 
     local_rank: int
     address: str | None
-
-
-class Sighting(NamedTuple):
-    """A rank's host, and the addresses at its end and at rank 0's end of their connection."""
-
-    host: str
-    local_rank: int | None
-    address: str | None = None
-    root_address: str | None = None
 
 
 def machine_id() -> str:
@@ -44,22 +41,14 @@ def host_id() -> str:
         return socket.gethostname()
 
 
-def assign_places(ranks: Sequence[Sighting]) -> list[Place]:
-    """Loopback if every rank is on one host, else the addresses by which the hosts met."""
-    root = ranks[0].host
-    # Ranks beside rank 0 may have reached it over loopback, which is no use to the rest.
-    outside = [rank.root_address for rank in ranks if rank.host != root]
-    seen = [*outside, *(rank.root_address for rank in ranks)]
-    shared = next((address for address in seen if address), "127.0.0.1")
-    if not outside:
-        shared = "::1" if shared == "::1" else "127.0.0.1"
-
+def assign_places(own: Sequence[HostAddress], ranks: Sequence[Sighting]) -> list[Place]:
+    """`own` are the addresses of rank 0, which calls this."""
+    address = choose_for_root(own, ranks)
     counts: dict[str, int] = {}
     places = []
     for rank in ranks:
         order = counts[rank.host] = counts.get(rank.host, -1) + 1
-        local_rank = order if rank.local_rank is None else rank.local_rank
-        places.append(Place(local_rank, shared if rank.host == root else rank.address))
+        places.append(Place(order if rank.local_rank is None else rank.local_rank, address))
     return places
 
 
@@ -72,25 +61,61 @@ def choices(settings: Mapping[str, Setting]) -> list[dict[str, Any]]:
     return devices if devices[0]["wire"] != "udp" or listed else []
 
 
+def udp_devices(place: Place, settings: Mapping[str, Setting]) -> list[dict[str, Any]]:
+    """One for each address that may reach the other ranks, the likeliest first."""
+    return [
+        {"wire": "udp", "name": each.name, "port": 1, "address": str(each.address.ip)}
+        for each in towards(place.address, settings)
+    ]
+
+
 def open_endpoint(
     place: Place, device: str | int | None, settings: Mapping[str, Setting]
 ) -> Endpoint:
+    devices = _native.devices(to_overrides(settings))
+    reaching = udp_devices(place, settings) if devices[0]["wire"] == "udp" else []
+    names = {each["name"] for each in reaching}
+    if device is not None:
+        chosen = devices[device_index(devices, device)]
+    elif spread := choices(settings):
+        spread = [each for each in spread if each["name"] in names] or spread
+        chosen = spread[choose_nic([each["pci_path"] for each in spread], place.local_rank)]
+    else:
+        chosen = (reaching or devices)[0]
+    best = next((each for each in reaching if each["name"] == chosen["name"]), chosen)
+    return open_device(best, settings)
+
+
+def open_device(device: Mapping[str, Any], settings: Mapping[str, Setting]) -> Endpoint:
     chosen = {name.lower(): value for name, value in settings.items()}
     wire = chosen.pop("wire", None)
-    if device is None:
-        in_force = _native.settings(to_overrides(settings))
-        if devices := choices(settings):
-            device = choose_nic([each["pci_path"] for each in devices], place.local_rank)
-        elif place.address and not in_force["ifname"] and not in_force["addr_range"]:
-            chosen.update(_settings_for(place.address, in_force["socket_family"]))
-    return Endpoint(None if wire is None else str(wire), device, **chosen)
+    if device["wire"] == "udp":
+        chosen["addr_range"] = device["address"]
+    return Endpoint(None if wire is None else str(wire), label(device), **chosen)
 
 
-def _settings_for(address: str, family: str | None) -> dict[str, Setting]:
-    """Makes the udp wire use this address or, if the other family is set, its interface."""
-    own_family, bits = ("AF_INET6", 128) if ":" in address else ("AF_INET", 32)
-    exact: dict[str, Setting] = {"socket_family": own_family, "addr_range": f"{address}/{bits}"}
-    if family in (None, own_family):
-        return exact
-    interface = _native.devices(to_overrides({"wire": "udp", **exact}))[0]["interface"]
-    return {"ifname": f"={interface}"}
+def label(device: Mapping[str, Any]) -> str:
+    return f"{device['name']}:{device['port']}"
+
+
+def check_shared(
+    endpoint: Endpoint, device: str | int | None, settings: Mapping[str, Setting]
+) -> None:
+    """Refuses a device or a setting that an endpoint, being open already, cannot honour."""
+    overrides, own = to_overrides(settings), endpoint._native.device
+    wanted, held = _native.settings(overrides), _native.settings(endpoint._overrides)
+    if wanted["wire"] in ("auto", own["wire"]):
+        held["wire"] = wanted["wire"]
+    if ip_address(own["address"]) in ip_network(wanted["addr_range"] or "::", strict=False):
+        held["addr_range"] = wanted["addr_range"]
+    given = {name.lower(): value for name, value in settings.items() if value is not None}
+    unmet = [name for name in given if name not in _NOT_THE_ENGINES and wanted[name] != held[name]]
+    if device is not None and device not in (own["name"], label(own)):
+        devices = _native.devices(overrides)
+        if label(devices[device_index(devices, device)]) != label(own):
+            unmet.append("device")
+    if unmet:
+        raise UsageError(
+            f"`endpoint` was opened with another {' and '.join(unmet)}; leave out either that, or "
+            "`endpoint`"
+        )

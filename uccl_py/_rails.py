@@ -3,22 +3,30 @@
 Each rank starts on the NIC nearest its GPU. Where rails are not routed to each other, or a host has
 lost a NIC, those may be on different networks. Addresses cannot tell, so the ranks try: each calls
 one on the next host. If any call goes unanswered they all move to one rail, the first of rank 0's
-that every rank is on. If there is none they stay, and connecting gives the error.
+that every rank is on. If there is none they stay, and connecting gives the error. On the udp wire
+every address that the filters allow counts as a NIC.
 """
 
-import ipaddress
 import json
-import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from typing import Any, Protocol
 
 from uccl_py import _native
+from uccl_py._addresses import is_loopback, shared_bits
 from uccl_py._channel import Deadline
 from uccl_py._endpoint import Endpoint
 from uccl_py._errors import DeviceError, PeerError, UsageError, WaitTimeoutError
-from uccl_py._placement import Place, choices, host_id, open_endpoint
+from uccl_py._placement import (
+    Place,
+    choices,
+    host_id,
+    label,
+    open_device,
+    open_endpoint,
+    udp_devices,
+)
 from uccl_py._settings import Setting, to_overrides
 
 # How long a call may go unanswered: this, or a quarter of the connect timeout if that is less.
@@ -49,17 +57,21 @@ def open_together(
     if common is None:
         return endpoint
     endpoint.close()
-    return open_endpoint(meeting.place, common, settings)
+    return open_device(common, settings)
 
 
-def shared_bits(address: str, other: str) -> int:
-    """How long a prefix two IP addresses have in common."""
-    a, b = ipaddress.ip_address(address), ipaddress.ip_address(other)
-    return a.max_prefixlen - (int(a) ^ int(b)).bit_length() if a.version == b.version else 0
-
-
-def _label(device: Mapping[str, Any]) -> str:
-    return f"{device['name']}:{device['port']}"
+def _alternatives(
+    place: Place, own: Mapping[str, Any], free: bool, settings: Mapping[str, Setting]
+) -> list[dict[str, Any]]:
+    if own["wire"] != "udp":
+        return [each for each in choices(settings) if free and label(each) != label(own)]
+    return [
+        each
+        for each in udp_devices(place, settings)
+        if (free or each["name"] == own["name"])
+        and each["address"] != own["address"]
+        and not is_loopback(each["address"])
+    ]
 
 
 def _callee(rank: int, hosts: Sequence[str]) -> int:
@@ -76,11 +88,9 @@ class _Rails:
         self._endpoint = endpoint
         self._settings = settings
         own = endpoint._native.device
-        others = choices(settings) if free else []
-        self._devices = [own, *(device for device in others if _label(device) != _label(own))]
+        self._devices = [own, *_alternatives(meeting.place, own, free, settings)]
         in_force = _native.settings(to_overrides(settings))
         self._patience = min(_ANSWER_SECONDS, in_force["connect_timeout"] / 4) or _ANSWER_SECONDS
-        self._quiet = in_force["log"] == "none"
         self._gap = ""
 
     def are_joined(self) -> bool:
@@ -101,14 +111,17 @@ class _Rails:
         )
         return False
 
-    def find_common(self) -> str | None:
+    def find_common(self) -> Mapping[str, Any] | None:
         """This rank's device on a rail that every rank has, if there is one."""
         leads = self._meeting.rank == 0
+        settings = {name.lower(): value for name, value in self._settings.items()}
+        if self._endpoint.wire == "udp":  # where each path takes a port and an open file
+            settings["paths"] = 1
         with ExitStack() as stack:
             endpoints = [self._endpoint]
             for device in self._devices[1:]:
                 try:
-                    opened = open_endpoint(self._meeting.place, _label(device), self._settings)
+                    opened = open_device(device, settings)
                 except DeviceError:  # this one is only an alternative
                     continue
                 endpoints.append(stack.enter_context(opened))
@@ -121,8 +134,8 @@ class _Rails:
                 if all(self._share(found is not None)):
                     assert found is not None
                     if leads:
-                        self._warn(target["name"])
-                    return _label(found._native.device)
+                        self._warn(target)
+                    return found._native.device
         return None
 
     def _endpoint_towards(
@@ -166,10 +179,15 @@ class _Rails:
     def _share(self, value: Any) -> list[Any]:
         return [json.loads(each) for each in self._meeting.exchange(json.dumps(value).encode())]
 
-    def _warn(self, name: str) -> None:
-        if not self._quiet:
-            sys.stderr.write(
-                f"uccl-py: {self._gap}, so all ranks of this communicator share the rail of rank "
-                f"0's {name}. To use every NIC, route between the rails, or make a communicator "
-                "for each; `uccl-bench doctor` shows which NICs reach which\n"
+    def _warn(self, device: Mapping[str, Any]) -> None:
+        if len(choices(self._settings)) > 1:
+            _native.warn(
+                f"{self._gap}, so all ranks of this communicator share the rail of rank 0's "
+                f"{device['name']}. To use every NIC, route between the rails, or make a "
+                "communicator for each; `uccl-bench doctor` shows which NICs reach which"
+            )
+        else:
+            _native.warn(
+                f"{self._gap}, so the ranks use the network of rank 0's {device['address']} on "
+                f"{device['name']}. Name it in UCCL_PY_IFNAME or UCCL_PY_ADDR_RANGE to start sooner"
             )

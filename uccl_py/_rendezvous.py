@@ -3,6 +3,7 @@
 Every rank connects to rank 0 and says who it is. Once all have, rank 0 stops listening, so that the
 next communicator can use the same port, and tells each its place. Each then opens its endpoint and
 sends its handle, and rank 0 sends all the handles to all. An error at any rank goes to every rank.
+A process that may belong to another job is turned away, and the rest go on waiting.
 """
 
 from __future__ import annotations
@@ -10,17 +11,23 @@ from __future__ import annotations
 import errno
 import selectors
 import socket
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager
+from ipaddress import ip_interface
 from itertools import groupby
 from typing import Any
 
-from uccl_py._channel import VERSION, Channel, Deadline, Message, encode
+from uccl_py import _native
+from uccl_py._addresses import Sighting, host_addresses, offer
+from uccl_py._channel import Channel, Deadline, Message, encode
 from uccl_py._errors import RendezvousError
+from uccl_py._identity import Identity, objection, other_release
 from uccl_py._job import Job
-from uccl_py._placement import Place, Sighting, assign_places, host_id
+from uccl_py._placement import Place, assign_places, host_id
+from uccl_py._ports import port_range
+from uccl_py._release import __version__
+from uccl_py._settings import Setting, to_overrides
 from uccl_py._venue import Venue, local_address
 
 _HELLO_BYTES_MAX = 1 << 16
@@ -33,9 +40,11 @@ _LINGER_SECONDS = 2.0
 _OPENING_SECONDS_MIN = 30.0
 
 
-def meet(job: Job, timeout: float | None) -> AbstractContextManager[Meeting]:
+def meet(
+    job: Job, timeout: float | None, settings: Mapping[str, Setting] | None = None
+) -> AbstractContextManager[Meeting]:
     """`attend` at rank 0's socket."""
-    return attend((_Root if job.rank == 0 else _Member)(job, timeout))
+    return attend((_Root if job.rank == 0 else _Member)(job, timeout, settings or {}))
 
 
 @contextmanager
@@ -64,10 +73,22 @@ def name_ranks(ranks: Iterable[int]) -> str:
     return f"rank{'s' if len(ordered) > 1 else ''} {', '.join(names)}"
 
 
+def other_size(rank: int, size: int, root_size: int) -> str | None:
+    if size == root_size:
+        return None
+    return f"rank {rank} has world size {size}, but rank 0 has {root_size}"
+
+
 class Meeting(ABC):
     place: Place
 
-    def __init__(self, job: Job, timeout: float | None) -> None:
+    def __init__(self, job: Job, timeout: float | None, settings: Mapping[str, Setting]) -> None:
+        # Unchecked, since the doctor's ranks meet in order to report bad settings.
+        in_force = _native.settings(to_overrides(settings), checked=False)
+        self._identity = Identity(__version__, in_force["job_id"].strip(), job.key, job.names)
+        self._ports = port_range(in_force)
+        self._addresses = host_addresses(settings)
+        self._last_refusal: str | None = None
         self._job = job
         self._timeout = timeout
         self._deadline = Deadline(timeout)
@@ -91,6 +112,10 @@ class Meeting(ABC):
     @abstractmethod
     def close(self) -> None: ...
 
+    def _refusal_note(self) -> str:
+        """For the end of a timeout's message, since that process may be the missing rank."""
+        return f". A process was turned away: {self._last_refusal}" if self._last_refusal else ""
+
     def _opening_deadline(self, grace: float = 0) -> Deadline:
         if self._timeout is None:
             return Deadline(None)
@@ -98,18 +123,20 @@ class Meeting(ABC):
 
 
 class _Root(Meeting):
-    def __init__(self, job: Job, timeout: float | None) -> None:
-        super().__init__(job, timeout)
+    def __init__(self, job: Job, timeout: float | None, settings: Mapping[str, Setting]) -> None:
+        super().__init__(job, timeout, settings)
         self._selector = selectors.DefaultSelector()
         self._server: socket.socket | None = None
         self._members: dict[Channel, int] = {}
+        self._unnamed: dict[int, Channel] = {}  # members whom no name shows to be of this job
         self._sightings = {0: Sighting(host_id(), job.local_rank)}
 
     def join(self) -> None:
         size = self._job.world_size
         if size > 1:
             self._gather()
-        self.place, *_ = places = assign_places([self._sightings[rank] for rank in range(size)])
+        sightings = [self._sightings[rank] for rank in range(size)]
+        self.place, *_ = places = assign_places(self._addresses, sightings)
         for channel, rank in self._members.items():
             channel.send(place=places[rank])
 
@@ -139,7 +166,7 @@ class _Root(Meeting):
         self._selector.close()
 
     def _gather(self) -> None:
-        venue = Venue(self._job, self._deadline)
+        self._venue = venue = Venue(self._job, self._ports, self._deadline)
         self._server = venue.listen()
         self._server.setblocking(False)
         self._selector.register(self._server, selectors.EVENT_READ)
@@ -149,52 +176,71 @@ class _Root(Meeting):
                 if message is None or channel in self._members:
                     # One that leaves may be started again.
                     self._drop(channel)
-                elif (objection := self._admit(channel, message)) and not problem:
-                    problem = objection
+                elif (fault := self._admit(channel, message)) and not problem:
+                    problem = fault
                     self._deadline.shorten(_LINGER_SECONDS)
         if not problem and len(self._sightings) < self._job.world_size:
             problem = (
                 f"timed out waiting for {self._missing(self._sightings)} of "
-                f"{self._job.world_size} to join rank 0 at {venue}; check that every rank was "
-                "started, with the same MASTER_ADDR and MASTER_PORT"
-            )
+                f"{self._job.world_size} to join rank 0 at {venue}; {venue.advice}"
+            ) + self._refusal_note()
         if problem:
             raise RendezvousError(problem)
         self._stop_listening()
 
     def _admit(self, channel: Channel, hello: Message) -> str | None:
         """Returns what is wrong with the job, if this hello shows that something is."""
-        size = self._job.world_size
-        refusal = None
-        if hello["version"] != VERSION:
-            refusal = f"rank 0 meets by version {VERSION}; install the same uccl-py everywhere"
-        elif not _is_hello(hello):
-            refusal = "that is not a rank's greeting"
-        elif hello["key"] != self._job.key:
-            refusal = "another job is meeting at this port; set MASTER_PORT to a free one"
-        if refusal:
-            channel.send(error=refusal)
-            self._drop(channel)
+        own, theirs = self._identity, Identity.read(hello)
+        rank: Any = hello.get("rank")
+        named = own.vouches_for(theirs)
+        problem = objection(rank, theirs, own)
+        if not problem and not _is_hello(hello):
+            self._refuse(channel, "that is not a rank's greeting")
+            return None
+        problem = problem or other_size(rank, hello["world_size"], self._job.world_size)
+        if problem:
+            # A scheduler's job may hold several programs, so only these make it our own rank.
+            if named and (own.job_id or own.key):
+                self._members[channel] = -1
+                return problem
+            self._refuse(channel, problem, other_job=own.difference(theirs) is not None)
             return None
 
-        rank = hello["rank"]
+        if rank in self._sightings:
+            problem = f"two processes are rank {rank}; give each a rank of its own"
+            if named == (rank not in self._unnamed):  # Nothing says which of them to keep.
+                self._members[channel] = -1
+                return problem
+            if not named:
+                self._refuse(channel, problem)
+                return None
+            self._refuse(self._unnamed[rank], problem)
         self._members[channel] = rank
+        if not named:
+            self._unnamed[rank] = channel
         channel.limit = _HANDLES_BYTES_MAX
         self._deadline.shorten(hello["seconds"])
-        if hello["world_size"] != size:
-            return f"rank {rank} has world size {hello['world_size']}, but rank 0 has {size}"
-        if rank in self._sightings:
-            return f"two processes are rank {rank}; give each a rank of its own"
         self._sightings[rank] = Sighting(
-            hello["host"], hello["local_rank"], hello["address"], local_address(channel.socket)
+            hello["host"],
+            hello["local_rank"],
+            hello["offered"],
+            hello["address"],
+            local_address(channel.socket),
         )
         return None
+
+    def _refuse(self, channel: Channel, reason: str, other_job: bool = False) -> None:
+        self._last_refusal = reason
+        channel.send(error=reason, other_job=other_job)
+        self._drop(channel)
 
     def _poll(self, deadline: Deadline) -> Iterator[tuple[Channel, Message | None]]:
         """The messages that have come, with None for a connection that is no good any more."""
         for key, _ in self._selector.select(deadline.slice()):
             if key.data is None:
                 self._accept()
+                continue
+            if key.data.socket.fileno() < 0:  # dropped since the selector was asked
                 continue
             try:
                 message = key.data.read(0)
@@ -218,12 +264,15 @@ class _Root(Meeting):
 
     def _drop(self, channel: Channel) -> None:
         if channel in self._members:
-            self._sightings.pop(self._members.pop(channel), None)
+            rank = self._members.pop(channel)
+            self._sightings.pop(rank, None)
+            self._unnamed.pop(rank, None)
         self._selector.unregister(channel.socket)
         channel.close()
 
     def _stop_listening(self) -> None:
         if self._server is not None:
+            self._venue.withdraw()
             self._selector.unregister(self._server)
             self._server.close()
             self._server = None
@@ -243,37 +292,44 @@ class _Root(Meeting):
 
 def _is_hello(hello: Message) -> bool:
     fields: dict[str, type | tuple[type, ...]] = {
-        "key": str,
         "rank": int,
         "world_size": int,
         "local_rank": (int, type(None)),
         "host": str,
+        "offered": list,
         "address": (str, type(None)),
         "seconds": (int, float),
     }
-    typed = all(name in hello and isinstance(hello[name], kind) for name, kind in fields.items())
-    return typed and 0 < hello["rank"] < hello["world_size"] and 0 <= hello["seconds"] <= 1e9
+    if not all(name in hello and isinstance(hello[name], kind) for name, kind in fields.items()):
+        return False
+    try:
+        for text in hello["offered"]:
+            ip_interface(text)
+    except ValueError:
+        return False
+    return bool(0 < hello["rank"] < hello["world_size"] and 0 <= hello["seconds"] <= 1e9)
 
 
 class _Member(Meeting):
     _channel: Channel | None = None
 
     def join(self) -> None:
-        venue = Venue(self._job, self._deadline)
-        pause = 0.005
-        while True:
-            try:
-                self.place = Place(*self._greet(venue))
-                return
-            except OSError as error:
-                self.close()
+        venue = Venue(self._job, self._ports, self._deadline)
+        for _ in self._deadline.polls():
+            errors = []
+            for host in venue.next_hosts():
+                try:
+                    self.place = Place(*self._greet(venue.connect(host)))
+                    return
+                except OSError as error:
+                    self.close()
+                    errors.append(error)
                 if not self._deadline.left():
-                    raise RendezvousError(
-                        f"rank {self._job.rank} timed out waiting for rank 0 at {venue} ({error}); "
-                        "check that it was started, and MASTER_ADDR and MASTER_PORT"
-                    ) from None
-            time.sleep(min(pause, self._deadline.left()))
-            pause = min(pause * 1.5, 0.25)
+                    break
+        raise RendezvousError(
+            f"rank {self.rank} timed out waiting for rank 0 at {venue} ({errors[0]}); "
+            f"{venue.advice}"
+        )
 
     def exchange(self, handle: bytes) -> list[bytes]:
         assert self._channel is not None
@@ -293,15 +349,16 @@ class _Member(Meeting):
             self._channel.close()
             self._channel = None
 
-    def _greet(self, venue: Venue) -> list[Any]:
-        self._channel = Channel(venue.connect(), _HANDLES_BYTES_MAX)
+    def _greet(self, connection: socket.socket) -> list[Any]:
+        self._channel = Channel(connection, _HANDLES_BYTES_MAX)
         self._channel.send(
-            key=self._job.key,
+            **self._identity._asdict(),
             rank=self._job.rank,
             world_size=self._job.world_size,
             local_rank=self._job.local_rank,
             host=host_id(),
-            address=local_address(self._channel.socket),
+            offered=offer(self._addresses),
+            address=local_address(connection),
             seconds=min(self._deadline.left(), 1e9),
         )
         return self._await("place", Deadline(self._deadline.left() + _GRACE_SECONDS))
@@ -311,6 +368,10 @@ class _Member(Meeting):
         while (message := self._channel.read(deadline.slice())) is None:
             if not deadline.left():
                 raise TimeoutError("the program there does not answer")
+        if message["version"] == 1:
+            raise RendezvousError(other_release(self.rank, __version__, None))
+        if message.get("other_job") and self._job.other_hosts:  # Ours may be on the next host.
+            raise ConnectionError(message["error"])
         if "error" in message:
             raise RendezvousError(message["error"])
         if not isinstance(value := message.get(field), list):

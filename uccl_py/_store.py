@@ -1,98 +1,249 @@
-"""How ranks meet through a key-value store of the caller's."""
+"""How ranks meet through a key-value store of the caller's.
+
+Each rank first leaves a greeting and reads rank 0's, so that one of another job leaves before it
+has touched anything else. Then, in each round, rank 0 collects the ranks' values and stores them
+together, so that reads stay few.
+"""
 
 import json
-import socket
+import queue
+import secrets
+import threading
+import time
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from typing import Protocol
+from dataclasses import replace
+from typing import Any, Protocol
+from urllib.parse import quote
 
-from uccl_py._errors import RendezvousError
+from uccl_py import _invitation
+from uccl_py._addresses import Sighting, offer, route_to
+from uccl_py._channel import Deadline, Message
+from uccl_py._errors import RendezvousError, UsageError
+from uccl_py._identity import Identity, objection, other_release
 from uccl_py._job import Job
-from uccl_py._placement import Place, Sighting, assign_places, host_id
-from uccl_py._rendezvous import Meeting
-from uccl_py._venue import local_address
+from uccl_py._launchers import with_names
+from uccl_py._placement import Place, assign_places, host_id
+from uccl_py._release import __version__
+from uccl_py._rendezvous import Meeting, name_ranks, other_size
+from uccl_py._settings import Setting
+from uccl_py._venue import innermost
+
+# Only rank 0 knows who is missing. Others give it this long to tell them.
+_GRACE_SECONDS = 1.0
+# A `get` that raises sooner has failed, rather than reached a limit of its own.
+_WAITED_SECONDS = 0.05
 
 
 class Store(Protocol):
-    """`get` waits for the key, and raises if it does not come. torch's stores are such."""
+    """`get` waits for the key, and may raise if it does not come. torch's stores are such."""
 
     def set(self, key: str, value: bytes, /) -> object: ...
 
     def get(self, key: str, /) -> bytes: ...
 
 
-def _address_towards(host: str | None) -> str | None:
-    """This host's address on its route to another. Nothing is sent."""
-    with suppress(OSError, UnicodeError):
-        if host:
-            family, kind, _, _, address = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
-            with socket.socket(family, kind) as probe:
-                probe.connect(address)
-                return local_address(probe)
-    return None
+def job_at(store: Store, job: Job) -> Job:
+    """Adds what is known of a TCPStore, which like any port may be dialled by the wrong job."""
+    host, port = (getattr(innermost(store), name, None) for name in ("host", "port"))
+    if not (host and isinstance(host, str) and port and isinstance(port, int)):
+        return job
+    return with_names(replace(job, address=job.address or host, port=port))
+
+
+class _Board:
+    """A store's keys for one UCCL_PY_JOB_ID, with waits that end on time."""
+
+    def __init__(self, store: Any, job_id: str) -> None:
+        self._store = store
+        self._scope = f"job/{quote(job_id.encode(errors='replace'), safe='')}/" if job_id else ""
+        try:
+            self._store.check([self._scope + "uccl_py"])
+            self.can_peek = True
+        except Exception:  # A subclass of torch's Store has the method, but need not define it.
+            self.can_peek = False
+
+    def set(self, key: str, value: bytes) -> None:
+        self._store.set(self._scope + key, value)
+
+    def get(self, key: str) -> bytes:
+        return bytes(self._store.get(self._scope + key))
+
+    def peek(self, key: str) -> bytes | None:
+        return self.get(key) if self._store.check([self._scope + key]) else None
+
+    def wait(self, key: str, deadline: Deadline) -> bytes | None:
+        """None if the time runs out."""
+        if self.can_peek:
+            return next(filter(None, (self.peek(key) for _ in deadline.polls())), None)
+        # Nothing can interrupt this `get`, so a thread is left behind in it.
+        outcomes: queue.SimpleQueue[bytes | Exception] = queue.SimpleQueue()
+        threading.Thread(target=self._insist, args=(key, deadline, outcomes), daemon=True).start()
+        last_look = Deadline(deadline.left() + _WAITED_SECONDS)
+        while last_look.left():
+            with suppress(queue.Empty):
+                if isinstance(outcome := outcomes.get(timeout=last_look.slice()), Exception):
+                    raise outcome
+                return outcome
+        return None
+
+    def _insist(
+        self, key: str, deadline: Deadline, outcomes: "queue.SimpleQueue[bytes | Exception]"
+    ) -> None:
+        for _ in deadline.polls():
+            started = time.monotonic()
+            try:
+                return outcomes.put(self.get(key))
+            except Exception as error:
+                if time.monotonic() - started < _WAITED_SECONDS:
+                    return outcomes.put(error)
+        return None
 
 
 class StoreMeeting(Meeting):
-    """Rank 0 collects each round's values and stores them together, so that reads stay few."""
+    """Unless it is `timed`, each wait for a key lasts as long as the store's `get` does."""
 
-    def __init__(self, job: Job, store: Store, prefix: str) -> None:
-        super().__init__(job, None)
-        self._store = store
-        self._prefix = prefix
+    def __init__(
+        self,
+        job: Job,
+        timeout: float | None,
+        settings: Mapping[str, Setting],
+        store: Store,
+        prefix: str | None,
+        timed: bool,
+    ) -> None:
+        super().__init__(job, timeout, settings)
+        self._board = _Board(store, self._identity.job_id)
+        if prefix is None and not self._board.can_peek:
+            raise UsageError("this store has no working `check`, so `prefix` must be given")
+        self._invites = prefix is None
+        self._prefix = secrets.token_hex(8) if prefix is None else prefix
+        self._timed = timed
         self._round = 0
 
     def join(self) -> None:
         job = self._job
-        own = [job.world_size, host_id(), job.local_rank, _address_towards(job.address)]
-        ranks = [json.loads(each) for each in self.exchange(json.dumps(own).encode())]
-        for rank, (size, *_) in enumerate(ranks):
-            if size != len(ranks):
-                raise RendezvousError(
-                    f"rank {rank} has world size {size}, but rank 0 has {len(ranks)}"
-                )
-        sightings = [Sighting(*rank[1:]) for rank in ranks]
-        place = assign_places(sightings)[job.rank]
-        if any(each.host != sightings[0].host for each in sightings):
-            # A host's own name may resolve to loopback there, which is no use to the rest.
-            outside = next(each.address for each in sightings if each.host != own[1])
-            address = sightings[job.rank].address
-            if address is None or address == "::1" or address.startswith("127."):
-                address = _address_towards(outside)
-            usable = address and address != "::1" and not address.startswith("127.")
-            place = Place(place.local_rank, address if usable else None)
-        self.place = place
+        ends = route_to(job.address)
+        if job.address and ends[0] is None:
+            raise RendezvousError(
+                f"rank {self.rank} finds no route to the store's host {job.address!r}; correct "
+                "`address`, or leave it out"
+            )
+        own = Sighting(host_id(), job.local_rank, offer(self._addresses), *ends)
+        if self.rank == 0:
+            self._welcome()
+            sightings = [Sighting(*each) for each in self._collect(own, self._deadline)]
+            places = assign_places(self._addresses, sightings)
+            self._set(self._round, value=places)
+        else:
+            self._enter()
+            places = self._contribute(own, Deadline(self._deadline.left() + _GRACE_SECONDS))
+        self.place = Place(*places[self.rank])
 
     def exchange(self, handle: bytes) -> list[bytes]:
-        self._round += 1
         if self.rank == 0:
-            others = [self._get(rank) for rank in range(1, self._job.world_size)]
-            values = [handle.hex(), *(other["value"] for other in others)]
-            self._set(self._round, value=" ".join(values))
+            values = self._collect(handle.hex(), self._opening_deadline())
+            self._set(self._round, value=values)
         else:
-            self._set(self._round, value=handle.hex())
-            values = self._get(0)["value"].split(" ")
+            values = self._contribute(handle.hex(), self._opening_deadline(_GRACE_SECONDS))
         return [bytes.fromhex(value) for value in values]
 
     def report(self, error: str) -> None:
         # Others wait for this rank's part of this round, if it is rank 0, or else of the next.
+        # Before the first round it may be of another job, and has nothing to tell this one.
         with suppress(Exception):
-            self._set(self._round + 1, error=error)
-            if self.rank == 0:
+            if self.rank == 0 or self._round:
+                self._set(self._round + 1, error=error)
+            if self.rank == 0 and self._round:
                 self._set(self._round, error=error)
 
     def close(self) -> None:
         pass
 
-    def _set(self, turn: int, **fields: str) -> None:
-        self._store.set(f"{self._prefix}/1/{turn}/{self.rank}", json.dumps(fields).encode())
+    def _welcome(self) -> None:
+        self._greet()
+        board, size = self._board, self._job.world_size
+        missing = self._invites and _invitation.invite(board, self._prefix, size, self._deadline)
+        if missing:
+            if greeting := board.peek(self._key(0, missing[0])):
+                self._consider(missing[0], json.loads(greeting))
+            raise self._late(missing)
+        for rank in range(1, size):
+            self._consider(rank, self._get(rank, self._deadline))
 
-    def _get(self, rank: int) -> dict[str, str]:
+    def _consider(self, rank: int, greeting: Message) -> None:
+        own, theirs = self._identity, Identity.read(greeting)
+        if theirs.release != own.release and not own.difference(theirs):
+            raise RendezvousError(other_release(rank, theirs.release, own.release))
+        self._last_refusal = (
+            objection(rank, theirs, own)
+            or other_size(rank, greeting["world_size"], self._job.world_size)
+            or self._last_refusal
+        )
+
+    def _enter(self) -> None:
+        if self._invites:
+            if (prefix := _invitation.knock(self._board, self.rank, self._deadline)) is None:
+                raise self._late([0])
+            self._prefix = prefix
+        self._greet()
+        # The first release answers a greeting only once its invitation has been accepted.
+        if self._invites and self._board.peek(self._key(0, 0)) is None:
+            _invitation.accept(self._board, self._prefix, self.rank)
+        root = self._get(0, self._deadline)
+        own, theirs = self._identity, Identity.read(root)
+        odd_size = other_size(self.rank, self._job.world_size, root.get("world_size", 0))
+        # A rank of this job accepts even if its release differs, so that rank 0 learns of that.
+        if self._invites and not odd_size and not own.difference(theirs):
+            _invitation.accept(self._board, self._prefix, self.rank)
+        if problem := objection(self.rank, own, theirs) or odd_size:
+            raise RendezvousError(problem)
+
+    def _greet(self) -> None:
+        # The first release looks for its first round here, and shows the error that it finds.
+        releases = (__version__, None) if self.rank else (None, __version__)
+        error = other_release(self.rank or None, *releases)
+        self._set(0, **self._identity._asdict(), world_size=self._job.world_size, error=error)
+
+    def _collect(self, value: Any, deadline: Deadline) -> list[Any]:
+        self._round += 1
+        return [value, *(self._value(rank, deadline) for rank in range(1, self._job.world_size))]
+
+    def _contribute(self, value: Any, deadline: Deadline) -> Any:
+        self._round += 1
+        self._set(self._round, value=value)
+        return self._value(0, deadline)
+
+    def _key(self, turn: int, rank: int) -> str:
+        return f"{self._prefix}/1/{turn + 1}/{rank}"
+
+    def _set(self, turn: int, **fields: Any) -> None:
+        self._board.set(self._key(turn, self.rank), json.dumps(fields).encode())
+
+    def _value(self, rank: int, deadline: Deadline) -> Any:
+        if "error" in (fields := self._get(rank, deadline)):
+            raise RendezvousError(fields["error"])
+        return fields["value"]
+
+    def _get(self, rank: int, deadline: Deadline) -> Message:
+        key = self._key(self._round, rank)
         try:
-            stored = self._store.get(f"{self._prefix}/1/{self._round}/{rank}")
+            stored = self._board.wait(key, deadline) if self._timed else self._board.get(key)
         except Exception as error:
             raise RendezvousError(
                 f"rank {self.rank} heard nothing from rank {rank} through the store: {error}"
+                + self._refusal_note()
             ) from error
-        fields: dict[str, str] = json.loads(bytes(stored))
-        if "error" in fields:
-            raise RendezvousError(fields["error"])
+        if stored is None:
+            later = range(rank + 1, self._job.world_size) if rank and self._board.can_peek else ()
+            absent = [each for each in later if not self._board.peek(self._key(self._round, each))]
+            raise self._late([rank, *absent])
+        fields: Message = json.loads(stored)
         return fields
+
+    def _late(self, ranks: Iterable[int]) -> RendezvousError:
+        return RendezvousError(
+            f"timed out: {name_ranks(ranks)} did not join through the store within "
+            f"{self._timeout:g} s; see that every rank is running, has the same UCCL_PY_JOB_ID if "
+            f"any, and forms the same groups in the same order{self._refusal_note()}"
+        )

@@ -3,12 +3,17 @@
 import errno
 import hashlib
 import ipaddress
+import itertools
 import os
 import socket
 import sys
+from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
+from uccl_py import _ports
+from uccl_py._addresses import plain
 from uccl_py._channel import Deadline
 from uccl_py._errors import RendezvousError
 from uccl_py._job import Job
@@ -17,6 +22,8 @@ from uccl_py._job import Job
 # be told about it.
 _SEGMENT_BYTES = 1200
 _CONNECT_SECONDS = 5.0
+# When rank 0 must be searched for, how many other hosts are tried between visits to the likeliest.
+_SEARCH_BATCH = 8
 _STORE_KEY = "uccl_py/rendezvous/port"
 
 
@@ -24,8 +31,7 @@ def local_address(connection: socket.socket) -> str | None:
     """The IP address of this end, with IPv4 in its usual form; None for a Unix socket."""
     if connection.family == socket.AF_UNIX:
         return None
-    address = ipaddress.ip_address(connection.getsockname()[0].partition("%")[0])
-    return str(getattr(address, "ipv4_mapped", None) or address)
+    return str(plain(connection.getsockname()[0]))
 
 
 def listening_address(address: str) -> str:
@@ -43,44 +49,89 @@ def listening_address(address: str) -> str:
     return address
 
 
+def innermost(store: Any) -> Any:
+    """The store under torch's prefixes."""
+    while hasattr(store, "underlying_store"):
+        store = store.underlying_store
+    return store
+
+
 class Venue:
     """A Unix socket, a TCP port, or a TCP port announced through a torch store."""
 
-    def __init__(self, job: Job, deadline: Deadline) -> None:
+    def __init__(self, job: Job, ports: range, deadline: Deadline) -> None:
         self._job = job
+        self._ports = ports
         self._deadline = deadline
         self._host = (job.address or "").strip("[]")
+        self._other_hosts = itertools.cycle(job.other_hosts)
         self._store = self._find_store() if job.address else None
+        self._port = job.port if self._store is None else None
+        if (
+            self._port
+            and job.port_is_default
+            and ports != _ports.ANY_PORT
+            and job.port not in ports
+        ):
+            self._port = ports[job.port % len(ports)]
 
     def __str__(self) -> str:
         if not self._host:
             return "this host"
-        through = "the torch store at " if self._store is not None else ""
-        return f"{through}{self._host} port {self._job.port}"
+        if self._store is None:
+            elsewhere = " (or another node of the step)" if self._job.other_hosts else ""
+            return f"{self._host}{elsewhere} port {self._port}"
+        store = f"the torch store at {self._host} port {self._job.port}"
+        return f"{self._host} port {self._port}, announced in {store}" if self._port else store
+
+    @property
+    def advice(self) -> str:
+        """For ranks that have waited in vain."""
+        started = "check that every rank was started"
+        if not self._host or not self._port:
+            return started
+        unblocked = f"no firewall blocks TCP port {self._port}"
+        if self._store is None:
+            return f"{started} with the same MASTER_ADDR and MASTER_PORT, and that {unblocked}"
+        return f"{started}, and that {unblocked}; UCCL_PY_PORT_RANGE keeps it within open ports"
 
     def listen(self) -> socket.socket:
         try:
             return self._listen_tcp() if self._host else self._listen_unix()
         except OSError as error:
-            advice = "MASTER_ADDR must be an address of rank 0's host"
+            problem = f"{os.strerror(error.errno or 0)}; MASTER_ADDR must be an address of its host"
             if error.errno in (errno.EADDRINUSE, errno.EACCES):
-                advice = "either two processes are rank 0, or MASTER_PORT must name a free port"
-            raise RendezvousError(
-                f"rank 0 cannot listen at {self}: {os.strerror(error.errno or 0)}; {advice}"
-            ) from None
+                problem = (
+                    f"{os.strerror(error.errno)}; either two processes are rank 0, or MASTER_PORT "
+                    "must name a free port"
+                )
+                if self._store is not None:
+                    problem = f"{error.strerror}"
+            raise RendezvousError(f"rank 0 cannot listen at {self}: {problem}") from None
 
-    def connect(self) -> socket.socket:
-        """Makes one attempt at each address."""
-        if not self._host:
-            return self._dial(socket.AF_UNIX, self._unix_name())
+    def withdraw(self) -> None:
+        """Rank 0 has stopped listening, and another job may now be given its port."""
+        if self._store is not None:
+            with suppress(RuntimeError):
+                self._store.set(_STORE_KEY, "0")
+
+    def next_hosts(self) -> list[str]:
+        """Where to look for rank 0 this time."""
+        count = min(_SEARCH_BATCH, len(self._job.other_hosts))
+        return [self._host, *itertools.islice(self._other_hosts, count)]
+
+    def connect(self, host: str) -> socket.socket:
+        """Makes one attempt at each of the host's addresses."""
+        if not host:
+            return self._dial(socket.AF_UNIX, self._unix_name(), 0)
         try:
-            choices = socket.getaddrinfo(self._host, self._tcp_port(), type=socket.SOCK_STREAM)
+            choices = socket.getaddrinfo(host, self._tcp_port(), type=socket.SOCK_STREAM)
         except UnicodeError:
-            raise RendezvousError(f"{self._host!r} is not a host name; check MASTER_ADDR") from None
+            raise RendezvousError(f"{host!r} is not a host name; check MASTER_ADDR") from None
         errors = []
         for family, _, _, _, address in choices:
             try:
-                return self._dial(family, address)
+                return _ports.on_free_port(self._ports, partial(self._dial, family, address))
             except OSError as error:
                 errors.append(error)
         raise errors[0]
@@ -93,27 +144,24 @@ class Venue:
         return socket.create_server(self._unix_name(), family=socket.AF_UNIX, backlog=4096)
 
     def _listen_tcp(self) -> socket.socket:
-        host = listening_address(self._host)
-        both = not host and socket.has_dualstack_ipv6()
-        server = socket.create_server(
-            (host, self._job.port if self._store is None else 0),
-            family=socket.AF_INET6 if both or ":" in host else socket.AF_INET,
-            backlog=4096,
-            dualstack_ipv6=both,
-        )
-        if self._store is not None:
-            self._ask_store("set", _STORE_KEY, str(server.getsockname()[1]))
+        host = "" if self._job.other_hosts else listening_address(self._host)
+        if self._port:
+            return _ports.listen(host, self._port)
+        server = _ports.listen_within(host, self._ports)
+        self._port = server.getsockname()[1]
+        self._ask_store("set", _STORE_KEY, str(self._port))
         return server
 
-    def _tcp_port(self) -> int:
-        if self._store is None:
-            return self._job.port
-        # A port left by an earlier communicator or attempt refuses us, and we come back here.
-        if not self._ask_store("check", [_STORE_KEY]):
-            raise ConnectionError("it has not announced itself")
-        return int(self._ask_store("get", _STORE_KEY))
+    def _tcp_port(self) -> int | None:
+        if self._store is not None:
+            # A port left by an attempt that crashed refuses us, and we come back here.
+            present = self._ask_store("check", [_STORE_KEY])
+            if not (announced := present and int(self._ask_store("get", _STORE_KEY))):
+                raise ConnectionError("it is not listening")
+            self._port = announced
+        return self._port
 
-    def _dial(self, family: int, address: Any) -> socket.socket:
+    def _dial(self, family: int, address: Any, own_port: int) -> socket.socket:
         connection = socket.socket(family)
         try:
             # With nobody listening, a local socket can be given the very port that it dials, and
@@ -121,12 +169,16 @@ class Venue:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
             if family != socket.AF_UNIX:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SEGMENT_BYTES)
+            if own_port:
+                connection.bind(("", own_port))
             connection.settimeout(min(_CONNECT_SECONDS, max(self._deadline.left(), 0.1)))
             connection.connect(address)
             if connection.getsockname() == connection.getpeername():
                 raise ConnectionRefusedError("nobody listens there")
-        except BaseException:
+        except BaseException as error:
             connection.close()
+            if own_port and isinstance(error, OSError) and error.errno == errno.EADDRNOTAVAIL:
+                error.errno = errno.EADDRINUSE  # by another rank of this host
             raise
         return connection
 
@@ -137,9 +189,7 @@ class Venue:
         torch = sys.modules.get("torch.distributed")
         if torch is None or not torch.is_available() or not torch.is_initialized():
             return None
-        store = torch.distributed_c10d._get_default_store()
-        while hasattr(store, "underlying_store"):
-            store = store.underlying_store
+        store = innermost(torch.distributed_c10d._get_default_store())
         return store if getattr(store, "port", None) == self._job.port else None
 
     def _join_store(self) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import ray
@@ -14,7 +14,6 @@ from ray.util.collective.collective_group.base_collective_group import BaseGroup
 from uccl_py import _native
 from uccl_py._communicator import Communicator
 from uccl_py._errors import UsageError
-from uccl_py._invitation import fresh_prefix, wait_for
 
 __all__ = ["BACKEND", "Group", "register"]
 
@@ -28,18 +27,18 @@ class _Store:
 
     def __init__(self, group_name: str) -> None:
         self._namespace = f"uccl_py/{ray.get_runtime_context().namespace}/{group_name}"
-        self._written: list[str] = []
+        self._written: set[str] = set()
 
     def set(self, key: str, value: bytes) -> None:
-        self._written.append(key)
+        self._written.add(key)
         internal_kv._internal_kv_put(key, value, namespace=self._namespace)
 
-    def peek(self, key: str) -> bytes | None:
-        value: bytes | None = internal_kv._internal_kv_get(key, namespace=self._namespace)
-        return value
+    def check(self, keys: Sequence[str]) -> bool:
+        return all(internal_kv._internal_kv_exists(key, namespace=self._namespace) for key in keys)
 
     def get(self, key: str) -> bytes:
-        return wait_for(self.peek, key, _MEETING_SECONDS)
+        """Does not wait, so `check` comes first."""
+        return internal_kv._internal_kv_get(key, namespace=self._namespace) or b""
 
     def clear(self) -> None:
         for key in self._written:
@@ -56,11 +55,23 @@ def _plain(tensor: Any) -> Any:
     return tensor.data if hasattr(tensor, "requires_grad") else tensor
 
 
+def _on_device_of(tensor: Any) -> AbstractContextManager[Any]:
+    """CuPy allocates and copies on the current device, wherever its operands are."""
+    device: Any = getattr(tensor, "device", None)
+    return device if hasattr(device, "use") else nullcontext()
+
+
+def _copy(target: Any, source: Any) -> None:
+    with _on_device_of(target):
+        _plain(target)[...] = _plain(source)
+
+
 def _packed(tensor: Any) -> Any:
     """A torch, NumPy or CuPy array in contiguous memory; itself, if that is where it is."""
     if hasattr(tensor, "contiguous"):
         return tensor.contiguous()
-    return tensor if tensor.flags.c_contiguous else tensor.copy()
+    with _on_device_of(tensor):
+        return tensor if tensor.flags.c_contiguous else tensor.copy()
 
 
 @contextmanager
@@ -68,7 +79,7 @@ def _written(tensor: Any) -> Iterator[Any]:
     staged = _packed(tensor)
     yield staged
     if staged is not tensor:
-        _plain(tensor)[...] = staged
+        _copy(tensor, staged)
 
 
 def _rows(parts: Sequence[Any], like: Any) -> Any:
@@ -79,7 +90,8 @@ def _rows(parts: Sequence[Any], like: Any) -> Any:
                 f"each tensor of the list must be {like.dtype} of shape {tuple(like.shape)}, but "
                 f"one is {part.dtype} of shape {tuple(part.shape)}"
             )
-    return _native.empty_like(like, (len(parts), *like.shape))
+    with _on_device_of(like):
+        return _native.empty_like(like, (len(parts), *like.shape))
 
 
 def _op(options: Any) -> str:
@@ -100,7 +112,7 @@ class Group(BaseGroup):  # type: ignore[misc]
             store,
             rank,
             world_size,
-            prefix=fresh_prefix(store, rank, world_size, _MEETING_SECONDS),
+            prefix=None,
             address=ray.get_runtime_context().gcs_address.rpartition(":")[0].strip("[]"),
             timeout=_MEETING_SECONDS,
         )
@@ -142,14 +154,14 @@ class Group(BaseGroup):  # type: ignore[misc]
         parts, tensor = _only(lists), _only(tensors)
         rows = self.communicator.all_gather(_packed(tensor), _rows(parts, tensor))
         for part, row in zip(parts, rows, strict=True):
-            _plain(part)[...] = row
+            _copy(part, row)
 
     def reducescatter(
         self, tensors: Sequence[Any], lists: Sequence[Any], options: Any = None
     ) -> None:
         rows = _rows(_only(lists), _only(tensors))
         for index, part in enumerate(_only(lists)):
-            rows[index] = _plain(part)
+            _copy(rows[index, ...], part)
         with _written(_only(tensors)) as tensor:
             self.communicator.reduce_scatter(rows, _op(options), tensor)
 

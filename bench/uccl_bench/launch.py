@@ -2,7 +2,7 @@
 
 A subcommand that runs on several ranks begins with
 
-    if not launch.is_rank():
+    if not launch.is_rank(np):
         raise typer.Exit(launch.relaunch(np))
 
 and from there on is one rank, whether this module, torchrun, mpirun or srun started it.
@@ -19,19 +19,14 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from types import TracebackType
 from typing import Any
 
 from uccl_bench.errors import BenchError
 
-# Each launcher's rank and world size. Launchers nest inside Slurm, so it comes last.
-_LAUNCHERS = (
-    ("RANK", "WORLD_SIZE"),
-    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
-    ("PMI_RANK", "PMI_SIZE"),
-    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),  # a batch script has the first but is not a rank
-)
+# Slurm's number for the step that holds salloc's shell.
+_INTERACTIVE_STEP = str(0xFFFFFFFA)
 # Set for the ranks of an mpirun that this command started, which must end when that does.
 TIED = "UCCL_BENCH_TIED"
 _PR_SET_PDEATHSIG = 1
@@ -44,9 +39,29 @@ _prctl = ctypes.CDLL(None).prctl
 Process = subprocess.Popen[bytes]
 
 
-def is_rank() -> bool:
-    """Whether a launcher started this process as one rank of a job."""
-    return any(rank in os.environ and size in os.environ for rank, size in _LAUNCHERS)
+def is_rank(np: int | None = None) -> bool:
+    """Whether a launcher started this process as one rank of a job. `np` is the user's --np."""
+    from uccl_py._launchers import started_by_mpiexec
+
+    env = os.environ
+    if ("RANK" in env and "WORLD_SIZE" in env) or "OMPI_COMM_WORLD_RANK" in env:
+        return True
+    if started_by_mpiexec(env) and "PMI_SIZE" in env:
+        return True
+    if "SLURM_PROCID" not in env or "SLURM_STEP_NUM_TASKS" not in env:  # as in a batch script
+        return False
+    alone, on_terminal = env["SLURM_STEP_NUM_TASKS"] == "1", "SLURM_PTY_PORT" in env
+    # A shell in `srun --pty` is the task, and what is typed into it only inherits its variables.
+    typed = env.get("SLURM_STEP_ID") == _INTERACTIVE_STEP or (on_terminal and _is_shell_job())
+    return not typed and not (alone and (on_terminal or np not in (None, 1)))
+
+
+def _is_shell_job() -> bool:
+    """An interactive shell has a terminal, and gives each command a process group of its own."""
+    with suppress(OSError):
+        os.close(os.open("/dev/tty", os.O_RDONLY))
+        return os.getpgrp() != os.getsid(0)
+    return False
 
 
 def job_environment(address: str, port: int, interface: str) -> dict[str, str]:
@@ -76,9 +91,21 @@ def rank_environment(rank: int, hosts: Sequence[int]) -> dict[str, str]:
 @contextmanager
 def reserved_port() -> Iterator[int]:
     """A loopback TCP port that the kernel gives nobody else, but a rank can still listen on."""
-    with socket.socket() as holder:
-        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-        holder.bind(("127.0.0.1", 0))
+    from uccl_py import _native, _ports
+
+    def hold(port: int) -> socket.socket:
+        with ExitStack() as stack:
+            holder = stack.enter_context(socket.socket())
+            holder.bind(("127.0.0.1", port))
+            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            stack.pop_all()
+        return holder
+
+    try:
+        holder = _ports.on_free_port(_ports.port_range(_native.settings([], checked=False)), hold)
+    except OSError as error:
+        raise BenchError(f"the ranks have nowhere to meet: {error.strerror}") from None
+    with holder:
         yield holder.getsockname()[1]
 
 

@@ -14,6 +14,7 @@ from ray.util.collective.types import ReduceOp
 
 import uccl_py
 import uccl_py.ray
+from frameworks import ray_devices
 from support.ranks import eventually
 
 SIZE = 3
@@ -98,6 +99,7 @@ def bytes_ever_stored():
 
 
 def main():
+    ray_devices.gather_and_scatter_stay_on_the_arrays_device()
     ray.init(
         num_cpus=SIZE,
         include_dashboard=False,

@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, children, reserved_port
-from uccl_py._launchers import detect, first_host
+from support.ranks import PATIENCE, Child, children, reserved_port
+from uccl_bench.launch import is_rank
+from uccl_py._launchers import detect, hosts_in
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is absent")
 
@@ -164,13 +165,89 @@ def test_detect__says_what_to_set(environment, text):
 
 
 @pytest.mark.parametrize(
-    ("nodes", "first"),
+    ("nodes", "hosts"),
     [
         ("node1", "node1"),
-        ("a,b[1-2]", "a"),
-        ("node[001,007-015],login", "node001"),
-        ("rack[2-3]-n[08-11].example", "rack2-n08.example"),
+        ("a,b[9-10]", "a b9 b10"),
+        ("node[001,009-010],login", "node001 node009 node010 login"),
+        ("r[2-3]-n[08-09].example", "r2-n08.example r2-n09.example r3-n08.example r3-n09.example"),
     ],
 )
-def test_first_host(nodes, first):
-    assert first_host(nodes) == first
+def test_hosts_in(nodes, hosts):
+    assert hosts_in(nodes) == hosts.split()
+
+
+@pytest.mark.parametrize(
+    ("text", "first"),
+    [
+        ("gpu08\ngpu07\n", "gpu08"),
+        ("\ufeff# gpu07 is slow\r\n\r\ngpu08*4,gpu07*4\r\n", "gpu08"),
+        ("gpu[08,07]", "gpu08"),
+        ("a-node-of-another-step\ngpu08", "gpu07"),
+        (None, "gpu07"),
+    ],
+)
+def test_detect__slurms_host_file_says_where_to_look_first(text, first, tmp_path):
+    if text:
+        (tmp_path / "hosts").write_text(text)
+    job = detect({**SLURM, "SLURM_HOSTFILE": str(tmp_path / "hosts")})
+    assert job.address == first
+    assert sorted([job.address, *job.other_hosts]) == ["gpu07", "gpu08"]
+
+
+def test_srun__rank_0_is_found_past_another_jobs_and_more_nodes_than_one_batch():
+    def main(role):
+        job, rank, variables = role
+        os.environ.update(SLURM_JOB_ID=job, SLURM_STEP_ID="0", SLURM_PROCID=rank, **variables)
+        os.environ.update(SLURM_NTASKS="2", SLURM_STEP_NODELIST="127.0.0.[1-12]")
+        os.environ.update(SLURM_DISTRIBUTION="arbitrary", MASTER_PORT=str(port))
+        with uccl_py.Communicator.from_env(timeout=PATIENCE) as comm:
+            return comm.all_reduce(np.array([int(job)])).item()
+
+    # Hosts are played by loopback addresses, to which MASTER_ADDR ties each rank 0.
+    roles = [("5", "0", {"MASTER_ADDR": "127.0.0.1"}), ("7", "0", {"MASTER_ADDR": "127.0.0.12"})]
+    with reserved_port() as port, children(main, [*roles, ("7", "1", {})]) as (other, *ours):
+        assert [rank.result() for rank in ours] == [14, 14]
+        with Child(main, ("5", "1", {})) as last:
+            assert [other.result(), last.result()] == [10, 10]
+
+
+@pytest.mark.parametrize(
+    ("variables", "np", "expected"),
+    [
+        ("SLURM_STEP_NUM_TASKS=1 SLURM_PTY_PORT=45000", None, False),
+        ("SLURM_STEP_NUM_TASKS=1 SLURM_PTY_PORT=45000 PMI_RANK=0 PMI_SIZE=1", None, False),
+        ("SLURM_STEP_NUM_TASKS=4 SLURM_STEP_ID=4294967290", None, False),
+        ("SLURM_STEP_NUM_TASKS=1", 2, False),
+        ("SLURM_STEP_NUM_TASKS=1", None, True),
+        ("SLURM_STEP_NUM_TASKS=4", 2, True),
+        ("SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=45000", None, True),  # srun, from such a shell
+        ("SLURM_STEP_NUM_TASKS=1 SLURM_PTY_PORT=45000 RANK=0 WORLD_SIZE=2", 2, True),
+    ],
+)
+def test_is_rank__under_slurm(variables, np, expected):
+    def main():
+        os.setsid()
+        os.environ.update(SLURM_PROCID="0", SLURM_STEP_NODELIST="n1")
+        os.environ.update(each.split("=") for each in variables.split())
+        return is_rank(np)
+
+    with Child(main) as child:
+        assert child.result() is expected
+
+
+def test_is_rank__a_task_on_a_terminal_is_one_but_its_shells_jobs_are_not():
+    def shell_job():
+        os.setpgid(0, 0)
+        return is_rank()
+
+    def task():
+        os.setsid()
+        os.open(os.ttyname(os.openpty()[1]), os.O_RDWR)
+        os.environ.update(SLURM, SLURM_STEP_NUM_TASKS="8", SLURM_PTY_PORT="45000")
+        signal.signal(signal.SIGHUP, signal.SIG_IGN)
+        with Child(shell_job) as job:
+            return is_rank(), job.result()
+
+    with Child(task) as child:
+        assert child.result() == (True, False)

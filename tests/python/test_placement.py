@@ -1,30 +1,53 @@
 import subprocess
 import sys
+from ipaddress import ip_interface
 
 import pytest
 
 from support.ranks import PATIENCE, has_ipv6, run_job
 from uccl_py import _native, _placement
-from uccl_py._placement import Place, Sighting, assign_places
+from uccl_py._addresses import HostAddress, Sighting
+from uccl_py._placement import Place, assign_places
 from uccl_py._venue import listening_address
 
 needs_ipv6 = pytest.mark.skipif(not has_ipv6(), reason="loopback has no IPv6 address")
 
 
+def own(*addresses):
+    return [HostAddress(name, ip_interface(text), 1, name[0] != "^") for name, text in addresses]
+
+
 def test_places__one_host_uses_loopback_however_it_met():
-    ranks = [Sighting("a", None), Sighting("a", None, "192.0.2.1", "192.0.2.1")]
-    assert assign_places(ranks) == [(0, "127.0.0.1"), (1, "127.0.0.1")]
+    addresses = own(("eth0", "192.0.2.1/24"), ("lo", "127.0.0.1/8"))
+    ranks = [Sighting("a", None), Sighting("a", None, [], "192.0.2.1", "192.0.2.1")]
+    assert assign_places(addresses, ranks) == [(0, "127.0.0.1"), (1, "127.0.0.1")]
 
 
 def test_places__name_that_is_loopback_on_rank_0s_host():
+    addresses = own(("lo", "127.0.0.1/8"), ("ib0", "198.51.100.1/24"), ("eth0", "192.0.2.1/24"))
+    offered = ["198.51.100.2/24", "192.0.2.2/24"]
     ranks = [
         Sighting("a", None),
-        Sighting("a", None, "127.0.0.1", "127.0.1.1"),
-        Sighting("b", None, "192.0.2.2", "192.0.2.1"),
-        Sighting("b", 5, "192.0.2.2", "192.0.2.1"),
+        Sighting("a", None, [], "127.0.0.1", "127.0.1.1"),
+        Sighting("b", None, offered, "192.0.2.2", "192.0.2.1"),
+        Sighting("b", 5, offered, "192.0.2.2", "192.0.2.1"),
     ]
-    expected = [(0, "192.0.2.1"), (1, "192.0.2.1"), (0, "192.0.2.2"), (5, "192.0.2.2")]
-    assert assign_places(ranks) == expected
+    assert assign_places(addresses, ranks) == [(n, "192.0.2.1") for n in (0, 1, 0, 5)]
+
+
+@pytest.mark.parametrize(
+    ("addresses", "offered"),
+    [
+        ([("br-1", "172.18.0.1/16")], ["172.18.0.1/16", "10.9.0.2/24"]),
+        ([("cni0", "10.244.0.1/24")], ["10.244.1.1/24", "10.1.0.2/24"]),
+        ([("eth1", "fd00::1/64")], ["10.9.0.2/24"]),
+        ([("^eth1", "192.0.2.1/24")], ["192.0.2.2/24", "10.9.0.2/24"]),
+    ],
+    ids=["same-on-every-host", "other-subnet", "other-family", "excluded"],
+)
+def test_places__addresses_that_cannot_serve_are_passed_over(addresses, offered):
+    ranks = [Sighting("a", 0), Sighting("b", 0, offered, None, "192.0.2.1")]
+    assert assign_places(own(*addresses, ("eth0", "10.1.0.1/24")), ranks)[1] == (0, "10.1.0.1")
 
 
 def test_listening_address__is_every_interface_only_for_a_host_name():
@@ -56,11 +79,12 @@ def test_udp__with_no_interface_set_uses_loopback(address, family, expected, mon
 
 
 def test_rdma__nics_go_round_by_local_rank(monkeypatch):
-    monkeypatch.setattr(_native, "devices", lambda overrides: [{"wire": "ud", "pci_path": ""}] * 3)
+    nics = [{"wire": "ud", "name": f"mlx5_{n}", "port": 1, "pci_path": ""} for n in range(3)]
+    monkeypatch.setattr(_native, "devices", lambda overrides: nics)
     monkeypatch.setattr(_placement, "Endpoint", lambda wire, device, **settings: device)
     chosen = [_placement.open_endpoint(Place(rank, None), None, {}) for rank in range(5)]
-    assert chosen == [0, 1, 2, 0, 1]
-    assert _placement.open_endpoint(Place(1, None), "mlx5_2", {}) == "mlx5_2"
+    assert chosen == [f"mlx5_{n}:1" for n in (0, 1, 2, 0, 1)]
+    assert _placement.open_endpoint(Place(1, None), "mlx5_2", {}) == "mlx5_2:1"
 
 
 # Two hosts in namespaces, each with a decoy interface that the wire would choose by itself. As on

@@ -39,7 +39,7 @@ def test_isolated_rails__ranks_move_to_rank_0s(capfd):
 def test_isolated_rails__a_host_has_lost_rank_0s():
     def scene(fabric):
         add_rails(isolated=True)
-        ip("host1", "link set rail0 down")
+        ip("host1", "address flush dev rail0")
         return devices_used([0, 0, 1], connect_timeout=[4] * 3)
 
     assert in_cluster(scene) == ["rail1"] * 3

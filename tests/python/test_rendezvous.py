@@ -64,9 +64,11 @@ def test_duplicate_rank__fails_all(port):
     assert_all_failed(outcomes(port, (0, 3), (1, 3), (1, 3)), "two processes are rank 1")
 
 
-def test_world_sizes_differ__fails_all(port):
-    errors = outcomes(port, (0, 2), (2, 3))
-    assert_all_failed(errors, "rank 2 has world size 3, but rank 0 has 2")
+def test_world_sizes_differ__the_odd_rank_is_turned_away_and_named_at_the_timeout(port):
+    with Child(join, port, 0, 3) as root:
+        assert_all_failed(outcomes(port, (2, 4)), "rank 2 has world size 4, but rank 0 has 3")
+        errors = [*outcomes(port, (1, 3, 0.5)), root.outcome()]
+    assert_all_failed(errors, "turned away: rank 2 has world size 4")
 
 
 def test_port_in_use__says_so(port):

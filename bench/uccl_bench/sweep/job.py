@@ -10,6 +10,7 @@ import numpy as np
 
 import uccl_py
 from uccl_bench.errors import UsageError
+from uccl_py._addresses import towards
 
 
 class Job:
@@ -24,8 +25,11 @@ class Job:
                 f"--np {expected_size} starts local ranks, but a launcher has already started "
                 f"{self.size}; leave it out"
             )
-        self.address = os.environ.get("MASTER_ADDR") or socket.gethostname()
         endpoint = communicator.endpoint
+        self.address = endpoint._native.device["address"]
+        if endpoint.wire != "udp":  # whose address may be no IP address
+            own = towards(communicator._place.address, {})
+            self.address = str(own[0].address.ip) if own else socket.gethostname()
         self.wire = endpoint.wire
         self.ranks = self.gather(
             {"host": socket.gethostname(), "pid": os.getpid(), "device": endpoint.device}
