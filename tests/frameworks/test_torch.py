@@ -6,7 +6,6 @@ import sys
 from functools import partial
 from importlib.metadata import EntryPoint
 from pathlib import Path
-from unittest import mock
 
 import pytest
 
@@ -29,27 +28,20 @@ def test_calls__subgroups_nested_futures_and_bad_arguments(tmp_path):
     assert all(torch_job.run(torch_calls.beyond_gloo, 3, tmp_path))
 
 
-def test_staging__on_a_gpu_is_over_for_every_stream(monkeypatch):
-    import torch
+@pytest.mark.parametrize(
+    "check", ["unawaited", "lazy_tensors", "reductions", "many_at_once", "refusals"]
+)
+def test_results(tmp_path, check):
+    from frameworks import torch_job, torch_results
 
-    from uccl_py.torch._staging import Results
-
-    gpu = mock.Mock(is_cuda=True, shape=(2,))
-    monkeypatch.setattr(torch.cuda, "current_stream", gpu.current_stream)
-    results = Results()
-    results.computed(mock.Mock(torch.Tensor, layout=torch.strided, data=gpu), lambda: torch.ones(2))
-    results.finish()
-    assert gpu.mock_calls == [
-        mock.call.copy_(mock.ANY),
-        *mock.call.current_stream(gpu.device).synchronize().call_list(),
-    ]
+    assert all(torch_job.run(getattr(torch_results, check), 3, tmp_path))
 
 
 def test_training__ddp_and_fsdp_match_gloo(tmp_path):
     from frameworks import torch_job, torch_training
 
     for found, alone in torch_job.run(torch_training.losses, 3, tmp_path):
-        assert [*found] == ["ddp", "ddp_sparse", "ddp_compressed", "fsdp", "fsdp2"]
+        assert [*found] == ["ddp", "ddp_sparse", "ddp_compressed", "fsdp", "fsdp2", "fsdp2_doubled"]
         for ours, gloo in found.values():
             assert ours == pytest.approx(gloo, rel=1e-5)
             assert ours[-1] < 0.9 * ours[0]
@@ -72,6 +64,12 @@ def test_leaving__does_not_fail_a_send_that_was_received(tmp_path):
     from frameworks import torch_failures, torch_job
 
     assert all(torch_job.run(torch_failures.leaving_once_received, 3, tmp_path))
+
+
+def test_leaving__does_not_fail_a_receive_from_any_rank(tmp_path):
+    from frameworks import torch_failures, torch_job
+
+    assert all(torch_job.run(torch_failures.leaving_with_a_send_unfinished, 3, tmp_path))
 
 
 def test_leaving__lets_collectives_in_progress_finish(tmp_path):

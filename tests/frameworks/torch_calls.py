@@ -88,7 +88,11 @@ def scatter(group, make):
 
 
 def all_to_all(group, make):
-    dist.all_to_all(outs := make.each(), make.each(), group)
+    outs, parts = make.each(), make.each()
+    if group.name() == "gloo":  # which has no lists in PyTorch 2.11
+        dist.all_to_all_single(joined := torch.cat(outs), torch.cat(parts), group=group)
+        return list(joined.chunk(SIZE))
+    dist.all_to_all(outs, parts, group)
     return outs
 
 

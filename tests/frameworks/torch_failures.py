@@ -144,3 +144,78 @@ def killed_in_training(store):
         dist.all_reduce(total := torch.tensor([1 + rank]))
         assert total == 3
     return waited
+
+
+def differing_in_type(store):
+    def calls(tensor, op, group):
+        parts = list(tensor.repeat(3).chunk(3))
+        return [
+            lambda: dist.reduce(tensor, 0, op, group),
+            lambda: dist.reduce_scatter(tensor, parts, op, group),
+            lambda: group.allreduce([tensor], op).wait(),
+            lambda: group.broadcast([tensor]).wait(),
+            lambda: group.allgather([parts], [tensor]).wait(),
+            lambda: group.alltoall(parts, parts).wait(),
+        ]
+
+    # The bytes of each pair are equally many.
+    for usual, odd, op in [
+        (torch.ones(4), torch.ones(4).int(), dist.ReduceOp.SUM),
+        (torch.ones(4).byte(), torch.ones(4).bool(), dist.ReduceOp.MAX),
+        (torch.ones(4).byte(), torch.ones(4).char(), dist.ReduceOp.BXOR),
+        (torch.ones(4), torch.ones(2).cfloat(), dist.ReduceOp.SUM),
+    ]:
+        for index in range(len(calls(usual, op, None))):
+            group = dist.new_group(timeout=PATIENT)
+            call = calls(odd if dist.get_rank() == 1 else usual, op, group)[index]
+            with pytest.raises(dist.DistBackendError) as caught:
+                call(), dist.barrier(group)  # A rank may finish before it hears of the others.
+            assert isinstance(caught.value.__cause__, uccl_py.MismatchError)
+    return True
+
+
+def leaving_with_a_send_unfinished(store):
+    """Rank 0 has heard of rank 1's message when that rank gives up on it."""
+    rank, group, message = dist.get_rank(), dist.new_group(timeout=PATIENT), torch.zeros(1 << 18)
+    for turn in range(2):
+        if rank == 0:
+            work = dist.irecv(message, group=group)
+        dist.barrier()
+        if rank == 0:
+            assert work.wait()
+            assert work.source_rank() == 2
+            assert (message == 1 + turn).all()
+        elif rank == 2:
+            dist.send(message + 1 + turn, 0, group)
+        dist.barrier()
+        if turn == 0:
+            if rank == 1:
+                dist.isend(message, 0, group)
+            dist.barrier(group)
+            if rank == 1:
+                dist.destroy_process_group(group)
+            dist.barrier()
+    if rank == 0:
+        with pytest.raises(dist.DistBackendError, match="closed its communicator"):
+            dist.recv(message, group=group)
+    elif rank == 2:
+        dist.destroy_process_group(group)
+    return True
+
+
+def leaving_as_a_stranger(store):
+    """On six ranks, of which 0 and 3 have no flow between them."""
+    rank, message = dist.get_rank(), torch.zeros(1)
+    if rank == 3:
+        dist.destroy_process_group()
+        store.set("3 has left", "")
+        os._exit(0)
+    store.wait(["3 has left"])
+    if rank == 0:
+        assert {dist.recv(message) for _ in range(4)} == {1, 2, 4, 5}
+        store.set("0 has all", "")
+    else:
+        dist.send(message, 0)
+    store.wait(["0 has all"])
+    dist.destroy_process_group()
+    return True

@@ -24,8 +24,9 @@ def job(body, size, folder, **environment):
         store = dist.FileStore(str(folder / "store"), -1)
         dist.init_process_group(OURS, store=store, rank=rank, world_size=size, timeout=PATIENT)
         result = body(store)
-        dist.barrier()
-        dist.destroy_process_group()
+        if dist.is_initialized():
+            dist.barrier()
+            dist.destroy_process_group()
         return result
 
     with children(main, range(size)) as ranks:

@@ -36,24 +36,31 @@ def ddp_compressed(model, group):
 
 
 def fsdp(model, group):
-    return FullyShardedDataParallel(model, group, device_id=torch.device("cpu"))
+    return FullyShardedDataParallel(model, group, device_id=model[0].weight.device)
 
 
 def fsdp2(model, group):
-    mesh = DeviceMesh.from_group(group, "cpu")
+    mesh = DeviceMesh.from_group(group, model[0].weight.device.type)
     for part in (model[1], model[2], model):
         fully_shard(part, mesh=mesh)
     return model
 
 
-def train(wrap, group):
+def fsdp2_doubled(model, group):
+    """Its gradients are twice the mean, for which FSDP asks for PREMUL_SUM."""
+    for part in (fsdp2(model, group), model[1], model[2]):
+        part.set_gradient_divide_factor(group.size() / 2)
+    return model
+
+
+def train(wrap, group, device="cpu"):
     torch.manual_seed(0)
-    model = wrap(transformer(), group)
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.3)
+    model = wrap(transformer().to(device), group)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.15 if wrap is fsdp2_doubled else 0.3)
     dice = torch.Generator().manual_seed(dist.get_rank())
     losses = []
     for _ in range(STEPS):
-        words = torch.randint(WORDS, (8, 12), generator=dice)
+        words = torch.randint(WORDS, (8, 12), generator=dice).to(device)
         loss = nn.functional.cross_entropy(model(words).transpose(1, 2), (words + 1) % WORDS)
         optimizer.zero_grad()
         loss.backward()
@@ -67,6 +74,7 @@ def losses(store):
     groups = dist.group.WORLD, dist.new_group(backend="gloo")
     wraps = ddp, ddp_sparse, ddp_compressed, fsdp, fsdp2
     found = {wrap.__name__: [train(wrap, group) for group in groups] for wrap in wraps}
+    found["fsdp2_doubled"] = [train(fsdp2_doubled, dist.group.WORLD), found["fsdp2"][1]]
     return found, train(lambda model, group: model, None)
 
 

@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import math
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 import torch
@@ -19,15 +19,17 @@ from torch import Tensor
 
 from uccl_py._communicator import Communicator
 from uccl_py._errors import UsageError, WaitTimeoutError
+from uccl_py.torch._cuda import finish_current_streams, refuse_capture
 from uccl_py.torch._messages import Messages
 from uccl_py.torch._reductions import Reduction, numeric, sum_sparse
-from uccl_py.torch._staging import Results, read, read_joined
-from uccl_py.torch._work import Step, Work, give_up, translated
+from uccl_py.torch._staging import DEVICES, Results, read, read_joined
+from uccl_py.torch._work import Backlog, Operation, Step, Work, give_up, translated
 
 BACKEND = "uccl_py"
-DEVICES = ["cpu", "cuda"]
 _DRAIN_SECONDS = 30.0
 _Tensors = Sequence[Tensor]
+# A communicator's asynchronous collective, with its array and keywords, not yet started.
+_Call = partial[Step]
 
 
 def _operation(start: Callable[..., Sequence[Step]]) -> Callable[..., Work]:
@@ -45,7 +47,12 @@ def _operation(start: Callable[..., Sequence[Step]]) -> Callable[..., Work]:
         timeout = getattr(options, "timeout", None)
         if timeout is None or timeout <= timedelta(0):
             timeout = group.timeout
-        return Work(group.communicator, start.__name__, timeout.total_seconds(), steps, results)
+        name, seconds = start.__name__, timeout.total_seconds()
+        operation = Operation(group.communicator, group._backlog, name, seconds, steps, results)
+        # PyTorch waits for a blocking call at once, so that needs no other thread.
+        if results.copies and getattr(options, "asyncOp", True):
+            operation.when_ended(operation.settle)
+        return Work(operation)
 
     return call
 
@@ -77,6 +84,12 @@ def _even(tensors: _Tensors) -> bool:
     return len({tensor.numel() for tensor in tensors}) == 1
 
 
+def _side_by_side(*lists: _Tensors) -> Iterator[tuple[Tensor, ...]]:
+    if len({*map(len, lists)}) != 1:
+        raise UsageError(f"the lists must be equally long, not of {[*map(len, lists)]} tensors")
+    return zip(*lists, strict=True)
+
+
 def _counts(tensor: Tensor, rows: Sequence[int], size: int) -> list[int]:
     """How many elements go with each rank, when `rows` splits the first dimension."""
     length = len(tensor) if tensor.dim() else 1
@@ -100,6 +113,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.communicator = communicator
         self.timeout = timeout
         self._messages = Messages(communicator)
+        self._backlog = Backlog()
         self._name = self._description = ""
         self._used = False
 
@@ -133,6 +147,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         # Another rank may need a collective whose result this one never asked for.
         with self.communicator:
             self.communicator._group.drain(min(self.timeout.total_seconds(), _DRAIN_SECONDS))
+        self._backlog.catch_up(receives_too=True)
 
     def abort(self) -> None:
         self.communicator.abort("its process group was aborted")
@@ -144,88 +159,129 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             raise UsageError(f"the list has {len(parts)} tensors for {self.size()} ranks")
         return parts
 
-    def _gathered(self, results: Results, tensor: Tensor, reduction: Reduction) -> Tensor:
+    def _start(self, calls: Sequence[_Call]) -> list[Step]:
+        """Starts them all, or none if one has a bad argument."""
+        return [call() for call in calls]
+
+    def _gathered(self, results: Results, out: Tensor, reduction: Reduction) -> Tensor:
         """Room for every rank's operand, for a reduction that the engine lacks."""
-        operands = tensor.new_empty((self.size(), tensor.numel()))
-        results.computed(tensor, lambda: reduction.fold(operands))
+        results.computed(out, lambda: reduction.fold(operands))
+        operands = out.new_empty((self.size(), out.numel()))
         return operands
 
-    def _all_reduce(self, results: Results, tensor: Tensor, options: Any) -> Step:
+    def _all_reduce(self, results: Results, tensor: Tensor, options: Any) -> _Call:
         reduction = Reduction(options, tensor)
-        if tensor.is_sparse:
-            timeout = self.timeout.total_seconds()
-            try:
-                with torch.no_grad():
-                    tensor.copy_(sum_sparse(self.communicator, tensor, timeout))
-            except WaitTimeoutError:
-                give_up(self.communicator, "allreduce", timeout)  # which fails the barrier
-            results.outputs.append(tensor)
-            return self.communicator.ibarrier()
-        if reduction.op:
-            return self.communicator.iall_reduce(numeric(results.into(tensor)), reduction.op)
-        operands = self._gathered(results, tensor, reduction)
-        return self.communicator.iall_gather(read(tensor), operands)
+        if not reduction.op:
+            operands = self._gathered(results, tensor, reduction)
+            return partial(self.communicator.iall_gather, read(tensor), out=operands)
+        out = numeric(results.into(tensor))
+        source = out if reduction.factor is None else numeric(reduction.operand(tensor))
+        return partial(self.communicator.iall_reduce, source, op=reduction.op, out=out)
+
+    def _all_reduce_each(self, results: Results, tensors: _Tensors, options: Any) -> list[Step]:
+        sparse = [tensor for tensor in tensors if tensor.is_sparse]
+        for tensor in sparse:
+            Reduction(options, tensor)
+            refuse_capture(tensor.device)
+        dense = [tensor for tensor in tensors if not tensor.is_sparse]
+        steps = self._start([self._all_reduce(results, tensor, options) for tensor in dense])
+        results.outputs = list(tensors)
+        if not sparse:
+            return steps
+        timeout = self.timeout.total_seconds()
+        try:
+            for tensor in sparse:
+                sum_sparse(self.communicator, tensor, timeout)
+        except WaitTimeoutError:
+            give_up(self.communicator, "allreduce", timeout)  # which fails the barrier
+        return [*steps, self.communicator.ibarrier()]
 
     def _reduce(
         self, results: Results, out: Tensor, tensor: Tensor, root: int, options: Any
-    ) -> Step:
+    ) -> _Call:
         reduction, is_root = Reduction(options, tensor), root == self.rank()
         if not reduction.op:
             operands = self._gathered(results, out, reduction) if is_root else None
-            return self.communicator.igather(read(tensor), root, operands)
+            return partial(self.communicator.igather, read(tensor), root=root, out=operands)
         target = numeric(results.into(out)) if is_root else None
-        if is_root and out is tensor:
-            return self.communicator.ireduce(target, root, reduction.op)
-        return self.communicator.ireduce(numeric(read(tensor)), root, reduction.op, target)
+        in_place = is_root and out is tensor and reduction.factor is None
+        source = target if in_place else numeric(reduction.operand(tensor))
+        return partial(self.communicator.ireduce, source, root=root, op=reduction.op, out=target)
 
-    def _reduce_scatter(self, results: Results, out: Tensor, tensor: Tensor, options: Any) -> Step:
+    def _reduce_scatter(self, results: Results, out: Tensor, tensor: Tensor, options: Any) -> _Call:
         reduction = Reduction(options, tensor)
-        if reduction.op:
-            source, target = numeric(read(tensor)), numeric(results.into(out))
-            return self.communicator.ireduce_scatter(source, reduction.op, target)
-        return self.communicator.iall_to_all(read(tensor), self._gathered(results, out, reduction))
+        if not reduction.op:
+            if tensor.numel() != self.size() * out.numel():
+                raise UsageError(
+                    f"the input has {tensor.numel()} elements, not {out.numel()} for each rank"
+                )
+            operands = self._gathered(results, out, reduction)
+            return partial(self.communicator.iall_to_all, read(tensor), out=operands)
+        source, target = numeric(reduction.operand(tensor)), numeric(results.into(out))
+        return partial(self.communicator.ireduce_scatter, source, op=reduction.op, out=target)
+
+    def _broadcast(self, results: Results, out: Tensor, source: Tensor, root: int) -> _Call:
+        if root != self.rank():
+            return partial(self.communicator.ibroadcast, results.into(out), root=root)
+        mine = read(source)
+        if out is source:
+            results.outputs.append(out)
+        elif (out.dtype, out.numel()) == (mine.dtype, mine.numel()):
+            results.computed(out, lambda: mine)
+        else:
+            raise UsageError(
+                f"this rank's tensor has {mine.numel()} elements of {mine.dtype}, but its place in "
+                f"the list has {out.numel()} of {out.dtype}"
+            )
+        return partial(self.communicator.ibroadcast, mine, root=root)
 
     @_operation
     def barrier(self, results: Results, opts: Any = None) -> list[Step]:
+        finish_current_streams()  # as on NCCL
         return [self.communicator.ibarrier()]
 
     @_operation
     def broadcast(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[Step]:
-        return [self.communicator.ibroadcast(results.into(_only(tensors)), _root(opts))]
+        tensor = _only(tensors)
+        return self._start([self._broadcast(results, tensor, tensor, _root(opts))])
 
     @_operation
     def allreduce(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[Step]:
-        return [self._all_reduce(results, _only(tensors), opts)]
+        return self._all_reduce_each(results, [_only(tensors)], opts)
 
     @_operation
     def allreduce_coalesced(
         self, results: Results, tensors: _Tensors, opts: Any = None
     ) -> list[Step]:
-        return [self._all_reduce(results, tensor, opts) for tensor in tensors]
+        return self._all_reduce_each(results, tensors, opts)
 
     @_operation
     def reduce(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[Step]:
-        return [self._reduce(results, _only(tensors), _only(tensors), _root(opts), opts)]
+        tensor = _only(tensors)
+        return self._start([self._reduce(results, tensor, tensor, _root(opts), opts)])
 
     @_operation
     def allgather(
         self, results: Results, outs: Sequence[_Tensors], tensors: _Tensors, opts: Any = None
     ) -> list[Step]:
-        parts, mine = self._one_each(outs), read(_only(tensors))
+        parts, mine = self._one_each(outs), _only(tensors)
         if _even(parts):
-            return [self.communicator.iall_gather(mine, results.into_joined(parts))]
-        targets = [results.into(part) for part in parts]
-        targets[self.rank()].copy_(mine.view_as(targets[self.rank()]))
-        return [self.communicator.ibroadcast(target, root) for root, target in enumerate(targets)]
+            return [self.communicator.iall_gather(read(mine), results.into_joined(parts))]
+        return self._start(
+            [self._broadcast(results, part, mine, root) for root, part in enumerate(parts)]
+        )
 
     @_operation
     def allgather_coalesced(
         self, results: Results, outs: Sequence[_Tensors], tensors: _Tensors, opts: Any = None
     ) -> list[Step]:
-        return [
-            self.communicator.iall_gather(read(tensor), results.into_joined(parts))
-            for tensor, *parts in zip(tensors, *outs, strict=True)
-        ]
+        gather = self.communicator.iall_gather
+        return self._start(
+            [
+                partial(gather, read(tensor), out=results.into_joined(parts))
+                for tensor, *parts in _side_by_side(tensors, *outs)
+            ]
+        )
 
     @_operation
     def all_gather_single(
@@ -237,10 +293,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def all_gather_single_coalesced(
         self, results: Results, outs: _Tensors, tensors: _Tensors, opts: Any = None
     ) -> list[Step]:
-        return [
-            self.communicator.iall_gather(read(tensor), results.into(out))
-            for out, tensor in zip(outs, tensors, strict=True)
-        ]
+        gather, pairs = self.communicator.iall_gather, _side_by_side(outs, tensors)
+        return self._start(
+            [partial(gather, read(tensor), out=results.into(out)) for out, tensor in pairs]
+        )
 
     @_operation
     def reduce_scatter(
@@ -248,23 +304,23 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     ) -> list[Step]:
         out, parts = _only(outs), self._one_each(tensors)
         if _even(parts):
-            return [self._reduce_scatter(results, out, read_joined(parts), opts)]
-        return [self._reduce(results, out, part, root, opts) for root, part in enumerate(parts)]
+            return self._start([self._reduce_scatter(results, out, read_joined(parts), opts)])
+        return self._start(
+            [self._reduce(results, out, part, root, opts) for root, part in enumerate(parts)]
+        )
 
     @_operation
     def reduce_scatter_single(
         self, results: Results, out: Tensor, tensor: Tensor, opts: Any = None
     ) -> list[Step]:
-        return [self._reduce_scatter(results, out, tensor, opts)]
+        return self._start([self._reduce_scatter(results, out, tensor, opts)])
 
     @_operation
     def reduce_scatter_single_coalesced(
         self, results: Results, outs: _Tensors, tensors: _Tensors, opts: Any = None
     ) -> list[Step]:
-        return [
-            self._reduce_scatter(results, out, tensor, opts)
-            for out, tensor in zip(outs, tensors, strict=True)
-        ]
+        pairs = _side_by_side(outs, tensors)
+        return self._start([self._reduce_scatter(results, *pair, opts) for pair in pairs])
 
     @_operation
     def gather(
@@ -323,9 +379,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     @_operation
     def recv_anysource(self, results: Results, tensors: _Tensors, tag: int) -> list[Step]:
-        # In host memory, because another thread posts it, which knows nothing of the stream.
-        staged = read(_only(tensors)).cpu()
-        results.computed(_only(tensors), lambda: staged)
+        tensor = _only(tensors)
+        if tensor.is_cuda:
+            # In host memory, because another thread posts it, which knows nothing of the stream.
+            staged = read(tensor).cpu()
+            results.computed(tensor, lambda: staged)
+        else:
+            staged = results.into(tensor)
         step = self._messages.receive_any(staged, tag)
         results.source = lambda: step.source
         return [step]

@@ -10,6 +10,7 @@ import threading
 from collections import deque
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -17,7 +18,7 @@ from typing import Any
 from torch import Tensor
 
 from uccl_py._communicator import Communicator
-from uccl_py._errors import Error, UsageError, WaitTimeoutError
+from uccl_py._errors import Error, PeerError, UsageError, WaitTimeoutError
 from uccl_py.torch._work import Step
 
 _NOTICE = 1 << 32  # beyond torch's tags, which are C ints
@@ -25,26 +26,24 @@ _NOTHING = bytearray()
 
 
 class FromAnyRank:
-    """A step that begins once some rank has given notice."""
+    """A step that begins once some rank has given notice, and anew if that rank then leaves."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.source = -1
-        self.begun: futures.Future[Step] = futures.Future()
+        self.message: Step | None = None
+        self.ended: futures.Future[None] = futures.Future()
 
     def wait(self, timeout: float | None = None) -> Any:
-        if not futures.wait([self.begun], timeout and min(timeout, threading.TIMEOUT_MAX)).done:
+        if self.message:
+            with suppress(Error):  # It may have arrived before the callback that says so has run.
+                return self.message.wait(0)
+        if not futures.wait([self.ended], timeout and min(timeout, threading.TIMEOUT_MAX)).done:
             raise WaitTimeoutError("no rank has sent anything")
-        return self.begun.result().wait(timeout)
+        return self.ended.result()
 
     def add_done_callback(self, callback: Callable[[Any], object], /) -> None:
-        def on_begun(begun: futures.Future[Step]) -> None:
-            if begun.exception():
-                callback(self)
-            else:
-                begun.result().add_done_callback(callback)
-
-        self.begun.add_done_callback(on_begun)
+        self.ended.add_done_callback(callback)
 
 
 @dataclass
@@ -54,6 +53,7 @@ class _Tag:
     notices: dict[int, Step] = field(default_factory=dict)
     arrived: list[int] = field(default_factory=list)
     failed: dict[int, Error] = field(default_factory=dict)
+    matching: bool = False
 
 
 class Messages:
@@ -96,27 +96,44 @@ class Messages:
         return step
 
     def _match(self, tag: int, state: _Tag) -> None:
-        communicator = self._communicator
-        while state.receives and state.arrived:
-            step, peer = state.receives.popleft(), state.arrived.pop(0)
-            del state.notices[peer]
-            step.source = peer
-            try:
-                step.begun.set_result(communicator.irecv(step.tensor, peer, tag))
-            except Error as error:
-                step.begun.set_exception(error)
-        for peer in range(communicator.world_size):
-            if state.receives and peer != communicator.rank and peer not in state.notices:
-                try:
-                    notice = communicator.irecv(_NOTHING, peer, _NOTICE + tag)
-                except Error as error:
-                    state.failed[peer] = error
+        # The callback of what is done already runs at once, and leaves the rest to this loop.
+        if state.matching:
+            return
+        others = {*range(self._communicator.world_size)} - {self._communicator.rank}
+        try:
+            state.matching = True
+            while state.receives:
+                if state.arrived:
+                    self._post_message(tag, state, state.receives.popleft(), state.arrived.pop(0))
+                elif unheard := others - state.notices.keys() - state.failed.keys():
+                    for peer in unheard:
+                        self._post_notice(tag, state, peer)
+                elif state.failed.keys() == others:
+                    # One rank that has left is no failure while another may still send.
+                    error = next(reversed(state.failed.values()))
+                    state.receives.popleft().ended.set_exception(error)
                 else:
-                    state.notices[peer] = notice
-                    notice.add_done_callback(partial(self._on_notice, tag, peer))
-        # One rank that has left is no failure while another may still send.
-        while state.receives and len(state.failed) == communicator.world_size - 1:
-            state.receives.popleft().begun.set_exception(next(reversed(state.failed.values())))
+                    break
+        finally:
+            state.matching = False
+
+    def _post_notice(self, tag: int, state: _Tag, peer: int) -> None:
+        try:
+            notice = state.notices[peer] = self._communicator.irecv(_NOTHING, peer, _NOTICE + tag)
+        except Error as error:
+            state.failed[peer] = error
+        else:
+            notice.add_done_callback(partial(self._on_notice, tag, peer))
+
+    def _post_message(self, tag: int, state: _Tag, step: FromAnyRank, peer: int) -> None:
+        del state.notices[peer]
+        step.source = peer
+        try:
+            step.message = self._communicator.irecv(step.tensor, peer, tag)
+        except Error as error:
+            step.ended.set_exception(error)
+        else:
+            step.message.add_done_callback(partial(self._on_message, tag, step))
 
     def _on_notice(self, tag: int, peer: int, notice: Step) -> None:
         with self._lock:
@@ -128,3 +145,15 @@ class Messages:
                 except Error as error:
                     state.failed[peer] = error
                 self._match(tag, state)
+
+    def _on_message(self, tag: int, step: FromAnyRank, message: Step) -> None:
+        try:
+            message.wait()
+        except PeerError:
+            with self._lock:
+                self._tags[tag].receives.appendleft(step)
+                self._match(tag, self._tags[tag])
+        except Error as error:
+            step.ended.set_exception(error)
+        else:
+            step.ended.set_result(None)

@@ -9,8 +9,10 @@ from torch.distributed import ReduceOp
 
 from uccl_py._communicator import Communicator
 from uccl_py._errors import UsageError
+from uccl_py.torch._staging import read
 
 _NUMBERS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
+_NUMBERS["PREMUL_SUM"] = "sum"
 _TRUTHS = {"SUM": "max", "MAX": "max", "BOR": "max", "PRODUCT": "min", "MIN": "min", "BAND": "min"}
 _BITS = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 
@@ -20,19 +22,35 @@ class Reduction:
 
     Attributes:
         op: the engine's name for it; None if the operands must be gathered and given to `fold`.
+        factor: what each rank multiplies its operand by first, if anything.
     """
 
     def __init__(self, options: Any, tensor: Tensor) -> None:
         chosen = getattr(options, "reduceOp", ReduceOp.SUM if options is None else options)
         self._name = getattr(chosen, "op", chosen).name
         self.op = (_TRUTHS if tensor.dtype == torch.bool else _NUMBERS).get(self._name)
-        if tensor.is_complex():
+        self.factor = None
+        if self._name == "PREMUL_SUM":
+            self.factor = chosen.__getstate__()[1]  # PyTorch 2.11 shows it in no other way.
+            defined = tensor.is_floating_point() or tensor.is_complex()
+        elif tensor.is_complex():
             defined = self.op in ("sum", "avg")
         else:
             defined = bool(self.op) or (self._name in _BITS and not tensor.is_floating_point())
-        if not defined or (tensor.is_sparse and self.op != "sum"):
+        if not defined or (tensor.is_sparse and self._name != "SUM"):
             kind = "sparse tensors" if tensor.is_sparse else tensor.dtype
             raise UsageError(f"uccl_py has no ReduceOp.{self._name} for {kind}")
+
+    def operand(self, tensor: Tensor) -> Tensor:
+        """What this rank contributes. The tensor itself is left as it is."""
+        values = read(tensor)
+        if self.factor is None:
+            return values
+        factor = self.factor
+        if isinstance(factor, Tensor):
+            factor = factor.detach().reshape(()).to(values.device)
+        # PyTorch has no arithmetic in float8.
+        return ((values.float() if values.itemsize == 1 else values) * factor).to(values.dtype)
 
     def fold(self, operands: Tensor) -> Tensor:
         """Combines the rows."""
@@ -46,9 +64,9 @@ def numeric(tensor: Tensor) -> Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def sum_sparse(communicator: Communicator, tensor: Tensor, timeout: float) -> Tensor:
-    """The sum of every rank's COO tensor. It blocks, because the sizes must arrive first."""
-    tensor = tensor.detach().coalesce()
+def sum_sparse(communicator: Communicator, target: Tensor, timeout: float) -> None:
+    """Sums every rank's COO tensor in place. It blocks, because the sizes must arrive first."""
+    tensor = target.detach().coalesce()
     rows = communicator.iall_gather(torch.tensor([len(tensor.values())])).wait(timeout)
     counts = rows.view(-1).tolist()
 
@@ -60,4 +78,8 @@ def sum_sparse(communicator: Communicator, tensor: Tensor, timeout: float) -> Te
         return torch.cat([part[:count] for part, count in zip(gathered, counts, strict=True)])
 
     indices, values = gather(tensor.indices().T).T, gather(tensor.values())
-    return torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=True).coalesce()
+    total = torch.sparse_coo_tensor(indices, values, tensor.shape, check_invariants=True)
+    with torch.no_grad():
+        target.copy_(total.coalesce())
+    if target.is_cuda:  # Whoever waits may be on another stream.
+        torch.cuda.current_stream(target.device).synchronize()

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import math
-import os
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Protocol
@@ -18,6 +17,7 @@ import torch.distributed as dist
 from uccl_py._communicator import Communicator
 from uccl_py._errors import Error, UsageError, WaitTimeoutError
 from uccl_py.torch._staging import Results
+from uccl_py.torch._threads import threads
 
 
 class Step(Protocol):
@@ -45,158 +45,173 @@ def give_up(communicator: Communicator, name: str, timeout: float) -> None:
     )
 
 
-class Work(dist.Work):  # type: ignore[misc]
-    """Steps of a communicator, and the copying that is left once they are all done.
+class Backlog:
+    """A group's operations whose results must still be copied to the caller's tensors.
 
-    Whoever waits does that copying, so threads come in only when somebody asks for a future.
+    A thread does that as each ends. But whoever sees a later collective end, or a barrier, takes
+    the earlier results for granted, and so must not get ahead of that thread.
     """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+        self.collectives: deque[Operation] = deque()
+        self.receives: set[Operation] = set()
+
+    def catch_up(self, receives_too: bool) -> None:
+        with self.lock:
+            # Collectives end in the order that they began.
+            while self.collectives and self.collectives[0].finish():
+                self.collectives.popleft()
+            if receives_too:
+                for operation in list(self.receives):
+                    operation.finish()
+
+
+class Operation:
+    """Steps of a communicator, which end in order, and the copying that is left after the last."""
 
     def __init__(
         self,
         communicator: Communicator,
+        backlog: Backlog,
         name: str,
         timeout: float,
         steps: Sequence[Step],
         results: Results,
     ) -> None:
-        super().__init__()
-        self._communicator = communicator
-        self._name = name
-        self._timeout = timeout
+        self.name = name
+        self.results = results
         self.deadline = time.monotonic() + timeout
+        self.finished = False
+        self.error: Exception | None = None
+        self._communicator = communicator
+        self._backlog = backlog
+        self._timeout = timeout
         self._steps = steps
-        self._finish: Callable[[], None] | None = results.finish
-        self._outputs = results.outputs
-        self._lock = threading.Lock()
-        self._error: Exception | None = None
-        self._future: torch.futures.Future[Any] | None = None
-        self._source = results.source
+        if results.copies:
+            results.follow_caller()
+            with backlog.lock:
+                if results.source:
+                    backlog.receives.add(self)
+                else:
+                    backlog.collectives.append(self)
 
-    def wait(self, timeout: timedelta | None = None) -> bool:
+    def when_ended(self, action: Callable[[], object]) -> None:
+        """Calls `action` on a thread of its own, once the steps have ended."""
+        if steps := self._steps:
+            steps[-1].add_done_callback(lambda _: threads.run(action))
+        else:
+            threads.run(action)
+
+    def expire(self) -> None:
+        """Fails the operation here and on the other ranks, which frees its tensors."""
+        if not self._has_ended(0):
+            give_up(self._communicator, self.name, self._timeout)
+
+    def settle(self, until: float = math.inf) -> bool:
+        """Waits until it and those before it have their results. False if the time ran out."""
+        if not self.finished and not self._has_ended(until):
+            return False
+        self._backlog.catch_up(self.name == "barrier")
+        return self.finish()
+
+    def finish(self) -> bool:
+        """If the steps have ended, copies the results or notes the error, and returns True."""
+        with self._backlog.lock:
+            if not self.finished and self._has_ended(0):
+                try:
+                    with translated():
+                        for step in self._steps:
+                            step.wait()
+                    self.results.finish()
+                except Exception as error:  # It is for whoever waits, who may be another thread.
+                    self.error = error
+                self.finished = True
+                self._steps = ()
+                self.results.copies.clear()
+                self._backlog.receives.discard(self)
+            return self.finished
+
+    def result(self, timeout: timedelta | None = None) -> list[torch.Tensor]:
         """A `timeout` leaves the operation running. The group's own fails the group."""
         until = time.monotonic() + timeout.total_seconds() if timeout else self.deadline
-        if not self._settle(until):
+        if not self.settle(until):
             if timeout:
                 raise dist.DistBackendError(
-                    f"uccl_py: {self._name} did not finish within {timeout.total_seconds():g} s"
+                    f"uccl_py: {self.name} did not finish within {timeout.total_seconds():g} s"
                 )
             self.expire()
-            self._settle(math.inf)
-        if self._error:
-            raise self._error
+            self.settle()
+        if self.error:
+            raise self.error
+        return self.results.outputs
+
+    def _has_ended(self, until: float) -> bool:
+        try:
+            for last in self._steps[-1:]:
+                last.wait(max(0.0, until - time.monotonic()))
+        except Error as error:
+            return not isinstance(error, WaitTimeoutError)
+        return True
+
+
+class Work(dist.Work):  # type: ignore[misc]
+    """What the caller holds of an operation.
+
+    No thread of ours holds this or its future beyond completing it. Freeing a future of CUDA
+    tensors opens the freeing thread's current device, which for a new thread is GPU 0.
+    """
+
+    def __init__(self, operation: Operation) -> None:
+        super().__init__()
+        self._operation = operation
+        self._lock = threading.Lock()
+        self._future: torch.futures.Future[Any] | None = None
+
+    def wait(self, timeout: timedelta | None = None) -> bool:
+        self._operation.result(timeout)
         return True
 
     def is_completed(self) -> bool:
-        if not self._settle(0) and time.monotonic() > self.deadline:
-            self.expire()
-        return self._finish is None
+        if time.monotonic() > self._operation.deadline:
+            self._operation.expire()
+        return self._operation.settle(0)
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> Exception | None:
-        return self._error if self.is_completed() else None
+        return self._operation.error if self.is_completed() else None
 
     def result(self) -> list[torch.Tensor]:
-        self.wait()
-        return self._outputs
+        return self._operation.result()
 
     def get_future(self) -> torch.futures.Future[Any]:
+        operation = self._operation
+        gpus = [*{tensor.device for tensor in operation.results.outputs if tensor.is_cuda}]
         with self._lock:
             if self._future is not None:
                 return self._future
             # DDP crashes on a future that was given an exception, but not on one whose callback
             # raised it.
-            done = torch.futures.Future(devices=[*{t.device for t in self._outputs if t.is_cuda}])
-            future = self._future = done.then(lambda _: self.result())
-        _helpers.watch(self)
-        self._when_done(iter(self._steps), lambda: done.set_result(None))
-        return future
+            ended = torch.futures.Future(devices=gpus)
+            self._future = ended.then(lambda _: operation.result())
+
+        def complete() -> None:
+            threads.cancel(operation.expire)
+            if gpus:
+                # PyTorch would open this thread's device, and run the callbacks with it current.
+                torch.cuda.set_device(gpus[0])
+            ended.set_result(None)
+
+        threads.call_at(operation.deadline, operation.expire)
+        operation.when_ended(complete)
+        return self._future
 
     def _source_rank(self) -> int:
-        if self._source is None:
-            raise UsageError(f"{self._name} has no source rank; only a receive does")
-        return self._source()
+        source = self._operation.results.source
+        if source is None:
+            raise UsageError(f"{self._operation.name} has no source rank; only a receive does")
+        return source()
 
     source_rank = _source_rank
-
-    def expire(self) -> None:
-        """Fails the operation here and on the other ranks, which frees its tensors."""
-        give_up(self._communicator, self._name, self._timeout)
-
-    def _when_done(self, steps: Iterator[Step], action: Callable[[], None]) -> None:
-        step = next(steps, None)
-        if step is None:
-            _helpers.complete(self, action)
-        else:
-            step.add_done_callback(lambda _: self._when_done(steps, action))
-
-    def _settle(self, until: float) -> bool:
-        """False if the time ran out first."""
-        failure = None
-        try:
-            with translated():
-                for step in self._steps:
-                    try:
-                        step.wait(max(0.0, until - time.monotonic()))
-                    except WaitTimeoutError:
-                        return False
-        except (dist.DistBackendError, UsageError) as error:
-            failure = error
-        with self._lock:
-            if self._finish is not None:
-                self._error = failure
-                if failure is None:
-                    self._finish()
-                self._finish = None
-        return True
-
-
-class _Helpers:
-    """The threads behind futures, for which nobody calls `wait`. They start on first use."""
-
-    def __init__(self) -> None:
-        self.reset()
-        os.register_at_fork(after_in_child=self.reset)
-
-    def reset(self) -> None:
-        self._changed = threading.Condition()
-        self._watched: set[Work] = set()
-        self._wakes_at: float | None = None
-        # A callback may wait for another future, as PowerSGD's do, so one thread is not enough.
-        self._callbacks = ThreadPoolExecutor(256, "uccl-py-future")
-
-    def watch(self, work: Work) -> None:
-        with self._changed:
-            self._watched.add(work)
-            if self._wakes_at is None:
-                self._wakes_at = math.inf
-                threading.Thread(target=self._expire, name="uccl-py-timeouts", daemon=True).start()
-            elif work.deadline < self._wakes_at:
-                self._changed.notify()
-
-    def complete(self, work: Work, action: Callable[[], None]) -> None:
-        with self._changed:
-            self._watched.discard(work)
-        try:
-            self._callbacks.submit(action)
-        except RuntimeError:  # The interpreter is exiting.
-            action()
-
-    def _expire(self) -> None:
-        while True:
-            self._next_late().expire()
-
-    def _next_late(self) -> Work:
-        with self._changed:
-            while True:
-                self._wakes_at = min((work.deadline for work in self._watched), default=math.inf)
-                left = self._wakes_at - time.monotonic()
-                if left <= 0:
-                    late = min(self._watched, key=lambda work: work.deadline)
-                    self._watched.remove(late)
-                    return late
-                self._changed.wait(min(left, threading.TIMEOUT_MAX))
-
-
-_helpers = _Helpers()
