@@ -1,21 +1,19 @@
-"""The torch.distributed backend with CUDA tensors, against Gloo with the same values."""
+"""The torch.distributed backend with CUDA tensors. The checks are in backend_rank.py."""
 
-import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
-# In a process of its own, because the ranks cannot be forked from one that has used CUDA.
-SCRIPT = """
-import pathlib, sys
-from frameworks import torch_calls, torch_job
-body = lambda store: torch_calls.match_gloo(store, "cuda")
-print(min(torch_job.run(body, 3, pathlib.Path(sys.argv[1]))))
-"""
+from nccl.real.job import plugin_environment, run_ranks
+
+CHECKS = ["calls", "results", "unawaited", "ddp", "fsdp", "barrier"]
+CHECKS += ["capture_refused", "capture_unrelated", "nccl_with_subgroups", "nccl_in_progress"]
 
 
 @pytest.mark.usefixtures("torch")
-def test_calls__each_gives_what_gloo_gives(tmp_path):
-    command = [sys.executable, "-c", SCRIPT, tmp_path]
-    assert int(subprocess.check_output(command, cwd=Path(__file__).parents[1])) > 200
+@pytest.mark.parametrize("check", CHECKS)
+def test_backend(tmp_path, check):
+    command = [sys.executable, "-u", "-m", "gpu.backend_rank", check, "cuda"]
+    commands = [[*command, str(rank), tmp_path / "store"] for rank in range(3)]
+    environment = plugin_environment("udp") | {"GLOO_SOCKET_IFNAME": "lo", "NCCL_DEBUG": "WARN"}
+    assert [status for status, _ in run_ranks(commands, environment, tmp_path)] == [0] * 3
