@@ -10,6 +10,7 @@ from operator import or_
 from typing import Any
 
 import uccl_scheduler
+from uccl_py import _native
 from uccl_py._errors import MismatchError, SettingError, UsageError
 from uccl_py._placement import host_id, machine_id
 from uccl_scheduler import Call, Cluster, Plan
@@ -17,6 +18,8 @@ from uccl_scheduler import Call, Cluster, Plan
 # Seconds from one program to another, and bits a second where a device does not say.
 _LATENCY = {"udp": 30e-6}
 _RDMA_LATENCY = 5e-6
+# On a GPU, a hop also takes a flush, a launch and a wait for the stream.
+_GPU_LATENCY = 30e-6
 _RATE = 10_000_000_000
 
 
@@ -46,6 +49,7 @@ class Planner:
             "nic": device["name"],
             "rate": device["speed_mbps"] * 1_000_000,
             "wire": device["wire"],
+            "gpu": _native.has_gpu(),
             "STAGGER": "on" if self.stagger else "off",
             "TOPOLOGY": f"a topology with digest {digest}" if self._topology else "none",
         }
@@ -65,13 +69,15 @@ class Planner:
         for card in ranks:
             nics.setdefault(card["host"], set()).add(card["nic"])
         cores = reduce(or_, (card["cores"] for card in ranks)).bit_count()
+        gpus = any(card["gpu"] for card in ranks)
         self.cluster = Cluster(
             [card["host"] for card in ranks],
             [0] * len(ranks),
             rate=min(card["rate"] if card["rate"] > 0 else _RATE for card in ranks),
             nics=min(map(len, nics.values())),
-            latency=_LATENCY.get(ranks[0]["wire"], _RDMA_LATENCY),
+            latency=_LATENCY.get(ranks[0]["wire"], _GPU_LATENCY if gpus else _RDMA_LATENCY),
             cores=cores if len({card["machine"] for card in ranks}) == 1 else None,
+            gpus=gpus,
         )
         if self._topology:
             try:

@@ -95,6 +95,7 @@ cdef class Group(Child):
 
     def join(self, handles, planner, bint stagger):
         """Takes every rank's handle, and waits for the flows with this rank's neighbours."""
+        load_kernels_early()
         self.handles = b"".join([handle_bytes(handle) for handle in handles])
         self.planner = planner
         cdef const char* raw = self.handles

@@ -12,21 +12,25 @@ cdef class Compiled:
     cdef uint64_t itemsizes[program.AREAS]
 
     def __cinit__(self, plan):
-        cdef tuple steps = tuple(plan.steps)
-        cdef uint32_t index, waits = sum([len(step.after) for step in steps])
+        cdef uint32_t index, count = len(plan.steps)
+        cdef list waits = []
         cdef int world_size = plan.world_size
         self.algorithm = plan.call.algorithm.encode()
-        self.code.step_count = len(steps)
+        self.code.step_count = count
         self.itemsizes = plan.itemsizes
         self.code.sizes = [size * itemsize for size, itemsize in zip(plan.sizes, plan.itemsizes)]
-        self.code.steps = <program.Step*>calloc(len(steps) + 1, sizeof(program.Step))
-        self.code.after = <uint32_t*>calloc(waits + 1, sizeof(uint32_t))
-        self.code.heads = <uint32_t*>calloc(len(steps) + 1, sizeof(uint32_t))
-        if not (self.code.steps and self.code.after and self.code.heads):
+        self.code.steps = <program.Step*>calloc(count + 1, sizeof(program.Step))
+        self.code.heads = <uint32_t*>calloc(count + 1, sizeof(uint32_t))
+        if not (self.code.steps and self.code.heads):
             raise MemoryError()
-        for index in range(self.code.step_count):
-            if not (self.translate(index, steps[index]) and self.is_sound(index, world_size)):
-                raise ValueError(f"step {index} of the plan is impossible: {steps[index]}")
+        for index, step in enumerate(plan.steps):
+            if not (self.translate(index, step, waits) and self.is_sound(index, world_size)):
+                raise ValueError(f"step {index} of the plan is impossible: {step}")
+        self.code.after = <uint32_t*>calloc(len(waits) + 1, sizeof(uint32_t))
+        if not self.code.after:
+            raise MemoryError()
+        for index in range(len(waits)):
+            self.code.after[index] = waits[index]
         self.form_queues()
 
     def __dealloc__(self):
@@ -34,18 +38,20 @@ cdef class Compiled:
         free(self.code.after)
         free(self.code.heads)
 
-    cdef bint translate(self, uint32_t index, planned) except -1:
-        # False if it would leave its memory.
+    cdef bint translate(self, uint32_t index, planned, list waits) except -1:
+        # False if it would leave its memory, or wait for a later step.
         cdef program.Step* step = &self.code.steps[index]
         cdef uint64_t start, stop, first
         cdef uint32_t a_ranks, b_ranks
         (step.action, step.peer, start, stop, step.source, step.target, after, step.priority,
-         step.channel, origin, (a_ranks, b_ranks)) = planned
+         step.channel, origin, (a_ranks, b_ranks)) = planned[:]
         first = start if origin is None else origin
-        step.after_first = step.after_stop = (step - 1).after_stop if index else 0
+        step.after_first = len(waits)
         for earlier in after:
-            self.code.after[step.after_stop] = earlier
-            step.after_stop += 1
+            if <uint32_t>earlier >= index:
+                return False
+            waits.append(earlier)
+        step.after_stop = len(waits)
         if step.action == program.ACTION_SEND:
             step.target = step.source
         elif step.action == program.ACTION_RECEIVE:
@@ -63,10 +69,6 @@ cdef class Compiled:
 
     cdef bint is_sound(self, uint32_t index, int world_size) noexcept:
         cdef const program.Step* step = &self.code.steps[index]
-        cdef uint32_t i
-        for i in range(step.after_first, step.after_stop):
-            if self.code.after[i] >= index:
-                return False
         cdef uint64_t source = self.itemsizes[step.source], target = self.itemsizes[step.target]
         return (
             program.ACTION_SEND <= step.action <= program.ACTION_NARROW

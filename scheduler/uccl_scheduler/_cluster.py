@@ -20,6 +20,7 @@ class Cluster:
         local_rate: bits a second between ranks of one host; None for `rate`.
         latency: seconds for a small message, from one program to the other.
         cores: how many the ranks have between them, if all run on one machine; otherwise None.
+        gpus: whether arrays may be on GPUs, where each piece costs a launch or a copy.
     """
 
     hosts: Sequence[Hashable]
@@ -30,6 +31,7 @@ class Cluster:
     local_rate: int | None = None
     latency: float = 10e-6
     cores: int | None = None
+    gpus: bool = False
 
     @classmethod
     def flat(cls, size: int, rate: int = rate, latency: float = latency) -> "Cluster":

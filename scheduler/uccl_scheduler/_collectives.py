@@ -1,14 +1,12 @@
 """Chooses and makes the plan for a call. Every rank makes the same choice from the same numbers."""
 
-import gc
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import lru_cache
 
 from uccl_scheduler import _cost, _direct, _doubling, _ring, _tree, _widening
 from uccl_scheduler._cluster import Cluster
 from uccl_scheduler._draft import Draft
-from uccl_scheduler._plan import REDUCTIONS, Call, Plan
+from uccl_scheduler._plan import REDUCTIONS, Call, Plan, Steps
 
 # Of two that cost the same, the first is chosen.
 _WRITERS: dict[str, dict[str, Callable[[Draft], None]]] = {
@@ -75,23 +73,8 @@ def _write(call: Call, rank: int, cluster: Cluster, stagger: bool) -> Plan:
     elif call.wide_itemsize:
         _widening.write(draft, lambda part: _write(part, rank, cluster, stagger))
     else:
-        with _collector_paused():
-            _WRITERS[call.collective][call.algorithm](draft)
-    return Plan(call, rank, cluster.size, tuple(draft.steps), draft.scratch)
-
-
-@contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Steps form no cycles, but making thousands sets off passes over all the program's objects."""
-    # Only a thread that finds it running may stop it, so that two at once cannot leave it off.
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
+        _WRITERS[call.collective][call.algorithm](draft)
+    return Plan(call, rank, cluster.size, Steps(tuple(draft.fields)), draft.scratch)
 
 
 def _check(call: Call, size: int) -> None:

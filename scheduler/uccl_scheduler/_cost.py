@@ -8,7 +8,7 @@ from math import isqrt
 from typing import NamedTuple
 
 from uccl_scheduler._cluster import Cluster
-from uccl_scheduler._draft import CHUNK_BYTES, divide_up
+from uccl_scheduler._draft import divide_up, usual_chunk_bytes
 from uccl_scheduler._plan import Call
 from uccl_scheduler._ring import SLICES, lanes, strides
 
@@ -22,7 +22,9 @@ _CHUNK_BYTES_MIN = 8 << 10
 _PIECES_MAX = 4096
 # A tree's pieces take more steps, and need scratch, so they grow sooner but only so far.
 _TREE_PIECES_MAX = 1024
-_TREE_CHUNK_BYTES_MAX = 4 * CHUNK_BYTES
+_TREE_CHUNK_BYTES_MAX = 1 << 20
+# Where there are GPUs, an array has no more pieces than this until they reach the usual size.
+_GPU_PIECES_MAX = 128
 
 
 class Shape(NamedTuple):
@@ -144,7 +146,7 @@ def chunk_bytes(call: Call, cluster: Cluster) -> int:
     """Small pieces fill a pipeline sooner, and large ones cost fewer messages."""
     total, form = call.count * call.itemsize, shape(call, cluster)
     # A ring needs no filling, since every rank starts with a segment of its own.
-    chunk = CHUNK_BYTES
+    chunk = usual = usual_chunk_bytes(cluster)
     if (_is_nested(call, cluster) or _fills(call)) and form.hops > 1:
         overhead = _overhead(cluster) * cluster.rate / 8
         best = isqrt(int(total * form.rank_load * overhead / (form.hops * form.fan)))
@@ -155,6 +157,8 @@ def chunk_bytes(call: Call, cluster: Cluster) -> int:
         # With several slices to a segment, a link has the next to send while one is on its way.
         least = max(_CHUNK_BYTES_MIN, int(cluster.latency * cluster.rate))
         chunk = min(chunk, max(least, divide_up(int(total * form.stream), SLICES)))
+    if cluster.gpus:
+        chunk = max(chunk, min(usual, divide_up(total, _GPU_PIECES_MAX)))
     if call.collective == "all_reduce" and _fills(call):
         grown = 1 << _levels(max(1, divide_up(total, _TREE_PIECES_MAX)))
         return max(chunk, min(grown, _TREE_CHUNK_BYTES_MAX))
@@ -223,7 +227,8 @@ def seconds(call: Call, cluster: Cluster) -> float:
         return 0.0
     form, total = shape(call, cluster), call.count * call.itemsize
     piece = _piece_bytes(call, cluster, form)
-    messages = total * form.rank_load / min(piece, CHUNK_BYTES) if piece else form.fan
+    usual = usual_chunk_bytes(cluster)
+    messages = total * form.rank_load / min(piece, usual) if piece else form.fan
     busy = 8 * (total * _wire_seconds(form, cluster) + messages * _MESSAGE_BYTES / cluster.rate)
     cpu = messages * _overhead(cluster)
     if call.collective == "all_reduce" and cluster.cores and cluster.cores < cluster.size:

@@ -3,7 +3,7 @@
 from itertools import pairwise
 
 from uccl_scheduler._cluster import Cluster
-from uccl_scheduler._plan import Action, Area, Call, Step
+from uccl_scheduler._plan import STEP_FIELDS, Action, Area, Call, Step
 
 Span = tuple[int, int]
 After = tuple[int, ...]
@@ -11,7 +11,9 @@ After = tuple[int, ...]
 # Pieces of scratch memory for one stream: as many as the executor keeps in flight.
 SLOTS = 16
 # The usual piece, which is still in cache when it is sent on.
-CHUNK_BYTES = 256 << 10
+_CHUNK_BYTES = 256 << 10
+# On a GPU, a piece must last much longer on the wire than a kernel takes to launch.
+_GPU_CHUNK_BYTES = 4 << 20
 # Pieces start on cache lines of the array.
 _GRAIN_BYTES = 128
 
@@ -20,8 +22,8 @@ def divide_up(a: int, b: int) -> int:
     return -(-a // b)
 
 
-def chunk_bytes_max(cluster: Cluster) -> int:
-    return CHUNK_BYTES
+def usual_chunk_bytes(cluster: Cluster) -> int:
+    return _GPU_CHUNK_BYTES if cluster.gpus else _CHUNK_BYTES
 
 
 class Draft:
@@ -34,14 +36,17 @@ class Draft:
         self.size = cluster.size
         self.chunk = chunk
         self.stagger = stagger
-        self.steps: list[Step] = []
+        self.fields: list[object] = []  # of the steps, end to end
         self.scratch = 0
         self._grain = max(1, _GRAIN_BYTES // call.itemsize)
 
+    def __len__(self) -> int:
+        return len(self.fields) // STEP_FIELDS
+
     def add(self, step: Step) -> After:
         """Returns what a step that must wait for this one adds to its `after`."""
-        self.steps.append(step)
-        return (len(self.steps) - 1,)
+        self.fields += step
+        return (len(self) - 1,)
 
     def cut(self, span: Span, parts: int) -> list[Span]:
         """Nearly equal parts, some perhaps empty."""
@@ -54,6 +59,10 @@ class Draft:
     def covering(self, latencies: int) -> int:
         """The bytes that a NIC sends in this many times the latency."""
         return int(latencies * self.cluster.latency * self.cluster.rate / 8)
+
+    def slots(self, least: int) -> int:
+        """For one stream. Larger pieces get fewer, and so the same memory, down to `least`."""
+        return max(least, SLOTS * _CHUNK_BYTES // max(self.chunk, _CHUNK_BYTES))
 
     def chunks_in(self, count: int) -> int:
         return max(1, divide_up(count * self.call.itemsize, self.chunk))
@@ -70,7 +79,7 @@ class Draft:
 class Slots:
     """Scratch memory that a stream's pieces use in turn, so that it is the same for any array."""
 
-    def __init__(self, draft: Draft, pieces: list[Span], uses: int, slots: int = SLOTS) -> None:
+    def __init__(self, draft: Draft, pieces: list[Span], uses: int, slots: int) -> None:
         self._width = max(stop - start for start, stop in pieces)
         self._first = draft.scratch
         self._busy: list[After] = [()] * min(uses, slots)

@@ -1,8 +1,10 @@
 """What a plan is."""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import NamedTuple
+from itertools import repeat
+from typing import Any, NamedTuple, overload
 
 # From 0, the most urgent, to 7. Plans use 3 to 5, and an urgent collective's are moved past those.
 DEFAULT_PRIORITY = 4
@@ -73,6 +75,36 @@ class Step(NamedTuple):
         return kind, self.peer, self.channel
 
 
+STEP_FIELDS = len(Step._fields)
+
+
+@dataclass(frozen=True)
+class Steps(Sequence[Step]):
+    """Steps, kept as their fields end to end.
+
+    Thousands of lasting objects would make the garbage collector go through all the program's.
+    """
+
+    fields: tuple[Any, ...]
+
+    def __len__(self) -> int:
+        return len(self.fields) // STEP_FIELDS
+
+    def __iter__(self) -> Iterator[Step]:
+        rows = zip(*[iter(self.fields)] * STEP_FIELDS, strict=True)
+        return map(tuple.__new__, repeat(Step), rows)
+
+    @overload
+    def __getitem__(self, index: int) -> Step: ...
+    @overload
+    def __getitem__(self, index: slice) -> tuple[Step, ...]: ...
+    def __getitem__(self, index: int | slice) -> Step | tuple[Step, ...]:
+        if isinstance(index, slice):
+            return tuple(self[each] for each in range(len(self))[index])
+        first = range(len(self))[index] * STEP_FIELDS
+        return Step._make(self.fields[first : first + STEP_FIELDS])
+
+
 class Call(NamedTuple):
     """A collective to plan.
 
@@ -116,7 +148,7 @@ class Plan:
     call: Call
     rank: int
     world_size: int
-    steps: tuple[Step, ...]
+    steps: Sequence[Step]
     scratch: int = 0
 
     @property

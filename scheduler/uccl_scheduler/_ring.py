@@ -71,12 +71,12 @@ class Ring:
         This rank's share is its input or, with `ready`, what those steps leave in the output.
         With `lead`, its first hop goes before those of other rings.
         """
-        steps, pieces, slices, size = self._draft.steps, self.pieces, self._slices, self._size
+        fields, pieces, slices, size = self._draft.fields, self.pieces, self._slices, self._size
         following, preceding = self._following, self._preceding
         arrivals = [Action.REDUCE] * (size - 2) + [Action.REDUCE_LAST]
         arrivals += [Action.RECEIVE] * (size - 1)
         send, result = Action.SEND, Area.OUTPUT
-        new = tuple.__new__  # half the time of Step(), which among thousands of ranks is most of it
+        last = len(self._draft) - 1
         own = Area.INPUT if ready is None else result
         done: dict[int, After] = {}
         for base in range(0, len(pieces), size * slices):
@@ -89,11 +89,11 @@ class Ring:
                     after = done[leaving + i] if hop else ready[leaving + i] if ready else ()
                     needed = ready[coming + i] if ready and hop < size - 1 else ()
                     (a, b), (c, d) = pieces[leaving + i], pieces[coming + i]
-                    steps += (
-                        new(Step, (send, following, a, b, source, result, after, *rest)),
-                        new(Step, (arrival, preceding, c, d, own, result, needed, *rest)),
-                    )
-                    done[coming + i] = (len(steps) - 1,)
+                    # Among thousands of ranks, making each Step would be most of the time.
+                    fields += (send, following, a, b, source, result, after, *rest)
+                    fields += (arrival, preceding, c, d, own, result, needed, *rest)
+                    last += 2
+                    done[coming + i] = (last,)
         return done
 
 
@@ -208,7 +208,8 @@ def reduce_scatter(draft: Draft) -> None:
     following, preceding = behind[-1], behind[1]
     rounds = _rounds(draft)
     pieces = [span for slices in rounds for span in slices]
-    slots = Slots(draft, pieces, len(pieces) * (draft.size - 2))
+    # One hop's slices are received while those of the hop before are still being sent.
+    slots = Slots(draft, pieces, len(pieces) * (draft.size - 2), draft.slots(least=2 * SLICES))
     reduce, given, scratch = Action.REDUCE, Area.INPUT, Area.SCRATCH
     for slices in rounds:
         for a, b in slices:

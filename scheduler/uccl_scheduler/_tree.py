@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
 from uccl_scheduler._cluster import Nest, flatten
-from uccl_scheduler._draft import CHUNK_BYTES, SLOTS, After, Draft, Slots, Span
+from uccl_scheduler._draft import After, Draft, Slots, Span
 from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
 
 _Member = TypeVar("_Member")
@@ -103,8 +103,7 @@ class _Climb:
         self._draft = draft
         self._node = node
         self._channel = channel
-        # Larger pieces get fewer slots, and so the same memory.
-        slots = SLOTS * CHUNK_BYTES // max(draft.chunk, CHUNK_BYTES)
+        slots = draft.slots(least=4)
         self._sums = (
             None if keeps or not node.children else Slots(draft, pieces, len(pieces), slots)
         )

@@ -8,21 +8,23 @@ the links stay busy while one is converted.
 from collections.abc import Callable
 
 from uccl_scheduler._cluster import Cluster
-from uccl_scheduler._draft import After, Draft, chunk_bytes_max, divide_up
+from uccl_scheduler._draft import After, Draft, divide_up, usual_chunk_bytes
 from uccl_scheduler._plan import Action, Area, Call, Plan, Step
 
 _PARTS_AT_ONCE = 2
 # A part has this many pieces, or a quarter of one for each rank if that is more: a ring takes as
 # many steps for a small part as for a large one.
 _PART_PIECES = 16
+# Parts start at multiples of this many elements, so that they are aligned as the array is.
+_GRAIN = 16
 
 
 def part_of(call: Call, cluster: Cluster) -> Call:
     """The call that reduces one part. Only the last part may be smaller."""
-    part_bytes = chunk_bytes_max(cluster) * max(_PART_PIECES, cluster.size // 4)
+    part_bytes = usual_chunk_bytes(cluster) * max(_PART_PIECES, cluster.size // 4)
     blocks = cluster.size if call.collective == "reduce_scatter" else 1
     parts = max(1, divide_up(call.count * blocks * call.wide_itemsize, part_bytes))
-    count = divide_up(call.count, parts)
+    count = min(call.count, divide_up(call.count, parts * _GRAIN) * _GRAIN)
     return call._replace(count=count, itemsize=call.wide_itemsize, wide_itemsize=0)
 
 
@@ -53,7 +55,7 @@ def _write_part(draft: Draft, plan: Plan, first: int, slot: int, base: int, free
         widened += draft.add(widen._replace(channel=channel))
 
     bases = base, base + rank * count * scatters, base + plan.sizes[Area.INPUT]
-    offset, queues = len(draft.steps), set()
+    offset, queues = len(draft), set()
     for step in plan.steps:
         after = tuple(offset + earlier for earlier in step.after)
         if step.queue not in queues:
@@ -69,7 +71,7 @@ def _write_part(draft: Draft, plan: Plan, first: int, slot: int, base: int, free
         )
 
     # The executor stops looking at the first that is unfinished, so the latest come first.
-    reduced = tuple(reversed(range(offset, len(draft.steps))))
+    reduced = tuple(reversed(range(offset, len(draft))))
     span = (first, first + count) if plan.sizes[Area.OUTPUT] else (0, 0)
     origin = bases[Area.OUTPUT]
     return draft.add(

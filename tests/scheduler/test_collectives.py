@@ -149,17 +149,34 @@ def test_plan__is_cached_and_bounded_among_4096_ranks():
     assert len(uccl_scheduler.plan(call, 77, cluster).steps) <= 33_000
 
 
-@pytest.mark.parametrize("enabled", [True, False])
-def test_plan__spares_the_collector_and_leaves_it_as_it_was(enabled, request):
+def test_plan__leaves_the_garbage_collector_alone(monkeypatch):
+    for name in ("disable", "enable", "freeze", "set_threshold", "collect"):
+        monkeypatch.setattr(gc, name, lambda *_, name=name: pytest.fail(f"it called gc.{name}"))
     cluster, call = Cluster.flat(4096), Call("all_reduce", 1 << 28, 4, algorithm="ring")
     uccl_scheduler.plan(call, 0, cluster)
-    request.addfinalizer(gc.enable)
-    if not enabled:
-        gc.disable()
-    before = sum(generation["collections"] for generation in gc.get_stats())
-    uccl_scheduler.plan(call, 1, cluster)
-    assert sum(generation["collections"] for generation in gc.get_stats()) - before <= 2
-    assert gc.isenabled() == enabled
+    tracked = len(gc.get_objects())
+    assert len(uccl_scheduler.plan(call, 1, cluster).steps) > 16_000
+    assert len(gc.get_objects()) < tracked + 4000, "it gives the collector work for ever after"
+
+
+@pytest.mark.parametrize("rate", [10**10, 4 * 10**11])
+@pytest.mark.parametrize("hosts", [1, 2, 8])
+def test_plan__has_large_pieces_where_there_are_gpus(hosts, rate):
+    cluster = Cluster([r % hosts for r in range(8)], [0] * 8, rate, latency=30e-6, gpus=True)
+    combining = Action.REDUCE, Action.REDUCE_LAST, Action.COMBINE, Action.COMBINE_LAST
+    for algorithm in {"auto", *ALGORITHMS["all_reduce"]} - {"doubling"}:
+        for plan in plans(Call("all_reduce", 1 << 27, 4, algorithm=algorithm), cluster):
+            sizes = [4 * (s.stop - s.start) for s in plan.steps if s.action in combining]
+            assert len(sizes) <= 224, algorithm
+            assert 2 << 20 <= min(sizes) <= max(sizes) <= 4 << 20, algorithm
+
+
+@pytest.mark.parametrize(("collective", "algorithm"), [e for e in EVERY if "reduce" in e[0]])
+def test_verify__large_pieces_in_few_slots(collective, algorithm):
+    cluster = replace(scattered(5, 2), rate=4 * 10**11, latency=30e-6, gpus=True)
+    made = plans(Call(collective, 30_000_001, 4, 1, algorithm), cluster)
+    verify(made)
+    assert max(plan.scratch for plan in made) * 4 <= 80 << 20
 
 
 @pytest.mark.parametrize(
