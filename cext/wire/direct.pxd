@@ -4,9 +4,9 @@
 from cext.core.fault cimport Fault
 from cext.wire.interface cimport Device, Wire, WireOptions
 
-# With `only_hardware`, Soft-RoCE devices are listed as `ud` instead.
+# With `or_ud`, Soft-RoCE devices and NICs that cannot run this wire are listed as `ud` instead.
 cdef extern int direct_devices(
-    const WireOptions* options, bint only_hardware, Device* devices, int* count, Fault* fault,
+    const WireOptions* options, bint or_ud, Device* devices, int* count, Fault* fault,
 ) noexcept nogil
 cdef extern int direct_open(
     const Device* device, const WireOptions* options, Wire** wire, Fault* fault) noexcept nogil

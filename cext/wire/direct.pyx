@@ -3,13 +3,12 @@
 from libc.errno cimport errno
 from libc.stdint cimport uint32_t, uint64_t
 from libc.stdio cimport snprintf
-from libc.stdlib cimport calloc, free, getenv, strtol
+from libc.stdlib cimport calloc, free
 from libc.string cimport memset
-from posix.unistd cimport getpid
 
-from cext.core.fault cimport E_DEVICE, E_MEMORY, E_SETTING, OK, Fault, fault_set
+from cext.core.fault cimport E_MEMORY, E_SETTING, OK, Fault, fault_set
 from cext.core.packet cimport (
-    CHUNK_ALIGN, DATA_HEADER_BYTES, PACKET_BYTES_MIN, PIPES_MAX, WIRE_DIRECT, WIRE_UD)
+    CHUNK_ALIGN, DATA_HEADER_BYTES, PACKET_BYTES_MIN, PIPES_MAX, WIRE_DIRECT)
 from cext.core.state cimport Config
 from cext.system.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.system.threads cimport pthread_mutex_destroy, pthread_mutex_init
@@ -19,24 +18,23 @@ from cext.wire.direct_flush cimport flush_free, flush_start
 from cext.wire.direct_memory cimport (
     memory_deregister, memory_deregister_all, memory_probe, memory_register)
 from cext.wire.direct_orders cimport orders_destroy_ends
-from cext.wire.direct_state cimport Direct, completions_max, slot_memory_bytes
+from cext.wire.direct_receives cimport receives_create, receives_fill
+from cext.wire.direct_state cimport SLOTS_MAX, Direct, completions_max, slot_memory_bytes
 from cext.wire.interface cimport Device, Wire, WireOptions, address_format
 from cext.wire.profiles cimport (
     DIRECT_BURST, DIRECT_CHUNK_BYTES, DIRECT_PIPE_CHUNKS, DIRECT_PIPE_DEPTH,
-    DIRECT_PIPES_PER_PEER, DIRECT_STALL_NS)
+    DIRECT_PIPES_INFINIBAND, DIRECT_PIPES_PER_PEER, DIRECT_STALL_NS)
 from cext.wire.ud_keeper cimport keeper_stop
 from cext.wire.ud_packets cimport packets_drain
 from cext.wire.ud_state cimport MEMLOCK_SHARE, Ud, ud_describe_link, ud_destroy, ud_start
-from cext.wire.verbs cimport (
-    ACCESS_RELAXED_ORDERING, ibv_srq_init_attr, verbs_fault, verbs_memlock_limit)
+from cext.wire.verbs cimport ACCESS_RELAXED_ORDERING, verbs_fault, verbs_memlock_limit
 from cext.wire.verbs_devices cimport verbs_devices
 from cext.wire.verbs_port cimport (
-    Port, port_allocate, port_close, port_free, port_is_software, port_open)
+    Port, port_allocate, port_close, port_free, port_is_mlx5, port_open)
 
 cdef enum:
     CHUNK_SHRUNK = 4096         # the least that a memlock limit makes it
     SLOT_BUDGET = DIRECT_PIPE_CHUNKS * DIRECT_CHUNK_BYTES   # for each kind of slot
-    SLOTS_MAX = 1024
     SLOTS_COMFORTABLE = 64
     SLOTS_MIN = 16
     NIC_SHARE = 8               # of its queue pairs, for each direction: other engines use it too
@@ -44,19 +42,17 @@ cdef enum:
 
 
 cdef public int direct_devices(
-    const WireOptions* options, bint only_hardware, Device* devices, int* count, Fault* fault,
+    const WireOptions* options, bint or_ud, Device* devices, int* count, Fault* fault,
 ) noexcept nogil:
     cdef Port port
     cdef int i, status
-    if verbs_devices(WIRE_DIRECT, options, devices, count, fault) != OK:
+    if verbs_devices(0 if or_ud else WIRE_DIRECT, options, devices, count, fault) != OK:
         return fault.code
     for i in range(count[0]):
         memset(&port, 0, sizeof(port))
         status = port_open(&port, devices[i].name, fault)
-        if status == OK:
+        if status == OK and devices[i].wire == WIRE_DIRECT:
             memory_probe(&port, &devices[i])
-            if only_hardware and port_is_software(&port):
-                devices[i].wire = WIRE_UD
         port_close(&port)
         if status != OK:
             return status
@@ -65,14 +61,9 @@ cdef public int direct_devices(
 
 cdef uint32_t choose_chunk(const Ud* ud, const WireOptions* options) noexcept nogil:
     cdef uint32_t one_packet = ud.datagram_bytes - DATA_HEADER_BYTES
-    cdef uint32_t chunk = options.chunk_bytes or DIRECT_CHUNK_BYTES
-    if port_is_software(&ud.port):
-        chunk = options.chunk_bytes or one_packet
-        if chunk > one_packet:
-            log_write(
-                LOG_WARN, "%s: with chunks above %u bytes, Soft-RoCE loses a receive slot whenever "
-                "a queue pair is closed in mid-chunk; unset UCCL_PY_CHUNK_BYTES for long jobs",
-                ud.port.name, one_packet)
+    # Soft-RoCE loses a receive slot whenever a queue pair is closed in the middle of a send.
+    cdef uint32_t chunk = options.chunk_bytes or (
+        one_packet if ud.port.is_software else DIRECT_CHUNK_BYTES)
     return chunk - chunk % CHUNK_ALIGN
 
 
@@ -113,29 +104,23 @@ cdef int allocate_slots(
 
 cdef int create_queues(Direct* direct, Fault* fault) noexcept nogil:
     cdef const Port* port = &direct.ud.port
-    cdef ibv_srq_init_attr attributes
     direct.completions = port.verbs.create_cq(
         port.context, completions_max(direct), NULL, direct.ud.channel, 0)
     if direct.completions == NULL:
         return verbs_fault(fault, port.name, "create a completion queue", errno)
-    memset(&attributes, 0, sizeof(attributes))
-    attributes.max_wr = direct.slots
-    attributes.max_sge = 1
-    direct.receives = port.verbs.create_srq(port.domain, &attributes)
-    if direct.receives == NULL:
-        return verbs_fault(fault, port.name, "create a shared receive queue", errno)
-    cdef int error = chunks_start(direct)
-    return OK if error == 0 else verbs_fault(fault, port.name, "post receives", error)
+    direct.receives.may_leak = not port_is_mlx5(port)
+    if receives_create(direct, fault) != OK or receives_fill(direct, fault) != OK:
+        return fault.code
+    return chunks_start(direct, fault)
 
 
-cdef bint fence_is_wanted() noexcept nogil:
-    # For the test that shows what the fence prevents. Only a process itself can set this, since the
-    # value must be its own id.
-    cdef const char* value = getenv("UCCL_TEST_CORRUPT_DATA_IN_PROCESS")
-    if value == NULL or strtol(value, NULL, 10) != getpid():
-        return True
-    log_write(LOG_WARN, "stalled queue pairs will not be fenced, so data WILL be corrupted")
-    return False
+cdef int choose_pipes(const Ud* ud, const WireOptions* options) noexcept nogil:
+    # Without a UDP header, a label changes nothing that switches hash. But under InfiniBand's
+    # adaptive routing, a chunk's send may wait in the NIC until its write has been acknowledged,
+    # and only other queue pairs can use the link meanwhile.
+    if not ud.port.is_ethernet:
+        return options.paths or DIRECT_PIPES_INFINIBAND
+    return 1 if ud.sources[0].roce_version != 2 else options.paths or DIRECT_PIPES_PER_PEER
 
 
 cdef void configure(
@@ -143,24 +128,22 @@ cdef void configure(
 ) noexcept nogil:
     cdef Ud* ud = &direct.ud
     cdef Config* config = &ud.wire.config
-    cdef bint software = port_is_software(&ud.port)
+    cdef bint software = ud.port.is_software
     cdef char text[46]
     config.wire = WIRE_DIRECT
     # Peers refuse less. A chunk of the smallest packet is rounded down, by them as it was here.
     config.packet_bytes = max(DATA_HEADER_BYTES + direct.chunk_bytes, <uint32_t>PACKET_BYTES_MIN)
     config.capacity = config.pipe_chunks = direct.slots
     config.pipes_total = min(options.pipes_total, max(ud.port.limits.max_qp // NIC_SHARE, 1))
-    # Without a UDP header, a label changes nothing that switches hash.
     config.pipes_per_peer = min(
-        options.pipes_per_peer or (
-            1 if ud.sources[0].roce_version != 2 else options.paths or DIRECT_PIPES_PER_PEER),
-        <int>PIPES_MAX, <int>config.pipes_total)
+        options.pipes_per_peer or choose_pipes(ud, options), <int>PIPES_MAX,
+        <int>config.pipes_total)
     config.pipe_depth = min(
         max(direct.slots // config.pipes_per_peer, <uint32_t>DIRECT_PIPE_DEPTH), direct.slots,
-        <uint32_t>ud.port.limits.max_qp_wr // 2)
+        <uint32_t>(ud.port.limits.max_qp_wr - 1) // 2)
     config.burst_max = 1 if software else DIRECT_BURST
     config.stall_ns = options.stall_ns or (SOFTWARE_STALL_NS if software else DIRECT_STALL_NS)
-    config.use_fence = fence_is_wanted()
+    config.use_fence = True
     address_format(&config.address, text)
     snprintf(
         ud.wire.description, sizeof(ud.wire.description),
@@ -191,10 +174,7 @@ cdef int start(
     direct.ud.only_control = True
     if ud_start(&direct.ud, device, options, bytes_max // 4, fault) != OK:
         return fault.code
-    if direct.ud.port.limits.max_srq == 0:
-        return fault_set(
-            fault, E_DEVICE, "%s has no shared receive queues, which the direct wire needs; set "
-            "UCCL_PY_WIRE=ud", device.name)
+    direct.use_ece = options.use_ece and direct.ud.port.verbs.set_ece != NULL
     direct.ack_timeout = options.ack_timeout
     direct.retry_count = options.retry_count
     if (choose_ordering(direct, options, fault) != OK
@@ -209,8 +189,8 @@ cdef void destroy(Direct* direct) noexcept nogil:
     cdef const Port* port = &direct.ud.port
     keeper_stop(&direct.ud)
     orders_destroy_ends(direct)
-    if direct.receives != NULL:
-        port.verbs.destroy_srq(direct.receives)
+    if direct.receives.queue != NULL:
+        port.verbs.destroy_srq(direct.receives.queue)
     if direct.completions != NULL:
         port.verbs.destroy_cq(direct.completions)
     if direct.region != NULL:

@@ -5,8 +5,8 @@ from cext.core.state cimport Core
 from cext.wire.direct_state cimport Direct
 from cext.wire.interface cimport Wire
 
-# Prepares the send slots and posts every receive slot. Returns 0 or an errno.
-cdef extern int chunks_start(Direct* direct) noexcept nogil
+# Prepares the send slots.
+cdef extern int chunks_start(Direct* direct, Fault* fault) noexcept nogil
 
 # The functions of a Wire. Once `receive` has failed, no pipe is left.
 cdef extern int chunks_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil

@@ -2,60 +2,42 @@
 # immediate is the payload's length. Any other is one send of both. All sends land in one shared
 # queue of slots. A pass rings each pipe's doorbell once, and only its last request is signalled.
 
-from libc.errno cimport EIO, ENOMEM
+from libc.errno cimport EIO
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc
-from libc.string cimport memcpy, strerror
+from libc.string cimport memcpy, memset, strerror
 
 from cext.core.api cimport Arrival, Packet, core_advance, core_receive, core_transmit
-from cext.core.fault cimport OK, Fault
-from cext.core.links cimport list_pop
+from cext.core.fault cimport E_MEMORY, OK, Fault, fault_set
+from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
 from cext.core.packet cimport DATA_HEADER_BYTES, MEMORY_PLAIN
-from cext.core.piping cimport core_pipe_broke, core_pipe_released, core_pipes_broke
-from cext.core.state cimport Core
+from cext.core.piping cimport core_pipe_released, core_pipes_broke
+from cext.core.state cimport NEVER, Core
 from cext.system.clock cimport clock_ns
-from cext.system.log cimport LOG_WARN, log_write
 from cext.system.threads cimport atomic_get
+from cext.wire.direct_errors cimport errors_break_end, errors_on_completion, errors_on_post
 from cext.wire.direct_flush cimport flush_advance, flush_complete, flush_settle
-from cext.wire.direct_orders cimport orders_destroy_ends, orders_settle, orders_take, receiving_end
+from cext.wire.direct_orders cimport (
+    orders_destroy_ends, orders_release_deferred, orders_settle, orders_take, receiving_end)
+from cext.wire.direct_receives cimport (
+    receive_buffer, receives_advance, receives_fill, receives_repost)
 from cext.wire.direct_state cimport (
-    HEADROOM, STEP_LOOP, WORK_BITS, WORK_FLUSH, WORK_MASK, WORK_RECEIVE, Direct, End, Send,
-    completions_max, slot_bytes)
-from cext.wire.interface cimport Wire, address_format
+    HEADROOM, POLL_BATCH, PROBES_MAX, STEP_LOOP, STEP_RENEW, WORK_FLUSH, WORK_MASK, WORK_PROBE,
+    WORK_RECEIVE, Direct, End, Send, completions_max, slot_bytes)
+from cext.wire.interface cimport Wire
 from cext.wire.ud_keeper cimport keeper_stop
 from cext.wire.ud_packets cimport (
-    packets_arm, packets_may_warn, packets_post, packets_receive, packets_stage, packets_stage_held)
+    packets_arm, packets_post, packets_receive, packets_stage, packets_stage_held)
 from cext.wire.ud_state cimport SENDS_PER_PASS, Ud
 from cext.wire.verbs cimport (
     IBV_SEND_INLINE, IBV_SEND_SIGNALED, IBV_WC_SUCCESS, IBV_WC_WITH_IMM, IBV_WR_RDMA_WRITE,
-    IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, ibv_poll_cq, ibv_post_send, ibv_post_srq_recv, ibv_recv_wr,
-    ibv_req_notify_cq, ibv_send_wr, ibv_sge, ibv_wc, verbs_fault)
+    IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, ibv_poll_cq, ibv_post_send, ibv_req_notify_cq, ibv_send_wr,
+    ibv_sge, ibv_wc, verbs_fault)
+from cext.wire.verbs_port cimport port_post
 
 cdef extern from "<endian.h>" nogil:
     uint32_t htobe32(uint32_t)
     uint32_t be32toh(uint32_t)
-
-cdef enum:
-    POLL_BATCH = 64
-
-cdef struct Reposts:
-    ibv_recv_wr requests[POLL_BATCH]
-    ibv_sge pieces[POLL_BATCH]
-    int count
-
-
-cdef void break_end(Direct* direct, Core* core, End* end, const char* cause) noexcept nogil:
-    cdef char text[46]
-    if end.broken:
-        return
-    end.broken = True
-    direct.ud.wire.send_errors += end.outgoing
-    core_pipe_broke(core, end.pipe)
-    if packets_may_warn(&direct.ud):
-        address_format(&end.address, text)
-        log_write(
-            LOG_WARN, "%s:%d: replacing a queue pair to %s after an error (%s); its chunks will be "
-            "resent", direct.ud.port.name, direct.ud.port.number, text, cause)
 
 
 # ---- Sending
@@ -96,12 +78,14 @@ cdef void stage(Direct* direct, Core* core, const Packet* packet) noexcept nogil
     cdef End* end = <End*>packet.pipe
     cdef Send* send = direct.free_sends
     if send == NULL:
-        break_end(direct, core, end, "no free slot")
+        errors_break_end(direct, core, end, "no free slot")
     if end.broken:
         return
     direct.free_sends = send.next
     send.next = NULL
     send.end = end
+    send.memory = packet.memory
+    send.remote_memory = packet.remote_memory
     cdef ibv_send_wr* request = describe(direct, send, packet)
     if end.first == NULL:
         end.first = request
@@ -114,6 +98,10 @@ cdef void stage(Direct* direct, Core* core, const Packet* packet) noexcept nogil
     else:
         end.newest.next = send
     end.newest = send
+    end.probe_ns = core.now_ns + min(packet.peer.timeout_ns, core.config.stall_ns // 4)
+    direct.probe_ns = min(direct.probe_ns, end.probe_ns)
+    if end.unprobed.owner == NULL:
+        list_append(&direct.unprobed, &end.unprobed, end)
 
 
 cdef void post_staged(Direct* direct, Core* core) noexcept nogil:
@@ -124,10 +112,10 @@ cdef void post_staged(Direct* direct, Core* core) noexcept nogil:
         end = direct.staged
         direct.staged = end.next_staged
         end.newest.send.send_flags |= IBV_SEND_SIGNALED
-        error = ibv_post_send(end.queue_pair, end.first, &refused)
+        error = port_post(&direct.ud.port, end.queue_pair, end.first, &refused)
         end.first = NULL
         if error != 0:
-            break_end(direct, core, end, strerror(error))
+            errors_on_post(direct, core, <Send*>refused.wr_id, error)
 
 
 cdef public int chunks_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
@@ -160,32 +148,52 @@ cdef void release(Direct* direct, Core* core, Send* last) noexcept nogil:
     core_pipe_released(core, end.pipe, count)
 
 
+# ---- Probing
+#
+# A receiving NIC asks for a lost packet only when a later one on its queue pair shows the gap. So
+# an overdue chunk is followed by an empty write, which has it repaired without a fence.
+
+cdef void probe(Direct* direct, Core* core, End* end) noexcept nogil:
+    cdef ibv_send_wr request
+    cdef ibv_send_wr* refused
+    memset(&request, 0, sizeof(request))
+    request.wr_id = <uint64_t>end | WORK_PROBE
+    request.opcode = IBV_WR_RDMA_WRITE
+    request.send_flags = IBV_SEND_SIGNALED
+    cdef int error = ibv_post_send(end.queue_pair, &request, &refused)
+    if error != 0:
+        errors_break_end(direct, core, end, strerror(error))
+        return
+    end.probing = True
+    direct.probes += 1
+
+
+cdef void probe_overdue(Direct* direct, Core* core) noexcept nogil:
+    # The core's own timer for an unacknowledged chunk makes sure that there is a pass for this.
+    cdef End* following = <End*>list_first(&direct.unprobed)
+    cdef End* end
+    direct.probe_ns = NEVER
+    while following != NULL:
+        end = following
+        following = <End*>list_next(&end.unprobed)
+        if end.oldest != NULL and not end.broken:
+            if core.now_ns < end.probe_ns or end.probing or direct.probes == PROBES_MAX:
+                direct.probe_ns = min(
+                    direct.probe_ns, max(end.probe_ns, core.now_ns + core.config.jitter_ns // 4))
+                continue
+            probe(direct, core, end)
+        list_remove(&direct.unprobed, &end.unprobed)
+
+
+cdef void complete_probe(Direct* direct, Core* core, const ibv_wc* completion) noexcept nogil:
+    cdef End* end = <End*>(completion.wr_id - WORK_PROBE)
+    end.probing = False
+    direct.probes -= 1
+    if completion.status != IBV_WC_SUCCESS:
+        errors_on_completion(direct, core, end, NULL, completion)
+
+
 # ---- Receiving
-
-cdef inline char* receive_buffer(const Direct* direct, uint64_t slot) noexcept nogil:
-    return direct.memory + (direct.slots + slot) * slot_bytes(direct) + HEADROOM - DATA_HEADER_BYTES
-
-
-cdef void queue_repost(Direct* direct, Reposts* reposts, uint64_t slot) noexcept nogil:
-    cdef ibv_recv_wr* request = &reposts.requests[reposts.count]
-    request.wr_id = slot << WORK_BITS | WORK_RECEIVE
-    request.next = request + 1
-    request.num_sge = 1
-    request.sg_list = &reposts.pieces[reposts.count]
-    request.sg_list.addr = <uint64_t>receive_buffer(direct, slot)
-    request.sg_list.length = DATA_HEADER_BYTES + direct.chunk_bytes
-    request.sg_list.lkey = direct.region.lkey
-    reposts.count += 1
-
-
-cdef int repost(Direct* direct, Reposts* reposts) noexcept nogil:
-    cdef ibv_recv_wr* refused
-    if reposts.count == 0:
-        return 0
-    reposts.requests[reposts.count - 1].next = NULL
-    reposts.count = 0
-    return ibv_post_srq_recv(direct.receives, reposts.requests, &refused)
-
 
 cdef void deliver(Direct* direct, Core* core, const ibv_wc* completion) noexcept nogil:
     cdef End* end = receiving_end(direct, completion.qp_num)
@@ -193,14 +201,14 @@ cdef void deliver(Direct* direct, Core* core, const ibv_wc* completion) noexcept
     if end == NULL:
         return
     if completion.status != IBV_WC_SUCCESS:
-        break_end(direct, core, end, direct.ud.port.verbs.wc_status_str(completion.status))
+        errors_on_completion(direct, core, end, NULL, completion)
         return
-    arrival.bytes = receive_buffer(direct, completion.wr_id >> WORK_BITS)
+    arrival.bytes = receive_buffer(direct, completion.wr_id)
     arrival.length = completion.byte_len
     arrival.placed = completion.wc_flags & IBV_WC_WITH_IMM != 0
     if arrival.placed:
         if arrival.length != DATA_HEADER_BYTES or be32toh(completion.imm_data) > direct.chunk_bytes:
-            break_end(direct, core, end, "a malformed chunk")
+            errors_break_end(direct, core, end, "a malformed chunk")
             return
         arrival.length += be32toh(completion.imm_data)
     arrival.pipe = end.pipe
@@ -213,33 +221,49 @@ cdef void deliver(Direct* direct, Core* core, const ibv_wc* completion) noexcept
 cdef int poll_batch(Direct* direct, Core* core, Fault* fault) noexcept nogil:
     cdef ibv_wc completions[POLL_BATCH]
     cdef const ibv_wc* completion
-    cdef Reposts reposts
+    cdef Send* send
+    cdef uint64_t reposts[POLL_BATCH]
+    cdef int received = 0
     cdef int count = ibv_poll_cq(direct.completions, POLL_BATCH, completions)
-    cdef int i, error
+    cdef int i
     if count < 0:
         verbs_fault(fault, direct.ud.port.name, "poll for completions", EIO)
         return -1
     if count > 0:
         core_advance(core, clock_ns())
-    reposts.count = 0
     for i in range(count):
         completion = &completions[i]
+        send = <Send*>completion.wr_id
         if completion.wr_id & WORK_MASK == WORK_RECEIVE:
             deliver(direct, core, completion)
-            queue_repost(direct, &reposts, completion.wr_id >> WORK_BITS)
+            reposts[received] = completion.wr_id
+            received += 1
         elif completion.wr_id & WORK_MASK == WORK_FLUSH:
-            flush_complete(direct, core, completion.status)
+            flush_complete(direct, core, completion)
+        elif completion.wr_id & WORK_MASK == WORK_PROBE:
+            complete_probe(direct, core, completion)
         elif completion.status == IBV_WC_SUCCESS:
-            release(direct, core, <Send*>completion.wr_id)
+            release(direct, core, send)
         else:
-            break_end(
-                direct, core, (<Send*>completion.wr_id).end,
-                direct.ud.port.verbs.wc_status_str(completion.status))
-    error = repost(direct, &reposts)
-    if error != 0:
-        verbs_fault(fault, direct.ud.port.name, "post receives", error)
+            errors_on_completion(direct, core, send.end, send, completion)
+    if received != 0 and receives_repost(direct, reposts, received, fault) != OK:
         return -1
     return count
+
+
+cdef int settle_chores(Direct* direct, Core* core, Fault* fault) noexcept nogil:
+    cdef End* end
+    while direct.ud.pipe_chores.first != NULL:
+        end = <End*>list_pop(&direct.ud.pipe_chores)
+        if end.step == STEP_LOOP:
+            flush_settle(direct)
+        elif end.step != STEP_RENEW:
+            orders_settle(direct, core, end)
+        elif receives_fill(direct, fault) == OK:
+            orders_release_deferred(direct, False)
+        else:
+            return fault.code
+    return OK
 
 
 cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
@@ -248,7 +272,6 @@ cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
     cdef int64_t moves = atomic_get(&ud.keeper.moves)
     cdef int batch = POLL_BATCH
     cdef int count = 0
-    cdef End* end
     if datagrams < 0:
         return -1
     if moves != direct.moves:
@@ -264,13 +287,13 @@ cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
         count += batch
         if ud.pipe_chores.first == NULL:
             break
-    while ud.pipe_chores.first != NULL:
-        end = <End*>list_pop(&ud.pipe_chores)
-        if end.step == STEP_LOOP:
-            flush_settle(direct)
-        else:
-            orders_settle(direct, core, end)
-    if direct.flusher.reads.first != NULL and flush_advance(direct, core, fault) != OK:
+    if settle_chores(direct, core, fault) != OK:
+        return -1
+    receives_advance(direct, core)
+    if core.now_ns >= direct.probe_ns and batch < POLL_BATCH:
+        probe_overdue(direct, core)
+    if ((direct.flusher.reads.first != NULL or atomic_get(&direct.flusher.wanted))
+            and flush_advance(direct, core, fault) != OK):
         return -1
     return datagrams + count
 
@@ -293,15 +316,12 @@ cdef public void chunks_arm(Wire* wire) noexcept nogil:
 
 # ---- Life cycle
 
-cdef public int chunks_start(Direct* direct) noexcept nogil:
-    cdef Reposts reposts
+cdef public int chunks_start(Direct* direct, Fault* fault) noexcept nogil:
     cdef Send* send
     cdef uint32_t i
-    cdef int error = 0
     direct.sends = <Send*>calloc(direct.slots, sizeof(Send))
     if direct.sends == NULL:
-        return ENOMEM
-    reposts.count = 0
+        return fault_set(fault, E_MEMORY, "no memory for the direct wire")
     for i in range(direct.slots):
         send = &direct.sends[i]
         send.slot = direct.memory + i * slot_bytes(direct)
@@ -314,8 +334,4 @@ cdef public int chunks_start(Direct* direct) noexcept nogil:
         send.send_pieces[0].lkey = direct.region.lkey
         send.next = direct.free_sends
         direct.free_sends = send
-        queue_repost(direct, &reposts, i)
-        if reposts.count == POLL_BATCH or i + 1 == direct.slots:
-            error = error or repost(direct, &reposts)
-            reposts.count = 0
-    return error
+    return OK

@@ -7,5 +7,6 @@ from cext.wire.verbs cimport ibv_async_event
 # For Ud.do_pipe_chore and Ud.hear.
 cdef extern void end_do_step(Ud* ud, Chore* chore) noexcept nogil
 cdef extern void end_hear(Ud* ud, const ibv_async_event* event) noexcept nogil
-# Destroys its queue pair, if it has one. Others may call this once the keeper has stopped.
-cdef extern void end_destroy(Direct* direct, End* end) noexcept nogil
+# Destroys its queue pair, if it has one. A failure is the keeper's last, since the queue pair can
+# still reach memory. Others may call this once the keeper has stopped.
+cdef extern bint end_destroy(Direct* direct, End* end) noexcept nogil

@@ -6,14 +6,15 @@ from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 from cext.core.links cimport list_append, list_first, list_next, list_pop
 from cext.core.state cimport Core
 from cext.system.threads cimport atomic_get
+from cext.wire.direct_memory cimport memory_is_registered
 from cext.wire.direct_state cimport (
     FLUSH_DEPTH, STEP_LOOP, WORK_FLUSH, Direct, Flusher, Read, flush_target)
 from cext.wire.interface cimport Wire
 from cext.wire.ud_keeper cimport keeper_ask
 from cext.wire.ud_state cimport CHORE_PIPE, RANK_USUAL
 from cext.wire.verbs cimport (
-    IBV_SEND_SIGNALED, IBV_WC_REM_ACCESS_ERR, IBV_WC_SUCCESS, IBV_WR_RDMA_READ, ibv_post_send,
-    ibv_send_wr, ibv_sge, verbs_fault)
+    IBV_SEND_SIGNALED, IBV_WC_SUCCESS, IBV_WR_RDMA_READ, STATUS_TEXT_BYTES, ibv_post_send,
+    ibv_send_wr, ibv_sge, ibv_wc, verbs_access_remedy, verbs_fault, verbs_status)
 
 cdef enum:
     FAILURES_MAX = 4
@@ -81,19 +82,24 @@ cdef public int flush_start(
     return OK
 
 
-cdef public void flush_complete(Direct* direct, Core* core, int status) noexcept nogil:
+cdef public void flush_complete(
+    Direct* direct, Core* core, const ibv_wc* completion,
+) noexcept nogil:
     cdef Flusher* flusher = &direct.flusher
+    cdef Read* read = <Read*>list_first(&flusher.reads)
+    cdef char cause[STATUS_TEXT_BYTES]
     if not flusher.ready:
         return      # all that are left will be posted again
-    if status != IBV_WC_SUCCESS and status != IBV_WC_REM_ACCESS_ERR:
+    flusher.ready = completion.status == IBV_WC_SUCCESS
+    # Memory that has been deregistered since needs no flush.
+    if not flusher.ready and memory_is_registered(direct, read.address, read.key):
+        verbs_status(direct.ud.port.verbs, completion, cause)
         fault_set(
-            &flusher.fault, E_DEVICE, "%s: cannot read GPU memory to flush it (%s); see the "
-            "kernel's log", direct.ud.port.name, direct.ud.port.verbs.wc_status_str(status))
+            &flusher.fault, E_DEVICE, "%s: cannot read GPU memory to flush it (%s). %s",
+            direct.ud.port.name, cause, verbs_access_remedy(True))
         note_failure(direct)
         return
-    # Memory that cannot be accessed has been deregistered since, and so needs no flush.
-    flusher.ready = status == IBV_WC_SUCCESS
-    cdef Read* read = <Read*>list_pop(&flusher.reads)
+    list_pop(&flusher.reads)
     list_append(&flusher.spare, &read.link, read)
     flusher.posted -= 1
     flusher.failures = 0
@@ -115,6 +121,10 @@ cdef public void flush_settle(Direct* direct) noexcept nogil:
 cdef public int flush_advance(Direct* direct, Core* core, Fault* fault) noexcept nogil:
     cdef Flusher* flusher = &direct.flusher
     cdef int64_t patience_ns = core.config.peer_timeout_ns
+    if flusher.reads.first == NULL:
+        if not flusher.ready and flusher.failures == 0:
+            post_reads(direct)
+        return OK
     if flusher.failures >= FAILURES_MAX:
         fault[0] = flusher.fault
         return fault.code

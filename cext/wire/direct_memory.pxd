@@ -1,5 +1,7 @@
 # Registering the caller's memory, and finding out which kinds a NIC can take. All may block.
 
+from libc.stdint cimport uint32_t, uint64_t
+
 from cext.core.fault cimport Fault
 from cext.wire.direct_state cimport Direct
 from cext.wire.interface cimport Device, Registration, Span, Wire
@@ -12,3 +14,7 @@ cdef extern int memory_register(
     Wire* wire, const Span* span, Registration* registration, Fault* fault) noexcept nogil
 cdef extern void memory_deregister(Wire* wire, Registration* registration) noexcept nogil
 cdef extern void memory_deregister_all(Direct* direct) noexcept nogil
+# Makes every key useless, for when a queue pair cannot be destroyed. Owners still deregister.
+cdef extern void memory_revoke(Direct* direct) noexcept nogil
+cdef extern bint memory_is_registered(
+    Direct* direct, uint64_t address, uint32_t remote_key) noexcept nogil

@@ -1,21 +1,24 @@
 from libc.errno cimport EFAULT, EINVAL, ENOSYS, EOPNOTSUPP, EPROTONOSUPPORT, errno
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport free, malloc
 from libc.string cimport strerror
 
 from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
-from cext.core.links cimport Link, list_append, list_pop, list_remove
-from cext.system.threads cimport pthread_mutex_lock, pthread_mutex_unlock
+from cext.core.links cimport Link, list_append, list_first, list_next, list_pop, list_remove
+from cext.system.log cimport LOG_WARN, log_write
+from cext.system.threads cimport atomic_set, pthread_mutex_lock, pthread_mutex_unlock
 from cext.wire.direct_state cimport Direct
 from cext.wire.interface cimport Device, Registration, Span, Wire, sysfs_read
 from cext.wire.verbs cimport (
     IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE, ibv_mr, verbs_fault)
-from cext.wire.verbs_port cimport Port, port_is_software
+from cext.wire.verbs_port cimport Port
 
 cdef struct Pinned:
     Link link       # in direct.registrations
-    ibv_mr* region
+    ibv_mr* region  # NULL once revoked
+    uint64_t address
+    uint64_t length
 
 
 cdef bint has_peer_memory() noexcept nogil:
@@ -37,7 +40,7 @@ cdef bint takes_dmabufs(const Port* port) noexcept nogil:
 
 cdef public void memory_probe(const Port* port, Device* device) noexcept nogil:
     # Soft-RoCE copies with the CPU.
-    if not port_is_software(port):
+    if not port.is_software:
         device.gpu_by_address = has_peer_memory()
         device.gpu_by_dmabuf = takes_dmabufs(port)
 
@@ -91,17 +94,31 @@ cdef public int memory_register(
         explain(direct, span, errno, fault)
         free(pinned)
         return fault.code
-    pthread_mutex_lock(&direct.registry_lock)
-    list_append(&direct.registrations, &pinned.link, pinned)
-    pthread_mutex_unlock(&direct.registry_lock)
+    pinned.address = <uint64_t>span.address
+    pinned.length = span.length
     registration.held = pinned
     registration.key = pinned.region.lkey
     registration.remote_key = pinned.region.rkey
+    pthread_mutex_lock(&direct.registry_lock)
+    list_append(&direct.registrations, &pinned.link, pinned)
+    pthread_mutex_unlock(&direct.registry_lock)
+    if span.on_gpu and not span.read_only:
+        atomic_set(&direct.flusher.wanted, 1)
     return OK
 
 
+cdef void revoke(Direct* direct, Pinned* pinned) noexcept nogil:
+    cdef int error = direct.ud.port.verbs.dereg_mr(pinned.region) if pinned.region != NULL else 0
+    cdef Fault fault
+    if error == 0:
+        pinned.region = NULL
+    else:
+        verbs_fault(&fault, direct.ud.port.name, "deregister memory, which stays pinned", error)
+        log_write(LOG_WARN, "%s", fault.text)
+
+
 cdef void unpin(Direct* direct, Pinned* pinned) noexcept nogil:
-    direct.ud.port.verbs.dereg_mr(pinned.region)
+    revoke(direct, pinned)
     free(pinned)
 
 
@@ -120,3 +137,24 @@ cdef public void memory_deregister(Wire* wire, Registration* registration) noexc
 cdef public void memory_deregister_all(Direct* direct) noexcept nogil:
     while direct.registrations.first != NULL:
         unpin(direct, <Pinned*>list_pop(&direct.registrations))
+
+
+cdef public void memory_revoke(Direct* direct) noexcept nogil:
+    pthread_mutex_lock(&direct.registry_lock)
+    cdef Pinned* pinned = <Pinned*>list_first(&direct.registrations)
+    while pinned != NULL:
+        revoke(direct, pinned)
+        pinned = <Pinned*>list_next(&pinned.link)
+    pthread_mutex_unlock(&direct.registry_lock)
+
+
+cdef public bint memory_is_registered(
+    Direct* direct, uint64_t address, uint32_t remote_key,
+) noexcept nogil:
+    pthread_mutex_lock(&direct.registry_lock)
+    cdef Pinned* pinned = <Pinned*>list_first(&direct.registrations)
+    while pinned != NULL and not (
+            pinned.region.rkey == remote_key and address - pinned.address < pinned.length):
+        pinned = <Pinned*>list_next(&pinned.link)
+    pthread_mutex_unlock(&direct.registry_lock)
+    return pinned != NULL

@@ -10,7 +10,9 @@ cdef extern int orders_take(Direct* direct, Core* core) noexcept nogil
 # Takes an end back from the keeper. Every completion from before its step ended must have been
 # handled, since the end may be freed.
 cdef extern void orders_settle(Direct* direct, Core* core, End* end) noexcept nogil
-# After the keeper has stopped.
+# Starts making the ends that were held back, as far as they may be now.
+cdef extern void orders_release_deferred(Direct* direct, bint outgoing) noexcept nogil
+# After the keeper has stopped. Nothing can reach the callers' memory afterwards.
 cdef extern void orders_destroy_ends(Direct* direct) noexcept nogil
 
 

@@ -9,11 +9,11 @@ from cext.core.state cimport Core
 from cext.system.log cimport LOG_WARN, log_write
 from cext.system.threads cimport atomic_get
 from cext.wire.direct_ends cimport end_destroy
+from cext.wire.direct_memory cimport memory_revoke
 from cext.wire.direct_state cimport (
     END_BUCKETS, STEP_CONNECT, STEP_DESTROY, STEP_JOIN, STEP_OPEN, STEP_STOP, Direct, End, Step)
 from cext.wire.ud_keeper cimport keeper_ask
-from cext.wire.ud_packets cimport packets_may_warn
-from cext.wire.ud_state cimport CHORE_PIPE, RANK_CLOSING, RANK_USUAL
+from cext.wire.ud_state cimport CHORE_PIPE, RANK_CLOSING, RANK_GROWTH, RANK_USUAL, may_warn
 from cext.wire.verbs cimport verbs_fault
 
 
@@ -21,15 +21,18 @@ cdef void ask(Direct* direct, End* end, Step step) noexcept nogil:
     end.step = step
     keeper_ask(
         &direct.ud, &end.chore,
-        RANK_CLOSING if step == STEP_STOP or step == STEP_DESTROY else RANK_USUAL)
+        RANK_CLOSING if step == STEP_STOP or step == STEP_DESTROY else end.rank)
 
 
-cdef void release_deferred(Direct* direct, bint outgoing) noexcept nogil:
+cdef public void orders_release_deferred(Direct* direct, bint outgoing) noexcept nogil:
     # The core's bound on queue pairs holds only if none is made ahead of an earlier close.
     cdef List* deferred = &direct.deferred[outgoing]
     cdef End* end = <End*>list_first(deferred)
+    if direct.receives.renewing and not outgoing:
+        return
     while end != NULL and end.closes_ahead <= direct.closes_done[outgoing]:
         list_pop(deferred)
+        direct.receives.users += not outgoing
         ask(direct, end, STEP_OPEN if outgoing else STEP_JOIN)
         end = <End*>list_first(deferred)
 
@@ -42,13 +45,14 @@ cdef void make(Direct* direct, Core* core, const PipeOrder* order) noexcept nogi
     end.chore.kind = CHORE_PIPE
     end.pipe = order.pipe
     end.outgoing = order.kind == ORDER_OPEN
+    end.rank = RANK_USUAL if order.first else RANK_GROWTH
     end.address = order.address
     end.remote = order.remote
     end.label = order.label
     end.closes_ahead = direct.closes_ordered[end.outgoing]
     list_append(&direct.ends, &end.member, end)
     list_append(&direct.deferred[end.outgoing], &end.chore.link, end)
-    release_deferred(direct, end.outgoing)
+    orders_release_deferred(direct, end.outgoing)
 
 
 cdef public int orders_take(Direct* direct, Core* core) noexcept nogil:
@@ -74,6 +78,9 @@ cdef void forget(Direct* direct, End* end) noexcept nogil:
     if end.oldest != NULL:
         end.newest.next = direct.free_sends
         direct.free_sends = end.oldest
+    direct.receives.users -= not end.outgoing
+    direct.probes -= end.probing
+    list_remove(&direct.unprobed, &end.unprobed)
     list_remove(&direct.ends, &end.member)
     free(end)
 
@@ -81,7 +88,7 @@ cdef void forget(Direct* direct, End* end) noexcept nogil:
 cdef void report_failure(Direct* direct, Core* core, End* end) noexcept nogil:
     cdef Fault fault
     verbs_fault(&fault, direct.ud.port.name, end.action, end.error)
-    if atomic_get(&direct.ud.keeper.outage) == 0 and packets_may_warn(&direct.ud):
+    if atomic_get(&direct.ud.keeper.outage) == 0 and may_warn(&direct.ud.next_warning_ns):
         log_write(LOG_WARN, "%s", fault.text)
     core_pipe_done(core, end.pipe, NULL, NULL, fault.text)
     if end.step != STEP_CONNECT:
@@ -94,7 +101,7 @@ cdef void report_closed(Direct* direct, Core* core, End* end) noexcept nogil:
     forget(direct, end)
     direct.ud.wire.queue_pairs -= 1
     direct.closes_done[outgoing] += 1
-    release_deferred(direct, outgoing)
+    orders_release_deferred(direct, outgoing)
 
 
 cdef void unlist(Direct* direct, End* end) noexcept nogil:
@@ -111,6 +118,8 @@ cdef public void orders_settle(Direct* direct, Core* core, End* end) noexcept no
     elif end.step == STEP_DESTROY:
         if not end.outgoing:
             unlist(direct, end)
+            direct.receives.closes += 1
+            direct.receives.latest_closes += 1
         report_closed(direct, core, end)
     elif end.error != 0:
         report_failure(direct, core, end)
@@ -124,9 +133,11 @@ cdef public void orders_settle(Direct* direct, Core* core, End* end) noexcept no
 
 cdef public void orders_destroy_ends(Direct* direct) noexcept nogil:
     cdef End* end
+    cdef bint all_gone = end_destroy(direct, &direct.flusher.end)
     while direct.ends.first != NULL:
         end = <End*>list_first(&direct.ends)
-        end_destroy(direct, end)
+        all_gone &= end_destroy(direct, end)
         forget(direct, end)
-    end_destroy(direct, &direct.flusher.end)
+    if not all_gone:
+        memory_revoke(direct)
     direct.ud.wire.queue_pairs = direct.ud.pair_count

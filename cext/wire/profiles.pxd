@@ -13,6 +13,7 @@ cdef enum:
     # `direct` sends its datagrams as `ud` does, so the figures above apply to it too.
     DIRECT_CHUNK_BYTES = 65536  # 1.3 microseconds at 400 Gbit/s
     DIRECT_PIPES_PER_PEER = 32
+    DIRECT_PIPES_INFINIBAND = 8
     DIRECT_PIPES_TOTAL = 1024
     DIRECT_PIPE_DEPTH = 32      # more where a peer has few pipes
     DIRECT_PIPE_CHUNKS = 256    # more if they are smaller; fewer under a memlock limit

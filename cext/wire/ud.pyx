@@ -11,6 +11,7 @@ from posix.unistd cimport close
 from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 from cext.core.packet cimport FIRST_PIPE_PATH, PATHS_MAX, WIRE_UD, address_is_ipv4
 from cext.core.state cimport Config
+from cext.system.log cimport LOG_WARN, log_write
 from cext.wire.interface cimport Device, Wire, WireOptions, address_format
 from cext.wire.profiles cimport UD_JITTER_NS, UD_PATHS, UD_REFILL_NS
 from cext.wire.sockets cimport (
@@ -25,8 +26,8 @@ from cext.wire.verbs cimport verbs_fault, verbs_memlock_limit
 from cext.wire.verbs_devices cimport verbs_devices
 from cext.wire.verbs_gids cimport gid_is_bonded, gid_read, gid_siblings
 from cext.wire.verbs_port cimport (
-    port_allocate, port_check_threads, port_close, port_create_datagram_pair, port_free,
-    port_is_software, port_labels_datagrams, port_open, port_select)
+    DATAGRAM_INLINE_BYTES, port_allocate, port_check_threads, port_close, port_create_datagram_pair,
+    port_free, port_has_one_udp_port, port_labels_datagrams, port_open, port_select)
 
 cdef enum:
     COSTLY_PATHS = 32       # where each takes a queue pair or a GID; 8 often miss one of 4 spines
@@ -54,8 +55,8 @@ cdef const char* plan_paths(Ud* ud, const WireOptions* options) noexcept nogil:
     ud.senders = ud.handles = 1
     ud.wire.config.paths = paths
     # A bonded NIC may tie each queue pair to one of its ports, whatever the packets' headers say.
-    cdef bint one_will_do = not gid_is_bonded(ud.sources) and (
-        labelled or ud.source_count >= min(paths, GIDS_ENOUGH))
+    cdef bint one_will_do = port_has_one_udp_port(&ud.port) or (
+        not gid_is_bonded(ud.sources) and (labelled or ud.source_count >= min(paths, GIDS_ENOUGH)))
     if paths > 1 and (options.send_qps > 1 or (options.send_qps == 0 and not one_will_do)):
         ud.first_sender = ud.source_count = 1
         ud.senders = min(paths, options.send_qps or wanted or COSTLY_PATHS)
@@ -68,6 +69,8 @@ cdef const char* plan_paths(Ud* ud, const WireOptions* options) noexcept nogil:
         ud.handles = paths
         return "flow labels"
     ud.wire.config.paths = ud.handles = ud.source_count
+    if ud.source_count == 1 < paths and port_has_one_udp_port(&ud.port):
+        return "this NIC's datagrams differ only by source address, so give it more"
     return "source GIDs"
 
 
@@ -82,8 +85,10 @@ cdef void plan_classes(Ud* ud, const WireOptions* options) noexcept nogil:
     ud.control_class = ud.data_class = traffic_class(ud, options.traffic_class)
     if options.control_traffic_class >= 0:
         ud.control_class = traffic_class(ud, options.control_traffic_class)
-    if ud.control_class != ud.data_class and not ud.only_control:
-        ud.control_handles = ud.handles
+    # We ignore marks on control packets, but a NIC might slow their queue pair, for all peers.
+    if ud.only_control and ud.sources[0].roce_version == 2:
+        ud.control_class &= ~3
+    ud.classes = 1 if ud.only_control or ud.control_class == ud.data_class else 2
 
 
 cdef bint shrink_buffers(Ud* ud) noexcept nogil:
@@ -123,11 +128,12 @@ cdef int create_queues(Ud* ud, Fault* fault) noexcept nogil:
     if ud.completions == NULL:
         return verbs_fault(fault, ud.port.name, "create a completion queue", errno)
     ud.wire.queue_pairs = ud.pair_count = ud.first_sender + ud.senders
+    ud.inline_bytes = DATAGRAM_INLINE_BYTES
     for i in range(ud.pair_count):
         ud.pairs[i].chore.kind = CHORE_RESTART
         if port_create_datagram_pair(
                 &ud.port, ud.completions, ud.send_slots, ud.receive_slots if i == 0 else 1,
-                &ud.pairs[i].queue_pair, fault) != OK:
+                &ud.inline_bytes, &ud.pairs[i].queue_pair, fault) != OK:
             return fault.code
     i = packets_start(ud)
     return OK if i == 0 else verbs_fault(fault, ud.port.name, "post receives", i)
@@ -162,7 +168,7 @@ cdef void configure(Ud* ud, const Device* device, const WireOptions* options) no
     config.capacity = ud.receive_slots - BATCH
     # One doorbell serves a whole batch unless its paths are different queue pairs.
     config.burst_max = 1 if ud.senders == 1 else 8
-    if port_is_software(&ud.port):
+    if ud.port.is_software:
         # Soft-RoCE sends and receives in kernel threads, which wait for a CPU like any other.
         config.refill_ns = 1000000
         config.jitter_ns = 2000000
@@ -185,7 +191,7 @@ cdef public int ud_start(
 ) noexcept nogil:
     ud.wire.fd = ud.keeper.work_fd = ud.keeper.news_fd = -1
     if (port_open(&ud.port, device.name, fault) != OK
-            or port_select(&ud.port, device.port, fault) != OK
+            or port_select(&ud.port, device.port, options, fault) != OK
             or port_check_threads(&ud.port, fault) != OK):
         return fault.code
     if (not gid_read(&ud.port, device.gid_index, ud.sources)
@@ -193,6 +199,11 @@ cdef public int ud_start(
         return fault_set(
             fault, E_DEVICE, "%s:%d: GID %d has changed since it was chosen; start again once the "
             "interface's addresses have settled", device.name, device.port, device.gid_index)
+    if ud.port.is_limited_member:
+        log_write(
+            LOG_WARN, "%s:%d is a limited member of the partition at index %d, and cannot reach "
+            "other such members; set UCCL_PY_PKEY or NCCL_IB_PKEY to the index of the job's "
+            "partition", device.name, device.port, ud.port.pkey_index)
     ud.has_ipv4_header = ud.sources[0].roce_version == 2 and address_is_ipv4(&device.address)
     ud.entropy = plan_paths(ud, options)
     plan_classes(ud, options)

@@ -1,23 +1,22 @@
-from libc.errno cimport EADDRNOTAVAIL, EAGAIN, EINTR, EINVAL, errno
-from libc.stdint cimport uint32_t, uint64_t
-from libc.string cimport memcpy, memset
+from libc.errno cimport EAGAIN, EINTR, errno
+from libc.stdint cimport int64_t, uint64_t
 from posix.fcntl cimport F_SETFL, O_NONBLOCK, fcntl
 from posix.unistd cimport close
 
 from cext.core.fault cimport E_DEVICE, OK, Fault, fault_set
-from cext.core.links cimport list_append, list_pop
-from cext.core.packet cimport Address
-from cext.core.piping cimport LABEL_MAX
+from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
+from cext.system.clock cimport clock_ns
 from cext.system.log cimport LOG_WARN, log_write
 from cext.system.threads cimport (
     atomic_add, atomic_get, atomic_set, pthread_join, pthread_mutex_init, pthread_mutex_lock,
     pthread_mutex_unlock, thread_start)
+from cext.wire.ud_handles cimport handles_destroy, handles_make
 from cext.wire.ud_state cimport (
-    CHORE_PIPE, CHORE_RESOLVE, OUTAGE_GID, OUTAGE_PORT, RANKS, Chore, Keeper, Pair, Route, Ud)
+    CHORE_PIPE, CHORE_RETIRE, OUTAGE_GID, OUTAGE_PORT, RANK_ADDRESS, RANK_CLOSING, RANK_GROWTH,
+    RANK_RETRY, RESOLVERS_MAX, Chore, HandleSet, Keeper, Pair, Resolver, Route, Ud)
 from cext.wire.verbs cimport (
     IBV_EVENT_CQ_ERR, IBV_EVENT_DEVICE_FATAL, IBV_EVENT_GID_CHANGE, IBV_EVENT_PORT_ACTIVE,
-    IBV_EVENT_PORT_ERR, IBV_EVENT_SRQ_ERR, IBV_QPF_GRH_REQUIRED, ibv_ah, ibv_ah_attr,
-    ibv_async_event, verbs_fault)
+    IBV_EVENT_PORT_ERR, IBV_EVENT_SRQ_ERR, ibv_async_event, verbs_fault)
 from cext.wire.verbs_gids cimport gid_relocate
 from cext.wire.verbs_port cimport port_restart_datagram_pair
 
@@ -38,78 +37,109 @@ cdef extern from "<sys/eventfd.h>" nogil:
     int eventfd_write(int, uint64_t)
 
 
-cdef public void keeper_address(
-    const Ud* ud, const Address* address, int gid_index, int traffic_class, uint32_t label,
-    ibv_ah_attr* attributes,
-) noexcept nogil:
-    memset(attributes, 0, sizeof(ibv_ah_attr))
-    attributes.port_num = ud.port.number
-    attributes.sl = ud.service_level
-    attributes.dlid = address.lid
-    attributes.is_global = (
-        ud.port.is_ethernet or ud.port.attributes.flags & IBV_QPF_GRH_REQUIRED != 0)
-    memcpy(attributes.grh.dgid.raw, address.ip, 16)
-    attributes.grh.sgid_index = gid_index
-    attributes.grh.hop_limit = 255
-    attributes.grh.traffic_class = traffic_class
-    attributes.grh.flow_label = label
-
-
-cdef ibv_ah* create_handle(Ud* ud, const Route* route, int index) noexcept nogil:
-    cdef int handle = index % ud.handles
-    cdef int source = ud.sources[handle % ud.source_count].index
-    cdef ibv_ah_attr attributes
-    # Engines that share a NIC start from different labels, so that they do not share paths too.
-    keeper_address(
-        ud, &route.address, source if source >= 0 else ud.sources[0].index,
-        ud.data_class if index < ud.control_handles else ud.control_class,
-        1 + (ud.wire.config.address.port * 67 + handle) % LABEL_MAX, &attributes)
-    return ud.port.verbs.create_ah(ud.port.domain, &attributes)
-
-
-cdef public void route_destroy_handles(Ud* ud, Route* route) noexcept nogil:
-    cdef int index
-    route.epoch = 0
-    for index in range(ud.control_handles + ud.handles):
-        if route.handles[index] != NULL:
-            ud.port.verbs.destroy_ah(route.handles[index])
-            route.handles[index] = NULL
-
-
-cdef int resolve(Ud* ud, Route* route) noexcept nogil:
-    cdef int index, error
-    route_destroy_handles(ud, route)
-    if ud.sources[0].index < 0:
-        return EADDRNOTAVAIL
-    for index in range(ud.control_handles + ud.handles):
-        route.handles[index] = create_handle(ud, route, index)
-        if route.handles[index] == NULL:
-            error = errno or EINVAL     # some providers fail without setting it
-            route_destroy_handles(ud, route)
-            return error
-    route.epoch = atomic_get(&ud.keeper.epoch)
-    return 0
-
-
 cdef void announce(Keeper* keeper) noexcept nogil:
     atomic_set(&keeper.news, 1)
     eventfd_write(keeper.news_fd, 1)
 
 
-cdef int do_chore(Ud* ud, Chore* chore, Fault* fault) noexcept nogil:
-    cdef Keeper* keeper = &ud.keeper
-    if chore.kind == CHORE_RESOLVE:
-        (<Route*>chore).error = resolve(ud, <Route*>chore)
-    elif chore.kind == CHORE_PIPE:
-        ud.do_pipe_chore(ud, chore)
-    elif port_restart_datagram_pair(&ud.port, (<Pair*>chore).queue_pair, fault) != OK:
-        return fault.code
+cdef Chore* next_chore(Keeper* keeper, int first_rank, int last_rank) noexcept nogil:
+    cdef void* chore = NULL
+    cdef int rank
+    pthread_mutex_lock(&keeper.lock)
+    for rank in range(first_rank, last_rank + 1):
+        if chore == NULL:
+            chore = list_pop(&keeper.asked[rank])
+    pthread_mutex_unlock(&keeper.lock)
+    return <Chore*>chore
+
+
+cdef void hand_back(Keeper* keeper, Chore* chore) noexcept nogil:
     pthread_mutex_lock(&keeper.lock)
     list_append(&keeper.finished, &chore.link, chore)
     pthread_mutex_unlock(&keeper.lock)
     announce(keeper)
-    return OK
 
+
+cdef void do_chore(Ud* ud, Chore* chore) noexcept nogil:
+    cdef Keeper* keeper = &ud.keeper
+    chore.until_ns = 0
+    if chore.kind == CHORE_RETIRE:
+        handles_destroy(ud, <HandleSet*>chore)
+    elif chore.kind == CHORE_PIPE:
+        ud.do_pipe_chore(ud, chore)
+    else:
+        port_restart_datagram_pair(&ud.port, (<Pair*>chore).queue_pair, &keeper.fault)
+    # A chore that ended the wire is never handed back, so that it cannot count as done.
+    if keeper.fault.code == OK:
+        list_append(&keeper.waiting, &chore.link, chore)
+
+
+cdef int hand_back_due(Keeper* keeper) noexcept nogil:
+    # Returns the milliseconds until another is due, or -1.
+    cdef Chore* following = <Chore*>list_first(&keeper.waiting)
+    cdef Chore* chore
+    cdef int64_t now_ns = clock_ns()
+    cdef int64_t least_ns = 0
+    while following != NULL:
+        chore = following
+        following = <Chore*>list_next(&chore.link)
+        if chore.until_ns > now_ns:
+            least_ns = min(least_ns or chore.until_ns, chore.until_ns)
+        else:
+            list_remove(&keeper.waiting, &chore.link)
+            hand_back(keeper, chore)
+    return (least_ns - now_ns) // 1000000 + 1 if least_ns != 0 else -1
+
+
+# ---- Resolvers
+
+cdef void* resolve(void* argument) noexcept nogil:
+    cdef Resolver* resolver = <Resolver*>argument
+    resolver.route.error = handles_make(resolver)
+    hand_back(&resolver.ud.keeper, &resolver.route.chore)
+    atomic_set(&resolver.done, 1)
+    eventfd_write(resolver.ud.keeper.work_fd, 1)
+    return NULL
+
+
+cdef void start_resolver(Ud* ud, Resolver* resolver) noexcept nogil:
+    cdef int i
+    resolver.ud = ud
+    resolver.done = 0
+    for i in range(ud.source_count):
+        resolver.gid_indexes[i] = ud.sources[i].index
+    if resolver.route.making.made == 0:
+        resolver.route.making.epoch = ud.keeper.epoch
+    if thread_start(&resolver.thread, "uccl-py-resolve", resolve, resolver) != 0:
+        resolve(resolver)
+        resolver.route = NULL
+
+
+cdef void join_resolver(Resolver* resolver) noexcept nogil:
+    if resolver.route != NULL:
+        pthread_join(resolver.thread, NULL)
+        resolver.route = NULL
+
+
+cdef void tend_resolvers(Ud* ud) noexcept nogil:
+    # Most are kept for first attempts, which addresses that have already failed must not hold up.
+    cdef Resolver* resolver
+    cdef bint more = True
+    cdef int i
+    for i in range(RESOLVERS_MAX):
+        resolver = &ud.keeper.resolvers[i]
+        if atomic_get(&resolver.done):
+            join_resolver(resolver)
+        if resolver.route != NULL or not more:
+            continue
+        resolver.route = <Route*>next_chore(
+            &ud.keeper, RANK_ADDRESS, RANK_RETRY if i < RESOLVERS_MAX // 4 else RANK_ADDRESS)
+        more = resolver.route != NULL
+        if resolver.route != NULL:
+            start_resolver(ud, resolver)
+
+
+# ---- The device's events
 
 cdef void note_outage(Keeper* keeper, int kind, bint begins) noexcept nogil:
     atomic_set(&keeper.outage, keeper.outage | kind if begins else keeper.outage & ~kind)
@@ -156,32 +186,15 @@ cdef int read_events(Ud* ud, Fault* fault) noexcept nogil:
     return OK
 
 
-cdef public void keeper_await_event(Ud* ud, int milliseconds) noexcept nogil:
-    cdef pollfd watched
-    watched.fd = ud.port.context.async_fd
-    watched.events = POLLIN
-    poll(&watched, 1, milliseconds)
-    read_events(ud, &ud.keeper.fault)
+# ---- The keeper's thread
 
-
-cdef Chore* next_chore(Keeper* keeper) noexcept nogil:
-    cdef void* chore = NULL
-    cdef int rank
-    pthread_mutex_lock(&keeper.lock)
-    for rank in range(RANKS):
-        if chore == NULL:
-            chore = list_pop(&keeper.asked[rank])
-    pthread_mutex_unlock(&keeper.lock)
-    return <Chore*>chore
-
-
-cdef void sleep(Ud* ud) noexcept nogil:
+cdef void sleep(Ud* ud, int milliseconds) noexcept nogil:
     cdef pollfd watched[2]
     cdef uint64_t count
     watched[0].fd = ud.keeper.work_fd
     watched[1].fd = ud.port.context.async_fd
     watched[0].events = watched[1].events = POLLIN
-    poll(watched, 2, -1)
+    poll(watched, 2, milliseconds)
     eventfd_read(ud.keeper.work_fd, &count)
 
 
@@ -189,14 +202,17 @@ cdef void* keep(void* argument) noexcept nogil:
     cdef Ud* ud = <Ud*>argument
     cdef Keeper* keeper = &ud.keeper
     cdef Chore* chore
+    cdef int milliseconds
     while keeper.fault.code == OK and read_events(ud, &keeper.fault) == OK:
         if atomic_get(&keeper.stopping):
             return NULL
-        chore = next_chore(keeper)
+        tend_resolvers(ud)
+        milliseconds = hand_back_due(keeper)
+        chore = next_chore(keeper, RANK_CLOSING, RANK_GROWTH)
         if chore == NULL:
-            sleep(ud)
-        elif do_chore(ud, chore, &keeper.fault) != OK:
-            break
+            sleep(ud, milliseconds)
+        else:
+            do_chore(ud, chore)
     atomic_set(&keeper.dead, 1)
     announce(keeper)
     return NULL
@@ -221,11 +237,14 @@ cdef public int keeper_start(Ud* ud, Fault* fault) noexcept nogil:
 
 cdef public void keeper_stop(Ud* ud) noexcept nogil:
     cdef Keeper* keeper = &ud.keeper
+    cdef int i
     if keeper.started:
         atomic_set(&keeper.stopping, 1)
         eventfd_write(keeper.work_fd, 1)
         pthread_join(keeper.thread, NULL)
         keeper.started = False
+    for i in range(RESOLVERS_MAX):
+        join_resolver(&keeper.resolvers[i])
     if keeper.work_fd >= 0:
         close(keeper.work_fd)
     if keeper.news_fd >= 0:

@@ -17,8 +17,6 @@ cdef extern void packets_drain(Ud* ud) noexcept nogil
 cdef extern int packets_stage_held(Ud* ud) noexcept nogil
 cdef extern void packets_stage(Ud* ud, Core* core, const Packet* packet) noexcept nogil
 cdef extern void packets_post(Ud* ud) noexcept nogil
-# Whether a fault that may repeat quickly is due a line in the log.
-cdef extern bint packets_may_warn(Ud* ud) noexcept nogil
 
 # The functions of a Wire.
 cdef extern int packets_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil

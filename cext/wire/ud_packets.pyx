@@ -11,7 +11,7 @@ from posix.unistd cimport usleep
 
 from cext.core.api cimport (
     Arrival, Packet, core_advance, core_departed, core_receive, core_transmit)
-from cext.core.fault cimport Fault
+from cext.core.fault cimport E_DEVICE, OK, Fault, fault_set
 from cext.core.links cimport list_append, list_first, list_pop, list_remove
 from cext.core.packet cimport Address
 from cext.core.state cimport Core
@@ -20,14 +20,18 @@ from cext.system.log cimport LOG_WARN, log_write
 from cext.system.threads cimport atomic_get
 from cext.wire.interface cimport Wire
 from cext.wire.ud_keeper cimport keeper_ask, keeper_collect, keeper_rearm
-from cext.wire.ud_routes cimport packet_copy, routes_find, routes_settle
+from cext.wire.ud_routes cimport (
+    packet_copy, routes_find, routes_free_handles, routes_release, routes_settle)
 from cext.wire.ud_state cimport (
-    BATCH, CHORE_PIPE, CHORE_RESOLVE, GRH_BYTES, OUTAGE_GID, OUTAGE_PORT, RANK_USUAL,
-    RECEIVE_SLOT_BYTES, SEND_SLOT_BYTES, SENDS_PER_PASS, Chore, Held, Pair, Route, Slot, Ud)
+    BATCH, CHORE_PIPE, CHORE_RESOLVE, CHORE_RETIRE, GRH_BYTES, OUTAGE_GID, OUTAGE_PORT, RANK_USUAL,
+    RECEIVE_SLOT_BYTES, SEND_SLOT_BYTES, SENDS_PER_PASS, Chore, HandleSet, Held, Pair, Route, Slot,
+    Ud, may_warn)
 from cext.wire.verbs cimport (
-    IBV_SEND_SIGNALED, IBV_WC_GRH, IBV_WC_SUCCESS, IBV_WR_SEND, ibv_cq, ibv_poll_cq, ibv_post_recv,
-    ibv_post_send, ibv_recv_wr, ibv_req_notify_cq, ibv_send_wr, ibv_wc, verbs_fault)
-from cext.wire.verbs_port cimport QUEUE_KEY
+    IBV_SEND_INLINE, IBV_SEND_SIGNALED, IBV_WC_GRH, IBV_WC_LOC_PROT_ERR, IBV_WC_LOC_QP_OP_ERR,
+    IBV_WC_SUCCESS, IBV_WR_SEND, STATUS_TEXT_BYTES, ibv_cq, ibv_poll_cq, ibv_post_recv, ibv_recv_wr,
+    ibv_req_notify_cq, ibv_send_wr, ibv_wc, verbs_access_remedy, verbs_fault, verbs_request_remedy,
+    verbs_status)
+from cext.wire.verbs_port cimport QUEUE_KEY, port_post
 
 cdef enum:
     ID_SLOT = 0xffff
@@ -35,7 +39,8 @@ cdef enum:
     ID_PAIR_SHIFT = 24
     COMPLETIONS_PER_PASS = 128      # as many arrivals again as departures
     ECN_CONGESTED = 3
-    WARNING_INTERVAL_S = 10
+    REFUSALS_MAX = 3
+    REFUSALS_APART_NS = 2000000000   # at most, to count together
     DRAIN_NS = 200000000
 
 
@@ -49,21 +54,30 @@ cdef inline Pair* pair_of(Ud* ud, uint64_t work) noexcept nogil:
     return pair if pair.generation == work >> 32 else NULL
 
 
-cdef public bint packets_may_warn(Ud* ud) noexcept nogil:
+cdef void count_refusal(Ud* ud, int status, const char* cause) noexcept nogil:
+    # Soft-RoCE gives an operation error for any packet that its host drops.
+    cdef bint blocked = status == IBV_WC_LOC_PROT_ERR
     cdef int64_t now_ns = clock_ns()
-    if now_ns < ud.next_warning_ns:
-        return False
-    ud.next_warning_ns = now_ns + WARNING_INTERVAL_S * <int64_t>1000000000
-    return True
+    if atomic_get(&ud.keeper.outage) != 0 or not (
+            blocked or (status == IBV_WC_LOC_QP_OP_ERR and not ud.port.is_software)):
+        return
+    ud.refusals = ud.refusals + 1 if now_ns - ud.refused_ns < REFUSALS_APART_NS else 1
+    ud.refused_ns = now_ns
+    if ud.refusals == REFUSALS_MAX:
+        fault_set(
+            &ud.fault, E_DEVICE, "%s:%d keeps refusing datagrams (%s). %s", ud.port.name,
+            ud.port.number, cause,
+            verbs_access_remedy(False) if blocked else verbs_request_remedy())
 
 
-cdef void break_pair(Ud* ud, Pair* pair, const char* cause) noexcept nogil:
-    # One failed request stops a whole queue pair, and Soft-RoCE fails any that its host drops.
+cdef void break_pair(Ud* ud, Pair* pair, int status, const char* cause) noexcept nogil:
+    # One failed request stops a whole queue pair.
     if pair.chore.pending:
         return
     pair.generation += 1
+    count_refusal(ud, status, cause)
     keeper_ask(ud, &pair.chore, RANK_USUAL)
-    if packets_may_warn(ud):
+    if may_warn(&ud.next_warning_ns):
         log_write(
             LOG_WARN, "%s:%d: restarting a queue pair after an error (%s); its packets will be "
             "resent", ud.port.name, ud.port.number, cause)
@@ -74,6 +88,7 @@ cdef void break_pair(Ud* ud, Pair* pair, const char* cause) noexcept nogil:
 cdef inline void free_slot(Ud* ud, Core* core, uint32_t index) noexcept nogil:
     cdef Slot* slot = &ud.slots[index]
     slot.pair = NULL
+    routes_release(ud, slot.handles)
     ud.free_slots[ud.free_count] = index
     ud.free_count += 1
     if slot.is_data:
@@ -81,7 +96,7 @@ cdef inline void free_slot(Ud* ud, Core* core, uint32_t index) noexcept nogil:
 
 
 cdef Slot* stage(
-    Ud* ud, const Route* route, uint32_t queue_pair, uint32_t path, bint is_data,
+    Ud* ud, const Route* route, uint32_t queue_pair, uint32_t path, bint is_data, uint32_t length,
 ) noexcept nogil:
     # Takes a free slot for the caller to fill. NULL if the path's pair is broken.
     cdef Pair* pair = &ud.pairs[ud.first_sender + path % <uint32_t>ud.senders]
@@ -96,8 +111,13 @@ cdef Slot* stage(
     slot.request.wr_id = request_id(ud, pair, index)
     slot.request.next = NULL
     slot.request.remote_qpn = queue_pair
-    slot.request.ah = route.handles[
-        path % <uint32_t>ud.handles + (0 if is_data else ud.control_handles)]
+    slot.request.send_flags = IBV_SEND_SIGNALED | (
+        IBV_SEND_INLINE if length <= ud.inline_bytes else 0)
+    slot.piece.length = length
+    slot.handles = route.current
+    slot.handles.users += 1
+    slot.request.ah = slot.handles.handles[
+        path % slot.handles.paths * ud.classes + (ud.classes - 1 if is_data else 0)]
     if pair.first == NULL:
         pair.first = &slot.request
         ud.staged[ud.staged_count] = pair
@@ -114,10 +134,10 @@ cdef public void packets_post(Ud* ud) noexcept nogil:
     cdef int i, error
     for i in range(ud.staged_count):
         pair = ud.staged[i]
-        error = ibv_post_send(pair.queue_pair, pair.first, &refused)
+        error = port_post(&ud.port, pair.queue_pair, pair.first, &refused)
         pair.first = NULL
         if error != 0:
-            break_pair(ud, pair, strerror(error))
+            break_pair(ud, pair, IBV_WC_LOC_QP_OP_ERR, strerror(error))
     ud.staged_count = 0
 
 
@@ -132,10 +152,9 @@ cdef public int packets_stage_held(Ud* ud) noexcept nogil:
         route.held_count -= 1
         if route.held_count == 0:
             list_remove(&ud.releasing, &route.releasing)
-        slot = stage(ud, route, held.queue_pair, held.path, False)
+        slot = stage(ud, route, held.queue_pair, held.path, False, held.length)
         if slot != NULL:
             memcpy(<char*>slot.piece.addr, held.bytes, held.length)
-            slot.piece.length = held.length
         free(held)
         count += 1
     return count
@@ -145,10 +164,12 @@ cdef public void packets_stage(Ud* ud, Core* core, const Packet* packet) noexcep
     cdef Route* route = routes_find(ud, packet, core.now_ns)
     cdef Slot* slot = NULL
     if route != NULL:
-        slot = stage(ud, route, packet.to.port, packet.path, packet.is_data)
+        slot = stage(
+            ud, route, packet.to.port, packet.path, packet.is_data,
+            packet.header_bytes + packet.payload_bytes)
     if slot != NULL:
         slot.ticket = packet.ticket
-        slot.piece.length = packet_copy(packet, <char*>slot.piece.addr)
+        packet_copy(packet, <char*>slot.piece.addr)
     elif packet.is_data:
         core_departed(core, packet.ticket, core.now_ns)
 
@@ -226,7 +247,7 @@ cdef void deliver(Ud* ud, Core* core, const ibv_wc* completion) noexcept nogil:
     if ud.repost_count == BATCH:
         error = repost(ud)
         if error != 0:
-            break_pair(ud, ud.pairs, strerror(error))
+            break_pair(ud, ud.pairs, IBV_WC_LOC_QP_OP_ERR, strerror(error))
 
 
 cdef int resume_pair(Ud* ud, Core* core, Pair* pair) noexcept nogil:
@@ -258,6 +279,8 @@ cdef int collect_chores(Ud* ud, Core* core, Fault* fault) noexcept nogil:
     while chore != NULL:
         if chore.kind == CHORE_RESOLVE:
             routes_settle(ud, <Route*>chore, core.now_ns)
+        elif chore.kind == CHORE_RETIRE:
+            routes_free_handles(ud, <HandleSet*>chore)
         elif chore.kind == CHORE_PIPE:
             list_append(&ud.pipe_chores, &chore.link, chore)
         else:
@@ -270,7 +293,9 @@ cdef int collect_chores(Ud* ud, Core* core, Fault* fault) noexcept nogil:
     if atomic_get(&ud.keeper.outage) != ud.outage:
         report_outage(ud, core)
     if atomic_get(&ud.keeper.dead):
-        fault[0] = ud.keeper.fault
+        ud.fault = ud.keeper.fault
+    if ud.fault.code != OK:
+        fault[0] = ud.fault
         return -1
     return count
 
@@ -279,6 +304,7 @@ cdef public int packets_receive(Wire* wire, Core* core, Fault* fault) noexcept n
     cdef Ud* ud = <Ud*>wire
     cdef ibv_wc completions[COMPLETIONS_PER_PASS]
     cdef const ibv_wc* completion
+    cdef char cause[STATUS_TEXT_BYTES]
     cdef Pair* pair
     cdef int chores = collect_chores(ud, core, fault)
     cdef int count, i
@@ -296,7 +322,8 @@ cdef public int packets_receive(Wire* wire, Core* core, Fault* fault) noexcept n
         if pair == NULL:
             continue
         if completion.status != IBV_WC_SUCCESS:
-            break_pair(ud, pair, ud.port.verbs.wc_status_str(completion.status))
+            verbs_status(ud.port.verbs, completion, cause)
+            break_pair(ud, pair, completion.status, cause)
         elif completion.wr_id & ID_RECEIVE:
             deliver(ud, core, completion)
         else:
@@ -326,7 +353,6 @@ cdef public int packets_start(Ud* ud) noexcept nogil:
         slot.request.sg_list = &slot.piece
         slot.request.num_sge = 1
         slot.request.opcode = IBV_WR_SEND
-        slot.request.send_flags = IBV_SEND_SIGNALED
         slot.request.remote_qkey = QUEUE_KEY
         ud.free_slots[i] = i
     ud.free_count = ud.send_slots

@@ -1,12 +1,13 @@
 # The driver's side of routes. One is made when a peer is first sent to, and lasts as long as the
-# wire, because peers keep pointers to it.
+# wire, because peers keep pointers to it. Its handles are replaced when one of our GIDs moves, and
+# when a peer stops answering, since on RoCE they hold the next hop's MAC address.
 
 from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcpy
 
 from cext.core.api cimport Packet
-from cext.system.threads cimport atomic_get
-from cext.wire.ud_state cimport Route, Ud
+from cext.wire.ud_keeper cimport keeper_ask
+from cext.wire.ud_state cimport RANK_GROWTH, HandleSet, Route, Ud
 
 # The packet's route if it is ready. Otherwise NULL: the packet has been held for later or dropped,
 # and the keeper has been asked for the route. A reset never causes a route to be made, since anyone
@@ -14,12 +15,16 @@ from cext.wire.ud_state cimport Route, Ud
 cdef extern Route* routes_find(Ud* ud, const Packet* packet, int64_t now_ns) noexcept nogil
 # Takes a route back from the keeper.
 cdef extern void routes_settle(Ud* ud, Route* route, int64_t now_ns) noexcept nogil
-# After the keeper has stopped.
+# Takes retired handles back from the keeper.
+cdef extern void routes_free_handles(Ud* ud, HandleSet* handles) noexcept nogil
+# After the keeper has stopped, and the queue pairs have been destroyed.
 cdef extern void routes_destroy(Ud* ud) noexcept nogil
 
 
-cdef inline bint route_is_ready(const Ud* ud, const Route* route) noexcept nogil:
-    return not route.chore.pending and route.epoch == atomic_get(&ud.keeper.epoch)
+cdef inline void routes_release(Ud* ud, HandleSet* handles) noexcept nogil:
+    handles.users -= 1
+    if handles.users == 0:
+        keeper_ask(ud, &handles.chore, RANK_GROWTH)
 
 
 cdef inline uint32_t packet_copy(const Packet* packet, char* bytes) noexcept nogil:

@@ -15,7 +15,10 @@ cdef extern from "<infiniband/verbs.h>" nogil:
         IBV_EVENT_GID_CHANGE
         IBV_EVENT_PORT_ACTIVE
         IBV_EVENT_PORT_ERR
+        IBV_EVENT_QP_ACCESS_ERR
+        IBV_EVENT_QP_FATAL
         IBV_EVENT_QP_LAST_WQE_REACHED
+        IBV_EVENT_QP_REQ_ERR
         IBV_EVENT_SRQ_ERR
         IBV_LINK_LAYER_ETHERNET
         IBV_LINK_LAYER_INFINIBAND
@@ -48,7 +51,12 @@ cdef extern from "<infiniband/verbs.h>" nogil:
         IBV_SEND_SIGNALED
         IBV_TRANSPORT_IB
         IBV_WC_GRH
+        IBV_WC_LOC_LEN_ERR
+        IBV_WC_LOC_PROT_ERR
+        IBV_WC_LOC_QP_OP_ERR
         IBV_WC_REM_ACCESS_ERR
+        IBV_WC_REM_INV_REQ_ERR
+        IBV_WC_REM_OP_ERR
         IBV_WC_SUCCESS
         IBV_WC_WITH_IMM
         IBV_WR_RDMA_READ
@@ -75,6 +83,7 @@ cdef extern from "<infiniband/verbs.h>" nogil:
         int state
         int active_mtu
         int gid_tbl_len
+        uint16_t pkey_tbl_len
         uint16_t lid
         uint8_t link_layer
         uint8_t flags
@@ -136,6 +145,7 @@ cdef extern from "<infiniband/verbs.h>" nogil:
         uint32_t dest_qp_num
         unsigned int qp_access_flags
         ibv_ah_attr ah_attr
+        uint16_t pkey_index
         uint8_t max_rd_atomic
         uint8_t max_dest_rd_atomic
         uint8_t min_rnr_timer
@@ -169,6 +179,7 @@ cdef extern from "<infiniband/verbs.h>" nogil:
     struct ibv_wc:
         uint64_t wr_id
         int status
+        uint32_t vendor_err
         uint32_t byte_len
         uint32_t imm_data
         uint32_t qp_num
@@ -184,6 +195,13 @@ cdef extern from "<infiniband/verbs.h>" nogil:
 cdef enum:
     ACCESS_RELAXED_ORDERING = 1 << 20   # older headers lack it; a driver that does ignores it
     FORK_UNNEEDED = 2                   # they lack this too
+    STATUS_TEXT_BYTES = 80
+
+cdef struct Ece:
+    # struct ibv_ece, which older headers lack
+    uint32_t vendor_id
+    uint32_t options
+    uint32_t comp_mask
 
 cdef struct Verbs:
     # The library's functions, without their prefix.
@@ -196,6 +214,7 @@ cdef struct Verbs:
     # Fills only the fields up to `flags`.
     int (*query_port)(ibv_context*, uint8_t, ibv_port_attr*) noexcept nogil
     int (*query_gid)(ibv_context*, uint8_t, int, ibv_gid*) noexcept nogil
+    int (*query_pkey)(ibv_context*, uint8_t, int, uint16_t*) noexcept nogil
     int (*get_async_event)(ibv_context*, ibv_async_event*) noexcept nogil
     void (*ack_async_event)(ibv_async_event*) noexcept nogil
     ibv_pd* (*alloc_pd)(ibv_context*) noexcept nogil
@@ -218,6 +237,8 @@ cdef struct Verbs:
     const char* (*wc_status_str)(int) noexcept nogil
     # NULL in older libraries
     int (*is_fork_initialized)() noexcept nogil
+    int (*query_ece)(ibv_qp*, Ece*) noexcept nogil
+    int (*set_ece)(ibv_qp*, Ece*) noexcept nogil
     ibv_mr* (*reg_mr_iova2)(ibv_pd*, void*, size_t, uint64_t, unsigned int) noexcept nogil
     ibv_mr* (*reg_dmabuf_mr)(ibv_pd*, uint64_t, size_t, uint64_t, int, int) noexcept nogil
 
@@ -229,3 +250,9 @@ cdef extern uint64_t verbs_memlock_limit() noexcept nogil
 # cause. Returns the fault's code.
 cdef extern int verbs_fault(
     Fault* fault, const char* device, const char* action, int error) noexcept nogil
+# Describes a failed completion, in STATUS_TEXT_BYTES.
+cdef extern void verbs_status(
+    const Verbs* verbs, const ibv_wc* completion, char* text) noexcept nogil
+# What to do about a NIC that cannot reach registered memory, and one that refuses work requests.
+cdef extern const char* verbs_access_remedy(bint on_gpu) noexcept nogil
+cdef extern const char* verbs_request_remedy() noexcept nogil

@@ -1,5 +1,6 @@
 from libc.errno cimport EACCES, ENOMEM, EPERM
 from libc.stdint cimport UINT64_MAX, uint32_t, uint64_t
+from libc.stdio cimport snprintf
 from libc.string cimport memset, strerror, strstr
 from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
 from posix.resource cimport RLIM_INFINITY, getrlimit, rlimit
@@ -51,6 +52,7 @@ cdef void bind_all(Binder* binder) noexcept nogil:
     bind(binder, &table.query_device, "ibv_query_device")
     bind(binder, &table.query_port, "ibv_query_port")
     bind(binder, &table.query_gid, "ibv_query_gid")
+    bind(binder, &table.query_pkey, "ibv_query_pkey")
     bind(binder, &table.get_async_event, "ibv_get_async_event")
     bind(binder, &table.ack_async_event, "ibv_ack_async_event")
     bind(binder, &table.alloc_pd, "ibv_alloc_pd")
@@ -72,6 +74,8 @@ cdef void bind_all(Binder* binder) noexcept nogil:
     bind(binder, &table.destroy_srq, "ibv_destroy_srq")
     bind(binder, &table.wc_status_str, "ibv_wc_status_str")
     (<void**>&table.is_fork_initialized)[0] = dlsym(binder.library, "ibv_is_fork_initialized")
+    (<void**>&table.query_ece)[0] = dlsym(binder.library, "ibv_query_ece")
+    (<void**>&table.set_ece)[0] = dlsym(binder.library, "ibv_set_ece")
     (<void**>&table.reg_mr_iova2)[0] = dlsym(binder.library, "ibv_reg_mr_iova2")
     (<void**>&table.reg_dmabuf_mr)[0] = dlsym(binder.library, "ibv_reg_dmabuf_mr")
 
@@ -149,3 +153,23 @@ cdef public int verbs_fault(
     return fault_set(
         fault, E_DEVICE, "%s: cannot %s (%s); check `ibv_devinfo -d %s` and the kernel's log",
         device, action, strerror(error), device)
+
+
+cdef public void verbs_status(
+    const Verbs* verbs, const ibv_wc* completion, char* text,
+) noexcept nogil:
+    snprintf(
+        text, STATUS_TEXT_BYTES, "%s, vendor error 0x%x", verbs.wc_status_str(completion.status),
+        completion.vendor_err)
+
+
+cdef public const char* verbs_access_remedy(bint on_gpu) noexcept nogil:
+    if on_gpu:
+        return (
+            "PCIe ACS or an IOMMU usually does this: turn ACS off between the NIC and the GPU, and "
+            "boot with iommu=pt. Until then, set NCCL_NET_GDR_LEVEL=LOC and UCCL_PY_GPU_DIRECT=off")
+    return "An IOMMU may be blocking it: look for faults in the kernel's log, and try iommu=pt"
+
+
+cdef public const char* verbs_request_remedy() noexcept nogil:
+    return "Try UCCL_PY_INLINE=off and UCCL_PY_CHAIN_REQUESTS=off, and see the kernel's log"

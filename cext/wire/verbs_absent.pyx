@@ -32,7 +32,7 @@ cdef public int ud_open(
 
 
 cdef public int direct_devices(
-    const WireOptions* options, bint only_hardware, Device* devices, int* count, Fault* fault,
+    const WireOptions* options, bint or_ud, Device* devices, int* count, Fault* fault,
 ) noexcept nogil:
     return ud_devices(options, devices, count, fault)
 

@@ -4,6 +4,7 @@ from libc.stdlib cimport atoi, qsort
 from libc.string cimport memset, strcmp, strlen
 
 from cext.core.fault cimport E_DEVICE, FAULT_TEXT_BYTES, OK, Fault, fault_set
+from cext.core.packet cimport WIRE_DIRECT, WIRE_UD
 from cext.system.log cimport LOG_WARN, log_write
 from cext.system.threads cimport pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
 from cext.wire.interface cimport (
@@ -32,7 +33,7 @@ cdef pthread_mutex_t warning
 cdef uint64_t warned[DEVICES_MAX]
 
 
-cdef void warn_once(const char* reason) noexcept nogil:
+cdef void warn_once(const char* action, const char* reason) noexcept nogil:
     cdef uint64_t digest = 1
     cdef int i
     for i in range(<int>strlen(reason)):
@@ -43,7 +44,7 @@ cdef void warn_once(const char* reason) noexcept nogil:
         i += 1
     if i < DEVICES_MAX and warned[i] == 0:
         warned[i] = digest
-        log_write(LOG_WARN, "skipping a NIC: %s", reason)
+        log_write(LOG_WARN, "%s: %s", action, reason)
     pthread_mutex_unlock(&warning)
 
 
@@ -71,11 +72,27 @@ cdef int read_speed_mbps(const Port* port, const Gid* gid) noexcept nogil:
     return max(whole * 1000 + tenths * 100, interface)
 
 
-cdef void add(Survey* survey, const Port* port, const Gid* gid) noexcept nogil:
+cdef int choose_wire(
+    const Survey* survey, const Port* port, int* wire, Fault* fault,
+) noexcept nogil:
+    wire[0] = survey.wire or (WIRE_UD if port.is_software else WIRE_DIRECT)
+    if wire[0] == WIRE_UD or port.limits.max_srq != 0:
+        return OK
+    fault_set(
+        fault, E_DEVICE, "%s has no shared receive queues, which the direct wire needs; set "
+        "UCCL_PY_WIRE=ud on every host", port.name)
+    if survey.wire != 0:
+        return fault.code
+    warn_once("using the ud wire, which copies all data through host memory", fault.text)
+    wire[0] = WIRE_UD
+    return OK
+
+
+cdef void add(Survey* survey, const Port* port, const Gid* gid, int wire) noexcept nogil:
     cdef Device* device = &survey.devices[survey.count]
     cdef char link[128]
     memset(device, 0, sizeof(Device))
-    device.wire = survey.wire
+    device.wire = wire
     snprintf(device.name, sizeof(device.name), "%s", port.name)
     snprintf(device.interface, sizeof(device.interface), "%s", gid.interface)
     device.port = port.number
@@ -106,6 +123,7 @@ cdef void examine(Survey* survey, const char* name) noexcept nogil:
     cdef Gid gid
     cdef Fault fault
     cdef int number
+    cdef int wire = 0
     memset(&port, 0, sizeof(port))
     if port_open(&port, name, &fault) != OK:
         skip(survey, &fault)
@@ -113,11 +131,12 @@ cdef void examine(Survey* survey, const char* name) noexcept nogil:
         for number in range(1, port.limits.phys_port_cnt + 1):
             if survey.count == DEVICES_MAX or not filter_selects(survey.options.hca, name, number):
                 continue
-            if (port_select(&port, number, &fault) != OK
-                    or gid_choose(&port, survey.options, &gid, &fault) != OK):
+            if (port_select(&port, number, survey.options, &fault) != OK
+                    or gid_choose(&port, survey.options, &gid, &fault) != OK
+                    or choose_wire(survey, &port, &wire, &fault) != OK):
                 skip(survey, &fault)
             else:
-                add(survey, &port, &gid)
+                add(survey, &port, &gid, wire)
     port_close(&port)
 
 
@@ -198,7 +217,7 @@ cdef int survey_listed(Survey* survey, ibv_device** listed, Fault* fault) noexce
         return explain_none_usable(survey, listed, fault)
     skip_unaddressed(survey)
     for i in range(survey.skipped_count):
-        warn_once(survey.skipped[i])
+        warn_once("skipping a NIC", survey.skipped[i])
     qsort(survey.devices, survey.count, sizeof(Device), compare)
     return OK
 

@@ -1,5 +1,5 @@
-from libc.errno cimport errno
-from libc.stdint cimport uint32_t
+from libc.errno cimport EINVAL, errno
+from libc.stdint cimport uint16_t, uint32_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport getenv
 from libc.string cimport memset, strcmp, strstr
@@ -10,15 +10,23 @@ from posix.unistd cimport readlink
 
 from cext.core.fault cimport E_DEVICE, E_MEMORY, E_SETTING, OK, Fault, fault_set
 from cext.core.packet cimport PACKET_BYTES_MIN
-from cext.wire.interface cimport sysfs_read
+from cext.wire.interface cimport WireOptions, sysfs_read
 from cext.wire.verbs cimport (
     IBV_ACCESS_LOCAL_WRITE, IBV_LINK_LAYER_ETHERNET, IBV_LINK_LAYER_INFINIBAND, IBV_PORT_ACTIVE,
-    IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_QKEY, IBV_QP_SQ_PSN, IBV_QP_STATE, IBV_QPS_INIT,
-    IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPT_UD, IBV_TRANSPORT_IB, ibv_cq, ibv_device,
-    ibv_mr, ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_init_attr, verbs_fault, verbs_load)
+    IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_QKEY, IBV_QP_SQ_PSN, IBV_QP_STATE, IBV_QPF_GRH_REQUIRED,
+    IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPT_UD, IBV_TRANSPORT_IB, ibv_cq,
+    ibv_device, ibv_mr, ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_init_attr, verbs_fault,
+    verbs_load)
 
 cdef extern from "<unistd.h>" nogil:
     int getpagesize()
+
+cdef extern from "<endian.h>" nogil:
+    uint16_t be16toh(uint16_t)
+
+cdef enum:
+    FULL_MEMBER = 0x8000        # the rest of a partition key names the partition
+    INLINE_BYTES_MIN = 44       # a chunk's header
 
 
 cdef int open_listed(Port* port, ibv_device** devices, Fault* fault) noexcept nogil:
@@ -36,8 +44,10 @@ cdef int open_listed(Port* port, ibv_device** devices, Fault* fault) noexcept no
 
 cdef public int port_open(Port* port, const char* name, Fault* fault) noexcept nogil:
     cdef ibv_device** devices
+    cdef char parent[32]
     cdef int status
     snprintf(port.name, sizeof(port.name), "%s", name)
+    port.is_software = sysfs_read(parent, sizeof(parent), "/sys/class/infiniband/%s/parent", name)
     port.verbs = verbs_load(fault)
     if port.verbs == NULL:
         return fault.code
@@ -57,14 +67,34 @@ cdef public int port_open(Port* port, const char* name, Fault* fault) noexcept n
     return OK
 
 
-cdef public int port_select(Port* port, int number, Fault* fault) noexcept nogil:
+cdef int select_partition(Port* port, int index, Fault* fault) noexcept nogil:
+    cdef uint16_t key = 0
+    if index < port.attributes.pkey_tbl_len:
+        port.verbs.query_pkey(port.context, port.number, index, &key)
+    if be16toh(key) & ~FULL_MEMBER == 0:
+        return fault_set(
+            fault, E_DEVICE, "%s:%d has no partition key at index %d; set UCCL_PY_PKEY or "
+            "NCCL_IB_PKEY to the name of a file in /sys/class/infiniband/%s/ports/%d/pkeys that "
+            "holds one", port.name, port.number, index, port.name, port.number)
+    port.pkey_index = index
+    port.is_limited_member = be16toh(key) & FULL_MEMBER == 0
+    return OK
+
+
+cdef public int port_select(
+    Port* port, int number, const WireOptions* options, Fault* fault,
+) noexcept nogil:
     cdef int error
     port.number = number
+    port.pkey_index = port.is_limited_member = 0
+    port.use_inline = options.use_inline
+    port.use_chains = options.use_chains
     memset(&port.attributes, 0, sizeof(ibv_port_attr))
     error = port.verbs.query_port(port.context, number, &port.attributes)
     if error != 0:
         return verbs_fault(fault, port.name, "query a port", error)
     port.is_ethernet = port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET
+    port.needs_gids = port.is_ethernet or port.attributes.flags & IBV_QPF_GRH_REQUIRED != 0
     port.mtu = 128 << port.attributes.active_mtu
     if not port.is_ethernet and port.attributes.link_layer != IBV_LINK_LAYER_INFINIBAND:
         return fault_set(
@@ -77,7 +107,7 @@ cdef public int port_select(Port* port, int number, Fault* fault) noexcept nogil
             fault, E_DEVICE, "%s:%d has a verbs MTU of %d, and %d is the least that works; raise "
             "its interface's MTU to 1500 or more, and ideally to 4200",
             port.name, number, port.mtu, PACKET_BYTES_MIN)
-    return OK
+    return OK if port.is_ethernet else select_partition(port, options.pkey_index, fault)
 
 
 cdef public void port_close(Port* port) noexcept nogil:
@@ -99,23 +129,27 @@ cdef bint has_driver(const Port* port, const char* start) noexcept nogil:
     return strstr(driver, start) != NULL
 
 
+cdef public bint port_is_mlx5(const Port* port) noexcept nogil:
+    return has_driver(port, "/mlx5")
+
+
+cdef public bint port_has_one_udp_port(const Port* port) noexcept nogil:
+    # irdma's devices belong to Intel's Ethernet drivers.
+    return has_driver(port, "/ionic") or has_driver(port, "/ice") or has_driver(port, "/idpf")
+
+
 cdef public bint port_labels_datagrams(const Port* port) noexcept nogil:
-    return has_driver(port, "/mlx5") or has_driver(port, "/hns")
+    return port_is_mlx5(port) or has_driver(port, "/hns")
 
 
 cdef public int port_check_threads(const Port* port, Fault* fault) noexcept nogil:
     # With this set, the provider has no locks, and aborts if it catches two threads in one queue.
     cdef const char* value = getenv("MLX5_SINGLE_THREADED")
-    if value != NULL and strcmp(value, "1") == 0 and has_driver(port, "/mlx5"):
+    if value != NULL and strcmp(value, "1") == 0 and port_is_mlx5(port):
         return fault_set(
             fault, E_SETTING, "%s: the engine calls verbs from several threads; unset "
             "MLX5_SINGLE_THREADED", port.name)
     return OK
-
-
-cdef public bint port_is_software(const Port* port) noexcept nogil:
-    cdef char parent[32]
-    return sysfs_read(parent, sizeof(parent), "/sys/class/infiniband/%s/parent", port.name)
 
 
 cdef public int port_allocate(
@@ -148,6 +182,7 @@ cdef int enter_state(const Port* port, ibv_qp* queue_pair, int state, int fields
     memset(&attributes, 0, sizeof(attributes))
     attributes.qp_state = state
     attributes.port_num = port.number
+    attributes.pkey_index = port.pkey_index
     attributes.qkey = QUEUE_KEY
     return port.verbs.modify_qp(queue_pair, &attributes, IBV_QP_STATE | fields)
 
@@ -162,9 +197,22 @@ cdef int make_ready(const Port* port, ibv_qp* queue_pair, Fault* fault) noexcept
     return OK
 
 
+cdef public ibv_qp* port_create_pair(const Port* port, ibv_qp_init_attr* wanted) noexcept nogil:
+    # A NIC's limit on inline room cannot be asked for.
+    cdef uint32_t room = wanted.cap.max_inline_data if port.use_inline else 0
+    cdef ibv_qp* queue_pair
+    while True:
+        wanted.cap.max_inline_data = room
+        queue_pair = port.verbs.create_qp(port.domain, wanted)
+        if queue_pair != NULL or errno != EINVAL or room == 0:
+            wanted.cap.max_inline_data = min(wanted.cap.max_inline_data, room)
+            return queue_pair
+        room = room // 2 if room // 2 >= INLINE_BYTES_MIN else 0
+
+
 cdef public int port_create_datagram_pair(
-    const Port* port, ibv_cq* completions, uint32_t sends, uint32_t receives, ibv_qp** queue_pair,
-    Fault* fault,
+    const Port* port, ibv_cq* completions, uint32_t sends, uint32_t receives,
+    uint32_t* inline_bytes, ibv_qp** queue_pair, Fault* fault,
 ) noexcept nogil:
     cdef ibv_qp_init_attr attributes
     memset(&attributes, 0, sizeof(attributes))
@@ -175,7 +223,9 @@ cdef public int port_create_datagram_pair(
     attributes.cap.max_recv_wr = receives
     attributes.cap.max_send_sge = 1
     attributes.cap.max_recv_sge = 1
-    queue_pair[0] = port.verbs.create_qp(port.domain, &attributes)
+    attributes.cap.max_inline_data = inline_bytes[0]
+    queue_pair[0] = port_create_pair(port, &attributes)
+    inline_bytes[0] = attributes.cap.max_inline_data
     if queue_pair[0] == NULL:
         return verbs_fault(fault, port.name, "create a UD queue pair", errno)
     return make_ready(port, queue_pair[0], fault)

@@ -1,7 +1,6 @@
 """The direct wire under faults in the guest's fabric. The plugin's buffers take RDMA writes."""
 
 import json
-import os
 import random
 import shutil
 import subprocess
@@ -21,6 +20,7 @@ from soft_roce.rig import (
     spine_bytes,
     transfer,
 )
+from support.fake_verbs import remove_fence
 from uccl_bench.nccl.driver.library import Library
 from uccl_bench.nccl.driver.net import Handle, Net
 
@@ -53,8 +53,11 @@ def link(monkeypatch, tmp_path):
     monkeypatch.setenv("UCCL_PY_HCA", "=rxe_h0,rxe_h1")
     ends = []
 
-    def connect():
-        net = Net(Library(str(shutil.copy(uccl_py.plugin_path(), tmp_path / "plugin.so"))).table)
+    def connect(fence=True):
+        plugin = shutil.copy(uccl_py.plugin_path(), tmp_path / "plugin.so")
+        if not fence:
+            remove_fence(plugin, "-libverbs")
+        net = Net(Library(str(plugin)).table)
         listener, handle = net.listen(1)
         copy = Handle(handle)
         comms = links.until(lambda: net.connect(copy, 0)), links.until(lambda: net.accept(listener))
@@ -142,10 +145,8 @@ def held_bytes():
 
 
 @pytest.mark.parametrize("fence", [True, False], ids=["fenced", "control"])
-def test_late_write__lands_only_without_the_fence(link, monkeypatch, fence):
-    if not fence:
-        monkeypatch.setenv("UCCL_TEST_CORRUPT_DATA_IN_PROCESS", str(os.getpid()))
-    sender, receiver = link()
+def test_late_write__lands_only_without_the_fence(link, fence):
+    sender, receiver = link(fence)
     # At this rate a chunk waits in the spine for half a minute, or until the spine is mended.
     shape("spine2", ["leaf1"], "1kbit", 4300)
     message = start(sender, receiver, SIZE // 2)

@@ -80,6 +80,7 @@ COUNTERS = (
     "shared_receives",  # posted now
     "connected_pairs",  # now
     "connected_pairs_peak",
+    "microseconds_between_stops",  # the last two
     "queues",  # of any kind, now
     "handles",  # address handles, now
     "handle_attempts",
@@ -121,20 +122,35 @@ class World(ctypes.Structure):
     _fields_ += [("nics", Nic * 64)]
 
 
-@functools.cache
-def library():
-    flags = ["-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", f"-DFIELDS={','.join(FIELDS)}"]
-    text = "".join(source.read_text() for source in sorted(SOURCES.glob("*.[ch]")))
+def _build(soname, files, *flags):
+    text = "".join(file.read_text() for file in files)
     digest = hashlib.sha256(f"{text}{flags}".encode()).hexdigest()[:16]
     path = TESTS.parent / "build" / "fake-verbs" / f"{digest}.so"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
         partial = path.with_suffix(f".{os.getpid()}")
-        linking = ["-shared", "-fPIC", "-pthread", "-ldl", "-Wl,-soname,libibverbs.so.1"]
-        sources = sorted(SOURCES.glob("*.c"))
-        subprocess.run(["cc", "-O1", "-g", *flags, *sources, *linking, "-o", partial], check=True)
+        sources = [file for file in files if file.suffix == ".c"]
+        linking = ["-shared", "-fPIC", "-pthread", "-ldl", f"-Wl,-soname,{soname}"]
+        subprocess.run(["cc", "-O1", "-g", *sources, *flags, *linking, "-o", partial], check=True)
         partial.rename(path)
     return path
+
+
+@functools.cache
+def library():
+    flags = ["-D_GNU_SOURCE", "-U_FORTIFY_SOURCE", f"-DFIELDS={','.join(FIELDS)}"]
+    return _build("libibverbs.so.1", sorted(SOURCES.glob("*.[ch]")), *flags)
+
+
+def remove_fence(plugin, verbs):
+    """Makes a copy of the plugin, not yet loaded, reach `verbs` through fake_verbs_unfenced.c."""
+    # The names have one length and one ending, which other strings in the plugin may share.
+    usual, layer = b"libibverbs.so.1", b"libunfence.so.1"
+    source = SOURCES.with_name("fake_verbs_unfenced.c")
+    ctypes.CDLL(str(_build(layer.decode(), [source], "-Wl,--no-as-needed", verbs)))
+    code = Path(plugin).read_bytes()
+    assert usual in code
+    Path(plugin).write_bytes(code.replace(usual, layer))
 
 
 def _map_world(folder):

@@ -136,7 +136,7 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel *channel) {
 }
 
 struct ibv_cq *ibv_create_cq(
-    struct ibv_context *context, int size, void *own, struct ibv_comp_channel *channel, int vector) {
+    struct ibv_context *context, int size, void *own, struct ibv_comp_channel *channel, int _) {
     if (size > NIC(context)->max_cqe) return refuse(EINVAL);
     if (!pin(64 * size)) return refuse(ENOMEM);
     struct cq *made = NEW(cq);

@@ -2,10 +2,10 @@
 
 #include "state.h"
 
-static struct region *region_of(struct context *c, uint32_t key, uint64_t at, size_t n, int access) {
+static struct region *region_of(struct context *c, uint32_t key, uint64_t at, size_t n, int use) {
     struct region *r = c->regions[key % SLOTS];
     bool fits = r && r->mr.lkey == key && at >= r->start && at + n <= r->start + r->mr.length;
-    return fits && (r->access & access) == access ? r : NULL;
+    return fits && (r->access & use) == use ? r : NULL;
 }
 
 // In address order, on which NCCL's LL128 readers depend.

@@ -6,7 +6,7 @@
 
 enum { ECE_VENDOR = 0x15b3, REQUEST_BYTES = 64 };
 
-// These calls go to firmware, so they take their time. Those for RC belong on the wire's own thread.
+// These calls go to firmware, so they take their time. For RC, they belong on the wire's thread.
 static void command(struct ibv_context *context, int type) {
     struct nic *nic = NIC(context);
     char name[16];
@@ -85,6 +85,12 @@ static void apply(struct nic *nic, struct qp *q, const struct ibv_qp_attr *given
     }
 }
 
+static void time_stop(struct context *c) {
+    int64_t now = clock_ns();
+    if (c->stopped_at) c->nic->microseconds_between_stops = (now - c->stopped_at) / 1000 + 1;
+    c->stopped_at = now;
+}
+
 int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *given, int fields) {
     struct qp *q = (struct qp *)qp;
     struct route route;
@@ -100,7 +106,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *given, int fields) {
         return EINVAL;
     if (fields & IBV_QP_AV) q->route = route;
     apply(c->nic, q, given, fields);
-    if (state == IBV_QPS_ERR) enter_error(c, q, 0);
+    if (state == IBV_QPS_ERR) enter_error(c, q, 0), time_stop(c);
     if (state == IBV_QPS_RESET) discard_work(c, q);
     qp->state = state;
     return 0;

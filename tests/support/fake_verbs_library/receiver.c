@@ -98,7 +98,8 @@ static bool execute(struct context *c, struct qp *q, struct message *m) {
         c->nic->reads += m->opcode == IBV_WR_RDMA_READ;
         c->nic->writes += m->length != 0;
     } else {
-        if (!q->filling && (q->filling = pop(buffers))) c->nic->shared_receives -= q->qp.srq != NULL;
+        if (!q->filling && (q->filling = pop(buffers)))
+            c->nic->shared_receives -= q->qp.srq != NULL;
         if (!q->filling) return c->nic->not_ready++, answer(q, NAK_NOT_READY, m->sequence, 0), true;
         if (stops) return false;
         if (!fill(c, q, q->filling, m)) status = IBV_WC_REM_OP_ERR;

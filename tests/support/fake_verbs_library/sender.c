@@ -1,15 +1,8 @@
 // A queue pair's sending side. RC goes back and resends after a NAK or a timeout.
 
 #include <sys/prctl.h>
-#include <time.h>
 
 #include "state.h"
-
-static int64_t clock_ns(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return now.tv_sec * 1000000000LL + now.tv_nsec;
-}
 
 static void count_datagram(struct context *c, const struct qp *q, const struct work *work) {
     const struct ibv_global_route *grh = &HANDLE(work->request.wr.ud.ah)->route.given.grh;

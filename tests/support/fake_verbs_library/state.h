@@ -15,6 +15,7 @@
 #include <stdlib.h>
 #include <sys/eventfd.h>
 #include <sys/mman.h>
+#include <time.h>
 #include <unistd.h>
 
 #undef ibv_query_port
@@ -95,7 +96,7 @@ struct context {
     int id, socket, doorbell, event_writer, memory;
     int users;  // of its one protection domain
     bool running, down, failed;
-    int64_t gid_index;
+    int64_t gid_index, stopped_at;
     uint32_t next_key, qp_limit;
     struct queue handles;  // all that were ever made, so that a late use can be told
     struct qp *qps[SLOTS];
@@ -111,6 +112,12 @@ static inline void unlock(struct context **c) { pthread_mutex_unlock(&(*c)->lock
 #define HANDLE(pointer) ((struct handle *)((char *)(pointer) - offsetof(struct handle, ah)))
 
 static inline void *refuse(int error) { return errno = error, NULL; }
+
+static inline int64_t clock_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return now.tv_sec * 1000000000LL + now.tv_nsec;
+}
 
 static inline void require(bool holds, const char *otherwise) {
     if (!holds) fprintf(stderr, "the stand-in for verbs: %s\n", otherwise), abort();

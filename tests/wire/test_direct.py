@@ -1,7 +1,6 @@
-"""The direct wire on the stand-in for verbs, whose NICs can be watched, slowed and killed."""
+"""The RDMA wires on the stand-in for verbs, whose NICs can be watched, slowed and killed."""
 
 import errno
-import itertools
 import os
 import time
 
@@ -9,35 +8,16 @@ import pytest
 
 import uccl_py
 from nccl.contract.links import carry, drive, until
-from nccl.contract.setups import STAND_IN, under
 from soft_roce.rig import PATIENCE, only_peer, open_flow, transfer
+from support.fake_verbs import library, remove_fence
 from uccl_bench.nccl.driver.net import NetError
-
-pytestmark = under(STAND_IN)
-SIZE = 4 << 20
-CALM = "10 s"  # a stall time that a busy machine does not reach
-_distinct = itertools.count(200)
+from wire.nics import CALM, DIRECT, SIZE, endpoint, logged, on, start
 
 
-def endpoint(nic, wire="auto", **settings):
-    """Each has an engine of its own."""
-    return uccl_py.Endpoint(
-        wire, hca=f"=fake{nic}", **{"peer_timeout": next(_distinct), **settings}
-    )
-
-
-def start(rig, sender, receiver):
-    message = rig.random.randbytes(SIZE)
-    receiver.wipe()
-    receiver.receive(receiver.buffer(0, SIZE))
-    sender.put(0, message)
-    receiver.post()
-    sender.post()
-    return message
-
-
+@on(*DIRECT)
 def test_pool__made_on_demand_shared_by_flows_and_only_by_the_wires_thread(rig):
     near, far = rig.verbs.nics
+    pipes = 8 if near.infiniband else 32
     os.environ.update(NCCL_IB_TIMEOUT="22", NCCL_IB_RETRY_CNT="5", NCCL_IB_TC="104")
     with endpoint(0, qp_timeout=CALM) as sender, endpoint(1, mtu=2048) as receiver:
         assert sender.wire == "direct"
@@ -46,13 +26,15 @@ def test_pool__made_on_demand_shared_by_flows_and_only_by_the_wires_thread(rig):
         assert near.connected_pairs <= 2
         for flow in flows:
             transfer(flow, SIZE)
-        until(lambda: sender.stats()["queue_pairs"] == receiver.stats()["queue_pairs"] == 33)
-        assert near.connected_pairs_peak == far.connected_pairs_peak == 32
+        until(lambda: near.connected_pairs == far.connected_pairs == pipes)
+        until(lambda: sender.stats()["queue_pairs"] == near.queues - 3)  # two CQs and an SRQ
+        assert near.connected_pairs_peak == far.connected_pairs_peak == pipes
         assert near.commands_by_callers == far.commands_by_callers == 0
         assert (near.timeout, near.retry_count, near.path_mtu) == (22, 5, 2048)
-        assert near.traffic_class == 104 | 2
+        assert near.traffic_class == 104 | (0 if near.infiniband else 2)
         peer = only_peer(sender)
-        assert (peer["chunk_bytes"], peer["pipes_opened"], peer["pipes_fenced"]) == (65536, 32, 0)
+        assert (peer["pipes_opened"], peer["pipes_fenced"]) == (pipes, 0)
+        assert peer["chunk_bytes"] == 65536
     assert near.connected_pairs == near.regions == near.shared_receives == 0
 
 
@@ -67,31 +49,56 @@ def test_pool__made_on_demand_shared_by_flows_and_only_by_the_wires_thread(rig):
     ],
     ids=["port", "unknown", "faster", "bond"],
 )
+@on("mlx5")
 def test_speed__the_core_is_told_the_links(rig, wire, interface, gigabits):
     os.environ["UCCL_PY_WIRE"] = wire
     for name, text in interface.items():
         rig.verbs.write_sys(f"class/net/fake0/{name}", text)
     sender, _ = rig.link()
-    starts = [text for _, text in sender.net.log() if f"fake0: wire {wire}," in text]
-    assert starts
-    assert all(text.endswith(f", {gigabits} Gbit/s") for text in starts)
+    assert logged(sender.net, f"fake0: wire {wire},").endswith(f", {gigabits} Gbit/s")
 
 
 @pytest.mark.parametrize(("rate", "ending"), [("2.5G", ", 2.5 Gbit/s"), ("0", " in all")])
+@on("mlx5")
 def test_speed__the_setting_replaces_the_ports(rig, rate, ending):
     os.environ["UCCL_PY_LINK_RATE"] = rate
     sender, _ = rig.link()
-    assert {text.endswith(ending) for _, text in sender.net.log() if ": wire " in text} == {True}
+    assert logged(sender.net, ": wire ").endswith(ending)
 
 
+@on("mlx5")
 def test_classes__control_packets_have_their_own(rig):
     for wire, nic, expected in (("direct", 0, 1 << 48), ("ud", 1, 1 << 48 | 1 << 26)):
         with endpoint(nic, wire, tc=26 << 2, control_tc=48 << 2, paths=64) as both:
             transfer(open_flow(both, both), SIZE)
         assert rig.verbs.nics[nic].datagram_classes == expected
     assert rig.verbs.nics[0].traffic_class >> 2 == 26
+    assert rig.verbs.nics[0].ecn_datagrams == 0 < rig.verbs.nics[1].ecn_datagrams
 
 
+@pytest.mark.parametrize(
+    ("offered", "setting", "agreed"), [(0b101, "1", 0b101), (0, "1", 0), (0b101, "0", 0)]
+)
+@on("mlx5")
+def test_ece__both_ends_take_the_options_that_both_have(rig, offered, setting, agreed):
+    near, far = rig.verbs.nics
+    far.ece_options = offered
+    os.environ["NCCL_IB_ECE_ENABLE"] = setting
+    with endpoint(0) as sender, endpoint(1) as receiver:
+        transfer(open_flow(sender, receiver), 10_000)
+    assert near.ece == far.ece == agreed
+
+
+@pytest.mark.parametrize("old_kernel", [0, 1])
+@on("mlx5")
+def test_fork__pages_are_hidden_from_children_only_where_the_kernel_needs_it(rig, old_kernel):
+    nic = rig.verbs.nics[0]
+    nic.old_kernel = old_kernel
+    with endpoint(0):
+        assert nic.fork_inits == old_kernel
+
+
+@on("mlx5")
 def test_paths__a_bond_gets_32_queue_pairs_however_many_labels(rig):
     rig.verbs.write_sys("class/net/fake0/bonding/mode", "802.3ad 4")
     with endpoint(0, "ud") as bonded, endpoint(1, "ud") as single:
@@ -100,12 +107,14 @@ def test_paths__a_bond_gets_32_queue_pairs_however_many_labels(rig):
         assert len(only_peer(bonded)["paths"]) == len(only_peer(single)["paths"]) >= 32
 
 
+@on("mlx5")
 def test_threads__a_driver_without_locks_is_refused(rig):
     os.environ["MLX5_SINGLE_THREADED"] = "1"
     with pytest.raises(uccl_py.Error, match=r"fake0: .*unset MLX5_SINGLE_THREADED"):
         endpoint(0)
 
 
+@on("mlx5")
 def test_pool__bounded_however_many_peers(rig):
     hub_nic = rig.verbs.nics[0]
     hub_nic.command_microseconds = 200
@@ -124,6 +133,7 @@ def test_pool__bounded_however_many_peers(rig):
 
 
 @pytest.mark.parametrize("relaxed", [0, 2])
+@on(*DIRECT)
 def test_writes__go_straight_into_the_buffer_in_batches(rig, relaxed):
     nic = rig.verbs.nics[0]
     os.environ.update(NCCL_IB_PCI_RELAXED_ORDERING=str(relaxed), UCCL_PY_QP_TIMEOUT=CALM)
@@ -134,11 +144,12 @@ def test_writes__go_straight_into_the_buffer_in_batches(rig, relaxed):
 
 
 @pytest.mark.parametrize("fence", [True, False], ids=["fenced", "control"])
+@on("mlx5", "bnxt_re")
 def test_late_write__lands_only_without_the_fence(rig, fence):
     nic = rig.verbs.nics[0]
     os.environ["UCCL_PY_CHUNK_BYTES"] = "16384"
     if not fence:
-        os.environ["UCCL_TEST_CORRUPT_DATA_IN_PROCESS"] = str(os.getpid())
+        remove_fence(rig.source(1), library())
     sender, receiver = rig.link(size=SIZE)
     carry(sender, receiver, bytes(SIZE))
     nic.held_spines = 0b0101
@@ -154,6 +165,7 @@ def test_late_write__lands_only_without_the_fence(rig, fence):
         until(lambda: not receiver.holds(0, b"", SIZE))
 
 
+@on(*DIRECT)
 def test_deregister__stops_writes_on_their_way_and_spares_other_flows(rig):
     nic = rig.verbs.nics[0]
     sender, receiver = rig.link(size=SIZE)
@@ -168,10 +180,12 @@ def test_deregister__stops_writes_on_their_way_and_spares_other_flows(rig):
     assert nic.access_errors == 0
 
 
+@on(*DIRECT)
 def test_outages__a_flap_and_a_moved_gid_are_waited_out(rig):
     nic = rig.verbs.nics[0]
     sender, receiver = rig.link(size=SIZE)
-    for changes in ({"down": 1}, {"gid_index": -1}, {"down": 1, "gid_index": -1}):
+    outages = [{"down": 1}, {"gid_index": -1}, {"down": 1, "gid_index": -1}]
+    for changes in outages[:1] if nic.infiniband else outages:
         nic.held_spines, posted, former = 0b1111, nic.requests, nic.gid_index
         message = start(rig, sender, receiver)
         until(lambda posted=posted: nic.requests > posted)
@@ -193,6 +207,7 @@ def test_outages__a_flap_and_a_moved_gid_are_waited_out(rig):
         ("ud", "failed", 1, "fake0 has failed or been removed"),
     ],
 )
+@on("mlx5")
 def test_dead_nic__fails_the_job_and_is_named(rig, wire, control, value, words):
     nic = rig.verbs.nics[0]
     with endpoint(0, wire, peer_timeout=0.5) as sender, endpoint(1, wire) as receiver:
@@ -206,6 +221,7 @@ def test_dead_nic__fails_the_job_and_is_named(rig, wire, control, value, words):
             assert nic.connected_pairs == 0
 
 
+@on(*DIRECT)
 def test_no_queue_pairs__the_nics_reason_is_given(rig):
     rig.verbs.nics[0].create_error = errno.EIO
     with endpoint(0, connect_timeout=0.5) as sender, endpoint(1) as receiver:
@@ -214,13 +230,15 @@ def test_no_queue_pairs__the_nics_reason_is_given(rig):
             transfer(flow, 100_000, lambda: flow[0].send(bytes(100_000), timeout=PATIENCE))
 
 
+@on(*DIRECT)
 def test_memlock__a_limit_that_shrinks_chunks_is_named(rig):
     os.environ["FAKE_VERBS_MEMLOCK"] = str(8 << 20)
     sender, receiver = rig.link()
     carry(sender, receiver, rig.random.randbytes(100_000))
-    assert any("memlock limit is 8192 KiB" in text for _, text in sender.net.log())
+    logged(sender.net, "memlock limit is 8192 KiB")
 
 
+@on("mlx5")
 def test_register__a_refusal_names_the_nic_and_the_remedy(rig):
     sender, _ = rig.link()
     with pytest.raises(NetError, match=r"fake0: cannot register 4096 bytes.*must be mapped"):

@@ -1,0 +1,59 @@
+"""What the tests on the stand-in for verbs share."""
+
+import itertools
+
+import uccl_py
+from nccl.contract.links import connect, until
+from nccl.contract.setups import Setup, under
+from support.fake_verbs import PROFILES, GpuMemory
+from uccl_bench.nccl.driver.net import CUDA, Buffer
+
+SIZE = 4 << 20
+CALM = "10 s"  # a stall time that a busy machine does not reach
+DIRECT = [name for name, (_, traits) in PROFILES.items() if traits.get("max_srq")]
+_distinct = itertools.count(200)
+
+
+def on(*profiles):
+    """Runs a test under these profiles, or all. The plugin gets the best wire that each can run."""
+    return under(
+        Setup("direct" if name in DIRECT else "ud", stand_in=True, profile=name)
+        for name in profiles or PROFILES
+    )
+
+
+def endpoint(nic, wire="auto", **settings):
+    """Each has an engine of its own."""
+    return uccl_py.Endpoint(
+        wire, hca=f"=fake{nic}", **{"peer_timeout": next(_distinct), **settings}
+    )
+
+
+def start(rig, sender, receiver, size=SIZE):
+    message = rig.random.randbytes(size)
+    receiver.wipe()
+    receiver.receive(receiver.buffer(0, size))
+    sender.put(0, message)
+    receiver.post()
+    sender.post()
+    return message
+
+
+def logged(net, words):
+    """Waits for the plugin to log a line with these words, and returns it."""
+    return until(lambda: next((text for _, text in net.log() if words in text), None))
+
+
+class GpuLink:
+    """A connection through the plugin, with a buffer of "GPU" memory at either end."""
+
+    def __init__(self, rig, size=1 << 20):
+        self.sender, self.receiver = rig.net(0), rig.net(1)
+        self.out, self.into = connect(self.sender, self.receiver)
+        self._memory = GpuMemory(size), GpuMemory(size)
+        self.source, self.target = (
+            Buffer(memory.address, size, 0, net.register(comm, memory.address, size, CUDA))
+            for net, comm, memory in zip(
+                (self.sender, self.receiver), (self.out, self.into), self._memory, strict=True
+            )
+        )

@@ -1,0 +1,73 @@
+"""What small messages and new peers have to wait for. These count work, and never time it."""
+
+import errno
+import time
+
+from nccl.contract.links import drive, until
+from soft_roce.rig import open_flow, transfer
+from wire.nics import CALM, GpuLink, endpoint, on
+
+
+@on()
+def test_inline__small_datagrams_go_inside_their_requests(rig):
+    nic = rig.verbs.nics[0]
+    with endpoint(0) as sender, endpoint(1) as receiver:
+        flow = open_flow(receiver, sender)
+        sent, inline = nic.datagrams, nic.inline_datagrams
+        for _ in range(20):
+            transfer(flow, 8)
+        # With less than 188 bytes of room, only bare acknowledgements fit.
+        share = 0.9 if nic.max_inline >= 188 else 0
+        assert nic.inline_datagrams - inline > share * (nic.datagrams - sent)
+
+
+@on("mlx5")
+def test_inline__a_nic_without_it_still_works(rig):
+    rig.verbs.nics[0].max_inline = 0
+    with endpoint(0) as both:
+        transfer(open_flow(both, both), 100_000)
+    assert rig.verbs.nics[0].inline_datagrams == 0
+
+
+@on("mlx5")
+def test_flusher__is_ready_before_the_first_flush(rig):
+    nic, link = rig.verbs.nics[0], GpuLink(rig)
+    link.receiver.irecv(link.into, [link.target])
+    until(lambda: nic.connected_pairs > 0 and nic.timeout)
+    nic.create_error = errno.EIO
+    request = link.receiver.iflush(link.into, [link.target])
+    until(lambda: link.receiver.test(request, 0) is not None)
+
+
+@on("mlx5")
+def test_first_pipe__is_made_ahead_of_other_peers_growth(rig):
+    with endpoint(0, qp_timeout=CALM) as hub, endpoint(1) as busy, endpoint(1) as new:
+        flows = open_flow(hub, busy), open_flow(hub, new)
+        transfer(flows[0], 16 << 16)
+        until(lambda: hub.stats()["queue_pairs"] == 1 + 16)
+        rig.verbs.nics[0].command_microseconds = 60_000
+        transfer(flows[0], 32 << 16)
+        assert max(peer["pipes_opened"] for peer in hub.stats()["peers"]) == 32
+        transfer(flows[1], 10_000)
+        assert hub.stats()["queue_pairs"] < 1 + 32
+        rig.verbs.nics[0].command_microseconds = 0
+
+
+@on("mlx5")
+def test_waking__the_background_thread_leaves_a_post_to_the_caller_who_will_poll(rig):
+    nic = rig.verbs.nics[0]
+    sender, receiver = rig.link()
+    chances = taken = 0
+    while chances < 10:
+        time.sleep(0.01)
+        receiver.receive(receiver.buffer(0, 8))
+        before, began = nic.background_datagrams, time.monotonic()
+        receiver.post()
+        time.sleep(0.0003)
+        after = nic.background_datagrams
+        # After a millisecond it rightly takes over.
+        if time.monotonic() - began < 0.0009:
+            chances, taken = chances + 1, taken + (after > before)
+        sender.put(0, bytes(8))
+        drive(sender, receiver)
+    assert taken <= 2
