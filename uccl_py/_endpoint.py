@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Generator, Sequence
-from contextlib import suppress
-from operator import itemgetter
+from collections.abc import Generator, Sequence
 from typing import Any, Generic, TypeVar
 
 from uccl_py import _native
@@ -13,7 +11,6 @@ from uccl_py._errors import WaitTimeoutError
 from uccl_py._settings import Setting, check_timeout, device_index, to_overrides
 
 _Size = TypeVar("_Size")
-_only = itemgetter(0)
 
 
 async def _until_ready(
@@ -32,14 +29,11 @@ class Request(Generic[_Size]):
     not cancel it. In asyncio, `await request` is `wait`, and cancelling that calls `cancel`.
     """
 
-    __slots__ = ("_flow", "_result", "_transfer")
+    __slots__ = ("_flow", "_transfer")
 
-    def __init__(
-        self, flow: _native.Flow, transfer: _native.Transfer, result: Callable[[list[int]], _Size]
-    ) -> None:
+    def __init__(self, flow: _native.Flow) -> None:
         self._flow = flow
-        self._transfer = transfer
-        self._result = result
+        self._transfer = _native.Transfer()
 
     def test(self) -> bool:
         """Makes progress without blocking. True once done; raises if the request failed."""
@@ -50,7 +44,8 @@ class Request(Generic[_Size]):
 
         After `WaitTimeoutError` or Ctrl-C the request is still in progress; wait again if you like.
         """
-        return self._result(self._flow.wait(self._transfer, timeout))
+        size: _Size = self._flow.wait(self._transfer, timeout)
+        return size
 
     def cancel(self) -> bool:
         """Frees the buffer at once. True if the request will now raise, and not give a result.
@@ -62,20 +57,13 @@ class Request(Generic[_Size]):
         return _native.cancel(self._flow, self._transfer)
 
     def __await__(self) -> Generator[Any, None, _Size]:
+        buffer = None
         try:
             yield from _until_ready(self._flow, self._transfer).__await__()
+            buffer = self._transfer.buffer
+            return self.wait()
         except BaseException:
-            self.cancel()
-            raise
-        return self.wait(0)
-
-    def _wait_or_abort(self, timeout: float | None) -> _Size:
-        try:
-            return self.wait(timeout)
-        except BaseException as error:
-            # Nobody holds this request any more, so it would swallow or send a message unseen.
-            if self._flow.abandon(self._transfer, isinstance(error, WaitTimeoutError)):
-                return self.wait(0)  # It finished just as the time ran out.
+            _native.cancel(self._flow, self._transfer, buffer)
             raise
 
 
@@ -95,43 +83,85 @@ class Flow(Closing):
         """The host and device at the other end, for messages."""
         return self._native.peer
 
+    # Ctrl-C can strike between any two steps, even after the last native call. So each of these
+    # holds its transfer before anything starts, and its `try` covers the `return`.
+
     def isend(self, buffer: object, tag: int = 0) -> Request[int]:
         """Starts a send, which is done once the message is in a buffer that the peer posted."""
-        return Request(self._native, self._native.send(buffer, tag), _only)
+        request: Request[int] = Request(self._native)
+        try:
+            self._native.send(request._transfer, buffer, tag)
+            return request
+        except BaseException:
+            _native.abandon(self._native, request._transfer, None, False)
+            raise
 
     def irecv(self, buffer: object, tag: int = 0) -> Request[int]:
         """Posts a buffer for one message, which may be shorter than it."""
-        return Request(self._native, self._native.receive((buffer,), (tag,)), _only)
+        request: Request[int] = Request(self._native)
+        try:
+            self._native.receive(request._transfer, buffer, tag)
+            return request
+        except BaseException:
+            _native.abandon(self._native, request._transfer, None, False)
+            raise
 
     def irecv_group(
         self, buffers: Sequence[object], tags: Sequence[int] | None = None
     ) -> Request[list[int]]:
         """Posts 1 to 8 buffers, each for one message, as one request. Tags default to 0."""
         tags = [0] * len(buffers) if tags is None else tags
-        return Request(self._native, self._native.receive(buffers, tags), list)
+        request: Request[list[int]] = Request(self._native)
+        try:
+            self._native.receive_group(request._transfer, buffers, tags)
+            return request
+        except BaseException:
+            _native.abandon(self._native, request._transfer, None, False)
+            raise
 
     def send(self, buffer: object, tag: int = 0, timeout: float | None = None) -> int:
         """`isend`, then `wait`. A timeout or Ctrl-C aborts the flow."""
         check_timeout(timeout)
-        return self.isend(buffer, tag)._wait_or_abort(timeout)
+        transfer = _native.Transfer()
+        try:
+            self._native.send(transfer, buffer, tag)
+            return self._native.wait_or_abort(transfer, timeout)
+        except BaseException:
+            _native.abandon(self._native, transfer, None, True)
+            raise
 
     def recv(self, buffer: object, tag: int = 0, timeout: float | None = None) -> int:
-        """`irecv`, then `wait`. A timeout or Ctrl-C aborts the flow."""
+        """`irecv`, then `wait`. A timeout or Ctrl-C aborts the flow.
+
+        If Ctrl-C comes when the message has already arrived, that goes to the next receive instead.
+        """
         check_timeout(timeout)
-        return self.irecv(buffer, tag)._wait_or_abort(timeout)
+        transfer = _native.Transfer()
+        try:
+            self._native.receive(transfer, buffer, tag)
+            return self._native.wait_or_abort(transfer, timeout)
+        except BaseException:
+            _native.abandon(self._native, transfer, buffer, True)
+            raise
 
     async def send_async(self, buffer: object, tag: int = 0) -> int:
         """`await isend(...)`, as a coroutine, for `create_task` and `wait_for`."""
-        return await self.isend(buffer, tag)
+        request: Request[int] = Request(self._native)
+        try:
+            self._native.send(request._transfer, buffer, tag)
+            return await request
+        except BaseException:
+            _native.cancel(self._native, request._transfer)
+            raise
 
     async def recv_async(self, buffer: object, tag: int = 0) -> int:
         """`await irecv(...)`, as a coroutine, for `create_task` and `wait_for`."""
-        request = self.irecv(buffer, tag)
+        request: Request[int] = Request(self._native)
         try:
+            self._native.receive(request._transfer, buffer, tag)
             return await request
         except BaseException:
-            if not request.cancel():
-                _native.abort_for_loss(self._native)
+            _native.abandon(self._native, request._transfer, buffer, False)
             raise
 
     def close(self) -> None:
@@ -155,17 +185,36 @@ class Listener(Closing):
 
     def accept(self, timeout: float | None = None) -> Flow:
         """Waits for the next flow, and returns its receiving end."""
-        return Flow(self._native.accept(timeout))
+        flow = _native.Flow()
+        try:
+            self._native.accept(flow, timeout)
+            return Flow(flow)
+        except BaseException:
+            self._native.put_back(flow)
+            raise
 
     async def accept_async(self) -> Flow:
         """`accept` for asyncio. If it is cancelled, the next flow waits for the next call."""
         while True:
             await _until_ready(self._native, self._native)
-            with suppress(WaitTimeoutError):  # Another task took the flow.
+            try:
                 return self.accept(0)
+            except WaitTimeoutError:
+                continue  # Another thread took the flow.
 
     def close(self) -> None:
         """Refuses further flows, and those not yet accepted."""
+        self._native.close()
+
+
+class Registration(Closing):
+    """Memory that stays registered with the NIC. `Endpoint.register` makes it."""
+
+    def __init__(self, native: _native.Registration) -> None:
+        self._native = native
+
+    def close(self) -> None:
+        """Ends the registration, once the calls that use it are done, and lets go of the array."""
         self._native.close()
 
 
@@ -213,10 +262,10 @@ class Endpoint(Closing):
         flow = self._native.connect(handle, 0)
         try:
             flow.wait_open(timeout)
+            return Flow(flow)
         except BaseException:
             flow.close()
             raise
-        return Flow(flow)
 
     async def connect_async(self, handle: bytes) -> Flow:
         """`connect` for asyncio. Cancelling it closes the flow."""
@@ -224,10 +273,26 @@ class Endpoint(Closing):
         try:
             await _until_ready(flow, flow)
             flow.wait_open(0)
+            return Flow(flow)
         except BaseException:
             flow.close()
             raise
-        return Flow(flow)
+
+    def register(self, array: object) -> Registration:
+        """Lets the NIC reach `array`, and every view of it, in place, which saves a copy.
+
+        The endpoint holds the array until it or the registration is closed. Until then, nothing
+        may replace the array's pages, as resizing it or `madvise` would. On wires that always
+        copy, it changes nothing.
+        """
+        return Registration(_native.Registration(self._native, array))
+
+    def empty_cache(self) -> None:
+        """Gives back the GPU registrations and working memory that are kept for later calls.
+
+        It may wait for every kernel that is running on the GPU.
+        """
+        _native.empty_cache(self._native)
 
     def stats(self) -> dict[str, Any]:
         """The engine's counters as plain data, with under "peers" each peer's and path's."""

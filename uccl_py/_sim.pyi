@@ -177,6 +177,8 @@ class Transfer:
     placed: int
     def release(self) -> None: ...
     def supply(self, withheld: int) -> None: ...
+    def withdraw(self) -> None:
+        """Asks the sender to forget this receive. The checkers do not follow that."""
     def disown(self) -> None:
         """Negative control: tell the checkers, but not the core, that this has failed."""
     def place(self, offset: int, content: bytes) -> None:

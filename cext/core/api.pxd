@@ -74,6 +74,8 @@ cdef extern int core_listen(
     Core* core, Listener** listener, Handle* handle, Fault* fault) noexcept nogil
 # The next receiving flow, or NULL. A listener takes any number, and they outlive it.
 cdef extern Flow* core_accept(Core* core, Listener* listener) noexcept nogil
+# Undoes core_accept, for a flow that has not been used.
+cdef extern void core_put_back(Core* core, Listener* listener, Flow* flow) noexcept nogil
 # Refuses the flows that were not accepted.
 cdef extern void core_unlisten(Core* core, Listener* listener) noexcept nogil
 # Starts a sending flow, which opens or ends with no further call at either end. `handle` is

@@ -17,6 +17,7 @@ cdef extern void flow_cancel(Core* core, Flow* flow, const char* why) noexcept n
 cdef extern void flow_fail(Core* core, Flow* flow, const char* why) noexcept nogil
 # Moves a connecting flow, which belongs to no peer, to a new session.
 cdef extern void flow_reopen(Core* core, Flow* flow, Peer* peer) noexcept nogil
+cdef extern void flow_free_indexes(Flow* flow) noexcept nogil
 cdef extern void flow_free_if_unused(Core* core, Flow* flow) noexcept nogil
 
 cdef extern void flow_on_open(

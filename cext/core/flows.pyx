@@ -6,7 +6,8 @@ from cext.core.fault cimport (
     E_ABORTED, E_CANCELLED, E_CLOSED, E_DEVICE, E_HANDLE, E_MEMORY, E_REFUSED, FAULT_TEXT_BYTES,
     OK, fault_set)
 from cext.core.frames cimport frames_append, frames_append_id
-from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
+from cext.core.index cimport index_flatten
+from cext.core.links cimport list_append, list_first, list_insert, list_next, list_pop, list_remove
 from cext.core.packet cimport (
     FRAME_ACCEPT, FRAME_CLOSE, FRAME_DROPPED, FRAME_OPEN, HANDLE_MAGIC, NAME_BYTES,
     PROTOCOL_VERSION, WIRE_UDP, Handle, address_is_ipv4, wire_name)
@@ -75,15 +76,23 @@ cdef public void flow_free_if_unused(Core* core, Flow* flow) noexcept nogil:
         pool_give(&core.flows, flow)
 
 
+cdef public void flow_free_indexes(Flow* flow) noexcept nogil:
+    index_flatten(&flow.by_tag)
+    index_flatten(&flow.by_buffer)
+    index_flatten(&flow.notes)
+
+
 cdef public void flow_end(Core* core, Flow* flow, const Fault* fault) noexcept nogil:
     if flow.state == FLOW_CONNECTING:
         flow.peer.pending -= 1
+        ring(core, flow.opening_bell)
     flow.fault = fault[0]
     flow.state = FLOW_ENDED
     if flow.sending:
         sending_end(core, flow)
     else:
         receiving_end(core, flow)
+    flow_free_indexes(flow)
     list_remove(&flow.peer.flows, &flow.link)
     flow.peer = NULL
     core.events += 1
@@ -167,6 +176,12 @@ cdef public int core_listen(
 
 cdef public Flow* core_accept(Core* core, Listener* listener) noexcept nogil:
     return <Flow*>list_pop(&listener.flows)
+
+
+cdef public void core_put_back(Core* core, Listener* listener, Flow* flow) noexcept nogil:
+    list_insert(&listener.flows, NULL, &flow.queued, flow)
+    ring(core, listener.bell)
+    core.events += 1
 
 
 cdef public void core_unlisten(Core* core, Listener* listener) noexcept nogil:
@@ -279,6 +294,7 @@ cdef public void flow_on_accept(
         flow.remote_id = remote_id
         flow.state = FLOW_OPEN
         peer.pending -= 1
+        ring(core, flow.opening_bell)
         core.events += 1
     elif flow != NULL and flow.fault.code == E_ABORTED:
         send_close(core, peer, remote_id, E_ABORTED, flow.fault.detail, flow.fault.text)

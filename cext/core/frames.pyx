@@ -7,11 +7,12 @@ from cext.core.links cimport list_append, list_first, list_pop
 from cext.core.packet cimport (
     BLOCK_BYTES, EAGER_BYTES_MAX, FRAME_ACCEPT, FRAME_CLOSE, FRAME_DROPPED,
     FRAME_EAGER, FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER, FRAME_OPEN, FRAME_OVERSIZE,
-    FRAME_POST, Close, Eager, Frame, Offer, Open, Oversize, PipeEnd, Post)
+    FRAME_POST, FRAME_WITHDRAW, FRAME_WITHDRAWN, Close, Eager, Frame, Offer, Open, Oversize,
+    PipeEnd, Post)
 from cext.core.pipes cimport pipes_on_frame
 from cext.core.pool cimport pool_find, pool_give, pool_take
-from cext.core.receiving cimport receiving_on_eager, receiving_on_oversize
-from cext.core.sending cimport sending_on_dropped, sending_on_post
+from cext.core.receiving cimport receiving_on_eager, receiving_on_oversize, receiving_on_withdrawn
+from cext.core.sending cimport sending_on_dropped, sending_on_post, sending_on_withdraw
 from cext.core.session cimport session_doom
 from cext.core.state cimport Flow
 from cext.core.turns cimport PRIORITIES
@@ -57,10 +58,14 @@ cdef public Block* frames_next_block(const Peer* peer) noexcept nogil:
     return block
 
 
+cdef inline bint holds_number(int kind) noexcept nogil:
+    return kind in (FRAME_ACCEPT, FRAME_DROPPED, FRAME_FENCED, FRAME_WITHDRAW, FRAME_WITHDRAWN)
+
+
 cdef bint well_formed(const Frame* frame) noexcept nogil:
     if frame.kind == FRAME_OPEN:
         return frame.length == sizeof(Open)
-    if frame.kind == FRAME_ACCEPT or frame.kind == FRAME_DROPPED or frame.kind == FRAME_FENCED:
+    if holds_number(frame.kind):
         return frame.length == sizeof(uint64_t)
     if frame.kind == FRAME_POST:
         return frame.length == sizeof(Post) and frame.priority < PRIORITIES
@@ -81,9 +86,9 @@ cdef void apply_frame(Core* core, Peer* peer, const Frame* frame) noexcept nogil
     cdef const char* body = <const char*>(frame + 1)
     cdef uint64_t named = 0
     peer.answer_awaited = peer.answer_awaited or frame.kind != FRAME_POST
-    if frame.kind == FRAME_ACCEPT or frame.kind == FRAME_DROPPED:
+    if holds_number(frame.kind):
         memcpy(&named, body, sizeof(named))
-    if frame.kind >= FRAME_OFFER:
+    if FRAME_OFFER <= frame.kind <= FRAME_FENCED:
         pipes_on_frame(core, peer, frame)
         return
     if frame.kind == FRAME_OPEN:
@@ -105,6 +110,10 @@ cdef void apply_frame(Core* core, Peer* peer, const Frame* frame) noexcept nogil
         receiving_on_eager(core, flow, <const Eager*>body, frame.length - sizeof(Eager))
     elif frame.kind == FRAME_OVERSIZE and not flow.sending:
         receiving_on_oversize(core, flow, <const Oversize*>body)
+    elif frame.kind == FRAME_WITHDRAW and flow.sending:
+        sending_on_withdraw(core, flow, named)
+    elif frame.kind == FRAME_WITHDRAWN and not flow.sending:
+        receiving_on_withdrawn(core, flow, named)
     else:
         session_doom(core, peer, E_PROTOCOL)
 

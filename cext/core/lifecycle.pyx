@@ -5,7 +5,7 @@ from libc.stdlib cimport calloc, free
 
 from cext.core.budget cimport budget_init
 from cext.core.fault cimport E_CANCELLED, Fault, fault_set
-from cext.core.flows cimport flow_cancel
+from cext.core.flows cimport flow_cancel, flow_free_indexes
 from cext.core.lane cimport lane_deadline, lane_expire, lane_init
 from cext.core.links cimport list_first
 from cext.core.packet cimport NAME_BYTES
@@ -48,6 +48,10 @@ cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nog
 
 
 cdef public void core_destroy(Core* core) noexcept nogil:
+    cdef uint32_t slot
+    for slot in range(core.flows.slots):
+        if pool_at(&core.flows, slot) != NULL:
+            flow_free_indexes(<Flow*>pool_at(&core.flows, slot))
     pool_destroy(&core.peers)
     pool_destroy(&core.pipes.records)
     pool_destroy(&core.former_peers)

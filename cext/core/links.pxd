@@ -21,6 +21,19 @@ cdef inline void list_append(List* items, Link* link, void* owner) noexcept nogi
     items.last = link
 
 
+cdef inline void list_insert(List* items, Link* previous, Link* link, void* owner) noexcept nogil:
+    # After `previous`, or first if that is NULL.
+    cdef Link** forward = &previous.next if previous != NULL else &items.first
+    link.owner = owner
+    link.previous = previous
+    link.next = forward[0]
+    forward[0] = link
+    if link.next != NULL:
+        link.next.previous = link
+    else:
+        items.last = link
+
+
 cdef inline void list_remove(List* items, Link* link) noexcept nogil:
     # Does nothing to an unlinked link.
     if link.owner == NULL:

@@ -6,6 +6,7 @@ engine_sources += files(
   'flows.pyx',
   'frames.pyx',
   'inbound.pyx',
+  'index.pyx',
   'lane.pyx',
   'lifecycle.pyx',
   'outbound.pyx',

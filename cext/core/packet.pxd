@@ -4,7 +4,7 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 cdef enum:
-    PROTOCOL_VERSION = 1
+    PROTOCOL_VERSION = 2
     HANDLE_MAGIC = 0x59504355       # "UCPY"
     NAME_BYTES = 48
     PACKET_BYTES_MIN = 1024         # every packet but a chunk fits in this
@@ -133,6 +133,9 @@ cdef enum:
     FRAME_JOIN = 9      # receiver: Frame, PipeEnd
     FRAME_FENCE = 10    # sender: Frame
     FRAME_FENCED = 11   # receiver: Frame, uint64 (chunks that came by it; no other ever will)
+    # In these, it is again the reader's id for the flow.
+    FRAME_WITHDRAW = 12     # receiver: Frame, uint64 (a buffer to forget, unless it is matched)
+    FRAME_WITHDRAWN = 13    # sender: Frame, uint64 (a buffer that it has forgotten)
 
 cdef packed struct Frame:       # 12 bytes
     uint8_t kind

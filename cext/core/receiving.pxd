@@ -3,7 +3,7 @@
 # Callers pass each chunk on once only, so counting bytes tells when a buffer is whole. A chunk
 # finds its buffer by id, and the id dies with the request: nothing can land after completion.
 
-from libc.stdint cimport uint8_t, uint32_t
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
 from cext.core.packet cimport Data, Eager, Oversize
 from cext.core.state cimport Core, Flow, Peer
@@ -16,4 +16,5 @@ cdef extern void receiving_on_eager(
     Core* core, Flow* flow, const Eager* eager, uint32_t length) noexcept nogil
 cdef extern void receiving_on_oversize(
     Core* core, Flow* flow, const Oversize* oversize) noexcept nogil
+cdef extern void receiving_on_withdrawn(Core* core, Flow* flow, uint64_t buffer) noexcept nogil
 cdef extern void receiving_end(Core* core, Flow* flow) noexcept nogil

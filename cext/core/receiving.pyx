@@ -1,16 +1,19 @@
-from libc.stdint cimport uint64_t, uintptr_t
+from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 
 from cext.core.credit cimport credit_speculate, eager_cost
-from cext.core.fault cimport E_MEMORY, E_PROTOCOL, E_TOO_LARGE, E_USAGE, OK, Fault, fault_set
+from cext.core.fault cimport (
+    E_CANCELLED, E_MEMORY, E_PROTOCOL, E_TOO_LARGE, E_USAGE, OK, Fault, fault_set)
 from cext.core.frames cimport frames_append
-from cext.core.links cimport List, list_append, list_first, list_next, list_remove
+from cext.core.index cimport index_add, index_first, index_flatten, index_remove
+from cext.core.links cimport List, list_first, list_next
 from cext.core.packet cimport (
     CHUNK_ALIGN, EAGER_ALLOWANCE_MAX, EAGER_BYTES_MAX, FLAG_LAST, FRAME_POST, MEMORY_DEVICE,
     MEMORY_PLAIN, Post)
 from cext.core.pipes cimport pipes_shut_out
 from cext.core.pool cimport pool_find, pool_give, pool_take
-from cext.core.requests cimport request_create, request_finish, request_is_live, request_move
+from cext.core.requests cimport (
+    request_await_match, request_create, request_finish, request_is_live, request_move)
 from cext.core.sending cimport chunks_in
 from cext.core.session cimport session_doom
 from cext.core.state cimport STAGE_MATCHED, STAGE_UNMATCHED, Block, Buffer, Request
@@ -51,7 +54,7 @@ cdef void deliver(Core* core, Request* request, const char* source, uint32_t len
 
 cdef void free_held(Core* core, Flow* flow, Block* held) noexcept nogil:
     flow.peer.eager_held -= eager_cost(held.length)
-    list_remove(&flow.notes, &held.link)
+    index_remove(&flow.notes, &held.by_tag)
     pool_give(&core.blocks, held)
 
 
@@ -69,11 +72,10 @@ cdef void post(Core* core, Flow* flow, Request* request) noexcept nogil:
     request.index = flow.posts
     flow.posts += 1
     flow.peer.posted += chunks_expected(request)
-    request_move(request, STAGE_UNMATCHED)
-    cdef Block* held = <Block*>list_first(&flow.notes)
-    while held != NULL and held.tag != buffer.tag:
-        held = <Block*>list_next(&held.link)
-    if held != NULL:
+    cdef Block* held = <Block*>index_first(&flow.notes, buffer.tag)
+    if held == NULL:
+        request_await_match(request)
+    else:
         deliver(core, request, held.bytes, held.length)
         free_held(core, flow, held)
 
@@ -133,9 +135,11 @@ cdef public void receiving_on_eager(
     Core* core, Flow* flow, const Eager* eager, uint32_t length,
 ) noexcept nogil:
     cdef uint64_t first_post = flow.posts - <uint32_t>(<uint32_t>flow.posts - eager.posts_seen)
-    cdef Request* request = <Request*>list_first(&flow.unmatched)
-    while request != NULL and (request.buffer.tag != eager.tag or request.index < first_post):
-        request = <Request*>list_next(&request.link)
+    cdef Request* request = <Request*>index_first(&flow.by_tag, eager.tag)
+    while request != NULL and request.index < first_post:
+        # Its message comes in chunks, so later eager messages need not look at it again.
+        index_remove(&flow.by_tag, &request.entry)
+        request = <Request*>index_first(&flow.by_tag, eager.tag)
     if request != NULL and request.buffer.memory != MEMORY_DEVICE:
         deliver(core, request, <const char*>(eager + 1), length)
         return
@@ -146,10 +150,9 @@ cdef public void receiving_on_eager(
     if held == NULL:
         session_doom(core, flow.peer, E_MEMORY)
         return
-    held.tag = eager.tag
     held.length = length
     memcpy(held.bytes, eager + 1, length)
-    list_append(&flow.notes, &held.link, held)
+    index_add(&flow.notes, &held.by_tag, eager.tag, held)
     flow.peer.eager_held += eager_cost(length)
 
 
@@ -160,6 +163,12 @@ cdef public void receiving_on_oversize(
     if request != NULL:
         request.size = oversize.length
         finish(core, request, E_TOO_LARGE)
+
+
+cdef public void receiving_on_withdrawn(Core* core, Flow* flow, uint64_t buffer) noexcept nogil:
+    cdef Request* request = find_buffer(core, flow.peer, buffer)
+    if request != NULL and request.withdrawing:
+        finish(core, request, E_CANCELLED)
 
 
 cdef bint nic_can_write(const List* requests) noexcept nogil:
@@ -177,5 +186,6 @@ cdef public void receiving_end(Core* core, Flow* flow) noexcept nogil:
         request = <Request*>list_first(
             &flow.flying if flow.flying.first != NULL else &flow.unmatched)
         finish(core, request, flow.fault.code)
-    while flow.notes.first != NULL:
-        free_held(core, flow, <Block*>list_first(&flow.notes))
+    index_flatten(&flow.notes)
+    while flow.notes.count != 0:
+        free_held(core, flow, <Block*>list_first(&flow.notes.all))

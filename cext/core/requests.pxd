@@ -7,7 +7,9 @@ from cext.core.state cimport STAGE_FINISHED, Buffer, Core, Flow, Request
 cdef extern int request_create(
     Core* core, Flow* flow, const Buffer* buffers, int count, Request** leader, Fault* fault,
 ) noexcept nogil
-# Moves a request to the list for a stage.
+# Lists a new request as unmatched.
+cdef extern void request_await_match(Request* request) noexcept nogil
+# Moves a request to the list for a later stage.
 cdef extern void request_move(Request* request, int stage) noexcept nogil
 # For a matched send that has no more chunks to cut, for now or for good, or has some again.
 cdef extern void request_set_starving(Request* request, bint starving) noexcept nogil

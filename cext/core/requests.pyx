@@ -1,8 +1,10 @@
 from libc.stdint cimport uint64_t
 
-from cext.core.fault cimport E_MEMORY, E_TOO_LARGE, E_USAGE, OK, fault_set
+from cext.core.fault cimport E_CANCELLED, E_MEMORY, E_TOO_LARGE, E_USAGE, OK, fault_set
 from cext.core.flows cimport flow_cancel, flow_free_if_unused
-from cext.core.links cimport List, list_append, list_first, list_next, list_pop, list_remove
+from cext.core.index cimport index_add, index_remove
+from cext.core.links cimport (
+    Link, List, list_append, list_first, list_insert, list_next, list_pop, list_remove)
 from cext.core.packet cimport CHUNK_ALIGN, MEMORY_PLAIN
 from cext.core.piping cimport core_exposed
 from cext.core.pool cimport pool_give, pool_take
@@ -20,6 +22,30 @@ cdef inline List* list_of(Request* request) noexcept nogil:
     if flow.sending and not request.starving:
         return &flow.matched
     return &flow.flying
+
+
+cdef inline void enlist(Request* request) noexcept nogil:
+    cdef Flow* flow = request.flow
+    cdef List* requests = list_of(request)
+    cdef int level = request.buffer.priority
+    if requests != &flow.matched:
+        list_append(requests, &request.link, request)
+        return
+    while level > 0 and flow.last_matched[level] == NULL and requests.first != NULL:
+        level -= 1
+    list_insert(requests, flow.last_matched[level], &request.link, request)
+    flow.last_matched[request.buffer.priority] = &request.link
+
+
+cdef inline void unlist(Request* request) noexcept nogil:
+    cdef Link** last = &request.flow.last_matched[request.buffer.priority]
+    cdef Link* previous = request.link.previous
+    if request.stage == STAGE_UNMATCHED:
+        index_remove(&request.flow.by_tag, &request.entry)
+    elif last[0] == &request.link:
+        last[0] = previous if previous != NULL and (
+            (<Request*>previous.owner).buffer.priority == request.buffer.priority) else NULL
+    list_remove(list_of(request), &request.link)
 
 
 cdef void free_group(Core* core, Request* request) noexcept nogil:
@@ -82,17 +108,22 @@ cdef public int request_create(
     return OK
 
 
+cdef public void request_await_match(Request* request) noexcept nogil:
+    list_append(&request.flow.unmatched, &request.link, request)
+    index_add(&request.flow.by_tag, &request.entry, request.buffer.tag, request)
+
+
 cdef public void request_move(Request* request, int stage) noexcept nogil:
-    list_remove(list_of(request), &request.link)
+    unlist(request)
     request.stage = <Stage>stage
-    list_append(list_of(request), &request.link, request)
+    enlist(request)
 
 
 cdef public void request_set_starving(Request* request, bint starving) noexcept nogil:
-    list_remove(list_of(request), &request.link)
+    unlist(request)
     request.starving = starving
     request.has_end = starving and request.buffer.withheld == 0
-    list_append(list_of(request), &request.link, request)
+    enlist(request)
 
 
 cdef inline void mark_done(Core* core, Request* leader) noexcept nogil:
@@ -103,7 +134,8 @@ cdef inline void mark_done(Core* core, Request* leader) noexcept nogil:
 
 cdef public void request_finish(Core* core, Request* request, int outcome) noexcept nogil:
     cdef Request* leader = request.leader
-    list_remove(list_of(request), &request.link)
+    unlist(request)
+    index_remove(&request.flow.by_buffer, &request.entry)
     request.stage = STAGE_FINISHED
     request.outcome = outcome
     request.flow.peer.pending -= 1
@@ -142,6 +174,8 @@ cdef public int core_explain(const Request* request, Fault* fault) noexcept nogi
     cdef const Flow* flow = request.flow
     if request.status == OK:
         return fault_set(fault, OK, "")
+    if request.status == E_CANCELLED and flow.fault.code == OK:
+        return fault_set(fault, E_CANCELLED, "the request was cancelled")
     if request.status != E_TOO_LARGE:
         fault[0] = flow.fault
         return fault.code

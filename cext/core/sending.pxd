@@ -12,6 +12,7 @@ from cext.core.state cimport Core, Flow, Peer, Request, Sent
 
 cdef extern void sending_on_post(
     Core* core, Flow* flow, const Post* post, int priority) noexcept nogil
+cdef extern void sending_on_withdraw(Core* core, Flow* flow, uint64_t buffer) noexcept nogil
 cdef extern void sending_on_dropped(Core* core, Flow* flow, uint64_t buffer) noexcept nogil
 # The receiver has closed the flow: every matched message that it did not list as dropped arrived.
 cdef extern void sending_on_close(Core* core, Flow* flow) noexcept nogil

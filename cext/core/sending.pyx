@@ -4,17 +4,18 @@ from libc.string cimport memcpy
 from cext.core.credit cimport eager_cost
 from cext.core.due cimport due_data, due_probes
 from cext.core.fault cimport E_CLOSED, E_MEMORY, E_TOO_LARGE, E_USAGE, OK, Fault, fault_set
-from cext.core.frames cimport frames_append
-from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
+from cext.core.frames cimport frames_append, frames_append_id
+from cext.core.index cimport index_add, index_first, index_flatten, index_last, index_remove
+from cext.core.links cimport list_first, list_next
 from cext.core.packet cimport (
-    EAGER_BYTES_MAX, FRAME_EAGER, FRAME_OVERSIZE, MEMORY_DEVICE, Eager, Oversize)
+    EAGER_BYTES_MAX, FRAME_EAGER, FRAME_OVERSIZE, FRAME_WITHDRAWN, MEMORY_DEVICE, Eager, Oversize)
 from cext.core.pool cimport pool_give, pool_take
 from cext.core.recovery cimport recovery_cancel
 from cext.core.requests cimport (
-    request_create, request_finish, request_is_live, request_move, request_set_starving)
+    request_await_match, request_create, request_finish, request_is_live, request_move,
+    request_set_starving)
 from cext.core.session cimport session_doom
-from cext.core.state cimport (
-    FLOW_OPEN, STAGE_MATCHED, STAGE_SETTLING, STAGE_UNMATCHED, Buffer, PostNote)
+from cext.core.state cimport FLOW_OPEN, STAGE_MATCHED, STAGE_SETTLING, Buffer, PostNote
 from cext.core.turns cimport turns_join, turns_leave, turns_take
 from cext.core.window cimport window_open
 
@@ -72,21 +73,6 @@ cdef inline void take_turn(Flow* flow) noexcept nogil:
         turns_join(&flow.peer.ready, &flow.turn, flow, first.buffer.priority)
 
 
-cdef void pass_less_urgent(Request* request) noexcept nogil:
-    # Those before it in `matched` go to the back, in their order.
-    cdef Flow* flow = request.flow
-    cdef Request* other = <Request*>list_first(&flow.matched)
-    cdef Request* following
-    cdef int priority = request.buffer.priority
-    if other == request or (<Request*>request.link.previous.owner).buffer.priority <= priority:
-        return
-    while other != request:
-        following = <Request*>list_next(&other.link)
-        if other.buffer.priority > priority:
-            request_move(other, STAGE_MATCHED)
-        other = following
-
-
 cdef inline uint64_t chunks_to_cut(const Request* request) noexcept nogil:
     cdef const Peer* peer = request.flow.peer
     cdef uint64_t left = request.size - request.buffer.withheld - request.progress
@@ -97,7 +83,6 @@ cdef inline uint64_t chunks_to_cut(const Request* request) noexcept nogil:
 
 cdef void queue_chunks(Core* core, Request* request, uint64_t chunks) noexcept nogil:
     cdef Peer* peer = request.flow.peer
-    pass_less_urgent(request)
     if (peer.backlog + peer.flying == 0
             and core.now_ns - peer.last_chunk_ns > PAUSE_ROUND_TRIPS * peer.base_rtt_ns):
         window_open(core, peer)
@@ -145,12 +130,23 @@ cdef public void core_supply(Core* core, Request* request, uint64_t withheld) no
         queue_chunks(core, request, chunks_to_cut(request) - before)
 
 
-cdef bint overtakes(const Flow* flow, uint64_t tag) noexcept nogil:
-    # Whether an eager message would reach the receiver before an earlier send with its tag.
-    cdef Request* earlier = <Request*>list_first(&flow.unmatched)
-    while earlier != NULL and (earlier.eager or earlier.buffer.tag != tag):
-        earlier = <Request*>list_next(&earlier.link)
-    return earlier != NULL
+cdef inline bint overtakes(Flow* flow, uint64_t tag) noexcept nogil:
+    # Whether an eager message would reach the receiver before an earlier send with its tag. Thanks
+    # to this test, the eager sends of a tag all come before its others.
+    cdef Request* earlier = <Request*>index_last(&flow.by_tag, tag)
+    return earlier != NULL and not earlier.eager
+
+
+cdef inline void free_note(Core* core, Flow* flow, PostNote* note) noexcept nogil:
+    index_remove(&flow.notes, &note.by_tag)
+    index_remove(&flow.by_buffer, &note.by_buffer)
+    pool_give(&core.post_notes, note)
+
+
+cdef void free_notes(Core* core, Flow* flow) noexcept nogil:
+    index_flatten(&flow.notes)
+    while flow.notes.count != 0:
+        free_note(core, flow, <PostNote*>list_first(&flow.notes.all))
 
 
 cdef public int core_send(
@@ -162,29 +158,24 @@ cdef public int core_send(
     if request_create(core, flow, buffer, 1, request, fault):
         return fault.code
     cdef Request* send = request[0]
-    cdef PostNote* note = <PostNote*>list_first(&flow.notes)
+    cdef PostNote* note = <PostNote*>index_first(&flow.notes, buffer.tag)
     send.size = buffer.length
-    while note != NULL and note.post.tag != buffer.tag:
-        note = <PostNote*>list_next(&note.link)
     if note != NULL:
         match(core, send, &note.post, note.index, note.priority)
-        list_remove(&flow.notes, &note.link)
-        pool_give(&core.post_notes, note)
+        free_note(core, flow, note)
         return OK
     # With pipes, the buffer that it will fill may turn out to be one that the CPU cannot reach.
     if flow.peer.pipes == NULL and may_be_eager(send) and not overtakes(flow, buffer.tag):
         send_eager(core, send, flow.posts)
-    request_move(send, STAGE_UNMATCHED)
+    request_await_match(send)
     return OK
 
 
 cdef public void sending_on_post(
     Core* core, Flow* flow, const Post* post, int priority,
 ) noexcept nogil:
-    cdef Request* request = <Request*>list_first(&flow.unmatched)
+    cdef Request* request = <Request*>index_first(&flow.by_tag, post.tag)
     cdef PostNote* note
-    while request != NULL and request.buffer.tag != post.tag:
-        request = <Request*>list_next(&request.link)
     if request != NULL:
         match(core, request, post, flow.posts, priority)
     else:
@@ -195,7 +186,8 @@ cdef public void sending_on_post(
         note.post = post[0]
         note.index = flow.posts
         note.priority = priority
-        list_append(&flow.notes, &note.link, note)
+        index_add(&flow.notes, &note.by_tag, post.tag, note)
+        index_add(&flow.by_buffer, &note.by_buffer, post.buffer, note)
     flow.posts += 1
 
 
@@ -242,16 +234,26 @@ cdef public void sending_settle(Core* core, Peer* peer) noexcept nogil:
         request = following
 
 
+cdef public void sending_on_withdraw(Core* core, Flow* flow, uint64_t buffer) noexcept nogil:
+    cdef PostNote* note = NULL if flow.dropping else <PostNote*>index_first(&flow.by_buffer, buffer)
+    if note != NULL:
+        free_note(core, flow, note)
+        frames_append_id(core, flow.peer, FRAME_WITHDRAWN, flow.remote_id, buffer)
+
+
 cdef public void sending_on_dropped(Core* core, Flow* flow, uint64_t buffer) noexcept nogil:
-    cdef Request* request = <Request*>list_first(&flow.requests)
-    while request != NULL and request.remote_buffer != buffer:
-        request = <Request*>list_next(&request.owned)
-    if request != NULL and request_is_live(request):
-        request.outcome = E_CLOSED
     # Every unmatched buffer is being dropped. The close may be blocks behind, and a send made
     # meanwhile must match none of them.
-    while flow.notes.first != NULL:
-        pool_give(&core.post_notes, list_pop(&flow.notes))
+    free_notes(core, flow)
+    cdef Request* request = NULL if flow.dropping else <Request*>list_first(&flow.requests)
+    flow.dropping = True
+    while request != NULL:
+        if request.stage == STAGE_MATCHED or request.stage == STAGE_SETTLING:
+            index_add(&flow.by_buffer, &request.entry, request.remote_buffer, request)
+        request = <Request*>list_next(&request.owned)
+    request = <Request*>index_first(&flow.by_buffer, buffer)
+    if request != NULL:
+        request.outcome = E_CLOSED
 
 
 cdef public void sending_on_close(Core* core, Flow* flow) noexcept nogil:
@@ -280,5 +282,4 @@ cdef public void sending_end(Core* core, Flow* flow) noexcept nogil:
         request = <Request*>list_next(&request.owned)
     if peer.backlog == 0:
         peer.in_line = False
-    while flow.notes.first != NULL:
-        pool_give(&core.post_notes, list_pop(&flow.notes))
+    free_notes(core, flow)

@@ -6,6 +6,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 from cext.core.fault cimport Fault
+from cext.core.index cimport Entry, Index
 from cext.core.links cimport Link, List
 from cext.core.packet cimport (
     BLOCK_BYTES, CONTROL_SPAN, ECHOES_MAX, NAME_BYTES, PATHS_MAX, PIPES_MAX, SEQUENCE_SPAN, Address,
@@ -94,12 +95,14 @@ cdef struct Request:
     int unfinished          # buffers of the group
     Stage stage
     Link link               # in the list for `stage`; once finished, in core.exposed or core.done
+    Entry entry             # in flow.by_tag while unmatched, or else perhaps flow.by_buffer
     Link owned              # in flow.requests
     int outcome             # of this buffer alone
     uint64_t progress       # bytes cut into chunks, or bytes placed
     bint has_end            # the last chunk has been cut, or has arrived
     bint starving           # a matched send with no chunk to cut, for now or for good
     bint eager              # sent in a frame, ahead of any match
+    bint withdrawing        # a receive that the sender has been asked to forget
     uint32_t unacknowledged  # chunks
     uint64_t index          # receive: its place among the flow's posts; eager send: its block
     uint64_t remote_buffer
@@ -120,6 +123,7 @@ cdef struct Flow:
     uint64_t label          # the connector's, such as its rank
     void* context           # caller's
     Request* bell           # caller's; its `notify` runs when the other end has ended the flow
+    Request* opening_bell   # caller's; its `notify` runs when the flow stops connecting
     Fault fault
     Peer* peer              # NULL once ended
     char peer_name[NAME_BYTES]
@@ -132,9 +136,13 @@ cdef struct Flow:
     Turn turn               # in peer.ready, while `matched` has chunks to cut
     List requests           # every request not yet released
     List unmatched          # in posting order
+    Index by_tag            # the same, less buffers that no eager message can be for
     List matched            # sends with chunks still to cut, by priority and matching order
+    Link* last_matched[PRIORITIES]  # of each priority, or NULL
     List flying             # starving sends, and claimed buffers
-    List notes              # sender: unmatched posts; receiver: unmatched eager messages
+    Index notes             # by tag. Sender: unmatched posts; receiver: unmatched eager messages
+    Index by_buffer         # sender: those posts by id, or once `dropping` the matched sends
+    bint dropping           # the receiver has begun to list the buffers that it will not fill
     uint64_t posts          # made, or seen
     uint64_t exposure       # the latest of the pipes that were closed on its account, or 0
 
@@ -145,7 +153,8 @@ cdef struct Listener:
 
 cdef struct PostNote:
     uint64_t id
-    Link link
+    Entry by_tag            # in flow.notes
+    Entry by_buffer
     Post post
     uint64_t index          # its place among the flow's posts
     int priority
@@ -154,7 +163,7 @@ cdef struct Block:
     # Frames on their way out, frames that came early, or an eager message without a buffer.
     uint64_t id
     Link link
-    uint64_t tag
+    Entry by_tag            # in flow.notes
     uint64_t index
     uint32_t length
     char bytes[BLOCK_BYTES]

@@ -1,15 +1,35 @@
 # Waiting from an event loop: a descriptor that becomes readable when the engine has news.
 #
-# Nothing here drives the engine, so its thread stays asleep on the wire and answers at once.
+# Nothing here drives the engine, so its thread stays asleep on the wire and answers at once. Each
+# subject has a list of waiters, which the core wakes, so only what has changed is looked at.
 
 from posix cimport unistd
 
 from cext.runtime.engine cimport Alarm, engine_arm, engine_ring
 
 
+cdef List* waiters_of(subject) noexcept:
+    # With the engine locked, for a subject that is not ready. Has the core wake them.
+    cdef state.Request* request
+    cdef List* waiters
+    if type(subject) is Transfer:
+        request, waiters = (<Transfer>subject).request, &(<Transfer>subject).waiters
+    elif type(subject) is Flow:
+        request, waiters = &(<Flow>subject).bell, &(<Flow>subject).waiters
+        (<Flow>subject).flow.opening_bell = request
+    else:
+        request, waiters = &(<Listener>subject).bell, &(<Listener>subject).waiters
+        (<Listener>subject).listener.bell = request
+    if request != NULL:
+        request.notify = notify_waiters
+        request.context = waiters
+    return waiters
+
+
 cdef bint is_ready(Core* core, subject) noexcept:
     if type(subject) is Transfer:
-        return is_done(core, &(<Transfer>subject).request)
+        (<Transfer>subject).settle(core)
+        return (<Transfer>subject).is_finished(core)
     if type(subject) is Flow:
         return is_connected(core, &(<Flow>subject).flow)
     return can_accept(core, &(<Listener>subject).listener)
@@ -18,17 +38,31 @@ cdef bint is_ready(Core* core, subject) noexcept:
 @cython.no_gc
 @cython.final
 @cython.auto_pickle(False)
+cdef class Subscription:
+    cdef Waiter waiter
+    cdef object subject
+
+
+@cython.no_gc
+@cython.final
+@cython.auto_pickle(False)
 cdef class Bell(Child):
     cdef Alarm alarm
+    cdef dict subscriptions     # by subject
+    cdef List woken
+    cdef List found             # ready when last looked at; the core leaves these alone
+    cdef bint is_open
 
     def __cinit__(self, Child beside not None):
         self.alarm.fd = -1
+        self.subscriptions = {}
         self.alarm.fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
         self.endpoint = beside.endpoint
         if not self.endpoint.closed:
             self.endpoint.enter()
             try:
                 self.attach(beside.endpoint)
+                self.is_open = True
             finally:
                 self.endpoint.leave()
 
@@ -38,8 +72,11 @@ cdef class Bell(Child):
             unistd.close(self.alarm.fd)
 
     cdef int shut(self) except -1:
+        self.is_open = False
         if self.detach():
             engine_lock(self.endpoint.engine)
+            for subscription in self.subscriptions.values():
+                move_waiter(&(<Subscription>subscription).waiter, NULL)
             engine_ring(self.endpoint.engine)   # which also takes this one off the engine's list
             engine_unlock(self.endpoint.engine, False)
         return 0
@@ -47,22 +84,62 @@ cdef class Bell(Child):
     def fileno(self):
         return self.alarm.fd
 
-    def ready(self, list subjects):
-        """Which transfers are done, flows open and listeners able to accept, as a flag for each.
+    cdef bint look_at(self, Core* core, Waiter* waiter) noexcept:
+        cdef bint ready = is_ready(core, <object>waiter.owner)
+        move_waiter(waiter, &self.found if ready else waiters_of(<object>waiter.owner))
+        return ready
 
-        The descriptor becomes readable when that may have changed.
-        """
-        cdef Py_ssize_t i
-        cdef bytearray flags = bytearray(b"\1") * len(subjects)
-        cdef char* flag = flags
-        cdef Core* core
-        if self.endpoint.closed:
-            return flags
-        core = engine_lock(self.endpoint.engine)
-        for i in range(len(subjects)):
-            flag[i] = is_ready(core, subjects[i])
-            if flag[i] and type(subjects[i]) is Transfer:
-                (<Transfer>subjects[i]).settle(core)
+    cdef void arm_and_unlock(self) noexcept:
         engine_arm(self.endpoint.engine, &self.alarm)
+        if self.woken.first != NULL or self.endpoint.queues_due.first != NULL:
+            engine_ring(self.endpoint.engine)
         engine_unlock(self.endpoint.engine, False)
-        return flags
+
+    def watch(self, subject):
+        """Whether a transfer is done, a flow open or a listener able to accept.
+
+        Until `forget`, the descriptor becomes readable when it may be so.
+        """
+        cdef Subscription subscription = Subscription.__new__(Subscription)
+        subscription.subject = subject
+        subscription.waiter.owner, subscription.waiter.woken = <void*>subject, &self.woken
+        subscription = self.subscriptions.setdefault(subject, subscription)
+        if not self.is_open:
+            return True
+        ready = self.look_at(engine_lock(self.endpoint.engine), &subscription.waiter)
+        self.arm_and_unlock()
+        return ready
+
+    def forget(self, subject):
+        cdef Subscription subscription = self.subscriptions.pop(subject, None)
+        if subscription is not None and self.is_open and self.endpoint.try_enter():
+            engine_lock(self.endpoint.engine)
+            move_waiter(&subscription.waiter, NULL)
+            engine_unlock(self.endpoint.engine, False)
+            self.endpoint.leave()
+
+    def ready(self):
+        """The watched subjects that are ready."""
+        cdef list subjects = []
+        cdef Waiter* waiter
+        if self.is_open and self.endpoint.try_enter():
+            try:
+                advance_due_queues(self.endpoint)
+            finally:
+                self.endpoint.leave()
+        if not self.is_open:
+            return list(self.subscriptions)
+        cdef Core* core = engine_lock(self.endpoint.engine)
+        cdef bint closing = core.closing.code != OK
+        while self.found.first != NULL:
+            move_waiter(<Waiter*>list_first(&self.found), &self.woken)
+        while self.woken.first != NULL:
+            self.look_at(core, <Waiter*>list_first(&self.woken))
+        self.arm_and_unlock()
+        if closing:
+            return list(self.subscriptions)
+        waiter = <Waiter*>list_first(&self.found)
+        while waiter != NULL:
+            subjects.append(<object>waiter.owner)
+            waiter = <Waiter*>list_next(&waiter.link)
+        return subjects

@@ -1,5 +1,9 @@
 # An endpoint is one use of an engine, and the owner of what was opened through it.
 
+from cext.core.links cimport (
+    Link, List, list_append, list_first, list_insert, list_next, list_remove)
+from cext.runtime.engine cimport engine_quiesce
+
 cdef enum:
     # How often a wait looks for signals that another thread received, and for being closed.
     WAIT_SLICE_NS = 50_000_000
@@ -42,6 +46,7 @@ cdef class Endpoint:
     cdef set children
     cdef Memory memory
     cdef readonly dict device
+    cdef List queues_due    # waiters of the tag queues (cancel.pxi) that can advance
 
     def __cinit__(self, overrides, int index):
         cdef Settings loaded
@@ -83,6 +88,13 @@ cdef class Endpoint:
         self.users += 1
         return 0
 
+    cdef bint try_enter(self) noexcept:
+        # For cleaning up, which goes on while the endpoint closes. False if the engine has gone.
+        if self.engine == NULL or engine_inherited(self.engine):
+            return False
+        self.users += 1
+        return True
+
     cdef void leave(self) noexcept:
         self.users -= 1
         if self.closed and self.users == 0:
@@ -106,6 +118,14 @@ cdef class Endpoint:
             if holds or left_ns == 0:
                 return holds
             PyErr_CheckSignals()
+
+    cdef void quiesce(self, uint64_t exposure) noexcept:
+        # Between `enter` and `leave`.
+        if exposure != 0:
+            with nogil:
+                engine_lock(self.engine)
+                engine_quiesce(self.engine, exposure)
+                engine_unlock(self.engine, False)
 
     def listen(self):
         cdef Listener listener = Listener.__new__(Listener)
@@ -190,20 +210,26 @@ cdef bint can_accept(Core* core, void* context) noexcept nogil:
 cdef class Listener(Child):
     cdef state.Listener* listener   # NULL once closed
     cdef readonly bytes handle
+    cdef state.Request bell         # wakes `waiters`
+    cdef List waiters
 
     def __dealloc__(self):
         Listener.shut(self)
 
     cdef int shut(self) except -1:
+        cdef Core* core
         if self.detach() and self.listener != NULL:
-            api.core_unlisten(engine_lock(self.endpoint.engine), self.listener)
+            core = engine_lock(self.endpoint.engine)
+            api.core_unlisten(core, self.listener)
             self.listener = NULL
+            list_remove(&core.done, &self.bell.link)
+            wake_waiters(core, &self.waiters)
             engine_unlock(self.endpoint.engine, True)
         return 0
 
-    def accept(self, timeout):
+    def accept(self, Flow flow not None, timeout):
+        """Makes a new, empty `Flow` the next that connects."""
         cdef int64_t deadline_ns = deadline_after(timeout)
-        cdef Flow flow = Flow.__new__(Flow)
         cdef Core* core
         cdef Fault closing
         self.endpoint.enter()
@@ -224,4 +250,10 @@ cdef class Listener(Child):
                 check(closing.code, &closing)
         finally:
             self.endpoint.leave()
-        return flow
+
+    def put_back(self, Flow flow not None):
+        """Leaves whatever `accept` took to the next call."""
+        if flow.flow != NULL and self.listener != NULL and flow.detach():
+            api.core_put_back(engine_lock(self.endpoint.engine), self.listener, flow.flow)
+            flow.flow = NULL
+            engine_unlock(self.endpoint.engine, True)

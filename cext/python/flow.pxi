@@ -1,75 +1,28 @@
-# Flows and their requests.
+# Flows: posting requests, and waiting for them.
+
+from cext.core.index cimport index_flatten
+
+include "waiters.pxi"
+include "transfer.pxi"
 
 cdef enum:
     REAP_MIN = 64
 
+cdef struct Progress:
+    state.Request** request
+    const uint64_t* reorders
+    uint64_t reorders_seen
 
-@cython.no_gc
-@cython.final
-@cython.auto_pickle(False)
-cdef class Transfer:
-    # A request and the memory that it pins. Its flow keeps it until it has been settled.
-    cdef state.Request* request     # NULL once settled
-    cdef int count
-    cdef Py_buffer views[GROUP_MAX]
-    cdef uint64_t sizes[GROUP_MAX]
-    cdef Fault fault
-    cdef tuple passages             # None if its buffers are plain
-    # For cancel.pxi
-    cdef object target              # of a lone receive, until its result has been seen
-    cdef uint64_t tag, serial
-    cdef object spare               # the memory that it uses since it was cancelled
 
-    def __dealloc__(self):
-        self.unpin()
-
-    cdef int pin(self, source, tag, bint writable, state.Buffer* buffer) except -1:
-        cdef Py_buffer* view = &self.views[self.count]
-        self.count += 1
-        borrow(source, view, writable, "the buffer")
-        if holds_objects(source):
-            raise _errors.UsageError(
-                "the buffer holds Python objects, which mean nothing to another process; "
-                "serialise them")
-        memset(buffer, 0, sizeof(state.Buffer))
-        buffer.data = <char*>view.buf
-        buffer.length = view.len
-        buffer.priority = PRIORITY_DEFAULT
-        buffer.tag = tag_of(tag)
-        if gpu_array(view) is not None:
-            buffer.memory = packet.MEMORY_DEVICE
-        return 0
-
-    cdef void unpin(self) noexcept:
-        cdef int i
-        self.passages = None
-        for i in range(self.count):
-            PyBuffer_Release(&self.views[i])
-
-    cdef void settle(self, Core* core) noexcept:
-        # With the engine locked: if the request is done, takes its results and frees it.
-        cdef state.Request* member = self.request
-        cdef int i
-        if member == NULL or not member.done:
-            return
-        if member.status != OK:
-            api.core_explain(member, &self.fault)
-        for i in range(self.count):
-            self.sizes[i] = member.size
-            member = member.next_in_group
-        api.core_release(core, self.request)
-        self.request = NULL
+cdef bint has_progressed(Core* core, void* context) noexcept nogil:
+    cdef Progress* progress = <Progress*>context
+    return is_done(core, progress.request) or progress.reorders[0] != progress.reorders_seen
 
 
 cdef bint holds_objects(source) except -1:
     if isinstance(source, memoryview):
         source = source.obj
     return isinstance(source, ndarray) and source.dtype.hasobject
-
-
-cdef bint is_done(Core* core, void* context) noexcept nogil:
-    cdef state.Request* request = (<state.Request**>context)[0]
-    return request == NULL or request.done
 
 
 cdef bint is_connected(Core* core, void* context) noexcept nogil:
@@ -82,16 +35,26 @@ cdef bint is_connected(Core* core, void* context) noexcept nogil:
 @cython.auto_pickle(False)
 cdef class Flow(Child):
     cdef state.Flow* flow       # NULL once closed
+    cdef uint64_t exposure      # the flow's, once closed
     cdef set transfers          # not yet settled
     cdef Py_ssize_t reap_at
-    cdef dict kept              # cancelled receives, by tag
-    cdef uint64_t receives
     cdef readonly bint sending
     cdef readonly uint64_t label
     cdef char peer_name[packet.NAME_BYTES + 1]
+    cdef state.Request bell     # wakes `waiters` once it has connected
+    cdef List waiters
+
+    # For cancel.pxi
+    cdef Index unseen           # by tag: receives in no tag queue whose results nobody has seen
+    cdef dict queues            # by tag
+    cdef List idle              # orphans, oldest first
+    cdef int idle_count
+    cdef uint64_t receives      # ever
+    cdef uint64_t reorders      # grows when a receive may have to wait for another post
 
     def __cinit__(self):
         self.transfers = set()
+        self.queues = {}
         self.reap_at = REAP_MIN
 
     def __dealloc__(self):
@@ -108,19 +71,31 @@ cdef class Flow(Child):
         memcpy(self.peer_name, self.flow.peer_name, packet.NAME_BYTES)
 
     cdef int shut(self) except -1:
-        # Whatever allocates may run a destructor that closes the endpoint, so it comes first.
-        cdef list transfers = list(self.transfers) if self.transfers else None
-        if not self.detach() or self.flow == NULL:
-            return 0
-        cdef Core* core = engine_lock(self.endpoint.engine)
-        api.core_close(core, self.flow, False)
-        self.flow = NULL
-        if transfers is not None:
-            for transfer in transfers:
-                (<Transfer>transfer).settle(core)
-        engine_unlock(self.endpoint.engine, True)
-        if transfers is not None:
-            self.forget(transfers)
+        cdef Core* core
+        if self.detach() and self.flow != NULL:
+            core = engine_lock(self.endpoint.engine)
+            self.exposure = api.core_close(core, self.flow, False)
+            self.flow = NULL
+            list_remove(&core.done, &self.bell.link)
+            wake_waiters(core, &self.waiters)
+            for queue in self.queues.values():
+                move_waiter(&(<TagQueue>queue).waiter, NULL)
+            engine_unlock(self.endpoint.engine, True)
+        # Whichever thread closed it, nobody returns before its buffers are free.
+        if (self.transfers or self.queues) and self.endpoint.try_enter():
+            try:
+                self.endpoint.quiesce(self.exposure)
+                self.reap(list(self.transfers))
+                for queue in list(self.queues.values()):
+                    (<TagQueue>queue).advance(self, None)
+                self.queues.clear()
+            finally:
+                self.endpoint.leave()
+        while self.unseen.count != 0:
+            index_flatten(&self.unseen)
+            transfer = <Transfer>list_first(&self.unseen.all)
+            transfer.mark_seen()
+        index_flatten(&self.unseen)
         return 0
 
     cdef int reap(self, list transfers) except -1:
@@ -134,11 +109,28 @@ cdef class Flow(Child):
     cdef int forget(self, list transfers) except -1:
         cdef Transfer transfer
         for transfer in transfers:
-            if transfer.request == NULL:
-                if not self.sending:
-                    land_passages(transfer)
-                self.transfers.discard(transfer)
+            if transfer.request != NULL:
+                continue
+            if not self.sending:
+                land_passages(transfer)
+            self.transfers.discard(transfer)
+            if transfer.orphan:
+                if transfer.queued and not (transfer.claimed or transfer.has_message()):
+                    queue_of(self, transfer).drop(self, transfer)
+            elif transfer.movable and (transfer.queued or transfer.unseen != NULL):
+                transfer.passages = None    # It may yet get a copy of an earlier message.
+            else:
+                free(transfer.spare.data)
+                transfer.spare.data = NULL
                 transfer.unpin()
+        return 0
+
+    cdef int reap_dropped(self) except -1:
+        # Requests that nobody waits for must not pin their memory for ever.
+        self.reap(list(self.transfers))
+        advance_due_queues(self.endpoint)
+        self.transfers = set(self.transfers)    # A set stays as slow to list as at its largest.
+        self.reap_at = max(REAP_MIN, 2 * len(self.transfers))
         return 0
 
     cdef int require_open(self) except -1:
@@ -151,13 +143,17 @@ cdef class Flow(Child):
         cdef Core* core
         cdef Fault fault
         cdef int code
+        cdef bint joins_queue = False
         self.endpoint.enter()
         try:
-            # Requests that nobody waits for must not pin their memory for ever.
             if len(self.transfers) >= self.reap_at:
-                self.reap(list(self.transfers))
-                self.reap_at = max(REAP_MIN, 2 * len(self.transfers))
-            open_passages(transfer, self.endpoint, self.sending, buffers)
+                self.reap_dropped()
+            if self.queues:
+                joins_queue = prepare_receive(self, transfer)
+                if transfer.posted:
+                    return 0
+            if not joins_queue:
+                open_passages(transfer, self.endpoint, self.sending, buffers)
             self.require_open()
             self.transfers.add(transfer)
             core = engine_lock(engine)
@@ -166,30 +162,51 @@ cdef class Flow(Child):
             else:
                 code = api.core_recv(
                     core, self.flow, buffers, transfer.count, &transfer.request, &fault)
+            transfer.posted = code == OK
+            if transfer.posted and not self.sending:
+                self.enrol(transfer)
             with nogil:
                 engine_unlock(engine, True)
             if code != OK:
                 self.transfers.discard(transfer)
+            elif self.queues:
+                queue_behind_orphans(self, transfer)
             return check(code, &fault)
         finally:
             self.endpoint.leave()
 
+    cdef void enrol(self, Transfer receive) noexcept:
+        self.receives += 1
+        receive.serial = self.receives
+        receive.enter_index(&self.unseen)
+
+    cdef bint await_post(self, Transfer transfer, int64_t deadline_ns) except -1:
+        # Between `enter` and `leave`. False if the deadline came before any progress.
+        cdef Progress progress = Progress(NULL, &self.reorders, self.reorders)
+        cdef Transfer post = transfer
+        if transfer.queued:
+            post = queue_of(self, transfer).advance(self, transfer)
+            if post is None:
+                return True
+        if post.passages is not None:
+            forward_slices(post, self.endpoint, deadline_ns)
+        progress.request = &post.request
+        if not self.endpoint.wait(has_progressed, &progress, deadline_ns):
+            return False
+        self.reap([post])
+        return True
+
     cdef bint finish(self, Transfer transfer, int64_t deadline_ns) except -1:
-        if transfer.request != NULL:
+        if transfer.request == NULL and transfer in self.transfers:
+            self.forget([transfer])
+        while transfer.request != NULL or transfer.queued:
             self.endpoint.enter()
             try:
-                if transfer.passages is not None:
-                    forward_slices(transfer, self.endpoint, deadline_ns)
-                if not self.endpoint.wait(is_done, &transfer.request, deadline_ns):
+                if not self.await_post(transfer, deadline_ns):
                     return False
-                self.reap([transfer])
             finally:
                 self.endpoint.leave()
-        elif transfer in self.transfers:
-            self.forget([transfer])
-        if transfer.spare is not None:
-            hand_over(self, transfer)
-        transfer.target = None
+        transfer.mark_seen()
         if transfer.fault.code == faults.E_CLOSED and self.endpoint.closed:
             # On a flow to itself, closing the endpoint may reach the other end first.
             raise _errors.ClosedError("the endpoint is closed")
@@ -211,8 +228,7 @@ cdef class Flow(Child):
         finally:
             self.endpoint.leave()
 
-    def send(self, source, tag):
-        cdef Transfer transfer = Transfer.__new__(Transfer)
+    def send(self, Transfer transfer not None, source, tag):
         cdef state.Buffer buffer
         if not self.sending:
             raise _errors.UsageError(
@@ -226,59 +242,69 @@ cdef class Flow(Child):
             except BaseException:
                 self.abort(transfer, "a message could not be copied from its GPU", False)
                 raise
-        return transfer
 
-    def receive(self, targets, tags):
-        cdef Transfer transfer = Transfer.__new__(Transfer)
-        cdef state.Buffer[GROUP_MAX] buffers
-        cdef Py_ssize_t i, count = len(targets)
+    cdef int require_receiving(self) except -1:
         if self.sending:
             raise _errors.UsageError(
                 "this flow only sends; to receive, accept a flow from the other end")
+        return 0
+
+    def receive(self, Transfer transfer not None, target, tag):
+        cdef state.Buffer buffer
+        self.require_receiving()
+        transfer.pin(target, tag, True, &buffer)
+        transfer.movable = buffer.memory == packet.MEMORY_PLAIN
+        self.post(transfer, &buffer)
+
+    def receive_group(self, Transfer transfer not None, targets, tags):
+        cdef state.Buffer[GROUP_MAX] buffers
+        cdef Py_ssize_t i, count = len(targets)
+        self.require_receiving()
         if not 1 <= count <= GROUP_MAX or len(tags) != count:
             raise _errors.UsageError(
                 f"a group has 1 to {GROUP_MAX} buffers and as many tags, not {count} buffers and "
                 f"{len(tags)} tags")
-        if self.kept and (inherited := take_over(self, targets, tags)) is not None:
-            return inherited
         for i in range(count):
             transfer.pin(targets[i], tags[i], True, &buffers[i])
-        if count == 1:
-            self.receives += 1
-            transfer.target = targets[0]
-            transfer.tag = buffers[0].tag
-            transfer.serial = self.receives
+        transfer.grouped = True
+        transfer.movable = count == 1 and buffers[0].memory == packet.MEMORY_PLAIN
         self.post(transfer, buffers)
-        return transfer
 
     def test(self, Transfer transfer not None):
         return self.finish(transfer, 0)
 
     def wait(self, Transfer transfer not None, timeout):
         if not self.finish(transfer, deadline_after(timeout)):
-            raise _errors.WaitTimeoutError(
-                f"the {'send to' if self.sending else 'receive from'} {self.peer} did not finish "
-                f"within {timeout} s")
-        return [transfer.sizes[i] for i in range(transfer.count)]
+            raise self.timed_out(timeout)
+        return transfer.result()
 
-    def abandon(self, Transfer transfer not None, bint unless_done):
-        """Aborts the flow of an unsettled transfer. True if it was spared for being done."""
-        return self.abort(
-            transfer, "a blocking send or recv timed out or was interrupted", unless_done)
+    def wait_or_abort(self, Transfer transfer not None, timeout):
+        if not self.finish(transfer, deadline_after(timeout)):
+            if self.abort(transfer, ABANDONED, True):
+                raise self.timed_out(timeout)
+            self.finish(transfer, NEVER)    # It finished just as the time ran out.
+        return transfer.result()
 
-    cdef bint abort(self, Transfer transfer, const char* reason, bint unless_done) except -1:
+    cdef object timed_out(self, timeout):
+        return _errors.WaitTimeoutError(
+            f"the {'send to' if self.sending else 'receive from'} {self.peer} did not finish "
+            f"within {timeout} s")
+
+    cdef bint abort(self, Transfer transfer, const char* reason, bint unless_finished) except -1:
+        # Ends the flow, and waits until the transfer's memory is free. False if it spared the flow.
         cdef Core* core
-        cdef bint spared
-        if transfer.request == NULL or self.endpoint.closed:
-            return unless_done
-        self.endpoint.enter()
+        cdef uint64_t exposure = self.exposure
+        if not self.endpoint.try_enter():
+            return False
         try:
             core = engine_lock(self.endpoint.engine)
-            spared = unless_done and transfer.request.done
-            if not spared:
+            aborts = not (unless_finished and transfer.is_finished(core))
+            if aborts and self.flow != NULL:
                 api.core_abort(core, self.flow, 0, reason)
+                exposure = self.flow.exposure
             engine_unlock(self.endpoint.engine, True)
+            self.endpoint.quiesce(exposure)
             self.reap([transfer])
         finally:
             self.endpoint.leave()
-        return spared
+        return aborts

@@ -14,6 +14,7 @@ from cext.core.state cimport (
 from cext.core.state cimport Flow as CoreFlow
 from cext.core.state cimport Listener as CoreListener
 from cext.core.turns cimport PRIORITY_DEFAULT
+from cext.core.withdrawal cimport core_withdraw_post
 from cext.sim cimport fabric as net
 from cext.sim cimport delivery_audit as audit
 from cext.sim cimport hosts, verdict
@@ -612,6 +613,12 @@ cdef class Transfer:
         if self.request != NULL:
             self.messages[0].withheld = withheld
             api.core_supply(core, self.request, withheld)
+        self.flow.host.leave()
+
+    def withdraw(self):
+        cdef Core* core = self.flow.host.enter()
+        if self.request != NULL and not self.sending:
+            core_withdraw_post(core, self.request)
         self.flow.host.leave()
 
     def disown(self):

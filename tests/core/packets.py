@@ -35,6 +35,8 @@ class FrameKind(IntEnum):
     JOIN = 9
     FENCE = 10
     FENCED = 11
+    WITHDRAW = 12
+    WITHDRAWN = 13
 
 
 class Layout:

@@ -35,7 +35,7 @@ def conversation(cluster):
     ("change", "words"),
     [
         ({"magic": 0}, ["handle"]),
-        ({"version": 9}, ["version", "9", "1"]),
+        ({"version": 9}, ["version", "9", "2"]),
         ({"wire": 2}, ["ud", "sim"]),
     ],
 )
@@ -115,7 +115,7 @@ def test_receive__unknown_id_is_counted_and_changes_nothing(cluster):
 def test_receive__another_version_is_dropped(cluster):
     (_, into), log = conversation(cluster)
     before = into.host.counters["packets_malformed"]
-    cluster.net.inject(0, into.host.station, HEADER.edit(log[0].content, version=2))
+    cluster.net.inject(0, into.host.station, HEADER.edit(log[0].content, version=1))
     cluster.run(1)
     assert into.host.counters["packets_malformed"] == before + 1
 

@@ -85,7 +85,7 @@ def name(text):
 
 def greeting(kind, to):
     return (
-        f"01 {kind} 00 00 00000010 {to} 00000010 0800 04 00 "
+        f"02 {kind} 00 00 00000010 {to} 00000010 0800 04 00 "
         f"e1e2e3e4e5e6e7e8 5152535455565758 0100000000000000 00000010 00040000 "
         f"{address(1)} {name('puppet')} ff 000000"
     )
@@ -94,7 +94,7 @@ def greeting(kind, to):
 def control(turn, applied, grant="000c0b0a"):
     """The puppet's packet that carries its block number `turn`."""
     return (
-        f"01 04 00 00 {turn + 1:02x}000010 session:8 00000010 0800 04 00 "
+        f"02 04 00 00 {turn + 1:02x}000010 session:8 00000010 0800 04 00 "
         f"5152535455565758 b7120000 000c0b0a {applied} 00000010 {grant} 00000000 00000000 "
         f"00000000 0004 00 00 {turn:02x}000010"
     )
@@ -102,7 +102,7 @@ def control(turn, applied, grant="000c0b0a"):
 
 def core_greeting(kind, to):
     return (
-        f"01 {kind} 00 00 000c0b0a {to} 000c0b0a _:2 04 00 "
+        f"02 {kind} 00 00 000c0b0a {to} 000c0b0a _:2 04 00 "
         f"engine:8 session:8 0100000000000000 000c0b0a 00100000 "
         f"{address(0)} {name('host0')} ff 000000"
     )
@@ -116,7 +116,7 @@ def puppet():
 def test_golden__the_core_receives(puppet):
     listener = puppet.host.listen()
     puppet.match(
-        listener.handle, f"55435059 01 ff 0000 engine:8 token:8 {address(0)} {name('host0')}"
+        listener.handle, f"55435059 02 ff 0000 engine:8 token:8 {address(0)} {name('host0')}"
     )
     puppet.say(greeting("01", "engine:8"))
     puppet.hear(packets.Kind.WELCOME, core_greeting("02", "5152535455565758"))
@@ -134,11 +134,11 @@ def test_golden__the_core_receives(puppet):
     )
 
     # The last chunk comes first, so the answer has an echo and a selective acknowledgement.
-    chunk = "01 05 00 {} session:8 02000010 0800 04 00 buffer:8 {} {} 00000000 {}".format
+    chunk = "02 05 00 {} session:8 02000010 0800 04 00 buffer:8 {} {} 00000000 {}".format
     puppet.say(chunk("02 06000010", "01000010", "01000000", "abcdef"))
     puppet.hear(
         packets.Kind.CONTROL,
-        "01 04 00 _:1 _:4 5152535455565758 000c0b0a _:2 04 00 "
+        "02 04 00 _:1 _:4 5152535455565758 000c0b0a _:2 04 00 "
         "session:8 b7120000 00000010 01000010 000c0b0a _:4 _:4 _:4 00000000 _:2 01 01 "
         "01000010 _:4 00 00 0200000000000000",
     )
@@ -159,7 +159,7 @@ def test_golden__the_core_receives(puppet):
 def test_golden__the_core_sends(puppet):
     out = puppet.host.connect(
         puppet.spell(
-            f"55435059 01 ff 0000 e1e2e3e4e5e6e7e8 7172737475767778 {address(1)} {name('puppet')}"
+            f"55435059 02 ff 0000 e1e2e3e4e5e6e7e8 7172737475767778 {address(1)} {name('puppet')}"
         )
     )
     puppet.hear(packets.Kind.HELLO, core_greeting("01", "e1e2e3e4e5e6e7e8"))
@@ -179,11 +179,11 @@ def test_golden__the_core_sends(puppet):
     send = out.send(0x280, tag=1)
     puppet.hear(
         packets.Kind.DATA,
-        "01 05 00 02 _:4 5152535455565758 010c0b0a _:2 04 00 "
+        "02 05 00 02 _:4 5152535455565758 010c0b0a _:2 04 00 "
         "b1b2b3b4b5b6b7b8 000c0b0a 00000000 00000000 _:640",
     )
 
-    puppet.say("01 03 00 20 00000000 session:8 00000000 0000 00 00")
+    puppet.say("02 03 00 20 00000000 session:8 00000000 0000 00 00")
     puppet.cluster.finish(send, status=Status.CLOSED)
     puppet.say(control(1, "010c0b0a"))
-    puppet.hear(packets.Kind.RESET, "01 03 00 00 00000000 5152535455565758 00000000 0000 00 00")
+    puppet.hear(packets.Kind.RESET, "02 03 00 00 00000000 5152535455565758 00000000 0000 00 00")
