@@ -18,7 +18,7 @@ from urllib.parse import quote
 
 from uccl_py import _invitation
 from uccl_py._addresses import Sighting, offer, route_to
-from uccl_py._channel import Deadline, Message
+from uccl_py._channel import SLICE, Deadline, Message
 from uccl_py._errors import RendezvousError, UsageError
 from uccl_py._identity import Identity, objection, other_release
 from uccl_py._job import Job
@@ -156,6 +156,9 @@ class StoreMeeting(Meeting):
                 self._set(self._round + 1, error=error)
             if self.rank == 0 and self._round:
                 self._set(self._round, error=error)
+        # The store may end with this process, so the others get the time to poll it again.
+        if self.rank == 0 and self._board.can_peek:
+            time.sleep(2 * SLICE)
 
     def close(self) -> None:
         pass
@@ -187,9 +190,10 @@ class StoreMeeting(Meeting):
                 raise self._late([0])
             self._prefix = prefix
         self._greet()
-        # The first release answers a greeting only once its invitation has been accepted.
+        # Only the first release invites without having left a greeting.
         if self._invites and self._board.peek(self._key(0, 0)) is None:
             _invitation.accept(self._board, self._prefix, self.rank)
+            raise RendezvousError(other_release(self.rank, __version__, None))
         root = self._get(0, self._deadline)
         own, theirs = self._identity, Identity.read(root)
         odd_size = other_size(self.rank, self._job.world_size, root.get("world_size", 0))

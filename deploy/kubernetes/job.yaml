@@ -42,6 +42,10 @@ spec:
               valueFrom:
                 fieldRef:
                   fieldPath: metadata.annotations['batch.kubernetes.io/job-completion-index']
+            - name: UCCL_PY_JOB_ID  # Kubernetes gives a pod no name for its job
+              valueFrom:
+                fieldRef:
+                  fieldPath: metadata.labels['batch.kubernetes.io/controller-uid']
             - name: NCCL_DEBUG
               value: WARN
           securityContext:

@@ -24,12 +24,15 @@ def create_group(group: Any, options: object) -> ProcessGroup:
             prefix=None,
             # The default group is destroyed last, so the others may borrow its endpoint.
             endpoint=world.communicator.endpoint if isinstance(world, ProcessGroup) else None,
-            local_rank=_local_rank(),
+            local_rank=_local_rank(group.group_size if world is None else world.size()),
             timeout=group.timeout.total_seconds(),
         )
     return ProcessGroup(communicator, group.timeout)
 
 
-def _local_rank() -> int | None:
-    text = os.environ.get("LOCAL_RANK", os.environ.get("SLURM_LOCALID", ""))
+def _local_rank(world_size: int) -> int | None:
+    text = os.environ.get("LOCAL_RANK", "")
+    # Ranks that one Slurm task has started all inherit that task's number.
+    if not text and os.environ.get("SLURM_STEP_NUM_TASKS") == str(world_size):
+        text = os.environ.get("SLURM_LOCALID", "")
     return int(text) if text.isdecimal() else None
