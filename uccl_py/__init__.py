@@ -8,7 +8,7 @@ __path__ = pkgutil.extend_path(__path__, __name__)
 from uccl_py._communicator import Communicator
 from uccl_py._config import read_config
 from uccl_py._devices import Device, Gid, devices
-from uccl_py._endpoint import Endpoint, Flow, Listener, Request
+from uccl_py._endpoint import Endpoint, Flow, Listener, Registration, Request
 from uccl_py._errors import (
     ClosedError,
     DeviceError,
@@ -37,6 +37,7 @@ __all__ = [
     "Listener",
     "MismatchError",
     "PeerError",
+    "Registration",
     "RendezvousError",
     "Request",
     "SettingError",
