@@ -187,6 +187,13 @@ def test_launcher__two_rails_of_rdma_nics(tmp_path):
     assert min(nic.requests for nic in net.nics) > 0
 
 
+def test_launcher__nics_without_shared_receive_queues_or_paths(tmp_path):
+    net = FakeVerbs(tmp_path, nics=2, profile="ionic")
+    _, text = launched(*(net.environment() | {"NCCL_IB_HCA": f"fake{i}"} for i in (0, 1)))
+    assert re.search(r"warning +wire +ud, .* because fake0 has no shared receive queues", text)
+    assert re.search(r"ok +paths +none of 1 sampled", text)
+
+
 def test_launcher__every_rank_fails_on_a_difference(tmp_path):
     policy, dumps = tmp_path / "a.policy", tmp_path / "dumps"
     policy.write_text("version 1")
@@ -234,7 +241,7 @@ def test_rails__isolated_and_then_one_lost():
     def scene(fabric):
         add_rails(isolated=True)
         isolated = examined(wait=0.7, environments=({"NCCL_CROSS_NIC": "0"}, {}))
-        ip("host1", "link set rail0 down")
+        ip("host1", "address flush dev rail0")
         return isolated, examined(wait=0.7)
 
     isolated, lacking = in_cluster(scene)

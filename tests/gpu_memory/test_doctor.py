@@ -41,6 +41,18 @@ def test_a_copy_through_the_host_is_a_warning_and_so_is_ll128_then(machine, rout
     assert found("ll128") == []
 
 
+def test_memory_that_registers_but_cannot_be_reached(machine):
+    machine.equip("peermem")
+    machine.nic.gpu_blocked = True
+    findings = found()
+    assert [level for level, _ in findings] == ["error"] * 2
+    assert all("fails to reach" in text and "ACS" in text for _, text in findings)
+    assert not any("MTU" in text for _, text in findings)
+
+    os.environ.update(NCCL_NET_GDR_LEVEL="LOC", UCCL_PY_GPU_DIRECT="off")
+    assert [level for level, _ in found()] == ["ok"]
+
+
 def test_a_write_that_lands_elsewhere(machine):
     machine.equip("dmabuf")
     machine.cuda.read = lambda address, size: bytes(size)

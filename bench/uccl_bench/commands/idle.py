@@ -21,7 +21,7 @@ def idle(
     np: Ranks = None,
 ) -> None:
     """Measure the CPU that an engine uses while it has nothing to move."""
-    if not launch.is_rank():
+    if not launch.is_rank(np):
         output.check_writable(output_file)
         raise typer.Exit(launch.relaunch(np or DEFAULT_RANKS))
 

@@ -130,7 +130,7 @@ def plugin(
     if (wire or config.applied) and all(x.name != "UCCLpy" for x in job.open_libraries(request)):
         config.refuse(config.values(), "uccl-py's plugin is not being run")
         flags.refuse(context, ["wire"], "is for uccl-py's plugin, which is not being run")
-    if launch.is_rank():
+    if launch.is_rank(np):
         raise typer.Exit(job.run_rank(request))
     # Mistakes are reported once, here, rather than by every rank.
     output.check_writable(output_file)

@@ -9,7 +9,7 @@ import uccl_py
 from uccl_bench.doctor import probes
 from uccl_bench.doctor.findings import Finding, error, from_reason, ok, some_of, warning
 from uccl_py import _native
-from uccl_py._rails import shared_bits
+from uccl_py._addresses import shared_bits
 
 _VERBS_MTUS = (1024, 2048, 4096)
 _LINK_MTU_FOR_ROCE = {1024: 1100, 2048: 2200, 4096: 4200}
@@ -88,8 +88,12 @@ def examine(
             findings += _packets(link, source, target)
             check = "paths"
             if (mtu := link.largest_mtu) and options.paths:
-                link.path_seconds = prober.sample_paths(options.paths, mtu, own[i].endpoint)
-                findings += _paths(link)
+                # Some NICs give every datagram the same source port, so all samples would be one.
+                by_choice = _native.settings([])["paths"] == 1
+                single = all(len(each["paths"]) == 1 for each in own[i].endpoint.stats()["peers"])
+                count = 1 if single and not by_choice else options.paths
+                link.path_seconds = prober.sample_paths(count, mtu, own[i].endpoint)
+                findings += _paths(link, steers=not (single or by_choice))
         except uccl_py.Error as problem:
             findings.append(_unmeasured(check, link.source, link.target, problem, options.wait))
     if crossings and all(link.reachable for link in links):
@@ -141,8 +145,8 @@ def _unreachable(link: Link, source: Nic, target: Nic) -> Finding:
     return error(
         "reach",
         message,
-        f"try `ping -I {source.address} {target.address}`; check routes, firewalls and the GID at "
-        "both ends, or leave the NIC out with UCCL_PY_HCA or UCCL_PY_IFNAME",
+        f"try `ping -I {source.address} {target.address}`; check routes, firewalls and the GID or "
+        "partition key at both ends, or leave the NIC out with UCCL_PY_HCA or UCCL_PY_IFNAME",
     )
 
 
@@ -168,12 +172,10 @@ def _packets(link: Link, source: Nic, target: Nic) -> Iterator[Finding]:
         yield ok("mtu", f"full packets, at an MTU of {link.mtu}, pass {way}")
 
 
-def _paths(link: Link) -> Iterator[Finding]:
+def _paths(link: Link, steers: bool) -> Iterator[Finding]:
     times = link.path_seconds
     sampled = f"of {len(times)} sampled paths from {link.source} to {link.target}"
-    coping = "jobs steer round them, with less bandwidth"
-    if _native.settings([])["paths"] == 1:
-        coping = "with UCCL_PY_PATHS=1, jobs cannot steer round them"
+    coping = "jobs steer round them, with less bandwidth" if steers else "a job here has only one"
     dead, slow = times.count(None), probes.slow_ones(times)
     if dead:
         yield warning(
