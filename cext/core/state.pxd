@@ -507,6 +507,7 @@ cdef struct Core:
 
     List exposed            # finished requests whose memory a pipe can still touch
     List done               # requests to notify
+    List deferred           # caller's; requests of which the driver notifies one in each pass
     List control_due        # peers
     List data_due
     Reset resets[RESETS_MAX]

@@ -14,11 +14,11 @@ from cext.core.api cimport (
     core_advance, core_create, core_deadline, core_destroy, core_dispatch, core_expire, core_fail,
     core_leave, core_settled, core_shutdown)
 from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
-from cext.core.links cimport list_first
+from cext.core.links cimport list_first, list_pop
 from cext.core.lane cimport lane_is_full
 from cext.core.packet cimport NAME_BYTES
 from cext.core.piping cimport core_exposed, core_exposure, core_has_orders
-from cext.core.state cimport NEVER, Config, Peer
+from cext.core.state cimport NEVER, Config, Peer, Request
 from cext.runtime.watch cimport watch_rouse
 from cext.system.clock cimport clock_ns, ns_timespec
 from cext.system.log cimport LOG_WARN, log_write
@@ -65,6 +65,7 @@ cdef enum:
 cdef inline bint has_output(const Core* core) noexcept nogil:
     return (
         core.control_due.first != NULL or core.reset_count != 0 or core_has_orders(core)
+        or core.deferred.first != NULL
         or (core.data_due.first != NULL and not lane_is_full(core))
         or (core.hungry.occupied != 0 and core.outstanding < <unsigned>core.budget.chunks))
 
@@ -142,6 +143,10 @@ cdef int run_pass(Engine* engine, bint polled) noexcept nogil:
     core_dispatch(engine.core)
     if not (polled and engine.core.events != events and answer_can_wait(engine.core)):
         count += transmit(engine)
+    cdef Request* deferred = <Request*>list_pop(&engine.core.deferred)
+    if deferred != NULL:
+        deferred.notify(engine.core, deferred)
+        count += 1
     announce(engine)
     return count
 

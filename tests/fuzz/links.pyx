@@ -262,7 +262,9 @@ cdef public void transfer_end(Net* net, int host, Transfer* transfer) noexcept n
     core_release(core, request)
     if core_exposed(core, core_exposure(core)):
         obey(net, host)
-        require(not core_exposed(core, core_exposure(core)), "memory comes back without the peer's help")
+        require(
+            not core_exposed(core, core_exposure(core)),
+            "memory comes back without the peer's help")
     free(transfer.data)
     transfer.request = NULL
 
