@@ -6,7 +6,6 @@ import platform
 import shlex
 import sys
 from collections.abc import Mapping
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
@@ -29,9 +28,11 @@ def check_writable(path: Path | None) -> None:
 
 def provenance() -> dict[str, Any]:
     """What it takes to repeat a run."""
+    from uccl_py import __version__
+
     return {
         "command": shlex.join(["uccl-bench", *sys.argv[1:]]),
-        "version": version("uccl-py"),
+        "version": __version__,
         "kernel": platform.release(),
         "cores": len(os.sched_getaffinity(0)),
         "settings": {k: v for k, v in sorted(os.environ.items()) if k.startswith("UCCL_PY_")},
