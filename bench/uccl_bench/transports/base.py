@@ -5,6 +5,7 @@ that runs it to the end, any number of times. All ranks prepare the same operati
 order, even those with nothing to move.
 """
 
+import socket
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, Protocol
@@ -12,6 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from uccl_bench.payload import Array
+from uccl_py import _native, _ports
 
 Operation = Callable[[], object]
 Buffers = Mapping[int, Array]  # bytes, by the rank at the other end
@@ -28,6 +30,11 @@ class Team(Protocol):
 
     def gather(self, value: Any) -> list[Any]:
         """Every rank's value, which JSON must be able to hold, in rank order."""
+
+
+def listen(team: Team) -> socket.socket:
+    """On this rank's address, and within UCCL_PY_PORT_RANGE."""
+    return _ports.listen_within(team.address, _ports.port_range(_native.settings([])))
 
 
 class Transport(ABC):

@@ -1,13 +1,12 @@
 """Gloo, through torch.distributed, with its default settings."""
 
-import socket
 from functools import partial
 
 import torch
 import torch.distributed as dist
 
 from uccl_bench.payload import Array
-from uccl_bench.transports.base import Buffers, Operation, Team, Transport
+from uccl_bench.transports.base import Buffers, Operation, Team, Transport, listen
 
 
 class Gloo(Transport):
@@ -33,8 +32,8 @@ class Gloo(Transport):
 
 def connect(team: Team) -> Transport:
     # Left to itself, the store would listen on every interface.
-    listener = socket.create_server((team.address, 0)) if team.rank == 0 else None
-    address, port = team.gather(listener and listener.getsockname())[0]
+    listener = listen(team) if team.rank == 0 else None
+    address, port = team.gather(listener and listener.getsockname()[:2])[0]
     store = dist.TCPStore(
         address,
         port,

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from uccl_bench.transports.base import Buffers, Operation, Team, Transport
+from uccl_bench.transports.base import Buffers, Operation, Team, Transport, listen
 
 _BLOCK_BYTES = 64 * 1024
 _HEADER = struct.Struct("=QQ")  # the number of the exchange, and the block's offset
@@ -89,10 +89,9 @@ class Tcp(Transport):
                 yield
 
     def _open(self, sends: Buffers, receives: Buffers) -> None:
-        here = (self.team.address, 0)
         new = receives.keys() - self._incoming.keys()
-        listeners = {peer: socket.create_server(here, backlog=self._flows) for peer in new}
-        doors = self.team.gather({str(peer): x.getsockname() for peer, x in listeners.items()})
+        listeners = {peer: listen(self.team) for peer in new}
+        doors = self.team.gather({str(peer): x.getsockname()[:2] for peer, x in listeners.items()})
         for peer in sends.keys() - self._outgoing.keys():
             address, port = doors[peer][str(self.team.rank)]
             links = [socket.create_connection((address, port)) for _ in range(self._flows)]
