@@ -5,6 +5,7 @@ or comes from another rank or round, does not match; and no buffer needs a secon
 """
 
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,25 @@ _TILE = 65_521
 _REDUCERS: dict[str, Callable[[Array, Array], Array]] = {
     "sum": np.add,
     "avg": np.add,
+    "mulsum": np.add,
     "prod": np.multiply,
     "min": np.minimum,
     "max": np.maximum,
 }
-# Every whole number up to this is exact in every element type, whatever the order of a sum.
-_EXACT = 126
-UNWRITTEN = _EXACT + 1  # no result has this value
+# Every whole number up to this is exact in every wider type, whatever the order of a sum.
+EXACT = 126
+_EXACT_IN_FLOAT8 = {"float8_e4m3fn": 16, "float8_e5m2": 8}
+UNWRITTEN = EXACT + 1  # no result has this value
+
+
+def exact_in(dtype: np.dtype[Any]) -> int:
+    """The `limit` for operands of this type."""
+    return _EXACT_IN_FLOAT8.get(dtype.name, EXACT)
+
+
+def multiplier(rank: int) -> int:
+    """What `mulsum` multiplies this rank's operand by, as in nccl-tests."""
+    return 1 + rank % 2
 
 
 def message(sender: int, receiver: int, seed: int, size: int = _TILE) -> Array:
@@ -31,24 +44,31 @@ def message(sender: int, receiver: int, seed: int, size: int = _TILE) -> Array:
     return random.integers(1, 256, min(size, _TILE), np.uint8)
 
 
-def operand(rank: int, ranks: int, op: str, seed: int, count: int = _TILE) -> Array:
-    """The tile that one rank brings to a reduction: small whole numbers."""
+def operand(
+    rank: int, ranks: int, op: str, seed: int, count: int = _TILE, limit: int = EXACT
+) -> Array:
+    """The tile that one rank brings to a reduction: small whole numbers, with exact results."""
     count = min(count, _TILE)
     random = np.random.default_rng([rank, seed])
     turn = (np.arange(count) + seed - rank) % ranks
     if op == "prod":  # at each position only three ranks hold more than 1
-        return np.where(turn < 3, random.integers(2, 6, count), 1)
+        factors = (2, 3, 4, 5) if limit == EXACT else (2, 4)  # any float holds a power of two
+        return np.where(turn < 3, random.choice(factors, count), 1)
     if op in ("min", "max"):
-        return random.integers(1, _EXACT + 1, count)
-    adding = min(ranks, _EXACT // 8)
-    return np.where(turn < adding, random.integers(1, _EXACT // adding + 1, count), 0)
+        return random.integers(1, limit + 1, count)
+    limit //= 2 if op == "mulsum" else 1
+    adding = min(ranks, max(2, limit // 8))
+    return np.where(turn < adding, random.integers(1, limit // adding + 1, count), 0)
 
 
 def reduced(ranks: int, op: str, seed: int, dtype: np.dtype[Any], count: int = _TILE) -> Array:
     """The tile that the reduction of every rank's `operand` must give."""
-    total = operand(0, ranks, op, seed, count)
-    for rank in range(1, ranks):
-        total = _REDUCERS[op](total, operand(rank, ranks, op, seed, count))
+    tiles = (
+        operand(rank, ranks, op, seed, count, exact_in(dtype))
+        * (multiplier(rank) if op == "mulsum" else 1)
+        for rank in range(ranks)
+    )
+    total = reduce(_REDUCERS[op], tiles)
     return (total / ranks if op == "avg" else total).astype(dtype)
 
 

@@ -1,3 +1,6 @@
+from functools import reduce
+
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -29,3 +32,19 @@ def test_reduced__fits_every_type_and_needs_every_rank(op, ranks):
     assert np.array_equal(getattr(operands, op)(axis=0), expected)
     assert payload.UNWRITTEN not in expected
     assert not np.array_equal(getattr(operands[1:], op)(axis=0), expected)
+
+
+@pytest.mark.parametrize("op", ["sum", "prod", "min", "max", "mulsum"])
+@pytest.mark.parametrize("kind", [ml_dtypes.float8_e4m3fn, ml_dtypes.float8_e5m2, np.int8])
+def test_reduced__is_exact_in_the_narrowest_types_in_any_order(op, kind):
+    dtype, ranks = np.dtype(kind), 11
+    limit = payload.exact_in(dtype)
+    tiles = [payload.operand(rank, ranks, op, 3, 500, limit) for rank in range(ranks)]
+    if op == "mulsum":
+        tiles = [tile * (2 if rank % 2 else 1) for rank, tile in enumerate(tiles)]
+    combine = {"prod": np.multiply, "min": np.minimum, "max": np.maximum}.get(op, np.add)
+    exact, expected = reduce(combine, tiles), payload.reduced(ranks, op, 3, dtype, 500)
+    assert np.array_equal(expected.astype(float), exact)
+    for order in (tiles, tiles[::-1], tiles[::2] + tiles[1::2]):
+        assert np.array_equal(reduce(combine, [tile.astype(dtype) for tile in order]), expected)
+    assert dtype.type(payload.UNWRITTEN) not in expected

@@ -4,6 +4,7 @@ import signal
 import pytest
 
 from bench.command import bench, bench_json, eventually, result_lines, running, with_patch
+from formats.kept import assert_same_fields, kept
 from uccl_bench import launch, transports
 from uccl_scheduler import ALGORITHMS
 
@@ -36,7 +37,7 @@ def test_all_reduce__every_type_and_operation():
     sizes = "-b", 80_008, "-e", 80_008
     done = bench("all_reduce", *QUICK, *sizes, "-d", "all", "-o", "all", "-u", 1, "--np", 3)
     lines = result_lines(done)
-    assert len({tuple(line[2:4]) for line in lines}) >= 9 * 5
+    assert len({tuple(line[2:4]) for line in lines}) == 12 * 6
     assert {(line[8], line[12]) for line in lines} == {("0", "0")}
 
 
@@ -131,6 +132,8 @@ def test_compare__times_each_installed_peer(tmp_path):
     for row in document["results"]:
         assert [row[name]["wrong"] for name in ("uccl-py", *peers)] == [0] * (1 + len(peers))
         assert row["ratios"] == {x: row["uccl-py"]["time"] / row[x]["time"] for x in peers}
+    if len(peers) == 2:
+        assert_same_fields(kept("results/sweep-compare.json"), document, fixed={"format", "test"})
 
 
 def test_all_reduce__is_one_rank_under_mpirun():
@@ -156,7 +159,6 @@ def test_idle__reports_both_states(tmp_path):
         (["-e", "1M"], 2, "-b (32 MiB) is larger than -e (1 MiB)"),
         (["-b", "8Q"], 2, "-b: '8Q' is not a size"),
         (["-d", "complex"], 2, "there is no type complex"),
-        (["-g", 8], 2, "use --np or a launcher"),
         (["-J", "missing/out.json"], 2, "does not exist"),
         (["--wire", "pigeon"], 1, "pigeon"),
         ([*UDP, "-n", 10**6, "-T", 0.05, "--np", 1], 1, "took more than -T"),

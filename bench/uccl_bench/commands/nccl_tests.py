@@ -35,13 +35,6 @@ def _listed(flag: str, given: str, choices: Sequence[str], described: str = "") 
     return list(dict.fromkeys(names))
 
 
-def _refuse(context: typer.Context, names: Sequence[str], reason: str) -> None:
-    for parameter in context.command.params:
-        source = context.get_parameter_source(str(parameter.name))
-        if parameter.name in names and source and source.name == "COMMANDLINE":
-            raise UsageError(f"{parameter.opts[0]} {reason}; leave it out")
-
-
 def compare(
     context: typer.Context,
     command: Command = None,
@@ -61,7 +54,7 @@ def compare(
     from uccl_bench.nccl.perf.runner import Runner
 
     if sockets:
-        _refuse(context, ["qps"], "is for IB, and --sockets has no queue pairs")
+        flags.refuse(context, ["qps"], "is for IB, and --sockets has no queue pairs")
     counts = _listed("--qps", qps, [str(count + 1) for count in range(128)], "1 to 128")
     output.check_writable(output_file)
     entrants = contest.line_up("Socket" if sockets else "IB", [int(count) for count in counts])
@@ -117,9 +110,11 @@ def tune(
     output.check_writable(policy)
     if saved:
         live = "algorithms", "protocols", "channels", "rounds", "stock", "timeout", "save", "config"
-        _refuse(context, live, "is for running nccl-tests, which --saved does not do")
+        flags.refuse(context, live, "is for running nccl-tests, which --saved does not do")
         found = trials.saved([Path(name) for name in command or []])
     else:
+        if stock:
+            flags.refuse(context, ["config"], "is for the plugin, which --stock does not load")
         names = (
             [] if algorithms is None else _listed("--algorithms", algorithms, trials.ALL_ALGORITHMS)
         )

@@ -1,16 +1,24 @@
 """`uccl-bench all_reduce` and the other sweeps, with nccl-tests' flags."""
 
+import os
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from uccl_bench import launch, output
 from uccl_bench.errors import UsageError
-from uccl_bench.sweep.options import REDUCTIONS, Options, read_ops, read_size, read_types
+from uccl_bench.sweep import conventions
+from uccl_bench.sweep.options import EVERY_ROOT, REDUCTIONS, ROOTED, Options, read_ops, read_types
 from uccl_scheduler import read_topology
 
 DEFAULT_RANKS = 2
+_LOCAL_RANKS_MAX = 1024
+# Which of the ranks of a launcher's task this process is, when -g or -t gives the task several.
+_INDEX = "UCCL_BENCH_INDEX"
+_WITHOUT_PLANS = ("sendrecv", "hypercube", "permutation", "incast")
 TESTS = {
     "all_reduce": "Time and check AllReduce over a range of sizes, as nccl-tests does.",
     "all_gather": "Every rank gets every rank's part of the size.",
@@ -22,14 +30,56 @@ TESTS = {
     "alltoall": "Every rank sends an equal part of the size to every rank.",
     "alltoallv": "The same with unequal parts.",
     "sendrecv": "Every rank sends the size to the next, with Communicator.send and recv.",
+    "hypercube": "An all-gather made of those messages, on a power of two of ranks.",
     "barrier": "Every rank waits for all the others.",
     "permutation": "Every rank sends the size to the next rank, all at once.",
     "incast": "Every other rank sends the size to the root, all at once.",
 }
 
 
+class _Sweep(TyperCommand):
+    """Takes the long flags of nccl-tests abbreviated, as nccl-tests does."""
+
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        exact = {flag for parameter in self.params for flag in parameter.opts}
+        # Those are the ones that have a short form too.
+        theirs = ["--help", *(p.opts[-1] for p in self.params if len(p.opts) == 2)]
+        words = [
+            word if word.partition("=")[0] in exact else conventions.spell_out(word, theirs)
+            for word in args
+        ]
+        return super().parse_args(ctx, words)
+
+
+def add_commands(app: typer.Typer) -> None:
+    for name, summary in TESTS.items():
+        app.command(name, cls=_Sweep, help=summary)(sweep)
+        app.command(f"{name}_perf", cls=_Sweep, help=summary, hidden=True)(sweep)
+
+
 def _flag(short: str, name: str, metavar: str, text: str, **limits: Any) -> Any:
     return typer.Option(short, f"--{name}", metavar=metavar, help=text, **limits)
+
+
+def _count(short: str, name: str, text: str, least: int = 0, most: int = 2**31 - 1) -> Any:
+    def parse(given: object) -> int:
+        try:
+            if least <= (number := conventions.read_integer(str(given))) <= most:
+                return number
+        except ValueError:
+            pass
+        raise UsageError(f"{short} {given}: give a whole number from {least} to {most}")
+
+    return _flag(short, name, "0|1" if (least, most) == (0, 1) else "N", text, parser=parse)
+
+
+def _root(given: object) -> int:
+    try:
+        if (root := conventions.read_integer(str(given).replace("all", "-1"))) >= EVERY_ROOT:
+            return root
+    except ValueError:
+        pass
+    raise UsageError(f"-r {given}: give a rank, or all")
 
 
 Wire = Annotated[
@@ -39,7 +89,10 @@ Wire = Annotated[
 Ranks = Annotated[
     int | None,
     typer.Option(
-        min=1, max=1024, metavar="N", help="Local ranks to start, without a launcher. [default: 2]"
+        min=1,
+        max=_LOCAL_RANKS_MAX,
+        metavar="N",
+        help="Local ranks to start, without a launcher. [default: 2]",
     ),
 ]
 NoStagger = Annotated[
@@ -58,47 +111,70 @@ def sweep(
     maxbytes: Annotated[str, _flag("-e", "maxbytes", "BYTES", "Last size.")] = "32M",
     stepbytes: Annotated[str, _flag("-i", "stepbytes", "BYTES", "Step between sizes.")] = "1M",
     stepfactor: Annotated[
-        int, _flag("-f", "stepfactor", "N", "Factor between sizes, in place of a step.", min=1)
+        int, _count("-f", "stepfactor", "Factor between sizes, in place of a step.")
     ] = 1,
     iters: Annotated[
-        int | None, _flag("-n", "iters", "N", "Timed iterations. [default: 20]", min=1)
+        int | None, _count("-n", "iters", "Timed iterations. [default: 20]", 1)
     ] = None,
-    warmup_iters: Annotated[int, _flag("-w", "warmup_iters", "N", "Untimed ones.", min=0)] = 1,
-    agg_iters: Annotated[
-        int, _flag("-m", "agg_iters", "N", "Operations in each iteration.", min=1)
-    ] = 1,
+    warmup_iters: Annotated[int, _count("-w", "warmup_iters", "Untimed ones.")] = 1,
+    agg_iters: Annotated[int, _count("-m", "agg_iters", "Operations in each iteration.", 1)] = 1,
     run_cycles: Annotated[
-        int, _flag("-N", "run_cycles", "N", "Repeats of the sweep; 0 is endless.", min=0)
+        int, _count("-N", "run_cycles", "Repeats of the sizes; 0 is endless.")
     ] = 1,
-    check: Annotated[int, _flag("-c", "check", "N", "Iterations that check the data.", min=0)] = 1,
+    check: Annotated[int, _count("-c", "check", "Iterations that check the data.")] = 1,
     datatype: Annotated[str, _flag("-d", "datatype", "TYPE", "Element type, or all.")] = "float",
-    op: Annotated[str, _flag("-o", "op", "OP", "sum, prod, max, min, avg or all.")] = "sum",
+    op: Annotated[str, _flag("-o", "op", "OP", "sum, prod, max, min, avg, mulsum or all.")] = "sum",
     root: Annotated[
-        int, _flag("-r", "root", "RANK", "The root, or an incast's receiver.", min=0)
+        int, _flag("-r", "root", "RANK", "The root or an incast's receiver, or all.", parser=_root)
     ] = 0,
     average: Annotated[
         int | None,
-        _flag(
+        _count(
             "-a",
             "average",
-            "N",
             "Whose time: 0 rank 0, 1 mean, 2 fastest, 3 slowest. "
             "[default: 1, but 3 for permutation, incast and --algo all]",
-            min=0,
-            max=3,
+            most=3,
         ),
     ] = None,
     blocking: Annotated[
+        int, _count("-z", "blocking", "Barrier after each 1 operation, 3 iteration.", most=3)
+    ] = 0,
+    unalign: Annotated[int, _count("-u", "unalign", "Offset the buffers by N elements.")] = 0,
+    ngpus: Annotated[int, _count("-g", "ngpus", "Ranks for each of -t.", 1, 1024)] = 1,
+    nthreads: Annotated[
+        int, _count("-t", "nthreads", "Times -g, the ranks of each launched task.", 1, 1024)
+    ] = 1,
+    parallel_init: Annotated[
         int,
-        _flag("-z", "blocking", "N", "Barrier after each 1 operation, 3 iteration.", min=0, max=3),
+        _count("-p", "parallel_init", "Each rank sets itself up, so both are the same.", most=1),
     ] = 0,
-    unalign: Annotated[
-        int, _flag("-u", "unalign", "N", "Offset the buffers by this many elements.", min=0)
+    report_cputime: Annotated[
+        int, _count("-C", "report_cputime", "Show the time that rank 0 spends in calls.", most=1)
     ] = 0,
-    ngpus: Annotated[int, _flag("-g", "ngpus", "1", "Accepted for nccl-tests' scripts.")] = 1,
-    nthreads: Annotated[int, _flag("-t", "nthreads", "1", "Likewise.")] = 1,
+    report_timestamps: Annotated[
+        int, _count("-S", "report_timestamps", "End each row with the date and time.", most=1)
+    ] = 0,
+    per_iter_timing: Annotated[
+        int, _count("-I", "per_iter_timing", "Add statistics of single iterations.", most=1)
+    ] = 0,
+    per_iter_skip: Annotated[
+        int, _count("-K", "per_iter_skip", "Leave the first N iterations out of those.")
+    ] = 0,
+    memory: Annotated[int, _count("-M", "memory", "Report the memory used.", most=1)] = 0,
+    local_register: Annotated[
+        int, _count("-R", "local_register", "With 1, register the buffers in advance.", most=2)
+    ] = 0,
+    stream_null: Annotated[
+        int, _count("-y", "stream_null", "With --device cuda, use the null stream.", most=1)
+    ] = 0,
+    cudagraph: Annotated[int, _count("-G", "cudagraph", "Only 0: no CUDA graphs.")] = 0,
+    cta_policy: Annotated[int, _count("-x", "cta_policy", "Only 0: no NCCL kernels.", -1)] = 0,
+    device_implementation: Annotated[int, _count("-D", "device_implementation", "Likewise.")] = 0,
+    device_cta_count: Annotated[int, _count("-V", "device_cta_count", "Only 16.")] = 16,
     timeout: Annotated[
-        float, _flag("-T", "timeout", "SECONDS", "Limit for each size; 0 is none.", min=0, max=1e8)
+        float,
+        _flag("-T", "timeout", "SECONDS", "Limit for each measurement; 0 is none.", min=0, max=1e8),
     ] = 0,
     output_file: OutputFile = None,
     wire: Wire = None,
@@ -118,26 +194,60 @@ def sweep(
     no_stagger: NoStagger = False,
     topology: TopologyFile = None,
 ) -> None:
-    test = str(context.info_name)
-    if (ngpus, nthreads) != (1, 1):
-        raise UsageError("each process is one rank, so -g and -t must be 1; use --np or a launcher")
-    ops = read_ops(op)
+    test = str(context.info_name).removesuffix("_perf")
+    conventions.check_limited(
+        {
+            "-G": cudagraph,
+            "-R": local_register,
+            "-x": cta_policy,
+            "-D": device_implementation,
+            "-V": device_cta_count,
+        }
+    )
+    conventions.check_variables(test)
+    ops, spread = read_ops(op), conventions.read_variable("ALLTOALLV_SPREAD")
+    # Scripts give every test the same flags, so these run as in nccl-tests, but not in silence.
+    idle = [
+        ("-o", op != "sum" and test not in REDUCTIONS, f"{test} reduces nothing"),
+        ("-r", root and test not in ROOTED, f"{test} has no root"),
+        ("-i", stepbytes != "1M" and stepfactor > 1, "-f gives the step"),
+        ("-K", per_iter_skip and not per_iter_timing, "it is for -I 1"),
+        ("-p", parallel_init, "each rank is a process, so they always start in parallel"),
+        (
+            "Any size, type or offset",
+            test == "barrier"
+            and (minbytes, maxbytes, datatype, unalign) != ("32M", "32M", "float", 0),
+            "barrier moves no data",
+        ),
+        ("--no-stagger", no_stagger and test in _WITHOUT_PLANS, f"{test} follows no plan"),
+        ("--topology", topology and test in _WITHOUT_PLANS, f"{test} follows no plan"),
+    ]
     if average is None:
         average = 3 if test in ("permutation", "incast") or algorithm.lower() == "all" else 1
     options = Options(
         test=test,
-        minbytes=read_size("-b", minbytes),
-        maxbytes=read_size("-e", maxbytes),
-        stepbytes=read_size("-i", stepbytes),
+        minbytes=conventions.read_bytes("-b", minbytes),
+        maxbytes=conventions.read_bytes("-e", maxbytes),
+        stepbytes=conventions.read_bytes("-i", stepbytes),
         stepfactor=stepfactor,
         iters=iters,
         warmup_iters=warmup_iters,
         agg_iters=agg_iters,
         run_cycles=run_cycles,
         check=check,
-        types=read_types(datatype, device),
+        types=read_types(datatype),
         ops=ops if test in REDUCTIONS else ["none"],
         root=root,
+        cputime=bool(report_cputime),
+        timestamps=bool(report_timestamps),
+        per_iteration=bool(per_iter_timing),
+        skipped_iters=per_iter_skip,
+        memory=bool(memory),
+        register=bool(local_register),
+        null_stream=bool(stream_null),
+        spread=1.0 if spread is None else min(max(spread, 0.0), 1.0),
+        least_busbw=conventions.read_variable("MIN_BW"),
+        ranks_per_task=ngpus * nthreads,
         average=average,
         blocking=blocking,
         unalign=unalign,
@@ -150,16 +260,41 @@ def sweep(
         algorithm=algorithm.lower(),
         stagger=False if no_stagger else None,
         topology=topology,
+        remarks=[f"{flag} has no effect: {reason}" for flag, given, reason in idle if given],
     )
-    if launch.is_rank():
-        from uccl_bench.sweep.main import run_rank
+    launched = _INDEX in os.environ or launch.is_rank(np)
+    raise typer.Exit(_as_task(options) if launched else _as_launcher(options))
 
-        raise typer.Exit(run_rank(options))
-    output.check_writable(output_file)
-    if topology is not None:
-        read_topology(topology)
-    if compare:
+
+def _as_launcher(options: Options) -> int:
+    output.check_writable(options.output_file)
+    if options.topology is not None:
+        read_topology(options.topology)
+    ranks = options.np or DEFAULT_RANKS
+    if options.ranks_per_task > 1:
+        ranks = (options.np or 1) * options.ranks_per_task
+        if ranks > _LOCAL_RANKS_MAX:
+            raise UsageError(
+                f"--np, -t and -g make {ranks} local ranks; ask for {_LOCAL_RANKS_MAX} at most"
+            )
+        # The ranks get this command line, and the last value of a flag counts.
+        sys.argv += ["-g", "1", "-t", "1", "--np", str(ranks)]
+    if options.compare:
         from uccl_bench.sweep.compare import relaunch
 
-        raise typer.Exit(relaunch(np or DEFAULT_RANKS))
-    raise typer.Exit(launch.relaunch(np or DEFAULT_RANKS))
+        return relaunch(ranks)
+    return launch.relaunch(ranks)
+
+
+def _as_task(options: Options) -> int:
+    """Ranks that shared a process would also share Python's lock, so each gets its own."""
+    if options.ranks_per_task == 1 or _INDEX in os.environ:
+        from uccl_bench.sweep.main import run_rank
+
+        return run_rank(options, int(os.environ.get(_INDEX, 0)))
+    if options.compare:
+        raise UsageError("--compare needs the launcher to start every rank; leave out -g and -t")
+    with launch.ProcessGroup() as group:
+        for index in range(options.ranks_per_task):
+            group.start(launch.python_module("uccl_bench", *sys.argv[1:]), {_INDEX: str(index)})
+        return group.wait()

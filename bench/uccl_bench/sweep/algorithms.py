@@ -26,7 +26,7 @@ def sweep(meter: Meter) -> Iterator[dict[str, Any]]:
         "#" + line.format("size", *names, "auto", "over-best", "#wrong")[1:],
     )
     for case in meter.cases():
-        call = uccl_scheduler.Call(collective, case.count, case.dtype.itemsize)
+        call = uccl_scheduler.Call(collective, case.count, case.dtype.itemsize, max(0, case.root))
         seconds = max(uccl_scheduler.estimate(call, cluster), _TURN_SECONDS / _ITERATIONS_MAX)
         iterations = meter.options.iters or max(1, int(_TURN_SECONDS / seconds))
         turns = min(compare.ROUNDS, max(1, int(_TOTAL_SECONDS / seconds)))

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from uccl_bench import payload
+from uccl_bench.errors import UsageError
 from uccl_bench.payload import Array
 from uccl_bench.sweep.options import REDUCTIONS, TYPES, Options
 from uccl_bench.transports.base import Operation, Team, Transport
@@ -15,8 +16,8 @@ from uccl_bench.transports.engine import Engine
 
 
 def _dtype(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
-        importlib.import_module("ml_dtypes")  # registers the name
+    if not hasattr(np, TYPES[name]):
+        importlib.import_module("ml_dtypes")  # registers the names that NumPy lacks
     dtype: np.dtype[Any] = np.dtype(TYPES[name])
     return dtype
 
@@ -26,13 +27,16 @@ class Case(ABC):
 
     size: int  # the columns, as nccl-tests defines them
     count: int
-    root = -1
+    algbw_factor = 1.0
     bus_factor = 1.0
     source: Array
     target: Array
 
-    def __init__(self, team: Team, options: Options, size: int, type_name: str, op: str) -> None:
+    def __init__(
+        self, team: Team, options: Options, size: int, type_name: str, op: str, root: int
+    ) -> None:
         self.team, self.options, self.type_name, self.op = team, options, type_name, op
+        self.root = root  # -1 if the test has none
         self.dtype = _dtype(type_name)
         self.count = size // self.dtype.itemsize
         self.size = self.count * self.dtype.itemsize
@@ -47,6 +51,27 @@ class Case(ABC):
 
     def _buffer(self, count: int) -> Array:
         return np.ones(count + self.options.unalign, self.dtype)[self.options.unalign :]
+
+    @property
+    def buffers(self) -> dict[str, Array]:
+        """By the name of the attribute."""
+        return {name: getattr(self, name) for name in ("source", "target") if hasattr(self, name)}
+
+    def _operand(self, rank: int, op: str, seed: int) -> Array:
+        limit = payload.exact_in(self.dtype)
+        return payload.operand(rank, self.team.size, op, seed, self.count, limit).astype(self.dtype)
+
+    def _mulsum(self, sum_in_place: Operation, in_place: bool) -> Operation:
+        """The communicator has no such reduction, so each rank multiplies first, and is timed."""
+        array = self.target if in_place else self.source
+        multiplier = self.dtype.type(payload.multiplier(self.team.rank))
+
+        def run() -> None:
+            with np.errstate(all="ignore"):  # timed iterations feed on their own results
+                np.multiply(array, multiplier, out=self.target)
+            sum_in_place()
+
+        return run
 
     @abstractmethod
     def _lay_out(self) -> None: ...
@@ -70,13 +95,15 @@ class AllReduce(Case):
     def operation(self, transport: Transport, in_place: bool) -> Operation:
         if not isinstance(transport, Engine):  # the peers sum, in place
             return transport.all_reduce(self.target)
+        if self.op == "mulsum":
+            return self._mulsum(transport.all_reduce(self.target), in_place)
         if in_place:
             return transport.all_reduce(self.target, self.op)
         return transport.all_reduce(self.source, self.op, self.target)
 
     def fill(self, seed: int, in_place: bool) -> None:
         self.target.fill(payload.UNWRITTEN)
-        tile = payload.operand(self.team.rank, self.team.size, self.op, seed, self.count)
+        tile = self._operand(self.team.rank, self.op, seed)
         payload.fill(self.target if in_place else self.source, tile)
 
     def count_wrong(self, seed: int) -> int:
@@ -89,11 +116,9 @@ class Blocks(Case):
 
     def _lay_out(self) -> None:
         test, ranks = self.options.test, self.team.size
-        self._gathers = test in ("all_gather", "gather")
+        self._gathers = test in ("all_gather", "gather", "hypercube")
         self._scatters = test in ("reduce_scatter", "scatter")
         self._operands = self.op if test in REDUCTIONS else "max"
-        if test not in ("all_gather", "reduce_scatter"):
-            self.root = self.options.root
         if self._gathers or self._scatters:
             self._share_out()
         self.source = self._buffer(self.count * (ranks if self._scatters else 1))
@@ -106,9 +131,12 @@ class Blocks(Case):
 
     def operation(self, transport: Transport, in_place: bool) -> Operation:
         assert isinstance(transport, Engine)
-        test, (array, out) = self.options.test, self._arrays(in_place)
-        options: dict[str, Any] = {"op": self.op} if test in REDUCTIONS else {}
-        options |= {"root": self.root} if self.root >= 0 else {}
+        test, mulsum = self.options.test, self.op == "mulsum"
+        array, out = self._arrays(in_place or mulsum)
+        options: dict[str, Any] = {"root": self.root} if self.root >= 0 else {}
+        if mulsum:
+            return self._mulsum(transport.collective(test, array, out=out, **options), in_place)
+        options |= {"op": self.op} if test in REDUCTIONS else {}
         if test != "broadcast":
             return transport.collective(test, array, out=out, **options)
         broadcast = transport.collective(test, out, **options)
@@ -119,16 +147,12 @@ class Blocks(Case):
 
         return broadcast if in_place or self.team.rank != self.root else copy_and_broadcast
 
-    def _tile(self, rank: int, seed: int) -> Array:
-        tile = payload.operand(rank, self.team.size, self._operands, seed, self.count)
-        return tile.astype(self.dtype)
-
     def fill(self, seed: int, in_place: bool) -> None:
         self.target.fill(payload.UNWRITTEN)
         ranks = self.team.size
         blocks = np.split(self._arrays(in_place)[0], ranks if self._scatters else 1)
         for index, block in enumerate(blocks):
-            payload.fill(block, self._tile(self.team.rank, seed * ranks + index))
+            payload.fill(block, self._operand(self.team.rank, self._operands, seed * ranks + index))
 
     def count_wrong(self, seed: int) -> int:
         test, rank, ranks = self.options.test, self.team.rank, self.team.size
@@ -138,8 +162,40 @@ class Blocks(Case):
         if test in REDUCTIONS:
             tiles = [payload.reduced(ranks, self.op, seed, self.dtype, self.count)]
         else:
-            tiles = [self._tile(r, seed) for r in (range(ranks) if self._gathers else [self.root])]
+            senders = range(ranks) if self._gathers else [self.root]
+            tiles = [self._operand(sender, self._operands, seed) for sender in senders]
         return sum(map(payload.count_wrong, np.split(out, len(tiles)), tiles))
+
+
+class Hypercube(Blocks):
+    """An all-gather made of messages: in each step, pairs of ranks swap all that they have."""
+
+    def _lay_out(self) -> None:
+        ranks = self.team.size
+        if ranks.bit_count() != 1:
+            raise UsageError(f"hypercube needs a power of two of ranks, not {ranks}")
+        super()._lay_out()
+        self.algbw_factor, self.bus_factor = (ranks - 1) / ranks, 1.0
+
+    def operation(self, transport: Transport, in_place: bool) -> Operation:
+        assert isinstance(transport, Engine)
+        communicator, rank = transport.communicator, self.team.rank
+
+        def held(holder: int, blocks: int) -> Array:
+            return self.target[holder // blocks * blocks * self.count :][: blocks * self.count]
+
+        own, widths = held(rank, 1), [2**n for n in range(self.team.size.bit_length() - 1)]
+        steps = [(rank ^ n, held(rank, n), held(rank ^ n, n)) for n in widths]
+
+        def run() -> None:
+            if not in_place:
+                own[:] = self.source
+            for peer, ours, theirs in steps:
+                receive = communicator.irecv(theirs, peer)
+                communicator.send(ours, peer)
+                receive.wait()
+
+        return run
 
 
 class Barrier(Case):
@@ -170,13 +226,19 @@ class _Exchange(Case):
         self.source = self._buffer(len(self._receivers) * self.count).view(np.uint8)
         self.target = self._buffer(parts * self.count).view(np.uint8)
 
-    def _parts(self, buffer: Array, peers: list[int]) -> dict[int, Array]:
-        size = self.count * self.dtype.itemsize
-        return {peer: buffer[i * size : (i + 1) * size] for i, peer in enumerate(peers)}
+    def _bytes(self, sender: int, receiver: int) -> int:
+        return self.count * self.dtype.itemsize
+
+    def _parts(self, buffer: Array, outgoing: bool) -> dict[int, Array]:
+        """By the rank at the other end."""
+        rank, peers = self.team.rank, self._receivers if outgoing else self._senders
+        sizes = (self._bytes(rank, peer) if outgoing else self._bytes(peer, rank) for peer in peers)
+        edges = pairwise(accumulate(sizes, initial=0))
+        return {peer: buffer[a:b] for peer, (a, b) in zip(peers, edges, strict=True)}
 
     def _move(self, transport: Transport) -> Operation:
-        sends = self._parts(self.source, self._receivers)
-        return transport.exchange(sends, self._parts(self.target, self._senders))
+        sends = self._parts(self.source, outgoing=True)
+        return transport.exchange(sends, self._parts(self.target, outgoing=False))
 
     def operation(self, transport: Transport, in_place: bool) -> Operation:
         move = self._move(transport)
@@ -189,13 +251,13 @@ class _Exchange(Case):
 
     def fill(self, seed: int, in_place: bool) -> None:
         self.target.fill(0)
-        parts = self._parts(self.target if in_place else self.source, self._receivers)
+        parts = self._parts(self.target if in_place else self.source, outgoing=True)
         for peer, data in parts.items():
             payload.fill(data, payload.message(self.team.rank, peer, seed, data.size))
 
     def count_wrong(self, seed: int) -> int:
         wrong = 0
-        for peer, data in self._parts(self.target, self._senders).items():
+        for peer, data in self._parts(self.target, outgoing=False).items():
             tile = payload.message(peer, self.team.rank, seed, data.size)
             wrong += payload.count_wrong(data, tile, self.dtype.itemsize)
         return wrong
@@ -222,7 +284,6 @@ class SendRecv(Permutation):
 
 class Incast(_Exchange):
     def _peers(self) -> tuple[list[int], list[int]]:
-        self.root = self.options.root
         self.bus_factor = self.team.size - 1
         if self.team.rank == self.root:
             return [], [rank for rank in range(self.team.size) if rank != self.root]
@@ -239,23 +300,30 @@ class AllToAll(_Exchange):
 
 
 class UnevenAllToAll(AllToAll):
-    """What two ranks swap is in proportion to the sum of their numbers, modulo the ranks."""
+    """As in nccl-tests, a rank sends more to those that are further ahead of it in rank order."""
 
-    def _edges(self) -> list[int]:
-        ranks = self.team.size
-        weights = [(self.team.rank + peer) % ranks for peer in range(ranks)] if ranks > 1 else [1]
-        counts = [self.count * ranks * weight // sum(weights) for weight in weights]
-        return [0, *accumulate(count * self.dtype.itemsize for count in counts)]
+    def _lay_out(self) -> None:
+        super()._lay_out()
+        self.size = sum(self._bytes(0, peer) for peer in self._receivers)
 
-    def _parts(self, buffer: Array, peers: list[int]) -> dict[int, Array]:
-        return {peer: buffer[a:b] for peer, (a, b) in enumerate(pairwise(self._edges()))}
+    def _bytes(self, sender: int, receiver: int) -> int:
+        ranks, spread = self.team.size, self.options.spread
+        total = self.count * self.dtype.itemsize * ranks
+        if ranks == 1:
+            return total
+        by_distance = (receiver - sender) % ranks * total / sum(range(ranks))
+        return int((1 - spread) * (total / ranks) + spread * by_distance) // 16 * 16
 
     def _move(self, transport: Transport) -> Operation:
         assert isinstance(transport, Engine)
-        edges = self._edges()
-        arrays = self.source[: edges[-1]], self.target[: edges[-1]]
-        counts = [b - a for a, b in pairwise(edges)]
-        return transport.collective("all_to_all", *arrays, counts, counts)
+        rank, peers = self.team.rank, self._receivers
+        return transport.collective(
+            "all_to_all",
+            self.source[: self.size],
+            self.target[: self.size],
+            [self._bytes(rank, peer) for peer in peers],
+            [self._bytes(peer, rank) for peer in peers],
+        )
 
 
 CASES: dict[str, type[Case]] = {
@@ -263,6 +331,7 @@ CASES: dict[str, type[Case]] = {
     **dict.fromkeys(
         ("all_gather", "reduce_scatter", "broadcast", "reduce", "gather", "scatter"), Blocks
     ),
+    "hypercube": Hypercube,
     "alltoall": AllToAll,
     "alltoallv": UnevenAllToAll,
     "sendrecv": SendRecv,

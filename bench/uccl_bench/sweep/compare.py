@@ -111,7 +111,7 @@ def race(
                 # This also lines the ranks up again.
                 for _ in range(max(meter.options.warmup_iters, 1, iterations // 10)):
                     operations[name]()
-                rounds[name].append(meter.time(operations[name], iterations))
+                rounds[name].append(meter.time(operations[name], iterations).seconds)
         names.append(names.pop(0))
     return {
         name: figures(case, median(times), meter.check(case, operations[name], in_place))

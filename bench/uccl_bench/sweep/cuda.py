@@ -2,27 +2,46 @@
 
 import copy
 import importlib
+from dataclasses import replace
 from typing import Any
 
-from uccl_bench.errors import BenchError
+from uccl_bench.errors import BenchError, UsageError
 from uccl_bench.payload import Array
 from uccl_bench.sweep.cases import Case
+from uccl_bench.sweep.options import Options
 from uccl_bench.transports.base import Operation, Transport
-from uccl_py import _launchers
 
 
-def select_gpu() -> None:
-    """Takes the GPU at this rank's local rank. It comes first, because it decides the NIC."""
-    job = _launchers.detect()
+def select_gpu(number: int, null_stream: bool) -> None:
+    """This comes before the ranks meet, because the GPU decides the NIC."""
     try:
         cupy = importlib.import_module("cupy")
-        count = cupy.cuda.runtime.getDeviceCount()
-        cupy.cuda.Device((job.rank if job.local_rank is None else job.local_rank) % count).use()
+        cupy.cuda.Device(number % cupy.cuda.runtime.getDeviceCount()).use()
+        if not null_stream:
+            cupy.cuda.Stream(non_blocking=True).use()
     except (ImportError, RuntimeError) as error:
         raise BenchError(
             f"--device cuda found no usable GPU: {error}; check nvidia-smi, and that CuPy is the "
             "build for this CUDA"
         ) from None
+
+
+def within_cupy(options: Options) -> Options:
+    """Takes the types that CuPy lacks out of `-d all`, and refuses one that was named."""
+    version = importlib.import_module("cupy").__version__
+    lacking = ["bfloat16"] * (int(version.partition(".")[0]) < 14) + ["f8e4m3", "f8e5m2"]
+    types = [name for name in options.types if name not in lacking]
+    if types == options.types:
+        return options
+    reason = f"CuPy {version} has no arrays of {', '.join(lacking)}"
+    if not types:
+        raise UsageError(
+            f"-d {options.types[0]}: {reason}; leave out --device, or try -d half"
+            + " or CuPy 14" * (options.types == ["bfloat16"])
+        )
+    return replace(
+        options, types=types, remarks=[*options.remarks, f"-d all is cut short: {reason}"]
+    )
 
 
 class OnGpu(Case):
@@ -36,8 +55,7 @@ class OnGpu(Case):
 
     def _lay_out(self) -> None:
         cupy = importlib.import_module("cupy")
-        for name in {"source", "target"} & vars(self._host).keys():
-            array = getattr(self._host, name)
+        for name, array in self._host.buffers.items():
             offset = self.options.unalign * self.dtype.itemsize // array.itemsize
             try:
                 twin = cupy.empty(offset + array.size, array.dtype)[offset:]
@@ -47,6 +65,10 @@ class OnGpu(Case):
             if array.size:
                 self._pairs.append((array, twin))
         self._upload()
+
+    @property
+    def buffers(self) -> dict[str, Array]:
+        return self._device.buffers
 
     def _upload(self) -> None:
         for array, twin in self._pairs:

@@ -1,33 +1,55 @@
 """One rank of a sweep, from its header to its footer."""
 
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
 import uccl_py
 from uccl_bench import output
 from uccl_bench.errors import FAILED, UsageError
-from uccl_bench.sweep import algorithms, compare, cuda, standard
+from uccl_bench.sweep import algorithms, compare, conventions, cuda, memory, standard
 from uccl_bench.sweep.job import Job
 from uccl_bench.sweep.measure import Meter
-from uccl_bench.sweep.options import Options
+from uccl_bench.sweep.options import ITERATIONS, ROOTED, Options
 from uccl_bench.transports import OURS, PEERS
 from uccl_bench.transports.engine import Engine
+from uccl_py import _launchers
+
+# nccl-tests lets the average fall to this share of NCCL_TESTS_MIN_BW.
+_ENOUGH = 0.9
 
 
-def run_rank(options: Options) -> int:
-    """Returns the exit status."""
+def run_rank(options: Options, index: int) -> int:
+    """Runs one of the ranks of the launcher's task, and returns the exit status."""
+    task, count = _launchers.detect(), options.ranks_per_task
+    place = replace(
+        task,
+        rank=task.rank * count + index,
+        world_size=task.world_size * count,
+        local_rank=None if task.local_rank is None else task.local_rank * count + index,
+    )
     if options.device == "cuda":
-        cuda.select_gpu()
+        first = conventions.read_variable("DEVICE")
+        local = place.rank if place.local_rank is None else place.local_rank
+        cuda.select_gpu(
+            local if first is None or first < 0 else int(first) + index, options.null_stream
+        )
+        options = cuda.within_cupy(options)
     topology = str(options.topology) if options.topology else None
-    with uccl_py.Communicator.from_env(
-        wire=options.wire, stagger=options.stagger, topology=topology
+    before = memory.in_use(options.device) if options.memory else None
+    with uccl_py.Communicator._from_job(
+        place, options.wire, stagger=options.stagger, topology=topology
     ) as communicator:
-        job = Job(communicator, options.np)
-        if options.root >= job.size:
+        opening = None if before is None else memory.in_use(options.device) - before
+        job = Job(communicator, options.np and options.np * count)
+        if options.test in ROOTED and options.root >= job.size:
             raise UsageError(f"-r {options.root}: the ranks are 0 to {job.size - 1}")
         if job.rank == 0:
             output.check_writable(options.output_file)
-        job.say(_describe(options, job), "#", *job.describe(), "#")
+        remarks = [f"# {remark}" for remark in options.remarks]
+        if options.register and job.wire != "direct":
+            remarks.append(f"# -R has no effect: the {job.wire} wire copies the data")
+        job.say(_describe(options, job), *remarks, "#", *job.describe(), "#")
         meter, engine = Meter(job, options), Engine(job, communicator, options.algorithm)
         if options.algorithm == "all":
             rows = algorithms.sweep(meter)
@@ -36,33 +58,42 @@ def run_rank(options: Options) -> int:
         else:
             rows = standard.sweep(meter, engine)
         results: list[dict[str, Any]] = []
+        used: dict[str, int] = {}
         complete = False
         try:
             results.extend(rows)
+            if opening is not None:
+                names = "initialization", "user_allocated", "collective"
+                amounts = opening, meter.buffer_bytes, meter.grown_bytes
+                for name, amount in zip(names, amounts, strict=True):
+                    used[name] = round(max(0, *job.gather_number(amount)))
             complete = True
         finally:
             summary = _summarise(results)
             if job.rank == 0 and options.output_file is not None and results:
                 facts = {"test": options.test, "wire": job.wire, "ranks": job.ranks}
                 facts["device"] = options.device
+                facts |= {"memory": used} if used else {}
                 content = facts | {"complete": complete, **summary, "results": results}
                 output.write_json(options.output_file, job.evidence, content)
-        wrong = summary["out_of_bounds"]
+        wrong, busbw, least = summary["out_of_bounds"], summary["avg_busbw"], options.least_busbw
+        slow = least is not None and busbw < _ENOUGH * least
+        verdict = "" if least is None else " FAILED" if slow else " OK"
         job.say(
             f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}",
-            f"# Avg bus bandwidth    : {summary['avg_busbw']:g}",
+            f"# Avg bus bandwidth    : {busbw:g}{verdict}",
+            *([memory.describe(options.device, used)] if used else []),
             "#",
         )
         communicator.barrier()  # a failed rank's exit must not cut rank 0's output short
-    return FAILED if wrong else 0
+    return FAILED if wrong or slow else 0
 
 
 def _describe(options: Options, job: Job) -> str:
     step = f"{options.stepfactor}(factor)"
-    if options.stepfactor == 1:
+    if options.stepfactor <= 1:
         step = f"{options.stepbytes}(bytes)"
-    races = options.compare or options.algorithm == "all"
-    iterations = options.iters or ("by size" if races else standard.ITERATIONS)
+    iterations = options.iters or ("by size" if options.races else ITERATIONS)
     return (
         f"# uccl-bench {options.test} nRanks {job.size} minBytes {options.minbytes} "
         f"maxBytes {options.maxbytes} step: {step} warmup iters: {options.warmup_iters} "

@@ -4,16 +4,28 @@ import itertools
 import signal
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from uccl_bench.errors import BenchError
+from uccl_bench.payload import Array
+from uccl_bench.sweep import memory
 from uccl_bench.sweep.cases import CASES, Case
 from uccl_bench.sweep.cuda import OnGpu
 from uccl_bench.sweep.job import Job
-from uccl_bench.sweep.options import Options
+from uccl_bench.sweep.options import EVERY_ROOT, ROOTED, Options
 from uccl_bench.transports.base import Operation
+
+
+class Timing(NamedTuple):
+    """Seconds per operation."""
+
+    seconds: float  # on the rank, or the mean of the ranks, that -a chooses
+    on_rank_0: float
+    iterations: list[float]  # with -I: each on its slowest rank
 
 
 class Meter:
@@ -22,28 +34,55 @@ class Meter:
     def __init__(self, job: Job, options: Options) -> None:
         self.job, self.options = job, options
         self._seeds = itertools.count()
+        self.buffer_bytes = self.grown_bytes = 0  # for -M
 
     def cases(self) -> Iterator[Case]:
+        """In the order of nccl-tests."""
         options = self.options
-        cycles = range(options.run_cycles) if options.run_cycles else itertools.count()
-        for _ in cycles:
-            for type_name, op in itertools.product(options.types, options.ops):
+        roots = range(self.job.size) if options.root == EVERY_ROOT else [options.root]
+        for kind in itertools.product(
+            options.types, options.ops, roots if options.test in ROOTED else [-1]
+        ):
+            for _ in range(options.run_cycles) if options.run_cycles else itertools.count():
                 for size in options.sizes():
-                    case = CASES[options.test](self.job, options, size, type_name, op)
-                    yield OnGpu(case) if options.device == "cuda" else case
+                    case = CASES[options.test](self.job, options, size, *kind)
+                    case = OnGpu(case) if options.device == "cuda" else case
+                    with self._holding(list(case.buffers.values())):
+                        yield case
 
-    def time(self, operation: Operation, iterations: int) -> float:
-        """Seconds per operation, on the rank or the mean of ranks that -a chooses."""
-        count = iterations * self.options.agg_iters
+    @contextmanager
+    def _holding(self, buffers: list[Array]) -> Iterator[None]:
+        """Does what -R and -M ask for while a case runs."""
+        options = self.options
+        self.buffer_bytes = max(self.buffer_bytes, sum(buffer.nbytes for buffer in buffers))
+        before = memory.in_use(options.device) if options.memory else None
+        with ExitStack() as registrations:
+            for buffer in buffers if options.register else []:
+                registrations.enter_context(self.job.communicator.endpoint.register(buffer))
+            yield
+        if before is not None:
+            self.grown_bytes += memory.in_use(options.device) - before
+
+    def time(self, operation: Operation, iterations: int) -> Timing:
+        options, communicator = self.options, self.job.communicator
+        total, laps, aggregated = 0.0, [], range(options.agg_iters)
         # Every operation blocks, so -z decides only how often the ranks also meet.
-        between_barriers = {1: 1, 3: self.options.agg_iters}.get(self.options.blocking)
-        start = time.perf_counter()
-        for done in range(1, count + 1):
-            operation()
-            if between_barriers and done % between_barriers == 0:
-                self.job.communicator.barrier()
-        everyone = self.job.gather_number((time.perf_counter() - start) / count)
-        return (everyone[0], fmean(everyone), min(everyone), max(everyone))[self.options.average]
+        for _ in range(iterations):
+            start = time.perf_counter()
+            for _ in aggregated:
+                operation()
+                if options.blocking == 1:
+                    communicator.barrier()
+            lap = (time.perf_counter() - start) / options.agg_iters
+            total += lap
+            if options.per_iteration:
+                laps.append(lap)
+            if options.blocking == 3:
+                communicator.barrier()
+        everyone = self.job.gather_number(total / iterations)
+        seconds = (everyone[0], fmean(everyone), min(everyone), max(everyone))[options.average]
+        slowest = communicator.all_reduce(np.array(laps), "max").tolist() if laps else []
+        return Timing(seconds, everyone[0], slowest)
 
     def check(self, case: Case, operation: Operation, in_place: bool) -> int | None:
         """Wrong elements on all ranks, with fresh data for each of the -c rounds."""
@@ -56,7 +95,7 @@ class Meter:
 
     @contextmanager
     def deadline(self, case: Case) -> Iterator[None]:
-        """Enforces -T on one size."""
+        """Enforces -T."""
 
         def expire(*_: object) -> None:
             raise BenchError(f"size {case.size} took more than -T {self.options.timeout:g} s")
@@ -71,7 +110,7 @@ class Meter:
 
 def figures(case: Case, seconds: float, wrong: int | None) -> dict[str, Any]:
     """In nccl-tests' units: microseconds, and 10^9 bytes per second."""
-    algbw = case.size / seconds / 1e9
+    algbw = case.size * case.algbw_factor / seconds / 1e9
     return {"time": seconds * 1e6, "algbw": algbw, "busbw": algbw * case.bus_factor, "wrong": wrong}
 
 

@@ -16,9 +16,14 @@ TYPES = {
     "float": "float32",
     "double": "float64",
     "bfloat16": "bfloat16",
+    "f8e4m3": "float8_e4m3fn",
+    "f8e5m2": "float8_e5m2",
 }
-OPS = ("sum", "prod", "max", "min", "avg")
+OPS = ("sum", "prod", "max", "min", "avg", "mulsum")
 REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
+ROOTED = ("broadcast", "reduce", "gather", "scatter", "incast")
+EVERY_ROOT = -1
+ITERATIONS = 20
 _COMPARABLE = ("all_reduce", "alltoall", "permutation", "incast")
 
 
@@ -37,6 +42,16 @@ class Options:
     types: list[str]
     ops: list[str]
     root: int
+    cputime: bool
+    timestamps: bool
+    per_iteration: bool
+    skipped_iters: int
+    memory: bool
+    register: bool
+    null_stream: bool
+    spread: float  # of alltoallv: 0 for equal parts, 1 for parts in proportion to the distance
+    least_busbw: float | None
+    ranks_per_task: int  # for each process that the launcher starts
     average: int
     blocking: int
     unalign: int
@@ -49,28 +64,43 @@ class Options:
     algorithm: str
     stagger: bool | None
     topology: Path | None
+    remarks: list[str]  # for the header: flags that mean nothing to this test, and why
 
     def __post_init__(self) -> None:
         if self.minbytes > self.maxbytes:
             first, last = map(units.format_bytes, (self.minbytes, self.maxbytes))
             raise UsageError(f"-b ({first}) is larger than -e ({last}); both default to 32M")
-        if self.stepfactor == 1 and not self.stepbytes and self.minbytes < self.maxbytes:
+        if self.stepfactor <= 1 and not self.stepbytes and self.minbytes < self.maxbytes:
             raise UsageError("-i 0 would never reach the last size; give a step, or -f 2")
         if self.compare and (self.types != ["float"] or self.ops not in (["sum"], ["none"])):
             raise UsageError("--compare measures float and sum; leave out -d and -o")
         if self.compare and (self.test not in _COMPARABLE or self.algorithm == "all"):
             raise UsageError(f"--compare is for {', '.join(_COMPARABLE)}, and one --algo")
         check_algorithm(self.test, self.algorithm, "all")
+        if self.races and (self.cputime or self.timestamps or self.per_iteration):
+            raise UsageError(
+                "-C, -S and -I change nccl-tests' table, which --compare and --algo all replace; "
+                "leave out one or the other"
+            )
+        if self.per_iteration and self.skipped_iters >= (self.iters or ITERATIONS):
+            raise UsageError(f"-K {self.skipped_iters} would skip every iteration; raise -n")
         if self.device != "cpu":
             self._check_gpu()
+        elif self.null_stream:
+            raise UsageError(
+                "-y 1 chooses a CUDA stream, and host memory has none; add --device cuda"
+            )
+
+    @property
+    def races(self) -> bool:
+        """Whether transports or algorithms take turns."""
+        return self.compare or self.algorithm == "all"
 
     def _check_gpu(self) -> None:
         if self.device != "cuda":
             raise UsageError(f"--device: there is no {self.device}; try cpu or cuda")
         if self.compare:
             raise UsageError("--compare measures host memory; leave out --device")
-        if self.types == ["bfloat16"]:
-            raise UsageError("--device cuda has no bfloat16, since CuPy 13 lacks it; try -d half")
         if not find_spec("cupy"):
             raise BenchError(
                 "--device cuda needs CuPy; run `pip install 'uccl-py[cupy]'` for CUDA 12, or "
@@ -106,17 +136,11 @@ def read_size(flag: str, text: str) -> int:
         raise UsageError(f"{flag}: {error}") from None
 
 
-def read_types(text: str, device: str = "cpu") -> list[str]:
-    """NumPy itself has no bfloat16, so `all` includes it only where ml_dtypes is installed."""
-    usable = [name for name in TYPES if name != "bfloat16" or find_spec("ml_dtypes")]
-    if text.lower() == "all":
-        return [name for name in usable if name != "bfloat16" or device == "cpu"]
-    for name, alias in TYPES.items():
-        if text.lower() in (name, alias):
-            if name not in usable:
-                raise BenchError("-d bfloat16 needs NumPy's add-on; run `pip install ml_dtypes`")
-            return [name]
-    raise UsageError(f"-d: there is no type {text}; try {', '.join(TYPES)} or all")
+def read_types(text: str) -> list[str]:
+    found = [name for name, alias in TYPES.items() if text.lower() in (name, alias, "all")]
+    if not found:
+        raise UsageError(f"-d: there is no type {text}; try {', '.join(TYPES)} or all")
+    return found
 
 
 def read_ops(text: str) -> list[str]:
