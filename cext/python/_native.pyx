@@ -41,7 +41,8 @@ from cext.runtime.engine cimport (
     Condition, Engine, engine_acquire, engine_devices, engine_inherited, engine_lock,
     engine_note_error, engine_poll, engine_release, engine_unlock, engine_wait)
 from cext.runtime.pins cimport (
-    Pin, engine_reaches_memory, pin_acquire, pin_describe, pin_flush, pin_release, pin_share)
+    PIN_UNSHARED, Pin, engine_reaches_memory, pin_acquire, pin_describe, pin_flush, pin_release,
+    pin_share)
 from cext.runtime.settings cimport Settings, settings_describe, settings_load
 from cext.system.clock cimport clock_ns
 from cext.system.log cimport LOG_WARN, log_write

@@ -14,9 +14,6 @@ cdef enum:
 # From verbs.pxd, which cannot be imported in a build without the verbs headers.
 cdef extern uint64_t verbs_memlock_limit() noexcept nogil
 
-# Identities for registrations that are never to be shared.
-cdef object SERIALS = itertools.count(1)
-
 
 @cython.no_gc
 @cython.final
@@ -117,7 +114,7 @@ cdef class Memory:
         if not keep:
             if array.nbytes < REGISTER_ONCE_BYTES:
                 return NULL
-            memory.address, memory.length, memory.identity = array.data, array.nbytes, next(SERIALS)
+            memory.address, memory.length, memory.identity = array.data, array.nbytes, PIN_UNSHARED
         kept.gpu = array.gpu
         # The GPU's window for other devices may be full of memory that has been freed.
         if kept.register(self.engine, &fault) != OK and (
@@ -175,7 +172,6 @@ cdef Pin* shared(Pin* pin) noexcept:
 
 
 cdef int pin_host(Engine* engine, const Py_buffer* view, Pin** pin, Fault* fault) except -1:
-    cdef uint64_t identity = next(SERIALS)
     cdef Span span
     memset(&span, 0, sizeof(span))
     span.address = <char*>view.buf
@@ -183,7 +179,7 @@ cdef int pin_host(Engine* engine, const Py_buffer* view, Pin** pin, Fault* fault
     span.read_only = view.readonly
     span.dmabuf = -1
     with nogil:
-        return pin_acquire(engine, &span, identity, pin, fault)
+        return pin_acquire(engine, &span, PIN_UNSHARED, pin, fault)
 
 
 def empty_cache(Endpoint endpoint not None):

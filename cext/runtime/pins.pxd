@@ -14,6 +14,10 @@ from cext.core.state cimport Buffer
 from cext.runtime.engine cimport Engine
 from cext.wire.interface cimport Registration, Span
 
+cdef extern from *:
+    # The identity of a pin that serves only its maker.
+    const uint64_t PIN_UNSHARED "UINT64_MAX"
+
 cdef struct Pin:
     Engine* engine
     Span span                   # whole pages

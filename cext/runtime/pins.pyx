@@ -41,7 +41,7 @@ cdef public int pin_acquire(
 ) noexcept nogil:
     cdef Span pages = span[0]
     span_widen(&pages)
-    out[0] = find(engine, &pages, identity)
+    out[0] = find(engine, &pages, identity) if identity != PIN_UNSHARED else NULL
     if out[0] != NULL:
         return OK
     # Two threads may both get here, and then each has a pin of its own.

@@ -208,6 +208,7 @@ def test_streams__nothing_is_loaded_or_freed_while_another_kernel_runs(machine, 
 
     cuda.cuCtxPushCurrent_v2(0x1000)
     run(machine, route, body)
+    cuda.contexts.pop()
 
 
 @over("udp", "peermem")
