@@ -71,7 +71,7 @@ def run_rank(options: Options, index: int) -> int:
         finally:
             summary = _summarise(results)
             if job.rank == 0 and options.output_file is not None and results:
-                facts = {"test": options.test, "wire": job.wire, "ranks": job.ranks}
+                facts: dict[str, Any] = {"test": options.test, "wire": job.wire, "ranks": job.ranks}
                 facts["device"] = options.device
                 facts |= {"memory": used} if used else {}
                 content = facts | {"complete": complete, **summary, "results": results}

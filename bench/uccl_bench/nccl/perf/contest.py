@@ -66,7 +66,7 @@ def hold(runner: Runner, entrants: Sequence[Entrant], rounds: int) -> None:
             if not run.fault:
                 _require_network(run)
                 good.append(run)
-                checks.require_alike(good, but_for="network")
+                checks.require_alike([good[0], run], but_for="network")
             entrant.runs.append(run)
         if all(entrant.runs[-1].fault for entrant in entrants):
             return

@@ -91,7 +91,7 @@ def choice_of(run: Run) -> Choice:
     counts = re.findall(r"(?<![a-z0-9])(\d{1,2})[-_]?ch(?:annels?)?(?![a-z])", path.name.lower())
     tuned = run.tuned or run.logged(r"TUNER/Plugin: Using (?!internal)(.)")
     # A whole log that shows any variable shows every one that NCCL read.
-    shows_variables = run.networks and run.logged(r"(\w+) set by environment") and not tuned
+    whole = not run.fault and run.networks and run.logged(r"(\w+) set by environment")
     parts = []
     for variable, named, known in (
         ("ALGO", _named(path, ALL_ALGORITHMS), ALL_ALGORITHMS),
@@ -102,13 +102,8 @@ def choice_of(run: Run) -> Choice:
         values = [_forced(value, run.program) for value in logged if not tuned]
         # A list, or an exclusion such as ^LL128, leaves the choice to NCCL.
         forced = [value for value in values if value.isalnum()]
-        if (
-            named
-            and shows_variables
-            and not forced
-            and not run.fault
-            and variable != "MAX_NCHANNELS"
-        ):
+        # Other variables can set the channels.
+        if named and whole and not (tuned or forced or variable == "MAX_NCHANNELS"):
             raise UsageError(
                 f"{path} is named {named[0]}, but its log does not show NCCL_{variable} set to "
                 "that; let the variable through the launcher, or rename the file"
@@ -214,7 +209,7 @@ def sweep(
         run = runner.run(f"{choice}.{number}", network | tuner)
         if not run.fault:
             good.append(run)
-            checks.require_alike(good)
+            checks.require_alike([good[0], run])
             _require_tuner_asked(run, choice)
         return run
 
