@@ -4,7 +4,7 @@ from cext.core.fault cimport E_CANCELLED, E_MEMORY, E_TOO_LARGE, E_USAGE, OK, fa
 from cext.core.flows cimport flow_cancel, flow_free_if_unused
 from cext.core.index cimport index_add, index_remove
 from cext.core.links cimport (
-    Link, List, list_append, list_first, list_insert, list_next, list_pop, list_remove)
+    Link, list_append, list_first, list_insert, list_next, list_pop, list_remove)
 from cext.core.packet cimport CHUNK_ALIGN, MEMORY_PLAIN
 from cext.core.piping cimport core_exposed
 from cext.core.pool cimport pool_give, pool_take
@@ -13,39 +13,37 @@ from cext.core.turns cimport PRIORITIES
 from cext.core.watchdog cimport watchdog_arm
 
 
-cdef inline List* list_of(Request* request) noexcept nogil:
-    cdef Flow* flow = request.flow
-    if request.stage == STAGE_UNMATCHED:
-        return &flow.unmatched
-    if request.stage == STAGE_SETTLING:
-        return &flow.peer.settling
-    if flow.sending and not request.starving:
-        return &flow.matched
-    return &flow.flying
-
-
 cdef inline void enlist(Request* request) noexcept nogil:
+    # For a request that has been matched.
     cdef Flow* flow = request.flow
-    cdef List* requests = list_of(request)
     cdef int level = request.buffer.priority
-    if requests != &flow.matched:
-        list_append(requests, &request.link, request)
-        return
-    while level > 0 and flow.last_matched[level] == NULL and requests.first != NULL:
-        level -= 1
-    list_insert(requests, flow.last_matched[level], &request.link, request)
-    flow.last_matched[request.buffer.priority] = &request.link
+    if request.stage == STAGE_SETTLING:
+        list_append(&flow.peer.settling, &request.link, request)
+    elif request.starving or not flow.sending:
+        list_append(&flow.flying, &request.link, request)
+    else:
+        while flow.last_matched[level] == NULL and flow.matched.first != NULL and level > 0:
+            level -= 1
+        list_insert(&flow.matched, flow.last_matched[level], &request.link, request)
+        flow.last_matched[request.buffer.priority] = &request.link
 
 
 cdef inline void unlist(Request* request) noexcept nogil:
-    cdef Link** last = &request.flow.last_matched[request.buffer.priority]
-    cdef Link* previous = request.link.previous
+    cdef Flow* flow = request.flow
+    cdef Link* previous
     if request.stage == STAGE_UNMATCHED:
-        index_remove(&request.flow.by_tag, &request.entry)
-    elif last[0] == &request.link:
-        last[0] = previous if previous != NULL and (
-            (<Request*>previous.owner).buffer.priority == request.buffer.priority) else NULL
-    list_remove(list_of(request), &request.link)
+        index_remove(&flow.by_tag, &request.entry)
+        list_remove(&flow.unmatched, &request.link)
+    elif request.stage == STAGE_SETTLING:
+        list_remove(&flow.peer.settling, &request.link)
+    elif request.starving or not flow.sending:
+        list_remove(&flow.flying, &request.link)
+    else:
+        previous = request.link.previous
+        if flow.last_matched[request.buffer.priority] == &request.link:
+            flow.last_matched[request.buffer.priority] = previous if previous != NULL and (
+                (<Request*>previous.owner).buffer.priority == request.buffer.priority) else NULL
+        list_remove(&flow.matched, &request.link)
 
 
 cdef void free_group(Core* core, Request* request) noexcept nogil:

@@ -187,7 +187,8 @@ cdef public void sending_on_post(
         note.index = flow.posts
         note.priority = priority
         index_add(&flow.notes, &note.by_tag, post.tag, note)
-        index_add(&flow.by_buffer, &note.by_buffer, post.buffer, note)
+        if flow.by_buffer.count != 0:
+            index_add(&flow.by_buffer, &note.by_buffer, post.buffer, note)
     flow.posts += 1
 
 
@@ -235,7 +236,17 @@ cdef public void sending_settle(Core* core, Peer* peer) noexcept nogil:
 
 
 cdef public void sending_on_withdraw(Core* core, Flow* flow, uint64_t buffer) noexcept nogil:
-    cdef PostNote* note = NULL if flow.dropping else <PostNote*>index_first(&flow.by_buffer, buffer)
+    cdef PostNote* note = NULL
+    if flow.dropping:
+        return
+    # Few flows ever withdraw a post, so `by_buffer` holds either none of them or all.
+    if flow.by_buffer.count == 0:
+        index_flatten(&flow.notes)
+        note = <PostNote*>list_first(&flow.notes.all)
+    while note != NULL:
+        index_add(&flow.by_buffer, &note.by_buffer, note.post.buffer, note)
+        note = <PostNote*>list_next(&note.by_tag.link)
+    note = <PostNote*>index_first(&flow.by_buffer, buffer)
     if note != NULL:
         free_note(core, flow, note)
         frames_append_id(core, flow.peer, FRAME_WITHDRAWN, flow.remote_id, buffer)
