@@ -27,3 +27,13 @@ def test_bench__no_wrong_values(test):
     command = [sys.executable, "-m", "uccl_bench", test, "--device", "cuda"]
     printed = subprocess.check_output([*command, "-b8", "-e64M", "-f8", "-n2"], text=True)
     assert "# Out of bounds values : 0 OK" in printed
+
+
+@pytest.mark.usefixtures("cupy")
+@pytest.mark.parametrize("null_stream", ["0", "1"])
+def test_bench__every_type_and_operation(null_stream):
+    command = [sys.executable, "-m", "uccl_bench", "all_reduce", "--device", "cuda", "-g", "3"]
+    flags = ["-b64K", "-e64K", "-n1", "-w1", "-dall", "-oall", "-R1", "-M1", "-y", null_stream]
+    printed = subprocess.check_output([*command, *flags], text=True)
+    assert "# Out of bounds values : 0 OK" in printed
+    assert "# GPU memory usage" in printed
