@@ -36,9 +36,7 @@ def parse_bytes(value: object) -> int:
         return int(str(value), 16)
     number, unit = _split(value, problem)
     found = re.fullmatch(r"(?:([kmgt])(i?))?(b|bytes?)?", unit.lower())
-    # In much of the world, 64.000 is 64000.
-    may_be_grouped = re.match(r"\s*\+?[0-9]{0,3}\.[0-9]{3}(?![0-9eE])", str(value))
-    if found is None or (not found[1] and (number.denominator != 1 or may_be_grouped)):
+    if found is None or (not found[1] and number.denominator != 1):
         raise problem
     base = 1000 if found[3] and not found[2] else 1024
     return int(number * base ** _POWERS[found[1] or ""])
