@@ -34,8 +34,7 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-for _name, _summary in sweeps.TESTS.items():
-    app.command(_name, help=_summary)(sweeps.sweep)
+sweeps.add_commands(app)
 app.command()(plan.plan)
 app.command()(doctor.doctor)
 app.command()(idle.idle)

@@ -7,7 +7,7 @@ import typer
 from uccl_bench import config, flags, launch, output
 from uccl_bench.commands.sweeps import DEFAULT_RANKS, OutputFile, Ranks, Wire
 from uccl_bench.errors import UsageError
-from uccl_bench.sweep.options import read_size
+from uccl_bench.sweep.conventions import read_bytes
 
 PATTERNS = ("latency", "bandwidth", "ring", "tree", "alltoall")
 PROTOCOLS = ("auto", "ll", "ll128", "simple")
@@ -27,7 +27,7 @@ def _choose(flag: str, given: str, choices: tuple[str, ...]) -> str:
 
 
 def _sizes(minbytes: str, maxbytes: str, factor: int) -> list[int]:
-    sizes, last = [read_size("-b", minbytes)], read_size("-e", maxbytes)
+    sizes, last = [read_bytes("-b", minbytes)], read_bytes("-e", maxbytes)
     if not 1 <= sizes[0] <= last <= BYTES_LIMIT:
         raise UsageError(
             f"-b {minbytes} and -e {maxbytes} must lie between 1 and 16G, the smaller one first"
