@@ -1,9 +1,12 @@
 """The calls of a communicator, each blocking and not."""
 
+# Each call returns straight from the one that guards it, which cannot know its result's type.
+# mypy: no-warn-return-any
+
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from uccl_py import _native
 from uccl_py._work import Notifier, Work
@@ -12,8 +15,9 @@ _Array = TypeVar("_Array")
 
 
 class Collectives:
-    """Arrays are C-contiguous, and only their sizes matter. A call returns the array that holds its
-    result, which is a new one if it needs an `out` and gets none.
+    """Arrays are C-contiguous and of any shape. All ranks' have one element type, which a plain
+    buffer of bytes always matches. A call returns the array that holds its result, which is a new
+    one if it needs an `out` and gets none.
 
     `algorithm` is one of `uccl_scheduler.ALGORITHMS`. Collectives of one `priority` run in order;
     "high", "normal" and "low" run side by side, and the more urgent gets the network first.
@@ -39,12 +43,7 @@ class Collectives:
             op: "sum", "prod", "min", "max" or "avg".
             out: where the result goes, leaving `array` untouched. By default it replaces `array`.
         """
-        # Without a Work, which would be a noticeable part of a small call's time.
-        group = self._group
-        result: _Array = group.complete(
-            group.start("all_reduce", array, out, op, 0, algorithm, priority)
-        )
-        return result
+        return self._run(self._group.start, "all_reduce", array, out, op, 0, algorithm, priority)
 
     def iall_reduce(
         self,
@@ -56,9 +55,7 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array]:
         """Starts `all_reduce`."""
-        return Work(
-            self._notifier, self._group.start("all_reduce", array, out, op, 0, algorithm, priority)
-        )
+        return self._begin(self._group.start, "all_reduce", array, out, op, 0, algorithm, priority)
 
     def reduce(
         self,
@@ -71,9 +68,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array | None:
         """`all_reduce` for the root alone. Other ranks write nothing, and return None."""
-        return self.ireduce(
-            array, root, op, out, algorithm=algorithm, priority=priority
-        )._complete()
+        return self._run(self._group.start, "reduce", array, out, op, root, algorithm, priority)
 
     def ireduce(
         self,
@@ -86,9 +81,7 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array | None]:
         """Starts `reduce`."""
-        return Work(
-            self._notifier, self._group.start("reduce", array, out, op, root, algorithm, priority)
-        )
+        return self._begin(self._group.start, "reduce", array, out, op, root, algorithm, priority)
 
     def reduce_scatter(
         self,
@@ -100,9 +93,9 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array:
         """Combines the arrays, and gives rank r the r-th of `world_size` equal blocks."""
-        return self.ireduce_scatter(
-            array, op, out, algorithm=algorithm, priority=priority
-        )._complete()
+        return self._run(
+            self._group.start, "reduce_scatter", array, out, op, 0, algorithm, priority
+        )
 
     def ireduce_scatter(
         self,
@@ -114,24 +107,24 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array]:
         """Starts `reduce_scatter`."""
-        return Work(
-            self._notifier,
-            self._group.start("reduce_scatter", array, out, op, 0, algorithm, priority),
+        return self._begin(
+            self._group.start, "reduce_scatter", array, out, op, 0, algorithm, priority
         )
 
     def broadcast(
         self, array: _Array, root: int = 0, *, algorithm: str = "auto", priority: str = "normal"
     ) -> _Array:
         """Replaces every rank's array with the root's."""
-        return self.ibroadcast(array, root, algorithm=algorithm, priority=priority)._complete()
+        return self._run(
+            self._group.start, "broadcast", array, None, None, root, algorithm, priority
+        )
 
     def ibroadcast(
         self, array: _Array, root: int = 0, *, algorithm: str = "auto", priority: str = "normal"
     ) -> Work[_Array]:
         """Starts `broadcast`."""
-        return Work(
-            self._notifier,
-            self._group.start("broadcast", array, None, None, root, algorithm, priority),
+        return self._begin(
+            self._group.start, "broadcast", array, None, None, root, algorithm, priority
         )
 
     def all_gather(
@@ -143,7 +136,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array:
         """Every rank's array, in rank order; a new `out` has the shape (world_size, *shape)."""
-        return self.iall_gather(array, out, algorithm=algorithm, priority=priority)._complete()
+        return self._run(self._group.start, "all_gather", array, out, None, 0, algorithm, priority)
 
     def iall_gather(
         self,
@@ -154,9 +147,8 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array]:
         """Starts `all_gather`."""
-        return Work(
-            self._notifier,
-            self._group.start("all_gather", array, out, None, 0, algorithm, priority),
+        return self._begin(
+            self._group.start, "all_gather", array, out, None, 0, algorithm, priority
         )
 
     def gather(
@@ -169,7 +161,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array | None:
         """`all_gather` for the root alone. Other ranks return None."""
-        return self.igather(array, root, out, algorithm=algorithm, priority=priority)._complete()
+        return self._run(self._group.start, "gather", array, out, None, root, algorithm, priority)
 
     def igather(
         self,
@@ -181,9 +173,7 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array | None]:
         """Starts `gather`."""
-        return Work(
-            self._notifier, self._group.start("gather", array, out, None, root, algorithm, priority)
-        )
+        return self._begin(self._group.start, "gather", array, out, None, root, algorithm, priority)
 
     def scatter(
         self,
@@ -195,7 +185,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array:
         """Gives rank r the r-th equal block of the root's array. Other ranks pass only `out`."""
-        return self.iscatter(array, root, out, algorithm=algorithm, priority=priority)._complete()
+        return self._run(self._group.start, "scatter", array, out, None, root, algorithm, priority)
 
     def iscatter(
         self,
@@ -207,9 +197,8 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array]:
         """Starts `scatter`."""
-        return Work(
-            self._notifier,
-            self._group.start("scatter", array, out, None, root, algorithm, priority),
+        return self._begin(
+            self._group.start, "scatter", array, out, None, root, algorithm, priority
         )
 
     def all_to_all(
@@ -226,9 +215,18 @@ class Collectives:
 
         Blocks are equal, unless `send_counts` and `recv_counts` give the elements of each.
         """
-        return self.iall_to_all(
-            array, out, send_counts, recv_counts, algorithm=algorithm, priority=priority
-        )._complete()
+        return self._run(
+            self._group.start,
+            "all_to_all",
+            array,
+            out,
+            None,
+            0,
+            algorithm,
+            priority,
+            send_counts,
+            recv_counts,
+        )
 
     def iall_to_all(
         self,
@@ -241,35 +239,59 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array]:
         """Starts `all_to_all`."""
-        return Work(
-            self._notifier,
-            self._group.start(
-                "all_to_all", array, out, None, 0, algorithm, priority, send_counts, recv_counts
-            ),
+        return self._begin(
+            self._group.start,
+            "all_to_all",
+            array,
+            out,
+            None,
+            0,
+            algorithm,
+            priority,
+            send_counts,
+            recv_counts,
         )
 
     def barrier(self, *, algorithm: str = "auto", priority: str = "normal") -> None:
         """Returns once every rank has called it."""
-        return self.ibarrier(algorithm=algorithm, priority=priority)._complete()
+        return self._run(self._group.start, "barrier", None, None, None, 0, algorithm, priority)
 
     def ibarrier(self, *, algorithm: str = "auto", priority: str = "normal") -> Work[None]:
         """Starts `barrier`."""
-        return Work(
-            self._notifier, self._group.start("barrier", None, None, None, 0, algorithm, priority)
-        )
+        return self._begin(self._group.start, "barrier", None, None, None, 0, algorithm, priority)
 
     def send(self, array: object, peer: int, tag: int = 0) -> int:
         """Returns the message's bytes once the peer has received it. No collective holds it up."""
-        return self.isend(array, peer, tag)._complete()
+        return self._run(self._group.message, array, peer, tag, True)
 
     def isend(self, array: object, peer: int, tag: int = 0) -> Work[int]:
         """Starts `send`."""
-        return Work(self._notifier, self._group.message(array, peer, tag, True))
+        return self._begin(self._group.message, array, peer, tag, True)
 
     def recv(self, array: object, peer: int, tag: int = 0) -> int:
         """Takes the peer's next message with this tag, and returns its size in bytes."""
-        return self.irecv(array, peer, tag)._complete()
+        return self._run(self._group.message, array, peer, tag, False)
 
     def irecv(self, array: object, peer: int, tag: int = 0) -> Work[int]:
         """Starts `recv`."""
-        return Work(self._notifier, self._group.message(array, peer, tag, False))
+        return self._begin(self._group.message, array, peer, tag, False)
+
+    def _run(self, start: Callable[..., None], *arguments: object) -> Any:
+        # Ctrl-C may come between any two bytecodes, so the operation exists before it starts, and
+        # the handler covers everything up to the return.
+        operation = _native.Operation()
+        try:
+            start(operation, *arguments)
+            return self._group.complete(operation)
+        except BaseException:
+            self._group.abandon(operation)
+            raise
+
+    def _begin(self, start: Callable[..., None], *arguments: object) -> Work[Any]:
+        operation = _native.Operation()
+        try:
+            start(operation, *arguments)
+            return Work(self._notifier, operation)
+        except BaseException:
+            self._group.abandon(operation)
+            raise

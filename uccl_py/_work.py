@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, TypeVar, cast
 
 from uccl_py import _native
@@ -47,10 +48,6 @@ class Work(Generic[_Result]):
         """
         self._notifier.watch(self, callback)
 
-    def _complete(self) -> _Result:
-        result: _Result = self._group.complete(self._operation)
-        return result
-
     def _is_done(self) -> bool:
         return self._group.is_done(self._operation, False)
 
@@ -60,38 +57,37 @@ class Notifier:
 
     def __init__(self, group: _native.Group) -> None:
         self.group = group
-        self._lock = threading.Lock()
-        self._watched: list[tuple[Work[Any], Callable[[Any], object]]] = []
-        self._running = False
+        self._running = threading.Lock()
 
     def watch(self, work: Work[Any], callback: Callable[[Any], object]) -> None:
-        with self._lock:
-            if not work._is_done():
-                if not self._running:
-                    threading.Thread(target=self._run, name="uccl-py-work", daemon=True).start()
-                    self._running = True
-                self._watched.append((work, callback))
-                return
-        callback(work)
+        if work._is_done():
+            callback(work)
+            return
+        try:
+            self.group.watch(work._operation, partial(callback, work))
+            self._start()
+        except BaseException:
+            self._start()  # An interruption must not strand a callback that is already stored.
+            raise
+
+    def _start(self) -> None:
+        if not self._running.locked():
+            threading.Thread(target=self._run, name="uccl-py-work", daemon=True).start()
 
     def _run(self) -> None:
-        ended = 0
-        while self._call_back():
-            ended = self.group.wait_for_end(ended)
+        # A callback that is stored as this thread leaves may have found the lock still held.
+        while self.group.watched and self._running.acquire(blocking=False):
+            try:
+                while self.group.watched:
+                    self._call_back()
+            finally:
+                self._running.release()
 
-    def _call_back(self) -> bool:
-        """Returns whether anything is still watched."""
-        with self._lock:
-            states = [(entry, entry[0]._is_done()) for entry in self._watched]
-            self._watched = [entry for entry, done in states if not done]
-        for (work, callback), done in states:
-            if done:
-                try:
-                    callback(work)
-                except BaseException as error:  # Even sys.exit must not strand the others.
-                    thread = threading.current_thread()
-                    details = (type(error), error, error.__traceback__, thread)
-                    threading.excepthook(threading.ExceptHookArgs(details))
-        with self._lock:
-            self._running = bool(self._watched)
-            return self._running
+    def _call_back(self) -> None:
+        for callback in self.group.wait_for_ended():
+            try:
+                callback()
+            except BaseException as error:  # Even sys.exit must not strand the others.
+                thread = threading.current_thread()
+                details = (type(error), error, error.__traceback__, thread)
+                threading.excepthook(threading.ExceptHookArgs(details))

@@ -1,8 +1,6 @@
 # Runs programs. Each finished request starts the steps that it unblocks, from within the engine's
 # pass, so a collective needs no thread of its own and never returns to its caller half way.
-#
-# Each rank sends its signature to the next, and finishes only once it has checked the one from the
-# rank before. If any two ranks differ then two neighbours do, and the failure spreads from there.
+# A long step within the rank is done a slice in each pass, so that the engine stays free.
 #
 # Call everything here with the engine locked.
 
@@ -29,7 +27,7 @@ cdef extern Run* team_message(
 ) noexcept nogil
 # Counts a call that this rank refused. The team carries on if every rank refused it, else it fails.
 cdef extern void team_refuse(Core* core, Team* team) noexcept nogil
-# Starts the steps that waited for flows.
+# Starts the steps of collectives that waited for flows, or for the next pass.
 cdef extern void team_resume(Core* core, Team* team) noexcept nogil
 
 # For a delegate, while the run is not done.

@@ -1,13 +1,13 @@
-from libc.stdint cimport uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcmp, memcpy, strlen
 
-from cext.collective.kernels cimport OPS, TYPES, kernels_for, op_name
+from cext.collective.kernels cimport OPS, op_name
 from cext.core.fault cimport E_MISMATCH, OK, Fault, fault_set
 from cext.core.session cimport copy_printable
 
 cdef enum:
-    DESCRIPTION_BYTES = 176
+    DESCRIPTION_BYTES = 224
 
 
 cdef public const char* call_name(int call) noexcept nogil:
@@ -24,38 +24,39 @@ cdef public const char* urgency_name(int urgency) noexcept nogil:
     return names[urgency]
 
 
-cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
-    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL
-    x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL
-    return x ^ (x >> 31)
-
-
 cdef public uint64_t signature_tag(const Signature* signature) noexcept nogil:
-    cdef uint64_t word, tag = 0
+    cdef uint64_t word, tag = signature.element.digest if call_reduces(signature.call) else 0
     cdef size_t offset
-    for offset in range(0, sizeof(Signature), 8):
+    for offset in range(0, sizeof(Signature) - sizeof(Element), 8):
         memcpy(&word, <const char*>signature + offset, 8)
         tag = scramble(tag + word)
     return tag | 1
 
 
-cdef void describe(const Signature* signature, const Signature* other, char* text) noexcept nogil:
+cdef void describe(
+    const Signature* signature, uint32_t rank, const Signature* other, char* text,
+) noexcept nogil:
+    cdef char dtype[ELEMENT_NAME_BYTES + 1]
     cdef char algorithm[ALGORITHM_BYTES + 1]
     cdef unsigned long long count = signature.count
     if signature.call == CALL_REFUSED:
         snprintf(text, DESCRIPTION_BYTES, "made a call that failed on its own arguments")
         return
-    if (signature.call >= CALLS or signature.type >= TYPES or signature.op >= OPS
-            or signature.priority >= URGENCIES):
+    if signature.call >= CALLS or signature.op >= OPS or signature.priority >= URGENCIES:
         snprintf(text, DESCRIPTION_BYTES, "made a call that this version does not know")
         return
+    copy_printable(dtype, sizeof(dtype), signature.element.name, ELEMENT_NAME_BYTES)
     snprintf(text, 32, "called %s", call_name(signature.call))
     if call_reduces(signature.call):
         snprintf(
-            text + strlen(text), 72, " with count %llu, dtype %s and op %s", count,
-            kernels_for(signature.type, True).name, op_name(signature.op))
+            text + strlen(text), 112, " with count %llu, dtype %s and op %s", count, dtype,
+            op_name(signature.op))
     elif signature.call != CALL_BARRIER and signature.call != CALL_ALL_TO_ALL:
-        snprintf(text + strlen(text), 72, " with %llu bytes", count)
+        snprintf(text + strlen(text), 40, " with %llu bytes", count)
+    if signature.call >= CALL_BROADCAST and dtype[0] != 0 and signature.element.rank == rank:
+        snprintf(
+            text + strlen(text), 72, " %s dtype %s",
+            <const char*>"with" if signature.call == CALL_ALL_TO_ALL else <const char*>"of", dtype)
     if call_has_root(signature.call):
         snprintf(text + strlen(text), 20, ", root %u", signature.root)
     if signature.priority != other.priority:
@@ -71,10 +72,13 @@ cdef public int signature_compare(
 ) noexcept nogil:
     cdef char our_call[DESCRIPTION_BYTES]
     cdef char their_call[DESCRIPTION_BYTES]
-    if memcmp(ours, theirs, sizeof(Signature)) == 0:
-        return OK
-    describe(ours, theirs, our_call)
-    describe(theirs, ours, their_call)
+    cdef uint64_t our_type = ours.element.digest, their_type = theirs.element.digest
+    if memcmp(ours, theirs, sizeof(Signature) - sizeof(Element)) == 0:
+        if our_type == their_type or our_type == 0 or their_type == 0:
+            return OK
+        rank, peer = ours.element.rank, theirs.element.rank
+    describe(ours, rank, theirs, our_call)
+    describe(theirs, peer, ours, their_call)
     return fault_set(
         fault, E_MISMATCH,
         "ranks disagree about collective %llu: rank %d %s, but rank %d %s; every rank must make "

@@ -1,4 +1,9 @@
-# The types and operations of reductions.
+# The types of elements, and the operations of reductions.
+
+import hashlib
+
+cdef enum:
+    ELEMENTS_MAX = 1024
 
 cdef object ndarray = numpy.ndarray
 cdef dict TYPE_NAMES = {
@@ -6,6 +11,68 @@ cdef dict TYPE_NAMES = {
 cdef dict OPS = {text_of(kernels.op_name(i)): i for i in range(kernels.OPS)}
 # Filled as they are met: the name of a dtype is slow to get, and some come from ml_dtypes.
 cdef dict DTYPES = {}
+cdef dict ELEMENTS = {}
+
+
+@cython.final
+@cython.auto_pickle(False)
+cdef class Labelled:
+    """A view of an array whose elements are really of the type with this name."""
+    cdef object array
+    cdef str dtype
+
+    def __cinit__(self, array, str dtype not None):
+        self.array, self.dtype = array, dtype
+
+
+cdef str dtype_name(dtype):
+    # Equal for types that mean the same by the same bytes, however each was made.
+    if dtype.subdtype is not None:
+        return f"{dtype_name(dtype.base)}{list(dtype.shape)}"
+    if dtype.names is None:
+        return str(dtype)
+    fields = [
+        f"{name!r}: {dtype_name(dtype.fields[name][0])} at {dtype.fields[name][1]}"
+        for name in dtype.names]
+    return f"{{{', '.join(fields)}}} in {dtype.itemsize} bytes"
+
+
+cdef object dtype_of(array):
+    # A NumPy dtype or the name of a type, for a buffer; None if it is plain bytes.
+    if isinstance(array, (ndarray, Foreign)):
+        return array.dtype
+    if isinstance(array, (bytes, bytearray)):
+        return None
+    if isinstance(array, numpy.generic):
+        return array.dtype
+    with memoryview(array) as view:
+        code = view.format.lstrip("@=<>!")
+        if code in ("B", "c") or (code == "b" and isinstance(array, memoryview)):
+            return None
+        try:
+            return numpy.asarray(view).dtype
+        except (ValueError, NotImplementedError):
+            return view.format
+
+
+cdef bytes element_of(dtype):
+    # A signature.Element.
+    cdef signature.Element element
+    cdef bytes known = ELEMENTS.get(dtype)
+    if known is not None:
+        return known
+    cdef bytes name = (dtype if isinstance(dtype, str) else dtype_name(dtype)).encode(
+        "ascii", "backslashreplace")
+    digest = hashlib.sha256(name).hexdigest()
+    if len(name) > signature.ELEMENT_NAME_BYTES:
+        name = name[:signature.ELEMENT_NAME_BYTES - 11] + f"... #{digest[:6]}".encode()
+    memset(&element, 0, sizeof(element))
+    element.digest = int(digest[:16], 16) | 1
+    memcpy(element.name, <const char*>name, len(name))
+    if len(ELEMENTS) == ELEMENTS_MAX:
+        ELEMENTS.clear()
+    known = ELEMENTS[dtype] = (<char*>&element)[:sizeof(element)]
+    return known
 
 
 cdef int type_of(array, str role) except -1:

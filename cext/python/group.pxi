@@ -1,14 +1,48 @@
 # A communicator's team, its programs and its operations in progress.
 
+from libc.stdlib cimport atexit
+
+from cext.core.links cimport Link, List, list_append, list_pop, list_remove
+from cext.core.piping cimport core_exposure
+from cext.runtime.engine cimport engine_quiesce
+
 cdef enum:
-    # The steps of cached programs, about 70 bytes each, beyond which the cache starts afresh.
+    # The steps of cached programs, about 90 bytes each, beyond which the cache starts afresh.
     CACHED_STEPS_MAX = 1 << 18
     # After a failure, how long a rank stays so that others hear the cause before they miss it.
     FAILURE_LINGER_NS = 200_000_000
+    # How long a rank that leaves waits for the others to hear of it. Only dead ones take so long.
+    FAREWELL_NS = 500_000_000
 
-cdef struct Watch:
-    const teams.Team* team
-    uint64_t ended
+cdef struct Membership:
+    # What it takes to leave a team, which a process that exits must do without Python.
+    Engine* engine
+    teams.Team* team
+    Link link
+
+cdef List memberships       # of the groups that are open; guarded by the GIL
+cdef bint leaves_at_exit
+
+
+cdef void leave_team(Engine* engine, teams.Team* team) noexcept nogil:
+    cdef Core* core = engine_lock(engine)
+    # With up to three ranks, all are neighbours.
+    if team.fault.code != OK and team.size > 3:
+        engine_wait(engine, never, NULL, team.failed_ns + FAILURE_LINGER_NS - core.now_ns)
+    teams.team_leave(core, team)
+    cdef int64_t until_ns = core.now_ns + FAREWELL_NS
+    while core.now_ns < until_ns and not teams.team_has_left(core, team):
+        engine_wait(engine, teams.team_has_left, team, until_ns - core.now_ns)
+    teams.team_close(core, team)
+    engine_unlock(engine, True)
+
+
+cdef void leave_every_team() noexcept nogil:
+    cdef Membership* membership
+    while memberships.first != NULL:
+        membership = <Membership*>list_pop(&memberships)
+        if not engine_inherited(membership.engine):
+            leave_team(membership.engine, membership.team)
 
 
 cdef bint has_run(Core* core, void* context) noexcept nogil:
@@ -16,14 +50,17 @@ cdef bint has_run(Core* core, void* context) noexcept nogil:
     return run == NULL or run.done
 
 
-cdef bint has_moved(Core* core, void* context) noexcept nogil:
-    return (<Watch*>context).team.ended != (<Watch*>context).ended
+cdef bint is_alerted(Core* core, void* context) noexcept nogil:
+    cdef teams.Team* team = <teams.Team*>context
+    cdef bint alerted = team.alerted
+    team.alerted = False
+    return alerted
 
 
 cdef bint has_drained(Core* core, void* context) noexcept nogil:
     cdef int lane
     for lane in range(signature.URGENCIES):
-        if (<teams.Team*>context).lanes[lane].first != NULL:
+        if (<teams.Team*>context).lanes[lane].runs.first != NULL:
             return False
     return True
 
@@ -44,14 +81,18 @@ cdef class Group(Child):
     cdef dict programs          # by the planner's arguments
     cdef size_t cached_steps
     cdef set operations         # not yet settled
-    cdef Py_ssize_t reap_at
+    cdef list due               # callbacks of settled operations
+    cdef readonly Py_ssize_t watched    # callbacks not yet handed out
+    cdef Membership membership
     cdef bint closed
 
     def __cinit__(self, Endpoint endpoint not None, int rank, int world_size):
+        global leaves_at_exit
         cdef packet.Handle handle
         cdef Fault fault
         self.programs = {}
         self.operations = set()
+        self.due = []
         if not teams.team_init(&self.team, rank, world_size):
             raise MemoryError()
         endpoint.enter()
@@ -63,30 +104,30 @@ cdef class Group(Child):
         finally:
             endpoint.leave()
         self.handle = (<char*>&handle)[:sizeof(handle)]
+        self.membership.engine, self.membership.team = endpoint.engine, &self.team
+        if not self.closed:
+            list_append(&memberships, &self.membership.link, &self.membership)
+        # Registered after the engines' own handler, so that it runs before that.
+        leaves_at_exit = leaves_at_exit or atexit(leave_every_team) == 0
 
     def __dealloc__(self):
         Group.shut(self)
         teams.team_free(&self.team)
 
     cdef int shut(self) except -1:
-        # Whatever allocates may run a destructor that closes the endpoint, so it comes first.
-        cdef list operations = list(self.operations or ())
         self.closed = True
+        list_remove(&memberships, &self.membership.link)
         if not self.detach():
             return 0
         cdef Engine* engine = self.endpoint.engine
-        cdef Core* core
         self.endpoint.users += 1
         with nogil:
-            core = engine_lock(engine)
-            # With up to three ranks, all are neighbours.
-            if self.team.fault.code != OK and self.team.size > 3:
-                engine_wait(
-                    engine, never, NULL, self.team.failed_ns + FAILURE_LINGER_NS - core.now_ns)
-            teams.team_close(core, &self.team)
-            engine_unlock(engine, True)
+            leave_team(engine, &self.team)
         try:
-            self.reap(operations)
+            self.reap()
+            # Another thread may have settled one, and not yet be done with the GPU.
+            for operation in list(self.operations):
+                self.release(operation)
         finally:
             with nogil:
                 pump_stop(&self.pump)
@@ -94,7 +135,7 @@ cdef class Group(Child):
         return 0
 
     def join(self, handles, planner, bint stagger):
-        """Takes every rank's handle, and waits for the flows with this rank's neighbours."""
+        """Takes every rank's handle, and waits for the flows with the ranks that signatures need."""
         load_kernels_early()
         self.handles = b"".join([handle_bytes(handle) for handle in handles])
         self.planner = planner
@@ -109,11 +150,14 @@ cdef class Group(Child):
         finally:
             self.endpoint.leave()
 
+    def check(self, str collective, array, out, op, root):
+        """Raises what `start` would for these arguments, but neither starts nor counts a call."""
+        self.prepare(Operation(), collective, array, out, op, root, "normal", None, None)
+
     def start(
-        self, str collective, array, out, op, root, algorithm, priority, send_counts=None,
-        recv_counts=None,
+        self, Operation operation not None, str collective, array, out, op, root, algorithm,
+        priority, send_counts=None, recv_counts=None,
     ):
-        cdef Operation operation = Operation.__new__(Operation)
         cdef Engine* engine = self.enter()
         try:
             try:
@@ -121,9 +165,12 @@ cdef class Group(Child):
                     operation, collective, array, out, op, root, priority, send_counts, recv_counts)
                 self.compile(operation, collective, algorithm)
                 self.place(operation, operation.compiled.code.step_count)
-            except BaseException:
+            except Exception:
                 executor.team_refuse(engine_lock(engine), &self.team)
                 engine_unlock(engine, True)
+                raise
+            except BaseException:
+                self.abort("was interrupted in a collective")
                 raise
             self.keep(operation)
             operation.run = executor.team_start(
@@ -132,14 +179,12 @@ cdef class Group(Child):
             self.launched(operation)
         finally:
             self.endpoint.leave()
-        return operation
 
-    def message(self, array, peer, tag, bint sending):
-        cdef Operation operation = Operation.__new__(Operation)
+    def message(self, Operation operation not None, array, peer, tag, bint sending):
         cdef Py_buffer* view = &operation.source if sending else &operation.target
         cdef uint64_t number = index_of(tag, "tag", 2**62 - 2)
         operation.peer = index_of(peer, "peer", self.team.size)
-        operation.pin(array, view, not sending, "the array")
+        borrow(array, view, not sending, "the array")
         cdef Engine* engine = self.enter()
         try:
             self.place(operation, 1)
@@ -150,7 +195,6 @@ cdef class Group(Child):
             self.launched(operation)
         finally:
             self.endpoint.leave()
-        return operation
 
     def is_done(self, Operation operation not None, bint drive):
         """Whether it has ended, well or badly."""
@@ -169,11 +213,27 @@ cdef class Group(Child):
         try:
             self.finish(operation, NEVER)
         except BaseException:
-            # The caller is about to get its memory back, with the operation half done.
-            self.abort("was interrupted in a collective")
-            self.finish(operation, -1)
+            self.abandon(operation)     # here too, where a second interruption cannot prevent it
             raise
-        return self.outcome(operation)
+        try:
+            return self.outcome(operation)
+        except Exception:
+            operation.reported = True
+            raise
+
+    def abandon(self, Operation operation not None):
+        """For a call that raises, and so gives the caller its memory back without a result.
+
+        If the operation has started, the caller cannot know how far it got, so all must fail.
+        """
+        if not operation.started:
+            operation.unpin()
+        elif not operation.reported:
+            operation.reported = True
+            self.abort(
+                "was interrupted in a collective" if operation.compiled is not None
+                else "was interrupted in a send or receive")
+            self.finish(operation, NEVER)
 
     def abort(self, str what):
         cdef bytes text = f"rank {self.team.rank} {what}".encode(errors="replace")
@@ -196,19 +256,39 @@ cdef class Group(Child):
             finally:
                 self.endpoint.leave()
 
-    def wait_for_end(self, uint64_t ended):
-        """Waits until the number of runs that have ended is not this, and returns it."""
-        cdef Watch watch = Watch(&self.team, ended)
-        if not (self.closed or self.endpoint.closed):
-            engine = self.enter()
+    def watch(self, Operation operation not None, callback):
+        """Keeps the callback for `wait_for_ended`."""
+        # Allocating may run a destructor that settles the operation, so it comes first.
+        cdef list callbacks = [callback]
+        if operation.run == NULL:
+            self.due.append(callback)
+        elif operation.callbacks is None:
+            operation.callbacks = callbacks
+        else:
+            operation.callbacks.append(callback)
+        self.watched += 1
+        if self.endpoint.engine != NULL:
+            core = engine_lock(self.endpoint.engine)
+            if operation.run == NULL or operation.run.done:
+                self.team.alerted = True
+                core.events += 1
+            else:
+                operation.run.watched = True
+            engine_unlock(self.endpoint.engine, False)
+
+    def wait_for_ended(self):
+        """Waits until watched operations have ended, and hands out their callbacks in order."""
+        cdef list due = []
+        while self.watched and not self.due:
+            self.endpoint.users += 1
             try:
-                self.endpoint.wait(has_moved, &watch, NEVER)
-                engine_lock(engine)
-                ended = self.team.ended
-                engine_unlock(engine, False)
+                self.endpoint.wait(is_alerted, &self.team, NEVER)
+                self.reap()
             finally:
                 self.endpoint.leave()
-        return ended
+        due, self.due = self.due, due
+        self.watched -= len(due)
+        return due
 
     cdef Engine* enter(self) except NULL:
         if self.closed or self.endpoint.closed:
@@ -221,6 +301,9 @@ cdef class Group(Child):
         recv_counts,
     ) except -1:
         cdef signature.Signature* call = &operation.call
+        cdef Labelled label = array if type(array) is Labelled else None
+        if label is not None:
+            array = label.array
         urgency = URGENCIES.get(priority) if isinstance(priority, str) else None
         if urgency is None:
             raise _errors.UsageError(
@@ -234,6 +317,9 @@ cdef class Group(Child):
             operation.take_blocks(array, out, send_counts, recv_counts, self.team.size)
         elif call.call != signature.CALL_BARRIER:
             operation.take_arrays(array, out, self.team.rank, self.team.size)
+        if label is not None:
+            operation.dtype = None
+            operation.note_type(label.dtype)
         return 0
 
     cdef int compile(self, Operation operation, str collective, algorithm) except -1:
@@ -270,35 +356,62 @@ cdef class Group(Child):
         return 0
 
     cdef int keep(self, Operation operation) except -1:
-        # Operations that nobody waits for must not pin their memory for ever.
-        if len(self.operations) > self.reap_at:
-            self.reap(list(self.operations))
-            self.reap_at = 2 * len(self.operations)
         if self.closed:
             raise _errors.ClosedError("the communicator is closed")
         self.operations.add(operation)
+        operation.started = True
         return 0
 
-    cdef void launched(self, Operation operation) noexcept:
+    cdef int launched(self, Operation operation) except -1:
         # With the engine locked, which it unlocks.
         cdef Engine* engine = self.endpoint.engine
-        operation.failed = operation.run == NULL
-        if operation.run != NULL and operation.job() != NULL:
-            pump_add(&self.pump, operation.job(), operation.run)
+        cdef teams.Run* run = operation.run
+        cdef bint unreaped = self.team.ended.first != NULL
+        operation.failed = run == NULL
+        if run != NULL:
+            run.owner = <void*>operation
+            if run.done:
+                list_append(&self.team.ended, &run.link, run)
+            if operation.job() != NULL:
+                pump_add(&self.pump, operation.job(), run)
         with nogil:
             engine_unlock(engine, True)
+        if run == NULL:
+            self.release(operation)
+        # Operations that nobody waits for must not pin their memory for ever.
+        return self.reap() if unreaped else 0
 
-    cdef int reap(self, list operations) except -1:
-        # While the engine is kept.
+    cdef int reap(self) except -1:
+        # Settles the operations that have ended, while the engine is kept.
         cdef Operation operation
-        engine_lock(self.endpoint.engine)
-        for operation in operations:
-            operation.settle()
-        engine_unlock(self.endpoint.engine, False)
-        for operation in operations:
-            if operation.run == NULL:
-                operation.unpin()
-                self.operations.discard(operation)
+        cdef teams.Run* run
+        cdef bint more = True
+        while more:
+            operation = None
+            engine_lock(self.endpoint.engine)
+            run = <teams.Run*>list_pop(&self.team.ended)
+            more = self.team.ended.first != NULL
+            if run != NULL:
+                operation = <Operation>run.owner
+                operation.settle()
+            engine_unlock(self.endpoint.engine, False)
+            if operation is not None:
+                if operation.callbacks is not None:
+                    self.due.extend(operation.callbacks)
+                    operation.callbacks = None
+                self.release(operation)
+        return 0
+
+    cdef int release(self, Operation operation) except -1:
+        # Gives back a settled operation's memory, while the engine is kept.
+        cdef Engine* engine = self.endpoint.engine
+        if operation.failed and operation.placed is not None:
+            # Its requests were dropped unfinished, so the NIC may still be at them.
+            with nogil:
+                engine_quiesce(engine, core_exposure(engine_lock(engine)))
+                engine_unlock(engine, False)
+        operation.unpin()
+        self.operations.discard(operation)
         return 0
 
     cdef bint finish(self, Operation operation, int64_t deadline_ns) except -1:
@@ -311,10 +424,12 @@ cdef class Group(Child):
         try:
             if deadline_ns >= 0:
                 self.endpoint.wait(has_run, &operation.run, deadline_ns)
-            self.reap([operation])
+            self.reap()
+            if operation.run == NULL and operation in self.operations:
+                self.release(operation)     # Another thread settled it, and is still at this.
         finally:
             self.endpoint.leave()
-        return operation.run == NULL
+        return operation not in self.operations
 
     cdef object outcome(self, Operation operation):
         if operation.failed:

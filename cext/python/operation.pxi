@@ -33,8 +33,13 @@ cdef tuple counts_in_bytes(counts, str role, int size, const Py_buffer* view):
 @cython.final
 @cython.auto_pickle(False)
 cdef class Operation:
-    # Its group keeps it until it has been settled.
+    # The caller makes it, so that no interruption can lose it once it has started. Its group then
+    # keeps it until it has been settled.
     cdef teams.Run* run         # NULL once settled
+    cdef bint started
+    cdef bint reported          # the caller has been told that it failed
+    cdef list callbacks
+    cdef object dtype
     cdef Compiled compiled
     cdef signature.Signature call
     cdef Py_buffer source, target
@@ -61,22 +66,30 @@ cdef class Operation:
         PyBuffer_Release(&self.target)
 
     cdef void settle(self) noexcept:
-        # With the engine locked: if the run is done, takes its results and frees it.
-        if self.run != NULL and self.run.done:
-            self.failed, self.deserted = self.run.failed, self.run.deserted
-            self.size, self.capacity = self.run.size, self.run.capacity
-            if self.job() == NULL:
-                free(self.run)
-            self.run = NULL
+        # With the engine locked and the run done: takes its results and frees it.
+        self.failed, self.deserted = self.run.failed, self.run.deserted
+        self.size, self.capacity = self.run.size, self.run.capacity
+        if self.job() == NULL:
+            free(self.run)
+        self.run = NULL
 
     cdef int pin(self, array, Py_buffer* view, bint writable, str role) except -1:
+        # An array of a collective.
+        array = adopt(array, role)
         if signature.call_reduces(self.call.call):
             self.call.type = type_of(array, role)
         borrow(array, view, writable, role)
-        if holds_objects(array):
+        return self.note_type(dtype_of(array))
+
+    cdef int note_type(self, dtype) except -1:
+        if dtype is None:
+            return 0
+        cdef bytes known = element_of(dtype)
+        cdef const signature.Element* element = <const signature.Element*><const char*>known
+        if self.dtype is not None and element.digest != self.call.element.digest:
             raise _errors.UsageError(
-                f"{role} holds Python objects, which mean nothing to another process; serialise "
-                "them")
+                f"out must match the array, with elements of {self.dtype}, but has {dtype}")
+        self.dtype, self.call.element = dtype, element[0]
         return 0
 
     cdef int pin_out(self, array, out, Py_ssize_t length, Py_ssize_t in_place) except -1:
@@ -85,14 +98,11 @@ cdef class Operation:
         self.result = out
         out = adopt(out, "out")
         self.pin(out, &self.target, True, "out")
-        dtype, other = getattr(array, "dtype", None), getattr(out, "dtype", None)
-        if (0 <= length != self.target.len
-                or (dtype is not None and other is not None and dtype is not other
-                    and str(dtype) != str(other))):
-            wanted = f"{length // self.source.itemsize} elements of " if length >= 0 else ""
+        if 0 <= length != self.target.len:
             raise _errors.UsageError(
-                f"out must match the array, with {wanted}{dtype or 'bytes'}, but has "
-                f"{self.target.len // self.target.itemsize} of {other or 'bytes'}")
+                f"out must match the array, with {length // self.source.itemsize} elements of "
+                f"{dtype_of(array) or 'bytes'}, but has {self.target.len // self.target.itemsize} "
+                f"of {dtype_of(out) or 'bytes'}")
         cdef Py_ssize_t offset = <char*>self.target.buf - <char*>self.source.buf
         if (-self.target.len < offset < self.source.len and offset != in_place
                 and self.source.len and self.target.len):

@@ -8,13 +8,14 @@ import uccl_scheduler
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
 from uccl_bench.scenario.traffic import Transfer
-from uccl_bench.sim._cluster import SIGNATURE_BYTES, Cluster
+from uccl_bench.sim._cluster import Cluster
 from uccl_bench.sim.fabric import nanoseconds, round_trip_seconds
 from uccl_bench.sim.work import Script
 from uccl_scheduler import Action, Call, Plan
 
 _FLYING_MAX = 16  # as in the executor
 _URGENCIES = ("normal", "high", "low")  # likewise
+_SIGNATURE_BYTES = 40  # likewise, for a call with no element type
 
 
 class Collective(NamedTuple):
@@ -66,7 +67,7 @@ class Executed(Script):
                 {(a, b): self.connect(ranks[a], ranks[b]) for a, b in sorted(used | following)}
             )
             for a, b in following:
-                self.overhead[ranks[a], ranks[b]] += SIGNATURE_BYTES
+                self.overhead[ranks[a], ranks[b]] += _SIGNATURE_BYTES
 
     def enlist(self, cluster: Cluster) -> None:
         for collective, connections in zip(self._collectives, self._connections, strict=True):
