@@ -85,8 +85,7 @@ cdef extern bint engine_inherited(const Engine* engine) noexcept nogil
 
 cdef extern Core* engine_lock(Engine* engine) noexcept nogil
 # With `flush`, what was queued is sent now. Without, it goes with the next pass, so that several
-# calls share packets; the background thread makes that pass if nobody else does. If a request has
-# just failed or been released, this also waits until the NIC can no longer touch its memory.
+# calls share packets; the background thread makes that pass if nobody else does.
 cdef extern void engine_unlock(Engine* engine, bint flush) noexcept nogil
 # One pass that never sleeps. Call it with the engine locked. If it completes a small message, the
 # acknowledgement waits for the next pass or flush.

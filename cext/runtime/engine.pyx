@@ -233,7 +233,6 @@ cdef public void engine_unlock(Engine* engine, bint flush) noexcept nogil:
         transmit(engine)
     elif engine.sleeper == THREAD and not engine.sleeper_woken and has_output(engine.core):
         atomic_set(&engine.driven_ns, engine.core.now_ns)       # this caller is about to poll
-    engine_quiesce(engine, core_exposure(engine.core))
     announce(engine)
     pthread_mutex_unlock(&engine.lock)
 
