@@ -19,12 +19,6 @@ cdef bint has_progressed(Core* core, void* context) noexcept nogil:
     return is_done(core, progress.request) or progress.reorders[0] != progress.reorders_seen
 
 
-cdef bint holds_objects(source) except -1:
-    if isinstance(source, memoryview):
-        source = source.obj
-    return isinstance(source, ndarray) and source.dtype.hasobject
-
-
 cdef bint is_connected(Core* core, void* context) noexcept nogil:
     cdef state.Flow* flow = (<state.Flow**>context)[0]
     return flow == NULL or flow.state != state.FLOW_CONNECTING
