@@ -9,7 +9,6 @@ from typing import Any
 
 from uccl_scheduler import Plan
 
-SIGNATURE_BYTES: int
 RECORD_BYTES: dict[str, int]
 """The size of each kind of record that an engine keeps."""
 

@@ -8,7 +8,7 @@ from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap)
 
 from cext.collective cimport program  # no-cython-lint: for plan.pxi
-from cext.collective.signature cimport CALL_ALL_REDUCE, URGENCIES, Signature
+from cext.collective.signature cimport CALL_ALL_REDUCE, URGENCIES
 from cext.collective.team cimport team_free, team_init
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MAX, PATHS_MAX, WIRE_DIRECT,
@@ -29,7 +29,6 @@ cdef enum:
     UD_OVERHEAD_BYTES = 24      # base and datagram transport headers, and the invariant CRC
     UDP_CAPACITY_BYTES = 4 << 20
 
-SIGNATURE_BYTES = sizeof(Signature)
 RECORD_BYTES = {
     "engine": sizeof(Core),
     "peer": sizeof(Peer),
