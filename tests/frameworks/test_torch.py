@@ -4,6 +4,7 @@ import re
 import subprocess
 import sys
 from functools import partial
+from importlib import import_module
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
@@ -14,6 +15,13 @@ from support.ranks import PATIENCE, reserved_port
 ROOT = Path(__file__).resolve().parents[2]
 
 pytestmark = pytest.mark.xdist_group("torch")
+
+
+@pytest.fixture(autouse=True)
+def imported():
+    """PyTorch imports these on first use, which once is quicker than in each rank."""
+    import_module("torch._dynamo")
+    import_module("torch.distributed.tensor")
 
 
 def test_calls__each_gives_what_gloo_gives(tmp_path):
@@ -60,6 +68,12 @@ def test_failures__timeouts_and_mismatches_raise(tmp_path):
     assert all(torch_job.run(torch_failures.late_and_disagreeing, 3, tmp_path))
 
 
+def test_failures__ranks_that_differ_in_type_raise(tmp_path):
+    from frameworks import torch_failures, torch_job
+
+    assert all(torch_job.run(torch_failures.differing_in_type, 3, tmp_path))
+
+
 def test_leaving__does_not_fail_a_send_that_was_received(tmp_path):
     from frameworks import torch_failures, torch_job
 
@@ -70,6 +84,13 @@ def test_leaving__does_not_fail_a_receive_from_any_rank(tmp_path):
     from frameworks import torch_failures, torch_job
 
     assert all(torch_job.run(torch_failures.leaving_with_a_send_unfinished, 3, tmp_path))
+
+
+def test_leaving__nor_does_the_exit_of_a_rank_never_heard_from(tmp_path):
+    from frameworks import torch_failures, torch_job
+
+    with torch_job.job(torch_failures.leaving_as_a_stranger, 6, tmp_path) as ranks:
+        assert [rank.outcome() for rank in ranks] == [True, True, True, None, True, True]
 
 
 def test_leaving__lets_collectives_in_progress_finish(tmp_path):

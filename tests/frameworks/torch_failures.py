@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 import uccl_py
+from frameworks.torch_calls import BITWISE
 from frameworks.torch_job import OURS, PATIENT
 
 BRIEF = timedelta(seconds=0.2)
@@ -171,6 +172,10 @@ def differing_in_type(store):
             with pytest.raises(dist.DistBackendError) as caught:
                 call(), dist.barrier(group)  # A rank may finish before it hears of the others.
             assert isinstance(caught.value.__cause__, uccl_py.MismatchError)
+
+    group, op = dist.new_group(timeout=PATIENT), BITWISE[dist.get_rank()]
+    with pytest.raises(dist.DistBackendError, match="int32 for B"):
+        dist.all_reduce(torch.ones(1).int(), op, group)
     return True
 
 

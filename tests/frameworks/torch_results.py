@@ -182,6 +182,7 @@ def refusals(store, device="cpu"):
     freed = ones(4)[1:]
     freed.untyped_storage().resize_(0)
     good, wide = ones(2), ones(2 * SIZE)
+    unreducible = ones(2, dtype=torch.uint8).view(torch.float8_e8m0fnu)
     bad = [
         (freed, "no memory of its own"),
         (torch.ones(4, device="meta")[1:], "no memory of its own"),
@@ -197,6 +198,10 @@ def refusals(store, device="cpu"):
     scaled.reduceOp = dist._make_nccl_premul_sum(2.0)
     calls += [
         (lambda: world.allreduce_coalesced([good, good.int()], scaled), "SUM for torch.int32"),
+        (lambda: world.allreduce_coalesced([good, unreducible]), "cannot be reduced"),
+        (lambda: world.allgather_into_tensor_coalesced([wide, ones(5)], [good] * 2), "must match"),
+        (lambda: world.reduce_scatter_tensor_coalesced([good] * 2, [wide, ones(5)]), "equally"),
+        (lambda: world.allgather_coalesced([[good, good]] * SIZE, [good, ones(1)]), "must match"),
         (lambda: world.allgather_into_tensor_coalesced([wide], [good, good]), "equally long"),
         (lambda: dist.all_gather([ones(n + 3) for n in range(SIZE)], good), "place in the list"),
     ]

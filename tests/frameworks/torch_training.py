@@ -1,7 +1,6 @@
 """A small transformer, trained alike on any group."""
 
 import torch
-import torch._dynamo  # Every way of training imports it, which once is quicker than in each rank.
 import torch.distributed as dist
 from torch import nn
 from torch.distributed import checkpoint

@@ -161,6 +161,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     def _start(self, calls: Sequence[_Call]) -> list[Step]:
         """Starts them all, or none if one has a bad argument."""
+        for call in calls if len(calls) > 1 else ():
+            out, op, root = map(call.keywords.get, ("out", "op", "root"))
+            collective = call.func.__name__.removeprefix("i")
+            self.communicator._group.check(collective, call.args[0], out, op, root or 0)
         return [call() for call in calls]
 
     def _gathered(self, results: Results, out: Tensor, reduction: Reduction) -> Tensor:
@@ -173,10 +177,11 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         reduction = Reduction(options, tensor)
         if not reduction.op:
             operands = self._gathered(results, tensor, reduction)
-            return partial(self.communicator.iall_gather, read(tensor), out=operands)
-        out = numeric(results.into(tensor))
-        source = out if reduction.factor is None else numeric(reduction.operand(tensor))
-        return partial(self.communicator.iall_reduce, source, op=reduction.op, out=out)
+            source = reduction.operand(read(tensor))
+            return partial(self.communicator.iall_gather, source, out=operands)
+        out = results.into(tensor)
+        source = reduction.operand(out)
+        return partial(self.communicator.iall_reduce, source, op=reduction.op, out=numeric(out))
 
     def _all_reduce_each(self, results: Results, tensors: _Tensors, options: Any) -> list[Step]:
         sparse = [tensor for tensor in tensors if tensor.is_sparse]
@@ -202,22 +207,28 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         reduction, is_root = Reduction(options, tensor), root == self.rank()
         if not reduction.op:
             operands = self._gathered(results, out, reduction) if is_root else None
-            return partial(self.communicator.igather, read(tensor), root=root, out=operands)
-        target = numeric(results.into(out)) if is_root else None
-        in_place = is_root and out is tensor and reduction.factor is None
-        source = target if in_place else numeric(reduction.operand(tensor))
-        return partial(self.communicator.ireduce, source, root=root, op=reduction.op, out=target)
+            source = reduction.operand(read(tensor))
+            return partial(self.communicator.igather, source, root=root, out=operands)
+        ireduce = partial(self.communicator.ireduce, root=root, op=reduction.op)
+        if not is_root:
+            return partial(ireduce, reduction.operand(read(tensor)))
+        target = results.into(out)
+        source = reduction.operand(target if out is tensor else read(tensor))
+        return partial(ireduce, source, out=numeric(target))
 
     def _reduce_scatter(self, results: Results, out: Tensor, tensor: Tensor, options: Any) -> _Call:
         reduction = Reduction(options, tensor)
+        source = reduction.operand(read(tensor))
+        if out.dtype != tensor.dtype:  # which their views as numbers would hide
+            raise UsageError(f"the output is of {out.dtype}, but the input of {tensor.dtype}")
         if not reduction.op:
             if tensor.numel() != self.size() * out.numel():
                 raise UsageError(
                     f"the input has {tensor.numel()} elements, not {out.numel()} for each rank"
                 )
             operands = self._gathered(results, out, reduction)
-            return partial(self.communicator.iall_to_all, read(tensor), out=operands)
-        source, target = numeric(reduction.operand(tensor)), numeric(results.into(out))
+            return partial(self.communicator.iall_to_all, source, out=operands)
+        target = numeric(results.into(out))
         return partial(self.communicator.ireduce_scatter, source, op=reduction.op, out=target)
 
     def _broadcast(self, results: Results, out: Tensor, source: Tensor, root: int) -> _Call:

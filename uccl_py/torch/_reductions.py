@@ -9,7 +9,7 @@ from torch.distributed import ReduceOp
 
 from uccl_py._communicator import Communicator
 from uccl_py._errors import UsageError
-from uccl_py.torch._staging import read
+from uccl_py._native import Labelled
 
 _NUMBERS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
 _NUMBERS["PREMUL_SUM"] = "sum"
@@ -22,16 +22,15 @@ class Reduction:
 
     Attributes:
         op: the engine's name for it; None if the operands must be gathered and given to `fold`.
-        factor: what each rank multiplies its operand by first, if anything.
     """
 
     def __init__(self, options: Any, tensor: Tensor) -> None:
         chosen = getattr(options, "reduceOp", ReduceOp.SUM if options is None else options)
         self._name = getattr(chosen, "op", chosen).name
         self.op = (_TRUTHS if tensor.dtype == torch.bool else _NUMBERS).get(self._name)
-        self.factor = None
+        self._factor = None
         if self._name == "PREMUL_SUM":
-            self.factor = chosen.__getstate__()[1]  # PyTorch 2.11 shows it in no other way.
+            self._factor = chosen.__getstate__()[1]  # PyTorch 2.11 shows it in no other way.
             defined = tensor.is_floating_point() or tensor.is_complex()
         elif tensor.is_complex():
             defined = self.op in ("sum", "avg")
@@ -41,16 +40,22 @@ class Reduction:
             kind = "sparse tensors" if tensor.is_sparse else tensor.dtype
             raise UsageError(f"uccl_py has no ReduceOp.{self._name} for {kind}")
 
-    def operand(self, tensor: Tensor) -> Tensor:
-        """What this rank contributes. The tensor itself is left as it is."""
-        values = read(tensor)
-        if self.factor is None:
-            return values
-        factor = self.factor
+    def operand(self, values: Tensor) -> object:
+        """What this rank contributes, from contiguous values that are left as they are."""
+        factor = self._factor
         if isinstance(factor, Tensor):
             factor = factor.detach().reshape(()).to(values.device)
-        # PyTorch has no arithmetic in float8.
-        return ((values.float() if values.itemsize == 1 else values) * factor).to(values.dtype)
+        if factor is not None:
+            # PyTorch has no arithmetic in float8.
+            values = ((values.float() if values.itemsize == 1 else values) * factor).to(
+                values.dtype
+            )
+        # Ranks must agree on the true type, and on an operation that the engine does not see.
+        name = str(values.dtype).removeprefix("torch.")
+        if not self.op:
+            return Labelled(values, f"{name} for {self._name}")
+        view = numeric(values)
+        return values if view is values else Labelled(view, name)
 
     def fold(self, operands: Tensor) -> Tensor:
         """Combines the rows."""
