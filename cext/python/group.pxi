@@ -1,48 +1,14 @@
 # A communicator's team, its programs and its operations in progress.
 
-from libc.stdlib cimport atexit
-
-from cext.core.links cimport Link, List, list_append, list_pop, list_remove
+from cext.core.links cimport list_append, list_pop, list_remove
 from cext.core.piping cimport core_exposure
 from cext.runtime.engine cimport engine_quiesce
+
+include "leaving.pxi"
 
 cdef enum:
     # The steps of cached programs, about 90 bytes each, beyond which the cache starts afresh.
     CACHED_STEPS_MAX = 1 << 18
-    # After a failure, how long a rank stays so that others hear the cause before they miss it.
-    FAILURE_LINGER_NS = 200_000_000
-    # How long a rank that leaves waits for the others to hear of it. Only dead ones take so long.
-    FAREWELL_NS = 500_000_000
-
-cdef struct Membership:
-    # What it takes to leave a team, which a process that exits must do without Python.
-    Engine* engine
-    teams.Team* team
-    Link link
-
-cdef List memberships       # of the groups that are open; guarded by the GIL
-cdef bint leaves_at_exit
-
-
-cdef void leave_team(Engine* engine, teams.Team* team) noexcept nogil:
-    cdef Core* core = engine_lock(engine)
-    # With up to three ranks, all are neighbours.
-    if team.fault.code != OK and team.size > 3:
-        engine_wait(engine, never, NULL, team.failed_ns + FAILURE_LINGER_NS - core.now_ns)
-    teams.team_leave(core, team)
-    cdef int64_t until_ns = core.now_ns + FAREWELL_NS
-    while core.now_ns < until_ns and not teams.team_has_left(core, team):
-        engine_wait(engine, teams.team_has_left, team, until_ns - core.now_ns)
-    teams.team_close(core, team)
-    engine_unlock(engine, True)
-
-
-cdef void leave_every_team() noexcept nogil:
-    cdef Membership* membership
-    while memberships.first != NULL:
-        membership = <Membership*>list_pop(&memberships)
-        if not engine_inherited(membership.engine):
-            leave_team(membership.engine, membership.team)
 
 
 cdef bint has_run(Core* core, void* context) noexcept nogil:
@@ -65,10 +31,6 @@ cdef bint has_drained(Core* core, void* context) noexcept nogil:
     return True
 
 
-cdef bint never(Core* core, void* context) noexcept nogil:
-    return False
-
-
 @cython.no_gc
 @cython.final
 @cython.auto_pickle(False)
@@ -87,7 +49,6 @@ cdef class Group(Child):
     cdef bint closed
 
     def __cinit__(self, Endpoint endpoint not None, int rank, int world_size):
-        global leaves_at_exit
         cdef packet.Handle handle
         cdef Fault fault
         self.programs = {}
@@ -104,11 +65,8 @@ cdef class Group(Child):
         finally:
             endpoint.leave()
         self.handle = (<char*>&handle)[:sizeof(handle)]
-        self.membership.engine, self.membership.team = endpoint.engine, &self.team
         if not self.closed:
-            list_append(&memberships, &self.membership.link, &self.membership)
-        # Registered after the engines' own handler, so that it runs before that.
-        leaves_at_exit = leaves_at_exit or atexit(leave_every_team) == 0
+            leave_at_exit(&self.membership, endpoint.engine, &self.team)
 
     def __dealloc__(self):
         Group.shut(self)
