@@ -50,18 +50,36 @@ INTEGER64_KERNELS(uint64)
 
 /* ---- Floats that the CPU computes in */
 
-/* Dividing is slow, and only the last step of an average may have to. */
-#define FLOAT_KERNELS(type, T, largest)                                                        \
+#define EACH_BLOCK(at, length, n)                                                              \
+    for (size_t at = 0, length; (length = n - at < BLOCK ? n - at : BLOCK); at += length)
+
+/* A block whose operands are all far from overflow, as most are, gets the same bits with less work.
+ * Magnitudes are ordered as their bits are, so subtracting those finds the others, NaN included.
+ * Dividing is slow too, and only the last step of an average may have to. */
+#define FLOAT_KERNELS(type, T, Bits, largest, absolute)                                        \
     KERNELS(type)                                                                              \
     TARGET INLINE void SET(type##_average_within)(                                             \
         char *target, const char *a, const char *b, size_t n, Weights weights, T limit) {      \
-        const type##_item *x = (const type##_item *)a, *y = (const type##_item *)b;            \
-        if (weights.divisor == power_of_two_from(weights.divisor)) {                           \
-            INDEPENDENT for (size_t i = 0; i < n; i++)                                         \
-                ((type##_item *)target)[i] = type##_average(x[i], y[i], weights, limit, 0);    \
-        } else {                                                                               \
-            INDEPENDENT for (size_t i = 0; i < n; i++)                                         \
-                ((type##_item *)target)[i] = type##_average(x[i], y[i], weights, limit, 1);    \
+        T safe = limit / 4 < largest / (1 << 26) ? limit / 4 : largest / (1 << 26);            \
+        T share = 1 / weights.divisor;                                                         \
+        int divides = weights.divisor != power_of_two_from(weights.divisor);                   \
+        EACH_BLOCK(at, length, n) {                                                            \
+            const type##_item *x = (const type##_item *)a + at, *y = (const type##_item *)b + at; \
+            type##_item *mean = (type##_item *)target + at;                                    \
+            Bits large = 0;                                                                    \
+            for (size_t i = 0; i < length; i++)                                                \
+                large |= (type##_bits(safe) - type##_bits(absolute(x[i])))                     \
+                         | (type##_bits(safe) - type##_bits(absolute(y[i])));                  \
+            if (signbit(type##_from(large))) {                                                 \
+                INDEPENDENT for (size_t i = 0; i < length; i++)                                \
+                    mean[i] = type##_average(x[i], y[i], weights, limit);                      \
+            } else if (divides) {                                                              \
+                INDEPENDENT for (size_t i = 0; i < length; i++)                                \
+                    mean[i] = (x[i] * weights.a + y[i] * weights.b) / weights.divisor;         \
+            } else {                                                                           \
+                INDEPENDENT for (size_t i = 0; i < length; i++)                                \
+                    mean[i] = (x[i] * weights.a + y[i] * weights.b) * share;                   \
+            }                                                                                  \
         }                                                                                      \
     }                                                                                          \
     TARGET static void SET(type##_average)(                                                    \
@@ -69,8 +87,8 @@ INTEGER64_KERNELS(uint64)
         SET(type##_average_within)(target, a, b, n, weights, largest);                         \
     }
 
-FLOAT_KERNELS(float32, float, FLT_MAX)
-FLOAT_KERNELS(float64, double, DBL_MAX)
+FLOAT_KERNELS(float32, float, uint32_t, FLT_MAX, fabsf)
+FLOAT_KERNELS(float64, double, uint64_t, DBL_MAX, fabs)
 
 /* ---- Shorter floats, which go through float32 a block at a time */
 
@@ -108,9 +126,6 @@ TARGET INLINE void SET(float16_store)(uint16_item *halves, const float *wide, si
     for (; i < n; i++)
         halves[i] = float16_narrow(wide[i]);
 }
-
-#define EACH_BLOCK(at, length, n)                                                              \
-    for (size_t at = 0, length; (length = n - at < BLOCK ? n - at : BLOCK); at += length)
 
 #define AS_FLOAT32(type, Bits, kernel, ...)                                                    \
     float x[BLOCK], y[BLOCK];                                                                  \

@@ -44,11 +44,11 @@
         T x = name##_from(name##_bits(a > b ? a : b) & name##_bits(b > a ? b : a));     \
         return isunordered(a, b) ? (T)NAN : x;                                          \
     }                                                                                   \
-    INLINE T name##_average(T a, T b, Weights weights, T largest, int divides) {        \
+    INLINE T name##_average(T a, T b, Weights weights, T largest) {                     \
         T most = absolute(a) > absolute(b) ? absolute(a) : absolute(b);                 \
-        T down = most > 1 ? (T)0x1p-32 : 1, up = most > 1 ? (T)0x1p32 : 1;              \
-        T sum = a * (down * weights.a) + b * (down * weights.b);                        \
-        T x = divides ? sum / (down * weights.divisor) : sum * (up * (1 / weights.divisor)); \
+        T scale = most > 1 ? (T)0x1p-32 : 1;                                            \
+        T sum = a * (scale * weights.a) + b * (scale * weights.b);                      \
+        T x = sum / (scale * weights.divisor);                                          \
         T limit = most > largest ? most : largest;                                      \
         x = x > limit ? limit : x;                                                      \
         return name##_canonical(x < -limit ? -limit : x);                               \

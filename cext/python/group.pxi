@@ -93,7 +93,7 @@ cdef class Group(Child):
         return 0
 
     def join(self, handles, planner, bint stagger):
-        """Takes every rank's handle, and waits for the flows with the ranks that signatures need."""
+        """Takes every rank's handle, and waits for the flows that signatures need."""
         load_kernels_early()
         self.handles = b"".join([handle_bytes(handle) for handle in handles])
         self.planner = planner

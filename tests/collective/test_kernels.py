@@ -86,6 +86,17 @@ def test_average__weighs_its_operands_and_stays_finite(dtype, portable):
         assert average(value, value, (5, 2), last=True) == {value}
 
 
+@pytest.mark.parametrize("ranks", [(1, 1), (5, 2), (1_048_575, 1)])
+@pytest.mark.parametrize("dtype", SCALED, ids=str)
+def test_average__has_the_same_bits_beside_large_values_as_without(dtype, ranks):
+    a, b = operands(dtype)
+    order = np.argsort(np.maximum(abs(a.astype(float)), abs(b.astype(float))))
+    mixed, apart = a.copy(), a[order]
+    _native.reduce(mixed, mixed, b, "avg", False, ranks)
+    _native.reduce(apart, apart, b[order], "avg", False, ranks)
+    assert apart.tobytes() == mixed[order].tobytes()
+
+
 @pytest.mark.parametrize("portable", [True, False])
 @pytest.mark.parametrize("ranks", [2, 7, 1_048_575, 1_048_576])
 @pytest.mark.parametrize("dtype", WIDENED, ids=str)
