@@ -69,8 +69,12 @@ cdef int explain(const Direct* direct, const Span* span, int error, Fault* fault
     if error == EFAULT or error == EINVAL or error == EOPNOTSUPP or error == EPROTONOSUPPORT:
         if span.dmabuf >= 0:
             remedy = "a DMA-BUF needs Linux 5.12, rdma-core 34 and NVIDIA's open kernel modules"
+        elif span.on_gpu and not has_peer_memory():
+            remedy = "load the nvidia-peermem module"
         elif span.on_gpu:
-            remedy = "load the nvidia-peermem module, and check that the memory is still allocated"
+            remedy = (
+                "nvidia-peermem takes only memory that is still allocated, and lies within one "
+                "mapping, which PyTorch's expandable segments may not")
         elif error == EFAULT:
             remedy = "it must be mapped, and writable if it is to be received into"
     if remedy == NULL:

@@ -100,7 +100,7 @@ cdef struct Wire:
     # Called unlocked, from any thread. May block.
     int (*register_memory)(
         Wire* wire, const Span* span, Registration* registration, Fault* fault) noexcept nogil
-    # Likewise, once no request uses the memory: core_deregister and engine_unlock see to that.
+    # Likewise, once no request uses the memory: core_deregister and engine_quiesce see to that.
     # `close` deregisters whatever is left.
     void (*deregister_memory)(Wire* wire, Registration* registration) noexcept nogil
     # Starts a read of the byte at `address`, in writable registered memory. Once `flushed` has

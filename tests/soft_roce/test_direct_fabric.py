@@ -11,6 +11,7 @@ import pytest
 import uccl_py
 from nccl.contract import links
 from soft_roce.rig import (
+    PATIENCE,
     TOOLS,
     eventually,
     kernel_queue_pairs,
@@ -138,6 +139,25 @@ def test_link__down_for_five_seconds_in_mid_transfer(link):
             shell("ip route replace default via 10.0.0.254 table 100")
 
     interrupt(sender, receiver, unplug)
+
+
+def test_cut_off_sends__do_not_use_up_the_shared_receive_queue(engine, capfd):
+    # With chunks this large there are 64 slots, and each message is one send of several packets.
+    sender, receiver = (
+        engine(device, "direct", chunk_bytes=1 << 20, qp_timeout="20 ms", log="info")
+        for device in ("rxe_h0", "rxe_h1")
+    )
+    out, into = open_flow(sender, receiver)
+    messages = [random.randbytes(40_000) for _ in range(16)]
+    buffers = [bytearray(40_000) for _ in messages]
+    set_queues("leaf0", SPINES, "netem loss 60%")
+    try:
+        requests = [*map(into.irecv, buffers), *map(out.isend, messages)]
+        eventually(lambda: "renewing the shared receive queue" in capfd.readouterr().err)
+    finally:
+        shape("leaf0", SPINES)
+    assert {request.wait(PATIENCE) for request in requests} == {40_000}
+    assert buffers == messages
 
 
 def held_bytes():

@@ -1,6 +1,8 @@
 """The RDMA wires on the stand-in for verbs, whose NICs can be watched, slowed and killed."""
 
+import ctypes
 import errno
+import mmap
 import os
 import time
 
@@ -9,8 +11,8 @@ import pytest
 import uccl_py
 from nccl.contract.links import carry, drive, until
 from soft_roce.rig import PATIENCE, only_peer, open_flow, transfer
-from support.fake_verbs import library, remove_fence
-from uccl_bench.nccl.driver.net import NetError
+from support.fake_verbs import GpuMemory, library, remove_fence
+from uccl_bench.nccl.driver.net import CUDA, NetError
 from wire.nics import CALM, DIRECT, SIZE, endpoint, logged, on, start
 
 
@@ -243,3 +245,8 @@ def test_register__a_refusal_names_the_nic_and_the_remedy(rig):
     sender, _ = rig.link()
     with pytest.raises(NetError, match=r"fake0: cannot register 4096 bytes.*must be mapped"):
         sender.net.register(sender.comm, 4096, 4096)
+    # Its second page is another mapping.
+    memory = GpuMemory(2 * mmap.PAGESIZE)
+    ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.address + mmap.PAGESIZE), 1, mmap.PROT_READ)
+    with pytest.raises(NetError, match="within one mapping"):
+        sender.net.register(sender.comm, memory.address, 2 * mmap.PAGESIZE, CUDA)
