@@ -2,7 +2,6 @@
 
 import threading
 from contextlib import contextmanager
-from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -130,7 +129,8 @@ def test_subgroups__members_split_nccl_whenever_outsiders_do(tmp_path):
     def body(store):
         splits = []
         dist.group.WORLD.bound_device_id = torch.device("cuda", 0)
-        nccl = SimpleNamespace(perform_nocolor_split=splits.append)
+        splitting = type("Nccl", (dist.ProcessGroupGloo,), {"perform_nocolor_split": splits.append})
+        nccl = splitting(dist.HashStore(), 0, 1)
         dist.distributed_c10d._get_split_source = lambda group: nccl
         counts = []
         for ranks, local in [([0, 1, 2], False), ([0, 1], False), ([1, 2], False), ([0, 2], True)]:

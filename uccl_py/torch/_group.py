@@ -29,7 +29,7 @@ BACKEND = "uccl_py"
 _DRAIN_SECONDS = 30.0
 _Tensors = Sequence[Tensor]
 # A communicator's asynchronous collective, with its array and keywords, not yet started.
-_Call = partial[Step]
+_Call = partial[Any]
 
 
 def _operation(start: Callable[..., Sequence[Step]]) -> Callable[..., Work]:
@@ -331,7 +331,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self, results: Results, outs: _Tensors, tensors: _Tensors, opts: Any = None
     ) -> list[Step]:
         pairs = _side_by_side(outs, tensors)
-        return self._start([self._reduce_scatter(results, *pair, opts) for pair in pairs])
+        return self._start([self._reduce_scatter(results, out, each, opts) for out, each in pairs])
 
     @_operation
     def gather(

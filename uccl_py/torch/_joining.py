@@ -15,6 +15,7 @@ def create_group(group: Any, options: object) -> ProcessGroup:
     """What PyTorch calls on each member of a new group."""
     if options is not None:
         raise UsageError("uccl_py takes no pg_options; set UCCL_PY_* variables instead")
+    _join_split(group)
     world = dist.group.WORLD
     with translated():
         communicator = Communicator.from_store(
@@ -28,6 +29,23 @@ def create_group(group: Any, options: object) -> ProcessGroup:
             timeout=group.timeout.total_seconds(),
         )
     return ProcessGroup(communicator, group.timeout)
+
+
+def _join_split(group: Any) -> None:
+    """Meets the ranks outside a new group in the split of NCCL's communicator where they wait.
+
+    PyTorch sends them there if the default group has a `device_id`, whatever the new one's backend.
+    With `use_local_synchronization` it does not, and then names the group by a hash, not a count.
+    """
+    c10d, world = dist.distributed_c10d, dist.group.WORLD
+    if (
+        world is not None
+        and world.bound_device_id
+        and group.group_size < world.size()
+        and group.group_id == str(c10d._world.group_count - 1)
+        and (parent := c10d._get_split_source(world))
+    ):
+        parent.perform_nocolor_split(world.bound_device_id)
 
 
 def _local_rank(world_size: int) -> int | None:
