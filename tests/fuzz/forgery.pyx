@@ -4,9 +4,9 @@ from libc.string cimport memcpy
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, ECHO_BLOCK, ECHO_NUMBER, FRAME_ACCEPT, FRAME_CLOSE,
     FRAME_DROPPED, FRAME_EAGER, FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER, FRAME_OPEN,
-    FRAME_OVERSIZE, FRAME_POST, KIND_CONTROL, KIND_DATA, KIND_HELLO, KIND_RESET, KIND_WELCOME,
-    PROTOCOL_VERSION, Close, Control, Data, Eager, Echo, Frame, Greeting, Header, Offer,
-    Open, Oversize, PipeEnd, Post)
+    FRAME_OVERSIZE, FRAME_POST, FRAME_WITHDRAW, FRAME_WITHDRAWN, KIND_CONTROL, KIND_DATA,
+    KIND_HELLO, KIND_RESET, KIND_WELCOME, PROTOCOL_VERSION, Close, Control, Data, Eager, Echo,
+    Frame, Greeting, Header, Offer, Open, Oversize, PipeEnd, Post)
 from cext.core.pool cimport Pool, pool_at
 from cext.core.state cimport Pipe
 from fuzzing cimport take, take_bytes
@@ -29,7 +29,7 @@ cdef uint64_t live_id(Input* source, const Pool* pool) noexcept nogil:
 cdef uint32_t body_bytes(Input* source, int kind) noexcept nogil:
     if kind == FRAME_OPEN:
         return sizeof(Open)
-    if kind in (FRAME_ACCEPT, FRAME_DROPPED, FRAME_FENCED):
+    if kind in (FRAME_ACCEPT, FRAME_DROPPED, FRAME_FENCED, FRAME_WITHDRAW, FRAME_WITHDRAWN):
         return sizeof(uint64_t)
     if kind == FRAME_POST:
         return sizeof(Post)
@@ -53,12 +53,13 @@ cdef char* forge_frame(Input* source, const Core* core, Frame* frame) noexcept n
     frame.kind = take(source, 1) % 16
     frame.priority = take(source, 1) % 9
     frame.length = body_bytes(source, frame.kind)
-    frame.flow = live_id(source, &core.pipes.records if frame.kind >= FRAME_OFFER else &core.flows)
+    frame.flow = live_id(
+        source, &core.pipes.records if FRAME_OFFER <= frame.kind <= FRAME_FENCED else &core.flows)
     if frame.kind == FRAME_FENCE and core.pipes.records.slots != 0:
         pipe = <const Pipe*>pool_at(&core.pipes.records, take(source, 1) % core.pipes.records.slots)
         frame.flow = pipe.remote_id if pipe != NULL else frame.flow
     take_bytes(source, body, min(frame.length, 40))
-    if frame.kind in (FRAME_OPEN, FRAME_OVERSIZE, FRAME_DROPPED):
+    if frame.kind in (FRAME_OPEN, FRAME_OVERSIZE, FRAME_DROPPED, FRAME_WITHDRAW, FRAME_WITHDRAWN):
         first = live_id(source, &core.listeners if frame.kind == FRAME_OPEN else &core.requests)
         memcpy(body, &first, sizeof(first))
     elif frame.kind == FRAME_POST:
