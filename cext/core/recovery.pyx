@@ -316,6 +316,7 @@ cdef public void recovery_cancel(Core* core, Flow* flow) noexcept nogil:
             if pipe != NULL and sent.request.buffer.memory != MEMORY_PLAIN:
                 pipes_expose(core, pipe, flow)
             sent.request = NULL
+            sent.refusals = 0       # only its header will go from now on
         sent = <Sent*>list_next(&sent.link)
 
 

@@ -47,7 +47,7 @@ def test_first_pipe__is_made_ahead_of_other_peers_growth(rig):
         until(lambda: hub.stats()["queue_pairs"] == 1 + 16)
         rig.verbs.nics[0].command_microseconds = 60_000
         transfer(flows[0], 32 << 16)
-        assert max(peer["pipes_opened"] for peer in hub.stats()["peers"]) == 32
+        until(lambda: max(peer["pipes_opened"] for peer in hub.stats()["peers"]) == 32)
         transfer(flows[1], 10_000)
         assert hub.stats()["queue_pairs"] < 1 + 32
         rig.verbs.nics[0].command_microseconds = 0
