@@ -15,7 +15,7 @@ DEVICES = ["cpu", "cuda"]
 def _has_memory(tensor: Tensor) -> bool:
     # The tensor's own address will not do: that of a slice of nothing is not 0.
     with suppress(RuntimeError):
-        return tensor.numel() == 0 or tensor.untyped_storage().data_ptr() != 0
+        return not tensor.numel() or bool(tensor.untyped_storage().data_ptr())
     return False
 
 
