@@ -185,6 +185,7 @@ cdef public void receiving_end(Core* core, Flow* flow) noexcept nogil:
     while flow.flying.first != NULL or flow.unmatched.first != NULL:
         request = <Request*>list_first(
             &flow.flying if flow.flying.first != NULL else &flow.unmatched)
+        request.withdrawing = False
         finish(core, request, flow.fault.code)
     index_flatten(&flow.notes)
     while flow.notes.count != 0:

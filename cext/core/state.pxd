@@ -102,7 +102,7 @@ cdef struct Request:
     bint has_end            # the last chunk has been cut, or has arrived
     bint starving           # a matched send with no chunk to cut, for now or for good
     bint eager              # sent in a frame, ahead of any match
-    bint withdrawing        # a receive that the sender has been asked to forget
+    bint withdrawing        # a receive that the sender was asked to forget, unless its flow ended
     uint32_t unacknowledged  # chunks
     uint64_t index          # receive: its place among the flow's posts; eager send: its block
     uint64_t remote_buffer

@@ -32,16 +32,16 @@ cdef int cancel_send(Flow flow, Transfer send) except -1:
 
 cdef int cancel_receive(Flow flow, Transfer receive) except -1:
     cdef uint64_t tag = receive.tags[0].key
-    cdef uint64_t last_immovable = 0
+    cdef bint blocked = False
     if receive.unseen != NULL:
         flow.reap([receive])
-    if receive.queued or (receive.unseen != NULL and can_move(receive) and receive.has_message()):
+    if receive.queued or (receive.unseen != NULL and can_move(receive)):
         # Those that the NIC has finished writing can take a copy like any other.
-        flow.reap(unseen_with(flow, tag))
-        last_immovable = queue_unseen(flow, tag)
+        flow.reap(unseen_since(flow, tag, receive.serial))
+        blocked = queue_unseen(flow, tag, receive.serial)
     if receive.queued:
         queue_of(flow, receive).cancel(flow, receive)
-        if last_immovable > receive.serial:
+        if blocked:
             flow.abort(receive, IMMOVABLE, False)
     elif receive.request != NULL:
         flow.abort(receive, IMMOVABLE, True)
@@ -56,7 +56,7 @@ cdef int restore(Flow flow, Transfer receive, buffer) except -1:
             and not receive.queued and flow.flow != NULL):
         receive.count = 0
         receive.pin(buffer, receive.tags[0].key, True, &unused)
-        receive.enter_index(&flow.unseen)
+        receive.return_to_index(&flow.unseen)
     return 0
 
 

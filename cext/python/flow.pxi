@@ -109,7 +109,7 @@ cdef class Flow(Child):
                 land_passages(transfer)
             self.transfers.discard(transfer)
             if transfer.orphan:
-                if transfer.queued and not (transfer.claimed or transfer.has_message()):
+                if transfer.queued and transfer.withdrawn:
                     queue_of(self, transfer).drop(self, transfer)
             elif transfer.movable and (transfer.queued or transfer.unseen != NULL):
                 transfer.passages = None    # It may yet get a copy of an earlier message.
@@ -159,8 +159,11 @@ cdef class Flow(Child):
             transfer.posted = code == OK
             if transfer.posted and not self.sending:
                 self.enrol(transfer)
-            with nogil:
-                engine_unlock(engine, True)
+            if self.queues:
+                engine_unlock(engine, True)     # No other thread may come between it and its queue.
+            else:
+                with nogil:
+                    engine_unlock(engine, True)
             if code != OK:
                 self.transfers.discard(transfer)
             elif self.queues:
@@ -171,7 +174,7 @@ cdef class Flow(Child):
 
     cdef void enrol(self, Transfer receive) noexcept:
         self.receives += 1
-        receive.serial = self.receives
+        receive.serial = receive.highest = self.receives
         receive.enter_index(&self.unseen)
 
     cdef bint await_post(self, Transfer transfer, int64_t deadline_ns) except -1:

@@ -3,7 +3,8 @@
 # The sender may already have matched the cancelled receive's post. So the post stays, as an orphan
 # with spare memory, and the tag gets a queue of its posts and its receives, each in order. The
 # first message goes to the first receive. If it came by an orphan it is copied, and that receive's
-# own post becomes an orphan in turn.
+# own post becomes an orphan in turn. A post that failed takes its turn too, so that no receive gets
+# the message after a lost one in its stead.
 #
 # An orphan with a receive behind it is withdrawn, which ends such copying within a round trip. One
 # without is idle: a late message can still land in it, and the next receive adopts it.
@@ -11,7 +12,7 @@
 # A queue changes only under the GIL, between `enter` and `leave`, when somebody looks at one of its
 # receives. No sender waits for that, since every receive has a post.
 
-from cext.core.index cimport index_last, index_list
+from cext.core.index cimport index_list
 
 cdef enum:
     IDLE_MAX = 1024     # orphans of one flow; older ones are withdrawn
@@ -80,7 +81,6 @@ cdef class TagQueue:
             list_insert(&self.posts, &receive.as_post, &orphan.as_post, <void*>orphan)
             list_remove(&self.posts, &receive.as_post)
         receive.adopted = None
-        orphan.claimed = False
         self.unclaimed += 1
         return orphan
 
@@ -103,7 +103,6 @@ cdef class TagQueue:
     cdef int adopt(self, Flow flow, Transfer receive, Transfer orphan) except -1:
         self.end_idling(flow, orphan)
         self.unclaimed -= 1
-        orphan.claimed = True
         receive.adopted = orphan
         receive.posted = True
         flow.enrol(receive)
@@ -141,7 +140,7 @@ cdef class TagQueue:
             if wanted is not None and not wanted.queued:
                 self.mark_due(flow)
                 break
-            if post.orphan and not (post.claimed or post.has_message()):
+            if post.withdrawn:
                 self.drop(flow, post)
                 continue
             if self.receives.first == NULL:
@@ -150,7 +149,7 @@ cdef class TagQueue:
             gone.append(receive)
             if receive is post:
                 self.remove(flow, receive)
-                receive.enter_index(&flow.unseen)
+                receive.return_to_index(&flow.unseen)
             else:
                 self.hand_over(flow, post, receive)
         return None
@@ -177,7 +176,7 @@ cdef class TagQueue:
                 "a message of %llu bytes from %s, kept from a cancelled receive, does not fit %llu "
                 "bytes; receive it again into a larger buffer",
                 <unsigned long long>size, flow.peer_name, <unsigned long long>capacity)
-            if queue_unseen(flow, self.tag) > receive.serial:
+            if queue_unseen(flow, self.tag, receive.serial):
                 flow.abort(receive, IMMOVABLE, False)
             return 0
         receive.sizes[0], receive.fault = size, orphan.fault
@@ -187,7 +186,7 @@ cdef class TagQueue:
                 "there was no memory to keep the message of a cancelled receive, and it is lost")
         elif orphan.fault.code == OK and size != 0:
             memcpy(receive.views[0].buf, orphan.spare.data, size)
-        receive.enter_index(&flow.unseen)
+        receive.return_to_index(&flow.unseen)
         return self.drop(flow, orphan)
 
 
@@ -217,15 +216,22 @@ cdef void move_to_spare(Flow flow, Transfer receive, Transfer orphan) noexcept:
             &orphan.spare, orphan.capacity, 0, <char*>receive.views[0].buf, orphan.sizes[0])
 
 
-cdef list unseen_with(Flow flow, uint64_t tag):
+cdef list unseen_since(Flow flow, uint64_t tag, uint64_t serial):
+    # The unseen receives with a tag from `serial` on, and any between its queue and those.
     cdef list found = []
     cdef const Link* link = NULL
+    cdef TagQueue queue = flow.queues.get(tag)
+    if queue is not None:
+        serial = min(serial, queue.newest + 1)
     if index_last(&flow.unseen, tag) != NULL:    # which also keeps the walk short
-        link = index_list(&flow.unseen, tag).first
+        link = index_list(&flow.unseen, tag).last
     while link != NULL:
         if (<const Entry*>link).key == tag:
-            found.append(<Transfer>link.owner)
-        link = link.next
+            if (<Transfer>link.owner).highest < serial:
+                break
+            if (<Transfer>link.owner).serial >= serial:
+                found.append(<Transfer>link.owner)
+        link = link.previous
     return found
 
 
@@ -233,12 +239,12 @@ def serial_of(Transfer receive not None):
     return receive.serial
 
 
-cdef uint64_t queue_unseen(Flow flow, uint64_t tag) except? 0:
-    # Moves the unseen receives with a tag to its queue, which it makes if need be. Returns the
-    # serial of the last one that cannot be moved, or 0.
+cdef bint queue_unseen(Flow flow, uint64_t tag, uint64_t serial) except -1:
+    # Moves those receives to the tag's queue, which it makes if need be. True if one from `serial`
+    # on cannot be moved, and then the caller must abort the flow.
     cdef Transfer receive
-    cdef list receives = sorted(unseen_with(flow, tag), key=serial_of), earlier = []
-    cdef uint64_t last_immovable = 0
+    cdef list receives = sorted(unseen_since(flow, tag, serial), key=serial_of), earlier = []
+    cdef bint blocked = False
     cdef TagQueue queue = TagQueue.__new__(TagQueue)
     queue.flow, queue.tag, queue.members = <void*>flow, tag, set()
     queue.waiter.owner, queue.waiter.woken = <void*>queue, &flow.endpoint.queues_due
@@ -248,7 +254,9 @@ cdef uint64_t queue_unseen(Flow flow, uint64_t tag) except? 0:
             continue
         if not can_move(receive):
             receive.movable = False     # for good, since its place in the queue is lost
-            last_immovable = receive.serial
+            if receive.serial >= serial:
+                blocked = True
+                receive.leave_index()   # so that later cancels need not walk over it
         elif receive.serial <= queue.newest:
             earlier.append(receive)
         else:
@@ -258,7 +266,7 @@ cdef uint64_t queue_unseen(Flow flow, uint64_t tag) except? 0:
     if queue.posts.first != NULL:
         flow.queues[tag] = queue
         queue.mark_due(flow)
-    return last_immovable
+    return blocked
 
 
 cdef int require_no_orphan(Flow flow, TagQueue queue) except -1:
@@ -268,7 +276,7 @@ cdef int require_no_orphan(Flow flow, TagQueue queue) except -1:
     while (post is not None and queue.unclaimed != 0 and queue.idle.first == NULL
             and flow.endpoint.wait(is_done, &post.request, deadline_ns)):
         post = queue.advance(flow, None)
-    if queue.unclaimed != 0:
+    if queue.unclaimed != 0 and not has_ended(flow):
         raise _errors.UsageError(
             f"a receive with tag {queue.tag} was cancelled, and its message comes first; take it "
             "with irecv and a buffer in host memory")
@@ -291,6 +299,9 @@ cdef bint prepare_receive(Flow flow, Transfer receive) except -1:
         return False
     orphan = <Transfer>list_first(&queue.posts)
     if queue.receives.first == NULL and orphan.request == NULL:
+        if not orphan.has_message() and has_ended(flow):
+            queue.drop(flow, orphan)    # Posting gives the same error.
+            return False
         queue.adopt(flow, receive, orphan)
         queue.advance(flow, receive)
     while queue.idle.first != NULL and not receive.posted:
@@ -317,7 +328,7 @@ cdef int queue_behind_orphans(Flow flow, Transfer receive) except -1:
     for i in range(receive.count):
         queue = flow.queues.get(receive.tags[i].key)
         if queue is not None and queue.unclaimed != 0:
-            if queue_unseen(flow, queue.tag) == receive.serial:
+            if queue_unseen(flow, queue.tag, receive.serial):
                 flow.abort(receive, IMMOVABLE, False)
     return 0
 

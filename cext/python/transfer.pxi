@@ -2,7 +2,7 @@
 
 from libc.stdlib cimport realloc
 
-from cext.core.index cimport Entry, Index, index_add, index_remove
+from cext.core.index cimport Entry, Index, index_add, index_last, index_remove
 
 cdef struct Spare:
     # The memory that a request uses once its caller has taken the buffer back.
@@ -52,11 +52,12 @@ cdef class Transfer:
     cdef Entry tags[GROUP_MAX]
     cdef Index* unseen              # its flow's, while it is in that
     cdef uint64_t serial            # the order of a flow's receives
+    cdef uint64_t highest           # of the serials with its tag in `unseen`, up to its own entry
     cdef bint movable               # a receive of one buffer on the host, which can take a copy
     cdef bint queued                # in a tag queue, as a receive, a post or both
     cdef Link as_receive, as_post
     cdef Transfer adopted           # the orphan that serves as this receive's post, if any
-    cdef bint orphan, claimed       # the latter if a receive has adopted it
+    cdef bint orphan, withdrawn     # the latter if the sender has forgotten it
     cdef uint64_t capacity          # an orphan's
     cdef Link idle_in_queue, idle_in_flow
 
@@ -94,6 +95,12 @@ cdef class Transfer:
         for i in range(self.count):
             index_add(unseen, &self.tags[i], self.tags[i].key, <void*>self)
 
+    cdef void return_to_index(self, Index* unseen) noexcept:
+        # Later receives with its tag may be there already.
+        cdef void* last = index_last(unseen, self.tags[0].key)
+        self.highest = max(self.serial, (<Transfer>last).highest if last != NULL else 0)
+        self.enter_index(unseen)
+
     cdef void leave_index(self) noexcept:
         cdef int i
         for i in range(self.count):
@@ -106,7 +113,7 @@ cdef class Transfer:
         self.unpin()
 
     cdef bint has_message(self) noexcept:
-        # Or may yet get one. A message that was too large has taken its turn all the same.
+        # Or may yet get one. A message that was too large counts.
         return self.fault.code == OK or self.fault.code == faults.E_TOO_LARGE
 
     cdef bint is_finished(self, Core* core) noexcept:
@@ -121,6 +128,7 @@ cdef class Transfer:
             return
         if member.status != OK:
             api.core_explain(member, &self.fault)
+            self.withdrawn = member.withdrawing and member.status == faults.E_CANCELLED
         for i in range(self.count):
             self.sizes[i] = member.size
             member = member.next_in_group

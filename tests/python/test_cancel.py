@@ -164,3 +164,27 @@ def test_cancel__keeps_no_buffer_and_few_posts(loop):
         forgotten.wait(0.05)
     assert into.recv(buffer, 0, PATIENCE) == 5
     eventually(forgotten.test)
+
+
+@pytest.mark.parametrize("cancelled", ["before", "after"])
+@pytest.mark.parametrize("followed", [False, True])
+def test_cancel__passes_on_the_loss_of_a_message(loop, cancelled, followed):
+    _, _, out, into = loop
+    huge, buffer = bytearray(64 << 20), bytearray(1)
+    first, second = into.irecv(huge), into.irecv(buffer)
+    other = into.irecv(bytearray(1), 1)
+    cut = out.isend(bytes(len(huge)))
+    out.send(b"b", timeout=PATIENCE)  # It overtakes the first, which the close then cuts off.
+    if cancelled == "before":
+        assert first.cancel()
+    out.close()
+    with pytest.raises(uccl_py.PeerError):
+        other.wait(PATIENCE)
+    if not cut.cancel():
+        pytest.skip("this thread stalled, and the first message got through")
+    assert first.cancel()
+    if not followed:
+        assert second.cancel()
+    with pytest.raises(uccl_py.PeerError, match="closed the flow"):
+        second.wait(PATIENCE) if followed else into.irecv(buffer)
+    assert received(into.irecv(buffer), buffer) == b"b"

@@ -54,3 +54,26 @@ def test_cost__does_not_grow_with(loop, crowd):
         assert await cost(step) < MARGIN * alone, f"beside {len(bystanders)} {crowd}"
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("crowd", ["arrived", "moved", "groups"])
+def test_cost__of_cancelling_does_not_grow_with_earlier_receives(loop, crowd):
+    _, _, out, into = loop
+    buffer = bytearray(1)
+
+    async def step():
+        assert into.irecv(buffer).cancel()
+        request = into.irecv(buffer)
+        out.isend(b"a")
+        request.wait(PATIENCE)
+
+    alone = asyncio.run(cost(step))
+    group = [buffer] * 2
+    earlier = [
+        into.irecv_group(group) if crowd == "groups" else into.irecv(buffer) for _ in range(10_000)
+    ]
+    if crowd == "moved":
+        assert earlier.pop(0).cancel()
+    for send in [out.isend(b"a") for _ in range(len(earlier) * (1 + (crowd == "groups")))]:
+        send.wait(PATIENCE)
+    assert asyncio.run(cost(step)) < MARGIN * alone
