@@ -71,13 +71,6 @@ def plain(address: str) -> IPv4Address | IPv6Address:
     return getattr(parsed, "ipv4_mapped", None) or parsed
 
 
-def is_loopback(host: str) -> bool:
-    try:
-        return plain(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
-
-
 def shared_bits(address: str, other: str) -> int:
     """How long a prefix two IP addresses have in common."""
     a, b = ip_address(address), ip_address(other)

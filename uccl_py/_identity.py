@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 Environment = Mapping[str, str]
 
-# Each scheduler's variables. The tasks of an array are jobs of their own.
+_BATCH_JOB_IDS = ("SLURM_JOB_ID", "PBS_JOBID", "LSB_JOBID", "JOB_ID")
+# All the schedulers' variables. The tasks of an array are jobs of their own.
 _SCHEDULERS = (
-    *("SLURM_JOB_ID", "SLURM_ARRAY_TASK_ID", "SLURM_RESTART_COUNT"),
-    *("PBS_JOBID", "LSB_JOBID", "LSB_JOBINDEX", "JOB_ID", "SGE_TASK_ID", "RAY_JOB_ID"),
+    *_BATCH_JOB_IDS,
+    *("SLURM_ARRAY_TASK_ID", "SLURM_RESTART_COUNT", "LSB_JOBINDEX", "SGE_TASK_ID", "RAY_JOB_ID"),
 )
 # Each launcher's rank, world size and names for one launch, from the innermost launcher outwards.
 _LAUNCHERS = (
@@ -57,7 +58,10 @@ class Identity(NamedTuple):
             # that started both ranks may have done so in several of a scheduler's jobs.
             shared = [name for name in self.names if name in other.names]
             deciding = [name for name in shared if name not in _SCHEDULERS] or shared
-            values = [(name, self.names[name], other.names[name]) for name in deciding]
+            if not shared and any(name in other.names for name in _BATCH_JOB_IDS):
+                # If both are in batch jobs, those belong to different schedulers.
+                deciding = [name for name in _BATCH_JOB_IDS if name in self.names]
+            values = [(name, self.names[name], other.names.get(name, "")) for name in deciding]
             values.append(("the launch", self.key, other.key))
         for name, own, others in values:
             if own != others:

@@ -8,7 +8,6 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
-from uccl_py._addresses import is_loopback
 from uccl_py._errors import SettingError
 from uccl_py._identity import Environment, job_names
 from uccl_py._job import DEFAULT_PORT, WORLD_SIZE_MAX, Job
@@ -32,8 +31,7 @@ def detect(environment: Environment = os.environ) -> Job:
             "this process was not started as a rank: start it with torchrun, mpirun or srun, or "
             "set RANK, WORLD_SIZE, MASTER_ADDR and MASTER_PORT"
         )
-    names = job_names(env, job.rank, job.world_size, job.port)
-    return replace(job, names=names, port_is_default="MASTER_PORT" not in env)
+    return with_names(replace(job, port_is_default="MASTER_PORT" not in env), env)
 
 
 def started_by_mpiexec(env: Environment) -> bool:
@@ -42,16 +40,9 @@ def started_by_mpiexec(env: Environment) -> bool:
 
 
 def with_names(job: Job, environment: Environment = os.environ) -> Job:
-    """Adds what launchers and schedulers call a job that the program itself has described.
-
-    A program that names another host and a port of its own is left to meet whom it likes there:
-    that is how a trainer joins inference servers that were started as other jobs.
-    """
-    env = _stripped(environment)
-    usual = job.port == DEFAULT_PORT or str(job.port) == env.get("MASTER_PORT")
-    if not usual and job.address and not is_loopback(job.address):
-        return job
-    return replace(job, names=job_names(env, job.rank, job.world_size, job.port))
+    """Adds what launchers and schedulers call this process's job."""
+    names = job_names(_stripped(environment), job.rank, job.world_size, job.port)
+    return replace(job, names=names)
 
 
 def hosts_in(node_list: str) -> list[str]:

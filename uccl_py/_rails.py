@@ -14,7 +14,7 @@ from contextlib import ExitStack, closing
 from typing import Any, Protocol
 
 from uccl_py import _native
-from uccl_py._addresses import is_loopback, shared_bits
+from uccl_py._addresses import plain, shared_bits
 from uccl_py._channel import Deadline
 from uccl_py._endpoint import Endpoint
 from uccl_py._errors import DeviceError, PeerError, UsageError, WaitTimeoutError
@@ -70,7 +70,7 @@ def _alternatives(
         for each in udp_devices(place, settings)
         if (free or each["name"] == own["name"])
         and each["address"] != own["address"]
-        and not is_loopback(each["address"])
+        and not plain(each["address"]).is_loopback
     ]
 
 

@@ -2,7 +2,8 @@
 
 Each rank first leaves a greeting and reads rank 0's, so that one of another job leaves before it
 has touched anything else. Then, in each round, rank 0 collects the ranks' values and stores them
-together, so that reads stay few.
+together, so that reads stay few. The rounds' keys hold a random word from rank 0's greeting, so
+another job's rank 0 in the same store can never collect them.
 """
 
 import json
@@ -44,11 +45,11 @@ class Store(Protocol):
 
 
 def job_at(store: Store, job: Job) -> Job:
-    """Adds what is known of a TCPStore, which like any port may be dialled by the wrong job."""
+    """Adds the job's names, and a TCPStore's host and port."""
     host, port = (getattr(innermost(store), name, None) for name in ("host", "port"))
-    if not (host and isinstance(host, str) and port and isinstance(port, int)):
-        return job
-    return with_names(replace(job, address=job.address or host, port=port))
+    if host and isinstance(host, str) and port and isinstance(port, int):
+        job = replace(job, address=job.address or host, port=port)
+    return with_names(job)
 
 
 class _Board:
@@ -118,6 +119,7 @@ class StoreMeeting(Meeting):
             raise UsageError("this store has no working `check`, so `prefix` must be given")
         self._invites = prefix is None
         self._prefix = secrets.token_hex(8) if prefix is None else prefix
+        self._word = secrets.token_hex(8)
         self._timed = timed
         self._round = 0
 
@@ -164,8 +166,15 @@ class StoreMeeting(Meeting):
         pass
 
     def _welcome(self) -> None:
-        self._greet()
         board, size = self._board, self._job.world_size
+        # A greeting written over another job's would turn that job's own ranks away.
+        earlier = board.can_peek and board.peek(self._key(0, 0))
+        if earlier and (other := self._identity.difference(Identity.read(json.loads(earlier)))):
+            raise RendezvousError(
+                f"another job is meeting there, or has met: this rank 0 has {other[0]}, but the "
+                f"store's has {other[1]}. Give each job a store or a `prefix` of its own"
+            )
+        self._greet()
         missing = self._invites and _invitation.invite(board, self._prefix, size, self._deadline)
         if missing:
             if greeting := board.peek(self._key(0, missing[0])):
@@ -202,12 +211,14 @@ class StoreMeeting(Meeting):
             _invitation.accept(self._board, self._prefix, self.rank)
         if problem := objection(self.rank, own, theirs) or odd_size:
             raise RendezvousError(problem)
+        self._word = root["word"]
 
     def _greet(self) -> None:
         # The first release looks for its first round here, and shows the error that it finds.
         releases = (__version__, None) if self.rank else (None, __version__)
         error = other_release(self.rank or None, *releases)
-        self._set(0, **self._identity._asdict(), world_size=self._job.world_size, error=error)
+        size = self._job.world_size
+        self._set(0, **self._identity._asdict(), world_size=size, word=self._word, error=error)
 
     def _collect(self, value: Any, deadline: Deadline) -> list[Any]:
         self._round += 1
@@ -219,7 +230,9 @@ class StoreMeeting(Meeting):
         return self._value(0, deadline)
 
     def _key(self, turn: int, rank: int) -> str:
-        return f"{self._prefix}/1/{turn + 1}/{rank}"
+        if turn == 0:  # the greetings, which every release must find
+            return f"{self._prefix}/1/1/{rank}"
+        return f"{self._prefix}/{self._word}/{turn}/{rank}"
 
     def _set(self, turn: int, **fields: Any) -> None:
         self._board.set(self._key(turn, self.rank), json.dumps(fields).encode())

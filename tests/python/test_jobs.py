@@ -14,7 +14,7 @@ import pytest
 
 import uccl_py
 from support.ranks import PATIENCE, Child, children, eventually, reserved_port
-from support.stores import TorchLikeStore
+from support.stores import FolderStore, TorchLikeStore
 from uccl_py import RendezvousError, _rendezvous
 from uccl_py._identity import Identity
 from uccl_py._job import Job
@@ -89,13 +89,15 @@ def test_names__do_not_split_one_job(root, member):
     assert difference(root, member) is None
 
 
-@pytest.mark.parametrize(
-    ("address", "port", "named"),
-    [("head", 29500, True), ("head", 6000, True), ("::1", 7000, True), ("head", 7000, False)],
-)
-def test_names__do_not_apply_where_the_program_chose_a_host_and_a_port(address, port, named):
-    job = with_names(Job(0, 2, None, address, port), {"PBS_JOBID": "1", "MASTER_PORT": "6000"})
-    assert bool(job.names) == named
+def test_names__tell_two_schedulers_apart():
+    found = difference(PLAIN + "SLURM_JOB_ID=1", PLAIN + "PBS_JOBID=1")
+    assert found == ("SLURM_JOB_ID '1'", "no value for SLURM_JOB_ID")
+    assert difference(PLAIN + "SLURM_JOB_ID=1", PLAIN + "RAY_JOB_ID=1") is None
+
+
+def test_names__apply_where_the_program_chose_a_host_and_a_port():
+    job = with_names(Job(0, 2, None, "head", 23456), {"PBS_JOBID": "1"})
+    assert job.names == {"PBS_JOBID": "1"}
 
 
 def test_names__hydras_is_read_from_its_proxy():
@@ -179,6 +181,30 @@ def test_releases__differ_within_a_job(join):
         assert f"rank 1 runs uccl-py 99, but rank 0 runs uccl-py {uccl_py.__version__}" in refusal(
             rank
         )
+
+
+def through(store, rank, job):
+    os.environ["SLURM_JOB_ID"] = str(job)
+    with uccl_py.Communicator.from_store(store, rank, 2) as comm:
+        return comm.all_reduce(np.array([job])).item()
+
+
+def test_store__another_jobs_rank_0_leaves_the_first_in_peace(tmp_path):
+    store = TorchLikeStore(tmp_path)
+    with Child(through, store, 0, 1) as root:
+        store.get("uccl_py/1/1/0")
+        with Child(through, store, 0, 100) as stranger:
+            assert "this rank 0 has SLURM_JOB_ID '100'" in refusal(stranger)
+        with Child(through, store, 1, 1) as member:
+            assert [root.result(), member.result()] == [2, 2]
+
+
+def test_store__another_jobs_rank_0_collects_nothing_even_without_check(tmp_path):
+    store = FolderStore(tmp_path)
+    with children(lambda rank: through(store, rank, 1), range(2)) as ranks:
+        assert [rank.result() for rank in ranks] == [2, 2]
+    with Child(through, FolderStore(tmp_path, limit=0.1), 0, 100) as stranger:
+        assert "turned away: another job is meeting there" in refusal(stranger)
 
 
 def hello(port, **fields):
