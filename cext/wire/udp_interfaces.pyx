@@ -131,6 +131,33 @@ cdef public bint udp_interface_is_nic(const Device* device) noexcept nogil:
         answer.ifr_flags & (IFF_LOOPBACK | IFF_NOARP))
 
 
+cdef public bint udp_is_loopback(const Address* address) noexcept nogil:
+    cdef int i
+    if address_is_ipv4(address):
+        return address.ip[12] == 127
+    for i in range(16):
+        if address.ip[i] != (i == 15):
+            return False
+    return True
+
+
+cdef void fit_nics(Device* device) noexcept nogil:
+    # A routed host keeps its address on `lo`, but its packets leave by the NICs.
+    cdef ifaddrs* entries
+    cdef ifreq answer
+    cdef Device nic = device[0]
+    if udp_is_loopback(&device.address) or getifaddrs(&entries) != 0:
+        return
+    cdef const ifaddrs* entry = entries
+    while entry != NULL:
+        snprintf(nic.interface, sizeof(nic.interface), "%s", entry.ifa_name)
+        if (entry.ifa_flags & (IFF_RUNNING | IFF_NOARP) == IFF_RUNNING
+                and ask_kernel(&nic, SIOCGIFMTU, &answer)):
+            device.mtu = min(device.mtu, answer.ifr_mtu)
+        entry = entry.ifa_next
+    freeifaddrs(entries)
+
+
 cdef void describe(Device* device, const InterfaceAddress* own) noexcept nogil:
     cdef char text[64]
     cdef ifreq answer
@@ -181,6 +208,9 @@ cdef public int udp_devices(
         elif addresses[i].allowed and names_some(options.ifname) and atomic_add(&skips, 1) == 1:
             log_write(LOG_WARN, "skipping %s, which has no carrier", addresses[i].name)
     free(addresses)
+    for i in range(count[0]):
+        if strcmp(devices[i].interface, "lo") == 0:
+            fit_nics(&devices[i])
     if count[0] != 0:
         return OK
     return fault_set(

@@ -23,8 +23,8 @@ from cext.wire.sockets cimport (
     UDP_SEGMENT, SocketAddress, address_from_socket, address_to_socket, bind, epoll_create1,
     epoll_ctl, epoll_event, getsockname, getsockopt, socket, socket_set, socklen_t)
 from cext.wire.udp_state cimport (
-    DATAGRAM_BYTES, SEGMENTS_MAX, SLOT_BYTES, SLOTS, Udp, udp_interface_is_nic, udp_receive,
-    udp_transmit)
+    DATAGRAM_BYTES, SEGMENTS_MAX, SLOT_BYTES, SLOTS, Udp, udp_interface_is_nic, udp_is_loopback,
+    udp_receive, udp_transmit)
 
 cdef extern from "<linux/net_tstamp.h>" nogil:
     enum:
@@ -204,16 +204,6 @@ cdef Udp* allocate() noexcept nogil:
     return udp
 
 
-cdef bint is_loopback(const Address* address) noexcept nogil:
-    cdef int i
-    if address_is_ipv4(address):
-        return address.ip[12] == 127
-    for i in range(16):
-        if address.ip[i] != (i == 15):
-            return False
-    return True
-
-
 cdef public int udp_open(
     const Device* device, const WireOptions* options, Wire** wire, Fault* fault,
 ) noexcept nogil:
@@ -237,7 +227,7 @@ cdef public int udp_open(
     config.jitter_ns = UDP_JITTER_NS
     udp.ipv4 = ipv4
     udp.control_class = options.control_traffic_class
-    udp.timestamping = not is_loopback(&device.address)     # which has no queue to wait in
+    udp.timestamping = not udp_is_loopback(&device.address)     # which has no queue to wait in
     memcpy(udp.interface, device.interface, sizeof(udp.interface))
     udp.interface_index = device.guid
     udp.expects_routes = udp_interface_is_nic(device)

@@ -6,7 +6,7 @@ from posix.uio cimport iovec
 
 from cext.core.api cimport Packet
 from cext.core.fault cimport Fault
-from cext.core.packet cimport PATHS_MAX
+from cext.core.packet cimport PATHS_MAX, Address
 from cext.core.state cimport LANE_MAX, Core
 from cext.system.clock cimport timespec_ns
 from cext.wire.interface cimport Device, Wire
@@ -58,6 +58,7 @@ cdef struct Udp:
 
     Packet packets[SEGMENTS_MAX + 1]
 
+cdef extern bint udp_is_loopback(const Address* address) noexcept nogil
 # False for `lo` and dummy interfaces, which on routed hosts hold the address of all the NICs.
 cdef extern bint udp_interface_is_nic(const Device* device) noexcept nogil
 cdef extern int udp_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil

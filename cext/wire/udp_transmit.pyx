@@ -59,18 +59,20 @@ cdef bint bind_to_interface(Udp* udp) noexcept nogil:
 
 
 cdef int choose_route(Udp* udp, const Address* to) noexcept nogil:
-    cdef char text[46]
     cdef int route = route_from(&udp.wire.config.address, udp.interface_index, to)
     # IPv4 can name the interface in each send, and IPv6 only for a whole socket.
     if route == ROUTE_ON_REQUEST and not udp.ipv4:
         route = ROUTE_AS_IT_IS if bind_to_interface(udp) else ROUTE_ELSEWHERE
-    if route == ROUTE_ELSEWHERE and udp.expects_routes:
-        udp.expects_routes = False
-        address_format(to, text)
-        log_write(
-            LOG_WARN, "%s can reach %s only by another interface; add a route to it by %s",
-            udp.wire.config.name, text, udp.interface)
     return route
+
+
+cdef void warn_of_route(Udp* udp, const Address* to) noexcept nogil:
+    cdef char text[46]
+    udp.expects_routes = False
+    address_format(to, text)
+    log_write(
+        LOG_WARN, "%s can reach %s only by another interface; add a route to it by %s",
+        udp.wire.config.name, text, udp.interface)
 
 
 cdef inline bint must_name_interface(Udp* udp, const Packet* packet) noexcept nogil:
@@ -78,6 +80,9 @@ cdef inline bint must_name_interface(Udp* udp, const Packet* packet) noexcept no
         return False
     if packet.peer.route == NULL:
         packet.peer.route = <void*><size_t>choose_route(udp, &packet.to)
+    # Not for the calls by which ranks try their interfaces, since they may settle on another.
+    if <size_t>packet.peer.route == ROUTE_ELSEWHERE and udp.expects_routes and packet.is_data:
+        warn_of_route(udp, &packet.to)
     return <size_t>packet.peer.route == ROUTE_ON_REQUEST
 
 

@@ -88,7 +88,20 @@ def test_misleading_subnet__is_tried_and_then_left(tmp_path, capfd):
         return addresses_used(through(tmp_path, "file", connect_timeout=4))
 
     assert in_cluster(scene) == ROUTED
-    assert f"use the network of rank 0's {HEAD} on eth0" in capfd.readouterr().err
+    log = capfd.readouterr().err
+    assert f"use the network of rank 0's {HEAD} on eth0" in log
+    assert "only by another interface" not in log
+
+
+def test_address_on_lo__takes_the_mtu_of_the_nics():
+    def scene(fabric):
+        cable("uplink", "192.0.2.{}/24")
+        for own, other in ((1, 2), (2, 1)):
+            route = f"route add 198.51.100.{other} via 192.0.2.{other} src 198.51.100.{own}"
+            ip(f"host{own - 1}", f"address add 198.51.100.{own}/32 dev lo", route)
+        return addresses_used(at("198.51.100.1"))
+
+    assert in_cluster(scene) == ["198.51.100.1"] * 2 + ["198.51.100.2"]
 
 
 def bytes_sent():
