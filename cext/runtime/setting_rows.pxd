@@ -57,8 +57,8 @@ cdef extern bint as_switch(Reader* reader, bint default) noexcept nogil
 cdef extern int as_integer(Reader* reader, int default, int least, int most) noexcept nogil
 cdef extern int as_nccl_integer(
     Reader* reader, int default, int least, int most, NcclMeaning meaning) noexcept nogil
-cdef extern int as_size(Reader* reader, int default, int least, int most) noexcept nogil
-# 0 if it is not set.
+# These two give 0 if it is not set. The first drops a fraction of a byte.
+cdef extern int as_size(Reader* reader, int least, int most) noexcept nogil
 cdef extern int as_mtu(Reader* reader, int least, int most) noexcept nogil
 # A size, rounded up. A number without a unit is in MiB already.
 cdef extern int as_mebibytes(Reader* reader, int default, int most) noexcept nogil

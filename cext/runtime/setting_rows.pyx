@@ -8,7 +8,8 @@ from libc.string cimport (
 from cext.core.fault cimport E_SETTING, fault_set
 from cext.runtime.sources cimport sources_find
 from cext.system.log cimport LOG_INFO, LOG_WARN, log_write
-from cext.system.quantity cimport quantity_bits_per_second, quantity_bytes, quantity_nanoseconds
+from cext.system.quantity cimport (
+    quantity_bits_per_second, quantity_bytes, quantity_nanoseconds, quantity_rough_bytes)
 from cext.wire.sockets cimport AF_INET, AF_INET6, inet_pton
 
 cdef enum:
@@ -197,16 +198,20 @@ cdef public int64_t as_seconds(Reader* reader, int64_t default_ns) noexcept nogi
     return keep_number(reader, VALUE_NANOSECONDS, max(total_ns, 0))
 
 
-cdef public int as_size(Reader* reader, int default, int least, int most) noexcept nogil:
+cdef int read_size(Reader* reader, Quantity read, int least, int most) noexcept nogil:
     cdef char bounds[64]
     snprintf(bounds, sizeof(bounds), "%d to %d bytes such as 4096 or 32K", least, most)
     accept_only(reader, "a size of ", bounds)
     if reader.found.value == NULL:
-        return keep_number(reader, VALUE_NUMBER, default)
-    cdef int64_t size = read_quantity(reader, quantity_bytes)
+        return keep_number(reader, VALUE_NUMBER, 0)
+    cdef int64_t size = read_quantity(reader, read)
     if not least <= size <= most:
         reject(reader)
     return keep_number(reader, VALUE_NUMBER, size)
+
+
+cdef public int as_size(Reader* reader, int least, int most) noexcept nogil:
+    return read_size(reader, quantity_rough_bytes, least, most)
 
 
 cdef public int as_mtu(Reader* reader, int least, int most) noexcept nogil:
@@ -214,7 +219,7 @@ cdef public int as_mtu(Reader* reader, int least, int most) noexcept nogil:
     if reader.found.value != NULL and position(reader.found.value, "9k, 9 k") >= 0:
         accept_only(reader, "a whole number of bytes, such as 9000 or 9216", "")
         reject(reader)
-    return as_size(reader, 0, least, most)
+    return read_size(reader, quantity_bytes, least, most)
 
 
 cdef public int as_mebibytes(Reader* reader, int default, int most) noexcept nogil:
@@ -222,12 +227,12 @@ cdef public int as_mebibytes(Reader* reader, int default, int most) noexcept nog
     accept_only(reader, "a size such as 8G, or a number of MiB", "")
     if text == NULL:
         return keep_number(reader, VALUE_NUMBER, default)
+    if strpbrk(text, "bBkKmMgGtT") == NULL or strpbrk(text, "xX") != NULL:
+        return as_integer(reader, default, 0, most)
     cdef int64_t size = read_quantity(reader, quantity_bytes)
-    if size > 0 and strpbrk(text, "bBkKmMgGtT") != NULL and strpbrk(text, "xX") == NULL:
-        size = (size + (1 << 20) - 1) >> 20
-    if not 0 <= size <= most:
+    if not 0 <= size <= <int64_t>most << 20:
         reject(reader)
-    return keep_number(reader, VALUE_NUMBER, size)
+    return keep_number(reader, VALUE_NUMBER, (size + (1 << 20) - 1) >> 20)
 
 
 cdef public int as_rate(Reader* reader) noexcept nogil:

@@ -137,7 +137,7 @@ cdef void read_pipes(Reader* reader, WireOptions* options) noexcept nogil:
     setting(
         reader, "CHUNK_BYTES", NULL, "65536; one packet on Soft-RoCE",
         "The size of a chunk on `direct`, rounded down to a multiple of 128")
-    options.chunk_bytes = as_size(reader, 0, PACKET_BYTES_MIN, 1 << 20)
+    options.chunk_bytes = as_size(reader, PACKET_BYTES_MIN, 1 << 20)
 
     setting(
         reader, "QPS_PER_PEER", NULL, "`PATHS`, at most 32; 8 on InfiniBand",

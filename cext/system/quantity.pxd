@@ -7,5 +7,7 @@
 from libc.stdint cimport int64_t
 
 cdef extern int64_t quantity_bytes(const char** text) noexcept nogil
+# The same, but a number without a unit may have a fraction.
+cdef extern int64_t quantity_rough_bytes(const char** text) noexcept nogil
 cdef extern int64_t quantity_bits_per_second(const char** text) noexcept nogil
 cdef extern int64_t quantity_nanoseconds(const char** text) noexcept nogil

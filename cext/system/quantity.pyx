@@ -105,7 +105,7 @@ cdef int64_t take_hexadecimal(const char** text) noexcept nogil:
     return <int64_t>value if value <= <unsigned long long>QUANTITY_MAX else -1
 
 
-cdef public int64_t quantity_bytes(const char** text) noexcept nogil:
+cdef int64_t take_bytes(const char** text, bint whole) noexcept nogil:
     cdef Decimal number
     if strncasecmp(skip_blanks(text[0]), "0x", 2) == 0:
         return take_hexadecimal(text)
@@ -114,9 +114,17 @@ cdef public int64_t quantity_bytes(const char** text) noexcept nogil:
     cdef int power = take_word(text, "k m g t") + 1
     cdef bint says_binary = power != 0 and take_word(text, "i") == 0
     cdef bint says_bytes = take_word(text, "bytes byte b") >= 0
-    if power == 0 and (number.may_be_grouped or not is_zero_from(&number, number.point)):
+    if whole and power == 0 and (number.may_be_grouped or not is_zero_from(&number, number.point)):
         return -1
     return times(&number, raised(1000 if says_bytes and not says_binary else 1024, power))
+
+
+cdef public int64_t quantity_bytes(const char** text) noexcept nogil:
+    return take_bytes(text, True)
+
+
+cdef public int64_t quantity_rough_bytes(const char** text) noexcept nogil:
+    return take_bytes(text, False)
 
 
 cdef public int64_t quantity_bits_per_second(const char** text) noexcept nogil:

@@ -31,7 +31,7 @@ SIZES = {
     ],
     32000: ["32 kB", "32KB", "32kb", "32 kbytes", "3.2e4", "+32000", "032000", "0.032 MB"],
     16384: [f"16{NBSP}KiB", ".015625M", "0.0000152587890625 GiB", "16.0001K", "1638400e-2"],
-    None: ["-4K", "4,096", "4.096", "4096.5", "4 X", "4KK", "4 0 9 6", "K", "0x", "4i"],
+    None: ["-4K", "4,096", "4.096", "40.5", "4 X", "4KK", "4 0 9 6", "K", "0x", "4i"],
 }
 RATES = {
     400 * 10**9: ["400G", "400g", "400 Gbit/s", "400Gbps", "400 Gb/s", "400GbE", "0.4T"],
@@ -115,6 +115,14 @@ def test_sizes(write):
 def test_sizes__a_whole_number_with_a_point_opens_in_a_scenario_of_format_1(write):
     assert places(write, "chunk_bytes", "buffer")["scenario"]("65536.000") == 65536
     assert units.parse_bytes("64.000") == 64
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [("chunk_bytes", "87381.33", 87381), ("keep_registered", "512.000", 512)],
+)
+def test_sizes__a_number_with_a_point_opens_in_a_config_of_format_1(write, name, text, expected):
+    assert places(write, name, "buffer")["config"](text) == expected
 
 
 def test_rates(write):
