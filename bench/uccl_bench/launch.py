@@ -50,10 +50,13 @@ def is_rank(np: int | None = None) -> bool:
         return True
     if "SLURM_PROCID" not in env or "SLURM_STEP_NUM_TASKS" not in env:  # as in a batch script
         return False
-    alone, on_terminal = env["SLURM_STEP_NUM_TASKS"] == "1", "SLURM_PTY_PORT" in env
+    tasks, on_terminal = env["SLURM_STEP_NUM_TASKS"], "SLURM_PTY_PORT" in env
+    wants_others = np is not None and str(np) != tasks
     # A shell in `srun --pty` is the task, and what is typed into it only inherits its variables.
     typed = env.get("SLURM_STEP_ID") == _INTERACTIVE_STEP or (on_terminal and _is_shell_job())
-    return not typed and not (alone and (on_terminal or np not in (None, 1)))
+    if tasks == "1":
+        return not (typed or on_terminal or wants_others)
+    return not (typed or (on_terminal and wants_others))
 
 
 def _is_shell_job() -> bool:

@@ -221,6 +221,7 @@ def test_srun__rank_0_is_found_past_another_jobs_and_more_nodes_than_one_batch()
         ("SLURM_STEP_NUM_TASKS=1", 2, False),
         ("SLURM_STEP_NUM_TASKS=1", None, True),
         ("SLURM_STEP_NUM_TASKS=4", 2, True),
+        ("SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=45000", 2, False),  # under setsid, in such a shell
         ("SLURM_STEP_NUM_TASKS=4 SLURM_PTY_PORT=45000", None, True),  # srun, from such a shell
         ("SLURM_STEP_NUM_TASKS=1 SLURM_PTY_PORT=45000 RANK=0 WORLD_SIZE=2", 2, True),
     ],
