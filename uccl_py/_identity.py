@@ -137,6 +137,8 @@ def _known_names(env: Environment) -> dict[str, str]:
         # A scheduler started only this node of the Ray cluster, whose other nodes may differ.
         known = {k: v for k, v in known.items() if k not in _SCHEDULERS or k == "RAY_JOB_ID"}
         known.pop("Slurm step", None)
+    if env.get("RAY_JOB_ID") == "ffffffff":  # a worker that Ray started before it had a job for it
+        del known["RAY_JOB_ID"]
     if "PMI_FD" in env and (mpiexec := _hydra_address(env["PMI_FD"])):
         known["mpiexec"] = mpiexec
     return known

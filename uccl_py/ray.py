@@ -115,6 +115,8 @@ class Group(BaseGroup):  # type: ignore[misc]
             prefix=None,
             address=ray.get_runtime_context().gcs_address.rpartition(":")[0].strip("[]"),
             timeout=_MEETING_SECONDS,
+            # Ray's jobs share a namespace only on purpose, so a group may have actors of several.
+            job_id=_native.settings([])["job_id"] or "ray",
         )
         store.clear()  # After a failure the keys stay, so that the others can read why.
 

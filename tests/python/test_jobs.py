@@ -80,10 +80,14 @@ def test_names__tell_two_jobs_apart(launch):
         (TORCHRUN + "run SLURM_JOB_ID=1", TORCHRUN + "run SLURM_JOB_ID=2"),
         (PLAIN + "TORCHELASTIC_RUN_ID=none", PLAIN + "TORCHELASTIC_RUN_ID=run"),
         (PLAIN + "RAY_JOB_ID=1 SLURM_JOB_ID=1", PLAIN + "RAY_RAYLET_PID=9 SLURM_JOB_ID=2"),
+        (PLAIN + "RAY_JOB_ID=01000000", PLAIN + "RAY_JOB_ID=ffffffff"),
         (MPIRUN + "PMIX_NAMESPACE=1 LSB_JOBID=1", MPIRUN + "PMIX_NAMESPACE=1 LSB_JOBID=2"),
         (PLAIN + "JOB_ID=1", PLAIN + "JOB_ID=2"),
     ],
-    ids=["ssh", "adopted", "steps", "components", "elastic", "no-run-id", "ray", "mpi", "other"],
+    ids=[
+        *("ssh", "adopted", "steps", "components", "elastic", "no-run-id", "ray", "ray-prestarted"),
+        *("mpi", "other"),
+    ],
 )
 def test_names__do_not_split_one_job(root, member):
     assert difference(root, member) is None
