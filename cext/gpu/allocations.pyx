@@ -80,11 +80,6 @@ cdef public int allocation_pin(
 ) noexcept nogil:
     cdef Span span = pages_of(allocation)
     cdef Fault as_dmabuf, by_address
-    if not allocation.rdma_capable:
-        return fault_set(
-            fault, E_DEVICE, "CUDA does not offer this memory to NICs; if PyTorch made it, use its "
-            "native allocator, and either its release 2.8 or later or expandable_segments:False")
-
     if not engine.device.gpu_by_dmabuf:
         fault_set(&as_dmabuf, E_DEVICE, "the NIC takes no DMA-BUFs")
     elif allocation_export(allocation, &span.dmabuf, &as_dmabuf) == OK:
@@ -102,4 +97,8 @@ cdef public int allocation_pin(
         fault_set(&by_address, E_DEVICE, "the nvidia-peermem module is not loaded")
     elif pin_acquire(engine, &span, allocation.identity, pin, &by_address) == OK:
         return OK
+    if not allocation.rdma_capable:
+        fault_set(
+            &by_address, E_DEVICE, "CUDA does not offer this memory to NICs; if PyTorch made it, "
+            "use its native allocator, and either release 2.8 up or expandable_segments:False")
     return fault_set(fault, E_DEVICE, "%s; and %s", as_dmabuf.text, by_address.text)

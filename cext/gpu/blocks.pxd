@@ -3,7 +3,7 @@
 #
 # Blocks are cut from slabs, which are slow to allocate and to register. Freeing a slab waits for
 # every kernel on the GPU, and one of those may be waiting for us, as NCCL's wait for their peers.
-# So slabs are freed only on request, or when memory has run out.
+# So slabs are freed only on request, when memory has run out, or when a huge one is outgrown.
 
 from libc.stdint cimport uint64_t
 

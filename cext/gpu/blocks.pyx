@@ -14,6 +14,7 @@ from cext.wire.interface cimport Span
 cdef enum:
     ALIGNMENT_BYTES = 256
     SLAB_BYTES = 32 << 20   # a slab is a multiple of this
+    OUTGROWN_BYTES = 512 << 20      # a larger one is too much to keep beside its successor
 
 
 cdef inline uint64_t round_up(uint64_t size, uint64_t unit) noexcept nogil:
@@ -98,8 +99,10 @@ cdef public int block_take(
         if block == NULL:
             return fault_set(fault, E_MEMORY, "out of memory; raise this process's memory limit")
         block.kind = kind
-        # With doubling, ever larger requests leave slabs of at most four times the largest in all.
-        code = allocate(block, max(size, 2 * largest), fault)
+        if largest > OUTGROWN_BYTES:
+            store_trim(store)
+        # Doubling bounds the number of slabs that ever larger requests leave behind.
+        code = allocate(block, max(size, min(2 * largest, <uint64_t>OUTGROWN_BYTES)), fault)
         if code == E_MEMORY:
             store_trim(store)
             code = allocate(block, size, fault)

@@ -41,6 +41,7 @@ cdef struct Cuda:
     int (*pointer_attribute)(void* value, int attribute, const char* address) noexcept nogil
     int (*context_synchronize)() noexcept nogil
     int (*stream_create)(void** stream, unsigned flags, int priority) noexcept nogil
+    int (*stream_destroy)(void* stream) noexcept nogil
     int (*stream_is_capturing)(void* stream, int* status) noexcept nogil
     int (*stream_query)(void* stream) noexcept nogil
     int (*stream_synchronize)(void* stream) noexcept nogil

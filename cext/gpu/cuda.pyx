@@ -16,7 +16,7 @@ cdef const char* names() noexcept nogil:
         "cuInit\0cuGetErrorString\0cuDeviceGet\0cuDevicePrimaryCtxRetain\0cuCtxPushCurrent_v2\0"
         "cuCtxPopCurrent_v2\0cuCtxGetDevice\0cuThreadExchangeStreamCaptureMode\0"
         "cuPointerGetAttribute\0cuCtxSynchronize\0cuStreamCreateWithPriority\0"
-        "cuStreamIsCapturing\0"
+        "cuStreamDestroy_v2\0cuStreamIsCapturing\0"
         "cuStreamQuery\0cuStreamSynchronize\0cuStreamWaitEvent\0cuEventCreate\0cuEventRecord\0"
         "cuEventDestroy_v2\0cuMemAlloc_v2\0cuMemFree_v2\0cuMemHostAlloc\0cuMemFreeHost\0"
         "cuMemcpyAsync\0cuMemGetAddressRange_v2\0cuModuleLoadData\0cuModuleGetFunction\0"

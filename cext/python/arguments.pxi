@@ -21,9 +21,11 @@ cdef int require_values(source, str role) except -1:
     # Refuses a buffer whose bytes are not its values.
     if type(source) in (bytes, bytearray, Foreign):
         return 0
-    if isinstance(source, memoryview):
-        return require_values(source.obj, role) if source.obj is not None else 0
-    if not isinstance(source, ndarray):
+    if not isinstance(source, (ndarray, numpy.generic)):
+        # A memoryview and the like offer the buffer of another object.
+        exporter = memoryview(source).obj
+        if exporter is not source and exporter is not None:
+            return require_values(exporter, role)
         # These are the codes of objects and pointers. Between colons are the names of fields.
         objects = re.search("[OPXz&]|Z(?![fdg])", re.sub(":.*?:", "", memoryview(source).format))
     elif type(source) is not ndarray and b"\1" in numpy.ma.getmask(source).tobytes():

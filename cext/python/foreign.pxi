@@ -14,6 +14,7 @@ cdef class Foreign:
     # A C-contiguous array. It offers the buffer protocol, so the rest of the binding borrows it as
     # it does any other, and asks `gpu_array` before using the address.
     cdef object capsule     # never marked as used, so its own destructor releases the memory
+    cdef object tensor      # if it is PyTorch's: an alias, which holds the storage
     cdef char* data
     cdef bint read_only
     cdef Gpu gpu            # None on the host
@@ -85,11 +86,16 @@ cdef class Foreign:
     cdef int take_dlpack(self, str role) except -1:
         cdef int place, ordinal
         torch = library_of(self.origin, "torch", "Tensor")
+        array = self.origin
         if torch is not None:
-            require_plain_tensor(self.origin, role)
-        place, ordinal = self.origin.__dlpack_device__()
+            require_plain_tensor(array, role)
+            # The capsule holds only the tensor, and `tensor.data = other` would free its memory.
+            array = self.tensor = array.detach()
+        elif getattr(array, "requires_grad", False):
+            array = array.detach()
+        place, ordinal = array.__dlpack_device__()
         if place in (dlpack.DEVICE_CPU, dlpack.DEVICE_PINNED):
-            return self.take_capsule(export(self.origin, None, role), role)
+            return self.take_capsule(export(array, None, role), role)
         if place not in (dlpack.DEVICE_CUDA, dlpack.DEVICE_MANAGED):
             raise _errors.UsageError(
                 f"{role} is on a device of DLPack's type {place}; copy it to the host or to an "
@@ -105,7 +111,7 @@ cdef class Foreign:
             elif (cupy := library_of(self.origin, "cupy", "ndarray")) is not None:
                 refuse_capture(
                     is_capturing(cupy.cuda.get_current_stream().ptr or STREAM_LEGACY), role)
-            capsule = export(self.origin, <uintptr_t>self.stream, role)
+            capsule = export(array, <uintptr_t>self.stream, role)
         with self.gpu:
             if is_capturing(<uintptr_t>self.stream):
                 self.stream = NULL      # It is part of the capture now, so it cannot be used again.
@@ -116,9 +122,12 @@ cdef class Foreign:
         cdef Fault fault
         cdef int result
         dtype = numpy.dtype(interface["typestr"])
+        if dtype.kind == "V" and interface.get("descr"):
+            dtype = numpy.lib.format.descr_to_dtype(interface["descr"])
         if dtype.hasobject or interface.get("mask") is not None:
             raise _errors.UsageError(f"{role} is masked or holds objects; pass plain data")
-        self.dtype = str(dtype)
+        # Without their fields, its elements are plain bytes.
+        self.dtype = dtype_name(dtype) if dtype.kind != "V" or dtype.names else None
         self.data = <char*><uintptr_t>(interface["data"][0] or 0)
         self.read_only = interface["data"][1]
         self.lay_out(tuple(interface["shape"]), interface.get("strides"), dtype.itemsize, role)
@@ -187,8 +196,6 @@ cdef int refuse_capture(bint capturing, str role) except -1:
 
 
 cdef object export(array, stream, str role):
-    if getattr(array, "requires_grad", False):
-        array = array.detach()
     try:
         try:
             return array.__dlpack__(stream=stream, max_version=(1, 0))

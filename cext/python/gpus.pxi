@@ -1,5 +1,8 @@
 # The process's GPUs. What is made here is small, and lasts until the process ends.
 
+cdef enum:
+    IDLE_STREAMS_MAX = 256
+
 cdef dict GPUS = {}
 
 
@@ -20,8 +23,12 @@ cdef class Gpu:
     cdef void* take_stream(self) except NULL:
         # Every array has a stream of its own, so that none waits for another's producer.
         cdef void* stream
-        if self.idle_streams:
-            return <void*><uintptr_t>self.idle_streams.pop()
+        while self.idle_streams:
+            stream = <void*><uintptr_t>self.idle_streams.pop()
+            # One whose array was never used may still be waiting for that array's producer.
+            if len(self.idle_streams) < IDLE_STREAMS_MAX and cuda().stream_query(stream) == 0:
+                return stream
+            cuda().stream_destroy(stream)
         # At a lower priority, each step of a collective would wait for a large kernel to end.
         check_cuda(
             cuda().stream_create(&stream, STREAM_NON_BLOCKING, STREAM_PRIORITY_HIGHEST),

@@ -54,19 +54,23 @@ cdef class Memory:
     cdef bint gpu_direct
     cdef uint64_t kept_bytes, kept_bytes_max
     cdef object kept        # the next to be checked first
-    cdef Registered registered
+    cdef Regions regions
     cdef dict workspaces    # by GPU
     cdef set warned
 
     cdef int open(self, Engine* engine, const Settings* settings) except -1:
         self.engine = engine
-        self.kept, self.registered = collections.OrderedDict(), Registered()
+        self.kept, self.regions = collections.OrderedDict(), Regions()
         self.workspaces, self.warned = {}, set()
         self.gpu_direct = settings.use_gpu_direct and engine_reaches_memory(engine)
         self.kept_bytes_max = <uint64_t>settings.keep_registered_mib << 20
         return 0
 
     cdef void close(self) noexcept:
+        self.regions = None
+        self.empty_cache()
+
+    cdef void empty_cache(self) noexcept:
         # Gives back all that it keeps for later calls.
         cdef Workspace workspace
         self.kept.clear()
@@ -130,7 +134,7 @@ cdef class Memory:
 
     cdef Pin* pin_on_host(self, const Py_buffer* view) except? NULL:
         cdef Fault fault
-        cdef Pin* pin = self.registered.find(view)
+        cdef Pin* pin = self.regions.find(view)
         # The wire needs locked memory too, and has no way to do without.
         if pin == NULL and REGISTER_ONCE_BYTES <= <uint64_t>view.len <= verbs_memlock_limit() // 4:
             if pin_host(self.engine, view, &pin, &fault) != OK:
@@ -185,7 +189,7 @@ cdef int pin_host(Engine* engine, const Py_buffer* view, Pin** pin, Fault* fault
 def empty_cache(Endpoint endpoint not None):
     endpoint.enter()
     try:
-        endpoint.memory.close()
+        endpoint.memory.empty_cache()
     finally:
         endpoint.leave()
 

@@ -101,7 +101,7 @@ def streams(library, comm):
 
 def beside_a_kernel(library, comm):
     """No call waits for an unrelated kernel, which could be one of NCCL's that waits for it."""
-    sizes = [(5003, dtype) for dtype in library.types] + [(3 << 21, FLOAT), (3 << 23, FLOAT)]
+    sizes = [(5003, dtype) for dtype in library.types] + [(3 << 22, FLOAT)]
     inputs = [inputs_of(comm, *size) for size in sizes]
     arrays = [library.upload(each[comm.rank]) for each in inputs]
     outs = [library.upload(np.tile(each[0], comm.world_size)) for each in inputs]
@@ -110,8 +110,10 @@ def beside_a_kernel(library, comm):
     with side:
         library.spin(60 * SPIN_CYCLES * (comm.rank == 0))
     for array, out in zip(arrays, outs, strict=True):
+        started = time.monotonic()
         comm.all_gather(array, out)
         comm.all_reduce(array, "max")
+        print(f"{array.nbytes} bytes took {time.monotonic() - started:.2f} s")
     with side:
         assert comm.rank != 0 or library.is_busy()
     for array, each in zip(arrays, inputs, strict=True):

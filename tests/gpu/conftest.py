@@ -1,4 +1,5 @@
 import os
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -26,4 +27,5 @@ def cupy():
 
 @pytest.fixture
 def numba(cupy):
-    return pytest.importorskip("numba.cuda", reason="needs Numba")
+    if not find_spec("numba_cuda"):
+        pytest.skip("needs numba-cuda")

@@ -97,6 +97,7 @@ class Numba(CuPy):
 
     def __init__(self):
         super().__init__()
+        np.row_stack = np.vstack  # NumPy 2.5 dropped this name, which numba-cuda looks up.
         self.cuda = importlib.import_module("numba.cuda")
         warnings.simplefilter("ignore")
 

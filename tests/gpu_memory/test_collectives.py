@@ -256,6 +256,20 @@ def test_launches__of_512_mib_among_8_ranks(machine):
     assert max(run(machine, "peermem", body, 8)) <= 1792 // 8
 
 
+def test_types__a_structured_array_matches_the_hosts(machine):
+    values = np.array([(1, 2.5)], np.dtype("i1, f4", align=True))
+
+    def body(comm):
+        def broadcast(host):
+            return comm.broadcast(Described(machine.cuda, values) if comm.rank == 0 else host)
+
+        assert same(broadcast(np.zeros_like(values)), values)
+        with pytest.raises(uccl_py.MismatchError):
+            broadcast(np.zeros(1, "i4, i4"))
+
+    run(machine, "udp", body)
+
+
 def test_arguments__on_different_devices(machine):
     def body(comm):
         array, values = Tensor(machine.cuda, noise(8)), noise(8).copy()

@@ -88,6 +88,15 @@ def test_streams__a_long_kernel_holds_up_only_its_array(machine, route):
     sender.join()
 
 
+def test_streams__an_array_that_was_dropped_holds_up_no_other(machine):
+    out, into = machine.flow("udp")
+    cuda, values = machine.cuda, noise(8)
+    slow = Tensor(cuda, values)
+    slow.queue(lambda: False)
+    machine.endpoint.register(slow).close()
+    carry(out, into, Tensor(cuda, values), np.zeros(8, np.uint8), values)
+
+
 def test_torch__a_tensor_that_is_not_on_its_current_device(machine):
     out, into = machine.flow("udp")
     current = [0]
@@ -97,6 +106,9 @@ def test_torch__a_tensor_that_is_not_on_its_current_device(machine):
 
         is_nested = False
         is_neg = is_conj = storage_offset = numel = element_size = untyped_storage = lambda _: 0
+
+        def detach(self):
+            return self
 
         def current_gpu(self):
             return current[-1]
@@ -114,20 +126,27 @@ def test_torch__a_tensor_that_is_not_on_its_current_device(machine):
     carry(out, into, source, target, noise(8))
 
 
-def test_staging__large_messages_reuse_their_pinned_memory_and_free_none(machine):
+def test_staging__large_messages_reuse_their_pinned_memory(machine):
     out, into = machine.flow("udp")
     cuda, values = machine.cuda, noise(8)
-    cuda.running = 1
-    for mib in (300, 400, 280, 1, 300, 400):
+
+    def pass_through(mib):
         target = Tensor(cuda, values, address=cuda.allocate(mib << 20))
         target.shape, target.nbytes = (mib << 20,), mib << 20
         receive = into.irecv(target)
         assert out.send(values) == receive.wait()
         assert cuda.read(target.address, 8) == values.tobytes()
+
+    cuda.running = 1
+    for mib in (300, 400, 280, 1, 300, 400):
+        pass_through(mib)
     assert cuda.calls["cuMemHostAlloc"] == 2
     cuda.running = 0
     machine.endpoint.empty_cache()
     assert cuda.calls["cuMemFreeHost"] == 2
+    for mib in (600, 700, 800):
+        pass_through(mib)
+    assert cuda.calls["cuMemHostAlloc"] - cuda.calls["cuMemFreeHost"] == 1
 
 
 def test_staging__blocks_never_overlap_and_merge_again(machine):

@@ -2,7 +2,9 @@
 
 import errno
 import mmap
+import sys
 import weakref
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -150,6 +152,39 @@ def test_register__serves_no_memory_beyond_its_own_and_no_write_if_read_only(mac
     for target in (memory[1 : MIB + 1], memory[2 * MIB :]):
         carry(out, into, noise(MIB), target, noise(MIB))
     assert machine.nic.writes == 0
+
+
+def test_register__does_not_keep_a_dropped_endpoint(machine):
+    machine.equip("staged")
+    array = np.zeros(MIB, np.uint8)
+    uccl_py.Endpoint().register(array)
+    held = weakref.ref(array)
+    del array
+    assert (held(), machine.nic.regions) == (None, 0)
+
+
+def test_register__a_tensor_whose_memory_was_replaced(machine):
+    out, into = machine.flow("staged")
+    memory = np.zeros(MIB, np.uint8)
+
+    class TorchTensor:
+        address, is_nested = memory.ctypes.data, False
+        is_neg = is_conj = storage_offset = numel = element_size = untyped_storage = lambda _: 0
+        __dlpack__, __dlpack_device__ = memory.__dlpack__, memory.__dlpack_device__
+
+        def detach(self):
+            return self
+
+        def data_ptr(self):
+            return self.address
+
+    sys.modules["torch"] = SimpleNamespace(Tensor=TorchTensor)
+    machine.endpoint.register(tensor := TorchTensor())
+    for in_place in (True, False):
+        written = machine.nic.writes
+        carry(out, into, noise(MIB), memory, noise(MIB))
+        assert (machine.nic.writes > written) == in_place
+        tensor.address = 4096
 
 
 def test_register__says_why_it_cannot(machine):

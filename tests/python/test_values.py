@@ -1,7 +1,9 @@
 """Arrays whose bytes are not their values."""
 
 import ctypes
+import pickle
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -23,6 +25,7 @@ def freed(torch):
 ARRAYS = [
     (np.ma.array([1.0, 2], mask=[0, 1]), "masked"),
     (np.ma.array([(1, 2)], "i4, i4", mask=[(0, 1)]), "masked"),
+    (pickle.PickleBuffer(np.ma.array([1.0, 2], mask=[0, 1])), "masked"),
     (np.zeros(2, "i4, O"), "objects"),
     ((ctypes.py_object * 2)(), "objects"),
     (memoryview((ctypes.py_object * 2)()), "objects"),
@@ -65,6 +68,16 @@ def test_tensors__are_refused(comm):
     torch = pytest.importorskip("torch")
     for make, text in TENSORS:
         check_refused(comm, make(torch), text)
+
+
+def test_tensors__keep_their_memory_during_a_receive(comm):
+    torch = pytest.importorskip("torch")
+    tensor = torch.zeros(1000)
+    storage = torch.multiprocessing.reductions.StorageWeakRef(tensor.untyped_storage())
+    receive = comm.irecv(tensor, 0)
+    tensor.data = torch.zeros(1)
+    assert not storage.expired()
+    assert comm.send(ml_dtypes.bfloat16(1), 0) == receive.wait() == 2
 
 
 def test_arrays__that_only_look_so_are_taken(comm):

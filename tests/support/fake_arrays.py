@@ -49,7 +49,8 @@ class Array:
 
     def interface(self):
         data = (self.address if self.nbytes else 0, False)
-        return {"shape": self.shape, "typestr": self.dtype.str, "data": data, "strides": None}
+        kind = {"typestr": self.dtype.str, "descr": self.dtype.descr}
+        return kind | {"shape": self.shape, "data": data, "strides": None}
 
 
 class Tensor(Array):

@@ -221,7 +221,7 @@ class Driver:
         assert (address % mmap.PAGESIZE, size % mmap.PAGESIZE, _int(kind), flags) == (0, 0, 1, 0)
         if found.address != address or found.start or os.fstat(found.file).st_size < size:
             return NOT_SUPPORTED  # by a memfd
-        return _put(out, os.dup(found.file), c_int)
+        return _put(out, os.dup(found.file), c_int) if found.rdma_capable else NOT_SUPPORTED
 
     # ---- Contexts
 
@@ -278,6 +278,9 @@ class Driver:
         assert _int(priority) <= -5, "its kernels would queue behind the program's"
         assert _int(flags) == 1, "it would wait for the default stream"
         _put(out, self.handle(Stream()))
+
+    def cuStreamDestroy_v2(self, number):
+        del self.handles[number]
 
     def cuStreamIsCapturing(self, number, out):
         _put(out, self.handles[number].capturing, c_int)
