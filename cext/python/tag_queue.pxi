@@ -256,6 +256,8 @@ cdef bint queue_unseen(Flow flow, uint64_t tag, uint64_t serial) except -1:
             receive.movable = False     # for good, since its place in the queue is lost
             if receive.serial >= serial:
                 blocked = True
+                if receive.fault.code == OK:    # It may have finished, with the wrong message.
+                    fault_set(&receive.fault, faults.E_ABORTED, "%s", IMMOVABLE)
                 receive.leave_index()   # so that later cancels need not walk over it
         elif receive.serial <= queue.newest:
             earlier.append(receive)

@@ -138,9 +138,12 @@ def test_cancel__a_small_buffer_stops_limiting_the_message(loop):
     assert group.wait(PATIENCE) == [1, 0]
 
 
-def test_cancel__ahead_of_a_group_ends_the_flow(loop):
-    _, _, _, into = loop
+@pytest.mark.parametrize("sent", [0, 3], ids="{}-sent-first".format)
+def test_cancel__ahead_of_a_group_ends_the_flow(loop, sent):
+    _, _, out, into = loop
     first, group = into.irecv(bytearray(1)), into.irecv_group([bytearray(1)] * 2, [1, 0])
+    for tag in [0, 1, 0][:sent]:
+        out.send(b"a", tag, PATIENCE)
     assert first.cancel()
     with pytest.raises(uccl_py.PeerError, match="a later receive"):
         group.wait(PATIENCE)
