@@ -70,7 +70,7 @@ cdef int explain(const Direct* direct, const Span* span, int error, Fault* fault
         if span.dmabuf >= 0:
             remedy = "a DMA-BUF needs Linux 5.12, rdma-core 34 and NVIDIA's open kernel modules"
         elif span.on_gpu and not has_peer_memory():
-            remedy = "load the nvidia-peermem module"
+            remedy = "load the nvidia-peermem module, and check that the memory is still allocated"
         elif span.on_gpu:
             remedy = (
                 "nvidia-peermem takes only memory that is still allocated, and lies within one "

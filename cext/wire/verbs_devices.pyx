@@ -44,7 +44,7 @@ cdef void warn_once(const char* action, const char* reason) noexcept nogil:
         i += 1
     if i < DEVICES_MAX and warned[i] == 0:
         warned[i] = digest
-        log_write(LOG_WARN, "%s: %s", action, reason)
+        log_write(LOG_WARN, "%s %s", action, reason)
     pthread_mutex_unlock(&warning)
 
 
@@ -83,7 +83,7 @@ cdef int choose_wire(
         "UCCL_PY_WIRE=ud on every host", port.name)
     if survey.wire != 0:
         return fault.code
-    warn_once("using the ud wire, which copies all data through host memory", fault.text)
+    warn_once("using the ud wire, which copies all data through host memory:", fault.text)
     wire[0] = WIRE_UD
     return OK
 
@@ -217,7 +217,7 @@ cdef int survey_listed(Survey* survey, ibv_device** listed, Fault* fault) noexce
         return explain_none_usable(survey, listed, fault)
     skip_unaddressed(survey)
     for i in range(survey.skipped_count):
-        warn_once("skipping a NIC", survey.skipped[i])
+        warn_once("skipping a NIC:", survey.skipped[i])
     qsort(survey.devices, survey.count, sizeof(Device), compare)
     return OK
 
