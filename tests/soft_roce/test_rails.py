@@ -118,7 +118,8 @@ def test_plugin__uses_both_rails_and_names_a_connection_across_them(wire, monkey
     with contextlib.ExitStack() as stack:
         net = Net(Library(uccl_py.plugin_path()).table)
         stack.callback(net.finalize)
-        assert [net.properties(index).fields["name"] for index in range(net.devices())] == NICS
+        names = [net.properties(index).fields["name"] for index in range(net.devices())]
+        assert names == [f"ucclpy-{name}" for name in NICS]
 
         def connect(source, target):
             listener, handle = net.listen(target)
