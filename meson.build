@@ -1,6 +1,6 @@
 project(
   'uccl-py', 'c', 'cython',
-  version: '0.1.0',
+  version: '0.2.0',
   meson_version: '>=1.4',
   default_options: ['buildtype=release', 'b_lto=true', 'b_lto_threads=2', 'c_std=gnu11'],
 )

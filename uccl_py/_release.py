@@ -1,3 +1,3 @@
 """The release. It is here as well as in the package's metadata, which not every install has."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -27,7 +27,7 @@ spec:
       dnsPolicy: ClusterFirstWithHostNet
       containers:
         - name: train
-          image: registry.example.com/uccl-py:0.1.0
+          image: registry.example.com/uccl-py:0.2.0
           command:
             - torchrun
             - --nnodes=2

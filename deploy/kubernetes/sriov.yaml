@@ -27,7 +27,7 @@ spec:
   restartPolicy: Never
   containers:
     - name: doctor
-      image: registry.example.com/uccl-py:0.1.0
+      image: registry.example.com/uccl-py:0.2.0
       command: [uccl-bench, doctor]
       securityContext:
         capabilities:
