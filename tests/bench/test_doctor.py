@@ -225,6 +225,22 @@ def test_fabric__a_dead_and_a_slow_spine():
     assert_same_fields(kept("results/doctor.json"), report, fixed={"format", "reachable"})
 
 
+def test_fabric__a_dead_spine_is_found_within_a_range_of_ports():
+    def scene(fabric):
+        ip("spine0", "route replace blackhole 198.18.1.1")
+        ports = {"UCCL_PY_PORT_RANGE": "20000-20199"}
+        return examined(paths=32, wait=0.4, environments=(ports, ports))
+
+    assert 0 < in_cluster(scene)["links"][0]["path_seconds"].count(None) < 24
+
+
+def test_fabric__a_range_that_suffices_for_a_job_suffices_for_the_probes():
+    ports = {"UCCL_PY_PORT_RANGE": "20000-20009"}
+    report = in_cluster(lambda fabric: examined(paths=16, environments=(ports, ports)))
+    assert found(report, "paths", "error") == []
+    assert [len(link["path_seconds"]) for link in report["links"]] == [5, 5]
+
+
 def test_fabric__a_switch_with_a_smaller_mtu():
     def scene(fabric):
         ip("leaf1", "link set host1 mtu 1500")

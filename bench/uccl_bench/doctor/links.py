@@ -10,6 +10,7 @@ from uccl_bench.doctor import probes
 from uccl_bench.doctor.findings import Finding, error, from_reason, ok, some_of, warning
 from uccl_py import _native
 from uccl_py._addresses import shared_bits
+from uccl_py._ports import ANY_PORT
 
 _VERBS_MTUS = (1024, 2048, 4096)
 _LINK_MTU_FOR_ROCE = {1024: 1100, 2048: 2200, 4096: 4200}
@@ -53,6 +54,7 @@ class Options(NamedTuple):
     paths: int
     wait: float
     engines: int
+    ports: range = ANY_PORT  # that the engines' sockets are confined to
 
 
 def examine(
@@ -92,7 +94,7 @@ def examine(
                 by_choice = _native.settings([])["paths"] == 1
                 single = all(len(each["paths"]) == 1 for each in own[i].endpoint.stats()["peers"])
                 count = 1 if single and not by_choice else options.paths
-                link.path_seconds = prober.sample_paths(count, mtu, own[i].endpoint)
+                link.path_seconds = prober.sample_paths(count, mtu, own[i].endpoint, options.ports)
                 findings += _paths(link, steers=not (single or by_choice))
         except uccl_py.Error as problem:
             findings.append(_unmeasured(check, link.source, link.target, problem, options.wait))

@@ -12,11 +12,12 @@ import uccl_py
 from uccl_bench import launch
 from uccl_bench.doctor import agreement, host, links, probes
 from uccl_bench.doctor.findings import Finding, Report, from_reason, merge
-from uccl_py import _launchers, _placement, _rendezvous
+from uccl_py import _launchers, _placement, _ports, _rendezvous
 from uccl_py._job import Job
 from uccl_py._settings import Setting
 
 _ENGINES_AT_ONCE = 8
+_PORTS_PER_PROBE = 16  # half a range is for sending, and other ranks and jobs need some too
 _HEARTBEAT_SECONDS = 5
 _Result = TypeVar("_Result")
 
@@ -50,8 +51,7 @@ def examine_job(
         ring = _ring(hosts, nics)
         if job.rank in ring:
             others = nics[ring[(ring.index(job.rank) + 1) % len(ring)]]
-            roomy = facts["wire"] == "udp" or host.has_ample_memlock()
-            options = links.Options(paths, wait, _ENGINES_AT_ONCE if roomy else 1)
+            options = _options(paths, wait, facts)
             measured, about_links = _patiently(partial(links.examine, own, others, options), share)
             findings += about_links
         else:
@@ -65,6 +65,15 @@ def examine_job(
         [link for _, each in shared for link in each],
         prints=job.rank == 0,
     )
+
+
+def _options(paths: int, wait: float, facts: dict[str, Any]) -> links.Options:
+    """As many engines probe at once as locked memory or the range of ports has room for."""
+    if facts["wire"] != "udp":
+        return links.Options(paths, wait, _ENGINES_AT_ONCE if host.has_ample_memlock() else 1)
+    ports = _ports.port_range(facts["settings"])
+    room = _ENGINES_AT_ONCE if ports == _ports.ANY_PORT else max(1, len(ports) // _PORTS_PER_PROBE)
+    return links.Options(paths, wait, min(room, _ENGINES_AT_ONCE), ports)
 
 
 def _patiently(work: Callable[[], _Result], share: Callable[[bool], list[bool]]) -> _Result:

@@ -53,7 +53,7 @@ def examine(
 
 
 def _missing(problem: Exception) -> Finding:
-    reason = str(problem).partition("); give")[0]
+    reason = str(problem).partition("; give")[0]
     return error("plugin", reason, f"install uccl-py here, and {_ENABLE}")
 
 

@@ -9,6 +9,7 @@ either, WaitTimeoutError is raised, and nothing is concluded.
 
 import itertools
 import math
+import random
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -17,6 +18,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
 import uccl_py
+from uccl_py._ports import ANY_PORT
 from uccl_py._settings import Setting
 
 QUIET = {"log": "none"}  # the findings say what the engines' warnings would
@@ -168,21 +170,28 @@ class Prober:
             best, *mtus = mtus
         return best
 
-    def sample_paths(self, count: int, mtu: int, warm: uccl_py.Endpoint) -> list[float | None]:
-        """For each of `count` random paths, its time for one message; None if it is dead.
+    def sample_paths(
+        self, count: int, mtu: int, warm: uccl_py.Endpoint, ports: range = ANY_PORT
+    ) -> list[float | None]:
+        """For up to `count` random paths, the time for one message; None if the path is dead.
 
         An engine steers round bad paths, so each sample is an engine that has only one. `warm`
         has them all, and shows that both hosts are running.
         """
         size = self._message_to_time(mtu)
+        ranges = [""] * count
+        if ports != ANY_PORT:
+            # An engine sends from the last port of its range, so each gets one that ends elsewhere.
+            sources = ports[len(ports) // 2 :]
+            ranges = [f"{ports[0]}-{x}" for x in random.sample(sources, min(count, len(sources)))]
 
         def control() -> None:
             with _flow(warm, self._handle, _SMALL_BYTES, self._wait) as send:
                 send()
 
-        def sample(_: int) -> Callable[[], float] | None:
+        def sample(port_range: str) -> Callable[[], float] | None:
             with ExitStack() as stack:
-                endpoint = stack.enter_context(self._open(paths=1, mtu=mtu))
+                endpoint = stack.enter_context(self._open(paths=1, mtu=mtu, port_range=port_range))
                 waits = itertools.chain([self._wait], _extensions(control, self._wait))
                 if not self._arrives(endpoint, 2 * mtu, waits):
                     return None
@@ -190,7 +199,7 @@ class Prober:
                 return stopwatch.time(send, stack)
 
         with closing(_Stopwatch()) as stopwatch, ThreadPoolExecutor(self._engines) as pool:
-            samples = list(pool.map(sample, range(count)))
+            samples = list(pool.map(sample, ranges))
         return [seconds() if seconds else None for seconds in samples]
 
     def _search(self, mtus: Sequence[int]) -> int | None:
