@@ -38,7 +38,7 @@ def run(tmp_path, monkeypatch, capsys):
     [
         ("sim incast", "credit: off, hca: mlx5_0", "sets hca, but the simulator takes only"),
         ("sim incast -t nccl-1qp", "credit: off", "uccl-py is not among"),
-        ("sim incast -t nccl-1qp --wire direct", None, "--wire is the engine's"),
+        ("sim incast -t nccl-1qp --wire direct", None, "--wire changes nothing"),
         ("sim allreduce -t uccl-py-plugin --algo tree", None, "--algo does not reach"),
         ("sim allreduce --buffer 1M", None, "--buffer does not apply with PFC"),
         ("lab incast", "wire: direct", "sets wire, but the lab"),
@@ -76,6 +76,14 @@ def test_sim__a_config_reaches_the_engine(run, tmp_path, name, settings, ablatio
     run(line, settings)
     assert seconds() == [ablated] != [usual]
     assert not transports.named("uccl-py-no-window").window
+
+
+def test_sim__the_wire_sets_the_frames_of_a_baseline_too(run, tmp_path):
+    def seconds(flags):
+        run(f"sim lab/permutation --size 64K --seeds 1 -j 1 -t nccl-1qp -J a.json {flags}")
+        return json.loads((tmp_path / "a.json").read_text())["runs"][0]["seconds"]
+
+    assert seconds("--wire ud") != seconds("")
 
 
 def test_plan__a_flag_comes_before_the_topology_and_that_before_the_config(run, tmp_path):

@@ -81,6 +81,7 @@ def test_flags__all_are_taken_at_their_defaults_short_and_long(parse):
         # And uccl-bench's own, which are no abbreviations.
         ("-d Float16", "types", ["half"]),
         ("-T 0.5", "timeout", 0.5),
+        ("-T 2min", "timeout", 120),
         ("--device cpu --np 3", "np", 3),
         ("--wire ud", "wire", "ud"),
         ("--algo Auto --no-stagger", "stagger", False),
@@ -112,10 +113,16 @@ def test_flags__that_cannot_be_honoured_say_why(parse, line, message):
 
 
 def test_flags__that_mean_nothing_to_a_test_are_named(parse):
-    options = parse("sendrecv -o max -r 9 -i 8 -f 2 -K 1 -p 1 --no-stagger --topology t.yaml")
+    options = parse("sendrecv -o max -r 9 -i 8 -f 2 -K 1 -p 1")
     flags = [remark.split()[0] for remark in options.remarks]
-    assert flags == ["-o", "-r", "-i", "-K", "-p", "--no-stagger", "--topology"]
+    assert flags == ["-o", "-r", "-i", "-K", "-p"]
     assert parse("reduce -o max -r 1 -i 8 -I 1 -K 1 --no-stagger").remarks == []
+
+
+@pytest.mark.parametrize("line", ["sendrecv --no-stagger", "incast --topology t.yaml"])
+def test_flags__for_plans_are_refused_by_a_test_that_has_none(parse, line):
+    with pytest.raises(UsageError, match=f"{line.split()[1]} .* follows no plan"):
+        parse(line)
 
 
 def test_variables__a_split_is_refused_unless_it_leaves_one_group(parse, monkeypatch):

@@ -96,12 +96,18 @@ def run(
     }
     workload: dict[str, object] = {"size": size, "algorithm": algorithm}
     overrides = {"topology": topology, "workload": workload}
-    results = Results("simulated", load.load(load.find(scenario, load.SIMULATED), overrides))
+    path = load.find(scenario, load.SIMULATED)
+    results = Results("simulated", load.load(path, overrides))
     publish.check_destinations(json, report or [])
     names = scenarios.split_names(transport or [OURS])
     names += [*(ABLATIONS if ablate else ()), *(transports.BASELINES if compare else ())]
     names += [NO_STAGGER] if no_stagger else []
     _refuse_unused(context, names, results.scenario.topology.pfc is not None)
+    if wire and not any(isinstance(transports.named(name), transports.Engine) for name in names):
+        # For a baseline the wire only sizes the frames, which ud and direct do alike.
+        as_written = load.load(path, overrides | {"topology": topology | {"wire": None}})
+        if "udp" not in (as_written.topology.wire, results.scenario.topology.wire):
+            flags.refuse(context, ["wire"], "changes nothing for these transports")
     try:
         session.run_all(results, [*dict.fromkeys(names)], range(seed, seed + seeds), jobs, warm_up)
     finally:
@@ -122,7 +128,6 @@ def _refuse_unused(context: typer.Context, names: list[str], pfc: bool) -> None:
     config.refuse(others, f"the simulator takes only {', '.join(transports.SETTINGS)}")
     if not any(isinstance(kind, transports.Engine) for kind in kinds):
         config.refuse(config.values(), f"{OURS} is not among the transports")
-        flags.refuse(context, ["wire"], "is the engine's, which is not among the transports")
     if all(isinstance(kind, transports.Plugin) for kind in kinds):
         reason = f"does not reach the plugin, which carries NCCL's ring or, as {PLUGIN}-tree, tree"
         flags.refuse(context, ["algorithm"], reason)

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from uccl_bench import launch, output
+from uccl_bench import flags, launch, output
 from uccl_bench.errors import UsageError
 from uccl_bench.sweep import conventions
 from uccl_bench.sweep.options import EVERY_ROOT, REDUCTIONS, ROOTED, Options, read_ops, read_types
@@ -174,7 +174,7 @@ def sweep(
     device_cta_count: Annotated[int, _count("-V", "device_cta_count", "Only 16.")] = 16,
     timeout: Annotated[
         float,
-        _flag("-T", "timeout", "SECONDS", "Limit for each measurement; 0 is none.", min=0, max=1e8),
+        flags.seconds("-T", "--timeout", least=0, most=1e8, help="Per measurement; 0 is none."),
     ] = 0,
     output_file: OutputFile = None,
     wire: Wire = None,
@@ -205,6 +205,9 @@ def sweep(
         }
     )
     conventions.check_variables(test)
+    if test in _WITHOUT_PLANS:
+        reason = f"does not apply to {test}, which follows no plan"
+        flags.refuse(context, ["no_stagger", "topology"], reason)
     ops, spread = read_ops(op), conventions.read_variable("ALLTOALLV_SPREAD")
     # Scripts give every test the same flags, so these run as in nccl-tests, but not in silence.
     idle = [
@@ -219,8 +222,6 @@ def sweep(
             and (minbytes, maxbytes, datatype, unalign) != ("32M", "32M", "float", 0),
             "barrier moves no data",
         ),
-        ("--no-stagger", no_stagger and test in _WITHOUT_PLANS, f"{test} follows no plan"),
-        ("--topology", topology and test in _WITHOUT_PLANS, f"{test} follows no plan"),
     ]
     if average is None:
         average = 3 if test in ("permutation", "incast") or algorithm.lower() == "all" else 1
