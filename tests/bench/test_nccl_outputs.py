@@ -74,6 +74,8 @@ LAST_HOST = r"Rank +(8|9|1\d) "
         (without("Rank  5 "), None),
         (without("Rank 15 "), None),
         (without(LAST_HOST, output(program="all_gather")), None),
+        (without("Rank 511 ", output(program="reduce_scatter", ranks=512)), None),
+        (output(program="reduce_scatter", ranks=512), (512, 64)),
         (without(LAST_HOST, output(program="reduce", log=[OLD_INIT])), None),
         (output(log=[INIT.format(1, 1)]), None),
         (without("Rank  [0-7] ", output(log=[INIT.format(16, 2)])), (16, 2)),
@@ -81,7 +83,8 @@ LAST_HOST = r"Rank +(8|9|1\d) "
         (output(groups=(7, 15)), (8, 2)),
     ],
     ids=[
-        *("first", "first host", "middle", "last", "last host", "old log", "another job's log"),
+        *("first", "first host", "middle", "last", "last host", "last of many", "all of many"),
+        *("old log", "another job's log"),
         *("the log has it", "split", "no group 0"),
     ],
 )

@@ -24,7 +24,7 @@ PROGRAM_MARK = "# uccl-bench: this was "
 _TYPE = r"u?int\d*|char|half|b?float\d*|double|fp?8\w*"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _LOG = re.compile(r"(?<!\S)(\S+):\d+:\d+ \[-?\d+\] .*?NCCL (INFO|WARN|TRACE) ?(.*)")
-_ROW = re.compile(rf"(?<!\S)(\d+)\s+\d+\s+({_TYPE})(?!\S)(.*)", re.I)
+_ROW = re.compile(rf"(?<!\S)(\d+)\s+(\d+)\s+({_TYPE})(?!\S)(.*)", re.I)
 # What the text before a message of NCCL's may end in.
 _LAST_CELL = re.compile(rf"N/A|-?\d+(\.\d+)?(e[-+]\d\d)?|(mul)?sum|prod|max|min|avg|{_TYPE}")
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
@@ -178,7 +178,7 @@ class _Reader:
 
     def row(self, line: str) -> None:
         found = _ROW.search(line)
-        cells = _TIMESTAMP.sub(" ", _PREFIX.sub(" ", found[3] if found else line)).split()
+        cells = _TIMESTAMP.sub(" ", _PREFIX.sub(" ", found[4] if found else line)).split()
         if found:
             if not self.columns:
                 raise self.error("a result comes before the header `# size count type ...`")
@@ -188,7 +188,10 @@ class _Reader:
             # The operation is blank for hypercube, and before 2.13.4 for all that do not reduce.
             if self.columns[0] == "redop" and cells and _is_cell(cells[0]):
                 cells.insert(0, "none")
-            self.pending, self.cells = (int(found[1]), found[2].lower()), cells
+            size, count = int(found[1]), int(found[2])
+            if count and size % count == 0:
+                self.run.bytes_per_count = size // count
+            self.pending, self.cells = (size, found[3].lower()), cells
         elif self.pending:
             if all(_is_cell(cell) for cell in cells[: len(self.columns) - len(self.cells)]):
                 self.cells += cells

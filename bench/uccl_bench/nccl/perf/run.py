@@ -6,6 +6,8 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+_ELEMENT_BYTES_MAX = 8
+
 
 class Rank(NamedTuple):
     group: int  # NCCL_TESTS_SPLIT makes several, each with its own communicator
@@ -25,6 +27,7 @@ class Run:
     grouped: int = 1  # operations in an iteration
     ranks: dict[int, Rank] = field(default_factory=dict)  # from the lines `# Rank`
     bus_ratio: float = 0.0  # the least that busbw over algbw can be, given their rounding
+    bytes_per_count: int = 0  # an element's, times the ranks where `count` is one rank's block
     # What changes the times, besides the choice under test. Releases differ in which they show.
     conditions: dict[str, str] = field(default_factory=dict)
     log: dict[str, None] = field(default_factory=dict)  # NCCL's distinct messages, in order
@@ -67,12 +70,15 @@ class Run:
             return (int(ranks), int(nodes)) if int(ranks) >= least else None
         if not listed or len(listed) != max(self.ranks) + 1:
             return None
-        # The last lines may be lost too, which older logs and the bandwidths can reveal.
+        # The last lines may be lost too, which older logs, the bandwidths and `count` can reveal.
         counts = self.logged(r".*comm \S+ rank \d+ n[rR]anks (\d+)")
         if counts and str(len(hosts)) not in counts:
             return None
         passes = {"allreduce": 2, "allgather": 1, "reducescatter": 1}.get(self.program or "", 0)
         if passes * (len(hosts) - 1) / len(hosts) < self.bus_ratio < passes:
+            return None
+        in_blocks = passes == 1 and self.bytes_per_count > _ELEMENT_BYTES_MAX
+        if in_blocks and self.bytes_per_count % len(hosts):
             return None
         return len(hosts), len(set(hosts))
 
