@@ -75,7 +75,7 @@ def test_alone__warnings_fail_only_when_strict():
         ({"UCCL_PY_TC": "many"}, "settings", "error", "UCCL_PY_TC"),
         ({"UCCL_PY_IFNAME": "absent"}, "wire", "error", "no network interface"),
         ({"UCCL_PY_TUNER_POLICY": "/absent.policy"}, "tuner", "error", "/absent.policy"),
-        ({"NCCL_NET_PLUGIN": "/absent.so"}, "plugin", "error", "or directory): install"),
+        ({"NCCL_NET_PLUGIN": "/absent.so"}, "plugin", "error", "cannot load /absent.so"),
         ({"NCCL_NET_PLUGIN": plugin_path()}, "plugin", "warning", "without NCCL_NET"),
         ({"NCCL_NET_PLUGIN": plugin_path(), "NCCL_NET": "IB"}, "plugin", "error", "NCCL_NET=IB"),
     ],
@@ -89,6 +89,7 @@ def test_alone__faults_are_named_with_a_fix(env, check, level, text):
         (finding,) = [each for each in child.result() if each.check == check]
     assert finding.level == level
     assert text in finding.message
+    assert finding.message.count("(") == finding.message.count(")")
     assert finding.fix
 
 
