@@ -103,6 +103,11 @@ cdef class Operation:
                 f"out must match the array, with {length // self.source.itemsize} elements of "
                 f"{dtype_of(array) or 'bytes'}, but has {self.target.len // self.target.itemsize} "
                 f"of {dtype_of(out) or 'bytes'}")
+        cdef Foreign input = gpu_array(&self.source), output = gpu_array(&self.target)
+        if self.source.len and self.target.len and input is not output and (
+                input is None or output is None or input.gpu is not output.gpu):
+            raise _errors.UsageError(
+                "the array and out are on different devices; pass both on the host, or on one GPU")
         cdef Py_ssize_t offset = <char*>self.target.buf - <char*>self.source.buf
         if (-self.target.len < offset < self.source.len and offset != in_place
                 and self.source.len and self.target.len):
