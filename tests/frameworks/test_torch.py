@@ -74,6 +74,12 @@ def test_failures__ranks_that_differ_in_type_raise(tmp_path):
     assert all(torch_job.run(torch_failures.differing_in_type, 3, tmp_path))
 
 
+def test_failures__ctrl_c_strands_no_receive_from_any_rank(tmp_path):
+    from frameworks import torch_failures, torch_job
+
+    assert all(torch_job.run(torch_failures.interrupted_in_a_message, 3, tmp_path))
+
+
 def test_leaving__does_not_fail_a_send_that_was_received(tmp_path):
     from frameworks import torch_failures, torch_job
 

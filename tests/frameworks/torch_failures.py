@@ -168,9 +168,10 @@ def differing_in_type(store):
     ]:
         for index in range(len(calls(usual, op, None))):
             group = dist.new_group(timeout=PATIENT)
+            dist.barrier()  # A failure would also reach a rank that is still making the group.
             call = calls(odd if dist.get_rank() == 1 else usual, op, group)[index]
             with pytest.raises(dist.DistBackendError) as caught:
-                call(), dist.barrier(group)  # A rank may finish before it hears of the others.
+                call()
             assert isinstance(caught.value.__cause__, uccl_py.MismatchError)
 
     group, op = dist.new_group(timeout=PATIENT), BITWISE[dist.get_rank()]
@@ -223,4 +224,27 @@ def leaving_as_a_stranger(store):
         dist.send(message, 0)
     store.wait(["0 has all"])
     dist.destroy_process_group()
+    return True
+
+
+def interrupted_in_a_message(store):
+    """Rank 0 gets Ctrl-C just after it has posted a tensor."""
+    rank = dist.get_rank()
+    for call, name in (dist.isend, "isend"), (dist.irecv, "irecv"):
+        group = dist.new_group(timeout=PATIENT / 3)
+        dist.barrier()
+        if rank == 0:
+            post = getattr(group.communicator, name)
+
+            def interrupted(*arguments, post=post):
+                post(*arguments)
+                raise KeyboardInterrupt
+
+            setattr(group.communicator, name, interrupted)
+            with pytest.raises(KeyboardInterrupt):
+                call(torch.ones(1), 1, group)
+        elif rank == 1:
+            with pytest.raises(dist.DistBackendError, match=r"rank 0 .* interrupted in a send"):
+                dist.recv(torch.ones(1), group=group)
+        dist.barrier()
     return True

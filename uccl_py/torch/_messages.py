@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent import futures
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -64,7 +64,7 @@ class Messages:
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> Step:
         tag %= _NOTICE
-        with self._lock:
+        with self._lock, self._together():
             message = self._communicator.isend(tensor, peer, tag)
             # Nobody waits for it: a rank that has the message may leave without the notice.
             self._communicator.isend(_NOTHING, peer, _NOTICE + tag)
@@ -72,7 +72,7 @@ class Messages:
 
     def receive(self, tensor: Tensor, peer: int, tag: int) -> Step:
         tag %= _NOTICE
-        with self._lock:
+        with self._lock, self._together():
             message = self._communicator.irecv(tensor, peer, tag)
             state = self._tags.get(tag)
             if state and peer in state.notices:
@@ -94,6 +94,15 @@ class Messages:
             state.receives.append(step)
             self._match(tag, state)
         return step
+
+    @contextmanager
+    def _together(self) -> Iterator[None]:
+        """Ctrl-C between a message and its notice would strand a later receive from any rank."""
+        try:
+            yield
+        except (KeyboardInterrupt, SystemExit):
+            self._communicator.abort("it was interrupted in a send or receive")
+            raise
 
     def _match(self, tag: int, state: _Tag) -> None:
         # The callback of what is done already runs at once, and leaves the rest to this loop.
