@@ -2,8 +2,6 @@
 
 from cext.core cimport withdrawal
 
-include "tag_queue.pxi"
-
 cdef const char* ABANDONED = "a send or receive timed out, or was interrupted or cancelled"
 cdef const char* IMMOVABLE = (
     "a request was cancelled that could be undone only by ending the flow: it, or a later receive "

@@ -2,9 +2,6 @@
 
 from cext.core.index cimport index_flatten
 
-include "waiters.pxi"
-include "transfer.pxi"
-
 cdef enum:
     REAP_MIN = 64
 

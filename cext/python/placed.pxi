@@ -101,10 +101,6 @@ cdef Placed place(
             max(source.len, target.len) < REGISTER_HOST_BYTES
             or not engine_reaches_memory(endpoint.engine)):
         return None
-    if on_gpu and source.len != 0 and target.len != 0 and (
-            input is None or output is None or input.gpu is not output.gpu):
-        raise _errors.UsageError(
-            "the array and out are on different devices; pass both on the host, or on one GPU")
     cdef Placed placed = Placed.__new__(Placed)
     placed.register(endpoint, source, target)
     if on_gpu:

@@ -55,6 +55,7 @@ def run(tmp_path, monkeypatch, capsys):
         ("top . --json --rows 3", None, "--rows does not apply"),
         ("top . --once --interval 2s", None, "--interval does not apply"),
         ("doctor --paths 8", None, "needs a launcher"),
+        ("doctor -T 5", None, "--timeout is about the other ranks"),
     ],
 )
 def test_a_flag_that_could_do_nothing_is_refused(run, line, settings, reason):

@@ -276,6 +276,9 @@ def test_arguments__on_different_devices(machine):
         for pair in [(array, values), (values, array), (array, Tensor(machine.cuda, values, 1))]:
             with pytest.raises(uccl_py.UsageError, match="different devices"):
                 comm.all_to_all(*pair)
+            # PyTorch's coalesced calls check every tensor in this way before they start any.
+            with pytest.raises(uccl_py.UsageError, match="different devices"):
+                comm._group.check("all_reduce", *pair, "sum", 0)
         assert same(comm.all_reduce(array, "max"), values)
 
     run(machine, "udp", body)

@@ -30,8 +30,9 @@ def doctor(
     """Check this host and, under a launcher, the network between hosts."""
     from uccl_bench.doctor import main
 
-    if paths and not launch.is_rank():
-        flags.refuse(context, ["paths"], "samples the way between ranks, and needs a launcher")
+    if not launch.is_rank():
+        unused = ["paths", "timeout"] if paths else ["timeout"]
+        flags.refuse(context, unused, "is about the other ranks, and needs a launcher")
     if wire is not None:  # in the environment, which is where the plugin looks
         os.environ["UCCL_PY_WIRE"] = config.applied["UCCL_PY_WIRE"] = wire
     report = main.examine(paths, wait, timeout, lambda: output.check_writable(output_file))
