@@ -20,7 +20,8 @@ def test_stats__are_plain_data_with_ranks():
         identity = [stats[key] for key in ("rank", "world_size", "wire", "device")]
         assert identity == [rank, 3, "udp", "lo"]
         following = {peer["rank"]: peer for peer in stats["peers"]}[(rank + 1) % 3]
-        assert 0 <= following["bytes_sent"] - 8 * (4 << 16) < 100
+        # Beside the data go two signatures: the opening barrier's, and one with an element type.
+        assert following["bytes_sent"] == 8 * (4 << 16) + 40 + 104
         assert sum(path["chunks"] for path in following["paths"]) >= following["chunks_sent"] > 0
 
 

@@ -33,7 +33,7 @@ def test_inline__a_nic_without_it_still_works(rig):
 def test_flusher__is_ready_before_the_first_flush(rig):
     nic, link = rig.verbs.nics[0], GpuLink(rig)
     link.receiver.irecv(link.into, [link.target])
-    until(lambda: nic.connected_pairs > 0 and nic.timeout)
+    until(lambda: nic.connected_pairs == 2)  # one for each end, as both have GPU memory
     nic.create_error = errno.EIO
     request = link.receiver.iflush(link.into, [link.target])
     until(lambda: link.receiver.test(request, 0) is not None)
