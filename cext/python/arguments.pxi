@@ -19,7 +19,9 @@ cdef uint64_t tag_of(tag) except? 0:
 
 cdef int require_values(source, str role) except -1:
     # Refuses a buffer whose bytes are not its values.
-    if type(source) in (bytes, bytearray, Foreign):
+    kind = type(source)
+    if (kind is Foreign or kind is bytes or kind is bytearray
+            or (kind is ndarray and not source.dtype.hasobject)):
         return 0
     if not isinstance(source, (ndarray, numpy.generic)):
         # A memoryview and the like offer the buffer of another object.
@@ -28,7 +30,7 @@ cdef int require_values(source, str role) except -1:
             return require_values(exporter, role)
         # These are the codes of objects and pointers. Between colons are the names of fields.
         objects = re.search("[OPXz&]|Z(?![fdg])", re.sub(":.*?:", "", memoryview(source).format))
-    elif type(source) is not ndarray and b"\1" in numpy.ma.getmask(source).tobytes():
+    elif b"\1" in numpy.ma.getmask(source).tobytes():
         raise _errors.UsageError(
             f"{role} has masked elements, and the mask cannot travel with it; pass its .filled() "
             "or its .data, and send the mask apart")
