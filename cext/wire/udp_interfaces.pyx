@@ -44,6 +44,9 @@ cdef extern from "<sys/ioctl.h>" nogil:
 cdef enum:
     INFINIBAND, ORDINARY, DOCKER, LOOPBACK, VIRTUAL_BRIDGE, NO_CARRIER
 
+cdef enum:
+    IFF_LOWER_UP = 1 << 16      # of linux/if.h, which clashes with net/if.h
+
 cdef int64_t skips
 
 
@@ -51,10 +54,15 @@ cdef inline bint names_some(const char* pattern) noexcept nogil:
     return pattern[0] != 0 and pattern[0] != c'^'
 
 
+cdef inline bint has_carrier(const ifaddrs* entry) noexcept nogil:
+    # The first flag follows the second by up to a second.
+    return entry.ifa_flags & (IFF_RUNNING | IFF_LOWER_UP) != 0
+
+
 cdef int rank_of(const ifaddrs* entry, const char* pattern) noexcept nogil:
     # Only the interfaces of the best rank are devices. A filter that names some makes them equal,
     # but one that only excludes is no reason to use loopback or a container's bridge.
-    if not entry.ifa_flags & IFF_RUNNING:
+    if not has_carrier(entry):
         return NO_CARRIER
     if names_some(pattern):
         return ORDINARY
@@ -151,7 +159,7 @@ cdef void fit_nics(Device* device) noexcept nogil:
     cdef const ifaddrs* entry = entries
     while entry != NULL:
         snprintf(nic.interface, sizeof(nic.interface), "%s", entry.ifa_name)
-        if (entry.ifa_flags & (IFF_RUNNING | IFF_NOARP) == IFF_RUNNING
+        if (has_carrier(entry) and not entry.ifa_flags & IFF_NOARP
                 and ask_kernel(&nic, SIOCGIFMTU, &answer)):
             device.mtu = min(device.mtu, answer.ifr_mtu)
         entry = entry.ifa_next

@@ -146,3 +146,15 @@ def test_nic_without_a_carrier__is_skipped_with_a_warning(capfd):
 
     assert in_cluster(scene) == [None]
     assert "skipping early, which has no carrier" in capfd.readouterr().err
+
+
+def test_nic_that_has_just_come_up__is_used():
+    def scene(fabric):
+        # With one index at both ends, the kernel takes up to a second to call a link running.
+        for index in (50, 51):
+            end = f"name new{index} index {index}"
+            ip("host0", f"link add {end} type veth peer {end} netns host1")
+            bring_up(f"new{index}", f"10.{index}.0.{{}}/24")
+        return on_hosts([0, 1], lambda rank: [each.name for each in uccl_py.devices(ifname="new")])
+
+    assert in_cluster(scene) == [["new50", "new51"]] * 2
