@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.cluster import HEAD, in_cluster, ip, on_hosts
+from support.cluster import HEAD, in_cluster, ip, move_to_host, on_hosts
 from support.ranks import PATIENCE, eventually
 from support.stores import FolderStore
 from uccl_bench.lab.fabric import host_address, run_tool
@@ -151,10 +151,13 @@ def test_nic_without_a_carrier__is_skipped_with_a_warning(capfd):
 def test_nic_that_has_just_come_up__is_used():
     def scene(fabric):
         # With one index at both ends, the kernel takes up to a second to call a link running.
-        for index in (50, 51):
+        move_to_host(1)
+        for index in range(50, 54):
             end = f"name new{index} index {index}"
             ip("host0", f"link add {end} type veth peer {end} netns host1")
-            bring_up(f"new{index}", f"10.{index}.0.{{}}/24")
-        return on_hosts([0, 1], lambda rank: [each.name for each in uccl_py.devices(ifname="new")])
+            ip("host0", f"link set new{index} up")
+            ip("host1", f"address add 10.{index}.0.1/24 dev new{index}", f"link set new{index} up")
+            assert f"new{index}" in [each.name for each in uccl_py.devices(ifname="lo,new")]
+        return True
 
-    assert in_cluster(scene) == [["new50", "new51"]] * 2
+    assert in_cluster(scene)
