@@ -27,10 +27,12 @@ system_libraries = [dependency('threads'), dependency('dl')]
 
 # Each folder adds its modules to this list, or builds on engine_library.
 engine_sources = []
+subdir('base')
 subdir('core')
-subdir('system')
 subdir('wire')
-subdir('runtime')
+subdir('settings')
+subdir('engine')
+subdir('monitor')
 
 engine_library = static_library(
   'engine', engine_sources,

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
-# A block of threads takes BLOCK_ELEMENTS elements; cext/gpu/job.pyx launches it so. Each thread
+# A block of threads takes BLOCK_ELEMENTS elements; cext/gpu/gpu_call.pyx launches it so. Each thread
 # loads all of its operands before it stores, since one element in flight leaves memory idle.
 THREADS = 256
 BLOCK_ELEMENTS = 4 * THREADS

@@ -11,41 +11,41 @@
 from libc.stdint cimport intptr_t
 from libc.string cimport memset
 
-from cext.collective.run cimport run_collect, run_count_finished, run_post
+from cext.base.fault cimport OK, Fault
+from cext.collective.call cimport call_collect, call_count_finished, call_post
+from cext.collective.comm cimport TAG_SIGNATURE, Call, Comm, comm_abort, comm_ahead
 from cext.collective.signature cimport (
     CALL_REDUCE, Element, Signature, signature_bytes, signature_compare)
-from cext.collective.team cimport TAG_SIGNATURE, Run, Team, team_abort, team_ahead
-from cext.core.fault cimport OK, Fault
 from cext.core.state cimport Buffer, Core, Request
 from cext.core.turns cimport PRIORITY_DEFAULT
 
 
 cdef void sent(Core* core, Request* request) noexcept nogil:
-    cdef Run* run = <Run*>request.context
-    if run_collect(core, run, <intptr_t>request.buffer.context, request):
-        run_count_finished(core, run)
+    cdef Call* run = <Call*>request.context
+    if call_collect(core, run, <intptr_t>request.buffer.context, request):
+        call_count_finished(core, run)
 
 
 cdef void received(Core* core, Request* request) noexcept nogil:
-    cdef Run* run = <Run*>request.context
-    cdef Team* team = run.team
+    cdef Call* run = <Call*>request.context
+    cdef Comm* comm = run.comm
     cdef int peer = <intptr_t>request.buffer.context
     cdef Fault fault
-    if not run_collect(core, run, peer, request):
+    if not call_collect(core, run, peer, request):
         return
-    if signature_compare(&run.ours, team.rank, &run.theirs, peer, &fault) != OK:
+    if signature_compare(&run.ours, comm.rank, &run.theirs, peer, &fault) != OK:
         fault.detail = peer
-        team_abort(core, team, &fault)
+        comm_abort(core, comm, &fault)
         return
     if run.ours.element.digest == 0:
         run.ours.element = run.theirs.element
     run.distance *= 2
-    if run.ours.call < CALL_REDUCE or run.distance >= team.size or start_round(core, run):
-        run_count_finished(core, run)
+    if run.ours.call < CALL_REDUCE or run.distance >= comm.size or start_round(core, run):
+        call_count_finished(core, run)
 
 
-cdef bint post_signature(Core* core, Run* run, bint sending) noexcept nogil:
-    cdef int peer = team_ahead(run.team, run.distance if sending else -run.distance)
+cdef bint post_signature(Core* core, Call* run, bint sending) noexcept nogil:
+    cdef int peer = comm_ahead(run.comm, run.distance if sending else -run.distance)
     cdef Buffer buffer
     memset(&buffer, 0, sizeof(buffer))
     buffer.data = <char*>(&run.ours if sending else &run.theirs)
@@ -55,14 +55,14 @@ cdef bint post_signature(Core* core, Run* run, bint sending) noexcept nogil:
     buffer.priority = PRIORITY_DEFAULT - 1
     buffer.context = <void*><intptr_t>peer
     run.unfinished += 1
-    return run_post(core, run, peer, sending, &buffer, sent if sending else received, run) != NULL
+    return call_post(core, run, peer, sending, &buffer, sent if sending else received, run) != NULL
 
 
-cdef bint start_round(Core* core, Run* run) noexcept nogil:
+cdef bint start_round(Core* core, Call* run) noexcept nogil:
     memset(&run.theirs.element, 0, sizeof(Element))
     return post_signature(core, run, False) and post_signature(core, run, True)
 
 
-cdef public bint agreement_start(Core* core, Run* run) noexcept nogil:
+cdef public bint agreement_start(Core* core, Call* run) noexcept nogil:
     run.distance = 1
-    return run.team.size == 1 or start_round(core, run)
+    return run.comm.size == 1 or start_round(core, run)

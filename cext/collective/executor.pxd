@@ -6,35 +6,35 @@
 
 from libc.stdint cimport uint32_t, uint64_t
 
+from cext.collective.comm cimport Call, Comm
 from cext.collective.placement cimport Placement
 from cext.collective.program cimport Program
 from cext.collective.signature cimport Signature
-from cext.collective.team cimport Run, Team
 from cext.core.state cimport Buffer, Core, Request
 
-# Queues the team's next collective and sets its number. The caller frees the run once it is done.
-# Returns NULL if the team has failed. `program`, the memory and `placement`, which may be NULL,
+# Queues the comm's next collective and sets its number. The caller frees the run once it is done.
+# Returns NULL if the comm has failed. `program`, the memory and `placement`, which may be NULL,
 # must outlive the run.
-cdef extern Run* team_start(
-    Core* core, Team* team, const Signature* signature, const Program* program,
+cdef extern Call* comm_start(
+    Core* core, Comm* comm, const Signature* signature, const Program* program,
     const char* input, char* output, const Placement* placement,
 ) noexcept nogil
 # The same for one message, which waits for no other run. Its program has one step, and the memory
 # is the input of a send or the output of a receive. `tag` is below 2**62.
-cdef extern Run* team_message(
-    Core* core, Team* team, int peer, bint sending, uint64_t tag, char* data, uint64_t length,
+cdef extern Call* comm_message(
+    Core* core, Comm* comm, int peer, bint sending, uint64_t tag, char* data, uint64_t length,
     const Placement* placement,
 ) noexcept nogil
-# Counts a call that this rank refused. The team carries on if every rank refused it, else it fails.
-cdef extern void team_refuse(Core* core, Team* team) noexcept nogil
+# Counts a call that this rank refused. The comm carries on if every rank refused it, else it fails.
+cdef extern void comm_refuse(Core* core, Comm* comm) noexcept nogil
 # Starts the steps of collectives that waited for flows, or for the next pass.
-cdef extern void team_resume(Core* core, Team* team) noexcept nogil
+cdef extern void comm_resume(Core* core, Comm* comm) noexcept nogil
 
 # For a delegate, while the run is not done.
 
 # Posts the message of a started step from or to `buffer`, and sets its tag and priority. The
 # request lasts until `moved`, or the run's end; it is NULL if either has come already.
-cdef extern Request* run_post_step(
-    Core* core, Run* run, uint32_t index, Buffer* buffer) noexcept nogil
+cdef extern Request* call_post_step(
+    Core* core, Call* run, uint32_t index, Buffer* buffer) noexcept nogil
 # Once the step's message has moved, if it has one, and its result is in place.
-cdef extern void run_finish_step(Core* core, Run* run, uint32_t index) noexcept nogil
+cdef extern void call_finish_step(Core* core, Call* run, uint32_t index) noexcept nogil

@@ -2,20 +2,20 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 
+from cext.base.fault cimport E_CLOSED, E_MEMORY, E_MISMATCH, E_TOO_LARGE, OK, Fault, fault_set
+from cext.base.index cimport index_remove
+from cext.base.list cimport list_append, list_first
+from cext.collective.call cimport agreement_start, messages_start
+from cext.collective.comm cimport (
+    LANE_MESSAGES, Cursor, Lane, Task, call_end, comm_abort, comm_blame, comm_link, comm_lost)
 from cext.collective.kernels cimport OP_AVG, OP_SUM, Kernels, kernels_for
-from cext.collective.placement cimport Delegate, Reach
+from cext.collective.placement cimport GpuHooks, Reach
 from cext.collective.program cimport (
     ACTION_COPY, ACTION_NARROW, ACTION_RECEIVE, ACTION_SEND, ACTION_WIDEN, AREA_INPUT, AREA_OUTPUT,
     AREA_SCRATCH, Step)
-from cext.collective.run cimport agreement_start, messages_start
 from cext.collective.signature cimport (
     CALL_REFUSED, URGENCIES, URGENCY_HIGH, URGENCY_LOW, call_name, signature_tag)
-from cext.collective.team cimport (
-    LANE_MESSAGES, Cursor, Lane, Task, run_end, team_abort, team_blame, team_link, team_lost)
 from cext.core.api cimport core_explain, core_recv, core_release, core_send
-from cext.core.fault cimport E_CLOSED, E_MEMORY, E_MISMATCH, E_TOO_LARGE, OK, Fault, fault_set
-from cext.core.index cimport index_remove
-from cext.core.links cimport list_append, list_first
 from cext.core.state cimport Flow
 from cext.core.turns cimport PRIORITIES, PRIORITY_DEFAULT
 
@@ -29,14 +29,14 @@ cdef enum:
     CACHE_LINE_BYTES = 64
 
 
-# ---- Requests. A function that returns False or NULL has failed the team; the run may be gone.
+# ---- Requests. A function that returns False or NULL has failed the comm; the run may be gone.
 
-cdef inline Flow* flow_with(const Team* team, int peer, bint sending) noexcept nogil:
-    return team.outgoing[peer] if sending else team.incoming[peer]
+cdef inline Flow* flow_with(const Comm* comm, int peer, bint sending) noexcept nogil:
+    return comm.outgoing[peer] if sending else comm.incoming[peer]
 
 
-cdef int grant_priority(const Run* run, int planned) noexcept nogil:
-    if run.team.equal_shares:
+cdef int grant_priority(const Call* run, int planned) noexcept nogil:
+    if run.comm.equal_shares:
         return PRIORITY_DEFAULT
     if run.lane == URGENCY_HIGH:
         return max(planned - URGENCY_LEVELS, 0)
@@ -45,11 +45,11 @@ cdef int grant_priority(const Run* run, int planned) noexcept nogil:
     return planned
 
 
-cdef public Request* run_post(
-    Core* core, Run* run, int peer, bint sending, Buffer* buffer,
+cdef public Request* call_post(
+    Core* core, Call* run, int peer, bint sending, Buffer* buffer,
     void (*notify)(Core*, Request*) noexcept nogil, void* context,
 ) noexcept nogil:
-    cdef Flow* flow = flow_with(run.team, peer, sending)
+    cdef Flow* flow = flow_with(run.comm, peer, sending)
     cdef Request* request
     cdef Fault fault
     buffer.priority = grant_priority(run, buffer.priority)
@@ -60,17 +60,17 @@ cdef public Request* run_post(
         request.notify = notify
         request.context = context
         return request
-    team_blame(core, run.team, peer, &fault)
+    comm_blame(core, run.comm, peer, &fault)
     return NULL
 
 
-cdef public bint run_collect(Core* core, Run* run, int peer, Request* request) noexcept nogil:
+cdef public bint call_collect(Core* core, Call* run, int peer, Request* request) noexcept nogil:
     cdef bint failed = request.status != OK and request.status != E_TOO_LARGE
     cdef Fault fault
-    run.deserted = failed and run.lane == LANE_MESSAGES and team_lost(run.team, peer)
+    run.deserted = failed and run.lane == LANE_MESSAGES and comm_lost(run.comm, peer)
     if failed and not run.deserted:
         core_explain(request, &fault)
-        team_blame(core, run.team, peer, &fault)
+        comm_blame(core, run.comm, peer, &fault)
         return False
     run.size = run.capacity = request.size
     if not request.flow.sending:
@@ -81,8 +81,8 @@ cdef public bint run_collect(Core* core, Run* run, int peer, Request* request) n
     return True
 
 
-cdef void blame_sizes(Core* core, Run* run, const Step* step) noexcept nogil:
-    cdef Team* team = run.team
+cdef void blame_sizes(Core* core, Call* run, const Step* step) noexcept nogil:
+    cdef Comm* comm = run.comm
     cdef bint sending = step.action == ACTION_SEND
     cdef Fault fault
     fault_set(
@@ -90,16 +90,16 @@ cdef void blame_sizes(Core* core, Run* run, const Step* step) noexcept nogil:
         "ranks disagree about collective %llu: in %s, rank %d sends %llu bytes to rank %d, which "
         "expects %llu; what one rank sends must be what the other receives",
         <unsigned long long>run.ours.number, call_name(run.ours.call),
-        team.rank if sending else step.peer, <unsigned long long>run.size,
-        step.peer if sending else team.rank, <unsigned long long>run.capacity)
+        comm.rank if sending else step.peer, <unsigned long long>run.size,
+        step.peer if sending else comm.rank, <unsigned long long>run.capacity)
     fault.detail = step.peer
-    team_abort(core, team, &fault)
+    comm_abort(core, comm, &fault)
 
 
 # ---- Steps
 
 cdef inline void combine(
-    const Run* run, const Step* step, char* target, const char* a, const char* b, size_t length,
+    const Call* run, const Step* step, char* target, const char* a, const char* b, size_t length,
 ) noexcept nogil:
     cdef const Kernels* kernels = run.kernels
     if run.ours.op != OP_AVG:
@@ -116,14 +116,14 @@ cdef void reduce_in_place(
 ) noexcept nogil:
     # Reduces straight from the packet, so the incoming data is never stored.
     cdef Task* task = <Task*>buffer.context
-    cdef Run* run = task.run
+    cdef Call* run = task.run
     cdef const Step* step = &run.program.steps[task - run.tasks]
     combine(
         run, step, buffer.data + offset, run.areas[step.source] + step.source_offset + offset,
         source, length)
 
 
-cdef bint is_ready(const Run* run, const Step* step) noexcept nogil:
+cdef bint is_ready(const Call* run, const Step* step) noexcept nogil:
     cdef uint32_t i
     for i in range(step.after_first, step.after_stop):
         if not run.tasks[run.program.after[i]].finished:
@@ -131,7 +131,7 @@ cdef bint is_ready(const Run* run, const Step* step) noexcept nogil:
     return True
 
 
-cdef uint64_t local_slice(const Run* run, const Step* step, uint64_t first) noexcept nogil:
+cdef uint64_t local_slice(const Call* run, const Step* step, uint64_t first) noexcept nogil:
     # Returns how many bytes it did, from `first` on.
     cdef const Kernels* kernels = run.kernels
     cdef char* target = run.areas[step.target] + step.offset
@@ -143,17 +143,17 @@ cdef uint64_t local_slice(const Run* run, const Step* step, uint64_t first) noex
     elif step.action == ACTION_WIDEN:
         kernels.widen(target + wide, source + first, length // kernels.itemsize)
     elif step.action == ACTION_NARROW:
-        kernels.narrow(target + first, source + wide, length // kernels.itemsize, run.team.size)
+        kernels.narrow(target + first, source + wide, length // kernels.itemsize, run.comm.size)
     else:
         combine(run, step, target + first, target + first, source + first, length)
     return length
 
 
-cdef bint local_step(Core* core, Run* run, Cursor* cursor) noexcept nogil:
+cdef bint local_step(Core* core, Call* run, Cursor* cursor) noexcept nogil:
     # False if the rest of it waits for another pass.
     cdef const Step* step = &run.program.steps[cursor.step]
-    cdef Lane* lane = &run.team.lanes[run.lane]
-    cdef Request* next_slice = &run.team.next_slice
+    cdef Lane* lane = &run.comm.lanes[run.lane]
+    cdef Request* next_slice = &run.comm.next_slice
     cdef uint64_t length
     cdef bint in_place = step.action == ACTION_COPY and (
         run.areas[step.target] + step.offset == run.areas[step.source] + step.source_offset)
@@ -173,25 +173,25 @@ cdef bint local_step(Core* core, Run* run, Cursor* cursor) noexcept nogil:
     return True
 
 
-cdef inline Delegate* delegate_of(const Run* run) noexcept nogil:
+cdef inline GpuHooks* delegate_of(const Call* run) noexcept nogil:
     return run.placement.delegate if run.placement != NULL else NULL
 
 
-cdef inline bint is_deserted(Run* run, const Step* step) noexcept nogil:
-    run.deserted = run.lane == LANE_MESSAGES and team_lost(run.team, step.peer)
+cdef inline bint is_deserted(Call* run, const Step* step) noexcept nogil:
+    run.deserted = run.lane == LANE_MESSAGES and comm_lost(run.comm, step.peer)
     return run.deserted
 
 
-cdef Request* post_buffer(Core* core, Run* run, uint32_t index, Buffer* buffer) noexcept nogil:
+cdef Request* post_buffer(Core* core, Call* run, uint32_t index, Buffer* buffer) noexcept nogil:
     cdef const Step* step = &run.program.steps[index]
     buffer.tag = run.tag + 2 * step.channel
     buffer.priority = step.priority
     run.tasks[index].run = run
-    return run_post(
+    return call_post(
         core, run, step.peer, step.action == ACTION_SEND, buffer, step_done, &run.tasks[index])
 
 
-cdef bint post_step(Core* core, Run* run, uint32_t index) noexcept nogil:
+cdef bint post_step(Core* core, Call* run, uint32_t index) noexcept nogil:
     cdef const Step* step = &run.program.steps[index]
     cdef bint sending = step.action == ACTION_SEND
     cdef int area = step.source if sending else step.target
@@ -214,8 +214,8 @@ cdef bint post_step(Core* core, Run* run, uint32_t index) noexcept nogil:
     return post_buffer(core, run, index, &buffer) != NULL
 
 
-cdef public Request* run_post_step(
-    Core* core, Run* run, uint32_t index, Buffer* buffer,
+cdef public Request* call_post_step(
+    Core* core, Call* run, uint32_t index, Buffer* buffer,
 ) noexcept nogil:
     cdef Request* request = NULL
     if is_deserted(run, &run.program.steps[index]):
@@ -223,14 +223,14 @@ cdef public Request* run_post_step(
     else:
         request = post_buffer(core, run, index, buffer)
     if run.lane == LANE_MESSAGES:
-        index_remove(&run.team.unposted, &run.unposted)
-        messages_start(core, run.team, run.unposted.key)
+        index_remove(&run.comm.unposted, &run.unposted)
+        messages_start(core, run.comm, run.unposted.key)
     return request if not run.done else NULL
 
 
-cdef public bint run_advance(Core* core, Run* run) noexcept nogil:
+cdef public bint call_advance(Core* core, Call* run) noexcept nogil:
     cdef const Program* program = run.program
-    cdef Delegate* delegate = delegate_of(run)
+    cdef GpuHooks* delegate = delegate_of(run)
     cdef const Step* step
     cdef Cursor* cursor
     cdef uint32_t index
@@ -242,9 +242,9 @@ cdef public bint run_advance(Core* core, Run* run) noexcept nogil:
         if index == program.step_count or cursor.flying == FLYING_MAX:
             queue += 1
         elif (step.action < ACTION_COPY
-              and flow_with(run.team, step.peer, step.action == ACTION_SEND) == NULL
+              and flow_with(run.comm, step.peer, step.action == ACTION_SEND) == NULL
               and not is_deserted(run, step)):
-            if not team_link(core, run.team, step.peer):
+            if not comm_link(core, run.comm, step.peer):
                 return False
             queue += step.action != ACTION_SEND
         elif not is_ready(run, step):
@@ -264,36 +264,36 @@ cdef public bint run_advance(Core* core, Run* run) noexcept nogil:
 
 cdef void step_done(Core* core, Request* request) noexcept nogil:
     cdef Task* task = <Task*>request.context
-    cdef Run* run = task.run
+    cdef Call* run = task.run
     cdef uint32_t index = task - run.tasks
-    cdef Delegate* delegate = delegate_of(run)
+    cdef GpuHooks* delegate = delegate_of(run)
     cdef bint delivered = request.status == OK
-    if not run_collect(core, run, run.program.steps[index].peer, request):
+    if not call_collect(core, run, run.program.steps[index].peer, request):
         return
     if run.size != run.capacity and run.lane != LANE_MESSAGES:
         blame_sizes(core, run, &run.program.steps[index])
     elif delegate != NULL:
         delegate.moved(core, delegate, index, run.size if delivered else 0)
     else:
-        run_finish_step(core, run, index)
+        call_finish_step(core, run, index)
 
 
-cdef public void run_finish_step(Core* core, Run* run, uint32_t index) noexcept nogil:
+cdef public void call_finish_step(Core* core, Call* run, uint32_t index) noexcept nogil:
     run.tasks[index].finished = True
     run.cursors[run.program.steps[index].queue].flying -= 1
-    if run_advance(core, run):
-        run_count_finished(core, run)
+    if call_advance(core, run):
+        call_count_finished(core, run)
 
 
 # ---- Turns
 
-cdef void blame_memory(Core* core, Team* team) noexcept nogil:
+cdef void blame_memory(Core* core, Comm* comm) noexcept nogil:
     cdef Fault fault
     fault_set(&fault, E_MEMORY, "no memory to start a collective")
-    team_blame(core, team, team.rank, &fault)
+    comm_blame(core, comm, comm.rank, &fault)
 
 
-cdef bint take_turn(Core* core, Run* run) noexcept nogil:
+cdef bint take_turn(Core* core, Call* run) noexcept nogil:
     # Only now does it get its working memory, so the calls in a queue need that of one.
     cdef const Program* program = run.program
     cdef uint32_t queue
@@ -304,88 +304,88 @@ cdef bint take_turn(Core* core, Run* run) noexcept nogil:
     cdef char* workspace = <char*>malloc(
         size + (program.sizes[AREA_SCRATCH] if delegate_of(run) == NULL else 0))
     if workspace == NULL:
-        blame_memory(core, run.team)
+        blame_memory(core, run.comm)
         return False
     memset(workspace, 0, size)
-    run.team.lanes[run.lane].workspace = workspace
+    run.comm.lanes[run.lane].workspace = workspace
     run.tasks = <Task*>workspace
     run.cursors = <Cursor*>(run.tasks + program.step_count)
     run.areas[AREA_SCRATCH] = workspace + size
     for queue in range(program.queue_count):
         run.cursors[queue].step = program.heads[queue]
-    return run_advance(core, run)
+    return call_advance(core, run)
 
 
-cdef public void run_count_finished(Core* core, Run* run) noexcept nogil:
+cdef public void call_count_finished(Core* core, Call* run) noexcept nogil:
     # The end of a run gives the next of its lane its turn.
-    cdef Team* team = run.team
+    cdef Comm* comm = run.comm
     cdef int lane = run.lane
     while True:
         run.unfinished -= 1
         if run.unfinished != 0:
             return
-        run_end(core, run)
-        run = <Run*>list_first(&team.lanes[lane].runs)
+        call_end(core, run)
+        run = <Call*>list_first(&comm.lanes[lane].runs)
         if run == NULL or lane == LANE_MESSAGES or not take_turn(core, run):
             return
 
 
-cdef public void team_resume(Core* core, Team* team) noexcept nogil:
-    cdef Run* run
+cdef public void comm_resume(Core* core, Comm* comm) noexcept nogil:
+    cdef Call* run
     cdef int lane
     for lane in range(URGENCIES):
-        run = <Run*>list_first(&team.lanes[lane].runs)
+        run = <Call*>list_first(&comm.lanes[lane].runs)
         if run != NULL:
             run.unfinished += 1
-            if run_advance(core, run):
-                run_count_finished(core, run)
+            if call_advance(core, run):
+                call_count_finished(core, run)
 
 
 # ---- Starting
 
-cdef public Run* run_create(
-    Core* core, Team* team, const Program* program, int lane, size_t extra,
+cdef public Call* call_create(
+    Core* core, Comm* comm, const Program* program, int lane, size_t extra,
 ) noexcept nogil:
-    if team.fault.code != OK:
+    if comm.fault.code != OK:
         return NULL
-    cdef Run* run = <Run*>calloc(1, sizeof(Run) + extra)
+    cdef Call* run = <Call*>calloc(1, sizeof(Call) + extra)
     if run == NULL:
-        blame_memory(core, team)
+        blame_memory(core, comm)
         return NULL
-    run.team = team
+    run.comm = comm
     run.lane = lane
     run.program = program
     run.unfinished = 1 + (program.step_count if program != NULL else 0)
-    list_append(&team.lanes[lane].runs, &run.link, run)
+    list_append(&comm.lanes[lane].runs, &run.link, run)
     return run
 
 
-cdef public Run* team_start(
-    Core* core, Team* team, const Signature* signature, const Program* program,
+cdef public Call* comm_start(
+    Core* core, Comm* comm, const Signature* signature, const Program* program,
     const char* input, char* output, const Placement* placement,
 ) noexcept nogil:
-    cdef Run* run = run_create(core, team, program, signature.priority, 0)
+    cdef Call* run = call_create(core, comm, program, signature.priority, 0)
     if run == NULL:
         return NULL
     run.placement = placement
     run.ours = signature[0]
-    run.ours.number = team.started
-    run.ours.element.rank = team.rank
-    team.started += 1
+    run.ours.number = comm.started
+    run.ours.element.rank = comm.rank
+    comm.started += 1
     run.tag = signature_tag(&run.ours)
     run.kernels = kernels_for(signature.type, False)
     run.areas[AREA_INPUT] = <char*>input
     run.areas[AREA_OUTPUT] = output
     if agreement_start(core, run) and run.link.previous == NULL and take_turn(core, run):
-        run_count_finished(core, run)
+        call_count_finished(core, run)
     return run
 
 
-cdef public void team_refuse(Core* core, Team* team) noexcept nogil:
+cdef public void comm_refuse(Core* core, Comm* comm) noexcept nogil:
     cdef Signature signature
     memset(&signature, 0, sizeof(signature))
     signature.call = CALL_REFUSED
-    cdef Run* run = team_start(core, team, &signature, NULL, NULL, NULL, NULL)
+    cdef Call* run = comm_start(core, comm, &signature, NULL, NULL, NULL, NULL)
     if run == NULL or run.done:
         free(run)
     else:

@@ -8,7 +8,7 @@ kernel_library = static_library(
 )
 
 collective_library = static_library(
-  'collective', 'agreement.pyx', 'executor.pyx', 'signature.pyx', 'team.pyx', 'team_messages.pyx',
+  'collective', 'agreement.pyx', 'comm.pyx', 'comm_messages.pyx', 'executor.pyx', 'signature.pyx',
   include_directories: cext_includes,
   dependencies: python_headers,
   link_with: [engine_library, kernel_library],

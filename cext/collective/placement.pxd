@@ -5,14 +5,14 @@ from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from cext.collective.program cimport AREAS
 from cext.core.state cimport Core
 
-cdef struct Delegate:
+cdef struct GpuHooks:
     # Does the steps of a run whose memory the CPU must not touch. Both calls come with the engine
     # locked, and only take note: the work is done later, and reported as executor.pxd describes.
 
     # The step may start. The messages of one queue must be posted in the order of these calls.
-    void (*start)(Core* core, Delegate* delegate, uint32_t index) noexcept nogil
+    void (*start)(Core* core, GpuHooks* delegate, uint32_t index) noexcept nogil
     # Its message is over, and its request gone. `size` is the bytes that were delivered.
-    void (*moved)(Core* core, Delegate* delegate, uint32_t index, uint64_t size) noexcept nogil
+    void (*moved)(Core* core, GpuHooks* delegate, uint32_t index, uint64_t size) noexcept nogil
 
 cdef struct Reach:
     # As in Buffer; all zeros is plain memory.
@@ -21,5 +21,5 @@ cdef struct Reach:
     uint32_t remote_key
 
 cdef struct Placement:
-    Delegate* delegate      # NULL on the host
+    GpuHooks* delegate      # NULL on the host
     Reach areas[AREAS]      # without a delegate: how the NIC reaches each in place

@@ -3,7 +3,7 @@
 
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
-from cext.core.fault cimport Fault
+from cext.base.fault cimport Fault
 
 cdef enum:
     CALL_REFUSED = 0        # the rank refused its own arguments, and only keeps count

@@ -8,7 +8,7 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
-from cext.core.fault cimport Fault
+from cext.base.fault cimport Fault
 from cext.core.packet cimport PACKET_BYTES_MIN, Address, Handle
 from cext.core.state cimport Buffer, Config, Core, Flow, Listener, Peer, Request
 

@@ -1,7 +1,7 @@
-from cext.core.bits cimport lowest_bit
+from cext.base.bits cimport lowest_bit
+from cext.base.list cimport list_append, list_first, list_remove
 from cext.core.budget cimport budget_idle
 from cext.core.due cimport due_ack, due_probes
-from cext.core.links cimport list_append, list_first, list_remove
 from cext.core.packet cimport DATA_HEADER_BYTES, EAGER_ALLOWANCE_MAX, ahead
 from cext.core.state cimport NEVER
 from cext.core.turns cimport PRIORITIES, turns_join, turns_leave, turns_take

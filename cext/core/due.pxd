@@ -1,6 +1,6 @@
 # Putting a peer in line to transmit. Being in line with nothing to send is harmless.
 
-from cext.core.links cimport list_append
+from cext.base.list cimport list_append
 from cext.core.state cimport Core, Peer
 
 

@@ -5,7 +5,7 @@
 
 from libc.stdint cimport uint32_t, uint64_t
 
-from cext.core.fault cimport Fault
+from cext.base.fault cimport Fault
 from cext.core.packet cimport Close, Open
 from cext.core.state cimport Core, Flow, Peer
 

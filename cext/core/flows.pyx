@@ -1,18 +1,18 @@
 from libc.stdint cimport int64_t
 from libc.string cimport memcpy, memset, strlen
 
+from cext.base.fault cimport (
+    E_ABORTED, E_CANCELLED, E_CLOSED, E_DEVICE, E_HANDLE, E_MEMORY, E_REFUSED, FAULT_TEXT_BYTES, OK,
+    fault_set)
+from cext.base.index cimport index_flatten
+from cext.base.list cimport list_append, list_first, list_insert, list_next, list_pop, list_remove
+from cext.base.pool cimport pool_at, pool_find, pool_give, pool_take
+from cext.base.rng cimport random_next
 from cext.core.api cimport core_release
-from cext.core.fault cimport (
-    E_ABORTED, E_CANCELLED, E_CLOSED, E_DEVICE, E_HANDLE, E_MEMORY, E_REFUSED, FAULT_TEXT_BYTES,
-    OK, fault_set)
 from cext.core.frames cimport frames_append, frames_append_id
-from cext.core.index cimport index_flatten
-from cext.core.links cimport list_append, list_first, list_insert, list_next, list_pop, list_remove
 from cext.core.packet cimport (
     FRAME_ACCEPT, FRAME_CLOSE, FRAME_DROPPED, FRAME_OPEN, HANDLE_MAGIC, NAME_BYTES,
     PROTOCOL_VERSION, WIRE_UDP, Handle, address_is_ipv4, wire_name)
-from cext.core.pool cimport pool_at, pool_find, pool_give, pool_take
-from cext.core.randomness cimport random_next
 from cext.core.receiving cimport receiving_end
 from cext.core.requests cimport request_is_live
 from cext.core.sending cimport sending_end, sending_on_close

@@ -1,16 +1,15 @@
 from libc.string cimport memcpy
 
+from cext.base.fault cimport E_MEMORY, E_PROTOCOL
+from cext.base.list cimport list_append, list_first, list_pop
+from cext.base.pool cimport pool_find, pool_give, pool_take
 from cext.core.due cimport due_control
-from cext.core.fault cimport E_MEMORY, E_PROTOCOL
 from cext.core.flows cimport flow_on_accept, flow_on_close, flow_on_open
-from cext.core.links cimport list_append, list_first, list_pop
 from cext.core.packet cimport (
-    BLOCK_BYTES, EAGER_BYTES_MAX, FRAME_ACCEPT, FRAME_CLOSE, FRAME_DROPPED,
-    FRAME_EAGER, FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER, FRAME_OPEN, FRAME_OVERSIZE,
-    FRAME_POST, FRAME_WITHDRAW, FRAME_WITHDRAWN, Close, Eager, Frame, Offer, Open, Oversize,
-    PipeEnd, Post)
+    BLOCK_BYTES, EAGER_BYTES_MAX, FRAME_ACCEPT, FRAME_CLOSE, FRAME_DROPPED, FRAME_EAGER,
+    FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER, FRAME_OPEN, FRAME_OVERSIZE, FRAME_POST,
+    FRAME_WITHDRAW, FRAME_WITHDRAWN, Close, Eager, Frame, Offer, Open, Oversize, PipeEnd, Post)
 from cext.core.pipes cimport pipes_on_frame
-from cext.core.pool cimport pool_find, pool_give, pool_take
 from cext.core.receiving cimport receiving_on_eager, receiving_on_oversize, receiving_on_withdrawn
 from cext.core.sending cimport sending_on_dropped, sending_on_post, sending_on_withdraw
 from cext.core.session cimport session_doom

@@ -4,20 +4,21 @@
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
+from cext.base.fault cimport E_CLOSED, E_PEER_FAILED, Fault, fault_set
+from cext.base.pool cimport pool_find
 from cext.core.api cimport Arrival
 from cext.core.budget cimport budget_on_chunk
 from cext.core.credit cimport credit_on_chunk, credit_on_demand
 from cext.core.due cimport due_ack, due_control, due_data
-from cext.core.fault cimport E_CLOSED, E_PEER_FAILED, Fault, fault_set
 from cext.core.frames cimport frames_have, frames_receive
 from cext.core.lane cimport lane_is_running_dry, link_is_known
 from cext.core.ledger cimport ledger_add, ledger_echo, ledger_has, ledger_in_range
 from cext.core.packet cimport (
-    DATA_HEADER_BYTES, ECHO_BLOCK, ECHO_MARKED, ECHO_NUMBER, FLAG_BYE, FLAG_CANCELLED, FLAG_IN_LINE,
-    FLAG_MORE, FLAG_PROBE, KIND_CONTROL, KIND_DATA, KIND_HELLO, KIND_RESET, KIND_WELCOME,
-    PROTOCOL_VERSION, EAGER_ALLOWANCE_MAX, Address, Control, Data, Echo, Greeting, Header, ahead)
+    DATA_HEADER_BYTES, EAGER_ALLOWANCE_MAX, ECHO_BLOCK, ECHO_MARKED, ECHO_NUMBER, FLAG_BYE,
+    FLAG_CANCELLED, FLAG_IN_LINE, FLAG_MORE, FLAG_PROBE, KIND_CONTROL, KIND_DATA, KIND_HELLO,
+    KIND_RESET, KIND_WELCOME, PROTOCOL_VERSION, Address, Control, Data, Echo, Greeting, Header,
+    ahead)
 from cext.core.pipes cimport pipes_admit
-from cext.core.pool cimport pool_find
 from cext.core.receiving cimport receiving_on_chunk
 from cext.core.recovery cimport recovery_oldest, recovery_on_ack
 from cext.core.sending cimport (

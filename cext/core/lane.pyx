@@ -1,4 +1,4 @@
-from cext.core.pool cimport pool_find
+from cext.base.pool cimport pool_find
 from cext.core.state cimport LANE_MAX, NEVER, Lane, Queued
 
 cdef enum:

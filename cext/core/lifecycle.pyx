@@ -3,15 +3,15 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
+from cext.base.fault cimport E_CANCELLED, Fault, fault_set
+from cext.base.list cimport list_first
+from cext.base.pool cimport SLOT_BITS, pool_at, pool_destroy, pool_init
+from cext.base.rng cimport random_next, random_seed
 from cext.core.budget cimport budget_init
-from cext.core.fault cimport E_CANCELLED, Fault, fault_set
 from cext.core.flows cimport flow_cancel, flow_free_indexes
 from cext.core.lane cimport lane_deadline, lane_expire, lane_init
-from cext.core.links cimport list_first
 from cext.core.packet cimport NAME_BYTES
 from cext.core.pipes cimport pipes_abandon
-from cext.core.pool cimport SLOT_BITS, pool_at, pool_destroy, pool_init
-from cext.core.randomness cimport random_next, random_seed
 from cext.core.session cimport session_drop
 from cext.core.state cimport (
     NEVER, Block, Config, Core, Flow, Listener, Peer, PeerPipes, Pipe, PostNote, Request, Sent)

@@ -3,13 +3,15 @@
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
+from cext.base.list cimport list_first, list_pop, list_remove
+from cext.base.pool cimport pool_at
+from cext.base.rng cimport random_below
 from cext.core.api cimport Packet
 from cext.core.credit cimport credit_distribute, credit_eager_allowance, credit_speculate
 from cext.core.due cimport due_control, due_data
 from cext.core.frames cimport frames_next_block
 from cext.core.lane cimport lane_enter, lane_has_room, lane_rest, link_is_known
 from cext.core.ledger cimport ledger_sack_words, ledger_word
-from cext.core.links cimport list_first, list_pop, list_remove
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, FLAG_BYE, FLAG_CANCELLED, FLAG_IN_LINE, FLAG_LAST, FLAG_MORE,
     FLAG_PROBE, FLAG_RESENT, FLAG_STARVED, KIND_CONTROL, KIND_DATA, KIND_HELLO, KIND_RESET,
@@ -17,8 +19,6 @@ from cext.core.packet cimport (
     ahead)
 from cext.core.paths cimport paths_for_chunk, paths_for_control, paths_other
 from cext.core.pipes cimport pipes_enter, pipes_have_room
-from cext.core.pool cimport pool_at
-from cext.core.randomness cimport random_below
 from cext.core.recovery cimport (
     recovery_first_lost, recovery_has_room, recovery_new, recovery_repeat_block, recovery_sent)
 from cext.core.sending cimport sending_cut, sending_demand, sending_lacks_credit

@@ -1,10 +1,10 @@
 from libc.stdint cimport uint64_t
 
-from cext.core.bits cimport count_bits, lowest_bit
+from cext.base.bits cimport count_bits, lowest_bit
+from cext.base.rng cimport random_below
 from cext.core.due cimport due_control
 from cext.core.lane cimport link_is_known
 from cext.core.packet cimport FIRST_PIPE_PATH
-from cext.core.randomness cimport random_below
 from cext.core.shares cimport has_shares, shares_delivered, shares_next, shares_overtaken
 from cext.core.state cimport NEVER, TOKENS_MAX, Path
 

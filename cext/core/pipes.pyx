@@ -1,16 +1,16 @@
 from libc.string cimport memcpy
 
+from cext.base.fault cimport E_DEVICE, E_MEMORY, E_PROTOCOL
+from cext.base.list cimport list_append, list_first, list_next, list_pop, list_remove
+from cext.base.pool cimport pool_at, pool_find, pool_give, pool_take
+from cext.base.rng cimport random_below
 from cext.core.due cimport due_data, due_probes
-from cext.core.fault cimport E_DEVICE, E_MEMORY, E_PROTOCOL
 from cext.core.flows cimport flow_fail
 from cext.core.frames cimport frames_append, frames_append_id
-from cext.core.links cimport list_append, list_first, list_next, list_pop, list_remove
 from cext.core.packet cimport (
     FIRST_PIPE_PATH, FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER, PIPES_MAX, Offer, PipeEnd)
 from cext.core.piping cimport (
     LABEL_MAX, ORDER_CLOSE, ORDER_CONNECT, ORDER_JOIN, ORDER_OPEN, PipeOrder)
-from cext.core.pool cimport pool_at, pool_find, pool_give, pool_take
-from cext.core.randomness cimport random_below
 from cext.core.recovery cimport recovery_on_fenced
 from cext.core.requests cimport requests_end_exposure
 from cext.core.sending cimport sending_lacks_credit

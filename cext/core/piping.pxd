@@ -13,7 +13,7 @@
 
 from libc.stdint cimport uint32_t, uint64_t
 
-from cext.core.links cimport list_first
+from cext.base.list cimport list_first
 from cext.core.packet cimport Address, PipeEnd
 from cext.core.state cimport Core, Pipe
 

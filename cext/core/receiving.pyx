@@ -1,17 +1,17 @@
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 
-from cext.core.credit cimport credit_speculate, eager_cost
-from cext.core.fault cimport (
+from cext.base.fault cimport (
     E_CANCELLED, E_MEMORY, E_PROTOCOL, E_TOO_LARGE, E_USAGE, OK, Fault, fault_set)
+from cext.base.index cimport index_add, index_first, index_flatten, index_remove
+from cext.base.list cimport List, list_first, list_next
+from cext.base.pool cimport pool_find, pool_give, pool_take
+from cext.core.credit cimport credit_speculate, eager_cost
 from cext.core.frames cimport frames_append
-from cext.core.index cimport index_add, index_first, index_flatten, index_remove
-from cext.core.links cimport List, list_first, list_next
 from cext.core.packet cimport (
     CHUNK_ALIGN, EAGER_ALLOWANCE_MAX, EAGER_BYTES_MAX, FLAG_LAST, FRAME_POST, MEMORY_DEVICE,
     MEMORY_PLAIN, Post)
 from cext.core.pipes cimport pipes_shut_out
-from cext.core.pool cimport pool_find, pool_give, pool_take
 from cext.core.requests cimport (
     request_await_match, request_create, request_finish, request_is_live, request_move)
 from cext.core.sending cimport chunks_in

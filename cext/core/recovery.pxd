@@ -8,7 +8,7 @@
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from cext.core.links cimport list_first
+from cext.base.list cimport list_first
 from cext.core.packet cimport SEQUENCE_SPAN, Control
 from cext.core.state cimport Core, Flow, Peer, Sent
 

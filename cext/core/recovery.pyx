@@ -1,18 +1,18 @@
 from libc.stdint cimport uint8_t
 
+from cext.base.fault cimport E_MEMORY
+from cext.base.list cimport List, list_append, list_next, list_pop, list_remove
+from cext.base.pool cimport pool_give, pool_take
 from cext.core.api cimport core_departed
 from cext.core.budget cimport budget_meet
 from cext.core.delay cimport delay_sample
 from cext.core.due cimport due_ack, due_control, due_probes
-from cext.core.fault cimport E_MEMORY
 from cext.core.lane cimport lane_meet, link_is_known
-from cext.core.links cimport List, list_append, list_next, list_pop, list_remove
 from cext.core.packet cimport (
     CONTROL_SPAN, ECHO_BLOCK, ECHO_MARKED, ECHO_NUMBER, MEMORY_PLAIN, PATHS_MAX, Echo, ahead)
 from cext.core.paths cimport (
     paths_answered, paths_delivered, paths_leave, paths_lost, paths_overtaken)
 from cext.core.pipes cimport pipes_expose, pipes_holder, pipes_stalled
-from cext.core.pool cimport pool_give, pool_take
 from cext.core.sending cimport sending_acknowledged
 from cext.core.session cimport session_doom
 from cext.core.state cimport NEVER, PROBES_KEPT, Block, Pipe, Probe

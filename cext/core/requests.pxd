@@ -1,6 +1,6 @@
 # The life of a request, common to sends and receives.
 
-from cext.core.fault cimport Fault
+from cext.base.fault cimport Fault
 from cext.core.state cimport STAGE_FINISHED, Buffer, Core, Flow, Request
 
 # Checks the buffers and makes a group of unmatched requests, not yet in any stage's list.

@@ -1,13 +1,13 @@
 from libc.stdint cimport uint64_t
 
-from cext.core.fault cimport E_CANCELLED, E_MEMORY, E_TOO_LARGE, E_USAGE, OK, fault_set
+from cext.base.fault cimport E_CANCELLED, E_MEMORY, E_TOO_LARGE, E_USAGE, OK, fault_set
+from cext.base.index cimport index_add, index_remove
+from cext.base.list cimport (
+    ListNode, list_append, list_first, list_insert, list_next, list_pop, list_remove)
+from cext.base.pool cimport pool_give, pool_take
 from cext.core.flows cimport flow_cancel, flow_free_if_unused
-from cext.core.index cimport index_add, index_remove
-from cext.core.links cimport (
-    Link, list_append, list_first, list_insert, list_next, list_pop, list_remove)
 from cext.core.packet cimport CHUNK_ALIGN, MEMORY_PLAIN
 from cext.core.piping cimport core_exposed
-from cext.core.pool cimport pool_give, pool_take
 from cext.core.state cimport FLOW_ENDED, GROUP_MAX, STAGE_SETTLING, STAGE_UNMATCHED, Stage
 from cext.core.turns cimport PRIORITIES
 from cext.core.watchdog cimport watchdog_arm
@@ -30,7 +30,7 @@ cdef inline void enlist(Request* request) noexcept nogil:
 
 cdef inline void unlist(Request* request) noexcept nogil:
     cdef Flow* flow = request.flow
-    cdef Link* previous
+    cdef ListNode* previous
     if request.stage == STAGE_UNMATCHED:
         index_remove(&flow.by_tag, &request.entry)
         list_remove(&flow.unmatched, &request.link)

@@ -1,15 +1,15 @@
 from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 
+from cext.base.fault cimport E_CLOSED, E_MEMORY, E_TOO_LARGE, E_USAGE, OK, Fault, fault_set
+from cext.base.index cimport index_add, index_first, index_flatten, index_last, index_remove
+from cext.base.list cimport list_first, list_next
+from cext.base.pool cimport pool_give, pool_take
 from cext.core.credit cimport eager_cost
 from cext.core.due cimport due_data, due_probes
-from cext.core.fault cimport E_CLOSED, E_MEMORY, E_TOO_LARGE, E_USAGE, OK, Fault, fault_set
 from cext.core.frames cimport frames_append, frames_append_id
-from cext.core.index cimport index_add, index_first, index_flatten, index_last, index_remove
-from cext.core.links cimport list_first, list_next
 from cext.core.packet cimport (
     EAGER_BYTES_MAX, FRAME_EAGER, FRAME_OVERSIZE, FRAME_WITHDRAWN, MEMORY_DEVICE, Eager, Oversize)
-from cext.core.pool cimport pool_give, pool_take
 from cext.core.recovery cimport recovery_cancel
 from cext.core.requests cimport (
     request_await_match, request_create, request_finish, request_is_live, request_move,

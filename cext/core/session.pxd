@@ -5,8 +5,8 @@
 
 from libc.stdint cimport uint8_t, uint64_t
 
+from cext.base.fault cimport Fault
 from cext.core.api cimport Packet
-from cext.core.fault cimport Fault
 from cext.core.packet cimport Address, Greeting, Handle, Header
 from cext.core.state cimport Core, Peer
 

@@ -2,19 +2,19 @@ from libc.stdint cimport uint32_t
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memcpy
 
+from cext.base.fault cimport E_CLOSED, E_DEVICE, E_PEER_FAILED, fault_set
+from cext.base.list cimport List, list_append, list_first, list_next, list_pop, list_remove
+from cext.base.pool cimport pool_at, pool_find, pool_give, pool_take
+from cext.base.rng cimport random_next
 from cext.core.credit cimport credit_forget
 from cext.core.delay cimport FIRST_TIMEOUT_NS
 from cext.core.due cimport due_ack, due_control, due_probes
-from cext.core.fault cimport E_CLOSED, E_DEVICE, E_PEER_FAILED, fault_set
 from cext.core.flows cimport flow_end, flow_reopen
 from cext.core.frames cimport frames_forget
 from cext.core.lane cimport link_is_known
-from cext.core.links cimport List, list_append, list_first, list_next, list_pop, list_remove
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, KIND_HELLO, NAME_BYTES, PACKET_BYTES_MIN)
 from cext.core.pipes cimport pipes_forget
-from cext.core.pool cimport pool_at, pool_find, pool_give, pool_take
-from cext.core.randomness cimport random_next
 from cext.core.recovery cimport recovery_forget
 from cext.core.state cimport FLOW_CONNECTING, FORMER_PEERS_MAX, RESETS_MAX, Flow, PeerPipes, Reset
 from cext.core.timers cimport timer_clear, timer_set

@@ -1,6 +1,6 @@
 from libc.stdint cimport uint64_t
 
-from cext.core.bits cimport lowest_bit
+from cext.base.bits cimport lowest_bit
 from cext.core.packet cimport FIRST_PIPE_PATH
 from cext.core.state cimport Path, PeerPipes
 

@@ -5,13 +5,13 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
-from cext.core.fault cimport Fault
-from cext.core.index cimport Entry, Index
-from cext.core.links cimport Link, List
+from cext.base.fault cimport Fault
+from cext.base.index cimport Entry, Index
+from cext.base.list cimport List, ListNode
+from cext.base.pool cimport Pool
 from cext.core.packet cimport (
     BLOCK_BYTES, CONTROL_SPAN, ECHOES_MAX, NAME_BYTES, PATHS_MAX, PIPES_MAX, SEQUENCE_SPAN, Address,
     Echo, PipeEnd, Post)
-from cext.core.pool cimport Pool
 from cext.core.turns cimport PRIORITIES, Turn, Turns
 
 cdef extern from *:
@@ -94,9 +94,9 @@ cdef struct Request:
     Request* leader
     int unfinished          # buffers of the group
     Stage stage
-    Link link               # in the list for `stage`; once finished, in core.exposed or core.done
+    ListNode link           # in the list for `stage`; once finished, in core.exposed or core.done
     Entry entry             # in flow.by_tag while unmatched, or else perhaps flow.by_buffer
-    Link owned              # in flow.requests
+    ListNode owned              # in flow.requests
     int outcome             # of this buffer alone
     uint64_t progress       # bytes cut into chunks, or bytes placed
     bint has_end            # the last chunk has been cut, or has arrived
@@ -131,14 +131,14 @@ cdef struct Flow:
     uint64_t remote_id      # 0 until accepted
     uint64_t token          # of the listener
     bint closed             # the caller has let go; freed with its last request
-    Link link               # in peer.flows
-    Link queued             # in listener.flows, until accepted
+    ListNode link               # in peer.flows
+    ListNode queued             # in listener.flows, until accepted
     Turn turn               # in peer.ready, while `matched` has chunks to cut
     List requests           # every request not yet released
     List unmatched          # in posting order
     Index by_tag            # the same, less buffers that no eager message can be for
     List matched            # sends with chunks still to cut, by priority and matching order
-    Link* last_matched[PRIORITIES]  # of each priority, or NULL
+    ListNode* last_matched[PRIORITIES]  # of each priority, or NULL
     List flying             # starving sends, and claimed buffers
     Index notes             # by tag. Sender: unmatched posts; receiver: unmatched eager messages
     Index by_buffer         # sender: those posts by id, or once `dropping` the matched sends
@@ -162,7 +162,7 @@ cdef struct PostNote:
 cdef struct Block:
     # Frames on their way out, frames that came early, or an eager message without a buffer.
     uint64_t id
-    Link link
+    ListNode link
     Entry by_tag            # in flow.notes
     uint64_t index
     uint32_t length
@@ -171,7 +171,7 @@ cdef struct Block:
 cdef struct Sent:
     # An unacknowledged chunk or block.
     uint64_t id
-    Link link               # in peer.sent or peer.sent_blocks, by sequence number
+    ListNode link               # in peer.sent or peer.sent_blocks, by sequence number
     Request* request        # NULL for a block or a cancelled chunk
     Block* block
     uint64_t offset
@@ -220,9 +220,9 @@ cdef struct Pipe:
     PipeEnd remote
     void* held              # the wire's state for it; NULL before it is made, and once it is closed
     int order               # the one that the wire has, or is about to get; or 0
-    Link ordering           # in core.pipes.orders
+    ListNode ordering           # in core.pipes.orders
     uint64_t exposure       # not 0 if, until closed, it can touch memory that is being given back
-    Link exposing           # in core.pipes.exposing
+    ListNode exposing           # in core.pipes.exposing
     bint fenced             # outgoing: the peer's end is gone, or was never made
     uint64_t chunks         # that went, or came, by it
     uint32_t queued         # of those, with the wire
@@ -251,7 +251,7 @@ cdef struct PeerPipes:
     uint32_t samples        # behind mean_delay_ns, up to a few
     int64_t mean_delay_ns   # a double would decay into denormals, which are slow
     double lateness_per_ns
-    Link blocked            # in core.pipes.blocked
+    ListNode blocked            # in core.pipes.blocked
     int setbacks            # pipes in a row that were refused, or could not be made
     int64_t retry_ns        # no pipe is opened before this; 0 if any time will do
     int64_t lacking_ns      # time spent so, with no pipe ready
@@ -313,8 +313,8 @@ cdef struct Peer:
     bint waiting            # for an acknowledgement or a grant
 
     # What to transmit
-    Link control_due        # in core.control_due
-    Link data_due           # in core.data_due
+    ListNode control_due        # in core.control_due
+    ListNode data_due           # in core.data_due
     bint hello_due
     bint welcome_due
     bint ack_due
@@ -407,7 +407,7 @@ cdef struct Peer:
 
     # Granting
     Turn turn               # in core.hungry
-    Link speculating        # in core.speculating
+    ListNode speculating        # in core.speculating
     uint32_t demand
     uint32_t granted
     uint32_t received

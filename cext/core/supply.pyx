@@ -1,11 +1,11 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from cext.core.bits cimport count_bits
+from cext.base.bits cimport count_bits
+from cext.base.fault cimport E_DEVICE
+from cext.base.list cimport list_append
+from cext.base.pool cimport pool_at
 from cext.core.due cimport due_data
-from cext.core.fault cimport E_DEVICE
-from cext.core.links cimport list_append
 from cext.core.pipes cimport pipes_end, pipes_have_room, pipes_open, pipes_stalled
-from cext.core.pool cimport pool_at
 from cext.core.session cimport session_doom
 from cext.core.state cimport PIPE_OFFERED, PIPE_READY, Pipe
 from cext.core.watchdog cimport watchdog_arm

@@ -4,8 +4,8 @@
 
 from libc.stdint cimport uint8_t
 
-from cext.core.bits cimport lowest_bit
-from cext.core.links cimport Link, List, list_append, list_first, list_remove
+from cext.base.bits cimport lowest_bit
+from cext.base.list cimport List, ListNode, list_append, list_first, list_remove
 
 cdef enum:
     PRIORITIES = 8          # 0 is the most urgent
@@ -13,7 +13,7 @@ cdef enum:
     TURNS_PER_SHARED = 8
 
 cdef struct Turn:
-    Link link
+    ListNode link
     uint8_t priority
 
 cdef struct Turns:

@@ -1,9 +1,9 @@
 from libc.stdint cimport int64_t
 from libc.stdio cimport snprintf
 
+from cext.base.fault cimport E_DEVICE, E_MEMORY, E_PEER_FAILED, E_UNREACHABLE
 from cext.core.credit cimport credit_deadline, credit_reclaim
 from cext.core.due cimport due_control, due_probes
-from cext.core.fault cimport E_DEVICE, E_MEMORY, E_PEER_FAILED, E_UNREACHABLE
 from cext.core.packet cimport WIRE_UDP
 from cext.core.paths cimport paths_probe
 from cext.core.pipes cimport pipes_flush

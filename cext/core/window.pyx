@@ -1,4 +1,4 @@
-from cext.core.bits cimport count_bits
+from cext.base.bits cimport count_bits
 from cext.core.lane cimport link_is_known
 from cext.core.shares cimport has_shares, shares_forget
 

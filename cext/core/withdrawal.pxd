@@ -2,7 +2,7 @@
 
 from libc.string cimport memcpy
 
-from cext.core.fault cimport E_CANCELLED
+from cext.base.fault cimport E_CANCELLED
 from cext.core.frames cimport frames_append_id
 from cext.core.packet cimport FRAME_WITHDRAW
 from cext.core.requests cimport request_finish

@@ -9,10 +9,10 @@ from cpython.mem cimport PyMem_Calloc, PyMem_Free
 from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libc.string cimport memset
 
-from cext.core.varargs cimport va_end, va_list, va_start, vsnprintf
-from cext.driver cimport replay, table_calls as calls
-from cext.system.threads cimport (
+from cext.base.threads cimport (
     atomic_get, atomic_set, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
+from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
+from cext.driver cimport replay, table_calls as calls
 
 cdef enum:
     LOG_LINES = 256

@@ -2,9 +2,9 @@
 
 from libc.stdint cimport uint64_t
 
-from cext.core.fault cimport Fault
-from cext.runtime.engine cimport Engine
-from cext.runtime.pins cimport Pin
+from cext.base.fault cimport Fault
+from cext.engine.engine cimport Engine
+from cext.engine.mr_cache cimport MrEntry
 
 cdef struct Allocation:
     char* address
@@ -21,4 +21,4 @@ cdef extern int allocation_export(
     const Allocation* allocation, int* dmabuf, Fault* fault) noexcept nogil
 # Registers it as a DMA-BUF if both CUDA and the NIC can, and otherwise by its address.
 cdef extern int allocation_pin(
-    Engine* engine, const Allocation* allocation, Pin** pin, Fault* fault) noexcept nogil
+    Engine* engine, const Allocation* allocation, MrEntry** pin, Fault* fault) noexcept nogil

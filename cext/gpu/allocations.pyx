@@ -2,13 +2,13 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memset
 from posix.unistd cimport close
 
-from cext.core.fault cimport E_DEVICE, OK, Fault, fault_set
+from cext.base.fault cimport E_DEVICE, OK, Fault, fault_set
+from cext.engine.engine cimport Engine
+from cext.engine.mr_cache cimport MrEntry, mr_acquire, span_widen
 from cext.gpu.cuda cimport (
     HANDLE_DMA_BUF, MEMORY_TYPE_DEVICE, POINTER_BUFFER_ID, POINTER_IS_GPU_DIRECT_RDMA_CAPABLE,
     POINTER_IS_LEGACY_IPC_CAPABLE, POINTER_IS_MANAGED, POINTER_MEMORY_BLOCK_ID, POINTER_MEMORY_TYPE,
     cuda, cuda_check)
-from cext.runtime.engine cimport Engine
-from cext.runtime.pins cimport Pin, pin_acquire, span_widen
 from cext.wire.interface cimport Span
 
 
@@ -76,14 +76,14 @@ cdef public int allocation_export(
 
 
 cdef public int allocation_pin(
-    Engine* engine, const Allocation* allocation, Pin** pin, Fault* fault,
+    Engine* engine, const Allocation* allocation, MrEntry** pin, Fault* fault,
 ) noexcept nogil:
     cdef Span span = pages_of(allocation)
     cdef Fault as_dmabuf, by_address
     if not engine.device.gpu_by_dmabuf:
         fault_set(&as_dmabuf, E_DEVICE, "the NIC takes no DMA-BUFs")
     elif allocation_export(allocation, &span.dmabuf, &as_dmabuf) == OK:
-        as_dmabuf.code = pin_acquire(engine, &span, allocation.identity, pin, &as_dmabuf)
+        as_dmabuf.code = mr_acquire(engine, &span, allocation.identity, pin, &as_dmabuf)
         close(span.dmabuf)
         if as_dmabuf.code == OK:
             return OK
@@ -95,7 +95,7 @@ cdef public int allocation_pin(
             "mappings; set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False")
     elif not engine.device.gpu_by_address:
         fault_set(&by_address, E_DEVICE, "the nvidia-peermem module is not loaded")
-    elif pin_acquire(engine, &span, allocation.identity, pin, &by_address) == OK:
+    elif mr_acquire(engine, &span, allocation.identity, pin, &by_address) == OK:
         return OK
     if not allocation.rdma_capable:
         fault_set(

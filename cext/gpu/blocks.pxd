@@ -7,11 +7,11 @@
 
 from libc.stdint cimport uint64_t
 
-from cext.core.fault cimport Fault
-from cext.core.links cimport Link, List
-from cext.runtime.engine cimport Engine
-from cext.runtime.pins cimport Pin
-from cext.system.threads cimport pthread_mutex_t
+from cext.base.fault cimport Fault
+from cext.base.list cimport List, ListNode
+from cext.base.threads cimport pthread_mutex_t
+from cext.engine.engine cimport Engine
+from cext.engine.mr_cache cimport MrEntry
 
 cdef enum:
     BLOCK_PINNED            # on the host
@@ -23,12 +23,12 @@ cdef struct Block:
     char* data
     uint64_t size
     int kind
-    Pin* pin                # its slab's; NULL if the NIC cannot reach that
+    MrEntry* pin                # its slab's; NULL if the NIC cannot reach that
 
     # Under the store's lock
     Block* before           # its neighbours in the slab, which are not idle if it is
     Block* after
-    Link idle
+    ListNode idle
 
 cdef struct Store:
     # The blocks of one GPU and engine. All zeros but the first two is an empty one.

@@ -2,13 +2,13 @@ from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
-from cext.core.fault cimport E_MEMORY, OK, Fault, fault_set
-from cext.core.links cimport List, list_append, list_first, list_next, list_pop, list_remove
+from cext.base.fault cimport E_MEMORY, OK, Fault, fault_set
+from cext.base.list cimport List, list_append, list_first, list_next, list_pop, list_remove
+from cext.base.log cimport LOG_WARN, log_write
+from cext.base.threads cimport pthread_mutex_lock, pthread_mutex_unlock
+from cext.engine.mr_cache cimport engine_reaches_memory, mr_acquire, mr_release
 from cext.gpu.allocations cimport Allocation, allocation_find, allocation_pin
 from cext.gpu.cuda cimport cuda, cuda_check
-from cext.runtime.pins cimport engine_reaches_memory, pin_acquire, pin_release
-from cext.system.log cimport LOG_WARN, log_write
-from cext.system.threads cimport pthread_mutex_lock, pthread_mutex_unlock
 from cext.wire.interface cimport Span
 
 cdef enum:
@@ -31,7 +31,7 @@ cdef void offer_to_nic(Store* store, Block* block) noexcept nogil:
         span.address = block.data
         span.length = block.size
         span.dmabuf = -1
-        code = pin_acquire(store.engine, &span, 0, &block.pin, &fault)
+        code = mr_acquire(store.engine, &span, 0, &block.pin, &fault)
     elif block.kind == BLOCK_DEVICE_DIRECT and allocation_find(block.data, block.size, &allocation):
         code = allocation_pin(store.engine, &allocation, &block.pin, &fault)
     if code != OK:
@@ -149,7 +149,7 @@ cdef public void store_trim(Store* store) noexcept nogil:
     pthread_mutex_unlock(&store.lock)
     while slabs.first != NULL:
         block = <Block*>list_pop(&slabs)
-        pin_release(block.pin)
+        mr_release(block.pin)
         if block.kind == BLOCK_PINNED:
             cuda().free_pinned(block.data)
         else:

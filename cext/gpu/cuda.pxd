@@ -5,7 +5,7 @@
 
 from libc.stdint cimport uint64_t
 
-from cext.core.fault cimport Fault
+from cext.base.fault cimport Fault
 
 cdef enum:
     CUDA_OUT_OF_MEMORY = 2

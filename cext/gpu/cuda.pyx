@@ -1,7 +1,7 @@
 from libc.string cimport strlen
 from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
 
-from cext.core.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
+from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 
 cdef extern from *:
     "static __thread int entered, callers_capture_mode;"

@@ -1,5 +1,6 @@
 gpu_library = static_library(
-  'gpu', 'allocations.pyx', 'blocks.pyx', 'cuda.pyx', 'job.pyx', 'pump.pyx', 'streams.pyx',
+  'gpu', 'allocations.pyx', 'blocks.pyx', 'cuda.pyx', 'gpu_call.pyx', 'gpu_progress.pyx',
+  'streams.pyx',
   include_directories: cext_includes,
   dependencies: python_headers,
   link_with: [collective_library, engine_library],

@@ -6,8 +6,8 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc
 from libc.string cimport memcpy
 
+from cext.base.threads cimport atomic_get, atomic_set
 from cext.core.state cimport Buffer
-from cext.system.threads cimport atomic_get, atomic_set
 
 cdef enum:
     SLICE_BYTES = 1 << 20

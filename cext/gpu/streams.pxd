@@ -2,7 +2,7 @@
 
 from libc.stdint cimport int64_t
 
-from cext.core.fault cimport Fault
+from cext.base.fault cimport Fault
 
 # Makes later work on `stream` wait for what is now queued on `leader`.
 cdef extern int stream_follow(void* stream, void* leader, Fault* fault) noexcept nogil

@@ -19,34 +19,37 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memset
 
-from cext.collective cimport executor, kernels, program, signature, team as teams
+from cext.base cimport fault as faults
+from cext.base.clock cimport clock_ns
+from cext.base.fault cimport OK, Fault, fault_set
+from cext.base.log cimport LOG_WARN, log_write
+from cext.base.pool cimport Pool, pool_at
+from cext.base.threads cimport atomic_get, atomic_set, sched_yield
+from cext.collective cimport comm as comms, executor, kernels, program, signature
 from cext.collective.placement cimport Placement, Reach
-from cext.core cimport api, fault as faults, packet, state
-from cext.core.fault cimport OK, Fault, fault_set
-from cext.core.pool cimport Pool, pool_at
+from cext.core cimport api, packet, state
 from cext.core.state cimport GROUP_MAX, NEVER, Core
 from cext.core.turns cimport PRIORITIES, PRIORITY_DEFAULT
+from cext.engine.engine cimport (
+    Condition, Engine, engine_acquire, engine_devices, engine_inherited, engine_lock,
+    engine_note_error, engine_poll, engine_release, engine_transmit, engine_unlock, engine_wait)
+from cext.engine.mr_cache cimport (
+    MR_UNSHARED, MrEntry, engine_reaches_memory, mr_acquire, mr_describe, mr_flush, mr_release,
+    mr_share)
 from cext.gpu.allocations cimport Allocation, allocation_export, allocation_find, allocation_pin
 from cext.gpu.blocks cimport BLOCK_PINNED, Block, Store, block_give, block_take, store_trim
 from cext.gpu.cuda cimport (
     CUDA_CAPTURE_IMPLICIT, POINTER_DEVICE_ORDINAL, STREAM_LEGACY, STREAM_NON_BLOCKING,
     STREAM_PRIORITY_HIGHEST, cuda, cuda_check, cuda_enter, cuda_leave, cuda_load)
-from cext.gpu.job cimport Job, Kernel
-from cext.gpu.pump cimport Pump, job_create, job_free, pump_add, pump_start, pump_stop
+from cext.gpu.gpu_call cimport GpuCall, Kernel
+from cext.gpu.gpu_progress cimport (
+    GpuProgress, gpu_call_create, gpu_call_free, gpu_progress_add, gpu_progress_start,
+    gpu_progress_stop)
 from cext.gpu.slices cimport Arrivals, arrivals_waiting, arrivals_watch, next_slice
 from cext.gpu.streams cimport stream_await, stream_follow
 from cext.python cimport dlpack
-from cext.runtime cimport setting_rows
-from cext.runtime.engine cimport (
-    Condition, Engine, engine_acquire, engine_devices, engine_inherited, engine_lock,
-    engine_note_error, engine_poll, engine_release, engine_unlock, engine_wait)
-from cext.runtime.pins cimport (
-    PIN_UNSHARED, Pin, engine_reaches_memory, pin_acquire, pin_describe, pin_flush, pin_release,
-    pin_share)
-from cext.runtime.settings cimport Settings, settings_describe, settings_load
-from cext.system.clock cimport clock_ns
-from cext.system.log cimport LOG_WARN, log_write
-from cext.system.threads cimport atomic_get, atomic_set, sched_yield
+from cext.settings cimport setting_rows
+from cext.settings.settings cimport Settings, settings_describe, settings_load
 from cext.wire.interface cimport DEVICES_MAX, Device, Span, address_format
 
 import bisect

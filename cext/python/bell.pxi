@@ -3,9 +3,8 @@
 # Nothing here drives the engine, so its thread stays asleep on the wire and answers at once. Each
 # subject has a list of waiters, which the core wakes, so only what has changed is looked at.
 
+from cext.engine.engine cimport EventFd, engine_arm_eventfd, engine_signal_eventfds
 from posix cimport unistd
-
-from cext.runtime.engine cimport Alarm, engine_arm, engine_ring
 
 
 cdef List* waiters_of(subject) noexcept:
@@ -47,7 +46,7 @@ cdef class Subscription:
 @cython.final
 @cython.auto_pickle(False)
 cdef class Bell(Child):
-    cdef Alarm alarm
+    cdef EventFd alarm
     cdef dict subscriptions     # by subject
     cdef List woken
     cdef List found             # ready when last looked at; the core leaves these alone
@@ -77,8 +76,8 @@ cdef class Bell(Child):
             engine_lock(self.endpoint.engine)
             for subscription in self.subscriptions.values():
                 move_waiter(&(<Subscription>subscription).waiter, NULL)
-            engine_ring(self.endpoint.engine)   # which also takes this one off the engine's list
-            engine_unlock(self.endpoint.engine, False)
+            engine_signal_eventfds(self.endpoint.engine)   # which also takes this one off the engine's list
+            engine_unlock(self.endpoint.engine)
         return 0
 
     def fileno(self):
@@ -90,10 +89,10 @@ cdef class Bell(Child):
         return ready
 
     cdef void arm_and_unlock(self) noexcept:
-        engine_arm(self.endpoint.engine, &self.alarm)
+        engine_arm_eventfd(self.endpoint.engine, &self.alarm)
         if self.woken.first != NULL or self.endpoint.queues_due.first != NULL:
-            engine_ring(self.endpoint.engine)
-        engine_unlock(self.endpoint.engine, False)
+            engine_signal_eventfds(self.endpoint.engine)
+        engine_unlock(self.endpoint.engine)
 
     def watch(self, subject):
         """Whether a transfer is done, a flow open or a listener able to accept.
@@ -115,7 +114,7 @@ cdef class Bell(Child):
         if subscription is not None and self.is_open and self.endpoint.try_enter():
             engine_lock(self.endpoint.engine)
             move_waiter(&subscription.waiter, NULL)
-            engine_unlock(self.endpoint.engine, False)
+            engine_unlock(self.endpoint.engine)
             self.endpoint.leave()
 
     def ready(self):

@@ -19,7 +19,8 @@ cdef int cancel_send(Flow flow, Transfer send) except -1:
         freed = send.spare.data != NULL
         if freed:
             withdrawal.core_move_send(send.request, send.spare.data)
-    engine_unlock(flow.endpoint.engine, True)
+    engine_transmit(flow.endpoint.engine)
+    engine_unlock(flow.endpoint.engine)
     if freed:
         flow.reap([send])
     if send.request != NULL and send.spare.data == NULL:

@@ -1,6 +1,6 @@
 # Devices.
 
-from cext.wire.udp cimport InterfaceAddress, udp_addresses
+from cext.wire.udp.udp cimport InterfaceAddress, udp_addresses
 
 
 cdef int find_devices(const Settings* loaded, Device* found) except -1:

@@ -1,8 +1,8 @@
 # An endpoint is one use of an engine, and the owner of what was opened through it.
 
-from cext.core.links cimport (
-    Link, List, list_append, list_first, list_insert, list_next, list_remove)
-from cext.runtime.engine cimport engine_quiesce
+from cext.base.list cimport (
+    List, ListNode, list_append, list_first, list_insert, list_next, list_remove)
+from cext.engine.engine cimport engine_quiesce
 
 cdef enum:
     # How often a wait looks for signals that another thread received, and for being closed.
@@ -114,7 +114,9 @@ cdef class Endpoint:
                 else:
                     holds = engine_wait(
                         self.engine, condition, context, min(left_ns, <int64_t>WAIT_SLICE_NS))
-                engine_unlock(self.engine, left_ns == 0)
+                if left_ns == 0:
+                    engine_transmit(self.engine)
+                engine_unlock(self.engine)
             if holds or left_ns == 0:
                 return holds
             PyErr_CheckSignals()
@@ -125,7 +127,7 @@ cdef class Endpoint:
             with nogil:
                 engine_lock(self.engine)
                 engine_quiesce(self.engine, exposure)
-                engine_unlock(self.engine, False)
+                engine_unlock(self.engine)
 
     def listen(self):
         cdef Listener listener = Listener.__new__(Listener)
@@ -135,7 +137,7 @@ cdef class Endpoint:
         try:
             listener.attach(self)
             code = api.core_listen(engine_lock(self.engine), &listener.listener, &handle, &fault)
-            engine_unlock(self.engine, False)
+            engine_unlock(self.engine)
             check(code, &fault)
         finally:
             self.leave()
@@ -153,7 +155,8 @@ cdef class Endpoint:
             code = api.core_connect(engine_lock(self.engine), raw, label, &flow.flow, &fault)
             if code == OK:
                 flow.describe()
-            engine_unlock(self.engine, True)
+            engine_transmit(self.engine)
+            engine_unlock(self.engine)
             check(code, &fault)
         finally:
             self.leave()
@@ -224,7 +227,8 @@ cdef class Listener(Child):
             self.listener = NULL
             list_remove(&core.done, &self.bell.link)
             wake_waiters(core, &self.waiters)
-            engine_unlock(self.endpoint.engine, True)
+            engine_transmit(self.endpoint.engine)
+            engine_unlock(self.endpoint.engine)
         return 0
 
     def accept(self, Flow flow not None, timeout):
@@ -246,7 +250,7 @@ cdef class Listener(Child):
                 flow.flow = api.core_accept(core, self.listener)
                 if flow.flow != NULL:
                     flow.describe()
-                engine_unlock(self.endpoint.engine, False)
+                engine_unlock(self.endpoint.engine)
                 check(closing.code, &closing)
         finally:
             self.endpoint.leave()
@@ -256,4 +260,5 @@ cdef class Listener(Child):
         if flow.flow != NULL and self.listener != NULL and flow.detach():
             api.core_put_back(engine_lock(self.endpoint.engine), self.listener, flow.flow)
             flow.flow = NULL
-            engine_unlock(self.endpoint.engine, True)
+            engine_transmit(self.endpoint.engine)
+            engine_unlock(self.endpoint.engine)

@@ -1,6 +1,6 @@
 # Flows: posting requests, and waiting for them.
 
-from cext.core.index cimport index_flatten
+from cext.base.index cimport index_flatten
 
 cdef enum:
     REAP_MIN = 64
@@ -71,7 +71,8 @@ cdef class Flow(Child):
             wake_waiters(core, &self.waiters)
             for queue in self.queues.values():
                 move_waiter(&(<TagQueue>queue).waiter, NULL)
-            engine_unlock(self.endpoint.engine, True)
+            engine_transmit(self.endpoint.engine)
+            engine_unlock(self.endpoint.engine)
         # Whichever thread closed it, nobody returns before its buffers are free.
         if (self.transfers or self.queues) and self.endpoint.try_enter():
             try:
@@ -94,7 +95,7 @@ cdef class Flow(Child):
         cdef Core* core = engine_lock(self.endpoint.engine)
         for transfer in transfers:
             (<Transfer>transfer).settle(core)
-        engine_unlock(self.endpoint.engine, False)
+        engine_unlock(self.endpoint.engine)
         return self.forget(transfers)
 
     cdef int forget(self, list transfers) except -1:
@@ -157,10 +158,12 @@ cdef class Flow(Child):
             if transfer.posted and not self.sending:
                 self.enrol(transfer)
             if self.queues:
-                engine_unlock(engine, True)     # No other thread may come between it and its queue.
+                engine_transmit(engine)
+                engine_unlock(engine)     # No other thread may come between it and its queue.
             else:
                 with nogil:
-                    engine_unlock(engine, True)
+                    engine_transmit(engine)
+                    engine_unlock(engine)
             if code != OK:
                 self.transfers.discard(transfer)
             elif self.queues:
@@ -217,7 +220,7 @@ cdef class Flow(Child):
             self.require_open()
             engine_lock(self.endpoint.engine)
             fault = self.flow.fault
-            engine_unlock(self.endpoint.engine, False)
+            engine_unlock(self.endpoint.engine)
             check(fault.code, &fault)
         finally:
             self.endpoint.leave()
@@ -296,7 +299,8 @@ cdef class Flow(Child):
             if aborts and self.flow != NULL:
                 api.core_abort(core, self.flow, 0, reason)
                 exposure = self.flow.exposure
-            engine_unlock(self.endpoint.engine, True)
+            engine_transmit(self.endpoint.engine)
+            engine_unlock(self.endpoint.engine)
             self.endpoint.quiesce(exposure)
             self.reap([transfer])
         finally:

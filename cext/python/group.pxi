@@ -1,8 +1,8 @@
-# A communicator's team, its programs and its operations in progress.
+# A communicator's comm, its programs and its operations in progress.
 
-from cext.core.links cimport list_append, list_pop, list_remove
+from cext.base.list cimport list_append, list_pop, list_remove
 from cext.core.piping cimport core_exposure
-from cext.runtime.engine cimport engine_quiesce
+from cext.engine.engine cimport engine_quiesce
 
 include "leaving.pxi"
 
@@ -12,21 +12,21 @@ cdef enum:
 
 
 cdef bint has_run(Core* core, void* context) noexcept nogil:
-    cdef const teams.Run* run = (<teams.Run**>context)[0]
+    cdef const comms.Call* run = (<comms.Call**>context)[0]
     return run == NULL or run.done
 
 
 cdef bint is_alerted(Core* core, void* context) noexcept nogil:
-    cdef teams.Team* team = <teams.Team*>context
-    cdef bint alerted = team.alerted
-    team.alerted = False
+    cdef comms.Comm* comm = <comms.Comm*>context
+    cdef bint alerted = comm.alerted
+    comm.alerted = False
     return alerted
 
 
 cdef bint has_drained(Core* core, void* context) noexcept nogil:
     cdef int lane
     for lane in range(signature.URGENCIES):
-        if (<teams.Team*>context).lanes[lane].runs.first != NULL:
+        if (<comms.Comm*>context).lanes[lane].runs.first != NULL:
             return False
     return True
 
@@ -35,8 +35,8 @@ cdef bint has_drained(Core* core, void* context) noexcept nogil:
 @cython.final
 @cython.auto_pickle(False)
 cdef class Group(Child):
-    cdef teams.Team team
-    cdef Pump pump              # started by the first call on a GPU
+    cdef comms.Comm comm
+    cdef GpuProgress pump              # started by the first call on a GPU
     cdef readonly bytes handle
     cdef bytes handles
     cdef object planner
@@ -54,23 +54,23 @@ cdef class Group(Child):
         self.programs = {}
         self.operations = set()
         self.due = []
-        if not teams.team_init(&self.team, rank, world_size):
+        if not comms.comm_init(&self.comm, rank, world_size):
             raise MemoryError()
         endpoint.enter()
         try:
             self.attach(endpoint)
-            code = teams.team_listen(engine_lock(endpoint.engine), &self.team, &handle, &fault)
-            engine_unlock(endpoint.engine, False)
+            code = comms.comm_listen(engine_lock(endpoint.engine), &self.comm, &handle, &fault)
+            engine_unlock(endpoint.engine)
             check(code, &fault)
         finally:
             endpoint.leave()
         self.handle = (<char*>&handle)[:sizeof(handle)]
         if not self.closed:
-            leave_at_exit(&self.membership, endpoint.engine, &self.team)
+            leave_at_exit(&self.membership, endpoint.engine, &self.comm)
 
     def __dealloc__(self):
         Group.shut(self)
-        teams.team_free(&self.team)
+        comms.comm_free(&self.comm)
 
     cdef int shut(self) except -1:
         self.closed = True
@@ -80,7 +80,7 @@ cdef class Group(Child):
         cdef Engine* engine = self.endpoint.engine
         self.endpoint.users += 1
         with nogil:
-            leave_team(engine, &self.team)
+            leave_team(engine, &self.comm)
         try:
             self.reap()
             # Another thread may have settled one, and not yet be done with the GPU.
@@ -88,7 +88,7 @@ cdef class Group(Child):
                 self.release(operation)
         finally:
             with nogil:
-                pump_stop(&self.pump)
+                gpu_progress_stop(&self.pump)
             self.endpoint.leave()
         return 0
 
@@ -101,10 +101,11 @@ cdef class Group(Child):
         self.enter()
         try:
             core = engine_lock(self.endpoint.engine)
-            self.team.equal_shares = not stagger
-            teams.team_join(core, &self.team, <const packet.Handle*>raw)
-            engine_unlock(self.endpoint.engine, True)
-            self.endpoint.wait(teams.team_joined, &self.team, NEVER)
+            self.comm.equal_shares = not stagger
+            comms.comm_join(core, &self.comm, <const packet.Handle*>raw)
+            engine_transmit(self.endpoint.engine)
+            engine_unlock(self.endpoint.engine)
+            self.endpoint.wait(comms.comm_joined, &self.comm, NEVER)
         finally:
             self.endpoint.leave()
 
@@ -124,15 +125,16 @@ cdef class Group(Child):
                 self.compile(operation, collective, algorithm)
                 self.place(operation, operation.compiled.code.step_count)
             except Exception:
-                executor.team_refuse(engine_lock(engine), &self.team)
-                engine_unlock(engine, True)
+                executor.comm_refuse(engine_lock(engine), &self.comm)
+                engine_transmit(engine)
+                engine_unlock(engine)
                 raise
             except BaseException:
                 self.abort("was interrupted in a collective")
                 raise
             self.keep(operation)
-            operation.run = executor.team_start(
-                engine_lock(engine), &self.team, &operation.call, &operation.compiled.code,
+            operation.run = executor.comm_start(
+                engine_lock(engine), &self.comm, &operation.call, &operation.compiled.code,
                 <char*>operation.source.buf, <char*>operation.target.buf, operation.placement())
             self.launched(operation)
         finally:
@@ -141,14 +143,14 @@ cdef class Group(Child):
     def message(self, Operation operation not None, array, peer, tag, bint sending):
         cdef Py_buffer* view = &operation.source if sending else &operation.target
         cdef uint64_t number = index_of(tag, "tag", 2**62 - 2)
-        operation.peer = index_of(peer, "peer", self.team.size)
+        operation.peer = index_of(peer, "peer", self.comm.size)
         borrow(array, view, not sending, "the array")
         cdef Engine* engine = self.enter()
         try:
             self.place(operation, 1)
             self.keep(operation)
-            operation.run = executor.team_message(
-                engine_lock(engine), &self.team, operation.peer, sending, number, <char*>view.buf,
+            operation.run = executor.comm_message(
+                engine_lock(engine), &self.comm, operation.peer, sending, number, <char*>view.buf,
                 view.len, operation.placement())
             self.launched(operation)
         finally:
@@ -163,7 +165,7 @@ cdef class Group(Child):
             name = text_of(signature.call_name(operation.call.call))
             raise _errors.WaitTimeoutError(
                 f"{name or f'the message between it and rank {operation.peer}'} did not finish on "
-                f"rank {self.team.rank} within {timeout} s")
+                f"rank {self.comm.rank} within {timeout} s")
         return self.outcome(operation)
 
     def complete(self, Operation operation not None):
@@ -194,14 +196,15 @@ cdef class Group(Child):
             self.finish(operation, NEVER)
 
     def abort(self, str what):
-        cdef bytes text = f"rank {self.team.rank} {what}".encode(errors="replace")
+        cdef bytes text = f"rank {self.comm.rank} {what}".encode(errors="replace")
         cdef Fault fault
         fault_set(&fault, faults.E_ABORTED, "%s", <const char*>text)
-        fault.detail = self.team.rank
+        fault.detail = self.comm.rank
         if not self.closed:
             engine = self.enter()
-            teams.team_abort(engine_lock(engine), &self.team, &fault)
-            engine_unlock(engine, True)
+            comms.comm_abort(engine_lock(engine), &self.comm, &fault)
+            engine_transmit(engine)
+            engine_unlock(engine)
             self.endpoint.leave()
 
     def drain(self, timeout):
@@ -210,7 +213,7 @@ cdef class Group(Child):
         if not (self.closed or self.endpoint.closed or engine_inherited(self.endpoint.engine)):
             self.enter()
             try:
-                self.endpoint.wait(has_drained, &self.team, deadline_ns)
+                self.endpoint.wait(has_drained, &self.comm, deadline_ns)
             finally:
                 self.endpoint.leave()
 
@@ -228,11 +231,11 @@ cdef class Group(Child):
         if self.endpoint.engine != NULL:
             core = engine_lock(self.endpoint.engine)
             if operation.run == NULL or operation.run.done:
-                self.team.alerted = True
+                self.comm.alerted = True
                 core.events += 1
             else:
                 operation.run.watched = True
-            engine_unlock(self.endpoint.engine, False)
+            engine_unlock(self.endpoint.engine)
 
     def wait_for_ended(self):
         """Waits until watched operations have ended, and hands out their callbacks in order."""
@@ -240,7 +243,7 @@ cdef class Group(Child):
         while self.watched and not self.due:
             self.endpoint.users += 1
             try:
-                self.endpoint.wait(is_alerted, &self.team, NEVER)
+                self.endpoint.wait(is_alerted, &self.comm, NEVER)
                 self.reap()
             finally:
                 self.endpoint.leave()
@@ -270,11 +273,11 @@ cdef class Group(Child):
         if signature.call_reduces(call.call):
             call.op = op_of(op)
         if signature.call_has_root(call.call):
-            call.root = index_of(root, "root", self.team.size)
+            call.root = index_of(root, "root", self.comm.size)
         if call.call == signature.CALL_ALL_TO_ALL:
-            operation.take_blocks(array, out, send_counts, recv_counts, self.team.size)
+            operation.take_blocks(array, out, send_counts, recv_counts, self.comm.size)
         elif call.call != signature.CALL_BARRIER:
-            operation.take_arrays(array, out, self.team.rank, self.team.size)
+            operation.take_arrays(array, out, self.comm.rank, self.comm.size)
         if label is not None:
             operation.dtype = None
             operation.note_type(label.dtype)
@@ -310,7 +313,7 @@ cdef class Group(Child):
         operation.placed = place(
             self.endpoint, &operation.source, &operation.target, &operation.call, steps)
         if operation.job() != NULL and self.pump.engine == NULL and not self.closed:
-            check(pump_start(&self.pump, self.endpoint.engine, &fault), &fault)
+            check(gpu_progress_start(&self.pump, self.endpoint.engine, &fault), &fault)
         return 0
 
     cdef int keep(self, Operation operation) except -1:
@@ -323,17 +326,18 @@ cdef class Group(Child):
     cdef int launched(self, Operation operation) except -1:
         # With the engine locked, which it unlocks.
         cdef Engine* engine = self.endpoint.engine
-        cdef teams.Run* run = operation.run
-        cdef bint unreaped = self.team.ended.first != NULL
+        cdef comms.Call* run = operation.run
+        cdef bint unreaped = self.comm.ended.first != NULL
         operation.failed = run == NULL
         if run != NULL:
             run.owner = <void*>operation
             if run.done:
-                list_append(&self.team.ended, &run.link, run)
+                list_append(&self.comm.ended, &run.link, run)
             if operation.job() != NULL:
-                pump_add(&self.pump, operation.job(), run)
+                gpu_progress_add(&self.pump, operation.job(), run)
         with nogil:
-            engine_unlock(engine, True)
+            engine_transmit(engine)
+            engine_unlock(engine)
         if run == NULL:
             self.release(operation)
         # Operations that nobody waits for must not pin their memory for ever.
@@ -342,17 +346,17 @@ cdef class Group(Child):
     cdef int reap(self) except -1:
         # Settles the operations that have ended, while the engine is kept.
         cdef Operation operation
-        cdef teams.Run* run
+        cdef comms.Call* run
         cdef bint more = True
         while more:
             operation = None
             engine_lock(self.endpoint.engine)
-            run = <teams.Run*>list_pop(&self.team.ended)
-            more = self.team.ended.first != NULL
+            run = <comms.Call*>list_pop(&self.comm.ended)
+            more = self.comm.ended.first != NULL
             if run != NULL:
                 operation = <Operation>run.owner
                 operation.settle()
-            engine_unlock(self.endpoint.engine, False)
+            engine_unlock(self.endpoint.engine)
             if operation is not None:
                 if operation.callbacks is not None:
                     self.due.extend(operation.callbacks)
@@ -367,7 +371,7 @@ cdef class Group(Child):
             # Its requests were dropped unfinished, so the NIC may still be at them.
             with nogil:
                 engine_quiesce(engine, core_exposure(engine_lock(engine)))
-                engine_unlock(engine, False)
+                engine_unlock(engine)
         operation.unpin()
         self.operations.discard(operation)
         return 0
@@ -397,19 +401,19 @@ cdef class Group(Child):
         if operation.deserted:
             error = _errors.PeerError(
                 f"rank {operation.peer} closed its communicator or exited while rank "
-                f"{self.team.rank} needed it")
+                f"{self.comm.rank} needed it")
             error.rank = operation.peer
             raise error
         if operation.size > operation.capacity:
             raise _errors.TruncationError(
-                f"a message of {operation.size} bytes between rank {self.team.rank} and rank "
+                f"a message of {operation.size} bytes between rank {self.comm.rank} and rank "
                 f"{operation.peer} does not fit the {operation.capacity} bytes of the array that "
                 "was to receive it, and was not delivered")
         return operation.size
 
     cdef object failure(self):
         # The fault never changes once it is set, so it can be read without the lock.
-        error = exception_for(&self.team.fault)
+        error = exception_for(&self.comm.fault)
         if isinstance(error, _errors.PeerError):
-            error.rank = self.team.fault.detail
+            error.rank = self.comm.fault.detail
         return error

@@ -19,12 +19,12 @@ cdef extern uint64_t verbs_memlock_limit() noexcept nogil
 @cython.final
 @cython.auto_pickle(False)
 cdef class Kept:
-    cdef Pin* pin           # NULL if registering failed, so that it is not tried again
+    cdef MrEntry* pin           # NULL if registering failed, so that it is not tried again
     cdef Allocation memory
     cdef Gpu gpu
 
     def __dealloc__(self):
-        pin_release(self.pin)
+        mr_release(self.pin)
 
     cdef bint is_stale(self) except -1:
         cdef Allocation now
@@ -92,7 +92,7 @@ cdef class Memory:
             workspace.store.context = gpu.context
         return &workspace.store
 
-    cdef Pin* pin_for(self, const Py_buffer* view) except? NULL:
+    cdef MrEntry* pin_for(self, const Py_buffer* view) except? NULL:
         # The caller releases it. NULL if the array is to be copied instead.
         cdef Foreign array = gpu_array(view)
         if array is not None:
@@ -104,7 +104,7 @@ cdef class Memory:
             return NULL
         return self.pin_on_host(view)
 
-    cdef Pin* pin_on_gpu(self, Foreign array) except? NULL:
+    cdef MrEntry* pin_on_gpu(self, Foreign array) except? NULL:
         cdef Kept kept = Kept.__new__(Kept)
         cdef Allocation* memory = &kept.memory
         cdef Fault fault
@@ -118,7 +118,7 @@ cdef class Memory:
         if not keep:
             if array.nbytes < REGISTER_ONCE_BYTES:
                 return NULL
-            memory.address, memory.length, memory.identity = array.data, array.nbytes, PIN_UNSHARED
+            memory.address, memory.length, memory.identity = array.data, array.nbytes, MR_UNSHARED
         kept.gpu = array.gpu
         # The GPU's window for other devices may be full of memory that has been freed.
         if kept.register(self.engine, &fault) != OK and (
@@ -132,9 +132,9 @@ cdef class Memory:
             self.kept[key] = kept
         return shared(kept.pin)
 
-    cdef Pin* pin_on_host(self, const Py_buffer* view) except? NULL:
+    cdef MrEntry* pin_on_host(self, const Py_buffer* view) except? NULL:
         cdef Fault fault
-        cdef Pin* pin = self.regions.find(view)
+        cdef MrEntry* pin = self.regions.find(view)
         # The wire needs locked memory too, and has no way to do without.
         if pin == NULL and REGISTER_ONCE_BYTES <= <uint64_t>view.len <= verbs_memlock_limit() // 4:
             if pin_host(self.engine, view, &pin, &fault) != OK:
@@ -158,7 +158,7 @@ cdef class Memory:
             self.kept_bytes -= kept.memory.length
         return 0
 
-    cdef Pin* warn(self, bint on_gpu, str reason) except? NULL:
+    cdef MrEntry* warn(self, bint on_gpu, str reason) except? NULL:
         if on_gpu not in self.warned:
             self.warned.add(on_gpu)
             text = (
@@ -169,13 +169,13 @@ cdef class Memory:
         return NULL
 
 
-cdef Pin* shared(Pin* pin) noexcept:
+cdef MrEntry* shared(MrEntry* pin) noexcept:
     if pin != NULL:
-        pin_share(pin)
+        mr_share(pin)
     return pin
 
 
-cdef int pin_host(Engine* engine, const Py_buffer* view, Pin** pin, Fault* fault) except -1:
+cdef int pin_host(Engine* engine, const Py_buffer* view, MrEntry** pin, Fault* fault) except -1:
     cdef Span span
     memset(&span, 0, sizeof(span))
     span.address = <char*>view.buf
@@ -183,7 +183,7 @@ cdef int pin_host(Engine* engine, const Py_buffer* view, Pin** pin, Fault* fault
     span.read_only = view.readonly
     span.dmabuf = -1
     with nogil:
-        return pin_acquire(engine, &span, PIN_UNSHARED, pin, fault)
+        return mr_acquire(engine, &span, MR_UNSHARED, pin, fault)
 
 
 def empty_cache(Endpoint endpoint not None):

@@ -35,7 +35,7 @@ cdef tuple counts_in_bytes(counts, str role, int size, const Py_buffer* view):
 cdef class Operation:
     # The caller makes it, so that no interruption can lose it once it has started. Its group then
     # keeps it until it has been settled.
-    cdef teams.Run* run         # NULL once settled
+    cdef comms.Call* run         # NULL once settled
     cdef bint started
     cdef bint reported          # the caller has been told that it failed
     cdef list callbacks
@@ -56,7 +56,7 @@ cdef class Operation:
     cdef const Placement* placement(self) noexcept:
         return &self.placed.placement if self.placed is not None else NULL
 
-    cdef Job* job(self) noexcept:
+    cdef GpuCall* job(self) noexcept:
         return self.placed.job if self.placed is not None else NULL
 
     cdef void unpin(self) noexcept:

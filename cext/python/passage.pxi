@@ -20,7 +20,7 @@ cdef class Passage:
     cdef Endpoint endpoint      # entered for as long as this lives
     cdef int index              # of its buffer in the group
     cdef Foreign array          # None on the host
-    cdef Pin* pin
+    cdef MrEntry* pin
     cdef Store* store
     cdef Block* block
     cdef Arrivals arrivals
@@ -35,7 +35,7 @@ cdef class Passage:
                     cuda().stream_synchronize(self.array.stream)
                     cuda_leave()
                 block_give(self.store, self.block)
-                pin_release(self.pin)
+                mr_release(self.pin)
         free(self.arrivals.filled)
         self.endpoint.leave()
 
@@ -48,7 +48,7 @@ cdef class Passage:
         self.array = gpu_array(view)
         self.pin = endpoint.memory.pin_for(view)
         buffer.memory = packet.MEMORY_PLAIN
-        pin_describe(self.pin, buffer)
+        mr_describe(self.pin, buffer)
         if self.array is None:
             return 0
         with self.array.gpu:
@@ -65,7 +65,7 @@ cdef class Passage:
             code = block_take(self.store, buffer.length, BLOCK_PINNED, &self.block, &fault)
         check(code, &fault)
         buffer.data = self.block.data
-        pin_describe(self.block.pin, buffer)
+        mr_describe(self.block.pin, buffer)
         if sending:
             buffer.withheld = buffer.length - next_slice(0, buffer.length)
             self.copy(buffer.data, self.array.data, buffer.length - buffer.withheld)
@@ -103,7 +103,8 @@ cdef class Passage:
                         wanted = False
                     else:
                         api.core_supply(core, transfer.request, size - start)
-                    engine_unlock(engine, True)
+                    engine_transmit(engine)
+                    engine_unlock(engine)
                 self.await_copies()
                 start += part
         return 0
@@ -134,13 +135,13 @@ cdef class Passage:
         flushing.engine = engine
         with nogil:
             engine_lock(engine)
-            code = pin_flush(self.pin, self.array.data, &flushing.ticket, &fault)
+            code = mr_flush(self.pin, self.array.data, &flushing.ticket, &fault)
             while code == OK and not engine_wait(engine, has_flushed, &flushing, WAIT_SLICE_NS):
                 pass
             if code == OK and engine.wire.flushed < flushing.ticket:
                 fault = engine.fault
                 code = fault.code
-            engine_unlock(engine, False)
+            engine_unlock(engine)
         return check(code, &fault)
 
 

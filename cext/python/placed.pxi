@@ -6,8 +6,8 @@
 cdef class Placed:
     cdef Endpoint endpoint      # entered until `close`, and None afterwards
     cdef Placement placement
-    cdef Pin* pins[2]           # of the input and the output
-    cdef Job* job               # NULL on the host
+    cdef MrEntry* pins[2]           # of the input and the output
+    cdef GpuCall* job               # NULL on the host
     cdef tuple arrays           # whose streams the job uses
     cdef bint closing
 
@@ -25,9 +25,9 @@ cdef class Placed:
             return
         self.closing = True
         with nogil:
-            job_free(self.job)
-            pin_release(self.pins[0])
-            pin_release(self.pins[1])
+            gpu_call_free(self.job)
+            mr_release(self.pins[0])
+            mr_release(self.pins[1])
         cdef Endpoint endpoint = self.endpoint
         self.endpoint = self.arrays = None
         endpoint.leave()
@@ -36,7 +36,7 @@ cdef class Placed:
         self, Endpoint endpoint, const Py_buffer* source, const Py_buffer* target,
     ) except -1:
         cdef int area
-        cdef Pin* pin
+        cdef MrEntry* pin
         endpoint.enter()
         self.endpoint = endpoint
         self.pins[program.AREA_INPUT] = pin = endpoint.memory.pin_for(source)
@@ -58,7 +58,7 @@ cdef class Placed:
         cdef Foreign first = arrays[0], last = arrays[len(arrays) - 1]
         cdef Store* store = self.endpoint.memory.store_of(first.gpu)
         cdef Fault fault
-        cdef Job* job = job_create(store, steps)
+        cdef GpuCall* job = gpu_call_create(store, steps)
         if job == NULL:
             raise MemoryError()
         self.job, self.arrays, self.placement.delegate = job, arrays, &job.delegate
@@ -73,7 +73,7 @@ cdef class Placed:
         return 0
 
 
-cdef int choose_kernels(Job* job, Gpu gpu, const signature.Signature* call) except -1:
+cdef int choose_kernels(GpuCall* job, Gpu gpu, const signature.Signature* call) except -1:
     cdef const kernels.Kernels* of_type = kernels.kernels_for(call.type, True)
     cdef int op = call.op
     if op == kernels.OP_AVG and of_type.average == NULL:

@@ -6,11 +6,11 @@
 cdef class Region:
     # Calls in progress have shares of the pin, and their own hold on the array.
     cdef Py_buffer view
-    cdef Pin* pin           # NULL where the wire copies
+    cdef MrEntry* pin           # NULL where the wire copies
 
     def __dealloc__(self):
         with nogil:
-            pin_release(self.pin)
+            mr_release(self.pin)
         PyBuffer_Release(&self.view)
 
     cdef bint has_moved(self) except -1:
@@ -46,7 +46,7 @@ cdef class Regions:
             del self.keys[bisect.bisect_left(self.keys, key)], self.by_key[key]
         return 0
 
-    cdef Pin* find(self, const Py_buffer* view) except? NULL:
+    cdef MrEntry* find(self, const Py_buffer* view) except? NULL:
         # The caller releases it.
         cdef Region found
         cdef char* end = <char*>view.buf + view.len

@@ -1,7 +1,7 @@
 # Settings. Overrides are "NAME=value" strings.
 
-from cext.runtime.sources cimport Found, Sources, sources_close, sources_open, sources_variable
-from cext.system.log cimport log_flush
+from cext.base.log cimport log_flush
+from cext.settings.sources cimport Found, Sources, sources_close, sources_open, sources_variable
 
 
 cdef int read_settings(

@@ -53,7 +53,7 @@ cdef dict engine_stats(Engine* engine):
     if peers != NULL:
         copy_peers(&core.former_peers, peers)
         copy_peers(&core.peers, peers + former)
-    engine_unlock(engine, False)
+    engine_unlock(engine)
     if peers == NULL:
         raise MemoryError()
     cdef dict totals

@@ -12,7 +12,7 @@
 # A queue changes only under the GIL, between `enter` and `leave`, when somebody looks at one of its
 # receives. No sender waits for that, since every receive has a post.
 
-from cext.core.index cimport index_list
+from cext.base.index cimport index_list
 
 cdef enum:
     IDLE_MAX = 1024     # orphans of one flow; older ones are withdrawn
@@ -53,7 +53,7 @@ cdef class TagQueue:
         wake_waiters(core, &member.waiters)
         if self.posts.first == NULL:
             move_waiter(&self.waiter, NULL)
-        engine_unlock(flow.endpoint.engine, False)
+        engine_unlock(flow.endpoint.engine)
         if self.posts.first == NULL:
             flow.queues.pop(self.tag, None)
         return 0
@@ -65,7 +65,7 @@ cdef class TagQueue:
         core.events += 1
         if flow.flow != NULL and self.posts.first != NULL:
             move_waiter(&self.waiter, self.waiter.woken)
-        engine_unlock(flow.endpoint.engine, False)
+        engine_unlock(flow.endpoint.engine)
 
     # ---- Orphans
 
@@ -93,7 +93,8 @@ cdef class TagQueue:
         self.end_idling(flow, orphan)
         if orphan.request != NULL:
             withdrawal.core_withdraw_post(engine_lock(flow.endpoint.engine), orphan.request)
-            engine_unlock(flow.endpoint.engine, True)
+            engine_transmit(flow.endpoint.engine)
+            engine_unlock(flow.endpoint.engine)
 
     cdef int drop(self, Flow flow, Transfer orphan) except -1:
         self.end_idling(flow, orphan)
@@ -160,7 +161,7 @@ cdef class TagQueue:
         post.settle(core)
         move_waiter(
             &self.waiter, waiters_of(post) if post.request != NULL and flow.flow != NULL else NULL)
-        engine_unlock(flow.endpoint.engine, False)
+        engine_unlock(flow.endpoint.engine)
         if post.request == NULL:
             flow.transfers.discard(post)
         return post.request == NULL
@@ -205,7 +206,7 @@ cdef void move_to_spare(Flow flow, Transfer receive, Transfer orphan) noexcept:
     if orphan.request != NULL:
         orphan.request.notify = NULL
         withdrawal.core_move_receive(orphan.request, place_in_spare, &orphan.spare)
-    engine_unlock(flow.endpoint.engine, False)
+    engine_unlock(flow.endpoint.engine)
     orphan.orphan = orphan.queued = True
     orphan.count = 1
     orphan.tags[0].key = receive.tags[0].key
@@ -219,7 +220,7 @@ cdef void move_to_spare(Flow flow, Transfer receive, Transfer orphan) noexcept:
 cdef list unseen_since(Flow flow, uint64_t tag, uint64_t serial):
     # The unseen receives with a tag from `serial` on, and any between its queue and those.
     cdef list found = []
-    cdef const Link* link = NULL
+    cdef const ListNode* link = NULL
     cdef TagQueue queue = flow.queues.get(tag)
     if queue is not None:
         serial = min(serial, queue.newest + 1)
@@ -319,7 +320,7 @@ cdef bint prepare_receive(Flow flow, Transfer receive) except -1:
 cdef bint has_ended(Flow flow) noexcept:
     engine_lock(flow.endpoint.engine)
     cdef bint ended = flow.flow == NULL or flow.flow.state == state.FLOW_ENDED
-    engine_unlock(flow.endpoint.engine, False)
+    engine_unlock(flow.endpoint.engine)
     return ended
 
 
@@ -344,7 +345,7 @@ cdef int advance_due_queues(Endpoint endpoint) except -1:
         waiter = <Waiter*>list_first(&endpoint.queues_due)
         if waiter != NULL:
             move_waiter(waiter, NULL)
-        engine_unlock(endpoint.engine, False)
+        engine_unlock(endpoint.engine)
         if waiter == NULL:
             return 0
         queue = <TagQueue>waiter.owner

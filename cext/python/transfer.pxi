@@ -2,7 +2,7 @@
 
 from libc.stdlib cimport realloc
 
-from cext.core.index cimport Entry, Index, index_add, index_last, index_remove
+from cext.base.index cimport Entry, Index, index_add, index_last, index_remove
 
 cdef struct Spare:
     # The memory that a request uses once its caller has taken the buffer back.
@@ -55,11 +55,11 @@ cdef class Transfer:
     cdef uint64_t highest           # of the serials with its tag in `unseen`, up to its own entry
     cdef bint movable               # a receive of one buffer on the host, which can take a copy
     cdef bint queued                # in a tag queue, as a receive, a post or both
-    cdef Link as_receive, as_post
+    cdef ListNode as_receive, as_post
     cdef Transfer adopted           # the orphan that serves as this receive's post, if any
     cdef bint orphan, withdrawn     # the latter if the sender has forgotten it
     cdef uint64_t capacity          # an orphan's
-    cdef Link idle_in_queue, idle_in_flow
+    cdef ListNode idle_in_queue, idle_in_flow
 
     def __dealloc__(self):
         self.mark_seen()

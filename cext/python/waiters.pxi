@@ -2,7 +2,7 @@
 
 cdef struct Waiter:
     # Moved only with the engine locked.
-    Link link
+    ListNode link
     List* list      # the one that it is in, or NULL
     List* woken     # where it goes when its subject changes
     void* owner

@@ -1,31 +1,9 @@
-agenda_library = static_library(
-  'agenda', 'agenda.pyx',
+events_library = static_library(
+  'events', 'events.pyx',
   include_directories: cext_includes,
   dependencies: python_headers,
   pic: true,
 )
 
-py.extension_module(
-  '_sim',
-  files('_sim.pyx'),
-  cython_args: ['--module-name', 'uccl_py._sim'],
-  link_with: [
-    static_library(
-      'sim',
-      files(
-        'credit_audit.pyx', 'delivery_audit.pyx', 'fabric.pyx', 'hosts.pyx',
-        'null_wire.pyx', 'pipe_nic.pyx',
-      ),
-      include_directories: cext_includes,
-      dependencies: python_headers,
-      pic: true,
-    ),
-    agenda_library,
-    engine_library,
-  ],
-  include_directories: cext_includes,
-  subdir: 'uccl_py',
-  install: true,
-)
-
+subdir('faults')
 subdir('cluster')

@@ -2,18 +2,18 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 from posix.time cimport CLOCK_THREAD_CPUTIME_ID, clock_gettime, timespec
 
+from cext.base.fault cimport Fault
 from cext.core.api cimport (
     Arrival, Packet, core_accept, core_advance, core_connect, core_create, core_deadline,
     core_departed, core_destroy, core_dispatch, core_expire, core_listen, core_receive, core_recv,
     core_release, core_send, core_transmit)
-from cext.core.fault cimport Fault
 from cext.core.packet cimport (
     DATA_HEADER_BYTES, MEMORY_REGISTERED, PIPES_MAX, WIRE_SIM, Handle, PipeEnd)
 from cext.core.piping cimport (
     ORDER_JOIN, PipeOrder, core_pipe_done, core_pipe_order, core_pipe_released)
 from cext.core.state cimport Buffer, Config, Core, Flow, Listener, Request
 from cext.core.turns cimport PRIORITY_DEFAULT
-from cext.sim.fabric cimport station_address
+from cext.sim.faults.fabric cimport station_address
 from cext.wire.profiles cimport UD_CAPACITY, UD_JITTER_NS, UD_PATHS, UD_REFILL_NS
 
 cdef enum:

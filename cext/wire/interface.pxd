@@ -3,7 +3,7 @@
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from cext.core.fault cimport Fault
+from cext.base.fault cimport Fault
 from cext.core.packet cimport Address
 from cext.core.state cimport Config, Core
 

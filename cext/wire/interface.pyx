@@ -6,8 +6,8 @@ from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
 from posix.stdlib cimport realpath
 from posix.unistd cimport close, read
 
+from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
 from cext.core.packet cimport address_is_ipv4
-from cext.core.varargs cimport va_end, va_list, va_start, vsnprintf
 from cext.wire.sockets cimport AF_INET, AF_INET6, inet_ntop
 
 cdef extern from "<limits.h>":

@@ -1,6 +1,6 @@
 """Quantities as people write them. Each parser raises a ValueError that shows a valid example.
 
-cext/system/quantity.pyx reads the same spellings for settings and tuner policies.
+cext/base/quantity.pyx reads the same spellings for settings and tuner policies.
 """
 
 import re

@@ -115,6 +115,6 @@ def test_core__has_no_clock_sockets_or_threads():
         for path in (CEXT / "core").glob("*.p[xy][dx]")
         for module in re.findall(r"^(?:from|cimport) ([\w.]+)", path.read_text(), re.MULTILINE)
     }
-    outside = {module for module in imports if not module.startswith("cext.core")}
+    outside = {module for module in imports if not module.startswith(("cext.core", "cext.base"))}
     allowed = ["math", "stddef", "stdint", "stdio", "stdlib", "string"]
     assert outside <= {f"libc.{name}" for name in allowed}

@@ -1,13 +1,13 @@
 from libc.stdint cimport int8_t, uint8_t, uint64_t
 from libc.string cimport memcpy
 
+from cext.base.pool cimport Pool, pool_at
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, ECHO_BLOCK, ECHO_NUMBER, FRAME_ACCEPT, FRAME_CLOSE,
     FRAME_DROPPED, FRAME_EAGER, FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER, FRAME_OPEN,
     FRAME_OVERSIZE, FRAME_POST, FRAME_WITHDRAW, FRAME_WITHDRAWN, KIND_CONTROL, KIND_DATA,
     KIND_HELLO, KIND_RESET, KIND_WELCOME, PROTOCOL_VERSION, Close, Control, Data, Eager, Echo,
     Frame, Greeting, Header, Offer, Open, Oversize, PipeEnd, Post)
-from cext.core.pool cimport Pool, pool_at
 from cext.core.state cimport Pipe
 from fuzzing cimport take, take_bytes
 

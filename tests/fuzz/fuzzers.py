@@ -50,18 +50,20 @@ allgather  1M-      8-32  2-  tree  ll128   *
 *          2G       *     *   *     *       2
 """
 
+_CORE = ("core/**/*.pyx", "base/fault.pyx", "base/index.pyx", "base/pool.pyx")
+
 TARGETS = {
-    "packets": Target(("links", "forgery"), ("core/*.pyx",), 1024),
-    "handles": Target(("links",), ("core/*.pyx",), 256),
+    "packets": Target(("links", "forgery"), _CORE, 1024),
+    "handles": Target(("links",), _CORE, 256),
     "settings": Target(
         (),
-        ("core/fault.pyx", "system/[lqt]*.pyx", "wire/interface.pyx", "runtime/s[eo]*.pyx"),
+        ("base/[flqt]*.pyx", "wire/interface.pyx", "settings/*.pyx"),
         2048,
         tuple(_settings_samples()),
     ),
     "policies": Target(
         (),
-        ("core/fault.pyx", "system/quantity.pyx", "nccl/policy.pyx"),
+        ("base/fault.pyx", "base/quantity.pyx", "nccl/tuner/policy.pyx"),
         2048,
         (_POLICY, b"\xef\xbb\xbf" + _POLICY.upper().replace(b"\n", b"\r\n")),
     ),

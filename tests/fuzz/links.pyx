@@ -3,17 +3,17 @@ from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcpy, memmove, memset
 
+from cext.base.fault cimport E_DEVICE, FAULT_TEXT_BYTES, OK, Fault, fault_set
+from cext.base.pool cimport Pool, pool_at
 from cext.core.api cimport (
     Arrival, Packet, core_advance, core_close, core_create, core_departed, core_destroy,
     core_dispatch, core_expire, core_explain, core_fail, core_listen, core_receive, core_recv,
     core_release, core_send, core_transmit, core_unlisten)
-from cext.core.fault cimport E_DEVICE, FAULT_TEXT_BYTES, OK, Fault, fault_set
 from cext.core.packet cimport (
     DATA_HEADER_BYTES, MEMORY_DEVICE, NAME_BYTES, PACKET_BYTES_MIN, WIRE_DIRECT, WIRE_UDP, PipeEnd)
 from cext.core.piping cimport (
     ORDER_CLOSE, ORDER_CONNECT, ORDER_JOIN, PipeOrder, core_exposed, core_exposure, core_pipe_done,
     core_pipe_order, core_pipe_released)
-from cext.core.pool cimport Pool, pool_at
 from cext.core.state cimport Buffer, Config
 from fuzzing cimport exact_copy, poison, require, require_text, unpoison
 

@@ -4,13 +4,13 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memset
 
+from cext.base.fault cimport OK, Fault
+from cext.base.pool cimport pool_at
 from cext.core.api cimport (
     core_abort, core_accept, core_close, core_connect, core_deadline, core_deregister, core_leave,
     core_shutdown)
-from cext.core.fault cimport OK, Fault
 from cext.core.packet cimport MEMORY_PLAIN, MEMORY_REGISTERED
 from cext.core.piping cimport core_pipe_broke, core_pipes_broke
-from cext.core.pool cimport pool_at
 from cext.core.state cimport Core, Flow, Peer
 from forgery cimport FORGED_BYTES, forge
 from fuzzing cimport Input, require, take, take_bytes

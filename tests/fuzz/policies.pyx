@@ -4,8 +4,8 @@ from libc.stdint cimport uint8_t, uint64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memcpy
 
-from cext.core.fault cimport E_SETTING, FAULT_TEXT_BYTES, OK, Fault
-from cext.nccl.policy cimport ANY, RULES_MAX, Policy, Rule, policy_parse
+from cext.base.fault cimport E_SETTING, FAULT_TEXT_BYTES, OK, Fault
+from cext.nccl.tuner.policy cimport ANY, RULES_MAX, Policy, Rule, policy_parse
 from fuzzing cimport require, require_text
 
 cdef Policy policy

@@ -7,10 +7,10 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memchr, memcpy, strchr
 from posix.unistd cimport close, write
 
-from cext.core.fault cimport E_SETTING, FAULT_TEXT_BYTES, OK, Fault
+from cext.base.fault cimport E_SETTING, FAULT_TEXT_BYTES, OK, Fault
+from cext.base.log cimport log_set_sink
 from cext.core.packet cimport PACKET_BYTES_MIN, PATHS_MAX, Address
-from cext.runtime.settings cimport Settings, settings_load, settings_log_ignored
-from cext.system.log cimport log_set_sink
+from cext.settings.settings cimport Settings, settings_load, settings_log_ignored
 from cext.wire.interface cimport FILTER_BYTES, WireOptions, filter_selects, options_allow
 from fuzzing cimport Input, require, require_text, take
 

@@ -7,23 +7,23 @@ from libc.string cimport memset
 from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap)
 
-from cext.collective cimport program  # no-cython-lint: for plan.pxi
+from cext.base.pool cimport pool_at
+from cext.collective.comm cimport comm_free, comm_init
 from cext.collective.signature cimport CALL_ALL_REDUCE, URGENCIES
-from cext.collective.team cimport team_free, team_init
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MAX, PATHS_MAX, WIRE_DIRECT,
     WIRE_UD, WIRE_UDP)
 from cext.core.piping cimport ORDER_CLOSE, ORDER_CONNECT, ORDER_JOIN, ORDER_OPEN
-from cext.core.pool cimport pool_at
 from cext.core.state cimport Config, Core, Flow, Peer, PeerPipes, Pipe, Request, Sent
 from cext.core.turns cimport PRIORITIES
-from cext.sim.agenda cimport Agenda, agenda_destroy, agenda_run
 from cext.sim.cluster cimport baseline, clos, fleet, nic, parts, script
 from cext.sim.cluster.dcqcn cimport DcqcnSettings
 from cext.sim.cluster.process cimport Process
 from cext.sim.dice cimport scramble
-from cext.sim.verdict cimport RULE_MEMORY
+from cext.sim.events cimport EventQueue, events_destroy, events_run
+from cext.sim.faults.verdict cimport RULE_MEMORY
 from cext.wire cimport profiles
+from cext.collective cimport program  # no-cython-lint: for plan.pxi
 
 cdef enum:
     UD_OVERHEAD_BYTES = 24      # base and datagram transport headers, and the invariant CRC
@@ -95,7 +95,7 @@ cdef int describe_wire(fleet.Fleet* engines, str wire, uint32_t udp_bytes) excep
 @cython.final
 @cython.auto_pickle(False)
 cdef class Cluster:
-    cdef Agenda agenda
+    cdef EventQueue agenda
     cdef clos.Clos fabric
     cdef nic.Nics nics
     cdef script.Script work
@@ -139,7 +139,7 @@ cdef class Cluster:
         baseline.baseline_destroy(&self.nccl)
         nic.nics_destroy(&self.nics)
         clos.clos_destroy(&self.fabric)
-        agenda_destroy(&self.agenda)
+        events_destroy(&self.agenda)
         free(self.nics.processes)
         free(self.work.finished_ns)
         free(self.work.ends)
@@ -252,7 +252,7 @@ cdef class Cluster:
 
     def run(self, int64_t until_ns):
         with nogil:
-            agenda_run(&self.agenda, until_ns)
+            events_run(&self.agenda, until_ns)
         if self.agenda.verdict.breach.text[0] != 0:
             raise Failure(self.agenda.verdict.breach.text.decode(errors="replace"))
         if self.agenda.verdict.breach.code == RULE_MEMORY:

@@ -1,6 +1,6 @@
 from libc.stdlib cimport calloc, free
 
-from cext.core.fault cimport E_PEER_FAILED, fault_set
+from cext.base.fault cimport E_PEER_FAILED, fault_set
 from cext.sim.cluster.clos cimport clos_discard
 from cext.sim.cluster.nic cimport pair_create, pair_post
 from cext.sim.cluster.parcel cimport NOTICE_BROKEN, PARCEL_MESSAGE, Parcel, parcel_header

@@ -5,10 +5,10 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
-from cext.sim.agenda cimport Action, Agenda
 from cext.sim.cluster.parcel cimport Depot, Parcel, Parcels, depot_give, depot_take
 from cext.sim.dice cimport Dice
-from cext.sim.verdict cimport verdict_out_of_memory
+from cext.sim.events cimport Action, EventQueue
+from cext.sim.faults.verdict cimport verdict_out_of_memory
 
 cdef enum:
     # Clos.tiers[t][i] is one direction of a link.
@@ -89,7 +89,7 @@ ctypedef Parcel* (*Pull)(void* nic, bint paused) noexcept nogil
 cdef struct Clos:
     # Set before clos_build
     Blueprint plan
-    Agenda* agenda
+    EventQueue* agenda
     Dice dice
     Pull pull
     Action accept           # of a NIC and a parcel that has reached it

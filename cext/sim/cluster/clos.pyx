@@ -1,9 +1,8 @@
 from libc.stdlib cimport calloc, free
 
-from cext.sim.agenda cimport agenda_add, prefetch
-from cext.sim.cluster.parcel cimport (
-    PARCEL_URGENT, depot_destroy, parcels_append, parcels_pop)
+from cext.sim.cluster.parcel cimport PARCEL_URGENT, depot_destroy, parcels_append, parcels_pop
 from cext.sim.dice cimport dice_chance, dice_roll, scramble
+from cext.sim.events cimport events_add, prefetch
 
 cdef enum:
     PAUSED_BY_PEER = 1
@@ -42,7 +41,7 @@ cdef inline void hold(Clos* clos, Switch* switch, const Parcel* parcel) noexcept
     via.held_bytes += parcel.wire_bytes
     if not via.pausing and via.held_bytes > pause_threshold(clos, switch):
         via.pausing = True
-        agenda_add(clos.agenda, clos.agenda.now_ns + clos.plan.delay_ns, on_pause, clos, via)
+        events_add(clos.agenda, clos.agenda.now_ns + clos.plan.delay_ns, on_pause, clos, via)
 
 
 cdef inline void let_go(Clos* clos, Switch* switch, const Parcel* parcel) noexcept nogil:
@@ -52,7 +51,7 @@ cdef inline void let_go(Clos* clos, Switch* switch, const Parcel* parcel) noexce
     if via.pausing and (via.held_bytes == 0 or (
             via.held_bytes + 2 * clos.plan.frame_bytes < pause_threshold(clos, switch))):
         via.pausing = False
-        agenda_add(clos.agenda, clos.agenda.now_ns + clos.plan.delay_ns, on_resume, clos, via)
+        events_add(clos.agenda, clos.agenda.now_ns + clos.plan.delay_ns, on_resume, clos, via)
 
 
 # ---- Sending
@@ -75,9 +74,9 @@ cdef inline void launch(Clos* clos, Egress* egress, Parcel* parcel, double lag_n
     parcel.via = egress
     now_ns = max(now_ns, round_up(egress.free_ns)) + clos.plan.delay_ns
     if egress.far != NULL:
-        agenda_add(clos.agenda, now_ns, on_switch, egress.far, parcel)
+        events_add(clos.agenda, now_ns, on_switch, egress.far, parcel)
     else:
-        agenda_add(clos.agenda, now_ns, clos.accept, egress.nic, parcel)
+        events_add(clos.agenda, now_ns, clos.accept, egress.nic, parcel)
 
 
 cdef inline bint deserves_mark(Clos* clos, int64_t queued_bytes) noexcept nogil:
@@ -121,7 +120,7 @@ cdef public void clos_ring(Clos* clos, Egress* uplink) noexcept nogil:
     if not uplink.busy:
         uplink.busy = True
         uplink.free_ns = max(uplink.free_ns, clos.agenda.now_ns - clos.burst_ns)
-        agenda_add(clos.agenda, round_up(uplink.free_ns), on_free, clos, uplink)
+        events_add(clos.agenda, round_up(uplink.free_ns), on_free, clos, uplink)
 
 
 # ---- Receiving

@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from cext.core.packet cimport EAGER_BYTES_MAX, Address, Handle
 from cext.core.piping cimport PipeOrder
 from cext.core.state cimport Buffer, Config, Core, Listener
-from cext.nccl.posting_order cimport Lineup
+from cext.nccl.net.posting_order cimport Lineup
 from cext.sim.cluster.nic cimport Nics
 from cext.sim.cluster.process cimport Process
 from cext.sim.cluster.script cimport Move, Script

@@ -3,16 +3,15 @@ from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 
+from cext.base.fault cimport E_PROTOCOL, OK, Fault, fault_set
+from cext.base.pool cimport pool_at
 from cext.core.api cimport (
     Arrival, Packet, core_accept, core_advance, core_connect, core_create, core_deadline,
     core_departed, core_destroy, core_dispatch, core_expire, core_explain, core_listen,
     core_receive, core_recv, core_release, core_send, core_settled, core_transmit)
-from cext.core.fault cimport E_PROTOCOL, OK, Fault, fault_set
 from cext.core.packet cimport MEMORY_DEVICE, MEMORY_PLAIN, NAME_BYTES
-from cext.core.pool cimport pool_at
 from cext.core.state cimport NEVER, Buffer, Flow, Peer, Request
-from cext.nccl.posting_order cimport lineup_join, lineup_leave
-from cext.sim.agenda cimport agenda_add
+from cext.nccl.net.posting_order cimport lineup_join, lineup_leave
 from cext.sim.cluster.clos cimport clos_discard, clos_parcel
 from cext.sim.cluster.nic cimport nics_send
 from cext.sim.cluster.parcel cimport (
@@ -22,6 +21,7 @@ from cext.sim.cluster.plumbing cimport plumbing_idle, plumbing_notice, plumbing_
 from cext.sim.cluster.process cimport process_notice, process_wake
 from cext.sim.cluster.script cimport End, script_done, script_is_local
 from cext.sim.dice cimport dice_roll
+from cext.sim.events cimport events_add
 
 cdef enum:
     RESTLESS_MAX = 1000
@@ -85,7 +85,7 @@ cdef void set_timer(Member* member) noexcept nogil:
     cdef int64_t deadline_ns = core_deadline(member.core)
     if deadline_ns < member.timer_ns:
         member.timer_ns = max(deadline_ns, member.core.now_ns + 1)
-        agenda_add(member.fleet.script.agenda, member.timer_ns, on_timer, member, NULL)
+        events_add(member.fleet.script.agenda, member.timer_ns, on_timer, member, NULL)
 
 
 cdef void on_timer(void* owner, void* subject) noexcept nogil:

@@ -13,7 +13,7 @@ py.extension_module(
       dependencies: python_headers,
       pic: true,
     ),
-    agenda_library,
+    events_library,
     collective_library,
     engine_library,
   ],

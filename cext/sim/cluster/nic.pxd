@@ -4,7 +4,7 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
-from cext.core.pool cimport Pool
+from cext.base.pool cimport Pool
 from cext.sim.cluster.clos cimport Clos, Egress
 from cext.sim.cluster.dcqcn cimport Dcqcn, DcqcnSettings
 from cext.sim.cluster.parcel cimport Parcel, Parcels

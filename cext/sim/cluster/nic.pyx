@@ -1,9 +1,8 @@
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
+from cext.base.pool cimport pool_destroy, pool_give, pool_init, pool_take
 from cext.core.packet cimport ahead
-from cext.core.pool cimport pool_destroy, pool_give, pool_init, pool_take
-from cext.sim.agenda cimport agenda_add, prefetch
 from cext.sim.cluster.clos cimport HOST_UP, LEAF_DOWN, clos_discard, clos_parcel, clos_ring
 from cext.sim.cluster.dcqcn cimport dcqcn_notified, dcqcn_recover
 from cext.sim.cluster.parcel cimport (
@@ -12,8 +11,9 @@ from cext.sim.cluster.parcel cimport (
     parcel_header, parcels_append, parcels_pop)
 from cext.sim.cluster.process cimport process_notify
 from cext.sim.dice cimport scramble
-from cext.sim.port cimport FRAMING_BYTES
-from cext.sim.verdict cimport verdict_out_of_memory
+from cext.sim.events cimport events_add, prefetch
+from cext.sim.faults.port cimport FRAMING_BYTES
+from cext.sim.faults.verdict cimport verdict_out_of_memory
 
 cdef enum:
     SEGMENT_BYTES = FRAMING_BYTES + 16      # the base transport header and the invariant CRC
@@ -65,7 +65,7 @@ cdef inline void want_turn(Nics* nics, Pair* pair) noexcept nogil:
         return
     pair.waiting = True
     if pair.paced_ns > nics.clos.agenda.now_ns:
-        agenda_add(nics.clos.agenda, <int64_t>pair.paced_ns, on_paced, nic, pair)
+        events_add(nics.clos.agenda, <int64_t>pair.paced_ns, on_paced, nic, pair)
     else:
         on_paced(nic, pair)
 
@@ -104,7 +104,7 @@ cdef void on_timer(void* owner, void* subject) noexcept nogil:
         pair.retries += 1
         pair.progress_ns = nics.clos.agenda.now_ns
         go_back(nics, pair)
-    agenda_add(nics.clos.agenda, pair.progress_ns + nics.retry_ns, on_timer, nics, pair)
+    events_add(nics.clos.agenda, pair.progress_ns + nics.retry_ns, on_timer, nics, pair)
 
 
 cdef inline Parcel* cut_segment(Nics* nics, Pair* pair) noexcept nogil:
@@ -147,7 +147,7 @@ cdef inline Parcel* next_segment(Nics* nics, Pair* pair) noexcept nogil:
         pair.progress_ns = now_ns
         if not pair.timing:
             pair.timing = True
-            agenda_add(nics.clos.agenda, now_ns + nics.retry_ns, on_timer, nics, pair)
+            events_add(nics.clos.agenda, now_ns + nics.retry_ns, on_timer, nics, pair)
     if ahead(pair.sending, pair.highest) > 0:
         pair.highest = pair.sending
         nics.tally.segments += 1

@@ -3,7 +3,7 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
-from cext.sim.agenda cimport prefetch
+from cext.sim.events cimport prefetch
 
 cdef enum:
     PARCEL_UNIT_BYTES = 64

@@ -2,22 +2,22 @@
 
 from libc.stdint cimport int64_t
 
+from cext.collective.comm cimport Call, Comm
 from cext.collective.program cimport Program
 from cext.collective.signature cimport Signature
-from cext.collective.team cimport Run, Team
 from cext.sim.cluster.fleet cimport Member
 
 cdef struct Part:
-    # Set before part_enlist; the team's flows, before part_start
+    # Set before part_enlist; the comm's flows, before part_start
     Member* member
-    Team team
+    Comm comm
     Signature signature
     Program* program
     char* memory            # as long as its input and its output. Only small messages touch it
     int64_t delay_ns
 
     Part* next              # of its member
-    Run* run
+    Call* run
     int64_t finished_ns
 
 # Also rewrites the program, so that it sends the same messages and moves no bytes in memory.

@@ -1,13 +1,12 @@
 from libc.stdint cimport uint32_t
 from libc.stdlib cimport free
 
-from cext.collective.executor cimport team_start
+from cext.collective.executor cimport comm_start
 from cext.collective.kernels cimport Kernels
-from cext.collective.program cimport (
-    ACTION_COPY, ACTION_RECEIVE, ACTION_REDUCE, AREA_INPUT, Step)
-from cext.sim.agenda cimport Agenda, agenda_add
+from cext.collective.program cimport ACTION_COPY, ACTION_RECEIVE, ACTION_REDUCE, AREA_INPUT, Step
 from cext.sim.cluster.fleet cimport member_enter
 from cext.sim.cluster.script cimport script_count_finished
+from cext.sim.events cimport EventQueue, events_add
 
 cdef Kernels idle_kernels
 
@@ -34,25 +33,25 @@ cdef public void part_enlist(Part* part) noexcept nogil:
 
 cdef void on_start(void* owner, void* subject) noexcept nogil:
     cdef Part* part = <Part*>owner
-    part.run = team_start(
-        member_enter(part.member), &part.team, &part.signature, part.program, part.memory,
+    part.run = comm_start(
+        member_enter(part.member), &part.comm, &part.signature, part.program, part.memory,
         part.memory, NULL)
     if part.run != NULL:
         part.run.kernels = &idle_kernels
 
 
 cdef public void part_start(Part* part) noexcept nogil:
-    cdef Agenda* agenda = part.member.fleet.script.agenda
+    cdef EventQueue* agenda = part.member.fleet.script.agenda
     part.member.fleet.script.unfinished += 1
-    agenda_add(agenda, agenda.now_ns + part.delay_ns, on_start, part, NULL)
+    events_add(agenda, agenda.now_ns + part.delay_ns, on_start, part, NULL)
 
 
 cdef public void parts_review(Member* member) noexcept nogil:
-    cdef Agenda* agenda = member.fleet.script.agenda
+    cdef EventQueue* agenda = member.fleet.script.agenda
     cdef Part* part = <Part*>member.parts
     while part != NULL:
-        if part.team.fault.code != 0:
-            agenda.verdict.breach = part.team.fault
+        if part.comm.fault.code != 0:
+            agenda.verdict.breach = part.comm.fault
         elif part.run != NULL and part.run.done:
             free(part.run)
             part.run = NULL

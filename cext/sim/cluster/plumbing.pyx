@@ -1,16 +1,16 @@
 from libc.stdint cimport uint32_t
 from libc.string cimport memcpy, memset
 
+from cext.base.pool cimport SLOT_BITS, pool_at
 from cext.core.api cimport Arrival, core_receive
 from cext.core.packet cimport DATA_HEADER_BYTES, PipeEnd
 from cext.core.piping cimport (
     ORDER_CLOSE, ORDER_JOIN, ORDER_OPEN, PipeOrder, core_has_orders, core_pipe_broke,
     core_pipe_done, core_pipe_order, core_pipe_released)
-from cext.core.pool cimport SLOT_BITS, pool_at
-from cext.sim.agenda cimport agenda_add
 from cext.sim.cluster.fleet cimport member_enter, rank_at
 from cext.sim.cluster.nic cimport Nics, Pair, PairEnd, pair_close, pair_create, pair_post
 from cext.sim.cluster.parcel cimport NOTICE_COMPLETED, PARCEL_MESSAGE, parcel_header
+from cext.sim.events cimport events_add
 
 cdef struct Envelope:
     char header[DATA_HEADER_BYTES]
@@ -53,7 +53,7 @@ cdef public void plumbing_serve(Member* member) noexcept nogil:
         member.order.kind = 0
     if core_has_orders(member.core) and core_pipe_order(member.core, &member.order):
         member.order_done_ns = member.core.now_ns + member.fleet.order_ns[member.order.kind]
-        agenda_add(member.fleet.script.agenda, member.order_done_ns, on_order_done, member, NULL)
+        events_add(member.fleet.script.agenda, member.order_done_ns, on_order_done, member, NULL)
 
 
 cdef public bint plumbing_idle(const Member* member) noexcept nogil:

@@ -1,6 +1,6 @@
-from cext.sim.agenda cimport agenda_add
 from cext.sim.cluster.parcel cimport PARCEL_DATAGRAM, parcels_append, parcels_pop
 from cext.sim.dice cimport dice_below
+from cext.sim.events cimport events_add
 
 
 cdef void on_wake(void* owner, void* subject) noexcept nogil:
@@ -17,7 +17,7 @@ cdef public void process_wake(Process* process, int64_t at_ns) noexcept nogil:
     at_ns = max(at_ns, process.clos.agenda.now_ns)
     if process.wake_ns == 0 or at_ns < process.wake_ns:
         process.wake_ns = at_ns
-        agenda_add(process.clos.agenda, at_ns, on_wake, process, NULL)
+        events_add(process.clos.agenda, at_ns, on_wake, process, NULL)
 
 
 cdef public void process_notify(Process* process, Parcel* notice) noexcept nogil:

@@ -18,7 +18,7 @@ cdef class Role:
         part.delay_ns = delay_ns
         part.signature.call = CALL_ALL_REDUCE
         part.signature.priority = urgency
-        if not team_init(&part.team, plan.rank, plan.world_size):
+        if not comm_init(&part.comm, plan.rank, plan.world_size):
             raise MemoryError()
         cdef size_t size = max(plan.sizes) * plan.call.itemsize + 1
         cdef void* memory = mmap(
@@ -30,15 +30,15 @@ cdef class Role:
 
     def __dealloc__(self):
         free(self.part.run)
-        team_free(&self.part.team)
+        comm_free(&self.part.comm)
         if self.part.memory != NULL:
             munmap(self.part.memory, self.memory_bytes)
 
     cdef int start(self, const script.Script* work) except -1:
         cdef uint32_t peer, connection
         for peer, connection in self.outgoing.items():
-            self.part.team.outgoing[peer] = <Flow*>work.ends[2 * connection].state
+            self.part.comm.outgoing[peer] = <Flow*>work.ends[2 * connection].state
         for peer, connection in self.incoming.items():
-            self.part.team.incoming[peer] = <Flow*>work.ends[2 * connection + 1].state
+            self.part.comm.incoming[peer] = <Flow*>work.ends[2 * connection + 1].state
         parts.part_start(&self.part)
         return 0

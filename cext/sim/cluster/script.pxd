@@ -3,7 +3,7 @@
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from cext.sim.agenda cimport Agenda
+from cext.sim.events cimport EventQueue
 
 cdef struct Move:
     # One end's part in one message.
@@ -31,7 +31,7 @@ cdef struct End:
 ctypedef void (*Carry)(void* transport, Move* move) noexcept nogil
 
 cdef struct Script:
-    Agenda* agenda
+    EventQueue* agenda
     Carry carry
     void* transport
     Move* moves             # with one more, for the end of the last range

@@ -1,4 +1,4 @@
-from cext.sim.agenda cimport agenda_add
+from cext.sim.events cimport events_add
 
 
 cdef void on_local(void* script, void* move) noexcept nogil:
@@ -14,7 +14,7 @@ cdef void advance(Script* script, End* end) noexcept nogil:
         end.next = move.next
         end.flying += 1
         if script_is_local(script, move.end):
-            agenda_add(script.agenda, 0, on_local, script, move)
+            events_add(script.agenda, 0, on_local, script, move)
         else:
             script.carry(script.transport, move)
 
@@ -26,7 +26,7 @@ cdef void count_down(void* owner, void* subject) noexcept nogil:
     if move.waiting == 0:
         advance(script, &script.ends[move.end])
     elif move.waiting == 1 and move.delay_ns != 0:
-        agenda_add(script.agenda, script.agenda.now_ns + move.delay_ns, count_down, script, move)
+        events_add(script.agenda, script.agenda.now_ns + move.delay_ns, count_down, script, move)
 
 
 cdef inline bint waits_for_start(const Move* move) noexcept nogil:

@@ -76,7 +76,7 @@ def _build(sanitizer, folder):
         [*link, f"-Wl,--version-script={exports},-z,nodelete"]
         + [f"-Wl,--wrap={name}" for name in [*wrapped, "free"]],
         [
-            *objects("cext/libengine.a.p/", "cext/nccl/libnccl-net-ucclpy.so.p/"),
+            *objects("cext/libengine.a.p/", "cext/nccl/net/libnccl-net-ucclpy.so.p/"),
             _compile(compiler, ["-fPIC", "-D_GNU_SOURCE"], faults, folder / "faults.o"),
         ],
         folder / "plugin.so",

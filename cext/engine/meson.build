@@ -1,0 +1,1 @@
+engine_sources += files('engine.pyx', 'mr_cache.pyx', 'registry.pyx')

@@ -1,0 +1,264 @@
+# The process's engines: choosing a wire, sharing an engine, and exit and fork.
+
+from libc.stdint cimport int64_t
+from libc.stdlib cimport atexit, calloc, free
+from libc.string cimport memcmp, memcpy, memset, strcmp
+from posix.unistd cimport getpid
+
+from cext.base.affinity cimport CpuSet, affinity_enter, affinity_leave
+from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
+from cext.base.log cimport LOG_INFO, LOG_WARN, log_flush, log_write
+from cext.base.threads cimport (
+    atomic_add, pthread_atfork, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
+from cext.core.packet cimport WIRE_DIRECT, WIRE_UD, WIRE_UDP, Address, wire_name
+from cext.engine.engine cimport Engine, engine_begin_stop, engine_free, engine_start, engine_stop
+from cext.monitor.monitor cimport (
+    monitor_begin_stop, monitor_disown, monitor_free, monitor_note_error, monitor_start,
+    monitor_stop, monitor_wait_for_dump)
+from cext.settings.settings cimport Settings, WatchOptions
+from cext.wire.direct.direct cimport direct_devices, direct_open
+from cext.wire.interface cimport Device, Wire, WireOptions
+from cext.wire.ud.ud cimport ud_devices, ud_open
+from cext.wire.udp.udp cimport udp_devices, udp_open
+
+cdef pthread_mutex_t registry_lock      # all zeros is an unlocked mutex
+cdef Engine* engines
+cdef int process_id                     # 0 until the first engine
+cdef int64_t fallbacks
+cdef int64_t gid_fallbacks
+
+
+cdef int list_rdma(
+    int wire, const WireOptions* options, Device* devices, int* count, Fault* fault,
+) noexcept nogil:
+    if wire == WIRE_UD:
+        return ud_devices(options, devices, count, fault)
+    return direct_devices(options, wire == 0, devices, count, fault)
+
+
+cdef int rdma_devices(
+    const Settings* settings, Device* devices, int* count, Fault* fault,
+) noexcept nogil:
+    # NCCL starts even if no GID is of the version, family and range that its variables ask for.
+    cdef WireOptions any_gid = settings.options
+    cdef Fault second
+    if list_rdma(settings.wire, &settings.options, devices, count, fault) == OK:
+        return OK
+    any_gid.roce_version = 2
+    any_gid.rdma_family = any_gid.range_bits = 0
+    if not settings.gid_rules_are_hints or list_rdma(
+            settings.wire, &any_gid, devices, count, &second) != OK:
+        return fault.code
+    if atomic_add(&gid_fallbacks, 1) == 1:
+        log_write(
+            LOG_WARN, "choosing GIDs without NCCL_IB_ROCE_VERSION_NUM, NCCL_IB_ADDR_FAMILY and "
+            "NCCL_IB_ADDR_RANGE, because they leave %s", fault.text)
+    return OK
+
+
+cdef int socket_devices(
+    const WireOptions* options, Device* devices, int* count, Fault* fault,
+) noexcept nogil:
+    cdef int i
+    if udp_devices(options, devices, count, fault) != OK:
+        return fault.code
+    for i in range(count[0] if options.link_mbps > 0 else 0):
+        devices[i].speed_mbps = options.link_mbps
+    return OK
+
+
+cdef int choose_devices(
+    const Settings* settings, Device* devices, int* count, Fault* fault,
+) noexcept nogil:
+    cdef Fault rdma
+    if settings.wire == WIRE_UDP:
+        return socket_devices(&settings.options, devices, count, fault)
+    if rdma_devices(settings, devices, count, &rdma) == OK:
+        return OK
+    # Someone who named an RDMA device wants RDMA, and is not to be moved to another network.
+    if settings.wire != 0 or settings.for_plugin or settings.options.hca[0] != 0:
+        return fault_set(
+            fault, E_DEVICE, "%.400s. To run over kernel sockets instead, set UCCL_PY_WIRE=udp",
+            rdma.text)
+    if atomic_add(&fallbacks, 1) == 1:
+        log_write(
+            LOG_WARN, "using the udp wire (UCCL_PY_WIRE=udp silences this), because: %s", rdma.text)
+    return socket_devices(&settings.options, devices, count, fault)
+
+
+cdef public int engine_devices(
+    const Settings* settings, Device* devices, int* count, Fault* fault,
+) noexcept nogil:
+    cdef int status = choose_devices(settings, devices, count, fault)
+    log_flush()
+    return status
+
+
+cdef void copy_without_filters(WireOptions* copy, const WireOptions* options) noexcept nogil:
+    memcpy(copy, options, sizeof(WireOptions))
+    memset(copy.hca, 0, sizeof(copy.hca))
+    memset(copy.ifname, 0, sizeof(copy.ifname))
+    memset(&copy.range, 0, sizeof(copy.range))
+    copy.range_bits = copy.range_is_rdma = copy.rdma_family = copy.socket_family = 0
+
+
+cdef bint serves(
+    const Engine* engine, const Settings* settings, const Device* device,
+) noexcept nogil:
+    # The filters only chose the device, so they need not be equal.
+    cdef const Settings* own = &engine.settings
+    cdef WireOptions a, b
+    copy_without_filters(&a, &own.options)
+    copy_without_filters(&b, &settings.options)
+    return (
+        engine.device.wire == device.wire and strcmp(engine.device.name, device.name) == 0
+        and engine.device.port == device.port
+        and memcmp(&engine.device.address, &device.address, sizeof(Address)) == 0
+        and memcmp(&a, &b, sizeof(WireOptions)) == 0
+        and memcmp(&own.watch, &settings.watch, sizeof(WatchOptions)) == 0
+        and own.peer_timeout_ns == settings.peer_timeout_ns
+        and own.connect_timeout_ns == settings.connect_timeout_ns
+        and own.use_credit == settings.use_credit and own.use_window == settings.use_window)
+
+
+cdef void forget_in_child() noexcept nogil:
+    global engines, process_id
+    while engines != NULL:
+        monitor_disown(engines)
+        engines = engines.next
+    process_id = getpid()
+    memset(&registry_lock, 0, sizeof(registry_lock))
+
+
+cdef void stop(Engine* engine) noexcept nogil:
+    monitor_stop(engine)
+    engine_stop(engine)
+
+
+cdef void destroy(Engine* engine) noexcept nogil:
+    stop(engine)
+    monitor_free(engine)
+    engine_free(engine)
+
+
+cdef int open_wire(
+    const Device* device, const WireOptions* options, Wire** wire, Fault* fault,
+) noexcept nogil:
+    if device.wire == WIRE_DIRECT:
+        return direct_open(device, options, wire, fault)
+    if device.wire == WIRE_UD:
+        return ud_open(device, options, wire, fault)
+    return udp_open(device, options, wire, fault)
+
+
+cdef int start(
+    const Settings* settings, const Device* device, Engine** started, Fault* fault,
+) noexcept nogil:
+    global engines, process_id
+    if process_id == 0:
+        process_id = getpid()
+        pthread_atfork(NULL, NULL, forget_in_child)
+        atexit(engine_shutdown_all)
+    cdef Engine* engine = <Engine*>calloc(1, sizeof(Engine))
+    if engine == NULL:
+        return fault_set(fault, E_MEMORY, "out of memory for an engine")
+    engine.device = device[0]
+    memcpy(&engine.settings, settings, sizeof(Settings))
+    engine.pid = process_id
+    if open_wire(device, &settings.options, &engine.wire, fault):
+        free(engine)
+        return fault.code
+    if engine_start(engine, fault):
+        engine_free(engine)
+        return fault.code
+    if monitor_start(engine, fault):
+        destroy(engine)
+        return fault.code
+    log_write(
+        LOG_INFO, "%s: wire %s, %s", engine.wire.config.name, wire_name(device.wire),
+        engine.wire.description)
+    if settings.options.link_mbps > 0 and engine.wire.config.link_bits_per_ns == 0:
+        log_write(
+            LOG_WARN, "%s is not paced by UCCL_PY_LINK_RATE, which only NCCL and the planner are "
+            "told; on udp and Soft-RoCE the engine measures the rate", engine.wire.config.name)
+    engine.next = engines
+    engines = started[0] = engine
+    return OK
+
+
+cdef int start_nearby(
+    const Settings* settings, const Device* device, Engine** started, Fault* fault,
+) noexcept nogil:
+    # Threads inherit their creator's CPUs, and pages go to the NUMA node that first touches them.
+    cdef CpuSet own
+    cdef bint moved = affinity_enter(device.pci_path, &own)
+    cdef int status = start(settings, device, started, fault)
+    if moved:
+        affinity_leave(&own)
+    return status
+
+
+cdef public int engine_acquire(
+    const Settings* settings, const Device* device, Engine** engine, Fault* fault,
+) noexcept nogil:
+    pthread_mutex_lock(&registry_lock)
+    cdef Engine* found = engines
+    while found != NULL and not serves(found, settings, device):
+        found = found.next
+    cdef int status = OK if found != NULL else start_nearby(settings, device, &found, fault)
+    if status == OK:
+        found.users += 1
+        engine[0] = found
+    pthread_mutex_unlock(&registry_lock)
+    log_flush()
+    return status
+
+
+cdef public bint engine_inherited(const Engine* engine) noexcept nogil:
+    return engine.pid != process_id
+
+
+cdef public void engine_release(Engine* engine) noexcept nogil:
+    if engine_inherited(engine):
+        return
+    cdef Engine** link = &engines
+    pthread_mutex_lock(&registry_lock)
+    engine.users -= 1
+    cdef bint last = engine.users == 0
+    while last and link[0] != engine:
+        link = &link[0].next
+    if last:
+        link[0] = engine.next
+    pthread_mutex_unlock(&registry_lock)
+    if last:
+        destroy(engine)
+        log_flush()
+
+
+cdef public void engine_note_error(const Fault* fault) noexcept nogil:
+    pthread_mutex_lock(&registry_lock)
+    cdef Engine* engine = engines
+    while engine != NULL:
+        monitor_note_error(engine, fault)
+        engine = engine.next
+    engine = engines
+    while engine != NULL:
+        monitor_wait_for_dump(engine)
+        engine = engine.next
+    pthread_mutex_unlock(&registry_lock)
+    log_flush()
+
+
+cdef public void engine_shutdown_all() noexcept nogil:
+    pthread_mutex_lock(&registry_lock)
+    cdef Engine* engine = engines
+    # All start closing before any lingers, so that their seconds overlap.
+    while engine != NULL:
+        monitor_begin_stop(engine)
+        engine_begin_stop(engine)
+        engine = engine.next
+    engine = engines
+    while engine != NULL:
+        stop(engine)
+        engine = engine.next
+    pthread_mutex_unlock(&registry_lock)

@@ -1,0 +1,1 @@
+engine_sources += files('monitor.pyx', 'report.pyx', 'report_file.pyx', 'snapshot.pyx')

@@ -1,0 +1,173 @@
+from libc.errno cimport EAGAIN, EEXIST, ENOENT, errno
+from libc.stdio cimport rename, snprintf
+from libc.stdlib cimport free, malloc, strtoul
+from libc.string cimport strlen, strncmp, strrchr, strspn, strstr
+from posix.fcntl cimport O_CREAT, O_EXCL, O_NONBLOCK, O_RDONLY, O_RDWR, open
+from posix.stat cimport S_ISREG, fchmod, fstat, mkdir, struct_stat
+from posix.unistd cimport W_OK, X_OK, access, close, fchown, getegid, geteuid, getpid, unlink
+
+from cext.base.clock cimport clock_ns
+from cext.base.fault cimport E_SETTING, OK, fault_set
+from cext.core.packet cimport NAME_BYTES
+
+cdef extern from "<fcntl.h>" nogil:
+    enum:
+        O_CLOEXEC, O_DIRECTORY, O_NOFOLLOW
+
+cdef extern from "<stdlib.h>" nogil:
+    char* realpath(const char*, char*)
+
+cdef extern from "<sys/file.h>" nogil:
+    enum:
+        LOCK_EX, LOCK_NB, LOCK_SH
+    int flock(int, int)
+
+cdef extern from "<dirent.h>" nogil:
+    ctypedef struct DIR:
+        pass
+    struct dirent:
+        char d_name[256]
+    DIR* opendir(const char*)
+    dirent* readdir(DIR*)
+    int closedir(DIR*)
+
+cdef extern from "<grp.h>" nogil:
+    struct group_entry "group":
+        unsigned gr_gid
+    int getgrnam_r(const char*, group_entry*, char*, size_t, group_entry**)
+    int group_member(unsigned)
+
+cdef enum:
+    GROUP_BYTES = 1 << 20   # a directory service lists every member
+    ATTEMPTS = 3
+
+
+cdef public int outlet_group(const char* name, int* group, Fault* fault) noexcept nogil:
+    cdef group_entry entry
+    cdef group_entry* found = NULL
+    group[0] = -1
+    if name[0] == 0:
+        return OK
+    cdef char* room = <char*>malloc(GROUP_BYTES)
+    if room != NULL:
+        getgrnam_r(name, &entry, room, GROUP_BYTES, &found)
+    free(room)
+    if found != NULL:
+        group[0] = entry.gr_gid
+    elif name[strspn(name, "0123456789")] == 0 and strtoul(name, NULL, 10) < 0xffffffffu:
+        group[0] = <int>strtoul(name, NULL, 10)
+    else:
+        return fault_set(
+            fault, E_SETTING,
+            "UCCL_PY_WATCH_GROUP is '%.60s', but this host has no such group; give its number",
+            name)
+    if geteuid() != 0 and getegid() != <unsigned>group[0] and not group_member(group[0]):
+        return fault_set(
+            fault, E_SETTING,
+            "UCCL_PY_WATCH_GROUP is '%.60s', but this user is not in that group; see `id`", name)
+    return OK
+
+
+cdef int restrict_to(int fd, int group, int mode) noexcept nogil:
+    # The group is let in only once it is the right one.
+    return errno if group != -1 and (fchown(fd, -1, group) or fchmod(fd, mode)) else 0
+
+
+cdef int make_folder(const char* folder, int group) noexcept nogil:
+    if mkdir(folder, 0o700) != 0:
+        return 0 if errno == EEXIST else errno
+    cdef int fd = open(folder, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC)
+    if fd < 0:
+        return errno
+    cdef int error = restrict_to(fd, group, 0o750)
+    close(fd)
+    return error
+
+
+cdef public int outlet_open(
+    Outlet* outlet, const char* folder, bint make, const char* engine, const char* suffix,
+    int group,
+) noexcept nogil:
+    cdef char whole[4096]
+    cdef char name[NAME_BYTES]
+    cdef char* odd = name
+    cdef int error = make_folder(folder, group) if make else 0
+    outlet.group = group
+    if error or realpath(folder, whole) == NULL or access(whole, W_OK | X_OK) != 0:
+        return error or errno
+    snprintf(name, sizeof(name), "%s", engine)
+    while odd[0] != 0:
+        if not (c'a' <= odd[0] | 32 <= c'z' or c'0' <= odd[0] <= c'9' or odd[0] == c'_'):
+            odd[0] = c'-'
+        odd += 1
+    # Containers that share a folder can have the same host name and process id.
+    snprintf(
+        outlet.path, OUTLET_PATH_BYTES, "%s/uccl-py.%s.%d.%08x%s", whole, name, <int>getpid(),
+        <unsigned>clock_ns(), suffix)
+    return 0
+
+
+cdef int replace_once(Outlet* outlet, Content content, void* context) noexcept nogil:
+    cdef char draft[OUTLET_PATH_BYTES + 16]
+    snprintf(draft, sizeof(draft), "%s.%08x", outlet.path, <unsigned>clock_ns())
+    cdef int fd = open(draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600)
+    if fd < 0:
+        return errno
+    # Some shared file systems have no locks, and dumps need none.
+    cdef int error = errno if flock(fd, LOCK_EX | LOCK_NB) != 0 and errno == EAGAIN else 0
+    error = error or restrict_to(fd, outlet.group, 0o640) or content(fd, context)
+    if not error and rename(draft, outlet.path) != 0:
+        error = errno
+    if error:
+        unlink(draft)
+    else:
+        fd, outlet.fd = outlet.fd, fd
+    if fd >= 0:
+        close(fd)
+    return error
+
+
+cdef public int outlet_replace(Outlet* outlet, Content content, void* context) noexcept nogil:
+    # A sweep can take the draft in the moment before it is locked.
+    cdef int error = 0
+    for _ in range(ATTEMPTS):
+        error = replace_once(outlet, content, context)
+        if error != ENOENT and error != EAGAIN:
+            break
+    return error
+
+
+cdef public void outlet_release(Outlet* outlet) noexcept nogil:
+    cdef int fd = outlet.fd
+    outlet.fd = -1
+    if fd >= 0:
+        close(fd)
+
+
+cdef void remove_if_dead(const char* path) noexcept nogil:
+    cdef struct_stat status
+    cdef int fd = open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)
+    if fd < 0:
+        return
+    # A file without links was unlocked because its writer has just replaced it.
+    if (flock(fd, LOCK_SH | LOCK_NB) == 0 and fstat(fd, &status) == 0 and S_ISREG(status.st_mode)
+            and status.st_uid == geteuid() and status.st_nlink != 0):
+        unlink(path)
+    close(fd)
+
+
+cdef public void outlet_sweep(const char* folder, const char* suffix) noexcept nogil:
+    cdef char path[OUTLET_PATH_BYTES]
+    cdef DIR* listing = opendir(folder)
+    if listing == NULL:
+        return
+    cdef dirent* entry = readdir(listing)
+    cdef const char* end
+    while entry != NULL:
+        end = strrchr(entry.d_name, c'.')
+        if strncmp(entry.d_name, "uccl-py.", 8) == 0 and strstr(entry.d_name, suffix) in (
+                end, end - strlen(suffix)):
+            snprintf(path, sizeof(path), "%s/%s", folder, entry.d_name)
+            remove_if_dead(path)
+        entry = readdir(listing)
+    closedir(listing)

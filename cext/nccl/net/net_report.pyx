@@ -1,0 +1,78 @@
+from libc.stdint cimport int64_t
+
+from cext.base.fault cimport (
+    E_ABORTED, E_CANCELLED, E_CLOSED, E_DEVICE, E_HANDLE, E_MEMORY, E_PEER_FAILED, E_PROTOCOL,
+    E_REFUSED, E_SETTING, E_TOO_LARGE, E_UNREACHABLE, E_USAGE, FAULT_TEXT_BYTES, Fault)
+from cext.base.log cimport LOG_WARN, log_flush, log_set_sink, log_write
+from cext.base.threads cimport atomic_get, atomic_set
+from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
+from cext.engine.engine cimport engine_note_error
+from cext.nccl.abi cimport (
+    NCCL_INTERNAL_ERROR, NCCL_INVALID_ARGUMENT, NCCL_INVALID_USAGE, NCCL_REMOTE_ERROR,
+    NCCL_SUBSYSTEM_NET, NCCL_SYSTEM_ERROR, Logger, call_logger)
+
+cdef int64_t logger_address
+
+
+cdef void forward(int level, const char* text) noexcept nogil:
+    call_logger(
+        <Logger><void*>atomic_get(&logger_address), level == LOG_WARN, NCCL_SUBSYSTEM_NET,
+        "NET/UCCLpy: %s", text)
+
+
+cdef public void report_through(void* logger) noexcept nogil:
+    atomic_set(&logger_address, <int64_t>logger)
+    if logger != NULL:
+        log_set_sink(forward)
+    else:
+        log_set_sink(NULL)
+
+
+cdef int result_of(int code) noexcept nogil:
+    if code in (E_SETTING, E_HANDLE, E_TOO_LARGE, E_CANCELLED):
+        return NCCL_INVALID_USAGE
+    if code == E_USAGE:
+        return NCCL_INVALID_ARGUMENT
+    if code in (E_DEVICE, E_MEMORY):
+        return NCCL_SYSTEM_ERROR
+    if code in (E_UNREACHABLE, E_REFUSED, E_PEER_FAILED, E_CLOSED, E_ABORTED, E_PROTOCOL):
+        return NCCL_REMOTE_ERROR
+    return NCCL_INTERNAL_ERROR
+
+
+cdef const char* remedy_of(int code) noexcept nogil:
+    # What only NCCL's users can do about a fault; the fault's own text has the rest.
+    if code == E_REFUSED:
+        return ". That rank probably failed or aborted first; see its log"
+    if code == E_TOO_LARGE:
+        return ". Check that all ranks make the same calls, with the same counts and NCCL settings"
+    return ""
+
+
+cdef public int report_fault(
+    const char* action, const char* device, const Fault* fault,
+) noexcept nogil:
+    if device == NULL:
+        log_write(LOG_WARN, "%s failed: %s%s", action, fault.text, remedy_of(fault.code))
+    else:
+        log_write(
+            LOG_WARN, "%s on %s failed: %s%s", action, device, fault.text, remedy_of(fault.code))
+    engine_note_error(fault)
+    return result_of(fault.code)
+
+
+cdef public int report_misuse(const char* form, ...) noexcept nogil:
+    cdef char text[FAULT_TEXT_BYTES]
+    cdef va_list arguments
+    va_start(arguments, form)
+    vsnprintf(text, sizeof(text), form, arguments)
+    va_end(arguments)
+    log_write(LOG_WARN, "%s", text)
+    log_flush()
+    return NCCL_INVALID_ARGUMENT
+
+
+cdef public int report_no_memory(const char* action) noexcept nogil:
+    log_write(LOG_WARN, "%s failed: out of memory; raise this process's memory limit", action)
+    log_flush()
+    return NCCL_SYSTEM_ERROR

@@ -1,0 +1,61 @@
+# Checks what happens to memory. The script says which send must fill which buffer, by giving both
+# the same Message; its bytes are a function of its key, and none of them is zero.
+
+from libc.stdint cimport uint8_t, uint32_t, uint64_t
+
+from cext.base.list cimport List, ListNode
+from cext.core.state cimport Buffer
+from cext.sim.faults.verdict cimport Verdict
+
+cdef enum Phase:
+    PHASE_ABSENT
+    PHASE_PENDING
+    PHASE_FAILED
+    PHASE_SUCCEEDED
+
+cdef struct Message:
+    DeliveryAudit* audit
+    ListNode link               # in audit.messages
+    uint64_t key
+
+    Phase send
+    uint64_t length
+    uint64_t withheld
+    char* source            # wiped and freed once the send is done
+    ListNode readable           # in audit.readable while it has a source
+
+    Phase receive
+    uint64_t capacity
+    uint64_t placed         # bytes
+    uint8_t* lines          # watched buffers: a flag for each CHUNK_ALIGN bytes that were placed
+    char* memory            # plain buffers, which the core fills itself: zero but for the message
+
+cdef struct DeliveryAudit:
+    Verdict* verdict
+    List messages
+    List readable           # most recently read last
+
+# NULL when memory is short.
+cdef extern Message* delivery_message(DeliveryAudit* audit, uint64_t key) noexcept nogil
+# These two fill in a buffer's memory, given its length. False when memory is short.
+cdef extern bint delivery_send(Message* message, Buffer* buffer) noexcept nogil
+cdef extern bint delivery_post(Message* message, Buffer* buffer, bint plain) noexcept nogil
+cdef extern void delivery_send_done(Message* message, bint succeeded) noexcept nogil
+cdef extern void delivery_receive_done(
+    Message* message, bint succeeded, uint64_t size) noexcept nogil
+# The Place of watched buffers.
+cdef extern void delivery_place(
+    const Buffer* buffer, uint64_t offset, const char* source, size_t length) noexcept nogil
+# A NIC's write to a watched buffer, which may repeat one whose header never arrived.
+cdef extern void delivery_write(
+    DeliveryAudit* audit, uint32_t key, uint64_t address, const char* source, size_t length,
+) noexcept nogil
+# Whether a payload lies in the source of an unfinished send.
+cdef extern bint delivery_covers(
+    DeliveryAudit* audit, const char* payload, size_t length) noexcept nogil
+# The same, and a breach if not.
+cdef extern bint delivery_may_read(
+    DeliveryAudit* audit, const char* payload, size_t length) noexcept nogil
+# Looks for writes to plain buffers since their receives were done.
+cdef extern void delivery_review(DeliveryAudit* audit) noexcept nogil
+cdef extern void delivery_destroy(DeliveryAudit* audit) noexcept nogil

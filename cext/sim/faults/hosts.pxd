@@ -1,0 +1,58 @@
+# A host: one real core, driven as the runtime drives it, on one station of the fabric.
+
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from cext.base.list cimport List
+from cext.core.state cimport Config, Core
+from cext.sim.faults.credit_audit cimport CreditAudit
+from cext.sim.faults.delivery_audit cimport DeliveryAudit
+from cext.sim.faults.fabric cimport Fabric
+from cext.sim.faults.pipe_nic cimport PipeNic
+
+cdef enum:
+    LINGER_NS = 1000000000
+
+cdef enum HostState:
+    HOST_RUNNING
+    HOST_LINGERING          # until the core has settled, or for LINGER_NS
+    HOST_GONE               # its core can still be read
+
+cdef struct SimHost:
+    # Set before host_start
+    Fabric* fabric
+    DeliveryAudit* deliveries
+    uint32_t station
+    int64_t reaction_ns     # from an arrival or departure to the pass that sees it
+    int64_t clock_offset_ns  # its clock at time zero; positive
+    double clock_drift      # seconds gained each second
+    PipeNic nic             # its times and failures
+
+    Core* core
+    CreditAudit audit
+    HostState state
+    bint stopped            # as by SIGSTOP: its clock runs, and packets queue up to its capacity
+    List arrivals
+    uint32_t arrival_count
+    uint64_t overflows      # packets lost for want of capacity
+    uint32_t queued         # chunks waiting for the uplink
+    uint32_t queued_max
+    uint64_t passes
+    List departures         # not yet reported
+    List departing
+    int64_t wake_ns         # of the next pass, or NEVER
+    int64_t leave_ns
+    uint32_t restless       # passes in a row after which the core wanted another at once
+    uint64_t events_seen
+
+# Takes over the station from any earlier host. False when memory is short.
+cdef extern bint host_start(SimHost* host, const Config* config) noexcept nogil
+# A script brackets its calls to the core with these two.
+cdef extern Core* host_enter(SimHost* host) noexcept nogil
+cdef extern void host_exit(SimHost* host) noexcept nogil
+# Runs the network until an exposure is over, as the runtime holds a caller that gives memory back.
+cdef extern void host_quiesce(SimHost* host, uint64_t exposure) noexcept nogil
+cdef extern void host_stop(SimHost* host, bint stopped) noexcept nogil
+cdef extern void host_shutdown(SimHost* host) noexcept nogil
+# Ends it without a word to anyone.
+cdef extern void host_kill(SimHost* host) noexcept nogil
+cdef extern void host_destroy(SimHost* host) noexcept nogil

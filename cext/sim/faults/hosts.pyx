@@ -1,0 +1,247 @@
+from libc.stdlib cimport calloc, free
+from libc.string cimport memcpy, memset
+
+from cext.base.fault cimport fault_set
+from cext.base.list cimport ListNode, list_append, list_pop, list_remove
+from cext.core.api cimport (
+    Arrival, Packet, core_advance, core_create, core_deadline, core_departed, core_destroy,
+    core_dispatch, core_expire, core_leave, core_receive, core_settled, core_shutdown,
+    core_transmit)
+from cext.core.piping cimport core_exposed
+from cext.core.state cimport NEVER
+from cext.sim.events cimport events_add, events_run
+from cext.sim.faults.credit_audit cimport audit_arrival, audit_chunk, audit_destroy
+from cext.sim.faults.delivery_audit cimport delivery_may_read
+from cext.sim.faults.fabric cimport (
+    Datagram, fabric_datagram, fabric_discard, fabric_send, station_address, station_of)
+from cext.sim.faults.pipe_nic cimport (
+    CARGO_DATAGRAM, CARGO_PLACED, nic_arrive, nic_destroy, nic_report, nic_send, nic_take_orders)
+from cext.sim.faults.verdict cimport RULE_DRIVER, verdict_out_of_memory, verdict_wants
+
+cdef enum:
+    RESTLESS_MAX = 1000
+    BURST_MAX = 100000      # packets from one pass
+
+cdef struct Departure:
+    ListNode link
+    uint32_t ticket
+    int64_t left_ns
+
+
+cdef inline int64_t clock_at(const SimHost* host, int64_t time_ns) noexcept nogil:
+    return host.clock_offset_ns + time_ns + <int64_t>(time_ns * host.clock_drift)
+
+
+cdef void misdriven(SimHost* host, const char* what) noexcept nogil:
+    if verdict_wants(&host.fabric.agenda.verdict, RULE_DRIVER):
+        fault_set(
+            &host.fabric.agenda.verdict.breach, RULE_DRIVER, "%s %s", host.core.config.name, what)
+
+
+cdef void wake_within(SimHost* host, int64_t wait_ns) noexcept nogil:
+    cdef int64_t at_ns = host.fabric.agenda.now_ns + wait_ns
+    if at_ns < host.wake_ns:
+        host.wake_ns = at_ns
+        events_add(host.fabric.agenda, at_ns, on_wake, host, NULL)
+
+
+cdef void on_arrival(void* holder, Datagram* datagram) noexcept nogil:
+    cdef SimHost* host = <SimHost*>holder
+    cdef bint has_room = host.arrival_count < host.core.config.capacity
+    if not (has_room if datagram.cargo == CARGO_DATAGRAM
+            else nic_arrive(&host.nic, datagram, has_room)):
+        host.overflows += not has_room
+        fabric_discard(host.fabric, datagram)
+        return
+    list_append(&host.arrivals, &datagram.queued, datagram)
+    host.arrival_count += 1
+    wake_within(host, host.reaction_ns)
+
+
+cdef void on_report(void* holder) noexcept nogil:
+    wake_within(<SimHost*>holder, (<SimHost*>holder).reaction_ns)
+
+
+cdef void on_departure(void* owner, void* subject) noexcept nogil:
+    cdef SimHost* host = <SimHost*>owner
+    cdef Departure* departure = <Departure*>subject
+    list_remove(&host.departing, &departure.link)
+    list_append(&host.departures, &departure.link, departure)
+    host.queued -= 1
+    wake_within(host, host.reaction_ns)
+
+
+cdef void take_arrivals(SimHost* host) noexcept nogil:
+    cdef Arrival arrival
+    cdef Datagram* datagram
+    memset(&arrival, 0, sizeof(arrival))
+    while host.arrivals.first != NULL:
+        datagram = <Datagram*>list_pop(&host.arrivals)
+        arrival.bytes = datagram.bytes
+        arrival.length = datagram.length + datagram.placed_bytes
+        arrival.placed = datagram.cargo == CARGO_PLACED
+        arrival.pipe = datagram.pipe
+        arrival.arrived_ns = clock_at(host, datagram.arrived_ns)
+        station_address(datagram.source, &arrival.source)
+        audit_arrival(&host.audit, datagram.bytes, datagram.length)
+        core_receive(host.core, &arrival)
+        fabric_discard(host.fabric, datagram)
+    host.arrival_count = 0
+
+
+cdef void report_departures(SimHost* host) noexcept nogil:
+    cdef Departure* departure
+    while host.departures.first != NULL:
+        departure = <Departure*>list_pop(&host.departures)
+        core_departed(host.core, departure.ticket, clock_at(host, departure.left_ns))
+        free(departure)
+
+
+cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
+    cdef uint32_t length = packet.header_bytes + packet.payload_bytes
+    if length > host.core.config.packet_bytes or (
+            packet.pipe == NULL and packet.path >= host.core.config.paths):
+        misdriven(host, "made a packet too large for its wire, or for a path that it lacks")
+    if packet.is_data:
+        audit_chunk(&host.audit, packet.header)
+    if packet.pipe != NULL:
+        nic_send(&host.nic, packet)
+        return
+    cdef Datagram* datagram = fabric_datagram(
+        host.fabric, host.station, station_of(&packet.to), packet.path, length)
+    if datagram == NULL:
+        return
+    memcpy(datagram.bytes, packet.header, packet.header_bytes)
+    if packet.payload_bytes > 0:
+        if delivery_may_read(host.deliveries, packet.payload, packet.payload_bytes):
+            memcpy(datagram.bytes + packet.header_bytes, packet.payload, packet.payload_bytes)
+        else:
+            memset(datagram.bytes + packet.header_bytes, 0, packet.payload_bytes)
+    cdef int64_t left_ns = fabric_send(host.fabric, datagram)
+    if not packet.is_data:
+        return
+    cdef Departure* departure = <Departure*>calloc(1, sizeof(Departure))
+    if departure == NULL:
+        verdict_out_of_memory(&host.fabric.agenda.verdict)
+        return
+    departure.ticket = packet.ticket
+    departure.left_ns = left_ns
+    list_append(&host.departing, &departure.link, departure)
+    events_add(host.fabric.agenda, left_ns, on_departure, host, departure)
+    host.queued += 1
+    host.queued_max = max(host.queued_max, host.queued)
+
+
+cdef void transmit(SimHost* host) noexcept nogil:
+    cdef Packet packet
+    for _ in range(BURST_MAX):
+        if not core_transmit(host.core, &packet):
+            nic_take_orders(&host.nic)
+            return
+        send_packet(host, &packet)
+    misdriven(host, "never runs out of packets")
+
+
+cdef void sleep_to_deadline(SimHost* host) noexcept nogil:
+    cdef int64_t deadline_ns = core_deadline(host.core)
+    cdef int64_t wait_ns = deadline_ns - host.core.now_ns
+    host.restless = host.restless + 1 if wait_ns <= 0 else 0
+    if host.restless > RESTLESS_MAX:
+        misdriven(host, "keeps a deadline in the past")
+    if deadline_ns != NEVER:
+        wake_within(host, <int64_t>(max(wait_ns, 0) / (1 + host.clock_drift)) + 1)
+    if host.state == HOST_LINGERING:
+        wake_within(host, host.leave_ns - host.fabric.agenda.now_ns)
+
+
+cdef void on_wake(void* owner, void* subject) noexcept nogil:
+    cdef SimHost* host = <SimHost*>owner
+    cdef int64_t now_ns = host.fabric.agenda.now_ns
+    if now_ns != host.wake_ns:
+        return
+    host.wake_ns = NEVER
+    if host.stopped or host.state == HOST_GONE:
+        return
+
+    cdef Core* core = host_enter(host)
+    host.passes += 1
+    take_arrivals(host)
+    report_departures(host)
+    nic_report(&host.nic)
+    core_expire(core)
+    core_dispatch(core)
+    transmit(host)
+    if host.state == HOST_LINGERING and (core_settled(core) or now_ns >= host.leave_ns):
+        core_leave(core)
+        transmit(host)
+        host_kill(host)
+    else:
+        sleep_to_deadline(host)
+    if core.events != host.events_seen or host.state == HOST_GONE:
+        host.events_seen = core.events
+        host.fabric.agenda.interrupted = True
+
+
+cdef public bint host_start(SimHost* host, const Config* config) noexcept nogil:
+    host.core = core_create(config, clock_at(host, host.fabric.agenda.now_ns))
+    if host.core == NULL:
+        return False
+    host.wake_ns = NEVER
+    host.nic.fabric = host.fabric
+    host.nic.deliveries = host.deliveries
+    host.nic.core = host.core
+    host.nic.station = host.station
+    host.nic.alert = on_report
+    host.nic.host = host
+    host.audit.verdict = &host.fabric.agenda.verdict
+    host.audit.origin = config.origin
+    host.fabric.stations[host.station].deliver = on_arrival
+    host.fabric.stations[host.station].holder = host
+    return True
+
+
+cdef public Core* host_enter(SimHost* host) noexcept nogil:
+    core_advance(host.core, clock_at(host, host.fabric.agenda.now_ns))
+    return host.core
+
+
+cdef public void host_exit(SimHost* host) noexcept nogil:
+    core_dispatch(host.core)
+    wake_within(host, 0)
+
+
+cdef public void host_quiesce(SimHost* host, uint64_t exposure) noexcept nogil:
+    while (core_exposed(host.core, exposure) and host.state != HOST_GONE
+            and host.fabric.agenda.verdict.breach.code == 0):
+        events_run(host.fabric.agenda, NEVER)
+
+
+cdef public void host_stop(SimHost* host, bint stopped) noexcept nogil:
+    host.stopped = stopped
+    wake_within(host, 0)
+
+
+cdef public void host_shutdown(SimHost* host) noexcept nogil:
+    core_shutdown(host_enter(host))
+    host.state = HOST_LINGERING
+    host.leave_ns = host.fabric.agenda.now_ns + LINGER_NS
+    host_exit(host)
+
+
+cdef public void host_kill(SimHost* host) noexcept nogil:
+    host.state = HOST_GONE
+    host.nic.dead = True
+    if host.fabric.stations[host.station].holder == host:
+        host.fabric.stations[host.station].deliver = NULL
+
+
+cdef public void host_destroy(SimHost* host) noexcept nogil:
+    if host.core != NULL:
+        core_destroy(host.core)
+        host.core = NULL
+    audit_destroy(&host.audit)
+    nic_destroy(&host.nic)
+    while host.departing.first != NULL:
+        free(list_pop(&host.departing))
+    while host.departures.first != NULL:
+        free(list_pop(&host.departures))

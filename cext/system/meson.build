@@ -1,1 +1,0 @@
-engine_sources += files('affinity.pyx', 'log.pyx', 'quantity.pyx', 'threads.pyx')

@@ -1,0 +1,12 @@
+# The `direct` wire: datagrams as on `ud`, and chunks by pipes, which are reliable-connected queue
+# pairs that write straight into the posted buffer.
+
+from cext.base.fault cimport Fault
+from cext.wire.interface cimport Device, Wire, WireOptions
+
+# With `or_ud`, Soft-RoCE devices and NICs that cannot run this wire are listed as `ud` instead.
+cdef extern int direct_devices(
+    const WireOptions* options, bint or_ud, Device* devices, int* count, Fault* fault,
+) noexcept nogil
+cdef extern int direct_open(
+    const Device* device, const WireOptions* options, Wire** wire, Fault* fault) noexcept nogil

@@ -1,0 +1,114 @@
+# Learning when chunks leave the host, from the kernel's transmit timestamps.
+#
+# A socket's sends leave in order, so each timestamp belongs to the oldest send on its path. A send
+# that the host drops has none, and nor has any on some drivers; a socket found empty settles those.
+
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.string cimport memset
+from posix.ioctl cimport ioctl
+
+from cext.base.log cimport LOG_WARN, log_write
+from cext.core.api cimport Packet, core_departed
+from cext.core.packet cimport PATHS_MAX
+from cext.core.state cimport LANE_MAX, Core
+from cext.wire.sockets cimport (
+    CMSG_DATA, CMSG_FIRSTHDR, CMSG_NXTHDR, MSG_ERRQUEUE, SO_TIMESTAMPING, SOL_SOCKET, cmsghdr,
+    epoll_event, epoll_wait, msghdr, recvmsg)
+from cext.wire.udp.udp_state cimport Departure, Udp, stamp_ns
+
+cdef extern from "<linux/sockios.h>" nogil:
+    enum:
+        SIOCOUTQ
+
+cdef enum:
+    OVERDUE_NS = 5000000
+    MISSES_MAX = 16
+
+
+cdef void depart(Udp* udp, Core* core, Departure* departure, int64_t left_ns) noexcept nogil:
+    cdef uint32_t chunk
+    for chunk in range(departure.chunks):
+        core_departed(core, departure.ticket + chunk, left_ns)
+    departure.sent_ns = 0
+    while (udp.departure_first != udp.departure_next
+           and udp.departures[udp.departure_first % LANE_MAX].sent_ns == 0):
+        udp.departure_first += 1
+
+
+cdef public void udp_departing(
+    Udp* udp, Core* core, const Packet* first, uint32_t chunks, int64_t sent_ns,
+) noexcept nogil:
+    cdef Departure* departure = &udp.departures[udp.departure_next % LANE_MAX]
+    if udp.departure_next - udp.departure_first == LANE_MAX:
+        depart(udp, core, departure, sent_ns)
+    udp.departure_next += 1
+    departure.sent_ns = sent_ns
+    departure.ticket = first.ticket
+    departure.chunks = chunks
+    departure.path = first.path
+
+
+cdef Departure* oldest_on(Udp* udp, uint32_t path) noexcept nogil:
+    cdef uint32_t index = udp.departure_first
+    cdef Departure* departure
+    while index != udp.departure_next:
+        departure = &udp.departures[index % LANE_MAX]
+        if departure.sent_ns != 0 and departure.path == path:
+            return departure
+        index += 1
+    return NULL
+
+
+cdef bint read_timestamp(Udp* udp, Core* core, uint32_t path, int64_t epoch_ns) noexcept nogil:
+    cdef uint64_t ancillary[32]
+    cdef msghdr message
+    memset(&message, 0, sizeof(message))
+    message.msg_control = ancillary
+    message.msg_controllen = sizeof(ancillary)
+    if recvmsg(udp.senders[path], &message, MSG_ERRQUEUE) < 0:
+        return False
+    cdef cmsghdr* item = CMSG_FIRSTHDR(&message)
+    while item != NULL and (item.cmsg_level != SOL_SOCKET or item.cmsg_type != SO_TIMESTAMPING):
+        item = CMSG_NXTHDR(&message, item)
+    cdef Departure* departure = oldest_on(udp, path)
+    if item != NULL and departure != NULL:
+        udp.timestamps_missed = max(udp.timestamps_missed - 1, -MISSES_MAX)
+        depart(udp, core, departure, stamp_ns(core, CMSG_DATA(item), epoch_ns))
+    return True
+
+
+cdef bint settle_overdue(Udp* udp, Core* core, int64_t epoch_ns) noexcept nogil:
+    cdef Departure* oldest = &udp.departures[udp.departure_first % LANE_MAX]
+    cdef int queued = 1
+    if udp.departure_first == udp.departure_next or (
+            udp.timestamps_missed < 0 and core.now_ns - oldest.sent_ns < OVERDUE_NS):
+        return False
+    ioctl(udp.senders[oldest.path], SIOCOUTQ, &queued)
+    if queued != 0:
+        return False
+    if not read_timestamp(udp, core, oldest.path, epoch_ns):
+        udp.timestamps_missed += 1
+        depart(udp, core, oldest, oldest.sent_ns)
+    return True
+
+
+cdef public int udp_collect_departures(Udp* udp, Core* core, int64_t epoch_ns) noexcept nogil:
+    cdef epoll_event events[PATHS_MAX + 1]
+    cdef uint32_t path
+    cdef int count = 0
+    cdef int i
+    for i in range(epoll_wait(udp.epoll, events, PATHS_MAX + 1, 0)):
+        path = events[i].data.u32
+        while path != PATHS_MAX and read_timestamp(udp, core, path, epoch_ns):
+            count += 1
+            if oldest_on(udp, path) == NULL:
+                break
+    while settle_overdue(udp, core, epoch_ns):
+        count += 1
+    if udp.timestamps_missed > MISSES_MAX and udp.departure_first == udp.departure_next:
+        udp.timestamping = False
+        log_write(
+            LOG_WARN,
+            "%s gives no transmit timestamps, so only the window limits this host's own queue",
+            udp.wire.config.name)
+    return count

@@ -1,0 +1,1 @@
+engine_sources += files('verbs.pyx', 'verbs_devices.pyx', 'verbs_gids.pyx', 'verbs_port.pyx')

@@ -1,0 +1,258 @@
+# libibverbs, loaded at run time so that the engine also loads where it is absent. The header's
+# inline functions call the provider through its own table, and need no symbol.
+
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
+
+from cext.base.fault cimport Fault
+
+cdef extern from "<infiniband/verbs.h>" nogil:
+    enum:
+        IBV_ACCESS_LOCAL_WRITE
+        IBV_ACCESS_REMOTE_READ
+        IBV_ACCESS_REMOTE_WRITE
+        IBV_EVENT_CQ_ERR
+        IBV_EVENT_DEVICE_FATAL
+        IBV_EVENT_GID_CHANGE
+        IBV_EVENT_PORT_ACTIVE
+        IBV_EVENT_PORT_ERR
+        IBV_EVENT_QP_ACCESS_ERR
+        IBV_EVENT_QP_FATAL
+        IBV_EVENT_QP_LAST_WQE_REACHED
+        IBV_EVENT_QP_REQ_ERR
+        IBV_EVENT_SRQ_ERR
+        IBV_LINK_LAYER_ETHERNET
+        IBV_LINK_LAYER_INFINIBAND
+        IBV_PORT_ACTIVE
+        IBV_QPF_GRH_REQUIRED
+        IBV_QPS_ERR
+        IBV_QPS_INIT
+        IBV_QPS_RESET
+        IBV_QPS_RTR
+        IBV_QPS_RTS
+        IBV_QPT_RC
+        IBV_QPT_UD
+        IBV_QP_ACCESS_FLAGS
+        IBV_QP_AV
+        IBV_QP_DEST_QPN
+        IBV_QP_MAX_DEST_RD_ATOMIC
+        IBV_QP_MAX_QP_RD_ATOMIC
+        IBV_QP_MIN_RNR_TIMER
+        IBV_QP_PATH_MTU
+        IBV_QP_PKEY_INDEX
+        IBV_QP_PORT
+        IBV_QP_QKEY
+        IBV_QP_RETRY_CNT
+        IBV_QP_RNR_RETRY
+        IBV_QP_RQ_PSN
+        IBV_QP_SQ_PSN
+        IBV_QP_STATE
+        IBV_QP_TIMEOUT
+        IBV_SEND_INLINE
+        IBV_SEND_SIGNALED
+        IBV_TRANSPORT_IB
+        IBV_WC_GRH
+        IBV_WC_LOC_LEN_ERR
+        IBV_WC_LOC_PROT_ERR
+        IBV_WC_LOC_QP_OP_ERR
+        IBV_WC_REM_ACCESS_ERR
+        IBV_WC_REM_INV_REQ_ERR
+        IBV_WC_REM_OP_ERR
+        IBV_WC_SUCCESS
+        IBV_WC_WITH_IMM
+        IBV_WR_RDMA_READ
+        IBV_WR_RDMA_WRITE
+        IBV_WR_SEND
+        IBV_WR_SEND_WITH_IMM
+
+    struct ibv_device:
+        char name[64]
+        int transport_type
+    struct ibv_context:
+        int async_fd
+    struct ibv_device_attr:
+        uint64_t sys_image_guid
+        int max_qp
+        int max_qp_wr
+        int max_cqe
+        int max_srq
+        int max_srq_wr
+        int max_qp_rd_atom
+        int max_qp_init_rd_atom
+        uint8_t phys_port_cnt
+    struct ibv_port_attr:
+        int state
+        int active_mtu
+        int gid_tbl_len
+        uint16_t pkey_tbl_len
+        uint16_t lid
+        uint8_t link_layer
+        uint8_t flags
+    union ibv_gid:
+        uint8_t raw[16]
+    struct ibv_qp:
+        void* qp_context
+        uint32_t qp_num
+    union ibv_event_element:
+        ibv_qp* qp
+        int port_num
+    struct ibv_async_event:
+        ibv_event_element element
+        int event_type
+
+    struct ibv_pd
+    struct ibv_cq
+    struct ibv_ah
+    struct ibv_srq
+    struct ibv_srq_init_attr:
+        uint32_t max_wr "attr.max_wr"
+        uint32_t max_sge "attr.max_sge"
+    struct ibv_mr:
+        uint32_t lkey
+        uint32_t rkey
+    struct ibv_comp_channel:
+        int fd
+    struct ibv_qp_cap:
+        uint32_t max_send_wr
+        uint32_t max_recv_wr
+        uint32_t max_send_sge
+        uint32_t max_recv_sge
+        uint32_t max_inline_data
+    struct ibv_qp_init_attr:
+        void* qp_context
+        ibv_cq* send_cq
+        ibv_cq* recv_cq
+        ibv_srq* srq
+        ibv_qp_cap cap
+        int qp_type
+    struct ibv_global_route:
+        ibv_gid dgid
+        uint32_t flow_label
+        uint8_t sgid_index
+        uint8_t hop_limit
+        uint8_t traffic_class
+    struct ibv_ah_attr:
+        ibv_global_route grh
+        uint16_t dlid
+        uint8_t sl
+        uint8_t is_global
+        uint8_t port_num
+    struct ibv_qp_attr:
+        int qp_state
+        int path_mtu
+        uint32_t qkey
+        uint32_t rq_psn
+        uint32_t sq_psn
+        uint32_t dest_qp_num
+        unsigned int qp_access_flags
+        ibv_ah_attr ah_attr
+        uint16_t pkey_index
+        uint8_t max_rd_atomic
+        uint8_t max_dest_rd_atomic
+        uint8_t min_rnr_timer
+        uint8_t port_num
+        uint8_t timeout
+        uint8_t retry_cnt
+        uint8_t rnr_retry
+
+    struct ibv_sge:
+        uint64_t addr
+        uint32_t length
+        uint32_t lkey
+    struct ibv_send_wr:
+        uint64_t wr_id
+        ibv_send_wr* next
+        ibv_sge* sg_list
+        int num_sge
+        int opcode
+        unsigned int send_flags
+        uint32_t imm_data
+        uint64_t remote_addr "wr.rdma.remote_addr"
+        uint32_t rkey "wr.rdma.rkey"
+        ibv_ah* ah "wr.ud.ah"
+        uint32_t remote_qpn "wr.ud.remote_qpn"
+        uint32_t remote_qkey "wr.ud.remote_qkey"
+    struct ibv_recv_wr:
+        uint64_t wr_id
+        ibv_recv_wr* next
+        ibv_sge* sg_list
+        int num_sge
+    struct ibv_wc:
+        uint64_t wr_id
+        int status
+        uint32_t vendor_err
+        uint32_t byte_len
+        uint32_t imm_data
+        uint32_t qp_num
+        unsigned int wc_flags
+        uint16_t slid
+
+    int ibv_post_send(ibv_qp*, ibv_send_wr*, ibv_send_wr**)
+    int ibv_post_recv(ibv_qp*, ibv_recv_wr*, ibv_recv_wr**)
+    int ibv_post_srq_recv(ibv_srq*, ibv_recv_wr*, ibv_recv_wr**)
+    int ibv_poll_cq(ibv_cq*, int, ibv_wc*)
+    int ibv_req_notify_cq(ibv_cq*, int)
+
+cdef enum:
+    ACCESS_RELAXED_ORDERING = 1 << 20   # older headers lack it; a driver that does ignores it
+    FORK_UNNEEDED = 2                   # they lack this too
+    STATUS_TEXT_BYTES = 80
+
+cdef struct Ece:
+    # struct ibv_ece, which older headers lack
+    uint32_t vendor_id
+    uint32_t options
+    uint32_t comp_mask
+
+cdef struct Verbs:
+    # The library's functions, without their prefix.
+    int (*fork_init)() noexcept nogil
+    ibv_device** (*get_device_list)(int*) noexcept nogil
+    void (*free_device_list)(ibv_device**) noexcept nogil
+    ibv_context* (*open_device)(ibv_device*) noexcept nogil
+    int (*close_device)(ibv_context*) noexcept nogil
+    int (*query_device)(ibv_context*, ibv_device_attr*) noexcept nogil
+    # Fills only the fields up to `flags`.
+    int (*query_port)(ibv_context*, uint8_t, ibv_port_attr*) noexcept nogil
+    int (*query_gid)(ibv_context*, uint8_t, int, ibv_gid*) noexcept nogil
+    int (*query_pkey)(ibv_context*, uint8_t, int, uint16_t*) noexcept nogil
+    int (*get_async_event)(ibv_context*, ibv_async_event*) noexcept nogil
+    void (*ack_async_event)(ibv_async_event*) noexcept nogil
+    ibv_pd* (*alloc_pd)(ibv_context*) noexcept nogil
+    int (*dealloc_pd)(ibv_pd*) noexcept nogil
+    ibv_mr* (*reg_mr)(ibv_pd*, void*, size_t, int) noexcept nogil
+    int (*dereg_mr)(ibv_mr*) noexcept nogil
+    ibv_comp_channel* (*create_comp_channel)(ibv_context*) noexcept nogil
+    int (*destroy_comp_channel)(ibv_comp_channel*) noexcept nogil
+    ibv_cq* (*create_cq)(ibv_context*, int, void*, ibv_comp_channel*, int) noexcept nogil
+    int (*destroy_cq)(ibv_cq*) noexcept nogil
+    int (*get_cq_event)(ibv_comp_channel*, ibv_cq**, void**) noexcept nogil
+    void (*ack_cq_events)(ibv_cq*, unsigned int) noexcept nogil
+    ibv_qp* (*create_qp)(ibv_pd*, ibv_qp_init_attr*) noexcept nogil
+    int (*modify_qp)(ibv_qp*, ibv_qp_attr*, int) noexcept nogil
+    int (*destroy_qp)(ibv_qp*) noexcept nogil
+    ibv_ah* (*create_ah)(ibv_pd*, ibv_ah_attr*) noexcept nogil
+    int (*destroy_ah)(ibv_ah*) noexcept nogil
+    ibv_srq* (*create_srq)(ibv_pd*, ibv_srq_init_attr*) noexcept nogil
+    int (*destroy_srq)(ibv_srq*) noexcept nogil
+    const char* (*wc_status_str)(int) noexcept nogil
+    # NULL in older libraries
+    int (*is_fork_initialized)() noexcept nogil
+    int (*query_ece)(ibv_qp*, Ece*) noexcept nogil
+    int (*set_ece)(ibv_qp*, Ece*) noexcept nogil
+    ibv_mr* (*reg_mr_iova2)(ibv_pd*, void*, size_t, uint64_t, unsigned int) noexcept nogil
+    ibv_mr* (*reg_dmabuf_mr)(ibv_pd*, uint64_t, size_t, uint64_t, int, int) noexcept nogil
+
+# The library stays loaded for the life of the process. NULL, with `fault` set, if it is missing.
+cdef extern const Verbs* verbs_load(Fault* fault) noexcept nogil
+# In bytes; UINT64_MAX if there is none.
+cdef extern uint64_t verbs_memlock_limit() noexcept nogil
+# Describes a failed attempt to `action` on a device, blaming the memlock limit where it may be the
+# cause. Returns the fault's code.
+cdef extern int verbs_fault(
+    Fault* fault, const char* device, const char* action, int error) noexcept nogil
+# Describes a failed completion, in STATUS_TEXT_BYTES.
+cdef extern void verbs_status(
+    const Verbs* verbs, const ibv_wc* completion, char* text) noexcept nogil
+# What to do about a NIC that cannot reach registered memory, and one that refuses work requests.
+cdef extern const char* verbs_access_remedy(bint on_gpu) noexcept nogil
+cdef extern const char* verbs_request_remedy() noexcept nogil
