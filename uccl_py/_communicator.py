@@ -10,16 +10,18 @@ from typing import Any
 
 import numpy as np
 
-from uccl_py import _launchers, _native, _rendezvous
+from uccl_py import _native
+from uccl_py._bootstrap import launchers as _launchers
+from uccl_py._bootstrap import rendezvous as _rendezvous
+from uccl_py._bootstrap.job import Job
+from uccl_py._bootstrap.placement import check_shared
+from uccl_py._bootstrap.rails import open_together
+from uccl_py._bootstrap.store_rendezvous import Store, StoreMeeting, job_at
 from uccl_py._closing import Closing
 from uccl_py._collectives import Collectives
 from uccl_py._endpoint import Endpoint
-from uccl_py._job import Job
-from uccl_py._placement import check_shared
 from uccl_py._planning import Planner
-from uccl_py._rails import open_together
 from uccl_py._settings import Setting, check_timeout, to_overrides
-from uccl_py._store import Store, StoreMeeting, job_at
 from uccl_py._work import Notifier
 from uccl_scheduler import Cluster
 

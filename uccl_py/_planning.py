@@ -11,8 +11,8 @@ from typing import Any
 
 import uccl_scheduler
 from uccl_py import _native
+from uccl_py._bootstrap.placement import host_id, machine_id
 from uccl_py._errors import MismatchError, SettingError, UsageError
-from uccl_py._placement import host_id, machine_id
 from uccl_scheduler import Call, Cluster, Plan
 
 # Seconds from one program to another, and bits a second where a device does not say.

@@ -41,7 +41,7 @@ Process = subprocess.Popen[bytes]
 
 def is_rank(np: int | None = None) -> bool:
     """Whether a launcher started this process as one rank of a job. `np` is the user's --np."""
-    from uccl_py._launchers import started_by_mpiexec
+    from uccl_py._bootstrap.launchers import started_by_mpiexec
 
     env = os.environ
     if ("RANK" in env and "WORLD_SIZE" in env) or "OMPI_COMM_WORLD_RANK" in env:
@@ -94,7 +94,8 @@ def rank_environment(rank: int, hosts: Sequence[int]) -> dict[str, str]:
 @contextmanager
 def reserved_port() -> Iterator[int]:
     """A loopback TCP port that the kernel gives nobody else, but a rank can still listen on."""
-    from uccl_py import _native, _ports
+    from uccl_py import _native
+    from uccl_py._bootstrap import ports as _ports
 
     def hold(port: int) -> socket.socket:
         with ExitStack() as stack:

@@ -18,7 +18,7 @@ from uccl_bench.doctor.findings import Finding, Report
 from uccl_bench.lab.fabric import run_tool
 from uccl_bench.nccl.env import tuner_variables, variables
 from uccl_py import Device, plugin_path, tuner_path
-from uccl_py._job import Job
+from uccl_py._bootstrap.job import Job
 
 UDP = {"UCCL_PY_WIRE": "udp"}
 

@@ -15,7 +15,8 @@ from support.ranks import PATIENCE
 from support.stores import TorchLikeStore
 from uccl_bench import launch
 from uccl_bench.lab.fabric import run_tool
-from uccl_py import _native, _venue
+from uccl_py import _native
+from uccl_py._bootstrap import bootstrap_socket as _venue
 
 pytestmark = pytest.mark.skipif(
     not shutil.which("nft", path=os.environ["PATH"] + ":/usr/sbin:/sbin"), reason="nft is absent"

@@ -15,10 +15,11 @@ import pytest
 import uccl_py
 from support.ranks import PATIENCE, Child, children, eventually, reserved_port
 from support.stores import FolderStore, TorchLikeStore
-from uccl_py import RendezvousError, _rendezvous
-from uccl_py._identity import Identity
-from uccl_py._job import Job
-from uccl_py._launchers import detect, with_names
+from uccl_py import RendezvousError
+from uccl_py._bootstrap import rendezvous as _rendezvous
+from uccl_py._bootstrap.identity import Identity
+from uccl_py._bootstrap.job import Job
+from uccl_py._bootstrap.launchers import detect, with_names
 
 PLAIN = "RANK={r} WORLD_SIZE=2 MASTER_ADDR=head "
 STEP = "SLURM_PROCID={r} SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=n[1-2] SLURM_JOB_ID=7 "
@@ -107,7 +108,7 @@ def test_names__apply_where_the_program_chose_a_host_and_a_port():
 def test_names__hydras_is_read_from_its_proxy():
     proxy = """
 import os, socket
-from uccl_py._launchers import detect
+from uccl_py._bootstrap.launchers import detect
 ends = socket.socketpair()
 print(detect({"PMI_RANK": "0", "PMI_SIZE": "1", "PMI_FD": str(ends[0].fileno())}).names)
 """

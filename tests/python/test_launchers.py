@@ -12,7 +12,7 @@ import pytest
 import uccl_py
 from support.ranks import PATIENCE, Child, children, reserved_port
 from uccl_bench.launch import is_rank
-from uccl_py._launchers import detect, hosts_in
+from uccl_py._bootstrap.launchers import detect, hosts_in
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is absent")
 

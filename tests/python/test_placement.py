@@ -5,10 +5,11 @@ from ipaddress import ip_interface
 import pytest
 
 from support.ranks import PATIENCE, has_ipv6, run_job
-from uccl_py import _native, _placement
-from uccl_py._addresses import HostAddress, Sighting
-from uccl_py._placement import Place, assign_places
-from uccl_py._venue import listening_address
+from uccl_py import _native
+from uccl_py._bootstrap import placement as _placement
+from uccl_py._bootstrap.addresses import HostAddress, Sighting
+from uccl_py._bootstrap.bootstrap_socket import listening_address
+from uccl_py._bootstrap.placement import Place, assign_places
 
 needs_ipv6 = pytest.mark.skipif(not has_ipv6(), reason="loopback has no IPv6 address")
 

@@ -10,8 +10,10 @@ import pytest
 
 import uccl_py
 from support.ranks import PATIENCE, Child, children, eventually, job_outcomes, reserved_port
-from uccl_py import RendezvousError, _channel, _rendezvous
-from uccl_py._job import Job
+from uccl_py import RendezvousError
+from uccl_py._bootstrap import rendezvous as _rendezvous
+from uccl_py._bootstrap import sockets as _channel
+from uccl_py._bootstrap.job import Job
 
 
 @pytest.fixture

@@ -13,7 +13,7 @@ from support.cluster import in_cluster
 from support.ranks import Child
 from uccl_bench.lab import linux
 from uccl_bench.lab.fabric import move_to_host
-from uccl_py import _topology
+from uccl_py._bootstrap import pci as _topology
 from uccl_py._planning import Planner
 
 

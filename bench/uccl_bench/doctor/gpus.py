@@ -17,7 +17,7 @@ from uccl_bench.doctor.probes import PATIENCE
 from uccl_bench.errors import BenchError
 from uccl_bench.nccl.driver.memory import Memory
 from uccl_bench.nccl.driver.net import CUDA, DMABUF, HOST, Buffer, Handle, Net, NetError
-from uccl_py import _topology
+from uccl_py._bootstrap import pci as _topology
 from uccl_py._native import nccl_variable
 
 _ALLOCATION_BYTES = 2 << 20  # a whole page of a GPU's, so that it can be exported

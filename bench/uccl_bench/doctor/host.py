@@ -14,7 +14,7 @@ from uccl_bench.doctor import nccl
 from uccl_bench.doctor.findings import Finding, error, from_reason, ok, warning
 from uccl_bench.doctor.probes import PATIENCE, QUIET, sends_to_itself
 from uccl_py import _devices, _native
-from uccl_py._placement import host_id
+from uccl_py._bootstrap.placement import host_id
 from uccl_py._settings import to_overrides
 
 _RDMA_DEVICES = Path("/sys/class/infiniband")

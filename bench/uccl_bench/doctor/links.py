@@ -9,8 +9,8 @@ import uccl_py
 from uccl_bench.doctor import probes
 from uccl_bench.doctor.findings import Finding, error, from_reason, ok, some_of, warning
 from uccl_py import _native
-from uccl_py._addresses import shared_bits
-from uccl_py._ports import ANY_PORT
+from uccl_py._bootstrap.addresses import shared_bits
+from uccl_py._bootstrap.ports import ANY_PORT
 
 _VERBS_MTUS = (1024, 2048, 4096)
 _LINK_MTU_FOR_ROCE = {1024: 1100, 2048: 2200, 4096: 4200}

@@ -12,8 +12,11 @@ import uccl_py
 from uccl_bench import launch
 from uccl_bench.doctor import agreement, host, links, probes
 from uccl_bench.doctor.findings import Finding, Report, from_reason, merge
-from uccl_py import _launchers, _placement, _ports, _rendezvous
-from uccl_py._job import Job
+from uccl_py._bootstrap import launchers as _launchers
+from uccl_py._bootstrap import placement as _placement
+from uccl_py._bootstrap import ports as _ports
+from uccl_py._bootstrap import rendezvous as _rendezvous
+from uccl_py._bootstrap.job import Job
 from uccl_py._settings import Setting
 
 _ENGINES_AT_ONCE = 8

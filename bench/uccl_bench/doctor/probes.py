@@ -18,7 +18,7 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
 import uccl_py
-from uccl_py._ports import ANY_PORT
+from uccl_py._bootstrap.ports import ANY_PORT
 from uccl_py._settings import Setting
 
 QUIET = {"log": "none"}  # the findings say what the engines' warnings would

@@ -10,7 +10,7 @@ import numpy as np
 
 import uccl_py
 from uccl_bench.errors import UsageError
-from uccl_py._addresses import towards
+from uccl_py._bootstrap.addresses import towards
 
 
 class Job:

@@ -13,7 +13,7 @@ from uccl_bench.sweep.measure import Meter
 from uccl_bench.sweep.options import ITERATIONS, ROOTED, Options
 from uccl_bench.transports import OURS, PEERS
 from uccl_bench.transports.engine import Engine
-from uccl_py import _launchers
+from uccl_py._bootstrap import launchers as _launchers
 
 # nccl-tests lets the average fall to this share of NCCL_TESTS_MIN_BW.
 _ENOUGH = 0.9

@@ -13,7 +13,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from uccl_bench.payload import Array
-from uccl_py import _native, _ports
+from uccl_py import _native
+from uccl_py._bootstrap import ports as _ports
 
 Operation = Callable[[], object]
 Buffers = Mapping[int, Array]  # bytes, by the rank at the other end

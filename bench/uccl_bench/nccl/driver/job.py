@@ -17,7 +17,8 @@ from uccl_bench.nccl.driver.communicator import Communicator
 from uccl_bench.nccl.driver.connections import AllGather
 from uccl_bench.nccl.driver.library import Library
 from uccl_bench.nccl.driver.traffic import Protocol
-from uccl_py import _launchers, _rendezvous
+from uccl_py._bootstrap import launchers as _launchers
+from uccl_py._bootstrap import rendezvous as _rendezvous
 
 TRIAL_SECONDS = 0.1
 

@@ -12,11 +12,11 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from uccl_py import _ports
-from uccl_py._addresses import plain
-from uccl_py._channel import Deadline
+from uccl_py._bootstrap import ports as _ports
+from uccl_py._bootstrap.addresses import plain
+from uccl_py._bootstrap.job import Job
+from uccl_py._bootstrap.sockets import Deadline
 from uccl_py._errors import RendezvousError
-from uccl_py._job import Job
 
 # In both directions, so that ranks meet even through a switch whose MTU is too small, and can then
 # be told about it.

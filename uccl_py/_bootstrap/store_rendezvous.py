@@ -17,18 +17,18 @@ from dataclasses import replace
 from typing import Any, Protocol
 from urllib.parse import quote
 
-from uccl_py import _invitation
-from uccl_py._addresses import Sighting, offer, route_to
-from uccl_py._channel import SLICE, Deadline, Message
+from uccl_py._bootstrap import invitation as _invitation
+from uccl_py._bootstrap.addresses import Sighting, offer, route_to
+from uccl_py._bootstrap.bootstrap_socket import innermost
+from uccl_py._bootstrap.identity import Identity, objection, other_release
+from uccl_py._bootstrap.job import Job
+from uccl_py._bootstrap.launchers import with_names
+from uccl_py._bootstrap.placement import Place, assign_places, host_id
+from uccl_py._bootstrap.rendezvous import Meeting, name_ranks, other_size
+from uccl_py._bootstrap.sockets import SLICE, Deadline, Message
 from uccl_py._errors import RendezvousError, UsageError
-from uccl_py._identity import Identity, objection, other_release
-from uccl_py._job import Job
-from uccl_py._launchers import with_names
-from uccl_py._placement import Place, assign_places, host_id
 from uccl_py._release import __version__
-from uccl_py._rendezvous import Meeting, name_ranks, other_size
 from uccl_py._settings import Setting
-from uccl_py._venue import innermost
 
 # Only rank 0 knows who is missing. Others give it this long to tell them.
 _GRACE_SECONDS = 1.0

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from uccl_py import _native
-from uccl_py._addresses import HostAddress, Sighting, choose_for_root, towards
+from uccl_py._bootstrap.addresses import HostAddress, Sighting, choose_for_root, towards
+from uccl_py._bootstrap.pci import choose_nic
 from uccl_py._endpoint import Endpoint
 from uccl_py._errors import UsageError
 from uccl_py._settings import Setting, device_index, to_overrides
-from uccl_py._topology import choose_nic
 
 # The settings that a communicator applies itself.
 _NOT_THE_ENGINES = ("job_id", "log", "stagger", "topology")

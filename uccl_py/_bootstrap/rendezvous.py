@@ -9,6 +9,7 @@ A process that may belong to another job is turned away, and the rest go on wait
 from __future__ import annotations
 
 import errno
+import json
 import selectors
 import socket
 from abc import ABC, abstractmethod
@@ -19,16 +20,16 @@ from itertools import groupby
 from typing import Any
 
 from uccl_py import _native
-from uccl_py._addresses import Sighting, host_addresses, offer
-from uccl_py._channel import Channel, Deadline, Message, encode
+from uccl_py._bootstrap.addresses import Sighting, host_addresses, offer
+from uccl_py._bootstrap.bootstrap_socket import Venue, local_address
+from uccl_py._bootstrap.identity import Identity, objection, other_release
+from uccl_py._bootstrap.job import Job
+from uccl_py._bootstrap.placement import Place, assign_places, host_id
+from uccl_py._bootstrap.ports import port_range
+from uccl_py._bootstrap.sockets import Channel, Deadline, Message, encode
 from uccl_py._errors import RendezvousError
-from uccl_py._identity import Identity, objection, other_release
-from uccl_py._job import Job
-from uccl_py._placement import Place, assign_places, host_id
-from uccl_py._ports import port_range
 from uccl_py._release import __version__
 from uccl_py._settings import Setting, to_overrides
-from uccl_py._venue import Venue, local_address
 
 _HELLO_BYTES_MAX = 1 << 16
 _HANDLES_BYTES_MAX = 1 << 28
@@ -104,6 +105,14 @@ class Meeting(ABC):
     @abstractmethod
     def exchange(self, handle: bytes) -> list[bytes]:
         """Every rank's value, in rank order. May be repeated, each time with the whole timeout."""
+
+    def all_gather_json(self, value: Any) -> list[Any]:
+        """Returns every rank's value, in rank order. It must be one that JSON can carry."""
+        return [json.loads(each) for each in self.exchange(json.dumps(value).encode())]
+
+    @property
+    def placement(self) -> Place:
+        return self.place
 
     @abstractmethod
     def report(self, error: str) -> None:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
+from uccl_py._bootstrap.identity import Environment, job_names
+from uccl_py._bootstrap.job import DEFAULT_PORT, WORLD_SIZE_MAX, Job
 from uccl_py._errors import SettingError
-from uccl_py._identity import Environment, job_names
-from uccl_py._job import DEFAULT_PORT, WORLD_SIZE_MAX, Job
 
 _NODES = re.compile(r"(?:[\w.:-]|\[\d{1,7}(?:-\d{1,7})?(?:,\d{1,7}(?:-\d{1,7})?)*\])+")
 

@@ -14,11 +14,8 @@ from contextlib import ExitStack, closing
 from typing import Any, Protocol
 
 from uccl_py import _native
-from uccl_py._addresses import plain, shared_bits
-from uccl_py._channel import Deadline
-from uccl_py._endpoint import Endpoint
-from uccl_py._errors import DeviceError, PeerError, UsageError, WaitTimeoutError
-from uccl_py._placement import (
+from uccl_py._bootstrap.addresses import plain, shared_bits
+from uccl_py._bootstrap.placement import (
     Place,
     choices,
     host_id,
@@ -27,6 +24,9 @@ from uccl_py._placement import (
     open_endpoint,
     udp_devices,
 )
+from uccl_py._bootstrap.sockets import Deadline
+from uccl_py._endpoint import Endpoint
+from uccl_py._errors import DeviceError, PeerError, UsageError, WaitTimeoutError
 from uccl_py._settings import Setting, to_overrides
 
 # How long a call may go unanswered: this, or a quarter of the connect timeout if that is less.

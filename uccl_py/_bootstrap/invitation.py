@@ -7,7 +7,7 @@ meeting. So each rank knocks with a random word, and rank 0 answers every word t
 import secrets
 from typing import Protocol
 
-from uccl_py._channel import Deadline
+from uccl_py._bootstrap.sockets import Deadline
 
 
 class Board(Protocol):

@@ -1,0 +1,1 @@
+"""How the ranks of a communicator find each other, and choose their devices."""
