@@ -13,6 +13,8 @@ from uccl_bench import cli, config
 from uccl_bench.commands.scenarios import RunByDefault
 from uccl_py import _native
 
+SOURCE_FOLDERS = ("bench", "cext", "deploy", "examples", "scheduler", "tests", "uccl_py")
+
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 
 
@@ -49,15 +51,34 @@ def unknown_words(command, words):
     return [flag for flag in given if flag not in flags]
 
 
+def leads_somewhere(link, folder, page=None):
+    name, _, anchor = link.partition("#")
+    target = folder / name if name else page
+    return target.exists() and (not anchor or anchor in anchors(target))
+
+
 @each_page
 def test_links__lead_somewhere(page):
-    broken = []
-    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page.read_text())):
-        name, _, anchor = link.partition("#")
-        target = page.parent / name if name else page
-        if not target.exists() or (anchor and anchor not in anchors(target)):
-            broken.append(link)
-    assert broken == []
+    links = re.findall(r"\]\((?!https?:)([^)]+)\)", prose(page.read_text()))
+    assert [link for link in links if not leads_somewhere(link, page.parent, page)] == []
+
+
+def test_pages__named_in_source_files_exist():
+    files = [path for folder in SOURCE_FOLDERS for path in (ROOT / folder).rglob("*")]
+    files += [path for path in ROOT.iterdir() if path not in PAGES]
+    named = {
+        (str(path.relative_to(ROOT)), link)
+        for path in files
+        if path.is_file() and "__pycache__" not in path.parts
+        for link in re.findall(r"\bdocs/[\w-]+\.md(?:#[\w-]+)?", path.read_text(errors="replace"))
+    }
+    assert len(named) > 5
+    assert sorted(pair for pair in named if not leads_somewhere(pair[1], ROOT)) == []
+
+
+def test_readme__links_to_every_page():
+    linked = re.findall(r"\]\(([^)#]+)", (ROOT / "README.md").read_text())
+    assert set(PAGES) - {ROOT / name for name in linked} == {ROOT / "README.md"}
 
 
 @each_page

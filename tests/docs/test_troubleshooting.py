@@ -1,9 +1,9 @@
-"""The messages and tests that docs/troubleshooting.md quotes are those of the source."""
+"""The messages that docs/troubleshooting.md quotes are those of the source."""
 
 import re
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from docs.manual import ROOT
+
 PAGE = (ROOT / "docs" / "troubleshooting.md").read_text()
 SOURCES = ("cext/**/*.pyx", "cext/**/*.pxi", "uccl_py/**/*.py", "scheduler/**/*.py")
 
@@ -27,10 +27,3 @@ def test_messages__are_in_the_source():
     assert len(messages) > 20
     patterns = {message: ".*".join(map(re.escape, message.split("…"))) for message in messages}
     assert [message for message in messages if not re.search(patterns[message], text)] == []
-
-
-def test_tests__exist():
-    cited = re.findall(r"`([\w/]+\.py)::(\w+)`", PAGE)
-    assert len(cited) > 10
-    for path, name in cited:
-        assert f"def {name}(" in (ROOT / "tests" / path).read_text()

@@ -1,4 +1,4 @@
-"""The simulator against measurements made elsewhere."""
+"""The simulator against the manual's figures, and against measurements made elsewhere."""
 
 import re
 from collections import defaultdict
@@ -9,6 +9,7 @@ import pytest
 
 from sim.simulated import built_in
 from uccl_bench.scenario import load
+from uccl_bench.sim._cluster import RECORD_BYTES
 from uccl_bench.sim.run import simulate
 
 PERFORMANCE = Path(__file__).parents[2] / "docs" / "performance.md"
@@ -39,3 +40,10 @@ def test_one_path_loses_as_much_as_in_the_ultra_ethernet_simulator():
         by_flows[busiest // permutation.workload.size].append(run.slowdown)
     assert max(by_flows, key=lambda flows: len(by_flows[flows])) == 4
     assert 3.7 < min(by_flows[4]) <= max(by_flows[4]) < 4.3
+
+
+def test_the_manual_gives_the_size_of_each_record():
+    section = PERFORMANCE.read_text().partition("### An engine's records")[2]
+    rows = re.findall(r"^\| `(\w+)` \| ([\d,]+) \|", section, re.MULTILINE)
+    published = {name: int(size.replace(",", "")) for name, size in rows}
+    assert published == pytest.approx(RECORD_BYTES, rel=0.1)
