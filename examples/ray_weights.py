@@ -1,6 +1,6 @@
 """A trainer broadcasts new weights to its rollout workers: python examples/ray_weights.py
 
-The driver only gives orders. The weights go from actor to actor, around Ray's object store.
+Ray's driver only calls the actors. The weights go from actor to actor, around Ray's object store.
 """
 
 import numpy as np

@@ -50,7 +50,7 @@ spec:
               value: WARN
           securityContext:
             capabilities:
-              add: [IPC_LOCK]  # lifts the limit on pinned memory, but only for root
+              add: [IPC_LOCK]  # lifts the memlock limit, but only for root
           resources:
             limits:
               nvidia.com/gpu: 8

@@ -10,7 +10,7 @@
 #SBATCH --gpus-per-node=8
 #SBATCH --exclusive
 #SBATCH --time=00:30:00
-# A login node's small limit on pinned memory would otherwise follow the job.
+# A login node's small memlock limit would otherwise follow the job.
 #SBATCH --propagate=NONE
 set -euo pipefail
 

@@ -1,7 +1,7 @@
 """One flow's goodput over the guest's four spines, beside NCCL's own IB transport.
 
 Run it with `make bench-soft-roce`. Every transport is called as NCCL's proxy calls it, by the
-driver of `uccl-bench plugin`. The exit status is 1 if any byte was wrong.
+proxy emulator of `uccl-bench plugin`. The exit status is 1 if any byte was wrong.
 """
 
 import argparse
@@ -25,39 +25,39 @@ from uccl_bench.nccl.driver.library import Library
 from uccl_bench.nccl.driver.replay import Options
 
 FABRIC = Path(__file__).with_name("fabric")
-PATIENCE_SECONDS = 120
+TIMEOUT_SECONDS = 120
 WARM_UP_MESSAGES = 4
 QUEUE_KIB = 8192  # twice what a flow can have in flight, so nothing is dropped, as with PFC
 NAP_SECONDS = 0.002  # the guest's kernel needs the CPU to move the packets
-SIXTEEN = {"NCCL_IB_QPS_PER_CONNECTION": "16"}
+SIXTEEN_QPS = {"NCCL_IB_QPS_PER_CONNECTION": "16"}
 TRANSPORTS = {
     "direct": {"UCCL_PY_WIRE": "direct"},
     "ud": {"UCCL_PY_WIRE": "ud"},
     "nccl": {},
-    "nccl-16": SIXTEEN,
-    "nccl-16-split": SIXTEEN | {"NCCL_IB_SPLIT_DATA_ON_QPS": "1"},
+    "nccl-16": SIXTEEN_QPS,
+    "nccl-16-split": SIXTEEN_QPS | {"NCCL_IB_SPLIT_DATA_ON_QPS": "1"},
 }
 
 
 def measure(transport: str, messages: int) -> dict[str, Any]:
-    """Needs a process of its own, because the libraries read their settings once."""
+    """Times one transport. Call it in a new process, because libraries read their settings once."""
     settings = TRANSPORTS[transport]
     os.environ.update(settings, NCCL_IB_HCA="=rxe_h0,rxe_h1", NCCL_SOCKET_IFNAME="=lo")
     library = Library(str(uccl_py.plugin_path()) if "UCCL_PY_WIRE" in settings else "ib")
-    barrier = threading.Barrier(2, timeout=PATIENCE_SECONDS)
-    board: list[Any] = [None, None]
+    barrier = threading.Barrier(2, timeout=TIMEOUT_SECONDS)
+    offered: list[Any] = [None, None]
 
     def run_rank(rank: int) -> tuple[float, int]:
         def gather(value: Any) -> list[Any]:
-            board[rank] = value
+            offered[rank] = value
             barrier.wait()
-            values = copy.deepcopy(board)
+            values = copy.deepcopy(offered)
             barrier.wait()
             return values
 
         wrong = 0
         with Communicator(
-            library.table, rank, gather, device=rank, timeout=PATIENCE_SECONDS
+            library.table, rank, gather, device=rank, timeout=TIMEOUT_SECONDS
         ) as communicator:
             for count in (WARM_UP_MESSAGES, messages):
                 transfers = traffic.there_and_back(rank, 2, [STREAM_MESSAGE_BYTES] * count, 8)

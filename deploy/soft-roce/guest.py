@@ -136,13 +136,13 @@ def run(job: Job, accelerator: str) -> int:
     # Nested virtual machines may offer a /dev/kvm that cannot run a guest. Only booting one tells,
     # so a failure is remembered until the host restarts.
     boot_id = Path("/proc/sys/kernel/random/boot_id").read_text()
-    verdict = cache_folder() / "kvm-failed"
-    known_bad = verdict.exists() and verdict.read_text() == boot_id
+    failure_file = cache_folder() / "kvm-failed"
+    known_bad = failure_file.exists() and failure_file.read_text() == boot_id
     if accelerator == "auto" and os.access("/dev/kvm", os.R_OK | os.W_OK) and not known_bad:
         with contextlib.suppress(BootError):
             return _boot(job, image, "kvm")
         print("soft-roce: KVM cannot boot the guest here; emulating", file=sys.stderr)
-        verdict.write_text(boot_id)
+        failure_file.write_text(boot_id)
     # An emulated kernel now and then panics as it starts. The command has not run, so try again.
     for _ in range(BOOT_RETRIES):
         try:

@@ -26,7 +26,7 @@ KINDS = ("loss", "dead spine", "slow spine", "outage", "stopped rank", "rehash")
 ROUNDS_LEAST = 8
 HANG_SECONDS = 120
 # How far the median may rise from the second quarter of the run to the last.
-SLACK = {
+GROWTH_MAX = {
     "heap": 512 << 10,
     "resident": 4 << 20,
     "descriptors": 0,
@@ -38,22 +38,22 @@ _LIVE = sandbox.SCRATCH / "live"
 
 
 class Conductor:
-    """It runs inside the lab's sandbox, whose end is that of every process in it."""
+    """Starts the ranks and applies the faults. It runs in a sandbox, which ends them all."""
 
     def __init__(self, seconds, seed):
-        self.dice = random.Random(seed)
+        self.rng = random.Random(seed)
         self.longest = min(3, seconds / 20)
         self.network = fabric.Fabric(TOPOLOGY, seed)
         self.applied = Counter()
         os.environ.update(
             UCCL_PY_WIRE="udp", UCCL_PY_IFNAME=fabric.INTERFACE, UCCL_PY_WATCH_DIR=str(_LIVE)
         )
-        for path in (members.VISITS, *map(members.log_of, range(RANKS))):
+        for path in (members.CLIENT_LOG, *map(members.log_of, range(RANKS))):
             path.touch()
         self.progress, self.progress_time = None, time.monotonic()
         self.ranks = [sandbox.fork(partial(_be_rank, rank, seed)) for rank in range(RANKS)]
         self.wait_until(lambda: all(self.samples()))
-        sandbox.fork(partial(members.send_visitors, seed))
+        sandbox.fork(partial(members.run_clients, seed))
 
     def samples(self):
         texts = (members.log_of(rank).read_text() for rank in range(RANKS))
@@ -62,14 +62,14 @@ class Conductor:
     def check(self):
         pid, status = os.waitpid(-1, os.WNOHANG)
         if pid:
-            who = f"rank {self.ranks.index(pid)}" if pid in self.ranks else "a visitor"
+            who = f"rank {self.ranks.index(pid)}" if pid in self.ranks else "a client"
             self.fail(f"{who} failed, with status {os.waitstatus_to_exitcode(status)}")
         progress = [members.log_of(rank).stat().st_size for rank in range(RANKS)]
         if progress != self.progress:
             self.progress, self.progress_time = progress, time.monotonic()
-        visit_age = time.time() - members.VISITS.stat().st_mtime
-        if max(time.monotonic() - self.progress_time, visit_age) > HANG_SECONDS:
-            self.fail(f"a round or a visit has hung for {HANG_SECONDS} s")
+        client_age = time.time() - members.CLIENT_LOG.stat().st_mtime
+        if max(time.monotonic() - self.progress_time, client_age) > HANG_SECONDS:
+            self.fail(f"a round or a client has hung for {HANG_SECONDS} s")
 
     def fail(self, why):
         raise BenchError("\n".join([why, *screen.lines(reports.survey([_LIVE]), 40)]))
@@ -80,46 +80,47 @@ class Conductor:
             time.sleep(0.1)
 
     def fault(self, kind):
-        spine, dice = self.dice.randrange(TOPOLOGY.spines), self.dice
+        rng = self.rng
+        spine = rng.randrange(TOPOLOGY.spines)
         if kind == "loss":
-            share = dice.choice(["1%", "5%", "20%"])
-            return Fault(kind="loss", spine=dice.choice([spine, None]), share=share, until=1)
+            share = rng.choice(["1%", "5%", "20%"])
+            return Fault(kind="loss", spine=rng.choice([spine, None]), share=share, until=1)
         if kind == "slow spine":
-            return Fault(kind="slow", spine=spine, speed=dice.choice(["5%", "25%"]), until=1)
+            return Fault(kind="slow", spine=spine, speed=rng.choice(["5%", "25%"]), until=1)
         return Fault(kind="blackhole", spine=None if kind == "outage" else spine, until=1)
 
-    def afflict(self, kinds):
-        """All at once, for a while, and then none."""
+    def apply_faults(self, kinds):
+        """Applies these faults together for a random time, and then lifts them."""
         chosen = [self.fault(kind) for kind in kinds if kind not in ("stopped rank", "rehash")]
         workload = Workload(pattern="allreduce", size=1024)  # required, and not run
         scenario = Scenario(name="soak", topology=TOPOLOGY, workload=workload, faults=chosen)
-        faults, victim = Faults(scenario, self.network), self.dice.choice(self.ranks)
+        faults, victim = Faults(scenario, self.network), self.rng.choice(self.ranks)
         faults.advance(0)
         faults.confirm()
         if "rehash" in kinds:
             self.network.rehash()
         if "stopped rank" in kinds:
             os.kill(victim, signal.SIGSTOP)
-        time.sleep(self.dice.uniform(0, self.longest))
+        time.sleep(self.rng.uniform(0, self.longest))
         os.kill(victim, signal.SIGCONT)
         faults.advance(math.inf)
         faults.confirm()
         self.applied.update(kinds)
-        time.sleep(self.dice.uniform(0, self.longest / 2))
+        time.sleep(self.rng.uniform(0, self.longest / 2))
 
     def run(self, seconds):
         end = time.monotonic() + seconds
         for first in itertools.cycle(KINDS):
             if time.monotonic() > end and len(self.applied) == len(KINDS):
                 break
-            self.afflict(sorted({first, self.dice.choice(KINDS)}))
+            self.apply_faults(sorted({first, self.rng.choice(KINDS)}))
             self.check()
         self.wait_until(lambda: min(map(len, self.samples())) >= ROUNDS_LEAST)
-        self.wait_until(lambda: "closes" in members.VISITS.read_text())
+        self.wait_until(lambda: "closes" in members.CLIENT_LOG.read_text())
         members.STOP.touch()
         self.wait_until(lambda: all("done" in rounds[-1] for rounds in self.samples()))
         return self.samples(), self.applied + Counter(
-            f"visitor {ending}" for ending in members.VISITS.read_text().splitlines()
+            f"client {ending}" for ending in members.CLIENT_LOG.read_text().splitlines()
         )
 
 
@@ -133,19 +134,19 @@ def trend(rounds, name):
     return [median(sample[name] for sample in part) for part in parts]
 
 
-def complaints(samples):
+def failures(samples):
     for rank, rounds in enumerate(samples):
         if rounds[-1]["wrong"]:
             yield f"rank {rank} received {rounds[-1]['wrong']} wrong bytes"
-        for name, slack in SLACK.items():
+        for name, allowed in GROWTH_MAX.items():
             early, late = trend(rounds, name)
             # A report being replaced, or a thread just joined, can move a median by a half.
-            if late - early >= slack + 1:
+            if late - early >= allowed + 1:
                 yield f"rank {rank}: {name} grew from {early:.0f} to {late:.0f}"
 
 
 def soak(seconds, seed):
-    """Each rank's samples, and how often each misfortune came."""
+    """Each rank's samples, and how often each kind of fault was applied."""
     return sandbox.call(lambda: Conductor(seconds, seed).run(seconds))
 
 
@@ -160,9 +161,9 @@ def main():
     print(", ".join(f"{name}: {count}" for name, count in sorted(events.items())))
     for rank, rounds in enumerate(samples):
         totals = ", ".join(f"{name} {rounds[-1][name]}" for name in ("checked", "wrong", "resent"))
-        trends = ", ".join("{} {:.0f} to {:.0f}".format(n, *trend(rounds, n)) for n in SLACK)
+        trends = ", ".join("{} {:.0f} to {:.0f}".format(n, *trend(rounds, n)) for n in GROWTH_MAX)
         print(f"rank {rank}: {len(rounds) - 1} rounds, {totals}; {trends}")
-    found = list(complaints(samples))
+    found = list(failures(samples))
     print(*found or ["No wrong byte, no hang and no growth."], sep="\n")
     return bool(found)
 

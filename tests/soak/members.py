@@ -1,4 +1,4 @@
-"""The processes of the soak: ranks that last, and visitors that come, go and get killed."""
+"""The processes of the soak: ranks that last, and short-lived clients, some of them killed."""
 
 import gc
 import itertools
@@ -21,14 +21,14 @@ from uccl_bench.lab.sandbox import SCRATCH
 
 RANKS = 4
 STOP = SCRATCH / "stop"
-VISITS = SCRATCH / "visits"
+CLIENT_LOG = SCRATCH / "client-log"
 _PORT = 29500
-_VISIT_BYTES = 30_000
-_PATIENCE = 600  # the conductor finds a hang long before
+_CLIENT_BYTES = 30_000
+_TIMEOUT = 600  # The conductor finds a hang long before this.
 
 
 def log_of(rank):
-    """One line of JSON for each round."""
+    """The file to which a rank writes one line of JSON for each round."""
     return SCRATCH / f"rounds{rank}"
 
 
@@ -36,8 +36,8 @@ def _handle_of(rank, purpose):
     return SCRATCH / f"{purpose}{rank}"
 
 
-def _size(dice):
-    return dice.choice([0, 1, 512, 513, dice.randrange(20_000), dice.randrange(200_000)])
+def _size(rng):
+    return rng.choice([0, 1, 512, 513, rng.randrange(20_000), rng.randrange(200_000)])
 
 
 def _message(size, *key):
@@ -45,26 +45,26 @@ def _message(size, *key):
 
 
 class Rank:
-    """All ranks throw the same dice, so each knows what the others send."""
+    """All ranks draw the same random numbers, so each knows what the others send."""
 
     def __init__(self, rank, seed):
         fabric.move_to_host(rank)
         self.rank, self.seed = rank, seed
-        self.dice = random.Random(seed)
+        self.rng = random.Random(seed)
         # A communicator keeps each size's plan, up to a limit that a soak would not reach.
-        self.counts = [1 + _size(self.dice) // 4 for _ in range(48)]
-        self.wrong = self.checked = self.visitors_wrong = self.visitors_served = 0
+        self.counts = [1 + _size(self.rng) // 4 for _ in range(48)]
+        self.wrong = self.checked = self.clients_wrong = self.clients_served = 0
         self.endpoint = uccl_py.Endpoint()
-        self.listener, door = self.endpoint.listen(), self.endpoint.listen()
+        self.listener, client_listener = self.endpoint.listen(), self.endpoint.listen()
         _handle_of(rank, "ranks").write_bytes(self.listener.handle)
-        _handle_of(rank, "visitors").write_bytes(door.handle)
-        self.host = threading.Thread(target=self.serve, args=(door,), daemon=True)
-        self.host.start()
+        _handle_of(rank, "clients").write_bytes(client_listener.handle)
+        self.server = threading.Thread(target=self.serve, args=(client_listener,), daemon=True)
+        self.server.start()
         self.comm = self.communicator(_PORT)
 
     def communicator(self, port, **settings):
         address = fabric.host_address(0)
-        return uccl_py.Communicator(self.rank, RANKS, address, port, timeout=_PATIENCE, **settings)
+        return uccl_py.Communicator(self.rank, RANKS, address, port, timeout=_TIMEOUT, **settings)
 
     def run(self):
         with log_of(self.rank).open("w", buffering=1) as log:
@@ -72,8 +72,8 @@ class Rank:
                 self.reduce(self.comm, turn)
                 self.exchange(turn)
                 if turn % 10 == 2:
-                    self.regroup(turn)
-                assert self.host.is_alive()
+                    self.reduce_on_new_engine(turn)
+                assert self.server.is_alive()
                 print(json.dumps(self.sample()), file=log)
                 if self.comm.all_reduce(np.array([int(STOP.exists())]), "max")[0]:
                     break
@@ -81,7 +81,7 @@ class Rank:
         signal.pause()
 
     def reduce(self, comm, turn):
-        array = np.empty(self.dice.choice(self.counts), np.float32)
+        array = np.empty(self.rng.choice(self.counts), np.float32)
         payload.fill(array, payload.operand(self.rank, RANKS, "sum", turn, array.size))
         comm.all_reduce(array)
         expected = payload.reduced(RANKS, "sum", turn, array.dtype, array.size)
@@ -89,9 +89,9 @@ class Rank:
         self.checked += array.nbytes
 
     def exchange(self, turn):
-        """Over a new flow, which is sometimes closed in the middle of its messages."""
-        shift, sizes = self.dice.randrange(RANKS), [_size(self.dice) for _ in range(3)]
-        abandoned = self.dice.random() < 0.25
+        """Sends messages over a new flow, which is sometimes closed in the middle of them."""
+        shift, sizes = self.rng.randrange(RANKS), [_size(self.rng) for _ in range(3)]
+        abandoned = self.rng.random() < 0.25
         source, handle = (
             (self.rank - shift) % RANKS,
             _handle_of((self.rank + shift) % RANKS, "ranks"),
@@ -104,43 +104,43 @@ class Rank:
             receives = {}
             with suppress(*[uccl_py.PeerError] * abandoned):
                 for tag in reversed(range(len(sizes))):
-                    room = bytearray(sizes[tag] + 128)
-                    receives[tag] = room, into.irecv(room, tag)
+                    buffer = bytearray(sizes[tag] + 128)
+                    receives[tag] = buffer, into.irecv(buffer, tag)
             if abandoned:
                 time.sleep(0.01)
                 out.close()
-            for tag, (room, request) in receives.items():
+            for tag, (buffer, request) in receives.items():
                 with suppress(*[uccl_py.PeerError] * abandoned):
                     assert request.wait() == sizes[tag]
                     expected = _message(sizes[tag], self.seed, turn, source, tag) + bytes(128)
-                    self.wrong += _differences(room, expected)
+                    self.wrong += _differences(buffer, expected)
                     self.checked += sizes[tag]
             for request in [] if abandoned else sends:
                 request.wait()
-            if abandoned:  # or this rank's close could fail its neighbour's isend
+            if abandoned:  # Otherwise this rank's close could fail its neighbour's isend.
                 self.comm.barrier()
 
-    def regroup(self, turn):
-        """Another communicator, whose settings give it an engine of its own."""
+    def reduce_on_new_engine(self, turn):
+        """Reduces on another communicator, whose settings give it an engine of its own."""
         with self.communicator(_PORT + 1 + turn % 100, paths=16) as comm:
             self.reduce(comm, turn + 1)
-            self.comm.barrier()  # an outage can outlast the second for which closing lingers
+            self.comm.barrier()  # An outage can outlast the second for which closing lingers.
 
-    def serve(self, door):
-        visits = []
+    def serve(self, client_listener):
+        pending = []
         while True:
             with suppress(uccl_py.WaitTimeoutError):
-                flow, room = door.accept(0.1), bytearray(_VISIT_BYTES)
+                flow, buffer = client_listener.accept(0.1), bytearray(_CLIENT_BYTES)
                 with suppress(uccl_py.PeerError):
-                    visits.append((flow, room, flow.irecv(room)))
-            visits = [visit for visit in visits if not self.is_over(*visit)]
+                    pending.append((flow, buffer, flow.irecv(buffer)))
+            pending = [each for each in pending if not self.finish_client(*each)]
 
-    def is_over(self, flow, room, request):
+    def finish_client(self, flow, buffer, request):
         with suppress(uccl_py.PeerError):
             if not request.test():
                 return False
-            self.visitors_wrong += _differences(room, _visit(bytes(room[:8])))
-            self.visitors_served += 1
+            self.clients_wrong += _differences(buffer, _client_message(bytes(buffer[:8])))
+            self.clients_served += 1
         flow.close()
         return True
 
@@ -157,8 +157,8 @@ class Rank:
             "descriptors": len(os.listdir("/proc/self/fd")),
             "threads": len(os.listdir("/proc/self/task")),
             "reports": len(os.listdir(os.environ["UCCL_PY_WATCH_DIR"])),
-            "wrong": self.wrong + self.visitors_wrong,
-            "checked": self.checked + self.visitors_served * _VISIT_BYTES,
+            "wrong": self.wrong + self.clients_wrong,
+            "checked": self.checked + self.clients_served * _CLIENT_BYTES,
         }
 
 
@@ -168,14 +168,14 @@ def _differences(found, expected):
     )
 
 
-def _visit(name):
-    return name + _message(_VISIT_BYTES - len(name), name)
+def _client_message(name):
+    return name + _message(_CLIENT_BYTES - len(name), name)
 
 
-def _pay_visit(name, ending):
+def _run_client(name, ending):
     with uccl_py.Endpoint() as endpoint:
-        flows = [endpoint.connect(_handle_of(r, "visitors").read_bytes()) for r in range(RANKS)]
-        sends = [flow.isend(_visit(name)) for flow in flows]
+        flows = [endpoint.connect(_handle_of(r, "clients").read_bytes()) for r in range(RANKS)]
+        sends = [flow.isend(_client_message(name)) for flow in flows]
         if ending == "killed while sending":
             os.kill(os.getpid(), signal.SIGKILL)
         for request, flow in zip(sends, flows, strict=True):
@@ -186,15 +186,15 @@ def _pay_visit(name, ending):
             os.kill(os.getpid(), signal.SIGKILL)
 
 
-def send_visitors(seed):
-    """One after another, from the host after the ranks'. It ends only if one of them fails."""
+def run_clients(seed):
+    """Runs one client after another, on a host of their own. It ends only if one of them fails."""
     fabric.move_to_host(RANKS)
-    dice = random.Random(seed)
+    rng = random.Random(seed)
     endings = itertools.cycle(["killed while sending", "killed while idle", "closes"])
-    with VISITS.open("w", buffering=1) as log:
+    with CLIENT_LOG.open("w", buffering=1) as log:
         for ending in endings:
-            visitor = sandbox.fork(partial(_pay_visit, dice.randbytes(8), ending))
-            status = os.waitstatus_to_exitcode(os.waitpid(visitor, 0)[1])
+            client = sandbox.fork(partial(_run_client, rng.randbytes(8), ending))
+            status = os.waitstatus_to_exitcode(os.waitpid(client, 0)[1])
             assert status == (0 if ending == "closes" else -signal.SIGKILL)
             print(ending, file=log)
             time.sleep(0.1)

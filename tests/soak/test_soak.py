@@ -18,9 +18,9 @@ def test_soak__briefly():
 @pytest.mark.parametrize(
     ("name", "each_round"), [("wrong", 1), ("heap", 1000), ("descriptors", 0.01), ("peers", 0.1)]
 )
-def test_judge__notices_a_slow_leak(name, each_round):
-    level = dict.fromkeys([*conductor.SLACK, "wrong"], 0)
+def test_failures__include_a_slow_leak(name, each_round):
+    level = dict.fromkeys([*conductor.GROWTH_MAX, "wrong"], 0)
     leaking = [level | {name: int(turn * each_round)} for turn in range(2000)]
-    [complaint] = conductor.complaints([[level] * 2000, leaking])
-    assert complaint.startswith("rank 1")
-    assert name in complaint
+    [failure] = conductor.failures([[level] * 2000, leaking])
+    assert failure.startswith("rank 1")
+    assert name in failure

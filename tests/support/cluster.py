@@ -14,7 +14,7 @@ HEAD = host_address(0)
 
 
 def in_cluster(function, mtu=4200):
-    """What `function(fabric)` returns. The hosts, on two leaves, have four spines between them."""
+    """Runs `function(fabric)` in a sandbox, with two hosts on two leaves, and four spines."""
     if subprocess.run(["unshare", "--map-root-user", "--net", "--mount", "true"]).returncode:
         pytest.skip("user namespaces are not allowed here")
     topology = Topology(hosts=2, leaves=2, spines=4, rate="1Gbit/s", mtu=mtu)

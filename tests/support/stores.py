@@ -30,7 +30,7 @@ class FolderStore:
 
 
 class TorchLikeStore(FolderStore):
-    """Also has the parts of a TCPStore that a meeting uses."""
+    """Also has the parts of a TCPStore that the rendezvous uses."""
 
     host, port = "127.0.0.1", 29500
 
