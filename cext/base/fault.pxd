@@ -29,3 +29,6 @@ cdef struct Fault:
 
 # Formats like printf, and returns `code`.
 cdef extern int fault_set(Fault* fault, int code, const char* form, ...) noexcept nogil
+# Copies untrusted text, keeping only what is safe to print.
+cdef extern void copy_printable(
+    char* target, size_t room, const char* source, size_t length) noexcept nogil

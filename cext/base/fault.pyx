@@ -9,3 +9,13 @@ cdef public int fault_set(Fault* fault, int code, const char* form, ...) noexcep
     fault.code = code
     fault.detail = 0
     return code
+
+
+cdef public void copy_printable(
+    char* target, size_t room, const char* source, size_t length,
+) noexcept nogil:
+    cdef size_t i = 0
+    while i < length and i + 1 < room and source[i] != 0:
+        target[i] = c'?' if <unsigned char>source[i] < 32 or source[i] == 127 else source[i]
+        i += 1
+    target[i] = 0

@@ -2,14 +2,14 @@
 #
 # It is one plain list for as long as that is short, or searches hit its head. Only then does it
 # become a hash table, so the usual in-order traffic pays for no hashing and no allocation. If
-# memory is short it is merely slower. All-zero memory is an empty index and an unlinked entry.
+# memory is short it is merely slower. All-zero memory is an empty index and an entry in no index.
 
 from libc.stdint cimport uint32_t, uint64_t
 
 from cext.base.list cimport List, ListNode, list_append, list_remove
 
 cdef struct Entry:
-    ListNode link
+    ListNode node
     uint64_t key
 
 cdef struct Index:
@@ -33,14 +33,14 @@ cdef inline List* index_list(Index* index, uint64_t key) noexcept nogil:
 
 cdef inline void index_add(Index* index, Entry* entry, uint64_t key, void* owner) noexcept nogil:
     entry.key = key
-    list_append(index_list(index, key), &entry.link, owner)
+    list_append(index_list(index, key), &entry.node, owner)
     index.count += 1
 
 
 cdef inline void index_remove(Index* index, Entry* entry) noexcept nogil:
-    # Does nothing to an unlinked entry.
-    if entry.link.owner != NULL:
-        list_remove(index_list(index, entry.key), &entry.link)
+    # Does nothing to an entry in no index.
+    if entry.node.owner != NULL:
+        list_remove(index_list(index, entry.key), &entry.node)
         index.count -= 1
 
 

@@ -7,12 +7,12 @@ cdef enum:
 
 
 cdef void move_entries(Index* index, List* source) noexcept nogil:
-    cdef ListNode* link
+    cdef ListNode* node
     cdef void* owner
     while source.first != NULL:
-        link, owner = source.first, list_first(source)
-        list_remove(source, link)
-        list_append(index_list(index, (<Entry*>link).key), link, owner)
+        node, owner = source.first, list_first(source)
+        list_remove(source, node)
+        list_append(index_list(index, (<Entry*>node).key), node, owner)
 
 
 cdef public void index_flatten(Index* index) noexcept nogil:
@@ -43,7 +43,7 @@ cdef public void* index_search(Index* index, uint64_t key, bint last) noexcept n
     if index.count > max(index.mask, <uint32_t>WALK_MAX):
         grow(index)
     cdef const List* entries = index_list(index, key)
-    cdef const ListNode* link = entries.last if last else entries.first
-    while link != NULL and (<const Entry*>link).key != key:
-        link = link.previous if last else link.next
-    return link.owner if link != NULL else NULL
+    cdef const ListNode* node = entries.last if last else entries.first
+    while node != NULL and (<const Entry*>node).key != key:
+        node = node.previous if last else node.next
+    return node.owner if node != NULL else NULL

@@ -1,3 +1,4 @@
 engine_sources += files(
-  'affinity.pyx', 'fault.pyx', 'index.pyx', 'log.pyx', 'pool.pyx', 'quantity.pyx', 'threads.pyx',
+  'affinity.pyx', 'check_off.pyx', 'fault.pyx', 'index.pyx', 'log.pyx', 'pool.pyx', 'quantity.pyx',
+  'threads.pyx',
 )

@@ -26,3 +26,13 @@ cdef extern void pool_give(Pool* pool, void* record) noexcept nogil
 cdef extern void* pool_find(const Pool* pool, uint64_t record_id) noexcept nogil
 # The live record in a slot below `pool.slots`, or NULL.
 cdef extern void* pool_at(const Pool* pool, uint32_t slot) noexcept nogil
+
+
+cdef inline void* pool_take_stamped(Pool* pool, uint64_t stamp) noexcept nogil:
+    # Takes a record whose id comes from `stamp`, so that a random one makes it hard to guess.
+    pool.stamp = stamp
+    return pool_take(pool)
+
+
+cdef inline uint32_t pool_slot(uint64_t record_id) noexcept nogil:
+    return record_id & ((1 << SLOT_BITS) - 1)

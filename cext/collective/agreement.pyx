@@ -16,8 +16,8 @@ from cext.collective.call cimport call_collect, call_count_finished, call_post
 from cext.collective.comm cimport TAG_SIGNATURE, Call, Comm, comm_abort, comm_ahead
 from cext.collective.signature cimport (
     CALL_REDUCE, Element, Signature, signature_bytes, signature_compare)
-from cext.core.state cimport Buffer, Core, Request
-from cext.core.turns cimport PRIORITY_DEFAULT
+from cext.core.api cimport Buffer, Core, Request
+from cext.core.packet cimport PRIORITY_DEFAULT
 
 
 cdef void sent(Core* core, Request* request) noexcept nogil:

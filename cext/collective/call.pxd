@@ -6,7 +6,7 @@ from libc.stdint cimport uint64_t
 
 from cext.collective.comm cimport Call, Comm
 from cext.collective.program cimport Program
-from cext.core.state cimport Buffer, Core, Request
+from cext.core.api cimport Buffer, Core, Request
 
 # Appends a run to a lane. `extra` bytes follow it in its allocation.
 cdef extern Call* call_create(

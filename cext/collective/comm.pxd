@@ -16,8 +16,8 @@ from cext.collective.kernels cimport Kernels
 from cext.collective.placement cimport Placement
 from cext.collective.program cimport AREAS, Program
 from cext.collective.signature cimport URGENCIES, Signature
+from cext.core.api cimport Callback, Core, Flow, Listener, Request
 from cext.core.packet cimport Handle
-from cext.core.state cimport Core, Flow, Listener, Request
 
 cdef enum:
     # Collectives' tags are odd, and these are the even ones.
@@ -45,8 +45,8 @@ cdef struct Comm:
     List* waiting           # by rank: messages that wait for its flow
     const Handle* handles   # by rank, of each comm's listener; NULL if the caller opens the flows
     Listener* listener
-    Request bell
-    Request next_slice      # in core.deferred while a local step has more to do
+    Callback bell
+    Callback next_slice     # deferred while a local step has more to do
     uint64_t started        # collectives
     Lane lanes[LANES]
     Index unposted          # messages

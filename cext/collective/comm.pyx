@@ -10,10 +10,10 @@ from cext.base.list cimport list_append, list_first, list_remove
 from cext.collective.call cimport messages_resume
 from cext.collective.executor cimport comm_resume
 from cext.core.api cimport (
-    core_abort, core_accept, core_close, core_connect, core_explain, core_listen, core_recv,
-    core_release, core_send, core_unlisten)
-from cext.core.state cimport FLOW_CONNECTING, Buffer
-from cext.core.turns cimport PRIORITY_DEFAULT
+    FLOW_CONNECTING, Buffer, core_abort, core_accept, core_cancel_call, core_cancel_deferred,
+    core_close, core_connect, core_explain, core_listen, core_note_event, core_recv, core_release,
+    core_send, core_unlisten)
+from cext.core.packet cimport PRIORITY_DEFAULT
 
 cdef enum:
     # An abort's detail is the rank to blame, with this bit if ranks disagreed.
@@ -36,8 +36,8 @@ cdef public bint comm_init(Comm* comm, int rank, int size) noexcept nogil:
     comm.incoming = comm.outgoing + size
     comm.rank = rank
     comm.size = size
-    comm.bell.notify = answer_bell
-    comm.next_slice.notify = continue_steps
+    comm.bell.function = answer_bell
+    comm.next_slice.function = continue_steps
     comm.bell.context = comm.next_slice.context = comm
     return True
 
@@ -52,8 +52,8 @@ cdef public void comm_free(Comm* comm) noexcept nogil:
     free(comm.waiting)
 
 
-cdef void continue_steps(Core* core, Request* next_slice) noexcept nogil:
-    comm_resume(core, <Comm*>next_slice.context)
+cdef void continue_steps(Core* core, void* comm) noexcept nogil:
+    comm_resume(core, <Comm*>comm)
 
 
 # ---- Ending
@@ -70,7 +70,7 @@ cdef public void call_end(Core* core, Call* run) noexcept nogil:
     if run.owner != NULL:
         list_append(&comm.ended, &run.link, run)
     comm.alerted = comm.alerted or run.watched
-    core.events += 1
+    core_note_event(core)
     run.done = True
     if run.detached:
         free(run)
@@ -79,7 +79,7 @@ cdef public void call_end(Core* core, Call* run) noexcept nogil:
 cdef void fail_runs(Core* core, Comm* comm) noexcept nogil:
     cdef Call* run
     cdef int lane
-    list_remove(&core.deferred, &comm.next_slice.link)
+    core_cancel_deferred(core, &comm.next_slice)
     for lane in range(LANES):
         while comm.lanes[lane].runs.first != NULL:
             run = <Call*>list_first(&comm.lanes[lane].runs)
@@ -132,7 +132,7 @@ cdef public void comm_leave(Core* core, Comm* comm) noexcept nogil:
     if comm.listener != NULL:
         core_unlisten(core, comm.listener)
         comm.listener = NULL
-    list_remove(&core.done, &comm.bell.link)
+    core_cancel_call(core, &comm.bell)
     fail_runs(core, comm)
 
 
@@ -224,7 +224,7 @@ cdef public bint comm_link(Core* core, Comm* comm, int peer) noexcept nogil:
         return True
     elif core_connect(core, &comm.handles[peer], label, &flow, &fault) == OK:
         comm.outgoing[peer] = flow
-        flow.bell = &comm.bell
+        flow.on_close = &comm.bell
         if not greets or greet(core, comm, peer, flow, &fault) == OK:
             return True
     comm_blame(core, comm, peer, &fault)
@@ -245,15 +245,15 @@ cdef void take_flow(Core* core, Comm* comm, Flow* flow) noexcept nogil:
         core_close(core, flow, True)
     else:
         comm.incoming[peer] = flow
-        flow.bell = &comm.bell
+        flow.on_close = &comm.bell
         if (flow.fault.code == OK and not comm_lost(comm, peer) and comm_link(core, comm, peer)
                 and flow.label & LABEL_GREETS and greet(core, comm, peer, flow, &fault) != OK):
             comm_blame(core, comm, peer, &fault)
     messages_resume(core, comm, peer)
 
 
-cdef void answer_bell(Core* core, Request* bell) noexcept nogil:
-    cdef Comm* comm = <Comm*>bell.context
+cdef void answer_bell(Core* core, void* context) noexcept nogil:
+    cdef Comm* comm = <Comm*>context
     cdef Flow* flow
     cdef int i
     while comm.listener.flows.first != NULL:
@@ -273,14 +273,14 @@ cdef public void comm_join(Core* core, Comm* comm, const Handle* handles) noexce
     if comm.fault.code != OK:
         return
     comm.handles = handles
-    comm.listener.bell = &comm.bell
+    comm.listener.on_flow = &comm.bell
     cdef int distance = 1
     while distance < comm.size:
         if not (comm_link(core, comm, comm_ahead(comm, distance))
                 and comm_link(core, comm, comm_ahead(comm, -distance))):
             return
         distance *= 2
-    answer_bell(core, &comm.bell)
+    answer_bell(core, comm)
 
 
 cdef public bint comm_joined(Core* core, void* context) noexcept nogil:

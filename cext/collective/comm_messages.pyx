@@ -13,8 +13,8 @@ from cext.collective.placement cimport Placement
 from cext.collective.program cimport (
     ACTION_RECEIVE, ACTION_SEND, AREA_INPUT, AREA_OUTPUT, Program, Step)
 from cext.collective.signature cimport scramble
-from cext.core.state cimport Core
-from cext.core.turns cimport PRIORITY_DEFAULT
+from cext.core.api cimport Core
+from cext.core.packet cimport PRIORITY_DEFAULT
 
 cdef struct Message:
     # What follows a message's run in its allocation.

@@ -10,7 +10,7 @@ from cext.collective.comm cimport Call, Comm
 from cext.collective.placement cimport Placement
 from cext.collective.program cimport Program
 from cext.collective.signature cimport Signature
-from cext.core.state cimport Buffer, Core, Request
+from cext.core.api cimport Buffer, Core, Request
 
 # Queues the comm's next collective and sets its number. The caller frees the run once it is done.
 # Returns NULL if the comm has failed. `program`, the memory and `placement`, which may be NULL,

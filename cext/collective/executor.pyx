@@ -15,9 +15,8 @@ from cext.collective.program cimport (
     AREA_SCRATCH, Step)
 from cext.collective.signature cimport (
     CALL_REFUSED, URGENCIES, URGENCY_HIGH, URGENCY_LOW, call_name, signature_tag)
-from cext.core.api cimport core_explain, core_recv, core_release, core_send
-from cext.core.state cimport Flow
-from cext.core.turns cimport PRIORITIES, PRIORITY_DEFAULT
+from cext.core.api cimport Flow, core_defer, core_explain, core_recv, core_release, core_send
+from cext.core.packet cimport PRIORITIES, PRIORITY_DEFAULT
 
 cdef enum:
     # Steps of one queue in flight: enough to cover a long, fast link, and few to match against.
@@ -76,7 +75,7 @@ cdef public bint call_collect(Core* core, Call* run, int peer, Request* request)
     if not request.flow.sending:
         run.capacity = request.buffer.length
     elif request.status != OK:
-        run.capacity = request.remote_capacity
+        run.capacity = request.cts.capacity
     core_release(core, request)
     return True
 
@@ -153,7 +152,6 @@ cdef bint local_step(Core* core, Call* run, Cursor* cursor) noexcept nogil:
     # False if the rest of it waits for another pass.
     cdef const Step* step = &run.program.steps[cursor.step]
     cdef Lane* lane = &run.comm.lanes[run.lane]
-    cdef Request* next_slice = &run.comm.next_slice
     cdef uint64_t length
     cdef bint in_place = step.action == ACTION_COPY and (
         run.areas[step.target] + step.offset == run.areas[step.source] + step.source_offset)
@@ -161,8 +159,7 @@ cdef bint local_step(Core* core, Call* run, Cursor* cursor) noexcept nogil:
         lane.local_ns, lane.local_bytes = core.now_ns, 0
     while cursor.progress != step.length and not in_place:
         if lane.local_bytes >= LOCAL_SLICE_BYTES:
-            if next_slice.link.owner == NULL:
-                list_append(&core.deferred, &next_slice.link, next_slice)
+            core_defer(core, &run.comm.next_slice)
             return False
         length = local_slice(run, step, cursor.progress)
         cursor.progress += length
@@ -209,7 +206,7 @@ cdef bint post_step(Core* core, Call* run, uint32_t index) noexcept nogil:
             buffer.context = &run.tasks[index]
         elif run.placement != NULL:
             reach = &run.placement.areas[area]
-            buffer.memory, buffer.key, buffer.remote_key = reach.memory, reach.key, reach.remote_key
+            buffer.memory, buffer.lkey, buffer.rkey = reach.memory, reach.lkey, reach.rkey
     run.cursors[step.queue].flying += 1
     return post_buffer(core, run, index, &buffer) != NULL
 

@@ -3,7 +3,7 @@
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
 from cext.collective.program cimport AREAS
-from cext.core.state cimport Core
+from cext.core.api cimport Core
 
 cdef struct GpuHooks:
     # Does the steps of a run whose memory the CPU must not touch. Both calls come with the engine
@@ -17,8 +17,8 @@ cdef struct GpuHooks:
 cdef struct Reach:
     # As in Buffer; all zeros is plain memory.
     uint8_t memory
-    uint32_t key
-    uint32_t remote_key
+    uint32_t lkey
+    uint32_t rkey
 
 cdef struct Placement:
     GpuHooks* delegate      # NULL on the host

@@ -2,9 +2,8 @@ from libc.stdint cimport uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcmp, memcpy, strlen
 
-from cext.base.fault cimport E_MISMATCH, OK, Fault, fault_set
+from cext.base.fault cimport E_MISMATCH, OK, Fault, copy_printable, fault_set
 from cext.collective.kernels cimport OPS, op_name
-from cext.core.session cimport copy_printable
 
 cdef enum:
     DESCRIPTION_BYTES = 224

@@ -1,6 +1,12 @@
 engine_sources += files(
-  'budget.pyx', 'credit.pyx', 'delay.pyx', 'flows.pyx', 'frames.pyx', 'inbound.pyx', 'lane.pyx',
-  'lifecycle.pyx', 'outbound.pyx', 'paths.pyx', 'pipes.pyx', 'receiving.pyx', 'recovery.pyx',
-  'requests.pyx', 'sending.pyx', 'session.pyx', 'shares.pyx', 'supply.pyx', 'timers.pyx',
-  'watchdog.pyx', 'window.pyx',
+  'api_flows.pyx', 'api_lifecycle.pyx', 'api_messages.pyx', 'api_pipes.pyx', 'api_stats.pyx',
+  'deadlines.pyx', 'handshake.pyx', 'pipe_events.pyx', 'receive.pyx', 'receive_acks.pyx',
+  'receive_frames.pyx', 'teardown.pyx', 'timeouts.pyx', 'transmit.pyx', 'tuning.pyx',
+  'conn/control_rx.pyx', 'conn/control_tx.pyx', 'conn/flow.pyx', 'conn/liveness.pyx',
+  'conn/session.pyx', 'conn/timers.pyx',
+  'message/recv_queue.pyx', 'message/request.pyx', 'message/send_queue.pyx',
+  'cc/budget.pyx', 'cc/credit.pyx', 'cc/delay.pyx', 'cc/pacer.pyx', 'cc/window.pyx',
+  'path/paths.pyx', 'path/spray.pyx', 'path/weights.pyx',
+  'loss/recovery.pyx',
+  'pipe/pipe_pool.pyx', 'pipe/pipes.pyx',
 )

@@ -14,11 +14,14 @@ cdef enum:
     PIPES_MAX = 32                  # from one engine to another
     FIRST_PIPE_PATH = PATHS_MAX - PIPES_MAX     # pipes take the path numbers from here on
     SEQUENCE_SPAN = 2048            # a sender stays this close to its oldest unacknowledged chunk
-    CONTROL_SPAN = 16               # the same, for blocks of frames
+    CONTROL_SPAN = 16               # a sender has at most so many unconfirmed control segments
     ECHOES_MAX = 16
-    BLOCK_BYTES = 896               # frames in one packet
+    SEGMENT_BYTES = 896             # the frames in one packet
     EAGER_BYTES_MAX = 512
+    EAGER_OVERHEAD_BYTES = 64       # counted for each eager message, since an empty one takes room
     EAGER_ALLOWANCE_MAX = 16384
+    PRIORITIES = 8                  # 0 is the most urgent
+    PRIORITY_DEFAULT = 4
 
 cdef enum:
     WIRE_UDP = 1
@@ -28,8 +31,8 @@ cdef enum:
 
 cdef enum:
     MEMORY_PLAIN = 0        # only the CPU can reach it
-    MEMORY_REGISTERED = 1   # so can the NIC
-    MEMORY_DEVICE = 2       # only the NIC can
+    MEMORY_REGISTERED = 1   # both the CPU and the NIC can reach it
+    MEMORY_DEVICE = 2       # only the NIC can reach it
 
 cdef packed struct Address:
     uint8_t ip[16]      # an IPv6 address, an IPv4 one mapped into IPv6, or a GID
@@ -48,21 +51,21 @@ cdef packed struct Handle:      # 96 bytes; all a sender needs to reach a listen
     char name[NAME_BYTES]       # host and device, for messages
 
 cdef enum:
-    KIND_HELLO = 1      # Header, Greeting
-    KIND_WELCOME = 2    # Header, Greeting
+    KIND_HELLO = 1      # Header, Hello
+    KIND_WELCOME = 2    # Header, Hello
     KIND_RESET = 3      # Header
-    KIND_CONTROL = 4    # Header, Control, Echo[echoes], uint64[sack_words], frames
+    KIND_CONTROL = 4    # Header, Control, Echo[echoes], uint64[sack_words], segment
     KIND_DATA = 5       # Header, Data, payload
 
 cdef enum:
-    FLAG_PROBE = 1      # control: answer this
+    FLAG_PROBE = 1      # control: acknowledge this at once
     FLAG_LAST = 2       # data: ends its message
     FLAG_CANCELLED = 4  # data: only fills its sequence number
     FLAG_RESENT = 8
     FLAG_STARVED = 16   # the sender's link went idle for want of credit
     FLAG_BYE = 32       # reset: the engine closed in good order
-    FLAG_IN_LINE = 64   # control: your demand is known, and more credit will follow
-    FLAG_MORE = 128     # data: another chunk follows without waiting, so one answer can serve both
+    FLAG_QUEUED = 64    # control: your demand is known, and more credit will follow
+    FLAG_MORE = 128     # data: another chunk follows without waiting, so one ACK can serve both
 
 cdef packed struct Header:      # 24 bytes
     uint8_t version
@@ -77,7 +80,7 @@ cdef packed struct Header:      # 24 bytes
     uint8_t heard_path  # one more than the path of a control packet that came in order; or 0
 
 cdef packed struct Data:        # 20 bytes
-    uint64_t buffer     # from the post that the message matched
+    uint64_t buffer     # from the CTS that the message matched
     uint32_t sequence
     uint32_t offset     # in units of CHUNK_ALIGN
     uint32_t delay_ns   # queueing that the sender's latest chunk met on its way
@@ -86,20 +89,20 @@ cdef packed struct Control:     # 44 bytes
     uint64_t reply_session      # with reply_port, lets an engine that forgot us send a reset
     uint32_t reply_port
     uint32_t acknowledged       # every chunk before this has arrived
-    uint32_t blocks_applied     # every block before this has taken effect
-    uint32_t close_barrier      # blocks that must take effect before this may complete a send
+    uint32_t segments_applied   # every segment before this has taken effect
+    uint32_t close_barrier      # segments that must take effect before this may complete a send
     uint32_t grant              # chunks that may have been sent in all; can be lowered
     uint32_t gap_ns             # mean time between chunks at this engine, from all senders
     uint32_t clock_ns           # this engine's time now
-    uint32_t blocks_early       # bit i: block `blocks_applied` plus i has arrived
+    uint32_t segments_early     # bit i: segment `segments_applied` plus i has arrived
     uint16_t eager_bytes        # allowance for messages sent ahead of their buffers
     uint8_t echoes
     uint8_t sack_words          # bit i: `acknowledged`, rounded down to 64, plus i has arrived
 
 cdef enum:
-    ECHO_NUMBER = 1     # `id` is a control packet's number, not a chunk's sequence number
+    ECHO_PROBE = 1      # `id` is a control packet's number, not a chunk's sequence number
     ECHO_MARKED = 2     # it carried ECN's congestion mark
-    ECHO_BLOCK = 4      # `id` is a block's index
+    ECHO_SEGMENT = 4    # `id` is a control segment's index
 
 cdef packed struct Echo:        # 10 bytes; reports one arrival
     uint32_t id
@@ -107,35 +110,35 @@ cdef packed struct Echo:        # 10 bytes; reports one arrival
     uint8_t path
     uint8_t flags
 
-cdef packed struct Greeting:    # 108 bytes
+cdef packed struct Hello:       # 108 bytes
     uint64_t engine
     uint64_t session
     uint64_t incarnation        # orders the sessions of one engine
-    uint32_t origin             # first value of every counter that the greeter sends
+    uint32_t origin             # first value of every counter that the sender of this uses
     uint32_t packet_bytes
     Address address
     char name[NAME_BYTES]
     uint8_t wire
     uint8_t reserved[3]
 
-# A block is a uint32 index, then frames. Blocks take effect once each, in order. They are numbered
-# apart from chunks, so that a stalled chunk can never hold up the frame that fences it.
+# A control segment is a uint32 index, then frames. Segments take effect once each, in order. They
+# are numbered apart from chunks, so that a stalled chunk never holds up the frame that fences it.
 cdef enum:
     FRAME_OPEN = 1      # sender: Frame (its own id for the flow), Open
     FRAME_ACCEPT = 2    # receiver: Frame, uint64 (its own id for the flow)
-    FRAME_POST = 3      # receiver: Frame, Post
+    FRAME_CTS = 3       # receiver: Frame, Cts
     FRAME_EAGER = 4     # sender: Frame, Eager, payload
     FRAME_OVERSIZE = 5  # sender: Frame, Oversize
     FRAME_DROPPED = 6   # receiver: Frame, uint64 (a buffer that will not be filled)
     FRAME_CLOSE = 7     # either: Frame, Close, text
     # In these, Frame.flow is the sender's id for a pipe.
     FRAME_OFFER = 8     # sender: Frame, Offer
-    FRAME_JOIN = 9      # receiver: Frame, PipeEnd
+    FRAME_JOIN = 9      # receiver: Frame, QpInfo
     FRAME_FENCE = 10    # sender: Frame
     FRAME_FENCED = 11   # receiver: Frame, uint64 (chunks that came by it; no other ever will)
-    # In these, it is again the reader's id for the flow.
-    FRAME_WITHDRAW = 12     # receiver: Frame, uint64 (a buffer to forget, unless it is matched)
-    FRAME_WITHDRAWN = 13    # sender: Frame, uint64 (a buffer that it has forgotten)
+    # In these, Frame.flow is again the reader's id for the flow.
+    FRAME_CANCEL = 12       # receiver: Frame, uint64 (a buffer to forget, unless it is matched)
+    FRAME_CANCELLED = 13    # sender: Frame, uint64 (a buffer that it has forgotten)
 
 cdef packed struct Frame:       # 12 bytes
     uint8_t kind
@@ -147,17 +150,17 @@ cdef packed struct Open:
     uint64_t token
     uint64_t label
 
-cdef packed struct Post:
+cdef packed struct Cts:         # clear to send: a buffer has been posted
     uint64_t buffer
     uint64_t tag
     uint64_t capacity
-    uint64_t address            # with `key`, unless the memory is plain
-    uint32_t key
+    uint64_t address            # with `rkey`, unless the memory is plain
+    uint32_t rkey
     uint8_t memory
 
 cdef packed struct Eager:
     uint64_t tag
-    uint32_t posts_seen         # earlier posts are not for this message
+    uint32_t posts_seen         # buffers posted before so many are not for this message
 
 cdef packed struct Oversize:
     uint64_t buffer
@@ -167,7 +170,7 @@ cdef packed struct Close:
     int64_t detail
     int32_t code
 
-cdef packed struct PipeEnd:     # what one wire tells the other; the core only carries it
+cdef packed struct QpInfo:      # what one wire tells the other; the core only carries it
     uint32_t number             # of the queue pair
     uint32_t sequence           # of its first packet
     uint32_t mtu
@@ -175,8 +178,8 @@ cdef packed struct PipeEnd:     # what one wire tells the other; the core only c
     uint32_t ece_options
 
 cdef packed struct Offer:
-    PipeEnd end
-    uint32_t label
+    QpInfo qp
+    uint32_t flow_label
     uint8_t index               # below PIPES_MAX
 
 cdef enum:

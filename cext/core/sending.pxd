@@ -1,60 +1,72 @@
-# The sender's message queues: matching sends with posted buffers, and cutting them into chunks.
-#
-# Only the sender matches, from the receiver's posts, with one exception. A small message may go
-# ahead in a frame ("eager"), which names the first post that could be meant for it; frames keep
-# their order, so the receiver reaches the same match by itself.
+# Rules of sending that span several mechanisms: demand, pipes, and the restart of the window.
 
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from cext.core.due cimport due_ack
-from cext.core.packet cimport CONTROL_SPAN, Post, ahead
-from cext.core.state cimport Core, Flow, Peer, Request, Sent
-
-cdef extern void sending_on_post(
-    Core* core, Flow* flow, const Post* post, int priority) noexcept nogil
-cdef extern void sending_on_withdraw(Core* core, Flow* flow, uint64_t buffer) noexcept nogil
-cdef extern void sending_on_dropped(Core* core, Flow* flow, uint64_t buffer) noexcept nogil
-# The receiver has closed the flow: every matched message that it did not list as dropped arrived.
-cdef extern void sending_on_close(Core* core, Flow* flow) noexcept nogil
-cdef extern void sending_end(Core* core, Flow* flow) noexcept nogil
-# Cuts the next chunk of the backlog, which must not be empty, and spends a credit.
-cdef extern void sending_cut(Core* core, Peer* peer, Sent* sent) noexcept nogil
-cdef extern void sending_acknowledged(Request* request) noexcept nogil
-# Completes the sends whose delivery is now certain.
-cdef extern void sending_settle(Core* core, Peer* peer) noexcept nogil
+from cext.base.bits cimport count_bits
+from cext.base.pool cimport pool_find
+from cext.core.cc.tx_queue cimport Queued, tx_queue_adapt, tx_queue_find, tx_queue_remove
+from cext.core.cc.window cimport NOT_OPENING, window_restart
+from cext.core.conn.schedule cimport schedule_data, schedule_probes
+from cext.core.context cimport Core, link_rate_is_known
+from cext.core.loss.recovery cimport Sent, sent_on_departed
+from cext.core.message.send_queue cimport send_queue_lacks_credit
+from cext.core.path.weights cimport weights_forget_delays
+from cext.core.state cimport Peer, State
 
 
-cdef inline bint sending_lacks_credit(const Core* core, const Peer* peer) noexcept nogil:
-    return peer.backlog != 0 and core.config.use_credit and ahead(peer.credit, peer.spent) <= 0
+cdef inline uint64_t demand_of(const Peer* peer) noexcept nogil:
+    # No demand is declared while there is no pipe, since the credit would lie idle.
+    return peer.send_queue.backlog if peer.pipes == NULL or peer.pipes.ready != 0 else 0
 
 
-cdef inline uint64_t sending_demand(const Peer* peer) noexcept nogil:
-    # Credit would lie idle while there is no pipe to use it on.
-    return peer.backlog if peer.pipes == NULL or peer.pipes.ready != 0 else 0
+cdef inline bint must_ask_for_credit(const Peer* peer) noexcept nogil:
+    return (
+        send_queue_lacks_credit(&peer.send_queue) and not peer.send_queue.demand_known
+        and demand_of(peer) != 0)
 
 
-cdef inline bint sending_needs_to_ask(const Core* core, const Peer* peer) noexcept nogil:
-    return sending_lacks_credit(core, peer) and not peer.in_line and sending_demand(peer) != 0
+cdef inline bint uses_weights(const Peer* peer) noexcept nogil:
+    # Whether weights.pxd, and not spray.pxd, chooses the paths of its chunks.
+    return peer.pipes != NULL and peer.session.link_gap_ns != 0
 
 
-cdef inline bint sending_may_owe_answer(const Core* core, const Peer* peer) noexcept nogil:
-    # Where the CPU is the limit, a sender of chunks holds back its acknowledgement of frames. It
-    # asks again with each chunk but the last, and with each packet that comes back.
-    if (sending_demand(peer) == 0 or sending_lacks_credit(core, peer)
-            or peer.horizon != peer.expected or peer.blocks_early != 0):
-        return False
-    if peer.backlog == 1:       # for one short round trip
-        return 0 < 8 * peer.response_ns < core.config.jitter_ns
-    return (                    # for a few posts, whose acknowledgement nothing waits for
-        not peer.answer_awaited and 0 < 32 * peer.gap_ns < core.config.jitter_ns
-        and peer.echo_count < CONTROL_SPAN // 4
-        and <uint32_t>core.now_ns - peer.echoes[0].clock_ns < core.config.jitter_ns // 2)
+cdef inline int ready_while_opening(const Peer* peer) noexcept nogil:
+    # The `ready_pipes` of window.pxd.
+    if peer.pipes == NULL:
+        return NOT_OPENING
+    cdef uint32_t ready = count_bits(peer.pipes.ready)
+    return <int>ready if ready < max(peer.pipes.count[True], 1u) else NOT_OPENING
 
 
-cdef inline void sending_answer_if_owed(Core* core, Peer* peer) noexcept nogil:
-    if peer.echo_count != 0 and peer.unanswered == 0 and not sending_may_owe_answer(core, peer):
-        due_ack(core, peer)
+cdef inline void restart_window(Peer* peer) noexcept nogil:
+    if link_rate_is_known(peer.session.core) and peer.delay.baseline_probes == 0:
+        if peer.pipes != NULL:
+            weights_forget_delays(&peer.pipes.weights)
+        window_restart(&peer.window, ready_while_opening(peer))
 
 
-cdef inline uint64_t chunks_in(const Peer* peer, uint64_t length) noexcept nogil:
-    return (length + peer.chunk_bytes - 1) // peer.chunk_bytes if length != 0 else 1
+cdef inline void schedule_backlog(const Core* core, Peer* peer, uint64_t before) noexcept nogil:
+    # Schedules the peer if its backlog has grown from `before`.
+    if peer.send_queue.backlog == before:
+        return
+    if before + peer.recovery.inflight == 0 and core.now_ns - peer.recovery.last_chunk_ns > (
+            core.tuning.window.idle_rtts * peer.delay.base_rtt_ns):
+        restart_window(peer)
+    schedule_data(&peer.due)
+    if must_ask_for_credit(peer):
+        schedule_probes(&peer.due, 1)
+
+
+cdef inline void report_departure(State* state, Queued* queued, int64_t departed_ns) noexcept nogil:
+    # Takes a chunk out of the TX queue. It may have been acknowledged, or resent, meanwhile.
+    cdef Sent* sent = <Sent*>pool_find(&state.sents, queued.sent)
+    if sent != NULL and sent.number == queued.number:
+        sent_on_departed(sent, departed_ns)
+    tx_queue_remove(&state.tx_queue, queued)
+
+
+cdef inline void on_departure(State* state, uint32_t ticket, int64_t departed_ns) noexcept nogil:
+    cdef Queued* queued = tx_queue_find(&state.tx_queue, ticket)
+    if queued != NULL:
+        tx_queue_adapt(&state.tx_queue, departed_ns - queued.queued_ns)
+        report_departure(state, queued, max(departed_ns, queued.queued_ns))

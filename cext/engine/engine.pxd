@@ -15,7 +15,7 @@ from libc.stdint cimport int64_t, uint64_t
 from cext.base.fault cimport Fault
 from cext.base.list cimport List
 from cext.base.threads cimport pthread_cond_t, pthread_mutex_t, pthread_t
-from cext.core.state cimport Core
+from cext.core.api cimport Core
 from cext.settings.settings cimport Settings
 from cext.wire.interface cimport Device, Wire
 
@@ -98,9 +98,9 @@ cdef extern void engine_poll(Engine* engine) noexcept nogil
 # Call it with the engine locked; it lets other threads in meanwhile.
 cdef extern bint engine_wait(
     Engine* engine, Condition condition, void* context, int64_t timeout_ns) noexcept nogil
-# Likewise, until an exposure (piping.pxd) is over, so that the NIC can no longer touch the memory.
+# Likewise, until an exposure (core/pipe_api.pxd) is over, so that the NIC can no longer touch the memory.
 # Closing queue pairs can take seconds, so never hold the GIL.
-cdef extern void engine_quiesce(Engine* engine, uint64_t exposure) noexcept nogil
+cdef extern void engine_quiesce(Engine* engine, uint64_t dma_ticket) noexcept nogil
 
 # With the engine locked. An alarm rings once, and must stay in place until it has.
 cdef extern void engine_arm_eventfd(Engine* engine, EventFd* alarm) noexcept nogil

@@ -12,7 +12,6 @@ from posix.unistd cimport close, gethostname
 
 from cext.base.clock cimport clock_ns, ns_timespec
 from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
-from cext.base.list cimport list_first, list_pop
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport (
     atomic_add, atomic_get, atomic_set, condition_init, pthread_cond_broadcast,
@@ -20,12 +19,11 @@ from cext.base.threads cimport (
     pthread_join, pthread_mutex_destroy, pthread_mutex_init, pthread_mutex_lock,
     pthread_mutex_trylock, pthread_mutex_unlock, sched_yield, thread_start)
 from cext.core.api cimport (
-    core_advance, core_create, core_deadline, core_destroy, core_dispatch, core_expire, core_fail,
-    core_leave, core_settled, core_shutdown)
-from cext.core.lane cimport lane_is_full
+    NEVER, Config, core_ack_can_wait, core_advance, core_create, core_deadline, core_destroy,
+    core_dispatch, core_expire, core_fail, core_has_control, core_has_output, core_is_drained,
+    core_leave, core_run_deferred, core_shutdown)
 from cext.core.packet cimport NAME_BYTES
-from cext.core.piping cimport core_exposed, core_exposure, core_has_orders
-from cext.core.state cimport NEVER, Config, Peer, Request
+from cext.core.pipe_api cimport core_dma_pending, core_dma_ticket
 from cext.monitor.monitor cimport monitor_wake
 
 cdef extern from "<poll.h>" nogil:
@@ -62,14 +60,6 @@ cdef enum:
     LINGER_NS = 950000000
 
 
-cdef inline bint has_output(const Core* core) noexcept nogil:
-    return (
-        core.control_due.first != NULL or core.reset_count != 0 or core_has_orders(core)
-        or core.deferred.first != NULL
-        or (core.data_due.first != NULL and not lane_is_full(core))
-        or (core.hungry.occupied != 0 and core.outstanding < <unsigned>core.budget.chunks))
-
-
 cdef void wake_sleeper(Engine* engine) noexcept nogil:
     if engine.sleeper != NOBODY and not engine.sleeper_woken:
         engine.sleeper_woken = True
@@ -102,7 +92,7 @@ cdef void announce(Engine* engine) noexcept nogil:
         if engine.sleeper == CALLER:
             wake_sleeper(engine)
     if engine.sleeper != NOBODY and (
-            has_output(core) or core.done.first != NULL
+            core_has_output(core) or core.callbacks.first != NULL
             or core_deadline(core) < engine.sleeper_deadline_ns):
         wake_sleeper(engine)
 
@@ -122,14 +112,6 @@ cdef int transmit(Engine* engine) noexcept nogil:
     return checked(engine, engine.wire.transmit(engine.wire, engine.core, &engine.fault))
 
 
-cdef inline bint answer_can_wait(const Core* core) noexcept nogil:
-    # All that is due is the acknowledgement of a small message, which a reply could carry.
-    cdef const Peer* peer = <const Peer*>list_first(&core.control_due)
-    return (
-        peer != NULL and peer.control_due.next == NULL and core.data_due.first == NULL
-        and peer.unanswered == 0 and peer.blocks.first == NULL and peer.demand == peer.received)
-
-
 cdef int run_pass(Engine* engine, bint polled) noexcept nogil:
     # Returns how much happened.
     cdef uint64_t events = engine.core.events
@@ -141,12 +123,9 @@ cdef int run_pass(Engine* engine, bint polled) noexcept nogil:
         wake_sleeper(engine)        # this pass may have used up its notification
     core_expire(engine.core)
     core_dispatch(engine.core)
-    if not (polled and engine.core.events != events and answer_can_wait(engine.core)):
+    if not (polled and engine.core.events != events and core_ack_can_wait(engine.core)):
         count += transmit(engine)
-    cdef Request* deferred = <Request*>list_pop(&engine.core.deferred)
-    if deferred != NULL:
-        deferred.notify(engine.core, deferred)
-        count += 1
+    count += core_run_deferred(engine.core)
     announce(engine)
     return count
 
@@ -219,23 +198,23 @@ cdef public Core* engine_lock(Engine* engine) noexcept nogil:
     return engine.core
 
 
-cdef bint is_quiesced(Core* core, void* exposure) noexcept nogil:
-    return not core_exposed(core, (<uint64_t*>exposure)[0])
+cdef bint is_quiesced(Core* core, void* dma_ticket) noexcept nogil:
+    return not core_dma_pending(core, (<uint64_t*>dma_ticket)[0])
 
 
-cdef public void engine_quiesce(Engine* engine, uint64_t exposure) noexcept nogil:
-    while core_exposed(engine.core, exposure):
-        engine_wait(engine, is_quiesced, &exposure, NEVER)
+cdef public void engine_quiesce(Engine* engine, uint64_t dma_ticket) noexcept nogil:
+    while core_dma_pending(engine.core, dma_ticket):
+        engine_wait(engine, is_quiesced, &dma_ticket, NEVER)
 
 
 cdef public void engine_transmit(Engine* engine) noexcept nogil:
     transmit(engine)
-    if engine.sleeper == THREAD and has_output(engine.core):
+    if engine.sleeper == THREAD and core_has_output(engine.core):
         wake_sleeper(engine)
 
 
 cdef public void engine_unlock(Engine* engine) noexcept nogil:
-    if engine.sleeper == THREAD and not engine.sleeper_woken and has_output(engine.core):
+    if engine.sleeper == THREAD and not engine.sleeper_woken and core_has_output(engine.core):
         atomic_set(&engine.driven_ns, engine.core.now_ns)       # this caller is about to poll
     announce(engine)
     pthread_mutex_unlock(&engine.lock)
@@ -243,7 +222,7 @@ cdef public void engine_unlock(Engine* engine) noexcept nogil:
 
 cdef int drive(Engine* engine, bint polled) noexcept nogil:
     # What the caller has queued goes out first, since the peer may be waiting for it.
-    cdef int count = transmit(engine) if engine.core.control_due.first != NULL else 0
+    cdef int count = transmit(engine) if core_has_control(engine.core) else 0
     count += run_pass(engine, polled)
     atomic_set(&engine.driven_ns, engine.core.now_ns)
     return count
@@ -374,7 +353,7 @@ cdef public int engine_start(Engine* engine, Fault* fault) noexcept nogil:
 
 
 cdef bint is_settled(Core* core, void* context) noexcept nogil:
-    return core_settled(core)
+    return core_is_drained(core)
 
 
 cdef public void engine_begin_stop(Engine* engine) noexcept nogil:
@@ -388,7 +367,7 @@ cdef public void engine_begin_stop(Engine* engine) noexcept nogil:
 cdef public void engine_stop(Engine* engine) noexcept nogil:
     engine_begin_stop(engine)
     cdef Core* core = engine_lock(engine)
-    engine_quiesce(engine, core_exposure(core))
+    engine_quiesce(engine, core_dma_ticket(core))
     cdef int64_t until_ns = engine.linger_until_ns
     cdef bint must_join = engine.thread_running
     engine.thread_running = False

@@ -9,8 +9,8 @@ from libc.stdint cimport uint64_t
 
 from cext.base.fault cimport Fault
 from cext.base.list cimport ListNode
+from cext.core.api cimport Buffer
 from cext.core.packet cimport MEMORY_DEVICE, MEMORY_REGISTERED
-from cext.core.state cimport Buffer
 from cext.engine.engine cimport Engine
 from cext.wire.interface cimport Registration, Span
 
@@ -61,5 +61,5 @@ cdef inline void mr_describe(const MrEntry* pin, Buffer* buffer) noexcept nogil:
     # Does nothing with NULL, which leaves the buffer plain.
     if pin != NULL:
         buffer.memory = MEMORY_DEVICE if pin.span.on_gpu else MEMORY_REGISTERED
-        buffer.key = pin.registration.key
-        buffer.remote_key = pin.registration.remote_key
+        buffer.lkey = pin.registration.lkey
+        buffer.rkey = pin.registration.rkey

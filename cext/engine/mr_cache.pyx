@@ -3,7 +3,7 @@ from libc.stdlib cimport calloc, free
 
 from cext.base.fault cimport E_MEMORY, OK, Fault, fault_set
 from cext.base.list cimport list_append, list_first, list_next, list_remove
-from cext.core.state cimport Core
+from cext.core.api cimport Core
 from cext.engine.engine cimport Engine, engine_inherited, engine_lock, engine_unlock, engine_wait
 from cext.wire.interface cimport Span
 
@@ -102,7 +102,7 @@ cdef public int mr_flush(
         return fault.code
     if mr_room(pin, address) == 0:
         address = pin.span.address
-    if engine.wire.flush(engine.wire, address, pin.registration.remote_key, ticket, fault) != OK:
+    if engine.wire.flush(engine.wire, address, pin.registration.rkey, ticket, fault) != OK:
         return fault.code
     pin.flush_ticket = ticket[0]
     return OK

@@ -11,7 +11,7 @@ from cext.base.list cimport List, ListNode
 from cext.collective.comm cimport Call
 from cext.collective.placement cimport GpuHooks
 from cext.collective.program cimport AREAS, Step
-from cext.core.state cimport Buffer, Request
+from cext.core.api cimport Buffer, Request
 from cext.engine.mr_cache cimport MrEntry
 from cext.gpu.blocks cimport Block, Store
 from cext.gpu.slices cimport Arrivals

@@ -82,7 +82,7 @@ cdef int stage_send(GpuCall* job, Item* item, Fault* fault) noexcept nogil:
     cdef uint64_t start = item.copied
     cdef uint64_t part = next_slice(start, item.step.length)
     item.copied += part
-    item.buffer.withheld = item.step.length - item.copied
+    item.buffer.unready_bytes = item.step.length - item.copied
     return copy(job, item.block.data + start, source_of(job, item.step) + start, part, fault)
 
 

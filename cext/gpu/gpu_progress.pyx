@@ -13,8 +13,7 @@ from cext.collective.comm cimport comm_blame
 from cext.collective.executor cimport call_finish_step, call_post_step
 from cext.collective.placement cimport GpuHooks
 from cext.collective.program cimport ACTION_COPY, ACTION_SEND
-from cext.core.api cimport core_supply
-from cext.core.state cimport Core
+from cext.core.api cimport Core, core_note_event, core_send_ready
 from cext.engine.engine cimport engine_lock, engine_transmit, engine_unlock, engine_wait
 from cext.engine.mr_cache cimport mr_flush
 from cext.gpu.blocks cimport block_give
@@ -35,7 +34,7 @@ cdef enum:
 
 cdef void wake(Core* core, GpuCall* job) noexcept nogil:
     cdef GpuProgress* pump = <GpuProgress*>job.pump
-    core.events += 1
+    core_note_event(core)
     if pump != NULL and job.link.owner == NULL:
         list_append(&pump.jobs, &job.link, job)
         pthread_cond_broadcast(&pump.changed)
@@ -92,17 +91,17 @@ cdef void hand_back(Core* core, GpuCall* job, Item* item) noexcept nogil:
         count_posted(job, 1)
         item.request = call_post_step(core, job.run, index, &item.buffer)
     elif item.step.action == ACTION_SEND and not item.moved and not item.request.done:
-        core_supply(core, item.request, item.buffer.withheld)
+        core_send_ready(core, item.request, item.buffer.unready_bytes)
     item.batched = False
     if item.moved:
         list_append(&job.inbox, &item.link, item)
-    elif item.buffer.withheld != 0 or item.arrivals.filled != NULL:
+    elif item.buffer.unready_bytes != 0 or item.arrivals.filled != NULL:
         list_append(&job.streaming, &item.link, item)
 
 
 cdef Item* next_slices(const GpuCall* job) noexcept nogil:
     cdef Item* item = <Item*>list_first(&job.streaming)
-    while item != NULL and item.buffer.withheld == 0 and not arrivals_waiting(&item.arrivals):
+    while item != NULL and item.buffer.unready_bytes == 0 and not arrivals_waiting(&item.arrivals):
         item = <Item*>list_next(&item.link)
     return item
 

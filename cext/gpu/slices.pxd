@@ -7,7 +7,7 @@ from libc.stdlib cimport calloc
 from libc.string cimport memcpy
 
 from cext.base.threads cimport atomic_get, atomic_set
-from cext.core.state cimport Buffer
+from cext.core.api cimport Buffer
 
 cdef enum:
     SLICE_BYTES = 1 << 20

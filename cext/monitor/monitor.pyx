@@ -13,11 +13,12 @@ from cext.base.threads cimport (
     pthread_cond_timedwait, pthread_cond_wait, pthread_detach, pthread_join, pthread_mutex_destroy,
     pthread_mutex_init, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock, pthread_t,
     thread_start)
+from cext.core.stats cimport core_activity
 from cext.engine.engine cimport engine_lock, engine_unlock
 from cext.monitor.report cimport Origin, report_origin, report_stall, report_write
 from cext.monitor.report_file cimport (
     Outlet, outlet_group, outlet_open, outlet_release, outlet_replace, outlet_sweep)
-from cext.monitor.snapshot cimport Snapshot, activity_of, snapshot_free, snapshot_take
+from cext.monitor.snapshot cimport Snapshot, snapshot_free, snapshot_take
 from cext.settings.settings cimport WatchOptions
 
 cdef enum:
@@ -204,7 +205,7 @@ cdef int rest(Watch* watch, int64_t until_ns) noexcept nogil:
 
 cdef public void monitor_wake(Engine* engine) noexcept nogil:
     cdef Watch* watch = <Watch*>engine.monitor
-    if activity_of(engine) != watch.idle_activity:
+    if core_activity(engine.core) != watch.idle_activity:
         engine.monitor_asleep = False
         announce(watch, &watch.roused)
 

@@ -10,10 +10,10 @@ from cext.base.clock cimport clock_ns, timespec_ns
 from cext.base.fault cimport E_CANCELLED, E_CLOSED, E_DEVICE, E_PEER_FAILED, E_UNREACHABLE
 from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
 from cext.core.packet cimport PATHS_MAX, wire_name
-from cext.core.state cimport PeerCounters
-from cext.monitor.snapshot cimport (
-    WAIT_ARRIVAL, WAIT_BUFFER, WAIT_CREDIT, WAIT_DELIVERY, WAIT_GREETING, WAIT_MESSAGE, WAIT_NONE,
-    WAIT_PIPE, PeerView, is_silent, weight_of)
+from cext.core.stats cimport (
+    WAIT_ARRIVAL, WAIT_BUFFER, WAIT_CREDIT, WAIT_DELIVERY, WAIT_HELLO, WAIT_MESSAGE, WAIT_NONE,
+    WAIT_PIPE, PeerCounters)
+from cext.monitor.snapshot cimport PeerView, is_silent, weight_of
 from cext.wire.interface cimport address_format
 
 cdef extern from "<errno.h>" nogil:
@@ -74,7 +74,7 @@ cdef void identify(
 
 
 cdef const char* wait_name(int kind) noexcept nogil:
-    cdef const char* names[WAIT_GREETING + 1]
+    cdef const char* names[WAIT_HELLO + 1]
     names[:] = ["", "message", "buffer", "credit", "pipe", "delivery", "arrival", "greeting"]
     return names[kind]
 
@@ -271,7 +271,7 @@ cdef public int report_stall(
     address_format(&worst.address, address)
     snprintf(
         subject, sizeof(subject),
-        "a new flow" if worst.wait.kind == WAIT_GREETING else
+        "a new flow" if worst.wait.kind == WAIT_HELLO else
         "a receive of up to %llu bytes (tag %llu)"
         if worst.wait.kind in (WAIT_MESSAGE, WAIT_ARRIVAL) else "a send of %llu bytes (tag %llu)",
         <unsigned long long>worst.wait.length, <unsigned long long>worst.wait.tag)

@@ -5,18 +5,8 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.base.fault cimport FAULT_TEXT_BYTES
 from cext.core.packet cimport NAME_BYTES, Address
-from cext.core.state cimport FORMER_PEERS_MAX, Counters, PeerCounters
+from cext.core.stats cimport FORMER_PEERS_MAX, WAIT_CREDIT, Counters, PeerCounters
 from cext.engine.engine cimport Engine
-
-cdef enum:
-    WAIT_NONE = 0
-    WAIT_MESSAGE = 1    # the peer's application has not sent
-    WAIT_BUFFER = 2     # or has not posted
-    WAIT_CREDIT = 3     # from here on, both ends are ready and the transport is at fault
-    WAIT_PIPE = 4
-    WAIT_DELIVERY = 5
-    WAIT_ARRIVAL = 6
-    WAIT_GREETING = 7
 
 cdef enum:
     SILENT_NS = 2000000000      # two keep-alive probes
@@ -83,12 +73,6 @@ cdef struct Snapshot:
 cdef extern void snapshot_take(
     Snapshot* snapshot, Engine* engine, int64_t elapsed_ns) noexcept nogil
 cdef extern void snapshot_free(Snapshot* snapshot) noexcept nogil
-
-
-cdef inline uint64_t activity_of(const Engine* engine) noexcept nogil:
-    return (
-        engine.core.events + engine.core.counters.packets_sent
-        + engine.core.counters.packets_received)
 
 
 cdef inline bint is_silent(const PeerView* peer) noexcept nogil:

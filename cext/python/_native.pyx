@@ -23,13 +23,12 @@ from cext.base cimport fault as faults
 from cext.base.clock cimport clock_ns
 from cext.base.fault cimport OK, Fault, fault_set
 from cext.base.log cimport LOG_WARN, log_write
-from cext.base.pool cimport Pool, pool_at
 from cext.base.threads cimport atomic_get, atomic_set, sched_yield
 from cext.collective cimport comm as comms, executor, kernels, program, signature
 from cext.collective.placement cimport Placement, Reach
-from cext.core cimport api, packet, state
-from cext.core.state cimport GROUP_MAX, NEVER, Core
-from cext.core.turns cimport PRIORITIES, PRIORITY_DEFAULT
+from cext.core cimport api as core_api, packet
+from cext.core.api cimport GROUP_MAX, NEVER, Core, core_note_event
+from cext.core.packet cimport PRIORITIES, PRIORITY_DEFAULT
 from cext.engine.engine cimport (
     Condition, Engine, engine_acquire, engine_devices, engine_inherited, engine_lock,
     engine_note_error, engine_poll, engine_release, engine_transmit, engine_unlock, engine_wait)

@@ -9,19 +9,23 @@ from posix cimport unistd
 
 cdef List* waiters_of(subject) noexcept:
     # With the engine locked, for a subject that is not ready. Has the core wake them.
-    cdef state.Request* request
+    cdef core_api.Request* request
+    cdef core_api.Callback* callback
     cdef List* waiters
     if type(subject) is Transfer:
         request, waiters = (<Transfer>subject).request, &(<Transfer>subject).waiters
-    elif type(subject) is Flow:
-        request, waiters = &(<Flow>subject).bell, &(<Flow>subject).waiters
-        (<Flow>subject).flow.opening_bell = request
+        if request != NULL:
+            request.notify = notify_waiters
+            request.context = waiters
+        return waiters
+    if type(subject) is Flow:
+        callback, waiters = &(<Flow>subject).bell, &(<Flow>subject).waiters
+        (<Flow>subject).flow.on_open = callback
     else:
-        request, waiters = &(<Listener>subject).bell, &(<Listener>subject).waiters
-        (<Listener>subject).listener.bell = request
-    if request != NULL:
-        request.notify = notify_waiters
-        request.context = waiters
+        callback, waiters = &(<Listener>subject).bell, &(<Listener>subject).waiters
+        (<Listener>subject).listener.on_flow = callback
+    callback.function = wake_waiters
+    callback.context = waiters
     return waiters
 
 

@@ -1,7 +1,5 @@
 # Cancelling a request. Its buffer is free at once, and no message is lost or put out of order.
 
-from cext.core cimport withdrawal
-
 cdef const char* ABANDONED = "a send or receive timed out, or was interrupted or cancelled"
 cdef const char* IMMOVABLE = (
     "a request was cancelled that could be undone only by ending the flow: it, or a later receive "
@@ -13,12 +11,12 @@ cdef int cancel_send(Flow flow, Transfer send) except -1:
     cdef Core* core = engine_lock(flow.endpoint.engine)
     cdef bint freed = is_done(core, &send.request) or send.spare.data != NULL
     if not freed:
-        freed = withdrawal.core_withdraw_send(core, send.request)
+        freed = core_api.core_cancel_send(core, send.request)
     if not freed and send.passages is None:
         send.spare.data = <char*>malloc(send.request.buffer.length + 1)
         freed = send.spare.data != NULL
         if freed:
-            withdrawal.core_move_send(send.request, send.spare.data)
+            core_api.core_move_send(send.request, send.spare.data)
     engine_transmit(flow.endpoint.engine)
     engine_unlock(flow.endpoint.engine)
     if freed:
@@ -50,7 +48,7 @@ cdef int cancel_receive(Flow flow, Transfer receive) except -1:
 
 cdef int restore(Flow flow, Transfer receive, buffer) except -1:
     # For a result that was taken, but did not reach the caller.
-    cdef state.Buffer unused
+    cdef core_api.Buffer unused
     if (receive.movable and receive.fault.code == OK and receive.unseen == NULL
             and not receive.queued and flow.flow != NULL):
         receive.count = 0

@@ -121,12 +121,12 @@ cdef class Endpoint:
                 return holds
             PyErr_CheckSignals()
 
-    cdef void quiesce(self, uint64_t exposure) noexcept:
+    cdef void quiesce(self, uint64_t dma_ticket) noexcept:
         # Between `enter` and `leave`.
-        if exposure != 0:
+        if dma_ticket != 0:
             with nogil:
                 engine_lock(self.engine)
-                engine_quiesce(self.engine, exposure)
+                engine_quiesce(self.engine, dma_ticket)
                 engine_unlock(self.engine)
 
     def listen(self):
@@ -136,7 +136,7 @@ cdef class Endpoint:
         self.enter()
         try:
             listener.attach(self)
-            code = api.core_listen(engine_lock(self.engine), &listener.listener, &handle, &fault)
+            code = core_api.core_listen(engine_lock(self.engine), &listener.listener, &handle, &fault)
             engine_unlock(self.engine)
             check(code, &fault)
         finally:
@@ -152,7 +152,7 @@ cdef class Endpoint:
         self.enter()
         try:
             flow.attach(self)
-            code = api.core_connect(engine_lock(self.engine), raw, label, &flow.flow, &fault)
+            code = core_api.core_connect(engine_lock(self.engine), raw, label, &flow.flow, &fault)
             if code == OK:
                 flow.describe()
             engine_transmit(self.engine)
@@ -203,7 +203,7 @@ def handle_engine(handle):
 
 
 cdef bint can_accept(Core* core, void* context) noexcept nogil:
-    cdef state.Listener* listener = (<state.Listener**>context)[0]
+    cdef core_api.Listener* listener = (<core_api.Listener**>context)[0]
     return listener == NULL or listener.flows.first != NULL or core.closing.code != 0
 
 
@@ -211,9 +211,9 @@ cdef bint can_accept(Core* core, void* context) noexcept nogil:
 @cython.final
 @cython.auto_pickle(False)
 cdef class Listener(Child):
-    cdef state.Listener* listener   # NULL once closed
+    cdef core_api.Listener* listener   # NULL once closed
     cdef readonly bytes handle
-    cdef state.Request bell         # wakes `waiters`
+    cdef core_api.Callback bell         # wakes `waiters`
     cdef List waiters
 
     def __dealloc__(self):
@@ -223,9 +223,9 @@ cdef class Listener(Child):
         cdef Core* core
         if self.detach() and self.listener != NULL:
             core = engine_lock(self.endpoint.engine)
-            api.core_unlisten(core, self.listener)
+            core_api.core_unlisten(core, self.listener)
             self.listener = NULL
-            list_remove(&core.done, &self.bell.link)
+            core_api.core_cancel_call(core, &self.bell)
             wake_waiters(core, &self.waiters)
             engine_transmit(self.endpoint.engine)
             engine_unlock(self.endpoint.engine)
@@ -247,7 +247,7 @@ cdef class Listener(Child):
                 flow.attach(self.endpoint)
                 core = engine_lock(self.endpoint.engine)
                 closing = core.closing
-                flow.flow = api.core_accept(core, self.listener)
+                flow.flow = core_api.core_accept(core, self.listener)
                 if flow.flow != NULL:
                     flow.describe()
                 engine_unlock(self.endpoint.engine)
@@ -258,7 +258,7 @@ cdef class Listener(Child):
     def put_back(self, Flow flow not None):
         """Leaves whatever `accept` took to the next call."""
         if flow.flow != NULL and self.listener != NULL and flow.detach():
-            api.core_put_back(engine_lock(self.endpoint.engine), self.listener, flow.flow)
+            core_api.core_put_back(engine_lock(self.endpoint.engine), self.listener, flow.flow)
             flow.flow = NULL
             engine_transmit(self.endpoint.engine)
             engine_unlock(self.endpoint.engine)

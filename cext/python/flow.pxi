@@ -6,7 +6,7 @@ cdef enum:
     REAP_MIN = 64
 
 cdef struct Progress:
-    state.Request** request
+    core_api.Request** request
     const uint64_t* reorders
     uint64_t reorders_seen
 
@@ -17,22 +17,22 @@ cdef bint has_progressed(Core* core, void* context) noexcept nogil:
 
 
 cdef bint is_connected(Core* core, void* context) noexcept nogil:
-    cdef state.Flow* flow = (<state.Flow**>context)[0]
-    return flow == NULL or flow.state != state.FLOW_CONNECTING
+    cdef core_api.Flow* flow = (<core_api.Flow**>context)[0]
+    return flow == NULL or flow.state != core_api.FLOW_CONNECTING
 
 
 @cython.no_gc
 @cython.final
 @cython.auto_pickle(False)
 cdef class Flow(Child):
-    cdef state.Flow* flow       # NULL once closed
-    cdef uint64_t exposure      # the flow's, once closed
+    cdef core_api.Flow* flow       # NULL once closed
+    cdef uint64_t dma_ticket      # the flow's, once closed
     cdef set transfers          # not yet settled
     cdef Py_ssize_t reap_at
     cdef readonly bint sending
     cdef readonly uint64_t label
     cdef char peer_name[packet.NAME_BYTES + 1]
-    cdef state.Request bell     # wakes `waiters` once it has connected
+    cdef core_api.Callback bell     # wakes `waiters` once it has connected
     cdef List waiters
 
     # For cancel.pxi
@@ -65,9 +65,9 @@ cdef class Flow(Child):
         cdef Core* core
         if self.detach() and self.flow != NULL:
             core = engine_lock(self.endpoint.engine)
-            self.exposure = api.core_close(core, self.flow, False)
+            self.dma_ticket = core_api.core_close(core, self.flow, False)
             self.flow = NULL
-            list_remove(&core.done, &self.bell.link)
+            core_api.core_cancel_call(core, &self.bell)
             wake_waiters(core, &self.waiters)
             for queue in self.queues.values():
                 move_waiter(&(<TagQueue>queue).waiter, NULL)
@@ -76,7 +76,7 @@ cdef class Flow(Child):
         # Whichever thread closed it, nobody returns before its buffers are free.
         if (self.transfers or self.queues) and self.endpoint.try_enter():
             try:
-                self.endpoint.quiesce(self.exposure)
+                self.endpoint.quiesce(self.dma_ticket)
                 self.reap(list(self.transfers))
                 for queue in list(self.queues.values()):
                     (<TagQueue>queue).advance(self, None)
@@ -130,7 +130,7 @@ cdef class Flow(Child):
             raise _errors.ClosedError("the flow is closed")
         return 0
 
-    cdef int post(self, Transfer transfer, state.Buffer* buffers) except -1:
+    cdef int post(self, Transfer transfer, core_api.Buffer* buffers) except -1:
         cdef Engine* engine = self.endpoint.engine
         cdef Core* core
         cdef Fault fault
@@ -150,9 +150,9 @@ cdef class Flow(Child):
             self.transfers.add(transfer)
             core = engine_lock(engine)
             if self.sending:
-                code = api.core_send(core, self.flow, buffers, &transfer.request, &fault)
+                code = core_api.core_send(core, self.flow, buffers, &transfer.request, &fault)
             else:
-                code = api.core_recv(
+                code = core_api.core_recv(
                     core, self.flow, buffers, transfer.count, &transfer.request, &fault)
             transfer.posted = code == OK
             if transfer.posted and not self.sending:
@@ -226,13 +226,13 @@ cdef class Flow(Child):
             self.endpoint.leave()
 
     def send(self, Transfer transfer not None, source, tag):
-        cdef state.Buffer buffer
+        cdef core_api.Buffer buffer
         if not self.sending:
             raise _errors.UsageError(
                 "this flow only receives; to send back, connect to a listener at the other end")
         transfer.pin(source, tag, False, &buffer)
         self.post(transfer, &buffer)
-        if buffer.withheld != 0 and transfer.passages is not None:
+        if buffer.unready_bytes != 0 and transfer.passages is not None:
             passage = transfer.passages[0]
             try:
                 (<Passage>passage).supply(transfer)
@@ -247,14 +247,14 @@ cdef class Flow(Child):
         return 0
 
     def receive(self, Transfer transfer not None, target, tag):
-        cdef state.Buffer buffer
+        cdef core_api.Buffer buffer
         self.require_receiving()
         transfer.pin(target, tag, True, &buffer)
         transfer.movable = buffer.memory == packet.MEMORY_PLAIN
         self.post(transfer, &buffer)
 
     def receive_group(self, Transfer transfer not None, targets, tags):
-        cdef state.Buffer[GROUP_MAX] buffers
+        cdef core_api.Buffer[GROUP_MAX] buffers
         cdef Py_ssize_t i, count = len(targets)
         self.require_receiving()
         if not 1 <= count <= GROUP_MAX or len(tags) != count:
@@ -290,18 +290,18 @@ cdef class Flow(Child):
     cdef bint abort(self, Transfer transfer, const char* reason, bint unless_finished) except -1:
         # Ends the flow, and waits until the transfer's memory is free. False if it spared the flow.
         cdef Core* core
-        cdef uint64_t exposure = self.exposure
+        cdef uint64_t dma_ticket = self.dma_ticket
         if not self.endpoint.try_enter():
             return False
         try:
             core = engine_lock(self.endpoint.engine)
             aborts = not (unless_finished and transfer.is_finished(core))
             if aborts and self.flow != NULL:
-                api.core_abort(core, self.flow, 0, reason)
-                exposure = self.flow.exposure
+                core_api.core_abort(core, self.flow, 0, reason)
+                dma_ticket = self.flow.dma_ticket
             engine_transmit(self.endpoint.engine)
             engine_unlock(self.endpoint.engine)
-            self.endpoint.quiesce(exposure)
+            self.endpoint.quiesce(dma_ticket)
             self.reap([transfer])
         finally:
             self.endpoint.leave()

@@ -1,7 +1,7 @@
 # A communicator's comm, its programs and its operations in progress.
 
 from cext.base.list cimport list_append, list_pop, list_remove
-from cext.core.piping cimport core_exposure
+from cext.core.pipe_api cimport core_dma_ticket
 from cext.engine.engine cimport engine_quiesce
 
 include "leaving.pxi"
@@ -232,7 +232,7 @@ cdef class Group(Child):
             core = engine_lock(self.endpoint.engine)
             if operation.run == NULL or operation.run.done:
                 self.comm.alerted = True
-                core.events += 1
+                core_note_event(core)
             else:
                 operation.run.watched = True
             engine_unlock(self.endpoint.engine)
@@ -370,7 +370,7 @@ cdef class Group(Child):
         if operation.failed and operation.placed is not None:
             # Its requests were dropped unfinished, so the NIC may still be at them.
             with nogil:
-                engine_quiesce(engine, core_exposure(engine_lock(engine)))
+                engine_quiesce(engine, core_dma_ticket(engine_lock(engine)))
                 engine_unlock(engine)
         operation.unpin()
         self.operations.discard(operation)

@@ -40,7 +40,7 @@ cdef class Passage:
         self.endpoint.leave()
 
     cdef int open(
-        self, Endpoint endpoint, const Py_buffer* view, bint sending, state.Buffer* buffer,
+        self, Endpoint endpoint, const Py_buffer* view, bint sending, core_api.Buffer* buffer,
     ) except -1:
         # Points `buffer` at what the core is to use, once the GPU has no earlier use for the array.
         endpoint.enter()
@@ -57,7 +57,7 @@ cdef class Passage:
                 self.stage(sending, buffer)
         return 0
 
-    cdef int stage(self, bint sending, state.Buffer* buffer) except -1:
+    cdef int stage(self, bint sending, core_api.Buffer* buffer) except -1:
         cdef Fault fault
         cdef int code
         self.store = self.endpoint.memory.store_of(self.array.gpu)
@@ -67,8 +67,8 @@ cdef class Passage:
         buffer.data = self.block.data
         mr_describe(self.block.pin, buffer)
         if sending:
-            buffer.withheld = buffer.length - next_slice(0, buffer.length)
-            self.copy(buffer.data, self.array.data, buffer.length - buffer.withheld)
+            buffer.unready_bytes = buffer.length - next_slice(0, buffer.length)
+            self.copy(buffer.data, self.array.data, buffer.length - buffer.unready_bytes)
             return self.await_copies()
         if not arrivals_watch(&self.arrivals, buffer):
             raise MemoryError()
@@ -102,7 +102,7 @@ cdef class Passage:
                     if is_done(core, &transfer.request):
                         wanted = False
                     else:
-                        api.core_supply(core, transfer.request, size - start)
+                        core_api.core_send_ready(core, transfer.request, size - start)
                     engine_transmit(engine)
                     engine_unlock(engine)
                 self.await_copies()
@@ -146,7 +146,7 @@ cdef class Passage:
 
 
 cdef int open_passages(
-    Transfer transfer, Endpoint endpoint, bint sending, state.Buffer* buffers,
+    Transfer transfer, Endpoint endpoint, bint sending, core_api.Buffer* buffers,
 ) except -1:
     cdef Passage passage
     cdef int i
@@ -162,7 +162,7 @@ cdef int open_passages(
 
 
 cdef struct Awaited:
-    state.Request** request
+    core_api.Request** request
     int count
     Arrivals* arrivals[GROUP_MAX]
 

@@ -48,7 +48,7 @@ cdef class Placed:
             pin = self.pins[area]
             if pin != NULL:
                 self.placement.areas[area] = Reach(
-                    packet.MEMORY_REGISTERED, pin.registration.key, pin.registration.remote_key)
+                    packet.MEMORY_REGISTERED, pin.registration.lkey, pin.registration.rkey)
         return 0
 
     cdef int make_job(

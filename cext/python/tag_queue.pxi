@@ -62,7 +62,7 @@ cdef class TagQueue:
         # Has whoever waits for one of its receives look again.
         cdef Core* core = engine_lock(flow.endpoint.engine)
         flow.reorders += 1
-        core.events += 1
+        core_note_event(core)
         if flow.flow != NULL and self.posts.first != NULL:
             move_waiter(&self.waiter, self.waiter.woken)
         engine_unlock(flow.endpoint.engine)
@@ -92,7 +92,7 @@ cdef class TagQueue:
     cdef void withdraw(self, Flow flow, Transfer orphan) noexcept:
         self.end_idling(flow, orphan)
         if orphan.request != NULL:
-            withdrawal.core_withdraw_post(engine_lock(flow.endpoint.engine), orphan.request)
+            core_api.core_cancel_recv(engine_lock(flow.endpoint.engine), orphan.request)
             engine_transmit(flow.endpoint.engine)
             engine_unlock(flow.endpoint.engine)
 
@@ -205,7 +205,7 @@ cdef void move_to_spare(Flow flow, Transfer receive, Transfer orphan) noexcept:
     orphan.request, receive.request = receive.request, NULL
     if orphan.request != NULL:
         orphan.request.notify = NULL
-        withdrawal.core_move_receive(orphan.request, place_in_spare, &orphan.spare)
+        core_api.core_move_recv(orphan.request, place_in_spare, &orphan.spare)
     engine_unlock(flow.endpoint.engine)
     orphan.orphan = orphan.queued = True
     orphan.count = 1
@@ -319,7 +319,7 @@ cdef bint prepare_receive(Flow flow, Transfer receive) except -1:
 
 cdef bint has_ended(Flow flow) noexcept:
     engine_lock(flow.endpoint.engine)
-    cdef bint ended = flow.flow == NULL or flow.flow.state == state.FLOW_ENDED
+    cdef bint ended = flow.flow == NULL or flow.flow.state == core_api.FLOW_ENDED
     engine_unlock(flow.endpoint.engine)
     return ended
 

@@ -27,7 +27,7 @@ cdef void spare_write(
 
 
 cdef void place_in_spare(
-    const state.Buffer* buffer, uint64_t offset, const char* source, size_t length,
+    const core_api.Buffer* buffer, uint64_t offset, const char* source, size_t length,
 ) noexcept nogil:
     spare_write(<Spare*>buffer.context, buffer.length, offset, source, length)
 
@@ -38,7 +38,7 @@ cdef void place_in_spare(
 cdef class Transfer:
     # The caller makes it before it is posted, so as to hold it wherever Ctrl-C strikes. Its flow
     # keeps it until it has been settled.
-    cdef state.Request* request     # NULL once settled
+    cdef core_api.Request* request     # NULL once settled
     cdef bint posted, grouped
     cdef int count
     cdef Py_buffer views[GROUP_MAX]
@@ -70,11 +70,11 @@ cdef class Transfer:
         """That of a receive whose message could still be left to another; else None."""
         return <object>self.views[0].obj if self.movable and self.unseen != NULL else None
 
-    cdef int pin(self, source, tag, bint writable, state.Buffer* buffer) except -1:
+    cdef int pin(self, source, tag, bint writable, core_api.Buffer* buffer) except -1:
         cdef Py_buffer* view = &self.views[self.count]
         self.count += 1
         borrow(source, view, writable, "the buffer")
-        memset(buffer, 0, sizeof(state.Buffer))
+        memset(buffer, 0, sizeof(core_api.Buffer))
         buffer.data = <char*>view.buf
         buffer.length = view.len
         buffer.priority = PRIORITY_DEFAULT
@@ -122,17 +122,17 @@ cdef class Transfer:
 
     cdef void settle(self, Core* core) noexcept:
         # With the engine locked: if the request is done, takes its results and frees it.
-        cdef state.Request* member = self.request
+        cdef core_api.Request* member = self.request
         cdef int i
         if member == NULL or not member.done:
             return
         if member.status != OK:
-            api.core_explain(member, &self.fault)
-            self.withdrawn = member.withdrawing and member.status == faults.E_CANCELLED
+            core_api.core_explain(member, &self.fault)
+            self.withdrawn = member.cancelling and member.status == faults.E_CANCELLED
         for i in range(self.count):
             self.sizes[i] = member.size
             member = member.next_in_group
-        api.core_release(core, self.request)
+        core_api.core_release(core, self.request)
         self.request = NULL
         if self.waiters.first != NULL:
             wake_waiters(core, &self.waiters)
@@ -144,5 +144,5 @@ cdef class Transfer:
 
 
 cdef bint is_done(Core* core, void* context) noexcept nogil:
-    cdef state.Request* request = (<state.Request**>context)[0]
+    cdef core_api.Request* request = (<core_api.Request**>context)[0]
     return request == NULL or request.done

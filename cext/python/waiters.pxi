@@ -15,13 +15,14 @@ cdef inline void move_waiter(Waiter* waiter, List* target) noexcept nogil:
         list_append(target, &waiter.link, waiter)
 
 
-cdef void wake_waiters(Core* core, List* waiters) noexcept nogil:
+cdef void wake_waiters(Core* core, void* context) noexcept nogil:
+    cdef List* waiters = <List*>context
     cdef Waiter* waiter
-    core.events += 1
+    core_note_event(core)
     while waiters.first != NULL:
         waiter = <Waiter*>list_first(waiters)
         move_waiter(waiter, waiter.woken)
 
 
-cdef void notify_waiters(Core* core, state.Request* request) noexcept nogil:
+cdef void notify_waiters(Core* core, core_api.Request* request) noexcept nogil:
     wake_waiters(core, <List*>request.context)

@@ -4,15 +4,13 @@ from posix.time cimport CLOCK_THREAD_CPUTIME_ID, clock_gettime, timespec
 
 from cext.base.fault cimport Fault
 from cext.core.api cimport (
-    Arrival, Packet, core_accept, core_advance, core_connect, core_create, core_deadline,
-    core_departed, core_destroy, core_dispatch, core_expire, core_listen, core_receive, core_recv,
-    core_release, core_send, core_transmit)
+    Arrival, Buffer, Config, Core, Flow, Listener, Packet, Request, core_accept, core_advance,
+    core_connect, core_create, core_deadline, core_departed, core_destroy, core_dispatch,
+    core_expire, core_listen, core_receive, core_recv, core_release, core_send, core_transmit)
 from cext.core.packet cimport (
-    DATA_HEADER_BYTES, MEMORY_REGISTERED, PIPES_MAX, WIRE_SIM, Handle, PipeEnd)
-from cext.core.piping cimport (
-    ORDER_JOIN, PipeOrder, core_pipe_done, core_pipe_order, core_pipe_released)
-from cext.core.state cimport Buffer, Config, Core, Flow, Listener, Request
-from cext.core.turns cimport PRIORITY_DEFAULT
+    DATA_HEADER_BYTES, MEMORY_REGISTERED, PIPES_MAX, PRIORITY_DEFAULT, WIRE_SIM, Handle, QpInfo)
+from cext.core.pipe.commands cimport QP_ACCEPT, QpCommand
+from cext.core.pipe_api cimport core_next_qp_command, core_pipe_released, core_qp_command_done
 from cext.sim.faults.fabric cimport station_address
 from cext.wire.profiles cimport UD_CAPACITY, UD_JITTER_NS, UD_PATHS, UD_REFILL_NS
 
@@ -44,6 +42,9 @@ cdef struct End:
 cdef struct Pair:
     End ends[2]
     int64_t now_ns
+    int64_t chunk_ns        # when a chunk last arrived
+    uint64_t chunks         # that have arrived
+    uint64_t control_packets
     uint32_t pipe_count
     PipePair pipes[PIPES_MAX]
 
@@ -64,16 +65,16 @@ cdef void start_message(End* end) noexcept nogil:
 
 
 cdef void obey(Pair* pair, Core* core) noexcept nogil:
-    cdef PipeOrder order
-    cdef PipeEnd local = PipeEnd(0, 0, 0, 0, 0)
-    while core_pipe_order(core, &order):
-        if order.kind == ORDER_JOIN:
+    cdef QpCommand order
+    cdef QpInfo local = QpInfo(0, 0, 0, 0, 0)
+    while core_next_qp_command(core, &order):
+        if order.kind == QP_ACCEPT:
             pair.pipes[order.remote.number].receiving = order.pipe
-        elif order.held == NULL:
+        elif order.qp == NULL:
             local.number = pair.pipe_count % PIPES_MAX
             pair.pipes[local.number].sending = order.pipe
             pair.pipe_count += 1
-        core_pipe_done(core, order.pipe, &pair.pipes[local.number], &local, NULL)
+        core_qp_command_done(core, order.pipe, &pair.pipes[local.number], &local, NULL)
 
 
 cdef void make_pass(Pair* pair, End* end, End* other) noexcept nogil:
@@ -89,16 +90,19 @@ cdef void make_pass(Pair* pair, End* end, End* other) noexcept nogil:
             break
         arrival.bytes = flight.packet.header
         arrival.length = flight.packet.header_bytes + flight.packet.payload_bytes
-        arrival.placed = flight.packet.pipe != NULL
-        arrival.pipe = (<PipePair*>flight.packet.pipe).receiving if arrival.placed else 0
+        arrival.placed = flight.packet.qp != NULL
+        arrival.pipe = (<PipePair*>flight.packet.qp).receiving if arrival.placed else 0
         core_receive(core, &arrival)
         other.first += 1
+        if flight.packet.is_data:
+            pair.chunks += 1
+            pair.chunk_ns = pair.now_ns
     while end.departed != end.next:
         flight = &end.flights[end.departed % FLYING_MAX]
         if flight.left_ns > pair.now_ns:
             break
-        if flight.packet.pipe != NULL:
-            core_pipe_released(core, (<PipePair*>flight.packet.pipe).sending, 1)
+        if flight.packet.qp != NULL:
+            core_pipe_released(core, (<PipePair*>flight.packet.qp).sending, 1)
         elif flight.packet.is_data:
             core_departed(core, flight.packet.ticket, flight.left_ns)
         end.departed += 1
@@ -113,6 +117,7 @@ cdef void make_pass(Pair* pair, End* end, End* other) noexcept nogil:
         ) * 8e9 / end.link.bits_per_second
         flight.left_ns = <int64_t>end.free_ns
         end.next += 1
+        pair.control_packets += not flight.packet.is_data
     obey(pair, core)
     core_deadline(core)
 
@@ -124,12 +129,11 @@ cdef void step(Pair* pair) noexcept nogil:
 
 
 cdef bint stream(Pair* pair, uint64_t until_chunks) noexcept nogil:
-    cdef Flow* flow = pair.ends[1].flow
-    while flow.peer != NULL and flow.peer.counters.chunks_received < until_chunks:
+    while pair.chunks < until_chunks:
         step(pair)
-        if pair.now_ns - flow.peer.granted_ns > STALLED_NS:
+        if pair.now_ns - pair.chunk_ns > STALLED_NS:
             return False
-    return flow.peer != NULL
+    return True
 
 
 cdef void discard(
@@ -187,10 +191,8 @@ cdef void tally(const Pair* pair, NullResult* result) noexcept nogil:
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now)
     result.cpu_ns = now.tv_sec * 1000000000LL + now.tv_nsec - result.cpu_ns
     result.virtual_ns = pair.now_ns - result.virtual_ns
-    result.chunks = pair.ends[1].flow.peer.counters.chunks_received - result.chunks
-    result.control_packets = (
-        pair.ends[0].flow.peer.counters.control_sent + pair.ends[1].flow.peer.counters.control_sent
-        - result.control_packets)
+    result.chunks = pair.chunks - result.chunks
+    result.control_packets = pair.control_packets - result.control_packets
 
 
 cdef public bint null_wire_run(

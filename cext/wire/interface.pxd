@@ -4,8 +4,8 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.base.fault cimport Fault
+from cext.core.api cimport Config, Core
 from cext.core.packet cimport Address
-from cext.core.state cimport Config, Core
 
 cdef enum:
     DEVICES_MAX = 64
@@ -69,8 +69,8 @@ cdef struct Span:
 
 cdef struct Registration:
     void* held                      # the wire's
-    uint32_t key                    # for Buffer.key and Buffer.remote_key, anywhere in the span
-    uint32_t remote_key
+    uint32_t lkey                   # both keys serve anywhere in the span
+    uint32_t rkey
 
 cdef struct Wire:
     # Each wire's own struct starts with this one.

@@ -128,14 +128,15 @@ class Cluster:
         self.net.review()
         for host in hosts:
             name = f"host{host.station}"
-            leaks = {pool: used for pool, used in host.records.items() if used and pool != "peers"}
+            records = host.records
+            leaks = {k: n for k, n in records.items() if n and k not in ("peers", "pipes")}
             assert not leaks, f"{name} leaks {leaks}"
             assert not host.credit["outstanding"], f"{name} has credit out: {host.credit}"
             pipes = host.pipes
             assert not pipes["chunks"], f"{name} has chunks in its pipes: {pipes}"
-            assert pipes["records"] == pipes["incoming"] + pipes["outgoing"], f"{name}: {pipes}"
+            assert records["pipes"] == pipes["incoming"] + pipes["outgoing"], f"{name}: {pipes}"
             for peer in host.peers.values():
-                assert peer["lagging"] <= peer["tokens"], f"{name} counts chunks that have gone"
+                assert not peer["lagging"], f"{name} counts chunks that have gone"
             assert not host.has_timer, f"{name} is idle but keeps a timer"
 
 

@@ -20,13 +20,13 @@ class Flag(IntFlag):
     RESENT = 8
     STARVED = 16
     BYE = 32
-    IN_LINE = 64
+    QUEUED = 64
 
 
 class FrameKind(IntEnum):
     OPEN = 1
     ACCEPT = 2
-    POST = 3
+    CTS = 3
     EAGER = 4
     OVERSIZE = 5
     DROPPED = 6
@@ -35,8 +35,8 @@ class FrameKind(IntEnum):
     JOIN = 9
     FENCE = 10
     FENCED = 11
-    WITHDRAW = 12
-    WITHDRAWN = 13
+    CANCEL = 12
+    CANCELLED = 13
 
 
 class Layout:
@@ -64,19 +64,19 @@ HANDLE = Layout(magic="I", version="B", wire="B", reserved="H", engine="Q", toke
 HEADER = Layout(version="B", kind="B", path="B", flags="B", number="I", session="Q", demand="I",
                 window="H", priority="B", reserved="B")
 DATA = Layout(buffer="Q", sequence="I", offset="I", delay_ns="I")
-CONTROL = Layout(reply_session="Q", reply_port="I", acknowledged="I", blocks_applied="I",
-                 close_barrier="I", grant="I", gap_ns="I", clock_ns="I", blocks_early="I",
+CONTROL = Layout(reply_session="Q", reply_port="I", acknowledged="I", segments_applied="I",
+                 close_barrier="I", grant="I", gap_ns="I", clock_ns="I", segments_early="I",
                  eager_bytes="H", echoes="B", sack_words="B")
 ECHO = Layout(id="I", clock_ns="I", path="B", flags="B")
-GREETING = Layout(engine="Q", own_session="Q", incarnation="Q", origin="I", packet_bytes="I",
+HELLO = Layout(engine="Q", own_session="Q", incarnation="Q", origin="I", packet_bytes="I",
                   address="24s", name="48s", wire="B", padding="3s")
 FRAME = Layout(kind="B", priority="B", length="H", flow="Q")
 OPEN = Layout(token="Q", label="Q")
-POST = Layout(buffer="Q", tag="Q", capacity="Q", address="Q", key="I", memory="B")
+CTS = Layout(buffer="Q", tag="Q", capacity="Q", address="Q", rkey="I", memory="B")
 EAGER = Layout(tag="Q", posts_seen="I")
 OVERSIZE = Layout(buffer="Q", length="Q")
 CLOSE = Layout(detail="q", code="i")
-PIPEEND = Layout(number="I", sequence="I", mtu="I", ece_vendor="I", ece_options="I")
+QPINFO = Layout(number="I", sequence="I", mtu="I", ece_vendor="I", ece_options="I")
 OFFER = Layout(end="20s", label="I", index="B")
 # fmt: on
 
@@ -92,7 +92,7 @@ def decode(content):
     packet = SimpleNamespace(**HEADER.read(content), frames=[])
     packet.kind, packet.flags = Kind(packet.kind), Flag(packet.flags)
     if packet.kind in (Kind.HELLO, Kind.WELCOME):
-        vars(packet).update(GREETING.read(content, HEADER.size))
+        vars(packet).update(HELLO.read(content, HEADER.size))
     elif packet.kind == Kind.DATA:
         vars(packet).update(DATA.read(content, HEADER.size))
         packet.payload_bytes = len(content) - DATA_HEADER_BYTES
@@ -100,7 +100,7 @@ def decode(content):
         vars(packet).update(CONTROL.read(content, HEADER.size))
         at = HEADER.size + CONTROL.size + packet.echoes * ECHO.size + packet.sack_words * 8
         if at < len(content):
-            packet.block = int.from_bytes(content[at : at + 4], "little")
+            packet.segment = int.from_bytes(content[at : at + 4], "little")
             packet.frames = list(_frames(content, at + 4))
     return packet
 
@@ -133,8 +133,8 @@ def record(net, drop=lambda packet: False):
 
 def describe(packet):
     shown = (
-        "number path sequence offset payload_bytes demand grant acknowledged blocks_applied "
-        "close_barrier block"
+        "number path sequence offset payload_bytes demand grant acknowledged segments_applied "
+        "close_barrier segment"
     )
     words = [f"{name}={getattr(packet, name)}" for name in shown.split() if hasattr(packet, name)]
     words += [flag.name for flag in Flag if flag & packet.flags]

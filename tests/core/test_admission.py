@@ -1,4 +1,4 @@
-"""Handles, greetings, and packets that should not be there."""
+"""Handles, hellos, and packets that should not be there."""
 
 import random
 

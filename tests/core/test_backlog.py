@@ -52,9 +52,9 @@ def test_withdraw__spells_two_frames_and_leaves_no_record():
     receive.withdraw()
     cluster.finish(receive, status=Status.CANCELLED)
     post, withdraw, withdrawn = [frame for packet in log for frame in packet.frames]
-    assert (withdraw.kind, withdrawn.kind) == (FrameKind.WITHDRAW, FrameKind.WITHDRAWN) == (12, 13)
+    assert (withdraw.kind, withdrawn.kind) == (FrameKind.CANCEL, FrameKind.CANCELLED) == (12, 13)
     assert withdraw.body == withdrawn.body == post.body[:8]
-    assert out.host.records["post_notes"] == into.host.records["requests"] == 0
+    assert out.host.records["posted_buffers"] == into.host.records["requests"] == 0
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -139,7 +139,7 @@ def test_reconnect__after_only_one_end_gave_up(cluster, end, caller):
     assert flow[1 - end].error.code == Status.PEER_FAILED
 
 
-def test_reconnect__old_greetings_do_not_disturb_the_new_session(cluster):
+def test_reconnect__old_hellos_do_not_disturb_the_new_session(cluster):
     log = packets.record(cluster.net)
     flow = cluster.flow()
     cluster.net.set_faults(drop=1)
@@ -163,7 +163,7 @@ def test_timeout__a_peer_that_dies_with_a_block_missing_is_given_up(speed):
         for _ in range(count):
             out.host.connect(into.host.listen().handle)
         cluster.run(2 * speed.rtt_ns)
-    assert into.host.records["blocks"] == 1
+    assert into.host.records["segments"] == 1
     out.host.kill()
     cluster.run(3 * SECOND)
-    assert into.host.records["blocks"] == 0
+    assert into.host.records["segments"] == 0

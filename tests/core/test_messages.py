@@ -104,7 +104,7 @@ def test_send__unmatched_small_messages_cost_the_receiver_little(cluster):
     out, into = cluster.flow()
     sends = [out.send(512) for _ in range(2000)]
     cluster.run(SECOND)
-    assert into.host.records["blocks"] <= 64
+    assert into.host.records["unexpected_messages"] <= 64
     cluster.finish(*[into.recv(512) for _ in sends], *sends)
 
 

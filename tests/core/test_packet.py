@@ -13,11 +13,11 @@ SIZES = {
     "Data": 20,
     "Control": 44,
     "Echo": 10,
-    "Greeting": 108,
+    "Hello": 108,
     "Frame": 12,
     "Open": 16,
-    "Post": 37,
-    "PipeEnd": 20,
+    "Cts": 37,
+    "QpInfo": 20,
     "Offer": 25,
     "Eager": 12,
     "Oversize": 16,
@@ -83,7 +83,7 @@ def name(text):
     return text.encode().ljust(48, b"\0").hex()
 
 
-def greeting(kind, to):
+def hello(kind, to):
     return (
         f"02 {kind} 00 00 00000010 {to} 00000010 0800 04 00 "
         f"e1e2e3e4e5e6e7e8 5152535455565758 0100000000000000 00000010 00040000 "
@@ -100,7 +100,7 @@ def control(turn, applied, grant="000c0b0a"):
     )
 
 
-def core_greeting(kind, to):
+def core_hello(kind, to):
     return (
         f"02 {kind} 00 00 000c0b0a {to} 000c0b0a _:2 04 00 "
         f"engine:8 session:8 0100000000000000 000c0b0a 00100000 "
@@ -118,8 +118,8 @@ def test_golden__the_core_receives(puppet):
     puppet.match(
         listener.handle, f"55435059 02 ff 0000 engine:8 token:8 {address(0)} {name('host0')}"
     )
-    puppet.say(greeting("01", "engine:8"))
-    puppet.hear(packets.Kind.WELCOME, core_greeting("02", "5152535455565758"))
+    puppet.say(hello("01", "engine:8"))
+    puppet.hear(packets.Kind.WELCOME, core_hello("02", "5152535455565758"))
 
     puppet.say(f"{control(0, '000c0b0a')} 01 00 1000 f1f2f3f4f5f6f7f8 token:8 2a00000000000000")
     puppet.hear_frames("000c0b0a", "02 00 0800 f1f2f3f4f5f6f7f8 flow:8")
@@ -162,8 +162,8 @@ def test_golden__the_core_sends(puppet):
             f"55435059 02 ff 0000 e1e2e3e4e5e6e7e8 7172737475767778 {address(1)} {name('puppet')}"
         )
     )
-    puppet.hear(packets.Kind.HELLO, core_greeting("01", "e1e2e3e4e5e6e7e8"))
-    puppet.say(greeting("02", "session:8"))
+    puppet.hear(packets.Kind.HELLO, core_hello("01", "e1e2e3e4e5e6e7e8"))
+    puppet.say(hello("02", "session:8"))
     puppet.hear_frames("000c0b0a", "01 00 1000 flow:8 7172737475767778 0100000000000000")
 
     post = "03 04 2500 flow:8 {} {}00000000000000 {}000000000000 0000000000000000 0000000000".format

@@ -192,10 +192,10 @@ def test_fence__a_peer_that_dies_before_answering_is_given_up():
     sender, victim = cluster.host(), cluster.host(order_ns=100 * MS)
     for flow in cluster.flow(sender, victim), cluster.flow(sender):
         cluster.finish(*start(flow, 8 * KIB, **REGISTERED))  # the second evicts the first's pipe
-    assert sender.pipes["records"] == 2
+    assert sender.records["pipes"] == 2
     victim.kill()
     cluster.run(3 * SECOND)
-    assert sender.pipes["records"] == 1
+    assert sender.records["pipes"] == 1
 
 
 def test_room__lost_receipts_do_not_hold_it_until_the_nic_retries():

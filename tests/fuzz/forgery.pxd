@@ -3,7 +3,7 @@
 
 from libc.stdint cimport uint32_t
 
-from cext.core.state cimport Core, Peer
+from cext.core.state cimport Peer, State
 from fuzzing cimport Input
 
 cdef enum:
@@ -11,4 +11,4 @@ cdef enum:
 
 # Writes a packet from `peer` to `core` in the FORGED_BYTES of zeros, and returns its length.
 cdef extern uint32_t forge(
-    Input* source, const Core* core, const Peer* peer, char* packet) noexcept nogil
+    Input* source, const State* state, const Peer* peer, char* packet) noexcept nogil

@@ -3,12 +3,12 @@ from libc.string cimport memcpy
 
 from cext.base.pool cimport Pool, pool_at
 from cext.core.packet cimport (
-    CHUNK_ALIGN, DATA_HEADER_BYTES, ECHO_BLOCK, ECHO_NUMBER, FRAME_ACCEPT, FRAME_CLOSE,
-    FRAME_DROPPED, FRAME_EAGER, FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER, FRAME_OPEN,
-    FRAME_OVERSIZE, FRAME_POST, FRAME_WITHDRAW, FRAME_WITHDRAWN, KIND_CONTROL, KIND_DATA,
-    KIND_HELLO, KIND_RESET, KIND_WELCOME, PROTOCOL_VERSION, Close, Control, Data, Eager, Echo,
-    Frame, Greeting, Header, Offer, Open, Oversize, PipeEnd, Post)
-from cext.core.state cimport Pipe
+    CHUNK_ALIGN, DATA_HEADER_BYTES, ECHO_PROBE, ECHO_SEGMENT, FRAME_ACCEPT, FRAME_CANCEL,
+    FRAME_CANCELLED, FRAME_CLOSE, FRAME_CTS, FRAME_DROPPED, FRAME_EAGER, FRAME_FENCE, FRAME_FENCED,
+    FRAME_JOIN, FRAME_OFFER, FRAME_OPEN, FRAME_OVERSIZE, KIND_CONTROL, KIND_DATA, KIND_HELLO,
+    KIND_RESET, KIND_WELCOME, PROTOCOL_VERSION, Close, Control, Cts, Data, Eager, Echo, Frame,
+    Header, Hello, Offer, Open, Oversize, QpInfo)
+from cext.core.pipe.pipes cimport Pipe
 from fuzzing cimport take, take_bytes
 
 
@@ -29,10 +29,10 @@ cdef uint64_t live_id(Input* source, const Pool* pool) noexcept nogil:
 cdef uint32_t body_bytes(Input* source, int kind) noexcept nogil:
     if kind == FRAME_OPEN:
         return sizeof(Open)
-    if kind in (FRAME_ACCEPT, FRAME_DROPPED, FRAME_FENCED, FRAME_WITHDRAW, FRAME_WITHDRAWN):
+    if kind in (FRAME_ACCEPT, FRAME_DROPPED, FRAME_FENCED, FRAME_CANCEL, FRAME_CANCELLED):
         return sizeof(uint64_t)
-    if kind == FRAME_POST:
-        return sizeof(Post)
+    if kind == FRAME_CTS:
+        return sizeof(Cts)
     if kind == FRAME_EAGER:
         return sizeof(Eager) + take(source, 2) % 520
     if kind == FRAME_OVERSIZE:
@@ -42,96 +42,101 @@ cdef uint32_t body_bytes(Input* source, int kind) noexcept nogil:
     if kind == FRAME_OFFER:
         return sizeof(Offer)
     if kind == FRAME_JOIN:
-        return sizeof(PipeEnd)
+        return sizeof(QpInfo)
     return 0 if kind == FRAME_FENCE else take(source, 1)
 
 
-cdef char* forge_frame(Input* source, const Core* core, Frame* frame) noexcept nogil:
+cdef char* forge_frame(Input* source, const State* state, Frame* frame) noexcept nogil:
     cdef char* body = <char*>(frame + 1)
     cdef uint64_t first
     cdef const Pipe* pipe
+    cdef const Pool* pipes = &state.pipes.records
     frame.kind = take(source, 1) % 16
     frame.priority = take(source, 1) % 9
     frame.length = body_bytes(source, frame.kind)
     frame.flow = live_id(
-        source, &core.pipes.records if FRAME_OFFER <= frame.kind <= FRAME_FENCED else &core.flows)
-    if frame.kind == FRAME_FENCE and core.pipes.records.slots != 0:
-        pipe = <const Pipe*>pool_at(&core.pipes.records, take(source, 1) % core.pipes.records.slots)
+        source, pipes if FRAME_OFFER <= frame.kind <= FRAME_FENCED else &state.flows)
+    if frame.kind == FRAME_FENCE and pipes.slots != 0:
+        pipe = <const Pipe*>pool_at(pipes, take(source, 1) % pipes.slots)
         frame.flow = pipe.remote_id if pipe != NULL else frame.flow
     take_bytes(source, body, min(frame.length, 40))
-    if frame.kind in (FRAME_OPEN, FRAME_OVERSIZE, FRAME_DROPPED, FRAME_WITHDRAW, FRAME_WITHDRAWN):
-        first = live_id(source, &core.listeners if frame.kind == FRAME_OPEN else &core.requests)
+    if frame.kind in (FRAME_OPEN, FRAME_OVERSIZE, FRAME_DROPPED, FRAME_CANCEL, FRAME_CANCELLED):
+        first = live_id(
+            source, &state.listeners if frame.kind == FRAME_OPEN else &state.requests.records)
         memcpy(body, &first, sizeof(first))
-    elif frame.kind == FRAME_POST:
-        (<Post*>body).tag %= 2
-        (<Post*>body).memory %= 4
+    elif frame.kind == FRAME_CTS:
+        (<Cts*>body).tag %= 2
+        (<Cts*>body).memory %= 4
     elif frame.kind == FRAME_EAGER:
         (<Eager*>body).tag %= 2
     return body + frame.length
 
 
 cdef char* forge_control(
-    Input* source, const Core* core, const Peer* peer, Control* control,
+    Input* source, const State* state, const Peer* peer, Control* control,
 ) noexcept nogil:
     cdef Echo* echo = <Echo*>(control + 1)
     cdef uint8_t parts = take(source, 1)
-    control.reply_session = peer.remote_session
-    control.reply_port = peer.address.port
-    control.acknowledged = near(source, peer.sequence - 3)
-    control.blocks_applied = near(source, <uint32_t>peer.blocks_confirmed)
-    control.close_barrier = near(source, peer.remote_close_barrier)
-    control.grant = near(source, peer.credit + 2)
-    control.gap_ns = near(source, <uint32_t>peer.gap_ns)
-    control.clock_ns = near(source, <uint32_t>core.now_ns)
-    control.blocks_early = near(source, 0)
-    control.eager_bytes = near(source, peer.eager_allowance)
+    control.reply_session = peer.session.remote_id
+    control.reply_port = peer.session.address.port
+    control.acknowledged = near(source, peer.recovery.sequence - 3)
+    control.segments_applied = near(source, <uint32_t>peer.control_tx.confirmed)
+    control.close_barrier = near(source, peer.control_rx.close_barrier)
+    control.grant = near(source, peer.send_queue.granted + 2)
+    control.gap_ns = near(source, <uint32_t>peer.window.gap_ns)
+    control.clock_ns = near(source, <uint32_t>state.core.now_ns)
+    control.segments_early = near(source, 0)
+    control.eager_bytes = near(source, peer.send_queue.eager_allowance)
     control.echoes = parts & 3
     control.sack_words = parts >> 2 & 3
     for _ in range(control.echoes):
         echo.flags = take(source, 1)
         echo.id = near(source, <uint32_t>(
-            peer.number if echo.flags & ECHO_NUMBER else
-            peer.blocks_made if echo.flags & ECHO_BLOCK else peer.sequence) - 1)
-        echo.clock_ns = near(source, <uint32_t>core.now_ns)
+            peer.session.number if echo.flags & ECHO_PROBE else
+            peer.control_tx.made if echo.flags & ECHO_SEGMENT else peer.recovery.sequence) - 1)
+        echo.clock_ns = near(source, <uint32_t>state.core.now_ns)
         echo.path = take(source, 1) % 66
         echo += 1
     take_bytes(source, echo, control.sack_words * sizeof(uint64_t))
     cdef char* end = <char*>echo + control.sack_words * sizeof(uint64_t)
-    cdef uint32_t index = peer.blocks_applied
+    cdef uint32_t index = peer.control_rx.applied
     if parts >> 5 != 0:
         index = near(source, index) if parts & 16 else index
         memcpy(end, &index, sizeof(index))
         end += sizeof(index)
     for _ in range(parts >> 5):
-        end = forge_frame(source, core, <Frame*>end)
+        end = forge_frame(source, state, <Frame*>end)
     return end
 
 
-cdef char* forge_data(Input* source, const Core* core, const Peer* peer, Data* data) noexcept nogil:
-    data.buffer = live_id(source, &core.requests)
-    data.sequence = near(source, peer.horizon)
+cdef char* forge_data(
+    Input* source, const State* state, const Peer* peer, Data* data,
+) noexcept nogil:
+    data.buffer = live_id(source, &state.requests.records)
+    data.sequence = near(source, peer.sack.end)
     data.offset = near(source, 3)
     data.delay_ns = near(source, 1000)
     cdef uint32_t length = near(source, CHUNK_ALIGN * (take(source, 1) % 8))
-    return <char*>(data + 1) + length % (core.config.packet_bytes - DATA_HEADER_BYTES + 1)
+    return <char*>(data + 1) + length % (
+        state.core.config.packet_bytes - DATA_HEADER_BYTES + 1)
 
 
-cdef char* forge_greeting(
-    Input* source, const Core* core, const Peer* peer, Greeting* greeting,
+cdef char* forge_hello(
+    Input* source, const State* state, const Peer* peer, Hello* hello,
 ) noexcept nogil:
-    greeting.engine = peer.engine + near(source, 0)
-    greeting.session = peer.remote_session + near(source, 0)
-    greeting.incarnation = near(source, <uint32_t>peer.remote_incarnation)
-    greeting.origin = near(source, core.config.origin)
-    greeting.packet_bytes = near(source, core.config.packet_bytes)
-    greeting.address = peer.address
-    greeting.wire = core.config.wire
-    take_bytes(source, greeting.name, take(source, 1) % (sizeof(greeting.name) + 1))
-    return <char*>(greeting + 1)
+    hello.engine = peer.session.engine + near(source, 0)
+    hello.session = peer.session.remote_id + near(source, 0)
+    hello.incarnation = near(source, <uint32_t>peer.session.remote_incarnation)
+    hello.origin = near(source, state.core.config.origin)
+    hello.packet_bytes = near(source, state.core.config.packet_bytes)
+    hello.address = peer.session.address
+    hello.wire = state.core.config.wire
+    take_bytes(source, hello.name, take(source, 1) % (sizeof(hello.name) + 1))
+    return <char*>(hello + 1)
 
 
 cdef public uint32_t forge(
-    Input* source, const Core* core, const Peer* peer, char* packet,
+    Input* source, const State* state, const Peer* peer, char* packet,
 ) noexcept nogil:
     cdef Header* header = <Header*>packet
     cdef uint8_t choice = take(source, 1)
@@ -142,16 +147,16 @@ cdef public uint32_t forge(
         KIND_HELLO if choice < 244 else KIND_WELCOME if choice < 252 else KIND_RESET)
     header.path = take(source, 1)
     header.flags = take(source, 1)
-    header.number = near(source, peer.newest_state + 1)
-    header.session = core.engine if header.kind == KIND_HELLO else peer.id
-    header.demand = near(source, peer.demand)
-    header.window = near(source, peer.remote_window)
+    header.number = near(source, peer.session.newest_header + 1)
+    header.session = state.sessions.engine if header.kind == KIND_HELLO else peer.session.id
+    header.demand = near(source, peer.grants.demand)
+    header.window = near(source, peer.grants.window)
     header.priority = near(source, 3)
     header.heard_path = near(source, 1)
     if header.kind == KIND_CONTROL:
-        end = forge_control(source, core, peer, <Control*>end)
+        end = forge_control(source, state, peer, <Control*>end)
     elif header.kind == KIND_DATA:
-        end = forge_data(source, core, peer, <Data*>end)
+        end = forge_data(source, state, peer, <Data*>end)
     elif header.kind != KIND_RESET:
-        end = forge_greeting(source, core, peer, <Greeting*>end)
+        end = forge_hello(source, state, peer, <Hello*>end)
     return end - packet

@@ -91,7 +91,7 @@ def build():
     FOLDER.mkdir(exist_ok=True)
     entries = json.loads((RELEASE / "compile_commands.json").read_text())
     generated = {Path(e["file"]).name: RELEASE / e["output"] for e in entries}
-    command = next(e["command"] for e in entries if e["file"].endswith("inbound.pyx.c"))
+    command = next(e["command"] for e in entries if e["file"].endswith("transmit.pyx.c"))
     flags = [f"-I{ROOT}", *COMPILE] + [
         word
         for word in shlex.split(command)

@@ -5,9 +5,8 @@ from libc.stdint cimport int64_t, uint8_t
 from libc.stdlib cimport free
 
 from cext.base.fault cimport E_HANDLE, FAULT_TEXT_BYTES, OK, Fault
-from cext.core.api cimport core_accept, core_connect
+from cext.core.api cimport FLOW_CONNECTING, FLOW_OPEN, Flow, core_accept, core_connect
 from cext.core.packet cimport Handle
-from cext.core.state cimport FLOW_CONNECTING, FLOW_OPEN, Flow
 from fuzzing cimport Input, exact_copy, require, require_text, take
 from links cimport ROGUE, TARGET, Host, Net, net_close, net_open, net_run
 

@@ -5,8 +5,8 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
+from cext.core.api cimport Core, Flow, Listener, Request
 from cext.core.packet cimport Handle
-from cext.core.state cimport Core, Flow, Listener, Request
 
 cdef enum:
     TARGET = 0

@@ -1,20 +1,22 @@
 from libc.stdint cimport uintptr_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free, malloc
-from libc.string cimport memcpy, memmove, memset
+from libc.string cimport memcmp, memcpy, memmove, memset
 
 from cext.base.fault cimport E_DEVICE, FAULT_TEXT_BYTES, OK, Fault, fault_set
 from cext.base.pool cimport Pool, pool_at
 from cext.core.api cimport (
-    Arrival, Packet, core_advance, core_close, core_create, core_departed, core_destroy,
-    core_dispatch, core_expire, core_explain, core_fail, core_listen, core_receive, core_recv,
-    core_release, core_send, core_transmit, core_unlisten)
+    Arrival, Buffer, Config, Packet, core_advance, core_close, core_create, core_departed,
+    core_destroy, core_dispatch, core_expire, core_explain, core_fail, core_listen, core_receive,
+    core_recv, core_release, core_send, core_transmit, core_unlisten)
 from cext.core.packet cimport (
-    DATA_HEADER_BYTES, MEMORY_DEVICE, NAME_BYTES, PACKET_BYTES_MIN, WIRE_DIRECT, WIRE_UDP, PipeEnd)
-from cext.core.piping cimport (
-    ORDER_CLOSE, ORDER_CONNECT, ORDER_JOIN, PipeOrder, core_exposed, core_exposure, core_pipe_done,
-    core_pipe_order, core_pipe_released)
-from cext.core.state cimport Buffer, Config
+    DATA_HEADER_BYTES, MEMORY_DEVICE, NAME_BYTES, PACKET_BYTES_MIN, WIRE_DIRECT, WIRE_UDP, QpInfo)
+from cext.core.pipe.commands cimport QP_ACCEPT, QP_CONNECT, QP_DESTROY, QpCommand
+from cext.core.pipe_api cimport (
+    core_dma_pending, core_dma_ticket, core_next_qp_command, core_pipe_released,
+    core_qp_command_done)
+from cext.core.state cimport State
+from cext.core.stats cimport CoreStats, Records, core_stats
 from fuzzing cimport exact_copy, poison, require, require_text, unpoison
 
 cdef extern from *:
@@ -90,26 +92,26 @@ cdef End* make_end(Net* net, int host, uint64_t pipe) noexcept nogil:
 
 cdef void obey(Net* net, int host) noexcept nogil:
     cdef Core* core = net.hosts[host].core
-    cdef PipeOrder order
-    cdef PipeEnd local = PipeEnd(0, 0, 1024, 0, 0)
+    cdef QpCommand order
+    cdef QpInfo local = QpInfo(0, 0, 1024, 0, 0)
     cdef End* end
     cdef uint32_t held = 0
     cdef int i
-    while core_pipe_order(core, &order):
-        end = <End*>order.held
+    while core_next_qp_command(core, &order):
+        end = <End*>order.qp
         require(end == NULL or end.pipe == order.pipe, "an order names a pipe that exists")
-        if order.kind == ORDER_CLOSE:
+        if order.kind == QP_DESTROY:
             end.pipe = 0
         elif net.orders_fail and order.address.port != BYSTANDER + 1 and host != BYSTANDER:
-            core_pipe_done(core, order.pipe, NULL, NULL, "no queue pair is left")
+            core_qp_command_done(core, order.pipe, NULL, NULL, "no queue pair is left")
             continue
-        elif order.kind == ORDER_CONNECT:
+        elif order.kind == QP_CONNECT:
             end.remote = order.remote.number
         else:
             end = make_end(net, host, order.pipe)
-            end.remote = order.remote.number if order.kind == ORDER_JOIN else 0
+            end.remote = order.remote.number if order.kind == QP_ACCEPT else 0
             local.number = end.number
-        core_pipe_done(core, order.pipe, end, &local, NULL)
+        core_qp_command_done(core, order.pipe, end, &local, NULL)
     for i in range(ENDS_MAX):
         end = &net.ends[i]
         if end.pipe != 0 and end.host == host:
@@ -122,7 +124,7 @@ cdef void obey(Net* net, int host) noexcept nogil:
 
 cdef void carry(Net* net, int host, const Packet* packet) noexcept nogil:
     cdef Core* core = net.hosts[host].core
-    cdef End* end = <End*>packet.pipe
+    cdef End* end = <End*>packet.qp
     cdef Parcel parcel = Parcel(
         host, packet.to.ip[15] - 1, NULL, packet.header_bytes + packet.payload_bytes, 0, False,
         False, 0)
@@ -260,10 +262,10 @@ cdef public void transfer_end(Net* net, int host, Transfer* transfer) noexcept n
     if request.done and core_explain(request, &fault) == OK:
         require(request.size <= transfer.length, "a message that succeeds fits its buffer")
     core_release(core, request)
-    if core_exposed(core, core_exposure(core)):
+    if core_dma_pending(core, core_dma_ticket(core)):
         obey(net, host)
         require(
-            not core_exposed(core, core_exposure(core)),
+            not core_dma_pending(core, core_dma_ticket(core)),
             "memory comes back without the peer's help")
     free(transfer.data)
     transfer.request = NULL
@@ -272,14 +274,17 @@ cdef public void transfer_end(Net* net, int host, Transfer* transfer) noexcept n
 cdef void close_host(Net* net, int index) noexcept nogil:
     cdef Host* host = &net.hosts[index]
     cdef Core* core = host.core
+    cdef const Pool* flows = &(<State*>core).flows
+    cdef Records none
+    cdef CoreStats stats
     cdef Flow* flow
     cdef Fault fault
     cdef uint32_t i
     for i in range(TRANSFERS_MAX):
         transfer_end(net, index, &host.transfers[i])
     core_unlisten(core, host.listener)
-    for i in range(core.flows.slots):
-        flow = <Flow*>pool_at(&core.flows, i)
+    for i in range(flows.slots):
+        flow = <Flow*>pool_at(flows, i)
         if flow != NULL:
             require(not flow.closed, "a closed flow is freed with its last request")
             core_close(core, flow, False)
@@ -287,11 +292,10 @@ cdef void close_host(Net* net, int index) noexcept nogil:
     core_fail(core, &fault)
     if net.has_pipes:
         obey(net, index)
-    require(
-        core.peers.used + core.flows.used + core.requests.used + core.post_notes.used
-        + core.blocks.used + core.sents.used + core.pipes.records.used + core.heap_count == 0,
-        "no record outlives its session")
-    require(core.outstanding == 0 and core.speculative == 0, "no credit outlives its session")
+    core_stats(core, &stats)
+    memset(&none, 0, sizeof(none))
+    require(memcmp(&stats.records, &none, sizeof(none)) == 0, "no record outlives its session")
+    require(stats.outstanding == 0 and stats.speculative == 0, "no credit outlives its session")
     core_destroy(core)
 
 

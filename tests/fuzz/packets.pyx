@@ -5,13 +5,12 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from cext.base.fault cimport OK, Fault
-from cext.base.pool cimport pool_at
 from cext.core.api cimport (
-    core_abort, core_accept, core_close, core_connect, core_deadline, core_deregister, core_leave,
-    core_shutdown)
+    Flow, core_abort, core_accept, core_close, core_connect, core_deadline, core_deregister,
+    core_leave, core_shutdown)
 from cext.core.packet cimport MEMORY_PLAIN, MEMORY_REGISTERED
-from cext.core.piping cimport core_pipe_broke, core_pipes_broke
-from cext.core.state cimport Core, Flow, Peer
+from cext.core.pipe_api cimport core_pipe_broke, core_pipes_broke
+from cext.core.state cimport Peer, State, peer_at
 from forgery cimport FORGED_BYTES, forge
 from fuzzing cimport Input, require, take, take_bytes
 from links cimport (
@@ -78,8 +77,8 @@ cdef void set_up(uint32_t shape) noexcept nogil:
     honest[1][0] = connect(BYSTANDER, TARGET)
     net_run(&net, 5)
     honest[0][1], honest[1][1] = accept(BYSTANDER), accept(TARGET)
-    secrets[0] = net.hosts[BYSTANDER].core.engine
-    secrets[1], secrets[2] = honest[0][0].peer.id, honest[1][0].peer.id
+    secrets[0] = net.hosts[BYSTANDER].handle.engine
+    secrets[1], secrets[2] = honest[0][0].session.id, honest[1][0].session.id
     impersonated = False
     for i in range(2):
         net.hosts[i].flows[0] = connect(i, 1 - i)
@@ -110,16 +109,16 @@ cdef void tamper(Input* source, Parcel* parcel, int changes) noexcept nogil:
 cdef void send_forged(Input* source, int to, uint8_t how) noexcept nogil:
     cdef char packet[FORGED_BYTES]
     cdef Parcel parcel = Parcel(1 - to, to, &packet[0], 0, 0, how & 8 != 0, how & 16 != 0, 0)
-    cdef const Core* core = net.hosts[to].core
-    cdef const Peer* peer = <const Peer*>pool_at(
-        &core.peers, core.peers.slots - 1 - (how >> 5) // 3 % core.peers.slots)
+    cdef const State* state = <const State*>net.hosts[to].core
+    cdef uint32_t slots = state.sessions.records.slots
+    cdef const Peer* peer = peer_at(state, slots - 1 - (how >> 5) // 3 % slots)
     cdef End* end
     memset(packet, 0, FORGED_BYTES)
-    if how == 255 or peer == NULL or peer.engine == secrets[0]:
+    if how == 255 or peer == NULL or peer.session.engine == secrets[0]:
         parcel.length = take(source, 1)
         take_bytes(source, packet, parcel.length)
     else:
-        parcel.length = forge(source, core, peer, packet)
+        parcel.length = forge(source, state, peer, packet)
     if net.has_pipes and how & 4:
         end = &net.ends[take(source, 1) % (net.ends_made + 1) % ENDS_MAX]
         parcel.end = end.number if end.host == 1 - to else 0

@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 
 import uccl_py
-from core.packets import ADDRESS, CONTROL, DATA_HEADER_BYTES, GREETING, HANDLE, HEADER, Kind
+from core.packets import ADDRESS, CONTROL, DATA_HEADER_BYTES, HELLO, HANDLE, HEADER, Kind
 from nccl.contract import resources
 from support.ranks import PATIENCE, Child, fork
 
@@ -68,8 +68,8 @@ def strays(dice, old, port):
     if kind == Kind.CONTROL:
         yield stranger + CONTROL.write(reply_session=dice.getrandbits(64), reply_port=port)
     else:
-        greeting = rerouted(GREETING, dice.randbytes(GREETING.size), 0, port)[0]
-        yield stranger + greeting
+        hello = rerouted(HELLO, dice.randbytes(HELLO.size), 0, port)[0]
+        yield stranger + hello
     if header["kind"] == Kind.DATA:  # the right buffer, with other bytes
         yield HEADER.edit(old[:DATA_HEADER_BYTES], session=session) + dice.randbytes(128)
 
@@ -93,7 +93,7 @@ def test_strays__change_no_byte_and_grow_no_memory():
                 for relay in ready:
                     packet = relay.recv(65536)
                     if HEADER.read(packet)["kind"] == Kind.HELLO:
-                        packet, targets[back] = rerouted(GREETING, packet, HEADER.size, ports[1])
+                        packet, targets[back] = rerouted(HELLO, packet, HEADER.size, ports[1])
                     seen[relay].append(packet)
                     old = seen[relay][0] if dice.random() < 0.02 else dice.choice(seen[relay])
                     for content in (packet, *strays(dice, old, ports[2])):

@@ -64,7 +64,7 @@ def test_an_engine_keeps_only_the_peers_that_it_uses():
     seen = []
     wide = scenario({"pattern": "permutation", "size": 8192}, hosts=1024, leaves=32, spines=32)
     simulate(wide, "uccl-py", 1, watch=lambda cluster, _: seen.append(cluster))
-    assert sorted(seen[-1].engine(7)["peers"]) == [6, 8]
+    assert sorted(seen[-1].peers(7)) == [6, 8]
 
 
 def test_the_manual_gives_the_size_of_each_record():

@@ -37,7 +37,7 @@ def test_resends_while_a_tree_connects_do_not_shorten_the_base_round_trip():
 
     def watch(cluster, done):
         for rank in range(32):
-            peers = cluster.engine(rank)["peers"]
+            peers = cluster.peers(rank)
             shortest.extend(p["base_rtt_ns"] for r, p in peers.items() if (r - rank) % 4)
         if done > 0.15:
             raise EnoughError

@@ -107,5 +107,5 @@ class Cluster:
     def counters(self) -> dict[str, int]:
         """The sums over all NICs and engines."""
 
-    def engine(self, rank: int) -> dict[str, Any]:
-        """The state of an engine's control rules."""
+    def peers(self, rank: int) -> dict[int, dict[str, int]]:
+        """The counters and the base round trip of each of a rank's peers."""

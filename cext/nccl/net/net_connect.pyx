@@ -5,9 +5,9 @@ from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 
 from cext.base.fault cimport E_CLOSED, OK, Fault
-from cext.core.api cimport core_accept, core_close, core_connect, core_listen
+from cext.core.api cimport (
+    FLOW_CONNECTING, FLOW_OPEN, Core, Flow, core_accept, core_close, core_connect, core_listen)
 from cext.core.packet cimport Handle
-from cext.core.state cimport FLOW_CONNECTING, FLOW_OPEN, Core, Flow
 from cext.engine.engine cimport Engine, engine_lock, engine_poll, engine_transmit, engine_unlock
 from cext.nccl.abi cimport NCCL_HANDLE_BYTES, NCCL_SUCCESS
 from cext.nccl.net.net_context cimport (

@@ -10,8 +10,8 @@
 from libc.stdint cimport int64_t, uint64_t
 
 from cext.base.list cimport List, ListNode
+from cext.core.api cimport GROUP_MAX, Flow, Listener, Request
 from cext.core.packet cimport Handle
-from cext.core.state cimport GROUP_MAX, Flow, Listener, Request
 from cext.engine.engine cimport Engine
 from cext.engine.mr_cache cimport MrEntry
 from cext.nccl.net.net_devices cimport Nic

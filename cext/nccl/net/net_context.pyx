@@ -9,9 +9,8 @@ from cext.base.log cimport log_flush
 from cext.base.pool cimport Pool, pool_find, pool_give, pool_init, pool_take
 from cext.base.threads cimport (
     atomic_set, pthread_atfork, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
-from cext.core.api cimport core_close, core_unlisten
+from cext.core.api cimport Core, core_close, core_unlisten
 from cext.core.packet cimport Handle
-from cext.core.state cimport Core
 from cext.engine.engine cimport (
     engine_acquire, engine_lock, engine_quiesce, engine_release, engine_transmit, engine_unlock)
 from cext.nccl.abi cimport (

@@ -8,8 +8,8 @@ from posix.unistd cimport F_OK, access
 from cext.base.fault cimport E_MEMORY, OK, Fault, fault_set
 from cext.base.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.base.threads cimport atomic_get, atomic_set
+from cext.core.api cimport GROUP_MAX
 from cext.core.packet cimport WIRE_UDP, wire_name
-from cext.core.state cimport GROUP_MAX
 from cext.engine.engine cimport engine_devices
 from cext.nccl.abi cimport (
     NCCL_INVALID_ARGUMENT, NCCL_MESSAGE_BYTES_MAX, NCCL_POINTER_CUDA, NCCL_POINTER_DMABUF,

@@ -1,6 +1,6 @@
 # Memory that NCCL has registered.
 
-from cext.core.state cimport Buffer
+from cext.core.api cimport Buffer
 from cext.nccl.net.net_context cimport Region
 
 # Tells the core how to reach a buffer, whose `data` and `length` are set. `region` may be NULL.

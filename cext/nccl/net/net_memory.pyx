@@ -4,8 +4,7 @@ from libc.string cimport memset
 
 from cext.base.fault cimport OK, Fault
 from cext.base.list cimport list_append, list_remove
-from cext.core.api cimport core_deregister
-from cext.core.state cimport Buffer
+from cext.core.api cimport Buffer, core_deregister
 from cext.engine.engine cimport Engine, engine_lock, engine_quiesce, engine_unlock
 from cext.engine.mr_cache cimport (
     engine_reaches_memory, mr_acquire, mr_describe, mr_release, mr_room)

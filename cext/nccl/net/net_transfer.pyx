@@ -10,9 +10,10 @@ from libc.string cimport memset
 
 from cext.base.fault cimport E_MEMORY, OK, Fault, fault_set
 from cext.base.threads cimport atomic_get, atomic_set, sched_yield
-from cext.core.api cimport core_dispatch, core_explain, core_recv, core_release, core_send
-from cext.core.state cimport FLOW_ENDED, GROUP_MAX, Buffer, Core, Request
-from cext.core.turns cimport PRIORITY_DEFAULT
+from cext.core.api cimport (
+    FLOW_ENDED, GROUP_MAX, Buffer, Core, Request, core_dispatch, core_explain, core_recv,
+    core_release, core_send)
+from cext.core.packet cimport PRIORITY_DEFAULT
 from cext.engine.engine cimport Engine, engine_lock, engine_poll, engine_transmit, engine_unlock
 from cext.engine.mr_cache cimport mr_flush
 from cext.nccl.abi cimport NCCL_REQUESTS_MAX, NCCL_SUCCESS

@@ -6,7 +6,7 @@
 
 from libc.stdint cimport uint64_t
 
-from cext.core.state cimport Buffer
+from cext.core.api cimport Buffer
 
 # A Place that meets both needs.
 cdef extern void place_in_order(

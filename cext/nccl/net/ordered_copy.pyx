@@ -1,8 +1,8 @@
 from libc.stdint cimport uint64_t, uintptr_t
 from libc.string cimport memcpy
 
+from cext.core.api cimport Buffer
 from cext.core.packet cimport CHUNK_ALIGN
-from cext.core.state cimport Buffer
 
 cdef extern from * nogil:
     """

@@ -7,7 +7,7 @@
 
 from libc.stdint cimport uint32_t
 
-from cext.core.turns cimport PRIORITIES
+from cext.core.packet cimport PRIORITIES
 
 cdef enum:
     FIRST_RECEIVES = 3      # two children and a parent

@@ -7,15 +7,15 @@ from libc.string cimport memset
 from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap)
 
-from cext.base.pool cimport pool_at
 from cext.collective.comm cimport comm_free, comm_init
 from cext.collective.signature cimport CALL_ALL_REDUCE, URGENCIES
+from cext.core.api cimport Config, Flow
 from cext.core.packet cimport (
-    CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MAX, PATHS_MAX, WIRE_DIRECT,
-    WIRE_UD, WIRE_UDP)
-from cext.core.piping cimport ORDER_CLOSE, ORDER_CONNECT, ORDER_JOIN, ORDER_OPEN
-from cext.core.state cimport Config, Core, Flow, Peer, PeerPipes, Pipe, Request, Sent
-from cext.core.turns cimport PRIORITIES
+    CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MAX, PATHS_MAX, PRIORITIES,
+    WIRE_DIRECT, WIRE_UD, WIRE_UDP)
+from cext.core.pipe.commands cimport QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY
+from cext.core.stats cimport (
+    CoreStats, PeerStats, Records, core_own_bytes, core_peer_stats, core_record_bytes, core_stats)
 from cext.sim.cluster cimport baseline, clos, fleet, nic, parts, script
 from cext.sim.cluster.dcqcn cimport DcqcnSettings
 from cext.sim.cluster.process cimport Process
@@ -29,15 +29,21 @@ cdef enum:
     UD_OVERHEAD_BYTES = 24      # base and datagram transport headers, and the invariant CRC
     UDP_CAPACITY_BYTES = 4 << 20
 
-RECORD_BYTES = {
-    "engine": sizeof(Core),
-    "peer": sizeof(Peer),
-    "peer_pipes": sizeof(PeerPipes),
-    "pipe": sizeof(Pipe),
-    "flow": sizeof(Flow),
-    "request": sizeof(Request),
-    "chunk": sizeof(Sent),
-}
+
+cdef dict record_bytes():
+    cdef Config config
+    cdef Records plain, piped
+    config.pipes_per_peer = 0
+    core_record_bytes(&config, &plain)
+    config.pipes_per_peer = 1
+    core_record_bytes(&config, &piped)
+    return {
+        "engine": core_own_bytes(), "peer": plain.peers, "peer_pipes": piped.peers - plain.peers,
+        "pipe": plain.pipes, "flow": plain.flows, "request": plain.requests, "chunk": plain.sents,
+    }
+
+
+RECORD_BYTES = record_bytes()
 
 
 class Failure(Exception):
@@ -196,7 +202,7 @@ cdef class Cluster:
         config.use_window = window
         self.engines.posting_order = posting_order
         self.engines.urgent_control = urgent_control
-        for kind, time_ns in zip((ORDER_OPEN, ORDER_JOIN, ORDER_CONNECT, ORDER_CLOSE), order_ns):
+        for kind, time_ns in zip((QP_CREATE, QP_ACCEPT, QP_CONNECT, QP_DESTROY), order_ns):
             self.engines.order_ns[<int>kind] = time_ns
         self.work.carry = fleet.fleet_carry
         self.work.transport = &self.engines
@@ -315,15 +321,19 @@ cdef class Cluster:
                 total += self.fabric.tiers[tier][i].tally.drops
         return total
 
+    cdef uint32_t peer_slots(self, uint32_t rank) noexcept:
+        cdef CoreStats stats
+        core_stats(self.engines.members[rank].core, &stats)
+        return stats.peer_slots
+
     def received(self, list places, Py_ssize_t count):
         cdef list totals = [0] * (count + 1)
-        cdef const Peer* peer
+        cdef PeerStats peer
         cdef const script.End* ends
         cdef uint32_t rank, i
         for rank in range(self.engines.member_count):
-            for i in range(self.engines.members[rank].core.peers.slots):
-                peer = <const Peer*>pool_at(&self.engines.members[rank].core.peers, i)
-                if peer != NULL:
+            for i in range(self.peer_slots(rank)):
+                if core_peer_stats(self.engines.members[rank].core, i, &peer):
                     place = (<dict?>places[rank]).get(fleet.rank_at(&peer.address), count)
                     totals[place] = peer.counters.bytes_received
         for i in range(self.work.end_count // 2 * self.nccl.channels):
@@ -334,33 +344,20 @@ cdef class Cluster:
 
     def counters(self):
         cdef dict totals = self.nics.tally
-        cdef dict counted
-        cdef const Peer* peer
-        cdef uint32_t rank, i
         for rank in range(self.engines.member_count):
-            for i in range(self.engines.members[rank].core.peers.slots):
-                peer = <const Peer*>pool_at(&self.engines.members[rank].core.peers, i)
-                counted = peer.counters if peer != NULL else {}
+            for counted in self.peers(rank).values():
+                del counted["base_rtt_ns"]
                 for name, count in counted.items():
                     totals[name] = totals.get(name, 0) + count
         return totals
 
-    def engine(self, uint32_t rank):
+    def peers(self, uint32_t rank):
         if rank >= self.engines.member_count:
             raise IndexError(f"rank {rank} has no engine")
-        cdef Core* core = self.engines.members[rank].core
-        cdef const Peer* peer
+        cdef PeerStats peer
         cdef dict peers = {}
-        cdef uint32_t i
-        for i in range(core.peers.slots):
-            peer = <const Peer*>pool_at(&core.peers, i)
-            if peer != NULL:
-                peers[fleet.rank_at(&peer.address)] = {
-                    "window": peer.window, "flying": peer.flying, "delay_ns": peer.delay_ns,
-                    "base_rtt_ns": peer.base_rtt_ns, "quarantined": peer.quarantined,
-                    "backlog": peer.backlog, "credit": <int>(peer.credit - peer.spent),
-                }
-        return {
-            "budget": core.budget.chunks, "gap_ns": core.budget.gap_ns,
-            "outstanding": core.outstanding, "lead_ns": core.lane.lead_ns, "peers": peers,
-        }
+        for i in range(self.peer_slots(rank)):
+            if core_peer_stats(self.engines.members[rank].core, i, &peer):
+                peers[fleet.rank_at(&peer.address)] = dict(
+                    peer.counters, base_rtt_ns=peer.base_rtt_ns)
+        return peers

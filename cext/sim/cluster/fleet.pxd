@@ -3,9 +3,9 @@
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
+from cext.core.api cimport Buffer, Config, Core, Listener
 from cext.core.packet cimport EAGER_BYTES_MAX, Address, Handle
-from cext.core.piping cimport PipeOrder
-from cext.core.state cimport Buffer, Config, Core, Listener
+from cext.core.pipe.commands cimport QpCommand
 from cext.nccl.net.posting_order cimport Lineup
 from cext.sim.cluster.nic cimport Nics
 from cext.sim.cluster.process cimport Process
@@ -20,7 +20,7 @@ cdef struct Member:
     int64_t timer_ns        # of the earliest event that will look at the core's deadline, or NEVER
     uint32_t restless       # passes in a row after which the core wanted another at once
     void* parts             # the first of its parts in collectives
-    PipeOrder order         # that the wire's keeper thread is carrying out; its kind is 0 if none
+    QpCommand order         # that the wire's keeper thread is carrying out; its kind is 0 if none
     int64_t order_done_ns
     Lineup lineup
 

@@ -4,13 +4,13 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 
 from cext.base.fault cimport E_PROTOCOL, OK, Fault, fault_set
-from cext.base.pool cimport pool_at
 from cext.core.api cimport (
-    Arrival, Packet, core_accept, core_advance, core_connect, core_create, core_deadline,
-    core_departed, core_destroy, core_dispatch, core_expire, core_explain, core_listen,
-    core_receive, core_recv, core_release, core_send, core_settled, core_transmit)
+    NEVER, Arrival, Buffer, Flow, Packet, Request, core_accept, core_advance, core_connect,
+    core_create, core_deadline, core_departed, core_destroy, core_dispatch, core_expire,
+    core_explain, core_is_drained, core_listen, core_receive, core_recv, core_release, core_send,
+    core_transmit)
 from cext.core.packet cimport MEMORY_DEVICE, MEMORY_PLAIN, NAME_BYTES
-from cext.core.state cimport NEVER, Buffer, Flow, Peer, Request
+from cext.core.stats cimport core_has_baselines
 from cext.nccl.net.posting_order cimport lineup_join, lineup_leave
 from cext.sim.cluster.clos cimport clos_discard, clos_parcel
 from cext.sim.cluster.nic cimport nics_send
@@ -116,7 +116,7 @@ cdef void serve(Process* process) noexcept nogil:
     core_dispatch(core)
     parts_review(member)
     while failure(member.fleet).code == OK and core_transmit(core, &packet):
-        if packet.pipe != NULL:
+        if packet.qp != NULL:
             plumbing_send(member, &packet)
         else:
             send_datagram(member, &packet)
@@ -228,13 +228,8 @@ cdef public void fleet_destroy(Fleet* fleet) noexcept nogil:
 
 
 cdef bint member_settled(const Member* member) noexcept nogil:
-    cdef const Peer* peer
-    cdef uint32_t slot
-    for slot in range(member.core.peers.slots):
-        peer = <const Peer*>pool_at(&member.core.peers, slot)
-        if peer != NULL and peer.baseline_probes != 0:
-            return False
-    return core_settled(member.core) and plumbing_idle(member)
+    return (
+        core_has_baselines(member.core) and core_is_drained(member.core) and plumbing_idle(member))
 
 
 cdef public bint fleet_settled(const Fleet* fleet) noexcept nogil:

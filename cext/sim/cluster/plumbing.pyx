@@ -3,10 +3,11 @@ from libc.string cimport memcpy, memset
 
 from cext.base.pool cimport SLOT_BITS, pool_at
 from cext.core.api cimport Arrival, core_receive
-from cext.core.packet cimport DATA_HEADER_BYTES, PipeEnd
-from cext.core.piping cimport (
-    ORDER_CLOSE, ORDER_JOIN, ORDER_OPEN, PipeOrder, core_has_orders, core_pipe_broke,
-    core_pipe_done, core_pipe_order, core_pipe_released)
+from cext.core.packet cimport DATA_HEADER_BYTES, QpInfo
+from cext.core.pipe.commands cimport QP_ACCEPT, QP_CREATE, QP_DESTROY, QpCommand
+from cext.core.pipe_api cimport (
+    core_has_qp_commands, core_next_qp_command, core_pipe_broke, core_pipe_released,
+    core_qp_command_done)
 from cext.sim.cluster.fleet cimport member_enter, rank_at
 from cext.sim.cluster.nic cimport Nics, Pair, PairEnd, pair_close, pair_create, pair_post
 from cext.sim.cluster.parcel cimport NOTICE_COMPLETED, PARCEL_MESSAGE, parcel_header
@@ -17,28 +18,28 @@ cdef struct Envelope:
     bint written
 
 
-cdef void carry_out(Member* member, const PipeOrder* order) noexcept nogil:
+cdef void carry_out(Member* member, const QpCommand* order) noexcept nogil:
     # A queue pair's number is its connection's slot in the pool.
     cdef Nics* nics = member.fleet.nics
-    cdef PairEnd* end = <PairEnd*>order.held
+    cdef PairEnd* end = <PairEnd*>order.qp
     cdef Pair* pair
-    cdef PipeEnd local
-    if order.kind == ORDER_OPEN:
+    cdef QpInfo local
+    if order.kind == QP_CREATE:
         pair = pair_create(
-            nics, member.process, &nics.processes[rank_at(&order.address)], order.label)
+            nics, member.process, &nics.processes[rank_at(&order.address)], order.flow_label)
         if pair == NULL:
             return
         end = &pair.sender
-    elif order.kind == ORDER_JOIN:
+    elif order.kind == QP_ACCEPT:
         end = &(<Pair*>pool_at(&nics.pairs, order.remote.number)).receiver
     end.name = order.pipe
-    end.open = order.kind != ORDER_OPEN
-    if order.kind == ORDER_CLOSE:
+    end.open = order.kind != QP_CREATE
+    if order.kind == QP_DESTROY:
         pair_close(nics, end)
     local.number = end.pair.id & ((1 << SLOT_BITS) - 1)
     local.sequence = 0
     local.mtu = nics.mtu
-    core_pipe_done(member.core, order.pipe, end, &local, NULL)
+    core_qp_command_done(member.core, order.pipe, end, &local, NULL)
 
 
 cdef void on_order_done(void* member, void* subject) noexcept nogil:
@@ -51,13 +52,13 @@ cdef public void plumbing_serve(Member* member) noexcept nogil:
             return
         carry_out(member, &member.order)
         member.order.kind = 0
-    if core_has_orders(member.core) and core_pipe_order(member.core, &member.order):
+    if core_has_qp_commands(member.core) and core_next_qp_command(member.core, &member.order):
         member.order_done_ns = member.core.now_ns + member.fleet.order_ns[member.order.kind]
         events_add(member.fleet.script.agenda, member.order_done_ns, on_order_done, member, NULL)
 
 
 cdef public bint plumbing_idle(const Member* member) noexcept nogil:
-    return member.order.kind == 0 and not core_has_orders(member.core)
+    return member.order.kind == 0 and not core_has_qp_commands(member.core)
 
 
 cdef public void plumbing_send(Member* member, const Packet* packet) noexcept nogil:
@@ -66,7 +67,7 @@ cdef public void plumbing_send(Member* member, const Packet* packet) noexcept no
     memcpy(envelope.header, packet.header, DATA_HEADER_BYTES)
     envelope.written = packet.writes
     pair_post(
-        member.fleet.nics, (<PairEnd*>packet.pipe).pair, written,
+        member.fleet.nics, (<PairEnd*>packet.qp).pair, written,
         packet.header_bytes + packet.payload_bytes - written, &envelope, sizeof(envelope))
 
 

@@ -6,14 +6,13 @@ from libc.stdio cimport snprintf
 from libc.string cimport memcpy, memset
 
 from cext.base.fault cimport OK, Fault
-from cext.base.pool cimport pool_at
 from cext.core cimport api, packet
-from cext.core.piping cimport core_exposure
-from cext.core.state cimport (
-    FLOW_ENDED, FLOW_OPEN, GROUP_MAX, NEVER, STAGE_FINISHED, Buffer, Config, Core, Flow as CoreFlow,
-    Listener as CoreListener, Peer, Request)
-from cext.core.turns cimport PRIORITY_DEFAULT
-from cext.core.withdrawal cimport core_withdraw_post
+from cext.core.api cimport (
+    FLOW_ENDED, FLOW_OPEN, GROUP_MAX, NEVER, Buffer, Config, Core, Flow as CoreFlow,
+    Listener as CoreListener, Request, core_cancel_recv, request_is_live)
+from cext.core.packet cimport PRIORITY_DEFAULT
+from cext.core.pipe_api cimport core_dma_ticket
+from cext.core.stats cimport CoreStats, PeerStats, core_peer_stats, core_stats
 from cext.sim.dice cimport dice_roll
 from cext.sim.events cimport EventQueue, events_destroy, events_run
 from cext.sim.faults cimport delivery_audit as audit, fabric as net, hosts, verdict
@@ -39,14 +38,14 @@ STRUCT_BYTES = {
     "Data": sizeof(packet.Data),
     "Control": sizeof(packet.Control),
     "Echo": sizeof(packet.Echo),
-    "Greeting": sizeof(packet.Greeting),
+    "Hello": sizeof(packet.Hello),
     "Frame": sizeof(packet.Frame),
     "Open": sizeof(packet.Open),
-    "Post": sizeof(packet.Post),
+    "Cts": sizeof(packet.Cts),
     "Eager": sizeof(packet.Eager),
     "Oversize": sizeof(packet.Oversize),
     "Close": sizeof(packet.Close),
-    "PipeEnd": sizeof(packet.PipeEnd),
+    "QpInfo": sizeof(packet.QpInfo),
     "Offer": sizeof(packet.Offer),
 }
 
@@ -290,16 +289,21 @@ cdef class Host:
     def __dealloc__(self):
         hosts.host_destroy(&self.host)
 
+    cdef CoreStats stats(self) noexcept:
+        cdef CoreStats stats
+        core_stats(self.host.core, &stats)
+        return stats
+
     cdef Core* enter(self) except NULL:
         if self.host.stopped or self.host.state == hosts.HOST_GONE:
             raise RuntimeError("a host that is stopped or gone makes no calls")
         return hosts.host_enter(&self.host)
 
-    cdef leave(self, int code=OK, const Fault* fault=NULL, abandoned=(), uint64_t exposure=0):
+    cdef leave(self, int code=OK, const Fault* fault=NULL, abandoned=(), uint64_t dma_ticket=0):
         cdef Transfer transfer
         hosts.host_exit(&self.host)
         with nogil:
-            hosts.host_quiesce(&self.host, exposure)
+            hosts.host_quiesce(&self.host, dma_ticket)
         for transfer in abandoned:
             transfer.give_back()
         if self.network.world.agenda.verdict.breach.code:
@@ -326,40 +330,34 @@ cdef class Host:
     @property
     def counters(self):
         return dict(
-            self.host.core.counters, overflows=self.host.overflows, passes=self.host.passes,
+            self.stats().counters, overflows=self.host.overflows, passes=self.host.passes,
             queued_max=self.host.queued_max)
 
     @property
     def records(self):
-        cdef Core* core = self.host.core
-        return {
-            "peers": core.peers.used, "flows": core.flows.used, "listeners": core.listeners.used,
-            "requests": core.requests.used, "post_notes": core.post_notes.used,
-            "blocks": core.blocks.used, "sents": core.sents.used,
-        }
+        return self.stats().records
 
     @property
     def pipes(self):
         return {
             "incoming": self.host.nic.count[0], "outgoing": self.host.nic.count[1],
-            "records": self.host.core.pipes.records.used, "chunks": self.host.core.pipes.queued,
+            "chunks": self.stats().piped_chunks,
         }
 
     @property
     def credit(self):
-        cdef Core* core = self.host.core
-        return {"outstanding": core.outstanding, "speculative": core.speculative}
+        return {"outstanding": self.stats().outstanding, "speculative": self.stats().speculative}
 
     @property
     def peers(self):
-        cdef Peer* peer
+        cdef PeerStats peer
         found = {}
-        for slot in range(self.host.core.peers.slots):
-            peer = <Peer*>pool_at(&self.host.core.peers, slot)
-            if peer != NULL:
+        for slot in range(self.stats().peer_slots):
+            if core_peer_stats(self.host.core, slot, &peer):
                 found[(<bytes>peer.name).decode(errors="replace")] = dict(
-                    peer.counters, quarantined=peer.quarantined, window=peer.window,
-                    base_rtt_ns=peer.base_rtt_ns, lagging=peer.lagging, tokens=peer.token_count)
+                    peer.counters, window=peer.window, base_rtt_ns=peer.base_rtt_ns,
+                    quarantined=sum([path.quarantined for path in peer.paths]),
+                    lagging=peer.lagging)
         return found
 
     def listen(self):
@@ -480,7 +478,7 @@ cdef class Flow:
         cdef Buffer buffer
         cdef Fault fault
         transfer.messages[0] = self.describe(&buffer, length, tag, priority, region, memory)
-        buffer.withheld = withheld
+        buffer.unready_bytes = withheld
         if not audit.delivery_send(transfer.messages[0], &buffer):
             raise MemoryError
         return transfer.begin(api.core_send(core, flow, &buffer, &transfer.request, &fault), &fault)
@@ -506,7 +504,7 @@ cdef class Flow:
         cdef CoreFlow* flow = self.live()
         cdef bytes encoded = text.encode()
         api.core_abort(self.host.enter(), flow, detail, encoded)
-        self.host.leave(OK, NULL, (), flow.exposure)
+        self.host.leave(OK, NULL, (), flow.dma_ticket)
 
     def close(self, *, bint release=False):
         cdef CoreFlow* flow = self.live()
@@ -566,7 +564,7 @@ cdef class Transfer:
         self.sizes = []
         for i in range(self.count):
             self.succeeded[i] = self.status == OK or (
-                part != NULL and part.stage == STAGE_FINISHED and part.outcome == OK)
+                part != NULL and not request_is_live(part) and part.outcome == OK)
             self.sizes.append(part.size if part != NULL else 0)
             if part != NULL:
                 part = part.next_in_group
@@ -603,19 +601,19 @@ cdef class Transfer:
         cdef Request* request = self.request
         if self.abandon():
             api.core_release(core, request)
-            self.flow.host.leave(OK, NULL, [self], core_exposure(core))
+            self.flow.host.leave(OK, NULL, [self], core_dma_ticket(core))
 
     def supply(self, uint64_t withheld):
         cdef Core* core = self.flow.host.enter()
         if self.request != NULL:
             self.messages[0].withheld = withheld
-            api.core_supply(core, self.request, withheld)
+            api.core_send_ready(core, self.request, withheld)
         self.flow.host.leave()
 
     def withdraw(self):
         cdef Core* core = self.flow.host.enter()
         if self.request != NULL and not self.sending:
-            core_withdraw_post(core, self.request)
+            core_cancel_recv(core, self.request)
         self.flow.host.leave()
 
     def disown(self):

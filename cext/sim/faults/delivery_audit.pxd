@@ -4,7 +4,7 @@
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
 from cext.base.list cimport List, ListNode
-from cext.core.state cimport Buffer
+from cext.core.api cimport Buffer
 from cext.sim.faults.verdict cimport Verdict
 
 cdef enum Phase:

@@ -75,7 +75,7 @@ cdef public bint delivery_send(Message* message, Buffer* buffer) noexcept nogil:
         list_append(&message.audit.readable, &message.readable, message)
     message.send = PHASE_PENDING
     message.length = buffer.length
-    message.withheld = buffer.withheld
+    message.withheld = buffer.unready_bytes
     buffer.data = message.source
     return True
 
@@ -93,7 +93,7 @@ cdef public bint delivery_post(Message* message, Buffer* buffer, bint plain) noe
     if buffer.memory == MEMORY_DEVICE:
         buffer.place = NULL
     buffer.context = message
-    buffer.remote_key = message.key
+    buffer.rkey = message.key
     return message.lines != NULL
 
 

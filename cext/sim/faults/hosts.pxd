@@ -3,7 +3,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.base.list cimport List
-from cext.core.state cimport Config, Core
+from cext.core.api cimport Config, Core
 from cext.sim.faults.credit_audit cimport CreditAudit
 from cext.sim.faults.delivery_audit cimport DeliveryAudit
 from cext.sim.faults.fabric cimport Fabric
@@ -49,8 +49,8 @@ cdef extern bint host_start(SimHost* host, const Config* config) noexcept nogil
 # A script brackets its calls to the core with these two.
 cdef extern Core* host_enter(SimHost* host) noexcept nogil
 cdef extern void host_exit(SimHost* host) noexcept nogil
-# Runs the network until an exposure is over, as the runtime holds a caller that gives memory back.
-cdef extern void host_quiesce(SimHost* host, uint64_t exposure) noexcept nogil
+# Runs the network until an dma_ticket is over, as the runtime holds a caller that gives memory back.
+cdef extern void host_quiesce(SimHost* host, uint64_t dma_ticket) noexcept nogil
 cdef extern void host_stop(SimHost* host, bint stopped) noexcept nogil
 cdef extern void host_shutdown(SimHost* host) noexcept nogil
 # Ends it without a word to anyone.

@@ -4,11 +4,10 @@ from libc.string cimport memcpy, memset
 from cext.base.fault cimport fault_set
 from cext.base.list cimport ListNode, list_append, list_pop, list_remove
 from cext.core.api cimport (
-    Arrival, Packet, core_advance, core_create, core_deadline, core_departed, core_destroy,
-    core_dispatch, core_expire, core_leave, core_receive, core_settled, core_shutdown,
+    NEVER, Arrival, Packet, core_advance, core_create, core_deadline, core_departed, core_destroy,
+    core_dispatch, core_expire, core_is_drained, core_leave, core_receive, core_shutdown,
     core_transmit)
-from cext.core.piping cimport core_exposed
-from cext.core.state cimport NEVER
+from cext.core.pipe_api cimport core_dma_pending
 from cext.sim.events cimport events_add, events_run
 from cext.sim.faults.credit_audit cimport audit_arrival, audit_chunk, audit_destroy
 from cext.sim.faults.delivery_audit cimport delivery_may_read
@@ -100,11 +99,11 @@ cdef void report_departures(SimHost* host) noexcept nogil:
 cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
     cdef uint32_t length = packet.header_bytes + packet.payload_bytes
     if length > host.core.config.packet_bytes or (
-            packet.pipe == NULL and packet.path >= host.core.config.paths):
+            packet.qp == NULL and packet.path >= host.core.config.paths):
         misdriven(host, "made a packet too large for its wire, or for a path that it lacks")
     if packet.is_data:
         audit_chunk(&host.audit, packet.header)
-    if packet.pipe != NULL:
+    if packet.qp != NULL:
         nic_send(&host.nic, packet)
         return
     cdef Datagram* datagram = fabric_datagram(
@@ -171,7 +170,7 @@ cdef void on_wake(void* owner, void* subject) noexcept nogil:
     core_expire(core)
     core_dispatch(core)
     transmit(host)
-    if host.state == HOST_LINGERING and (core_settled(core) or now_ns >= host.leave_ns):
+    if host.state == HOST_LINGERING and (core_is_drained(core) or now_ns >= host.leave_ns):
         core_leave(core)
         transmit(host)
         host_kill(host)
@@ -210,8 +209,8 @@ cdef public void host_exit(SimHost* host) noexcept nogil:
     wake_within(host, 0)
 
 
-cdef public void host_quiesce(SimHost* host, uint64_t exposure) noexcept nogil:
-    while (core_exposed(host.core, exposure) and host.state != HOST_GONE
+cdef public void host_quiesce(SimHost* host, uint64_t dma_ticket) noexcept nogil:
+    while (core_dma_pending(host.core, dma_ticket) and host.state != HOST_GONE
             and host.fabric.agenda.verdict.breach.code == 0):
         events_run(host.fabric.agenda, NEVER)
 

@@ -1,4 +1,4 @@
-# A NIC with pipes (cext/core/piping.pxd), for the fault-testing network.
+# A NIC with pipes (core/pipe_api.pxd), for the fault-testing network.
 #
 # Like a real one it works whether or not its host is running, reads a payload anew for each try,
 # and places any write that reaches an open end in order, without asking the core. Only closing that
@@ -7,8 +7,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.base.list cimport List
-from cext.core.api cimport Packet
-from cext.core.state cimport Core
+from cext.core.api cimport Core, Packet
 from cext.sim.faults.delivery_audit cimport DeliveryAudit
 from cext.sim.faults.fabric cimport Datagram, Fabric
 

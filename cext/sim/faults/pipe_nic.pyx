@@ -3,10 +3,10 @@ from libc.string cimport memcpy, memset
 
 from cext.base.fault cimport fault_set
 from cext.base.list cimport ListNode, list_append, list_first, list_next, list_pop, list_remove
-from cext.core.packet cimport DATA_HEADER_BYTES, MEMORY_PLAIN, PipeEnd
-from cext.core.piping cimport (
-    ORDER_CLOSE, ORDER_CONNECT, ORDER_OPEN, PipeOrder, core_pipe_broke, core_pipe_done,
-    core_pipe_order, core_pipe_released)
+from cext.core.packet cimport DATA_HEADER_BYTES, MEMORY_PLAIN, QpInfo
+from cext.core.pipe.commands cimport QP_CONNECT, QP_CREATE, QP_DESTROY, QpCommand
+from cext.core.pipe_api cimport (
+    core_next_qp_command, core_pipe_broke, core_pipe_released, core_qp_command_done)
 from cext.sim.dice cimport dice_chance, dice_roll
 from cext.sim.events cimport events_add
 from cext.sim.faults.delivery_audit cimport delivery_covers, delivery_may_read, delivery_write
@@ -40,8 +40,8 @@ cdef struct Work:
 
 cdef struct Job:
     ListNode link
-    PipeOrder order
-    PipeEnd local
+    QpCommand order
+    QpInfo local
     bint failed
 
 
@@ -67,12 +67,12 @@ cdef void make_end(PipeNic* nic, Job* job) noexcept nogil:
         job.failed = True
         return
     end.pipe = job.order.pipe
-    end.outgoing = job.order.kind == ORDER_OPEN
+    end.outgoing = job.order.kind == QP_CREATE
     end.number = job.local.number = <uint32_t>dice_roll(&nic.fabric.dice)
     end.remote_number = job.order.remote.number
     end.station = station_of(&job.order.address)
-    end.label = job.order.label
-    job.order.held = end
+    end.label = job.order.flow_label
+    job.order.qp = end
     list_append(&nic.ends, &end.link, end)
     nic.count[end.outgoing] += 1
     require(nic, nic.count[end.outgoing] <= nic.core.config.pipes_total, "made too many pipes")
@@ -91,12 +91,12 @@ cdef void close_end(PipeNic* nic, End* end) noexcept nogil:
 cdef void do_job(void* owner, void* subject) noexcept nogil:
     cdef PipeNic* nic = <PipeNic*>owner
     cdef Job* job = <Job*>subject
-    if job.order.kind == ORDER_CLOSE:
-        close_end(nic, <End*>job.order.held)
+    if job.order.kind == QP_DESTROY:
+        close_end(nic, <End*>job.order.qp)
     elif dice_chance(&nic.fabric.dice, nic.order_failures):
         job.failed = True
-    elif job.order.kind == ORDER_CONNECT:
-        (<End*>job.order.held).remote_number = job.order.remote.number
+    elif job.order.kind == QP_CONNECT:
+        (<End*>job.order.qp).remote_number = job.order.remote.number
     else:
         make_end(nic, job)
     list_remove(&nic.jobs, &job.link)
@@ -105,9 +105,9 @@ cdef void do_job(void* owner, void* subject) noexcept nogil:
 
 
 cdef public void nic_take_orders(PipeNic* nic) noexcept nogil:
-    cdef PipeOrder order
+    cdef QpCommand order
     cdef Job* job
-    while core_pipe_order(nic.core, &order):
+    while core_next_qp_command(nic.core, &order):
         job = <Job*>allocate(nic, sizeof(Job))
         if job == NULL:
             return
@@ -134,7 +134,7 @@ cdef public void nic_report(PipeNic* nic) noexcept nogil:
         trouble = NULL
         if job.failed:
             trouble = "the NIC is out of queue pairs"
-        core_pipe_done(nic.core, job.order.pipe, job.order.held, &job.local, trouble)
+        core_qp_command_done(nic.core, job.order.pipe, job.order.qp, &job.local, trouble)
         free(job)
 
 
@@ -159,7 +159,7 @@ cdef void transmit(PipeNic* nic, End* end, const Work* work) noexcept nogil:
         DATA_HEADER_BYTES + packet.payload_bytes)
     if datagram == NULL:
         return
-    datagram.key = packet.remote_key
+    datagram.key = packet.rkey
     datagram.address = packet.remote_address
     memcpy(datagram.bytes, packet.header, DATA_HEADER_BYTES)
     # Memory that has been given back holds something else, which the audit sees if it lands.
@@ -205,7 +205,7 @@ cdef void retry(void* owner, void* subject) noexcept nogil:
 
 
 cdef public void nic_send(PipeNic* nic, const Packet* packet) noexcept nogil:
-    cdef End* end = <End*>packet.pipe
+    cdef End* end = <End*>packet.qp
     cdef uint32_t staged = packet.payload_bytes if packet.memory == MEMORY_PLAIN else 0
     cdef Work* work = <Work*>allocate(nic, sizeof(Work) + staged)
     if work == NULL:

@@ -9,9 +9,9 @@ from libc.string cimport memset
 from cext.base.fault cimport E_MEMORY, E_SETTING, OK, Fault, fault_set
 from cext.base.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.base.threads cimport pthread_mutex_destroy, pthread_mutex_init
+from cext.core.api cimport Config
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, PACKET_BYTES_MIN, PIPES_MAX, WIRE_DIRECT)
-from cext.core.state cimport Config
 from cext.wire.direct.direct_chunks cimport (
     chunks_arm, chunks_receive, chunks_start, chunks_transmit)
 from cext.wire.direct.direct_ends cimport end_do_step, end_hear

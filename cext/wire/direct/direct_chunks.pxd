@@ -1,7 +1,7 @@
 # The data path of the `direct` wire. The CPU reads a payload only if its memory is plain.
 
 from cext.base.fault cimport Fault
-from cext.core.state cimport Core
+from cext.core.api cimport Core
 from cext.wire.direct.direct_state cimport Direct
 from cext.wire.interface cimport Wire
 

@@ -11,10 +11,10 @@ from cext.base.clock cimport clock_ns
 from cext.base.fault cimport E_MEMORY, OK, Fault, fault_set
 from cext.base.list cimport list_append, list_first, list_next, list_pop, list_remove
 from cext.base.threads cimport atomic_get
-from cext.core.api cimport Arrival, Packet, core_advance, core_receive, core_transmit
+from cext.core.api cimport (
+    NEVER, Arrival, Core, Packet, core_advance, core_peer_health, core_receive, core_transmit)
 from cext.core.packet cimport DATA_HEADER_BYTES, MEMORY_PLAIN
-from cext.core.piping cimport core_pipe_released, core_pipes_broke
-from cext.core.state cimport NEVER, Core
+from cext.core.pipe_api cimport core_pipe_released, core_pipes_broke
 from cext.wire.direct.direct_errors cimport errors_break_end, errors_on_completion, errors_on_post
 from cext.wire.direct.direct_flush cimport flush_advance, flush_complete, flush_settle
 from cext.wire.direct.direct_orders cimport (
@@ -51,7 +51,7 @@ cdef ibv_send_wr* describe(Direct* direct, Send* send, const Packet* packet) noe
     if copied and packet.payload_bytes > 0:
         memcpy(send.slot + HEADROOM, packet.payload, packet.payload_bytes)
     payload.addr = <uint64_t>(<const char*>send.slot + HEADROOM if copied else packet.payload)
-    payload.lkey = direct.region.lkey if copied else packet.key
+    payload.lkey = direct.region.lkey if copied else packet.lkey
     payload.length = packet.payload_bytes
     send.send_pieces[0].addr = <uint64_t>header
     send.send_pieces[0].length = packet.header_bytes
@@ -70,12 +70,12 @@ cdef ibv_send_wr* describe(Direct* direct, Send* send, const Packet* packet) noe
     if not packet.writes or packet.payload_bytes == 0:
         return &send.send
     send.write.remote_addr = packet.remote_address
-    send.write.rkey = packet.remote_key
+    send.write.rkey = packet.rkey
     return &send.write
 
 
 cdef void stage(Direct* direct, Core* core, const Packet* packet) noexcept nogil:
-    cdef End* end = <End*>packet.pipe
+    cdef End* end = <End*>packet.qp
     cdef Send* send = direct.free_sends
     if send == NULL:
         errors_break_end(direct, core, end, "no free slot")
@@ -98,7 +98,7 @@ cdef void stage(Direct* direct, Core* core, const Packet* packet) noexcept nogil
     else:
         end.newest.next = send
     end.newest = send
-    end.probe_ns = core.now_ns + min(packet.peer.timeout_ns, core.config.stall_ns // 4)
+    end.probe_ns = core.now_ns + min(core_peer_health(packet).timeout_ns, core.config.stall_ns // 4)
     direct.probe_ns = min(direct.probe_ns, end.probe_ns)
     if end.unprobed.owner == NULL:
         list_append(&direct.unprobed, &end.unprobed, end)
@@ -125,7 +125,7 @@ cdef public int chunks_transmit(Wire* wire, Core* core, Fault* fault) noexcept n
     cdef Packet packet
     while count < SENDS_PER_PASS and ud.free_count > 0 and core_transmit(core, &packet):
         count += 1
-        if packet.pipe != NULL:
+        if packet.qp != NULL:
             stage(direct, core, &packet)
         else:
             packets_stage(ud, core, &packet)

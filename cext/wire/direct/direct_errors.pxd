@@ -1,7 +1,7 @@
 # Failed work requests. Most only cost their pipe. Those that would fail on any pipe are reported to
 # the core as refusals, with a text that names the likely cause.
 
-from cext.core.state cimport Core
+from cext.core.api cimport Core
 from cext.wire.direct.direct_state cimport Direct, End, Send
 from cext.wire.verbs.verbs cimport ibv_wc
 

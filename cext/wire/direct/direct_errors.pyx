@@ -5,9 +5,9 @@ from libc.string cimport strerror
 from cext.base.fault cimport FAULT_TEXT_BYTES
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_get
+from cext.core.api cimport Core
 from cext.core.packet cimport MEMORY_DEVICE
-from cext.core.piping cimport core_pipe_broke, core_pipe_refused
-from cext.core.state cimport Core
+from cext.core.pipe_api cimport core_pipe_broke, core_pipe_refused
 from cext.wire.direct.direct_state cimport Direct, End, Send
 from cext.wire.interface cimport address_format
 from cext.wire.ud.ud_state cimport may_warn

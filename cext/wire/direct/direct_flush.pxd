@@ -5,7 +5,7 @@
 from libc.stdint cimport uint32_t, uint64_t
 
 from cext.base.fault cimport Fault
-from cext.core.state cimport Core
+from cext.core.api cimport Core
 from cext.wire.direct.direct_state cimport Direct
 from cext.wire.interface cimport Wire
 from cext.wire.verbs.verbs cimport ibv_wc

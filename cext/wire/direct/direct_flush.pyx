@@ -5,7 +5,7 @@ from libc.string cimport memset
 from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 from cext.base.list cimport list_append, list_first, list_next, list_pop
 from cext.base.threads cimport atomic_get
-from cext.core.state cimport Core
+from cext.core.api cimport Core, core_note_event
 from cext.wire.direct.direct_memory cimport memory_is_registered
 from cext.wire.direct.direct_state cimport (
     FLUSH_DEPTH, STEP_LOOP, WORK_FLUSH, Direct, Flusher, Read, flush_target)
@@ -104,7 +104,7 @@ cdef public void flush_complete(
     flusher.posted -= 1
     flusher.failures = 0
     direct.ud.wire.flushed += 1
-    core.events += 1
+    core_note_event(core)
 
 
 cdef public void flush_settle(Direct* direct) noexcept nogil:

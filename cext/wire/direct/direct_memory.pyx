@@ -101,8 +101,8 @@ cdef public int memory_register(
     pinned.address = <uint64_t>span.address
     pinned.length = span.length
     registration.held = pinned
-    registration.key = pinned.region.lkey
-    registration.remote_key = pinned.region.rkey
+    registration.lkey = pinned.region.lkey
+    registration.rkey = pinned.region.rkey
     pthread_mutex_lock(&direct.registry_lock)
     list_append(&direct.registrations, &pinned.link, pinned)
     pthread_mutex_unlock(&direct.registry_lock)

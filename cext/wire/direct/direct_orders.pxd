@@ -2,7 +2,7 @@
 
 from libc.stdint cimport uint32_t
 
-from cext.core.state cimport Core
+from cext.core.api cimport Core
 from cext.wire.direct.direct_state cimport END_BUCKETS, Direct, End
 
 # Returns how many.

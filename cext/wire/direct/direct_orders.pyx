@@ -4,10 +4,9 @@ from cext.base.fault cimport Fault
 from cext.base.list cimport List, list_append, list_first, list_pop, list_remove
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_get
-from cext.core.piping cimport (
-    ORDER_CLOSE, ORDER_CONNECT, ORDER_OPEN, PipeOrder, core_has_orders, core_pipe_done,
-    core_pipe_order)
-from cext.core.state cimport Core
+from cext.core.api cimport Core
+from cext.core.pipe.commands cimport QP_CONNECT, QP_CREATE, QP_DESTROY, QpCommand
+from cext.core.pipe_api cimport core_has_qp_commands, core_next_qp_command, core_qp_command_done
 from cext.wire.direct.direct_ends cimport end_destroy
 from cext.wire.direct.direct_memory cimport memory_revoke
 from cext.wire.direct.direct_state cimport (
@@ -37,18 +36,18 @@ cdef public void orders_release_deferred(Direct* direct, bint outgoing) noexcept
         end = <End*>list_first(deferred)
 
 
-cdef void make(Direct* direct, Core* core, const PipeOrder* order) noexcept nogil:
+cdef void make(Direct* direct, Core* core, const QpCommand* order) noexcept nogil:
     cdef End* end = <End*>calloc(1, sizeof(End))
     if end == NULL:
-        core_pipe_done(core, order.pipe, NULL, NULL, "no memory for a queue pair")
+        core_qp_command_done(core, order.pipe, NULL, NULL, "no memory for a queue pair")
         return
     end.chore.kind = CHORE_PIPE
     end.pipe = order.pipe
-    end.outgoing = order.kind == ORDER_OPEN
+    end.outgoing = order.kind == QP_CREATE
     end.rank = RANK_USUAL if order.first else RANK_GROWTH
     end.address = order.address
     end.remote = order.remote
-    end.label = order.label
+    end.label = order.flow_label
     end.closes_ahead = direct.closes_ordered[end.outgoing]
     list_append(&direct.ends, &end.member, end)
     list_append(&direct.deferred[end.outgoing], &end.chore.link, end)
@@ -56,16 +55,16 @@ cdef void make(Direct* direct, Core* core, const PipeOrder* order) noexcept nogi
 
 
 cdef public int orders_take(Direct* direct, Core* core) noexcept nogil:
-    cdef PipeOrder order
+    cdef QpCommand order
     cdef End* end
     cdef int count = 0
-    while core_has_orders(core) and core_pipe_order(core, &order):
+    while core_has_qp_commands(core) and core_next_qp_command(core, &order):
         count += 1
-        end = <End*>order.held
-        if order.kind == ORDER_CONNECT:
+        end = <End*>order.qp
+        if order.kind == QP_CONNECT:
             end.remote = order.remote
             ask(direct, end, STEP_CONNECT)
-        elif order.kind == ORDER_CLOSE:
+        elif order.kind == QP_DESTROY:
             end.broken = True       # so that the errors which follow are not news
             direct.closes_ordered[end.outgoing] += 1
             ask(direct, end, STEP_DESTROY if end.outgoing else STEP_STOP)
@@ -90,14 +89,14 @@ cdef void report_failure(Direct* direct, Core* core, End* end) noexcept nogil:
     verbs_fault(&fault, direct.ud.port.name, end.action, end.error)
     if atomic_get(&direct.ud.keeper.outage) == 0 and may_warn(&direct.ud.next_warning_ns):
         log_write(LOG_WARN, "%s", fault.text)
-    core_pipe_done(core, end.pipe, NULL, NULL, fault.text)
+    core_qp_command_done(core, end.pipe, NULL, NULL, fault.text)
     if end.step != STEP_CONNECT:
         forget(direct, end)
 
 
 cdef void report_closed(Direct* direct, Core* core, End* end) noexcept nogil:
     cdef bint outgoing = end.outgoing
-    core_pipe_done(core, end.pipe, NULL, NULL, NULL)
+    core_qp_command_done(core, end.pipe, NULL, NULL, NULL)
     forget(direct, end)
     direct.ud.wire.queue_pairs -= 1
     direct.closes_done[outgoing] += 1
@@ -128,7 +127,7 @@ cdef public void orders_settle(Direct* direct, Core* core, End* end) noexcept no
             end.same_bucket = bucket[0]
             bucket[0] = end
         direct.ud.wire.queue_pairs += end.step != STEP_CONNECT
-        core_pipe_done(core, end.pipe, end, &end.local, NULL)
+        core_qp_command_done(core, end.pipe, end, &end.local, NULL)
 
 
 cdef public void orders_destroy_ends(Direct* direct) noexcept nogil:

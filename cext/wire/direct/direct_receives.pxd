@@ -7,8 +7,8 @@
 from libc.stdint cimport uint64_t
 
 from cext.base.fault cimport Fault
+from cext.core.api cimport Core
 from cext.core.packet cimport DATA_HEADER_BYTES
-from cext.core.state cimport Core
 from cext.wire.direct.direct_state cimport HEADROOM, SLOTS_MAX, WORK_BITS, Direct, slot_bytes
 
 # Makes the queue, in place of any former one. May block.

@@ -7,9 +7,9 @@ from libc.string cimport memset
 from cext.base.fault cimport OK, Fault
 from cext.base.list cimport list_first, list_next
 from cext.base.log cimport LOG_INFO, log_write
+from cext.core.api cimport Core
 from cext.core.packet cimport DATA_HEADER_BYTES
-from cext.core.piping cimport core_pipe_broke
-from cext.core.state cimport Core
+from cext.core.pipe_api cimport core_pipe_broke
 from cext.wire.direct.direct_state cimport (
     POLL_BATCH, SLOTS_MAX, STEP_RENEW, WORK_BITS, WORK_RECEIVE, Direct, End, Receives)
 from cext.wire.ud.ud_keeper cimport keeper_ask

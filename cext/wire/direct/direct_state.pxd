@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from cext.base.fault cimport Fault
 from cext.base.list cimport List, ListNode
 from cext.base.threads cimport pthread_mutex_t
-from cext.core.packet cimport Address, PipeEnd
+from cext.core.packet cimport Address, QpInfo
 from cext.wire.ud.ud_state cimport Chore, Ud
 from cext.wire.verbs.verbs cimport ibv_cq, ibv_mr, ibv_qp, ibv_send_wr, ibv_sge, ibv_srq
 
@@ -47,8 +47,8 @@ cdef struct End:
 
     # The keeper's while the chore is pending
     Address address
-    PipeEnd local
-    PipeEnd remote
+    QpInfo local
+    QpInfo remote
     uint32_t label
     ibv_qp* queue_pair
     uint32_t inline_bytes

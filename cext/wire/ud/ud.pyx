@@ -10,8 +10,8 @@ from posix.unistd cimport close
 
 from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 from cext.base.log cimport LOG_WARN, log_write
+from cext.core.api cimport Config
 from cext.core.packet cimport FIRST_PIPE_PATH, PATHS_MAX, WIRE_UD, address_is_ipv4
-from cext.core.state cimport Config
 from cext.wire.interface cimport Device, Wire, WireOptions, address_format
 from cext.wire.profiles cimport UD_JITTER_NS, UD_PATHS, UD_REFILL_NS
 from cext.wire.sockets cimport (

@@ -3,7 +3,7 @@ from libc.stdint cimport uint32_t
 from libc.string cimport memcpy, memset
 
 from cext.core.packet cimport Address
-from cext.core.piping cimport LABEL_MAX
+from cext.core.pipe.commands cimport FLOW_LABEL_MAX
 from cext.wire.ud.ud_state cimport HandleSet, Resolver, Ud
 from cext.wire.verbs.verbs cimport ibv_ah, ibv_ah_attr
 
@@ -33,7 +33,7 @@ cdef ibv_ah* create_handle(const Resolver* resolver, int index) noexcept nogil:
     handles_describe(
         ud, &resolver.route.address, source if source >= 0 else resolver.gid_indexes[0],
         ud.data_class if index % ud.classes else ud.control_class,
-        1 + (ud.wire.config.address.port * 67 + path) % LABEL_MAX, &attributes)
+        1 + (ud.wire.config.address.port * 67 + path) % FLOW_LABEL_MAX, &attributes)
     return ud.port.verbs.create_ah(ud.port.domain, &attributes)
 
 

@@ -2,8 +2,7 @@
 # memory needs no registration, and the NIC never touches it.
 
 from cext.base.fault cimport Fault
-from cext.core.api cimport Packet
-from cext.core.state cimport Core
+from cext.core.api cimport Core, Packet
 from cext.wire.interface cimport Wire
 from cext.wire.ud.ud_state cimport Ud
 

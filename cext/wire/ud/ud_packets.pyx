@@ -14,9 +14,9 @@ from cext.base.fault cimport E_DEVICE, OK, Fault, fault_set
 from cext.base.list cimport list_append, list_first, list_pop, list_remove
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_get
-from cext.core.api cimport Arrival, Packet, core_advance, core_departed, core_receive, core_transmit
+from cext.core.api cimport (
+    Arrival, Core, Packet, core_advance, core_departed, core_receive, core_transmit)
 from cext.core.packet cimport Address
-from cext.core.state cimport Core
 from cext.wire.interface cimport Wire
 from cext.wire.ud.ud_keeper cimport keeper_ask, keeper_collect, keeper_rearm
 from cext.wire.ud.ud_routes cimport (

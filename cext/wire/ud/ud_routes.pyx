@@ -5,9 +5,8 @@ from libc.string cimport memcmp, strerror
 from cext.base.list cimport list_append, list_first, list_pop, list_remove
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_get
-from cext.core.api cimport Packet
+from cext.core.api cimport Packet, PeerHealth, core_peer_health
 from cext.core.packet cimport Address
-from cext.core.state cimport Peer
 from cext.wire.interface cimport address_format
 from cext.wire.ud.ud_handles cimport handles_destroy
 from cext.wire.ud.ud_keeper cimport keeper_ask
@@ -82,13 +81,13 @@ cdef inline bint is_ready(const Ud* ud, const Route* route) noexcept nogil:
 
 
 cdef inline bint may_have_moved(
-    const Ud* ud, const Route* route, const Peer* peer, int64_t now_ns,
+    const Ud* ud, const Route* route, const Packet* packet, int64_t now_ns,
 ) noexcept nogil:
     # Whether nothing that we send arrives. A peer that is only paused is checked ever less often.
+    cdef PeerHealth peer = core_peer_health(packet)
     return (
-        peer.waiting and peer.timeout_ns << (peer.backoff // 2) >= SLOW_PROBES_NS
-        and ud.port.is_ethernet
-        and now_ns - max(peer.arrived_sent_ns, route.resolved_ns)
+        peer.backed_off_ns >= SLOW_PROBES_NS and ud.port.is_ethernet
+        and now_ns - max(peer.delivered_ns, route.resolved_ns)
         > REFRESH_NS + peer.silence_ns // 4)
 
 
@@ -118,7 +117,7 @@ cdef public Route* routes_find(Ud* ud, const Packet* packet, int64_t now_ns) noe
         elif not ready:
             list_remove(&ud.releasing, &route.releasing)
             resolve_afresh(ud, route, RANK_ADDRESS if route.failures == 0 else RANK_RETRY)
-        elif may_have_moved(ud, route, packet.peer, now_ns):
+        elif may_have_moved(ud, route, packet, now_ns):
             route.resolved_ns = now_ns
             resolve_afresh(ud, route, RANK_RETRY)
         else:

@@ -8,9 +8,8 @@ from libc.string cimport memset
 from posix.ioctl cimport ioctl
 
 from cext.base.log cimport LOG_WARN, log_write
-from cext.core.api cimport Packet, core_departed
+from cext.core.api cimport TX_QUEUE_MAX, Core, Packet, core_departed
 from cext.core.packet cimport PATHS_MAX
-from cext.core.state cimport LANE_MAX, Core
 from cext.wire.sockets cimport (
     CMSG_DATA, CMSG_FIRSTHDR, CMSG_NXTHDR, MSG_ERRQUEUE, SO_TIMESTAMPING, SOL_SOCKET, cmsghdr,
     epoll_event, epoll_wait, msghdr, recvmsg)
@@ -31,15 +30,15 @@ cdef void depart(Udp* udp, Core* core, Departure* departure, int64_t left_ns) no
         core_departed(core, departure.ticket + chunk, left_ns)
     departure.sent_ns = 0
     while (udp.departure_first != udp.departure_next
-           and udp.departures[udp.departure_first % LANE_MAX].sent_ns == 0):
+           and udp.departures[udp.departure_first % TX_QUEUE_MAX].sent_ns == 0):
         udp.departure_first += 1
 
 
 cdef public void udp_departing(
     Udp* udp, Core* core, const Packet* first, uint32_t chunks, int64_t sent_ns,
 ) noexcept nogil:
-    cdef Departure* departure = &udp.departures[udp.departure_next % LANE_MAX]
-    if udp.departure_next - udp.departure_first == LANE_MAX:
+    cdef Departure* departure = &udp.departures[udp.departure_next % TX_QUEUE_MAX]
+    if udp.departure_next - udp.departure_first == TX_QUEUE_MAX:
         depart(udp, core, departure, sent_ns)
     udp.departure_next += 1
     departure.sent_ns = sent_ns
@@ -52,7 +51,7 @@ cdef Departure* oldest_on(Udp* udp, uint32_t path) noexcept nogil:
     cdef uint32_t index = udp.departure_first
     cdef Departure* departure
     while index != udp.departure_next:
-        departure = &udp.departures[index % LANE_MAX]
+        departure = &udp.departures[index % TX_QUEUE_MAX]
         if departure.sent_ns != 0 and departure.path == path:
             return departure
         index += 1
@@ -78,7 +77,7 @@ cdef bint read_timestamp(Udp* udp, Core* core, uint32_t path, int64_t epoch_ns) 
 
 
 cdef bint settle_overdue(Udp* udp, Core* core, int64_t epoch_ns) noexcept nogil:
-    cdef Departure* oldest = &udp.departures[udp.departure_first % LANE_MAX]
+    cdef Departure* oldest = &udp.departures[udp.departure_first % TX_QUEUE_MAX]
     cdef int queued = 1
     if udp.departure_first == udp.departure_next or (
             udp.timestamps_missed < 0 and core.now_ns - oldest.sent_ns < OVERDUE_NS):

@@ -9,10 +9,10 @@ from posix.stdlib cimport posix_memalign
 from posix.unistd cimport close
 
 from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
+from cext.core.api cimport Config
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, PACKET_BYTES_MAX, PACKET_BYTES_MIN, PATHS_MAX, WIRE_UDP,
     Address, address_is_ipv4)
-from cext.core.state cimport Config
 from cext.wire.interface cimport Device, Wire, WireOptions, address_format
 from cext.wire.profiles cimport UDP_BURST_MIN, UDP_JITTER_NS, UDP_REFILL_NS
 from cext.wire.sockets cimport (

@@ -5,8 +5,7 @@ from libc.string cimport memcpy
 
 from cext.base.clock cimport clock_ns
 from cext.base.fault cimport Fault
-from cext.core.api cimport Arrival, core_advance, core_receive
-from cext.core.state cimport Core
+from cext.core.api cimport Arrival, Core, core_advance, core_receive
 from cext.wire.interface cimport Wire
 from cext.wire.sockets cimport (
     CMSG_DATA, CMSG_FIRSTHDR, CMSG_NXTHDR, IPPROTO_UDP, SOL_SOCKET, SocketAddress,

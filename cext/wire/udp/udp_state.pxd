@@ -6,9 +6,8 @@ from posix.uio cimport iovec
 
 from cext.base.clock cimport timespec_ns
 from cext.base.fault cimport Fault
-from cext.core.api cimport Packet
+from cext.core.api cimport TX_QUEUE_MAX, Core, Packet
 from cext.core.packet cimport PATHS_MAX, Address
-from cext.core.state cimport LANE_MAX, Core
 from cext.wire.interface cimport Device, Wire
 from cext.wire.sockets cimport SocketAddress, mmsghdr
 
@@ -44,7 +43,7 @@ cdef struct Udp:
 
     # A ring, oldest first. Unused if the interface has no queue, or gives no timestamps.
     bint timestamping
-    Departure departures[LANE_MAX]
+    Departure departures[TX_QUEUE_MAX]
     uint32_t departure_first
     uint32_t departure_next
     int64_t timestamps_missed   # lately, less those that came

@@ -9,9 +9,8 @@ from posix.uio cimport iovec
 from cext.base.clock cimport clock_ns
 from cext.base.fault cimport Fault
 from cext.base.log cimport LOG_WARN, log_write
-from cext.core.api cimport Packet, core_advance, core_departed, core_transmit
+from cext.core.api cimport Core, Packet, core_advance, core_departed, core_transmit
 from cext.core.packet cimport Address
-from cext.core.state cimport Core
 from cext.wire.interface cimport Wire, address_format
 from cext.wire.sockets cimport (
     CMSG_DATA, CMSG_LEN, CMSG_SPACE, IP_PKTINFO, IP_TOS, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP,

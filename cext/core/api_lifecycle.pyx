@@ -1,0 +1,128 @@
+# Implements the making, shutting down and freeing of a core, from api.pxd.
+
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
+
+from cext.base.fault cimport E_CANCELLED, Fault, fault_set
+from cext.base.list cimport list_first
+from cext.base.pool cimport SLOT_BITS, pool_at, pool_destroy, pool_init
+from cext.base.rng cimport random_seed
+from cext.core.cc.budget cimport budget_init
+from cext.core.cc.credit cimport credit_init
+from cext.core.cc.pacer cimport pacer_init
+from cext.core.cc.tx_queue cimport tx_queue_init
+from cext.core.conn.control_tx cimport control_tx_is_drained
+from cext.core.conn.flow cimport Flow
+from cext.core.conn.session cimport sessions_destroy, sessions_init
+from cext.core.context cimport Config, Core, core_note_event
+from cext.core.message.recv_queue cimport RecvFlow, recv_flow_free_indexes
+from cext.core.message.request cimport requests_init, requests_on_quiesced
+from cext.core.message.send_queue cimport SendFlow, send_flow_free_indexes
+from cext.core.packet cimport NAME_BYTES
+from cext.core.pipe.pipes cimport pipes_abandon, pipes_init, pipes_quiesced
+from cext.core.state cimport Peer, State, peer_at
+from cext.core.stats cimport PeerStats, Records, core_record_bytes
+from cext.core.teardown cimport flow_cancel, peer_drop
+from cext.core.tuning cimport tuning_defaults
+
+
+cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nogil:
+    cdef State* state = <State*>calloc(1, sizeof(State))
+    if state == NULL:
+        return NULL
+    cdef Core* core = &state.core
+    core.config = config[0]
+    core.config.name[NAME_BYTES - 1] = 0
+    core.config.tuning = &core.tuning
+    if config.tuning != NULL:
+        core.tuning = config.tuning[0]
+    else:
+        tuning_defaults(&core.tuning)
+    core.now_ns = now_ns
+    random_seed(core.rng, config.seed, 1)
+    random_seed(core.secret_rng, config.seed, 2)
+    # An origin near its wrap puts the pools' stamps as near to theirs.
+    cdef uint64_t stamp = (<uint64_t>1 << (64 - SLOT_BITS)) - (<uint64_t>1 << 32) + config.origin
+    cdef Records sizes
+    core_record_bytes(config, &sizes)
+    sessions_init(&state.sessions, core, sizes.peers)
+    requests_init(&state.requests, core, stamp)
+    pipes_init(&state.pipes, core, stamp)
+    pool_init(&state.flows, sizes.flows, stamp)
+    pool_init(&state.listeners, sizes.listeners, stamp)
+    pool_init(&state.posted_buffers, sizes.posted_buffers, stamp)
+    pool_init(&state.unexpected_messages, sizes.unexpected_messages, stamp)
+    pool_init(&state.segments, sizes.segments, stamp)
+    pool_init(&state.sents, sizes.sents, stamp)
+    pool_init(&state.former_peers, sizeof(PeerStats), stamp)
+    pacer_init(&state.pacer, core)
+    tx_queue_init(&state.tx_queue, core)
+    budget_init(&state.budget, core)
+    credit_init(&state.credit, &state.budget)
+    return core
+
+
+cdef public void core_destroy(Core* core) noexcept nogil:
+    cdef State* state = <State*>core
+    cdef Flow* flow
+    cdef uint32_t slot
+    for slot in range(state.flows.slots):
+        flow = <Flow*>pool_at(&state.flows, slot)
+        if flow != NULL and flow.sending:
+            send_flow_free_indexes(<SendFlow*>flow)
+        elif flow != NULL:
+            recv_flow_free_indexes(<RecvFlow*>flow)
+    sessions_destroy(&state.sessions)
+    pool_destroy(&state.requests.records)
+    pool_destroy(&state.pipes.records)
+    pool_destroy(&state.flows)
+    pool_destroy(&state.listeners)
+    pool_destroy(&state.posted_buffers)
+    pool_destroy(&state.unexpected_messages)
+    pool_destroy(&state.segments)
+    pool_destroy(&state.sents)
+    pool_destroy(&state.former_peers)
+    free(state)
+
+
+cdef public void core_shutdown(Core* core) noexcept nogil:
+    cdef State* state = <State*>core
+    cdef Peer* peer
+    cdef uint32_t slot
+    if not core.closing.code:
+        fault_set(&core.closing, E_CANCELLED, "the engine on %s has shut down", core.config.name)
+    for slot in range(state.sessions.records.slots):
+        peer = peer_at(state, slot)
+        while peer != NULL and peer.session.flows.first != NULL:
+            flow_cancel(
+                state, <Flow*>list_first(&peer.session.flows),
+                "closed because the engine shut down")
+    core_note_event(core)
+
+
+cdef public bint core_is_drained(const Core* core) noexcept nogil:
+    cdef const State* state = <const State*>core
+    cdef const Peer* peer
+    cdef uint32_t slot
+    for slot in range(state.sessions.records.slots):
+        peer = peer_at(state, slot)
+        if peer != NULL and peer.session.established and not control_tx_is_drained(
+                &peer.control_tx):
+            return False
+    return True
+
+
+cdef public void core_leave(Core* core) noexcept nogil:
+    core_shutdown(core)
+    (<State*>core).leaving = True
+
+
+cdef public void core_fail(Core* core, const Fault* fault) noexcept nogil:
+    cdef State* state = <State*>core
+    cdef uint32_t slot
+    core.closing = fault[0]
+    for slot in range(state.sessions.records.slots):
+        if peer_at(state, slot) != NULL:
+            peer_drop(state, peer_at(state, slot), fault)
+    pipes_abandon(&state.pipes)
+    requests_on_quiesced(&state.requests, pipes_quiesced(&state.pipes))

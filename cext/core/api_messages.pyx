@@ -1,0 +1,116 @@
+# Implements the sends and receives of api.pxd.
+
+from libc.stdint cimport uint32_t, uint64_t
+
+from cext.base.fault cimport E_USAGE, OK, Fault, fault_set
+from cext.base.pool cimport pool_at
+from cext.core.cc.credit cimport credit_speculate
+from cext.core.conn.flow cimport Flow
+from cext.core.conn.liveness cimport liveness_postpone_probe
+from cext.core.context cimport Core
+from cext.core.deadlines cimport deadlines_update
+from cext.core.message.recv_queue cimport recv_move, recv_queue_cancel, recv_queue_post
+from cext.core.message.request cimport (
+    Buffer, Place, Request, request_create, request_explain, request_free, request_is_live)
+from cext.core.message.send_queue cimport (
+    send_move, send_queue_cancel, send_queue_on_ready, send_queue_submit)
+from cext.core.sending cimport schedule_backlog
+from cext.core.state cimport Peer, State, peer_of
+from cext.core.teardown cimport flow_cancel
+
+
+cdef inline void expect_replies(State* state, Peer* peer, uint32_t requests) noexcept nogil:
+    # A peer is probed only while something is pending, so start that with its first requests.
+    if peer.session.pending == requests:
+        if not peer.liveness.waiting:
+            liveness_postpone_probe(&peer.liveness, state.core.now_ns)
+        deadlines_update(state, peer)
+
+
+cdef public int core_send(
+    Core* core, Flow* flow, const Buffer* buffer, Request** request, Fault* fault,
+) noexcept nogil:
+    cdef State* state = <State*>core
+    if not flow.sending:
+        return fault_set(
+            fault, E_USAGE, "this flow only receives; connect another one to send to its peer")
+    if request_create(&state.requests, flow, buffer, 1, request, fault):
+        return fault.code
+    cdef Peer* peer = peer_of(flow)
+    cdef uint64_t backlog = peer.send_queue.backlog
+    expect_replies(state, peer, 1)
+    send_queue_submit(&peer.send_queue, request[0])
+    schedule_backlog(core, peer, backlog)
+    return OK
+
+
+cdef public void core_send_ready(
+    Core* core, Request* request, uint64_t unready_bytes,
+) noexcept nogil:
+    if not request_is_live(request):
+        return
+    cdef Peer* peer = peer_of(request.flow)
+    cdef uint64_t backlog = peer.send_queue.backlog
+    send_queue_on_ready(&peer.send_queue, request, unready_bytes)
+    schedule_backlog(core, peer, backlog)
+
+
+cdef public int core_recv(
+    Core* core, Flow* flow, const Buffer* buffers, int count, Request** request, Fault* fault,
+) noexcept nogil:
+    cdef State* state = <State*>core
+    if flow.sending:
+        return fault_set(
+            fault, E_USAGE, "this flow only sends; accept another one to receive from its peer")
+    if request_create(&state.requests, flow, buffers, count, request, fault):
+        return fault.code
+    cdef Peer* peer = peer_of(flow)
+    expect_replies(state, peer, count)
+    recv_queue_post(&peer.recv_queue, request[0])
+    credit_speculate(&state.credit, &peer.grants, peer.recv_queue.posted_chunks)
+    return OK
+
+
+cdef public int core_explain(const Request* request, Fault* fault) noexcept nogil:
+    return request_explain(request, fault)
+
+
+cdef public void core_release(Core* core, Request* request) noexcept nogil:
+    cdef State* state = <State*>core
+    if not request.done:
+        flow_cancel(state, request.flow, "ended because one of its requests was abandoned")
+    request_free(&state.requests, &state.flows, request)
+
+
+cdef public uint64_t core_deregister(Core* core, void* region) noexcept nogil:
+    cdef State* state = <State*>core
+    cdef Request* request
+    cdef uint32_t slot
+    cdef uint64_t dma_ticket = 0
+    # Flows can far outnumber requests, so look through the requests.
+    for slot in range(state.requests.records.slots):
+        request = <Request*>pool_at(&state.requests.records, slot)
+        if request == NULL or request.buffer.region != region:
+            continue
+        if request_is_live(request):
+            flow_cancel(state, request.flow, "ended because memory in use was deregistered")
+        dma_ticket = max(dma_ticket, request.flow.dma_ticket)
+    return dma_ticket
+
+
+cdef public bint core_cancel_send(Core* core, Request* request) noexcept nogil:
+    return request_is_live(request) and send_queue_cancel(
+        &peer_of(request.flow).send_queue, request)
+
+
+cdef public void core_cancel_recv(Core* core, Request* request) noexcept nogil:
+    if request_is_live(request):
+        recv_queue_cancel(&peer_of(request.flow).recv_queue, request)
+
+
+cdef public void core_move_send(Request* request, char* data) noexcept nogil:
+    send_move(request, data)
+
+
+cdef public void core_move_recv(Request* request, Place place, void* context) noexcept nogil:
+    recv_move(request, place, context)

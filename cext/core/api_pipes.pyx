@@ -1,0 +1,119 @@
+# Implements pipe_api.pxd: what a wire with pipes reports to the core.
+
+from libc.stdint cimport uint32_t, uint64_t
+
+from cext.base.fault cimport E_DEVICE, Fault, fault_set
+from cext.base.list cimport list_first, list_next
+from cext.base.pool cimport pool_at
+from cext.core.conn.schedule cimport schedule_probes
+from cext.core.context cimport Core
+from cext.core.loss.recovery cimport Sent, sent_on_refused
+from cext.core.message.request cimport requests_on_quiesced
+from cext.core.message.send_queue cimport send_queue_lacks_credit
+from cext.core.packet cimport QpInfo
+from cext.core.pipe.commands cimport QP_CONNECT, QP_DESTROY, QpCommand
+from cext.core.pipe.pipe_pool cimport pipe_pool_on_connected
+from cext.core.pipe.pipes cimport (
+    PIPE_CLOSING, Pipe, Pipes, pipe_announce, pipe_close, pipe_fence, pipe_on_command_done,
+    pipe_on_connected, pipe_release, pipes_find, pipes_next_command, pipes_quiesced)
+from cext.core.pipe_events cimport pipes_back_off, pipes_grow
+from cext.core.state cimport Peer, State
+from cext.core.teardown cimport flow_end, peer_fail
+
+
+cdef public bint core_has_qp_commands(const Core* core) noexcept nogil:
+    return (<const State*>core).pipes.commands.first != NULL
+
+
+cdef public bint core_next_qp_command(Core* core, QpCommand* command) noexcept nogil:
+    return pipes_next_command(&(<State*>core).pipes, command)
+
+
+cdef inline Peer* owner_of(const Pipe* pipe) noexcept nogil:
+    return <Peer*>pipe.peer.due.session
+
+
+cdef void start_using(State* state, Peer* peer, Pipe* pipe) noexcept nogil:
+    if peer.pipes.ready == 0 and send_queue_lacks_credit(&peer.send_queue):
+        schedule_probes(&peer.due, 1)       # declares the demand that waited for a pipe
+    pipe_on_connected(pipe)
+    pipe_pool_on_connected(&peer.pipe_pool)
+    pipes_grow(state, peer)
+
+
+cdef public void core_qp_command_done(
+    Core* core, uint64_t pipe_id, void* qp, const QpInfo* local, const char* error,
+) noexcept nogil:
+    cdef State* state = <State*>core
+    cdef Pipe* pipe = pipes_find(&state.pipes, pipe_id)
+    if pipe == NULL or pipe.command == 0 or pipe.command_node.owner != NULL:
+        return
+    cdef int kind = pipe.command
+    cdef bint closing = pipe.state == PIPE_CLOSING
+    cdef bint had_ticket = pipe.dma_ticket != 0
+    pipe_on_command_done(&state.pipes, pipe, qp, error)
+    if closing:
+        if kind == QP_DESTROY and had_ticket:
+            requests_on_quiesced(&state.requests, pipes_quiesced(&state.pipes))
+    elif error != NULL:
+        if pipe.outgoing:
+            pipes_back_off(state, owner_of(pipe))
+        pipe_close(&state.pipes, pipe)
+    elif kind == QP_CONNECT:
+        start_using(state, owner_of(pipe), pipe)
+    else:
+        pipe_announce(pipe, local)
+
+
+cdef public void core_pipe_released(Core* core, uint64_t pipe_id, uint32_t chunks) noexcept nogil:
+    cdef Pipes* pipes = &(<State*>core).pipes
+    cdef Pipe* pipe = pipes_find(pipes, pipe_id)
+    if pipe != NULL:
+        pipe_release(pipes, pipe, min(chunks, pipe.queued))
+
+
+cdef public void core_pipe_broke(Core* core, uint64_t pipe_id) noexcept nogil:
+    cdef Pipes* pipes = &(<State*>core).pipes
+    if pipes_find(pipes, pipe_id) != NULL:
+        pipe_fence(pipes, pipes_find(pipes, pipe_id))
+
+
+cdef public void core_pipes_broke(Core* core) noexcept nogil:
+    cdef Pipes* pipes = &(<State*>core).pipes
+    cdef uint32_t slot
+    for slot in range(pipes.records.slots):
+        if pool_at(&pipes.records, slot) != NULL:
+            pipe_fence(pipes, <Pipe*>pool_at(&pipes.records, slot))
+
+
+cdef public void core_pipe_refused(
+    Core* core, uint64_t pipe_id, uint32_t preceding, const char* why,
+) noexcept nogil:
+    cdef State* state = <State*>core
+    cdef Pipe* pipe = pipes_find(&state.pipes, pipe_id)
+    cdef Fault fault
+    if pipe == NULL or pipe.peer == NULL:
+        return
+    cdef Peer* peer = owner_of(pipe)
+    cdef uint64_t ordinal = pipe.chunks - pipe.queued + preceding
+    cdef Sent* sent = <Sent*>list_first(&peer.recovery.chunks)
+    while sent != NULL and (sent.pipe != pipe_id or sent.ordinal != ordinal):
+        sent = <Sent*>list_next(&sent.node)
+    pipe_fence(&state.pipes, pipe)
+    if sent == NULL or not sent_on_refused(sent, core.tuning.pipes.refusals_max):
+        return
+    if sent.chunk.request != NULL:
+        fault_set(
+            &fault, E_DEVICE, "peer %s (seen from %s) %s", peer.session.name, core.config.name, why)
+        flow_end(state, sent.chunk.request.flow, &fault)
+    else:
+        # Not even a bare header gets through, and later chunks cannot be acknowledged without it.
+        peer_fail(state, peer, E_DEVICE, why)
+
+
+cdef public bint core_dma_pending(const Core* core, uint64_t ticket) noexcept nogil:
+    return ticket > (<const State*>core).requests.quiesced
+
+
+cdef public uint64_t core_dma_ticket(const Core* core) noexcept nogil:
+    return (<const State*>core).pipes.dma_tickets

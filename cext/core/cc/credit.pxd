@@ -1,0 +1,76 @@
+# Granting credit: how a receiver shares its budget (budget.pxd) among senders.
+#
+# As in Homa and EQDS, a sender declares its demand, and may send chunks up to its grant. Both count
+# from the start of the session, so a lost grant is repaired by the next. Unlike Homa's, senders of
+# one priority take turns, whatever they have left; and the latest grant holds even if it is lower,
+# so credit can be taken back from a silent peer without waiting for it.
+#
+# Credit for declared demand is granted only while less than the budget is outstanding. Speculative
+# credit and eager allowances each have a share of the budget on top of that.
+
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+
+from cext.base.list cimport List, ListNode
+from cext.core.cc.budget cimport Budget
+from cext.core.cc.delay cimport Delay
+from cext.core.conn.schedule cimport Due
+from cext.core.context cimport Core
+from cext.core.message.priority_rr cimport PriorityRr, RrNode
+from cext.core.packet cimport PRIORITIES, Header, ahead
+
+cdef struct Credit:
+    const Core* core
+    Budget* budget
+    PriorityRr grant_queue  # senders that want credit and may have more
+    List speculating        # senders with speculative credit, oldest grant first
+    uint32_t outstanding    # the sum of every sender's
+    uint32_t speculative    # the sum of every sender's
+    uint32_t active[PRIORITIES]     # senders with unmet demand, by priority
+    uint8_t active_levels   # bit i: active[i] is not 0
+
+cdef struct Grants:
+    # One sender's account, in chunks.
+    Due* due
+    const Delay* delay
+    RrNode turn             # in Credit.grant_queue
+    ListNode speculating
+    uint32_t demand
+    uint32_t granted
+    uint32_t received
+    uint32_t outstanding    # granted for declared demand, and not yet arrived
+    uint32_t speculative    # granted beyond demand
+    uint16_t window         # the sender's
+    uint8_t priority        # of the sender's most urgent chunk
+    int active_level        # the priority under which Credit.active counts it, plus one; or 0
+    bint parked             # its credit was reclaimed, and it gets no more until it sends a packet
+    int64_t granted_ns      # the last sign that its credit is in use
+    uint64_t reclaims
+
+cdef extern void credit_init(Credit* credit, Budget* budget) noexcept nogil
+cdef extern void grants_init(
+    Grants* grants, Due* due, const Delay* delay, uint32_t origin) noexcept nogil
+# Takes the demand from a packet that is newer than any before it.
+cdef extern void credit_on_demand(
+    Credit* credit, Grants* grants, const Header* header) noexcept nogil
+# Counts a chunk's first arrival.
+cdef extern void credit_on_chunk(Credit* credit, Grants* grants) noexcept nogil
+# Grants one chunk to the sender whose turn it is, and returns its account. NULL if nobody wants
+# credit, or the budget is spent.
+cdef extern Grants* credit_grant_next(Credit* credit) noexcept nogil
+# Grants ahead of demand for the buffers that are posted for a sender, if nobody is waiting.
+cdef extern void credit_speculate(
+    Credit* credit, Grants* grants, uint64_t posted_chunks) noexcept nogil
+# The bytes of eager messages that each of so many senders may have on their way.
+cdef extern uint32_t credit_eager_allowance(const Credit* credit, uint32_t senders) noexcept nogil
+# When the sender's unused credit is to be reclaimed, or NEVER.
+cdef extern int64_t credit_deadline(const Credit* credit, const Grants* grants) noexcept nogil
+cdef extern void credit_reclaim(Credit* credit, Grants* grants) noexcept nogil
+cdef extern void credit_remove(Credit* credit, Grants* grants) noexcept nogil
+
+
+cdef inline bint credit_can_grant(const Credit* credit) noexcept nogil:
+    return credit.grant_queue.occupied != 0 and credit.outstanding < <uint32_t>credit.budget.chunks
+
+
+cdef inline bint grants_await_credit(const Grants* grants) noexcept nogil:
+    return ahead(grants.demand, grants.granted) > 0 and not grants.parked

@@ -1,0 +1,190 @@
+from cext.base.bits cimport lowest_bit
+from cext.base.check cimport check
+from cext.base.list cimport list_append, list_first, list_remove
+from cext.core.cc.budget cimport budget_on_exhausted, budget_on_idle
+from cext.core.conn.schedule cimport schedule_ack
+from cext.core.context cimport NEVER, scaled, wire_has_pipes
+from cext.core.message.priority_rr cimport rr_add, rr_remove, rr_take
+from cext.core.packet cimport DATA_HEADER_BYTES, EAGER_ALLOWANCE_MAX
+from cext.core.tuning cimport CreditTuning
+
+
+cdef public void credit_init(Credit* credit, Budget* budget) noexcept nogil:
+    credit.core = budget.core
+    credit.budget = budget
+
+
+cdef public void grants_init(
+    Grants* grants, Due* due, const Delay* delay, uint32_t origin,
+) noexcept nogil:
+    grants.due = due
+    grants.delay = delay
+    grants.demand = grants.granted = grants.received = origin
+
+
+cdef inline uint32_t fair_share(const Credit* credit, const Grants* grants) noexcept nogil:
+    # A slow sender must not sit on credit that others could use, or that its own window could not.
+    cdef const CreditTuning* tuning = &credit.core.tuning.credit
+    cdef uint32_t equals = credit.active[grants.priority]
+    cdef uint32_t budget = <uint32_t>credit.budget.chunks
+    cdef int most = min(
+        (budget // equals if equals > 1 else budget) + tuning.share_spare_chunks,
+        grants.window + tuning.window_spare_chunks)
+    cdef uint32_t more_urgent = credit.active_levels & ((1 << grants.priority) - 1)
+    # With pipes the budget can exceed one window, and the rest would queue before urgent chunks.
+    if more_urgent and wire_has_pipes(credit.core) and credit.active[lowest_bit(more_urgent)] == 1:
+        return min(most, max(1, ahead(
+            scaled(budget, tuning.piped_less_urgent_share),
+            credit.outstanding - grants.outstanding)))
+    return most
+
+
+cdef inline void requeue(Credit* credit, Grants* grants) noexcept nogil:
+    if grants_await_credit(grants) and grants.outstanding < fair_share(credit, grants):
+        rr_add(&credit.grant_queue, &grants.turn, grants, grants.priority)
+    else:
+        rr_remove(&credit.grant_queue, &grants.turn)
+
+
+cdef inline void count_active(Credit* credit, int level, int change) noexcept nogil:
+    credit.active[level] += change
+    credit.active_levels = (
+        credit.active_levels & ~(1 << level) | (credit.active[level] != 0) << level)
+
+
+cdef void rebalance(Credit* credit, Grants* grants) noexcept nogil:
+    # Derives the rest of the account, and the totals, from demand, granted and received.
+    check(credit.outstanding >= grants.outstanding, "the total holds each sender's credit")
+    check(credit.speculative >= grants.speculative, "the total holds each speculative grant")
+    if ahead(grants.received, grants.granted) > 0:
+        grants.granted = grants.received
+    if ahead(grants.received, grants.demand) > 0:
+        grants.demand = grants.received
+    cdef uint32_t wanted = grants.demand - grants.received
+    cdef uint32_t held = grants.granted - grants.received
+    cdef uint32_t outstanding = min(wanted, held)
+    if outstanding != 0 and grants.outstanding == 0:
+        grants.granted_ns = credit.core.now_ns
+    credit.outstanding += outstanding - grants.outstanding
+    credit.speculative += held - outstanding - grants.speculative
+    grants.outstanding = outstanding
+    grants.speculative = held - outstanding
+    if grants.speculative == 0:
+        list_remove(&credit.speculating, &grants.speculating)
+    elif grants.speculating.owner == NULL:
+        list_append(&credit.speculating, &grants.speculating, grants)
+
+    cdef int level = grants.priority + 1 if wanted != 0 and not grants.parked else 0
+    if level != grants.active_level:
+        if grants.active_level != 0:
+            count_active(credit, grants.active_level - 1, -1)
+        if level != 0:
+            count_active(credit, level - 1, 1)
+        grants.active_level = level
+    requeue(credit, grants)
+    # Reclaimed credit is not idleness: a slow link has its credit reclaimed until its gap is known.
+    if wanted == 0 and credit.outstanding == 0 and credit.grant_queue.occupied == 0:
+        budget_on_idle(credit.budget)
+
+
+cdef public void credit_on_demand(
+    Credit* credit, Grants* grants, const Header* header,
+) noexcept nogil:
+    if (header.demand == grants.demand and header.window == grants.window
+            and header.priority == grants.priority and not grants.parked):
+        return
+    grants.demand = header.demand
+    grants.window = header.window
+    grants.priority = header.priority % PRIORITIES
+    grants.parked = False
+    rebalance(credit, grants)
+
+
+cdef public void credit_on_chunk(Credit* credit, Grants* grants) noexcept nogil:
+    grants.received += 1
+    grants.granted_ns = credit.core.now_ns
+    if grants.outstanding > 1:      # the usual case, in which little of the account changes
+        grants.outstanding -= 1
+        credit.outstanding -= 1
+        requeue(credit, grants)
+    else:
+        rebalance(credit, grants)
+
+
+cdef public Grants* credit_grant_next(Credit* credit) noexcept nogil:
+    cdef Grants* grants
+    while credit.grant_queue.occupied != 0:
+        if not credit_can_grant(credit):
+            budget_on_exhausted(credit.budget)
+            return NULL
+        grants = <Grants*>rr_take(&credit.grant_queue, credit.core)
+        if grants.outstanding < fair_share(credit, grants):
+            check(grants_await_credit(grants), "credit is granted only for declared demand")
+            if grants.outstanding == 0:
+                grants.granted_ns = credit.core.now_ns
+            grants.granted += 1
+            grants.outstanding += 1
+            credit.outstanding += 1
+            requeue(credit, grants)
+            return grants
+    return NULL
+
+
+cdef inline int64_t reclaim_time(const Credit* credit, const Grants* grants) noexcept nogil:
+    cdef int64_t round_ns = scaled(credit.budget.gap_ns, credit.budget.chunks)
+    return grants.granted_ns + credit.core.tuning.credit.reclaim_rounds * (
+        grants.delay.timeout_ns + round_ns)
+
+
+cdef public void credit_speculate(
+    Credit* credit, Grants* grants, uint64_t posted_chunks,
+) noexcept nogil:
+    if credit.grant_queue.occupied != 0 or ahead(grants.demand, grants.granted) > 0:
+        return
+    cdef uint32_t limit = <uint32_t>(
+        credit.budget.chunks * credit.core.tuning.credit.speculative_share)
+    cdef uint32_t wanted = min(posted_chunks, <uint64_t>limit)
+    cdef uint32_t held = grants.outstanding + grants.speculative
+    cdef Grants* oldest
+    if held >= wanted:
+        return
+    # Take back speculative credit that others have left unused for too long.
+    list_remove(&credit.speculating, &grants.speculating)
+    while credit.speculative + wanted - held > limit:
+        oldest = <Grants*>list_first(&credit.speculating)
+        if oldest == NULL or credit.core.now_ns < reclaim_time(credit, oldest):
+            break
+        oldest.granted -= oldest.speculative
+        rebalance(credit, oldest)
+        schedule_ack(oldest.due)
+    if credit.speculative < limit:
+        grants.granted += min(wanted - held, limit - credit.speculative)
+        if grants.outstanding == 0:
+            grants.granted_ns = credit.core.now_ns
+    rebalance(credit, grants)
+
+
+cdef public uint32_t credit_eager_allowance(const Credit* credit, uint32_t senders) noexcept nogil:
+    cdef const Core* core = credit.core
+    cdef double total = credit.budget.chunks * (
+        core.config.packet_bytes - DATA_HEADER_BYTES) * core.tuning.credit.eager_share
+    return <uint32_t>min(total / senders, <double>EAGER_ALLOWANCE_MAX)
+
+
+cdef public int64_t credit_deadline(const Credit* credit, const Grants* grants) noexcept nogil:
+    return reclaim_time(credit, grants) if grants.outstanding != 0 else NEVER
+
+
+cdef public void credit_reclaim(Credit* credit, Grants* grants) noexcept nogil:
+    grants.granted = grants.received
+    grants.parked = True
+    grants.reclaims += 1
+    rebalance(credit, grants)
+
+
+cdef public void credit_remove(Credit* credit, Grants* grants) noexcept nogil:
+    grants.demand = grants.granted = grants.received
+    rebalance(credit, grants)
+    check(
+        grants.turn.node.owner == NULL and grants.speculating.owner == NULL,
+        "a sender without demand or credit is in no list")

@@ -1,0 +1,116 @@
+# When to probe a peer, and when to give it up. This is QUIC's probe timeout, with keep-alives.
+#
+# No timer declares a chunk lost. It only sends a probe, whose ACK is the evidence, so a peer that
+# is merely descheduled costs a few headers. Time counts against a peer only from one probe to the
+# next, so an engine that was itself stopped blames nobody.
+
+from libc.stdint cimport int64_t, uint32_t
+
+from cext.core.conn.session cimport Session
+from cext.core.context cimport NEVER, Config, Core, scaled
+from cext.core.tuning cimport LivenessTuning
+
+cdef struct Liveness:
+    const Session* session
+    bint waiting            # the peer owes us an ACK or a grant
+    int backoff             # probes since the last progress
+    int64_t heard_ns        # when a packet last came
+    int64_t probed_ns       # the later of the last probe and the start of the wait
+    int64_t silence_ns      # time for which the peer was probed and sent nothing
+    int64_t stuck_ns        # time in which it sent packets but did not acknowledge stuck_sequence
+    int64_t stuck_checked_ns
+    uint32_t stuck_sequence
+
+# Adds the time since the last probe to the silence. `timeout_ns`, here and below, is how long an
+# ACK may reasonably take.
+cdef extern void liveness_count_silence(Liveness* liveness, int64_t timeout_ns) noexcept nogil
+# Counts the time for which the oldest unacknowledged sequence number has stayed the same.
+# `delivered_ns` is when the newest packet that is known to have arrived was sent.
+cdef extern void liveness_count_stuck(
+    Liveness* liveness, uint32_t oldest, int64_t delivered_ns) noexcept nogil
+# If the peer is to be given up, returns a fault code, and says why in words that follow its name.
+cdef extern int liveness_diagnose(
+    const Liveness* liveness, int64_t delivered_ns, char* why, size_t size) noexcept nogil
+
+
+cdef inline void liveness_init(Liveness* liveness, const Session* session) noexcept nogil:
+    liveness.session = session
+
+
+cdef inline void liveness_on_packet(Liveness* liveness, int64_t now_ns) noexcept nogil:
+    liveness.heard_ns = now_ns
+    liveness.silence_ns = 0
+
+
+cdef inline void liveness_postpone_probe(Liveness* liveness, int64_t now_ns) noexcept nogil:
+    liveness.probed_ns = now_ns
+
+
+cdef inline void liveness_on_progress(Liveness* liveness, int64_t now_ns) noexcept nogil:
+    liveness.probed_ns = now_ns
+    liveness.backoff = 0
+
+
+cdef inline void liveness_on_probe(Liveness* liveness) noexcept nogil:
+    cdef const Core* core = liveness.session.core
+    liveness.probed_ns = core.now_ns
+    liveness.backoff = min(liveness.backoff + 1, core.tuning.liveness.backoff_max_probes)
+
+
+cdef inline void liveness_set_waiting(Liveness* liveness, bint waiting) noexcept nogil:
+    if waiting and not liveness.waiting:
+        liveness_on_progress(liveness, liveness.session.core.now_ns)
+    liveness.waiting = waiting
+
+
+cdef inline int64_t peer_timeout(const Session* session) noexcept nogil:
+    # For how long the peer may be silent; 0 is for ever.
+    cdef const Config* config = &session.core.config
+    return config.peer_timeout_ns if session.established else config.connect_timeout_ns
+
+
+cdef inline int64_t stuck_timeout(const Session* session) noexcept nogil:
+    # A long peer timeout is for peers that pause, and one that takes our later packets has not.
+    return min(peer_timeout(session), session.core.tuning.liveness.black_hole_ns)
+
+
+cdef inline int64_t check_interval(const Session* session, int64_t timeout_ns) noexcept nogil:
+    return scaled(timeout_ns, session.core.tuning.liveness.check_timeout_share) + 1
+
+
+cdef inline int64_t liveness_backed_off(
+    const Liveness* liveness, int64_t timeout_ns,
+) noexcept nogil:
+    if liveness.backoff == 0:
+        return timeout_ns
+    return timeout_ns << (
+        liveness.backoff // liveness.session.core.tuning.liveness.probes_per_doubling)
+
+
+cdef inline int64_t probe_interval(const Liveness* liveness, int64_t timeout_ns) noexcept nogil:
+    cdef const Session* session = liveness.session
+    cdef const LivenessTuning* tuning = &session.core.tuning.liveness
+    cdef int64_t interval = tuning.keepalive_ns
+    if liveness.waiting:
+        interval = min(
+            liveness_backed_off(liveness, timeout_ns),
+            max(timeout_ns, tuning.probe_interval_max_ns))
+    if peer_timeout(session) != 0:
+        interval = min(interval, check_interval(session, peer_timeout(session)))
+    return interval
+
+
+cdef inline int64_t probe_deadline(const Liveness* liveness, int64_t timeout_ns) noexcept nogil:
+    if liveness.waiting:
+        return liveness.probed_ns + probe_interval(liveness, timeout_ns)
+    if liveness.session.pending != 0:
+        return max(liveness.probed_ns, liveness.heard_ns) + probe_interval(liveness, timeout_ns)
+    return NEVER
+
+
+cdef inline int64_t stuck_deadline(const Liveness* liveness, bint unacknowledged) noexcept nogil:
+    # This has a deadline of its own, because other traffic can keep probes from falling due.
+    cdef const Session* session = liveness.session
+    if not unacknowledged or peer_timeout(session) == 0:
+        return NEVER
+    return liveness.stuck_checked_ns + check_interval(session, stuck_timeout(session))

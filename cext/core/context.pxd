@@ -1,0 +1,115 @@
+# The part of a core that every mechanism shares, and that callers see: the configuration, the time
+# and the callbacks. The mechanisms' own state follows it in memory; see state.pxd.
+
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from cext.base.fault cimport Fault
+from cext.base.list cimport List, ListNode, list_append, list_pop, list_remove
+from cext.core.packet cimport NAME_BYTES, Address
+from cext.core.tuning cimport Tuning
+
+cdef extern from *:
+    const int64_t NEVER "INT64_MAX"
+
+cdef struct Config:
+    int wire
+    Address address
+    char name[NAME_BYTES]
+    uint32_t packet_bytes       # the largest packet the wire carries, without the wire's headers
+    uint32_t paths              # 1 to PATHS_MAX
+    uint32_t capacity           # packets the wire can hold while nobody receives; at least 4
+    uint32_t burst_max          # chunks that the wire sends more cheaply together, on one path
+    double link_bits_per_ns     # of real hardware; 0 if unknown, and then everything is measured
+    int64_t refill_ns           # how long the wire may take to notice that its queue has drained
+    int64_t jitter_ns           # delays below this can be scheduling noise; no timer is shorter
+    int64_t noise_ns            # false queueing delay, on a wire that timestamps arrivals late
+    int64_t peer_timeout_ns     # 0: never
+    int64_t connect_timeout_ns  # 0: never
+    uint32_t pipes_per_peer     # up to PIPES_MAX; 0 on a wire without pipes. See pipe_api.pxd
+    uint32_t pipes_total        # in each direction
+    uint32_t pipe_depth         # chunks that the wire can hold for one pipe
+    uint32_t pipe_chunks        # chunks that the wire can hold for all pipes together
+    int64_t stall_ns            # well beyond both a PFC pause and the time to rebuild a pipe
+    bint use_fence              # off only for tests to show the corruption that follows
+    bint use_credit             # off only to measure what credit is worth
+    bint use_window             # off only to measure what the window is worth
+    uint32_t origin             # first value of every wrapping counter; any value works
+    uint64_t seed[4]            # all randomness, ids included, comes from this
+    const Tuning* tuning        # copied by core_create; NULL takes the defaults
+
+cdef struct Callback:
+    ListNode node
+    void (*function)(Core* core, void* context) noexcept nogil  # may call anything in the core
+    void* context
+
+cdef struct Core:
+    Config config
+    Tuning tuning
+    int64_t now_ns
+    uint64_t events             # grows whenever something happens that a waiter may care about
+    Fault closing               # why no flow can be opened any more; its code is OK until then
+    char outage[128]            # the wire writes here why its own port cannot send now, or ""
+    uint64_t rng[4]
+    uint64_t secret_rng[4]      # for ids, which an observer of path choices must not predict
+    List callbacks              # core_dispatch runs all of these
+    List deferred               # core_run_deferred runs one of these
+
+
+cdef inline void core_advance(Core* core, int64_t now_ns) noexcept nogil:
+    # Tells the core the time, which is positive. An earlier time than the last is ignored.
+    core.now_ns = max(core.now_ns, now_ns)
+
+
+cdef inline void core_note_event(Core* core) noexcept nogil:
+    # Makes whoever waits on the engine test its condition again.
+    core.events += 1
+
+
+cdef inline void core_call_soon(Core* core, Callback* callback) noexcept nogil:
+    # Has the next core_dispatch run the callback, unless it is NULL or queued already.
+    if callback != NULL and callback.node.owner == NULL:
+        list_append(&core.callbacks, &callback.node, callback)
+
+
+cdef inline void core_cancel_call(Core* core, Callback* callback) noexcept nogil:
+    list_remove(&core.callbacks, &callback.node)
+
+
+cdef inline void core_defer(Core* core, Callback* callback) noexcept nogil:
+    # Has a later pass run the callback. Long work is cut up in this way, so that packets move.
+    if callback.node.owner == NULL:
+        list_append(&core.deferred, &callback.node, callback)
+
+
+cdef inline void core_cancel_deferred(Core* core, Callback* callback) noexcept nogil:
+    list_remove(&core.deferred, &callback.node)
+
+
+cdef inline bint run_first_callback(Core* core, List* callbacks) noexcept nogil:
+    cdef Callback* callback = <Callback*>list_pop(callbacks)
+    if callback != NULL:
+        callback.function(core, callback.context)
+    return callback != NULL
+
+
+cdef inline void core_dispatch(Core* core) noexcept nogil:
+    # Runs every queued callback, and with them the `notify` of each request that has become done.
+    while run_first_callback(core, &core.callbacks):
+        pass
+
+
+cdef inline bint core_run_deferred(Core* core) noexcept nogil:
+    # Runs the oldest deferred callback, and says whether there was one.
+    return run_first_callback(core, &core.deferred)
+
+
+cdef inline bint link_rate_is_known(const Core* core) noexcept nogil:
+    return core.config.link_bits_per_ns != 0
+
+
+cdef inline bint wire_has_pipes(const Core* core) noexcept nogil:
+    return core.config.pipes_per_peer != 0
+
+
+cdef inline int64_t scaled(int64_t value, double factor) noexcept nogil:
+    return <int64_t>(value * factor)

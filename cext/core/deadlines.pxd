@@ -1,0 +1,13 @@
+# Setting a peer's one timer to the earliest of its mechanisms' deadlines. timeouts.pyx acts on it.
+
+from cext.core.conn.liveness cimport liveness_on_progress
+from cext.core.state cimport Peer, State
+
+# Call it after any change that could bring a deadline nearer.
+cdef extern void deadlines_update(State* state, Peer* peer) noexcept nogil
+
+
+cdef inline void deadlines_on_progress(State* state, Peer* peer) noexcept nogil:
+    # Starts the wait for the peer afresh.
+    liveness_on_progress(&peer.liveness, state.core.now_ns)
+    deadlines_update(state, peer)

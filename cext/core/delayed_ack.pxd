@@ -1,0 +1,67 @@
+# When an ACK may wait. No timer is involved: it waits only for a packet that is sure to follow.
+
+from libc.stdint cimport int64_t, uint32_t
+
+from cext.base.list cimport list_first
+from cext.core.conn.schedule cimport schedule_ack
+from cext.core.context cimport Core, link_rate_is_known, scaled
+from cext.core.loss.sack cimport Sack
+from cext.core.message.send_queue cimport send_queue_lacks_credit
+from cext.core.sending cimport demand_of
+from cext.core.state cimport Peer, State
+from cext.core.tuning cimport AckTuning
+
+
+cdef inline uint32_t chunks_per_ack(const State* state, const Peer* peer) noexcept nogil:
+    # How many chunks of a stream one ACK serves.
+    cdef const AckTuning* tuning = &state.core.tuning.ack
+    cdef uint32_t allowed = min(<uint32_t>peer.grants.window, <uint32_t>state.budget.chunks)
+    cdef uint32_t worthwhile = tuning.known_every_chunks
+    if not link_rate_is_known(&state.core):
+        worthwhile = tuning.every_bytes // peer.session.chunk_bytes
+        if state.budget.gap_ns != 0:
+            worthwhile = max(worthwhile, <uint32_t>(
+                state.core.config.refill_ns // (tuning.per_refill * state.budget.gap_ns)))
+    return max(tuning.every_min_chunks, min(worthwhile, allowed // tuning.per_window))
+
+
+cdef inline void ack_chunk(const State* state, Peer* peer, bint more) noexcept nogil:
+    # Schedules the ACK of a chunk, unless its FLAG_MORE promises another that can share it.
+    if not (more and peer.sack.more_expected) or (
+            peer.sack.unacked_chunks >= chunks_per_ack(state, peer)):
+        schedule_ack(&peer.due)
+
+
+cdef inline bint frame_ack_may_wait(const Core* core, const Peer* peer) noexcept nogil:
+    # Where the CPU is the limit, a sender of chunks delays its ACK of the peer's frames. This is
+    # asked again with each of its chunks but the last, and with each packet that comes back.
+    cdef const AckTuning* tuning = &core.tuning.ack
+    cdef const Sack* sack = &peer.sack
+    cdef int64_t jitter_ns = core.config.jitter_ns
+    if (demand_of(peer) == 0 or send_queue_lacks_credit(&peer.send_queue)
+            or sack.end != sack.expected or peer.control_rx.early_mask != 0):
+        return False
+    if peer.send_queue.backlog == 1:
+        # The ACK of our last chunk will ask again, one short round trip from now.
+        return 0 < tuning.fast_responses_per_jitter * peer.delay.response_ns < jitter_ns
+    # Nothing waits for the ACK of a CTS, so a few of those can share one.
+    return (
+        not sack.ack_awaited and 0 < tuning.fast_gaps_per_jitter * peer.window.gap_ns < jitter_ns
+        and sack.echo_count < tuning.hold_max_segments
+        and <uint32_t>core.now_ns - sack.echoes[0].clock_ns
+        < scaled(jitter_ns, tuning.hold_max_jitters))
+
+
+cdef inline void ack_frames_if_due(const Core* core, Peer* peer) noexcept nogil:
+    if (peer.sack.echo_count != 0 and peer.sack.unacked_chunks == 0
+            and not frame_ack_may_wait(core, peer)):
+        schedule_ack(&peer.due)
+
+
+cdef inline bint reply_can_carry_ack(const State* state) noexcept nogil:
+    # Whether all that is due is one ACK of frames, from a peer that has no chunks to send.
+    cdef const Peer* peer = <const Peer*>list_first(&state.schedule.control)
+    return (
+        peer != NULL and peer.due.control_node.next == NULL and state.schedule.data.first == NULL
+        and peer.sack.unacked_chunks == 0 and peer.control_tx.unsent.first == NULL
+        and peer.grants.demand == peer.grants.received)

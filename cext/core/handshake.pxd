@@ -1,0 +1,16 @@
+# Making peers, and the exchange of hello and welcome that establishes their sessions.
+
+from cext.base.fault cimport Fault
+from cext.core.conn.flow cimport Flow
+from cext.core.packet cimport Handle, Header, Hello
+from cext.core.state cimport Peer, State
+
+# The peer that a handle names. A new one is sent a hello. NULL if memory is short.
+cdef extern Peer* peer_for_handle(State* state, const Handle* handle) noexcept nogil
+# Asks the peer to accept a sending flow.
+cdef extern void peer_connect_flow(State* state, Peer* peer, Flow* flow) noexcept nogil
+# Takes a hello or a welcome.
+cdef extern void handshake_on_hello(
+    State* state, const Header* header, const Hello* hello) noexcept nogil
+# Drops a session that the peer has forgotten. Flows not yet accepted go on in a new one.
+cdef extern void peer_replace(State* state, Peer* peer, const Fault* fault) noexcept nogil

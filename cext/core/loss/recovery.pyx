@@ -1,0 +1,173 @@
+from cext.base.check cimport check
+from cext.base.fault cimport E_MEMORY
+from cext.base.list cimport list_append, list_next, list_remove
+from cext.base.pool cimport pool_give, pool_take
+from cext.core.conn.control_tx cimport control_tx_free, control_tx_take
+from cext.core.conn.session cimport session_fail_later
+from cext.core.context cimport link_rate_is_known, scaled
+from cext.core.packet cimport CONTROL_SPAN
+from cext.core.path.paths cimport paths_on_delivery, paths_on_sent
+from cext.core.tuning cimport RecoveryTuning
+
+
+cdef public void recovery_init(
+    Recovery* recovery, Pool* records, ControlTx* control, Paths* paths, const Window* window,
+) noexcept nogil:
+    recovery.core = window.core
+    recovery.records = records
+    recovery.control = control
+    recovery.paths = paths
+    recovery.window = window
+    recovery.sequence = window.core.config.origin
+
+
+cdef public Sent* recovery_add(Recovery* recovery, bint segment) noexcept nogil:
+    cdef Sent* sent = <Sent*>pool_take(recovery.records)
+    if sent == NULL:
+        session_fail_later(recovery.control.due.session, E_MEMORY)
+        return NULL
+    if segment:
+        sent.segment = control_tx_take(recovery.control)
+        sent.sequence = <uint32_t>sent.segment.index
+    else:
+        check(recovery_has_room(recovery), "the receiver's bitmap covers every chunk in flight")
+        sent.sequence = recovery.sequence
+        recovery.sequence += 1
+    list_append(recovery_list(recovery, segment), &sent.node, sent)
+    return sent
+
+
+cdef public Sent* recovery_first_lost(Recovery* recovery, bint segment) noexcept nogil:
+    cdef Sent* sent = <Sent*>list_first(recovery_list(recovery, segment))
+    while sent != NULL and not sent.lost:
+        sent = <Sent*>list_next(&sent.node)
+    check(sent != NULL, "each loss that is counted has a record")
+    return sent
+
+
+cdef inline void count(Recovery* recovery, const Sent* sent, int change) noexcept nogil:
+    # Adds the record to the total for its kind and state, or takes it away.
+    if sent.segment != NULL:
+        recovery.lost_segments += change if sent.lost else 0
+    elif sent.lost:
+        recovery.lost_chunks += change
+    else:
+        recovery.inflight += change
+    check(
+        recovery.inflight <= SEQUENCE_SPAN and recovery.lost_chunks <= SEQUENCE_SPAN
+        and recovery.lost_segments <= CONTROL_SPAN, "no total of records goes below zero")
+
+
+cdef public void recovery_on_sent(
+    Recovery* recovery, Sent* sent, uint32_t path, uint64_t number,
+) noexcept nogil:
+    if sent.lost:
+        count(recovery, sent, -1)
+        recovery.chunks_resent += sent.segment == NULL
+        recovery.segments_resent += sent.segment != NULL
+        sent.lost = False
+        sent.resent = True
+        sent.first_sent_ns = sent.sent_ns
+    sent.path = path
+    sent.number = number
+    sent.sent_ns = recovery.core.now_ns
+    if sent.segment == NULL:
+        recovery.inflight += 1
+        recovery.last_chunk_ns = sent.sent_ns
+        paths_on_sent(recovery.paths, path)
+
+
+cdef public void recovery_mark_lost(Recovery* recovery, Sent* sent) noexcept nogil:
+    count(recovery, sent, -1)
+    recovery.lagging -= sent.lagging
+    sent.lagging = False
+    sent.lost = True
+    count(recovery, sent, 1)
+
+
+cdef inline void note_delivery(Recovery* recovery, const Sent* sent) noexcept nogil:
+    # The record's latest copy must be known to be the one that arrived.
+    recovery_on_delivery(recovery, sent.number, sent.sent_ns)
+    if sent.segment == NULL:
+        paths_on_delivery(recovery.paths, sent.path, sent.number)
+
+
+cdef inline void note_reordering(Recovery* recovery, int64_t sent_ns) noexcept nogil:
+    cdef const RecoveryTuning* tuning = &recovery.core.tuning.recovery
+    cdef int64_t late_ns = recovery.delivered_ns - sent_ns
+    recovery.reorder_ns -= scaled(recovery.reorder_ns, tuning.reorder_decay)
+    if late_ns > recovery.reorder_ns:
+        recovery.reorder_ns = max(recovery.reorder_ns, min(
+            late_ns, tuning.reorder_max_timeouts * max(
+                recovery.window.target_ns, recovery.window.delay.timeout_ns)))
+
+
+cdef public bint recovery_on_echo(
+    Recovery* recovery, const Sent* sent, uint8_t path,
+) noexcept nogil:
+    if sent.resent and sent.path != path:
+        note_reordering(recovery, sent.first_sent_ns)       # the resend was needless
+        return False
+    note_reordering(recovery, sent.sent_ns)
+    note_delivery(recovery, sent)
+    return True
+
+
+cdef inline void free_sent(Recovery* recovery, Sent* sent) noexcept nogil:
+    count(recovery, sent, -1)
+    recovery.lagging -= sent.lagging
+    if sent.segment != NULL:
+        control_tx_free(recovery.control, sent.segment)
+    list_remove(recovery_list(recovery, sent.segment != NULL), &sent.node)
+    pool_give(recovery.records, sent)
+
+
+cdef public void recovery_on_ack(Recovery* recovery, Sent* sent) noexcept nogil:
+    if not sent.resent:
+        note_delivery(recovery, sent)
+    free_sent(recovery, sent)
+
+
+cdef public int64_t recovery_allowance(const Recovery* recovery) noexcept nogil:
+    cdef const Core* core = recovery.core
+    cdef const RecoveryTuning* tuning = &core.tuning.recovery
+    cdef const Window* window = recovery.window
+    cdef int64_t usual = window.target_ns
+    if window.gap_ns == 0:
+        usual = tuning.first_allowance_rtts * max(window.delay.base_rtt_ns, core.config.jitter_ns)
+    elif link_rate_is_known(core):
+        usual = tuning.known_allowance_rtts * window.delay.base_rtt_ns + scaled(
+            window.delay_ns, tuning.known_allowance_delays)
+    return max(
+        scaled(max(usual, recovery.reorder_ns), tuning.allowance_factor), core.config.jitter_ns)
+
+
+cdef public int64_t recovery_judge(
+    const Recovery* recovery, const Sent* sent, int64_t allowance_ns,
+) noexcept nogil:
+    if sent.pipe != 0:
+        allowance_ns = max(
+            recovery.core.config.stall_ns, recovery.window.delay.timeout_ns,
+            recovery.core.tuning.recovery.stall_allowances * allowance_ns)
+    elif sent.segment == NULL and recovery.paths.each[sent.path].newest > sent.number:
+        return 0
+    cdef int64_t proof_ns = sent.sent_ns + allowance_ns + 1
+    return proof_ns if recovery.delivered_ns < proof_ns else 0
+
+
+cdef public void recovery_on_fenced(
+    Recovery* recovery, uint64_t pipe, uint64_t landed,
+) noexcept nogil:
+    cdef Sent* sent = <Sent*>list_first(&recovery.chunks)
+    while sent != NULL:
+        if sent.pipe == pipe and sent.ordinal >= landed:
+            recovery_mark_lost(recovery, sent)
+        sent = <Sent*>list_next(&sent.node)
+
+
+cdef public void recovery_destroy(Recovery* recovery) noexcept nogil:
+    while not recovery_is_empty(recovery):
+        free_sent(recovery, recovery_oldest(recovery))
+    check(
+        recovery.inflight + recovery.lagging + recovery.lost_chunks + recovery.lost_segments == 0,
+        "the totals count only records that exist")

@@ -1,0 +1,85 @@
+# Spraying: choosing the path of each packet. On a link of known rate, weights.pxd chooses among
+# pipes instead.
+#
+# Paths hash unevenly onto links, so taking them in turn overloads some. As in REPS, a path that
+# delivers a chunk promptly is recycled, and the next chunk takes the oldest recycled path. Each
+# link then gets new chunks as fast as it clears old ones. Unlike REPS, this judges a path by its
+# delay against the average and not only by ECN marks, and moves chunks off it in proportion.
+#
+# Where a function takes `usable_pipes`, that has a bit for each pipe with room, and the choice is
+# among those. It is 0 on a wire without pipes.
+
+from libc.stdint cimport int64_t, uint8_t, uint32_t
+
+from cext.core.cc.window cimport Window
+from cext.core.context cimport Core
+from cext.core.path.paths cimport Paths, paths_set_delay
+
+cdef enum:
+    RECYCLED_MAX = 64
+
+cdef struct Spray:
+    Core* core
+    Paths* paths
+    const Window* window
+    uint8_t recycled[RECYCLED_MAX]  # a ring of paths that lately delivered promptly
+    uint32_t recycled_first
+    uint32_t recycled_count
+    uint32_t lagging        # entries of that ring that are there although their path is very late
+    uint8_t early_path      # one more than a path that was lately ahead of the average; or 0
+    uint8_t turn_path       # the last path to be taken in turn
+    uint8_t burst_path
+    uint32_t burst_left     # chunks that will still take burst_path
+
+    # Nothing acknowledges an ACK, so each end names a path on which it has heard the other.
+    uint8_t heard_path      # to be named in our next header, plus one; or 0
+    uint8_t proven_path     # the latest that the peer has named, plus one; or 0
+    bint proof_is_fresh     # no control packet has been sent since then
+    uint8_t control_path    # of the last control packet
+    int64_t control_path_ns  # when that was chosen
+
+cdef extern void spray_init(
+    Spray* spray, Core* core, Paths* paths, const Window* window) noexcept nogil
+# Chooses the path of a chunk's first transmission. `queue_limit` is that of the TX queue. Sets
+# `lagging` if the chunk is one of the few that are kept on very late paths.
+cdef extern uint32_t spray_choose_path(
+    Spray* spray, uint32_t usable_pipes, double queue_limit, bint* lagging) noexcept nogil
+# Chooses the path of a resend, other than `avoid` if possible.
+cdef extern uint32_t spray_choose_resend_path(
+    Spray* spray, uint32_t usable_pipes, uint32_t avoid) noexcept nogil
+# Chooses the path of a control packet. With `fresh`, it is not the last one. `streaming` says that
+# more chunks from the peer, and so more ACKs, are about to follow.
+cdef extern uint32_t spray_choose_control_path(
+    Spray* spray, bint fresh, bint streaming) noexcept nogil
+# Recycles a path that has delivered a chunk, or another in its place. `lagging_chunks` are in
+# flight on very late paths.
+cdef extern void spray_on_delivery(
+    Spray* spray, uint32_t path, int64_t delay_ns, bint marked, uint32_t lagging_chunks,
+) noexcept nogil
+
+
+cdef inline void spray_on_overtaken(Spray* spray, uint32_t path, int64_t by_ns) noexcept nogil:
+    # A chunk is still on its way, although one that left `by_ns` later has arrived. So this path is
+    # at least that much later than the average.
+    paths_set_delay(
+        spray.paths, path, max(spray.paths.each[path].delay_ns, spray.window.delay_ns + by_ns))
+
+
+cdef inline void spray_on_control_heard(Spray* spray, uint8_t path) noexcept nogil:
+    spray.heard_path = path + 1
+
+
+cdef inline uint8_t spray_take_heard_path(Spray* spray) noexcept nogil:
+    cdef uint8_t heard_path = spray.heard_path
+    spray.heard_path = 0
+    return heard_path
+
+
+cdef inline void spray_on_proof(Spray* spray, uint8_t heard_path) noexcept nogil:
+    if 0 < heard_path <= spray.core.config.paths:
+        spray.proven_path = heard_path
+        spray.proof_is_fresh = True
+
+
+cdef inline void spray_forget_proof(Spray* spray) noexcept nogil:
+    spray.proven_path = 0

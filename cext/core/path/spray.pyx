@@ -1,0 +1,204 @@
+from cext.base.bits cimport count_bits, lowest_bit
+from cext.base.check cimport check
+from cext.base.rng cimport random_below
+from cext.core.context cimport link_rate_is_known, scaled
+from cext.core.packet cimport FIRST_PIPE_PATH
+from cext.core.path.paths cimport path_is_healthy
+from cext.core.tuning cimport SprayTuning
+
+cdef enum:
+    NO_PATH = 255
+    LAGGING = 128           # marks a recycled path that is very late
+
+
+cdef public void spray_init(
+    Spray* spray, Core* core, Paths* paths, const Window* window,
+) noexcept nogil:
+    spray.core = core
+    spray.paths = paths
+    spray.window = window
+
+
+cdef uint32_t draw_datagram_path(Spray* spray, uint32_t avoid) noexcept nogil:
+    cdef uint32_t count = spray.core.config.paths
+    cdef uint32_t path = 0
+    cdef uint32_t _
+    # Draw again before scanning, which would favour the paths that follow quarantined ones.
+    for _ in range(spray.core.tuning.spray.healthy_draws):
+        path = random_below(spray.core.rng, count)
+        if path != avoid and path_is_healthy(spray.paths, path):
+            return path
+    for _ in range(count):
+        path = (path + 1) % count
+        if path != avoid and path_is_healthy(spray.paths, path):
+            return path
+    return path if path != avoid else (path + 1) % count
+
+
+cdef uint32_t draw(Spray* spray, uint32_t usable_pipes, uint32_t avoid) noexcept nogil:
+    cdef uint32_t _
+    if usable_pipes == 0:
+        return draw_datagram_path(spray, avoid)
+    for _ in range(random_below(spray.core.rng, count_bits(usable_pipes))):
+        usable_pipes &= usable_pipes - 1
+    return FIRST_PIPE_PATH + lowest_bit(usable_pipes)
+
+
+cdef public uint32_t spray_choose_resend_path(
+    Spray* spray, uint32_t usable_pipes, uint32_t avoid,
+) noexcept nogil:
+    # Of a few paths, take the one that delivered last. Others may have died with the same link.
+    cdef uint32_t best = draw(spray, usable_pipes, avoid)
+    cdef uint32_t path, _
+    for _ in range(spray.core.tuning.spray.explore_draws):
+        path = draw(spray, usable_pipes, avoid)
+        if spray.paths.each[path].newest > spray.paths.each[best].newest:
+            best = path
+    return best
+
+
+cdef inline bint is_usable(const Spray* spray, uint32_t usable_pipes, uint32_t path) noexcept nogil:
+    if usable_pipes != 0:
+        return (usable_pipes >> (path - FIRST_PIPE_PATH)) & 1
+    return path_is_healthy(spray.paths, path)
+
+
+cdef inline double lateness(const Spray* spray, int64_t delay_ns) noexcept nogil:
+    # 0 for a path as prompt as the average, and 1 for one that is clearly worse.
+    cdef const SprayTuning* tuning = &spray.core.tuning.spray
+    cdef const Window* window = spray.window
+    cdef int64_t base_rtt_ns = window.delay.base_rtt_ns
+    if window.session.link_gap_ns != 0:
+        return (delay_ns - window.delay_ns) / (
+            tuning.late_rtts * base_rtt_ns + tuning.known_late_delay_share * window.delay_ns + 1)
+    return <double>(delay_ns - window.delay_ns) / max(
+        tuning.late_gaps * window.gap_ns, scaled(base_rtt_ns, tuning.late_rtts), <int64_t>1)
+
+
+cdef inline bint is_very_late(const Core* core, double late) noexcept nogil:
+    return late >= core.tuning.spray.known_very_late_lateness and link_rate_is_known(core)
+
+
+cdef uint32_t next_in_turn(Spray* spray) noexcept nogil:
+    cdef uint32_t count = spray.core.config.paths
+    cdef uint32_t _
+    for _ in range(count):
+        spray.turn_path = spray.turn_path + 1 if spray.turn_path + 1u < count else 0
+        if path_is_healthy(spray.paths, spray.turn_path):
+            return spray.turn_path
+    return random_below(spray.core.rng, count)
+
+
+cdef uint32_t explore(Spray* spray, uint32_t usable_pipes, uint32_t avoid) noexcept nogil:
+    # Takes any path, but passes over those that were late until that memory has faded. A large
+    # first window has nothing to recycle, and taking paths in turn loads links better than chance.
+    cdef const SprayTuning* tuning = &spray.core.tuning.spray
+    cdef bint in_turn = link_rate_is_known(spray.core) and avoid == NO_PATH
+    cdef uint32_t path = 0
+    cdef int64_t delay_ns
+    cdef uint32_t _
+    for _ in range(tuning.explore_draws):
+        path = next_in_turn(spray) if in_turn else draw(spray, usable_pipes, avoid)
+        delay_ns = spray.paths.each[path].delay_ns
+        if lateness(spray, delay_ns) < 1:
+            break
+        paths_set_delay(spray.paths, path, delay_ns - scaled(delay_ns, tuning.delay_decay))
+    return path
+
+
+cdef inline uint32_t take_recycled(Spray* spray) noexcept nogil:
+    cdef uint32_t entry = spray.recycled[spray.recycled_first % RECYCLED_MAX]
+    spray.recycled_first += 1
+    spray.recycled_count -= 1
+    spray.lagging -= entry >= LAGGING
+    return entry
+
+
+cdef uint32_t recycled_or_new(Spray* spray, uint32_t usable_pipes, bint* lagging) noexcept nogil:
+    cdef Core* core = spray.core
+    cdef uint32_t one_in = (
+        core.tuning.spray.known_explore_one_in if link_rate_is_known(core)
+        else core.tuning.spray.explore_one_in)
+    cdef uint32_t entry, path
+    if random_below(core.rng, one_in) != 0:
+        while spray.recycled_count != 0:
+            entry = take_recycled(spray)
+            path = entry % LAGGING
+            if not is_usable(spray, usable_pipes, path):
+                continue
+            if entry >= LAGGING:
+                lagging[0] = True
+                return path
+            if not is_very_late(core, lateness(spray, spray.paths.each[path].delay_ns)):
+                return path
+    return explore(spray, usable_pipes, NO_PATH)
+
+
+cdef public uint32_t spray_choose_path(
+    Spray* spray, uint32_t usable_pipes, double queue_limit, bint* lagging,
+) noexcept nogil:
+    # Where the CPU is the limit, the TX queue and the window grow large, and chunks go in bursts
+    # that the wire can send in one call. Where links are the limit, each chunk picks its own path.
+    if spray.burst_left != 0 and is_usable(spray, usable_pipes, spray.burst_path):
+        spray.burst_left -= 1
+        return spray.burst_path
+    spray.burst_path = recycled_or_new(spray, usable_pipes, lagging)
+    cdef uint32_t burst = <uint32_t>(
+        min(queue_limit, spray.window.chunks) * spray.core.tuning.spray.burst_share)
+    spray.burst_left = max(1u, min(burst, spray.core.config.burst_max)) - 1
+    return spray.burst_path
+
+
+cdef public uint32_t spray_choose_control_path(
+    Spray* spray, bint fresh, bint streaming,
+) noexcept nogil:
+    cdef Core* core = spray.core
+    cdef const SprayTuning* tuning = &core.tuning.spray
+    cdef bint known = link_rate_is_known(core)
+    # Staying on a path for a moment keeps its socket or QP warm in the CPU's cache.
+    cdef int64_t stay_ns = tuning.known_control_stay_ns if known else core.config.refill_ns
+    if (not fresh and core.now_ns - spray.control_path_ns < stay_ns
+            and path_is_healthy(spray.paths, spray.control_path)):
+        return spray.control_path
+    cdef uint32_t proven = spray.proven_path - 1
+    cdef uint32_t one_in = (
+        tuning.stale_explore_one_in if not spray.proof_is_fresh
+        else tuning.known_ack_explore_one_in if known and streaming else tuning.explore_one_in)
+    if (spray.proven_path != 0 and not (fresh and proven == spray.control_path)
+            and random_below(core.rng, one_in) != 0):
+        spray.control_path = proven
+    else:
+        spray.control_path = explore(spray, 0, spray.control_path)
+    spray.proof_is_fresh = False
+    spray.control_path_ns = core.now_ns
+    return spray.control_path
+
+
+cdef public void spray_on_delivery(
+    Spray* spray, uint32_t path, int64_t delay_ns, bint marked, uint32_t lagging_chunks,
+) noexcept nogil:
+    cdef Core* core = spray.core
+    cdef const SprayTuning* tuning = &core.tuning.spray
+    cdef double window = spray.window.chunks
+    cdef double late = 1 if marked and not link_rate_is_known(core) else lateness(spray, delay_ns)
+    paths_set_delay(spray.paths, path, delay_ns)
+    if is_very_late(core, late) and (
+            lagging_chunks + spray.lagging < window * tuning.lagging_window_share):
+        # A slow link that every sender left at once would stand idle, so a few chunks stay on it.
+        path += LAGGING
+        spray.lagging += 1
+    elif late < -tuning.early_lateness:
+        spray.early_path = path + 1
+    elif late >= 1 or (late > 0 and random_below(core.rng, 1024) < 1024 * tuning.move_share * late):
+        # All senders see a queue at once and a round trip late, so if all left it they would
+        # overshoot. A path is therefore replaced with a chance that grows with its lateness.
+        if spray.early_path == 0:
+            return
+        path = spray.early_path - 1
+        spray.early_path = 0
+    if spray.recycled_count >= RECYCLED_MAX or spray.recycled_count >= max(
+            <uint32_t>(window * tuning.recycled_window_share), tuning.recycled_min_paths):
+        take_recycled(spray)
+    spray.recycled[(spray.recycled_first + spray.recycled_count) % RECYCLED_MAX] = path
+    spray.recycled_count += 1
+    check(spray.lagging <= spray.recycled_count <= RECYCLED_MAX, "recycled paths fit their ring")

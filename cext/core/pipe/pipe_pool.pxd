@@ -1,0 +1,33 @@
+# How many pipes each peer gets.
+#
+# A peer's pool grows with its traffic. Once the engine's total is reached, a peer takes pipes from
+# those that have more, so the pools of busy peers even out, and any peer can always get one.
+
+from libc.stdint cimport int64_t, uint64_t
+
+from cext.core.pipe.pipes cimport PeerPipes
+
+cdef struct PipePool:
+    int failures            # pipes in a row that were refused, or could not be made
+    int64_t retry_ns        # no pipe is opened before this; 0 if any time will do
+    int64_t lacking_ns      # time spent waiting for such retries, with no pipe ready
+
+# Opens pipes until the peer has `wanted`, as far as it may. False if the engine had none to spare.
+cdef extern bint pipe_pool_grow(PeerPipes* peer, uint64_t wanted) noexcept nogil
+# Whether the peer may have another pipe in that direction, at another peer's cost if need be.
+cdef extern bint pipe_pool_make_room(PeerPipes* peer, bint outgoing) noexcept nogil
+# Waits longer before the next pipe, since one was refused or could not be made. A peer that can get
+# none for the connect timeout is made to fail. True if `retry_ns` has changed.
+cdef extern bint pipe_pool_back_off(PipePool* pool, const PeerPipes* peer) noexcept nogil
+# Has the peer wait for room in its pipes. True if `retry_ns` has changed.
+cdef extern bint pipe_pool_wait(PipePool* pool, PeerPipes* peer) noexcept nogil
+# Tries again to send, now that `retry_ns` has come.
+cdef extern void pipe_pool_retry(PipePool* pool, PeerPipes* peer) noexcept nogil
+
+
+cdef inline bint pipe_pool_may_grow(const PipePool* pool, const PeerPipes* peer) noexcept nogil:
+    return peer.taken < peer.all.core.config.pipes_per_peer and pool.retry_ns == 0
+
+
+cdef inline void pipe_pool_on_connected(PipePool* pool) noexcept nogil:
+    pool.failures = pool.lacking_ns = 0

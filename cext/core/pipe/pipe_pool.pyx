@@ -1,0 +1,102 @@
+from libc.stdint cimport uint32_t
+
+from cext.base.bits cimport count_bits
+from cext.base.fault cimport E_DEVICE
+from cext.base.pool cimport pool_at
+from cext.core.conn.schedule cimport schedule_data
+from cext.core.conn.session cimport session_fail_later
+from cext.core.context cimport Core, scaled
+from cext.core.pipe.pipes cimport (
+    PIPE_OFFERED, PIPE_READY, Pipe, Pipes, pipe_evict, pipe_on_stall, pipe_open, pipes_await_room)
+from cext.core.tuning cimport PipesTuning
+
+
+cdef bint may_evict(const Core* core, const Pipe* pipe, uint32_t owned) noexcept nogil:
+    # Whether a peer that owns this many pipes may have this one's place.
+    cdef int64_t idle_ns = core.now_ns - pipe.used_ns
+    if pipe.state != PIPE_READY and pipe.state != PIPE_OFFERED:
+        return False
+    if owned == 0 and (pipe.chunks > pipe.queued or idle_ns > core.tuning.pipes.turn_stalls * max(
+            core.config.stall_ns, pipe.peer.recovery.window.delay.timeout_ns)):
+        return True         # it has had its turn
+    return pipe.queued == 0 and (
+        pipe.peer.count[pipe.outgoing] > owned + 1 or idle_ns > core.tuning.pipes.idle_ns)
+
+
+cdef inline bint is_better_victim(const Pipe* pipe, const Pipe* other) noexcept nogil:
+    # The best is the least recently used pipe of the peer that has most.
+    cdef int more = pipe.peer.count[pipe.outgoing] - other.peer.count[pipe.outgoing]
+    return more > 0 or (more == 0 and pipe.used_ns < other.used_ns)
+
+
+cdef public bint pipe_pool_make_room(PeerPipes* peer, bint outgoing) noexcept nogil:
+    cdef Pipes* pipes = peer.all
+    cdef Pipe* victim = NULL
+    cdef Pipe* pipe
+    cdef uint32_t slot
+    if pipes.count[outgoing] < pipes.core.config.pipes_total:
+        return True
+    for slot in range(pipes.records.slots):
+        pipe = <Pipe*>pool_at(&pipes.records, slot)
+        if (pipe != NULL and pipe.outgoing == outgoing and pipe.peer != peer
+                and may_evict(pipes.core, pipe, peer.count[outgoing])
+                and (victim == NULL or is_better_victim(pipe, victim))):
+            victim = pipe
+    if victim != NULL:
+        pipe_evict(pipes, victim)
+    return victim != NULL
+
+
+cdef public bint pipe_pool_grow(PeerPipes* peer, uint64_t wanted) noexcept nogil:
+    cdef const Core* core = peer.all.core
+    wanted = min(wanted, <uint64_t>core.tuning.pipes.growth_factor * max(count_bits(peer.ready), 1))
+    while (peer.count[True] < wanted and peer.taken < core.config.pipes_per_peer
+            and not peer.due.session.failure):
+        if not pipe_pool_make_room(peer, True):
+            return False
+        pipe_open(peer)
+    return True
+
+
+cdef public bint pipe_pool_back_off(PipePool* pool, const PeerPipes* peer) noexcept nogil:
+    cdef const Core* core = peer.all.core
+    cdef const PipesTuning* tuning = &core.tuning.pipes
+    if pool.retry_ns > core.now_ns:
+        return False
+    cdef int64_t wait_ns = min(
+        (scaled(core.config.stall_ns, tuning.backoff_first_stalls) + 1) << pool.failures,
+        tuning.backoff_max_ns)
+    pool.failures = min(pool.failures + 1, <int>tuning.backoff_max_doublings)
+    pool.retry_ns = core.now_ns + wait_ns
+    if peer.ready == 0:
+        if 0 < core.config.connect_timeout_ns <= pool.lacking_ns:
+            session_fail_later(peer.due.session, E_DEVICE)
+        pool.lacking_ns += wait_ns
+    return True
+
+
+cdef public bint pipe_pool_wait(PipePool* pool, PeerPipes* peer) noexcept nogil:
+    if peer.ready == 0:
+        return False        # pipe_on_connected will schedule it
+    pipes_await_room(peer)
+    if peer.recovery.inflight != 0 or pool.retry_ns != 0:
+        return False
+    pool.retry_ns = peer.all.core.now_ns + peer.all.core.config.stall_ns + 1
+    return True
+
+
+cdef public void pipe_pool_retry(PipePool* pool, PeerPipes* peer) noexcept nogil:
+    cdef Pipes* pipes = peer.all
+    cdef Pipe* pipe
+    cdef uint32_t slot
+    pool.retry_ns = 0
+    schedule_data(peer.due)
+    if peer.blocked.owner == NULL:
+        return
+    # When the NIC's own ACK is lost, it holds a delivered chunk for seconds. Free that room.
+    for slot in range(pipes.records.slots):
+        pipe = <Pipe*>pool_at(&pipes.records, slot)
+        if (pipe != NULL and pipe.state == PIPE_READY and pipe.queued != 0
+                and pipe.peer.recovery.inflight == 0
+                and pipes.core.now_ns - pipe.used_ns > pipes.core.config.stall_ns):
+            pipe_on_stall(pipes, pipe)

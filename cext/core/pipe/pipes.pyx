@@ -1,0 +1,294 @@
+from libc.string cimport memcpy
+
+from cext.base.check cimport check
+from cext.base.fault cimport E_MEMORY, copy_printable
+from cext.base.list cimport list_pop, list_remove
+from cext.base.pool cimport pool_at, pool_give, pool_init, pool_take
+from cext.base.rng cimport random_below
+from cext.core.conn.control_tx cimport control_tx_append, control_tx_append_number
+from cext.core.conn.schedule cimport schedule_data
+from cext.core.conn.session cimport session_fail_later
+from cext.core.loss.recovery cimport recovery_on_fenced, sent_on_piped
+from cext.core.packet cimport FIRST_PIPE_PATH, FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER
+from cext.core.path.paths cimport paths_on_fence
+from cext.core.path.weights cimport weights_add_pipe, weights_init
+from cext.core.pipe.commands cimport FLOW_LABEL_MAX, QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY
+
+
+cdef public void pipes_init(Pipes* pipes, Core* core, uint64_t stamp) noexcept nogil:
+    pipes.core = core
+    pool_init(&pipes.records, sizeof(Pipe), stamp)
+
+
+cdef public void peer_pipes_init(PeerPipes* peer, Pipes* pipes, Recovery* recovery) noexcept nogil:
+    cdef double room = pipes.core.config.pipe_chunks * pipes.core.tuning.pipes.peer_room_share
+    peer.all = pipes
+    peer.due = recovery.control.due
+    peer.recovery = recovery
+    peer.queued_max = <uint32_t>room + (<uint32_t>room < room)
+    weights_init(&peer.weights, recovery.paths)
+
+
+cdef inline Pipe** places(PeerPipes* peer, bint outgoing) noexcept nogil:
+    if outgoing:
+        return peer.outgoing
+    return peer.incoming
+
+
+cdef inline uint32_t bit(const Pipe* pipe) noexcept nogil:
+    return 1u << pipe.index
+
+
+# ---- Making
+
+cdef inline void queue_command(Pipes* pipes, Pipe* pipe, int kind) noexcept nogil:
+    check(pipe.command == 0, "a pipe has one command at a time")
+    pipe.command = kind
+    list_append(&pipes.commands, &pipe.command_node, pipe)
+
+
+cdef public bint pipes_next_command(Pipes* pipes, QpCommand* command) noexcept nogil:
+    cdef Pipe* pipe = <Pipe*>list_pop(&pipes.commands)
+    if pipe != NULL:
+        command[0] = QpCommand(
+            pipe.command, pipe.id, pipe.qp, pipe.address, pipe.remote, pipe.flow_label,
+            pipe.index == 0)
+    return pipe != NULL
+
+
+cdef Pipe* create(PeerPipes* peer, bint outgoing, uint32_t index) noexcept nogil:
+    cdef Pipes* pipes = peer.all
+    check(pipes.count[outgoing] < pipes.core.config.pipes_total, "the number of QPs is bounded")
+    cdef Pipe* pipe = <Pipe*>pool_take(&pipes.records)
+    if pipe == NULL:
+        session_fail_later(peer.due.session, E_MEMORY)
+        return NULL
+    pipe.peer = peer
+    pipe.address = peer.due.session.address
+    pipe.outgoing = outgoing
+    pipe.index = index
+    places(peer, outgoing)[index] = pipe
+    peer.count[outgoing] += 1
+    pipes.count[outgoing] += 1
+    queue_command(pipes, pipe, QP_CREATE if outgoing else QP_ACCEPT)
+    return pipe
+
+
+cdef public void pipe_open(PeerPipes* peer) noexcept nogil:
+    check(peer.taken < PIPES_MAX, "a peer has a place for each of its pipes")
+    cdef uint32_t index = 0
+    while peer.outgoing[index] != NULL:
+        index += 1
+    peer.taken += 1
+    cdef Pipe* pipe = create(peer, True, index)
+    if pipe != NULL:
+        pipe.flow_label = 1 + random_below(peer.all.core.rng, FLOW_LABEL_MAX)
+        peer.opened += 1
+
+
+cdef public void pipe_accept(
+    PeerPipes* peer, uint64_t remote_id, const Offer* offer,
+) noexcept nogil:
+    cdef Pipe* pipe = create(peer, False, offer.index)
+    if pipe != NULL:
+        pipe.remote_id = remote_id
+        pipe.remote = offer.qp
+        pipe.flow_label = offer.flow_label
+
+
+cdef public void pipe_on_command_done(
+    Pipes* pipes, Pipe* pipe, void* qp, const char* error,
+) noexcept nogil:
+    cdef int kind = pipe.command
+    pipe.command = 0
+    if kind == QP_DESTROY:
+        pipe.qp = NULL
+        pipe_release(pipes, pipe, pipe.queued)
+        list_remove(&pipes.dma_pending, &pipe.dma_node)
+        free_if_gone(pipes, pipe)
+        return
+    if error != NULL:
+        copy_printable(pipes.error, PIPE_ERROR_BYTES, error, PIPE_ERROR_BYTES)
+    elif kind != QP_CONNECT:
+        pipe.qp = qp
+    if pipe.state == PIPE_CLOSING:
+        destroy_qp(pipes, pipe)
+
+
+cdef public void pipe_announce(Pipe* pipe, const QpInfo* local) noexcept nogil:
+    cdef Offer offer = Offer(local[0], pipe.flow_label, pipe.index)
+    cdef uint32_t length = sizeof(Offer) if pipe.outgoing else sizeof(QpInfo)
+    cdef void* body = control_tx_append(
+        pipe.peer.recovery.control, FRAME_OFFER if pipe.outgoing else FRAME_JOIN,
+        pipe.id if pipe.outgoing else pipe.remote_id, length, 0)
+    if body != NULL:
+        memcpy(body, &offer, length)
+    pipe.state = PIPE_OFFERED if pipe.outgoing else PIPE_READY
+    pipe.used_ns = pipe.peer.all.core.now_ns
+
+
+cdef public void pipe_on_join(Pipe* pipe, const QpInfo* remote) noexcept nogil:
+    if pipe.state == PIPE_OFFERED:
+        pipe.remote = remote[0]
+        pipe.state = PIPE_CONNECTING
+        queue_command(pipe.peer.all, pipe, QP_CONNECT)
+
+
+cdef public void pipe_on_connected(Pipe* pipe) noexcept nogil:
+    cdef PeerPipes* peer = pipe.peer
+    pipe.state = PIPE_READY
+    pipe.used_ns = peer.all.core.now_ns
+    peer.ready |= bit(pipe)
+    peer.usable |= bit(pipe)
+    weights_add_pipe(&peer.weights, pipe.index)
+    schedule_data(peer.due)
+
+
+# ---- Carrying chunks
+
+cdef public void* pipes_on_sent(PeerPipes* peer, Sent* sent) noexcept nogil:
+    cdef Pipe* pipe = peer.outgoing[sent.path - FIRST_PIPE_PATH]
+    cdef Pipes* pipes = peer.all
+    check(pipe != NULL and peer.usable & bit(pipe), "a chunk goes by a pipe that has room")
+    sent_on_piped(sent, pipe.id, pipe.chunks)
+    pipe.chunks += 1
+    pipe.used_ns = sent.sent_ns
+    pipe.queued += 1
+    peer.queued += 1
+    pipes.queued += 1
+    if pipe.queued == pipes.core.config.pipe_depth:
+        peer.usable &= ~bit(pipe)
+    return pipe.qp
+
+
+cdef public bint pipes_on_arrival(PeerPipes* peer, uint64_t pipe_id) noexcept nogil:
+    cdef Pipe* pipe = pipes_find(peer.all, pipe_id)
+    if pipe == NULL or pipe.peer != peer or pipe.outgoing:
+        return False
+    pipe.chunks += 1
+    pipe.used_ns = peer.all.core.now_ns
+    return True
+
+
+cdef public void pipe_release(Pipes* pipes, Pipe* pipe, uint32_t chunks) noexcept nogil:
+    if chunks == 0:
+        return
+    check(chunks <= pipe.queued <= pipes.queued, "the total holds each pipe's chunks")
+    pipe.queued -= chunks
+    pipes.queued -= chunks
+    if pipe.peer != NULL:
+        pipe.peer.queued -= chunks
+        pipe.peer.usable |= pipe.peer.ready & bit(pipe)
+    while pipes.blocked.first != NULL:
+        schedule_data(<Due*>list_pop(&pipes.blocked))
+
+
+# ---- Closing
+
+cdef void stop_using(Pipe* pipe) noexcept nogil:
+    if pipe.outgoing and pipe.peer != NULL:
+        pipe.peer.ready &= ~bit(pipe)
+        pipe.peer.usable &= ~bit(pipe)
+
+
+cdef void free_if_gone(Pipes* pipes, Pipe* pipe) noexcept nogil:
+    # Frees a closing pipe once both its QPs are gone. Only then may its chunks go again.
+    cdef PeerPipes* peer = pipe.peer
+    if pipe.command != 0 or (pipe.outgoing and peer != NULL and not pipe.fenced):
+        return
+    check(pipe.qp == NULL and pipe.queued == 0, "a pipe's QP is destroyed before the fence ends")
+    if peer != NULL:
+        places(peer, pipe.outgoing)[pipe.index] = NULL
+        if pipe.outgoing:
+            peer.taken -= 1
+            recovery_on_fenced(peer.recovery, pipe.id, pipe.landed)
+            schedule_data(peer.due)
+        else:
+            control_tx_append_number(
+                peer.recovery.control, FRAME_FENCED, pipe.remote_id, pipe.chunks)
+    pool_give(&pipes.records, pipe)
+
+
+cdef void destroy_qp(Pipes* pipes, Pipe* pipe) noexcept nogil:
+    pipes.count[pipe.outgoing] -= 1
+    if pipe.qp != NULL:
+        queue_command(pipes, pipe, QP_DESTROY)
+    else:
+        free_if_gone(pipes, pipe)
+
+
+cdef public void pipe_close(Pipes* pipes, Pipe* pipe) noexcept nogil:
+    if pipe.state == PIPE_CLOSING:
+        return
+    pipe.fenced = pipe.fenced or pipe.state == PIPE_CREATING
+    pipe.state = PIPE_CLOSING
+    stop_using(pipe)
+    if pipe.peer != NULL:
+        pipe.peer.count[pipe.outgoing] -= 1
+        if pipe.outgoing and not pipe.fenced:
+            control_tx_append(pipe.peer.recovery.control, FRAME_FENCE, pipe.id, 0, 0)
+    if pipe.command_node.owner != NULL:
+        list_remove(&pipes.commands, &pipe.command_node)
+        pipe.command = 0
+    if pipe.command == 0:       # otherwise the QP is destroyed when the wire reports that command
+        destroy_qp(pipes, pipe)
+
+
+cdef public void pipe_on_fenced(Pipe* pipe, uint64_t landed) noexcept nogil:
+    pipe.landed = landed
+    pipe.fenced = True
+    if pipe.state == PIPE_CLOSING:
+        free_if_gone(pipe.peer.all, pipe)
+
+
+cdef public void pipe_fence(Pipes* pipes, Pipe* pipe) noexcept nogil:
+    if pipe.state != PIPE_CLOSING and pipe.outgoing:
+        pipe.peer.fenced += 1
+        paths_on_fence(pipe.peer.recovery.paths, FIRST_PIPE_PATH + pipe.index)
+    pipe_close(pipes, pipe)
+
+
+cdef public void pipe_on_stall(Pipes* pipes, Pipe* pipe) noexcept nogil:
+    if pipes.core.config.use_fence:
+        pipe_fence(pipes, pipe)
+    else:
+        stop_using(pipe)
+        recovery_on_fenced(pipe.peer.recovery, pipe.id, 0)
+
+
+cdef public void pipe_evict(Pipes* pipes, Pipe* pipe) noexcept nogil:
+    pipe.peer.evicted += 1
+    pipe_close(pipes, pipe)
+
+
+cdef public uint64_t pipe_quiesce(Pipes* pipes, Pipe* pipe) noexcept nogil:
+    if pipe.qp != NULL and pipe.dma_ticket == 0:
+        pipes.dma_tickets += 1
+        pipe.dma_ticket = pipes.dma_tickets
+        list_append(&pipes.dma_pending, &pipe.dma_node, pipe)
+    cdef uint64_t ticket = pipe.dma_ticket if pipe.qp != NULL else 0
+    pipe_close(pipes, pipe)
+    return ticket
+
+
+cdef public void peer_pipes_destroy(PeerPipes* peer) noexcept nogil:
+    cdef Pipe* pipe
+    cdef int i
+    list_remove(&peer.all.blocked, &peer.blocked)
+    for i in range(2 * PIPES_MAX):
+        pipe = places(peer, i & 1)[i >> 1]
+        if pipe == NULL:
+            continue
+        pipe.peer = NULL
+        if pipe.state == PIPE_CLOSING:
+            free_if_gone(peer.all, pipe)
+        else:
+            pipe_close(peer.all, pipe)
+
+
+cdef public void pipes_abandon(Pipes* pipes) noexcept nogil:
+    cdef uint32_t slot
+    for slot in range(pipes.records.slots):
+        if pool_at(&pipes.records, slot) != NULL:
+            pool_give(&pipes.records, pool_at(&pipes.records, slot))
+    pipes.commands = pipes.dma_pending = List(NULL, NULL)

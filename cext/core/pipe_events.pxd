@@ -1,0 +1,14 @@
+# Opening pipes as traffic calls for them, and acting on the peer's frames about pipes.
+
+from libc.stdint cimport uint64_t
+
+from cext.core.packet cimport Frame
+from cext.core.state cimport Peer, State
+
+# Opens the pipes that the peer's traffic calls for.
+cdef extern void pipes_grow(State* state, Peer* peer) noexcept nogil
+# Waits before opening another pipe, because one was refused or could not be made.
+cdef extern void pipes_back_off(State* state, Peer* peer) noexcept nogil
+# `number` is the body of a frame that holds one.
+cdef extern void pipes_on_frame(
+    State* state, Peer* peer, const Frame* frame, uint64_t number) noexcept nogil

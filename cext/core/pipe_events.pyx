@@ -1,0 +1,72 @@
+from cext.base.fault cimport E_PROTOCOL
+from cext.core.conn.control_tx cimport control_tx_append_number
+from cext.core.conn.session cimport session_fail_later
+from cext.core.deadlines cimport deadlines_update
+from cext.core.packet cimport FRAME_FENCE, FRAME_FENCED, FRAME_OFFER, PIPES_MAX, Offer, QpInfo
+from cext.core.pipe.pipe_pool cimport (
+    pipe_pool_back_off, pipe_pool_grow, pipe_pool_make_room, pipe_pool_may_grow)
+from cext.core.pipe.pipes cimport (
+    PIPE_CLOSING, PIPE_CREATING, PIPE_READY, PeerPipes, Pipe, pipe_accept, pipe_close,
+    pipe_on_fenced, pipe_on_join, pipes_find)
+
+
+cdef public void pipes_back_off(State* state, Peer* peer) noexcept nogil:
+    if pipe_pool_back_off(&peer.pipe_pool, peer.pipes):
+        deadlines_update(state, peer)
+
+
+cdef public void pipes_grow(State* state, Peer* peer) noexcept nogil:
+    if not pipe_pool_may_grow(&peer.pipe_pool, peer.pipes):
+        return
+    # A peer gets no more pipes than it has chunks to send, or has ever sent.
+    cdef uint64_t wanted = max(
+        peer.send_queue.backlog + peer.recovery.inflight + peer.recovery.lost_chunks,
+        peer.send_queue.bytes_sent // peer.session.chunk_bytes)
+    if not pipe_pool_grow(peer.pipes, wanted):
+        pipes_back_off(state, peer)
+
+
+cdef void on_offer(Peer* peer, uint64_t remote_id, const Offer* offer) noexcept nogil:
+    if offer.index >= PIPES_MAX or peer.pipes.incoming[offer.index] != NULL:
+        session_fail_later(&peer.session, E_PROTOCOL)
+    elif pipe_pool_make_room(peer.pipes, False):
+        pipe_accept(peer.pipes, remote_id, offer)
+    else:
+        control_tx_append_number(&peer.control_tx, FRAME_FENCED, remote_id, 0)
+
+
+cdef void on_fence(State* state, PeerPipes* pipes, uint64_t remote_id) noexcept nogil:
+    cdef int i
+    for i in range(PIPES_MAX):
+        if pipes.incoming[i] != NULL and pipes.incoming[i].remote_id == remote_id:
+            pipe_close(&state.pipes, pipes.incoming[i])
+
+
+cdef void on_fenced(State* state, Peer* peer, Pipe* pipe, uint64_t landed) noexcept nogil:
+    cdef bint asked = pipe.state == PIPE_CLOSING
+    pipe_on_fenced(pipe, landed)
+    if asked:
+        return
+    # The receiver wants the room, or could not make its QP, so do not offer again at once.
+    if pipe.state != PIPE_READY or peer.pipes.count[True] > 1:
+        pipes_back_off(state, peer)
+    pipe_close(&state.pipes, pipe)
+
+
+cdef public void pipes_on_frame(
+    State* state, Peer* peer, const Frame* frame, uint64_t number,
+) noexcept nogil:
+    cdef Pipe* pipe = pipes_find(&state.pipes, frame.flow)
+    if peer.pipes == NULL:
+        session_fail_later(&peer.session, E_PROTOCOL)
+    elif frame.kind == FRAME_OFFER:
+        on_offer(peer, frame.flow, <const Offer*>(frame + 1))
+    elif frame.kind == FRAME_FENCE:
+        on_fence(state, peer.pipes, frame.flow)
+    elif (pipe == NULL or pipe.peer != peer.pipes or not pipe.outgoing
+            or pipe.state == PIPE_CREATING):
+        session_fail_later(&peer.session, E_PROTOCOL)
+    elif frame.kind == FRAME_FENCED:
+        on_fenced(state, peer, pipe, number)
+    else:
+        pipe_on_join(pipe, <const QpInfo*>(frame + 1))

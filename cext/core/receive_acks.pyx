@@ -1,0 +1,193 @@
+from libc.stdint cimport uint8_t, uint32_t
+
+from cext.base.list cimport List, list_first, list_next
+from cext.core.cc.budget cimport budget_on_baseline
+from cext.core.cc.delay cimport Probe, delay_count_baseline_probe, delay_sample, delay_take_probe
+from cext.core.cc.pacer cimport pacer_on_baseline
+from cext.core.cc.window cimport (
+    window_grow, window_may_grow, window_on_delay, window_on_loss, window_set_target)
+from cext.core.conn.control_rx cimport segment_has_arrived
+from cext.core.conn.schedule cimport schedule_ack, schedule_control, schedule_probes
+from cext.core.context cimport NEVER, link_rate_is_known
+from cext.core.loss.recovery cimport (
+    Recovery, Sent, recovery_allowance, recovery_judge, recovery_list, recovery_mark_lagging,
+    recovery_mark_lost, recovery_next_overtaken, recovery_on_ack, recovery_on_delivery,
+    recovery_on_echo, recovery_set_loss_time)
+from cext.core.message.send_queue cimport send_queue_on_ack
+from cext.core.packet cimport ECHO_MARKED, ECHO_PROBE, ECHO_SEGMENT, PATHS_MAX, Echo, ahead
+from cext.core.path.paths cimport paths_on_echo, paths_on_loss
+from cext.core.path.spray cimport spray_on_delivery, spray_on_overtaken
+from cext.core.path.weights cimport weights_on_delivery, weights_on_overtaken
+from cext.core.pipe.pipes cimport pipe_on_stall, pipes_holder
+from cext.core.sending cimport on_departure, ready_while_opening, restart_window, uses_weights
+
+
+cdef inline int64_t sample_delay(
+    Peer* peer, int64_t sent_ns, int64_t doubt_ns, const Echo* echo, uint32_t held_ns,
+    int64_t arrived_ns,
+) noexcept nogil:
+    cdef int64_t base_rtt_ns = peer.delay.base_rtt_ns
+    cdef int64_t delay_ns = delay_sample(
+        &peer.delay, sent_ns, doubt_ns, echo.clock_ns, held_ns, arrived_ns)
+    if peer.delay.base_rtt_ns != base_rtt_ns:
+        window_set_target(&peer.window)
+    return delay_ns
+
+
+cdef void on_probe_echo(
+    State* state, Peer* peer, const Echo* echo, uint32_t held_ns, int64_t arrived_ns,
+) noexcept nogil:
+    cdef Probe probe = delay_take_probe(&peer.delay, echo.id)
+    if probe.number != 0:
+        sample_delay(peer, probe.sent_ns, 0, echo, held_ns, arrived_ns)
+        recovery_on_delivery(&peer.recovery, probe.number, probe.sent_ns)
+    if peer.delay.baseline_probes == 0:
+        return
+    delay_count_baseline_probe(&peer.delay)
+    if peer.delay.baseline_probes != 0:
+        schedule_probes(&peer.due, 1)
+    elif link_rate_is_known(&state.core):
+        restart_window(peer)
+        budget_on_baseline(&state.budget, peer.delay.base_rtt_ns, peer.session.link_gap_ns)
+        pacer_on_baseline(&state.pacer, peer.delay.base_rtt_ns, peer.session.link_gap_ns)
+        schedule_ack(&peer.due)
+
+
+cdef void on_echo(
+    Peer* peer, const Sent* sent, const Echo* echo, uint32_t held_ns, int64_t arrived_ns,
+) noexcept nogil:
+    if not recovery_on_echo(&peer.recovery, sent, echo.path) or sent.in_host:
+        return
+    # A resend can take an earlier copy's path, and that copy's echo would pass for a short route.
+    if sent.resent and (
+            peer.delay.base_rtt_ns == 0
+            or arrived_ns - sent.sent_ns - held_ns < peer.delay.base_rtt_ns):
+        return
+    cdef int64_t delay_ns = sample_delay(
+        peer, sent.sent_ns, sent.booked_ns, echo, held_ns, arrived_ns)
+    if sent.segment != NULL or delay_ns < 0:
+        return
+    cdef bint marked = echo.flags & ECHO_MARKED
+    if uses_weights(peer):
+        weights_on_delivery(&peer.pipes.weights, sent.path, delay_ns)
+    else:
+        spray_on_delivery(&peer.spray, sent.path, delay_ns, marked, peer.recovery.lagging)
+    window_on_delay(&peer.window, delay_ns, marked)
+
+
+cdef void read_echoes(
+    State* state, Peer* peer, const Control* control, int64_t arrived_ns,
+) noexcept nogil:
+    cdef const Echo* echo
+    cdef Sent* sent = NULL
+    cdef uint32_t held_ns
+    cdef bint segment
+    cdef int i
+    for i in range(control.echoes):
+        echo = <const Echo*>(control + 1) + i
+        held_ns = control.clock_ns - echo.clock_ns
+        if echo.path >= PATHS_MAX:
+            continue
+        paths_on_echo(&peer.paths, echo.path)
+        if echo.flags & ECHO_PROBE:
+            on_probe_echo(state, peer, echo, held_ns, arrived_ns)
+            continue
+        # Echoes are mostly in order, so each search goes on from where the last one ended.
+        segment = echo.flags & ECHO_SEGMENT != 0
+        if sent == NULL or (sent.segment != NULL) != segment or ahead(sent.sequence, echo.id) > 0:
+            sent = <Sent*>list_first(recovery_list(&peer.recovery, segment))
+        while sent != NULL and ahead(sent.sequence, echo.id) < 0:
+            sent = <Sent*>list_next(&sent.node)
+        if sent != NULL and sent.sequence == echo.id:
+            on_echo(peer, sent, echo, held_ns, arrived_ns)
+
+
+cdef bint free_acked_chunks(State* state, Peer* peer, const Control* control) noexcept nogil:
+    cdef const uint8_t* sack = <const uint8_t*>(<const Echo*>(control + 1) + control.echoes)
+    cdef uint32_t base = control.acknowledged & ~63u
+    cdef Sent* following = <Sent*>list_first(&peer.recovery.chunks)
+    cdef Sent* sent
+    cdef uint32_t bit
+    cdef uint32_t chunks = 0
+    while following != NULL:
+        sent = following
+        following = <Sent*>list_next(&sent.node)
+        if ahead(sent.sequence, control.acknowledged) >= 0:
+            bit = sent.sequence - base
+            if bit >= 64u * control.sack_words:
+                break
+            if not (sack[bit >> 3] >> (bit & 7)) & 1:
+                continue
+        if sent.in_host and not sent.resent:
+            on_departure(state, sent.ticket, sent.sent_ns)      # the wire has not reported it yet
+        send_queue_on_ack(&peer.send_queue, &sent.chunk)
+        recovery_on_ack(&peer.recovery, sent)
+        chunks += 1
+    if chunks != 0 and window_may_grow(&peer.window):
+        window_grow(&peer.window, chunks, ready_while_opening(peer))
+    return chunks != 0
+
+
+cdef bint free_acked_segments(Peer* peer, const Control* control) noexcept nogil:
+    cdef Sent* following = <Sent*>list_first(&peer.recovery.segments)
+    cdef Sent* sent
+    cdef bint progress = False
+    while following != NULL:
+        sent = following
+        following = <Sent*>list_next(&sent.node)
+        if segment_has_arrived(sent.sequence, control.segments_applied, control.segments_early):
+            recovery_on_ack(&peer.recovery, sent)
+            progress = True
+    return progress
+
+
+cdef void note_overtaken(Peer* peer, Sent* sent) noexcept nogil:
+    # A slow path's echoes come last, so learn that it is slow from the chunks that overtake it.
+    cdef int64_t by_ns = peer.recovery.delivered_ns - sent.sent_ns
+    if peer.pipes != NULL:
+        weights_on_overtaken(&peer.pipes.weights, sent.path, by_ns)
+        return
+    if by_ns > peer.delay.base_rtt_ns:
+        recovery_mark_lagging(&peer.recovery, sent)
+    spray_on_overtaken(&peer.spray, sent.path, by_ns)
+
+
+cdef int64_t judge_overtaken(State* state, Peer* peer, Sent* sent) noexcept nogil:
+    # Acts on the losses and stalls from this overtaken record on. Returns the earliest time at
+    # which a packet would have to leave to prove another, or NEVER.
+    cdef int64_t allowance_ns = recovery_allowance(&peer.recovery)
+    cdef int64_t loss_ns = NEVER
+    cdef int64_t proof_ns
+    while sent != NULL:
+        if link_rate_is_known(&state.core) and sent.segment == NULL:
+            note_overtaken(peer, sent)
+        proof_ns = recovery_judge(&peer.recovery, sent, allowance_ns)
+        if proof_ns != 0:
+            loss_ns = min(loss_ns, proof_ns)
+        elif sent.pipe == 0:
+            recovery_mark_lost(&peer.recovery, sent)
+            paths_on_loss(&peer.paths, sent.path)
+            window_on_loss(&peer.window)
+        elif pipes_holder(&state.pipes, sent) != NULL:
+            pipe_on_stall(&state.pipes, pipes_holder(&state.pipes, sent))
+        sent = recovery_next_overtaken(&peer.recovery, sent.node.next)
+    return loss_ns
+
+
+cdef inline int64_t find_losses(State* state, Peer* peer, const List* records) noexcept nogil:
+    cdef Sent* sent = recovery_next_overtaken(&peer.recovery, records.first)
+    return judge_overtaken(state, peer, sent) if sent != NULL else NEVER
+
+
+cdef public bint receive_ack(
+    State* state, Peer* peer, const Control* control, int64_t arrived_ns,
+) noexcept nogil:
+    cdef Recovery* recovery = &peer.recovery
+    read_echoes(state, peer, control, arrived_ns)
+    cdef bint progress = free_acked_chunks(state, peer, control)
+    progress |= free_acked_segments(peer, control)
+    cdef int64_t loss_ns = find_losses(state, peer, &recovery.chunks)
+    recovery_set_loss_time(recovery, min(loss_ns, find_losses(state, peer, &recovery.segments)))
+    if recovery.lost_segments != 0:
+        schedule_control(&peer.due)
+    return progress

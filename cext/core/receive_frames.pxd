@@ -1,0 +1,9 @@
+# Acting on the frames of the control stream, each once and in order.
+
+from libc.stdint cimport uint32_t
+
+from cext.core.state cimport Peer, State
+
+# Takes a segment that has not arrived before. False if it cannot, and must not be acknowledged.
+cdef extern bint receive_segment(
+    State* state, Peer* peer, uint32_t index, const char* segment, uint32_t length) noexcept nogil

@@ -1,0 +1,118 @@
+from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
+
+from cext.base.fault cimport E_ABORTED, E_CLOSED, E_MEMORY, E_PROTOCOL, E_REFUSED, Fault
+from cext.base.pool cimport pool_find
+from cext.core.conn.control_rx cimport (
+    EarlySegment, control_rx_advance, control_rx_hold, control_rx_is_valid, frame_holds_number)
+from cext.core.conn.control_tx cimport control_tx_append_number
+from cext.core.conn.flow cimport (
+    FLOW_CONNECTING, Flow, Listener, flow_create, flow_on_open, flow_read_close, flow_send_close,
+    listener_add)
+from cext.core.conn.session cimport session_fail_later
+from cext.core.context cimport core_call_soon
+from cext.core.loss.sack cimport sack_on_awaited_frame
+from cext.core.message.recv_queue cimport (
+    RecvFlow, recv_queue_on_cancelled, recv_queue_on_eager, recv_queue_on_oversize)
+from cext.core.message.send_queue cimport (
+    SendFlow, send_queue_on_cancel, send_queue_on_close, send_queue_on_cts, send_queue_on_dropped)
+from cext.core.packet cimport (
+    FRAME_ACCEPT, FRAME_CANCEL, FRAME_CANCELLED, FRAME_CLOSE, FRAME_CTS, FRAME_DROPPED, FRAME_EAGER,
+    FRAME_FENCED, FRAME_OFFER, FRAME_OPEN, FRAME_OVERSIZE, Close, Cts, Eager, Frame, Open, Oversize)
+from cext.core.pipe_events cimport pipes_on_frame
+from cext.core.sending cimport schedule_backlog
+from cext.core.state cimport peer_of
+from cext.core.teardown cimport flow_drop_payloads, flow_end_locally
+
+
+cdef void on_open(State* state, Peer* peer, uint64_t remote_id, const Open* opening) noexcept nogil:
+    cdef Listener* listener = <Listener*>pool_find(&state.listeners, opening.token)
+    if listener == NULL or state.core.closing.code:
+        flow_send_close(&peer.control_tx, remote_id, E_REFUSED, 0, "")
+        return
+    cdef Flow* flow = flow_create(&state.flows, &peer.session, False, opening.token, opening.label)
+    if flow == NULL:
+        session_fail_later(&peer.session, E_MEMORY)
+        return
+    flow_on_open(flow, remote_id)
+    control_tx_append_number(&peer.control_tx, FRAME_ACCEPT, remote_id, flow.id)
+    listener_add(&state.core, listener, flow, False)
+
+
+cdef void on_accept(Peer* peer, Flow* flow, uint64_t remote_id) noexcept nogil:
+    # If the flow has ended meanwhile, the peer can only now be told.
+    if flow != NULL and peer_of(flow) == peer and flow.state == FLOW_CONNECTING:
+        flow_on_open(flow, remote_id)
+    elif flow != NULL and flow.fault.code == E_ABORTED:
+        flow_send_close(&peer.control_tx, remote_id, E_ABORTED, flow.fault.detail, flow.fault.text)
+    else:
+        flow_send_close(&peer.control_tx, remote_id, E_CLOSED, 0, "")
+
+
+cdef void on_close(State* state, Peer* peer, Flow* flow, const Frame* frame) noexcept nogil:
+    cdef Fault fault
+    flow_read_close(flow, <const Close*>(frame + 1), frame.length - sizeof(Close), &fault)
+    if flow.sending:
+        flow_drop_payloads(state, <SendFlow*>flow)
+        send_queue_on_close(&peer.send_queue, <SendFlow*>flow)
+    flow_end_locally(state, flow, &fault)
+    core_call_soon(&state.core, flow.on_close)
+
+
+cdef void apply_frame(State* state, Peer* peer, const Frame* frame) noexcept nogil:
+    cdef const void* body = frame + 1
+    cdef uint64_t backlog = peer.send_queue.backlog
+    cdef uint64_t number = 0
+    if frame.kind != FRAME_CTS:
+        sack_on_awaited_frame(&peer.sack)
+    if frame_holds_number(frame.kind):
+        memcpy(&number, body, sizeof(number))
+    cdef Flow* flow = <Flow*>pool_find(&state.flows, frame.flow)
+    if FRAME_OFFER <= frame.kind <= FRAME_FENCED:
+        pipes_on_frame(state, peer, frame, number)
+    elif frame.kind == FRAME_OPEN:
+        on_open(state, peer, frame.flow, <const Open*>body)
+    elif frame.kind == FRAME_ACCEPT:
+        on_accept(peer, flow, number)
+    elif flow == NULL or peer_of(flow) != peer:
+        pass        # the frame crossed our Close on the way
+    elif frame.kind == FRAME_CLOSE:
+        on_close(state, peer, flow, frame)
+    elif frame.kind == FRAME_CTS and flow.sending:
+        send_queue_on_cts(&peer.send_queue, <SendFlow*>flow, <const Cts*>body, frame.priority)
+        schedule_backlog(&state.core, peer, backlog)
+    elif frame.kind == FRAME_DROPPED and flow.sending:
+        send_queue_on_dropped(&peer.send_queue, <SendFlow*>flow, number)
+    elif frame.kind == FRAME_CANCEL and flow.sending:
+        send_queue_on_cancel(&peer.send_queue, <SendFlow*>flow, number)
+    elif frame.kind == FRAME_EAGER and not flow.sending:
+        recv_queue_on_eager(
+            &peer.recv_queue, <RecvFlow*>flow, <const Eager*>body, frame.length - sizeof(Eager))
+    elif frame.kind == FRAME_OVERSIZE and not flow.sending:
+        recv_queue_on_oversize(&peer.recv_queue, <const Oversize*>body)
+    elif frame.kind == FRAME_CANCELLED and not flow.sending:
+        recv_queue_on_cancelled(&peer.recv_queue, number)
+    else:
+        session_fail_later(&peer.session, E_PROTOCOL)
+
+
+cdef public bint receive_segment(
+    State* state, Peer* peer, uint32_t index, const char* segment, uint32_t length,
+) noexcept nogil:
+    cdef const EarlySegment* early
+    cdef uint32_t offset
+    if not control_rx_is_valid(&peer.control_rx, index, segment, length):
+        state.counters.packets_malformed += 1
+        return False
+    if index != peer.control_rx.applied:
+        return control_rx_hold(&peer.control_rx, index, segment, length)
+    while True:
+        offset = sizeof(index)
+        while offset < length and not peer.session.failure:
+            apply_frame(state, peer, <const Frame*>(segment + offset))
+            offset += sizeof(Frame) + (<const Frame*>(segment + offset)).length
+        early = control_rx_advance(&peer.control_rx)
+        if early == NULL:
+            return True
+        segment = early.bytes
+        length = early.length

@@ -1,0 +1,140 @@
+from cext.base.check cimport check
+from cext.base.fault cimport E_ABORTED, E_CANCELLED, E_CLOSED, E_DEVICE, E_REFUSED, fault_set
+from cext.base.list cimport list_first, list_next
+from cext.base.pool cimport pool_at, pool_slot, pool_take
+from cext.core.cc.credit cimport credit_remove
+from cext.core.conn.control_rx cimport control_rx_destroy
+from cext.core.conn.control_tx cimport control_tx_destroy, control_tx_set_barrier
+from cext.core.conn.flow cimport (
+    FLOW_ENDED, flow_await_dma, flow_detach, flow_on_end, flow_send_close)
+from cext.core.conn.schedule cimport schedule_probes, unschedule_control, unschedule_data
+from cext.core.conn.session cimport Session, session_free, sessions_queue_reset
+from cext.core.context cimport Core
+from cext.core.loss.recovery cimport Sent, recovery_destroy, sent_drop_payload
+from cext.core.message.recv_queue cimport (
+    RecvFlow, recv_flow_is_writable, recv_queue_end_flow, recv_queue_send_dropped)
+from cext.core.message.request cimport Request
+from cext.core.message.send_queue cimport send_queue_end_flow
+from cext.core.packet cimport MEMORY_PLAIN, PIPES_MAX
+from cext.core.pipe.pipes cimport (
+    PIPE_CREATING, Pipe, peer_pipes_destroy, pipe_quiesce, pipes_holder)
+from cext.core.state cimport peer_of
+from cext.core.stats cimport FORMER_PEERS_MAX, PeerStats, core_peer_stats
+
+
+cdef public void flow_drop_payloads(State* state, SendFlow* flow) noexcept nogil:
+    cdef const Request* request
+    cdef Pipe* pipe
+    if flow.matched.first == NULL and flow.inflight.first == NULL:
+        return
+    cdef Sent* sent = <Sent*>list_first(&peer_of(&flow.flow).recovery.chunks)
+    while sent != NULL:
+        request = sent.chunk.request
+        if request != NULL and request.flow == &flow.flow:
+            # The NIC would go on reading the memory, and deliver whatever is put there next.
+            pipe = pipes_holder(&state.pipes, sent)
+            if pipe != NULL and request.buffer.memory != MEMORY_PLAIN:
+                flow_await_dma(&flow.flow, pipe_quiesce(&state.pipes, pipe))
+            sent_drop_payload(sent)
+        sent = <Sent*>list_next(&sent.node)
+
+
+cdef void stop_writes(State* state, Flow* flow) noexcept nogil:
+    # Closes the incoming pipes, which can write into the flow's buffers. One that is still being
+    # made can stay, because the sender will hear of it only after it has heard of those buffers.
+    cdef Pipe* pipe
+    cdef int i
+    for i in range(PIPES_MAX):
+        pipe = peer_of(flow).pipes.incoming[i]
+        if pipe != NULL and pipe.state != PIPE_CREATING:
+            flow_await_dma(flow, pipe_quiesce(&state.pipes, pipe))
+
+
+cdef public void flow_end_locally(State* state, Flow* flow, const Fault* fault) noexcept nogil:
+    cdef Peer* peer = peer_of(flow)
+    flow_on_end(flow, fault)
+    if flow.sending:
+        flow_drop_payloads(state, <SendFlow*>flow)
+        if send_queue_end_flow(&peer.send_queue, <SendFlow*>flow):
+            schedule_probes(&peer.due, 1)       # tells the peer that our demand has fallen
+    else:
+        if recv_flow_is_writable(<RecvFlow*>flow):
+            stop_writes(state, flow)
+        recv_queue_end_flow(&peer.recv_queue, <RecvFlow*>flow)
+    flow_detach(flow)
+
+
+cdef void tell_peer(Peer* peer, Flow* flow, const Fault* fault) noexcept nogil:
+    if not flow.sending:
+        recv_queue_send_dropped(&peer.recv_queue, <RecvFlow*>flow)
+    if fault.code in (E_ABORTED, E_DEVICE, E_REFUSED):
+        flow_send_close(&peer.control_tx, flow.remote_id, fault.code, fault.detail, fault.text)
+    else:
+        flow_send_close(&peer.control_tx, flow.remote_id, E_CLOSED, 0, "")
+    if not flow.sending:
+        control_tx_set_barrier(&peer.control_tx)
+
+
+cdef public void flow_end(State* state, Flow* flow, const Fault* fault) noexcept nogil:
+    if flow.state == FLOW_ENDED:
+        return
+    if flow.remote_id != 0:     # otherwise the peer is told when its acceptance arrives
+        tell_peer(peer_of(flow), flow, fault)
+    flow_end_locally(state, flow, fault)
+
+
+cdef public void flow_cancel(State* state, Flow* flow, const char* why) noexcept nogil:
+    cdef Fault fault
+    fault_set(
+        &fault, E_CANCELLED, "the flow %s %s was %s",
+        <const char*>"to" if flow.sending else <const char*>"from", flow.peer_name, why)
+    flow_end(state, flow, &fault)
+
+
+cdef void keep_stats(State* state, const Peer* peer, int failure) noexcept nogil:
+    # A job's last look at its counters should not race with the other ranks' exit.
+    cdef PeerStats* stats = <PeerStats*>(
+        pool_take(&state.former_peers) if state.former_peers.used < FORMER_PEERS_MAX
+        else pool_at(&state.former_peers, state.former_count % FORMER_PEERS_MAX))
+    if stats != NULL:
+        core_peer_stats(&state.core, pool_slot(peer.session.id), stats)
+        stats.failure = failure
+        stats.pipes = 0
+        state.former_count += 1
+
+
+cdef public void peer_drop(State* state, Peer* peer, const Fault* fault) noexcept nogil:
+    cdef int failure = fault.code if peer.session.flows.first != NULL else E_CLOSED
+    while peer.session.flows.first != NULL:
+        flow_end_locally(state, <Flow*>list_first(&peer.session.flows), fault)
+    check(
+        peer.send_queue.eager_bytes + peer.recv_queue.unexpected_bytes == 0
+        and peer.send_queue.backlog + peer.recv_queue.posted_chunks == 0,
+        "a peer without flows has nothing queued")
+    if peer.pipes != NULL:
+        peer_pipes_destroy(peer.pipes)
+    recovery_destroy(&peer.recovery)
+    control_tx_destroy(&peer.control_tx)
+    control_rx_destroy(&peer.control_rx)
+    credit_remove(&state.credit, &peer.grants)
+    unschedule_control(&peer.due)
+    unschedule_data(&peer.due)
+    if not state.leaving:
+        keep_stats(state, peer, failure)
+    session_free(&peer.session)
+
+
+cdef public void peer_fail(State* state, Peer* peer, int code, const char* why) noexcept nogil:
+    cdef const Core* core = &state.core
+    cdef const Session* session = &peer.session
+    cdef Fault fault
+    if core.outage[0] != 0:
+        fault_set(
+            &fault, E_DEVICE, "%s, so peer %s (seen from %s) %s", core.outage, session.name,
+            core.config.name, why)
+    else:
+        fault_set(&fault, code, "peer %s (seen from %s) %s", session.name, core.config.name, why)
+    state.counters.peers_failed += 1
+    if session.established:
+        sessions_queue_reset(&state.sessions, &session.address, session.remote_id, 0)
+    peer_drop(state, peer, &fault)

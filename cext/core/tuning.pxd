@@ -1,0 +1,91 @@
+# Every tuning constant of the protocol. tuning.pyx gives each one's default and the reason for it.
+#
+# A name ends in its unit: _ns, _bytes, _chunks, _rtts (base round trips), _bdps (bandwidth-delay
+# products), _gaps (times between two chunks) and so on. A _share, _gain, _decay or _factor is a
+# plain ratio. "known_" applies where the link's rate is known, and "piped_" on a wire with pipes.
+
+from libc.stdint cimport int64_t, uint32_t
+
+cdef struct DelayTuning:
+    int64_t first_timeout_ns, response_max_ns, drift_period_ns, base_rtt_lifetime_ns
+    int64_t base_rtt_growth_factor, response_max_timeouts, timeout_spreads, baseline_probes
+    double response_gain, spread_gain, peak_decay
+
+cdef struct WindowTuning:
+    uint32_t start_chunks, max_chunks
+    int64_t target_chunks, target_bursts, known_target_rtts, known_target_gaps, known_max_rtts
+    int64_t idle_rtts, mark_targets
+    double known_start_bdps, known_max_responses, opening_spare_chunks, opening_chunks_per_pipe
+    double delay_gain, known_step_max_targets, cut_gain, cut_min_factor
+    double slow_start_targets, slow_start_step_chunks, known_increase_gain
+    double overflow_targets, overflow_peaks, overflow_min_rtts, overflow_cut_factor
+
+cdef struct BudgetTuning:
+    int64_t first_gap_max_ns, pause_gaps, pause_rtts
+    double start_chunks, min_chunks, max_chunks, capacity_share, round_min_chunks, gap_gain
+    double target_chunks, target_bdps, known_target_bdps, piped_target_bdps, known_held_bdps
+    double cut_gain, known_floor_bdps, drain_chunks, idle_decay
+    double growth_gain, growth_max_share, ramp_factor, ramp_max_bdps
+    double overflow_peaks, overflow_cut_factor, tolerance_gain
+
+cdef struct CreditTuning:
+    uint32_t share_spare_chunks, window_spare_chunks, reclaim_rounds, turns_per_shared
+    double piped_less_urgent_share, speculative_share, eager_share
+
+cdef struct PacerTuning:
+    int64_t lead_min_ns, lead_max_ns
+    double lead_decay, piped_lead_chunks, piped_lead_rtts, overhead_bytes, piped_overhead_factor
+    double idle_delay_chunks, slowdown_gain, piped_slowdown_gain, slowdown_max_share, low_chunks
+
+cdef struct TxQueueTuning:
+    int64_t write_off_ns
+    uint32_t low_chunks
+    double min_chunks, step_chunks
+
+cdef struct SprayTuning:
+    uint32_t explore_one_in, known_explore_one_in, known_ack_explore_one_in, stale_explore_one_in
+    uint32_t explore_draws, healthy_draws, recycled_min_paths, quarantine_max_doublings
+    int64_t late_gaps, known_control_stay_ns, quarantine_max_ns
+    double late_rtts, known_late_delay_share, early_lateness, known_very_late_lateness
+    double move_share, delay_decay, recycled_window_share, lagging_window_share, burst_share
+
+cdef struct WeightsTuning:
+    uint32_t mean_samples
+    double usual_share, min_share, late_rtts, bias_gain, bias_min_share, bias_max_share
+
+cdef struct RecoveryTuning:
+    int64_t first_allowance_rtts, known_allowance_rtts, reorder_max_timeouts, stall_allowances
+    int64_t probe_wait_gaps
+    double known_allowance_delays, allowance_factor, reorder_decay
+
+cdef struct AckTuning:
+    uint32_t every_bytes, known_every_chunks, every_min_chunks, per_window, per_refill
+    int64_t fast_responses_per_jitter, fast_gaps_per_jitter, hold_max_segments
+    double hold_max_jitters
+
+cdef struct LivenessTuning:
+    int64_t keepalive_ns, probe_interval_max_ns, black_hole_ns, idle_peer_ns, idle_peers_kept
+    int64_t counted_max_intervals, flush_stalls
+    double check_timeout_share
+    int probes_per_doubling, backoff_max_probes, distrust_path_probes, probe_copies
+
+cdef struct PipesTuning:
+    uint32_t refusals_max, growth_factor, backoff_max_doublings
+    int64_t idle_ns, turn_stalls, backoff_max_ns
+    double backoff_first_stalls, peer_room_share
+
+cdef struct Tuning:
+    DelayTuning delay
+    WindowTuning window
+    BudgetTuning budget
+    CreditTuning credit
+    PacerTuning pacer
+    TxQueueTuning tx_queue
+    SprayTuning spray
+    WeightsTuning weights
+    RecoveryTuning recovery
+    AckTuning ack
+    LivenessTuning liveness
+    PipesTuning pipes
+
+cdef extern void tuning_defaults(Tuning* tuning) noexcept nogil

@@ -1,0 +1,205 @@
+# The default of each tuning constant, and why it is what it is. Those for a known rate were chosen
+# in the simulator, and the others in the lab. None has met a real NIC.
+
+cdef enum:
+    US = 1000
+    MS = 1000000
+    SECOND = 1000000000
+
+
+cdef void delay_defaults(DelayTuning* t) noexcept nogil:
+    t.first_timeout_ns = 10 * MS        # until an ACK is timed; far beyond a cluster's round trip
+    t.response_max_ns = SECOND          # an ACK later than this came from a stopped process
+    t.response_max_timeouts = 2         # so that one late backlog cannot inflate the timeout
+    t.response_gain = 1 / 8.0           # as for TCP's smoothed round trip (RFC 6298)
+    t.spread_gain = 1 / 4.0             # as for TCP's round-trip variation
+    t.timeout_spreads = 4               # as in TCP's retransmission timeout
+    t.drift_period_ns = 10 * US         # two clocks drift by under 1 ns in this time: 100 ppm
+    t.base_rtt_lifetime_ns = 30LL * SECOND      # a longer route is believed after one or two
+    t.base_rtt_growth_factor = 3        # or the base would creep up under unbroken load
+    t.baseline_probes = 4               # the first often finds the peer asleep, or its caches cold
+    t.peak_decay = 1 / 512.0            # for each chunk, so that a peak outlasts many windows
+
+
+cdef void window_defaults(WindowTuning* t) noexcept nogil:
+    t.start_chunks = 8                  # few enough for a slow link's buffer
+    t.max_chunks = 1024                 # half of SEQUENCE_SPAN, which leaves room for reordering
+    t.known_start_bdps = 2.75           # a short message is over before a window could grow
+    t.known_max_rtts = 4                # the path and the target queue; more could only queue
+    t.known_max_responses = 1.25        # a peer that is slow to acknowledge needs more in flight
+    t.idle_rtts = 32                    # after such a pause the window says nothing of the fabric
+    t.opening_spare_chunks = 2          # beyond a BDP, while the first pipes are being made
+    t.opening_chunks_per_pipe = 2       # keeps each of those busy: one on the link, one waiting
+    t.target_chunks = 8                 # on a slow link a few chunks take longer than a round trip
+    t.target_bursts = 4                 # the wire's own bursts queue, and that is not congestion
+    t.known_target_rtts = 3             # spraying at full load queues for about one by itself
+    t.known_target_gaps = 4             # of the receiver, whose link may be slower than ours
+    t.mark_targets = 2                  # an ECN mark counts as enough delay to cause a cut
+    t.delay_gain = 1 / 8.0              # averages several paths, yet reacts within a window
+    t.known_step_max_targets = 0.75     # one very slow path must not pass for all of them
+    t.cut_gain = 0.5                    # of the excess delay's share, since other senders cut too
+    t.cut_min_factor = 0.5              # never more than halve in one round trip, as in TCP
+    t.slow_start_targets = 1 / 8.0      # below this much delay the path is all but empty
+    t.slow_start_step_chunks = 0.5      # for each chunk delivered; doubling would overshoot
+    t.known_increase_gain = 0.2         # of the unused target each round trip, for large windows
+    t.overflow_targets = 7 / 8.0        # loss at this much delay is a full buffer
+    t.overflow_peaks = 0.75             # a shallow buffer is full near the peak, below the target
+    t.overflow_min_rtts = 0.5           # loss with less delay than this is a lossy link
+    t.overflow_cut_factor = 0.8         # gentle, because it repeats each round trip
+
+
+cdef void budget_defaults(BudgetTuning* t) noexcept nogil:
+    t.start_chunks = 8                  # one sender's first window
+    t.min_chunks = 2                    # one chunk on the link while the next is being granted
+    t.max_chunks = 1024                 # one sender's largest window
+    t.capacity_share = 0.5              # the rest is for speculative grants and control packets
+    t.known_held_bdps = 1.5             # credit is held from the grant until the chunk arrives
+    t.round_min_chunks = 8              # fewer samples are too noisy to act on
+    t.gap_gain = 1 / 4.0                # follows a change of rate within a few rounds
+    t.first_gap_max_ns = 10 * MS        # a packet's time on a link of about 1 Mbit/s
+    t.pause_gaps = 8                    # a longer silence is a descheduled process, not the link
+    t.pause_rtts = 2                    # though waiting for credit can explain this much silence
+    t.target_chunks = 5                 # the least queue that keeps a slow link busy
+    t.target_bdps = 0.5                 # below the window's target, so that credit acts first
+    t.known_target_bdps = 2             # above the queue that spraying makes by itself
+    t.piped_target_bdps = 3             # larger chunks make longer queues by chance
+    t.cut_gain = 0.5                    # of the excess queue, since the samples are a round old
+    t.known_floor_bdps = 1.25           # many senders' stale samples would cut below a BDP
+    t.drain_chunks = 2                  # after cutting a larger excess, skip a round of samples
+    t.idle_decay = 1 / 32.0             # a budget that nobody needs slowly returns to its start
+    t.growth_gain = 0.5                 # of the unused target, since the samples are a round old
+    t.growth_max_share = 0.25           # bounds the overshoot of one round
+    t.ramp_factor = 2                   # far below the BDP it doubles, as in slow start
+    t.ramp_max_bdps = 2                 # which is enough to fill the link
+    t.overflow_peaks = 0.5              # loss while every chunk waits this long is a full buffer
+    t.overflow_cut_factor = 0.75        # harder than the window's cut, since all senders lose
+    t.tolerance_gain = 1 / 128.0        # tries the buffer again slowly, so overflows stay rare
+
+
+cdef void credit_defaults(CreditTuning* t) noexcept nogil:
+    t.share_spare_chunks = 1            # rounds a sender's share up, so that no credit lies idle
+    t.window_spare_chunks = 2           # lets a sender's window grow before we hear of it
+    t.reclaim_rounds = 2                # a sender may have to wait a round for the others' chunks
+    t.turns_per_shared = 8              # one turn in so many ignores priority, so nobody starves
+    t.piped_less_urgent_share = 0.75    # the rest would queue ahead of a lone urgent sender
+    t.speculative_share = 0.5           # of the budget; bounds an incast that starts all at once
+    t.eager_share = 0.25                # of the budget; bounds an incast of small messages
+
+
+cdef void pacer_defaults(PacerTuning* t) noexcept nogil:
+    t.lead_min_ns = 700                 # about one pass of the engine
+    t.lead_max_ns = 200 * US            # ACKs and urgent chunks wait behind the lead
+    t.lead_decay = 1 / 64.0             # slow, because a host that woke late will do so again
+    t.piped_lead_chunks = 6             # makes up for a moment without credit
+    t.piped_lead_rtts = 1 / 3.0         # a lead near the round trip would hide queueing delay
+    t.overhead_bytes = 130              # every header of a chunk, and its share of the ACKs
+    t.piped_overhead_factor = 1.0145    # the headers of the 4 KiB packets that the NIC cuts
+    t.idle_delay_chunks = 2             # a chunk is later than a probe even on an idle path
+    t.slowdown_gain = 0.125             # for each round trip of delay, so that queues drain
+    t.piped_slowdown_gain = 0.045       # less, because large chunks queue by chance
+    t.slowdown_max_share = 0.2          # anything more is for the window to correct
+    t.low_chunks = 2                    # with fewer booked, the link idles before credit is used
+
+
+cdef void tx_queue_defaults(TxQueueTuning* t) noexcept nogil:
+    t.min_chunks = 4                    # keeps a slow link busy between reports of departures
+    t.step_chunks = 0.5                 # for each departure, so the limit follows within a queue
+    t.write_off_ns = 100 * MS           # a report that is this late was lost
+    t.low_chunks = 2                    # with fewer queued, the link idles before credit is used
+
+
+cdef void spray_defaults(SprayTuning* t) noexcept nogil:
+    t.explore_one_in = 32               # finds paths that have recovered, at little cost
+    t.known_explore_one_in = 256        # rarer, because a round trip holds dozens of chunks
+    t.known_ack_explore_one_in = 8      # a stream has few ACKs, so more of them must explore
+    t.stale_explore_one_in = 2          # a path that the peer no longer names may well be dead
+    t.explore_draws = 3                 # enough to pass over a few late paths
+    t.healthy_draws = 4                 # if all these are quarantined, a scan is quicker
+    t.delay_decay = 1 / 16.0            # each time a late path is passed over, so it is retried
+    t.late_gaps = 9                     # a path this far behind the average is clearly worse
+    t.late_rtts = 0.5                   # the same, where round trips are longer than those gaps
+    t.known_late_delay_share = 0.25     # paths differ more by chance when all queues are long
+    t.early_lateness = 0.125            # a path this far ahead can take another's chunk
+    t.move_share = 288 / 1024.0         # all senders see a queue at once, so only some may move
+    t.known_very_late_lateness = 1.5    # such a path crosses a slow link, not a passing queue
+    t.lagging_window_share = 1 / 16.0   # stays on such paths, or the slow link would stand idle
+    t.recycled_min_paths = 8            # so that a small window still sprays
+    t.recycled_window_share = 0.25      # paths that wait longer are stale when they are used
+    t.burst_share = 0.25                # of the window or TX queue, so that four paths share it
+    t.known_control_stay_ns = 1 * US    # keeps the control packets of one pass on one QP
+    t.quarantine_max_ns = SECOND        # the longest that a healed path stays unused
+    t.quarantine_max_doublings = 16     # keeps the shift in range
+
+
+cdef void weights_defaults(WeightsTuning* t) noexcept nogil:
+    t.usual_share = 154 / 256.0         # of its turns, which leaves a prompt pipe room to gain
+    t.min_share = 4 / 256.0             # enough to learn that a pipe has recovered
+    t.late_rtts = 3                     # a pipe this far behind the mean loses its whole weight
+    t.mean_samples = 8                  # few, because a message may be over in a dozen chunks
+    t.bias_gain = 0.08                  # gentle, because every sender sees a queue late and at once
+    t.bias_min_share = -1               # lets a pipe that is always prompt take every turn
+    t.bias_max_share = 0.75             # so that bias alone never shuts a pipe off
+
+
+cdef void recovery_defaults(RecoveryTuning* t) noexcept nogil:
+    t.first_allowance_rtts = 4          # generous, until the receiver has timed some arrivals
+    t.known_allowance_rtts = 2          # how far paths differ under an even load
+    t.known_allowance_delays = 1.5      # they differ more as the queues grow
+    t.allowance_factor = 1.25           # a margin over the worst reordering, as in RACK
+    t.reorder_decay = 1 / 256.0         # for each sample, so that rare reordering is remembered
+    t.reorder_max_timeouts = 4          # one packet held for seconds must not slow recovery
+    t.stall_allowances = 2              # a needless fence costs far more than a needless resend
+    t.probe_wait_gaps = 2               # a chunk serves as well as a probe, so let one leave
+
+
+cdef void ack_defaults(AckTuning* t) noexcept nogil:
+    t.every_bytes = 8192                # keeps ACKs near one percent of a stream of small chunks
+    t.known_every_chunks = 8            # more ACKs cost a fast link time, and the hosts CPU
+    t.every_min_chunks = 2              # as with TCP's delayed ACK
+    t.per_window = 4                    # with fewer, the sender would stop and wait for each
+    t.per_refill = 2                    # more often than the wire can react only costs CPU
+    t.fast_responses_per_jitter = 8     # holding an ACK for so short a round trip fires no timer
+    t.fast_gaps_per_jitter = 32         # chunks this close show that the CPU is the limit
+    t.hold_max_segments = 4             # a quarter of CONTROL_SPAN, so the peer never waits
+    t.hold_max_jitters = 0.5            # well within the peer's shortest timeout
+
+
+cdef void liveness_defaults(LivenessTuning* t) noexcept nogil:
+    t.keepalive_ns = SECOND             # costs nothing, and is short beside any peer timeout
+    t.probe_interval_max_ns = 100 * MS  # the longest that a healed link stays unused
+    t.probes_per_doubling = 2           # it can take many tries to find a path that works
+    t.backoff_max_probes = 40           # keeps the shift in range
+    t.probe_copies = 2                  # on different paths, since one may be dead
+    t.distrust_path_probes = 2          # after more have failed, the last good path is suspect
+    t.check_timeout_share = 1 / 8.0     # so that a few lost probes never fail a peer
+    t.counted_max_intervals = 2         # a longer wait means that this process was stopped
+    t.black_hole_ns = 30LL * SECOND     # about as long as NCCL's own transport retries
+    t.flush_stalls = 8                  # leaves a silent peer time for several rebuilt pipes
+    t.idle_peer_ns = 10LL * SECOND      # a peer without flows may have been killed by then
+    t.idle_peers_kept = 16              # so few cost no memory worth reclaiming
+
+
+cdef void pipes_defaults(PipesTuning* t) noexcept nogil:
+    t.growth_factor = 2                 # every peer's first pipes come before one peer's last
+    t.peer_room_share = 0.75            # of the wire's room, so a stalled peer blocks no other
+    t.idle_ns = 30LL * SECOND           # longer than a training step, so a job keeps its pipes
+    t.turn_stalls = 8                   # time for a new pipe to be used before it is evicted
+    t.refusals_max = 3                  # by then the chunk is at fault, and not the pipes
+    t.backoff_first_stalls = 1 / 16.0   # about the time that a NIC takes to destroy a QP
+    t.backoff_max_ns = SECOND           # the longest that a freed place stays unused
+    t.backoff_max_doublings = 16        # keeps the shift in range
+
+
+cdef public void tuning_defaults(Tuning* tuning) noexcept nogil:
+    delay_defaults(&tuning.delay)
+    window_defaults(&tuning.window)
+    budget_defaults(&tuning.budget)
+    credit_defaults(&tuning.credit)
+    pacer_defaults(&tuning.pacer)
+    tx_queue_defaults(&tuning.tx_queue)
+    spray_defaults(&tuning.spray)
+    weights_defaults(&tuning.weights)
+    recovery_defaults(&tuning.recovery)
+    ack_defaults(&tuning.ack)
+    liveness_defaults(&tuning.liveness)
+    pipes_defaults(&tuning.pipes)
