@@ -17,12 +17,12 @@ from uccl_bench.commands import (
     doctor,
     idle,
     lab,
+    monitor,
     nccl_tests,
     plan,
     plugin,
     sim,
     sweeps,
-    watch,
 )
 from uccl_bench.errors import reported
 from uccl_bench.nccl import env
@@ -43,8 +43,8 @@ app.command()(env.env)
 app.command()(plugin.plugin)
 app.command()(nccl_tests.compare)
 app.command()(nccl_tests.tune)
-app.command()(watch.top)
-app.command()(watch.metrics)
+app.command()(monitor.top)
+app.command()(monitor.metrics)
 app.add_typer(lab.app, name="lab")
 app.add_typer(sim.app, name="sim")
 

@@ -14,8 +14,8 @@ from bench.command import bench
 from formats.kept import FOLDER, assert_same_fields, assert_same_values, kept
 from nccl.tuner_calls import Tuner
 from uccl_bench import transports
+from uccl_bench.monitor import reports, screen
 from uccl_bench.scenario import load
-from uccl_bench.watch import reports, screen
 from uccl_py import _native
 from uccl_py._settings import to_overrides
 from uccl_scheduler import read_topology

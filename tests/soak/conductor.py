@@ -18,8 +18,8 @@ from soak.members import RANKS
 from uccl_bench.errors import BenchError, reported
 from uccl_bench.lab import fabric, sandbox
 from uccl_bench.lab.faults import Faults
+from uccl_bench.monitor import reports, screen
 from uccl_bench.scenario.model import Fault, Scenario, Topology, Workload
-from uccl_bench.watch import reports, screen
 
 TOPOLOGY = Topology(hosts=RANKS + 1, rate="20Mbit", mtu=4200, buffer="32K")
 KINDS = ("loss", "dead spine", "slow spine", "outage", "stopped rank", "rehash")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import get_args
 
 from uccl_bench.errors import UsageError
-from uccl_bench.watch.reports import Condition, Peer, Report, Survey
+from uccl_bench.monitor.reports import Condition, Peer, Report, Survey
 
 _Labels = dict[str, str]
 _Sample = tuple[_Labels, float]

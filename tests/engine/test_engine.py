@@ -1,14 +1,17 @@
 import time
 
+import numpy as np
+
 import uccl_py
 from support.ranks import PATIENCE, eventually, run_job
 
 
 def test_idle_engine__uses_under_one_percent_of_a_core():
     def body(comm):
-        listener = comm._endpoint.listen()
-        handles = comm._all_gather_bytes(listener.handle)
-        with comm._endpoint.connect(handles[1 - comm.rank]), listener.accept(PATIENCE) as flow:
+        listener = comm.endpoint.listen()
+        handles = comm.all_gather(np.frombuffer(listener.handle, np.uint8)).reshape(2, -1)
+        handle = handles[1 - comm.rank].tobytes()
+        with comm.endpoint.connect(handle), listener.accept(PATIENCE) as flow:
             flow.irecv(bytearray(1 << 20))
             comm.barrier()
             time.sleep(0.5)

@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from uccl_bench.watch.reports import Key, Peer, Report
+from uccl_bench.monitor.reports import Key, Peer, Report
 
 _NAMED_MAX = 4
 _CONDITIONS = {

@@ -47,7 +47,7 @@ def top(
     ] = 1,
 ) -> None:
     """Watch running jobs, or merge their dumps, and name the culprit."""
-    from uccl_bench.watch import reports, screen
+    from uccl_bench.monitor import reports, screen
 
     found = reports.survey(_or_live(places))
     only_dumps = places and all(report.condition == "dump" for report in found.reports)
@@ -87,7 +87,7 @@ def metrics(
     ] = None,
 ) -> None:
     """Give running jobs' counters to Prometheus."""
-    from uccl_bench.watch import metrics, reports
+    from uccl_bench.monitor import metrics, reports
 
     if output_file is None:
         if interval is not None or group is not None:

@@ -9,9 +9,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.command import bench
-from uccl_bench.watch import metrics, screen
-from uccl_bench.watch.reports import Peer, Report, survey
-from uccl_bench.watch.verdict import judge
+from uccl_bench.monitor import metrics, screen
+from uccl_bench.monitor.diagnosis import judge
+from uccl_bench.monitor.reports import Peer, Report, survey
 
 SILENT = {"silent": 1}
 TIMED_OUT = {"ended": "silent"}

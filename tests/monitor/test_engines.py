@@ -14,8 +14,8 @@ from prometheus_client.parser import text_string_to_metric_families
 import uccl_py
 from bench.command import bench
 from support.ranks import PATIENCE, Child, eventually, fork, job
-from uccl_bench.watch.reports import survey
-from uccl_bench.watch.verdict import judge
+from uccl_bench.monitor.diagnosis import judge
+from uccl_bench.monitor.reports import survey
 
 PAYLOAD = b"do not show this"
 

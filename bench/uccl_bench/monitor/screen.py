@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
 from uccl_bench import units
-from uccl_bench.watch.reports import FORMAT, Condition, Key, Peer, Report, State, Survey
-from uccl_bench.watch.verdict import judge
+from uccl_bench.monitor.diagnosis import judge
+from uccl_bench.monitor.reports import FORMAT, Condition, Key, Peer, Report, State, Survey
 
 _FINDINGS_MAX = 8
 _GRAVE: tuple[Condition, ...] = ("stopped", "hung", "dead")
