@@ -45,4 +45,5 @@ cdef struct Program:
     uint32_t* after         # steps that others wait for
     uint32_t* heads         # the first step of each queue; those that send come last
     uint32_t queue_count
+    uint32_t queue_depth    # how many steps of one queue may be inflight; at least 1
     uint64_t sizes[AREAS]   # bytes

@@ -9,6 +9,10 @@ from typing import Any, NamedTuple, overload
 # From 0, the most urgent, to 7. Plans use 3 to 5, and an urgent collective's are moved past those.
 DEFAULT_PRIORITY = 4
 
+# How many steps of one queue may be inflight: enough to fill a long, fast link, and few enough that
+# matching sends to receives stays cheap. Each plan carries it to the verifier and the executor.
+QUEUE_DEPTH = 16
+
 REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
 
 
@@ -150,6 +154,7 @@ class Plan:
     world_size: int
     steps: Sequence[Step]
     scratch: int = 0
+    queue_depth: int = QUEUE_DEPTH
 
     @property
     def sizes(self) -> tuple[int, int, int]:
