@@ -17,6 +17,9 @@ cdef class Compiled:
         cdef int world_size = plan.world_size
         self.algorithm = plan.call.algorithm.encode()
         self.code.step_count = count
+        if plan.queue_depth < 1:
+            raise ValueError(f"a plan's queue_depth must be at least 1, not {plan.queue_depth}")
+        self.code.queue_depth = plan.queue_depth
         self.itemsizes = plan.itemsizes
         self.code.sizes = [size * itemsize for size, itemsize in zip(plan.sizes, plan.itemsizes)]
         self.code.steps = <program.Step*>calloc(count + 1, sizeof(program.Step))

@@ -1,6 +1,7 @@
 # Settings. Overrides are "NAME=value" strings.
 
 from cext.base.log cimport log_flush
+from cext.settings.launchers cimport LAUNCHER_COUNT, Launcher, launcher_at
 from cext.settings.sources cimport Found, Sources, sources_close, sources_open, sources_variable
 
 
@@ -96,6 +97,23 @@ def nccl_variable(str name):
         return text_of(found.value) if sources_variable(&sources, name.encode(), &found) else None
     finally:
         sources_close(&sources)
+
+
+def launchers():
+    """Maps each launcher to its variables for the rank, the world size and the local rank."""
+    cdef Launcher each
+    table = {}
+    for i in range(LAUNCHER_COUNT):
+        each = launcher_at(i)
+        table[text_of(each.name)] = (
+            text_of(each.rank), text_of(each.world_size), text_of(each.local_rank))
+    return table
+
+
+def memlock_limit():
+    """The bytes that this process may register with a NIC, or None if there is no limit."""
+    cdef uint64_t limit = verbs_memlock_limit()
+    return None if limit == UINT64_MAX else limit
 
 
 def warn(str text):
