@@ -41,7 +41,6 @@ engine_library = static_library(
   pic: true,
 )
 subdir('nccl')
-subdir('driver')
 subdir('collective')
 subdir('gpu')
 subdir('python')

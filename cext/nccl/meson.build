@@ -1,2 +1,3 @@
 subdir('net')
 subdir('tuner')
+subdir('proxy_emulator')

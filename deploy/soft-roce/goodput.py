@@ -18,11 +18,11 @@ from statistics import fmean
 from typing import Any
 
 import uccl_py
-from uccl_bench.nccl.driver import traffic
-from uccl_bench.nccl.driver.benchmark import STREAM_MESSAGE_BYTES
-from uccl_bench.nccl.driver.communicator import Communicator
-from uccl_bench.nccl.driver.library import Library
-from uccl_bench.nccl.driver.replay import Options
+from uccl_bench.nccl.proxy_emulator import traffic
+from uccl_bench.nccl.proxy_emulator.benchmark import STREAM_MESSAGE_BYTES
+from uccl_bench.nccl.proxy_emulator.communicator import Communicator
+from uccl_bench.nccl.proxy_emulator.library import Library
+from uccl_bench.nccl.proxy_emulator.replay import Options
 
 FABRIC = Path(__file__).with_name("fabric")
 TIMEOUT_SECONDS = 120

@@ -22,8 +22,8 @@ from soft_roce.rig import (
     transfer,
 )
 from support.fake_verbs import remove_fence
-from uccl_bench.nccl.driver.library import Library
-from uccl_bench.nccl.driver.net import Handle, Net
+from uccl_bench.nccl.proxy_emulator.library import Library
+from uccl_bench.nccl.proxy_emulator.net import Handle, Net
 
 pytestmark = [pytest.mark.soft_roce, pytest.mark.usefixtures("spines")]
 SIZE = 2 << 20

@@ -27,8 +27,8 @@ from soft_roce.rig import (
 from support.ranks import reserved_port
 from uccl_bench.doctor import host, probes
 from uccl_bench.doctor import links as doctor
-from uccl_bench.nccl.driver.library import Library
-from uccl_bench.nccl.driver.net import Handle, Net, NetError
+from uccl_bench.nccl.proxy_emulator.library import Library
+from uccl_bench.nccl.proxy_emulator.net import Handle, Net, NetError
 
 pytestmark = [pytest.mark.soft_roce, pytest.mark.usefixtures("rails")]
 on_each_wire = pytest.mark.parametrize("wire", ["ud", "direct"])

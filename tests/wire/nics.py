@@ -6,7 +6,7 @@ import uccl_py
 from nccl.contract.links import connect, until
 from nccl.contract.setups import Setup, under
 from support.fake_verbs import PROFILES, GpuMemory
-from uccl_bench.nccl.driver.net import CUDA, Buffer
+from uccl_bench.nccl.proxy_emulator.net import CUDA, Buffer
 
 SIZE = 4 << 20
 CALM = "10 s"  # a stall time that a busy machine does not reach

@@ -12,7 +12,7 @@ import uccl_py
 from nccl.contract.links import carry, drive, until
 from soft_roce.rig import PATIENCE, only_peer, open_flow, transfer
 from support.fake_verbs import GpuMemory, library, remove_fence
-from uccl_bench.nccl.driver.net import CUDA, NetError
+from uccl_bench.nccl.proxy_emulator.net import CUDA, NetError
 from wire.nics import CALM, DIRECT, SIZE, endpoint, logged, on, start
 
 

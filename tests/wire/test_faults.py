@@ -8,7 +8,7 @@ import pytest
 import uccl_py
 from nccl.contract.links import carry, finish, until
 from soft_roce.rig import PATIENCE, only_peer, open_flow, transfer
-from uccl_bench.nccl.driver.net import NetError
+from uccl_bench.nccl.proxy_emulator.net import NetError
 from wire.nics import CALM, DIRECT, SIZE, GpuLink, endpoint, logged, on, start
 
 

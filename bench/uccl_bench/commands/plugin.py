@@ -103,7 +103,7 @@ def plugin(
     np: Ranks = None,
 ) -> None:
     """Time and check an NCCL net plugin, calling it as NCCL does. Needs no GPU."""
-    from uccl_bench.nccl.driver import job
+    from uccl_bench.nccl.proxy_emulator import job
 
     names = [name for given in pattern or PATTERNS for name in given.split(",")]
     request = job.Request(

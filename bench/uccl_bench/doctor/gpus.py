@@ -15,8 +15,8 @@ from uccl_bench.doctor.cuda import NO_DEVICE, CudaError, Driver
 from uccl_bench.doctor.findings import Finding, error, ok, warning
 from uccl_bench.doctor.probes import PATIENCE
 from uccl_bench.errors import BenchError
-from uccl_bench.nccl.driver.memory import Memory
-from uccl_bench.nccl.driver.net import CUDA, DMABUF, HOST, Buffer, Handle, Net, NetError
+from uccl_bench.nccl.proxy_emulator.memory import Memory
+from uccl_bench.nccl.proxy_emulator.net import CUDA, DMABUF, HOST, Buffer, Handle, Net, NetError
 from uccl_py._bootstrap import pci as _topology
 from uccl_py._native import nccl_variable
 

@@ -11,9 +11,9 @@ from uccl_bench.doctor import gpus
 from uccl_bench.doctor.findings import Finding, error, ok, warning
 from uccl_bench.errors import BenchError
 from uccl_bench.nccl import env
-from uccl_bench.nccl.driver.library import Library
-from uccl_bench.nccl.driver.net import Net, NetError
 from uccl_bench.nccl.library import find_library
+from uccl_bench.nccl.proxy_emulator.library import Library
+from uccl_bench.nccl.proxy_emulator.net import Net, NetError
 from uccl_py._native import nccl_variable
 
 _NAME = "UCCLpy"

@@ -7,7 +7,7 @@ from statistics import fmean
 import uccl_scheduler
 from uccl_bench import machine
 from uccl_bench.errors import UsageError
-from uccl_bench.nccl.driver import traffic as nccl
+from uccl_bench.nccl.proxy_emulator import traffic as nccl
 from uccl_bench.scenario.model import Scenario
 from uccl_bench.sim import transports
 

@@ -3,7 +3,7 @@
 from itertools import zip_longest
 
 from uccl_bench.errors import UsageError
-from uccl_bench.nccl.driver import traffic
+from uccl_bench.nccl.proxy_emulator import traffic
 from uccl_bench.scenario.model import Scenario
 from uccl_bench.scenario.traffic import groups
 from uccl_bench.sim.work import Script

@@ -2,9 +2,9 @@
 
 from functools import cache, partial
 
-from uccl_bench.nccl.driver import plans
-from uccl_bench.nccl.driver.communicator import Communicator
-from uccl_bench.nccl.driver.library import Library
+from uccl_bench.nccl.proxy_emulator import plans
+from uccl_bench.nccl.proxy_emulator.communicator import Communicator
+from uccl_bench.nccl.proxy_emulator.library import Library
 from uccl_bench.payload import Array
 from uccl_bench.transports.base import Buffers, Operation, Team, Transport
 

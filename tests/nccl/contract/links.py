@@ -4,8 +4,8 @@ import time
 from collections import defaultdict, deque
 from functools import partial
 
-from uccl_bench.nccl.driver.memory import Memory
-from uccl_bench.nccl.driver.net import Buffer, Handle
+from uccl_bench.nccl.proxy_emulator.memory import Memory
+from uccl_bench.nccl.proxy_emulator.net import Buffer, Handle
 
 PATIENCE_SECONDS = 60
 CANARY = b"\xc5"

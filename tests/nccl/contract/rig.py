@@ -10,9 +10,9 @@ from contextlib import ExitStack
 
 from nccl.contract import links, network
 from support.fake_verbs import FakeVerbs
-from uccl_bench.nccl.driver.communicator import Communicator
-from uccl_bench.nccl.driver.library import Library
-from uccl_bench.nccl.driver.net import Net
+from uccl_bench.nccl.proxy_emulator.communicator import Communicator
+from uccl_bench.nccl.proxy_emulator.library import Library
+from uccl_bench.nccl.proxy_emulator.net import Net
 
 
 class Rig:

@@ -1,4 +1,4 @@
-"""Builds the plugin and the driver with a sanitizer, from the C that `make build` generated."""
+"""Builds the plugin and the proxy emulator with a sanitizer, from the C of `make build`."""
 
 import fcntl
 import json
@@ -36,7 +36,7 @@ def _link(command, objects, target):
 
 @cache
 def build(sanitizer):
-    """Returns the command prefix that loads the sanitizer, the plugin, and the driver."""
+    """Returns the command prefix that loads the sanitizer, the plugin, and the emulator."""
     if not (RELEASE / "compile_commands.json").exists():
         pytest.skip("needs the sources that `make build` generates")
     folder = RELEASE.with_name(f"sanitize-{sanitizer}")
@@ -81,10 +81,10 @@ def _build(sanitizer, folder):
         ],
         folder / "plugin.so",
     )
-    driver = _link(link, objects("cext/driver/"), folder / "driver.so")
+    emulator = _link(link, objects("cext/nccl/proxy_emulator/"), folder / "emulator.so")
     runtime = subprocess.check_output(
         [compiler, f"-print-file-name={RUNTIMES[sanitizer]}"], text=True
     ).strip()
     # Older sanitizers cannot place their shadow memory under a new kernel's address randomisation.
     prefix = ["setarch", platform.machine(), "-R", "env", *OPTIONS, f"LD_PRELOAD={runtime}"]
-    return prefix, plugin, driver
+    return prefix, plugin, emulator

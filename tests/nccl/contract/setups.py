@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import pytest
 
-from uccl_bench.nccl.driver.library import VERSIONS
+from uccl_bench.nccl.proxy_emulator.library import VERSIONS
 
 
 @dataclass(frozen=True)

@@ -11,11 +11,11 @@ import pytest
 from nccl.contract.links import drive, until
 from nccl.contract.setups import ADDRESS, PLAIN, SOCKET, Setup, under
 from uccl_bench.errors import BenchError
-from uccl_bench.nccl.driver import traffic
-from uccl_bench.nccl.driver.net import Buffer
-from uccl_bench.nccl.driver.replay import Options
-from uccl_bench.nccl.driver.traffic import Protocol, Transfer
 from uccl_bench.nccl.library import Table
+from uccl_bench.nccl.proxy_emulator import traffic
+from uccl_bench.nccl.proxy_emulator.net import Buffer
+from uccl_bench.nccl.proxy_emulator.replay import Options
+from uccl_bench.nccl.proxy_emulator.traffic import Protocol, Transfer
 
 ISEND, IRECV, TEST = 10, 11, 13
 PROTOTYPES = {

@@ -6,7 +6,7 @@ import pytest
 
 from nccl.contract.setups import PLAIN, STAND_IN, under
 from nccl.contract.test_setup import describe
-from uccl_bench.nccl.driver.net import LOG_WARN, NetError
+from uccl_bench.nccl.proxy_emulator.net import LOG_WARN, NetError
 
 
 def seen(rig, *keys, **variables):

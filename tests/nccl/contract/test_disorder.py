@@ -11,8 +11,8 @@ from nccl.contract.links import carry, drive, until
 from nccl.contract.network import FLAG_LAST, KIND_CONTROL, KIND_DATA, Relay
 from nccl.contract.setups import ADDRESS, PLAIN, under
 from nccl.contract.test_traffic import replay
-from uccl_bench.nccl.driver import traffic
-from uccl_bench.nccl.driver.traffic import Message, Protocol
+from uccl_bench.nccl.proxy_emulator import traffic
+from uccl_bench.nccl.proxy_emulator.traffic import Message, Protocol
 
 ROOM = 1 << 13
 CHUNK = 1152  # what the relay's MTU leaves for payload

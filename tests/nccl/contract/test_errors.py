@@ -11,8 +11,8 @@ import pytest
 from nccl.contract import network
 from nccl.contract.links import drive, until
 from nccl.contract.setups import ADDRESS, OURS, PLAIN, TABLES, VERBS, under
-from uccl_bench.nccl.driver.library import Library
-from uccl_bench.nccl.driver.net import HANDLE_BYTES, Handle, Net, NetError
+from uccl_bench.nccl.proxy_emulator.library import Library
+from uccl_bench.nccl.proxy_emulator.net import HANDLE_BYTES, Handle, Net, NetError
 
 VERSION_AT, WIRE_AT, TOKEN_AT = 4, 5, 16
 PR_SET_PDEATHSIG = 1

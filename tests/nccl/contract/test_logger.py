@@ -8,7 +8,7 @@ from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 from nccl.contract.links import until
 from nccl.contract.setups import PLAIN, under
 from nccl.tuner_calls import LOGGER
-from uccl_bench.nccl.driver.net import HANDLE_BYTES
+from uccl_bench.nccl.proxy_emulator.net import HANDLE_BYTES
 
 INVALID_ARGUMENT = 4
 SLOTS = {"init": 1, "properties": 3, "listen": 4, "close_listen": 16, "finalize": 20}

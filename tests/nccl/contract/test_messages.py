@@ -8,8 +8,8 @@ import pytest
 from nccl.contract import resources
 from nccl.contract.links import CANARY, carry, drive, finish, until
 from nccl.contract.setups import ADDRESS, IB, OURS, PLAIN, SOCKET, TABLES, VERBS, under
-from uccl_bench.nccl.driver.memory import Memory
-from uccl_bench.nccl.driver.net import Buffer, NetError
+from uccl_bench.nccl.proxy_emulator.memory import Memory
+from uccl_bench.nccl.proxy_emulator.net import Buffer, NetError
 
 ROOM = 1 << 14
 OPTIONAL_COMPLETION = 1

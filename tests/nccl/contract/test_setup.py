@@ -11,8 +11,8 @@ import pytest
 from nccl.contract import network, resources
 from nccl.contract.links import carry, finish, join, until
 from nccl.contract.setups import ADDRESS, DIRECT, IB, OURS, PLAIN, SOCKET, TABLES, UD, VERBS, under
-from uccl_bench.nccl.driver.memory import Memory
-from uccl_bench.nccl.driver.net import Buffer, Handle, NetError
+from uccl_bench.nccl.proxy_emulator.memory import Memory
+from uccl_bench.nccl.proxy_emulator.net import Buffer, Handle, NetError
 
 DESCRIPTORS_LIMIT = 256
 

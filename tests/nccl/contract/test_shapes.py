@@ -4,8 +4,8 @@ from collections import Counter
 
 import pytest
 
-from uccl_bench.nccl.driver import traffic
-from uccl_bench.nccl.driver.traffic import KIB, Message, Protocol
+from uccl_bench.nccl.proxy_emulator import traffic
+from uccl_bench.nccl.proxy_emulator.traffic import KIB, Message, Protocol
 
 MIB = 1024 * KIB
 

@@ -26,10 +26,10 @@ from nccl.contract.setups import (
     under,
 )
 from nccl.contract.test_errors import peer_process
-from uccl_bench.nccl.driver import traffic
-from uccl_bench.nccl.driver.library import Library
-from uccl_bench.nccl.driver.net import Handle, Net, NetError
-from uccl_bench.nccl.driver.replay import Options
+from uccl_bench.nccl.proxy_emulator import traffic
+from uccl_bench.nccl.proxy_emulator.library import Library
+from uccl_bench.nccl.proxy_emulator.net import Handle, Net, NetError
+from uccl_bench.nccl.proxy_emulator.replay import Options
 
 MIB = 1 << 20
 

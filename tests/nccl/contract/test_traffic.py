@@ -7,9 +7,9 @@ import numpy as np
 
 from nccl.contract import links
 from nccl.contract.setups import DIRECT, IB, OURS, PLAIN, SOCKET, UD, VERBS, under
-from uccl_bench.nccl.driver import plans, traffic
-from uccl_bench.nccl.driver.replay import Options
-from uccl_bench.nccl.driver.traffic import Message, Protocol
+from uccl_bench.nccl.proxy_emulator import plans, traffic
+from uccl_bench.nccl.proxy_emulator.replay import Options
+from uccl_bench.nccl.proxy_emulator.traffic import Message, Protocol
 
 MIB = 1 << 20
 

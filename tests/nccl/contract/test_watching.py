@@ -6,7 +6,7 @@ import pytest
 
 from nccl.contract.links import carry, drive, until
 from nccl.contract.setups import PLAIN, SANITIZED, under
-from uccl_bench.nccl.driver.net import NetError
+from uccl_bench.nccl.proxy_emulator.net import NetError
 
 
 @under(PLAIN, SANITIZED)

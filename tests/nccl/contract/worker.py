@@ -66,10 +66,10 @@ def run(job, plugin):
     ctypes.CDLL(None).exit(0)  # through the plugin's exit handlers
 
 
-def main(plugin, driver=None):
-    if driver:
-        name = "uccl_bench.nccl.driver._driver"
-        spec = importlib.util.spec_from_file_location(name, driver)
+def main(plugin, emulator=None):
+    if emulator:
+        name = "uccl_bench.nccl.proxy_emulator._emulator"
+        spec = importlib.util.spec_from_file_location(name, emulator)
         sys.modules[name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(sys.modules[name])
     while sys.stdin.buffer.peek(1):

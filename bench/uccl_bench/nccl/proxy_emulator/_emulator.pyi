@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 
-from uccl_bench.nccl.driver.replay import Lane
+from uccl_bench.nccl.proxy_emulator.replay import Lane
 
 UNWRITTEN: int
 GROUP_LIMIT: int

@@ -12,7 +12,7 @@ from libc.string cimport memset
 from cext.base.threads cimport (
     atomic_get, atomic_set, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
 from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
-from cext.driver cimport replay, table_calls as calls
+from cext.nccl.proxy_emulator cimport replay, table_calls as calls
 
 cdef enum:
     LOG_LINES = 256

@@ -5,9 +5,10 @@ from libc.string cimport memcpy, memset
 
 from cext.base.clock cimport clock_ns
 from cext.base.threads cimport atomic_get, atomic_set
-from cext.driver.payload cimport (
+from cext.nccl.proxy_emulator.payload cimport (
     CANARY, canary_check, flagged_fill, flagged_poll, payload_check, payload_fill, payload_key)
-from cext.driver.replay cimport PROTOCOL_SIMPLE, Lane, Replay, lane_size, lane_slot, replay_idle
+from cext.nccl.proxy_emulator.replay cimport (
+    PROTOCOL_SIMPLE, Lane, Replay, lane_size, lane_slot, replay_idle)
 
 
 cdef bint sources_ready(const Lane* lane, int64_t round) noexcept nogil:

@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import fmean, median
 
-from uccl_bench.nccl.driver import traffic
-from uccl_bench.nccl.driver.communicator import Communicator
-from uccl_bench.nccl.driver.connections import AllGather
-from uccl_bench.nccl.driver.replay import Options
-from uccl_bench.nccl.driver.traffic import Protocol, Transfer
+from uccl_bench.nccl.proxy_emulator import traffic
+from uccl_bench.nccl.proxy_emulator.communicator import Communicator
+from uccl_bench.nccl.proxy_emulator.connections import AllGather
+from uccl_bench.nccl.proxy_emulator.replay import Options
+from uccl_bench.nccl.proxy_emulator.traffic import Protocol, Transfer
 
 LATENCY_BYTES = 8
 STREAM_MESSAGE_BYTES = 512 * traffic.KIB

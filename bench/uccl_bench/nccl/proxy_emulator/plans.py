@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from uccl_bench.nccl.driver import traffic
-from uccl_bench.nccl.driver.communicator import Communicator
-from uccl_bench.nccl.driver.replay import Options, Outcome
+from uccl_bench.nccl.proxy_emulator import traffic
+from uccl_bench.nccl.proxy_emulator.communicator import Communicator
+from uccl_bench.nccl.proxy_emulator.replay import Options, Outcome
 
 Array = NDArray[Any]
 

@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from uccl_bench.errors import BenchError
-from uccl_bench.nccl.driver import _driver
-from uccl_bench.nccl.driver.net import Net
-from uccl_bench.nccl.driver.traffic import Transfer
+from uccl_bench.nccl.proxy_emulator import _emulator
+from uccl_bench.nccl.proxy_emulator.net import Net
+from uccl_bench.nccl.proxy_emulator.traffic import Transfer
 
 
 @dataclass
 class Lane:
-    """A transfer bound to its comm and memory; cext/driver/replay.pxd explains the fields."""
+    """A transfer bound to its comm and memory; replay.pxd explains the fields."""
 
     transfer: Transfer
     comm: int
@@ -69,7 +69,7 @@ class Replay:
         self.lanes = lanes
         self._rounds = options.rounds
         nap_ns = round(options.nap_seconds * 1e9)
-        self._native = _driver.Replay(
+        self._native = _emulator.Replay(
             net.table, lanes, options.rounds, options.live, options.flush, nap_ns
         )
         self._threads = [progress.submit(self._native.run_proxy)]

@@ -11,8 +11,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from uccl_bench.errors import BenchError
-from uccl_bench.nccl.driver import _driver, properties
 from uccl_bench.nccl.library import Table
+from uccl_bench.nccl.proxy_emulator import _emulator, properties
 
 HANDLE_BYTES = 128
 LOG_WARN = 2
@@ -67,11 +67,11 @@ class Handle:
 
 class Net:
     def __init__(self, table: Table, comm_id: int = 1, traffic_class: int = UNSET) -> None:
-        self.table = _driver.Table(table.address, table.version)
+        self.table = _emulator.Table(table.address, table.version)
         self.version = table.version
         self.name = self.table.name()
         self._traffic_class = traffic_class
-        self._log_start = self._reported = _driver.logged(2**62)[0]
+        self._log_start = self._reported = _emulator.logged(2**62)[0]
         # As in NCCL, the thread that calls init does not last.
         with _lifecycle, ThreadPoolExecutor(1) as thread:
             result, self._context = thread.submit(self.table.init, comm_id, traffic_class).result()
@@ -79,12 +79,12 @@ class Net:
 
     def log(self) -> list[tuple[int, str]]:
         """The level and text of the latest lines that plugins have logged since `init`."""
-        return _driver.logged(self._log_start)[1]
+        return _emulator.logged(self._log_start)[1]
 
     def check(self, call: str, result: int) -> None:
         if result == 0:
             return
-        self._reported, lines = _driver.logged(self._reported)
+        self._reported, lines = _emulator.logged(self._reported)
         name = RESULTS[result] if 0 < result < len(RESULTS) else f"the unknown result {result}"
         warnings = dict.fromkeys(text for level, text in lines if level == LOG_WARN)
         reason = "; ".join(list(warnings)[-3:]) or "it logged no reason; try NCCL_DEBUG=INFO"
@@ -92,7 +92,7 @@ class Net:
 
     def _output(self, call: str, result: int, value: int) -> int:
         self.check(call, result)
-        if value == _driver.UNWRITTEN:
+        if value == _emulator.UNWRITTEN:
             raise BenchError(f"{self.name}: {call} left its output unwritten")
         return value
 
@@ -132,7 +132,7 @@ class Net:
         # NCCL's Socket transport never writes the handle.
         result, mhandle = self.table.register(comm, address, size, kind, dmabuf)
         self.check("regMr", result)
-        return 0 if mhandle == _driver.UNWRITTEN else mhandle
+        return 0 if mhandle == _emulator.UNWRITTEN else mhandle
 
     def deregister(self, comm: int, mhandle: int) -> None:
         self.check("deregMr", self.table.deregister(comm, mhandle))
@@ -144,7 +144,7 @@ class Net:
         self,
         comm: int,
         buffers: Sequence[Buffer],
-        preset: int = _driver.UNWRITTEN,
+        preset: int = _emulator.UNWRITTEN,
         bootstrap: bool = False,
     ) -> int:
         return self._output("irecv", *self.table.irecv(comm, buffers, preset, bootstrap))

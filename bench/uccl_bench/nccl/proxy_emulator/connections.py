@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from uccl_bench.errors import BenchError
-from uccl_bench.nccl.driver import _driver
-from uccl_bench.nccl.driver.memory import Memory
-from uccl_bench.nccl.driver.net import UNSET, Handle, Net
-from uccl_bench.nccl.driver.replay import Lane
-from uccl_bench.nccl.driver.traffic import (
+from uccl_bench.nccl.proxy_emulator import _emulator
+from uccl_bench.nccl.proxy_emulator.memory import Memory
+from uccl_bench.nccl.proxy_emulator.net import UNSET, Handle, Net
+from uccl_bench.nccl.proxy_emulator.replay import Lane
+from uccl_bench.nccl.proxy_emulator.traffic import (
     POOL_BLOCK_BYTES,
     POOL_BLOCKS,
     STEP_BYTES,
@@ -54,7 +54,7 @@ class Connections:
         self._rank = rank
         self._device = device
         self._timeout = timeout
-        self._group_limit = min(net.properties(device).fields["maxRecvs"], _driver.GROUP_LIMIT)
+        self._group_limit = min(net.properties(device).fields["maxRecvs"], _emulator.GROUP_LIMIT)
         self._comms: dict[tuple[bool, Route], int] = {}
         self._connections: dict[tuple[bool, Route, int], Connection] = {}
         self._pools: dict[tuple[bool, int], Memory] = {}

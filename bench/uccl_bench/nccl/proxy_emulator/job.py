@@ -1,6 +1,5 @@
 """One rank of `uccl-bench plugin`. Ranks meet over TCP, never through a library under test."""
 
-import json
 import os
 import socket
 import sys
@@ -10,19 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import uccl_py
-from uccl_bench import output
+from uccl_bench import internals, output
 from uccl_bench.errors import FAILED, UsageError
-from uccl_bench.nccl.driver import benchmark, report
-from uccl_bench.nccl.driver.communicator import Communicator
-from uccl_bench.nccl.driver.connections import AllGather
-from uccl_bench.nccl.driver.library import Library
-from uccl_bench.nccl.driver.traffic import Protocol
-from uccl_py._bootstrap import launchers as _launchers
-from uccl_py._bootstrap import rendezvous as _rendezvous
+from uccl_bench.nccl.proxy_emulator import benchmark, report
+from uccl_bench.nccl.proxy_emulator.communicator import Communicator
+from uccl_bench.nccl.proxy_emulator.connections import AllGather
+from uccl_bench.nccl.proxy_emulator.library import Library
+from uccl_bench.nccl.proxy_emulator.traffic import Protocol
 
 TRIAL_SECONDS = 0.1
 
-_MEETING_SECONDS = 300.0
+_RENDEZVOUS_SECONDS = 300.0
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 
 
@@ -101,15 +98,13 @@ def _describe(library: Library, communicator: Communicator, gather: AllGather) -
 
 
 def run_rank(request: Request) -> int:
-    job = _launchers.detect()
+    job = internals.detect_job()
     check_ranks(job.world_size, request.ranks)
     _choose_wire(request, job.rank)
     with ExitStack() as stack:
-        meeting = stack.enter_context(_rendezvous.meet(job, max(_MEETING_SECONDS, request.timeout)))
-
-        def gather(value: Any) -> list[Any]:
-            return [json.loads(part) for part in meeting.exchange(json.dumps(value).encode())]
-
+        timeout = max(_RENDEZVOUS_SECONDS, request.timeout)
+        rendezvous = stack.enter_context(internals.socket_rendezvous(job, timeout))
+        gather = rendezvous.all_gather_json
         if any(other != request.traffic() for other in gather(request.traffic())):
             raise UsageError("the ranks were given different options; give them all the same")
         if job.rank == 0:
@@ -122,7 +117,7 @@ def run_rank(request: Request) -> int:
                     job.rank,
                     gather,
                     device=request.device if library is libraries[0] else None,
-                    local_rank=meeting.place.local_rank,
+                    local_rank=rendezvous.placement.local_rank,
                     timeout=request.timeout,
                 )
             )

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 
 from uccl_bench.errors import BenchError, UsageError
-from uccl_bench.nccl.driver.connections import AllGather, Connections
-from uccl_bench.nccl.driver.net import UNSET, Net
-from uccl_bench.nccl.driver.replay import Options, Outcome, Replay
-from uccl_bench.nccl.driver.traffic import Transfer
 from uccl_bench.nccl.library import Table
+from uccl_bench.nccl.proxy_emulator.connections import AllGather, Connections
+from uccl_bench.nccl.proxy_emulator.net import UNSET, Net
+from uccl_bench.nccl.proxy_emulator.replay import Options, Outcome, Replay
+from uccl_bench.nccl.proxy_emulator.traffic import Transfer
 
 _HOST_MEMORY = 1
 _ALL_REDUCE, _SEND_AND_RECEIVE = 1 << 4, 1 << 6 | 1 << 7

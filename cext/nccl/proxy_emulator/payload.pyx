@@ -1,7 +1,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcmp, memcpy
 
-from cext.driver.replay cimport PROTOCOL_LL
+from cext.nccl.proxy_emulator.replay cimport PROTOCOL_LL
 
 cdef extern from * nogil:
     """

@@ -6,10 +6,10 @@ from posix.time cimport nanosleep, timespec
 
 from cext.base.clock cimport clock_ns, ns_timespec
 from cext.base.threads cimport atomic_add, atomic_get, atomic_set, sched_yield
-from cext.driver.payload cimport CANARY, SPENT, canary_check
-from cext.driver.replay cimport (
+from cext.nccl.proxy_emulator.payload cimport CANARY, SPENT, canary_check
+from cext.nccl.proxy_emulator.replay cimport (
     DEPTH_LIMIT, PROTOCOL_SIMPLE, Lane, Replay, gpu_pass, lane_size, lane_slot)
-from cext.driver.table_calls cimport (
+from cext.nccl.proxy_emulator.table_calls cimport (
     GROUP_LIMIT, OPTIONAL_COMPLETION, PIP, SIZES_LENGTH, SLOT_CONSUMED, UNWRITTEN, Group,
     call_iflush, call_irecv, call_isend, call_test)
 

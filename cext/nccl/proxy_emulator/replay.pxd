@@ -3,7 +3,7 @@
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
-from cext.driver.table_calls cimport Table
+from cext.nccl.proxy_emulator.table_calls cimport Table
 
 cdef enum:
     PROTOCOL_LL = 0

@@ -5,8 +5,8 @@ import os
 from functools import cache
 
 from uccl_bench.errors import UsageError
-from uccl_bench.nccl.driver import _driver
 from uccl_bench.nccl.library import TRANSPORTS, NcclLibrary, Table
+from uccl_bench.nccl.proxy_emulator import _emulator
 
 VERSIONS = (12, 11, 10, 9, 8)  # in the order that NCCL looks for them
 
@@ -41,7 +41,7 @@ class Library:
     @property
     def name(self) -> str:
         """What NCCL_NET calls it. Asking does not start it."""
-        return _driver.Table(self.table.address, self.table.version).name()
+        return _emulator.Table(self.table.address, self.table.version).name()
 
     def close(self) -> None:
         if self._loaded is not None:

@@ -4,8 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from uccl_bench.nccl.driver.benchmark import Result
-from uccl_bench.nccl.driver.traffic import Protocol
+from uccl_bench.nccl.proxy_emulator.benchmark import Result
+from uccl_bench.nccl.proxy_emulator.traffic import Protocol
 
 _PROTOCOLS = {Protocol.LL: "LL", Protocol.LL128: "LL128", Protocol.SIMPLE: "Simple"}
 _ROW = "{:<10}{:>11} {:<7}{:<10}{:>11}{:>8}{:>8}{:>8}{:>7}{:>9}"
