@@ -17,8 +17,8 @@ class CoreError(Exception):
     detail: int
     def __init__(self, code: int, detail: int, text: str) -> None: ...
 
-def null_wire(chunks: int, **link: float) -> dict[str, int]:
-    """Time a stream between two cores; cext/sim/null_wire.pxd names the arguments and results."""
+def default_tuning() -> dict[str, dict[str, float]]:
+    """The core's tuning constants, by the group and name that cext/core/tuning.pxd gives them."""
 
 @final
 class Network:
@@ -109,10 +109,12 @@ class Host:
         retry_ns: int = 1_000_000_000,
         order_failures: float = 0.0,
         link_bits_per_second: float = 0.0,
+        tuning: dict[str, dict[str, float]] | None = None,
     ) -> None:
         """Naming a station restarts the engine at that address.
 
-        `pipes` is for each peer; with any, the last three describe the NIC.
+        `pipes` is for each peer; with any, `order_ns`, `retry_ns` and `order_failures` describe
+        the NIC. `tuning` replaces some of `default_tuning()`; only its names are checked.
         """
     def listen(self) -> Listener: ...
     def connect(self, handle: bytes) -> Flow: ...
@@ -122,6 +124,8 @@ class Host:
     def shutdown(self) -> None:
         """End every flow, linger as the runtime does, and go."""
     def kill(self) -> None: ...
+    def fail_check(self) -> None:
+        """Negative control: fail an assertion as the core would. The next step raises it."""
 
 @final
 class Listener:

@@ -24,7 +24,7 @@ def cost(
     """Measure the protocol's CPU time per chunk, over a wire that moves no payload."""
     from statistics import median
 
-    from uccl_py import _sim
+    from uccl_bench.sim._cluster import null_wire
 
     output.check_writable(output_file)
     print("# uccl-bench cost: real CPU time of sender plus receiver, on a simulated 400G link")
@@ -32,7 +32,7 @@ def cost(
     rows = []
     for wire, chunk_bytes in _CHUNK_BYTES.items():
         runs = [
-            _sim.null_wire(
+            null_wire(
                 chunks,
                 chunk_bytes=chunk_bytes,
                 piped=wire == "direct",

@@ -12,6 +12,9 @@ from uccl_scheduler import Plan
 RECORD_BYTES: dict[str, int]
 """The size of each kind of record that an engine keeps."""
 
+def null_wire(chunks: int, **link: float) -> dict[str, int]:
+    """Time a stream between two cores; cext/sim/null_wire.pxd names the arguments and results."""
+
 class Failure(Exception):
     """A transport gave up, for this reason."""
 

@@ -22,6 +22,7 @@ from cext.sim.cluster.process cimport Process
 from cext.sim.dice cimport scramble
 from cext.sim.events cimport EventQueue, events_destroy, events_run
 from cext.sim.faults.verdict cimport RULE_MEMORY
+from cext.sim.null_wire cimport NullLink, NullResult, null_wire_run
 from cext.wire cimport profiles
 from cext.collective cimport program  # no-cython-lint: for plan.pxi
 
@@ -44,6 +45,14 @@ cdef dict record_bytes():
 
 
 RECORD_BYTES = record_bytes()
+
+
+def null_wire(uint64_t chunks, **link):
+    cdef NullLink given = link
+    cdef NullResult result
+    if not null_wire_run(&given, chunks, &result):
+        raise RuntimeError("the stream stalled, or memory ran out")
+    return result
 
 
 class Failure(Exception):

@@ -7,7 +7,7 @@ py.extension_module(
       'cluster',
       files(
         'baseline.pyx', 'clos.pyx', 'fleet.pyx', 'nic.pyx', 'parcel.pyx', 'parts.pyx',
-        'plumbing.pyx', 'process.pyx', 'script.pyx',
+        'plumbing.pyx', 'process.pyx', 'script.pyx', '../null_wire.pyx',
       ),
       include_directories: cext_includes,
       dependencies: python_headers,

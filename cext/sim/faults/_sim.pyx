@@ -5,6 +5,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcpy, memset
 
+from cext.base.check cimport check
 from cext.base.fault cimport OK, Fault
 from cext.core cimport api, packet
 from cext.core.api cimport (
@@ -13,11 +14,12 @@ from cext.core.api cimport (
 from cext.core.packet cimport PRIORITY_DEFAULT
 from cext.core.pipe_api cimport core_dma_ticket
 from cext.core.stats cimport CoreStats, PeerStats, core_peer_stats, core_stats
+from cext.core.tuning cimport Tuning, tuning_defaults
 from cext.sim.dice cimport dice_roll
 from cext.sim.events cimport EventQueue, events_destroy, events_run
 from cext.sim.faults cimport delivery_audit as audit, fabric as net, hosts, verdict
+from cext.sim.faults.assertions cimport assertions_collect
 from cext.sim.faults.port cimport Port
-from cext.sim.null_wire cimport NullLink, NullResult, null_wire_run
 
 RULES = {
     "credit": verdict.RULE_CREDIT,
@@ -29,6 +31,7 @@ RULES = {
     "late read": verdict.RULE_LATE_READ,
     "outcome": verdict.RULE_OUTCOME,
     "driver": verdict.RULE_DRIVER,
+    "invariant": verdict.RULE_INVARIANT,
 }
 
 STRUCT_BYTES = {
@@ -65,12 +68,20 @@ cdef error_from(const Fault* fault):
     return CoreError(fault.code, fault.detail, (<bytes>fault.text).decode(errors="replace"))
 
 
-def null_wire(uint64_t chunks, **link):
-    cdef NullLink given = link
-    cdef NullResult result
-    if not null_wire_run(&given, chunks, &result):
-        raise RuntimeError("the stream stalled, or memory ran out")
-    return result
+def default_tuning():
+    cdef Tuning tuning
+    tuning_defaults(&tuning)
+    return tuning
+
+
+cdef dict tuning_with(dict changes):
+    cdef dict tuning = default_tuning()
+    for group, values in changes.items():
+        for name, value in values.items():
+            if name not in tuning.get(group, ()):
+                raise ValueError(f"cext/core/tuning.pxd has no {group}.{name}")
+            tuning[group][name] = value
+    return tuning
 
 
 cdef struct World:
@@ -133,6 +144,9 @@ cdef class Network:
 
     cdef judge(self):
         cdef Fault* breach = &self.world.agenda.verdict.breach
+        assertions_collect(&self.world.agenda.verdict)
+        if breach.code == 0:
+            return
         if breach.code == verdict.RULE_MEMORY:
             raise MemoryError
         for name, rule in RULES.items():
@@ -158,8 +172,7 @@ cdef class Network:
         error, self.tap_error = self.tap_error, None
         if error is not None:
             raise error
-        if self.world.agenda.verdict.breach.code:
-            self.judge()
+        self.judge()
 
     def review(self):
         audit.delivery_review(&self.world.deliveries)
@@ -237,8 +250,10 @@ cdef class Host:
         use_window=True, origin=0, wire=packet.WIRE_SIM, clock_offset_ns=1, clock_drift=0.0,
         pipes=0, pipes_total=1024, pipe_depth=16, pipe_chunks=256, stall_ns=0, use_fence=True,
         order_ns=0, retry_ns=1_000_000_000, order_failures=0.0, link_bits_per_second=0.0,
+        dict tuning=None,
     ):
         cdef Config config
+        cdef Tuning tuned
         if not (
             packet.PACKET_BYTES_MIN <= packet_bytes <= packet.PACKET_BYTES_MAX
             and 1 <= paths <= packet.PATHS_MAX and capacity >= 4 and burst_max >= 1
@@ -280,6 +295,9 @@ cdef class Host:
         config.use_credit = use_credit
         config.use_window = use_window
         config.origin = origin
+        if tuning:
+            tuned = tuning_with(tuning)
+            config.tuning = &tuned
         for i in range(4):
             config.seed[i] = dice_roll(&network.world.fabric.dice)
         if not hosts.host_start(&self.host, &config):
@@ -306,8 +324,7 @@ cdef class Host:
             hosts.host_quiesce(&self.host, dma_ticket)
         for transfer in abandoned:
             transfer.give_back()
-        if self.network.world.agenda.verdict.breach.code:
-            self.network.judge()
+        self.network.judge()
         if code != OK:
             raise error_from(fault)
 
@@ -395,6 +412,9 @@ cdef class Host:
 
     def kill(self):
         hosts.host_kill(&self.host)
+
+    def fail_check(self):
+        check(False, "no test has asked for this assertion to fail")
 
 
 @cython.final

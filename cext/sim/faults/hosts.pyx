@@ -9,6 +9,7 @@ from cext.core.api cimport (
     core_transmit)
 from cext.core.pipe_api cimport core_dma_pending
 from cext.sim.events cimport events_add, events_run
+from cext.sim.faults.assertions cimport assertions_collect
 from cext.sim.faults.credit_audit cimport audit_arrival, audit_chunk, audit_destroy
 from cext.sim.faults.delivery_audit cimport delivery_may_read
 from cext.sim.faults.fabric cimport (
@@ -176,6 +177,7 @@ cdef void on_wake(void* owner, void* subject) noexcept nogil:
         host_kill(host)
     else:
         sleep_to_deadline(host)
+    assertions_collect(&host.fabric.agenda.verdict)
     if core.events != host.events_seen or host.state == HOST_GONE:
         host.events_seen = core.events
         host.fabric.agenda.interrupted = True

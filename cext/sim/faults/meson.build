@@ -6,8 +6,8 @@ py.extension_module(
     static_library(
       'sim',
       files(
-        'credit_audit.pyx', 'delivery_audit.pyx', 'fabric.pyx', 'hosts.pyx',
-        '../null_wire.pyx', 'pipe_nic.pyx',
+        'assertions.pyx', 'credit_audit.pyx', 'delivery_audit.pyx', 'fabric.pyx', 'hosts.pyx',
+        'pipe_nic.pyx',
       ),
       include_directories: cext_includes,
       dependencies: python_headers,

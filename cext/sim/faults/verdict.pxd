@@ -13,6 +13,7 @@ cdef enum:
     RULE_OUTCOME = 128      # success at either end means that the whole message was placed
     RULE_DRIVER = 256       # packets fit the wire, and the core lets its driver sleep
     RULE_MEMORY = 512       # the simulation itself had enough memory
+    RULE_INVARIANT = 1024   # every assertion holds; this rule cannot be waived
 
 cdef struct Verdict:
     Fault breach            # `code` is the rule, or 0
