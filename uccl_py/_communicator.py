@@ -1,4 +1,4 @@
-"""Collectives among the ranks of a job."""
+"""The communicator: how it is made and closed. Its collectives are in `_collectives`."""
 
 from __future__ import annotations
 
@@ -8,15 +8,14 @@ from dataclasses import replace
 from types import EllipsisType
 from typing import Any
 
-import numpy as np
-
 from uccl_py import _native
-from uccl_py._bootstrap import launchers as _launchers
-from uccl_py._bootstrap import rendezvous as _rendezvous
 from uccl_py._bootstrap.job import Job
-from uccl_py._bootstrap.placement import check_shared
-from uccl_py._bootstrap.rails import open_together
-from uccl_py._bootstrap.store_rendezvous import Store, StoreMeeting, job_at
+from uccl_py._bootstrap.launchers import detect_job, with_names
+from uccl_py._bootstrap.placement import check_shared_endpoint
+from uccl_py._bootstrap.rails import open_reachable_endpoint
+from uccl_py._bootstrap.rendezvous import Rendezvous
+from uccl_py._bootstrap.socket_rendezvous import socket_rendezvous
+from uccl_py._bootstrap.store_rendezvous import Store, StoreRendezvous, with_store_address
 from uccl_py._closing import Closing
 from uccl_py._collectives import Collectives
 from uccl_py._endpoint import Endpoint
@@ -25,11 +24,11 @@ from uccl_py._settings import Setting, check_timeout, to_overrides
 from uccl_py._work import Notifier
 from uccl_scheduler import Cluster
 
-_TIMEOUT = 300.0
+_TIMEOUT_SECONDS = 300.0
 
 
 class Communicator(Collectives, Closing):
-    """A group of processes that run collectives together. Most programs use `from_env`.
+    """The processes that run collectives together. Most programs use `from_env`.
 
     Every rank makes the same collective calls in the same order. Once one has failed, every later
     one raises the same error; make a new communicator to carry on.
@@ -54,13 +53,13 @@ class Communicator(Collectives, Closing):
         port: int | None = None,
         *,
         local_rank: int | None = None,
-        timeout: float | None = _TIMEOUT,
+        timeout: float | None = _TIMEOUT_SECONDS,
         wire: str | None = None,
         device: str | int | None = None,
         **settings: Setting,
     ) -> None:
         job = Job(rank, world_size, local_rank, address, port_is_default=port is None)
-        job = _launchers.with_names(job if port is None else replace(job, port=port))
+        job = with_names(job if port is None else replace(job, port=port))
         self._start(job, timeout, device, {"wire": wire, **settings})
 
     @classmethod
@@ -69,7 +68,7 @@ class Communicator(Collectives, Closing):
         wire: str | None = None,
         device: str | int | None = None,
         *,
-        timeout: float | None = _TIMEOUT,
+        timeout: float | None = _TIMEOUT_SECONDS,
         **settings: Setting,
     ) -> Communicator:
         """Joins the job that torchrun, mpirun or srun started.
@@ -77,7 +76,7 @@ class Communicator(Collectives, Closing):
         Without a launcher, set `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`. Ranks may
         start in any order. The arguments are those of the constructor.
         """
-        return cls._from_job(_launchers.detect(), wire, device, timeout=timeout, **settings)
+        return cls._from_job(detect_job(), wire, device, timeout=timeout, **settings)
 
     @classmethod
     def _from_job(
@@ -86,9 +85,10 @@ class Communicator(Collectives, Closing):
         wire: str | None = None,
         device: str | int | None = None,
         *,
-        timeout: float | None = _TIMEOUT,
+        timeout: float | None = _TIMEOUT_SECONDS,
         **settings: Setting,
     ) -> Communicator:
+        """Joins as `from_env` does, but takes a job that the caller has read and changed."""
         self = cls.__new__(cls)
         self._start(job, timeout, device, {"wire": wire, **settings})
         return self
@@ -113,23 +113,23 @@ class Communicator(Collectives, Closing):
 
         Args:
             store: has `set(key, value)`, and a `get(key)` that waits.
-            prefix: starts every key. Each communicator needs a new one. None makes one up, in a
-                store that also has torch's `check(keys)`.
-            endpoint: another communicator's, to share; closing this one then leaves it open.
-                `wire`, `device` and the settings must not contradict it.
+            prefix: starts every key. Each communicator needs a new one. With None, rank 0 makes one
+                up, which needs a store that also has torch's `check(keys)`.
+            endpoint: another communicator's endpoint, to share. Closing this communicator leaves it
+                open. `wire`, `device` and the settings must not contradict it.
             address: the store's host, unless it is a `TCPStore`. The udp wire prefers the
                 interface that leads there.
             timeout: as for the constructor; by default, as long as the store's `get` waits.
         """
         settings = {"wire": wire, **settings}
-        limit = _TIMEOUT if timeout is ... else timeout
+        limit = _TIMEOUT_SECONDS if timeout is ... else timeout
         check_timeout(limit)
         if endpoint is not None:
-            check_shared(endpoint, device, settings)
-        job = job_at(store, Job(rank, world_size, local_rank, address))
-        meeting = StoreMeeting(job, limit, settings, store, prefix, timed=timeout is not ...)
+            check_shared_endpoint(endpoint, device, settings)
+        job = with_store_address(store, Job(rank, world_size, local_rank, address))
+        rendezvous = StoreRendezvous(job, limit, settings, store, prefix, timed=timeout is not ...)
         self = cls.__new__(cls)
-        self._start(job, limit, device, settings, _rendezvous.attend(meeting), endpoint)
+        self._start(job, limit, device, settings, rendezvous.joined(), endpoint)
         return self
 
     @property
@@ -157,14 +157,14 @@ class Communicator(Collectives, Closing):
         self._group.abort(f"aborted the communicator: {reason}")
 
     def stats(self) -> dict[str, Any]:
-        """`Endpoint.stats`, with "rank" and "world_size", and a "rank" in each peer.
+        """Returns `Endpoint.stats`, with "rank" and "world_size", and a "rank" in each peer.
 
         Communicators may share an engine, and then its counters; a peer from outside this one has
         the rank None.
         """
         stats = self._endpoint.stats()
         for peer in stats["peers"]:
-            peer["rank"] = self._ranks.get(peer["engine"])
+            peer["rank"] = self._rank_by_engine.get(peer["engine"])
         return {"rank": self.rank, "world_size": self.world_size, **stats}
 
     def close(self) -> None:
@@ -177,39 +177,35 @@ class Communicator(Collectives, Closing):
     def __repr__(self) -> str:
         return f"<uccl_py.Communicator rank {self.rank} of {self.world_size}>"
 
-    def _all_gather_bytes(self, value: bytes) -> list[bytes]:
-        """Every rank's value, in rank order. For small values only."""
-        lengths = np.zeros(self.world_size + 1, np.int64)
-        lengths[self.rank + 1] = len(value)
-        edges = self.all_reduce(lengths).cumsum()
-        joined = np.zeros(edges[-1], np.uint8)
-        joined[edges[self.rank] : edges[self.rank + 1]] = np.frombuffer(value, np.uint8)
-        return [part.tobytes() for part in np.split(self.all_reduce(joined), edges[1:-1])]
-
     def _start(
         self,
         job: Job,
         timeout: float | None,
         device: str | int | None,
         settings: Mapping[str, Setting],
-        venue: AbstractContextManager[_rendezvous.Meeting] | None = None,
+        joining: AbstractContextManager[Rendezvous] | None = None,
         shared: Endpoint | None = None,
     ) -> None:
+        """Connects the ranks: through `joining` if that is given, and else at rank 0's socket."""
         check_timeout(timeout)
         # This also refuses a bad setting before waiting for anybody.
         self._planner = planner = Planner(job.rank, _native.settings(to_overrides(settings)))
         self._job = job
         self._owns_endpoint = False
         try:
-            with venue or _rendezvous.meet(job, timeout, settings) as meeting:
-                self._place = meeting.place
-                self._endpoint: Endpoint = shared or open_together(meeting, device, settings)
+            with joining or socket_rendezvous(job, timeout, settings) as rendezvous:
+                self._placement = rendezvous.placement
+                self._endpoint: Endpoint = shared or open_reachable_endpoint(
+                    rendezvous, device, settings
+                )
                 self._owns_endpoint = shared is None
                 self._group = _native.Group(self._endpoint._native, job.rank, job.world_size)
-                card = planner.card(self._group.handle, self._endpoint._native.device)
-                cards = meeting.exchange(card)
-            handles = planner.agree(cards)
-            self._ranks = {_native.handle_engine(h): rank for rank, h in enumerate(handles)}
+                info = planner.card(self._group.handle, self._endpoint._native.device)
+                infos = rendezvous.all_gather(info)
+            handles = planner.agree(infos)
+            self._rank_by_engine = {
+                _native.handle_engine(h): rank for rank, h in enumerate(handles)
+            }
             self._notifier = Notifier(self._group)
             self._group.join(handles, planner, planner.stagger)
             # No rank may leave, and close its flows, while another is still opening them.

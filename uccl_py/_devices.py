@@ -16,6 +16,7 @@ from uccl_py._settings import Setting, to_overrides
 
 NOT_CHOSEN = "works, but is not chosen; UCCL_PY_HCA or NCCL_IB_HCA can select it"
 
+# The values of ibv_port_state, IBV_LINK_LAYER_* and ibv_gid_type.
 _STATES = {1: "down", 2: "init", 3: "armed", 4: "active"}
 _LINK_LAYERS = {1: "InfiniBand", 2: "Ethernet"}
 _GID_KINDS = {0: "InfiniBand", 1: "RoCEv1", 2: "RoCEv2"}
@@ -38,7 +39,7 @@ class Device:
         problem: why the engine would not use it; None if it would.
         address: what the engine would send from: an IP address, or the GID at `gid_index`.
         mtu: the verbs MTU, or the interface's on the udp wire.
-        state, link_layer, firmware, gids: of an RDMA port, where pyverbs is installed.
+        state, link_layer, firmware, gids: known only for an RDMA port, and only with pyverbs.
     """
 
     wire: str
@@ -70,7 +71,7 @@ def devices(wire: str | None = None, **settings: Setting) -> list[Device]:
         usable = []
     if _native.settings(overrides)["wire"] == "udp":
         return usable
-    ports = {(port.name, port.port): port for port in (*_kernel_ports(), *_inspect_ports())}
+    ports = {(port.name, port.port): port for port in (*_sysfs_ports(), *_pyverbs_ports())}
     listed = [_with_details(device, ports) for device in usable]
     for device in usable:
         if device.wire != "udp":
@@ -110,19 +111,16 @@ def _with_problem(port: Device, settings: dict[str, Setting]) -> Device:
     except DeviceError as error:
         reason = str(error).removeprefix("no usable RDMA device: ")
         return replace(port, problem=reason.partition(". To run over")[0])
-    return replace(
-        _with_details(device, {(port.name, port.port): port}),
-        problem=NOT_CHOSEN,
-    )
+    return replace(_with_details(device, {(port.name, port.port): port}), problem=NOT_CHOSEN)
 
 
-def _kernel_ports() -> Iterator[Device]:
+def _sysfs_ports() -> Iterator[Device]:
     for path in Path("/sys/class/infiniband").glob("*/ports/[1-9]*"):
         yield Device("ud", path.parents[1].name, int(path.name))
 
 
 def _import_pyverbs() -> ModuleType | None:
-    # Importing it configures the root logger, unless that has a handler already.
+    # Importing pyverbs configures the root logger, unless that logger has a handler already.
     guard = logging.NullHandler()
     logging.root.addHandler(guard)
     try:
@@ -135,7 +133,7 @@ def _import_pyverbs() -> ModuleType | None:
     return module
 
 
-def _inspect_ports() -> Iterator[Device]:
+def _pyverbs_ports() -> Iterator[Device]:
     pyverbs = _import_pyverbs()
     if pyverbs is None:
         return
@@ -143,7 +141,7 @@ def _inspect_ports() -> Iterator[Device]:
 
     try:
         names = [device.name.decode() for device in pyverbs.get_device_list()]
-    except PyverbsError:  # which is how it reports a kernel without RDMA
+    except PyverbsError:  # This is how pyverbs reports a kernel without RDMA.
         return
     for name in names:
         try:
@@ -163,7 +161,7 @@ def _describe_ports(name: str, context: Any) -> list[Device]:
             wire="ud",
             name=name,
             port=number,
-            mtu=128 << port.active_mtu,
+            mtu=128 << port.active_mtu,  # IBV_MTU_256 is 1.
             state=_STATES.get(port.state),
             link_layer=_LINK_LAYERS.get(port.link_layer),
             firmware=limits.fw_version,

@@ -7,17 +7,17 @@ from uccl_py._errors import Error
 
 
 def plugin_path() -> str:
-    """Return the absolute path of the NCCL net plugin, a value for `NCCL_NET_PLUGIN`."""
+    """Returns the absolute path of the NCCL net plugin, a value for `NCCL_NET_PLUGIN`."""
     return _library("libnccl-net-ucclpy.so")
 
 
 def tuner_path() -> str:
-    """Return the absolute path of the NCCL tuner, a value for `NCCL_TUNER_PLUGIN`."""
+    """Returns the absolute path of the NCCL tuner, a value for `NCCL_TUNER_PLUGIN`."""
     return _library("libnccl-tuner-ucclpy.so")
 
 
 def _library(name: str) -> str:
-    # Beside the extension, not this file: in the root of a clone, this is the unbuilt source.
+    # Look beside the extension, because in the root of a clone this file is the unbuilt source.
     extension = find_spec("uccl_py._native")
     assert extension is not None
     path = Path(extension.origin or "").absolute().with_name(name)

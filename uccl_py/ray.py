@@ -18,12 +18,12 @@ from uccl_py._errors import UsageError
 __all__ = ["BACKEND", "Group", "register"]
 
 BACKEND = "UCCL_PY"
-_MEETING_SECONDS = 300.0
+_RENDEZVOUS_SECONDS = 300.0
 _OPS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max"}
 
 
 class _Store:
-    """Ray's key-value store, where its own backends meet too."""
+    """Ray's internal key-value store, which Ray's own backends use for their rendezvous too."""
 
     def __init__(self, group_name: str) -> None:
         self._namespace = f"uccl_py/{ray.get_runtime_context().namespace}/{group_name}"
@@ -37,7 +37,7 @@ class _Store:
         return all(internal_kv._internal_kv_exists(key, namespace=self._namespace) for key in keys)
 
     def get(self, key: str) -> bytes:
-        """Does not wait, so `check` comes first."""
+        """Returns at once. The rendezvous calls `check` first, so the key is there."""
         return internal_kv._internal_kv_get(key, namespace=self._namespace) or b""
 
     def clear(self) -> None:
@@ -51,23 +51,23 @@ def _only(tensors: Sequence[Any]) -> Any:
     return tensors[0]
 
 
-def _plain(tensor: Any) -> Any:
+def _without_grad(tensor: Any) -> Any:
     return tensor.data if hasattr(tensor, "requires_grad") else tensor
 
 
 def _on_device_of(tensor: Any) -> AbstractContextManager[Any]:
-    """CuPy allocates and copies on the current device, wherever its operands are."""
+    """Makes a CuPy array's GPU current, because CuPy allocates and copies on the current one."""
     device: Any = getattr(tensor, "device", None)
     return device if hasattr(device, "use") else nullcontext()
 
 
 def _copy(target: Any, source: Any) -> None:
     with _on_device_of(target):
-        _plain(target)[...] = _plain(source)
+        _without_grad(target)[...] = _without_grad(source)
 
 
-def _packed(tensor: Any) -> Any:
-    """A torch, NumPy or CuPy array in contiguous memory; itself, if that is where it is."""
+def _contiguous(tensor: Any) -> Any:
+    """Returns a torch, NumPy or CuPy array itself if it is contiguous, and otherwise a copy."""
     if hasattr(tensor, "contiguous"):
         return tensor.contiguous()
     with _on_device_of(tensor):
@@ -75,15 +75,16 @@ def _packed(tensor: Any) -> Any:
 
 
 @contextmanager
-def _written(tensor: Any) -> Iterator[Any]:
-    staged = _packed(tensor)
+def _as_output(tensor: Any) -> Iterator[Any]:
+    """Yields contiguous memory for a result, which is in `tensor` when the block ends."""
+    staged = _contiguous(tensor)
     yield staged
     if staged is not tensor:
         _copy(tensor, staged)
 
 
-def _rows(parts: Sequence[Any], like: Any) -> Any:
-    """Room for the parts, end to end."""
+def _empty_rows(parts: Sequence[Any], like: Any) -> Any:
+    """Allocates one array with a row for each of the parts, which must all be shaped as `like`."""
     for part in parts:
         if (part.shape, part.dtype) != (like.shape, like.dtype):
             raise UsageError(
@@ -114,8 +115,9 @@ class Group(BaseGroup):  # type: ignore[misc]
             world_size,
             prefix=None,
             address=ray.get_runtime_context().gcs_address.rpartition(":")[0].strip("[]"),
-            timeout=_MEETING_SECONDS,
-            # Ray's jobs share a namespace only on purpose, so a group may have actors of several.
+            timeout=_RENDEZVOUS_SECONDS,
+            # A fixed id lets a group hold actors of several Ray jobs. That is safe, because jobs
+            # share a namespace only on purpose.
             job_id=_native.settings([])["job_id"] or "ray",
         )
         store.clear()  # After a failure the keys stay, so that the others can read why.
@@ -135,48 +137,48 @@ class Group(BaseGroup):  # type: ignore[misc]
         self.communicator.barrier()
 
     def allreduce(self, tensors: Sequence[Any], options: Any = None) -> None:
-        with _written(_only(tensors)) as tensor:
+        with _as_output(_only(tensors)) as tensor:
             self.communicator.all_reduce(tensor, _op(options))
 
     def reduce(self, tensors: Sequence[Any], options: Any) -> None:
         if options.root_rank != self.rank:
-            self.communicator.reduce(_packed(_only(tensors)), options.root_rank, _op(options))
+            self.communicator.reduce(_contiguous(_only(tensors)), options.root_rank, _op(options))
             return
-        with _written(_only(tensors)) as tensor:
+        with _as_output(_only(tensors)) as tensor:
             self.communicator.reduce(tensor, self.rank, _op(options))
 
     def broadcast(self, tensors: Sequence[Any], options: Any) -> None:
         if options.root_rank == self.rank:
-            self.communicator.broadcast(_packed(_only(tensors)), self.rank)
+            self.communicator.broadcast(_contiguous(_only(tensors)), self.rank)
             return
-        with _written(_only(tensors)) as tensor:
+        with _as_output(_only(tensors)) as tensor:
             self.communicator.broadcast(tensor, options.root_rank)
 
     def allgather(self, lists: Sequence[Any], tensors: Sequence[Any], options: Any = None) -> None:
         parts, tensor = _only(lists), _only(tensors)
-        rows = self.communicator.all_gather(_packed(tensor), _rows(parts, tensor))
+        rows = self.communicator.all_gather(_contiguous(tensor), _empty_rows(parts, tensor))
         for part, row in zip(parts, rows, strict=True):
             _copy(part, row)
 
     def reducescatter(
         self, tensors: Sequence[Any], lists: Sequence[Any], options: Any = None
     ) -> None:
-        rows = _rows(_only(lists), _only(tensors))
+        rows = _empty_rows(_only(lists), _only(tensors))
         for index, part in enumerate(_only(lists)):
             _copy(rows[index, ...], part)
-        with _written(_only(tensors)) as tensor:
+        with _as_output(_only(tensors)) as tensor:
             self.communicator.reduce_scatter(rows, _op(options), tensor)
 
     def send(self, tensors: Sequence[Any], options: Any) -> None:
-        self.communicator.send(_packed(_only(tensors)), options.dst_rank)
+        self.communicator.send(_contiguous(_only(tensors)), options.dst_rank)
 
     def recv(self, tensors: Sequence[Any], options: Any) -> None:
-        with _written(_only(tensors)) as tensor:
+        with _as_output(_only(tensors)) as tensor:
             self.communicator.recv(tensor, options.src_rank)
 
 
 def register() -> None:
-    """Makes the backend known to Ray. Importing does so; this is for a worker's set-up hook."""
+    """Makes the backend known to Ray. Importing does so; call this from a worker's set-up hook."""
     if not collective.is_backend_available(BACKEND):
         collective.register_collective_backend(BACKEND, Group)
 

@@ -68,7 +68,7 @@ def _root(
 
 
 def main() -> None:
-    if launch.TIED in os.environ:
+    if launch.DIE_WITH_PARENT in os.environ:
         launch.die_with_parent(os.getppid())
     if isinstance(sys.stdout, io.TextIOWrapper):  # names may not fit the locale's encoding
         sys.stdout.reconfigure(errors="backslashreplace")

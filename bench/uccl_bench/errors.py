@@ -24,7 +24,7 @@ class UsageError(BenchError):
 
 def is_expected(error: BaseException) -> bool:
     """Whether the message alone explains `error`. Anything else is a bug, and keeps its trace."""
-    # By module name, so that reporting an error never has to load the engine.
+    # This goes by the module's name, so that reporting an error never has to load the engine.
     from_library = type(error).__module__.partition(".")[0] in ("uccl_py", "uccl_scheduler")
     return from_library or isinstance(error, BenchError | OSError | MemoryError)
 

@@ -1,4 +1,4 @@
-"""Flags that take a quantity, written as in configs and scenarios, and flags that do not apply."""
+"""Parses flags that take a time, and refuses flags that would have no effect."""
 
 from collections.abc import Collection
 from typing import Any

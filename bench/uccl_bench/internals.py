@@ -1,7 +1,94 @@
-"""The private parts of uccl_py that uccl-bench needs. Its other modules import them from here."""
+"""The private parts of uccl_py that uccl-bench needs. Its other modules import them only from here.
 
-from uccl_py._bootstrap.launchers import detect as detect_job
-from uccl_py._bootstrap.rendezvous import meet as socket_rendezvous
-from uccl_py._native import nccl_variable, settings, settings_table
+The command measures and diagnoses the library, so it must make the very choices that a job makes:
+the same launcher, rendezvous, ports, devices and settings. None of that belongs in the public API.
+"""
 
-__all__ = ["detect_job", "nccl_variable", "settings", "settings_table", "socket_rendezvous"]
+from typing import Any
+
+from uccl_py import Communicator, Endpoint, Flow, _native
+from uccl_py._bootstrap.addresses import addresses_towards, common_prefix_bits
+from uccl_py._bootstrap.job import DEFAULT_PORT, Job
+from uccl_py._bootstrap.launchers import (
+    MPIEXEC,
+    MPIRUN,
+    SRUN,
+    TORCHRUN,
+    detect_job,
+    started_by_mpiexec,
+)
+from uccl_py._bootstrap.pci import nearest_nics, visible_gpus
+from uccl_py._bootstrap.placement import (
+    Placement,
+    candidate_devices,
+    host_id,
+    name_and_port,
+    open_endpoint,
+)
+from uccl_py._bootstrap.socket_rendezvous import socket_rendezvous
+from uccl_py._bootstrap.sockets import ANY_PORT, listen_within, on_free_port, port_range
+from uccl_py._devices import NOT_CHOSEN
+from uccl_py._native import memlock_limit, nccl_variable, settings, settings_table
+from uccl_py._settings import Setting, to_overrides
+
+__all__ = [
+    "ANY_PORT",
+    "DEFAULT_PORT",
+    "MPIEXEC",
+    "MPIRUN",
+    "NOT_CHOSEN",
+    "SRUN",
+    "TORCHRUN",
+    "Job",
+    "Placement",
+    "Setting",
+    "candidate_devices",
+    "common_prefix_bits",
+    "detect_job",
+    "host_id",
+    "listen_within",
+    "memlock_limit",
+    "name_and_port",
+    "nccl_variable",
+    "nearest_nics",
+    "on_free_port",
+    "open_endpoint",
+    "port_range",
+    "settings",
+    "settings_table",
+    "socket_rendezvous",
+    "started_by_mpiexec",
+    "visible_gpus",
+]
+
+communicator_for = Communicator._from_job
+
+
+def check_devices(**overrides: Setting) -> None:
+    """Raises the engine's DeviceError if it can use no device. `uccl_py.devices` hides that."""
+    _native.devices(to_overrides(overrides))
+
+
+def device_of(endpoint: Endpoint) -> dict[str, Any]:
+    """The engine's description of the endpoint's device."""
+    return endpoint._native.device
+
+
+def ip_address_of(communicator: Communicator) -> str | None:
+    """The IP address of this host that is likeliest to reach rank 0."""
+    found = addresses_towards(communicator._placement.root_address, {})
+    return str(found[0].address.ip) if found else None
+
+
+def start_connecting(endpoint: Endpoint, handle: bytes, label: int) -> Flow:
+    """Opens a flow without waiting for the peer. The other end can read `label` with `label_of`."""
+    return Flow(endpoint._native.connect(handle, label))
+
+
+def wait_connected(flow: Flow, timeout: float) -> None:
+    """Waits for a flow from `start_connecting`. A timeout leaves it connecting."""
+    flow._native.wait_open(timeout)
+
+
+def label_of(flow: Flow) -> int:
+    return flow._native.label

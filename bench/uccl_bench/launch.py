@@ -27,8 +27,8 @@ from uccl_bench.errors import BenchError
 
 # Slurm's number for the step that holds salloc's shell.
 _INTERACTIVE_STEP = str(0xFFFFFFFA)
-# Set for the ranks of an mpirun that this command started, which must end when that does.
-TIED = "UCCL_BENCH_TIED"
+# This command sets it when it starts mpirun, so that each rank dies if mpirun does.
+DIE_WITH_PARENT = "UCCL_BENCH_TIED"
 _PR_SET_PDEATHSIG = 1
 _POLL_SECONDS = 0.02
 # After one rank fails, the others get this long to say what they saw.
@@ -41,16 +41,16 @@ Process = subprocess.Popen[bytes]
 
 def is_rank(np: int | None = None) -> bool:
     """Whether a launcher started this process as one rank of a job. `np` is the user's --np."""
-    from uccl_py._bootstrap.launchers import started_by_mpiexec
+    from uccl_bench.internals import MPIEXEC, MPIRUN, SRUN, TORCHRUN, started_by_mpiexec
 
     env = os.environ
-    if ("RANK" in env and "WORLD_SIZE" in env) or "OMPI_COMM_WORLD_RANK" in env:
+    if (TORCHRUN.rank in env and TORCHRUN.world_size in env) or MPIRUN.rank in env:
         return True
-    if started_by_mpiexec(env) and "PMI_SIZE" in env:
+    if started_by_mpiexec(env) and MPIEXEC.world_size in env:
         return True
-    if "SLURM_PROCID" not in env or "SLURM_STEP_NUM_TASKS" not in env:  # as in a batch script
+    if SRUN.rank not in env or SRUN.world_size not in env:  # A batch script is in no step.
         return False
-    tasks, on_terminal = env["SLURM_STEP_NUM_TASKS"], "SLURM_PTY_PORT" in env
+    tasks, on_terminal = env[SRUN.world_size], "SLURM_PTY_PORT" in env
     wants_others = np is not None and str(np) != tasks
     # A shell in `srun --pty` is the task, and what is typed into it only inherits its variables.
     typed = env.get("SLURM_STEP_ID") == _INTERACTIVE_STEP or (on_terminal and _is_shell_job())
@@ -60,7 +60,7 @@ def is_rank(np: int | None = None) -> bool:
 
 
 def _is_shell_job() -> bool:
-    """An interactive shell has a terminal, and gives each command a process group of its own."""
+    """Whether an interactive shell started this: it has a terminal, and its own process group."""
     with suppress(OSError):
         os.close(os.open("/dev/tty", os.O_RDONLY))
         return os.getpgrp() != os.getsid(0)
@@ -94,8 +94,7 @@ def rank_environment(rank: int, hosts: Sequence[int]) -> dict[str, str]:
 @contextmanager
 def reserved_port() -> Iterator[int]:
     """A loopback TCP port that the kernel gives nobody else, but a rank can still listen on."""
-    from uccl_py import _native
-    from uccl_py._bootstrap import ports as _ports
+    from uccl_bench import internals
 
     def hold(port: int) -> socket.socket:
         with ExitStack() as stack:
@@ -105,8 +104,9 @@ def reserved_port() -> Iterator[int]:
             stack.pop_all()
         return holder
 
+    ports = internals.port_range(internals.settings([], checked=False))
     try:
-        holder = _ports.on_free_port(_ports.port_range(_native.settings([], checked=False)), hold)
+        holder = internals.on_free_port(ports, hold)
     except OSError as error:
         raise BenchError(f"the ranks have nowhere to meet: {error.strerror}") from None
     with holder:
@@ -184,7 +184,7 @@ class ProcessGroup:
             time.sleep(_POLL_SECONDS)
 
     def _fail(self, codes: list[int | None]) -> int:
-        # A signal is the likelier cause when several have failed: the rest merely noticed it.
+        # If several ranks have failed, one killed by a signal is the likeliest cause.
         code, rank = min((code, rank) for rank, code in enumerate(codes) if code)
         if code < 0:
             print(f"uccl-bench: rank {rank} {describe_exit(code)}", file=sys.stderr)
@@ -196,7 +196,7 @@ class ProcessGroup:
 
     def kill(self) -> None:
         for process in self.processes:
-            if process.returncode is None:  # not yet reaped, so the id is still this child's
+            if process.returncode is None:  # It is not yet reaped, so the id is still its own.
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
 
@@ -240,7 +240,7 @@ def run_local(command: Sequence[str], ranks: int, env: Mapping[str, str] | None 
 
 
 def _relay(processes: Sequence[Process]) -> None:
-    """Passes on the ranks' standard error. A message of ours that several give is shown once."""
+    """Passes on the ranks' standard error, showing once a message that several ranks print."""
     shown: Counter[bytes] = Counter()
     with selectors.DefaultSelector() as selector:
         for process in processes:
@@ -248,17 +248,17 @@ def _relay(processes: Sequence[Process]) -> None:
             selector.register(process.stderr, selectors.EVENT_READ, (bytearray(), Counter()))
         while selector.get_map():
             for key, _ in selector.select():
-                pending, given = key.data
+                pending, printed = key.data
                 data = os.read(key.fd, 65_536)
                 pending += data
                 end = pending.rfind(b"\n") + 1 if data else len(pending)
                 for line in bytes(pending[:end]).splitlines(keepends=True):
                     if line.startswith((b"uccl-bench: ", b"uccl-py: ")):
-                        given[line] += 1
-                        if given[line] <= shown[line]:
+                        printed[line] += 1
+                        if printed[line] <= shown[line]:
                             continue
                         shown[line] += 1
-                    with suppress(OSError):  # a rank must never block on a pipe nobody drains
+                    with suppress(OSError):  # Keep draining, or a rank would block on its pipe.
                         os.write(2, line)
                 del pending[:end]
                 if not data:

@@ -14,9 +14,9 @@ def memory_bytes() -> int:
     limits += [resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA)]
     for line in Path("/proc/self/cgroup").read_text().splitlines():
         _, controller, path = line.split(":", 2)
-        file = "memory.limit_in_bytes" if controller else "memory.max"  # versions 1 and 2
+        file = "memory.limit_in_bytes" if controller else "memory.max"  # cgroup v1, or v2
         group = Path(path.lstrip("/"))
         for folder in (group, *group.parents):
-            with suppress(OSError, ValueError):  # it has no such limit, or that is "max"
+            with suppress(OSError, ValueError):  # The file is absent, or says "max".
                 limits.append(int((_CGROUPS / controller / folder / file).read_text()))
     return min(limit for limit in limits if limit > 0)

@@ -27,7 +27,7 @@ def check_writable(path: Path | None) -> None:
 
 
 def provenance() -> dict[str, Any]:
-    """What it takes to repeat a run."""
+    """The command line, version and machine: what a reader needs to repeat the run."""
     from uccl_py import __version__
 
     return {

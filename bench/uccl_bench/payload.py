@@ -22,14 +22,15 @@ _REDUCERS: dict[str, Callable[[Array, Array], Array]] = {
     "min": np.minimum,
     "max": np.maximum,
 }
-# Every whole number up to this is exact in every wider type, whatever the order of a sum.
+# No result exceeds this. Whole numbers up to it are exact in every type but the 8-bit floats, so
+# the order of a sum does not matter.
 EXACT = 126
 _EXACT_IN_FLOAT8 = {"float8_e4m3fn": 16, "float8_e5m2": 8}
 UNWRITTEN = EXACT + 1  # no result has this value
 
 
 def exact_in(dtype: np.dtype[Any]) -> int:
-    """The `limit` for operands of this type."""
+    """The largest result that `operand` may produce if it is to be exact in this type."""
     return _EXACT_IN_FLOAT8.get(dtype.name, EXACT)
 
 
@@ -39,7 +40,7 @@ def multiplier(rank: int) -> int:
 
 
 def message(sender: int, receiver: int, seed: int, size: int = _TILE) -> Array:
-    """The tile of one transfer. No byte is 0, so a zeroed buffer shows what has arrived."""
+    """The tile of one message. No byte is 0, so a zeroed buffer shows what has arrived."""
     random = np.random.default_rng([sender, receiver, seed])
     return random.integers(1, 256, min(size, _TILE), np.uint8)
 
@@ -57,6 +58,7 @@ def operand(
     if op in ("min", "max"):
         return random.integers(1, limit + 1, count)
     limit //= 2 if op == "mulsum" else 1
+    # Only this many ranks add to each position, so that each has room for varied values.
     adding = min(ranks, max(2, limit // 8))
     return np.where(turn < adding, random.integers(1, limit // adding + 1, count), 0)
 
@@ -94,5 +96,6 @@ def count_wrong(array: Array, tile: Array, group: int = 1) -> int:
 
 
 def _fold(array: Array, width: int) -> tuple[Array, Array]:
+    """Views the array as whole rows of this width, and the remainder."""
     whole = array.size - array.size % width
     return array[:whole].reshape(-1, width), array[whole:]

@@ -48,7 +48,7 @@ def running(*arguments):
     """Yields the command's process, and a function that lists it and all that descend from it."""
     mark = uuid.uuid4().hex
 
-    def family():
+    def descendants():
         found = []
         for path in Path("/proc").glob("[0-9]*/environ"):
             with suppress(OSError):
@@ -65,7 +65,7 @@ def running(*arguments):
         start_new_session=True,
     ) as process:
         try:
-            yield process, family
+            yield process, descendants
         finally:
             process.kill()
 

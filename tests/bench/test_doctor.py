@@ -212,12 +212,12 @@ def test_launcher__every_rank_fails_on_a_difference(tmp_path):
 
 
 def test_fabric__a_dead_and_a_slow_spine():
-    def scene(fabric):
+    def experiment(fabric):
         ip("spine0", "route replace blackhole 198.18.1.1")
         run_tool("spine1", "tc", "-batch", "-", lines=[fabric.shaping("spine1", "leaf0", 0.02)])
         return examined(paths=32, wait=0.7)
 
-    report = in_cluster(scene)
+    report = in_cluster(experiment)
     assert report["status"] == "warning"
     warnings = "\n".join(found(report, "paths", "warning"))
     assert re.search(r"of 32 sampled paths from host0/eth0 to host1/eth0 are dead", warnings)
@@ -227,12 +227,12 @@ def test_fabric__a_dead_and_a_slow_spine():
 
 
 def test_fabric__a_dead_spine_is_found_within_a_range_of_ports():
-    def scene(fabric):
+    def experiment(fabric):
         ip("spine0", "route replace blackhole 198.18.1.1")
         ports = {"UCCL_PY_PORT_RANGE": "20000-20199"}
         return examined(paths=32, wait=0.4, environments=(ports, ports))
 
-    assert 0 < in_cluster(scene)["links"][0]["path_seconds"].count(None) < 24
+    assert 0 < in_cluster(experiment)["links"][0]["path_seconds"].count(None) < 24
 
 
 def test_fabric__a_range_that_suffices_for_a_job_suffices_for_the_probes():
@@ -243,25 +243,25 @@ def test_fabric__a_range_that_suffices_for_a_job_suffices_for_the_probes():
 
 
 def test_fabric__a_switch_with_a_smaller_mtu():
-    def scene(fabric):
+    def experiment(fabric):
         ip("leaf1", "link set host1 mtu 1500")
         return examined(wait=0.7)
 
-    report = in_cluster(scene)
+    report = in_cluster(experiment)
     assert report["status"] == "error"
-    # 11 lines of payload and the headers; another line would pass 1500.
+    # That is 11 times 128 bytes of payload, and the headers. 128 more would exceed 1500.
     assert [link["largest_mtu"] for link in report["links"]] == [1480, 1480]
     assert all("UCCL_PY_MTU=1480" in text for text in found(report, "mtu", "error"))
 
 
 def test_rails__isolated_and_then_one_lost():
-    def scene(fabric):
+    def experiment(fabric):
         add_rails(isolated=True)
         isolated = examined(wait=0.7, environments=({"NCCL_CROSS_NIC": "0"}, {}))
         ip("host1", "address flush dev rail0")
         return isolated, examined(wait=0.7)
 
-    isolated, lacking = in_cluster(scene)
+    isolated, lacking = in_cluster(experiment)
     assert [link["reachable"] for link in isolated["links"]] == [True] * 4
     assert len(found(isolated, "rails", "ok")) == 1
     assert "set NCCL_CROSS_NIC=0" in found(isolated, "rails", "warning")[0]
@@ -279,8 +279,8 @@ def test_rails__one_gap_is_named_and_not_blamed_on_all(conf):
 
 
 def test_slow_paths__stand_out_from_the_best_quarter():
-    assert probes.slow_ones([0.01, 0.012, None, 0.02, 0.1]) == [pytest.approx(0.1 / 0.012)]
-    assert probes.slow_ones([1e-4, 1e-4, 1e-4, 1e-3]) == probes.slow_ones([None]) == []
+    assert probes.slowdowns([0.01, 0.012, None, 0.02, 0.1]) == [pytest.approx(0.1 / 0.012)]
+    assert probes.slowdowns([1e-4, 1e-4, 1e-4, 1e-3]) == probes.slowdowns([None]) == []
 
 
 @pytest.mark.parametrize(

@@ -21,7 +21,7 @@ def engine(**settings):
     return uccl_py.Endpoint("udp", **probes.own_engine(**settings))
 
 
-class Far:
+class Remote:
     """A responder in another process, which can be stopped."""
 
     def __init__(self, pid, handle):
@@ -34,7 +34,7 @@ class Far:
             self.timers[-1].start()
 
     def prober(self, stops):
-        """It is stopped for longer than the wait when the first such engine opens."""
+        """Its first engine with the settings `stops` pauses the responder beyond the wait."""
         once = threading.Lock()
 
         def opener(**settings):
@@ -47,7 +47,7 @@ class Far:
 
 
 @pytest.fixture
-def far():
+def remote():
     ours, theirs = fork.Pipe()
 
     def respond():
@@ -55,30 +55,30 @@ def far():
         time.sleep(PATIENCE)
 
     with Child(respond) as child:
-        yield (far := Far(child.pid, ours.recv()))
-        for timer in far.timers:
+        yield (remote := Remote(child.pid, ours.recv()))
+        for timer in remote.timers:
             timer.join()
 
 
-def test_mtu__a_late_answer_is_not_a_smaller_one(far):
-    assert far.prober({"mtu": 4200}).largest_mtu(MTUS) == 4200
+def test_mtu__a_late_answer_is_not_a_smaller_one(remote):
+    assert remote.prober({"mtu": 4200}).largest_mtu(MTUS) == 4200
 
 
-def test_mtu__a_host_that_stops_answering_gives_no_figure(far):
-    far.stop()
+def test_mtu__a_host_that_stops_answering_gives_no_figure(remote):
+    remote.stop()
     with pytest.raises(TimeoutError):
-        probes.Prober(engine, far.handle, 0.01, engines=4).largest_mtu(MTUS)
+        probes.Prober(engine, remote.handle, 0.01, engines=4).largest_mtu(MTUS)
 
 
-def test_paths__a_late_answer_is_not_a_dead_one(far):
+def test_paths__a_late_answer_is_not_a_dead_one(remote):
     with engine() as warm:
-        assert None not in far.prober({"paths": 1}).sample_paths(2, 4200, warm)
+        assert None not in remote.prober({"paths": 1}).sample_paths(2, 4200, warm)
 
 
-def test_reach__a_late_answer_counts(far):
+def test_reach__a_late_answer_counts(remote):
     with engine() as endpoint:
-        far.stop(1.5 * WAIT)
-        assert probes.reachable([(endpoint, far.handle)], WAIT) == [True]
+        remote.stop(1.5 * WAIT)
+        assert probes.reachable([(endpoint, remote.handle)], WAIT) == [True]
 
 
 def test_speed__a_busy_spell_slows_no_path_and_hides_no_slow_one():
@@ -95,4 +95,4 @@ def test_speed__a_busy_spell_slows_no_path_and_hides_no_slow_one():
             samples.append(stopwatch.time(path(seconds), ExitStack()))
     times = [seconds() for seconds in samples]
     assert [each > 0.03 for each in times] == [True, False, False, False, True, False]
-    assert len(probes.slow_ones(times)) == 2
+    assert len(probes.slowdowns(times)) == 2

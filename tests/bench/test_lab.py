@@ -68,8 +68,8 @@ def test_collision__one_spine_unless_sprayed(tmp_path):
 def test_racks__a_ring_that_knows_them_crosses_a_quarter_as_often(tmp_path):
     runs = lab(tmp_path, "racks", *SMALL, "--size", "256K", "-t", "uccl-py,uccl-py-no-racks")
     assert [run["wrong"] for run in runs.values()] == [0, 0]
-    knowing, blind = (run["timeline"]["spine_bytes"][0][-1] for run in runs.values())
-    assert blind > 3 * knowing
+    with_racks, without_racks = (run["timeline"]["spine_bytes"][0][-1] for run in runs.values())
+    assert without_racks > 3 * with_racks
 
 
 def test_incast__switches_drop_what_they_cannot_hold(tmp_path):
@@ -170,17 +170,17 @@ def test_sandbox__leaves_nothing(ending, arguments):
 
     def on_hosts():
         count = 0
-        for pid in family():
+        for pid in descendants():
             with suppress(OSError):
                 count += "198.18." in Path(f"/proc/{pid}/net/arp").read_text()
         return count
 
     before = host_state()
-    with running("lab", *arguments) as (process, family):
+    with running("lab", *arguments) as (process, descendants):
         eventually(lambda: on_hosts() >= 4)
         os.killpg(process.pid, ending)
         assert process.wait() == (130 if ending == signal.SIGINT else -ending)
-        eventually(lambda: not family())
+        eventually(lambda: not descendants())
         assert "Traceback" not in process.stderr.read()
     assert host_state() == before
 

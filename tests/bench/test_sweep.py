@@ -5,7 +5,9 @@ import pytest
 
 from bench.command import bench, bench_json, eventually, result_lines, running, with_patch
 from formats.kept import assert_same_fields, kept
+from support.ranks import run_job
 from uccl_bench import launch, transports
+from uccl_bench.sweep.job import Job
 from uccl_scheduler import ALGORITHMS
 
 UDP = ("--wire", "udp")
@@ -77,9 +79,14 @@ def test_algo_all__judges_the_choice_that_a_topology_leads_to(tmp_path):
     small, large = (row["auto"] for row in document["results"])
     assert (small in ("doubling", "tree"), large) == (True, "ring")  # by the machine's cores
     for row in document["results"]:
-        raced = [row[name] for name in ALGORITHMS["all_reduce"]]
-        assert {each["wrong"] for each in raced} == {0}
-        assert row["auto_over_best"] == row[row["auto"]]["time"] / min(x["time"] for x in raced)
+        measured = [row[name] for name in ALGORITHMS["all_reduce"]]
+        assert {each["wrong"] for each in measured} == {0}
+        assert row["auto_over_best"] == row[row["auto"]]["time"] / min(x["time"] for x in measured)
+
+
+def test_all_gather__values_of_unequal_lengths():
+    gathered = run_job(lambda comm: Job(comm, None).all_gather("ab" * comm.rank), 3)
+    assert gathered == [["", "ab", "abab"]] * 3
 
 
 def test_algo__of_another_collective_is_refused():
@@ -172,10 +179,10 @@ def test_all_reduce__failure_is_one_line(arguments, status, message):
 
 @pytest.mark.parametrize("ending", ["interrupt", "kill", "kill a rank"])
 def test_launch__leaves_no_process(ending):
-    with running(*ENDLESS) as (process, family):
+    with running(*ENDLESS) as (process, descendants):
         while process.stdout.readline().startswith("#"):
             pass
-        ranks = sorted(set(family()) - {process.pid})
+        ranks = sorted(set(descendants()) - {process.pid})
         assert len(ranks) == 2
         if ending == "interrupt":
             os.killpg(process.pid, signal.SIGINT)
@@ -185,7 +192,7 @@ def test_launch__leaves_no_process(ending):
         else:
             os.kill(ranks[1], signal.SIGKILL)
             assert process.wait() == 137
-        eventually(lambda: not family())
+        eventually(lambda: not descendants())
         errors = process.stderr.read()
     assert "Traceback" not in errors
     assert ("was killed by signal 9" in errors) == (ending == "kill a rank")

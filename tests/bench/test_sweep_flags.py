@@ -17,7 +17,7 @@ from uccl_bench.sweep.measure import Meter
 
 QUICK = ("--wire", "udp", "-n", 1, "-w", 0)
 # Every flag of nccl-tests 2.0 to 2.19, with its default.
-THEIRS = """
+NCCL_FLAGS = """
     t nthreads 1, g ngpus 1, b minbytes 32M, e maxbytes 32M, i stepbytes 1M, f stepfactor 1,
     n iters 20, m agg_iters 1, w warmup_iters 1, N run_cycles 1, p parallel_init 0, c check 1,
     o op sum, d datatype float, r root 0, z blocking 0, y stream_null 0, T timeout 0,
@@ -25,7 +25,7 @@ THEIRS = """
     R local_register 0, x cta_policy 0, D device_implementation 0, V device_cta_count 16,
     M memory 0, u unalign 0, I per_iter_timing 0, K per_iter_skip 0
 """
-DEFAULTS = [entry.split() for entry in THEIRS.split(",")]
+DEFAULTS = [entry.split() for entry in NCCL_FLAGS.split(",")]
 
 
 @pytest.fixture(scope="module")
@@ -152,8 +152,8 @@ def test_order__is_type_operation_root_cycle_size(parse):
 )
 def test_alltoallv__sends_more_to_ranks_further_ahead(parse, monkeypatch, spread, parts):
     monkeypatch.setenv("NCCL_TESTS_ALLTOALLV_SPREAD", spread)
-    team = SimpleNamespace(rank=1, size=4)
-    case = cases.UnevenAllToAll(team, parse("alltoallv"), 1000, "float", "none", -1)
+    world = SimpleNamespace(rank=1, size=4)
+    case = cases.UnevenAllToAll(world, parse("alltoallv"), 1000, "float", "none", -1)
     # Blocks of 250 bytes round down to 240, so 960 bytes are shared out.
     assert [case._bytes(1, peer) for peer in range(4)] == parts
     assert (case.size, case.count) == (sum(parts), 60)
@@ -164,7 +164,7 @@ def test_blocking__only_mode_1_times_its_barriers(parse, monkeypatch, mode, barr
     spent = []
     monkeypatch.setattr(time, "perf_counter", lambda: sum(spent))
     communicator = SimpleNamespace(barrier=lambda: spent.append(10))
-    job = SimpleNamespace(communicator=communicator, gather_number=lambda own: [own])
+    job = SimpleNamespace(communicator=communicator, all_gather_number=lambda own: [own])
     timing = Meter(job, parse(f"all_reduce -m 3 -z {mode}")).time(lambda: spent.append(1), 2)
     assert (spent.count(1), spent.count(10), timing.seconds) == (6, barriers, seconds)
 

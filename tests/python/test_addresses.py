@@ -60,7 +60,7 @@ def through(folder, prefix, **settings):
 
 
 def test_filters_and_families__among_those_allowed_the_one_that_reaches(tmp_path):
-    def scene(fabric):
+    def experiment(fabric):
         bridge("docker0", "172.17.0.1/16")
         bridge("ib0", "172.18.0.1/16")
         bridge("cni0", "10.244.{}.1/24")
@@ -79,29 +79,40 @@ def test_filters_and_families__among_those_allowed_the_one_that_reaches(tmp_path
         ]
 
     v4, v6 = ["198.51.100.1"] * 2 + ["198.51.100.2"], ["fd00::1"] * 2 + ["fd00::2"]
-    assert in_cluster(scene) == [ROUTED, v4, v4, v4, v6, v6, v4, v4, ROUTED, [["eth0", "data"]]]
+    assert in_cluster(experiment) == [
+        ROUTED,
+        v4,
+        v4,
+        v4,
+        v6,
+        v6,
+        v4,
+        v4,
+        ROUTED,
+        [["eth0", "data"]],
+    ]
 
 
 def test_misleading_subnet__is_tried_and_then_left(tmp_path, capfd):
-    def scene(fabric):
+    def experiment(fabric):
         bridge("weave", "10.32.0.{}/12")
         return addresses_used(through(tmp_path, "file", connect_timeout=4))
 
-    assert in_cluster(scene) == ROUTED
+    assert in_cluster(experiment) == ROUTED
     log = capfd.readouterr().err
     assert f"use the network of rank 0's {HEAD} on eth0" in log
     assert "only by another interface" not in log
 
 
 def test_address_on_lo__takes_the_mtu_of_the_nics():
-    def scene(fabric):
+    def experiment(fabric):
         cable("uplink", "192.0.2.{}/24")
         for own, other in ((1, 2), (2, 1)):
             route = f"route add 198.51.100.{other} via 192.0.2.{other} src 198.51.100.{own}"
             ip(f"host{own - 1}", f"address add 198.51.100.{own}/32 dev lo", route)
         return addresses_used(at("198.51.100.1"))
 
-    assert in_cluster(scene) == ["198.51.100.1"] * 2 + ["198.51.100.2"]
+    assert in_cluster(experiment) == ["198.51.100.1"] * 2 + ["198.51.100.2"]
 
 
 def bytes_sent():
@@ -117,39 +128,39 @@ def test_two_nics_in_one_subnet__data_leaves_by_the_one_named(address):
             comm.barrier()
         return bytes_sent()
 
-    def scene(fabric):
+    def experiment(fabric):
         cable("slow", address.format("1{}") + " metric 100")
         cable("fast", address.format("2{}") + " metric 101")
         return on_hosts([0, 0, 1], body)
 
-    for sent in in_cluster(scene):
+    for sent in in_cluster(experiment):
         assert sent["slow"] < 20_000 < 1_000_000 < sent["fast"]
 
 
 def test_named_nic_without_a_route__still_works_and_says_so(capfd):
-    def scene(fabric):
+    def experiment(fabric):
         bridge("side", "198.51.10{}.1/24")
         cable("main", "192.0.2.{}/24")
         ip("host0", "route add 198.51.102.0/24 via 192.0.2.2")
         ip("host1", "route add 198.51.101.0/24 via 192.0.2.1")
         return addresses_used(at(HEAD, ifname="side"))
 
-    assert in_cluster(scene) == ["198.51.101.1"] * 2 + ["198.51.102.1"]
+    assert in_cluster(experiment) == ["198.51.101.1"] * 2 + ["198.51.102.1"]
     assert "can reach 198.51.102.1 only by another interface" in capfd.readouterr().err
 
 
 def test_nic_without_a_carrier__is_skipped_with_a_warning(capfd):
-    def scene(fabric):
+    def experiment(fabric):
         cable("early", "198.51.100.{}/24")
         ip("host1", "link set early down")
         return on_hosts([0], lambda rank: eventually(lambda: len(uccl_py.devices(ifname="e")) == 1))
 
-    assert in_cluster(scene) == [None]
+    assert in_cluster(experiment) == [None]
     assert "skipping early, which has no carrier" in capfd.readouterr().err
 
 
 def test_nic_that_has_just_come_up__is_used():
-    def scene(fabric):
+    def experiment(fabric):
         # With one index at both ends, the kernel takes up to a second to call a link running.
         move_to_host(1)
         for index in range(50, 54):
@@ -160,4 +171,4 @@ def test_nic_that_has_just_come_up__is_used():
             assert f"new{index}" in [each.name for each in uccl_py.devices(ifname="lo,new")]
         return True
 
-    assert in_cluster(scene)
+    assert in_cluster(experiment)

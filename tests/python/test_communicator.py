@@ -25,11 +25,6 @@ def test_stats__are_plain_data_with_ranks():
         assert sum(path["chunks"] for path in following["paths"]) >= following["chunks_sent"] > 0
 
 
-def test_all_gather_bytes__unequal_lengths():
-    gathered = run_job(lambda comm: comm._all_gather_bytes(b"ab" * comm.rank), 3)
-    assert gathered == [[b"", b"ab", b"abab"]] * 3
-
-
 def test_communicators__in_sequence_and_side_by_side_on_one_port():
     def main(rank):
         first = uccl_py.Communicator(rank, 3, port=port)

@@ -16,7 +16,7 @@ from support.stores import TorchLikeStore
 from uccl_bench import launch
 from uccl_bench.lab.fabric import run_tool
 from uccl_py import _native
-from uccl_py._bootstrap import bootstrap_socket as _venue
+from uccl_py._bootstrap import bootstrap_socket
 
 pytestmark = pytest.mark.skipif(
     not shutil.which("nft", path=os.environ["PATH"] + ":/usr/sbin:/sbin"), reason="nft is absent"
@@ -30,13 +30,13 @@ def firewall(*rules):
 
 
 def announce_in(folder):
-    """Has ranks meet as under torchrun, whose store holds MASTER_PORT."""
+    """Makes rank 0 publish its port in a store, as under torchrun, which holds MASTER_PORT."""
 
     class Store(TorchLikeStore):
         def set(self, key, value):
             super().set(key, value.encode())
 
-    _venue.Venue._find_store = lambda venue: Store(folder)
+    bootstrap_socket.BootstrapSocket._find_store = lambda self: Store(folder)
 
 
 def all_reduce(hosts, **settings):
@@ -50,7 +50,7 @@ def all_reduce(hosts, **settings):
 
 
 def test_range__holds_every_port_at_both_ends(tmp_path):
-    def scene(fabric):
+    def experiment(fabric):
         ends = [f"{kind} {end}" for kind in ("tcp", "udp") for end in ("sport", "dport")]
         firewall(*(f"{end} != 7000-7011 drop" for end in ends))
         options = {"port_range": "7000-7011", "timeout": PATIENCE / 3}
@@ -58,11 +58,11 @@ def test_range__holds_every_port_at_both_ends(tmp_path):
         announce_in(tmp_path)
         return direct, all_reduce([0, 0, 1, 1], **options)
 
-    assert in_cluster(scene) == ([4] * 4, [4] * 4)
+    assert in_cluster(experiment) == ([4] * 4, [4] * 4)
 
 
 def test_blocked_ports__are_the_ones_that_errors_name(tmp_path):
-    def scene(fabric):
+    def experiment(fabric):
         firewall("tcp sport 29500 accept", "tcp dport != 29500 drop", "meta l4proto udp drop")
         udp = all_reduce(
             [0, 1], port=29500, port_range="7000-7001", connect_timeout=0.2, timeout=30
@@ -70,7 +70,7 @@ def test_blocked_ports__are_the_ones_that_errors_name(tmp_path):
         announce_in(tmp_path)
         return udp, all_reduce([0, 1], port_range="7000-7001", timeout=1)
 
-    firewall_udp, firewall_tcp = in_cluster(scene)
+    firewall_udp, firewall_tcp = in_cluster(experiment)
     assert all("UDP port 7000" in str(error) for error in firewall_udp), firewall_udp
     assert all(re.search("firewall blocks TCP port 700[01]", str(e)) for e in firewall_tcp)
 

@@ -16,10 +16,9 @@ import uccl_py
 from support.ranks import PATIENCE, Child, children, eventually, reserved_port
 from support.stores import FolderStore, TorchLikeStore
 from uccl_py import RendezvousError
-from uccl_py._bootstrap import rendezvous as _rendezvous
-from uccl_py._bootstrap.identity import Identity
-from uccl_py._bootstrap.job import Job
-from uccl_py._bootstrap.launchers import detect, with_names
+from uccl_py._bootstrap import rendezvous, socket_rendezvous
+from uccl_py._bootstrap.job import Identity, Job
+from uccl_py._bootstrap.launchers import detect_job, with_names
 
 PLAIN = "RANK={r} WORLD_SIZE=2 MASTER_ADDR=head "
 STEP = "SLURM_PROCID={r} SLURM_STEP_NUM_TASKS=2 SLURM_STEP_NODELIST=n[1-2] SLURM_JOB_ID=7 "
@@ -35,7 +34,7 @@ def variables(text, rank=0):
 
 
 def difference(root, member):
-    jobs = detect(variables(root, 0)), detect(variables(member, 1))
+    jobs = detect_job(variables(root, 0)), detect_job(variables(member, 1))
     first, second = (Identity("1", "", job.key, job.names) for job in jobs)
     return first.difference(second)
 
@@ -108,9 +107,9 @@ def test_names__apply_where_the_program_chose_a_host_and_a_port():
 def test_names__hydras_is_read_from_its_proxy():
     proxy = """
 import os, socket
-from uccl_py._bootstrap.launchers import detect
+from uccl_py._bootstrap.launchers import detect_job
 ends = socket.socketpair()
-print(detect({"PMI_RANK": "0", "PMI_SIZE": "1", "PMI_FD": str(ends[0].fileno())}).names)
+print(detect_job({"PMI_RANK": "0", "PMI_SIZE": "1", "PMI_FD": str(ends[0].fileno())}).names)
 """
     output = subprocess.check_output([sys.executable, "-c", proxy, "--control-port", "head:4100"])
     assert b"head:4100" in output
@@ -122,14 +121,14 @@ def port():
         yield port
 
 
-@pytest.fixture(params=["constructor", "from_env", "store", "invitation"])
+@pytest.fixture(params=["constructor", "from_env", "store", "store-without-prefix"])
 def join(request, port, tmp_path):
-    """Runs one rank, in a process of its own, by each way of meeting."""
+    """Runs one rank, in a process of its own, by each kind of rendezvous."""
 
     def main(rank, environment, size, value, release):
         os.environ.update(variables(environment), MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port))
-        _rendezvous.__version__ = release or uccl_py.__version__
-        _rendezvous._LINGER_SECONDS = 0
+        rendezvous.__version__ = release or uccl_py.__version__
+        socket_rendezvous._LINGER_SECONDS = 0
         if request.param == "constructor":
             comm = uccl_py.Communicator(rank, size, port=port, timeout=PATIENCE)
         elif request.param == "from_env":
@@ -149,7 +148,7 @@ def join(request, port, tmp_path):
         def start(rank, environment="", size=2, value=1, release=None):
             return stack.enter_context(Child(main, rank, environment, size, value, release))
 
-        start.by_store = request.param in ("store", "invitation")
+        start.by_store = request.param in ("store", "store-without-prefix")
         yield start
 
 
@@ -159,7 +158,7 @@ def refusal(rank):
     return str(error)
 
 
-def test_strangers__are_told_why_and_do_the_job_no_harm(join):
+def test_other_jobs_ranks__are_told_why_and_do_the_job_no_harm(join):
     root = join(0, "SLURM_JOB_ID=1")
     text = refusal(join(1, "SLURM_JOB_ID=2", value=100))
     assert "rank 1 has SLURM_JOB_ID '2', but rank 0 has SLURM_JOB_ID '1'" in text
@@ -170,12 +169,12 @@ def test_strangers__are_told_why_and_do_the_job_no_harm(join):
 
 def test_job_id__joins_jobs_on_purpose_and_keeps_others_out(join):
     root = join(0, "SLURM_JOB_ID=1 UCCL_PY_JOB_ID=ours")
-    stranger = join(1, "SLURM_JOB_ID=1 UCCL_PY_JOB_ID=theirs", value=100)
-    if join.by_store:  # which has room for both
+    outsider = join(1, "SLURM_JOB_ID=1 UCCL_PY_JOB_ID=theirs", value=100)
+    if join.by_store:  # A store has room for both jobs.
         other_root = join(0, "UCCL_PY_JOB_ID=theirs", value=100)
-        assert [stranger.result(), other_root.result()] == [200, 200]
+        assert [outsider.result(), other_root.result()] == [200, 200]
     else:
-        assert "rank 1 has UCCL_PY_JOB_ID 'theirs'" in refusal(stranger)
+        assert "rank 1 has UCCL_PY_JOB_ID 'theirs'" in refusal(outsider)
         assert "rank 1 has no value for UCCL_PY_JOB_ID" in refusal(join(1, "SLURM_JOB_ID=1"))
     assert [join(1, "SLURM_JOB_ID=2 UCCL_PY_JOB_ID=ours").result(), root.result()] == [2, 2]
 
@@ -194,12 +193,12 @@ def through(store, rank, job):
         return comm.all_reduce(np.array([job])).item()
 
 
-def test_store__another_jobs_rank_0_leaves_the_first_in_peace(tmp_path):
+def test_store__another_jobs_rank_0_does_not_disturb_the_first(tmp_path):
     store = TorchLikeStore(tmp_path)
     with Child(through, store, 0, 1) as root:
         store.get("uccl_py/1/1/0")
-        with Child(through, store, 0, 100) as stranger:
-            assert "this rank 0 has SLURM_JOB_ID '100'" in refusal(stranger)
+        with Child(through, store, 0, 100) as outsider:
+            assert "this rank 0 has SLURM_JOB_ID '100'" in refusal(outsider)
         with Child(through, store, 1, 1) as member:
             assert [root.result(), member.result()] == [2, 2]
 
@@ -208,8 +207,8 @@ def test_store__another_jobs_rank_0_collects_nothing_even_without_check(tmp_path
     store = FolderStore(tmp_path)
     with children(lambda rank: through(store, rank, 1), range(2)) as ranks:
         assert [rank.result() for rank in ranks] == [2, 2]
-    with Child(through, FolderStore(tmp_path, limit=0.1), 0, 100) as stranger:
-        assert "turned away: another job is meeting there" in refusal(stranger)
+    with Child(through, FolderStore(tmp_path, limit=0.1), 0, 100) as outsider:
+        assert "turned away: another job is meeting there" in refusal(outsider)
 
 
 def hello(port, **fields):

@@ -12,7 +12,7 @@ import pytest
 import uccl_py
 from support.ranks import PATIENCE, Child, children, reserved_port
 from uccl_bench.launch import is_rank
-from uccl_py._bootstrap.launchers import detect, hosts_in
+from uccl_py._bootstrap.launchers import detect_job, expand_node_list
 
 needs_torch = pytest.mark.skipif(not importlib.util.find_spec("torch"), reason="torch is absent")
 
@@ -137,12 +137,12 @@ def test_from_env__by_variables(variables):
     ],
 )
 def test_detect__innermost_launcher_wins(environment, expected):
-    job = detect(environment)
+    job = detect_job(environment)
     assert (job.rank, job.world_size, job.local_rank, job.address) == expected
 
 
 def test_detect__slurm_steps_get_different_ports():
-    assert detect(SLURM).port != detect({**SLURM, "SLURM_STEP_ID": "1"}).port
+    assert detect_job(SLURM).port != detect_job({**SLURM, "SLURM_STEP_ID": "1"}).port
 
 
 @pytest.mark.parametrize(
@@ -161,7 +161,7 @@ def test_detect__slurm_steps_get_different_ports():
 )
 def test_detect__says_what_to_set(environment, text):
     with pytest.raises(uccl_py.SettingError, match=text):
-        detect(environment)
+        detect_job(environment)
 
 
 @pytest.mark.parametrize(
@@ -173,8 +173,8 @@ def test_detect__says_what_to_set(environment, text):
         ("r[2-3]-n[08-09].example", "r2-n08.example r2-n09.example r3-n08.example r3-n09.example"),
     ],
 )
-def test_hosts_in(nodes, hosts):
-    assert hosts_in(nodes) == hosts.split()
+def test_expand_node_list(nodes, hosts):
+    assert expand_node_list(nodes) == hosts.split()
 
 
 @pytest.mark.parametrize(
@@ -190,7 +190,7 @@ def test_hosts_in(nodes, hosts):
 def test_detect__slurms_host_file_says_where_to_look_first(text, first, tmp_path):
     if text:
         (tmp_path / "hosts").write_text(text)
-    job = detect({**SLURM, "SLURM_HOSTFILE": str(tmp_path / "hosts")})
+    job = detect_job({**SLURM, "SLURM_HOSTFILE": str(tmp_path / "hosts")})
     assert job.address == first
     assert sorted([job.address, *job.other_hosts]) == ["gpu07", "gpu08"]
 

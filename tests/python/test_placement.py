@@ -6,10 +6,11 @@ import pytest
 
 from support.ranks import PATIENCE, has_ipv6, run_job
 from uccl_py import _native
-from uccl_py._bootstrap import placement as _placement
-from uccl_py._bootstrap.addresses import HostAddress, Sighting
+from uccl_py._bootstrap import placement
+from uccl_py._bootstrap.addresses import HostAddress, RankInfo
 from uccl_py._bootstrap.bootstrap_socket import listening_address
-from uccl_py._bootstrap.placement import Place, assign_places
+from uccl_py._bootstrap.placement import Placement, assign_placements
+from uccl_py._settings import to_overrides
 
 needs_ipv6 = pytest.mark.skipif(not has_ipv6(), reason="loopback has no IPv6 address")
 
@@ -18,22 +19,22 @@ def own(*addresses):
     return [HostAddress(name, ip_interface(text), 1, name[0] != "^") for name, text in addresses]
 
 
-def test_places__one_host_uses_loopback_however_it_met():
+def test_placements__one_host_uses_loopback_whatever_was_dialled():
     addresses = own(("eth0", "192.0.2.1/24"), ("lo", "127.0.0.1/8"))
-    ranks = [Sighting("a", None), Sighting("a", None, [], "192.0.2.1", "192.0.2.1")]
-    assert assign_places(addresses, ranks) == [(0, "127.0.0.1"), (1, "127.0.0.1")]
+    ranks = [RankInfo("a", None), RankInfo("a", None, [], "192.0.2.1", "192.0.2.1")]
+    assert assign_placements(addresses, ranks) == [(0, "127.0.0.1"), (1, "127.0.0.1")]
 
 
-def test_places__name_that_is_loopback_on_rank_0s_host():
+def test_placements__name_that_is_loopback_on_rank_0s_host():
     addresses = own(("lo", "127.0.0.1/8"), ("ib0", "198.51.100.1/24"), ("eth0", "192.0.2.1/24"))
     offered = ["198.51.100.2/24", "192.0.2.2/24"]
     ranks = [
-        Sighting("a", None),
-        Sighting("a", None, [], "127.0.0.1", "127.0.1.1"),
-        Sighting("b", None, offered, "192.0.2.2", "192.0.2.1"),
-        Sighting("b", 5, offered, "192.0.2.2", "192.0.2.1"),
+        RankInfo("a", None),
+        RankInfo("a", None, [], "127.0.0.1", "127.0.1.1"),
+        RankInfo("b", None, offered, "192.0.2.2", "192.0.2.1"),
+        RankInfo("b", 5, offered, "192.0.2.2", "192.0.2.1"),
     ]
-    assert assign_places(addresses, ranks) == [(n, "192.0.2.1") for n in (0, 1, 0, 5)]
+    assert assign_placements(addresses, ranks) == [(n, "192.0.2.1") for n in (0, 1, 0, 5)]
 
 
 @pytest.mark.parametrize(
@@ -46,9 +47,9 @@ def test_places__name_that_is_loopback_on_rank_0s_host():
     ],
     ids=["same-on-every-host", "other-subnet", "other-family", "excluded"],
 )
-def test_places__addresses_that_cannot_serve_are_passed_over(addresses, offered):
-    ranks = [Sighting("a", 0), Sighting("b", 0, offered, None, "192.0.2.1")]
-    assert assign_places(own(*addresses, ("eth0", "10.1.0.1/24")), ranks)[1] == (0, "10.1.0.1")
+def test_placements__addresses_that_cannot_serve_are_passed_over(addresses, offered):
+    ranks = [RankInfo("a", 0), RankInfo("b", 0, offered, None, "192.0.2.1")]
+    assert assign_placements(own(*addresses, ("eth0", "10.1.0.1/24")), ranks)[1] == (0, "10.1.0.1")
 
 
 def test_listening_address__is_every_interface_only_for_a_host_name():
@@ -68,11 +69,11 @@ def test_udp__with_no_interface_set_uses_loopback(address, family, expected, mon
     # Checked without an engine first, so that a wrong choice never binds another interface.
     monkeypatch.delenv("UCCL_PY_IFNAME")
     with monkeypatch.context() as patch:
-        patch.setattr(_placement, "Endpoint", lambda wire, device, **settings: settings)
-        chosen = _placement.open_endpoint(
-            Place(1, address), None, {"wire": "udp", "socket_family": family}
+        patch.setattr(placement, "Endpoint", lambda wire, device, **settings: settings)
+        chosen = placement.open_endpoint(
+            Placement(1, address), None, {"wire": "udp", "socket_family": family}
         )
-    overrides = _placement.to_overrides({"wire": "udp", **chosen})
+    overrides = to_overrides({"wire": "udp", **chosen})
     assert _native.devices(overrides)[0]["address"] == expected
 
     options = {"address": address, "wire": "udp", "socket_family": family}
@@ -82,10 +83,10 @@ def test_udp__with_no_interface_set_uses_loopback(address, family, expected, mon
 def test_rdma__nics_go_round_by_local_rank(monkeypatch):
     nics = [{"wire": "ud", "name": f"mlx5_{n}", "port": 1, "pci_path": ""} for n in range(3)]
     monkeypatch.setattr(_native, "devices", lambda overrides: nics)
-    monkeypatch.setattr(_placement, "Endpoint", lambda wire, device, **settings: device)
-    chosen = [_placement.open_endpoint(Place(rank, None), None, {}) for rank in range(5)]
+    monkeypatch.setattr(placement, "Endpoint", lambda wire, device, **settings: device)
+    chosen = [placement.open_endpoint(Placement(rank, None), None, {}) for rank in range(5)]
     assert chosen == [f"mlx5_{n}:1" for n in (0, 1, 2, 0, 1)]
-    assert _placement.open_endpoint(Place(1, None), "mlx5_2", {}) == "mlx5_2:1"
+    assert placement.open_endpoint(Placement(1, None), "mlx5_2", {}) == "mlx5_2:1"
 
 
 # Two hosts in namespaces, each with a decoy interface that the wire would choose by itself. As on

@@ -11,9 +11,9 @@ import pytest
 import uccl_py
 from support.ranks import PATIENCE, Child, children, eventually, job_outcomes, reserved_port
 from uccl_py import RendezvousError
-from uccl_py._bootstrap import rendezvous as _rendezvous
-from uccl_py._bootstrap import sockets as _channel
+from uccl_py._bootstrap import sockets
 from uccl_py._bootstrap.job import Job
+from uccl_py._bootstrap.socket_rendezvous import socket_rendezvous
 
 
 @pytest.fixture
@@ -90,7 +90,7 @@ def test_foreign_server__is_not_taken_for_rank_0(port):
 
 
 def test_stray_clients__are_harmless(port):
-    opening = _channel.encode()[:-2]
+    opening = sockets.encode()[:-2]
     strays = [b"", b"GET / HTTP/1.0\r\n\r\n", opening, opening + b"\xff\n", opening + b"}\n"]
     with Child(join, port, 0, 2) as root, ExitStack() as stack:
         dial(port).close()
@@ -101,7 +101,7 @@ def test_stray_clients__are_harmless(port):
             assert b"install the same uccl-py" in newer.makefile("rb").readline()
         with (
             pytest.raises(RendezvousError, match="another job"),
-            _rendezvous.meet(Job(1, 2, None, "127.0.0.1", port, key="other"), PATIENCE),
+            socket_rendezvous(Job(1, 2, None, "127.0.0.1", port, key="other"), PATIENCE),
         ):
             pass
         assert join(port, 1, 2) == root.result() == 2
@@ -113,13 +113,13 @@ def test_rank_that_cannot_open_its_device__tells_the_others():
     assert_all_failed(errors, "rank 1 failed to start: DeviceError: there is no device 'nosuch'")
 
 
-def test_exchange__can_be_repeated_with_large_values(port):
+def test_all_gather__can_be_repeated_with_large_values(port):
     def main(rank):
-        with _rendezvous.meet(Job(rank, 3, None, "127.0.0.1", port), PATIENCE) as meeting:
+        with socket_rendezvous(Job(rank, 3, None, "127.0.0.1", port), PATIENCE) as rendezvous:
             for length in (0, 200_000, 5):
                 expected = [bytes([peer]) * length * peer for peer in range(3)]
-                assert meeting.exchange(expected[rank]) == expected
-            return meeting.place
+                assert rendezvous.all_gather(expected[rank]) == expected
+            return rendezvous.placement
 
     with children(main, range(3)) as ranks:
         assert [rank.result() for rank in ranks] == [(n, "127.0.0.1") for n in range(3)]

@@ -13,7 +13,7 @@ from support.cluster import in_cluster
 from support.ranks import Child
 from uccl_bench.lab import linux
 from uccl_bench.lab.fabric import move_to_host
-from uccl_py._bootstrap import pci as _topology
+from uccl_py._bootstrap import pci
 from uccl_py._planning import Planner
 
 
@@ -49,14 +49,14 @@ class Machine:
         (self.root / f"dev/nvidia{minor}").touch()
 
     def choices(self, ranks):
-        return [_topology.choose_nic(self.nics, rank) for rank in range(ranks)]
+        return [pci.choose_nic(self.nics, rank) for rank in range(ranks)]
 
 
 @pytest.fixture
 def machine(tmp_path, monkeypatch):
-    monkeypatch.setattr(_topology, "_ROOT", tmp_path.resolve())
+    monkeypatch.setattr(pci, "_ROOT", tmp_path.resolve())
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(_topology, "_current_gpu", lambda: None)
+    monkeypatch.setattr(pci, "_current_gpu", lambda: None)
     return Machine(tmp_path.resolve())
 
 
@@ -100,7 +100,7 @@ def test_nic__gpus_withheld_from_the_job_are_not_counted(four, monkeypatch):
 
 
 def test_nic__the_gpu_in_use_wins(four, monkeypatch):
-    monkeypatch.setattr(_topology, "_current_gpu", lambda: "0000:12:00.0")
+    monkeypatch.setattr(pci, "_current_gpu", lambda: "0000:12:00.0")
     assert four.choices(2) == [1, 1]
 
 
@@ -150,11 +150,11 @@ def test_current_gpu__only_from_a_cuda_that_is_already_running(tmp_path):
     subprocess.run(command, input=CUDA, text=True, cwd=tmp_path, check=True)
 
     def look():
-        seen = [_topology._current_gpu()]
+        seen = [pci._current_gpu()]
         cuda = ctypes.CDLL(str(tmp_path / "cuda.so"))
-        seen.append(_topology._current_gpu())
+        seen.append(pci._current_gpu())
         ctypes.c_int.in_dll(cuda, "current").value = 1
-        return [*seen, _topology._current_gpu()]
+        return [*seen, pci._current_gpu()]
 
     with Child(look) as child:
         assert child.result() == [None, None, "0000:3b:00.0"]
@@ -163,13 +163,13 @@ def test_current_gpu__only_from_a_cuda_that_is_already_running(tmp_path):
 @pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two CPUs")
 def test_threads__stay_near_the_nic_and_within_the_job(tmp_path):
     a, b = sorted(os.sched_getaffinity(0))[:2]
-    pci = tmp_path / "0000:3b:00.0"
-    pci.mkdir()
+    device = tmp_path / "0000:3b:00.0"
+    device.mkdir()
     (tmp_path / "net/lo").mkdir(parents=True)
-    (tmp_path / "net/lo/device").symlink_to(pci)
+    (tmp_path / "net/lo/device").symlink_to(device)
 
     def start(near, job, caller):
-        (pci / "local_cpulist").write_text(f"{near}\n")
+        (device / "local_cpulist").write_text(f"{near}\n")
         os.sched_setaffinity(0, job)
 
         def call():
@@ -184,7 +184,7 @@ def test_threads__stay_near_the_nic_and_within_the_job(tmp_path):
             (cpus,) = thread.submit(call).result()
         return cpus
 
-    def scene(fabric):
+    def experiment(fabric):
         move_to_host(0)
         linux.mount(str(tmp_path / "net"), "/sys/class/net", flags=linux.MS_BIND)
         return [
@@ -194,7 +194,7 @@ def test_threads__stay_near_the_nic_and_within_the_job(tmp_path):
             start("", {a, b}, {a, b}),
         ]
 
-    assert in_cluster(scene) == [{b}, {a}, {a}, {a, b}]
+    assert in_cluster(experiment) == [{b}, {a}, {a}, {a, b}]
 
 
 @pytest.mark.parametrize(("machines", "cores"), [("aaa", 2), ("aab", None)])

@@ -1,7 +1,7 @@
-"""Chooses the IP address by which a rank reaches the others, among those that its filters allow.
+"""Chooses the IP address by which a rank reaches the others, among those that its settings allow.
 
-Rank 0 chooses first, from what all the ranks tell it. Each then takes the address of its own that
-leads to rank 0's. Since addresses can mislead, `_rails` tries the choice, and then the others.
+Rank 0 chooses first, from every rank's `RankInfo`. Each other rank then takes the address of its
+own that leads to rank 0's. Addresses can mislead, so `rails` tests the choice afterwards.
 """
 
 import socket
@@ -21,64 +21,65 @@ from uccl_py import _native
 from uccl_py._errors import Error
 from uccl_py._settings import Setting, to_overrides
 
-# Of a host's addresses, so that a greeting stays small.
+# A rank offers at most this many of its addresses, so that its hello stays small.
 _OFFERED_MAX = 64
 
 
 class HostAddress(NamedTuple):
-    """An address of this host with its subnet. The udp wire prefers a lower `rank`."""
+    """An address of this host with its subnet. The udp wire prefers a lower `priority`."""
 
     name: str
     address: IPv4Interface | IPv6Interface
-    rank: int
+    priority: int
     allowed: bool
 
 
-class Sighting(NamedTuple):
-    """What rank 0 learns of a rank.
+class RankInfo(NamedTuple):
+    """What rank 0 learns about each rank at the rendezvous.
 
     Attributes:
+        host: its `host_id`.
         offered: the addresses that it may use, with their subnets.
-        address, met_at: its own end, and the other, of its connection to rank 0 or the store.
+        source, destination: the IP addresses of its connection to rank 0, or to the store.
     """
 
     host: str
     local_rank: int | None
     offered: Sequence[str] = ()
-    address: str | None = None
-    met_at: str | None = None
+    source: str | None = None
+    destination: str | None = None
 
 
 def host_addresses(settings: Mapping[str, Setting]) -> list[HostAddress]:
+    """Every address of this host, in the order that the udp wire prefers."""
     try:
         found = _native.addresses(to_overrides(settings))
-    except Error:  # Ranks can meet all the same, and opening the udp wire gives the error.
+    except Error:  # The rendezvous works without them, and the udp wire reports the error.
         return []
     addresses = [
         HostAddress(each["name"], ip_interface(each["address"]), each["rank"], each["allowed"])
         for each in found
     ]
-    return sorted(addresses, key=lambda each: (each.rank, each.address.version))
+    return sorted(addresses, key=lambda each: (each.priority, each.address.version))
 
 
-def offer(addresses: Sequence[HostAddress]) -> list[str]:
+def offered_addresses(addresses: Sequence[HostAddress]) -> list[str]:
     return [str(each.address) for each in addresses if each.allowed][:_OFFERED_MAX]
 
 
-def plain(address: str) -> IPv4Address | IPv6Address:
-    """Without a zone, and with IPv4 in its usual form."""
+def parse_ip(address: str) -> IPv4Address | IPv6Address:
+    """Parses an address, dropping its IPv6 zone and turning an IPv4-mapped one into IPv4."""
     parsed = ip_address(address.partition("%")[0])
     return getattr(parsed, "ipv4_mapped", None) or parsed
 
 
-def shared_bits(address: str, other: str) -> int:
-    """How long a prefix two IP addresses have in common."""
+def common_prefix_bits(address: str, other: str) -> int:
     a, b = ip_address(address), ip_address(other)
     return a.max_prefixlen - (int(a) ^ int(b)).bit_length() if a.version == b.version else 0
 
 
 def route_to(host: str | None) -> tuple[str | None, str | None]:
-    """This host's address on its route to another, and the other's. Nothing is sent."""
+    """The source and destination addresses of the kernel's route to `host`. Nothing is sent."""
     if host is None:
         return None, None
     with suppress(OSError, UnicodeError):
@@ -87,54 +88,56 @@ def route_to(host: str | None) -> tuple[str | None, str | None]:
         ):
             with suppress(OSError), socket.socket(family, kind) as probe:
                 probe.connect(to)
-                return str(plain(probe.getsockname()[0])), str(plain(probe.getpeername()[0]))
+                return str(parse_ip(probe.getsockname()[0])), str(parse_ip(probe.getpeername()[0]))
     return None, None
 
 
-def choose_for_root(own: Sequence[HostAddress], ranks: Sequence[Sighting]) -> str | None:
-    """Loopback if every rank is on one host, else the address that most surely reaches the rest."""
-    outside = [rank for rank in ranks if rank.host != ranks[0].host]
-    # Ranks beside rank 0 may have come over loopback, which is no use to the rest.
-    met = {rank.met_at for rank in outside or ranks}
-    if outside and met.isdisjoint(str(each.address.ip) for each in own):
-        met = {route_to(outside[0].address)[0]}  # They met at a third host, or through NAT.
-    met_by = {each.name for each in own if str(each.address.ip) in met}
+def choose_root_address(own: Sequence[HostAddress], ranks: Sequence[RankInfo]) -> str | None:
+    """Picks loopback if all ranks share a host, and else the address likeliest to reach them."""
+    remote = [rank for rank in ranks if rank.host != ranks[0].host]
+    # Ranks on rank 0's host may have dialled loopback, which is of no use to remote ranks.
+    dialled = {rank.destination for rank in remote or ranks}
+    if remote and dialled.isdisjoint(str(each.address.ip) for each in own):
+        # The ranks dialled a store on a third host, or came through NAT.
+        dialled = {route_to(remote[0].source)[0]}
+    dialled_interfaces = {each.name for each in own if str(each.address.ip) in dialled}
     offers = [
         [ip_interface(text).ip for text in offered]
-        for offered in {tuple(rank.offered) for rank in outside}
+        for offered in {tuple(rank.offered) for rank in remote}
     ]
     offers = [[ip for ip in offered if not ip.is_loopback] for offered in offers]
 
-    def merits(each: HostAddress) -> tuple[bool, ...]:
+    def score(each: HostAddress) -> tuple[bool, ...]:
         ip, subnet = each.address.ip, each.address.network
         return (
-            ip.is_loopback != bool(outside),
-            all(ip not in offered for offered in offers),  # Bridges have the same on every host.
+            ip.is_loopback != bool(remote),
+            # An address that another host has too is a local bridge's, such as Docker's.
+            all(ip not in offered for offered in offers),
             all(any(other.version == ip.version for other in offered) for offered in offers),
-            str(ip) in met,
-            each.name in met_by,
+            str(ip) in dialled,
+            each.name in dialled_interfaces,
             all(any(other in subnet for other in offered) for offered in offers),
         )
 
-    best = max((each for each in own if each.allowed), key=merits, default=None)
+    best = max((each for each in own if each.allowed), key=score, default=None)
     return best and str(best.address.ip)
 
 
-def towards(target: str | None, settings: Mapping[str, Setting]) -> list[HostAddress]:
+def addresses_towards(target: str | None, settings: Mapping[str, Setting]) -> list[HostAddress]:
     """The allowed addresses that could reach the target, the likeliest first."""
     if target is None:
         return []
     wanted, source = ip_address(target), route_to(target)[0]
 
-    def merits(each: HostAddress) -> tuple[int, ...]:
+    def score(each: HostAddress) -> tuple[int, ...]:
         ip = each.address.ip
         return (
             ip.version == wanted.version,
             ip == wanted,
             str(ip) == source,
             wanted in each.address.network,
-            -each.rank,
-            shared_bits(str(ip), target),
+            -each.priority,
+            common_prefix_bits(str(ip), target),
         )
 
     usable = [
@@ -142,4 +145,4 @@ def towards(target: str | None, settings: Mapping[str, Setting]) -> list[HostAdd
         for each in host_addresses(settings)
         if each.allowed and each.address.ip.is_loopback == wanted.is_loopback
     ]
-    return sorted(usable, key=merits, reverse=True)
+    return sorted(usable, key=score, reverse=True)

@@ -1,4 +1,4 @@
-"""The socket at which rank 0 waits, and how the other ranks reach it."""
+"""The bootstrap socket: where rank 0 listens, and how the other ranks connect to it."""
 
 import errno
 import hashlib
@@ -12,33 +12,37 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from uccl_py._bootstrap import ports as _ports
-from uccl_py._bootstrap.addresses import plain
+from uccl_py._bootstrap import sockets
+from uccl_py._bootstrap.addresses import parse_ip
 from uccl_py._bootstrap.job import Job
-from uccl_py._bootstrap.sockets import Deadline
+from uccl_py._bootstrap.sockets import ANY_PORT, LISTEN_BACKLOG, Deadline
 from uccl_py._errors import RendezvousError
 
-# In both directions, so that ranks meet even through a switch whose MTU is too small, and can then
-# be told about it.
+# TCP's maximum segment size, in both directions. Small segments pass even a switch whose MTU is too
+# small, so the ranks still meet, and can then report that switch.
 _SEGMENT_BYTES = 1200
-_CONNECT_SECONDS = 5.0
+# Bounds on one attempt to connect. Even an attempt at the deadline gets time to succeed.
+_CONNECT_SECONDS_MIN, _CONNECT_SECONDS_MAX = 0.1, 5.0
+# Bounds on the timeout of a TCPStore, which must be finite.
+_STORE_SECONDS_MIN, _STORE_SECONDS_MAX = 1, 3600
 # When rank 0 must be searched for, how many other hosts are tried between visits to the likeliest.
 _SEARCH_BATCH = 8
-_STORE_KEY = "uccl_py/rendezvous/port"
+# Where rank 0 publishes its port in a torch store. "0" means that it is not listening.
+_PORT_KEY = "uccl_py/rendezvous/port"
 
 
 def local_address(connection: socket.socket) -> str | None:
-    """The IP address of this end, with IPv4 in its usual form; None for a Unix socket."""
+    """The IP address of this end of the connection; None for a Unix socket."""
     if connection.family == socket.AF_UNIX:
         return None
-    return str(plain(connection.getsockname()[0]))
+    return str(parse_ip(connection.getsockname()[0]))
 
 
 def listening_address(address: str) -> str:
-    """Where rank 0 binds: "" for every interface.
+    """The address that rank 0 binds, or "" for every interface.
 
-    A host's own name often resolves to 127.0.1.1 there, and to something else for the other hosts,
-    so only a literal address says which interface they will use.
+    A host's own name often resolves to 127.0.1.1 on that host, and to something else on the others.
+    So only a literal address says which interface the other ranks will use.
     """
     if address == "localhost":
         return "127.0.0.1"
@@ -49,15 +53,15 @@ def listening_address(address: str) -> str:
     return address
 
 
-def innermost(store: Any) -> Any:
-    """The store under torch's prefixes."""
+def unwrap_store(store: Any) -> Any:
+    """The store inside any PrefixStores that torch has wrapped it in."""
     while hasattr(store, "underlying_store"):
         store = store.underlying_store
     return store
 
 
-class Venue:
-    """A Unix socket, a TCP port, or a TCP port announced through a torch store."""
+class BootstrapSocket:
+    """A Unix socket, a known TCP port, or a TCP port that rank 0 publishes in a torch store."""
 
     def __init__(self, job: Job, ports: range, deadline: Deadline) -> None:
         self._job = job
@@ -67,12 +71,7 @@ class Venue:
         self._other_hosts = itertools.cycle(job.other_hosts)
         self._store = self._find_store() if job.address else None
         self._port = job.port if self._store is None else None
-        if (
-            self._port
-            and job.port_is_default
-            and ports != _ports.ANY_PORT
-            and job.port not in ports
-        ):
+        if self._port and job.port_is_default and ports != ANY_PORT and job.port not in ports:
             self._port = ports[job.port % len(ports)]
 
     def __str__(self) -> str:
@@ -85,8 +84,8 @@ class Venue:
         return f"{self._host} port {self._port}, announced in {store}" if self._port else store
 
     @property
-    def advice(self) -> str:
-        """For ranks that have waited in vain."""
+    def timeout_advice(self) -> str:
+        """What to check when the rendezvous has timed out."""
         started = "check that every rank was started"
         if not self._host or not self._port:
             return started
@@ -109,14 +108,14 @@ class Venue:
                     problem = f"{error.strerror}"
             raise RendezvousError(f"rank 0 cannot listen at {self}: {problem}") from None
 
-    def withdraw(self) -> None:
-        """Rank 0 has stopped listening, and another job may now be given its port."""
+    def unpublish(self) -> None:
+        """Takes rank 0's port out of the store, because the kernel may give it to another job."""
         if self._store is not None:
             with suppress(RuntimeError):
-                self._store.set(_STORE_KEY, "0")
+                self._store.set(_PORT_KEY, "0")
 
     def next_hosts(self) -> list[str]:
-        """Where to look for rank 0 this time."""
+        """The hosts on which the next attempt looks for rank 0."""
         count = min(_SEARCH_BATCH, len(self._job.other_hosts))
         return [self._host, *itertools.islice(self._other_hosts, count)]
 
@@ -131,7 +130,7 @@ class Venue:
         errors = []
         for family, _, _, _, address in choices:
             try:
-                return _ports.on_free_port(self._ports, partial(self._dial, family, address))
+                return sockets.on_free_port(self._ports, partial(self._dial, family, address))
             except OSError as error:
                 errors.append(error)
         raise errors[0]
@@ -141,22 +140,23 @@ class Venue:
         return f"\0uccl-py/{os.getuid()}/{hashlib.sha256(self._job.key.encode()).hexdigest()[:32]}"
 
     def _listen_unix(self) -> socket.socket:
-        return socket.create_server(self._unix_name(), family=socket.AF_UNIX, backlog=4096)
+        name = self._unix_name()
+        return socket.create_server(name, family=socket.AF_UNIX, backlog=LISTEN_BACKLOG)
 
     def _listen_tcp(self) -> socket.socket:
         host = "" if self._job.other_hosts else listening_address(self._host)
         if self._port:
-            return _ports.listen(host, self._port)
-        server = _ports.listen_within(host, self._ports)
+            return sockets.listen(host, self._port)
+        server = sockets.listen_within(host, self._ports)
         self._port = server.getsockname()[1]
-        self._ask_store("set", _STORE_KEY, str(self._port))
+        self._call_store("set", _PORT_KEY, str(self._port))
         return server
 
     def _tcp_port(self) -> int | None:
         if self._store is not None:
-            # A port left by an attempt that crashed refuses us, and we come back here.
-            present = self._ask_store("check", [_STORE_KEY])
-            if not (announced := present and int(self._ask_store("get", _STORE_KEY))):
+            # The port is read at every attempt, because a rank 0 that crashed leaves a stale one.
+            present = self._call_store("check", [_PORT_KEY])
+            if not (announced := present and int(self._call_store("get", _PORT_KEY))):
                 raise ConnectionError("it is not listening")
             self._port = announced
         return self._port
@@ -171,39 +171,45 @@ class Venue:
                 connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, _SEGMENT_BYTES)
             if own_port:
                 connection.bind(("", own_port))
-            connection.settimeout(min(_CONNECT_SECONDS, max(self._deadline.left(), 0.1)))
+            connection.settimeout(self._seconds_left(_CONNECT_SECONDS_MIN, _CONNECT_SECONDS_MAX))
             connection.connect(address)
             if connection.getsockname() == connection.getpeername():
                 raise ConnectionRefusedError("nobody listens there")
         except BaseException as error:
             connection.close()
             if own_port and isinstance(error, OSError) and error.errno == errno.EADDRNOTAVAIL:
-                error.errno = errno.EADDRINUSE  # by another rank of this host
+                error.errno = (
+                    errno.EADDRINUSE
+                )  # Another rank of this host has this very connection.
             raise
         return connection
 
+    def _seconds_left(self, least: float, most: float) -> float:
+        return min(max(self._deadline.left(), least), most)
+
     def _find_store(self) -> Any:
+        """The torch store that holds the job's port, or None if the port is free for rank 0."""
         if self._job.port_has_store:
-            return self._join_store()
+            return self._connect_to_store()
         # Without torchrun, init_process_group() has put a store of its own on MASTER_PORT.
         torch = sys.modules.get("torch.distributed")
         if torch is None or not torch.is_available() or not torch.is_initialized():
             return None
-        store = innermost(torch.distributed_c10d._get_default_store())
+        store = unwrap_store(torch.distributed_c10d._get_default_store())
         return store if getattr(store, "port", None) == self._job.port else None
 
-    def _join_store(self) -> Any:
+    def _connect_to_store(self) -> Any:
         try:
             from torch.distributed import TCPStore
 
-            timeout = timedelta(seconds=min(max(self._deadline.left(), 1), 3600))
+            timeout = timedelta(seconds=self._seconds_left(_STORE_SECONDS_MIN, _STORE_SECONDS_MAX))
             return TCPStore(self._host, self._job.port, is_master=False, timeout=timeout)
         except (ImportError, RuntimeError) as error:
             raise RendezvousError(
                 f"cannot join torchrun's store at {self._host} port {self._job.port}: {error}"
             ) from error
 
-    def _ask_store(self, method: str, *arguments: object) -> Any:
+    def _call_store(self, method: str, *arguments: object) -> Any:
         try:
             return getattr(self._store, method)(*arguments)
         except RuntimeError as error:

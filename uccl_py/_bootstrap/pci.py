@@ -1,6 +1,6 @@
-"""Which GPU a rank uses, and which NICs are nearest to it.
+"""Finds the GPU that a rank uses, and the NICs nearest to it in the PCI tree.
 
-Nothing here initialises CUDA: that would break a later fork, and fix CUDA_VISIBLE_DEVICES.
+Nothing here initialises CUDA: that would break a later fork, and freeze CUDA_VISIBLE_DEVICES.
 """
 
 import ctypes
@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-_ROOT = Path("/")
-_NVIDIA = "0x10de"
+_ROOT = Path("/")  # Tests point it at a made-up machine.
+_NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
 
 
@@ -21,20 +21,20 @@ class Gpu(NamedTuple):
 
 
 def choose_nic(pci_paths: Sequence[str], local_rank: int) -> int:
-    """The position of this rank's NIC. A NIC that is not on the PCI bus has an empty path."""
+    """The index of this rank's NIC. A NIC that is not on the PCI bus has an empty path."""
     gpu = _rank_gpu(local_rank) if len(pci_paths) > 1 and any(pci_paths) else None
     if gpu is None:
         return local_rank % len(pci_paths)
     nearest = nearest_nics(gpu, pci_paths)
-    # GPUs that share NICs take them in turn. All of the machine's count, because a launcher may
-    # show each rank only its own.
+    # GPUs that share NICs take them in turn. Every GPU of the machine counts, not only the visible
+    # ones, because a launcher may show each rank only its own.
     sharers = [other for other in _installed_gpus() if nearest_nics(other, pci_paths) == nearest]
     turn = sharers.index(gpu) if len(sharers) > 1 and gpu in sharers else local_rank
     return nearest[turn % len(nearest)]
 
 
 def nearest_nics(bus_id: str, pci_paths: Sequence[str]) -> list[int]:
-    """Those that share the most PCI bridges with a GPU or, failing that, its NUMA node."""
+    """The indices of the NICs nearest a GPU: by NUMA node, and then by shared PCI bridges."""
     gpu = (_ROOT / "sys/bus/pci/devices" / bus_id).resolve()
     node = _read(gpu / "numa_node")
 
@@ -61,11 +61,11 @@ def visible_gpus() -> list[Gpu]:
     for entry in map(str.strip, os.environ["CUDA_VISIBLE_DEVICES"].split(",")):
         if entry.isdecimal():
             matches = gpus[int(entry) : int(entry) + 1]
-        else:  # the start of a UUID, perhaps as MIG-<the GPU's>/1/0
+        else:  # It is the start of a UUID, perhaps within MIG-<UUID>/1/0.
             start = entry.removeprefix("MIG-").partition("/")[0].lower()
             matches = [gpu for gpu in gpus if start and gpu.uuid.lower().startswith(start)]
         if len(matches) != 1:
-            break  # as CUDA does
+            break  # CUDA too ignores everything from the first invalid entry on.
         chosen += matches
     return chosen
 
@@ -78,7 +78,7 @@ def _rank_gpu(local_rank: int) -> str | None:
 
 
 def _current_gpu() -> str | None:
-    """That of this thread's CUDA context, if it has one already."""
+    """The bus id of the GPU of this thread's CUDA context, if it has one already."""
     try:
         cuda = ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD)
         get_device, get_bus_id = cuda.cuCtxGetDevice, cuda.cuDeviceGetPCIBusId
@@ -94,7 +94,8 @@ def _installed_gpus() -> list[str]:
     return [
         path.name
         for path in sorted(_ROOT.glob("sys/bus/pci/devices/*"))
-        if _read(path / "vendor") == _NVIDIA and _read(path / "class").startswith(_DISPLAY_CLASS)
+        if _read(path / "vendor") == _NVIDIA_VENDOR
+        and _read(path / "class").startswith(_DISPLAY_CLASS)
     ]
 
 

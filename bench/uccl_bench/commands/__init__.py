@@ -1,1 +1,1 @@
-"""The subcommands: their options, and no more than Typer imported until one runs."""
+"""The subcommands and their options. Nothing heavier than Typer is imported until one runs."""

@@ -33,10 +33,10 @@ def doctor(
     if not launch.is_rank():
         unused = ["paths", "timeout"] if paths else ["timeout"]
         flags.refuse(context, unused, "is about the other ranks, and needs a launcher")
-    if wire is not None:  # in the environment, which is where the plugin looks
+    if wire is not None:  # It goes in the environment, so that the plugin sees it too.
         os.environ["UCCL_PY_WIRE"] = config.applied["UCCL_PY_WIRE"] = wire
     report = main.examine(paths, wait, timeout, lambda: output.check_writable(output_file))
-    if report.prints:
+    if report.is_printed:
         print(report.to_json() if as_json else report.to_text(), flush=True)
         if output_file is not None:
             output_file.write_text(report.to_json() + "\n")

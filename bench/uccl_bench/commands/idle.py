@@ -8,8 +8,9 @@ import typer
 from uccl_bench import flags, launch, output
 from uccl_bench.commands.sweeps import DEFAULT_RANKS, OutputFile, Ranks, Wire
 
-_SETTLE_SECONDS = 0.1
-_POSTED = 64
+# For the barrier's last packets to pass, so that the engine is idle when measuring starts.
+_QUIET_SECONDS = 0.1
+_POSTED_RECEIVES = 64
 
 
 def idle(
@@ -34,29 +35,29 @@ def idle(
         job = Job(communicator, np)
         if job.rank == 0:
             output.check_writable(output_file)
-        job.say("# uccl-bench idle", *job.describe(), "#", f"# {'state':18}  % of a core")
+        job.print("# uccl-bench idle", *job.describe(), "#", f"# {'state':18}  % of a core")
         shares = {}
 
-        def watch(state: str) -> None:
+        def measure(state: str) -> None:
             communicator.barrier()
-            time.sleep(_SETTLE_SECONDS)
+            time.sleep(_QUIET_SECONDS)
             start, cpu = time.monotonic(), time.process_time()
             time.sleep(seconds)
             share = (time.process_time() - cpu) / (time.monotonic() - start)
-            shares[state] = max(job.gather(share))
-            job.say(f"{state:20}  {100 * shares[state]:11.3f}")
+            shares[state] = max(job.all_gather(share))
+            job.print(f"{state:20}  {100 * shares[state]:11.3f}")
 
         communicator.all_reduce(numpy.ones(2**18, numpy.float32))
-        watch("connected")
+        measure("connected")
 
-        endpoint = communicator._endpoint
+        endpoint = communicator.endpoint
         listener = endpoint.listen()
-        handles = job.gather(listener.handle.hex())
+        handles = job.all_gather(listener.handle.hex())
         with endpoint.connect(bytes.fromhex(handles[job.rank - 1])), listener.accept() as flow:
-            for _ in range(_POSTED):
+            for _ in range(_POSTED_RECEIVES):
                 flow.irecv(bytearray(2**16))
-            watch("receives-posted")
-        job.say("# Each figure is that of the busiest rank.")
+            measure("receives-posted")
+        job.print("# Each figure is that of the busiest rank.")
         if job.rank == 0 and output_file is not None:
             content = {"test": "idle", "wire": job.wire, "ranks": job.ranks, "core_share": shares}
             output.write_json(output_file, job.evidence, content)

@@ -42,7 +42,7 @@ app = typer.Typer(
 )
 
 
-def _timeout(text: str) -> Any:
+def _timeout_flag(text: str) -> Any:
     return flags.seconds("--timeout", "-T", least=1, most=1e9, help=text)
 
 
@@ -74,7 +74,7 @@ def run(
     rate: Rate = None,
     mtu: Mtu = None,
     buffer: Buffer = None,
-    timeout: Annotated[float, _timeout("Fail a run that stalls this long.")] = 10,
+    timeout: Annotated[float, _timeout_flag("Fail a run that stalls this long.")] = 10,
     json: Json = None,
     report: Report = None,
 ) -> None:
@@ -86,12 +86,12 @@ def run(
     from uccl_bench.results.model import Results
     from uccl_bench.scenario import load
 
-    topology = _topology(hosts, leaves, spines, rate, mtu, buffer)
+    topology = _topology_overrides(hosts, leaves, spines, rate, mtu, buffer)
     workload = {"workload": {"size": size, "algorithm": algorithm}}
     results = Results("lab", load.load(load.find(scenario), {**topology, **workload}))
     publish.check_destinations(json, report or [])
     wanted = [*(transport or [transports.OURS]), *([transports.NO_STAGGER] if no_stagger else [])]
-    names = _choose(wanted, compare, ablate, results)
+    names = _choose_transports(wanted, compare, ablate, results)
     if not any(transports.KINDS[name].module == "engine" for name in names):
         reason = "is for the Python API, which is not among the transports"
         flags.refuse(context, ["algorithm"], reason)
@@ -100,9 +100,9 @@ def run(
     try:
         session.run_all(results, names, range(seed, seed + seeds), timeout)
     finally:
-        if results.runs:  # also those that finished before a Ctrl-C
+        if results.runs:  # After a Ctrl-C, the finished runs are still published.
             publish.publish(results, json, report or [])
-    _judge(results)
+    _check_runs(results)
 
 
 @app.command("exec", context_settings={"allow_interspersed_args": False})
@@ -127,7 +127,9 @@ def execute(
 
     if shutil.which(command[0]) is None:
         raise UsageError(f"{command[0]} is not a program that can be run; check its name and PATH")
-    loaded = load.load(load.find(scenario), _topology(hosts, leaves, spines, rate, mtu, buffer))
+    loaded = load.load(
+        load.find(scenario), _topology_overrides(hosts, leaves, spines, rate, mtu, buffer)
+    )
     raise typer.Exit(session.execute(loaded, seed, command))
 
 
@@ -143,7 +145,7 @@ def ddp(
     size: Size = None,
     hosts: Hosts = None,
     rate: Rate = None,
-    timeout: Annotated[float, _timeout("Fail a step this long.")] = 20,
+    timeout: Annotated[float, _timeout_flag("Fail a step this long.")] = 20,
     json: Json = None,
 ) -> None:
     """Time PyTorch's DDP on uccl-py and on Gloo, before and after the scenario's faults."""
@@ -186,6 +188,7 @@ def _single_threaded() -> None:
 
 
 def _check_config() -> None:
+    """Refuses the settings of a config file that choose a wire or a device."""
     settings = config.values()
     if settings.get("wire") in ("auto", "udp"):
         del settings["wire"]
@@ -193,12 +196,14 @@ def _check_config() -> None:
     config.refuse(own, "the lab's hosts have only the udp wire, on an interface of their own")
 
 
-def _topology(*values: object) -> dict[str, dict[str, object]]:
+def _topology_overrides(*values: object) -> dict[str, dict[str, object]]:
     names = ("hosts", "leaves", "spines", "rate", "mtu", "buffer")
     return {"topology": dict(zip(names, values, strict=True))}
 
 
-def _choose(wanted: list[str], compare: bool, ablate: bool, results: "Results") -> list[str]:
+def _choose_transports(
+    wanted: list[str], compare: bool, ablate: bool, results: "Results"
+) -> list[str]:
     names = split_names(wanted)
     for name in names:
         if name not in transports.KINDS:
@@ -217,8 +222,8 @@ def _choose(wanted: list[str], compare: bool, ablate: bool, results: "Results") 
     return list(dict.fromkeys(names))
 
 
-def _judge(results: "Results") -> None:
-    """A peer or an ablation that cannot finish is a finding. Wrong data is a failure in any."""
+def _check_runs(results: "Results") -> None:
+    """Fails on any wrong data, and on an unfinished run unless it is a peer's or an ablation's."""
     for run in results.runs:
         if run.wrong:
             raise BenchError(f"{run.transport} delivered {run.wrong} wrong bytes (seed {run.seed})")

@@ -16,7 +16,7 @@ from uccl_scheduler import read_topology
 
 DEFAULT_RANKS = 2
 _LOCAL_RANKS_MAX = 1024
-# Which of the ranks of a launcher's task this process is, when -g or -t gives the task several.
+# With -g or -t, a launcher's task starts several ranks. This variable numbers them within it.
 _INDEX = "UCCL_BENCH_INDEX"
 _WITHOUT_PLANS = ("sendrecv", "hypercube", "permutation", "incast")
 TESTS = {
@@ -42,10 +42,10 @@ class _Sweep(TyperCommand):
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         exact = {flag for parameter in self.params for flag in parameter.opts}
-        # Those are the ones that have a short form too.
-        theirs = ["--help", *(p.opts[-1] for p in self.params if len(p.opts) == 2)]
+        # The flags of nccl-tests are those that have a short form too.
+        nccl_flags = ["--help", *(p.opts[-1] for p in self.params if len(p.opts) == 2)]
         words = [
-            word if word.partition("=")[0] in exact else conventions.spell_out(word, theirs)
+            word if word.partition("=")[0] in exact else conventions.spell_out(word, nccl_flags)
             for word in args
         ]
         return super().parse_args(ctx, words)
@@ -209,8 +209,9 @@ def sweep(
         reason = f"does not apply to {test}, which follows no plan"
         flags.refuse(context, ["no_stagger", "topology"], reason)
     ops, spread = read_ops(op), conventions.read_variable("ALLTOALLV_SPREAD")
-    # Scripts give every test the same flags, so these run as in nccl-tests, but not in silence.
-    idle = [
+    # Scripts give every test the same flags. So, as in nccl-tests, a flag that means nothing to
+    # this test is accepted, but the header says so.
+    unused = [
         ("-o", op != "sum" and test not in REDUCTIONS, f"{test} reduces nothing"),
         ("-r", root and test not in ROOTED, f"{test} has no root"),
         ("-i", stepbytes != "1M" and stepfactor > 1, "-f gives the step"),
@@ -261,13 +262,14 @@ def sweep(
         algorithm=algorithm.lower(),
         stagger=False if no_stagger else None,
         topology=topology,
-        remarks=[f"{flag} has no effect: {reason}" for flag, given, reason in idle if given],
+        remarks=[f"{flag} has no effect: {reason}" for flag, given, reason in unused if given],
     )
     launched = _INDEX in os.environ or launch.is_rank(np)
     raise typer.Exit(_as_task(options) if launched else _as_launcher(options))
 
 
 def _as_launcher(options: Options) -> int:
+    """Checks what it can, and then starts the local ranks."""
     output.check_writable(options.output_file)
     if options.topology is not None:
         read_topology(options.topology)
@@ -288,7 +290,7 @@ def _as_launcher(options: Options) -> int:
 
 
 def _as_task(options: Options) -> int:
-    """Ranks that shared a process would also share Python's lock, so each gets its own."""
+    """Runs the ranks of one launched task, each as a process, so that they do not share the GIL."""
     if options.ranks_per_task == 1 or _INDEX in os.environ:
         from uccl_bench.sweep.main import run_rank
 

@@ -1,4 +1,4 @@
-"""What must be, or had better be, the same on every host."""
+"""Compares the hosts, in everything that must or should be the same on all of them."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -8,8 +8,9 @@ from uccl_bench.doctor.findings import Finding, ok, some_of
 
 Host = Mapping[str, Any]
 
-# These name things on one host, or only shape what it writes. The wire is compared as chosen.
-_OWN_SETTINGS = (
+# These may differ, because they name things on one host or only affect its output. The wire that
+# each host ends up with is compared in place of the setting.
+_PER_HOST_SETTINGS = (
     *("wire", "hca", "ifname", "gid_index", "addr_range", "port_range", "topology"),
     *("tuner_policy", "log", "watch_dir", "watch_group", "dump_dir"),
 )
@@ -32,13 +33,13 @@ def examine(hosts: Sequence[Host]) -> list[Finding]:
                 for value, ranks in groups
             )
             findings.append(replace(subject, message=f"{subject.message} differs: {listing}"))
-    if findings or len(compared) < len(hosts):  # a rank with bad settings has its own error
+    if findings or len(compared) < len(hosts):  # A rank with bad settings has its own error.
         return findings
     return [ok("agreement", f"{len(hosts)} ranks match in wire, NICs and shared settings")]
 
 
 def _compared(host: Host) -> Iterator[tuple[Finding, object]]:
-    """Each value of this host's, with what to report if another's is not the same."""
+    """Yields each finding that a difference would cause, with this host's value."""
 
     def subject(level: str, name: str, fix: str) -> Finding:
         return Finding(level, "agreement", name, fix)
@@ -60,6 +61,6 @@ def _compared(host: Host) -> Iterator[tuple[Finding, object]]:
         fix = "check the slower NIC's cable and switch port"
         yield subject("warning", "NIC speed", fix), f"{'/'.join(f'{s:g}' for s in speeds)} Gbit/s"
     for name, value in host["settings"].items():
-        if name not in _OWN_SETTINGS:
+        if name not in _PER_HOST_SETTINGS:
             variable = f"UCCL_PY_{name.upper()}"
             yield subject("warning", variable, "set it alike on every host"), value

@@ -1,4 +1,4 @@
-"""As much of the CUDA driver as it takes to offer a NIC some GPU memory."""
+"""The few calls of the CUDA driver that it takes to offer a NIC some GPU memory."""
 
 import ctypes
 import os
@@ -8,8 +8,8 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_uint64, c_void_p
 
 from uccl_bench.errors import BenchError
 
-NO_DEVICE = 100
-_DMA_BUF = 1
+NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_DMA_BUF = 1  # CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD
 
 
 class CudaError(BenchError):
@@ -19,14 +19,14 @@ class CudaError(BenchError):
 
 
 class Driver:
-    """Raises OSError where there is none."""
+    """Loads and initialises libcuda. Raises OSError if it is not installed."""
 
     def __init__(self) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
         self._call("cuInit", 0)
 
     def bus_ids(self) -> list[str]:
-        """Of each visible GPU, in CUDA's order."""
+        """The PCI bus id of each visible GPU, in CUDA's order."""
         count, text = c_int(), ctypes.create_string_buffer(32)
         self._call("cuDeviceGetCount", byref(count))
         found = []
@@ -37,7 +37,7 @@ class Driver:
 
     @contextmanager
     def memory(self, ordinal: int, size: int) -> Iterator[int]:
-        """Yields its address, with the GPU's context current. Both are given back afterwards."""
+        """Allocates GPU memory and yields its address. The GPU's context is current meanwhile."""
         device, context, address = self._device(ordinal), c_void_p(), c_uint64()
         with ExitStack() as stack:
             self._call("cuDevicePrimaryCtxRetain", byref(context), device)

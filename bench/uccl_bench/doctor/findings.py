@@ -37,14 +37,14 @@ def error(check: str, message: str, fix: str) -> Finding:
     return Finding("error", check, message, fix)
 
 
-def from_reason(level: str, check: str, reason: str, otherwise: str) -> Finding:
+def from_reason(level: str, check: str, reason: str, default_fix: str) -> Finding:
     """Splits one of the engine's messages, which give their remedy after a semicolon."""
     message, _, fix = reason.partition("; ")
-    return Finding(level, check, message, fix or otherwise)
+    return Finding(level, check, message, fix or default_fix)
 
 
 def merge(by_rank: Iterable[Iterable[Finding]]) -> list[Finding]:
-    """Each different finding once, with the ranks that made it."""
+    """Lists each distinct finding once, with the ranks that made it."""
     ranks: dict[Finding, dict[int, None]] = {}
     for rank, findings in enumerate(by_rank):
         for finding in findings:
@@ -53,6 +53,7 @@ def merge(by_rank: Iterable[Iterable[Finding]]) -> list[Finding]:
 
 
 def some_of(names: Iterable[str]) -> str:
+    """Lists the first few distinct names, and counts the rest."""
     unique = list(dict.fromkeys(names))
     rest = len(unique) - _NAMES_SHOWN
     return ", ".join(unique[:_NAMES_SHOWN]) + (f" and {rest} more" if rest > 0 else "")
@@ -63,7 +64,7 @@ class Report:
     hosts: list[dict[str, Any]]  # one for each rank
     findings: list[Finding]
     links: list[dict[str, Any]] = field(default_factory=list)
-    prints: bool = True
+    is_printed: bool = True  # by this rank
 
     @property
     def status(self) -> str:
@@ -87,7 +88,7 @@ class Report:
         names = [host["name"] for host in self.hosts]
         lines = [f"# uccl-bench doctor on {some_of(names)}"]
         for finding in sorted(self.findings, key=lambda finding: LEVELS.index(finding.level)):
-            # What is well is shown for one host, so that a large job's faults are not buried.
+            # Only rank 0's passed checks are shown, so that a large job's faults are not buried.
             if finding.level == "ok" and finding.ranks and 0 not in finding.ranks:
                 continue
             lines.append(f"{finding.level:8}{finding.check:13}{finding.message}")

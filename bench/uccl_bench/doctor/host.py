@@ -1,7 +1,6 @@
 """The checks of one host: settings, wire, NICs and limits."""
 
 import re
-import resource
 import socket
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict
@@ -9,26 +8,23 @@ from pathlib import Path
 from typing import Any
 
 import uccl_py
-from uccl_bench import config
+from uccl_bench import config, internals
 from uccl_bench.doctor import nccl
 from uccl_bench.doctor.findings import Finding, error, from_reason, ok, warning
-from uccl_bench.doctor.probes import PATIENCE, QUIET, sends_to_itself
-from uccl_py import _devices, _native
-from uccl_py._bootstrap.placement import host_id
-from uccl_py._settings import to_overrides
+from uccl_bench.doctor.probes import QUIET, TIMEOUT_FACTOR, sends_to_itself
 
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 _VERBS_MTU_MAX = 4096
-_ECN_BITS = 2  # the lowest of a traffic class
-_SOCKET_BUFFER_BYTES = 4 << 20
-_CAP_NET_ADMIN, _CAP_IPC_LOCK = 12, 14
+_ECN_BITS = 2  # the low bits of a traffic class; the others are the DSCP
+_SOCKET_BUFFER_BYTES = 4 << 20  # the least that does not slow a fast link
+_CAP_NET_ADMIN = 12
 
 
 def examine(wait: float) -> tuple[dict[str, Any], list[Finding]]:
-    """The facts that hosts compare, and what is right and wrong here."""
+    """Returns the facts that the hosts will compare, and the findings about this host."""
     facts: dict[str, Any] = {
         "name": socket.gethostname(),
-        "id": host_id(),
+        "id": internals.host_id(),
         "version": uccl_py.__version__,
         "wire": None,
         "settings": None,
@@ -36,7 +32,7 @@ def examine(wait: float) -> tuple[dict[str, Any], list[Finding]]:
         "nccl": None,
     }
     try:
-        table = _native.settings_table([])
+        table = internals.settings_table([])
     except uccl_py.SettingError as problem:
         return facts, [from_reason("error", "settings", str(problem), "correct it or unset it")]
     settings = facts["settings"] = {row["name"].lower(): row["value"] for row in table}
@@ -58,36 +54,32 @@ def examine(wait: float) -> tuple[dict[str, Any], list[Finding]]:
     return facts, findings + about_nccl
 
 
-def has_ample_memlock() -> bool:
-    unlimited = resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] == resource.RLIM_INFINITY
-    return unlimited or _is_capable(_CAP_IPC_LOCK)
-
-
 def _origin(row: Mapping[str, Any]) -> str:
     return "the command line" if f"UCCL_PY_{row['name']}" in config.applied else str(row["origin"])
 
 
 def _refusal(wire: str) -> str:
+    """The engine's reason for having no device on this wire."""
     try:
-        _native.devices(to_overrides({"wire": wire, **QUIET}))
+        internals.check_devices(wire=wire, **QUIET)
     except uccl_py.DeviceError as problem:
         return str(problem).partition(". To run over")[0]
     return "its devices changed while they were being listed"
 
 
 def _wire(wanted: str, usable: Sequence[uccl_py.Device]) -> Finding:
-    otherwise = "use a host or container with an RDMA NIC, or set UCCL_PY_WIRE=udp"
+    default_fix = "use a host or container with an RDMA NIC, or set UCCL_PY_WIRE=udp"
     if not usable:
-        return from_reason("error", "wire", f"no wire would start: {_refusal(wanted)}", otherwise)
+        return from_reason("error", "wire", f"no wire would start: {_refusal(wanted)}", default_fix)
     chosen = usable[0].wire
     if wanted != "auto":
         return ok("wire", f"{chosen}, because the settings ask for it")
     if chosen == "udp":
         reason = f"udp, over kernel sockets, because {_refusal('ud')}"
-        return from_reason("warning", "wire", reason, otherwise)
+        return from_reason("warning", "wire", reason, default_fix)
     if chosen == "direct":
         return ok("wire", "direct, because there is an RDMA NIC")
-    if _attribute(usable[0], "parent"):  # only a software device has a parent interface
+    if _read_sysfs(usable[0], "parent"):  # Only a software device has a parent interface.
         return ok("wire", "ud, because the RDMA device is Soft-RoCE")
     return warning(
         "wire",
@@ -98,7 +90,7 @@ def _wire(wanted: str, usable: Sequence[uccl_py.Device]) -> Finding:
 
 def _device(device: uccl_py.Device, settings: Mapping[str, Any], wait: float) -> Iterator[Finding]:
     name = device.name if device.wire == "udp" else f"{device.name}:{device.port}"
-    if device.problem == _devices.NOT_CHOSEN:
+    if device.problem == internals.NOT_CHOSEN:
         yield ok("device", f"{name} {device.problem}")
         return
     if device.problem is not None:
@@ -117,11 +109,11 @@ def _device(device: uccl_py.Device, settings: Mapping[str, Any], wait: float) ->
     ]
     try:
         if sends_to_itself(f"{device.name}:{device.port}", wait):
-            yield ok("device", f"{name}: {', '.join(filter(None, map(_text, details)))}")
+            yield ok("device", f"{name}: {', '.join(str(each) for each in details if each)}")
         else:
             yield error(
                 "device",
-                f"a message from {name} to itself did not arrive in {PATIENCE * wait:g} s",
+                f"a message from {name} to itself did not arrive in {TIMEOUT_FACTOR * wait:g} s",
                 "check its GID, the host's firewall and the kernel's log",
             )
     except uccl_py.Error as problem:
@@ -137,16 +129,12 @@ def _device(device: uccl_py.Device, settings: Mapping[str, Any], wait: float) ->
         yield warning("mtu", f"{name} has a verbs MTU of {device.mtu}, which costs speed", fix)
 
 
-def _text(detail: object) -> str:
-    return str(detail or "")
-
-
 def _gid(device: uccl_py.Device, name: str, settings: Mapping[str, Any]) -> Iterator[Finding]:
     if settings["gid_index"] >= 0:
         fix = "unset UCCL_PY_GID_INDEX and NCCL_IB_GID_INDEX, to have one chosen"
     else:
         fix = f"give {device.interface} an IP address, and leave UCCL_PY_ROCE_VERSION at 2"
-    if "v1" in _attribute(device, f"ports/{device.port}/gid_attrs/types/{device.gid_index}"):
+    if "v1" in _read_sysfs(device, f"ports/{device.port}/gid_attrs/types/{device.gid_index}"):
         fault = "is RoCEv1, which has one path and cannot be routed"
     elif str(device.address).startswith("fe80:"):
         fault = "is link-local, and cannot be routed"
@@ -158,10 +146,10 @@ def _gid(device: uccl_py.Device, name: str, settings: Mapping[str, Any]) -> Iter
 def _traffic_class(
     device: uccl_py.Device, name: str, settings: Mapping[str, Any]
 ) -> Iterator[Finding]:
-    """NVIDIA's own driver can force a class on RC queue pairs. Datagrams bring their own."""
+    """Warns if NVIDIA's own driver forces a class on RC QPs, which UD packets would not follow."""
     file = f"tc/{device.port}/traffic_class"
     # A class for all traffic comes first, and then those for some addresses.
-    forced = [int(number) for number in re.findall(r"tclass=(\d+)", _attribute(device, file))]
+    forced = [int(number) for number in re.findall(r"tclass=(\d+)", _read_sysfs(device, file))]
     ours = max(settings["tc"], 0)
     if forced and all(each >> _ECN_BITS != ours >> _ECN_BITS for each in forced):
         yield warning(
@@ -172,28 +160,27 @@ def _traffic_class(
         )
 
 
-def _attribute(device: uccl_py.Device, file: str) -> str:
+def _read_sysfs(device: uccl_py.Device, file: str) -> str:
     try:
         return (_RDMA_DEVICES / device.name / file).read_text()
     except OSError:
         return ""
 
 
-def _is_capable(capability: int) -> bool:
-    # In a user namespace the capabilities are there, but do not lift the host's limits.
+def _has_net_admin() -> bool:
+    # Inside a user namespace a process may have the capability, but it lifts no limit there.
     if Path("/proc/self/uid_map").read_text().split() != ["0", "0", str(2**32 - 1)]:
         return False
     status = Path("/proc/self/status").read_text(errors="replace")
-    return bool(int(status.partition("CapEff:")[2].split()[0], 16) >> capability & 1)
+    return bool(int(status.partition("CapEff:")[2].split()[0], 16) >> _CAP_NET_ADMIN & 1)
 
 
 def _memlock() -> Finding:
-    if has_ample_memlock():
+    if (limit := internals.memlock_limit()) is None:
         return ok("memlock", "no limit applies")
     return warning(
         "memlock",
-        f"the limit is {resource.getrlimit(resource.RLIMIT_MEMLOCK)[0] >> 10} KiB, and registered "
-        "buffers count against it",
+        f"the limit is {limit >> 10} KiB, and registered buffers count against it",
         "`ulimit -l unlimited`, Docker's `--ulimit memlock=-1` or systemd's LimitMEMLOCK=infinity "
         "(for slurmd too)",
     )
@@ -203,7 +190,7 @@ def _socket_buffers() -> Finding:
     with socket.socket(type=socket.SOCK_DGRAM) as sample:
         sample.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, _SOCKET_BUFFER_BYTES)
         room = sample.getsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF) // 2  # Linux doubles it
-    if room >= _SOCKET_BUFFER_BYTES or _is_capable(_CAP_NET_ADMIN):
+    if room >= _SOCKET_BUFFER_BYTES or _has_net_admin():
         return ok("buffers", f"a socket may buffer {_SOCKET_BUFFER_BYTES >> 10} KiB")
     return warning(
         "buffers",

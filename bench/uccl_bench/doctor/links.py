@@ -6,15 +6,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import uccl_py
+from uccl_bench import internals
 from uccl_bench.doctor import probes
 from uccl_bench.doctor.findings import Finding, error, from_reason, ok, some_of, warning
-from uccl_py import _native
-from uccl_py._bootstrap.addresses import shared_bits
-from uccl_py._bootstrap.ports import ANY_PORT
 
 _VERBS_MTUS = (1024, 2048, 4096)
+# The Ethernet MTU that each verbs MTU needs, with RoCE's headers.
 _LINK_MTU_FOR_ROCE = {1024: 1100, 2048: 2200, 4096: 4200}
+# How the core sizes a packet on the udp wire: a header, and whole multiples of the alignment.
 _CHUNK_ALIGN, _DATA_HEADER_BYTES, _PACKET_BYTES_MIN = 128, 44, 1024
+_IP_AND_UDP_HEADER_BYTES = {4: 28, 6: 48}  # by IP version
 
 
 class Nic(NamedTuple):
@@ -39,7 +40,7 @@ class LocalNic(NamedTuple):
 
 @dataclass
 class Link:
-    """The way from one NIC to its counterpart. `mtu` is what both ends would use."""
+    """What was measured from one NIC to its counterpart. `mtu` is what both ends would use."""
 
     source: str
     target: str
@@ -51,20 +52,21 @@ class Link:
 
 
 class Options(NamedTuple):
-    paths: int
-    wait: float
-    engines: int
-    ports: range = ANY_PORT  # that the engines' sockets are confined to
+    paths: int  # to sample
+    wait: float  # the seconds that a reply may take
+    engines: int  # how many may probe at once
+    ports: range = internals.ANY_PORT  # UCCL_PY_PORT_RANGE
 
 
 def examine(
     own: Sequence[LocalNic], others: Sequence[Nic], options: Options
 ) -> tuple[list[Link], list[Finding]]:
+    """Measures each of this host's NICs against the next host's, which are `others`."""
     pairs = [(i, _counterpart(own, i, others)) for i in range(len(own))]
     crossings = [(i, j) for i, match in pairs for j in range(len(others)) if j != match]
-    calls = [(own[i].endpoint, bytes.fromhex(others[j].handle)) for i, j in pairs + crossings]
+    targets = [(own[i].endpoint, bytes.fromhex(others[j].handle)) for i, j in pairs + crossings]
     try:
-        answers = dict(zip(pairs + crossings, probes.reachable(calls, options.wait), strict=True))
+        reached = dict(zip(pairs + crossings, probes.reachable(targets, options.wait), strict=True))
     except uccl_py.UsageError as problem:  # another protocol version, wire or address family
         fix = "give both hosts the same release, wire and address family"
         return [], [from_reason("error", "reach", str(problem), fix)]
@@ -74,8 +76,8 @@ def examine(
     links, findings = [], []
     for i, j in pairs:
         source, target = own[i].nic, others[j]
-        also = [str(other) for k, other in enumerate(others) if k != j and answers[i, k]]
-        link = Link(str(source), str(target), answers[i, j], min(source.mtu, target.mtu), also)
+        also = [str(other) for k, other in enumerate(others) if k != j and reached[i, k]]
+        link = Link(str(source), str(target), reached[i, j], min(source.mtu, target.mtu), also)
         links.append(link)
         if not link.reachable:
             findings.append(_unreachable(link, source, target))
@@ -91,7 +93,7 @@ def examine(
             check = "paths"
             if (mtu := link.largest_mtu) and options.paths:
                 # Some NICs give every datagram the same source port, so all samples would be one.
-                by_choice = _native.settings([])["paths"] == 1
+                by_choice = internals.settings([])["paths"] == 1
                 single = all(len(each["paths"]) == 1 for each in own[i].endpoint.stats()["peers"])
                 count = 1 if single and not by_choice else options.paths
                 link.path_seconds = prober.sample_paths(count, mtu, own[i].endpoint, options.ports)
@@ -99,7 +101,7 @@ def examine(
         except uccl_py.Error as problem:
             findings.append(_unmeasured(check, link.source, link.target, problem, options.wait))
     if crossings and all(link.reachable for link in links):
-        gaps = [f"{own[i].nic} to {others[j]}" for i, j in crossings if not answers[i, j]]
+        gaps = [f"{own[i].nic} to {others[j]}" for i, j in crossings if not reached[i, j]]
         findings.append(_rails(gaps, len(crossings)))
     return links, findings
 
@@ -107,9 +109,10 @@ def examine(
 def _unmeasured(check: str, source: str, target: str, problem: Exception, wait: float) -> Finding:
     failed = f"the way from {source} to {target} could not be measured"
     if isinstance(problem, TimeoutError):
+        timeout = probes.TIMEOUT_FACTOR * wait
         return error(
             check,
-            f"{failed}: it answered, and then a message took over {probes.PATIENCE * wait:g} s",
+            f"{failed}: it answered, and then a message took over {timeout:g} s",
             "if a host is very busy, raise --wait; otherwise check that the switches pass the "
             "job's traffic class, and see both kernels' logs",
         )
@@ -117,21 +120,24 @@ def _unmeasured(check: str, source: str, target: str, problem: Exception, wait: 
 
 
 def _counterpart(own: Sequence[LocalNic], index: int, others: Sequence[Nic]) -> int:
-    """By position, as NCCL and ranks pair NICs. If a host lacks one, by name or else address."""
+    """Pairs NICs by position, as jobs do; if the counts differ, by name and then by address."""
     if len(own) == len(others):
         return index
     nic = own[index].nic
     return max(
         range(len(others)),
-        key=lambda j: (others[j].name == nic.name, shared_bits(others[j].address, nic.address)),
+        key=lambda j: (
+            others[j].name == nic.name,
+            internals.common_prefix_bits(others[j].address, nic.address),
+        ),
     )
 
 
 def _mtus(nic: Nic, most: int) -> list[int]:
-    """Up to `most`, the least MTU for each size of packet that the wire can send."""
+    """The MTUs worth probing: the least one for each size of packet, up to `most`."""
     if nic.wire != "udp":
         return [mtu for mtu in _VERBS_MTUS if mtu <= most]
-    headers = 28 if ipaddress.ip_address(nic.address).version == 4 else 48
+    headers = _IP_AND_UDP_HEADER_BYTES[ipaddress.ip_address(nic.address).version]
     least = headers + _PACKET_BYTES_MIN
     return [least, *range(least + _DATA_HEADER_BYTES, most - _CHUNK_ALIGN + 1, _CHUNK_ALIGN), most]
 
@@ -177,18 +183,18 @@ def _packets(link: Link, source: Nic, target: Nic) -> Iterator[Finding]:
 def _paths(link: Link, steers: bool) -> Iterator[Finding]:
     times = link.path_seconds
     sampled = f"of {len(times)} sampled paths from {link.source} to {link.target}"
-    coping = "jobs steer round them, with less bandwidth" if steers else "a job here has only one"
-    dead, slow = times.count(None), probes.slow_ones(times)
+    effect = "jobs steer round them, with less bandwidth" if steers else "a job here has only one"
+    dead, slow = times.count(None), probes.slowdowns(times)
     if dead:
         yield warning(
             "paths",
-            f"{dead} {sampled} are dead; {coping}",
+            f"{dead} {sampled} are dead; {effect}",
             "look for a switch or uplink between them that is down, or has a smaller MTU",
         )
     if slow:
         yield warning(
             "paths",
-            f"{len(slow)} {sampled} are up to {max(slow):.0f} times slower than the rest; {coping}",
+            f"{len(slow)} {sampled} are up to {max(slow):.0f} times slower than the rest; {effect}",
             "look for an uplink between them that is congested, has errors or has a lower speed",
         )
     if not dead and not slow:
@@ -201,7 +207,7 @@ def _rails(gaps: Sequence[str], crossings: int) -> Finding:
     state = "the rails do not reach each other"
     if len(gaps) < crossings:
         state = f"some rails do not reach others ({some_of(gaps)})"
-    if (_native.nccl_variable("NCCL_CROSS_NIC") or "").strip() == "0":
+    if (internals.nccl_variable("NCCL_CROSS_NIC") or "").strip() == "0":
         return ok("rails", f"{state}, and NCCL_CROSS_NIC=0 allows for it")
     return warning(
         "rails",

@@ -1,6 +1,5 @@
-"""Runs the checks. Ranks talk over the network by which they met, not over the rails."""
+"""Runs the checks. Ranks talk through the rendezvous, so a broken rail does not stop them."""
 
-import json
 from collections.abc import Callable, Sequence
 from concurrent import futures
 from contextlib import ExitStack
@@ -9,25 +8,19 @@ from functools import partial
 from typing import Any, TypeVar
 
 import uccl_py
-from uccl_bench import launch
+from uccl_bench import internals, launch
 from uccl_bench.doctor import agreement, host, links, probes
 from uccl_bench.doctor.findings import Finding, Report, from_reason, merge
-from uccl_py._bootstrap import launchers as _launchers
-from uccl_py._bootstrap import placement as _placement
-from uccl_py._bootstrap import ports as _ports
-from uccl_py._bootstrap import rendezvous as _rendezvous
-from uccl_py._bootstrap.job import Job
-from uccl_py._settings import Setting
 
-_ENGINES_AT_ONCE = 8
-_PORTS_PER_PROBE = 16  # half a range is for sending, and other ranks and jobs need some too
-_HEARTBEAT_SECONDS = 5
+_ENGINES_AT_ONCE = 8  # Each probe is an engine, with its threads and registered memory.
+_PORTS_PER_PROBE = 16  # Half of a range is for sending, and other ranks and jobs need ports too.
+_HEARTBEAT_SECONDS = 5  # This is well within an all-gather's shortest timeout.
 _Result = TypeVar("_Result")
 
 
 def examine(paths: int, wait: float, timeout: float, prepare: Callable[[], None]) -> Report:
-    """`prepare` runs first, on the rank that prints."""
-    job = _launchers.detect() if launch.is_rank() else None
+    """Checks this host, or the whole job. `prepare` runs first, on the rank that prints."""
+    job = internals.detect_job() if launch.is_rank() else None
     if job is not None and job.world_size > 1:
         return examine_job(job, paths, wait, timeout, prepare)
     prepare()
@@ -36,18 +29,15 @@ def examine(paths: int, wait: float, timeout: float, prepare: Callable[[], None]
 
 
 def examine_job(
-    job: Job, paths: int, wait: float, timeout: float, prepare: Callable[[], None]
+    job: internals.Job, paths: int, wait: float, timeout: float, prepare: Callable[[], None]
 ) -> Report:
-    with _rendezvous.meet(job, timeout) as meeting, ExitStack() as stack:
-
-        def share(value: Any) -> list[Any]:
-            return [json.loads(part) for part in meeting.exchange(json.dumps(value).encode())]
-
+    with internals.socket_rendezvous(job, timeout) as rendezvous, ExitStack() as stack:
+        all_gather = rendezvous.all_gather_json
         if job.rank == 0:
             prepare()
-        facts, findings = _patiently(partial(host.examine, wait), share)
-        own = _open_nics(meeting.place, facts, stack, findings) if facts["wire"] else []
-        hosts, offered = zip(*share((facts, [each.nic for each in own])), strict=True)
+        facts, findings = _with_heartbeat(partial(host.examine, wait), all_gather)
+        own = _open_nics(rendezvous.placement, facts, stack, findings) if facts["wire"] else []
+        hosts, offered = zip(*all_gather((facts, [each.nic for each in own])), strict=True)
         nics = [[links.Nic(*fields) for fields in each] for each in offered]
 
         measured: list[links.Link] = []
@@ -55,57 +45,66 @@ def examine_job(
         if job.rank in ring:
             others = nics[ring[(ring.index(job.rank) + 1) % len(ring)]]
             options = _options(paths, wait, facts)
-            measured, about_links = _patiently(partial(links.examine, own, others, options), share)
+            measured, about_links = _with_heartbeat(
+                partial(links.examine, own, others, options), all_gather
+            )
             findings += about_links
         else:
-            _patiently(lambda: None, share)
-        shared = share(([asdict(each) for each in findings], [asdict(each) for each in measured]))
+            _with_heartbeat(lambda: None, all_gather)
+        gathered = all_gather(
+            ([asdict(each) for each in findings], [asdict(each) for each in measured])
+        )
 
     return Report(
         list(hosts),
-        merge((Finding(**each) for each in found) for found, _ in shared)
+        merge((Finding(**each) for each in found) for found, _ in gathered)
         + agreement.examine(hosts),
-        [link for _, each in shared for link in each],
-        prints=job.rank == 0,
+        [link for _, each in gathered for link in each],
+        is_printed=job.rank == 0,
     )
 
 
 def _options(paths: int, wait: float, facts: dict[str, Any]) -> links.Options:
-    """As many engines probe at once as locked memory or the range of ports has room for."""
+    """Lets as many engines probe at once as the memlock limit or the range of ports allows."""
     if facts["wire"] != "udp":
-        return links.Options(paths, wait, _ENGINES_AT_ONCE if host.has_ample_memlock() else 1)
-    ports = _ports.port_range(facts["settings"])
-    room = _ENGINES_AT_ONCE if ports == _ports.ANY_PORT else max(1, len(ports) // _PORTS_PER_PROBE)
+        unlimited = internals.memlock_limit() is None
+        return links.Options(paths, wait, _ENGINES_AT_ONCE if unlimited else 1)
+    ports = internals.port_range(facts["settings"])
+    room = (
+        _ENGINES_AT_ONCE if ports == internals.ANY_PORT else max(1, len(ports) // _PORTS_PER_PROBE)
+    )
     return links.Options(paths, wait, min(room, _ENGINES_AT_ONCE), ports)
 
 
-def _patiently(work: Callable[[], _Result], share: Callable[[bool], list[bool]]) -> _Result:
-    """Does the work while telling the others so, since many bad NICs can outlast any timeout."""
+def _with_heartbeat(
+    work: Callable[[], _Result], all_gather: Callable[[bool], list[bool]]
+) -> _Result:
+    """Runs `work` while the ranks exchange heartbeats, since bad NICs can make it very slow."""
     with futures.ThreadPoolExecutor(1) as thread:
         future = thread.submit(work)
-        while not all(share(bool(futures.wait([future], _HEARTBEAT_SECONDS).done))):
+        while not all(all_gather(bool(futures.wait([future], _HEARTBEAT_SECONDS).done))):
             pass
         return future.result()
 
 
 def _open_nics(
-    place: _placement.Place, facts: dict[str, Any], stack: ExitStack, findings: list[Finding]
+    placement: internals.Placement, facts: dict[str, Any], stack: ExitStack, findings: list[Finding]
 ) -> list[links.LocalNic]:
-    """Starts answering on each NIC that a rank here might take."""
+    """Starts a responder on each NIC that a rank of this host might use."""
 
-    def open_on(label: str | None, **settings: Setting) -> uccl_py.Endpoint:
-        return _placement.open_endpoint(place, label, probes.own_engine(**settings))
+    def open_on(name: str | None, **settings: internals.Setting) -> uccl_py.Endpoint:
+        return internals.open_endpoint(placement, name, probes.own_engine(**settings))
 
-    labels: list[str | None]
-    labels = [f"{each['name']}:{each['port']}" for each in _placement.choices(probes.QUIET)]
+    names: list[str | None]
+    names = [*map(internals.name_and_port, internals.candidate_devices(probes.QUIET))]
     own = []
-    for label in labels or [None]:
+    for name in names or [None]:
         try:
-            endpoint = stack.enter_context(open_on(label))
+            endpoint = stack.enter_context(open_on(name))
         except uccl_py.DeviceError as problem:
             findings.append(from_reason("error", "device", str(problem), "see the kernel's log"))
             continue
-        device = endpoint._native.device
+        device = internals.device_of(endpoint)
         nic = links.Nic(
             host=facts["name"],
             name=device["name"] + (f":{device['port']}" if device["port"] > 1 else ""),
@@ -114,12 +113,12 @@ def _open_nics(
             mtu=min(device["mtu"], facts["settings"]["mtu"] or device["mtu"]),
             handle=probes.Responder(endpoint).handle.hex(),
         )
-        own.append(links.LocalNic(nic, endpoint, partial(open_on, label)))
+        own.append(links.LocalNic(nic, endpoint, partial(open_on, name)))
     return own
 
 
 def _ring(hosts: Sequence[dict[str, Any]], nics: Sequence[Sequence[links.Nic]]) -> list[int]:
-    """The ranks that measure, each to the next: one of each host, unless there is only one host."""
+    """The ranks that each measure to the next: one for each host, or all if there is one host."""
     able = [rank for rank in range(len(hosts)) if nics[rank]]
     first: dict[object, int] = {}
     for rank in able:

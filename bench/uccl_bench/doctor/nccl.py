@@ -1,4 +1,4 @@
-"""Whether NCCL would get the plugin and the tuner. Its variables may be in its conf files too."""
+"""Checks that NCCL would load the plugin and the tuner, by its variables and its conf files."""
 
 import ctypes
 from collections.abc import Iterator, Mapping, Sequence
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 import uccl_py
+from uccl_bench import internals
 from uccl_bench.doctor import gpus
 from uccl_bench.doctor.findings import Finding, error, ok, warning
 from uccl_bench.errors import BenchError
@@ -14,11 +15,10 @@ from uccl_bench.nccl import env
 from uccl_bench.nccl.library import find_library
 from uccl_bench.nccl.proxy_emulator.library import Library
 from uccl_bench.nccl.proxy_emulator.net import Net, NetError
-from uccl_py._native import nccl_variable
 
 _NAME = "UCCLpy"
 _ENABLE = 'run `eval "$(uccl-bench env)"` on every host, before the job'
-# These releases take GPU-initiated networking from the net plugin, and ours has none.
+# These versions of NCCL take GPU-initiated networking (GIN) from the net plugin; ours has none.
 _WITHOUT_GIN = range(22807, 22907)
 
 
@@ -58,14 +58,15 @@ def _missing(problem: Exception) -> Finding:
 
 
 def _selection() -> tuple[Library | None, Finding]:
-    """Our plugin if NCCL would choose it, and what to report if it then starts."""
-    named, forced = nccl_variable("NCCL_NET_PLUGIN"), nccl_variable("NCCL_NET")
+    """Returns our plugin if NCCL would choose it, and the finding to report if it then starts."""
+    named, forced = internals.nccl_variable("NCCL_NET_PLUGIN"), internals.nccl_variable("NCCL_NET")
     wanted = forced is not None and forced.lower() == _NAME.lower()
     loaded: dict[str, Library] = {}
     problems = []
     for entry in filter(None, (named or "libnccl-net.so").split(",")):
         try:
-            # To NCCL, ib and socket are not its own transports here, but parts of a file's name.
+            # In this variable even "ib" and "socket" are parts of a file's name to NCCL, whereas
+            # `Library` would take them for NCCL's own transports.
             library = Library(
                 entry if "/" in entry or ".so" in entry else f"libnccl-net-{entry}.so"
             )
@@ -94,7 +95,7 @@ def _selection() -> tuple[Library | None, Finding]:
 
 
 def _tuner(policy: str) -> tuple[str | None, list[Finding]]:
-    """The digest of the policy that NCCL would follow."""
+    """Returns the digest of the policy that NCCL would follow, if any, and the findings."""
     loads = _loads_our_tuner()
     if not policy:
         message = "NCCL would load the tuner, which fails without a policy"
@@ -111,7 +112,7 @@ def _tuner(policy: str) -> tuple[str | None, list[Finding]]:
 
 
 def _loads_our_tuner() -> bool:
-    named = nccl_variable("NCCL_TUNER_PLUGIN") or "libnccl-tuner.so"
+    named = internals.nccl_variable("NCCL_TUNER_PLUGIN") or "libnccl-tuner.so"
     for name in (named, f"libnccl-tuner-{named}.so"):
         with suppress(OSError):
             return hasattr(ctypes.CDLL(name), "ucclpyPolicyDigest_v1")
@@ -119,8 +120,9 @@ def _loads_our_tuner() -> bool:
 
 
 def _releases() -> Iterator[Finding]:
-    """PyTorch takes NCCL from its wheel, and other programs from the system."""
-    names = ["libnccl.so.2"]  # first, or this name would find the wheel's once that is loaded
+    """Warns of an NCCL that loses GIN: the system's, or the one in the wheel that PyTorch uses."""
+    # The system's comes first, because this name would find the wheel's once that is loaded.
+    names = ["libnccl.so.2"]
     with suppress(BenchError):
         names.append(str(find_library()))
     for name in names:

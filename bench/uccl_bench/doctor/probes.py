@@ -1,10 +1,11 @@
-"""Measurements made with real engines, so that they meet what a job's packets would.
+"""Measures the network with real engines, so that probes are treated as a job's packets would be.
 
-Every rank answers on each of its NICs while it measures. A flow's label is its messages' size.
+Every rank runs a `Responder` on each of its NICs while it measures. A probing flow's label tells
+the responder the size of its messages.
 
 Silence alone proves nothing, because a host may be busy or a packet unlucky. So a probe counts as
-lost only if it stays unanswered while others, known to pass, come and go. If those do not pass
-either, WaitTimeoutError is raised, and nothing is concluded.
+lost only if it stays unacknowledged while control probes, of a kind known to pass, do get through.
+If those do not pass either, WaitTimeoutError is raised, and nothing is concluded.
 """
 
 import itertools
@@ -18,20 +19,23 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
 import uccl_py
-from uccl_py._bootstrap.ports import ANY_PORT
-from uccl_py._settings import Setting
+from uccl_bench import internals
+from uccl_bench.internals import ANY_PORT, Setting
 
-QUIET = {"log": "none"}  # the findings say what the engines' warnings would
-
-PATIENCE = 10  # times the usual wait, where there is nothing to compare with
+QUIET = {"log": "none"}  # The findings already say what the engines' warnings would.
+# A probe that has no control to be compared with may take this many times --wait.
+TIMEOUT_FACTOR = 10
 
 _MESSAGE_BYTES_MAX = 16 << 20
-_SMALL_BYTES = 640  # fits in any packet, but is too large to be sent ahead of its buffer
-_COMPARISONS = 3
-_MTU_ATTEMPTS = 4
-_SIZES_AT_ONCE = 8
-_TIMED_SECONDS = 0.005  # a message that takes this long shows a link's rate, not only its delay
+_SELF_TEST_BYTES = 16 << 10  # several packets at any verbs MTU
+_SMALL_BYTES = 640  # It fits in any packet, but is too large to be sent eagerly.
+_CONTROLS = 3  # how many control probes must pass before an overdue probe counts as lost
+_MTU_ATTEMPTS = 4  # Each attempt takes new paths, in case a failure was due to a dead one.
+_SIZES_AT_ONCE = 8  # how many MTUs one step of the search tries
+_TIMED_SECONDS = 0.005  # A message that takes this long shows a link's rate, not only its delay.
+# Two paths are timed by turns: at least this often to call one slower, and at most this often.
 _TURNS_CONCLUSIVE, _TURNS_MAX = 5, 24
+# Times within the first factor count as equal. A path is reported as slow beyond the second.
 _ALIKE_FACTOR, _SLOW_FACTOR = 2, 3
 
 # Opens an engine on one NIC, with these settings.
@@ -39,19 +43,19 @@ Opener = Callable[..., uccl_py.Endpoint]
 # Sends one message, and returns the seconds that it took.
 Sender = Callable[[], float]
 
-# Endpoints share an engine only if all their settings are equal.
+# Endpoints share an engine if all their settings are equal, so each gets a different peer timeout.
 _timeouts = itertools.count(1000)
 _payload = memoryview(bytearray(_MESSAGE_BYTES_MAX))
 
 
 def own_engine(**settings: Setting) -> dict[str, Setting]:
-    """Settings for an engine that nothing shares, and that leaves giving up to its caller."""
-    patient = {"peer_timeout": next(_timeouts), "connect_timeout": 0, "stall_time": 0}
-    return {**QUIET, **patient, "watch": False, "dump_dir": "", **settings}
+    """Settings for an engine that nothing shares, and that does not time out before its caller."""
+    untimed = {"peer_timeout": next(_timeouts), "connect_timeout": 0, "stall_time": 0}
+    return {**QUIET, **untimed, "watch": False, "dump_dir": "", **settings}
 
 
 class Responder:
-    """Takes whatever is sent to one NIC, until its endpoint is closed."""
+    """Receives whatever is sent to one NIC, until its endpoint is closed."""
 
     def __init__(self, endpoint: uccl_py.Endpoint) -> None:
         self._listener = endpoint.listen()
@@ -68,25 +72,24 @@ class Responder:
     def _drain(flow: uccl_py.Flow) -> None:
         with flow, suppress(uccl_py.Error):
             while True:
-                flow.recv(_payload[: flow._native.label])
+                flow.recv(_payload[: internals.label_of(flow)])
 
 
 @contextmanager
 def _flow(endpoint: uccl_py.Endpoint, handle: bytes, size: int, wait: float) -> Iterator[Sender]:
-    """Silence raises WaitTimeoutError."""
-    with closing(endpoint._native.connect(handle, size)) as native:
-        native.wait_open(PATIENCE * wait)
-        flow = uccl_py.Flow(native)
+    """Connects, and yields a sender of `size` bytes. A silent peer raises WaitTimeoutError."""
+    with internals.start_connecting(endpoint, handle, size) as flow:
+        internals.wait_connected(flow, TIMEOUT_FACTOR * wait)
 
         def send() -> float:
             start = time.monotonic()
-            flow.send(_payload[:size], timeout=PATIENCE * wait)
+            flow.send(_payload[:size], timeout=TIMEOUT_FACTOR * wait)
             return time.monotonic() - start
 
         yield send
 
 
-def _happens(wait_for: Callable[[float], object], seconds: float) -> bool:
+def _succeeds(wait_for: Callable[[float], object], seconds: float) -> bool:
     try:
         wait_for(seconds)
     except (TimeoutError, uccl_py.PeerError):
@@ -94,9 +97,9 @@ def _happens(wait_for: Callable[[float], object], seconds: float) -> bool:
     return True
 
 
-def _extensions(control: Callable[[], object], wait: float) -> Iterator[float]:
-    """The further times to give an overdue probe, each after `control` has passed beside it."""
-    for _ in range(_COMPARISONS):
+def _extra_waits(control: Callable[[], object], wait: float) -> Iterator[float]:
+    """Yields further waits for an overdue probe, each after `control` has passed once more."""
+    for _ in range(_CONTROLS):
         start = time.monotonic()
         control()
         yield max(2 * (time.monotonic() - start), wait / 8)
@@ -106,43 +109,44 @@ def sends_to_itself(device: str, wait: float) -> bool:
     with uccl_py.Endpoint(None, device, **own_engine(paths=1)) as endpoint:
         with (
             suppress(TimeoutError),
-            _flow(endpoint, Responder(endpoint).handle, 1 << 14, wait) as send,
+            _flow(endpoint, Responder(endpoint).handle, _SELF_TEST_BYTES, wait) as send,
         ):
             send()
             return True
         return False
 
 
-def reachable(calls: Sequence[tuple[uccl_py.Endpoint, bytes]], wait: float) -> list[bool]:
-    """Whether each endpoint gets an answer from its handle. They are called together, in order."""
+def reachable(targets: Sequence[tuple[uccl_py.Endpoint, bytes]], wait: float) -> list[bool]:
+    """Whether each endpoint can connect to its handle. All of them try at once."""
     with ExitStack() as stack:
-        flows = [stack.enter_context(closing(each._native.connect(to, 0))) for each, to in calls]
+        flows = [stack.enter_context(internals.start_connecting(*each, 0)) for each in targets]
+        waits = [partial(internals.wait_connected, flow) for flow in flows]
 
-        def listen(seconds: float) -> list[bool]:
+        def poll(seconds: float) -> list[bool]:
             deadline = time.monotonic() + seconds
-            return [_happens(each.wait_open, max(0, deadline - time.monotonic())) for each in flows]
+            return [_succeeds(each, max(0, deadline - time.monotonic())) for each in waits]
 
-        def call_again(index: int) -> None:
-            with _flow(*calls[index], 0, wait):
+        def connect_again(index: int) -> None:
+            with _flow(*targets[index], 0, wait):
                 pass
 
-        for _ in range(PATIENCE):
-            if any(answers := listen(wait)):
+        for _ in range(TIMEOUT_FACTOR):
+            if any(reached := poll(wait)):
                 break
-        if any(answers) and not all(answers):
-            for seconds in _extensions(partial(call_again, answers.index(True)), wait):
-                answers = listen(seconds)
-        return answers
+        if any(reached) and not all(reached):
+            for seconds in _extra_waits(partial(connect_again, reached.index(True)), wait):
+                reached = poll(seconds)
+        return reached
 
 
 class Prober:
-    """Measures the way from one local NIC to a responder that is known to answer."""
+    """Measures the network from one local NIC to a responder that is known to be reachable."""
 
     def __init__(self, opener: Opener, handle: bytes, wait: float, engines: int) -> None:
         self._open = opener
         self._handle = handle
         self._wait = wait
-        self._engines = engines  # that may be probing at once
+        self._engines = engines  # how many may probe at once
 
     def largest_mtu(self, mtus: Sequence[int]) -> int | None:
         """The last of these ascending MTUs at which full packets arrive."""
@@ -158,7 +162,7 @@ class Prober:
                 ):
                     send()
 
-            return self._carries(mtu, _extensions(control, self._wait))
+            return self._carries(mtu, _extra_waits(control, self._wait))
 
         while mtus:
             best = self._search(mtus) or best
@@ -175,10 +179,10 @@ class Prober:
     ) -> list[float | None]:
         """For up to `count` random paths, the time for one message; None if the path is dead.
 
-        An engine steers round bad paths, so each sample is an engine that has only one. `warm`
-        has them all, and shows that both hosts are running.
+        An engine steers round bad paths, so each sample is an engine that has only one. `warm` is
+        an engine with every path, whose control probes show that both hosts are running.
         """
-        size = self._message_to_time(mtu)
+        size = self._size_to_time(mtu)
         ranges = [""] * count
         if ports != ANY_PORT:
             # An engine sends from the last port of its range, so each gets one that ends elsewhere.
@@ -192,7 +196,7 @@ class Prober:
         def sample(port_range: str) -> Callable[[], float] | None:
             with ExitStack() as stack:
                 endpoint = stack.enter_context(self._open(paths=1, mtu=mtu, port_range=port_range))
-                waits = itertools.chain([self._wait], _extensions(control, self._wait))
+                waits = itertools.chain([self._wait], _extra_waits(control, self._wait))
                 if not self._arrives(endpoint, 2 * mtu, waits):
                     return None
                 send = stack.enter_context(_flow(endpoint, self._handle, size, self._wait))
@@ -203,7 +207,7 @@ class Prober:
         return [seconds() if seconds else None for seconds in samples]
 
     def _search(self, mtus: Sequence[int]) -> int | None:
-        """The last that is seen to pass at the first try. A larger one may only have been late."""
+        """The largest MTU that passes at the first try. A larger one may only have been late."""
         best, trying = None, mtus[-1:]
         with ThreadPoolExecutor(self._engines) as pool:
             while trying:
@@ -219,11 +223,12 @@ class Prober:
             return self._arrives(endpoint, 2 * mtu, waits)
 
     def _arrives(self, endpoint: uccl_py.Endpoint, size: int, waits: Iterable[float]) -> bool:
-        with uccl_py.Flow(endpoint._native.connect(self._handle, size)) as flow:
+        with internals.start_connecting(endpoint, self._handle, size) as flow:
             request = flow.isend(_payload[:size])
-            return any(_happens(request.wait, seconds) for seconds in waits)
+            return any(_succeeds(request.wait, seconds) for seconds in waits)
 
-    def _message_to_time(self, mtu: int) -> int:
+    def _size_to_time(self, mtu: int) -> int:
+        """Finds a size of message that takes at least `_TIMED_SECONDS`."""
         size = 4 * mtu
         with self._open(mtu=mtu) as endpoint:
             while 2 * size <= _MESSAGE_BYTES_MAX:
@@ -238,26 +243,33 @@ class _Stopwatch:
     """Times each path in turns with the fastest so far, so that a busy CPU slows both alike."""
 
     def __init__(self) -> None:
-        self._alone = threading.Lock()
+        self._lock = threading.Lock()
         self._fastest: Sender | None = None
         self._fastest_times: list[float] = []
-        self._held = ExitStack()  # the engine of the fastest
+        self._fastest_engine = ExitStack()
 
     def time(self, send: Sender, engine: ExitStack) -> Callable[[], float]:
-        """Returns what gives the path's time once all are timed. It may take `engine` over."""
-        with self._alone:
-            own, other = self._race(send, self._fastest or send)
+        """Times a path. The function returned gives its seconds once every path has been timed.
+
+        If the path is the fastest so far, this keeps its `engine` open, to compare others with.
+        """
+        with self._lock:
+            own, other = self._time_by_turns(send, self._fastest or send)
             if self._fastest is None or _ALIKE_FACTOR * own < other:
-                self._held.close()
-                self._held, self._fastest, self._fastest_times = engine.pop_all(), send, []
+                self._fastest_engine.close()
+                self._fastest_engine, self._fastest, self._fastest_times = (
+                    engine.pop_all(),
+                    send,
+                    [],
+                )
                 other = own
             times = self._fastest_times
             times.append(other)
         return lambda: max(1, own / other) * min(times)
 
     @staticmethod
-    def _race(*senders: Sender) -> tuple[float, float]:
-        """The best time of each, once they are alike or one has always been much slower."""
+    def _time_by_turns(*senders: Sender) -> tuple[float, float]:
+        """Runs both by turns until they are alike or one is clearly slower; returns their bests."""
         times: tuple[list[float], list[float]] = [], []
         for turn in range(1, _TURNS_MAX + 1):
             for send, own in zip(senders, times, strict=True):
@@ -270,11 +282,11 @@ class _Stopwatch:
         return min(times[0]), min(times[1])
 
     def close(self) -> None:
-        self._held.close()
+        self._fastest_engine.close()
 
 
-def slow_ones(times: Sequence[float | None]) -> list[float]:
-    """How many times longer than a good path each slow one took."""
+def slowdowns(times: Sequence[float | None]) -> list[float]:
+    """How many times longer each slow path took than a good one, which is the first quartile."""
     alive = sorted(time for time in times if time is not None)
     good = alive[len(alive) // 4] if alive else 0
     return [time / good for time in alive if time > max(_SLOW_FACTOR * good, good + _TIMED_SECONDS)]

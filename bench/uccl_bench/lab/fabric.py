@@ -26,17 +26,17 @@ HASH_SEED = Path("/proc/sys/net/ipv4/fib_multipath_hash_seed")
 
 _PACKAGES = {"ip": "iproute2", "tc": "iproute2", "ethtool": "ethtool", "nft": "nftables"}
 _LIMITS = {"hosts": 250, "leaves": 64, "spines": 64}
-_HOST_QUEUE_BYTES = 4_000_000
-_NEXT_HOPS_MAX = 64
+_HOST_QUEUE_BYTES = 4_000_000  # enough that packets are dropped by switches, and not by hosts
+_NEXT_HOPS_MAX = 64  # of one multipath route
 _EVERY_NODE = {
-    "ipv4/conf/all/rp_filter": 0,  # the way back is usually through another spine
+    "ipv4/conf/all/rp_filter": 0,  # The way back is usually through another spine.
     "ipv4/conf/default/rp_filter": 0,
 }
 _SWITCH = {
     "ipv4/ip_forward": 1,
     # Under policy 1 the sending socket's own hash survives the veth: the 5-tuple would be ignored,
     # and TCP would escape a dead link by itself.
-    "ipv4/fib_multipath_hash_fields": 0x37,
+    "ipv4/fib_multipath_hash_fields": 0x37,  # the addresses, the protocol and the ports
     "ipv4/fib_multipath_hash_policy": 3,
 }
 
@@ -76,11 +76,11 @@ def check_possible(scenario: Scenario) -> None:
 
 
 def namespace(node: str, kind: str = "net") -> Path:
-    """Where `ip netns exec` and nsenter find a node."""
+    """The file of a node's namespace, where `ip netns exec` and nsenter find it."""
     return SCRATCH / f"{kind}ns" / node
 
 
-def _join(path: Path) -> None:
+def _enter(path: Path) -> None:
     with path.open("rb") as file:
         linux.setns(file.fileno())
 
@@ -89,7 +89,7 @@ def _join(path: Path) -> None:
 def inside(node: str) -> Iterator[None]:
     """Sockets and processes made in this block belong to `node`."""
     with open("/proc/thread-self/ns/net", "rb") as home:
-        _join(namespace(node))
+        _enter(namespace(node))
         try:
             yield
         finally:
@@ -97,12 +97,12 @@ def inside(node: str) -> Iterator[None]:
 
 
 def move_to_host(host: int) -> None:
-    """Makes this process, for good, one on `host`: its network, its name and its /sys."""
+    """Moves this process for good to `host`, with that host's network, name and /sys."""
     for kind in ("net", "uts"):
-        _join(namespace(f"host{host}", kind))
+        _enter(namespace(f"host{host}", kind))
     linux.unshare(linux.CLONE_NEWNS)
-    with suppress(PermissionError):  # some containers forbid it, and few programs look
-        linux.mount("sysfs", "/sys", "sysfs", linux.MS_HARMLESS)
+    with suppress(PermissionError):  # Some containers forbid this, and few programs read /sys.
+        linux.mount("sysfs", "/sys", "sysfs", linux.MS_RESTRICTED)
 
 
 def run_tool(node: str, name: str, *arguments: str, lines: Iterable[str] = ()) -> None:
@@ -127,7 +127,7 @@ class Fabric:
         self.hosts = [f"host{host}" for host in range(topology.hosts)]
         self.leaves = [f"leaf{leaf}" for leaf in range(topology.leaves)]
         self.spines = [f"spine{spine}" for spine in range(topology.spines)]
-        self._random = random.Random(seed)
+        self._rng = random.Random(seed)
         # For each node, its ports and the far end of each, by the neighbour's name.
         self._links: dict[str, dict[str, tuple[Port, Port]]] = {}
 
@@ -143,15 +143,15 @@ class Fabric:
             linux.mount(str(SCRATCH / "hosts"), "/etc/hosts", flags=linux.MS_BIND)
 
     def rehash(self) -> None:
-        """Gives each leaf the next of the seed's ways to hash flows onto spines."""
+        """Gives each leaf a new ECMP hash, drawn from the seed."""
         for leaf in self.leaves:
             hops = [self._links[leaf][spine][1].address for spine in self.spines]
             with inside(leaf):
                 if HASH_SEED.exists():
-                    HASH_SEED.write_text(str(self._random.randrange(1, 2**32)))
-                else:  # before Linux 6.11 the hash is fixed, so deal out its range instead
+                    HASH_SEED.write_text(str(self._rng.randrange(1, 2**32)))
+                else:  # Before Linux 6.11 the hash is fixed, so shuffle the next hops instead.
                     hops *= _NEXT_HOPS_MAX // len(hops)
-                    self._random.shuffle(hops)
+                    self._rng.shuffle(hops)
             route = "route replace 198.18.0.0/16" + "".join(f" nexthop via {hop}" for hop in hops)
             run_tool(leaf, "ip", "-batch", "-", lines=[route])
 
@@ -183,7 +183,7 @@ class Fabric:
                 f"the lab needs Linux 5.14 or later with multipath routing, but "
                 f"{os.uname().release} has no {error.filename}"
             ) from None
-        with suppress(FileNotFoundError):  # its chatter would show in the counters
+        with suppress(FileNotFoundError):  # IPv6's own packets would show in the counters.
             Path("/proc/sys/net/ipv6/conf/default/disable_ipv6").write_text("1")
 
     def _add_links(self) -> None:

@@ -6,11 +6,14 @@ from collections import deque
 from uccl_bench.lab.fabric import Fabric, inside, tool, tool_failure
 from uccl_bench.scenario.model import Scenario
 
-_DICE = 1_000_000
+_LOSS_RESOLUTION = 1_000_000  # nft draws a random integer below this for each packet.
 
 
 class Faults:
-    """Each change is a process started beforehand that waits for its input, so none is late."""
+    """Starts a tc or nft process for each change in advance, and feeds it its script when due.
+
+    Starting the process only then would make the change late.
+    """
 
     def __init__(self, scenario: Scenario, fabric: Fabric) -> None:
         self._fabric = fabric
@@ -65,9 +68,14 @@ class Faults:
 
 
 def _ruleset(dropped: float) -> str:
+    """The nft script that drops this share of the forwarded packets."""
     if not dropped:
         return "flush ruleset\n"
-    match = "" if dropped == 1 else f"numgen random mod {_DICE} < {round(dropped * _DICE)} "
+    match = (
+        ""
+        if dropped == 1
+        else f"numgen random mod {_LOSS_RESOLUTION} < {round(dropped * _LOSS_RESOLUTION)} "
+    )
     return (
         "flush ruleset\n"
         "add table ip lab\n"

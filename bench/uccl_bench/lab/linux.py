@@ -10,9 +10,9 @@ CLONE_NEWUSER = 0x1000_0000
 CLONE_NEWPID = 0x2000_0000
 CLONE_NEWNET = 0x4000_0000
 
-MS_HARMLESS = 0x2 | 0x4 | 0x8  # nosuid, nodev, noexec
+MS_RESTRICTED = 0x2 | 0x4 | 0x8  # nosuid, nodev, noexec
 MS_BIND = 0x1000
-MS_ALL_PRIVATE = 0x4000 | 0x4_0000
+MS_PRIVATE_RECURSIVE = 0x4000 | 0x4_0000
 
 _libc = ctypes.CDLL(None, use_errno=True)
 

@@ -2,7 +2,8 @@
 
 import os
 
+from uccl_bench import internals
 from uccl_bench.lab.rank import Rank
 
 if __name__ == "__main__":
-    Rank(int(os.environ["OMPI_COMM_WORLD_RANK"])).serve()
+    Rank(int(os.environ[internals.MPIRUN.rank])).serve()

@@ -1,6 +1,6 @@
 """Reads the counters of the fabric's ports, cheaply enough to do so during a timed run.
 
-A reading keeps the kernel's netlink answers as they came, and decodes them only when asked.
+A reading keeps the kernel's netlink replies as they came, and decodes them only when asked.
 """
 
 import socket
@@ -31,8 +31,8 @@ class Counters(NamedTuple):
 
 
 class Reading:
-    def __init__(self, answers: dict[str, bytes], names: dict[str, dict[int, str]]) -> None:
-        self._answers = answers
+    def __init__(self, replies: dict[str, bytes], names: dict[str, dict[int, str]]) -> None:
+        self._replies = replies
         self._names = names
 
     @cached_property
@@ -40,8 +40,8 @@ class Reading:
         """What each port has sent and dropped, by node and interface."""
         return {
             (node, self._names[node][index]): counters
-            for node, answer in self._answers.items()
-            for index, counters in _decode(answer)
+            for node, reply in self._replies.items()
+            for index, counters in _decode(reply)
         }
 
     @property
@@ -49,7 +49,7 @@ class Reading:
         return sum(counters.drops for counters in self.ports.values())
 
     def bytes_towards(self, neighbour: str) -> int:
-        """Switch ports are named after the node at their far end."""
+        """Bytes sent to a node, by the switch ports that lead to it, which bear its name."""
         return sum(port.bytes for (_, name), port in self.ports.items() if name == neighbour)
 
     def bytes_from(self, sender: str) -> int:
@@ -66,17 +66,19 @@ class Ports:
                 self._names[node] = dict(socket.if_nameindex())
 
     def read(self) -> Reading:
-        return Reading({node: _dump(link) for node, link in self._sockets.items()}, self._names)
+        return Reading(
+            {node: _dump(netlink) for node, netlink in self._sockets.items()}, self._names
+        )
 
 
-def _dump(link: socket.socket) -> bytes:
-    link.send(_REQUEST)
-    answer = b""
+def _dump(netlink: socket.socket) -> bytes:
+    netlink.send(_REQUEST)
+    reply = b""
     while True:
-        part = link.recv(32_768)
-        answer += part
+        part = netlink.recv(32_768)
+        reply += part
         if any(kind in (_NLMSG_DONE, _NLMSG_ERROR) for kind, _, _ in _messages(part)):
-            return answer
+            return reply
 
 
 def _messages(data: bytes) -> Iterator[tuple[int, int, int]]:

@@ -1,4 +1,4 @@
-"""One rank of a lab run. It obeys the run's coordinator over a Unix socket, off the fabric."""
+"""One rank of a lab run. The coordinator calls it over a Unix socket, outside the fabric."""
 
 import mmap
 import os
@@ -18,11 +18,11 @@ from uccl_bench.payload import Array
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
 from uccl_bench.transports import KINDS
-from uccl_bench.transports.base import Operation, Transport
+from uccl_bench.transports.base import Call, Transport
 from uccl_bench.transports.engine import Engine
 
 CONTROL = str(SCRATCH / "control")
-# Of each transfer: enough to open every connection and leave slow start.
+# Each transfer warms up with this much: enough to open every connection and leave slow start.
 _WARM_UP_BYTES = 512 * 1024
 
 
@@ -32,7 +32,7 @@ class Timing(NamedTuple):
     urgent_end: float = 0.0
 
 
-def inbox(scenario: Scenario, rank: int) -> tuple[Array, dict[int, int]]:
+def receive_buffer(scenario: Scenario, rank: int) -> tuple[Array, dict[int, int]]:
     """The memory that a rank receives into, and where each sender's part starts.
 
     The coordinator maps it too, and watches the data arrive at no cost to any transport.
@@ -42,7 +42,7 @@ def inbox(scenario: Scenario, rank: int) -> tuple[Array, dict[int, int]]:
     if scenario.workload.pattern == "alltoall":
         senders.insert(rank, rank)
     size = transfers[0].size
-    descriptor = os.open(SCRATCH / f"inbox{rank}", os.O_RDWR | os.O_CREAT)
+    descriptor = os.open(SCRATCH / f"received{rank}", os.O_RDWR | os.O_CREAT)
     length = max(1, size * len(senders))
     os.posix_fallocate(descriptor, 0, length)
     memory = mmap.mmap(descriptor, length, mmap.MAP_SHARED | mmap.MAP_POPULATE)
@@ -52,23 +52,23 @@ def inbox(scenario: Scenario, rank: int) -> tuple[Array, dict[int, int]]:
 
 class _Reduction:
     def __init__(self, size: int, transport: Transport, seed: int) -> None:
-        self._team, self._seed = transport.team, seed
+        self._world, self._seed = transport.world, seed
         self.array = np.ones(size // 4, np.float32)
-        self.warm_up = transport.all_reduce(self.array[: self._team.size * _WARM_UP_BYTES // 8])
+        self.warm_up = transport.all_reduce(self.array[: self._world.size * _WARM_UP_BYTES // 8])
         self.run = transport.all_reduce(self.array)
 
     def reset(self) -> None:
-        team = self._team
-        payload.fill(self.array, payload.operand(team.rank, team.size, "sum", self._seed))
+        world = self._world
+        payload.fill(self.array, payload.operand(world.rank, world.size, "sum", self._seed))
 
     def count_wrong(self) -> int:
-        tile = payload.reduced(self._team.size, "sum", self._seed, self.array.dtype)
+        tile = payload.reduced(self._world.size, "sum", self._seed, self.array.dtype)
         return payload.count_wrong(self.array.view(np.uint8), tile.view(np.uint8))
 
 
 class _Broadcast:
     def __init__(self, size: int, transport: Transport, seed: int) -> None:
-        self._is_root, self._tile = transport.team.rank == 0, payload.message(0, 0, seed)
+        self._is_root, self._tile = transport.world.rank == 0, payload.message(0, 0, seed)
         self._array = np.ones(size, np.uint8)
         self.warm_up = transport.broadcast(self._array[:_WARM_UP_BYTES])
         self.run = transport.broadcast(self._array)
@@ -82,18 +82,18 @@ class _Broadcast:
 
 class _Exchange:
     def __init__(self, scenario: Scenario, transport: Transport, seed: int) -> None:
-        self._rank, self._seed = transport.team.rank, seed
+        self._rank, self._seed = transport.world.rank, seed
         transfers = traffic.transfers(scenario)
         size, warm = transfers[0].size, min(transfers[0].size, _WARM_UP_BYTES)
-        self._target, starts = inbox(scenario, self._rank)
+        self._target, starts = receive_buffer(scenario, self._rank)
         self._receives = {peer: self._target[at : at + size] for peer, at in starts.items()}
 
         all_to_all = scenario.workload.pattern == "alltoall"
         peers = [*starts] if all_to_all else [r for s, r, _ in transfers if s == self._rank]
         source = np.empty(size * len(peers), np.uint8)
         self._sends = dict(zip(peers, source.reshape(-1, size), strict=True))
-        self.warm_up: Operation
-        self.run: Operation
+        self.warm_up: Call
+        self.run: Call
         if all_to_all:
             total = warm * len(peers)
             self.warm_up = transport.all_to_all(source[:total], self._target[:total])
@@ -119,27 +119,28 @@ class _Exchange:
 
 
 class Rank:
-    """The coordinator names one of the methods from `prepare` on, and gets back its result."""
+    """A `World` that serves the coordinator, which calls the methods from `prepare` on by name."""
 
     def __init__(self, rank: int) -> None:
         self.rank = rank
         self.size = 0
         self.address = ""
-        self._link = Client(CONTROL, "AF_UNIX")
+        self._connection = Client(CONTROL, "AF_UNIX")
 
-    def gather(self, value: Any) -> list[Any]:
-        self._link.send(("gather", value))
-        values: list[Any] = self._link.recv()
+    def all_gather(self, value: Any) -> list[Any]:
+        self._connection.send(("gather", value))
+        values: list[Any] = self._connection.recv()
         return values
 
     def serve(self) -> None:
-        with suppress(EOFError, ConnectionError):  # the run is over
-            self._link.send(self.rank)
+        with suppress(EOFError, ConnectionError):  # The run is over.
+            self._connection.send(self.rank)
             while True:
-                self._link.send(self._obey(*self._link.recv()))
-        os._exit(0)  # transports would say their goodbyes to ranks that are being killed
+                self._connection.send(self._dispatch(*self._connection.recv()))
+        # Exit without closing the transport, which would wait for ranks that are being killed.
+        os._exit(0)
 
-    def _obey(self, method: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
+    def _dispatch(self, method: str, arguments: tuple[Any, ...]) -> tuple[str, Any]:
         try:
             return "result", getattr(self, method)(*arguments)
         except EOFError:
@@ -154,25 +155,25 @@ class Rank:
         self.size, self.address = len(hosts), fabric.host_address(hosts[self.rank])
         self._transport = KINDS[transport].connect(self)
         self._workload = workload = scenario.workload
-        self._works: list[_Reduction | _Broadcast | _Exchange] = []
+        self._patterns: list[_Reduction | _Broadcast | _Exchange] = []  # bulk, then urgent
         if isinstance(self._transport, Engine):
             self._transport.algorithm = workload.planned_by
         if workload.pattern in ("allreduce", "broadcast"):
-            work = _Reduction if workload.pattern == "allreduce" else _Broadcast
-            self._works.append(work(workload.size, self._transport, seed))
+            kind = _Reduction if workload.pattern == "allreduce" else _Broadcast
+            self._patterns.append(kind(workload.size, self._transport, seed))
         else:
-            self._works.append(_Exchange(scenario, self._transport, seed))
+            self._patterns.append(_Exchange(scenario, self._transport, seed))
         if workload.urgent:
             assert isinstance(self._transport, Engine)
-            hurried = Engine(self, self._transport.communicator, workload.planned_by, "high")
-            self._works.append(_Reduction(workload.urgent.size, hurried, seed + 1))
+            high_priority = Engine(self, self._transport.communicator, workload.planned_by, "high")
+            self._patterns.append(_Reduction(workload.urgent.size, high_priority, seed + 1))
 
     def warm_up(self) -> None:
-        self._works[0].warm_up()
+        self._patterns[0].warm_up()
 
     def reset(self) -> None:
-        for work in self._works:
-            work.reset()
+        for each in self._patterns:
+            each.reset()
 
     def counters(self) -> dict[str, int]:
         return self._transport.counters()
@@ -182,20 +183,20 @@ class Rank:
         cpu = time.process_time()
         urgent_end = 0.0
         if urgent := self._workload.urgent:
-            engine, bulk = self._transport, self._works[0]
+            engine, bulk = self._transport, self._patterns[0]
             assert isinstance(engine, Engine)
             assert isinstance(bulk, _Reduction)
             work = engine.communicator.iall_reduce(bulk.array, algorithm=engine.algorithm)
             urgent_end = self.run_urgent(start + urgent.at)
             work.wait()
         else:
-            self._works[0].run()
+            self._patterns[0].run()
         return Timing(time.monotonic(), time.process_time() - cpu, urgent_end)
 
     def run_urgent(self, start: float) -> float:
         time.sleep(max(0.0, start - time.monotonic()))
-        self._works[1].run()
+        self._patterns[1].run()
         return time.monotonic()
 
     def count_wrong(self) -> int:
-        return sum(work.count_wrong() for work in self._works)
+        return sum(each.count_wrong() for each in self._patterns)

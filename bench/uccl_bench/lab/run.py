@@ -6,63 +6,68 @@ from collections import Counter
 from pathlib import Path
 
 from uccl_bench.lab import topology_file
-from uccl_bench.lab.crew import Crew, RunFailed
 from uccl_bench.lab.fabric import Fabric
 from uccl_bench.lab.faults import Faults
+from uccl_bench.lab.monitor import Monitor
 from uccl_bench.lab.ports import Ports
-from uccl_bench.lab.watch import Watch
+from uccl_bench.lab.ranks import Ranks, RunFailed
 from uccl_bench.results.model import Run
 from uccl_bench.results.progress import describe_run
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
 from uccl_bench.transports import KINDS
 
-_SET_UP_SECONDS = 120.0
-_LEAD_SECONDS = 0.03  # for the order to start to reach every rank
-_COLLIDED = 0.9
+# Each step before the timed run may take this long, and this many times the run's ideal time more.
+_SET_UP_SECONDS, _SET_UP_FACTOR = 120.0, 10
+_LEAD_SECONDS = 0.03  # The start is set this far ahead, so that every rank learns of it in time.
+_COLLIDED_SHARE = 0.9  # Flows have collided if one spine carries this share of the bytes.
+_REHASHES_PER_SPINE = 6
+_URGENT_TRIALS = 3
 
 
-def run_once(scenario: Scenario, transport: str, seed: int, patience: float) -> Run:
+def run_once(scenario: Scenario, transport: str, seed: int, timeout: float) -> Run:
     fabric = Fabric(scenario.topology, seed)
-    set_up_seconds = _SET_UP_SECONDS + 10 * traffic.ideal_seconds(scenario)
-    topology_file.offer(scenario.topology, scenario.workload.racks and KINDS[transport].racks)
+    set_up_seconds = _SET_UP_SECONDS + _SET_UP_FACTOR * traffic.ideal_seconds(scenario)
+    topology_file.install(scenario.topology, scenario.workload.racks and KINDS[transport].racks)
     urgent = scenario.workload.urgent
-    crew = Crew(transport, traffic.placement(scenario), set_up_seconds)
+    ranks = Ranks(transport, traffic.placement(scenario), set_up_seconds)
     try:
-        crew.start()
-        crew.ask("prepare", scenario, transport, seed)
-        crew.ask("warm_up")
+        ranks.start()
+        ranks.call("prepare", scenario, transport, seed)
+        ranks.call("warm_up")
         if scenario.topology.collide:
-            _collide(fabric, crew)
-        alone = _urgent_alone(crew) if urgent else 0.0
-        crew.ask("reset")
-        counters_before = crew.ask("counters")
+            _collide(fabric, ranks)
+        alone = _urgent_alone(ranks) if urgent else 0.0
+        ranks.call("reset")
+        counters_before = ranks.call("counters")
     except RunFailed as error:
         return Run(transport, seed, error=f"before the run, {error}")
 
-    # Only now: a forked rank would hold the faults' pipes open.
+    # This must follow the forking of the ranks, which would keep the input of tc and nft open.
     faults = Faults(scenario, fabric)
-    watch = Watch(scenario, fabric, faults, patience)
+    monitor = Monitor(scenario, fabric, faults, timeout)
     faults.advance(0.0)
     faults.confirm()
     start = time.monotonic() + _LEAD_SECONDS
     busy_before = _machine_cpu_seconds()
-    watch.begin(start)
+    monitor.begin(start)
     try:
-        timings = crew.ask("run", start, tick=watch.tick)
+        timings = ranks.call("run", start, tick=monitor.tick)
         busy = _machine_cpu_seconds() - busy_before
-        watch.sample()
+        monitor.sample()
         counters: Counter[str] = Counter()
-        for before, after in zip(counters_before, crew.ask("counters"), strict=True):
+        for before, after in zip(counters_before, ranks.call("counters"), strict=True):
             counters.update(after)
             counters.subtract(before)
-        wrong = sum(crew.ask("count_wrong"))
+        wrong = sum(ranks.call("count_wrong"))
     except RunFailed as error:
-        run = describe_run(scenario, transport, seed, watch.progress([]), watch.timeline(), [])
+        run = describe_run(scenario, transport, seed, monitor.progress([]), monitor.timeline(), [])
         run.error = str(error)
     else:
         ends = [timing.end - start for timing in timings]
-        run = describe_run(scenario, transport, seed, watch.progress(ends), watch.timeline(), ends)
+        run = describe_run(
+            scenario, transport, seed, monitor.progress(ends), monitor.timeline(), ends
+        )
         run.wrong = wrong
         if urgent:
             urgent_end = max(timing.urgent_end for timing in timings) - start
@@ -75,28 +80,29 @@ def run_once(scenario: Scenario, transport: str, seed: int, patience: float) -> 
     return run
 
 
-def _urgent_alone(crew: Crew) -> float:
+def _urgent_alone(ranks: Ranks) -> float:
+    """The best time of the urgent collective when nothing else runs."""
     times: list[float] = []
-    for _ in range(3):
+    for _ in range(_URGENT_TRIALS):
         start = time.monotonic() + _LEAD_SECONDS
-        times.append(max(crew.ask("run_urgent", start)) - start)
+        times.append(max(ranks.call("run_urgent", start)) - start)
     return min(times)
 
 
-def _collide(fabric: Fabric, crew: Crew) -> None:
+def _collide(fabric: Fabric, ranks: Ranks) -> None:
     """Tries hash functions until one puts the transport's warm-up on a single spine.
 
-    Most transports choose their own ports, so the switches must be unlucky instead. Every
-    transport faces the same search; one that sprays comes through all of it uncollided.
+    Most transports choose their own ports, so a collision is made by changing the switches' hash.
+    Every transport faces the same search. For one that sprays, no hash collides.
     """
     ports = Ports(fabric.spines)
-    for _ in range(6 * len(fabric.spines)):
+    for _ in range(_REHASHES_PER_SPINE * len(fabric.spines)):
         fabric.rehash()
         before = ports.read()
-        crew.ask("warm_up")
+        ranks.call("warm_up")
         after = ports.read()
         loads = [after.bytes_from(spine) - before.bytes_from(spine) for spine in fabric.spines]
-        if max(loads) >= _COLLIDED * sum(loads):
+        if max(loads) >= _COLLIDED_SHARE * sum(loads):
             return
 
 

@@ -1,6 +1,6 @@
 """Runs a function as root of private namespaces, which vanish with everything in them.
 
-    caller --fork--> keeper (enters the namespaces) --fork--> process 1 (runs the function)
+    caller --fork--> supervisor (enters the namespaces) --fork--> process 1 (runs the function)
 
 Each dies with its parent, and when process 1 ends the kernel kills what it started and frees its
 mounts and links. So there is nothing to clean up, however the caller ends. Forking, rather than
@@ -26,10 +26,10 @@ from uccl_bench.lab import linux
 
 _Result = TypeVar("_Result")
 
-SCRATCH = Path("/run")  # inside, an empty file system in memory
+SCRATCH = Path("/run")  # Inside the sandbox, this is an empty tmpfs.
 _NAMESPACES = linux.CLONE_NEWNS | linux.CLONE_NEWPID | linux.CLONE_NEWNET | linux.CLONE_NEWIPC
-# Each switch, the value at which it forbids namespaces, and one that allows them.
-_SWITCHES = (
+# Each sysctl, the value at which it forbids namespaces, and one that allows them.
+_SYSCTLS = (
     ("kernel.apparmor_restrict_unprivileged_userns", "1", "0"),
     ("kernel.unprivileged_userns_clone", "0", "1"),
     ("user.max_user_namespaces", "0", "10000"),
@@ -59,11 +59,11 @@ def call(function: Callable[[], _Result], tick: Callable[[], None] = lambda: Non
     ours, theirs = Pipe()
     caller = os.getpid()
 
-    def keep() -> None:
+    def supervise() -> None:
         ours.close()
-        _keep(function, theirs, caller)
+        _supervise(function, theirs, caller)
 
-    keeper = fork(keep)
+    supervisor = fork(supervise)
     try:
         theirs.close()
         while not ours.poll(0.25):
@@ -73,15 +73,15 @@ def call(function: Callable[[], _Result], tick: Callable[[], None] = lambda: Non
         raise BenchError("the lab's own process ended unexpectedly") from None
     finally:
         ours.close()
-        os.kill(keeper, signal.SIGTERM)
-        os.waitpid(keeper, 0)
+        os.kill(supervisor, signal.SIGTERM)
+        os.waitpid(supervisor, 0)
     if isinstance(outcome, BenchError):
         raise outcome
     return outcome
 
 
-def _keep(function: Callable[[], object], pipe: Connection, caller: int) -> None:
-    os.setpgid(0, 0)  # Ctrl-C is for the caller alone
+def _supervise(function: Callable[[], object], pipe: Connection, caller: int) -> None:
+    os.setpgid(0, 0)  # Ctrl-C is for the caller alone.
     advice = _advice()
     try:
         _enter()
@@ -94,16 +94,16 @@ def _keep(function: Callable[[], object], pipe: Connection, caller: int) -> None
 
     def begin() -> NoReturn:
         signal.pthread_sigmask(signal.SIG_UNBLOCK, ending)
-        launch.die_with_parent(0)  # from here, the keeper has no process id
-        if not pipe.poll():  # the caller is still there
-            pipe.send(_serve(function, advice))
+        launch.die_with_parent(0)  # Inside the PID namespace, the parent has the id 0.
+        if not pipe.poll():  # The pipe is readable only if the caller has gone.
+            pipe.send(_run_inside(function, advice))
         os._exit(0)
 
     first = fork(begin)
     pipe.close()
     signal.sigwait(ending)
     os.kill(first, signal.SIGKILL)
-    os.waitpid(first, 0)  # returns only when every process inside has gone
+    os.waitpid(first, 0)  # This returns only when every process inside has gone.
 
 
 def _enter() -> None:
@@ -121,18 +121,18 @@ def _enter() -> None:
         Path("/proc/self/setgroups").write_text("deny")
         Path("/proc/self/uid_map").write_text(f"0 {user} 1")
         Path("/proc/self/gid_map").write_text(f"0 {group} 1")
-    linux.mount("none", "/", flags=linux.MS_ALL_PRIVATE)
+    linux.mount("none", "/", flags=linux.MS_PRIVATE_RECURSIVE)
 
 
-def _serve(function: Callable[[], object], advice: str) -> object:
+def _run_inside(function: Callable[[], object], advice: str) -> object:
     try:
-        linux.mount("proc", "/proc", "proc", linux.MS_HARMLESS)
+        linux.mount("proc", "/proc", "proc", linux.MS_RESTRICTED)
         linux.mount("tmpfs", str(SCRATCH), "tmpfs")
     except OSError as error:
         return _refusal(error, advice)
     most = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
-    gc.freeze()  # a collection would copy every inherited page, in the middle of a timed run
+    gc.freeze()  # A collection would copy every inherited page, in the middle of a timed run.
     try:
         return function()
     except Exception as error:
@@ -142,7 +142,8 @@ def _serve(function: Callable[[], object], advice: str) -> object:
 
 
 def _advice() -> str:
-    for name, forbidding, allowing in _SWITCHES:
+    """What to tell the user if namespaces turn out to be forbidden."""
+    for name, forbidding, allowing in _SYSCTLS:
         with suppress(OSError):
             if Path("/proc/sys", *name.split(".")).read_text().strip() == forbidding:
                 return f"Allow them with `sudo sysctl -w {name}={allowing}`"

@@ -7,7 +7,7 @@ from functools import partial
 
 from uccl_bench import launch, machine, transports
 from uccl_bench.errors import UsageError
-from uccl_bench.lab import crew, fabric, sandbox, topology_file
+from uccl_bench.lab import fabric, ranks, sandbox, topology_file
 from uccl_bench.lab.faults import Faults
 from uccl_bench.lab.ports import Ports
 from uccl_bench.lab.run import run_once
@@ -16,7 +16,7 @@ from uccl_bench.results.terminal import progress_bar
 from uccl_bench.scenario.model import Scenario
 
 
-def run_all(results: Results, names: Sequence[str], seeds: Sequence[int], patience: float) -> None:
+def run_all(results: Results, names: Sequence[str], seeds: Sequence[int], timeout: float) -> None:
     """Adds each run to `results` as it ends. Transports take turns, so that noise hits all."""
     fabric.check_possible(results.scenario)
     _check_memory(results.scenario)
@@ -30,7 +30,7 @@ def run_all(results: Results, names: Sequence[str], seeds: Sequence[int], patien
         for seed in seeds:
             for name in names:
                 bar.begin(f"{name}, seed {seed}")
-                run = partial(run_once, results.scenario, name, seed, patience)
+                run = partial(run_once, results.scenario, name, seed, timeout)
                 results.runs.append(sandbox.call(run, bar.refresh))
                 bar.finish()
 
@@ -47,11 +47,11 @@ def _execute(scenario: Scenario, seed: int, command: Sequence[str]) -> int:
     faults = Faults(scenario, network)
     faults.advance(0.0)
     faults.confirm()
-    topology_file.offer(scenario.topology, scenario.workload.racks)
+    topology_file.install(scenario.topology, scenario.workload.racks)
     hosts = list(range(scenario.topology.hosts))
     with launch.ProcessGroup() as group:
         for host in hosts:
-            group.start(command, crew.environment(host, hosts), partial(fabric.move_to_host, host))
+            group.start(command, ranks.environment(host, hosts), partial(fabric.move_to_host, host))
         start = time.monotonic()
         status = group.wait(tick=lambda: faults.advance(time.monotonic() - start))
     faults.confirm()

@@ -1,4 +1,4 @@
-"""Tells the ranks' planner about the fabric, whose virtual NICs claim a speed that they lack."""
+"""Describes the fabric to the ranks' planner, because virtual NICs report a false speed."""
 
 import json
 import os
@@ -6,12 +6,12 @@ import os
 from uccl_bench.lab.sandbox import SCRATCH
 from uccl_bench.scenario.model import Topology
 
-# Of a small message between ranks that take turns on a few cores.
+# A small message's latency between ranks that share a few cores.
 _LATENCY = "200 us"
 
 
-def offer(topology: Topology, racks: bool) -> None:
-    """Without `racks`, all hosts seem to share a switch. The user's own file comes first."""
+def install(topology: Topology, racks: bool) -> None:
+    """Sets UCCL_PY_TOPOLOGY, unless the user has. Without `racks`, all hosts are in one rack."""
     leaves: dict[int, list[str]] = {}
     for host in range(topology.hosts):
         leaves.setdefault(topology.leaf_of(host) if racks else 0, []).append(f"host{host}")

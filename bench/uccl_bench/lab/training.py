@@ -12,13 +12,13 @@ from statistics import median
 
 from uccl_bench import output, units
 from uccl_bench.errors import BenchError
-from uccl_bench.lab import crew, fabric, sandbox, topology_file, training_rank
+from uccl_bench.lab import fabric, ranks, sandbox, topology_file, training_rank
 from uccl_bench.lab.faults import Faults
 from uccl_bench.lab.training_rank import BACKENDS, Step
 from uccl_bench.scenario.model import Scenario
 from uccl_bench.transports import OURS
 
-_WARM_UP_STEPS = 2  # DDP lays its buckets out afresh in the second
+_WARM_UP_STEPS = 2  # DDP rebuilds its buckets in the second step.
 _SET_UP_SECONDS = 120.0
 _LOSS_TOLERANCE = 1e-4
 
@@ -35,7 +35,7 @@ class Run:
 
 
 def compare(
-    scenario: Scenario, seeds: Sequence[int], steps: int, patience: float, json: Path | None
+    scenario: Scenario, seeds: Sequence[int], steps: int, timeout: float, json: Path | None
 ) -> None:
     fabric.check_possible(scenario)
     output.check_writable(json)
@@ -48,7 +48,7 @@ def compare(
     runs = []
     for seed in seeds:
         for transport in BACKENDS:
-            runs.append(sandbox.call(partial(_train, scenario, transport, seed, steps, patience)))
+            runs.append(sandbox.call(partial(_train, scenario, transport, seed, steps, timeout)))
             print(_row(runs[-1]), flush=True)
     times = {
         name: [seconds for run in runs if run.transport == name for seconds in run.step_seconds]
@@ -61,7 +61,7 @@ def compare(
         content = {"scenario": scenario.name, "speed_up": speed_up, "runs": [*map(asdict, runs)]}
         output.write_json(json, "lab", content)
     for ours, gloo in zip(runs[::2], runs[1::2], strict=True):
-        _judge(ours, gloo)
+        _check_runs(ours, gloo)
 
 
 def _row(run: Run) -> str:
@@ -72,8 +72,8 @@ def _row(run: Run) -> str:
     return line + (f"\n# {run.transport}: {run.error}" if run.error else "")
 
 
-def _judge(ours: Run, gloo: Run) -> None:
-    """That Gloo cannot finish is a finding."""
+def _check_runs(ours: Run, gloo: Run) -> None:
+    """Fails if our run did, or if the losses differ. Gloo's failing is only a result."""
     if ours.error or ours.wrong:
         raise BenchError(f"{OURS} failed (seed {ours.seed}): {ours.error or 'weights differ'}")
     for step, losses in enumerate(zip(ours.losses, gloo.losses, strict=False)):
@@ -81,35 +81,36 @@ def _judge(ours: Run, gloo: Run) -> None:
             raise BenchError(f"the backends' losses differ at step {step}: {losses}")
 
 
-def _train(scenario: Scenario, transport: str, seed: int, steps: int, patience: float) -> Run:
+def _train(scenario: Scenario, transport: str, seed: int, steps: int, timeout: float) -> Run:
     network = fabric.Fabric(scenario.topology, seed)
-    topology_file.offer(scenario.topology, scenario.workload.racks)
+    topology_file.install(scenario.topology, scenario.workload.racks)
     hosts = list(range(scenario.topology.hosts))
 
-    def become(host: int, link: Connection) -> None:
+    def serve_as(host: int, connection: Connection) -> None:
         fabric.move_to_host(host)
-        os.environ.update(crew.environment(host, hosts))
-        training_rank.serve(link, transport, scenario.workload.size, seed)
+        os.environ.update(ranks.environment(host, hosts))
+        training_rank.serve(connection, transport, scenario.workload.size, seed)
 
-    links = []
+    connections = []
     for host in hosts:
         ours, theirs = Pipe()
-        sandbox.fork(partial(become, host, theirs))
+        sandbox.fork(partial(serve_as, host, theirs))
         theirs.close()
-        links.append(ours)
-    faults = Faults(scenario, network)  # Only now: a forked rank would hold its pipes open.
+        connections.append(ours)
+    # This must follow the forking of the ranks, which would keep the input of tc and nft open.
+    faults = Faults(scenario, network)
     run = Run(transport, seed)
     try:
         for _ in range(_WARM_UP_STEPS):
-            _step(run, links, _SET_UP_SECONDS + patience)
+            _step(run, connections, _SET_UP_SECONDS + timeout)
         for _ in range(steps):
-            run.step_seconds.append(_step(run, links, patience))
+            run.step_seconds.append(_step(run, connections, timeout))
         since = time.monotonic()
         for _ in range(steps if scenario.faults else 0):
-            run.faulted_step_seconds.append(_step(run, links, patience, faults, since))
+            run.faulted_step_seconds.append(_step(run, connections, timeout, faults, since))
         if scenario.faults and faults.next_time == min(fault.at for fault in scenario.faults):
             raise BenchError("training ended before the first fault; raise --steps or --size")
-    except crew.RunFailed as error:
+    except ranks.RunFailed as error:
         run.error = str(error)
     faults.confirm()
     return run
@@ -117,31 +118,31 @@ def _train(scenario: Scenario, transport: str, seed: int, steps: int, patience: 
 
 def _step(
     run: Run,
-    links: list[Connection],
-    patience: float,
+    connections: list[Connection],
+    timeout: float,
     faults: Faults | None = None,
     since: float = 0.0,
 ) -> float:
     """Has every rank take a step, and returns how long the slowest took."""
     start = time.monotonic()
-    for link in links:
-        link.send(None)
-    answers: dict[int, Step] = {}
-    while len(answers) < len(links):
-        if time.monotonic() > start + patience:
-            raise crew.RunFailed(f"a step did not finish within {patience:g} s")
+    for connection in connections:
+        connection.send(None)
+    replies: dict[int, Step] = {}
+    while len(replies) < len(connections):
+        if time.monotonic() > start + timeout:
+            raise ranks.RunFailed(f"a step did not finish within {timeout:g} s")
         if faults:
             faults.advance(time.monotonic() - since)
-        ready = wait(links, 0.005 if faults and faults.next_time is not None else 0.5)
-        for rank in (rank for rank, link in enumerate(links) if link in ready):
+        ready = wait(connections, 0.005 if faults and faults.next_time is not None else 0.5)
+        for rank in (rank for rank, connection in enumerate(connections) if connection in ready):
             try:
-                answers[rank] = answer = links[rank].recv()
+                replies[rank] = reply = connections[rank].recv()
             except (EOFError, ConnectionError):
-                answer = "it died"
-            if isinstance(answer, str):
-                raise crew.RunFailed(f"rank {rank}: {answer}")
-    for link in links:
-        link.send(None)
-    run.wrong += len({link.recv() for link in links}) > 1
-    run.losses.append(math.fsum(answer.loss for answer in answers.values()) / len(answers))
-    return max(answer.end for answer in answers.values()) - start
+                reply = "it died"
+            if isinstance(reply, str):
+                raise ranks.RunFailed(f"rank {rank}: {reply}")
+    for connection in connections:  # This asks for the checksums of the weights.
+        connection.send(None)
+    run.wrong += len({connection.recv() for connection in connections}) > 1
+    run.losses.append(math.fsum(reply.loss for reply in replies.values()) / len(replies))
+    return max(reply.end for reply in replies.values()) - start

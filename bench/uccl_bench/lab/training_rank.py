@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 from typing import NamedTuple
 
 import torch
-import torch._dynamo  # DDP imports it, which once is quicker than in every rank.
+import torch._dynamo  # DDP needs it. Importing it before the fork saves each rank the time.
 import torch.distributed as dist
 from torch import nn
 
@@ -24,8 +24,8 @@ class Step(NamedTuple):
     loss: float
 
 
-def serve(link: Connection, transport: str, size: int, seed: int) -> None:
-    """Answers orders by turns with a step, and with a checksum of the weights."""
+def serve(connection: Connection, transport: str, size: int, seed: int) -> None:
+    """Replies to the coordinator's messages alternately with a step and the weights' checksums."""
     try:
         dist.init_process_group(BACKENDS[transport])
         width = max(1, math.isqrt(size // 4 // _LAYERS))
@@ -35,13 +35,13 @@ def serve(link: Connection, transport: str, size: int, seed: int) -> None:
         optimizer = torch.optim.SGD(model.parameters(), lr=1.0)
         batch = torch.randn(_BATCH, width)
         while True:
-            link.recv()
+            connection.recv()
             optimizer.zero_grad()
             loss = nn.functional.mse_loss(model(batch), batch)
             loss.backward()
             optimizer.step()
-            link.send(Step(time.monotonic(), loss.item()))
-            link.recv()
-            link.send(tuple(zlib.crc32(each.detach().numpy()) for each in model.parameters()))
+            connection.send(Step(time.monotonic(), loss.item()))
+            connection.recv()
+            connection.send(tuple(zlib.crc32(each.detach().numpy()) for each in model.parameters()))
     except RuntimeError as error:
-        link.send(str(error).strip().partition("\n")[0])
+        connection.send(str(error).strip().partition("\n")[0])

@@ -1,1 +1,1 @@
-"""What runs of a scenario gave, as a table, JSON and a report, whatever ran them."""
+"""The results of a scenario, from the lab or the simulator, as a table, JSON and a report."""

@@ -20,18 +20,18 @@ STYLE: dict[Any, Any] = {
     "axes.titlesize": 9.5,
     "axes.titlelocation": "left",
     "legend.frameon": False,
-    "svg.hashsalt": "report",  # the same results give the same file
+    "svg.hashsalt": "report",  # so that the same results give the same file
     "text.parse_math": False,
 }
 PANELS_PER_ROW = 4
 
 _OURS, _VARIANT, _PEER, _BAD, _INK = "#0b66c3", "#8db9e6", "#aab0b8", "#c4362c", "#22262b"
 _SPINES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6b5b95", "#8c8c3c")
-_POINTS = 60
+_POINTS = 60  # at most, along the time axis of a panel
 
 
 def completion(figure: FigureBase, results: Results) -> None:
-    """Side by side: each transport's completion time, and its drops."""
+    """Draws each transport's completion time, and beside it its drops."""
     left, right = figure.subplots(1, 2, sharey=True, width_ratios=(5, 2))
     groups, limits = results.by_transport(), results.limits()
     divisor, unit = units.time_unit(max(run.seconds or 0 for run in results.runs) or 1)
@@ -65,7 +65,7 @@ def completion(figure: FigureBase, results: Results) -> None:
 
 
 def spine_load(figure: FigureBase, results: Results, runs: list[Run]) -> None:
-    """A panel for each run, all to one scale: the spines' loads, stacked, over the drops."""
+    """Draws a panel for each run, all to one scale: the spines' stacked loads, and the drops."""
     scenario = results.scenario
     timelines = [run.timeline for run in runs if run.timeline]
     longest = max((run.seconds or 0 for run in runs), default=0)

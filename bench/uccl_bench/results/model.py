@@ -20,13 +20,13 @@ class Timeline:
 class Tier:
     """The links of one tier in one direction, in a simulated run."""
 
-    queue_bytes: int  # the deepest
-    mean_queue_bytes: float  # that a packet left waiting behind it
-    drops: int
-    losses: int  # to faults
-    marks: int
-    pauses: int
-    pause_seconds: float  # of all together
+    queue_bytes: int  # the deepest queue
+    mean_queue_bytes: float  # the mean queue that a departing packet left behind
+    drops: int  # packets that a full queue dropped
+    losses: int  # packets lost to faults
+    marks: int  # ECN marks
+    pauses: int  # PFC pauses
+    pause_seconds: float  # summed over the links
 
 
 @dataclass
@@ -47,10 +47,10 @@ class Run:
     cpu_cores: float | None = None  # used by the ranks
     machine_cores: float | None = None  # busy with anything, the switches included
     slowdown: float | None = None  # `seconds` over a healthy fabric's best, a round trip included
-    victim_slowdown: float | None = None  # the same, for the flow beside an incast
+    victim_slowdown: float | None = None  # the slowdown of the flow beside an incast
     urgent_slowdown: float | None = None  # the urgent collective's time over its time alone
     pause_seconds: float | None = None  # of the link that PFC paused for longest
-    queue_bytes: int | None = None  # the deepest in any switch
+    queue_bytes: int | None = None  # the deepest queue in any switch
     collective_seconds: list[float] = field(default_factory=list)  # until each was done
     tiers: dict[str, Tier] = field(default_factory=dict)
     counters: dict[str, int] = field(default_factory=dict)
@@ -84,7 +84,7 @@ class Results:
     evidence: str  # "lab" or "simulated"
     scenario: Scenario
     runs: list[Run] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)  # transports, and what each needs
+    skipped: dict[str, str] = field(default_factory=dict)  # what to install, by transport
 
     def by_transport(self) -> dict[str, list[Run]]:
         groups: dict[str, list[Run]] = {}
@@ -93,6 +93,7 @@ class Results:
         return groups
 
     def limits(self) -> dict[str, float]:
+        """The ideal time, and the fraction of the ideal that the fabric can carry."""
         transfers = traffic.transfers(self.scenario, self.runs[0].seed if self.runs else 1)
         limits = {
             "ideal_seconds": traffic.ideal_seconds(self.scenario),

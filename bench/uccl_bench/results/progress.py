@@ -37,7 +37,7 @@ class Progress:
         return None
 
     def left_at(self, time: float) -> list[float]:
-        """The bytes still to come, between the samples on either side of `time`."""
+        """The bytes that each transfer had still to deliver at `time`, by interpolation."""
         for (before, earlier), (after, later) in pairwise(self.samples):
             if before <= time < after:
                 weight = (time - before) / (after - before)
@@ -55,12 +55,12 @@ def describe_run(
     rank_seconds: list[float],
     transfers: list[traffic.Transfer] | None = None,
 ) -> Run:
-    """`rank_seconds` is when each rank finished, or empty if the run did not."""
+    """Works out a run's figures. `rank_seconds` is when each rank finished, or [] on a failure."""
     transfers = transfers or traffic.transfers(scenario)
     drops = timeline.drops[-1]
-    # Against data packets alone: counting acknowledgements would flatter whoever sends most.
+    # Drops are a share of the data packets alone, or sending more ACKs would lower the figure.
     delivered = sum(progress.samples[-1][1])
-    if not rank_seconds:  # much may have arrived beyond a hole
+    if not rank_seconds:  # Progress counts only bytes in order, and much may lie beyond a gap.
         delivered = max(delivered, sum(series[-1] for series in timeline.spine_bytes))
     packets = delivered / scenario.topology.payload_bytes
     run = Run(

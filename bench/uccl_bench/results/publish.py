@@ -1,4 +1,4 @@
-"""Everything that a scenario's command does with its results."""
+"""Prints a scenario's results, and writes them as JSON and as reports."""
 
 import importlib.util
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ def check_destinations(json: Path | None, reports: Sequence[Path]) -> None:
 
 
 def publish(results: Results, json: Path | None, reports: Sequence[Path]) -> None:
-    # First, so that a closed pipe does not lose the results.
+    # The JSON comes first, so that a closed standard output does not lose the results.
     if json is not None:
         output.write_json(json, results.evidence, results.to_json())
     print_table(results)

@@ -10,7 +10,7 @@ from uccl_bench.results.model import Results, Run
 from uccl_bench.scenario import traffic
 from uccl_bench.transports import OURS
 
-_SATURATED = 0.95
+_SATURATED = 0.95  # the share of all cores at which the CPU may have limited a run
 
 
 class Column(NamedTuple):
@@ -49,6 +49,7 @@ _COLUMNS = (
     Column("rc-resent%", "nic_resent_fraction", "packets that NICs sent again", ".2f", 100),
     Column("fenced", "pipes_fenced", "queue pairs that the engine rebuilt", ".0f", 1, sum),
 )
+# For each title: the field of `Tier`, its scale, and the digits after the point.
 _TIER_COLUMNS = {
     "queue-kB": ("queue_bytes", 1e-3, 0),
     "mean-kB": ("mean_queue_bytes", 1e-3, 1),
@@ -67,7 +68,7 @@ class Row(NamedTuple):
 
 
 def columns(results: Results) -> list[Column]:
-    """Those in which some run has a figure."""
+    """The columns in which some run has a figure."""
     return [column for column in _COLUMNS if column.cell(results.runs) != "-"]
 
 

@@ -1,4 +1,4 @@
-"""The progress bar and the table. A pipe gets no bar, and the same plain columns."""
+"""The progress bar and the table. Output that is no terminal gets the table without a bar."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -27,7 +27,7 @@ class Bar:
 
 @contextmanager
 def progress_bar(total: int) -> Iterator[Bar]:
-    """It has no thread of its own, so the caller may fork; call `refresh` now and then."""
+    """Shows a bar that has no thread, so that the caller may fork. Call `refresh` now and then."""
     console = Console(stderr=True)
     with Progress(
         BarColumn(),

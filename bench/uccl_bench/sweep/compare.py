@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from statistics import median
 from typing import Any
 
-from uccl_bench import launch, transports
+from uccl_bench import internals, launch, transports
 from uccl_bench.errors import BenchError
 from uccl_bench.sweep.cases import Case
 from uccl_bench.sweep.job import Job
@@ -19,8 +19,11 @@ from uccl_bench.transports.base import Transport
 
 _PEERS = ("gloo", "open-mpi")
 ROUNDS = 7
-# For the last transport's threads to fall asleep before the next is timed.
-_SETTLE_SECONDS = 0.005
+# Unless -n is given, a turn moves about this much, in a number of iterations within these bounds.
+_TURN_BYTES = 64 << 20
+_ITERATIONS_MIN, ITERATIONS_MAX = 4, 200
+# A pause in which the last transport's threads fall asleep, before the next is timed.
+_QUIET_SECONDS = 0.005
 
 
 def relaunch(ranks: int) -> int:
@@ -35,7 +38,7 @@ def relaunch(ranks: int) -> int:
         launch.ProcessGroup() as group,
     ):
         shared = launch.job_environment("127.0.0.1", port, "lo")
-        group.start(command, shared | {"TMPDIR": scratch, launch.TIED: "1"})
+        group.start(command, shared | {"TMPDIR": scratch, launch.DIE_WITH_PARENT: "1"})
         return group.wait()
 
 
@@ -44,12 +47,12 @@ def connect_peers(job: Job) -> dict[str, Transport]:
     for name in _PEERS:
         kind = KINDS[name]
         fix = kind.missing()
-        if kind.under_mpirun and not fix and "OMPI_COMM_WORLD_RANK" not in os.environ:
+        if kind.under_mpirun and not fix and internals.MPIRUN.rank not in os.environ:
             fix = "start the ranks with mpirun"
-        if fix := next(filter(None, job.gather(fix)), None):
-            job.say(f"# {name} was skipped: {fix}")
+        if fix := next(filter(None, job.all_gather(fix)), None):
+            job.print(f"# {name} was skipped: {fix}")
         else:
-            # Also under a user's own mpirun, which would otherwise pick shared memory.
+            # Force TCP even under a user's own mpirun, which would pick shared memory.
             os.environ.update(OMPI_MCA_pml="ob1", OMPI_MCA_btl="tcp,self")
             peers[name] = kind.connect(job)
     if not peers:
@@ -57,32 +60,32 @@ def connect_peers(job: Job) -> dict[str, Transport]:
     return peers
 
 
-def sweep(meter: Meter, contenders: Mapping[str, Transport]) -> Iterator[dict[str, Any]]:
-    peers = [name for name in contenders if name != OURS]
-    line = "{:>12}  {:>12}" + "  {:>11}" * (len(contenders) + len(peers)) + "  {:>6}"
-    titles = line.format("size", "count", *contenders, *(f"vs-{x}" for x in peers), "#wrong")
-    units = line.format("(B)", "(elements)", *["(us)"] * len(contenders), *[""] * len(peers), "")
-    meter.job.say(
+def sweep(meter: Meter, compared: Mapping[str, Transport]) -> Iterator[dict[str, Any]]:
+    peers = [name for name in compared if name != OURS]
+    line = "{:>12}  {:>12}" + "  {:>11}" * (len(compared) + len(peers)) + "  {:>6}"
+    titles = line.format("size", "count", *compared, *(f"vs-{x}" for x in peers), "#wrong")
+    units = line.format("(B)", "(elements)", *["(us)"] * len(compared), *[""] * len(peers), "")
+    meter.job.print(
         f"# Median of {ROUNDS} interleaved rounds. vs: the time of {OURS} over the peer's.",
         f"#{titles[1:]}",
         f"#{units[1:]}".rstrip(),
     )
     for case in meter.cases():
         with meter.deadline(case):
-            results = race(meter, case, contenders, meter.options.iters)
+            results = interleave(meter, case, compared, meter.options.iters)
         ratios = {name: results[OURS]["time"] / results[name]["time"] for name in peers}
         counts = [result["wrong"] for result in results.values()]
         numbers = *(result["time"] for result in results.values()), *ratios.values()
         wrong = wrong_cell(None if None in counts else sum(counts))
-        meter.job.say(line.format(case.size, case.count, *(f"{x:.2f}" for x in numbers), wrong))
+        meter.job.print(line.format(case.size, case.count, *(f"{x:.2f}" for x in numbers), wrong))
         yield labels(case) | results | {"ratios": ratios}
 
 
 @contextmanager
-def _own_core(job: Job) -> Iterator[None]:
+def _bound_to_core(job: Job) -> Iterator[None]:
     """Binds a local rank as mpirun would. Open MPI spins, and two ranks on one core would crawl."""
     cores = sorted(os.sched_getaffinity(0))
-    if launch.TIED in os.environ and job.size <= len(cores):
+    if launch.DIE_WITH_PARENT in os.environ and job.size <= len(cores):
         os.sched_setaffinity(0, [cores[job.rank]])
     try:
         yield
@@ -90,31 +93,32 @@ def _own_core(job: Job) -> Iterator[None]:
         os.sched_setaffinity(0, cores)
 
 
-def race(
+def interleave(
     meter: Meter,
     case: Case,
-    contenders: Mapping[str, Transport],
+    compared: Mapping[str, Transport],
     iterations: int | None,
     turns: int = ROUNDS,
 ) -> dict[str, Any]:
-    """Each contender's figures, from the median of its turns."""
-    in_place = meter.options.test == "all_reduce"  # Gloo has no other kind
-    operations = {name: case.operation(x, in_place) for name, x in contenders.items()}
-    iterations = iterations or min(200, max(4, 2**26 // max(1, case.size)))
-    names = list(operations)
+    """Times the transports by turns, and returns the figures of each one's median turn."""
+    in_place = meter.options.test == "all_reduce"  # Gloo's AllReduce is always in place.
+    calls = {name: case.prepare(x, in_place) for name, x in compared.items()}
+    by_size = max(_ITERATIONS_MIN, _TURN_BYTES // max(1, case.size))
+    iterations = iterations or min(ITERATIONS_MAX, by_size)
+    names = list(calls)
     rounds: dict[str, list[float]] = {name: [] for name in names}
     for _ in range(turns):
         for name in names:
             meter.job.communicator.barrier()
-            time.sleep(_SETTLE_SECONDS)
-            with _own_core(meter.job) if name == "open-mpi" else nullcontext():
-                # This also lines the ranks up again.
+            time.sleep(_QUIET_SECONDS)
+            with _bound_to_core(meter.job) if name == "open-mpi" else nullcontext():
+                # Warming up also brings the ranks back in step after the pause.
                 for _ in range(max(meter.options.warmup_iters, 1, iterations // 10)):
-                    operations[name]()
-                rounds[name].append(meter.time(operations[name], iterations).seconds)
+                    calls[name]()
+                rounds[name].append(meter.time(calls[name], iterations).seconds)
         names.append(names.pop(0))
     return {
-        name: figures(case, median(times), meter.check(case, operations[name], in_place))
+        name: figures(case, median(times), meter.check(case, calls[name], in_place))
         | {"rounds": [seconds * 1e6 for seconds in times]}
         for name, times in rounds.items()
     }

@@ -9,7 +9,7 @@ from uccl_bench import units
 from uccl_bench.errors import UsageError
 
 _NO_KERNELS = "is for NCCL's GPU kernels, and uccl-py moves data with the NIC and the CPU"
-# The values that can be honoured, and why no other can.
+# For each flag, the values that can be honoured, and why no other can.
 _LIMITED = {
     "-G": ((0,), "needs a CUDA graph, and uccl-py's calls cannot be captured in one"),
     "-R": ((0, 1), "asks for NCCL's symmetric memory, which uccl-py does not have"),
@@ -30,14 +30,14 @@ def read_bytes(flag: str, text: str) -> int:
 
 
 def read_integer(text: str) -> int:
-    """As C reads one: 0x starts hexadecimal, and 0 octal."""
+    """Reads an integer as strtol does: 0x starts hexadecimal, and 0 octal."""
     return int(text, 8 if re.fullmatch(r"\s*[-+]?0\d+\s*", text) else 0)
 
 
 def spell_out(word: str, flags: Iterable[str]) -> str:
-    """A long flag may be cut to any start that no other has, as with getopt."""
+    """Expands a long flag that was cut to a prefix which no other has, as getopt does."""
     name, equals, value = word.partition("=")
-    name = name.replace("--agg-iters", "--agg_iters")  # as nccl-tests 2.0 has it
+    name = name.replace("--agg-iters", "--agg_iters")  # the spelling of nccl-tests 2.0
     found = [flag for flag in flags if flag.startswith(name)]
     return f"{found[0]}{equals}{value}" if len(found) == 1 and name.startswith("--") else word
 

@@ -9,11 +9,11 @@ from uccl_bench.errors import BenchError, UsageError
 from uccl_bench.payload import Array
 from uccl_bench.sweep.cases import Case
 from uccl_bench.sweep.options import Options
-from uccl_bench.transports.base import Operation, Transport
+from uccl_bench.transports.base import Call, Transport
 
 
 def select_gpu(number: int, null_stream: bool) -> None:
-    """This comes before the ranks meet, because the GPU decides the NIC."""
+    """Makes a GPU current. This precedes the rendezvous, because the GPU decides the NIC."""
     try:
         cupy = importlib.import_module("cupy")
         cupy.cuda.Device(number % cupy.cuda.runtime.getDeviceCount()).use()
@@ -26,7 +26,7 @@ def select_gpu(number: int, null_stream: bool) -> None:
         ) from None
 
 
-def within_cupy(options: Options) -> Options:
+def limit_types(options: Options) -> Options:
     """Takes the types that CuPy lacks out of `-d all`, and refuses one that was named."""
     version = importlib.import_module("cupy").__version__
     lacking = ["bfloat16"] * (int(version.partition(".")[0]) < 14) + ["f8e4m3", "f8e5m2"]
@@ -45,7 +45,7 @@ def within_cupy(options: Options) -> Options:
 
 
 class OnGpu(Case):
-    """Runs another case's operation on GPU buffers. That one still makes and checks the data."""
+    """Runs a host case's call on GPU copies of its buffers. The host makes and checks the data."""
 
     def __init__(self, host: Case) -> None:
         vars(self).update(vars(host))
@@ -58,12 +58,12 @@ class OnGpu(Case):
         for name, array in self._host.buffers.items():
             offset = self.options.unalign * self.dtype.itemsize // array.itemsize
             try:
-                twin = cupy.empty(offset + array.size, array.dtype)[offset:]
+                on_gpu = cupy.empty(offset + array.size, array.dtype)[offset:]
             except MemoryError:
                 raise BenchError(f"size {self.size} does not fit the GPU; lower -e") from None
-            setattr(self._device, name, twin)
+            setattr(self._device, name, on_gpu)
             if array.size:
-                self._pairs.append((array, twin))
+                self._pairs.append((array, on_gpu))
         self._upload()
 
     @property
@@ -71,17 +71,17 @@ class OnGpu(Case):
         return self._device.buffers
 
     def _upload(self) -> None:
-        for array, twin in self._pairs:
-            twin.set(array)
+        for array, on_gpu in self._pairs:
+            on_gpu.set(array)
 
-    def operation(self, transport: Transport, in_place: bool) -> Operation:
-        return self._device.operation(transport, in_place)
+    def prepare(self, transport: Transport, in_place: bool) -> Call:
+        return self._device.prepare(transport, in_place)
 
     def fill(self, seed: int, in_place: bool) -> None:
         self._host.fill(seed, in_place)
         self._upload()
 
     def count_wrong(self, seed: int) -> int:
-        for array, twin in self._pairs:
-            twin.get(out=array)
+        for array, on_gpu in self._pairs:
+            on_gpu.get(out=array)
         return self._host.count_wrong(seed)

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 import uccl_py
+from uccl_bench import internals
 from uccl_bench.errors import UsageError
-from uccl_py._bootstrap.addresses import towards
 
 
 class Job:
-    """A `Team` whose side channel is the communicator itself."""
+    """A `World` whose all-gather runs on the communicator itself."""
 
     def __init__(self, communicator: uccl_py.Communicator, expected_size: int | None) -> None:
         self.communicator = communicator
@@ -26,26 +26,34 @@ class Job:
                 f"{self.size}; leave it out"
             )
         endpoint = communicator.endpoint
-        self.address = endpoint._native.device["address"]
-        if endpoint.wire != "udp":  # whose address may be no IP address
-            own = towards(communicator._place.address, {})
-            self.address = str(own[0].address.ip) if own else socket.gethostname()
+        if endpoint.wire == "udp":
+            self.address = endpoint.stats()["address"]
+        else:  # An RDMA device's address is a GID, which need not be an IP address.
+            self.address = internals.ip_address_of(communicator) or socket.gethostname()
         self.wire = endpoint.wire
-        self.ranks = self.gather(
+        self.ranks = self.all_gather(
             {"host": socket.gethostname(), "pid": os.getpid(), "device": endpoint.device}
         )
 
-    def gather(self, value: Any) -> list[Any]:
-        parts = self.communicator._all_gather_bytes(json.dumps(value).encode())
-        return [json.loads(part) for part in parts]
+    def all_gather(self, value: Any) -> list[Any]:
+        """Gathers the values' lengths and then their bytes, each as a sum of zero-padded arrays."""
+        own = np.frombuffer(json.dumps(value).encode(), np.uint8)
+        lengths = np.zeros(self.size + 1, np.int64)
+        lengths[self.rank + 1] = own.size
+        edges = self.communicator.all_reduce(lengths).cumsum()
+        joined = np.zeros(edges[-1], np.uint8)
+        joined[edges[self.rank] : edges[self.rank + 1]] = own
+        parts = np.split(self.communicator.all_reduce(joined), edges[1:-1])
+        return [json.loads(part.tobytes()) for part in parts]
 
-    def gather_number(self, value: float) -> list[float]:
-        """As `gather`, in one collective rather than two."""
+    def all_gather_number(self, value: float) -> list[float]:
+        """Every rank's number. It takes one collective, where `all_gather` takes two."""
         numbers = np.zeros(self.size)
         numbers[self.rank] = value
         return [float(number) for number in self.communicator.all_reduce(numbers)]
 
-    def say(self, *lines: str) -> None:
+    def print(self, *lines: str) -> None:
+        """Prints on rank 0 only."""
         if self.rank == 0:
             print(*lines, sep="\n", flush=True)
 

@@ -4,8 +4,7 @@ from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-import uccl_py
-from uccl_bench import output
+from uccl_bench import internals, output
 from uccl_bench.errors import FAILED, UsageError
 from uccl_bench.sweep import algorithms, compare, conventions, cuda, memory, standard
 from uccl_bench.sweep.job import Job
@@ -13,16 +12,15 @@ from uccl_bench.sweep.measure import Meter
 from uccl_bench.sweep.options import ITERATIONS, ROOTED, Options
 from uccl_bench.transports import OURS, PEERS
 from uccl_bench.transports.engine import Engine
-from uccl_py._bootstrap import launchers as _launchers
 
 # nccl-tests lets the average fall to this share of NCCL_TESTS_MIN_BW.
-_ENOUGH = 0.9
+_MIN_BW_SHARE = 0.9
 
 
 def run_rank(options: Options, index: int) -> int:
     """Runs one of the ranks of the launcher's task, and returns the exit status."""
-    task, count = _launchers.detect(), options.ranks_per_task
-    place = replace(
+    task, count = internals.detect_job(), options.ranks_per_task
+    own = replace(
         task,
         rank=task.rank * count + index,
         world_size=task.world_size * count,
@@ -30,17 +28,17 @@ def run_rank(options: Options, index: int) -> int:
     )
     if options.device == "cuda":
         first = conventions.read_variable("DEVICE")
-        local = place.rank if place.local_rank is None else place.local_rank
+        local = own.rank if own.local_rank is None else own.local_rank
         cuda.select_gpu(
             local if first is None or first < 0 else int(first) + index, options.null_stream
         )
-        options = cuda.within_cupy(options)
+        options = cuda.limit_types(options)
     topology = str(options.topology) if options.topology else None
     before = memory.in_use(options.device) if options.memory else None
-    with uccl_py.Communicator._from_job(
-        place, options.wire, stagger=options.stagger, topology=topology
+    with internals.communicator_for(
+        own, options.wire, stagger=options.stagger, topology=topology
     ) as communicator:
-        opening = None if before is None else memory.in_use(options.device) - before
+        startup_bytes = None if before is None else memory.in_use(options.device) - before
         job = Job(communicator, options.np and options.np * count)
         if options.test in ROOTED and options.root >= job.size:
             raise UsageError(f"-r {options.root}: the ranks are 0 to {job.size - 1}")
@@ -49,7 +47,7 @@ def run_rank(options: Options, index: int) -> int:
         remarks = [f"# {remark}" for remark in options.remarks]
         if options.register and job.wire != "direct":
             remarks.append(f"# -R has no effect: the {job.wire} wire copies the data")
-        job.say(_describe(options, job), *remarks, "#", *job.describe(), "#")
+        job.print(_describe(options, job), *remarks, "#", *job.describe(), "#")
         meter, engine = Meter(job, options), Engine(job, communicator, options.algorithm)
         if options.algorithm == "all":
             rows = algorithms.sweep(meter)
@@ -62,11 +60,11 @@ def run_rank(options: Options, index: int) -> int:
         complete = False
         try:
             results.extend(rows)
-            if opening is not None:
+            if startup_bytes is not None:
                 names = "initialization", "user_allocated", "collective"
-                amounts = opening, meter.buffer_bytes, meter.grown_bytes
+                amounts = startup_bytes, meter.buffer_bytes, meter.grown_bytes
                 for name, amount in zip(names, amounts, strict=True):
-                    used[name] = round(max(0, *job.gather_number(amount)))
+                    used[name] = round(max(0, *job.all_gather_number(amount)))
             complete = True
         finally:
             summary = _summarise(results)
@@ -77,15 +75,15 @@ def run_rank(options: Options, index: int) -> int:
                 content = facts | {"complete": complete, **summary, "results": results}
                 output.write_json(options.output_file, job.evidence, content)
         wrong, busbw, least = summary["out_of_bounds"], summary["avg_busbw"], options.least_busbw
-        slow = least is not None and busbw < _ENOUGH * least
-        verdict = "" if least is None else " FAILED" if slow else " OK"
-        job.say(
+        slow = least is not None and busbw < _MIN_BW_SHARE * least
+        status = "" if least is None else " FAILED" if slow else " OK"
+        job.print(
             f"# Out of bounds values : {wrong} {'FAILED' if wrong else 'OK'}",
-            f"# Avg bus bandwidth    : {busbw:g}{verdict}",
+            f"# Avg bus bandwidth    : {busbw:g}{status}",
             *([memory.describe(options.device, used)] if used else []),
             "#",
         )
-        communicator.barrier()  # a failed rank's exit must not cut rank 0's output short
+        communicator.barrier()  # A failed rank's exit must not cut rank 0's output short.
     return FAILED if wrong or slow else 0
 
 
@@ -93,7 +91,7 @@ def _describe(options: Options, job: Job) -> str:
     step = f"{options.stepfactor}(factor)"
     if options.stepfactor <= 1:
         step = f"{options.stepbytes}(bytes)"
-    iterations = options.iters or ("by size" if options.races else ITERATIONS)
+    iterations = options.iters or ("by size" if options.interleaves else ITERATIONS)
     return (
         f"# uccl-bench {options.test} nRanks {job.size} minBytes {options.minbytes} "
         f"maxBytes {options.maxbytes} step: {step} warmup iters: {options.warmup_iters} "

@@ -17,19 +17,19 @@ from uccl_bench.sweep.cases import CASES, Case
 from uccl_bench.sweep.cuda import OnGpu
 from uccl_bench.sweep.job import Job
 from uccl_bench.sweep.options import EVERY_ROOT, ROOTED, Options
-from uccl_bench.transports.base import Operation
+from uccl_bench.transports.base import Call
 
 
 class Timing(NamedTuple):
-    """Seconds per operation."""
+    """Seconds for each call."""
 
-    seconds: float  # on the rank, or the mean of the ranks, that -a chooses
+    seconds: float  # the rank's that -a chooses, or the mean
     on_rank_0: float
-    iterations: list[float]  # with -I: each on its slowest rank
+    iterations: list[float]  # with -I, the slowest rank's time in each iteration
 
 
 class Meter:
-    """Every rank makes the same calls, and gets the same answers."""
+    """Times and checks cases. Every rank calls the same methods, and gets the same results."""
 
     def __init__(self, job: Job, options: Options) -> None:
         self.job, self.options = job, options
@@ -37,7 +37,7 @@ class Meter:
         self.buffer_bytes = self.grown_bytes = 0  # for -M
 
     def cases(self) -> Iterator[Case]:
-        """In the order of nccl-tests."""
+        """Yields every case, in the order of nccl-tests."""
         options = self.options
         roots = range(self.job.size) if options.root == EVERY_ROOT else [options.root]
         for kind in itertools.product(
@@ -52,7 +52,7 @@ class Meter:
 
     @contextmanager
     def _holding(self, buffers: list[Array]) -> Iterator[None]:
-        """Does what -R and -M ask for while a case runs."""
+        """While a case runs, registers its buffers for -R, and tracks the memory used for -M."""
         options = self.options
         self.buffer_bytes = max(self.buffer_bytes, sum(buffer.nbytes for buffer in buffers))
         before = memory.in_use(options.device) if options.memory else None
@@ -63,14 +63,14 @@ class Meter:
         if before is not None:
             self.grown_bytes += memory.in_use(options.device) - before
 
-    def time(self, operation: Operation, iterations: int) -> Timing:
+    def time(self, call: Call, iterations: int) -> Timing:
         options, communicator = self.options, self.job.communicator
         total, laps, aggregated = 0.0, [], range(options.agg_iters)
-        # Every operation blocks, so -z decides only how often the ranks also meet.
+        # Every call blocks, so -z decides only how often there is a barrier too.
         for _ in range(iterations):
             start = time.perf_counter()
             for _ in aggregated:
-                operation()
+                call()
                 if options.blocking == 1:
                     communicator.barrier()
             lap = (time.perf_counter() - start) / options.agg_iters
@@ -79,19 +79,19 @@ class Meter:
                 laps.append(lap)
             if options.blocking == 3:
                 communicator.barrier()
-        everyone = self.job.gather_number(total / iterations)
+        everyone = self.job.all_gather_number(total / iterations)
         seconds = (everyone[0], fmean(everyone), min(everyone), max(everyone))[options.average]
         slowest = communicator.all_reduce(np.array(laps), "max").tolist() if laps else []
         return Timing(seconds, everyone[0], slowest)
 
-    def check(self, case: Case, operation: Operation, in_place: bool) -> int | None:
-        """Wrong elements on all ranks, with fresh data for each of the -c rounds."""
+    def check(self, case: Case, call: Call, in_place: bool) -> int | None:
+        """Counts the wrong elements on all ranks, with fresh data for each of the -c rounds."""
         wrong = 0
         for seed in itertools.islice(self._seeds, self.options.check):
             case.fill(seed, in_place)
-            operation()
+            call()
             wrong += case.count_wrong(seed)
-        return round(sum(self.job.gather_number(wrong))) if self.options.check else None
+        return round(sum(self.job.all_gather_number(wrong))) if self.options.check else None
 
     @contextmanager
     def deadline(self, case: Case) -> Iterator[None]:
@@ -109,7 +109,7 @@ class Meter:
 
 
 def figures(case: Case, seconds: float, wrong: int | None) -> dict[str, Any]:
-    """In nccl-tests' units: microseconds, and 10^9 bytes per second."""
+    """A measurement in nccl-tests' units: microseconds, and 10^9 bytes per second."""
     algbw = case.size * case.algbw_factor / seconds / 1e9
     return {"time": seconds * 1e6, "algbw": algbw, "busbw": algbw * case.bus_factor, "wrong": wrong}
 

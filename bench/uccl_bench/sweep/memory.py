@@ -6,7 +6,7 @@ from pathlib import Path
 
 
 def in_use(device: str) -> int:
-    """Bytes of the whole GPU, as nccl-tests counts them, or else this process's resident ones."""
+    """Bytes in use on the whole GPU, as nccl-tests counts them, or resident in this process."""
     if device == "cpu":
         return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
     free, total = importlib.import_module("cupy").cuda.runtime.memGetInfo()

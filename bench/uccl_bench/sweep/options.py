@@ -9,7 +9,7 @@ from uccl_bench import units
 from uccl_bench.errors import BenchError, UsageError
 from uccl_scheduler import ALGORITHMS
 
-# nccl-tests' names, and NumPy's.
+# Maps nccl-tests' name for each type to NumPy's.
 TYPES = {
     **{name: name for name in ("int8", "uint8", "int32", "uint32", "int64", "uint64")},
     "half": "float16",
@@ -77,7 +77,7 @@ class Options:
         if self.compare and (self.test not in _COMPARABLE or self.algorithm == "all"):
             raise UsageError(f"--compare is for {', '.join(_COMPARABLE)}, and one --algo")
         check_algorithm(self.test, self.algorithm, "all")
-        if self.races and (self.cputime or self.timestamps or self.per_iteration):
+        if self.interleaves and (self.cputime or self.timestamps or self.per_iteration):
             raise UsageError(
                 "-C, -S and -I change nccl-tests' table, which --compare and --algo all replace; "
                 "leave out one or the other"
@@ -92,7 +92,7 @@ class Options:
             )
 
     @property
-    def races(self) -> bool:
+    def interleaves(self) -> bool:
         """Whether transports or algorithms take turns."""
         return self.compare or self.algorithm == "all"
 
@@ -118,7 +118,7 @@ class Options:
 
 
 def collective_of(test: str) -> str:
-    """The scheduler's name for one of nccl-tests'."""
+    """The scheduler's name for the collective that a test of nccl-tests runs."""
     return "all_to_all" if test.startswith("alltoall") else test
 
 

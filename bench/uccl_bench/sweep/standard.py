@@ -11,6 +11,7 @@ from uccl_bench.sweep.measure import Meter, figures, labels, wrong_cell
 from uccl_bench.sweep.options import ITERATIONS, Options
 from uccl_bench.transports.engine import Engine
 
+# A row has the case's labels, and then a half each for out of place and in place.
 _LEFT = "{:>12}  {:>12}  {:>8}  {:>6}  {:>6}"
 _HALF = "  {:>10}  {:>7}  {:>7}  {:>6}"
 _PER_ITERATION = "  {:>10}  {:>10}  {:>10}  {:>7}"
@@ -48,13 +49,13 @@ def iteration_statistics(seconds: list[float], skipped: int) -> dict[str, Any]:
 
 
 def _measure(meter: Meter, engine: Engine, case: Case, in_place: bool) -> dict[str, Any]:
-    options, operation = meter.options, case.operation(engine, in_place)
+    options, call = meter.options, case.prepare(engine, in_place)
     # Even with -w 0, nccl-tests runs the operation once before it starts the clock.
     for _ in range(1 + options.warmup_iters):
-        operation()
+        call()
     meter.job.communicator.barrier()
-    timing = meter.time(operation, options.iters or ITERATIONS)
-    half = figures(case, timing.seconds, meter.check(case, operation, in_place))
+    timing = meter.time(call, options.iters or ITERATIONS)
+    half = figures(case, timing.seconds, meter.check(case, call, in_place))
     if options.cputime:
         half["cpu_time"] = timing.on_rank_0 * 1e6
     if options.per_iteration:
@@ -73,7 +74,7 @@ def _cells(half: dict[str, Any]) -> str:
 
 
 def sweep(meter: Meter, engine: Engine) -> Iterator[dict[str, Any]]:
-    meter.job.say(*_header(meter.options))
+    meter.job.print(*_header(meter.options))
     for case in meter.cases():
         row = labels(case)
         line = _LEFT.format(*row.values())
@@ -84,5 +85,5 @@ def sweep(meter: Meter, engine: Engine) -> Iterator[dict[str, Any]]:
         if meter.options.timestamps:
             row["timestamp"] = time.strftime("%Y-%m-%d %H:%M:%S")
             line += f"  {row['timestamp']}"
-        meter.job.say(line)
+        meter.job.print(line)
         yield row

@@ -11,7 +11,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from uccl_bench.transports.base import Team, Transport
+    from uccl_bench.transports.base import Transport, World
 
 OURS = "uccl-py"
 PLUGIN = "uccl-py-plugin"
@@ -44,12 +44,12 @@ def _needs_nccl() -> str | None:
 class Kind:
     """How to get a transport, without importing it."""
 
-    module: str  # in this package; has `connect(team, **options)`
+    module: str  # a module of this package, which has `connect(world, **options)`
     options: Mapping[str, Any] = field(default_factory=dict)
     env: Mapping[str, str] = field(default_factory=dict)
-    missing: Callable[[], str | None] = lambda: None  # what to install first, if anything
+    missing: Callable[[], str | None] = lambda: None  # returns what must be installed first
     under_mpirun: bool = False
-    racks: bool = True  # whether it is told the racks, where a scenario offers them
+    racks: bool = True  # whether its planner is told the racks of a scenario that has them
 
     def preload(self) -> Any:
         """Does the slow part of `connect` that forked ranks can share, and returns the module."""
@@ -58,21 +58,24 @@ class Kind:
             module.preload(**self.options)
         return module
 
-    def connect(self, team: "Team") -> "Transport":
-        transport: Transport = self.preload().connect(team, **self.options)
+    def connect(self, world: "World") -> "Transport":
+        transport: Transport = self.preload().connect(world, **self.options)
         return transport
 
 
+# The engine with one mechanism turned off.
 ABLATIONS = {
     f"{OURS}-no-spraying": Kind("engine", env={"UCCL_PY_PATHS": "1"}),
     f"{OURS}-no-credit": Kind("engine", env={"UCCL_PY_CREDIT": "off"}),
     f"{OURS}-no-window": Kind("engine", env={"UCCL_PY_WINDOW": "off"}),
 }
 NO_STAGGER, NO_RACKS = f"{OURS}-no-stagger", f"{OURS}-no-racks"
+# The engine with simpler plans.
 PLANNERS = {
     NO_STAGGER: Kind("engine", env={"UCCL_PY_STAGGER": "off"}),
     NO_RACKS: Kind("engine", racks=False),
 }
+# Other libraries.
 PEERS = {
     "gloo": Kind("gloo", missing=lambda: _needs_module("torch", "torch")),
     "open-mpi": Kind("mpi", missing=_needs_open_mpi, under_mpirun=True),
@@ -80,7 +83,7 @@ PEERS = {
     "tcp-1": Kind("tcp", {"flows": 1}),
     "tcp-16": Kind("tcp", {"flows": 16}),
 }
-# NCCL's traffic through the plugin: its AllReduce is a ring, unless the name says tree.
+# NCCL's traffic, replayed through the plugin. AllReduce is a ring, unless the name says tree.
 REPLAYS = {
     f"{PLUGIN}{'-tree' * tree}{'-stagger' * stagger}": Kind(
         "nccl", {"ours": True, "tree": tree}, {"UCCL_PY_STAGGER": "on" if stagger else "off"}

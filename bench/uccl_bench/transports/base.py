@@ -1,8 +1,8 @@
 """What a benchmark asks of a transport.
 
-Each method prepares an operation on given buffers, outside the timed part, and returns a call
-that runs it to the end, any number of times. All ranks prepare the same operations in the same
-order, even those with nothing to move.
+Each method prepares a `Call` on given buffers, outside the timed part. Calling that runs it to the
+end, and may be repeated. All ranks prepare the same calls in the same order, even ranks that have
+nothing to move.
 """
 
 import socket
@@ -12,43 +12,42 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from uccl_bench import internals
 from uccl_bench.payload import Array
-from uccl_py import _native
-from uccl_py._bootstrap import ports as _ports
 
-Operation = Callable[[], object]
+Call = Callable[[], object]
 Buffers = Mapping[int, Array]  # bytes, by the rank at the other end
 
-_PIECE_BYTES = 256 * 1024
+_PIECE_BYTES = 256 * 1024  # the unit in which the fallback broadcast is pipelined
 
 
-class Team(Protocol):
-    """The ranks of a job, and a way to talk that is not being measured."""
+class World(Protocol):
+    """This rank's place in its job, and an all-gather that is not being measured."""
 
     rank: int
     size: int
     address: str  # of this rank's host, for peers that listen on TCP
 
-    def gather(self, value: Any) -> list[Any]:
+    def all_gather(self, value: Any) -> list[Any]:
         """Every rank's value, which JSON must be able to hold, in rank order."""
 
 
-def listen(team: Team) -> socket.socket:
-    """On this rank's address, and within UCCL_PY_PORT_RANGE."""
-    return _ports.listen_within(team.address, _ports.port_range(_native.settings([])))
+def listen(world: World) -> socket.socket:
+    """Listens on TCP, at this rank's address and within UCCL_PY_PORT_RANGE."""
+    return internals.listen_within(world.address, internals.port_range(internals.settings([])))
 
 
 class Transport(ABC):
-    def __init__(self, team: Team) -> None:
-        self.team = team
+    def __init__(self, world: World) -> None:
+        self.world = world
 
     @abstractmethod
-    def exchange(self, sends: Buffers, receives: Buffers) -> Operation:
+    def exchange(self, sends: Buffers, receives: Buffers) -> Call:
         """Sends and receives all of these at once."""
 
-    def all_to_all(self, source: Array, target: Array) -> Operation:
+    def all_to_all(self, source: Array, target: Array) -> Call:
         """Part r of `source` goes to rank r, and part r of `target` comes from it."""
-        rank, size = self.team.rank, self.team.size
+        rank, size = self.world.rank, self.world.size
         outgoing, incoming = np.split(source, size), np.split(target, size)
         shifts = range(1, size)
         exchange = self.exchange(
@@ -62,32 +61,32 @@ class Transport(ABC):
 
         return run
 
-    def all_reduce(self, array: Array) -> Operation:
+    def all_reduce(self, array: Array) -> Call:
         """Sums in place. For a transport with no collective of its own, this is a plain ring."""
-        rank, size = self.team.rank, self.team.size
+        rank, size = self.world.rank, self.world.size
         parts = np.array_split(array, size)
         scratch = np.ones_like(parts[0])
         steps = []
         for step in range(2 * (size - 1)):
-            sent, due = parts[(rank - step) % size], parts[(rank - step - 1) % size]
-            landing = scratch[: due.size] if step < size - 1 else due
+            outgoing, incoming = parts[(rank - step) % size], parts[(rank - step - 1) % size]
+            target = scratch[: incoming.size] if step < size - 1 else incoming
             exchange = self.exchange(
-                {(rank + 1) % size: sent.view(np.uint8)},
-                {(rank - 1) % size: landing.view(np.uint8)},
+                {(rank + 1) % size: outgoing.view(np.uint8)},
+                {(rank - 1) % size: target.view(np.uint8)},
             )
-            steps.append((exchange, landing, due))
+            steps.append((exchange, target, incoming))
 
         def run() -> None:
-            for exchange, landing, due in steps:
+            for exchange, target, incoming in steps:
                 exchange()
-                if landing is not due:
-                    due += landing
+                if target is not incoming:
+                    incoming += target
 
         return run
 
-    def broadcast(self, array: Array) -> Operation:
-        """Bytes from rank 0. For a transport with no collective of its own, a pipelined chain."""
-        rank, size = self.team.rank, self.team.size
+    def broadcast(self, array: Array) -> Call:
+        """Sends rank 0's bytes to all. A transport with no collective gets this pipelined chain."""
+        rank, size = self.world.rank, self.world.size
         pieces = np.array_split(array, max(1, array.size // _PIECE_BYTES))
         steps = [
             self.exchange(

@@ -6,7 +6,7 @@ from typing import Any
 
 import uccl_py
 from uccl_bench.payload import Array
-from uccl_bench.transports.base import Buffers, Operation, Team, Transport
+from uccl_bench.transports.base import Buffers, Call, Transport, World
 
 _COUNTERS = (
     "chunks_sent",
@@ -23,19 +23,19 @@ _COUNTERS = (
 class Engine(Transport):
     def __init__(
         self,
-        team: Team,
+        world: World,
         communicator: uccl_py.Communicator,
         algorithm: str = "auto",
         priority: str = "normal",
     ) -> None:
-        super().__init__(team)
+        super().__init__(world)
         self.communicator = communicator
         self.algorithm = algorithm
         self._priority = priority
         self._outgoing: dict[int, uccl_py.Flow] = {}
         self._incoming: dict[int, uccl_py.Flow] = {}
 
-    def exchange(self, sends: Buffers, receives: Buffers) -> Operation:
+    def exchange(self, sends: Buffers, receives: Buffers) -> Call:
         self._open(sends, receives)
         calls = [partial(self._incoming[peer].irecv, data) for peer, data in receives.items()]
         calls += [partial(self._outgoing[peer].isend, data) for peer, data in sends.items()]
@@ -46,20 +46,20 @@ class Engine(Transport):
 
         return run
 
-    def collective(self, name: str, *arguments: Any, **options: Any) -> Operation:
-        """A call of the communicator, by its name."""
+    def collective(self, name: str, *arguments: Any, **options: Any) -> Call:
+        """Prepares a call of the communicator's method of this name."""
         method = getattr(self.communicator, name)
         return partial(
             method, *arguments, algorithm=self.algorithm, priority=self._priority, **options
         )
 
-    def all_reduce(self, array: Array, op: str = "sum", out: Array | None = None) -> Operation:
+    def all_reduce(self, array: Array, op: str = "sum", out: Array | None = None) -> Call:
         return self.collective("all_reduce", array, op, out)
 
-    def all_to_all(self, source: Array, target: Array) -> Operation:
+    def all_to_all(self, source: Array, target: Array) -> Call:
         return self.collective("all_to_all", source, target)
 
-    def broadcast(self, array: Array) -> Operation:
+    def broadcast(self, array: Array) -> Call:
         return self.collective("broadcast", array)
 
     def counters(self) -> dict[str, int]:
@@ -72,14 +72,16 @@ class Engine(Transport):
     def _open(self, sends: Buffers, receives: Buffers) -> None:
         endpoint = self.communicator.endpoint
         listeners = {peer: endpoint.listen() for peer in receives if peer not in self._incoming}
-        handles = self.team.gather({str(peer): x.handle.hex() for peer, x in listeners.items()})
+        handles = self.world.all_gather(
+            {str(peer): x.handle.hex() for peer, x in listeners.items()}
+        )
         for peer in sends.keys() - self._outgoing.keys():
-            handle = bytes.fromhex(handles[peer][str(self.team.rank)])
+            handle = bytes.fromhex(handles[peer][str(self.world.rank)])
             self._outgoing[peer] = endpoint.connect(handle)
         for peer, listener in listeners.items():
             with listener:
                 self._incoming[peer] = listener.accept()
 
 
-def connect(team: Team) -> Transport:
-    return Engine(team, uccl_py.Communicator.from_env())
+def connect(world: World) -> Transport:
+    return Engine(world, uccl_py.Communicator.from_env())

@@ -5,26 +5,26 @@ from functools import partial
 from mpi4py import MPI
 
 from uccl_bench.payload import Array
-from uccl_bench.transports.base import Buffers, Operation, Team, Transport
+from uccl_bench.transports.base import Buffers, Call, Transport, World
 
 _WORLD = MPI.COMM_WORLD
 
 
 class Mpi(Transport):
-    def exchange(self, sends: Buffers, receives: Buffers) -> Operation:
+    def exchange(self, sends: Buffers, receives: Buffers) -> Call:
         calls = [partial(_WORLD.Irecv, data, peer) for peer, data in receives.items()]
         calls += [partial(_WORLD.Isend, data, peer) for peer, data in sends.items()]
         return lambda: MPI.Request.Waitall([call() for call in calls])
 
-    def all_to_all(self, source: Array, target: Array) -> Operation:
+    def all_to_all(self, source: Array, target: Array) -> Call:
         return partial(_WORLD.Alltoall, source, target)
 
-    def all_reduce(self, array: Array) -> Operation:
+    def all_reduce(self, array: Array) -> Call:
         return partial(_WORLD.Allreduce, MPI.IN_PLACE, array)
 
-    def broadcast(self, array: Array) -> Operation:
+    def broadcast(self, array: Array) -> Call:
         return partial(_WORLD.Bcast, array)
 
 
-def connect(team: Team) -> Transport:
-    return Mpi(team)
+def connect(world: World) -> Transport:
+    return Mpi(world)

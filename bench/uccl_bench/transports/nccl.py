@@ -1,4 +1,4 @@
-"""NCCL's traffic, replayed by the plugin driver through this plugin or NCCL's Socket transport."""
+"""NCCL's traffic, replayed by the proxy emulator through this plugin or NCCL's Socket transport."""
 
 from functools import cache, partial
 
@@ -6,26 +6,26 @@ from uccl_bench.nccl.proxy_emulator import plans
 from uccl_bench.nccl.proxy_emulator.communicator import Communicator
 from uccl_bench.nccl.proxy_emulator.library import Library
 from uccl_bench.payload import Array
-from uccl_bench.transports.base import Buffers, Operation, Team, Transport
+from uccl_bench.transports.base import Buffers, Call, Transport, World
 
-# NCCL's proxy thread spins on a core of its own, which ranks that share a machine do not have.
+# NCCL's proxy thread spins on a core of its own, but these ranks share cores, so it sleeps.
 _NAP_SECONDS = 0.0002
-_TIMEOUT_SECONDS = 3600.0  # the lab notices a stall sooner
+_TIMEOUT_SECONDS = 3600.0  # The lab notices a stall sooner.
 
 
 class Replayed(Transport):
-    def __init__(self, team: Team, communicator: Communicator, tree: bool) -> None:
-        super().__init__(team)
+    def __init__(self, world: World, communicator: Communicator, tree: bool) -> None:
+        super().__init__(world)
         self._communicator = communicator
         self._tree = tree
 
-    def exchange(self, sends: Buffers, receives: Buffers) -> Operation:
+    def exchange(self, sends: Buffers, receives: Buffers) -> Call:
         messages = [*sends.items()], [*receives.items()]
-        plan = plans.exchange(self._communicator, self.team.size, *messages)
+        plan = plans.exchange(self._communicator, self.world.size, *messages)
         return partial(plan.run, _NAP_SECONDS)
 
-    def all_reduce(self, array: Array) -> Operation:
-        plan = plans.all_reduce(self._communicator, self.team.size, array, tree=self._tree)
+    def all_reduce(self, array: Array) -> Call:
+        plan = plans.all_reduce(self._communicator, self.world.size, array, tree=self._tree)
         return partial(plan.run, _NAP_SECONDS)
 
 
@@ -38,7 +38,7 @@ def preload(ours: bool, tree: bool = False) -> Library:
     return Library(str(uccl_py.plugin_path()))
 
 
-def connect(team: Team, ours: bool, tree: bool = False) -> Transport:
+def connect(world: World, ours: bool, tree: bool = False) -> Transport:
     table = preload(ours=ours, tree=tree).table
-    communicator = Communicator(table, team.rank, team.gather, timeout=_TIMEOUT_SECONDS)
-    return Replayed(team, communicator, tree)
+    communicator = Communicator(table, world.rank, world.all_gather, timeout=_TIMEOUT_SECONDS)
+    return Replayed(world, communicator, tree)

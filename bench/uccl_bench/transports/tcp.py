@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
-from uccl_bench.transports.base import Buffers, Operation, Team, Transport, listen
+from uccl_bench.transports.base import Buffers, Call, Transport, World, listen
 
 _BLOCK_BYTES = 64 * 1024
 _HEADER = struct.Struct("=QQ")  # the number of the exchange, and the block's offset
@@ -20,14 +20,14 @@ _HEADER = struct.Struct("=QQ")  # the number of the exchange, and the block's of
 @dataclass
 class _Message:
     data: memoryview
-    number: int
+    number: int  # of the exchange
     block_bytes: int
     progress: int = 0  # bytes handed to a connection, or received
 
 
 class Tcp(Transport):
-    def __init__(self, team: Team, flows: int) -> None:
-        super().__init__(team)
+    def __init__(self, world: World, flows: int) -> None:
+        super().__init__(world)
         self._flows = flows
         self._number = 0
         self._outgoing: dict[int, list[socket.socket]] = {}
@@ -35,7 +35,7 @@ class Tcp(Transport):
         # A header can be read before its exchange begins, if its connection ran ahead.
         self._headers: dict[socket.socket, bytes] = {}
 
-    def exchange(self, sends: Buffers, receives: Buffers) -> Operation:
+    def exchange(self, sends: Buffers, receives: Buffers) -> Call:
         self._open(sends, receives)
         return lambda: self._run(sends, receives)
 
@@ -45,18 +45,20 @@ class Tcp(Transport):
         senders: set[int] = set()
         arriving = []
         with select.epoll() as poll:
-            for buffers, links in ((receives, self._incoming), (sends, self._outgoing)):
+            for buffers, streams in ((receives, self._incoming), (sends, self._outgoing)):
                 for peer, data in buffers.items():
                     block_bytes = _BLOCK_BYTES if self._flows > 1 else data.size
                     message = _Message(data.data, self._number, block_bytes)
-                    for link in links[peer]:
+                    for stream in streams[peer]:
                         if buffers is sends:
-                            tasks[link.fileno()] = _send(link, message)
-                            senders.add(link.fileno())
+                            tasks[stream.fileno()] = _send(stream, message)
+                            senders.add(stream.fileno())
                         else:
-                            tasks[link.fileno()] = self._receive(link, message)
+                            tasks[stream.fileno()] = self._receive(stream, message)
                             arriving.append(message)
-                        poll.register(link, select.EPOLLOUT if buffers is sends else select.EPOLLIN)
+                        poll.register(
+                            stream, select.EPOLLOUT if buffers is sends else select.EPOLLIN
+                        )
             while senders or arriving:
                 if arriving and arriving[-1].progress == len(arriving[-1].data):
                     arriving.pop()
@@ -68,45 +70,49 @@ class Tcp(Transport):
                         poll.unregister(descriptor)
                         senders.discard(descriptor)
 
-    def _receive(self, link: socket.socket, message: _Message) -> Iterator[None]:
+    def _receive(self, stream: socket.socket, message: _Message) -> Iterator[None]:
         """Does one read each time the connection is readable."""
         while message.progress < len(message.data):
-            while missing := _HEADER.size - len(self._headers[link]):
-                self._headers[link] += (part := link.recv(missing))
+            while missing := _HEADER.size - len(self._headers[stream]):
+                self._headers[stream] += (part := stream.recv(missing))
                 _check_open(len(part))
                 if len(part) < missing:
                     yield
-            number, offset = _HEADER.unpack(self._headers[link])
+            number, offset = _HEADER.unpack(self._headers[stream])
             if number != message.number:
                 return
-            self._headers[link] = b""
+            self._headers[stream] = b""
             block = message.data[offset : offset + message.block_bytes]
             while block:
                 with suppress(BlockingIOError):
-                    count = _check_open(link.recv_into(block, 0, socket.MSG_DONTWAIT))
+                    count = _check_open(stream.recv_into(block, 0, socket.MSG_DONTWAIT))
                     message.progress += count
                     block = block[count:]
                 yield
 
     def _open(self, sends: Buffers, receives: Buffers) -> None:
         new = receives.keys() - self._incoming.keys()
-        listeners = {peer: listen(self.team) for peer in new}
-        doors = self.team.gather({str(peer): x.getsockname()[:2] for peer, x in listeners.items()})
+        listeners = {peer: listen(self.world) for peer in new}
+        addresses = self.world.all_gather(
+            {str(peer): x.getsockname()[:2] for peer, x in listeners.items()}
+        )
         for peer in sends.keys() - self._outgoing.keys():
-            address, port = doors[peer][str(self.team.rank)]
-            links = [socket.create_connection((address, port)) for _ in range(self._flows)]
-            for link in links:
-                link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                if self._flows > 1:  # else a slow connection would hoard blocks
-                    link.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _BLOCK_BYTES // 2)
-            self._outgoing[peer] = links
+            address, port = addresses[peer][str(self.world.rank)]
+            streams = [socket.create_connection((address, port)) for _ in range(self._flows)]
+            for stream in streams:
+                stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                if self._flows > 1:  # Otherwise a slow connection would queue many blocks.
+                    stream.setsockopt(
+                        socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _BLOCK_BYTES // 2
+                    )
+            self._outgoing[peer] = streams
         for peer, listener in listeners.items():
             with listener:
                 self._incoming[peer] = [listener.accept()[0] for _ in range(self._flows)]
             self._headers |= dict.fromkeys(self._incoming[peer], b"")
 
 
-def _send(link: socket.socket, message: _Message) -> Iterator[None]:
+def _send(stream: socket.socket, message: _Message) -> Iterator[None]:
     """Does one write each time the connection is writable."""
     while (offset := message.progress) < len(message.data):
         header = _HEADER.pack(message.number, offset)
@@ -114,7 +120,7 @@ def _send(link: socket.socket, message: _Message) -> Iterator[None]:
         message.progress += len(block)
         while block:
             with suppress(BlockingIOError):
-                count = link.sendmsg([header, block], [], socket.MSG_DONTWAIT)
+                count = stream.sendmsg([header, block], [], socket.MSG_DONTWAIT)
                 header, block = header[count:], block[max(0, count - len(header)) :]
             if block or message.progress < len(message.data):
                 yield
@@ -126,5 +132,5 @@ def _check_open(count: int) -> int:
     return count
 
 
-def connect(team: Team, flows: int) -> Transport:
-    return Tcp(team, flows)
+def connect(world: World, flows: int) -> Transport:
+    return Tcp(world, flows)

@@ -1,4 +1,4 @@
-"""Starts the ranks of a lab run on their hosts, and gives them orders."""
+"""Starts the ranks of a lab run on their hosts, and calls their methods from the coordinator."""
 
 import os
 import shlex
@@ -10,35 +10,39 @@ from functools import partial
 from multiprocessing.connection import Connection, wait
 from typing import Any
 
-from uccl_bench import launch, transports
+from uccl_bench import internals, launch, transports
 from uccl_bench.errors import BenchError
 from uccl_bench.lab import fabric, sandbox
 from uccl_bench.lab.rank import CONTROL, Rank
 from uccl_bench.lab.sandbox import SCRATCH
 
-_PORT = 29500
 _LOG = SCRATCH / "log"
+_LOG_TAIL_CHARACTERS = 400
 
 
 class RunFailed(BenchError):
-    """The transport failed, which is a result; the lab itself is in order."""
+    """The transport failed. That is a result to report, and no fault of the lab."""
 
 
 def environment(rank: int, hosts: list[int]) -> dict[str, str]:
-    """What tells a process on a host of the lab which rank it is."""
-    shared = launch.job_environment(fabric.host_address(hosts[0]), _PORT, fabric.INTERFACE)
+    """The variables that make a process in the lab this rank, given the host of each rank."""
+    shared = launch.job_environment(
+        fabric.host_address(hosts[0]), internals.DEFAULT_PORT, fabric.INTERFACE
+    )
     shared |= {"UCCL_PY_WIRE": "udp", "UCCL_BENCH_LAB": "1"}
     return shared | launch.rank_environment(rank, hosts)
 
 
-class Crew:
-    def __init__(self, transport: str, hosts: list[int], patience: float) -> None:
+class Ranks:
+    """The coordinator's side of the `Rank` processes of one run."""
+
+    def __init__(self, transport: str, hosts: list[int], timeout: float) -> None:
         self._kind = transports.KINDS[transport]
-        # Peers chatter, so their output is kept for when they fail.
+        # Other libraries print a lot, so their output goes to a log that is shown if they fail.
         self._quiet = transport in transports.PEERS
         self._hosts = hosts
-        self._patience = patience
-        self._links: list[Connection] = []
+        self._timeout = timeout
+        self._connections: list[Connection] = []
         self._mpirun: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -50,49 +54,52 @@ class Crew:
                 self._start_mpirun()
             else:
                 for rank in range(len(self._hosts)):
-                    sandbox.fork(partial(self._become, rank))
-            links: dict[int, Connection] = {}
-            deadline = time.monotonic() + self._patience
-            while len(links) < len(self._hosts):
+                    sandbox.fork(partial(self._serve_as, rank))
+            connections: dict[int, Connection] = {}
+            deadline = time.monotonic() + self._timeout
+            while len(connections) < len(self._hosts):
                 if wait([listener], 0.1):
-                    link = Connection(listener.accept()[0].detach())
-                    links[link.recv()] = link
+                    connection = Connection(listener.accept()[0].detach())
+                    connections[connection.recv()] = connection
                 elif time.monotonic() > deadline or (self._mpirun and self._mpirun.poll()):
-                    raise RunFailed(f"its ranks did not start{_last_words()}")
-        self._links = [links[rank] for rank in sorted(links)]
+                    raise RunFailed(f"its ranks did not start{_log_tail()}")
+        self._connections = [connections[rank] for rank in sorted(connections)]
 
-    def ask(
+    def call(
         self, method: str, *arguments: object, tick: Callable[[], float] | None = None
     ) -> list[Any]:
-        """Has every rank call `method`. `tick` runs meanwhile, and says when to run it next."""
-        deadline = time.monotonic() + self._patience
-        for link in self._links:
-            link.send((method, arguments))
-        answers: dict[str, dict[int, Any]] = {"result": {}, "gather": {}}
-        while len(answers["result"]) < len(self._links):
+        """Calls `method` on every rank, serves their all-gathers, and returns their results.
+
+        `tick` replaces the timeout: it runs repeatedly, and returns the seconds until it is due.
+        """
+        deadline = time.monotonic() + self._timeout
+        for connection in self._connections:
+            connection.send((method, arguments))
+        replies: dict[str, dict[int, Any]] = {"result": {}, "gather": {}}
+        while len(replies["result"]) < len(self._connections):
             if tick is None and time.monotonic() > deadline:
                 step = method.replace("_", " ")
-                raise RunFailed(f"it did not {step} within {self._patience:.0f} s")
-            for ready in wait(self._links, max(0.0, tick()) if tick else 1.0):
-                rank = self._links.index(ready)  # type: ignore[arg-type]
+                raise RunFailed(f"it did not {step} within {self._timeout:.0f} s")
+            for ready in wait(self._connections, max(0.0, tick()) if tick else 1.0):
+                rank = self._connections.index(ready)  # type: ignore[arg-type]
                 kind, value = self._receive(rank)
-                answers[kind][rank] = value
-            if len(answers["gather"]) == len(self._links):
-                values = [answers["gather"].pop(rank) for rank in range(len(self._links))]
-                for link in self._links:
-                    link.send(values)
-        return [value for _, value in sorted(answers["result"].items())]
+                replies[kind][rank] = value
+            if len(replies["gather"]) == len(self._connections):
+                values = [replies["gather"].pop(rank) for rank in range(len(self._connections))]
+                for connection in self._connections:
+                    connection.send(values)
+        return [value for _, value in sorted(replies["result"].items())]
 
     def _receive(self, rank: int) -> tuple[str, Any]:
         try:
-            kind, value = self._links[rank].recv()
+            kind, value = self._connections[rank].recv()
         except (EOFError, ConnectionError):
-            raise RunFailed(f"rank {rank} died{_last_words()}") from None
+            raise RunFailed(f"rank {rank} died{_log_tail()}") from None
         if kind == "error":
             raise RunFailed(f"rank {rank}: {value.splitlines()[0]}")
         return kind, value
 
-    def _become(self, rank: int) -> None:
+    def _serve_as(self, rank: int) -> None:
         fabric.move_to_host(self._hosts[rank])
         os.environ.update(environment(rank, self._hosts) | dict(self._kind.env))
         if self._quiet:
@@ -102,6 +109,7 @@ class Crew:
         Rank(rank).serve()
 
     def _start_mpirun(self) -> None:
+        # mpirun reaches each host through this script in place of ssh.
         agent = SCRATCH / "remote-shell"
         net, uts = (fabric.namespace("$host", kind) for kind in ("net", "uts"))
         agent.write_text(
@@ -117,7 +125,7 @@ class Crew:
             "plm_rsh_agent": str(agent),
             "plm_rsh_no_tree_spawn": "1",
             "routed": "direct",
-            "mpi_yield_when_idle": "1",  # each host believes it has the cores to itself
+            "mpi_yield_when_idle": "1",  # Each host believes that it has the cores to itself.
         }
         for name, value in settings.items():
             command += ["--mca", name, value]
@@ -132,6 +140,6 @@ class Crew:
             )
 
 
-def _last_words() -> str:
+def _log_tail() -> str:
     words = [word for word in _LOG.read_text(errors="replace").split() if word.strip("-")]
-    return f": {' '.join(words)[-400:]}" if words else ""
+    return f": {' '.join(words)[-_LOG_TAIL_CHARACTERS:]}" if words else ""

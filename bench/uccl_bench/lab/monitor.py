@@ -1,12 +1,12 @@
-"""Watches a run from outside its ranks: what has arrived, and what the switches did."""
+"""Samples a run from outside its ranks: what has arrived, and what the switches did."""
 
 import time
 
 from uccl_bench.lab import rank
-from uccl_bench.lab.crew import RunFailed
 from uccl_bench.lab.fabric import Fabric
 from uccl_bench.lab.faults import Faults
 from uccl_bench.lab.ports import Ports, Reading
+from uccl_bench.lab.ranks import RunFailed
 from uccl_bench.results.model import Timeline
 from uccl_bench.results.progress import Progress
 from uccl_bench.scenario import traffic
@@ -14,11 +14,15 @@ from uccl_bench.scenario.model import Scenario
 
 _SAMPLE_SECONDS = 0.005
 _PORT_SAMPLE_SECONDS = 0.02
-_SAMPLES_PER_E_FOLD = 500  # a long run is sampled ever more thinly, which bounds memory
+# The interval between samples grows to this fraction of the time so far, which bounds their memory.
+_INTERVAL_DIVISOR = 500
+_STALL_CHECK_SECONDS = 1
+# Links that together carry less than a link's rate over this carry only probes, and no progress.
+_IDLE_RATE_DIVISOR = 200
 
 
 class _Frontier:
-    """How much of one transfer has arrived in order: payload is never 0, and the buffer was."""
+    """Finds how much of a transfer has arrived in order. The buffer starts zeroed; no data is 0."""
 
     def __init__(self, memory: memoryview, stride: int) -> None:
         self._memory = memory
@@ -26,31 +30,30 @@ class _Frontier:
         self._position = 0
 
     def advance(self) -> int:
-        memory, stride, position, end = (
-            self._memory,
-            self._stride,
-            self._position,
-            len(self._memory),
-        )
+        memory, stride, position = self._memory, self._stride, self._position
+        end = len(memory)
         while position + stride < end and memory[position + stride]:
             position += stride
         self._position = end if position + stride >= end and memory[-1] else position
         return self._position
 
 
-class Watch:
-    def __init__(self, scenario: Scenario, fabric: Fabric, faults: Faults, patience: float) -> None:
+class Monitor:
+    def __init__(self, scenario: Scenario, fabric: Fabric, faults: Faults, timeout: float) -> None:
         self._scenario, self._fabric, self._faults = scenario, fabric, faults
-        self._patience = patience
+        self._timeout = timeout
         self._ports = Ports(fabric.leaves + fabric.spines)
         self._transfers = traffic.transfers(scenario)
         self._frontiers: list[_Frontier] = []
-        # These plans choose their own neighbours, so there the host's link shows the progress.
+        # These collectives choose their own neighbours, so their progress is read from the counters
+        # of each host's link, and not from its buffers.
         self._by_link = scenario.workload.pattern in ("allreduce", "broadcast")
         if not self._by_link:
-            boxes = {r: rank.inbox(scenario, r) for r in {t.receiver for t in self._transfers}}
+            buffers = {
+                r: rank.receive_buffer(scenario, r) for r in {t.receiver for t in self._transfers}
+            }
             for sender, receiver, size in self._transfers:
-                memory, starts = boxes[receiver]
+                memory, starts = buffers[receiver]
                 part = memory[starts[sender] :][:size].data
                 self._frontiers.append(_Frontier(part, scenario.topology.mtu // 2))
         self._samples: list[tuple[float, list[int]]] = []
@@ -69,11 +72,11 @@ class Watch:
         now = time.monotonic() - self._start
         self._faults.advance(now)
         if now >= self._due:
-            interval = max(_SAMPLE_SECONDS, now / _SAMPLES_PER_E_FOLD)
+            interval = max(_SAMPLE_SECONDS, now / _INTERVAL_DIVISOR)
             self._due = now + interval
             self.sample(ports=self._by_link or now - self._readings[-1][0] >= _PORT_SAMPLE_SECONDS)
-            if now >= self._checked_at + 1:
-                self._check_alive(now)
+            if now >= self._checked_at + _STALL_CHECK_SECONDS:
+                self._check_stall(now)
         return min(self._due, self._faults.next_time or self._due) - now
 
     def sample(self, *, ports: bool = True) -> None:
@@ -96,11 +99,13 @@ class Watch:
                 size = self._transfers[index].size
                 if ends and now >= ends[self._transfers[index].receiver]:
                     arrived[index] = size
-                elif total - counted[index] >= self._scenario.topology.mtu // 2:  # not just probes
+                elif (
+                    total - counted[index] >= self._scenario.topology.mtu // 2
+                ):  # Less is only probes.
                     arrived[index] = min(size - 1, arrived[index] + total - counted[index])
                 counted[index] = total
             samples.append((now, arrived.copy()))
-        # A link carries headers and repeats too, so its count can reach the size early.
+        # A link carries headers and resent packets too, so its count can reach the size early.
         return Progress(samples, [transfer.size for transfer in self._transfers], exact=False)
 
     def timeline(self) -> Timeline:
@@ -120,14 +125,14 @@ class Watch:
     def _received(self, reading: Reading) -> list[int]:
         return [reading.bytes_towards(self._fabric.hosts[t.receiver]) for t in self._transfers]
 
-    def _check_alive(self, now: float) -> None:
+    def _check_stall(self, now: float) -> None:
         if self._by_link:
             moved = sum(self._received(self._readings[-1][1]))
-            enough = self._scenario.topology.payload_rate / 200  # more than probes add up to
+            enough = self._scenario.topology.payload_rate / _IDLE_RATE_DIVISOR
         else:
             moved, enough = sum(self._samples[-1][1]), 1
         if moved - self._moved >= enough or self._faults.next_time is not None:
             self._moved_at = now
         self._moved, self._checked_at = moved, now
-        if now - self._moved_at >= self._patience:
-            raise RunFailed(f"nothing arrived for {self._patience:g} s")
+        if now - self._moved_at >= self._timeout:
+            raise RunFailed(f"nothing arrived for {self._timeout:g} s")
