@@ -10,6 +10,7 @@ from cext.core.packet cimport Address
 cdef enum:
     DEVICES_MAX = 64
     FILTER_BYTES = 2048
+    MEMLOCK_SHARES = 4              # several engines, and NCCL, may share the memlock limit
 
 cdef struct WireOptions:
     # The settings that choose and shape a device; docs/settings.md describes them.
@@ -133,3 +134,11 @@ cdef extern void address_format(const Address* address, char* text) noexcept nog
 cdef extern bint sysfs_read(char* text, size_t size, const char* form, ...) noexcept nogil
 # Sets device.pci_path from a sysfs "device" link.
 cdef extern void device_locate(Device* device, const char* link) noexcept nogil
+# How many bytes this process may register: UINT64_MAX if no limit applies, and 0 in a build without
+# verbs.
+cdef extern uint64_t verbs_memlock_limit() noexcept nogil
+
+
+cdef inline uint64_t memlock_budget() noexcept nogil:
+    # The most bytes that one wire's buffers, or one array registered for a call, may lock.
+    return verbs_memlock_limit() // MEMLOCK_SHARES

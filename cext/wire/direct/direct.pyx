@@ -21,14 +21,15 @@ from cext.wire.direct.direct_memory cimport (
 from cext.wire.direct.direct_orders cimport orders_destroy_ends
 from cext.wire.direct.direct_receives cimport receives_create, receives_fill
 from cext.wire.direct.direct_state cimport SLOTS_MAX, Direct, completions_max, slot_memory_bytes
-from cext.wire.interface cimport Device, Wire, WireOptions, address_format
+from cext.wire.interface cimport (
+    Device, Wire, WireOptions, address_format, memlock_budget, verbs_memlock_limit)
 from cext.wire.profiles cimport (
     DIRECT_BURST, DIRECT_CHUNK_BYTES, DIRECT_PIPE_CHUNKS, DIRECT_PIPE_DEPTH,
     DIRECT_PIPES_INFINIBAND, DIRECT_PIPES_PER_PEER, DIRECT_STALL_NS)
 from cext.wire.ud.ud_keeper cimport keeper_stop
 from cext.wire.ud.ud_packets cimport packets_drain
-from cext.wire.ud.ud_state cimport MEMLOCK_SHARE, Ud, ud_describe_link, ud_destroy, ud_start
-from cext.wire.verbs.verbs cimport ACCESS_RELAXED_ORDERING, verbs_fault, verbs_memlock_limit
+from cext.wire.ud.ud_state cimport Ud, ud_describe_link, ud_destroy, ud_start
+from cext.wire.verbs.verbs cimport ACCESS_RELAXED_ORDERING, verbs_fault
 from cext.wire.verbs.verbs_devices cimport verbs_devices
 from cext.wire.verbs.verbs_port cimport (
     Port, port_allocate, port_close, port_free, port_is_mlx5, port_open)
@@ -171,7 +172,7 @@ cdef int choose_ordering(Direct* direct, const WireOptions* options, Fault* faul
 cdef int start(
     Direct* direct, const Device* device, const WireOptions* options, Fault* fault,
 ) noexcept nogil:
-    cdef uint64_t bytes_max = verbs_memlock_limit() // MEMLOCK_SHARE
+    cdef uint64_t bytes_max = memlock_budget()
     direct.ud.only_control = True
     if ud_start(&direct.ud, device, options, bytes_max // 4, fault) != OK:
         return fault.code

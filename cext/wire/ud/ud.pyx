@@ -12,7 +12,7 @@ from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 from cext.base.log cimport LOG_WARN, log_write
 from cext.core.api cimport Config
 from cext.core.packet cimport FIRST_PIPE_PATH, PATHS_MAX, WIRE_UD, address_is_ipv4
-from cext.wire.interface cimport Device, Wire, WireOptions, address_format
+from cext.wire.interface cimport Device, Wire, WireOptions, address_format, memlock_budget
 from cext.wire.profiles cimport UD_JITTER_NS, UD_PATHS, UD_REFILL_NS
 from cext.wire.sockets cimport (
     EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLLIN, epoll_create1, epoll_ctl, epoll_event)
@@ -21,8 +21,8 @@ from cext.wire.ud.ud_packets cimport (
     packets_arm, packets_drain, packets_receive, packets_start, packets_transmit)
 from cext.wire.ud.ud_routes cimport routes_destroy
 from cext.wire.ud.ud_state cimport (
-    BATCH, CHORE_RESTART, MEMLOCK_SHARE, RECEIVE_SLOTS_MAX, SEND_SLOTS_MAX, Ud, buffer_bytes)
-from cext.wire.verbs.verbs cimport verbs_fault, verbs_memlock_limit
+    BATCH, CHORE_RESTART, RECEIVE_SLOTS_MAX, SEND_SLOTS_MAX, Ud, buffer_bytes)
+from cext.wire.verbs.verbs cimport verbs_fault
 from cext.wire.verbs.verbs_devices cimport verbs_devices
 from cext.wire.verbs.verbs_gids cimport gid_is_bonded, gid_read, gid_siblings
 from cext.wire.verbs.verbs_port cimport (
@@ -249,7 +249,7 @@ cdef public int ud_open(
     ud.wire.transmit = packets_transmit
     ud.wire.arm = packets_arm
     ud.wire.close = close_wire
-    if ud_start(ud, device, options, verbs_memlock_limit() // MEMLOCK_SHARE, fault) != OK:
+    if ud_start(ud, device, options, memlock_budget(), fault) != OK:
         ud_destroy(ud)
         return fault.code
     wire[0] = &ud.wire

@@ -28,7 +28,6 @@ cdef enum:
     BATCH = 32                  # receives posted at once
     ROUTE_BUCKETS = 1024
     SENDS_PER_PASS = 64
-    MEMLOCK_SHARE = 4           # several engines, and NCCL, may share the process's limit
     RESOLVERS_MAX = 32
     WARNING_INTERVAL_S = 10
 

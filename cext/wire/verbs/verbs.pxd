@@ -244,8 +244,6 @@ cdef struct Verbs:
 
 # The library stays loaded for the life of the process. NULL, with `fault` set, if it is missing.
 cdef extern const Verbs* verbs_load(Fault* fault) noexcept nogil
-# In bytes; UINT64_MAX if there is none.
-cdef extern uint64_t verbs_memlock_limit() noexcept nogil
 # Describes a failed attempt to `action` on a device, blaming the memlock limit where it may be the
 # cause. Returns the fault's code.
 cdef extern int verbs_fault(
