@@ -13,7 +13,9 @@ py = import('python').find_installation(pure: false)
 
 subdir('cext')
 
-foreach package : ['uccl_py', 'scheduler/uccl_scheduler', 'bench/uccl_bench']
+foreach package : [
+  'uccl_py', 'scheduler/uccl_scheduler', 'parsing/uccl_parsing', 'bench/uccl_bench',
+]
   install_subdir(
     package,
     install_dir: py.get_install_dir(),

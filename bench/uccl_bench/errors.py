@@ -25,14 +25,15 @@ class UsageError(BenchError):
 def is_expected(error: BaseException) -> bool:
     """Whether the message alone explains `error`. Anything else is a bug, and keeps its trace."""
     # This goes by the module's name, so that reporting an error never has to load the engine.
-    from_library = type(error).__module__.partition(".")[0] in ("uccl_py", "uccl_scheduler")
+    package = type(error).__module__.partition(".")[0]
+    from_library = package in ("uccl_py", "uccl_scheduler", "uccl_parsing")
     return from_library or isinstance(error, BenchError | OSError | MemoryError)
 
 
 def _status(error: Exception) -> int:
     if isinstance(error, BenchError):
         return error.status
-    return USAGE if type(error).__module__ == "uccl_scheduler._yaml" else FAILED
+    return USAGE if type(error).__module__ == "uccl_parsing.yaml_file" else FAILED
 
 
 @contextmanager

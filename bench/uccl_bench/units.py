@@ -2,10 +2,10 @@
 
 import math
 
-from uccl_scheduler._units import parse_bytes as parse_bytes
-from uccl_scheduler._units import parse_rate as parse_rate
-from uccl_scheduler._units import parse_seconds as parse_seconds
-from uccl_scheduler._units import parse_share as parse_share
+from uccl_parsing.units import parse_bytes as parse_bytes
+from uccl_parsing.units import parse_rate as parse_rate
+from uccl_parsing.units import parse_seconds as parse_seconds
+from uccl_parsing.units import parse_share as parse_share
 
 
 def format_bytes(count: int) -> str:

@@ -7,15 +7,14 @@ from libc.string cimport (
 from cext.base.fault cimport E_SETTING, fault_set
 from cext.base.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.base.quantity cimport (
-    quantity_bits_per_second, quantity_bytes, quantity_nanoseconds, quantity_rough_bytes)
+    QuantityParser, quantity_bits_per_second, quantity_bytes, quantity_bytes_truncated,
+    quantity_nanoseconds)
 from cext.settings.sources cimport sources_find
 from cext.wire.sockets cimport AF_INET, AF_INET6, inet_pton
 from libc cimport errno
 
 cdef enum:
     RATE_MBPS_MAX = 100000000
-
-ctypedef int64_t (*Quantity)(const char** text) noexcept nogil
 
 
 cdef public Reader* setting(
@@ -181,7 +180,7 @@ cdef public int as_integer(Reader* reader, int default, int least, int most) noe
     return as_nccl_integer(reader, default, least, most, NULL)
 
 
-cdef int64_t read_quantity(Reader* reader, Quantity read) noexcept nogil:
+cdef int64_t read_quantity(Reader* reader, QuantityParser read) noexcept nogil:
     # Gives -1 for a bad one.
     cdef const char* rest = reader.found.value
     cdef int64_t value = read(&rest)
@@ -198,7 +197,7 @@ cdef public int64_t as_seconds(Reader* reader, int64_t default_ns) noexcept nogi
     return keep_number(reader, VALUE_NANOSECONDS, max(total_ns, 0))
 
 
-cdef int read_size(Reader* reader, Quantity read, int least, int most) noexcept nogil:
+cdef int read_size(Reader* reader, QuantityParser read, int least, int most) noexcept nogil:
     cdef char bounds[64]
     snprintf(bounds, sizeof(bounds), "%d to %d bytes such as 4096 or 32K", least, most)
     accept_only(reader, "a size of ", bounds)
@@ -211,7 +210,7 @@ cdef int read_size(Reader* reader, Quantity read, int least, int most) noexcept 
 
 
 cdef public int as_size(Reader* reader, int least, int most) noexcept nogil:
-    return read_size(reader, quantity_rough_bytes, least, most)
+    return read_size(reader, quantity_bytes_truncated, least, most)
 
 
 cdef public int as_mtu(Reader* reader, int least, int most) noexcept nogil:

@@ -44,4 +44,6 @@ cdef extern int settings_describe(
 # Logs each NCCL_IB_ variable that is set, in the environment or a conf file, and has no effect
 # here.
 cdef extern void settings_log_ignored() noexcept nogil
+# Whether one engine can serve both of these, on a device that both have chosen.
+cdef extern bint settings_same_engine(const Settings* a, const Settings* b) noexcept nogil
 cdef extern void settings_read_table(Reader* reader, Settings* settings) noexcept nogil

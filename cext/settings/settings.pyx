@@ -1,4 +1,4 @@
-from libc.string cimport memset, strcspn, strlen, strncmp
+from libc.string cimport memcmp, memcpy, memset, strcspn, strlen, strncmp
 
 from cext.base.fault cimport E_SETTING, fault_set
 from cext.base.log cimport LOG_INFO, LOG_WARN, log_flush, log_set_level, log_write
@@ -118,6 +118,32 @@ cdef public int settings_describe(
     load(&reader, &settings, False, overrides, fault)
     count[0] = reader.rows
     return fault.code
+
+
+cdef void copy_for_engine(Settings* copy, const Settings* settings) noexcept nogil:
+    # Leaves out what no engine depends on. So a new setting keeps engines apart unless it is listed
+    # here, and is never ignored in silence.
+    cdef WireOptions* options = &copy.options
+    memcpy(copy, settings, sizeof(Settings))
+    # These only choose the device.
+    copy.wire = copy.gid_rules_are_hints = 0
+    memset(options.hca, 0, sizeof(options.hca))
+    memset(options.ifname, 0, sizeof(options.ifname))
+    memset(&options.range, 0, sizeof(options.range))
+    options.range_bits = options.range_is_rdma = options.rdma_family = options.socket_family = 0
+    # These are for the binding, the plugin and the log.
+    copy.merge_vfs = copy.use_stagger = copy.use_gpu_direct = copy.for_plugin = False
+    copy.keep_registered_mib = copy.log_level = 0
+    memset(copy.job_id, 0, TEXT_BYTES)
+    memset(copy.topology, 0, TEXT_BYTES)
+    memset(copy.tuner_policy, 0, TEXT_BYTES)
+
+
+cdef public bint settings_same_engine(const Settings* a, const Settings* b) noexcept nogil:
+    cdef Settings first, second
+    copy_for_engine(&first, a)
+    copy_for_engine(&second, b)
+    return memcmp(&first, &second, sizeof(Settings)) == 0
 
 
 cdef void log_if_ignored(const char* assignment, void* context) noexcept nogil:

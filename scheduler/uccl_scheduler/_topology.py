@@ -8,9 +8,9 @@ from typing import Annotated
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from uccl_scheduler import _yaml
+from uccl_parsing import yaml_file
+from uccl_parsing.schema import HOSTS_MAX, Count, Name, Rate, Seconds, Section, normalize, validate
 from uccl_scheduler._cluster import Cluster
-from uccl_scheduler._fields import HOSTS_MAX, Count, Name, Rate, Seconds, Section, validate, word
 
 _Speed = Annotated[Rate, Field(ge=1000, le=10**15)]
 _RANGE = re.compile(r"(.*?)\[([^\]]*)\](.*)")
@@ -60,7 +60,7 @@ def _not_too_many(racks: object) -> object:
     for index, rack in enumerate(racks):
         fields = rack.items() if isinstance(rack, dict) else ()
         try:
-            found = [_hosts(value) for key, value in fields if word(key) == "hosts"]
+            found = [_hosts(value) for key, value in fields if normalize(key) == "hosts"]
         except ValueError:
             return racks[: index + 1]  # the rack's own check reports it, with its line
         total += sum(len(names) for names in found if isinstance(names, list))
@@ -123,5 +123,5 @@ class Topology(Section):
 
 
 def read(path: str | os.PathLike[str]) -> Topology:
-    document = _yaml.read(os.fspath(path), version=1, expected="topology, with racks of hosts")
+    document = yaml_file.read(os.fspath(path), version=1, expected="topology, with racks of hosts")
     return validate(Topology, document)

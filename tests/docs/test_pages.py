@@ -13,7 +13,7 @@ from uccl_bench import cli, config
 from uccl_bench.commands.scenarios import RunByDefault
 from uccl_py import _native
 
-SOURCE_FOLDERS = ("bench", "cext", "deploy", "examples", "scheduler", "tests", "uccl_py")
+SOURCE_FOLDERS = ("bench", "cext", "deploy", "examples", "parsing", "scheduler", "tests", "uccl_py")
 
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 

@@ -5,7 +5,13 @@ import re
 from docs.manual import ROOT
 
 PAGE = (ROOT / "docs" / "troubleshooting.md").read_text()
-SOURCES = ("cext/**/*.pyx", "cext/**/*.pxi", "uccl_py/**/*.py", "scheduler/**/*.py")
+SOURCES = (
+    "cext/**/*.pyx",
+    "cext/**/*.pxi",
+    "uccl_py/**/*.py",
+    "scheduler/**/*.py",
+    "parsing/**/*.py",
+)
 
 
 def source_text():

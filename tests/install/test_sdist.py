@@ -81,7 +81,7 @@ def test_sdist__installs_and_works_without_verbs_headers(tmp_path):
     )
 
     assert {path.name for path in Path(site).iterdir() if path.suffix != ".dist-info"} == {
-        *("bin", "uccl_bench", "uccl_py", "uccl_scheduler"),
+        *("bin", "uccl_bench", "uccl_parsing", "uccl_py", "uccl_scheduler"),
     }
     used, refused = python("-c", USE, site, cwd=tmp_path, PYTHONPATH=site).splitlines()
     assert used == "udp 5 5"

@@ -7,9 +7,9 @@ import pytest
 
 import uccl_py
 from bench.command import COMMAND, bench_json
+from uccl_parsing import yaml_file
 from uccl_py import SettingError, _native
 from uccl_py._settings import to_overrides
-from uccl_scheduler import _yaml
 
 
 def read(folder, text, encoding="utf-8"):
@@ -33,10 +33,10 @@ def test_config__as_people_write_it(tmp_path, encoding):
 
 @pytest.mark.parametrize(
     ("text", "size"),
-    [("64k", 65536), ("64KiB", 65536), ("64 kB", 64000), ("0.5\xa0M", 1 << 19), ("0x1000", 4096)],
+    [("64k", 65536), ("64KiB", 65536), ("64 kB", 64000), ("0.5 M", 1 << 19), ("0x1000", 4096)],
 )
 def test_config__sizes_read_as_in_scenarios(tmp_path, text, size):
-    settings = read(tmp_path, f"version: 1\nchunk_bytes: {text}\nqp_timeout: 500\xa0us")
+    settings = read(tmp_path, f"version: 1\nchunk_bytes: {text}\nqp_timeout: 500\tus")
     settings = _native.settings(to_overrides(settings))
     assert (settings["chunk_bytes"], settings["qp_timeout"]) == (size, 0.0005)
 
@@ -65,6 +65,8 @@ ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" fo
         ("mtu: 9k", "line 2: mtu is '9k', but must be a whole number"),
         ("chunk_bytes: 2M", "line 2: chunk_bytes is '2M', but must be a size of 1024 to 1048576"),
         ("stall_time: 9999999 h", "line 2: stall_time is '9999999 h', but must be a time"),
+        ("hca: a,\xa0b", "line 2: hca has a no-break space; replace it"),
+        ("stall_time: 2 minutes", "but must be a time such as 30, 0.5 s, 200 ms or 10 min"),
         ("```", "remove the ``` lines"),
         ("tc: 1\nTC: 2", "line 3: tc is given twice"),
         ("tc: 1\nuccl_py_tc: 2", "line 3: uccl_py_tc is the same setting as tc"),
@@ -86,7 +88,7 @@ def test_config__refusals_name_the_file_the_line_and_the_fix(tmp_path, text, mes
 def test_yaml__merges_and_leaves_names_as_they_are(tmp_path):
     path = tmp_path / "a.yaml"
     path.write_text("version: 1\nA: &a {No: 1:30, x: ~}\nb: {<<: *a, x: 'null'}")
-    assert _yaml.read(path, version=1, expected="").fields == {
+    assert yaml_file.read(path, version=1, expected="").fields == {
         "a": {"No": "1:30", "x": None},
         "b": {"No": "1:30", "x": "null"},
     }

@@ -103,7 +103,7 @@ def test_bad_value__names_the_variable_and_the_value(name, monkeypatch):
 
 @pytest.mark.parametrize(
     ("text", "seconds"),
-    [("90", 90), ("1.5s", 1.5), ("200 ms", 0.2), ("2.5 Min", 150), (".5 seconds ", 0.5)],
+    [("90", 90), ("1.5s", 1.5), ("200 ms", 0.2), ("2.5 Min", 150), (".5 s ", 0.5)],
 )
 def test_times__take_units(text, seconds):
     assert _native.settings([f"PEER_TIMEOUT={text}"])["peer_timeout"] == seconds

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from uccl_bench.errors import UsageError
 from uccl_bench.scenario.model import VERSION, Scenario
-from uccl_scheduler import _fields, _yaml
+from uccl_parsing import schema, yaml_file
 
 BUILTIN = Path(__file__).with_name("builtin")
 SIMULATED = Path(__file__).with_name("simulated")
@@ -42,7 +42,7 @@ def load(path: Path, overrides: Overrides | None = None) -> Scenario:
     """Reads a scenario. `overrides` replace fields, by section; None leaves one alone."""
     label = path.stem if path.parent in (BUILTIN, SIMULATED) else None
     try:
-        document = _yaml.read(path, version=VERSION, expected=_EXPECTED, label=label)
+        document = yaml_file.read(path, version=VERSION, expected=_EXPECTED, label=label)
         fields = document.fields
         fields["name"] = fields.get("name") or path.stem
         flags: dict[str, str] = {}
@@ -50,9 +50,9 @@ def load(path: Path, overrides: Overrides | None = None) -> Scenario:
             given = {name: value for name, value in values.items() if value is not None}
             written = fields.get(section) or {}
             if given and isinstance(written, dict):
-                kept = {k: v for k, v in written.items() if _yaml.fold(k) not in given}
+                kept = {k: v for k, v in written.items() if yaml_file.fold_key(k) not in given}
                 fields[section] = kept | given
                 flags |= {f"{section}.{name}": f"--{name.replace('_', '-')}" for name in given}
-        return _fields.validate(Scenario, document, flags)
-    except _yaml.FileError as error:
+        return schema.validate(Scenario, document, flags)
+    except yaml_file.FileError as error:
         raise UsageError(str(error)) from None

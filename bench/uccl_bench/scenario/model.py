@@ -8,8 +8,7 @@ from typing import Annotated, Literal, NamedTuple
 from pydantic import BeforeValidator, Field, model_validator
 
 from uccl_bench import units
-from uccl_scheduler import ALGORITHMS
-from uccl_scheduler._fields import (
+from uccl_parsing.schema import (
     HOSTS_MAX,
     Bytes,
     Count,
@@ -20,8 +19,9 @@ from uccl_scheduler._fields import (
     Share,
     not_boolean,
 )
-from uccl_scheduler._fields import Section as _Section
-from uccl_scheduler._fields import word as _word
+from uccl_parsing.schema import Section as _Section
+from uccl_parsing.schema import normalize as _word
+from uccl_scheduler import ALGORITHMS
 
 VERSION = 1
 _COLLECTIVES = {"allreduce": "all_reduce", "alltoall": "all_to_all", "broadcast": "broadcast"}

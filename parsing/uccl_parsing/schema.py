@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from uccl_scheduler import _units
-from uccl_scheduler._yaml import Document, FileError, fold
+from uccl_parsing import units
+from uccl_parsing.yaml_file import Document, FileError, fold_key
 
 HOSTS_MAX = 65_536
 _PROBLEMS_SHOWN = 10
@@ -16,13 +16,14 @@ _PROBLEMS_SHOWN = 10
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def word(value: object) -> object:
-    """All-Reduce, all_reduce and allreduce are one word."""
+def normalize(value: object) -> object:
+    """Makes one word, allreduce, of spellings such as All-Reduce and all_reduce."""
     return "".join(filter(str.isalnum, value.lower())) if isinstance(value, str) else value
 
 
 def not_boolean(value: object) -> object:
-    if isinstance(value, bool) or word(value) in ("true", "false", "yes", "no", "on", "off"):
+    """Refuses true and false, which pydantic would read as the numbers 1 and 0."""
+    if isinstance(value, bool) or normalize(value) in ("true", "false", "yes", "no", "on", "off"):
         raise ValueError(f"expected a number, not {str(value).lower()}")
     return value
 
@@ -34,22 +35,18 @@ def _one_line(value: object) -> object:
     return name
 
 
-Bytes = Annotated[int, BeforeValidator(_units.parse_bytes)]
-Rate = Annotated[int, BeforeValidator(_units.parse_rate)]
-Seconds = Annotated[float, BeforeValidator(_units.parse_seconds)]
-Share = Annotated[float, BeforeValidator(_units.parse_share)]
+Bytes = Annotated[int, BeforeValidator(units.parse_bytes)]
+Rate = Annotated[int, BeforeValidator(units.parse_rate)]
+Seconds = Annotated[float, BeforeValidator(units.parse_seconds)]
+Share = Annotated[float, BeforeValidator(units.parse_share)]
 Count = Annotated[int, BeforeValidator(not_boolean), Field(ge=1)]
 Index = Annotated[int, BeforeValidator(not_boolean), Field(ge=0)]
-Name = Annotated[
-    str,
-    BeforeValidator(_one_line),
-    Field(min_length=1, max_length=255),
-]
+Name = Annotated[str, BeforeValidator(_one_line), Field(min_length=1, max_length=255)]
 
 
 @dataclass
 class _Unknown:
-    """Stands in for the value of an unknown key, and so brings the choices to its error."""
+    """Replaces the value of an unknown key, so that its error can list the known keys."""
 
     known: list[str]
 
@@ -65,12 +62,12 @@ class Section(BaseModel):
         if not isinstance(given, dict):
             return given
         names = [field.alias or name for name, field in cls.model_fields.items()]
-        known = {word(name): name for name in names}
+        known = {normalize(name): name for name in names}
         fields: dict[str, object] = {}
         for key, value in given.items():
-            name = known.get(word(key))
+            name = known.get(normalize(key))
             if name is None:
-                fields[fold(key)] = _Unknown(names)
+                fields[fold_key(key)] = _Unknown(names)
             elif name in fields:
                 raise ValueError(f"{name} is given twice")
             elif value is not None:
@@ -86,7 +83,10 @@ def suggestion(typed: str, known: Collection[str], plural: str = "fields") -> st
 def validate(
     model: type[Model], document: Document, flags: Mapping[str, str] | None = None
 ) -> Model:
-    """`flags` maps a field that the command line gave, such as "topology.rate", to its flag."""
+    """Makes the model of a document, or raises a FileError that lists what is wrong.
+
+    `flags` maps a field that the command line gave, such as "topology.rate", to its flag.
+    """
     try:
         return model.model_validate(document.fields)
     except ValidationError as error:

@@ -1,7 +1,7 @@
 """Reading the YAML files that people write: scenarios, topologies and configs.
 
 Every scalar stays text until its field reads it, because to YAML 010 is eight, 1:30 is ninety and
-a host called `no` is false. This is here because every other package may import this one.
+a host called `no` is false.
 """
 
 import re
@@ -12,6 +12,7 @@ from typing import Any
 
 import yaml
 
+# These limits keep a wrong file, or one whose aliases multiply, from using up time and memory.
 BYTES_MAX = 4 << 20
 DEPTH_MAX = 16
 VALUES_MAX = 500_000  # counting each use of an alias in full
@@ -26,20 +27,25 @@ class FileError(ValueError):
     """A file cannot be used. The message names it, the cause and the fix."""
 
 
-def fold(key: str) -> str:
-    """Peer-Timeout, `peer timeout` and peer_timeout are one key."""
+def fold_key(key: str) -> str:
+    """Makes one key, peer_timeout, of spellings such as Peer-Timeout and `peer timeout`."""
     return re.sub(r"[\s_-]+", "_", key.strip().lower())
 
 
 @dataclass
 class Document:
-    label: str
-    fields: dict[str, Any] = field(default_factory=dict)  # its own keys are folded, not deeper ones
-    lines: dict[Location, int] = field(default_factory=dict)  # by folded keys
+    """A file's content, and the line of each value, for errors.
+
+    In `fields` only the top-level keys are folded. In the locations of `lines` all keys are.
+    """
+
+    label: str  # how errors name the file
+    fields: dict[str, Any] = field(default_factory=dict)
+    lines: dict[Location, int] = field(default_factory=dict)
 
     def line(self, *location: str | int) -> int | None:
         """The line of this value, or of the nearest one that holds it."""
-        folded = tuple(fold(part) if isinstance(part, str) else part for part in location)
+        folded = tuple(fold_key(part) if isinstance(part, str) else part for part in location)
         prefixes = (folded[:length] for length in range(len(folded), 0, -1))
         return next((self.lines[prefix] for prefix in prefixes if prefix in self.lines), None)
 
@@ -104,10 +110,10 @@ class _Builder:
             if not isinstance(event, yaml.ScalarEvent):
                 raise self.error(event, "a key must be a plain name")
             key = self.value(event, location) or event.value
-            key = key if location else fold(key)
+            key = key if location else fold_key(key)
             if key in own:
                 raise self.error(event, f"{key} is given twice")
-            inner = (*location, fold(key))
+            inner = (*location, fold_key(key))
             self.document.lines[inner] = line
             value = self.value(next(self.events), inner)
             if key != "<<":
@@ -127,7 +133,7 @@ def _depth(value: Any) -> int:
 
 
 def _documents(content: bytes, document: Document) -> list[Any]:
-    # As bytes, so that PyYAML detects UTF-16 and a byte-order mark.
+    # PyYAML is given bytes, so that it detects UTF-16 and a byte-order mark.
     events = yaml.parse(content, getattr(yaml, "CSafeLoader", yaml.SafeLoader))
     builder = _Builder(events, document)
     try:
@@ -141,6 +147,7 @@ def _documents(content: bytes, document: Document) -> list[Any]:
 
 
 def _hint(content: bytes) -> str:
+    """Names a likely cause of a syntax error, as the end of its message."""
     if "\N{NO-BREAK SPACE}".encode() in content:
         return "; the file has no-break spaces, so replace them with ordinary ones"
     if re.search(rb"^```", content, re.MULTILINE):
@@ -169,7 +176,7 @@ def read(path: str | Path, *, version: int, expected: str, label: str | None = N
         raise document.error(
             f"version is missing; add the line `version: {version}`{_hint(content)}"
         )
-    if not re.fullmatch(rf"v?0*{version}(\.0*)?", str(given).strip().lower()):
+    if not re.fullmatch(rf"0*{version}(\.0*)?", str(given).strip()):
         raise document.error(
             f"version is {given!s:.40}, but this uccl-py reads only {version}", "version"
         )
