@@ -2,7 +2,7 @@
 #
 # A free record's first 16 bytes are the pool's. One in use starts with its 64-bit id: a slot number
 # in the low bits and a stamp above. The stamp changes with each use of the slot, so an id in a late
-# packet finds nothing rather than the slot's next tenant.
+# packet finds nothing rather than the slot's next record.
 
 from libc.stdint cimport uint32_t, uint64_t
 
@@ -10,7 +10,7 @@ cdef enum:
     SLOT_BITS = 22
 
 cdef struct Pool:
-    char** slabs
+    void** records          # by slot
     uint32_t record_bytes
     uint32_t slots          # made so far
     uint32_t used

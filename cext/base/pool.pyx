@@ -1,6 +1,8 @@
 from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memset
 
+from cext.base.check cimport check
+
 cdef enum:
     SLAB_RECORDS = 16
     SLOT_MASK = (1 << SLOT_BITS) - 1
@@ -10,20 +12,24 @@ cdef struct Record:
     uint32_t next_free      # plus one
 
 
-cdef inline Record* record_at(const Pool* pool, uint32_t slot) noexcept nogil:
-    return <Record*>(pool.slabs[slot // SLAB_RECORDS] + slot % SLAB_RECORDS * pool.record_bytes)
-
-
 cdef bint add_slab(Pool* pool) noexcept nogil:
-    cdef uint32_t count = pool.slots // SLAB_RECORDS
-    cdef char** slabs
-    if count & (count - 1) == 0:
-        slabs = <char**>realloc(pool.slabs, max(2 * count, 1u) * sizeof(char*))
-        if slabs == NULL:
+    cdef uint32_t i
+    cdef void** records
+    if pool.slots & (pool.slots - 1) == 0:
+        records = <void**>realloc(pool.records, max(2 * pool.slots, SLAB_RECORDS) * sizeof(void*))
+        if records == NULL:
             return False
-        pool.slabs = slabs
-    pool.slabs[count] = <char*>calloc(SLAB_RECORDS, pool.record_bytes)
-    return pool.slabs[count] != NULL
+        pool.records = records
+    cdef char* slab = <char*>calloc(SLAB_RECORDS, pool.record_bytes)
+    if slab == NULL:
+        return False
+    for i in range(SLAB_RECORDS):
+        pool.records[pool.slots + i] = slab + i * pool.record_bytes
+    return True
+
+
+cdef inline Record* record_at(const Pool* pool, uint32_t slot) noexcept nogil:
+    return <Record*>pool.records[slot]
 
 
 cdef public void pool_init(Pool* pool, size_t record_bytes, uint64_t stamp) noexcept nogil:
@@ -35,8 +41,8 @@ cdef public void pool_init(Pool* pool, size_t record_bytes, uint64_t stamp) noex
 cdef public void pool_destroy(Pool* pool) noexcept nogil:
     cdef uint32_t slab
     for slab in range((pool.slots + SLAB_RECORDS - 1) // SLAB_RECORDS):
-        free(pool.slabs[slab])
-    free(pool.slabs)
+        free(pool.records[slab * SLAB_RECORDS])
+    free(pool.records)
 
 
 cdef public void* pool_take(Pool* pool) noexcept nogil:
@@ -61,6 +67,7 @@ cdef public void* pool_take(Pool* pool) noexcept nogil:
 
 cdef public void pool_give(Pool* pool, void* record) noexcept nogil:
     cdef Record* freed = <Record*>record
+    check(freed.id != 0 and pool.used != 0, "a record is freed only once")
     freed.next_free = pool.free_slot
     pool.free_slot = (freed.id & SLOT_MASK) + 1
     freed.id = 0

@@ -38,6 +38,7 @@ cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nog
         core.tuning = config.tuning[0]
     else:
         tuning_defaults(&core.tuning)
+    core.link_rate_is_known = config.link_bits_per_ns != 0
     core.now_ns = now_ns
     random_seed(core.rng, config.seed, 1)
     random_seed(core.secret_rng, config.seed, 2)

@@ -12,7 +12,7 @@ from cext.core.message.request cimport requests_on_quiesced
 from cext.core.message.send_queue cimport send_queue_lacks_credit
 from cext.core.packet cimport QpInfo
 from cext.core.pipe.commands cimport QP_CONNECT, QP_DESTROY, QpCommand
-from cext.core.pipe.pipe_pool cimport pipe_pool_on_connected
+from cext.core.pipe.pipe_pool cimport pipe_pool_may_grow, pipe_pool_on_connected
 from cext.core.pipe.pipes cimport (
     PIPE_CLOSING, Pipe, Pipes, pipe_announce, pipe_close, pipe_fence, pipe_on_command_done,
     pipe_on_connected, pipe_release, pipes_find, pipes_next_command, pipes_quiesced)
@@ -38,7 +38,8 @@ cdef void start_using(State* state, Peer* peer, Pipe* pipe) noexcept nogil:
         schedule_probes(&peer.due, 1)       # declares the demand that waited for a pipe
     pipe_on_connected(pipe)
     pipe_pool_on_connected(&peer.pipe_pool)
-    pipes_grow(state, peer)
+    if pipe_pool_may_grow(&peer.pipe_pool, peer.pipes):
+        pipes_grow(state, peer)
 
 
 cdef public void core_qp_command_done(

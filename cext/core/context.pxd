@@ -45,6 +45,7 @@ cdef struct Callback:
 cdef struct Core:
     Config config
     Tuning tuning
+    bint link_rate_is_known     # so pacer.pxd is used, and the "known_" constants of tuning.pxd
     int64_t now_ns
     uint64_t events             # grows whenever something happens that a waiter may care about
     Fault closing               # why no flow can be opened any more; its code is OK until then
@@ -101,10 +102,6 @@ cdef inline void core_dispatch(Core* core) noexcept nogil:
 cdef inline bint core_run_deferred(Core* core) noexcept nogil:
     # Runs the oldest deferred callback, and says whether there was one.
     return run_first_callback(core, &core.deferred)
-
-
-cdef inline bint link_rate_is_known(const Core* core) noexcept nogil:
-    return core.config.link_bits_per_ns != 0
 
 
 cdef inline bint wire_has_pipes(const Core* core) noexcept nogil:

@@ -4,7 +4,7 @@ from libc.stdint cimport int64_t, uint32_t
 
 from cext.base.list cimport list_first
 from cext.core.conn.schedule cimport schedule_ack
-from cext.core.context cimport Core, link_rate_is_known, scaled
+from cext.core.context cimport Core, scaled
 from cext.core.loss.sack cimport Sack
 from cext.core.message.send_queue cimport send_queue_lacks_credit
 from cext.core.sending cimport demand_of
@@ -17,7 +17,7 @@ cdef inline uint32_t chunks_per_ack(const State* state, const Peer* peer) noexce
     cdef const AckTuning* tuning = &state.core.tuning.ack
     cdef uint32_t allowed = min(<uint32_t>peer.grants.window, <uint32_t>state.budget.chunks)
     cdef uint32_t worthwhile = tuning.known_every_chunks
-    if not link_rate_is_known(&state.core):
+    if not state.core.link_rate_is_known:
         worthwhile = tuning.every_bytes // peer.session.chunk_bytes
         if state.budget.gap_ns != 0:
             worthwhile = max(worthwhile, <uint32_t>(

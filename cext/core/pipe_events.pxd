@@ -5,7 +5,7 @@ from libc.stdint cimport uint64_t
 from cext.core.packet cimport Frame
 from cext.core.state cimport Peer, State
 
-# Opens the pipes that the peer's traffic calls for.
+# Opens the pipes that the peer's traffic calls for. Call it only if pipe_pool_may_grow.
 cdef extern void pipes_grow(State* state, Peer* peer) noexcept nogil
 # Waits before opening another pipe, because one was refused or could not be made.
 cdef extern void pipes_back_off(State* state, Peer* peer) noexcept nogil

@@ -18,7 +18,7 @@ from cext.core.conn.control_tx cimport control_tx_confirm, control_tx_has_made
 from cext.core.conn.liveness cimport liveness_on_packet, liveness_on_progress
 from cext.core.conn.schedule cimport schedule_ack, schedule_control, schedule_data
 from cext.core.conn.session cimport session_on_grant, session_on_header, sessions_queue_reset
-from cext.core.context cimport Core, link_rate_is_known
+from cext.core.context cimport Core
 from cext.core.deadlines cimport deadlines_update
 from cext.core.delayed_ack cimport ack_chunk, ack_frames_if_due, frame_ack_may_wait
 from cext.core.handshake cimport handshake_on_hello, peer_replace
@@ -101,7 +101,7 @@ cdef bint on_grant(State* state, Peer* peer, uint8_t flags, const Control* contr
     # that are reclaimed and made again would put off for ever the probe that finds a lost chunk.
     cdef bint raised = ahead(control.grant, peer.send_queue.granted) > 0
     cdef bint starved = raised and send_queue_lacks_credit(&peer.send_queue) and (
-        pacer_is_low(&state.pacer, peer.session.link_gap_ns) if link_rate_is_known(&state.core)
+        pacer_is_low(&state.pacer, peer.session.link_gap_ns) if state.core.link_rate_is_known
         else tx_queue_is_low(&state.tx_queue))
     send_queue_on_grant(&peer.send_queue, control, flags, starved)
     window_on_gap(&peer.window, control.gap_ns)

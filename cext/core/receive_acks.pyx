@@ -8,7 +8,7 @@ from cext.core.cc.window cimport (
     window_grow, window_may_grow, window_on_delay, window_on_loss, window_set_target)
 from cext.core.conn.control_rx cimport segment_has_arrived
 from cext.core.conn.schedule cimport schedule_ack, schedule_control, schedule_probes
-from cext.core.context cimport NEVER, link_rate_is_known
+from cext.core.context cimport NEVER
 from cext.core.loss.recovery cimport (
     Recovery, Sent, recovery_allowance, recovery_judge, recovery_list, recovery_mark_lagging,
     recovery_mark_lost, recovery_next_overtaken, recovery_on_ack, recovery_on_delivery,
@@ -46,7 +46,7 @@ cdef void on_probe_echo(
     delay_count_baseline_probe(&peer.delay)
     if peer.delay.baseline_probes != 0:
         schedule_probes(&peer.due, 1)
-    elif link_rate_is_known(&state.core):
+    elif state.core.link_rate_is_known:
         restart_window(peer)
         budget_on_baseline(&state.budget, peer.delay.base_rtt_ns, peer.session.link_gap_ns)
         pacer_on_baseline(&state.pacer, peer.delay.base_rtt_ns, peer.session.link_gap_ns)
@@ -159,7 +159,7 @@ cdef int64_t judge_overtaken(State* state, Peer* peer, Sent* sent) noexcept nogi
     cdef int64_t loss_ns = NEVER
     cdef int64_t proof_ns
     while sent != NULL:
-        if link_rate_is_known(&state.core) and sent.segment == NULL:
+        if state.core.link_rate_is_known and sent.segment == NULL:
             note_overtaken(peer, sent)
         proof_ns = recovery_judge(&peer.recovery, sent, allowance_ns)
         if proof_ns != 0:

@@ -114,5 +114,5 @@ cdef public bint receive_segment(
         early = control_rx_advance(&peer.control_rx)
         if early == NULL:
             return True
-        segment = early.bytes
+        segment = <const char*>&early.bytes[0]
         length = early.length

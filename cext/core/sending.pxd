@@ -7,7 +7,7 @@ from cext.base.pool cimport pool_find
 from cext.core.cc.tx_queue cimport Queued, tx_queue_adapt, tx_queue_find, tx_queue_remove
 from cext.core.cc.window cimport NOT_OPENING, window_restart
 from cext.core.conn.schedule cimport schedule_data, schedule_probes
-from cext.core.context cimport Core, link_rate_is_known
+from cext.core.context cimport Core
 from cext.core.loss.recovery cimport Sent, sent_on_departed
 from cext.core.message.send_queue cimport send_queue_lacks_credit
 from cext.core.path.weights cimport weights_forget_delays
@@ -27,7 +27,7 @@ cdef inline bint must_ask_for_credit(const Peer* peer) noexcept nogil:
 
 cdef inline bint uses_weights(const Peer* peer) noexcept nogil:
     # Whether weights.pxd, and not spray.pxd, chooses the paths of its chunks.
-    return peer.pipes != NULL and peer.session.link_gap_ns != 0
+    return peer.pipes != NULL and peer.session.core.link_rate_is_known
 
 
 cdef inline int ready_while_opening(const Peer* peer) noexcept nogil:
@@ -39,7 +39,7 @@ cdef inline int ready_while_opening(const Peer* peer) noexcept nogil:
 
 
 cdef inline void restart_window(Peer* peer) noexcept nogil:
-    if link_rate_is_known(peer.session.core) and peer.delay.baseline_probes == 0:
+    if peer.session.core.link_rate_is_known and peer.delay.baseline_probes == 0:
         if peer.pipes != NULL:
             weights_forget_delays(&peer.pipes.weights)
         window_restart(&peer.window, ready_while_opening(peer))

@@ -12,7 +12,7 @@ from cext.core.conn.liveness cimport (
     probe_deadline, stuck_deadline)
 from cext.core.conn.schedule cimport schedule_hello, schedule_path_probes, schedule_probes
 from cext.core.conn.timers cimport Timer, timer_clear, timers_deadline
-from cext.core.context cimport Core, link_rate_is_known
+from cext.core.context cimport Core
 from cext.core.deadlines cimport deadlines_update
 from cext.core.loss.recovery cimport (
     Recovery, recovery_deadline, recovery_is_empty, recovery_oldest, recovery_on_loss_probe,
@@ -122,7 +122,7 @@ cdef public void core_expire(Core* core) noexcept nogil:
 cdef public int64_t core_deadline(const Core* core) noexcept nogil:
     cdef const State* state = <const State*>core
     cdef int64_t deadline = timers_deadline(&state.sessions.timers)
-    if not link_rate_is_known(core):
+    if not core.link_rate_is_known:
         return min(deadline, tx_queue_deadline(&state.tx_queue))
     if state.schedule.data.first != NULL and pacer_is_full(&state.pacer):
         return min(deadline, pacer_deadline(&state.pacer))

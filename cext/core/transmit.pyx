@@ -8,6 +8,7 @@ from cext.base.check cimport check
 from cext.base.list cimport list_first
 from cext.base.rng cimport random_below
 from cext.core.api cimport Packet, PeerHealth
+from cext.core.cc.budget cimport budget_on_exhausted
 from cext.core.cc.credit cimport (
     Grants, credit_can_grant, credit_eager_allowance, credit_grant_next, credit_speculate,
     grants_await_credit)
@@ -15,7 +16,7 @@ from cext.core.cc.delay cimport delay_on_probe_sent
 from cext.core.cc.pacer cimport pacer_admits, pacer_book, pacer_is_full, pacer_on_idle
 from cext.core.cc.tx_queue cimport (
     TX_QUEUE_MAX, TxQueue, tx_queue_add, tx_queue_admits, tx_queue_is_full, tx_queue_oldest)
-from cext.core.cc.window cimport window_admits, window_chunks
+from cext.core.cc.window cimport window_admits
 from cext.core.conn.control_tx cimport Segment, control_tx_peek
 from cext.core.conn.liveness cimport liveness_backed_off, liveness_postpone_probe
 from cext.core.conn.schedule cimport (
@@ -25,7 +26,7 @@ from cext.core.conn.schedule cimport (
 from cext.core.conn.session cimport (
     Reset, Session, Sessions, session_take_number, session_write_hello, sessions_queue_reset,
     sessions_take_reset)
-from cext.core.context cimport Core, link_rate_is_known
+from cext.core.context cimport Core
 from cext.core.deadlines cimport deadlines_update
 from cext.core.delayed_ack cimport ack_frames_if_due, reply_can_carry_ack
 from cext.core.loss.recovery cimport (
@@ -43,7 +44,7 @@ from cext.core.packet cimport (
 from cext.core.path.spray cimport (
     spray_choose_control_path, spray_choose_path, spray_choose_resend_path, spray_take_heard_path)
 from cext.core.path.weights cimport weights_choose_path
-from cext.core.pipe.pipe_pool cimport pipe_pool_wait
+from cext.core.pipe.pipe_pool cimport pipe_pool_may_grow, pipe_pool_wait
 from cext.core.pipe.pipes cimport pipes_have_room, pipes_on_sent
 from cext.core.pipe_events cimport pipes_grow
 from cext.core.sending cimport demand_of, on_departure, report_departure, uses_weights
@@ -73,7 +74,7 @@ cdef Header* start_packet(
     return header
 
 
-cdef inline void finish_packet(const State* state, Peer* peer, Packet* packet) noexcept nogil:
+cdef inline void finish_packet(Peer* peer, Packet* packet) noexcept nogil:
     cdef Header* header = <Header*>packet.header
     cdef Session* session = &peer.session
     packet.to = session.address
@@ -81,7 +82,7 @@ cdef inline void finish_packet(const State* state, Peer* peer, Packet* packet) n
     header.session = session.remote_id if session.established else session.engine
     header.number = session_take_number(session)
     header.demand = peer.send_queue.spent + <uint32_t>min(demand_of(peer), <uint64_t>DEMAND_MAX)
-    header.window = window_chunks(&peer.window, &state.core)
+    header.window = peer.window.limit
     header.priority = rr_most_urgent(&peer.send_queue.ready)
     header.heard_path = spray_take_heard_path(&peer.spray)
 
@@ -114,13 +115,13 @@ cdef void queue_goodbye(State* state) noexcept nogil:
 
 # ---- Control
 
-cdef void write_hello(State* state, Peer* peer, Packet* packet) noexcept nogil:
+cdef void write_hello(Peer* peer, Packet* packet) noexcept nogil:
     cdef Header* header = start_packet(
         packet, KIND_WELCOME if peer.session.established else KIND_HELLO,
         spray_choose_control_path(&peer.spray, True, peer.sack.more_expected), 0)
     session_write_hello(&peer.session, <Hello*>(header + 1))
     packet.header_bytes += sizeof(Hello)
-    finish_packet(state, peer, packet)
+    finish_packet(peer, packet)
     unschedule_hello(&peer.due)
 
 
@@ -187,7 +188,7 @@ cdef bint write_control(State* state, Peer* peer, Packet* packet) noexcept nogil
         delay_on_probe_sent(&peer.delay, peer.session.number)
     if segment != NULL:
         write_segment(peer, lost, packet)
-    finish_packet(state, peer, packet)
+    finish_packet(peer, packet)
     peer.control_sent += 1
     deadlines_update(state, peer)
     return True
@@ -201,7 +202,7 @@ cdef bint find_control(State* state, Packet* packet) noexcept nogil:
         if peer.session.failure:
             continue        # what we failed to take in from it must not be acknowledged
         if peer.due.hello:
-            write_hello(state, peer, packet)
+            write_hello(peer, packet)
         elif not peer.session.established or not write_control(state, peer, packet):
             continue
         schedule_control(&peer.due)
@@ -228,7 +229,8 @@ cdef inline bint has_pipe_if_needed(State* state, Peer* peer) noexcept nogil:
     # If not, the peer is scheduled again when a pipe may have room.
     if peer.pipes == NULL or peer.send_queue.backlog + peer.recovery.lost_chunks == 0:
         return True
-    pipes_grow(state, peer)
+    if pipe_pool_may_grow(&peer.pipe_pool, peer.pipes):
+        pipes_grow(state, peer)
     if pipes_have_room(peer.pipes):
         return True
     if pipe_pool_wait(&peer.pipe_pool, peer.pipes):
@@ -253,7 +255,7 @@ cdef inline uint32_t choose_path(const State* state, Peer* peer, Sent* sent) noe
 cdef inline uint32_t pace(State* state, Peer* peer, Sent* sent) noexcept nogil:
     # Counts the chunk against the pacer or the TX queue, and returns its ticket in the latter.
     cdef TxQueue* queue = &state.tx_queue
-    if link_rate_is_known(&state.core):
+    if state.core.link_rate_is_known:
         sent_on_paced(sent, pacer_book(
             &state.pacer, &peer.window, sent.chunk.length,
             schedule_has_one_sender(&state.schedule)))
@@ -305,7 +307,7 @@ cdef void write_chunk(State* state, Peer* peer, Sent* sent, Packet* packet) noex
     if (may_send(peer) and not header.flags & (FLAG_LAST | FLAG_RESENT)
             and (peer.pipes == NULL or pipes_have_room(peer.pipes))):
         header.flags |= FLAG_MORE
-    finish_packet(state, peer, packet)
+    finish_packet(peer, packet)
     liveness_postpone_probe(&peer.liveness, state.core.now_ns)
     if not peer.liveness.waiting:   # otherwise a timer is set, and a chunk only puts deadlines off
         deadlines_update(state, peer)
@@ -324,7 +326,7 @@ cdef inline Sent* next_chunk(State* state, Peer* peer) noexcept nogil:
 
 
 cdef bint next_data(State* state, Packet* packet) noexcept nogil:
-    cdef bint paced = link_rate_is_known(&state.core)
+    cdef bint paced = state.core.link_rate_is_known
     cdef Peer* peer
     cdef Sent* sent
     while state.schedule.data.first != NULL:
@@ -351,12 +353,15 @@ cdef bint next_data(State* state, Packet* packet) noexcept nogil:
 # ---- The interface
 
 cdef inline void grant_credit(State* state) noexcept nogil:
-    cdef Grants* grants = credit_grant_next(&state.credit)
-    while grants != NULL:
-        # If chunks from the peer await an ACK, another is coming, and its ACK carries the grant.
-        if (<Peer*>grants.due.session).sack.unacked_chunks == 0:
-            schedule_ack(grants.due)
+    cdef Grants* grants
+    while state.credit.grant_queue.occupied != 0:
+        if not credit_can_grant(&state.credit):
+            budget_on_exhausted(&state.budget)
+            return
         grants = credit_grant_next(&state.credit)
+        # If chunks from the peer await an ACK, another is coming, and its ACK carries the grant.
+        if grants != NULL and (<Peer*>grants.due.session).sack.unacked_chunks == 0:
+            schedule_ack(grants.due)
 
 
 cdef public bint core_transmit(Core* core, Packet* packet) noexcept nogil:
@@ -389,7 +394,7 @@ cdef public bint core_has_output(const Core* core) noexcept nogil:
         or state.pipes.commands.first != NULL or core.deferred.first != NULL
         or credit_can_grant(&state.credit)
         or state.schedule.data.first != NULL and not (
-            pacer_is_full(&state.pacer) if link_rate_is_known(core)
+            pacer_is_full(&state.pacer) if core.link_rate_is_known
             else tx_queue_is_full(&state.tx_queue)))
 
 

@@ -2,7 +2,7 @@ from libc.string cimport memset
 
 from cext.base.check cimport check
 from cext.core.cc.window cimport burst_delay
-from cext.core.context cimport link_rate_is_known, scaled, wire_has_pipes
+from cext.core.context cimport scaled, wire_has_pipes
 from cext.core.packet cimport FLAG_RESENT, FLAG_STARVED
 from cext.core.tuning cimport BudgetTuning
 
@@ -14,7 +14,7 @@ cdef inline double largest(const Core* core) noexcept nogil:
 
 cdef inline double target_bdps(const Core* core) noexcept nogil:
     cdef const BudgetTuning* tuning = &core.tuning.budget
-    if not link_rate_is_known(core):
+    if not core.link_rate_is_known:
         return tuning.target_bdps
     return tuning.piped_target_bdps if wire_has_pipes(core) else tuning.known_target_bdps
 
@@ -69,7 +69,7 @@ cdef void adjust(Budget* budget) noexcept nogil:
     if queue > target:
         budget.chunks = max(
             budget.chunks - min(queue - target, budget.chunks) * tuning.cut_gain,
-            min(budget.chunks, tuning.known_floor_bdps * bdp) if link_rate_is_known(core) else 0)
+            min(budget.chunks, tuning.known_floor_bdps * bdp) if core.link_rate_is_known else 0)
         budget.draining = queue > target + tuning.drain_chunks
     elif not round.starved:
         budget.chunks -= max(budget.chunks - budget.resting_chunks, 0.0) * tuning.idle_decay

@@ -26,7 +26,7 @@ cdef struct Credit:
     uint32_t outstanding    # the sum of every sender's
     uint32_t speculative    # the sum of every sender's
     uint32_t active[PRIORITIES]     # senders with unmet demand, by priority
-    uint8_t active_levels   # bit i: active[i] is not 0
+    uint8_t most_urgent     # the first priority that has any, if one has
 
 cdef struct Grants:
     # One sender's account, in chunks.
@@ -54,8 +54,8 @@ cdef extern void credit_on_demand(
     Credit* credit, Grants* grants, const Header* header) noexcept nogil
 # Counts a chunk's first arrival.
 cdef extern void credit_on_chunk(Credit* credit, Grants* grants) noexcept nogil
-# Grants one chunk to the sender whose turn it is, and returns its account. NULL if nobody wants
-# credit, or the budget is spent.
+# Grants one chunk to the sender whose turn it is, and returns its account; or NULL if that
+# sender has its share already. Call it only while credit_can_grant.
 cdef extern Grants* credit_grant_next(Credit* credit) noexcept nogil
 # Grants ahead of demand for the buffers that are posted for a sender, if nobody is waiting.
 cdef extern void credit_speculate(

@@ -1,7 +1,6 @@
-from cext.base.bits cimport lowest_bit
 from cext.base.check cimport check
 from cext.base.list cimport list_append, list_first, list_remove
-from cext.core.cc.budget cimport budget_on_exhausted, budget_on_idle
+from cext.core.cc.budget cimport budget_on_idle
 from cext.core.conn.schedule cimport schedule_ack
 from cext.core.context cimport NEVER, scaled, wire_has_pipes
 from cext.core.message.priority_rr cimport rr_add, rr_remove, rr_take
@@ -30,9 +29,9 @@ cdef inline uint32_t fair_share(const Credit* credit, const Grants* grants) noex
     cdef int most = min(
         (budget // equals if equals > 1 else budget) + tuning.share_spare_chunks,
         grants.window + tuning.window_spare_chunks)
-    cdef uint32_t more_urgent = credit.active_levels & ((1 << grants.priority) - 1)
     # With pipes the budget can exceed one window, and the rest would queue before urgent chunks.
-    if more_urgent and wire_has_pipes(credit.core) and credit.active[lowest_bit(more_urgent)] == 1:
+    if (credit.most_urgent < grants.priority and wire_has_pipes(credit.core)
+            and credit.active[credit.most_urgent] == 1):
         return min(most, max(1, ahead(
             scaled(budget, tuning.piped_less_urgent_share),
             credit.outstanding - grants.outstanding)))
@@ -48,8 +47,9 @@ cdef inline void requeue(Credit* credit, Grants* grants) noexcept nogil:
 
 cdef inline void count_active(Credit* credit, int level, int change) noexcept nogil:
     credit.active[level] += change
-    credit.active_levels = (
-        credit.active_levels & ~(1 << level) | (credit.active[level] != 0) << level)
+    credit.most_urgent = 0
+    while credit.most_urgent < PRIORITIES and credit.active[credit.most_urgent] == 0:
+        credit.most_urgent += 1
 
 
 cdef void rebalance(Credit* credit, Grants* grants) noexcept nogil:
@@ -112,22 +112,20 @@ cdef public void credit_on_chunk(Credit* credit, Grants* grants) noexcept nogil:
 
 
 cdef public Grants* credit_grant_next(Credit* credit) noexcept nogil:
-    cdef Grants* grants
-    while credit.grant_queue.occupied != 0:
-        if not credit_can_grant(credit):
-            budget_on_exhausted(credit.budget)
-            return NULL
-        grants = <Grants*>rr_take(&credit.grant_queue, credit.core)
-        if grants.outstanding < fair_share(credit, grants):
-            check(grants_await_credit(grants), "credit is granted only for declared demand")
-            if grants.outstanding == 0:
-                grants.granted_ns = credit.core.now_ns
-            grants.granted += 1
-            grants.outstanding += 1
-            credit.outstanding += 1
-            requeue(credit, grants)
-            return grants
-    return NULL
+    check(credit_can_grant(credit), "credit for demand is granted only within the budget")
+    cdef Grants* grants = <Grants*>rr_take(&credit.grant_queue, credit.core)
+    cdef uint32_t share = fair_share(credit, grants)
+    if grants.outstanding >= share:
+        return NULL
+    check(grants_await_credit(grants), "credit is granted only for declared demand")
+    if grants.outstanding == 0:
+        grants.granted_ns = credit.core.now_ns
+    grants.granted += 1
+    grants.outstanding += 1
+    credit.outstanding += 1
+    if grants.granted != grants.demand and grants.outstanding < share:
+        rr_add(&credit.grant_queue, &grants.turn, grants, grants.priority)
+    return grants
 
 
 cdef inline int64_t reclaim_time(const Credit* credit, const Grants* grants) noexcept nogil:

@@ -19,6 +19,7 @@ cdef struct Window:
     const Session* session
     const Delay* delay
     double chunks
+    uint32_t limit          # whole chunks that may be in flight
     bint limited            # the window was what last kept a chunk from going
     int64_t target_ns       # the queueing delay to aim for
     int64_t delay_ns        # smoothed one-way queueing delay
@@ -50,13 +51,9 @@ cdef inline bint window_may_grow(const Window* window) noexcept nogil:
     return window.limited and window.delay_ns < window.target_ns
 
 
-cdef inline uint32_t window_chunks(const Window* window, const Core* core) noexcept nogil:
-    return <uint32_t>window.chunks if core.config.use_window else core.tuning.window.max_chunks
-
-
 cdef inline bint window_admits(Window* window, bint wanted, uint32_t inflight) noexcept nogil:
     # Whether a chunk may go, if one is `wanted`. Only a window that has been the limit grows.
-    window.limited = wanted and inflight >= window_chunks(window, window.core)
+    window.limited = wanted and inflight >= window.limit
     return wanted and not window.limited
 
 

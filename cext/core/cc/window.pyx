@@ -1,6 +1,13 @@
 from cext.base.check cimport check
-from cext.core.context cimport link_rate_is_known, scaled
+from cext.core.context cimport scaled
 from cext.core.tuning cimport WindowTuning
+
+
+cdef inline void resize(Window* window, double chunks) noexcept nogil:
+    check(chunks >= 1, "the window always admits one chunk")
+    window.chunks = chunks
+    window.limit = (
+        <uint32_t>chunks if window.core.config.use_window else window.core.tuning.window.max_chunks)
 
 
 cdef public void window_init(
@@ -9,13 +16,13 @@ cdef public void window_init(
     window.core = session.core
     window.session = session
     window.delay = delay
-    window.chunks = session.core.tuning.window.start_chunks
+    resize(window, session.core.tuning.window.start_chunks)
 
 
 cdef public void window_set_target(Window* window) noexcept nogil:
     cdef const Core* core = window.core
     cdef const WindowTuning* tuning = &core.tuning.window
-    if link_rate_is_known(core):
+    if core.link_rate_is_known:
         window.target_ns = max(
             tuning.known_target_rtts * window.delay.base_rtt_ns,
             tuning.known_target_gaps * window.gap_ns,
@@ -28,7 +35,7 @@ cdef public void window_set_target(Window* window) noexcept nogil:
 
 cdef inline double largest(const Window* window, int ready_pipes) noexcept nogil:
     cdef const WindowTuning* tuning = &window.core.tuning.window
-    if not link_rate_is_known(window.core):
+    if not window.core.link_rate_is_known:
         return tuning.max_chunks
     cdef int64_t base_rtt_ns = window.delay.base_rtt_ns
     cdef double link_gap_ns = window.session.link_gap_ns
@@ -47,16 +54,16 @@ cdef inline double largest(const Window* window, int ready_pipes) noexcept nogil
 cdef public void window_restart(Window* window, int ready_pipes) noexcept nogil:
     cdef const WindowTuning* tuning = &window.core.tuning.window
     window.delay_ns = 0
-    window.chunks = min(
+    resize(window, min(
         tuning.known_start_bdps * window.delay.base_rtt_ns / window.session.link_gap_ns
-        + tuning.start_chunks, largest(window, ready_pipes))
+        + tuning.start_chunks, largest(window, ready_pipes)))
 
 
 cdef void cut(Window* window, double factor) noexcept nogil:
     # It cuts only once a round trip, since samples until then describe the old window.
     check(0 < factor <= 1, "a cut never grows the window")
     if window.core.now_ns - window.cut_ns >= window.delay.base_rtt_ns + window.delay_ns:
-        window.chunks = max(window.chunks * factor, 1.0)
+        resize(window, max(window.chunks * factor, 1.0))
         window.cut_ns = window.core.now_ns
 
 
@@ -68,7 +75,7 @@ cdef public void window_on_delay(Window* window, int64_t delay_ns, bint marked) 
     window.last_delay_ns = delay_ns
     window.peak_delay_ns = max(
         delay_ns, window.peak_delay_ns - scaled(window.peak_delay_ns, core.tuning.delay.peak_decay))
-    if link_rate_is_known(core):
+    if core.link_rate_is_known:
         # ECN marks are ignored, because they begin at queues that spraying alone makes.
         error = min(delay_ns - window.delay_ns, scaled(target, tuning.known_step_max_targets))
     else:
@@ -87,11 +94,10 @@ cdef public void window_grow(Window* window, uint32_t chunks, int ready_pipes) n
     cdef double step = tuning.slow_start_step_chunks
     if window.delay_ns >= scaled(window.target_ns, tuning.slow_start_targets):
         step = 1.0 / window.chunks
-        if link_rate_is_known(window.core):
+        if window.core.link_rate_is_known:
             step *= 1 + tuning.known_increase_gain * (
                 window.target_ns - window.delay_ns) / window.session.link_gap_ns
-    window.chunks = min(window.chunks + step * chunks, largest(window, ready_pipes))
-    check(window.chunks >= 1, "the window always admits one chunk")
+    resize(window, min(window.chunks + step * chunks, largest(window, ready_pipes)))
 
 
 cdef public void window_on_loss(Window* window) noexcept nogil:

@@ -5,7 +5,7 @@ from cext.base.fault cimport copy_printable
 from cext.base.pool cimport pool_at, pool_destroy, pool_give, pool_init, pool_take_stamped
 from cext.base.rng cimport random_next
 from cext.core.conn.timers cimport timer_clear, timer_set, timers_reserve
-from cext.core.context cimport Config, link_rate_is_known
+from cext.core.context cimport Config
 from cext.core.packet cimport CHUNK_ALIGN, DATA_HEADER_BYTES
 
 
@@ -89,7 +89,7 @@ cdef public void session_establish(Session* session, const Hello* hello) noexcep
     session.remote_id = hello.session
     session.remote_incarnation = hello.incarnation
     session.chunk_bytes = (packet_bytes - DATA_HEADER_BYTES) // CHUNK_ALIGN * CHUNK_ALIGN
-    if link_rate_is_known(core):
+    if core.link_rate_is_known:
         session.link_gap_ns = 8.0 * session.chunk_bytes / core.config.link_bits_per_ns
     session.newest_header = session.newest_grant = hello.origin - 1
 

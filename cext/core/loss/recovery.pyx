@@ -4,7 +4,7 @@ from cext.base.list cimport list_append, list_next, list_remove
 from cext.base.pool cimport pool_give, pool_take
 from cext.core.conn.control_tx cimport control_tx_free, control_tx_take
 from cext.core.conn.session cimport session_fail_later
-from cext.core.context cimport link_rate_is_known, scaled
+from cext.core.context cimport scaled
 from cext.core.packet cimport CONTROL_SPAN
 from cext.core.path.paths cimport paths_on_delivery, paths_on_sent
 from cext.core.tuning cimport RecoveryTuning
@@ -135,7 +135,7 @@ cdef public int64_t recovery_allowance(const Recovery* recovery) noexcept nogil:
     cdef int64_t usual = window.target_ns
     if window.gap_ns == 0:
         usual = tuning.first_allowance_rtts * max(window.delay.base_rtt_ns, core.config.jitter_ns)
-    elif link_rate_is_known(core):
+    elif core.link_rate_is_known:
         usual = tuning.known_allowance_rtts * window.delay.base_rtt_ns + scaled(
             window.delay_ns, tuning.known_allowance_delays)
     return max(

@@ -1,7 +1,7 @@
 from cext.base.bits cimport count_bits, lowest_bit
 from cext.base.check cimport check
 from cext.base.rng cimport random_below
-from cext.core.context cimport link_rate_is_known, scaled
+from cext.core.context cimport scaled
 from cext.core.packet cimport FIRST_PIPE_PATH
 from cext.core.path.paths cimport path_is_healthy
 from cext.core.tuning cimport SprayTuning
@@ -68,7 +68,7 @@ cdef inline double lateness(const Spray* spray, int64_t delay_ns) noexcept nogil
     cdef const SprayTuning* tuning = &spray.core.tuning.spray
     cdef const Window* window = spray.window
     cdef int64_t base_rtt_ns = window.delay.base_rtt_ns
-    if window.session.link_gap_ns != 0:
+    if spray.core.link_rate_is_known:
         return (delay_ns - window.delay_ns) / (
             tuning.late_rtts * base_rtt_ns + tuning.known_late_delay_share * window.delay_ns + 1)
     return <double>(delay_ns - window.delay_ns) / max(
@@ -76,7 +76,7 @@ cdef inline double lateness(const Spray* spray, int64_t delay_ns) noexcept nogil
 
 
 cdef inline bint is_very_late(const Core* core, double late) noexcept nogil:
-    return late >= core.tuning.spray.known_very_late_lateness and link_rate_is_known(core)
+    return late >= core.tuning.spray.known_very_late_lateness and core.link_rate_is_known
 
 
 cdef uint32_t next_in_turn(Spray* spray) noexcept nogil:
@@ -93,7 +93,7 @@ cdef uint32_t explore(Spray* spray, uint32_t usable_pipes, uint32_t avoid) noexc
     # Takes any path, but passes over those that were late until that memory has faded. A large
     # first window has nothing to recycle, and taking paths in turn loads links better than chance.
     cdef const SprayTuning* tuning = &spray.core.tuning.spray
-    cdef bint in_turn = link_rate_is_known(spray.core) and avoid == NO_PATH
+    cdef bint in_turn = spray.core.link_rate_is_known and avoid == NO_PATH
     cdef uint32_t path = 0
     cdef int64_t delay_ns
     cdef uint32_t _
@@ -117,7 +117,7 @@ cdef inline uint32_t take_recycled(Spray* spray) noexcept nogil:
 cdef uint32_t recycled_or_new(Spray* spray, uint32_t usable_pipes, bint* lagging) noexcept nogil:
     cdef Core* core = spray.core
     cdef uint32_t one_in = (
-        core.tuning.spray.known_explore_one_in if link_rate_is_known(core)
+        core.tuning.spray.known_explore_one_in if core.link_rate_is_known
         else core.tuning.spray.explore_one_in)
     cdef uint32_t entry, path
     if random_below(core.rng, one_in) != 0:
@@ -154,7 +154,7 @@ cdef public uint32_t spray_choose_control_path(
 ) noexcept nogil:
     cdef Core* core = spray.core
     cdef const SprayTuning* tuning = &core.tuning.spray
-    cdef bint known = link_rate_is_known(core)
+    cdef bint known = core.link_rate_is_known
     # Staying on a path for a moment keeps its socket or QP warm in the CPU's cache.
     cdef int64_t stay_ns = tuning.known_control_stay_ns if known else core.config.refill_ns
     if (not fresh and core.now_ns - spray.control_path_ns < stay_ns
@@ -180,7 +180,7 @@ cdef public void spray_on_delivery(
     cdef Core* core = spray.core
     cdef const SprayTuning* tuning = &core.tuning.spray
     cdef double window = spray.window.chunks
-    cdef double late = 1 if marked and not link_rate_is_known(core) else lateness(spray, delay_ns)
+    cdef double late = 1 if marked and not core.link_rate_is_known else lateness(spray, delay_ns)
     paths_set_delay(spray.paths, path, delay_ns)
     if is_very_late(core, late) and (
             lagging_chunks + spray.lagging < window * tuning.lagging_window_share):
