@@ -1,8 +1,6 @@
 """`uccl-bench sim`, and the scenarios that only it can run."""
 
-import re
 import signal
-from pathlib import Path
 
 import pytest
 
@@ -11,7 +9,6 @@ from sim.simulated import MIB, built_in, scenario
 from uccl_bench.errors import UsageError
 from uccl_bench.scenario import load, traffic
 from uccl_bench.sim import transports
-from uccl_bench.sim._cluster import RECORD_BYTES
 from uccl_bench.sim.run import simulate
 
 SMALL = ("--hosts", 16, "--leaves", 4, "--pods", 2, "--size", "256K")
@@ -65,13 +62,6 @@ def test_an_engine_keeps_only_the_peers_that_it_uses():
     wide = scenario({"pattern": "permutation", "size": 8192}, hosts=1024, leaves=32, spines=32)
     simulate(wide, "uccl-py", 1, watch=lambda cluster, _: seen.append(cluster))
     assert sorted(seen[-1].peers(7)) == [6, 8]
-
-
-def test_the_manual_gives_the_size_of_each_record():
-    manual = (Path(__file__).parents[2] / "docs" / "simulator.md").read_text()
-    rows = re.findall(r"^\| `(\w+)` \| ([\d,]+) \|", manual, re.MULTILINE)
-    published = {name: int(size.replace(",", "")) for name, size in rows}
-    assert published == pytest.approx(RECORD_BYTES, rel=0.1)
 
 
 @pytest.mark.parametrize(

@@ -62,6 +62,13 @@ def run(
             show_default=False,
         ),
     ] = None,
+    tune: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME=VALUE",
+            help="Change one of the engine's tuning constants, like window.start_chunks=4.",
+        ),
+    ] = None,
     tiers: Annotated[
         bool, typer.Option("--tiers", help="Also show queues, marks and pauses by tier.")
     ] = False,
@@ -76,9 +83,8 @@ def run(
 ) -> None:
     """Simulate a scenario, and compare the time with the ideal."""
     from uccl_bench.results import publish, terminal
-    from uccl_bench.results.model import Results
     from uccl_bench.scenario import load
-    from uccl_bench.sim import session
+    from uccl_bench.sim import session, tuning
 
     topology: dict[str, object] = {
         "hosts": hosts,
@@ -97,7 +103,9 @@ def run(
     workload: dict[str, object] = {"size": size, "algorithm": algorithm}
     overrides = {"topology": topology, "workload": workload}
     path = load.find(scenario, load.SIMULATED)
-    results = Results("simulated", load.load(path, overrides))
+    results = session.TunedResults(
+        "simulated", load.load(path, overrides), tuning=tuning.parse(tune or [])
+    )
     publish.check_destinations(json, report or [])
     names = scenarios.split_names(transport or [OURS])
     names += [*(ABLATIONS if ablate else ()), *(transports.BASELINES if compare else ())]
@@ -128,6 +136,7 @@ def _refuse_unused(context: typer.Context, names: list[str], pfc: bool) -> None:
     config.refuse(others, f"the simulator takes only {', '.join(transports.SETTINGS)}")
     if not any(isinstance(kind, transports.Engine) for kind in kinds):
         config.refuse(config.values(), f"{OURS} is not among the transports")
+        flags.refuse(context, ["tune"], "changes nothing for these transports")
     if all(isinstance(kind, transports.Plugin) for kind in kinds):
         reason = f"does not reach the plugin, which carries NCCL's ring or, as {PLUGIN}-tree, tree"
         flags.refuse(context, ["algorithm"], reason)

@@ -15,6 +15,9 @@ RECORD_BYTES: dict[str, int]
 def null_wire(chunks: int, **link: float) -> dict[str, int]:
     """Time a stream between two cores; cext/sim/null_wire.pxd names the arguments and results."""
 
+def default_tuning() -> dict[str, dict[str, float]]:
+    """The core's tuning constants, by the group and name that cext/core/tuning.pxd gives them."""
+
 class Failure(Exception):
     """A transport gave up, for this reason."""
 
@@ -47,7 +50,8 @@ class Cluster:
         window: bool,
         urgent_control: bool,
         order_ns: tuple[int, int, int, int],
-        posting_order: bool = False,
+        posting_order: bool,
+        tuning: dict[str, dict[str, float]],
     ) -> None:
         """`order_ns` is the time to open, join, connect and close one end of a pipe."""
 

@@ -13,6 +13,7 @@ from uccl_bench.sim import fabric, nccl_traffic, transports
 from uccl_bench.sim._cluster import Cluster, Failure
 from uccl_bench.sim.fabric import nanoseconds
 from uccl_bench.sim.plans import Collective, Executed, Scripted, planned
+from uccl_bench.sim.tuning import Tuning
 from uccl_bench.sim.work import Script, all_at_once
 
 _SAMPLES = 50  # in the best possible time; later ones are ever farther apart
@@ -31,24 +32,25 @@ def simulate(
     *,
     warm_up: bool | None = None,
     watch: Watcher | None = None,
+    tuning: Tuning | None = None,
 ) -> Run:
     """Runs `work`, by default the scenario's own.
 
     Unless `warm_up` says otherwise, transports with RC queue pairs first run it once, untimed.
     `watch` is called at each sample, with the share of all the work that is done.
     """
-    kind = transports.named(transport)
+    kind, tuning = transports.named(transport), tuning or {}
     if work is None and isinstance(kind, transports.Plugin):
         work = nccl_traffic.all_reduce(scenario, seed, kind.tree, kind.channels)
     if work is None and scenario.workload.urgent:
-        return _with_urgent(scenario, transport, seed, warm_up, watch)
+        return _with_urgent(scenario, transport, seed, warm_up, watch, tuning)
     work = work or _own_work(scenario, transport, seed)
     if not isinstance(work, Script):
         work = (Executed if isinstance(kind, transports.Engine) else Scripted)(work)
-    cluster = fabric.build(scenario, _unlucky(scenario, transport, seed))
+    cluster = fabric.build(scenario, _unlucky(scenario, transport, seed, tuning))
     cluster.load(work.ends, work.moves)
     fabric.apply_faults(cluster, scenario, 0.0)
-    kind.install(cluster, scenario, work.sliced)
+    kind.install(cluster, scenario, work.sliced, tuning)
     work.enlist(cluster)
     rounds = 1 + (kind.has_queue_pairs(scenario) if warm_up is None else warm_up)
     transfers = work.transfers()
@@ -78,13 +80,18 @@ def _own_work(scenario: Scenario, transport: str, seed: int) -> Script | Sequenc
 
 
 def _with_urgent(
-    scenario: Scenario, transport: str, seed: int, warm_up: bool | None, watch: Watcher | None
+    scenario: Scenario,
+    transport: str,
+    seed: int,
+    warm_up: bool | None,
+    watch: Watcher | None,
+    tuning: Tuning,
 ) -> Run:
     kind = transports.named(transport)
     work = planned(scenario, seed, kind.stagger, kind.racks)
     urgent = work[len(work) // 2 :]
-    alone = simulate(scenario, transport, seed, urgent, warm_up=warm_up)
-    run = simulate(scenario, transport, seed, work, warm_up=warm_up, watch=watch)
+    alone = simulate(scenario, transport, seed, urgent, warm_up=warm_up, tuning=tuning)
+    run = simulate(scenario, transport, seed, work, warm_up=warm_up, watch=watch, tuning=tuning)
     if alone.seconds is not None and run.seconds is not None:
         start = urgent[0].start
         ended = max(run.collective_seconds[len(urgent) :])
@@ -92,7 +99,7 @@ def _with_urgent(
     return run
 
 
-def _unlucky(scenario: Scenario, transport: str, seed: int) -> int:
+def _unlucky(scenario: Scenario, transport: str, seed: int, tuning: Tuning) -> int:
     """The fabric's seed: with `collide`, the first tried that puts the traffic on one spine.
 
     As in the lab, every transport faces the same search, and one that sprays comes through it.
@@ -108,7 +115,8 @@ def _unlucky(scenario: Scenario, transport: str, seed: int) -> int:
     )
     for attempt in range(6 * topology.spines):
         tried = seed + (attempt << 32)
-        timeline = simulate(probe, transport, tried, _own_work(probe, transport, seed)).timeline
+        work = _own_work(probe, transport, seed)
+        timeline = simulate(probe, transport, tried, work, tuning=tuning).timeline
         loads = [series[-1] for series in timeline.spine_bytes] if timeline else [0]
         if max(loads) >= _COLLIDED * sum(loads):
             break

@@ -4,22 +4,35 @@ import multiprocessing
 import os
 import signal
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from typing import Any
 
-from uccl_bench import launch
+from uccl_bench import launch, output
 from uccl_bench.errors import BenchError, is_expected
 from uccl_bench.results.model import Results, Run
 from uccl_bench.results.terminal import progress_bar
-from uccl_bench.scenario.model import Scenario
 from uccl_bench.sim import fabric, memory
 from uccl_bench.sim.run import simulate
+from uccl_bench.sim.tuning import Tuning
 
 _REFRESH_SECONDS = 0.2
 
 
+@dataclass
+class TunedResults(Results):
+    """Results whose JSON lists the changed tuning constants among its settings."""
+
+    tuning: Tuning = field(default_factory=dict)
+
+    def to_json(self) -> dict[str, Any]:
+        tuned = {name: str(value) for name, value in self.tuning.items()}
+        return {"settings": output.provenance()["settings"] | tuned, **super().to_json()}
+
+
 def run_all(
-    results: Results,
+    results: TunedResults,
     names: Sequence[str],
     seeds: Sequence[int],
     jobs: int | None,
@@ -38,7 +51,7 @@ def run_all(
                 while waiting and len(running) < jobs:
                     name, seed = waiting.pop(0)
                     reader, writer = context.Pipe(duplex=False)
-                    arguments = (writer, os.getpid(), results.scenario, name, seed, warm_up)
+                    arguments = (writer, os.getpid(), results, name, seed, warm_up)
                     process = context.Process(target=_work, args=arguments)
                     process.start()
                     writer.close()
@@ -76,12 +89,24 @@ def _read(reader: Connection, process: BaseProcess, label: str) -> Run | float:
 
 
 def _work(
-    writer: Connection, parent: int, scenario: Scenario, name: str, seed: int, warm_up: bool | None
+    writer: Connection,
+    parent: int,
+    results: TunedResults,
+    name: str,
+    seed: int,
+    warm_up: bool | None,
 ) -> None:
     launch.die_with_parent(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        run = simulate(scenario, name, seed, warm_up=warm_up, watch=lambda _, x: writer.send(x))
+        run = simulate(
+            results.scenario,
+            name,
+            seed,
+            warm_up=warm_up,
+            watch=lambda _, done: writer.send(done),
+            tuning=results.tuning,
+        )
         writer.send(run)
     except MemoryError:
         writer.send("out of memory; lower --jobs or --hosts")

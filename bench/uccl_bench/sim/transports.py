@@ -11,6 +11,7 @@ from uccl_bench.transports import NO_RACKS, NO_STAGGER, OURS, PLUGIN, REPLAYS
 if TYPE_CHECKING:
     from uccl_bench.scenario.model import Scenario
     from uccl_bench.sim._cluster import Cluster
+    from uccl_bench.sim.tuning import Tuning
 
 BASELINES = ("nccl-1qp", "nccl-4qp", "nccl-16qp", "nccl-4qp-split", "nccl-16qp-split")
 QUEUE_PAIRS_MAX = 128
@@ -32,7 +33,13 @@ class Engine:
     def has_queue_pairs(self, scenario: "Scenario") -> bool:
         return scenario.topology.wire == "direct"
 
-    def install(self, cluster: "Cluster", scenario: "Scenario", sliced: bool) -> None:
+    def install(
+        self, cluster: "Cluster", scenario: "Scenario", sliced: bool, tuning: "Tuning"
+    ) -> None:
+        groups: dict[str, dict[str, float]] = {}
+        for name, value in tuning.items():
+            group, field = name.split(".")
+            groups.setdefault(group, {})[field] = value
         cluster.use_engines(
             scenario.topology.wire,
             udp_bytes=scenario.topology.payload_bytes,
@@ -42,6 +49,7 @@ class Engine:
             urgent_control=scenario.topology.control_class,
             order_ns=_ORDER_NS,
             posting_order=self.posting_order,
+            tuning=groups,
         )
 
 
@@ -67,7 +75,9 @@ class Baseline:
     def per_peer(self, scenario: "Scenario") -> int:
         return self.queue_pairs * _connections(scenario)[0]
 
-    def install(self, cluster: "Cluster", scenario: "Scenario", sliced: bool) -> None:
+    def install(
+        self, cluster: "Cluster", scenario: "Scenario", sliced: bool, tuning: "Tuning"
+    ) -> None:
         channels, slice_bytes, slots = (1, 2**30, 8) if sliced else _connections(scenario)
         cluster.use_baseline(
             channels=channels,

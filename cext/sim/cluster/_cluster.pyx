@@ -67,6 +67,7 @@ cdef void* allocate(size_t count, size_t size) except NULL:
 
 
 include "cext/python/plan.pxi"
+include "cext/sim/tuning.pxi"
 include "role.pxi"
 
 
@@ -116,6 +117,7 @@ cdef class Cluster:
     cdef script.Script work
     cdef fleet.Fleet engines
     cdef baseline.Baseline nccl
+    cdef Tuning tuning
     cdef uint32_t ranks
     cdef list roles
 
@@ -199,13 +201,15 @@ cdef class Cluster:
 
     def use_engines(
         self, str wire, *, uint32_t udp_bytes, uint32_t paths, bint credit, bint window,
-        bint urgent_control, tuple order_ns, bint posting_order=False,
+        bint urgent_control, tuple order_ns, bint posting_order, dict tuning,
     ):
         cdef Config* config = &self.engines.config
         describe_wire(&self.engines, wire, udp_bytes)
         if paths != 0:
             config.paths = min(paths, config.paths) if wire == "direct" else paths
             config.pipes_per_peer = min(paths, config.pipes_per_peer)
+        self.tuning = tuning_with(tuning)
+        config.tuning = &self.tuning
         config.use_fence = True
         config.use_credit = credit
         config.use_window = window

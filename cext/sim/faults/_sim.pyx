@@ -14,12 +14,13 @@ from cext.core.api cimport (
 from cext.core.packet cimport PRIORITY_DEFAULT
 from cext.core.pipe_api cimport core_dma_ticket
 from cext.core.stats cimport CoreStats, PeerStats, core_peer_stats, core_stats
-from cext.core.tuning cimport Tuning, tuning_defaults
 from cext.sim.dice cimport dice_roll
 from cext.sim.events cimport EventQueue, events_destroy, events_run
 from cext.sim.faults cimport delivery_audit as audit, fabric as net, hosts, verdict
 from cext.sim.faults.assertions cimport assertions_collect
 from cext.sim.faults.port cimport Port
+
+include "cext/sim/tuning.pxi"
 
 RULES = {
     "credit": verdict.RULE_CREDIT,
@@ -66,22 +67,6 @@ class CoreError(Exception):
 
 cdef error_from(const Fault* fault):
     return CoreError(fault.code, fault.detail, (<bytes>fault.text).decode(errors="replace"))
-
-
-def default_tuning():
-    cdef Tuning tuning
-    tuning_defaults(&tuning)
-    return tuning
-
-
-cdef dict tuning_with(dict changes):
-    cdef dict tuning = default_tuning()
-    for group, values in changes.items():
-        for name, value in values.items():
-            if name not in tuning.get(group, ()):
-                raise ValueError(f"cext/core/tuning.pxd has no {group}.{name}")
-            tuning[group][name] = value
-    return tuning
 
 
 cdef struct World:
@@ -253,7 +238,7 @@ cdef class Host:
         dict tuning=None,
     ):
         cdef Config config
-        cdef Tuning tuned
+        cdef Tuning tuned = tuning_with(tuning or {})
         if not (
             packet.PACKET_BYTES_MIN <= packet_bytes <= packet.PACKET_BYTES_MAX
             and 1 <= paths <= packet.PATHS_MAX and capacity >= 4 and burst_max >= 1
@@ -295,9 +280,7 @@ cdef class Host:
         config.use_credit = use_credit
         config.use_window = use_window
         config.origin = origin
-        if tuning:
-            tuned = tuning_with(tuning)
-            config.tuning = &tuned
+        config.tuning = &tuned
         for i in range(4):
             config.seed[i] = dice_roll(&network.world.fabric.dice)
         if not hosts.host_start(&self.host, &config):
