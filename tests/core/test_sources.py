@@ -91,7 +91,7 @@ def test_sources__set_up_is_recognised(source):
 
 def test_core__uses_no_python():
     """Cython itself refuses Python objects in a nogil function, so every function must be one."""
-    sources = sorted((CEXT / "core").glob("*.p[xy][dx]"))
+    sources = sorted((CEXT / "core").rglob("*.p[xy][dx]"))
     assert len(sources) > 10
     assert not {path.name: uses for path in sources if (uses := python_uses(path.read_text()))}
 
@@ -112,9 +112,11 @@ def test_core__python_is_recognised(source):
 def test_core__has_no_clock_sockets_or_threads():
     imports = {
         module
-        for path in (CEXT / "core").glob("*.p[xy][dx]")
+        for path in (CEXT / "core").rglob("*.p[xy][dx]")
         for module in re.findall(r"^(?:from|cimport) ([\w.]+)", path.read_text(), re.MULTILINE)
     }
-    outside = {module for module in imports if not module.startswith(("cext.core", "cext.base"))}
-    allowed = ["math", "stddef", "stdint", "stdio", "stdlib", "string"]
-    assert outside <= {f"libc.{name}" for name in allowed}
+    allowed = {f"libc.{name}" for name in ("stdint", "stdio", "stdlib", "string")}
+    allowed |= {
+        f"cext.base.{n}" for n in ("bits", "check", "fault", "index", "list", "pool", "rng")
+    }
+    assert {module for module in imports if not module.startswith("cext.core")} <= allowed

@@ -1,10 +1,10 @@
-"""docs/wire-format.md has the layouts and numbers of cext/core/packet.pxd."""
+"""docs/protocol.md has the layouts and numbers of cext/core/packet.pxd."""
 
 import re
 
 from docs.manual import ROOT
 
-PAGE = (ROOT / "docs/wire-format.md").read_text()
+PAGE = (ROOT / "docs/protocol.md").read_text()
 SOURCE = (ROOT / "cext/core/packet.pxd").read_text()
 CONSTANTS = {name: int(n) for name, n in re.findall(r"^ +([A-Z_]+) = (\d+)\b", SOURCE, re.M)}
 
@@ -27,4 +27,4 @@ def test_numbers__are_the_sources():
     for name, number in CONSTANTS.items():
         family, _, word = name.partition("_")
         if family in ("KIND", "FRAME", "FLAG"):
-            assert f"| {number} | {word.replace('_', ' ').capitalize()} |" in PAGE
+            assert f"| {number} | {word.lower()} |" in PAGE.lower()

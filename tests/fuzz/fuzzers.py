@@ -20,6 +20,7 @@ from typing import NamedTuple
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 RELEASE = ROOT / "build" / "release"
+CHECKS = ROOT / "tests" / "support" / "check_abort.c"
 FOLDER = ROOT / "build" / "fuzz"
 SANITIZE = ["-fsanitize=address,undefined,fuzzer-no-link", "-fno-sanitize-recover=all"]
 # Nothing calls a module's set-up code, so once it is static the compiler drops it, and Python too.
@@ -50,7 +51,8 @@ allgather  1M-      8-32  2-  tree  ll128   *
 *          2G       *     *   *     *       2
 """
 
-_CORE = ("core/**/*.pyx", "base/fault.pyx", "base/index.pyx", "base/pool.pyx")
+_BASE = ("base/fault.pyx", "base/index.pyx", "base/pool.pyx")
+_CORE = ("core/**/*.pyx", *_BASE)
 
 TARGETS = {
     "packets": Target(("links", "forgery"), _CORE, 1024),
@@ -118,6 +120,7 @@ def build():
         paths = [path for pattern in target.product for path in (ROOT / "cext").glob(pattern)]
         product[name] = [generated[path.name] for path in sorted(paths)]
         harness[name] = [FOLDER / f"{module}.c" for module in (name, *target.modules)]
+        harness[name].append(CHECKS)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         generating = pool.submit(_generate)
         compiled = {}

@@ -14,6 +14,7 @@ import pytest
 
 HERE = Path(__file__).parent
 RELEASE = HERE.parents[2] / "build" / "release"
+CHECKS = HERE.parents[1] / "support" / "check_abort.c"
 RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
 OPTIONS = [
     # Python frees little at exit; injected_faults.c counts the plugin's allocations instead.
@@ -49,6 +50,7 @@ def build(sanitizer):
 def _build(sanitizer, folder):
     entries = json.loads((RELEASE / "compile_commands.json").read_text())
     entries = [entry for entry in entries if entry["file"].endswith(".c")]
+    entries = [entry for entry in entries if "check_off" not in entry["file"]]
     compiler = os.environ.get("CC", "cc")
     # Only link-time optimisation drops the modules' references to Python.
     flags = [f"-fsanitize={sanitizer}", "-O1", "-g1", "-flto", "-fPIC", "-fno-omit-frame-pointer"]
@@ -78,6 +80,7 @@ def _build(sanitizer, folder):
         [
             *objects("cext/libengine.a.p/", "cext/nccl/net/libnccl-net-ucclpy.so.p/"),
             _compile(compiler, ["-fPIC", "-D_GNU_SOURCE"], faults, folder / "faults.o"),
+            _compile(compiler, ["-fPIC"], CHECKS, folder / "checks.o"),
         ],
         folder / "plugin.so",
     )
