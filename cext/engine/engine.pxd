@@ -51,12 +51,13 @@ cdef struct Engine:
     pthread_cond_t changed      # for waiters other than the sleeper
     pthread_cond_t vacated      # for the background thread, while callers wait
     Fault fault                 # why the wire died, if it has
+    bint fault_logged
     List pins                   # the registration cache; see pins.pxd
     bint thread_running
     int64_t linger_until_ns     # 0 until it begins to stop
     int followers               # those of them that wait on `changed`
     bint thread_parked
-    bint monitor_asleep
+    void (*on_unlock)(Engine* engine) noexcept nogil
     int sleeper                 # who sleeps on the wire: nobody, a caller or the thread
     bint sleeper_woken
     int64_t sleeper_deadline_ns

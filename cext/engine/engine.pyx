@@ -19,12 +19,11 @@ from cext.base.threads cimport (
     pthread_join, pthread_mutex_destroy, pthread_mutex_init, pthread_mutex_lock,
     pthread_mutex_trylock, pthread_mutex_unlock, sched_yield, thread_start)
 from cext.core.api cimport (
-    NEVER, Config, core_ack_can_wait, core_advance, core_create, core_deadline, core_destroy,
-    core_dispatch, core_expire, core_fail, core_has_control, core_has_output, core_is_drained,
-    core_leave, core_run_deferred, core_shutdown)
+    NEVER, Config, core_advance, core_create, core_deadline, core_destroy, core_has_output,
+    core_is_drained, core_leave, core_shutdown)
 from cext.core.packet cimport NAME_BYTES
 from cext.core.pipe_api cimport core_dma_pending, core_dma_ticket
-from cext.monitor.monitor cimport monitor_wake
+from cext.engine.loop cimport Pass, loop_control_first, loop_pass, loop_transmit
 
 cdef extern from "<poll.h>" nogil:
     struct pollfd:
@@ -82,8 +81,8 @@ cdef public void engine_signal_eventfds(Engine* engine) noexcept nogil:
 
 cdef void announce(Engine* engine) noexcept nogil:
     cdef Core* core = engine.core
-    if engine.monitor_asleep:
-        monitor_wake(engine)
+    if engine.on_unlock != NULL:
+        engine.on_unlock(engine)
     if core.events != engine.events_announced:
         engine.events_announced = core.events
         engine_signal_eventfds(engine)
@@ -97,37 +96,27 @@ cdef void announce(Engine* engine) noexcept nogil:
         wake_sleeper(engine)
 
 
-cdef int checked(Engine* engine, int count) noexcept nogil:
-    if count >= 0:
-        return count
-    log_write(LOG_WARN, "%s", engine.fault.text)
-    core_fail(engine.core, &engine.fault)
-    return 1
+cdef inline void log_fault_once(Engine* engine) noexcept nogil:
+    if engine.fault.code != OK and not engine.fault_logged:
+        engine.fault_logged = True
+        log_write(LOG_WARN, "%s", engine.fault.text)
 
 
-cdef int transmit(Engine* engine) noexcept nogil:
-    core_dispatch(engine.core)
-    if engine.fault.code:
-        return 0
-    return checked(engine, engine.wire.transmit(engine.wire, engine.core, &engine.fault))
+cdef bint transmit(Engine* engine) noexcept nogil:
+    cdef bint sent = loop_transmit(engine.core, engine.wire, &engine.fault)
+    log_fault_once(engine)
+    return sent
 
 
-cdef int run_pass(Engine* engine, bint polled) noexcept nogil:
-    # Returns how much happened.
-    cdef uint64_t events = engine.core.events
-    cdef int count = 0
+cdef bint run_pass(Engine* engine, bint polling) noexcept nogil:
+    # Returns whether anything happened.
     core_advance(engine.core, clock_ns())
-    if not engine.fault.code:
-        count = checked(engine, engine.wire.receive(engine.wire, engine.core, &engine.fault))
-    if count != 0:
-        wake_sleeper(engine)        # this pass may have used up its notification
-    core_expire(engine.core)
-    core_dispatch(engine.core)
-    if not (polled and engine.core.events != events and core_ack_can_wait(engine.core)):
-        count += transmit(engine)
-    count += core_run_deferred(engine.core)
+    cdef Pass result = loop_pass(engine.core, engine.wire, polling, &engine.fault)
+    log_fault_once(engine)
+    if result.received:
+        wake_sleeper(engine)        # this pass may have used up the notification that it waits for
     announce(engine)
-    return count
+    return result.busy
 
 
 cdef void stand_by(Engine* engine, pollfd* wake) noexcept nogil:
@@ -149,7 +138,7 @@ cdef bint sleep_on_wire(Engine* engine, int who, int64_t until_ns) noexcept nogi
     cdef uint64_t events = engine.core.events
     if engine.wire.arm != NULL and not engine.fault.code:
         engine.wire.arm(engine.wire)
-        if run_pass(engine, False) != 0 or engine.core.events != events:
+        if run_pass(engine, False) or engine.core.events != events:
             return True
     cdef int64_t deadline_ns = min(core_deadline(engine.core), until_ns)
     cdef timespec timeout = ns_timespec(max(deadline_ns - clock_ns(), <int64_t>0))
@@ -220,12 +209,11 @@ cdef public void engine_unlock(Engine* engine) noexcept nogil:
     pthread_mutex_unlock(&engine.lock)
 
 
-cdef int drive(Engine* engine, bint polled) noexcept nogil:
-    # What the caller has queued goes out first, since the peer may be waiting for it.
-    cdef int count = transmit(engine) if core_has_control(engine.core) else 0
-    count += run_pass(engine, polled)
+cdef bint drive(Engine* engine, bint polling) noexcept nogil:
+    cdef bint sent = loop_control_first(engine.core, engine.wire, &engine.fault)
+    cdef bint busy = run_pass(engine, polling)
     atomic_set(&engine.driven_ns, engine.core.now_ns)
-    return count
+    return sent or busy
 
 
 cdef public void engine_poll(Engine* engine) noexcept nogil:
@@ -262,14 +250,14 @@ cdef public bint engine_wait(
     cdef int64_t active_ns = clock_ns()
     cdef int64_t until_ns = active_ns + min(timeout_ns, NEVER // 2)
     cdef bint holds = False
-    cdef int count
+    cdef bint busy
     atomic_add(&engine.waiters, 1)
     while True:
-        count = drive(engine, False)
+        busy = drive(engine, False)
         holds = condition(core, context)
         if holds or core.now_ns >= until_ns:
             break
-        if count != 0:
+        if busy:
             active_ns = clock_ns()
             admit_others(engine)
         elif engine.sleeper == CALLER:
@@ -307,7 +295,7 @@ cdef void* background(void* argument) noexcept nogil:
             engine.thread_parked = True
             pthread_cond_wait(&engine.vacated, &engine.lock)
             engine.thread_parked = False
-        elif run_pass(engine, False) != 0:
+        elif run_pass(engine, False):
             admit_others(engine)
         else:
             sleep_on_wire(engine, THREAD, NEVER)
@@ -375,7 +363,7 @@ cdef public void engine_stop(Engine* engine) noexcept nogil:
     while core.now_ns < until_ns and not engine_wait(engine, is_settled, NULL, TAKEOVER_NS):
         pass
     core_leave(core)
-    while transmit(engine) != 0:
+    while transmit(engine):
         pass
     atomic_set(&engine.stopping, True)
     wake_sleeper(engine)

@@ -15,7 +15,7 @@ from cext.engine.engine cimport Engine, engine_begin_stop, engine_free, engine_s
 from cext.monitor.monitor cimport (
     monitor_begin_stop, monitor_disown, monitor_free, monitor_note_error, monitor_start,
     monitor_stop, monitor_wait_for_dump)
-from cext.settings.settings cimport Settings, WatchOptions
+from cext.settings.settings cimport Settings, settings_same_engine
 from cext.wire.direct.direct cimport direct_devices, direct_open
 from cext.wire.interface cimport Device, Wire, WireOptions
 from cext.wire.ud.ud cimport ud_devices, ud_open
@@ -94,31 +94,14 @@ cdef public int engine_devices(
     return status
 
 
-cdef void copy_without_filters(WireOptions* copy, const WireOptions* options) noexcept nogil:
-    memcpy(copy, options, sizeof(WireOptions))
-    memset(copy.hca, 0, sizeof(copy.hca))
-    memset(copy.ifname, 0, sizeof(copy.ifname))
-    memset(&copy.range, 0, sizeof(copy.range))
-    copy.range_bits = copy.range_is_rdma = copy.rdma_family = copy.socket_family = 0
-
-
 cdef bint serves(
     const Engine* engine, const Settings* settings, const Device* device,
 ) noexcept nogil:
-    # The filters only chose the device, so they need not be equal.
-    cdef const Settings* own = &engine.settings
-    cdef WireOptions a, b
-    copy_without_filters(&a, &own.options)
-    copy_without_filters(&b, &settings.options)
     return (
         engine.device.wire == device.wire and strcmp(engine.device.name, device.name) == 0
         and engine.device.port == device.port
         and memcmp(&engine.device.address, &device.address, sizeof(Address)) == 0
-        and memcmp(&a, &b, sizeof(WireOptions)) == 0
-        and memcmp(&own.watch, &settings.watch, sizeof(WatchOptions)) == 0
-        and own.peer_timeout_ns == settings.peer_timeout_ns
-        and own.connect_timeout_ns == settings.connect_timeout_ns
-        and own.use_credit == settings.use_credit and own.use_window == settings.use_window)
+        and settings_same_engine(&engine.settings, settings))
 
 
 cdef void forget_in_child() noexcept nogil:

@@ -12,7 +12,7 @@ from cext.engine.engine cimport Engine
 
 # For a started engine. Fails if the user named a folder or group that cannot be used.
 cdef extern int monitor_start(Engine* engine, Fault* fault) noexcept nogil
-# Call it with the engine locked, while `engine.monitor_asleep`.
+# Call it with the engine locked, while `engine.on_unlock` points to it.
 cdef extern void monitor_wake(Engine* engine) noexcept nogil
 # Asks for a dump, if dumps are wanted. Wait for it with the engine unlocked.
 cdef extern void monitor_note_error(Engine* engine, const Fault* fault) noexcept nogil

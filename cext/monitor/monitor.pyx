@@ -157,7 +157,7 @@ cdef void sample(Watch* watch, int64_t elapsed_ns) noexcept nogil:
     if not watch.active:
         engine_lock(watch.engine)
         watch.idle_activity = snapshot.activity
-        watch.engine.monitor_asleep = True
+        watch.engine.on_unlock = monitor_wake
         engine_unlock(watch.engine)      # which rouses it if something has just happened
     begin_writing(watch)
     publish(watch, &watch.live)
@@ -206,7 +206,7 @@ cdef int rest(Watch* watch, int64_t until_ns) noexcept nogil:
 cdef public void monitor_wake(Engine* engine) noexcept nogil:
     cdef Watch* watch = <Watch*>engine.monitor
     if core_activity(engine.core) != watch.idle_activity:
-        engine.monitor_asleep = False
+        engine.on_unlock = NULL
         announce(watch, &watch.roused)
 
 

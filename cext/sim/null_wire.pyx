@@ -5,13 +5,15 @@ from posix.time cimport CLOCK_THREAD_CPUTIME_ID, clock_gettime, timespec
 from cext.base.fault cimport Fault
 from cext.core.api cimport (
     Arrival, Buffer, Config, Core, Flow, Listener, Packet, Request, core_accept, core_advance,
-    core_connect, core_create, core_deadline, core_departed, core_destroy, core_dispatch,
-    core_expire, core_listen, core_receive, core_recv, core_release, core_send, core_transmit)
+    core_connect, core_create, core_deadline, core_departed, core_destroy, core_listen,
+    core_receive, core_recv, core_release, core_send, core_transmit)
 from cext.core.packet cimport (
     DATA_HEADER_BYTES, MEMORY_REGISTERED, PIPES_MAX, PRIORITY_DEFAULT, WIRE_SIM, Handle, QpInfo)
 from cext.core.pipe.commands cimport QP_ACCEPT, QpCommand
 from cext.core.pipe_api cimport core_next_qp_command, core_pipe_released, core_qp_command_done
+from cext.engine.loop cimport loop_pass
 from cext.sim.faults.fabric cimport station_address
+from cext.wire.interface cimport Wire
 from cext.wire.profiles cimport UD_CAPACITY, UD_JITTER_NS, UD_PATHS, UD_REFILL_NS
 
 cdef enum:
@@ -29,6 +31,9 @@ cdef struct PipePair:
     uint64_t receiving
 
 cdef struct End:
+    Wire wire
+    Pair* pair
+    End* other
     const NullLink* link
     Core* core
     Flow* flow
@@ -45,6 +50,7 @@ cdef struct Pair:
     int64_t chunk_ns        # when a chunk last arrived
     uint64_t chunks         # that have arrived
     uint64_t control_packets
+    Fault fault
     uint32_t pipe_count
     PipePair pipes[PIPES_MAX]
 
@@ -77,12 +83,13 @@ cdef void obey(Pair* pair, Core* core) noexcept nogil:
         core_qp_command_done(core, order.pipe, &pair.pipes[local.number], &local, NULL)
 
 
-cdef void make_pass(Pair* pair, End* end, End* other) noexcept nogil:
-    cdef Core* core = end.core
+cdef int wire_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
+    cdef End* end = <End*>wire
+    cdef End* other = end.other
+    cdef Pair* pair = end.pair
     cdef Flight* flight
     cdef Arrival arrival
     memset(&arrival, 0, sizeof(arrival))
-    core_advance(core, pair.now_ns)
     while other.first != other.next:
         flight = &other.flights[other.first % FLYING_MAX]
         arrival.arrived_ns = flight.left_ns + end.link.delay_ns
@@ -106,8 +113,13 @@ cdef void make_pass(Pair* pair, End* end, End* other) noexcept nogil:
         elif flight.packet.is_data:
             core_departed(core, flight.packet.ticket, flight.left_ns)
         end.departed += 1
-    core_expire(core)
-    core_dispatch(core)
+    return 0
+
+
+cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
+    cdef End* end = <End*>wire
+    cdef Pair* pair = end.pair
+    cdef Flight* flight
     while end.next - end.first < FLYING_MAX:
         flight = &end.flights[end.next % FLYING_MAX]
         if not core_transmit(core, &flight.packet):
@@ -119,13 +131,20 @@ cdef void make_pass(Pair* pair, End* end, End* other) noexcept nogil:
         end.next += 1
         pair.control_packets += not flight.packet.is_data
     obey(pair, core)
-    core_deadline(core)
+    return 0
+
+
+cdef void make_pass(Pair* pair, End* end) noexcept nogil:
+    # Passes come at fixed times, so the wire counts nothing and the deadline is only computed.
+    core_advance(end.core, pair.now_ns)
+    loop_pass(end.core, &end.wire, False, &pair.fault)
+    core_deadline(end.core)
 
 
 cdef void step(Pair* pair) noexcept nogil:
     pair.now_ns += pair.ends[0].link.pass_ns
-    make_pass(pair, &pair.ends[0], &pair.ends[1])
-    make_pass(pair, &pair.ends[1], &pair.ends[0])
+    make_pass(pair, &pair.ends[0])
+    make_pass(pair, &pair.ends[1])
 
 
 cdef bint stream(Pair* pair, uint64_t until_chunks) noexcept nogil:
@@ -142,7 +161,8 @@ cdef void discard(
     pass
 
 
-cdef bint start_end(End* end, const NullLink* link, uint32_t number) noexcept nogil:
+cdef bint start_end(Pair* pair, const NullLink* link, uint32_t number) noexcept nogil:
+    cdef End* end = &pair.ends[number]
     cdef Config config
     memset(&config, 0, sizeof(config))
     station_address(number, &config.address)
@@ -158,6 +178,10 @@ cdef bint start_end(End* end, const NullLink* link, uint32_t number) noexcept no
     config.stall_ns = STALLED_NS
     config.use_credit = config.use_window = config.use_fence = True
     config.seed[0] = number + 1
+    end.wire.receive = wire_receive
+    end.wire.transmit = wire_transmit
+    end.pair = pair
+    end.other = &pair.ends[1 - number]
     end.link = link
     end.buffer.length = link.message_bytes
     end.buffer.priority = PRIORITY_DEFAULT
@@ -172,7 +196,7 @@ cdef bint join(Pair* pair, const NullLink* link) noexcept nogil:
     cdef Handle handle
     cdef Fault fault
     cdef int _
-    if (not start_end(&pair.ends[0], link, 0) or not start_end(&pair.ends[1], link, 1)
+    if (not start_end(pair, link, 0) or not start_end(pair, link, 1)
             or core_listen(pair.ends[1].core, &listener, &handle, &fault)
             or core_connect(pair.ends[0].core, &handle, 0, &pair.ends[0].flow, &fault)):
         return False

@@ -10,8 +10,10 @@ from cext.nccl.net.posting_order cimport Lineup
 from cext.sim.cluster.nic cimport Nics
 from cext.sim.cluster.process cimport Process
 from cext.sim.cluster.script cimport Move, Script
+from cext.wire.interface cimport Wire
 
 cdef struct Member:
+    Wire wire               # first, so that the wire's functions can cast it to the member
     Fleet* fleet
     Process* process
     Core* core

@@ -6,11 +6,11 @@ from libc.string cimport memcpy, memset
 from cext.base.fault cimport E_PROTOCOL, OK, Fault, fault_set
 from cext.core.api cimport (
     NEVER, Arrival, Buffer, Flow, Packet, Request, core_accept, core_advance, core_connect,
-    core_create, core_deadline, core_departed, core_destroy, core_dispatch, core_expire,
-    core_explain, core_is_drained, core_listen, core_receive, core_recv, core_release, core_send,
-    core_transmit)
+    core_create, core_deadline, core_departed, core_destroy, core_explain, core_is_drained,
+    core_listen, core_receive, core_recv, core_release, core_send, core_transmit)
 from cext.core.packet cimport MEMORY_DEVICE, MEMORY_PLAIN, NAME_BYTES
 from cext.core.stats cimport core_has_baselines
+from cext.engine.loop cimport loop_pass
 from cext.nccl.net.posting_order cimport lineup_join, lineup_leave
 from cext.sim.cluster.clos cimport clos_discard, clos_parcel
 from cext.sim.cluster.nic cimport nics_send
@@ -100,27 +100,41 @@ cdef void on_timer(void* owner, void* subject) noexcept nogil:
         set_timer(member)
 
 
-cdef void serve(Process* process) noexcept nogil:
-    cdef Member* member = <Member*>process.software
-    cdef Core* core = member.core
-    cdef Packet packet
-    cdef Parcel* notice = process_notice(process)
-    core_advance(core, process.clos.agenda.now_ns)
+cdef int wire_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
+    cdef Member* member = <Member*>wire
+    cdef Parcel* notice = process_notice(member.process)
+    cdef int count = 0
     while notice != NULL:
         take_notice(member, notice)
-        clos_discard(process.clos, notice)
-        notice = process_notice(process)
+        clos_discard(member.process.clos, notice)
+        notice = process_notice(member.process)
+        count += 1
     plumbing_serve(member)
-    core_expire(core)
     accept_flows(member)
-    core_dispatch(core)
-    parts_review(member)
-    while failure(member.fleet).code == OK and core_transmit(core, &packet):
+    return count
+
+
+cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
+    # Unlike a real wire, this sends all that the core has, so one call is always enough.
+    cdef Member* member = <Member*>wire
+    cdef Packet packet
+    cdef int count = 0
+    while fault.code == OK and core_transmit(core, &packet):
         if packet.qp != NULL:
             plumbing_send(member, &packet)
         else:
             send_datagram(member, &packet)
+        count += 1
     plumbing_serve(member)
+    return count
+
+
+cdef void serve(Process* process) noexcept nogil:
+    cdef Member* member = <Member*>process.software
+    cdef Core* core = member.core
+    core_advance(core, process.clos.agenda.now_ns)
+    loop_pass(core, &member.wire, False, failure(member.fleet))
+    parts_review(member)
     set_timer(member)
     member.restless = member.restless + 1 if member.timer_ns == core.now_ns + 1 else 0
     if member.restless > RESTLESS_MAX:
@@ -190,6 +204,8 @@ cdef bint member_start(Fleet* fleet, Member* member, Process* process) noexcept 
     process.serve = serve
     process.software = member
     process.capacity = config.capacity
+    member.wire.receive = wire_receive
+    member.wire.transmit = wire_transmit
     member.fleet = fleet
     member.process = process
     member.timer_ns = NEVER

@@ -8,6 +8,7 @@ from cext.sim.faults.credit_audit cimport CreditAudit
 from cext.sim.faults.delivery_audit cimport DeliveryAudit
 from cext.sim.faults.fabric cimport Fabric
 from cext.sim.faults.pipe_nic cimport PipeNic
+from cext.wire.interface cimport Wire
 
 cdef enum:
     LINGER_NS = 1000000000
@@ -18,6 +19,8 @@ cdef enum HostState:
     HOST_GONE               # its core can still be read
 
 cdef struct SimHost:
+    Wire wire               # first, so that the wire's functions can cast it to the host
+
     # Set before host_start
     Fabric* fabric
     DeliveryAudit* deliveries

@@ -1,13 +1,13 @@
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 
-from cext.base.fault cimport fault_set
+from cext.base.fault cimport Fault, fault_set
 from cext.base.list cimport ListNode, list_append, list_pop, list_remove
 from cext.core.api cimport (
     NEVER, Arrival, Packet, core_advance, core_create, core_deadline, core_departed, core_destroy,
-    core_dispatch, core_expire, core_is_drained, core_leave, core_receive, core_shutdown,
-    core_transmit)
+    core_dispatch, core_is_drained, core_leave, core_receive, core_shutdown, core_transmit)
 from cext.core.pipe_api cimport core_dma_pending
+from cext.engine.loop cimport loop_pass, loop_transmit
 from cext.sim.events cimport events_add, events_run
 from cext.sim.faults.assertions cimport assertions_collect
 from cext.sim.faults.credit_audit cimport audit_arrival, audit_chunk, audit_destroy
@@ -132,14 +132,27 @@ cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
     host.queued_max = max(host.queued_max, host.queued)
 
 
-cdef void transmit(SimHost* host) noexcept nogil:
+cdef int wire_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
+    cdef SimHost* host = <SimHost*>wire
+    cdef int count = host.arrival_count
+    take_arrivals(host)
+    report_departures(host)
+    nic_report(&host.nic)
+    return count
+
+
+cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
+    # Unlike a real wire, this sends all that the core has, so one call is always enough.
+    cdef SimHost* host = <SimHost*>wire
     cdef Packet packet
-    for _ in range(BURST_MAX):
-        if not core_transmit(host.core, &packet):
+    cdef int count
+    for count in range(BURST_MAX):
+        if not core_transmit(core, &packet):
             nic_take_orders(&host.nic)
-            return
+            return count
         send_packet(host, &packet)
     misdriven(host, "never runs out of packets")
+    return BURST_MAX
 
 
 cdef void sleep_to_deadline(SimHost* host) noexcept nogil:
@@ -164,16 +177,12 @@ cdef void on_wake(void* owner, void* subject) noexcept nogil:
         return
 
     cdef Core* core = host_enter(host)
+    cdef Fault* fault = &host.fabric.agenda.verdict.breach
     host.passes += 1
-    take_arrivals(host)
-    report_departures(host)
-    nic_report(&host.nic)
-    core_expire(core)
-    core_dispatch(core)
-    transmit(host)
+    loop_pass(core, &host.wire, False, fault)
     if host.state == HOST_LINGERING and (core_is_drained(core) or now_ns >= host.leave_ns):
         core_leave(core)
-        transmit(host)
+        loop_transmit(core, &host.wire, fault)
         host_kill(host)
     else:
         sleep_to_deadline(host)
@@ -187,6 +196,8 @@ cdef public bint host_start(SimHost* host, const Config* config) noexcept nogil:
     host.core = core_create(config, clock_at(host, host.fabric.agenda.now_ns))
     if host.core == NULL:
         return False
+    host.wire.receive = wire_receive
+    host.wire.transmit = wire_transmit
     host.wake_ns = NEVER
     host.nic.fabric = host.fabric
     host.nic.deliveries = host.deliveries
