@@ -1,4 +1,4 @@
-"""Matching among many outstanding requests, and withdrawing posts."""
+"""Matching among many outstanding requests, and cancelling receives."""
 
 import random
 
@@ -44,21 +44,21 @@ def test_closing__tells_each_of_many_sends_its_fate():
     assert [send.status == Status.OK for send in reversed(sends)] == delivered
 
 
-def test_withdraw__spells_two_frames_and_leaves_no_record():
+def test_cancel__spells_two_frames_and_leaves_no_record():
     cluster = Cluster(FAST)
     out, into = cluster.flow()
     log = packets.record(cluster.net)
     receive = into.recv(KIB)
     receive.withdraw()
     cluster.finish(receive, status=Status.CANCELLED)
-    post, withdraw, withdrawn = [frame for packet in log for frame in packet.frames]
-    assert (withdraw.kind, withdrawn.kind) == (FrameKind.CANCEL, FrameKind.CANCELLED) == (12, 13)
-    assert withdraw.body == withdrawn.body == post.body[:8]
+    cts, cancel, cancelled = [frame for packet in log for frame in packet.frames]
+    assert (cancel.kind, cancelled.kind) == (FrameKind.CANCEL, FrameKind.CANCELLED) == (12, 13)
+    assert cancel.body == cancelled.body == cts.body[:8]
     assert out.host.records["posted_buffers"] == into.host.records["requests"] == 0
 
 
 @pytest.mark.parametrize("seed", range(6))
-def test_withdraw__racing_with_sends_loses_and_reorders_nothing(seed):
+def test_cancel__racing_with_sends_loses_and_reorders_nothing(seed):
     cluster = Cluster(FAST, seed, pipes=seed % 2 * 4, stall_ns=50 * FAST.rtt_ns)
     cluster.net.waive("bytes", "outcome")
     out, into = cluster.flow()

@@ -25,17 +25,17 @@ ENDINGS = {
 def test_cancel__needs_no_help_and_spares_other_flows(cluster, ending, end):
     act, here, there = ENDINGS[ending]
     hosts = cluster.hosts(2)
-    doomed, spared = cluster.flow(*hosts), cluster.flow(*hosts)
+    ended, spared = cluster.flow(*hosts), cluster.flow(*hosts)
     length = cluster.speed.bulk_bytes // 4
-    cancelled, surviving = start(doomed, length, region=1), start(spared, length, region=2)
+    cancelled, surviving = start(ended, length, region=1), start(spared, length, region=2)
     cluster.net.set_faults(drop=0.05)
     cluster.run(cluster.speed.wire_ns(length) / 2)
     assert 0 < cancelled[1].placed < length
-    act(doomed[end])
+    act(ended[end])
     assert cancelled[end].status == here
     cluster.finish(*surviving)
     assert cluster.until(lambda: cancelled[1 - end].status) in there
-    for flow in (*doomed, *spared):
+    for flow in (*ended, *spared):
         if not flow.closed:
             flow.close()
     cluster.assert_idle(*hosts)
@@ -54,7 +54,7 @@ def test_abort__carries_its_reason_to_the_other_end(cluster):
 
 @pytest.mark.parametrize("length", [8, 2 * KIB])
 def test_close__a_send_cannot_match_a_buffer_that_was_dropped(cluster, length):
-    """The list of dropped buffers fills several blocks, and the close after it is held up."""
+    """The list of dropped buffers fills several segments, and the close after it is held up."""
     out, into = cluster.flow()
     for _ in range(100):
         into.recv(length)

@@ -135,7 +135,7 @@ def test_priority__urgent_goes_first_and_nobody_starves(cluster, senders):
     cluster.finish(lazy)
 
 
-def test_own_queue__stays_short_with_many_receivers(cluster):
+def test_tx_queue__stays_short_with_many_receivers(cluster):
     sender = cluster.host()
     flows = [cluster.flow(sender) for _ in range(8)]
     length = cluster.speed.bulk_bytes // 8

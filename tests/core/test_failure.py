@@ -153,13 +153,13 @@ def test_reconnect__old_hellos_do_not_disturb_the_new_session(cluster):
     cluster.deliver(fresh, 8 * KIB)
 
 
-def test_timeout__a_peer_that_dies_with_a_block_missing_is_given_up(speed):
+def test_timeout__a_peer_that_dies_with_a_segment_missing_is_given_up(speed):
     cluster = Cluster(speed, peer_timeout_ns=SECOND)
     out, into = cluster.flow()
     cluster.run(SECOND)
     net = cluster.net
     packets.record(net, lambda p: p.source == out.host.station and len(p.frames) == 1)
-    for count in (1, 2):  # the first block is lost, and the second has to wait for it
+    for count in (1, 2):  # the first segment is lost, and the second has to wait for it
         for _ in range(count):
             out.host.connect(into.host.listen().handle)
         cluster.run(2 * speed.rtt_ns)

@@ -19,7 +19,7 @@ def test_start__the_first_message_goes_at_the_links_rate():
     assert first_transfer(Cluster(KNOWN), MIB) > 0.8 > first_transfer(Cluster(FAST), MIB)
 
 
-def test_lead__covers_a_driver_that_wakes_late():
+def test_lead__covers_a_host_that_wakes_late():
     assert first_transfer(Cluster(KNOWN, reaction_ns=30 * US), 64 * MIB) > 0.8
 
 
@@ -39,7 +39,7 @@ def test_pace__is_the_same_after_a_long_uptime(uptime_ns):
     assert old == pytest.approx(fresh, rel=0.002)
 
 
-def test_shares__lean_away_from_a_slow_spine():
+def test_weights__move_chunks_off_a_slow_spine():
     cluster = Cluster(KNOWN, **PIPED)
     flow = cluster.flow()
     cluster.net.set_spine(0, bits_per_second=KNOWN.bits_per_second / 20, delay_ns=KNOWN.delay_ns)

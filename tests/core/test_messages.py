@@ -139,7 +139,7 @@ def test_sequence__runs_through_many_spans_and_its_wrap(cluster):
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_frames__a_full_block_fits_beside_pending_echoes(seed):
+def test_frames__a_full_segment_fits_beside_pending_echoes(seed):
     speed = dataclasses.replace(FAST, bits_per_second=10e9, delay_ns=20 * US)
     cluster = Cluster(speed, seed, packet_bytes=1024)
     a, b = cluster.hosts(2)
@@ -154,7 +154,7 @@ def test_frames__a_full_block_fits_beside_pending_echoes(seed):
     cluster.finish(*transfers)
 
 
-def test_withheld__a_send_starts_early_and_blocks_no_other(cluster):
+def test_send_ready__a_send_starts_early_and_blocks_no_other(cluster):
     out, into = cluster.flow()
     length = 64 * cluster.speed.packet_bytes
     receive, send = into.recv(length), out.send(length, withheld=length // 2)

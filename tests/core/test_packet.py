@@ -92,7 +92,7 @@ def hello(kind, to):
 
 
 def control(turn, applied, grant="000c0b0a"):
-    """The puppet's packet that carries its block number `turn`."""
+    """The puppet's packet that carries its segment number `turn`."""
     return (
         f"02 04 00 00 {turn + 1:02x}000010 session:8 00000010 0800 04 00 "
         f"5152535455565758 b7120000 000c0b0a {applied} 00000010 {grant} 00000000 00000000 "
@@ -133,7 +133,7 @@ def test_golden__the_core_receives(puppet):
         "0000000000000000 00000000 00",
     )
 
-    # The last chunk comes first, so the answer has an echo and a selective acknowledgement.
+    # The last chunk comes first, so the ACK has an echo and a selective acknowledgement.
     chunk = "02 05 00 {} session:8 02000010 0800 04 00 buffer:8 {} {} 00000000 {}".format
     puppet.say(chunk("02 06000010", "01000010", "01000000", "abcdef"))
     puppet.hear(
@@ -166,10 +166,10 @@ def test_golden__the_core_sends(puppet):
     puppet.say(hello("02", "session:8"))
     puppet.hear_frames("000c0b0a", "01 00 1000 flow:8 7172737475767778 0100000000000000")
 
-    post = "03 04 2500 flow:8 {} {}00000000000000 {}000000000000 0000000000000000 0000000000".format
+    cts = "03 04 2500 flow:8 {} {}00000000000000 {}000000000000 0000000000000000 0000000000".format
     puppet.say(
         f"{control(0, '010c0b0a', grant='010c0b0a')} 02 00 0800 flow:8 f1f2f3f4f5f6f7f8 "
-        f"{post('b1b2b3b4b5b6b7b8', '01', '0003')} {post('c1c2c3c4c5c6c7c8', '02', '0100')}"
+        f"{cts('b1b2b3b4b5b6b7b8', '01', '0003')} {cts('c1c2c3c4c5c6c7c8', '02', '0100')}"
     )
     puppet.cluster.run(FAST.rtt_ns)
     out.send(3, tag=9)

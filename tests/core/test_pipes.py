@@ -198,7 +198,7 @@ def test_fence__a_peer_that_dies_before_answering_is_given_up():
     assert sender.records["pipes"] == 1
 
 
-def test_room__lost_receipts_do_not_hold_it_until_the_nic_retries():
+def test_room__lost_nic_acks_do_not_hold_it_until_the_nic_retries():
     cluster = piped(pipes=1, pipe_depth=1)
     flow = cluster.flow()
     cluster.net.set_faults(drop=0.1)

@@ -55,8 +55,8 @@ _BASE = ("base/fault.pyx", "base/index.pyx", "base/pool.pyx")
 _CORE = ("core/**/*.pyx", *_BASE)
 
 TARGETS = {
-    "packets": Target(("links", "forgery"), _CORE, 1024),
-    "handles": Target(("links",), _CORE, 256),
+    "packets": Target(("network", "forgery"), _CORE, 1024),
+    "handles": Target(("network",), _CORE, 256),
     "settings": Target(
         (),
         ("base/[flqt]*.pyx", "wire/interface.pyx", "settings/*.pyx"),
@@ -156,8 +156,8 @@ def run(name, corpus, *options):
     """Fuzzes, adding to the folder `corpus`. A failing input is left in build/fuzz."""
     target = TARGETS[name]
     corpus.mkdir(parents=True, exist_ok=True)
-    dice = random.Random(0)
-    samples = target.samples or [dice.randbytes(target.length // 2) for _ in range(200)]
+    rng = random.Random(0)
+    samples = target.samples or [rng.randbytes(target.length // 2) for _ in range(200)]
     for index, sample in enumerate(samples):
         (corpus / f"sample-{index}").write_bytes(sample)
     # Older sanitizers cannot place their shadow memory under a new kernel's address randomisation.

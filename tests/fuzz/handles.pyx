@@ -8,7 +8,7 @@ from cext.base.fault cimport E_HANDLE, FAULT_TEXT_BYTES, OK, Fault
 from cext.core.api cimport FLOW_CONNECTING, FLOW_OPEN, Flow, core_accept, core_connect
 from cext.core.packet cimport Handle
 from fuzzing cimport Input, exact_copy, require, require_text, take
-from links cimport ROGUE, TARGET, Host, Net, net_close, net_open, net_run
+from network cimport ROGUE, TARGET, Host, Net, net_close, net_open, net_run
 
 cdef enum:
     ATTEMPTS_MAX = 4

@@ -13,8 +13,8 @@ from cext.core.pipe_api cimport core_pipe_broke, core_pipes_broke
 from cext.core.state cimport Peer, State, peer_at
 from forgery cimport FORGED_BYTES, forge
 from fuzzing cimport Input, require, take, take_bytes
-from links cimport (
-    BYSTANDER, ENDS_MAX, FLOWS_MAX, HONEST, ROGUE, TARGET, End, Host, Net, Parcel, Transfer,
+from network cimport (
+    BYSTANDER, FLOWS_MAX, HONEST, QPS_MAX, ROGUE, TARGET, Datagram, Host, Net, Qp, Transfer,
     net_close, net_deliver, net_open, net_run, net_step, queue_remove, transfer_end, transfer_start)
 
 cdef extern from "<string.h>" nogil:
@@ -92,52 +92,52 @@ cdef void set_up(uint32_t shape) noexcept nogil:
     net_run(&net, 8 if net.has_pipes else 2)
 
 
-cdef void tamper(Input* source, Parcel* parcel, int changes) noexcept nogil:
+cdef void tamper(Input* source, Datagram* datagram, int changes) noexcept nogil:
     global impersonated
     cdef uint32_t offset
     cdef int i
-    for _ in range(changes if parcel.length != 0 else 0):
+    for _ in range(changes if datagram.length != 0 else 0):
         offset = take(source, 1)
         if offset == 255:
-            parcel.length -= take(source, 2) % parcel.length
+            datagram.length -= take(source, 2) % datagram.length
         else:
-            parcel.bytes[offset % parcel.length] ^= take(source, 1)
+            datagram.bytes[offset % datagram.length] ^= take(source, 1)
     for i in range(3):
-        impersonated |= memmem(parcel.bytes, parcel.length, &secrets[i], 8) != NULL
+        impersonated |= memmem(datagram.bytes, datagram.length, &secrets[i], 8) != NULL
 
 
 cdef void send_forged(Input* source, int to, uint8_t how) noexcept nogil:
     cdef char packet[FORGED_BYTES]
-    cdef Parcel parcel = Parcel(1 - to, to, &packet[0], 0, 0, how & 8 != 0, how & 16 != 0, 0)
+    cdef Datagram datagram = Datagram(1 - to, to, &packet[0], 0, 0, how & 8 != 0, how & 16 != 0, 0)
     cdef const State* state = <const State*>net.hosts[to].core
     cdef uint32_t slots = state.sessions.records.slots
     cdef const Peer* peer = peer_at(state, slots - 1 - (how >> 5) // 3 % slots)
-    cdef End* end
+    cdef Qp* qp
     memset(packet, 0, FORGED_BYTES)
     if how == 255 or peer == NULL or peer.session.engine == secrets[0]:
-        parcel.length = take(source, 1)
-        take_bytes(source, packet, parcel.length)
+        datagram.length = take(source, 1)
+        take_bytes(source, packet, datagram.length)
     else:
-        parcel.length = forge(source, state, peer, packet)
+        datagram.length = forge(source, state, peer, packet)
     if net.has_pipes and how & 4:
-        end = &net.ends[take(source, 1) % (net.ends_made + 1) % ENDS_MAX]
-        parcel.end = end.number if end.host == 1 - to else 0
-        if end.host == TARGET and net.ends[end.remote % ENDS_MAX].host == BYSTANDER:
-            parcel.end = 0
-    tamper(source, &parcel, how & 3 if how & 2 else 0)
-    net_deliver(&net, &parcel)
+        qp = &net.qps[take(source, 1) % (net.qps_made + 1) % QPS_MAX]
+        datagram.qp = qp.number if qp.host == 1 - to else 0
+        if qp.host == TARGET and net.qps[qp.remote % QPS_MAX].host == BYSTANDER:
+            datagram.qp = 0
+    tamper(source, &datagram, how & 3 if how & 2 else 0)
+    net_deliver(&net, &datagram)
 
 
 cdef void meddle(Input* source, uint8_t how) noexcept nogil:
-    if net.exposed.count == 0:
+    if net.hostile.count == 0:
         return
-    cdef uint32_t index = take(source, 1) % net.exposed.count
+    cdef uint32_t index = take(source, 1) % net.hostile.count
     if how & 3:
-        net.exposed.parcels[index].marked = how & 64
-        tamper(source, &net.exposed.parcels[index], how >> 2 & 3)
-        net_deliver(&net, &net.exposed.parcels[index])
+        net.hostile.datagrams[index].marked = how & 64
+        tamper(source, &net.hostile.datagrams[index], how >> 2 & 3)
+        net_deliver(&net, &net.hostile.datagrams[index])
     if how & 3 != 3:        # else it stays, to be replayed
-        queue_remove(&net.exposed, index)
+        queue_remove(&net.hostile, index)
 
 
 cdef void call(Input* source, int index, uint8_t how) noexcept nogil:
@@ -164,15 +164,15 @@ cdef void call(Input* source, int index, uint8_t how) noexcept nogil:
 
 
 cdef void trouble_pipes(uint8_t how) noexcept nogil:
-    cdef End* end = &net.ends[(how >> 2) % (net.ends_made + 1) % ENDS_MAX]
+    cdef Qp* qp = &net.qps[(how >> 2) % (net.qps_made + 1) % QPS_MAX]
     if how >= 254:
         core_pipes_broke(net.hosts[how & 1].core)
     elif how & 3 == 0:
-        net.orders_held = not net.orders_held
+        net.commands_held = not net.commands_held
     elif how & 3 == 1:
-        net.orders_fail = not net.orders_fail
-    elif end.pipe != 0:
-        core_pipe_broke(net.hosts[end.host].core, end.pipe)
+        net.commands_fail = not net.commands_fail
+    elif qp.pipe != 0:
+        core_pipe_broke(net.hosts[qp.host].core, qp.pipe)
 
 
 cdef void follow(Input* source) noexcept nogil:
@@ -193,7 +193,7 @@ cdef void follow(Input* source) noexcept nogil:
     elif order == 12 and how == 254:
         core_shutdown(net.hosts[ROGUE].core)
     elif order == 12:
-        net.now_ns += <int64_t>1 << (10 + how % 21) if not net.orders_held else 1000
+        net.now_ns += <int64_t>1 << (10 + how % 21) if not net.commands_held else 1000
         net_step(&net)
     else:
         honest_round(how & 1, True)
@@ -203,9 +203,9 @@ cdef void follow(Input* source) noexcept nogil:
             net_run(&net, 1 + (how >> 6))
 
 
-cdef void settle() noexcept nogil:
+cdef void heal_and_finish() noexcept nogil:
     # The rogue falls silent, with whatever credit and pipes it has.
-    net.orders_held = net.orders_fail = False
+    net.commands_held = net.commands_fail = False
     for _ in range(SETTLING_STEPS):
         if honest_round(0, False) & honest_round(1, False):
             return
@@ -226,6 +226,6 @@ cdef public int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) noexcep
         follow(&source)
     honest_round(0, True)
     honest_round(1, True)
-    settle()
+    heal_and_finish()
     net_close(&net)
     return 0

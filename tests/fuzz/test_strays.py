@@ -6,7 +6,7 @@ import socket
 from contextlib import suppress
 
 import uccl_py
-from core.packets import ADDRESS, CONTROL, DATA_HEADER_BYTES, HELLO, HANDLE, HEADER, Kind
+from core.packets import ADDRESS, CONTROL, DATA_HEADER_BYTES, HANDLE, HEADER, HELLO, Kind
 from nccl.contract import resources
 from support.ranks import PATIENCE, Child, fork
 
@@ -28,7 +28,7 @@ def dropped(endpoint):
 
 
 def transfer(ports, link):
-    dice = random.Random(1)
+    rng = random.Random(1)
     with (
         uccl_py.Endpoint("udp", mtu=1500, peer_timeout=PATIENCE) as sender,
         uccl_py.Endpoint("udp", mtu=1500, peer_timeout=PATIENCE + 1) as receiver,
@@ -41,7 +41,7 @@ def transfer(ports, link):
         def until_dropped(count):
             while dropped(sender) + dropped(receiver) < count:
                 for size in SIZES:
-                    message, room = dice.randbytes(size), bytearray(size + 100)
+                    message, room = rng.randbytes(size), bytearray(size + 100)
                     requests = incoming.irecv(room), outgoing.isend(message)
                     assert [request.wait(PATIENCE) for request in requests] == [size, size]
                     assert room == message + bytes(100)
@@ -54,28 +54,28 @@ def transfer(ports, link):
         return growth, sender.stats(), receiver.stats()
 
 
-def strays(dice, old, port):
+def strays(rng, old, port):
     """Whatever answers them goes to `port`."""
     header = HEADER.read(old)
     fixed = {Kind.DATA: DATA_HEADER_BYTES, Kind.CONTROL: HEADER.size + CONTROL.size}
-    session = header["session"] ^ 1 << dice.randrange(22, 64)
+    session = header["session"] ^ 1 << rng.randrange(22, 64)
     yield old
-    yield old[: dice.randrange(fixed.get(header["kind"], len(old)))]
-    yield bytes([dice.randrange(2, 256)]) + dice.randbytes(dice.randrange(1400))
-    yield HEADER.edit(old, kind=dice.randrange(6, 256))
-    kind = dice.choice(list(Kind))
+    yield old[: rng.randrange(fixed.get(header["kind"], len(old)))]
+    yield bytes([rng.randrange(2, 256)]) + rng.randbytes(rng.randrange(1400))
+    yield HEADER.edit(old, kind=rng.randrange(6, 256))
+    kind = rng.choice(list(Kind))
     stranger = HEADER.edit(old[: HEADER.size], kind=kind, session=session)
     if kind == Kind.CONTROL:
-        yield stranger + CONTROL.write(reply_session=dice.getrandbits(64), reply_port=port)
+        yield stranger + CONTROL.write(reply_session=rng.getrandbits(64), reply_port=port)
     else:
-        hello = rerouted(HELLO, dice.randbytes(HELLO.size), 0, port)[0]
+        hello = rerouted(HELLO, rng.randbytes(HELLO.size), 0, port)[0]
         yield stranger + hello
     if header["kind"] == Kind.DATA:  # the right buffer, with other bytes
-        yield HEADER.edit(old[:DATA_HEADER_BYTES], session=session) + dice.randbytes(128)
+        yield HEADER.edit(old[:DATA_HEADER_BYTES], session=session) + rng.randbytes(128)
 
 
 def test_strays__change_no_byte_and_grow_no_memory():
-    dice = random.Random(0)
+    rng = random.Random(0)
     ours, theirs = fork.Pipe()
     with (
         socket.socket(type=socket.SOCK_DGRAM) as forward,
@@ -95,8 +95,8 @@ def test_strays__change_no_byte_and_grow_no_memory():
                     if HEADER.read(packet)["kind"] == Kind.HELLO:
                         packet, targets[back] = rerouted(HELLO, packet, HEADER.size, ports[1])
                     seen[relay].append(packet)
-                    old = seen[relay][0] if dice.random() < 0.02 else dice.choice(seen[relay])
-                    for content in (packet, *strays(dice, old, ports[2])):
+                    old = seen[relay][0] if rng.random() < 0.02 else rng.choice(seen[relay])
+                    for content in (packet, *strays(rng, old, ports[2])):
                         with suppress(ConnectionRefusedError):
                             relay.sendto(content, ("127.0.0.1", targets[relay]))
             growth, *ends = child.result()

@@ -11,10 +11,9 @@ from cext.core.api cimport (
     core_recv, core_release, core_send, core_transmit, core_unlisten)
 from cext.core.packet cimport (
     DATA_HEADER_BYTES, MEMORY_DEVICE, NAME_BYTES, PACKET_BYTES_MIN, WIRE_DIRECT, WIRE_UDP, QpInfo)
-from cext.core.pipe.commands cimport QP_ACCEPT, QP_CONNECT, QP_DESTROY, QpCommand
 from cext.core.pipe_api cimport (
-    core_dma_pending, core_dma_ticket, core_next_qp_command, core_pipe_released,
-    core_qp_command_done)
+    QP_ACCEPT, QP_CONNECT, QP_DESTROY, QpCommand, core_dma_pending, core_dma_ticket,
+    core_next_qp_command, core_pipe_released, core_qp_command_done)
 from cext.core.state cimport State
 from cext.core.stats cimport CoreStats, Records, core_stats
 from fuzzing cimport exact_copy, poison, require, require_text, unpoison
@@ -76,132 +75,134 @@ cdef public void net_open(Net* net, uint32_t shape) noexcept nogil:
         core_listen(host.core, &host.listener, &host.handle, &fault)
 
 
-cdef End* find_end(Net* net, uint32_t number) noexcept nogil:
-    cdef End* end = &net.ends[number % ENDS_MAX]
-    return end if end.pipe != 0 and end.number == number else NULL
+cdef Qp* find_qp(Net* net, uint32_t number) noexcept nogil:
+    cdef Qp* qp = &net.qps[number % QPS_MAX]
+    return qp if qp.pipe != 0 and qp.number == number else NULL
 
 
-cdef End* make_end(Net* net, int host, uint64_t pipe) noexcept nogil:
-    net.ends_made += 1
-    while net.ends[net.ends_made % ENDS_MAX].pipe != 0:
-        net.ends_made += 1
-    cdef End* end = &net.ends[net.ends_made % ENDS_MAX]
-    end[0] = End(pipe, host, net.ends_made, 0, 0)
-    return end
+cdef Qp* make_qp(Net* net, int host, uint64_t pipe) noexcept nogil:
+    net.qps_made += 1
+    while net.qps[net.qps_made % QPS_MAX].pipe != 0:
+        net.qps_made += 1
+    cdef Qp* qp = &net.qps[net.qps_made % QPS_MAX]
+    qp[0] = Qp(pipe, host, net.qps_made, 0, 0)
+    return qp
 
 
-cdef void obey(Net* net, int host) noexcept nogil:
+cdef void run_qp_commands(Net* net, int host) noexcept nogil:
     cdef Core* core = net.hosts[host].core
-    cdef QpCommand order
+    cdef QpCommand command
     cdef QpInfo local = QpInfo(0, 0, 1024, 0, 0)
-    cdef End* end
+    cdef Qp* qp
     cdef uint32_t held = 0
     cdef int i
-    while core_next_qp_command(core, &order):
-        end = <End*>order.qp
-        require(end == NULL or end.pipe == order.pipe, "an order names a pipe that exists")
-        if order.kind == QP_DESTROY:
-            end.pipe = 0
-        elif net.orders_fail and order.address.port != BYSTANDER + 1 and host != BYSTANDER:
-            core_qp_command_done(core, order.pipe, NULL, NULL, "no queue pair is left")
+    while core_next_qp_command(core, &command):
+        qp = <Qp*>command.qp
+        require(qp == NULL or qp.pipe == command.pipe, "a command names a pipe that exists")
+        if command.kind == QP_DESTROY:
+            qp.pipe = 0
+        elif net.commands_fail and command.address.port != BYSTANDER + 1 and host != BYSTANDER:
+            core_qp_command_done(core, command.pipe, NULL, NULL, "no queue pair is left")
             continue
-        elif order.kind == QP_CONNECT:
-            end.remote = order.remote.number
+        elif command.kind == QP_CONNECT:
+            qp.remote = command.remote.number
         else:
-            end = make_end(net, host, order.pipe)
-            end.remote = order.remote.number if order.kind == QP_ACCEPT else 0
-            local.number = end.number
-        core_qp_command_done(core, order.pipe, end, &local, NULL)
-    for i in range(ENDS_MAX):
-        end = &net.ends[i]
-        if end.pipe != 0 and end.host == host:
+            qp = make_qp(net, host, command.pipe)
+            qp.remote = command.remote.number if command.kind == QP_ACCEPT else 0
+            local.number = qp.number
+        core_qp_command_done(core, command.pipe, qp, &local, NULL)
+    for i in range(QPS_MAX):
+        qp = &net.qps[i]
+        if qp.pipe != 0 and qp.host == host:
             held += 1
-            if end.unreleased != 0:
-                core_pipe_released(core, end.pipe, end.unreleased)
-                end.unreleased = 0
+            if qp.unreleased != 0:
+                core_pipe_released(core, qp.pipe, qp.unreleased)
+                qp.unreleased = 0
     require(held <= 2 * core.config.pipes_total, "the number of pipes is bounded")
 
 
 cdef void carry(Net* net, int host, const Packet* packet) noexcept nogil:
     cdef Core* core = net.hosts[host].core
-    cdef End* end = <End*>packet.qp
-    cdef Parcel parcel = Parcel(
+    cdef Qp* qp = <Qp*>packet.qp
+    cdef Datagram datagram = Datagram(
         host, packet.to.ip[15] - 1, NULL, packet.header_bytes + packet.payload_bytes, 0, False,
         False, 0)
     require(
-        packet.header_bytes <= PACKET_BYTES_MIN and parcel.length <= core.config.packet_bytes,
+        packet.header_bytes <= PACKET_BYTES_MIN and datagram.length <= core.config.packet_bytes,
         "a packet fits the wire")
-    if end != NULL:
-        require(end.pipe != 0 and end.host == host, "a chunk goes by a pipe that exists")
-        end.unreleased += 1
-        parcel.end = end.number
-        parcel.writes = packet.writes
-        parcel.address = packet.remote_address
+    if qp != NULL:
+        require(qp.pipe != 0 and qp.host == host, "a chunk goes by a pipe that exists")
+        qp.unreleased += 1
+        datagram.qp = qp.number
+        datagram.writes = packet.writes
+        datagram.address = packet.remote_address
     else:
         require(packet.path < core.config.paths, "a packet takes a path that exists")
         if packet.is_data:
             core_departed(core, packet.ticket, net.now_ns)
-    cdef Queue* queue = &net.honest if BYSTANDER in (host, parcel.to) else &net.exposed
-    if not 0 <= parcel.to < HOSTS or queue.count == PARCELS_MAX:
+    cdef Queue* queue = &net.honest if BYSTANDER in (host, datagram.to) else &net.hostile
+    if not 0 <= datagram.to < HOSTS or queue.count == DATAGRAMS_MAX:
         return
-    parcel.bytes = <char*>calloc(1, parcel.length)
-    memcpy(parcel.bytes, packet.header, packet.header_bytes)
-    if packet.payload_bytes != 0 and not (end != NULL and packet.memory == MEMORY_DEVICE):
-        memcpy(parcel.bytes + packet.header_bytes, packet.payload, packet.payload_bytes)
-    queue.parcels[queue.count] = parcel
+    datagram.bytes = <char*>calloc(1, datagram.length)
+    memcpy(datagram.bytes, packet.header, packet.header_bytes)
+    if packet.payload_bytes != 0 and not (qp != NULL and packet.memory == MEMORY_DEVICE):
+        memcpy(datagram.bytes + packet.header_bytes, packet.payload, packet.payload_bytes)
+    queue.datagrams[queue.count] = datagram
     queue.count += 1
 
 
-cdef void write(Host* host, const Parcel* parcel) noexcept nogil:
+cdef void write(Host* host, const Datagram* datagram) noexcept nogil:
     # As a NIC would: only into memory that is registered, and whose key the writer was given.
-    cdef uint64_t length = parcel.length - DATA_HEADER_BYTES
+    cdef uint64_t length = datagram.length - DATA_HEADER_BYTES
     cdef uint64_t offset
     cdef Transfer* transfer
     cdef int i
     for i in range(TRANSFERS_MAX):
         transfer = &host.transfers[i]
-        offset = parcel.address - <uintptr_t>transfer.data
+        offset = datagram.address - <uintptr_t>transfer.data
         if (transfer.request != NULL and transfer.memory != MEMORY_DEVICE
-                and (i >= HONEST) == (BYSTANDER in (parcel.source, parcel.to))
+                and (i >= HONEST) == (BYSTANDER in (datagram.source, datagram.to))
                 and offset < transfer.length and length <= transfer.length - offset):
-            memcpy(transfer.data + offset, parcel.bytes + DATA_HEADER_BYTES, length)
+            memcpy(transfer.data + offset, datagram.bytes + DATA_HEADER_BYTES, length)
 
 
-cdef public void net_deliver(Net* net, const Parcel* parcel) noexcept nogil:
-    cdef Host* host = &net.hosts[parcel.to]
-    cdef End* end = find_end(net, parcel.end)
+cdef public void net_deliver(Net* net, const Datagram* datagram) noexcept nogil:
+    cdef Host* host = &net.hosts[datagram.to]
+    cdef Qp* qp = find_qp(net, datagram.end)
     cdef Arrival arrival
     memset(&arrival, 0, sizeof(arrival))
-    if parcel.end != 0:
-        end = find_end(net, end.remote) if end != NULL else NULL
-        if end == NULL or end.host != parcel.to or end.remote != parcel.end:
+    if datagram.qp != 0:
+        qp = find_qp(net, qp.remote) if qp != NULL else NULL
+        if qp == NULL or qp.host != datagram.to or qp.remote != datagram.end:
             return
-        arrival.pipe = end.pipe
-        arrival.placed = parcel.writes and parcel.length >= DATA_HEADER_BYTES
+        arrival.pipe = qp.pipe
+        arrival.placed = datagram.writes and datagram.length >= DATA_HEADER_BYTES
     if arrival.placed:
-        write(host, parcel)
-    arrival.bytes = exact_copy(parcel.bytes, DATA_HEADER_BYTES if arrival.placed else parcel.length)
-    arrival.length = parcel.length
-    arrival.marked = parcel.marked
+        write(host, datagram)
+    arrival.bytes = exact_copy(
+        datagram.bytes, DATA_HEADER_BYTES if arrival.placed else datagram.length)
+    arrival.length = datagram.length
+    arrival.marked = datagram.marked
     arrival.arrived_ns = host.core.now_ns
-    arrival.source = net.hosts[parcel.source].core.config.address
+    arrival.source = net.hosts[datagram.source].core.config.address
     core_receive(host.core, &arrival)
     free(<void*>arrival.bytes)
 
 
 cdef public void queue_remove(Queue* queue, uint32_t index) noexcept nogil:
-    free(queue.parcels[index].bytes)
+    free(queue.datagrams[index].bytes)
     queue.count -= 1
     memmove(
-        &queue.parcels[index], &queue.parcels[index] + 1, (queue.count - index) * sizeof(Parcel))
+        &queue.datagrams[index], &queue.datagrams[index] + 1,
+        (queue.count - index) * sizeof(Datagram))
 
 
 cdef void drain(Net* net, Queue* queue, bint deliver) noexcept nogil:
     cdef uint32_t i
     for i in range(queue.count):
         if deliver:
-            net_deliver(net, &queue.parcels[i])
-        free(queue.parcels[i].bytes)
+            net_deliver(net, &queue.datagrams[i])
+        free(queue.datagrams[i].bytes)
     queue.count = 0
 
 
@@ -222,13 +223,13 @@ cdef public void net_step(Net* net) noexcept nogil:
             carry(net, host, &packet)
             count += 1
             require(count < PACKETS_PER_PASS_MAX, "a core does not transmit without end")
-        if net.has_pipes and not net.orders_held:
-            obey(net, host)
+        if net.has_pipes and not net.commands_held:
+            run_qp_commands(net, host)
 
 
 cdef public void net_run(Net* net, int steps) noexcept nogil:
     for _ in range(steps):
-        drain(net, &net.exposed, True)
+        drain(net, &net.hostile, True)
         net_step(net)
 
 
@@ -263,7 +264,7 @@ cdef public void transfer_end(Net* net, int host, Transfer* transfer) noexcept n
         require(request.size <= transfer.length, "a message that succeeds fits its buffer")
     core_release(core, request)
     if core_dma_pending(core, core_dma_ticket(core)):
-        obey(net, host)
+        run_qp_commands(net, host)
         require(
             not core_dma_pending(core, core_dma_ticket(core)),
             "memory comes back without the peer's help")
@@ -291,7 +292,7 @@ cdef void close_host(Net* net, int index) noexcept nogil:
     fault_set(&fault, E_DEVICE, "the run is over")
     core_fail(core, &fault)
     if net.has_pipes:
-        obey(net, index)
+        run_qp_commands(net, index)
     core_stats(core, &stats)
     memset(&none, 0, sizeof(none))
     require(memcmp(&stats.records, &none, sizeof(none)) == 0, "no record outlives its session")
@@ -301,7 +302,7 @@ cdef void close_host(Net* net, int index) noexcept nogil:
 
 cdef public void net_close(Net* net) noexcept nogil:
     cdef int host
-    drain(net, &net.exposed, False)
+    drain(net, &net.hostile, False)
     drain(net, &net.honest, False)
     for host in range(HOSTS):
         close_host(net, host)

@@ -13,27 +13,27 @@ cdef enum:
     ROGUE = 1
     BYSTANDER = 2
     HOSTS = 3
-    PARCELS_MAX = 256
-    ENDS_MAX = 128
+    DATAGRAMS_MAX = 256
+    QPS_MAX = 128
     FLOWS_MAX = 4
     TRANSFERS_MAX = 12      # the last two of each host are for the bystander's traffic
     HONEST = TRANSFERS_MAX - 2
 
-cdef struct Parcel:
+cdef struct Datagram:
     int source
     int to
     char* bytes
     uint32_t length
-    uint32_t end            # the number of the pipe's sending end, or 0
+    uint32_t qp             # the number of the pipe's sending QP, or 0
     bint writes
     bint marked
     uint64_t address
 
 cdef struct Queue:
-    Parcel parcels[PARCELS_MAX]
+    Datagram datagrams[DATAGRAMS_MAX]
     uint32_t count
 
-cdef struct End:
+cdef struct Qp:
     uint64_t pipe           # 0 if this slot is free
     int host
     uint32_t number
@@ -55,14 +55,14 @@ cdef struct Host:
 
 cdef struct Net:
     Host hosts[HOSTS]
-    Queue exposed
+    Queue hostile
     Queue honest
-    End ends[ENDS_MAX]
-    uint32_t ends_made
+    Qp qps[QPS_MAX]
+    uint32_t qps_made
     int64_t now_ns
     bint has_pipes
-    bint orders_held        # the wire is slow to make and close pipes
-    bint orders_fail
+    bint commands_held      # the wire is slow to make and close pipes
+    bint commands_fail
 
 # The bits of `shape` choose the hosts' configuration.
 cdef extern void net_open(Net* net, uint32_t shape) noexcept nogil
@@ -70,9 +70,9 @@ cdef extern void net_open(Net* net, uint32_t shape) noexcept nogil
 cdef extern void net_close(Net* net) noexcept nogil
 # One pass of each core, a little later.
 cdef extern void net_step(Net* net) noexcept nogil
-# Passes in which all is delivered.
+# Makes passes in which every packet is delivered.
 cdef extern void net_run(Net* net, int steps) noexcept nogil
-cdef extern void net_deliver(Net* net, const Parcel* parcel) noexcept nogil
+cdef extern void net_deliver(Net* net, const Datagram* datagram) noexcept nogil
 cdef extern void queue_remove(Queue* queue, uint32_t index) noexcept nogil
 cdef extern void transfer_start(
     Host* host, Transfer* transfer, Flow* flow, uint64_t length, uint64_t tag, uint8_t memory,
