@@ -168,12 +168,12 @@ cdef void write(Host* host, const Datagram* datagram) noexcept nogil:
 
 cdef public void net_deliver(Net* net, const Datagram* datagram) noexcept nogil:
     cdef Host* host = &net.hosts[datagram.to]
-    cdef Qp* qp = find_qp(net, datagram.end)
+    cdef Qp* qp = find_qp(net, datagram.qp)
     cdef Arrival arrival
     memset(&arrival, 0, sizeof(arrival))
     if datagram.qp != 0:
         qp = find_qp(net, qp.remote) if qp != NULL else NULL
-        if qp == NULL or qp.host != datagram.to or qp.remote != datagram.end:
+        if qp == NULL or qp.host != datagram.to or qp.remote != datagram.qp:
             return
         arrival.pipe = qp.pipe
         arrival.placed = datagram.writes and datagram.length >= DATA_HEADER_BYTES

@@ -10,9 +10,9 @@ from fuzz import fuzzers
 BRIEF = {
     "packets": (
         1000,
-        ["receiving_on_chunk", "receiving_on_oversize", "session_replace", "pipes_on_frame"],
+        ["recv_queue_on_chunk", "recv_queue_on_oversize", "peer_replace", "pipes_on_frame"],
     ),
-    "handles": (1000, ["flow_on_open", "flow_on_close", "session_fail"]),
+    "handles": (1000, ["flow_on_open", "flow_read_close", "peer_fail"]),
     "settings": (2000, ["as_address_range", "as_seconds", "filter_selects"]),
     "policies": (20_000, ["policy_parse"]),
 }
