@@ -4,6 +4,10 @@ The command measures and diagnoses the library, so it must make the very choices
 the same launcher, rendezvous, ports, devices and settings. None of that belongs in the public API.
 """
 
+# The imports are this module's exports.
+# mypy: implicit-reexport
+# ruff: noqa: F401
+
 from typing import Any
 
 from uccl_py import Communicator, Endpoint, Flow, _native
@@ -30,36 +34,6 @@ from uccl_py._bootstrap.sockets import ANY_PORT, listen_within, on_free_port, po
 from uccl_py._devices import NOT_CHOSEN
 from uccl_py._native import memlock_limit, nccl_variable, settings, settings_table
 from uccl_py._settings import Setting, to_overrides
-
-__all__ = [
-    "ANY_PORT",
-    "DEFAULT_PORT",
-    "MPIEXEC",
-    "MPIRUN",
-    "NOT_CHOSEN",
-    "SRUN",
-    "TORCHRUN",
-    "Job",
-    "Placement",
-    "Setting",
-    "candidate_devices",
-    "common_prefix_bits",
-    "detect_job",
-    "host_id",
-    "listen_within",
-    "memlock_limit",
-    "name_and_port",
-    "nccl_variable",
-    "nearest_nics",
-    "on_free_port",
-    "open_endpoint",
-    "port_range",
-    "settings",
-    "settings_table",
-    "socket_rendezvous",
-    "started_by_mpiexec",
-    "visible_gpus",
-]
 
 communicator_for = Communicator._from_job
 

@@ -92,7 +92,7 @@ def route_to(host: str | None) -> tuple[str | None, str | None]:
     return None, None
 
 
-def choose_root_address(own: Sequence[HostAddress], ranks: Sequence[RankInfo]) -> str | None:
+def root_address(own: Sequence[HostAddress], ranks: Sequence[RankInfo]) -> str | None:
     """Picks loopback if all ranks share a host, and else the address likeliest to reach them."""
     remote = [rank for rank in ranks if rank.host != ranks[0].host]
     # Ranks on rank 0's host may have dialled loopback, which is of no use to remote ranks.

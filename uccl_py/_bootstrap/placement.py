@@ -8,19 +8,14 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from uccl_py import _native
-from uccl_py._bootstrap.addresses import (
-    HostAddress,
-    RankInfo,
-    addresses_towards,
-    choose_root_address,
-)
+from uccl_py._bootstrap.addresses import HostAddress, RankInfo, addresses_towards, root_address
 from uccl_py._bootstrap.pci import choose_nic
 from uccl_py._endpoint import Endpoint
 from uccl_py._errors import UsageError
 from uccl_py._settings import Setting, device_index, to_overrides
 
 # These settings do not belong to an engine, so they cannot contradict a shared endpoint.
-_NON_ENGINE_SETTINGS = ("job_id", "log", "stagger", "topology")
+_NOT_ENGINE = ("job_id", "log", "stagger", "topology")
 
 
 class Placement(NamedTuple):
@@ -48,7 +43,7 @@ def host_id() -> str:
 
 def assign_placements(own: Sequence[HostAddress], ranks: Sequence[RankInfo]) -> list[Placement]:
     """Places every rank. It runs on rank 0, whose addresses are `own`."""
-    address = choose_root_address(own, ranks)
+    address = root_address(own, ranks)
     counts: dict[str, int] = {}
     placements = []
     for rank in ranks:
@@ -117,9 +112,7 @@ def check_shared_endpoint(
     if ip_address(own["address"]) in ip_network(wanted["addr_range"] or "::", strict=False):
         actual["addr_range"] = wanted["addr_range"]
     given = {name.lower(): value for name, value in settings.items() if value is not None}
-    unmet = [
-        name for name in given if name not in _NON_ENGINE_SETTINGS and wanted[name] != actual[name]
-    ]
+    unmet = [name for name in given if name not in _NOT_ENGINE and wanted[name] != actual[name]]
     if device is not None and device not in (own["name"], name_and_port(own)):
         devices = _native.devices(overrides)
         if name_and_port(devices[device_index(devices, device)]) != name_and_port(own):

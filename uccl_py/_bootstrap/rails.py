@@ -53,19 +53,16 @@ def open_reachable_endpoint(
 
 
 def _alternatives(
-    placement: Placement, own: Mapping[str, Any], may_move: bool, settings: Mapping[str, Setting]
+    placement: Placement, own: Mapping[str, Any], free: bool, settings: Mapping[str, Setting]
 ) -> list[dict[str, Any]]:
-    """The devices that a rank on `own` could move to."""
+    """The devices that a rank on `own` could move to. It is `free` if it named no device."""
     if own["wire"] != "udp":
-        return [
-            each
-            for each in candidate_devices(settings)
-            if may_move and name_and_port(each) != name_and_port(own)
-        ]
+        devices = candidate_devices(settings)
+        return [each for each in devices if free and name_and_port(each) != name_and_port(own)]
     return [
         each
         for each in udp_devices(placement, settings)
-        if (may_move or each["name"] == own["name"])
+        if (free or each["name"] == own["name"])
         and each["address"] != own["address"]
         and not parse_ip(each["address"]).is_loopback
     ]
@@ -84,14 +81,14 @@ class _Rails:
         self,
         rendezvous: Rendezvous,
         endpoint: Endpoint,
-        may_move: bool,
+        free: bool,
         settings: Mapping[str, Setting],
     ) -> None:
         self._rendezvous = rendezvous
         self._endpoint = endpoint
         self._settings = settings
         own = endpoint._native.device
-        self._devices = [own, *_alternatives(rendezvous.placement, own, may_move, settings)]
+        self._devices = [own, *_alternatives(rendezvous.placement, own, free, settings)]
         connect_timeout = _native.settings(to_overrides(settings))["connect_timeout"]  # 0 is none.
         self._timeout = min(_PROBE_SECONDS, _PROBE_SHARE * connect_timeout) or _PROBE_SECONDS
         self._failure = ""  # which probe failed, for the warning

@@ -26,8 +26,8 @@ from uccl_py._settings import Setting
 # A connection may send only a short message until rank 0 has admitted it.
 _HELLO_BYTES_MAX = 1 << 16
 _MESSAGE_BYTES_MAX = 1 << 28
-# A hello's timeout is at most this, because JSON has no infinity.
-_HELLO_SECONDS_MAX = 1e9
+# A hello's timeout is at most this many seconds, because JSON has no infinity.
+_TIMEOUT_MAX = 1e9
 # Only rank 0 knows which ranks are missing, so the others wait this much longer, for its error.
 _GRACE_SECONDS = 5.0
 # After an error, rank 0 listens for this much longer, to tell ranks that have yet to connect.
@@ -235,9 +235,7 @@ def _is_hello(hello: Message) -> bool:
             ip_interface(text)
     except ValueError:
         return False
-    return bool(
-        0 < hello["rank"] < hello["world_size"] and 0 <= hello["seconds"] <= _HELLO_SECONDS_MAX
-    )
+    return bool(0 < hello["rank"] < hello["world_size"] and 0 <= hello["seconds"] <= _TIMEOUT_MAX)
 
 
 class _Member(Rendezvous):
@@ -292,7 +290,7 @@ class _Member(Rendezvous):
             host=host_id(),
             offered=offered_addresses(self._addresses),
             address=local_address(stream),
-            seconds=min(self._join_deadline.left(), _HELLO_SECONDS_MAX),
+            seconds=min(self._join_deadline.left(), _TIMEOUT_MAX),
         )
         return self._receive("place", Deadline(self._join_deadline.left() + _GRACE_SECONDS))
 

@@ -79,19 +79,18 @@ def run(
     report: Report = None,
 ) -> None:
     """Run a scenario, check the data, and compare the time with the ideal."""
-    _single_threaded()
-    _check_config()
+    _prepare()
     from uccl_bench.lab import session
     from uccl_bench.results import publish
     from uccl_bench.results.model import Results
     from uccl_bench.scenario import load
 
-    topology = _topology_overrides(hosts, leaves, spines, rate, mtu, buffer)
+    topology = _topology(hosts, leaves, spines, rate, mtu, buffer)
     workload = {"workload": {"size": size, "algorithm": algorithm}}
     results = Results("lab", load.load(load.find(scenario), {**topology, **workload}))
     publish.check_destinations(json, report or [])
     wanted = [*(transport or [transports.OURS]), *([transports.NO_STAGGER] if no_stagger else [])]
-    names = _choose_transports(wanted, compare, ablate, results)
+    names = _transports(wanted, compare, ablate, results)
     if not any(transports.KINDS[name].module == "engine" for name in names):
         reason = "is for the Python API, which is not among the transports"
         flags.refuse(context, ["algorithm"], reason)
@@ -120,16 +119,13 @@ def execute(
     buffer: Buffer = None,
 ) -> None:
     """Run your own job on the fabric, one rank per host."""
-    _single_threaded()
-    _check_config()
+    _prepare()
     from uccl_bench.lab import session
     from uccl_bench.scenario import load
 
     if shutil.which(command[0]) is None:
         raise UsageError(f"{command[0]} is not a program that can be run; check its name and PATH")
-    loaded = load.load(
-        load.find(scenario), _topology_overrides(hosts, leaves, spines, rate, mtu, buffer)
-    )
+    loaded = load.load(load.find(scenario), _topology(hosts, leaves, spines, rate, mtu, buffer))
     raise typer.Exit(session.execute(loaded, seed, command))
 
 
@@ -149,8 +145,7 @@ def ddp(
     json: Json = None,
 ) -> None:
     """Time PyTorch's DDP on uccl-py and on Gloo, before and after the scenario's faults."""
-    _single_threaded()
-    _check_config()
+    _prepare()
     if fix := transports.KINDS["gloo"].missing():
         raise BenchError(f"this needs PyTorch; {fix}")
     # Each rank would warn that the lab has no name server.
@@ -181,14 +176,11 @@ def show(scenario: Name) -> None:
     typer.echo(load.find(scenario).read_bytes(), nl=False)
 
 
-def _single_threaded() -> None:
-    """The lab forks, so NumPy and PyTorch must not start thread pools when imported."""
+def _prepare() -> None:
+    """Turns thread pools off, and refuses a config file that chooses a wire or a device."""
+    # The lab forks, so NumPy and PyTorch must not start threads when they are imported later.
     for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, "1")
-
-
-def _check_config() -> None:
-    """Refuses the settings of a config file that choose a wire or a device."""
     settings = config.values()
     if settings.get("wire") in ("auto", "udp"):
         del settings["wire"]
@@ -196,14 +188,12 @@ def _check_config() -> None:
     config.refuse(own, "the lab's hosts have only the udp wire, on an interface of their own")
 
 
-def _topology_overrides(*values: object) -> dict[str, dict[str, object]]:
+def _topology(*values: object) -> dict[str, dict[str, object]]:
     names = ("hosts", "leaves", "spines", "rate", "mtu", "buffer")
     return {"topology": dict(zip(names, values, strict=True))}
 
 
-def _choose_transports(
-    wanted: list[str], compare: bool, ablate: bool, results: "Results"
-) -> list[str]:
+def _transports(wanted: list[str], compare: bool, ablate: bool, results: "Results") -> list[str]:
     names = split_names(wanted)
     for name in names:
         if name not in transports.KINDS:

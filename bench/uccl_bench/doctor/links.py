@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import uccl_py
-from uccl_bench import internals
 from uccl_bench.doctor import probes
 from uccl_bench.doctor.findings import Finding, error, from_reason, ok, some_of, warning
+from uccl_bench.internals import ANY_PORT, common_prefix_bits, nccl_variable, settings
 
 _VERBS_MTUS = (1024, 2048, 4096)
 # The Ethernet MTU that each verbs MTU needs, with RoCE's headers.
@@ -55,7 +55,7 @@ class Options(NamedTuple):
     paths: int  # to sample
     wait: float  # the seconds that a reply may take
     engines: int  # how many may probe at once
-    ports: range = internals.ANY_PORT  # UCCL_PY_PORT_RANGE
+    ports: range = ANY_PORT  # UCCL_PY_PORT_RANGE
 
 
 def examine(
@@ -93,7 +93,7 @@ def examine(
             check = "paths"
             if (mtu := link.largest_mtu) and options.paths:
                 # Some NICs give every datagram the same source port, so all samples would be one.
-                by_choice = internals.settings([])["paths"] == 1
+                by_choice = settings([])["paths"] == 1
                 single = all(len(each["paths"]) == 1 for each in own[i].endpoint.stats()["peers"])
                 count = 1 if single and not by_choice else options.paths
                 link.path_seconds = prober.sample_paths(count, mtu, own[i].endpoint, options.ports)
@@ -123,13 +123,10 @@ def _counterpart(own: Sequence[LocalNic], index: int, others: Sequence[Nic]) -> 
     """Pairs NICs by position, as jobs do; if the counts differ, by name and then by address."""
     if len(own) == len(others):
         return index
-    nic = own[index].nic
+    name, address = own[index].nic.name, own[index].nic.address
     return max(
         range(len(others)),
-        key=lambda j: (
-            others[j].name == nic.name,
-            internals.common_prefix_bits(others[j].address, nic.address),
-        ),
+        key=lambda j: (others[j].name == name, common_prefix_bits(others[j].address, address)),
     )
 
 
@@ -207,7 +204,7 @@ def _rails(gaps: Sequence[str], crossings: int) -> Finding:
     state = "the rails do not reach each other"
     if len(gaps) < crossings:
         state = f"some rails do not reach others ({some_of(gaps)})"
-    if (internals.nccl_variable("NCCL_CROSS_NIC") or "").strip() == "0":
+    if (nccl_variable("NCCL_CROSS_NIC") or "").strip() == "0":
         return ok("rails", f"{state}, and NCCL_CROSS_NIC=0 allows for it")
     return warning(
         "rails",

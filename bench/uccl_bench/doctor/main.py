@@ -40,20 +40,16 @@ def examine_job(
         hosts, offered = zip(*all_gather((facts, [each.nic for each in own])), strict=True)
         nics = [[links.Nic(*fields) for fields in each] for each in offered]
 
-        measured: list[links.Link] = []
         ring = _ring(hosts, nics)
-        if job.rank in ring:
+
+        def measure() -> tuple[list[links.Link], list[Finding]]:
+            if job.rank not in ring:
+                return [], []
             others = nics[ring[(ring.index(job.rank) + 1) % len(ring)]]
-            options = _options(paths, wait, facts)
-            measured, about_links = _with_heartbeat(
-                partial(links.examine, own, others, options), all_gather
-            )
-            findings += about_links
-        else:
-            _with_heartbeat(lambda: None, all_gather)
-        gathered = all_gather(
-            ([asdict(each) for each in findings], [asdict(each) for each in measured])
-        )
+            return links.examine(own, others, _options(paths, wait, facts))
+
+        measured, about_links = _with_heartbeat(measure, all_gather)
+        gathered = all_gather(([*map(asdict, findings + about_links)], [*map(asdict, measured)]))
 
     return Report(
         list(hosts),
@@ -70,15 +66,11 @@ def _options(paths: int, wait: float, facts: dict[str, Any]) -> links.Options:
         unlimited = internals.memlock_limit() is None
         return links.Options(paths, wait, _ENGINES_AT_ONCE if unlimited else 1)
     ports = internals.port_range(facts["settings"])
-    room = (
-        _ENGINES_AT_ONCE if ports == internals.ANY_PORT else max(1, len(ports) // _PORTS_PER_PROBE)
-    )
-    return links.Options(paths, wait, min(room, _ENGINES_AT_ONCE), ports)
+    room = _ENGINES_AT_ONCE if ports == internals.ANY_PORT else len(ports) // _PORTS_PER_PROBE
+    return links.Options(paths, wait, min(max(1, room), _ENGINES_AT_ONCE), ports)
 
 
-def _with_heartbeat(
-    work: Callable[[], _Result], all_gather: Callable[[bool], list[bool]]
-) -> _Result:
+def _with_heartbeat(work: Callable[[], _Result], all_gather: Callable[[bool], Any]) -> _Result:
     """Runs `work` while the ranks exchange heartbeats, since bad NICs can make it very slow."""
     with futures.ThreadPoolExecutor(1) as thread:
         future = thread.submit(work)

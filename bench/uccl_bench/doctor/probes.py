@@ -257,11 +257,8 @@ class _Stopwatch:
             own, other = self._time_by_turns(send, self._fastest or send)
             if self._fastest is None or _ALIKE_FACTOR * own < other:
                 self._fastest_engine.close()
-                self._fastest_engine, self._fastest, self._fastest_times = (
-                    engine.pop_all(),
-                    send,
-                    [],
-                )
+                self._fastest_engine = engine.pop_all()
+                self._fastest, self._fastest_times = send, []
                 other = own
             times = self._fastest_times
             times.append(other)

@@ -71,11 +71,8 @@ def _ruleset(dropped: float) -> str:
     """The nft script that drops this share of the forwarded packets."""
     if not dropped:
         return "flush ruleset\n"
-    match = (
-        ""
-        if dropped == 1
-        else f"numgen random mod {_LOSS_RESOLUTION} < {round(dropped * _LOSS_RESOLUTION)} "
-    )
+    threshold = round(dropped * _LOSS_RESOLUTION)
+    match = "" if dropped == 1 else f"numgen random mod {_LOSS_RESOLUTION} < {threshold} "
     return (
         "flush ruleset\n"
         "add table ip lab\n"

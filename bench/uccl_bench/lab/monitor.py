@@ -99,9 +99,7 @@ class Monitor:
                 size = self._transfers[index].size
                 if ends and now >= ends[self._transfers[index].receiver]:
                     arrived[index] = size
-                elif (
-                    total - counted[index] >= self._scenario.topology.mtu // 2
-                ):  # Less is only probes.
+                elif total - counted[index] >= self._scenario.topology.mtu // 2:  # more than probes
                     arrived[index] = min(size - 1, arrived[index] + total - counted[index])
                 counted[index] = total
             samples.append((now, arrived.copy()))

@@ -66,9 +66,7 @@ class Ports:
                 self._names[node] = dict(socket.if_nameindex())
 
     def read(self) -> Reading:
-        return Reading(
-            {node: _dump(netlink) for node, netlink in self._sockets.items()}, self._names
-        )
+        return Reading({node: _dump(each) for node, each in self._sockets.items()}, self._names)
 
 
 def _dump(netlink: socket.socket) -> bytes:

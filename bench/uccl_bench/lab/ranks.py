@@ -26,9 +26,8 @@ class RunFailed(BenchError):
 
 def environment(rank: int, hosts: list[int]) -> dict[str, str]:
     """The variables that make a process in the lab this rank, given the host of each rank."""
-    shared = launch.job_environment(
-        fabric.host_address(hosts[0]), internals.DEFAULT_PORT, fabric.INTERFACE
-    )
+    root = fabric.host_address(hosts[0])
+    shared = launch.job_environment(root, internals.DEFAULT_PORT, fabric.INTERFACE)
     shared |= {"UCCL_PY_WIRE": "udp", "UCCL_BENCH_LAB": "1"}
     return shared | launch.rank_environment(rank, hosts)
 

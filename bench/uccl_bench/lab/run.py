@@ -65,9 +65,8 @@ def run_once(scenario: Scenario, transport: str, seed: int, timeout: float) -> R
         run.error = str(error)
     else:
         ends = [timing.end - start for timing in timings]
-        run = describe_run(
-            scenario, transport, seed, monitor.progress(ends), monitor.timeline(), ends
-        )
+        progress = monitor.progress(ends)
+        run = describe_run(scenario, transport, seed, progress, monitor.timeline(), ends)
         run.wrong = wrong
         if urgent:
             urgent_end = max(timing.urgent_end for timing in timings) - start

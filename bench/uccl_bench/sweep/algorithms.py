@@ -12,6 +12,7 @@ from uccl_bench.transports.engine import Engine
 # How long one turn, and all of an algorithm's turns at one size, should take by the cost model.
 _TURN_SECONDS = 0.03
 _TOTAL_SECONDS = 1.5
+_CALL_SECONDS_MIN = _TURN_SECONDS / compare.ITERATIONS_MAX
 
 
 def sweep(meter: Meter) -> Iterator[dict[str, Any]]:
@@ -26,9 +27,7 @@ def sweep(meter: Meter) -> Iterator[dict[str, Any]]:
     )
     for case in meter.cases():
         call = uccl_scheduler.Call(collective, case.count, case.dtype.itemsize, max(0, case.root))
-        seconds = max(
-            uccl_scheduler.estimate(call, cluster), _TURN_SECONDS / compare.ITERATIONS_MAX
-        )
+        seconds = max(uccl_scheduler.estimate(call, cluster), _CALL_SECONDS_MIN)
         iterations = meter.options.iters or max(1, int(_TURN_SECONDS / seconds))
         turns = min(compare.ROUNDS, max(1, int(_TOTAL_SECONDS / seconds)))
         with meter.deadline(case):

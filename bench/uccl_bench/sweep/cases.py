@@ -14,7 +14,10 @@ from uccl_bench.sweep.options import REDUCTIONS, TYPES, Options
 from uccl_bench.transports.base import Call, Transport, World
 from uccl_bench.transports.engine import Engine
 
-_ALIGN_BYTES = 16  # nccl-tests rounds each rank's block down to a multiple of this.
+
+def _aligned(size: int) -> int:
+    """Rounds a rank's block down to a multiple of 16 bytes, as nccl-tests does."""
+    return size // 16 * 16
 
 
 def _dtype(name: str) -> np.dtype[Any]:
@@ -48,7 +51,7 @@ class Case(ABC):
     def _split_among_ranks(self) -> None:
         """Makes `count` one rank's block of the size, rounded down as nccl-tests does."""
         ranks = self.world.size
-        part = self.size // ranks // _ALIGN_BYTES * _ALIGN_BYTES
+        part = _aligned(self.size // ranks)
         self.size, self.count = part * ranks, part // self.dtype.itemsize
         self.bus_factor = (ranks - 1) / ranks
 
@@ -62,9 +65,8 @@ class Case(ABC):
 
     def _operand(self, rank: int, op: str, seed: int) -> Array:
         limit = payload.exact_in(self.dtype)
-        return payload.operand(rank, self.world.size, op, seed, self.count, limit).astype(
-            self.dtype
-        )
+        tile = payload.operand(rank, self.world.size, op, seed, self.count, limit)
+        return tile.astype(self.dtype)
 
     def _mulsum(self, sum_in_place: Call, in_place: bool) -> Call:
         """The communicator has no mulsum, so each rank multiplies first, within the timed part."""
@@ -99,9 +101,7 @@ class AllReduce(Case):
         self.source, self.target = self._buffer(self.count), self._buffer(self.count)
 
     def prepare(self, transport: Transport, in_place: bool) -> Call:
-        if not isinstance(
-            transport, Engine
-        ):  # Other libraries are measured only on a sum in place.
+        if not isinstance(transport, Engine):  # Other libraries only sum, and in place.
             return transport.all_reduce(self.target)
         if self.op == "mulsum":
             return self._mulsum(transport.all_reduce(self.target), in_place)
@@ -126,7 +126,7 @@ class Blocks(Case):
         test, ranks = self.options.test, self.world.size
         self._gathers = test in ("all_gather", "gather", "hypercube")
         self._scatters = test in ("reduce_scatter", "scatter")
-        self._operand_op = self.op if test in REDUCTIONS else "max"
+        self._tile_op = self.op if test in REDUCTIONS else "max"
         if self._gathers or self._scatters:
             self._split_among_ranks()
         self.source = self._buffer(self.count * (ranks if self._scatters else 1))
@@ -161,9 +161,7 @@ class Blocks(Case):
         ranks = self.world.size
         blocks = np.split(self._arrays(in_place)[0], ranks if self._scatters else 1)
         for index, block in enumerate(blocks):
-            payload.fill(
-                block, self._operand(self.world.rank, self._operand_op, seed * ranks + index)
-            )
+            payload.fill(block, self._operand(self.world.rank, self._tile_op, seed * ranks + index))
 
     def count_wrong(self, seed: int) -> int:
         test, rank, ranks = self.options.test, self.world.rank, self.world.size
@@ -174,7 +172,7 @@ class Blocks(Case):
             tiles = [payload.reduced(ranks, self.op, seed, self.dtype, self.count)]
         else:
             senders = range(ranks) if self._gathers else [self.root]
-            tiles = [self._operand(sender, self._operand_op, seed) for sender in senders]
+            tiles = [self._operand(sender, self._tile_op, seed) for sender in senders]
         return sum(map(payload.count_wrong, np.split(out, len(tiles)), tiles))
 
 
@@ -323,11 +321,7 @@ class UnevenAllToAll(AllToAll):
         if ranks == 1:
             return total
         by_distance = (receiver - sender) % ranks * total / sum(range(ranks))
-        return (
-            int((1 - spread) * (total / ranks) + spread * by_distance)
-            // _ALIGN_BYTES
-            * _ALIGN_BYTES
-        )
+        return _aligned(int((1 - spread) * (total / ranks) + spread * by_distance))
 
     def _move(self, transport: Transport) -> Call:
         assert isinstance(transport, Engine)

@@ -50,7 +50,7 @@ def iteration_statistics(seconds: list[float], skipped: int) -> dict[str, Any]:
 
 def _measure(meter: Meter, engine: Engine, case: Case, in_place: bool) -> dict[str, Any]:
     options, call = meter.options, case.prepare(engine, in_place)
-    # Even with -w 0, nccl-tests runs the operation once before it starts the clock.
+    # Even with -w 0, nccl-tests makes one call before it starts the clock.
     for _ in range(1 + options.warmup_iters):
         call()
     meter.job.communicator.barrier()

@@ -72,9 +72,8 @@ class Engine(Transport):
     def _open(self, sends: Buffers, receives: Buffers) -> None:
         endpoint = self.communicator.endpoint
         listeners = {peer: endpoint.listen() for peer in receives if peer not in self._incoming}
-        handles = self.world.all_gather(
-            {str(peer): x.handle.hex() for peer, x in listeners.items()}
-        )
+        own = {str(peer): each.handle.hex() for peer, each in listeners.items()}
+        handles = self.world.all_gather(own)
         for peer in sends.keys() - self._outgoing.keys():
             handle = bytes.fromhex(handles[peer][str(self.world.rank)])
             self._outgoing[peer] = endpoint.connect(handle)

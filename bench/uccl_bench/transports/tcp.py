@@ -45,20 +45,18 @@ class Tcp(Transport):
         senders: set[int] = set()
         arriving = []
         with select.epoll() as poll:
-            for buffers, streams in ((receives, self._incoming), (sends, self._outgoing)):
+            for buffers, socks in ((receives, self._incoming), (sends, self._outgoing)):
                 for peer, data in buffers.items():
                     block_bytes = _BLOCK_BYTES if self._flows > 1 else data.size
                     message = _Message(data.data, self._number, block_bytes)
-                    for stream in streams[peer]:
+                    for sock in socks[peer]:
                         if buffers is sends:
-                            tasks[stream.fileno()] = _send(stream, message)
-                            senders.add(stream.fileno())
+                            tasks[sock.fileno()] = _send(sock, message)
+                            senders.add(sock.fileno())
                         else:
-                            tasks[stream.fileno()] = self._receive(stream, message)
+                            tasks[sock.fileno()] = self._receive(sock, message)
                             arriving.append(message)
-                        poll.register(
-                            stream, select.EPOLLOUT if buffers is sends else select.EPOLLIN
-                        )
+                        poll.register(sock, select.EPOLLOUT if buffers is sends else select.EPOLLIN)
             while senders or arriving:
                 if arriving and arriving[-1].progress == len(arriving[-1].data):
                     arriving.pop()
@@ -70,22 +68,22 @@ class Tcp(Transport):
                         poll.unregister(descriptor)
                         senders.discard(descriptor)
 
-    def _receive(self, stream: socket.socket, message: _Message) -> Iterator[None]:
+    def _receive(self, sock: socket.socket, message: _Message) -> Iterator[None]:
         """Does one read each time the connection is readable."""
         while message.progress < len(message.data):
-            while missing := _HEADER.size - len(self._headers[stream]):
-                self._headers[stream] += (part := stream.recv(missing))
+            while missing := _HEADER.size - len(self._headers[sock]):
+                self._headers[sock] += (part := sock.recv(missing))
                 _check_open(len(part))
                 if len(part) < missing:
                     yield
-            number, offset = _HEADER.unpack(self._headers[stream])
+            number, offset = _HEADER.unpack(self._headers[sock])
             if number != message.number:
                 return
-            self._headers[stream] = b""
+            self._headers[sock] = b""
             block = message.data[offset : offset + message.block_bytes]
             while block:
                 with suppress(BlockingIOError):
-                    count = _check_open(stream.recv_into(block, 0, socket.MSG_DONTWAIT))
+                    count = _check_open(sock.recv_into(block, 0, socket.MSG_DONTWAIT))
                     message.progress += count
                     block = block[count:]
                 yield
@@ -93,26 +91,23 @@ class Tcp(Transport):
     def _open(self, sends: Buffers, receives: Buffers) -> None:
         new = receives.keys() - self._incoming.keys()
         listeners = {peer: listen(self.world) for peer in new}
-        addresses = self.world.all_gather(
-            {str(peer): x.getsockname()[:2] for peer, x in listeners.items()}
-        )
+        own = {str(peer): each.getsockname()[:2] for peer, each in listeners.items()}
+        addresses = self.world.all_gather(own)
         for peer in sends.keys() - self._outgoing.keys():
             address, port = addresses[peer][str(self.world.rank)]
-            streams = [socket.create_connection((address, port)) for _ in range(self._flows)]
-            for stream in streams:
-                stream.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            socks = [socket.create_connection((address, port)) for _ in range(self._flows)]
+            for sock in socks:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 if self._flows > 1:  # Otherwise a slow connection would queue many blocks.
-                    stream.setsockopt(
-                        socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _BLOCK_BYTES // 2
-                    )
-            self._outgoing[peer] = streams
+                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _BLOCK_BYTES // 2)
+            self._outgoing[peer] = socks
         for peer, listener in listeners.items():
             with listener:
                 self._incoming[peer] = [listener.accept()[0] for _ in range(self._flows)]
             self._headers |= dict.fromkeys(self._incoming[peer], b"")
 
 
-def _send(stream: socket.socket, message: _Message) -> Iterator[None]:
+def _send(sock: socket.socket, message: _Message) -> Iterator[None]:
     """Does one write each time the connection is writable."""
     while (offset := message.progress) < len(message.data):
         header = _HEADER.pack(message.number, offset)
@@ -120,7 +115,7 @@ def _send(stream: socket.socket, message: _Message) -> Iterator[None]:
         message.progress += len(block)
         while block:
             with suppress(BlockingIOError):
-                count = stream.sendmsg([header, block], [], socket.MSG_DONTWAIT)
+                count = sock.sendmsg([header, block], [], socket.MSG_DONTWAIT)
                 header, block = header[count:], block[max(0, count - len(header)) :]
             if block or message.progress < len(message.data):
                 yield
