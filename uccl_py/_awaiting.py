@@ -8,71 +8,72 @@ from collections import OrderedDict
 
 from uccl_py import _native
 
-_Subject = _native.Transfer | _native.Flow | _native.Listener
+_Subject = _native.Request | _native.Flow | _native.Listener
 
 
-class _Watch:
-    """What one event loop awaits of one endpoint. It lasts only while there is something.
+class _Waits:
+    """The tasks of one event loop that wait on one endpoint. It exists only while there are any.
 
-    The tasks that await one subject are woken one at a time, each when the one before has left, so
-    that a flow does not wake every task that would accept it.
+    Tasks that await the same subject are woken one at a time, each when the one before has stopped
+    waiting, so that a new flow does not wake every task that would accept it.
     """
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, owner: _native.Flow | _native.Listener):
+    def __init__(self, loop: asyncio.AbstractEventLoop, endpoint: _native.Endpoint) -> None:
         self._loop = loop
-        self._key = (loop, owner.endpoint)
-        self._bell = _native.Bell(owner)
-        self._waits: dict[_Subject, OrderedDict[object, asyncio.Future[None]]] = {}
+        self._key = (loop, endpoint)
+        self._eventfd = _native.EventFd(endpoint)
+        self._futures: dict[_Subject, OrderedDict[object, asyncio.Future[None]]] = {}
 
     async def until_ready(self, subject: _Subject) -> None:
         task = object()
         try:
-            if self._key not in _watches:
-                self._loop.add_reader(self._bell.fileno(), self._on_ring)
-                _watches[self._key] = self
-            futures = self._waits.setdefault(subject, OrderedDict())
-            while not self._bell.watch(subject):
+            if self._key not in _active:
+                self._loop.add_reader(self._eventfd.fileno(), self._on_readable)
+                _active[self._key] = self
+            futures = self._futures.setdefault(subject, OrderedDict())
+            while not self._eventfd.subscribe(subject):
                 futures[task] = self._loop.create_future()
                 await futures[task]
-            self._leave(subject, task)
+            self._stop_waiting(subject, task)
         except BaseException:
-            self._leave(subject, task)  # Unlike `finally`, this also finishes an interrupted one.
+            # Unlike `finally`, this also runs if Ctrl-C interrupts the call just above.
+            self._stop_waiting(subject, task)
             raise
 
-    def _leave(self, subject: _Subject, task: object) -> None:
-        futures = self._waits.get(subject)
+    def _stop_waiting(self, subject: _Subject, task: object) -> None:
+        futures = self._futures.get(subject)
         if futures:
             futures.pop(task, None)
         if futures:
-            os.eventfd_write(self._bell.fileno(), 1)
+            os.eventfd_write(self._eventfd.fileno(), 1)  # This wakes the next task.
             return
-        self._bell.forget(subject)
-        self._waits.pop(subject, None)
-        if not self._waits:
-            _watches.pop(self._key, None)
-            self._loop.remove_reader(self._bell.fileno())
-            self._bell.close()
+        self._eventfd.unsubscribe(subject)
+        self._futures.pop(subject, None)
+        if not self._futures:
+            _active.pop(self._key, None)
+            self._loop.remove_reader(self._eventfd.fileno())
+            self._eventfd.close()
 
-    def _on_ring(self) -> None:
+    def _on_readable(self) -> None:
         try:
-            os.eventfd_read(self._bell.fileno())
-            for subject in self._bell.ready():
-                for future in self._waits[subject].values():
+            os.eventfd_read(self._eventfd.fileno())
+            for subject in self._eventfd.ready():
+                for future in self._futures[subject].values():
                     if not future.done():
                         future.set_result(None)
                         break
         except BaseException:
-            os.eventfd_write(self._bell.fileno(), 1)  # The loop may be run again after Ctrl-C.
+            os.eventfd_write(self._eventfd.fileno(), 1)  # The loop may be run again after Ctrl-C.
             raise
 
 
-_watches: dict[tuple[asyncio.AbstractEventLoop, _native.Endpoint], _Watch] = {}
+_active: dict[tuple[asyncio.AbstractEventLoop, _native.Endpoint], _Waits] = {}
 
 
-async def until_ready(owner: _native.Flow | _native.Listener, subject: _Subject) -> None:
-    """Returns once a transfer is done, a flow has connected, or a listener can accept.
+async def until_ready(endpoint: _native.Endpoint, subject: _Subject) -> None:
+    """Returns once a request is done, a flow has connected, or a listener can accept.
 
     Failing and being closed count too, so that the blocking call which follows raises at once.
     """
     loop = asyncio.get_running_loop()
-    await (_watches.get((loop, owner.endpoint)) or _Watch(loop, owner)).until_ready(subject)
+    await (_active.get((loop, endpoint)) or _Waits(loop, endpoint)).until_ready(subject)

@@ -1,6 +1,7 @@
-"""The calls of a communicator, each blocking and not."""
+"""The calls of a communicator, each in a blocking and a non-blocking form."""
 
-# Each call returns straight from the one that guards it, which cannot know its result's type.
+# Each method returns the untyped result of `_run` as it is. A cast would add bytecodes at which
+# Ctrl-C could lose the result of a finished call.
 # mypy: no-warn-return-any
 
 from __future__ import annotations
@@ -8,10 +9,13 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
-from uccl_py import _native
+from uccl_py import _native, _ptx
 from uccl_py._work import Notifier, Work
 
 _Array = TypeVar("_Array")
+
+# The binding imports nothing from uccl_py, so it is told here where to get the GPU kernels.
+_native.set_ptx_source(_ptx.module)
 
 
 class Collectives:
@@ -262,36 +266,36 @@ class Collectives:
 
     def send(self, array: object, peer: int, tag: int = 0) -> int:
         """Returns the message's bytes once the peer has received it. No collective holds it up."""
-        return self._run(self._group.message, array, peer, tag, True)
+        return self._run(self._group.start_message, array, peer, tag, True)
 
     def isend(self, array: object, peer: int, tag: int = 0) -> Work[int]:
         """Starts `send`."""
-        return self._begin(self._group.message, array, peer, tag, True)
+        return self._begin(self._group.start_message, array, peer, tag, True)
 
     def recv(self, array: object, peer: int, tag: int = 0) -> int:
         """Takes the peer's next message with this tag, and returns its size in bytes."""
-        return self._run(self._group.message, array, peer, tag, False)
+        return self._run(self._group.start_message, array, peer, tag, False)
 
     def irecv(self, array: object, peer: int, tag: int = 0) -> Work[int]:
         """Starts `recv`."""
-        return self._begin(self._group.message, array, peer, tag, False)
+        return self._begin(self._group.start_message, array, peer, tag, False)
 
     def _run(self, start: Callable[..., None], *arguments: object) -> Any:
-        # Ctrl-C may come between any two bytecodes, so the operation exists before it starts, and
-        # the handler covers everything up to the return.
-        operation = _native.Operation()
+        # Ctrl-C may come between any two bytecodes, so the call exists before it starts, and the
+        # handler covers everything up to the return.
+        call = _native.Call()
         try:
-            start(operation, *arguments)
-            return self._group.complete(operation)
+            start(call, *arguments)
+            return self._group.wait_or_abort(call)
         except BaseException:
-            self._group.abandon(operation)
+            self._group.abandon(call)
             raise
 
     def _begin(self, start: Callable[..., None], *arguments: object) -> Work[Any]:
-        operation = _native.Operation()
+        call = _native.Call()
         try:
-            start(operation, *arguments)
-            return Work(self._notifier, operation)
+            start(call, *arguments)
+            return Work(self._notifier, call)
         except BaseException:
-            self._group.abandon(operation)
+            self._group.abandon(call)
             raise

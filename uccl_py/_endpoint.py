@@ -14,12 +14,11 @@ _Size = TypeVar("_Size")
 
 
 async def _until_ready(
-    owner: _native.Flow | _native.Listener,
-    subject: _native.Transfer | _native.Flow | _native.Listener,
+    endpoint: _native.Endpoint, subject: _native.Request | _native.Flow | _native.Listener
 ) -> None:
-    from uccl_py._awaiting import until_ready  # Importing asyncio is slow, and most never need it.
+    from uccl_py._awaiting import until_ready  # asyncio is slow to import, and seldom needed.
 
-    await until_ready(owner, subject)
+    await until_ready(endpoint, subject)
 
 
 class Request(Generic[_Size]):
@@ -29,41 +28,41 @@ class Request(Generic[_Size]):
     not cancel it. In asyncio, `await request` is `wait`, and cancelling that calls `cancel`.
     """
 
-    __slots__ = ("_flow", "_transfer")
+    __slots__ = ("_flow", "_request")
 
     def __init__(self, flow: _native.Flow) -> None:
         self._flow = flow
-        self._transfer = _native.Transfer()
+        self._request = _native.Request()
 
     def test(self) -> bool:
         """Makes progress without blocking. True once done; raises if the request failed."""
-        return self._flow.test(self._transfer)
+        return self._flow.test(self._request)
 
     def wait(self, timeout: float | None = None) -> _Size:
         """Blocks until done, and returns the message's size in bytes (a list, for a group).
 
         After `WaitTimeoutError` or Ctrl-C the request is still in progress; wait again if you like.
         """
-        size: _Size = self._flow.wait(self._transfer, timeout)
+        size: _Size = self._flow.wait(self._request, timeout)
         return size
 
     def cancel(self) -> bool:
         """Frees the buffer at once. True if the request will now raise, and not give a result.
 
         A receive's message goes to the next receive with its tag. A send that has begun to leave
-        carries on from a copy, and the answer is False. A group, or memory that is on a GPU or
+        carries on from a copy, and this returns False. A group, or memory that is on a GPU or
         that the NIC reaches directly, can be freed only by aborting the flow.
         """
-        return _native.cancel(self._flow, self._transfer)
+        return _native.cancel(self._flow, self._request)
 
     def __await__(self) -> Generator[Any, None, _Size]:
         buffer = None
         try:
-            yield from _until_ready(self._flow, self._transfer).__await__()
-            buffer = self._transfer.buffer
+            yield from _until_ready(self._flow.endpoint, self._request).__await__()
+            buffer = self._request.buffer
             return self.wait()
         except BaseException:
-            _native.cancel(self._flow, self._transfer, buffer)
+            _native.cancel(self._flow, self._request, buffer)
             raise
 
 
@@ -80,30 +79,30 @@ class Flow(Closing):
 
     @property
     def peer(self) -> str:
-        """The host and device at the other end, for messages."""
+        """The host and device at the other end, as text for logs and errors."""
         return self._native.peer
 
-    # Ctrl-C can strike between any two steps, even after the last native call. So each of these
-    # holds its transfer before anything starts, and its `try` covers the `return`.
+    # Ctrl-C can come between any two bytecodes, even after the last native call. So each method
+    # below makes its request before anything starts, and its `try` covers the `return`.
 
     def isend(self, buffer: object, tag: int = 0) -> Request[int]:
         """Starts a send, which is done once the message is in a buffer that the peer posted."""
         request: Request[int] = Request(self._native)
         try:
-            self._native.send(request._transfer, buffer, tag)
+            self._native.send(request._request, buffer, tag)
             return request
         except BaseException:
-            _native.abandon(self._native, request._transfer, None, False)
+            _native.abandon(self._native, request._request, None, blocking=False)
             raise
 
     def irecv(self, buffer: object, tag: int = 0) -> Request[int]:
         """Posts a buffer for one message, which may be shorter than it."""
         request: Request[int] = Request(self._native)
         try:
-            self._native.receive(request._transfer, buffer, tag)
+            self._native.receive(request._request, buffer, tag)
             return request
         except BaseException:
-            _native.abandon(self._native, request._transfer, None, False)
+            _native.abandon(self._native, request._request, None, blocking=False)
             raise
 
     def irecv_group(
@@ -113,21 +112,21 @@ class Flow(Closing):
         tags = [0] * len(buffers) if tags is None else tags
         request: Request[list[int]] = Request(self._native)
         try:
-            self._native.receive_group(request._transfer, buffers, tags)
+            self._native.receive_group(request._request, buffers, tags)
             return request
         except BaseException:
-            _native.abandon(self._native, request._transfer, None, False)
+            _native.abandon(self._native, request._request, None, blocking=False)
             raise
 
     def send(self, buffer: object, tag: int = 0, timeout: float | None = None) -> int:
         """`isend`, then `wait`. A timeout or Ctrl-C aborts the flow."""
         check_timeout(timeout)
-        transfer = _native.Transfer()
+        request = _native.Request()
         try:
-            self._native.send(transfer, buffer, tag)
-            return self._native.wait_or_abort(transfer, timeout)
+            self._native.send(request, buffer, tag)
+            return self._native.wait_or_abort(request, timeout)
         except BaseException:
-            _native.abandon(self._native, transfer, None, True)
+            _native.abandon(self._native, request, None, blocking=True)
             raise
 
     def recv(self, buffer: object, tag: int = 0, timeout: float | None = None) -> int:
@@ -136,32 +135,32 @@ class Flow(Closing):
         If Ctrl-C comes when the message has already arrived, that goes to the next receive instead.
         """
         check_timeout(timeout)
-        transfer = _native.Transfer()
+        request = _native.Request()
         try:
-            self._native.receive(transfer, buffer, tag)
-            return self._native.wait_or_abort(transfer, timeout)
+            self._native.receive(request, buffer, tag)
+            return self._native.wait_or_abort(request, timeout)
         except BaseException:
-            _native.abandon(self._native, transfer, buffer, True)
+            _native.abandon(self._native, request, buffer, blocking=True)
             raise
 
     async def send_async(self, buffer: object, tag: int = 0) -> int:
         """`await isend(...)`, as a coroutine, for `create_task` and `wait_for`."""
         request: Request[int] = Request(self._native)
         try:
-            self._native.send(request._transfer, buffer, tag)
+            self._native.send(request._request, buffer, tag)
             return await request
         except BaseException:
-            _native.cancel(self._native, request._transfer)
+            _native.cancel(self._native, request._request)
             raise
 
     async def recv_async(self, buffer: object, tag: int = 0) -> int:
         """`await irecv(...)`, as a coroutine, for `create_task` and `wait_for`."""
         request: Request[int] = Request(self._native)
         try:
-            self._native.receive(request._transfer, buffer, tag)
+            self._native.receive(request._request, buffer, tag)
             return await request
         except BaseException:
-            _native.abandon(self._native, request._transfer, buffer, False)
+            _native.abandon(self._native, request._request, buffer, blocking=False)
             raise
 
     def close(self) -> None:
@@ -196,7 +195,7 @@ class Listener(Closing):
     async def accept_async(self) -> Flow:
         """`accept` for asyncio. If it is cancelled, the next flow waits for the next call."""
         while True:
-            await _until_ready(self._native, self._native)
+            await _until_ready(self._native.endpoint, self._native)
             try:
                 return self.accept(0)
             except WaitTimeoutError:
@@ -214,7 +213,7 @@ class Registration(Closing):
         self._native = native
 
     def close(self) -> None:
-        """Ends the registration, once the calls that use it are done, and lets go of the array."""
+        """Ends the registration, once the calls that use it are done, and releases the array."""
         self._native.close()
 
 
@@ -271,7 +270,7 @@ class Endpoint(Closing):
         """`connect` for asyncio. Cancelling it closes the flow."""
         flow = self._native.connect(handle, 0)
         try:
-            await _until_ready(flow, flow)
+            await _until_ready(self._native, flow)
             flow.wait_open(0)
             return Flow(flow)
         except BaseException:
@@ -292,10 +291,10 @@ class Endpoint(Closing):
 
         It may wait for every kernel that is running on the GPU.
         """
-        _native.empty_cache(self._native)
+        self._native.empty_cache()
 
     def stats(self) -> dict[str, Any]:
-        """The engine's counters as plain data, with under "peers" each peer's and path's."""
+        """The engine's counters as plain data. Those of each peer and path are under "peers"."""
         return self._native.stats()
 
     def close(self) -> None:

@@ -1,5 +1,7 @@
 """The exceptions of uccl_py. The binding maps the engine's fault codes onto them."""
 
+from uccl_py import _native
+
 
 class Error(Exception):
     """Base of every error that uccl_py defines."""
@@ -42,3 +44,7 @@ class RendezvousError(Error):
 
 class WaitTimeoutError(Error, TimeoutError):
     """The `timeout` of a call ran out."""
+
+
+# The binding imports nothing from uccl_py, so it is handed the classes that it raises.
+_native.set_exceptions([Error, *Error.__subclasses__()])

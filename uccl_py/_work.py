@@ -19,16 +19,16 @@ class Work(Generic[_Result]):
     it; `Communicator.abort` and `close` do.
     """
 
-    __slots__ = ("_group", "_notifier", "_operation")
+    __slots__ = ("_call", "_group", "_notifier")
 
-    def __init__(self, notifier: Notifier, operation: _native.Operation) -> None:
+    def __init__(self, notifier: Notifier, call: _native.Call) -> None:
         self._notifier = notifier
         self._group = notifier.group
-        self._operation = operation
+        self._call = call
 
     def test(self) -> bool:
         """Makes progress without blocking. True once done; raises if the call failed."""
-        if not self._group.is_done(self._operation, True):
+        if not self._group.is_done(self._call, True):
             return False
         self.wait()
         return True
@@ -38,7 +38,7 @@ class Work(Generic[_Result]):
 
         After `WaitTimeoutError` or Ctrl-C the call is still in progress; wait again if you like.
         """
-        return cast(_Result, self._group.wait(self._operation, timeout))
+        return cast(_Result, self._group.wait(self._call, timeout))
 
     def add_done_callback(self, callback: Callable[[Work[_Result]], object]) -> None:
         """Calls `callback(self)` once it has succeeded or failed, which `wait` then tells.
@@ -46,48 +46,45 @@ class Work(Generic[_Result]):
         That is at once if it is done, and otherwise on a thread that all the communicator's
         callbacks share.
         """
-        self._notifier.watch(self, callback)
-
-    def _is_done(self) -> bool:
-        return self._group.is_done(self._operation, False)
+        self._notifier.add_callback(self, callback)
 
 
 class Notifier:
-    """Runs callbacks on a thread that exists while any is due, and drives the engine meanwhile."""
+    """Runs a communicator's callbacks, on a thread that exists only while any are pending."""
 
     def __init__(self, group: _native.Group) -> None:
         self.group = group
         self._running = threading.Lock()
 
-    def watch(self, work: Work[Any], callback: Callable[[Any], object]) -> None:
-        if work._is_done():
+    def add_callback(self, work: Work[Any], callback: Callable[[Any], object]) -> None:
+        if self.group.is_done(work._call, make_progress=False):
             callback(work)
             return
         try:
-            self.group.watch(work._operation, partial(callback, work))
-            self._start()
+            self.group.add_callback(work._call, partial(callback, work))
+            self._start_thread()
         except BaseException:
-            self._start()  # An interruption must not strand a callback that is already stored.
+            self._start_thread()  # A stored callback must run even after an interruption.
             raise
 
-    def _start(self) -> None:
+    def _start_thread(self) -> None:
         if not self._running.locked():
             threading.Thread(target=self._run, name="uccl-py-work", daemon=True).start()
 
     def _run(self) -> None:
-        # A callback that is stored as this thread leaves may have found the lock still held.
-        while self.group.watched and self._running.acquire(blocking=False):
+        # A callback that is added just before the lock is released starts no thread, so look again.
+        while self.group.pending_callbacks and self._running.acquire(blocking=False):
             try:
-                while self.group.watched:
-                    self._call_back()
+                while self.group.pending_callbacks:
+                    self._run_due_callbacks()
             finally:
                 self._running.release()
 
-    def _call_back(self) -> None:
-        for callback in self.group.wait_for_ended():
+    def _run_due_callbacks(self) -> None:
+        for callback in self.group.wait_for_callbacks():
             try:
                 callback()
-            except BaseException as error:  # Even sys.exit must not strand the others.
+            except BaseException as error:  # Even after sys.exit, the other callbacks must run.
                 thread = threading.current_thread()
                 details = (type(error), error, error.__traceback__, thread)
                 threading.excepthook(threading.ExceptHookArgs(details))

@@ -25,7 +25,7 @@ cdef struct Tensor:
     uint64_t byte_offset
 
 cdef struct Versioned:
-    # Before version 1 a capsule points straight at a Tensor.
+    # What a capsule of version 1 points at. An older capsule points straight at a Tensor.
     uint32_t major
     uint32_t minor
     void* manager

@@ -1,52 +1,65 @@
-# An endpoint is one use of an engine, and the owner of what was opened through it.
+# Endpoints and listeners, an endpoint's counters, and the eventfd through which asyncio waits.
+#
+# This part uses load_settings and the devices of settings.pxi, Memory of memory.pxi, Flow and
+# Request of flow.pxi, and advance_due_queues of cancel.pxi.
 
-from cext.base.list cimport (
-    List, ListNode, list_append, list_first, list_insert, list_next, list_remove)
-from cext.engine.engine cimport engine_quiesce
+from cpython.exc cimport PyErr_CheckSignals
+from posix cimport unistd
+
+from cext.core.packet cimport FIRST_PIPE_PATH
+from cext.core.stats cimport CoreStats, PeerStats, core_former_peer, core_peer_stats, core_stats
+from cext.engine.engine cimport (
+    Condition, EventFd as RawEventFd, engine_acquire, engine_arm_eventfd, engine_poll,
+    engine_release, engine_signal_eventfds)
+from cext.python.waiters cimport Waiter, move_waiter, wake_waiters
 
 cdef enum:
-    # How often a wait looks for signals that another thread received, and for being closed.
-    WAIT_SLICE_NS = 50_000_000
+    # A wait wakes this often, to run the handlers of signals that another thread received.
+    SIGNAL_CHECK_NS = 50_000_000
 
 
 @cython.no_gc
 @cython.auto_pickle(False)
-cdef class Child:
-    # Something that holds objects of the core, and lets go of them before its endpoint does.
+cdef class Resource:
+    # The base of everything that is opened on an endpoint, and that closing the endpoint closes.
     cdef readonly Endpoint endpoint
 
     cdef int attach(self, Endpoint endpoint) except -1:
         self.endpoint = endpoint
-        endpoint.children.add(<uintptr_t><void*>self)
+        endpoint.resources.add(<uintptr_t><void*>self)
         return 0
 
     cdef bint detach(self) except -1:
-        # True if the caller must now free what it holds: only once, and never in a forked child.
+        # Returns True if the caller must now free what it has in the engine. That happens only
+        # once, and never in a forked child.
         key = <uintptr_t><void*>self
-        if self.endpoint is None or key not in self.endpoint.children:
+        if self.endpoint is None or key not in self.endpoint.resources:
             return False
-        self.endpoint.children.remove(key)
+        self.endpoint.resources.remove(key)
         return not engine_inherited(self.endpoint.engine)
 
-    cdef int shut(self) except -1:
-        # Each kind also calls its own from __dealloc__, where methods no longer dispatch to it.
+    cdef int tear_down(self) except -1:
+        # Each subclass overrides this. It also calls its own version by name from __dealloc__,
+        # because methods no longer dispatch to the subclass there.
         return 0
 
     def close(self):
-        self.shut()
+        self.tear_down()
 
 
 @cython.no_gc
 @cython.final
 @cython.auto_pickle(False)
 cdef class Endpoint:
-    cdef Engine* engine     # NULL once closed and no longer used
+    # One use of an engine. Any thread may close it at any time, so code that uses the engine while
+    # other threads can run first calls `retain`. The engine then stays until the last `release`.
+    cdef Engine* engine     # NULL once the endpoint is closed and nobody retains it
     cdef bint closed
-    cdef int users          # calls that are using the engine and may have let other threads run
-    cdef set children
+    cdef int retained       # how many calls of `release` are still to come
+    cdef set resources      # the address of each open Resource
     cdef Memory memory
     cdef readonly dict device
-    cdef List queues_due    # waiters of the tag queues (cancel.pxi) that can advance
+    cdef List due_queues    # the waiters of the tag queues (cancel.pxi) that can advance
 
     def __cinit__(self, overrides, int index):
         cdef Settings loaded
@@ -54,22 +67,22 @@ cdef class Endpoint:
         cdef Engine* engine = NULL
         cdef Fault fault
         cdef int code
-        self.children = set()
+        self.resources = set()
         load_settings(overrides, &loaded)
         if not 0 <= index < find_devices(&loaded, found):
-            raise _errors.DeviceError(f"device {index} has disappeared")
+            raise errors.DeviceError(f"device {index} has disappeared")
         self.device = describe_device(&found[index])
         with nogil:
             code = engine_acquire(&loaded, &found[index], &engine, &fault)
-        check(code, &fault)
+        raise_if_failed(code, &fault)
         self.engine = engine
         self.memory = Memory.__new__(Memory)
         self.memory.open(engine, &loaded)
 
     def __dealloc__(self):
-        self.release()
+        self.drop_engine()
 
-    cdef void release(self) noexcept:
+    cdef void drop_engine(self) noexcept:
         cdef Engine* engine = self.engine
         self.engine = NULL
         if engine != NULL:
@@ -77,31 +90,33 @@ cdef class Endpoint:
             with nogil:
                 engine_release(engine)
 
-    cdef int enter(self) except -1:
-        # Keeps the engine until `leave`, whoever closes the endpoint meanwhile.
+    cdef int retain(self) except -1:
         if self.closed:
-            raise _errors.ClosedError("the endpoint is closed")
+            raise errors.ClosedError("the endpoint is closed")
         if engine_inherited(self.engine):
-            raise _errors.UsageError(
+            raise errors.UsageError(
                 "this endpoint or communicator belongs to the process that forked this one; "
                 "make a new one here")
-        self.users += 1
+        self.retained += 1
         return 0
 
-    cdef bint try_enter(self) noexcept:
-        # For cleaning up, which goes on while the endpoint closes. False if the engine has gone.
+    cdef bint try_retain(self) noexcept:
+        # Retains even an endpoint that is closing, so that cleaning up can go on. Returns False if
+        # the engine has gone, or belongs to the parent process.
         if self.engine == NULL or engine_inherited(self.engine):
             return False
-        self.users += 1
+        self.retained += 1
         return True
 
-    cdef void leave(self) noexcept:
-        self.users -= 1
-        if self.closed and self.users == 0:
-            self.release()
+    cdef void release(self) noexcept:
+        check(self.retained > 0, "an endpoint is released only after it was retained")
+        self.retained -= 1
+        if self.closed and self.retained == 0:
+            self.drop_engine()
 
     cdef bint wait(self, Condition condition, void* context, int64_t deadline_ns) except -1:
-        # Between `enter` and `leave`. False if the deadline came first.
+        # Makes progress until the condition holds, or returns False at the deadline. It makes one
+        # pass even if the deadline has gone by. The endpoint must be retained.
         cdef int64_t left_ns
         cdef bint holds
         while True:
@@ -111,18 +126,17 @@ cdef class Endpoint:
                 if left_ns == 0:
                     engine_poll(self.engine)
                     holds = condition(self.engine.core, context)
+                    engine_transmit(self.engine)
                 else:
                     holds = engine_wait(
-                        self.engine, condition, context, min(left_ns, <int64_t>WAIT_SLICE_NS))
-                if left_ns == 0:
-                    engine_transmit(self.engine)
+                        self.engine, condition, context, min(left_ns, <int64_t>SIGNAL_CHECK_NS))
                 engine_unlock(self.engine)
             if holds or left_ns == 0:
                 return holds
             PyErr_CheckSignals()
 
     cdef void quiesce(self, uint64_t dma_ticket) noexcept:
-        # Between `enter` and `leave`.
+        # Waits until the NIC has finished with the ticket's memory. The endpoint must be retained.
         if dma_ticket != 0:
             with nogil:
                 engine_lock(self.engine)
@@ -133,64 +147,72 @@ cdef class Endpoint:
         cdef Listener listener = Listener.__new__(Listener)
         cdef packet.Handle handle
         cdef Fault fault
-        self.enter()
+        self.retain()
         try:
             listener.attach(self)
-            code = core_api.core_listen(engine_lock(self.engine), &listener.listener, &handle, &fault)
+            code = core_api.core_listen(engine_lock(self.engine), &listener.raw, &handle, &fault)
             engine_unlock(self.engine)
-            check(code, &fault)
+            raise_if_failed(code, &fault)
         finally:
-            self.leave()
+            self.release()
         listener.handle = (<char*>&handle)[:sizeof(handle)]
         return listener
 
     def connect(self, handle, uint64_t label):
         cdef bytes checked = handle_bytes(handle)
-        cdef const char* raw = checked
+        cdef const char* data = checked
         cdef Flow flow = Flow.__new__(Flow)
         cdef Fault fault
-        self.enter()
+        self.retain()
         try:
             flow.attach(self)
-            code = core_api.core_connect(engine_lock(self.engine), raw, label, &flow.flow, &fault)
+            code = core_api.core_connect(engine_lock(self.engine), data, label, &flow.raw, &fault)
             if code == OK:
-                flow.describe()
-            engine_transmit(self.engine)
-            engine_unlock(self.engine)
-            check(code, &fault)
+                flow.copy_properties()
+            transmit_and_unlock(self.engine)
+            raise_if_failed(code, &fault)
         finally:
-            self.leave()
+            self.release()
         return flow
 
     def stats(self):
-        self.enter()
+        self.retain()
         try:
             return {"wire": self.device["wire"], "device": self.device["name"],
                     **engine_stats(self.engine)}
         finally:
-            self.leave()
+            self.release()
+
+    def empty_cache(self):
+        self.retain()
+        try:
+            self.memory.empty_cache()
+        finally:
+            self.release()
 
     def close(self):
         cdef uintptr_t address
         self.closed = True
-        self.users += 1
+        self.retained += 1
         try:
-            # Closing one child can free others, so no list of them stays valid.
-            while self.children:
-                address = self.children.pop()
-                self.children.add(address)
-                child = <Child><void*>address
-                child.shut()
+            # Closing one resource can free others, so no list of them would stay valid.
+            while self.resources:
+                address = self.resources.pop()
+                self.resources.add(address)
+                resource = <Resource><void*>address
+                resource.tear_down()
         finally:
-            self.leave()
+            self.release()
 
+
+# ---- Listeners
 
 cdef bytes handle_bytes(handle):
     if not isinstance(handle, (bytes, bytearray, memoryview)):
         raise TypeError(f"a handle is the bytes of Listener.handle, not a {type(handle).__name__}")
     cdef bytes checked = bytes(handle)
     if len(checked) != sizeof(packet.Handle):
-        raise _errors.UsageError(
+        raise errors.UsageError(
             f"a handle has {sizeof(packet.Handle)} bytes, but this has {len(checked)}; pass "
             "Listener.handle unchanged")
     return checked
@@ -204,61 +226,260 @@ def handle_engine(handle):
 
 cdef bint can_accept(Core* core, void* context) noexcept nogil:
     cdef core_api.Listener* listener = (<core_api.Listener**>context)[0]
-    return listener == NULL or listener.flows.first != NULL or core.closing.code != 0
+    return listener == NULL or listener.flows.first != NULL or core.closing.code != OK
 
 
 @cython.no_gc
 @cython.final
 @cython.auto_pickle(False)
-cdef class Listener(Child):
-    cdef core_api.Listener* listener   # NULL once closed
+cdef class Listener(Resource):
+    cdef core_api.Listener* raw     # NULL once closed
     cdef readonly bytes handle
-    cdef core_api.Callback bell         # wakes `waiters`
+    cdef core_api.Callback on_flow  # wakes `waiters` when a flow arrives
     cdef List waiters
 
     def __dealloc__(self):
-        Listener.shut(self)
+        Listener.tear_down(self)
 
-    cdef int shut(self) except -1:
+    cdef int tear_down(self) except -1:
         cdef Core* core
-        if self.detach() and self.listener != NULL:
+        if self.detach() and self.raw != NULL:
             core = engine_lock(self.endpoint.engine)
-            core_api.core_unlisten(core, self.listener)
-            self.listener = NULL
-            core_api.core_cancel_call(core, &self.bell)
+            core_api.core_unlisten(core, self.raw)
+            self.raw = NULL
+            core_api.core_cancel_call(core, &self.on_flow)
             wake_waiters(core, &self.waiters)
-            engine_transmit(self.endpoint.engine)
-            engine_unlock(self.endpoint.engine)
+            transmit_and_unlock(self.endpoint.engine)
         return 0
 
     def accept(self, Flow flow not None, timeout):
-        """Makes a new, empty `Flow` the next that connects."""
+        """Waits for the next flow, and puts it in `flow`, which the caller has just made."""
         cdef int64_t deadline_ns = deadline_after(timeout)
         cdef Core* core
         cdef Fault closing
-        self.endpoint.enter()
+        self.endpoint.retain()
         try:
-            # Another thread may take the flow between the wait and the GIL.
-            while flow.flow == NULL:
-                if not self.endpoint.wait(can_accept, &self.listener, deadline_ns):
-                    raise _errors.WaitTimeoutError(f"nobody connected within {timeout} s")
-                if self.listener == NULL:
-                    raise _errors.ClosedError("the listener is closed")
+            # Another thread may take the flow before this one has the GIL back.
+            while flow.raw == NULL:
+                if not self.endpoint.wait(can_accept, &self.raw, deadline_ns):
+                    raise errors.WaitTimeoutError(f"nobody connected within {timeout} s")
+                if self.raw == NULL:
+                    raise errors.ClosedError("the listener is closed")
                 flow.attach(self.endpoint)
                 core = engine_lock(self.endpoint.engine)
                 closing = core.closing
-                flow.flow = core_api.core_accept(core, self.listener)
-                if flow.flow != NULL:
-                    flow.describe()
+                flow.raw = core_api.core_accept(core, self.raw)
+                if flow.raw != NULL:
+                    flow.copy_properties()
                 engine_unlock(self.endpoint.engine)
-                check(closing.code, &closing)
+                raise_if_failed(closing.code, &closing)
         finally:
-            self.endpoint.leave()
+            self.endpoint.release()
 
     def put_back(self, Flow flow not None):
         """Leaves whatever `accept` took to the next call."""
-        if flow.flow != NULL and self.listener != NULL and flow.detach():
-            core_api.core_put_back(engine_lock(self.endpoint.engine), self.listener, flow.flow)
-            flow.flow = NULL
-            engine_transmit(self.endpoint.engine)
+        if flow.raw != NULL and self.raw != NULL and flow.detach():
+            core_api.core_put_back(engine_lock(self.endpoint.engine), self.raw, flow.raw)
+            flow.raw = NULL
+            transmit_and_unlock(self.endpoint.engine)
+
+
+# ---- Waiting from an event loop. What it waits for, a subject, is a Request, Flow or Listener.
+
+cdef bint is_ready(Core* core, subject) noexcept:
+    # Whether a wait for the subject would return at once. The engine must be locked.
+    if type(subject) is Request:
+        (<Request>subject).take_result(core)
+        return (<Request>subject).is_finished(core)
+    if type(subject) is Flow:
+        return is_connected(core, &(<Flow>subject).raw)
+    return can_accept(core, &(<Listener>subject).raw)
+
+
+cdef List* arm_waiters(subject) noexcept:
+    # Returns the list of waiters of a subject that is not ready, and tells the core to wake them
+    # when the subject changes. The engine must be locked.
+    cdef core_api.Callback* callback
+    cdef List* waiters
+    if type(subject) is Request:
+        return (<Request>subject).arm_waiters()
+    if type(subject) is Flow:
+        callback, waiters = &(<Flow>subject).on_open, &(<Flow>subject).waiters
+        (<Flow>subject).raw.on_open = callback
+    else:
+        callback, waiters = &(<Listener>subject).on_flow, &(<Listener>subject).waiters
+        (<Listener>subject).raw.on_flow = callback
+    callback.function = wake_waiters
+    callback.context = waiters
+    return waiters
+
+
+@cython.no_gc
+@cython.final
+@cython.auto_pickle(False)
+cdef class Subscription:
+    cdef Waiter waiter
+    cdef object subject     # keeps the waiter's owner alive
+
+
+@cython.no_gc
+@cython.final
+@cython.auto_pickle(False)
+cdef class EventFd(Resource):
+    # A descriptor that becomes readable when one of its subjects may be ready. Nothing here makes
+    # progress, so the progress thread stays asleep on the wire and reacts to a packet at once.
+    cdef RawEventFd raw
+    cdef dict subscriptions     # by subject
+    cdef List woken             # the waiters whose subjects have changed since the last look
+    cdef List found_ready       # those whose subjects were ready then; the core does not move them
+    cdef bint is_open
+
+    def __cinit__(self, Endpoint endpoint not None):
+        self.raw.fd = -1
+        self.subscriptions = {}
+        self.raw.fd = os.eventfd(0, os.EFD_CLOEXEC | os.EFD_NONBLOCK)
+        self.endpoint = endpoint
+        if not endpoint.closed:
+            endpoint.retain()
+            try:
+                self.attach(endpoint)
+                self.is_open = True
+            finally:
+                endpoint.release()
+
+    def __dealloc__(self):
+        EventFd.tear_down(self)
+        if self.raw.fd >= 0:
+            unistd.close(self.raw.fd)
+
+    cdef int tear_down(self) except -1:
+        self.is_open = False
+        if self.detach():
+            engine_lock(self.endpoint.engine)
+            for subscription in self.subscriptions.values():
+                move_waiter(&(<Subscription>subscription).waiter, NULL)
+            # Signalling also takes this eventfd off the engine's list.
+            engine_signal_eventfds(self.endpoint.engine)
             engine_unlock(self.endpoint.engine)
+        return 0
+
+    def fileno(self):
+        return self.raw.fd
+
+    cdef bint poll(self, Core* core, Waiter* waiter) noexcept:
+        # Returns whether the waiter's subject is ready, and puts the waiter in the matching list.
+        cdef bint ready = is_ready(core, <object>waiter.owner)
+        move_waiter(waiter, &self.found_ready if ready else arm_waiters(<object>waiter.owner))
+        return ready
+
+    cdef void arm_and_unlock(self) noexcept:
+        engine_arm_eventfd(self.endpoint.engine, &self.raw)
+        if self.woken.first != NULL or self.endpoint.due_queues.first != NULL:
+            engine_signal_eventfds(self.endpoint.engine)
+        engine_unlock(self.endpoint.engine)
+
+    def subscribe(self, subject):
+        """Returns whether a request is done, a flow is open or a listener can accept.
+
+        Until `unsubscribe`, the descriptor becomes readable whenever that may have become true.
+        """
+        cdef Subscription subscription = Subscription.__new__(Subscription)
+        subscription.subject = subject
+        subscription.waiter.owner, subscription.waiter.woken = <void*>subject, &self.woken
+        subscription = self.subscriptions.setdefault(subject, subscription)
+        if not self.is_open:
+            return True
+        ready = self.poll(engine_lock(self.endpoint.engine), &subscription.waiter)
+        self.arm_and_unlock()
+        return ready
+
+    def unsubscribe(self, subject):
+        cdef Subscription subscription = self.subscriptions.pop(subject, None)
+        if subscription is not None and self.is_open and self.endpoint.try_retain():
+            engine_lock(self.endpoint.engine)
+            move_waiter(&subscription.waiter, NULL)
+            engine_unlock(self.endpoint.engine)
+            self.endpoint.release()
+
+    def ready(self):
+        """The subjects that are ready. Once the endpoint or its engine closes, they all are."""
+        cdef list subjects = []
+        cdef Waiter* waiter
+        if self.is_open and self.endpoint.try_retain():
+            try:
+                advance_due_queues(self.endpoint)
+            finally:
+                self.endpoint.release()
+        if not self.is_open:
+            return list(self.subscriptions)
+        cdef Core* core = engine_lock(self.endpoint.engine)
+        cdef bint closing = core.closing.code != OK
+        while self.found_ready.first != NULL:
+            move_waiter(<Waiter*>list_first(&self.found_ready), &self.woken)
+        while self.woken.first != NULL:
+            self.poll(core, <Waiter*>list_first(&self.woken))
+        self.arm_and_unlock()
+        if closing:
+            return list(self.subscriptions)
+        waiter = <Waiter*>list_first(&self.found_ready)
+        while waiter != NULL:
+            subjects.append(<object>waiter.owner)
+            waiter = <Waiter*>list_next(&waiter.node)
+        return subjects
+
+
+# ---- Counters
+
+cdef dict peer_stats(const PeerStats* peer, list paths, bint connected):
+    cdef dict counters = peer.counters
+    return {
+        "name": text_of(peer.name),
+        "address": address_text(&peer.address),
+        "engine": peer.engine,
+        "connected": connected,
+        **counters,
+        "chunk_bytes": peer.chunk_bytes,
+        "window_chunks": peer.window,
+        "base_rtt_ns": peer.base_rtt_ns,
+        "delay_ns": peer.delay_ns,
+        "paths": [dict({"path": i}, **peer.paths[<int>i]) for i in paths],
+    }
+
+
+cdef dict engine_stats(Engine* engine):
+    # The counters are copied before any dictionary is made, because making a Python object with the
+    # engine locked could run a destructor that locks it again.
+    cdef Core* core = engine_lock(engine)
+    cdef CoreStats stats
+    core_stats(core, &stats)
+    cdef uint64_t send_errors = engine.wire.send_errors
+    cdef uint32_t queue_pairs = engine.wire.queue_pairs
+    cdef uint32_t slot, count = stats.former_slots
+    cdef PeerStats* peers = <PeerStats*>malloc(
+        (count + stats.records.peers + 1) * sizeof(PeerStats))
+    if peers != NULL:
+        for slot in range(stats.former_slots):
+            peers[slot] = core_former_peer(core, slot)[0]
+        for slot in range(stats.peer_slots):
+            count += core_peer_stats(core, slot, &peers[count])
+    engine_unlock(engine)
+    if peers == NULL:
+        raise MemoryError()
+    cdef dict totals
+    try:
+        totals = stats.counters
+        # The paths of datagrams come first, and then one for each pipe.
+        paths = [*range(core.config.paths)]
+        paths += range(FIRST_PIPE_PATH, FIRST_PIPE_PATH + core.config.pipes_per_peer)
+        return {
+            "address": address_text(&engine.device.address),
+            "engine": stats.engine,
+            "queue_pairs": queue_pairs,
+            "packet_bytes": core.config.packet_bytes,
+            "budget_chunks": stats.budget,
+            **totals,
+            "send_errors": send_errors,
+            "peers": [peer_stats(&peers[i], paths, i >= stats.former_slots) for i in range(count)],
+        }
+    finally:
+        free(peers)

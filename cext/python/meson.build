@@ -1,7 +1,7 @@
 exports = meson.current_source_dir() / 'exports.map'
 
 py.extension_module(
-  '_native', '_native.pyx',
+  '_native', '_native.pyx', 'departure.pyx',
   include_directories: cext_includes,
   dependencies: system_libraries,
   link_with: [gpu_library, collective_library, engine_library],

@@ -1,6 +1,21 @@
-# Turns a uccl_scheduler.Plan into a program, refusing any step that would leave its memory.
+# Compiles a uccl_scheduler.Plan into the program that the executor runs, and refuses any step that
+# would reach outside its memory. The cluster simulator includes this file too, so it uses none of
+# the binding's other parts.
 
+cimport cython
+from libc.stdint cimport uint32_t, uint64_t
+from libc.stdlib cimport calloc, free
+
+from cext.collective cimport program
 from cext.collective.kernels cimport weights_for
+from cext.core.packet cimport PRIORITIES
+
+cdef enum:
+    # The kinds of a program's queues, in the order in which the executor serves them.
+    QUEUE_LOCAL
+    QUEUE_RECEIVE
+    QUEUE_SEND
+    QUEUE_KINDS
 
 
 @cython.no_gc
@@ -27,14 +42,14 @@ cdef class Compiled:
         if not (self.code.steps and self.code.heads):
             raise MemoryError()
         for index, step in enumerate(plan.steps):
-            if not (self.translate(index, step, waits) and self.is_sound(index, world_size)):
+            if not (self.translate(index, step, waits) and self.is_valid(index, world_size)):
                 raise ValueError(f"step {index} of the plan is impossible: {step}")
         self.code.after = <uint32_t*>calloc(len(waits) + 1, sizeof(uint32_t))
         if not self.code.after:
             raise MemoryError()
         for index in range(len(waits)):
             self.code.after[index] = waits[index]
-        self.form_queues()
+        self.build_queues()
 
     def __dealloc__(self):
         free(self.code.steps)
@@ -42,7 +57,8 @@ cdef class Compiled:
         free(self.code.heads)
 
     cdef bint translate(self, uint32_t index, planned, list waits) except -1:
-        # False if it would leave its memory, or wait for a later step.
+        # Fills in one step, and appends the steps that it waits for to `waits`. Returns False if it
+        # would reach outside its memory, or wait for a later step.
         cdef program.Step* step = &self.code.steps[index]
         cdef uint64_t start, stop, first
         cdef uint32_t a_ranks, b_ranks
@@ -70,7 +86,7 @@ cdef class Compiled:
             step.action == program.ACTION_REDUCE_LAST or step.action == program.ACTION_COMBINE_LAST)
         return True
 
-    cdef bint is_sound(self, uint32_t index, int world_size) noexcept:
+    cdef bint is_valid(self, uint32_t index, int world_size) noexcept:
         cdef const program.Step* step = &self.code.steps[index]
         cdef uint64_t source = self.itemsizes[step.source], target = self.itemsizes[step.target]
         return (
@@ -87,18 +103,20 @@ cdef class Compiled:
         cdef uint64_t size = self.code.sizes[area] // self.itemsizes[area]
         return count <= size and first <= size - count
 
-    cdef int form_queues(self) except -1:
+    cdef int build_queues(self) except -1:
+        # Links the steps with one kind, peer and channel into a queue.
         cdef program.Step* step
         cdef uint32_t index, queue
+        cdef int kind
         cdef list keys = []
         for index in range(self.code.step_count):
             step = &self.code.steps[index]
-            kind = 0 if step.action >= program.ACTION_COPY else (
-                2 if step.action == program.ACTION_SEND else 1)
+            kind = QUEUE_LOCAL if step.action >= program.ACTION_COPY else (
+                QUEUE_SEND if step.action == program.ACTION_SEND else QUEUE_RECEIVE)
             keys.append((kind, step.peer, step.channel))
         # Queues of one kind are served in the order in which the plan first uses them.
         ordered = list(dict.fromkeys(keys))
-        ordered = [key for kind in range(3) for key in ordered if key[0] == kind]
+        ordered = [key for kind in range(QUEUE_KINDS) for key in ordered if key[0] == kind]
         queues = {key: position for position, key in enumerate(ordered)}
         self.code.queue_count = len(queues)
         for queue in range(self.code.queue_count):

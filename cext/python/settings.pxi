@@ -1,14 +1,26 @@
-# Settings. Overrides are "NAME=value" strings.
+# What Python can ask without an engine: settings, devices, addresses and limits. It can also write
+# to the log. Everywhere, `overrides` is a sequence of "NAME=value" strings that take precedence
+# over the environment. This part uses none of the others.
 
-from cext.base.log cimport log_flush
+from libc.stdint cimport UINT64_MAX
+
+from cext.base.log cimport LOG_WARN, log_flush, log_write
+from cext.engine.engine cimport engine_devices
+from cext.settings cimport setting_rows
 from cext.settings.launchers cimport LAUNCHER_COUNT, Launcher, launcher_at
+from cext.settings.settings cimport Settings, settings_describe, settings_load
 from cext.settings.sources cimport Found, Sources, sources_close, sources_open, sources_variable
+from cext.wire.interface cimport DEVICES_MAX, Device, address_format, verbs_memlock_limit
+from cext.wire.udp.udp cimport InterfaceAddress, udp_addresses
+
+cdef enum:
+    ADDRESS_TEXT_BYTES = 46     # the longest text of an IPv6 address, as in INET6_ADDRSTRLEN
 
 
-cdef int read_settings(
-    overrides, Settings* loaded, setting_rows.Row* rows, int* count,
+cdef int load_settings(
+    overrides, Settings* loaded, setting_rows.Row* rows=NULL, int* count=NULL,
 ) except -1:
-    # Fills `loaded`, or if that is NULL the rows.
+    # Fills in `loaded`. If that is NULL, it describes each setting in `rows` instead.
     cdef list encoded = [override.encode("utf-8", "surrogateescape") for override in overrides]
     cdef const char** texts = <const char**>calloc(len(encoded) + 1, sizeof(char*))
     cdef Fault fault
@@ -18,14 +30,10 @@ cdef int read_settings(
         for i, text in enumerate(encoded):
             texts[i] = <bytes>text
         if loaded == NULL:
-            return check(settings_describe(texts, rows, count, &fault), &fault)
-        return check(settings_load(loaded, False, texts, &fault), &fault)
+            return raise_if_failed(settings_describe(texts, rows, count, &fault), &fault)
+        return raise_if_failed(settings_load(loaded, False, texts, &fault), &fault)
     finally:
         free(texts)
-
-
-cdef int load_settings(overrides, Settings* loaded) except -1:
-    return read_settings(overrides, loaded, NULL, NULL)
 
 
 cdef object value_of(const setting_rows.Row* row):
@@ -60,8 +68,8 @@ cdef list describe_rows(overrides, bint checked):
         raise MemoryError()
     try:
         try:
-            read_settings(overrides, NULL, rows, &count)
-        except _errors.SettingError:
+            load_settings(overrides, NULL, rows, &count)
+        except errors.SettingError:
             if checked or count == 0:
                 raise
         return [describe_row(&rows[i]) for i in range(count)]
@@ -75,7 +83,7 @@ def settings_table(overrides):
 
 
 def setting_names():
-    """In lower case. A bad value in the environment is no error here."""
+    """Every setting's name, in lower case. A bad value in the environment is no error here."""
     return [row["name"].lower() for row in describe_rows([], False)]
 
 
@@ -92,7 +100,7 @@ def nccl_variable(str name):
     cdef Sources sources
     cdef Found found
     cdef Fault fault
-    check(sources_open(&sources, NULL, &fault), &fault)
+    raise_if_failed(sources_open(&sources, NULL, &fault), &fault)
     try:
         return text_of(found.value) if sources_variable(&sources, name.encode(), &found) else None
     finally:
@@ -122,3 +130,65 @@ def warn(str text):
     log_write(LOG_WARN, "%s", <const char*>encoded)
     with nogil:
         log_flush()
+
+
+# ---- Devices
+
+cdef int find_devices(const Settings* loaded, Device* found) except -1:
+    cdef Fault fault
+    cdef int code, count = 0
+    with nogil:
+        code = engine_devices(loaded, found, &count, &fault)
+    raise_if_failed(code, &fault)
+    return count
+
+
+cdef str address_text(const packet.Address* address):
+    cdef char[ADDRESS_TEXT_BYTES] text
+    address_format(address, text)
+    return text_of(text)
+
+
+cdef dict describe_device(const Device* device):
+    return {
+        "wire": text_of(packet.wire_name(device.wire)),
+        "name": text_of(device.name),
+        "interface": text_of(device.interface),
+        "port": device.port,
+        "gid_index": device.gid_index,
+        "address": address_text(&device.address),
+        "mtu": device.mtu,
+        "speed_mbps": device.speed_mbps,
+        "guid": device.guid,
+        "pci_path": text_of(device.pci_path),
+    }
+
+
+def devices(overrides):
+    """The usable devices under these settings. Raises DeviceError if there is none."""
+    cdef Settings loaded
+    cdef Device[DEVICES_MAX] found
+    load_settings(overrides, &loaded)
+    return [describe_device(&found[i]) for i in range(find_devices(&loaded, found))]
+
+
+def addresses(overrides):
+    """Every IP address of this host, and whether these settings let the udp wire use it."""
+    cdef Settings loaded
+    cdef InterfaceAddress* found
+    cdef Fault fault
+    cdef int count
+    load_settings(overrides, &loaded)
+    raise_if_failed(udp_addresses(&loaded.options, &found, &count, &fault), &fault)
+    try:
+        return [
+            {
+                "name": text_of(found[i].name),
+                "address": f"{address_text(&found[i].address)}/{found[i].prefix_bits}",
+                "rank": found[i].rank,
+                "allowed": found[i].allowed,
+            }
+            for i in range(count)
+        ]
+    finally:
+        free(found)

@@ -56,7 +56,7 @@ async def cancel(task):
 
 
 def assert_free(buffer):
-    buffer += b"!"  # A bytearray that is pinned cannot be resized.
+    buffer += b"!"  # A bytearray that is borrowed cannot be resized.
     del buffer[-1]
 
 
@@ -117,18 +117,18 @@ async def test_cancel__a_receive_leaves_its_message_to_the_next(flows, size, arr
 @in_asyncio
 async def test_cancel__at_random_moments_loses_and_repeats_nothing(flows):
     out, into = flows
-    dice = random.Random(1)
-    messages = [dice.randbytes(dice.choice([9, 3000, 4 * LARGE])) for _ in range(24)]
+    rng = random.Random(1)
+    messages = [rng.randbytes(rng.choice([9, 3000, 4 * LARGE])) for _ in range(24)]
 
     async def send():
         for message in messages:
             while True:
                 scratch = bytearray(message)
                 request = out.isend(scratch)
-                await asyncio.sleep(dice.random() / 500)
-                withdrawn = request.cancel()
+                await asyncio.sleep(rng.random() / 500)
+                cancelled = request.cancel()
                 scratch.clear()
-                if not withdrawn:
+                if not cancelled:
                     await request
                     break
 
@@ -136,7 +136,7 @@ async def test_cancel__at_random_moments_loses_and_repeats_nothing(flows):
         while True:
             buffer = bytearray(4 * LARGE)
             try:
-                size = await asyncio.wait_for(into.recv_async(buffer), dice.random() / 500)
+                size = await asyncio.wait_for(into.recv_async(buffer), rng.random() / 500)
             except asyncio.TimeoutError:
                 buffer.clear()
             else:

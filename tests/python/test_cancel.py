@@ -129,7 +129,7 @@ def test_cancel__a_small_buffer_stops_limiting_the_message(loop):
     assert into.irecv(bytearray(1)).cancel()
     request = into.irecv(bytearray(LARGE))
     out.isend(bytes(600), 1)
-    into.recv(bytearray(600), 1, PATIENCE)  # The sender has now heard of the withdrawal.
+    into.recv(bytearray(600), 1, PATIENCE)  # The sender has now learnt of the cancel.
     out.isend(bytes(LARGE))
     assert request.wait(PATIENCE) == LARGE
     group = into.irecv_group([bytearray(1)] * 2)
@@ -161,12 +161,12 @@ def test_cancel__keeps_no_buffer_and_few_posts(loop):
         assert into.irecv(buffer, tag).cancel()
     assert (pages() - before) * mmap.PAGESIZE < 10 * len(buffer)
     out.send(b"late", 2999, PATIENCE)
-    forgotten = out.isend(b"later", 0)
+    unmatched = out.isend(b"later", 0)
     assert into.recv(buffer, 2999, PATIENCE) == 4
     with pytest.raises(TimeoutError):
-        forgotten.wait(0.05)
+        unmatched.wait(0.05)
     assert into.recv(buffer, 0, PATIENCE) == 5
-    eventually(forgotten.test)
+    eventually(unmatched.test)
 
 
 @pytest.mark.parametrize("cancelled", ["before", "after"])

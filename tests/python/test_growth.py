@@ -24,8 +24,8 @@ async def cost(step):
     return min(costs)
 
 
-@pytest.mark.parametrize("crowd", ["sends", "receives", "awaits", "accepts"])
-def test_cost__does_not_grow_with(loop, crowd):
+@pytest.mark.parametrize("others", ["sends", "receives", "awaits", "accepts"])
+def test_cost__does_not_grow_with(loop, others):
     endpoint, listener, out, into = loop
     buffer = bytearray(600)
 
@@ -45,19 +45,19 @@ def test_cost__does_not_grow_with(loop, crowd):
         "receives": (message, 50_000, lambda tag: into.irecv(buffer, tag)),
         "awaits": (awaited, 20_000, lambda tag: asyncio.create_task(into.recv_async(buffer, tag))),
         "accepts": (flow, 1500, lambda tag: asyncio.create_task(listener.accept_async())),
-    }[crowd]
+    }[others]
 
     async def main():
         alone = await cost(step)
-        bystanders = [start(tag) for tag in range(1, count)]
+        outstanding = [start(tag) for tag in range(1, count)]
         await asyncio.sleep(0)
-        assert await cost(step) < MARGIN * alone, f"beside {len(bystanders)} {crowd}"
+        assert await cost(step) < MARGIN * alone, f"beside {len(outstanding)} {others}"
 
     asyncio.run(main())
 
 
-@pytest.mark.parametrize("crowd", ["arrived", "moved", "groups"])
-def test_cost__of_cancelling_does_not_grow_with_earlier_receives(loop, crowd):
+@pytest.mark.parametrize("others", ["arrived", "moved", "groups"])
+def test_cost__of_cancelling_does_not_grow_with_earlier_receives(loop, others):
     _, _, out, into = loop
     buffer = bytearray(1)
 
@@ -70,10 +70,10 @@ def test_cost__of_cancelling_does_not_grow_with_earlier_receives(loop, crowd):
     alone = asyncio.run(cost(step))
     group = [buffer] * 2
     earlier = [
-        into.irecv_group(group) if crowd == "groups" else into.irecv(buffer) for _ in range(10_000)
+        into.irecv_group(group) if others == "groups" else into.irecv(buffer) for _ in range(10_000)
     ]
-    if crowd == "moved":
+    if others == "moved":
         assert earlier.pop(0).cancel()
-    for send in [out.isend(b"a") for _ in range(len(earlier) * (1 + (crowd == "groups")))]:
+    for send in [out.isend(b"a") for _ in range(len(earlier) * (1 + (others == "groups")))]:
         send.wait(PATIENCE)
     assert asyncio.run(cost(step)) < MARGIN * alone

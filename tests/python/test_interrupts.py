@@ -17,7 +17,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
 
 
 def descriptors():
-    gc.collect()  # A traceback holds what its frames did.
+    gc.collect()  # A traceback keeps the objects of its frames alive.
     return len(os.listdir("/proc/self/fd"))
 
 
@@ -36,7 +36,8 @@ def run():
                 run.results.append(loop.run_until_complete(asyncio.wait_for(task, PATIENCE)))
             raise
 
-    run.results = []  # of tasks that went on, because the interruption was in a callback
+    # The results of tasks that went on, because the interruption came in a callback of the loop.
+    run.results = []
     yield run
     assert descriptors() <= before
     loop.close()
@@ -99,7 +100,7 @@ def test_send__sends_nothing_or_ends_the_flow(loop, call):
                     assert receive.wait(PATIENCE) == 4
 
 
-def test_send_async__lets_go_of_its_buffer(loop, run):
+def test_send_async__releases_its_buffer(loop, run):
     for interruption in every_instant():
         out, into = new_flow(loop)
         with out, into:

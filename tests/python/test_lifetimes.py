@@ -95,7 +95,7 @@ def test_engine__is_not_shared_across_link_rates():
 def test_threads__share_one_flow(loop):
     _, _, out, into = loop
 
-    def pump(tag):
+    def exchange(tag):
         buffer = np.zeros(3000, int)
         for turn in range(50):
             request = out.isend(np.full(3000, tag * 100 + turn), tag)
@@ -104,10 +104,10 @@ def test_threads__share_one_flow(loop):
             request.wait(PATIENCE)
 
     with ThreadPoolExecutor(6) as pool:
-        list(pool.map(pump, range(6)))
+        list(pool.map(exchange, range(6)))
 
 
-def test_buffer__is_pinned_until_done_and_no_longer(loop):
+def test_buffer__is_borrowed_until_done_and_no_longer(loop):
     _, _, out, into = loop
     request = into.irecv(buffer := bytearray(3))
     with pytest.raises(BufferError):
@@ -117,7 +117,7 @@ def test_buffer__is_pinned_until_done_and_no_longer(loop):
     buffer.clear()
 
 
-def test_dropped_requests__are_delivered_and_their_buffers_let_go(loop):
+def test_dropped_requests__are_delivered_and_their_buffers_released(loop):
     _, _, out, into = loop
     references, received = [], np.zeros(1000, int)
     for turn in range(500):
@@ -132,7 +132,7 @@ def test_dropped_requests__are_delivered_and_their_buffers_let_go(loop):
 
 def test_garbage__in_any_order_frees_the_engine():
     def body():
-        gc.collect()  # what earlier tests left would otherwise go too
+        gc.collect()  # Otherwise the garbage of earlier tests would change the counts.
         before = resources()
         for order in [*itertools.permutations(range(5)), ()][::5]:
             things = open_loop()

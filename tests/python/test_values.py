@@ -80,6 +80,6 @@ def test_tensors__keep_their_memory_during_a_receive(comm):
     assert comm.send(ml_dtypes.bfloat16(1), 0) == receive.wait() == 2
 
 
-def test_arrays__that_only_look_so_are_taken(comm):
+def test_arrays__that_only_resemble_those_are_accepted(comm):
     for array in (np.ma.array([1.0, 2], mask=False), Named(7), np.array([1j]).data):
         assert comm.all_gather(array, bytearray(len(bytes(array)))) == bytes(array)
