@@ -1,4 +1,4 @@
-"""Turns keyword arguments into the engine's overrides, and picks a device."""
+"""Checks the API's arguments: settings as keywords, the choice of a device, and timeouts."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -36,6 +36,6 @@ def device_index(devices: Sequence[Mapping[str, Any]], wanted: str | int) -> int
 
 
 def check_timeout(timeout: float | None) -> None:
-    """For calls that must refuse a bad timeout before they start anything."""
+    """Refuses a bad timeout, so that a call can do so before it starts anything."""
     if timeout is not None and not (isinstance(timeout, Real) and float(timeout) >= 0):
         raise UsageError(f"timeout must be None or a number of seconds from 0 up, not {timeout!r}")

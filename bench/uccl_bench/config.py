@@ -11,7 +11,7 @@ import typer
 
 from uccl_bench.errors import UsageError
 
-_INHERITED = "UCCL_BENCH_CONFIG_APPLIED"
+_INHERITED = "UCCL_BENCH_CONFIG_APPLIED"  # tells child processes which config has been applied
 _WITHOUT_SETTINGS = ("list_scenarios", "show", "cost")  # no setting bears on these commands
 _OPTION = Annotated[
     Path | None,
@@ -23,6 +23,7 @@ applied: dict[str, str] = {}
 
 
 def apply(path: Path) -> None:
+    """Puts a config's settings into the environment."""
     from uccl_py import SettingError, read_config
 
     try:
@@ -37,14 +38,14 @@ def values() -> dict[str, Any]:
     """The settings that the config gave, by name, as an engine reads them."""
     if not applied:
         return {}
-    from uccl_py import _native
+    from uccl_bench import internals
 
-    settings = _native.settings([])
+    settings = internals.settings([])
     return {name: settings[name] for name in settings if f"UCCL_PY_{name.upper()}" in applied}
 
 
 def refuse(names: Collection[str], reason: str) -> None:
-    """For settings of the config that a command cannot honour."""
+    """Fails if `names` lists any settings, which the config gave but a command cannot honour."""
     if names:
         raise UsageError(f"--config sets {', '.join(names)}, but {reason}; leave that out")
 

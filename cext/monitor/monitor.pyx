@@ -4,6 +4,7 @@ from libc.string cimport strcpy, strerror
 from posix.time cimport timespec
 from posix.unistd cimport unlink
 
+from cext.base.check cimport check
 from cext.base.clock cimport clock_ns, ns_timespec
 from cext.base.fault cimport (
     E_CANCELLED, E_DEVICE, E_HANDLE, E_MEMORY, E_SETTING, E_USAGE, FAULT_TEXT_BYTES, OK, fault_set)
@@ -15,226 +16,236 @@ from cext.base.threads cimport (
     thread_start)
 from cext.core.stats cimport core_activity
 from cext.engine.engine cimport engine_lock, engine_unlock
-from cext.monitor.report cimport Origin, report_origin, report_stall, report_write
+from cext.monitor.report cimport STALL_NONE, Origin, report_origin, report_stall, report_write
 from cext.monitor.report_file cimport (
-    Outlet, outlet_group, outlet_open, outlet_release, outlet_replace, outlet_sweep)
+    ReportFile, report_file_choose_path, report_file_close, report_file_find_group,
+    report_file_remove_dead, report_file_replace)
 from cext.monitor.snapshot cimport Snapshot, snapshot_free, snapshot_take
-from cext.settings.settings cimport WatchOptions
+from cext.settings.settings cimport MonitorOptions
 
 cdef enum:
     SECOND_NS = 1000000000
-    INTERVAL_MIN_NS = 50000000
-    LINE_GAP_MAX_S = 600
-    ERROR_KEPT_S = 60       # the errors that follow one are its consequences
-    WRITE_WAIT_NS = 2000000000
+    INTERVAL_MAX_NS = SECOND_NS     # between samples; readers expect a report this often
+    INTERVAL_MIN_NS = 50000000      # keeps a tiny STALL_TIME from making the monitor busy
+    SAMPLES_PER_STALL = 4           # so that a stall is noticed soon after STALL_TIME
+    STALL_LOG_GAP_MAX_S = 600       # a lasting stall is logged ever more rarely, up to this gap
+    ERROR_KEPT_S = 60               # errors this soon after another are taken as its consequences
+    DUMP_GAP_NS = SECOND_NS         # a burst of errors does not wait for a dump each
+    WRITE_WAIT_NS = 2000000000      # a write that takes longer means a hung file system
 
 cdef enum:
     TASK_SAMPLE
     TASK_DUMP
     TASK_STOP
 
-cdef struct Watch:
-    Engine* engine              # the thread uses it only between `rest` and its next write
+cdef struct Monitor:
+    Engine* engine              # the thread never uses it while `writing_ns` is set
     Origin origin
-    WatchOptions options
+    MonitorOptions options
     int64_t interval_ns
     pthread_t thread
     bint thread_running
-    int64_t owners              # atomic; the engine and the thread, either of which may end first
-    uint64_t idle_activity      # under the engine's lock
+    int64_t references          # atomic; of the engine and the thread, as either may end first
+    uint64_t idle_activity      # core_activity when the thread fell asleep; under the engine's lock
 
     # Under `lock`, which is taken after any other
     pthread_mutex_t lock
     pthread_cond_t changed
     int64_t writing_ns          # since when the thread has been using files; 0 if it is not
-    bint found_hung
-    bint opened
+    bint found_hung             # a caller has given up waiting for the file system
+    bint opened                 # the thread has set up its files, and `open_fault` says how it went
     Fault open_fault
-    bint roused
+    bint woken                  # the engine is no longer idle
     bint dumped                 # False from an error until its dump is written
-    char noted[FAULT_TEXT_BYTES]
+    char noted_error[FAULT_TEXT_BYTES]
     int64_t noted_ns            # when that error came; 0 if there has been none
-    int64_t asked_ns            # for the latest dump
+    int64_t dump_requested_ns
     bint stopping
     bint stopped
 
-    # The thread's
+    # Only the thread uses these, except that monitor_disown closes `live` in a forked child
     Snapshot snapshot
-    bint active
-    Outlet live
-    Outlet dump
-    bint complained             # of a file that cannot be written
-    char error[FAULT_TEXT_BYTES]
+    bint active                 # in the last sample, something had moved or was pending
+    ReportFile live
+    ReportFile dump
+    bint logged_write_error
+    char error[FAULT_TEXT_BYTES]    # the thread's copy of `noted_error`
     int64_t dumped_ns           # 0 while there is no dump
-    uint64_t dumped_bytes
-    int64_t line_ns             # of the last stall line
-    int64_t line_gap_ns
-    int line_gravity            # 0 unless a stall goes on
+    uint64_t dumped_bytes       # the snapshot's `bytes_moved` at that time
+    int64_t stall_logged_ns
+    int64_t stall_log_gap_ns
+    int logged_severity         # STALL_NONE once the stall is over
 
 
-cdef void begin_writing(Watch* watch) noexcept nogil:
-    pthread_mutex_lock(&watch.lock)
-    watch.writing_ns = clock_ns()
-    pthread_cond_broadcast(&watch.changed)
-    pthread_mutex_unlock(&watch.lock)
+cdef void begin_writing(Monitor* monitor) noexcept nogil:
+    pthread_mutex_lock(&monitor.lock)
+    monitor.writing_ns = clock_ns()
+    pthread_cond_broadcast(&monitor.changed)
+    pthread_mutex_unlock(&monitor.lock)
 
 
-cdef void announce(Watch* watch, bint* flag) noexcept nogil:
-    pthread_mutex_lock(&watch.lock)
+cdef void set_flag(Monitor* monitor, bint* flag) noexcept nogil:
+    pthread_mutex_lock(&monitor.lock)
     flag[0] = True
-    pthread_cond_broadcast(&watch.changed)
-    pthread_mutex_unlock(&watch.lock)
+    pthread_cond_broadcast(&monitor.changed)
+    pthread_mutex_unlock(&monitor.lock)
 
 
-cdef bint wait_for(Watch* watch, const bint* flag) noexcept nogil:
-    # Returns False if the thread is held up by a file system, and has yet to set the flag.
+cdef bint wait_for(Monitor* monitor, const bint* flag) noexcept nogil:
+    # Waits until the thread sets the flag. Returns False if a file system holds the thread up.
     cdef timespec until
-    pthread_mutex_lock(&watch.lock)
-    while not (flag[0] or watch.stopped):
-        if watch.writing_ns == 0:
-            pthread_cond_wait(&watch.changed, &watch.lock)
-        elif clock_ns() < watch.writing_ns + WRITE_WAIT_NS:
-            until = ns_timespec(watch.writing_ns + WRITE_WAIT_NS)
-            pthread_cond_timedwait(&watch.changed, &watch.lock, &until)
+    pthread_mutex_lock(&monitor.lock)
+    while not (flag[0] or monitor.stopped):
+        if monitor.writing_ns == 0:
+            pthread_cond_wait(&monitor.changed, &monitor.lock)
+        elif clock_ns() < monitor.writing_ns + WRITE_WAIT_NS:
+            until = ns_timespec(monitor.writing_ns + WRITE_WAIT_NS)
+            pthread_cond_timedwait(&monitor.changed, &monitor.lock, &until)
         else:
             break
-    cdef bint done = flag[0] or watch.stopped
-    if not done and not watch.found_hung:
-        watch.found_hung = True
+    cdef bint done = flag[0] or monitor.stopped
+    if not done and not monitor.found_hung:
+        monitor.found_hung = True
         log_write(
             LOG_WARN, "%s: the file system of UCCL_PY_WATCH_DIR or UCCL_PY_DUMP_DIR does not "
-            "answer, so reports are late or missing; the job goes on", watch.origin.name)
-    pthread_mutex_unlock(&watch.lock)
+            "answer, so reports are late or missing; the job goes on", monitor.origin.name)
+    pthread_mutex_unlock(&monitor.lock)
     return done
 
 
 cdef int write_report(int fd, void* context) noexcept nogil:
-    cdef Watch* watch = <Watch*>context
-    return report_write(fd, &watch.origin, &watch.snapshot, watch.active, watch.error)
+    cdef Monitor* monitor = <Monitor*>context
+    return report_write(fd, &monitor.origin, &monitor.snapshot, monitor.active, monitor.error)
 
 
-cdef void publish(Watch* watch, Outlet* outlet) noexcept nogil:
-    cdef int error = outlet_replace(outlet, write_report, watch) if outlet.path[0] != 0 else 0
-    if error and not watch.complained:
-        watch.complained = True
-        log_write(LOG_WARN, "cannot write %s: %s; the job goes on", outlet.path, strerror(error))
+cdef void write_file(Monitor* monitor, ReportFile* file) noexcept nogil:
+    check(monitor.writing_ns != 0, "callers can tell that the thread is using a file system")
+    cdef int error = report_file_replace(file, write_report, monitor) if file.path[0] != 0 else 0
+    if error and not monitor.logged_write_error:
+        monitor.logged_write_error = True
+        log_write(LOG_WARN, "cannot write %s: %s; the job goes on", file.path, strerror(error))
 
 
-cdef void dump(Watch* watch) noexcept nogil:
-    publish(watch, &watch.dump)
-    outlet_release(&watch.dump)     # other hosts see a file on NFS once it is closed
-    watch.dumped_ns = clock_ns()
-    watch.dumped_bytes = watch.snapshot.bytes_moved
+cdef void write_dump(Monitor* monitor) noexcept nogil:
+    write_file(monitor, &monitor.dump)
+    report_file_close(&monitor.dump)     # other hosts see a file on NFS once it is closed
+    monitor.dumped_ns = clock_ns()
+    monitor.dumped_bytes = monitor.snapshot.bytes_moved
 
 
-cdef bint log_stall(Watch* watch) noexcept nogil:
-    # Returns whether there is one.
+cdef bint log_stall(Monitor* monitor) noexcept nogil:
+    # Returns whether a request has stalled. The gap between lines doubles while a stall lasts, and
+    # starts again if it gets worse.
     cdef char line[512]
     cdef int64_t now_ns = clock_ns()
-    cdef int64_t least_ns = watch.options.stall_ns
-    cdef int gravity = report_stall(watch.engine, &watch.snapshot, least_ns, line, sizeof(line))
-    if gravity == 0:
-        watch.line_gravity = 0
+    cdef int64_t stall_ns = monitor.options.stall_ns
+    cdef int64_t gap_max_ns = max(stall_ns, STALL_LOG_GAP_MAX_S * <int64_t>SECOND_NS)
+    cdef int severity = report_stall(
+        &monitor.origin, &monitor.snapshot, stall_ns, line, sizeof(line))
+    if severity == STALL_NONE:
+        monitor.logged_severity = STALL_NONE
         return False
-    if gravity > watch.line_gravity:
-        watch.line_gap_ns = least_ns
-    if watch.line_ns == 0 or now_ns - watch.line_ns >= watch.line_gap_ns:
+    if severity > monitor.logged_severity:
+        monitor.stall_log_gap_ns = stall_ns
+    if monitor.stall_logged_ns == 0 or now_ns - monitor.stall_logged_ns >= monitor.stall_log_gap_ns:
         log_write(LOG_WARN, "%s", line)
-        if gravity <= watch.line_gravity:
-            watch.line_gap_ns = min(
-                2 * watch.line_gap_ns, max(least_ns, LINE_GAP_MAX_S * <int64_t>SECOND_NS))
-        watch.line_ns = now_ns
-        watch.line_gravity = gravity
+        if severity <= monitor.logged_severity:
+            monitor.stall_log_gap_ns = min(2 * monitor.stall_log_gap_ns, gap_max_ns)
+        monitor.stall_logged_ns = now_ns
+        monitor.logged_severity = severity
     return True
 
 
-cdef void sample(Watch* watch, int64_t elapsed_ns) noexcept nogil:
-    cdef Snapshot* snapshot = &watch.snapshot
+cdef void wake_if_active(Engine* engine) noexcept nogil:
+    # This is the engine's `on_unlock` callback while the thread sleeps.
+    cdef Monitor* monitor = <Monitor*>engine.monitor
+    if core_activity(engine.core) != monitor.idle_activity:
+        engine.on_unlock = NULL
+        set_flag(monitor, &monitor.woken)
+
+
+cdef void sample(Monitor* monitor, int64_t elapsed_ns) noexcept nogil:
+    cdef Snapshot* snapshot = &monitor.snapshot
     cdef uint64_t before = snapshot.activity
-    snapshot_take(snapshot, watch.engine, elapsed_ns)
-    watch.active = snapshot.activity != before or snapshot.pending != 0
-    cdef bint stalled = watch.options.stall_ns != 0 and log_stall(watch)
-    if not watch.active:
-        engine_lock(watch.engine)
-        watch.idle_activity = snapshot.activity
-        watch.engine.on_unlock = monitor_wake
-        engine_unlock(watch.engine)      # which rouses it if something has just happened
-    begin_writing(watch)
-    publish(watch, &watch.live)
+    snapshot_take(snapshot, monitor.engine, elapsed_ns)
+    monitor.active = snapshot.activity != before or snapshot.pending != 0
+    cdef bint stalled = monitor.options.stall_ns != 0 and log_stall(monitor)
+    if not monitor.active:
+        engine_lock(monitor.engine)
+        monitor.idle_activity = snapshot.activity
+        monitor.engine.on_unlock = wake_if_active
+        engine_unlock(monitor.engine)   # calls it at once, in case something has just happened
+    begin_writing(monitor)
+    write_file(monitor, &monitor.live)
     if stalled:
         # A job that hangs is usually killed without ever seeing an error.
-        if watch.dumped_ns == 0 or clock_ns() - watch.dumped_ns >= watch.options.stall_ns:
-            dump(watch)
-    elif (watch.dumped_ns != 0 and watch.error[0] == 0 and watch.dump.path[0] != 0
-            and snapshot.bytes_moved > watch.dumped_bytes):
-        unlink(watch.dump.path)     # the job has recovered
-        watch.dumped_ns = 0
+        if monitor.dumped_ns == 0 or clock_ns() - monitor.dumped_ns >= monitor.options.stall_ns:
+            write_dump(monitor)
+    elif (monitor.dumped_ns != 0 and monitor.error[0] == 0 and monitor.dump.path[0] != 0
+            and snapshot.bytes_moved > monitor.dumped_bytes):
+        unlink(monitor.dump.path)     # the job has recovered
+        monitor.dumped_ns = 0
 
 
-cdef void dump_error(Watch* watch) noexcept nogil:
-    # The error has ended its requests, so the waits stay as they were just before.
-    cdef uint64_t activity = watch.snapshot.activity
-    snapshot_take(&watch.snapshot, watch.engine, 0)
-    watch.snapshot.activity = activity
-    begin_writing(watch)
-    dump(watch)
-    announce(watch, &watch.dumped)
+cdef void dump_error(Monitor* monitor) noexcept nogil:
+    # The error has ended its requests, so the dump keeps the waits of the last sample. The next
+    # sample must still see the activity since then.
+    cdef uint64_t activity = monitor.snapshot.activity
+    snapshot_take(&monitor.snapshot, monitor.engine, 0)
+    monitor.snapshot.activity = activity
+    begin_writing(monitor)
+    write_dump(monitor)
+    set_flag(monitor, &monitor.dumped)
 
 
-cdef int rest(Watch* watch, int64_t until_ns) noexcept nogil:
-    # Returns the next task.
+cdef int wait_for_task(Monitor* monitor, int64_t until_ns) noexcept nogil:
+    # While the engine is active, a sample is due at `until_ns`. An idle one is not sampled.
     cdef timespec until = ns_timespec(until_ns)
     cdef int task = TASK_SAMPLE
-    pthread_mutex_lock(&watch.lock)
-    watch.writing_ns = 0
-    while watch.dumped and not watch.stopping:
-        if not (watch.active or watch.roused):
-            pthread_cond_wait(&watch.changed, &watch.lock)
-        elif pthread_cond_timedwait(&watch.changed, &watch.lock, &until) != 0:
+    pthread_mutex_lock(&monitor.lock)
+    monitor.writing_ns = 0
+    while monitor.dumped and not monitor.stopping:
+        if not (monitor.active or monitor.woken):
+            pthread_cond_wait(&monitor.changed, &monitor.lock)
+        elif pthread_cond_timedwait(&monitor.changed, &monitor.lock, &until) != 0:
             break
-    if watch.stopping:
+    if monitor.stopping:
         task = TASK_STOP
-    elif not watch.dumped:
+    elif not monitor.dumped:
         task = TASK_DUMP
-        strcpy(watch.error, watch.noted)
+        strcpy(monitor.error, monitor.noted_error)
     else:
-        watch.roused = False
-    pthread_mutex_unlock(&watch.lock)
+        monitor.woken = False
+    pthread_mutex_unlock(&monitor.lock)
     return task
 
 
-cdef public void monitor_wake(Engine* engine) noexcept nogil:
-    cdef Watch* watch = <Watch*>engine.monitor
-    if core_activity(engine.core) != watch.idle_activity:
-        engine.on_unlock = NULL
-        announce(watch, &watch.roused)
-
-
-cdef int open_outlets(Watch* watch, Fault* fault) noexcept nogil:
-    cdef const WatchOptions* options = &watch.options
-    cdef const char* name = watch.origin.name
-    cdef bint named = options.folder[0] != 0
-    cdef const char* folder = <const char*>options.folder if named else <const char*>"/dev/shm"
+cdef int open_files(Monitor* monitor, Fault* fault) noexcept nogil:
+    cdef const MonitorOptions* options = &monitor.options
+    cdef const char* name = monitor.origin.name
+    cdef bint named = options.live_folder[0] != 0
+    cdef const char* folder = <const char*>options.live_folder if named else <const char*>"/dev/shm"
     cdef int group, error = 0
-    if outlet_group(options.group, &group, fault):
+    if report_file_find_group(options.group, &group, fault):
         return fault.code
     if options.dump_folder[0] != 0:
-        error = outlet_open(&watch.dump, options.dump_folder, True, name, ".json", group)
+        error = report_file_choose_path(
+            &monitor.dump, options.dump_folder, True, name, ".json", group)
     if error:
         return fault_set(
             fault, E_SETTING, "UCCL_PY_DUMP_DIR is '%.300s', which cannot be written: %s",
             options.dump_folder, strerror(error))
-    if not options.enabled:
+    if not options.keeps_live_report:
         return OK
-    outlet_sweep(folder, ".live")
-    error = outlet_open(&watch.live, folder, named, name, ".live", group)
-    error = error or outlet_replace(&watch.live, write_report, watch)
+    report_file_remove_dead(folder, ".live")
+    error = report_file_choose_path(&monitor.live, folder, named, name, ".live", group)
+    error = error or report_file_replace(&monitor.live, write_report, monitor)
     if error and named:
         return fault_set(
             fault, E_SETTING, "UCCL_PY_WATCH_DIR is '%.300s', which cannot be written: %s", folder,
             strerror(error))
     if error:
-        watch.live.path[0] = 0
+        monitor.live.path[0] = 0
         log_write(
             LOG_WARN if group != -1 else LOG_INFO,
             "`uccl-bench top` will not see %s: cannot write in %s (%s); set UCCL_PY_WATCH_DIR",
@@ -242,131 +253,132 @@ cdef int open_outlets(Watch* watch, Fault* fault) noexcept nogil:
     return OK
 
 
-cdef void release(Watch* watch) noexcept nogil:
-    if atomic_add(&watch.owners, -1) == 0:
-        pthread_cond_destroy(&watch.changed)
-        pthread_mutex_destroy(&watch.lock)
-        snapshot_free(&watch.snapshot)
-        free(watch)
+cdef void release(Monitor* monitor) noexcept nogil:
+    if atomic_add(&monitor.references, -1) == 0:
+        pthread_cond_destroy(&monitor.changed)
+        pthread_mutex_destroy(&monitor.lock)
+        snapshot_free(&monitor.snapshot)
+        free(monitor)
 
 
-cdef void open_for_starter(Watch* watch) noexcept nogil:
-    begin_writing(watch)
-    cdef int code = open_outlets(watch, &watch.open_fault)
-    pthread_mutex_lock(&watch.lock)
-    if code != OK and watch.found_hung:     # nobody waits for the outcome any longer
-        log_write(LOG_WARN, "%s", watch.open_fault.text)
-    watch.opened = True
-    pthread_cond_broadcast(&watch.changed)
-    pthread_mutex_unlock(&watch.lock)
+cdef void open_and_signal(Monitor* monitor) noexcept nogil:
+    begin_writing(monitor)
+    cdef int code = open_files(monitor, &monitor.open_fault)
+    pthread_mutex_lock(&monitor.lock)
+    if code != OK and monitor.found_hung:     # monitor_start has stopped waiting for the outcome
+        log_write(LOG_WARN, "%s", monitor.open_fault.text)
+    monitor.opened = True
+    pthread_cond_broadcast(&monitor.changed)
+    pthread_mutex_unlock(&monitor.lock)
 
 
-cdef void* keep_watch(void* argument) noexcept nogil:
-    cdef Watch* watch = <Watch*>argument
-    open_for_starter(watch)
+cdef void* run_thread(void* argument) noexcept nogil:
+    cdef Monitor* monitor = <Monitor*>argument
+    open_and_signal(monitor)
     cdef int64_t sampled_ns = clock_ns()
-    cdef int64_t rested_ns = sampled_ns
+    cdef int64_t finished_ns = sampled_ns
     cdef int64_t elapsed_ns
-    cdef int task = rest(watch, rested_ns + watch.interval_ns)
+    cdef int task = wait_for_task(monitor, finished_ns + monitor.interval_ns)
     while task != TASK_STOP:
         if task == TASK_DUMP:
-            dump_error(watch)
+            dump_error(monitor)
         else:
             # A longer gap means that this process was stopped, which is no fault of its peers.
-            elapsed_ns = min(clock_ns() - sampled_ns, 2 * watch.interval_ns)
+            elapsed_ns = min(clock_ns() - sampled_ns, 2 * monitor.interval_ns)
             sampled_ns = clock_ns()
-            sample(watch, elapsed_ns if watch.active else watch.interval_ns)
-            rested_ns = clock_ns()
-        task = rest(watch, rested_ns + watch.interval_ns)
-    begin_writing(watch)
-    if watch.live.fd >= 0:
-        unlink(watch.live.path)
-        outlet_release(&watch.live)
-    announce(watch, &watch.stopped)
-    release(watch)
+            sample(monitor, elapsed_ns if monitor.active else monitor.interval_ns)
+            finished_ns = clock_ns()
+        task = wait_for_task(monitor, finished_ns + monitor.interval_ns)
+    begin_writing(monitor)
+    if monitor.live.fd >= 0:
+        unlink(monitor.live.path)
+        report_file_close(&monitor.live)
+    set_flag(monitor, &monitor.stopped)
+    release(monitor)
     return NULL
 
 
 cdef public int monitor_start(Engine* engine, Fault* fault) noexcept nogil:
-    cdef const WatchOptions* options = &engine.settings.watch
-    if not (options.enabled or options.stall_ns != 0 or options.dump_folder[0] != 0):
+    cdef const MonitorOptions* options = &engine.settings.monitor
+    if not (options.keeps_live_report or options.stall_ns != 0 or options.dump_folder[0] != 0):
         return OK
-    cdef Watch* watch = <Watch*>calloc(1, sizeof(Watch))
-    if watch == NULL:
+    cdef Monitor* monitor = <Monitor*>calloc(1, sizeof(Monitor))
+    if monitor == NULL:
         return fault_set(fault, E_MEMORY, "out of memory for an engine")
-    engine.monitor = watch
-    watch.engine = engine
-    watch.options = options[0]
-    watch.live.fd = watch.dump.fd = -1
-    watch.interval_ns = SECOND_NS
+    engine.monitor = monitor
+    monitor.engine = engine
+    monitor.options = options[0]
+    monitor.live.fd = monitor.dump.fd = -1
+    monitor.interval_ns = INTERVAL_MAX_NS
     if options.stall_ns != 0:
-        watch.interval_ns = max(
-            min(options.stall_ns // 4, <int64_t>SECOND_NS), <int64_t>INTERVAL_MIN_NS)
-    pthread_mutex_init(&watch.lock, NULL)
-    condition_init(&watch.changed)
-    report_origin(&watch.origin, engine)
-    snapshot_take(&watch.snapshot, engine, 0)
-    watch.active = watch.dumped = True
-    watch.owners = 2
-    cdef int error = thread_start(&watch.thread, "uccl-py-watch", keep_watch, watch)
+        monitor.interval_ns = max(
+            min(options.stall_ns // SAMPLES_PER_STALL, monitor.interval_ns),
+            <int64_t>INTERVAL_MIN_NS)
+    pthread_mutex_init(&monitor.lock, NULL)
+    condition_init(&monitor.changed)
+    report_origin(&monitor.origin, engine)
+    snapshot_take(&monitor.snapshot, engine, 0)
+    monitor.active = monitor.dumped = True
+    monitor.references = 2
+    cdef int error = thread_start(&monitor.thread, "uccl-py-monitor", run_thread, monitor)
     if error != 0:
-        watch.owners = 1
+        monitor.references = 1
         return fault_set(
             fault, E_DEVICE, "cannot start the engine's thread: %s; check `ulimit -u`",
             strerror(error))
-    watch.thread_running = True
-    if not wait_for(watch, &watch.opened) or watch.open_fault.code == OK:
+    monitor.thread_running = True
+    if not wait_for(monitor, &monitor.opened) or monitor.open_fault.code == OK:
         return OK
-    fault[0] = watch.open_fault
+    fault[0] = monitor.open_fault
     return fault.code
 
 
 cdef public void monitor_note_error(Engine* engine, const Fault* fault) noexcept nogil:
-    cdef Watch* watch = <Watch*>engine.monitor
-    if (watch == NULL or watch.options.dump_folder[0] == 0
+    cdef Monitor* monitor = <Monitor*>engine.monitor
+    if (monitor == NULL or monitor.options.dump_folder[0] == 0
             or fault.code in (E_SETTING, E_USAGE, E_HANDLE, E_CANCELLED)):
         return
-    pthread_mutex_lock(&watch.lock)
+    pthread_mutex_lock(&monitor.lock)
     cdef int64_t now_ns = clock_ns()
-    cdef bint fresh = (
-        watch.noted_ns == 0 or now_ns - watch.noted_ns > ERROR_KEPT_S * <int64_t>SECOND_NS)
-    if fresh:
-        strcpy(watch.noted, fault.text)
-        watch.noted_ns = now_ns
-    if fresh or now_ns - watch.asked_ns >= SECOND_NS:
-        watch.asked_ns = now_ns
-        watch.dumped = False
-        pthread_cond_broadcast(&watch.changed)
-    pthread_mutex_unlock(&watch.lock)
+    cdef bint is_new = (
+        monitor.noted_ns == 0 or now_ns - monitor.noted_ns > ERROR_KEPT_S * <int64_t>SECOND_NS)
+    if is_new:
+        strcpy(monitor.noted_error, fault.text)
+        monitor.noted_ns = now_ns
+    if is_new or now_ns - monitor.dump_requested_ns >= DUMP_GAP_NS:
+        monitor.dump_requested_ns = now_ns
+        monitor.dumped = False
+        pthread_cond_broadcast(&monitor.changed)
+    pthread_mutex_unlock(&monitor.lock)
 
 
 cdef public void monitor_wait_for_dump(Engine* engine) noexcept nogil:
     if engine.monitor != NULL:
-        wait_for(<Watch*>engine.monitor, &(<Watch*>engine.monitor).dumped)
+        wait_for(<Monitor*>engine.monitor, &(<Monitor*>engine.monitor).dumped)
 
 
 cdef public void monitor_begin_stop(Engine* engine) noexcept nogil:
     if engine.monitor != NULL:
-        announce(<Watch*>engine.monitor, &(<Watch*>engine.monitor).stopping)
+        set_flag(<Monitor*>engine.monitor, &(<Monitor*>engine.monitor).stopping)
 
 
 cdef public void monitor_stop(Engine* engine) noexcept nogil:
-    cdef Watch* watch = <Watch*>engine.monitor
-    if watch == NULL or not watch.thread_running:
+    cdef Monitor* monitor = <Monitor*>engine.monitor
+    if monitor == NULL or not monitor.thread_running:
         return
-    watch.thread_running = False
+    monitor.thread_running = False
     monitor_begin_stop(engine)
-    if wait_for(watch, &watch.stopped):
-        pthread_join(watch.thread, NULL)
+    if wait_for(monitor, &monitor.stopped):
+        pthread_join(monitor.thread, NULL)
     else:
-        pthread_detach(watch.thread)
+        pthread_detach(monitor.thread)
 
 
 cdef public void monitor_free(Engine* engine) noexcept nogil:
     if engine.monitor != NULL:
-        release(<Watch*>engine.monitor)
+        release(<Monitor*>engine.monitor)
 
 
 cdef public void monitor_disown(Engine* engine) noexcept nogil:
     if engine.monitor != NULL:
-        outlet_release(&(<Watch*>engine.monitor).live)
+        report_file_close(&(<Monitor*>engine.monitor).live)

@@ -1,4 +1,5 @@
-# A snapshot in words: as JSON for uccl-bench, and as one line for the log.
+# Formats a snapshot, as a JSON report for uccl-bench and as a line about a stall for the log.
+# Neither holds a payload, a memory address, an rkey or a session's id.
 
 from libc.stdint cimport int64_t, uint64_t
 
@@ -6,8 +7,15 @@ from cext.core.packet cimport NAME_BYTES, Address
 from cext.engine.engine cimport Engine
 from cext.monitor.snapshot cimport Snapshot
 
+cdef enum:
+    # How severe a stall is, in rising order
+    STALL_NONE
+    STALL_APPLICATION           # the peer's program has not sent, or has not posted a buffer
+    STALL_TRANSPORT             # both programs are ready, but the data does not move
+    STALL_SILENT_PEER
+
 cdef struct Origin:
-    # Whose report it is. It is a copy, because writing a report can outlast the engine.
+    # Says whose report it is. It holds copies, because writing a report can outlast the engine.
     char name[NAME_BYTES]
     Address address
     int wire
@@ -16,15 +24,14 @@ cdef struct Origin:
     long rank                   # as the launcher says; negative if there is none
     uint64_t pid_namespace
 
-# Reads the environment, so it is for the application's own thread.
+# Fills in an origin. This reads the environment, so only the application's own thread may call it.
 cdef extern void report_origin(Origin* origin, const Engine* engine) noexcept nogil
-# `active` promises another report within about a second. `error` may be empty. Returns 0 or an
-# errno.
+# Writes a report, and returns 0 or an errno. `active` promises the reader another report within
+# about a second. `error` may be empty.
 cdef extern int report_write(
     int fd, const Origin* origin, const Snapshot* snapshot, bint active, const char* error,
 ) noexcept nogil
-# Describes the gravest wait of at least `least_ns`. Returns 0 if there is none, and otherwise a
-# number that grows with how grave it is.
+# Describes in `text` the most severe wait of at least `least_ns`, and returns its STALL_ level.
 cdef extern int report_stall(
-    const Engine* engine, const Snapshot* snapshot, int64_t least_ns, char* text, size_t room,
+    const Origin* origin, const Snapshot* snapshot, int64_t least_ns, char* text, size_t room,
 ) noexcept nogil

@@ -6,23 +6,25 @@ from posix.stat cimport stat, struct_stat
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 from posix.unistd cimport write
 
+from cext.base.check cimport check
 from cext.base.clock cimport clock_ns, timespec_ns
 from cext.base.fault cimport E_CANCELLED, E_CLOSED, E_DEVICE, E_PEER_FAILED, E_UNREACHABLE
 from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
 from cext.core.packet cimport PATHS_MAX, wire_name
 from cext.core.stats cimport (
     WAIT_ARRIVAL, WAIT_BUFFER, WAIT_CREDIT, WAIT_DELIVERY, WAIT_HELLO, WAIT_MESSAGE, WAIT_NONE,
-    WAIT_PIPE, PeerCounters)
-from cext.monitor.snapshot cimport PeerView, is_silent, weight_of
+    WAIT_PIPE, CoreStats, PathStats, PeerCounters, PeerStats)
+from cext.monitor.snapshot cimport PeerView, is_silent, wait_weight
+from cext.settings.launchers cimport LAUNCHER_COUNT, launcher_at
 from cext.wire.interface cimport address_format
 
 cdef extern from "<errno.h>" nogil:
     const char* program_invocation_short_name
 
 cdef enum:
-    FORMAT = 1
-    WRITER_BYTES = 16384
-    PIECE_BYTES = 256       # the most that one `emit` adds
+    FORMAT = 1              # the version of the JSON, which uccl-bench checks
+    WRITER_BYTES = 16384    # a report on a few dozen peers takes one system call
+    EMIT_BYTES_MAX = 256    # the most that one call of `emit` may add
 
 cdef struct Writer:
     int fd
@@ -40,19 +42,21 @@ cdef void flush(Writer* out) noexcept nogil:
 
 cdef void emit(Writer* out, const char* form, ...) noexcept nogil:
     cdef va_list arguments
-    if out.used > WRITER_BYTES - PIECE_BYTES:
+    if out.used > WRITER_BYTES - EMIT_BYTES_MAX:
         flush(out)
     va_start(arguments, form)
-    out.used += vsnprintf(out.bytes + out.used, PIECE_BYTES, form, arguments)
+    cdef int length = vsnprintf(out.bytes + out.used, EMIT_BYTES_MAX, form, arguments)
     va_end(arguments)
+    check(length < EMIT_BYTES_MAX, "no part of a report is cut short")
+    out.used += length
 
 
-cdef void number(Writer* out, const char* key, uint64_t value) noexcept nogil:
-    # Whole numbers only: the decimal point depends on the application's locale.
+cdef void write_number(Writer* out, const char* key, uint64_t value) noexcept nogil:
+    # Reports have only whole numbers, because the decimal point depends on the program's locale.
     emit(out, ',"%s":%llu', key, <unsigned long long>value)
 
 
-cdef void string(Writer* out, const char* key, const char* text) noexcept nogil:
+cdef void write_string(Writer* out, const char* key, const char* text) noexcept nogil:
     emit(out, ',"%s":"', key)
     while text[0] != 0:
         if <uint8_t>text[0] < 32 or text[0] == c'"' or text[0] == c'\\':
@@ -63,14 +67,15 @@ cdef void string(Writer* out, const char* key, const char* text) noexcept nogil:
     emit(out, '"')
 
 
-cdef void identify(
-    Writer* out, uint32_t identity, const char* name, const Address* address,
+cdef void write_identity(
+    Writer* out, uint64_t engine_id, const char* name, const Address* address,
 ) noexcept nogil:
     cdef char text[64]
-    emit(out, '"id":"%08x"', identity)
-    string(out, "name", name)
+    # The id is folded in half, because the whole of it would let a reader open a session.
+    emit(out, '"id":"%08x"', <uint32_t>(engine_id ^ engine_id >> 32))
+    write_string(out, "name", name)
     address_format(address, text)
-    string(out, "address", text)
+    write_string(out, "address", text)
 
 
 cdef const char* wait_name(int kind) noexcept nogil:
@@ -79,15 +84,16 @@ cdef const char* wait_name(int kind) noexcept nogil:
     return names[kind]
 
 
-cdef const char* ending_name(const Origin* origin, const PeerView* peer) noexcept nogil:
+cdef const char* ending_name(const Origin* origin, const PeerStats* peer) noexcept nogil:
+    # Says in one word why the session with a former peer ended.
     cdef int64_t limit_ns = origin.peer_timeout_ns
-    if peer.ending == E_CLOSED or peer.ending == E_CANCELLED:
+    if peer.failure == E_CLOSED or peer.failure == E_CANCELLED:
         return "closed"
-    if peer.ending == E_UNREACHABLE:
+    if peer.failure == E_UNREACHABLE:
         return "unreachable"
-    if peer.ending == E_DEVICE:
+    if peer.failure == E_DEVICE:
         return "device"
-    if peer.ending != E_PEER_FAILED:
+    if peer.failure != E_PEER_FAILED:
         return "broken"
     if limit_ns != 0 and peer.silence_ns >= limit_ns // 2:
         return "silent"
@@ -95,58 +101,63 @@ cdef const char* ending_name(const Origin* origin, const PeerView* peer) noexcep
 
 
 cdef void write_counters(Writer* out, const PeerCounters* counters) noexcept nogil:
-    number(out, "bytes_sent", counters.bytes_sent)
-    number(out, "bytes_received", counters.bytes_received)
-    number(out, "chunks_sent", counters.chunks_sent)
-    number(out, "chunks_resent", counters.chunks_resent)
-    number(out, "duplicates", counters.duplicates)
-    number(out, "credit_waits", counters.credit_waits)
-    number(out, "pipes_opened", counters.pipes_opened)
-    number(out, "pipes_fenced", counters.pipes_fenced)
+    write_number(out, "bytes_sent", counters.bytes_sent)
+    write_number(out, "bytes_received", counters.bytes_received)
+    write_number(out, "chunks_sent", counters.chunks_sent)
+    write_number(out, "chunks_resent", counters.chunks_resent)
+    write_number(out, "duplicates", counters.duplicates)
+    write_number(out, "credit_waits", counters.credit_waits)
+    write_number(out, "pipes_opened", counters.pipes_opened)
+    write_number(out, "pipes_fenced", counters.pipes_fenced)
 
 
-cdef void write_paths(Writer* out, const PeerView* peer) noexcept nogil:
+cdef void write_paths(Writer* out, const PathStats* paths) noexcept nogil:
     cdef const char* separator = ""
-    cdef int i
-    number(out, "paths", peer.paths_used)
-    number(out, "losses", peer.losses)
-    number(out, "slowest_path", peer.slowest_path)
-    number(out, "slowest_delay_ns", peer.slowest_delay_ns)
+    cdef uint64_t used = 0, losses = 0
+    cdef int i, slowest = 0
+    for i in range(PATHS_MAX):
+        used += paths[i].chunks != 0 or paths[i].quarantined
+        losses += paths[i].losses
+        if paths[i].delay_ns > max(paths[slowest].delay_ns, 0):
+            slowest = i
+    write_number(out, "paths", used)
+    write_number(out, "losses", losses)
+    write_number(out, "slowest_path", slowest)
+    write_number(out, "slowest_delay_ns", max(paths[slowest].delay_ns, 0))
     emit(out, ',"quarantined":[')
     for i in range(PATHS_MAX):
-        if peer.quarantined >> i & 1:
+        if paths[i].quarantined:
             emit(out, "%s%d", separator, i)
             separator = ","
     emit(out, "]")
 
 
 cdef void write_peer(Writer* out, const PeerView* peer) noexcept nogil:
-    identify(out, peer.identity, peer.name, &peer.address)
-    write_counters(out, &peer.counters)
-    write_paths(out, peer)
-    number(out, "send_rate", peer.send_rate)
-    number(out, "receive_rate", peer.receive_rate)
-    number(out, "pending", peer.pending)
-    number(out, "silent", is_silent(peer))
-    number(out, "silence_ns", peer.silence_ns)
-    number(out, "rtt_ns", max(peer.rtt_ns, 0))
-    number(out, "delay_ns", max(peer.delay_ns, 0))
-    number(out, "window_chunks", peer.window)
-    number(out, "pipes", peer.pipes)
+    cdef const PeerStats* stats = &peer.stats
+    write_identity(out, stats.engine, stats.name, &stats.address)
+    write_counters(out, &stats.counters)
+    write_paths(out, stats.paths)
+    write_number(out, "send_rate", peer.send_rate)
+    write_number(out, "receive_rate", peer.receive_rate)
+    write_number(out, "pending", stats.pending)
+    write_number(out, "silent", is_silent(peer))
+    write_number(out, "silence_ns", stats.silence_ns)
+    write_number(out, "rtt_ns", max(stats.base_rtt_ns, 0))
+    write_number(out, "delay_ns", max(stats.delay_ns, 0))
+    write_number(out, "window_chunks", <uint32_t>stats.window)
+    write_number(out, "pipes", stats.pipes)
     if peer.wait.kind != WAIT_NONE:
-        string(out, "waiting_for", wait_name(peer.wait.kind))
-        number(out, "waited_ns", peer.wait.waited_ns)
+        write_string(out, "waiting_for", wait_name(peer.wait.kind))
+        write_number(out, "waited_ns", peer.wait.waited_ns)
 
 
 cdef long launcher_rank() noexcept nogil:
-    cdef const char* names[4]
     cdef const char* value
     cdef char* end
     cdef long rank
     cdef int i
-    names[:] = ["RANK", "OMPI_COMM_WORLD_RANK", "PMI_RANK", "SLURM_PROCID"]
-    for i in range(4):
-        value = getenv(names[i])
+    for i in range(LAUNCHER_COUNT):
+        value = getenv(launcher_at(i).rank)
         if value != NULL:
             rank = strtol(value, &end, 10)
             return rank if end != value and end[0] == 0 else -1
@@ -167,12 +178,12 @@ cdef public void report_origin(Origin* origin, const Engine* engine) noexcept no
 cdef void write_process(Writer* out, const Origin* origin) noexcept nogil:
     cdef timespec now
     clock_gettime(CLOCK_REALTIME, &now)
-    number(out, "time_ns", timespec_ns(&now))
-    string(out, "program", program_invocation_short_name)
-    number(out, "pid", origin.pid)
-    number(out, "pid_namespace", origin.pid_namespace)
+    write_number(out, "time_ns", timespec_ns(&now))
+    write_string(out, "program", program_invocation_short_name)
+    write_number(out, "pid", origin.pid)
+    write_number(out, "pid_namespace", origin.pid_namespace)
     if origin.rank >= 0:
-        number(out, "rank", origin.rank)
+        write_number(out, "rank", origin.rank)
 
 
 cdef public int report_write(
@@ -180,51 +191,52 @@ cdef public int report_write(
 ) noexcept nogil:
     cdef Writer writer
     cdef Writer* out = &writer
+    cdef const CoreStats* stats = &snapshot.stats
     cdef const PeerView* peer
     cdef const char* separator = ""
     cdef uint32_t slot
     out.fd = fd
     out.error = out.used = 0
     emit(out, '{"format":%d,', <int>FORMAT)
-    identify(out, snapshot.identity, origin.name, &origin.address)
+    write_identity(out, stats.engine, origin.name, &origin.address)
     write_process(out, origin)
-    string(out, "wire", wire_name(origin.wire))
-    number(out, "active", active)
-    string(out, "error", error)
-    string(out, "device_error", snapshot.trouble)
-    number(out, "flows", snapshot.flows)
-    number(out, "queue_pairs", snapshot.queue_pairs)
-    number(out, "budget_chunks", snapshot.budget)
-    number(out, "packets_sent", snapshot.counters.packets_sent)
-    number(out, "packets_received", snapshot.counters.packets_received)
-    number(out, "packets_malformed", snapshot.counters.packets_malformed)
-    number(out, "packets_unknown", snapshot.counters.packets_unknown)
-    number(out, "peers_failed", snapshot.counters.peers_failed)
-    number(out, "send_errors", snapshot.send_errors)
+    write_string(out, "wire", wire_name(origin.wire))
+    write_number(out, "active", active)
+    write_string(out, "error", error)
+    write_string(out, "device_error", snapshot.device_error)
+    write_number(out, "flows", stats.records.flows)
+    write_number(out, "queue_pairs", snapshot.queue_pairs)
+    write_number(out, "budget_chunks", <uint32_t>stats.budget)
+    write_number(out, "packets_sent", stats.counters.packets_sent)
+    write_number(out, "packets_received", stats.counters.packets_received)
+    write_number(out, "packets_malformed", stats.counters.packets_malformed)
+    write_number(out, "packets_unknown", stats.counters.packets_unknown)
+    write_number(out, "peers_failed", stats.counters.peers_failed)
+    write_number(out, "send_errors", snapshot.send_errors)
     emit(out, ',"peers":[')
-    # Oldest first, so that the last word on a peer is the latest.
-    for slot in range(snapshot.former_slots):
-        peer = &snapshot.former[(snapshot.former_count + slot) % snapshot.former_slots]
+    # The oldest session comes first, because readers keep the last entry for each peer.
+    for slot in range(stats.former_slots):
+        peer = &snapshot.former[(stats.former_count + slot) % stats.former_slots]
         emit(out, "%s\n{", separator)
         write_peer(out, peer)
-        string(out, "ended", ending_name(origin, peer))
-        number(out, "ended_ago_ns", clock_ns() - peer.seen_ns)
+        write_string(out, "ended", ending_name(origin, &peer.stats))
+        write_number(out, "ended_ago_ns", clock_ns() - peer.first_seen_ns)
         separator = "},"
     for slot in range(snapshot.peer_slots):
-        if snapshot.peers[slot].session != 0:
+        if snapshot.peers[slot].stats.session != 0:
             emit(out, "%s\n{", separator)
             write_peer(out, &snapshot.peers[slot])
             separator = "},"
-    emit(out, "%.1s]}\n", separator)
+    emit(out, "%.1s]}\n", separator)     # closes the last peer, if there was one
     flush(out)
     return out.error
 
 
 cdef const char* explanation(const Snapshot* snapshot, const PeerView* peer) noexcept nogil:
     cdef int kind = peer.wait.kind
-    if snapshot.trouble[0] != 0:
-        return snapshot.trouble
-    if not peer.established:
+    if snapshot.device_error[0] != 0:
+        return snapshot.device_error
+    if not peer.stats.established:
         return (
             "it has never answered. Check that it is running, and that both ends use devices on "
             "one network")
@@ -245,12 +257,14 @@ cdef const char* explanation(const Snapshot* snapshot, const PeerView* peer) noe
     return "it answers, but has not accepted the flow"
 
 
-cdef inline int gravity(const PeerView* peer) noexcept nogil:
-    return 3 if is_silent(peer) else 2 if peer.wait.kind >= WAIT_CREDIT else 1
+cdef inline int severity(const PeerView* peer) noexcept nogil:
+    if is_silent(peer):
+        return STALL_SILENT_PEER
+    return STALL_TRANSPORT if peer.wait.kind >= WAIT_CREDIT else STALL_APPLICATION
 
 
 cdef public int report_stall(
-    const Engine* engine, const Snapshot* snapshot, int64_t least_ns, char* text, size_t room,
+    const Origin* origin, const Snapshot* snapshot, int64_t least_ns, char* text, size_t room,
 ) noexcept nogil:
     cdef const PeerView* worst = NULL
     cdef const PeerView* peer
@@ -263,12 +277,13 @@ cdef public int report_stall(
         if peer.wait.kind == WAIT_NONE or peer.wait.waited_ns < least_ns:
             continue
         stalled += 1
-        if worst == NULL or gravity(peer) > gravity(worst) or (
-                gravity(peer) == gravity(worst) and weight_of(&peer.wait) > weight_of(&worst.wait)):
+        if worst == NULL or severity(peer) > severity(worst) or (
+                severity(peer) == severity(worst)
+                and wait_weight(&peer.wait) > wait_weight(&worst.wait)):
             worst = peer
     if worst == NULL:
-        return 0
-    address_format(&worst.address, address)
+        return STALL_NONE
+    address_format(&worst.stats.address, address)
     snprintf(
         subject, sizeof(subject),
         "a new flow" if worst.wait.kind == WAIT_HELLO else
@@ -279,7 +294,7 @@ cdef public int report_stall(
         others, sizeof(others), ". Requests also wait for %u more peers" if stalled > 2 else
         ". Requests also wait for one more peer" if stalled == 2 else "", stalled - 1)
     snprintf(
-        text, room, "%s: %s has waited %lld s for %s (%s): %s%s", engine.wire.config.name, subject,
-        <long long>((worst.wait.waited_ns + 500000000) // 1000000000), worst.name, address,
+        text, room, "%s: %s has waited %lld s for %s (%s): %s%s", origin.name, subject,
+        <long long>((worst.wait.waited_ns + 500000000) // 1000000000), worst.stats.name, address,
         explanation(snapshot, worst), others)
-    return gravity(worst)
+    return severity(worst)

@@ -1,29 +1,32 @@
 # A file that is replaced whole, and that only its owner and one group can read.
 #
 # Its writer holds a lock on it, which the kernel drops however the process ends. So a reader can
-# tell a live report from a dead one, across containers too, and anybody can clear the dead away.
+# tell a live report from a dead one, across containers too, and dead ones can be removed.
 
 from cext.base.fault cimport Fault
 
 cdef enum:
-    OUTLET_PATH_BYTES = 4400
+    REPORT_PATH_BYTES = 4400        # PATH_MAX for the folder, and room for the file's name
 
-cdef struct Outlet:
-    char path[OUTLET_PATH_BYTES]    # empty if there is no file
-    int group                       # or -1
+cdef struct ReportFile:
+    char path[REPORT_PATH_BYTES]    # empty if there is no file
+    int group                       # may also read it; or -1
     int fd                          # holds the lock; or -1
 
 # Writes the content, and returns 0 or an errno.
-ctypedef public int (*Content)(int fd, void* context) noexcept nogil
+ctypedef public int (*WriteContent)(int fd, void* context) noexcept nogil
 
-# `name` is a group's name or number, or empty for none.
-cdef extern int outlet_group(const char* name, int* group, Fault* fault) noexcept nogil
-# Chooses a path, making the folder if `make`. These two return 0 or an errno.
-cdef extern int outlet_open(
-    Outlet* outlet, const char* folder, bint make, const char* engine, const char* suffix,
-    int group,
+# Finds the id of a group that this user is in, from its name or number. An empty name gives -1.
+cdef extern int report_file_find_group(const char* name, int* group, Fault* fault) noexcept nogil
+# Chooses a path in the folder, which is first made if `makes_folder`. Returns 0 or an errno.
+cdef extern int report_file_choose_path(
+    ReportFile* file, const char* folder, bint makes_folder, const char* engine_name,
+    const char* suffix, int group,
 ) noexcept nogil
-cdef extern int outlet_replace(Outlet* outlet, Content content, void* context) noexcept nogil
-cdef extern void outlet_release(Outlet* outlet) noexcept nogil
+# Writes and locks a new file, and renames it over the old one. Returns 0 or an errno.
+cdef extern int report_file_replace(
+    ReportFile* file, WriteContent write_content, void* context) noexcept nogil
+# Drops the lock, and leaves the file in place.
+cdef extern void report_file_close(ReportFile* file) noexcept nogil
 # Removes this user's files with this suffix whose writers are dead.
-cdef extern void outlet_sweep(const char* folder, const char* suffix) noexcept nogil
+cdef extern void report_file_remove_dead(const char* folder, const char* suffix) noexcept nogil

@@ -38,20 +38,20 @@ cdef extern from "<grp.h>" nogil:
     int group_member(unsigned)
 
 cdef enum:
-    GROUP_BYTES = 1 << 20   # a directory service lists every member
-    ATTEMPTS = 3
+    GROUP_BYTES = 1 << 20   # a group's entry lists every member, and LDAP's groups can be huge
+    ATTEMPTS = 3            # the race that they cover is far too narrow to be lost three times
 
 
-cdef public int outlet_group(const char* name, int* group, Fault* fault) noexcept nogil:
+cdef public int report_file_find_group(const char* name, int* group, Fault* fault) noexcept nogil:
     cdef group_entry entry
     cdef group_entry* found = NULL
     group[0] = -1
     if name[0] == 0:
         return OK
-    cdef char* room = <char*>malloc(GROUP_BYTES)
-    if room != NULL:
-        getgrnam_r(name, &entry, room, GROUP_BYTES, &found)
-    free(room)
+    cdef char* buffer = <char*>malloc(GROUP_BYTES)
+    if buffer != NULL:
+        getgrnam_r(name, &entry, buffer, GROUP_BYTES, &found)
+    free(buffer)
     if found != NULL:
         group[0] = entry.gr_gid
     elif name[strspn(name, "0123456789")] == 0 and strtoul(name, NULL, 10) < 0xffffffffu:
@@ -69,7 +69,7 @@ cdef public int outlet_group(const char* name, int* group, Fault* fault) noexcep
 
 
 cdef int restrict_to(int fd, int group, int mode) noexcept nogil:
-    # The group is let in only once it is the right one.
+    # The mode is widened only after the file has the right group.
     return errno if group != -1 and (fchown(fd, -1, group) or fchmod(fd, mode)) else 0
 
 
@@ -84,62 +84,64 @@ cdef int make_folder(const char* folder, int group) noexcept nogil:
     return error
 
 
-cdef public int outlet_open(
-    Outlet* outlet, const char* folder, bint make, const char* engine, const char* suffix,
-    int group,
+cdef public int report_file_choose_path(
+    ReportFile* file, const char* folder, bint makes_folder, const char* engine_name,
+    const char* suffix, int group,
 ) noexcept nogil:
-    cdef char whole[4096]
+    cdef char absolute[4096]
     cdef char name[NAME_BYTES]
-    cdef char* odd = name
-    cdef int error = make_folder(folder, group) if make else 0
-    outlet.group = group
-    if error or realpath(folder, whole) == NULL or access(whole, W_OK | X_OK) != 0:
+    cdef char* letter = name
+    cdef int error = make_folder(folder, group) if makes_folder else 0
+    file.group = group
+    if error or realpath(folder, absolute) == NULL or access(absolute, W_OK | X_OK) != 0:
         return error or errno
-    snprintf(name, sizeof(name), "%s", engine)
-    while odd[0] != 0:
-        if not (c'a' <= odd[0] | 32 <= c'z' or c'0' <= odd[0] <= c'9' or odd[0] == c'_'):
-            odd[0] = c'-'
-        odd += 1
-    # Containers that share a folder can have the same host name and process id.
+    snprintf(name, sizeof(name), "%s", engine_name)
+    while letter[0] != 0:
+        if not (c'a' <= letter[0] | 32 <= c'z' or c'0' <= letter[0] <= c'9' or letter[0] == c'_'):
+            letter[0] = c'-'
+        letter += 1
+    # The time is in the name because containers can share a folder, a host name and a process id.
     snprintf(
-        outlet.path, OUTLET_PATH_BYTES, "%s/uccl-py.%s.%d.%08x%s", whole, name, <int>getpid(),
+        file.path, REPORT_PATH_BYTES, "%s/uccl-py.%s.%d.%08x%s", absolute, name, <int>getpid(),
         <unsigned>clock_ns(), suffix)
     return 0
 
 
-cdef int replace_once(Outlet* outlet, Content content, void* context) noexcept nogil:
-    cdef char draft[OUTLET_PATH_BYTES + 16]
-    snprintf(draft, sizeof(draft), "%s.%08x", outlet.path, <unsigned>clock_ns())
-    cdef int fd = open(draft, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600)
+cdef int replace_once(ReportFile* file, WriteContent write_content, void* context) noexcept nogil:
+    cdef char temporary[REPORT_PATH_BYTES + 16]
+    snprintf(temporary, sizeof(temporary), "%s.%08x", file.path, <unsigned>clock_ns())
+    cdef int fd = open(temporary, O_RDWR | O_CREAT | O_EXCL | O_CLOEXEC, 0o600)
     if fd < 0:
         return errno
     # Some shared file systems have no locks, and dumps need none.
     cdef int error = errno if flock(fd, LOCK_EX | LOCK_NB) != 0 and errno == EAGAIN else 0
-    error = error or restrict_to(fd, outlet.group, 0o640) or content(fd, context)
-    if not error and rename(draft, outlet.path) != 0:
+    error = error or restrict_to(fd, file.group, 0o640) or write_content(fd, context)
+    if not error and rename(temporary, file.path) != 0:
         error = errno
     if error:
-        unlink(draft)
+        unlink(temporary)
     else:
-        fd, outlet.fd = outlet.fd, fd
+        fd, file.fd = file.fd, fd
     if fd >= 0:
         close(fd)
     return error
 
 
-cdef public int outlet_replace(Outlet* outlet, Content content, void* context) noexcept nogil:
-    # A sweep can take the draft in the moment before it is locked.
+cdef public int report_file_replace(
+    ReportFile* file, WriteContent write_content, void* context,
+) noexcept nogil:
+    # Another process can take the new file for dead, and remove it, just before it is locked.
     cdef int error = 0
     for _ in range(ATTEMPTS):
-        error = replace_once(outlet, content, context)
+        error = replace_once(file, write_content, context)
         if error != ENOENT and error != EAGAIN:
             break
     return error
 
 
-cdef public void outlet_release(Outlet* outlet) noexcept nogil:
-    cdef int fd = outlet.fd
-    outlet.fd = -1
+cdef public void report_file_close(ReportFile* file) noexcept nogil:
+    cdef int fd = file.fd
+    file.fd = -1
     if fd >= 0:
         close(fd)
 
@@ -156,14 +158,15 @@ cdef void remove_if_dead(const char* path) noexcept nogil:
     close(fd)
 
 
-cdef public void outlet_sweep(const char* folder, const char* suffix) noexcept nogil:
-    cdef char path[OUTLET_PATH_BYTES]
+cdef public void report_file_remove_dead(const char* folder, const char* suffix) noexcept nogil:
+    cdef char path[REPORT_PATH_BYTES]
     cdef DIR* listing = opendir(folder)
     if listing == NULL:
         return
     cdef dirent* entry = readdir(listing)
     cdef const char* end
     while entry != NULL:
+        # The suffix ends a report's name. In a temporary file's name, one more part follows it.
         end = strrchr(entry.d_name, c'.')
         if strncmp(entry.d_name, "uccl-py.", 8) == 0 and strstr(entry.d_name, suffix) in (
                 end, end - strlen(suffix)):

@@ -1,85 +1,64 @@
-# A copy of an engine's state, and what its requests wait for. It holds no payload, address of
-# memory, key or session id.
+# A copy of an engine's counters, and of what its requests wait for. Reports are written from this
+# copy, so that the engine's lock is not held meanwhile.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.base.fault cimport FAULT_TEXT_BYTES
-from cext.core.packet cimport NAME_BYTES, Address
-from cext.core.stats cimport FORMER_PEERS_MAX, WAIT_CREDIT, Counters, PeerCounters
+from cext.core.stats cimport FORMER_PEERS_MAX, WAIT_CREDIT, CoreStats, PeerStats
 from cext.engine.engine cimport Engine
 
 cdef enum:
-    SILENT_NS = 2000000000      # two keep-alive probes
+    SILENT_NS = 2000000000      # a peer is silent once it has left two keep-alive probes unanswered
 
 cdef struct Wait:
-    int kind
-    int64_t waited_ns           # while this process ran
+    int kind                    # a WAIT_ of core/stats.pxd
+    int64_t waited_ns           # leaves out any time for which this process was stopped
     uint64_t tag
     uint64_t length
 
 cdef struct PeerView:
-    uint64_t session            # 0 for an empty slot; never written out
-    uint32_t identity
-    char name[NAME_BYTES]
-    Address address
-    PeerCounters counters
+    # The core's view of a peer, and what follows from comparing it with the previous sample.
+    PeerStats stats             # its `session` is 0 for an empty slot
     uint64_t send_rate          # bytes a second
     uint64_t receive_rate
-    bint receiving              # chunks came since the last sample
-    bint established
-    int ending                  # a former peer's fault code
-    int64_t seen_ns             # when this view was made
-    uint32_t pending
-    int64_t silence_ns
-    int64_t stuck_ns
-    int64_t rtt_ns
-    int64_t delay_ns
-    uint32_t window
-    uint32_t pipes
-    uint32_t paths_used
-    uint64_t quarantined        # bit i: path i
-    uint64_t losses
-    uint32_t slowest_path
-    int64_t slowest_delay_ns
-    Wait wait                   # the one that matters most
+    bint is_receiving           # chunks have arrived since the previous sample
+    int64_t first_seen_ns       # for a former peer, this is about when it ended
+    Wait wait                   # the one with the greatest wait_weight
 
-cdef struct Sighting:
-    # Of the request in one slot of the pool.
+cdef struct RequestProgress:
+    # How long the request in one slot of the core's pool has made no progress.
     uint64_t request
     uint64_t progress
     int64_t waited_ns
 
 cdef struct Snapshot:
-    uint32_t identity
-    Counters counters
+    CoreStats stats
     uint64_t send_errors
     uint32_t queue_pairs
-    uint32_t flows
-    uint32_t budget
-    uint32_t pending
-    uint64_t bytes_moved        # with the present peers
-    uint64_t activity
-    char trouble[FAULT_TEXT_BYTES]  # why its own port does not work, or empty
-    PeerView* peers             # by slot
+    uint32_t pending            # unfinished requests and connecting flows, of all peers
+    uint64_t bytes_moved        # to and from the present peers
+    uint64_t activity           # see core_activity
+    char device_error[FAULT_TEXT_BYTES]     # why the engine's own port does not work, or empty
+    PeerView* peers             # by the core's slot
     uint32_t peer_slots
-    PeerView former[FORMER_PEERS_MAX]
-    uint32_t former_slots
-    uint32_t former_count
-    Sighting* sightings
-    uint32_t sighting_slots
+    PeerView former[FORMER_PEERS_MAX]       # a ring of `stats.former_slots` peers that have gone
+    RequestProgress* requests   # by the core's slot
+    uint32_t request_slots
 
-# Locks the engine. With `elapsed_ns` 0, rates and waits stay as they were. Peers for which
-# there is no memory are left out.
+# Brings the snapshot up to date, locking the engine as needed. `elapsed_ns` is the time since the
+# previous sample; with 0, rates and waits stay as they were. Peers for which there is no memory are
+# left out.
 cdef extern void snapshot_take(
     Snapshot* snapshot, Engine* engine, int64_t elapsed_ns) noexcept nogil
 cdef extern void snapshot_free(Snapshot* snapshot) noexcept nogil
 
 
 cdef inline bint is_silent(const PeerView* peer) noexcept nogil:
-    return peer.pending != 0 and peer.silence_ns >= SILENT_NS
+    return peer.stats.pending != 0 and peer.stats.silence_ns >= SILENT_NS
 
 
-cdef inline int64_t weight_of(const Wait* wait) noexcept nogil:
-    # A lasting fault of the transport explains more than a longer wait for an application.
-    cdef bint grave = wait.kind >= WAIT_CREDIT and wait.waited_ns >= SILENT_NS
-    return wait.waited_ns + (<int64_t>grave << 60)
+cdef inline int64_t wait_weight(const Wait* wait) noexcept nogil:
+    # Orders waits by how much they explain. A lasting fault of the transport outweighs any wait for
+    # an application, and otherwise the longer wait weighs more.
+    cdef bint blames_transport = wait.kind >= WAIT_CREDIT and wait.waited_ns >= SILENT_NS
+    return wait.waited_ns + (<int64_t>blames_transport << 60)

@@ -5,12 +5,12 @@ from libc.stdint cimport int64_t
 
 
 cdef inline int nccl_gid_index(int64_t number) noexcept nogil:
-    # One that is too large fails on RoCE, and is never looked at elsewhere.
+    # An index that is too large fails later on RoCE. Other networks never use the index.
     return max(<int>number, -1)
 
 
 cdef inline int nccl_roce_version(int64_t number) noexcept nogil:
-    # Any other number asks for neither version.
+    # To NCCL a number other than 1 and 2 asks for neither version, so the default applies.
     return 1 if number == 1 else 2
 
 
@@ -27,7 +27,7 @@ cdef inline int nccl_pkey_index(int64_t number) noexcept nogil:
 
 
 cdef inline int nccl_timeout(int64_t number) noexcept nogil:
-    # NCCL's manual says that 32 and more are for ever, which verbs writes as 0.
+    # NCCL's manual says that 32 and more mean no timeout, which verbs writes as 0.
     return number if 0 <= number <= 31 else 0
 
 
@@ -37,5 +37,5 @@ cdef inline int nccl_retry_count(int64_t number) noexcept nogil:
 
 
 cdef inline int nccl_relaxed_ordering(int64_t number) noexcept nogil:
-    # With 1, as with 2, NCCL carries on if libibverbs lacks it.
+    # NCCL carries on if libibverbs lacks relaxed ordering, even with 1. Here that is what 2 means.
     return 2 if number == 1 or number == 2 else 0

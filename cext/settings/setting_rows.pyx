@@ -2,52 +2,58 @@ from libc.stdint cimport uint8_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport strtol, strtoll
 from libc.string cimport (
-    memset, strchr, strcmp, strcpy, strcspn, strlen, strncasecmp, strpbrk, strrchr, strspn)
+    memset, strchr, strcmp, strcpy, strcspn, strlen, strncasecmp, strpbrk, strrchr, strspn, strstr)
 
+from cext.base.check cimport check
 from cext.base.fault cimport E_SETTING, fault_set
 from cext.base.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.base.quantity cimport (
     QuantityParser, quantity_bits_per_second, quantity_bytes, quantity_bytes_truncated,
     quantity_nanoseconds)
+from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
 from cext.settings.sources cimport sources_find
 from cext.wire.sockets cimport AF_INET, AF_INET6, inet_pton
 from libc cimport errno
 
 cdef enum:
-    RATE_MBPS_MAX = 100000000
+    RATE_MBPS_MAX = 100000000       # 100 Tbit/s, which no link reaches and an int holds
 
 
-cdef public Reader* setting(
+cdef public void setting(
     Reader* reader, const char* name, const char* nccl_name, const char* default_text,
     const char* meaning,
 ) noexcept nogil:
-    cdef Row* row = &reader.kept[reader.rows] if reader.kept != NULL else &reader.scratch
+    check(reader.row_count < ROWS_MAX, "the table has at most ROWS_MAX settings")
+    cdef Row* row = &reader.table[reader.row_count] if reader.table != NULL else &reader.scratch
     memset(row, 0, sizeof(Row))
-    row.name = reader.names[reader.rows] = name
-    row.nccl_name = reader.nccl_names[reader.rows] = nccl_name
+    row.name = reader.names[reader.row_count] = name
+    row.nccl_name = reader.nccl_names[reader.row_count] = nccl_name
     row.default_text = default_text
     row.meaning = meaning
     reader.row = row
-    reader.rows += 1
+    reader.row_count += 1
     sources_find(&reader.sources, name, nccl_name, &reader.found)
     if reader.found.value != NULL:
         snprintf(row.origin, sizeof(row.origin), "%s", reader.found.origin)
-    return reader
 
 
-cdef void accept_only(Reader* reader, const char* what, const char* detail) noexcept nogil:
-    snprintf(reader.row.accepts, sizeof(reader.row.accepts), "%s%s", what, detail)
+cdef void describe_values(Reader* reader, const char* form, ...) noexcept nogil:
+    cdef va_list arguments
+    va_start(arguments, form)
+    vsnprintf(reader.row.accepts, sizeof(reader.row.accepts), form, arguments)
+    va_end(arguments)
 
 
 cdef void reject(Reader* reader) noexcept nogil:
     if not reader.fault.code:
         fault_set(
-            reader.fault, E_SETTING, "%s is '%.60s', but must be %s", reader.found.origin,
-            reader.found.value, reader.row.accepts)
+            reader.fault, E_SETTING, "%s is '%.60s', but must be %s%s", reader.found.origin,
+            reader.found.value, reader.row.accepts,
+            "; replace its no-break space" if strstr(reader.found.value, "\xc2\xa0") else "")
 
 
 cdef void log_meaning(Reader* reader, int level, const char* meaning) noexcept nogil:
-    if reader.logs:
+    if reader.logs_surprises:
         log_write(
             level, "%s is '%.60s', which to NCCL, and so to uccl-py, means %s", reader.found.origin,
             reader.found.value, meaning)
@@ -60,18 +66,18 @@ cdef void ignore_as_nccl_does(Reader* reader) noexcept nogil:
     reader.row.origin[0] = 0
 
 
-cdef int64_t keep_number(Reader* reader, int kind, int64_t number) noexcept nogil:
+cdef int64_t store_number(Reader* reader, int kind, int64_t number) noexcept nogil:
     reader.row.kind = kind
     reader.row.number = number
     return number
 
 
-cdef void keep_text(Reader* reader, const char* text, int length) noexcept nogil:
+cdef void store_text(Reader* reader, const char* text, int length) noexcept nogil:
     reader.row.kind = VALUE_TEXT
     snprintf(reader.row.text, TEXT_BYTES, "%.*s", length, text)
 
 
-cdef inline bint only_spaces(const char* rest) noexcept nogil:
+cdef inline bint is_blank(const char* rest) noexcept nogil:
     return rest[strspn(rest, " \t\r\n")] == 0
 
 
@@ -80,39 +86,40 @@ cdef inline const char* next_word(const char* words) noexcept nogil:
     return words + strspn(words, ", ")
 
 
-cdef int position(const char* value, const char* words) noexcept nogil:
-    # Of the value in a list such as "a, b", whatever its case; or -1.
+cdef int find_word(const char* value, const char* words) noexcept nogil:
+    # Returns the position of the value, in any letter case, in a list such as "a, b"; or -1.
     cdef size_t length
     cdef int index = 0
     value += strspn(value, " \t")
     while words[0] != 0:
         length = strcspn(words, ",")
-        if strncasecmp(value, words, length) == 0 and only_spaces(value + length):
+        if strncasecmp(value, words, length) == 0 and is_blank(value + length):
             return index
         words = next_word(words)
         index += 1
     return -1
 
 
-cdef int pick(Reader* reader, const char* words, int default) noexcept nogil:
-    cdef int index = position(reader.found.value, words) if reader.found.value != NULL else default
+cdef int read_choice(Reader* reader, const char* words, int default) noexcept nogil:
+    if reader.found.value == NULL:
+        return default
+    cdef int index = find_word(reader.found.value, words)
     if index < 0:
         reject(reader)
     return max(index, 0)
 
 
 cdef public int as_choice(Reader* reader, const char* words) noexcept nogil:
-    accept_only(reader, "one of: ", words)
-    cdef int index = pick(reader, words, 0)
-    cdef int _
+    describe_values(reader, "one of: %s", words)
+    cdef int index = read_choice(reader, words, 0)
     for _ in range(index):
         words = next_word(words)
-    keep_text(reader, words, strcspn(words, ","))
+    store_text(reader, words, strcspn(words, ","))
     return index
 
 
-cdef int nccl_number(Reader* reader, int default, NcclMeaning meaning) noexcept nogil:
-    # NCCL takes as much of the text as is a number in C, which may be none and then is 0.
+cdef int read_nccl_number(Reader* reader, int default, NcclMeaning meaning) noexcept nogil:
+    # NCCL reads as much of the text as is a number in C. A text that starts with no number is 0.
     cdef char* end
     cdef char shown[16]
     errno.errno = 0
@@ -122,7 +129,7 @@ cdef int nccl_number(Reader* reader, int default, NcclMeaning meaning) noexcept 
         return default
     cdef int value = meaning(number)
     snprintf(shown, sizeof(shown), "%d", value)
-    if end == reader.found.value or not (only_spaces(end) or end[strspn(end, " \t")] == c'#'):
+    if end == reader.found.value or not (is_blank(end) or end[strspn(end, " \t")] == c'#'):
         log_meaning(reader, LOG_WARN, shown)
     elif value != strtoll(reader.found.value, NULL, 10):
         log_meaning(reader, LOG_INFO, shown)
@@ -134,46 +141,41 @@ cdef int is_not_zero(int64_t number) noexcept nogil:
 
 
 cdef public bint as_switch(Reader* reader, bint default) noexcept nogil:
-    accept_only(reader, "on or off", "")
+    describe_values(reader, "on or off")
     if reader.found.by_nccl_name:
-        return keep_number(reader, VALUE_SWITCH, nccl_number(reader, default, is_not_zero))
-    return keep_number(
-        reader, VALUE_SWITCH, pick(reader, "off, on, 0, 1, false, true, no, yes", default) % 2)
+        return store_number(reader, VALUE_SWITCH, read_nccl_number(reader, default, is_not_zero))
+    cdef int index = read_choice(reader, "off, on, 0, 1, false, true, no, yes", default)
+    return store_number(reader, VALUE_SWITCH, index % 2)
 
 
 cdef public int as_family(Reader* reader) noexcept nogil:
-    accept_only(reader, "one of: auto, AF_INET, AF_INET6", "")
     if (reader.found.by_nccl_name and strcmp(reader.found.value, "AF_INET") != 0
             and strcmp(reader.found.value, "AF_INET6") != 0):
         ignore_as_nccl_does(reader)
-    cdef int index = pick(reader, "auto, AF_INET, AF_INET6, ipv4, ipv6", 0)
+    cdef int index = as_choice(reader, "auto, AF_INET, AF_INET6")
     if index == 0:
+        reader.row.kind = VALUE_ABSENT
         return 0
-    if index % 2 == 1:
-        keep_text(reader, "AF_INET", TEXT_BYTES - 1)
-        return AF_INET
-    keep_text(reader, "AF_INET6", TEXT_BYTES - 1)
-    return AF_INET6
+    return AF_INET if index == 1 else AF_INET6
 
 
 cdef public int as_nccl_integer(
     Reader* reader, int default, int least, int most, NcclMeaning meaning,
 ) noexcept nogil:
     cdef const char* text = reader.found.value
-    cdef char bounds[32]
     cdef char* end
-    snprintf(bounds, sizeof(bounds), "%d to %d", least, most)
-    accept_only(reader, "a whole number from ", bounds)
+    describe_values(reader, "a whole number from %d to %d", least, most)
     if text == NULL:
-        return keep_number(reader, VALUE_NUMBER, default)
+        return store_number(reader, VALUE_NUMBER, default)
     if reader.found.by_nccl_name and meaning != NULL:
-        return keep_number(reader, VALUE_NUMBER, nccl_number(reader, default, meaning))
+        return store_number(reader, VALUE_NUMBER, read_nccl_number(reader, default, meaning))
+    # Unlike in NCCL's variables, a leading 0 does not mean octal. 2.0 is a whole number too.
     cdef long value = strtol(text, &end, 16 if strpbrk(text, "xX") else 10)
     if end != text and end[0] == c'.':
         end += 1 + strspn(end + 1, "0")
-    if end == text or not only_spaces(end) or not least <= value <= most:
+    if end == text or not is_blank(end) or not least <= value <= most:
         reject(reader)
-    return keep_number(reader, VALUE_NUMBER, value)
+    return store_number(reader, VALUE_NUMBER, value)
 
 
 cdef public int as_integer(Reader* reader, int default, int least, int most) noexcept nogil:
@@ -181,32 +183,30 @@ cdef public int as_integer(Reader* reader, int default, int least, int most) noe
 
 
 cdef int64_t read_quantity(Reader* reader, QuantityParser read) noexcept nogil:
-    # Gives -1 for a bad one.
+    # Returns -1 unless the whole text is such a quantity.
     cdef const char* rest = reader.found.value
     cdef int64_t value = read(&rest)
-    return value if only_spaces(rest) else -1
+    return value if is_blank(rest) else -1
 
 
-cdef public int64_t as_seconds(Reader* reader, int64_t default_ns) noexcept nogil:
-    accept_only(reader, "a time such as 30, 0.5 s, 200 ms or 10 min", "")
+cdef public int64_t as_time_ns(Reader* reader, int64_t default_ns) noexcept nogil:
+    describe_values(reader, "a time such as 30, 0.5 s, 200 ms or 10 min")
     if reader.found.value == NULL:
-        return keep_number(reader, VALUE_NANOSECONDS, default_ns)
+        return store_number(reader, VALUE_NANOSECONDS, default_ns)
     cdef int64_t total_ns = read_quantity(reader, quantity_nanoseconds)
     if total_ns < 0:
         reject(reader)
-    return keep_number(reader, VALUE_NANOSECONDS, max(total_ns, 0))
+    return store_number(reader, VALUE_NANOSECONDS, max(total_ns, 0))
 
 
 cdef int read_size(Reader* reader, QuantityParser read, int least, int most) noexcept nogil:
-    cdef char bounds[64]
-    snprintf(bounds, sizeof(bounds), "%d to %d bytes such as 4096 or 32K", least, most)
-    accept_only(reader, "a size of ", bounds)
+    describe_values(reader, "a size of %d to %d bytes such as 4096 or 32K", least, most)
     if reader.found.value == NULL:
-        return keep_number(reader, VALUE_NUMBER, 0)
+        return store_number(reader, VALUE_NUMBER, 0)
     cdef int64_t size = read_quantity(reader, read)
     if not least <= size <= most:
         reject(reader)
-    return keep_number(reader, VALUE_NUMBER, size)
+    return store_number(reader, VALUE_NUMBER, size)
 
 
 cdef public int as_size(Reader* reader, int least, int most) noexcept nogil:
@@ -215,27 +215,28 @@ cdef public int as_size(Reader* reader, int least, int most) noexcept nogil:
 
 cdef public int as_mtu(Reader* reader, int least, int most) noexcept nogil:
     # People say 9K for 9000 as well as for 9216, and too high a guess would lose every packet.
-    if reader.found.value != NULL and position(reader.found.value, "9k, 9 k") >= 0:
-        accept_only(reader, "a whole number of bytes, such as 9000 or 9216", "")
+    if reader.found.value != NULL and find_word(reader.found.value, "9k, 9 k") >= 0:
+        describe_values(reader, "a whole number of bytes, such as 9000 or 9216")
         reject(reader)
     return read_size(reader, quantity_bytes, least, most)
 
 
 cdef public int as_mebibytes(Reader* reader, int default, int most) noexcept nogil:
     cdef const char* text = reader.found.value
-    accept_only(reader, "a size such as 8G, or a number of MiB", "")
+    describe_values(reader, "a size such as 8G, or a number of MiB")
     if text == NULL:
-        return keep_number(reader, VALUE_NUMBER, default)
-    if strpbrk(text, "bBkKmMgGtT") == NULL or strpbrk(text, "xX") != NULL:
+        return store_number(reader, VALUE_NUMBER, default)
+    cdef bint has_unit = strpbrk(text, "bBkKmMgGtT") != NULL and strpbrk(text, "xX") == NULL
+    if not has_unit:
         return as_integer(reader, default, 0, most)
     cdef int64_t size = read_quantity(reader, quantity_bytes)
     if not 0 <= size <= <int64_t>most << 20:
         reject(reader)
-    return keep_number(reader, VALUE_NUMBER, (size + (1 << 20) - 1) >> 20)
+    return store_number(reader, VALUE_NUMBER, (size + (1 << 20) - 1) >> 20)
 
 
-cdef public int as_rate(Reader* reader) noexcept nogil:
-    accept_only(reader, "a rate such as 400G, 2500 Mbit/s or 50 GB/s, from 1M to 100T; or 0", "")
+cdef public int as_rate_mbps(Reader* reader) noexcept nogil:
+    describe_values(reader, "a rate such as 400G, 2500 Mbit/s or 50 GB/s, from 1M to 100T; or 0")
     reader.row.kind = VALUE_TEXT
     if reader.found.value == NULL:
         return -1
@@ -250,22 +251,23 @@ cdef public int as_rate(Reader* reader) noexcept nogil:
     return mbps
 
 
-cdef public void as_text(Reader* reader, char* target) noexcept nogil:
-    accept_only(reader, "text of under 512 characters", "")
+cdef void describe_text(Reader* reader, int capacity) noexcept nogil:
+    describe_values(reader, "text of under %d characters", capacity)
     reader.row.kind = VALUE_TEXT
+
+
+cdef public void as_text(Reader* reader, char* target) noexcept nogil:
+    describe_text(reader, TEXT_BYTES)
     if reader.found.value == NULL:
         return
     if strlen(reader.found.value) >= TEXT_BYTES:
         reject(reader)
-    keep_text(reader, reader.found.value, TEXT_BYTES - 1)
+    store_text(reader, reader.found.value, TEXT_BYTES - 1)
     snprintf(target, TEXT_BYTES, "%s", reader.row.text)
 
 
 cdef public void as_filter(Reader* reader, char* target, size_t shortest) noexcept nogil:
-    cdef char bounds[32]
-    snprintf(bounds, sizeof(bounds), "%d characters", <int>FILTER_BYTES)
-    accept_only(reader, "text of under ", bounds)
-    reader.row.kind = VALUE_TEXT
+    describe_text(reader, FILTER_BYTES)
     if reader.found.by_nccl_name and strlen(reader.found.value) < shortest:
         ignore_as_nccl_does(reader)
     cdef const char* text = reader.found.value
@@ -274,13 +276,15 @@ cdef public void as_filter(Reader* reader, char* target, size_t shortest) noexce
         return
     while text[0] != 0 and length < FILTER_BYTES - 1:
         target[length] = text[0]
-        length += reader.found.by_nccl_name or text[0] != c' '
+        if text[0] != c' ' or reader.found.by_nccl_name:    # to NCCL a space is part of a name
+            length += 1
         text += 1
     target[length] = 0
     if text[0] != 0 and not reader.found.by_nccl_name:
         reject(reader)
     elif text[0] != 0 and strchr(target, c',') != NULL:
-        strrchr(target, c',')[0] = 0    # NCCL reads only 32 entries, and these hold more
+        # Drop the name that was cut short. NCCL reads only 32 names, and more than that fit.
+        strrchr(target, c',')[0] = 0
     if strpbrk(target, " \"'") != NULL:
         log_meaning(reader, LOG_WARN, "names with spaces or quotes in them, which no device has")
     strcpy(reader.row.text, target)
@@ -291,13 +295,13 @@ cdef public void as_address_range(Reader* reader, WireOptions* options) noexcept
     cdef const char* value = reader.found.value
     cdef char* end = ""
     cdef long most = 0
-    accept_only(reader, "an address range such as 10.1.0.0/16 or fd00::/64", "")
+    describe_values(reader, "an address range such as 10.1.0.0/16 or fd00::/64")
     if value == NULL:
         return
     cdef int length = strcspn(value, "/")
     snprintf(address, sizeof(address), "%.*s", length, value)
     if inet_pton(AF_INET, address, <uint8_t*>options.range.ip + 12) == 1:
-        options.range.ip[10] = options.range.ip[11] = 0xff
+        options.range.ip[10] = options.range.ip[11] = 0xff      # an IPv4-mapped address
         most = 32
     elif inet_pton(AF_INET6, address, <uint8_t*>options.range.ip) == 1:
         most = 128
@@ -308,7 +312,7 @@ cdef public void as_address_range(Reader* reader, WireOptions* options) noexcept
                 or most != (128 if options.rdma_family == AF_INET6 else 32)):
             ignore_as_nccl_does(reader)
             return
-    elif most == 0 or not 0 <= bits <= most or end == value + length + 1 or not only_spaces(end):
+    elif most == 0 or not 0 <= bits <= most or end == value + length + 1 or not is_blank(end):
         reject(reader)
         return
     options.range_bits = 128 - most + bits
@@ -319,13 +323,12 @@ cdef public void as_address_range(Reader* reader, WireOptions* options) noexcept
 
 cdef public void as_port_range(Reader* reader, WireOptions* options) noexcept nogil:
     cdef char* end
-    accept_only(reader, "a range of two or more ports, such as 50000-50199", "")
+    describe_values(reader, "a range of two or more ports, such as 50000-50199")
     if reader.found.value == NULL:
         return
     cdef long first = strtol(reader.found.value, &end, 10)
-    # iptables writes a colon between them, and sysctl a space.
-    cdef long last = strtol(end + strspn(end, " \t-:"), &end, 10)
-    if not only_spaces(end) or not 0 < first < last <= 65535:
+    cdef long last = strtol(end + 1, &end, 10) if end[0] == c'-' else 0
+    if not is_blank(end) or not 0 < first < last <= 65535:
         reject(reader)
     else:
         options.first_port = first

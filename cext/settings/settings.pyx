@@ -1,22 +1,22 @@
-from libc.string cimport memcmp, memcpy, memset, strcspn, strlen, strncmp
+from libc.string cimport memcmp, memcpy, memset, strcspn, strlen
 
-from cext.base.fault cimport E_SETTING, fault_set
+from cext.base.fault cimport E_SETTING, OK, fault_set
 from cext.base.log cimport LOG_INFO, LOG_WARN, log_flush, log_set_level, log_write
 from cext.base.threads cimport atomic_add
 from cext.settings.sources cimport (
-    assigns, sources_close, sources_open, sources_visit, sources_warn_of_unread)
+    assigns, sources_close, sources_open, sources_visit, sources_warn_of_unread, starts_with)
 
 cdef extern from "<ctype.h>" nogil:
     int toupper(int)
 
 cdef enum:
-    NAME_MAX = 40
+    NAME_MAX = 40       # characters of a mistyped name that are compared; no setting has more
 
-cdef int64_t loads
+cdef int64_t load_count     # atomic
 
 
-cdef int distance(const char* typed, int length, const char* name) noexcept nogil:
-    # The number of single-letter edits between them.
+cdef int edit_distance(const char* typed, int length, const char* name) noexcept nogil:
+    # Levenshtein's distance: how many letters must be added, removed or replaced.
     cdef int costs[NAME_MAX + 1]
     cdef int i, j, diagonal
     length = min(length, <int>NAME_MAX)
@@ -32,70 +32,71 @@ cdef int distance(const char* typed, int length, const char* name) noexcept nogi
     return costs[length]
 
 
-cdef bint is_unknown(const Reader* reader, const char* assignment, Fault* fault) noexcept nogil:
+cdef int check_name(const Reader* reader, const char* assignment, Fault* fault) noexcept nogil:
+    # Fails, and suggests the nearest name, unless this "NAME=value" is for a setting.
     cdef int length = strcspn(assignment, "=")
     cdef int nearest = 0
     cdef int i
-    for i in range(reader.rows):
+    for i in range(reader.row_count):
         if assigns(assignment, reader.names[i]):
-            return False
-        if (distance(assignment, length, reader.names[i])
-                < distance(assignment, length, reader.names[nearest])):
+            return OK
+        if (edit_distance(assignment, length, reader.names[i])
+                < edit_distance(assignment, length, reader.names[nearest])):
             nearest = i
-    fault_set(
+    return fault_set(
         fault, E_SETTING, "there is no setting UCCL_PY_%.*s; the nearest is UCCL_PY_%s",
         min(length, 60), assignment, reader.names[nearest])
-    return True
 
 
 cdef void warn_if_unknown(const char* assignment, void* reader) noexcept nogil:
     cdef Fault unknown
-    if strncmp(assignment, "UCCL_PY_", 8) == 0 and is_unknown(
-            <Reader*>reader, assignment + 8, &unknown):
+    if starts_with(assignment, "UCCL_PY_") and check_name(
+            <Reader*>reader, assignment + strlen("UCCL_PY_"), &unknown) != OK:
         log_write(LOG_WARN, "%s", unknown.text)
 
 
 cdef void read_table(Reader* reader, Settings* settings, bint for_plugin) noexcept nogil:
     memset(settings, 0, sizeof(Settings))
     settings.for_plugin = for_plugin
-    reader.rows = 0
+    reader.row_count = 0
     settings_read_table(reader, settings)
 
 
 cdef void log_surprises(Reader* reader, Settings* settings) noexcept nogil:
     # The table is read once more, because only now is the log's level known.
-    reader.logs = True
+    reader.logs_surprises = True
     read_table(reader, settings, settings.for_plugin)
     sources_warn_of_unread(&reader.sources)
     sources_visit(&reader.sources, warn_if_unknown, reader)
     log_flush()
 
 
-cdef int read_all(
+cdef int open_and_read(
     Reader* reader, Settings* settings, bint for_plugin, const char** overrides, Fault* fault,
 ) noexcept nogil:
-    # On success, the reader's sources are open, even if a value was bad.
-    fault.code = 0
+    # Returns OK if the sources could be opened, and then the caller must close them. A bad value
+    # only sets the fault.
+    fault.code = OK
     reader.fault = fault
-    reader.logs = False
-    reader.rows = 0
+    reader.logs_surprises = False
+    reader.row_count = 0
     if sources_open(&reader.sources, overrides, fault):
         return fault.code
     read_table(reader, settings, for_plugin)
-    return 0
+    return OK
 
 
 cdef int load(
     Reader* reader, Settings* settings, bint for_plugin, const char** overrides, Fault* fault,
 ) noexcept nogil:
-    if read_all(reader, settings, for_plugin, overrides, fault):
+    if open_and_read(reader, settings, for_plugin, overrides, fault):
         return fault.code
     while not fault.code and overrides != NULL and overrides[0] != NULL:
-        is_unknown(reader, overrides[0], fault)
+        check_name(reader, overrides[0], fault)
         overrides += 1
     if not fault.code:
         log_set_level(settings.log_level)
-        if atomic_add(&loads, 1) == 1:
+        if atomic_add(&load_count, 1) == 1:
             log_surprises(reader, settings)
     sources_close(&reader.sources)
     return fault.code
@@ -105,7 +106,7 @@ cdef public int settings_load(
     Settings* settings, bint for_plugin, const char** overrides, Fault* fault,
 ) noexcept nogil:
     cdef Reader reader
-    reader.kept = NULL
+    reader.table = NULL
     return load(&reader, settings, for_plugin, overrides, fault)
 
 
@@ -114,9 +115,9 @@ cdef public int settings_describe(
 ) noexcept nogil:
     cdef Reader reader
     cdef Settings settings
-    reader.kept = rows
+    reader.table = rows
     load(&reader, &settings, False, overrides, fault)
-    count[0] = reader.rows
+    count[0] = reader.row_count
     return fault.code
 
 
@@ -149,9 +150,9 @@ cdef public bint settings_same_engine(const Settings* a, const Settings* b) noex
 cdef void log_if_ignored(const char* assignment, void* context) noexcept nogil:
     cdef const Reader* reader = <const Reader*>context
     cdef int i
-    if strncmp(assignment, "NCCL_IB_", 8) != 0:
+    if not starts_with(assignment, "NCCL_IB_"):
         return
-    for i in range(reader.rows):
+    for i in range(reader.row_count):
         if reader.nccl_names[i] != NULL and assigns(assignment, reader.nccl_names[i]):
             return
     log_write(LOG_INFO, "ignoring %.200s, which does not apply to uccl-py", assignment)
@@ -161,7 +162,7 @@ cdef public void settings_log_ignored() noexcept nogil:
     cdef Reader reader
     cdef Settings settings
     cdef Fault fault
-    reader.kept = NULL
-    if read_all(&reader, &settings, True, NULL, &fault) == 0:
+    reader.table = NULL
+    if open_and_read(&reader, &settings, True, NULL, &fault) == OK:
         sources_visit(&reader.sources, log_if_ignored, &reader)
         sources_close(&reader.sources)

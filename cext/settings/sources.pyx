@@ -15,7 +15,7 @@ cdef extern from "<string.h>" nogil:
     char* strtok_r(char*, const char*, char**)
 
 cdef enum:
-    LINE_BYTES = 4096       # as in NCCL
+    LINE_BYTES = 4096       # NCCL cuts a conf file's lines at this length too
 
 
 cdef char* trim(char* text) noexcept nogil:
@@ -41,8 +41,8 @@ cdef char* tidy(char* line) noexcept nogil:
     cdef char* name = trim(line)
     cdef char* value = trim(equals + 1)
     cdef size_t length = strlen(value)
-    if strncmp(name, "export ", 7) == 0:
-        name = trim(name + 7)
+    if starts_with(name, "export "):
+        name = trim(name + strlen("export "))
     if length >= 2 and value[0] == value[length - 1] and (value[0] == c'"' or value[0] == c"'"):
         value[length - 1] = 0
         value += 1
@@ -53,6 +53,7 @@ cdef char* tidy(char* line) noexcept nogil:
 
 
 cdef bint add_line(Sources* sources, const char* path, const char* text) noexcept nogil:
+    # Appends the line if it is an assignment. Returns False if there is no memory.
     cdef ConfLine** last = &sources.lines
     cdef size_t size = strlen(text) + 1
     if text[0] == c'#' or strchr(text, c'=') == NULL:
@@ -74,14 +75,16 @@ cdef int read_conf(Sources* sources, const char* path, Fault* fault) noexcept no
     cdef char buffer[LINE_BYTES]
     cdef char* rest
     cdef char* text
+    cdef int bom_bytes
     cdef bint enough_memory = True
     cdef FILE* file = fopen(path, "re")
     if file == NULL:
         return OK
     while enough_memory and fgets(buffer, LINE_BYTES, file) != NULL:
-        if strncmp(buffer, "\xff\xfe", 2) == 0 or strncmp(buffer, "\xfe\xff", 2) == 0:
+        if starts_with(buffer, "\xff\xfe") or starts_with(buffer, "\xfe\xff"):
             sources.utf16_path = path
-        text = strtok_r(buffer + 3 * (strncmp(buffer, "\xef\xbb\xbf", 3) == 0), "\r\n", &rest)
+        bom_bytes = 3 if starts_with(buffer, "\xef\xbb\xbf") else 0
+        text = strtok_r(buffer + bom_bytes, "\r\n", &rest)
         while enough_memory and text != NULL:
             enough_memory = add_line(sources, path, text)
             text = strtok_r(NULL, "\r\n", &rest)
@@ -115,17 +118,13 @@ cdef public void sources_close(Sources* sources) noexcept nogil:
         free(line)
 
 
-cdef public bint assigns(const char* assignment, const char* name) noexcept nogil:
-    cdef size_t length = strlen(name)
-    return strncmp(assignment, name, length) == 0 and assignment[length] == c'='
-
-
 cdef inline const char* assignment_of(const ConfLine* line) noexcept nogil:
-    return line.tidied if strncmp(line.tidied, "UCCL_PY_", 8) == 0 else line.written
+    return line.tidied if starts_with(line.tidied, "UCCL_PY_") else line.written
 
 
 cdef const ConfLine* copied_from(const Sources* sources, const char* assignment) noexcept nogil:
-    # NCCL copies its conf files into the environment as they stand, some releases with the "\r".
+    # Returns the conf file's line that this entry of the environment came from, or NULL. NCCL
+    # copies its conf files into the environment as they stand, some releases with the "\r".
     cdef const ConfLine* line = sources.lines
     cdef size_t length
     while line != NULL:
@@ -202,7 +201,7 @@ cdef public void sources_warn_of_unread(const Sources* sources) noexcept nogil:
         log_write(
             LOG_WARN, "%.256s has no effect, on NCCL either; save it as UTF-8", sources.utf16_path)
     while line != NULL:
-        if (strncmp(line.tidied, "NCCL_", 5) == 0
+        if (starts_with(line.tidied, "NCCL_")
                 and strncmp(line.tidied, line.written, strcspn(line.tidied, "=") + 1) != 0):
             log_write(
                 LOG_WARN, "the line '%.100s' in %.256s has no effect, on NCCL either; write %.100s",

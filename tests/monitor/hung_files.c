@@ -1,5 +1,5 @@
-/* Preloaded: while the file that HUNG_WHILE names exists, so does a file system that never answers
-   when reports are made, replaced or removed. */
+/* A library to preload. While the file that HUNG_WHILE names exists, the calls that make, replace
+   or remove reports in "hung-folder" do not return, as on a hung file system. */
 
 #define _GNU_SOURCE
 #include <dlfcn.h>

@@ -14,7 +14,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import uccl_py
 from bench.command import bench
 from support.ranks import PATIENCE, Child, eventually, fork, job
-from uccl_bench.monitor.diagnosis import judge
+from uccl_bench.monitor.diagnosis import diagnose
 from uccl_bench.monitor.reports import survey
 
 PAYLOAD = b"do not show this"
@@ -26,14 +26,14 @@ def reports(folder):
     return found.reports
 
 
-def verdict(folder):
+def first_finding(folder):
     """The kind of the first finding, and the ranks that it blames."""
     found = reports(folder)
     ranks = {report.key: report.rank for report in found}
-    return next(((f.kind, [ranks.get(key) for key in f.culprits]) for f in judge(found)), None)
+    return next(((f.kind, [ranks.get(key) for key in f.culprits]) for f in diagnose(found)), None)
 
 
-def numbered(rank):
+def set_rank_variable(rank):
     os.environ["RANK"] = str(rank)
     return {}
 
@@ -53,18 +53,20 @@ def test_job__slow_then_stopped_then_dead(live, tmp_path, capfd):
         comm.all_reduce(array, "max")
 
     settings = {"stall_time": 0.5, "dump_dir": str(dumps), "peer_timeout": 0}
-    with job(body, 3, settings=numbered, **settings) as ranks:
-        eventually(lambda: verdict(live) == ("slow", [1]))
+    with job(body, 3, settings=set_rank_variable, **settings) as ranks:
+        eventually(lambda: first_finding(live) == ("slow", [1]))
         screen = bench("top").stdout
         assert re.match(rf"culprit \(slow\): rank 1 \(\S+, pid {ranks[1].pid}\) answers", screen)
         assert re.search(rf":{ranks[1].pid} +slow .* it to (send|post), \d+ s", screen)
-        eventually(lambda: verdict(dumps) == ("slow", [None]))  # it waits for nothing
+        eventually(
+            lambda: first_finding(dumps) == ("slow", [None])
+        )  # rank 1 has not stalled, so has no dump
         waiting = {path.name for path in dumps.iterdir()}
         assert "slow, not failed" in capfd.readouterr().err
 
         os.kill(ranks[1].pid, signal.SIGSTOP)
         eventually(lambda: any(peer.silent for r in reports(live) for peer in r.peers))
-        assert verdict(live) == ("failed", [1])
+        assert first_finding(live) == ("failed", [1])
         assert [report.condition for report in reports(live)][1] == "stopped"
         log = []
         eventually(lambda: log.append(capfd.readouterr().err) or "it is silent" in "".join(log))
@@ -92,13 +94,13 @@ def test_dumps__name_the_rank_that_died(live, tmp_path):
             os._exit(0)  # with no chance to write anything later
 
     dumps = tmp_path / "dumps"
-    with job(body, 4, settings=numbered, dump_dir=str(dumps), peer_timeout=1) as ranks:
+    with job(body, 4, settings=set_rank_variable, dump_dir=str(dumps), peer_timeout=1) as ranks:
         for rank in ranks:
             rank.outcome()
     found = reports(dumps)
     assert [(report.rank, bool(report.error)) for report in found] == [(r, True) for r in (0, 1, 3)]
     [dead] = [report for report in reports(live) if report.rank == 2]
-    assert judge(found)[0].culprits == [dead.key]
+    assert diagnose(found)[0].culprits == [dead.key]
     assert bench("top", dumps, live).stdout.startswith("culprit (failed): rank 2 ")
 
 
@@ -115,9 +117,9 @@ def test_stall_lines__come_ever_more_rarely(live, capfd):
     assert all("a send of 1000 bytes (tag 7)" in s and "not posted a buffer" in s for s in lines)
 
 
-def test_metrics__match_the_engine_and_then_it_sleeps(live):
-    def switches():
-        [task] = [p for p in tasks() - before if (p / "comm").read_text() == "uccl-py-watch\n"]
+def test_metrics__match_the_engine_and_then_the_monitor_sleeps(live):
+    def context_switches():
+        [task] = [p for p in tasks() - before if (p / "comm").read_text() == "uccl-py-monitor\n"]
         return re.findall(r"ctxt_switches.*", (task / "status").read_text())
 
     def tasks():
@@ -126,7 +128,7 @@ def test_metrics__match_the_engine_and_then_it_sleeps(live):
     before = tasks()
     with uccl_py.Endpoint(stall_time=0.2) as endpoint, endpoint.listen() as listener:
         outgoing, incoming = endpoint.connect(listener.handle), listener.accept()
-        for total in (1_000_000, 2_000_000):  # the second must wake it
+        for total in (1_000_000, 2_000_000):  # the second message must wake the monitor
             request = incoming.irecv(bytearray(1_000_000))
             outgoing.send(bytes(1_000_000))
             request.wait()
@@ -137,9 +139,9 @@ def test_metrics__match_the_engine_and_then_it_sleeps(live):
                 )
             )
         text = bench("metrics").stdout
-        counts = switches()
+        counts = context_switches()
         time.sleep(0.3)
-        assert switches() == counts
+        assert context_switches() == counts
         stats = endpoint.stats()
     samples = {s.name: s for family in text_string_to_metric_families(text) for s in family.samples}
     assert samples["uccl_py_peer_received_bytes_total"].value == 2_000_000
@@ -200,7 +202,7 @@ def test_settings__that_cannot_work_are_refused(live, tmp_path, name):
         uccl_py.Endpoint(**{name: str(tmp_path / "no" / "such")})
 
 
-def test_watch__can_be_turned_off(live):
+def test_live_report__can_be_turned_off(live):
     with uccl_py.Endpoint(watch=False):
         assert not live.exists()
         assert "No engine is reporting" in bench("top").stdout

@@ -1,4 +1,4 @@
-"""Made-up reports: verdicts on larger jobs, and files that no engine wrote."""
+"""Made-up reports: diagnoses of larger jobs, and files that no engine wrote."""
 
 import fcntl
 import json
@@ -10,7 +10,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from bench.command import bench
 from uccl_bench.monitor import metrics, screen
-from uccl_bench.monitor.diagnosis import judge
+from uccl_bench.monitor.diagnosis import diagnose
 from uccl_bench.monitor.reports import Peer, Report, survey
 
 SILENT = {"silent": 1}
@@ -45,7 +45,7 @@ CASES = {
         [report(0, {1: SILENT, 2: SILENT, 3: SILENT}), *(report(h, {0: SILENT}) for h in (1, 2))],
         [("failed", [0])],
     ),
-    "two that cannot hear": (
+    "two that are silent to each other": (
         [report(0, {1: SILENT}), report(1, {0: SILENT})],
         [("network", [0, 1])],
     ),
@@ -67,9 +67,9 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_verdict(name):
+def test_diagnosis__names_the_culprits(name):
     documents, expected = CASES[name]
-    findings = judge([Report.model_validate(document) for document in documents])
+    findings = diagnose([Report.model_validate(document) for document in documents])
     assert [(f.kind, sorted(int(n[4:]) for n, _ in f.culprits)) for f in findings] == expected
 
 
@@ -124,4 +124,4 @@ def test_engine__that_promised_a_report_and_wrote_none_is_hung(tmp_path):
     for file in held:
         file.close()
     assert [engine.condition for engine in found] == ["running", "idle", "hung"]
-    assert [finding.culprits for finding in judge(found)] == [[found[2].key]]
+    assert [finding.culprits for finding in diagnose(found)] == [[found[2].key]]

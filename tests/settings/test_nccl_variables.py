@@ -9,7 +9,7 @@ import pytest
 from uccl_py import _native
 
 HUGE = "9" * 20  # NCCL takes its default for what does not fit 64 bits
-# variable: the setting, and what texts mean
+# For each variable: the setting that it feeds, and the value that each text gives.
 MEANINGS = {
     "NCCL_IB_TIMEOUT": (
         "ack_timeout",

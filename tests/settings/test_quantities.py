@@ -59,8 +59,8 @@ def setting(name, text):
     return int(value[:-1]) * {"M": 10**6, "G": 10**9}[value[-1]] if name == "link_rate" else value
 
 
-def places(write, name, scenario_field):
-    """Readers of one setting, from wherever it can be written, and of one field of scenarios."""
+def readers_of(write, name, scenario_field):
+    """Functions that read a text as a setting, from each source, and as a scenario's field."""
 
     def variable(text):
         with pytest.MonkeyPatch.context() as patch:
@@ -102,13 +102,13 @@ def test_sizes(write):
         return policy_digest(write(f"version 1\nallreduce {text} * * ring * *"))
 
     sizes = {digest(size): size for size in SIZES if size}
-    readers = places(write, "chunk_bytes", "buffer")
+    readers = readers_of(write, "chunk_bytes", "buffer")
     readers |= {"flag": units.parse_bytes, "policy": lambda text: sizes.get(digest(text), text)}
     check(SIZES, readers | {"setting of the MTU": lambda text: setting("mtu", text)})
 
 
 def test_sizes__a_whole_number_with_a_point_opens_in_a_scenario_of_format_1(write):
-    assert places(write, "chunk_bytes", "buffer")["scenario"]("65536.000") == 65536
+    assert readers_of(write, "chunk_bytes", "buffer")["scenario"]("65536.000") == 65536
 
 
 @pytest.mark.parametrize(
@@ -116,11 +116,11 @@ def test_sizes__a_whole_number_with_a_point_opens_in_a_scenario_of_format_1(writ
     [("chunk_bytes", "87381.33", 87381), ("keep_registered", "512.000", 512)],
 )
 def test_sizes__a_number_with_a_point_opens_in_a_config_of_format_1(write, name, text, expected):
-    assert places(write, name, "buffer")["config"](text) == expected
+    assert readers_of(write, name, "buffer")["config"](text) == expected
 
 
 def test_rates(write):
-    readers = places(write, "link_rate", "rate")
+    readers = readers_of(write, "link_rate", "rate")
     check(RATES, readers | {"flag": units.parse_rate, "topology": topology(write, "rate")})
 
 
@@ -134,7 +134,7 @@ def test_times(write):
     def flag(text):
         return float(CliRunner().invoke(app, [f"--wait={text}"]).stdout)
 
-    readers = places(write, "stall_time", "delay")
+    readers = readers_of(write, "stall_time", "delay")
     check(TIMES, readers | {"flag": flag, "topology": topology(write, "latency")})
 
 

@@ -9,15 +9,15 @@ import uccl_py
 from uccl_bench import reference
 from uccl_py import SettingError, _native
 
-# name: NCCL's variable, the default, some text and what it means, and bad text
+# For each setting: NCCL's variable, the default, a good text, its value, and some bad texts.
 TABLE = {
     "wire": (None, "auto", "UDP", "udp", ["tcp", "udpp", "u"]),
     "hca": ("NCCL_IB_HCA", "", "^=mlx5_0:1,mlx5_1", "^=mlx5_0:1,mlx5_1", ["x" * 2048]),
     "merge_vfs": ("NCCL_IB_MERGE_VFS", True, "0", False, ["2"]),
     "ifname": ("NCCL_SOCKET_IFNAME", "", "=lo", "=lo", ["x" * 2048]),
-    "port_range": (None, None, "50000:50199", "50000-50199", ["50000", "9-8", "1-65536"]),
+    "port_range": (None, None, "50000-50199", "50000-50199", ["50000", "5:9", "9-8", "1-65536"]),
     "gid_index": ("NCCL_IB_GID_INDEX", -1, "3", 3, ["-2", "256", "three"]),
-    "addr_family": ("NCCL_IB_ADDR_FAMILY", None, "AF_INET6", "AF_INET6", ["AF_UNIX"]),
+    "addr_family": ("NCCL_IB_ADDR_FAMILY", None, "AF_INET6", "AF_INET6", ["AF_UNIX", "ipv6"]),
     "socket_family": ("NCCL_SOCKET_FAMILY", None, "AF_INET", "AF_INET", ["4"]),
     "addr_range": (
         "NCCL_IB_ADDR_RANGE",
@@ -155,6 +155,7 @@ def test_conf_file__is_named_when_it_is_wrong(conf):
     [
         ({"wire": "tcp"}, "UCCL_PY_WIRE is 'tcp', but must be one of: auto, udp, ud"),
         ({"peer_timout": 3}, "the nearest is UCCL_PY_PEER_TIMEOUT"),
+        ({"chunk_bytes": "64\xa0K"}, "such as 4096 or 32K; replace its no-break space"),
         ({"mtu": [1500]}, "give text or a number"),
         ({"hca": "a\0b"}, "give text or a number"),
     ],

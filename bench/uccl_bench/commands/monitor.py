@@ -22,16 +22,16 @@ Places = Annotated[
 
 
 def _setting(name: str) -> str:
-    from uccl_py import _native
+    from uccl_bench import internals
 
-    return str(_native.settings([])[name])
+    return str(internals.settings([])[name])
 
 
-def _or_live(places: list[Path] | None) -> list[Path]:
+def _or_live_folder(places: list[Path] | None) -> list[Path]:
     if places:
         return places
     folder = Path(_setting("watch_dir") or "/dev/shm")
-    return [folder] if folder.exists() else []  # the first job makes it
+    return [folder] if folder.exists() else []  # the first job makes the folder
 
 
 def top(
@@ -49,7 +49,7 @@ def top(
     """Watch running jobs, or merge their dumps, and name the culprit."""
     from uccl_bench.monitor import reports, screen
 
-    found = reports.survey(_or_live(places))
+    found = reports.survey(_or_live_folder(places))
     only_dumps = places and all(report.condition == "dump" for report in found.reports)
     if as_json:
         flags.refuse(
@@ -68,7 +68,7 @@ def top(
             while True:
                 live.update(Text("\n".join(screen.lines(found, rows))), refresh=True)
                 time.sleep(interval)
-                found = reports.survey(_or_live(places))
+                found = reports.survey(_or_live_folder(places))
 
 
 def metrics(
@@ -92,7 +92,7 @@ def metrics(
     if output_file is None:
         if interval is not None or group is not None:
             raise UsageError("--interval and --group apply to a file; name one with --output")
-        sys.stdout.write(metrics.exposition(reports.survey(_or_live(places))))
+        sys.stdout.write(metrics.exposition(reports.survey(_or_live_folder(places))))
         return
     output.check_writable(output_file)
     if output_file.exists() and not output_file.is_file():
@@ -102,7 +102,8 @@ def metrics(
     group = group or _setting("watch_group")
     readers = metrics.group_id(group) if group else None
     while True:
-        metrics.replace(output_file, metrics.exposition(reports.survey(_or_live(places))), readers)
+        text = metrics.exposition(reports.survey(_or_live_folder(places)))
+        metrics.replace_file(output_file, text, readers)
         if interval is None:
             return
         time.sleep(interval)

@@ -1,1 +1,1 @@
-"""Watching jobs from outside, through the reports that their engines write."""
+"""Monitoring jobs from outside, through the reports that their engines write."""

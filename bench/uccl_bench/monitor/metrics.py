@@ -13,7 +13,8 @@ from uccl_bench.monitor.reports import Condition, Peer, Report, Survey
 _Labels = dict[str, str]
 _Sample = tuple[_Labels, float]
 
-# The metric, the report's field, and its meaning. The end of a name gives its type and unit.
+# Each row has a metric, its field in the report, and its meaning. The end of a metric's name gives
+# its type and unit.
 _ENGINE = (
     ("report_timestamp_seconds", "time_ns", "When the engine last reported"),
     ("flows", "flows", "Open flows"),
@@ -38,7 +39,7 @@ _PEER = (
     ("silence_seconds", "silence_ns", "How long probes have gone unanswered"),
     ("base_rtt_seconds", "rtt_ns", "The round trip without queueing"),
     ("queueing_delay_seconds", "delay_ns", "Smoothed one-way queueing delay"),
-    ("slowest_path_delay_seconds", "slowest_delay_ns", "The same, on the slowest path"),
+    ("slowest_path_delay_seconds", "slowest_delay_ns", "Queueing delay on the slowest path"),
     ("window_chunks", "window_chunks", "The congestion window"),
     ("paths", "paths", "Paths that have been used"),
     ("quarantined_paths", "quarantined", "Paths that are set aside after a loss"),
@@ -97,7 +98,8 @@ def _family(name: str, meaning: str, samples: Iterable[_Sample]) -> Iterator[str
         # A report's text is printable already, so it has no line breaks.
         quoted = (text.replace("\\", "\\\\").replace('"', '\\"') for text in labels.values())
         pairs = ",".join(f'{key}="{text}"' for key, text in zip(labels, quoted, strict=True))
-        yield f"{name}{{{pairs}}} {value + 0}" if pairs else f"{name} {value + 0}"
+        number = value + 0  # turns True into 1
+        yield f"{name}{{{pairs}}} {number}" if pairs else f"{name} {number}"
 
 
 def group_id(name: str) -> int:
@@ -109,9 +111,11 @@ def group_id(name: str) -> int:
         raise UsageError(f"this host has no group {name!r}; give its number") from None
 
 
-def replace(path: Path, text: str, group: int | None) -> None:
-    """A collector never sees half a file, and only the owner and the group see any."""
-    descriptor, draft = tempfile.mkstemp(dir=path.parent, prefix=f".{path.name}.", suffix=".new")
+def replace_file(path: Path, text: str, group: int | None) -> None:
+    """Replaces the file whole, so a collector never sees half. Only owner and group may read it."""
+    descriptor, temporary = tempfile.mkstemp(
+        dir=path.parent, prefix=f".{path.name}.", suffix=".new"
+    )
     try:
         with open(descriptor, "w", encoding="utf-8") as file:
             file.write(text)
@@ -121,7 +125,7 @@ def replace(path: Path, text: str, group: int | None) -> None:
                 except PermissionError:
                     raise UsageError(f"this user is not in the group {group}; see `id`") from None
                 os.fchmod(descriptor, 0o640)
-        os.replace(draft, path)
+        os.replace(temporary, path)
     except BaseException:
-        os.unlink(draft)
+        os.unlink(temporary)
         raise

@@ -16,23 +16,26 @@ from pydantic import AfterValidator, BaseModel, Field, ValidationError
 from uccl_bench.errors import UsageError
 
 FORMAT = 1
-SLOW_NS = 2 * 10**9
-_HUNG_NS = 10 * 10**9
-_RECENT_NS = 600 * 10**9
-_BYTES_MAX = 64 * 2**20
-_ATTEMPTS = 3
+_SLOW_NS = 2 * 10**9  # a wait that has lasted for two of the engine's samples is worth showing
+_HUNG_NS = (
+    10 * 10**9
+)  # an active engine reports every second, and ten missed reports are no accident
+_RECENT_NS = 600 * 10**9  # peers that ended longer ago say nothing about the present
+_BYTES_MAX = 64 * 2**20  # more than a report on 65,536 peers
+_ATTEMPTS = 3  # at reading a report that its engine is replacing just then
 
+# An engine has a Condition, and each of its peers has a State, of which the worst come first.
 Condition = Literal["running", "idle", "stopped", "hung", "dead", "dump"]
 State = Literal["failed", "silent", "stalled", "slow", "moving", "idle", "closed"]
-Key = tuple[str, str]
+Key = tuple[str, str]  # an engine's name and id
 
 
-def printable(text: str) -> str:
+def _printable(text: str) -> str:
     """The text, with escapes for whatever a terminal would act on."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
 
 
-Text = Annotated[str, Field(max_length=1024), AfterValidator(printable)]
+Text = Annotated[str, Field(max_length=1024), AfterValidator(_printable)]
 Count = Annotated[int, Field(ge=0, lt=2**64)]
 
 
@@ -82,7 +85,7 @@ class Peer(Named):
             return "closed" if self.ended == "closed" else "failed"
         if self.silent:
             return "silent"
-        if self.waited_ns >= SLOW_NS:
+        if self.waited_ns >= _SLOW_NS:
             return "slow" if self.waiting_for in ("message", "buffer") else "stalled"
         return "moving" if self.send_rate or self.receive_rate or self.pending else "idle"
 
@@ -109,7 +112,7 @@ class Report(Named):
     peers_failed: Count
     send_errors: Count
     peers: list[Peer]
-    condition: Condition = "dump"  # the reader's finding
+    condition: Condition = "dump"  # is not in the file; the reader works it out
 
     @property
     def title(self) -> str:
@@ -118,12 +121,14 @@ class Report(Named):
 
     @property
     def is_frozen(self) -> bool:
-        """Whether its figures are those of the moment at which it ceased to run."""
+        """Whether the engine no longer runs, so that its figures are out of date."""
         return self.condition in ("stopped", "hung", "dead")
 
 
 @dataclass
 class Survey:
+    """The reports that were found, and a note on each file that could not be read."""
+
     reports: list[Report] = field(default_factory=list)
     skipped: list[str] = field(default_factory=list)
 
@@ -142,7 +147,7 @@ def survey(places: Sequence[Path]) -> Survey:
             forbidden += 1
         except (OSError, ValueError) as error:
             why = error.strerror if isinstance(error, OSError) else error
-            found.skipped.append(printable(f"{path}: {why}"))
+            found.skipped.append(_printable(f"{path}: {why}"))
         else:
             if report.key not in newest or report.time_ns > newest[report.key].time_ns:
                 newest[report.key] = report
@@ -164,7 +169,7 @@ def _files(places: Sequence[Path]) -> Iterator[Path]:
             yield place
         else:
             raise UsageError(
-                f"{printable(str(place))} does not exist; name the job's UCCL_PY_DUMP_DIR or "
+                f"{_printable(str(place))} does not exist; name the job's UCCL_PY_DUMP_DIR or "
                 "UCCL_PY_WATCH_DIR"
             )
 
@@ -178,7 +183,8 @@ def _read(path: Path, follow: bool) -> Report:
                 raise ValueError("not a report, which is a plain file of under 64 MiB")
             content = os.read(descriptor, status.st_size)
             alive = path.suffix == ".live" and _is_locked(descriptor)
-            # The lock moves to the file that replaces this one.
+            # A file that has just been replaced has lost its lock and its name. Its engine is not
+            # dead, so read the new file.
             if alive or os.fstat(descriptor).st_nlink:
                 break
         finally:
@@ -221,6 +227,7 @@ def _condition(report: Report, alive: bool) -> Condition:
     if not alive:
         return "dead"
     with suppress(OSError):
+        # The report's pid means something only in the engine's own namespace.
         if os.stat("/proc/self/ns/pid").st_ino == report.pid_namespace:
             status = Path(f"/proc/{report.pid}/stat").read_bytes()
             if status.rpartition(b")")[2].split()[0] in (b"T", b"t"):

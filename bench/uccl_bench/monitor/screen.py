@@ -1,17 +1,19 @@
-"""What `uccl-bench top` shows: findings, then engines, then peers with the gravest first."""
+"""What `uccl-bench top` shows: findings, then engines, then peers with the worst first."""
 
 import time
 from collections.abc import Iterator, Sequence
 from typing import Any, get_args
 
 from uccl_bench import units
-from uccl_bench.monitor.diagnosis import judge
-from uccl_bench.monitor.reports import FORMAT, Condition, Key, Peer, Report, State, Survey
+from uccl_bench.monitor.diagnosis import diagnose
+from uccl_bench.monitor.reports import FORMAT, Key, Peer, Report, State, Survey
 
-_FINDINGS_MAX = 8
-_GRAVE: tuple[Condition, ...] = ("stopped", "hung", "dead")
-_ENGINE = ("engine", "rank", "program", "wire", "state", "age", "flows", "strays", "error")
-_PEER = ("engine", "peer", "state", "send", "receive", "credit waits", "resent", "paths", "delay")
+_FINDINGS_MAX = 8  # leaves room on the screen for the tables
+_ENGINE_COLUMNS = ("engine", "rank", "program", "wire", "state", "age", "flows", "strays", "error")
+_PEER_COLUMNS = (
+    *("engine", "peer", "state", "send", "receive"),
+    *("credit waits", "resent", "paths", "delay", "waits for"),
+)
 _WAITS = {
     "message": "it to send",
     "buffer": "it to post",
@@ -33,8 +35,8 @@ _ENDINGS = {
 
 
 def lines(found: Survey, rows: int) -> Iterator[str]:
-    """`rows` limits each table."""
-    findings = judge(found.reports)
+    """The lines of the screen, with at most `rows` rows in each table."""
+    findings = diagnose(found.reports)
     for index, finding in enumerate(findings[:_FINDINGS_MAX]):
         yield f"{'also' if index else 'culprit'} ({finding.kind}): {finding.text}"
     for note in found.skipped[:_FINDINGS_MAX]:
@@ -44,24 +46,27 @@ def lines(found: Survey, rows: int) -> Iterator[str]:
         return
     if not findings:
         yield "Nothing is failed or stalled."
-    reports = sorted(found.reports, key=lambda r: (r.condition not in _GRAVE, not r.error))
-    yield from _table(_ENGINE, [_engine_row(report) for report in reports[:rows]], len(reports))
+    reports = sorted(found.reports, key=lambda r: (not r.is_frozen, not r.error))
+    yield from _table(
+        _ENGINE_COLUMNS, [_engine_row(report) for report in reports[:rows]], len(reports)
+    )
     labels = {report.key: _label(report) for report in reports}
     pairs = [(report, peer) for report in found.reports for peer in report.peers]
     states = get_args(State)
     pairs.sort(key=lambda pair: (pair[0].is_frozen, states.index(pair[1].state)))
     cells = [_peer_row(report, peer, labels) for report, peer in pairs[:rows]]
-    yield from _table((*_PEER, "waits for"), cells, len(pairs))
+    yield from _table(_PEER_COLUMNS, cells, len(pairs))
 
 
 def document(found: Survey) -> dict[str, Any]:
+    """What `top --json` prints."""
     engines = [
         report.model_dump() | {"peers": [p.model_dump() | {"state": p.state} for p in report.peers]}
         for report in found.reports
     ]
     findings = [
         finding._asdict() | {"culprits": [{"name": n, "id": i} for n, i in finding.culprits]}
-        for finding in judge(found.reports)
+        for finding in diagnose(found.reports)
     ]
     return {"format": FORMAT, "findings": findings, "engines": engines, "skipped": found.skipped}
 
