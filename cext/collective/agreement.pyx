@@ -1,68 +1,62 @@
-# How ranks find out that they made different calls.
-#
-# Each sends its signature to the next. If any two differ then two neighbours do, and the failure
-# spreads from there. That is enough where every result needs data from every rank, since the data
-# of ranks that disagree never meets.
-#
-# The other calls go on in rounds, beside their data: in round k a rank tells the one 2**k ahead,
-# once it has heard from the one 2**(k - 1) behind. So none finishes unless all agree. A rank with
-# plain bytes takes on the first element type that it hears of, and passes that on.
-
 from libc.stdint cimport intptr_t
 from libc.string cimport memset
 
 from cext.base.fault cimport OK, Fault
-from cext.collective.call cimport call_collect, call_count_finished, call_post
-from cext.collective.comm cimport TAG_SIGNATURE, Call, Comm, comm_abort, comm_ahead
+from cext.collective.call cimport call_collect, call_post, comm_abort
+from cext.collective.call_steps cimport call_count_finished
+from cext.collective.comm_state cimport TAG_SIGNATURE, TAG_STRIDE, Comm, comm_rank_ahead
 from cext.collective.signature cimport (
     CALL_REDUCE, Element, Signature, signature_bytes, signature_compare)
-from cext.core.api cimport Buffer, Core, Request
+from cext.core.api cimport Buffer, Request
 from cext.core.packet cimport PRIORITY_DEFAULT
 
 
-cdef void sent(Core* core, Request* request) noexcept nogil:
-    cdef Call* run = <Call*>request.context
-    if call_collect(core, run, <intptr_t>request.buffer.context, request):
-        call_count_finished(core, run)
+cdef void on_sent(Core* core, Request* request) noexcept nogil:
+    cdef Call* call = <Call*>request.context
+    if call_collect(core, call, <intptr_t>request.buffer.context, request):
+        call_count_finished(core, call)
 
 
-cdef void received(Core* core, Request* request) noexcept nogil:
-    cdef Call* run = <Call*>request.context
-    cdef Comm* comm = run.comm
+cdef void on_received(Core* core, Request* request) noexcept nogil:
+    cdef Call* call = <Call*>request.context
+    cdef Comm* comm = call.comm
     cdef int peer = <intptr_t>request.buffer.context
     cdef Fault fault
-    if not call_collect(core, run, peer, request):
+    if not call_collect(core, call, peer, request):
         return
-    if signature_compare(&run.ours, comm.rank, &run.theirs, peer, &fault) != OK:
+    if signature_compare(&call.ours, comm.rank, &call.theirs, peer, &fault) != OK:
         fault.detail = peer
         comm_abort(core, comm, &fault)
         return
-    if run.ours.element.digest == 0:
-        run.ours.element = run.theirs.element
-    run.distance *= 2
-    if run.ours.call < CALL_REDUCE or run.distance >= comm.size or start_round(core, run):
-        call_count_finished(core, run)
+    if call.ours.element.digest == 0:
+        call.ours.element = call.theirs.element
+    call.distance *= 2
+    if (call.ours.call < CALL_REDUCE or call.distance >= comm.size
+            or start_round(core, call)):
+        call_count_finished(core, call)
 
 
-cdef bint post_signature(Core* core, Call* run, bint sending) noexcept nogil:
-    cdef int peer = comm_ahead(run.comm, run.distance if sending else -run.distance)
+cdef bint post_signature(Core* core, Call* call, bint sending) noexcept nogil:
+    cdef int peer = comm_rank_ahead(call.comm, call.distance if sending else -call.distance)
     cdef Buffer buffer
     memset(&buffer, 0, sizeof(buffer))
-    buffer.data = <char*>(&run.ours if sending else &run.theirs)
-    buffer.length = signature_bytes(&run.ours) if sending else sizeof(Signature)
-    # Calls start their first rounds in order, but may reach later ones in any.
-    buffer.tag = TAG_SIGNATURE if run.distance == 1 else run.tag - 2
-    buffer.priority = PRIORITY_DEFAULT - 1
+    buffer.data = <char*>(&call.ours if sending else &call.theirs)
+    buffer.length = signature_bytes(&call.ours) if sending else sizeof(Signature)
+    # Calls start their first rounds in order, so those share a tag. They may reach later rounds in
+    # any order, so each uses the tag below that of its own data.
+    buffer.tag = TAG_SIGNATURE if call.distance == 1 else call.tag - TAG_STRIDE
+    buffer.priority = PRIORITY_DEFAULT - 1      # ahead of the call's data
     buffer.context = <void*><intptr_t>peer
-    run.unfinished += 1
-    return call_post(core, run, peer, sending, &buffer, sent if sending else received, run) != NULL
+    call.unfinished += 1
+    return call_post(
+        core, call, peer, sending, &buffer, on_sent if sending else on_received, call) != NULL
 
 
-cdef bint start_round(Core* core, Call* run) noexcept nogil:
-    memset(&run.theirs.element, 0, sizeof(Element))
-    return post_signature(core, run, False) and post_signature(core, run, True)
+cdef bint start_round(Core* core, Call* call) noexcept nogil:
+    memset(&call.theirs.element, 0, sizeof(Element))
+    return post_signature(core, call, False) and post_signature(core, call, True)
 
 
-cdef public bint agreement_start(Core* core, Call* run) noexcept nogil:
-    run.distance = 1
-    return run.comm.size == 1 or start_round(core, run)
+cdef public bint agreement_start(Core* core, Call* call) noexcept nogil:
+    call.distance = 1
+    return call.comm.size == 1 or start_round(core, call)

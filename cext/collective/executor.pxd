@@ -1,40 +1,38 @@
-# Runs programs. Each finished request starts the steps that it unblocks, from within the engine's
-# pass, so a collective needs no thread of its own and never returns to its caller half way.
-# A long step within the rank is done a slice in each pass, so that the engine stays free.
+# Starts a communicator's calls: collectives, which wait in the queue of their priority, and
+# messages between two ranks, which wait for no collective. call_steps.pxd then runs their steps.
 #
 # Call everything here with the engine locked.
 
 from libc.stdint cimport uint32_t, uint64_t
 
-from cext.collective.comm cimport Call, Comm
 from cext.collective.placement cimport Placement
+from cext.collective.comm_state cimport Call, Comm
 from cext.collective.program cimport Program
 from cext.collective.signature cimport Signature
 from cext.core.api cimport Buffer, Core, Request
 
-# Queues the comm's next collective and sets its number. The caller frees the run once it is done.
-# Returns NULL if the comm has failed. `program`, the memory and `placement`, which may be NULL,
-# must outlive the run.
+# Queues the next collective and gives it its number. The caller frees the call once it is done.
+# Returns NULL if the communicator has failed. `program`, the arrays and `memory`, which may be
+# NULL, must outlive the call.
 cdef extern Call* comm_start(
     Core* core, Comm* comm, const Signature* signature, const Program* program,
-    const char* input, char* output, const Placement* placement,
+    const char* input, char* output, const Placement* memory,
 ) noexcept nogil
-# The same for one message, which waits for no other run. Its program has one step, and the memory
+# Starts a send or a receive, on the same terms as comm_start. Its program has one step, and `data`
 # is the input of a send or the output of a receive. `tag` is below 2**62.
 cdef extern Call* comm_message(
     Core* core, Comm* comm, int peer, bint sending, uint64_t tag, char* data, uint64_t length,
-    const Placement* placement,
+    const Placement* memory,
 ) noexcept nogil
-# Counts a call that this rank refused. The comm carries on if every rank refused it, else it fails.
+# Counts a collective whose arguments this rank refused. The communicator fails unless every rank
+# refused it too.
 cdef extern void comm_refuse(Core* core, Comm* comm) noexcept nogil
 # Starts the steps of collectives that waited for flows, or for the next pass.
-cdef extern void comm_resume(Core* core, Comm* comm) noexcept nogil
-
-# For a delegate, while the run is not done.
-
-# Posts the message of a started step from or to `buffer`, and sets its tag and priority. The
-# request lasts until `moved`, or the run's end; it is NULL if either has come already.
-cdef extern Request* call_post_step(
-    Core* core, Call* run, uint32_t index, Buffer* buffer) noexcept nogil
-# Once the step's message has moved, if it has one, and its result is in place.
-cdef extern void call_finish_step(Core* core, Call* run, uint32_t index) noexcept nogil
+cdef extern void comm_resume_collectives(Core* core, Comm* comm) noexcept nogil
+# Starts the messages that waited for a flow with this peer, which has connected or left.
+cdef extern void comm_resume_messages(Core* core, Comm* comm, int peer) noexcept nogil
+# Posts a step's message for the GPU's progress thread, and starts any message that waited for this
+# one. The call must not be done. Returns the request, which lasts until GpuHooks.on_message_done
+# or the end of the call, or NULL if either has come already.
+cdef extern Request* call_post_gpu_step(
+    Core* core, Call* call, uint32_t index, Buffer* buffer) noexcept nogil

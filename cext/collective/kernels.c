@@ -67,7 +67,7 @@ FLOAT_OPS(float64, double, uint64_t, fabs)
 
 /* The shorter floats are widened, combined as float32 and rounded to nearest even. float32 has more
  * than twice their precision, so that equals rounding once. Only the canonical NaN is narrowed. */
-enum { BLOCK = 512 };
+enum { BLOCK = 512 }; /* elements at a time, so that the widened operands stay in the L1 cache */
 
 INLINE float bfloat16_widen(uint16_t half) { return float32_from((uint32_t)half << 16); }
 
@@ -86,7 +86,7 @@ INLINE float float16_widen(uint16_t half) {
 INLINE uint16_t float16_narrow(float x) {
     int32_t magnitude = float32_bits(x) & 0x7fffffff;
     int32_t half = (magnitude - ((127 - 15) << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
-    /* Beside 0.5, the last bit of a float32 is worth the last bit of a subnormal float16. */
+    /* Adding 0.5 rounds to a subnormal float16, because the last bits of both have one value. */
     int32_t subnormal = float32_bits(float32_from(magnitude) + 0.5f) - float32_bits(0.5f);
     half = magnitude < (127 - 14) << 23 ? subnormal : half;
     half = half > 0x7c00 ? 0x7c00 : half;
@@ -99,7 +99,7 @@ INLINE uint16_t float16_narrow(float x) {
 INLINE int32_t float8_code(float magnitude, int mantissa, int bias, int32_t largest) {
     int32_t bits = float32_bits(magnitude), dropped = 23 - mantissa;
     int32_t code = bits - ((127 - bias) << 23) + (1 << (dropped - 1)) - 1 + (bits >> dropped & 1);
-    /* Beside this, the last bit of a float32 is worth the last bit of a subnormal float8. */
+    /* Adding this rounds to a subnormal float8, because the last bits of both have one value. */
     float anchor = 1 << (24 - bias - mantissa);
     int32_t subnormal = float32_bits(magnitude + anchor) - float32_bits(anchor);
     code = bits < (128 - bias) << 23 ? subnormal : code >> dropped;
@@ -139,13 +139,13 @@ INLINE uint8_t float8_e5m2_narrow(float x) {
 #include "cext/collective/kernel_set.h"
 
 static int has_avx2(void) {
-    /* Remembered, because CPUID traps in a virtual machine. */
-    static int answer = -1;
-    int known = __atomic_load_n(&answer, __ATOMIC_RELAXED);
+    /* The result is cached, because CPUID traps in a virtual machine. */
+    static int cached = -1;
+    int known = __atomic_load_n(&cached, __ATOMIC_RELAXED);
     if (known < 0) {
         unsigned a, b, c, d;
         known = __builtin_cpu_supports("avx2") && __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
-        __atomic_store_n(&answer, known, __ATOMIC_RELAXED);
+        __atomic_store_n(&cached, known, __ATOMIC_RELAXED);
     }
     return known;
 }

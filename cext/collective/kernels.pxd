@@ -5,34 +5,15 @@
 # finite float8 result beyond the range becomes the largest value.
 #
 # An average must not overflow where its sum would. A float of 16 bits or more is scaled: a partial
-# result of k ranks holds their sum over the least power of two from k up. The other types are
+# result of k ranks holds their sum divided by k rounded up to a power of two. The other types are
 # widened, summed as `wide_type`, and narrowed with the division.
 
 from libc.stdint cimport uint32_t
 
 cdef extern from "cext/collective/kernels.h" nogil:
     enum:
-        TYPE_INT8
-        TYPE_UINT8
-        TYPE_INT16
-        TYPE_UINT16
-        TYPE_INT32
-        TYPE_UINT32
-        TYPE_INT64
-        TYPE_UINT64
-        TYPE_FLOAT16
-        TYPE_BFLOAT16
-        TYPE_FLOAT32
-        TYPE_FLOAT64
-        TYPE_FLOAT8_E4M3FN
-        TYPE_FLOAT8_E5M2
         TYPES
-
-    enum:
         OP_SUM
-        OP_PROD
-        OP_MIN
-        OP_MAX
         OP_AVG
         OPS
 
@@ -53,14 +34,15 @@ cdef extern from "cext/collective/kernels.h" nogil:
     ctypedef struct Kernels:
         const char* name
         size_t itemsize
-        Combine combine[4]      # by operation, but for OP_AVG
-        Average average         # NULL if the type is widened; otherwise what follows is all zeros
-        Widen widen
+        Combine combine[4]      # by operation, except OP_AVG
+        Average average         # NULL for a type that is widened
+        Widen widen             # this field and the later ones are 0 for a type that is scaled
         Narrow narrow
         int wide_type
-        size_t wide_itemsize    # of one widened element, which for 64 bits is two of `wide_type`
+        size_t wide_itemsize    # of one widened element; a 64-bit integer becomes two `wide_type`
 
-    # For operands that hold this many ranks each. The last step gives the mean itself.
+    # The weights for operands that each hold the inputs of so many ranks. With `last`, the result
+    # is the mean itself.
     Weights weights_for(uint32_t a_ranks, uint32_t b_ranks, bint last) noexcept
     # The best kernels for this CPU or, if `portable`, those that any CPU runs.
     const Kernels* kernels_for(int type, bint portable) noexcept

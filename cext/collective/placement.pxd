@@ -1,4 +1,4 @@
-# Where a run's memory is, if it is not plain memory of the host's.
+# How a call's arrays are reached, if they are on a GPU or registered with the NIC.
 
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
@@ -6,20 +6,22 @@ from cext.collective.program cimport AREAS
 from cext.core.api cimport Core
 
 cdef struct GpuHooks:
-    # Does the steps of a run whose memory the CPU must not touch. Both calls come with the engine
-    # locked, and only take note: the work is done later, and reported as executor.pxd describes.
+    # How the executor hands over the steps of a call whose memory the CPU must not touch. Both run
+    # with the engine locked, so they only queue the work. The GPU's progress thread does it later,
+    # and reports with call_post_gpu_step and call_finish_step.
 
     # The step may start. The messages of one queue must be posted in the order of these calls.
-    void (*start)(Core* core, GpuHooks* delegate, uint32_t index) noexcept nogil
-    # Its message is over, and its request gone. `size` is the bytes that were delivered.
-    void (*moved)(Core* core, GpuHooks* delegate, uint32_t index, uint64_t size) noexcept nogil
+    void (*on_step_ready)(Core* core, GpuHooks* delegate, uint32_t index) noexcept nogil
+    # The step's request is done and released. `size` is the bytes that were delivered.
+    void (*on_message_done)(
+        Core* core, GpuHooks* delegate, uint32_t index, uint64_t size) noexcept nogil
 
 cdef struct Reach:
-    # As in Buffer; all zeros is plain memory.
+    # The fields of Buffer that describe an area's MR. They are all 0 if it is not registered.
     uint8_t memory
     uint32_t lkey
     uint32_t rkey
 
 cdef struct Placement:
-    GpuHooks* delegate      # NULL on the host
-    Reach areas[AREAS]      # without a delegate: how the NIC reaches each in place
+    GpuHooks* delegate         # NULL for host memory
+    Reach areas[AREAS]   # used only for host memory

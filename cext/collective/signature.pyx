@@ -6,25 +6,26 @@ from cext.base.fault cimport E_MISMATCH, OK, Fault, copy_printable, fault_set
 from cext.collective.kernels cimport OPS, op_name
 
 cdef enum:
-    DESCRIPTION_BYTES = 224
+    DESCRIPTION_BYTES = 224     # more than the longest description of a call
 
 
-cdef public const char* call_name(int call) noexcept nogil:
+cdef public const char* call_name(int collective) noexcept nogil:
     cdef const char* names[CALLS]
     names[:] = [
         b"", b"barrier", b"all_reduce", b"reduce_scatter", b"reduce", b"broadcast", b"gather",
         b"scatter", b"all_gather", b"all_to_all"]
-    return names[call]
+    return names[collective]
 
 
-cdef public const char* urgency_name(int urgency) noexcept nogil:
+cdef public const char* urgency_name(int priority) noexcept nogil:
     cdef const char* names[URGENCIES]
     names[:] = [b"normal", b"high", b"low"]
-    return names[urgency]
+    return names[priority]
 
 
 cdef public uint64_t signature_tag(const Signature* signature) noexcept nogil:
-    cdef uint64_t word, tag = signature.element.digest if call_reduces(signature.call) else 0
+    cdef uint64_t word
+    cdef uint64_t tag = signature.element.digest if call_reduces(signature.call) else 0
     cdef size_t offset
     for offset in range(0, sizeof(Signature) - sizeof(Element), 8):
         memcpy(&word, <const char*>signature + offset, 8)
@@ -32,38 +33,49 @@ cdef public uint64_t signature_tag(const Signature* signature) noexcept nogil:
     return tag | 1
 
 
+cdef inline char* end(char* text) noexcept nogil:
+    return text + strlen(text)
+
+
+cdef inline size_t room(const char* text) noexcept nogil:
+    return DESCRIPTION_BYTES - strlen(text)
+
+
 cdef void describe(
     const Signature* signature, uint32_t rank, const Signature* other, char* text,
 ) noexcept nogil:
+    # Says what a rank called. Its priority and algorithm appear only if they differ from `other`'s.
     cdef char dtype[ELEMENT_NAME_BYTES + 1]
     cdef char algorithm[ALGORITHM_BYTES + 1]
     cdef unsigned long long count = signature.count
-    if signature.call == CALL_REFUSED:
+    cdef int collective = signature.call
+    if collective == CALL_REFUSED:
         snprintf(text, DESCRIPTION_BYTES, "made a call that failed on its own arguments")
         return
-    if signature.call >= CALLS or signature.op >= OPS or signature.priority >= URGENCIES:
+    if collective >= CALLS or signature.op >= OPS or signature.priority >= URGENCIES:
         snprintf(text, DESCRIPTION_BYTES, "made a call that this version does not know")
         return
     copy_printable(dtype, sizeof(dtype), signature.element.name, ELEMENT_NAME_BYTES)
-    snprintf(text, 32, "called %s", call_name(signature.call))
-    if call_reduces(signature.call):
+    snprintf(text, DESCRIPTION_BYTES, "called %s", call_name(collective))
+    if call_reduces(collective):
         snprintf(
-            text + strlen(text), 112, " with count %llu, dtype %s and op %s", count, dtype,
+            end(text), room(text), " with count %llu, dtype %s and op %s", count, dtype,
             op_name(signature.op))
-    elif signature.call != CALL_BARRIER and signature.call != CALL_ALL_TO_ALL:
-        snprintf(text + strlen(text), 40, " with %llu bytes", count)
-    if signature.call >= CALL_BROADCAST and dtype[0] != 0 and signature.element.rank == rank:
+    elif collective != CALL_BARRIER and collective != CALL_ALL_TO_ALL:
+        snprintf(end(text), room(text), " with %llu bytes", count)
+    if collective >= CALL_BROADCAST and dtype[0] != 0 and signature.element.rank == rank:
         snprintf(
-            text + strlen(text), 72, " %s dtype %s",
-            <const char*>"with" if signature.call == CALL_ALL_TO_ALL else <const char*>"of", dtype)
-    if call_has_root(signature.call):
-        snprintf(text + strlen(text), 20, ", root %u", signature.root)
+            end(text), room(text), " %s dtype %s",
+            <const char*>"with" if collective == CALL_ALL_TO_ALL else <const char*>"of",
+            dtype)
+    if call_has_root(collective):
+        snprintf(end(text), room(text), ", root %u", signature.root)
     if signature.priority != other.priority:
-        snprintf(text + strlen(text), 20, ", priority %s", urgency_name(signature.priority))
-    if (signature.call == other.call and signature.count == other.count
+        snprintf(end(text), room(text), ", priority %s", urgency_name(signature.priority))
+    if (collective == other.call and signature.count == other.count
             and memcmp(signature.algorithm, other.algorithm, ALGORITHM_BYTES) != 0):
         copy_printable(algorithm, sizeof(algorithm), signature.algorithm, ALGORITHM_BYTES)
-        snprintf(text + strlen(text), 32, ", algorithm %s", algorithm)
+        snprintf(end(text), room(text), ", algorithm %s", algorithm)
 
 
 cdef public int signature_compare(

@@ -9,14 +9,15 @@ from cext.engine.mr_cache cimport MrEntry
 cdef struct Allocation:
     char* address
     uint64_t length
-    uint64_t identity       # never that of earlier memory at this address; 0 if CUDA cannot tell
-    int mappings            # several in PyTorch's expandable segments
+    uint64_t identity       # differs from that of earlier memory at this address; 0 if unknown
+    int mappings            # how many it spans; PyTorch's expandable segments have several
     bint rdma_capable
 
-# The whole mappings that hold a range. False unless it is all mapped, and stays on the GPU.
+# Finds the whole mappings that hold a range. Returns False unless all of it is mapped GPU memory
+# that is not managed.
 cdef extern bint allocation_find(
     const char* address, uint64_t length, Allocation* allocation) noexcept nogil
-# Its pages as a DMA-BUF, whose descriptor the caller closes.
+# Exports its pages as a DMA-BUF, whose descriptor the caller closes.
 cdef extern int allocation_export(
     const Allocation* allocation, int* dmabuf, Fault* fault) noexcept nogil
 # Registers it as a DMA-BUF if both CUDA and the NIC can, and otherwise by its address.

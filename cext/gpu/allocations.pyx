@@ -13,12 +13,12 @@ from cext.wire.interface cimport Span
 
 
 cdef uint64_t attribute(int name, const char* address) noexcept nogil:
-    # 0 if CUDA does not say. The values are of various widths, and the machine is little-endian.
+    # Returns 0 if CUDA does not say. Narrower values fit too, since the machine is little-endian.
     cdef uint64_t value = 0
     return value if cuda().pointer_attribute(&value, name, address) == 0 else 0
 
 
-cdef inline uint64_t fold(uint64_t identity, uint64_t part) noexcept nogil:
+cdef inline uint64_t hash_combine(uint64_t identity, uint64_t part) noexcept nogil:
     identity = (identity ^ part) * 0x9e3779b97f4a7c15ULL
     return identity ^ identity >> 32
 
@@ -44,7 +44,7 @@ cdef public bint allocation_find(
         if not attribute(POINTER_IS_LEGACY_IPC_CAPABLE, address):
             block_id = attribute(POINTER_MEMORY_BLOCK_ID, address)
         known = known and buffer_id != 0 and block_id != 0
-        identity = fold(fold(identity, buffer_id), block_id)
+        identity = hash_combine(hash_combine(identity, buffer_id), block_id)
         if allocation.address == NULL:
             allocation.address = base
         allocation.mappings += 1

@@ -1,7 +1,7 @@
 # The CUDA driver, loaded at run time, so that the package needs neither CUDA's headers nor CuPy.
 #
-# Call it only with no engine locked: any call may block. Those from context_synchronize on
-# need a context.
+# Call it only with no engine locked: any call may block. The functions from
+# context_synchronize onwards need a current context.
 
 from libc.stdint cimport uint64_t
 
@@ -13,7 +13,7 @@ cdef enum:
     CUDA_CAPTURE_IMPLICIT = 906
     STREAM_NON_BLOCKING = 1
     STREAM_LEGACY = 1           # the handle of the default stream
-    STREAM_PRIORITY_HIGHEST = -100      # CUDA takes the nearest that it has
+    STREAM_PRIORITY_HIGHEST = -100      # CUDA clamps it to the highest that it has
     CAPTURE_MODE_RELAXED = 2
     EVENT_DISABLE_TIMING = 2
     MEMORY_TYPE_DEVICE = 2
@@ -62,14 +62,14 @@ cdef struct Cuda:
         unsigned block_y, unsigned block_z, unsigned shared_bytes, void* stream, void** parameters,
         void** extra,
     ) noexcept nogil
-    # NULL before CUDA 11.7
+    # This one is NULL before CUDA 11.7.
     int (*export_range)(
         void* handle, const char* address, size_t size, int kind, uint64_t flags) noexcept nogil
 
-# Loads the driver, once, without starting it. One thread at a time.
+# Loads the driver, once, without initialising it. Only one thread may call this at a time.
 cdef extern int cuda_load(Fault* fault) noexcept nogil
 cdef extern const Cuda* cuda() noexcept nogil
-# OK, or a fault that says what could not be done: `action` follows "CUDA cannot".
+# Turns CUDA's result into OK or a fault, in whose text `action` follows "CUDA cannot".
 cdef extern int cuda_check(int result, const char* action, Fault* fault) noexcept nogil
 
 # Makes a context current until cuda_leave, and returns CUDA's result. Meanwhile this thread's calls

@@ -4,8 +4,8 @@ from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
 from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 
 cdef extern from *:
-    "static __thread int entered, callers_capture_mode;"
-    int entered, callers_capture_mode
+    "static __thread int enter_depth, callers_capture_mode;"
+    int enter_depth, callers_capture_mode
 
 cdef Cuda driver
 cdef bint loaded
@@ -60,20 +60,20 @@ cdef public int cuda_check(int result, const char* action, Fault* fault) noexcep
 
 
 cdef public int cuda_enter(void* context) noexcept nogil:
-    global entered, callers_capture_mode
+    global enter_depth, callers_capture_mode
     cdef int result = driver.context_push(context)
     if result == 0:
-        entered += 1
-        if entered == 1:
+        enter_depth += 1
+        if enter_depth == 1:
             callers_capture_mode = CAPTURE_MODE_RELAXED
             driver.exchange_capture_mode(&callers_capture_mode)
     return result
 
 
 cdef public void cuda_leave() noexcept nogil:
-    global entered
+    global enter_depth
     cdef void* context
-    entered -= 1
-    if entered == 0:
+    enter_depth -= 1
+    if enter_depth == 0:
         driver.exchange_capture_mode(&callers_capture_mode)
     driver.context_pop(&context)

@@ -1,0 +1,254 @@
+from libc.stdint cimport uint64_t
+from libc.stdlib cimport malloc
+from libc.string cimport memcpy, memset
+
+from cext.base.check cimport check
+from cext.base.fault cimport E_MISMATCH, OK, Fault, fault_set
+from cext.base.list cimport list_first
+from cext.collective.call cimport (
+    call_collect, call_end, call_post, comm_abort, comm_fail_out_of_memory)
+from cext.collective.placement cimport Reach, GpuHooks
+from cext.collective.comm_connect cimport comm_connect
+from cext.collective.comm_state cimport (
+    TAG_STRIDE, CallQueue, Comm, Cursor, StepState, call_gpu_hooks, call_is_message,
+    call_note_peer_closed, comm_flow)
+from cext.collective.kernels cimport OP_AVG, OP_SUM, Kernels, kernels_for
+from cext.collective.program cimport (
+    ACTION_COPY, ACTION_NARROW, ACTION_RECEIVE, ACTION_SEND, ACTION_WIDEN, AREA_SCRATCH, Program,
+    Step, step_is_local)
+from cext.collective.signature cimport call_name
+from cext.core.api cimport core_defer
+
+cdef enum:
+    # How much the local steps of a call queue process in one pass: tens of microseconds of copying.
+    LOCAL_BYTES_PER_PASS = 512 << 10
+    CACHE_LINE_BYTES = 64
+
+
+cdef inline void combine(
+    const Call* call, const Step* step, char* target, const char* a, const char* b, size_t length,
+) noexcept nogil:
+    cdef const Kernels* kernels = call.kernels
+    if call.ours.op != OP_AVG:
+        kernels.combine[call.ours.op](target, a, b, length // kernels.itemsize)
+    elif kernels.average != NULL:
+        kernels.average(target, a, b, length // kernels.itemsize, step.weights)
+    else:
+        kernels = kernels_for(kernels.wide_type, False)
+        kernels.combine[OP_SUM](target, a, b, length // kernels.itemsize)
+
+
+# ---- Local steps
+
+cdef uint64_t run_local_part(const Call* call, const Step* step, uint64_t first) noexcept nogil:
+    # Does the part of a step that starts at byte `first`, and returns the length of that part.
+    cdef const Kernels* kernels = call.kernels
+    cdef char* target = call.areas[step.target] + step.offset
+    cdef const char* source = call.areas[step.source] + step.source_offset
+    cdef uint64_t length = min(step.length - first, <uint64_t>LOCAL_BYTES_PER_PASS)
+    cdef uint64_t wide = first // kernels.itemsize * kernels.wide_itemsize
+    if step.action == ACTION_COPY:
+        memcpy(target + first, source + first, length)
+    elif step.action == ACTION_WIDEN:
+        kernels.widen(target + wide, source + first, length // kernels.itemsize)
+    elif step.action == ACTION_NARROW:
+        kernels.narrow(target + first, source + wide, length // kernels.itemsize, call.comm.size)
+    else:
+        combine(call, step, target + first, target + first, source + first, length)
+    return length
+
+
+cdef bint run_local_step(Core* core, Call* call, Cursor* cursor) noexcept nogil:
+    # Returns whether the step has finished. If not, it continues in the next pass.
+    cdef const Step* step = &call.program.steps[cursor.step]
+    cdef CallQueue* queue = &call.comm.lanes[call.queue]
+    cdef uint64_t length
+    cdef bint in_place = step.action == ACTION_COPY and (
+        call.areas[step.target] + step.offset == call.areas[step.source] + step.source_offset)
+    if queue.local_ns != core.now_ns:
+        queue.local_ns, queue.local_bytes = core.now_ns, 0
+    while cursor.done_bytes != step.length and not in_place:
+        if queue.local_bytes >= LOCAL_BYTES_PER_PASS:
+            core_defer(core, &call.comm.on_next_pass)
+            return False
+        length = run_local_part(call, step, cursor.done_bytes)
+        cursor.done_bytes += length
+        queue.local_bytes += length
+    call.step_states[cursor.step].finished = True
+    call.unfinished -= 1
+    cursor.step, cursor.done_bytes = step.next, 0
+    return True
+
+
+# ---- Steps that send or receive
+
+cdef void reduce_on_arrival(
+    const Buffer* buffer, uint64_t offset, const char* source, size_t length,
+) noexcept nogil:
+    # Reduces straight from the packet, so the incoming data is never stored.
+    cdef StepState* state = <StepState*>buffer.context
+    cdef Call* call = state.call
+    cdef const Step* step = &call.program.steps[state - call.step_states]
+    combine(
+        call, step, buffer.data + offset, call.areas[step.source] + step.source_offset + offset,
+        source, length)
+
+
+cdef public Request* call_post_step(
+    Core* core, Call* call, uint32_t index, Buffer* buffer,
+) noexcept nogil:
+    cdef const Step* step = &call.program.steps[index]
+    cdef StepState* state = &call.step_states[index]
+    buffer.tag = call.tag + TAG_STRIDE * step.channel
+    buffer.priority = step.priority
+    state.call = call
+    return call_post(core, call, step.peer, step.action == ACTION_SEND, buffer, on_step_done, state)
+
+
+cdef bint post_host_step(Core* core, Call* call, uint32_t index) noexcept nogil:
+    cdef const Step* step = &call.program.steps[index]
+    cdef bint sending = step.action == ACTION_SEND
+    cdef int area = step.source if sending else step.target
+    cdef const Reach* keys
+    cdef Buffer buffer
+    if call_note_peer_closed(call, step.peer):
+        call.unfinished -= 1
+        return True
+    memset(&buffer, 0, sizeof(buffer))
+    buffer.length = step.length
+    if step.length:
+        buffer.data = call.areas[area] + (step.source_offset if sending else step.offset)
+        if step.action > ACTION_RECEIVE:
+            buffer.place = reduce_on_arrival
+            buffer.context = &call.step_states[index]
+        elif call.memory != NULL:
+            keys = &call.memory.areas[area]
+            buffer.memory, buffer.lkey, buffer.rkey = keys.memory, keys.lkey, keys.rkey
+    call.cursors[step.queue].inflight += 1
+    return call_post_step(core, call, index, &buffer) != NULL
+
+
+cdef void abort_for_size_mismatch(Core* core, Call* call, const Step* step) noexcept nogil:
+    cdef Comm* comm = call.comm
+    cdef bint sending = step.action == ACTION_SEND
+    cdef Fault fault
+    fault_set(
+        &fault, E_MISMATCH,
+        "ranks disagree about collective %llu: in %s, rank %d sends %llu bytes to rank %d, which "
+        "expects %llu; what one rank sends must be what the other receives",
+        <unsigned long long>call.ours.number, call_name(call.ours.call),
+        comm.rank if sending else step.peer, <unsigned long long>call.size,
+        step.peer if sending else comm.rank, <unsigned long long>call.capacity)
+    fault.detail = step.peer
+    comm_abort(core, comm, &fault)
+
+
+cdef void on_step_done(Core* core, Request* request) noexcept nogil:
+    cdef StepState* state = <StepState*>request.context
+    cdef Call* call = state.call
+    cdef uint32_t index = state - call.step_states
+    cdef GpuHooks* delegate = call_gpu_hooks(call)
+    cdef bint delivered = request.status == OK
+    if not call_collect(core, call, call.program.steps[index].peer, request):
+        return
+    if call.size != call.capacity and not call_is_message(call):
+        abort_for_size_mismatch(core, call, &call.program.steps[index])
+    elif delegate != NULL:
+        delegate.on_message_done(core, delegate, index, call.size if delivered else 0)
+    else:
+        call_finish_step(core, call, index)
+
+
+# ---- The order of steps, and of calls
+
+cdef bint dependencies_finished(const Call* call, const Step* step) noexcept nogil:
+    cdef uint32_t i
+    for i in range(step.after_first, step.after_stop):
+        if not call.step_states[call.program.after[i]].finished:
+            return False
+    return True
+
+
+cdef public bint call_advance(Core* core, Call* call) noexcept nogil:
+    cdef const Program* program = call.program
+    cdef GpuHooks* delegate = call_gpu_hooks(call)
+    cdef const Step* step
+    cdef Cursor* cursor
+    cdef uint32_t index
+    cdef uint32_t queue = 0
+    check(not call.done, "a call that is done starts no steps")
+    while program != NULL and queue < program.queue_count:
+        cursor = &call.cursors[queue]
+        index = cursor.step
+        step = &program.steps[index]
+        check(cursor.inflight <= program.queue_depth, "a queue keeps within its plan's depth")
+        if index == program.step_count or cursor.inflight == program.queue_depth:
+            queue += 1
+        elif (not step_is_local(step)
+              and comm_flow(call.comm, step.peer, step.action == ACTION_SEND) == NULL
+              and not call_note_peer_closed(call, step.peer)):
+            if not comm_connect(core, call.comm, step.peer):
+                return False
+            # A send can use the new flow at once, but a receive waits for the peer to connect back.
+            queue += step.action != ACTION_SEND
+        elif not dependencies_finished(call, step):
+            queue += 1
+        elif delegate != NULL:
+            cursor.step = step.next
+            cursor.inflight += 1
+            delegate.on_step_ready(core, delegate, index)
+        elif step_is_local(step):
+            # A finished step may have unblocked the queues before this one.
+            queue = 0 if run_local_step(core, call, cursor) else queue + 1
+        else:
+            cursor.step = step.next
+            if not post_host_step(core, call, index):
+                return False
+    return True
+
+
+cdef public void call_finish_step(Core* core, Call* call, uint32_t index) noexcept nogil:
+    cdef Cursor* cursor = &call.cursors[call.program.steps[index].queue]
+    check(cursor.inflight > 0 and not call.step_states[index].finished, "a step finishes once")
+    call.step_states[index].finished = True
+    cursor.inflight -= 1
+    if call_advance(core, call):
+        call_count_finished(core, call)
+
+
+cdef public bint call_begin(Core* core, Call* call) noexcept nogil:
+    # Only the first call of a queue has working memory, so a long queue needs no more than one.
+    cdef const Program* program = call.program
+    cdef uint32_t queue
+    check(call.comm.lanes[call.queue].workspace == NULL, "one collective runs at a time")
+    if program == NULL:
+        return True
+    cdef size_t size = program.step_count * sizeof(StepState) + program.queue_count * sizeof(Cursor)
+    size += CACHE_LINE_BYTES - size % CACHE_LINE_BYTES
+    cdef char* workspace = <char*>malloc(
+        size + (program.sizes[AREA_SCRATCH] if call_gpu_hooks(call) == NULL else 0))
+    if workspace == NULL:
+        comm_fail_out_of_memory(core, call.comm)
+        return False
+    memset(workspace, 0, size)
+    call.comm.lanes[call.queue].workspace = workspace
+    call.step_states = <StepState*>workspace
+    call.cursors = <Cursor*>(call.step_states + program.step_count)
+    call.areas[AREA_SCRATCH] = workspace + size
+    for queue in range(program.queue_count):
+        call.cursors[queue].step = program.heads[queue]
+    return call_advance(core, call)
+
+
+cdef public void call_count_finished(Core* core, Call* call) noexcept nogil:
+    cdef CallQueue* queue = &call.comm.lanes[call.queue]
+    cdef bint is_message = call_is_message(call)
+    while True:
+        check(call.unfinished > 0, "a call counts each of its parts once")
+        call.unfinished -= 1
+        if call.unfinished != 0:
+            return
+        call_end(core, call)
+        call = <Call*>list_first(&queue.runs)
+        if call == NULL or is_message or not call_begin(core, call):
+            return
