@@ -15,16 +15,21 @@ from uccl_py._bootstrap.placement import host_id, machine_id
 from uccl_py._errors import MismatchError, SettingError, UsageError
 from uccl_scheduler import Call, Cluster, Plan
 
-# Seconds from one program to another, and bits a second where a device does not say.
-_LATENCY = {"udp": 30e-6}
+# The seconds that a small message is assumed to take from one program to another. It is not
+# measured, because every rank must plan alike.
+_UDP_LATENCY = 30e-6
 _RDMA_LATENCY = 5e-6
 # On a GPU, a hop also takes a flush, a launch and a wait for the stream.
 _GPU_LATENCY = 30e-6
+# The bits a second of a device that does not report its rate.
 _RATE = 10_000_000_000
 
 
 class Planner:
-    """Reads the topology at once, so that a bad file is refused before waiting for anybody."""
+    """Makes one rank's plans, once `agree` has described the cluster.
+
+    It reads the topology at once, so that a bad file is refused before waiting for anybody.
+    """
 
     cluster: Cluster
 
@@ -55,36 +60,38 @@ class Planner:
         }
         return json.dumps(fields).encode()
 
-    def agree(self, cards: Sequence[bytes]) -> list[bytes]:
-        """Takes every rank's card, and returns their handles."""
-        ranks = [json.loads(card) for card in cards]
-        for rank, card in enumerate(ranks):
+    def agree(self, encoded: Sequence[bytes]) -> list[bytes]:
+        """Checks every rank's info, describes the cluster from it, and returns their handles."""
+        ranks = [json.loads(info) for info in encoded]
+        for rank, info in enumerate(ranks):
             for name in ("STAGGER", "TOPOLOGY"):
-                if card[name] != ranks[0][name]:
+                if info[name] != ranks[0][name]:
                     raise MismatchError(
-                        f"rank {rank} has {card[name]} for UCCL_PY_{name}, but rank 0 has "
+                        f"rank {rank} has {info[name]} for UCCL_PY_{name}, but rank 0 has "
                         f"{ranks[0][name]}; they would plan differently, so set it alike everywhere"
                     )
         nics: dict[str, set[str]] = {}
-        for card in ranks:
-            nics.setdefault(card["host"], set()).add(card["nic"])
-        cores = reduce(or_, (card["cores"] for card in ranks)).bit_count()
-        gpus = any(card["gpu"] for card in ranks)
+        for info in ranks:
+            nics.setdefault(info["host"], set()).add(info["nic"])
+        cores = reduce(or_, (info["cores"] for info in ranks)).bit_count()
+        gpus = any(info["gpu"] for info in ranks)
+        rdma_latency = _GPU_LATENCY if gpus else _RDMA_LATENCY
         self.cluster = Cluster(
-            [card["host"] for card in ranks],
+            [info["host"] for info in ranks],
             [0] * len(ranks),
-            rate=min(card["rate"] if card["rate"] > 0 else _RATE for card in ranks),
+            rate=min(info["rate"] if info["rate"] > 0 else _RATE for info in ranks),
             nics=min(map(len, nics.values())),
-            latency=_LATENCY.get(ranks[0]["wire"], _GPU_LATENCY if gpus else _RDMA_LATENCY),
-            cores=cores if len({card["machine"] for card in ranks}) == 1 else None,
+            latency=_UDP_LATENCY if ranks[0]["wire"] == "udp" else rdma_latency,
+            cores=cores if len({info["machine"] for info in ranks}) == 1 else None,
             gpus=gpus,
         )
         if self._topology:
+            names = [info["names"] for info in ranks]
             try:
-                self.cluster = self._topology.place([c["names"] for c in ranks], self.cluster)
+                self.cluster = self._topology.place(names, self.cluster)
             except ValueError as error:
                 raise SettingError(f"UCCL_PY_TOPOLOGY: {self._path}: {error}") from None
-        return [bytes.fromhex(card["handle"]) for card in ranks]
+        return [bytes.fromhex(info["handle"]) for info in ranks]
 
     def __call__(self, *call: Any) -> Plan:
         try:

@@ -10,16 +10,16 @@ Nest = list[list[list[int]]]
 
 @dataclass(frozen=True, eq=False)
 class Cluster:
-    """What plans and their costs depend on. Every rank must have the same.
+    """What plans and their costs depend on. It must be the same on every rank.
 
     Attributes:
-        hosts, racks: each rank's, by any label.
+        hosts, racks: the host and the rack of each rank, by any label.
         rate: bits a second of one NIC.
-        nics: how many of those a host has.
+        nics: how many NICs a host has.
         uplink: bits a second between a rack and the spines; None if that is never the limit.
         local_rate: bits a second between ranks of one host; None for `rate`.
         latency: seconds for a small message, from one program to the other.
-        cores: how many the ranks have between them, if all run on one machine; otherwise None.
+        cores: the CPU cores that the ranks share, if all run on one machine; otherwise None.
         gpus: whether arrays may be on GPUs, where each piece costs a launch or a copy.
     """
 
@@ -69,7 +69,7 @@ class Cluster:
         return [flatten([rack]) for rack in self.nest]
 
     def nest_from(self, root: int) -> Nest:
-        """`nest`, with the root's rack first, its host first in that, and it first in that."""
+        """`nest`, reordered so that the root, its host and its rack each come first."""
         racks = sorted(self.nest, key=lambda rack: self.racks[rack[0][0]] != self.racks[root])
         hosts = sorted(racks[0], key=lambda host: root not in host)
         return [[sorted(hosts[0], key=lambda rank: rank != root), *hosts[1:]], *racks[1:]]

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from uccl_scheduler import _cost, _direct, _doubling, _ring, _tree, _widening
+from uccl_scheduler._builder import PlanBuilder
 from uccl_scheduler._cluster import Cluster
-from uccl_scheduler._draft import Draft
 from uccl_scheduler._plan import REDUCTIONS, Call, Plan, Steps
 
-# Of two that cost the same, the first is chosen.
-_WRITERS: dict[str, dict[str, Callable[[Draft], None]]] = {
+# The function that adds each algorithm's steps. Of two that cost the same, the first is chosen.
+_ALGORITHM_STEPS: dict[str, dict[str, Callable[[PlanBuilder], None]]] = {
     "all_reduce": {
         "ring": _ring.all_reduce,
         "multi-ring": _ring.multi_ring_all_reduce,
@@ -28,7 +28,7 @@ _WRITERS: dict[str, dict[str, Callable[[Draft], None]]] = {
     "barrier": {"doubling": _doubling.barrier},
 }
 
-ALGORITHMS = {collective: tuple(writers) for collective, writers in _WRITERS.items()}
+ALGORITHMS = {collective: tuple(names) for collective, names in _ALGORITHM_STEPS.items()}
 
 
 def choose(call: Call, cluster: Cluster) -> Call:
@@ -54,7 +54,7 @@ def _seconds(call: Call, cluster: Cluster) -> float:
 
 @lru_cache(maxsize=16)
 def plan(call: Call, rank: int, cluster: Cluster, stagger: bool = True) -> Plan:
-    """One rank's plan. Without `stagger`, transfers start as early as they can, as equals."""
+    """One rank's plan. Without `stagger`, messages start as early as they can, at one priority."""
     if not 0 <= rank < cluster.size:
         raise ValueError(f"there is no rank {rank} among {cluster.size} ranks")
     call = choose(call, cluster)
@@ -63,18 +63,18 @@ def plan(call: Call, rank: int, cluster: Cluster, stagger: bool = True) -> Plan:
             f"rank {rank} sends itself {call.send_counts[rank]} elements but expects "
             f"{call.recv_counts[rank]}; send_counts and recv_counts must agree"
         )
-    return _write(call, rank, cluster, stagger)
+    return _build(call, rank, cluster, stagger)
 
 
-def _write(call: Call, rank: int, cluster: Cluster, stagger: bool) -> Plan:
-    draft = Draft(call, rank, cluster, _cost.chunk_bytes(call, cluster), stagger)
+def _build(call: Call, rank: int, cluster: Cluster, stagger: bool) -> Plan:
+    builder = PlanBuilder(call, rank, cluster, _cost.piece_bytes(call, cluster), stagger)
     if cluster.size == 1:
-        draft.copy((0, call.sizes(0, 1)[1]), 0)
+        builder.copy((0, call.sizes(0, 1)[1]), 0)
     elif call.wide_itemsize:
-        _widening.write(draft, lambda part: _write(part, rank, cluster, stagger))
+        _widening.add_steps(builder, lambda part: _build(part, rank, cluster, stagger))
     else:
-        _WRITERS[call.collective][call.algorithm](draft)
-    return Plan(call, rank, cluster.size, Steps(tuple(draft.fields)), draft.scratch)
+        _ALGORITHM_STEPS[call.collective][call.algorithm](builder)
+    return Plan(call, rank, cluster.size, Steps(tuple(builder.fields)), builder.scratch)
 
 
 def _check(call: Call, size: int) -> None:

@@ -7,28 +7,38 @@ and no measurement.
 from math import isqrt
 from typing import NamedTuple
 
+from uccl_scheduler._builder import bytes_in_latencies, divide_up, usual_piece_bytes
 from uccl_scheduler._cluster import Cluster
-from uccl_scheduler._draft import divide_up, usual_chunk_bytes
-from uccl_scheduler._plan import Call
-from uccl_scheduler._ring import SLICES, lanes, strides
+from uccl_scheduler._plan import QUEUE_DEPTH, Call
+from uccl_scheduler._ring import SLICES, partition_count, strides
 
-# What a message costs beyond its bytes: CPU time, as a share of the latency, and headers.
+# The CPU time that a message takes at each end, as a share of the latency.
 _CPU_SHARE = 0.125
-_MESSAGE_BYTES = 256
+# The bytes that a message adds on the wire, for its headers and control packets.
+_HEADER_BYTES = 256
 # The latency within a rack, through one switch, as a share of that through three.
 _NEAR_SHARE = 0.5
-_CHUNK_BYTES_MIN = 8 << 10
-# Beyond this the pieces grow instead, so that a plan's size is bounded, unless they need scratch.
+# A smaller piece would cost more for being a message than for its bytes.
+_PIECE_BYTES_MIN = 8 << 10
+# A full queue of a tree's pieces, or one slice of a ring, lasts at least this many latencies. That
+# is a few round trips, so that the link stays busy while credit and ACKs come back.
+_INFLIGHT_LATENCIES = 8
+# Beyond this many pieces they grow instead, so that a plan's size is bounded. Pieces that need
+# scratch memory do not grow.
 _PIECES_MAX = 4096
-# A tree's pieces take more steps, and need scratch, so they grow sooner but only so far.
+# The pieces of a tree AllReduce take more steps, so they grow sooner. They need scratch memory, so
+# they grow only up to a limit.
 _TREE_PIECES_MAX = 1024
-_TREE_CHUNK_BYTES_MAX = 1 << 20
-# Where there are GPUs, an array has no more pieces than this until they reach the usual size.
+_TREE_PIECE_BYTES_MAX = 1 << 20
+# On a GPU each piece costs a launch, so an array has at most this many until they are of the usual
+# size.
 _GPU_PIECES_MAX = 128
+# The longest that a large piece of recursive doubling waits for credit: one round trip.
+_CREDIT_LATENCIES = 2
 
 
-class Shape(NamedTuple):
-    """What an algorithm asks of the network. Loads are in arrays, or blocks, one way."""
+class Traffic(NamedTuple):
+    """What an algorithm asks of the network. A load is how many arrays or blocks pass one way."""
 
     hops: int  # the longest chain of messages
     stream: float  # the part of the array that goes along such a chain
@@ -36,8 +46,8 @@ class Shape(NamedTuple):
     host_load: float  # of the busiest NIC
     rack_load: float  # of the busiest rack's uplinks
     fan: float = 1  # how many pieces share a link with one that is on the longest chain
-    pipelined: bool = True
-    near: int = 0  # of the hops, those that stay in one of several racks
+    pipelined: bool = True  # whether the array is cut into pieces
+    near: int = 0  # how many of the hops stay within a rack, if there are several racks
 
 
 def _levels(count: int) -> int:
@@ -54,7 +64,7 @@ def _branches(count: int) -> int:
     return 0 if count < 2 else 1 if count == 2 else 2 if count == 3 else 3
 
 
-def _all_reduce(algorithm: str, cluster: Cluster) -> Shape:
+def _all_reduce(algorithm: str, cluster: Cluster) -> Traffic:
     size, hosts, racks = cluster.size, len(cluster.host_groups), len(cluster.nest)
     per_host = max(map(len, cluster.host_groups))
     ring = 2 * (size - 1) / size
@@ -62,7 +72,7 @@ def _all_reduce(algorithm: str, cluster: Cluster) -> Shape:
         rounds = size.bit_length() - 1
         folds = size != 2**rounds
         load = rounds + folds
-        return Shape(
+        return Traffic(
             rounds + 2 * folds,
             1,
             load,
@@ -70,21 +80,25 @@ def _all_reduce(algorithm: str, cluster: Cluster) -> Shape:
             _levels(racks) * size / racks,
         )
     if algorithm.startswith("tree"):
-        # Where trees are stacked, the root of one has a child there and a whole node above it.
+        # The root of a host's or a rack's tree has a child there, and is a node of the tree above.
         levels = [n for n in (per_host, max(map(len, cluster.nest)), racks) if n > 1]
         load = (_branches(size) + 1 + (max(levels[1:], default=0) > 3)) / 2
         edges = (_branches(hosts) + 1) / 2, (_branches(racks) + 1) / 2
-        return Shape(2 * _tree_depth(cluster), 0.5, load, *edges, fan=2)
+        return Traffic(2 * _tree_depth(cluster), 0.5, load, *edges, fan=2)
     if algorithm == "multi-ring":
         rings = len(strides(cluster))
         spread = min(rings, per_host, cluster.nics)
-        return Shape(2 * (size - 1), 1 / size / rings, ring, ring / spread, ring, fan=rings)
+        return Traffic(2 * (size - 1), 1 / size / rings, ring, ring / spread, ring, fan=rings)
     if algorithm == "hierarchical" and 1 < len(cluster.groups) < size:
-        groups, widest, parts = len(cluster.groups), max(map(len, cluster.groups)), lanes(cluster)
+        groups, widest, parts = (
+            len(cluster.groups),
+            max(map(len, cluster.groups)),
+            partition_count(cluster),
+        )
         across = 2 * (groups - 1) / groups
         load = 2 * (widest - 1) / widest if parts == widest else 2
         host_load = across / min(parts, cluster.nics) if per_host > 1 else load + across / parts
-        return Shape(
+        return Traffic(
             2 * (widest + groups - 2),
             1 / parts / groups,
             load + across / parts,
@@ -92,95 +106,95 @@ def _all_reduce(algorithm: str, cluster: Cluster) -> Shape:
             across,
             fan=parts,
         )
-    return Shape(2 * (size - 1), 1 / size, ring, ring, ring)
+    return Traffic(2 * (size - 1), 1 / size, ring, ring, ring)
 
 
 def _far_hops(call: Call, cluster: Cluster) -> int:
-    """Of an AllReduce's longest chain, those between racks."""
+    """How many hops of an AllReduce's longest chain are between racks."""
     racks = len(cluster.nest)
     if call.algorithm.startswith("tree"):
         return 2 * _levels(racks)
-    return 2 * (racks - 1) if _is_nested(call, cluster) else 2 * racks
+    return 2 * (racks - 1) if _is_hierarchical(call, cluster) else 2 * racks
 
 
-def shape(call: Call, cluster: Cluster) -> Shape:
+def traffic_of(call: Call, cluster: Cluster) -> Traffic:
     others = cluster.size - 1
     if call.collective == "all_reduce":
-        form = _all_reduce(call.algorithm, cluster)
-        # With a new partner at each hop, waits for credit take what short hops would save.
+        traffic = _all_reduce(call.algorithm, cluster)
+        # Doubling has a new partner at each hop, so it waits for credit as long as short hops save.
         if len(cluster.nest) == 1 or call.algorithm == "doubling":
-            return form
-        return form._replace(near=max(0, form.hops - _far_hops(call, cluster)))
+            return traffic
+        return traffic._replace(near=max(0, traffic.hops - _far_hops(call, cluster)))
     if call.algorithm == "doubling":
-        return Shape(_levels(cluster.size), 0, 0, 0, 0)
+        return Traffic(_levels(cluster.size), 0, 0, 0, 0)
     if call.algorithm == "tree":
         children = min(2, max(1, cluster.size - 2))
         racks = min(2, max(1, len(cluster.nest) - 2))
-        return Shape(_tree_depth(cluster), 1, children, children, racks, fan=children)
+        return Traffic(_tree_depth(cluster), 1, children, children, racks, fan=children)
     if call.algorithm == "ring":
         load = 1 if call.collective in ("broadcast", "reduce") else others
-        return Shape(others, 1, load, load, load)
+        return Traffic(others, 1, load, load, load)
     per_host = max(map(len, cluster.host_groups))
     per_rack = max(sum(map(len, rack)) for rack in cluster.nest)
     senders = (1, 1)
     if call.collective in ("all_to_all", "all_gather"):
         senders = (divide_up(per_host, cluster.nics), per_rack)
     outside = cluster.size - per_host, cluster.size - per_rack
-    return Shape(1, 1, others, senders[0] * outside[0], senders[1] * outside[1], others, False)
+    return Traffic(1, 1, others, senders[0] * outside[0], senders[1] * outside[1], others, False)
 
 
 def _overhead(cluster: Cluster) -> float:
-    return cluster.latency * _CPU_SHARE + 8 * _MESSAGE_BYTES / cluster.rate
+    """The seconds that one message costs beyond its payload."""
+    return cluster.latency * _CPU_SHARE + 8 * _HEADER_BYTES / cluster.rate
 
 
-def _fills(call: Call) -> bool:
+def _fills_pipeline(call: Call) -> bool:
     """Whether links wait for the first piece to come along a chain."""
     return call.collective in ("broadcast", "reduce") or call.algorithm.startswith("tree")
 
 
-def _is_nested(call: Call, cluster: Cluster) -> bool:
+def _is_hierarchical(call: Call, cluster: Cluster) -> bool:
     return call.algorithm == "hierarchical" and 1 < len(cluster.groups) < cluster.size
 
 
-def chunk_bytes(call: Call, cluster: Cluster) -> int:
-    """Small pieces fill a pipeline sooner, and large ones cost fewer messages."""
-    total, form = call.count * call.itemsize, shape(call, cluster)
-    # A ring needs no filling, since every rank starts with a segment of its own.
-    chunk = usual = usual_chunk_bytes(cluster)
-    if (_is_nested(call, cluster) or _fills(call)) and form.hops > 1:
+def piece_bytes(call: Call, cluster: Cluster) -> int:
+    """Chooses the size of pieces. Small ones fill a pipeline sooner, but take more messages."""
+    total, traffic = call.count * call.itemsize, traffic_of(call, cluster)
+    piece = usual = usual_piece_bytes(cluster)
+    inflight_bytes = bytes_in_latencies(cluster, _INFLIGHT_LATENCIES)
+    if (_is_hierarchical(call, cluster) or _fills_pipeline(call)) and traffic.hops > 1:
         overhead = _overhead(cluster) * cluster.rate / 8
-        best = isqrt(int(total * form.rank_load * overhead / (form.hops * form.fan)))
-        # The executor's 16 pieces in flight must cover a few round trips.
-        least = max(_CHUNK_BYTES_MIN, int(cluster.latency * cluster.rate / 16))
-        chunk = min(chunk, 1 << _levels(max(best, least)))
-    elif call.algorithm in ("ring", "multi-ring", "hierarchical") and form.hops > 1:
-        # With several slices to a segment, a link has the next to send while one is on its way.
-        least = max(_CHUNK_BYTES_MIN, int(cluster.latency * cluster.rate))
-        chunk = min(chunk, max(least, divide_up(int(total * form.stream), SLICES)))
+        best = isqrt(int(total * traffic.rank_load * overhead / (traffic.hops * traffic.fan)))
+        least = max(_PIECE_BYTES_MIN, inflight_bytes // QUEUE_DEPTH)
+        piece = min(piece, 1 << _levels(max(best, least)))
+    elif call.algorithm in ("ring", "multi-ring", "hierarchical") and traffic.hops > 1:
+        # A ring has no pipeline to fill, since every rank starts with a segment of its own.
+        least = max(_PIECE_BYTES_MIN, inflight_bytes)
+        piece = min(piece, max(least, divide_up(int(total * traffic.stream), SLICES)))
     if cluster.gpus:
-        chunk = max(chunk, min(usual, divide_up(total, _GPU_PIECES_MAX)))
-    if call.collective == "all_reduce" and _fills(call):
+        piece = max(piece, min(usual, divide_up(total, _GPU_PIECES_MAX)))
+    if call.collective == "all_reduce" and _fills_pipeline(call):
         grown = 1 << _levels(max(1, divide_up(total, _TREE_PIECES_MAX)))
-        return max(chunk, min(grown, _TREE_CHUNK_BYTES_MAX))
+        return max(piece, min(grown, _TREE_PIECE_BYTES_MAX))
     if call.collective in ("reduce", "reduce_scatter") or call.algorithm == "doubling":
-        return chunk
+        return piece
     blocks = cluster.size if call.collective == "all_gather" else 1
-    return max(chunk, divide_up(total * blocks, _PIECES_MAX))
+    return max(piece, divide_up(total * blocks, _PIECES_MAX))
 
 
-def _wire_seconds(form: Shape, cluster: Cluster) -> float:
-    """Of the busiest link, for each bit of the array."""
+def _wire_seconds(traffic: Traffic, cluster: Cluster) -> float:
+    """The time that the busiest link takes for each bit of the array."""
     local_rate = cluster.local_rate or cluster.rate
     shared = len(cluster.host_groups) < cluster.size
-    limits = [form.rank_load / (max(local_rate, cluster.rate) if shared else cluster.rate)]
+    limits = [traffic.rank_load / (max(local_rate, cluster.rate) if shared else cluster.rate)]
     if len(cluster.host_groups) > 1:
-        limits.append(form.host_load / cluster.rate)
+        limits.append(traffic.host_load / cluster.rate)
     if len(cluster.nest) > 1 and cluster.uplink:
-        limits.append(form.rack_load / cluster.uplink)
+        limits.append(traffic.rack_load / cluster.uplink)
     return max(limits)
 
 
-def _crowded_seconds(call: Call, cluster: Cluster, cores: int, piece: float) -> float:
+def _shared_cores_seconds(call: Call, cluster: Cluster, cores: int, piece: float) -> float:
     """An AllReduce's CPU time, where ranks take turns on the cores of one machine.
 
     Its links are software, so the messages of all ranks count, and not the length of their chains.
@@ -191,33 +205,35 @@ def _crowded_seconds(call: Call, cluster: Cluster, cores: int, piece: float) -> 
         rounds = size.bit_length() - 1
         arrays = rounds * 2**rounds + 2 * (size - 2**rounds)
     messages = arrays * (total / piece if piece else 1)
-    return max(shape(call, cluster).hops, messages / cores) * 2 * cluster.latency * _CPU_SHARE
+    return max(traffic_of(call, cluster).hops, messages / cores) * 2 * cluster.latency * _CPU_SHARE
 
 
-def _piece_bytes(call: Call, cluster: Cluster, form: Shape) -> float:
-    total, chunk = call.count * call.itemsize, chunk_bytes(call, cluster)
-    if call.algorithm.startswith("tree") and total <= chunk:
+def _message_bytes(call: Call, cluster: Cluster, traffic: Traffic) -> float:
+    total, largest = call.count * call.itemsize, piece_bytes(call, cluster)
+    if call.algorithm.startswith("tree") and total <= largest:
         return total  # one tree takes it all
-    return min(total * form.stream, chunk) if form.pipelined else total * form.stream
+    return min(total * traffic.stream, largest) if traffic.pipelined else total * traffic.stream
 
 
-def _network_seconds(call: Call, cluster: Cluster, form: Shape, piece: float, busy: float) -> float:
-    """With CPUs that keep up. `busy` is the time of the busiest link."""
-    stream = call.count * call.itemsize * form.stream
-    waits = (form.hops - form.near * (1 - _NEAR_SHARE)) * cluster.latency
+def _network_seconds(
+    call: Call, cluster: Cluster, traffic: Traffic, piece: float, busy: float
+) -> float:
+    """The time of a call if the CPUs keep up. `busy` is the time of the busiest link."""
+    stream = call.count * call.itemsize * traffic.stream
+    waits = (traffic.hops - traffic.near * (1 - _NEAR_SHARE)) * cluster.latency
     passing = 8 * piece / cluster.rate
-    chain = waits + form.hops * form.fan * passing
-    if _fills(call):
-        return busy + chain - form.fan * passing
-    if _is_nested(call, cluster):
-        return busy + waits + form.hops * passing / 2
+    chain = waits + traffic.hops * traffic.fan * passing
+    if _fills_pipeline(call):
+        return busy + chain - traffic.fan * passing
+    if _is_hierarchical(call, cluster):
+        return busy + waits + traffic.hops * passing / 2
     if call.algorithm == "doubling":
-        # Credit in advance is shared among all the partners, so a larger piece waits for more.
-        chain += form.hops * min(passing / 2, 2 * cluster.latency)
+        # Speculative credit is shared among all the partners, so a larger piece waits for more.
+        chain += traffic.hops * min(passing / 2, _CREDIT_LATENCIES * cluster.latency)
         if len(cluster.nest) > 1 and cluster.uplink:
             # A piece crosses the spines in rounds of their own, along with its rack's others.
             rounds = _levels(len(cluster.nest))
-            chain += 8 * piece * max(0, form.rack_load / cluster.uplink - rounds / cluster.rate)
+            chain += 8 * piece * max(0, traffic.rack_load / cluster.uplink - rounds / cluster.rate)
     return max(busy + (waits if piece == stream else cluster.latency), chain)
 
 
@@ -225,12 +241,12 @@ def seconds(call: Call, cluster: Cluster) -> float:
     """How long a call should take; its `algorithm` is not "auto"."""
     if cluster.size == 1:
         return 0.0
-    form, total = shape(call, cluster), call.count * call.itemsize
-    piece = _piece_bytes(call, cluster, form)
-    usual = usual_chunk_bytes(cluster)
-    messages = total * form.rank_load / min(piece, usual) if piece else form.fan
-    busy = 8 * (total * _wire_seconds(form, cluster) + messages * _MESSAGE_BYTES / cluster.rate)
+    traffic, total = traffic_of(call, cluster), call.count * call.itemsize
+    piece = _message_bytes(call, cluster, traffic)
+    usual = usual_piece_bytes(cluster)
+    messages = total * traffic.rank_load / min(piece, usual) if piece else traffic.fan
+    busy = 8 * (total * _wire_seconds(traffic, cluster) + messages * _HEADER_BYTES / cluster.rate)
     cpu = messages * _overhead(cluster)
     if call.collective == "all_reduce" and cluster.cores and cluster.cores < cluster.size:
-        return max(busy, cpu, _crowded_seconds(call, cluster, cluster.cores, piece))
-    return max(cpu, _network_seconds(call, cluster, form, piece, busy))
+        return max(busy, cpu, _shared_cores_seconds(call, cluster, cluster.cores, piece))
+    return max(cpu, _network_seconds(call, cluster, traffic, piece, busy))

@@ -1,62 +1,71 @@
-"""Plans that take a logarithm of the ranks in hops, for when latency is all that matters."""
+"""Recursive doubling, which takes log2 of the ranks in hops, for when only latency matters."""
 
-from uccl_scheduler._draft import SLOTS, After, Draft, Slots
-from uccl_scheduler._plan import Action, Area, Step
+from uccl_scheduler._builder import After, PlanBuilder, ScratchSlots
+from uccl_scheduler._plan import QUEUE_DEPTH, Action, Area, Step
 
-
-def barrier(draft: Draft) -> None:
-    """In round k a rank tells the one 2**k ahead all that it has heard."""
-    heard: After = ()
-    for level in range((draft.size - 1).bit_length()):
-        draft.add(Step(Action.SEND, (draft.rank + 2**level) % draft.size, 0, 0, after=heard))
-        heard += draft.add(Step(Action.RECEIVE, (draft.rank - 2**level) % draft.size, 0, 0))
+# The scratch slots of one round. Each round has its own, so each gets only part of the usual.
+_ROUND_SLOTS = QUEUE_DEPTH // 4
 
 
-def all_reduce(draft: Draft) -> None:
+def barrier(builder: PlanBuilder) -> None:
+    """A dissemination barrier. In round k a rank sends 2**k ahead, after its earlier receives."""
+    received: After = ()
+    for level in range((builder.size - 1).bit_length()):
+        builder.add(
+            Step(Action.SEND, (builder.rank + 2**level) % builder.size, 0, 0, after=received)
+        )
+        received += builder.add(
+            Step(Action.RECEIVE, (builder.rank - 2**level) % builder.size, 0, 0)
+        )
+
+
+def all_reduce(builder: PlanBuilder) -> None:
     """In round k, ranks 2**k apart swap their sums and both add, which commutes bit for bit.
 
-    Ranks beyond a power of two leave their share with a neighbour, and get the result from it.
+    Ranks beyond a power of two send their input to a neighbour, and get the result from it.
     """
-    order = draft.cluster.order
-    position = order.index(draft.rank)
-    rounds = draft.size.bit_length() - 1
-    extra = draft.size - 2**rounds
-    pieces = draft.pieces((0, draft.call.count))
+    order = builder.cluster.order
+    position = order.index(builder.rank)
+    rounds = builder.size.bit_length() - 1
+    extra = builder.size - 2**rounds
+    pieces = builder.pieces((0, builder.call.count))
     paired = position < 2 * extra
     if paired and position % 2:
         for span in pieces:
-            draft.add(Step(Action.SEND, order[position - 1], *span, Area.INPUT))
-            draft.add(Step(Action.RECEIVE, order[position - 1], *span))
+            builder.add(Step(Action.SEND, order[position - 1], *span, Area.INPUT))
+            builder.add(Step(Action.RECEIVE, order[position - 1], *span))
         return
 
     active = [*order[: 2 * extra : 2], *order[2 * extra :]]
-    place = active.index(draft.rank)
+    place = active.index(builder.rank)
     partners = [active[place ^ 2**level] for level in range(rounds)]
-    # The ranks in each partner's sum, which are those of the active ranks that it has heard from.
+    # How many ranks are in each partner's sum: 2**level active ones, and their extra neighbours.
     theirs = []
     for level in range(rounds):
         first = (place >> level ^ 1) << level
         theirs.append(2**level + min(max(extra - first, 0), 2**level))
     # Each round's sum has memory of its own, since it is being sent while the next is made.
-    sums = [Slots(draft, pieces, len(pieces), SLOTS // 4) for _ in partners]
+    sums = [ScratchSlots(builder, pieces, len(pieces), _ROUND_SLOTS) for _ in partners]
     scratch = Area.SCRATCH
     for span in pieces:
-        room, free = sums[0].take(span)
-        action, peer = (Action.REDUCE, order[position + 1]) if paired else (Action.COPY, draft.rank)
-        made = draft.add(Step(action, peer, *room, Area.INPUT, scratch, free, origin=span[0]))
+        slot, free = sums[0].take(span)
+        action, peer = (
+            (Action.REDUCE, order[position + 1]) if paired else (Action.COPY, builder.rank)
+        )
+        made = builder.add(Step(action, peer, *slot, Area.INPUT, scratch, free, origin=span[0]))
         ours = 1 + paired
         for level, partner in enumerate(partners):
-            sent = draft.add(Step(Action.SEND, partner, *room, scratch, after=made))
+            sent = builder.add(Step(Action.SEND, partner, *slot, scratch, after=made))
             action, target, into, free = Action.REDUCE_LAST, Area.OUTPUT, span, ()
             if level + 1 < rounds:
                 action, target = Action.REDUCE, scratch
                 into, free = sums[level + 1].take(span)
             after, ranks = made + free, (ours, theirs[level])
-            made = draft.add(
-                Step(action, partner, *into, scratch, target, after, origin=room[0], ranks=ranks)
+            made = builder.add(
+                Step(action, partner, *into, scratch, target, after, origin=slot[0], ranks=ranks)
             )
             ours += theirs[level]
-            sums[level].free(room, sent + made)
-            room = into
+            sums[level].free(slot, sent + made)
+            slot = into
         if paired:
-            draft.add(Step(Action.SEND, order[position + 1], *span, after=made))
+            builder.add(Step(Action.SEND, order[position + 1], *span, after=made))

@@ -5,9 +5,6 @@ from collections.abc import Sequence
 
 from uccl_scheduler._plan import Action, Plan, Step
 
-# Steps of one queue that the executor has in flight at most.
-FLYING_MAX = 16
-
 
 class PlanError(ValueError):
     """Plans that would give a wrong result, or never finish."""
@@ -19,17 +16,19 @@ class Graph:
     def __init__(self, plans: Sequence[Plan]) -> None:
         self.steps: list[Step] = []
         self.ranks: list[int] = []
-        self.firsts: list[int] = []
-        self.previous: list[int | None] = []  # in the same queue
-        self.room: list[int | None] = []  # whose end makes room for it in its queue
-        self.partner: dict[int, int] = {}
+        self.firsts: list[int] = []  # by rank, the number of its first step
+        self.previous: list[int | None] = []  # the step before each in its queue
+        self._makes_room: list[int | None] = []  # the one that is the queue's depth before it
+        self.partner: dict[int, int] = {}  # the receive of each send, and the send of each receive
         queues: defaultdict[tuple[int, int, int, int], list[int]] = defaultdict(list)
         for rank, plan in enumerate(plans):
+            if (depth := plan.queue_depth) < 1:
+                raise PlanError(f"deadlock: rank {rank} has a queue_depth of {depth}")
             self.firsts.append(len(self.steps))
             for index, step in enumerate(plan.steps):
                 queue = queues[(rank, *step.queue)]
                 self.previous.append(queue[-1] if queue else None)
-                self.room.append(queue[-FLYING_MAX] if len(queue) >= FLYING_MAX else None)
+                self._makes_room.append(queue[-depth] if len(queue) >= depth else None)
                 queue.append(len(self.steps))
                 self.steps.append(step)
                 self.ranks.append(rank)
@@ -48,10 +47,10 @@ class Graph:
         return [first + earlier for earlier in self.steps[step].after]
 
     def waits(self) -> tuple[list[int], list[list[int]]]:
-        """For each event, how many it waits for, and those that wait for it."""
+        """For each event, how many events it waits for, and the events that wait for it."""
         missing = [0] * (2 * len(self.steps))
         waiters: list[list[int]] = [[] for _ in missing]
-        for step, (previous, room) in enumerate(zip(self.previous, self.room, strict=True)):
+        for step, (previous, room) in enumerate(zip(self.previous, self._makes_room, strict=True)):
             before_start = [2 * other + 1 for other in self.after(step)]
             before_start += [] if previous is None else [2 * previous]
             before_start += [] if room is None else [2 * room + 1]
@@ -63,7 +62,7 @@ class Graph:
         return missing, waiters
 
     def order(self) -> list[int]:
-        """Every event, after all that it waits for. With such an order, nothing deadlocks."""
+        """The events in a topological order. If there is none, the plans deadlock."""
         missing, waiters = self.waits()
         ready = deque(event for event, count in enumerate(missing) if not count)
         order = []

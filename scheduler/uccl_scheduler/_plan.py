@@ -6,7 +6,8 @@ from enum import IntEnum
 from itertools import repeat
 from typing import Any, NamedTuple, overload
 
-# From 0, the most urgent, to 7. Plans use 3 to 5, and an urgent collective's are moved past those.
+# The core's priorities run from 0, the highest, to 7. Plans use 3 to 5, and the executor shifts the
+# steps of a call with a high or low priority beyond that range.
 DEFAULT_PRIORITY = 4
 
 # How many steps of one queue may be inflight: enough to fill a long, fast link, and few enough that
@@ -26,13 +27,13 @@ class Action(IntEnum):
     REDUCE = 2
     """target = `source` combined with the peer's message."""
     REDUCE_LAST = 3
-    """REDUCE, after which the range holds every rank's share; an average divides here."""
+    """REDUCE, after which the range holds every rank's contribution; an average divides here."""
     COPY = 4
     """target = `source`, within this rank."""
     COMBINE = 5
     """target = target combined with `source`, within this rank."""
     COMBINE_LAST = 6
-    """COMBINE, after which the range holds every rank's share."""
+    """COMBINE, after which the range holds every rank's contribution."""
     WIDEN = 7
     """target = `source`, from the input to scratch memory, whose elements are wider."""
     NARROW = 8
@@ -50,14 +51,14 @@ class Area(IntEnum):
 class Step(NamedTuple):
     """One action on the elements from `start` up to `stop` of `target`, and as many of `source`.
 
-    Those begin at `origin`, which is `start` unless given. On each channel, the k-th send from one
-    rank to another meets the k-th step there that receives from it. A step starts once the steps at
-    the positions in `after`, all earlier, have finished, and the earlier steps of its queue have
-    started. A send reads its range at any time until it has been received; a receive writes at any
-    time after both it and its send have started.
+    The elements of `source` begin at `origin`, which is `start` unless given. On each channel, the
+    k-th send from one rank to another is matched with the k-th step there that receives from it.
+    A step starts once the steps at the positions in `after`, all earlier, have finished, and the
+    earlier steps of its queue have started. A send reads its range at any time until it has been
+    received; a receive writes at any time after both it and its send have started.
 
-    A step that combines gives in `ranks` how many ranks' shares its operands hold, in the order in
-    which its action names them. An average weighs the operands by that.
+    A step that combines gives in `ranks` how many ranks have contributed to each operand, in the
+    order in which its action names them. An average weighs the operands by that.
     """
 
     action: Action
@@ -86,7 +87,7 @@ STEP_FIELDS = len(Step._fields)
 class Steps(Sequence[Step]):
     """Steps, kept as their fields end to end.
 
-    Thousands of lasting objects would make the garbage collector go through all the program's.
+    Making thousands of long-lived Step objects would trigger full garbage collections.
     """
 
     fields: tuple[Any, ...]
@@ -147,7 +148,11 @@ class Call(NamedTuple):
 
 @dataclass(frozen=True)
 class Plan:
-    """One rank's part in a call, whose `algorithm` is never "auto". `scratch` is in elements."""
+    """One rank's part in a call, whose `algorithm` is never "auto".
+
+    `scratch` is in elements. A step starts only once the step `queue_depth` places before it in its
+    queue has finished.
+    """
 
     call: Call
     rank: int
@@ -163,7 +168,7 @@ class Plan:
 
     @property
     def itemsizes(self) -> tuple[int, int, int]:
-        """The bytes of an element in each area. Those of scratch memory are also what is sent."""
+        """The bytes of an element in each area. Messages have the size of scratch elements."""
         itemsize = self.call.itemsize
         return itemsize, itemsize, self.call.wide_itemsize or itemsize
 

@@ -9,6 +9,9 @@ from uccl_scheduler._cluster import Cluster
 from uccl_scheduler._graph import Graph
 from uccl_scheduler._plan import Action, Area, Plan
 
+# What is left of a link, as a part of its rate, is taken for a rounding error up to this.
+_SHARE_MIN = 1e-6
+
 
 class Message(NamedTuple):
     sender: int
@@ -46,8 +49,8 @@ class _Flow:
     def __init__(self, links: dict[Hashable, float]) -> None:
         self.links = links
         self.sends: list[int] = []
-        self.left = 0.0
-        self.since: float | None = None  # when the first began to move
+        self.left = 0.0  # bytes of the first message
+        self.since: float | None = None  # when the first message began to move
 
 
 class _Simulation:
@@ -58,21 +61,21 @@ class _Simulation:
         self._cluster = cluster
         self._itemsize = plans[0].itemsizes[Area.SCRATCH]
         self._now = 0.0
-        self._agenda = [(0.0, event) for event, count in enumerate(self._missing) if not count]
+        self._event_queue = [(0.0, event) for event, count in enumerate(self._missing) if not count]
         self._flows: dict[tuple[int, int], _Flow] = {}
         self._messages: list[Message] = []
 
     def run(self) -> Timeline:
         fan_in = 0
-        while self._agenda or self._flows:
-            while self._agenda and self._agenda[0][0] <= self._now:
-                self._happen(heapq.heappop(self._agenda)[1])
+        while self._event_queue or self._flows:
+            while self._event_queue and self._event_queue[0][0] <= self._now:
+                self._on_event(heapq.heappop(self._event_queue)[1])
             rates = self._rates()
             fan_in = max([fan_in, *Counter(receiver for _, receiver in rates).values()])
             self._advance(rates)
         return Timeline(self._now, fan_in, self._messages)
 
-    def _happen(self, event: int) -> None:
+    def _on_event(self, event: int) -> None:
         for waiter in self._waiters[event]:
             self._missing[waiter] -= 1
             if self._missing[waiter]:
@@ -80,7 +83,7 @@ class _Simulation:
             number = waiter // 2
             step = self._graph.steps[number]
             if waiter % 2 == 0 or step.action >= Action.COPY:
-                heapq.heappush(self._agenda, (self._now, waiter))
+                heapq.heappush(self._event_queue, (self._now, waiter))
             elif step.action == Action.SEND:
                 ends = self._graph.ranks[number], step.peer
                 if ends not in self._flows:
@@ -89,7 +92,7 @@ class _Simulation:
                 self._flows[ends].sends.append(number)
 
     def _rates(self) -> dict[tuple[int, int], float]:
-        """Of the flows that move. Equals share what the more urgent have left of each link."""
+        """The rates of moving flows. Each priority shares what higher ones leave of a link."""
         levels: dict[int, dict[tuple[int, int], _Flow]] = {}
         for ends, flow in self._flows.items():
             levels.setdefault(self._graph.steps[flow.sends[0]].priority, {})[ends] = flow
@@ -102,7 +105,7 @@ class _Simulation:
                 for ends, flow in flows.items()
             }
             for ends, share in shares.items():
-                if share > 1e-6 * min(flows[ends].links.values()):
+                if share > _SHARE_MIN * min(flows[ends].links.values()):
                     rates[ends] = share
                     for link in flows[ends].links:
                         used[link] += share
@@ -110,7 +113,9 @@ class _Simulation:
 
     def _advance(self, rates: dict[tuple[int, int], float]) -> None:
         stops = {ends: self._now + self._flows[ends].left / rate for ends, rate in rates.items()}
-        until = min([*stops.values(), *(time for time, _ in self._agenda[:1])], default=self._now)
+        until = min(
+            [*stops.values(), *(time for time, _ in self._event_queue[:1])], default=self._now
+        )
         for ends, rate in rates.items():
             flow = self._flows[ends]
             flow.since = self._now if flow.since is None else flow.since
@@ -119,9 +124,9 @@ class _Simulation:
                 continue
             send = flow.sends.pop(0)
             self._messages.append(Message(*ends, self._size(send), flow.since, until))
-            heapq.heappush(self._agenda, (until + self._cluster.latency, 2 * send + 1))
+            heapq.heappush(self._event_queue, (until + self._cluster.latency, 2 * send + 1))
             arrival = 2 * self._graph.partner[send] + 1
-            heapq.heappush(self._agenda, (until + self._cluster.latency, arrival))
+            heapq.heappush(self._event_queue, (until + self._cluster.latency, arrival))
             if flow.sends:
                 flow.left, flow.since = self._size(flow.sends[0]), None
             else:
@@ -134,5 +139,5 @@ class _Simulation:
 
 
 def timeline(plans: Sequence[Plan], cluster: Cluster) -> Timeline:
-    """Plays every rank's plan. It takes time in proportion to their steps times the ranks."""
+    """Simulates every rank's plan. It takes time in proportion to their steps times the ranks."""
     return _Simulation(plans, cluster).run()

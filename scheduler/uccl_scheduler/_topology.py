@@ -97,7 +97,10 @@ class Topology(Section):
         return self
 
     def place(self, names: Sequence[Sequence[str]], found: Cluster) -> Cluster:
-        """Amends what was found. `names` has each rank's host name and address."""
+        """Returns `found` with this file's racks and rates.
+
+        `names` has each rank's host name and address.
+        """
         racks = {host: index for index, rack in enumerate(self.racks) for host in rack.hosts}
         short = {host.partition(".")[0]: host for host in racks if not host[0].isdigit()}
         hosts = []

@@ -5,17 +5,18 @@ have a last one. So a tree has no more edges between hosts, or between racks, th
 """
 
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
+from uccl_scheduler._builder import After, PlanBuilder, ScratchSlots, Span
 from uccl_scheduler._cluster import Nest, flatten
-from uccl_scheduler._draft import After, Draft, Slots, Span
 from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
 
-_Member = TypeVar("_Member")
+# Scratch holds at least this many pieces, however large, so that receiving overlaps sending.
+_SLOTS_MIN = 4
 
 
 class Node(NamedTuple):
-    """A rank's place in a tree. Children with less below them, so ready sooner, are first."""
+    """A rank's place in a tree. Children with smaller subtrees are ready sooner, so come first."""
 
     parent: int | None
     children: list[int]
@@ -31,7 +32,8 @@ def _subtree(position: int) -> slice:
 def _binary(position: int, size: int) -> tuple[int | None, list[int]]:
     """A position's parent and children.
 
-    Its height is its trailing zeros: odd ones are leaves, and 0 is over the rest.
+    A position's height is the number of its trailing zero bits, so odd ones are leaves. Position 0
+    is the root.
     """
     span = position & -position or 1 << (size - 1).bit_length()
     children = [position - span // 2] if position and span > 1 else []
@@ -46,8 +48,8 @@ def _binary(position: int, size: int) -> tuple[int | None, list[int]]:
     return above if above < size else position - span, children
 
 
-def _arrange(members: Sequence[_Member], second: bool) -> Sequence[_Member]:
-    """In the second tree the leaves of the first have the even positions."""
+def _arrange(members: Sequence[int], second: bool) -> Sequence[int]:
+    """Orders the members by position. In the second tree, the first's leaves are inner nodes."""
     if not second:
         return members
     return [*members[1:], members[0]] if len(members) % 2 else members[::-1]
@@ -75,71 +77,76 @@ def tree_node(nest: Nest, rank: int, second: bool = False) -> Node:
     return Node(None, list(below), below)
 
 
-def _rooted_node(draft: Draft) -> Node:
-    nest = draft.cluster.nest_from(draft.call.root)
-    if draft.call.algorithm == "tree":
-        return tree_node(nest, draft.rank)
+def _rooted_node(builder: PlanBuilder) -> Node:
+    nest = builder.cluster.nest_from(builder.call.root)
+    if builder.call.algorithm == "tree":
+        return tree_node(nest, builder.rank)
     chain = flatten(nest)
-    position = chain.index(draft.rank)
+    position = chain.index(builder.rank)
     below = dict.fromkeys(chain[position + 1 : position + 2], len(chain) - position - 1)
     return Node(chain[position - 1] if position else None, list(below), below)
 
 
-def _level(draft: Draft, leaf: bool) -> int:
-    """In a staggered AllReduce, a leaf's transfers give way to those between inner nodes."""
-    return DEFAULT_PRIORITY + (leaf and draft.stagger and draft.call.collective == "all_reduce")
+def _priority(builder: PlanBuilder, leaf: bool) -> int:
+    """In a staggered AllReduce, messages to and from leaves have a lower priority."""
+    return DEFAULT_PRIORITY + (leaf and builder.stagger and builder.call.collective == "all_reduce")
 
 
-class _Climb:
+class _Reducer:
     """Reduces pieces towards the root, always in the order of the children.
 
-    Receives are posted ahead for all, and what the later ones send waits in scratch memory. But in
-    a staggered tree-turns, a piece is asked of one child once it has come from the one before.
+    Receives are posted ahead for all children, and what the later ones send waits in scratch. But a
+    staggered tree-turns posts a child's receive only once the piece has come from the child before.
+    The sums are made in the output if `into_output` is set, and otherwise in scratch.
     """
 
     def __init__(
-        self, draft: Draft, node: Node, pieces: list[Span], channel: int, keeps: bool
+        self, builder: PlanBuilder, node: Node, pieces: list[Span], channel: int, into_output: bool
     ) -> None:
-        self._draft = draft
+        self._builder = builder
         self._node = node
         self._channel = channel
-        slots = draft.slots(least=4)
+        slots = builder.slot_count(least=_SLOTS_MIN)
         self._sums = (
-            None if keeps or not node.children else Slots(draft, pieces, len(pieces), slots)
+            None
+            if into_output or not node.children
+            else ScratchSlots(builder, pieces, len(pieces), slots)
         )
-        turns = draft.stagger and draft.call.algorithm == "tree-turns"
+        turns = builder.stagger and builder.call.algorithm == "tree-turns"
         self._waiting = {
-            child: Slots(draft, pieces, len(pieces), slots)
+            child: ScratchSlots(builder, pieces, len(pieces), slots)
             for child in node.children[1:]
             if not turns
         }
 
-    def write(self, span: Span) -> After:
-        """Returns the last step: the send to the parent, or the one that completes the piece."""
-        draft, channel, (parent, children, below) = self._draft, self._channel, self._node
-        room, after = self._sums.take(span) if self._sums else (span, ())
+    def add_piece(self, span: Span) -> After:
+        """Adds a piece's steps, and returns the last: its send upwards, or its final reduction."""
+        builder, channel, (parent, children, below) = self._builder, self._channel, self._node
+        slot, after = self._sums.take(span) if self._sums else (span, ())
         target = Area.SCRATCH if self._sums else Area.OUTPUT
         source, origin, summed = Area.INPUT, span[0], 1
         for child in children:
             last = parent is None and child == children[-1]
-            slots, level = self._waiting.get(child), _level(draft, below[child] == 1)
+            slots, priority = self._waiting.get(child), _priority(builder, below[child] == 1)
             ranks = summed, below[child]
             summed += below[child]
             if slots is None:
                 action = Action.REDUCE_LAST if last else Action.REDUCE
                 step = Step(
-                    action, child, *room, source, target, after, level, channel, origin, ranks
+                    action, child, *slot, source, target, after, priority, channel, origin, ranks
                 )
             else:
                 held, free = slots.take(span)
-                after += draft.add(
-                    Step(Action.RECEIVE, child, *held, source, Area.SCRATCH, free, level, channel)
+                after += builder.add(
+                    Step(
+                        Action.RECEIVE, child, *held, source, Area.SCRATCH, free, priority, channel
+                    )
                 )
                 action = Action.COMBINE_LAST if last else Action.COMBINE
                 step = Step(
                     action,
-                    draft.rank,
-                    *room,
+                    builder.rank,
+                    *slot,
                     Area.SCRATCH,
                     target,
                     after,
@@ -147,53 +154,57 @@ class _Climb:
                     origin=held[0],
                     ranks=ranks,
                 )
-            after = draft.add(step)
+            after = builder.add(step)
             if slots is not None:
                 slots.free(held, after)
-            source, origin = target, room[0]
+            source, origin = target, slot[0]
         if parent is not None:
-            level = _level(draft, not children)
-            after = draft.add(
-                Step(Action.SEND, parent, *room, source, Area.OUTPUT, after, level, channel)
+            priority = _priority(builder, not children)
+            after = builder.add(
+                Step(Action.SEND, parent, *slot, source, Area.OUTPUT, after, priority, channel)
             )
         if self._sums:
-            self._sums.free(room, after)
+            self._sums.free(slot, after)
         return after
 
 
-def _descend(draft: Draft, node: Node, span: Span, channel: int, area: Area, after: After) -> None:
+def _pass_down(
+    builder: PlanBuilder, node: Node, span: Span, channel: int, area: Area, after: After
+) -> None:
     """Passes a piece down. The root has it in `area` once `after` has finished."""
     if node.parent is not None:
         area = Area.OUTPUT
-        level = _level(draft, not node.children)
-        after = draft.add(Step(Action.RECEIVE, node.parent, *span, priority=level, channel=channel))
+        priority = _priority(builder, not node.children)
+        after = builder.add(
+            Step(Action.RECEIVE, node.parent, *span, priority=priority, channel=channel)
+        )
     for child in reversed(node.children):
-        level = _level(draft, node.below[child] == 1)
-        draft.add(
-            Step(Action.SEND, child, *span, area, after=after, priority=level, channel=channel)
+        priority = _priority(builder, node.below[child] == 1)
+        builder.add(
+            Step(Action.SEND, child, *span, area, after=after, priority=priority, channel=channel)
         )
 
 
-def all_reduce(draft: Draft) -> None:
+def all_reduce(builder: PlanBuilder) -> None:
     """Two trees, each for half of the array; the leaves of one are the inner nodes of the other."""
-    count = draft.call.count
-    for channel, half in enumerate(draft.cut((0, count), min(2, draft.chunks_in(count)))):
-        node = tree_node(draft.cluster.nest, draft.rank, second=channel == 1)
-        pieces = draft.pieces(half)
-        climb = _Climb(draft, node, pieces, channel, keeps=True)
+    count = builder.call.count
+    for channel, half in enumerate(builder.cut((0, count), min(2, builder.count_pieces(count)))):
+        node = tree_node(builder.cluster.nest, builder.rank, second=channel == 1)
+        pieces = builder.pieces(half)
+        reducer = _Reducer(builder, node, pieces, channel, into_output=True)
         for span in pieces:
-            _descend(draft, node, span, channel, Area.OUTPUT, climb.write(span))
+            _pass_down(builder, node, span, channel, Area.OUTPUT, reducer.add_piece(span))
 
 
-def broadcast(draft: Draft) -> None:
-    node = _rooted_node(draft)
-    for span in draft.pieces((0, draft.call.count)):
-        _descend(draft, node, span, 0, Area.INPUT, ())
+def broadcast(builder: PlanBuilder) -> None:
+    node = _rooted_node(builder)
+    for span in builder.pieces((0, builder.call.count)):
+        _pass_down(builder, node, span, 0, Area.INPUT, ())
 
 
-def reduce(draft: Draft) -> None:
-    node = _rooted_node(draft)
-    pieces = draft.pieces((0, draft.call.count))
-    climb = _Climb(draft, node, pieces, 0, keeps=node.parent is None)
+def reduce(builder: PlanBuilder) -> None:
+    node = _rooted_node(builder)
+    pieces = builder.pieces((0, builder.call.count))
+    reducer = _Reducer(builder, node, pieces, 0, into_output=node.parent is None)
     for span in pieces:
-        climb.write(span)
+        reducer.add_piece(span)

@@ -14,7 +14,7 @@ from uccl_scheduler._plan import REDUCTIONS, Action, Area, Plan
 
 
 class _Value(NamedTuple):
-    """A run of elements, which combines these ranks' inputs from `origin` on."""
+    """A range of elements, which combines these ranks' inputs from `origin` on."""
 
     ranks: int  # a bit for each; none if it was never written
     origin: int
@@ -25,28 +25,28 @@ class _Value(NamedTuple):
         return _Value(self.ranks, self.origin + count, self.form, self.final) if count else self
 
 
-_Runs = list[tuple[int, _Value]]  # each with its length
+_Ranges = list[tuple[int, _Value]]  # each value with its length
 
 
 class _Memory:
-    """One area. Each run has a value, its last writer and its readers since, as bits."""
+    """One area. Each range has a value, its last writer and its later readers, as bit masks."""
 
     def __init__(self, size: int) -> None:
         self._edges = [0, size]
         self._cells = [(_Value(0, 0), 0, 0)]
 
-    def read(self, start: int, stop: int, bit: int, done: int) -> _Runs:
-        runs = []
+    def read(self, start: int, stop: int, bit: int, done: int) -> _Ranges:
+        ranges = []
         for i in self._split(start, stop):
             value, writer, readers = self._cells[i]
             if writer & done != writer:
                 raise PlanError("may read memory while another step writes it")
             self._cells[i] = value, writer, readers | bit
-            runs.append((self._edges[i + 1] - self._edges[i], value))
-        return runs
+            ranges.append((self._edges[i + 1] - self._edges[i], value))
+        return ranges
 
-    def write(self, start: int, runs: _Runs, bit: int, done: int) -> None:
-        for length, value in runs:
+    def write(self, start: int, ranges: _Ranges, bit: int, done: int) -> None:
+        for length, value in ranges:
             for i in self._split(start, start + length):
                 users = self._cells[i][1] | self._cells[i][2]
                 if users & (done | bit) != users:
@@ -67,7 +67,7 @@ class _Memory:
         return i + 1
 
 
-def _aligned(ours: _Runs, theirs: _Runs) -> Iterator[tuple[int, _Value, _Value]]:
+def _aligned(ours: _Ranges, theirs: _Ranges) -> Iterator[tuple[int, _Value, _Value]]:
     ours, theirs = ours[::-1], theirs[::-1]
     while ours:
         (m, a), (n, b) = ours.pop(), theirs.pop()
@@ -87,7 +87,7 @@ def _combine(a: _Value, b: _Value, last: bool) -> _Value:
     return _Value(a.ranks | b.ranks, a.origin, hash(frozenset((a.form, b.form))), last)
 
 
-def _expected(plans: Sequence[Plan], rank: int) -> _Runs:
+def _expected(plans: Sequence[Plan], rank: int) -> _Ranges:
     call, size = plans[rank].call, len(plans)
     count, name = call.count, call.collective
     if not plans[rank].sizes[Area.OUTPUT]:
@@ -115,13 +115,13 @@ class _Rank:
             self._areas[Area.OUTPUT] = shared, offset * (outputs < inputs)
         self.write(Area.INPUT, 0, [(inputs, _Value(1 << plan.rank, 0, plan.rank))], 0, 0)
 
-    def read(self, area: Area, start: int, length: int, bit: int, done: int) -> _Runs:
+    def read(self, area: Area, start: int, length: int, bit: int, done: int) -> _Ranges:
         memory, start = self._locate(area, start, length)
         return memory.read(start, start + length, bit, done)
 
-    def write(self, area: Area, start: int, runs: _Runs, bit: int, done: int) -> None:
-        memory, start = self._locate(area, start, sum(length for length, _ in runs))
-        memory.write(start, runs, bit, done)
+    def write(self, area: Area, start: int, ranges: _Ranges, bit: int, done: int) -> None:
+        memory, start = self._locate(area, start, sum(length for length, _ in ranges))
+        memory.write(start, ranges, bit, done)
 
     def aliases(self, origin: int, start: int) -> bool:
         """Whether these places of the input and the output are the same memory."""
@@ -134,18 +134,19 @@ class _Rank:
         return memory, offset + start
 
 
-class _Proof:
+class _Execution:
     def __init__(self, plans: Sequence[Plan], graph: Graph, in_place: bool) -> None:
         self._graph = graph
         self.ranks = [_Rank(plan, in_place) for plan in plans]
-        # For each step, the transfers that are surely over when it starts and when it ends.
+        # A move is a message or a local step, and has a bit of its own. For each step, these are
+        # the moves that are surely over when it starts and when it ends.
         self._started = [0] * len(graph.steps)
         self._ended = [0] * len(graph.steps)
-        self._transfers = 0
-        # Told only if the results are right, since a lost share spoils every later weight too.
+        self._move_count = 0
+        # These are reported last, since a lost contribution makes every later weight wrong too.
         self.misweighed: list[int] = []
 
-    def happen(self, event: int) -> None:
+    def on_event(self, event: int) -> None:
         graph, number = self._graph, event // 2
         if event % 2 == 0:
             previous = graph.previous[number]
@@ -156,38 +157,38 @@ class _Proof:
         elif not self._ended[number]:
             other = graph.partner.get(number, number)
             sends = graph.steps[number].action == Action.SEND
-            self._transfer(*((number, other) if sends else (other, number)))
+            self._move(*((number, other) if sends else (other, number)))
 
-    def _transfer(self, sender: int, receiver: int) -> None:
-        graph, bit = self._graph, 1 << self._transfers
-        self._transfers += 1
+    def _move(self, sender: int, receiver: int) -> None:
+        graph, bit = self._graph, 1 << self._move_count
+        self._move_count += 1
         done = self._started[sender] | self._started[receiver]
         self._ended[sender] = self._ended[receiver] = done | bit
-        step, rank, culprit = graph.steps[receiver], self.ranks[graph.ranks[receiver]], sender
+        step, rank, at_fault = graph.steps[receiver], self.ranks[graph.ranks[receiver]], sender
         last = step.action in (Action.REDUCE_LAST, Action.COMBINE_LAST)
         origin = step.start if step.origin is None else step.origin
         copies_input = (step.action, step.source) == (Action.COPY, Area.INPUT)
         try:
             if copies_input and step.target == Area.OUTPUT and rank.aliases(origin, step.start):
                 return
-            runs = self._source(sender, bit, self._started[sender])
-            culprit = receiver
+            ranges = self._source(sender, bit, self._started[sender])
+            at_fault = receiver
             if step.target == Area.INPUT:
                 raise PlanError("writes the input")
             if step.action not in (Action.RECEIVE, Action.COPY, Action.WIDEN, Action.NARROW):
                 place = (step.target, step.start) if sender == receiver else (step.source, origin)
                 own = rank.read(*place, step.stop - step.start, bit, done)
-                pairs = list(_aligned(own, runs))
-                runs = [(n, _combine(a, b, last)) for n, a, b in pairs]
+                pairs = list(_aligned(own, ranges))
+                ranges = [(n, _combine(a, b, last)) for n, a, b in pairs]
                 if any(
                     (a.ranks.bit_count(), b.ranks.bit_count()) != step.ranks for _, a, b in pairs
                 ):
                     self.misweighed.append(receiver)
-            rank.write(step.target, step.start, runs, bit, done)
+            rank.write(step.target, step.start, ranges, bit, done)
         except PlanError as error:
-            raise PlanError(f"{graph.name(culprit)} {error}") from None
+            raise PlanError(f"{graph.name(at_fault)} {error}") from None
 
-    def _source(self, number: int, bit: int, done: int) -> _Runs:
+    def _source(self, number: int, bit: int, done: int) -> _Ranges:
         step, rank = self._graph.steps[number], self.ranks[self._graph.ranks[number]]
         origin = step.start if step.origin is None else step.origin
         return rank.read(step.source, origin, step.stop - step.start, bit, done)
@@ -227,7 +228,7 @@ def _check_widths(plans: Sequence[Plan], graph: Graph) -> None:
 def _check_barrier(graph: Graph, order: Sequence[int], size: int) -> None:
     started = [1 << rank for rank in graph.ranks]
     ended = started.copy()
-    heard = [1 << rank for rank in range(size)]
+    known = [1 << rank for rank in range(size)]
     for event in order:
         step = event // 2
         if event % 2 == 0:
@@ -235,8 +236,8 @@ def _check_barrier(graph: Graph, order: Sequence[int], size: int) -> None:
                 started[step] |= ended[earlier]
         else:
             ended[step] = started[step] | started[graph.partner.get(step, step)]
-            heard[graph.ranks[step]] |= ended[step]
-    for rank, others in enumerate(heard):
+            known[graph.ranks[step]] |= ended[step]
+    for rank, others in enumerate(known):
         if others != 2**size - 1:
             raise PlanError(f"rank {rank} may leave the barrier before every rank has entered it")
 
@@ -256,10 +257,10 @@ def verify(plans: Sequence[Plan]) -> None:
     if collective == "barrier":
         _check_barrier(graph, order, len(plans))
     for in_place in (False,) if collective in ("all_to_all", "broadcast") else (False, True):
-        proof = _Proof(plans, graph, in_place)
+        execution = _Execution(plans, graph, in_place)
         for event in order:
-            proof.happen(event)
-        _check_results(plans, proof.ranks)
-        if proof.misweighed:
-            name = graph.name(proof.misweighed[0])
+            execution.on_event(event)
+        _check_results(plans, execution.ranks)
+        if execution.misweighed:
+            name = graph.name(execution.misweighed[0])
             raise PlanError(f"{name} weighs its operands by other numbers of ranks than they hold")

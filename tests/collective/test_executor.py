@@ -7,9 +7,9 @@ import time
 import numpy as np
 import pytest
 
-from support.ranks import fork, has_ipv6, run_job
+from support.ranks import PATIENCE, eventually, fork, has_ipv6, run_job
 from support.reductions import DTYPES, OPS, exact_values, reference
-from uccl_py import _native
+from uccl_py import _native, _planning
 from uccl_scheduler import Action, Area, Call, Plan, Step
 
 INT32 = np.dtype(np.int32)
@@ -131,6 +131,31 @@ def test_barrier__nobody_leaves_before_the_last_arrives(size):
             assert min(arrived) > late
 
     run_job(body, size)
+
+
+@pytest.mark.parametrize("depth", [1, 3, 20])
+def test_program__has_as_many_sends_inflight_as_its_plan_says(depth):
+    looked = fork.Event()
+
+    def sent(comm):
+        return comm.stats()["peers"][0]["eager_sent"]
+
+    def body(comm):
+        action = Action.SEND if comm.rank else Action.RECEIVE
+        steps = [Step(action, 1 - comm.rank, i, i + 1) for i in range(30)]
+        plan = Plan(Call("all_reduce", 30, 8), comm.rank, 2, steps, queue_depth=depth)
+        _planning.uccl_scheduler.plan = lambda *arguments: plan
+        before = sent(comm)
+        assert comm.rank == 1 or looked.wait(PATIENCE)
+        work = comm.iall_reduce(np.arange(30) * comm.rank)
+        if comm.rank == 1:
+            # Small sends leave at once, but finish only when rank 0 receives. One is the signature.
+            eventually(lambda: sent(comm) - before > depth)
+            assert sent(comm) - before == depth + 1
+            looked.set()
+        assert work.wait().tolist() == [*range(30)]
+
+    run_job(body, 2)
 
 
 @pytest.mark.parametrize(

@@ -22,9 +22,9 @@ def plans(call, cluster, stagger=True):
 
 def scattered(size, seed):
     """Unequal hosts in unequal racks, with ranks in no order."""
-    dice = random.Random(seed)
-    hosts = [dice.randrange(max(1, size // dice.choice((1, 2, 4)))) for _ in range(size)]
-    racks = dice.randint(1, 4)
+    rng = random.Random(seed)
+    hosts = [rng.randrange(max(1, size // rng.choice((1, 2, 4)))) for _ in range(size)]
+    racks = rng.randint(1, 4)
     return Cluster(hosts, [host % racks for host in hosts], 200_000_000)
 
 
@@ -45,7 +45,7 @@ def test_verify__every_algorithm_for_any_number_of_ranks(collective, algorithm):
 
 
 @pytest.mark.parametrize(("collective", "algorithm"), EVERY)
-def test_verify__more_pieces_than_are_in_flight(collective, algorithm):
+def test_verify__more_pieces_than_are_inflight(collective, algorithm):
     call = Call(collective, 0 if collective == "barrier" else 2_700_001, 4, 1, algorithm)
     verify(plans(call, Cluster.flat(2)))
     verify(plans(call, Cluster.flat(5), stagger=False))
@@ -74,8 +74,8 @@ def test_verify__a_tree_with_larger_pieces_and_fewer_slots():
 
 
 def test_verify__uneven_all_to_all():
-    dice = random.Random(1)
-    counts = [[dice.choice((0, 1, 77, 900_000)) for _ in range(12)] for _ in range(12)]
+    rng = random.Random(1)
+    counts = [[rng.choice((0, 1, 77, 900_000)) for _ in range(12)] for _ in range(12)]
     cluster = Cluster.flat(12)
     calls = [
         Call("all_to_all", send_counts=tuple(counts[r]), recv_counts=tuple(c[r] for c in counts))
@@ -103,12 +103,12 @@ BREAKAGES = {
 }
 
 
-@pytest.mark.parametrize("complaint", BREAKAGES)
-def test_verify__rejects_a_broken_ring(complaint):
+@pytest.mark.parametrize("message", BREAKAGES)
+def test_verify__rejects_a_broken_ring(message):
     made = plans(Call("all_reduce", 96, 4, algorithm="ring"), Cluster.flat(3))
-    broken = BREAKAGES[complaint](made[1].steps)
+    broken = BREAKAGES[message](made[1].steps)
     made[1] = replace(made[1], steps=tuple(broken))
-    with pytest.raises(PlanError, match=complaint):
+    with pytest.raises(PlanError, match=message):
         verify(made)
 
 
@@ -221,6 +221,14 @@ def test_timeline__a_ring_and_a_broadcast_fill_their_links():
         assert ideal <= timeline(plans(call, LAB), LAB).seconds < 1.1 * ideal
 
 
+def test_timeline__follows_the_queue_depth_of_the_plans():
+    made = plans(Call("broadcast", 1 << 20, algorithm="ring"), Cluster.flat(3))
+    usual = timeline(made, Cluster.flat(3)).seconds
+    assert timeline([replace(p, queue_depth=1) for p in made], Cluster.flat(3)).seconds > usual
+    with pytest.raises(PlanError, match="rank 0 has a queue_depth of 0"):
+        verify([replace(plan, queue_depth=0) for plan in made])
+
+
 def test_choose__few_hops_when_small_and_few_bytes_when_large():
     cluster = Cluster.flat(64)
     assert uccl_scheduler.choose(Call("all_reduce", 2, 4), cluster).algorithm == "doubling"
@@ -240,7 +248,7 @@ def test_choose__fewest_messages_where_ranks_share_cores(cores, small):
 
 
 @pytest.mark.parametrize(
-    ("call", "complaint"),
+    ("call", "message"),
     [
         (Call("allreduce"), "the collectives are all_reduce"),
         (Call("reduce", algorithm="doubling"), "algorithms of reduce are auto, ring, tree"),
@@ -249,6 +257,6 @@ def test_choose__fewest_messages_where_ranks_share_cores(cores, small):
         (Call("all_to_all", send_counts=(1,) * 8), "needs send_counts and recv_counts"),
     ],
 )
-def test_plan__refuses_a_bad_call(call, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_plan__refuses_a_bad_call(call, message):
+    with pytest.raises(ValueError, match=message):
         uccl_scheduler.plan(call, 0, LAB)

@@ -30,7 +30,7 @@ def test_place__by_name_short_name_or_address(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("text", "complaint"),
+    ("text", "message"),
     [
         ("racks: [{hosts: a}, {hosts: A}]", "host a is listed twice"),
         ("racks:\n- hosts: n[9-1]", r"3.*not a range of hosts"),
@@ -45,6 +45,6 @@ def test_place__by_name_short_name_or_address(tmp_path):
         ("rack: [{hosts: a}]", "rack"),
     ],
 )
-def test_read__refuses_a_bad_file(tmp_path, text, complaint):
-    with pytest.raises(ValueError, match=complaint):
+def test_read__refuses_a_bad_file(tmp_path, text, message):
+    with pytest.raises(ValueError, match=message):
         read(tmp_path, f"version: 1\n{text}\n")

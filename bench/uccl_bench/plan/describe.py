@@ -9,7 +9,7 @@ from uccl_bench.errors import UsageError
 from uccl_bench.plan import drawing
 from uccl_scheduler import Action, Call, Cluster, Plan, Step
 
-# Beyond these, playing every rank's plan would take more than some seconds.
+# Beyond these, simulating every rank's plan would take more than some seconds.
 _RANKS_MAX = 256
 _STEPS_MAX = 100_000
 
@@ -20,9 +20,9 @@ def show(
     began = time.perf_counter()
     own = uccl_scheduler.plan(call, rank, cluster, stagger)
     planning = time.perf_counter() - began
-    playable = cluster.size <= _RANKS_MAX and cluster.size * len(own.steps) <= _STEPS_MAX
+    can_simulate = cluster.size <= _RANKS_MAX and cluster.size * len(own.steps) <= _STEPS_MAX
     limit = f"at most {_RANKS_MAX} ranks and {_STEPS_MAX} steps in all"
-    if picture and not playable:
+    if picture and not can_simulate:
         raise UsageError(f"--timeline draws {limit}; lower --ranks or --size")
     size = units.format_bytes(max(call.sizes(call.root, cluster.size)) * call.itemsize)
     title = f"{call.collective} of {size}, {own.call.algorithm}"
@@ -42,17 +42,17 @@ def show(
         f"{units.format_seconds(planning)}:"
     )
     for index, step in enumerate(own.steps[:steps]):
-        print(f"{index:5}  {_step(step)}")
+        print(f"{index:5}  {_describe_step(step)}")
     if len(own.steps) > steps:
         print(f"       and {len(own.steps) - steps} more; see --steps")
-    if playable:
+    if can_simulate:
         plans = [uccl_scheduler.plan(call, each, cluster, stagger) for each in range(cluster.size)]
-        _play(plans, cluster, title, picture)
+        _simulate(plans, cluster, title, picture)
     else:
         print(f"\nNot verified or played: that is done for {limit}.")
 
 
-def _step(step: Step) -> str:
+def _describe_step(step: Step) -> str:
     origin = step.start if step.origin is None else step.origin
     source = f"{step.source.name.lower()}[{origin}:{origin + step.stop - step.start}]"
     target = f"{step.target.name.lower()}[{step.start}:{step.stop}]"
@@ -68,7 +68,7 @@ def _step(step: Step) -> str:
     return text + (f", after {' and '.join(map(str, step.after))}" if step.after else "")
 
 
-def _play(plans: list[Plan], cluster: Cluster, title: str, picture: Path | None) -> None:
+def _simulate(plans: list[Plan], cluster: Cluster, title: str, picture: Path | None) -> None:
     uccl_scheduler.verify(plans)
     timeline = uccl_scheduler.timeline(plans, cluster)
     racks = cluster.racks

@@ -12,10 +12,12 @@ from uccl_bench.sweep.options import check_algorithm, collective_of, read_size
 from uccl_scheduler import ALGORITHMS, Call, Cluster, read_topology
 
 _Value = TypeVar("_Value")
+# The defaults: ranks, bits a second, seconds, and the bytes of a float32.
 _RANKS = 8
 _RATE = 100 * 10**9
 _LATENCY = 5e-6
 _ITEMSIZE = 4
+# A plan for a larger array could have too many steps to make quickly.
 _BYTES_MAX = 1 << 35
 
 
@@ -34,7 +36,7 @@ def cluster(
     path: Path | None,
     link_rate: str | None,
 ) -> Cluster:
-    """Ranks fill the hosts in the order of the file, whose rate comes before `link_rate`."""
+    """Ranks fill the hosts in the order of the file, whose rate overrides `link_rate`."""
     topology = read_topology(path) if path else None
     names = [host for rack in topology.racks for host in rack.hosts] if topology else []
     size = ranks or len(names) * per_host or _RANKS
