@@ -8,8 +8,8 @@ import struct
 from collections.abc import Iterable
 from typing import NamedTuple
 
-# A block of threads takes BLOCK_ELEMENTS elements; cext/gpu/gpu_call.pyx launches it so. Each thread
-# loads all of its operands before it stores, since one element in flight leaves memory idle.
+# A block of THREADS threads handles BLOCK_ELEMENTS elements, as cext/gpu/gpu_call.pyx expects. Each
+# thread loads all its operands before it stores, since one load at a time would leave memory idle.
 THREADS = 256
 BLOCK_ELEMENTS = 4 * THREADS
 
@@ -63,14 +63,14 @@ def _entry(
 ) -> str:
     body = []
     starts = list(enumerate(range(0, BLOCK_ELEMENTS, THREADS)))
-    for turn, start in starts:
+    for index, start in starts:
         # Past the end, a thread loads the last element, and never stores it.
         body += [f"add.u64 %i, %first, {start}", "min.u64 %i, %i, %last"]
         for load in loads:
-            body += [*load.address(), f"ld.global.{load.kind} {load.register}{turn}, [%at]"]
-    for turn, start in starts:
+            body += [*load.address(), f"ld.global.{load.kind} {load.register}{index}, [%at]"]
+    for index, start in starts:
         body += [f"add.u64 %i, %first, {start}", "setp.gt.u64 %p, %i, %last", "@%p ret"]
-        body += [f"mov.b{bits} {load.register}, {load.register}{turn}" for load in loads]
+        body += [f"mov.b{bits} {load.register}, {load.register}{index}" for load in loads]
         body += work
         for store in stores:
             body += [*store.address(), f"st.global.{store.kind} [%at], {store.register}"]
@@ -261,7 +261,7 @@ class _BFloat16(_Float):
 
 
 class _Float8(_Float16):
-    """`top`, `infinity` and `nan` are the codes that a magnitude takes at the end of its range."""
+    """`top`, `infinity` and `nan` are the codes for the largest finite value, infinity and NaN."""
 
     def __init__(self, name: str, mantissa: int, top: int, infinity: int, nan: int) -> None:
         super().__init__(name, 1, 0)
@@ -283,7 +283,7 @@ class _Float8(_Float16):
         ]
 
     def encode(self) -> list[str]:
-        # Beside this number, the last bit of a float32 is worth the last bit of a subnormal.
+        # Adding this number rounds to a subnormal, because the last bits of both have one value.
         coarse = self.constant(2.0 ** (24 - self.bias - self.mantissa))
         return [
             "and.b32 %r, %x, 0x7fffffff",

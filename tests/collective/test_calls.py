@@ -61,13 +61,13 @@ def test_every_collective_type_and_op():
 @pytest.mark.parametrize(("size", "stagger"), [(1, True), (2, True), (4, False), (7, True)])
 def test_random_calls(size, stagger):
     def body(comm):
-        dice = random.Random(size)
+        rng = random.Random(size)
         for collective, algorithm in 3 * EVERY:
-            count = int(10 ** dice.uniform(0, 5)) - 1
-            dtype, op, root = dice.choice(DTYPES), dice.choice([*OPS]), dice.randrange(size)
+            count = int(10 ** rng.uniform(0, 5)) - 1
+            dtype, op, root = rng.choice(DTYPES), rng.choice([*OPS]), rng.randrange(size)
             if op == "prod" and size > 4:  # the product would be rounded
                 op = "max"
-            check(comm, collective, algorithm, count, dtype, op, root, dice.random() < 0.5)
+            check(comm, collective, algorithm, count, dtype, op, root, rng.random() < 0.5)
 
     run_job(body, size, stagger=stagger)
 
@@ -166,8 +166,8 @@ def test_abort__fails_the_work_of_every_rank():
     def body(comm):
         joined.wait(PATIENCE)
         if comm.rank == 2:
-            comm.abort("out of patience")
-        with pytest.raises(uccl_py.PeerError, match=r"rank 2 aborted.*out of patience"):
+            comm.abort("for a test")
+        with pytest.raises(uccl_py.PeerError, match=r"rank 2 aborted.*for a test"):
             comm.iall_gather(np.ones(3)).wait()
         joined.wait(PATIENCE)
 

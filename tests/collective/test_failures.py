@@ -19,12 +19,12 @@ def reduce_until_it_fails(comm, count):
         comm.all_reduce(array)
 
 
-def assert_blamed(errors, culprit, text=""):
+def assert_all_name(errors, failed_rank, text=""):
     for rank, error in enumerate(errors):
-        if rank != culprit:
+        if rank != failed_rank:
             assert isinstance(error, uccl_py.PeerError), error
-            assert error.rank == culprit, error
-            assert f"rank {culprit} {text}" in str(error)
+            assert error.rank == failed_rank, error
+            assert f"rank {failed_rank} {text}" in str(error)
 
 
 @pytest.mark.parametrize(("size", "victim", "count"), [(2, 0, 2), (3, 1, 1 << 20), (8, 5, 5000)])
@@ -36,7 +36,7 @@ def test_killed_rank__is_named_by_every_other(size, victim, count):
         reduce_until_it_fails(comm, count)
 
     start = time.monotonic()
-    assert_blamed(job_outcomes(body, size, peer_timeout=2), victim, "failed")
+    assert_all_name(job_outcomes(body, size, peer_timeout=2), victim, "failed")
     assert time.monotonic() - start < 29, "the default timeout applied, not the setting"
 
 
@@ -51,7 +51,7 @@ def test_killed_rank__is_named_in_a_barrier_and_ever_after():
             comm.barrier()
         comm.all_reduce(np.zeros(1))
 
-    assert_blamed(job_outcomes(body, 5, peer_timeout=2), 3, "failed")
+    assert_all_name(job_outcomes(body, 5, peer_timeout=2), 3, "failed")
 
 
 def test_slow_rank__is_not_failed():
@@ -64,7 +64,7 @@ def test_slow_rank__is_not_failed():
 
 def test_rank_that_leaves__is_named():
     errors = job_outcomes(lambda comm: comm.rank == 2 or comm.all_reduce(np.ones(9)), 4)
-    assert_blamed(errors, 2, "closed its communicator or exited")
+    assert_all_name(errors, 2, "closed its communicator or exited")
 
 
 DISAGREEMENTS = {
@@ -168,4 +168,4 @@ def test_ctrl_c__interrupts_and_tells_the_others(collective):
     with job(body, 3) as ranks:
         assert isinstance(ranks[0].outcome(), KeyboardInterrupt)
         interrupted.set()
-        assert_blamed([None, ranks[1].outcome(), ranks[2].outcome()], 0, "was interrupted")
+        assert_all_name([None, ranks[1].outcome(), ranks[2].outcome()], 0, "was interrupted")

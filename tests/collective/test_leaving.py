@@ -19,7 +19,7 @@ def assert_left(work, rank):
 
 @pytest.mark.parametrize("how", ["close", "exit"])
 def test_leaving__is_known_to_a_rank_that_had_no_flow_with_it(how):
-    """Among 6 ranks, those 3 apart have none."""
+    """Among 6 ranks, those 3 apart have no flow."""
     gone, finished = fork.Event(), fork.Event()
 
     def body(comm):
@@ -44,7 +44,7 @@ def test_leaving__is_known_to_a_rank_that_had_no_flow_with_it(how):
 
 
 @pytest.mark.parametrize("pause", [0, 0.5])
-def test_leaving__all_at_once_while_or_before_one_rank_links(pause):
+def test_leaving__all_at_once_while_or_before_one_rank_connects(pause):
     def body(comm):
         if comm.rank == 0:
             time.sleep(pause)
@@ -65,7 +65,7 @@ def test_interruption__never_leaves_a_receive_that_nobody_holds(blocking):
                 comm.recv(first, 0) if blocking else comm.irecv(first, 0)
             if not interruption.happened:
                 return "done"
-            first.append(0)  # This raises if it is still pinned.
+            first.append(0)  # This raises if its buffer is still in use.
             try:
                 comm.irecv(second, 0).wait(PATIENCE / 3)
             except uccl_py.PeerError as error:
@@ -82,7 +82,7 @@ def test_interruption__never_leaves_a_receive_that_nobody_holds(blocking):
         assert child.result() == {"not started", aborted, "done"}
 
 
-def test_interruption__while_planning_is_told_as_one():
+def test_interruption__while_planning_is_reported_as_an_interruption():
     def interrupt(*arguments):
         raise KeyboardInterrupt
 

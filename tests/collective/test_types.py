@@ -34,7 +34,7 @@ def plain(blocks):
     return bytearray(48 * blocks)
 
 
-def complaints(call, makers):
+def mismatch_errors(call, makers):
     ready = fork.Barrier(len(makers))
 
     def body(comm):
@@ -49,13 +49,13 @@ def complaints(call, makers):
 @pytest.mark.parametrize("collective", CALLS)
 def test_types__that_differ_fail_every_rank_with_plain_bytes_between_them(collective):
     makers = [typed("f4"), plain, plain, typed("i4"), plain, plain]
-    for text in complaints(CALLS[collective], makers):
+    for text in mismatch_errors(CALLS[collective], makers):
         for rank, name in (0, "float32"), (3, "int32"):
             assert text.partition(f"rank {rank} called")[2].partition("dtype ")[2].startswith(name)
 
 
 def test_types__that_differ_fail_even_the_leaves_of_a_reduce():
-    complaints(lambda comm, make: comm.reduce(make(1)), [typed("i4"), *[typed("f4")] * 4])
+    mismatch_errors(lambda comm, make: comm.reduce(make(1)), [typed("i4"), *[typed("f4")] * 4])
 
 
 LONG = "a field whose name is longer than a signature has room for"
@@ -77,15 +77,17 @@ LONG = "a field whose name is longer than a signature has room for"
     ids=lambda dtype: str(dtype)[-16:],
 )
 def test_types__that_differ_in_any_way(ours, theirs):
-    complaints(CALLS["broadcast"], [typed(ours), typed(theirs)])
+    mismatch_errors(CALLS["broadcast"], [typed(ours), typed(theirs)])
 
 
 def test_types__of_other_buffers_and_of_views():
     integers = typed("i4")
-    complaints(CALLS["broadcast"], [lambda n: array.array("f", plain(n)), integers])
-    complaints(CALLS["broadcast"], [lambda n: OnlyDLPack(typed("f4")(n)), integers])
+    mismatch_errors(CALLS["broadcast"], [lambda n: array.array("f", plain(n)), integers])
+    mismatch_errors(CALLS["broadcast"], [lambda n: OnlyDLPack(typed("f4")(n)), integers])
     halves = typed("f4")(1)
-    complaints(lambda comm, a: comm.all_reduce(a), [_native.Labelled(halves, "complex64"), halves])
+    mismatch_errors(
+        lambda comm, a: comm.all_reduce(a), [_native.Labelled(halves, "complex64"), halves]
+    )
 
 
 def test_types__that_match_however_they_are_held():

@@ -95,7 +95,7 @@ def test_leaving__does_not_fail_a_receive_from_any_rank(tmp_path):
 def test_leaving__nor_does_the_exit_of_a_rank_never_heard_from(tmp_path):
     from frameworks import torch_failures, torch_job
 
-    with torch_job.job(torch_failures.leaving_as_a_stranger, 6, tmp_path) as ranks:
+    with torch_job.job(torch_failures.leaving_without_a_flow, 6, tmp_path) as ranks:
         assert [rank.outcome() for rank in ranks] == [True, True, True, None, True, True]
 
 

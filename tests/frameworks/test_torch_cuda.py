@@ -33,12 +33,12 @@ def cuda(monkeypatch):
 
 @contextmanager
 def lone_group():
-    from frameworks.torch_job import PATIENT
+    from frameworks.torch_job import GROUP_TIMEOUT
     from uccl_py import Communicator
     from uccl_py.torch import ProcessGroup
 
     with Communicator(0, 1, wire="udp") as communicator:
-        yield ProcessGroup(communicator, PATIENT)
+        yield ProcessGroup(communicator, GROUP_TIMEOUT)
 
 
 def in_a_child(body):
@@ -52,7 +52,7 @@ def test_copies__follow_the_caller_on_a_stream_of_their_own(cuda):
 
     results = Results()
     results.copies[cuda.gpu] = [(cuda.target, mock.Mock())]
-    results.follow_caller()
+    results.record_caller_events()
     called = cuda.current_stream(cuda.gpu).record_event()
     cuda.reset_mock()
     results.finish()
@@ -134,7 +134,7 @@ def test_subgroups__members_split_nccl_whenever_outsiders_do(tmp_path):
         dist.distributed_c10d._get_split_source = lambda group: nccl
         counts = []
         for ranks, local in [([0, 1, 2], False), ([0, 1], False), ([1, 2], False), ([0, 2], True)]:
-            dist.new_group(ranks, torch_job.PATIENT, use_local_synchronization=local)
+            dist.new_group(ranks, torch_job.GROUP_TIMEOUT, use_local_synchronization=local)
             counts.append(len(splits))
         return counts
 

@@ -29,10 +29,10 @@ class Maker:
 
     def __init__(self, dtype, columns, strided, device="cpu"):
         self.dtype, self.columns, self.strided, self.device = dtype, columns, strided, device
-        self.dice = torch.Generator().manual_seed(dist.get_rank())
+        self.rng = torch.Generator().manual_seed(dist.get_rank())
 
     def __call__(self, rows=2):
-        values = torch.randint(0, 5, (rows, self.columns), generator=self.dice)
+        values = torch.randint(0, 5, (rows, self.columns), generator=self.rng)
         values = values.to(self.device, self.dtype)
         if not self.strided:
             return values
@@ -250,13 +250,13 @@ def beyond_gloo(store):
     with pytest.warns(UserWarning, match="make a second group"):
         dist.barrier(mixed)
 
-    for call, complaint in [
+    for call, message in [
         (lambda: dist.all_reduce(torch.ones(1), ReduceOp.BXOR), "no ReduceOp.BXOR for torch.float"),
         (lambda: dist.all_reduce(torch.ones(1, device="meta")), "no memory of its own"),
         (lambda: dist.all_gather([torch.ones(1)], torch.ones(1)), "1 tensors for 3 ranks"),
         (lambda: dist.all_to_all_single(torch.ones(4), torch.ones(4)), "4 rows cannot be split"),
         (lambda: dist.broadcast(torch.eye(2).to_sparse(), 0), "to_dense"),
     ]:
-        with pytest.raises(ValueError, match=complaint):
+        with pytest.raises(ValueError, match=message):
             call()
     return True

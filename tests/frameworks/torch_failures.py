@@ -11,20 +11,20 @@ import torch.distributed as dist
 
 import uccl_py
 from frameworks.torch_calls import BITWISE
-from frameworks.torch_job import OURS, PATIENT
+from frameworks.torch_job import GROUP_TIMEOUT, OURS
 
 BRIEF = timedelta(seconds=0.2)
 
 
-def impatient_group():
-    group = dist.new_group(timeout=PATIENT)
+def group_with_brief_timeout():
+    group = dist.new_group(timeout=GROUP_TIMEOUT)
     group.set_timeout(BRIEF)
     return group
 
 
 def late_and_disagreeing(store):
     rank = dist.get_rank()
-    # A wait's own timeout leaves the operation running.
+    # A wait's own timeout leaves the call running.
     if rank == 0:
         work = dist.all_reduce(total := torch.ones(1), async_op=True)
         with pytest.raises(dist.DistBackendError, match=r"within 0\.2 s"):
@@ -46,18 +46,18 @@ def late_and_disagreeing(store):
         lambda group: dist.all_reduce(torch.ones(1).to_sparse(), group=group),
         lambda group: dist.recv(torch.ones(1), group=group),
     ]:
-        group = impatient_group()
+        group = group_with_brief_timeout()
         dist.barrier()
         if rank == 0:
             with pytest.raises(RuntimeError, match="did not finish within the timeout"):
                 call(group)
         dist.barrier()
-        group.set_timeout(PATIENT)
+        group.set_timeout(GROUP_TIMEOUT)
         with pytest.raises(dist.DistBackendError, match=r"rank 0 .* did not finish"):
             dist.barrier(group)
 
     # A rank that leaves in good order does not fail a receive that another can still satisfy.
-    group = dist.new_group(timeout=PATIENT)
+    group = dist.new_group(timeout=GROUP_TIMEOUT)
     work = dist.irecv(total, group=group) if rank == 0 else None
     dist.barrier()
     if rank == 1:
@@ -68,7 +68,7 @@ def late_and_disagreeing(store):
     elif rank == 0:
         assert (work.get_future().wait(), work.source_rank()) == ([0], 2)
 
-    group = dist.new_group(timeout=PATIENT)
+    group = dist.new_group(timeout=GROUP_TIMEOUT)
     with pytest.raises(dist.DistBackendError) as caught:
         dist.all_reduce(torch.ones(1 + rank), group=group)
     assert isinstance(caught.value.__cause__, uccl_py.MismatchError)
@@ -76,7 +76,7 @@ def late_and_disagreeing(store):
 
 
 def leaving_once_received(store):
-    group = dist.new_group(timeout=PATIENT)
+    group = dist.new_group(timeout=GROUP_TIMEOUT)
     if dist.get_rank() == 0:
         isend = group.communicator.isend
 
@@ -96,7 +96,7 @@ def leaving_once_received(store):
 
 
 def leaving_without_waiting(store):
-    group = dist.new_group(timeout=PATIENT)
+    group = dist.new_group(timeout=GROUP_TIMEOUT)
     total = torch.ones(1000)
     if dist.get_rank() == 0:
         store.wait(["1 is leaving", "2 is leaving"])
@@ -109,7 +109,7 @@ def leaving_without_waiting(store):
     assert (total == 3).all()
 
     # One that the others never call does not keep it for ever.
-    group = impatient_group()
+    group = group_with_brief_timeout()
     if dist.get_rank() == 0:
         work = dist.all_reduce(total, group=group, async_op=True)
         dist.destroy_process_group(group)
@@ -141,7 +141,7 @@ def killed_in_training(store):
             dist.distributed_c10d._world.group_count = 0  # as in a process that was restarted
             store.set(f"{early} gave up", "")
         store.wait([f"{early} gave up"])
-        dist.init_process_group(OURS, store=store, rank=rank, world_size=2, timeout=PATIENT)
+        dist.init_process_group(OURS, store=store, rank=rank, world_size=2, timeout=GROUP_TIMEOUT)
         dist.all_reduce(total := torch.tensor([1 + rank]))
         assert total == 3
     return waited
@@ -167,14 +167,14 @@ def differing_in_type(store):
         (torch.ones(4), torch.ones(2).cfloat(), dist.ReduceOp.SUM),
     ]:
         for index in range(len(calls(usual, op, None))):
-            group = dist.new_group(timeout=PATIENT)
+            group = dist.new_group(timeout=GROUP_TIMEOUT)
             dist.barrier()  # A failure would also reach a rank that is still making the group.
             call = calls(odd if dist.get_rank() == 1 else usual, op, group)[index]
             with pytest.raises(dist.DistBackendError) as caught:
                 call()
             assert isinstance(caught.value.__cause__, uccl_py.MismatchError)
 
-    group, op = dist.new_group(timeout=PATIENT), BITWISE[dist.get_rank()]
+    group, op = dist.new_group(timeout=GROUP_TIMEOUT), BITWISE[dist.get_rank()]
     with pytest.raises(dist.DistBackendError, match="int32 for B"):
         dist.all_reduce(torch.ones(1).int(), op, group)
     return True
@@ -182,7 +182,11 @@ def differing_in_type(store):
 
 def leaving_with_a_send_unfinished(store):
     """Rank 0 has heard of rank 1's message when that rank gives up on it."""
-    rank, group, message = dist.get_rank(), dist.new_group(timeout=PATIENT), torch.zeros(1 << 18)
+    rank, group, message = (
+        dist.get_rank(),
+        dist.new_group(timeout=GROUP_TIMEOUT),
+        torch.zeros(1 << 18),
+    )
     for turn in range(2):
         if rank == 0:
             work = dist.irecv(message, group=group)
@@ -209,7 +213,7 @@ def leaving_with_a_send_unfinished(store):
     return True
 
 
-def leaving_as_a_stranger(store):
+def leaving_without_a_flow(store):
     """On six ranks, of which 0 and 3 have no flow between them."""
     rank, message = dist.get_rank(), torch.zeros(1)
     if rank == 3:
@@ -231,7 +235,7 @@ def interrupted_in_a_message(store):
     """Rank 0 gets Ctrl-C just after it has posted a tensor."""
     rank = dist.get_rank()
     for call, name in (dist.isend, "isend"), (dist.irecv, "irecv"):
-        group = dist.new_group(timeout=PATIENT / 3)
+        group = dist.new_group(timeout=GROUP_TIMEOUT / 3)
         dist.barrier()
         if rank == 0:
             post = getattr(group.communicator, name)

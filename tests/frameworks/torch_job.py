@@ -11,7 +11,7 @@ import uccl_py.torch
 from support.ranks import PATIENCE, children
 
 OURS = uccl_py.torch.BACKEND
-PATIENT = timedelta(seconds=PATIENCE)
+GROUP_TIMEOUT = timedelta(seconds=PATIENCE)
 
 
 @contextmanager
@@ -22,7 +22,9 @@ def job(body, size, folder, **environment):
         os.environ.update(environment, GLOO_SOCKET_IFNAME="lo")
         torch.set_num_threads(1)
         store = dist.FileStore(str(folder / "store"), -1)
-        dist.init_process_group(OURS, store=store, rank=rank, world_size=size, timeout=PATIENT)
+        dist.init_process_group(
+            OURS, store=store, rank=rank, world_size=size, timeout=GROUP_TIMEOUT
+        )
         result = body(store)
         if dist.is_initialized():
             dist.barrier()

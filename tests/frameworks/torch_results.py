@@ -17,8 +17,8 @@ _SPIN_CYCLES = 400_000_000
 
 
 def expect(tensor, values):
-    due = torch.tensor(values).to(tensor.dtype).expand(tensor.shape)
-    if tensor.tolist() != due.tolist():
+    expected = torch.tensor(values).to(tensor.dtype).expand(tensor.shape)
+    if tensor.tolist() != expected.tolist():
         raise AssertionError(f"rank {dist.get_rank()} has {tensor.cpu()}, not {values}")
 
 
@@ -34,8 +34,8 @@ def after_a_long_kernel(device):
         yield
 
 
-def start_and_forget(device):
-    """Starts each kind of call that copies its result. Returns the tensors, with their due."""
+def start_without_waiting(device):
+    """Starts each kind of call that copies its result. Returns pairs of tensor and value."""
     rank, before = dist.get_rank(), (dist.get_rank() - 1) % SIZE
     total, message, anybodys = (torch.zeros(300, 300, device=device).T for _ in range(3))
     parts = [torch.zeros(5, device=device) for _ in range(SIZE)]
@@ -58,20 +58,20 @@ def unawaited(store, device="cpu"):
 
     # Twice, because loading a kernel for the first time may wait for the long one.
     for _ in range(2):
-        collected, received = start_and_forget(device)
-        for tensor, due in collected + received:
-            eventually(lambda tensor=tensor, due=due: bool((tensor == due).all()))
+        collected, received = start_without_waiting(device)
+        for tensor, expected in collected + received:
+            eventually(lambda tensor=tensor, expected=expected: bool((tensor == expected).all()))
 
     # What ends later finds them there, even if the threads that copy get no turn.
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(threads, "run", lambda action: None)
-        collected, received = start_and_forget(device)
+        collected, received = start_without_waiting(device)
         dist.all_reduce(torch.ones(1))
-        for tensor, due in collected:
-            expect(tensor, due)
+        for tensor, expected in collected:
+            expect(tensor, expected)
         dist.barrier()
-        for tensor, due in received:
-            expect(tensor, due)
+        for tensor, expected in received:
+            expect(tensor, expected)
 
         group = dist.new_group(backend=dist.group.WORLD.name())
         dist.all_reduce(total := torch.ones(2, 2, device=device).T, group=group, async_op=True)
@@ -154,9 +154,9 @@ def reductions(store, device="cpu"):
         expect(mine, [mean, values[rank]] * SIZE)
     for dtype in (torch.float8_e4m3fn, torch.float8_e5m2):
         halved = dist._make_nccl_premul_sum(0.5)
-        for op, due in [(ReduceOp.SUM, 6), (ReduceOp.MAX, 3), (ReduceOp.AVG, 2), (halved, 3)]:
+        for op, expected in [(ReduceOp.SUM, 6), (ReduceOp.MAX, 3), (ReduceOp.AVG, 2), (halved, 3)]:
             dist.all_reduce(tensor := full([5], 1.0 + rank).to(dtype), op)
-            expect(tensor, due)
+            expect(tensor, expected)
     return True
 
 
@@ -205,8 +205,8 @@ def refusals(store, device="cpu"):
         (lambda: world.allgather_into_tensor_coalesced([wide], [good, good]), "equally long"),
         (lambda: dist.all_gather([ones(n + 3) for n in range(SIZE)], good), "place in the list"),
     ]
-    for call, complaint in calls if dist.get_rank() == 1 else []:
-        with pytest.raises(ValueError, match=complaint):
+    for call, message in calls if dist.get_rank() == 1 else []:
+        with pytest.raises(ValueError, match=message):
             call()
     dist.all_reduce(total := ones(2))
     expect(total, SIZE)

@@ -56,10 +56,10 @@ def train(wrap, group, device="cpu"):
     torch.manual_seed(0)
     model = wrap(transformer().to(device), group)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.15 if wrap is fsdp2_doubled else 0.3)
-    dice = torch.Generator().manual_seed(dist.get_rank())
+    rng = torch.Generator().manual_seed(dist.get_rank())
     losses = []
     for _ in range(STEPS):
-        words = torch.randint(WORDS, (8, 12), generator=dice).to(device)
+        words = torch.randint(WORDS, (8, 12), generator=rng).to(device)
         loss = nn.functional.cross_entropy(model(words).transpose(1, 2), (words + 1) % WORDS)
         optimizer.zero_grad()
         loss.backward()

@@ -17,7 +17,7 @@ from support.fake_verbs import FakeVerbs
 from support.ranks import PATIENCE
 
 # How GPU memory travels: the wire, and whether the NIC has nvidia-peermem and DMA-BUFs.
-ROUTES = {
+MODES = {
     "udp": ("udp", False, False),
     "ud": ("ud", True, True),
     "staged": ("direct", False, False),
@@ -28,22 +28,22 @@ IN_PLACE = ("peermem", "dmabuf")
 
 
 def over(*routes):
-    return pytest.mark.parametrize("route", routes or ROUTES)
+    return pytest.mark.parametrize("mode", routes or MODES)
 
 
 class Machine:
     def __init__(self, folder, cuda):
         self.folder, self.cuda = folder, Driver(cuda)
 
-    def equip(self, route):
-        os.environ["UCCL_PY_WIRE"], peermem, dmabuf = ROUTES[route]
+    def equip(self, mode):
+        os.environ["UCCL_PY_WIRE"], peermem, dmabuf = MODES[mode]
         verbs = FakeVerbs(self.folder, 1, peermem, dmabuf)
         os.environ.update(verbs.environment())
         self.nic = verbs.nics[0]
 
-    def flow(self, route, **settings):
+    def flow(self, mode, **settings):
         """Both ends of a flow from a new endpoint to itself."""
-        self.equip(route)
+        self.equip(mode)
         self.endpoint = uccl_py.Endpoint(**settings)
         with self.endpoint.listen() as listener:
             return self.endpoint.connect(listener.handle), listener.accept()

@@ -17,7 +17,7 @@ from uccl_scheduler import ALGORITHMS, Action
 FLOAT = np.dtype(np.float32)
 
 
-def run(machine, route, body, size=2):
+def run(machine, mode, body, size=2):
     cuda = machine.cuda
 
     def rank(comm):
@@ -29,7 +29,7 @@ def run(machine, route, body, size=2):
         assert cuda.calls["cuMemAlloc_v2"] == cuda.calls["cuMemFree_v2"]
         return result
 
-    machine.equip(route)
+    machine.equip(mode)
     results = run_job(rank, size)
     assert (machine.nic.regions, machine.nic.access_errors) == (0, 0)
     return results
@@ -49,7 +49,7 @@ def held_up(cuda, values):
 
 @over("udp", "dmabuf")
 @pytest.mark.parametrize("call", sorted(ALGORITHMS.keys() - {"barrier"}))
-def test_calls__every_algorithm_with_a_rank_on_the_host(machine, route, call):
+def test_calls__every_algorithm_with_a_rank_on_the_host(machine, mode, call):
     inputs = [exact_values(rank, 3 * 1001, FLOAT) for rank in range(3)]
     total, root = reference(inputs, "avg"), 1
 
@@ -74,14 +74,14 @@ def test_calls__every_algorithm_with_a_rank_on_the_host(machine, route, call):
                 options["out"] = array(expected * 0)
             result = getattr(comm, call)(array(inputs[rank]), algorithm=algorithm, **options)
             assert result is None if expected is None else same(result, expected), algorithm
-        if route in IN_PLACE:
+        if mode in IN_PLACE:
             assert machine.cuda.calls["cuMemHostAlloc"] == 0
 
-    run(machine, route, body, 3)
+    run(machine, mode, body, 3)
 
 
 @over()
-def test_sizes__from_nothing_to_megabytes(machine, route):
+def test_sizes__from_nothing_to_megabytes(machine, mode):
     cuda = machine.cuda
 
     def body(comm):
@@ -93,10 +93,10 @@ def test_sizes__from_nothing_to_megabytes(machine, route):
             receive = comm.irecv(out, 1 - comm.rank)
             assert comm.send(source, 1 - comm.rank) == receive.wait() == size
             assert same(out, inputs[1 - comm.rank])
-        assert (cuda.calls["cuMemHostAlloc"] == 0) == (route in IN_PLACE)
+        assert (cuda.calls["cuMemHostAlloc"] == 0) == (mode in IN_PLACE)
 
-    run(machine, route, body)
-    assert (machine.nic.reads > 0) == (route in IN_PLACE)
+    run(machine, mode, body)
+    assert (machine.nic.reads > 0) == (mode in IN_PLACE)
 
 
 @pytest.mark.parametrize("size", [1, 2])
@@ -113,7 +113,7 @@ def test_reductions__the_kernels_are_loaded_once(machine, size):
 
 
 @over("udp", "peermem")
-def test_streams__a_long_kernel_blocks_no_caller_and_reorders_no_message(machine, route):
+def test_streams__a_long_kernel_blocks_no_caller_and_reorders_no_message(machine, mode):
     cuda = machine.cuda
 
     def body(comm):
@@ -137,11 +137,11 @@ def test_streams__a_long_kernel_blocks_no_caller_and_reorders_no_message(machine
         assert [each.wait() for each in sends + receives] == [9] * 6
         assert all(same(target, noise(9, seed)) for seed, target in enumerate(targets, 1))
 
-    run(machine, route, body)
+    run(machine, mode, body)
 
 
 @over("udp", "peermem")
-def test_messages__short_too_long_and_deserted(machine, route):
+def test_messages__short_too_long_and_to_a_rank_that_left(machine, mode):
     cuda = machine.cuda
 
     def body(comm):
@@ -159,14 +159,14 @@ def test_messages__short_too_long_and_deserted(machine, route):
                 call(target, 0)
         assert same(target, [*noise(5), *noise(8, 1)[5:]])
 
-    run(machine, route, body)
+    run(machine, mode, body)
 
 
 @pytest.mark.parametrize(
-    ("route", "failing"),
+    ("mode", "failing"),
     [("udp", "cuMemcpyAsync"), ("udp", "cuStreamQuery"), ("peermem", "cuLaunchKernel")],
 )
-def test_failures__of_cuda_reach_every_rank(machine, route, failing):
+def test_failures__of_cuda_reach_every_rank(machine, mode, failing):
     def body(comm):
         if comm.rank == 1:
             machine.cuda.failures[failing] = 700
@@ -174,11 +174,11 @@ def test_failures__of_cuda_reach_every_rank(machine, route, failing):
         with pytest.raises(error, match=r"rank 1.*error 700"):
             comm.all_reduce(Tensor(machine.cuda, noise(1 << 18)), algorithm="ring")
 
-    run(machine, route, body)
+    run(machine, mode, body)
 
 
 @over("udp", "peermem")
-def test_endings__close_with_calls_in_progress(machine, route):
+def test_endings__close_with_calls_in_progress(machine, mode):
     def body(comm):
         array, _ = held_up(machine.cuda, noise(8))
         works = [comm.iall_reduce(array), comm.irecv(Tensor(machine.cuda, noise(MEGABYTES)), 0)]
@@ -190,11 +190,11 @@ def test_endings__close_with_calls_in_progress(machine, route):
             with pytest.raises(uccl_py.Error, match="closed"):
                 work.wait()
 
-    run(machine, route, body)
+    run(machine, mode, body)
 
 
 @over("udp", "peermem")
-def test_streams__nothing_is_loaded_or_freed_while_another_kernel_runs(machine, route):
+def test_streams__nothing_is_loaded_or_freed_while_another_kernel_runs(machine, mode):
     cuda = machine.cuda
 
     def body(comm):
@@ -207,12 +207,12 @@ def test_streams__nothing_is_loaded_or_freed_while_another_kernel_runs(machine, 
         cuda.contexts.pop()
 
     cuda.cuCtxPushCurrent_v2(0x1000)
-    run(machine, route, body)
+    run(machine, mode, body)
     cuda.contexts.pop()
 
 
 @over("udp", "peermem")
-def test_capture__is_refused_and_another_is_not_spoilt(machine, route):
+def test_capture__is_refused_and_another_is_not_spoilt(machine, mode):
     cuda = machine.cuda
 
     def body(comm):
@@ -224,7 +224,7 @@ def test_capture__is_refused_and_another_is_not_spoilt(machine, route):
                 comm.all_reduce(array)
         assert same(comm.all_reduce(Tensor(cuda, noise(9)), "max"), noise(9))
 
-    run(machine, route, body)
+    run(machine, mode, body)
 
 
 def test_queued_calls__share_scratch_and_are_not_polled_before_their_turn(machine):

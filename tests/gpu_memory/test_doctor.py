@@ -17,9 +17,9 @@ def found(check="gpudirect", wait=WAIT):
     return [(f.level, f"{f.message}: {f.fix}") for f in findings if f.check == check]
 
 
-@pytest.mark.parametrize(("route", "way"), [("peermem", "peer memory"), ("dmabuf", "DMA-BUF")])
-def test_each_gpu_is_written_and_read(machine, route, way):
-    machine.equip(route)
+@pytest.mark.parametrize(("mode", "way"), [("peermem", "peer memory"), ("dmabuf", "DMA-BUF")])
+def test_each_gpu_is_written_and_read(machine, mode, way):
+    machine.equip(mode)
     assert found() == [
         ("ok", f"fake0 wrote and read the memory of GPU {gpu}, by {way}: None") for gpu in (0, 1)
     ]
@@ -30,12 +30,12 @@ def test_each_gpu_is_written_and_read(machine, route, way):
 
 
 @over("udp", "ud", "staged")
-def test_a_copy_through_the_host_is_a_warning_and_so_is_ll128_then(machine, route):
-    machine.equip(route)
+def test_a_copy_through_the_host_is_a_warning_and_so_is_ll128_then(machine, mode):
+    machine.equip(mode)
     os.environ["NCCL_PROTO"] = "^LL128;allreduce:LL128"
     findings = {each.check: each for each in host.examine(WAIT)[1] if each.level == "warning"}
     assert "through the host" in findings["gpudirect"].message
-    assert ("nvidia_peermem" if route == "staged" else "direct wire") in findings["gpudirect"].fix
+    assert ("nvidia_peermem" if mode == "staged" else "direct wire") in findings["gpudirect"].fix
     assert "ll128" in findings
     os.environ["NCCL_PROTO"] = "^ll128"
     assert found("ll128") == []

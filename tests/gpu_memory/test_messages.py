@@ -34,8 +34,8 @@ def carry(out, into, source, target, values):
 
 
 @over()
-def test_message__between_gpu_and_host(machine, route):
-    out, into = machine.flow(route)
+def test_message__between_gpu_and_host(machine, mode):
+    out, into = machine.flow(mode)
     cuda = machine.cuda
     for size in (8, 0, MEGABYTES):
         values, room = noise(size), np.full(size + 5, 7, np.uint8)
@@ -46,9 +46,9 @@ def test_message__between_gpu_and_host(machine, route):
         ]:
             carry(out, into, source, target, values)
             assert seen(target)[size:].tolist() == [7] * 5
-    assert (cuda.calls["cuMemcpyAsync"] == 0) == (route in IN_PLACE)
-    assert (machine.nic.reads > 0) == (route in IN_PLACE)
-    assert machine.log().count("without GPUDirect RDMA") == (route == "staged")
+    assert (cuda.calls["cuMemcpyAsync"] == 0) == (mode in IN_PLACE)
+    assert (machine.nic.reads > 0) == (mode in IN_PLACE)
+    assert machine.log().count("without GPUDirect RDMA") == (mode == "staged")
 
     machine.endpoint.close()
     assert cuda.calls["cuMemHostAlloc"] == cuda.calls["cuMemFreeHost"]
@@ -56,8 +56,8 @@ def test_message__between_gpu_and_host(machine, route):
 
 
 @over("udp", "peermem")
-def test_streams__earlier_work_comes_first(machine, route):
-    out, into = machine.flow(route)
+def test_streams__earlier_work_comes_first(machine, mode):
+    out, into = machine.flow(mode)
     for seed, kind in enumerate([Tensor, Described, OnDefaultStream, Streamless]):
         values = noise(5000, seed)
         source, target = kind(machine.cuda, values), kind(machine.cuda, values * 0)
@@ -66,8 +66,8 @@ def test_streams__earlier_work_comes_first(machine, route):
 
 
 @over("udp", "peermem")
-def test_streams__a_long_kernel_holds_up_only_its_array(machine, route):
-    out, into = machine.flow(route)
+def test_streams__a_long_kernel_holds_up_only_its_array(machine, mode):
+    out, into = machine.flow(mode)
     values, ended = noise(8), threading.Event()
     slow = Tensor(machine.cuda, values * 0)
     slow.queue(ended.is_set)
@@ -149,7 +149,7 @@ def test_staging__large_messages_reuse_their_pinned_memory(machine):
     assert cuda.calls["cuMemHostAlloc"] - cuda.calls["cuMemFreeHost"] == 1
 
 
-def test_staging__blocks_never_overlap_and_merge_again(machine):
+def test_staging__buffers_never_overlap_and_merge_again(machine):
     out, into = machine.flow("udp")
     random, posted = np.random.default_rng(1), {}
     for tag in range(150):
@@ -185,8 +185,8 @@ def test_staging__a_message_moves_while_it_is_being_copied(machine):
 
 
 @over("udp", "dmabuf")
-def test_group__mixed_and_partly_too_small(machine, route):
-    out, into = machine.flow(route)
+def test_group__mixed_and_partly_too_small(machine, mode):
+    out, into = machine.flow(mode)
     zeros = np.zeros(2000, np.uint8)
     targets = [Tensor(machine.cuda, zeros), zeros.copy(), Tensor(machine.cuda, zeros)]
     receive = into.irecv_group(targets)
@@ -200,8 +200,8 @@ def test_group__mixed_and_partly_too_small(machine, route):
 
 
 @over("udp", "peermem")
-def test_endings__close_and_cancel(machine, route):
-    out, into = machine.flow(route)
+def test_endings__close_and_cancel(machine, mode):
+    out, into = machine.flow(mode)
     first, second = (Tensor(machine.cuda, np.zeros(8, np.uint8)) for _ in range(2))
     finished, cancelled = into.irecv(first), into.irecv(second)
     out.send(noise(8))

@@ -19,8 +19,8 @@ MIB = 1 << 20
 
 @over(*IN_PLACE)
 @pytest.mark.parametrize("mapped", [False, True])
-def test_gpu__kept_until_its_address_is_reused(machine, route, mapped):
-    out, into = machine.flow(route)
+def test_gpu__kept_until_its_address_is_reused(machine, mode, mapped):
+    out, into = machine.flow(mode)
     cuda, nic = machine.cuda, machine.nic
     address, made, live = cuda.allocate(MIB), nic.registrations, nic.regions
     for seed in range(1, 4):
@@ -79,7 +79,7 @@ def test_gpu__a_second_pass_over_14_gib_registers_nothing(machine):
 
 
 @pytest.mark.parametrize("by", ["later calls", "empty_cache"])
-def test_gpu__freed_memory_is_let_go(machine, by):
+def test_gpu__freed_memory_is_deregistered(machine, by):
     out, into = machine.flow("dmabuf")
     cuda, values, live = machine.cuda, noise(8), machine.nic.regions
     addresses = [cuda.allocate(MIB) for _ in range(12)]
@@ -96,14 +96,14 @@ def test_gpu__freed_memory_is_let_go(machine, by):
 
 
 @over(*IN_PLACE)
-def test_gpu__an_array_over_several_mappings(machine, route):
-    out, into = machine.flow(route)
+def test_gpu__an_array_over_several_mappings(machine, mode):
+    out, into = machine.flow(mode)
     values, made = noise(3 * MIB), machine.nic.registrations
     target = Tensor(machine.cuda, values * 0, address=machine.cuda.map_pieces(2 * MIB, 2))
     carry(out, into, values, target, values)
     assert machine.nic.registrations == made + 1  # the array, or else the pinned memory
-    assert machine.nic.dmabuf_registrations == (route == "dmabuf")
-    assert ("expandable_segments:False" in machine.log()) == (route == "peermem")
+    assert machine.nic.dmabuf_registrations == (mode == "dmabuf")
+    assert ("expandable_segments:False" in machine.log()) == (mode == "peermem")
     assert "is not loaded" not in machine.log()
 
 

@@ -17,10 +17,10 @@ def test_teardown__blocks_no_other_flow_or_thread(machine, ending):
     array = Tensor(machine.cuda, np.zeros(8192, np.uint8))
     out.isend(bytes(8192))
     into.recv(array)
-    exposed, notice = into.irecv(array), out.isend(b"", 1)
+    dma_pending, notice = into.irecv(array), out.isend(b"", 1)
 
     machine.nic.command_microseconds = 1_500_000
-    closer = threading.Thread(target=into.close if ending == "close" else exposed.cancel)
+    closer = threading.Thread(target=into.close if ending == "close" else dma_pending.cancel)
     closer.start()
     with pytest.raises(uccl_py.PeerError):
         notice.wait()
@@ -28,10 +28,10 @@ def test_teardown__blocks_no_other_flow_or_thread(machine, ending):
         receive, send = other_into.irecv(bytearray(1)), other_out.isend(b"x")
         while not (receive.test() and send.test()):
             pass
-    assert not exposed.test()
+    assert not dma_pending.test()
     assert closer.is_alive()
 
     machine.nic.command_microseconds = 0
     closer.join()
     with pytest.raises((uccl_py.ClosedError, uccl_py.PeerError)):
-        exposed.test()
+        dma_pending.test()

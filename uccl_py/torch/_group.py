@@ -23,42 +23,50 @@ from uccl_py.torch._cuda import finish_current_streams, refuse_capture
 from uccl_py.torch._messages import Messages
 from uccl_py.torch._reductions import Reduction, numeric, sum_sparse
 from uccl_py.torch._staging import DEVICES, Results, read, read_joined
-from uccl_py.torch._work import Backlog, Operation, Step, Work, give_up, translated
+from uccl_py.torch._work import (
+    CommWork,
+    PendingCopies,
+    TorchCall,
+    Work,
+    abort_for_timeout,
+    translated,
+)
 
 BACKEND = "uccl_py"
+# The longest that shutdown waits for collectives in progress, which others may never join.
 _DRAIN_SECONDS = 30.0
 _Tensors = Sequence[Tensor]
 # A communicator's asynchronous collective, with its array and keywords, not yet started.
-_Call = partial[Any]
+_Prepared = partial[Any]
 
 
-def _operation(start: Callable[..., Sequence[Step]]) -> Callable[..., Work]:
-    """Makes PyTorch's method out of one that takes `Results` and starts the steps."""
+def _returns_work(start: Callable[..., Sequence[CommWork]]) -> Callable[..., Work]:
+    """Makes PyTorch's method out of one that takes `Results` and starts communicator calls."""
 
     @wraps(start)
-    def call(group: ProcessGroup, *arguments: Any, **keywords: Any) -> Work:
+    def method(group: ProcessGroup, *arguments: Any, **keywords: Any) -> Work:
         if not group._used:
             group._used = True
             _warn_if_mixed(group)
         results = Results()
         with translated():
-            steps = start(group, results, *arguments, **keywords)
+            works = start(group, results, *arguments, **keywords)
         options = keywords.get("opts", arguments[-1] if arguments else None)
         timeout = getattr(options, "timeout", None)
         if timeout is None or timeout <= timedelta(0):
             timeout = group.timeout
         name, seconds = start.__name__, timeout.total_seconds()
-        operation = Operation(group.communicator, group._backlog, name, seconds, steps, results)
+        call = TorchCall(group.communicator, group._pending, name, seconds, works, results)
         # PyTorch waits for a blocking call at once, so that needs no other thread.
         if results.copies and getattr(options, "asyncOp", True):
-            operation.when_ended(operation.settle)
-        return Work(operation)
+            call.when_ended(call.wait_for_results)
+        return Work(call)
 
-    return call
+    return method
 
 
 def _warn_if_mixed(group: ProcessGroup) -> None:
-    """PyTorch drops the other backends without a word, and tells a new group nothing of them."""
+    """Warns if the group asked for other backends too, which PyTorch drops without a word."""
     asked = dist.distributed_c10d._world.pg_backend_config.get(group, BACKEND)
     if not all(choice.endswith(BACKEND) for choice in asked.split(",")):
         warnings.warn(
@@ -80,11 +88,11 @@ def _root(options: Any) -> int:
     return int(getattr(options, "rootRank", options or 0))
 
 
-def _even(tensors: _Tensors) -> bool:
+def _equal_sizes(tensors: _Tensors) -> bool:
     return len({tensor.numel() for tensor in tensors}) == 1
 
 
-def _side_by_side(*lists: _Tensors) -> Iterator[tuple[Tensor, ...]]:
+def _zip_lists(*lists: _Tensors) -> Iterator[tuple[Tensor, ...]]:
     if len({*map(len, lists)}) != 1:
         raise UsageError(f"the lists must be equally long, not of {[*map(len, lists)]} tensors")
     return zip(*lists, strict=True)
@@ -113,7 +121,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         self.communicator = communicator
         self.timeout = timeout
         self._messages = Messages(communicator)
-        self._backlog = Backlog()
+        self._pending = PendingCopies()
         self._name = self._description = ""
         self._used = False
 
@@ -147,66 +155,66 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         # Another rank may need a collective whose result this one never asked for.
         with self.communicator:
             self.communicator._group.drain(min(self.timeout.total_seconds(), _DRAIN_SECONDS))
-        self._backlog.catch_up(receives_too=True)
+        self._pending.finish_ended(receives_too=True)
 
     def abort(self) -> None:
         self.communicator.abort("its process group was aborted")
         self.shutdown()
 
-    def _one_each(self, tensors: Any) -> _Tensors:
+    def _one_per_rank(self, tensors: Any) -> _Tensors:
         parts: _Tensors = tensors if tensors and isinstance(tensors[0], Tensor) else _only(tensors)
         if len(parts) != self.size():
             raise UsageError(f"the list has {len(parts)} tensors for {self.size()} ranks")
         return parts
 
-    def _start(self, calls: Sequence[_Call]) -> list[Step]:
-        """Starts them all, or none if one has a bad argument."""
+    def _start(self, calls: Sequence[_Prepared]) -> list[CommWork]:
+        """Starts all the calls, or none if one has a bad argument."""
         for call in calls if len(calls) > 1 else ():
             out, op, root = map(call.keywords.get, ("out", "op", "root"))
             collective = call.func.__name__.removeprefix("i")
             self.communicator._group.check(collective, call.args[0], out, op, root or 0)
         return [call() for call in calls]
 
-    def _gathered(self, results: Results, out: Tensor, reduction: Reduction) -> Tensor:
-        """Room for every rank's operand, for a reduction that the engine lacks."""
+    def _room_to_gather(self, results: Results, out: Tensor, reduction: Reduction) -> Tensor:
+        """Makes room for every rank's operand, for a reduction that the engine lacks."""
         results.computed(out, lambda: reduction.fold(operands))
         operands = out.new_empty((self.size(), out.numel()))
         return operands
 
-    def _all_reduce(self, results: Results, tensor: Tensor, options: Any) -> _Call:
+    def _all_reduce(self, results: Results, tensor: Tensor, options: Any) -> _Prepared:
         reduction = Reduction(options, tensor)
         if not reduction.op:
-            operands = self._gathered(results, tensor, reduction)
+            operands = self._room_to_gather(results, tensor, reduction)
             source = reduction.operand(read(tensor))
             return partial(self.communicator.iall_gather, source, out=operands)
         out = results.into(tensor)
         source = reduction.operand(out)
         return partial(self.communicator.iall_reduce, source, op=reduction.op, out=numeric(out))
 
-    def _all_reduce_each(self, results: Results, tensors: _Tensors, options: Any) -> list[Step]:
+    def _all_reduce_each(self, results: Results, tensors: _Tensors, options: Any) -> list[CommWork]:
         sparse = [tensor for tensor in tensors if tensor.is_sparse]
         for tensor in sparse:
             Reduction(options, tensor)
             refuse_capture(tensor.device)
         dense = [tensor for tensor in tensors if not tensor.is_sparse]
-        steps = self._start([self._all_reduce(results, tensor, options) for tensor in dense])
+        works = self._start([self._all_reduce(results, tensor, options) for tensor in dense])
         results.outputs = list(tensors)
         if not sparse:
-            return steps
+            return works
         timeout = self.timeout.total_seconds()
         try:
             for tensor in sparse:
                 sum_sparse(self.communicator, tensor, timeout)
         except WaitTimeoutError:
-            give_up(self.communicator, "allreduce", timeout)  # which fails the barrier
-        return [*steps, self.communicator.ibarrier()]
+            abort_for_timeout(self.communicator, "allreduce", timeout)  # The barrier then fails.
+        return [*works, self.communicator.ibarrier()]
 
     def _reduce(
         self, results: Results, out: Tensor, tensor: Tensor, root: int, options: Any
-    ) -> _Call:
+    ) -> _Prepared:
         reduction, is_root = Reduction(options, tensor), root == self.rank()
         if not reduction.op:
-            operands = self._gathered(results, out, reduction) if is_root else None
+            operands = self._room_to_gather(results, out, reduction) if is_root else None
             source = reduction.operand(read(tensor))
             return partial(self.communicator.igather, source, root=root, out=operands)
         ireduce = partial(self.communicator.ireduce, root=root, op=reduction.op)
@@ -216,22 +224,24 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         source = reduction.operand(target if out is tensor else read(tensor))
         return partial(ireduce, source, out=numeric(target))
 
-    def _reduce_scatter(self, results: Results, out: Tensor, tensor: Tensor, options: Any) -> _Call:
+    def _reduce_scatter(
+        self, results: Results, out: Tensor, tensor: Tensor, options: Any
+    ) -> _Prepared:
         reduction = Reduction(options, tensor)
         source = reduction.operand(read(tensor))
-        if out.dtype != tensor.dtype:  # which their views as numbers would hide
+        if out.dtype != tensor.dtype:  # Their numeric views could hide the difference.
             raise UsageError(f"the output is of {out.dtype}, but the input of {tensor.dtype}")
         if not reduction.op:
             if tensor.numel() != self.size() * out.numel():
                 raise UsageError(
                     f"the input has {tensor.numel()} elements, not {out.numel()} for each rank"
                 )
-            operands = self._gathered(results, out, reduction)
+            operands = self._room_to_gather(results, out, reduction)
             return partial(self.communicator.iall_to_all, source, out=operands)
         target = numeric(results.into(out))
         return partial(self.communicator.ireduce_scatter, source, op=reduction.op, out=target)
 
-    def _broadcast(self, results: Results, out: Tensor, source: Tensor, root: int) -> _Call:
+    def _broadcast(self, results: Results, out: Tensor, source: Tensor, root: int) -> _Prepared:
         if root != self.rank():
             return partial(self.communicator.ibroadcast, results.into(out), root=root)
         mine = read(source)
@@ -246,127 +256,127 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             )
         return partial(self.communicator.ibroadcast, mine, root=root)
 
-    @_operation
-    def barrier(self, results: Results, opts: Any = None) -> list[Step]:
-        finish_current_streams()  # as on NCCL
+    @_returns_work
+    def barrier(self, results: Results, opts: Any = None) -> list[CommWork]:
+        finish_current_streams()  # NCCL's barrier does so too.
         return [self.communicator.ibarrier()]
 
-    @_operation
-    def broadcast(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[Step]:
+    @_returns_work
+    def broadcast(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[CommWork]:
         tensor = _only(tensors)
         return self._start([self._broadcast(results, tensor, tensor, _root(opts))])
 
-    @_operation
-    def allreduce(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[Step]:
+    @_returns_work
+    def allreduce(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[CommWork]:
         return self._all_reduce_each(results, [_only(tensors)], opts)
 
-    @_operation
+    @_returns_work
     def allreduce_coalesced(
         self, results: Results, tensors: _Tensors, opts: Any = None
-    ) -> list[Step]:
+    ) -> list[CommWork]:
         return self._all_reduce_each(results, tensors, opts)
 
-    @_operation
-    def reduce(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[Step]:
+    @_returns_work
+    def reduce(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[CommWork]:
         tensor = _only(tensors)
         return self._start([self._reduce(results, tensor, tensor, _root(opts), opts)])
 
-    @_operation
+    @_returns_work
     def allgather(
         self, results: Results, outs: Sequence[_Tensors], tensors: _Tensors, opts: Any = None
-    ) -> list[Step]:
-        parts, mine = self._one_each(outs), _only(tensors)
-        if _even(parts):
+    ) -> list[CommWork]:
+        parts, mine = self._one_per_rank(outs), _only(tensors)
+        if _equal_sizes(parts):
             return [self.communicator.iall_gather(read(mine), results.into_joined(parts))]
         return self._start(
             [self._broadcast(results, part, mine, root) for root, part in enumerate(parts)]
         )
 
-    @_operation
+    @_returns_work
     def allgather_coalesced(
         self, results: Results, outs: Sequence[_Tensors], tensors: _Tensors, opts: Any = None
-    ) -> list[Step]:
+    ) -> list[CommWork]:
         gather = self.communicator.iall_gather
         return self._start(
             [
                 partial(gather, read(tensor), out=results.into_joined(parts))
-                for tensor, *parts in _side_by_side(tensors, *outs)
+                for tensor, *parts in _zip_lists(tensors, *outs)
             ]
         )
 
-    @_operation
+    @_returns_work
     def all_gather_single(
         self, results: Results, out: Tensor, tensor: Tensor, opts: Any = None
-    ) -> list[Step]:
+    ) -> list[CommWork]:
         return [self.communicator.iall_gather(read(tensor), results.into(out))]
 
-    @_operation
+    @_returns_work
     def all_gather_single_coalesced(
         self, results: Results, outs: _Tensors, tensors: _Tensors, opts: Any = None
-    ) -> list[Step]:
-        gather, pairs = self.communicator.iall_gather, _side_by_side(outs, tensors)
+    ) -> list[CommWork]:
+        gather, pairs = self.communicator.iall_gather, _zip_lists(outs, tensors)
         return self._start(
             [partial(gather, read(tensor), out=results.into(out)) for out, tensor in pairs]
         )
 
-    @_operation
+    @_returns_work
     def reduce_scatter(
         self, results: Results, outs: _Tensors, tensors: Sequence[_Tensors], opts: Any = None
-    ) -> list[Step]:
-        out, parts = _only(outs), self._one_each(tensors)
-        if _even(parts):
+    ) -> list[CommWork]:
+        out, parts = _only(outs), self._one_per_rank(tensors)
+        if _equal_sizes(parts):
             return self._start([self._reduce_scatter(results, out, read_joined(parts), opts)])
         return self._start(
             [self._reduce(results, out, part, root, opts) for root, part in enumerate(parts)]
         )
 
-    @_operation
+    @_returns_work
     def reduce_scatter_single(
         self, results: Results, out: Tensor, tensor: Tensor, opts: Any = None
-    ) -> list[Step]:
+    ) -> list[CommWork]:
         return self._start([self._reduce_scatter(results, out, tensor, opts)])
 
-    @_operation
+    @_returns_work
     def reduce_scatter_single_coalesced(
         self, results: Results, outs: _Tensors, tensors: _Tensors, opts: Any = None
-    ) -> list[Step]:
-        pairs = _side_by_side(outs, tensors)
+    ) -> list[CommWork]:
+        pairs = _zip_lists(outs, tensors)
         return self._start([self._reduce_scatter(results, out, each, opts) for out, each in pairs])
 
-    @_operation
+    @_returns_work
     def gather(
         self, results: Results, outs: Sequence[_Tensors], tensors: _Tensors, opts: Any = None
-    ) -> list[Step]:
+    ) -> list[CommWork]:
         root = _root(opts)
-        target = results.into_joined(self._one_each(outs)) if root == self.rank() else None
+        target = results.into_joined(self._one_per_rank(outs)) if root == self.rank() else None
         return [self.communicator.igather(read(_only(tensors)), root, target)]
 
-    @_operation
+    @_returns_work
     def gather_single(
         self, results: Results, out: Tensor, tensor: Tensor, opts: Any = None
-    ) -> list[Step]:
+    ) -> list[CommWork]:
         root = _root(opts)
         target = results.into(out) if root == self.rank() else None
         return [self.communicator.igather(read(tensor), root, target)]
 
-    @_operation
+    @_returns_work
     def scatter(
         self, results: Results, outs: _Tensors, tensors: Sequence[_Tensors], opts: Any = None
-    ) -> list[Step]:
+    ) -> list[CommWork]:
         root = _root(opts)
-        source = read_joined(self._one_each(tensors)) if root == self.rank() else None
+        source = read_joined(self._one_per_rank(tensors)) if root == self.rank() else None
         return [self.communicator.iscatter(source, root, results.into(_only(outs)))]
 
-    @_operation
+    @_returns_work
     def alltoall(
         self, results: Results, outs: _Tensors, tensors: _Tensors, opts: Any = None
-    ) -> list[Step]:
-        source = read_joined(self._one_each(tensors))
-        target = results.into_joined(self._one_each(outs))
+    ) -> list[CommWork]:
+        source = read_joined(self._one_per_rank(tensors))
+        target = results.into_joined(self._one_per_rank(outs))
         counts = [[part.numel() for part in parts] for parts in (tensors, outs)]
         return [self.communicator.iall_to_all(source, target, *counts)]
 
-    @_operation
+    @_returns_work
     def all_to_all_single(
         self,
         results: Results,
@@ -375,31 +385,31 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         out_rows: Sequence[int],
         rows: Sequence[int],
         opts: Any = None,
-    ) -> list[Step]:
+    ) -> list[CommWork]:
         counts = _counts(tensor, rows, self.size()), _counts(out, out_rows, self.size())
         return [self.communicator.iall_to_all(read(tensor), results.into(out), *counts)]
 
-    @_operation
-    def send(self, results: Results, tensors: _Tensors, peer: int, tag: int) -> list[Step]:
+    @_returns_work
+    def send(self, results: Results, tensors: _Tensors, peer: int, tag: int) -> list[CommWork]:
         return [self._messages.send(read(_only(tensors)), peer, tag)]
 
-    @_operation
-    def recv(self, results: Results, tensors: _Tensors, peer: int, tag: int) -> list[Step]:
+    @_returns_work
+    def recv(self, results: Results, tensors: _Tensors, peer: int, tag: int) -> list[CommWork]:
         results.source = lambda: peer
         return [self._messages.receive(results.into(_only(tensors)), peer, tag)]
 
-    @_operation
-    def recv_anysource(self, results: Results, tensors: _Tensors, tag: int) -> list[Step]:
+    @_returns_work
+    def recv_anysource(self, results: Results, tensors: _Tensors, tag: int) -> list[CommWork]:
         tensor = _only(tensors)
         if tensor.is_cuda:
-            # In host memory, because another thread posts it, which knows nothing of the stream.
+            # It goes through host memory, since the thread that posts it cannot know the stream.
             staged = read(tensor).cpu()
             results.computed(tensor, lambda: staged)
         else:
             staged = results.into(tensor)
-        step = self._messages.receive_any(staged, tag)
-        results.source = lambda: step.source
-        return [step]
+        work = self._messages.receive_any(staged, tag)
+        results.source = lambda: work.source
+        return [work]
 
     # Older names, which parts of PyTorch and of libraries still call.
     _get_backend = get_backend

@@ -19,19 +19,19 @@ from torch import Tensor
 
 from uccl_py._communicator import Communicator
 from uccl_py._errors import Error, PeerError, UsageError, WaitTimeoutError
-from uccl_py.torch._work import Step
+from uccl_py.torch._work import CommWork
 
-_NOTICE = 1 << 32  # beyond torch's tags, which are C ints
+_NOTICE_TAGS = 1 << 32  # added to a message's tag, which is a C int, to make its notice's
 _NOTHING = bytearray()
 
 
 class FromAnyRank:
-    """A step that begins once some rank has given notice, and anew if that rank then leaves."""
+    """A receive that is posted once some rank's notice arrives, and again if that rank leaves."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
         self.source = -1
-        self.message: Step | None = None
+        self.message: CommWork | None = None
         self.ended: futures.Future[None] = futures.Future()
 
     def wait(self, timeout: float | None = None) -> Any:
@@ -47,12 +47,12 @@ class FromAnyRank:
 
 
 @dataclass
-class _Tag:
+class _TagState:
     receives: deque[FromAnyRank] = field(default_factory=deque)
-    # By rank, the notice that is posted and not yet claimed; then what became of some of them.
-    notices: dict[int, Step] = field(default_factory=dict)
-    arrived: list[int] = field(default_factory=list)
-    failed: dict[int, Error] = field(default_factory=dict)
+    # By rank, the posted receive of a notice that no receive of a message has claimed yet.
+    notices: dict[int, CommWork] = field(default_factory=dict)
+    arrived: list[int] = field(default_factory=list)  # ranks whose notice has come
+    failed: dict[int, Error] = field(default_factory=dict)  # ranks whose notice never will
     matching: bool = False
 
 
@@ -60,19 +60,19 @@ class Messages:
     def __init__(self, communicator: Communicator) -> None:
         self._communicator = communicator
         self._lock = threading.RLock()
-        self._tags: dict[int, _Tag] = {}
+        self._tags: dict[int, _TagState] = {}
 
-    def send(self, tensor: Tensor, peer: int, tag: int) -> Step:
-        tag %= _NOTICE
-        with self._lock, self._together():
+    def send(self, tensor: Tensor, peer: int, tag: int) -> CommWork:
+        tag %= _NOTICE_TAGS
+        with self._lock, self._abort_if_interrupted():
             message = self._communicator.isend(tensor, peer, tag)
             # Nobody waits for it: a rank that has the message may leave without the notice.
-            self._communicator.isend(_NOTHING, peer, _NOTICE + tag)
+            self._communicator.isend(_NOTHING, peer, _NOTICE_TAGS + tag)
             return message
 
-    def receive(self, tensor: Tensor, peer: int, tag: int) -> Step:
-        tag %= _NOTICE
-        with self._lock, self._together():
+    def receive(self, tensor: Tensor, peer: int, tag: int) -> CommWork:
+        tag %= _NOTICE_TAGS
+        with self._lock, self._abort_if_interrupted():
             message = self._communicator.irecv(tensor, peer, tag)
             state = self._tags.get(tag)
             if state and peer in state.notices:
@@ -81,22 +81,22 @@ class Messages:
                     state.arrived.remove(peer)
                 self._match(tag, state)
             else:
-                self._communicator.irecv(_NOTHING, peer, _NOTICE + tag)
+                self._communicator.irecv(_NOTHING, peer, _NOTICE_TAGS + tag)
             return message
 
     def receive_any(self, tensor: Tensor, tag: int) -> FromAnyRank:
         if self._communicator.world_size == 1:
             raise UsageError("the group has no other rank to receive from")
-        tag %= _NOTICE
-        step = FromAnyRank(tensor)
+        tag %= _NOTICE_TAGS
+        receive = FromAnyRank(tensor)
         with self._lock:
-            state = self._tags.setdefault(tag, _Tag())
-            state.receives.append(step)
+            state = self._tags.setdefault(tag, _TagState())
+            state.receives.append(receive)
             self._match(tag, state)
-        return step
+        return receive
 
     @contextmanager
-    def _together(self) -> Iterator[None]:
+    def _abort_if_interrupted(self) -> Iterator[None]:
         """Ctrl-C between a message and its notice would strand a later receive from any rank."""
         try:
             yield
@@ -104,8 +104,8 @@ class Messages:
             self._communicator.abort("it was interrupted in a send or receive")
             raise
 
-    def _match(self, tag: int, state: _Tag) -> None:
-        # The callback of what is done already runs at once, and leaves the rest to this loop.
+    def _match(self, tag: int, state: _TagState) -> None:
+        # The callback of a finished work runs at once and comes back here. It must not recurse.
         if state.matching:
             return
         others = {*range(self._communicator.world_size)} - {self._communicator.rank}
@@ -114,8 +114,8 @@ class Messages:
             while state.receives:
                 if state.arrived:
                     self._post_message(tag, state, state.receives.popleft(), state.arrived.pop(0))
-                elif unheard := others - state.notices.keys() - state.failed.keys():
-                    for peer in unheard:
+                elif unposted := others - state.notices.keys() - state.failed.keys():
+                    for peer in unposted:
                         self._post_notice(tag, state, peer)
                 elif state.failed.keys() == others:
                     # One rank that has left is no failure while another may still send.
@@ -126,25 +126,27 @@ class Messages:
         finally:
             state.matching = False
 
-    def _post_notice(self, tag: int, state: _Tag, peer: int) -> None:
+    def _post_notice(self, tag: int, state: _TagState, peer: int) -> None:
         try:
-            notice = state.notices[peer] = self._communicator.irecv(_NOTHING, peer, _NOTICE + tag)
+            notice = state.notices[peer] = self._communicator.irecv(
+                _NOTHING, peer, _NOTICE_TAGS + tag
+            )
         except Error as error:
             state.failed[peer] = error
         else:
             notice.add_done_callback(partial(self._on_notice, tag, peer))
 
-    def _post_message(self, tag: int, state: _Tag, step: FromAnyRank, peer: int) -> None:
+    def _post_message(self, tag: int, state: _TagState, receive: FromAnyRank, peer: int) -> None:
         del state.notices[peer]
-        step.source = peer
+        receive.source = peer
         try:
-            step.message = self._communicator.irecv(step.tensor, peer, tag)
+            receive.message = self._communicator.irecv(receive.tensor, peer, tag)
         except Error as error:
-            step.ended.set_exception(error)
+            receive.ended.set_exception(error)
         else:
-            step.message.add_done_callback(partial(self._on_message, tag, step))
+            receive.message.add_done_callback(partial(self._on_message, tag, receive))
 
-    def _on_notice(self, tag: int, peer: int, notice: Step) -> None:
+    def _on_notice(self, tag: int, peer: int, notice: CommWork) -> None:
         with self._lock:
             state = self._tags[tag]
             if state.notices.get(peer) is notice:
@@ -155,14 +157,14 @@ class Messages:
                     state.failed[peer] = error
                 self._match(tag, state)
 
-    def _on_message(self, tag: int, step: FromAnyRank, message: Step) -> None:
+    def _on_message(self, tag: int, receive: FromAnyRank, message: CommWork) -> None:
         try:
             message.wait()
         except PeerError:
             with self._lock:
-                self._tags[tag].receives.appendleft(step)
+                self._tags[tag].receives.appendleft(receive)
                 self._match(tag, self._tags[tag])
         except Error as error:
-            step.ended.set_exception(error)
+            receive.ended.set_exception(error)
         else:
-            step.ended.set_result(None)
+            receive.ended.set_result(None)

@@ -11,10 +11,17 @@ from uccl_py._communicator import Communicator
 from uccl_py._errors import UsageError
 from uccl_py._native import Labelled
 
-_NUMBERS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
-_NUMBERS["PREMUL_SUM"] = "sum"
-_TRUTHS = {"SUM": "max", "MAX": "max", "BOR": "max", "PRODUCT": "min", "MIN": "min", "BAND": "min"}
-_BITS = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+_NUMERIC_OPS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
+_NUMERIC_OPS["PREMUL_SUM"] = "sum"
+_BOOL_OPS = {
+    "SUM": "max",
+    "MAX": "max",
+    "BOR": "max",
+    "PRODUCT": "min",
+    "MIN": "min",
+    "BAND": "min",
+}
+_BITWISE_OPS = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 
 
 class Reduction:
@@ -27,7 +34,7 @@ class Reduction:
     def __init__(self, options: Any, tensor: Tensor) -> None:
         chosen = getattr(options, "reduceOp", ReduceOp.SUM if options is None else options)
         self._name = getattr(chosen, "op", chosen).name
-        self.op = (_TRUTHS if tensor.dtype == torch.bool else _NUMBERS).get(self._name)
+        self.op = (_BOOL_OPS if tensor.dtype == torch.bool else _NUMERIC_OPS).get(self._name)
         self._factor = None
         if self._name == "PREMUL_SUM":
             self._factor = chosen.__getstate__()[1]  # PyTorch 2.11 shows it in no other way.
@@ -35,7 +42,9 @@ class Reduction:
         elif tensor.is_complex():
             defined = self.op in ("sum", "avg")
         else:
-            defined = bool(self.op) or (self._name in _BITS and not tensor.is_floating_point())
+            defined = bool(self.op) or (
+                self._name in _BITWISE_OPS and not tensor.is_floating_point()
+            )
         if not defined or (tensor.is_sparse and self._name != "SUM"):
             kind = "sparse tensors" if tensor.is_sparse else tensor.dtype
             raise UsageError(f"uccl_py has no ReduceOp.{self._name} for {kind}")
@@ -59,7 +68,7 @@ class Reduction:
 
     def fold(self, operands: Tensor) -> Tensor:
         """Combines the rows."""
-        return reduce(_BITS[self._name], operands)
+        return reduce(_BITWISE_OPS[self._name], operands)
 
 
 def numeric(tensor: Tensor) -> Tensor:

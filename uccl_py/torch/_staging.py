@@ -1,4 +1,4 @@
-"""Contiguous memory for one operation's tensors. What is contiguous already is never copied."""
+"""Contiguous memory for one call's tensors. What is contiguous already is never copied."""
 
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
@@ -13,7 +13,7 @@ DEVICES = ["cpu", "cuda"]
 
 
 def _has_memory(tensor: Tensor) -> bool:
-    # The tensor's own address will not do: that of a slice of nothing is not 0.
+    # The tensor's own address will not do, since a view into empty storage has a nonzero one.
     with suppress(RuntimeError):
         return not tensor.numel() or bool(tensor.untyped_storage().data_ptr())
     return False
@@ -62,17 +62,17 @@ def read_joined(tensors: Sequence[Tensor]) -> Tensor:
 
 
 class Results:
-    """Where an operation writes, and how that reaches the caller's tensors afterwards."""
+    """Where a call writes, and how that reaches the caller's tensors afterwards."""
 
     def __init__(self) -> None:
         self.outputs: list[Tensor] = []
         self.source: Callable[[], int] | None = None  # the rank that a message came from
         # By device, each of the caller's tensors that waits for a value.
         self.copies: dict[torch.device, list[tuple[Tensor, Callable[[], Tensor]]]] = {}
-        self._called: dict[torch.device, torch.cuda.Event] = {}
+        self._caller_events: dict[torch.device, torch.cuda.Event] = {}
 
     def into(self, tensor: Tensor) -> Tensor:
-        """Memory that holds the tensor's values, and whose later ones become the tensor's."""
+        """Returns contiguous memory with the tensor's values. What is written there reaches it."""
         [target] = self._add([tensor])
         staged = _packed(target)
         if staged is not target:
@@ -80,7 +80,7 @@ class Results:
         return staged
 
     def into_joined(self, tensors: Sequence[Tensor]) -> Tensor:
-        """Memory for the tensors, end to end."""
+        """Returns memory for the tensors, end to end. What is written there reaches them."""
         targets = self._add(tensors)
         sizes = [target.numel() for target in targets]
         staged = targets[0].new_empty(sum(sizes))
@@ -89,21 +89,22 @@ class Results:
         return staged
 
     def computed(self, tensor: Tensor, value: Callable[[], Tensor]) -> None:
+        """Has the tensor take what `value` returns when the call has ended."""
         [target] = self._add([tensor])
         self._copy(target, value)
 
-    def follow_caller(self) -> None:
+    def record_caller_events(self) -> None:
         """Makes the copies come after all that the calling thread has queued on their GPUs."""
         for device in self.copies:
             if device.type == "cuda":
-                self._called[device] = torch.cuda.current_stream(device).record_event()
+                self._caller_events[device] = torch.cuda.current_stream(device).record_event()
 
     def finish(self) -> None:
-        """On any thread. Afterwards the results are there for every stream."""
+        """Does the copies, on any thread. Afterwards every stream sees the results."""
         for device, copies in self.copies.items():
-            called = self._called.get(device)
+            event = self._caller_events.get(device)
             # A tensor that was made in inference mode can only be written in that mode.
-            with side_stream(device, called) if called else nullcontext(), torch.inference_mode():
+            with side_stream(device, event) if event else nullcontext(), torch.inference_mode():
                 for target, value in copies:
                     target.copy_(value().view(target.shape))
 

@@ -1,4 +1,4 @@
-"""The threads behind operations that nobody waits for. They start on first use."""
+"""The threads behind calls that nobody waits for. They start on first use."""
 
 from __future__ import annotations
 
@@ -8,6 +8,9 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+
+# A callback may wait for another future, as PowerSGD's do, so many may be blocked at once.
+_THREADS_MAX = 256
 
 
 class _Threads:
@@ -19,8 +22,7 @@ class _Threads:
         self._changed = threading.Condition()
         self._deadlines: dict[Callable[[], None], float] = {}
         self._wakes_at: float | None = None
-        # A callback may wait for another future, as PowerSGD's do, so one thread is not enough.
-        self._pool = ThreadPoolExecutor(256, "uccl-py-future")
+        self._pool = ThreadPoolExecutor(_THREADS_MAX, "uccl-py-future")
 
     def run(self, action: Callable[[], object]) -> None:
         try:
@@ -43,20 +45,20 @@ class _Threads:
 
     def _expire(self) -> None:
         while True:
-            late = self._next_late()
-            while late:
-                late.pop()()
+            expired = self._wait_for_expired()
+            while expired:
+                expired.pop()()
 
-    def _next_late(self) -> list[Callable[[], None]]:
-        """Looks through the deadlines only when one may have passed. The earliest comes last."""
+    def _wait_for_expired(self) -> list[Callable[[], None]]:
+        """Sleeps until a deadline may have passed, and returns the due actions, earliest last."""
         with self._changed:
             while (left := (self._wakes_at or 0) - time.monotonic()) > 0:
                 self._changed.wait(min(left, threading.TIMEOUT_MAX))
             now = time.monotonic()
-            late = [action for action, deadline in self._deadlines.items() if deadline <= now]
-            late.sort(key=self._deadlines.pop, reverse=True)
+            expired = [action for action, deadline in self._deadlines.items() if deadline <= now]
+            expired.sort(key=self._deadlines.pop, reverse=True)
             self._wakes_at = min(self._deadlines.values(), default=math.inf)
-            return late
+            return expired
 
 
 threads = _Threads()

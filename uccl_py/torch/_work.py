@@ -1,4 +1,4 @@
-"""An operation in progress as PyTorch sees it: waiting, futures, timeouts and errors."""
+"""A call in progress as PyTorch sees it: waiting, futures, timeouts and errors."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from uccl_py.torch._staging import Results
 from uccl_py.torch._threads import threads
 
 
-class Step(Protocol):
+class CommWork(Protocol):
     """What a communicator's asynchronous calls return."""
 
     def wait(self, timeout: float | None = None) -> Any: ...
@@ -29,7 +29,7 @@ class Step(Protocol):
 
 @contextmanager
 def translated() -> Iterator[None]:
-    """Training loops catch RuntimeError or DistError, so failures take that form."""
+    """Raises our failures as DistBackendError, which is what training loops catch."""
     try:
         yield
     except UsageError:
@@ -38,45 +38,45 @@ def translated() -> Iterator[None]:
         raise dist.DistBackendError(f"uccl_py: {error}") from error
 
 
-def give_up(communicator: Communicator, name: str, timeout: float) -> None:
+def abort_for_timeout(communicator: Communicator, name: str, timeout: float) -> None:
     communicator.abort(
         f"its {name} did not finish within the timeout of {timeout:g} s; "
         "see that every rank calls it, or raise `timeout`"
     )
 
 
-class Backlog:
-    """A group's operations whose results must still be copied to the caller's tensors.
+class PendingCopies:
+    """A group's calls whose results must still be copied to the caller's tensors.
 
-    A thread does that as each ends. But whoever sees a later collective end, or a barrier, takes
-    the earlier results for granted, and so must not get ahead of that thread.
+    A thread does that as each ends. But a caller that sees a later collective or a barrier end
+    assumes that the earlier results are in place, so it first finishes them itself.
     """
 
     def __init__(self) -> None:
         self.lock = threading.RLock()
-        self.collectives: deque[Operation] = deque()
-        self.receives: set[Operation] = set()
+        self.collectives: deque[TorchCall] = deque()
+        self.receives: set[TorchCall] = set()
 
-    def catch_up(self, receives_too: bool) -> None:
+    def finish_ended(self, receives_too: bool) -> None:
         with self.lock:
             # Collectives end in the order that they began.
             while self.collectives and self.collectives[0].finish():
                 self.collectives.popleft()
             if receives_too:
-                for operation in list(self.receives):
-                    operation.finish()
+                for call in list(self.receives):
+                    call.finish()
 
 
-class Operation:
-    """Steps of a communicator, which end in order, and the copying that is left after the last."""
+class TorchCall:
+    """One of PyTorch's calls: a communicator's works, which end in order, and then any copies."""
 
     def __init__(
         self,
         communicator: Communicator,
-        backlog: Backlog,
+        pending: PendingCopies,
         name: str,
         timeout: float,
-        steps: Sequence[Step],
+        works: Sequence[CommWork],
         results: Results,
     ) -> None:
         self.name = name
@@ -85,70 +85,70 @@ class Operation:
         self.finished = False
         self.error: Exception | None = None
         self._communicator = communicator
-        self._backlog = backlog
+        self._pending = pending
         self._timeout = timeout
-        self._steps = steps
+        self._works = works
         if results.copies:
-            results.follow_caller()
-            with backlog.lock:
+            results.record_caller_events()
+            with pending.lock:
                 if results.source:
-                    backlog.receives.add(self)
+                    pending.receives.add(self)
                 else:
-                    backlog.collectives.append(self)
+                    pending.collectives.append(self)
 
     def when_ended(self, action: Callable[[], object]) -> None:
-        """Calls `action` on a thread of its own, once the steps have ended."""
-        if steps := self._steps:
-            steps[-1].add_done_callback(lambda _: threads.run(action))
+        """Calls `action` on a thread of its own, once the works have ended."""
+        if works := self._works:
+            works[-1].add_done_callback(lambda _: threads.run(action))
         else:
             threads.run(action)
 
     def expire(self) -> None:
-        """Fails the operation here and on the other ranks, which frees its tensors."""
+        """Fails the call here and on the other ranks, which frees its tensors."""
         if not self._has_ended(0):
-            give_up(self._communicator, self.name, self._timeout)
+            abort_for_timeout(self._communicator, self.name, self._timeout)
 
-    def settle(self, until: float = math.inf) -> bool:
-        """Waits until it and those before it have their results. False if the time ran out."""
+    def wait_for_results(self, until: float = math.inf) -> bool:
+        """Waits for the results of this call and earlier ones. Returns False if time ran out."""
         if not self.finished and not self._has_ended(until):
             return False
-        self._backlog.catch_up(self.name == "barrier")
+        self._pending.finish_ended(self.name == "barrier")
         return self.finish()
 
     def finish(self) -> bool:
-        """If the steps have ended, copies the results or notes the error, and returns True."""
-        with self._backlog.lock:
+        """If the works have ended, copies the results or notes the error, and returns True."""
+        with self._pending.lock:
             if not self.finished and self._has_ended(0):
                 try:
                     with translated():
-                        for step in self._steps:
-                            step.wait()
+                        for work in self._works:
+                            work.wait()
                     self.results.finish()
-                except Exception as error:  # It is for whoever waits, who may be another thread.
+                except Exception as error:  # The thread that waits raises it.
                     self.error = error
                 self.finished = True
-                self._steps = ()
+                self._works = ()
                 self.results.copies.clear()
-                self._backlog.receives.discard(self)
+                self._pending.receives.discard(self)
             return self.finished
 
     def result(self, timeout: timedelta | None = None) -> list[torch.Tensor]:
-        """A `timeout` leaves the operation running. The group's own fails the group."""
+        """Waits for the outputs. Only the group's timeout aborts the call, not `timeout`."""
         until = time.monotonic() + timeout.total_seconds() if timeout else self.deadline
-        if not self.settle(until):
+        if not self.wait_for_results(until):
             if timeout:
                 raise dist.DistBackendError(
                     f"uccl_py: {self.name} did not finish within {timeout.total_seconds():g} s"
                 )
             self.expire()
-            self.settle()
+            self.wait_for_results()
         if self.error:
             raise self.error
         return self.results.outputs
 
     def _has_ended(self, until: float) -> bool:
         try:
-            for last in self._steps[-1:]:
+            for last in self._works[-1:]:
                 last.wait(max(0.0, until - time.monotonic()))
         except Error as error:
             return not isinstance(error, WaitTimeoutError)
@@ -156,62 +156,62 @@ class Operation:
 
 
 class Work(dist.Work):  # type: ignore[misc]
-    """What the caller holds of an operation.
+    """What the caller holds of a call.
 
     No thread of ours holds this or its future beyond completing it. Freeing a future of CUDA
     tensors opens the freeing thread's current device, which for a new thread is GPU 0.
     """
 
-    def __init__(self, operation: Operation) -> None:
+    def __init__(self, call: TorchCall) -> None:
         super().__init__()
-        self._operation = operation
+        self._call = call
         self._lock = threading.Lock()
         self._future: torch.futures.Future[Any] | None = None
 
     def wait(self, timeout: timedelta | None = None) -> bool:
-        self._operation.result(timeout)
+        self._call.result(timeout)
         return True
 
     def is_completed(self) -> bool:
-        if time.monotonic() > self._operation.deadline:
-            self._operation.expire()
-        return self._operation.settle(0)
+        if time.monotonic() > self._call.deadline:
+            self._call.expire()
+        return self._call.wait_for_results(0)
 
     def is_success(self) -> bool:
         return self.exception() is None
 
     def exception(self) -> Exception | None:
-        return self._operation.error if self.is_completed() else None
+        return self._call.error if self.is_completed() else None
 
     def result(self) -> list[torch.Tensor]:
-        return self._operation.result()
+        return self._call.result()
 
     def get_future(self) -> torch.futures.Future[Any]:
-        operation = self._operation
-        gpus = [*{tensor.device for tensor in operation.results.outputs if tensor.is_cuda}]
+        call = self._call
+        gpus = [*{tensor.device for tensor in call.results.outputs if tensor.is_cuda}]
         with self._lock:
             if self._future is not None:
                 return self._future
             # DDP crashes on a future that was given an exception, but not on one whose callback
             # raised it.
             ended = torch.futures.Future(devices=gpus)
-            self._future = ended.then(lambda _: operation.result())
+            self._future = ended.then(lambda _: call.result())
 
         def complete() -> None:
-            threads.cancel(operation.expire)
+            threads.cancel(call.expire)
             if gpus:
                 # PyTorch would open this thread's device, and run the callbacks with it current.
                 torch.cuda.set_device(gpus[0])
             ended.set_result(None)
 
-        threads.call_at(operation.deadline, operation.expire)
-        operation.when_ended(complete)
+        threads.call_at(call.deadline, call.expire)
+        call.when_ended(complete)
         return self._future
 
     def _source_rank(self) -> int:
-        source = self._operation.results.source
+        source = self._call.results.source
         if source is None:
-            raise UsageError(f"{self._operation.name} has no source rank; only a receive does")
+            raise UsageError(f"{self._call.name} has no source rank; only a receive does")
         return source()
 
     source_rank = _source_rank
