@@ -44,7 +44,7 @@ cdef struct Kernel:
     uint64_t itemsize       # of the elements that a step's length counts
 
 cdef struct GpuCall:
-    GpuHooks delegate          # first, so that the executor's pointer to it is also one to the GpuCall
+    GpuHooks delegate          # first, so that a pointer to it is also one to the GpuCall
 
     # Set by the creator
     Store* pool
