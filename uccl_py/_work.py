@@ -19,16 +19,16 @@ class Work(Generic[_Result]):
     it; `Communicator.abort` and `close` do.
     """
 
-    __slots__ = ("_call", "_group", "_notifier")
+    __slots__ = ("_call", "_comm", "_notifier")
 
     def __init__(self, notifier: Notifier, call: _native.Call) -> None:
         self._notifier = notifier
-        self._group = notifier.group
+        self._comm = notifier.comm
         self._call = call
 
     def test(self) -> bool:
         """Makes progress without blocking. True once done; raises if the call failed."""
-        if not self._group.is_done(self._call, True):
+        if not self._comm.is_done(self._call, True):
             return False
         self.wait()
         return True
@@ -38,7 +38,7 @@ class Work(Generic[_Result]):
 
         After `WaitTimeoutError` or Ctrl-C the call is still in progress; wait again if you like.
         """
-        return cast(_Result, self._group.wait(self._call, timeout))
+        return cast(_Result, self._comm.wait(self._call, timeout))
 
     def add_done_callback(self, callback: Callable[[Work[_Result]], object]) -> None:
         """Calls `callback(self)` once it has succeeded or failed, which `wait` then tells.
@@ -52,16 +52,16 @@ class Work(Generic[_Result]):
 class Notifier:
     """Runs a communicator's callbacks, on a thread that exists only while any are pending."""
 
-    def __init__(self, group: _native.Group) -> None:
-        self.group = group
+    def __init__(self, comm: _native.Group) -> None:
+        self.comm = comm
         self._running = threading.Lock()
 
     def add_callback(self, work: Work[Any], callback: Callable[[Any], object]) -> None:
-        if self.group.is_done(work._call, make_progress=False):
+        if self.comm.is_done(work._call, make_progress=False):
             callback(work)
             return
         try:
-            self.group.add_callback(work._call, partial(callback, work))
+            self.comm.add_callback(work._call, partial(callback, work))
             self._start_thread()
         except BaseException:
             self._start_thread()  # A stored callback must run even after an interruption.
@@ -73,15 +73,15 @@ class Notifier:
 
     def _run(self) -> None:
         # A callback that is added just before the lock is released starts no thread, so look again.
-        while self.group.pending_callbacks and self._running.acquire(blocking=False):
+        while self.comm.pending_callbacks and self._running.acquire(blocking=False):
             try:
-                while self.group.pending_callbacks:
+                while self.comm.pending_callbacks:
                     self._run_due_callbacks()
             finally:
                 self._running.release()
 
     def _run_due_callbacks(self) -> None:
-        for callback in self.group.wait_for_callbacks():
+        for callback in self.comm.wait_for_callbacks():
             try:
                 callback()
             except BaseException as error:  # Even after sys.exit, the other callbacks must run.
