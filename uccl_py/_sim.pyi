@@ -109,12 +109,15 @@ class Host:
         retry_ns: int = 1_000_000_000,
         order_failures: float = 0.0,
         link_bits_per_second: float = 0.0,
+        poll_ns: int = 0,
         tuning: dict[str, dict[str, float]] | None = None,
     ) -> None:
         """Naming a station restarts the engine at that address.
 
         `pipes` is for each peer; with any, `order_ns`, `retry_ns` and `order_failures` describe
         the NIC. `tuning` replaces some of `default_tuning()`; only its names are checked.
+        With `poll_ns` the host polls at that interval as NCCL's proxy does, so it sends control
+        packets first and may hold an ACK for its next pass. Otherwise it is the progress thread.
         """
     def listen(self) -> Listener: ...
     def connect(self, handle: bytes) -> Flow: ...

@@ -51,6 +51,7 @@ class Cluster:
         urgent_control: bool,
         order_ns: tuple[int, int, int, int],
         posting_order: bool,
+        poll_ns: int,
         tuning: dict[str, dict[str, float]],
     ) -> None:
         """`order_ns` is the time to open, join, connect and close one end of a pipe."""

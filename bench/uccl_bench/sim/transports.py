@@ -29,6 +29,7 @@ class Engine:
     posting_order: bool = False
     stagger: bool = True
     racks: bool = True  # its plans know them, where a scenario offers that
+    poll_ns = 0  # its ranks wait for their requests, and do not poll
 
     def has_queue_pairs(self, scenario: "Scenario") -> bool:
         return scenario.topology.wire == "direct"
@@ -49,6 +50,7 @@ class Engine:
             urgent_control=scenario.topology.control_class,
             order_ns=_ORDER_NS,
             posting_order=self.posting_order,
+            poll_ns=self.poll_ns,
             tuning=groups,
         )
 
@@ -59,6 +61,7 @@ class Plugin(Engine):
 
     tree: bool = False
     channels: int = 2
+    poll_ns = 1000  # an assumed time for one round of NCCL's proxy thread
 
 
 @dataclass(frozen=True)

@@ -201,7 +201,7 @@ cdef class Cluster:
 
     def use_engines(
         self, str wire, *, uint32_t udp_bytes, uint32_t paths, bint credit, bint window,
-        bint urgent_control, tuple order_ns, bint posting_order, dict tuning,
+        bint urgent_control, tuple order_ns, bint posting_order, int64_t poll_ns, dict tuning,
     ):
         cdef Config* config = &self.engines.config
         describe_wire(&self.engines, wire, udp_bytes)
@@ -214,6 +214,7 @@ cdef class Cluster:
         config.use_credit = credit
         config.use_window = window
         self.engines.posting_order = posting_order
+        self.engines.poll_ns = poll_ns
         self.engines.urgent_control = urgent_control
         for kind, time_ns in zip((QP_CREATE, QP_ACCEPT, QP_CONNECT, QP_DESTROY), order_ns):
             self.engines.order_ns[<int>kind] = time_ns

@@ -34,6 +34,7 @@ cdef struct Fleet:
     bint timestamps         # the wire knows when a packet came or left, not only when it looked
     bint urgent_control     # datagrams without a chunk have a traffic class of their own
     bint posting_order      # it sets priorities, as in the NCCL plugin, instead of the script
+    int64_t poll_ns         # between the polls of NCCL's proxy; 0 for ranks that wait instead
     int64_t order_ns[5]     # by kind
 
     Member* members

@@ -10,7 +10,7 @@ from cext.core.api cimport (
     core_listen, core_receive, core_recv, core_release, core_send, core_transmit)
 from cext.core.packet cimport MEMORY_DEVICE, MEMORY_PLAIN, NAME_BYTES
 from cext.core.stats cimport core_has_baselines
-from cext.engine.loop cimport loop_pass
+from cext.engine.loop cimport loop_control_first, loop_pass
 from cext.nccl.net.posting_order cimport lineup_join, lineup_leave
 from cext.sim.cluster.clos cimport clos_discard, clos_parcel
 from cext.sim.cluster.nic cimport nics_send
@@ -133,7 +133,9 @@ cdef void serve(Process* process) noexcept nogil:
     cdef Member* member = <Member*>process.software
     cdef Core* core = member.core
     core_advance(core, process.clos.agenda.now_ns)
-    loop_pass(core, &member.wire, False, failure(member.fleet))
+    loop_control_first(core, &member.wire, failure(member.fleet))
+    if loop_pass(core, &member.wire, member.fleet.poll_ns != 0, failure(member.fleet)).ack_held:
+        process_wake(process, core.now_ns + member.fleet.poll_ns)
     parts_review(member)
     set_timer(member)
     member.restless = member.restless + 1 if member.timer_ns == core.now_ns + 1 else 0

@@ -235,7 +235,7 @@ cdef class Host:
         use_window=True, origin=0, wire=packet.WIRE_SIM, clock_offset_ns=1, clock_drift=0.0,
         pipes=0, pipes_total=1024, pipe_depth=16, pipe_chunks=256, stall_ns=0, use_fence=True,
         order_ns=0, retry_ns=1_000_000_000, order_failures=0.0, link_bits_per_second=0.0,
-        dict tuning=None,
+        poll_ns=0, dict tuning=None,
     ):
         cdef Config config
         cdef Tuning tuned = tuning_with(tuning or {})
@@ -252,6 +252,7 @@ cdef class Host:
         self.host.station = network.add_station() if station is None else station
         network.station(self.host.station)
         self.host.reaction_ns = reaction_ns
+        self.host.poll_ns = poll_ns
         self.host.clock_offset_ns = clock_offset_ns
         self.host.clock_drift = clock_drift
         self.host.nic.order_ns = order_ns
@@ -331,7 +332,7 @@ cdef class Host:
     def counters(self):
         return dict(
             self.stats().counters, overflows=self.host.overflows, passes=self.host.passes,
-            queued_max=self.host.queued_max)
+            queued_max=self.host.queued_max, acks_held=self.host.acks_held)
 
     @property
     def records(self):

@@ -26,6 +26,7 @@ cdef struct SimHost:
     DeliveryAudit* deliveries
     uint32_t station
     int64_t reaction_ns     # from an arrival or departure to the pass that sees it
+    int64_t poll_ns         # between the passes of a caller that polls; 0 for the progress thread
     int64_t clock_offset_ns  # its clock at time zero; positive
     double clock_drift      # seconds gained each second
     PipeNic nic             # its times and failures
@@ -40,6 +41,7 @@ cdef struct SimHost:
     uint32_t queued         # chunks waiting for the uplink
     uint32_t queued_max
     uint64_t passes
+    uint64_t acks_held      # passes that left an ACK for the next one
     List departures         # not yet reported
     List departing
     int64_t wake_ns         # of the next pass, or NEVER

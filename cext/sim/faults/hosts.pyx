@@ -7,7 +7,7 @@ from cext.core.api cimport (
     NEVER, Arrival, Packet, core_advance, core_create, core_deadline, core_departed, core_destroy,
     core_dispatch, core_is_drained, core_leave, core_receive, core_shutdown, core_transmit)
 from cext.core.pipe_api cimport core_dma_pending
-from cext.engine.loop cimport loop_pass, loop_transmit
+from cext.engine.loop cimport loop_control_first, loop_pass, loop_transmit
 from cext.sim.events cimport events_add, events_run
 from cext.sim.faults.assertions cimport assertions_collect
 from cext.sim.faults.credit_audit cimport audit_arrival, audit_chunk, audit_destroy
@@ -179,7 +179,11 @@ cdef void on_wake(void* owner, void* subject) noexcept nogil:
     cdef Core* core = host_enter(host)
     cdef Fault* fault = &host.fabric.agenda.verdict.breach
     host.passes += 1
-    loop_pass(core, &host.wire, False, fault)
+    if host.poll_ns != 0:
+        loop_control_first(core, &host.wire, fault)
+    if loop_pass(core, &host.wire, host.poll_ns != 0, fault).ack_held:
+        host.acks_held += 1
+        wake_within(host, host.poll_ns)     # the polls that would find nothing are not simulated
     if host.state == HOST_LINGERING and (core_is_drained(core) or now_ns >= host.leave_ns):
         core_leave(core)
         loop_transmit(core, &host.wire, fault)
