@@ -1,5 +1,8 @@
 # What every wire provides. A wire moves packets between a Core and one NIC port; its functions run
-# with the engine locked, and never block.
+# with the engine locked, and never block, unless their comments say otherwise.
+#
+# udp/ stands alone. The RDMA wires are layers, each of which imports only those below it: verbs/
+# (the library, ports, the control thread and the AH cache), then ud/, then direct/.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
@@ -11,28 +14,34 @@ cdef enum:
     DEVICES_MAX = 64
     FILTER_BYTES = 2048
     MEMLOCK_SHARES = 4              # several engines, and NCCL, may share the memlock limit
+    ADDRESS_TEXT_BYTES = 46         # INET6_ADDRSTRLEN
+
+cdef enum:
+    ECN_MASK = 3                    # the low bits of a traffic class
+    ECN_CAPABLE = 2
+    ECN_CONGESTED = 3
 
 cdef struct WireOptions:
     # The settings that choose and shape a device; docs/settings.md describes them.
     char hca[FILTER_BYTES]          # in NCCL_IB_HCA's syntax; empty for any
-    char ifname[FILTER_BYTES]       # in NCCL_SOCKET_IFNAME's
+    char ifname[FILTER_BYTES]       # in NCCL_SOCKET_IFNAME's syntax; empty for any
     int rdma_family                 # AF_INET, AF_INET6, or 0 to prefer IPv4
-    int socket_family
+    int socket_family               # AF_INET, AF_INET6, or 0 for either
     int first_port                  # of the UDP ports to bind; 0 lets the kernel choose
     int last_port
-    Address range                   # only addresses whose first range_bits bits match, of 128
+    Address range                   # an address must share its first range_bits bits, out of 128
     int range_bits
-    bint range_is_rdma              # it came from NCCL's variable, and says nothing about sockets
-    int gid_index                   # -1 chooses
+    bint range_is_rdma              # the range came from NCCL's variable, so sockets ignore it
+    int gid_index                   # -1 lets the wire choose
     int roce_version
     int traffic_class               # the whole byte, or -1 if unset
     int control_traffic_class       # -1 follows traffic_class
     int service_level               # -1 if unset
     int pkey_index                  # in an InfiniBand port's table of partition keys
     int mtu                         # cap on the link's MTU (udp) or the verbs MTU (ud); 0 for none
-    int link_mbps                   # -1 takes the port's; 0 keeps it from the core
+    int link_mbps                   # -1 takes the port's speed; with 0 the core measures the rate
     int paths                       # 0 lets the wire choose
-    int send_qps                    # 0 lets the wire choose; 1 allows only the shared QP
+    int send_qps                    # 0 lets the wire choose; 1 allows no send-only QPs
     bint use_inline                 # small packets are copied into their work requests
     bint use_chains                 # work requests are posted several to a call
     # For `direct` alone
@@ -41,7 +50,7 @@ cdef struct WireOptions:
     int pipes_per_peer
     int pipes_total
     int64_t stall_ns                # 0 lets the wire choose
-    int ack_timeout                 # as verbs encodes it; 0 is for ever
+    int ack_timeout                 # as ibv_qp_attr.timeout encodes it; 0 is for ever
     int retry_count
     int relaxed_ordering            # 0: never; 1: required; 2: where the NIC has it
 
@@ -61,7 +70,7 @@ cdef struct Device:
 
 cdef struct Span:
     # Memory to register.
-    char* address                   # never used by the CPU
+    char* address                   # the CPU never reads or writes through this
     uint64_t length                 # not 0
     bint on_gpu
     bint read_only                  # it will only be sent from, and its pages may be unwritable
@@ -69,15 +78,15 @@ cdef struct Span:
     uint64_t dmabuf_offset          # of `address` in the DMA-BUF
 
 cdef struct Registration:
-    void* held                      # the wire's
-    uint32_t lkey                   # both keys serve anywhere in the span
+    void* mr                        # the wire's record of the MR; NULL once it is deregistered
+    uint32_t lkey                   # both keys serve for any address in the registered memory
     uint32_t rkey
 
 cdef struct Wire:
     # Each wire's own struct starts with this one.
 
-    # The opener fills wire, address, packet_bytes, paths, capacity, burst_max, refill_ns,
-    # jitter_ns and, on RDMA hardware, link_bits_per_ns; the engine fills the rest.
+    # The wire fills in the fields that describe itself: its address, sizes, paths, timing and
+    # pipes. The engine fills in the rest.
     Config config
     char description[192]           # for the log: address or GID, MTU, and what a path is
     uint32_t queue_pairs            # 0 for udp
@@ -88,28 +97,28 @@ cdef struct Wire:
     # may be later than its time. Returns how many, or -1 with `fault` set if the device is dead.
     int (*receive)(Wire* wire, Core* core, Fault* fault) noexcept nogil
     # Sends a bounded batch from core_transmit, and keeps no pointer to a payload. Returns how many,
-    # or -1 as above. The engine calls again for as long as it gets a positive count.
+    # or -1 if the device is dead. The engine calls again for as long as it gets a positive count.
     int (*transmit)(Wire* wire, Core* core, Fault* fault) noexcept nogil
-    # Called before sleeping on `fd`. The engine calls `receive` once more, and sleeps only if that
-    # found nothing. May be NULL.
+    # Asks for `fd` to become readable at the next event. The engine then calls `receive` once more,
+    # and sleeps only if that found nothing. May be NULL.
     void (*arm)(Wire* wire) noexcept nogil
-    # Called unlocked, after the last use. May block.
+    # Frees the wire. It is called with the engine unlocked, and may block.
     void (*close)(Wire* wire) noexcept nogil
 
     # The rest is NULL unless the NIC can reach the caller's memory, which is so on `direct`.
 
-    # Called unlocked, from any thread. May block.
+    # These two are called from any thread with the engine unlocked, and may block.
     int (*register_memory)(
-        Wire* wire, const Span* span, Registration* registration, Fault* fault) noexcept nogil
-    # Likewise, once no request uses the memory: core_deregister and engine_quiesce see to that.
-    # `close` deregisters whatever is left.
+        Wire* wire, const Span* memory, Registration* registration, Fault* fault) noexcept nogil
+    # No request may be using the memory, which core_deregister and engine_quiesce see to. `close`
+    # deregisters whatever is left.
     void (*deregister_memory)(Wire* wire, Registration* registration) noexcept nogil
     # Starts a read of the byte at `address`, in writable registered memory. Once `flushed` has
     # reached `ticket`, which takes passes of the engine and counts as one of the core's events, the
     # GPU that owns the byte sees all that had been received before. Fails only for want of memory.
     # If the wire dies (Engine.fault), `flushed` stops.
     int (*flush)(
-        Wire* wire, const char* address, uint32_t remote_key, uint64_t* ticket, Fault* fault,
+        Wire* wire, const char* address, uint32_t rkey, uint64_t* ticket, Fault* fault,
     ) noexcept nogil
     uint64_t flushed
 
@@ -127,15 +136,15 @@ cdef extern bint filter_selects(const char* pattern, const char* name, int port)
 cdef extern const char* filter_entry(const char* pattern, const char* name, int port) noexcept nogil
 # The number after the entry's first, second or third colon; -1 if there is none.
 cdef extern int filter_field(const char* entry, int position) noexcept nogil
+# Whether the address is within WireOptions.range.
 cdef extern bint options_allow(const WireOptions* options, const Address* address) noexcept nogil
-# Writes the address without its port, in at most 46 bytes.
+# Writes the address without its port, in at most ADDRESS_TEXT_BYTES.
 cdef extern void address_format(const Address* address, char* text) noexcept nogil
 # Reads the first line of a small file, whose path is formatted like printf. False if it cannot.
 cdef extern bint sysfs_read(char* text, size_t size, const char* form, ...) noexcept nogil
 # Sets device.pci_path from a sysfs "device" link.
-cdef extern void device_locate(Device* device, const char* link) noexcept nogil
-# How many bytes this process may register: UINT64_MAX if no limit applies, and 0 in a build without
-# verbs.
+cdef extern void device_find_pci_path(Device* device, const char* link) noexcept nogil
+# How many bytes this process may register with a NIC: UINT64_MAX if no memlock limit applies.
 cdef extern uint64_t verbs_memlock_limit() noexcept nogil
 
 

@@ -1,18 +1,37 @@
-from libc.stdint cimport uint8_t
+from libc.stdint cimport UINT64_MAX, uint8_t, uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport strtol
-from libc.string cimport strcspn, strlen, strncmp, strrchr, strspn
+from libc.string cimport memset, strcspn, strlen, strncmp, strrchr, strspn, strstr
 from posix.fcntl cimport O_CLOEXEC, O_RDONLY, open
+from posix.resource cimport RLIM_INFINITY, getrlimit, rlimit
 from posix.stdlib cimport realpath
 from posix.unistd cimport close, read
 
 from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
-from cext.core.packet cimport address_is_ipv4
+from cext.core.packet cimport Address, address_is_ipv4
 from cext.wire.sockets cimport AF_INET, AF_INET6, inet_ntop
 
 cdef extern from "<limits.h>":
     enum:
         PATH_MAX
+
+cdef extern from "<sys/resource.h>":
+    enum:
+        RLIMIT_MEMLOCK
+
+cdef extern from "<linux/capability.h>":
+    enum:
+        CAP_IPC_LOCK
+        _LINUX_CAPABILITY_VERSION_3
+    struct CapabilityQuery "__user_cap_header_struct":
+        uint32_t version
+    struct Capabilities "__user_cap_data_struct":
+        uint32_t effective
+
+cdef extern from "<sys/syscall.h>" nogil:
+    enum:
+        SYS_capget
+    long syscall(long, ...)
 
 
 cdef public int filter_field(const char* entry, int position) noexcept nogil:
@@ -63,9 +82,9 @@ cdef public bint options_allow(const WireOptions* options, const Address* addres
 
 cdef public void address_format(const Address* address, char* text) noexcept nogil:
     if address_is_ipv4(address):
-        inet_ntop(AF_INET, <const uint8_t*>address.ip + 12, text, 46)
+        inet_ntop(AF_INET, <const uint8_t*>address.ip + 12, text, ADDRESS_TEXT_BYTES)
     else:
-        inet_ntop(AF_INET6, <const uint8_t*>address.ip, text, 46)
+        inet_ntop(AF_INET6, <const uint8_t*>address.ip, text, ADDRESS_TEXT_BYTES)
 
 
 cdef public bint sysfs_read(char* text, size_t size, const char* form, ...) noexcept nogil:
@@ -86,11 +105,11 @@ cdef public bint sysfs_read(char* text, size_t size, const char* form, ...) noex
 
 
 cdef bint is_pci_address(const char* name) noexcept nogil:
-    # Such as 0000:3b:00.0
+    # Whether the name has the form 0000:3b:00.0.
     return strlen(name) >= 12 and strspn(name, "0123456789abcdef:.") == strlen(name)
 
 
-cdef public void device_locate(Device* device, const char* link) noexcept nogil:
+cdef public void device_find_pci_path(Device* device, const char* link) noexcept nogil:
     cdef char path[PATH_MAX]
     cdef char* last
     device.pci_path[0] = 0
@@ -103,3 +122,26 @@ cdef public void device_locate(Device* device, const char* link) noexcept nogil:
         last = strrchr(path, c'/')
     if last != NULL and strlen(path) < sizeof(device.pci_path):
         snprintf(device.pci_path, sizeof(device.pci_path), "%.255s", path)
+
+
+cdef bint has_ipc_lock() noexcept nogil:
+    # CAP_IPC_LOCK lifts the memlock limit, but only in the initial user namespace, which is the one
+    # that maps every user.
+    cdef CapabilityQuery query
+    cdef Capabilities capabilities[2]
+    cdef char users[64]
+    memset(&query, 0, sizeof(query))
+    query.version = _LINUX_CAPABILITY_VERSION_3
+    return (
+        syscall(SYS_capget, &query, capabilities) == 0
+        and capabilities[0].effective >> CAP_IPC_LOCK & 1
+        and sysfs_read(users, sizeof(users), "/proc/self/uid_map")
+        and strstr(users, " 4294967295") != NULL)
+
+
+cdef public uint64_t verbs_memlock_limit() noexcept nogil:
+    cdef rlimit limit
+    if has_ipc_lock():
+        return UINT64_MAX
+    getrlimit(RLIMIT_MEMLOCK, &limit)
+    return UINT64_MAX if limit.rlim_cur == <uint64_t>RLIM_INFINITY else limit.rlim_cur

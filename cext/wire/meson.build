@@ -7,5 +7,5 @@ if cc.has_header('infiniband/verbs.h', required: get_option('verbs'))
   subdir('ud')
   subdir('direct')
 else
-  engine_sources += files('verbs/verbs_absent.pyx')
+  engine_sources += files('ud/ud_absent.pyx', 'direct/direct_absent.pyx')
 endif

@@ -1,24 +1,26 @@
-# What each wire tells the core about itself on real hardware. The simulator reads the same values.
+# What each wire tells the core about itself on real hardware. Config, in cext/core/context.pxd,
+# says what the core does with each value. The simulator reads the same values.
 
 cdef enum:
+    # The kernel's network stack, and the thread that reads a socket, both wait for a CPU.
     UDP_REFILL_NS = 250000
     UDP_JITTER_NS = 1000000
-    UDP_BURST_MIN = 4
+    UDP_BURST_MIN = 4           # chunks; even unsegmented, sends in a row find the socket in cache
 
-    UD_PATHS = 64               # four for each of 16 cores; fewer leave links unevenly loaded
-    UD_CAPACITY = 2016          # with all the locked memory that it asks for
+    UD_PATHS = 64               # four for each of 16 core switches; fewer load links unevenly
+    UD_CAPACITY = 2016          # packets: all the receive slots but a batch, given enough memory
+    # Completions are polled, so these are far shorter. `direct` uses them too.
     UD_REFILL_NS = 50000
     UD_JITTER_NS = 20000
 
-    # `direct` sends its datagrams as `ud` does, so the figures above apply to it too.
     DIRECT_CHUNK_BYTES = 65536  # 1.3 microseconds at 400 Gbit/s
-    DIRECT_PIPES_PER_PEER = 32
-    DIRECT_PIPES_INFINIBAND = 8
-    DIRECT_PIPES_TOTAL = 1024
-    DIRECT_PIPE_DEPTH = 32      # more where a peer has few pipes
-    DIRECT_PIPE_CHUNKS = 256    # more if they are smaller; fewer under a memlock limit
-    DIRECT_CAPACITY = DIRECT_PIPE_CHUNKS
-    DIRECT_BURST = 2
-    DIRECT_STALL_NS = 20000000
+    DIRECT_PIPES_PER_PEER = 32  # each is one path, and this is the most that the protocol allows
+    DIRECT_PIPES_INFINIBAND = 8  # for each peer; these only hide a send's wait for its write
+    DIRECT_PIPES_TOTAL = 1024   # each way, which bounds the QP state that the NIC must cache
+    DIRECT_PIPE_DEPTH = 32      # chunks queued on one pipe; more where a peer has few pipes
+    DIRECT_PIPE_CHUNKS = 256    # on all pipes; more if they are small, fewer under a memlock limit
+    DIRECT_CAPACITY = DIRECT_PIPE_CHUNKS    # the SRQ has as many slots as there are for sending
+    DIRECT_BURST = 2            # chunks in a row on one pipe, which then share a doorbell
+    DIRECT_STALL_NS = 20000000  # well beyond both a PFC pause and the time to replace a pipe
     DIRECT_RETRY_EXPONENT = 20  # as in NCCL: the NIC resends after 4096 ns times two to this power
-    DIRECT_RETRIES = 7
+    DIRECT_RETRIES = 7          # as in NCCL, and the most that verbs allows

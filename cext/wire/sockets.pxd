@@ -75,6 +75,16 @@ cdef extern from "<arpa/inet.h>" nogil:
     const char* inet_ntop(int, const void*, char*, socklen_t)
     int inet_pton(int, const char*, void*)
 
+cdef extern from "<ifaddrs.h>" nogil:
+    struct ifaddrs:
+        ifaddrs* ifa_next
+        char* ifa_name
+        unsigned ifa_flags
+        sockaddr* ifa_addr
+        sockaddr* ifa_netmask
+    int getifaddrs(ifaddrs**)
+    void freeifaddrs(ifaddrs*)
+
 cdef extern from "<sys/epoll.h>" nogil:
     ctypedef union epoll_data_t:
         uint32_t u32

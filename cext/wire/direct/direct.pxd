@@ -1,5 +1,6 @@
-# The `direct` wire: datagrams as on `ud`, and chunks by pipes, which are reliable-connected queue
-# pairs that write straight into the posted buffer.
+# The `direct` wire. Control packets go as on `ud`. Chunks go by pipes, which are pairs of
+# reliable-connected (RC) QPs, and are written straight into the posted buffer if it is registered.
+# interface.pxd describes these two functions.
 
 from cext.base.fault cimport Fault
 from cext.wire.interface cimport Device, Wire, WireOptions

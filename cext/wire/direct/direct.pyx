@@ -11,36 +11,39 @@ from cext.base.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.base.threads cimport pthread_mutex_destroy, pthread_mutex_init
 from cext.core.api cimport Config
 from cext.core.packet cimport (
-    CHUNK_ALIGN, DATA_HEADER_BYTES, PACKET_BYTES_MIN, PIPES_MAX, WIRE_DIRECT)
+    CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MIN, PIPES_MAX, WIRE_DIRECT)
 from cext.wire.direct.direct_chunks cimport (
-    chunks_arm, chunks_receive, chunks_start, chunks_transmit)
-from cext.wire.direct.direct_ends cimport end_do_step, end_hear
-from cext.wire.direct.direct_flush cimport flush_free, flush_start
-from cext.wire.direct.direct_memory cimport (
-    memory_deregister, memory_deregister_all, memory_probe, memory_register)
-from cext.wire.direct.direct_orders cimport orders_destroy_ends
-from cext.wire.direct.direct_receives cimport receives_create, receives_fill
-from cext.wire.direct.direct_state cimport SLOTS_MAX, Direct, completions_max, slot_memory_bytes
+    direct_arm, direct_init_data_path, direct_receive, direct_transmit)
+from cext.wire.direct.direct_commands cimport direct_destroy_qps
+from cext.wire.direct.direct_flush cimport flusher_add, flusher_free
+from cext.wire.direct.direct_mr cimport (
+    direct_deregister, direct_deregister_all, direct_detect_gpudirect, direct_register)
+from cext.wire.direct.direct_rc_qp cimport rc_qp_init, rc_qp_on_async_event
+from cext.wire.direct.direct_srq cimport srq_start
+from cext.wire.direct.direct_state cimport HEADROOM, SLOTS_MAX, Direct, all_slots_bytes, cq_depth
 from cext.wire.interface cimport (
-    Device, Wire, WireOptions, address_format, memlock_budget, verbs_memlock_limit)
+    ADDRESS_TEXT_BYTES, Device, Wire, WireOptions, address_format, memlock_budget,
+    verbs_memlock_limit)
 from cext.wire.profiles cimport (
     DIRECT_BURST, DIRECT_CHUNK_BYTES, DIRECT_PIPE_CHUNKS, DIRECT_PIPE_DEPTH,
     DIRECT_PIPES_INFINIBAND, DIRECT_PIPES_PER_PEER, DIRECT_STALL_NS)
-from cext.wire.ud.ud_keeper cimport keeper_stop
-from cext.wire.ud.ud_packets cimport packets_drain
-from cext.wire.ud.ud_state cimport Ud, ud_describe_link, ud_destroy, ud_start
+from cext.wire.ud.ud_packets cimport ud_drain_sends
+from cext.wire.ud.ud_setup cimport UdNeeds, ud_describe_speed, ud_destroy, ud_start
+from cext.wire.ud.ud_state cimport Ud
 from cext.wire.verbs.verbs cimport ACCESS_RELAXED_ORDERING, verbs_fault
 from cext.wire.verbs.verbs_devices cimport verbs_devices
-from cext.wire.verbs.verbs_port cimport (
-    Port, port_allocate, port_close, port_free, port_is_mlx5, port_open)
+from cext.wire.verbs.verbs_port cimport Port, port_allocate, port_close, port_free, port_open
 
 cdef enum:
-    CHUNK_SHRUNK = 4096         # the least that a memlock limit makes it
-    SLOT_BUDGET = DIRECT_PIPE_CHUNKS * DIRECT_CHUNK_BYTES   # for each kind of slot
+    SLOT_BUDGET_BYTES = DIRECT_PIPE_CHUNKS * DIRECT_CHUNK_BYTES     # to send, and again to receive
+    # Where memory is short, the slots are first cut to SLOTS_COMFORTABLE. Then chunks are halved,
+    # down to one packet of the largest MTU, and only then are the slots cut further.
     SLOTS_COMFORTABLE = 64
+    SHRUNK_CHUNK_BYTES = 4096
     SLOTS_MIN = 16
-    NIC_SHARE = 8               # of its queue pairs, for each direction: other engines use it too
-    SOFTWARE_STALL_NS = 500000000
+    UD_MEMORY_SHARE = 4         # control packets get 1/4 of the memlock budget, and chunks the rest
+    NIC_QP_SHARE = 8            # each direction takes 1/8 of the NIC's QPs, as other engines use it
+    SOFTWARE_STALL_NS = 500000000   # Soft-RoCE's kernel threads can wait long for a CPU
 
 
 cdef public int direct_devices(
@@ -54,24 +57,29 @@ cdef public int direct_devices(
         memset(&port, 0, sizeof(port))
         status = port_open(&port, devices[i].name, fault)
         if status == OK and devices[i].wire == WIRE_DIRECT:
-            memory_probe(&port, &devices[i])
+            direct_detect_gpudirect(&port, &devices[i])
         port_close(&port)
         if status != OK:
             return status
     return OK
 
 
-cdef uint32_t choose_chunk(const Ud* ud, const WireOptions* options) noexcept nogil:
-    cdef uint32_t one_packet = ud.datagram_bytes - DATA_HEADER_BYTES
-    # Soft-RoCE loses a receive slot whenever a queue pair is closed in the middle of a send.
-    cdef uint32_t chunk = options.chunk_bytes or (
-        one_packet if ud.port.is_software else DIRECT_CHUNK_BYTES)
-    return chunk - chunk % CHUNK_ALIGN
+cdef uint32_t choose_chunk_bytes(const Ud* ud, const WireOptions* options) noexcept nogil:
+    # Soft-RoCE loses a receive slot whenever a QP is destroyed in the middle of a send, so there a
+    # chunk is one packet.
+    cdef uint32_t chunk_bytes = options.chunk_bytes or (
+        ud.mtu - DATA_HEADER_BYTES if ud.port.is_software else DIRECT_CHUNK_BYTES)
+    return chunk_bytes - chunk_bytes % CHUNK_ALIGN
 
 
-cdef bint shrink(Direct* direct, const WireOptions* options) noexcept nogil:
-    # A chunk size that was asked for is kept.
-    if (direct.slots <= SLOTS_COMFORTABLE and direct.chunk_bytes > CHUNK_SHRUNK
+cdef size_t buffer_bytes(const Direct* direct) noexcept nogil:
+    return all_slots_bytes(direct) + HEADROOM
+
+
+cdef bint shrink_buffers(Direct* direct, const WireOptions* options) noexcept nogil:
+    # Halves the chunks, unless their size is a setting, or gives up a quarter of the slots. Returns
+    # False if there is nothing to spare.
+    if (direct.slots <= SLOTS_COMFORTABLE and direct.chunk_bytes > SHRUNK_CHUNK_BYTES
             and options.chunk_bytes == 0):
         direct.chunk_bytes //= 2
     elif direct.slots > SLOTS_MIN:
@@ -81,20 +89,20 @@ cdef bint shrink(Direct* direct, const WireOptions* options) noexcept nogil:
     return True
 
 
-cdef int allocate_slots(
+cdef int allocate_buffers(
     Direct* direct, const WireOptions* options, uint64_t bytes_max, Fault* fault,
 ) noexcept nogil:
     cdef const Port* port = &direct.ud.port
-    cdef uint32_t wanted = choose_chunk(&direct.ud, options)
+    cdef uint32_t wanted = choose_chunk_bytes(&direct.ud, options)
     direct.chunk_bytes = wanted
     direct.slots = min(
-        max(SLOT_BUDGET // direct.chunk_bytes, <uint32_t>SLOTS_COMFORTABLE), <uint32_t>SLOTS_MAX)
-    while (slot_memory_bytes(direct) > bytes_max or <int>direct.slots > port.limits.max_srq_wr
-           or completions_max(direct) > port.limits.max_cqe):
-        if not shrink(direct, options):
+        max(SLOT_BUDGET_BYTES // wanted, <uint32_t>SLOTS_COMFORTABLE), <uint32_t>SLOTS_MAX)
+    while (buffer_bytes(direct) > bytes_max or <int>direct.slots > port.device_attr.max_srq_wr
+           or cq_depth(direct) > port.device_attr.max_cqe):
+        if not shrink_buffers(direct, options):
             break
-    while port_allocate(port, slot_memory_bytes(direct), &direct.memory, &direct.region, fault):
-        if not shrink(direct, options):
+    while port_allocate(port, buffer_bytes(direct), &direct.memory, &direct.mr, fault) != OK:
+        if not shrink_buffers(direct, options):
             return fault.code
     if direct.chunk_bytes < wanted:
         log_write(
@@ -106,43 +114,44 @@ cdef int allocate_slots(
 
 cdef int create_queues(Direct* direct, Fault* fault) noexcept nogil:
     cdef const Port* port = &direct.ud.port
-    direct.completions = port.verbs.create_cq(
-        port.context, completions_max(direct), NULL, direct.ud.channel, 0)
-    if direct.completions == NULL:
+    direct.cq = port.verbs.create_cq(port.context, cq_depth(direct), NULL, direct.ud.channel, 0)
+    if direct.cq == NULL:
         return verbs_fault(fault, port.name, "create a completion queue", errno)
-    direct.receives.may_leak = not port_is_mlx5(port)
-    if receives_create(direct, fault) != OK or receives_fill(direct, fault) != OK:
+    if srq_start(direct, fault) != OK:
         return fault.code
-    return chunks_start(direct, fault)
+    return direct_init_data_path(direct, fault)
 
 
-cdef int choose_pipes(const Ud* ud, const WireOptions* options) noexcept nogil:
-    # Without a UDP header, a label changes nothing that switches hash. But under InfiniBand's
+cdef int choose_pipes_per_peer(const Ud* ud, const WireOptions* options) noexcept nogil:
+    # Without a UDP header, a flow label changes nothing that switches hash. But under InfiniBand's
     # adaptive routing, a chunk's send may wait in the NIC until its write has been acknowledged,
-    # and only other queue pairs can use the link meanwhile.
+    # and only other QPs can use the link meanwhile.
     if not ud.port.is_ethernet:
         return options.paths or DIRECT_PIPES_INFINIBAND
-    return 1 if ud.sources[0].roce_version != 2 else options.paths or DIRECT_PIPES_PER_PEER
+    return 1 if ud.control.sources[0].roce_version != 2 else options.paths or DIRECT_PIPES_PER_PEER
 
 
-cdef void configure(
+cdef void fill_config(
     Direct* direct, const Device* device, const WireOptions* options,
 ) noexcept nogil:
     cdef Ud* ud = &direct.ud
     cdef Config* config = &ud.wire.config
     cdef bint software = ud.port.is_software
-    cdef char text[46]
+    cdef char text[ADDRESS_TEXT_BYTES]
     config.wire = WIRE_DIRECT
-    # Peers refuse less. A chunk of the smallest packet is rounded down, by them as it was here.
+    # Peers refuse packets below the minimum. They round a chunk down to CHUNK_ALIGN, as
+    # choose_chunk_bytes does, so claiming the minimum does not make chunks larger.
     config.packet_bytes = max(DATA_HEADER_BYTES + direct.chunk_bytes, <uint32_t>PACKET_BYTES_MIN)
     config.capacity = config.pipe_chunks = direct.slots
-    config.pipes_total = min(options.pipes_total, max(ud.port.limits.max_qp // NIC_SHARE, 1))
+    config.pipes_total = min(
+        options.pipes_total, max(ud.port.device_attr.max_qp // NIC_QP_SHARE, 1))
     config.pipes_per_peer = min(
-        options.pipes_per_peer or choose_pipes(ud, options), <int>PIPES_MAX,
+        options.pipes_per_peer or choose_pipes_per_peer(ud, options), <int>PIPES_MAX,
         <int>config.pipes_total)
+    # A send queue holds two WRs for each chunk, and one probe.
     config.pipe_depth = min(
         max(direct.slots // config.pipes_per_peer, <uint32_t>DIRECT_PIPE_DEPTH), direct.slots,
-        <uint32_t>(ud.port.limits.max_qp_wr - 1) // 2)
+        <uint32_t>(ud.port.device_attr.max_qp_wr - 1) // 2)
     config.burst_max = 1 if software else DIRECT_BURST
     config.stall_ns = options.stall_ns or (SOFTWARE_STALL_NS if software else DIRECT_STALL_NS)
     config.use_fence = True
@@ -150,9 +159,9 @@ cdef void configure(
     snprintf(
         ud.wire.description, sizeof(ud.wire.description),
         "GID %d (%s), QP %u, MTU %u, %u-byte chunks, up to %u path%s (RC QPs) to a peer and %u in "
-        "all", device.gid_index, text, config.address.port, ud.datagram_bytes, direct.chunk_bytes,
+        "all", device.gid_index, text, config.address.port, ud.mtu, direct.chunk_bytes,
         config.pipes_per_peer, <const char*>"s" + (config.pipes_per_peer == 1), config.pipes_total)
-    ud_describe_link(ud)
+    ud_describe_speed(ud)
 
 
 cdef int choose_ordering(Direct* direct, const WireOptions* options, Fault* fault) noexcept nogil:
@@ -173,39 +182,42 @@ cdef int start(
     Direct* direct, const Device* device, const WireOptions* options, Fault* fault,
 ) noexcept nogil:
     cdef uint64_t bytes_max = memlock_budget()
-    direct.ud.only_control = True
-    if ud_start(&direct.ud, device, options, bytes_max // 4, fault) != OK:
+    cdef UdNeeds needs = UdNeeds(
+        bytes_max=bytes_max // UD_MEMORY_SHARE, paths_max=FIRST_PIPE_PATH, sends_data=False)
+    direct.ud.control.on_async_event = rc_qp_on_async_event
+    direct.ud.control.event_context = direct
+    rc_qp_init(direct, &direct.flusher.rc)
+    if ud_start(&direct.ud, device, options, &needs, fault) != OK:
         return fault.code
     direct.use_ece = options.use_ece and direct.ud.port.verbs.set_ece != NULL
     direct.ack_timeout = options.ack_timeout
     direct.retry_count = options.retry_count
     if (choose_ordering(direct, options, fault) != OK
-            or allocate_slots(direct, options, bytes_max - bytes_max // 4, fault) != OK
+            or allocate_buffers(direct, options, bytes_max - needs.bytes_max, fault) != OK
             or create_queues(direct, fault) != OK):
         return fault.code
-    configure(direct, device, options)
+    fill_config(direct, device, options)
     return OK
 
 
 cdef void destroy(Direct* direct) noexcept nogil:
     cdef const Port* port = &direct.ud.port
-    keeper_stop(&direct.ud)
-    orders_destroy_ends(direct)
-    if direct.receives.queue != NULL:
-        port.verbs.destroy_srq(direct.receives.queue)
-    if direct.completions != NULL:
-        port.verbs.destroy_cq(direct.completions)
-    if direct.region != NULL:
-        port_free(port, slot_memory_bytes(direct), direct.memory, direct.region)
-    memory_deregister_all(direct)
-    pthread_mutex_destroy(&direct.registry_lock)
-    flush_free(direct)
-    free(direct.sends)
+    direct_destroy_qps(direct)
+    if direct.srq.srq != NULL:
+        port.verbs.destroy_srq(direct.srq.srq)
+    if direct.cq != NULL:
+        port.verbs.destroy_cq(direct.cq)
+    if direct.mr != NULL:
+        port_free(port, buffer_bytes(direct), direct.memory, direct.mr)
+    direct_deregister_all(direct)
+    pthread_mutex_destroy(&direct.mrs_lock)
+    flusher_free(direct)
+    free(direct.send_slots)
     ud_destroy(&direct.ud)
 
 
 cdef void close_wire(Wire* wire) noexcept nogil:
-    packets_drain(<Ud*>wire)
+    ud_drain_sends(<Ud*>wire)
     destroy(<Direct*>wire)
 
 
@@ -215,19 +227,17 @@ cdef public int direct_open(
     cdef Direct* direct = <Direct*>calloc(1, sizeof(Direct))
     if direct == NULL:
         return fault_set(fault, E_MEMORY, "no memory for the direct wire")
-    cdef Wire* made = &direct.ud.wire
-    made.receive = chunks_receive
-    made.transmit = chunks_transmit
-    made.arm = chunks_arm
-    made.close = close_wire
-    made.register_memory = memory_register
-    made.deregister_memory = memory_deregister
-    made.flush = flush_start
-    direct.ud.do_pipe_chore = end_do_step
-    direct.ud.hear = end_hear
-    pthread_mutex_init(&direct.registry_lock, NULL)
+    cdef Wire* base = &direct.ud.wire
+    base.receive = direct_receive
+    base.transmit = direct_transmit
+    base.arm = direct_arm
+    base.close = close_wire
+    base.register_memory = direct_register
+    base.deregister_memory = direct_deregister
+    base.flush = flusher_add
+    pthread_mutex_init(&direct.mrs_lock, NULL)
     if start(direct, device, options, fault) != OK:
         destroy(direct)
         return fault.code
-    wire[0] = made
+    wire[0] = base
     return OK

@@ -1,4 +1,4 @@
-# The data path of the `direct` wire. The CPU reads a payload only if its memory is plain.
+# The data path of the `direct` wire. The CPU reads a payload only if its memory is not registered.
 
 from cext.base.fault cimport Fault
 from cext.core.api cimport Core
@@ -6,9 +6,9 @@ from cext.wire.direct.direct_state cimport Direct
 from cext.wire.interface cimport Wire
 
 # Prepares the send slots.
-cdef extern int chunks_start(Direct* direct, Fault* fault) noexcept nogil
+cdef extern int direct_init_data_path(Direct* direct, Fault* fault) noexcept nogil
 
-# The functions of a Wire. Once `receive` has failed, no pipe is left.
-cdef extern int chunks_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil
-cdef extern int chunks_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil
-cdef extern void chunks_arm(Wire* wire) noexcept nogil
+# Wire.receive, Wire.transmit and Wire.arm. If `receive` fails, it first destroys every RC QP.
+cdef extern int direct_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil
+cdef extern int direct_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil
+cdef extern void direct_arm(Wire* wire) noexcept nogil

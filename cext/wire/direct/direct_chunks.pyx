@@ -1,337 +1,341 @@
-# A chunk for a registered buffer is a write of its payload and then a send of its header, whose
-# immediate is the payload's length. Any other is one send of both. All sends land in one shared
-# queue of slots. A pass rings each pipe's doorbell once, and only its last request is signalled.
+# A chunk for a registered buffer is an RDMA write of its payload, and then a send of its header
+# with the payload's length as immediate data. Any other chunk is one send of both. All sends land
+# in the SRQ. A pass posts one chain of WRs to each QP, and only the last WR of a chain is
+# signalled.
 
-from libc.errno cimport EIO
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc
 from libc.string cimport memcpy, memset, strerror
 
-from cext.base.clock cimport clock_ns
+from cext.base.check cimport check
 from cext.base.fault cimport E_MEMORY, OK, Fault, fault_set
 from cext.base.list cimport list_append, list_first, list_next, list_pop, list_remove
 from cext.base.threads cimport atomic_get
 from cext.core.api cimport (
-    NEVER, Arrival, Core, Packet, core_advance, core_peer_health, core_receive, core_transmit)
+    NEVER, Arrival, Core, Packet, core_peer_health, core_receive, core_transmit)
 from cext.core.packet cimport DATA_HEADER_BYTES, MEMORY_PLAIN
 from cext.core.pipe_api cimport core_pipe_released, core_pipes_broke
-from cext.wire.direct.direct_errors cimport errors_break_end, errors_on_completion, errors_on_post
-from cext.wire.direct.direct_flush cimport flush_advance, flush_complete, flush_settle
-from cext.wire.direct.direct_orders cimport (
-    orders_destroy_ends, orders_release_deferred, orders_settle, orders_take, receiving_end)
-from cext.wire.direct.direct_receives cimport (
-    receive_buffer, receives_advance, receives_fill, receives_repost)
+from cext.wire.direct.direct_commands cimport (
+    direct_destroy_qps, direct_on_command_done, direct_submit_deferred, direct_take_commands,
+    find_receiving_qp)
+from cext.wire.direct.direct_errors cimport (
+    direct_break_pipe, direct_on_post_error, direct_on_wc_error)
+from cext.wire.direct.direct_flush cimport (
+    flusher_on_completion, flusher_on_qp_created, flusher_progress)
+from cext.wire.direct.direct_srq cimport srq_buffer, srq_fill, srq_renew_if_depleted, srq_repost
 from cext.wire.direct.direct_state cimport (
-    HEADROOM, POLL_BATCH, PROBES_MAX, STEP_LOOP, STEP_RENEW, WORK_FLUSH, WORK_MASK, WORK_PROBE,
-    WORK_RECEIVE, Direct, End, Send, completions_max, slot_bytes)
+    HEADROOM, POLL_BATCH, PROBES_MAX, WR_CHUNK, WR_FLUSH, WR_KIND_MASK, WR_PROBE, WR_RECV,
+    ChunkSlot, Direct, RcQp, chunks_before, cq_depth, slot_bytes)
 from cext.wire.interface cimport Wire
-from cext.wire.ud.ud_keeper cimport keeper_stop
 from cext.wire.ud.ud_packets cimport (
-    packets_arm, packets_post, packets_receive, packets_stage, packets_stage_held)
+    ud_arm, ud_poll_cq, ud_post_staged, ud_receive, ud_stage, ud_stage_backlog)
 from cext.wire.ud.ud_state cimport SENDS_PER_PASS, Ud
+from cext.wire.verbs.control_thread cimport WorkItem
 from cext.wire.verbs.verbs cimport (
     IBV_SEND_INLINE, IBV_SEND_SIGNALED, IBV_WC_SUCCESS, IBV_WC_WITH_IMM, IBV_WR_RDMA_WRITE,
-    IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, ibv_poll_cq, ibv_post_send, ibv_req_notify_cq, ibv_send_wr,
-    ibv_sge, ibv_wc, verbs_fault)
-from cext.wire.verbs.verbs_port cimport port_post
+    IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, ibv_post_send, ibv_req_notify_cq, ibv_send_wr, ibv_sge,
+    ibv_wc)
+from cext.wire.verbs.verbs_port cimport port_post_send
 
 cdef extern from "<endian.h>" nogil:
     uint32_t htobe32(uint32_t)
     uint32_t be32toh(uint32_t)
 
+cdef enum:
+    PROBE_STALL_SHARE = 4       # a probe goes within 1/4 of Config.stall_ns, well before a fence
+    RECHECK_JITTER_SHARE = 4    # probes that must wait are looked at every 1/4 of Config.jitter_ns
+
 
 # ---- Sending
 
-cdef ibv_send_wr* describe(Direct* direct, Send* send, const Packet* packet) noexcept nogil:
-    # Returns the chunk's first work request.
-    cdef char* header = send.slot + HEADROOM - packet.header_bytes
-    cdef ibv_sge* payload = &send.write_piece if packet.writes else &send.send_pieces[1]
+cdef ibv_send_wr* fill_wrs(Direct* direct, ChunkSlot* slot, const Packet* packet) noexcept nogil:
+    # Returns the chunk's first WR.
+    cdef ibv_send_wr* send = &slot.send_wr
+    cdef char* header = slot.buffer + HEADROOM - packet.header_bytes
+    cdef ibv_sge* payload = &slot.write_sge if packet.writes else &slot.send_sges[1]
     cdef bint copied = packet.memory == MEMORY_PLAIN or packet.payload_bytes == 0
+    check(packet.payload_bytes <= direct.chunk_bytes, "a chunk fits in a send slot")
     memcpy(header, packet.header, packet.header_bytes)
     if copied and packet.payload_bytes > 0:
-        memcpy(send.slot + HEADROOM, packet.payload, packet.payload_bytes)
-    payload.addr = <uint64_t>(<const char*>send.slot + HEADROOM if copied else packet.payload)
-    payload.lkey = direct.region.lkey if copied else packet.lkey
+        memcpy(slot.buffer + HEADROOM, packet.payload, packet.payload_bytes)
+    payload.addr = <uint64_t>(<const char*>slot.buffer + HEADROOM if copied else packet.payload)
+    payload.lkey = direct.mr.lkey if copied else packet.lkey
     payload.length = packet.payload_bytes
-    send.send_pieces[0].addr = <uint64_t>header
-    send.send_pieces[0].length = packet.header_bytes
-    send.send.next = NULL
-    send.send.num_sge = 1
-    send.send.opcode = IBV_WR_SEND_WITH_IMM if packet.writes else IBV_WR_SEND
-    send.send.imm_data = htobe32(packet.payload_bytes)
-    if not packet.writes and copied:
-        send.send_pieces[0].length += packet.payload_bytes
-    elif not packet.writes:
-        send.send.num_sge = 2
-    # The CPU copies an inline request, so that must never hold the caller's memory.
-    send.send.send_flags = (
-        IBV_SEND_INLINE
-        if send.send.num_sge == 1 and send.send_pieces[0].length <= send.end.inline_bytes else 0)
-    if not packet.writes or packet.payload_bytes == 0:
-        return &send.send
-    send.write.remote_addr = packet.remote_address
-    send.write.rkey = packet.rkey
-    return &send.write
-
-
-cdef void stage(Direct* direct, Core* core, const Packet* packet) noexcept nogil:
-    cdef End* end = <End*>packet.qp
-    cdef Send* send = direct.free_sends
-    if send == NULL:
-        errors_break_end(direct, core, end, "no free slot")
-    if end.broken:
-        return
-    direct.free_sends = send.next
+    slot.send_sges[0].addr = <uint64_t>header
+    slot.send_sges[0].length = packet.header_bytes
     send.next = NULL
-    send.end = end
-    send.memory = packet.memory
-    send.remote_memory = packet.remote_memory
-    cdef ibv_send_wr* request = describe(direct, send, packet)
-    if end.first == NULL:
-        end.first = request
-        end.next_staged = direct.staged
-        direct.staged = end
+    send.num_sge = 1
+    send.opcode = IBV_WR_SEND_WITH_IMM if packet.writes else IBV_WR_SEND
+    send.imm_data = htobe32(packet.payload_bytes)
+    if not packet.writes and copied:
+        slot.send_sges[0].length += packet.payload_bytes
+    elif not packet.writes:
+        send.num_sge = 2
+    # The CPU copies inline data, so an inline WR must never refer to the caller's memory.
+    cdef bint fits_inline = send.num_sge == 1 and slot.send_sges[0].length <= slot.rc.inline_bytes
+    send.send_flags = IBV_SEND_INLINE if fits_inline else 0
+    if not packet.writes or packet.payload_bytes == 0:
+        return send
+    slot.write_wr.remote_addr = packet.remote_address
+    slot.write_wr.rkey = packet.rkey
+    return &slot.write_wr
+
+
+cdef void stage_chunk(Direct* direct, Core* core, const Packet* packet) noexcept nogil:
+    # Chains the chunk's WRs to its QP's others, for post_staged.
+    cdef RcQp* rc = <RcQp*>packet.qp
+    cdef ChunkSlot* slot = direct.free_slots
+    if slot == NULL:
+        direct_break_pipe(direct, core, rc, "no free slot")
+    if rc.broken:
+        return
+    direct.free_slots = slot.next
+    slot.next = NULL
+    slot.rc = rc
+    slot.memory = packet.memory
+    slot.remote_memory = packet.remote_memory
+    cdef ibv_send_wr* wr = fill_wrs(direct, slot, packet)
+    if rc.first_staged == NULL:
+        rc.first_staged = wr
+        rc.next_staged = direct.staged
+        direct.staged = rc
     else:
-        end.newest.send.next = request
-    if end.oldest == NULL:
-        end.oldest = send
+        rc.newest.send_wr.next = wr
+    if rc.oldest == NULL:
+        rc.oldest = slot
     else:
-        end.newest.next = send
-    end.newest = send
-    end.probe_ns = core.now_ns + min(core_peer_health(packet).timeout_ns, core.config.stall_ns // 4)
-    direct.probe_ns = min(direct.probe_ns, end.probe_ns)
-    if end.unprobed.owner == NULL:
-        list_append(&direct.unprobed, &end.unprobed, end)
+        rc.newest.next = slot
+    rc.newest = slot
+    rc.probe_ns = core.now_ns + min(
+        core_peer_health(packet).timeout_ns, core.config.stall_ns // PROBE_STALL_SHARE)
+    direct.probe_ns = min(direct.probe_ns, rc.probe_ns)
+    if rc.unprobed.owner == NULL:
+        list_append(&direct.unprobed, &rc.unprobed, rc)
 
 
 cdef void post_staged(Direct* direct, Core* core) noexcept nogil:
-    cdef ibv_send_wr* refused
-    cdef End* end
+    cdef ibv_send_wr* bad_wr
+    cdef RcQp* rc
     cdef int error
     while direct.staged != NULL:
-        end = direct.staged
-        direct.staged = end.next_staged
-        end.newest.send.send_flags |= IBV_SEND_SIGNALED
-        error = port_post(&direct.ud.port, end.queue_pair, end.first, &refused)
-        end.first = NULL
+        rc = direct.staged
+        direct.staged = rc.next_staged
+        rc.newest.send_wr.send_flags |= IBV_SEND_SIGNALED
+        error = port_post_send(&direct.ud.port, rc.qp, rc.first_staged, &bad_wr)
+        rc.first_staged = NULL
         if error != 0:
-            errors_on_post(direct, core, <Send*>refused.wr_id, error)
+            direct_on_post_error(direct, core, <ChunkSlot*>bad_wr.wr_id, error)
 
 
-cdef public int chunks_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
+cdef public int direct_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef Direct* direct = <Direct*>wire
     cdef Ud* ud = &direct.ud
-    cdef int count = packets_stage_held(ud)
+    cdef int count = ud_stage_backlog(ud)
     cdef Packet packet
     while count < SENDS_PER_PASS and ud.free_count > 0 and core_transmit(core, &packet):
         count += 1
         if packet.qp != NULL:
-            stage(direct, core, &packet)
+            stage_chunk(direct, core, &packet)
         else:
-            packets_stage(ud, core, &packet)
-    packets_post(ud)
+            ud_stage(ud, core, &packet)
+    ud_post_staged(ud)
     post_staged(direct, core)
-    return count + orders_take(direct, core)
+    return count + direct_take_commands(direct, core)
 
 
-cdef void release(Direct* direct, Core* core, Send* last) noexcept nogil:
-    cdef End* end = last.end
-    cdef Send* send = end.oldest
-    cdef uint32_t count = 1
-    while send != last:
-        send = send.next
-        count += 1
-    send = end.oldest
-    end.oldest = last.next
-    last.next = direct.free_sends
-    direct.free_sends = send
-    core_pipe_released(core, end.pipe, count)
+cdef void on_chunks_sent(Direct* direct, Core* core, ChunkSlot* last) noexcept nogil:
+    # A signalled WR's completion also stands for the unsignalled ones before it on its QP.
+    cdef RcQp* rc = last.rc
+    cdef uint32_t count = chunks_before(last) + 1
+    cdef ChunkSlot* first = rc.oldest
+    rc.oldest = last.next
+    last.next = direct.free_slots
+    direct.free_slots = first
+    core_pipe_released(core, rc.pipe, count)
 
 
 # ---- Probing
 #
-# A receiving NIC asks for a lost packet only when a later one on its queue pair shows the gap. So
-# an overdue chunk is followed by an empty write, which has it repaired without a fence.
+# A receiving NIC asks for a lost packet only when a later one on its QP shows the gap. So an
+# overdue chunk is followed by an empty write, which makes the NICs repair the loss without a fence.
 
-cdef void probe(Direct* direct, Core* core, End* end) noexcept nogil:
-    cdef ibv_send_wr request
-    cdef ibv_send_wr* refused
-    memset(&request, 0, sizeof(request))
-    request.wr_id = <uint64_t>end | WORK_PROBE
-    request.opcode = IBV_WR_RDMA_WRITE
-    request.send_flags = IBV_SEND_SIGNALED
-    cdef int error = ibv_post_send(end.queue_pair, &request, &refused)
+cdef void post_probe(Direct* direct, Core* core, RcQp* rc) noexcept nogil:
+    cdef ibv_send_wr wr
+    cdef ibv_send_wr* bad_wr
+    memset(&wr, 0, sizeof(wr))
+    wr.wr_id = <uint64_t>rc | WR_PROBE
+    wr.opcode = IBV_WR_RDMA_WRITE
+    wr.send_flags = IBV_SEND_SIGNALED
+    cdef int error = ibv_post_send(rc.qp, &wr, &bad_wr)
     if error != 0:
-        errors_break_end(direct, core, end, strerror(error))
+        direct_break_pipe(direct, core, rc, strerror(error))
         return
-    end.probing = True
+    rc.probing = True
     direct.probes += 1
 
 
 cdef void probe_overdue(Direct* direct, Core* core) noexcept nogil:
-    # The core's own timer for an unacknowledged chunk makes sure that there is a pass for this.
-    cdef End* following = <End*>list_first(&direct.unprobed)
-    cdef End* end
+    # This needs no timer of its own, because the core's for an unacknowledged chunk causes a pass.
+    cdef int64_t recheck_ns = core.now_ns + core.config.jitter_ns // RECHECK_JITTER_SHARE
+    cdef RcQp* following = <RcQp*>list_first(&direct.unprobed)
+    cdef RcQp* rc
     direct.probe_ns = NEVER
     while following != NULL:
-        end = following
-        following = <End*>list_next(&end.unprobed)
-        if end.oldest != NULL and not end.broken:
-            if core.now_ns < end.probe_ns or end.probing or direct.probes == PROBES_MAX:
-                direct.probe_ns = min(
-                    direct.probe_ns, max(end.probe_ns, core.now_ns + core.config.jitter_ns // 4))
+        rc = following
+        following = <RcQp*>list_next(&rc.unprobed)
+        if rc.oldest != NULL and not rc.broken:
+            if core.now_ns < rc.probe_ns or rc.probing or direct.probes == PROBES_MAX:
+                direct.probe_ns = min(direct.probe_ns, max(rc.probe_ns, recheck_ns))
                 continue
-            probe(direct, core, end)
-        list_remove(&direct.unprobed, &end.unprobed)
+            post_probe(direct, core, rc)
+        list_remove(&direct.unprobed, &rc.unprobed)
 
 
-cdef void complete_probe(Direct* direct, Core* core, const ibv_wc* completion) noexcept nogil:
-    cdef End* end = <End*>(completion.wr_id - WORK_PROBE)
-    end.probing = False
+cdef void on_probe_completion(Direct* direct, Core* core, const ibv_wc* wc) noexcept nogil:
+    cdef RcQp* rc = <RcQp*>(wc.wr_id - WR_PROBE)
+    check(rc.probing and direct.probes > 0, "a probe completes once")
+    rc.probing = False
     direct.probes -= 1
-    if completion.status != IBV_WC_SUCCESS:
-        errors_on_completion(direct, core, end, NULL, completion)
+    if wc.status != IBV_WC_SUCCESS:
+        direct_on_wc_error(direct, core, rc, NULL, wc)
 
 
 # ---- Receiving
 
-cdef void deliver(Direct* direct, Core* core, const ibv_wc* completion) noexcept nogil:
-    cdef End* end = receiving_end(direct, completion.qp_num)
+cdef void deliver(Direct* direct, Core* core, const ibv_wc* wc) noexcept nogil:
+    cdef RcQp* rc = find_receiving_qp(direct, wc.qp_num)
     cdef Arrival arrival
-    if end == NULL:
+    if rc == NULL:
         return
-    if completion.status != IBV_WC_SUCCESS:
-        errors_on_completion(direct, core, end, NULL, completion)
+    if wc.status != IBV_WC_SUCCESS:
+        direct_on_wc_error(direct, core, rc, NULL, wc)
         return
-    arrival.bytes = receive_buffer(direct, completion.wr_id)
-    arrival.length = completion.byte_len
-    arrival.placed = completion.wc_flags & IBV_WC_WITH_IMM != 0
+    arrival.bytes = srq_buffer(direct, wc.wr_id)
+    arrival.length = wc.byte_len
+    arrival.placed = wc.wc_flags & IBV_WC_WITH_IMM != 0
     if arrival.placed:
-        if arrival.length != DATA_HEADER_BYTES or be32toh(completion.imm_data) > direct.chunk_bytes:
-            errors_break_end(direct, core, end, "a malformed chunk")
+        if arrival.length != DATA_HEADER_BYTES or be32toh(wc.imm_data) > direct.chunk_bytes:
+            direct_break_pipe(direct, core, rc, "a malformed chunk")
             return
-        arrival.length += be32toh(completion.imm_data)
-    arrival.pipe = end.pipe
+        arrival.length += be32toh(wc.imm_data)
+    arrival.pipe = rc.pipe
     arrival.marked = False
     arrival.arrived_ns = core.now_ns
-    arrival.source = end.address
+    arrival.source = rc.address
     core_receive(core, &arrival)
 
 
 cdef int poll_batch(Direct* direct, Core* core, Fault* fault) noexcept nogil:
-    cdef ibv_wc completions[POLL_BATCH]
-    cdef const ibv_wc* completion
-    cdef Send* send
-    cdef uint64_t reposts[POLL_BATCH]
+    # Handles up to POLL_BATCH completions. Returns how many, or -1 with `fault` set.
+    cdef ibv_wc wcs[POLL_BATCH]
+    cdef const ibv_wc* wc
+    cdef ChunkSlot* slot
+    cdef uint64_t recv_wr_ids[POLL_BATCH]
     cdef int received = 0
-    cdef int count = ibv_poll_cq(direct.completions, POLL_BATCH, completions)
+    cdef int count = ud_poll_cq(&direct.ud, direct.cq, POLL_BATCH, wcs, core, fault)
     cdef int i
-    if count < 0:
-        verbs_fault(fault, direct.ud.port.name, "poll for completions", EIO)
-        return -1
-    if count > 0:
-        core_advance(core, clock_ns())
     for i in range(count):
-        completion = &completions[i]
-        send = <Send*>completion.wr_id
-        if completion.wr_id & WORK_MASK == WORK_RECEIVE:
-            deliver(direct, core, completion)
-            reposts[received] = completion.wr_id
+        wc = &wcs[i]
+        slot = <ChunkSlot*>wc.wr_id
+        if wc.wr_id & WR_KIND_MASK == WR_RECV:
+            deliver(direct, core, wc)
+            recv_wr_ids[received] = wc.wr_id
             received += 1
-        elif completion.wr_id & WORK_MASK == WORK_FLUSH:
-            flush_complete(direct, core, completion)
-        elif completion.wr_id & WORK_MASK == WORK_PROBE:
-            complete_probe(direct, core, completion)
-        elif completion.status == IBV_WC_SUCCESS:
-            release(direct, core, send)
+        elif wc.wr_id & WR_KIND_MASK == WR_FLUSH:
+            flusher_on_completion(direct, core, wc)
+        elif wc.wr_id & WR_KIND_MASK == WR_PROBE:
+            on_probe_completion(direct, core, wc)
+        elif wc.status == IBV_WC_SUCCESS:
+            on_chunks_sent(direct, core, slot)
         else:
-            errors_on_completion(direct, core, send.end, send, completion)
-    if received != 0 and receives_repost(direct, reposts, received, fault) != OK:
+            direct_on_wc_error(direct, core, slot.rc, slot, wc)
+    if received != 0 and srq_repost(direct, recv_wr_ids, received, fault) != OK:
         return -1
     return count
 
 
-cdef int settle_chores(Direct* direct, Core* core, Fault* fault) noexcept nogil:
-    cdef End* end
-    while direct.ud.pipe_chores.first != NULL:
-        end = <End*>list_pop(&direct.ud.pipe_chores)
-        if end.step == STEP_LOOP:
-            flush_settle(direct)
-        elif end.step != STEP_RENEW:
-            orders_settle(direct, core, end)
-        elif receives_fill(direct, fault) == OK:
-            orders_release_deferred(direct, False)
+cdef int take_finished_work(Direct* direct, Core* core, Fault* fault) noexcept nogil:
+    cdef WorkItem* item
+    while direct.finished.first != NULL:
+        item = <WorkItem*>list_pop(&direct.finished)
+        if item == &direct.flusher.rc.work:
+            flusher_on_qp_created(direct)
+        elif item != &direct.srq.renewal:
+            direct_on_command_done(direct, core, <RcQp*>item)
+        elif srq_fill(direct, fault) == OK:
+            direct_submit_deferred(direct, False)
         else:
             return fault.code
     return OK
 
 
 cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
-    cdef Ud* ud = &direct.ud
-    cdef int datagrams = packets_receive(&ud.wire, core, fault)
-    cdef int64_t moves = atomic_get(&ud.keeper.moves)
+    cdef int datagrams = ud_receive(&direct.ud.wire, core, fault)
+    cdef int64_t address_moves = atomic_get(&direct.ud.control.address_moves)
     cdef int batch = POLL_BATCH
     cdef int count = 0
     if datagrams < 0:
         return -1
-    if moves != direct.moves:
-        direct.moves = moves
+    # Every RC QP was connected with the former index of our GID.
+    if address_moves != direct.address_moves:
+        direct.address_moves = address_moves
         direct.flusher.ready = False
         core_pipes_broke(core)
         count += 1
-    # An end that is back from the keeper may have completions anywhere in the queue.
-    while batch == POLL_BATCH and count <= completions_max(direct):
+    # One batch is enough for a pass, unless work has finished: the QP that it was for may have
+    # completions anywhere in the CQ.
+    while batch == POLL_BATCH and count <= cq_depth(direct):
         batch = poll_batch(direct, core, fault)
         if batch < 0:
             return -1
         count += batch
-        if ud.pipe_chores.first == NULL:
+        if direct.finished.first == NULL:
             break
-    if settle_chores(direct, core, fault) != OK:
+    if take_finished_work(direct, core, fault) != OK:
         return -1
-    receives_advance(direct, core)
+    srq_renew_if_depleted(direct, core)
     if core.now_ns >= direct.probe_ns and batch < POLL_BATCH:
         probe_overdue(direct, core)
-    if ((direct.flusher.reads.first != NULL or atomic_get(&direct.flusher.wanted))
-            and flush_advance(direct, core, fault) != OK):
+    if ((direct.flusher.flushes.first != NULL or atomic_get(&direct.flusher.wanted))
+            and flusher_progress(direct, core, fault) != OK):
         return -1
     return datagrams + count
 
 
-cdef public int chunks_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
+cdef public int direct_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef Direct* direct = <Direct*>wire
     cdef int count = receive(direct, core, fault)
     if count < 0:
-        # Callers are about to have their memory back, which is worth blocking for, once.
+        # Callers are about to get their memory back, so no QP may be left that could reach it.
+        # That is worth blocking the data path for, once.
         direct.dead = True
-        keeper_stop(&direct.ud)
-        orders_destroy_ends(direct)
+        direct_destroy_qps(direct)
     return count
 
 
-cdef public void chunks_arm(Wire* wire) noexcept nogil:
-    packets_arm(wire)
-    ibv_req_notify_cq((<Direct*>wire).completions, 0)
+cdef public void direct_arm(Wire* wire) noexcept nogil:
+    ud_arm(wire)
+    ibv_req_notify_cq((<Direct*>wire).cq, 0)
 
 
 # ---- Life cycle
 
-cdef public int chunks_start(Direct* direct, Fault* fault) noexcept nogil:
-    cdef Send* send
+cdef public int direct_init_data_path(Direct* direct, Fault* fault) noexcept nogil:
+    cdef ChunkSlot* slot
     cdef uint32_t i
-    direct.sends = <Send*>calloc(direct.slots, sizeof(Send))
-    if direct.sends == NULL:
+    direct.send_slots = <ChunkSlot*>calloc(direct.slots, sizeof(ChunkSlot))
+    if direct.send_slots == NULL:
         return fault_set(fault, E_MEMORY, "no memory for the direct wire")
     for i in range(direct.slots):
-        send = &direct.sends[i]
-        send.slot = direct.memory + i * slot_bytes(direct)
-        send.write.wr_id = send.send.wr_id = <uint64_t>send
-        send.write.opcode = IBV_WR_RDMA_WRITE
-        send.write.sg_list = &send.write_piece
-        send.write.num_sge = 1
-        send.write.next = &send.send
-        send.send.sg_list = send.send_pieces
-        send.send_pieces[0].lkey = direct.region.lkey
-        send.next = direct.free_sends
-        direct.free_sends = send
+        slot = &direct.send_slots[i]
+        slot.buffer = direct.memory + i * slot_bytes(direct)
+        slot.write_wr.wr_id = slot.send_wr.wr_id = <uint64_t>slot | WR_CHUNK
+        slot.write_wr.opcode = IBV_WR_RDMA_WRITE
+        slot.write_wr.sg_list = &slot.write_sge
+        slot.write_wr.num_sge = 1
+        slot.write_wr.next = &slot.send_wr
+        slot.send_wr.sg_list = slot.send_sges
+        slot.send_sges[0].lkey = direct.mr.lkey
+        slot.next = direct.free_slots
+        direct.free_slots = slot
     return OK

@@ -1,6 +1,7 @@
-# Flushes. A NIC's writes to a GPU and its completions to the host take different ways through PCIe,
-# so a chunk can be reported before the GPU sees it. A read of the GPU by the same NIC cannot pass
-# those writes. It goes through a queue pair that is connected to itself.
+# GPUDirect flushes. A NIC's writes to a GPU and its completions to the host take different ways
+# through PCIe, so a chunk can be reported before the GPU sees it. An RDMA read of the GPU by the
+# same NIC cannot pass those writes. The flusher posts such reads to a QP that is connected to
+# itself.
 
 from libc.stdint cimport uint32_t, uint64_t
 
@@ -11,13 +12,12 @@ from cext.wire.interface cimport Wire
 from cext.wire.verbs.verbs cimport ibv_wc
 
 # Wire.flush
-cdef extern int flush_start(
-    Wire* wire, const char* address, uint32_t remote_key, uint64_t* ticket, Fault* fault,
-) noexcept nogil
-cdef extern void flush_complete(Direct* direct, Core* core, const ibv_wc* completion) noexcept nogil
-# Takes the queue pair back from the keeper, once the old one's completions have been handled.
-cdef extern void flush_settle(Direct* direct) noexcept nogil
-# For each pass in which reads wait, or GPU memory has been registered: that makes the queue pair
-# ahead of its first use. Fails if reads wait that never can finish.
-cdef extern int flush_advance(Direct* direct, Core* core, Fault* fault) noexcept nogil
-cdef extern void flush_free(Direct* direct) noexcept nogil
+cdef extern int flusher_add(
+    Wire* wire, const char* address, uint32_t rkey, uint64_t* ticket, Fault* fault) noexcept nogil
+cdef extern void flusher_on_completion(Direct* direct, Core* core, const ibv_wc* wc) noexcept nogil
+# Takes the result of a QP_LOOPBACK. The former QP's completions must all have been handled.
+cdef extern void flusher_on_qp_created(Direct* direct) noexcept nogil
+# Posts the flushes that wait, and has the QP created if it is missing or broken, even ahead of the
+# first flush. Fails if there are flushes that can never finish.
+cdef extern int flusher_progress(Direct* direct, Core* core, Fault* fault) noexcept nogil
+cdef extern void flusher_free(Direct* direct) noexcept nogil

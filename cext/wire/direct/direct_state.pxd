@@ -1,159 +1,159 @@
-# Everything the `direct` wire remembers, beyond what ud_state.pxd has. The driver and the keeper
-# are as described there. While it runs, only the keeper makes, changes or destroys a queue pair.
+# The state of the `direct` wire. control_thread.pxd says how the data path shares it with that
+# thread. While the control thread runs, no other thread creates, modifies or destroys an RC QP.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
-from cext.base.fault cimport Fault
-from cext.base.list cimport List, ListNode
+from cext.base.check cimport check
+from cext.base.fault cimport OK, Fault
+from cext.base.list cimport List, ListNode, list_append
 from cext.base.threads cimport pthread_mutex_t
+from cext.core.api cimport Core
 from cext.core.packet cimport Address, QpInfo
-from cext.wire.ud.ud_state cimport Chore, Ud
+from cext.wire.ud.ud_state cimport Ud
+from cext.wire.verbs.control_thread cimport WorkItem
 from cext.wire.verbs.verbs cimport ibv_cq, ibv_mr, ibv_qp, ibv_send_wr, ibv_sge, ibv_srq
 
 cdef enum:
-    HEADROOM = 128          # a slot's header ends here, so that its payload is aligned
-    END_BUCKETS = 1024
-    FLUSH_DEPTH = 128       # reads posted at once
-    PROBES_MAX = 64         # empty writes posted at once
-    SLOTS_MAX = 1024
-    POLL_BATCH = 64
+    HEADROOM = 128              # bytes; a slot's header ends here, so that its payload is aligned
+    SLOTS_MAX = 1024            # for sending, and as many for receiving; reached by small chunks
+    QP_BUCKETS = 1024           # of the hash table; one for each pipe that the default allows
+    FLUSH_DEPTH = 128           # RDMA reads posted at once; further flushes wait in a list
+    PROBES_MAX = 64             # empty writes posted at once, which bounds their room in the CQ
+    POLL_BATCH = 64             # completions taken in one call, as many as a pass can send
 
 cdef enum:
-    # The low bits of a work request's id. The rest is a Send's address, an End's for a probe, or
-    # names a receive slot.
-    WORK_SEND = 0
-    WORK_RECEIVE = 1
-    WORK_FLUSH = 2
-    WORK_PROBE = 3
-    WORK_BITS = 2
-    WORK_MASK = 3
+    # The low bits of a wr_id say what kind of WR it is, and what the other bits hold.
+    WR_CHUNK = 0                # the address of a ChunkSlot
+    WR_RECV = 1                 # what direct_srq.pyx describes
+    WR_FLUSH = 2                # nothing
+    WR_PROBE = 3                # the address of an RcQp
+    WR_KIND_BITS = 2
+    WR_KIND_MASK = 3
 
-cdef enum Step:
-    STEP_OPEN
-    STEP_JOIN
-    STEP_CONNECT
-    STEP_STOP               # a receiving end's first step in closing
-    STEP_DESTROY
-    STEP_LOOP               # make the flusher afresh
-    STEP_RENEW              # make the shared receive queue afresh
+cdef enum:
+    # The wire's own commands, beside the core's QP_CREATE, QP_ACCEPT, QP_CONNECT and QP_DESTROY.
+    QP_DRAIN = -1               # move a receiving QP to the error state, ahead of its QP_DESTROY
+    QP_LOOPBACK = -2            # create the flusher's QP afresh, connected to itself
 
-cdef struct End:
-    # One end of a pipe.
-    Chore chore             # between chores, its link is in direct.deferred, or in no list
-    Step step
+cdef struct RcQp:
+    # One end of a pipe, or the flusher's QP.
+    WorkItem work               # carries out `command`; Direct.deferred also uses its node
+    int command
     uint64_t pipe
-    bint outgoing
-    int rank                # of the chores that make it
+    bint is_sender
+    int priority                # of the commands that set it up
 
-    # The keeper's while the chore is pending
-    Address address
+    # The control thread's while `work` is pending
+    Address address             # the peer's
     QpInfo local
     QpInfo remote
-    uint32_t label
-    ibv_qp* queue_pair
+    uint32_t flow_label
+    ibv_qp* qp
     uint32_t inline_bytes
-    int error               # errno of the last step, or 0
-    const char* action      # that failed
+    int error                   # the errno of the last command, or 0
+    const char* failed_action   # completes "cannot ...", if there is an error
 
-    # The keeper's
-    bint stopped            # it will take no more receive slots
-    bint failed             # the NIC has stopped it, and some then never say the above
+    # The control thread's
+    bint last_wqe_reached       # it will take no more slots from the SRQ
+    bint failed                 # the NIC put it in the error state, and may never report a last WQE
 
-    # The driver's
-    ListNode member             # in direct.ends
-    End* same_bucket        # receiving ends, by queue pair number
-    uint64_t closes_ahead   # in its direction, when it was ordered
-    bint broken
-    Send* oldest            # the chunks that the NIC has not finished with
-    Send* newest
-    ibv_send_wr* first      # staged, and not yet posted
-    End* next_staged
-    ListNode unprobed           # in direct.unprobed
-    int64_t probe_ns        # when its newest chunk is overdue
-    bint probing            # an empty write is posted
+    # The data path's
+    ListNode node               # in Direct.qps
+    RcQp* next_in_bucket
+    uint64_t destroys_ahead     # Direct.destroys_started for its direction, when it was asked for
+    bint broken                 # nothing more is posted to it, and its errors are not reported
+    ChunkSlot* oldest           # the list of chunks that the NIC has not finished with
+    ChunkSlot* newest
+    ibv_send_wr* first_staged   # the chain of WRs that have yet to be posted
+    RcQp* next_staged
+    ListNode unprobed           # in Direct.unprobed
+    int64_t probe_ns            # when its newest chunk is overdue
+    bint probing                # an empty write is posted
 
-cdef struct Send:
-    # A chunk on its way out.
-    ibv_send_wr write
-    ibv_sge write_piece
-    ibv_send_wr send
-    ibv_sge send_pieces[2]
-    char* slot
-    uint8_t memory          # the kinds at either end, for errors
+cdef struct ChunkSlot:
+    # A send buffer, and the WRs of the chunk that is using it.
+    ibv_send_wr write_wr
+    ibv_sge write_sge
+    ibv_send_wr send_wr
+    ibv_sge send_sges[2]
+    char* buffer
+    uint8_t memory              # the MEMORY_ kinds at the two ends, for the text of an error
     uint8_t remote_memory
-    End* end
-    Send* next              # of its end, or of the free ones
+    RcQp* rc
+    ChunkSlot* next             # in its QP's list, or in Direct.free_slots
 
-cdef struct Read:
-    # A flush that has not finished.
-    ListNode link
+cdef struct Flush:
+    ListNode node
     uint64_t address
-    uint32_t key
+    uint32_t rkey
 
 cdef struct Flusher:
-    End end                 # connected to itself
-    int64_t wanted          # atomic: GPU memory has been registered
-    bint busy               # the keeper has it, or has only just finished
-    bint ready
-    int failures            # in a row, while the port was up
-    Fault fault             # the latest of those
-    int64_t stranded_ns     # since when reads have waited for the port; or 0
-    List reads
-    Read* unposted          # the first such
-    uint32_t posted
-    List spare
-    uint64_t asked
+    RcQp rc
+    int64_t wanted              # atomic: GPU memory has been registered, so flushes will come
+    bint creating               # a QP_LOOPBACK has been submitted, and its result not yet taken
+    bint ready                  # the QP works, as far as is known
+    int failures                # in a row, not counting those during an outage
+    Fault fault                 # the latest failure
+    int64_t outage_since_ns     # since when an outage has held flushes up, or 0
+    List flushes                # those that have not finished, oldest first
+    Flush* first_unposted
+    uint32_t inflight           # reads that are posted
+    List spare                  # records to use again
+    uint64_t last_ticket
 
-cdef struct Receives:
-    # The shared receive queue. The counts start again with each new one.
-    ibv_srq* queue          # the keeper's while it has `renewal`
-    End renewal             # only its chore and step are used
-    bint may_leak
-    bint renewing           # no receiving end may be made
-    uint32_t users          # receiving ends that have been asked for, and not yet closed
+cdef struct Srq:
+    WorkItem renewal            # replaces `srq`, which is the control thread's meanwhile
+    ibv_srq* srq
+    bint may_leak               # the driver may lose the slot that a destroyed QP was filling
+    bint renewing               # no receiving QP may be created
+    uint32_t users              # receiving QPs that have been submitted, and not yet destroyed
+
+    # These counts start again with each new SRQ. WRs are numbered from 1 as they are posted.
     uint64_t posted
-    uint64_t reached        # the furthest place in that order that has completed
     uint64_t completed
-    uint64_t closes
-    uint64_t latest_closes  # since the last completion
+    uint64_t highest_completed  # the highest number of any WR that has completed
+    uint64_t destroys           # of receiving QPs
+    uint64_t recent_destroys    # those since the last completion
 
 cdef struct Direct:
     Ud ud
 
-    # Fixed once open
-    ibv_cq* completions     # of all the ends
-    ibv_mr* region
-    char* memory            # send slots, then receive slots, then a line that flushes read into
+    # Fixed once the wire is open
+    ibv_cq* cq                  # for all the RC QPs
+    ibv_mr* mr
+    char* memory                # send buffers, receive buffers, and a line that flushes read into
     uint32_t chunk_bytes
-    uint32_t slots          # of each kind
+    uint32_t slots              # for sending, and as many for receiving
     int ack_timeout
     int retry_count
     bint use_ece
-    int relaxed_access      # added to every registration
+    int relaxed_access          # an access flag for the caller's MRs, or 0
 
-    # The keeper's
-    bint stops_are_silent   # the driver has let a wait for IBV_EVENT_QP_LAST_WQE_REACHED time out
+    # The control thread's
+    bint last_wqe_is_missing    # a wait for IBV_EVENT_QP_LAST_WQE_REACHED has timed out
     int64_t next_warning_ns
 
     # Any thread's, under the lock
-    pthread_mutex_t registry_lock
-    List registrations
+    pthread_mutex_t mrs_lock
+    List mrs                    # the caller's registered memory
 
-    # The driver's
+    # The data path's
     bint dead
-    int64_t moves           # of the GID, as last seen
-    List ends
-    End* buckets[END_BUCKETS]
-    uint64_t closes_ordered[2]      # incoming, outgoing
-    uint64_t closes_done[2]
-    List deferred[2]        # ends that may be made only once earlier ones have closed
-    Send* sends
-    Send* free_sends        # a stack, so that few slots are warm
-    End* staged
-    List unprobed           # sending ends with a chunk posted since they were last probed
-    int64_t probe_ns        # none is due before this
-    uint32_t probes
-    Receives receives
+    int64_t address_moves       # ControlThread.address_moves, as last seen
+    List finished               # work items that wait for the CQ to be drained
+    List qps
+    RcQp* buckets[QP_BUCKETS]   # the receiving QPs, by their numbers
+    # These three are indexed by RcQp.is_sender.
+    uint64_t destroys_started[2]
+    uint64_t destroys_done[2]
+    List deferred[2]            # QPs that may be created only once earlier ones are destroyed
+    ChunkSlot* send_slots
+    ChunkSlot* free_slots       # a stack, so that the same few buffers stay in cache
+    RcQp* staged                # the list of QPs that have WRs to post
+    List unprobed               # sending QPs that have posted a chunk since their last probe
+    int64_t probe_ns            # no probe is due before this
+    uint32_t probes             # empty writes that are posted
+    Srq srq
     Flusher flusher
 
 
@@ -161,14 +161,28 @@ cdef inline size_t slot_bytes(const Direct* direct) noexcept nogil:
     return HEADROOM + direct.chunk_bytes
 
 
-cdef inline char* flush_target(const Direct* direct) noexcept nogil:
-    return direct.memory + 2 * direct.slots * slot_bytes(direct)
+cdef inline size_t all_slots_bytes(const Direct* direct) noexcept nogil:
+    return 2 * direct.slots * slot_bytes(direct)
 
 
-cdef inline size_t slot_memory_bytes(const Direct* direct) noexcept nogil:
-    return 2 * direct.slots * slot_bytes(direct) + HEADROOM
-
-
-cdef inline int completions_max(const Direct* direct) noexcept nogil:
-    # When a pipe fails, each of a chunk's two work requests completes.
+cdef inline int cq_depth(const Direct* direct) noexcept nogil:
+    # A receive slot gives one completion. When a pipe fails, each of a chunk's two WRs gives one.
     return 3 * direct.slots + FLUSH_DEPTH + PROBES_MAX
+
+
+cdef inline int await_drained_cq(WorkItem* item, Core* core, Fault* fault) noexcept nogil:
+    # This is WorkItem.complete for all of this wire's items. Taking an item's result can free or
+    # reuse what earlier completions refer to, so direct_receive does that after it drains the CQ.
+    list_append(&(<Direct*>item.context).finished, &item.node, item)
+    return OK
+
+
+cdef inline uint32_t chunks_before(const ChunkSlot* slot) noexcept nogil:
+    # How many chunks on the same QP are older than this one, and not yet released.
+    cdef const ChunkSlot* earlier = slot.rc.oldest
+    cdef uint32_t count = 0
+    while earlier != slot:
+        check(earlier != NULL, "a posted chunk is in its QP's list")
+        earlier = earlier.next
+        count += 1
+    return count

@@ -1,4 +1,5 @@
-# The `ud` wire: everything through one unreliable-datagram queue pair per NIC.
+# The `ud` wire: one unreliable-datagram (UD) QP serves all peers. interface.pxd describes these two
+# functions.
 
 from cext.base.fault cimport Fault
 from cext.wire.interface cimport Device, Wire, WireOptions

@@ -1,21 +1,10 @@
 # The `udp` wire: one kernel socket that receives, and one that sends for each path.
+# interface.pxd describes udp_devices and udp_open.
 
 from cext.base.fault cimport Fault
-from cext.core.packet cimport Address
 from cext.wire.interface cimport Device, Wire, WireOptions
+from cext.wire.udp.udp_interfaces cimport (  # no-cython-lint: part of this interface
+    InterfaceAddress, udp_addresses, udp_devices)
 
-cdef struct InterfaceAddress:
-    char name[16]
-    Address address
-    int prefix_bits
-    int rank                # of its interface; a lower one is preferred
-    bint allowed            # by the options
-
-# Every address but the link-local ones, of the interfaces that are up. Free the result.
-cdef extern int udp_addresses(
-    const WireOptions* options, InterfaceAddress** addresses, int* count, Fault* fault,
-) noexcept nogil
-cdef extern int udp_devices(
-    const WireOptions* options, Device* devices, int* count, Fault* fault) noexcept nogil
 cdef extern int udp_open(
     const Device* device, const WireOptions* options, Wire** wire, Fault* fault) noexcept nogil

@@ -1,31 +1,30 @@
-# Learning when chunks leave the host, from the kernel's transmit timestamps.
-#
-# A socket's sends leave in order, so each timestamp belongs to the oldest send on its path. A send
-# that the host drops has none, and nor has any on some drivers; a socket found empty settles those.
-
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memset
 from posix.ioctl cimport ioctl
 
+from cext.base.check cimport check
 from cext.base.log cimport LOG_WARN, log_write
 from cext.core.api cimport TX_QUEUE_MAX, Core, Packet, core_departed
 from cext.core.packet cimport PATHS_MAX
 from cext.wire.sockets cimport (
     CMSG_DATA, CMSG_FIRSTHDR, CMSG_NXTHDR, MSG_ERRQUEUE, SO_TIMESTAMPING, SOL_SOCKET, cmsghdr,
     epoll_event, epoll_wait, msghdr, recvmsg)
-from cext.wire.udp.udp_state cimport Departure, Udp, stamp_ns
+from cext.wire.udp.udp_state cimport RECEIVE_FD_TAG, Departure, Udp, timestamp_ns
 
 cdef extern from "<linux/sockios.h>" nogil:
     enum:
         SIOCOUTQ
 
 cdef enum:
-    OVERDUE_NS = 5000000
-    MISSES_MAX = 16
+    OVERDUE_NS = 5000000    # while timestamps are coming, a send waits this long for its own
+    MISSES_MAX = 16         # missed timestamps, net of those that came, show that there are none
 
 
-cdef void depart(Udp* udp, Core* core, Departure* departure, int64_t left_ns) noexcept nogil:
+cdef void report_departure(
+    Udp* udp, Core* core, Departure* departure, int64_t left_ns,
+) noexcept nogil:
     cdef uint32_t chunk
+    check(departure.sent_ns != 0, "a send is reported to have left only once")
     for chunk in range(departure.chunks):
         core_departed(core, departure.ticket + chunk, left_ns)
     departure.sent_ns = 0
@@ -34,12 +33,12 @@ cdef void depart(Udp* udp, Core* core, Departure* departure, int64_t left_ns) no
         udp.departure_first += 1
 
 
-cdef public void udp_departing(
+cdef public void udp_track_departure(
     Udp* udp, Core* core, const Packet* first, uint32_t chunks, int64_t sent_ns,
 ) noexcept nogil:
     cdef Departure* departure = &udp.departures[udp.departure_next % TX_QUEUE_MAX]
     if udp.departure_next - udp.departure_first == TX_QUEUE_MAX:
-        depart(udp, core, departure, sent_ns)
+        report_departure(udp, core, departure, sent_ns)
     udp.departure_next += 1
     departure.sent_ns = sent_ns
     departure.ticket = first.ticket
@@ -47,7 +46,7 @@ cdef public void udp_departing(
     departure.path = first.path
 
 
-cdef Departure* oldest_on(Udp* udp, uint32_t path) noexcept nogil:
+cdef Departure* oldest_on_path(Udp* udp, uint32_t path) noexcept nogil:
     cdef uint32_t index = udp.departure_first
     cdef Departure* departure
     while index != udp.departure_next:
@@ -58,51 +57,55 @@ cdef Departure* oldest_on(Udp* udp, uint32_t path) noexcept nogil:
     return NULL
 
 
-cdef bint read_timestamp(Udp* udp, Core* core, uint32_t path, int64_t epoch_ns) noexcept nogil:
+cdef bint read_timestamp(
+    Udp* udp, Core* core, uint32_t path, int64_t wall_offset_ns,
+) noexcept nogil:
     cdef uint64_t ancillary[32]
     cdef msghdr message
     memset(&message, 0, sizeof(message))
     message.msg_control = ancillary
     message.msg_controllen = sizeof(ancillary)
-    if recvmsg(udp.senders[path], &message, MSG_ERRQUEUE) < 0:
+    if recvmsg(udp.send_fds[path], &message, MSG_ERRQUEUE) < 0:
         return False
-    cdef cmsghdr* item = CMSG_FIRSTHDR(&message)
-    while item != NULL and (item.cmsg_level != SOL_SOCKET or item.cmsg_type != SO_TIMESTAMPING):
-        item = CMSG_NXTHDR(&message, item)
-    cdef Departure* departure = oldest_on(udp, path)
-    if item != NULL and departure != NULL:
+    cdef cmsghdr* cmsg = CMSG_FIRSTHDR(&message)
+    while cmsg != NULL and (cmsg.cmsg_level != SOL_SOCKET or cmsg.cmsg_type != SO_TIMESTAMPING):
+        cmsg = CMSG_NXTHDR(&message, cmsg)
+    cdef Departure* departure = oldest_on_path(udp, path)
+    if cmsg != NULL and departure != NULL:
         udp.timestamps_missed = max(udp.timestamps_missed - 1, -MISSES_MAX)
-        depart(udp, core, departure, stamp_ns(core, CMSG_DATA(item), epoch_ns))
+        report_departure(udp, core, departure, timestamp_ns(core, CMSG_DATA(cmsg), wall_offset_ns))
     return True
 
 
-cdef bint settle_overdue(Udp* udp, Core* core, int64_t epoch_ns) noexcept nogil:
+cdef bint expire_oldest(Udp* udp, Core* core, int64_t wall_offset_ns) noexcept nogil:
+    # Stops waiting for the oldest send's timestamp if its socket's queue is empty. Returns whether
+    # it did.
     cdef Departure* oldest = &udp.departures[udp.departure_first % TX_QUEUE_MAX]
     cdef int queued = 1
     if udp.departure_first == udp.departure_next or (
             udp.timestamps_missed < 0 and core.now_ns - oldest.sent_ns < OVERDUE_NS):
         return False
-    ioctl(udp.senders[oldest.path], SIOCOUTQ, &queued)
+    ioctl(udp.send_fds[oldest.path], SIOCOUTQ, &queued)
     if queued != 0:
         return False
-    if not read_timestamp(udp, core, oldest.path, epoch_ns):
+    if not read_timestamp(udp, core, oldest.path, wall_offset_ns):
         udp.timestamps_missed += 1
-        depart(udp, core, oldest, oldest.sent_ns)
+        report_departure(udp, core, oldest, oldest.sent_ns)
     return True
 
 
-cdef public int udp_collect_departures(Udp* udp, Core* core, int64_t epoch_ns) noexcept nogil:
+cdef public int udp_collect_departures(Udp* udp, Core* core, int64_t wall_offset_ns) noexcept nogil:
     cdef epoll_event events[PATHS_MAX + 1]
     cdef uint32_t path
     cdef int count = 0
     cdef int i
-    for i in range(epoll_wait(udp.epoll, events, PATHS_MAX + 1, 0)):
+    for i in range(epoll_wait(udp.epoll_fd, events, PATHS_MAX + 1, 0)):
         path = events[i].data.u32
-        while path != PATHS_MAX and read_timestamp(udp, core, path, epoch_ns):
+        while path != RECEIVE_FD_TAG and read_timestamp(udp, core, path, wall_offset_ns):
             count += 1
-            if oldest_on(udp, path) == NULL:
+            if oldest_on_path(udp, path) == NULL:
                 break
-    while settle_overdue(udp, core, epoch_ns):
+    while expire_oldest(udp, core, wall_offset_ns):
         count += 1
     if udp.timestamps_missed > MISSES_MAX and udp.departure_first == udp.departure_next:
         udp.timestamping = False

@@ -1,5 +1,3 @@
-# Choosing network interfaces for the `udp` wire, by NCCL's rules.
-
 from libc.errno cimport errno
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdio cimport snprintf
@@ -13,20 +11,11 @@ from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_add
 from cext.core.packet cimport WIRE_UDP, Address, address_is_ipv4
 from cext.wire.interface cimport (
-    DEVICES_MAX, Device, WireOptions, device_locate, filter_selects, options_allow, sysfs_read)
+    DEVICES_MAX, Device, WireOptions, device_find_pci_path, filter_selects, options_allow,
+    sysfs_read)
 from cext.wire.sockets cimport (
-    AF_INET, AF_INET6, SOCK_CLOEXEC, SOCK_DGRAM, address_from_socket, sockaddr, socket)
-from cext.wire.udp.udp cimport InterfaceAddress
-
-cdef extern from "<ifaddrs.h>" nogil:
-    struct ifaddrs:
-        ifaddrs* ifa_next
-        char* ifa_name
-        unsigned ifa_flags
-        sockaddr* ifa_addr
-        sockaddr* ifa_netmask
-    int getifaddrs(ifaddrs**)
-    void freeifaddrs(ifaddrs*)
+    AF_INET, AF_INET6, SOCK_CLOEXEC, SOCK_DGRAM, address_from_socket, freeifaddrs, getifaddrs,
+    ifaddrs, socket)
 
 cdef extern from "<net/if.h>" nogil:
     struct ifreq:
@@ -42,29 +31,32 @@ cdef extern from "<sys/ioctl.h>" nogil:
         SIOCGIFMTU, SIOCGIFFLAGS
 
 cdef enum:
+    # The kinds of interface, from the most preferred to the least.
     INFINIBAND, ORDINARY, DOCKER, LOOPBACK, VIRTUAL_BRIDGE, NO_CARRIER
 
 cdef enum:
     IFF_LOWER_UP = 1 << 16      # of linux/if.h, which clashes with net/if.h
+    ETHERNET_MTU = 1500         # bytes; assumed if the kernel will not say
 
-cdef int64_t skips
+cdef int64_t carrier_warnings   # atomic; only the first is logged
 
 
-cdef inline bint names_some(const char* pattern) noexcept nogil:
+cdef inline bint is_inclusive(const char* pattern) noexcept nogil:
+    # Whether a filter names the interfaces to use, rather than those to avoid.
     return pattern[0] != 0 and pattern[0] != c'^'
 
 
 cdef inline bint has_carrier(const ifaddrs* entry) noexcept nogil:
-    # The first flag follows the second by up to a second.
+    # IFF_RUNNING can lag behind IFF_LOWER_UP by up to a second.
     return entry.ifa_flags & (IFF_RUNNING | IFF_LOWER_UP) != 0
 
 
-cdef int rank_of(const ifaddrs* entry, const char* pattern) noexcept nogil:
-    # Only the interfaces of the best rank are devices. A filter that names some makes them equal,
+cdef int preference_of(const ifaddrs* entry, const char* pattern) noexcept nogil:
+    # Only the interfaces of the best kind are devices. A filter that names some makes them equal,
     # but one that only excludes is no reason to use loopback or a container's bridge.
     if not has_carrier(entry):
         return NO_CARRIER
-    if names_some(pattern):
+    if is_inclusive(pattern):
         return ORDINARY
     if pattern[0] == 0 and strncmp(entry.ifa_name, "ib", 2) == 0:
         return INFINIBAND
@@ -76,7 +68,7 @@ cdef int rank_of(const ifaddrs* entry, const char* pattern) noexcept nogil:
 
 
 cdef bint read_entry(
-    const ifaddrs* entry, const WireOptions* options, InterfaceAddress* own,
+    const ifaddrs* entry, const WireOptions* options, InterfaceAddress* found,
 ) noexcept nogil:
     cdef Address mask
     cdef int bit
@@ -85,17 +77,17 @@ cdef bint read_entry(
     cdef int family = entry.ifa_addr.sa_family
     if family != AF_INET and family != AF_INET6:
         return False
-    address_from_socket(&own.address, entry.ifa_addr)
-    if own.address.ip[0] == 0xfe and own.address.ip[1] & 0xc0 == 0x80:
+    address_from_socket(&found.address, entry.ifa_addr)
+    if found.address.ip[0] == 0xfe and found.address.ip[1] & 0xc0 == 0x80:
         return False
-    snprintf(own.name, sizeof(own.name), "%s", entry.ifa_name)
+    snprintf(found.name, sizeof(found.name), "%s", entry.ifa_name)
     address_from_socket(&mask, entry.ifa_netmask)
     for bit in range(96 if family == AF_INET else 0, 128):
-        own.prefix_bits += mask.ip[bit >> 3] >> (bit & 7) & 1
-    own.rank = rank_of(entry, options.ifname)
-    own.allowed = (
+        found.prefix_bits += mask.ip[bit >> 3] >> (bit & 7) & 1
+    found.rank = preference_of(entry, options.ifname)
+    found.allowed = (
         options.socket_family in (0, family)
-        and (options.range_is_rdma or options_allow(options, &own.address))
+        and (options.range_is_rdma or options_allow(options, &found.address))
         and filter_selects(options.ifname, entry.ifa_name, -1))
     return True
 
@@ -123,20 +115,20 @@ cdef public int udp_addresses(
     return OK
 
 
-cdef bint ask_kernel(const Device* device, int question, ifreq* answer) noexcept nogil:
-    # Not /sys, which may belong to another network namespace.
+cdef bint interface_ioctl(const Device* device, int request, ifreq* ifr) noexcept nogil:
+    # This asks a socket, because /sys may belong to another network namespace.
     cdef int fd = socket(
         AF_INET if address_is_ipv4(&device.address) else AF_INET6, SOCK_DGRAM | SOCK_CLOEXEC, 0)
-    snprintf(answer.ifr_name, sizeof(answer.ifr_name), "%s", device.interface)
-    cdef bint answered = ioctl(fd, question, answer) == 0
+    snprintf(ifr.ifr_name, sizeof(ifr.ifr_name), "%s", device.interface)
+    cdef bint succeeded = ioctl(fd, request, ifr) == 0
     close(fd)
-    return answered
+    return succeeded
 
 
 cdef public bint udp_interface_is_nic(const Device* device) noexcept nogil:
-    cdef ifreq answer
-    return ask_kernel(device, SIOCGIFFLAGS, &answer) and not (
-        answer.ifr_flags & (IFF_LOOPBACK | IFF_NOARP))
+    cdef ifreq ifr
+    return interface_ioctl(device, SIOCGIFFLAGS, &ifr) and not (
+        ifr.ifr_flags & (IFF_LOOPBACK | IFF_NOARP))
 
 
 cdef public bint udp_is_loopback(const Address* address) noexcept nogil:
@@ -149,10 +141,10 @@ cdef public bint udp_is_loopback(const Address* address) noexcept nogil:
     return True
 
 
-cdef void fit_nics(Device* device) noexcept nogil:
+cdef void lower_mtu_to_nics(Device* device) noexcept nogil:
     # A routed host keeps its address on `lo`, but its packets leave by the NICs.
     cdef ifaddrs* entries
-    cdef ifreq answer
+    cdef ifreq ifr
     cdef Device nic = device[0]
     if udp_is_loopback(&device.address) or getifaddrs(&entries) != 0:
         return
@@ -160,42 +152,42 @@ cdef void fit_nics(Device* device) noexcept nogil:
     while entry != NULL:
         snprintf(nic.interface, sizeof(nic.interface), "%s", entry.ifa_name)
         if (has_carrier(entry) and not entry.ifa_flags & IFF_NOARP
-                and ask_kernel(&nic, SIOCGIFMTU, &answer)):
-            device.mtu = min(device.mtu, answer.ifr_mtu)
+                and interface_ioctl(&nic, SIOCGIFMTU, &ifr)):
+            device.mtu = min(device.mtu, ifr.ifr_mtu)
         entry = entry.ifa_next
     freeifaddrs(entries)
 
 
-cdef void describe(Device* device, const InterfaceAddress* own) noexcept nogil:
+cdef void fill_device(Device* device, const InterfaceAddress* found) noexcept nogil:
     cdef char text[64]
-    cdef ifreq answer
+    cdef ifreq ifr
     memset(device, 0, sizeof(Device))
     device.wire = WIRE_UDP
     device.port = 1
     device.gid_index = -1
-    device.address = own.address
-    snprintf(device.name, sizeof(device.name), "%s", own.name)
-    snprintf(device.interface, sizeof(device.interface), "%s", own.name)
+    device.address = found.address
+    snprintf(device.name, sizeof(device.name), "%s", found.name)
+    snprintf(device.interface, sizeof(device.interface), "%s", found.name)
     device.interface[strcspn(device.interface, ":")] = 0      # eth0:1 is an alias on eth0
     device.guid = <uint64_t>if_nametoindex(device.interface)
-    device.mtu = answer.ifr_mtu if ask_kernel(device, SIOCGIFMTU, &answer) else 1500
+    device.mtu = ifr.ifr_mtu if interface_ioctl(device, SIOCGIFMTU, &ifr) else ETHERNET_MTU
     if sysfs_read(text, sizeof(text), "/sys/class/net/%s/speed", device.interface):
         device.speed_mbps = max(atoi(text), 0)
     snprintf(text, sizeof(text), "/sys/class/net/%s/device", device.interface)
-    device_locate(device, text)
+    device_find_pci_path(device, text)
 
 
-cdef void collect(const InterfaceAddress* own, Device* devices, int* count) noexcept nogil:
-    # One device for each interface, with its first IPv4 address if it has one.
+cdef void add_address(const InterfaceAddress* found, Device* devices, int* count) noexcept nogil:
+    # Each interface is one device, which takes the first IPv4 address if there is one.
     cdef int i = 0
-    while i < count[0] and strcmp(devices[i].name, own.name) != 0:
+    while i < count[0] and strcmp(devices[i].name, found.name) != 0:
         i += 1
     if i == count[0] and i < DEVICES_MAX:
-        describe(&devices[i], own)
+        fill_device(&devices[i], found)
         count[0] += 1
     elif i < count[0] and not address_is_ipv4(&devices[i].address):
-        if address_is_ipv4(&own.address):
-            devices[i].address = own.address
+        if address_is_ipv4(&found.address):
+            devices[i].address = found.address
 
 
 cdef public int udp_devices(
@@ -212,13 +204,14 @@ cdef public int udp_devices(
             best = min(best, addresses[i].rank)
     for i in range(total):
         if addresses[i].allowed and addresses[i].rank == best:
-            collect(&addresses[i], devices, count)
-        elif addresses[i].allowed and names_some(options.ifname) and atomic_add(&skips, 1) == 1:
+            add_address(&addresses[i], devices, count)
+        elif (addresses[i].allowed and is_inclusive(options.ifname)
+              and atomic_add(&carrier_warnings, 1) == 1):
             log_write(LOG_WARN, "skipping %s, which has no carrier", addresses[i].name)
     free(addresses)
     for i in range(count[0]):
         if strcmp(devices[i].interface, "lo") == 0:
-            fit_nics(&devices[i])
+            lower_mtu_to_nics(&devices[i])
     if count[0] != 0:
         return OK
     return fault_set(

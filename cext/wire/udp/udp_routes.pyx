@@ -1,6 +1,3 @@
-# Making packets leave by the wire's own interface. Linux routes by destination alone, whatever
-# address a socket is bound to, so where two NICs lead to a peer it sends everything by the first.
-
 from libc.stdint cimport uint8_t, uint16_t, uint32_t
 from libc.string cimport memcpy, memset
 from posix.unistd cimport close, read, write
@@ -30,18 +27,21 @@ cdef extern from "<linux/rtnetlink.h>" nogil:
     rtattr* RTA_NEXT(rtattr*, int)
     void* RTA_DATA(rtattr*)
 
-cdef struct Message:
+cdef struct RouteMessage:
     nlmsghdr header
     rtmsg route
     char attributes[4096]
 
 cdef enum:
+    # What get_route returns if not an interface's index.
     NO_ROUTE = -1
     THIS_HOST = -2
-    SEVERAL = 0
+    MULTIPATH = 0
 
 
-cdef void append(Message* message, int kind, const void* value, size_t size) noexcept nogil:
+cdef void add_attribute(
+    RouteMessage* message, int kind, const void* value, size_t size,
+) noexcept nogil:
     cdef rtattr* attribute = <rtattr*>(<char*>message + message.header.nlmsg_len)
     attribute.rta_type = kind
     attribute.rta_len = sizeof(rtattr) + size
@@ -49,9 +49,9 @@ cdef void append(Message* message, int kind, const void* value, size_t size) noe
     message.header.nlmsg_len += attribute.rta_len
 
 
-cdef int look_up(int fd, const Address* to, const Address* source, int by) noexcept nogil:
-    # The interface that `ip route get TO [from SOURCE] [oif BY] fibmatch` would show.
-    cdef Message message
+cdef int get_route(int fd, const Address* to, const Address* source, int oif) noexcept nogil:
+    # The interface that `ip route get TO [from SOURCE] [oif OIF] fibmatch` would show.
+    cdef RouteMessage message
     cdef int size = 4 if address_is_ipv4(to) else 16
     memset(&message, 0, sizeof(nlmsghdr) + sizeof(rtmsg))
     message.header.nlmsg_len = sizeof(nlmsghdr) + sizeof(rtmsg)
@@ -60,13 +60,13 @@ cdef int look_up(int fd, const Address* to, const Address* source, int by) noexc
     message.route.rtm_family = AF_INET if size == 4 else AF_INET6
     message.route.rtm_flags = RTM_F_FIB_MATCH
     message.route.rtm_dst_len = 8 * size
-    append(&message, RTA_DST, <const uint8_t*>to.ip + 16 - size, size)
+    add_attribute(&message, RTA_DST, <const uint8_t*>to.ip + 16 - size, size)
     if source != NULL:
         message.route.rtm_src_len = 8 * size
-        append(&message, RTA_SRC, <const uint8_t*>source.ip + 16 - size, size)
-    if by != 0:
-        append(&message, RTA_OIF, &by, sizeof(by))
-    # The kernel has answered by the time that `write` returns.
+        add_attribute(&message, RTA_SRC, <const uint8_t*>source.ip + 16 - size, size)
+    if oif != 0:
+        add_attribute(&message, RTA_OIF, &oif, sizeof(oif))
+    # The kernel has replied by the time that `write` returns.
     if write(fd, &message, message.header.nlmsg_len) < 0:
         return NO_ROUTE
     cdef int left = read(fd, &message, sizeof(message)) - sizeof(nlmsghdr) - sizeof(rtmsg)
@@ -79,17 +79,19 @@ cdef int look_up(int fd, const Address* to, const Address* source, int by) noexc
         if attribute.rta_type == RTA_OIF:
             return (<int*>RTA_DATA(attribute))[0]
         attribute = RTA_NEXT(attribute, left)
-    return SEVERAL
+    return MULTIPATH
 
 
-cdef public int route_from(const Address* source, int interface, const Address* to) noexcept nogil:
+cdef public int udp_classify_route(
+    const Address* source, int interface, const Address* to,
+) noexcept nogil:
     cdef int fd = socket(AF_NETLINK, SOCK_DGRAM | SOCK_NONBLOCK | SOCK_CLOEXEC, NETLINK_ROUTE)
-    cdef int usual = look_up(fd, to, source, 0)
-    cdef int route = ROUTE_AS_IT_IS
-    if usual >= 0 and usual != interface:
+    cdef int preferred = get_route(fd, to, source, 0)
+    cdef int route = ROUTE_DEFAULT
+    if preferred >= 0 and preferred != interface:
         # Given a source, IPv6 takes the interface as a mere preference.
-        if look_up(fd, to, source if address_is_ipv4(to) else NULL, interface) >= 0:
-            route = ROUTE_ON_REQUEST
+        if get_route(fd, to, source if address_is_ipv4(to) else NULL, interface) >= 0:
+            route = ROUTE_IF_NAMED
         else:
             route = ROUTE_ELSEWHERE
     close(fd)

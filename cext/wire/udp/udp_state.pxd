@@ -5,19 +5,20 @@ from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 from posix.uio cimport iovec
 
 from cext.base.clock cimport timespec_ns
-from cext.base.fault cimport Fault
 from cext.core.api cimport TX_QUEUE_MAX, Core, Packet
-from cext.core.packet cimport PATHS_MAX, Address
-from cext.wire.interface cimport Device, Wire
+from cext.core.packet cimport PACKET_BYTES_MAX, PATHS_MAX
+from cext.wire.interface cimport Wire
 from cext.wire.sockets cimport SocketAddress, mmsghdr
 
 cdef enum:
-    SEGMENTS_MAX = 64           # the kernel's limit for one segmented send
-    DATAGRAM_BYTES = 65487      # and for its size
-    SLOTS = 16
-    SLOT_BYTES = 65536 + 128
-    CMSG_WORDS = 16
+    # With generic segmentation offload (GSO), one send carries several packets.
+    GSO_SEGMENTS_MAX = 64       # the kernel's limit on the packets in one send
+    GSO_BYTES_MAX = PACKET_BYTES_MAX    # together they must fit in one datagram
+    SLOTS = 16                  # receive buffers, and so the most datagrams that one call takes
+    CMSG_WORDS = 16             # room for the ancillary data of one datagram, in 8-byte words
     BATCH_BYTES = 262144        # handled in one call, so that it is still in cache when it is used
+    RECEIVE_FD_TAG = PATHS_MAX  # epoll data of the receiving socket; a sending one has its path
+    TIMESTAMP_AGE_MAX_NS = 1000000000   # an older timestamp means that the wall clock was stepped
 
 cdef struct Departure:
     # One send that is in the host's queue.
@@ -28,25 +29,26 @@ cdef struct Departure:
 
 cdef struct Udp:
     Wire wire
-    int receiver
-    int senders[PATHS_MAX]
-    int epoll
+    int receive_fd
+    int send_fds[PATHS_MAX]
+    int epoll_fd
     bint ipv4
-    bint segmenting             # the kernel and the NIC can split a large send
+    bint use_gso                # the kernel and the NIC can split a large send
     int control_class           # traffic class of control packets, or -1 if it is that of data
-    int last_error
+    int last_error              # the errno that was last logged, which is not logged again
 
     char interface[16]
     int interface_index
     bint expects_routes         # warn if a peer can be reached only by another interface
     bint bound_to_interface
 
-    # A ring, oldest first. Unused if the interface has no queue, or gives no timestamps.
+    # A ring of sends, oldest first. It is unused if the interface has no queue, or gives no
+    # timestamps.
     bint timestamping
     Departure departures[TX_QUEUE_MAX]
     uint32_t departure_first
     uint32_t departure_next
-    int64_t timestamps_missed   # lately, less those that came
+    int64_t timestamps_missed   # sends that got no timestamp, less those that got one
 
     char* slot_memory
     uint32_t slots_per_call
@@ -55,18 +57,7 @@ cdef struct Udp:
     SocketAddress sources[SLOTS]
     uint64_t ancillary[SLOTS][CMSG_WORDS]
 
-    Packet packets[SEGMENTS_MAX + 1]
-
-cdef extern bint udp_is_loopback(const Address* address) noexcept nogil
-# False for `lo` and dummy interfaces, which on routed hosts hold the address of all the NICs.
-cdef extern bint udp_interface_is_nic(const Device* device) noexcept nogil
-cdef extern int udp_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil
-cdef extern int udp_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil
-# Notes that a run of chunks has been handed to the kernel.
-cdef extern void udp_departing(
-    Udp* udp, Core* core, const Packet* first, uint32_t chunks, int64_t sent_ns) noexcept nogil
-# Tells the core of those that have since left the host, and returns how many sends that was.
-cdef extern int udp_collect_departures(Udp* udp, Core* core, int64_t epoch_ns) noexcept nogil
+    Packet packets[GSO_SEGMENTS_MAX + 1]    # those of one send, and the first of the next
 
 
 cdef inline int64_t wall_clock_ns() noexcept nogil:
@@ -75,7 +66,10 @@ cdef inline int64_t wall_clock_ns() noexcept nogil:
     return timespec_ns(&time)
 
 
-cdef inline int64_t stamp_ns(const Core* core, const void* stamp, int64_t epoch_ns) noexcept nogil:
-    # Kernel timestamps are in wall-clock time, which is `epoch_ns` ahead and can be stepped.
-    cdef int64_t time_ns = timespec_ns(<const timespec*>stamp) - epoch_ns
-    return time_ns if core.now_ns - 1000000000 < time_ns < core.now_ns else core.now_ns
+cdef inline int64_t timestamp_ns(
+    const Core* core, const void* timestamp, int64_t wall_offset_ns,
+) noexcept nogil:
+    # Converts a kernel timestamp to the core's time. The kernel uses the wall clock, which is
+    # `wall_offset_ns` ahead and can be stepped, so an implausible result is replaced by now.
+    cdef int64_t time_ns = timespec_ns(<const timespec*>timestamp) - wall_offset_ns
+    return time_ns if core.now_ns - TIMESTAMP_AGE_MAX_NS < time_ns < core.now_ns else core.now_ns

@@ -1,56 +1,55 @@
-# Sending on the `udp` wire. Equal chunks for one peer and path go in one call, which the kernel or
-# the NIC splits again (GSO). Payload is read straight from the caller's memory.
-
 from libc.errno cimport EAGAIN, EINTR, EINVAL, EIO, EMSGSIZE, ENOBUFS, errno
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, strerror
 from posix.uio cimport iovec
 
+from cext.base.check cimport check
 from cext.base.clock cimport clock_ns
 from cext.base.fault cimport Fault
 from cext.base.log cimport LOG_WARN, log_write
 from cext.core.api cimport Core, Packet, core_advance, core_departed, core_transmit
 from cext.core.packet cimport Address
-from cext.wire.interface cimport Wire, address_format
+from cext.wire.interface cimport ADDRESS_TEXT_BYTES, Wire, address_format
 from cext.wire.sockets cimport (
     CMSG_DATA, CMSG_LEN, CMSG_SPACE, IP_PKTINFO, IP_TOS, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP,
     IPV6_TCLASS, SO_BINDTODEVICE, SO_TIMESTAMPING, SOL_SOCKET, UDP_SEGMENT, SocketAddress,
     address_to_socket, cmsghdr, in_pktinfo, msghdr, sendmsg, setsockopt)
-from cext.wire.udp.udp_routes cimport ROUTE_AS_IT_IS, ROUTE_ELSEWHERE, ROUTE_ON_REQUEST, route_from
-from cext.wire.udp.udp_state cimport (
-    BATCH_BYTES, CMSG_WORDS, DATAGRAM_BYTES, SEGMENTS_MAX, Udp, udp_departing)
+from cext.wire.udp.udp_departures cimport udp_track_departure
+from cext.wire.udp.udp_routes cimport (
+    ROUTE_DEFAULT, ROUTE_ELSEWHERE, ROUTE_IF_NAMED, udp_classify_route)
+from cext.wire.udp.udp_state cimport BATCH_BYTES, CMSG_WORDS, GSO_BYTES_MAX, GSO_SEGMENTS_MAX, Udp
 
 cdef extern from "<linux/net_tstamp.h>" nogil:
     enum:
         SOF_TIMESTAMPING_TX_SOFTWARE
 
 cdef enum:
-    BATCH_CALLS = 32
+    CALLS_PER_PASS = 32         # of sendmsg, so that small packets cannot hold up receiving
 
 
-cdef inline uint32_t size_of(const Packet* packet) noexcept nogil:
+cdef inline uint32_t packet_size(const Packet* packet) noexcept nogil:
     return packet.header_bytes + packet.payload_bytes
 
 
-cdef inline void* attach(
+cdef inline void* add_cmsg(
     msghdr* message, int level, int kind, uint32_t value, size_t size,
 ) noexcept nogil:
-    # Adds an item whose data starts with `value`, and returns that data.
-    cdef cmsghdr* item = <cmsghdr*>(<char*>message.msg_control + message.msg_controllen)
-    item.cmsg_len = CMSG_LEN(size)
-    item.cmsg_level = level
-    item.cmsg_type = kind
+    # Adds ancillary data that starts with `value`, and returns where that data is.
+    cdef cmsghdr* cmsg = <cmsghdr*>(<char*>message.msg_control + message.msg_controllen)
+    cmsg.cmsg_len = CMSG_LEN(size)
+    cmsg.cmsg_level = level
+    cmsg.cmsg_type = kind
     cdef uint64_t padded = value
-    memcpy(CMSG_DATA(item), &padded, sizeof(padded))
+    memcpy(CMSG_DATA(cmsg), &padded, sizeof(padded))
     message.msg_controllen += CMSG_SPACE(size)
-    return CMSG_DATA(item)
+    return CMSG_DATA(cmsg)
 
 
 cdef bint bind_to_interface(Udp* udp) noexcept nogil:
     cdef uint32_t path
     for path in range(0 if udp.bound_to_interface else udp.wire.config.paths):
         if setsockopt(
-                udp.senders[path], SOL_SOCKET, SO_BINDTODEVICE, udp.interface,
+                udp.send_fds[path], SOL_SOCKET, SO_BINDTODEVICE, udp.interface,
                 sizeof(udp.interface)) != 0:
             return False
     udp.bound_to_interface = True
@@ -58,15 +57,15 @@ cdef bint bind_to_interface(Udp* udp) noexcept nogil:
 
 
 cdef int choose_route(Udp* udp, const Address* to) noexcept nogil:
-    cdef int route = route_from(&udp.wire.config.address, udp.interface_index, to)
+    cdef int route = udp_classify_route(&udp.wire.config.address, udp.interface_index, to)
     # IPv4 can name the interface in each send, and IPv6 only for a whole socket.
-    if route == ROUTE_ON_REQUEST and not udp.ipv4:
-        route = ROUTE_AS_IT_IS if bind_to_interface(udp) else ROUTE_ELSEWHERE
+    if route == ROUTE_IF_NAMED and not udp.ipv4:
+        route = ROUTE_DEFAULT if bind_to_interface(udp) else ROUTE_ELSEWHERE
     return route
 
 
 cdef void warn_of_route(Udp* udp, const Address* to) noexcept nogil:
-    cdef char text[46]
+    cdef char text[ADDRESS_TEXT_BYTES]
     udp.expects_routes = False
     address_format(to, text)
     log_write(
@@ -75,19 +74,22 @@ cdef void warn_of_route(Udp* udp, const Address* to) noexcept nogil:
 
 
 cdef inline bint must_name_interface(Udp* udp, const Packet* packet) noexcept nogil:
+    # The peer's session caches its ROUTE_ value, so that the kernel is asked only once.
     if packet.peer == NULL:
         return False
     if packet.peer.route == NULL:
         packet.peer.route = <void*><size_t>choose_route(udp, &packet.to)
-    # Not for the calls by which ranks try their interfaces, since they may settle on another.
+    # Only chunks cause the warning. Ranks try their interfaces with control packets, and may then
+    # choose another.
     if <size_t>packet.peer.route == ROUTE_ELSEWHERE and udp.expects_routes and packet.is_data:
         warn_of_route(udp, &packet.to)
-    return <size_t>packet.peer.route == ROUTE_ON_REQUEST
+    return <size_t>packet.peer.route == ROUTE_IF_NAMED
 
 
 cdef int send_datagram(Udp* udp, const Packet* packets, uint32_t count) noexcept nogil:
-    # Returns 0 or an errno.
-    cdef iovec parts[2 * SEGMENTS_MAX]
+    # Sends the packets in one call. Returns 0 or an errno.
+    check(0 < count <= GSO_SEGMENTS_MAX, "a send has no more packets than the kernel can segment")
+    cdef iovec parts[2 * GSO_SEGMENTS_MAX]
     cdef uint64_t ancillary[CMSG_WORDS]
     cdef SocketAddress target
     cdef msghdr message
@@ -105,22 +107,22 @@ cdef int send_datagram(Udp* udp, const Packet* packets, uint32_t count) noexcept
     message.msg_control = ancillary
     message.msg_controllen = message.msg_flags = 0
     if count > 1:
-        attach(&message, IPPROTO_UDP, UDP_SEGMENT, size_of(packets), sizeof(uint16_t))
+        add_cmsg(&message, IPPROTO_UDP, UDP_SEGMENT, packet_size(packets), sizeof(uint16_t))
     if packets.is_data and udp.timestamping:
-        attach(&message, SOL_SOCKET, SO_TIMESTAMPING, SOF_TIMESTAMPING_TX_SOFTWARE, sizeof(int))
+        add_cmsg(&message, SOL_SOCKET, SO_TIMESTAMPING, SOF_TIMESTAMPING_TX_SOFTWARE, sizeof(int))
     if not packets.is_data and udp.control_class >= 0:
-        attach(
+        add_cmsg(
             &message, IPPROTO_IP if udp.ipv4 else IPPROTO_IPV6, IP_TOS if udp.ipv4 else IPV6_TCLASS,
             udp.control_class, sizeof(int))
     if must_name_interface(udp, packets):
-        origin = <in_pktinfo*>attach(
+        origin = <in_pktinfo*>add_cmsg(
             &message, IPPROTO_IP, IP_PKTINFO, udp.interface_index, sizeof(in_pktinfo))
         memcpy(&origin.ipi_spec_dst, <const uint8_t*>udp.wire.config.address.ip + 12, 4)
-    return errno if sendmsg(udp.senders[packets.path], &message, 0) < 0 else 0
+    return errno if sendmsg(udp.send_fds[packets.path], &message, 0) < 0 else 0
 
 
-cdef void report(Udp* udp, const Packet* packet, int error) noexcept nogil:
-    cdef char text[46]
+cdef void warn_of_error(Udp* udp, const Packet* packet, int error) noexcept nogil:
+    cdef char text[ADDRESS_TEXT_BYTES]
     if error == udp.last_error or error == EAGAIN or error == ENOBUFS or error == EINTR:
         return
     udp.last_error = error
@@ -132,59 +134,60 @@ cdef void report(Udp* udp, const Packet* packet, int error) noexcept nogil:
         else <const char*>"")
 
 
-cdef void send_run(Udp* udp, Core* core, const Packet* packets, uint32_t count) noexcept nogil:
+cdef void send_batch(Udp* udp, Core* core, const Packet* packets, uint32_t count) noexcept nogil:
     cdef int64_t sent_ns = clock_ns() if packets.is_data else 0
     cdef int error = send_datagram(udp, packets, count)
     cdef uint32_t i
     if count > 1 and (error == EIO or error == EINVAL):
-        udp.segmenting = False
+        udp.use_gso = False
         log_write(
             LOG_WARN, "%s cannot segment UDP (%s), so each packet now costs a system call",
             udp.wire.config.name, strerror(error))
         for i in range(count):
-            send_run(udp, core, packets + i, 1)
+            send_batch(udp, core, packets + i, 1)
         return
     if error != 0:
         udp.wire.send_errors += count
-        report(udp, packets, error)
+        warn_of_error(udp, packets, error)
     if not packets.is_data:
         return
     core_advance(core, sent_ns)
     if udp.timestamping and error == 0:
-        udp_departing(udp, core, packets, count, sent_ns)
+        udp_track_departure(udp, core, packets, count, sent_ns)
     else:
         for i in range(count):
             core_departed(core, packets[i].ticket, sent_ns)
 
 
-cdef inline bint continues(const Packet* first, const Packet* packet) noexcept nogil:
+cdef inline bint can_join_batch(const Packet* first, const Packet* packet) noexcept nogil:
     return (
         packet.is_data and packet.peer == first.peer and packet.path == first.path
-        and size_of(packet) <= size_of(first))
+        and packet_size(packet) <= packet_size(first))
 
 
 cdef public int udp_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef Udp* udp = <Udp*>wire
-    cdef Packet* run = udp.packets
+    cdef Packet* batch = udp.packets
     cdef uint32_t count = 0
     cdef uint32_t total = 0
     cdef int calls = 0
-    while (count != 0 or (total < BATCH_BYTES and calls < BATCH_CALLS)) and core_transmit(
-            core, &run[count]):
-        total += size_of(&run[count])
-        if count != 0 and not continues(run, &run[count]):
-            send_run(udp, core, run, count)
+    while (count != 0 or (total < BATCH_BYTES and calls < CALLS_PER_PASS)) and core_transmit(
+            core, &batch[count]):
+        total += packet_size(&batch[count])
+        if count != 0 and not can_join_batch(batch, &batch[count]):
+            send_batch(udp, core, batch, count)
             calls += 1
-            run[0] = run[count]
+            batch[0] = batch[count]
             count = 0
         count += 1
-        if (not run.is_data or not udp.segmenting or count == SEGMENTS_MAX
-                or size_of(&run[count - 1]) < size_of(run)
-                or (count + 1) * size_of(run) > DATAGRAM_BYTES):
-            send_run(udp, core, run, count)
+        # GSO cuts a send into equal packets, so only the last may be shorter.
+        if (not batch.is_data or not udp.use_gso or count == GSO_SEGMENTS_MAX
+                or packet_size(&batch[count - 1]) < packet_size(batch)
+                or (count + 1) * packet_size(batch) > GSO_BYTES_MAX):
+            send_batch(udp, core, batch, count)
             calls += 1
             count = 0
     if count != 0:
-        send_run(udp, core, run, count)
+        send_batch(udp, core, batch, count)
         calls += 1
     return calls

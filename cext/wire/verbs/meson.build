@@ -1,1 +1,4 @@
-engine_sources += files('verbs.pyx', 'verbs_devices.pyx', 'verbs_gids.pyx', 'verbs_port.pyx')
+engine_sources += files(
+  'ah_cache.pyx', 'control_thread.pyx', 'verbs.pyx', 'verbs_devices.pyx', 'verbs_gids.pyx',
+  'verbs_port.pyx',
+)

@@ -1,68 +1,28 @@
 # libibverbs, loaded at run time so that the engine also loads where it is absent. The header's
 # inline functions call the provider through its own table, and need no symbol.
 
-from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
+from cext.base.clock cimport clock_ns
 from cext.base.fault cimport Fault
 
 cdef extern from "<infiniband/verbs.h>" nogil:
     enum:
-        IBV_ACCESS_LOCAL_WRITE
-        IBV_ACCESS_REMOTE_READ
-        IBV_ACCESS_REMOTE_WRITE
-        IBV_EVENT_CQ_ERR
-        IBV_EVENT_DEVICE_FATAL
-        IBV_EVENT_GID_CHANGE
-        IBV_EVENT_PORT_ACTIVE
-        IBV_EVENT_PORT_ERR
-        IBV_EVENT_QP_ACCESS_ERR
-        IBV_EVENT_QP_FATAL
-        IBV_EVENT_QP_LAST_WQE_REACHED
-        IBV_EVENT_QP_REQ_ERR
-        IBV_EVENT_SRQ_ERR
-        IBV_LINK_LAYER_ETHERNET
-        IBV_LINK_LAYER_INFINIBAND
-        IBV_PORT_ACTIVE
-        IBV_QPF_GRH_REQUIRED
-        IBV_QPS_ERR
-        IBV_QPS_INIT
-        IBV_QPS_RESET
-        IBV_QPS_RTR
-        IBV_QPS_RTS
-        IBV_QPT_RC
-        IBV_QPT_UD
-        IBV_QP_ACCESS_FLAGS
-        IBV_QP_AV
-        IBV_QP_DEST_QPN
-        IBV_QP_MAX_DEST_RD_ATOMIC
-        IBV_QP_MAX_QP_RD_ATOMIC
-        IBV_QP_MIN_RNR_TIMER
-        IBV_QP_PATH_MTU
-        IBV_QP_PKEY_INDEX
-        IBV_QP_PORT
-        IBV_QP_QKEY
-        IBV_QP_RETRY_CNT
-        IBV_QP_RNR_RETRY
-        IBV_QP_RQ_PSN
-        IBV_QP_SQ_PSN
-        IBV_QP_STATE
-        IBV_QP_TIMEOUT
-        IBV_SEND_INLINE
-        IBV_SEND_SIGNALED
-        IBV_TRANSPORT_IB
-        IBV_WC_GRH
-        IBV_WC_LOC_LEN_ERR
-        IBV_WC_LOC_PROT_ERR
-        IBV_WC_LOC_QP_OP_ERR
-        IBV_WC_REM_ACCESS_ERR
-        IBV_WC_REM_INV_REQ_ERR
-        IBV_WC_REM_OP_ERR
-        IBV_WC_SUCCESS
+        IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE
+        IBV_EVENT_CQ_ERR, IBV_EVENT_DEVICE_FATAL, IBV_EVENT_GID_CHANGE, IBV_EVENT_PORT_ACTIVE
+        IBV_EVENT_PORT_ERR, IBV_EVENT_QP_ACCESS_ERR, IBV_EVENT_QP_FATAL
+        IBV_EVENT_QP_LAST_WQE_REACHED, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_SRQ_ERR
+        IBV_LINK_LAYER_ETHERNET, IBV_LINK_LAYER_INFINIBAND, IBV_PORT_ACTIVE, IBV_QPF_GRH_REQUIRED
+        IBV_QPT_RC, IBV_QPT_UD, IBV_SEND_INLINE, IBV_SEND_SIGNALED, IBV_TRANSPORT_IB
+        IBV_QPS_ERR, IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS
+        IBV_QP_ACCESS_FLAGS, IBV_QP_AV, IBV_QP_DEST_QPN, IBV_QP_MAX_DEST_RD_ATOMIC
+        IBV_QP_MAX_QP_RD_ATOMIC, IBV_QP_MIN_RNR_TIMER, IBV_QP_PATH_MTU, IBV_QP_PKEY_INDEX
+        IBV_QP_PORT, IBV_QP_QKEY, IBV_QP_RETRY_CNT, IBV_QP_RNR_RETRY, IBV_QP_RQ_PSN, IBV_QP_SQ_PSN
+        IBV_QP_STATE, IBV_QP_TIMEOUT
+        IBV_WC_GRH, IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_LOC_QP_OP_ERR
+        IBV_WC_REM_ACCESS_ERR, IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_OP_ERR, IBV_WC_SUCCESS
         IBV_WC_WITH_IMM
-        IBV_WR_RDMA_READ
-        IBV_WR_RDMA_WRITE
-        IBV_WR_SEND
-        IBV_WR_SEND_WITH_IMM
+        IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE, IBV_WR_SEND, IBV_WR_SEND_WITH_IMM
 
     struct ibv_device:
         char name[64]
@@ -193,9 +153,13 @@ cdef extern from "<infiniband/verbs.h>" nogil:
     int ibv_req_notify_cq(ibv_cq*, int)
 
 cdef enum:
-    ACCESS_RELAXED_ORDERING = 1 << 20   # older headers lack it; a driver that does ignores it
-    FORK_UNNEEDED = 2                   # they lack this too
+    # Older headers lack these two IBV_ constants.
+    ACCESS_RELAXED_ORDERING = 1 << 20   # a driver that does not know this flag ignores it
+    FORK_UNNEEDED = 2
+
+cdef enum:
     STATUS_TEXT_BYTES = 80
+    WARNING_INTERVAL_S = 10             # between lines about a fault that may repeat quickly
 
 cdef struct Ece:
     # struct ibv_ece, which older headers lack
@@ -235,22 +199,31 @@ cdef struct Verbs:
     ibv_srq* (*create_srq)(ibv_pd*, ibv_srq_init_attr*) noexcept nogil
     int (*destroy_srq)(ibv_srq*) noexcept nogil
     const char* (*wc_status_str)(int) noexcept nogil
-    # NULL in older libraries
+    # Older libraries lack the rest, which are then NULL.
     int (*is_fork_initialized)() noexcept nogil
     int (*query_ece)(ibv_qp*, Ece*) noexcept nogil
     int (*set_ece)(ibv_qp*, Ece*) noexcept nogil
     ibv_mr* (*reg_mr_iova2)(ibv_pd*, void*, size_t, uint64_t, unsigned int) noexcept nogil
     ibv_mr* (*reg_dmabuf_mr)(ibv_pd*, uint64_t, size_t, uint64_t, int, int) noexcept nogil
 
-# The library stays loaded for the life of the process. NULL, with `fault` set, if it is missing.
+# Loads the library for the life of the process. Returns NULL, with `fault` set, if it is missing.
 cdef extern const Verbs* verbs_load(Fault* fault) noexcept nogil
 # Describes a failed attempt to `action` on a device, blaming the memlock limit where it may be the
 # cause. Returns the fault's code.
 cdef extern int verbs_fault(
     Fault* fault, const char* device, const char* action, int error) noexcept nogil
 # Describes a failed completion, in STATUS_TEXT_BYTES.
-cdef extern void verbs_status(
-    const Verbs* verbs, const ibv_wc* completion, char* text) noexcept nogil
-# What to do about a NIC that cannot reach registered memory, and one that refuses work requests.
+cdef extern void verbs_describe_wc(const Verbs* verbs, const ibv_wc* wc, char* text) noexcept nogil
+# Advice for the user whose NIC cannot reach registered memory.
 cdef extern const char* verbs_access_remedy(bint on_gpu) noexcept nogil
-cdef extern const char* verbs_request_remedy() noexcept nogil
+# Advice for the user whose NIC refuses work requests (WRs).
+cdef extern const char* verbs_wr_remedy() noexcept nogil
+
+
+cdef inline bint may_warn(int64_t* next_warning_ns) noexcept nogil:
+    # Whether a fault that may repeat quickly is due a line in the log.
+    cdef int64_t now_ns = clock_ns()
+    if now_ns < next_warning_ns[0]:
+        return False
+    next_warning_ns[0] = now_ns + WARNING_INTERVAL_S * <int64_t>1000000000
+    return True

@@ -3,8 +3,8 @@
 from cext.base.fault cimport Fault
 from cext.wire.interface cimport Device, WireOptions
 
-# As NAME_devices in interface.pxd, with `wire` in each device; 0 chooses the best for each. A port
-# that the filter selects but that cannot be used is skipped, with a warning if others remain and in
-# the fault if none do.
+# Lists the ports that can run `wire`, as interface.pxd describes for NAME_devices. If `wire` is 0,
+# each port gets the best that it can run. A port that the filter selects but that cannot be used is
+# skipped. The reason goes in a warning if other ports remain, and in the fault if none do.
 cdef extern int verbs_devices(
     int wire, const WireOptions* options, Device* devices, int* count, Fault* fault) noexcept nogil

@@ -3,29 +3,12 @@ from libc.stdio cimport snprintf
 from libc.string cimport memcmp, memcpy, memset, strcmp, strstr
 
 from cext.base.fault cimport E_DEVICE, OK, Fault, fault_set
-from cext.core.packet cimport address_is_ipv4
+from cext.core.packet cimport Address, address_is_ipv4
 from cext.wire.interface cimport WireOptions, options_allow, sysfs_read
+from cext.wire.sockets cimport (
+    AF_INET, AF_INET6, address_from_socket, freeifaddrs, getifaddrs, ifaddrs)
 from cext.wire.verbs.verbs cimport ibv_gid
 from cext.wire.verbs.verbs_port cimport Port
-
-cdef extern from "<netinet/in.h>" nogil:
-    enum:
-        AF_INET
-        AF_INET6
-    struct sockaddr:
-        int sa_family
-    struct sockaddr_in:
-        int sin_addr
-    struct sockaddr_in6:
-        int sin6_addr
-
-cdef extern from "<ifaddrs.h>" nogil:
-    struct ifaddrs:
-        ifaddrs* ifa_next
-        sockaddr* ifa_addr
-        sockaddr* ifa_netmask
-    int getifaddrs(ifaddrs**)
-    void freeifaddrs(ifaddrs*)
 
 cdef extern from "<glob.h>" nogil:
     ctypedef struct glob_t:
@@ -38,10 +21,10 @@ cdef enum:
 
 
 cdef int table_length(const Port* port) noexcept nogil:
-    return min(port.attributes.gid_tbl_len, <int>GIDS_MAX)
+    return min(port.attr.gid_tbl_len, <int>GIDS_MAX)
 
 
-cdef bint is_unset(const uint8_t* raw) noexcept nogil:
+cdef bint is_hole(const uint8_t* raw) noexcept nogil:
     # Drivers leave free entries as zeros, or as the bare link-local prefix.
     cdef int i
     for i in range(2, 16):
@@ -56,12 +39,12 @@ cdef public bint gid_read(const Port* port, int index, Gid* gid) noexcept nogil:
     memset(gid, 0, sizeof(Gid))
     if index >= table_length(port):
         return False
-    if port.verbs.query_gid(port.context, port.number, index, &entry) != 0 or is_unset(entry.raw):
+    if port.verbs.query_gid(port.context, port.number, index, &entry) != 0 or is_hole(entry.raw):
         return False
     gid.index = index
     memcpy(gid.address.ip, entry.raw, 16)
     if not port.is_ethernet:
-        gid.address.lid = port.attributes.lid
+        gid.address.lid = port.attr.lid
         return True
     if not sysfs_read(
             kind, sizeof(kind), "/sys/class/infiniband/%s/ports/%d/gid_attrs/types/%d",
@@ -75,8 +58,8 @@ cdef public bint gid_read(const Port* port, int index, Gid* gid) noexcept nogil:
     return True
 
 
-cdef int merit(const Gid* gid, const WireOptions* options) noexcept nogil:
-    # 0 if the settings rule it out.
+cdef int preference(const Gid* gid, const WireOptions* options) noexcept nogil:
+    # Higher is better: IPv4, then IPv6, then link-local. It is 0 if the settings rule it out.
     cdef int family = AF_INET if address_is_ipv4(&gid.address) else AF_INET6
     if gid.roce_version != options.roce_version or not options_allow(options, &gid.address):
         return 0
@@ -102,8 +85,8 @@ cdef public int gid_choose(
             fault, E_DEVICE, "%s:%d has no GID at index %d; unset UCCL_PY_GID_INDEX and "
             "NCCL_IB_GID_INDEX to have one chosen", port.name, port.number, index)
     for index in range(table_length(port)):
-        if gid_read(port, index, &candidate) and merit(&candidate, options) > best:
-            best = merit(&candidate, options)
+        if gid_read(port, index, &candidate) and preference(&candidate, options) > best:
+            best = preference(&candidate, options)
             gid[0] = candidate
     if best > 0:
         return OK
@@ -119,68 +102,58 @@ cdef public int gid_choose(
         port.name, port.number, options.roce_version, family, within)
 
 
-cdef void copy_ip(uint8_t* ip, const sockaddr* address, int family) noexcept nogil:
-    # An IPv4 address or mask replaces only the last four bytes.
-    if family == AF_INET:
-        memcpy(ip + 12, &(<const sockaddr_in*>address).sin_addr, 4)
-    else:
-        memcpy(ip, &(<const sockaddr_in6*>address).sin6_addr, 16)
-
-
-cdef void find_netmask(const Gid* gid, uint8_t* mask) noexcept nogil:
-    # All ones if no interface has that address.
+cdef void find_netmask(const Gid* gid, Address* mask) noexcept nogil:
+    # The mask is all ones if no interface has the GID's address.
     cdef int family = AF_INET if address_is_ipv4(&gid.address) else AF_INET6
-    cdef uint8_t ip[16]
+    cdef Address address
     cdef ifaddrs* entries
-    cdef ifaddrs* entry
-    memset(mask, 0xff, 16)
-    memcpy(ip, gid.address.ip, 16)
+    memset(mask, 0xff, sizeof(Address))
     if getifaddrs(&entries) != 0:
         return
-    entry = entries
+    cdef const ifaddrs* entry = entries
     while entry != NULL:
         if (entry.ifa_addr != NULL and entry.ifa_netmask != NULL
                 and entry.ifa_addr.sa_family == family):
-            copy_ip(ip, entry.ifa_addr, family)
-            if memcmp(ip, gid.address.ip, 16) == 0:
-                copy_ip(mask, entry.ifa_netmask, family)
+            address_from_socket(&address, entry.ifa_addr)
+            if memcmp(address.ip, gid.address.ip, 16) == 0:
+                address_from_socket(mask, entry.ifa_netmask)
                 break
         entry = entry.ifa_next
     freeifaddrs(entries)
 
 
-cdef bint same_link(const Gid* a, const Gid* b) noexcept nogil:
+cdef bint same_interface_and_version(const Gid* a, const Gid* b) noexcept nogil:
     return a.roce_version == b.roce_version and strcmp(a.interface, b.interface) == 0
 
 
-cdef bint same_subnet(const Gid* a, const Gid* b, const uint8_t* mask) noexcept nogil:
+cdef bint same_subnet(const Gid* a, const Gid* b, const Address* mask) noexcept nogil:
     cdef int i
     for i in range(16):
-        if (a.address.ip[i] ^ b.address.ip[i]) & mask[i]:
+        if (a.address.ip[i] ^ b.address.ip[i]) & mask.ip[i]:
             return False
     return True
 
 
-cdef public int gid_siblings(
+cdef public int gid_add_siblings(
     const Port* port, const WireOptions* options, Gid* gids, int limit,
 ) noexcept nogil:
-    cdef uint8_t mask[16]
+    cdef Address mask
     cdef Gid gid
     cdef int index
     cdef int count = 1
     if options.gid_index >= 0 or gids.roce_version != 2:
         return count
-    find_netmask(gids, mask)
+    find_netmask(gids, &mask)
     for index in range(table_length(port)):
         if (count < limit and index != gids.index and gid_read(port, index, &gid)
-                and same_link(&gid, gids) and same_subnet(&gid, gids, mask)
-                and merit(&gid, options) == merit(gids, options)):
+                and same_interface_and_version(&gid, gids) and same_subnet(&gid, gids, &mask)
+                and preference(&gid, options) == preference(gids, options)):
             gids[count] = gid
             count += 1
     return count
 
 
-cdef public bint gid_relocate(const Port* port, Gid* gids, int count) noexcept nogil:
+cdef public bint gid_update_indexes(const Port* port, Gid* gids, int count) noexcept nogil:
     cdef Gid table[GIDS_MAX]
     cdef int entries = 0
     cdef bint changed = False
@@ -190,7 +163,7 @@ cdef public bint gid_relocate(const Port* port, Gid* gids, int count) noexcept n
     for i in range(count):
         index = -1
         for j in range(entries):
-            if (same_link(&table[j], &gids[i])
+            if (same_interface_and_version(&table[j], &gids[i])
                     and memcmp(table[j].address.ip, gids[i].address.ip, 16) == 0):
                 index = table[j].index
                 break
@@ -199,7 +172,7 @@ cdef public bint gid_relocate(const Port* port, Gid* gids, int count) noexcept n
     return changed
 
 
-cdef public bint any_file(const char* pattern) noexcept nogil:
+cdef public bint any_file_matches(const char* pattern) noexcept nogil:
     cdef glob_t matches
     cdef bint found = glob(pattern, 0, NULL, &matches) == 0
     globfree(&matches)
@@ -211,4 +184,4 @@ cdef public bint gid_is_bonded(const Gid* gid) noexcept nogil:
     cdef char below[64]
     snprintf(own, sizeof(own), "/sys/class/net/%s/bonding", gid.interface)
     snprintf(below, sizeof(below), "/sys/class/net/%s/lower_*/bonding", gid.interface)
-    return any_file(own) or any_file(below)
+    return any_file_matches(own) or any_file_matches(below)

@@ -2,21 +2,21 @@ from libc.errno cimport EINVAL, errno
 from libc.stdint cimport uint16_t, uint32_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport getenv
-from libc.string cimport memset, strcmp, strstr
+from libc.string cimport memcpy, memset, strcmp, strstr
 from posix.mman cimport (
     MADV_DONTFORK, MAP_ANONYMOUS, MAP_FAILED, MAP_PRIVATE, PROT_READ, PROT_WRITE, madvise, mmap,
     munmap)
 from posix.unistd cimport readlink
 
 from cext.base.fault cimport E_DEVICE, E_MEMORY, E_SETTING, OK, Fault, fault_set
-from cext.core.packet cimport PACKET_BYTES_MIN
+from cext.core.packet cimport DATA_HEADER_BYTES, PACKET_BYTES_MIN, Address
 from cext.wire.interface cimport WireOptions, sysfs_read
 from cext.wire.verbs.verbs cimport (
     IBV_ACCESS_LOCAL_WRITE, IBV_LINK_LAYER_ETHERNET, IBV_LINK_LAYER_INFINIBAND, IBV_PORT_ACTIVE,
     IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_QKEY, IBV_QP_SQ_PSN, IBV_QP_STATE, IBV_QPF_GRH_REQUIRED,
-    IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPT_UD, IBV_TRANSPORT_IB, ibv_cq,
-    ibv_device, ibv_mr, ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_init_attr, verbs_fault,
-    verbs_load)
+    IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPT_UD, IBV_TRANSPORT_IB,
+    ibv_ah_attr, ibv_cq, ibv_device, ibv_mr, ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_init_attr,
+    verbs_fault, verbs_load)
 
 cdef extern from "<unistd.h>" nogil:
     int getpagesize()
@@ -25,11 +25,11 @@ cdef extern from "<endian.h>" nogil:
     uint16_t be16toh(uint16_t)
 
 cdef enum:
-    FULL_MEMBER = 0x8000        # the rest of a partition key names the partition
-    INLINE_BYTES_MIN = 44       # a chunk's header
+    FULL_MEMBER = 0x8000        # the top bit of a P_Key; its other bits name the partition
+    HOP_LIMIT = 255             # the most, so that no number of routers is too many
 
 
-cdef int open_listed(Port* port, ibv_device** devices, Fault* fault) noexcept nogil:
+cdef int open_by_name(Port* port, ibv_device** devices, Fault* fault) noexcept nogil:
     while devices[0] != NULL and strcmp(devices[0].name, port.name) != 0:
         devices += 1
     if devices[0] == NULL:
@@ -54,30 +54,30 @@ cdef public int port_open(Port* port, const char* name, Fault* fault) noexcept n
     devices = port.verbs.get_device_list(NULL)
     if devices == NULL:
         return verbs_fault(fault, name, "list the RDMA devices", errno)
-    status = open_listed(port, devices, fault)
+    status = open_by_name(port, devices, fault)
     port.verbs.free_device_list(devices)
     if status != OK:
         return status
-    status = port.verbs.query_device(port.context, &port.limits)
+    status = port.verbs.query_device(port.context, &port.device_attr)
     if status != 0:
         return verbs_fault(fault, name, "query the device", status)
-    port.domain = port.verbs.alloc_pd(port.context)
-    if port.domain == NULL:
+    port.pd = port.verbs.alloc_pd(port.context)
+    if port.pd == NULL:
         return verbs_fault(fault, name, "allocate a protection domain", errno)
     return OK
 
 
-cdef int select_partition(Port* port, int index, Fault* fault) noexcept nogil:
-    cdef uint16_t key = 0
-    if index < port.attributes.pkey_tbl_len:
-        port.verbs.query_pkey(port.context, port.number, index, &key)
-    if be16toh(key) & ~FULL_MEMBER == 0:
+cdef int select_pkey(Port* port, int index, Fault* fault) noexcept nogil:
+    cdef uint16_t pkey = 0
+    if index < port.attr.pkey_tbl_len:
+        port.verbs.query_pkey(port.context, port.number, index, &pkey)
+    if be16toh(pkey) & ~FULL_MEMBER == 0:
         return fault_set(
             fault, E_DEVICE, "%s:%d has no partition key at index %d; set UCCL_PY_PKEY or "
             "NCCL_IB_PKEY to the name of a file in /sys/class/infiniband/%s/ports/%d/pkeys that "
             "holds one", port.name, port.number, index, port.name, port.number)
     port.pkey_index = index
-    port.is_limited_member = be16toh(key) & FULL_MEMBER == 0
+    port.is_limited_member = be16toh(pkey) & FULL_MEMBER == 0
     return OK
 
 
@@ -87,19 +87,20 @@ cdef public int port_select(
     cdef int error
     port.number = number
     port.pkey_index = port.is_limited_member = 0
+    port.service_level = max(options.service_level, 0)
     port.use_inline = options.use_inline
     port.use_chains = options.use_chains
-    memset(&port.attributes, 0, sizeof(ibv_port_attr))
-    error = port.verbs.query_port(port.context, number, &port.attributes)
+    memset(&port.attr, 0, sizeof(ibv_port_attr))
+    error = port.verbs.query_port(port.context, number, &port.attr)
     if error != 0:
         return verbs_fault(fault, port.name, "query a port", error)
-    port.is_ethernet = port.attributes.link_layer == IBV_LINK_LAYER_ETHERNET
-    port.needs_gids = port.is_ethernet or port.attributes.flags & IBV_QPF_GRH_REQUIRED != 0
-    port.mtu = 128 << port.attributes.active_mtu
-    if not port.is_ethernet and port.attributes.link_layer != IBV_LINK_LAYER_INFINIBAND:
+    port.is_ethernet = port.attr.link_layer == IBV_LINK_LAYER_ETHERNET
+    port.needs_grh = port.is_ethernet or port.attr.flags & IBV_QPF_GRH_REQUIRED != 0
+    port.mtu = 128 << port.attr.active_mtu
+    if not port.is_ethernet and port.attr.link_layer != IBV_LINK_LAYER_INFINIBAND:
         return fault_set(
             fault, E_DEVICE, "%s:%d is neither a RoCE nor an InfiniBand port", port.name, number)
-    if port.attributes.state != IBV_PORT_ACTIVE:
+    if port.attr.state != IBV_PORT_ACTIVE:
         return fault_set(
             fault, E_DEVICE, "%s:%d is down; check its link with `rdma link`", port.name, number)
     if port.mtu < PACKET_BYTES_MIN:
@@ -107,26 +108,26 @@ cdef public int port_select(
             fault, E_DEVICE, "%s:%d has a verbs MTU of %d, and %d is the least that works; raise "
             "its interface's MTU to 1500 or more, and ideally to 4200",
             port.name, number, port.mtu, PACKET_BYTES_MIN)
-    return OK if port.is_ethernet else select_partition(port, options.pkey_index, fault)
+    return OK if port.is_ethernet else select_pkey(port, options.pkey_index, fault)
 
 
 cdef public void port_close(Port* port) noexcept nogil:
-    if port.domain != NULL:
-        port.verbs.dealloc_pd(port.domain)
+    if port.pd != NULL:
+        port.verbs.dealloc_pd(port.pd)
     if port.context != NULL:
         port.verbs.close_device(port.context)
     memset(port, 0, sizeof(Port))
 
 
-cdef bint has_driver(const Port* port, const char* start) noexcept nogil:
-    # Devices can be renamed, so this asks for the driver.
+cdef bint has_driver(const Port* port, const char* name_prefix) noexcept nogil:
+    # Devices can be renamed, so this looks at the name of the kernel's driver.
     cdef char link[128]
     cdef char driver[256]
     snprintf(link, sizeof(link), "/sys/class/infiniband/%s/device/driver", port.name)
     memset(driver, 0, sizeof(driver))
     if readlink(link, driver, sizeof(driver) - 1) < 0:
         return False
-    return strstr(driver, start) != NULL
+    return strstr(driver, name_prefix) != NULL
 
 
 cdef public bint port_is_mlx5(const Port* port) noexcept nogil:
@@ -138,7 +139,7 @@ cdef public bint port_has_one_udp_port(const Port* port) noexcept nogil:
     return has_driver(port, "/ionic") or has_driver(port, "/ice") or has_driver(port, "/idpf")
 
 
-cdef public bint port_labels_datagrams(const Port* port) noexcept nogil:
+cdef public bint port_uses_flow_labels(const Port* port) noexcept nogil:
     return port_is_mlx5(port) or has_driver(port, "/hns")
 
 
@@ -153,7 +154,7 @@ cdef public int port_check_threads(const Port* port, Fault* fault) noexcept nogi
 
 
 cdef public int port_allocate(
-    const Port* port, size_t size, char** memory, ibv_mr** region, Fault* fault,
+    const Port* port, size_t size, char** memory, ibv_mr** mr, Fault* fault,
 ) noexcept nogil:
     cdef size_t page = getpagesize()
     size += (page - size % page) % page
@@ -161,8 +162,8 @@ cdef public int port_allocate(
     if pages == MAP_FAILED:
         return fault_set(fault, E_MEMORY, "no memory for %zu bytes of packet buffers", size)
     madvise(pages, size, MADV_DONTFORK)
-    region[0] = port.verbs.reg_mr(port.domain, pages, size, IBV_ACCESS_LOCAL_WRITE)
-    if region[0] == NULL:
+    mr[0] = port.verbs.reg_mr(port.pd, pages, size, IBV_ACCESS_LOCAL_WRITE)
+    if mr[0] == NULL:
         verbs_fault(fault, port.name, "register its packet buffers", errno)
         munmap(pages, size)
         return fault.code
@@ -170,71 +171,84 @@ cdef public int port_allocate(
     return OK
 
 
-cdef public void port_free(
-    const Port* port, size_t size, char* memory, ibv_mr* region,
-) noexcept nogil:
-    port.verbs.dereg_mr(region)
+cdef public void port_free(const Port* port, size_t size, char* memory, ibv_mr* mr) noexcept nogil:
+    port.verbs.dereg_mr(mr)
     munmap(memory, size)
 
 
-cdef int enter_state(const Port* port, ibv_qp* queue_pair, int state, int fields) noexcept nogil:
-    cdef ibv_qp_attr attributes
-    memset(&attributes, 0, sizeof(attributes))
-    attributes.qp_state = state
-    attributes.port_num = port.number
-    attributes.pkey_index = port.pkey_index
-    attributes.qkey = QUEUE_KEY
-    return port.verbs.modify_qp(queue_pair, &attributes, IBV_QP_STATE | fields)
+cdef public void port_fill_ah_attr(
+    const Port* port, const Address* address, int gid_index, int traffic_class,
+    uint32_t flow_label, ibv_ah_attr* attr,
+) noexcept nogil:
+    memset(attr, 0, sizeof(ibv_ah_attr))
+    attr.port_num = port.number
+    attr.sl = port.service_level
+    attr.dlid = address.lid
+    attr.is_global = port.needs_grh
+    memcpy(attr.grh.dgid.raw, address.ip, 16)
+    attr.grh.sgid_index = gid_index
+    attr.grh.hop_limit = HOP_LIMIT
+    attr.grh.traffic_class = traffic_class
+    attr.grh.flow_label = flow_label
 
 
-cdef int make_ready(const Port* port, ibv_qp* queue_pair, Fault* fault) noexcept nogil:
+cdef int modify_ud_qp(const Port* port, ibv_qp* qp, int state, int attr_mask) noexcept nogil:
+    cdef ibv_qp_attr attr
+    memset(&attr, 0, sizeof(attr))
+    attr.qp_state = state
+    attr.port_num = port.number
+    attr.pkey_index = port.pkey_index
+    attr.qkey = QKEY
+    return port.verbs.modify_qp(qp, &attr, IBV_QP_STATE | attr_mask)
+
+
+cdef int modify_to_rts(const Port* port, ibv_qp* qp, Fault* fault) noexcept nogil:
     cdef int error = (
-        enter_state(port, queue_pair, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)
-        or enter_state(port, queue_pair, IBV_QPS_RTR, 0)
-        or enter_state(port, queue_pair, IBV_QPS_RTS, IBV_QP_SQ_PSN))
+        modify_ud_qp(port, qp, IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY)
+        or modify_ud_qp(port, qp, IBV_QPS_RTR, 0)
+        or modify_ud_qp(port, qp, IBV_QPS_RTS, IBV_QP_SQ_PSN))
     if error != 0:
         return verbs_fault(fault, port.name, "start a UD queue pair", error)
     return OK
 
 
-cdef public ibv_qp* port_create_pair(const Port* port, ibv_qp_init_attr* wanted) noexcept nogil:
-    # A NIC's limit on inline room cannot be asked for.
-    cdef uint32_t room = wanted.cap.max_inline_data if port.use_inline else 0
-    cdef ibv_qp* queue_pair
+cdef public ibv_qp* port_create_qp(const Port* port, ibv_qp_init_attr* init_attr) noexcept nogil:
+    # Verbs cannot be asked for a NIC's limit on inline data, so this halves it until it works. Less
+    # than a chunk's header is of no use.
+    cdef uint32_t room = init_attr.cap.max_inline_data if port.use_inline else 0
+    cdef ibv_qp* qp
     while True:
-        wanted.cap.max_inline_data = room
-        queue_pair = port.verbs.create_qp(port.domain, wanted)
-        if queue_pair != NULL or errno != EINVAL or room == 0:
-            wanted.cap.max_inline_data = min(wanted.cap.max_inline_data, room)
-            return queue_pair
-        room = room // 2 if room // 2 >= INLINE_BYTES_MIN else 0
+        init_attr.cap.max_inline_data = room
+        qp = port.verbs.create_qp(port.pd, init_attr)
+        if qp != NULL or errno != EINVAL or room == 0:
+            init_attr.cap.max_inline_data = min(init_attr.cap.max_inline_data, room)
+            return qp
+        room = room // 2 if room // 2 >= DATA_HEADER_BYTES else 0
 
 
-cdef public int port_create_datagram_pair(
-    const Port* port, ibv_cq* completions, uint32_t sends, uint32_t receives,
-    uint32_t* inline_bytes, ibv_qp** queue_pair, Fault* fault,
+cdef public int port_create_ud_qp(
+    const Port* port, ibv_cq* cq, uint32_t max_send_wr, uint32_t max_recv_wr,
+    uint32_t* inline_bytes, ibv_qp** qp, Fault* fault,
 ) noexcept nogil:
-    cdef ibv_qp_init_attr attributes
-    memset(&attributes, 0, sizeof(attributes))
-    attributes.qp_type = IBV_QPT_UD
-    attributes.send_cq = completions
-    attributes.recv_cq = completions
-    attributes.cap.max_send_wr = sends
-    attributes.cap.max_recv_wr = receives
-    attributes.cap.max_send_sge = 1
-    attributes.cap.max_recv_sge = 1
-    attributes.cap.max_inline_data = inline_bytes[0]
-    queue_pair[0] = port_create_pair(port, &attributes)
-    inline_bytes[0] = attributes.cap.max_inline_data
-    if queue_pair[0] == NULL:
+    cdef ibv_qp_init_attr attr
+    memset(&attr, 0, sizeof(attr))
+    attr.qp_type = IBV_QPT_UD
+    attr.send_cq = cq
+    attr.recv_cq = cq
+    attr.cap.max_send_wr = max_send_wr
+    attr.cap.max_recv_wr = max_recv_wr
+    attr.cap.max_send_sge = 1
+    attr.cap.max_recv_sge = 1
+    attr.cap.max_inline_data = inline_bytes[0]
+    qp[0] = port_create_qp(port, &attr)
+    inline_bytes[0] = attr.cap.max_inline_data
+    if qp[0] == NULL:
         return verbs_fault(fault, port.name, "create a UD queue pair", errno)
-    return make_ready(port, queue_pair[0], fault)
+    return modify_to_rts(port, qp[0], fault)
 
 
-cdef public int port_restart_datagram_pair(
-    const Port* port, ibv_qp* queue_pair, Fault* fault,
-) noexcept nogil:
-    cdef int error = enter_state(port, queue_pair, IBV_QPS_RESET, 0)
+cdef public int port_restart_ud_qp(const Port* port, ibv_qp* qp, Fault* fault) noexcept nogil:
+    cdef int error = modify_ud_qp(port, qp, IBV_QPS_RESET, 0)
     if error != 0:
         return verbs_fault(fault, port.name, "reset a UD queue pair", error)
-    return make_ready(port, queue_pair, fault)
+    return modify_to_rts(port, qp, fault)

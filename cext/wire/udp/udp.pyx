@@ -13,7 +13,8 @@ from cext.core.api cimport Config
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, PACKET_BYTES_MAX, PACKET_BYTES_MIN, PATHS_MAX, WIRE_UDP,
     Address, address_is_ipv4)
-from cext.wire.interface cimport Device, Wire, WireOptions, address_format
+from cext.wire.interface cimport (
+    ADDRESS_TEXT_BYTES, ECN_CAPABLE, ECN_MASK, Device, Wire, WireOptions, address_format)
 from cext.wire.profiles cimport UDP_BURST_MIN, UDP_JITTER_NS, UDP_REFILL_NS
 from cext.wire.sockets cimport (
     EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLLIN, IP_MTU_DISCOVER, IP_PMTUDISC_DO, IP_RECVTOS, IP_TOS,
@@ -22,22 +23,31 @@ from cext.wire.sockets cimport (
     SO_TIMESTAMPNS, SOCK_CLOEXEC, SOCK_DGRAM, SOCK_NONBLOCK, SOL_SOCKET, UDP_GRO, UDP_SEGMENT,
     SocketAddress, address_from_socket, address_to_socket, bind, epoll_create1, epoll_ctl,
     epoll_event, getsockname, getsockopt, socket, socket_set, socklen_t)
-from cext.wire.udp.udp_state cimport (
-    DATAGRAM_BYTES, SEGMENTS_MAX, SLOT_BYTES, SLOTS, Udp, udp_interface_is_nic, udp_is_loopback,
-    udp_receive, udp_transmit)
+from cext.wire.udp.udp_interfaces cimport udp_interface_is_nic, udp_is_loopback
+from cext.wire.udp.udp_receive cimport udp_receive
+from cext.wire.udp.udp_state cimport GSO_BYTES_MAX, GSO_SEGMENTS_MAX, RECEIVE_FD_TAG, SLOTS, Udp
+from cext.wire.udp.udp_transmit cimport udp_transmit
 
 cdef extern from "<linux/net_tstamp.h>" nogil:
     enum:
         SOF_TIMESTAMPING_SOFTWARE, SOF_TIMESTAMPING_OPT_TSONLY
 
 cdef enum:
-    BUFFER_BYTES = 4 << 20
-    CAPACITY_MIN = 20
+    BUFFER_BYTES = 4 << 20          # asked for each socket; the receive buffer bounds the credit
+    CAPACITY_WANTED = 20            # packets; large ones are halved until so many fit the buffer
+    LARGE_PACKET_BYTES = 16384      # packets of this size or less are not halved
+    CAPACITY_MIN = 4                # packets; the least that the core works with
     PACKET_OVERHEAD_BYTES = 1024    # what the kernel charges a socket beyond a packet's pages
-    ECN_CAPABLE = 2
+    ROUNDING_BYTES_MAX = 8192       # the most that rounding up adds to a packet's buffer
+    IPV4_UDP_HEADER_BYTES = 28
+    IPV6_UDP_HEADER_BYTES = 48
+    PAGE_BYTES = 4096
+    CACHE_LINE_BYTES = 64
+    GRO_BYTES_MAX = 65536           # the most that one receive can return
+    SLOT_BYTES = GRO_BYTES_MAX + 2 * CACHE_LINE_BYTES   # with room to align the payload
 
 
-cdef int bound_socket(
+cdef int open_bound_socket(
     const Device* device, const WireOptions* options, bint sends, int* tried,
 ) noexcept nogil:
     # Within a range, a receiver takes the lowest free port for itself. Senders take the highest,
@@ -65,7 +75,9 @@ cdef int bound_socket(
     return -1
 
 
-cdef int refuse(const Device* device, const WireOptions* options, Fault* fault) noexcept nogil:
+cdef int explain_socket_error(
+    const Device* device, const WireOptions* options, Fault* fault,
+) noexcept nogil:
     cdef int error = errno
     cdef const char* advice = "choose another interface with UCCL_PY_IFNAME"
     if error == EADDRINUSE and options.first_port != 0:
@@ -93,10 +105,10 @@ cdef int open_receiver(
     cdef SocketAddress name
     cdef socklen_t length = sizeof(name)
     cdef int tried = 0
-    cdef int fd = bound_socket(device, options, False, &tried)
-    udp.receiver = fd
+    cdef int fd = open_bound_socket(device, options, False, &tried)
+    udp.receive_fd = fd
     if fd < 0 or getsockname(fd, &name.any, &length) != 0:
-        return refuse(device, options, fault)
+        return explain_socket_error(device, options, fault)
     address_from_socket(&udp.wire.config.address, &name.any)
     if not socket_set(fd, SOL_SOCKET, SO_RCVBUFFORCE, BUFFER_BYTES):
         socket_set(fd, SOL_SOCKET, SO_RCVBUF, BUFFER_BYTES)
@@ -112,23 +124,24 @@ cdef int open_receiver(
 cdef int open_senders(
     Udp* udp, const Device* device, const WireOptions* options, Fault* fault,
 ) noexcept nogil:
-    cdef int data_class = max(options.traffic_class, 0) & ~3 | ECN_CAPABLE
+    cdef int data_class = max(options.traffic_class, 0) & ~ECN_MASK | ECN_CAPABLE
     cdef int tried = 0
     cdef epoll_event event
     cdef uint32_t path
     cdef int fd
-    udp.epoll = epoll_create1(EPOLL_CLOEXEC)
+    udp.epoll_fd = epoll_create1(EPOLL_CLOEXEC)
     event.events = EPOLLIN
-    event.data.u32 = PATHS_MAX
-    if udp.epoll < 0 or (
-            udp.timestamping and epoll_ctl(udp.epoll, EPOLL_CTL_ADD, udp.receiver, &event) != 0):
-        return refuse(device, options, fault)
+    event.data.u32 = RECEIVE_FD_TAG
+    if udp.epoll_fd < 0 or (
+            udp.timestamping
+            and epoll_ctl(udp.epoll_fd, EPOLL_CTL_ADD, udp.receive_fd, &event) != 0):
+        return explain_socket_error(device, options, fault)
     for path in range(udp.wire.config.paths):
-        fd = udp.senders[path] = bound_socket(device, options, True, &tried)
+        fd = udp.send_fds[path] = open_bound_socket(device, options, True, &tried)
         event.events = 0        # timestamps arrive as errors, which are always reported
         event.data.u32 = path
-        if fd < 0 or (udp.timestamping and epoll_ctl(udp.epoll, EPOLL_CTL_ADD, fd, &event) != 0):
-            return refuse(device, options, fault)
+        if fd < 0 or (udp.timestamping and epoll_ctl(udp.epoll_fd, EPOLL_CTL_ADD, fd, &event) != 0):
+            return explain_socket_error(device, options, fault)
         socket_set(fd, SOL_SOCKET, SO_SNDBUF, BUFFER_BYTES)
         socket_set(
             fd, SOL_SOCKET, SO_TIMESTAMPING,
@@ -140,13 +153,14 @@ cdef int open_senders(
         else:
             socket_set(fd, IPPROTO_IPV6, IPV6_MTU_DISCOVER, IPV6_PMTUDISC_DO)
             socket_set(fd, IPPROTO_IPV6, IPV6_TCLASS, data_class)
-    udp.segmenting = socket_set(udp.senders[0], IPPROTO_UDP, UDP_SEGMENT, 0)
+    udp.use_gso = socket_set(udp.send_fds[0], IPPROTO_UDP, UDP_SEGMENT, 0)
     return OK
 
 
-cdef inline uint32_t charge(uint32_t packet_bytes) noexcept nogil:
-    # Up to a few pages, the kernel or the NIC may round a packet's buffer up to a power of two.
-    return packet_bytes + min(packet_bytes, 8192u) + PACKET_OVERHEAD_BYTES
+cdef inline uint32_t truesize(uint32_t packet_bytes) noexcept nogil:
+    # The most of a socket's buffer that one packet takes. Up to a few pages, the kernel or the NIC
+    # may round a packet's memory up to a power of two.
+    return packet_bytes + min(packet_bytes, <uint32_t>ROUNDING_BYTES_MAX) + PACKET_OVERHEAD_BYTES
 
 
 cdef void choose_sizes(Udp* udp, uint32_t packet_bytes) noexcept nogil:
@@ -154,28 +168,27 @@ cdef void choose_sizes(Udp* udp, uint32_t packet_bytes) noexcept nogil:
     cdef Config* config = &udp.wire.config
     cdef int room = 0
     cdef socklen_t length = sizeof(room)
-    getsockopt(udp.receiver, SOL_SOCKET, SO_RCVBUF, &room, &length)
-    while packet_bytes > 16384 and room // charge(packet_bytes) < CAPACITY_MIN:
+    getsockopt(udp.receive_fd, SOL_SOCKET, SO_RCVBUF, &room, &length)
+    while packet_bytes > LARGE_PACKET_BYTES and room // truesize(packet_bytes) < CAPACITY_WANTED:
         packet_bytes //= 2
     config.packet_bytes = packet_bytes
-    config.capacity = max(room // charge(packet_bytes), 4u)
+    config.capacity = max(room // truesize(packet_bytes), <uint32_t>CAPACITY_MIN)
     cdef uint32_t full = packet_bytes - (packet_bytes - DATA_HEADER_BYTES) % CHUNK_ALIGN
-    # Even without segmentation, a few sends in a row find their socket in cache.
     config.burst_max = UDP_BURST_MIN
-    if udp.segmenting:
-        config.burst_max = max(min(DATAGRAM_BYTES // full, SEGMENTS_MAX), UDP_BURST_MIN)
+    if udp.use_gso:
+        config.burst_max = max(min(GSO_BYTES_MAX // full, GSO_SEGMENTS_MAX), UDP_BURST_MIN)
 
 
 cdef void udp_close(Wire* wire) noexcept nogil:
     cdef Udp* udp = <Udp*>wire
     cdef int path
     for path in range(PATHS_MAX):
-        if udp.senders[path] >= 0:
-            close(udp.senders[path])
-    if udp.receiver >= 0:
-        close(udp.receiver)
-    if udp.epoll >= 0:
-        close(udp.epoll)
+        if udp.send_fds[path] >= 0:
+            close(udp.send_fds[path])
+    if udp.receive_fd >= 0:
+        close(udp.receive_fd)
+    if udp.epoll_fd >= 0:
+        close(udp.epoll_fd)
     free(udp.slot_memory)
     free(udp)
 
@@ -183,16 +196,17 @@ cdef void udp_close(Wire* wire) noexcept nogil:
 cdef Udp* allocate() noexcept nogil:
     cdef Udp* udp = <Udp*>calloc(1, sizeof(Udp))
     cdef int i
-    if udp == NULL or posix_memalign(<void**>&udp.slot_memory, 4096, SLOTS * SLOT_BYTES) != 0:
+    if udp == NULL or posix_memalign(<void**>&udp.slot_memory, PAGE_BYTES, SLOTS * SLOT_BYTES) != 0:
         free(udp)
         return NULL
-    udp.receiver = udp.epoll = -1
+    udp.receive_fd = udp.epoll_fd = -1
     for i in range(PATHS_MAX):
-        udp.senders[i] = -1
+        udp.send_fds[i] = -1
     for i in range(SLOTS):
-        # Placed so that a chunk's payload starts on a cache line.
-        udp.slots[i].iov_base = udp.slot_memory + i * SLOT_BYTES + 64 - DATA_HEADER_BYTES
-        udp.slots[i].iov_len = 65536
+        # A slot is placed so that a chunk's payload starts on a cache line.
+        udp.slots[i].iov_base = (
+            udp.slot_memory + i * SLOT_BYTES + CACHE_LINE_BYTES - DATA_HEADER_BYTES)
+        udp.slots[i].iov_len = GRO_BYTES_MAX
         udp.messages[i].msg_hdr.msg_iov = &udp.slots[i]
         udp.messages[i].msg_hdr.msg_iovlen = 1
         udp.messages[i].msg_hdr.msg_name = &udp.sources[i]
@@ -207,9 +221,9 @@ cdef Udp* allocate() noexcept nogil:
 cdef public int udp_open(
     const Device* device, const WireOptions* options, Wire** wire, Fault* fault,
 ) noexcept nogil:
-    cdef char text[46]
+    cdef char text[ADDRESS_TEXT_BYTES]
     cdef bint ipv4 = address_is_ipv4(&device.address)
-    cdef int headers = 28 if ipv4 else 48
+    cdef int headers = IPV4_UDP_HEADER_BYTES if ipv4 else IPV6_UDP_HEADER_BYTES
     cdef int mtu = min(device.mtu, options.mtu) if options.mtu != 0 else device.mtu
     if mtu - headers < PACKET_BYTES_MIN:
         return fault_set(
@@ -227,7 +241,7 @@ cdef public int udp_open(
     config.jitter_ns = UDP_JITTER_NS
     udp.ipv4 = ipv4
     udp.control_class = options.control_traffic_class
-    udp.timestamping = not udp_is_loopback(&device.address)     # which has no queue to wait in
+    udp.timestamping = not udp_is_loopback(&device.address)     # loopback has no queue
     memcpy(udp.interface, device.interface, sizeof(udp.interface))
     udp.interface_index = device.guid
     udp.expects_routes = udp_interface_is_nic(device)
@@ -235,7 +249,7 @@ cdef public int udp_open(
         udp_close(&udp.wire)
         return fault.code
     choose_sizes(udp, min(mtu - headers, <int>PACKET_BYTES_MAX))
-    udp.wire.fd = udp.epoll if udp.timestamping else udp.receiver
+    udp.wire.fd = udp.epoll_fd if udp.timestamping else udp.receive_fd
     address_format(&device.address, text)
     snprintf(
         udp.wire.description, sizeof(udp.wire.description),
