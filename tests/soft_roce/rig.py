@@ -32,8 +32,8 @@ def eventually(condition):
 def kernel_queue_pairs(device):
     """This process's queue pairs on a device, as the kernel lists them."""
     listed = json.loads(shell(f"rdma -j resource show qp link {device}/1"))
-    threads = os.listdir("/proc/self/task")  # it names the thread that made each
-    return [pair for pair in listed if str(pair.get("pid")) in threads]
+    threads = os.listdir("/proc/self/task")  # the kernel gives the creating thread's id as `pid`
+    return [qp for qp in listed if str(qp.get("pid")) in threads]
 
 
 def open_flow(sender, receiver):

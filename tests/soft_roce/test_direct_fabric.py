@@ -95,8 +95,8 @@ def interrupt(sender, receiver, fault):
     assert receiver.holds(0, message, SIZE)
 
 
-def connected_pairs(device):
-    return {pair["lqpn"] for pair in kernel_queue_pairs(device) if pair["type"] == "RC"}
+def rc_qp_numbers(device):
+    return {qp["lqpn"] for qp in kernel_queue_pairs(device) if qp["type"] == "RC"}
 
 
 def test_spraying__one_flow_uses_every_spine(engine):
@@ -107,31 +107,31 @@ def test_spraying__one_flow_uses_every_spine(engine):
         transfer(flow, SIZE // 2)
     sent = [now - then for now, then in zip(spine_bytes(), before, strict=True)]
     assert min(sent) > 0.02 * sum(sent)
-    assert 8 < len(connected_pairs("rxe_h0")) <= 32
+    assert 8 < len(rc_qp_numbers("rxe_h0")) <= 32
     assert sum(path["chunks"] > 0 for path in only_peer(sender)["paths"]) > 8
 
 
 def test_black_hole__in_mid_transfer(link, monkeypatch):
     monkeypatch.setenv("NCCL_IB_TIMEOUT", "0")  # so the NIC's own resending cannot be what helps
     sender, receiver = link()
-    before = connected_pairs("rxe_h1")
+    before = rc_qp_numbers("rxe_h1")
 
-    def black_hole(hurry):
+    def black_hole(restore_speed):
         set_queues("spine2", LEAVES, "netem loss 100%")
         assert not receiver.step()
-        hurry()
+        restore_speed()
 
     interrupt(sender, receiver, black_hole)
-    assert before - connected_pairs("rxe_h1"), "no queue pair was fenced"
+    assert before - rc_qp_numbers("rxe_h1"), "no queue pair was fenced"
 
 
 def test_link__down_for_five_seconds_in_mid_transfer(link):
     sender, receiver = link()
 
-    def unplug(hurry):
+    def unplug(restore_speed):
         shell("ip link set rxe_h0 down")
         try:
-            hurry()
+            restore_speed()
             time.sleep(5)
             assert not receiver.step()
         finally:

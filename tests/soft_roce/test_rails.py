@@ -1,4 +1,4 @@
-"""Two hosts with two NICs each, which meet over loopback as their management network.
+"""Two hosts with two NICs each, whose ranks rendezvous over loopback.
 
 The fabric's leaves are the rails: rxe_h0 and rxe_h1 are one host's NICs, and rxe_h2 and rxe_h3 the
 other's. Ranks are threads, because starting a process is slow under emulation.
@@ -69,24 +69,24 @@ def bytes_sent(interface):
     return int(Path("/sys/class/net", interface, "statistics/tx_bytes").read_text())
 
 
-def run_communicators(*groups, **settings):
-    """Each group is a communicator of (host, local rank) pairs. Returns their ranks' devices."""
+def run_communicators(*layouts, **settings):
+    """Runs one communicator for each list of (host, local rank). Returns the ranks' devices."""
 
-    def rank(group, port, index):
-        on, local_rank = group[index]
+    def rank(layout, port, index):
+        on, local_rank = layout[index]
         with uccl_py.Communicator(
-            index, len(group), port=port, local_rank=local_rank, hca=HOSTS[on], paths=2, **settings
+            index, len(layout), port=port, local_rank=local_rank, hca=HOSTS[on], paths=2, **settings
         ) as comm:
-            assert (comm.all_reduce(np.ones(COUNT)) == len(group)).all()
+            assert (comm.all_reduce(np.ones(COUNT)) == len(layout)).all()
             return comm.stats()["device"]
 
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(8) as pool:
-        ports = [stack.enter_context(reserved_port()) for _ in groups]
+        ports = [stack.enter_context(reserved_port()) for _ in layouts]
         ranks = [
-            [pool.submit(rank, group, port, index) for index in range(len(group))]
-            for group, port in zip(groups, ports, strict=True)
+            [pool.submit(rank, layout, port, index) for index in range(len(layout))]
+            for layout, port in zip(layouts, ports, strict=True)
         ]
-        return [[each.result() for each in group] for group in ranks]
+        return [[each.result() for each in layout] for layout in ranks]
 
 
 @on_each_wire
@@ -163,7 +163,6 @@ def test_mtu__a_switch_with_a_smaller_one_is_named_and_the_remedy_works(wire):
 
 
 def test_bond__every_member_carries_traffic(engine):
-
     members = ("member0", "member1")
     ip(
         "link add lag mtu 4200 type bond mode balance-xor xmit_hash_policy layer3+4",

@@ -72,10 +72,10 @@ def test_run__bad_arguments(folders, arguments, reason):
     assert reason in done.stderr
 
 
-@pytest.mark.parametrize(("ci", "status", "verdict"), [("true", 1, "FAILED"), ("", 0, "SKIPPED")])
-def test_suite__without_a_guest(tmp_path, ci, status, verdict):
+@pytest.mark.parametrize(("ci", "status", "outcome"), [("true", 1, "FAILED"), ("", 0, "SKIPPED")])
+def test_suite__without_a_guest(tmp_path, ci, status, outcome):
     (tmp_path / "file").touch()
     environment = {**os.environ, "CI": ci, "XDG_CACHE_HOME": str(tmp_path / "file")}
     done = subprocess.run([TOOLS / "test", "true"], env=environment, capture_output=True, text=True)
     assert done.returncode == status
-    assert verdict in done.stdout + done.stderr
+    assert outcome in done.stdout + done.stderr

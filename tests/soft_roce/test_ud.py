@@ -36,7 +36,7 @@ def test_transfer__direct_with_the_chunks_that_hardware_gets(engine):
 
 
 @pytest.mark.parametrize("wire", ["ud", "direct"])
-def test_speed__the_core_is_told_none(engine, capfd, wire):
+def test_speed__the_core_is_told_no_link_speed(engine, capfd, wire):
     engine(wire=wire, log="info")
     (line,) = [each for each in capfd.readouterr().err.splitlines() if f"wire {wire}," in each]
     assert "Gbit/s" not in line
@@ -54,7 +54,7 @@ def test_queue_pairs__one_per_engine_however_many_peers_and_flows(engine):
     for flow in flows:
         transfer(flow, 10_000)
     assert [len(each.stats()["peers"]) for each in engines] == [3] * 4
-    assert [pair["type"] for pair in kernel_queue_pairs(DEVICE)] == ["UD"] * 4
+    assert [qp["type"] for qp in kernel_queue_pairs(DEVICE)] == ["UD"] * 4
     for each in engines:
         each.close()
     assert kernel_queue_pairs(DEVICE) == []

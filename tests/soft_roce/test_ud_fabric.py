@@ -79,7 +79,7 @@ def test_loss__is_repaired(engine):
     assert only_peer(sender)["chunks_resent"] > 0
 
 
-def test_route__resolved_once_the_network_allows(engine, capfd):
+def test_ah_cache__an_address_is_resolved_once_the_network_allows(engine, capfd):
     sender, listener = engine("rxe_h0"), engine("rxe_h1").listen()
     rule = "ip rule {} priority 5 to 10.1.1.0/24 unreachable"
     with changed(rule.format("add"), rule.format("delete")):
@@ -88,7 +88,7 @@ def test_route__resolved_once_the_network_allows(engine, capfd):
     transfer((uccl_py.Flow(flow), listener.accept(PATIENCE)), 100_000)
 
 
-def test_route__an_absent_neighbour_holds_up_nothing_else(engine):
+def test_ah_cache__an_absent_neighbour_holds_up_nothing_else(engine):
     sender, receiver = engine("rxe_h0"), engine("rxe_h1")
     flow = open_flow(sender, receiver)
     # The handle's address follows 24 bytes of ids, and ends with the host's number.

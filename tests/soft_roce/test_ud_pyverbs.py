@@ -15,23 +15,23 @@ pytestmark = [pytest.mark.soft_roce, pytest.mark.usefixtures("guest")]
 
 HANDLE = struct.Struct("<IBBxxQQ16sIxxxx48s")
 HEADER = struct.Struct("<BBBBIQIHBx")
-GREETING = struct.Struct("<QQQII16sIxxxx48sBxxx")
+HELLO = struct.Struct("<QQQII16sIxxxx48sBxxx")
 CONTROL = struct.Struct("<QIIIIIIIIHBB")
 DATA = struct.Struct("<QIII")
 ECHO = struct.Struct("<IIBB")
-HELLO, WELCOME, RESET, KIND_CONTROL, KIND_DATA = range(1, 6)
-FLAG_CANCELLED, ECHO_NUMBER, ECHO_MARKED = 4, 1, 2
+KIND_HELLO, KIND_WELCOME, KIND_RESET, KIND_CONTROL, KIND_DATA = range(1, 6)
+FLAG_CANCELLED, ECHO_PROBE, ECHO_MARKED = 4, 1, 2
 ECN_CAPABLE, ECN_CONGESTED = 2, 3
 WIRE_UD, OUR_ENGINE, OUR_SESSION = 2, 0x1111, 0x2222
 
 Packet = namedtuple("Packet", "traffic_class kind session body")
 
 
-class Stranger:
+class Client:
     def __init__(self, process, handle):
         self.process = process
-        self.queue_pair = int(process.stdout.readline())
-        _, self.version, _, self.engine, _, self.gid, self.engine_pair, _ = HANDLE.unpack(handle)
+        self.qpn = int(process.stdout.readline())
+        _, self.version, _, self.engine, _, self.gid, self.engine_qpn, _ = HANDLE.unpack(handle)
         self.number = 0
 
     def call(self, *command):
@@ -39,7 +39,7 @@ class Stranger:
         return json.loads(self.process.stdout.readline())
 
     def send_raw(self, data, traffic_class=0):
-        self.call("send", self.gid.hex(), self.engine_pair, traffic_class, data.hex())
+        self.call("send", self.gid.hex(), self.engine_qpn, traffic_class, data.hex())
 
     def send(self, kind, session, body, flags=0, traffic_class=0):
         self.number += 1
@@ -57,47 +57,47 @@ class Stranger:
     def expect(self, kind):
         return next(packet for packet in self.packets() if packet.kind == kind)
 
-    def greet(self):
-        identity = (OUR_ENGINE, OUR_SESSION, 1, 0, 2048, self.gid, self.queue_pair, b"pyverbs")
-        self.send(HELLO, self.engine, GREETING.pack(*identity, WIRE_UD))
-        return self.expect(WELCOME)
+    def handshake(self):
+        identity = (OUR_ENGINE, OUR_SESSION, 1, 0, 2048, self.gid, self.qpn, b"pyverbs")
+        self.send(KIND_HELLO, self.engine, HELLO.pack(*identity, WIRE_UD))
+        return self.expect(KIND_WELCOME)
 
     def echo_flags(self, sequence):
         for packet in self.packets():
             count = CONTROL.unpack_from(packet.body)[-2] if packet.kind == KIND_CONTROL else 0
             echoes = ECHO.iter_unpack(packet.body[CONTROL.size :][: count * ECHO.size])
             for number, _, _, flags in echoes:
-                if number == sequence and not flags & ECHO_NUMBER:
+                if number == sequence and not flags & ECHO_PROBE:
                     return flags
         raise AssertionError(f"chunk {sequence} was never acknowledged")
 
 
 @contextlib.contextmanager
-def stranger_to(endpoint, gid_index):
+def client_of(endpoint, gid_index):
     script = Path(__file__).with_name("verbs_client.py")
     command = ["/usr/bin/python3", script, DEVICE, str(gid_index)]
     with subprocess.Popen(command, stdin=-1, stdout=-1, text=True) as process:
-        yield Stranger(process, endpoint.listen().handle)
+        yield Client(process, endpoint.listen().handle)
 
 
 @pytest.mark.parametrize("gid_index", [1, 2], ids=["ipv4", "ipv6"])
 def test_pyverbs__exchanges_packets_with_the_engine(engine, gid_index):
     endpoint = engine(gid_index=gid_index, tc=104, control_tc=192)
-    with stranger_to(endpoint, gid_index) as client:
-        stale = CONTROL.pack(0x3333, client.queue_pair, *[0] * 10)
+    with client_of(endpoint, gid_index) as client:
+        stale = CONTROL.pack(0x3333, client.qpn, *[0] * 10)
 
-        # Rubbish is counted, and a stranger gets no answer that would need a new address handle.
+        # Rubbish is counted, and an unknown sender gets no reply that would need a new AH.
         client.send_raw(b"not a packet")
         client.send(KIND_CONTROL, 0x4444, stale)
         eventually(lambda: endpoint.stats()["packets_unknown"] == 1)
         assert endpoint.stats()["packets_malformed"] == 1
         assert list(client.packets(seconds=0.5)) == []
 
-        # One hello is enough: the welcome waits for its route.
-        welcome = client.greet()
-        identity, session, _, _, packet_bytes, gid, pair, _, wire = GREETING.unpack(welcome.body)
+        # One hello is enough: the welcome waits in the AH cache's backlog.
+        welcome = client.handshake()
+        identity, session, _, _, packet_bytes, gid, qpn, _, wire = HELLO.unpack(welcome.body)
         assert (welcome.session, welcome.traffic_class) == (OUR_SESSION, 192 | ECN_CAPABLE)
-        assert (identity, gid, pair) == (client.engine, client.gid, client.engine_pair)
+        assert (identity, gid, qpn) == (client.engine, client.gid, client.engine_qpn)
         assert (packet_bytes, wire) == (4096, WIRE_UD)
         assert (only_peer(endpoint)["name"], only_peer(endpoint)["chunk_bytes"]) == (
             "pyverbs",
@@ -108,6 +108,6 @@ def test_pyverbs__exchanges_packets_with_the_engine(engine, gid_index):
             client.send(KIND_DATA, session, DATA.pack(0, sequence, 0, 0), FLAG_CANCELLED, ecn)
             assert bool(client.echo_flags(sequence) & ECHO_MARKED) == (ecn == ECN_CONGESTED)
 
-        # The reset's destination comes from the network header.
+        # The reset's destination comes from the GRH.
         client.send(KIND_CONTROL, 0x4444, stale)
-        assert client.expect(RESET).session == 0x3333
+        assert client.expect(KIND_RESET).session == 0x3333

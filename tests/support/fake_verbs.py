@@ -28,67 +28,65 @@ TRAITS = (
     "max_inline",
     "ece_options",  # that it offers; 0 if it has no enhanced connection establishment
     "port_by_label",  # a datagram's UDP source port comes from its flow label
-    "port_by_qp",  # or from its queue pair; with neither it is fixed
-    "quiet_errors",  # flushed shared receives vanish, and a failed end raises no last-request event
+    "port_by_qp",  # the UDP source port comes from the QP; with neither trait it is fixed
+    "quiet_errors",  # flushed shared receives vanish, and a failed QP reports no last WQE
     "infiniband",
     "lid",
     "grh_required",  # as on an InfiniBand virtual function
     "pkey0",  # its partition keys
     "pkey1",
     "ipv6",
-    "gid_count",  # its addresses, each 64 above the last
+    "gid_count",  # how many addresses it has, each 64 above the last
     "old_kernel",  # on the first NIC: a fork does not copy pinned pages
 )
 CONTROLS = (
     "peermem",  # inaccessible mappings can be registered by address, one mapping at a time
     "dmabuf",
     "down",
-    "failed",  # for good
+    "failed",  # the device dies, and never comes back
     "gid_index",  # where its first address is; -1 if it has none
     "mac",  # once this changes, packets to the former one are lost
     "silent",  # resolving its address fails after a second
     "held_spines",  # bit i: RC requests whose flow label is i modulo 4 wait, on arriving here
     "held_tails",  # RC requests wait after their first packet
-    "held_datagrams",  # its own wait in their send queues
+    "held_datagrams",  # the datagrams that it sends stay in their send queues
     "lose_sends",  # this many more RC sends and reads are lost on their way here
     "gpu_blocked",  # every access to GPU memory fails, as under PCIe ACS
-    "host_blocked",  # likewise
-    "no_last_event",  # a stopped queue pair never says that it has taken its last shared receive
+    "host_blocked",  # every access to host memory fails
+    "no_last_wqe_event",  # a QP in the error state never raises IBV_EVENT_QP_LAST_WQE_REACHED
     "refuse_inline",
     "refuse_chains",  # RC requests that were posted together fail
     "register_error",  # an errno
-    "deregister_error",
-    "create_error",  # likewise, for RC queue pairs
-    "destroy_error",  # for stopping them too
-    "command_microseconds",  # that it takes to make, change or destroy a queue pair
-    "handles_allowed",  # unless it is 0, making an address handle blocks while it has this many
+    "deregister_error",  # an errno
+    "create_error",  # an errno, for creating RC QPs
+    "destroy_error",  # an errno, for destroying RC QPs or moving them to the error state
+    "command_microseconds",  # how long it takes to create, modify or destroy a QP
+    "ahs_allowed",  # unless it is 0, making an address handle blocks while it has this many
 )
 COUNTERS = (
     "registrations",
-    "refused_registrations",
     "relaxed_registrations",
     "dmabuf_registrations",
-    "regions",  # now
-    "reads",  # served
+    "regions",  # MRs that exist now
+    "reads",  # RDMA reads that it has served
     "writes",
     "access_errors",
-    "not_ready",  # RC sends that found no receive
+    "rnr_naks",  # RC sends that found no receive
     "requests",  # posted to RC queue pairs, without the empty writes
-    "doorbells",  # calls that posted them
-    "timeouts",  # after which it resent them
-    "empty_writes",
-    "shared_receives",  # posted now
-    "connected_pairs",  # now
-    "connected_pairs_peak",
-    "microseconds_between_stops",  # the last two
-    "queues",  # of any kind, now
-    "handles",  # address handles, now
-    "handle_attempts",
-    "commands_by_callers",  # on RC queue pairs, by any thread but the wire's own
+    "doorbells",  # calls that posted those requests
+    "timeouts",  # RC timeouts, after which it resent requests
+    "srq_wrs",  # receives that are posted to SRQs now
+    "rc_qps",  # that exist now
+    "rc_qps_peak",
+    "microseconds_between_drains",  # the last two moves of a QP to the error state
+    "queues",  # QPs, CQs and SRQs that exist now
+    "ahs",  # address handles that exist now
+    "ah_attempts",
+    "commands_by_callers",  # calls on RC QPs by any thread but the control thread
     "datagrams",
     "inline_datagrams",
     "ecn_datagrams",
-    "background_datagrams",  # posted by the engine's own thread
+    "background_datagrams",  # posted by the engine's progress thread
     "datagram_classes",  # bit i: one has been sent with DSCP i
     "datagram_paths",  # a bit for each header that a switch would hash differently
     "fork_inits",  # on the first NIC
@@ -220,6 +218,3 @@ class GpuMemory:
 
     def __del__(self):
         os.close(self.fd)
-
-
-gpu_alloc = GpuMemory

@@ -1,4 +1,4 @@
-// A layer over libibverbs, real or not, under which a pipe's receiving end lasts as long as
+// A layer over libibverbs, real or not, under which a pipe's receiving QP lasts as long as
 // its engine. So the fence does nothing, and tests can show what it prevents.
 
 #include <dlfcn.h>

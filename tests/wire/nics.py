@@ -9,7 +9,7 @@ from support.fake_verbs import PROFILES, GpuMemory
 from uccl_bench.nccl.proxy_emulator.net import CUDA, Buffer
 
 SIZE = 4 << 20
-CALM = "10 s"  # a stall time that a busy machine does not reach
+LONG_QP_TIMEOUT = "10 s"  # so that no pipe is fenced just because the machine is busy
 DIRECT = [name for name, (_, traits) in PROFILES.items() if traits.get("max_srq")]
 _distinct = itertools.count(200)
 
@@ -23,13 +23,14 @@ def on(*profiles):
 
 
 def endpoint(nic, wire="auto", **settings):
-    """Each has an engine of its own."""
+    """Opens an endpoint with an engine of its own, which a distinct peer timeout ensures."""
     return uccl_py.Endpoint(
         wire, hca=f"=fake{nic}", **{"peer_timeout": next(_distinct), **settings}
     )
 
 
 def start(rig, sender, receiver, size=SIZE):
+    """Posts a receive and a send of random bytes, and returns those bytes."""
     message = rig.random.randbytes(size)
     receiver.wipe()
     receiver.receive(receiver.buffer(0, size))

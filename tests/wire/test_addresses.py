@@ -13,7 +13,7 @@ from wire.nics import DIRECT, GpuLink, endpoint, logged, on, start
 
 
 def more_nics(rig, count):
-    """Replaces the rig's two, before anything has used them."""
+    """Replaces the rig's two NICs, before anything has used them."""
     (rig.folder / "more").mkdir()
     rig.verbs = FakeVerbs(rig.folder / "more", count, profile=rig.setup.profile)
     os.environ.update(rig.verbs.environment())
@@ -28,7 +28,7 @@ def test_auto__carries_messages_and_leaves_nothing_behind(rig):
             for size in (0, 100, 300_000):
                 transfer(flow, size)
     for nic in rig.verbs.nics:
-        assert nic.queues == nic.handles == nic.regions == nic.not_ready == nic.access_errors == 0
+        assert nic.queues == nic.ahs == nic.regions == nic.rnr_naks == nic.access_errors == 0
 
 
 @on("irdma", "ionic")
@@ -52,15 +52,15 @@ def test_ipv6(rig):
 
 
 @on("mlx5", "ionic")
-def test_mac__a_restarted_peer_with_another_is_reached(rig):
+def test_mac__a_restarted_peer_with_a_new_mac_is_reached(rig):
     with endpoint(0, connect_timeout=10) as survivor:
         with endpoint(1) as first:
             transfer(open_flow(survivor, first), 100_000)
-        handles = rig.verbs.nics[0].handles
+        ahs = rig.verbs.nics[0].ahs
         rig.verbs.nics[1].mac += 1
         with endpoint(1) as second:
             transfer(open_flow(survivor, second), 100_000)
-            until(lambda: rig.verbs.nics[0].handles == handles)
+            until(lambda: rig.verbs.nics[0].ahs == ahs)
 
 
 @on("bnxt_re")
@@ -73,35 +73,35 @@ def test_mac__changes_under_a_connection(rig):
 
 
 @on("mlx5", "bnxt_re", "irdma", "ionic")
-def test_handles__outlive_their_sends_when_a_gid_moves(rig):
+def test_ah_cache__ahs_outlive_their_sends_when_a_gid_moves(rig):
     nic = rig.verbs.nics[0]
     sender, receiver = rig.link()
     carry(sender, receiver, bytes(100_000))
     nic.held_datagrams, sent = 1, nic.datagrams
     message = start(rig, sender, receiver, 100_000)
     until(lambda: nic.datagrams > sent)
-    attempts = nic.handle_attempts
+    attempts = nic.ah_attempts
     nic.gid_index += 1
-    until(lambda: nic.handle_attempts > attempts)
+    until(lambda: nic.ah_attempts > attempts)
     nic.held_datagrams = 0
     drive(sender, receiver)
     assert receiver.holds(0, message, 100_000)
 
 
 @on("mlx5")
-def test_handles__traffic_waits_only_for_the_first(rig):
+def test_ah_cache__traffic_waits_only_for_the_first_ah(rig):
     nic = rig.verbs.nics[0]
-    nic.handles_allowed = 1
+    nic.ahs_allowed = 1
     with endpoint(0, connect_timeout=5) as sender, endpoint(1) as receiver:
         try:
             transfer(open_flow(sender, receiver), 300_000)
         finally:
-            nic.handles_allowed = 0
-        until(lambda: nic.handles == 32)
+            nic.ahs_allowed = 0
+        until(lambda: nic.ahs == 32)
 
 
 @on("mlx5")
-def test_handles__addresses_that_do_not_answer_hold_up_no_other(rig):
+def test_ah_cache__addresses_that_do_not_resolve_hold_up_no_other(rig):
     nics = more_nics(rig, 12)
     for nic in nics[2:]:
         nic.silent = 1
@@ -137,7 +137,7 @@ def test_partition__a_limited_or_missing_key_is_named(rig):
 
 
 @on("mlx5")
-def test_partition__roce_has_only_one(rig):
+def test_partition__the_pkey_setting_is_ignored_on_roce(rig):
     with endpoint(0, pkey=2) as both:
         transfer(open_flow(both, both), 100_000)
 

@@ -13,31 +13,31 @@ from nccl.contract.links import carry, drive, until
 from soft_roce.rig import PATIENCE, only_peer, open_flow, transfer
 from support.fake_verbs import GpuMemory, library, remove_fence
 from uccl_bench.nccl.proxy_emulator.net import CUDA, NetError
-from wire.nics import CALM, DIRECT, SIZE, endpoint, logged, on, start
+from wire.nics import DIRECT, LONG_QP_TIMEOUT, SIZE, endpoint, logged, on, start
 
 
 @on(*DIRECT)
-def test_pool__made_on_demand_shared_by_flows_and_only_by_the_wires_thread(rig):
+def test_pool__made_on_demand_shared_by_flows_and_only_by_the_control_thread(rig):
     near, far = rig.verbs.nics
     pipes = 8 if near.infiniband else 32
     os.environ.update(NCCL_IB_TIMEOUT="22", NCCL_IB_RETRY_CNT="5", NCCL_IB_TC="104")
-    with endpoint(0, qp_timeout=CALM) as sender, endpoint(1, mtu=2048) as receiver:
+    with endpoint(0, qp_timeout=LONG_QP_TIMEOUT) as sender, endpoint(1, mtu=2048) as receiver:
         assert sender.wire == "direct"
         flows = [open_flow(sender, receiver) for _ in range(3)]
         transfer(flows[0], 8)
-        assert near.connected_pairs <= 2
+        assert near.rc_qps <= 2
         for flow in flows:
             transfer(flow, SIZE)
-        until(lambda: near.connected_pairs == far.connected_pairs == pipes)
+        until(lambda: near.rc_qps == far.rc_qps == pipes)
         until(lambda: sender.stats()["queue_pairs"] == near.queues - 3)  # two CQs and an SRQ
-        assert near.connected_pairs_peak == far.connected_pairs_peak == pipes
+        assert near.rc_qps_peak == far.rc_qps_peak == pipes
         assert near.commands_by_callers == far.commands_by_callers == 0
         assert (near.timeout, near.retry_count, near.path_mtu) == (22, 5, 2048)
         assert near.traffic_class == 104 | (0 if near.infiniband else 2)
         peer = only_peer(sender)
         assert (peer["pipes_opened"], peer["pipes_fenced"]) == (pipes, 0)
         assert peer["chunk_bytes"] == 65536
-    assert near.connected_pairs == near.regions == near.shared_receives == 0
+    assert near.rc_qps == near.regions == near.srq_wrs == 0
 
 
 @pytest.mark.parametrize("wire", ["ud", "direct"])
@@ -52,7 +52,7 @@ def test_pool__made_on_demand_shared_by_flows_and_only_by_the_wires_thread(rig):
     ids=["port", "unknown", "faster", "bond"],
 )
 @on("mlx5")
-def test_speed__the_core_is_told_the_links(rig, wire, interface, gigabits):
+def test_speed__the_core_is_told_the_link_speed(rig, wire, interface, gigabits):
     os.environ["UCCL_PY_WIRE"] = wire
     for name, text in interface.items():
         rig.verbs.write_sys(f"class/net/fake0/{name}", text)
@@ -62,14 +62,14 @@ def test_speed__the_core_is_told_the_links(rig, wire, interface, gigabits):
 
 @pytest.mark.parametrize(("rate", "ending"), [("2.5G", ", 2.5 Gbit/s"), ("0", " in all")])
 @on("mlx5")
-def test_speed__the_setting_replaces_the_ports(rig, rate, ending):
+def test_speed__the_setting_replaces_the_port_speed(rig, rate, ending):
     os.environ["UCCL_PY_LINK_RATE"] = rate
     sender, _ = rig.link()
     assert logged(sender.net, ": wire ").endswith(ending)
 
 
 @on("mlx5")
-def test_classes__control_packets_have_their_own(rig):
+def test_classes__control_packets_have_their_own_traffic_class(rig):
     for wire, nic, expected in (("direct", 0, 1 << 48), ("ud", 1, 1 << 48 | 1 << 26)):
         with endpoint(nic, wire, tc=26 << 2, control_tc=48 << 2, paths=64) as both:
             transfer(open_flow(both, both), SIZE)
@@ -129,16 +129,16 @@ def test_pool__bounded_however_many_peers(rig):
     requests += [flow[0].isend(message) for flow, message in zip(flows, messages, strict=True)]
     assert {request.wait(PATIENCE) for request in requests} == {50_000}
     assert buffers == messages
-    assert hub_nic.connected_pairs_peak <= 2 * 4
+    assert hub_nic.rc_qps_peak <= 2 * 4
     assert sum(peer["pipes_evicted"] for peer in hub.stats()["peers"]) > 0
-    until(lambda: hub_nic.shared_receives == 1024)
+    until(lambda: hub_nic.srq_wrs == 1024)
 
 
 @pytest.mark.parametrize("relaxed", [0, 2])
 @on(*DIRECT)
 def test_writes__go_straight_into_the_buffer_in_batches(rig, relaxed):
     nic = rig.verbs.nics[0]
-    os.environ.update(NCCL_IB_PCI_RELAXED_ORDERING=str(relaxed), UCCL_PY_QP_TIMEOUT=CALM)
+    os.environ.update(NCCL_IB_PCI_RELAXED_ORDERING=str(relaxed), UCCL_PY_QP_TIMEOUT=LONG_QP_TIMEOUT)
     carry(*rig.link(size=SIZE), rig.random.randbytes(SIZE))
     assert nic.writes == SIZE // 65536
     assert nic.requests == 2 * nic.writes > 2 * nic.doorbells
@@ -220,7 +220,7 @@ def test_dead_nic__fails_the_job_and_is_named(rig, wire, control, value, words):
         with pytest.raises(uccl_py.DeviceError, match=words):
             request.wait(PATIENCE)
         if control == "failed":
-            assert nic.connected_pairs == 0
+            assert nic.rc_qps == 0
 
 
 @on(*DIRECT)

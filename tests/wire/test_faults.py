@@ -1,4 +1,4 @@
-"""NICs and drivers that refuse, fail, lose packets or keep quiet."""
+"""NICs and drivers that refuse, fail, lose packets or omit events."""
 
 import errno
 import os
@@ -9,7 +9,7 @@ import uccl_py
 from nccl.contract.links import carry, finish, until
 from soft_roce.rig import PATIENCE, only_peer, open_flow, transfer
 from uccl_bench.nccl.proxy_emulator.net import NetError
-from wire.nics import CALM, DIRECT, SIZE, GpuLink, endpoint, logged, on, start
+from wire.nics import DIRECT, LONG_QP_TIMEOUT, SIZE, GpuLink, endpoint, logged, on, start
 
 
 def error_of(net, request):
@@ -34,7 +34,7 @@ def test_blocked_gpu__fails_that_flow_at_both_ends_and_names_the_cause(rig, bloc
         assert "vendor error 0x51" in text
         assert "ACS or an IOMMU" in text
         assert "MTU" not in text
-    # A few rounds of new queue pairs, and not thousands.
+    # The flow fails after a few rounds of new QPs, and not after thousands.
     assert nic.access_errors < 200
     if blocked.startswith("receiver"):
         logged(link.receiver, "its NIC could not reach the memory")
@@ -78,7 +78,7 @@ def test_refused_requests__the_error_names_a_setting_that_helps(rig, control, se
 
 @on(*DIRECT)
 def test_lost_last_packet__is_repaired_by_the_nic_without_a_fence_or_its_timeout(rig):
-    with endpoint(0, qp_timeout=CALM) as sender, endpoint(1) as receiver:
+    with endpoint(0, qp_timeout=LONG_QP_TIMEOUT) as sender, endpoint(1) as receiver:
         flow = open_flow(sender, receiver)
         transfer(flow, 10_000)
         rig.verbs.nics[1].lose_sends = 1
@@ -91,7 +91,7 @@ def test_lost_last_packet__is_repaired_by_the_nic_without_a_fence_or_its_timeout
 def test_nic_retries__once_they_are_spent_the_pipe_is_replaced(rig):
     near, far = rig.verbs.nics
     with (
-        endpoint(0, qp_timeout=CALM, ack_timeout=8, retry_count=2) as sender,
+        endpoint(0, qp_timeout=LONG_QP_TIMEOUT, ack_timeout=8, retry_count=2) as sender,
         endpoint(1) as receiver,
     ):
         flow = open_flow(sender, receiver)
@@ -106,8 +106,8 @@ def test_cut_off_sends__do_not_use_up_the_shared_receive_queue(rig):
     far = rig.verbs.nics[1]
     with endpoint(0, qp_timeout="2 ms") as sender, endpoint(1) as receiver:
         out, into = open_flow(sender, receiver)
-        slots, far.held_tails = far.shared_receives, 1
-        # Too small to be registered, so each is one send of several packets.
+        slots, far.held_tails = far.srq_wrs, 1
+        # The messages are too small to be registered, so each is one send of several packets.
         messages = [rig.random.randbytes(10_000) for _ in range(32)]
         buffers = [bytearray(10_000) for _ in messages]
         requests = [*map(into.irecv, buffers), *map(out.isend, messages)]
@@ -116,31 +116,31 @@ def test_cut_off_sends__do_not_use_up_the_shared_receive_queue(rig):
         assert {request.wait(PATIENCE) for request in requests} == {10_000}
         assert buffers == messages
         transfer((out, into), 10_000)
-        until(lambda: far.shared_receives >= slots // 2)
+        until(lambda: far.srq_wrs >= slots // 2)
 
 
 @on("bnxt_re")
-def test_stop__an_end_that_raises_no_event_holds_up_no_other(rig):
+def test_drain__a_qp_that_reports_no_last_wqe_holds_up_no_other(rig):
     far = rig.verbs.nics[1]
     with endpoint(1) as receiver:
-        with endpoint(0, qp_timeout=CALM, qps_per_peer=2) as leaver:
+        with endpoint(0, qp_timeout=LONG_QP_TIMEOUT, qps_per_peer=2) as leaver:
             transfer(open_flow(leaver, receiver), 1 << 20)
-            until(lambda: far.connected_pairs == 2)
-            far.no_last_event = 1
-        until(lambda: far.connected_pairs == 0)
-    assert 0 < far.microseconds_between_stops < 200_000  # the wire's wait for the event
+            until(lambda: far.rc_qps == 2)
+            far.no_last_wqe_event = 1
+        until(lambda: far.rc_qps == 0)
+    assert 0 < far.microseconds_between_drains < 200_000  # the wire's wait for the event
 
 
 @on("mlx5")
 def test_failed_destroy__ends_the_engine_and_no_late_write_lands(rig):
     nic = rig.verbs.nics[0]
-    os.environ["UCCL_PY_QP_TIMEOUT"] = CALM
+    os.environ["UCCL_PY_QP_TIMEOUT"] = LONG_QP_TIMEOUT
     sender, receiver = rig.link(size=SIZE)
     carry(sender, receiver, bytes(SIZE))
     nic.held_spines, posted = 0b1111, nic.requests
     start(rig, sender, receiver)
     until(lambda: nic.requests > posted)
-    # A second reference keeps the key valid, so only a fence would stop them.
+    # A second reference keeps the rkey valid, so only a fence would stop the writes.
     spare = rig.link(sender.net, receiver.net)[1]
     receiver.net.register(spare.comm, receiver.memory.address, SIZE)
     nic.destroy_error = errno.EIO

@@ -5,11 +5,11 @@ import time
 
 from nccl.contract.links import drive, until
 from soft_roce.rig import open_flow, transfer
-from wire.nics import CALM, GpuLink, endpoint, on
+from wire.nics import LONG_QP_TIMEOUT, GpuLink, endpoint, on
 
 
 @on()
-def test_inline__small_datagrams_go_inside_their_requests(rig):
+def test_inline__small_datagrams_go_inside_their_work_requests(rig):
     nic = rig.verbs.nics[0]
     with endpoint(0) as sender, endpoint(1) as receiver:
         flow = open_flow(receiver, sender)
@@ -33,15 +33,15 @@ def test_inline__a_nic_without_it_still_works(rig):
 def test_flusher__is_ready_before_the_first_flush(rig):
     nic, link = rig.verbs.nics[0], GpuLink(rig)
     link.receiver.irecv(link.into, [link.target])
-    until(lambda: nic.connected_pairs == 2)  # one for each end, as both have GPU memory
+    until(lambda: nic.rc_qps == 2)  # each engine's flusher, as both have GPU memory
     nic.create_error = errno.EIO
     request = link.receiver.iflush(link.into, [link.target])
     until(lambda: link.receiver.test(request, 0) is not None)
 
 
 @on("mlx5")
-def test_first_pipe__is_made_ahead_of_other_peers_growth(rig):
-    with endpoint(0, qp_timeout=CALM) as hub, endpoint(1) as busy, endpoint(1) as new:
+def test_first_pipe__is_made_ahead_of_further_pipes_to_other_peers(rig):
+    with endpoint(0, qp_timeout=LONG_QP_TIMEOUT) as hub, endpoint(1) as busy, endpoint(1) as new:
         flows = open_flow(hub, busy), open_flow(hub, new)
         transfer(flows[0], 16 << 16)
         until(lambda: hub.stats()["queue_pairs"] == 1 + 16)
@@ -54,7 +54,7 @@ def test_first_pipe__is_made_ahead_of_other_peers_growth(rig):
 
 
 @on("mlx5")
-def test_waking__the_background_thread_leaves_a_post_to_the_caller_who_will_poll(rig):
+def test_waking__the_progress_thread_leaves_a_post_to_the_caller_who_will_poll(rig):
     nic = rig.verbs.nics[0]
     sender, receiver = rig.link()
     chances = taken = 0
@@ -65,7 +65,7 @@ def test_waking__the_background_thread_leaves_a_post_to_the_caller_who_will_poll
         receiver.post()
         time.sleep(0.0003)
         after = nic.background_datagrams
-        # After a millisecond it rightly takes over.
+        # After a millisecond the progress thread rightly takes over.
         if time.monotonic() - began < 0.0009:
             chances, taken = chances + 1, taken + (after > before)
         sender.put(0, bytes(8))

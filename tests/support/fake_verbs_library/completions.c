@@ -26,74 +26,74 @@ void ibv_ack_async_event(struct ibv_async_event *event) {
     ((struct qp *)event->element.qp)->events--;
 }
 
-struct entry *complete(struct qp *q, struct ibv_cq *target, struct ibv_wc wc) {
+struct cqe *complete(struct qp *q, struct ibv_cq *target, struct ibv_wc wc) {
     struct cq *cq = (struct cq *)target;
-    if (cq->entries.length == target->cqe)
+    if (cq->cqes.length == target->cqe)
         raise_event((struct context *)target->context, IBV_EVENT_CQ_ERR, 0);
-    struct entry *entry = NEW(entry);
-    entry->wc = wc;
-    entry->wc.qp_num = q->qp.qp_num;
-    entry->wc.vendor_err = wc.status == IBV_WC_SUCCESS ? 0 : VENDOR_ERROR;
-    push(&cq->entries, entry);
+    struct cqe *cqe = NEW(cqe);
+    cqe->wc = wc;
+    cqe->wc.qp_num = q->qp.qp_num;
+    cqe->wc.vendor_err = wc.status == IBV_WC_SUCCESS ? 0 : VENDOR_ERROR;
+    push(&cq->cqes, cqe);
     if (cq->armed) (void)!write(((struct channel *)target->channel)->writer, &cq, sizeof cq);
     cq->armed = false;
-    return entry;
+    return cqe;
 }
 
-static struct handle *handle_of(const struct qp *q, const struct work *work) {
-    return q->qp.qp_type == IBV_QPT_UD ? HANDLE(work->request.wr.ud.ah) : NULL;
+static struct ah *ah_of(const struct qp *q, const struct wqe *wqe) {
+    return q->qp.qp_type == IBV_QPT_UD ? AH(wqe->wr.wr.ud.ah) : NULL;
 }
 
-void finish(struct qp *q, struct work *work, int status) {
-    struct handle *handle = handle_of(q, work);
+void complete_send(struct qp *q, struct wqe *wqe, int status) {
+    struct ah *ah = ah_of(q, wqe);
     q->unsignalled++;
-    if (status != IBV_WC_SUCCESS || work->request.send_flags & IBV_SEND_SIGNALED) {
-        struct ibv_wc wc = {.wr_id = work->request.wr_id, .status = status};
-        struct entry *entry = complete(q, q->qp.send_cq, wc);
-        entry->room = q->unsignalled, entry->handle = handle;
+    if (status != IBV_WC_SUCCESS || wqe->wr.send_flags & IBV_SEND_SIGNALED) {
+        struct ibv_wc wc = {.wr_id = wqe->wr.wr_id, .status = status};
+        struct cqe *cqe = complete(q, q->qp.send_cq, wc);
+        cqe->room = q->unsignalled, cqe->ah = ah;
         q->unsignalled = 0;
-    } else if (handle) {
-        handle->sends--;
+    } else if (ah) {
+        ah->sends--;
     }
-    free(work);
+    free(wqe);
 }
 
-static void flush_receive(struct context *c, struct qp *q, struct buffer *buffer) {
-    struct ibv_wc wc = {.wr_id = buffer->id, .status = IBV_WC_WR_FLUSH_ERR};
+static void flush_receive(struct context *c, struct qp *q, struct recv_wqe *recv_wqe) {
+    struct ibv_wc wc = {.wr_id = recv_wqe->id, .status = IBV_WC_WR_FLUSH_ERR};
     if (!(q->qp.srq && c->nic->quiet_errors)) complete(q, q->qp.recv_cq, wc);
-    free(buffer);
+    free(recv_wqe);
 }
 
 void enter_error(struct context *c, struct qp *q, int event) {
-    bool is_news = q->qp.state != IBV_QPS_ERR;
+    bool is_new = q->qp.state != IBV_QPS_ERR;
     q->qp.state = IBV_QPS_ERR;
-    while (q->unacknowledged.first) finish(q, pop(&q->unacknowledged), IBV_WC_WR_FLUSH_ERR);
-    while (q->unsent.first) finish(q, pop(&q->unsent), IBV_WC_WR_FLUSH_ERR);
-    while (q->buffers.first) flush_receive(c, q, pop(&q->buffers));
+    while (q->unacknowledged.first) complete_send(q, pop(&q->unacknowledged), IBV_WC_WR_FLUSH_ERR);
+    while (q->unsent.first) complete_send(q, pop(&q->unsent), IBV_WC_WR_FLUSH_ERR);
+    while (q->recv_wqes.first) flush_receive(c, q, pop(&q->recv_wqes));
     if (q->filling) flush_receive(c, q, q->filling);
     q->filling = NULL;
     empty(&q->arrived);
-    if (is_news && event) raise_event(c, event, q->qp.qp_num);
-    if (is_news && q->qp.srq && !(event && c->nic->quiet_errors) && !c->nic->no_last_event)
+    if (is_new && event) raise_event(c, event, q->qp.qp_num);
+    if (is_new && q->qp.srq && !(event && c->nic->quiet_errors) && !c->nic->no_last_wqe_event)
         raise_event(c, IBV_EVENT_QP_LAST_WQE_REACHED, q->qp.qp_num);
 }
 
-static void retire(struct context *c, struct entry *entry) {
-    if (entry->room) qp_of(c, entry->wc.qp_num)->occupied -= entry->room;
-    if (entry->handle) entry->handle->sends--;
-    free(entry);
+static void free_cqe(struct context *c, struct cqe *cqe) {
+    if (cqe->room) qp_of(c, cqe->wc.qp_num)->occupied -= cqe->room;
+    if (cqe->ah) cqe->ah->sends--;
+    free(cqe);
 }
 
-void discard_work(struct context *c, struct qp *q) {
-    for (struct work *work; (work = pop(&q->unsent)); free(work))
-        if (handle_of(q, work)) handle_of(q, work)->sends--;
-    empty(&q->unacknowledged), empty(&q->arrived), empty(&q->replies), empty(&q->buffers);
+void discard_wqes(struct context *c, struct qp *q) {
+    for (struct wqe *wqe; (wqe = pop(&q->unsent)); free(wqe))
+        if (ah_of(q, wqe)) ah_of(q, wqe)->sends--;
+    empty(&q->unacknowledged), empty(&q->arrived), empty(&q->replies), empty(&q->recv_wqes);
     free(q->filling);
     for (int side = 0; side < 2; side++) {
-        struct queue *entries = &((struct cq *)(side ? q->qp.send_cq : q->qp.recv_cq))->entries;
-        for (int left = entries->length; left > 0; left--) {
-            struct entry *entry = pop(entries);
-            entry->wc.qp_num == q->qp.qp_num ? retire(c, entry) : push(entries, entry);
+        struct queue *cqes = &((struct cq *)(side ? q->qp.send_cq : q->qp.recv_cq))->cqes;
+        for (int left = cqes->length; left > 0; left--) {
+            struct cqe *cqe = pop(cqes);
+            cqe->wc.qp_num == q->qp.qp_num ? free_cqe(c, cqe) : push(cqes, cqe);
         }
     }
     q->filling = NULL;
@@ -103,7 +103,7 @@ void discard_work(struct context *c, struct qp *q) {
 int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *found) {
     LOCKED(cq->context);
     int count = 0;
-    for (struct entry *e; count < most && (e = pop(&((struct cq *)cq)->entries)); retire(c, e))
+    for (struct cqe *e; count < most && (e = pop(&((struct cq *)cq)->cqes)); free_cqe(c, e))
         found[count++] = e->wc;
     return count;
 }
@@ -137,8 +137,8 @@ int ibv_destroy_comp_channel(struct ibv_comp_channel *channel) {
 
 struct ibv_cq *ibv_create_cq(
     struct ibv_context *context, int size, void *own, struct ibv_comp_channel *channel, int _) {
-    if (size > NIC(context)->max_cqe) return refuse(EINVAL);
-    if (!pin(64 * size)) return refuse(ENOMEM);
+    if (size > NIC(context)->max_cqe) return fail_with(EINVAL);
+    if (!pin(64 * size)) return fail_with(ENOMEM);
     struct cq *made = NEW(cq);
     made->cq = (struct ibv_cq){.context = context, .channel = channel, .cqe = size};
     channel->refcnt++;

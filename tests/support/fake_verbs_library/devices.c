@@ -58,7 +58,7 @@ int ibv_close_device(struct ibv_context *context) {
         close(own->socket), close(own->doorbell), close(own->memory);
     }
     close(context->async_fd), close(own->event_writer);
-    return empty(&own->handles), free(own), 0;
+    return empty(&own->ahs), free(own), 0;
 }
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits) {
@@ -101,12 +101,12 @@ int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ib
     return 0;
 }
 
-uint16_t partition_key(const struct nic *nic, int index) {
+uint16_t pkey(const struct nic *nic, int index) {
     return index == 0 ? nic->pkey0 : index == 1 ? nic->pkey1 : 0;
 }
 
 int ibv_query_pkey(struct ibv_context *context, uint8_t port, int index, __be16 *key) {
-    return *key = htobe16(partition_key(NIC(context), index)), 0;
+    return *key = htobe16(pkey(NIC(context), index)), 0;
 }
 
 struct ibv_pd *ibv_alloc_pd(struct ibv_context *context) {
@@ -119,12 +119,12 @@ int ibv_dealloc_pd(struct ibv_pd *pd) {
     return c->users ? EBUSY : (free(pd), 0);
 }
 
-int resolve(struct nic *nic, const struct ibv_ah_attr *given, struct route *route) {
+int resolve(struct nic *nic, const struct ibv_ah_attr *given, struct av *av) {
     const struct nic *target = &world->nics[(given->grh.dgid.raw[15] - 1u) % NICS_MAX];
     if (given->is_global ? !has_gid(nic, given->grh.sgid_index)
                          : !nic->infiniband || nic->grh_required)
         return EINVAL;
-    *route = (struct route){*given, target->mac};
+    *av = (struct av){*given, target->mac};
     if (nic->infiniband) return 0;
     if (target->silent) return usleep(NEIGHBOUR_MICROSECONDS), ETIMEDOUT;
     return 0;
@@ -132,25 +132,25 @@ int resolve(struct nic *nic, const struct ibv_ah_attr *given, struct route *rout
 
 struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *given) {
     struct nic *nic = NIC(pd->context);
-    struct route route;
-    nic->handle_attempts++;
-    while (nic->handles_allowed && nic->handles >= nic->handles_allowed) usleep(1000);
-    int error = resolve(nic, given, &route);
-    if (error) return refuse(error);
+    struct av av;
+    nic->ah_attempts++;
+    while (nic->ahs_allowed && nic->ahs >= nic->ahs_allowed) usleep(1000);
+    int error = resolve(nic, given, &av);
+    if (error) return fail_with(error);
     LOCKED(pd->context);
-    struct handle *made = NEW(handle);
+    struct ah *made = NEW(ah);
     made->ah.context = pd->context;
-    made->route = route;
-    push(&c->handles, made);
-    c->users++, nic->handles++;
+    made->av = av;
+    push(&c->ahs, made);
+    c->users++, nic->ahs++;
     return &made->ah;
 }
 
 int ibv_destroy_ah(struct ibv_ah *ah) {
     LOCKED(ah->context);
-    require(!HANDLE(ah)->gone, "an address handle was destroyed twice");
-    require(!HANDLE(ah)->sends, "an address handle was destroyed before its sends completed");
-    HANDLE(ah)->gone = true;
-    c->users--, c->nic->handles--;
+    require(!AH(ah)->destroyed, "an address handle was destroyed twice");
+    require(!AH(ah)->sends, "an address handle was destroyed before its sends completed");
+    AH(ah)->destroyed = true;
+    c->users--, c->nic->ahs--;
     return 0;
 }

@@ -2,13 +2,13 @@
 
 #include "state.h"
 
-static struct region *region_of(struct context *c, uint32_t key, uint64_t at, size_t n, int use) {
-    struct region *r = c->regions[key % SLOTS];
+static struct mr *mr_of(struct context *c, uint32_t key, uint64_t at, size_t n, int use) {
+    struct mr *r = c->regions[key % SLOTS];
     bool fits = r && r->mr.lkey == key && at >= r->start && at + n <= r->start + r->mr.length;
     return fits && (r->access & use) == use ? r : NULL;
 }
 
-// In address order, on which NCCL's LL128 readers depend.
+// Stores in address order, on which NCCL's LL128 readers depend.
 static void store_packet(char *place, const char *bytes, size_t n) {
     size_t done = 0;
     for (; done + 8 <= n; done += 8)
@@ -18,7 +18,7 @@ static void store_packet(char *place, const char *bytes, size_t n) {
 
 bool dma(struct context *c, uint32_t key, uint64_t at, char *bytes, size_t n, int access) {
     bool store = access & (IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_REMOTE_WRITE);
-    struct region *r = region_of(c, key, at, n, access);
+    struct mr *r = mr_of(c, key, at, n, access);
     if (n == 0) return true;
     if (!r || (r->on_gpu ? c->nic->gpu_blocked : c->nic->host_blocked)) return false;
     if (!r->view)
@@ -33,7 +33,7 @@ bool dma(struct context *c, uint32_t key, uint64_t at, char *bytes, size_t n, in
     return true;
 }
 
-static struct ibv_mr *enrol(struct ibv_pd *pd, struct region *r) {
+static struct ibv_mr *add_mr(struct ibv_pd *pd, struct mr *r) {
     LOCKED(pd->context);
     while (c->regions[++c->next_key % SLOTS]) {}
     c->regions[c->next_key % SLOTS] = r;
@@ -46,13 +46,13 @@ static struct ibv_mr *enrol(struct ibv_pd *pd, struct region *r) {
     return &r->mr;
 }
 
-static struct region *describe(uint64_t start, size_t length, int access, bool on_gpu) {
-    struct region *r = NEW(region);
-    *r = (struct region){.mr.length = length, .start = start, .access = access, .on_gpu = on_gpu};
+static struct mr *new_mr(uint64_t start, size_t length, int access, bool on_gpu) {
+    struct mr *r = NEW(mr);
+    *r = (struct mr){.mr.length = length, .start = start, .access = access, .on_gpu = on_gpu};
     return r;
 }
 
-// Returns where the mapping ends.
+// Reads the protection of the mapping that holds `at`, and returns where that mapping ends.
 static uint64_t find_protection(uint64_t at, char *protection) {
     FILE *maps = fopen("/proc/self/maps", "re");
     uint64_t from, to;
@@ -64,35 +64,30 @@ static uint64_t find_protection(uint64_t at, char *protection) {
     return to;
 }
 
-static void *refuse_memory(struct nic *nic, int error) {
-    nic->refused_registrations++;
-    return refuse(error);
-}
-
 struct ibv_mr *ibv_reg_mr_iova2(
     struct ibv_pd *pd, void *start, size_t length, uint64_t at, unsigned access) {
     struct nic *nic = NIC(pd->context);
     char protection[5];
     uint64_t end = find_protection(at, protection);
     bool on_gpu = protection[0] == '-';
-    if (nic->register_error) return refuse_memory(nic, nic->register_error);
-    if (length == 0) return refuse_memory(nic, EINVAL);
+    if (nic->register_error) return fail_with(nic->register_error);
+    if (length == 0) return fail_with(EINVAL);
     // nvidia-peermem pins within one of the GPU's mappings.
     if (!protection[0] || (on_gpu && (!nic->peermem || at + length > end))
         || (!on_gpu && access & IBV_ACCESS_LOCAL_WRITE && protection[1] != 'w'))
-        return refuse_memory(nic, EFAULT);
-    if (!on_gpu && !pin(length)) return refuse_memory(nic, ENOMEM);
-    struct region *r = describe(at, length, access, on_gpu);
+        return fail_with(EFAULT);
+    if (!on_gpu && !pin(length)) return fail_with(ENOMEM);
+    struct mr *r = new_mr(at, length, access, on_gpu);
     r->view = on_gpu ? NULL : start;
     if (on_gpu && protection[3] == 's') {
         size_t skip = at % getpagesize();
         r->mapped = skip + length;
         r->alias = mremap((char *)start - skip, 0, r->mapped, MREMAP_MAYMOVE);
-        if (r->alias == MAP_FAILED) return free(r), refuse_memory(nic, EFAULT);
+        if (r->alias == MAP_FAILED) return free(r), fail_with(EFAULT);
         mprotect(r->alias, r->mapped, PROT_READ | PROT_WRITE);
         r->view = r->alias + skip;
     }
-    return enrol(pd, r);
+    return add_mr(pd, r);
 }
 
 struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t length, int access) {
@@ -102,21 +97,21 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t length, int acc
 struct ibv_mr *ibv_reg_dmabuf_mr(
     struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t at, int fd, int access) {
     struct nic *nic = NIC(pd->context);
-    if (!nic->dmabuf) return refuse(EOPNOTSUPP);
-    if (fd < 0) return refuse(EBADF);
-    if (nic->register_error) return refuse_memory(nic, nic->register_error);
-    if ((offset - at) % getpagesize()) return refuse_memory(nic, EINVAL);
+    if (!nic->dmabuf) return fail_with(EOPNOTSUPP);
+    if (fd < 0) return fail_with(EBADF);
+    if (nic->register_error) return fail_with(nic->register_error);
+    if ((offset - at) % getpagesize()) return fail_with(EINVAL);
     char *alias = mmap(NULL, offset + length, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    if (alias == MAP_FAILED) return refuse_memory(nic, EINVAL);
-    struct region *r = describe(at, length, access, true);
+    if (alias == MAP_FAILED) return fail_with(EINVAL);
+    struct mr *r = new_mr(at, length, access, true);
     r->alias = alias, r->mapped = offset + length, r->view = alias + offset;
     nic->dmabuf_registrations++;
-    return enrol(pd, r);
+    return add_mr(pd, r);
 }
 
 int ibv_dereg_mr(struct ibv_mr *mr) {
     LOCKED(mr->context);
-    struct region *r = (struct region *)mr;
+    struct mr *r = (struct mr *)mr;
     if (c->nic->deregister_error) return c->nic->deregister_error;
     c->regions[mr->lkey % SLOTS] = NULL;
     c->users--;

@@ -13,22 +13,22 @@ static struct sockaddr_un address_of(int id) {
     return address;
 }
 
-bool emit(struct context *c, struct qp *q, const struct route *route, struct message *m) {
+bool emit(struct context *c, struct qp *q, const struct av *av, struct message *m) {
     struct sockaddr_un to = address_of(m->to >> SLOT_BITS);
     m->from = q->qp.qp_num;
-    m->route = *route;
-    m->source = gid_of(c->nic, route->given.grh.sgid_index - c->gid_index);
+    m->av = *av;
+    m->source = gid_of(c->nic, av->given.grh.sgid_index - c->gid_index);
     m->source_lid = c->nic->lid;
-    m->partition_key = partition_key(c->nic, q->attributes.pkey_index);
+    m->pkey = pkey(c->nic, q->attributes.pkey_index);
     return sendto(c->socket, m, sizeof *m + m->length, 0, (void *)&to, sizeof to) >= 0
            || errno != EAGAIN;
 }
 
 static bool is_addressed_here(const struct nic *nic, const struct message *m) {
-    const struct ibv_ah_attr *given = &m->route.given;
+    const struct ibv_ah_attr *given = &m->av.given;
     union ibv_gid own = gid_of(nic, 0);
     bool named = given->is_global && memcmp(&given->grh.dgid, &own, sizeof own) == 0;
-    if (!nic->infiniband) return named && m->route.mac == nic->mac;
+    if (!nic->infiniband) return named && m->av.mac == nic->mac;
     return given->dlid == nic->lid && (named || !(nic->grh_required || given->is_global));
 }
 
@@ -41,7 +41,7 @@ static void take(struct context *c, struct message *m) {
     struct qp *q = qp_of(c, m->to);
     if (!q || (q->qp.state != IBV_QPS_RTR && q->qp.state != IBV_QPS_RTS)
         || !is_addressed_here(c->nic, m)
-        || !share_partition(m->partition_key, partition_key(c->nic, q->attributes.pkey_index))
+        || !share_partition(m->pkey, pkey(c->nic, q->attributes.pkey_index))
         || (m->kind == DATAGRAM) != (q->qp.qp_type == IBV_QPT_UD))
         return;
     if (m->kind == DATAGRAM)
@@ -49,14 +49,14 @@ static void take(struct context *c, struct message *m) {
     else if (m->from != q->attributes.dest_qp_num)
         return;
     else if (m->kind != REQUEST)
-        take_answer(c, q, m);
+        take_reply(c, q, m);
     else if (m->opcode != IBV_WR_RDMA_WRITE && c->nic->lose_sends > 0)
         c->nic->lose_sends--;
     else
         push(&q->arrived, memcpy(malloc(sizeof *m + m->length), m, sizeof *m + m->length));
 }
 
-static void obey_controls(struct context *c) {
+static void apply_controls(struct context *c) {
     struct nic *nic = c->nic;
     if (c->down != (nic->down || c->failed) && !c->failed)
         raise_event(c, (c->down = !c->down) ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE, 0);
@@ -66,16 +66,16 @@ static void obey_controls(struct context *c) {
         c->failed = c->down = true, raise_event(c, IBV_EVENT_DEVICE_FATAL, 0);
 }
 
-static void *play_nic(void *argument) {
+static void *nic_main(void *argument) {
     struct message *m = malloc(sizeof *m + PAYLOAD_MAX);
     struct context *own = argument;
-    struct pollfd watched[] = {{own->socket, POLLIN}, {own->doorbell, POLLIN}};
-    for (bool backlog = false;; poll(watched, 2, backlog ? 1 : 20)) {
+    struct pollfd fds[] = {{own->socket, POLLIN}, {own->doorbell, POLLIN}};
+    for (bool backlog = false;; poll(fds, 2, backlog ? 1 : 20)) {
         LOCKED(own);
-        eventfd_t rings;
+        eventfd_t count;
         if (!c->running) return free(m), NULL;
-        eventfd_read(c->doorbell, &rings);
-        obey_controls(c);
+        eventfd_read(c->doorbell, &count);
+        apply_controls(c);
         for (int i = 0; i < 64 && recv(c->socket, m, sizeof *m + PAYLOAD_MAX, 0) > 0; i++)
             take(c, m);
         backlog = false;
@@ -101,6 +101,6 @@ void start_nic(struct context *c) {
     c->running = true;
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &former);
-    pthread_create(&c->thread, NULL, play_nic, c);
+    pthread_create(&c->thread, NULL, nic_main, c);
     pthread_sigmask(SIG_SETMASK, &former, NULL);
 }

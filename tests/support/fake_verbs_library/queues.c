@@ -6,7 +6,7 @@
 
 enum { ECE_VENDOR = 0x15b3, REQUEST_BYTES = 64 };
 
-// These calls go to firmware, so they take their time. For RC, they belong on the wire's thread.
+// These calls go to firmware, so they take their time. For RC, they belong on the control thread.
 static void command(struct ibv_context *context, int type) {
     struct nic *nic = NIC(context);
     char name[16];
@@ -22,8 +22,8 @@ static void count_user(struct context *c, const struct ibv_qp *qp, int change) {
     ((struct cq *)qp->recv_cq)->users += change;
     if (qp->srq) ((struct srq *)qp->srq)->users += change;
     if (qp->qp_type == IBV_QPT_RC
-        && (c->nic->connected_pairs += change) > c->nic->connected_pairs_peak)
-        c->nic->connected_pairs_peak = c->nic->connected_pairs;
+        && (c->nic->rc_qps += change) > c->nic->rc_qps_peak)
+        c->nic->rc_qps_peak = c->nic->rc_qps;
 }
 
 struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted) {
@@ -32,13 +32,14 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
     const struct ibv_qp_cap *cap = &wanted->cap;
     size_t pinned = REQUEST_BYTES * (2 * cap->max_send_wr + cap->max_recv_wr);
     uint32_t slot = 0;
-    if (wanted->qp_type == IBV_QPT_RC && c->nic->create_error) return refuse(c->nic->create_error);
+    if (wanted->qp_type == IBV_QPT_RC && c->nic->create_error)
+        return fail_with(c->nic->create_error);
     if (cap->max_inline_data > c->nic->max_inline || cap->max_send_sge > 2
         || cap->max_send_wr > c->nic->max_qp_wr || cap->max_recv_wr > c->nic->max_qp_wr)
-        return refuse(EINVAL);
+        return fail_with(EINVAL);
     if (!c->running) start_nic(c);
     while (slot < SLOTS && c->qps[slot]) slot++;  // numbers are reused at once
-    if (slot == SLOTS || !pin(pinned)) return refuse(ENOMEM);
+    if (slot == SLOTS || !pin(pinned)) return fail_with(ENOMEM);
     if (slot >= c->qp_limit) c->qp_limit = slot + 1;
     struct qp *q = c->qps[slot] = NEW(qp);
     q->cap = *cap;
@@ -52,7 +53,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
     return &q->qp;
 }
 
-static int required_fields(bool reliable, int state) {
+static int required_mask(bool reliable, int state) {
     if (state == IBV_QPS_INIT)
         return IBV_QP_PKEY_INDEX | IBV_QP_PORT | (reliable ? IBV_QP_ACCESS_FLAGS : IBV_QP_QKEY);
     if (state == IBV_QPS_RTR && reliable)
@@ -64,18 +65,18 @@ static int required_fields(bool reliable, int state) {
     return 0;
 }
 
-static void apply(struct nic *nic, struct qp *q, const struct ibv_qp_attr *given, int fields) {
+static void apply(struct nic *nic, struct qp *q, const struct ibv_qp_attr *given, int attr_mask) {
     struct ibv_qp_attr *own = &q->attributes;
-    if (fields & IBV_QP_PKEY_INDEX) own->pkey_index = given->pkey_index;
-    if (fields & IBV_QP_QKEY) own->qkey = given->qkey;
-    if (fields & IBV_QP_ACCESS_FLAGS) own->qp_access_flags = given->qp_access_flags;
-    if (fields & IBV_QP_SQ_PSN) own->sq_psn = given->sq_psn;
-    if (fields & IBV_QP_TIMEOUT) {
+    if (attr_mask & IBV_QP_PKEY_INDEX) own->pkey_index = given->pkey_index;
+    if (attr_mask & IBV_QP_QKEY) own->qkey = given->qkey;
+    if (attr_mask & IBV_QP_ACCESS_FLAGS) own->qp_access_flags = given->qp_access_flags;
+    if (attr_mask & IBV_QP_SQ_PSN) own->sq_psn = given->sq_psn;
+    if (attr_mask & IBV_QP_TIMEOUT) {
         nic->timeout = own->timeout = given->timeout;
         nic->retry_count = own->retry_cnt = given->retry_cnt;
         own->rnr_retry = given->rnr_retry;
     }
-    if (fields & IBV_QP_AV) {
+    if (attr_mask & IBV_QP_AV) {
         own->dest_qp_num = given->dest_qp_num;
         own->rq_psn = given->rq_psn;
         own->min_rnr_timer = given->min_rnr_timer;
@@ -85,29 +86,29 @@ static void apply(struct nic *nic, struct qp *q, const struct ibv_qp_attr *given
     }
 }
 
-static void time_stop(struct context *c) {
+static void time_drain(struct context *c) {
     int64_t now = clock_ns();
-    if (c->stopped_at) c->nic->microseconds_between_stops = (now - c->stopped_at) / 1000 + 1;
-    c->stopped_at = now;
+    if (c->drained_at) c->nic->microseconds_between_drains = (now - c->drained_at) / 1000 + 1;
+    c->drained_at = now;
 }
 
-int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *given, int fields) {
+int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *given, int attr_mask) {
     struct qp *q = (struct qp *)qp;
-    struct route route;
+    struct av av;
     int state = given->qp_state;
     command(qp->context, qp->qp_type);
-    int error = fields & IBV_QP_AV ? resolve(NIC(qp->context), &given->ah_attr, &route) : 0;
+    int error = attr_mask & IBV_QP_AV ? resolve(NIC(qp->context), &given->ah_attr, &av) : 0;
     LOCKED(qp->context);
     if (error) return error;
     if (state == IBV_QPS_ERR && c->nic->destroy_error) return c->nic->destroy_error;
-    if (fields != (IBV_QP_STATE | required_fields(qp->qp_type == IBV_QPT_RC, state))
+    if (attr_mask != (IBV_QP_STATE | required_mask(qp->qp_type == IBV_QPT_RC, state))
         || (state != IBV_QPS_RESET && state != IBV_QPS_ERR && state != qp->state + 1)
-        || (fields & IBV_QP_PKEY_INDEX && !partition_key(c->nic, given->pkey_index)))
+        || (attr_mask & IBV_QP_PKEY_INDEX && !pkey(c->nic, given->pkey_index)))
         return EINVAL;
-    if (fields & IBV_QP_AV) q->route = route;
-    apply(c->nic, q, given, fields);
-    if (state == IBV_QPS_ERR) enter_error(c, q, 0), time_stop(c);
-    if (state == IBV_QPS_RESET) discard_work(c, q);
+    if (attr_mask & IBV_QP_AV) q->av = av;
+    apply(c->nic, q, given, attr_mask);
+    if (state == IBV_QPS_ERR) enter_error(c, q, 0), time_drain(c);
+    if (state == IBV_QPS_RESET) discard_wqes(c, q);
     qp->state = state;
     return 0;
 }
@@ -118,7 +119,7 @@ int ibv_destroy_qp(struct ibv_qp *qp) {
     struct qp *q = (struct qp *)qp;
     if (qp->qp_type == IBV_QPT_RC && c->nic->destroy_error) return c->nic->destroy_error;
     require(!q->events, "destroying a queue pair waits for its events to be acknowledged");
-    discard_work(c, q);
+    discard_wqes(c, q);
     c->qps[qp->qp_num % SLOTS] = NULL;
     count_user(c, qp, -1);
     pin(-q->pinned);
@@ -142,8 +143,8 @@ int ibv_set_ece(struct ibv_qp *qp, struct ibv_ece *ece) {
 
 struct ibv_srq *ibv_create_srq(struct ibv_pd *pd, struct ibv_srq_init_attr *wanted) {
     LOCKED(pd->context);
-    if (!c->nic->max_srq) return refuse(EOPNOTSUPP);
-    if (!pin(REQUEST_BYTES * wanted->attr.max_wr)) return refuse(ENOMEM);
+    if (!c->nic->max_srq) return fail_with(EOPNOTSUPP);
+    if (!pin(REQUEST_BYTES * wanted->attr.max_wr)) return fail_with(ENOMEM);
     struct srq *made = NEW(srq);
     *made = (struct srq){.srq.context = pd->context, .depth = wanted->attr.max_wr};
     c->users++, c->nic->queues++;
@@ -156,6 +157,6 @@ int ibv_destroy_srq(struct ibv_srq *srq) {
     if (s->users) return EBUSY;
     pin(-REQUEST_BYTES * s->depth);
     c->users--, c->nic->queues--;
-    c->nic->shared_receives -= s->buffers.length;
-    return empty(&s->buffers), free(srq), 0;
+    c->nic->srq_wrs -= s->recv_wqes.length;
+    return empty(&s->recv_wqes), free(srq), 0;
 }

@@ -23,41 +23,42 @@
 
 enum { NICS_MAX = 64, SLOT_BITS = 12, SLOTS = 1 << SLOT_BITS, PAYLOAD_MAX = 1 << 17, GRH = 40 };
 enum { MTU = 4096, INLINE_MAX = 512, SPINES = 4, VENDOR_ERROR = 0x51 };
-enum { DATAGRAM, REQUEST, ACK, NAK_SEQUENCE, NAK_NOT_READY };
+enum { DATAGRAM, REQUEST, ACK, NAK_SEQUENCE, NAK_RNR };
 
 struct nic { _Atomic int64_t FIELDS; };
 struct world { _Atomic int64_t token, count, next_context; struct nic nics[NICS_MAX]; };
 
-struct link { struct link *next; };
-struct queue { struct link *first, *last; int length; };
+struct node { struct node *next; };
+struct queue { struct node *first, *last; int length; };
 
-// An address as the driver resolved it, with the MAC address that its NIC had then.
-struct route { struct ibv_ah_attr given; int64_t mac; };
+// An address vector as the driver resolved it, with the MAC address that its NIC had then.
+struct av { struct ibv_ah_attr given; int64_t mac; };
 
-// A whole request, or its answer. The NIC that receives it takes it a packet at a time.
+// A whole datagram or RC request, or an ACK or NAK. The NIC that receives it takes it a packet at a
+// time.
 struct message {
-    struct link link;
+    struct node node;
     int kind, opcode, status;
-    uint32_t to, from, sequence, key, immediate, length, queue_key;
-    uint16_t source_lid, partition_key;
+    uint32_t to, from, psn, key, immediate, length, qkey;
+    uint16_t source_lid, pkey;
     uint64_t address;
     union ibv_gid source;
-    struct route route;
+    struct av av;
     char bytes[];
 };
-struct work {
-    struct link link;
-    struct ibv_send_wr request;
-    struct ibv_sge pieces[2];
-    uint32_t sequence;
+struct wqe {
+    struct node node;
+    struct ibv_send_wr wr;
+    struct ibv_sge sges[2];
+    uint32_t psn;
     bool chained;
     char copied[INLINE_MAX];
 };
-struct buffer { struct link link; uint64_t id; struct ibv_sge piece; };
-// Polling an entry gives `room` back to its queue pair's send queue, and lets go of `handle`.
-struct entry { struct link link; struct ibv_wc wc; int room; struct handle *handle; };
+struct recv_wqe { struct node node; uint64_t id; struct ibv_sge sge; };
+// Polling a CQE gives `room` back to its QP's send queue, and ends the send's use of `ah`.
+struct cqe { struct node node; struct ibv_wc wc; int room; struct ah *ah; };
 
-struct region {
+struct mr {
     struct ibv_mr mr;
     uint64_t start;
     int access;
@@ -65,28 +66,28 @@ struct region {
     char *view, *alias;
     size_t mapped;
 };
-struct handle { struct link link; struct ibv_ah ah; struct route route; int sends; bool gone; };
+struct ah { struct node node; struct ibv_ah ah; struct av av; int sends; bool destroyed; };
 struct channel { struct ibv_comp_channel channel; int writer; };
-struct cq { struct ibv_cq cq; struct queue entries; bool armed; int users; _Atomic int events; };
-struct srq { struct ibv_srq srq; struct queue buffers; int depth, users; };
+struct cq { struct ibv_cq cq; struct queue cqes; bool armed; int users; _Atomic int events; };
+struct srq { struct ibv_srq srq; struct queue recv_wqes; int depth, users; };
 struct qp {
     struct ibv_qp qp;
     struct ibv_qp_cap cap;
     struct ibv_qp_attr attributes;
-    struct route route;
+    struct av av;
     size_t pinned;
     uint32_t ece_wanted, ece;
-    int events;  // read, and not yet acknowledged
+    int events;  // asynchronous events that were read, and not yet acknowledged
 
     // As a sender
     struct queue unsent, unacknowledged;
-    int occupied, unsignalled, retries, not_ready_retries;
+    int occupied, unsignalled, retries, rnr_retries;
     int64_t timeout_at, resume_at;
 
     // As a receiver
-    struct queue arrived, replies, buffers;
-    struct buffer *filling;  // taken by the first packet of a send
-    bool established, complained;
+    struct queue arrived, replies, recv_wqes;
+    struct recv_wqe *filling;  // taken by the first packet of a send
+    bool established, nak_sent;
 };
 struct context {
     struct ibv_context context;
@@ -94,13 +95,13 @@ struct context {
     pthread_mutex_t lock;
     pthread_t thread;
     int id, socket, doorbell, event_writer, memory;
-    int users;  // of its one protection domain
+    int users;  // objects in its one protection domain
     bool running, down, failed;
-    int64_t gid_index, stopped_at;
+    int64_t gid_index, drained_at;
     uint32_t next_key, qp_limit;
-    struct queue handles;  // all that were ever made, so that a late use can be told
+    struct queue ahs;  // all that were ever made, so that a use after destruction is caught
     struct qp *qps[SLOTS];
-    struct region *regions[SLOTS];
+    struct mr *regions[SLOTS];
 };
 
 static inline void unlock(struct context **c) { pthread_mutex_unlock(&(*c)->lock); }
@@ -109,9 +110,9 @@ static inline void unlock(struct context **c) { pthread_mutex_unlock(&(*c)->lock
     pthread_mutex_lock(&c->lock)
 #define NEW(type) ((struct type *)calloc(1, sizeof(struct type)))
 #define NIC(pointer) (((struct context *)(pointer))->nic)
-#define HANDLE(pointer) ((struct handle *)((char *)(pointer) - offsetof(struct handle, ah)))
+#define AH(pointer) ((struct ah *)((char *)(pointer) - offsetof(struct ah, ah)))
 
-static inline void *refuse(int error) { return errno = error, NULL; }
+static inline void *fail_with(int error) { return errno = error, NULL; }
 
 static inline int64_t clock_ns(void) {
     struct timespec now;
@@ -124,17 +125,17 @@ static inline void require(bool holds, const char *otherwise) {
 }
 
 static inline void push(struct queue *queue, void *item) {
-    struct link *link = item;
-    link->next = NULL;
-    *(queue->first ? &queue->last->next : &queue->first) = link;
-    queue->last = link;
+    struct node *node = item;
+    node->next = NULL;
+    *(queue->first ? &queue->last->next : &queue->first) = node;
+    queue->last = node;
     queue->length++;
 }
 
 static inline void *pop(struct queue *queue) {
-    struct link *link = queue->first;
-    if (link) queue->first = link->next, queue->length--;
-    return link;
+    struct node *node = queue->first;
+    if (node) queue->first = node->next, queue->length--;
+    return node;
 }
 
 static inline void empty(struct queue *queue) {
@@ -151,9 +152,10 @@ static inline struct qp *qp_of(struct context *c, uint32_t number) {
 // devices.c
 extern struct world *world;
 union ibv_gid gid_of(const struct nic *nic, int which);
-uint16_t partition_key(const struct nic *nic, int index);
-// Returns 0 or an errno, and may take a second. The context must not be locked.
-int resolve(struct nic *nic, const struct ibv_ah_attr *given, struct route *route);
+uint16_t pkey(const struct nic *nic, int index);
+// Resolves an address. Returns 0 or an errno, and may take a second. The context must not be
+// locked.
+int resolve(struct nic *nic, const struct ibv_ah_attr *given, struct av *av);
 
 // system.c. Counts against the memlock limit; negative bytes are given back.
 bool pin(int64_t bytes);
@@ -163,27 +165,27 @@ bool dma(struct context *c, uint32_t key, uint64_t at, char *bytes, size_t n, in
 
 // completions.c
 void raise_event(struct context *c, int type, uint32_t number);
-struct entry *complete(struct qp *q, struct ibv_cq *target, struct ibv_wc wc);
-void finish(struct qp *q, struct work *work, int status);
-// `event` says why, or is 0 if nothing went wrong at the receiving side.
+struct cqe *complete(struct qp *q, struct ibv_cq *target, struct ibv_wc wc);
+void complete_send(struct qp *q, struct wqe *wqe, int status);
+// Moves a QP to the error state and flushes it. `event` is the asynchronous event to raise, or 0.
 void enter_error(struct context *c, struct qp *q, int event);
-void discard_work(struct context *c, struct qp *q);
+void discard_wqes(struct context *c, struct qp *q);
 int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *found);
 int req_notify_cq(struct ibv_cq *cq, int solicited);
 
 // nic.c
 void start_nic(struct context *c);
-// False if it must be tried again. What goes to a process that has gone is lost.
-bool emit(struct context *c, struct qp *q, const struct route *route, struct message *m);
+// Sends a message, or returns false if it must be tried again. One to a dead process is lost.
+bool emit(struct context *c, struct qp *q, const struct av *av, struct message *m);
 
 // sender.c. `m` is room for a message.
-int post_send(struct ibv_qp *qp, struct ibv_send_wr *request, struct ibv_send_wr **refused);
+int post_send(struct ibv_qp *qp, struct ibv_send_wr *wr, struct ibv_send_wr **bad_wr);
 void send_all(struct context *c, struct qp *q, struct message *m);
-void take_answer(struct context *c, struct qp *q, const struct message *m);
+void take_reply(struct context *c, struct qp *q, const struct message *m);
 
 // receiver.c
-int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *request, struct ibv_recv_wr **refused);
-int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *request, struct ibv_recv_wr **refused);
+int post_recv(struct ibv_qp *qp, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr);
+int post_srq_recv(struct ibv_srq *srq, struct ibv_recv_wr *wr, struct ibv_recv_wr **bad_wr);
 void take_datagram(struct context *c, struct qp *q, struct message *m);
 void serve_all(struct context *c, struct qp *q);
 
