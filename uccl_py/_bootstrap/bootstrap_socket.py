@@ -178,9 +178,8 @@ class BootstrapSocket:
         except BaseException as error:
             connection.close()
             if own_port and isinstance(error, OSError) and error.errno == errno.EADDRNOTAVAIL:
-                error.errno = (
-                    errno.EADDRINUSE
-                )  # Another rank of this host has this very connection.
+                # Another rank of this host has a connection between these very ports.
+                error.errno = errno.EADDRINUSE
             raise
         return connection
 
