@@ -1,117 +1,113 @@
-# NCCL's constants and structs, for net tables v8 to v12. tables.c holds the tables themselves.
+# The part of NCCL's plugin interface that the net plugin and the tuner use, under the names that
+# it has in NCCL's src/include/plugin. The function tables are in net/tables.c and tuner/tables.c.
 
-from libc.stdint cimport int16_t, uint32_t, uint64_t
+from libc.stdint cimport int16_t, int32_t, uint32_t, uint64_t
+
+ctypedef public int ncclResult_t
 
 cdef enum:
-    NCCL_SUCCESS = 0
-    NCCL_SYSTEM_ERROR = 2
-    NCCL_INTERNAL_ERROR = 3
-    NCCL_INVALID_ARGUMENT = 4
-    NCCL_INVALID_USAGE = 5
-    NCCL_REMOTE_ERROR = 6
+    ncclSuccess = 0
+    ncclSystemError = 2
+    ncclInternalError = 3
+    ncclInvalidArgument = 4
+    ncclInvalidUsage = 5
+    ncclRemoteError = 6
 
 cdef enum:
     NCCL_LOG_WARN = 2
     NCCL_LOG_INFO = 3
-    NCCL_SUBSYSTEM_INIT = 0x1
-    NCCL_SUBSYSTEM_NET = 0x10
-    NCCL_SUBSYSTEM_TUNING = 0x40
+    # The subsystems of NCCL_DEBUG_SUBSYS
+    NCCL_INIT = 0x1
+    NCCL_NET = 0x10
+    NCCL_TUNING = 0x40
+    NCCL_ALL = -1
 
 cdef enum:
-    NCCL_ALL_GATHER = 2         # collectives
-    NCCL_REDUCE_SCATTER = 3
-    NCCL_ALL_REDUCE = 4
-    NCCL_TREE = 0               # algorithms
-    NCCL_RING = 1
-    NCCL_NVLS = 4
-    NCCL_NVLS_TREE = 5
-    NCCL_PAT = 6
-    NCCL_LL = 0                 # protocols
-    NCCL_LL128 = 1
-    NCCL_SIMPLE = 2
-    NCCL_CHANNELS_MAX = 64
+    ncclFuncAllGather = 2
+    ncclFuncReduceScatter = 3
+    ncclFuncAllReduce = 4       # the last of the collectives that a tuner is asked about
+    NCCL_ALGO_TREE = 0
+    NCCL_ALGO_RING = 1
+    NCCL_ALGO_NVLS = 4
+    NCCL_ALGO_NVLS_TREE = 5
+    NCCL_ALGO_PAT = 6
+    NCCL_PROTO_LL = 0
+    NCCL_PROTO_LL128 = 1
+    NCCL_PROTO_SIMPLE = 2
+    MAXCHANNELS = 64
 
 cdef enum:
-    NCCL_HANDLE_BYTES = 128
-    NCCL_REQUESTS_MAX = 32      # receives on one comm; sends may be this times the largest group
-    NCCL_POINTER_HOST = 1
-    NCCL_POINTER_CUDA = 2
-    NCCL_POINTER_DMABUF = 4
-    NCCL_MESSAGE_BYTES_MAX = 1 << 30
-    NCCL_UNDEFINED = -1
+    NCCL_NET_HANDLE_MAXSIZE = 128
+    NCCL_NET_MAX_REQUESTS = 32  # on a recvComm; a sendComm takes maxRecvs times as many
+    NCCL_NET_TRAFFIC_CLASS_UNDEF = -1
+    NCCL_NET_ID_UNDEF = -1
+    NCCL_PTR_HOST = 1
+    NCCL_PTR_CUDA = 2
+    NCCL_PTR_DMABUF = 4
+    MAX_NET_SIZE = 1 << 30
+    MAX_COLLNET_SIZE = 1 << 29
 
-ctypedef void (*Logger)(
-    int level, unsigned long flags, const char* file, int line, const char* form, ...
+ctypedef void (*ncclDebugLogger_t)(
+    int level, unsigned long flags, const char* file, int line, const char* fmt, ...
 ) noexcept nogil
 
-cdef struct CommConfig:
-    int traffic_class
+cdef struct ncclNetCommConfig_t:
+    int trafficClass
 
-cdef struct Attributes:         # 44 bytes
-    int peers_and_flows[8]
-    uint32_t operations         # these three are masks, with all bits set for unknown
-    uint32_t algorithms
-    uint32_t protocols
+cdef struct ncclNetAttr_t:
+    int32_t sendCommAttr[4]     # counts of peers and flows, which the plugin does not use
+    int32_t recvCommAttr[4]
+    uint32_t op, algo, proto    # bit masks, with every bit set if NCCL does not know
 
-# Two runs of fields that every version of the properties has in the same order.
-cdef struct Identity:
+cdef struct ncclNetVDeviceProps_v9_t:   # v10 and v11 are the same
+    int ndevs
+    int devs[4]
+
+cdef struct ncclNetVDeviceProps_v12_t:
+    int ndevs
+    int devs[8]
+
+cdef struct ncclNetProperties_v8_t:
     const char* name
-    const char* pci_path
+    const char* pciPath
     uint64_t guid
-    int pointer_support
-    int registration_is_global
+    int ptrSupport, regIsGlobal, speed, port
+    float latency
+    int maxComms, maxRecvs, netDeviceType, netDeviceVersion
 
-cdef struct Abilities:
-    int speed_mbps
-    int port
-    float latency_us
-    int comms_max
-    int group_max
-    int device_type
-    int device_version
+cdef struct ncclNetProperties_v9_t:     # v10 is the same
+    const char* name
+    const char* pciPath
+    uint64_t guid
+    int ptrSupport, regIsGlobal, forceFlush, speed, port
+    float latency
+    int maxComms, maxRecvs, netDeviceType, netDeviceVersion
+    ncclNetVDeviceProps_v9_t vProps
+    size_t maxP2pBytes, maxCollBytes
 
-cdef struct PropertiesV8:       # 64 bytes
-    Identity identity
-    Abilities abilities
+cdef struct ncclNetProperties_v11_t:
+    ncclNetProperties_v9_t v9           # v11 only appends a field
+    int maxMultiRequestSize
 
-cdef struct PropertiesV9:       # 104 bytes; also v10
-    Identity identity
-    int force_flush
-    Abilities abilities
-    int member_count
-    int members[4]
-    size_t p2p_bytes_max
-    size_t collective_bytes_max
-
-cdef struct PropertiesV11:      # 112 bytes
-    PropertiesV9 v9
-    int multi_request_max
-
-cdef struct PropertiesV12:      # 128 bytes
-    Identity identity
-    int force_flush
-    Abilities abilities
-    int member_count
-    int members[8]
-    size_t p2p_bytes_max
-    size_t collective_bytes_max
-    int multi_request_max
-    int16_t rail
-    int16_t plane
-
-
-cdef inline bint announces_ring_or_tree(const Attributes* attributes) noexcept nogil:
-    # For a send or a receive, the algorithm is left over from the last collective.
-    cdef uint32_t shapes = 1 << NCCL_RING | 1 << NCCL_TREE | 1 << NCCL_NVLS_TREE
-    return (
-        attributes.operations >> (NCCL_ALL_REDUCE + 1) == 0 and attributes.algorithms != 0
-        and attributes.algorithms & ~shapes == 0)
+cdef struct ncclNetProperties_v12_t:
+    const char* name
+    const char* pciPath
+    uint64_t guid
+    int ptrSupport, regIsGlobal, forceFlush, speed, port
+    float latency
+    int maxComms, maxRecvs, netDeviceType, netDeviceVersion
+    ncclNetVDeviceProps_v12_t vProps
+    size_t maxP2pBytes, maxCollBytes
+    int maxMultiRequestSize
+    int16_t railId, planeId
 
 
 cdef inline void call_logger(
-    Logger logger, bint is_warning, unsigned long subsystem, const char* form, const char* text,
+    ncclDebugLogger_t logger, bint is_warning, unsigned long subsystem, const char* form,
+    const char* text,
 ) noexcept nogil:
+    # Writes one line to NCCL's log. A warning is shown whichever subsystems the user has chosen.
     if logger != NULL and is_warning:
-        logger(NCCL_LOG_WARN, <unsigned long>-1, "uccl-py", 0, form, text)
+        logger(NCCL_LOG_WARN, <unsigned long>NCCL_ALL, "uccl-py", 0, form, text)
     elif logger != NULL:
-        logger(NCCL_LOG_INFO, NCCL_SUBSYSTEM_INIT | subsystem, "uccl-py", 0, form, text)
+        logger(NCCL_LOG_INFO, NCCL_INIT | subsystem, "uccl-py", 0, form, text)

@@ -82,11 +82,11 @@ def test_rules__an_open_column_takes_nccls_best(write):
 def test_ruled_out__stays_ruled_out(write, version):
     rules = [(a, p) for a, p in CELLS if p == "simple" or a in ("tree", "ring")][::-1]
     write("version 1\n" + "".join(f"* * * * {a} {p} {n + 1}\n" for n, (a, p) in enumerate(rules)))
-    tuner, dice = start(version), random.Random(version)
+    tuner, rng = start(version), random.Random(version)
     for _ in range(300):
-        allowed = dice.sample(CELLS, dice.randint(1, 4))
+        allowed = rng.sample(CELLS, rng.randint(1, 4))
         costs = [cost if cell in allowed else -1 for cell, cost in zip(CELLS, COSTS, strict=True)]
-        collective = dice.choice(COLLECTIVES)
+        collective = rng.choice(COLLECTIVES)
         left, channels = tuner.ask(collective, 8, costs)
         assert [cost < 0 for cost in left] == [cost < 0 for cost in costs]
         if first := next((rule for rule in rules if rule in allowed), None):
@@ -158,9 +158,9 @@ def test_digest__follows_the_rules_and_not_their_spelling(write):
     for same in (
         "\ufeff" + POLICY.replace("\n", " # caf\u00e9\r\n\r\n"),
         POLICY.upper().replace("  ", "\t").replace("\n", "\r"),
-        POLICY.replace("allreduce", "All_Reduce").replace("*", "any").replace("n 1", "n: 1"),
+        POLICY.replace("\n", " \t\n  ").rstrip(),
         POLICY.replace("64K", "65536").replace("0-1M", "0B-1 MiB").replace("2G", "2048.0m"),
-        POLICY.replace("64K", "65.536 kB").replace(" ", "\N{NO-BREAK SPACE}").rstrip(),
+        POLICY.replace("64K", "65.536 kB"),
     ):
         assert policy_digest(write(same)) == digest
     edits = {"64K": "64KB", "16": "17", "2-": "2", "ring": "*", " ll": " ll128", " 8\n": " 9\n"}
@@ -174,8 +174,17 @@ def test_digest__follows_the_rules_and_not_their_spelling(write):
         ("# nothing", "is empty"),
         ("allreduce * * * * * *", "line 1: a policy starts with"),
         ("\r\nversion 2", "line 2: version is '2'"),
+        ("version: 1", "line 1: a policy starts with"),
+        ("version = 1", "line 1: a policy starts with"),
+        ("version1", "line 1: a policy starts with"),
+        ("version 1.5", "line 1: a policy starts with"),
+        ("version 1 allreduce * * * * * *", "line 1: a policy starts with"),
         ("version 1".encode("utf-16"), "save it as UTF-8"),
         (POLICY + "alltoall * * * * * *", "line 7: collective is 'alltoall'"),
+        (POLICY + "all_reduce * * * * * *", "'all_reduce', but must be allreduce"),
+        (POLICY + "* any * * * * *", "line 7: bytes is 'any'"),
+        (POLICY + "* * * * * * auto", "line 7: channels is 'auto'"),
+        (POLICY + "*\N{NO-BREAK SPACE}* * * * * *", "line 7: outside comments"),
         (POLICY + "* 2M-1M * * * * *", "line 7: bytes is '2m-1m'"),
         (POLICY + "* 1.024 * * * * *", "line 7: bytes is"),
         (POLICY + "* 1,5M * * * * *", "line 7: bytes is"),

@@ -21,7 +21,7 @@ class Tuner:
         self.version, self.log, self.context = version, [], c_void_p()
         table = (c_void_p * 4).in_dll(ctypes.CDLL(library), f"ncclTunerPlugin_v{version}")
         self.name = ctypes.string_at(table[0])
-        init, self._choose, self._finalize = (ctypes.CFUNCTYPE(c_int)(at) for at in table[1:])
+        init, self._getCollInfo, self._finalize = (ctypes.CFUNCTYPE(c_int)(at) for at in table[1:])
         self._logger = LOGGER(lambda *given: self.log.append((given[4] % given[5]).decode()))
         common = c_size_t(ranks), c_size_t(nodes), self._logger
         if version >= 5:
@@ -30,18 +30,20 @@ class Tuner:
             self.result = init(*common, byref(self.context))
 
     def ask(self, collective, size, costs=COSTS, registered=0):
-        """The costs that it leaves, and its channel count."""
+        """Calls getCollInfo, and returns the costs that it leaves and its channel count."""
         table, channels = (c_float * len(costs))(*costs), c_int()
         first = self.context, COLLECTIVES.index(collective), c_size_t(size)
         if self.version == 2:
             algorithm, protocol = c_int(-1), c_int(-1)
-            result = self._choose(*first, 0, 0, 1, *map(byref, (algorithm, protocol, channels)))
+            result = self._getCollInfo(
+                *first, 0, 0, 1, *map(byref, (algorithm, protocol, channels))
+            )
             assert (algorithm.value < 0) == (protocol.value < 0)
             if algorithm.value >= 0:
                 table[algorithm.value * 3 + protocol.value] = 0
         else:
             last = [registered] * (self.version >= 4) + [byref(channels)]
-            result = self._choose(*first, 1, table, len(costs) // 3, 3, *last)
+            result = self._getCollInfo(*first, 1, table, len(costs) // 3, 3, *last)
         assert result == 0
         return list(table), channels.value
 

@@ -5,7 +5,7 @@ nccl_plugin = shared_library(
   'nccl-net-ucclpy',
   files(
     'net_connect.pyx', 'net_context.pyx', 'net_devices.pyx', 'net_memory.pyx', 'net_report.pyx',
-    'net_transfer.pyx', 'ordered_copy.pyx', 'policy_check.pyx', 'tables.c',
+    'net_requests.pyx', 'ordered_copy.pyx', 'policy_check.pyx', 'tables.c',
   ),
   include_directories: cext_includes,
   dependencies: [python_headers, system_libraries],

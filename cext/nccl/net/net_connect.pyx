@@ -1,59 +1,66 @@
-# Making and closing connections. No call here waits for a peer: NCCL repeats connect and accept
-# until they give a comm, and the engine finishes the exchange whether or not it does.
+# listen, connect, accept and the three closes. No call here waits for a peer: NCCL repeats connect
+# and accept until they give a comm, and the engine finishes the handshake even if NCCL stops.
+#
+# NCCL's handle holds the core's Handle, then the digest of the tuner policy (policy_check.pxd).
 
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
 
+from cext.base.check cimport check
 from cext.base.fault cimport E_CLOSED, OK, Fault
 from cext.core.api cimport (
     FLOW_CONNECTING, FLOW_OPEN, Core, Flow, core_accept, core_close, core_connect, core_listen)
 from cext.core.packet cimport Handle
 from cext.engine.engine cimport Engine, engine_lock, engine_poll, engine_transmit, engine_unlock
-from cext.nccl.abi cimport NCCL_HANDLE_BYTES, NCCL_SUCCESS
+from cext.nccl.abi cimport NCCL_NET_HANDLE_MAXSIZE, ncclResult_t, ncclSuccess
 from cext.nccl.net.net_context cimport (
-    ROLE_CLOSED, ROLE_CONNECTING, ROLE_LISTENING, ROLE_RECEIVING, ROLE_SENDING, Comm, Context,
-    comm_beside, comm_check, comm_close, comm_connecting, comm_inherited, comm_open)
+    CLOSED_COMM, CONNECTING_COMM, LISTEN_COMM, SEND_COMM, Comm, Context, comm_close,
+    comm_find_connecting, comm_inherited, comm_open, comm_open_accepted, comm_validate)
 from cext.nccl.net.net_report cimport report_fault, report_misuse, report_no_memory
 from cext.nccl.net.policy_check cimport policy_check_compare, policy_check_stamp
 
 cdef enum:
-    # NCCL's copy of the handle is all that links one attempt at connect to the next. Its last bytes
-    # hold the comm's id rather than a pointer, because a handle comes from outside and may be junk.
-    ATTEMPT_OFFSET = NCCL_HANDLE_BYTES - 8
+    # NCCL's copy of the handle is all that links one call of connect to the next, so its last bytes
+    # name the comm. They hold an id and not a pointer, because a handle may be junk from outside.
+    COMM_ID_OFFSET = NCCL_NET_HANDLE_MAXSIZE - 8
 
 
-cdef int give_up(Comm* comm, const char* action, const Fault* fault) noexcept nogil:
-    cdef int result = report_fault(action, comm.port.nic.name, fault)
+cdef ncclResult_t report_and_close(
+    Comm* comm, const char* action, const Fault* fault,
+) noexcept nogil:
+    cdef ncclResult_t result = report_fault(action, comm.ref.nic.name, fault)
     comm_close(comm)
     return result
 
 
-cdef public int net_listen(
-    void* context, int device, int traffic_class, void* handle, void** out,
+cdef public ncclResult_t net_listen(
+    void* ctx, int dev, void* handle, void** listenComm,
 ) noexcept nogil:
+    check(sizeof(Handle) + sizeof(uint64_t) <= <size_t>COMM_ID_OFFSET, "a handle's parts fit in it")
     cdef Comm* comm = NULL
     cdef Handle ours
     cdef Fault fault
-    out[0] = NULL
+    listenComm[0] = NULL
     if handle == NULL:
         return report_misuse("listen needs room for a handle")
-    cdef int result = comm_open(<Context*>context, device, traffic_class, ROLE_LISTENING, &comm)
-    if result != NCCL_SUCCESS:
+    cdef ncclResult_t result = comm_open(<Context*>ctx, dev, NULL, LISTEN_COMM, &comm)
+    if result != ncclSuccess:
         return result
-    cdef Engine* engine = comm.port.engine
+    cdef Engine* engine = comm.ref.engine
     cdef int code = core_listen(engine_lock(engine), &comm.listener, &ours, &fault)
     engine_unlock(engine)
     if code != OK:
-        return give_up(comm, "listen", &fault)
-    memset(handle, 0, NCCL_HANDLE_BYTES)
+        return report_and_close(comm, "listen", &fault)
+    memset(handle, 0, NCCL_NET_HANDLE_MAXSIZE)
     memcpy(handle, &ours, sizeof(ours))
     policy_check_stamp(handle)
-    out[0] = comm
-    return NCCL_SUCCESS
+    listenComm[0] = comm
+    return ncclSuccess
 
 
-cdef int advance(Comm* comm, bint* connected, Fault* fault) noexcept nogil:
-    cdef Engine* engine = comm.port.engine
+cdef int poll_connect(Comm* comm, bint* connected, Fault* fault) noexcept nogil:
+    # Starts the flow on the first call, and finds out whether the listener has accepted it.
+    cdef Engine* engine = comm.ref.engine
     cdef Core* core = engine_lock(engine)
     cdef int code = OK
     if comm.flow == NULL:
@@ -62,7 +69,7 @@ cdef int advance(Comm* comm, bint* connected, Fault* fault) noexcept nogil:
     if code == OK and flow.state == FLOW_CONNECTING:
         engine_poll(engine)
     if code == OK and flow.state != FLOW_CONNECTING:
-        # A receiver may accept and close before this end looks again. That is no failure yet.
+        # A receiver may accept and close before this end looks again. That fails only a later send.
         connected[0] = flow.state == FLOW_OPEN or (
             flow.remote_id != 0 and flow.fault.code == E_CLOSED)
         if not connected[0]:
@@ -72,46 +79,48 @@ cdef int advance(Comm* comm, bint* connected, Fault* fault) noexcept nogil:
     return code
 
 
-cdef public int net_connect(
-    void* context, int device, int traffic_class, void* handle, void** out,
+cdef public ncclResult_t net_connect(
+    void* ctx, int dev, void* config, void* handle, void** sendComm,
 ) noexcept nogil:
-    cdef uint64_t attempt
+    cdef uint64_t comm_id
     cdef bint connected = False
     cdef Fault fault
-    cdef int result
-    out[0] = NULL
+    cdef ncclResult_t result
+    sendComm[0] = NULL
     if handle == NULL:
         return report_misuse("connect needs a handle")
-    cdef char* note = <char*>handle + ATTEMPT_OFFSET
-    memcpy(&attempt, note, sizeof(attempt))
-    cdef Comm* comm = comm_connecting(attempt, <Context*>context, handle)
+    cdef char* saved_id = <char*>handle + COMM_ID_OFFSET
+    memcpy(&comm_id, saved_id, sizeof(comm_id))
+    cdef Comm* comm = comm_find_connecting(comm_id, <Context*>ctx, handle)
     if comm == NULL:
-        result = comm_open(<Context*>context, device, traffic_class, ROLE_CONNECTING, &comm)
-        if result != NCCL_SUCCESS:
+        result = comm_open(<Context*>ctx, dev, config, CONNECTING_COMM, &comm)
+        if result != ncclSuccess:
             return result
         memcpy(&comm.handle, handle, sizeof(Handle))
 
     # The policies are compared last, once the handle has proved to be one of ours.
-    if advance(comm, &connected, &fault) != OK or policy_check_compare(handle, &fault) != OK:
-        memset(note, 0, sizeof(attempt))
-        return give_up(comm, "connect", &fault)
+    if poll_connect(comm, &connected, &fault) != OK or policy_check_compare(handle, &fault) != OK:
+        memset(saved_id, 0, sizeof(comm_id))
+        return report_and_close(comm, "connect", &fault)
     if connected:
-        memset(note, 0, sizeof(attempt))
-        comm.role = ROLE_SENDING
-        out[0] = comm
+        memset(saved_id, 0, sizeof(comm_id))
+        comm.kind = SEND_COMM
+        sendComm[0] = comm
     else:
-        memcpy(note, &comm.id, sizeof(attempt))
-    return NCCL_SUCCESS
+        memcpy(saved_id, &comm.id, sizeof(comm_id))
+    return ncclSuccess
 
 
-cdef public int net_accept(void* listen_comm, void** out) noexcept nogil:
-    cdef Comm* listening = <Comm*>listen_comm
+cdef public ncclResult_t net_accept(
+    void* listenComm, void** recvComm, void** recvDevComm,
+) noexcept nogil:
+    cdef Comm* listening = <Comm*>listenComm
     cdef Fault fault
-    out[0] = NULL
-    cdef int result = comm_check(listening, ROLE_LISTENING, "accept")
-    if result != NCCL_SUCCESS:
+    recvComm[0] = NULL
+    cdef ncclResult_t result = comm_validate(listening, LISTEN_COMM, "accept")
+    if result != ncclSuccess:
         return result
-    cdef Engine* engine = listening.port.engine
+    cdef Engine* engine = listening.ref.engine
     cdef Core* core = engine_lock(engine)
     cdef Flow* flow = NULL
     fault.code = engine.fault.code
@@ -124,24 +133,25 @@ cdef public int net_accept(void* listen_comm, void** out) noexcept nogil:
             flow = core_accept(core, listening.listener)
     engine_unlock(engine)
     if fault.code != OK:
-        return report_fault("accept", listening.port.nic.name, &fault)
+        return report_fault("accept", listening.ref.nic.name, &fault)
     if flow == NULL:
-        return NCCL_SUCCESS
+        return ncclSuccess
 
-    cdef Comm* comm = comm_beside(listening, ROLE_RECEIVING)
+    cdef Comm* comm = comm_open_accepted(listening)
     if comm == NULL:
         core_close(engine_lock(engine), flow, True)
         engine_transmit(engine)
         engine_unlock(engine)
         return report_no_memory("accept")
     comm.flow = flow
-    out[0] = comm
-    return NCCL_SUCCESS
+    recvComm[0] = comm
+    return ncclSuccess
 
 
-cdef public int net_close(void* opaque) noexcept nogil:
-    # NCCL passes NULL after a failed set-up, and skips the rest of its clean-up after any error.
-    cdef Comm* comm = <Comm*>opaque
-    if comm != NULL and comm.role != ROLE_CLOSED and not comm_inherited(comm):
+cdef public ncclResult_t net_close(void* anyComm) noexcept nogil:
+    # closeSend, closeRecv and closeListen. NCCL passes NULL after a failed set-up. This never
+    # fails, because NCCL would then skip the rest of its clean-up.
+    cdef Comm* comm = <Comm*>anyComm
+    if comm != NULL and comm.kind != CLOSED_COMM and not comm_inherited(comm):
         comm_close(comm)
-    return NCCL_SUCCESS
+    return ncclSuccess

@@ -1,11 +1,12 @@
-# What the plugin holds for NCCL, and for how long.
+# The objects behind the opaque pointers that NCCL holds (ctx, comms, mhandles and requests), and
+# how long each lives.
 #
 # A context is one communicator's use of the plugin, from init to finalize. Tables before v11 have
-# neither, and pass NULL. A port is a context's hold on one engine. It lasts as long as the context,
-# or without one as long as its comms, so that no thread or descriptor outlives its last user.
+# no contexts, and NULL stands in for one. A comm, as in NCCL's net interface, is a listener or one
+# end of a one-way connection.
 #
-# One mutex guards contexts, ports and the pool of comms. It is taken before an engine's lock, and
-# never on the data path.
+# One mutex guards the contexts, the EngineRefs and the pool of comms. It is taken before an
+# engine's lock, and never on the data path.
 
 from libc.stdint cimport int64_t, uint64_t
 
@@ -14,84 +15,93 @@ from cext.core.api cimport GROUP_MAX, Flow, Listener, Request
 from cext.core.packet cimport Handle
 from cext.engine.engine cimport Engine
 from cext.engine.mr_cache cimport MrEntry
+from cext.nccl.abi cimport ncclResult_t
 from cext.nccl.net.net_devices cimport Nic
 from cext.nccl.net.posting_order cimport Lineup
 
 cdef struct Context:
-    int traffic_class       # the communicator's, or NCCL_UNDEFINED
-    int64_t forks           # as in Comm
-    int64_t staggered       # atomic; the setting is on, and NCCL last announced a ring or a tree
+    int traffic_class       # the communicator's, or NCCL_NET_TRAFFIC_CLASS_UNDEF
+    int64_t forks           # the process's count of forks when this was made
+    int64_t staggered       # atomic; UCCL_PY_STAGGER is on, and NCCL last announced a ring or tree
     List comms
-    List ports
+    List engine_refs
 
-cdef struct Port:
+cdef struct EngineRef:
+    # A context's reference to the engine of one device and traffic class. It lasts as long as the
+    # context, or without one as long as its comms, so that no thread outlives its last user.
     Context* context
     const Nic* nic
     int traffic_class
     Engine* engine
-    Lineup lineup           # under the engine's lock
+    Lineup posted           # under the engine's lock
     int comms
-    ListNode link               # in its context's list
-    ListNode everywhere         # in the list of all ports
+    ListNode in_context
+    ListNode in_plugin
 
 cdef enum:
-    ROLE_CLOSED
-    ROLE_LISTENING
-    ROLE_CONNECTING         # NCCL has not been given it yet
-    ROLE_SENDING
-    ROLE_RECEIVING
+    CLOSED_COMM
+    LISTEN_COMM
+    CONNECTING_COMM         # a sendComm that connect has not returned yet
+    SEND_COMM
+    RECV_COMM
+    ANY_COMM                # only for comm_validate
 
 cdef enum:
-    SLOT_FREE
-    SLOT_PENDING
-    SLOT_FLUSHING
-    SLOT_DONE
-    SLOT_FAILED
+    REQUEST_FREE
+    REQUEST_PENDING
+    REQUEST_FLUSHING
+    REQUEST_DONE
+    REQUEST_FAILED
 
-cdef struct Slot:
-    # A request as NCCL sees it. It outlives the core's, so that `test` can finish without a lock.
-    int64_t state           # atomic; the engine writes the rest while it is SLOT_PENDING
+cdef struct NetRequest:
+    # What isend, irecv and iflush return. It outlives the core's request and keeps a copy of the
+    # sizes, so that `test` can report a finished request without taking a lock.
+    int64_t state           # atomic; while it is REQUEST_PENDING, the engine writes the rest
     Comm* comm
-    Slot* next              # in the comm's ring
-    Request* request        # while pending or failed; NULL if the flow had already ended
-    uint64_t ticket         # the wire's, while flushing
-    int result              # of its last failure, in case it is tested again
-    int count
+    NetRequest* next        # in Comm.requests
+    Request* core_request   # while pending or failed; NULL if the flow had ended before the call
+    uint64_t flush_ticket   # from mr_flush
+    ncclResult_t result     # why it failed, in case NCCL tests it again
+    int n                   # the number of buffers
     int sizes[GROUP_MAX]
 
-cdef struct Region:
-    # One regMr. It names the requests that its deregMr stops.
+cdef struct Mhandle:
+    # What regMr returns. Requests are tagged with it, so that deregMr can stop those that remain.
     Comm* comm
-    MrEntry* pin                # NULL if it is empty, or the wire needs no registration
+    MrEntry* mr             # NULL if the memory is empty, or the wire needs no registration
     bint on_gpu
-    ListNode link
+    ListNode in_comm
 
 cdef struct Comm:
-    uint64_t id
-    int64_t forks           # that had led to the process which made it
-    int role                # outlives a close, so it lies past what the pool overwrites
-    Port* port
-    ListNode link               # in its context's list
-    Handle handle           # while connecting
+    uint64_t id             # in the pool
+    int64_t forks           # the process's count of forks when this was made
+    int kind                # is read after a close, so it lies past the 16 bytes that the pool uses
+    EngineRef* ref
+    ListNode in_context
+    Handle handle           # the listener's, while connecting
 
     # Under the engine's lock
     Listener* listener
     Flow* flow
-    Slot* slots             # the latest used of a ring, which grows to the most ever outstanding
-    int slot_count
-    List regions
+    NetRequest* requests    # a circular list, entered at the last one used; it never shrinks
+    int request_count
+    List mhandles
 
-# Makes a comm on a device, starting its engine if need be. Returns NCCL's result, having warned.
-cdef extern int comm_open(
-    Context* context, int device, int traffic_class, int role, Comm** comm) noexcept nogil
-# Another comm on the same port; NULL if memory is short.
-cdef extern Comm* comm_beside(const Comm* sibling, int role) noexcept nogil
+# Makes a comm on a device, and starts its engine if need be. Logs any failure. `config` is an
+# ncclNetCommConfig_t or NULL, and counts only without a context.
+cdef extern ncclResult_t comm_open(
+    Context* context, int dev, const void* config, int kind, Comm** comm) noexcept nogil
+# Makes a recvComm on a listener's engine. Returns NULL if memory is short.
+cdef extern Comm* comm_open_accepted(const Comm* listen_comm) noexcept nogil
 # The comm with this id, if it is still connecting to this handle for this context. Any id is safe.
-cdef extern Comm* comm_connecting(
+cdef extern Comm* comm_find_connecting(
     uint64_t comm_id, const Context* context, const void* handle) noexcept nogil
-# Drops its requests and registrations. Letting go of an engine can linger for a second.
+# Frees a comm with its requests and mhandles. If that stops an engine, it can take a second.
 cdef extern void comm_close(Comm* comm) noexcept nogil
-# True in a forked child, where a parent's comm has no engine behind it.
+# Whether the comm was made before a fork, in the parent. The child has no engine behind it.
 cdef extern bint comm_inherited(const Comm* comm) noexcept nogil
-# NCCL_SUCCESS if `call` may use the comm in this role, or with ROLE_CLOSED in any. Otherwise warns.
-cdef extern int comm_check(const Comm* comm, int role, const char* call) noexcept nogil
+# Logs and returns an error unless the comm is open, of this kind, and this process's own. `call`
+# names NCCL's call for the log.
+cdef extern ncclResult_t comm_validate(const Comm* comm, int kind, const char* call) noexcept nogil
+# Frees an mhandle that no request uses any more. The engine must be unlocked.
+cdef extern void mhandle_free(Mhandle* mhandle) noexcept nogil

@@ -1,3 +1,5 @@
+# devices and getProperties.
+
 from libc.stdint cimport int64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
@@ -12,9 +14,9 @@ from cext.core.api cimport GROUP_MAX
 from cext.core.packet cimport WIRE_UDP, wire_name
 from cext.engine.engine cimport engine_devices
 from cext.nccl.abi cimport (
-    NCCL_INVALID_ARGUMENT, NCCL_MESSAGE_BYTES_MAX, NCCL_POINTER_CUDA, NCCL_POINTER_DMABUF,
-    NCCL_POINTER_HOST, NCCL_SUCCESS, NCCL_UNDEFINED, Abilities, Identity, PropertiesV8,
-    PropertiesV9, PropertiesV11, PropertiesV12)
+    MAX_COLLNET_SIZE, MAX_NET_SIZE, NCCL_NET_ID_UNDEF, NCCL_PTR_CUDA, NCCL_PTR_DMABUF,
+    NCCL_PTR_HOST, ncclInvalidArgument, ncclNetProperties_v8_t, ncclNetProperties_v9_t,
+    ncclNetProperties_v11_t, ncclNetProperties_v12_t, ncclResult_t, ncclSuccess)
 from cext.nccl.net.net_report cimport report_misuse
 from cext.settings.settings cimport Settings
 from cext.settings.sources cimport Found, Sources, sources_close, sources_open, sources_variable
@@ -22,17 +24,22 @@ from cext.wire.interface cimport DEVICES_MAX, Device, filter_entry, filter_field
 
 cdef enum:
     UNKNOWN_SPEED_MBPS = 10000      # what NCCL assumes too
-    COMMS_MAX = 1 << 20
+    COMMS_MAX = 1 << 20             # in effect no limit, since a comm costs only memory
+    # Positions in an entry of the device filter, which reads name:port:rail:plane
+    RAIL_FIELD = 2
+    PLANE_FIELD = 3
 
-ctypedef fused Fusable:
-    PropertiesV9
-    PropertiesV12
+ctypedef fused Properties:
+    ncclNetProperties_v8_t
+    ncclNetProperties_v9_t
+    ncclNetProperties_v12_t
 
 cdef Nic nics[DEVICES_MAX]
 cdef int64_t nic_count
 
 
 cdef bint port_taken(const Nic* nic, int index) noexcept nogil:
+    # Whether an earlier device on the same card has this port number.
     cdef int i
     for i in range(index):
         if nics[i].port == nic.port and (nics[i].device.guid == nic.device.guid or (
@@ -41,8 +48,9 @@ cdef bint port_taken(const Nic* nic, int index) noexcept nogil:
     return False
 
 
-cdef void zero_if_present(char* pci_path, int from_end, int digits) noexcept nogil:
-    # A container or a virtual machine may have been given only some of a card's functions.
+cdef void zero_pci_digits(char* pci_path, int from_end, int digits) noexcept nogil:
+    # Zeroes some digits of a PCI address, and its last, if a function with that address exists. A
+    # container or a virtual machine may have been given only some of a card's functions.
     cdef char merged[256]
     strcpy(merged, pci_path)
     memset(merged + strlen(merged) - from_end, c'0', digits)
@@ -52,21 +60,22 @@ cdef void zero_if_present(char* pci_path, int from_end, int digits) noexcept nog
 
 
 cdef void describe_as_rdma(Nic* nic, const Settings* settings) noexcept nogil:
-    # From 2.29.7, NCCL lists every RDMA device for GIN under its verbs name, before it lists ours.
+    # From 2.29.7, NCCL lists every RDMA device under its verbs name, for GPU-initiated networking
+    # (GIN), before it lists ours. The prefix keeps the two apart.
     snprintf(nic.nccl_name, sizeof(nic.nccl_name), "ucclpy-%s", nic.name)
     cdef const char* entry = filter_entry(settings.options.hca, nic.device.name, nic.device.port)
     if entry != NULL:
-        nic.rail = filter_field(entry, 2)
-        nic.plane = filter_field(entry, 3)
+        nic.rail = filter_field(entry, RAIL_FIELD)
+        nic.plane = filter_field(entry, PLANE_FIELD)
     # A card's ports share one PCIe link, so NCCL's own transport gives them one address: of
     # 0000:3b:02.1, it zeroes the function, 1, and for virtual functions also the device, 02.
     if nic.pci_path[0] != 0:
-        zero_if_present(nic.pci_path, 1, 1)
+        zero_pci_digits(nic.pci_path, 1, 1)
         if settings.merge_vfs:
-            zero_if_present(nic.pci_path, 4, 2)
+            zero_pci_digits(nic.pci_path, 4, 2)
 
 
-cdef void enrol(
+cdef void nic_store(
     const Settings* settings, const Device* devices, int count, int index,
 ) noexcept nogil:
     cdef const Device* device = &devices[index]
@@ -80,7 +89,7 @@ cdef void enrol(
             snprintf(nic.name, sizeof(nic.name), "%s:%d", device.name, device.port)
     strcpy(nic.nccl_name, nic.name)
     strcpy(nic.pci_path, device.pci_path)
-    nic.rail = nic.plane = NCCL_UNDEFINED
+    nic.rail = nic.plane = NCCL_NET_ID_UNDEF
     if device.wire != WIRE_UDP:
         describe_as_rdma(&nic, settings)
     nic.port = device.port
@@ -91,7 +100,7 @@ cdef void enrol(
         memcpy(&nics[index], &nic, sizeof(nic))
 
 
-cdef void announce(int count) noexcept nogil:
+cdef void log_devices(int count) noexcept nogil:
     cdef char text[512]
     cdef size_t length = 0
     cdef int i
@@ -105,8 +114,8 @@ cdef void announce(int count) noexcept nogil:
 
 
 cdef bint forces_ll128(const char* protocols) noexcept nogil:
-    # NCCL_PROTO is lists such as "LL,Simple;allreduce:^LL". NCCL uses LL128 only where it is safe,
-    # unless a list names it, or starts with "^" and does not.
+    # NCCL_PROTO holds lists, as in "LL,Simple;allreduce:^LL". NCCL uses LL128 only where it is
+    # safe, unless a list forces it: by naming it, or by starting with "^" and not naming it.
     cdef bint excludes, named
     cdef size_t length
     while protocols[0] != 0:
@@ -127,7 +136,8 @@ cdef bint forces_ll128(const char* protocols) noexcept nogil:
 
 
 cdef void warn_of_ll128(int count) noexcept nogil:
-    # A GPU may see the two cache lines of a 128-byte line of host memory at different times.
+    # LL128 is unsafe in host memory, where a GPU may see the two halves of a 128-byte line at
+    # different times. So this warns if it is forced while some device cannot reach GPU memory.
     cdef Sources sources
     cdef Found found
     cdef Fault fault
@@ -153,81 +163,71 @@ cdef public int nics_discover(const Settings* settings, Fault* fault) noexcept n
     code = engine_devices(settings, devices, &count, fault)
     if code == OK:
         for i in range(count):
-            enrol(settings, devices, count, i)
-        announce(count)
+            nic_store(settings, devices, count, i)
+        log_devices(count)
         warn_of_ll128(count)
     atomic_set(&nic_count, count if code == OK else 0)
     free(devices)
     return code
 
 
-cdef public const Nic* nic_at(int index) noexcept nogil:
+cdef public const Nic* nic_at(int dev) noexcept nogil:
     cdef int count = atomic_get(&nic_count)
-    if 0 <= index < count:
-        return &nics[index]
-    report_misuse("there is no device %d: init found %d", index, count)
+    if 0 <= dev < count:
+        return &nics[dev]
+    report_misuse("there is no device %d: init found %d", dev, count)
     return NULL
 
 
-cdef public int net_devices(int* count) noexcept nogil:
-    count[0] = atomic_get(&nic_count)
-    return NCCL_SUCCESS
+cdef public ncclResult_t net_devices(int* ndev) noexcept nogil:
+    ndev[0] = atomic_get(&nic_count)
+    return ncclSuccess
 
 
-cdef int describe(int index, Identity* identity, Abilities* abilities) noexcept nogil:
-    cdef const Nic* nic = nic_at(index)
+cdef ncclResult_t fill_properties(int dev, Properties* props) noexcept nogil:
+    # NCCL passes uninitialised memory. Zero is right for every field that is not set here.
+    cdef const Nic* nic = nic_at(dev)
     if nic == NULL:
-        return NCCL_INVALID_ARGUMENT
-    memset(identity, 0, sizeof(Identity))
-    memset(abilities, 0, sizeof(Abilities))
-    identity.name = nic.nccl_name
+        return ncclInvalidArgument
+    memset(props, 0, sizeof(props[0]))
+    props.name = nic.nccl_name
     if nic.pci_path[0] != 0:
-        identity.pci_path = nic.pci_path
-    identity.guid = nic.device.guid
-    identity.pointer_support = NCCL_POINTER_HOST
+        props.pciPath = nic.pci_path
+    props.guid = nic.device.guid
+    props.ptrSupport = NCCL_PTR_HOST
     if nic.device.gpu_by_address:
-        identity.pointer_support |= NCCL_POINTER_CUDA
+        props.ptrSupport |= NCCL_PTR_CUDA
     if nic.device.gpu_by_dmabuf:
-        identity.pointer_support |= NCCL_POINTER_DMABUF
-    identity.registration_is_global = identity.pointer_support != NCCL_POINTER_HOST
-    abilities.speed_mbps = nic.device.speed_mbps
-    if abilities.speed_mbps <= 0:
-        abilities.speed_mbps = UNKNOWN_SPEED_MBPS
-    abilities.port = nic.port
-    abilities.comms_max = COMMS_MAX
-    abilities.group_max = GROUP_MAX
-    return NCCL_SUCCESS
+        props.ptrSupport |= NCCL_PTR_DMABUF
+    props.regIsGlobal = props.ptrSupport != NCCL_PTR_HOST
+    props.speed = nic.device.speed_mbps if nic.device.speed_mbps > 0 else UNKNOWN_SPEED_MBPS
+    props.port = nic.port
+    props.maxComms = COMMS_MAX
+    props.maxRecvs = GROUP_MAX
+    if Properties is not ncclNetProperties_v8_t:
+        props.vProps.ndevs = 1
+        props.vProps.devs[0] = dev
+        props.maxP2pBytes = MAX_NET_SIZE
+        props.maxCollBytes = MAX_COLLNET_SIZE
+    if Properties is ncclNetProperties_v12_t:
+        props.maxMultiRequestSize = 1
+        props.railId = nic.rail
+        props.planeId = nic.plane
+    return ncclSuccess
 
 
-cdef int describe_fusable(int index, Fusable* properties) noexcept nogil:
-    memset(properties, 0, sizeof(properties[0]))
-    properties.member_count = 1
-    properties.members[0] = index
-    properties.p2p_bytes_max = NCCL_MESSAGE_BYTES_MAX
-    properties.collective_bytes_max = NCCL_MESSAGE_BYTES_MAX // 2
-    return describe(index, &properties.identity, &properties.abilities)
+cdef public ncclResult_t net_getProperties_v8(int dev, void* props) noexcept nogil:
+    return fill_properties(dev, <ncclNetProperties_v8_t*>props)
 
 
-cdef public int net_properties_v8(int index, void* out) noexcept nogil:
-    cdef PropertiesV8* properties = <PropertiesV8*>out
-    return describe(index, &properties.identity, &properties.abilities)
+cdef public ncclResult_t net_getProperties_v9(int dev, void* props) noexcept nogil:
+    return fill_properties(dev, <ncclNetProperties_v9_t*>props)
 
 
-cdef public int net_properties_v9(int index, void* out) noexcept nogil:
-    return describe_fusable(index, <PropertiesV9*>out)
+cdef public ncclResult_t net_getProperties_v11(int dev, void* props) noexcept nogil:
+    (<ncclNetProperties_v11_t*>props).maxMultiRequestSize = 1
+    return net_getProperties_v9(dev, props)
 
 
-cdef public int net_properties_v11(int index, void* out) noexcept nogil:
-    cdef PropertiesV11* properties = <PropertiesV11*>out
-    properties.multi_request_max = 1
-    return describe_fusable(index, &properties.v9)
-
-
-cdef public int net_properties_v12(int index, void* out) noexcept nogil:
-    cdef PropertiesV12* properties = <PropertiesV12*>out
-    cdef int result = describe_fusable(index, properties)
-    properties.multi_request_max = 1
-    if result == NCCL_SUCCESS:
-        properties.rail = nics[index].rail
-        properties.plane = nics[index].plane
-    return result
+cdef public ncclResult_t net_getProperties(int dev, void* props) noexcept nogil:
+    return fill_properties(dev, <ncclNetProperties_v12_t*>props)

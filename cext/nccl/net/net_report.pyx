@@ -8,40 +8,40 @@ from cext.base.threads cimport atomic_get, atomic_set
 from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
 from cext.engine.engine cimport engine_note_error
 from cext.nccl.abi cimport (
-    NCCL_INTERNAL_ERROR, NCCL_INVALID_ARGUMENT, NCCL_INVALID_USAGE, NCCL_REMOTE_ERROR,
-    NCCL_SUBSYSTEM_NET, NCCL_SYSTEM_ERROR, Logger, call_logger)
+    NCCL_NET, call_logger, ncclDebugLogger_t, ncclInternalError, ncclInvalidArgument,
+    ncclInvalidUsage, ncclRemoteError, ncclResult_t, ncclSystemError)
 
 cdef int64_t logger_address
 
 
-cdef void forward(int level, const char* text) noexcept nogil:
+cdef void log_to_nccl(int level, const char* text) noexcept nogil:
     call_logger(
-        <Logger><void*>atomic_get(&logger_address), level == LOG_WARN, NCCL_SUBSYSTEM_NET,
+        <ncclDebugLogger_t><void*>atomic_get(&logger_address), level == LOG_WARN, NCCL_NET,
         "NET/UCCLpy: %s", text)
 
 
-cdef public void report_through(void* logger) noexcept nogil:
+cdef public void report_set_logger(void* logger) noexcept nogil:
     atomic_set(&logger_address, <int64_t>logger)
     if logger != NULL:
-        log_set_sink(forward)
+        log_set_sink(log_to_nccl)
     else:
         log_set_sink(NULL)
 
 
-cdef int result_of(int code) noexcept nogil:
+cdef ncclResult_t result_of(int code) noexcept nogil:
     if code in (E_SETTING, E_HANDLE, E_TOO_LARGE, E_CANCELLED):
-        return NCCL_INVALID_USAGE
+        return ncclInvalidUsage
     if code == E_USAGE:
-        return NCCL_INVALID_ARGUMENT
+        return ncclInvalidArgument
     if code in (E_DEVICE, E_MEMORY):
-        return NCCL_SYSTEM_ERROR
+        return ncclSystemError
     if code in (E_UNREACHABLE, E_REFUSED, E_PEER_FAILED, E_CLOSED, E_ABORTED, E_PROTOCOL):
-        return NCCL_REMOTE_ERROR
-    return NCCL_INTERNAL_ERROR
+        return ncclRemoteError
+    return ncclInternalError
 
 
 cdef const char* remedy_of(int code) noexcept nogil:
-    # What only NCCL's users can do about a fault; the fault's own text has the rest.
+    # Advice that applies only under NCCL, to follow the fault's own text.
     if code == E_REFUSED:
         return ". That rank probably failed or aborted first; see its log"
     if code == E_TOO_LARGE:
@@ -49,7 +49,7 @@ cdef const char* remedy_of(int code) noexcept nogil:
     return ""
 
 
-cdef public int report_fault(
+cdef public ncclResult_t report_fault(
     const char* action, const char* device, const Fault* fault,
 ) noexcept nogil:
     if device == NULL:
@@ -61,7 +61,7 @@ cdef public int report_fault(
     return result_of(fault.code)
 
 
-cdef public int report_misuse(const char* form, ...) noexcept nogil:
+cdef public ncclResult_t report_misuse(const char* form, ...) noexcept nogil:
     cdef char text[FAULT_TEXT_BYTES]
     cdef va_list arguments
     va_start(arguments, form)
@@ -69,10 +69,10 @@ cdef public int report_misuse(const char* form, ...) noexcept nogil:
     va_end(arguments)
     log_write(LOG_WARN, "%s", text)
     log_flush()
-    return NCCL_INVALID_ARGUMENT
+    return ncclInvalidArgument
 
 
-cdef public int report_no_memory(const char* action) noexcept nogil:
+cdef public ncclResult_t report_no_memory(const char* action) noexcept nogil:
     log_write(LOG_WARN, "%s failed: out of memory; raise this process's memory limit", action)
     log_flush()
-    return NCCL_SYSTEM_ERROR
+    return ncclSystemError

@@ -29,7 +29,9 @@ cdef extern from * nogil:
     void store_word_last(char* target, uint64_t word)
 
 cdef enum:
-    AHEAD_BYTES = 2048      # the buffer is rarely in cache, and narrow stores fetch it slowly
+    # How far ahead to prefetch. The buffer is rarely in cache, and narrow stores fetch it slowly.
+    PREFETCH_BYTES = 2048
+    CACHE_LINE_BYTES = 64
 
 
 cdef public void place_in_order(
@@ -39,12 +41,12 @@ cdef public void place_in_order(
     cdef size_t at = 0
     cdef size_t pair
     cdef uint64_t word
-    # Buffers that hold flags are aligned at least this well; any other takes the plain copy below.
+    # A buffer that holds flags is aligned to at least 8 bytes. Any other gets the memcpy below.
     if <uintptr_t>target % 16 == 0 and pairs_are_ordered():
         while at + CHUNK_ALIGN <= length:
-            if at + AHEAD_BYTES < length:
-                prefetch(target + at + AHEAD_BYTES, 1)
-                prefetch(target + at + AHEAD_BYTES + 64, 1)
+            if at + PREFETCH_BYTES < length:
+                prefetch(target + at + PREFETCH_BYTES, 1)
+                prefetch(target + at + PREFETCH_BYTES + CACHE_LINE_BYTES, 1)
             for pair in range(CHUNK_ALIGN // 16):
                 store_pair(target + at + 16 * pair, source + at + 16 * pair)
             at += CHUNK_ALIGN

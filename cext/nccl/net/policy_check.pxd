@@ -4,8 +4,10 @@
 from cext.base.fault cimport Fault
 from cext.settings.settings cimport Settings
 
-# Asks the tuner that NCCL is going to load. Call it while no connection is being made.
-cdef extern int policy_check_start(const Settings* settings, Fault* fault) noexcept nogil
-# `handle` is NCCL's, and starts with the core's.
+# Gets this process's digest from the tuner that NCCL is going to load. Call it while no connection
+# is being made.
+cdef extern int policy_check_init(const Settings* settings, Fault* fault) noexcept nogil
+# Writes the digest into NCCL's handle, after the core's Handle.
 cdef extern void policy_check_stamp(void* handle) noexcept nogil
+# Fails with E_SETTING if the digest in a listener's handle differs from this process's.
 cdef extern int policy_check_compare(const void* handle, Fault* fault) noexcept nogil

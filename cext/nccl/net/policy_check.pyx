@@ -8,13 +8,14 @@ from cext.base.log cimport LOG_WARN, log_write
 from cext.core.packet cimport NAME_BYTES, Handle
 from cext.settings.sources cimport Found, Sources, sources_close, sources_open, sources_variable
 
+# The type of ucclpyPolicyDigest_v1, in tuner/tables.c
 ctypedef uint64_t (*Digest)(const char* path, char* problem, size_t room) noexcept nogil
 
 cdef uint64_t own_digest
 
 
 cdef void* open_tuner(const Sources* sources) noexcept nogil:
-    # As NCCL does, which carries on without a word if this finds nothing.
+    # Looks for the tuner where NCCL will. NCCL itself gives no warning if it finds none.
     cdef char name[320]
     cdef Found found
     if not sources_variable(sources, "NCCL_TUNER_PLUGIN", &found):
@@ -24,7 +25,7 @@ cdef void* open_tuner(const Sources* sources) noexcept nogil:
     return library if library != NULL else dlopen(name, RTLD_NOW | RTLD_LOCAL)
 
 
-cdef public int policy_check_start(const Settings* settings, Fault* fault) noexcept nogil:
+cdef public int policy_check_init(const Settings* settings, Fault* fault) noexcept nogil:
     global own_digest
     cdef char problem[FAULT_TEXT_BYTES]
     cdef Sources sources
@@ -48,7 +49,7 @@ cdef public int policy_check_start(const Settings* settings, Fault* fault) noexc
         if own_digest == 0:
             code = fault_set(fault, E_SETTING, "%s", problem)
     if library != NULL:
-        dlclose(library)    # ours stays mapped, with the policy that it has read
+        dlclose(library)    # our tuner stays mapped, and keeps the policy that it has read
     return code
 
 
@@ -56,7 +57,7 @@ cdef public void policy_check_stamp(void* handle) noexcept nogil:
     memcpy(<char*>handle + sizeof(Handle), &own_digest, sizeof(own_digest))
 
 
-cdef void describe(uint64_t digest, char* text, size_t room) noexcept nogil:
+cdef void format_digest(uint64_t digest, char* text, size_t room) noexcept nogil:
     if digest == 0:
         snprintf(text, room, "no tuner policy")
     else:
@@ -70,8 +71,8 @@ cdef public int policy_check_compare(const void* handle, Fault* fault) noexcept 
     memcpy(&digest, <const char*>handle + sizeof(Handle), sizeof(digest))
     if digest == own_digest:
         return OK
-    describe(own_digest, ours, sizeof(ours))
-    describe(digest, theirs, sizeof(theirs))
+    format_digest(own_digest, ours, sizeof(ours))
+    format_digest(digest, theirs, sizeof(theirs))
     return fault_set(
         fault, E_SETTING,
         "this rank has %s, but %.*s has %s, and the job would hang; give every rank the same "

@@ -6,7 +6,7 @@ policy_library = static_library(
 )
 # A library of its own, because NCCL turns on any tuner that it finds inside a net plugin.
 shared_library(
-  'nccl-tuner-ucclpy', files('tuner.pyx', 'tuner_tables.c'),
+  'nccl-tuner-ucclpy', files('tuner.pyx', 'tables.c'),
   include_directories: cext_includes,
   dependencies: [python_headers, system_libraries],
   link_with: [policy_library, engine_library],

@@ -1,5 +1,5 @@
 # A tuner policy: rules from collective, size, ranks and nodes to algorithm, protocol and channels.
-# docs/tuner.md describes the file.
+# docs/nccl.md describes the file.
 
 from libc.stdint cimport uint64_t
 
@@ -11,30 +11,31 @@ cdef enum:
     RULES_MAX = 4096
     ANY = -1
 
-cdef struct Span:
+cdef struct Range:
     uint64_t least
     uint64_t most           # inclusive
 
 cdef struct Rule:
-    Span bytes
-    Span ranks
-    Span nodes
-    int collective          # this and the next two are NCCL's numbers, or ANY
-    int algorithm
-    int protocol
+    Range bytes
+    Range ranks
+    Range nodes
+    int collective          # an ncclFunc_t, or ANY
+    int algorithm           # an NCCL_ALGO_ number, or ANY
+    int protocol            # an NCCL_PROTO_ number, or ANY
     int channels            # 0 leaves it to NCCL
-    int line
+    int line                # in the file; it comes last, because the digest stops before it
 
 cdef struct Policy:
     uint64_t digest         # of the rules, whatever their spelling; never 0
     int count
     Rule rules[RULES_MAX]
 
-# Any bytes are safe, and need no final NUL. Gives E_SETTING, naming `name` and the line.
+# Any bytes are safe, and need no final NUL. A bad policy gives E_SETTING, with a text that names
+# the file as `name`, and the line.
 cdef extern int policy_parse(
     const char* text, size_t length, const char* name, Policy* policy, Fault* fault) noexcept nogil
 cdef extern int policy_read(const char* path, Policy* policy, Fault* fault) noexcept nogil
 
 
-cdef inline bint span_holds(const Span* span, uint64_t value) noexcept nogil:
-    return span.least <= value <= span.most
+cdef inline bint range_holds(const Range* values, uint64_t value) noexcept nogil:
+    return values.least <= value <= values.most

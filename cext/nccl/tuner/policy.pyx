@@ -7,23 +7,22 @@ from libc.string cimport memchr, memcmp, strcspn, strerror, strncmp, strspn
 from cext.base.fault cimport E_MEMORY, E_SETTING, OK, fault_set
 from cext.base.quantity cimport quantity_bytes
 from cext.nccl.abi cimport (
-    NCCL_ALL_GATHER, NCCL_ALL_REDUCE, NCCL_CHANNELS_MAX, NCCL_LL, NCCL_LL128, NCCL_NVLS, NCCL_PAT,
-    NCCL_REDUCE_SCATTER, NCCL_RING, NCCL_TREE)
+    MAXCHANNELS, NCCL_ALGO_NVLS, NCCL_ALGO_PAT, NCCL_ALGO_RING, NCCL_ALGO_TREE, NCCL_PROTO_LL,
+    NCCL_PROTO_LL128, ncclFuncAllGather, ncclFuncAllReduce, ncclFuncReduceScatter)
 
 cdef enum:
-    LINE_BYTES = 256        # without its comment
-    WORD_BYTES = 24
+    LINE_BYTES = 256        # the most that a line may hold before its comment
 
 cdef struct Line:
-    const char* name
+    const char* name        # of the file
     int number
     Fault* fault
     const char* rest        # what has not been read
-    const char* column      # the start of the one being read
-    char text[LINE_BYTES]   # in lower case, with every blank a space
+    const char* column      # the start of the column that is being read
+    char text[LINE_BYTES]   # in lower case, without its comment, and with one space between words
 
 
-cdef int refuse(Line* line, const char* column, const char* expected) noexcept nogil:
+cdef int fail_column(Line* line, const char* column, const char* expected) noexcept nogil:
     cdef int length = strcspn(line.column, " ")
     if length == 0:
         return fault_set(
@@ -35,27 +34,23 @@ cdef int refuse(Line* line, const char* column, const char* expected) noexcept n
         line.number, column, min(length, 40), line.column, expected)
 
 
-cdef int complain(Line* line, const char* problem) noexcept nogil:
+cdef int fail_line(Line* line, const char* problem) noexcept nogil:
     return fault_set(line.fault, E_SETTING, "%.200s line %d: %s", line.name, line.number, problem)
 
 
-cdef inline void skip_spaces(Line* line) noexcept nogil:
+cdef inline void start_column(Line* line) noexcept nogil:
     line.rest += strspn(line.rest, " ")
+    line.column = line.rest
 
 
 cdef int take_word(Line* line, const char* words) noexcept nogil:
-    # Its position in a list such as "a b", whatever its hyphens; or -1, having taken nothing.
-    cdef char word[WORD_BYTES]
-    cdef const char* end = line.rest
-    cdef int length = 0
+    # If the next word is in a list such as "a b", moves past it and returns its position there.
+    # Otherwise returns -1.
+    cdef size_t length = strcspn(line.rest, " ")
     cdef int index = 0
-    while end[0] != 0 and end[0] != c' ' and length < WORD_BYTES:
-        word[length] = end[0]
-        length += end[0] != c'_' and end[0] != c'-'
-        end += 1
     while words[0] != 0:
-        if <int>strcspn(words, " ") == length and strncmp(words, word, length) == 0:
-            line.rest = end
+        if strcspn(words, " ") == length and strncmp(words, line.rest, length) == 0:
+            line.rest += length
             return index
         words += strcspn(words, " ")
         words += strspn(words, " ")
@@ -63,16 +58,16 @@ cdef int take_word(Line* line, const char* words) noexcept nogil:
     return -1
 
 
-cdef bint begins_any(Line* line) noexcept nogil:
-    # Starts the next column, and takes it if it leaves the matter open.
-    skip_spaces(line)
-    line.column = line.rest
-    return take_word(line, "* any auto default") >= 0
+cdef bint take_wildcard(Line* line) noexcept nogil:
+    # Starts the next column, and moves past it if it is `*`.
+    start_column(line)
+    return take_word(line, "*") >= 0
 
 
 cdef bint take_name(Line* line, const char* names, int* found) noexcept nogil:
+    # `names` is in the order of NCCL's numbers for them.
     found[0] = ANY
-    if begins_any(line):
+    if take_wildcard(line):
         return True
     found[0] = take_word(line, names)
     return found[0] >= 0
@@ -92,32 +87,34 @@ cdef inline bint column_ends(const Line* line) noexcept nogil:
     return line.rest[0] == c' ' or line.rest[0] == 0
 
 
-cdef bint take_span(Line* line, bint is_size, Span* span) noexcept nogil:
-    span.least = 0
-    span.most = UINT64_MAX
-    if begins_any(line):
+cdef bint take_range(Line* line, bint is_size, Range* values) noexcept nogil:
+    values.least = 0
+    values.most = UINT64_MAX
+    if take_wildcard(line):
         return True
-    if not take_number(line, is_size, &span.least):
+    if not take_number(line, is_size, &values.least):
         return False
     if line.rest[0] != c'-':
-        span.most = span.least
+        values.most = values.least
         return column_ends(line)
     line.rest += 1
     return column_ends(line) or (
-        take_number(line, is_size, &span.most) and span.least <= span.most and column_ends(line))
+        take_number(line, is_size, &values.most) and values.least <= values.most
+        and column_ends(line))
 
 
-cdef const char* impossibility(const Rule* rule) noexcept nogil:
-    cdef bint gathers = rule.collective in (NCCL_ALL_GATHER, NCCL_REDUCE_SCATTER)
-    if rule.algorithm >= NCCL_NVLS and rule.protocol in (NCCL_LL, NCCL_LL128):
+cdef const char* why_impossible(const Rule* rule) noexcept nogil:
+    # Why NCCL could never follow the rule, or NULL if it could.
+    cdef bint gathers = rule.collective in (ncclFuncAllGather, ncclFuncReduceScatter)
+    if rule.algorithm >= NCCL_ALGO_NVLS and rule.protocol in (NCCL_PROTO_LL, NCCL_PROTO_LL128):
         return "NCCL runs this algorithm only with the protocol simple"
-    if rule.collective == ANY or rule.algorithm in (ANY, NCCL_RING):
+    if rule.collective == ANY or rule.algorithm in (ANY, NCCL_ALGO_RING):
         return NULL
-    if rule.collective != NCCL_ALL_REDUCE and not gathers:
+    if rule.collective != ncclFuncAllReduce and not gathers:
         return "NCCL has only the algorithm ring for broadcast and reduce"
-    if rule.algorithm == NCCL_TREE and gathers:
+    if rule.algorithm == NCCL_ALGO_TREE and gathers:
         return "NCCL has the algorithm tree only for allreduce"
-    if rule.algorithm == NCCL_PAT and not gathers:
+    if rule.algorithm == NCCL_ALGO_PAT and not gathers:
         return "NCCL has the algorithm pat only for allgather and reducescatter"
     return NULL
 
@@ -126,66 +123,63 @@ cdef int read_rule(Line* line, Rule* rule) noexcept nogil:
     cdef const char* count = "a count such as 8, a range such as 8-64 or 8-, or *"
     cdef uint64_t channels = 0
     if not take_name(line, "broadcast reduce allgather reducescatter allreduce", &rule.collective):
-        return refuse(
+        return fail_column(
             line, "collective", "allreduce, allgather, reducescatter, broadcast, reduce or *")
-    if not take_span(line, True, &rule.bytes):
-        return refuse(line, "bytes", "a size such as 64K, a range such as 64K-1M or 64K-, or *")
-    if not take_span(line, False, &rule.ranks):
-        return refuse(line, "ranks", count)
-    if not take_span(line, False, &rule.nodes):
-        return refuse(line, "nodes", count)
+    if not take_range(line, True, &rule.bytes):
+        return fail_column(
+            line, "bytes", "a size such as 64K, a range such as 64K-1M or 64K-, or *")
+    if not take_range(line, False, &rule.ranks):
+        return fail_column(line, "ranks", count)
+    if not take_range(line, False, &rule.nodes):
+        return fail_column(line, "nodes", count)
     if not take_name(
             line, "tree ring collnetdirect collnetchain nvls nvlstree pat", &rule.algorithm):
-        return refuse(
+        return fail_column(
             line, "algorithm", "ring, tree, pat, nvls, nvlstree, collnetdirect, collnetchain or *")
     if not take_name(line, "ll ll128 simple", &rule.protocol):
-        return refuse(line, "protocol", "ll, ll128, simple or *")
-    if not begins_any(line) and not (
+        return fail_column(line, "protocol", "ll, ll128, simple or *")
+    if not take_wildcard(line) and not (
             take_number(line, False, &channels) and column_ends(line)
-            and 1 <= channels <= <uint64_t>NCCL_CHANNELS_MAX):
-        return refuse(line, "channels", "from 1 to 64, or *")
+            and 1 <= channels <= <uint64_t>MAXCHANNELS):
+        return fail_column(line, "channels", "from 1 to 64, or *")
     rule.channels = channels
     rule.line = line.number
-    skip_spaces(line)
+    start_column(line)
     if line.rest[0] != 0:
-        return complain(line, "a rule has seven columns; start a comment with #")
-    cdef const char* problem = impossibility(rule)
-    return complain(line, problem) if problem != NULL else OK
+        return fail_line(line, "a rule has seven columns; start a comment with #")
+    cdef const char* problem = why_impossible(rule)
+    return fail_line(line, problem) if problem != NULL else OK
 
 
 cdef int read_version(Line* line) noexcept nogil:
     cdef uint64_t version = 0
-    if strncmp(line.rest, "version", 7) != 0:
-        return complain(line, "a policy starts with the line `version 1`")
-    line.rest += 7 + strspn(line.rest + 7, " :=")
-    line.column = line.rest
-    if line.rest[0] == 0:
-        return complain(line, "a policy starts with the line `version 1`")
-    if (not take_number(line, False, &version) or version != <uint64_t>POLICY_VERSION
-            or line.rest[strspn(line.rest, " ")] != 0):
-        return refuse(line, "version", "1, the only one that this uccl-py reads")
+    cdef bint named = take_word(line, "version") >= 0
+    start_column(line)
+    if not (named and take_number(line, False, &version)) or line.rest[strspn(line.rest, " ")] != 0:
+        return fail_line(line, "a policy starts with the line `version 1`")
+    if version != <uint64_t>POLICY_VERSION:
+        return fail_column(line, "version", "1, the only one that this uccl-py reads")
     return OK
 
 
-cdef int tidy(Line* line, const char* text, size_t length) noexcept nogil:
-    cdef size_t i = 0
+cdef int normalise(Line* line, const char* text, size_t length) noexcept nogil:
+    # Copies one line of the file to line.text.
+    cdef size_t i
     cdef int kept = 0
-    cdef unsigned char letter
-    while i < length and text[i] != c'#':
-        letter = text[i]
-        if letter == 0xc2 and i + 1 < length and <unsigned char>text[i + 1] == 0xa0:
-            letter = c' '       # a no-break space
-            i += 1
-        i += 1
-        if letter == c'\t':
-            letter = c' '
+    cdef char letter
+    for i in range(length):
+        letter = c' ' if text[i] == c'\t' else text[i]
+        if letter == c'#':
+            break
         if not c' ' <= letter <= c'~':
-            return complain(line, "outside comments, a policy holds only plain ASCII")
+            return fail_line(
+                line, "outside comments, a policy holds only plain ASCII; retype the line, whose "
+                "spaces and dashes may only look plain")
         if letter == c' ' and (kept == 0 or line.text[kept - 1] == c' '):
             continue
         if kept == LINE_BYTES - 1:
-            return complain(line, "this is too long to be a rule")
-        line.text[kept] = letter + (32 if c'A' <= letter <= c'Z' else 0)
+            return fail_line(line, "this is too long to be a rule")
+        line.text[kept] = letter - c'A' + c'a' if c'A' <= letter <= c'Z' else letter
         kept += 1
     line.text[kept] = 0
     line.rest = line.text
@@ -209,6 +203,7 @@ cdef public int policy_parse(
     const char* text, size_t length, const char* name, Policy* policy, Fault* fault,
 ) noexcept nogil:
     cdef Line line
+    # A UTF-8 byte-order mark is skipped, and a line may end in LF, CRLF or CR.
     cdef size_t start = 3 if length >= 3 and memcmp(text, "\xef\xbb\xbf", 3) == 0 else 0
     cdef size_t end
     cdef bint versioned = False
@@ -225,7 +220,7 @@ cdef public int policy_parse(
         while end < length and text[end] != c'\n' and text[end] != c'\r':
             end += 1
         line.number += 1
-        if tidy(&line, text + start, end - start) != OK:
+        if normalise(&line, text + start, end - start) != OK:
             return fault.code
         start = end + 1 + (end + 1 < length and text[end] == c'\r' and text[end + 1] == c'\n')
         if line.text[0] == 0:
@@ -235,7 +230,7 @@ cdef public int policy_parse(
                 return fault.code
             versioned = True
         elif policy.count == RULES_MAX:
-            return complain(&line, "a policy holds at most 4096 rules")
+            return fail_line(&line, "a policy holds at most 4096 rules")
         elif read_rule(&line, &policy.rules[policy.count]) != OK:
             return fault.code
         else:

@@ -1,4 +1,5 @@
-# NCCL's tuner: applies a policy. tuner_tables.c holds the tables.
+# The tuner plugin, which replaces NCCL's choice of algorithm, protocol and channels where a policy
+# (policy.pxd) says so.
 #
 # NCCL never compares what its ranks decide, and hangs if they differ. So a decision depends only on
 # the policy and on arguments that are equal on all ranks, and a process reads its policy once:
@@ -14,46 +15,49 @@ from cext.base.log cimport LOG_INFO, LOG_WARN, log_flush, log_set_sink, log_writ
 from cext.base.threads cimport (
     atomic_get, atomic_set, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
 from cext.nccl.abi cimport (
-    NCCL_ALL_REDUCE, NCCL_INVALID_USAGE, NCCL_LL, NCCL_RING, NCCL_SIMPLE, NCCL_SUBSYSTEM_TUNING,
-    NCCL_SUCCESS, NCCL_SYSTEM_ERROR, NCCL_TREE, Logger, call_logger)
-from cext.nccl.tuner.policy cimport ANY, Policy, Rule, policy_read, span_holds
+    NCCL_ALGO_RING, NCCL_ALGO_TREE, NCCL_PROTO_LL, NCCL_PROTO_SIMPLE, NCCL_TUNING, call_logger,
+    ncclDebugLogger_t, ncclFuncAllReduce, ncclInvalidUsage, ncclResult_t, ncclSuccess,
+    ncclSystemError)
+from cext.nccl.tuner.policy cimport ANY, Policy, Rule, policy_read, range_holds
 from cext.settings.sources cimport (
     Found, Sources, sources_close, sources_find, sources_open, sources_variable)
+
+cdef extern from "cext/nccl/tuner/tables.h":
+    pass
 
 cdef enum:
     PATH_BYTES = 4096
     # Above 8 ranks NCCL multiplies the cost of a ring of 8-bit floats by 1024, as it would lose
-    # precision. A tuner is not told the type, but no ring worth choosing looks this much worse.
-    RING_PENALTY = 128
+    # precision. A tuner is not told the type, so it skips any ring whose cost is more than 128
+    # times the lowest, which no ring that is worth choosing has.
+    FP8_RING_RANKS_MAX = 8
+    FP8_RING_COST_RATIO = 128
 
-cdef enum:
-    SAID_APPLIES = 1
-    SAID_RULED_OUT = 2
-
-cdef struct Choice:
+cdef struct TunerRule:
     Rule rule
-    int said
+    bint logged[2]          # whether the log has said that it is skipped, and that it applies
 
 cdef struct Tuner:
-    # One communicator's. NCCL calls it from one thread at a time.
+    # The context of one communicator. NCCL calls it from one thread at a time.
     size_t ranks
-    bint filtered           # NCCL_ALGO or NCCL_PROTO is set
+    bint restricted         # NCCL_ALGO or NCCL_PROTO is set
     int count
-    Choice* choices         # the rules for its ranks and nodes
+    TunerRule* rules        # those of the policy that are for its ranks and nodes
 
 cdef int64_t logger_address
-cdef pthread_mutex_t lock   # guards the next two
+cdef pthread_mutex_t lock   # guards loaded_path and loaded
 cdef char loaded_path[PATH_BYTES]
 cdef Policy loaded
 
 
-cdef void forward(int level, const char* text) noexcept nogil:
+cdef void log_to_nccl(int level, const char* text) noexcept nogil:
     call_logger(
-        <Logger><void*>atomic_get(&logger_address), level == LOG_WARN, NCCL_SUBSYSTEM_TUNING,
+        <ncclDebugLogger_t><void*>atomic_get(&logger_address), level == LOG_WARN, NCCL_TUNING,
         "TUNER/UCCLpy: %s", text)
 
 
 cdef int load(const char* path, Fault* fault) noexcept nogil:
+    # Reads the policy into `loaded`, unless it is there already.
     if loaded_path[0] != 0 and strcmp(path, loaded_path) == 0:
         return OK
     loaded_path[0] = 0
@@ -75,18 +79,18 @@ cdef public uint64_t tuner_digest(const char* path, char* problem, size_t room) 
     return digest
 
 
-cdef int adopt(Tuner* tuner, const char* path, size_t nodes, Fault* fault) noexcept nogil:
+cdef int select_rules(Tuner* tuner, const char* path, size_t nodes, Fault* fault) noexcept nogil:
     cdef const Rule* rule
     cdef int i
     if load(path, fault) != OK:
         return fault.code
-    tuner.choices = <Choice*>calloc(loaded.count + 1, sizeof(Choice))
-    if tuner.choices == NULL:
+    tuner.rules = <TunerRule*>calloc(loaded.count + 1, sizeof(TunerRule))
+    if tuner.rules == NULL:
         return fault_set(fault, E_MEMORY, "out of memory")
     for i in range(loaded.count):
         rule = &loaded.rules[i]
-        if span_holds(&rule.ranks, tuner.ranks) and span_holds(&rule.nodes, nodes):
-            tuner.choices[tuner.count].rule = rule[0]
+        if range_holds(&rule.ranks, tuner.ranks) and range_holds(&rule.nodes, nodes):
+            tuner.rules[tuner.count].rule = rule[0]
             tuner.count += 1
     log_write(
         LOG_INFO, "policy %016llx from %.400s: %d of %d rules are for %zu ranks on %zu nodes",
@@ -100,7 +104,7 @@ cdef int configure(Tuner* tuner, size_t nodes, Fault* fault) noexcept nogil:
     cdef int code
     if sources_open(&sources, NULL, fault) != OK:
         return fault.code
-    tuner.filtered = (
+    tuner.restricted = (
         sources_variable(&sources, "NCCL_ALGO", &found)
         or sources_variable(&sources, "NCCL_PROTO", &found))
     sources_find(&sources, "TUNER_POLICY", NULL, &found)
@@ -110,112 +114,124 @@ cdef int configure(Tuner* tuner, size_t nodes, Fault* fault) noexcept nogil:
             "unset NCCL_TUNER_PLUGIN")
     else:
         pthread_mutex_lock(&lock)
-        code = adopt(tuner, found.value, nodes, fault)
+        code = select_rules(tuner, found.value, nodes, fault)
         pthread_mutex_unlock(&lock)
     sources_close(&sources)
     return code
 
 
-cdef public int tuner_init(size_t ranks, size_t nodes, void* logger, void** out) noexcept nogil:
+cdef public ncclResult_t tuner_init(
+    size_t nRanks, size_t nNodes, void* logFunction, void** context,
+) noexcept nogil:
     cdef Fault fault
     cdef Tuner* tuner = <Tuner*>calloc(1, sizeof(Tuner))
-    out[0] = NULL
-    atomic_set(&logger_address, <int64_t>logger)
-    log_set_sink(forward)
+    context[0] = NULL
+    atomic_set(&logger_address, <int64_t>logFunction)
+    log_set_sink(log_to_nccl)
     if tuner == NULL:
         fault_set(&fault, E_MEMORY, "out of memory")
     else:
-        tuner.ranks = ranks
-        if configure(tuner, nodes, &fault) == OK:
-            out[0] = tuner
+        tuner.ranks = nRanks
+        if configure(tuner, nNodes, &fault) == OK:
+            context[0] = tuner
             log_flush()
-            return NCCL_SUCCESS
+            return ncclSuccess
     tuner_finalize(tuner)
     log_write(LOG_WARN, "%s", fault.text)
     log_flush()
-    return NCCL_SYSTEM_ERROR if fault.code == E_MEMORY else NCCL_INVALID_USAGE
+    return ncclSystemError if fault.code == E_MEMORY else ncclInvalidUsage
 
 
-cdef public int tuner_finalize(void* context) noexcept nogil:
+cdef public ncclResult_t tuner_finalize(void* context) noexcept nogil:
     if context != NULL:
-        free((<Tuner*>context).choices)
+        free((<Tuner*>context).rules)
     free(context)
-    return NCCL_SUCCESS
+    return ncclSuccess
 
 
-cdef inline bint covers(const Rule* rule, int collective, size_t size) noexcept nogil:
-    return rule.collective in (ANY, collective) and span_holds(&rule.bytes, size)
+cdef inline bint matches(const Rule* rule, int collective, size_t size) noexcept nogil:
+    return rule.collective in (ANY, collective) and range_holds(&rule.bytes, size)
 
 
-cdef bint settle(Choice* choice, bint possible, int* channels) noexcept nogil:
-    cdef int news = SAID_APPLIES if possible else SAID_RULED_OUT
+cdef void log_once(TunerRule* entry, bint applies) noexcept nogil:
+    # Logs the first time that a rule applies, and the first time that it is skipped.
     cdef const char* form = "line %d applies"
-    if not possible:
+    if not applies:
         form = "line %d is skipped, because NCCL has ruled out its choice or may have"
-    if not choice.said & news:
-        choice.said |= news
-        log_write(LOG_INFO, form, choice.rule.line)
+    if not entry.logged[applies]:
+        entry.logged[applies] = True
+        log_write(LOG_INFO, form, entry.rule.line)
         log_flush()
-    if possible and choice.rule.channels != 0:
-        channels[0] = choice.rule.channels
-    return possible
 
 
 cdef float* cheapest(
-    float* costs, int algorithms, int protocols, int algorithm, int protocol,
+    float* costs, int numAlgo, int numProto, int algorithm, int protocol,
 ) noexcept nogil:
-    # Of the cells that NCCL allows, in this algorithm and protocol; NULL if there is none.
+    # The lowest cost that NCCL allows for this algorithm and protocol, either of which may be ANY.
+    # Returns NULL if NCCL allows none.
     cdef float* best = NULL
     cdef int i
-    for i in range(algorithms * protocols):
-        if (algorithm in (ANY, i // protocols) and protocol in (ANY, i % protocols)
+    for i in range(numAlgo * numProto):
+        if (algorithm in (ANY, i // numProto) and protocol in (ANY, i % numProto)
                 and costs[i] >= 0 and (best == NULL or costs[i] < best[0])):
             best = &costs[i]
     return best
 
 
-cdef public int tuner_choose(
-    void* context, int collective, size_t size, float* costs, int algorithms, int protocols,
-    int* channels,
+cdef public ncclResult_t tuner_getCollInfo(
+    void* context, int collType, size_t nBytes, int numPipeOps, float* collCostTable, int numAlgo,
+    int numProto, int regBuff, int* nChannels,
 ) noexcept nogil:
-    # NCCL takes the cheapest cell that is not negative. An error here would fail the collective.
+    # NCCL takes the lowest cost in the table, and a negative one marks what it has ruled out. So a
+    # rule applies by setting a cost to 0. `regBuff` differs between ranks, so it must play no part.
+    # This never fails, since NCCL would fail the collective.
     cdef Tuner* tuner = <Tuner*>context
-    cdef Choice* choice
-    cdef float* cell
+    cdef const Rule* rule
+    cdef float* cost
     cdef int i
     for i in range(tuner.count if tuner != NULL else 0):
-        choice = &tuner.choices[i]
-        if not covers(&choice.rule, collective, size):
+        rule = &tuner.rules[i].rule
+        if not matches(rule, collType, nBytes):
             continue
-        cell = cheapest(costs, algorithms, protocols, choice.rule.algorithm, choice.rule.protocol)
-        if (cell != NULL and tuner.ranks > 8 and (cell - costs) // protocols == NCCL_RING
-                and cell[0] > RING_PENALTY * cheapest(costs, algorithms, protocols, ANY, ANY)[0]):
-            cell = NULL
-        if settle(choice, cell != NULL, channels):
-            cell[0] = 0
+        cost = cheapest(collCostTable, numAlgo, numProto, rule.algorithm, rule.protocol)
+        if (cost != NULL and tuner.ranks > <size_t>FP8_RING_RANKS_MAX
+                and (cost - collCostTable) // numProto == NCCL_ALGO_RING
+                and cost[0] > FP8_RING_COST_RATIO
+                * cheapest(collCostTable, numAlgo, numProto, ANY, ANY)[0]):
+            cost = NULL
+        log_once(&tuner.rules[i], cost != NULL)
+        if cost != NULL:
+            cost[0] = 0
+            if rule.channels != 0:
+                nChannels[0] = rule.channels
             break
-    return NCCL_SUCCESS
+    return ncclSuccess
 
 
-cdef public int tuner_choose_v2(
-    void* context, int collective, size_t size, int* algorithm, int* protocol, int* channels,
+cdef public ncclResult_t tuner_getCollInfo_v2(
+    void* context, int collType, size_t nBytes, int collNetSupport, int nvlsSupport, int numPipeOps,
+    int* algorithm, int* protocol, int* nChannels,
 ) noexcept nogil:
-    # This interface shows no costs and obeys any answer, so it gets only what NCCL always allows.
+    # This version shows no costs, and NCCL obeys any choice. So a rule applies only if its choice
+    # is one that NCCL always allows.
     cdef Tuner* tuner = <Tuner*>context
     cdef const Rule* rule
     cdef bint allowed
     cdef int i
     for i in range(tuner.count if tuner != NULL else 0):
-        rule = &tuner.choices[i].rule
-        if not covers(rule, collective, size):
+        rule = &tuner.rules[i].rule
+        if not matches(rule, collType, nBytes):
             continue
         allowed = (rule.algorithm == ANY and rule.protocol == ANY) or (
-            not tuner.filtered and rule.protocol in (NCCL_LL, NCCL_SIMPLE) and (
-                rule.algorithm == NCCL_RING
-                or (rule.algorithm == NCCL_TREE and collective == NCCL_ALL_REDUCE)))
-        if settle(&tuner.choices[i], allowed, channels):
+            not tuner.restricted and rule.protocol in (NCCL_PROTO_LL, NCCL_PROTO_SIMPLE) and (
+                rule.algorithm == NCCL_ALGO_RING
+                or (rule.algorithm == NCCL_ALGO_TREE and collType == ncclFuncAllReduce)))
+        log_once(&tuner.rules[i], allowed)
+        if allowed:
             if rule.algorithm != ANY:
                 algorithm[0] = rule.algorithm
                 protocol[0] = rule.protocol
+            if rule.channels != 0:
+                nChannels[0] = rule.channels
             break
-    return NCCL_SUCCESS
+    return ncclSuccess
