@@ -1,6 +1,6 @@
 """Stands in for all_reduce_perf on four ranks and two nodes. It asks the real tuner, as NCCL does.
 
-FAKE_PERF lists its misfortunes, such as "ring-ll=hang tree-ll=wrong 4qp=crash".
+FAKE_PERF lists the faults to inject, such as "ring-ll=hang tree-ll=wrong 4qp=crash".
 """
 
 import os
@@ -42,8 +42,8 @@ def row(size, time_us, wrong=0):
 
 
 def footer(errors=0):
-    verdict = "FAILED" if errors else "OK"
-    return f"# Out of bounds values : {errors} {verdict}\n# Avg bus bandwidth    : 9.5 \n#\n"
+    outcome = "FAILED" if errors else "OK"
+    return f"# Out of bounds values : {errors} {outcome}\n# Avg bus bandwidth    : 9.5 \n#\n"
 
 
 def text(times_us):
@@ -59,8 +59,8 @@ def main():
     sys.path.insert(0, os.path.dirname(os.path.dirname(__file__)))
     from nccl.tuner_calls import CELLS, Tuner
 
-    troubles = dict(word.split("=") for word in os.environ.get("FAKE_PERF", "").split())
-    network = troubles.get("network") or os.environ.get("NCCL_NET", "IB")
+    faults = dict(word.split("=") for word in os.environ.get("FAKE_PERF", "").split())
+    network = faults.get("network") or os.environ.get("NCCL_NET", "IB")
     pairs = os.environ.get("NCCL_IB_QPS_PER_CONNECTION")
     library = os.environ.get("NCCL_TUNER_PLUGIN", "none")
     tuner = Tuner(library, ranks=4) if library != "none" else None
@@ -70,19 +70,19 @@ def main():
     log(f"Using network {network}")
     if pairs:
         log(f"NCCL_IB_QPS_PER_CONNECTION set by environment to {pairs}.")
-    if "nodes" not in troubles:
+    if "nodes" not in faults:
         log(f"Channel 00/0 : 1[1] -> 2[0] [send] via NET/{network}/0/GDRDMA")
     for size in SIZES:
         choice = "-".join(tuner.choose("allreduce", size, costs)[:2]) if tuner else "ring-simple"
         latency, rate = MODEL[choice]
-        trouble = troubles.get(choice) or troubles.get(f"{pairs}qp") or troubles.get(network)
-        line = row(size, latency + size / rate / speed, 3 * (trouble == "wrong" and size > 1024))
+        fault = faults.get(choice) or faults.get(f"{pairs}qp") or faults.get(network)
+        line = row(size, latency + size / rate / speed, 3 * (fault == "wrong" and size > 1024))
         print(line[:52], end="", flush=True)
         while tuner and tuner.log:
             log(tuner.log.pop(0))
-        if size > 1024 and trouble == "hang":
+        if size > 1024 and fault == "hang":
             time.sleep(120)
-        if size > 1024 and trouble == "crash":
+        if size > 1024 and fault == "crash":
             print("\nnode1:4100:4177 [0] net.cc:1 NCCL WARN Got completion with error 12")
             sys.exit(3)
         print(line[52:], end="")

@@ -1,6 +1,6 @@
 """Output laid out as each release of nccl-tests lays it out."""
 
-# Those at which the layout changed.
+# The releases at which the layout changed.
 RELEASES = [
     (2, 0, 0),  # each program has its own columns, and `error` is the largest difference
     (2, 10, 0),  # a wider type
@@ -24,7 +24,7 @@ PROGRAMS = {
     "alltoall": (False, False, True),
     "hypercube": (False, False, True),
 }
-SIZES = {4096: 23.75, 1 << 20: 412.5, 1 << 30: 52_300.0}  # and microseconds
+SIZES = {4096: 23.75, 1 << 20: 412.5, 1 << 30: 52_300.0}  # bytes, and their time in microseconds
 
 
 def fitted(value, width):

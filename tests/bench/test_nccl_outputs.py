@@ -7,7 +7,7 @@ import pytest
 from bench.command import bench, result_lines
 from bench.perf_layouts import PROGRAMS, RELEASES, SIZES, output
 from uccl_bench.errors import BenchError, UsageError
-from uccl_bench.nccl.perf import contest, learning, printout, trials
+from uccl_bench.nccl.perf import compare, learning, parser, trials
 from uccl_bench.nccl.perf.runner import Runner, with_variables
 
 WHOLE = output()
@@ -18,7 +18,7 @@ POLICY = "TUNER/UCCLpy: policy 1f from {}: 1 of 1 rules are for 16 ranks on 2 no
 
 def read(folder, text):
     (folder / "out.txt").write_text(text)
-    return printout.read(folder / "out.txt")
+    return parser.read(folder / "out.txt")
 
 
 def without(pattern, text=WHOLE):
@@ -120,7 +120,7 @@ ROWS, FOOTER = rows_of(WHOLE).splitlines(keepends=True), "# Out of bounds values
         (WHOLE.replace(ROWS[1], ROWS[2] + ROWS[1]), "out of order"),
         (WHOLE.replace(ROWS[0], ROWS[0].rstrip()), "too many columns"),
     ],
-    ids=["two jobs in step", "a tail", "a stranger's row", "two rows in a line"],
+    ids=["two jobs in step", "a tail", "another job's row", "two rows in a line"],
 )
 def test_read__mixed_outputs_are_refused(tmp_path, text, message):
     with pytest.raises(UsageError, match=f"{message}.* several jobs"):
@@ -214,7 +214,7 @@ def printing(folder, text, name="all_reduce_perf"):
     return [str(folder / name)]
 
 
-LINKED = ["Using network $NCCL_NET", "Channel 00/0 : 7[7] -> 8[0] [send] via NET/$NCCL_NET/0"]
+CONNECTED = ["Using network $NCCL_NET", "Channel 00/0 : 7[7] -> 8[0] [send] via NET/$NCCL_NET/0"]
 OUR_POLICY = POLICY.format("$UCCL_PY_TUNER_POLICY")
 
 
@@ -222,7 +222,7 @@ OUR_POLICY = POLICY.format("$UCCL_PY_TUNER_POLICY")
     ("log", "message"),
     [
         (["Using network Socket", OUR_POLICY], "shows the network Socket, not UCCLpy"),
-        (LINKED, "does not show the tuner"),
+        (CONNECTED, "does not show the tuner"),
         ([POLICY.format("/etc/site.policy")], "shows the policy /etc/site.policy"),
         ([OUR_POLICY, OUR_POLICY.replace("1f", "2e")], "shows several policies"),
         ([OUR_POLICY], "no rule of the tuner in use"),
@@ -239,31 +239,31 @@ def test_runner__what_it_knows_is_saved_with_the_output(tmp_path):
     command = printing(tmp_path, output(RELEASES[0], log=["Using network Socket"]))
     with pytest.raises(BenchError):
         Runner(command, tmp_path / "runs", "", 60).run("default", {"NCCL_NET": "IB"})
-    (run,) = printout.read(tmp_path / "runs/default.txt")
+    (run,) = parser.read(tmp_path / "runs/default.txt")
     assert run.program == "allreduce"
     assert "shows the network Socket" in run.fault
 
 
-def held(folder, command, rounds=1):
-    entrants = contest.line_up("Socket", [])
-    contest.hold(Runner(command, folder / "runs", "", 60), entrants, rounds)
-    return contest.summarise(entrants)
+def compared(folder, command, rounds=1):
+    variants = compare.make_variants("Socket", [])
+    compare.run_rounds(Runner(command, folder / "runs", "", 60), variants, rounds)
+    return compare.summarise(variants)
 
 
 def test_compare__a_script_must_pass_the_variables_to_every_host(tmp_path):
     with pytest.raises(BenchError, match="has nothing from gpu1"):
-        held(tmp_path, printing(tmp_path, output(log=LINKED), "job.sh"))
+        compared(tmp_path, printing(tmp_path, output(log=CONNECTED), "job.sh"))
 
 
 def test_compare__runs_must_be_of_one_job(tmp_path):
-    text = output(log=[*LINKED, INIT.format(16, "${#NCCL_NET_PLUGIN}")])
+    text = output(log=[*CONNECTED, INIT.format(16, "${#NCCL_NET_PLUGIN}")])
     with pytest.raises(BenchError, match="differ in job: 16 ranks on 4 nodes against"):
-        held(tmp_path, printing(tmp_path, text))
+        compared(tmp_path, printing(tmp_path, text))
 
 
 def test_compare__claims_only_what_good_runs_show(tmp_path):
     errors = "$([ $NCCL_NET = Socket ] && echo 0 OK || echo 2 FAILED)"
-    text = output(log=[*LINKED, f"{LINKED[1]}/GDRDMA"]).replace(": 0 OK", f": {errors}")
+    text = output(log=[*CONNECTED, f"{CONNECTED[1]}/GDRDMA"]).replace(": 0 OK", f": {errors}")
     path = tmp_path / "results.json"
     arguments = "--sockets", "--rounds", 1, "-T", "1min", "-J", path
     done = bench("compare", *arguments, "--", *printing(tmp_path, text), cwd=tmp_path, status=1)
@@ -274,11 +274,11 @@ def test_compare__claims_only_what_good_runs_show(tmp_path):
 
 def test_compare__gives_no_overall_speed_up_after_a_fault(tmp_path):
     once = f"$(mkdir {tmp_path}/failed 2>/dev/null && echo 2 FAILED || echo 0 OK)"
-    command = printing(tmp_path, output(log=LINKED).replace(": 0 OK", f": {once}"))
-    summary = held(tmp_path, command, rounds=2)
-    assert "1.00x          -" in contest.render(summary)
-    assert "mean" not in contest.render(summary)
-    assert "mean of the speed-ups: 1.00x" in contest.render(summary | {"faults": []})
+    command = printing(tmp_path, output(log=CONNECTED).replace(": 0 OK", f": {once}"))
+    summary = compared(tmp_path, command, rounds=2)
+    assert "1.00x          -" in compare.render(summary)
+    assert "mean" not in compare.render(summary)
+    assert "mean of the speed-ups: 1.00x" in compare.render(summary | {"faults": []})
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import pytest
 from bench import fake_perf
 from bench.command import bench, result_lines
 from uccl_bench.errors import BenchError, UsageError
-from uccl_bench.nccl.perf import contest, learning, printout, trials
+from uccl_bench.nccl.perf import compare, learning, parser, trials
 from uccl_bench.nccl.perf.learning import DEFAULT, Choice
 from uccl_bench.nccl.perf.runner import Runner, with_variables
 
@@ -30,11 +30,11 @@ def job(tmp_path):
     )
     program.chmod(0o755)
     keep = f"PATH={os.environ['PATH']}"
-    return lambda troubles="": [
+    return lambda faults="": [
         "env",
         "-i",
         keep,
-        f"FAKE_PERF={troubles}",
+        f"FAKE_PERF={faults}",
         str(program),
         "-f",
         "16",
@@ -43,7 +43,7 @@ def job(tmp_path):
 
 def read(folder, text, name="out.txt", encoding="utf-8"):
     (folder / name).write_bytes(text.encode(encoding))
-    return printout.read(folder / name)
+    return parser.read(folder / name)
 
 
 def prefixed(prefix, text=TEXT):
@@ -83,14 +83,14 @@ FORMS = {
 
 
 @pytest.mark.parametrize("form", FORMS)
-def test_printout__as_people_save_it(tmp_path, form):
+def test_parser__as_people_save_it(tmp_path, form):
     (run,) = read(tmp_path, FORMS[form])
     assert run.times_us == {size: [time, time] for size, time in TIMES.items()}
     assert (run.fault, run.shape) == (None, (4, 2))
     assert run.checked == (form not in ("older", "unchecked"))
 
 
-def test_printout__several_runs_in_utf16(tmp_path):
+def test_parser__several_runs_in_utf16(tmp_path):
     runs = read(tmp_path, TEXT + older(TEXT).replace("20.50", "40.50"), encoding="utf-16")
     assert [run.times_us[1024][0] for run in runs] == [20.5, 40.5]
 
@@ -105,7 +105,7 @@ def test_printout__several_runs_in_utf16(tmp_path):
     ],
     ids=["cut", "wrong", "bounds", "failure"],
 )
-def test_printout__faults(tmp_path, text, fault):
+def test_parser__faults(tmp_path, text, fault):
     assert fault in read(tmp_path, text)[0].fault
 
 
@@ -119,7 +119,7 @@ def test_printout__faults(tmp_path, text, fault):
         ("size ", "", "line 14: a result comes before the header"),
     ],
 )
-def test_printout__what_is_ambiguous_is_refused(tmp_path, old, new, message):
+def test_parser__what_is_ambiguous_is_refused(tmp_path, old, new, message):
     with pytest.raises(UsageError, match=re.escape(message)):
         read(tmp_path, TEXT.replace(old, new))
 
@@ -157,19 +157,19 @@ def test_compare__faults_give_no_times(tmp_path, job):
 
 
 @pytest.mark.parametrize(
-    ("troubles", "message"),
+    ("faults", "message"),
     [("network=Socket", "shows the network Socket, not IB"), ("nodes=1", "at least two nodes")],
 )
-def test_compare__requires_the_log_to_confirm_the_transport(tmp_path, job, troubles, message):
-    runner = Runner(job(troubles), tmp_path / "runs", "", 60)
+def test_compare__requires_the_log_to_confirm_the_transport(tmp_path, job, faults, message):
+    runner = Runner(job(faults), tmp_path / "runs", "", 60)
     with pytest.raises(BenchError, match=message):
-        contest.hold(runner, contest.line_up("IB", [4]), 1)
+        compare.run_rounds(runner, compare.make_variants("IB", [4]), 1)
 
 
 def test_runner__a_hung_run_is_ended_and_stays_a_fault_when_saved(tmp_path, job):
     run = Runner(job("ring-simple=hang"), tmp_path / "runs", "", 0.3).run("default", {})
     assert run.fault.startswith("hung")
-    assert printout.read(tmp_path / "runs/default.txt")[0].fault == run.fault
+    assert parser.read(tmp_path / "runs/default.txt")[0].fault == run.fault
 
 
 # ---- tune
@@ -235,21 +235,21 @@ def test_saved__says_what_is_missing(tmp_path, files, message):
 
 
 @pytest.mark.parametrize(
-    ("t", "freedom", "tail"),
+    ("t", "degrees", "tail"),
     [(6.314, 1, 0.05), (6.965, 2, 0.01), (2.571, 5, 0.025), (3.385, 30, 0.001)],
 )
-def test_t_tail__matches_the_tables(t, freedom, tail):
-    assert learning.t_tail(t, freedom) == pytest.approx(tail, rel=0.002)
+def test_t_tail__matches_the_tables(t, degrees, tail):
+    assert learning.t_tail(t, degrees) == pytest.approx(tail, rel=0.002)
 
 
 def test_winner__noise_seldom_wins_and_a_real_gain_nearly_always():
-    dice = random.Random(1)
+    rng = random.Random(1)
     choices = [DEFAULT, *(Choice("ring", "ll", str(count)) for count in range(1, 12))]
 
-    def contest(speedup):
-        times = {choice: [dice.lognormvariate(0, 0.05) for _ in range(3)] for choice in choices}
+    def chosen(speedup):
+        times = {choice: [rng.lognormvariate(0, 0.05) for _ in range(3)] for choice in choices}
         times[choices[1]] = [time / speedup for time in times[choices[1]]]
-        return (learning.winner(times, 0.03) or [None])[0]
+        return (learning.best_choice(times, 0.03) or [None])[0]
 
-    assert sum(contest(1) is not None for _ in range(200)) <= 4
-    assert sum(contest(1.35) == choices[1] for _ in range(100)) >= 95
+    assert sum(chosen(1) is not None for _ in range(200)) <= 4
+    assert sum(chosen(1.35) == choices[1] for _ in range(100)) >= 95

@@ -1,4 +1,4 @@
-"""The NCCL plugin with GPU memory, and its registration cache."""
+"""The NCCL plugin with GPU memory, and its MR cache."""
 
 import errno
 import mmap
@@ -141,7 +141,7 @@ def test_cache__shares_counts_and_evicts(machine, mode):
     pair.net.deregister(pair.out, first.mhandle)
     pair.carry(source, second)
 
-    # The holder of one page must not keep the others on offer once they have been freed.
+    # The holder of one page must not keep the MR of the others cached once they are freed.
     pair.register(pair.into, address, PAGE)
     pair.net.deregister(pair.into, second.mhandle)
     cuda.release(address)

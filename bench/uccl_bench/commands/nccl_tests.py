@@ -11,6 +11,8 @@ from uccl_bench import flags, output
 from uccl_bench.commands.sweeps import OutputFile
 from uccl_bench.errors import FAILED, UsageError
 
+_QPS_MAX = 128  # NCCL's limit on NCCL_IB_QPS_PER_CONNECTION
+
 Command = Annotated[
     list[str] | None,
     typer.Argument(
@@ -28,6 +30,7 @@ Save = Annotated[
 
 
 def _listed(flag: str, given: str, choices: Sequence[str], described: str = "") -> list[str]:
+    """Parses a flag's list of choices. `described` replaces them in the error, when many."""
     names = [re.sub("[-_]", "", name) for name in re.split(r"[,\s]+", given.strip().lower())]
     for name in names:
         if name not in choices:
@@ -50,18 +53,18 @@ def compare(
     output_file: OutputFile = None,
 ) -> None:
     """Alternate stock NCCL and the plugin: compare -- srun ... all_reduce_perf ..."""
-    from uccl_bench.nccl.perf import contest
+    from uccl_bench.nccl.perf.compare import make_variants, render, run_rounds, summarise
     from uccl_bench.nccl.perf.runner import Runner
 
     if sockets:
         flags.refuse(context, ["qps"], "is for IB, and --sockets has no queue pairs")
-    counts = _listed("--qps", qps, [str(count + 1) for count in range(128)], "1 to 128")
+    counts = _listed("--qps", qps, [str(n + 1) for n in range(_QPS_MAX)], f"1 to {_QPS_MAX}")
     output.check_writable(output_file)
-    entrants = contest.line_up("Socket" if sockets else "IB", [int(count) for count in counts])
+    variants = make_variants("Socket" if sockets else "IB", [int(count) for count in counts])
     runner = Runner(command or [], save, "uccl-compare", timeout)
-    contest.hold(runner, entrants, rounds)
-    summary = contest.summarise(entrants)
-    print(contest.render(summary))
+    run_rounds(runner, variants, rounds)
+    summary = summarise(variants)
+    print(render(summary))
     if output_file is not None:
         output.write_json(output_file, "hardware", summary)
     if summary["faults"]:
@@ -109,8 +112,17 @@ def tune(
         raise UsageError(f"--min-gain {min_gain} is ambiguous; write it with a %")
     output.check_writable(policy)
     if saved:
-        live = "algorithms", "protocols", "channels", "rounds", "stock", "timeout", "save", "config"
-        flags.refuse(context, live, "is for running nccl-tests, which --saved does not do")
+        unused = (
+            "algorithms",
+            "protocols",
+            "channels",
+            "rounds",
+            "stock",
+            "timeout",
+            "save",
+            "config",
+        )
+        flags.refuse(context, unused, "is for running nccl-tests, which --saved does not do")
         found = trials.saved([Path(name) for name in command or []])
     else:
         if stock:
@@ -119,8 +131,7 @@ def tune(
             [] if algorithms is None else _listed("--algorithms", algorithms, trials.ALL_ALGORITHMS)
         )
         kinds = _listed("--protocols", protocols, trials.PROTOCOLS)
-        allowed = ["auto", *(str(count + 1) for count in range(trials.CHANNELS_MAX))]
-        counts = _listed("--channels", channels, allowed, "auto and 1 to 64")
+        counts = _listed("--channels", channels, ["auto", *trials.CHANNELS], "auto and 1 to 64")
         counts = [learning.ANY if count == "auto" else count for count in counts]
         runner = Runner(command or [], save, "uccl-tune", timeout)
         found = trials.sweep(runner, rounds, names, kinds, counts, stock)

@@ -11,7 +11,7 @@ from uccl_bench.sweep.conventions import read_bytes
 
 PATTERNS = ("latency", "bandwidth", "ring", "tree", "alltoall")
 PROTOCOLS = ("auto", "ll", "ll128", "simple")
-BYTES_LIMIT = 16 << 30
+BYTES_MAX = 16 << 30
 # The flags that only some patterns use.
 _USED_BY = {
     ("minbytes", "maxbytes", "stepfactor", "channels"): ("ring", "tree", "alltoall"),
@@ -28,7 +28,7 @@ def _choose(flag: str, given: str, choices: tuple[str, ...]) -> str:
 
 def _sizes(minbytes: str, maxbytes: str, factor: int) -> list[int]:
     sizes, last = [read_bytes("-b", minbytes)], read_bytes("-e", maxbytes)
-    if not 1 <= sizes[0] <= last <= BYTES_LIMIT:
+    if not 1 <= sizes[0] <= last <= BYTES_MAX:
         raise UsageError(
             f"-b {minbytes} and -e {maxbytes} must lie between 1 and 16G, the smaller one first"
         )
@@ -106,7 +106,7 @@ def plugin(
     from uccl_bench.nccl.proxy_emulator import job
 
     names = [name for given in pattern or PATTERNS for name in given.split(",")]
-    request = job.Request(
+    args = job.Arguments(
         library=library,
         baseline=baseline or ("socket" if compare else None),
         patterns=list(dict.fromkeys(_choose("--pattern", name, PATTERNS) for name in names)),
@@ -125,15 +125,15 @@ def plugin(
     if (baseline or "socket").lower() != "socket":
         flags.refuse(context, ["compare"], "would choose another baseline than --baseline does")
     for parameters, patterns in _USED_BY.items():
-        if not {*patterns} & {*request.patterns}:
+        if not {*patterns} & {*args.patterns}:
             flags.refuse(context, parameters, f"applies only to the patterns {', '.join(patterns)}")
-    if (wire or config.applied) and all(x.name != "UCCLpy" for x in job.open_libraries(request)):
+    if (wire or config.applied) and all(x.name != "UCCLpy" for x in job.open_libraries(args)):
         config.refuse(config.values(), "uccl-py's plugin is not being run")
         flags.refuse(context, ["wire"], "is for uccl-py's plugin, which is not being run")
     if launch.is_rank(np):
-        raise typer.Exit(job.run_rank(request))
+        raise typer.Exit(job.run_rank(args))
     # Mistakes are reported once, here, rather than by every rank.
     output.check_writable(output_file)
     job.check_ranks(np or DEFAULT_RANKS)
-    job.open_libraries(request)
+    job.open_libraries(args)
     raise typer.Exit(launch.relaunch(np or DEFAULT_RANKS))

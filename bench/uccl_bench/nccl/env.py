@@ -48,18 +48,18 @@ def policy_digest(policy: Path) -> int:
 
 
 def write_policy(path: Path, text: str) -> None:
-    """Replaces it in one step, since a job may be starting, and only if the tuner accepts it."""
+    """Writes a policy if the tuner accepts it, and atomically, since a job may be starting."""
     target = Path(os.path.realpath(path))
     if target.exists() and not target.is_file():  # such as /dev/null
         target.write_text(text, "utf-8")
         return
-    draft = target.with_name(f"{target.name}.{os.getpid()}.new")
+    temporary = target.with_name(f"{target.name}.{os.getpid()}.new")
     try:
-        draft.write_text(text, "utf-8")
-        policy_digest(draft)
-        draft.replace(target)
+        temporary.write_text(text, "utf-8")
+        policy_digest(temporary)
+        temporary.replace(target)
     finally:
-        draft.unlink(missing_ok=True)
+        temporary.unlink(missing_ok=True)
 
 
 def tuner_variables(policy: Path, by_name: bool) -> dict[str, str]:
@@ -77,7 +77,7 @@ def tuner_variables(policy: Path, by_name: bool) -> dict[str, str]:
 
 
 def job_variables(policy: Path | None = None, by_name: bool = False) -> dict[str, str]:
-    """For the plugin, the command's config, and the tuner if there is a policy."""
+    """What to export for the plugin, for --config, and for the tuner if there is a policy."""
     from uccl_py import plugin_path
 
     chosen = variables(plugin_path(), os.environ.get("LD_LIBRARY_PATH", ""), by_name)

@@ -18,7 +18,7 @@ from uccl_bench.errors import BenchError
 
 TESTED_REQUIREMENT = "nvidia-nccl-cu13==2.30.7"
 TRANSPORTS = {"Socket": "ncclNetSocket", "IB": "ncclNetIb"}
-JUMP_BYTES = 13
+JUMP_BYTES = 13  # the length of the code that `redirect` writes
 
 _INSTALL = f"pip install --no-deps {TESTED_REQUIREMENT}"
 _ELF64_LITTLE_ENDIAN = b"\x7fELF\x02\x01"
@@ -26,7 +26,7 @@ _SECTION = struct.Struct("<4xI16xQQI20x")  # type, offset, size, link
 _SYMBOL = struct.Struct("<IBxHQQ")  # name, info, section, value, size
 _SHT_SYMTAB = 2
 _STT_FUNC = 2
-_ANSWER_DEVICE_ZERO = bytes.fromhex("c70700000000 31c0 c3")  # *(int*)rdi = 0; return 0
+_RETURN_DEVICE_ZERO = bytes.fromhex("c70700000000 31c0 c3")  # *(int*)rdi = 0; return 0
 
 
 class NcclLibraryError(BenchError):
@@ -141,7 +141,7 @@ class NcclLibrary:
         if name not in TRANSPORTS:
             raise NcclLibraryError(f"NCCL has no transport {name!r}; choose Socket or IB")
         if name == "Socket":
-            self._overwrite("cudaGetDevice", _ANSWER_DEVICE_ZERO)
+            self._overwrite("cudaGetDevice", _RETURN_DEVICE_ZERO)
         return Table(self.address(TRANSPORTS[name]), newest_table_version(self.version))
 
     def _overwrite(self, name: str, code: bytes) -> None:

@@ -1,6 +1,6 @@
 """Raw calls into an NCCL net table, and the threads of a replay. Pointers are integers.
 
-Each call releases the GIL, and gives the table's result first.
+Each call releases the GIL, and returns its ncclResult_t, followed by any outputs.
 """
 
 from array import array
@@ -12,14 +12,14 @@ from libc.string cimport memset
 from cext.base.threads cimport (
     atomic_get, atomic_set, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
 from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
-from cext.nccl.proxy_emulator cimport replay, table_calls as calls
+from cext.nccl.proxy_emulator cimport gpu_thread as gpu, proxy_thread, replay, table_calls as calls
 
 cdef enum:
-    LOG_LINES = 256
+    LOG_LINES = 256     # only the latest are kept
     LOG_LINE_BYTES = 1024
 
 UNWRITTEN = calls.UNWRITTEN
-GROUP_LIMIT = calls.GROUP_LIMIT
+MAX_RECVS = calls.MAX_RECVS
 
 cdef pthread_mutex_t log_lock
 cdef char log_texts[LOG_LINES][LOG_LINE_BYTES]
@@ -66,15 +66,15 @@ cdef inline void* pointer(uintptr_t address) noexcept nogil:
     return <void*>address
 
 
-cdef int fill_group(calls.Group* group, buffers) except -1:
-    if not 1 <= len(buffers) <= calls.GROUP_LIMIT:
-        raise ValueError(f"a receive takes 1 to {GROUP_LIMIT} buffers, not {len(buffers)}")
-    group.count = len(buffers)
+cdef int fill_recv_args(calls.RecvArgs* args, buffers) except -1:
+    if not 1 <= len(buffers) <= calls.MAX_RECVS:
+        raise ValueError(f"a receive takes 1 to {MAX_RECVS} buffers, not {len(buffers)}")
+    args.count = len(buffers)
     for i, (address, size, tag, mhandle) in enumerate(buffers):
-        group.data[i] = pointer(address)
-        group.sizes[i] = size
-        group.tags[i] = tag
-        group.mhandles[i] = pointer(mhandle)
+        args.data[i] = pointer(address)
+        args.sizes[i] = size
+        args.tags[i] = tag
+        args.mhandles[i] = pointer(mhandle)
     return 0
 
 
@@ -82,19 +82,19 @@ cdef class Table:
     cdef calls.Table table
 
     def __cinit__(self, uintptr_t address, int version):
-        self.table.slots = <void**>address
+        self.table.entries = <void**>address
         self.table.version = version
 
-    cdef int call_on(self, int slot, uintptr_t argument) noexcept:
+    cdef int call_on(self, int entry, uintptr_t argument) noexcept:
         with nogil:
-            return (<calls.P>self.table.slots[slot])(pointer(argument))
+            return (<calls.P>self.table.entries[entry])(pointer(argument))
 
-    cdef int call_on_two(self, int slot, uintptr_t first, uintptr_t second) noexcept:
+    cdef int call_on_two(self, int entry, uintptr_t first, uintptr_t second) noexcept:
         with nogil:
-            return (<calls.PP>self.table.slots[slot])(pointer(first), pointer(second))
+            return (<calls.PP>self.table.entries[entry])(pointer(first), pointer(second))
 
     def name(self):
-        return (<char*>self.table.slots[calls.SLOT_NAME]).decode(errors="replace")
+        return (<char*>self.table.entries[calls.ENTRY_name]).decode(errors="replace")
 
     def init(self, uint64_t comm_id, int traffic_class):
         cdef void* context = NULL
@@ -105,12 +105,13 @@ cdef class Table:
 
     def devices(self):
         cdef int count = calls.UNWRITTEN
-        result = self.call_on(calls.SLOT_DEVICES, <uintptr_t>&count)
+        result = self.call_on(calls.ENTRY_devices, <uintptr_t>&count)
         return result, count
 
     def properties(self, int device, uintptr_t into):
         with nogil:
-            result = (<calls.IP>self.table.slots[calls.SLOT_PROPERTIES])(device, pointer(into))
+            result = (<calls.IP>self.table.entries[calls.ENTRY_getProperties])(
+                device, pointer(into))
         return result
 
     def listen(self, uintptr_t context, int device, uintptr_t handle):
@@ -131,26 +132,26 @@ cdef class Table:
         cdef void* comm = NULL
         cdef void* device_comm = NULL
         with nogil:
-            result = (<calls.PPP>self.table.slots[calls.SLOT_ACCEPT])(
+            result = (<calls.PPP>self.table.entries[calls.ENTRY_accept])(
                 pointer(listener), &comm, &device_comm)
         return result, <uintptr_t>comm
 
     def register(
-        self, uintptr_t comm, uintptr_t address, size_t size, int kind=calls.HOST_MEMORY,
+        self, uintptr_t comm, uintptr_t address, size_t size, int kind=calls.NCCL_PTR_HOST,
         int dmabuf=-1,
     ):
         cdef void* mhandle = pointer(calls.UNWRITTEN)
         with nogil:
             if dmabuf < 0:
-                result = (<calls.PPSIP>self.table.slots[calls.SLOT_REGISTER])(
+                result = (<calls.PPSIP>self.table.entries[calls.ENTRY_regMr])(
                     pointer(comm), pointer(address), size, kind, &mhandle)
             else:
-                result = (<calls.PPSILIP>self.table.slots[calls.SLOT_REGISTER_DMABUF])(
+                result = (<calls.PPSIUIP>self.table.entries[calls.ENTRY_regMrDmaBuf])(
                     pointer(comm), pointer(address), size, kind, 0, dmabuf, &mhandle)
         return result, <uintptr_t>mhandle
 
     def deregister(self, uintptr_t comm, uintptr_t mhandle):
-        return self.call_on_two(calls.SLOT_DEREGISTER, comm, mhandle)
+        return self.call_on_two(calls.ENTRY_deregMr, comm, mhandle)
 
     def isend(self, uintptr_t comm, uintptr_t address, size_t size, int tag, uintptr_t mhandle):
         cdef void* request = pointer(calls.UNWRITTEN)
@@ -160,116 +161,119 @@ cdef class Table:
         return result, <uintptr_t>request
 
     def irecv(self, uintptr_t comm, buffers, uintptr_t preset, bint bootstrap):
-        cdef calls.Group group
+        cdef calls.RecvArgs args
         cdef void* request = pointer(preset)
-        fill_group(&group, buffers)
+        fill_recv_args(&args, buffers)
         with nogil:
-            result = calls.call_irecv(&self.table, pointer(comm), &group, bootstrap, &request)
+            result = calls.call_irecv(&self.table, pointer(comm), &args, bootstrap, &request)
         return result, <uintptr_t>request
 
     def iflush(self, uintptr_t comm, buffers):
-        cdef calls.Group group
+        cdef calls.RecvArgs args
         cdef void* request = NULL
-        fill_group(&group, buffers)
+        fill_recv_args(&args, buffers)
         with nogil:
-            result = calls.call_iflush(&self.table, pointer(comm), &group, &request)
+            result = calls.call_iflush(&self.table, pointer(comm), &args, &request)
         return result, <uintptr_t>request
 
     def test(self, uintptr_t request, int count):
-        cdef int sizes[calls.SIZES_LENGTH]
+        cdef int sizes[calls.NCCL_PROXY_MAX_SUBS]
         cdef int done = calls.UNWRITTEN
         memset(sizes, 0, sizeof(sizes))
         with nogil:
             result = calls.call_test(
                 &self.table, pointer(request), &done, &sizes[0] if count else NULL)
-        return result, done, [size for size in sizes[:min(count, <int>calls.SIZES_LENGTH)]]
+        return result, done, list(sizes)[:count]
 
     def close_send(self, uintptr_t comm):
-        return self.call_on(calls.SLOT_CLOSE_SEND, comm)
+        return self.call_on(calls.ENTRY_closeSend, comm)
 
     def close_recv(self, uintptr_t comm):
-        return self.call_on(calls.SLOT_CLOSE_RECV, comm)
+        return self.call_on(calls.ENTRY_closeRecv, comm)
 
     def close_listen(self, uintptr_t comm):
-        return self.call_on(calls.SLOT_CLOSE_LISTEN, comm)
+        return self.call_on(calls.ENTRY_closeListen, comm)
 
     def finalize(self, uintptr_t context):
-        return self.call_on(calls.SLOT_FINALIZE, context) if self.table.version >= 11 else 0
+        return self.call_on(calls.ENTRY_finalize, context) if self.table.version >= 11 else 0
 
-    def advise(self, uintptr_t context, bytes attributes):
-        if self.table.version >= 11 and self.table.slots[calls.SLOT_SET_ATTR]:
-            self.call_on_two(calls.SLOT_SET_ATTR, context, <uintptr_t><char*>attributes)
+    def set_net_attr(self, uintptr_t context, bytes attributes):
+        if self.table.version >= 11 and self.table.entries[calls.ENTRY_setNetAttr]:
+            self.call_on_two(calls.ENTRY_setNetAttr, context, <uintptr_t><char*>attributes)
 
 
 cdef class Replay:
     cdef replay.Replay state
-    cdef list arrays    # keeps the lanes' arrays alive
+    cdef list arrays    # keeps the subs' arrays alive
 
-    def __cinit__(self, Table table, lanes, int64_t rounds, bint live, bint flush, int64_t nap_ns):
+    def __cinit__(
+        self, Table table, subs, int64_t rounds, bint gpu_thread, bint flush, int64_t idle_ns,
+    ):
         self.arrays = []
         self.state.table = table.table
         self.state.rounds = rounds
-        self.state.live = live
+        self.state.gpu_thread = gpu_thread
         self.state.flush = flush
-        self.state.nap_ns = nap_ns
-        self.state.lane_count = len(lanes)
-        self.state.lanes = <replay.Lane*>PyMem_Calloc(len(lanes), sizeof(replay.Lane))
+        self.state.idle_ns = idle_ns
+        self.state.sub_count = len(subs)
+        self.state.subs = <replay.Sub*>PyMem_Calloc(len(subs), sizeof(replay.Sub))
         self.state.round_end_ns = <int64_t*>PyMem_Calloc(rounds, sizeof(int64_t))
-        if not self.state.lanes or not self.state.round_end_ns:
+        if not self.state.subs or not self.state.round_end_ns:
             raise MemoryError
-        for i, lane in enumerate(lanes):
-            self.load(&self.state.lanes[<int>i], lane)
-            self.state.lanes[<int>i].span = max(
-                [len(member.transfer.sizes) for member in lanes[i:i + lane.members]], default=0)
+        for i, sub in enumerate(subs):
+            self.load(&self.state.subs[<int>i], sub)
+            self.state.subs[<int>i].requests_per_round = max(
+                [len(member.transfer.sizes) for member in subs[i:i + sub.group_size]], default=0)
         with nogil:
-            replay.gpu_prepare(&self.state)
+            gpu.gpu_prepare(&self.state)
 
     def __dealloc__(self):
-        PyMem_Free(self.state.lanes)
+        PyMem_Free(self.state.subs)
         PyMem_Free(self.state.round_end_ns)
 
     cdef char* keep(self, str kind, values) except NULL:
+        # Packs the values into a C array that lives as long as the replay.
         self.arrays.append(array(kind, values).tobytes())
         return <bytes>self.arrays[len(self.arrays) - 1]
 
-    cdef int load(self, replay.Lane* lane, given) except -1:
+    cdef int load(self, replay.Sub* sub, given) except -1:
         transfer = given.transfer
         if not (transfer.sizes and max(transfer.sizes) <= transfer.slot_bytes
-                and given.members <= GROUP_LIMIT and 1 <= given.depth <= replay.DEPTH_LIMIT
-                and len(transfer.after) <= replay.SOURCES_LIMIT
-                and all([0 <= i < self.state.lane_count for i in transfer.after])
-                and len(transfer.places) == len(transfer.sums) in (0, len(transfer.sizes))):
+                and given.group_size <= MAX_RECVS and 1 <= given.depth <= replay.NCCL_STEPS
+                and len(transfer.after) <= replay.SOURCES_MAX
+                and all([0 <= i < self.state.sub_count for i in transfer.after])
+                and len(transfer.addresses) == len(transfer.reduces) in (0, len(transfer.sizes))):
             raise ValueError(f"NCCL would not make this transfer: {transfer}")
-        lane.count = len(transfer.sizes)
-        lane.sizes = <const uint32_t*>self.keep("I", transfer.sizes)
-        if transfer.places:
-            lane.places = <char**>self.keep("L", transfer.places)
-            lane.sums = self.keep("B", transfer.sums)
-        lane.sending = transfer.sending
-        lane.comm = pointer(given.comm)
-        lane.mhandle = pointer(given.mhandle)
-        lane.tag = given.tag
-        lane.protocol = transfer.protocol
-        lane.seed = given.seed
-        lane.memory = <char*>pointer(given.address)
-        lane.stride = given.stride
-        lane.slot_bytes = transfer.slot_bytes
-        lane.depth = given.depth
-        lane.first = given.first
-        lane.lag = transfer.lag
-        lane.members = given.members
+        sub.count = len(transfer.sizes)
+        sub.sizes = <const uint32_t*>self.keep("I", transfer.sizes)
+        if transfer.addresses:
+            sub.user_data = <char**>self.keep("L", transfer.addresses)
+            sub.reduces = self.keep("B", transfer.reduces)
+        sub.sending = transfer.sending
+        sub.comm = pointer(given.comm)
+        sub.mhandle = pointer(given.mhandle)
+        sub.tag = given.tag
+        sub.protocol = transfer.protocol
+        sub.seed = given.seed
+        sub.memory = <char*>pointer(given.address)
+        sub.stride = given.stride
+        sub.slot_bytes = transfer.slot_bytes
+        sub.depth = given.depth
+        sub.first = given.first
+        sub.lag = transfer.lag
+        sub.group_size = given.group_size
         for source in transfer.after:
-            lane.sources[lane.source_count] = &self.state.lanes[<int>source]
-            lane.source_count += 1
+            sub.sources[sub.source_count] = &self.state.subs[<int>source]
+            sub.source_count += 1
         return 0
 
     def run_proxy(self):
         with nogil:
-            replay.proxy_run(&self.state)
+            proxy_thread.proxy_run(&self.state)
 
     def run_gpu(self):
         with nogil:
-            replay.gpu_run(&self.state)
+            gpu.gpu_run(&self.state)
 
     def stop(self):
         atomic_set(&self.state.stopping, 1)
@@ -280,18 +284,18 @@ cdef class Replay:
     def failure(self):
         if self.state.failure == NULL:
             return None
-        return self.state.failure.decode(), self.state.result, self.state.failed_lane
+        return self.state.failure.decode(), self.state.result, self.state.failed_sub
 
     def messages_done(self):
-        return [atomic_get(&lane.by_network) for lane in self.state.lanes[:self.state.lane_count]]
+        return [atomic_get(&sub.net_count) for sub in self.state.subs[:self.state.sub_count]]
 
-    def audit(self):
+    def final_check(self):
         with nogil:
-            replay.gpu_audit(&self.state)
+            gpu.gpu_final_check(&self.state)
 
     def report(self):
         return (
             self.state.started_ns,
             [end_ns for end_ns in self.state.round_end_ns[:self.state.round]],
-            [(lane.last_ns, lane.stall_ns, lane.wrong, lane.stray)
-             for lane in self.state.lanes[:self.state.lane_count]])
+            [(sub.last_ns, sub.stall_ns, sub.wrong, sub.stray)
+             for sub in self.state.subs[:self.state.sub_count]])

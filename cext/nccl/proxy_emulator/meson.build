@@ -1,7 +1,7 @@
-# The driver judges the engine, so it does not link it.
+# The emulator checks the engine, so it does not link it.
 py.extension_module(
   '_emulator',
-  files('_emulator.pyx', 'payload.pyx', 'simulated_gpu.pyx', 'simulated_proxy.pyx'),
+  files('_emulator.pyx', 'gpu_thread.pyx', 'payload.pyx', 'proxy_thread.pyx'),
   include_directories: cext_includes,
   dependencies: system_libraries,
   subdir: 'uccl_bench/nccl/proxy_emulator',

@@ -1,51 +1,51 @@
 # Calls into an NCCL net table of version 8 to 12, as NCCL's own adapters make them.
 #
-# The driver checks plugins, ours included, so it shares no declaration with cext/nccl: a mistake in
-# one cannot hide the same mistake in the other.
+# The emulator checks plugins, ours included, so it shares no declaration with abi.pxd or net/: a
+# mistake in one cannot hide the same mistake in the other.
 
 from libc.stdint cimport uint64_t
 
-cdef enum:              # a slot has the same index in every version that has it
-    SLOT_NAME = 0
-    SLOT_INIT = 1
-    SLOT_DEVICES = 2
-    SLOT_PROPERTIES = 3
-    SLOT_LISTEN = 4
-    SLOT_CONNECT = 5
-    SLOT_ACCEPT = 6
-    SLOT_REGISTER = 7
-    SLOT_REGISTER_DMABUF = 8
-    SLOT_DEREGISTER = 9
-    SLOT_ISEND = 10
-    SLOT_IRECV = 11
-    SLOT_IFLUSH = 12
-    SLOT_TEST = 13
-    SLOT_CLOSE_SEND = 14
-    SLOT_CLOSE_RECV = 15
-    SLOT_CLOSE_LISTEN = 16
-    SLOT_CONSUMED = 18
-    SLOT_FINALIZE = 20
-    SLOT_SET_ATTR = 21
+cdef enum:              # an entry has the same index in every version that has it
+    ENTRY_name = 0
+    ENTRY_init = 1
+    ENTRY_devices = 2
+    ENTRY_getProperties = 3
+    ENTRY_listen = 4
+    ENTRY_connect = 5
+    ENTRY_accept = 6
+    ENTRY_regMr = 7
+    ENTRY_regMrDmaBuf = 8
+    ENTRY_deregMr = 9
+    ENTRY_isend = 10
+    ENTRY_irecv = 11
+    ENTRY_iflush = 12
+    ENTRY_test = 13
+    ENTRY_closeSend = 14
+    ENTRY_closeRecv = 15
+    ENTRY_closeListen = 16
+    ENTRY_irecvConsumed = 18
+    ENTRY_finalize = 20
+    ENTRY_setNetAttr = 21
 
 cdef enum:
-    HOST_MEMORY = 1
-    OPTIONAL_COMPLETION = 1     # preset in *request
-    GROUP_LIMIT = 8             # buffers in one irecv
-    SIZES_LENGTH = 64           # ints that test gets for a receive
-    UNWRITTEN = 0x5A5A5A5A      # what each output holds before the call
+    NCCL_PTR_HOST = 1
+    NCCL_NET_OPTIONAL_RECV_COMPLETION = 1   # NCCL presets it in *request
+    NCCL_PROXY_MAX_SUBS = 64                # the length of the `sizes` that test gets for a receive
+    MAX_RECVS = 8                           # the most buffers that the emulator gives one irecv
+    UNWRITTEN = 0x5A5A5A5A                  # what each output holds before the call
 
 cdef struct Table:
-    void** slots
+    void** entries
     int version
 
-cdef struct Group:              # the arrays of one irecv or iflush
+cdef struct RecvArgs:   # the arrays of one irecv or iflush
     int count
-    void* data[GROUP_LIMIT]
-    size_t sizes[GROUP_LIMIT]
-    int tags[GROUP_LIMIT]
-    void* mhandles[GROUP_LIMIT]
+    void* data[MAX_RECVS]
+    size_t sizes[MAX_RECVS]
+    int tags[MAX_RECVS]
+    void* mhandles[MAX_RECVS]
 
-# Named by their arguments: pointer, int, size_t, uint64_t.
+# Each function type is named for its arguments: P is a pointer, I an int, S a size_t, U a uint64_t.
 ctypedef int (*P)(void*) noexcept nogil
 ctypedef int (*PP)(void*, void*) noexcept nogil
 ctypedef int (*PPP)(void*, void*, void*) noexcept nogil
@@ -62,7 +62,7 @@ ctypedef int (*PIPPPPP)(void*, int, void*, void*, void*, void*, void*) noexcept 
 ctypedef int (*PIPPPPPP)(void*, int, void*, void*, void*, void*, void*, void*) noexcept nogil
 ctypedef int (*PPSIP)(void*, void*, size_t, int, void*) noexcept nogil
 ctypedef int (*PPIIPP)(void*, void*, int, int, void*, void*) noexcept nogil
-ctypedef int (*PPSILIP)(void*, void*, size_t, int, uint64_t, int, void*) noexcept nogil
+ctypedef int (*PPSIUIP)(void*, void*, size_t, int, uint64_t, int, void*) noexcept nogil
 ctypedef int (*PPSIPP)(void*, void*, size_t, int, void*, void*) noexcept nogil
 ctypedef int (*PPSIPPP)(void*, void*, size_t, int, void*, void*, void*) noexcept nogil
 
@@ -71,7 +71,7 @@ cdef inline int call_init(
     const Table* table, void** context, uint64_t comm_id, int traffic_class, void* logger,
     void* profiler,
 ) noexcept nogil:
-    cdef void* function = table.slots[SLOT_INIT]
+    cdef void* function = table.entries[ENTRY_init]
     if table.version >= 11:
         return (<PUPPP>function)(context, comm_id, &traffic_class, logger, profiler)
     if table.version == 10:
@@ -83,14 +83,14 @@ cdef inline int call_listen(
     const Table* table, void* context, int device, void* handle, void** comm,
 ) noexcept nogil:
     if table.version >= 11:
-        return (<PIPP>table.slots[SLOT_LISTEN])(context, device, handle, comm)
-    return (<IPP>table.slots[SLOT_LISTEN])(device, handle, comm)
+        return (<PIPP>table.entries[ENTRY_listen])(context, device, handle, comm)
+    return (<IPP>table.entries[ENTRY_listen])(device, handle, comm)
 
 
 cdef inline int call_connect(
     const Table* table, void* context, int device, int traffic_class, void* handle, void** comm,
 ) noexcept nogil:
-    cdef void* function = table.slots[SLOT_CONNECT]
+    cdef void* function = table.entries[ENTRY_connect]
     cdef void* device_comm = NULL
     if table.version >= 11:
         return (<PIPPP>function)(context, device, handle, comm, &device_comm)
@@ -102,7 +102,7 @@ cdef inline int call_connect(
 cdef inline int call_isend(
     const Table* table, void* comm, void* data, size_t size, int tag, void* mhandle, void** request,
 ) noexcept nogil:
-    cdef void* function = table.slots[SLOT_ISEND]
+    cdef void* function = table.entries[ENTRY_isend]
     if table.version >= 10:
         return (<PPSIPPP>function)(comm, data, size, tag, mhandle, NULL, request)
     if table.version == 9:
@@ -110,44 +110,44 @@ cdef inline int call_isend(
     return (<PPIIPP>function)(comm, data, <int>size, tag, mhandle, request)
 
 
-cdef inline void narrow_sizes(const Group* group, int* sizes) noexcept nogil:
+cdef inline void narrow_sizes(const RecvArgs* args, int* sizes) noexcept nogil:
     cdef int i
-    for i in range(group.count):
-        sizes[i] = <int>group.sizes[i]
+    for i in range(args.count):
+        sizes[i] = <int>args.sizes[i]
 
 
 cdef inline int call_irecv(
-    const Table* table, void* comm, Group* group, bint bootstrap, void** request,
+    const Table* table, void* comm, RecvArgs* args, bint bootstrap, void** request,
 ) noexcept nogil:
-    # NCCL's bootstrap passes no array of profiler handles; its proxy passes one of NULLs.
-    cdef void* function = table.slots[SLOT_IRECV]
-    cdef void* profiler_handles[GROUP_LIMIT]
-    cdef int sizes[GROUP_LIMIT]
+    # NCCL's bootstrap passes no array of profiler handles; its proxy passes an array of NULLs.
+    cdef void* function = table.entries[ENTRY_irecv]
+    cdef void* profiler_handles[MAX_RECVS]
+    cdef int sizes[MAX_RECVS]
     cdef int i
     if table.version >= 10:
-        for i in range(group.count):
+        for i in range(args.count):
             profiler_handles[i] = NULL
         return (<PIPPPPPP>function)(
-            comm, group.count, group.data, group.sizes, group.tags, group.mhandles,
+            comm, args.count, args.data, args.sizes, args.tags, args.mhandles,
             NULL if bootstrap else <void*>profiler_handles, request)
     if table.version == 9:
         return (<PIPPPPP>function)(
-            comm, group.count, group.data, group.sizes, group.tags, group.mhandles, request)
-    narrow_sizes(group, sizes)
-    if request[0] == <void*>OPTIONAL_COMPLETION:
+            comm, args.count, args.data, args.sizes, args.tags, args.mhandles, request)
+    narrow_sizes(args, sizes)
+    if request[0] == <void*>NCCL_NET_OPTIONAL_RECV_COMPLETION:
         request[0] = NULL
     return (<PIPPPPP>function)(
-        comm, group.count, group.data, sizes, group.tags, group.mhandles, request)
+        comm, args.count, args.data, sizes, args.tags, args.mhandles, request)
 
 
 cdef inline int call_iflush(
-    const Table* table, void* comm, Group* group, void** request,
+    const Table* table, void* comm, RecvArgs* args, void** request,
 ) noexcept nogil:
-    cdef int sizes[GROUP_LIMIT]
-    narrow_sizes(group, sizes)
-    return (<PIPPPP>table.slots[SLOT_IFLUSH])(
-        comm, group.count, group.data, sizes, group.mhandles, request)
+    cdef int sizes[MAX_RECVS]
+    narrow_sizes(args, sizes)
+    return (<PIPPPP>table.entries[ENTRY_iflush])(
+        comm, args.count, args.data, sizes, args.mhandles, request)
 
 
 cdef inline int call_test(const Table* table, void* request, int* done, int* sizes) noexcept nogil:
-    return (<PPP>table.slots[SLOT_TEST])(request, done, sizes)
+    return (<PPP>table.entries[ENTRY_test])(request, done, sizes)

@@ -13,7 +13,7 @@ import pytest
 
 import uccl_py
 from nccl.contract import sanitizers
-from nccl.contract.worker import Job
+from nccl.contract.worker import Case
 from support import fake_verbs
 
 TESTS = Path(__file__).parents[2]
@@ -21,7 +21,7 @@ UNSHARE = ["unshare", "--map-root-user", "--net"]
 
 
 class Workers(dict):
-    """One for each sanitizer. Each forks for every test, so that Python starts only once."""
+    """A worker process for each kind of setup. It forks for a test, so Python starts only once."""
 
     def __missing__(self, key):
         sanitizer, rdma, stand_in = key
@@ -38,8 +38,8 @@ class Workers(dict):
         if command and subprocess.run([*UNSHARE, "true"], capture_output=True).returncode:
             pytest.skip("needs unprivileged user namespaces: `unshare -rn true` fails")
         if sanitizer:
-            prefix, plugin, driver = sanitizers.build(sanitizer)
-            command += [*prefix, sys.executable, "-m", "nccl.contract.worker", plugin, driver]
+            prefix, plugin, emulator = sanitizers.build(sanitizer)
+            command += [*prefix, sys.executable, "-m", "nccl.contract.worker", plugin, emulator]
         else:
             command += [sys.executable, "-m", "nccl.contract.worker", uccl_py.plugin_path()]
         self[key] = subprocess.Popen(
@@ -58,7 +58,7 @@ def workers():
 
 @pytest.fixture(autouse=True)
 def _for_pyfunc_call(workers, tmp_path):
-    """Puts both among the arguments that the hook below can see."""
+    """Requests these fixtures for every test, so that the hook below can find them."""
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -70,12 +70,12 @@ def pytest_pyfunc_call(pyfuncitem):
     folder = pyfuncitem.funcargs["tmp_path"]
     worker = pyfuncitem.funcargs["workers"][setup.sanitizer, setup.rdma, setup.stand_in]
     module = ".".join(pyfuncitem.path.relative_to(TESTS).with_suffix("").parts)
-    job = Job(module, pyfuncitem.originalname, arguments, setup, folder)
-    pickle.dump(job, worker.stdin)
+    case = Case(module, pyfuncitem.originalname, arguments, setup, folder)
+    pickle.dump(case, worker.stdin)
     worker.stdin.flush()
     status = pickle.load(worker.stdout)
-    output = job.output.read_text(errors="replace")
-    if status == Job.SKIPPED:
+    output = case.output.read_text(errors="replace")
+    if status == Case.SKIPPED:
         pytest.skip(output)
     if status:
         pytest.fail(f"{output}\nexit status {status}", pytrace=False)

@@ -7,14 +7,14 @@ from functools import partial
 from uccl_bench.nccl.proxy_emulator.memory import Memory
 from uccl_bench.nccl.proxy_emulator.net import Buffer, Handle
 
-PATIENCE_SECONDS = 60
+TIMEOUT_SECONDS = 60
 CANARY = b"\xc5"
-DEPTH = 8
+DEPTH = 8  # the most requests that NCCL keeps outstanding on a connection
 
 
 def until(condition):
     """Returns the condition's first true value."""
-    deadline = time.monotonic() + PATIENCE_SECONDS
+    deadline = time.monotonic() + TIMEOUT_SECONDS
     while not (value := condition()):
         assert time.monotonic() < deadline, "gave up waiting"
         time.sleep(0.00005)
@@ -22,7 +22,7 @@ def until(condition):
 
 
 def join(sender, receiver, listener, handle):
-    """Returns the send comm and the receive comm."""
+    """Calls connect and accept until both give a comm, and returns the two."""
     copy, comms = Handle(handle), [0, 0]
 
     def both():
@@ -51,7 +51,7 @@ class End:
         self.wipe()
         self.mhandle = net.register(comm, self.memory.address, size)
         self.sizes = []  # of each finished request
-        self._waiting, self._flying = defaultdict(deque), defaultdict(deque)
+        self._waiting, self._inflight = defaultdict(deque), defaultdict(deque)
 
     def wipe(self):
         self.bytes[:] = CANARY * self.memory.size
@@ -71,20 +71,20 @@ class End:
         self._waiting[None].append((call, len(buffers)))
 
     def post(self):
-        """Returns whether everything is posted."""
+        """Posts what is queued, as far as it can. Returns whether everything is posted."""
         for queue, waiting in self._waiting.items():
-            while waiting and len(self._flying[queue]) < DEPTH and (request := waiting[0][0]()):
-                self._flying[queue].append((request, waiting.popleft()[1]))
+            while waiting and len(self._inflight[queue]) < DEPTH and (request := waiting[0][0]()):
+                self._inflight[queue].append((request, waiting.popleft()[1]))
         return not any(self._waiting.values())
 
     def step(self):
-        """Returns whether everything is done."""
+        """Posts, and tests once. Returns whether everything is done."""
         posted = self.post()
-        for flying in self._flying.values():
-            while flying and (sizes := self.net.test(*flying[0])) is not None:
-                flying.popleft()
+        for inflight in self._inflight.values():
+            while inflight and (sizes := self.net.test(*inflight[0])) is not None:
+                inflight.popleft()
                 self.sizes.append(sizes)
-        return posted and not any(self._flying.values())
+        return posted and not any(self._inflight.values())
 
     def holds(self, offset, data, room):
         """Whether the `room` bytes at `offset` are `data`, and untouched after it."""
@@ -103,6 +103,7 @@ class End:
 
 
 def drive(*ends):
+    """Posts and tests the requests of these ends until all are done."""
     until(lambda: all([end.step() for end in ends]))  # noqa: C419 (each must get its step)
 
 

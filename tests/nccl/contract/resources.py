@@ -1,4 +1,4 @@
-"""What this process holds."""
+"""Counts the threads, descriptors, QPs and memory that this process holds."""
 
 import ctypes
 import json

@@ -1,4 +1,4 @@
-"""What a scenario is given: hosts that have loaded the transport, and the network between them."""
+"""What a test is given: hosts that have loaded the transport, and the network between them."""
 
 import copy
 import os
@@ -34,7 +34,7 @@ class Rig:
             os.environ.update(self.verbs.environment(), NCCL_IB_HCA="=fake0")
         else:
             network.set_mtu(network.SMALL_MTU if setup.lossy else None)
-            # The first rule makes sure that even the shortest scenario loses something.
+            # The first rule makes sure that even the shortest test loses something.
             losses = ("numgen inc mod 97 == 1", "numgen random mod 100 < 3")
             network.drop(*losses * setup.lossy)
 
@@ -55,7 +55,7 @@ class Rig:
         return Library(self.source(host), self.setup.version).table
 
     def net(self, host=0, **options):
-        """A new context, finalized when the scenario ends."""
+        """A new context, finalized when the test ends."""
         self._nets.append(Net(self.table(host), **options))
         return self._nets[-1]
 
@@ -78,13 +78,13 @@ class Rig:
     def ranks(self, count, work, tables=None):
         """Calls `work(communicator, barrier)` for each rank, on a thread; returns the results."""
         tables = tables or [self.table(host) for host in range(count)]
-        barrier, board = threading.Barrier(count, timeout=links.PATIENCE_SECONDS), [None] * count
+        barrier, gathered = threading.Barrier(count, timeout=links.TIMEOUT_SECONDS), [None] * count
 
         def main(rank):
             def all_gather(value):
-                board[rank] = value
+                gathered[rank] = value
                 barrier.wait()
-                values = copy.deepcopy(board)
+                values = copy.deepcopy(gathered)
                 barrier.wait()
                 return values
 

@@ -1,4 +1,4 @@
-"""The conditions that a scenario runs under. A test that takes `rig` is given one of each."""
+"""The conditions that a test runs under. A test that takes `rig` is given one of each."""
 
 from dataclasses import dataclass
 
@@ -13,8 +13,8 @@ class Setup:
     version: int | None = None  # of the table; the newest by default
     lossy: bool = False
     sanitizer: str | None = None
-    stand_in: bool = False  # for verbs, instead of Soft-RoCE
-    profile: str = "mlx5"  # of its NICs
+    stand_in: bool = False  # whether the stand-in for verbs replaces Soft-RoCE
+    profile: str = "mlx5"  # the kind of NIC that the stand-in imitates
 
     @property
     def ours(self):

@@ -1,4 +1,4 @@
-"""Negative controls: the driver must catch a plugin that is wrong in each of these ways."""
+"""Negative controls: the proxy emulator must catch a plugin that is wrong in each of these ways."""
 
 import ctypes
 import os
@@ -30,14 +30,14 @@ def byte_at(address):
     return ctypes.c_ubyte.from_address(address)
 
 
-def run_with(rig, rank, slot, wrapper, protocol=Protocol.SIMPLE, live=True):
-    """Sends from rank 0 to rank 1, with `wrapper(real, call number, *arguments)` in one slot."""
+def run_with(rig, rank, entry, wrapper, protocol=Protocol.SIMPLE, live=True):
+    """Sends from rank 0 to rank 1, with `wrapper(real, call number, *arguments)` as one entry."""
     tables = [rig.table(0), rig.table(1)]
-    slots = (c_void_p * 22).from_buffer_copy(ctypes.string_at(tables[rank].address, 22 * 8))
-    real, calls = PROTOTYPES[slot](slots[slot]), iter(range(1 << 60))
-    replacement = PROTOTYPES[slot](lambda *arguments: wrapper(real, next(calls), *arguments))
-    slots[slot] = ctypes.cast(replacement, c_void_p)
-    tables[rank] = Table(ctypes.addressof(slots), tables[rank].version)
+    entries = (c_void_p * 22).from_buffer_copy(ctypes.string_at(tables[rank].address, 22 * 8))
+    real, calls = PROTOTYPES[entry](entries[entry]), iter(range(1 << 60))
+    replacement = PROTOTYPES[entry](lambda *arguments: wrapper(real, next(calls), *arguments))
+    entries[entry] = ctypes.cast(replacement, c_void_p)
+    tables[rank] = Table(ctypes.addressof(entries), tables[rank].version)
 
     def work(communicator, barrier):
         communicator.timeout = 20
@@ -78,10 +78,10 @@ def test_control__flag_visible_before_its_data(rig, protocol):
 
 
 @under(PLAIN)
-@pytest.mark.parametrize("guilty", [0, MESSAGES - 1], ids=["slot reused", "slot left"])
-def test_control__write_past_the_message(rig, guilty):
+@pytest.mark.parametrize("bad_call", [0, MESSAGES - 1], ids=["slot reused", "slot left"])
+def test_control__write_past_the_message(rig, bad_call):
     def irecv(real, call, comm, count, data, *others):
-        if call == guilty:
+        if call == bad_call:
             byte_at(data[0] + SIZE).value = 0
         return real(comm, count, data, *others)
 

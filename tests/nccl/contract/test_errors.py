@@ -19,7 +19,7 @@ PR_SET_PDEATHSIG = 1
 HOST = socket.gethostname().partition(".")[0][:20]
 
 
-def refusal(net, handle, result):
+def connect_error(net, handle, result):
     """The reason why connect fails, which a second attempt with the same copy must repeat."""
     copy, reasons = Handle(handle), []
     for _ in range(2):
@@ -39,14 +39,14 @@ def edited(handle, offset, value):
 def test_connect__foreign_handle(rig):
     net = rig.net()
     for handle in (bytes(HANDLE_BYTES), b"\xff" * HANDLE_BYTES, rig.random.randbytes(HANDLE_BYTES)):
-        assert "foreign" in refusal(net, handle, "ncclInvalidUsage")
+        assert "foreign" in connect_error(net, handle, "ncclInvalidUsage")
     rig.check_link(net)
 
 
 @under(PLAIN)
 def test_connect__handle_of_nccls_socket_transport(rig):
     _, handle = Net(Library("socket").table).listen()
-    assert "foreign" in refusal(rig.net(), handle, "ncclInvalidUsage")
+    assert "foreign" in connect_error(rig.net(), handle, "ncclInvalidUsage")
 
 
 @under(TABLES, ADDRESS, VERBS)
@@ -54,10 +54,10 @@ def test_connect__peer_on_another_wire_or_version(rig):
     sender, receiver = rig.net(0), rig.net(1)
     listener, handle = receiver.listen()
     number, name = (2, "ud") if rig.setup.transport == "udp" else (1, "udp")
-    reason = refusal(sender, edited(handle, WIRE_AT, number), "ncclInvalidUsage")
+    reason = connect_error(sender, edited(handle, WIRE_AT, number), "ncclInvalidUsage")
     words = reason.replace(",", " ").replace(";", " ").split()
     assert {"wire", name, rig.setup.transport} <= set(words)
-    reason = refusal(sender, edited(handle, VERSION_AT, 99), "ncclInvalidUsage")
+    reason = connect_error(sender, edited(handle, VERSION_AT, 99), "ncclInvalidUsage")
     assert "version 99" in reason
     receiver.close_listen(listener)
 
@@ -68,7 +68,7 @@ def test_connect__listener_closed_or_unknown(rig):
     (kept, handle), (closed, stale) = receiver.listen(), receiver.listen()
     receiver.close_listen(closed)
     for bad in (stale, edited(handle, TOKEN_AT + 7, handle[TOKEN_AT + 7] ^ 0x80)):
-        assert "listen" in refusal(sender, bad, "ncclRemoteError")
+        assert "listen" in connect_error(sender, bad, "ncclRemoteError")
     assert not receiver.accept(kept)
     receiver.close_listen(kept)
 
@@ -79,7 +79,7 @@ def test_connect__unreachable_peer(rig):
     sender, receiver = rig.net(0), rig.net(1)
     listener, handle = receiver.listen()
     network.drop("")
-    reason = refusal(sender, handle, "ncclRemoteError")
+    reason = connect_error(sender, handle, "ncclRemoteError")
     assert "unreachable" in reason
     assert f"{HOST}/lo" in reason
     receiver.close_listen(listener)
@@ -90,7 +90,7 @@ def peer_process(rig):
     """A process that has accepted one connection and opened another. Yields its id and our ends."""
     ours, theirs = socket.socketpair()
 
-    def meet(net, channel):
+    def connect_both_ways(net, channel):
         listener, handle = net.listen()
         channel.sendall(handle)
         copy = Handle(channel.recv(HANDLE_BYTES))
@@ -106,20 +106,20 @@ def peer_process(rig):
         try:
             ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, ctypes.c_ulong(signal.SIGKILL))
             ours.close()
-            meet(rig.net(), theirs)
+            connect_both_ways(rig.net(), theirs)
             theirs.recv(1)
         finally:
             os._exit(0)
     theirs.close()
     try:
-        yield child, *meet(rig.net(), ours)
+        yield child, *connect_both_ways(rig.net(), ours)
     finally:
         os.kill(child, signal.SIGKILL)
         os.waitpid(child, 0)
 
 
 @under(PLAIN, ADDRESS, VERBS)
-def test_transfer__killed_peer(rig):
+def test_request__killed_peer(rig):
     os.environ["UCCL_PY_PEER_TIMEOUT"] = "3" if rig.setup.rdma else "1"
     with peer_process(rig) as (child, sender, receiver):
         sender.put(0, bytes(50_000))
@@ -135,7 +135,7 @@ def test_transfer__killed_peer(rig):
 
 
 @under(PLAIN, ADDRESS)
-def test_transfer__peer_closed_with_a_request_pending(rig):
+def test_request__peer_closed_with_a_request_pending(rig):
     sender, receiver = rig.link()
     sender.put(0, bytes(5000))
     sender.post()
@@ -146,7 +146,7 @@ def test_transfer__peer_closed_with_a_request_pending(rig):
 
 @under(TABLES, ADDRESS, VERBS)
 @pytest.mark.parametrize("closer", ["sender", "receiver"])
-def test_transfer__posted_after_the_peer_closed_fails_in_test(rig, closer):
+def test_request__posted_after_the_peer_closed_fails_in_test(rig, closer):
     sender, receiver = rig.link()
     end, other = (receiver, sender) if closer == "sender" else (sender, receiver)
     net, buffer = end.net, end.buffer(0, 5000)

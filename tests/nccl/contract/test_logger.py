@@ -11,7 +11,7 @@ from nccl.tuner_calls import LOGGER
 from uccl_bench.nccl.proxy_emulator.net import HANDLE_BYTES
 
 INVALID_ARGUMENT = 4
-SLOTS = {"init": 1, "properties": 3, "listen": 4, "close_listen": 16, "finalize": 20}
+ENTRIES = {"init": 1, "getProperties": 3, "listen": 4, "closeListen": 16, "finalize": 20}
 
 
 @under(PLAIN)
@@ -21,15 +21,15 @@ def test_logger__that_blocks_holds_up_no_call_and_later_gets_the_last_lines(rig)
     table = (c_void_p * 22).from_address(rig.table().address)
 
     def call(name, *arguments):
-        return ctypes.CFUNCTYPE(c_int)(table[SLOTS[name]])(*arguments)
+        return ctypes.CFUNCTYPE(c_int)(table[ENTRIES[name]])(*arguments)
 
     os.environ["NCCL_IB_AR_THRESHOLD"] = "0"
     context, listener, handle = c_void_p(), c_void_p(), ctypes.create_string_buffer(HANDLE_BYTES)
     assert call("init", byref(context), c_uint64(1), None, logger, None) == 0
     assert call("listen", context, 0, handle, byref(listener)) == 0
     for device in range(1, 2001):
-        assert call("properties", device, c_char_p(bytes(256))) == INVALID_ARGUMENT
-    assert call("close_listen", listener) == call("finalize", context) == 0
+        assert call("getProperties", device, c_char_p(bytes(256))) == INVALID_ARGUMENT
+    assert call("closeListen", listener) == call("finalize", context) == 0
     assert not lines
 
     may_write.set()
@@ -37,4 +37,4 @@ def test_logger__that_blocks_holds_up_no_call_and_later_gets_the_last_lines(rig)
     first, notice, *kept = lines
     assert "NCCL_IB_AR_THRESHOLD" in first
     assert kept == [f"there is no device {n}: init found 1" for n in range(1489, 2001)]
-    assert notice.startswith("1490 lines of this log were lost")  # with two from the start
+    assert notice.startswith("1490 lines of this log were lost")  # two of them from start-up

@@ -164,7 +164,7 @@ def test_registrations__overlapping_in_one_page_are_each_usable(rig):
             receiver.net.deregister(
                 receiver.comm, live.pop(rig.random.randrange(len(live))).mhandle
             )
-        # New memory at the old address, where a cached key would point at the old.
+        # New memory at the old address, where a cached MR would point at the old.
         fixed = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | 0x10
         protection = mmap.PROT_READ | mmap.PROT_WRITE
         address = ctypes.c_void_p(page.address)
@@ -176,7 +176,7 @@ def test_registrations__overlapping_in_one_page_are_each_usable(rig):
 @under(PLAIN)
 @pytest.mark.parametrize("span", [16, 1024, 2048])
 def test_counters__small_messages_one_wrap_apart_are_distinct(rig, span):
-    """16 and 2048 are the windows of blocks and chunks. Counters start 256 short of wrapping."""
+    """The windows are 16 control segments and 2048 chunks. Counters start 256 short of a wrap."""
     sender, receiver = rig.link(size=64 * ROOM)
     for between in (span - 1, span, span + 1):
         stream(rig, sender, receiver, [8, *[600] * between, 8])

@@ -14,7 +14,7 @@ from nccl.contract.setups import ADDRESS, DIRECT, IB, OURS, PLAIN, SOCKET, TABLE
 from uccl_bench.nccl.proxy_emulator.memory import Memory
 from uccl_bench.nccl.proxy_emulator.net import Buffer, Handle, NetError
 
-DESCRIPTORS_LIMIT = 256
+DESCRIPTORS_MAX = 256
 
 
 def describe(net):
@@ -51,15 +51,15 @@ def test_devices__are_distinct_and_keep_their_identity(rig):
     )
     network.command("ip", "-batch", "-", text=script)
     until(lambda: network.command("ip", "-br", "link").count(" UP ") == 8)
-    names, answers = [f"rail{i}" for i in range(4)], []
+    names, listings = [f"rail{i}" for i in range(4)], []
     for host in range(3):
         os.environ["NCCL_SOCKET_IFNAME"] = ",".join(rig.random.sample(names, 4))
         net = rig.net(host)
-        answers += [describe(net), describe(net)]
-    assert sorted(fields["name"] for fields in answers[0]) == names
-    assert len({(fields["guid"], fields["port"]) for fields in answers[0]}) == 4
-    assert all(fields["pciPath"] is None for fields in answers[0])
-    assert all(answer == answers[0] for answer in answers)
+        listings += [describe(net), describe(net)]
+    assert sorted(fields["name"] for fields in listings[0]) == names
+    assert len({(fields["guid"], fields["port"]) for fields in listings[0]}) == 4
+    assert all(fields["pciPath"] is None for fields in listings[0])
+    assert all(listing == listings[0] for listing in listings)
 
 
 @under(OURS, SOCKET, VERBS, IB)
@@ -189,7 +189,7 @@ def test_failed_setup__at_each_allocation_and_system_call_can_be_retried(rig, si
 
 @under(PLAIN, UD)
 def test_10000_connections__cost_no_more_than_10_and_16_kib_each(rig):
-    resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS_LIMIT, DESCRIPTORS_LIMIT))
+    resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS_MAX, DESCRIPTORS_MAX))
     sender, receiver = rig.net(0), rig.net(1)
     count = 10_000
     memory, comms = Memory(16), array("Q")

@@ -1,4 +1,4 @@
-"""The driver's traffic has the shape of NCCL's."""
+"""The proxy emulator's traffic has the shape of NCCL's."""
 
 from collections import Counter
 

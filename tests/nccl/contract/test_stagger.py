@@ -22,11 +22,11 @@ def abandon_requests(rig, sender, receiver):
         end.comm = 0
 
 
-def overtakings(rig, announcements):
-    """For each, how often in five a message ended before a longer one that was posted earlier."""
+def count_overtakes(rig, announcements):
+    """For each announcement, how many times of five a message overtook a longer, earlier one."""
     sender, receiver = rig.net(0), rig.net(1)
     senders, receivers = zip(*(rig.link(sender, receiver, size) for size in SIZES), strict=True)
-    abandon_requests(rig, sender, receiver)  # which must leave the order
+    abandon_requests(rig, sender, receiver)  # these must not count towards later priorities
 
     def overtaken():
         for ends, post in ((receivers, links.End.receive), (senders, links.End.send)):
@@ -41,7 +41,7 @@ def overtakings(rig, announcements):
     counts = []
     for operations, algorithms in announcements:
         for net in (sender, receiver):
-            net.advise(2, 2, operations, algorithms)
+            net.set_net_attr(2, 2, operations, algorithms)
         counts.append(sum(overtaken() for _ in range(5)))
     return counts
 
@@ -50,10 +50,10 @@ def overtakings(rig, announcements):
 def test_stagger__follows_what_nccl_announces(rig):
     os.environ["UCCL_PY_STAGGER"] = "on"
     ordered = [(ALL_REDUCE, TREE), (ALL_REDUCE, RING)]
-    counts = overtakings(rig, [*ordered, (SEND, RING), (ALL_REDUCE, PAT), (-1, -1)])
+    counts = count_overtakes(rig, [*ordered, (SEND, RING), (ALL_REDUCE, PAT), (-1, -1)])
     assert [count > 1 for count in counts] == [False, False, True, True, True], counts
 
 
 @under(PLAIN)
 def test_stagger__is_off_by_default(rig):
-    assert overtakings(rig, [(ALL_REDUCE, TREE)])[0] > 1
+    assert count_overtakes(rig, [(ALL_REDUCE, TREE)])[0] > 1

@@ -34,7 +34,7 @@ from uccl_bench.nccl.proxy_emulator.replay import Options
 MIB = 1 << 20
 
 
-def at_rest(rig):
+def held_when_idle(rig):
     """What the process holds with the plugins loaded, and unused."""
     rig.check_link()
     rig.close()
@@ -57,7 +57,7 @@ def test_close__in_every_order(rig, threads):
 @under(PLAIN, ADDRESS)
 @pytest.mark.parametrize("peer", ["stopped", "gone"])
 def test_close__never_waits_for_the_peer(rig, peer):
-    """The peer never answers, and is never given up on, so a close that waited would not return."""
+    """The peer never responds and never times out, so a close that waited would not return."""
     os.environ["UCCL_PY_PEER_TIMEOUT"] = "0"
     before = resources.held(rig)
     with peer_process(rig) as (child, sender, receiver):
@@ -73,7 +73,7 @@ def test_close__never_waits_for_the_peer(rig, peer):
 @under(PLAIN, ADDRESS)
 def test_finalize__reclaims_connections_halfway_made(rig):
     os.environ["UCCL_PY_CONNECT_TIMEOUT"] = "0"
-    before = at_rest(rig)
+    before = held_when_idle(rig)
     sender, receiver = rig.net(0), rig.net(1)
     never_accepted = Handle(receiver.listen()[1])
     until(lambda: sender.connect(never_accepted))
@@ -85,7 +85,7 @@ def test_finalize__reclaims_connections_halfway_made(rig):
 
 @under(OURS, VERBS)
 def test_abort__at_every_stage_leaves_another_connection_alone(rig):
-    before = at_rest(rig)
+    before = held_when_idle(rig)
     bystander = rig.link()
     size = rig.scaled(MIB)
     for stage, aborter in itertools.product(range(5), range(2)):
@@ -135,7 +135,7 @@ def test_abort__of_a_running_collective_leaves_another_communicator_alone(rig):
         else:
             with pytest.raises(NetError, match="ncclRemoteError"):
                 running.wait(60)
-            assert running.damage() == 0
+            assert running.bad_bytes() == 0
 
     for stop in stops:
         with ThreadPoolExecutor(1) as pool:

@@ -1,4 +1,4 @@
-"""NCCL's collectives, replayed by the progress thread with a simulated GPU checking every byte."""
+"""NCCL's collectives, replayed by the progress thread with an emulated GPU checking every byte."""
 
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -84,16 +84,16 @@ def test_service_thread__registers_and_connects_during_traffic(rig):
         ring = traffic.ring(communicator.rank, 2, 100_000, channels=1)
         communicator.connect(ring)
         running = communicator.start(ring, Options(rounds=1 << 20, nap_seconds=1e-5))
-        lane, net = running.lanes[0], communicator.net
+        sub, net = running.subs[0], communicator.net
         for channels in range(1, 6):
             before = running.completions
             exchange = traffic.all_to_all(communicator.rank, 2, 65_536, channels)
             communicator.connect(exchange)
             while running.completions < before + 4:
-                net.deregister(lane.comm, net.register(lane.comm, lane.address + 8, 4096))
+                net.deregister(sub.comm, net.register(sub.comm, sub.address + 8, 4096))
         barrier()
         running.abort()
-        assert running.damage() == 0
+        assert running.bad_bytes() == 0
         assert communicator.run(exchange, Options(nap_seconds=1e-5)).wrong == 0
         barrier()
 

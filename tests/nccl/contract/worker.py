@@ -1,4 +1,4 @@
-"""Reads jobs from standard input, runs each in a forked child, and answers with its exit status."""
+"""Reads tests from standard input, runs each in a forked child, and writes back its exit status."""
 
 import ctypes
 import faulthandler
@@ -12,11 +12,13 @@ import traceback
 from dataclasses import dataclass
 from pathlib import Path
 
-WATCHDOG_SECONDS = 240
+ALARM_SECONDS = 240
 
 
 @dataclass
-class Job:
+class Case:
+    """One test function, with one set of parameters."""
+
     SKIPPED = 77
 
     module: str
@@ -39,27 +41,27 @@ def explain(error):
         print(f"{name} = {value!r:.300}", file=sys.stderr)
 
 
-def run(job, plugin):
+def run(case, plugin):
     from nccl.contract.rig import Rig
     from uccl_bench.nccl.library import NcclLibraryError
 
-    test = getattr(importlib.import_module(job.module), job.function)
+    test = getattr(importlib.import_module(case.module), case.function)
     if child := os.fork():
         return os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    output = os.open(job.output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    output = os.open(case.output, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(output, 1)
     os.dup2(output, 2)
     faulthandler.register(signal.SIGALRM, chain=True)
-    if not job.setup.sanitizer:
+    if not case.setup.sanitizer:
         faulthandler.enable()
-    signal.alarm(WATCHDOG_SECONDS)
+    signal.alarm(ALARM_SECONDS)
     try:
-        rig = Rig(job.setup, plugin, job.folder)
-        test(rig, **job.arguments)
+        rig = Rig(case.setup, plugin, case.folder)
+        test(rig, **case.arguments)
         rig.close()
     except NcclLibraryError as error:
         print(error, flush=True)
-        os._exit(Job.SKIPPED)
+        os._exit(Case.SKIPPED)
     except BaseException as error:
         explain(error)
         os._exit(1)

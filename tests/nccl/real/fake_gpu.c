@@ -1,4 +1,4 @@
-/* One make-believe Hopper GPU whose memory is the host's: enough CUDA and NVML for NCCL to create a
+/* One fake Hopper GPU whose memory is the host's: enough CUDA and NVML for NCCL to create a
    communicator. It is C because NCCL calls it from its own threads, and finds NVML by soname. */
 
 #define _GNU_SOURCE
@@ -9,7 +9,7 @@
 
 #define BUS_ID "0000:7f:00.0"
 #define SAME_AS(name, original) int name() __attribute__((alias(#original)))
-#define ANSWER(name, type, value) int name(type* out) { *out = (value); return 0; }
+#define RETURNS(name, type, value) int name(type* out) { *out = (value); return 0; }
 
 enum { MULTIPROCESSORS = 132, GENERATION = 9, CUDA_NOT_SUPPORTED = 801 };
 enum { NVML_NOT_SUPPORTED = 3, NVML_NOT_FOUND = 6 };
@@ -19,14 +19,14 @@ static int cuda_not_supported(void) { return CUDA_NOT_SUPPORTED; }
 
 /* ---- The device */
 
-ANSWER(cudaGetDevice, int, 0)
+RETURNS(cudaGetDevice, int, 0)
 SAME_AS(cudaDeviceGetByPCIBusId, cudaGetDevice);
 SAME_AS(cudaDeviceCanAccessPeer, cudaGetDevice);
 SAME_AS(cuDeviceGet, cudaGetDevice);
 SAME_AS(cuCtxGetDevice, cudaGetDevice);
-ANSWER(cudaGetDeviceCount, int, 1)
-ANSWER(cuCtxGetCurrent, uintptr_t, 1)
-ANSWER(cudaDriverGetVersion, int, 13000)
+RETURNS(cudaGetDeviceCount, int, 1)
+RETURNS(cuCtxGetCurrent, uintptr_t, 1)
+RETURNS(cudaDriverGetVersion, int, 13000)
 SAME_AS(cudaRuntimeGetVersion, cudaDriverGetVersion);
 
 int cudaDeviceGetPCIBusId(char* text) { strcpy(text, BUS_ID); return 0; }
@@ -87,7 +87,7 @@ int cudaPointerGetAttributes(struct attributes* out, void* pointer) {
 /* ---- Streams, on which everything happens at once */
 
 static uintptr_t handles;
-ANSWER(cudaEventCreate, uintptr_t, __atomic_add_fetch(&handles, 64, __ATOMIC_RELAXED))
+RETURNS(cudaEventCreate, uintptr_t, __atomic_add_fetch(&handles, 64, __ATOMIC_RELAXED))
 SAME_AS(cudaEventCreateWithFlags, cudaEventCreate);
 SAME_AS(cudaStreamCreateWithFlags, cudaEventCreate);
 SAME_AS(cudaStreamCreateWithPriority, cudaEventCreate);

@@ -18,7 +18,7 @@ from uccl_bench.nccl.library import JUMP_BYTES, NcclLibrary
 
 POINTER, SIZE, INT = ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int
 UINT8, SUM = 1, 0
-SEND_SLOT = 80
+ISEND_OFFSET = 80  # in a net table
 SEND = ctypes.CFUNCTYPE(INT, POINTER, POINTER, SIZE, INT, POINTER, POINTER, POINTER)
 UNDEFINED = -(2**31)
 
@@ -56,19 +56,19 @@ def replace_cuda(nccl, fake_gpu):
 
 
 class SendSpy:
-    """Sits in a table's isend slot, to count sends and, for the negative control, to spoil one."""
+    """Replaces a table's isend, to count sends and, for the negative control, to corrupt one."""
 
-    def __init__(self, table, spoil):
-        slot = POINTER.from_address(table + SEND_SLOT)
-        self.original, self.spoil, self.sends = SEND(slot.value), spoil, 0
+    def __init__(self, table, corrupt):
+        entry = POINTER.from_address(table + ISEND_OFFSET)
+        self.original, self.corrupt, self.sends = SEND(entry.value), corrupt, 0
         self.callback = SEND(self.send)
-        slot.value = address_of(self.callback)
+        entry.value = address_of(self.callback)
 
     def send(self, comm, data, size, *rest):
         self.sends += 1
-        if self.spoil and size:
+        if self.corrupt and size:
             ctypes.c_ubyte.from_address(data + size // 2).value ^= 1
-            self.spoil = False
+            self.corrupt = False
         return self.original(comm, data, size, *rest)
 
 
@@ -113,7 +113,7 @@ class Rank:
         plugin = ctypes.CDLL(os.environ["NCCL_NET_PLUGIN"])
         return ctypes.addressof(POINTER.in_dll(plugin, "ncclNetPlugin_v12"))
 
-    def meet(self, name):
+    def barrier(self, name):
         """Wait until every rank has got here."""
         (self.options.folder / f"{name}.{self.options.rank}").touch()
         while len(list(self.options.folder.glob(f"{name}.*"))) < self.options.ranks:
@@ -125,7 +125,7 @@ class Rank:
             unique = UniqueId()
             self.call("ncclGetUniqueId", ctypes.byref(unique))
             path.write_bytes(bytes(unique))
-        self.meet(f"create-{number}")
+        self.barrier(f"create-{number}")
         unique = UniqueId.from_buffer_copy(path.read_bytes())
         arguments = ctypes.byref(self.comm), self.options.ranks, unique, self.options.rank
         if self.options.traffic_class is None:
@@ -167,7 +167,9 @@ class Rank:
 
     def run(self, report):
         options = self.options
-        spy = SendSpy(self.network_table(), options.spoil == options.rank) if options.spy else None
+        spy = (
+            SendSpy(self.network_table(), options.corrupt == options.rank) if options.spy else None
+        )
         for number in range(options.communicators):
             self.create(number)
             report["sends_during_init"] = spy and spy.sends
@@ -176,14 +178,14 @@ class Rank:
                 report["wrong"].append(self.all_to_all(size))
                 print(f"exchanged {size} bytes in {time.monotonic() - started:.1f} s", flush=True)
                 if options.kill is not None:
-                    self.meet(f"exchanged-{size}")
+                    self.barrier(f"exchanged-{size}")
                     if options.kill == options.rank:
                         os.kill(os.getpid(), signal.SIGKILL)
             report["traffic_classes"] = traffic_classes()
             for operation in options.enqueue:
                 self.enqueue(operation)
             if options.enqueue:
-                self.meet(f"enqueued-{number}")
+                self.barrier(f"enqueued-{number}")
             self.call("ncclCommAbort" if options.enqueue else "ncclCommDestroy", self.comm)
             self.comm = POINTER()
             report["communicators"] += 1
@@ -202,7 +204,7 @@ def main():
     parser.add_argument("--traffic-class", type=int)
     parser.add_argument("--poll-seconds", type=float, default=0.0005)
     parser.add_argument("--spy", action="store_true", help="count the network's sends")
-    parser.add_argument("--spoil", type=int, help="with --spy, this rank flips one bit it sends")
+    parser.add_argument("--corrupt", type=int, help="with --spy, this rank flips one bit it sends")
     parser.add_argument("--kill", type=int, help="this rank dies after the first exchange")
     options = parser.parse_args()
 

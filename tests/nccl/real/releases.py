@@ -1,4 +1,4 @@
-"""Other NCCL releases initialise through the plugin. `make test-nccl-releases` fetches and runs."""
+"""Other NCCL releases initialise through the plugin. `make test-nccl-releases` runs this."""
 
 from pathlib import Path
 

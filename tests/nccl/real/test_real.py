@@ -59,7 +59,7 @@ def test_harness__passes_on_nccls_own_transport():
 @pytest.mark.parametrize("network", ["Socket", "UCCLpy"])
 def test_harness__sees_one_flipped_bit(network):
     environment = SOCKET if network == "Socket" else udp()
-    outcomes = run_job(2, environment, "--sizes", MIB, MIB, "--spy", "--spoil", 0)
+    outcomes = run_job(2, environment, "--sizes", MIB, MIB, "--spy", "--corrupt", 0)
     assert [outcome.report["wrong"] for outcome in outcomes] == [[0, 0], [1, 0]]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 import uccl_py
 from nccl.real.job import needs_x86, plugin_environment, run_job
-from uccl_bench.nccl.perf import checks, printout
+from uccl_bench.nccl.perf import checks, parser
 
 pytestmark = needs_x86
 
@@ -33,14 +33,13 @@ def choices(environment):
     outcomes = run_job(2, environment, "--enqueue", *OPERATIONS)
     assert [(outcome.status, outcome.report["result"]) for outcome in outcomes] == [(0, 0)] * 2
     found = re.findall(r"Bytes -> Algo (\w+) proto (\w+) .*=\{(\d+)\.\.(\d+)\}", outcomes[0].log)
-    return [(a.lower(), p.lower(), int(hi) - int(lo) + 1) for a, p, lo, hi in found], outcomes[
-        0
-    ].log
+    chosen = [(a.lower(), p.lower(), int(hi) - int(lo) + 1) for a, p, lo, hi in found]
+    return chosen, outcomes[0].log
 
 
 def read_as_compare_and_tune_do(log, path):
     path.write_text(log)
-    (run,) = printout.read(path)
+    (run,) = parser.read(path)
     assert run.shape == (2, 2)
     assert run.logged(r"TUNER/UCCLpy: line (\d+) applies") == ["2", "3", "6"]
     asked = {"NCCL_NET": "UCCLpy", "UCCL_PY_TUNER_POLICY": str(path.with_name("a"))}

@@ -9,7 +9,7 @@ QPS = "NCCL_IB_QPS_PER_CONNECTION"
 
 
 def contradiction(run: Run, variables: Mapping[str, str]) -> str | None:
-    """How NCCL's log shows that these variables did not take effect."""
+    """How NCCL's log shows that these variables did not take effect, or None if they did."""
     network, policy = variables.get("NCCL_NET"), variables.get("UCCL_PY_TUNER_POLICY")
     pairs = run.logged(rf"{QPS} set by environment to (\d+)") or ["1"]
     if network and (others := [name for name in run.networks if name != network]):
@@ -34,8 +34,8 @@ def contradiction(run: Run, variables: Mapping[str, str]) -> str | None:
     return None
 
 
-def silent_host(run: Run) -> str | None:
-    """A host that logs nothing lacked NCCL_DEBUG, and so the other variables too."""
+def host_without_log(run: Run) -> str | None:
+    """Describes a host that logged nothing. It lacked NCCL_DEBUG, and so the other variables."""
     for host in sorted({rank.host for rank in run.ranks.values()}):
         if not any(name.endswith(host) for name in run.log_hosts):
             return (
@@ -45,15 +45,15 @@ def silent_host(run: Run) -> str | None:
     return None
 
 
-def require_alike(runs: Iterable[Run], but_for: str = "") -> None:
-    """Times say nothing about a choice if the runs differ in something else as well."""
+def require_alike(runs: Iterable[Run], ignoring: str = "") -> None:
+    """Raises if the runs differ in anything but the choice under test, which would skew times."""
     first: dict[str, tuple[str, Run]] = {}
     for run in runs:
         facts = run.conditions | {"program": run.program, "network": " and ".join(run.networks)}
         if shape := run.shape:
             facts["job"] = "{} ranks on {} nodes".format(*shape)
         for name, value in facts.items():
-            if not value or name == but_for:
+            if not value or name == ignoring:
                 continue
             expected, other = first.setdefault(name, (value, run))
             if value != expected:

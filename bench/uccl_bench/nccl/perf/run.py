@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-_ELEMENT_BYTES_MAX = 8
+_ELEMENT_BYTES_MAX = 8  # of any type that nccl-tests has
 
 
 class Rank(NamedTuple):
@@ -19,20 +19,21 @@ class Rank(NamedTuple):
 class Run:
     source: str
     program: str | None = None  # such as allreduce
-    times_us: dict[int, list[float]] = field(default_factory=dict)  # by size: in place and not
+    times_us: dict[int, list[float]] = field(default_factory=dict)  # by size; out of and in place
     wrong: Counter[int] = field(default_factory=Counter)  # by size
-    checked: bool = False
-    finished: bool = False
+    checked: bool = False  # whether nccl-tests validated the data
+    finished: bool = False  # whether it printed its footer
     failure: str | None = None
     grouped: int = 1  # operations in an iteration
     ranks: dict[int, Rank] = field(default_factory=dict)  # from the lines `# Rank`
     bus_ratio: float = 0.0  # the least that busbw over algbw can be, given their rounding
-    bytes_per_count: int = 0  # an element's, times the ranks where `count` is one rank's block
+    # `size` over `count`: an element's bytes, times the ranks if `count` is that of one rank.
+    bytes_per_count: int = 0
     # What changes the times, besides the choice under test. Releases differ in which they show.
     conditions: dict[str, str] = field(default_factory=dict)
     log: dict[str, None] = field(default_factory=dict)  # NCCL's distinct messages, in order
-    log_hosts: set[str] = field(default_factory=set)  # each may have other text stuck before it
-    warning: str | None = None  # NCCL's first
+    log_hosts: set[str] = field(default_factory=set)  # a name may have stray text before it
+    warning: str | None = None  # the first that NCCL logged
 
     def time_us(self, size: int) -> float:
         return statistics.geometric_mean(self.times_us[size])
@@ -70,7 +71,8 @@ class Run:
             return (int(ranks), int(nodes)) if int(ranks) >= least else None
         if not listed or len(listed) != max(self.ranks) + 1:
             return None
-        # The last lines may be lost too, which older logs, the bandwidths and `count` can reveal.
+        # The last `# Rank` lines may have been lost. So their number is checked against the logs of
+        # older releases, against busbw over algbw, and against `count`, which all depend on it.
         counts = self.logged(r".*comm \S+ rank \d+ n[rR]anks (\d+)")
         if counts and str(len(hosts)) not in counts:
             return None

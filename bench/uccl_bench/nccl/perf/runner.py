@@ -13,7 +13,7 @@ from pathlib import Path
 
 from uccl_bench import launch
 from uccl_bench.errors import BenchError, UsageError
-from uccl_bench.nccl.perf import checks, printout
+from uccl_bench.nccl.perf import checks, parser
 from uccl_bench.nccl.perf.run import Run
 
 # TUNING is left out, because it logs every collective and would be timed too.
@@ -45,7 +45,7 @@ def _programs(command: Sequence[str]) -> list[int]:
             "one part of the command, between colons, has no program named like all_reduce_perf, "
             "so its ranks would not get the variables; name the program in every part"
         )
-    return [places[-1] for places in parts if places]
+    return [indexes[-1] for indexes in parts if indexes]
 
 
 def with_variables(command: Sequence[str], variables: Mapping[str, str]) -> list[str]:
@@ -60,13 +60,13 @@ def with_variables(command: Sequence[str], variables: Mapping[str, str]) -> list
 
 
 def _append(path: Path, line: str) -> None:
-    """Keeps what only the runner knows with the output, for `tune --saved`."""
+    """Adds to an output what only the runner knows, so that `tune --saved` knows it too."""
     with path.open("a", encoding="utf-8", errors="replace") as file:
         file.write(f"\n{line}\n")
 
 
 class Runner:
-    """Outputs go to `folder`, which by default is a new one in the working directory."""
+    """Runs a command repeatedly. Its outputs go to `folder`, or to a new one named after `stem`."""
 
     def __init__(
         self, command: Sequence[str], folder: Path | None, stem: str, timeout: float
@@ -81,18 +81,20 @@ class Runner:
         self.folder.mkdir(parents=True, exist_ok=True)
 
     def run(self, name: str, variables: Mapping[str, str]) -> Run:
-        """A run that fails or hangs is returned with its `fault`. One that did not use the
-        variables is an error, since the next would not either."""
+        """Runs the command once. A run that fails or hangs is returned with its `fault`.
+
+        A run that did not use the variables is an error, since the next would not either.
+        """
         path = self.folder / f"{name}.txt"
         ours = {k: v for k, v in os.environ.items() if k.startswith("UCCL_PY_")}
         started = time.monotonic()
         problem = self._execute(path, ours | _LOGGING | dict(variables))
-        if program := printout.program_in(" ".join(self._programs or self.command)):
-            _append(path, f"{printout.PROGRAM_MARK}{program}_perf")
+        if program := parser.program_in(" ".join(self._programs or self.command)):
+            _append(path, f"{parser.PROGRAM_MARK}{program}_perf")
         if problem:
-            _append(path, printout.FAULT_MARK + problem)
+            _append(path, parser.FAULT_MARK + problem)
         try:
-            run, *others = printout.read(path)
+            run, *others = parser.read(path)
         except UsageError as error:
             run, others = Run(str(path), failure=problem or f"is unreadable: {error}"), []
         if others:
@@ -102,9 +104,9 @@ class Runner:
             )
         if not run.fault and (
             problem := checks.contradiction(run, variables)
-            or (None if self._programs else checks.silent_host(run))
+            or (None if self._programs else checks.host_without_log(run))
         ):
-            _append(path, f"{printout.FAULT_MARK}has a log that {problem}")
+            _append(path, f"{parser.FAULT_MARK}has a log that {problem}")
             raise BenchError(f"NCCL's log in {path} {problem}")
         outcome = run.fault or f"{time.monotonic() - started:.0f} s"
         print(f"# {name}: {outcome}", file=sys.stderr, flush=True)
@@ -118,7 +120,7 @@ class Runner:
             except OSError as error:
                 raise UsageError(f"cannot run {command[0]}: {error.strerror}") from None
             try:
-                return self._watch(process, path)
+                return self._wait(process, path)
             finally:
                 if process.poll() is None:
                     os.killpg(process.pid, signal.SIGTERM)
@@ -127,12 +129,12 @@ class Runner:
                     with suppress(ProcessLookupError):  # ranks that outlived their launcher
                         os.killpg(process.pid, signal.SIGKILL)
 
-    def _watch(self, process: launch.Process, path: Path) -> str | None:
+    def _wait(self, process: launch.Process, path: Path) -> str | None:
         deadline = time.monotonic() + self.timeout
         while process.poll() is None:
             if time.monotonic() > deadline:
                 return f"hung: it had not ended after {self.timeout:g} s (see --timeout)"
-            if path.stat().st_size > printout.BYTES_MAX // 2:
-                return f"was stopped after printing {printout.BYTES_MAX >> 21} MiB"
+            if path.stat().st_size > parser.BYTES_MAX // 2:
+                return f"was stopped after printing {parser.BYTES_MAX >> 21} MiB"
             time.sleep(_POLL_SECONDS)
         return launch.describe_exit(process.returncode) if process.returncode else None

@@ -11,12 +11,12 @@ from pathlib import Path
 
 from uccl_bench.errors import BenchError, UsageError
 from uccl_bench.nccl import env
-from uccl_bench.nccl.perf import checks, printout
+from uccl_bench.nccl.perf import checks, parser
 from uccl_bench.nccl.perf.learning import ANY, DEFAULT, Choice, Job, Trial, ruled_out
 from uccl_bench.nccl.perf.run import Run
 from uccl_bench.nccl.perf.runner import Runner
 
-# What NCCL has for each collective. CollNet is tried only when asked for.
+# The algorithms that NCCL has for each collective. CollNet is tried only when asked for.
 ALGORITHMS = {
     "allreduce": ("ring", "tree", "nvls", "nvlstree", "collnetdirect", "collnetchain"),
     "allgather": ("ring", "pat", "nvls", "collnetdirect"),
@@ -26,26 +26,26 @@ ALGORITHMS = {
 }
 ALL_ALGORITHMS = tuple(dict.fromkeys(itertools.chain(*ALGORITHMS.values())))
 PROTOCOLS = ("ll", "ll128", "simple")
-CHANNELS_MAX = 64
-# Two runs do not agree by chance in this many different times.
-_TIMES_OF_A_COPY = 8
+CHANNELS = tuple(str(count) for count in range(1, 65))
+# Two runs that agree in this many different times are copies of one, as chance would not do that.
+_COPY_TIMES_MIN = 8
 
 
-def _squashed(name: str) -> str:
+def _normalised(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
-def _named(path: Path, names: Sequence[str]) -> list[str]:
-    """Those in a file's name, as whole words; all_reduce is allreduce, and not also reduce."""
+def _in_name(path: Path, names: Sequence[str]) -> list[str]:
+    """The names that are words of a file's name. all_reduce is allreduce, and not also reduce."""
     longest_first = sorted(names, key=len, reverse=True)
     spellings = "|".join("[-_]?".join(name) for name in longest_first)
     found = re.findall(rf"(?<![a-z])(?:{spellings})(?![a-z])", path.name.lower())
-    return list(dict.fromkeys(map(_squashed, found)))
+    return list(dict.fromkeys(map(_normalised, found)))
 
 
 def job_of(run: Run) -> Job:
     path = Path(run.source)
-    named = _named(path, list(ALGORITHMS)) or _named(path.absolute().parent, list(ALGORITHMS))
+    named = _in_name(path, list(ALGORITHMS)) or _in_name(path.absolute().parent, list(ALGORITHMS))
     collective = run.program or (named[0] if len(named) == 1 else None)
     if not collective:
         raise UsageError(
@@ -58,7 +58,7 @@ def job_of(run: Run) -> Job:
         )
     if run.grouped != 1:
         raise UsageError(f"{run.source} groups operations, which hides their size; leave out -m")
-    run.program = collective  # which the shape and the choice are read by
+    run.program = collective  # run.shape and choice_of depend on it
     if (shape := run.shape) is None:
         raise UsageError(
             f"{run.source} does not show how many ranks and nodes ran: some of its lines "
@@ -86,23 +86,23 @@ def _forced(value: str, collective: str | None) -> str:
 
 
 def choice_of(run: Run) -> Choice:
-    """From the variables in NCCL's log, and from a name such as ring-ll128-8ch.2.txt."""
+    """Works out what a run chose, from NCCL's log and a file name like ring-ll128-8ch.2.txt."""
     path = Path(run.source)
     counts = re.findall(r"(?<![a-z0-9])(\d{1,2})[-_]?ch(?:annels?)?(?![a-z])", path.name.lower())
     tuned = run.tuned or run.logged(r"TUNER/Plugin: Using (?!internal)(.)")
-    # A whole log that shows any variable shows every one that NCCL read.
+    # If a complete log shows any variable, it shows every one that NCCL read.
     whole = not run.fault and run.networks and run.logged(r"(\w+) set by environment")
     parts = []
     for variable, named, known in (
-        ("ALGO", _named(path, ALL_ALGORITHMS), ALL_ALGORITHMS),
-        ("PROTO", _named(path, PROTOCOLS), PROTOCOLS),
-        ("MAX_NCHANNELS", counts, [str(count + 1) for count in range(CHANNELS_MAX)]),
+        ("ALGO", _in_name(path, ALL_ALGORITHMS), ALL_ALGORITHMS),
+        ("PROTO", _in_name(path, PROTOCOLS), PROTOCOLS),
+        ("MAX_NCHANNELS", counts, CHANNELS),
     ):
         logged = run.logged(rf"NCCL_{variable} set by environment to (\S*\w)")
         values = [_forced(value, run.program) for value in logged if not tuned]
         # A list, or an exclusion such as ^LL128, leaves the choice to NCCL.
         forced = [value for value in values if value.isalnum()]
-        # Other variables can set the channels.
+        # The channels are exempt, because other variables can set them too.
         if named and whole and not (tuned or forced or variable == "MAX_NCHANNELS"):
             raise UsageError(
                 f"{path} is named {named[0]}, but its log does not show NCCL_{variable} set to "
@@ -116,7 +116,7 @@ def choice_of(run: Run) -> Choice:
             )
         parts.append(found[0] if found else ANY)
     choice = Choice(*parts)
-    called_default = _named(path, ["default", "baseline"])
+    called_default = _in_name(path, ["default", "baseline"])
     if called_default and (choice != DEFAULT or "applies" in run.rule_outcomes):
         ran = "a tuner's rule" if choice == DEFAULT else choice
         raise UsageError(f"{path} is named as NCCL's default, but ran with {ran}; rename it")
@@ -141,9 +141,10 @@ def _files(paths: Sequence[Path]) -> Iterator[Path]:
 
 
 def saved(paths: Sequence[Path]) -> list[Trial]:
-    # By real path, since a file that is named twice is no repeat.
+    """Reads saved outputs, given as files or folders."""
+    # A file that is named twice counts once.
     files = {os.path.realpath(path): path for path in _files(paths)}.values()
-    runs = [run for path in files for run in printout.read(path)]
+    runs = [run for path in files for run in parser.read(path)]
     for run in runs:
         if not (run.times_us or run.ranks or run.failure or run.log):
             raise UsageError(f"{run.source} is not what nccl-tests prints; save that, not its -J")
@@ -163,8 +164,8 @@ def saved(paths: Sequence[Path]) -> list[Trial]:
             continue
         job, times = jobs[id(run)], tuple(itertools.chain(*run.times_us.values()))
         by_job[job].append(run)
-        # A copy is no repeat, and would pass for a measurement without noise.
-        key = (job, choice, times) if len(set(times)) >= _TIMES_OF_A_COPY else id(run)
+        # A copy of a run counts once, or it would pass for a repeat without noise.
+        key = (job, choice, times) if len(set(times)) >= _COPY_TIMES_MIN else id(run)
         trials[key] = Trial(job, choice, run)
     for each in by_job.values():
         checks.require_alike(each)
@@ -196,7 +197,10 @@ def sweep(
     channels: Sequence[str],
     stock: bool,
 ) -> list[Trial]:
-    """Each choice is made by a policy, as it will be later; NCCL_PROTO can force unsafe ones."""
+    """Runs the command with each choice, which a one-rule policy makes, as it will in use.
+
+    NCCL_ALGO and NCCL_PROTO are not used for that, because they can force an unsafe choice.
+    """
     os.environ.pop("UCCL_PY_TUNER_POLICY", None)
     network = {} if stock else env.job_variables()
     good: list[Run] = []
@@ -226,7 +230,7 @@ def sweep(
             file=sys.stderr,
         )
     for number in range(1, rounds + 1):
-        # In a new order each time, so that a drift in the cluster favours no choice.
+        # The order is new each round, so that a drift in the cluster favours no choice.
         order = choices + [DEFAULT] * (number > 1)
         random.Random(number).shuffle(order)
         for choice in order:

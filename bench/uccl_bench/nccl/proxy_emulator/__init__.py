@@ -1,1 +1,1 @@
-"""Drives any NCCL net plugin as NCCL does, without a GPU."""
+"""Emulates NCCL's proxy threads and a GPU, to call any net plugin as NCCL does, and check it."""

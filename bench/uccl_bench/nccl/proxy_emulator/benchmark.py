@@ -12,10 +12,11 @@ from uccl_bench.nccl.proxy_emulator.traffic import Protocol, Transfer
 
 LATENCY_BYTES = 8
 STREAM_MESSAGE_BYTES = 512 * traffic.KIB
-STREAM_MESSAGES = 128  # enough that the one answer at the end costs little
+STREAM_MESSAGES = 128  # enough that the single reply at the end costs little
 
 _WARM_UP_ROUNDS = 2
-_ROUNDS_LIMIT = 100_000
+_CHECKED_ROUNDS = 2  # the second reuses the slots of the first
+_ROUNDS_MAX = 100_000
 
 
 @dataclass(frozen=True)
@@ -26,9 +27,9 @@ class Case:
     size: int
     protocol: Protocol
     transfers: list[Transfer]
-    operations: int = 1  # that the row's time is for, in each round
-    bus_factor: float = 1.0
-    timed_by_all: bool = True  # else by rank 0 alone
+    operations: int = 1  # in a round; the row's time is that of one
+    bus_factor: float = 1.0  # busbw over algbw, as nccl-tests defines them
+    timed_by_all: bool = True  # whether the slowest rank's time counts, or only rank 0's
 
 
 @dataclass(frozen=True)
@@ -72,13 +73,15 @@ def cases(
         else:
             build = {"ring": traffic.ring, "tree": traffic.tree}[pattern]
             for size in sizes:
-                usual = traffic.usual_protocol(size, ranks, channels)
+                usual = traffic.default_protocol(size, ranks, channels)
                 chosen = usual if protocol is None else protocol
                 transfers = build(rank, ranks, size, chosen, channels)
                 yield Case(pattern, size, chosen, transfers, 1, 2 * (ranks - 1) / ranks)
 
 
-class _Contestant:
+class _Timer:
+    """Checks and times one case on one transport."""
+
     def __init__(self, communicator: Communicator, case: Case, all_gather: AllGather) -> None:
         self.communicator = communicator
         self.case = case
@@ -89,10 +92,10 @@ class _Contestant:
 
     def check(self) -> None:
         self.communicator.connect(self.case.transfers)
-        self.wrong += self.communicator.run(self.case.transfers, Options(rounds=2)).wrong
+        self.wrong += self.communicator.run(self.case.transfers, Options(_CHECKED_ROUNDS)).wrong
 
     def time(self, rounds: int) -> float:
-        """The time of a round, the same on every rank. The warm-up absorbs a ragged start."""
+        """Returns the time of a round, alike on all ranks. The warm-up absorbs an uneven start."""
         options = Options(rounds=_WARM_UP_ROUNDS + rounds, live=False)
         outcome = self.communicator.run(self.case.transfers, options)
         self.wrong += outcome.wrong
@@ -100,11 +103,11 @@ class _Contestant:
         return max(times) if self.case.timed_by_all else times[0]
 
     def rounds_in(self, seconds: float) -> int:
-        """Grows by steps, because a few lucky rounds say little about a busy machine."""
+        """How many rounds fill this time. It tries ever more, as a few may be fast by luck."""
         rounds = 1
-        while (each := self.time(rounds)) * rounds < seconds / 4 and rounds < _ROUNDS_LIMIT:
+        while (each := self.time(rounds)) * rounds < seconds / 4 and rounds < _ROUNDS_MAX:
             rounds *= 4
-        return min(_ROUNDS_LIMIT, 4 * rounds, 1 + int(seconds / each))
+        return min(_ROUNDS_MAX, 4 * rounds, 1 + int(seconds / each))
 
 
 def measure(
@@ -116,21 +119,21 @@ def measure(
     rounds: int | None,
 ) -> list[Result]:
     """Without `rounds`, each transport gets as many as fill `trial_seconds`."""
-    contestants = [_Contestant(communicator, case, all_gather) for communicator in communicators]
-    for one in contestants:
-        one.check()
-        one.rounds = rounds or one.rounds_in(trial_seconds)
+    timers = [_Timer(communicator, case, all_gather) for communicator in communicators]
+    for timer in timers:
+        timer.check()
+        timer.rounds = rounds or timer.rounds_in(trial_seconds)
     for trial in range(trials):
         # Swapping the order cancels a drift in the machine's speed.
-        for one in contestants[:: -1 if trial % 2 else 1]:
-            one.trial_seconds.append(one.time(one.rounds) / case.operations)
+        for timer in timers[:: -1 if trial % 2 else 1]:
+            timer.trial_seconds.append(timer.time(timer.rounds) / case.operations)
     return [
         Result(
-            one.communicator.net.name,
+            timer.communicator.net.name,
             case,
-            one.rounds,
-            one.trial_seconds,
-            sum(all_gather(one.wrong)),
+            timer.rounds,
+            timer.trial_seconds,
+            sum(all_gather(timer.wrong)),
         )
-        for one in contestants
+        for timer in timers
     ]

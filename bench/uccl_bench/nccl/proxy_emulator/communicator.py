@@ -1,4 +1,4 @@
-"""A simulated NCCL communicator: one context, a service thread, a progress thread and a GPU."""
+"""An emulated NCCL communicator: one context, a service thread, a progress thread and a GPU."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -6,11 +6,11 @@ from concurrent.futures import ThreadPoolExecutor
 from uccl_bench.errors import BenchError, UsageError
 from uccl_bench.nccl.library import Table
 from uccl_bench.nccl.proxy_emulator.connections import AllGather, Connections
-from uccl_bench.nccl.proxy_emulator.net import UNSET, Net
+from uccl_bench.nccl.proxy_emulator.net import HOST, UNSET, Net
 from uccl_bench.nccl.proxy_emulator.replay import Options, Outcome, Replay
 from uccl_bench.nccl.proxy_emulator.traffic import Transfer
 
-_HOST_MEMORY = 1
+# setNetAttr's masks of ncclFunc_t
 _ALL_REDUCE, _SEND_AND_RECEIVE = 1 << 4, 1 << 6 | 1 << 7
 
 
@@ -43,18 +43,21 @@ class Communicator:
         self._service, self._progress, self._gpu = (ThreadPoolExecutor(1) for _ in range(3))
 
     def connect(self, transfers: Sequence[Transfer]) -> None:
-        """Every rank calls it before an operation's first run. Other traffic may be flowing."""
+        """Makes the connections that an operation needs. Every rank must call it.
+
+        Another operation may be running meanwhile.
+        """
         self._service.submit(self._connections.open, transfers, self._all_gather).result()
 
     def start(self, transfers: Sequence[Transfer], options: Options) -> Replay:
-        """The replay before this one must have ended."""
-        lanes = self._connections.bind(transfers, options.rounds)
+        """Starts an operation in the background. The one before it must have ended."""
+        subs = self._connections.bind(transfers, options.rounds)
         operations = _SEND_AND_RECEIVE
         if transfers and transfers[0].algorithm is not None:
             operations, self._algorithms = _ALL_REDUCE, 1 << transfers[0].algorithm
         peers = len({transfer.peer for transfer in transfers}) or 1
-        self._progress.submit(self.net.advise, peers, 1, operations, self._algorithms)
-        self._replay = Replay(self.net, lanes, options, self._progress, self._gpu)
+        self._progress.submit(self.net.set_net_attr, peers, 1, operations, self._algorithms)
+        self._replay = Replay(self.net, subs, options, self._progress, self._gpu)
         return self._replay
 
     def run(self, transfers: Sequence[Transfer], options: Options) -> Outcome:
@@ -94,7 +97,7 @@ def _choose_device(net: Net, device: int | None, local_rank: int) -> int:
     elif not 0 <= device < count:
         raise UsageError(f"{net.name} has no device {device}; choose from 0 to {count - 1}")
     fields = net.properties(device).fields
-    if not fields["ptrSupport"] & _HOST_MEMORY or fields["netDeviceType"] or fields["maxRecvs"] < 1:
+    if not fields["ptrSupport"] & HOST or fields["netDeviceType"] or fields["maxRecvs"] < 1:
         raise BenchError(
             f"{net.name}'s device {fields['name']} cannot be driven without a GPU: it must take "
             "host memory, need no device-side code, and have a maxRecvs of at least 1"

@@ -1,4 +1,4 @@
-"""One rank of `uccl-bench plugin`. Ranks meet over TCP, never through a library under test."""
+"""One rank of `uccl-bench plugin`. Its rendezvous uses TCP, never a library under test."""
 
 import os
 import socket
@@ -17,14 +17,15 @@ from uccl_bench.nccl.proxy_emulator.connections import AllGather
 from uccl_bench.nccl.proxy_emulator.library import Library
 from uccl_bench.nccl.proxy_emulator.traffic import Protocol
 
-TRIAL_SECONDS = 0.1
-
-_RENDEZVOUS_SECONDS = 300.0
+_TRIAL_SECONDS = 0.1  # what a trial lasts unless -n is given
+_RENDEZVOUS_SECONDS = 300.0  # a launcher may be slow to start the last rank
 _RDMA_DEVICES = Path("/sys/class/infiniband")
 
 
 @dataclass(frozen=True)
-class Request:
+class Arguments:
+    """The command's flags, checked."""
+
     library: str | None
     baseline: str | None
     patterns: list[str]
@@ -56,22 +57,22 @@ def check_ranks(ranks: int, requested: int | None = None) -> None:
         )
 
 
-def open_libraries(request: Request) -> list[Library]:
-    source = str(uccl_py.plugin_path()) if request.library is None else request.library
-    libraries = [Library(source, request.table)]
-    if request.baseline is not None:
-        libraries.append(Library(request.baseline))
+def open_libraries(args: Arguments) -> list[Library]:
+    source = str(uccl_py.plugin_path()) if args.library is None else args.library
+    libraries = [Library(source, args.table)]
+    if args.baseline is not None:
+        libraries.append(Library(args.baseline))
     return libraries
 
 
-def _choose_wire(request: Request, rank: int) -> None:
-    """The plugin takes udp only when told to. A benchmark may, if it says so."""
-    if request.wire is not None:
-        os.environ["UCCL_PY_WIRE"] = request.wire
+def _choose_wire(args: Arguments, rank: int) -> None:
+    """Chooses udp, with a notice, if there is no RDMA device. The plugin itself never would."""
+    if args.wire is not None:
+        os.environ["UCCL_PY_WIRE"] = args.wire
     automatic = os.environ.get("UCCL_PY_WIRE", "").strip().lower() in ("", "auto")
     if automatic and not any(_RDMA_DEVICES.glob("*")):
         os.environ["UCCL_PY_WIRE"] = "udp"
-        if rank == 0 and request.library is None:
+        if rank == 0 and args.library is None:
             print("uccl-bench: there is no RDMA device, so the plugin uses udp", file=sys.stderr)
 
 
@@ -97,28 +98,28 @@ def _describe(library: Library, communicator: Communicator, gather: AllGather) -
     }
 
 
-def run_rank(request: Request) -> int:
+def run_rank(args: Arguments) -> int:
     job = internals.detect_job()
-    check_ranks(job.world_size, request.ranks)
-    _choose_wire(request, job.rank)
+    check_ranks(job.world_size, args.ranks)
+    _choose_wire(args, job.rank)
     with ExitStack() as stack:
-        timeout = max(_RENDEZVOUS_SECONDS, request.timeout)
+        timeout = max(_RENDEZVOUS_SECONDS, args.timeout)
         rendezvous = stack.enter_context(internals.socket_rendezvous(job, timeout))
         gather = rendezvous.all_gather_json
-        if any(other != request.traffic() for other in gather(request.traffic())):
+        if any(other != args.traffic() for other in gather(args.traffic())):
             raise UsageError("the ranks were given different options; give them all the same")
         if job.rank == 0:
-            output.check_writable(request.output_file)
-        libraries = open_libraries(request)
+            output.check_writable(args.output_file)
+        libraries = open_libraries(args)
         communicators = [
             stack.enter_context(
                 Communicator(
                     library.table,
                     job.rank,
                     gather,
-                    device=request.device if library is libraries[0] else None,
+                    device=args.device if library is libraries[0] else None,
                     local_rank=rendezvous.placement.local_rank,
-                    timeout=request.timeout,
+                    timeout=args.timeout,
                 )
             )
             for library in libraries
@@ -127,18 +128,18 @@ def run_rank(request: Request) -> int:
             _describe(*pair, gather) for pair in zip(libraries, communicators, strict=True)
         ]
         table = report.Report(transports, printing=job.rank == 0)
-        protocol = None if request.protocol == "auto" else Protocol[request.protocol.upper()]
+        protocol = None if args.protocol == "auto" else Protocol[args.protocol.upper()]
         for case in benchmark.cases(
-            request.patterns, request.sizes, protocol, request.channels, job.rank, job.world_size
+            args.patterns, args.sizes, protocol, args.channels, job.rank, job.world_size
         ):
             table.add(
                 benchmark.measure(
-                    communicators, case, gather, request.trials, TRIAL_SECONDS, request.rounds
+                    communicators, case, gather, args.trials, _TRIAL_SECONDS, args.rounds
                 )
             )
         table.finish()
-        if job.rank == 0 and request.output_file is not None:
-            content = {"test": "plugin", "channels": request.channels, **table.to_json()}
-            output.write_json(request.output_file, transports[0]["evidence"], content)
+        if job.rank == 0 and args.output_file is not None:
+            content = {"test": "plugin", "channels": args.channels, **table.to_json()}
+            output.write_json(args.output_file, transports[0]["evidence"], content)
         gather(None)  # so that rank 0 has finished writing before any rank exits with a failure
     return FAILED if table.wrong else 0

@@ -40,7 +40,7 @@ class Library:
 
     @property
     def name(self) -> str:
-        """What NCCL_NET calls it. Asking does not start it."""
+        """The table's name, which NCCL_NET selects it by. Reading it does not call init."""
         return _emulator.Table(self.table.address, self.table.version).name()
 
     def close(self) -> None:

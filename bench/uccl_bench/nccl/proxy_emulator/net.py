@@ -16,7 +16,7 @@ from uccl_bench.nccl.proxy_emulator import _emulator, properties
 
 HANDLE_BYTES = 128
 LOG_WARN = 2
-UNSET = -1
+UNSET = -1  # NCCL's value for an attribute or a traffic class that it does not give
 HOST, CUDA, DMABUF = 1, 2, 4  # kinds of memory, and bits of ptrSupport
 RESULTS = (
     "ncclSuccess",
@@ -30,7 +30,7 @@ RESULTS = (
     "ncclTimeout",
 )
 
-_lifecycle = threading.Lock()  # NCCL never runs init or finalize twice at once
+_init_lock = threading.Lock()  # NCCL never runs init or finalize twice at once
 
 
 class NetError(BenchError):
@@ -49,7 +49,7 @@ class Buffer(NamedTuple):
 
 
 class Handle:
-    """A connection handle as `connect` gets it: a writable copy at an odd address."""
+    """A connection handle as `connect` gets it: a writable, unaligned copy, with guard bytes."""
 
     def __init__(self, content: bytes) -> None:
         self._storage = ctypes.create_string_buffer(b"\xa5" + content + b"\xa5" * HANDLE_BYTES)
@@ -61,6 +61,7 @@ class Handle:
         return ctypes.string_at(self.address, HANDLE_BYTES)
 
     def destroy(self) -> None:
+        """Overwrites it, because NCCL frees its copy once connect succeeds."""
         self.read()
         ctypes.memset(self.address, 0xA5, HANDLE_BYTES)
 
@@ -71,9 +72,9 @@ class Net:
         self.version = table.version
         self.name = self.table.name()
         self._traffic_class = traffic_class
-        self._log_start = self._reported = _emulator.logged(2**62)[0]
-        # As in NCCL, the thread that calls init does not last.
-        with _lifecycle, ThreadPoolExecutor(1) as thread:
+        self._log_start = self._reported = _emulator.logged(2**62)[0]  # only the count
+        # As in NCCL, the thread that calls init ends soon afterwards.
+        with _init_lock, ThreadPoolExecutor(1) as thread:
             result, self._context = thread.submit(self.table.init, comm_id, traffic_class).result()
         self.check("init", result)
 
@@ -100,9 +101,9 @@ class Net:
         return self._output("devices", *self.table.devices())
 
     def properties(self, device: int) -> properties.Properties:
-        raw = ctypes.create_string_buffer(bytes([properties.GARBAGE]) * properties.ROOM)
+        raw = ctypes.create_string_buffer(bytes([properties.GARBAGE]) * properties.STRUCT_BYTES_MAX)
         self.check("getProperties", self.table.properties(device, ctypes.addressof(raw)))
-        return properties.decode(raw.raw[: properties.ROOM], self.version)
+        return properties.decode(raw.raw[: properties.STRUCT_BYTES_MAX], self.version)
 
     def listen(self, device: int = 0) -> tuple[int, bytes]:
         handle = Handle(b"\xa5" * HANDLE_BYTES)
@@ -129,7 +130,7 @@ class Net:
     def register(
         self, comm: int, address: int, size: int, kind: int = HOST, dmabuf: int = -1
     ) -> int:
-        # NCCL's Socket transport never writes the handle.
+        # NCCL's Socket transport never writes the mhandle.
         result, mhandle = self.table.register(comm, address, size, kind, dmabuf)
         self.check("regMr", result)
         return 0 if mhandle == _emulator.UNWRITTEN else mhandle
@@ -153,16 +154,16 @@ class Net:
         return self._output("iflush", *self.table.iflush(comm, buffers))
 
     def test(self, request: int, count: int = 1) -> list[int] | None:
-        """The `count` sizes once the request is done. With 0, `sizes` is NULL."""
+        """Returns `count` sizes if the request is done, or None. A count of 0 passes NULL."""
         result, done, sizes = self.table.test(request, count)
         return sizes if self._output("test", result, done) else None
 
-    def advise(
+    def set_net_attr(
         self, peers: int, flows: int, operations: int = UNSET, algorithms: int = UNSET
     ) -> None:
-        """setNetAttr, where the table has it. The last two are masks."""
+        """Calls setNetAttr if the table has it. `operations` and `algorithms` are bit masks."""
         limits = (peers, 1, flows, 1)
-        self.table.advise(
+        self.table.set_net_attr(
             self._context, struct.pack("11i", *limits, *limits, operations, algorithms, UNSET)
         )
 
@@ -176,5 +177,5 @@ class Net:
         self.check("closeListen", self.table.close_listen(listener))
 
     def finalize(self) -> None:
-        with _lifecycle:
+        with _init_lock:
             self.check("finalize", self.table.finalize(self._context))

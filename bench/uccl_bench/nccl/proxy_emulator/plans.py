@@ -15,8 +15,8 @@ Array = NDArray[Any]
 
 
 @dataclass(frozen=True)
-class Plan:
-    """Connected and registered, so that `run` only moves data."""
+class ArrayCall:
+    """An operation that is already connected and registered, so that `run` only moves data."""
 
     communicator: Communicator
     transfers: list[traffic.Transfer]
@@ -37,7 +37,7 @@ def exchange(
     sends: Sequence[tuple[int, Array]],
     receives: Sequence[tuple[int, Array]],
     channels: int = 1,
-) -> Plan:
+) -> ArrayCall:
     """One group of ncclSend and ncclRecv, each given as a peer and an array."""
     messages = [
         traffic.Message(sending, peer, array.nbytes, array.ctypes.data)
@@ -45,16 +45,16 @@ def exchange(
         for peer, array in pairs
     ]
     transfers = traffic.point_to_point(communicator.rank, ranks, messages, channels)
-    return Plan(communicator, transfers, [array for _, array in (*sends, *receives)])
+    return ArrayCall(communicator, transfers, [array for _, array in (*sends, *receives)])
 
 
 def all_reduce(
     communicator: Communicator, ranks: int, array: Array, channels: int = 2, tree: bool = False
-) -> Plan:
+) -> ArrayCall:
     """A sum, in place, around a ring or over the double tree."""
     if array.dtype != np.float32:
-        raise ValueError(f"the driver sums float32, not {array.dtype}")
+        raise ValueError(f"the proxy emulator sums float32, not {array.dtype}")
     transfers = (traffic.tree if tree else traffic.ring)(
         communicator.rank, ranks, array.nbytes, channels=channels, data=array.ctypes.data
     )
-    return Plan(communicator, transfers, [array])
+    return ArrayCall(communicator, transfers, [array])

@@ -8,7 +8,7 @@ from typing import Any
 from uccl_bench.errors import BenchError
 
 GARBAGE = 0xA5  # NCCL passes uninitialised memory
-ROOM = 256
+STRUCT_BYTES_MAX = 256  # more than any version's, so that an overrun shows
 
 # Field, format, and offset in v8, in v9 and v10, in v11 and in v12.
 _FIELDS = (
@@ -44,7 +44,7 @@ class Properties:
 
 
 def decode(raw: bytes, version: int) -> Properties:
-    """`raw` is ROOM bytes that held GARBAGE before getProperties."""
+    """`raw` is STRUCT_BYTES_MAX bytes that held GARBAGE before getProperties."""
     column, size = _COLUMN_AND_SIZE[version]
     if set(raw[size:]) != {GARBAGE}:
         raise BenchError(f"getProperties wrote past the {size} bytes of a v{version} structure")

@@ -1,4 +1,4 @@
-"""An operation under way on a communicator's progress thread, and what came of it."""
+"""An operation that runs on a communicator's threads, and its outcome."""
 
 import time
 from collections.abc import Sequence
@@ -11,10 +11,12 @@ from uccl_bench.nccl.proxy_emulator import _emulator
 from uccl_bench.nccl.proxy_emulator.net import Net
 from uccl_bench.nccl.proxy_emulator.traffic import Transfer
 
+_POLL_SECONDS = 0.5  # between looks at whether a replay has stalled
+
 
 @dataclass
-class Lane:
-    """A transfer bound to its comm and memory; replay.pxd explains the fields."""
+class Sub:
+    """A transfer with its comm and memory. See cext/nccl/proxy_emulator/replay.pxd."""
 
     transfer: Transfer
     comm: int
@@ -25,7 +27,7 @@ class Lane:
     stride: int
     depth: int
     first: int
-    members: int = 1
+    group_size: int = 1
 
     def __str__(self) -> str:
         direction = "the send to" if self.transfer.sending else "the receive from"
@@ -38,7 +40,7 @@ class Options:
     # Whether a GPU thread writes and checks every byte meanwhile. If not, nothing but the plugin
     # touches the data during the run, and what the slots hold afterwards is checked.
     live: bool = True
-    flush: bool = False
+    flush: bool = False  # whether iflush follows each Simple receive, as for GPU memory
     nap_seconds: float = 0.0  # sleep in idle passes; NCCL only yields
 
 
@@ -63,55 +65,55 @@ class Outcome:
 
 class Replay:
     def __init__(
-        self, net: Net, lanes: Sequence[Lane], options: Options, progress: Executor, gpu: Executor
+        self, net: Net, subs: Sequence[Sub], options: Options, progress: Executor, gpu: Executor
     ) -> None:
         self._net = net
-        self.lanes = lanes
+        self.subs = subs
         self._rounds = options.rounds
-        nap_ns = round(options.nap_seconds * 1e9)
-        self._native = _emulator.Replay(
-            net.table, lanes, options.rounds, options.live, options.flush, nap_ns
+        idle_ns = round(options.nap_seconds * 1e9)
+        self._state = _emulator.Replay(
+            net.table, subs, options.rounds, options.live, options.flush, idle_ns
         )
-        self._threads = [progress.submit(self._native.run_proxy)]
+        self._threads = [progress.submit(self._state.run_proxy)]
         if options.live:
-            self._threads.append(gpu.submit(self._native.run_gpu))
+            self._threads.append(gpu.submit(self._state.run_gpu))
 
     @property
     def completions(self) -> int:
-        return self._native.completions()
+        return self._state.completions()
 
     def abort(self) -> None:
         """Stops calling the plugin at once, without telling it."""
-        self._native.stop()
+        self._state.stop()
         wait(self._threads)
 
-    def damage(self) -> int:
+    def bad_bytes(self) -> int:
         """Bytes found wrong or stray before an abort or a failure."""
-        return sum(wrong + stray for _, _, wrong, stray in self._native.report()[2])
+        return sum(wrong + stray for _, _, wrong, stray in self._state.report()[2])
 
     def wait(self, timeout: float) -> Outcome:
         """Raises if a call fails, or if no message completes for `timeout` seconds."""
         try:
-            self._watch(timeout)
+            self._wait_while_progressing(timeout)
         finally:
             self.abort()
-        if failure := self._native.failure():
-            what, result, lane = failure
-            self._net.check(f"{what}, for {self.lanes[lane]},", result)
-            raise BenchError(f"{self._net.name}: {what}, on {self.lanes[lane]}")
-        self._native.audit()
-        started_ns, ends_ns, lanes = self._native.report()
+        if failure := self._state.failure():
+            what, result, sub = failure
+            self._net.check(f"{what}, for {self.subs[sub]},", result)
+            raise BenchError(f"{self._net.name}: {what}, on {self.subs[sub]}")
+        self._state.final_check()
+        started_ns, ends_ns, subs = self._state.report()
         return Outcome(
             [(end - start) / 1e9 for start, end in pairwise([started_ns, *ends_ns])],
             [
-                TransferOutcome(lane.transfer, (last_ns - started_ns) / 1e9, stall_ns / 1e9, *bad)
-                for lane, (last_ns, stall_ns, *bad) in zip(self.lanes, lanes, strict=True)
+                TransferOutcome(sub.transfer, (last_ns - started_ns) / 1e9, stall_ns / 1e9, *bad)
+                for sub, (last_ns, stall_ns, *bad) in zip(self.subs, subs, strict=True)
             ],
         )
 
-    def _watch(self, timeout: float) -> None:
+    def _wait_while_progressing(self, timeout: float) -> None:
         completions, since = 0, time.monotonic()
-        while wait(self._threads, min(timeout, 0.5)).not_done:
+        while wait(self._threads, min(timeout, _POLL_SECONDS)).not_done:
             if self.completions != completions:
                 completions, since = self.completions, time.monotonic()
             elif time.monotonic() - since > timeout:
@@ -121,8 +123,8 @@ class Replay:
 
     def _pending(self) -> str:
         pending = [
-            f"{lane} is at message {done} of {total}"
-            for lane, done in zip(self.lanes, self._native.messages_done(), strict=True)
-            if done < (total := self._rounds * len(lane.transfer.sizes))
+            f"{sub} is at message {done} of {total}"
+            for sub, done in zip(self.subs, self._state.messages_done(), strict=True)
+            if done < (total := self._rounds * len(sub.transfer.sizes))
         ]
         return ", ".join(pending[:4]) or "a receive was reported done, but its LL flags never came"

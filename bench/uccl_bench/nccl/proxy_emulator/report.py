@@ -16,27 +16,27 @@ class Report:
         self._transports = transports
         self._printing = printing
         self._runs: list[dict[str, Any]] = []
-        self._say("# uccl-bench plugin")
+        self._line("# uccl-bench plugin")
         for one in transports:
-            self._say(f"# {one['name']} v{one['table']} ({one['evidence']}) from {one['library']}")
+            self._line(f"# {one['name']} v{one['table']} ({one['evidence']}) from {one['library']}")
             for index, rank in enumerate(one["ranks"]):
-                self._say(f"#  Rank {index:2} on {rank['host']} device {rank['device']}")
-        self._say("#")
+                self._line(f"#  Rank {index:2} on {rank['host']} device {rank['device']}")
+        self._line("#")
         speedup = "speedup" if len(transports) > 1 else ""
         titles = ("size", "proto", "transport", "time", "spread", "algbw", "busbw", "#wrong")
-        self._say(_ROW.format("# pattern", *titles, speedup))
-        self._say(_ROW.format("#", "(B)", "", "", "(us)", "(%)", "(GB/s)", "(GB/s)", "", ""))
+        self._line(_ROW.format("# pattern", *titles, speedup))
+        self._line(_ROW.format("#", "(B)", "", "", "(us)", "(%)", "(GB/s)", "(GB/s)", "", ""))
 
     @property
     def wrong(self) -> int:
         return sum(run["wrong"] for run in self._runs)
 
-    def _say(self, line: str) -> None:
+    def _line(self, line: str) -> None:
         if self._printing:
             print(line.rstrip(), flush=True)
 
     def add(self, results: Sequence[Result]) -> None:
-        """One case's results; the last is the baseline, if there are two."""
+        """Prints and records one case's results. If there are two, the last is the baseline."""
         for index, result in enumerate(results):
             case, trials = result.case, result.trial_seconds
             speedup = results[-1].seconds / result.seconds if len(results) > 1 else None
@@ -57,7 +57,7 @@ class Report:
                 }
             )
             run = self._runs[-1]
-            self._say(
+            self._line(
                 _ROW.format(
                     case.pattern,
                     case.size,
@@ -73,7 +73,7 @@ class Report:
             )
 
     def finish(self) -> None:
-        self._say(f"# Wrong bytes: {self.wrong} {'FAILED' if self.wrong else 'OK'}")
+        self._line(f"# Wrong bytes: {self.wrong} {'FAILED' if self.wrong else 'OK'}")
 
     def to_json(self) -> dict[str, Any]:
         settings = {name: text for name, text in os.environ.items() if name.startswith("NCCL_")}

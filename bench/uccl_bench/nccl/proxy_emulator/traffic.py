@@ -1,6 +1,7 @@
 """The messages that NCCL, with default settings and one rank per node, gives a plugin.
 
-Each function returns one rank's transfers for one operation.
+Each function returns one rank's transfers for one operation. Step, slice and chunk have NCCL's
+meanings here: a step is one staging slot, and a slice is one message of a chunk.
 """
 
 from collections.abc import Iterator, Sequence
@@ -9,9 +10,16 @@ from enum import IntEnum
 
 KIB = 1024
 STEPS = 8  # slots in a staging buffer
+# Sends and receives (p2p) are staged in a pool of blocks that the peers on a channel share.
 POOL_BLOCK_BYTES = 128 * KIB
-POOL_BLOCKS = 16  # of each channel
+POOL_BLOCKS = 16
 PEERS_PER_CHANNEL = 8
+
+# The sizes by which NCCL cuts an operation up.
+_CHANNEL_ALIGN_BYTES = 4 * KIB
+_CHUNK_ALIGN_BYTES = 16
+_SLICE_BYTES_MIN = 32 * KIB
+_LL128_TREE_CHUNK_BYTES_MIN = 18_000  # a chunk is halved until it is no larger
 
 
 class Protocol(IntEnum):
@@ -45,41 +53,43 @@ class Transfer:
     sizes: list[int] = field(default_factory=list)
     p2p: bool = False
     algorithm: Algorithm | None = None
-    # Which of the sending node's ranks it comes from. Under PXN they share one p2p comm.
+    # Which of the sending node's ranks it comes from. Under PXN, in which ranks send through
+    # one another's NICs, they share one p2p comm.
     local: int = 0
     # A send's message i waits until message i - lag of each of these transfers has been consumed.
     after: Sequence[int] = ()
     lag: int = 0
-    # Real data, in place of the driver's: each message's address, and whether to add as float32.
-    places: list[int] = field(default_factory=list)
-    sums: list[bool] = field(default_factory=list)
+    # For a caller's own data: each message's address, and whether to add it there as float32.
+    addresses: list[int] = field(default_factory=list)
+    reduces: list[bool] = field(default_factory=list)
 
-    def add(self, payload: int, place: int | None = None, summed: bool = False) -> None:
+    def add(self, payload: int, address: int | None = None, reduce: bool = False) -> None:
         per_line, line_bytes = _LINE_PAYLOAD_AND_BYTES[self.protocol]
         self.sizes.append(_divide_up(payload, per_line) * line_bytes)
-        if place is not None:
-            self.places.append(place)
-            self.sums.append(summed)
+        if address is not None:
+            self.addresses.append(address)
+            self.reduces.append(reduce)
 
 
 def _divide_up(amount: int, divisor: int) -> int:
     return -(-amount // divisor)
 
 
-def _parts(start: int, size: int, count: int, unit: int, least: int = 0) -> list[tuple[int, int]]:
+def _split(start: int, size: int, count: int, unit: int, least: int = 0) -> list[tuple[int, int]]:
     """Offset and size of `count` consecutive parts, of which the last may be short or empty."""
     part = max(_divide_up(size, count * unit) * unit, least)
     return [(start + min(i * part, size), max(0, min(part, size - i * part))) for i in range(count)]
 
 
-def _pieces(start: int, size: int, most: int) -> Iterator[tuple[int, int]]:
+def _cut(start: int, size: int, most: int) -> Iterator[tuple[int, int]]:
+    """Offset and size of consecutive parts of `most` bytes. There is always at least one."""
     for offset in range(0, max(size, 1), most):
         yield start + offset, min(most, size - offset)
 
 
-def _shares(size: int, channels: int) -> list[tuple[int, int]]:
+def _channel_parts(size: int, channels: int) -> list[tuple[int, int]]:
     """Each channel's part of an operation; a small one leaves channels unused."""
-    first, *others = _parts(0, size, channels, 4 * KIB)
+    first, *others = _split(0, size, channels, _CHANNEL_ALIGN_BYTES)
     return [first, *(share for share in others if share[1])]
 
 
@@ -88,7 +98,7 @@ def _step_payload(protocol: Protocol) -> int:
     return STEP_BYTES[protocol] // line_bytes * per_line
 
 
-def usual_protocol(size: int, ranks: int, channels: int) -> Protocol:
+def default_protocol(size: int, ranks: int, channels: int) -> Protocol:
     """LL while one slot holds a hop's data. NCCL uses LL128 only with GPU memory."""
     fits = size <= ranks * channels * _step_payload(Protocol.LL)
     return Protocol.LL if fits else Protocol.SIMPLE
@@ -108,27 +118,29 @@ def ring(
     slot_bytes = slices * STEP_BYTES[protocol]
     chunk_bytes = slices * slices * _step_payload(protocol)
     transfers: list[Transfer] = []
-    for channel, share in enumerate(_shares(size, channels)):
+    for channel, share in enumerate(_channel_parts(size, channels)):
         receive = Transfer(False, (rank - 1) % ranks, channel, protocol, slot_bytes)
         send = Transfer(True, (rank + 1) % ranks, channel, protocol, slot_bytes)
         send.after, send.lag = [len(transfers)], slices
         receive.algorithm = send.algorithm = Algorithm.RING
         transfers += [receive, send]
-        for loop in _pieces(*share, ranks * chunk_bytes):
-            chunks = _parts(*loop, ranks, 16)
+        for loop in _cut(*share, ranks * chunk_bytes):
+            chunks = _split(*loop, ranks, _CHUNK_ALIGN_BYTES)
             for hop in range(2 * ranks - 2):
                 for transfer, sender in ((receive, rank - 1), (send, rank)):
                     chunk = chunks[(sender - 1 - hop) % ranks]
-                    for offset, length in _parts(*chunk, slices, 16, least=32 * KIB):
-                        place = None if data is None else data + offset
-                        transfer.add(length, place, summed=hop < ranks - 1)
+                    for offset, length in _split(
+                        *chunk, slices, _CHUNK_ALIGN_BYTES, _SLICE_BYTES_MIN
+                    ):
+                        address = None if data is None else data + offset
+                        transfer.add(length, address, reduce=hop < ranks - 1)
     return transfers
 
 
 def tree_parents(ranks: int, second: bool) -> dict[int, int]:
     """The parent of each rank but the root, in either half of the double binary tree."""
 
-    def label(node: int) -> int:
+    def relabel(node: int) -> int:
         if not second:
             return node
         return (node + 1) % ranks if ranks % 2 else ranks - 1 - node
@@ -137,7 +149,7 @@ def tree_parents(ranks: int, second: bool) -> dict[int, int]:
     for node in range(1, ranks):
         bit = node & -node
         above = (node - bit) | 2 * bit
-        parents[label(node)] = label(above if above < ranks else node - bit)
+        parents[relabel(node)] = relabel(above if above < ranks else node - bit)
     return parents
 
 
@@ -151,9 +163,13 @@ def tree(
 ) -> list[Transfer]:
     """Tree AllReduce: up to the root and back down, chunk by chunk. `data` is as for a ring."""
     transfers: list[Transfer] = []
-    for channel, (start, share) in enumerate(_shares(size, channels)):
+    for channel, (start, share) in enumerate(_channel_parts(size, channels)):
         chunk_bytes = _step_payload(protocol)
-        while protocol is Protocol.LL128 and chunk_bytes > 18_000 and share < STEPS * chunk_bytes:
+        while (
+            protocol is Protocol.LL128
+            and chunk_bytes > _LL128_TREE_CHUNK_BYTES_MIN
+            and share < STEPS * chunk_bytes
+        ):
             chunk_bytes //= 2
         parents = tree_parents(ranks, second=channel % 2 == 1)
         children = [child for child, parent in parents.items() if parent == rank]
@@ -172,9 +188,9 @@ def tree(
                     sending, peer, channel, protocol, STEP_BYTES[protocol], after=after
                 )
                 transfer.algorithm = Algorithm.TREE
-                for offset, length in _pieces(start, share, chunk_bytes):
-                    place = None if data is None else data + offset
-                    transfer.add(length, place, summed=not sending and peer in children)
+                for offset, length in _cut(start, share, chunk_bytes):
+                    address = None if data is None else data + offset
+                    transfer.add(length, address, reduce=not sending and peer in children)
                 transfers.append(transfer)
     return transfers
 
@@ -198,14 +214,15 @@ def point_to_point(
     for message in messages:
         distance = (message.peer - rank if message.sending else rank - message.peer) % ranks
         batch = (distance - 1) % ranks // (PEERS_PER_CHANNEL // locals_)
-        for part, share in enumerate(_shares(message.size, channels)):
+        for part, share in enumerate(_channel_parts(message.size, channels)):
             channel = batch * channels + part
             key = (message.sending, message.peer, channel, message.local)
             transfer = transfers.setdefault(
                 key, Transfer(*key[:3], slot_bytes=POOL_BLOCK_BYTES, p2p=True, local=message.local)
             )
+            # A smaller message is cut finer.
             divisor = 4 if share[1] < POOL_BLOCK_BYTES else 2 if share[1] < 1024 * KIB else 1
-            for offset, length in _pieces(*share, POOL_BLOCK_BYTES // divisor):
+            for offset, length in _cut(*share, POOL_BLOCK_BYTES // divisor):
                 transfer.add(length, None if message.data is None else message.data + offset)
     return list(transfers.values())
 
@@ -221,7 +238,7 @@ def all_to_all(rank: int, ranks: int, size: int, channels: int = 1) -> list[Tran
 
 
 def there_and_back(rank: int, ranks: int, sizes: Sequence[int], reply: int) -> list[Transfer]:
-    """Rank 0 sends `sizes` to the last rank, which answers once it has them all."""
+    """Rank 0 sends `sizes` to the last rank, which replies once it has them all."""
     if rank == 0:
         return [
             Transfer(False, ranks - 1, sizes=[reply]),

@@ -16,20 +16,21 @@ from uccl_bench.nccl.perf.run import Rank, Run
 BYTES_MAX = 512 << 20
 LINE_CHARACTERS_MAX = 4096  # the rest of a line is ignored
 ROWS_MAX = 100_000
+_QUOTE_CHARACTERS_MAX = 400  # of the output, in an error or a note
 # The runner appends this, with the reason, to the output of a run that went wrong.
 FAULT_MARK = "# uccl-bench: this run "
-# And this, with the program's name, which nccl-tests prints only from 2.16.7 on.
+# The runner appends this with the program's name, which nccl-tests prints only from 2.16.7 on.
 PROGRAM_MARK = "# uccl-bench: this was "
 
 _TYPE = r"u?int\d*|char|half|b?float\d*|double|fp?8\w*"
 _COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 _LOG = re.compile(r"(?<!\S)(\S+):\d+:\d+ \[-?\d+\] .*?NCCL (INFO|WARN|TRACE) ?(.*)")
 _ROW = re.compile(rf"(?<!\S)(\d+)\s+(\d+)\s+({_TYPE})(?!\S)(.*)", re.I)
-# What the text before a message of NCCL's may end in.
+# A cell of a row, which a message of NCCL's may follow with no space between.
 _LAST_CELL = re.compile(rf"N/A|-?\d+(\.\d+)?(e[-+]\d\d)?|(mul)?sum|prod|max|min|avg|{_TYPE}")
 _TIMESTAMP = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
 _COMMENT = re.compile(r"#(?!\d)")
-# In the order in which a run prints them, before its ranks.
+# The lines with which a run opens, before it lists its ranks, in the order in which it prints them.
 _OPENINGS = [
     rf"(?i:#\s*{x})" for x in ("nccl-tests version", "Collective test starting", "nThread")
 ]
@@ -38,7 +39,7 @@ _RANK = re.compile(r"#\s*Rank\s+(\d+)\s+(?:Group\s+(-?\d+)\s+)?Pid\s+(\d+)\s+on\
 _HEADER = re.compile(r"#\s*size\s+count\s+type\s+(.*)", re.I)
 _FOOTER = re.compile(r"#\s*Out of bounds values\s*:\s*(\d+)", re.I)
 _FAILURE = re.compile(r"Test (?:(?:NCCL |CUDA )?failure|timeout).*")
-# Such as `3:`, `[1,0]<stdout>:`, `[default0]:`, `node7:` and `[2025-01-31 12:00:00]`.
+# What a launcher puts before a line: `3:`, `[1,0]<stdout>:`, `node7:` or `[2025-01-31 12:00:00]`.
 _PREFIX = re.compile(r"\[[^\]]*\](?:<std(?:out|err)>)?:?|(?<!\S)\S+:(?!\S)")
 _PROGRAM = re.compile(r"(?<![a-z])([a-z]+(?:_[a-z]+)?)_perf", re.I)
 _MIXED = (
@@ -53,49 +54,54 @@ def program_in(text: str) -> str | None:
     return found[-1].lower().replace("_", "") if found else None
 
 
-class _Reader:
+class _Parser:
+    """Takes a file line by line, and collects its runs."""
+
     def __init__(self, source: str) -> None:
         self.source = source
         self.runs: list[Run] = []
-        self.number = 0
+        self.line_number = 0
         self.rows = 0
-        self.begin()
+        self.begin_run()
 
-    def begin(self) -> None:
+    def begin_run(self) -> None:
         self.run = Run(self.source)
         self.runs.append(self.run)
-        self.opened = -1  # the last of _OPENINGS so far
-        self.columns: list[str] = []  # those after `type`
-        self.cells_max = 0  # which also counts whatever else ends the header's line
+        self.opened = -1  # the index of the last of _OPENINGS that this run has printed
+        self.columns: list[str] = []  # the header's columns after `type`
+        self.cells_max = 0  # the words after `type` in the header, stray text included
         self.pending: tuple[int, str] | None = None  # size and type of a row that has not ended
         self.cells: list[str] = []
         self.sizes: defaultdict[tuple[str, str, str], list[int]]  # by type, operation and root
         self.sizes = defaultdict(list)
 
     def error(self, problem: str) -> UsageError:
-        return UsageError(f"{self.source}: line {self.number}: {problem}")
+        return UsageError(f"{self.source}: line {self.line_number}: {problem}")
 
-    def read(self, line: str) -> None:
-        self.number += 1
+    def parse_line(self, line: str) -> None:
+        self.line_number += 1
         line = _COLOUR.sub("", line)
         if found := re.search(r"NCCL version (\d+\.\d+\.\d+)", line):
             self.run.conditions.setdefault("NCCL's version", found[1])
         logged = _LOG.search(line) if " NCCL " in line else None
         if logged:
-            line = self.before_host(line[: logged.start()], logged[1])
+            line = self.before_message(line[: logged.start()], logged[1])
         # The line on which an output was cut short may go on with the start of the next.
         start = found.start() if (found := _COMMENT.search(line)) else len(line)
         if failure := _FAILURE.search(line[:start]):
             self.run.failure = self.run.failure or f"failed: {_plain(failure[0])}"
         else:
-            self.row(line[:start])
+            self.parse_row(line[:start])
         for comment in filter(None, _BEFORE_OPENING.split(line[start:])):
-            self.comment(comment)
+            self.parse_comment(comment)
         if logged:
-            self.message(logged[1], logged[2], _plain(logged[3]))
+            self.parse_message(logged[1], logged[2], _plain(logged[3]))
 
-    def before_host(self, text: str, word: str) -> str:
-        """NCCL starts its message wherever the row has got to, even against the last cell."""
+    def before_message(self, text: str, word: str) -> str:
+        """Returns the part of a line that precedes a message of NCCL's, given its first `word`.
+
+        NCCL may log in the middle of a row, so that word may be a cell joined to the host's name.
+        """
         if not any(map(_is_cell, _PREFIX.sub(" ", text).split())):
             return text
         known = (rank.host for rank in self.run.ranks.values() if word.endswith(rank.host))
@@ -103,19 +109,19 @@ class _Reader:
             return text + word.removesuffix(host)
         return text + (cell[0] if (cell := _LAST_CELL.match(word)) else "")
 
-    def message(self, host: str, level: str, text: str) -> None:
+    def parse_message(self, host: str, level: str, text: str) -> None:
         if self.run.finished and text.startswith(("Bootstrap", "cudaDriverVersion")):
-            self.begin()
+            self.begin_run()
         self.run.log[text] = None
         self.run.log_hosts.add(host)
         if level == "WARN" and self.run.warning is None:
             self.run.warning = text
 
-    def comment(self, line: str) -> None:
+    def parse_comment(self, line: str) -> None:
         for index, opening in enumerate(_OPENINGS):
             if re.match(opening, line):
                 if index <= self.opened or self.run.ranks or self.columns:
-                    self.begin()
+                    self.begin_run()
                 self.opened = index
         if FAULT_MARK in line:
             self.run.failure = _plain(line.partition(FAULT_MARK)[2])
@@ -123,11 +129,11 @@ class _Reader:
             self.run.program = self.run.program or program_in(found[2])
         elif found := _RANK.search(line):
             if self.columns or int(found[1]) in self.run.ranks:
-                self.begin()
+                self.begin_run()
             self.run.ranks[int(found[1])] = Rank(int(found[2] or 0), int(found[3]), found[4])
         elif found := _HEADER.search(line):
             if self.run.finished:
-                self.begin()
+                self.begin_run()
             names = [name for name in found[1].lower().split() if name != "timestamp"]
             ends = [i + 1 for i, name in enumerate(names) if name in ("#wrong", "error", "i_cv%")]
             self.columns, self.cells_max = names[: max(ends, default=None)], len(names)
@@ -136,9 +142,9 @@ class _Reader:
         elif found := _FOOTER.search(line):
             self.finish(int(found[1]))
         else:
-            self.settings(line.lower())
+            self.parse_settings(line.lower())
 
-    def settings(self, line: str) -> None:
+    def parse_settings(self, line: str) -> None:
         conditions = self.run.conditions
         if found := re.search(r"nccl-library=(\d+)(\d\d)(\d\d)\b", line):
             conditions["NCCL's version"] = ".".join(str(int(part)) for part in found.groups())
@@ -176,7 +182,7 @@ class _Reader:
         if self.pending:
             raise self.error(f"the row for {self.pending[0]} bytes has too few columns")
 
-    def row(self, line: str) -> None:
+    def parse_row(self, line: str) -> None:
         found = _ROW.search(line)
         cells = _TIMESTAMP.sub(" ", _PREFIX.sub(" ", found[4] if found else line)).split()
         if found:
@@ -202,10 +208,10 @@ class _Reader:
                 raise self.error(
                     f"the row for {self.pending[0]} bytes has too many columns, {_MIXED}"
                 )
-            self.keep(*self.pending)
+            self.record_row(*self.pending)
             self.pending = None
 
-    def keep(self, size: int, type_name: str) -> None:
+    def record_row(self, size: int, type_name: str) -> None:
         run, cells = self.run, list(zip(self.columns, self.cells, strict=False))
         self.rows += 1
         if self.rows > ROWS_MAX:
@@ -214,7 +220,7 @@ class _Reader:
             if column != "time" and (column not in ("#wrong", "error") or cell.upper() == "N/A"):
                 continue
             value = _number(cell)
-            if column == "error":  # the largest difference, and 2.11 passes one that is NaN
+            if column == "error":  # the largest difference; 2.11 counts a NaN there as a pass
                 if value is None:
                     run.failure = run.failure or f"gave an error of {_plain(cell)} at {size} bytes"
             elif value is None or value < 0:
@@ -251,12 +257,13 @@ def _is_cell(cell: str) -> bool:
 
 
 def _is_damaged_row(cells: list[str]) -> bool:
+    """Whether a line is as long as the shortest row of any release, and is mostly numbers."""
     return len(cells) >= 11 and cells[0][0].isdigit() and sum(map(_is_cell, cells)) >= 7
 
 
 def _plain(text: str) -> str:
-    """Safe for a terminal, and for a comment in a policy."""
-    return "".join(c if c.isprintable() else "?" for c in text.strip()[:400])
+    """Shortens a text, and makes it safe for a terminal and for a comment in a policy."""
+    return "".join(c if c.isprintable() else "?" for c in text.strip()[:_QUOTE_CHARACTERS_MAX])
 
 
 def _lines(path: Path) -> Iterator[str]:
@@ -275,18 +282,18 @@ def _lines(path: Path) -> Iterator[str]:
 
 def read(path: Path) -> list[Run]:
     """The runs in a file: one, unless outputs were appended to one another."""
-    reader = _Reader(str(path))
+    parser = _Parser(str(path))
     try:
         for line in _lines(path):
-            reader.read(line)
+            parser.parse_line(line)
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
-    *runs, last = reader.runs
-    if runs and reader.opened < 0 and not (last.ranks or reader.columns):
+    *runs, last = parser.runs
+    if runs and parser.opened < 0 and not (last.ranks or parser.columns):
         # No run followed, so that was the log of ranks whose output came late.
         runs[-1].log |= last.log
         runs[-1].log_hosts |= last.log_hosts
         runs[-1].program = runs[-1].program or last.program
         runs[-1].failure = runs[-1].failure or last.failure
         return runs
-    return reader.runs
+    return parser.runs

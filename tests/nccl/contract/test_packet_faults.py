@@ -1,4 +1,4 @@
-"""Scenarios that need a hand on each packet."""
+"""Tests that hold back, reorder, repeat or lose chosen packets."""
 
 import itertools
 import os
@@ -104,7 +104,7 @@ def test_small_messages__mixed_around_each_threshold_never_stall(rig, slow_path)
     os.environ["UCCL_PY_PATHS"] = "3"
     relay = Relay()
     relay.rule = lambda packet: [0.02 if packet.path == slow_path else 0]
-    # A line, the largest eager message, a block of frames, a chunk, and the eager allowance.
+    # A line, the largest eager message, a control segment, a chunk, and the eager allowance.
     sizes = [edge + step for edge in (1, 128, 512, 896, CHUNK, 16384) for step in (-1, 0, 1)]
     rig.random.shuffle(sizes)
 
@@ -157,8 +157,8 @@ def test_last_acknowledgement__lost_still_completes_the_send(rig, then):
     port, lost = relay.chunks()[0].target, []
 
     def rule(packet):
-        answered = any(chunk.payload_bytes == 1000 for chunk in relay.chunks())
-        if answered and packet.kind == KIND_CONTROL and packet.target != port and len(lost) < 2:
+        chunk_seen = any(chunk.payload_bytes == 1000 for chunk in relay.chunks())
+        if chunk_seen and packet.kind == KIND_CONTROL and packet.target != port and len(lost) < 2:
             lost.append(packet)
             return []
         return [0]

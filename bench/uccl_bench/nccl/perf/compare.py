@@ -14,13 +14,15 @@ from uccl_bench.transports import OURS
 
 
 @dataclass
-class Entrant:
+class Variant:
+    """One column of the comparison: a transport, and the variables that select it."""
+
     name: str
     variables: dict[str, str]
     runs: list[Run] = field(default_factory=list)  # one for each round
 
     def times_us(self, size: int) -> dict[int, float]:
-        """By round. A run with a fault gives no time at all."""
+        """The time of this size in each round. A run with a fault gives none."""
         return {
             number: run.time_us(size)
             for number, run in enumerate(self.runs)
@@ -28,22 +30,24 @@ class Entrant:
         }
 
     def describe(self) -> dict[str, Any]:
-        """What the logs of its good runs show."""
+        """The network, and the use of GPUDirect, that NCCL's log shows for its good runs."""
         good = [run for run in self.runs if not run.fault]
-        links = [link for run in good for link in run.logged(r"(.* via NET/.*)")]
-        share = sum("/GDRDMA" in link for link in links) / max(1, len(links))
+        connections = [line for run in good for line in run.logged(r"(.* via NET/.*)")]
+        share = sum("/GDRDMA" in line for line in connections) / max(1, len(connections))
         network = self.variables["NCCL_NET"] if good else None
         return {"network": network, "gpu_direct": share > 0, "gpu_direct_share": share}
 
 
-def line_up(stock: str, queue_pairs: Sequence[int]) -> list[Entrant]:
-    """NCCL's built-in transports, and last the plugin."""
+def make_variants(stock: str, queue_pairs: Sequence[int]) -> list[Variant]:
+    """Stock NCCL on IB with each number of QPs, or on Socket; and last the plugin."""
     ours = env.job_variables()
     plain = {"NCCL_NET_PLUGIN": "none", "NCCL_NET": stock}
     if "NCCL_TUNER_PLUGIN" in ours:
         plain["NCCL_TUNER_PLUGIN"] = "none"
-    rivals = [Entrant(f"nccl-{count}qp", plain | {checks.QPS: str(count)}) for count in queue_pairs]
-    return [*(rivals if stock == "IB" else [Entrant("nccl-socket", plain)]), Entrant(OURS, ours)]
+    baselines = [
+        Variant(f"nccl-{count}qp", plain | {checks.QPS: str(count)}) for count in queue_pairs
+    ]
+    return [*(baselines if stock == "IB" else [Variant("nccl-socket", plain)]), Variant(OURS, ours)]
 
 
 def _require_network(run: Run) -> None:
@@ -56,34 +60,35 @@ def _require_network(run: Run) -> None:
     raise BenchError(f"NCCL's log in {run.source} {problem}")
 
 
-def hold(runner: Runner, entrants: Sequence[Entrant], rounds: int) -> None:
+def run_rounds(runner: Runner, variants: Sequence[Variant], rounds: int) -> None:
+    """Runs each variant once in a round, and stops early if all of them fail in one."""
     good = []
     for number in range(rounds):
-        # Each round starts with another, so that nobody always meets a cold or a warm cluster.
-        first = number % len(entrants)
-        for entrant in [*entrants[first:], *entrants[:first]]:
-            run = runner.run(f"{entrant.name}.{number + 1}", entrant.variables)
+        # The order rotates, so that no variant always finds the cluster cold, or always warm.
+        first = number % len(variants)
+        for variant in [*variants[first:], *variants[:first]]:
+            run = runner.run(f"{variant.name}.{number + 1}", variant.variables)
             if not run.fault:
                 _require_network(run)
                 good.append(run)
-                checks.require_alike([good[0], run], but_for="network")
-            entrant.runs.append(run)
-        if all(entrant.runs[-1].fault for entrant in entrants):
+                checks.require_alike([good[0], run], ignoring="network")
+            variant.runs.append(run)
+        if all(variant.runs[-1].fault for variant in variants):
             return
 
 
-def _row(size: int, entrants: Sequence[Entrant]) -> dict[str, Any]:
-    times = {entrant.name: entrant.times_us(size) for entrant in entrants}
+def _row(size: int, variants: Sequence[Variant]) -> dict[str, Any]:
+    times = {variant.name: variant.times_us(size) for variant in variants}
     medians = {name: statistics.median(each.values()) for name, each in times.items() if each}
     row: dict[str, Any] = {
         "size": size,
         "median_us": medians,
         "times_us": {name: list(each.values()) for name, each in times.items()},
-        "wrong": {each.name: sum(run.wrong[size] for run in each.runs) for each in entrants},
+        "wrong": {each.name: sum(run.wrong[size] for run in each.runs) for each in variants},
     }
-    rivals = [name for name in medians if name != OURS]
-    if rivals and OURS in medians:
-        best = min(rivals, key=medians.__getitem__)
+    baselines = [name for name in medians if name != OURS]
+    if baselines and OURS in medians:
+        best = min(baselines, key=medians.__getitem__)
         theirs, ours = times[best].values(), times[OURS].values()
         row |= {
             "best_stock": best,
@@ -93,13 +98,13 @@ def _row(size: int, entrants: Sequence[Entrant]) -> dict[str, Any]:
     return row
 
 
-def summarise(entrants: Sequence[Entrant]) -> dict[str, Any]:
-    runs = [run for entrant in entrants for run in entrant.runs]
+def summarise(variants: Sequence[Variant]) -> dict[str, Any]:
+    runs = [run for variant in variants for run in variant.runs]
     return {
-        "transports": {each.name: each.describe() for each in entrants},
+        "transports": {each.name: each.describe() for each in variants},
         "checked": {run.checked for run in runs if not run.fault} == {True},
         "sizes": [
-            _row(size, entrants) for size in sorted({s for run in runs for s in run.times_us})
+            _row(size, variants) for size in sorted({s for run in runs for s in run.times_us})
         ],
         "faults": [{"output": run.source, "fault": run.fault} for run in runs if run.fault],
     }
@@ -136,7 +141,7 @@ def render(summary: dict[str, Any]) -> str:
         clean = "0" if summary["checked"] and len(row["median_us"]) == len(names) else "N/A"
         lines.append(f"{line}{speedup:>10}{spread:>11}  {wrong or clean:>6}")
     speedups = [row["speedup"] for row in summary["sizes"] if "speedup" in row]
-    if speedups and not summary["faults"]:  # a mean of the runs that survived would flatter
+    if speedups and not summary["faults"]:  # a mean of only the good runs would be biased
         mean = statistics.geometric_mean(speedups)
         lines.append(f"# Geometric mean of the speed-ups: {mean:.2f}x")
     lines += [f"# FAULT: {each['output']} {each['fault']}" for each in summary["faults"]]
