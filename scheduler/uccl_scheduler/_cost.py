@@ -90,11 +90,8 @@ def _all_reduce(algorithm: str, cluster: Cluster) -> Traffic:
         spread = min(rings, per_host, cluster.nics)
         return Traffic(2 * (size - 1), 1 / size / rings, ring, ring / spread, ring, fan=rings)
     if algorithm == "hierarchical" and 1 < len(cluster.groups) < size:
-        groups, widest, parts = (
-            len(cluster.groups),
-            max(map(len, cluster.groups)),
-            partition_count(cluster),
-        )
+        groups, widest = len(cluster.groups), max(map(len, cluster.groups))
+        parts = partition_count(cluster)
         across = 2 * (groups - 1) / groups
         load = 2 * (widest - 1) / widest if parts == widest else 2
         host_load = across / min(parts, cluster.nics) if per_host > 1 else load + across / parts

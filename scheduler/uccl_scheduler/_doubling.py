@@ -10,13 +10,10 @@ _ROUND_SLOTS = QUEUE_DEPTH // 4
 def barrier(builder: PlanBuilder) -> None:
     """A dissemination barrier. In round k a rank sends 2**k ahead, after its earlier receives."""
     received: After = ()
-    for level in range((builder.size - 1).bit_length()):
-        builder.add(
-            Step(Action.SEND, (builder.rank + 2**level) % builder.size, 0, 0, after=received)
-        )
-        received += builder.add(
-            Step(Action.RECEIVE, (builder.rank - 2**level) % builder.size, 0, 0)
-        )
+    rank, size = builder.rank, builder.size
+    for level in range((size - 1).bit_length()):
+        builder.add(Step(Action.SEND, (rank + 2**level) % size, 0, 0, after=received))
+        received += builder.add(Step(Action.RECEIVE, (rank - 2**level) % size, 0, 0))
 
 
 def all_reduce(builder: PlanBuilder) -> None:
@@ -24,8 +21,8 @@ def all_reduce(builder: PlanBuilder) -> None:
 
     Ranks beyond a power of two send their input to a neighbour, and get the result from it.
     """
-    order = builder.cluster.order
-    position = order.index(builder.rank)
+    order, rank = builder.cluster.order, builder.rank
+    position = order.index(rank)
     rounds = builder.size.bit_length() - 1
     extra = builder.size - 2**rounds
     pieces = builder.pieces((0, builder.call.count))
@@ -37,7 +34,7 @@ def all_reduce(builder: PlanBuilder) -> None:
         return
 
     active = [*order[: 2 * extra : 2], *order[2 * extra :]]
-    place = active.index(builder.rank)
+    place = active.index(rank)
     partners = [active[place ^ 2**level] for level in range(rounds)]
     # How many ranks are in each partner's sum: 2**level active ones, and their extra neighbours.
     theirs = []
@@ -49,9 +46,7 @@ def all_reduce(builder: PlanBuilder) -> None:
     scratch = Area.SCRATCH
     for span in pieces:
         slot, free = sums[0].take(span)
-        action, peer = (
-            (Action.REDUCE, order[position + 1]) if paired else (Action.COPY, builder.rank)
-        )
+        action, peer = (Action.REDUCE, order[position + 1]) if paired else (Action.COPY, rank)
         made = builder.add(Step(action, peer, *slot, Area.INPUT, scratch, free, origin=span[0]))
         ours = 1 + paired
         for level, partner in enumerate(partners):

@@ -156,9 +156,8 @@ def hierarchical_all_reduce(builder: PlanBuilder) -> None:
         return
     position, group = next((i, g) for i, g in enumerate(groups) if builder.rank in g)
     weights = [len(members) for members in groups]
-    for partition, span in enumerate(
-        builder.cut((0, builder.call.count), partition_count(builder.cluster))
-    ):
+    spans = builder.cut((0, builder.call.count), partition_count(builder.cluster))
+    for partition, span in enumerate(spans):
         ring = Ring(builder, [members[partition] for members in groups], position, span, weights)
         if len(group) == 1:
             ring.add_steps(3 * partition)
@@ -228,10 +227,9 @@ def reduce_scatter(builder: PlanBuilder) -> None:
     rounds = _rounds(builder)
     pieces = [span for slices in rounds for span in slices]
     # One hop's slices are received while those of the hop before are still being sent.
-    slots = ScratchSlots(
-        builder, pieces, len(pieces) * (builder.size - 2), builder.slot_count(least=2 * SLICES)
-    )
-    reduce, given, scratch = Action.REDUCE, Area.INPUT, Area.SCRATCH
+    uses = len(pieces) * (builder.size - 2)
+    slots = ScratchSlots(builder, pieces, uses, builder.slot_count(least=2 * SLICES))
+    reduce, last, given, scratch = Action.REDUCE, Action.REDUCE_LAST, Area.INPUT, Area.SCRATCH
     for slices in rounds:
         for a, b in slices:
             first = preceding * count
@@ -248,6 +246,4 @@ def reduce_scatter(builder: PlanBuilder) -> None:
                 )
         for a, b in slices:
             origin, ranks = builder.rank * count + a, (1, builder.size - 1)
-            builder.add(
-                Step(Action.REDUCE_LAST, preceding, a, b, given, origin=origin, ranks=ranks)
-            )
+            builder.add(Step(last, preceding, a, b, given, origin=origin, ranks=ranks))

@@ -61,15 +61,15 @@ class _Simulation:
         self._cluster = cluster
         self._itemsize = plans[0].itemsizes[Area.SCRATCH]
         self._now = 0.0
-        self._event_queue = [(0.0, event) for event, count in enumerate(self._missing) if not count]
+        self._events = [(0.0, event) for event, count in enumerate(self._missing) if not count]
         self._flows: dict[tuple[int, int], _Flow] = {}
         self._messages: list[Message] = []
 
     def run(self) -> Timeline:
         fan_in = 0
-        while self._event_queue or self._flows:
-            while self._event_queue and self._event_queue[0][0] <= self._now:
-                self._on_event(heapq.heappop(self._event_queue)[1])
+        while self._events or self._flows:
+            while self._events and self._events[0][0] <= self._now:
+                self._on_event(heapq.heappop(self._events)[1])
             rates = self._rates()
             fan_in = max([fan_in, *Counter(receiver for _, receiver in rates).values()])
             self._advance(rates)
@@ -83,7 +83,7 @@ class _Simulation:
             number = waiter // 2
             step = self._graph.steps[number]
             if waiter % 2 == 0 or step.action >= Action.COPY:
-                heapq.heappush(self._event_queue, (self._now, waiter))
+                heapq.heappush(self._events, (self._now, waiter))
             elif step.action == Action.SEND:
                 ends = self._graph.ranks[number], step.peer
                 if ends not in self._flows:
@@ -113,9 +113,7 @@ class _Simulation:
 
     def _advance(self, rates: dict[tuple[int, int], float]) -> None:
         stops = {ends: self._now + self._flows[ends].left / rate for ends, rate in rates.items()}
-        until = min(
-            [*stops.values(), *(time for time, _ in self._event_queue[:1])], default=self._now
-        )
+        until = min([*stops.values(), *(time for time, _ in self._events[:1])], default=self._now)
         for ends, rate in rates.items():
             flow = self._flows[ends]
             flow.since = self._now if flow.since is None else flow.since
@@ -124,9 +122,9 @@ class _Simulation:
                 continue
             send = flow.sends.pop(0)
             self._messages.append(Message(*ends, self._size(send), flow.since, until))
-            heapq.heappush(self._event_queue, (until + self._cluster.latency, 2 * send + 1))
+            heapq.heappush(self._events, (until + self._cluster.latency, 2 * send + 1))
             arrival = 2 * self._graph.partner[send] + 1
-            heapq.heappush(self._event_queue, (until + self._cluster.latency, arrival))
+            heapq.heappush(self._events, (until + self._cluster.latency, arrival))
             if flow.sends:
                 flow.left, flow.since = self._size(flow.sends[0]), None
             else:

@@ -107,11 +107,8 @@ class _Reducer:
         self._node = node
         self._channel = channel
         slots = builder.slot_count(least=_SLOTS_MIN)
-        self._sums = (
-            None
-            if into_output or not node.children
-            else ScratchSlots(builder, pieces, len(pieces), slots)
-        )
+        needs_scratch = node.children and not into_output
+        self._sums = ScratchSlots(builder, pieces, len(pieces), slots) if needs_scratch else None
         turns = builder.stagger and builder.call.algorithm == "tree-turns"
         self._waiting = {
             child: ScratchSlots(builder, pieces, len(pieces), slots)
@@ -123,7 +120,8 @@ class _Reducer:
         """Adds a piece's steps, and returns the last: its send upwards, or its final reduction."""
         builder, channel, (parent, children, below) = self._builder, self._channel, self._node
         slot, after = self._sums.take(span) if self._sums else (span, ())
-        target = Area.SCRATCH if self._sums else Area.OUTPUT
+        scratch = Area.SCRATCH
+        target = scratch if self._sums else Area.OUTPUT
         source, origin, summed = Area.INPUT, span[0], 1
         for child in children:
             last = parent is None and child == children[-1]
@@ -138,22 +136,11 @@ class _Reducer:
             else:
                 held, free = slots.take(span)
                 after += builder.add(
-                    Step(
-                        Action.RECEIVE, child, *held, source, Area.SCRATCH, free, priority, channel
-                    )
+                    Step(Action.RECEIVE, child, *held, source, scratch, free, priority, channel)
                 )
                 action = Action.COMBINE_LAST if last else Action.COMBINE
-                step = Step(
-                    action,
-                    builder.rank,
-                    *slot,
-                    Area.SCRATCH,
-                    target,
-                    after,
-                    channel=channel,
-                    origin=held[0],
-                    ranks=ranks,
-                )
+                step = Step(action, builder.rank, *slot, scratch, target, after, channel=channel)
+                step = step._replace(origin=held[0], ranks=ranks)
             after = builder.add(step)
             if slots is not None:
                 slots.free(held, after)

@@ -35,13 +35,13 @@ def add_steps(builder: PlanBuilder, plan_for: Callable[[Call], Plan]) -> None:
     stride = max(part.count, 1)
     counts = [min(stride, call.count - first) for first in range(0, max(call.count, 1), stride)]
     plans = {count: plan_for(part._replace(count=count)) for count in set(counts)}
-    slot_size = max(plan.sizes[Area.INPUT] + plan.scratch for plan in plans.values())
+    width = max(plan.sizes[Area.INPUT] + plan.scratch for plan in plans.values())
     busy: list[After] = [()] * min(len(counts), _PARTS_AT_ONCE)
-    builder.scratch = slot_size * len(busy)
+    builder.scratch = width * len(busy)
     for index, count in enumerate(counts):
         slot = index % len(busy)
         busy[slot] = _add_part(
-            builder, plans[count], index * stride, slot, slot * slot_size, busy[slot]
+            builder, plans[count], index * stride, slot, slot * width, busy[slot]
         )
 
 

@@ -21,7 +21,7 @@ from uccl_py._communicator import Communicator
 from uccl_py._errors import Error, PeerError, UsageError, WaitTimeoutError
 from uccl_py.torch._work import CommWork
 
-_NOTICE_TAGS = 1 << 32  # added to a message's tag, which is a C int, to make its notice's
+_NOTICE = 1 << 32  # added to a message's tag, which is a C int, to make its notice's
 _NOTHING = bytearray()
 
 
@@ -63,15 +63,15 @@ class Messages:
         self._tags: dict[int, _TagState] = {}
 
     def send(self, tensor: Tensor, peer: int, tag: int) -> CommWork:
-        tag %= _NOTICE_TAGS
+        tag %= _NOTICE
         with self._lock, self._abort_if_interrupted():
             message = self._communicator.isend(tensor, peer, tag)
             # Nobody waits for it: a rank that has the message may leave without the notice.
-            self._communicator.isend(_NOTHING, peer, _NOTICE_TAGS + tag)
+            self._communicator.isend(_NOTHING, peer, _NOTICE + tag)
             return message
 
     def receive(self, tensor: Tensor, peer: int, tag: int) -> CommWork:
-        tag %= _NOTICE_TAGS
+        tag %= _NOTICE
         with self._lock, self._abort_if_interrupted():
             message = self._communicator.irecv(tensor, peer, tag)
             state = self._tags.get(tag)
@@ -81,13 +81,13 @@ class Messages:
                     state.arrived.remove(peer)
                 self._match(tag, state)
             else:
-                self._communicator.irecv(_NOTHING, peer, _NOTICE_TAGS + tag)
+                self._communicator.irecv(_NOTHING, peer, _NOTICE + tag)
             return message
 
     def receive_any(self, tensor: Tensor, tag: int) -> FromAnyRank:
         if self._communicator.world_size == 1:
             raise UsageError("the group has no other rank to receive from")
-        tag %= _NOTICE_TAGS
+        tag %= _NOTICE
         receive = FromAnyRank(tensor)
         with self._lock:
             state = self._tags.setdefault(tag, _TagState())
@@ -128,9 +128,7 @@ class Messages:
 
     def _post_notice(self, tag: int, state: _TagState, peer: int) -> None:
         try:
-            notice = state.notices[peer] = self._communicator.irecv(
-                _NOTHING, peer, _NOTICE_TAGS + tag
-            )
+            notice = state.notices[peer] = self._communicator.irecv(_NOTHING, peer, _NOTICE + tag)
         except Error as error:
             state.failed[peer] = error
         else:

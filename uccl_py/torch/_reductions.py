@@ -13,15 +13,9 @@ from uccl_py._native import Labelled
 
 _NUMERIC_OPS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
 _NUMERIC_OPS["PREMUL_SUM"] = "sum"
-_BOOL_OPS = {
-    "SUM": "max",
-    "MAX": "max",
-    "BOR": "max",
-    "PRODUCT": "min",
-    "MIN": "min",
-    "BAND": "min",
-}
-_BITWISE_OPS = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
+_BOOL_OPS = {"SUM": "max", "MAX": "max", "BOR": "max"}
+_BOOL_OPS |= {"PRODUCT": "min", "MIN": "min", "BAND": "min"}
+_BIT_OPS = {"BAND": torch.bitwise_and, "BOR": torch.bitwise_or, "BXOR": torch.bitwise_xor}
 
 
 class Reduction:
@@ -42,9 +36,7 @@ class Reduction:
         elif tensor.is_complex():
             defined = self.op in ("sum", "avg")
         else:
-            defined = bool(self.op) or (
-                self._name in _BITWISE_OPS and not tensor.is_floating_point()
-            )
+            defined = bool(self.op) or (self._name in _BIT_OPS and not tensor.is_floating_point())
         if not defined or (tensor.is_sparse and self._name != "SUM"):
             kind = "sparse tensors" if tensor.is_sparse else tensor.dtype
             raise UsageError(f"uccl_py has no ReduceOp.{self._name} for {kind}")
@@ -68,7 +60,7 @@ class Reduction:
 
     def fold(self, operands: Tensor) -> Tensor:
         """Combines the rows."""
-        return reduce(_BITWISE_OPS[self._name], operands)
+        return reduce(_BIT_OPS[self._name], operands)
 
 
 def numeric(tensor: Tensor) -> Tensor:
