@@ -15,8 +15,10 @@ from cext.collective.placement cimport Placement, Reach
 from cext.engine.mr_cache cimport (
     MR_UNSHARED, MrEntry, engine_reaches_memory, mr_acquire, mr_describe, mr_flush, mr_release,
     mr_share)
-from cext.gpu.allocations cimport Allocation, allocation_export, allocation_find, allocation_pin
-from cext.gpu.blocks cimport BLOCK_PINNED, Block, Store, block_give, block_take, store_trim
+from cext.gpu.allocations cimport (
+    Allocation, allocation_export, allocation_find, allocation_pin)
+from cext.gpu.blocks cimport (
+    BLOCK_PINNED, Block, Store, block_give, block_take, store_trim)
 from cext.gpu.gpu_call cimport GpuCall, Kernel
 from cext.gpu.gpu_progress cimport gpu_call_create, gpu_call_free
 from cext.gpu.slices cimport Arrivals, arrivals_waiting, arrivals_watch, next_slice
