@@ -1,3 +1,4 @@
+# cython: auto_pickle=False
 """The binding between uccl_py and the engine. It is private; uccl_py/_native.pyi describes it."""
 
 # The binding is one extension module, so that it holds one copy of the engine. This file has what

@@ -40,7 +40,6 @@ def set_ptx_source(function):
 
 
 @cython.final
-@cython.auto_pickle(False)
 cdef class Gpu:
     # In a `with` block the GPU's primary context is current, which is what PyTorch and CuPy use.
     cdef void* context
@@ -163,7 +162,6 @@ cdef dict DLPACK_TYPES = {
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class ArrayView:
     # A C-contiguous array, seen through DLPack or __cuda_array_interface__. It offers the buffer
     # protocol, so the rest of the binding borrows it like any other buffer. Its address may be on a
@@ -457,7 +455,6 @@ cdef dict cached_elements = {}
 
 
 @cython.final
-@cython.auto_pickle(False)
 cdef class Labelled:
     """An array, with the name of the type that ranks are to compare instead of its dtype."""
     cdef object array

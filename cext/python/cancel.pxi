@@ -124,7 +124,6 @@ cdef int mark_unseen(Flow flow, Request receive, buffer) except -1:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class TagQueue:
     cdef void* flow             # not a counted reference; a flow outlives its queues
     cdef uint64_t tag

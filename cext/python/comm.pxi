@@ -59,7 +59,6 @@ cdef tuple counts_in_bytes(counts, str role, int size, const Py_buffer* view):
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class Call:
     # The caller makes it before it starts, so that Ctrl-C cannot leave a call that nobody holds.
     # Its communicator keeps it until it is collected.
@@ -236,7 +235,6 @@ cdef bint has_drained(Core* core, void* context) noexcept nogil:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class Group(Resource):
     cdef comms.Comm raw
     cdef GpuProgress gpu_progress   # a thread, which the first call on a GPU starts

@@ -19,7 +19,6 @@ cdef enum:
 
 
 @cython.no_gc
-@cython.auto_pickle(False)
 cdef class Resource:
     # The base of everything that is opened on an endpoint, and that closing the endpoint closes.
     cdef readonly Endpoint endpoint
@@ -49,7 +48,6 @@ cdef class Resource:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class Endpoint:
     # One use of an engine. Any thread may close it at any time, so code that uses the engine while
     # other threads can run first calls `retain`. The engine then stays until the last `release`.
@@ -231,7 +229,6 @@ cdef bint can_accept(Core* core, void* context) noexcept nogil:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class Listener(Resource):
     cdef core_api.Listener* raw     # NULL once closed
     cdef readonly bytes handle
@@ -316,7 +313,6 @@ cdef List* arm_waiters(subject) noexcept:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class Subscription:
     cdef Waiter waiter
     cdef object subject     # keeps the waiter's owner alive
@@ -324,7 +320,6 @@ cdef class Subscription:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class EventFd(Resource):
     # A descriptor that becomes readable when one of its subjects may be ready. Nothing here makes
     # progress, so the progress thread stays asleep on the wire and reacts to a packet at once.

@@ -36,7 +36,6 @@ cdef bint request_is_done(Core* core, void* context) noexcept nogil:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class Request:
     # A send, or a receive of one or more buffers. The caller makes it before it is posted, so that
     # Ctrl-C cannot leave a request that nobody holds. Its flow keeps it until it is collected.
@@ -179,7 +178,6 @@ cdef bint is_connected(Core* core, void* context) noexcept nogil:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class Flow(Resource):
     cdef core_api.Flow* raw         # NULL once closed
     cdef uint64_t dma_ticket        # from closing it

@@ -61,7 +61,6 @@ cdef int register_host(Engine* engine, const Py_buffer* view, MrEntry** mr, Faul
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class Region:
     # One registered array. A call in progress has its own references to the MR and to the array, so
     # the region can be dropped at any time.
@@ -83,7 +82,6 @@ cdef class Region:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class Regions:
     # An endpoint's regions, which can be found by any address within them.
     cdef list keys          # sorted pairs of a region's address and its serial number
@@ -125,7 +123,6 @@ cdef class Regions:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class Registration:
     # The program's handle of a region. The endpoint keeps the region until the handle or the
     # endpoint is closed, even if the handle is dropped.
@@ -160,7 +157,6 @@ cdef class Registration:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class GpuMr:
     # The MR of a GPU allocation.
     cdef MrEntry* mr        # NULL if registering failed; that is cached too, to try only once
@@ -185,7 +181,6 @@ cdef class GpuMr:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class Workspace:
     # The working memory of one endpoint for one GPU.
     cdef Store pool
@@ -193,7 +188,6 @@ cdef class Workspace:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class Memory:
     # An endpoint's MRs and working memory. The endpoint must be retained while they are used.
     cdef Engine* engine
@@ -363,7 +357,6 @@ cdef int wait_for_stream(void* stream) except -1:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class Staging:
     # What one buffer of a request needs if it is not plain: an MR, or else, for GPU memory, a
     # pinned host buffer. The message goes through that in slices, as slices.pxd describes. The call
@@ -574,7 +567,6 @@ cdef int finish_staged_receive(Request receive) except -1:
 
 @cython.no_gc
 @cython.final
-@cython.auto_pickle(False)
 cdef class CallBuffers:
     # What a call needs if its arrays are not plain: their MRs, and on a GPU the state of its steps.
     cdef Endpoint endpoint      # retained until `close`, and None afterwards
