@@ -1,16 +1,15 @@
 """A virtual-time network of real protocol cores, for tests. Times are nanoseconds from zero.
 
-Any call that lets a core act raises Breach once a checker has seen a rule broken.
+Any call that lets a core act raises Breach once a rule is broken or an assertion fails.
 """
 
 from collections.abc import Callable, Iterable
 from typing import Any, final
 
-RULES: dict[str, int]
 STRUCT_BYTES: dict[str, int]
 
 class Breach(AssertionError):
-    """Its text starts with the name of the rule."""
+    """Its text starts with the name of the rule; cext/sim/violation.pxd lists them."""
 
 class CoreError(Exception):
     code: int
@@ -23,8 +22,6 @@ def default_tuning() -> dict[str, dict[str, float]]:
 @final
 class Network:
     now_ns: int
-    quiet: bool
-    """No packet is on its way, or waiting in a host."""
     def __init__(
         self,
         seed: int,
@@ -39,9 +36,10 @@ class Network:
         """Run to that time, or until a request is done or a flow opens or ends."""
     def review(self) -> None:
         """Look for writes to plain buffers since their receives were done."""
-    def waive(self, *rules: str) -> None: ...
+    def waive(self, *rules: str) -> None:
+        """Stop checking these rules, for a script that breaks them on purpose."""
     def add_station(self) -> int:
-        """An address with no host, for a script that plays one with set_tap and inject."""
+        """Add a host with no core, which a script plays with set_tap and inject."""
     def set_faults(
         self,
         *,
@@ -53,17 +51,17 @@ class Network:
         largest_bytes: int = 0,
     ) -> None:
         """Replace all the fabric-wide faults; with no arguments, heal them."""
-    def sever(self, station: int, paths: Iterable[int]) -> None:
-        """Lose what the station sends on these paths, and restore its others."""
-    def plug(self, station: int, plugged: bool) -> None: ...
+    def sever(self, number: int, paths: Iterable[int]) -> None:
+        """Lose what the host sends on these paths, and restore its others."""
+    def plug(self, number: int, plugged: bool) -> None: ...
     def set_spine(self, spine: int, *, bits_per_second: float, delay_ns: int) -> None:
-        """Change its ports towards every station added so far."""
-    def spine_of(self, source: int, destination: int, path: int) -> int: ...
-    def ports(self, station: int) -> dict[str, Any]:
-        """The station's `uplink`, and the `spines` and `downlink` that lead to it."""
+        """Change a spine's ports towards every host added so far."""
+    def ports(self, number: int) -> dict[str, Any]:
+        """The host's `uplink`, and the `spines` and `downlink` that lead to it."""
     def set_tap(self, function: Callable[[int, int, bytes], object] | None) -> None:
         """See each packet's source, destination and bytes; a true result drops it."""
-    def inject(self, source: int, destination: int, content: bytes, after_ns: int = 0) -> None: ...
+    def inject(self, source: int, destination: int, content: bytes, after_ns: int = 0) -> None:
+        """Deliver a packet, past every port, tap and fault."""
 
 @final
 class Host:
@@ -78,7 +76,7 @@ class Host:
     pipes: dict[str, int]
     credit: dict[str, int]
     peers: dict[str, dict[str, float]]
-    """Counters by peer name, which is "host" and the station number."""
+    """Counters by peer name, which is "host" and its number."""
     def __init__(
         self,
         network: Network,
@@ -112,23 +110,24 @@ class Host:
         poll_ns: int = 0,
         tuning: dict[str, dict[str, float]] | None = None,
     ) -> None:
-        """Naming a station restarts the engine at that address.
+        """Giving an earlier host's `station` restarts the engine at that address.
 
-        `pipes` is for each peer; with any, `order_ns`, `retry_ns` and `order_failures` describe
-        the NIC. `tuning` replaces some of `default_tuning()`; only its names are checked.
+        Most arguments are fields of the core's Config, or of SimHost (cext/sim/faults/hosts.pxd).
+        `pipes` is for each peer. Where there are pipes, the NIC is described by `retry_ns`,
+        `order_ns` and `order_failures`.
         With `poll_ns` the host polls at that interval as NCCL's proxy does, so it sends control
         packets first and may hold an ACK for its next pass. Otherwise it is the progress thread.
+        `tuning` replaces some of `default_tuning()`; only its names are checked.
         """
     def listen(self) -> Listener: ...
     def connect(self, handle: bytes) -> Flow: ...
     def deregister(self, region: int) -> None: ...
-    def stop(self) -> None: ...
+    def stop(self) -> None:
+        """Make no passes until `resume`, as after SIGSTOP."""
     def resume(self) -> None: ...
     def shutdown(self) -> None:
-        """End every flow, linger as the runtime does, and go."""
+        """End every flow, linger as the engine does, and leave."""
     def kill(self) -> None: ...
-    def fail_check(self) -> None:
-        """Negative control: fail an assertion as the core would. The next step raises it."""
 
 @final
 class Listener:
@@ -141,7 +140,7 @@ class Listener:
 class Flow:
     host: Host
     label: int
-    transfers: list[Transfer]
+    transfers: list[Request]
     open: bool
     closed: bool
     error: CoreError | None
@@ -154,7 +153,7 @@ class Flow:
         region: int = 0,
         memory: int = 0,
         withheld: int = 0,
-    ) -> Transfer: ...
+    ) -> Request: ...
     def recv(
         self,
         *buffers: int | tuple[int, int],
@@ -162,20 +161,19 @@ class Flow:
         region: int = 0,
         memory: int = 0,
         plain: bool = False,
-    ) -> Transfer:
+    ) -> Request:
         """Each buffer is a capacity, or a capacity and a tag.
 
-        The checkers watch each write, unless `plain` has the core copy into real memory.
+        The audit checks each write, unless `plain` has the core copy into real memory.
         """
     def abort(self, detail: int, text: str) -> None: ...
     def close(self, *, release: bool = False) -> None: ...
 
 @final
-class Transfer:
+class Request:
     flow: Flow
     sending: bool
     done: bool
-    started_ns: int
     done_ns: int
     status: int | None
     """A fault code; None while it is pending, and if it was released first."""
@@ -183,10 +181,11 @@ class Transfer:
     sizes: list[int] | None
     placed: int
     def release(self) -> None: ...
-    def supply(self, withheld: int) -> None: ...
+    def supply(self, withheld: int) -> None:
+        """Lower the number of bytes at the end of a send that are not ready yet."""
     def withdraw(self) -> None:
-        """Asks the sender to forget this receive. The checkers do not follow that."""
+        """Ask the sender to cancel this receive. The audit does not follow that."""
     def disown(self) -> None:
-        """Negative control: tell the checkers, but not the core, that this has failed."""
+        """Negative control: tell the audit, but not the core, that this has failed."""
     def place(self, offset: int, content: bytes) -> None:
         """Negative control: write to the first buffer as if the core had."""

@@ -1,7 +1,7 @@
-# Driving an engine: the pass, waiting, and the background thread.
+# When an engine's passes are made, and by whom: callers that poll or wait, and the progress thread.
 #
-# At most one thread, the sleeper, blocks on the wire. Other waiters follow it through `changed`,
-# and whoever changes something that the sleeper would want to know wakes it through `wake_fd`.
+# At most one thread blocks on the wire's file descriptor. Other waiters sleep on `changed`. Whoever
+# changes something that the blocked thread must know of wakes it through `wake_fd`.
 
 from libc.errno cimport EINTR, errno
 from libc.stdio cimport snprintf
@@ -10,6 +10,7 @@ from libc.string cimport strcspn, strerror, strlen
 from posix.time cimport nanosleep, timespec
 from posix.unistd cimport close, gethostname
 
+from cext.base.check cimport check
 from cext.base.clock cimport clock_ns, ns_timespec
 from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
 from cext.base.log cimport LOG_WARN, log_write
@@ -50,50 +51,52 @@ cdef enum:
     THREAD = 2
 
 cdef enum:
-    TAKEOVER_NS = 1000000
-    DEFERENCE_NS = 100000       # about as long as a sleeping thread takes to wake
-    SPIN_NS = 200000
-    CROWDED_NS = 25000          # a yield this long ran somebody else
-    CROWDED_FACTOR = 20         # so that yielding costs at most a twentieth of the time
-    CROWDED_MAX_NS = 1000000000
-    LINGER_NS = 950000000
+    TAKEOVER_NS = 1000000       # longer than a polling caller's pauses, and well below any timeout
+    HANDOFF_NS = 100000         # about as long as a sleeping thread takes to wake and take the lock
+    SPIN_NS = 200000            # covers a reply from a nearby host, which saves a sleep and a wake
+    CONTENDED_YIELD_NS = 25000  # a sched_yield that takes this long has run another thread
+    NO_SPIN_FACTOR = 20         # so that yielding costs at most a twentieth of the time
+    NO_SPIN_MAX_NS = 1000000000  # so that a process that was stopped soon spins again
+    LINGER_NS = 950000000       # keeps closing within the second that is promised
+    DEVICE_NAME_CHARS = 20      # in an engine's name; the rest is for the host's
 
 
-cdef void wake_sleeper(Engine* engine) noexcept nogil:
-    if engine.sleeper != NOBODY and not engine.sleeper_woken:
-        engine.sleeper_woken = True
+cdef void wake_blocked(Engine* engine) noexcept nogil:
+    if engine.blocked != NOBODY and not engine.wake_sent:
+        engine.wake_sent = True
         eventfd_write(engine.wake_fd, 1)
 
 
-cdef public void engine_arm_eventfd(Engine* engine, EventFd* alarm) noexcept nogil:
-    if not alarm.armed:
-        alarm.armed = True
-        alarm.next = engine.alarms
-        engine.alarms = alarm
+cdef public void engine_arm_eventfd(Engine* engine, EventFd* event_fd) noexcept nogil:
+    if not event_fd.armed:
+        event_fd.armed = True
+        event_fd.next = engine.eventfds
+        engine.eventfds = event_fd
 
 
 cdef public void engine_signal_eventfds(Engine* engine) noexcept nogil:
-    while engine.alarms != NULL:
-        eventfd_write(engine.alarms.fd, 1)
-        engine.alarms.armed = False
-        engine.alarms = engine.alarms.next
+    while engine.eventfds != NULL:
+        eventfd_write(engine.eventfds.fd, 1)
+        engine.eventfds.armed = False
+        engine.eventfds = engine.eventfds.next
 
 
-cdef void announce(Engine* engine) noexcept nogil:
+cdef void notify_waiters(Engine* engine) noexcept nogil:
+    # Wakes every thread and eventfd for which the lock's holder may have changed something.
     cdef Core* core = engine.core
     if engine.on_unlock != NULL:
         engine.on_unlock(engine)
-    if core.events != engine.events_announced:
-        engine.events_announced = core.events
+    if core.events != engine.events_notified:
+        engine.events_notified = core.events
         engine_signal_eventfds(engine)
-        if engine.followers != 0:
+        if engine.changed_waiters != 0:
             pthread_cond_broadcast(&engine.changed)
-        if engine.sleeper == CALLER:
-            wake_sleeper(engine)
-    if engine.sleeper != NOBODY and (
+        if engine.blocked == CALLER:
+            wake_blocked(engine)
+    if engine.blocked != NOBODY and (
             core_has_output(core) or core.callbacks.first != NULL
-            or core_deadline(core) < engine.sleeper_deadline_ns):
-        wake_sleeper(engine)
+            or core_deadline(core) < engine.blocked_until_ns):
+        wake_blocked(engine)
 
 
 cdef inline void log_fault_once(Engine* engine) noexcept nogil:
@@ -114,50 +117,51 @@ cdef bint run_pass(Engine* engine, bint polling) noexcept nogil:
     cdef Pass result = loop_pass(engine.core, engine.wire, polling, &engine.fault)
     log_fault_once(engine)
     if result.received:
-        wake_sleeper(engine)        # this pass may have used up the notification that it waits for
-    announce(engine)
+        wake_blocked(engine)        # this pass may have consumed the wire's notification
+    notify_waiters(engine)
     return result.busy
 
 
-cdef void stand_by(Engine* engine, pollfd* wake) noexcept nogil:
-    # The thread keeps off the lock while callers poll, since they would stand aside for it. It is
-    # still the sleeper meanwhile, so it goes on as soon as a caller wants to sleep on the wire.
+cdef void wait_out_pollers(Engine* engine, pollfd* wake) noexcept nogil:
+    # The progress thread keeps off the lock while callers poll, since they would hand it over. It
+    # still counts as blocked, so it returns as soon as a caller wants to block on the wire itself.
     cdef timespec tick = ns_timespec(TAKEOVER_NS)
     cdef eventfd_t wakes
-    while callers_drive(engine) and not atomic_get(&engine.stopping):
+    while callers_are_active(engine) and not atomic_get(&engine.stopping):
         eventfd_read(engine.wake_fd, &wakes)
         if atomic_get(&engine.waiters) != 0:
             return
         ppoll(wake, 1, &tick, NULL)
 
 
-cdef bint sleep_on_wire(Engine* engine, int who, int64_t until_ns) noexcept nogil:
+cdef bint block_on_wire(Engine* engine, int who, int64_t until_ns) noexcept nogil:
     # Returns False if a signal ended the sleep.
-    cdef pollfd watched[2]
+    cdef pollfd fds[2]
     cdef eventfd_t wakes
     cdef uint64_t events = engine.core.events
+    check(engine.blocked == NOBODY, "only one thread blocks on the wire")
     if engine.wire.arm != NULL and not engine.fault.code:
         engine.wire.arm(engine.wire)
         if run_pass(engine, False) or engine.core.events != events:
             return True
     cdef int64_t deadline_ns = min(core_deadline(engine.core), until_ns)
     cdef timespec timeout = ns_timespec(max(deadline_ns - clock_ns(), <int64_t>0))
-    watched[0].fd = engine.wake_fd
-    watched[1].fd = engine.wire.fd if not engine.fault.code else -1
-    watched[0].events = watched[1].events = POLLIN
-    engine.sleeper = who
-    engine.sleeper_deadline_ns = deadline_ns
+    fds[0].fd = engine.wake_fd
+    fds[1].fd = engine.wire.fd if not engine.fault.code else -1
+    fds[0].events = fds[1].events = POLLIN
+    engine.blocked = who
+    engine.blocked_until_ns = deadline_ns
     pthread_mutex_unlock(&engine.lock)
     cdef bint interrupted = (
-        ppoll(watched, 2, &timeout if deadline_ns != NEVER else NULL, NULL) < 0 and errno == EINTR)
+        ppoll(fds, 2, &timeout if deadline_ns != NEVER else NULL, NULL) < 0 and errno == EINTR)
     if who == THREAD:
-        stand_by(engine, watched)
+        wait_out_pollers(engine, fds)
     take_lock(engine)
-    engine.sleeper = NOBODY
-    if engine.sleeper_woken:
-        engine.sleeper_woken = False
+    engine.blocked = NOBODY
+    if engine.wake_sent:
+        engine.wake_sent = False
         eventfd_read(engine.wake_fd, &wakes)
-    if who == THREAD and engine.followers != 0:
+    if who == THREAD and engine.changed_waiters != 0:
         pthread_cond_broadcast(&engine.changed)
     return not interrupted
 
@@ -166,7 +170,7 @@ cdef void take_lock(Engine* engine) noexcept nogil:
     # A thread that locks in a tight loop would win every time, so it defers to any that is waiting.
     cdef int64_t until_ns
     if atomic_get(&engine.contenders) != 0:
-        until_ns = clock_ns() + DEFERENCE_NS
+        until_ns = clock_ns() + HANDOFF_NS
         while atomic_get(&engine.contenders) != 0 and clock_ns() < until_ns:
             sched_yield()
     if pthread_mutex_trylock(&engine.lock) != 0:
@@ -175,7 +179,7 @@ cdef void take_lock(Engine* engine) noexcept nogil:
         atomic_add(&engine.contenders, -1)
 
 
-cdef inline void admit_others(Engine* engine) noexcept nogil:
+cdef inline void hand_off_lock(Engine* engine) noexcept nogil:
     if atomic_get(&engine.contenders) != 0:
         pthread_mutex_unlock(&engine.lock)
         take_lock(engine)
@@ -198,49 +202,50 @@ cdef public void engine_quiesce(Engine* engine, uint64_t dma_ticket) noexcept no
 
 cdef public void engine_transmit(Engine* engine) noexcept nogil:
     transmit(engine)
-    if engine.sleeper == THREAD and core_has_output(engine.core):
-        wake_sleeper(engine)
+    if engine.blocked == THREAD and core_has_output(engine.core):
+        wake_blocked(engine)
 
 
 cdef public void engine_unlock(Engine* engine) noexcept nogil:
-    if engine.sleeper == THREAD and not engine.sleeper_woken and core_has_output(engine.core):
-        atomic_set(&engine.driven_ns, engine.core.now_ns)       # this caller is about to poll
-    announce(engine)
+    if engine.blocked == THREAD and not engine.wake_sent and core_has_output(engine.core):
+        # This caller will probably poll next, so the progress thread need not take the lock yet.
+        atomic_set(&engine.caller_pass_ns, engine.core.now_ns)
+    notify_waiters(engine)
     pthread_mutex_unlock(&engine.lock)
 
 
-cdef bint drive(Engine* engine, bint polling) noexcept nogil:
+cdef bint caller_pass(Engine* engine, bint polling) noexcept nogil:
     cdef bint sent = loop_control_first(engine.core, engine.wire, &engine.fault)
     cdef bint busy = run_pass(engine, polling)
-    atomic_set(&engine.driven_ns, engine.core.now_ns)
+    atomic_set(&engine.caller_pass_ns, engine.core.now_ns)
     return sent or busy
 
 
 cdef public void engine_poll(Engine* engine) noexcept nogil:
-    drive(engine, True)
+    caller_pass(engine, True)
 
 
 cdef void spin(Engine* engine) noexcept nogil:
-    # Spinning is for a CPU that nobody else wants. Ranks often outnumber cores, so offer it, and if
-    # the offer is taken, sleep for a good while instead.
+    # Spinning pays only on a CPU that nobody else wants, and ranks often outnumber cores. So this
+    # yields the CPU, and if another thread takes it, waiters stop spinning for a while.
     cdef int64_t before_ns = engine.core.now_ns
     pthread_mutex_unlock(&engine.lock)
     sched_yield()
     cdef int64_t lost_ns = clock_ns() - before_ns
     take_lock(engine)
-    if lost_ns > CROWDED_NS:
-        engine.crowded_until_ns = before_ns + lost_ns + min(
-            CROWDED_FACTOR * lost_ns, <int64_t>CROWDED_MAX_NS)
+    if lost_ns > CONTENDED_YIELD_NS:
+        engine.no_spin_until_ns = before_ns + lost_ns + min(
+            NO_SPIN_FACTOR * lost_ns, <int64_t>NO_SPIN_MAX_NS)
 
 
-cdef void follow(Engine* engine, int64_t until_ns) noexcept nogil:
+cdef void sleep_on_changed(Engine* engine, int64_t until_ns) noexcept nogil:
     cdef timespec until = ns_timespec(until_ns)
-    if engine.sleeper == THREAD:
-        engine.sleeper_woken = False    # it may have taken an earlier wake, and be standing by
-        wake_sleeper(engine)
-    engine.followers += 1
+    if engine.blocked == THREAD:
+        engine.wake_sent = False    # it may have consumed an earlier wake in wait_out_pollers
+        wake_blocked(engine)
+    engine.changed_waiters += 1
     pthread_cond_timedwait(&engine.changed, &engine.lock, &until)
-    engine.followers -= 1
+    engine.changed_waiters -= 1
 
 
 cdef public bint engine_wait(
@@ -253,52 +258,52 @@ cdef public bint engine_wait(
     cdef bint busy
     atomic_add(&engine.waiters, 1)
     while True:
-        busy = drive(engine, False)
+        busy = caller_pass(engine, False)
         holds = condition(core, context)
         if holds or core.now_ns >= until_ns:
             break
         if busy:
             active_ns = clock_ns()
-            admit_others(engine)
-        elif engine.sleeper == CALLER:
-            follow(engine, until_ns)
-        elif core.now_ns - active_ns < SPIN_NS and core.now_ns > engine.crowded_until_ns:
+            hand_off_lock(engine)
+        elif engine.blocked == CALLER:
+            sleep_on_changed(engine, until_ns)
+        elif core.now_ns - active_ns < SPIN_NS and core.now_ns > engine.no_spin_until_ns:
             spin(engine)
-        elif engine.sleeper == THREAD:
-            follow(engine, until_ns)
-        elif not sleep_on_wire(engine, CALLER, until_ns):
+        elif engine.blocked == THREAD:
+            sleep_on_changed(engine, until_ns)
+        elif not block_on_wire(engine, CALLER, until_ns):
             break
     atomic_add(&engine.waiters, -1)
-    if engine.followers != 0 and engine.sleeper == NOBODY:
+    if engine.changed_waiters != 0 and engine.blocked == NOBODY:
         pthread_cond_broadcast(&engine.changed)
     if engine.thread_parked and engine.waiters == 0:
-        pthread_cond_signal(&engine.vacated)
+        pthread_cond_signal(&engine.no_waiters)
     return holds
 
 
-cdef inline bint callers_drive(Engine* engine) noexcept nogil:
-    return clock_ns() - atomic_get(&engine.driven_ns) < TAKEOVER_NS
+cdef inline bint callers_are_active(Engine* engine) noexcept nogil:
+    return clock_ns() - atomic_get(&engine.caller_pass_ns) < TAKEOVER_NS
 
 
-cdef void* background(void* argument) noexcept nogil:
+cdef void* progress_thread(void* argument) noexcept nogil:
     cdef Engine* engine = <Engine*>argument
     cdef timespec tick = ns_timespec(TAKEOVER_NS)
     take_lock(engine)
     while not engine.stopping:
-        if callers_drive(engine):
-            # Watch the clock and not the wire, which would wake this thread for every packet.
+        if callers_are_active(engine):
+            # It sleeps on a timer, because the wire would wake it for every packet.
             pthread_mutex_unlock(&engine.lock)
-            while callers_drive(engine) and not atomic_get(&engine.stopping):
+            while callers_are_active(engine) and not atomic_get(&engine.stopping):
                 nanosleep(&tick, NULL)
             take_lock(engine)
         elif engine.waiters != 0:
             engine.thread_parked = True
-            pthread_cond_wait(&engine.vacated, &engine.lock)
+            pthread_cond_wait(&engine.no_waiters, &engine.lock)
             engine.thread_parked = False
         elif run_pass(engine, False):
-            admit_others(engine)
+            hand_off_lock(engine)
         else:
-            sleep_on_wire(engine, THREAD, NEVER)
+            block_on_wire(engine, THREAD, NEVER)
     pthread_mutex_unlock(&engine.lock)
     return NULL
 
@@ -307,17 +312,18 @@ cdef void name_engine(char* name, const Device* device) noexcept nogil:
     cdef char host[256]
     host[0] = host[255] = 0
     gethostname(host, 255)
-    cdef int room = NAME_BYTES - 2 - min(<int>strlen(device.name), 20)
+    cdef int device_chars = min(<int>strlen(device.name), <int>DEVICE_NAME_CHARS)
+    cdef int room = NAME_BYTES - 2 - device_chars
     if <int>strlen(host) > room:
         host[strcspn(host, ".")] = 0
-    snprintf(name, NAME_BYTES, "%.*s/%.20s", room, host, device.name)
+    snprintf(name, NAME_BYTES, "%.*s/%.*s", room, host, device_chars, device.name)
 
 
 cdef public int engine_start(Engine* engine, Fault* fault) noexcept nogil:
     cdef Config* config = &engine.wire.config
     pthread_mutex_init(&engine.lock, NULL)
     condition_init(&engine.changed)
-    condition_init(&engine.vacated)
+    condition_init(&engine.no_waiters)
     engine.wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
     if engine.wake_fd < 0 or getrandom(config.seed, sizeof(config.seed), 0) < 0:
         return fault_set(fault, E_DEVICE, "cannot start an engine: %s", strerror(errno))
@@ -331,7 +337,7 @@ cdef public int engine_start(Engine* engine, Fault* fault) noexcept nogil:
     engine.core = core_create(config, clock_ns())
     if engine.core == NULL:
         return fault_set(fault, E_MEMORY, "out of memory for an engine")
-    cdef int error = thread_start(&engine.thread, "uccl-py", background, engine)
+    cdef int error = thread_start(&engine.thread, "uccl-py", progress_thread, engine)
     if error != 0:
         return fault_set(
             fault, E_DEVICE, "cannot start the engine's thread: %s; check `ulimit -u`",
@@ -340,7 +346,7 @@ cdef public int engine_start(Engine* engine, Fault* fault) noexcept nogil:
     return OK
 
 
-cdef bint is_settled(Core* core, void* context) noexcept nogil:
+cdef bint is_drained(Core* core, void* context) noexcept nogil:
     return core_is_drained(core)
 
 
@@ -359,15 +365,15 @@ cdef public void engine_stop(Engine* engine) noexcept nogil:
     cdef int64_t until_ns = engine.linger_until_ns
     cdef bint must_join = engine.thread_running
     engine.thread_running = False
-    # In short waits, because settling is not an event that another driver would announce.
-    while core.now_ns < until_ns and not engine_wait(engine, is_settled, NULL, TAKEOVER_NS):
+    # The waits are short, because draining is not an event that another thread would tell us of.
+    while core.now_ns < until_ns and not engine_wait(engine, is_drained, NULL, TAKEOVER_NS):
         pass
     core_leave(core)
     while transmit(engine):
         pass
     atomic_set(&engine.stopping, True)
-    wake_sleeper(engine)
-    pthread_cond_signal(&engine.vacated)
+    wake_blocked(engine)
+    pthread_cond_signal(&engine.no_waiters)
     engine_unlock(engine)
     if must_join:
         pthread_join(engine.thread, NULL)
@@ -380,6 +386,6 @@ cdef public void engine_free(Engine* engine) noexcept nogil:
     if engine.wake_fd >= 0:
         close(engine.wake_fd)
     pthread_cond_destroy(&engine.changed)
-    pthread_cond_destroy(&engine.vacated)
+    pthread_cond_destroy(&engine.no_waiters)
     pthread_mutex_destroy(&engine.lock)
     free(engine)

@@ -1,9 +1,9 @@
-# The registration cache: memory that an engine's NIC can reach, shared by all who ask for it.
+# The cache of memory regions (MRs): memory that an engine's NIC can reach, shared by all who ask.
 #
-# A pin ends with its last reference, and serves only requests for exactly its pages. Every holder
-# thus vouches for all of them, and none can be freed and mapped again under a pin still on offer.
-# (If it served a part, the holder of that part would keep the rest on offer after it was freed.)
-# Whoever keeps a pin beyond the life of its memory gives it an identity that later memory lacks.
+# An MR ends with its last reference, and serves only requests for exactly its pages. Every holder
+# thus keeps all of those pages alive, so none can be freed and mapped again while the MR is cached.
+# (If an MR served a part, the holder of that part would keep the rest cached after it was freed.)
+# Whoever keeps an MR beyond the life of its memory gives it an identity that later memory lacks.
 
 from libc.stdint cimport uint64_t
 
@@ -15,7 +15,7 @@ from cext.engine.engine cimport Engine
 from cext.wire.interface cimport Registration, Span
 
 cdef extern from *:
-    # The identity of a pin that serves only its maker.
+    # The identity of an MR that is never shared through the cache.
     const uint64_t MR_UNSHARED "UINT64_MAX"
 
 cdef struct MrEntry:
@@ -26,40 +26,42 @@ cdef struct MrEntry:
 
     # Under the engine's lock
     int references
-    uint64_t flush_ticket       # the latest; 0 if there was none
-    ListNode link
+    uint64_t flush_ticket       # of the latest mr_flush; 0 if there was none
+    ListNode node
 
 # Extends a span to whole pages.
 cdef extern void span_widen(Span* span) noexcept nogil
 
-# Call these three with the engine unlocked, and release every pin before the engine.
+# Call these three with the engine unlocked, and release every MR before the engine.
 
-# For an engine with engine_reaches_memory. It may block.
+# Finds or registers an MR for the span, which may block. engine_reaches_memory must be true.
 cdef extern int mr_acquire(
-    Engine* engine, const Span* span, uint64_t identity, MrEntry** pin, Fault* fault) noexcept nogil
-cdef extern void mr_share(MrEntry* pin) noexcept nogil
-# Once none of the caller's requests uses the memory. It may block, and ignores NULL.
-cdef extern void mr_release(MrEntry* pin) noexcept nogil
+    Engine* engine, const Span* span, uint64_t identity, MrEntry** mr, Fault* fault) noexcept nogil
+# Adds a reference.
+cdef extern void mr_share(MrEntry* mr) noexcept nogil
+# Drops a reference, once none of the caller's requests uses the memory. It may block, and it
+# ignores NULL.
+cdef extern void mr_release(MrEntry* mr) noexcept nogil
 
-# With the engine locked: starts making what was received into the pin visible to its GPU. That is
-# over once engine.wire.flushed reaches `ticket`, or never if engine.fault is set.
+# Starts making what was received into the MR visible to its GPU. That is over once
+# engine.wire.flushed reaches `ticket`, or never if engine.fault is set. The engine must be locked.
 cdef extern int mr_flush(
-    MrEntry* pin, const char* address, uint64_t* ticket, Fault* fault) noexcept nogil
+    MrEntry* mr, const char* address, uint64_t* ticket, Fault* fault) noexcept nogil
 
 
 cdef inline bint engine_reaches_memory(const Engine* engine) noexcept nogil:
     return engine.wire.register_memory != NULL
 
 
-cdef inline uint64_t mr_room(const MrEntry* pin, const char* address) noexcept nogil:
-    # The bytes from `address` to the pin's end; 0 if it lies outside.
-    cdef uint64_t offset = <uint64_t>address - <uint64_t>pin.span.address
-    return pin.span.length - offset if offset < pin.span.length else 0
+cdef inline uint64_t mr_room(const MrEntry* mr, const char* address) noexcept nogil:
+    # The bytes from `address` to the MR's end; 0 if it lies outside.
+    cdef uint64_t offset = <uint64_t>address - <uint64_t>mr.span.address
+    return mr.span.length - offset if offset < mr.span.length else 0
 
 
-cdef inline void mr_describe(const MrEntry* pin, Buffer* buffer) noexcept nogil:
-    # Does nothing with NULL, which leaves the buffer plain.
-    if pin != NULL:
-        buffer.memory = MEMORY_DEVICE if pin.span.on_gpu else MEMORY_REGISTERED
-        buffer.lkey = pin.registration.lkey
-        buffer.rkey = pin.registration.rkey
+cdef inline void mr_describe(const MrEntry* mr, Buffer* buffer) noexcept nogil:
+    # Gives a buffer the MR's keys. With NULL, the buffer stays plain memory.
+    if mr != NULL:
+        buffer.memory = MEMORY_DEVICE if mr.span.on_gpu else MEMORY_REGISTERED
+        buffer.lkey = mr.registration.lkey
+        buffer.rkey = mr.registration.rkey

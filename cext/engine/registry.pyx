@@ -1,5 +1,3 @@
-# The process's engines: choosing a wire, sharing an engine, and exit and fork.
-
 from libc.stdint cimport int64_t
 from libc.stdlib cimport atexit, calloc, free
 from libc.string cimport memcmp, memcpy, memset, strcmp
@@ -24,7 +22,7 @@ from cext.wire.udp.udp cimport udp_devices, udp_open
 cdef pthread_mutex_t registry_lock      # all zeros is an unlocked mutex
 cdef Engine* engines
 cdef int process_id                     # 0 until the first engine
-cdef int64_t fallbacks
+cdef int64_t udp_fallbacks              # these are counted so that only the first is logged
 cdef int64_t gid_fallbacks
 
 
@@ -39,15 +37,16 @@ cdef int list_rdma(
 cdef int rdma_devices(
     const Settings* settings, Device* devices, int* count, Fault* fault,
 ) noexcept nogil:
-    # NCCL starts even if no GID is of the version, family and range that its variables ask for.
+    # NCCL starts even if no GID has the version, family and range that its variables ask for, so
+    # this tries again without those rules.
     cdef WireOptions any_gid = settings.options
-    cdef Fault second
+    cdef Fault ignored
     if list_rdma(settings.wire, &settings.options, devices, count, fault) == OK:
         return OK
     any_gid.roce_version = 2
     any_gid.rdma_family = any_gid.range_bits = 0
     if not settings.gid_rules_are_hints or list_rdma(
-            settings.wire, &any_gid, devices, count, &second) != OK:
+            settings.wire, &any_gid, devices, count, &ignored) != OK:
         return fault.code
     if atomic_add(&gid_fallbacks, 1) == 1:
         log_write(
@@ -80,7 +79,7 @@ cdef int choose_devices(
         return fault_set(
             fault, E_DEVICE, "%.400s. To run over kernel sockets instead, set UCCL_PY_WIRE=udp",
             rdma.text)
-    if atomic_add(&fallbacks, 1) == 1:
+    if atomic_add(&udp_fallbacks, 1) == 1:
         log_write(
             LOG_WARN, "using the udp wire (UCCL_PY_WIRE=udp silences this), because: %s", rdma.text)
     return socket_devices(&settings.options, devices, count, fault)
@@ -94,7 +93,7 @@ cdef public int engine_devices(
     return status
 
 
-cdef bint serves(
+cdef bint can_share(
     const Engine* engine, const Settings* settings, const Device* device,
 ) noexcept nogil:
     return (
@@ -104,7 +103,7 @@ cdef bint serves(
         and settings_same_engine(&engine.settings, settings))
 
 
-cdef void forget_in_child() noexcept nogil:
+cdef void on_fork_in_child() noexcept nogil:
     global engines, process_id
     while engines != NULL:
         monitor_disown(engines)
@@ -140,7 +139,7 @@ cdef int start(
     global engines, process_id
     if process_id == 0:
         process_id = getpid()
-        pthread_atfork(NULL, NULL, forget_in_child)
+        pthread_atfork(NULL, NULL, on_fork_in_child)
         atexit(engine_shutdown_all)
     cdef Engine* engine = <Engine*>calloc(1, sizeof(Engine))
     if engine == NULL:
@@ -169,7 +168,7 @@ cdef int start(
     return OK
 
 
-cdef int start_nearby(
+cdef int start_near_device(
     const Settings* settings, const Device* device, Engine** started, Fault* fault,
 ) noexcept nogil:
     # Threads inherit their creator's CPUs, and pages go to the NUMA node that first touches them.
@@ -186,9 +185,9 @@ cdef public int engine_acquire(
 ) noexcept nogil:
     pthread_mutex_lock(&registry_lock)
     cdef Engine* found = engines
-    while found != NULL and not serves(found, settings, device):
+    while found != NULL and not can_share(found, settings, device):
         found = found.next
-    cdef int status = OK if found != NULL else start_nearby(settings, device, &found, fault)
+    cdef int status = OK if found != NULL else start_near_device(settings, device, &found, fault)
     if status == OK:
         found.users += 1
         engine[0] = found
@@ -204,14 +203,14 @@ cdef public bint engine_inherited(const Engine* engine) noexcept nogil:
 cdef public void engine_release(Engine* engine) noexcept nogil:
     if engine_inherited(engine):
         return
-    cdef Engine** link = &engines
+    cdef Engine** place = &engines
     pthread_mutex_lock(&registry_lock)
     engine.users -= 1
     cdef bint last = engine.users == 0
-    while last and link[0] != engine:
-        link = &link[0].next
+    while last and place[0] != engine:
+        place = &place[0].next
     if last:
-        link[0] = engine.next
+        place[0] = engine.next
     pthread_mutex_unlock(&registry_lock)
     if last:
         destroy(engine)
@@ -235,7 +234,7 @@ cdef public void engine_note_error(const Fault* fault) noexcept nogil:
 cdef public void engine_shutdown_all() noexcept nogil:
     pthread_mutex_lock(&registry_lock)
     cdef Engine* engine = engines
-    # All start closing before any lingers, so that their seconds overlap.
+    # All start closing before any lingers, so that they linger at the same time.
     while engine != NULL:
         monitor_begin_stop(engine)
         engine_begin_stop(engine)

@@ -1,7 +1,7 @@
 from libc.stdlib cimport free, malloc, realloc
 from libc.string cimport memset
 
-from cext.sim.faults.verdict cimport verdict_out_of_memory
+from cext.sim.violation cimport report_out_of_memory
 
 cdef extern from *:
     int lowest_bit "__builtin_ctzll" (unsigned long long) nogil
@@ -13,89 +13,89 @@ cdef inline bint precedes(const Event* a, const Event* b) noexcept nogil:
 
 
 cdef void add_far(
-    EventQueue* agenda, int64_t at_ns, Action action, void* owner, void* subject
+    EventQueue* events, int64_t at_ns, Handler handler, void* owner, void* subject
 ) noexcept nogil:
     cdef Event* larger
-    if agenda.count == agenda.room:
-        larger = <Event*>realloc(agenda.heap, (2 * agenda.room + 64) * sizeof(Event))
+    if events.count == events.room:
+        larger = <Event*>realloc(events.heap, (2 * events.room + 64) * sizeof(Event))
         if larger == NULL:
-            verdict_out_of_memory(&agenda.verdict)
+            report_out_of_memory(&events.violations)
             return
-        agenda.heap = larger
-        agenda.room = 2 * agenda.room + 64
+        events.heap = larger
+        events.room = 2 * events.room + 64
 
     cdef Event event
     event.at_ns = at_ns
-    event.order = agenda.scheduled
-    event.action = action
+    event.order = events.scheduled
+    event.handler = handler
     event.owner = owner
     event.subject = subject
-    cdef size_t hole = agenda.count
-    while hole > 0 and precedes(&event, &agenda.heap[(hole - 1) // 2]):
-        agenda.heap[hole] = agenda.heap[(hole - 1) // 2]
+    cdef size_t hole = events.count
+    while hole > 0 and precedes(&event, &events.heap[(hole - 1) // 2]):
+        events.heap[hole] = events.heap[(hole - 1) // 2]
         hole = (hole - 1) // 2
-    agenda.heap[hole] = event
-    agenda.count += 1
+    events.heap[hole] = event
+    events.count += 1
 
 
-cdef Event take_earliest(EventQueue* agenda) noexcept nogil:
-    cdef Event* heap = agenda.heap
+cdef Event take_earliest(EventQueue* events) noexcept nogil:
+    cdef Event* heap = events.heap
     cdef Event earliest = heap[0]
     cdef size_t hole = 0, child = 1
-    agenda.count -= 1
-    while child < agenda.count:
-        if child + 1 < agenda.count and precedes(&heap[child + 1], &heap[child]):
+    events.count -= 1
+    while child < events.count:
+        if child + 1 < events.count and precedes(&heap[child + 1], &heap[child]):
             child += 1
-        if precedes(&heap[agenda.count], &heap[child]):
+        if precedes(&heap[events.count], &heap[child]):
             break
         heap[hole] = heap[child]
         hole = child
         child = 2 * hole + 1
-    heap[hole] = heap[agenda.count]
+    heap[hole] = heap[events.count]
     return earliest
 
 
-cdef bint extend(Wheel* wheel, uint32_t index) noexcept nogil:
+cdef bint add_block(Wheel* wheel, uint32_t index) noexcept nogil:
     cdef WheelSlot* slot = &wheel.slots[index]
-    cdef Sheaf* sheaf = wheel.spare
-    if sheaf != NULL:
-        wheel.spare = sheaf.next
+    cdef EventBlock* block = wheel.spare
+    if block != NULL:
+        wheel.spare = block.next
     else:
-        sheaf = <Sheaf*>malloc(sizeof(Sheaf))
-        if sheaf == NULL:
+        block = <EventBlock*>malloc(sizeof(EventBlock))
+        if block == NULL:
             return False
-    sheaf.next = NULL
-    sheaf.taken = sheaf.count = 0
+    block.next = NULL
+    block.taken = block.count = 0
     if slot.first == NULL:
-        slot.first = sheaf
+        slot.first = block
         wheel.occupied[index >> 6] |= 1ULL << (index & 63)
         wheel.occupied_count += 1
     else:
-        slot.last.next = sheaf
-    slot.last = sheaf
-    wheel.room[index] = SHEAF_EVENTS
+        slot.last.next = block
+    slot.last = block
+    wheel.room[index] = BLOCK_EVENTS
     return True
 
 
 cdef public void events_add(
-    EventQueue* agenda, int64_t at_ns, Action action, void* owner, void* subject
+    EventQueue* events, int64_t at_ns, Handler handler, void* owner, void* subject
 ) noexcept nogil:
-    agenda.scheduled += 1
-    at_ns = max(at_ns, agenda.now_ns)
-    if at_ns - agenda.now_ns >= WHEEL_NS:
-        add_far(agenda, at_ns, action, owner, subject)
+    events.scheduled += 1
+    at_ns = max(at_ns, events.now_ns)
+    if at_ns - events.now_ns >= WHEEL_NS:
+        add_far(events, at_ns, handler, owner, subject)
         return
-    cdef Wheel* wheel = &agenda.wheel
+    cdef Wheel* wheel = &events.wheel
     cdef uint32_t index = at_ns & (WHEEL_NS - 1)
-    if wheel.room[index] == 0 and not extend(wheel, index):
-        verdict_out_of_memory(&agenda.verdict)
+    if wheel.room[index] == 0 and not add_block(wheel, index):
+        report_out_of_memory(&events.violations)
         return
-    cdef uint32_t place = SHEAF_EVENTS - wheel.room[index]
-    cdef Sheaf* sheaf = wheel.slots[index].last
-    cdef NearEvent* event = &sheaf.events[place]
+    cdef uint32_t place = BLOCK_EVENTS - wheel.room[index]
+    cdef EventBlock* block = wheel.slots[index].last
+    cdef NearEvent* event = &block.events[place]
     wheel.room[index] -= 1
-    sheaf.count = place + 1
-    event.action = action
+    block.count = place + 1
+    event.handler = handler
     event.owner = owner
     event.subject = subject
 
@@ -110,16 +110,16 @@ cdef inline int64_t next_near_ns(const Wheel* wheel, int64_t now_ns) noexcept no
     return now_ns + lowest_bit(word)
 
 
-cdef inline bint goes_on(const EventQueue* agenda) noexcept nogil:
-    return not agenda.interrupted and agenda.verdict.breach.code == 0
+cdef inline bint may_continue(const EventQueue* events) noexcept nogil:
+    return not events.interrupted and events.violations.first.code == 0
 
 
-cdef inline const Sheaf* sheaf_after(
-    const Wheel* wheel, const Sheaf* sheaf, uint32_t* index
+cdef inline const EventBlock* block_after(
+    const Wheel* wheel, const EventBlock* block, uint32_t* index
 ) noexcept nogil:
-    # The next to run, if it is near. `index` follows to its slot.
-    if sheaf.next != NULL:
-        return sheaf.next
+    # Returns the block that runs after this one, if that is soon, and sets `index` to its slot.
+    if block.next != NULL:
+        return block.next
     cdef uint32_t start = (index[0] + 1) & (WHEEL_NS - 1)
     cdef uint64_t word = wheel.occupied[start >> 6] >> (start & 63)
     if word == 0:
@@ -131,74 +131,75 @@ cdef inline const Sheaf* sheaf_after(
     return wheel.slots[index[0]].first
 
 
-cdef inline void look_ahead(const Wheel* wheel, uint32_t index) noexcept nogil:
-    # A large run waits mostly for memory. Fetch the next sheaf's subjects, and the sheaf after it.
-    cdef const Sheaf* sheaf = sheaf_after(wheel, wheel.slots[index].first, &index)
+cdef inline void prefetch_ahead(const Wheel* wheel, uint32_t index) noexcept nogil:
+    # A large run waits mostly for memory, so this fetches the next block's subjects, and the block
+    # after that one.
+    cdef const EventBlock* block = block_after(wheel, wheel.slots[index].first, &index)
     cdef uint32_t i
-    if sheaf == NULL:
+    if block == NULL:
         return
-    for i in range(sheaf.count):
-        prefetch(sheaf.events[i].subject)
-    sheaf = sheaf_after(wheel, sheaf, &index)
-    if sheaf != NULL:
-        for i in range(0, sizeof(Sheaf), 64):
-            prefetch(<const char*>sheaf + i)
+    for i in range(block.count):
+        prefetch(block.events[i].subject)
+    block = block_after(wheel, block, &index)
+    if block != NULL:
+        for i in range(0, sizeof(EventBlock), 64):
+            prefetch(<const char*>block + i)
 
 
-cdef inline void run_sheaf(EventQueue* agenda) noexcept nogil:
-    cdef Wheel* wheel = &agenda.wheel
-    cdef uint32_t index = agenda.now_ns & (WHEEL_NS - 1)
-    cdef Sheaf* sheaf = wheel.slots[index].first
+cdef inline void run_block(EventQueue* events) noexcept nogil:
+    cdef Wheel* wheel = &events.wheel
+    cdef uint32_t index = events.now_ns & (WHEEL_NS - 1)
+    cdef EventBlock* block = wheel.slots[index].first
     cdef NearEvent* event
-    look_ahead(wheel, index)
-    while sheaf.taken < sheaf.count:
-        if not goes_on(agenda):
+    prefetch_ahead(wheel, index)
+    while block.taken < block.count:
+        if not may_continue(events):
             return
-        event = &sheaf.events[sheaf.taken]
-        sheaf.taken += 1
-        event.action(event.owner, event.subject)
-    wheel.slots[index].first = sheaf.next
-    if sheaf.next == NULL:
+        event = &block.events[block.taken]
+        block.taken += 1
+        event.handler(event.owner, event.subject)
+    wheel.slots[index].first = block.next
+    if block.next == NULL:
         wheel.occupied[index >> 6] &= ~(1ULL << (index & 63))
         wheel.occupied_count -= 1
         wheel.room[index] = 0
-    sheaf.next = wheel.spare
-    wheel.spare = sheaf
+    block.next = wheel.spare
+    wheel.spare = block
 
 
-cdef public void events_run(EventQueue* agenda, int64_t until_ns) noexcept nogil:
+cdef public void events_run(EventQueue* events, int64_t until_ns) noexcept nogil:
     cdef Event event
     cdef int64_t near_ns, far_ns, next_ns
-    agenda.interrupted = False
-    while goes_on(agenda):
-        near_ns = next_near_ns(&agenda.wheel, agenda.now_ns)
-        far_ns = agenda.heap[0].at_ns if agenda.count != 0 else NO_EVENT
+    events.interrupted = False
+    while may_continue(events):
+        near_ns = next_near_ns(&events.wheel, events.now_ns)
+        far_ns = events.heap[0].at_ns if events.count != 0 else NO_EVENT
         next_ns = min(near_ns, far_ns)
         if next_ns > until_ns or next_ns == NO_EVENT:
-            agenda.now_ns = max(agenda.now_ns, until_ns)
+            events.now_ns = max(events.now_ns, until_ns)
             return
-        agenda.now_ns = next_ns
-        if far_ns == next_ns:       # it was scheduled before any near event for the same time
-            event = take_earliest(agenda)
-            event.action(event.owner, event.subject)
+        events.now_ns = next_ns
+        if far_ns == next_ns:       # it was scheduled before any event in the wheel for this time
+            event = take_earliest(events)
+            event.handler(event.owner, event.subject)
         else:
-            run_sheaf(agenda)
+            run_block(events)
 
 
-cdef void free_sheaves(Sheaf* sheaf) noexcept nogil:
-    cdef Sheaf* following
-    while sheaf != NULL:
-        following = sheaf.next
-        free(sheaf)
-        sheaf = following
+cdef void free_blocks(EventBlock* block) noexcept nogil:
+    cdef EventBlock* following
+    while block != NULL:
+        following = block.next
+        free(block)
+        block = following
 
 
-cdef public void events_destroy(EventQueue* agenda) noexcept nogil:
+cdef public void events_destroy(EventQueue* events) noexcept nogil:
     cdef uint32_t index
-    free(agenda.heap)
-    agenda.heap = NULL
-    agenda.count = agenda.room = 0
-    free_sheaves(agenda.wheel.spare)
+    free(events.heap)
+    events.heap = NULL
+    events.count = events.room = 0
+    free_blocks(events.wheel.spare)
     for index in range(WHEEL_NS):
-        free_sheaves(agenda.wheel.slots[index].first)
-    memset(&agenda.wheel, 0, sizeof(Wheel))
+        free_blocks(events.wheel.slots[index].first)
+    memset(&events.wheel, 0, sizeof(Wheel))

@@ -1,7 +1,7 @@
 # Two cores joined by a wire that moves no payload, to time the protocol alone.
 #
 # The link has a rate and a delay in virtual time. Each end makes a whole pass for every `pass_ns`
-# of it, as a driver that polls would, so acknowledgements and grants are as frequent as in use.
+# of it, as a busy progress thread would, so ACKs and grants are as frequent as in use.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
@@ -11,7 +11,7 @@ cdef struct NullLink:
     double bits_per_second
     int64_t delay_ns        # one way
     int64_t pass_ns
-    uint64_t message_bytes  # eight are kept posted, as NCCL does
+    uint64_t message_bytes
 
 cdef struct NullResult:
     uint64_t chunks

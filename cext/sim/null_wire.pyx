@@ -9,45 +9,44 @@ from cext.core.api cimport (
     core_receive, core_recv, core_release, core_send, core_transmit)
 from cext.core.packet cimport (
     DATA_HEADER_BYTES, MEMORY_REGISTERED, PIPES_MAX, PRIORITY_DEFAULT, WIRE_SIM, Handle, QpInfo)
-from cext.core.pipe.commands cimport QP_ACCEPT, QpCommand
-from cext.core.pipe_api cimport core_next_qp_command, core_pipe_released, core_qp_command_done
+from cext.core.pipe_api cimport (
+    QP_ACCEPT, QpCommand, core_next_qp_command, core_pipe_released, core_qp_command_done)
 from cext.engine.loop cimport loop_pass
-from cext.sim.faults.fabric cimport station_address
 from cext.wire.interface cimport Wire
 from cext.wire.profiles cimport UD_CAPACITY, UD_JITTER_NS, UD_PATHS, UD_REFILL_NS
 
 cdef enum:
-    FLYING_MAX = 1024
-    POSTED = 8
-    WARM_UP_CHUNKS = 20000
-    STALLED_NS = 1000000000
+    INFLIGHT_MAX = 1024         # packets; well above a window on the link that `cost` describes
+    POSTED = 8                  # messages at each end, as NCCL keeps
+    WARM_UP_CHUNKS = 20000      # enough for the pipes to be made and the window to settle
+    STALLED_NS = 1000000000     # without a chunk; far beyond any timeout on a lossless link
 
-cdef struct Flight:
+cdef struct InflightPacket:
     int64_t left_ns
     Packet packet
 
 cdef struct PipePair:
-    uint64_t sending
+    uint64_t sending        # the two cores' ids for one pipe
     uint64_t receiving
 
 cdef struct End:
-    Wire wire
+    Wire wire               # first, so that the wire's functions can cast it to the end
     Pair* pair
     End* other
     const NullLink* link
     Core* core
     Flow* flow
     Buffer buffer
-    double free_ns
-    uint32_t first          # of `flights`, which it has sent
-    uint32_t departed
-    uint32_t next
-    Flight flights[FLYING_MAX]
+    double free_ns          # when its link will have sent everything
+    uint32_t first          # these count `sent`, a ring: the oldest packet that has not arrived,
+    uint32_t departed       # the oldest whose departure has not been reported,
+    uint32_t next           # and the next to be sent
+    InflightPacket sent[INFLIGHT_MAX]
 
 cdef struct Pair:
     End ends[2]
     int64_t now_ns
-    int64_t chunk_ns        # when a chunk last arrived
+    int64_t last_chunk_ns
     uint64_t chunks         # that have arrived
     uint64_t control_packets
     Fault fault
@@ -55,9 +54,9 @@ cdef struct Pair:
     PipePair pipes[PIPES_MAX]
 
 
-cdef void post(Core* core, Request* finished) noexcept nogil:
-    cdef End* end = <End*>finished.context
-    core_release(core, finished)
+cdef void on_done(Core* core, Request* request) noexcept nogil:
+    cdef End* end = <End*>request.context
+    core_release(core, request)
     start_message(end)
 
 
@@ -66,52 +65,52 @@ cdef void start_message(End* end) noexcept nogil:
     cdef Fault fault
     if not (core_send(end.core, end.flow, &end.buffer, &request, &fault) if end.flow.sending
             else core_recv(end.core, end.flow, &end.buffer, 1, &request, &fault)):
-        request.notify = post
+        request.notify = on_done
         request.context = end
 
 
-cdef void obey(Pair* pair, Core* core) noexcept nogil:
-    cdef QpCommand order
+cdef void run_qp_commands(Pair* pair, Core* core) noexcept nogil:
+    cdef QpCommand command
     cdef QpInfo local = QpInfo(0, 0, 0, 0, 0)
-    while core_next_qp_command(core, &order):
-        if order.kind == QP_ACCEPT:
-            pair.pipes[order.remote.number].receiving = order.pipe
-        elif order.qp == NULL:
+    while core_next_qp_command(core, &command):
+        if command.kind == QP_ACCEPT:
+            pair.pipes[command.remote.number].receiving = command.pipe
+        elif command.qp == NULL:
             local.number = pair.pipe_count % PIPES_MAX
-            pair.pipes[local.number].sending = order.pipe
+            pair.pipes[local.number].sending = command.pipe
             pair.pipe_count += 1
-        core_qp_command_done(core, order.pipe, &pair.pipes[local.number], &local, NULL)
+        core_qp_command_done(core, command.pipe, &pair.pipes[local.number], &local, NULL)
 
 
 cdef int wire_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef End* end = <End*>wire
     cdef End* other = end.other
     cdef Pair* pair = end.pair
-    cdef Flight* flight
+    cdef InflightPacket* sent
     cdef Arrival arrival
     memset(&arrival, 0, sizeof(arrival))
     while other.first != other.next:
-        flight = &other.flights[other.first % FLYING_MAX]
-        arrival.arrived_ns = flight.left_ns + end.link.delay_ns
+        sent = &other.sent[other.first % INFLIGHT_MAX]
+        arrival.arrived_ns = sent.left_ns + end.link.delay_ns
         if arrival.arrived_ns > pair.now_ns:
             break
-        arrival.bytes = flight.packet.header
-        arrival.length = flight.packet.header_bytes + flight.packet.payload_bytes
-        arrival.placed = flight.packet.qp != NULL
-        arrival.pipe = (<PipePair*>flight.packet.qp).receiving if arrival.placed else 0
+        arrival.bytes = sent.packet.header
+        arrival.length = sent.packet.header_bytes + sent.packet.payload_bytes
+        arrival.placed = sent.packet.qp != NULL
+        arrival.pipe = (<PipePair*>sent.packet.qp).receiving if arrival.placed else 0
         core_receive(core, &arrival)
         other.first += 1
-        if flight.packet.is_data:
+        if sent.packet.is_data:
             pair.chunks += 1
-            pair.chunk_ns = pair.now_ns
+            pair.last_chunk_ns = pair.now_ns
     while end.departed != end.next:
-        flight = &end.flights[end.departed % FLYING_MAX]
-        if flight.left_ns > pair.now_ns:
+        sent = &end.sent[end.departed % INFLIGHT_MAX]
+        if sent.left_ns > pair.now_ns:
             break
-        if flight.packet.qp != NULL:
-            core_pipe_released(core, (<PipePair*>flight.packet.qp).sending, 1)
-        elif flight.packet.is_data:
-            core_departed(core, flight.packet.ticket, flight.left_ns)
+        if sent.packet.qp != NULL:
+            core_pipe_released(core, (<PipePair*>sent.packet.qp).sending, 1)
+        elif sent.packet.is_data:
+            core_departed(core, sent.packet.ticket, sent.left_ns)
         end.departed += 1
     return 0
 
@@ -119,18 +118,18 @@ cdef int wire_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
 cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef End* end = <End*>wire
     cdef Pair* pair = end.pair
-    cdef Flight* flight
-    while end.next - end.first < FLYING_MAX:
-        flight = &end.flights[end.next % FLYING_MAX]
-        if not core_transmit(core, &flight.packet):
+    cdef InflightPacket* sent
+    while end.next - end.first < INFLIGHT_MAX:
+        sent = &end.sent[end.next % INFLIGHT_MAX]
+        if not core_transmit(core, &sent.packet):
             break
         end.free_ns = max(end.free_ns, <double>pair.now_ns) + (
-            flight.packet.header_bytes + flight.packet.payload_bytes
+            sent.packet.header_bytes + sent.packet.payload_bytes
         ) * 8e9 / end.link.bits_per_second
-        flight.left_ns = <int64_t>end.free_ns
+        sent.left_ns = <int64_t>end.free_ns
         end.next += 1
-        pair.control_packets += not flight.packet.is_data
-    obey(pair, core)
+        pair.control_packets += not sent.packet.is_data
+    run_qp_commands(pair, core)
     return 0
 
 
@@ -150,7 +149,7 @@ cdef void step(Pair* pair) noexcept nogil:
 cdef bint stream(Pair* pair, uint64_t until_chunks) noexcept nogil:
     while pair.chunks < until_chunks:
         step(pair)
-        if pair.now_ns - pair.chunk_ns > STALLED_NS:
+        if pair.now_ns - pair.last_chunk_ns > STALLED_NS:
             return False
     return True
 
@@ -165,7 +164,8 @@ cdef bint start_end(Pair* pair, const NullLink* link, uint32_t number) noexcept 
     cdef End* end = &pair.ends[number]
     cdef Config config
     memset(&config, 0, sizeof(config))
-    station_address(number, &config.address)
+    config.address.ip[15] = number + 1
+    config.address.port = 1
     config.wire = WIRE_SIM
     config.packet_bytes = link.chunk_bytes + DATA_HEADER_BYTES
     config.paths = min(UD_PATHS, PIPES_MAX) if link.piped else UD_PATHS
@@ -191,7 +191,7 @@ cdef bint start_end(Pair* pair, const NullLink* link, uint32_t number) noexcept 
     return end.core != NULL
 
 
-cdef bint join(Pair* pair, const NullLink* link) noexcept nogil:
+cdef bint connect(Pair* pair, const NullLink* link) noexcept nogil:
     cdef Listener* listener
     cdef Handle handle
     cdef Fault fault
@@ -209,8 +209,8 @@ cdef bint join(Pair* pair, const NullLink* link) noexcept nogil:
     return True
 
 
-cdef void tally(const Pair* pair, NullResult* result) noexcept nogil:
-    # Called twice, it leaves the differences.
+cdef void take_difference(const Pair* pair, NullResult* result) noexcept nogil:
+    # The first call stores the totals, and the second replaces them with their growth.
     cdef timespec now
     clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now)
     result.cpu_ns = now.tv_sec * 1000000000LL + now.tv_nsec - result.cpu_ns
@@ -227,12 +227,12 @@ cdef public bint null_wire_run(
     if pair == NULL:
         return False
     memset(result, 0, sizeof(NullResult))
-    cdef bint ran = join(pair, link) and stream(pair, WARM_UP_CHUNKS)
+    cdef bint ran = connect(pair, link) and stream(pair, WARM_UP_CHUNKS)
     if ran:
-        tally(pair, result)
+        take_difference(pair, result)
         ran = stream(pair, WARM_UP_CHUNKS + chunks)
     if ran:
-        tally(pair, result)
+        take_difference(pair, result)
     for i in range(2):
         if pair.ends[i].core != NULL:
             core_destroy(pair.ends[i].core)

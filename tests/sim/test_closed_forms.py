@@ -1,4 +1,4 @@
-"""The simulator against cases that arithmetic can settle."""
+"""The simulator against cases that arithmetic can decide."""
 
 import pytest
 
@@ -34,7 +34,7 @@ def test_host_delay_and_jitter_come_before_each_reaction():
 
     hop = 1e-6 + SEGMENT / RATE
     assert ping_pong_seconds(host_delay="50us") == near(4 * hop + 50e-6)
-    # A notice waits for those before it, so it is later than the mean and sooner than the worst.
+    # A completion waits for those before it, so it is later than the mean, but not the worst.
     assert 25e-6 < ping_pong_seconds(host_jitter="50us") - 4 * hop < 50e-6
 
 
@@ -90,8 +90,8 @@ def test_a_pause_costs_its_length():
 
 @pytest.mark.parametrize("topology", [{"spines": 1}, THREE_TIERS | {"spines": 1, "cores": 1}])
 def test_four_hosts_share_one_link(topology):
-    crowded = scenario({"pattern": "permutation", "size": 16 * MIB}, **topology)
-    run = simulate(crowded, "nccl-1qp", 1, warm_up=False)
+    congested = scenario({"pattern": "permutation", "size": 16 * MIB}, **topology)
+    run = simulate(congested, "nccl-1qp", 1, warm_up=False)
     assert run.fraction_of_ideal == near(0.25)
     assert run.slowdown == near(1)
 
@@ -103,8 +103,8 @@ def test_a_queue_holds_what_is_in_flight_beyond_the_cables():
 
 
 def test_a_full_port_drops_the_excess():
-    crowded = scenario(pairs(MIB, (2, 0), (4, 0)), buffer=56 * SEGMENT + 200)
-    run = simulate(crowded, "nccl-1qp", 1, warm_up=False)
+    congested = scenario(pairs(MIB, (2, 0), (4, 0)), buffer=56 * SEGMENT + 200)
+    run = simulate(congested, "nccl-1qp", 1, warm_up=False)
     first_burst = next(drops for time, drops in zip(*samples(run), strict=True) if time > 100e-6)
     assert run.queue_bytes == near(56 * SEGMENT)
     assert first_burst >= 256 - 56 - 1
@@ -117,13 +117,13 @@ def samples(run):
 
 def test_pfc_fills_the_buffer_to_its_threshold_and_loses_nothing():
     senders = range(2, 18, 2)
-    crowded = scenario(
+    congested = scenario(
         pairs(4 * MIB, *((sender, 0) for sender in senders)),
         hosts=18,
         delay="100ns",
         pfc={"buffer": "8 MB"},
     )
-    run = simulate(crowded, "nccl-1qp", 1, warm_up=False)
+    run = simulate(congested, "nccl-1qp", 1, warm_up=False)
     pool = 8e6 - (9 + 4) * (3 * RATE * 100e-9 + 2 * 4214)
     # Each of 8 links may hold an eighth of what is free, so together they hold half, and
     # what arrives while a pause travels.
@@ -134,8 +134,8 @@ def test_pfc_fills_the_buffer_to_its_threshold_and_loses_nothing():
 
 
 def test_marks_rise_in_proportion_to_the_queue():
-    crowded = scenario(pairs(MIB, (2, 0), (4, 0)), ecn={"min": 0, "max": "100 MB"})
-    runs = [simulate(crowded, "nccl-1qp", seed, warm_up=False) for seed in range(200)]
+    congested = scenario(pairs(MIB, (2, 0), (4, 0)), ecn={"min": 0, "max": "100 MB"})
+    runs = [simulate(congested, "nccl-1qp", seed, warm_up=False) for seed in range(200)]
     expected = sum(512 * run.tiers["leaf down"].mean_queue_bytes / 100e6 for run in runs)
     assert sum(run.tiers["leaf down"].marks for run in runs) == pytest.approx(expected, rel=0.15)
 

@@ -46,8 +46,8 @@ def test_dcqcn_drains_the_queue_that_pfc_only_holds():
 
 
 def test_pauses_spread_to_a_victim_unless_credit_prevents_them():
-    crowded = built_in("victim", {"size": "4 MiB"}, hosts=16, spines=8, pfc={"buffer": "8 MB"})
-    baseline, ours = (simulate(crowded, name, 1) for name in ("nccl-4qp", "uccl-py"))
+    congested = built_in("victim", {"size": "4 MiB"}, hosts=16, spines=8, pfc={"buffer": "8 MB"})
+    baseline, ours = (simulate(congested, name, 1) for name in ("nccl-4qp", "uccl-py"))
     assert baseline.pause_seconds > 0
     assert baseline.victim_slowdown > 2 * ours.victim_slowdown
 
@@ -71,7 +71,7 @@ def test_pauses_under_congestion_rebuild_no_queue_pair():
 
 
 def test_a_control_class_serves_the_baseline_too():
-    # Host 1's buffer address reaches host 0 through the port that an incast has filled.
+    # Host 1's CTS reaches host 0 through the port that an incast has filled.
     script = all_at_once(Transfer(sender, 0, 4 * MIB) for sender in (2, 4, 6))
     connection = script.connect(0, 1)
     script.send(connection, 4096)

@@ -58,7 +58,7 @@ class Pfc(_Section):
 
 
 class Topology(_Section):
-    """Host h hangs from leaf h % leaves, and leaf l is in pod l % pods.
+    """Host h is attached to leaf h % leaves, and leaf l is in pod l % pods.
 
     A leaf has one link to each of its pod's spines, and core c to spine c % spines of each pod.
     """
@@ -70,7 +70,7 @@ class Topology(_Section):
     mtu: Annotated[Bytes, Field(ge=1280, le=65_000)] = 9000
     buffer: Bytes = 128 * 1024
     collide: bool = False
-    # The lab has none of these.
+    # Only the simulator takes these.
     pods: Count = 1
     cores: Index = 0
     delay: Annotated[Seconds, Field(le=0.1)] = 1e-6
@@ -112,12 +112,12 @@ class Topology(_Section):
 
     @property
     def payload_rate(self) -> float:
-        """Of one link, in bytes per second."""
+        """The payload that one link carries, in bytes per second."""
         return self.rate / 8 * self.payload_bytes / self.frame_bytes
 
     @property
     def burst_bytes(self) -> int:
-        """Of the lab's token buckets, which must outlast a late timer to keep up their rate."""
+        """The size of the lab's token buckets, which must outlast a late timer."""
         return max(20_000, 2 * self.frame_bytes, self.rate // 50_000)
 
     def leaf_of(self, host: int) -> int:
@@ -184,7 +184,7 @@ class Workload(_Section):
     algorithm: str | None = None
     racks: bool = False  # the planner is told which hosts share a leaf
     urgent: Urgent | None = None
-    # The lab has none of these.
+    # Only the simulator takes these.
     victim: tuple[Index, Index] | None = None  # a sender and a receiver that sit out an incast
     shuffle: bool = False  # each seed puts the hosts in another order
     groups: Count = 1  # of consecutive hosts, each of which runs the pattern
@@ -249,7 +249,7 @@ class Fault(_Section):
     until: Seconds | None = None
     speed: Share | None = None
     share: Share | None = None
-    # The lab has none of these, and no pause.
+    # Only the simulator takes these, and the kind pause.
     leaf: Annotated[Index | Literal["all"] | None, BeforeValidator(_all)] = None
     core: Annotated[Index | Literal["all"] | None, BeforeValidator(_all)] = None
     direction: Annotated[Literal["both", "up", "down"], BeforeValidator(_word)] = "both"
@@ -338,7 +338,7 @@ class Scenario(_Section):
         if self.workload.victim and (max(self.workload.victim) >= hosts or hosts < 4):
             raise ValueError(f"workload.victim: needs 4 hosts or more; they are 0 to {hosts - 1}")
         last = self.changes[-1]
-        for links in self._bundles() if self.faults else ():
+        for links in self._link_groups() if self.faults else ():
             if not any(math.prod(self.link_state(link, last)) for link in links):
                 raise ValueError("faults: no spine is left working, so nothing could finish")
         if self.workload.size < 4 * hosts * self.workload.receivers:
@@ -351,7 +351,8 @@ class Scenario(_Section):
         times = (time for fault in self.faults for time in (fault.at, fault.until or 0.0))
         return sorted({0.0, *times})
 
-    def _bundles(self) -> Iterator[list[Link]]:
+    def _link_groups(self) -> Iterator[list[Link]]:
+        """The parallel links up from each leaf and each pod, and then those down to each."""
         topology = self.topology
         for direction in ("up", "down"):
             yield from (topology.links_of_leaf(leaf, direction) for leaf in range(topology.leaves))
@@ -360,7 +361,7 @@ class Scenario(_Section):
 
     @property
     def links(self) -> Iterator[Link]:
-        return chain.from_iterable(self._bundles())
+        return chain.from_iterable(self._link_groups())
 
     @property
     def simulator_only(self) -> list[str]:
@@ -382,7 +383,7 @@ class Scenario(_Section):
         return combine(fault for fault in self.faults if fault.affects(spine, time))
 
     def link_state(self, link: Link, time: float) -> tuple[float, float]:
-        """The same, for the traffic that takes this link."""
+        """The link's share of its normal speed, and the share of packets that it lets through."""
         return combine(fault for fault in self.faults if fault.touches(link, time))
 
     def describe(self) -> str:

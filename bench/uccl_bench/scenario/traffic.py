@@ -25,8 +25,8 @@ def groups(scenario: Scenario, seed: int = 1) -> list[list[int]]:
     """The ranks that run a permutation or a collective together, in their order within it."""
     ranks = list(range(scenario.topology.hosts))
     if scenario.workload.shuffle:
-        dice = random.Random(seed)
-        ranks.sort(key=lambda _: dice.random())  # unlike shuffle, the same in every Python
+        rng = random.Random(seed)
+        ranks.sort(key=lambda _: rng.random())  # unlike shuffle, the same in every Python
     size = len(ranks) // scenario.workload.groups
     return [ranks[first : first + size] for first in range(0, len(ranks), size)]
 
@@ -44,17 +44,23 @@ def transfers(scenario: Scenario, seed: int = 1) -> list[Transfer]:
         return [
             Transfer(s, r, size // len(receivers)) for s in senders for r in receivers
         ] + victims
-    teams = groups(scenario, seed)
-    hosts = len(teams[0])
+    all_groups = groups(scenario, seed)
+    hosts = len(all_groups[0])
     if workload.pattern == "alltoall":
         size //= hosts
-        return [Transfer(s, r, size) for team in teams for s in team for r in team if s != r]
+        return [
+            Transfer(s, r, size) for group in all_groups for s in group for r in group if s != r
+        ]
     if workload.pattern == "broadcast":
-        return [Transfer(*pair, size) for team in teams for pair in pairwise(team)]
+        return [Transfer(*pair, size) for group in all_groups for pair in pairwise(group)]
     if workload.pattern == "allreduce":
         size += workload.urgent.size if workload.urgent else 0
         size = 2 * (hosts - 1) * size // hosts
-    return [Transfer(team[i], team[(i + 1) % hosts], size) for team in teams for i in range(hosts)]
+    return [
+        Transfer(group[i], group[(i + 1) % hosts], size)
+        for group in all_groups
+        for i in range(hosts)
+    ]
 
 
 def ideal_seconds(scenario: Scenario, traffic: Sequence[Transfer] | None = None) -> float:
@@ -82,7 +88,7 @@ def capacity(
                 for direction, host in ("up", hosts[sender]), ("down", hosts[receiver]):
                     crossing[place_of(host), direction][host] += size
         for bundle, load in crossing.items():
-            seconds = _drain(scenario, links_of(*bundle), load.total(), len(load), start)
+            seconds = _drain_seconds(scenario, links_of(*bundle), load.total(), len(load), start)
             slowest = max(slowest, seconds)
     return ideal / slowest
 
@@ -92,7 +98,9 @@ def first_late_fault(scenario: Scenario) -> float | None:
     return min((fault.at for fault in scenario.faults if fault.at > 0), default=None)
 
 
-def _drain(scenario: Scenario, links: list[Link], size: float, hosts: int, start: float) -> float:
+def _drain_seconds(
+    scenario: Scenario, links: list[Link], size: float, hosts: int, start: float
+) -> float:
     """Seconds to move `size` bytes between `hosts` of one leaf or pod and the tier above."""
     topology, now = scenario.topology, start
     for change in [time for time in scenario.changes if time > start] + [math.inf]:

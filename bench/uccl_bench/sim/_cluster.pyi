@@ -1,7 +1,8 @@
 """A simulated cluster: a Clos fabric, its NICs, and a transport that carries the ranks' work.
 
-Call `load`, then `use_engines` or `use_baseline`, once each. For each round of the work: `run`
-until `settled`, `prepare`, the same again, `start`, and `run` until nothing is `unfinished`.
+Call `load`, then `use_engines` or `use_baseline`, and then any `add_call`. For each round of the
+work, `run` until `idle`, `prepare`, `run` until `idle` again, `start`, and `run` until nothing is
+`unfinished`.
 """
 
 from collections.abc import Mapping, Sequence
@@ -18,13 +19,13 @@ def null_wire(chunks: int, **link: float) -> dict[str, int]:
 def default_tuning() -> dict[str, dict[str, float]]:
     """The core's tuning constants, by the group and name that cext/core/tuning.pxd gives them."""
 
-class Failure(Exception):
+class TransportError(Exception):
     """A transport gave up, for this reason."""
 
 class Cluster:
     def __init__(
         self,
-        blueprint: Mapping[str, float],
+        config: Mapping[str, float],
         dcqcn: Mapping[str, float],
         hosts: list[int],
         *,
@@ -33,12 +34,12 @@ class Cluster:
         host_delay_ns: int,
         host_jitter_ns: int,
     ) -> None:
-        """The mappings are clos.pxd's Blueprint and dcqcn.pxd's settings; `hosts` is by rank."""
+        """The mappings are clos.pxd's ClosConfig and dcqcn.pxd's settings; `hosts` is by rank."""
 
     def load(
-        self, ends: Sequence[tuple[int, int]], moves: Sequence[tuple[int, int, int, int, Any]]
+        self, ends: Sequence[tuple[int, int]], steps: Sequence[tuple[int, int, int, int, Any]]
     ) -> None:
-        """Takes a Script's ends and moves."""
+        """Takes a Script's ends and steps."""
 
     def use_engines(
         self,
@@ -48,13 +49,13 @@ class Cluster:
         paths: int,
         credit: bool,
         window: bool,
-        urgent_control: bool,
-        order_ns: tuple[int, int, int, int],
+        control_class: bool,
+        qp_command_ns: tuple[int, int, int, int],
         posting_order: bool,
         poll_ns: int,
         tuning: dict[str, dict[str, float]],
     ) -> None:
-        """`order_ns` is the time to open, join, connect and close one end of a pipe."""
+        """`qp_command_ns` is the time to create, accept, connect and destroy a QP."""
 
     def use_baseline(
         self,
@@ -66,21 +67,23 @@ class Cluster:
         slots: int,
         retry_ns: int,
         retries: int,
-        urgent_control: bool,
+        control_class: bool,
     ) -> None: ...
-    def add_part(
+    def add_call(
         self,
         rank: int,
         plan: Plan,
         outgoing: dict[int, int],
         incoming: dict[int, int],
         *,
-        urgency: int,
+        priority: int,
         delay_ns: int,
     ) -> None:
-        """After `use_engines`. The dictionaries give the connection for each peer."""
+        """Gives a rank its call of a collective. The dictionaries give each peer's connection."""
 
-    def impair(self, tier: int, index: int, speed: float, loss: float) -> None: ...
+    def impair(self, tier: int, index: int, speed: float, loss: float) -> None:
+        """Sets a link's share of its normal speed, where 0 pauses it, and its share of losses."""
+
     def prepare(self) -> None:
         """Posts the receives that wait for nothing."""
 
@@ -91,26 +94,24 @@ class Cluster:
     @property
     def now_ns(self) -> int: ...
     @property
-    def events(self) -> int: ...
-    @property
-    def settled(self) -> bool: ...
+    def idle(self) -> bool: ...
     @property
     def unfinished(self) -> int: ...
     def finished_ns(self) -> list[int]:
         """When each rank last finished something."""
 
     def ends_finished_ns(self) -> list[int]: ...
-    def parts_finished_ns(self) -> list[int]: ...
+    def calls_finished_ns(self) -> list[int]: ...
     def tallies(self, tier: int) -> list[dict[str, int]]:
-        """Of each link, since `clear_tallies`."""
+        """The counters of each link in a tier, since `clear_link_counters`."""
 
-    def clear_tallies(self) -> None: ...
+    def clear_link_counters(self) -> None: ...
     def spine_bytes(self) -> list[int]:
         """What each spine has sent down to its leaves."""
 
     def drops(self) -> int: ...
-    def received(self, places: list[dict[int, int]], count: int) -> list[int]:
-        """Bytes of payload so far, in a list of `count`, each at `places[receiver][sender]`."""
+    def received(self, indexes: list[dict[int, int]], count: int) -> list[int]:
+        """Bytes of payload so far, in a list of `count`, each at `indexes[receiver][sender]`."""
 
     def counters(self) -> dict[str, int]:
         """The sums over all NICs and engines."""

@@ -22,14 +22,14 @@ def verbs_mtu(topology: Topology) -> int:
 
 
 def frame_bytes(topology: Topology) -> int:
-    """The largest that the scenario's wire sends."""
+    """The largest frame that the scenario's wire sends."""
     if topology.wire == "udp":
         return topology.frame_bytes
     return verbs_mtu(topology) + _ROCE_HEADER_BYTES + topology.frame_bytes - topology.mtu
 
 
 def round_trip_seconds(topology: Topology, transfers: Iterable[tuple[int, int]] = ()) -> float:
-    """Of a full frame and its answer on an idle fabric, between the farthest of these hosts."""
+    """The time of a full frame and its ACK on an idle fabric, between the farthest pair."""
     hops = [
         2 + 2 * (topology.leaf_of(a) != topology.leaf_of(b))
         + 2 * (topology.pod_of(a) != topology.pod_of(b))
@@ -39,7 +39,7 @@ def round_trip_seconds(topology: Topology, transfers: Iterable[tuple[int, int]] 
     return max(hops) * (2 * topology.delay + 8 * waited / topology.rate) + 2 * topology.host_delay
 
 
-def check(topology: Topology) -> None:
+def check_pfc_headroom(topology: Topology) -> None:
     if topology.pfc is None:
         return
     ports = max(
@@ -47,6 +47,7 @@ def check(topology: Topology) -> None:
         topology.leaves // topology.pods + topology.cores // topology.spines,
         topology.pods,
     )
+    # cext/sim/cluster/clos.pyx sets this much aside for each port.
     headroom = round(ports * (3 * topology.rate / 8 * topology.delay + 2 * topology.frame_bytes))
     if topology.pfc.buffer <= headroom:
         raise UsageError(
@@ -58,8 +59,8 @@ def check(topology: Topology) -> None:
 def build(scenario: Scenario, seed: int) -> Cluster:
     topology = scenario.topology
     ecn, pfc = topology.ecn, topology.pfc
-    check(topology)
-    blueprint = {
+    check_pfc_headroom(topology)
+    config = {
         "hosts": topology.hosts,
         "leaves": topology.leaves,
         "spines": topology.spines,
@@ -88,7 +89,7 @@ def build(scenario: Scenario, seed: int) -> Cluster:
         "floor": 0.001,
     }
     return Cluster(
-        blueprint,
+        config,
         dcqcn,
         traffic.placement(scenario),
         seed=seed % 2**64,

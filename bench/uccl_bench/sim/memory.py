@@ -11,8 +11,9 @@ from uccl_bench.nccl.proxy_emulator import traffic as nccl
 from uccl_bench.scenario.model import Scenario
 from uccl_bench.sim import transports
 
-# Bytes for each, fitted to the peak memory of runs of every pattern. They include what Python
-# keeps of the work and its progress, and an engine's first slab of each kind of record.
+# The bytes that each of these takes, fitted to the peak memory of runs of every pattern. They
+# include what Python keeps of the work and its progress, and an engine's first slab of each kind of
+# record.
 _LINK, _STEP = 500, 280
 _ENGINE, _ENGINE_PAIR = 125_000, 12_000
 _BASELINE_PAIR, _BASELINE_QUEUE_PAIR = 3500, 230
@@ -20,7 +21,7 @@ _PROCESS = 30 << 20
 
 
 def runs_at_once(scenario: Scenario, names: Sequence[str], jobs: int | None, runs: int) -> int:
-    """`jobs`, or by default one for each core, as far as memory goes."""
+    """How many runs to make at once: `jobs`, or one for each core if memory allows."""
     each, name = max((needed(scenario, name), name) for name in names)
     room = machine.memory_bytes()
     need = f"needs about {each / 2**30:,.1f} GiB of memory, but {room / 2**30:,.1f} is available"
@@ -33,12 +34,12 @@ def runs_at_once(scenario: Scenario, names: Sequence[str], jobs: int | None, run
 
 def needed(scenario: Scenario, transport: str) -> int:
     kind, topology, workload = transports.named(transport), scenario.topology, scenario.workload
-    hosts, team = topology.hosts, topology.hosts // workload.groups
+    hosts, group_size = topology.hosts, topology.hosts // workload.groups
     peers, steps = 1.0, 0.0  # of one rank
     if workload.is_planned:
-        peers, steps = _one_rank(scenario, kind, team)
+        peers, steps = _peers_and_steps(scenario, kind, group_size)
     elif workload.pattern in ("alltoall", "incast"):
-        peers = team - 1 if workload.pattern == "alltoall" else workload.receivers
+        peers = group_size - 1 if workload.pattern == "alltoall" else workload.receivers
     pairs = len(workload.pairs) or hosts * peers
     links = 2 * (hosts + topology.leaves * topology.spines + topology.pods * topology.cores)
     if isinstance(kind, transports.Baseline):
@@ -48,23 +49,27 @@ def needed(scenario: Scenario, transport: str) -> int:
     return round(_PROCESS + links * _LINK + hosts * steps * _STEP + own)
 
 
-def _one_rank(
-    scenario: Scenario, kind: transports.Engine | transports.Baseline, team: int
+def _peers_and_steps(
+    scenario: Scenario, kind: transports.Engine | transports.Baseline, group_size: int
 ) -> tuple[float, float]:
     """The peers that a typical rank of a collective sends to, and its steps."""
     workload = scenario.workload
     whole = workload.size + (workload.urgent.size if workload.urgent else 0)
-    # Beyond this, steps grow in step with the size, so there is no need to plan them all.
-    size = min(whole, max(team, 256) << 20)
-    ranks = team // 2, team - 1
+    # Beyond this, steps grow in proportion to the size, so there is no need to plan them all.
+    size = min(whole, max(group_size, 256) << 20)
+    ranks = group_size // 2, group_size - 1
     if isinstance(kind, transports.Plugin):
         make = nccl.tree if kind.tree else nccl.ring
-        parts = [make(rank, team, size, nccl.Protocol.SIMPLE, kind.channels) for rank in ranks]
-        peers = [len({each.peer for each in part if each.sending}) for part in parts]
-        steps = [sum(len(each.sizes) for each in part) for part in parts]
+        transfers = [
+            make(rank, group_size, size, nccl.Protocol.SIMPLE, kind.channels) for rank in ranks
+        ]
+        peers = [len({each.peer for each in one if each.sending}) for one in transfers]
+        steps = [sum(len(each.sizes) for each in one) for one in transfers]
     else:
-        cluster = uccl_scheduler.Cluster(range(team), [0] * team, scenario.topology.rate)
-        elements = size // (team if workload.pattern == "alltoall" else 1)
+        cluster = uccl_scheduler.Cluster(
+            range(group_size), [0] * group_size, scenario.topology.rate
+        )
+        elements = size // (group_size if workload.pattern == "alltoall" else 1)
         call = uccl_scheduler.Call(workload.collective, elements, 1, algorithm=workload.planned_by)
         plans = [uccl_scheduler.plan(call, rank, cluster, kind.stagger) for rank in ranks]
         peers = [len(plan.destinations) for plan in plans]

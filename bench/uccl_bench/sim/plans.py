@@ -13,14 +13,13 @@ from uccl_bench.sim.fabric import nanoseconds, round_trip_seconds
 from uccl_bench.sim.work import Script
 from uccl_scheduler import Action, Call, Plan
 
-_FLYING_MAX = 16  # as in the executor
-_URGENCIES = ("normal", "high", "low")  # likewise
-_SIGNATURE_BYTES = 40  # likewise, for a call with no element type
+_PRIORITIES = ("normal", "high", "low")  # in the order of the executor's numbers
+_SIGNATURE_BYTES = 40  # of the executor's first message, for a call with no element type
 
 
 class Collective(NamedTuple):
     ranks: Sequence[int]
-    plans: Sequence[Plan]  # one for each of those
+    plans: Sequence[Plan]  # one for each rank
     start: float = 0.0
     priority: str = "normal"
 
@@ -52,7 +51,7 @@ def planned(scenario: Scenario, seed: int, stagger: bool, racks: bool) -> list[C
     return work
 
 
-class Executed(Script):
+class ExecutedCollectives(Script):
     """Collectives for the executor. The script is only their connections."""
 
     def __init__(self, collectives: Sequence[Collective]) -> None:
@@ -69,19 +68,19 @@ class Executed(Script):
             for a, b in following:
                 self.overhead[ranks[a], ranks[b]] += _SIGNATURE_BYTES
 
-    def enlist(self, cluster: Cluster) -> None:
+    def add_calls(self, cluster: Cluster) -> None:
         for collective, connections in zip(self._collectives, self._connections, strict=True):
             outgoing: list[dict[int, int]] = [{} for _ in collective.ranks]
             incoming: list[dict[int, int]] = [{} for _ in collective.ranks]
             for (sender, receiver), connection in connections.items():
                 outgoing[sender][receiver] = incoming[receiver][sender] = connection
             for plan in collective.plans:
-                cluster.add_part(
+                cluster.add_call(
                     collective.ranks[plan.rank],
                     plan,
                     outgoing[plan.rank],
                     incoming[plan.rank],
-                    urgency=_URGENCIES.index(collective.priority),
+                    priority=_PRIORITIES.index(collective.priority),
                     delay_ns=nanoseconds(collective.start),
                 )
 
@@ -96,12 +95,12 @@ class Executed(Script):
         return [Transfer(*ends, size) for ends, size in totals.items() if size]
 
     def collectives_finished_ns(self, cluster: Cluster) -> list[int]:
-        times = iter(cluster.parts_finished_ns())
+        times = iter(cluster.calls_finished_ns())
         return [max(next(times) for _ in collective.plans) for collective in self._collectives]
 
 
-class Scripted(Script):
-    """The same steps in the same order, on connections that any transport can carry."""
+class ScriptedCollectives(Script):
+    """The plans' steps in their own order, on connections that any transport can carry."""
 
     def __init__(self, collectives: Sequence[Collective]) -> None:
         super().__init__()
@@ -116,14 +115,14 @@ class Scripted(Script):
     def _add(
         self, collective: Collective, plan: Plan, connections: dict[tuple[int, int, int], int]
     ) -> None:
-        ranks, first = collective.ranks, len(self.moves)
+        ranks, first = collective.ranks, len(self.steps)
         for step in plan.steps:
             peer = plan.rank if step.action >= Action.COPY else step.peer
             sending = step.action == Action.SEND or peer == plan.rank
             ends = (ranks[plan.rank], ranks[peer])[:: 1 if sending else -1]
             key = ends[0], ends[1], step.channel
             if key not in connections:
-                connections[key] = self.connect(ends[0], ends[1], _FLYING_MAX)
+                connections[key] = self.connect(ends[0], ends[1], plan.queue_depth)
             (self.send if sending else self.receive)(
                 connections[key],
                 (step.stop - step.start) * plan.call.itemsize,

@@ -10,18 +10,19 @@ from uccl_bench.results.progress import Progress, describe_run
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
 from uccl_bench.sim import fabric, nccl_traffic, transports
-from uccl_bench.sim._cluster import Cluster, Failure
+from uccl_bench.sim._cluster import Cluster, TransportError
 from uccl_bench.sim.fabric import nanoseconds
-from uccl_bench.sim.plans import Collective, Executed, Scripted, planned
+from uccl_bench.sim.plans import Collective, ExecutedCollectives, ScriptedCollectives, planned
 from uccl_bench.sim.tuning import Tuning
 from uccl_bench.sim.work import Script, all_at_once
 
-_SAMPLES = 50  # in the best possible time; later ones are ever farther apart
-_PATIENCE_NS = 60 * 10**9  # longer than NCCL takes to run out of retries
-_PROBE_BYTES = 2**21
-_COLLIDED = 0.9
+_SAMPLES = 50  # of progress within the best possible time; later ones are ever farther apart
+_TIMEOUT_NS = 60 * 10**9  # longer than NCCL takes to run out of retries
+_PROBE_BYTES = 2**21  # of the short runs that look for a collision; enough to show the hashes
+_COLLIDED_SHARE = 0.9  # of the bytes on one spine, as in the lab
+_TRIES_PER_SPINE = 6  # two flows then miss each other in only 1 search in 400
 
-Watcher = Callable[[Cluster, float], None]
+OnSample = Callable[[Cluster, float], None]
 
 
 def simulate(
@@ -31,7 +32,7 @@ def simulate(
     work: Script | Sequence[Collective] | None = None,
     *,
     warm_up: bool | None = None,
-    watch: Watcher | None = None,
+    watch: OnSample | None = None,
     tuning: Tuning | None = None,
 ) -> Run:
     """Runs `work`, by default the scenario's own.
@@ -46,12 +47,14 @@ def simulate(
         return _with_urgent(scenario, transport, seed, warm_up, watch, tuning)
     work = work or _own_work(scenario, transport, seed)
     if not isinstance(work, Script):
-        work = (Executed if isinstance(kind, transports.Engine) else Scripted)(work)
-    cluster = fabric.build(scenario, _unlucky(scenario, transport, seed, tuning))
-    cluster.load(work.ends, work.moves)
+        work = (
+            ExecutedCollectives if isinstance(kind, transports.Engine) else ScriptedCollectives
+        )(work)
+    cluster = fabric.build(scenario, _fabric_seed(scenario, transport, seed, tuning))
+    cluster.load(work.ends, work.steps)
     fabric.apply_faults(cluster, scenario, 0.0)
     kind.install(cluster, scenario, work.sliced, tuning)
-    work.enlist(cluster)
+    work.add_calls(cluster)
     rounds = 1 + (kind.has_queue_pairs(scenario) if warm_up is None else warm_up)
     transfers = work.transfers()
     if not transfers:
@@ -60,13 +63,13 @@ def simulate(
 
     def report(done: float) -> None:
         if watch:
-            watch(cluster, (index + done) / rounds)
+            watch(cluster, (number + done) / rounds)
 
-    for index in range(rounds):
-        attempt = _Round(cluster, scenario, transfers, timed=index == rounds - 1)
+    for number in range(rounds):
+        attempt = _Round(cluster, scenario, transfers, timed=number == rounds - 1)
         try:
             attempt.run(report)
-        except Failure as failure:
+        except TransportError as failure:
             error = str(failure)
             break
     return attempt.describe(transport, seed, work, error)
@@ -84,7 +87,7 @@ def _with_urgent(
     transport: str,
     seed: int,
     warm_up: bool | None,
-    watch: Watcher | None,
+    watch: OnSample | None,
     tuning: Tuning,
 ) -> Run:
     kind = transports.named(transport)
@@ -99,10 +102,10 @@ def _with_urgent(
     return run
 
 
-def _unlucky(scenario: Scenario, transport: str, seed: int, tuning: Tuning) -> int:
+def _fabric_seed(scenario: Scenario, transport: str, seed: int, tuning: Tuning) -> int:
     """The fabric's seed: with `collide`, the first tried that puts the traffic on one spine.
 
-    As in the lab, every transport faces the same search, and one that sprays comes through it.
+    As in the lab, every transport faces the same search, and one that sprays never collides.
     """
     topology, workload = scenario.topology, scenario.workload
     if not topology.collide:
@@ -113,18 +116,18 @@ def _unlucky(scenario: Scenario, transport: str, seed: int, tuning: Tuning) -> i
             "workload": workload.model_copy(update={"size": min(workload.size, _PROBE_BYTES)}),
         }
     )
-    for attempt in range(6 * topology.spines):
+    for attempt in range(_TRIES_PER_SPINE * topology.spines):
         tried = seed + (attempt << 32)
         work = _own_work(probe, transport, seed)
         timeline = simulate(probe, transport, tried, work, tuning=tuning).timeline
         loads = [series[-1] for series in timeline.spine_bytes] if timeline else [0]
-        if max(loads) >= _COLLIDED * sum(loads):
+        if max(loads) >= _COLLIDED_SHARE * sum(loads):
             break
     return tried
 
 
 class _Round:
-    """The work, once. Faults that begin later than 0 strike only in the timed round."""
+    """One round of the work. Faults that begin later than 0 strike only in the timed round."""
 
     def __init__(
         self, cluster: Cluster, scenario: Scenario, transfers: list[traffic.Transfer], timed: bool
@@ -132,9 +135,9 @@ class _Round:
         self._cluster, self._scenario, self._transfers = cluster, scenario, transfers
         self._changes = scenario.changes[1:] if timed else []
         hosts = traffic.placement(scenario)
-        self._places: list[dict[int, int]] = [{} for _ in hosts]
-        for place, transfer in enumerate(transfers):
-            self._places[transfer.receiver][transfer.sender] = place
+        self._indexes: list[dict[int, int]] = [{} for _ in hosts]
+        for index, transfer in enumerate(transfers):
+            self._indexes[transfer.receiver][transfer.sender] = index
         self._round_trip = fabric.round_trip_seconds(
             scenario.topology, [(hosts[t.sender], hosts[t.receiver]) for t in transfers]
         )
@@ -145,17 +148,17 @@ class _Round:
 
     def _begin(self) -> None:
         cluster = self._cluster
-        cluster.clear_tallies()
+        cluster.clear_link_counters()
         self._start_ns = cluster.now_ns
         self._counted = cluster.counters()
-        self._received = cluster.received(self._places, len(self._transfers))
+        self._received = cluster.received(self._indexes, len(self._transfers))
         self._progress = Progress([], [transfer.size for transfer in self._transfers])
         self._timeline = Timeline([], [[] for _ in cluster.spine_bytes()], [])
         self._sample()
 
     def _sample(self) -> int:
         cluster, seconds = self._cluster, (self._cluster.now_ns - self._start_ns) / 1e9
-        now = cluster.received(self._places, len(self._transfers))
+        now = cluster.received(self._indexes, len(self._transfers))
         arrived = list(map(operator.sub, now, self._received))
         self._progress.samples.append((seconds, arrived))
         self._timeline.seconds.append(seconds)
@@ -164,20 +167,22 @@ class _Round:
             series.append(total)
         return sum(arrived)
 
-    def _settle(self) -> None:
+    def _run_until_idle(self) -> None:
         cluster, step_ns = self._cluster, 2 * nanoseconds(self._round_trip) + 1000
         began_ns = cluster.now_ns
-        while not cluster.settled:
-            if cluster.now_ns - began_ns > _PATIENCE_NS:
-                raise Failure("the ranks could not connect, or post their receives, in a minute")
+        while not cluster.idle:
+            if cluster.now_ns - began_ns > _TIMEOUT_NS:
+                raise TransportError(
+                    "the ranks could not connect, or post their receives, in a minute"
+                )
             cluster.run(cluster.now_ns + max(step_ns, (cluster.now_ns - began_ns) // 8))
         cluster.run(cluster.now_ns + step_ns)
 
     def run(self, report: Callable[[float], object]) -> None:
         cluster = self._cluster
-        self._settle()
+        self._run_until_idle()
         cluster.prepare()
-        self._settle()
+        self._run_until_idle()
         self._begin()
         cluster.start()
         step_ns = math.ceil(self._best * 1e9 / _SAMPLES)
@@ -193,8 +198,10 @@ class _Round:
                 fabric.apply_faults(cluster, self._scenario, changes.pop(0))
             if arrived != earlier or changes:
                 moved_ns = cluster.now_ns
-            elif cluster.now_ns - moved_ns > _PATIENCE_NS:
-                raise Failure(f"nothing arrived for {units.format_seconds(_PATIENCE_NS / 1e9)}")
+            elif cluster.now_ns - moved_ns > _TIMEOUT_NS:
+                raise TransportError(
+                    f"nothing arrived for {units.format_seconds(_TIMEOUT_NS / 1e9)}"
+                )
             step_ns = max(step_ns, (cluster.now_ns - self._start_ns) // _SAMPLES)
             report(arrived / max(total, 1))
 

@@ -39,11 +39,11 @@ def run_all(
     warm_up: bool | None,
 ) -> None:
     """Adds the runs to `results`, in an order that does not depend on which ended first."""
-    fabric.check(results.scenario.topology)
+    fabric.check_pfc_headroom(results.scenario.topology)
     jobs = memory.runs_at_once(results.scenario, names, jobs, len(names) * len(seeds))
     waiting = [(name, seed) for seed in seeds for name in names]
     running: dict[Connection, tuple[BaseProcess, str]] = {}
-    shares: dict[Connection, float] = {}
+    progress: dict[Connection, float] = {}
     context = multiprocessing.get_context("fork")
     try:
         with progress_bar(len(waiting)) as bar:
@@ -52,21 +52,23 @@ def run_all(
                     name, seed = waiting.pop(0)
                     reader, writer = context.Pipe(duplex=False)
                     arguments = (writer, os.getpid(), results, name, seed, warm_up)
-                    process = context.Process(target=_work, args=arguments)
+                    process = context.Process(target=_run_in_child, args=arguments)
                     process.start()
                     writer.close()
                     running[reader] = process, f"{name}, seed {seed}"
                 ready = wait(list(running), _REFRESH_SECONDS)
                 for reader in [reader for reader in running if reader in ready]:
-                    news = _read(reader, *running[reader])
-                    if isinstance(news, Run):
-                        results.runs.append(news)
+                    message = _read(reader, *running[reader])
+                    if isinstance(message, Run):
+                        results.runs.append(message)
                         running.pop(reader)[0].join()
                         reader.close()
                         bar.finish()
                     else:
-                        shares[reader] = news
-                labels = (f"{text} {shares.get(key, 0):.0%}" for key, (_, text) in running.items())
+                        progress[reader] = message
+                labels = (
+                    f"{text} {progress.get(key, 0):.0%}" for key, (_, text) in running.items()
+                )
                 bar.begin("simulating " + "; ".join(labels))
     finally:
         for child, _ in running.values():
@@ -77,18 +79,18 @@ def run_all(
 
 def _read(reader: Connection, process: BaseProcess, label: str) -> Run | float:
     try:
-        news: Run | float | str = reader.recv()
+        message: Run | float | str = reader.recv()
     except EOFError:
         process.join()
         killed = process.exitcode == -signal.SIGKILL
         hint = "; if memory ran out, lower --jobs or --hosts" if killed else ""
         raise BenchError(f"the run of {label} ended with status {process.exitcode}{hint}") from None
-    if isinstance(news, str):
-        raise BenchError(f"the run of {label}: {news}")
-    return news
+    if isinstance(message, str):
+        raise BenchError(f"the run of {label}: {message}")
+    return message
 
 
-def _work(
+def _run_in_child(
     writer: Connection,
     parent: int,
     results: TunedResults,

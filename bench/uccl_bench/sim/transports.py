@@ -16,19 +16,19 @@ if TYPE_CHECKING:
 BASELINES = ("nccl-1qp", "nccl-4qp", "nccl-16qp", "nccl-4qp-split", "nccl-16qp-split")
 QUEUE_PAIRS_MAX = 128
 SETTINGS = ("paths", "credit", "window", "stagger")  # that a config may give the engine
-# Assumed times to make a queue pair's sending end, make and connect its receiving end, connect
-# the sending end, and destroy either. Each is several commands to the NIC's firmware.
-_ORDER_NS = (600_000, 1_200_000, 900_000, 500_000)
+# Assumed times to create a pipe's sending QP, create and connect its receiving QP, connect the
+# sending QP, and destroy either. Each is several commands to the NIC's firmware.
+_QP_COMMAND_NS = (600_000, 1_200_000, 900_000, 500_000)
 
 
 @dataclass(frozen=True)
 class Engine:
-    paths: int = 0  # the wire's own number
+    paths: int = 0  # 0 takes the wire's own number
     credit: bool = True
     window: bool = True
     posting_order: bool = False
     stagger: bool = True
-    racks: bool = True  # its plans know them, where a scenario offers that
+    racks: bool = True  # its plans know the racks, where a scenario offers that
     poll_ns = 0  # its ranks wait for their requests, and do not poll
 
     def has_queue_pairs(self, scenario: "Scenario") -> bool:
@@ -47,8 +47,8 @@ class Engine:
             paths=self.paths,
             credit=self.credit,
             window=self.window,
-            urgent_control=scenario.topology.control_class,
-            order_ns=_ORDER_NS,
+            control_class=scenario.topology.control_class,
+            qp_command_ns=_QP_COMMAND_NS,
             posting_order=self.posting_order,
             poll_ns=self.poll_ns,
             tuning=groups,
@@ -81,6 +81,7 @@ class Baseline:
     def install(
         self, cluster: "Cluster", scenario: "Scenario", sliced: bool, tuning: "Tuning"
     ) -> None:
+        # Sliced work is already cut as NCCL would, so each message stays whole on one channel.
         channels, slice_bytes, slots = (1, 2**30, 8) if sliced else _connections(scenario)
         cluster.use_baseline(
             channels=channels,
@@ -88,9 +89,9 @@ class Baseline:
             split=self.split,
             slice_bytes=slice_bytes,
             slots=slots,
-            retry_ns=4096 << 20,
-            retries=7,
-            urgent_control=scenario.topology.control_class,
+            retry_ns=4096 << 20,  # NCCL_IB_TIMEOUT=20
+            retries=7,  # NCCL_IB_RETRY_CNT
+            control_class=scenario.topology.control_class,
         )
 
 
@@ -99,7 +100,8 @@ def _connections(scenario: "Scenario") -> tuple[int, int, int]:
     workload, topology = scenario.workload, scenario.topology
     if workload.pattern == "allreduce":
         return 2, 2**20, 4
-    # Sends take a channel for each 14 GB/s, and fewer if 16 could not serve all peers, 8 each.
+    # NCCL's sends take a channel for each 14 GB/s. They take fewer if its 16 channels, each of
+    # which serves 8 peers at a time, could not then serve all peers at once.
     peers = topology.hosts // workload.groups if workload.pattern in ("alltoall", "incast") else 1
     channels = 1
     while channels * 14e9 < topology.rate / 8 and 2 * channels * -(-peers // 8) <= 16:
@@ -119,7 +121,7 @@ NAMES = (*ENGINES, *REPLAYS, *BASELINES)
 
 
 def named(name: str) -> Engine | Baseline:
-    """What a name says, such as no-credit, comes before the command's config."""
+    """The transport of this name. What it says, such as no-credit, overrides the config."""
     given = {key: value for key, value in config.values().items() if key in SETTINGS}
     if name in ENGINES:
         usual = vars(ENGINES[OURS])

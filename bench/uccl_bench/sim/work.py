@@ -10,7 +10,7 @@ from uccl_bench.sim._cluster import Cluster
 PRIORITY_DEFAULT = 4
 
 
-class Move(NamedTuple):
+class Step(NamedTuple):
     end: int  # connection c has the sending end 2c, and the receiving end 2c + 1
     size: int
     priority: int
@@ -29,8 +29,8 @@ class Script:
     def __init__(self, *, sliced: bool = False) -> None:
         self.sliced = sliced
         self.ends: list[tuple[int, int]] = []  # rank, and messages in flight at most
-        self.moves: list[Move] = []
-        self.overhead: Counter[tuple[int, int]] = Counter()  # bytes beyond `transfers`
+        self.steps: list[Step] = []
+        self.overhead: Counter[tuple[int, int]] = Counter()  # bytes sent besides `transfers`
         self._local: dict[int, int] = {}
 
     def connect(self, sender: int, receiver: int, depth: int = 8) -> int:
@@ -45,8 +45,8 @@ class Script:
         priority: int = PRIORITY_DEFAULT,
         delay: float = 0.0,
     ) -> int:
-        self.moves.append(Move(2 * connection, size, priority, round(delay * 1e9), after))
-        return len(self.moves) - 1
+        self.steps.append(Step(2 * connection, size, priority, round(delay * 1e9), after))
+        return len(self.steps) - 1
 
     def receive(
         self,
@@ -56,8 +56,8 @@ class Script:
         priority: int = PRIORITY_DEFAULT,
         delay: float = 0.0,
     ) -> int:
-        self.moves.append(Move(2 * connection + 1, size, priority, round(delay * 1e9), after))
-        return len(self.moves) - 1
+        self.steps.append(Step(2 * connection + 1, size, priority, round(delay * 1e9), after))
+        return len(self.steps) - 1
 
     def compute(self, rank: int, after: Sequence[int] = (), delay: float = 0.0) -> int:
         """A step that sends nothing. Those of one rank finish in the order added."""
@@ -65,8 +65,8 @@ class Script:
             self._local[rank] = self.connect(rank, rank, 1)
         return self.send(self._local[rank], 0, after, delay=delay)
 
-    def enlist(self, cluster: Cluster) -> None:
-        """Gives the cluster any work that is not in `moves`."""
+    def add_calls(self, cluster: Cluster) -> None:
+        """Gives the cluster any work that is not in `steps`."""
 
     def collectives_finished_ns(self, cluster: Cluster) -> list[int]:
         return []
@@ -74,10 +74,10 @@ class Script:
     def transfers(self) -> list[traffic.Transfer]:
         """The bytes that each rank sends to each other."""
         totals: dict[tuple[int, int], int] = {}
-        for move in self.moves:
-            ranks = self.ends[move.end][0], self.ends[move.end ^ 1][0]
-            if move.end % 2 == 0 and ranks[0] != ranks[1]:
-                totals[ranks] = totals.get(ranks, 0) + move.size
+        for step in self.steps:
+            ranks = self.ends[step.end][0], self.ends[step.end ^ 1][0]
+            if step.end % 2 == 0 and ranks[0] != ranks[1]:
+                totals[ranks] = totals.get(ranks, 0) + step.size
         return [traffic.Transfer(*ranks, size) for ranks, size in totals.items() if size]
 
 

@@ -13,22 +13,23 @@ from cext.core.api cimport Config, Flow
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MAX, PATHS_MAX, PRIORITIES,
     WIRE_DIRECT, WIRE_UD, WIRE_UDP)
-from cext.core.pipe.commands cimport QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY
+from cext.core.pipe_api cimport QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY
 from cext.core.stats cimport (
     CoreStats, PeerStats, Records, core_own_bytes, core_peer_stats, core_record_bytes, core_stats)
-from cext.sim.cluster cimport baseline, clos, fleet, nic, parts, script
+from cext.sim.cluster cimport baseline, clos, collectives, nic, script
 from cext.sim.cluster.dcqcn cimport DcqcnSettings
-from cext.sim.cluster.process cimport Process
-from cext.sim.dice cimport scramble
+from cext.sim.cluster.engines cimport (
+    Engines, engines_are_idle, engines_destroy, engines_start, engines_start_step)
+from cext.sim.cluster.process cimport Process, rank_at
 from cext.sim.events cimport EventQueue, events_destroy, events_run
-from cext.sim.faults.verdict cimport RULE_MEMORY
 from cext.sim.null_wire cimport NullLink, NullResult, null_wire_run
+from cext.sim.rng cimport hash64
+from cext.sim.violation cimport RULE_MEMORY
 from cext.wire cimport profiles
-from cext.collective cimport program  # no-cython-lint: for plan.pxi
 
 cdef enum:
-    UD_OVERHEAD_BYTES = 24      # base and datagram transport headers, and the invariant CRC
-    UDP_CAPACITY_BYTES = 4 << 20
+    UD_OVERHEAD_BYTES = 24          # base and datagram transport headers, and the invariant CRC
+    UDP_CAPACITY_BYTES = 4 << 20    # assumed for a socket's receive buffer
 
 
 cdef dict record_bytes():
@@ -55,7 +56,7 @@ def null_wire(uint64_t chunks, **link):
     return result
 
 
-class Failure(Exception):
+class TransportError(Exception):
     pass
 
 
@@ -68,10 +69,54 @@ cdef void* allocate(size_t count, size_t size) except NULL:
 
 include "cext/python/plan.pxi"
 include "cext/sim/tuning.pxi"
-include "role.pxi"
 
 
-cdef int describe_wire(fleet.Fleet* engines, str wire, uint32_t udp_bytes) except -1:
+@cython.final
+@cython.auto_pickle(False)
+cdef class PlannedCall:
+    # A SimCall, with the program and the address space that it uses.
+    cdef collectives.SimCall call
+    cdef Compiled compiled
+    cdef size_t memory_bytes
+    cdef dict outgoing      # connections, by peer
+    cdef dict incoming
+
+    def __cinit__(self, plan, int priority, int64_t delay_ns):
+        cdef collectives.SimCall* call = &self.call
+        if not 0 <= priority < URGENCIES:
+            raise ValueError(f"there is no priority {priority}")
+        self.compiled = Compiled(plan)
+        call.program = &self.compiled.code
+        call.delay_ns = delay_ns
+        call.signature.call = CALL_ALL_REDUCE
+        call.signature.priority = priority
+        if not comm_init(&call.comm, plan.rank, plan.world_size):
+            raise MemoryError()
+        cdef size_t size = max(plan.sizes) * plan.call.itemsize + 1
+        cdef void* memory = mmap(
+            NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0)
+        if memory == MAP_FAILED:
+            raise MemoryError()
+        call.memory = <char*>memory
+        self.memory_bytes = size
+
+    def __dealloc__(self):
+        free(self.call.running)
+        comm_free(&self.call.comm)
+        if self.call.memory != NULL:
+            munmap(self.call.memory, self.memory_bytes)
+
+    cdef int start(self, const script.End* ends) except -1:
+        cdef uint32_t peer, connection
+        for peer, connection in self.outgoing.items():
+            self.call.comm.outgoing[peer] = <Flow*>ends[2 * connection].state
+        for peer, connection in self.incoming.items():
+            self.call.comm.incoming[peer] = <Flow*>ends[2 * connection + 1].state
+        collectives.sim_call_start(&self.call)
+        return 0
+
+
+cdef int describe_wire(Engines* engines, str wire, uint32_t udp_bytes) except -1:
     cdef Config* config = &engines.config
     if wire == "udp":
         config.wire = WIRE_UDP
@@ -88,7 +133,7 @@ cdef int describe_wire(fleet.Fleet* engines, str wire, uint32_t udp_bytes) excep
     config.wire = WIRE_UD
     config.packet_bytes = engines.nics.mtu
     config.paths = profiles.UD_PATHS if wire == "ud" else FIRST_PIPE_PATH
-    config.link_bits_per_ns = engines.nics.clos.plan.bits_per_second / 1e9
+    config.link_bits_per_ns = engines.nics.clos.config.bits_per_second / 1e9
     config.capacity = profiles.UD_CAPACITY
     config.burst_max = 1
     config.refill_ns = profiles.UD_REFILL_NS
@@ -111,26 +156,26 @@ cdef int describe_wire(fleet.Fleet* engines, str wire, uint32_t udp_bytes) excep
 @cython.final
 @cython.auto_pickle(False)
 cdef class Cluster:
-    cdef EventQueue agenda
+    cdef EventQueue events
     cdef clos.Clos fabric
     cdef nic.Nics nics
     cdef script.Script work
-    cdef fleet.Fleet engines
+    cdef Engines engines
     cdef baseline.Baseline nccl
     cdef Tuning tuning
     cdef uint32_t ranks
-    cdef list roles
+    cdef list calls
 
     def __cinit__(
-        self, clos.Blueprint blueprint, DcqcnSettings dcqcn, list hosts, *, uint64_t seed,
+        self, clos.ClosConfig config, DcqcnSettings dcqcn, list hosts, *, uint64_t seed,
         uint32_t verbs_mtu, int64_t host_delay_ns, int64_t host_jitter_ns,
     ):
         cdef Process* process
-        self.roles = []
-        self.agenda.now_ns = 1
-        self.fabric.agenda = self.work.agenda = &self.agenda
-        self.fabric.plan = blueprint
-        self.fabric.dice.state = scramble(seed)
+        self.calls = []
+        self.events.now_ns = 1
+        self.fabric.events = self.work.events = &self.events
+        self.fabric.config = config
+        self.fabric.rng.state = hash64(seed)
         self.nics.clos = &self.fabric
         self.nics.mtu = verbs_mtu
         self.nics.dcqcn = dcqcn
@@ -140,7 +185,7 @@ cdef class Cluster:
         self.nics.processes = <Process*>allocate(self.ranks, sizeof(Process))
         self.work.finished_ns = <int64_t*>allocate(self.ranks, sizeof(int64_t))
         for rank, host in enumerate(hosts):
-            if not 0 <= host < blueprint.hosts:
+            if not 0 <= host < config.hosts:
                 raise ValueError(f"there is no host {host}")
             process = &self.nics.processes[<uint32_t>rank]
             process.clos = &self.fabric
@@ -152,56 +197,58 @@ cdef class Cluster:
             raise MemoryError()
 
     def __dealloc__(self):
-        fleet.fleet_destroy(&self.engines)
+        engines_destroy(&self.engines)
         baseline.baseline_destroy(&self.nccl)
         nic.nics_destroy(&self.nics)
         clos.clos_destroy(&self.fabric)
-        events_destroy(&self.agenda)
+        events_destroy(&self.events)
         free(self.nics.processes)
         free(self.work.finished_ns)
         free(self.work.ends)
-        free(self.work.moves)
-        free(self.work.followers)
+        free(self.work.steps)
+        free(self.work.dependents)
 
     # ---- Setting up
 
-    def load(self, list ends, list moves):
+    def load(self, list ends, list steps):
         cdef script.Script* work = &self.work
-        cdef script.Move* move
+        cdef script.ScriptStep* step
         cdef uint32_t i, earlier
         work.ends = <script.End*>allocate(len(ends), sizeof(script.End))
-        work.moves = <script.Move*>allocate(len(moves), sizeof(script.Move))
+        work.steps = <script.ScriptStep*>allocate(len(steps), sizeof(script.ScriptStep))
         work.end_count = len(ends)
-        work.move_count = len(moves)
+        work.step_count = len(steps)
         for i in range(work.end_count):
             work.ends[i].rank, work.ends[i].depth = ends[i]
-            work.ends[i].first = work.move_count
+            work.ends[i].first = work.step_count
             if work.ends[i].rank >= self.ranks:
                 raise ValueError(f"there is no rank {work.ends[i].rank}")
-        for i in range(work.move_count):
-            move = &work.moves[i]
-            move.end, move.size, move.priority, move.delay_ns, after = moves[i]
-            move.waits = len(after)
-            if (move.end >= work.end_count or not 0 <= move.priority < PRIORITIES
-                    or move.waits != 0 and max(after) >= i):
-                raise ValueError(f"step {i} is impossible: {moves[i]}")
+        for i in range(work.step_count):
+            step = &work.steps[i]
+            step.end, step.size, step.priority, step.delay_ns, after = steps[i]
+            step.waits = len(after)
+            if (step.end >= work.end_count or not 0 <= step.priority < PRIORITIES
+                    or step.waits != 0 and max(after) >= i):
+                raise ValueError(f"step {i} is impossible: {steps[i]}")
             for earlier in after:
-                work.moves[earlier].first_follower += 1
-        for i in range(work.move_count):
-            work.moves[i + 1].first_follower += work.moves[i].first_follower
-        work.followers = <uint32_t*>allocate(
-            work.moves[work.move_count].first_follower, sizeof(uint32_t))
-        for i in reversed(range(work.move_count)):
-            move = &work.moves[i]
-            move.next = work.ends[move.end].first
-            work.ends[move.end].first = i
-            for earlier in moves[i][4]:
-                work.moves[earlier].first_follower -= 1
-                work.followers[work.moves[earlier].first_follower] = i
+                work.steps[earlier].first_dependent += 1
+        # Each step's count of dependents becomes the end of its range, and filling the range from
+        # the back leaves its start.
+        for i in range(work.step_count):
+            work.steps[i + 1].first_dependent += work.steps[i].first_dependent
+        work.dependents = <uint32_t*>allocate(
+            work.steps[work.step_count].first_dependent, sizeof(uint32_t))
+        for i in reversed(range(work.step_count)):
+            step = &work.steps[i]
+            step.next = work.ends[step.end].first
+            work.ends[step.end].first = i
+            for earlier in steps[i][4]:
+                work.steps[earlier].first_dependent -= 1
+                work.dependents[work.steps[earlier].first_dependent] = i
 
     def use_engines(
         self, str wire, *, uint32_t udp_bytes, uint32_t paths, bint credit, bint window,
-        bint urgent_control, tuple order_ns, bint posting_order, int64_t poll_ns, dict tuning,
+        bint control_class, tuple qp_command_ns, bint posting_order, int64_t poll_ns, dict tuning,
     ):
         cdef Config* config = &self.engines.config
         describe_wire(&self.engines, wire, udp_bytes)
@@ -215,45 +262,49 @@ cdef class Cluster:
         config.use_window = window
         self.engines.posting_order = posting_order
         self.engines.poll_ns = poll_ns
-        self.engines.urgent_control = urgent_control
-        for kind, time_ns in zip((QP_CREATE, QP_ACCEPT, QP_CONNECT, QP_DESTROY), order_ns):
-            self.engines.order_ns[<int>kind] = time_ns
-        self.work.carry = fleet.fleet_carry
+        self.engines.control_class = control_class
+        for kind, time_ns in zip((QP_CREATE, QP_ACCEPT, QP_CONNECT, QP_DESTROY), qp_command_ns):
+            self.engines.qp_command_ns[<int>kind] = time_ns
+        self.work.start_step = engines_start_step
         self.work.transport = &self.engines
-        if not fleet.fleet_start(&self.engines, self.ranks):
+        if not engines_start(&self.engines, self.ranks):
             raise MemoryError()
 
     def use_baseline(
         self, *, uint32_t channels, uint32_t queue_pairs, bint split, uint32_t slice_bytes,
-        uint32_t slots, int64_t retry_ns, int retries, bint urgent_control,
+        uint32_t slots, int64_t retry_ns, int retries, bint control_class,
     ):
         if not (channels and queue_pairs and slice_bytes and 0 < slots <= baseline.SLOTS_MAX):
             raise ValueError("the baseline needs channels, queue pairs, slices and 1 to 8 slots")
         self.nccl.channels = channels
         self.nccl.queue_pairs = queue_pairs
         self.nccl.split = split
-        self.nccl.urgent_addresses = urgent_control
+        self.nccl.control_class = control_class
         self.nccl.slice_bytes = slice_bytes
         self.nccl.slots = slots
         self.nics.retry_ns = retry_ns
         self.nics.retries_max = retries
-        self.work.carry = baseline.baseline_carry
+        self.work.start_step = baseline.baseline_start_step
         self.work.transport = &self.nccl
         if not baseline.baseline_start(&self.nccl, self.ranks):
             raise MemoryError()
 
-    def add_part(self, uint32_t rank, plan, dict outgoing, dict incoming, *, urgency, delay_ns):
-        if rank >= self.engines.member_count:
+    def add_call(self, uint32_t rank, plan, dict outgoing, dict incoming, *, priority, delay_ns):
+        if rank >= self.engines.count:
             raise IndexError(f"rank {rank} has no engine")
         for peer, connection in (*outgoing.items(), *incoming.items()):
             if not (0 <= peer < plan.world_size and 0 <= connection < self.work.end_count // 2):
                 raise IndexError(f"there is no connection {connection} with a rank {peer}")
-        cdef Role role = Role(plan, urgency, delay_ns)
-        role.outgoing = outgoing
-        role.incoming = incoming
-        role.part.member = &self.engines.members[rank]
-        parts.part_enlist(&role.part)
-        self.roles.append(role)
+        cdef PlannedCall planned = PlannedCall(plan, priority, delay_ns)
+        planned.outgoing = outgoing
+        planned.incoming = incoming
+        planned.call.core = self.engines.by_rank[rank].core
+        planned.call.process = &self.nics.processes[rank]
+        planned.call.script = &self.work
+        planned.call.next = self.engines.by_rank[rank].calls
+        self.engines.by_rank[rank].calls = &planned.call
+        collectives.sim_call_prepare(&planned.call)
+        self.calls.append(planned)
 
     def impair(self, uint32_t tier, uint32_t index, double speed, double loss):
         if tier >= clos.TIERS or index >= self.fabric.tier_sizes[tier]:
@@ -267,28 +318,24 @@ cdef class Cluster:
 
     def start(self):
         script.script_start(&self.work)
-        for role in self.roles:
-            (<Role>role).start(&self.work)
+        for planned in self.calls:
+            (<PlannedCall>planned).start(self.work.ends)
 
     def run(self, int64_t until_ns):
         with nogil:
-            events_run(&self.agenda, until_ns)
-        if self.agenda.verdict.breach.text[0] != 0:
-            raise Failure(self.agenda.verdict.breach.text.decode(errors="replace"))
-        if self.agenda.verdict.breach.code == RULE_MEMORY:
+            events_run(&self.events, until_ns)
+        if self.events.violations.first.text[0] != 0:
+            raise TransportError(self.events.violations.first.text.decode(errors="replace"))
+        if self.events.violations.first.code == RULE_MEMORY:
             raise MemoryError()
 
     @property
     def now_ns(self):
-        return self.agenda.now_ns
+        return self.events.now_ns
 
     @property
-    def events(self):
-        return self.agenda.scheduled
-
-    @property
-    def settled(self):
-        return self.nccl.addresses_flying == 0 and fleet.fleet_settled(&self.engines)
+    def idle(self):
+        return self.nccl.cts_inflight == 0 and engines_are_idle(&self.engines)
 
     @property
     def unfinished(self):
@@ -302,29 +349,29 @@ cdef class Cluster:
     def ends_finished_ns(self):
         return [self.work.ends[i].finished_ns for i in range(self.work.end_count)]
 
-    def parts_finished_ns(self):
-        return [(<Role>role).part.finished_ns for role in self.roles]
+    def calls_finished_ns(self):
+        return [(<PlannedCall>planned).call.finished_ns for planned in self.calls]
 
     def tallies(self, uint32_t tier):
         if tier >= clos.TIERS:
             raise IndexError(f"there is no tier {tier}")
-        clos.clos_update_tallies(&self.fabric)
-        return [self.fabric.tiers[tier][i].tally for i in range(self.fabric.tier_sizes[tier])]
+        clos.clos_update_counters(&self.fabric)
+        return [self.fabric.tiers[tier][i].counters for i in range(self.fabric.tier_sizes[tier])]
 
-    def clear_tallies(self):
+    def clear_link_counters(self):
         cdef uint32_t tier, i
-        clos.clos_update_tallies(&self.fabric)
+        clos.clos_update_counters(&self.fabric)
         for tier in range(clos.TIERS):
             for i in range(self.fabric.tier_sizes[tier]):
-                memset(&self.fabric.tiers[tier][i].tally, 0, sizeof(clos.Tally))
+                memset(&self.fabric.tiers[tier][i].counters, 0, sizeof(clos.LinkCounters))
 
     def spine_bytes(self):
         cdef const clos.Egress* egress
         cdef uint32_t i
-        cdef list totals = [0] * (self.fabric.plan.pods * self.fabric.plan.spines)
+        cdef list totals = [0] * (self.fabric.config.pods * self.fabric.config.spines)
         for i in range(self.fabric.tier_sizes[clos.SPINE_DOWN]):
             egress = &self.fabric.tiers[clos.SPINE_DOWN][i]
-            totals[egress.near.number] += egress.tally.bytes
+            totals[egress.near.number] += egress.counters.bytes
         return totals
 
     def drops(self):
@@ -332,12 +379,12 @@ cdef class Cluster:
         cdef uint32_t tier, i
         for tier in range(clos.TIERS):
             for i in range(self.fabric.tier_sizes[tier]):
-                total += self.fabric.tiers[tier][i].tally.drops
+                total += self.fabric.tiers[tier][i].counters.drops
         return total
 
     cdef uint32_t peer_slots(self, uint32_t rank) noexcept:
         cdef CoreStats stats
-        core_stats(self.engines.members[rank].core, &stats)
+        core_stats(self.engines.by_rank[rank].core, &stats)
         return stats.peer_slots
 
     def received(self, list places, Py_ssize_t count):
@@ -345,10 +392,10 @@ cdef class Cluster:
         cdef PeerStats peer
         cdef const script.End* ends
         cdef uint32_t rank, i
-        for rank in range(self.engines.member_count):
+        for rank in range(self.engines.count):
             for i in range(self.peer_slots(rank)):
-                if core_peer_stats(self.engines.members[rank].core, i, &peer):
-                    place = (<dict?>places[rank]).get(fleet.rank_at(&peer.address), count)
+                if core_peer_stats(self.engines.by_rank[rank].core, i, &peer):
+                    place = (<dict?>places[rank]).get(rank_at(&peer.address), count)
                     totals[place] = peer.counters.bytes_received
         for i in range(self.work.end_count // 2 * self.nccl.channels):
             ends = &self.work.ends[i // self.nccl.channels * 2]
@@ -357,8 +404,8 @@ cdef class Cluster:
         return totals[:count]
 
     def counters(self):
-        cdef dict totals = self.nics.tally
-        for rank in range(self.engines.member_count):
+        cdef dict totals = self.nics.counters
+        for rank in range(self.engines.count):
             for counted in self.peers(rank).values():
                 del counted["base_rtt_ns"]
                 for name, count in counted.items():
@@ -366,12 +413,12 @@ cdef class Cluster:
         return totals
 
     def peers(self, uint32_t rank):
-        if rank >= self.engines.member_count:
+        if rank >= self.engines.count:
             raise IndexError(f"rank {rank} has no engine")
         cdef PeerStats peer
         cdef dict peers = {}
         for i in range(self.peer_slots(rank)):
-            if core_peer_stats(self.engines.members[rank].core, i, &peer):
-                peers[fleet.rank_at(&peer.address)] = dict(
+            if core_peer_stats(self.engines.by_rank[rank].core, i, &peer):
+                peers[rank_at(&peer.address)] = dict(
                     peer.counters, base_rtt_ns=peer.base_rtt_ns)
         return peers

@@ -7,15 +7,15 @@ from libc.stdint cimport int64_t
 cdef struct DcqcnSettings:
     bint enabled
     double gain                 # of alpha
-    int64_t alpha_ns            # timers
-    int64_t decrease_ns         # also the least time between a receiver's notifications
-    int64_t increase_ns
-    double additive             # steps and floor, as shares of the link's rate
-    double hyper
-    double floor
+    int64_t alpha_ns            # between updates of alpha
+    int64_t decrease_ns         # between decreases, and between a receiver's notifications
+    int64_t increase_ns         # between increases
+    double additive             # the step of additive increase, as a share of the link's rate
+    double hyper                # the step of hyper increase, as such a share
+    double floor                # the lowest rate, as such a share
 
 cdef struct Dcqcn:
-    double rate                 # share of the link's
+    double rate                 # as a share of the link's
     double target
     double alpha                # 0 before the first notification
     int stage                   # increases since the last decrease
@@ -31,7 +31,7 @@ cdef inline void dcqcn_recover(
             state.target += settings.additive if state.stage == 1 else settings.hyper
             state.target = min(state.target, 1.0)
         state.rate = (state.rate + state.target) / 2
-        if state.rate > 0.9999:
+        if state.rate > 0.9999:     # halving the distance would never reach the full rate
             state.rate = 1
         state.stage += 1
         state.increase_ns += settings.increase_ns

@@ -6,8 +6,8 @@ py.extension_module(
     static_library(
       'cluster',
       files(
-        'baseline.pyx', 'clos.pyx', 'fleet.pyx', 'nic.pyx', 'parcel.pyx', 'parts.pyx',
-        'plumbing.pyx', 'process.pyx', 'script.pyx', '../null_wire.pyx',
+        'baseline.pyx', 'clos.pyx', 'collectives.pyx', 'engines.pyx', 'nic.pyx', 'process.pyx',
+        'rc_model.pyx', 'script.pyx', 'sim_packet.pyx', '../null_wire.pyx',
       ),
       include_directories: cext_includes,
       dependencies: python_headers,

@@ -7,72 +7,72 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from cext.base.pool cimport Pool
 from cext.sim.cluster.clos cimport Clos, Egress
 from cext.sim.cluster.dcqcn cimport Dcqcn, DcqcnSettings
-from cext.sim.cluster.parcel cimport Parcel, Parcels
 from cext.sim.cluster.process cimport Process
+from cext.sim.cluster.sim_packet cimport PacketQueue, SimPacket
 
 cdef enum:
-    WORK_HEADER_BYTES = 64
+    WORK_HEADER_BYTES = 64  # room for a chunk's header
 
-cdef struct Work:
-    # An RDMA write followed by a send; either may be empty. The receiver is told of the whole, and
-    # each end's notice has `header`.
-    uint64_t id
-    Work* next
+cdef struct WorkRequest:
+    # An RDMA write followed by a send; either may be empty. Each end gets one completion for the
+    # whole, which carries `header`.
+    uint64_t id             # for the pool
+    WorkRequest* next
     uint32_t write_bytes
     uint32_t send_bytes
-    uint32_t first          # sequence numbers
-    uint32_t first_of_send
-    uint32_t stop
+    uint32_t first          # sequence numbers: of its first segment,
+    uint32_t first_of_send  # of the first after the write,
+    uint32_t stop           # and one past its last
     char header[WORK_HEADER_BYTES]
 
-cdef struct PairEnd:
-    Pair* pair
+cdef struct Qp:
+    Connection* connection
     Process* process
-    bint open               # a closed end ignores its packets
-    uint64_t name           # its owner's
+    bint open               # a QP that is not open ignores its packets
+    uint64_t pipe           # the core's id for it
 
-cdef struct Pair:
-    # A reliable connection, used one way: the queue pairs at both its ends.
-    uint64_t id
-    Pair* next              # in its NIC's round
-    Work* cursor            # the one that holds `sending`
-    uint32_t sending        # sequence numbers: the next to go
-    uint32_t acknowledged
-    uint32_t highest        # one past the highest that went
-    uint32_t posted
+cdef struct Connection:
+    # A reliable connection, used one way: the QPs at both its ends.
+    uint64_t id             # for the pool
+    Connection* next        # in its NIC's round robin
+    WorkRequest* cursor     # the work request that holds `sending`
+    uint32_t sending        # the sequence number to send next
+    uint32_t acknowledged   # the lowest that is not acknowledged
+    uint32_t highest        # one past the highest that was sent
+    uint32_t posted         # one past the highest that was posted
     uint32_t entropy
-    uint8_t waiting         # in the round, or for its pacer
-    uint8_t timing          # an event will check for a timeout
+    uint8_t scheduled       # it is in the round robin, or waits for its pacer
+    uint8_t timer_armed     # an event will check for a timeout
     uint8_t retries
-    uint8_t refused         # receiver: it has sent a NAK for `expected`
-    uint8_t urgent          # in the traffic class that goes first; for small messages only
-    double paced_ns
+    uint8_t nak_sent        # the receiver has sent a NAK for `expected`
+    uint8_t control_class   # it goes first and is not paced; for small messages only
+    double paced_ns         # when DCQCN lets the next segment go
     Dcqcn dcqcn
-    Work* oldest
-    Work* newest
-    int64_t progress_ns
+    WorkRequest* oldest
+    WorkRequest* newest
+    int64_t progress_ns     # when the retry timer last started
 
-    uint32_t expected       # receiver
+    uint32_t expected       # the sequence number that the receiver takes next
     int64_t next_notification_ns
-    PairEnd sender
-    PairEnd receiver
+    Qp sender
+    Qp receiver
 
 cdef struct Nic:
     Nics* nics
     Egress* uplink
-    Parcels urgent
-    Parcels answers
-    Parcels datagrams
-    Pair datagram_turn      # stands for those in the round
-    uint32_t turn_bytes     # sent in that turn
-    Pair* first             # the round
-    Pair* last
-    Parcel* leaving         # the notice for the packet on the link
+    PacketQueue control
+    PacketQueue acks
+    PacketQueue datagrams
+    Connection datagram_turn    # stands for `datagrams` in the round robin
+    uint32_t turn_bytes         # sent in that turn
+    Connection* first           # the round robin
+    Connection* last
+    SimPacket* leaving          # the completion for the datagram that is on the link
 
-cdef struct NicTally:
+cdef struct NicCounters:
     uint64_t segments       # first transmissions
     uint64_t segments_resent
-    uint64_t notifications
+    uint64_t notifications  # CNPs
     uint64_t overflows      # datagrams that a process had no room for
 
 cdef struct Nics:
@@ -86,22 +86,24 @@ cdef struct Nics:
     DcqcnSettings dcqcn
 
     Nic* by_host
-    Pool pairs
-    Pool works
-    NicTally tally
+    Pool connections
+    Pool work_requests
+    NicCounters counters
 
-# Plugs a NIC into each host's link. False when memory is short.
+# Attaches a NIC to each host's link. False when memory is short.
 cdef extern bint nics_start(Nics* nics) noexcept nogil
 cdef extern void nics_destroy(Nics* nics) noexcept nogil
-# Sends a PARCEL_DATAGRAM whose header, length, rank, flags and any ticket are set.
+# Sends a PACKET_DATAGRAM whose header, length, rank, flags and any ticket are set.
 cdef extern void nics_send(
-    Nics* nics, Process* sender, Parcel* datagram, uint32_t label) noexcept nogil
+    Nics* nics, Process* sender, SimPacket* datagram, uint32_t flow_label) noexcept nogil
 
-# A connection with both ends closed, which lasts as long as the NICs. NULL ends the run.
-cdef extern Pair* pair_create(
-    Nics* nics, Process* sender, Process* receiver, uint32_t label) noexcept nogil
-cdef extern void pair_post(
-    Nics* nics, Pair* pair, uint32_t write_bytes, uint32_t send_bytes, const void* header,
-    uint32_t header_bytes) noexcept nogil
-# Work that a sender has not finished is dropped without a notice.
-cdef extern void pair_close(Nics* nics, PairEnd* end) noexcept nogil
+# Makes a connection whose QPs are not open yet, and which lasts as long as the NICs. When memory is
+# short, this ends the run and returns NULL.
+cdef extern Connection* connection_create(
+    Nics* nics, Process* sender, Process* receiver, uint32_t flow_label) noexcept nogil
+# Posts a WorkRequest. Both its completions carry a copy of the header.
+cdef extern void connection_post(
+    Nics* nics, Connection* connection, uint32_t write_bytes, uint32_t send_bytes,
+    const void* header, uint32_t header_bytes) noexcept nogil
+# A sending QP's unfinished work requests are dropped without a completion.
+cdef extern void qp_destroy(Nics* nics, Qp* qp) noexcept nogil

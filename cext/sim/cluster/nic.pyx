@@ -3,297 +3,301 @@ from libc.string cimport memcpy
 
 from cext.base.pool cimport pool_destroy, pool_give, pool_init, pool_take
 from cext.core.packet cimport ahead
-from cext.sim.cluster.clos cimport HOST_UP, LEAF_DOWN, clos_discard, clos_parcel, clos_ring
+from cext.sim.cluster.clos cimport HOST_UP, LEAF_DOWN, clos_discard, clos_packet, clos_wake_port
 from cext.sim.cluster.dcqcn cimport dcqcn_notified, dcqcn_recover
-from cext.sim.cluster.parcel cimport (
-    NOTICE_BROKEN, NOTICE_COMPLETED, NOTICE_DEPARTED, PARCEL_ACK, PARCEL_ASKS, PARCEL_CONGESTION,
-    PARCEL_DATAGRAM, PARCEL_MESSAGE, PARCEL_NAK, PARCEL_SEGMENT, PARCEL_TICKETED, PARCEL_URGENT,
-    parcel_header, parcels_append, parcels_pop)
-from cext.sim.cluster.process cimport process_notify
-from cext.sim.dice cimport scramble
+from cext.sim.cluster.process cimport process_complete
+from cext.sim.cluster.sim_packet cimport (
+    COMPLETION_ACKED, COMPLETION_DEPARTED, COMPLETION_FAILED, PACKET_ACK, PACKET_ACK_REQUEST,
+    PACKET_CNP, PACKET_CONTROL_CLASS, PACKET_DATAGRAM, PACKET_LAST_SEGMENT, PACKET_NAK,
+    PACKET_SEGMENT, PACKET_TICKETED, packet_header, queue_append, queue_pop)
 from cext.sim.events cimport events_add, prefetch
 from cext.sim.faults.port cimport FRAMING_BYTES
-from cext.sim.faults.verdict cimport verdict_out_of_memory
+from cext.sim.rng cimport hash64
+from cext.sim.violation cimport report_out_of_memory
 
 cdef enum:
     SEGMENT_BYTES = FRAMING_BYTES + 16      # the base transport header and the invariant CRC
-    ADDRESS_BYTES = 16                      # in the first segment of a write
+    ADDRESS_BYTES = 16                      # the extended header in the first segment of a write
     ACK_BYTES = SEGMENT_BYTES + 4
-    CONGESTION_BYTES = SEGMENT_BYTES + 16
-    SEGMENTS_PER_ACK = 64                   # at most; the last of a message always asks
+    CNP_BYTES = SEGMENT_BYTES + 16
+    SEGMENTS_PER_ACK = 64                   # at most; a message's last always requests an ACK
 
 
-cdef inline uint32_t entropy(const Process* sender, uint32_t host, uint32_t label) noexcept nogil:
-    return <uint32_t>scramble(scramble(<uint64_t>sender.rank << 32 | host) + label)
+cdef inline uint32_t entropy(
+    const Process* sender, uint32_t host, uint32_t flow_label,
+) noexcept nogil:
+    return <uint32_t>hash64(hash64(<uint64_t>sender.rank << 32 | host) + flow_label)
 
 
-cdef inline void join_round(Nic* nic, Pair* pair) noexcept nogil:
-    pair.waiting = True
-    pair.next = NULL
+cdef inline void join_round_robin(Nic* nic, Connection* connection) noexcept nogil:
+    connection.scheduled = True
+    connection.next = NULL
     if nic.first == NULL:
-        nic.first = pair
+        nic.first = connection
     else:
-        nic.last.next = pair
-    nic.last = pair
+        nic.last.next = connection
+    nic.last = connection
 
 
 # ---- The sending end of a connection
 
-cdef void on_paced(void* owner, void* pair) noexcept nogil:
+cdef void on_paced(void* owner, void* connection) noexcept nogil:
     cdef Nic* nic = <Nic*>owner
-    join_round(nic, <Pair*>pair)
-    clos_ring(nic.nics.clos, nic.uplink)
+    join_round_robin(nic, <Connection*>connection)
+    clos_wake_port(nic.nics.clos, nic.uplink)
 
 
-cdef void send_at_once(Nic* nic, Pair* pair) noexcept nogil:
-    cdef Parcel* parcel
-    while pair.cursor != NULL:
-        parcel = next_segment(nic.nics, pair)
-        if parcel == NULL:
+cdef void send_at_once(Nic* nic, Connection* connection) noexcept nogil:
+    cdef SimPacket* packet
+    while connection.cursor != NULL:
+        packet = next_segment(nic.nics, connection)
+        if packet == NULL:
             return
-        parcel.flags |= PARCEL_URGENT
-        parcels_append(&nic.urgent, parcel)
-    clos_ring(nic.nics.clos, nic.uplink)
+        packet.flags |= PACKET_CONTROL_CLASS
+        queue_append(&nic.control, packet)
+    clos_wake_port(nic.nics.clos, nic.uplink)
 
 
-cdef inline void want_turn(Nics* nics, Pair* pair) noexcept nogil:
-    cdef Nic* nic = &nics.by_host[pair.sender.process.host]
-    if pair.waiting or pair.cursor == NULL:
+cdef inline void schedule(Nics* nics, Connection* connection) noexcept nogil:
+    cdef Nic* nic = &nics.by_host[connection.sender.process.host]
+    if connection.scheduled or connection.cursor == NULL:
         return
-    if pair.urgent:
-        send_at_once(nic, pair)
+    if connection.control_class:
+        send_at_once(nic, connection)
         return
-    pair.waiting = True
-    if pair.paced_ns > nics.clos.agenda.now_ns:
-        events_add(nics.clos.agenda, <int64_t>pair.paced_ns, on_paced, nic, pair)
+    connection.scheduled = True
+    if connection.paced_ns > nics.clos.events.now_ns:
+        events_add(nics.clos.events, <int64_t>connection.paced_ns, on_paced, nic, connection)
     else:
-        on_paced(nic, pair)
+        on_paced(nic, connection)
 
 
-cdef void notify_sender(Nics* nics, Pair* pair, uint8_t kind) noexcept nogil:
-    cdef Parcel* notice = clos_parcel(nics.clos, kind, WORK_HEADER_BYTES)
-    if notice != NULL:
-        notice.subject = pair
-        memcpy(parcel_header(notice), pair.oldest.header, WORK_HEADER_BYTES)
-        process_notify(pair.sender.process, notice)
+cdef void notify_sender(Nics* nics, Connection* connection, uint8_t kind) noexcept nogil:
+    cdef SimPacket* completion = clos_packet(nics.clos, kind, WORK_HEADER_BYTES)
+    if completion != NULL:
+        completion.subject = connection
+        memcpy(packet_header(completion), connection.oldest.header, WORK_HEADER_BYTES)
+        process_complete(connection.sender.process, completion)
 
 
-cdef void drop_oldest(Nics* nics, Pair* pair) noexcept nogil:
-    cdef Work* work = pair.oldest
-    pair.oldest = work.next
-    pool_give(&nics.works, work)
+cdef void drop_oldest(Nics* nics, Connection* connection) noexcept nogil:
+    cdef WorkRequest* work = connection.oldest
+    connection.oldest = work.next
+    pool_give(&nics.work_requests, work)
 
 
-cdef void go_back(Nics* nics, Pair* pair) noexcept nogil:
-    pair.sending = pair.acknowledged
-    pair.cursor = pair.oldest
-    want_turn(nics, pair)
+cdef void go_back(Nics* nics, Connection* connection) noexcept nogil:
+    connection.sending = connection.acknowledged
+    connection.cursor = connection.oldest
+    schedule(nics, connection)
 
 
 cdef void on_timer(void* owner, void* subject) noexcept nogil:
     cdef Nics* nics = <Nics*>owner
-    cdef Pair* pair = <Pair*>subject
-    pair.timing = pair.sender.open and pair.acknowledged != pair.highest
-    if not pair.timing:
+    cdef Connection* connection = <Connection*>subject
+    connection.timer_armed = (
+        connection.sender.open and connection.acknowledged != connection.highest)
+    if not connection.timer_armed:
         return
-    if nics.clos.agenda.now_ns >= pair.progress_ns + nics.retry_ns:
-        if pair.retries == nics.retries_max:
-            notify_sender(nics, pair, NOTICE_BROKEN)
-            pair_close(nics, &pair.sender)
+    if nics.clos.events.now_ns >= connection.progress_ns + nics.retry_ns:
+        if connection.retries == nics.retries_max:
+            notify_sender(nics, connection, COMPLETION_FAILED)
+            qp_destroy(nics, &connection.sender)
             return
-        pair.retries += 1
-        pair.progress_ns = nics.clos.agenda.now_ns
-        go_back(nics, pair)
-    events_add(nics.clos.agenda, pair.progress_ns + nics.retry_ns, on_timer, nics, pair)
+        connection.retries += 1
+        connection.progress_ns = nics.clos.events.now_ns
+        go_back(nics, connection)
+    events_add(nics.clos.events, connection.progress_ns + nics.retry_ns, on_timer, nics, connection)
 
 
-cdef inline Parcel* cut_segment(Nics* nics, Pair* pair) noexcept nogil:
-    cdef Work* work = pair.cursor
-    cdef bint last = pair.sending + 1 == work.stop
-    cdef Parcel* parcel = (
-        clos_parcel(nics.clos, PARCEL_MESSAGE, WORK_HEADER_BYTES) if last
-        else clos_parcel(nics.clos, PARCEL_SEGMENT, 0))
+cdef inline SimPacket* cut_segment(Nics* nics, Connection* connection) noexcept nogil:
+    cdef WorkRequest* work = connection.cursor
+    cdef bint last = connection.sending + 1 == work.stop
+    cdef SimPacket* packet = (
+        clos_packet(nics.clos, PACKET_LAST_SEGMENT, WORK_HEADER_BYTES) if last
+        else clos_packet(nics.clos, PACKET_SEGMENT, 0))
     cdef uint32_t left
-    if parcel == NULL:
+    if packet == NULL:
         return NULL
-    if ahead(pair.sending, work.first_of_send) < 0:
-        left = work.write_bytes - (pair.sending - work.first) * nics.mtu
-        parcel.wire_bytes = SEGMENT_BYTES + ADDRESS_BYTES * (pair.sending == work.first)
+    if ahead(connection.sending, work.first_of_send) < 0:
+        left = work.write_bytes - (connection.sending - work.first) * nics.mtu
+        packet.wire_bytes = SEGMENT_BYTES + ADDRESS_BYTES * (connection.sending == work.first)
     else:
-        left = work.send_bytes - (pair.sending - work.first_of_send) * nics.mtu
-        parcel.wire_bytes = SEGMENT_BYTES
-    parcel.wire_bytes += min(left, nics.mtu)
-    parcel.subject = pair
-    parcel.sequence = pair.sending
-    parcel.entropy = pair.entropy
-    parcel.destination = pair.receiver.process.host
-    pair.sending += 1
-    if last or (pair.sending - work.first) % SEGMENTS_PER_ACK == 0:
-        parcel.flags = PARCEL_ASKS
+        left = work.send_bytes - (connection.sending - work.first_of_send) * nics.mtu
+        packet.wire_bytes = SEGMENT_BYTES
+    packet.wire_bytes += min(left, nics.mtu)
+    packet.subject = connection
+    packet.sequence = connection.sending
+    packet.entropy = connection.entropy
+    packet.destination = connection.receiver.process.host
+    connection.sending += 1
+    if last or (connection.sending - work.first) % SEGMENTS_PER_ACK == 0:
+        packet.flags = PACKET_ACK_REQUEST
     if last:
-        parcel.length = work.write_bytes + work.send_bytes
-        memcpy(parcel_header(parcel), work.header, WORK_HEADER_BYTES)
-        pair.cursor = work.next
-    return parcel
+        packet.length = work.write_bytes + work.send_bytes
+        memcpy(packet_header(packet), work.header, WORK_HEADER_BYTES)
+        connection.cursor = work.next
+    return packet
 
 
-cdef inline Parcel* next_segment(Nics* nics, Pair* pair) noexcept nogil:
-    cdef int64_t now_ns = nics.clos.agenda.now_ns
-    cdef Parcel* parcel = cut_segment(nics, pair)
+cdef inline SimPacket* next_segment(Nics* nics, Connection* connection) noexcept nogil:
+    cdef int64_t now_ns = nics.clos.events.now_ns
+    cdef SimPacket* packet = cut_segment(nics, connection)
     cdef double length_ns
-    if parcel == NULL:
+    if packet == NULL:
         return NULL
-    if pair.acknowledged == pair.highest:
-        pair.progress_ns = now_ns
-        if not pair.timing:
-            pair.timing = True
-            events_add(nics.clos.agenda, now_ns + nics.retry_ns, on_timer, nics, pair)
-    if ahead(pair.sending, pair.highest) > 0:
-        pair.highest = pair.sending
-        nics.tally.segments += 1
+    if connection.acknowledged == connection.highest:
+        connection.progress_ns = now_ns
+        if not connection.timer_armed:
+            connection.timer_armed = True
+            events_add(nics.clos.events, now_ns + nics.retry_ns, on_timer, nics, connection)
+    if ahead(connection.sending, connection.highest) > 0:
+        connection.highest = connection.sending
+        nics.counters.segments += 1
     else:
-        nics.tally.segments_resent += 1
-    if pair.dcqcn.rate < 1:
-        dcqcn_recover(&pair.dcqcn, &nics.dcqcn, now_ns)
-        length_ns = parcel.wire_bytes * 8e9 / nics.clos.plan.bits_per_second / pair.dcqcn.rate
-        pair.paced_ns = max(pair.paced_ns, now_ns - length_ns) + length_ns
-    return parcel
+        nics.counters.segments_resent += 1
+    if connection.dcqcn.rate < 1:
+        dcqcn_recover(&connection.dcqcn, &nics.dcqcn, now_ns)
+        length_ns = (
+            packet.wire_bytes * 8e9 / nics.clos.config.bits_per_second / connection.dcqcn.rate)
+        connection.paced_ns = max(connection.paced_ns, now_ns - length_ns) + length_ns
+    return packet
 
 
-cdef void on_answer(Nics* nics, Pair* pair, const Parcel* answer) noexcept nogil:
-    if answer.kind == PARCEL_CONGESTION:
-        dcqcn_notified(&pair.dcqcn, &nics.dcqcn, nics.clos.agenda.now_ns)
+cdef void on_response(Nics* nics, Connection* connection, const SimPacket* response) noexcept nogil:
+    if response.kind == PACKET_CNP:
+        dcqcn_notified(&connection.dcqcn, &nics.dcqcn, nics.clos.events.now_ns)
         return
-    if ahead(answer.sequence, pair.acknowledged) > 0:
-        pair.acknowledged = answer.sequence
-        pair.progress_ns = nics.clos.agenda.now_ns
-        pair.retries = 0
-    while pair.oldest != NULL and ahead(pair.acknowledged, pair.oldest.stop) >= 0:
-        notify_sender(nics, pair, NOTICE_COMPLETED)
-        drop_oldest(nics, pair)
-    if answer.kind == PARCEL_NAK or ahead(pair.acknowledged, pair.sending) > 0:
-        go_back(nics, pair)
+    if ahead(response.sequence, connection.acknowledged) > 0:
+        connection.acknowledged = response.sequence
+        connection.progress_ns = nics.clos.events.now_ns
+        connection.retries = 0
+    while connection.oldest != NULL and ahead(connection.acknowledged, connection.oldest.stop) >= 0:
+        notify_sender(nics, connection, COMPLETION_ACKED)
+        drop_oldest(nics, connection)
+    if response.kind == PACKET_NAK or ahead(connection.acknowledged, connection.sending) > 0:
+        go_back(nics, connection)
 
 
-# ---- Its receiving end
+# ---- The receiving end of a connection
 
-cdef void answer(Nic* nic, Pair* pair, uint8_t kind) noexcept nogil:
-    cdef Parcel* parcel = clos_parcel(nic.nics.clos, kind, 0)
-    if parcel == NULL:
+cdef void respond(Nic* nic, Connection* connection, uint8_t kind) noexcept nogil:
+    cdef SimPacket* packet = clos_packet(nic.nics.clos, kind, 0)
+    if packet == NULL:
         return
-    parcel.subject = pair
-    parcel.sequence = pair.expected
-    parcel.entropy = ~pair.entropy
-    parcel.destination = pair.sender.process.host
-    parcel.wire_bytes = CONGESTION_BYTES if kind == PARCEL_CONGESTION else ACK_BYTES
-    if kind == PARCEL_CONGESTION or pair.urgent:
-        parcel.flags = PARCEL_URGENT
-        parcels_append(&nic.urgent, parcel)
+    packet.subject = connection
+    packet.sequence = connection.expected
+    packet.entropy = ~connection.entropy
+    packet.destination = connection.sender.process.host
+    packet.wire_bytes = CNP_BYTES if kind == PACKET_CNP else ACK_BYTES
+    if kind == PACKET_CNP or connection.control_class:
+        packet.flags = PACKET_CONTROL_CLASS
+        queue_append(&nic.control, packet)
     else:
-        parcels_append(&nic.answers, parcel)
-    clos_ring(nic.nics.clos, nic.uplink)
+        queue_append(&nic.acks, packet)
+    clos_wake_port(nic.nics.clos, nic.uplink)
 
 
-cdef inline bint on_segment(Nic* nic, Pair* pair, Parcel* parcel) noexcept nogil:
-    # Returns whether the process is to be told.
+cdef inline bint on_segment(Nic* nic, Connection* connection, SimPacket* packet) noexcept nogil:
+    # Returns whether the segment completes a message, of which the process must be told.
     cdef Nics* nics = nic.nics
-    cdef int early = ahead(parcel.sequence, pair.expected)
-    if parcel.marked and nics.dcqcn.enabled and (
-            nics.clos.agenda.now_ns >= pair.next_notification_ns):
-        pair.next_notification_ns = nics.clos.agenda.now_ns + nics.dcqcn.decrease_ns
-        nics.tally.notifications += 1
-        answer(nic, pair, PARCEL_CONGESTION)
-    if early > 0:
-        if not pair.refused:
-            answer(nic, pair, PARCEL_NAK)
-        pair.refused = True
+    cdef int gap = ahead(packet.sequence, connection.expected)
+    if packet.marked and nics.dcqcn.enabled and (
+            nics.clos.events.now_ns >= connection.next_notification_ns):
+        connection.next_notification_ns = nics.clos.events.now_ns + nics.dcqcn.decrease_ns
+        nics.counters.notifications += 1
+        respond(nic, connection, PACKET_CNP)
+    if gap > 0:
+        if not connection.nak_sent:
+            respond(nic, connection, PACKET_NAK)
+        connection.nak_sent = True
         return False
-    if early == 0:
-        pair.expected += 1
-        pair.refused = False
-    if parcel.flags & PARCEL_ASKS:
-        answer(nic, pair, PARCEL_ACK)
-    return early == 0 and parcel.kind == PARCEL_MESSAGE
+    if gap == 0:
+        connection.expected += 1
+        connection.nak_sent = False
+    if packet.flags & PACKET_ACK_REQUEST:
+        respond(nic, connection, PACKET_ACK)
+    return gap == 0 and packet.kind == PACKET_LAST_SEGMENT
 
 
 # ---- The link
 
 cdef void accept(void* owner, void* subject) noexcept nogil:
-    cdef Parcel* parcel = <Parcel*>subject
+    cdef SimPacket* packet = <SimPacket*>subject
     cdef Nic* nic = <Nic*>owner
-    cdef Pair* pair = <Pair*>parcel.subject
+    cdef Connection* connection = <Connection*>packet.subject
     cdef Process* process
-    if parcel.kind == PARCEL_DATAGRAM:
-        process = &nic.nics.processes[parcel.rank]
+    if packet.kind == PACKET_DATAGRAM:
+        process = &nic.nics.processes[packet.rank]
         if process.datagrams < process.capacity:
-            process_notify(process, parcel)
+            process_complete(process, packet)
             return
-        nic.nics.tally.overflows += 1
-    elif parcel.kind == PARCEL_SEGMENT or parcel.kind == PARCEL_MESSAGE:
-        if pair.receiver.open and on_segment(nic, pair, parcel):
-            process_notify(pair.receiver.process, parcel)
+        nic.nics.counters.overflows += 1
+    elif packet.kind == PACKET_SEGMENT or packet.kind == PACKET_LAST_SEGMENT:
+        if connection.receiver.open and on_segment(nic, connection, packet):
+            process_complete(connection.receiver.process, packet)
             return
-    elif pair.sender.open:
-        on_answer(nic.nics, pair, parcel)
-    clos_discard(nic.nics.clos, parcel)
+    elif connection.sender.open:
+        on_response(nic.nics, connection, packet)
+    clos_discard(nic.nics.clos, packet)
 
 
-cdef inline Parcel* next_datagram(Nic* nic) noexcept nogil:
+cdef inline SimPacket* next_datagram(Nic* nic) noexcept nogil:
     # Small datagrams share a turn, up to a full packet's worth.
-    cdef Parcel* parcel = parcels_pop(&nic.datagrams)
-    nic.turn_bytes += parcel.wire_bytes
+    cdef SimPacket* packet = queue_pop(&nic.datagrams)
+    nic.turn_bytes += packet.wire_bytes
     if nic.datagrams.first == NULL or nic.turn_bytes >= nic.nics.mtu:
         nic.turn_bytes = 0
         nic.first = nic.first.next
-        nic.datagram_turn.waiting = False
+        nic.datagram_turn.scheduled = False
         if nic.datagrams.first != NULL:
-            join_round(nic, &nic.datagram_turn)
-    if parcel.flags & PARCEL_TICKETED:
-        nic.leaving = clos_parcel(nic.nics.clos, NOTICE_DEPARTED, 0)
+            join_round_robin(nic, &nic.datagram_turn)
+    if packet.flags & PACKET_TICKETED:
+        nic.leaving = clos_packet(nic.nics.clos, COMPLETION_DEPARTED, 0)
         if nic.leaving != NULL:
-            nic.leaving.subject = parcel.subject
-            nic.leaving.sequence = parcel.sequence
-    return parcel
+            nic.leaving.subject = packet.subject
+            nic.leaving.sequence = packet.sequence
+    return packet
 
 
-cdef Parcel* pull(void* owner, bint paused) noexcept nogil:
+cdef SimPacket* pull(void* owner, bint paused) noexcept nogil:
     cdef Nic* nic = <Nic*>owner
-    cdef Pair* pair
-    cdef Parcel* parcel
+    cdef Connection* connection
+    cdef SimPacket* packet
     if nic.leaving != NULL:
-        process_notify(<Process*>nic.leaving.subject, nic.leaving)
+        process_complete(<Process*>nic.leaving.subject, nic.leaving)
         nic.leaving = NULL
-    if nic.urgent.first != NULL or paused:
-        return parcels_pop(&nic.urgent)
-    if nic.answers.first != NULL:
-        return parcels_pop(&nic.answers)
+    if nic.control.first != NULL or paused:
+        return queue_pop(&nic.control)
+    if nic.acks.first != NULL:
+        return queue_pop(&nic.acks)
     while nic.first != NULL:
-        pair = nic.first
-        if pair == &nic.datagram_turn:
+        connection = nic.first
+        if connection == &nic.datagram_turn:
             return next_datagram(nic)
-        nic.first = pair.next
-        prefetch(pair.next)
-        pair.waiting = False
-        if pair.cursor != NULL:
-            parcel = next_segment(nic.nics, pair)
-            want_turn(nic.nics, pair)
-            return parcel
+        nic.first = connection.next
+        prefetch(connection.next)
+        connection.scheduled = False
+        if connection.cursor != NULL:
+            packet = next_segment(nic.nics, connection)
+            schedule(nic.nics, connection)
+            return packet
     return NULL
 
 
-# ---- What software calls
+# ---- The interface for processes
 
 cdef public bint nics_start(Nics* nics) noexcept nogil:
     cdef Clos* clos = nics.clos
     cdef uint32_t host
-    pool_init(&nics.pairs, sizeof(Pair), 0)
-    pool_init(&nics.works, sizeof(Work), 0)
-    nics.by_host = <Nic*>calloc(clos.plan.hosts, sizeof(Nic))
+    pool_init(&nics.connections, sizeof(Connection), 0)
+    pool_init(&nics.work_requests, sizeof(WorkRequest), 0)
+    nics.by_host = <Nic*>calloc(clos.config.hosts, sizeof(Nic))
     if nics.by_host == NULL:
         return False
     clos.pull = pull
     clos.accept = accept
-    for host in range(clos.plan.hosts):
+    for host in range(clos.config.hosts):
         nics.by_host[host].nics = nics
         nics.by_host[host].uplink = &clos.tiers[HOST_UP][host]
         clos.tiers[HOST_UP][host].nic = clos.tiers[LEAF_DOWN][host].nic = &nics.by_host[host]
@@ -301,74 +305,74 @@ cdef public bint nics_start(Nics* nics) noexcept nogil:
 
 
 cdef public void nics_destroy(Nics* nics) noexcept nogil:
-    pool_destroy(&nics.pairs)
-    pool_destroy(&nics.works)
+    pool_destroy(&nics.connections)
+    pool_destroy(&nics.work_requests)
     free(nics.by_host)
 
 
 cdef public void nics_send(
-    Nics* nics, Process* sender, Parcel* datagram, uint32_t label
+    Nics* nics, Process* sender, SimPacket* datagram, uint32_t flow_label
 ) noexcept nogil:
     cdef Nic* nic = &nics.by_host[sender.host]
     datagram.subject = sender
     datagram.destination = nics.processes[datagram.rank].host
-    datagram.entropy = entropy(sender, datagram.destination, label)
+    datagram.entropy = entropy(sender, datagram.destination, flow_label)
     datagram.wire_bytes = FRAMING_BYTES + nics.datagram_overhead_bytes + datagram.length
-    if datagram.flags & PARCEL_URGENT:
-        parcels_append(&nic.urgent, datagram)
+    if datagram.flags & PACKET_CONTROL_CLASS:
+        queue_append(&nic.control, datagram)
     else:
-        parcels_append(&nic.datagrams, datagram)
-        if not nic.datagram_turn.waiting:
-            join_round(nic, &nic.datagram_turn)
-    clos_ring(nics.clos, nic.uplink)
+        queue_append(&nic.datagrams, datagram)
+        if not nic.datagram_turn.scheduled:
+            join_round_robin(nic, &nic.datagram_turn)
+    clos_wake_port(nics.clos, nic.uplink)
 
 
-cdef public Pair* pair_create(
-    Nics* nics, Process* sender, Process* receiver, uint32_t label
+cdef public Connection* connection_create(
+    Nics* nics, Process* sender, Process* receiver, uint32_t flow_label
 ) noexcept nogil:
-    cdef Pair* pair = <Pair*>pool_take(&nics.pairs)
-    if pair == NULL:
-        verdict_out_of_memory(&nics.clos.agenda.verdict)
+    cdef Connection* connection = <Connection*>pool_take(&nics.connections)
+    if connection == NULL:
+        report_out_of_memory(&nics.clos.events.violations)
         return NULL
-    pair.sender.pair = pair.receiver.pair = pair
-    pair.sender.process = sender
-    pair.receiver.process = receiver
-    pair.entropy = entropy(sender, receiver.host, label)
-    pair.dcqcn.rate = 1
-    return pair
+    connection.sender.connection = connection.receiver.connection = connection
+    connection.sender.process = sender
+    connection.receiver.process = receiver
+    connection.entropy = entropy(sender, receiver.host, flow_label)
+    connection.dcqcn.rate = 1
+    return connection
 
 
-cdef public void pair_post(
-    Nics* nics, Pair* pair, uint32_t write_bytes, uint32_t send_bytes, const void* header,
-    uint32_t header_bytes,
+cdef public void connection_post(
+    Nics* nics, Connection* connection, uint32_t write_bytes, uint32_t send_bytes,
+    const void* header, uint32_t header_bytes,
 ) noexcept nogil:
-    if not pair.sender.open:
+    if not connection.sender.open:
         return
-    cdef Work* work = <Work*>pool_take(&nics.works)
+    cdef WorkRequest* work = <WorkRequest*>pool_take(&nics.work_requests)
     if work == NULL:
-        verdict_out_of_memory(&nics.clos.agenda.verdict)
+        report_out_of_memory(&nics.clos.events.violations)
         return
     work.write_bytes = write_bytes
     work.send_bytes = send_bytes
-    work.first = pair.posted
+    work.first = connection.posted
     work.first_of_send = work.first + (write_bytes + nics.mtu - 1) // nics.mtu
     work.stop = work.first_of_send + (send_bytes + nics.mtu - 1) // nics.mtu
     work.stop += work.stop == work.first
     memcpy(work.header, header, header_bytes)
-    pair.posted = work.stop
-    if pair.oldest == NULL:
-        pair.oldest = work
+    connection.posted = work.stop
+    if connection.oldest == NULL:
+        connection.oldest = work
     else:
-        pair.newest.next = work
-    pair.newest = work
-    if pair.cursor == NULL:
-        pair.cursor = work
-    want_turn(nics, pair)
+        connection.newest.next = work
+    connection.newest = work
+    if connection.cursor == NULL:
+        connection.cursor = work
+    schedule(nics, connection)
 
 
-cdef public void pair_close(Nics* nics, PairEnd* end) noexcept nogil:
-    end.open = False
-    if end == &end.pair.sender:
-        end.pair.cursor = NULL
-        while end.pair.oldest != NULL:
-            drop_oldest(nics, end.pair)
+cdef public void qp_destroy(Nics* nics, Qp* qp) noexcept nogil:
+    qp.open = False
+    if qp == &qp.connection.sender:
+        qp.connection.cursor = NULL
+        while qp.connection.oldest != NULL:
+            drop_oldest(nics, qp.connection)

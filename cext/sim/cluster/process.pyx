@@ -1,37 +1,37 @@
-from cext.sim.cluster.parcel cimport PARCEL_DATAGRAM, parcels_append, parcels_pop
-from cext.sim.dice cimport dice_below
+from cext.sim.cluster.sim_packet cimport PACKET_DATAGRAM, queue_append, queue_pop
 from cext.sim.events cimport events_add
+from cext.sim.rng cimport rng_below
 
 
 cdef void on_wake(void* owner, void* subject) noexcept nogil:
     cdef Process* process = <Process*>owner
-    if process.wake_ns != process.clos.agenda.now_ns:
+    if process.wake_ns != process.clos.events.now_ns:
         return
     process.wake_ns = 0
     process.serve(process)
-    if process.notices.first != NULL:
-        process_wake(process, process.notices.first.time_ns + process.notices.first.lag_ns)
+    if process.completions.first != NULL:
+        process_wake(process, process.completions.first.time_ns + process.completions.first.lag_ns)
 
 
 cdef public void process_wake(Process* process, int64_t at_ns) noexcept nogil:
-    at_ns = max(at_ns, process.clos.agenda.now_ns)
+    at_ns = max(at_ns, process.clos.events.now_ns)
     if process.wake_ns == 0 or at_ns < process.wake_ns:
         process.wake_ns = at_ns
-        events_add(process.clos.agenda, at_ns, on_wake, process, NULL)
+        events_add(process.clos.events, at_ns, on_wake, process, NULL)
 
 
-cdef public void process_notify(Process* process, Parcel* notice) noexcept nogil:
-    notice.time_ns = process.clos.agenda.now_ns
-    notice.lag_ns = process.delay_ns + dice_below(&process.clos.dice, process.jitter_ns)
-    process.datagrams += notice.kind == PARCEL_DATAGRAM
-    parcels_append(&process.notices, notice)
-    if process.notices.first == notice:
-        process_wake(process, notice.time_ns + notice.lag_ns)
+cdef public void process_complete(Process* process, SimPacket* completion) noexcept nogil:
+    completion.time_ns = process.clos.events.now_ns
+    completion.lag_ns = process.delay_ns + rng_below(&process.clos.rng, process.jitter_ns)
+    process.datagrams += completion.kind == PACKET_DATAGRAM
+    queue_append(&process.completions, completion)
+    if process.completions.first == completion:
+        process_wake(process, completion.time_ns + completion.lag_ns)
 
 
-cdef public Parcel* process_notice(Process* process) noexcept nogil:
-    cdef Parcel* notice = process.notices.first
-    if notice == NULL or notice.time_ns + notice.lag_ns > process.clos.agenda.now_ns:
+cdef public SimPacket* process_poll(Process* process) noexcept nogil:
+    cdef SimPacket* completion = process.completions.first
+    if completion == NULL or completion.time_ns + completion.lag_ns > process.clos.events.now_ns:
         return NULL
-    process.datagrams -= notice.kind == PARCEL_DATAGRAM
-    return parcels_pop(&process.notices)
+    process.datagrams -= completion.kind == PACKET_DATAGRAM
+    return queue_pop(&process.completions)

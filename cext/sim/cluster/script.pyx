@@ -1,45 +1,45 @@
 from cext.sim.events cimport events_add
 
 
-cdef void on_local(void* script, void* move) noexcept nogil:
-    script_done(<Script*>script, <Move*>move)
+cdef void on_local(void* script, void* step) noexcept nogil:
+    script_done(<Script*>script, <ScriptStep*>step)
 
 
 cdef void advance(Script* script, End* end) noexcept nogil:
-    cdef Move* move
-    while end.next != script.move_count and end.flying < end.depth:
-        move = &script.moves[end.next]
-        if move.waiting != 0:
+    cdef ScriptStep* step
+    while end.next != script.step_count and end.inflight < end.depth:
+        step = &script.steps[end.next]
+        if step.waiting != 0:
             return
-        end.next = move.next
-        end.flying += 1
-        if script_is_local(script, move.end):
-            events_add(script.agenda, 0, on_local, script, move)
+        end.next = step.next
+        end.inflight += 1
+        if script_is_local(script, step.end):
+            events_add(script.events, 0, on_local, script, step)
         else:
-            script.carry(script.transport, move)
+            script.start_step(script.transport, step)
 
 
 cdef void count_down(void* owner, void* subject) noexcept nogil:
     cdef Script* script = <Script*>owner
-    cdef Move* move = <Move*>subject
-    move.waiting -= 1
-    if move.waiting == 0:
-        advance(script, &script.ends[move.end])
-    elif move.waiting == 1 and move.delay_ns != 0:
-        events_add(script.agenda, script.agenda.now_ns + move.delay_ns, count_down, script, move)
+    cdef ScriptStep* step = <ScriptStep*>subject
+    step.waiting -= 1
+    if step.waiting == 0:
+        advance(script, &script.ends[step.end])
+    elif step.waiting == 1 and step.delay_ns != 0:
+        events_add(script.events, script.events.now_ns + step.delay_ns, count_down, script, step)
 
 
-cdef inline bint waits_for_start(const Move* move) noexcept nogil:
-    return move.waits == 0 and (move.end % 2 == 0 or move.delay_ns != 0)
+cdef inline bint waits_for_start(const ScriptStep* step) noexcept nogil:
+    return step.waits == 0 and (step.end % 2 == 0 or step.delay_ns != 0)
 
 
 cdef public void script_prepare(Script* script) noexcept nogil:
     cdef uint32_t i
-    cdef Move* move
-    script.unfinished += script.move_count
-    for i in range(script.move_count):
-        move = &script.moves[i]
-        move.waiting = move.waits + (move.delay_ns != 0) + waits_for_start(move)
+    cdef ScriptStep* step
+    script.unfinished += script.step_count
+    for i in range(script.step_count):
+        step = &script.steps[i]
+        step.waiting = step.waits + (step.delay_ns != 0) + waits_for_start(step)
     for i in range(script.end_count):
         script.ends[i].next = script.ends[i].first
         advance(script, &script.ends[i])
@@ -47,17 +47,17 @@ cdef public void script_prepare(Script* script) noexcept nogil:
 
 cdef public void script_start(Script* script) noexcept nogil:
     cdef uint32_t i
-    for i in range(script.move_count):
-        if waits_for_start(&script.moves[i]):
-            count_down(script, &script.moves[i])
+    for i in range(script.step_count):
+        if waits_for_start(&script.steps[i]):
+            count_down(script, &script.steps[i])
 
 
-cdef public void script_done(Script* script, Move* move) noexcept nogil:
-    cdef End* end = &script.ends[move.end]
+cdef public void script_done(Script* script, ScriptStep* step) noexcept nogil:
+    cdef End* end = &script.ends[step.end]
     cdef uint32_t i
-    end.flying -= 1
-    end.finished_ns = script.agenda.now_ns
-    for i in range(move.first_follower, (move + 1).first_follower):
-        count_down(script, &script.moves[script.followers[i]])
+    end.inflight -= 1
+    end.finished_ns = script.events.now_ns
+    for i in range(step.first_dependent, (step + 1).first_dependent):
+        count_down(script, &script.steps[script.dependents[i]])
     advance(script, end)
     script_count_finished(script, end.rank)

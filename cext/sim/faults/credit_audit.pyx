@@ -3,24 +3,24 @@ from libc.stdlib cimport calloc, free
 from cext.base.fault cimport fault_set
 from cext.base.list cimport list_append, list_pop, list_remove
 from cext.core.packet cimport KIND_CONTROL, Control, Data, Header, ahead
-from cext.sim.faults.verdict cimport RULE_CREDIT, verdict_out_of_memory, verdict_wants
+from cext.sim.violation cimport RULE_CREDIT, report_out_of_memory, rule_is_checked
 
 
 cdef Account* account_of(CreditAudit* audit, uint64_t session) noexcept nogil:
-    cdef ListNode* link = audit.accounts.last
+    cdef ListNode* node = audit.accounts.last
     cdef Account* account
-    while link != NULL and (<Account*>link.owner).session != session:
-        link = link.previous
-    if link != NULL:
-        account = <Account*>link.owner
-        list_remove(&audit.accounts, link)
+    while node != NULL and (<Account*>node.owner).session != session:
+        node = node.previous
+    if node != NULL:
+        account = <Account*>node.owner
+        list_remove(&audit.accounts, node)
     else:
         account = <Account*>calloc(1, sizeof(Account))
         if account == NULL:
-            verdict_out_of_memory(audit.verdict)
+            report_out_of_memory(audit.violations)
             return NULL
         account.session = session
-    list_append(&audit.accounts, &account.link, account)
+    list_append(&audit.accounts, &account.node, account)
     return account
 
 
@@ -29,7 +29,7 @@ cdef public void audit_arrival(
 ) noexcept nogil:
     if length < sizeof(Header) + sizeof(Control) or (<Header*>packet).kind != KIND_CONTROL:
         return
-    if not verdict_wants(audit.verdict, RULE_CREDIT):
+    if not rule_is_checked(audit.violations, RULE_CREDIT):
         return
     cdef const Control* control = <const Control*>(packet + sizeof(Header))
     cdef Account* account = account_of(audit, control.reply_session)
@@ -38,7 +38,7 @@ cdef public void audit_arrival(
 
 
 cdef public void audit_chunk(CreditAudit* audit, const char* packet) noexcept nogil:
-    if not verdict_wants(audit.verdict, RULE_CREDIT):
+    if not rule_is_checked(audit.violations, RULE_CREDIT):
         return
     cdef uint32_t sequence = (<const Data*>(packet + sizeof(Header))).sequence
     cdef Account* account = account_of(audit, (<const Header*>packet).session)
@@ -48,7 +48,7 @@ cdef public void audit_chunk(CreditAudit* audit, const char* packet) noexcept no
     account.spent += 1
     if ahead(account.spent, account.granted) > 0:
         fault_set(
-            &audit.verdict.breach, RULE_CREDIT, "chunk %u of a session was sent on a grant of %u",
+            &audit.violations.first, RULE_CREDIT, "chunk %u of a session was sent on a grant of %u",
             account.spent, account.granted)
 
 

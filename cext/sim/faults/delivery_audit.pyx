@@ -4,22 +4,22 @@ from libc.string cimport memcmp, memcpy, memset
 from cext.base.fault cimport fault_set
 from cext.base.list cimport list_append, list_first, list_next, list_pop, list_remove
 from cext.core.packet cimport CHUNK_ALIGN, MEMORY_DEVICE
-from cext.sim.dice cimport scramble
-from cext.sim.faults.verdict cimport (
+from cext.sim.rng cimport hash64
+from cext.sim.violation cimport (
     RULE_ALIGNMENT, RULE_BOUNDS, RULE_BYTES, RULE_LATE_READ, RULE_LATE_WRITE, RULE_ONCE,
-    RULE_OUTCOME, verdict_wants)
+    RULE_OUTCOME, rule_is_checked)
 
 cdef extern from "<string.h>" nogil:
     void explicit_bzero(void* memory, size_t length)
 
 cdef enum:
-    GUARD_BYTES = 128       # after a plain buffer
+    GUARD_BYTES = 128       # after a plain buffer, to catch a write past its end
 
 
-cdef void breach(const Message* message, int rule, const char* what, uint64_t at) noexcept nogil:
-    if verdict_wants(message.audit.verdict, rule):
+cdef void report(const Message* message, int rule, const char* what, uint64_t at) noexcept nogil:
+    if rule_is_checked(message.audit.violations, rule):
         fault_set(
-            &message.audit.verdict.breach, rule,
+            &message.audit.violations.first, rule,
             "%s %llu (message %llu: %llu bytes for a buffer of %llu, %llu placed)", what,
             <unsigned long long>at, <unsigned long long>message.key,
             <unsigned long long>message.length, <unsigned long long>message.capacity,
@@ -31,7 +31,7 @@ cdef inline uint64_t word_at(uint64_t salt, uint64_t offset) noexcept nogil:
 
 
 cdef void write_pattern(uint64_t key, char* memory, size_t length) noexcept nogil:
-    cdef uint64_t salt = scramble(key), word
+    cdef uint64_t salt = hash64(key), word
     cdef size_t whole = length - length % 8, i
     for i in range(0, whole, 8):
         word = word_at(salt, i)
@@ -43,7 +43,7 @@ cdef void write_pattern(uint64_t key, char* memory, size_t length) noexcept nogi
 cdef bint is_pattern(
     uint64_t key, uint64_t offset, const char* memory, size_t length
 ) noexcept nogil:
-    cdef uint64_t salt = scramble(key), word = 0, difference = 0
+    cdef uint64_t salt = hash64(key), word = 0, difference = 0
     cdef size_t whole = length - length % 8, i
     for i in range(0, whole, 8):
         memcpy(&word, memory + i, 8)
@@ -61,7 +61,7 @@ cdef public Message* delivery_message(DeliveryAudit* audit, uint64_t key) noexce
     if message != NULL:
         message.audit = audit
         message.key = key
-        list_append(&audit.messages, &message.link, message)
+        list_append(&audit.messages, &message.node, message)
     return message
 
 
@@ -75,7 +75,7 @@ cdef public bint delivery_send(Message* message, Buffer* buffer) noexcept nogil:
         list_append(&message.audit.readable, &message.readable, message)
     message.send = PHASE_PENDING
     message.length = buffer.length
-    message.withheld = buffer.unready_bytes
+    message.unready_bytes = buffer.unready_bytes
     buffer.data = message.source
     return True
 
@@ -88,7 +88,7 @@ cdef public bint delivery_post(Message* message, Buffer* buffer, bint plain) noe
         buffer.data = message.memory if buffer.length > 0 else NULL
         return message.memory != NULL
     message.lines = <uint8_t*>calloc(1, buffer.length // CHUNK_ALIGN + 1)
-    buffer.data = <char*>CHUNK_ALIGN    # faults if the core goes round `place`
+    buffer.data = <char*>CHUNK_ALIGN    # a core that bypasses `place` crashes here
     buffer.place = delivery_place
     if buffer.memory == MEMORY_DEVICE:
         buffer.place = NULL
@@ -97,42 +97,42 @@ cdef public bint delivery_post(Message* message, Buffer* buffer, bint plain) noe
     return message.lines != NULL
 
 
-cdef void land(
+cdef void check_write(
     Message* message, uint64_t offset, const char* source, size_t length, bint may_repeat
 ) noexcept nogil:
     cdef uint64_t line, end = offset + length
     cdef bint repeats = False
     if message.receive != PHASE_PENDING:
-        breach(message, RULE_LATE_WRITE, "a finished receive was written at", offset)
+        report(message, RULE_LATE_WRITE, "a finished receive was written at", offset)
     elif offset > message.capacity or length > message.capacity - offset:
-        breach(message, RULE_BOUNDS, "a write left its buffer, from", offset)
+        report(message, RULE_BOUNDS, "a write left its buffer, from", offset)
     elif offset % CHUNK_ALIGN != 0:
-        breach(message, RULE_ALIGNMENT, "a write began at", offset)
+        report(message, RULE_ALIGNMENT, "a write began at", offset)
     else:
         for line in range(offset // CHUNK_ALIGN, (end + CHUNK_ALIGN - 1) // CHUNK_ALIGN):
             repeats = message.lines[line]
             if repeats and not may_repeat:
-                breach(message, RULE_ONCE, "a second write reached", line * CHUNK_ALIGN)
+                report(message, RULE_ONCE, "a second write reached", line * CHUNK_ALIGN)
             message.lines[line] = True
         if end > message.length or not is_pattern(message.key, offset, source, length):
-            breach(message, RULE_BYTES, "wrong bytes were written at", offset)
+            report(message, RULE_BYTES, "wrong bytes were written at", offset)
         message.placed += 0 if repeats and may_repeat else length
 
 
 cdef public void delivery_place(
     const Buffer* buffer, uint64_t offset, const char* source, size_t length
 ) noexcept nogil:
-    land(<Message*>buffer.context, offset, source, length, False)
+    check_write(<Message*>buffer.context, offset, source, length, False)
 
 
 cdef public void delivery_write(
-    DeliveryAudit* audit, uint32_t key, uint64_t address, const char* source, size_t length,
+    DeliveryAudit* audit, uint32_t rkey, uint64_t address, const char* source, size_t length,
 ) noexcept nogil:
-    cdef ListNode* link = audit.messages.last
-    while (<Message*>link.owner).key != key:
-        link = link.previous
+    cdef ListNode* node = audit.messages.last
+    while (<Message*>node.owner).key != rkey:
+        node = node.previous
     if length != 0:
-        land(<Message*>link.owner, address - CHUNK_ALIGN, source, length, True)
+        check_write(<Message*>node.owner, address - CHUNK_ALIGN, source, length, True)
 
 
 cdef bint is_whole(Message* message) noexcept nogil:
@@ -148,7 +148,7 @@ cdef bint is_whole(Message* message) noexcept nogil:
 
 cdef public void delivery_send_done(Message* message, bint succeeded) noexcept nogil:
     if succeeded and (not is_whole(message) or message.receive == PHASE_FAILED):
-        breach(message, RULE_OUTCOME, "a send succeeded undelivered, of length", message.length)
+        report(message, RULE_OUTCOME, "a send succeeded undelivered, of length", message.length)
     message.send = PHASE_SUCCEEDED if succeeded else PHASE_FAILED
     if message.source != NULL:
         list_remove(&message.audit.readable, &message.readable)
@@ -161,33 +161,33 @@ cdef public void delivery_receive_done(
     Message* message, bint succeeded, uint64_t size
 ) noexcept nogil:
     if succeeded and (not is_whole(message) or size != message.length):
-        breach(message, RULE_OUTCOME, "a receive succeeded unfilled, reporting a size of", size)
+        report(message, RULE_OUTCOME, "a receive succeeded unfilled, reporting a size of", size)
     if not succeeded and message.send == PHASE_SUCCEEDED:
-        breach(message, RULE_OUTCOME, "a receive failed though its send succeeded, of", size)
+        report(message, RULE_OUTCOME, "a receive failed though its send succeeded, of", size)
     message.receive = PHASE_SUCCEEDED if succeeded else PHASE_FAILED
     if message.memory == NULL:
         return
     cdef uint64_t end = min(message.length, message.capacity)
     if not is_zero(message.memory + message.capacity, GUARD_BYTES):
-        breach(message, RULE_BOUNDS, "a write left its buffer, at", message.capacity)
+        report(message, RULE_BOUNDS, "a write left its buffer, at", message.capacity)
     elif not is_zero(message.memory + end, message.capacity - end):
-        breach(message, RULE_BYTES, "bytes were written past the message's end at", end)
+        report(message, RULE_BYTES, "bytes were written past the message's end at", end)
     memset(message.memory, 0, message.capacity)
 
 
 cdef public bint delivery_covers(
     DeliveryAudit* audit, const char* payload, size_t length
 ) noexcept nogil:
-    cdef ListNode* link = audit.readable.last
+    cdef ListNode* node = audit.readable.last
     cdef Message* message
-    while link != NULL:
-        message = <Message*>link.owner
+    while node != NULL:
+        message = <Message*>node.owner
         if (message.source <= payload
-                and payload + length <= message.source + message.length - message.withheld):
-            list_remove(&audit.readable, link)
-            list_append(&audit.readable, link, message)
+                and payload + length <= message.source + message.length - message.unready_bytes):
+            list_remove(&audit.readable, node)
+            list_append(&audit.readable, node, message)
             return True
-        link = link.previous
+        node = node.previous
     return False
 
 
@@ -196,20 +196,20 @@ cdef public bint delivery_may_read(
 ) noexcept nogil:
     if delivery_covers(audit, payload, length):
         return True
-    if verdict_wants(audit.verdict, RULE_LATE_READ):
+    if rule_is_checked(audit.violations, RULE_LATE_READ):
         fault_set(
-            &audit.verdict.breach, RULE_LATE_READ,
+            &audit.violations.first, RULE_LATE_READ,
             "a chunk of %zu bytes came from memory that no unfinished send covers", length)
     return False
 
 
-cdef public void delivery_review(DeliveryAudit* audit) noexcept nogil:
+cdef public void delivery_check_finished(DeliveryAudit* audit) noexcept nogil:
     cdef Message* message = <Message*>list_first(&audit.messages)
     while message != NULL:
         if message.memory != NULL and message.receive != PHASE_PENDING:
             if not is_zero(message.memory, message.capacity + GUARD_BYTES):
-                breach(message, RULE_LATE_WRITE, "a finished receive was written after", 0)
-        message = <Message*>list_next(&message.link)
+                report(message, RULE_LATE_WRITE, "a finished receive was written after", 0)
+        message = <Message*>list_next(&message.node)
 
 
 cdef public void delivery_destroy(DeliveryAudit* audit) noexcept nogil:

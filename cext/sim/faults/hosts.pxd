@@ -1,4 +1,5 @@
-# A host: one real core, driven as the runtime drives it, on one station of the fabric.
+# A host of the fault simulator: one real core, which makes the engine's passes over a wire whose
+# packets cross the simulated fabric.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
@@ -7,15 +8,12 @@ from cext.core.api cimport Config, Core
 from cext.sim.faults.credit_audit cimport CreditAudit
 from cext.sim.faults.delivery_audit cimport DeliveryAudit
 from cext.sim.faults.fabric cimport Fabric
-from cext.sim.faults.pipe_nic cimport PipeNic
+from cext.sim.faults.rc_nic cimport RcNic
 from cext.wire.interface cimport Wire
-
-cdef enum:
-    LINGER_NS = 1000000000
 
 cdef enum HostState:
     HOST_RUNNING
-    HOST_LINGERING          # until the core has settled, or for LINGER_NS
+    HOST_LINGERING          # until the core has drained, or until `leave_ns`
     HOST_GONE               # its core can still be read
 
 cdef struct SimHost:
@@ -24,12 +22,12 @@ cdef struct SimHost:
     # Set before host_start
     Fabric* fabric
     DeliveryAudit* deliveries
-    uint32_t station
+    uint32_t number         # in the fabric
     int64_t reaction_ns     # from an arrival or departure to the pass that sees it
     int64_t poll_ns         # between the passes of a caller that polls; 0 for the progress thread
     int64_t clock_offset_ns  # its clock at time zero; positive
     double clock_drift      # seconds gained each second
-    PipeNic nic             # its times and failures
+    RcNic nic               # only its times and its probability of failure
 
     Core* core
     CreditAudit audit
@@ -37,27 +35,27 @@ cdef struct SimHost:
     bint stopped            # as by SIGSTOP: its clock runs, and packets queue up to its capacity
     List arrivals
     uint32_t arrival_count
-    uint64_t overflows      # packets lost for want of capacity
     uint32_t queued         # chunks waiting for the uplink
     uint32_t queued_max
     uint64_t passes
     uint64_t acks_held      # passes that left an ACK for the next one
-    List departures         # not yet reported
-    List departing
+    List departing          # chunks that have not left yet
+    List departures         # chunks that have left, and have not been reported
     int64_t wake_ns         # of the next pass, or NEVER
     int64_t leave_ns
-    uint32_t restless       # passes in a row after which the core wanted another at once
-    uint64_t events_seen
+    uint32_t overdue_passes  # in a row, after which the core wanted another at once
+    uint64_t events_seen    # the value of core.events when the script was last interrupted
 
-# Takes over the station from any earlier host. False when memory is short.
+# Replaces any earlier host with the same number. False when memory is short.
 cdef extern bint host_start(SimHost* host, const Config* config) noexcept nogil
-# A script brackets its calls to the core with these two.
+# A script brackets its calls to the core with these two, as with the engine's lock.
 cdef extern Core* host_enter(SimHost* host) noexcept nogil
 cdef extern void host_exit(SimHost* host) noexcept nogil
-# Runs the network until an dma_ticket is over, as the runtime holds a caller that gives memory back.
+# Runs the network until a DMA ticket is over, as engine_quiesce does.
 cdef extern void host_quiesce(SimHost* host, uint64_t dma_ticket) noexcept nogil
 cdef extern void host_stop(SimHost* host, bint stopped) noexcept nogil
+# Ends every flow, and lingers as the engine does.
 cdef extern void host_shutdown(SimHost* host) noexcept nogil
-# Ends it without a word to anyone.
+# Ends the host at once, without telling its peers.
 cdef extern void host_kill(SimHost* host) noexcept nogil
 cdef extern void host_destroy(SimHost* host) noexcept nogil

@@ -13,17 +13,18 @@ from cext.sim.faults.assertions cimport assertions_collect
 from cext.sim.faults.credit_audit cimport audit_arrival, audit_chunk, audit_destroy
 from cext.sim.faults.delivery_audit cimport delivery_may_read
 from cext.sim.faults.fabric cimport (
-    Datagram, fabric_datagram, fabric_discard, fabric_send, station_address, station_of)
-from cext.sim.faults.pipe_nic cimport (
-    CARGO_DATAGRAM, CARGO_PLACED, nic_arrive, nic_destroy, nic_report, nic_send, nic_take_orders)
-from cext.sim.faults.verdict cimport RULE_DRIVER, verdict_out_of_memory, verdict_wants
+    Datagram, fabric_datagram, fabric_discard, fabric_send, host_address, host_number)
+from cext.sim.faults.rc_nic cimport (
+    OPCODE_DATAGRAM, OPCODE_PLACED, nic_arrive, nic_destroy, nic_report, nic_send,
+    nic_take_commands)
+from cext.sim.violation cimport OVERDUE_PASSES_MAX, RULE_WIRE, report_out_of_memory, rule_is_checked
 
 cdef enum:
-    RESTLESS_MAX = 1000
-    BURST_MAX = 100000      # packets from one pass
+    BURST_MAX = 100000      # packets from one pass; more means that the core will never stop
+    LINGER_NS = 1000000000  # the most that core/api.pxd asks for
 
 cdef struct Departure:
-    ListNode link
+    ListNode node
     uint32_t ticket
     int64_t left_ns
 
@@ -32,25 +33,24 @@ cdef inline int64_t clock_at(const SimHost* host, int64_t time_ns) noexcept nogi
     return host.clock_offset_ns + time_ns + <int64_t>(time_ns * host.clock_drift)
 
 
-cdef void misdriven(SimHost* host, const char* what) noexcept nogil:
-    if verdict_wants(&host.fabric.agenda.verdict, RULE_DRIVER):
+cdef void report_misuse(SimHost* host, const char* what) noexcept nogil:
+    if rule_is_checked(&host.fabric.events.violations, RULE_WIRE):
         fault_set(
-            &host.fabric.agenda.verdict.breach, RULE_DRIVER, "%s %s", host.core.config.name, what)
+            &host.fabric.events.violations.first, RULE_WIRE, "%s %s", host.core.config.name, what)
 
 
 cdef void wake_within(SimHost* host, int64_t wait_ns) noexcept nogil:
-    cdef int64_t at_ns = host.fabric.agenda.now_ns + wait_ns
+    cdef int64_t at_ns = host.fabric.events.now_ns + wait_ns
     if at_ns < host.wake_ns:
         host.wake_ns = at_ns
-        events_add(host.fabric.agenda, at_ns, on_wake, host, NULL)
+        events_add(host.fabric.events, at_ns, on_wake, host, NULL)
 
 
-cdef void on_arrival(void* holder, Datagram* datagram) noexcept nogil:
-    cdef SimHost* host = <SimHost*>holder
+cdef void on_arrival(void* context, Datagram* datagram) noexcept nogil:
+    cdef SimHost* host = <SimHost*>context
     cdef bint has_room = host.arrival_count < host.core.config.capacity
-    if not (has_room if datagram.cargo == CARGO_DATAGRAM
+    if not (has_room if datagram.opcode == OPCODE_DATAGRAM
             else nic_arrive(&host.nic, datagram, has_room)):
-        host.overflows += not has_room
         fabric_discard(host.fabric, datagram)
         return
     list_append(&host.arrivals, &datagram.queued, datagram)
@@ -58,15 +58,15 @@ cdef void on_arrival(void* holder, Datagram* datagram) noexcept nogil:
     wake_within(host, host.reaction_ns)
 
 
-cdef void on_report(void* holder) noexcept nogil:
-    wake_within(<SimHost*>holder, (<SimHost*>holder).reaction_ns)
+cdef void on_nic_completion(void* context) noexcept nogil:
+    wake_within(<SimHost*>context, (<SimHost*>context).reaction_ns)
 
 
 cdef void on_departure(void* owner, void* subject) noexcept nogil:
     cdef SimHost* host = <SimHost*>owner
     cdef Departure* departure = <Departure*>subject
-    list_remove(&host.departing, &departure.link)
-    list_append(&host.departures, &departure.link, departure)
+    list_remove(&host.departing, &departure.node)
+    list_append(&host.departures, &departure.node, departure)
     host.queued -= 1
     wake_within(host, host.reaction_ns)
 
@@ -79,10 +79,10 @@ cdef void take_arrivals(SimHost* host) noexcept nogil:
         datagram = <Datagram*>list_pop(&host.arrivals)
         arrival.bytes = datagram.bytes
         arrival.length = datagram.length + datagram.placed_bytes
-        arrival.placed = datagram.cargo == CARGO_PLACED
+        arrival.placed = datagram.opcode == OPCODE_PLACED
         arrival.pipe = datagram.pipe
         arrival.arrived_ns = clock_at(host, datagram.arrived_ns)
-        station_address(datagram.source, &arrival.source)
+        host_address(datagram.source, &arrival.source)
         audit_arrival(&host.audit, datagram.bytes, datagram.length)
         core_receive(host.core, &arrival)
         fabric_discard(host.fabric, datagram)
@@ -101,14 +101,14 @@ cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
     cdef uint32_t length = packet.header_bytes + packet.payload_bytes
     if length > host.core.config.packet_bytes or (
             packet.qp == NULL and packet.path >= host.core.config.paths):
-        misdriven(host, "made a packet too large for its wire, or for a path that it lacks")
+        report_misuse(host, "made a packet too large for its wire, or for a path that it lacks")
     if packet.is_data:
         audit_chunk(&host.audit, packet.header)
     if packet.qp != NULL:
         nic_send(&host.nic, packet)
         return
     cdef Datagram* datagram = fabric_datagram(
-        host.fabric, host.station, station_of(&packet.to), packet.path, length)
+        host.fabric, host.number, host_number(&packet.to), packet.path, length)
     if datagram == NULL:
         return
     memcpy(datagram.bytes, packet.header, packet.header_bytes)
@@ -122,12 +122,12 @@ cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
         return
     cdef Departure* departure = <Departure*>calloc(1, sizeof(Departure))
     if departure == NULL:
-        verdict_out_of_memory(&host.fabric.agenda.verdict)
+        report_out_of_memory(&host.fabric.events.violations)
         return
     departure.ticket = packet.ticket
     departure.left_ns = left_ns
-    list_append(&host.departing, &departure.link, departure)
-    events_add(host.fabric.agenda, left_ns, on_departure, host, departure)
+    list_append(&host.departing, &departure.node, departure)
+    events_add(host.fabric.events, left_ns, on_departure, host, departure)
     host.queued += 1
     host.queued_max = max(host.queued_max, host.queued)
 
@@ -148,36 +148,36 @@ cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef int count
     for count in range(BURST_MAX):
         if not core_transmit(core, &packet):
-            nic_take_orders(&host.nic)
+            nic_take_commands(&host.nic)
             return count
         send_packet(host, &packet)
-    misdriven(host, "never runs out of packets")
+    report_misuse(host, "never runs out of packets")
     return BURST_MAX
 
 
 cdef void sleep_to_deadline(SimHost* host) noexcept nogil:
     cdef int64_t deadline_ns = core_deadline(host.core)
     cdef int64_t wait_ns = deadline_ns - host.core.now_ns
-    host.restless = host.restless + 1 if wait_ns <= 0 else 0
-    if host.restless > RESTLESS_MAX:
-        misdriven(host, "keeps a deadline in the past")
+    host.overdue_passes = host.overdue_passes + 1 if wait_ns <= 0 else 0
+    if host.overdue_passes > OVERDUE_PASSES_MAX:
+        report_misuse(host, "keeps a deadline in the past")
     if deadline_ns != NEVER:
         wake_within(host, <int64_t>(max(wait_ns, 0) / (1 + host.clock_drift)) + 1)
     if host.state == HOST_LINGERING:
-        wake_within(host, host.leave_ns - host.fabric.agenda.now_ns)
+        wake_within(host, host.leave_ns - host.fabric.events.now_ns)
 
 
 cdef void on_wake(void* owner, void* subject) noexcept nogil:
     cdef SimHost* host = <SimHost*>owner
-    cdef int64_t now_ns = host.fabric.agenda.now_ns
-    if now_ns != host.wake_ns:
+    cdef int64_t now_ns = host.fabric.events.now_ns
+    if now_ns != host.wake_ns:      # an earlier wake has replaced this one
         return
     host.wake_ns = NEVER
     if host.stopped or host.state == HOST_GONE:
         return
 
     cdef Core* core = host_enter(host)
-    cdef Fault* fault = &host.fabric.agenda.verdict.breach
+    cdef Fault* fault = &host.fabric.events.violations.first
     host.passes += 1
     if host.poll_ns != 0:
         loop_control_first(core, &host.wire, fault)
@@ -190,14 +190,14 @@ cdef void on_wake(void* owner, void* subject) noexcept nogil:
         host_kill(host)
     else:
         sleep_to_deadline(host)
-    assertions_collect(&host.fabric.agenda.verdict)
+    assertions_collect(&host.fabric.events.violations)
     if core.events != host.events_seen or host.state == HOST_GONE:
         host.events_seen = core.events
-        host.fabric.agenda.interrupted = True
+        host.fabric.events.interrupted = True       # lets the script react
 
 
 cdef public bint host_start(SimHost* host, const Config* config) noexcept nogil:
-    host.core = core_create(config, clock_at(host, host.fabric.agenda.now_ns))
+    host.core = core_create(config, clock_at(host, host.fabric.events.now_ns))
     if host.core == NULL:
         return False
     host.wire.receive = wire_receive
@@ -206,18 +206,18 @@ cdef public bint host_start(SimHost* host, const Config* config) noexcept nogil:
     host.nic.fabric = host.fabric
     host.nic.deliveries = host.deliveries
     host.nic.core = host.core
-    host.nic.station = host.station
-    host.nic.alert = on_report
+    host.nic.number = host.number
+    host.nic.on_completion = on_nic_completion
     host.nic.host = host
-    host.audit.verdict = &host.fabric.agenda.verdict
+    host.audit.violations = &host.fabric.events.violations
     host.audit.origin = config.origin
-    host.fabric.stations[host.station].deliver = on_arrival
-    host.fabric.stations[host.station].holder = host
+    host.fabric.hosts[host.number].deliver = on_arrival
+    host.fabric.hosts[host.number].context = host
     return True
 
 
 cdef public Core* host_enter(SimHost* host) noexcept nogil:
-    core_advance(host.core, clock_at(host, host.fabric.agenda.now_ns))
+    core_advance(host.core, clock_at(host, host.fabric.events.now_ns))
     return host.core
 
 
@@ -228,8 +228,8 @@ cdef public void host_exit(SimHost* host) noexcept nogil:
 
 cdef public void host_quiesce(SimHost* host, uint64_t dma_ticket) noexcept nogil:
     while (core_dma_pending(host.core, dma_ticket) and host.state != HOST_GONE
-            and host.fabric.agenda.verdict.breach.code == 0):
-        events_run(host.fabric.agenda, NEVER)
+            and host.fabric.events.violations.first.code == 0):
+        events_run(host.fabric.events, NEVER)
 
 
 cdef public void host_stop(SimHost* host, bint stopped) noexcept nogil:
@@ -240,15 +240,15 @@ cdef public void host_stop(SimHost* host, bint stopped) noexcept nogil:
 cdef public void host_shutdown(SimHost* host) noexcept nogil:
     core_shutdown(host_enter(host))
     host.state = HOST_LINGERING
-    host.leave_ns = host.fabric.agenda.now_ns + LINGER_NS
+    host.leave_ns = host.fabric.events.now_ns + LINGER_NS
     host_exit(host)
 
 
 cdef public void host_kill(SimHost* host) noexcept nogil:
     host.state = HOST_GONE
     host.nic.dead = True
-    if host.fabric.stations[host.station].holder == host:
-        host.fabric.stations[host.station].deliver = NULL
+    if host.fabric.hosts[host.number].context == host:
+        host.fabric.hosts[host.number].deliver = NULL
 
 
 cdef public void host_destroy(SimHost* host) noexcept nogil:

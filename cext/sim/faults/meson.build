@@ -7,7 +7,7 @@ py.extension_module(
       'sim',
       files(
         'assertions.pyx', 'credit_audit.pyx', 'delivery_audit.pyx', 'fabric.pyx', 'hosts.pyx',
-        'pipe_nic.pyx',
+        'rc_nic.pyx',
       ),
       include_directories: cext_includes,
       dependencies: python_headers,

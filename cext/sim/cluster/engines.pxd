@@ -1,0 +1,52 @@
+# The engines of a simulated cluster: one real core for each rank, which makes the engine's passes
+# over a model of one of the wires. No chunk's payload is ever read or written.
+
+from libc.stdint cimport int64_t, uint32_t
+
+from cext.core.api cimport Config, Core, Listener
+from cext.core.packet cimport EAGER_BYTES_MAX, Handle
+from cext.core.pipe_api cimport QP_DESTROY
+from cext.nccl.net.posting_order cimport Lineup
+from cext.sim.cluster.collectives cimport SimCall
+from cext.sim.cluster.nic cimport Nics
+from cext.sim.cluster.process cimport Process
+from cext.sim.cluster.rc_model cimport RcModel
+from cext.sim.cluster.script cimport Script, ScriptStep
+from cext.wire.interface cimport Wire
+
+cdef struct SimEngine:
+    Wire wire               # first, so that the wire's functions can cast it to the engine
+    Engines* engines
+    Process* process
+    Core* core
+    Listener* listener
+    Handle handle
+    int64_t timer_ns        # of the earliest event that will look at the core's deadline, or NEVER
+    uint32_t overdue_passes  # in a row, after which the core wanted another at once
+    SimCall* calls          # the first of its collectives
+    RcModel rc
+    Lineup posted
+
+cdef struct Engines:
+    # Set before engines_start
+    Nics* nics
+    Script* script
+    Config config           # each engine adds its own address, name and seed
+    bint timestamps         # the wire knows when a packet came or left, not only when it looked
+    bint control_class      # datagrams without a chunk have a traffic class of their own
+    bint posting_order      # priorities follow the order of posting, as in the NCCL plugin
+    int64_t poll_ns         # between the polls of NCCL's proxy; 0 for ranks that wait instead
+    int64_t qp_command_ns[QP_DESTROY + 1]  # by kind
+
+    SimEngine* by_rank
+    uint32_t count
+    uint32_t unaccepted     # the script's connections that are still being made
+    char memory[EAGER_BYTES_MAX]  # the buffer of every scripted message
+
+# Makes the cores, and starts to connect the script's ends. False when memory is short.
+cdef extern bint engines_start(Engines* engines, uint32_t ranks) noexcept nogil
+cdef extern void engines_destroy(Engines* engines) noexcept nogil
+# Whether everything is connected, measured and acknowledged, and no pipe is being made.
+cdef extern bint engines_are_idle(const Engines* engines) noexcept nogil
+# Starts a send or a receive, for Script.start_step.
+cdef extern void engines_start_step(void* engines, ScriptStep* step) noexcept nogil

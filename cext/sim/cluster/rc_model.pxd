@@ -1,0 +1,27 @@
+# The `direct` wire's pipes, on the model of a NIC. Like that wire's control thread, it carries out
+# the core's QP commands one at a time, and each takes effect when its time is up.
+
+from libc.stdint cimport int64_t
+
+from cext.core.api cimport Core, Packet
+from cext.core.pipe_api cimport QpCommand
+from cext.sim.cluster.nic cimport Nics
+from cext.sim.cluster.process cimport Process
+from cext.sim.cluster.sim_packet cimport SimPacket
+
+cdef struct RcModel:
+    # Set by its engine
+    Core* core
+    Nics* nics
+    Process* process
+    const int64_t* command_ns   # how long each kind of command takes
+
+    QpCommand command           # in progress; its kind is 0 if there is none
+    int64_t command_done_ns
+
+# Reports the command in progress if it is done, and starts the next.
+cdef extern void rc_run_commands(RcModel* rc) noexcept nogil
+cdef extern bint rc_is_idle(const RcModel* rc) noexcept nogil
+cdef extern void rc_send(RcModel* rc, const Packet* packet) noexcept nogil
+# Tells the core of a chunk that has arrived or been acknowledged, or of a QP that has failed.
+cdef extern void rc_on_completion(RcModel* rc, const SimPacket* completion) noexcept nogil

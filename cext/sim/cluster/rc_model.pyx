@@ -1,0 +1,89 @@
+from libc.stdint cimport uint32_t
+from libc.string cimport memcpy, memset
+
+from cext.base.pool cimport SLOT_BITS, pool_at
+from cext.core.api cimport Arrival, core_receive
+from cext.core.packet cimport DATA_HEADER_BYTES, QpInfo
+from cext.core.pipe_api cimport (
+    QP_ACCEPT, QP_CREATE, QP_DESTROY, QpCommand, core_has_qp_commands, core_next_qp_command,
+    core_pipe_broke, core_pipe_released, core_qp_command_done)
+from cext.sim.cluster.nic cimport (
+    Connection, Nics, Qp, connection_create, connection_post, qp_destroy)
+from cext.sim.cluster.process cimport process_wake, rank_at
+from cext.sim.cluster.sim_packet cimport COMPLETION_ACKED, PACKET_LAST_SEGMENT, packet_header
+from cext.sim.events cimport events_add
+
+cdef struct ChunkHeader:
+    char header[DATA_HEADER_BYTES]
+    bint written            # the payload came as an RDMA write
+
+
+cdef void finish_command(RcModel* rc, const QpCommand* command) noexcept nogil:
+    # A QP's number is its connection's slot in the pool.
+    cdef Nics* nics = rc.nics
+    cdef Qp* qp = <Qp*>command.qp
+    cdef Connection* connection
+    cdef QpInfo local
+    if command.kind == QP_CREATE:
+        connection = connection_create(
+            nics, rc.process, &nics.processes[rank_at(&command.address)], command.flow_label)
+        if connection == NULL:
+            return
+        qp = &connection.sender
+    elif command.kind == QP_ACCEPT:
+        qp = &(<Connection*>pool_at(&nics.connections, command.remote.number)).receiver
+    qp.pipe = command.pipe
+    qp.open = command.kind != QP_CREATE
+    if command.kind == QP_DESTROY:
+        qp_destroy(nics, qp)
+    local.number = qp.connection.id & ((1 << SLOT_BITS) - 1)
+    local.sequence = 0
+    local.mtu = nics.mtu
+    core_qp_command_done(rc.core, command.pipe, qp, &local, NULL)
+
+
+cdef void on_command_due(void* rc, void* subject) noexcept nogil:
+    process_wake((<RcModel*>rc).process, 0)
+
+
+cdef public void rc_run_commands(RcModel* rc) noexcept nogil:
+    if rc.command.kind != 0:
+        if rc.core.now_ns < rc.command_done_ns:
+            return
+        finish_command(rc, &rc.command)
+        rc.command.kind = 0
+    if core_has_qp_commands(rc.core) and core_next_qp_command(rc.core, &rc.command):
+        rc.command_done_ns = rc.core.now_ns + rc.command_ns[rc.command.kind]
+        events_add(rc.nics.clos.events, rc.command_done_ns, on_command_due, rc, NULL)
+
+
+cdef public bint rc_is_idle(const RcModel* rc) noexcept nogil:
+    return rc.command.kind == 0 and not core_has_qp_commands(rc.core)
+
+
+cdef public void rc_send(RcModel* rc, const Packet* packet) noexcept nogil:
+    cdef uint32_t written = packet.payload_bytes if packet.writes else 0
+    cdef ChunkHeader chunk
+    memcpy(chunk.header, packet.header, DATA_HEADER_BYTES)
+    chunk.written = packet.writes
+    connection_post(
+        rc.nics, (<Qp*>packet.qp).connection, written,
+        packet.header_bytes + packet.payload_bytes - written, &chunk, sizeof(chunk))
+
+
+cdef public void rc_on_completion(RcModel* rc, const SimPacket* completion) noexcept nogil:
+    cdef const Connection* connection = <const Connection*>completion.subject
+    cdef Arrival arrival
+    if completion.kind == PACKET_LAST_SEGMENT:
+        # A completion on a reliable connection does not show ECN marks: the NIC acts on them.
+        memset(&arrival, 0, sizeof(arrival))
+        arrival.bytes = packet_header(completion)
+        arrival.length = completion.length
+        arrival.placed = (<const ChunkHeader*>arrival.bytes).written
+        arrival.pipe = connection.receiver.pipe
+        arrival.arrived_ns = rc.core.now_ns
+        core_receive(rc.core, &arrival)
+    elif completion.kind == COMPLETION_ACKED:
+        core_pipe_released(rc.core, connection.sender.pipe, 1)
+    else:
+        core_pipe_broke(rc.core, connection.sender.pipe)
