@@ -47,7 +47,7 @@ cdef struct WireOptions:
     # For `direct` alone
     bint use_ece                    # enhanced connection establishment
     int chunk_bytes                 # 0 lets the wire choose
-    int pipes_per_peer
+    int pipes_per_peer              # 0 lets the wire choose
     int pipes_total
     int64_t stall_ns                # 0 lets the wire choose
     int ack_timeout                 # as ibv_qp_attr.timeout encodes it; 0 is for ever
@@ -85,8 +85,7 @@ cdef struct Registration:
 cdef struct Wire:
     # Each wire's own struct starts with this one.
 
-    # The wire fills in the fields that describe itself: its address, sizes, paths, timing and
-    # pipes. The engine fills in the rest.
+    # The wire fills in its address, sizes, paths, timing and pipes, and the engine the rest.
     Config config
     char description[192]           # for the log: address or GID, MTU, and what a path is
     uint32_t queue_pairs            # 0 for udp
@@ -96,8 +95,8 @@ cdef struct Wire:
     # Gives the core a bounded batch of arrivals and departures, calling core_advance first if they
     # may be later than its time. Returns how many, or -1 with `fault` set if the device is dead.
     int (*receive)(Wire* wire, Core* core, Fault* fault) noexcept nogil
-    # Sends a bounded batch from core_transmit, and keeps no pointer to a payload. Returns how many,
-    # or -1 if the device is dead. The engine calls again for as long as it gets a positive count.
+    # Sends a bounded batch from core_transmit, and keeps no pointer to a plain payload. Returns how
+    # many, or -1 if the device is dead. The engine calls again while the count is positive.
     int (*transmit)(Wire* wire, Core* core, Fault* fault) noexcept nogil
     # Asks for `fd` to become readable at the next event. The engine then calls `receive` once more,
     # and sleeps only if that found nothing. May be NULL.

@@ -1,4 +1,4 @@
-from libc.stdint cimport UINT64_MAX, uint8_t, uint32_t, uint64_t
+from libc.stdint cimport UINT64_MAX, uint8_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport strtol
 from libc.string cimport memset, strcspn, strlen, strncmp, strrchr, strspn, strstr
@@ -8,7 +8,7 @@ from posix.stdlib cimport realpath
 from posix.unistd cimport close, read
 
 from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
-from cext.core.packet cimport Address, address_is_ipv4
+from cext.core.packet cimport address_is_ipv4
 from cext.wire.sockets cimport AF_INET, AF_INET6, inet_ntop
 
 cdef extern from "<limits.h>":

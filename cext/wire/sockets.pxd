@@ -48,7 +48,6 @@ cdef extern from "<netinet/in.h>" nogil:
     struct in_addr:
         pass
     struct in_pktinfo:
-        int ipi_ifindex
         in_addr ipi_spec_dst
     struct in6_addr:
         pass

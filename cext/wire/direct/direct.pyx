@@ -6,7 +6,7 @@ from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
 from libc.string cimport memset
 
-from cext.base.fault cimport E_MEMORY, E_SETTING, OK, Fault, fault_set
+from cext.base.fault cimport E_MEMORY, E_SETTING, OK, fault_set
 from cext.base.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.base.threads cimport pthread_mutex_destroy, pthread_mutex_init
 from cext.core.api cimport Config
@@ -22,8 +22,7 @@ from cext.wire.direct.direct_rc_qp cimport rc_qp_init, rc_qp_on_async_event
 from cext.wire.direct.direct_srq cimport srq_start
 from cext.wire.direct.direct_state cimport HEADROOM, SLOTS_MAX, Direct, all_slots_bytes, cq_depth
 from cext.wire.interface cimport (
-    ADDRESS_TEXT_BYTES, Device, Wire, WireOptions, address_format, memlock_budget,
-    verbs_memlock_limit)
+    ADDRESS_TEXT_BYTES, address_format, memlock_budget, verbs_memlock_limit)
 from cext.wire.profiles cimport (
     DIRECT_BURST, DIRECT_CHUNK_BYTES, DIRECT_PIPE_CHUNKS, DIRECT_PIPE_DEPTH,
     DIRECT_PIPES_INFINIBAND, DIRECT_PIPES_PER_PEER, DIRECT_STALL_NS)

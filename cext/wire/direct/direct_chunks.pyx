@@ -8,11 +8,10 @@ from libc.stdlib cimport calloc
 from libc.string cimport memcpy, memset, strerror
 
 from cext.base.check cimport check
-from cext.base.fault cimport E_MEMORY, OK, Fault, fault_set
+from cext.base.fault cimport E_MEMORY, OK, fault_set
 from cext.base.list cimport list_append, list_first, list_next, list_pop, list_remove
 from cext.base.threads cimport atomic_get
-from cext.core.api cimport (
-    NEVER, Arrival, Core, Packet, core_peer_health, core_receive, core_transmit)
+from cext.core.api cimport NEVER, Arrival, Packet, core_peer_health, core_receive, core_transmit
 from cext.core.packet cimport DATA_HEADER_BYTES, MEMORY_PLAIN
 from cext.core.pipe_api cimport core_pipe_released, core_pipes_broke
 from cext.wire.direct.direct_commands cimport (
@@ -25,8 +24,7 @@ from cext.wire.direct.direct_flush cimport (
 from cext.wire.direct.direct_srq cimport srq_buffer, srq_fill, srq_renew_if_depleted, srq_repost
 from cext.wire.direct.direct_state cimport (
     HEADROOM, POLL_BATCH, PROBES_MAX, WR_CHUNK, WR_FLUSH, WR_KIND_MASK, WR_PROBE, WR_RECV,
-    ChunkSlot, Direct, RcQp, chunks_before, cq_depth, slot_bytes)
-from cext.wire.interface cimport Wire
+    ChunkSlot, RcQp, chunks_before, cq_depth, slot_bytes)
 from cext.wire.ud.ud_packets cimport (
     ud_arm, ud_poll_cq, ud_post_staged, ud_receive, ud_stage, ud_stage_backlog)
 from cext.wire.ud.ud_state cimport SENDS_PER_PASS, Ud

@@ -4,13 +4,12 @@ from cext.base.check cimport check
 from cext.base.fault cimport Fault
 from cext.base.list cimport List, list_append, list_first, list_pop, list_remove
 from cext.base.log cimport LOG_WARN, log_write
-from cext.core.api cimport Core
 from cext.core.pipe_api cimport (
     QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY, QpCommand, core_has_qp_commands,
     core_next_qp_command, core_qp_command_done)
 from cext.wire.direct.direct_mr cimport direct_revoke_mrs
 from cext.wire.direct.direct_rc_qp cimport rc_qp_destroy, rc_qp_init
-from cext.wire.direct.direct_state cimport QP_BUCKETS, QP_DRAIN, Direct, RcQp
+from cext.wire.direct.direct_state cimport QP_DRAIN
 from cext.wire.verbs.control_thread cimport (
     PRIORITY_BACKGROUND, PRIORITY_DESTROY, PRIORITY_NORMAL, control_thread_stop,
     control_thread_submit, in_outage)

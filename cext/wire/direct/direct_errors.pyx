@@ -3,16 +3,15 @@ from libc.string cimport strerror
 
 from cext.base.fault cimport FAULT_TEXT_BYTES
 from cext.base.log cimport LOG_WARN, log_write
-from cext.core.api cimport Core
 from cext.core.packet cimport MEMORY_DEVICE
 from cext.core.pipe_api cimport core_pipe_broke, core_pipe_refused
-from cext.wire.direct.direct_state cimport ChunkSlot, Direct, RcQp, chunks_before
+from cext.wire.direct.direct_state cimport chunks_before
 from cext.wire.interface cimport ADDRESS_TEXT_BYTES, address_format
 from cext.wire.verbs.control_thread cimport in_outage
 from cext.wire.verbs.verbs cimport (
     IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR, IBV_WC_LOC_QP_OP_ERR, IBV_WC_REM_ACCESS_ERR,
-    IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_OP_ERR, STATUS_TEXT_BYTES, ibv_wc, may_warn,
-    verbs_access_remedy, verbs_describe_wc, verbs_wr_remedy)
+    IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_OP_ERR, STATUS_TEXT_BYTES, may_warn, verbs_access_remedy,
+    verbs_describe_wc, verbs_wr_remedy)
 
 
 cdef public void direct_break_pipe(

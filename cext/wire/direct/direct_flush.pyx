@@ -1,19 +1,18 @@
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t
 from libc.stdlib cimport free, malloc
 from libc.string cimport memset
 
 from cext.base.check cimport check
-from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
+from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
 from cext.base.list cimport list_append, list_first, list_next, list_pop
-from cext.core.api cimport Core, core_note_event
+from cext.core.api cimport core_note_event
 from cext.wire.direct.direct_mr cimport direct_is_registered
 from cext.wire.direct.direct_state cimport (
-    FLUSH_DEPTH, QP_LOOPBACK, WR_FLUSH, Direct, Flush, Flusher, all_slots_bytes)
-from cext.wire.interface cimport Wire
+    FLUSH_DEPTH, QP_LOOPBACK, WR_FLUSH, Flush, Flusher, all_slots_bytes)
 from cext.wire.verbs.control_thread cimport PRIORITY_NORMAL, control_thread_submit, in_outage
 from cext.wire.verbs.verbs cimport (
     IBV_SEND_SIGNALED, IBV_WC_SUCCESS, IBV_WR_RDMA_READ, STATUS_TEXT_BYTES, ibv_post_send,
-    ibv_send_wr, ibv_sge, ibv_wc, verbs_access_remedy, verbs_describe_wc, verbs_fault)
+    ibv_send_wr, ibv_sge, verbs_access_remedy, verbs_describe_wc, verbs_fault)
 
 cdef enum:
     FAILURES_MAX = 4            # in a row end the wire; after fewer, a new QP may mend the fault

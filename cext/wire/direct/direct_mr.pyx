@@ -1,18 +1,15 @@
 from libc.errno cimport EFAULT, EINVAL, ENOSYS, EOPNOTSUPP, EPROTONOSUPPORT, errno
-from libc.stdint cimport uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport free, malloc
 from libc.string cimport strerror
 
-from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
+from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
 from cext.base.list cimport ListNode, list_append, list_first, list_next, list_pop, list_remove
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_set, pthread_mutex_lock, pthread_mutex_unlock
-from cext.wire.direct.direct_state cimport Direct
-from cext.wire.interface cimport Device, Registration, Span, Wire, sysfs_read
+from cext.wire.interface cimport sysfs_read
 from cext.wire.verbs.verbs cimport (
     IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE, ibv_mr, verbs_fault)
-from cext.wire.verbs.verbs_port cimport Port
 
 cdef struct UserMr:
     ListNode node       # in Direct.mrs

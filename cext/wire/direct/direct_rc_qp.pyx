@@ -8,8 +8,7 @@ from cext.base.clock cimport clock_ns
 from cext.base.fault cimport OK
 from cext.base.log cimport LOG_WARN, log_write
 from cext.core.pipe_api cimport QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY
-from cext.wire.direct.direct_state cimport (
-    FLUSH_DEPTH, QP_DRAIN, QP_LOOPBACK, Direct, RcQp, await_drained_cq)
+from cext.wire.direct.direct_state cimport FLUSH_DEPTH, QP_DRAIN, QP_LOOPBACK, await_drained_cq
 from cext.wire.interface cimport ADDRESS_TEXT_BYTES, address_format
 from cext.wire.ud.ud_state cimport Ud
 from cext.wire.verbs.control_thread cimport WorkItem
@@ -19,8 +18,8 @@ from cext.wire.verbs.verbs cimport (
     IBV_QP_DEST_QPN, IBV_QP_MAX_DEST_RD_ATOMIC, IBV_QP_MAX_QP_RD_ATOMIC, IBV_QP_MIN_RNR_TIMER,
     IBV_QP_PATH_MTU, IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_RETRY_CNT, IBV_QP_RNR_RETRY,
     IBV_QP_RQ_PSN, IBV_QP_SQ_PSN, IBV_QP_STATE, IBV_QP_TIMEOUT, IBV_QPS_ERR, IBV_QPS_INIT,
-    IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPT_RC, Ece, ibv_async_event, ibv_device_attr, ibv_qp_attr,
-    ibv_qp_init_attr, may_warn, verbs_fault)
+    IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPT_RC, Ece, ibv_device_attr, ibv_qp_attr, ibv_qp_init_attr,
+    may_warn, verbs_fault)
 from cext.wire.verbs.verbs_port cimport port_create_qp, port_fill_ah_attr
 
 cdef enum:

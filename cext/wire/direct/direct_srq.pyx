@@ -2,18 +2,14 @@
 # slot.
 
 from libc.errno cimport errno
-from libc.stdint cimport uint64_t
 from libc.string cimport memset
 
 from cext.base.check cimport check
-from cext.base.fault cimport OK, Fault
+from cext.base.fault cimport OK
 from cext.base.list cimport list_first, list_next
 from cext.base.log cimport LOG_INFO, log_write
-from cext.core.api cimport Core
-from cext.core.packet cimport DATA_HEADER_BYTES
 from cext.core.pipe_api cimport core_pipe_broke
-from cext.wire.direct.direct_state cimport (
-    POLL_BATCH, SLOTS_MAX, WR_KIND_BITS, WR_RECV, Direct, RcQp, Srq, await_drained_cq)
+from cext.wire.direct.direct_state cimport POLL_BATCH, WR_RECV, RcQp, Srq, await_drained_cq
 from cext.wire.verbs.control_thread cimport PRIORITY_NORMAL, WorkItem, control_thread_submit
 from cext.wire.verbs.verbs cimport (
     ibv_post_srq_recv, ibv_recv_wr, ibv_sge, ibv_srq_init_attr, verbs_fault)

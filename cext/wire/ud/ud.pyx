@@ -1,8 +1,8 @@
 from libc.stdlib cimport calloc
 
-from cext.base.fault cimport E_MEMORY, OK, Fault, fault_set
+from cext.base.fault cimport E_MEMORY, OK, fault_set
 from cext.core.packet cimport PATHS_MAX, WIRE_UD
-from cext.wire.interface cimport Device, Wire, WireOptions, memlock_budget
+from cext.wire.interface cimport memlock_budget
 from cext.wire.ud.ud_packets cimport ud_arm, ud_drain_sends, ud_receive, ud_transmit
 from cext.wire.ud.ud_setup cimport UdNeeds, ud_destroy, ud_start
 from cext.wire.ud.ud_state cimport Ud

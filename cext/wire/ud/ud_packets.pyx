@@ -8,15 +8,14 @@ from libc.string cimport memcpy, memset, strerror
 from posix.unistd cimport usleep
 
 from cext.base.check cimport check
-from cext.base.clock cimport clock_ns
-from cext.base.fault cimport E_DEVICE, OK, Fault, fault_set
+from cext.base.fault cimport E_DEVICE, OK, fault_set
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_get
-from cext.core.api cimport Arrival, Core, Packet, core_departed, core_receive, core_transmit
+from cext.core.api cimport Arrival, core_departed, core_receive, core_transmit
 from cext.core.packet cimport Address
-from cext.wire.interface cimport ECN_CONGESTED, ECN_MASK, Wire
+from cext.wire.interface cimport ECN_CONGESTED, ECN_MASK
 from cext.wire.ud.ud_state cimport (
-    GRH_BYTES, RECV_BATCH, RECV_SLOT_BYTES, SEND_SLOT_BYTES, SENDS_PER_PASS, SendSlot, Ud, UdQp)
+    GRH_BYTES, RECV_BATCH, RECV_SLOT_BYTES, SEND_SLOT_BYTES, SENDS_PER_PASS, SendSlot, UdQp)
 from cext.wire.verbs.ah_cache cimport (
     AhSet, QueuedPacket, ah_acquire, ah_cache_dequeue, ah_cache_lookup, ah_release, packet_copy)
 from cext.wire.verbs.control_thread cimport (
@@ -24,9 +23,8 @@ from cext.wire.verbs.control_thread cimport (
     control_thread_submit, in_outage)
 from cext.wire.verbs.verbs cimport (
     IBV_SEND_INLINE, IBV_SEND_SIGNALED, IBV_WC_GRH, IBV_WC_LOC_PROT_ERR, IBV_WC_LOC_QP_OP_ERR,
-    IBV_WC_SUCCESS, IBV_WR_SEND, STATUS_TEXT_BYTES, ibv_cq, ibv_poll_cq, ibv_post_recv, ibv_recv_wr,
-    ibv_req_notify_cq, ibv_send_wr, ibv_wc, may_warn, verbs_access_remedy, verbs_describe_wc,
-    verbs_fault, verbs_wr_remedy)
+    IBV_WC_SUCCESS, IBV_WR_SEND, STATUS_TEXT_BYTES, ibv_post_recv, ibv_recv_wr, ibv_req_notify_cq,
+    ibv_send_wr, may_warn, verbs_access_remedy, verbs_describe_wc, verbs_wr_remedy)
 from cext.wire.verbs.verbs_port cimport QKEY, port_post_send, port_restart_ud_qp
 
 cdef enum:

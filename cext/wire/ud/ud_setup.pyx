@@ -1,23 +1,21 @@
 from libc.errno cimport errno
-from libc.stdint cimport uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport free
 from libc.string cimport memcmp, memset, strlen
 from posix.fcntl cimport F_SETFL, O_NONBLOCK, fcntl
 from posix.unistd cimport close
 
-from cext.base.fault cimport E_DEVICE, OK, Fault, fault_set
+from cext.base.fault cimport E_DEVICE, OK, fault_set
 from cext.base.log cimport LOG_WARN, log_write
 from cext.core.api cimport Config
 from cext.core.packet cimport WIRE_UD, address_is_ipv4
-from cext.wire.interface cimport (
-    ADDRESS_TEXT_BYTES, ECN_CAPABLE, ECN_MASK, Device, WireOptions, address_format)
+from cext.wire.interface cimport ADDRESS_TEXT_BYTES, ECN_CAPABLE, ECN_MASK, address_format
 from cext.wire.profiles cimport UD_JITTER_NS, UD_PATHS, UD_REFILL_NS
 from cext.wire.sockets cimport (
     EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLLIN, epoll_create1, epoll_ctl, epoll_event)
 from cext.wire.ud.ud_packets cimport ud_init_data_path
 from cext.wire.ud.ud_state cimport (
-    RECV_BATCH, RECV_SLOT_BYTES, RECV_SLOTS_MAX, SEND_SLOT_BYTES, SEND_SLOTS_MAX, Ud)
+    RECV_BATCH, RECV_SLOT_BYTES, RECV_SLOTS_MAX, SEND_SLOT_BYTES, SEND_SLOTS_MAX)
 from cext.wire.verbs.ah_cache cimport AhCache, ah_cache_destroy
 from cext.wire.verbs.control_thread cimport (
     control_thread_init, control_thread_start, control_thread_stop)

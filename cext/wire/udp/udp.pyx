@@ -8,13 +8,12 @@ from libc.string cimport memcpy, strerror
 from posix.stdlib cimport posix_memalign
 from posix.unistd cimport close
 
-from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
+from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
 from cext.core.api cimport Config
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, PACKET_BYTES_MAX, PACKET_BYTES_MIN, PATHS_MAX, WIRE_UDP,
     Address, address_is_ipv4)
-from cext.wire.interface cimport (
-    ADDRESS_TEXT_BYTES, ECN_CAPABLE, ECN_MASK, Device, Wire, WireOptions, address_format)
+from cext.wire.interface cimport ADDRESS_TEXT_BYTES, ECN_CAPABLE, ECN_MASK, address_format
 from cext.wire.profiles cimport UDP_BURST_MIN, UDP_JITTER_NS, UDP_REFILL_NS
 from cext.wire.sockets cimport (
     EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLLIN, IP_MTU_DISCOVER, IP_PMTUDISC_DO, IP_RECVTOS, IP_TOS,

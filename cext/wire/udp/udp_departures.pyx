@@ -1,15 +1,15 @@
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport uint64_t
 from libc.string cimport memset
 from posix.ioctl cimport ioctl
 
 from cext.base.check cimport check
 from cext.base.log cimport LOG_WARN, log_write
-from cext.core.api cimport TX_QUEUE_MAX, Core, Packet, core_departed
+from cext.core.api cimport TX_QUEUE_MAX, core_departed
 from cext.core.packet cimport PATHS_MAX
 from cext.wire.sockets cimport (
     CMSG_DATA, CMSG_FIRSTHDR, CMSG_NXTHDR, MSG_ERRQUEUE, SO_TIMESTAMPING, SOL_SOCKET, cmsghdr,
     epoll_event, epoll_wait, msghdr, recvmsg)
-from cext.wire.udp.udp_state cimport RECEIVE_FD_TAG, Departure, Udp, timestamp_ns
+from cext.wire.udp.udp_state cimport RECEIVE_FD_TAG, Departure, timestamp_ns
 
 cdef extern from "<linux/sockios.h>" nogil:
     enum:

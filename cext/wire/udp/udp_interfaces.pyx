@@ -6,13 +6,12 @@ from libc.string cimport memset, strcmp, strcspn, strerror, strncmp
 from posix.ioctl cimport ioctl
 from posix.unistd cimport close
 
-from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
+from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_add
-from cext.core.packet cimport WIRE_UDP, Address, address_is_ipv4
+from cext.core.packet cimport WIRE_UDP, address_is_ipv4
 from cext.wire.interface cimport (
-    DEVICES_MAX, Device, WireOptions, device_find_pci_path, filter_selects, options_allow,
-    sysfs_read)
+    DEVICES_MAX, device_find_pci_path, filter_selects, options_allow, sysfs_read)
 from cext.wire.sockets cimport (
     AF_INET, AF_INET6, SOCK_CLOEXEC, SOCK_DGRAM, address_from_socket, freeifaddrs, getifaddrs,
     ifaddrs, socket)

@@ -2,9 +2,8 @@ from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcpy
 
 from cext.base.clock cimport clock_ns
-from cext.base.fault cimport Fault
-from cext.core.api cimport Arrival, Core, core_advance, core_receive
-from cext.wire.interface cimport ECN_CONGESTED, ECN_MASK, Wire
+from cext.core.api cimport Arrival, core_advance, core_receive
+from cext.wire.interface cimport ECN_CONGESTED, ECN_MASK
 from cext.wire.sockets cimport (
     CMSG_DATA, CMSG_FIRSTHDR, CMSG_NXTHDR, IPPROTO_UDP, SOL_SOCKET, SocketAddress,
     address_from_socket, cmsghdr, msghdr, recvmmsg)

@@ -2,7 +2,7 @@ from libc.stdint cimport uint8_t, uint16_t, uint32_t
 from libc.string cimport memcpy, memset
 from posix.unistd cimport close, read, write
 
-from cext.core.packet cimport Address, address_is_ipv4
+from cext.core.packet cimport address_is_ipv4
 from cext.wire.sockets cimport (
     AF_INET, AF_INET6, AF_NETLINK, SOCK_CLOEXEC, SOCK_DGRAM, SOCK_NONBLOCK, socket)
 

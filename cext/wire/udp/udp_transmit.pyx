@@ -5,11 +5,10 @@ from posix.uio cimport iovec
 
 from cext.base.check cimport check
 from cext.base.clock cimport clock_ns
-from cext.base.fault cimport Fault
 from cext.base.log cimport LOG_WARN, log_write
-from cext.core.api cimport Core, Packet, core_advance, core_departed, core_transmit
+from cext.core.api cimport Packet, core_advance, core_departed, core_transmit
 from cext.core.packet cimport Address
-from cext.wire.interface cimport ADDRESS_TEXT_BYTES, Wire, address_format
+from cext.wire.interface cimport ADDRESS_TEXT_BYTES, address_format
 from cext.wire.sockets cimport (
     CMSG_DATA, CMSG_LEN, CMSG_SPACE, IP_PKTINFO, IP_TOS, IPPROTO_IP, IPPROTO_IPV6, IPPROTO_UDP,
     IPV6_TCLASS, SO_BINDTODEVICE, SO_TIMESTAMPING, SOL_SOCKET, UDP_SEGMENT, SocketAddress,

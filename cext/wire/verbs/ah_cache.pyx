@@ -1,21 +1,16 @@
 from libc.errno cimport EADDRNOTAVAIL, EINVAL, errno
-from libc.stdint cimport int64_t, uint32_t
 from libc.stdlib cimport calloc, free, malloc
 from libc.string cimport memcmp, strerror
 
-from cext.base.check cimport check
 from cext.base.fault cimport OK, Fault
 from cext.base.list cimport list_append, list_first, list_pop, list_remove
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_get
-from cext.core.api cimport Core, Packet, PeerHealth, core_peer_health
-from cext.core.packet cimport Address
+from cext.core.api cimport Core, PeerHealth, core_peer_health
 from cext.core.pipe_api cimport FLOW_LABEL_MAX
 from cext.wire.interface cimport ADDRESS_TEXT_BYTES, address_format
-from cext.wire.verbs.control_thread cimport (
-    PRIORITY_FIRST_AH, PRIORITY_MORE_AHS, PRIORITY_RETRY_AH, ControlThread, WorkItem,
-    control_thread_submit)
-from cext.wire.verbs.verbs cimport ibv_ah, ibv_ah_attr
+from cext.wire.verbs.control_thread cimport PRIORITY_FIRST_AH, PRIORITY_MORE_AHS, PRIORITY_RETRY_AH
+from cext.wire.verbs.verbs cimport ibv_ah_attr
 from cext.wire.verbs.verbs_port cimport Port, port_fill_ah_attr
 
 cdef enum:

@@ -1,22 +1,20 @@
 from libc.errno cimport EAGAIN, EINTR, errno
-from libc.stdint cimport int64_t, uint64_t
+from libc.stdint cimport uint64_t
 from posix.fcntl cimport F_SETFL, O_NONBLOCK, fcntl
 from posix.unistd cimport close
 
 from cext.base.check cimport check
 from cext.base.clock cimport clock_ns
-from cext.base.fault cimport E_DEVICE, OK, Fault, fault_set
+from cext.base.fault cimport E_DEVICE, OK, fault_set
 from cext.base.list cimport list_append, list_first, list_next, list_pop, list_remove
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport (
-    atomic_add, atomic_get, atomic_set, pthread_join, pthread_mutex_init, pthread_mutex_lock,
+    atomic_add, atomic_set, pthread_join, pthread_mutex_init, pthread_mutex_lock,
     pthread_mutex_unlock, thread_start)
-from cext.core.api cimport Core
 from cext.wire.verbs.verbs cimport (
     IBV_EVENT_CQ_ERR, IBV_EVENT_DEVICE_FATAL, IBV_EVENT_GID_CHANGE, IBV_EVENT_PORT_ACTIVE,
-    IBV_EVENT_PORT_ERR, IBV_EVENT_SRQ_ERR, ibv_async_event, verbs_fault)
+    IBV_EVENT_PORT_ERR, IBV_EVENT_SRQ_ERR, verbs_fault)
 from cext.wire.verbs.verbs_gids cimport gid_update_indexes
-from cext.wire.verbs.verbs_port cimport Port
 
 cdef extern from "<poll.h>" nogil:
     enum:

@@ -1,10 +1,10 @@
 from libc.errno cimport EACCES, ENOMEM, EPERM
-from libc.stdint cimport UINT64_MAX, uint64_t
+from libc.stdint cimport UINT64_MAX
 from libc.stdio cimport snprintf
 from libc.string cimport strerror
 from posix.dlfcn cimport RTLD_NOW, dlerror, dlopen, dlsym
 
-from cext.base.fault cimport E_DEVICE, Fault, fault_set
+from cext.base.fault cimport E_DEVICE, fault_set
 from cext.base.threads cimport pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
 from cext.wire.interface cimport verbs_memlock_limit
 

@@ -3,12 +3,11 @@ from libc.stdio cimport snprintf, sscanf
 from libc.stdlib cimport atoi, qsort
 from libc.string cimport memset, strcmp, strlen
 
-from cext.base.fault cimport E_DEVICE, FAULT_TEXT_BYTES, OK, Fault, fault_set
+from cext.base.fault cimport E_DEVICE, FAULT_TEXT_BYTES, OK, fault_set
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock
 from cext.core.packet cimport WIRE_DIRECT, WIRE_UD
-from cext.wire.interface cimport (
-    DEVICES_MAX, Device, WireOptions, device_find_pci_path, filter_selects, sysfs_read)
+from cext.wire.interface cimport DEVICES_MAX, device_find_pci_path, filter_selects, sysfs_read
 from cext.wire.verbs.verbs cimport Verbs, ibv_device, verbs_load
 from cext.wire.verbs.verbs_gids cimport (
     Gid, any_file_matches, gid_choose, gid_is_bonded, gid_is_link_local)
@@ -74,9 +73,7 @@ cdef int read_speed_mbps(const Port* port, const Gid* gid) noexcept nogil:
     return max(whole * 1000 + tenths * 100, netdev_mbps)
 
 
-cdef int choose_wire(
-    const Scan* scan, const Port* port, int* wire, Fault* fault,
-) noexcept nogil:
+cdef int choose_wire(const Scan* scan, const Port* port, int* wire, Fault* fault) noexcept nogil:
     wire[0] = scan.wire or (WIRE_UD if port.is_software else WIRE_DIRECT)
     if wire[0] == WIRE_UD or port.device_attr.max_srq != 0:
         return OK
@@ -190,9 +187,7 @@ cdef void append_text(Fault* fault, const char* separator, const char* text) noe
     snprintf(fault.text + used, FAULT_TEXT_BYTES - used, "%s%s", separator, text)
 
 
-cdef int explain_none_usable(
-    const Scan* scan, ibv_device** listed, Fault* fault,
-) noexcept nogil:
+cdef int explain_none_usable(const Scan* scan, ibv_device** listed, Fault* fault) noexcept nogil:
     cdef int i
     if scan.skipped_count > 0:
         fault_set(fault, E_DEVICE, "no usable RDMA device: %s", scan.skipped[0])

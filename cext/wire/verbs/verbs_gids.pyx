@@ -2,13 +2,12 @@ from libc.stdint cimport uint8_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcmp, memcpy, memset, strcmp, strstr
 
-from cext.base.fault cimport E_DEVICE, OK, Fault, fault_set
-from cext.core.packet cimport Address, address_is_ipv4
-from cext.wire.interface cimport WireOptions, options_allow, sysfs_read
+from cext.base.fault cimport E_DEVICE, OK, fault_set
+from cext.core.packet cimport address_is_ipv4
+from cext.wire.interface cimport options_allow, sysfs_read
 from cext.wire.sockets cimport (
     AF_INET, AF_INET6, address_from_socket, freeifaddrs, getifaddrs, ifaddrs)
 from cext.wire.verbs.verbs cimport ibv_gid
-from cext.wire.verbs.verbs_port cimport Port
 
 cdef extern from "<glob.h>" nogil:
     ctypedef struct glob_t:

@@ -1,5 +1,5 @@
 from libc.errno cimport EINVAL, errno
-from libc.stdint cimport uint16_t, uint32_t
+from libc.stdint cimport uint16_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport getenv
 from libc.string cimport memcpy, memset, strcmp, strstr
@@ -8,15 +8,14 @@ from posix.mman cimport (
     munmap)
 from posix.unistd cimport readlink
 
-from cext.base.fault cimport E_DEVICE, E_MEMORY, E_SETTING, OK, Fault, fault_set
-from cext.core.packet cimport DATA_HEADER_BYTES, PACKET_BYTES_MIN, Address
-from cext.wire.interface cimport WireOptions, sysfs_read
+from cext.base.fault cimport E_DEVICE, E_MEMORY, E_SETTING, OK, fault_set
+from cext.core.packet cimport DATA_HEADER_BYTES, PACKET_BYTES_MIN
+from cext.wire.interface cimport sysfs_read
 from cext.wire.verbs.verbs cimport (
     IBV_ACCESS_LOCAL_WRITE, IBV_LINK_LAYER_ETHERNET, IBV_LINK_LAYER_INFINIBAND, IBV_PORT_ACTIVE,
     IBV_QP_PKEY_INDEX, IBV_QP_PORT, IBV_QP_QKEY, IBV_QP_SQ_PSN, IBV_QP_STATE, IBV_QPF_GRH_REQUIRED,
-    IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPT_UD, IBV_TRANSPORT_IB,
-    ibv_ah_attr, ibv_cq, ibv_device, ibv_mr, ibv_port_attr, ibv_qp, ibv_qp_attr, ibv_qp_init_attr,
-    verbs_fault, verbs_load)
+    IBV_QPS_INIT, IBV_QPS_RESET, IBV_QPS_RTR, IBV_QPS_RTS, IBV_QPT_UD, IBV_TRANSPORT_IB, ibv_device,
+    ibv_qp_attr, verbs_fault, verbs_load)
 
 cdef extern from "<unistd.h>" nogil:
     int getpagesize()
