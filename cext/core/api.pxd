@@ -57,8 +57,8 @@ cdef public struct PeerHealth:
 # ---- Life cycle, in api_lifecycle.pyx
 
 cdef extern Core* core_create(const Config* config, int64_t now_ns) noexcept nogil
-# Ends every flow and listener. Keep making passes until core_is_drained, or for a second, so that
-# peers learn what arrived; then call core_leave and transmit once more to say goodbye.
+# Ends every flow, and refuses new ones. Keep making passes until core_is_drained, or for a second,
+# so that peers learn what arrived; then call core_leave and transmit once more to say goodbye.
 cdef extern void core_shutdown(Core* core) noexcept nogil
 # Whether every peer has confirmed all our frames.
 cdef extern bint core_is_drained(const Core* core) noexcept nogil

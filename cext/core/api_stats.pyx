@@ -72,9 +72,9 @@ cdef void count(const Peer* peer, PeerCounters* counters) noexcept nogil:
     counters.probes_sent = peer.delay.probes_sent
     counters.credit_waits = peer.send_queue.credit_waits
     counters.credit_reclaims = peer.grants.reclaims
-    counters.pipes_opened = peer.pipes.opened if peer.pipes != NULL else 0
-    counters.pipes_fenced = peer.pipes.fenced if peer.pipes != NULL else 0
-    counters.pipes_evicted = peer.pipes.evicted if peer.pipes != NULL else 0
+    counters.pipes_opened = peer.pipes.opened_count if peer.pipes != NULL else 0
+    counters.pipes_fenced = peer.pipes.fenced_count if peer.pipes != NULL else 0
+    counters.pipes_evicted = peer.pipes.evicted_count if peer.pipes != NULL else 0
 
 
 cdef public bint core_peer_stats(const Core* core, uint32_t slot, PeerStats* stats) noexcept nogil:
@@ -122,14 +122,14 @@ cdef bint is_next(const Request* request) noexcept nogil:
     # Whether the request is at the head of its flow, and waits for the peer or the network.
     cdef const SendFlow* sends = <const SendFlow*>request.flow
     cdef const RecvFlow* receives = <const RecvFlow*>request.flow
-    if request.buffer.unready_bytes != 0 and request.drained and request.unacked_chunks == 0:
+    if request.buffer.unready_bytes != 0 and request.all_cut and request.unacked_chunks == 0:
         return False
     if request.stage == STAGE_CONFIRMING:
         return request.node.previous == NULL
     if request.flow.sending:
         return &request.node == (
-            sends.inflight.first or sends.matched.first or sends.unmatched.first)
-    return &request.node == (receives.inflight.first or receives.unmatched.first)
+            sends.awaiting.first or sends.matched.first or sends.unmatched.first)
+    return &request.node == (receives.filling.first or receives.unmatched.first)
 
 
 cdef int wait_of(const Peer* peer, const Request* request) noexcept nogil:

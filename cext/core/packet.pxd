@@ -160,7 +160,7 @@ cdef packed struct Cts:         # clear to send: a buffer has been posted
 
 cdef packed struct Eager:
     uint64_t tag
-    uint32_t posts_seen         # buffers posted before so many are not for this message
+    uint32_t posts_seen         # the first buffer, in posting order, that it may fill
 
 cdef packed struct Oversize:
     uint64_t buffer

@@ -78,6 +78,8 @@ cdef void apply_frame(State* state, Peer* peer, const Frame* frame) noexcept nog
         pass        # the frame crossed our Close on the way
     elif frame.kind == FRAME_CLOSE:
         on_close(state, peer, flow, frame)
+    elif flow.state == FLOW_CONNECTING:
+        session_fail_later(&peer.session, E_PROTOCOL)       # Accept comes before any other frame
     elif frame.kind == FRAME_CTS and flow.sending:
         send_queue_on_cts(&peer.send_queue, <SendFlow*>flow, <const Cts*>body, frame.priority)
         schedule_backlog(&state.core, peer, backlog)

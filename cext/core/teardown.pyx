@@ -25,7 +25,7 @@ from cext.core.stats cimport FORMER_PEERS_MAX, PeerStats, core_peer_stats
 cdef public void flow_drop_payloads(State* state, SendFlow* flow) noexcept nogil:
     cdef const Request* request
     cdef Pipe* pipe
-    if flow.matched.first == NULL and flow.inflight.first == NULL:
+    if flow.matched.first == NULL and flow.awaiting.first == NULL:
         return
     cdef Sent* sent = <Sent*>list_first(&peer_of(&flow.flow).recovery.chunks)
     while sent != NULL:

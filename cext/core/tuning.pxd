@@ -3,6 +3,7 @@
 # A name ends in its unit: _ns, _bytes, _chunks, _rtts (base round trips), _bdps (bandwidth-delay
 # products), _gaps (times between two chunks) and so on. A _share, _gain, _decay or _factor is a
 # plain ratio. "known_" applies where the link's rate is known, and "piped_" on a wire with pipes.
+# The pacer, the weights, "opening_" and piped_target_bdps also apply only at a known rate.
 
 from libc.stdint cimport int64_t, uint32_t
 
@@ -40,7 +41,7 @@ cdef struct PacerTuning:
 cdef struct TxQueueTuning:
     int64_t write_off_ns
     uint32_t low_chunks
-    double min_chunks, step_chunks
+    double min_chunks, max_chunks, step_chunks
 
 cdef struct SprayTuning:
     uint32_t explore_one_in, known_explore_one_in, known_ack_explore_one_in, stale_explore_one_in

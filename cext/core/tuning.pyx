@@ -18,7 +18,7 @@ cdef void delay_defaults(DelayTuning* t) noexcept nogil:
     t.base_rtt_lifetime_ns = 30LL * SECOND      # a longer route is believed after one or two
     t.base_rtt_growth_factor = 3        # or the base would creep up under unbroken load
     t.baseline_probes = 4               # the first often finds the peer asleep, or its caches cold
-    t.peak_decay = 1 / 512.0            # for each chunk, so that a peak outlasts many windows
+    t.peak_decay = 1 / 512.0            # for each chunk, so a peak fades over some 500 chunks
 
 
 cdef void window_defaults(WindowTuning* t) noexcept nogil:
@@ -69,8 +69,8 @@ cdef void budget_defaults(BudgetTuning* t) noexcept nogil:
     t.idle_decay = 1 / 32.0             # a budget that nobody needs slowly returns to its start
     t.growth_gain = 0.5                 # of the unused target, since the samples are a round old
     t.growth_max_share = 0.25           # bounds the overshoot of one round
-    t.ramp_factor = 2                   # far below the BDP it doubles, as in slow start
-    t.ramp_max_bdps = 2                 # which is enough to fill the link
+    t.ramp_factor = 2                   # while the link starves it doubles, as in slow start
+    t.ramp_max_bdps = 2                 # doubling stops here, which is enough to fill a link
     t.overflow_peaks = 0.5              # loss while every chunk waits this long is a full buffer
     t.overflow_cut_factor = 0.75        # harder than the window's cut, since all senders lose
     t.tolerance_gain = 1 / 128.0        # tries the buffer again slowly, so overflows stay rare
@@ -80,7 +80,7 @@ cdef void credit_defaults(CreditTuning* t) noexcept nogil:
     t.share_spare_chunks = 1            # rounds a sender's share up, so that no credit lies idle
     t.window_spare_chunks = 2           # lets a sender's window grow before we hear of it
     t.reclaim_rounds = 2                # a sender may have to wait a round for the others' chunks
-    t.turns_per_shared = 8              # one turn in so many ignores priority, so nobody starves
+    t.turns_per_shared = 8              # a turn in 8 ignores priority, so no peer or flow starves
     t.piped_less_urgent_share = 0.75    # the rest would queue ahead of a lone urgent sender
     t.speculative_share = 0.5           # of the budget; bounds an incast that starts all at once
     t.eager_share = 0.25                # of the budget; bounds an incast of small messages
@@ -103,6 +103,7 @@ cdef void pacer_defaults(PacerTuning* t) noexcept nogil:
 
 cdef void tx_queue_defaults(TxQueueTuning* t) noexcept nogil:
     t.min_chunks = 4                    # keeps a slow link busy between reports of departures
+    t.max_chunks = 512                  # half the ring of tickets, since reports come out of order
     t.step_chunks = 0.5                 # for each departure, so the limit follows within a queue
     t.write_off_ns = 100 * MS           # a report that is this late was lost
     t.low_chunks = 2                    # with fewer queued, the link idles before credit is used
@@ -113,11 +114,11 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.known_explore_one_in = 256        # rarer, because a round trip holds dozens of chunks
     t.known_ack_explore_one_in = 8      # a stream has few ACKs, so more of them must explore
     t.stale_explore_one_in = 2          # a path that the peer no longer names may well be dead
-    t.explore_draws = 3                 # enough to pass over a few late paths
+    t.explore_draws = 3                 # enough to pass over late paths, or dead ones on resend
     t.healthy_draws = 4                 # if all these are quarantined, a scan is quicker
     t.delay_decay = 1 / 16.0            # each time a late path is passed over, so it is retried
     t.late_gaps = 9                     # a path this far behind the average is clearly worse
-    t.late_rtts = 0.5                   # the same, where round trips are longer than those gaps
+    t.late_rtts = 0.5                   # or this far, where round trips are long
     t.known_late_delay_share = 0.25     # paths differ more by chance when all queues are long
     t.early_lateness = 0.125            # a path this far ahead can take another's chunk
     t.move_share = 288 / 1024.0         # all senders see a queue at once, so only some may move
@@ -138,14 +139,14 @@ cdef void weights_defaults(WeightsTuning* t) noexcept nogil:
     t.mean_samples = 8                  # few, because a message may be over in a dozen chunks
     t.bias_gain = 0.08                  # gentle, because every sender sees a queue late and at once
     t.bias_min_share = -1               # lets a pipe that is always prompt take every turn
-    t.bias_max_share = 0.75             # so that bias alone never shuts a pipe off
+    t.bias_max_share = 0.75             # bias alone leaves a quarter of the usual weight
 
 
 cdef void recovery_defaults(RecoveryTuning* t) noexcept nogil:
     t.first_allowance_rtts = 4          # generous, until the receiver has timed some arrivals
     t.known_allowance_rtts = 2          # how far paths differ under an even load
     t.known_allowance_delays = 1.5      # they differ more as the queues grow
-    t.allowance_factor = 1.25           # a margin over the worst reordering, as in RACK
+    t.allowance_factor = 1.25           # a margin over the usual delay or worst reordering
     t.reorder_decay = 1 / 256.0         # for each sample, so that rare reordering is remembered
     t.reorder_max_timeouts = 4          # one packet held for seconds must not slow recovery
     t.stall_allowances = 2              # a needless fence costs far more than a needless resend
@@ -174,7 +175,7 @@ cdef void liveness_defaults(LivenessTuning* t) noexcept nogil:
     t.check_timeout_share = 1 / 8.0     # so that a few lost probes never fail a peer
     t.counted_max_intervals = 2         # a longer wait means that this process was stopped
     t.black_hole_ns = 30LL * SECOND     # about as long as NCCL's own transport retries
-    t.flush_stalls = 8                  # leaves a silent peer time for several rebuilt pipes
+    t.flush_stalls = 8                  # a silent peer keeps its loaded pipes for this long
     t.idle_peer_ns = 10LL * SECOND      # a peer without flows may have been killed by then
     t.idle_peers_kept = 16              # so few cost no memory worth reclaiming
 
@@ -185,7 +186,7 @@ cdef void pipes_defaults(PipesTuning* t) noexcept nogil:
     t.idle_ns = 30LL * SECOND           # longer than a training step, so a job keeps its pipes
     t.turn_stalls = 8                   # time for a new pipe to be used before it is evicted
     t.refusals_max = 3                  # by then the chunk is at fault, and not the pipes
-    t.backoff_first_stalls = 1 / 16.0   # about the time that a NIC takes to destroy a QP
+    t.backoff_first_stalls = 1 / 16.0   # short beside a stall, since each failure doubles it
     t.backoff_max_ns = SECOND           # the longest that a freed place stays unused
     t.backoff_max_doublings = 16        # keeps the shift in range
 

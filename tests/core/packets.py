@@ -69,7 +69,7 @@ CONTROL = Layout(reply_session="Q", reply_port="I", acknowledged="I", segments_a
                  eager_bytes="H", echoes="B", sack_words="B")
 ECHO = Layout(id="I", clock_ns="I", path="B", flags="B")
 HELLO = Layout(engine="Q", own_session="Q", incarnation="Q", origin="I", packet_bytes="I",
-                  address="24s", name="48s", wire="B", padding="3s")
+               address="24s", name="48s", wire="B", padding="3s")
 FRAME = Layout(kind="B", priority="B", length="H", flow="Q")
 OPEN = Layout(token="Q", label="Q")
 CTS = Layout(buffer="Q", tag="Q", capacity="Q", address="Q", rkey="I", memory="B")
@@ -77,7 +77,7 @@ EAGER = Layout(tag="Q", posts_seen="I")
 OVERSIZE = Layout(buffer="Q", length="Q")
 CLOSE = Layout(detail="q", code="i")
 QPINFO = Layout(number="I", sequence="I", mtu="I", ece_vendor="I", ece_options="I")
-OFFER = Layout(end="20s", label="I", index="B")
+OFFER = Layout(qp="20s", flow_label="I", index="B")
 # fmt: on
 
 DATA_HEADER_BYTES = HEADER.size + DATA.size

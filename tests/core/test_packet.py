@@ -156,7 +156,8 @@ def test_golden__the_core_receives(puppet):
     )
 
 
-def test_golden__the_core_sends(puppet):
+def connect_to(puppet):
+    """A flow that the puppet has been asked to accept."""
     out = puppet.host.connect(
         puppet.spell(
             f"55435059 02 ff 0000 e1e2e3e4e5e6e7e8 7172737475767778 {address(1)} {name('puppet')}"
@@ -165,7 +166,11 @@ def test_golden__the_core_sends(puppet):
     puppet.hear(packets.Kind.HELLO, core_hello("01", "e1e2e3e4e5e6e7e8"))
     puppet.say(hello("02", "session:8"))
     puppet.hear_frames("000c0b0a", "01 00 1000 flow:8 7172737475767778 0100000000000000")
+    return out
 
+
+def test_golden__the_core_sends(puppet):
+    out = connect_to(puppet)
     cts = "03 04 2500 flow:8 {} {}00000000000000 {}000000000000 0000000000000000 0000000000".format
     puppet.say(
         f"{control(0, '010c0b0a', grant='010c0b0a')} 02 00 0800 flow:8 f1f2f3f4f5f6f7f8 "
@@ -187,3 +192,25 @@ def test_golden__the_core_sends(puppet):
     puppet.cluster.finish(send, status=Status.CLOSED)
     puppet.say(control(1, "010c0b0a"))
     puppet.hear(packets.Kind.RESET, "02 03 00 00 00000000 5152535455565758 00000000 0000 00 00")
+
+
+def test_sequence__half_a_wrap_away_is_a_duplicate(puppet):
+    connect_to(puppet)
+    for offset in (1, 2**31, 2**31 + 16000):
+        sequence = (0x10000000 + offset).to_bytes(4, "little").hex()
+        puppet.say(
+            f"02 05 00 04 01000010 session:8 00000010 0800 04 00 "
+            f"0000000000000000 {sequence} 00000000 00000000"
+        )
+        puppet.cluster.run(FAST.rtt_ns)
+        assert {packet.sack_words for packet in puppet.log} == {1}
+    assert puppet.host.peers["puppet"]["duplicates"] == 2
+
+
+def test_frames__a_cts_before_the_accept_breaks_the_protocol(puppet):
+    send = connect_to(puppet).send(4096, tag=1)
+    puppet.say(
+        f"{control(0, '010c0b0a')} 03 04 2500 flow:8 b1b2b3b4b5b6b7b8 0100000000000000 "
+        "0010000000000000 0000000000000000 0000000000"
+    )
+    puppet.cluster.finish(send, status=Status.PROTOCOL, within_ns=FAST.rtt_ns)

@@ -76,7 +76,7 @@ cdef inline void tx_queue_adapt(TxQueue* queue, int64_t waited_ns) noexcept nogi
     if waited_ns > queue.core.config.refill_ns:
         queue.limit = max(queue.limit - tuning.step_chunks, tuning.min_chunks)
     elif queue.limited:
-        queue.limit = min(queue.limit + tuning.step_chunks, TX_QUEUE_MAX / 2.0)
+        queue.limit = min(queue.limit + tuning.step_chunks, tuning.max_chunks)
 
 
 cdef inline void tx_queue_remove(TxQueue* queue, Queued* queued) noexcept nogil:

@@ -1,9 +1,9 @@
 # The congestion window of one peer, which protects the fabric as credit protects the last hop.
 #
-# It is Swift's: it grows while delay is below a target, and is cut once a round trip in proportion
-# to the excess. Unlike Swift's, it follows one-way delay averaged over all paths, since one slow
-# path is the concern of spraying; its target comes from measured times and not from hop counts; and
-# loss cuts it only when delay agrees, so that a lossy link is not taken for a full one.
+# As in Swift, it grows while delay is below a target, and is cut once a round trip in proportion to
+# the excess. Unlike Swift's, it never falls below one chunk; it follows one-way delay averaged over
+# all paths, since one slow path is the concern of spraying; its target comes from measured times,
+# not hop counts; and loss cuts it only when delay agrees, so a lossy link does not pass for full.
 
 from libc.stdint cimport int64_t, uint32_t
 

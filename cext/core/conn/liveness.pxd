@@ -1,4 +1,5 @@
-# When to probe a peer, and when to give it up. This is QUIC's probe timeout, with keep-alives.
+# When to probe a peer, and when to give it up. It is like QUIC's probe timeout, but backs off more
+# slowly and only so far, because each probe tries another path.
 #
 # No timer declares a chunk lost. It only sends a probe, whose ACK is the evidence, so a peer that
 # is merely descheduled costs a few headers. Time counts against a peer only from one probe to the

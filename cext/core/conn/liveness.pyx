@@ -51,7 +51,7 @@ cdef public int liveness_diagnose(
             "them, keep each connection on one rail (NCCL_CROSS_NIC=0). Otherwise check that it is "
             "running, UCCL_PY_HCA, UCCL_PY_GID_INDEX, UCCL_PY_IFNAME and firewalls, with "
             "`uccl-bench doctor`, or raise UCCL_PY_CONNECT_TIMEOUT")
-    elif liveness.silence_ns >= limit // 2:
+    elif liveness.silence_ns >= limit // 2:     # it was silent for most of the time
         form = (
             "has been silent for %g s: its process died or was stopped, or its link is down. See "
             "its log, or raise UCCL_PY_PEER_TIMEOUT if it was only paused")

@@ -45,11 +45,11 @@ cdef inline bint sack_on_chunk(Sack* sack, uint32_t sequence, bint more) noexcep
     # Records an arrival, and returns False if it is a duplicate. `more` is its FLAG_MORE, which is
     # void if the chunk that it promises has overtaken it.
     sack.unacked_chunks += 1
+    if sack_has(sack, sequence):
+        return False
     if ahead(sequence, sack.end) >= 0:
         sack.more_expected = more
         sack.end = sequence + 1
-    elif sack_has(sack, sequence):
-        return False
     sack_word(sack, sequence)[0] |= <uint64_t>1 << (sequence & 63)
     while (sack_word(sack, sack.expected)[0] >> (sack.expected & 63)) & 1:
         if sack.expected & 63 == 63:

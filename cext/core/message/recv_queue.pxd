@@ -25,7 +25,7 @@ cdef struct RecvFlow:
     Flow flow
     List unmatched          # buffers, in posting order
     Index by_tag            # the same buffers, less those that no eager message can be for
-    List inflight           # buffers for which a chunk has arrived
+    List filling            # buffers for which a chunk has arrived
     Index unexpected        # UnexpectedMessages by tag
     uint64_t post_count
 

@@ -50,7 +50,7 @@ cdef inline void unlist(Request* request) noexcept nogil:
         index_remove(&flow.by_tag, &request.entry)
         list_remove(&flow.unmatched, &request.node)
     else:
-        list_remove(&flow.inflight, &request.node)
+        list_remove(&flow.filling, &request.node)
 
 
 cdef void finish(RecvQueue* queue, Request* request, int outcome) noexcept nogil:
@@ -134,7 +134,7 @@ cdef public void recv_queue_on_chunk(
     if request.stage == STAGE_UNMATCHED:
         unlist(request)
         request.stage = STAGE_MATCHED
-        list_append(&(<RecvFlow*>request.flow).inflight, &request.node, request)
+        list_append(&(<RecvFlow*>request.flow).filling, &request.node, request)
     if payload != NULL:
         place_bytes(&request.buffer, offset, payload, length)
     request.progress += length
@@ -223,14 +223,14 @@ cdef bint any_is_registered(const List* requests) noexcept nogil:
 
 
 cdef public bint recv_flow_is_writable(const RecvFlow* flow) noexcept nogil:
-    return any_is_registered(&flow.inflight) or any_is_registered(&flow.unmatched)
+    return any_is_registered(&flow.filling) or any_is_registered(&flow.unmatched)
 
 
 cdef public void recv_queue_end_flow(RecvQueue* queue, RecvFlow* flow) noexcept nogil:
     cdef Request* request
-    while flow.inflight.first != NULL or flow.unmatched.first != NULL:
+    while flow.filling.first != NULL or flow.unmatched.first != NULL:
         request = <Request*>list_first(
-            &flow.inflight if flow.inflight.first != NULL else &flow.unmatched)
+            &flow.filling if flow.filling.first != NULL else &flow.unmatched)
         request.cancelling = False
         finish(queue, request, flow.flow.fault.code)
     recv_flow_free_indexes(flow)

@@ -65,7 +65,7 @@ cdef struct Request:
     int outcome             # of this buffer alone
     uint64_t progress       # bytes cut into chunks, or bytes placed
     bint has_end            # the last chunk has been cut, or has arrived
-    bint drained            # a matched send with no chunk to cut, for now or for good
+    bint all_cut            # a matched send has no chunk to cut, for now or for good
     bint eager              # sent in a frame, ahead of any match
     bint cancelling         # a receive that the sender was asked to forget, unless its flow ended
     uint32_t unacked_chunks

@@ -38,7 +38,7 @@ cdef struct SendFlow:
     Index by_tag            # the same sends
     List matched            # sends with chunks to cut, by priority and then in matching order
     ListNode* last_matched[PRIORITIES]  # the last of each priority in that list, or NULL
-    List inflight           # matched sends that have no chunk to cut
+    List awaiting           # matched sends that wait for ACKs or for more bytes
     Index posted            # PostedBuffers by tag
     Index by_buffer         # by the receiver's id: PostedBuffers or, once `dropping`, matched sends
     bint dropping           # the receiver has begun to list the buffers that it will not fill

@@ -34,8 +34,8 @@ cdef inline void enlist(SendQueue* queue, Request* request) noexcept nogil:
     cdef int level = request.buffer.priority
     if request.stage == STAGE_CONFIRMING:
         list_append(&queue.confirming, &request.node, request)
-    elif request.drained:
-        list_append(&flow.inflight, &request.node, request)
+    elif request.all_cut:
+        list_append(&flow.awaiting, &request.node, request)
     else:
         while flow.last_matched[level] == NULL and flow.matched.first != NULL and level > 0:
             level -= 1
@@ -51,8 +51,8 @@ cdef inline void unlist(SendQueue* queue, Request* request) noexcept nogil:
         list_remove(&flow.unmatched, &request.node)
     elif request.stage == STAGE_CONFIRMING:
         list_remove(&queue.confirming, &request.node)
-    elif request.drained:
-        list_remove(&flow.inflight, &request.node)
+    elif request.all_cut:
+        list_remove(&flow.awaiting, &request.node)
     else:
         previous = request.node.previous
         if flow.last_matched[request.buffer.priority] == &request.node:
@@ -68,10 +68,10 @@ cdef void set_stage(SendQueue* queue, Request* request, Stage stage) noexcept no
     enlist(queue, request)
 
 
-cdef void set_drained(SendQueue* queue, Request* request, bint drained) noexcept nogil:
+cdef void set_all_cut(SendQueue* queue, Request* request, bint all_cut) noexcept nogil:
     unlist(queue, request)
-    request.drained = drained
-    request.has_end = drained and request.buffer.unready_bytes == 0
+    request.all_cut = all_cut
+    request.has_end = all_cut and request.buffer.unready_bytes == 0
     enlist(queue, request)
 
 
@@ -150,7 +150,7 @@ cdef void match(
     set_stage(queue, request, STAGE_MATCHED)
     cdef uint64_t chunks = chunks_to_cut(queue, request)
     if chunks == 0:
-        set_drained(queue, request, True)
+        set_all_cut(queue, request, True)
     else:
         await_turn(queue, <SendFlow*>request.flow)
         queue.backlog += chunks
@@ -213,8 +213,8 @@ cdef public void send_queue_on_ready(
     cdef uint64_t before = chunks_to_cut(queue, request) if request.stage == STAGE_MATCHED else 0
     request.buffer.unready_bytes = min(request.buffer.unready_bytes, unready_bytes)
     if request.stage == STAGE_MATCHED and chunks_to_cut(queue, request) > before:
-        if request.drained:
-            set_drained(queue, request, False)
+        if request.all_cut:
+            set_all_cut(queue, request, False)
         await_turn(queue, <SendFlow*>request.flow)
         queue.backlog += chunks_to_cut(queue, request) - before
 
@@ -236,7 +236,7 @@ cdef public void send_queue_cut(SendQueue* queue, Chunk* chunk) noexcept nogil:
         "a chunk is ready, and lies within the buffer that it matched")
     if request.progress == request.size or (
             request.buffer.unready_bytes != 0 and chunks_to_cut(queue, request) == 0):
-        set_drained(queue, request, True)
+        set_all_cut(queue, request, True)
     await_turn(queue, flow)
     queue.backlog -= 1
     queue.spent += 1

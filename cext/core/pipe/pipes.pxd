@@ -79,7 +79,8 @@ cdef struct PeerPipes:
     uint32_t queued_max
     ListNode blocked
     Weights weights
-    uint64_t opened, fenced, evicted    # `fenced` counts those that stalled or broke
+    uint64_t opened_count, evicted_count
+    uint64_t fenced_count   # pipes that stalled or broke
 
 cdef extern void pipes_init(Pipes* pipes, Core* core, uint64_t stamp) noexcept nogil
 # Frees every pipe at once, for a wire that has died, and so touches no memory.
@@ -92,7 +93,8 @@ cdef extern void peer_pipes_destroy(PeerPipes* peer) noexcept nogil
 cdef extern void pipe_open(PeerPipes* peer) noexcept nogil
 cdef extern void pipe_accept(PeerPipes* peer, uint64_t remote_id, const Offer* offer) noexcept nogil
 # Takes the wire's report of a command. `qp` is NULL unless one was made, and `error` unless the
-# command failed. A pipe that was closing may be freed; any other waits for one of the next three.
+# command failed. A pipe that was closing may be freed. For any other, the caller then calls
+# pipe_announce, pipe_on_connected or pipe_close.
 cdef extern void pipe_on_command_done(
     Pipes* pipes, Pipe* pipe, void* qp, const char* error) noexcept nogil
 # Tells the peer of a QP that has just been made.

@@ -83,7 +83,7 @@ cdef public void pipe_open(PeerPipes* peer) noexcept nogil:
     cdef Pipe* pipe = create(peer, True, index)
     if pipe != NULL:
         pipe.flow_label = 1 + random_below(peer.all.core.rng, FLOW_LABEL_MAX)
-        peer.opened += 1
+        peer.opened_count += 1
 
 
 cdef public void pipe_accept(
@@ -243,7 +243,7 @@ cdef public void pipe_on_fenced(Pipe* pipe, uint64_t landed) noexcept nogil:
 
 cdef public void pipe_fence(Pipes* pipes, Pipe* pipe) noexcept nogil:
     if pipe.state != PIPE_CLOSING and pipe.outgoing:
-        pipe.peer.fenced += 1
+        pipe.peer.fenced_count += 1
         paths_on_fence(pipe.peer.recovery.paths, FIRST_PIPE_PATH + pipe.index)
     pipe_close(pipes, pipe)
 
@@ -257,7 +257,7 @@ cdef public void pipe_on_stall(Pipes* pipes, Pipe* pipe) noexcept nogil:
 
 
 cdef public void pipe_evict(Pipes* pipes, Pipe* pipe) noexcept nogil:
-    pipe.peer.evicted += 1
+    pipe.peer.evicted_count += 1
     pipe_close(pipes, pipe)
 
 
