@@ -54,11 +54,9 @@ cdef extern void delivery_place(
 cdef extern void delivery_write(
     DeliveryAudit* audit, uint32_t rkey, uint64_t address, const char* source, size_t length,
 ) noexcept nogil
-# Whether a payload lies in the source of an unfinished send.
-cdef extern bint delivery_covers(
-    DeliveryAudit* audit, const char* payload, size_t length) noexcept nogil
-# Like delivery_covers, but records a violation if not.
-cdef extern bint delivery_may_read(
+# Returns the unfinished send whose source holds this payload. If there is none, it records a
+# violation and returns NULL.
+cdef extern const Message* delivery_check_read(
     DeliveryAudit* audit, const char* payload, size_t length) noexcept nogil
 # Looks for writes to plain buffers since their receives were done.
 cdef extern void delivery_check_finished(DeliveryAudit* audit) noexcept nogil

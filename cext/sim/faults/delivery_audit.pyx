@@ -175,7 +175,7 @@ cdef public void delivery_receive_done(
     memset(message.memory, 0, message.capacity)
 
 
-cdef public bint delivery_covers(
+cdef public const Message* delivery_check_read(
     DeliveryAudit* audit, const char* payload, size_t length
 ) noexcept nogil:
     cdef ListNode* node = audit.readable.last
@@ -186,21 +186,13 @@ cdef public bint delivery_covers(
                 and payload + length <= message.source + message.length - message.unready_bytes):
             list_remove(&audit.readable, node)
             list_append(&audit.readable, node, message)
-            return True
+            return message
         node = node.previous
-    return False
-
-
-cdef public bint delivery_may_read(
-    DeliveryAudit* audit, const char* payload, size_t length
-) noexcept nogil:
-    if delivery_covers(audit, payload, length):
-        return True
     if rule_is_checked(audit.violations, RULE_LATE_READ):
         fault_set(
             &audit.violations.first, RULE_LATE_READ,
             "a chunk of %zu bytes came from memory that no unfinished send covers", length)
-    return False
+    return NULL
 
 
 cdef public void delivery_check_finished(DeliveryAudit* audit) noexcept nogil:

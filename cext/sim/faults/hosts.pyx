@@ -11,7 +11,7 @@ from cext.engine.loop cimport loop_control_first, loop_pass, loop_transmit
 from cext.sim.events cimport events_add, events_run
 from cext.sim.faults.assertions cimport assertions_collect
 from cext.sim.faults.credit_audit cimport audit_arrival, audit_chunk, audit_destroy
-from cext.sim.faults.delivery_audit cimport delivery_may_read
+from cext.sim.faults.delivery_audit cimport delivery_check_read
 from cext.sim.faults.fabric cimport (
     Datagram, fabric_datagram, fabric_discard, fabric_send, host_address, host_number)
 from cext.sim.faults.rc_nic cimport (
@@ -113,7 +113,7 @@ cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
         return
     memcpy(datagram.bytes, packet.header, packet.header_bytes)
     if packet.payload_bytes > 0:
-        if delivery_may_read(host.deliveries, packet.payload, packet.payload_bytes):
+        if delivery_check_read(host.deliveries, packet.payload, packet.payload_bytes) != NULL:
             memcpy(datagram.bytes + packet.header_bytes, packet.payload, packet.payload_bytes)
         else:
             memset(datagram.bytes + packet.header_bytes, 0, packet.payload_bytes)

@@ -9,7 +9,7 @@ from cext.core.pipe_api cimport (
     QP_CONNECT, QP_CREATE, QP_DESTROY, QpCommand, core_next_qp_command, core_pipe_broke,
     core_pipe_released, core_qp_command_done)
 from cext.sim.events cimport events_add
-from cext.sim.faults.delivery_audit cimport delivery_covers, delivery_may_read, delivery_write
+from cext.sim.faults.delivery_audit cimport Message, delivery_check_read, delivery_write
 from cext.sim.faults.fabric cimport fabric_datagram, fabric_send, host_number
 from cext.sim.rng cimport rng_chance, rng_next
 from cext.sim.violation cimport RULE_WIRE, report_out_of_memory, rule_is_checked
@@ -37,6 +37,7 @@ cdef struct Qp:
 cdef struct WorkRequest:
     ListNode node
     uint32_t sequence       # of its last datagram
+    const Message* message  # whose source holds the payload, or NULL
     Packet packet           # a plain payload follows it
 
 cdef struct PendingCommand:
@@ -164,11 +165,10 @@ cdef void transmit(RcNic* nic, Qp* qp, const WorkRequest* work) noexcept nogil:
     datagram.rkey = packet.rkey
     datagram.address = packet.remote_address
     memcpy(datagram.bytes, packet.header, DATA_HEADER_BYTES)
-    # Memory that has been given back holds something else, which the audit sees if it lands.
+    # A retry after the send is done carries zeros, which the audit reports if they are placed. The
+    # message decides this, and not the address, which malloc may have given to another source.
     memset(datagram.bytes + DATA_HEADER_BYTES, 0, packet.payload_bytes)
-    if packet.payload_bytes != 0 and (
-            packet.memory == MEMORY_PLAIN
-            or delivery_covers(nic.deliveries, packet.payload, packet.payload_bytes)):
+    if work.message != NULL and (packet.memory == MEMORY_PLAIN or work.message.source != NULL):
         memcpy(datagram.bytes + DATA_HEADER_BYTES, packet.payload, packet.payload_bytes)
     cdef int64_t left_ns = fabric_send(nic.fabric, datagram)
     datagram = new_datagram(
@@ -213,10 +213,10 @@ cdef public void nic_send(RcNic* nic, const Packet* packet) noexcept nogil:
     if work == NULL:
         return
     work.packet = packet[0]
-    if packet.payload_bytes != 0 and delivery_may_read(
-            nic.deliveries, packet.payload, packet.payload_bytes) and staged != 0:
+    if packet.payload_bytes != 0:
+        work.message = delivery_check_read(nic.deliveries, packet.payload, packet.payload_bytes)
+    if staged != 0 and work.message != NULL:
         memcpy(work + 1, packet.payload, staged)
-    if staged != 0:
         work.packet.payload = <const char*>(work + 1)
     qp.next += 1 + packet.writes
     work.sequence = qp.next - 1
