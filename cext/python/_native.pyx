@@ -27,8 +27,8 @@ from cext.base.list cimport (
 from cext.core cimport api as core_api, packet
 from cext.core.api cimport GROUP_MAX, NEVER, Core, core_note_event
 from cext.engine.engine cimport (
-    Engine, engine_inherited, engine_lock, engine_note_error, engine_quiesce, engine_transmit,
-    engine_unlock, engine_wait)
+    Engine, engine_lock, engine_quiesce, engine_transmit, engine_unlock, engine_wait)
+from cext.engine.registry cimport engine_inherited, engine_note_error
 
 import numbers
 import os

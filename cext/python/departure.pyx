@@ -5,8 +5,8 @@ from cext.base.fault cimport OK
 from cext.base.list cimport List, list_append, list_pop, list_remove
 from cext.collective.comm cimport comm_close, comm_has_left, comm_leave
 from cext.core.api cimport Core
-from cext.engine.engine cimport (
-    engine_inherited, engine_lock, engine_transmit, engine_unlock, engine_wait)
+from cext.engine.engine cimport engine_lock, engine_transmit, engine_unlock, engine_wait
+from cext.engine.registry cimport engine_inherited
 
 cdef enum:
     # After a failure a rank stays this long, so that the others learn the cause before they notice

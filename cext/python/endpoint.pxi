@@ -9,8 +9,8 @@ from posix cimport unistd
 from cext.core.packet cimport FIRST_PIPE_PATH
 from cext.core.stats cimport CoreStats, PeerStats, core_former_peer, core_peer_stats, core_stats
 from cext.engine.engine cimport (
-    Condition, EventFd as RawEventFd, engine_acquire, engine_arm_eventfd, engine_poll,
-    engine_release, engine_signal_eventfds)
+    Condition, EventFd as RawEventFd, engine_arm_eventfd, engine_poll, engine_signal_eventfds)
+from cext.engine.registry cimport engine_acquire, engine_release
 from cext.python.waiters cimport Waiter, move_waiter, wake_waiters
 
 cdef enum:

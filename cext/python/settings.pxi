@@ -5,7 +5,7 @@
 from libc.stdint cimport UINT64_MAX
 
 from cext.base.log cimport LOG_WARN, log_flush, log_write
-from cext.engine.engine cimport engine_devices
+from cext.engine.registry cimport engine_devices
 from cext.settings cimport setting_rows
 from cext.settings.launchers cimport LAUNCHER_COUNT, Launcher, launcher_at
 from cext.settings.settings cimport Settings, settings_describe, settings_load

@@ -21,7 +21,7 @@ def test_a_step_waits_for_others_and_then_for_its_delay():
     script = Script()
     first, second = script.connect(0, 1), script.connect(1, 2)
     script.send(first, MIB, delay=1e-3)
-    worked = script.compute(1, [script.receive(first, MIB)], delay=2e-3)
+    worked = script.send(script.connect(1, 1), 0, [script.receive(first, MIB)], delay=2e-3)
     script.send(second, MIB, [worked])
     script.receive(second, MIB)
     run = simulate(scenario(pairs(MIB)), "nccl-1qp", 1, script)

@@ -24,6 +24,7 @@ class Script:
     Each end starts its steps in the order added, each `delay` seconds after those in `after` are
     done. Receives that wait for nothing are posted before the clock starts. With `sliced`, a
     connection and its messages are already NCCL's own, so the baseline does not cut them again.
+    A send from a rank to itself stands for local work, and is done as soon as it starts.
     """
 
     def __init__(self, *, sliced: bool = False) -> None:
@@ -31,7 +32,6 @@ class Script:
         self.ends: list[tuple[int, int]] = []  # rank, and messages in flight at most
         self.steps: list[Step] = []
         self.overhead: Counter[tuple[int, int]] = Counter()  # bytes sent besides `transfers`
-        self._local: dict[int, int] = {}
 
     def connect(self, sender: int, receiver: int, depth: int = 8) -> int:
         self.ends += [(sender, depth), (receiver, depth)]
@@ -58,12 +58,6 @@ class Script:
     ) -> int:
         self.steps.append(Step(2 * connection + 1, size, priority, round(delay * 1e9), after))
         return len(self.steps) - 1
-
-    def compute(self, rank: int, after: Sequence[int] = (), delay: float = 0.0) -> int:
-        """A step that sends nothing. Those of one rank finish in the order added."""
-        if rank not in self._local:
-            self._local[rank] = self.connect(rank, rank, 1)
-        return self.send(self._local[rank], 0, after, delay=delay)
 
     def add_calls(self, cluster: Cluster) -> None:
         """Gives the cluster any work that is not in `steps`."""
