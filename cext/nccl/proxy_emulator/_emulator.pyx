@@ -96,11 +96,11 @@ cdef class Table:
     def name(self):
         return (<char*>self.table.entries[calls.ENTRY_name]).decode(errors="replace")
 
-    def init(self, uint64_t comm_id, int traffic_class):
+    def init(self, uint64_t comm_id):
         cdef void* context = NULL
         with nogil:
             result = calls.call_init(
-                &self.table, &context, comm_id, traffic_class, <void*>logger, <void*>profiler)
+                &self.table, &context, comm_id, <void*>logger, <void*>profiler)
         return result, <uintptr_t>context
 
     def devices(self):
@@ -121,11 +121,11 @@ cdef class Table:
                 &self.table, pointer(context), device, pointer(handle), &comm)
         return result, <uintptr_t>comm
 
-    def connect(self, uintptr_t context, int device, int traffic_class, uintptr_t handle):
+    def connect(self, uintptr_t context, int device, uintptr_t handle):
         cdef void* comm = NULL
         with nogil:
             result = calls.call_connect(
-                &self.table, pointer(context), device, traffic_class, pointer(handle), &comm)
+                &self.table, pointer(context), device, pointer(handle), &comm)
         return result, <uintptr_t>comm
 
     def accept(self, uintptr_t listener):
@@ -293,9 +293,8 @@ cdef class Replay:
         with nogil:
             gpu.gpu_final_check(&self.state)
 
-    def report(self):
-        return (
-            self.state.started_ns,
-            [end_ns for end_ns in self.state.round_end_ns[:self.state.round]],
-            [(sub.last_ns, sub.stall_ns, sub.wrong, sub.stray)
-             for sub in self.state.subs[:self.state.sub_count]])
+    def round_edges_ns(self):
+        return [self.state.started_ns] + [ns for ns in self.state.round_end_ns[:self.state.round]]
+
+    def wrong_and_stray(self):
+        return [(sub.wrong, sub.stray) for sub in self.state.subs[:self.state.sub_count]]

@@ -60,13 +60,6 @@ cdef bint is_done(Replay* replay, Sub* sub, void* request, int* sizes) noexcept 
     return done != 0
 
 
-cdef void record_completion(Replay* replay, Sub* sub) noexcept nogil:
-    cdef int64_t now_ns = clock_ns()
-    sub.stall_ns = max(sub.stall_ns, now_ns - sub.last_ns)
-    sub.last_ns = now_ns
-    atomic_add(&replay.completions, 1)
-
-
 cdef bint send_pass(Replay* replay, Sub* sub) noexcept nogil:
     cdef void* request = <void*>UNWRITTEN
     cdef int sizes[2]
@@ -86,7 +79,7 @@ cdef bint send_pass(Replay* replay, Sub* sub) noexcept nogil:
         return fail(replay, sub, "test wrote more than one size for a send", 0)
     if replay.gpu_thread:
         memset(sub_slot(sub, sub.retired), POISON, sub_size(sub, sub.retired))
-    record_completion(replay, sub)
+    atomic_add(&replay.completions, 1)
     sub.retired += 1
     atomic_set(&sub.net_count, sub.retired)
     return True
@@ -150,7 +143,7 @@ cdef bint complete_receive(Replay* replay, Sub* sub) noexcept nogil:
         total += args.sizes[i]
         if <size_t>sizes[i] != args.sizes[i] and sub.protocol == NCCL_PROTO_SIMPLE:
             return fail(replay, group.subs[i], "test reported the wrong size for a receive", 0)
-        record_completion(replay, group.subs[i])
+        atomic_add(&replay.completions, 1)
     for i in range(group.count, NCCL_PROXY_MAX_SUBS):
         if sizes[i]:
             return fail(replay, sub, "test wrote more sizes than the receive has buffers", 0)
@@ -214,8 +207,6 @@ cdef public void proxy_run(Replay* replay) noexcept nogil:
     cdef Sub* sub
     cdef int i
     replay.started_ns = clock_ns()
-    for i in range(replay.sub_count):
-        replay.subs[i].last_ns = replay.started_ns
     while busy and not atomic_get(&replay.stopping):
         moved = busy = not replay.gpu_thread and gpu_pass(replay)
         for i in range(replay.sub_count):

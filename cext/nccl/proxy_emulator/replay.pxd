@@ -48,8 +48,6 @@ cdef struct Sub:
     int64_t retired         # their slots are free again
     void* requests[NCCL_STEPS]
     void* flushes[NCCL_STEPS]
-    int64_t last_ns         # when the latest message completed
-    int64_t stall_ns        # the longest time between two completions
     int64_t stray           # bytes written where no message belonged
 
     # Written by the GPU

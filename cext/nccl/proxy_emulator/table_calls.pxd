@@ -29,6 +29,7 @@ cdef enum:              # an entry has the same index in every version that has 
 
 cdef enum:
     NCCL_PTR_HOST = 1
+    NCCL_NET_TRAFFIC_CLASS_UNDEF = -1       # a config holds only a traffic class
     NCCL_NET_OPTIONAL_RECV_COMPLETION = 1   # NCCL presets it in *request
     NCCL_PROXY_MAX_SUBS = 64                # the length of the `sizes` that test gets for a receive
     MAX_RECVS = 8                           # the most buffers that the emulator gives one irecv
@@ -68,12 +69,12 @@ ctypedef int (*PPSIPPP)(void*, void*, size_t, int, void*, void*, void*) noexcept
 
 
 cdef inline int call_init(
-    const Table* table, void** context, uint64_t comm_id, int traffic_class, void* logger,
-    void* profiler,
+    const Table* table, void** context, uint64_t comm_id, void* logger, void* profiler,
 ) noexcept nogil:
     cdef void* function = table.entries[ENTRY_init]
+    cdef int config = NCCL_NET_TRAFFIC_CLASS_UNDEF
     if table.version >= 11:
-        return (<PUPPP>function)(context, comm_id, &traffic_class, logger, profiler)
+        return (<PUPPP>function)(context, comm_id, &config, logger, profiler)
     if table.version == 10:
         return (<PP>function)(logger, profiler)
     return (<P>function)(logger)
@@ -88,14 +89,15 @@ cdef inline int call_listen(
 
 
 cdef inline int call_connect(
-    const Table* table, void* context, int device, int traffic_class, void* handle, void** comm,
+    const Table* table, void* context, int device, void* handle, void** comm,
 ) noexcept nogil:
     cdef void* function = table.entries[ENTRY_connect]
+    cdef int config = NCCL_NET_TRAFFIC_CLASS_UNDEF
     cdef void* device_comm = NULL
     if table.version >= 11:
         return (<PIPPP>function)(context, device, handle, comm, &device_comm)
     if table.version == 10:
-        return (<IPPPP>function)(device, &traffic_class, handle, comm, &device_comm)
+        return (<IPPPP>function)(device, &config, handle, comm, &device_comm)
     return (<IPPP>function)(device, handle, comm, &device_comm)
 
 

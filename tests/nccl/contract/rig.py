@@ -54,9 +54,9 @@ class Rig:
     def table(self, host=0):
         return Library(self.source(host), self.setup.version).table
 
-    def net(self, host=0, **options):
+    def net(self, host=0):
         """A new context, finalized when the test ends."""
-        self._nets.append(Net(self.table(host), **options))
+        self._nets.append(Net(self.table(host)))
         return self._nets[-1]
 
     def end(self, net, comm, sending, size=1 << 17):

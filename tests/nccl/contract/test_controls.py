@@ -46,7 +46,7 @@ def run_with(rig, rank, entry, wrapper, protocol=Protocol.SIMPLE, live=True):
         communicator.connect(transfers)
         outcome = communicator.run(transfers, Options(live=live, nap_seconds=1e-5))
         barrier()
-        return outcome.transfers[0].wrong, outcome.transfers[0].stray
+        return outcome.wrong - outcome.stray, outcome.stray
 
     return rig.ranks(2, work, tables)[1]
 

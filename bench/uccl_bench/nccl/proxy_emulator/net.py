@@ -16,7 +16,7 @@ from uccl_bench.nccl.proxy_emulator import _emulator, properties
 
 HANDLE_BYTES = 128
 LOG_WARN = 2
-UNSET = -1  # NCCL's value for an attribute or a traffic class that it does not give
+UNSET = -1  # NCCL's value for an attribute that it does not give
 HOST, CUDA, DMABUF = 1, 2, 4  # kinds of memory, and bits of ptrSupport
 RESULTS = (
     "ncclSuccess",
@@ -67,15 +67,14 @@ class Handle:
 
 
 class Net:
-    def __init__(self, table: Table, comm_id: int = 1, traffic_class: int = UNSET) -> None:
+    def __init__(self, table: Table, comm_id: int = 1) -> None:
         self.table = _emulator.Table(table.address, table.version)
         self.version = table.version
         self.name = self.table.name()
-        self._traffic_class = traffic_class
         self._log_start = self._reported = _emulator.logged(2**62)[0]  # only the count
         # As in NCCL, the thread that calls init ends soon afterwards.
         with _init_lock, ThreadPoolExecutor(1) as thread:
-            result, self._context = thread.submit(self.table.init, comm_id, traffic_class).result()
+            result, self._context = thread.submit(self.table.init, comm_id).result()
         self.check("init", result)
 
     def log(self) -> list[tuple[int, str]]:
@@ -114,9 +113,7 @@ class Net:
 
     def connect(self, handle: Handle, device: int = 0) -> int:
         """Returns 0 for "call again with the same handle"."""
-        result, comm = self.table.connect(
-            self._context, device, self._traffic_class, handle.address
-        )
+        result, comm = self.table.connect(self._context, device, handle.address)
         if result and comm:
             self.table.close_send(comm)
         self.check("connect", result)

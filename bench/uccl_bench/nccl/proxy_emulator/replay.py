@@ -45,22 +45,10 @@ class Options:
 
 
 @dataclass(frozen=True)
-class TransferOutcome:
-    transfer: Transfer
-    seconds: float  # from the start to its last completion
-    stall_seconds: float  # the longest wait for a completion
-    wrong: int  # payload bytes that differ
-    stray: int  # bytes written where no message belonged
-
-
-@dataclass(frozen=True)
 class Outcome:
     round_seconds: list[float]
-    transfers: list[TransferOutcome]
-
-    @property
-    def wrong(self) -> int:
-        return sum(transfer.wrong + transfer.stray for transfer in self.transfers)
+    wrong: int  # payload bytes that differ, and stray bytes
+    stray: int  # bytes written where no message belonged
 
 
 class Replay:
@@ -88,8 +76,8 @@ class Replay:
         wait(self._threads)
 
     def bad_bytes(self) -> int:
-        """Bytes found wrong or stray before an abort or a failure."""
-        return sum(wrong + stray for _, _, wrong, stray in self._state.report()[2])
+        """The bytes found wrong or stray so far."""
+        return sum(map(sum, self._state.wrong_and_stray()))
 
     def wait(self, timeout: float) -> Outcome:
         """Raises if a call fails, or if no message completes for `timeout` seconds."""
@@ -102,14 +90,9 @@ class Replay:
             self._net.check(f"{what}, for {self.subs[sub]},", result)
             raise BenchError(f"{self._net.name}: {what}, on {self.subs[sub]}")
         self._state.final_check()
-        started_ns, ends_ns, subs = self._state.report()
-        return Outcome(
-            [(end - start) / 1e9 for start, end in pairwise([started_ns, *ends_ns])],
-            [
-                TransferOutcome(sub.transfer, (last_ns - started_ns) / 1e9, stall_ns / 1e9, *bad)
-                for sub, (last_ns, stall_ns, *bad) in zip(self.subs, subs, strict=True)
-            ],
-        )
+        seconds = [(end - start) / 1e9 for start, end in pairwise(self._state.round_edges_ns())]
+        stray = sum(stray for _, stray in self._state.wrong_and_stray())
+        return Outcome(seconds, self.bad_bytes(), stray)
 
     def _wait_while_progressing(self, timeout: float) -> None:
         completions, since = 0, time.monotonic()
