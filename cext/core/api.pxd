@@ -111,9 +111,10 @@ cdef extern void core_abort(Core* core, Flow* flow, int64_t detail, const char* 
 # Returns the flow's DMA ticket (pipe_api.pxd).
 cdef extern uint64_t core_close(Core* core, Flow* flow, bint release) noexcept nogil
 
-# ---- Messages, in api_messages.pyx. The k-th send with a tag fills the k-th buffer posted with it.
+# ---- Messages, in api_messages.pyx and message/
 
-# A send is done once the message has been placed in a posted buffer and acknowledged.
+# The k-th send with a tag fills the k-th buffer posted with it. It is done once the message
+# has been placed and acknowledged.
 cdef extern int core_send(
     Core* core, Flow* flow, const Buffer* buffer, Request** request, Fault* fault) noexcept nogil
 # Lowers a send's Buffer.unready_bytes, so that a message can start while its end is being made.

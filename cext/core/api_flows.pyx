@@ -1,19 +1,10 @@
 # Implements the listeners and flows of api.pxd.
 
-from libc.stdint cimport int64_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from cext.base.fault cimport E_ABORTED, E_MEMORY, E_REFUSED, OK, Fault, fault_set
-from cext.base.list cimport list_first
-from cext.base.pool cimport pool_give, pool_take_stamped
 from cext.base.rng cimport random_next
-from cext.core.conn.flow cimport (
-    Flow, Listener, flow_create, flow_release, handle_check, listener_add, listener_take)
-from cext.core.context cimport Core, core_note_event
 from cext.core.handshake cimport peer_connect_flow, peer_for_handle
-from cext.core.message.request cimport Request, request_free
-from cext.core.packet cimport HANDLE_MAGIC, NAME_BYTES, PROTOCOL_VERSION, Handle
-from cext.core.state cimport Peer, State
+from cext.core.state cimport *
 from cext.core.teardown cimport flow_cancel, flow_end
 
 

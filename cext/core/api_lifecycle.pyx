@@ -1,29 +1,10 @@
 # Implements the making, shutting down and freeing of a core, from api.pxd.
 
-from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
 
-from cext.base.fault cimport E_CANCELLED, Fault, fault_set
-from cext.base.list cimport list_first
-from cext.base.pool cimport SLOT_BITS, pool_at, pool_destroy, pool_init
 from cext.base.rng cimport random_seed
-from cext.core.cc.budget cimport budget_init
-from cext.core.cc.credit cimport credit_init
-from cext.core.cc.pacer cimport pacer_init
-from cext.core.cc.tx_queue cimport tx_queue_init
-from cext.core.conn.control_tx cimport control_tx_is_drained
-from cext.core.conn.flow cimport Flow
-from cext.core.conn.session cimport sessions_destroy, sessions_init
-from cext.core.context cimport Config, Core, core_note_event
-from cext.core.message.recv_queue cimport RecvFlow, recv_flow_free_indexes
-from cext.core.message.request cimport requests_init, requests_on_quiesced
-from cext.core.message.send_queue cimport SendFlow, send_flow_free_indexes
-from cext.core.packet cimport NAME_BYTES
-from cext.core.pipe.pipes cimport pipes_abandon, pipes_init, pipes_quiesced
-from cext.core.state cimport Peer, State, peer_at
-from cext.core.stats cimport PeerStats, Records, core_record_bytes
+from cext.core.state cimport *
 from cext.core.teardown cimport flow_cancel, peer_drop
-from cext.core.tuning cimport tuning_defaults
 
 
 cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nogil:

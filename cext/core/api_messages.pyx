@@ -1,21 +1,8 @@
 # Implements the sends and receives of api.pxd.
 
-from libc.stdint cimport uint32_t, uint64_t
-
-from cext.base.fault cimport E_USAGE, OK, Fault, fault_set
-from cext.base.pool cimport pool_at
-from cext.core.cc.credit cimport credit_speculate
-from cext.core.conn.flow cimport Flow
-from cext.core.conn.liveness cimport liveness_postpone_probe
-from cext.core.context cimport Core
 from cext.core.deadlines cimport deadlines_update
-from cext.core.message.recv_queue cimport recv_move, recv_queue_cancel, recv_queue_post
-from cext.core.message.request cimport (
-    Buffer, Place, Request, request_create, request_explain, request_free, request_is_live)
-from cext.core.message.send_queue cimport (
-    send_move, send_queue_cancel, send_queue_on_ready, send_queue_submit)
 from cext.core.sending cimport schedule_backlog
-from cext.core.state cimport Peer, State, peer_of
+from cext.core.state cimport *
 from cext.core.teardown cimport flow_cancel
 
 
@@ -71,10 +58,6 @@ cdef public int core_recv(
     return OK
 
 
-cdef public int core_explain(const Request* request, Fault* fault) noexcept nogil:
-    return request_explain(request, fault)
-
-
 cdef public void core_release(Core* core, Request* request) noexcept nogil:
     cdef State* state = <State*>core
     if not request.done:
@@ -106,11 +89,3 @@ cdef public bint core_cancel_send(Core* core, Request* request) noexcept nogil:
 cdef public void core_cancel_recv(Core* core, Request* request) noexcept nogil:
     if request_is_live(request):
         recv_queue_cancel(&peer_of(request.flow).recv_queue, request)
-
-
-cdef public void core_move_send(Request* request, char* data) noexcept nogil:
-    send_move(request, data)
-
-
-cdef public void core_move_recv(Request* request, Place place, void* context) noexcept nogil:
-    recv_move(request, place, context)

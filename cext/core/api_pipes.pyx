@@ -1,23 +1,7 @@
 # Implements pipe_api.pxd: what a wire with pipes reports to the core.
 
-from libc.stdint cimport uint32_t, uint64_t
-
-from cext.base.fault cimport E_DEVICE, Fault, fault_set
-from cext.base.list cimport list_first, list_next
-from cext.base.pool cimport pool_at
-from cext.core.conn.schedule cimport schedule_probes
-from cext.core.context cimport Core
-from cext.core.loss.recovery cimport Sent, sent_on_refused
-from cext.core.message.request cimport requests_on_quiesced
-from cext.core.message.send_queue cimport send_queue_lacks_credit
-from cext.core.packet cimport QpInfo
-from cext.core.pipe.commands cimport QP_CONNECT, QP_DESTROY, QpCommand
-from cext.core.pipe.pipe_pool cimport pipe_pool_may_grow, pipe_pool_on_connected
-from cext.core.pipe.pipes cimport (
-    PIPE_CLOSING, Pipe, Pipes, pipe_announce, pipe_close, pipe_fence, pipe_on_command_done,
-    pipe_on_connected, pipe_release, pipes_find, pipes_next_command, pipes_quiesced)
 from cext.core.pipe_events cimport pipes_back_off, pipes_grow
-from cext.core.state cimport Peer, State
+from cext.core.state cimport *
 from cext.core.teardown cimport flow_end, peer_fail
 
 

@@ -1,26 +1,8 @@
 # Implements stats.pxd.
 
-from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from cext.base.pool cimport pool_at
-from cext.core.conn.control_rx cimport EarlySegment
-from cext.core.conn.control_tx cimport Segment
-from cext.core.conn.flow cimport FLOW_CONNECTING, Listener
-from cext.core.conn.timers cimport Timer
-from cext.core.context cimport Config, Core
-from cext.core.loss.recovery cimport Sent
-from cext.core.message.recv_queue cimport RecvFlow, UnexpectedMessage
-from cext.core.message.request cimport (
-    STAGE_CONFIRMING, STAGE_MATCHED, STAGE_UNMATCHED, Request, request_is_live)
-from cext.core.message.send_queue cimport PostedBuffer, SendFlow
-from cext.core.packet cimport NAME_BYTES, PATHS_MAX, ahead
-from cext.core.path.paths cimport Path
-from cext.core.pipe.pipes cimport PeerPipes, Pipe
-from cext.core.state cimport Peer, State, peer_at, peer_of
-from cext.core.stats cimport (
-    WAIT_ARRIVAL, WAIT_BUFFER, WAIT_CREDIT, WAIT_DELIVERY, WAIT_HELLO, WAIT_MESSAGE, WAIT_PIPE,
-    CoreStats, Counters, PathStats, PeerCounters, PeerStats, Records, RequestStats)
+from cext.core.state cimport *
 
 
 cdef public void core_stats(const Core* core, CoreStats* stats) noexcept nogil:

@@ -1,7 +1,6 @@
 # Setting a peer's one timer to the earliest of its mechanisms' deadlines. timeouts.pyx acts on it.
 
-from cext.core.conn.liveness cimport liveness_on_progress
-from cext.core.state cimport Peer, State
+from cext.core.state cimport *
 
 # Call it after any change that could bring a deadline nearer.
 cdef extern void deadlines_update(State* state, Peer* peer) noexcept nogil

@@ -1,9 +1,3 @@
-from libc.stdint cimport int64_t
-
-from cext.core.cc.credit cimport credit_deadline
-from cext.core.conn.liveness cimport liveness_set_waiting, probe_deadline, stuck_deadline
-from cext.core.conn.timers cimport timer_set
-from cext.core.loss.recovery cimport recovery_deadline, recovery_is_empty
 from cext.core.sending cimport must_ask_for_credit
 
 

@@ -1,15 +1,7 @@
 # When an ACK may wait. No timer is involved: it waits only for a packet that is sure to follow.
 
-from libc.stdint cimport int64_t, uint32_t
-
-from cext.base.list cimport list_first
-from cext.core.conn.schedule cimport schedule_ack
-from cext.core.context cimport Core, scaled
-from cext.core.loss.sack cimport Sack
-from cext.core.message.send_queue cimport send_queue_lacks_credit
 from cext.core.sending cimport demand_of
-from cext.core.state cimport Peer, State
-from cext.core.tuning cimport AckTuning
+from cext.core.state cimport *
 
 
 cdef inline uint32_t chunks_per_ack(const State* state, const Peer* peer) noexcept nogil:

@@ -1,9 +1,6 @@
 # Making peers, and the exchange of hello and welcome that establishes their sessions.
 
-from cext.base.fault cimport Fault
-from cext.core.conn.flow cimport Flow
-from cext.core.packet cimport Handle, Header, Hello
-from cext.core.state cimport Peer, State
+from cext.core.state cimport *
 
 # The peer that a handle names. A new one is sent a hello. NULL if memory is short.
 cdef extern Peer* peer_for_handle(State* state, const Handle* handle) noexcept nogil

@@ -1,32 +1,6 @@
-from libc.stdint cimport uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from cext.base.check cimport check
-from cext.base.fault cimport E_CLOSED, E_PEER_FAILED, fault_set
-from cext.base.list cimport List, list_append, list_first, list_next, list_pop
-from cext.core.cc.credit cimport grants_init
-from cext.core.cc.delay cimport delay_init
-from cext.core.cc.window cimport window_init
-from cext.core.conn.control_rx cimport control_rx_init
-from cext.core.conn.control_tx cimport control_tx_init, control_tx_is_drained
-from cext.core.conn.flow cimport FLOW_CONNECTING, flow_connect, flow_detach
-from cext.core.conn.liveness cimport liveness_init, liveness_on_packet
-from cext.core.conn.schedule cimport (
-    schedule_ack, schedule_hello, schedule_init, schedule_probes, unschedule_hello)
-from cext.core.conn.session cimport (
-    Sessions, session_add_pending, session_create, session_establish, sessions_find, sessions_grow,
-    sessions_queue_reset)
-from cext.core.context cimport Core, wire_has_pipes
 from cext.core.deadlines cimport deadlines_on_progress
-from cext.core.loss.recovery cimport recovery_init
-from cext.core.loss.sack cimport sack_init
-from cext.core.message.recv_queue cimport recv_queue_init
-from cext.core.message.send_queue cimport SendFlow, send_queue_init
-from cext.core.packet cimport KIND_WELCOME, NAME_BYTES, PACKET_BYTES_MIN, Address
-from cext.core.path.paths cimport paths_init
-from cext.core.path.spray cimport spray_init
-from cext.core.pipe.pipes cimport PeerPipes, peer_pipes_init
-from cext.core.state cimport peer_at
 from cext.core.teardown cimport peer_drop
 
 

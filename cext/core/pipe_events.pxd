@@ -1,9 +1,6 @@
 # Opening pipes as traffic calls for them, and acting on the peer's frames about pipes.
 
-from libc.stdint cimport uint64_t
-
-from cext.core.packet cimport Frame
-from cext.core.state cimport Peer, State
+from cext.core.state cimport *
 
 # Opens the pipes that the peer's traffic calls for. Call it only if pipe_pool_may_grow.
 cdef extern void pipes_grow(State* state, Peer* peer) noexcept nogil

@@ -1,12 +1,4 @@
-from cext.base.fault cimport E_PROTOCOL
-from cext.core.conn.control_tx cimport control_tx_append_number
-from cext.core.conn.session cimport session_fail_later
 from cext.core.deadlines cimport deadlines_update
-from cext.core.packet cimport FRAME_FENCE, FRAME_FENCED, FRAME_OFFER, PIPES_MAX, Offer, QpInfo
-from cext.core.pipe.pipe_pool cimport pipe_pool_back_off, pipe_pool_grow, pipe_pool_make_room
-from cext.core.pipe.pipes cimport (
-    PIPE_CLOSING, PIPE_CREATING, PIPE_READY, PeerPipes, Pipe, pipe_accept, pipe_close,
-    pipe_on_fenced, pipe_on_join, pipes_find)
 
 
 cdef public void pipes_back_off(State* state, Peer* peer) noexcept nogil:

@@ -1,41 +1,15 @@
 # Checks each arriving packet, and hands its parts to the mechanisms that they concern.
 # Nothing changes until the packet is known to be whole and to come from a live session.
 
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy
 
-from cext.base.fault cimport E_CLOSED, E_PEER_FAILED, Fault, fault_set
-from cext.base.pool cimport pool_find
 from cext.core.api cimport Arrival
-from cext.core.cc.budget cimport budget_on_chunk
-from cext.core.cc.credit cimport credit_on_chunk, credit_on_demand
-from cext.core.cc.pacer cimport pacer_is_low
-from cext.core.cc.tx_queue cimport tx_queue_is_low
-from cext.core.cc.window cimport window_on_gap
-from cext.core.conn.control_rx cimport (
-    control_rx_awaits_close, control_rx_on_barrier, segment_has_arrived)
-from cext.core.conn.control_tx cimport control_tx_confirm, control_tx_has_made
-from cext.core.conn.liveness cimport liveness_on_packet, liveness_on_progress
-from cext.core.conn.schedule cimport schedule_ack, schedule_control, schedule_data
-from cext.core.conn.session cimport session_on_grant, session_on_header, sessions_queue_reset
-from cext.core.context cimport Core
 from cext.core.deadlines cimport deadlines_update
 from cext.core.delayed_ack cimport ack_chunk, ack_frames_if_due, frame_ack_may_wait
 from cext.core.handshake cimport handshake_on_hello, peer_replace
-from cext.core.loss.recovery cimport recovery_is_empty
-from cext.core.loss.sack cimport sack_add_echo, sack_is_in_range, sack_on_chunk
-from cext.core.message.recv_queue cimport recv_queue_on_chunk
-from cext.core.message.send_queue cimport (
-    send_queue_confirm, send_queue_lacks_credit, send_queue_on_grant)
-from cext.core.packet cimport (
-    DATA_HEADER_BYTES, ECHO_MARKED, ECHO_PROBE, ECHO_SEGMENT, FLAG_BYE, FLAG_CANCELLED, FLAG_MORE,
-    FLAG_PROBE, KIND_CONTROL, KIND_DATA, KIND_HELLO, KIND_RESET, KIND_WELCOME, PROTOCOL_VERSION,
-    Address, Control, Data, Echo, Header, Hello, ahead)
-from cext.core.path.spray cimport spray_on_control_heard, spray_on_proof
-from cext.core.pipe.pipes cimport pipes_on_arrival
 from cext.core.receive_acks cimport receive_ack
 from cext.core.receive_frames cimport receive_segment
-from cext.core.state cimport Peer, State
+from cext.core.state cimport *
 from cext.core.teardown cimport peer_drop
 
 

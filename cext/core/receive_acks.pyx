@@ -1,24 +1,3 @@
-from libc.stdint cimport uint8_t, uint32_t
-
-from cext.base.list cimport List, list_first, list_next
-from cext.core.cc.budget cimport budget_on_baseline
-from cext.core.cc.delay cimport Probe, delay_count_baseline_probe, delay_sample, delay_take_probe
-from cext.core.cc.pacer cimport pacer_on_baseline
-from cext.core.cc.window cimport (
-    window_grow, window_may_grow, window_on_delay, window_on_loss, window_set_target)
-from cext.core.conn.control_rx cimport segment_has_arrived
-from cext.core.conn.schedule cimport schedule_ack, schedule_control, schedule_probes
-from cext.core.context cimport NEVER
-from cext.core.loss.recovery cimport (
-    Recovery, Sent, recovery_allowance, recovery_judge, recovery_list, recovery_mark_lagging,
-    recovery_mark_lost, recovery_next_overtaken, recovery_on_ack, recovery_on_delivery,
-    recovery_on_echo, recovery_set_loss_time)
-from cext.core.message.send_queue cimport send_queue_on_ack
-from cext.core.packet cimport ECHO_MARKED, ECHO_PROBE, ECHO_SEGMENT, PATHS_MAX, Echo, ahead
-from cext.core.path.paths cimport paths_on_echo, paths_on_loss
-from cext.core.path.spray cimport spray_on_delivery, spray_on_overtaken
-from cext.core.path.weights cimport weights_on_delivery, weights_on_overtaken
-from cext.core.pipe.pipes cimport pipe_on_stall, pipes_holder
 from cext.core.sending cimport on_departure, ready_while_opening, restart_window, uses_weights
 
 

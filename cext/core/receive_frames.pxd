@@ -1,8 +1,6 @@
 # Acting on the frames of the control stream, each once and in order.
 
-from libc.stdint cimport uint32_t
-
-from cext.core.state cimport Peer, State
+from cext.core.state cimport *
 
 # Takes a segment that has not arrived before. False if it cannot, and must not be acknowledged.
 cdef extern bint receive_segment(

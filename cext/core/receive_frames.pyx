@@ -1,27 +1,7 @@
-from libc.stdint cimport uint64_t
 from libc.string cimport memcpy
 
-from cext.base.fault cimport E_ABORTED, E_CLOSED, E_MEMORY, E_PROTOCOL, E_REFUSED, Fault
-from cext.base.pool cimport pool_find
-from cext.core.conn.control_rx cimport (
-    EarlySegment, control_rx_advance, control_rx_hold, control_rx_is_valid, frame_holds_number)
-from cext.core.conn.control_tx cimport control_tx_append_number
-from cext.core.conn.flow cimport (
-    FLOW_CONNECTING, Flow, Listener, flow_create, flow_on_open, flow_read_close, flow_send_close,
-    listener_add)
-from cext.core.conn.session cimport session_fail_later
-from cext.core.context cimport core_call_soon
-from cext.core.loss.sack cimport sack_on_awaited_frame
-from cext.core.message.recv_queue cimport (
-    RecvFlow, recv_queue_on_cancelled, recv_queue_on_eager, recv_queue_on_oversize)
-from cext.core.message.send_queue cimport (
-    SendFlow, send_queue_on_cancel, send_queue_on_close, send_queue_on_cts, send_queue_on_dropped)
-from cext.core.packet cimport (
-    FRAME_ACCEPT, FRAME_CANCEL, FRAME_CANCELLED, FRAME_CLOSE, FRAME_CTS, FRAME_DROPPED, FRAME_EAGER,
-    FRAME_FENCED, FRAME_OFFER, FRAME_OPEN, FRAME_OVERSIZE, Close, Cts, Eager, Frame, Open, Oversize)
 from cext.core.pipe_events cimport pipes_on_frame
 from cext.core.sending cimport schedule_backlog
-from cext.core.state cimport peer_of
 from cext.core.teardown cimport flow_drop_payloads, flow_end_locally
 
 

@@ -1,17 +1,7 @@
 # Rules of sending that span several mechanisms: demand, pipes, and the restart of the window.
 
-from libc.stdint cimport int64_t, uint32_t, uint64_t
-
 from cext.base.bits cimport count_bits
-from cext.base.pool cimport pool_find
-from cext.core.cc.tx_queue cimport Queued, tx_queue_adapt, tx_queue_find, tx_queue_remove
-from cext.core.cc.window cimport NOT_OPENING, window_restart
-from cext.core.conn.schedule cimport schedule_data, schedule_probes
-from cext.core.context cimport Core
-from cext.core.loss.recovery cimport Sent, sent_on_departed
-from cext.core.message.send_queue cimport send_queue_lacks_credit
-from cext.core.path.weights cimport weights_forget_delays
-from cext.core.state cimport Peer, State
+from cext.core.state cimport *
 
 
 cdef inline uint64_t demand_of(const Peer* peer) noexcept nogil:

@@ -1,34 +1,44 @@
 # Everything that a core remembers: each mechanism's struct, for the engine and for each peer.
 #
 # The mechanisms, in the folders below this one, never see these two structs. Each writes only its
-# own, and calls only mechanisms beneath it. The modules of this folder join them.
+# own, and calls only mechanisms beneath it. The modules of this folder join them, and
+# import them all through this file. A function's first word names its mechanism.
 
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport *
 
-from cext.base.pool cimport Pool, pool_at
-from cext.core.cc.budget cimport Budget
-from cext.core.cc.credit cimport Credit, Grants
-from cext.core.cc.delay cimport Delay
-from cext.core.cc.pacer cimport Pacer
-from cext.core.cc.tx_queue cimport TxQueue
-from cext.core.cc.window cimport Window
-from cext.core.conn.control_rx cimport ControlRx
-from cext.core.conn.control_tx cimport ControlTx
-from cext.core.conn.flow cimport Flow
-from cext.core.conn.liveness cimport Liveness
-from cext.core.conn.schedule cimport Due, Schedule
-from cext.core.conn.session cimport Session, Sessions
-from cext.core.context cimport Core
-from cext.core.loss.recovery cimport Recovery
-from cext.core.loss.sack cimport Sack
-from cext.core.message.recv_queue cimport RecvQueue
-from cext.core.message.request cimport Requests
-from cext.core.message.send_queue cimport SendQueue
-from cext.core.path.paths cimport Paths
-from cext.core.path.spray cimport Spray
-from cext.core.pipe.pipe_pool cimport PipePool
-from cext.core.pipe.pipes cimport PeerPipes, Pipes
-from cext.core.stats cimport Counters
+from cext.base.check cimport *
+from cext.base.fault cimport *
+from cext.base.list cimport *
+from cext.base.pool cimport *
+from cext.core.cc.budget cimport *
+from cext.core.cc.credit cimport *
+from cext.core.cc.delay cimport *
+from cext.core.cc.pacer cimport *
+from cext.core.cc.tx_queue cimport *
+from cext.core.cc.window cimport *
+from cext.core.conn.control_rx cimport *
+from cext.core.conn.control_tx cimport *
+from cext.core.conn.flow cimport *
+from cext.core.conn.liveness cimport *
+from cext.core.conn.schedule cimport *
+from cext.core.conn.session cimport *
+from cext.core.conn.timers cimport *
+from cext.core.context cimport *
+from cext.core.loss.recovery cimport *
+from cext.core.loss.sack cimport *
+from cext.core.message.priority_rr cimport *
+from cext.core.message.recv_queue cimport *
+from cext.core.message.request cimport *
+from cext.core.message.send_queue cimport *
+from cext.core.packet cimport *
+from cext.core.path.paths cimport *
+from cext.core.path.spray cimport *
+from cext.core.path.weights cimport *
+from cext.core.pipe.commands cimport *
+from cext.core.pipe.pipe_pool cimport *
+from cext.core.pipe.pipes cimport *
+from cext.core.stats cimport *
+from cext.core.tuning cimport *
 
 cdef struct Peer:
     Session session         # first, so that a Session* is also a Peer*

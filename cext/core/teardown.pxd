@@ -3,10 +3,7 @@
 # A receiver that ends a flow first lists the buffers that it will not fill. The sender then knows
 # the fate of every message, even if it never sees their ACKs.
 
-from cext.base.fault cimport Fault
-from cext.core.conn.flow cimport Flow
-from cext.core.message.send_queue cimport SendFlow
-from cext.core.state cimport Peer, State
+from cext.core.state cimport *
 
 # Ends the flow at this end only, and finishes its requests.
 cdef extern void flow_end_locally(State* state, Flow* flow, const Fault* fault) noexcept nogil

@@ -1,27 +1,3 @@
-from cext.base.check cimport check
-from cext.base.fault cimport E_ABORTED, E_CANCELLED, E_CLOSED, E_DEVICE, E_REFUSED, fault_set
-from cext.base.list cimport list_first, list_next
-from cext.base.pool cimport pool_at, pool_slot, pool_take
-from cext.core.cc.credit cimport credit_remove
-from cext.core.conn.control_rx cimport control_rx_destroy
-from cext.core.conn.control_tx cimport control_tx_destroy, control_tx_set_barrier
-from cext.core.conn.flow cimport (
-    FLOW_ENDED, flow_await_dma, flow_detach, flow_on_end, flow_send_close)
-from cext.core.conn.schedule cimport schedule_probes, unschedule_control, unschedule_data
-from cext.core.conn.session cimport Session, session_free, sessions_queue_reset
-from cext.core.context cimport Core
-from cext.core.loss.recovery cimport Sent, recovery_destroy, sent_drop_payload
-from cext.core.message.recv_queue cimport (
-    RecvFlow, recv_flow_is_writable, recv_queue_end_flow, recv_queue_send_dropped)
-from cext.core.message.request cimport Request
-from cext.core.message.send_queue cimport send_queue_end_flow
-from cext.core.packet cimport MEMORY_PLAIN, PIPES_MAX
-from cext.core.pipe.pipes cimport (
-    PIPE_CREATING, Pipe, peer_pipes_destroy, pipe_quiesce, pipes_holder)
-from cext.core.state cimport peer_of
-from cext.core.stats cimport FORMER_PEERS_MAX, PeerStats, core_peer_stats
-
-
 cdef public void flow_drop_payloads(State* state, SendFlow* flow) noexcept nogil:
     cdef const Request* request
     cdef Pipe* pipe

@@ -1,31 +1,11 @@
 # What happens when a peer's timer fires: probes, reclaiming credit, and giving the peer up.
 
-from libc.stdint cimport int64_t
 from libc.stdio cimport snprintf
 
-from cext.base.fault cimport E_DEVICE, E_MEMORY, OK
-from cext.core.cc.credit cimport credit_deadline, credit_reclaim
-from cext.core.cc.pacer cimport pacer_deadline, pacer_is_full
-from cext.core.cc.tx_queue cimport tx_queue_deadline, tx_queue_oldest
-from cext.core.conn.liveness cimport (
-    Liveness, liveness_count_silence, liveness_count_stuck, liveness_diagnose, liveness_on_probe,
-    probe_deadline, stuck_deadline)
-from cext.core.conn.schedule cimport schedule_hello, schedule_path_probes, schedule_probes
-from cext.core.conn.timers cimport Timer, timer_clear, timers_deadline
-from cext.core.context cimport Core
 from cext.core.deadlines cimport deadlines_update
-from cext.core.loss.recovery cimport (
-    Recovery, recovery_deadline, recovery_is_empty, recovery_oldest, recovery_on_loss_probe,
-    recovery_repeat_segment)
-from cext.core.packet cimport PIPES_MAX
-from cext.core.path.paths cimport paths_take_probes
-from cext.core.path.spray cimport spray_forget_proof
-from cext.core.pipe.pipe_pool cimport pipe_pool_retry
-from cext.core.pipe.pipes cimport PeerPipes, pipe_fence
 from cext.core.sending cimport report_departure
-from cext.core.state cimport Peer, State
+from cext.core.state cimport *
 from cext.core.teardown cimport peer_fail
-from cext.core.tuning cimport LivenessTuning
 
 
 cdef bint give_up_if_due(State* state, Peer* peer) noexcept nogil:

@@ -1,54 +1,15 @@
 # Grants credit, then chooses and builds the next packet: resets first, then control, then data,
 # with peers in turn. The wire pulls packets from here one at a time, through core_transmit.
 
-from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 
-from cext.base.check cimport check
-from cext.base.list cimport list_first
 from cext.base.rng cimport random_below
 from cext.core.api cimport Packet, PeerHealth
-from cext.core.cc.budget cimport budget_on_exhausted
-from cext.core.cc.credit cimport (
-    Grants, credit_can_grant, credit_eager_allowance, credit_grant_next, credit_speculate,
-    grants_await_credit)
-from cext.core.cc.delay cimport delay_on_probe_sent
-from cext.core.cc.pacer cimport pacer_admits, pacer_book, pacer_is_full, pacer_on_idle
-from cext.core.cc.tx_queue cimport (
-    TX_QUEUE_MAX, TxQueue, tx_queue_add, tx_queue_admits, tx_queue_is_full, tx_queue_oldest)
-from cext.core.cc.window cimport window_admits
-from cext.core.conn.control_tx cimport Segment, control_tx_peek
-from cext.core.conn.liveness cimport liveness_backed_off, liveness_postpone_probe
-from cext.core.conn.schedule cimport (
-    Due, schedule_ack, schedule_control, schedule_data, schedule_has_one_sender,
-    schedule_take_path_probe, schedule_take_probe, unschedule_ack, unschedule_control,
-    unschedule_data, unschedule_hello)
-from cext.core.conn.session cimport (
-    Reset, Session, Sessions, session_take_number, session_write_hello, sessions_queue_reset,
-    sessions_take_reset)
-from cext.core.context cimport Core
 from cext.core.deadlines cimport deadlines_update
 from cext.core.delayed_ack cimport ack_frames_if_due, reply_can_carry_ack
-from cext.core.loss.recovery cimport (
-    Sent, recovery_add, recovery_first_lost, recovery_has_room, recovery_mark_lagging,
-    recovery_on_sent, recovery_repeat_segment, sent_on_paced, sent_on_queued)
-from cext.core.loss.sack cimport sack_bytes, sack_write
-from cext.core.message.priority_rr cimport rr_most_urgent
-from cext.core.message.request cimport Request
-from cext.core.message.send_queue cimport (
-    Chunk, send_queue_cut, send_queue_lacks_credit, send_queue_take_starved)
-from cext.core.packet cimport (
-    CHUNK_ALIGN, DATA_HEADER_BYTES, FLAG_BYE, FLAG_CANCELLED, FLAG_LAST, FLAG_MORE, FLAG_PROBE,
-    FLAG_QUEUED, FLAG_RESENT, FLAG_STARVED, KIND_CONTROL, KIND_DATA, KIND_HELLO, KIND_RESET,
-    KIND_WELCOME, MEMORY_PLAIN, PACKET_BYTES_MIN, PROTOCOL_VERSION, Control, Data, Header, Hello)
-from cext.core.path.spray cimport (
-    spray_choose_control_path, spray_choose_path, spray_choose_resend_path, spray_take_heard_path)
-from cext.core.path.weights cimport weights_choose_path
-from cext.core.pipe.pipe_pool cimport pipe_pool_may_grow, pipe_pool_wait
-from cext.core.pipe.pipes cimport pipes_have_room, pipes_on_sent
 from cext.core.pipe_events cimport pipes_grow
 from cext.core.sending cimport demand_of, on_departure, report_departure, uses_weights
-from cext.core.state cimport Peer, State, peer_at
+from cext.core.state cimport *
 from cext.core.teardown cimport peer_drop
 
 cdef enum:

@@ -61,6 +61,3 @@ cdef extern void recv_queue_end_flow(RecvQueue* queue, RecvFlow* flow) noexcept 
 # Whether the peer has been told to write into any of the flow's unfinished buffers.
 cdef extern bint recv_flow_is_writable(const RecvFlow* flow) noexcept nogil
 cdef extern void recv_flow_free_indexes(RecvFlow* flow) noexcept nogil
-# Has an unfinished receive of one plain buffer go to `place` instead. That first gets whatever has
-# arrived already, with the gaps between.
-cdef extern void recv_move(Request* request, Place place, void* context) noexcept nogil

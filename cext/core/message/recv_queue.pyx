@@ -193,7 +193,7 @@ cdef public void recv_queue_on_cancelled(RecvQueue* queue, uint64_t buffer) noex
         finish(queue, request, E_CANCELLED)
 
 
-cdef public void recv_move(Request* request, Place place, void* context) noexcept nogil:
+cdef public void core_move_recv(Request* request, Place place, void* context) noexcept nogil:
     request.buffer.place = place
     request.buffer.context = context
     if request.progress != 0:

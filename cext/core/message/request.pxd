@@ -88,8 +88,6 @@ cdef extern int request_create(
 cdef extern void request_finish(Requests* requests, Request* request, int outcome) noexcept nogil
 # Makes done the requests that waited only for the DMA tickets up to `ticket`.
 cdef extern void requests_on_quiesced(Requests* requests, uint64_t ticket) noexcept nogil
-# Describes the status of a done request.
-cdef extern int request_explain(const Request* request, Fault* fault) noexcept nogil
 # Frees a finished group, and with it the flow, if that was closed and has no other request.
 cdef extern void request_free(Requests* requests, Pool* flows, Request* leader) noexcept nogil
 

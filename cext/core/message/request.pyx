@@ -116,7 +116,7 @@ cdef public void requests_on_quiesced(Requests* requests, uint64_t ticket) noexc
     core_note_event(requests.core)
 
 
-cdef public int request_explain(const Request* request, Fault* fault) noexcept nogil:
+cdef public int core_explain(const Request* request, Fault* fault) noexcept nogil:
     cdef const Flow* flow = request.flow
     if request.status == OK:
         return fault_set(fault, OK, "")

@@ -88,8 +88,6 @@ cdef extern void send_queue_on_close(SendQueue* queue, SendFlow* flow) noexcept 
 # Fails the unfinished sends of an ended flow. True if the peer may hold credit for any of them.
 cdef extern bint send_queue_end_flow(SendQueue* queue, SendFlow* flow) noexcept nogil
 cdef extern void send_flow_free_indexes(SendFlow* flow) noexcept nogil
-# Gives an unfinished send of plain memory a copy of its message at `data`.
-cdef extern void send_move(Request* request, char* data) noexcept nogil
 
 
 cdef inline bint send_queue_lacks_credit(const SendQueue* queue) noexcept nogil:

@@ -277,7 +277,7 @@ cdef public bint send_queue_cancel(SendQueue* queue, Request* request) noexcept 
     return True
 
 
-cdef public void send_move(Request* request, char* data) noexcept nogil:
+cdef public void core_move_send(Request* request, char* data) noexcept nogil:
     if request.buffer.length != 0:
         memcpy(data, request.buffer.data, request.buffer.length)
     request.buffer.data = data
