@@ -70,16 +70,6 @@ cdef struct Engine:
 # What engine_wait waits for. It runs with the engine locked.
 ctypedef public bint (*Condition)(Core* core, void* context) noexcept nogil
 
-# These six belong to registry.pxd, which describes them.
-cdef extern int engine_devices(
-    const Settings* settings, Device* devices, int* count, Fault* fault) noexcept nogil
-cdef extern int engine_acquire(
-    const Settings* settings, const Device* device, Engine** engine, Fault* fault) noexcept nogil
-cdef extern void engine_release(Engine* engine) noexcept nogil
-cdef extern void engine_shutdown_all() noexcept nogil
-cdef extern void engine_note_error(const Fault* fault) noexcept nogil
-cdef extern bint engine_inherited(const Engine* engine) noexcept nogil
-
 # Takes the lock, and brings the core's time up to date. The rest of this group need the lock held.
 cdef extern Core* engine_lock(Engine* engine) noexcept nogil
 cdef extern void engine_unlock(Engine* engine) noexcept nogil

@@ -14,9 +14,9 @@ from cext.base.threads cimport (
     atomic_set, pthread_atfork, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
 from cext.core.api cimport Core, core_close, core_unlisten
 from cext.core.packet cimport Handle
-from cext.engine.engine cimport (
-    engine_acquire, engine_lock, engine_quiesce, engine_release, engine_transmit, engine_unlock)
+from cext.engine.engine cimport engine_lock, engine_quiesce, engine_transmit, engine_unlock
 from cext.engine.mr_cache cimport mr_release
+from cext.engine.registry cimport engine_acquire, engine_release
 from cext.nccl.abi cimport (
     NCCL_ALGO_NVLS_TREE, NCCL_ALGO_RING, NCCL_ALGO_TREE, NCCL_NET_TRAFFIC_CLASS_UNDEF,
     ncclFuncAllReduce, ncclInvalidArgument, ncclNetAttr_t, ncclNetCommConfig_t, ncclResult_t,

@@ -12,7 +12,7 @@ from cext.base.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.base.threads cimport atomic_get, atomic_set
 from cext.core.api cimport GROUP_MAX
 from cext.core.packet cimport WIRE_UDP, wire_name
-from cext.engine.engine cimport engine_devices
+from cext.engine.registry cimport engine_devices
 from cext.nccl.abi cimport (
     MAX_COLLNET_SIZE, MAX_NET_SIZE, NCCL_NET_ID_UNDEF, NCCL_PTR_CUDA, NCCL_PTR_DMABUF,
     NCCL_PTR_HOST, ncclInvalidArgument, ncclNetProperties_v8_t, ncclNetProperties_v9_t,

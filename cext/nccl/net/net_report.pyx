@@ -6,7 +6,7 @@ from cext.base.fault cimport (
 from cext.base.log cimport LOG_WARN, log_flush, log_set_sink, log_write
 from cext.base.threads cimport atomic_get, atomic_set
 from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
-from cext.engine.engine cimport engine_note_error
+from cext.engine.registry cimport engine_note_error
 from cext.nccl.abi cimport (
     NCCL_NET, call_logger, ncclDebugLogger_t, ncclInternalError, ncclInvalidArgument,
     ncclInvalidUsage, ncclRemoteError, ncclResult_t, ncclSystemError)
