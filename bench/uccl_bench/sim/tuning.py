@@ -22,6 +22,7 @@ _LIMITS = {
     "budget.max_chunks": (1, 1024),
     "budget.capacity_share": (1 / 64, 1),  # the smallest wire holds 64 chunks
     "tx_queue.min_chunks": (1, 512),  # half of the queue's ring
+    "tx_queue.max_chunks": (1, 512),
     "delay.baseline_probes": (1, 64),  # more than one for each path only floods the link
     "liveness.probe_copies": (1, 64),
     "weights.bias_min_share": (-1000, 1),  # the one constant that may be negative
