@@ -152,7 +152,7 @@ def test_each_tier_hashes_on_its_own():
     # With one hash for all switches, a flow's spine would fix its core, and half would sit idle.
     seen = []
     crossing = scenario({"pattern": "alltoall", "size": 16 * 4096 * 32}, **THREE_TIERS)
-    simulate(crossing, "nccl-32qp-split", 1, watch=lambda cluster, _: seen.append(cluster))
-    loads = [link["bytes"] for link in seen[-1].tallies(4)]
+    simulate(crossing, "nccl-32qp-split", 1, on_sample=lambda cluster, _: seen.append(cluster))
+    loads = [link["bytes"] for link in seen[-1].link_counters(4)]
     assert len(loads) == 16
     assert max(loads) < 1.4 * min(loads)

@@ -60,7 +60,7 @@ def test_each_seed_has_its_own_permutation():
 def test_an_engine_keeps_only_the_peers_that_it_uses():
     seen = []
     wide = scenario({"pattern": "permutation", "size": 8192}, hosts=1024, leaves=32, spines=32)
-    simulate(wide, "uccl-py", 1, watch=lambda cluster, _: seen.append(cluster))
+    simulate(wide, "uccl-py", 1, on_sample=lambda cluster, _: seen.append(cluster))
     assert sorted(seen[-1].peers(7)) == [6, 8]
 
 

@@ -35,8 +35,10 @@ def test_one_path_loses_as_much_as_in_the_ultra_ethernet_simulator():
     # That is the likeliest outcome of the hashes; some put three there, and some five or six.
     permutation, seen, by_flows = built_in("permutation"), [], defaultdict(list)
     for seed in range(1, 13):
-        run = simulate(permutation, "uccl-py-no-spraying", seed, watch=lambda c, _: seen.append(c))
-        busiest = max(link["bytes"] for tier in range(6) for link in seen[-1].tallies(tier))
+        run = simulate(
+            permutation, "uccl-py-no-spraying", seed, on_sample=lambda c, _: seen.append(c)
+        )
+        busiest = max(link["bytes"] for tier in range(6) for link in seen[-1].link_counters(tier))
         by_flows[busiest // permutation.workload.size].append(run.slowdown)
     assert max(by_flows, key=lambda flows: len(by_flows[flows])) == 4
     assert 3.7 < min(by_flows[4]) <= max(by_flows[4]) < 4.3

@@ -35,7 +35,7 @@ def test_the_automatic_choice_is_near_the_best(size):
 def test_resends_while_a_tree_connects_do_not_shorten_the_base_round_trip():
     shortest = []
 
-    def watch(cluster, done):
+    def on_sample(cluster, done):
         for rank in range(32):
             peers = cluster.peers(rank)
             shortest.extend(p["base_rtt_ns"] for r, p in peers.items() if (r - rank) % 4)
@@ -43,5 +43,5 @@ def test_resends_while_a_tree_connects_do_not_shorten_the_base_round_trip():
             raise EnoughError
 
     with pytest.raises(EnoughError):
-        simulate(built_in("tree"), "uccl-py", 1, watch=watch)
+        simulate(built_in("tree"), "uccl-py", 1, on_sample=on_sample)
     assert min(shortest) > 7000  # four hops of 1 us each way, give or take a packet

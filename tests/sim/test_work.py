@@ -84,6 +84,6 @@ def test_payloads_take_no_memory():
 
     work, before, seen = [all_reduce([0, 1], 64 * MIB)], resident_bytes(), []
     simulate(
-        scenario(pairs(MIB)), "uccl-py", 1, work, watch=lambda *_: seen.append(resident_bytes())
+        scenario(pairs(MIB)), "uccl-py", 1, work, on_sample=lambda *_: seen.append(resident_bytes())
     )
     assert max(seen) - before < 32 * MIB

@@ -121,7 +121,7 @@ def measure(cluster: Cluster) -> tuple[dict[str, Tier], float]:
     """Each tier's figures, and the seconds for which the link paused longest was paused."""
     tiers, longest_ns = {}, 0
     for index, name in enumerate(TIERS):
-        if links := cluster.tallies(index):
+        if links := cluster.link_counters(index):
             totals = {key: sum(link[key] for link in links) for key in links[0]}
             longest_ns = max(longest_ns, *(link["paused_ns"] for link in links))
             tiers[name] = Tier(

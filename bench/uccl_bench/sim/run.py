@@ -32,19 +32,19 @@ def simulate(
     work: Script | Sequence[Collective] | None = None,
     *,
     warm_up: bool | None = None,
-    watch: OnSample | None = None,
+    on_sample: OnSample | None = None,
     tuning: Tuning | None = None,
 ) -> Run:
     """Runs `work`, by default the scenario's own.
 
     Unless `warm_up` says otherwise, transports with RC queue pairs first run it once, untimed.
-    `watch` is called at each sample, with the share of all the work that is done.
+    `on_sample` is called at each sample, with the share of all the work that is done.
     """
     kind, tuning = transports.named(transport), tuning or {}
     if work is None and isinstance(kind, transports.Plugin):
         work = nccl_traffic.all_reduce(scenario, seed, kind.tree, kind.channels)
     if work is None and scenario.workload.urgent:
-        return _with_urgent(scenario, transport, seed, warm_up, watch, tuning)
+        return _with_urgent(scenario, transport, seed, warm_up, on_sample, tuning)
     work = work or _own_work(scenario, transport, seed)
     if not isinstance(work, Script):
         work = (
@@ -62,8 +62,8 @@ def simulate(
     error = None
 
     def report(done: float) -> None:
-        if watch:
-            watch(cluster, (number + done) / rounds)
+        if on_sample:
+            on_sample(cluster, (number + done) / rounds)
 
     for number in range(rounds):
         attempt = _Round(cluster, scenario, transfers, timed=number == rounds - 1)
@@ -87,14 +87,16 @@ def _with_urgent(
     transport: str,
     seed: int,
     warm_up: bool | None,
-    watch: OnSample | None,
+    on_sample: OnSample | None,
     tuning: Tuning,
 ) -> Run:
     kind = transports.named(transport)
     work = planned(scenario, seed, kind.stagger, kind.racks)
     urgent = work[len(work) // 2 :]
     alone = simulate(scenario, transport, seed, urgent, warm_up=warm_up, tuning=tuning)
-    run = simulate(scenario, transport, seed, work, warm_up=warm_up, watch=watch, tuning=tuning)
+    run = simulate(
+        scenario, transport, seed, work, warm_up=warm_up, on_sample=on_sample, tuning=tuning
+    )
     if alone.seconds is not None and run.seconds is not None:
         start = urgent[0].start
         ended = max(run.collective_seconds[len(urgent) :])

@@ -106,7 +106,7 @@ def _run_in_child(
             name,
             seed,
             warm_up=warm_up,
-            watch=lambda _, done: writer.send(done),
+            on_sample=lambda _, done: writer.send(done),
             tuning=results.tuning,
         )
         writer.send(run)

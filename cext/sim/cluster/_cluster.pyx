@@ -352,7 +352,7 @@ cdef class Cluster:
     def calls_finished_ns(self):
         return [(<PlannedCall>planned).call.finished_ns for planned in self.calls]
 
-    def tallies(self, uint32_t tier):
+    def link_counters(self, uint32_t tier):
         if tier >= clos.TIERS:
             raise IndexError(f"there is no tier {tier}")
         clos.clos_update_counters(&self.fabric)
