@@ -81,7 +81,7 @@ fuzz: build
 	$(BIN)/python tests/fuzz/fuzzers.py $(FUZZ_FLAGS)
 
 soak: build
-	PYTHONPATH=tests $(BIN)/python -m soak.conductor $(SOAK_FLAGS)
+	PYTHONPATH=tests $(BIN)/python -m soak.supervisor $(SOAK_FLAGS)
 
 # The ordinary build as a wheel, for the tests. It runs only on this machine's glibc or a newer one.
 wheel: .venv/.ready .venv/.verbs

@@ -27,7 +27,7 @@ class Collectives:
     "high", "normal" and "low" run side by side, and the more urgent gets the network first.
     """
 
-    _group: _native.Group
+    _comm: _native.Comm
     _notifier: Notifier
 
     def all_reduce(
@@ -47,7 +47,7 @@ class Collectives:
             op: "sum", "prod", "min", "max" or "avg".
             out: where the result goes, leaving `array` untouched. By default it replaces `array`.
         """
-        return self._run(self._group.start, "all_reduce", array, out, op, 0, algorithm, priority)
+        return self._run(self._comm.start, "all_reduce", array, out, op, 0, algorithm, priority)
 
     def iall_reduce(
         self,
@@ -59,7 +59,7 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array]:
         """Starts `all_reduce`."""
-        return self._begin(self._group.start, "all_reduce", array, out, op, 0, algorithm, priority)
+        return self._begin(self._comm.start, "all_reduce", array, out, op, 0, algorithm, priority)
 
     def reduce(
         self,
@@ -72,7 +72,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array | None:
         """`all_reduce` for the root alone. Other ranks write nothing, and return None."""
-        return self._run(self._group.start, "reduce", array, out, op, root, algorithm, priority)
+        return self._run(self._comm.start, "reduce", array, out, op, root, algorithm, priority)
 
     def ireduce(
         self,
@@ -85,7 +85,7 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array | None]:
         """Starts `reduce`."""
-        return self._begin(self._group.start, "reduce", array, out, op, root, algorithm, priority)
+        return self._begin(self._comm.start, "reduce", array, out, op, root, algorithm, priority)
 
     def reduce_scatter(
         self,
@@ -97,9 +97,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array:
         """Combines the arrays, and gives rank r the r-th of `world_size` equal blocks."""
-        return self._run(
-            self._group.start, "reduce_scatter", array, out, op, 0, algorithm, priority
-        )
+        return self._run(self._comm.start, "reduce_scatter", array, out, op, 0, algorithm, priority)
 
     def ireduce_scatter(
         self,
@@ -112,7 +110,7 @@ class Collectives:
     ) -> Work[_Array]:
         """Starts `reduce_scatter`."""
         return self._begin(
-            self._group.start, "reduce_scatter", array, out, op, 0, algorithm, priority
+            self._comm.start, "reduce_scatter", array, out, op, 0, algorithm, priority
         )
 
     def broadcast(
@@ -120,7 +118,7 @@ class Collectives:
     ) -> _Array:
         """Replaces every rank's array with the root's."""
         return self._run(
-            self._group.start, "broadcast", array, None, None, root, algorithm, priority
+            self._comm.start, "broadcast", array, None, None, root, algorithm, priority
         )
 
     def ibroadcast(
@@ -128,7 +126,7 @@ class Collectives:
     ) -> Work[_Array]:
         """Starts `broadcast`."""
         return self._begin(
-            self._group.start, "broadcast", array, None, None, root, algorithm, priority
+            self._comm.start, "broadcast", array, None, None, root, algorithm, priority
         )
 
     def all_gather(
@@ -140,7 +138,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array:
         """Every rank's array, in rank order; a new `out` has the shape (world_size, *shape)."""
-        return self._run(self._group.start, "all_gather", array, out, None, 0, algorithm, priority)
+        return self._run(self._comm.start, "all_gather", array, out, None, 0, algorithm, priority)
 
     def iall_gather(
         self,
@@ -151,9 +149,7 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array]:
         """Starts `all_gather`."""
-        return self._begin(
-            self._group.start, "all_gather", array, out, None, 0, algorithm, priority
-        )
+        return self._begin(self._comm.start, "all_gather", array, out, None, 0, algorithm, priority)
 
     def gather(
         self,
@@ -165,7 +161,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array | None:
         """`all_gather` for the root alone. Other ranks return None."""
-        return self._run(self._group.start, "gather", array, out, None, root, algorithm, priority)
+        return self._run(self._comm.start, "gather", array, out, None, root, algorithm, priority)
 
     def igather(
         self,
@@ -177,7 +173,7 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array | None]:
         """Starts `gather`."""
-        return self._begin(self._group.start, "gather", array, out, None, root, algorithm, priority)
+        return self._begin(self._comm.start, "gather", array, out, None, root, algorithm, priority)
 
     def scatter(
         self,
@@ -189,7 +185,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array:
         """Gives rank r the r-th equal block of the root's array. Other ranks pass only `out`."""
-        return self._run(self._group.start, "scatter", array, out, None, root, algorithm, priority)
+        return self._run(self._comm.start, "scatter", array, out, None, root, algorithm, priority)
 
     def iscatter(
         self,
@@ -201,9 +197,7 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array]:
         """Starts `scatter`."""
-        return self._begin(
-            self._group.start, "scatter", array, out, None, root, algorithm, priority
-        )
+        return self._begin(self._comm.start, "scatter", array, out, None, root, algorithm, priority)
 
     def all_to_all(
         self,
@@ -220,7 +214,7 @@ class Collectives:
         Blocks are equal, unless `send_counts` and `recv_counts` give the elements of each.
         """
         return self._run(
-            self._group.start,
+            self._comm.start,
             "all_to_all",
             array,
             out,
@@ -244,7 +238,7 @@ class Collectives:
     ) -> Work[_Array]:
         """Starts `all_to_all`."""
         return self._begin(
-            self._group.start,
+            self._comm.start,
             "all_to_all",
             array,
             out,
@@ -258,27 +252,27 @@ class Collectives:
 
     def barrier(self, *, algorithm: str = "auto", priority: str = "normal") -> None:
         """Returns once every rank has called it."""
-        return self._run(self._group.start, "barrier", None, None, None, 0, algorithm, priority)
+        return self._run(self._comm.start, "barrier", None, None, None, 0, algorithm, priority)
 
     def ibarrier(self, *, algorithm: str = "auto", priority: str = "normal") -> Work[None]:
         """Starts `barrier`."""
-        return self._begin(self._group.start, "barrier", None, None, None, 0, algorithm, priority)
+        return self._begin(self._comm.start, "barrier", None, None, None, 0, algorithm, priority)
 
     def send(self, array: object, peer: int, tag: int = 0) -> int:
         """Returns the message's bytes once the peer has received it. No collective holds it up."""
-        return self._run(self._group.start_message, array, peer, tag, True)
+        return self._run(self._comm.start_message, array, peer, tag, True)
 
     def isend(self, array: object, peer: int, tag: int = 0) -> Work[int]:
         """Starts `send`."""
-        return self._begin(self._group.start_message, array, peer, tag, True)
+        return self._begin(self._comm.start_message, array, peer, tag, True)
 
     def recv(self, array: object, peer: int, tag: int = 0) -> int:
         """Takes the peer's next message with this tag, and returns its size in bytes."""
-        return self._run(self._group.start_message, array, peer, tag, False)
+        return self._run(self._comm.start_message, array, peer, tag, False)
 
     def irecv(self, array: object, peer: int, tag: int = 0) -> Work[int]:
         """Starts `recv`."""
-        return self._begin(self._group.start_message, array, peer, tag, False)
+        return self._begin(self._comm.start_message, array, peer, tag, False)
 
     def _run(self, start: Callable[..., None], *arguments: object) -> Any:
         # Ctrl-C may come between any two bytecodes, so the call exists before it starts, and the
@@ -286,9 +280,9 @@ class Collectives:
         call = _native.Call()
         try:
             start(call, *arguments)
-            return self._group.wait_or_abort(call)
+            return self._comm.wait_or_abort(call)
         except BaseException:
-            self._group.abandon(call)
+            self._comm.abandon(call)
             raise
 
     def _begin(self, start: Callable[..., None], *arguments: object) -> Work[Any]:
@@ -297,5 +291,5 @@ class Collectives:
             start(call, *arguments)
             return Work(self._notifier, call)
         except BaseException:
-            self._group.abandon(call)
+            self._comm.abandon(call)
             raise

@@ -154,7 +154,7 @@ class Communicator(Collectives, Closing):
 
     def abort(self, reason: str = "no reason was given") -> None:
         """Makes every rank's calls raise `PeerError`, now and later. Any thread may call it."""
-        self._group.abort(f"aborted the communicator: {reason}")
+        self._comm.abort(f"aborted the communicator: {reason}")
 
     def stats(self) -> dict[str, Any]:
         """Returns `Endpoint.stats`, with "rank" and "world_size", and a "rank" in each peer.
@@ -169,8 +169,8 @@ class Communicator(Collectives, Closing):
 
     def close(self) -> None:
         """Leaves the job, without waiting for the other ranks. Any thread may call it."""
-        if hasattr(self, "_group"):
-            self._group.close()
+        if hasattr(self, "_comm"):
+            self._comm.close()
         if self._owns_endpoint:
             self._endpoint.close()
 
@@ -199,15 +199,15 @@ class Communicator(Collectives, Closing):
                     rendezvous, device, settings
                 )
                 self._owns_endpoint = shared is None
-                self._group = _native.Group(self._endpoint._native, job.rank, job.world_size)
-                info = planner.card(self._group.handle, self._endpoint._native.device)
+                self._comm = _native.Comm(self._endpoint._native, job.rank, job.world_size)
+                info = planner.rank_info(self._comm.handle, self._endpoint._native.device)
                 infos = rendezvous.all_gather(info)
             handles = planner.agree(infos)
             self._rank_by_engine = {
                 _native.handle_engine(h): rank for rank, h in enumerate(handles)
             }
-            self._notifier = Notifier(self._group)
-            self._group.join(handles, planner, planner.stagger)
+            self._notifier = Notifier(self._comm)
+            self._comm.join(handles, planner, planner.stagger)
             # No rank may leave, and close its flows, while another is still opening them.
             self.barrier()
         except BaseException:

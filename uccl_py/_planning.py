@@ -42,7 +42,7 @@ class Planner:
         except ValueError as error:
             raise SettingError(f"UCCL_PY_TOPOLOGY: {error}") from None
 
-    def card(self, handle: bytes, device: Mapping[str, Any]) -> bytes:
+    def rank_info(self, handle: bytes, device: Mapping[str, Any]) -> bytes:
         """What this rank tells the others."""
         digest = hashlib.sha256(repr(self._topology).encode()).hexdigest()[:12]
         fields = {

@@ -1,6 +1,6 @@
 """A virtual-time network of real protocol cores, for tests. Times are nanoseconds from zero.
 
-Any call that lets a core act raises Breach once a rule is broken or an assertion fails.
+Any call that lets a core act raises ViolationError once a rule is broken or an assertion fails.
 """
 
 from collections.abc import Callable, Iterable
@@ -8,7 +8,7 @@ from typing import Any, final
 
 STRUCT_BYTES: dict[str, int]
 
-class Breach(AssertionError):
+class ViolationError(AssertionError):
     """Its text starts with the name of the rule; cext/sim/violation.pxd lists them."""
 
 class CoreError(Exception):
@@ -34,11 +34,11 @@ class Network:
         """Rate, delay and buffer are those of each port; a packet crosses three."""
     def step(self, until_ns: int) -> None:
         """Run to that time, or until a request is done or a flow opens or ends."""
-    def review(self) -> None:
+    def check_finished_buffers(self) -> None:
         """Look for writes to plain buffers since their receives were done."""
     def waive(self, *rules: str) -> None:
         """Stop checking these rules, for a script that breaks them on purpose."""
-    def add_station(self) -> int:
+    def add_host(self) -> int:
         """Add a host with no core, which a script plays with set_tap and inject."""
     def set_faults(
         self,
@@ -66,7 +66,7 @@ class Network:
 @final
 class Host:
     network: Network
-    station: int
+    number: int
     stopped: bool
     gone: bool
     has_timer: bool
@@ -81,7 +81,7 @@ class Host:
         self,
         network: Network,
         *,
-        station: int | None = None,
+        number: int | None = None,
         packet_bytes: int = 4096,
         paths: int = 32,
         capacity: int = 4096,
@@ -103,18 +103,18 @@ class Host:
         pipe_chunks: int = 256,
         stall_ns: int = 0,
         use_fence: bool = True,
-        order_ns: int = 0,
+        qp_command_ns: int = 0,
         retry_ns: int = 1_000_000_000,
-        order_failures: float = 0.0,
+        qp_failure_probability: float = 0.0,
         link_bits_per_second: float = 0.0,
         poll_ns: int = 0,
         tuning: dict[str, dict[str, float]] | None = None,
     ) -> None:
-        """Giving an earlier host's `station` restarts the engine at that address.
+        """Giving an earlier host's `number` restarts the engine at that address.
 
         Most arguments are fields of the core's Config, or of SimHost (cext/sim/faults/hosts.pxd).
         `pipes` is for each peer. Where there are pipes, the NIC is described by `retry_ns`,
-        `order_ns` and `order_failures`.
+        `qp_command_ns` and `qp_failure_probability`.
         With `poll_ns` the host polls at that interval as NCCL's proxy does, so it sends control
         packets first and may hold an ACK for its next pass. Otherwise it is the progress thread.
         `tuning` replaces some of `default_tuning()`; only its names are checked.
@@ -140,7 +140,7 @@ class Listener:
 class Flow:
     host: Host
     label: int
-    transfers: list[Request]
+    requests: list[Request]
     open: bool
     closed: bool
     error: CoreError | None
@@ -152,7 +152,7 @@ class Flow:
         priority: int = 4,
         region: int = 0,
         memory: int = 0,
-        withheld: int = 0,
+        unready_bytes: int = 0,
     ) -> Request: ...
     def recv(
         self,
@@ -181,11 +181,11 @@ class Request:
     sizes: list[int] | None
     placed: int
     def release(self) -> None: ...
-    def supply(self, withheld: int) -> None:
+    def send_ready(self, unready_bytes: int) -> None:
         """Lower the number of bytes at the end of a send that are not ready yet."""
-    def withdraw(self) -> None:
+    def cancel(self) -> None:
         """Ask the sender to cancel this receive. The audit does not follow that."""
-    def disown(self) -> None:
+    def fake_failure(self) -> None:
         """Negative control: tell the audit, but not the core, that this has failed."""
     def place(self, offset: int, content: bytes) -> None:
         """Negative control: write to the first buffer as if the core had."""

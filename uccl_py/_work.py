@@ -52,7 +52,7 @@ class Work(Generic[_Result]):
 class Notifier:
     """Runs a communicator's callbacks, on a thread that exists only while any are pending."""
 
-    def __init__(self, comm: _native.Group) -> None:
+    def __init__(self, comm: _native.Comm) -> None:
         self.comm = comm
         self._running = threading.Lock()
 

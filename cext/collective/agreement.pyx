@@ -6,7 +6,7 @@ from cext.collective.call cimport call_collect, call_post, comm_abort
 from cext.collective.call_steps cimport call_count_finished
 from cext.collective.comm_state cimport TAG_SIGNATURE, TAG_STRIDE, Comm, comm_rank_ahead
 from cext.collective.signature cimport (
-    CALL_REDUCE, Element, Signature, signature_bytes, signature_compare)
+    COLLECTIVE_REDUCE, Element, Signature, signature_bytes, signature_compare)
 from cext.core.api cimport Buffer, Request
 from cext.core.packet cimport PRIORITY_DEFAULT
 
@@ -31,7 +31,7 @@ cdef void on_received(Core* core, Request* request) noexcept nogil:
     if call.ours.element.digest == 0:
         call.ours.element = call.theirs.element
     call.distance *= 2
-    if (call.ours.call < CALL_REDUCE or call.distance >= comm.size
+    if (call.ours.collective < COLLECTIVE_REDUCE or call.distance >= comm.size
             or start_round(core, call)):
         call_count_finished(core, call)
 

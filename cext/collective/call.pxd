@@ -8,7 +8,7 @@ from cext.collective.comm_state cimport Call, Comm
 from cext.collective.program cimport Program
 from cext.core.api cimport Buffer, Core, Flow, Request
 
-# Appends a new call to one of Comm.lanes. `extra` bytes follow it in its allocation.
+# Appends a new call to one of Comm.call_queues. `extra` bytes follow it in its allocation.
 cdef extern Call* call_create(
     Core* core, Comm* comm, const Program* program, int queue, size_t extra) noexcept nogil
 # Marks a call done, and hands it to its owner or frees it.

@@ -36,24 +36,24 @@ cdef public Call* call_create(
     call.queue = queue
     call.program = program
     call.unfinished = 1 + (program.step_count if program != NULL else 0)
-    list_append(&comm.lanes[queue].runs, &call.link, call)
+    list_append(&comm.call_queues[queue].calls, &call.node, call)
     return call
 
 
 cdef public void call_end(Core* core, Call* call) noexcept nogil:
     cdef Comm* comm = call.comm
-    cdef CallQueue* queue = &comm.lanes[call.queue]
+    cdef CallQueue* queue = &comm.call_queues[call.queue]
     check(not call.done, "a call ends once")
-    check(call_is_message(call) or call.link.previous == NULL, "collectives end in queue order")
-    list_remove(&queue.runs, &call.link)
+    check(call_is_message(call) or call.node.previous == NULL, "collectives end in queue order")
+    list_remove(&queue.calls, &call.node)
     if call_is_message(call):
         index_remove(&comm.unposted, &call.unposted)
         list_remove(&comm.waiting[call.program.steps.peer], &call.waiting)
     free(queue.workspace)
     queue.workspace = NULL
     if call.owner != NULL:
-        list_append(&comm.ended, &call.link, call)
-    comm.alerted = comm.alerted or call.watched
+        list_append(&comm.ended, &call.node, call)
+    comm.callback_due = comm.callback_due or call.has_callback
     core_note_event(core)
     call.done = True
     if call.detached:
@@ -63,7 +63,7 @@ cdef public void call_end(Core* core, Call* call) noexcept nogil:
 # ---- Requests
 
 cdef int request_priority(const Call* call, int planned) noexcept nogil:
-    if call.comm.equal_shares:
+    if call.comm.ignores_priorities:
         return PRIORITY_DEFAULT
     if call.queue == CALL_PRIORITY_HIGH:
         return max(planned - PRIORITY_SHIFT, 0)
@@ -94,8 +94,8 @@ cdef public Request* call_post(
 cdef public bint call_collect(Core* core, Call* call, int peer, Request* request) noexcept nogil:
     cdef bint failed = request.status != OK and request.status != E_TOO_LARGE
     cdef Fault fault
-    call.deserted = failed and call_is_message(call) and comm_peer_left(call.comm, peer)
-    if failed and not call.deserted:
+    call.peer_closed = failed and call_is_message(call) and comm_peer_left(call.comm, peer)
+    if failed and not call.peer_closed:
         core_explain(request, &fault)
         comm_fail(core, call.comm, peer, &fault)
         return False
@@ -115,8 +115,8 @@ cdef public void comm_fail_calls(Core* core, Comm* comm) noexcept nogil:
     cdef int queue
     core_cancel_deferred(core, &comm.on_next_pass)
     for queue in range(CALL_QUEUES):
-        while comm.lanes[queue].runs.first != NULL:
-            call = <Call*>list_first(&comm.lanes[queue].runs)
+        while comm.call_queues[queue].calls.first != NULL:
+            call = <Call*>list_first(&comm.call_queues[queue].calls)
             call.failed = True
             call_end(core, call)
 

@@ -7,7 +7,7 @@ from cext.base.fault cimport E_MISMATCH, OK, Fault, fault_set
 from cext.base.list cimport list_first
 from cext.collective.call cimport (
     call_collect, call_end, call_post, comm_abort, comm_fail_out_of_memory)
-from cext.collective.placement cimport Reach, GpuHooks
+from cext.collective.call_memory cimport AreaKeys, GpuHooks
 from cext.collective.comm_connect cimport comm_connect
 from cext.collective.comm_state cimport (
     TAG_STRIDE, CallQueue, Comm, Cursor, StepState, call_gpu_hooks, call_is_message,
@@ -16,7 +16,7 @@ from cext.collective.kernels cimport OP_AVG, OP_SUM, Kernels, kernels_for
 from cext.collective.program cimport (
     ACTION_COPY, ACTION_NARROW, ACTION_RECEIVE, ACTION_SEND, ACTION_WIDEN, AREA_SCRATCH, Program,
     Step, step_is_local)
-from cext.collective.signature cimport call_name
+from cext.collective.signature cimport collective_name
 from cext.core.api cimport core_defer
 
 cdef enum:
@@ -61,7 +61,7 @@ cdef uint64_t run_local_part(const Call* call, const Step* step, uint64_t first)
 cdef bint run_local_step(Core* core, Call* call, Cursor* cursor) noexcept nogil:
     # Returns whether the step has finished. If not, it continues in the next pass.
     cdef const Step* step = &call.program.steps[cursor.step]
-    cdef CallQueue* queue = &call.comm.lanes[call.queue]
+    cdef CallQueue* queue = &call.comm.call_queues[call.queue]
     cdef uint64_t length
     cdef bint in_place = step.action == ACTION_COPY and (
         call.areas[step.target] + step.offset == call.areas[step.source] + step.source_offset)
@@ -109,7 +109,7 @@ cdef bint post_host_step(Core* core, Call* call, uint32_t index) noexcept nogil:
     cdef const Step* step = &call.program.steps[index]
     cdef bint sending = step.action == ACTION_SEND
     cdef int area = step.source if sending else step.target
-    cdef const Reach* keys
+    cdef const AreaKeys* keys
     cdef Buffer buffer
     if call_note_peer_closed(call, step.peer):
         call.unfinished -= 1
@@ -136,7 +136,7 @@ cdef void abort_for_size_mismatch(Core* core, Call* call, const Step* step) noex
         &fault, E_MISMATCH,
         "ranks disagree about collective %llu: in %s, rank %d sends %llu bytes to rank %d, which "
         "expects %llu; what one rank sends must be what the other receives",
-        <unsigned long long>call.ours.number, call_name(call.ours.call),
+        <unsigned long long>call.ours.number, collective_name(call.ours.collective),
         comm.rank if sending else step.peer, <unsigned long long>call.size,
         step.peer if sending else comm.rank, <unsigned long long>call.capacity)
     fault.detail = step.peer
@@ -147,14 +147,14 @@ cdef void on_step_done(Core* core, Request* request) noexcept nogil:
     cdef StepState* state = <StepState*>request.context
     cdef Call* call = state.call
     cdef uint32_t index = state - call.step_states
-    cdef GpuHooks* delegate = call_gpu_hooks(call)
+    cdef GpuHooks* hooks = call_gpu_hooks(call)
     cdef bint delivered = request.status == OK
     if not call_collect(core, call, call.program.steps[index].peer, request):
         return
     if call.size != call.capacity and not call_is_message(call):
         abort_for_size_mismatch(core, call, &call.program.steps[index])
-    elif delegate != NULL:
-        delegate.on_message_done(core, delegate, index, call.size if delivered else 0)
+    elif hooks != NULL:
+        hooks.on_message_done(core, hooks, index, call.size if delivered else 0)
     else:
         call_finish_step(core, call, index)
 
@@ -171,7 +171,7 @@ cdef bint dependencies_finished(const Call* call, const Step* step) noexcept nog
 
 cdef public bint call_advance(Core* core, Call* call) noexcept nogil:
     cdef const Program* program = call.program
-    cdef GpuHooks* delegate = call_gpu_hooks(call)
+    cdef GpuHooks* hooks = call_gpu_hooks(call)
     cdef const Step* step
     cdef Cursor* cursor
     cdef uint32_t index
@@ -193,10 +193,10 @@ cdef public bint call_advance(Core* core, Call* call) noexcept nogil:
             queue += step.action != ACTION_SEND
         elif not dependencies_finished(call, step):
             queue += 1
-        elif delegate != NULL:
+        elif hooks != NULL:
             cursor.step = step.next
             cursor.inflight += 1
-            delegate.on_step_ready(core, delegate, index)
+            hooks.on_step_ready(core, hooks, index)
         elif step_is_local(step):
             # A finished step may have unblocked the queues before this one.
             queue = 0 if run_local_step(core, call, cursor) else queue + 1
@@ -220,7 +220,7 @@ cdef public bint call_begin(Core* core, Call* call) noexcept nogil:
     # Only the first call of a queue has working memory, so a long queue needs no more than one.
     cdef const Program* program = call.program
     cdef uint32_t queue
-    check(call.comm.lanes[call.queue].workspace == NULL, "one collective runs at a time")
+    check(call.comm.call_queues[call.queue].workspace == NULL, "one collective runs at a time")
     if program == NULL:
         return True
     cdef size_t size = program.step_count * sizeof(StepState) + program.queue_count * sizeof(Cursor)
@@ -231,7 +231,7 @@ cdef public bint call_begin(Core* core, Call* call) noexcept nogil:
         comm_fail_out_of_memory(core, call.comm)
         return False
     memset(workspace, 0, size)
-    call.comm.lanes[call.queue].workspace = workspace
+    call.comm.call_queues[call.queue].workspace = workspace
     call.step_states = <StepState*>workspace
     call.cursors = <Cursor*>(call.step_states + program.step_count)
     call.areas[AREA_SCRATCH] = workspace + size
@@ -241,7 +241,7 @@ cdef public bint call_begin(Core* core, Call* call) noexcept nogil:
 
 
 cdef public void call_count_finished(Core* core, Call* call) noexcept nogil:
-    cdef CallQueue* queue = &call.comm.lanes[call.queue]
+    cdef CallQueue* queue = &call.comm.call_queues[call.queue]
     cdef bint is_message = call_is_message(call)
     while True:
         check(call.unfinished > 0, "a call counts each of its parts once")
@@ -249,6 +249,6 @@ cdef public void call_count_finished(Core* core, Call* call) noexcept nogil:
         if call.unfinished != 0:
             return
         call_end(core, call)
-        call = <Call*>list_first(&queue.runs)
+        call = <Call*>list_first(&queue.calls)
         if call == NULL or is_message or not call_begin(core, call):
             return

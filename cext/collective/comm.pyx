@@ -38,7 +38,7 @@ cdef public bint comm_init(Comm* comm, int rank, int size) noexcept nogil:
 cdef public void comm_free(Comm* comm) noexcept nogil:
     cdef int queue
     for queue in range(CALL_QUEUES):
-        free(comm.lanes[queue].workspace)
+        free(comm.call_queues[queue].workspace)
     index_flatten(&comm.unposted)
     free(comm.outgoing)
     free(comm.departed)

@@ -16,10 +16,10 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from cext.base.fault cimport E_CLOSED, E_REFUSED, Fault
 from cext.base.index cimport Entry, Index
 from cext.base.list cimport List, ListNode
-from cext.collective.placement cimport Placement, GpuHooks
+from cext.collective.call_memory cimport CallMemory, GpuHooks
 from cext.collective.kernels cimport Kernels
 from cext.collective.program cimport AREAS, Program
-from cext.collective.signature cimport URGENCIES, Signature
+from cext.collective.signature cimport CALL_PRIORITIES, Signature
 from cext.core.api cimport Callback, Core, Flow, Listener
 from cext.core.packet cimport Handle
 
@@ -33,11 +33,11 @@ cdef enum:
 cdef enum:
     # Each priority has a queue of collectives, which run one at a time. Messages have one more
     # queue, and do not wait for each other there.
-    MESSAGE_QUEUE = URGENCIES
-    CALL_QUEUES = URGENCIES + 1
+    MESSAGE_QUEUE = CALL_PRIORITIES
+    CALL_QUEUES = CALL_PRIORITIES + 1
 
 cdef struct CallQueue:
-    List runs              # those that are not done, oldest first
+    List calls              # those that are not done, oldest first
     char* workspace         # the step states, cursors and scratch memory of the first collective
     uint64_t local_bytes    # how much local steps have processed in the pass at `local_ns`
     int64_t local_ns
@@ -45,7 +45,7 @@ cdef struct CallQueue:
 cdef struct Comm:
     int rank
     int size
-    bint equal_shares     # every request is posted with the default priority
+    bint ignores_priorities     # every request is posted with the default priority
     Flow** outgoing         # by rank, or NULL; `incoming` follows it in one allocation
     Flow** incoming
     bint* departed          # by rank: whether that rank has announced that it is leaving
@@ -57,10 +57,10 @@ cdef struct Comm:
     # Runs when a peer leaves before it has connected back.
     void (*on_peer_left)(Core* core, Comm* comm, int peer) noexcept nogil
     uint64_t started        # how many collectives have been started
-    CallQueue lanes[CALL_QUEUES]
+    CallQueue call_queues[CALL_QUEUES]
     Index unposted          # messages that are not yet posted, by peer, direction and tag
     List ended              # done calls that have an owner, which takes them from here
-    bint alerted       # a call with a callback has ended; the binding clears this
+    bint callback_due       # a call with a callback has ended; the binding clears this
     Fault fault             # the first failure, whose `detail` is the rank that caused it
     int64_t failed_ns
 
@@ -79,18 +79,18 @@ cdef struct Call:
     # A collective or a message in progress.
     bint done               # the caller's memory is no longer used
     bint failed             # it ended with the communicator's fault
-    bint deserted        # it is a message whose peer left first, which fails no other call
+    bint peer_closed        # it is a message whose peer left first, which fails no other call
     bint detached           # nobody waits for it, so it is freed when done
-    bint watched       # its end sets Comm.alerted
+    bint has_callback       # its end sets Comm.callback_due
     void* owner             # the binding's object for it, or NULL
     Comm* comm
-    int queue               # its index in Comm.lanes
-    ListNode link           # in that queue, and then in Comm.ended
+    int queue               # its index in Comm.call_queues
+    ListNode node           # in that queue, and then in Comm.ended
     Entry unposted
     ListNode waiting
     const Program* program  # NULL if there are only signatures to exchange
     const Kernels* kernels
-    const Placement* memory    # NULL for unregistered host memory
+    const CallMemory* memory    # NULL for unregistered host memory
     char* areas[AREAS]
     Signature ours
     Signature theirs
@@ -108,7 +108,7 @@ cdef inline bint call_is_message(const Call* call) noexcept nogil:
 
 
 cdef inline GpuHooks* call_gpu_hooks(const Call* call) noexcept nogil:
-    return call.memory.delegate if call.memory != NULL else NULL
+    return call.memory.hooks if call.memory != NULL else NULL
 
 
 cdef inline int comm_rank_ahead(const Comm* comm, int distance) noexcept nogil:
@@ -131,6 +131,6 @@ cdef inline bint comm_peer_left(const Comm* comm, int peer) noexcept nogil:
 
 
 cdef inline bint call_note_peer_closed(Call* call, int peer) noexcept nogil:
-    # Sets Call.deserted, and returns it.
-    call.deserted = call_is_message(call) and comm_peer_left(call.comm, peer)
-    return call.deserted
+    # Sets Call.peer_closed, and returns it.
+    call.peer_closed = call_is_message(call) and comm_peer_left(call.comm, peer)
+    return call.peer_closed

@@ -5,7 +5,7 @@
 
 from libc.stdint cimport uint32_t, uint64_t
 
-from cext.collective.placement cimport Placement
+from cext.collective.call_memory cimport CallMemory
 from cext.collective.comm_state cimport Call, Comm
 from cext.collective.program cimport Program
 from cext.collective.signature cimport Signature
@@ -16,13 +16,13 @@ from cext.core.api cimport Buffer, Core, Request
 # NULL, must outlive the call.
 cdef extern Call* comm_start(
     Core* core, Comm* comm, const Signature* signature, const Program* program,
-    const char* input, char* output, const Placement* memory,
+    const char* input, char* output, const CallMemory* memory,
 ) noexcept nogil
 # Starts a send or a receive, on the same terms as comm_start. Its program has one step, and `data`
 # is the input of a send or the output of a receive. `tag` is below 2**62.
 cdef extern Call* comm_message(
     Core* core, Comm* comm, int peer, bint sending, uint64_t tag, char* data, uint64_t length,
-    const Placement* memory,
+    const CallMemory* memory,
 ) noexcept nogil
 # Counts a collective whose arguments this rank refused. The communicator fails unless every rank
 # refused it too.

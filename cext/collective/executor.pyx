@@ -12,7 +12,7 @@ from cext.collective.comm_state cimport (
     call_note_peer_closed)
 from cext.collective.kernels cimport kernels_for
 from cext.collective.program cimport ACTION_RECEIVE, ACTION_SEND, AREA_INPUT, AREA_OUTPUT, Step
-from cext.collective.signature cimport URGENCIES, CALL_REFUSED, scramble, signature_tag
+from cext.collective.signature cimport CALL_PRIORITIES, COLLECTIVE_REFUSED, scramble, signature_tag
 from cext.core.packet cimport PRIORITY_DEFAULT
 
 cdef struct Message:
@@ -27,7 +27,7 @@ cdef struct Message:
 
 cdef public Call* comm_start(
     Core* core, Comm* comm, const Signature* signature, const Program* program,
-    const char* input, char* output, const Placement* memory,
+    const char* input, char* output, const CallMemory* memory,
 ) noexcept nogil:
     cdef Call* call = call_create(core, comm, program, signature.priority, 0)
     if call == NULL:
@@ -41,7 +41,7 @@ cdef public Call* comm_start(
     call.kernels = kernels_for(signature.type, False)
     call.areas[AREA_INPUT] = <char*>input
     call.areas[AREA_OUTPUT] = output
-    if agreement_start(core, call) and call.link.previous == NULL and call_begin(core, call):
+    if agreement_start(core, call) and call.node.previous == NULL and call_begin(core, call):
         call_count_finished(core, call)
     return call
 
@@ -49,7 +49,7 @@ cdef public Call* comm_start(
 cdef public void comm_refuse(Core* core, Comm* comm) noexcept nogil:
     cdef Signature signature
     memset(&signature, 0, sizeof(signature))
-    signature.call = CALL_REFUSED
+    signature.collective = COLLECTIVE_REFUSED
     cdef Call* call = comm_start(core, comm, &signature, NULL, NULL, NULL, NULL)
     if call == NULL or call.done:
         free(call)
@@ -60,8 +60,8 @@ cdef public void comm_refuse(Core* core, Comm* comm) noexcept nogil:
 cdef public void comm_resume_collectives(Core* core, Comm* comm) noexcept nogil:
     cdef Call* call
     cdef int priority
-    for priority in range(URGENCIES):
-        call = <Call*>list_first(&comm.lanes[priority].runs)
+    for priority in range(CALL_PRIORITIES):
+        call = <Call*>list_first(&comm.call_queues[priority].calls)
         if call != NULL:
             # Its last steps may be local, and only call_count_finished ends a call.
             call.unfinished += 1
@@ -93,7 +93,7 @@ cdef public void comm_resume_messages(Core* core, Comm* comm, int peer) noexcept
 
 cdef public Call* comm_message(
     Core* core, Comm* comm, int peer, bint sending, uint64_t tag, char* data, uint64_t length,
-    const Placement* memory,
+    const CallMemory* memory,
 ) noexcept nogil:
     cdef Call* call = call_create(core, comm, NULL, MESSAGE_QUEUE, sizeof(Message))
     if call == NULL:
@@ -126,7 +126,7 @@ cdef public Request* call_post_gpu_step(
 ) noexcept nogil:
     cdef Request* request = NULL
     if call_note_peer_closed(call, call.program.steps[index].peer):
-        call.memory.delegate.on_message_done(core, call.memory.delegate, index, 0)
+        call.memory.hooks.on_message_done(core, call.memory.hooks, index, 0)
     else:
         request = call_post_step(core, call, index, buffer)
     if call_is_message(call):

@@ -6,25 +6,25 @@ from libc.stdint cimport uint8_t, uint32_t, uint64_t
 from cext.base.fault cimport Fault
 
 cdef enum:
-    # The order matters. Those before CALL_REDUCE need one round of agreement.pxd. Those from
-    # CALL_BROADCAST on only move data, so their count is in bytes.
-    CALL_REFUSED = 0      # the rank refused its own arguments, but the call still counts
-    CALL_BARRIER = 1
-    CALL_ALL_REDUCE = 2
-    CALL_REDUCE_SCATTER = 3
-    CALL_REDUCE = 4
-    CALL_BROADCAST = 5
-    CALL_GATHER = 6
-    CALL_SCATTER = 7
-    CALL_ALL_GATHER = 8
-    CALL_ALL_TO_ALL = 9   # its count is 0, and the two ends of each message compare sizes
-    CALLS = 10
+    # The order matters. Those before COLLECTIVE_REDUCE need one round of agreement.pxd. Those from
+    # COLLECTIVE_BROADCAST on only move data, so their count is in bytes.
+    COLLECTIVE_REFUSED = 0      # the rank refused its own arguments, but the call still counts
+    COLLECTIVE_BARRIER = 1
+    COLLECTIVE_ALL_REDUCE = 2
+    COLLECTIVE_REDUCE_SCATTER = 3
+    COLLECTIVE_REDUCE = 4
+    COLLECTIVE_BROADCAST = 5
+    COLLECTIVE_GATHER = 6
+    COLLECTIVE_SCATTER = 7
+    COLLECTIVE_ALL_GATHER = 8
+    COLLECTIVE_ALL_TO_ALL = 9   # its count is 0, and the two ends of each message compare sizes
+    COLLECTIVES = 10
 
 cdef enum:
     CALL_PRIORITY_NORMAL = 0
     CALL_PRIORITY_HIGH = 1
     CALL_PRIORITY_LOW = 2
-    URGENCIES = 3
+    CALL_PRIORITIES = 3
 
 cdef enum:
     ALGORITHM_BYTES = 16
@@ -41,7 +41,7 @@ cdef packed struct Signature:
     uint64_t number             # how many collectives came before
     uint64_t count
     uint32_t root
-    uint8_t call
+    uint8_t collective
     uint8_t type                # the argument of kernels_for
     uint8_t op
     uint8_t priority            # a CALL_PRIORITY
@@ -61,16 +61,16 @@ cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
     return x ^ (x >> 31)
 
 
-cdef inline bint call_reduces(int collective) noexcept nogil:
-    return CALL_ALL_REDUCE <= collective <= CALL_REDUCE
+cdef inline bint collective_reduces(int collective) noexcept nogil:
+    return COLLECTIVE_ALL_REDUCE <= collective <= COLLECTIVE_REDUCE
 
 
-cdef inline bint call_has_root(int collective) noexcept nogil:
-    return CALL_REDUCE <= collective <= CALL_SCATTER
+cdef inline bint collective_has_root(int collective) noexcept nogil:
+    return COLLECTIVE_REDUCE <= collective <= COLLECTIVE_SCATTER
 
 
-cdef extern const char* call_name(int collective) noexcept nogil
-cdef extern const char* urgency_name(int priority) noexcept nogil
+cdef extern const char* collective_name(int collective) noexcept nogil
+cdef extern const char* call_priority_name(int priority) noexcept nogil
 # The tag of the collective's data, always odd. It is a hash of all that must be equal, so the data
 # of ranks that disagree is never matched.
 cdef extern uint64_t signature_tag(const Signature* signature) noexcept nogil

@@ -9,23 +9,23 @@ cdef enum:
     DESCRIPTION_BYTES = 224     # more than the longest description of a call
 
 
-cdef public const char* call_name(int collective) noexcept nogil:
-    cdef const char* names[CALLS]
+cdef public const char* collective_name(int collective) noexcept nogil:
+    cdef const char* names[COLLECTIVES]
     names[:] = [
         b"", b"barrier", b"all_reduce", b"reduce_scatter", b"reduce", b"broadcast", b"gather",
         b"scatter", b"all_gather", b"all_to_all"]
     return names[collective]
 
 
-cdef public const char* urgency_name(int priority) noexcept nogil:
-    cdef const char* names[URGENCIES]
+cdef public const char* call_priority_name(int priority) noexcept nogil:
+    cdef const char* names[CALL_PRIORITIES]
     names[:] = [b"normal", b"high", b"low"]
     return names[priority]
 
 
 cdef public uint64_t signature_tag(const Signature* signature) noexcept nogil:
     cdef uint64_t word
-    cdef uint64_t tag = signature.element.digest if call_reduces(signature.call) else 0
+    cdef uint64_t tag = signature.element.digest if collective_reduces(signature.collective) else 0
     cdef size_t offset
     for offset in range(0, sizeof(Signature) - sizeof(Element), 8):
         memcpy(&word, <const char*>signature + offset, 8)
@@ -48,31 +48,31 @@ cdef void describe(
     cdef char dtype[ELEMENT_NAME_BYTES + 1]
     cdef char algorithm[ALGORITHM_BYTES + 1]
     cdef unsigned long long count = signature.count
-    cdef int collective = signature.call
-    if collective == CALL_REFUSED:
+    cdef int collective = signature.collective
+    if collective == COLLECTIVE_REFUSED:
         snprintf(text, DESCRIPTION_BYTES, "made a call that failed on its own arguments")
         return
-    if collective >= CALLS or signature.op >= OPS or signature.priority >= URGENCIES:
+    if collective >= COLLECTIVES or signature.op >= OPS or signature.priority >= CALL_PRIORITIES:
         snprintf(text, DESCRIPTION_BYTES, "made a call that this version does not know")
         return
     copy_printable(dtype, sizeof(dtype), signature.element.name, ELEMENT_NAME_BYTES)
-    snprintf(text, DESCRIPTION_BYTES, "called %s", call_name(collective))
-    if call_reduces(collective):
+    snprintf(text, DESCRIPTION_BYTES, "called %s", collective_name(collective))
+    if collective_reduces(collective):
         snprintf(
             end(text), room(text), " with count %llu, dtype %s and op %s", count, dtype,
             op_name(signature.op))
-    elif collective != CALL_BARRIER and collective != CALL_ALL_TO_ALL:
+    elif collective != COLLECTIVE_BARRIER and collective != COLLECTIVE_ALL_TO_ALL:
         snprintf(end(text), room(text), " with %llu bytes", count)
-    if collective >= CALL_BROADCAST and dtype[0] != 0 and signature.element.rank == rank:
+    if collective >= COLLECTIVE_BROADCAST and dtype[0] != 0 and signature.element.rank == rank:
         snprintf(
             end(text), room(text), " %s dtype %s",
-            <const char*>"with" if collective == CALL_ALL_TO_ALL else <const char*>"of",
+            <const char*>"with" if collective == COLLECTIVE_ALL_TO_ALL else <const char*>"of",
             dtype)
-    if call_has_root(collective):
+    if collective_has_root(collective):
         snprintf(end(text), room(text), ", root %u", signature.root)
     if signature.priority != other.priority:
-        snprintf(end(text), room(text), ", priority %s", urgency_name(signature.priority))
-    if (collective == other.call and signature.count == other.count
+        snprintf(end(text), room(text), ", priority %s", call_priority_name(signature.priority))
+    if (collective == other.collective and signature.count == other.count
             and memcmp(signature.algorithm, other.algorithm, ALGORITHM_BYTES) != 0):
         copy_printable(algorithm, sizeof(algorithm), signature.algorithm, ALGORITHM_BYTES)
         snprintf(end(text), room(text), ", algorithm %s", algorithm)

@@ -12,7 +12,7 @@ from cext.base.list cimport ListNode
 from cext.core.api cimport Buffer
 from cext.core.packet cimport MEMORY_DEVICE, MEMORY_REGISTERED
 from cext.engine.engine cimport Engine
-from cext.wire.interface cimport Registration, Span
+from cext.wire.interface cimport MemoryRange, Registration
 
 cdef extern from *:
     # The identity of an MR that is never shared through the cache.
@@ -20,7 +20,7 @@ cdef extern from *:
 
 cdef struct MrEntry:
     Engine* engine
-    Span span                   # whole pages
+    MemoryRange span                   # whole pages
     uint64_t identity
     Registration registration
 
@@ -30,13 +30,13 @@ cdef struct MrEntry:
     ListNode node
 
 # Extends a span to whole pages.
-cdef extern void span_widen(Span* span) noexcept nogil
+cdef extern void widen_to_pages(MemoryRange* span) noexcept nogil
 
 # Call these three with the engine unlocked, and release every MR before the engine.
 
 # Finds or registers an MR for the span, which may block. engine_reaches_memory must be true.
 cdef extern int mr_acquire(
-    Engine* engine, const Span* span, uint64_t identity, MrEntry** mr, Fault* fault) noexcept nogil
+    Engine* engine, const MemoryRange* span, uint64_t identity, MrEntry** mr, Fault* fault) noexcept nogil
 # Adds a reference.
 cdef extern void mr_share(MrEntry* mr) noexcept nogil
 # Drops a reference, once none of the caller's requests uses the memory. It may block, and it

@@ -7,7 +7,7 @@ from cext.base.list cimport list_append, list_first, list_next, list_remove
 from cext.core.api cimport Core
 from cext.engine.engine cimport Engine, engine_lock, engine_unlock, engine_wait
 from cext.engine.registry cimport engine_inherited
-from cext.wire.interface cimport Span
+from cext.wire.interface cimport MemoryRange
 
 cdef extern from "<unistd.h>" nogil:
     int getpagesize()
@@ -17,7 +17,7 @@ cdef enum:
     MILLISECOND_NS = 1000000
 
 
-cdef public void span_widen(Span* span) noexcept nogil:
+cdef public void widen_to_pages(MemoryRange* span) noexcept nogil:
     cdef uint64_t mask = getpagesize() - 1
     cdef uint64_t before = <uint64_t>span.address & mask
     span.address -= before
@@ -25,7 +25,7 @@ cdef public void span_widen(Span* span) noexcept nogil:
     span.dmabuf_offset &= ~mask
 
 
-cdef MrEntry* find(Engine* engine, const Span* span, uint64_t identity) noexcept nogil:
+cdef MrEntry* find(Engine* engine, const MemoryRange* span, uint64_t identity) noexcept nogil:
     engine_lock(engine)
     cdef MrEntry* mr = <MrEntry*>list_first(&engine.mrs)
     while mr != NULL and not (
@@ -40,10 +40,10 @@ cdef MrEntry* find(Engine* engine, const Span* span, uint64_t identity) noexcept
 
 
 cdef public int mr_acquire(
-    Engine* engine, const Span* span, uint64_t identity, MrEntry** out, Fault* fault,
+    Engine* engine, const MemoryRange* span, uint64_t identity, MrEntry** out, Fault* fault,
 ) noexcept nogil:
-    cdef Span pages = span[0]
-    span_widen(&pages)
+    cdef MemoryRange pages = span[0]
+    widen_to_pages(&pages)
     out[0] = find(engine, &pages, identity) if identity != MR_UNSHARED else NULL
     if out[0] != NULL:
         return OK

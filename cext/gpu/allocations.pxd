@@ -21,5 +21,5 @@ cdef extern bint allocation_find(
 cdef extern int allocation_export(
     const Allocation* allocation, int* dmabuf, Fault* fault) noexcept nogil
 # Registers it as a DMA-BUF if both CUDA and the NIC can, and otherwise by its address.
-cdef extern int allocation_pin(
-    Engine* engine, const Allocation* allocation, MrEntry** pin, Fault* fault) noexcept nogil
+cdef extern int allocation_register(
+    Engine* engine, const Allocation* allocation, MrEntry** mr, Fault* fault) noexcept nogil

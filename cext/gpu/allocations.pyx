@@ -4,12 +4,12 @@ from posix.unistd cimport close
 
 from cext.base.fault cimport E_DEVICE, OK, Fault, fault_set
 from cext.engine.engine cimport Engine
-from cext.engine.mr_cache cimport MrEntry, mr_acquire, span_widen
+from cext.engine.mr_cache cimport MrEntry, mr_acquire, widen_to_pages
 from cext.gpu.cuda cimport (
     HANDLE_DMA_BUF, MEMORY_TYPE_DEVICE, POINTER_BUFFER_ID, POINTER_IS_GPU_DIRECT_RDMA_CAPABLE,
     POINTER_IS_LEGACY_IPC_CAPABLE, POINTER_IS_MANAGED, POINTER_MEMORY_BLOCK_ID, POINTER_MEMORY_TYPE,
     cuda, cuda_check)
-from cext.wire.interface cimport Span
+from cext.wire.interface cimport MemoryRange
 
 
 cdef uint64_t attribute(int name, const char* address) noexcept nogil:
@@ -54,20 +54,20 @@ cdef public bint allocation_find(
     return True
 
 
-cdef Span pages_of(const Allocation* allocation) noexcept nogil:
-    cdef Span span
+cdef MemoryRange pages_of(const Allocation* allocation) noexcept nogil:
+    cdef MemoryRange span
     memset(&span, 0, sizeof(span))
     span.address = allocation.address
     span.length = allocation.length
     span.on_gpu = True
-    span_widen(&span)
+    widen_to_pages(&span)
     return span
 
 
 cdef public int allocation_export(
     const Allocation* allocation, int* dmabuf, Fault* fault,
 ) noexcept nogil:
-    cdef Span span = pages_of(allocation)
+    cdef MemoryRange span = pages_of(allocation)
     if cuda().export_range == NULL:
         return fault_set(fault, E_DEVICE, "DMA-BUFs need the driver of CUDA 11.7 or later")
     return cuda_check(
@@ -75,15 +75,15 @@ cdef public int allocation_export(
         "export the memory as a DMA-BUF", fault)
 
 
-cdef public int allocation_pin(
-    Engine* engine, const Allocation* allocation, MrEntry** pin, Fault* fault,
+cdef public int allocation_register(
+    Engine* engine, const Allocation* allocation, MrEntry** mr, Fault* fault,
 ) noexcept nogil:
-    cdef Span span = pages_of(allocation)
+    cdef MemoryRange span = pages_of(allocation)
     cdef Fault as_dmabuf, by_address
     if not engine.device.gpu_by_dmabuf:
         fault_set(&as_dmabuf, E_DEVICE, "the NIC takes no DMA-BUFs")
     elif allocation_export(allocation, &span.dmabuf, &as_dmabuf) == OK:
-        as_dmabuf.code = mr_acquire(engine, &span, allocation.identity, pin, &as_dmabuf)
+        as_dmabuf.code = mr_acquire(engine, &span, allocation.identity, mr, &as_dmabuf)
         close(span.dmabuf)
         if as_dmabuf.code == OK:
             return OK
@@ -95,7 +95,7 @@ cdef public int allocation_pin(
             "mappings; set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False")
     elif not engine.device.gpu_by_address:
         fault_set(&by_address, E_DEVICE, "the nvidia-peermem module is not loaded")
-    elif mr_acquire(engine, &span, allocation.identity, pin, &by_address) == OK:
+    elif mr_acquire(engine, &span, allocation.identity, mr, &by_address) == OK:
         return OK
     if not allocation.rdma_capable:
         fault_set(

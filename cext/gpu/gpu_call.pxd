@@ -9,13 +9,13 @@ from libc.stdint cimport uint64_t
 
 from cext.base.fault cimport Fault
 from cext.base.list cimport List, ListNode
-from cext.collective.placement cimport GpuHooks
+from cext.collective.call_memory cimport GpuHooks
 from cext.collective.comm_state cimport Call
 from cext.collective.program cimport AREAS, Step
 from cext.core.api cimport Buffer, Request
 from cext.engine.mr_cache cimport MrEntry
-from cext.gpu.blocks cimport Store, Block
-from cext.gpu.slices cimport Arrivals
+from cext.gpu.buffer_pool cimport BufferPool, PoolBuffer
+from cext.gpu.slices cimport SliceTracker
 
 cdef enum:
     BATCH_ON_STREAM         # the stream has work; a call starts here, behind its arrays' producers
@@ -27,10 +27,10 @@ cdef enum:
 cdef struct GpuStep:
     const Step* step
     Buffer buffer           # of its message
-    Block* staging     # holds the message; NULL if the message uses the array itself
-    MrEntry* pin             # of the message's memory
+    PoolBuffer* staging     # holds the message; NULL if the message uses the array itself
+    MrEntry* mr             # of the message's memory
     Request* request        # NULL unless the message is posted and not done
-    Arrivals slices     # of a staged receive
+    SliceTracker slices     # of a staged receive
     uint64_t staged_bytes   # how much of a send has been copied to `staging`
     uint64_t size           # bytes delivered, once the message is done
     bint posted
@@ -44,14 +44,14 @@ cdef struct Kernel:
     uint64_t itemsize       # of the elements that a step's length counts
 
 cdef struct GpuCall:
-    GpuHooks delegate          # first, so that a pointer to it is also one to the GpuCall
+    GpuHooks hooks          # first, so that a pointer to it is also one to the GpuCall
 
     # Set by the creator
-    Store* pool
+    BufferPool* pool
     void* stream
     Kernel combine, widen, narrow       # only those that its steps use
     bint gpu_direct
-    MrEntry* pins[AREAS]     # NULL for an area whose messages are staged on the host
+    MrEntry* mrs[AREAS]     # NULL for an area whose messages are staged on the host
 
     # Under the engine's lock, or the progress thread's alone while this is GpuProgress.current
     Call* call              # NULL until gpu_progress_add; gpu_call_free frees it
@@ -61,8 +61,8 @@ cdef struct GpuCall:
     List pending            # steps that became ready, or whose message ended, since the last batch
     List streaming          # posted steps with slices still to copy
     List batch
-    Block* scratch
-    Block* operand     # on the GPU, for a message that arrives on the host and is reduced
+    PoolBuffer* scratch
+    PoolBuffer* operand     # on the GPU, for a message that arrives on the host and is reduced
     uint64_t flush_ticket
     uint64_t finished_steps
     uint64_t posted         # its messages that are posted and not done

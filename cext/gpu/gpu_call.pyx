@@ -8,10 +8,10 @@ from cext.collective.kernels cimport Weights
 from cext.collective.program cimport (
     ACTION_COPY, ACTION_NARROW, ACTION_RECEIVE, ACTION_SEND, ACTION_WIDEN, AREA_SCRATCH)
 from cext.engine.mr_cache cimport mr_describe
-from cext.gpu.blocks cimport (
-    POOL_DEVICE, POOL_DEVICE_DIRECT, BLOCK_PINNED, block_take, block_give)
+from cext.gpu.buffer_pool cimport (
+    POOL_DEVICE, POOL_DEVICE_DIRECT, POOL_PINNED, buffer_pool_alloc, buffer_pool_free)
 from cext.gpu.cuda cimport cuda, cuda_check, cuda_enter, cuda_leave
-from cext.gpu.slices cimport SLICE_BYTES, next_slice, arrivals_watch
+from cext.gpu.slices cimport SLICE_BYTES, next_slice_bytes, slices_track
 
 cdef enum:
     # The shape of a thread block, for which uccl_py/_ptx.py writes the kernels.
@@ -57,32 +57,32 @@ cdef int choose_memory(GpuCall* gpu_call, GpuStep* gpu_step, Fault* fault) noexc
     cdef const Step* step = gpu_step.step
     cdef bint sending = step.action == ACTION_SEND
     if sending or step.action == ACTION_RECEIVE:
-        gpu_step.pin = gpu_call.pins[step.source if sending else step.target]
+        gpu_step.mr = gpu_call.mrs[step.source if sending else step.target]
         gpu_step.buffer.data = source_of(gpu_call, step) if sending else target_of(gpu_call, step)
     elif gpu_call.gpu_direct:
-        if block_take(
+        if buffer_pool_alloc(
                 gpu_call.pool, step.length, POOL_DEVICE_DIRECT, &gpu_step.staging, fault):
             return fault.code
-        if gpu_step.staging.pin == NULL:
-            block_give(gpu_call.pool, gpu_step.staging)
+        if gpu_step.staging.mr == NULL:
+            buffer_pool_free(gpu_call.pool, gpu_step.staging)
             gpu_step.staging = NULL
-    if gpu_step.pin == NULL and gpu_step.staging == NULL and block_take(
-            gpu_call.pool, step.length, BLOCK_PINNED, &gpu_step.staging, fault):
+    if gpu_step.mr == NULL and gpu_step.staging == NULL and buffer_pool_alloc(
+            gpu_call.pool, step.length, POOL_PINNED, &gpu_step.staging, fault):
         return fault.code
     if gpu_step.staging != NULL:
-        gpu_step.pin = gpu_step.staging.pin
+        gpu_step.mr = gpu_step.staging.mr
         gpu_step.buffer.data = gpu_step.staging.data
     gpu_step.buffer.length = step.length
-    mr_describe(gpu_step.pin, &gpu_step.buffer)
+    mr_describe(gpu_step.mr, &gpu_step.buffer)
     if (gpu_step.staging != NULL and step.action == ACTION_RECEIVE and step.length > SLICE_BYTES
-            and not arrivals_watch(&gpu_step.slices, &gpu_step.buffer)):
+            and not slices_track(&gpu_step.slices, &gpu_step.buffer)):
         return fault_set(fault, E_MEMORY, "out of memory; raise this process's memory limit")
     return OK
 
 
 cdef int stage_send(GpuCall* gpu_call, GpuStep* gpu_step, Fault* fault) noexcept nogil:
     cdef uint64_t start = gpu_step.staged_bytes
-    cdef uint64_t part = next_slice(start, gpu_step.step.length)
+    cdef uint64_t part = next_slice_bytes(start, gpu_step.step.length)
     gpu_step.staged_bytes += part
     gpu_step.buffer.unready_bytes = gpu_step.step.length - gpu_step.staged_bytes
     cdef const char* source = source_of(gpu_call, gpu_step.step)
@@ -102,16 +102,16 @@ cdef int stage_receive(GpuCall* gpu_call, GpuStep* gpu_step, Fault* fault) noexc
 cdef int reduce_message(GpuCall* gpu_call, GpuStep* gpu_step, Fault* fault) noexcept nogil:
     cdef const Step* step = gpu_step.step
     cdef char* source = source_of(gpu_call, step)
-    if gpu_step.staging.kind != BLOCK_PINNED:
+    if gpu_step.staging.kind != POOL_PINNED:
         return launch(gpu_call, &gpu_call.combine, step, source, gpu_step.staging.data, fault)
     # The stream runs in order, so one buffer serves every step. To replace it with a larger one,
     # wait until the stream has finished with it.
     if gpu_call.operand != NULL and gpu_call.operand.size < step.length:
         if cuda_check(cuda().stream_synchronize(gpu_call.stream), "finish a reduction", fault):
             return fault.code
-        block_give(gpu_call.pool, gpu_call.operand)
+        buffer_pool_free(gpu_call.pool, gpu_call.operand)
         gpu_call.operand = NULL
-    if gpu_call.operand == NULL and block_take(
+    if gpu_call.operand == NULL and buffer_pool_alloc(
             gpu_call.pool, step.length, POOL_DEVICE, &gpu_call.operand, fault):
         return fault.code
     return (
@@ -146,10 +146,10 @@ cdef public int gpu_call_enqueue(GpuCall* gpu_call, Fault* fault) noexcept nogil
     cdef int kind = POOL_DEVICE_DIRECT if gpu_call.gpu_direct else POOL_DEVICE
     cdef GpuStep* gpu_step = <GpuStep*>list_first(&gpu_call.batch)
     if scratch_bytes != 0 and gpu_call.scratch == NULL:
-        if block_take(gpu_call.pool, scratch_bytes, kind, &gpu_call.scratch, fault):
+        if buffer_pool_alloc(gpu_call.pool, scratch_bytes, kind, &gpu_call.scratch, fault):
             return fault.code
         gpu_call.call.areas[AREA_SCRATCH] = gpu_call.scratch.data
-        gpu_call.pins[AREA_SCRATCH] = gpu_call.scratch.pin
+        gpu_call.mrs[AREA_SCRATCH] = gpu_call.scratch.mr
     while gpu_step != NULL:
         if gpu_step.step.length != 0 and enqueue_step(gpu_call, gpu_step, fault):
             return fault.code
@@ -158,8 +158,8 @@ cdef public int gpu_call_enqueue(GpuCall* gpu_call, Fault* fault) noexcept nogil
 
 
 cdef public void gpu_call_free_scratch(GpuCall* gpu_call) noexcept nogil:
-    block_give(gpu_call.pool, gpu_call.scratch)
-    block_give(gpu_call.pool, gpu_call.operand)
+    buffer_pool_free(gpu_call.pool, gpu_call.scratch)
+    buffer_pool_free(gpu_call.pool, gpu_call.operand)
     gpu_call.scratch = gpu_call.operand = NULL
 
 
@@ -170,6 +170,6 @@ cdef public void gpu_call_free_buffers(GpuCall* gpu_call) noexcept nogil:
         cuda().stream_synchronize(gpu_call.stream)
         cuda_leave()
     for index in range(gpu_call.call.program.step_count):
-        block_give(gpu_call.pool, gpu_call.steps[index].staging)
+        buffer_pool_free(gpu_call.pool, gpu_call.steps[index].staging)
         free(gpu_call.steps[index].slices.filled)
     gpu_call_free_scratch(gpu_call)

@@ -7,7 +7,7 @@ from cext.base.list cimport List
 from cext.base.threads cimport pthread_cond_t, pthread_t
 from cext.collective.comm_state cimport Call
 from cext.engine.engine cimport Engine
-from cext.gpu.blocks cimport Store
+from cext.gpu.buffer_pool cimport BufferPool
 from cext.gpu.gpu_call cimport GpuCall
 
 cdef struct GpuProgress:
@@ -28,8 +28,8 @@ cdef extern int gpu_progress_start(
 cdef extern void gpu_progress_stop(GpuProgress* progress) noexcept nogil
 
 # Returns a GpuCall with room for this many steps, or NULL. The creator fills in the rest.
-cdef extern GpuCall* gpu_call_create(Store* pool, uint32_t steps) noexcept nogil
-# Gives the thread a call that was started with `gpu_call.delegate`, before the engine is unlocked.
+cdef extern GpuCall* gpu_call_create(BufferPool* pool, uint32_t steps) noexcept nogil
+# Gives the thread a call that was started with `gpu_call.hooks`, before the engine is unlocked.
 cdef extern void gpu_progress_add(
     GpuProgress* progress, GpuCall* gpu_call, Call* call) noexcept nogil
 # Frees a GpuCall and its call, which must be done, and returns once the GPU has finished with the

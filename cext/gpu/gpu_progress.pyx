@@ -11,19 +11,19 @@ from cext.base.threads cimport (
     condition_init, pthread_cond_broadcast, pthread_cond_destroy, pthread_cond_wait, pthread_join,
     sched_yield, thread_start)
 from cext.collective.call cimport comm_fail
-from cext.collective.placement cimport GpuHooks
+from cext.collective.call_memory cimport GpuHooks
 from cext.collective.call_steps cimport call_finish_step
 from cext.collective.executor cimport call_post_gpu_step
 from cext.collective.program cimport ACTION_SEND, step_is_local
 from cext.core.api cimport Core, core_note_event, core_send_ready
 from cext.engine.engine cimport engine_lock, engine_transmit, engine_unlock, engine_wait
 from cext.engine.mr_cache cimport mr_flush
-from cext.gpu.blocks cimport block_give
+from cext.gpu.buffer_pool cimport buffer_pool_free
 from cext.gpu.cuda cimport cuda_check, cuda_enter, cuda_leave
 from cext.gpu.gpu_call cimport (
     BATCH_COLLECTED, BATCH_COMPLETE, BATCH_FLUSHING, BATCH_NONE, BATCH_ON_STREAM, GpuStep,
     gpu_call_enqueue, gpu_call_free_buffers, gpu_call_free_scratch)
-from cext.gpu.slices cimport arrivals_waiting
+from cext.gpu.slices cimport slices_pending
 from cext.gpu.streams cimport STREAM_POLL_NS, STREAM_SPIN_NS, stream_await
 
 cdef enum:
@@ -46,16 +46,16 @@ cdef inline void count_posted(GpuCall* gpu_call, int64_t change) noexcept nogil:
     (<GpuProgress*>gpu_call.progress).posted += change
 
 
-cdef void on_step_ready(Core* core, GpuHooks* delegate, uint32_t index) noexcept nogil:
-    cdef GpuCall* gpu_call = <GpuCall*>delegate
+cdef void on_step_ready(Core* core, GpuHooks* hooks, uint32_t index) noexcept nogil:
+    cdef GpuCall* gpu_call = <GpuCall*>hooks
     list_append(&gpu_call.pending, &gpu_call.steps[index].node, &gpu_call.steps[index])
     schedule(core, gpu_call)
 
 
 cdef void on_message_done(
-    Core* core, GpuHooks* delegate, uint32_t index, uint64_t size,
+    Core* core, GpuHooks* hooks, uint32_t index, uint64_t size,
 ) noexcept nogil:
-    cdef GpuCall* gpu_call = <GpuCall*>delegate
+    cdef GpuCall* gpu_call = <GpuCall*>hooks
     cdef GpuStep* gpu_step = &gpu_call.steps[index]
     check(gpu_step.posted and not gpu_step.message_done, "a posted message ends once")
     gpu_step.message_done = True
@@ -68,13 +68,13 @@ cdef void on_message_done(
         list_append(&gpu_call.pending, &gpu_step.node, gpu_step)
 
 
-cdef public GpuCall* gpu_call_create(Store* pool, uint32_t steps) noexcept nogil:
+cdef public GpuCall* gpu_call_create(BufferPool* pool, uint32_t steps) noexcept nogil:
     cdef GpuCall* gpu_call = <GpuCall*>calloc(1, sizeof(GpuCall) + steps * sizeof(GpuStep))
     if gpu_call != NULL:
         gpu_call.pool = pool
         gpu_call.steps = <GpuStep*>(gpu_call + 1)
-        gpu_call.delegate.on_step_ready = on_step_ready
-        gpu_call.delegate.on_message_done = on_message_done
+        gpu_call.hooks.on_step_ready = on_step_ready
+        gpu_call.hooks.on_message_done = on_message_done
     return gpu_call
 
 
@@ -85,7 +85,7 @@ cdef void report_step(Core* core, GpuCall* gpu_call, GpuStep* gpu_step) noexcept
     # core send the slices that have been staged.
     cdef uint32_t index = gpu_step - gpu_call.steps
     if gpu_step.finishing or step_is_local(gpu_step.step):
-        block_give(gpu_call.pool, gpu_step.staging)
+        buffer_pool_free(gpu_call.pool, gpu_step.staging)
         gpu_step.staging = NULL
         gpu_call.finished_steps += 1
         if gpu_call.finished_steps == gpu_call.call.program.step_count:
@@ -109,7 +109,7 @@ cdef void report_step(Core* core, GpuCall* gpu_call, GpuStep* gpu_step) noexcept
 cdef GpuStep* first_with_slices(const GpuCall* gpu_call) noexcept nogil:
     cdef GpuStep* gpu_step = <GpuStep*>list_first(&gpu_call.streaming)
     while (gpu_step != NULL and gpu_step.buffer.unready_bytes == 0
-           and not arrivals_waiting(&gpu_step.slices)):
+           and not slices_pending(&gpu_step.slices)):
         gpu_step = <GpuStep*>list_next(&gpu_step.node)
     return gpu_step
 
@@ -129,13 +129,13 @@ cdef int collect_batch(GpuCall* gpu_call, Fault* fault) noexcept nogil:
         gpu_step.in_batch = True
         list_append(&gpu_call.batch, &gpu_step.node, gpu_step)
         gpu_call.state = BATCH_COLLECTED
-        if (gpu_step.finishing and gpu_step.step.action != ACTION_SEND and gpu_step.pin != NULL
-                and gpu_step.pin.span.on_gpu):
+        if (gpu_step.finishing and gpu_step.step.action != ACTION_SEND and gpu_step.mr != NULL
+                and gpu_step.mr.span.on_gpu):
             written = gpu_step
     if written == NULL:
         return OK
     gpu_call.state = BATCH_FLUSHING
-    return mr_flush(written.pin, written.buffer.data, &gpu_call.flush_ticket, fault)
+    return mr_flush(written.mr, written.buffer.data, &gpu_call.flush_ticket, fault)
 
 
 cdef inline bint flush_is_over(const GpuCall* gpu_call) noexcept nogil:

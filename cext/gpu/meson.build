@@ -1,5 +1,5 @@
 gpu_library = static_library(
-  'gpu', 'allocations.pyx', 'blocks.pyx', 'cuda.pyx', 'gpu_call.pyx', 'gpu_progress.pyx',
+  'gpu', 'allocations.pyx', 'buffer_pool.pyx', 'cuda.pyx', 'gpu_call.pyx', 'gpu_progress.pyx',
   'streams.pyx',
   include_directories: cext_includes,
   dependencies: python_headers,

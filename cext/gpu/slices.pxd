@@ -15,14 +15,14 @@ cdef enum:
     # The most slices in one copy of a send: fewer, longer copies cost less.
     SLICES_PER_COPY_MAX = 8
 
-cdef struct Arrivals:
+cdef struct SliceTracker:
     # How much of a staged receive has arrived.
     uint32_t* filled        # bytes, by slice; the tracker's owner frees this
     int64_t whole           # bytes from the start, in whole slices; atomic
     int64_t forwarded       # bytes from the start that have been copied to the GPU; atomic
 
 
-cdef inline uint64_t next_slice(uint64_t start, uint64_t size) noexcept nogil:
+cdef inline uint64_t next_slice_bytes(uint64_t start, uint64_t size) noexcept nogil:
     # How much of a send to copy next. Copies grow, since only the first delays the message.
     cdef uint64_t slices = min(max(start // SLICE_BYTES, <uint64_t>1), SLICES_PER_COPY_MAX)
     return min(size - start, slices * SLICE_BYTES)
@@ -31,7 +31,7 @@ cdef inline uint64_t next_slice(uint64_t start, uint64_t size) noexcept nogil:
 cdef inline void place_in_slices(
     const Buffer* buffer, uint64_t offset, const char* source, size_t length,
 ) noexcept nogil:
-    cdef Arrivals* tracker = <Arrivals*>buffer.context
+    cdef SliceTracker* tracker = <SliceTracker*>buffer.context
     cdef uint64_t part, whole = tracker.whole
     memcpy(buffer.data + offset, source, length)
     while length != 0:
@@ -44,7 +44,7 @@ cdef inline void place_in_slices(
     atomic_set(&tracker.whole, whole)
 
 
-cdef inline bint arrivals_watch(Arrivals* tracker, Buffer* buffer) noexcept nogil:
+cdef inline bint slices_track(SliceTracker* tracker, Buffer* buffer) noexcept nogil:
     # Has a receive report its arrivals to the tracker, or returns False if memory is short. Data
     # that the NIC places by itself is not reported, and is forwarded when the receive ends.
     tracker.filled = <uint32_t*>calloc(buffer.length // SLICE_BYTES + 1, sizeof(uint32_t))
@@ -53,5 +53,5 @@ cdef inline bint arrivals_watch(Arrivals* tracker, Buffer* buffer) noexcept nogi
     return tracker.filled != NULL
 
 
-cdef inline bint arrivals_waiting(Arrivals* tracker) noexcept nogil:
+cdef inline bint slices_pending(SliceTracker* tracker) noexcept nogil:
     return atomic_get(&tracker.whole) > atomic_get(&tracker.forwarded)

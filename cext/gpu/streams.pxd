@@ -11,7 +11,7 @@ cdef enum:
     STREAM_POLL_NS = 20_000
 
 # Makes later work on `stream` wait for what is now queued on `earlier`.
-cdef extern int stream_follow(void* stream, void* earlier, Fault* fault) noexcept nogil
+cdef extern int stream_order_after(void* stream, void* earlier, Fault* fault) noexcept nogil
 # Waits for the stream's work until the deadline, and says in `idle` whether it is over. It polls at
 # least once.
 cdef extern int stream_await(

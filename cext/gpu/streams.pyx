@@ -6,7 +6,7 @@ from cext.base.fault cimport Fault
 from cext.gpu.cuda cimport CUDA_NOT_READY, EVENT_DISABLE_TIMING, cuda, cuda_check
 
 
-cdef public int stream_follow(void* stream, void* earlier, Fault* fault) noexcept nogil:
+cdef public int stream_order_after(void* stream, void* earlier, Fault* fault) noexcept nogil:
     cdef void* event
     cdef int result = cuda().event_create(&event, EVENT_DISABLE_TIMING)
     if result == 0:

@@ -10,7 +10,7 @@ from cext.collective cimport kernels, signature
 from cext.gpu.cuda cimport (
     CUDA_CAPTURE_IMPLICIT, POINTER_DEVICE_ORDINAL, STREAM_LEGACY, STREAM_NON_BLOCKING,
     STREAM_PRIORITY_HIGHEST, cuda, cuda_check, cuda_enter, cuda_leave, cuda_load)
-from cext.gpu.streams cimport stream_follow
+from cext.gpu.streams cimport stream_order_after
 from cext.python cimport dlpack
 
 import contextlib
@@ -293,7 +293,7 @@ cdef class ArrayView:
             producer = interface.get("stream") or STREAM_LEGACY
             refuse_capture(is_capturing(producer), role)
             if interface["version"] >= 3:
-                result = stream_follow(self.stream, <void*><uintptr_t>producer, &fault)
+                result = stream_order_after(self.stream, <void*><uintptr_t>producer, &fault)
                 raise_if_failed(result, &fault)
             else:
                 # Older versions cannot say which stream writes the array, so wait for them all.
@@ -455,7 +455,7 @@ cdef dict cached_elements = {}
 
 
 @cython.final
-cdef class Labelled:
+cdef class TypedView:
     """An array, with the name of the type that ranks are to compare instead of its dtype."""
     cdef object array
     cdef str dtype

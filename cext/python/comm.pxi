@@ -5,7 +5,7 @@
 # its arrays are released.
 #
 # This part uses borrow and the element types of arrays.pxi, Endpoint of endpoint.pxi, CallBuffers
-# of memory.pxi, and Compiled of plan.pxi.
+# of memory.pxi, and Program of plan.pxi.
 
 from libc.stdint cimport INT64_MAX
 
@@ -26,9 +26,9 @@ cdef enum:
     NO_PROGRESS = -1
 
 cdef dict COLLECTIVE_CODES = {
-    text_of(signature.call_name(i)): i for i in range(1, signature.CALLS)}
+    text_of(signature.collective_name(i)): i for i in range(1, signature.COLLECTIVES)}
 cdef dict PRIORITY_CODES = {
-    text_of(signature.urgency_name(i)): i for i in range(signature.URGENCIES)}
+    text_of(signature.call_priority_name(i)): i for i in range(signature.CALL_PRIORITIES)}
 
 
 cdef int64_t integer_below(value, str role, int64_t limit) except -1:
@@ -71,7 +71,7 @@ cdef class Call:
     cdef CallBuffers buffers    # None for plain memory
 
     # Only for a collective.
-    cdef Compiled program
+    cdef Program program
     cdef signature.Signature signature
     cdef object dtype
     cdef tuple send_counts, recv_counts     # in bytes
@@ -85,7 +85,7 @@ cdef class Call:
     def __dealloc__(self):
         self.release_buffers()
 
-    cdef const Placement* memory(self) noexcept:
+    cdef const CallMemory* memory(self) noexcept:
         return &self.buffers.raw if self.buffers is not None else NULL
 
     cdef GpuCall* gpu_call(self) noexcept:
@@ -101,7 +101,7 @@ cdef class Call:
         # Copies the result of the executor's call, and frees that unless its GpuCall will. The
         # engine must be locked.
         check(self.raw.done, "only a call that is done is collected")
-        self.failed, self.peer_closed = self.raw.failed, self.raw.deserted
+        self.failed, self.peer_closed = self.raw.failed, self.raw.peer_closed
         self.size, self.capacity = self.raw.size, self.raw.capacity
         if self.gpu_call() == NULL:
             free(self.raw)
@@ -121,7 +121,7 @@ cdef class Call:
 
     cdef int borrow_array(self, array, Py_buffer* view, bint writable, str role) except -1:
         array = wrap_array(array, role)
-        if signature.call_reduces(self.signature.call):
+        if signature.collective_reduces(self.signature.collective):
             self.signature.type = kernel_type_of(array, role)
         borrow(array, view, writable, role)
         return self.set_dtype(dtype_of(array))
@@ -152,33 +152,33 @@ cdef class Call:
     cdef int borrow_arrays(self, given, out, int rank, int size) except -1:
         # Borrows the input and the output that the collective uses on this rank, and sets the
         # signature's count and type. It makes an output if one is needed and `out` is None.
-        cdef int kind = self.signature.call
+        cdef int kind = self.signature.collective
         cdef bint is_root = rank == <int>self.signature.root
-        if kind == signature.CALL_SCATTER and not is_root:
+        if kind == signature.COLLECTIVE_SCATTER and not is_root:
             self.result = out
             self.borrow_array(out, &self.target, True, "out")
             self.signature.count = self.target.len
             return 0
         array = wrap_array(given, "the array")
-        cdef bint reduces_here = kind == signature.CALL_ALL_REDUCE or (
-            kind == signature.CALL_REDUCE and is_root)
+        cdef bint reduces_here = kind == signature.COLLECTIVE_ALL_REDUCE or (
+            kind == signature.COLLECTIVE_REDUCE and is_root)
         cdef bint in_place = (
-            not is_root if kind == signature.CALL_BROADCAST
+            not is_root if kind == signature.COLLECTIVE_BROADCAST
             else reduces_here and (out is None or out is given))
         self.borrow_array(array, &self.source, in_place, "the array")
         cdef Py_ssize_t length = self.source.len, itemsize = self.source.itemsize
         if in_place:
             self.target.buf, self.target.len, self.result = self.source.buf, length, given
-        elif kind == signature.CALL_BROADCAST:
+        elif kind == signature.COLLECTIVE_BROADCAST:
             self.result = given
         elif reduces_here:
             self.borrow_out(array, out, length, 0)
-        elif kind == signature.CALL_ALL_GATHER or (
-                kind == signature.CALL_GATHER and is_root):
+        elif kind == signature.COLLECTIVE_ALL_GATHER or (
+                kind == signature.COLLECTIVE_GATHER and is_root):
             if out is None:
                 out = empty_like(array, (size, *getattr(array, "shape", ())))
             self.borrow_out(array, out, length * size, -rank * length)
-        elif kind == signature.CALL_REDUCE_SCATTER or kind == signature.CALL_SCATTER:
+        elif kind == signature.COLLECTIVE_REDUCE_SCATTER or kind == signature.COLLECTIVE_SCATTER:
             if length // itemsize % size:
                 raise errors.UsageError(
                     f"{length // itemsize} elements cannot be shared equally among {size} ranks; "
@@ -186,7 +186,7 @@ cdef class Call:
             length //= size
             self.borrow_out(
                 array, self.new_out(array, length) if out is None else out, length, rank * length)
-        self.signature.count = length // itemsize if signature.call_reduces(kind) else length
+        self.signature.count = length // itemsize if signature.collective_reduces(kind) else length
         return 0
 
     cdef int borrow_all_to_all(self, given, out, send_counts, recv_counts, int size) except -1:
@@ -219,23 +219,23 @@ cdef bint call_is_done(Core* core, void* context) noexcept nogil:
 
 cdef bint take_callback_due(Core* core, void* context) noexcept nogil:
     cdef comms.Comm* comm = <comms.Comm*>context
-    cdef bint due = comm.alerted
-    comm.alerted = False
+    cdef bint due = comm.callback_due
+    comm.callback_due = False
     return due
 
 
 cdef bint has_drained(Core* core, void* context) noexcept nogil:
     cdef comms.Comm* comm = <comms.Comm*>context
     cdef int i
-    for i in range(signature.URGENCIES):
-        if comm.lanes[i].runs.first != NULL:
+    for i in range(signature.CALL_PRIORITIES):
+        if comm.call_queues[i].calls.first != NULL:
             return False
     return True
 
 
 @cython.no_gc
 @cython.final
-cdef class Group(Resource):
+cdef class Comm(Resource):
     cdef comms.Comm raw
     cdef GpuProgress gpu_progress   # a thread, which the first call on a GPU starts
     cdef readonly bytes handle
@@ -270,7 +270,7 @@ cdef class Group(Resource):
             depart_at_exit(&self.departure, endpoint.engine, &self.raw)
 
     def __dealloc__(self):
-        Group.tear_down(self)
+        Comm.tear_down(self)
         comms.comm_free(&self.raw)
 
     cdef int tear_down(self) except -1:
@@ -309,7 +309,7 @@ cdef class Group(Resource):
         cdef Engine* engine = self.retain_engine()
         try:
             core = engine_lock(engine)
-            self.raw.equal_shares = not stagger
+            self.raw.ignores_priorities = not stagger
             comms.comm_join(core, &self.raw, <const packet.Handle*>data)
             transmit_and_unlock(engine)
             self.endpoint.wait(comms.comm_joined, &self.raw, NEVER)
@@ -344,7 +344,7 @@ cdef class Group(Resource):
                 self.read_arguments(
                     call, collective, array, out, op, root, priority, send_counts, recv_counts)
                 self.find_program(call, collective, algorithm)
-                self.prepare_buffers(call, call.program.code.step_count)
+                self.prepare_buffers(call, call.program.raw.step_count)
             except Exception:
                 executor.comm_refuse(engine_lock(engine), &self.raw)
                 transmit_and_unlock(engine)
@@ -354,7 +354,7 @@ cdef class Group(Resource):
                 raise
             self.add_call(call)
             call.raw = executor.comm_start(
-                engine_lock(engine), &self.raw, &call.signature, &call.program.code,
+                engine_lock(engine), &self.raw, &call.signature, &call.program.raw,
                 <char*>call.source.buf, <char*>call.target.buf, call.memory())
             self.launch_and_unlock(call)
         finally:
@@ -382,20 +382,20 @@ cdef class Group(Resource):
     ) except -1:
         # Checks a collective's arguments, borrows its arrays, and fills in its signature.
         cdef signature.Signature* ours = &call.signature
-        cdef Labelled typed = array if type(array) is Labelled else None
+        cdef TypedView typed = array if type(array) is TypedView else None
         if typed is not None:
             array = typed.array
         priority_code = PRIORITY_CODES.get(priority) if isinstance(priority, str) else None
         if priority_code is None:
             raise errors.UsageError(f"priority must be 'high', 'normal' or 'low', not {priority!r}")
-        ours.call, ours.priority = COLLECTIVE_CODES[collective], priority_code
-        if signature.call_reduces(ours.call):
+        ours.collective, ours.priority = COLLECTIVE_CODES[collective], priority_code
+        if signature.collective_reduces(ours.collective):
             ours.op = op_of(op)
-        if signature.call_has_root(ours.call):
+        if signature.collective_has_root(ours.collective):
             ours.root = integer_below(root, "root", self.raw.size)
-        if ours.call == signature.CALL_ALL_TO_ALL:
+        if ours.collective == signature.COLLECTIVE_ALL_TO_ALL:
             call.borrow_all_to_all(array, out, send_counts, recv_counts, self.raw.size)
-        elif ours.call != signature.CALL_BARRIER:
+        elif ours.collective != signature.COLLECTIVE_BARRIER:
             call.borrow_arrays(array, out, self.raw.rank, self.raw.size)
         if typed is not None:
             call.dtype = None
@@ -411,17 +411,17 @@ cdef class Group(Resource):
         cdef tuple key = (
             collective, ours.count, of_type.itemsize, ours.root, algorithm, call.send_counts,
             call.recv_counts, of_type.wide_itemsize if ours.op == kernels.OP_AVG else 0)
-        cdef Compiled found = self.programs.get(key)
+        cdef Program found = self.programs.get(key)
         if found is None:
-            found = Compiled(self.planner(*key))
-            if (found.code.sizes[program.AREA_INPUT] > <uint64_t>call.source.len
-                    or found.code.sizes[program.AREA_OUTPUT] > <uint64_t>call.target.len):
+            found = Program(self.planner(*key))
+            if (found.raw.sizes[program.AREA_INPUT] > <uint64_t>call.source.len
+                    or found.raw.sizes[program.AREA_OUTPUT] > <uint64_t>call.target.len):
                 raise ValueError("the plan is for larger arrays than these")
             if self.cached_steps > CACHED_STEPS_MAX:
                 self.programs.clear()
                 self.cached_steps = 0
             self.programs[key] = found
-            self.cached_steps += found.code.step_count + PROGRAM_OVERHEAD_STEPS
+            self.cached_steps += found.raw.step_count + PROGRAM_OVERHEAD_STEPS
         call.program = found
         memcpy(
             ours.algorithm, <const char*>found.algorithm,
@@ -455,7 +455,7 @@ cdef class Group(Resource):
         if raw != NULL:
             raw.owner = <void*>call
             if raw.done:
-                list_append(&self.raw.ended, &raw.link, raw)
+                list_append(&self.raw.ended, &raw.node, raw)
             if call.gpu_call() != NULL:
                 gpu_progress_add(&self.gpu_progress, call.gpu_call(), raw)
         with nogil:
@@ -473,7 +473,7 @@ cdef class Group(Resource):
 
     def wait(self, Call call not None, timeout):
         if not self.wait_until(call, deadline_after(timeout)):
-            name = text_of(signature.call_name(call.signature.call))
+            name = text_of(signature.collective_name(call.signature.collective))
             raise errors.WaitTimeoutError(
                 f"{name or f'the message between it and rank {call.peer}'} did not finish on "
                 f"rank {self.raw.rank} within {timeout} s")
@@ -531,10 +531,10 @@ cdef class Group(Resource):
         if self.endpoint.engine != NULL:
             core = engine_lock(self.endpoint.engine)
             if call.raw == NULL or call.raw.done:
-                self.raw.alerted = True
+                self.raw.callback_due = True
                 core_note_event(core)
             else:
-                call.raw.watched = True
+                call.raw.has_callback = True
             engine_unlock(self.endpoint.engine)
 
     def wait_for_callbacks(self):

@@ -11,19 +11,19 @@
 
 from cext.base.threads cimport atomic_get, atomic_set, sched_yield
 from cext.collective cimport program
-from cext.collective.placement cimport Placement, Reach
+from cext.collective.call_memory cimport AreaKeys, CallMemory
 from cext.engine.mr_cache cimport (
     MR_UNSHARED, MrEntry, engine_reaches_memory, mr_acquire, mr_describe, mr_flush, mr_release,
     mr_share)
 from cext.gpu.allocations cimport (
-    Allocation, allocation_export, allocation_find, allocation_pin)
-from cext.gpu.blocks cimport (
-    BLOCK_PINNED, Block, Store, block_give, block_take, store_trim)
+    Allocation, allocation_export, allocation_find, allocation_register)
+from cext.gpu.buffer_pool cimport (
+    POOL_PINNED, BufferPool, PoolBuffer, buffer_pool_alloc, buffer_pool_free, buffer_pool_trim)
 from cext.gpu.gpu_call cimport GpuCall, Kernel
 from cext.gpu.gpu_progress cimport gpu_call_create, gpu_call_free
-from cext.gpu.slices cimport Arrivals, arrivals_waiting, arrivals_watch, next_slice
+from cext.gpu.slices cimport SliceTracker, next_slice_bytes, slices_pending, slices_track
 from cext.gpu.streams cimport stream_await
-from cext.wire.interface cimport Span, memlock_budget
+from cext.wire.interface cimport MemoryRange, memlock_budget
 
 import bisect
 import collections
@@ -47,7 +47,7 @@ cdef MrEntry* shared(MrEntry* mr) noexcept:
 
 
 cdef int register_host(Engine* engine, const Py_buffer* view, MrEntry** mr, Fault* fault) except -1:
-    cdef Span span
+    cdef MemoryRange span
     memset(&span, 0, sizeof(span))
     span.address = <char*>view.buf
     span.length = view.len
@@ -176,14 +176,14 @@ cdef class GpuMr:
 
     cdef int register(self, Engine* engine, Fault* fault) noexcept:
         with nogil:
-            return allocation_pin(engine, &self.allocation, &self.mr, fault)
+            return allocation_register(engine, &self.allocation, &self.mr, fault)
 
 
 @cython.no_gc
 @cython.final
 cdef class Workspace:
     # The working memory of one endpoint for one GPU.
-    cdef Store pool
+    cdef BufferPool pool
 
 
 @cython.no_gc
@@ -220,10 +220,10 @@ cdef class Memory:
             with nogil:
                 # This fails only as the process exits, when nothing needs freeing.
                 if cuda_enter(workspace.pool.context) == 0:
-                    store_trim(&workspace.pool)
+                    buffer_pool_trim(&workspace.pool)
                     cuda_leave()
 
-    cdef Store* pool_for(self, Gpu gpu) except NULL:
+    cdef BufferPool* pool_for(self, Gpu gpu) except NULL:
         cdef Workspace workspace = self.workspaces.get(gpu)
         if workspace is None:
             workspace = self.workspaces[gpu] = Workspace.__new__(Workspace)
@@ -365,9 +365,9 @@ cdef class Staging:
     cdef int index              # of the buffer within its request
     cdef ArrayView array        # None on the host
     cdef MrEntry* mr
-    cdef Store* pool
-    cdef Block* pinned          # from `pool`
-    cdef Arrivals slices
+    cdef BufferPool* pool
+    cdef PoolBuffer* pinned          # from `pool`
+    cdef SliceTracker slices
     cdef bint copying           # the array's stream may be using `pinned`
 
     def __dealloc__(self):
@@ -378,7 +378,7 @@ cdef class Staging:
                 if self.copying and cuda_enter(self.pool.context) == 0:
                     cuda().stream_synchronize(self.array.stream)
                     cuda_leave()
-                block_give(self.pool, self.pinned)
+                buffer_pool_free(self.pool, self.pinned)
                 mr_release(self.mr)
         free(self.slices.filled)
         self.endpoint.release()
@@ -408,15 +408,15 @@ cdef class Staging:
         cdef int code
         self.pool = self.endpoint.memory.pool_for(self.array.gpu)
         with nogil:
-            code = block_take(self.pool, buffer.length, BLOCK_PINNED, &self.pinned, &fault)
+            code = buffer_pool_alloc(self.pool, buffer.length, POOL_PINNED, &self.pinned, &fault)
         raise_if_failed(code, &fault)
         buffer.data = self.pinned.data
-        mr_describe(self.pinned.pin, buffer)
+        mr_describe(self.pinned.mr, buffer)
         if sending:
-            buffer.unready_bytes = buffer.length - next_slice(0, buffer.length)
+            buffer.unready_bytes = buffer.length - next_slice_bytes(0, buffer.length)
             self.start_copy(buffer.data, self.array.data, buffer.length - buffer.unready_bytes)
             return self.wait_for_copies()
-        if not arrivals_watch(&self.slices, buffer):
+        if not slices_track(&self.slices, buffer):
             raise MemoryError()
         return 0
 
@@ -435,11 +435,11 @@ cdef class Staging:
         # The core is told that one slice is ready while the next is being copied.
         cdef Engine* engine = self.endpoint.engine
         cdef Core* core
-        cdef uint64_t part, size = self.array.nbytes, start = next_slice(0, size)
+        cdef uint64_t part, size = self.array.nbytes, start = next_slice_bytes(0, size)
         cdef bint more = True
         with self.array.gpu:
             while more:
-                part = next_slice(start, size)
+                part = next_slice_bytes(start, size)
                 if part != 0:
                     self.start_copy(self.pinned.data + start, self.array.data + start, part)
                 with nogil:
@@ -512,14 +512,14 @@ cdef int stage_buffers(
 cdef struct SliceWait:
     core_api.Request** request
     int count
-    Arrivals* slices[GROUP_MAX]
+    SliceTracker* slices[GROUP_MAX]
 
 
 cdef bint has_slice_or_is_done(Core* core, void* context) noexcept nogil:
     cdef SliceWait* wait = <SliceWait*>context
     cdef int i
     for i in range(wait.count):
-        if arrivals_waiting(wait.slices[i]):
+        if slices_pending(wait.slices[i]):
             return True
     return request_is_done(core, wait.request)
 
@@ -539,7 +539,7 @@ cdef int forward_slices(Request request, Endpoint endpoint, int64_t deadline_ns)
         forwarded = False
         for staging in stagings:
             # Another thread may have given the buffers back.
-            if request.stagings is not None and arrivals_waiting(&staging.slices):
+            if request.stagings is not None and slices_pending(&staging.slices):
                 staging.forward_to_gpu(atomic_get(&staging.slices.whole))
                 forwarded = True
         forwarded = forwarded and clock_ns() < deadline_ns
@@ -570,7 +570,7 @@ cdef int finish_staged_receive(Request receive) except -1:
 cdef class CallBuffers:
     # What a call needs if its arrays are not plain: their MRs, and on a GPU the state of its steps.
     cdef Endpoint endpoint      # retained until `close`, and None afterwards
-    cdef Placement raw
+    cdef CallMemory raw
     cdef MrEntry* mrs[2]        # of the input and the output
     cdef GpuCall* gpu_call      # NULL on the host
     cdef tuple arrays           # keeps the streams that `gpu_call` uses
@@ -612,7 +612,7 @@ cdef class CallBuffers:
         for area in range(2):
             mr = self.mrs[area]
             if mr != NULL:
-                self.raw.areas[area] = Reach(
+                self.raw.areas[area] = AreaKeys(
                     packet.MEMORY_REGISTERED, mr.registration.lkey, mr.registration.rkey)
         return 0
 
@@ -625,14 +625,14 @@ cdef class CallBuffers:
         cdef GpuCall* gpu_call = gpu_call_create(self.endpoint.memory.pool_for(first.gpu), steps)
         if gpu_call == NULL:
             raise MemoryError()
-        self.gpu_call, self.arrays, self.raw.delegate = gpu_call, arrays, &gpu_call.delegate
+        self.gpu_call, self.arrays, self.raw.hooks = gpu_call, arrays, &gpu_call.hooks
         gpu_call.stream = first.stream
-        gpu_call.pins[0], gpu_call.pins[1] = self.mrs[0], self.mrs[1]
+        gpu_call.mrs[0], gpu_call.mrs[1] = self.mrs[0], self.mrs[1]
         gpu_call.gpu_direct = self.mrs[0] != NULL or self.mrs[1] != NULL
         with first.gpu:
             if last is not first:
-                raise_if_failed(stream_follow(first.stream, last.stream, &fault), &fault)
-            if signature.call_reduces(ours.call):
+                raise_if_failed(stream_order_after(first.stream, last.stream, &fault), &fault)
+            if signature.collective_reduces(ours.collective):
                 choose_kernels(gpu_call, first.gpu, ours)
         return 0
 

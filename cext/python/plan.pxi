@@ -21,8 +21,8 @@ cdef enum:
 @cython.no_gc
 @cython.final
 @cython.auto_pickle(False)
-cdef class Compiled:
-    cdef program.Program code
+cdef class Program:
+    cdef program.Program raw
     cdef bytes algorithm
     cdef uint64_t itemsizes[program.AREAS]
 
@@ -31,35 +31,35 @@ cdef class Compiled:
         cdef list waits = []
         cdef int world_size = plan.world_size
         self.algorithm = plan.call.algorithm.encode()
-        self.code.step_count = count
+        self.raw.step_count = count
         if plan.queue_depth < 1:
             raise ValueError(f"a plan's queue_depth must be at least 1, not {plan.queue_depth}")
-        self.code.queue_depth = plan.queue_depth
+        self.raw.queue_depth = plan.queue_depth
         self.itemsizes = plan.itemsizes
-        self.code.sizes = [size * itemsize for size, itemsize in zip(plan.sizes, plan.itemsizes)]
-        self.code.steps = <program.Step*>calloc(count + 1, sizeof(program.Step))
-        self.code.heads = <uint32_t*>calloc(count + 1, sizeof(uint32_t))
-        if not (self.code.steps and self.code.heads):
+        self.raw.sizes = [size * itemsize for size, itemsize in zip(plan.sizes, plan.itemsizes)]
+        self.raw.steps = <program.Step*>calloc(count + 1, sizeof(program.Step))
+        self.raw.heads = <uint32_t*>calloc(count + 1, sizeof(uint32_t))
+        if not (self.raw.steps and self.raw.heads):
             raise MemoryError()
         for index, step in enumerate(plan.steps):
             if not (self.translate(index, step, waits) and self.is_valid(index, world_size)):
                 raise ValueError(f"step {index} of the plan is impossible: {step}")
-        self.code.after = <uint32_t*>calloc(len(waits) + 1, sizeof(uint32_t))
-        if not self.code.after:
+        self.raw.after = <uint32_t*>calloc(len(waits) + 1, sizeof(uint32_t))
+        if not self.raw.after:
             raise MemoryError()
         for index in range(len(waits)):
-            self.code.after[index] = waits[index]
+            self.raw.after[index] = waits[index]
         self.build_queues()
 
     def __dealloc__(self):
-        free(self.code.steps)
-        free(self.code.after)
-        free(self.code.heads)
+        free(self.raw.steps)
+        free(self.raw.after)
+        free(self.raw.heads)
 
     cdef bint translate(self, uint32_t index, planned, list waits) except -1:
         # Fills in one step, and appends the steps that it waits for to `waits`. Returns False if it
         # would reach outside its memory, or wait for a later step.
-        cdef program.Step* step = &self.code.steps[index]
+        cdef program.Step* step = &self.raw.steps[index]
         cdef uint64_t start, stop, first
         cdef uint32_t a_ranks, b_ranks
         (step.action, step.peer, start, stop, step.source, step.target, after, step.priority,
@@ -87,7 +87,7 @@ cdef class Compiled:
         return True
 
     cdef bint is_valid(self, uint32_t index, int world_size) noexcept:
-        cdef const program.Step* step = &self.code.steps[index]
+        cdef const program.Step* step = &self.raw.steps[index]
         cdef uint64_t source = self.itemsizes[step.source], target = self.itemsizes[step.target]
         return (
             program.ACTION_SEND <= step.action <= program.ACTION_NARROW
@@ -100,7 +100,7 @@ cdef class Compiled:
     cdef bint fits(self, int area, uint64_t first, uint64_t count) except -1:
         if not 0 <= area < program.AREAS:
             return False
-        cdef uint64_t size = self.code.sizes[area] // self.itemsizes[area]
+        cdef uint64_t size = self.raw.sizes[area] // self.itemsizes[area]
         return count <= size and first <= size - count
 
     cdef int build_queues(self) except -1:
@@ -109,8 +109,8 @@ cdef class Compiled:
         cdef uint32_t index, queue
         cdef int kind
         cdef list keys = []
-        for index in range(self.code.step_count):
-            step = &self.code.steps[index]
+        for index in range(self.raw.step_count):
+            step = &self.raw.steps[index]
             kind = QUEUE_LOCAL if step.action >= program.ACTION_COPY else (
                 QUEUE_SEND if step.action == program.ACTION_SEND else QUEUE_RECEIVE)
             keys.append((kind, step.peer, step.channel))
@@ -118,12 +118,12 @@ cdef class Compiled:
         ordered = list(dict.fromkeys(keys))
         ordered = [key for kind in range(QUEUE_KINDS) for key in ordered if key[0] == kind]
         queues = {key: position for position, key in enumerate(ordered)}
-        self.code.queue_count = len(queues)
-        for queue in range(self.code.queue_count):
-            self.code.heads[queue] = self.code.step_count
-        for index in reversed(range(self.code.step_count)):
-            step = &self.code.steps[index]
+        self.raw.queue_count = len(queues)
+        for queue in range(self.raw.queue_count):
+            self.raw.heads[queue] = self.raw.step_count
+        for index in reversed(range(self.raw.step_count)):
+            step = &self.raw.steps[index]
             step.queue = queues[keys[index]]
-            step.next = self.code.heads[step.queue]
-            self.code.heads[step.queue] = index
+            step.next = self.raw.heads[step.queue]
+            self.raw.heads[step.queue] = index
         return 0

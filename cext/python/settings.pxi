@@ -185,7 +185,7 @@ def addresses(overrides):
             {
                 "name": text_of(found[i].name),
                 "address": f"{address_text(&found[i].address)}/{found[i].prefix_bits}",
-                "rank": found[i].rank,
+                "priority": found[i].preference,
                 "allowed": found[i].allowed,
             }
             for i in range(count)

@@ -68,7 +68,7 @@ cdef struct Device:
     bint gpu_by_address             # GPU memory can be registered by its address (nvidia-peermem)
     bint gpu_by_dmabuf              # the NIC takes DMA-BUFs; whether CUDA exports them is not known
 
-cdef struct Span:
+cdef struct MemoryRange:
     # Memory to register.
     char* address                   # the CPU never reads or writes through this
     uint64_t length                 # not 0
@@ -108,7 +108,7 @@ cdef struct Wire:
 
     # These two are called from any thread with the engine unlocked, and may block.
     int (*register_memory)(
-        Wire* wire, const Span* memory, Registration* registration, Fault* fault) noexcept nogil
+        Wire* wire, const MemoryRange* memory, Registration* registration, Fault* fault) noexcept nogil
     # No request may be using the memory, which core_deregister and engine_quiesce see to. `close`
     # deregisters whatever is left.
     void (*deregister_memory)(Wire* wire, Registration* registration) noexcept nogil

@@ -60,9 +60,11 @@ def measure(transport: str, messages: int) -> dict[str, Any]:
             library.table, rank, gather, device=rank, timeout=TIMEOUT_SECONDS
         ) as communicator:
             for count in (WARM_UP_MESSAGES, messages):
-                transfers = traffic.there_and_back(rank, 2, [STREAM_MESSAGE_BYTES] * count, 8)
+                transfers = traffic.ping_pong(rank, 2, [STREAM_MESSAGE_BYTES] * count, 8)
                 communicator.connect(transfers)
-                outcome = communicator.run(transfers, Options(live=False, nap_seconds=NAP_SECONDS))
+                outcome = communicator.run(
+                    transfers, Options(gpu_thread=False, idle_seconds=NAP_SECONDS)
+                )
                 wrong += outcome.wrong
                 barrier.wait()
         return outcome.round_seconds[0], wrong

@@ -11,7 +11,7 @@ from bench.command import COMMAND, bench, bench_json
 from formats.kept import assert_same_fields, kept
 from support.cluster import HEAD, add_rails, in_cluster, ip, on_hosts
 from support.fake_verbs import FakeVerbs
-from support.ranks import PATIENCE, Child, reserved_port
+from support.ranks import TIMEOUT, Child, reserved_port
 from uccl_bench import launch
 from uccl_bench.doctor import host, links, main, nccl, probes
 from uccl_bench.doctor.findings import Finding, Report
@@ -41,7 +41,7 @@ def examined(paths=0, wait=1.0, environments=({}, {})):
     def body(rank):
         os.environ.update(environments[rank])
         job = Job(rank, 2, None, HEAD)
-        return json.loads(main.examine_job(job, paths, wait, PATIENCE, lambda: None).to_json())
+        return json.loads(main.examine_job(job, paths, wait, TIMEOUT, lambda: None).to_json())
 
     first, second = on_hosts([0, 1], body)
     assert first["findings"] == second["findings"]
@@ -83,7 +83,7 @@ def test_alone__warnings_fail_only_when_strict():
 def test_alone__faults_are_named_with_a_fix(env, check, level, text):
     def examine():
         os.environ.update(UDP | env)
-        return host.examine(PATIENCE)[1]
+        return host.examine(TIMEOUT)[1]
 
     with Child(examine) as child:
         (finding,) = [each for each in child.result() if each.check == check]
@@ -168,7 +168,7 @@ def launched(*environments):
             )
             for rank, own in enumerate(environments)
         ]
-        text, nothing = [rank.communicate(timeout=PATIENCE)[0] for rank in ranks]
+        text, nothing = [rank.communicate(timeout=TIMEOUT)[0] for rank in ranks]
     assert (ranks[1].returncode, nothing) == (ranks[0].returncode, "")
     print(text)
     return ranks[0].returncode, text

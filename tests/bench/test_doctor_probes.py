@@ -10,7 +10,7 @@ from contextlib import ExitStack, closing
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, Child, fork
+from support.ranks import TIMEOUT, Child, fork
 from uccl_bench.doctor import probes
 
 WAIT = 0.3
@@ -52,7 +52,7 @@ def remote():
 
     def respond():
         theirs.send(probes.Responder(engine()).handle)
-        time.sleep(PATIENCE)
+        time.sleep(TIMEOUT)
 
     with Child(respond) as child:
         yield (remote := Remote(child.pid, ours.recv()))

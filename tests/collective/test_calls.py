@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, fork, job_outcomes, run_job
+from support.ranks import TIMEOUT, fork, job_outcomes, run_job
 from support.reductions import DTYPES, OPS, exact_values, reference
 from uccl_scheduler import ALGORITHMS
 
@@ -94,7 +94,7 @@ def test_all_to_all__uneven():
         array = np.repeat(10 * comm.rank + np.arange(3), sends)
         result = comm.all_to_all(array, None, sends, receives)
         assert np.array_equal(result, np.repeat(10 * np.arange(3) + comm.rank, receives))
-        finished.wait(PATIENCE)
+        finished.wait(TIMEOUT)
         with pytest.raises(uccl_py.MismatchError, match="what one rank sends must be"):
             comm.all_to_all(array, None, sends, receives + (np.arange(3) != comm.rank))
 
@@ -111,7 +111,7 @@ def test_work__many_at_once_of_every_priority():
         ]
         for work in works:
             work.add_done_callback(done.put)
-        assert {done.get(timeout=PATIENCE) for _ in works} == set(works)
+        assert {done.get(timeout=TIMEOUT) for _ in works} == set(works)
         assert all(work.test() for work in works)
         assert [set(work.wait()) for work in works] == [{3 * i} for i in range(len(works))]
 
@@ -125,7 +125,7 @@ def test_callbacks__carry_on_after_one_that_exits():
             work = comm.irecv(bytearray(1), 0)
             work.add_done_callback(callback)
             comm.send(b"x", 0)
-        assert done.get(timeout=PATIENCE) is work
+        assert done.get(timeout=TIMEOUT) is work
 
     run_job(body, 1)
 
@@ -134,7 +134,7 @@ def test_work__can_be_waited_for_again_after_a_timeout():
     timed_out = fork.Event()
 
     def body(comm):
-        assert comm.rank == 0 or timed_out.wait(PATIENCE)
+        assert comm.rank == 0 or timed_out.wait(TIMEOUT)
         work = comm.iall_reduce(np.ones(5))
         if comm.rank == 0:
             with pytest.raises(uccl_py.WaitTimeoutError, match="all_reduce did not finish"):
@@ -164,12 +164,12 @@ def test_abort__fails_the_work_of_every_rank():
     joined = fork.Barrier(4)
 
     def body(comm):
-        joined.wait(PATIENCE)
+        joined.wait(TIMEOUT)
         if comm.rank == 2:
             comm.abort("for a test")
         with pytest.raises(uccl_py.PeerError, match=r"rank 2 aborted.*for a test"):
             comm.iall_gather(np.ones(3)).wait()
-        joined.wait(PATIENCE)
+        joined.wait(TIMEOUT)
 
     run_job(body, 4)
 

@@ -7,7 +7,7 @@ import time
 import numpy as np
 import pytest
 
-from support.ranks import PATIENCE, eventually, fork, has_ipv6, run_job
+from support.ranks import TIMEOUT, eventually, fork, has_ipv6, run_job
 from support.reductions import DTYPES, OPS, exact_values, reference
 from uccl_py import _native, _planning
 from uccl_scheduler import Action, Area, Call, Plan, Step
@@ -146,7 +146,7 @@ def test_program__has_as_many_sends_inflight_as_its_plan_says(depth):
         plan = Plan(Call("all_reduce", 30, 8), comm.rank, 2, steps, queue_depth=depth)
         _planning.uccl_scheduler.plan = lambda *arguments: plan
         before = sent(comm)
-        assert comm.rank == 1 or looked.wait(PATIENCE)
+        assert comm.rank == 1 or looked.wait(TIMEOUT)
         work = comm.iall_reduce(np.arange(30) * comm.rank)
         if comm.rank == 1:
             # Small sends leave at once, but finish only when rank 0 receives. One is the signature.
@@ -172,4 +172,4 @@ def test_program__has_as_many_sends_inflight_as_its_plan_says(depth):
 )
 def test_program__impossible_step_is_refused(step):
     with pytest.raises(ValueError, match="step 0 of the plan is impossible"):
-        _native.Compiled(Plan(Call("all_reduce", 4, 8), 0, 1, (step,)))
+        _native.Program(Plan(Call("all_reduce", 4, 8), 0, 1, (step,)))

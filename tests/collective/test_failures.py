@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, fork, job, job_outcomes, run_job
+from support.ranks import TIMEOUT, fork, job, job_outcomes, run_job
 
 
 def reduce_until_it_fails(comm, count):
     array = np.zeros(count, np.float32)
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while time.monotonic() < deadline:
         comm.all_reduce(array)
 
@@ -44,7 +44,7 @@ def test_killed_rank__is_named_in_a_barrier_and_ever_after():
     ready = fork.Barrier(5)
 
     def body(comm):
-        ready.wait(PATIENCE)
+        ready.wait(TIMEOUT)
         if comm.rank == 3:
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(uccl_py.PeerError, match="rank 3 failed"):
@@ -86,7 +86,7 @@ def test_disagreement__every_rank_raises(difference, size):
 
     def body(comm):
         comm.barrier()
-        ready.wait(PATIENCE)
+        ready.wait(TIMEOUT)
         array = np.ones(100, np.float32)
         call = DISAGREEMENTS[difference] if comm.rank == 1 else lambda comm: comm.all_reduce(array)
         with pytest.raises(uccl_py.MismatchError) as raised:
@@ -139,12 +139,12 @@ def test_bad_arguments__on_one_rank_fail_the_others_while_it_idles(size):
     told = fork.Barrier(size)
 
     def body(comm):
-        told.wait(PATIENCE)
+        told.wait(TIMEOUT)
         array = np.ones(8)
         array.flags.writeable = comm.rank != 1
         with pytest.raises(uccl_py.UsageError if comm.rank == 1 else uccl_py.MismatchError):
             comm.all_reduce(array)
-        told.wait(PATIENCE)
+        told.wait(TIMEOUT)
         with pytest.raises(
             uccl_py.MismatchError, match="rank 1 made a call that failed on its own"
         ):
@@ -162,7 +162,7 @@ def test_ctrl_c__interrupts_and_tells_the_others(collective):
         if comm.rank == 0:
             threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
         elif comm.rank == 2:
-            assert interrupted.wait(PATIENCE)
+            assert interrupted.wait(TIMEOUT)
         getattr(comm, collective)(*arguments)
 
     with job(body, 3) as ranks:

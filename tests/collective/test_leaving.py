@@ -8,12 +8,12 @@ import pytest
 
 import uccl_py
 from support.interrupts import every_instant
-from support.ranks import PATIENCE, Child, fork, job, run_job
+from support.ranks import TIMEOUT, Child, fork, job, run_job
 
 
 def assert_left(work, rank):
     with pytest.raises(uccl_py.PeerError, match=f"rank {rank} closed its comm") as raised:
-        work.wait(PATIENCE / 3)
+        work.wait(TIMEOUT / 3)
     assert raised.value.rank == rank
 
 
@@ -26,7 +26,7 @@ def test_leaving__is_known_to_a_rank_that_had_no_flow_with_it(how):
         if comm.rank == 3 and how == "exit":
             ctypes.CDLL(None).exit(0)
         if comm.rank == 0:
-            assert gone.wait(PATIENCE)
+            assert gone.wait(TIMEOUT)
             assert_left(comm.irecv(bytearray(1), 3), 3)
             assert_left(comm.isend(b"x", 3), 3)
             assert comm.recv(bytearray(2), 2) == 2
@@ -34,7 +34,7 @@ def test_leaving__is_known_to_a_rank_that_had_no_flow_with_it(how):
         elif comm.rank == 2:
             comm.send(b"xy", 0)
         if comm.rank != 3:
-            finished.set() if comm.rank == 0 else finished.wait(PATIENCE)
+            finished.set() if comm.rank == 0 else finished.wait(TIMEOUT)
 
     with job(body, 6) as ranks:
         ranks[3].outcome()
@@ -67,7 +67,7 @@ def test_interruption__never_leaves_a_receive_that_nobody_holds(blocking):
                 return "done"
             first.append(0)  # This raises if its buffer is still in use.
             try:
-                comm.irecv(second, 0).wait(PATIENCE / 3)
+                comm.irecv(second, 0).wait(TIMEOUT / 3)
             except uccl_py.PeerError as error:
                 return str(error)
             assert second == b"x"
@@ -89,7 +89,7 @@ def test_interruption__while_planning_is_reported_as_an_interruption():
     ready = fork.Barrier(2)
 
     def body(comm):
-        ready.wait(PATIENCE)
+        ready.wait(TIMEOUT)
         if comm.rank == 0:
             uccl_py._planning.uccl_scheduler.plan = interrupt
         expected = KeyboardInterrupt if comm.rank == 0 else uccl_py.PeerError

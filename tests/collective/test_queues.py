@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support.ranks import PATIENCE, eventually, fork, run_job
+from support.ranks import TIMEOUT, eventually, fork, run_job
 
 
 def address_space_mib():
@@ -20,7 +20,7 @@ def test_queued_calls__share_scratch():
     def body(comm):
         array, out = np.ones(3 << 18, np.float32), np.empty(1 << 18, np.float32)
         comm.reduce_scatter(array, out=out)
-        assert comm.rank == 0 or queued.wait(PATIENCE)
+        assert comm.rank == 0 or queued.wait(TIMEOUT)
         before = address_space_mib()
         works = [comm.ireduce_scatter(array, out=out) for _ in range(40)]
         grown = address_space_mib() - before
@@ -41,7 +41,7 @@ def test_queued_messages__cost_time_in_proportion_and_keep_their_order():
         for tag in reversed(range(500)):
             for index in range(tag, count, 500):
                 comm.isend(np.array([index]), 0, tag)
-        assert {done.get(timeout=PATIENCE) for _ in range(count)} == set(range(count))
+        assert {done.get(timeout=TIMEOUT) for _ in range(count)} == set(range(count))
         assert (slots.ravel() == np.arange(count)).all()
         return time.process_time() - began
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, fork, run_job
+from support.ranks import TIMEOUT, fork, run_job
 from uccl_py import _native
 
 CALLS = {
@@ -38,7 +38,7 @@ def mismatch_errors(call, makers):
     ready = fork.Barrier(len(makers))
 
     def body(comm):
-        ready.wait(PATIENCE)
+        ready.wait(TIMEOUT)
         with pytest.raises(uccl_py.MismatchError) as raised:
             call(comm, makers[comm.rank])
         return str(raised.value)
@@ -86,7 +86,7 @@ def test_types__of_other_buffers_and_of_views():
     mismatch_errors(CALLS["broadcast"], [lambda n: OnlyDLPack(typed("f4")(n)), integers])
     halves = typed("f4")(1)
     mismatch_errors(
-        lambda comm, a: comm.all_reduce(a), [_native.Labelled(halves, "complex64"), halves]
+        lambda comm, a: comm.all_reduce(a), [_native.TypedView(halves, "complex64"), halves]
     )
 
 

@@ -78,9 +78,9 @@ class Chaos:
             "pipe_depth": rng.choice([1, 4, 16]),
             "pipe_chunks": rng.choice([2, 16, 256]),
             "stall_ns": rng.choice([1, 4, 40]) * self.rtt_ns,
-            "order_ns": rng.choice([0, self.rtt_ns // 4, 2 * self.rtt_ns]),
+            "qp_command_ns": rng.choice([0, self.rtt_ns // 4, 2 * self.rtt_ns]),
             "retry_ns": rng.choice([2, 10, 10_000]) * self.rtt_ns,
-            "order_failures": rng.choice([0, 0, 0.2]),
+            "qp_failure_probability": rng.choice([0, 0, 0.2]),
         }
 
     def add_host(self, **overrides):
@@ -104,7 +104,7 @@ class Chaos:
             **self.overrides,
         }
         host = self.cluster.host(**settings)
-        self.note("host", host.station, settings)
+        self.note("host", host.number, settings)
         self.hosts.append(host)
         self.packet_bytes[host] = settings["packet_bytes"]
         return host
@@ -195,26 +195,26 @@ class Chaos:
             self.note("flow", flow.label, "send" if sending else "recv", messages)
             if sending:
                 tag, length, _ = messages[0]
-                withheld = self.rng.randint(0, length) if self.rng.random() < 0.1 else 0
-                transfer = flow.send(length, tag=tag, withheld=withheld, **options)
-                if withheld:
-                    self.spawn(self.supply(transfer, withheld), flow.host)
+                unready_bytes = self.rng.randint(0, length) if self.rng.random() < 0.1 else 0
+                transfer = flow.send(length, tag=tag, unready_bytes=unready_bytes, **options)
+                if unready_bytes:
+                    self.spawn(self.send_ready(transfer, unready_bytes), flow.host)
             else:
                 buffers = [(capacity, tag) for tag, _, capacity in messages]
                 transfer = flow.recv(*buffers, plain=self.rng.random() < 0.25, **options)
             channel.expected.append((transfer, messages))
-        for transfer in flow.transfers:
+        for transfer in flow.requests:
             yield lambda transfer=transfer: transfer.done
         yield self.pause(4)
         if not flow.closed:
             self.note("flow", flow.label, "sender" if sending else "receiver", "closes")
             flow.close(release=self.rng.random() < 0.5)
 
-    def supply(self, transfer, withheld):
-        while withheld:
+    def send_ready(self, transfer, unready_bytes):
+        while unready_bytes:
             yield self.rng.randint(0, 3 * self.rtt_ns)
-            withheld = self.rng.choice([0, self.rng.randint(0, withheld)])
-            transfer.supply(withheld)
+            unready_bytes = self.rng.choice([0, self.rng.randint(0, unready_bytes)])
+            transfer.send_ready(unready_bytes)
 
     def send_side(self, channel, handle):
         try:
@@ -225,7 +225,7 @@ class Chaos:
                 if error.code == Status.CANCELLED and channel.excuses >= LOST_PEER:
                     return  # its engine is shutting down
                 raise
-            self.note("flow", flow.label, channel.sender.station, "to", channel.receiver.station)
+            self.note("flow", flow.label, channel.sender.number, "to", channel.receiver.number)
             yield from self.play(channel, flow, True)
         finally:
             channel.sender_finished = True
@@ -252,7 +252,7 @@ class Chaos:
             return
         fate = self.rng.choice(FATES)
         self.note("flow", flow.label, "sender" if sending else "receiver", fate)
-        pending = [transfer for transfer in flow.transfers if not transfer.done]
+        pending = [transfer for transfer in flow.requests if not transfer.done]
         if fate == "abort":
             flow.abort(7, "why " * self.rng.choice([1, 200]))
         elif fate == "deregister":
@@ -267,13 +267,13 @@ class Chaos:
         yield self.rng.randint(0, self.storm_ns)
         yield lambda: not victim.stopped
         misfortune = self.rng.choice(["kill", "shutdown", "none"])
-        self.note("host", victim.station, misfortune)
+        self.note("host", victim.number, misfortune)
         if misfortune == "none":
             return
         getattr(victim, misfortune)()
         yield lambda: victim.gone
         if self.rng.random() < 0.7:
-            heir = self.add_host(station=victim.station)
+            heir = self.add_host(number=victim.number)
             yield lambda: not (heir.stopped or neighbour.stopped)
             self.add_channel(*self.rng.sample([heir, neighbour], 2))
 
@@ -292,15 +292,15 @@ class Chaos:
             net.set_faults(**faults)
             host = rng.choice(self.hosts)
             trouble = rng.choice(["sever", "sever", "unplug", "stop", "none", "none"])
-            self.note(faults, trouble, host.station)
+            self.note(faults, trouble, host.number)
             if trouble == "sever":
-                net.sever(host.station, rng.sample(range(64), rng.choice([8, 32, 60])))
-            net.plug(host.station, trouble != "unplug")
+                net.sever(host.number, rng.sample(range(64), rng.choice([8, 32, 60])))
+            net.plug(host.number, trouble != "unplug")
             if trouble == "stop":
                 host.stop()
             yield rng.randint(1, self.storm_ns // 3)
-            net.sever(host.station, [])
-            net.plug(host.station, True)
+            net.sever(host.number, [])
+            net.plug(host.number, True)
             host.resume()
         self.note("healed")
         net.set_faults()
@@ -354,7 +354,7 @@ class Chaos:
         for host in survivors:
             for name, peer in host.peers.items():
                 # One sample that is too short would make every later one look like congestion.
-                least_ns = 5 * self.cluster.speed.delay_ns * (name != f"host{host.station}")
+                least_ns = 5 * self.cluster.speed.delay_ns * (name != f"host{host.number}")
                 assert not 0 < peer["base_rtt_ns"] < least_ns, f"{name}: {peer}"
         self.cluster.assert_idle(*survivors, within_ns=2 * TIMEOUT_NS)
 

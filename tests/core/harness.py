@@ -125,9 +125,9 @@ class Cluster:
     def assert_idle(self, *hosts, within_ns=10 * SECOND):
         """With every flow and listener closed, nothing may be left: record, credit or timer."""
         self.run(within_ns)
-        self.net.review()
+        self.net.check_finished_buffers()
         for host in hosts:
-            name = f"host{host.station}"
+            name = f"host{host.number}"
             records = host.records
             leaks = {k: n for k, n in records.items() if n and k not in ("peers", "pipes")}
             assert not leaks, f"{name} leaks {leaks}"
@@ -148,4 +148,4 @@ def start(flow, length, **options):
 
 
 def peer_of(host, other):
-    return host.peers[f"host{other.station}"]
+    return host.peers[f"host{other.number}"]

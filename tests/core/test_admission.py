@@ -100,12 +100,12 @@ def test_receive__unknown_id_is_counted_and_changes_nothing(cluster):
     receive = into.recv(20 * KIB)
     cluster.run(10 * FAST.rtt_ns)
     host = into.host
-    strays = [packet for packet in log if packet.destination == host.station]
+    strays = [packet for packet in log if packet.destination == host.number]
     before = (host.records, host.credit, host.peers), host.counters["packets_unknown"]
     cluster.net.set_tap(lambda source, destination, content: content[1] == Kind.RESET)
     for packet in strays:
         stray = HEADER.edit(packet.content, session=packet.session ^ 1 << 40)
-        cluster.net.inject(packet.source, host.station, stray)
+        cluster.net.inject(packet.source, host.number, stray)
     cluster.run(1)
     assert (host.records, host.credit, host.peers) == before[0]
     assert host.counters["packets_unknown"] == before[1] + len(strays)
@@ -115,7 +115,7 @@ def test_receive__unknown_id_is_counted_and_changes_nothing(cluster):
 def test_receive__another_version_is_dropped(cluster):
     (_, into), log = conversation(cluster)
     before = into.host.counters["packets_malformed"]
-    cluster.net.inject(0, into.host.station, HEADER.edit(log[0].content, version=1))
+    cluster.net.inject(0, into.host.number, HEADER.edit(log[0].content, version=1))
     cluster.run(1)
     assert into.host.counters["packets_malformed"] == before + 1
 
@@ -163,7 +163,7 @@ def survive_mutations(seed):
     spared = cluster.flow(bystander, receiver)
 
     def tap(source, destination, content):
-        if bystander.station not in (source, destination) and rng.random() < 0.1:
+        if bystander.number not in (source, destination) and rng.random() < 0.1:
             net.inject(source, destination, mutate(rng, content))
 
     net.set_tap(tap)

@@ -49,7 +49,7 @@ def test_cancel__spells_two_frames_and_leaves_no_record():
     out, into = cluster.flow()
     log = packets.record(cluster.net)
     receive = into.recv(KIB)
-    receive.withdraw()
+    receive.cancel()
     cluster.finish(receive, status=Status.CANCELLED)
     cts, cancel, cancelled = [frame for packet in log for frame in packet.frames]
     assert (cancel.kind, cancelled.kind) == (FrameKind.CANCEL, FrameKind.CANCELLED) == (12, 13)
@@ -69,7 +69,7 @@ def test_cancel__racing_with_sends_loses_and_reorders_nothing(seed):
         for _ in range(rng.choice([1, 2])):
             receives.append(into.recv(KIB))
             if rng.random() < 0.5:
-                rng.choice(receives[-4:]).withdraw()
+                rng.choice(receives[-4:]).cancel()
         sends.append(out.send(length))
         cluster.run(rng.randrange(8 * FAST.rtt_ns))
     receives += [into.recv(KIB) for _ in lengths]

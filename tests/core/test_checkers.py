@@ -5,7 +5,7 @@ import pytest
 from core import packets
 from core.harness import FAST, KIB, MIB, Cluster, start
 from core.packets import CONTROL, DATA, HEADER, Kind
-from uccl_py._sim import Breach
+from uccl_py._sim import ViolationError
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def test_credit__a_sender_that_ignores_grants(cluster):
         return [CONTROL.edit(content, HEADER.size, grant=0)]
 
     rewrite(cluster.net, Kind.CONTROL, freeze)
-    with pytest.raises(Breach, match=r"^credit"):
+    with pytest.raises(ViolationError, match=r"^credit"):
         cluster.deliver(flow, MIB)
 
 
@@ -43,7 +43,7 @@ def test_credit__a_sender_that_ignores_grants(cluster):
 def test_bytes__one_flipped_bit(cluster, plain, rule):
     out, into = cluster.flow()
     rewrite(cluster.net, Kind.DATA, lambda content: [content[:-1] + bytes([content[-1] ^ 2])])
-    with pytest.raises(Breach, match=f"^{rule}"):
+    with pytest.raises(ViolationError, match=f"^{rule}"):
         cluster.finish(into.recv(1001, plain=plain), out.send(1001))
 
 
@@ -54,44 +54,44 @@ def test_once__a_chunk_under_two_sequence_numbers(cluster):
 
     flow = cluster.flow()
     rewrite(cluster.net, Kind.DATA, twice)
-    with pytest.raises(Breach, match=r"^once"):
+    with pytest.raises(ViolationError, match=r"^once"):
         cluster.deliver(flow, 64 * KIB)
 
 
 @pytest.mark.parametrize(("offset", "rule"), [(64, "alignment"), (1024, "bounds")])
 def test_place__a_stray_write(cluster, offset, rule):
     _, into = cluster.flow()
-    with pytest.raises(Breach, match=f"^{rule}"):
+    with pytest.raises(ViolationError, match=f"^{rule}"):
         into.recv(1024).place(offset, b"x")
 
 
 def test_late_write__watched_buffer(cluster):
     send, receive = start(cluster.flow(), 64 * KIB)
-    receive.disown()
-    with pytest.raises(Breach, match=r"^late write"):
+    receive.fake_failure()
+    with pytest.raises(ViolationError, match=r"^late write"):
         cluster.finish(send)
 
 
 def test_late_write__plain_buffer(cluster):
     out, into = cluster.flow()
     cluster.net.waive("outcome")
-    into.recv(64 * KIB, plain=True).disown()
+    into.recv(64 * KIB, plain=True).fake_failure()
     cluster.finish(out.send(64 * KIB))
-    with pytest.raises(Breach, match=r"^late write"):
-        cluster.net.review()
+    with pytest.raises(ViolationError, match=r"^late write"):
+        cluster.net.check_finished_buffers()
 
 
 def test_late_read__source_of_a_finished_send(cluster):
     send, receive = start(cluster.flow(), 64 * KIB)
-    send.disown()
-    with pytest.raises(Breach, match=r"^late read"):
+    send.fake_failure()
+    with pytest.raises(ViolationError, match=r"^late read"):
         cluster.finish(receive)
 
 
 def test_outcome__a_chunk_acknowledged_but_never_placed(cluster):
     flow = cluster.flow()
     rewrite(cluster.net, Kind.DATA, lambda content: [DATA.edit(content, HEADER.size, buffer=1)])
-    with pytest.raises(Breach, match=r"^outcome"):
+    with pytest.raises(ViolationError, match=r"^outcome"):
         cluster.deliver(flow, 2 * KIB)
 
 

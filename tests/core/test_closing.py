@@ -91,7 +91,7 @@ def test_linger__last_three_acknowledgements_lost(cluster, length, then):
     send, receive = start(flow, length)
     turn = itertools.count()
     log = packets.record(
-        cluster.net, lambda p: p.source == into.host.station and receive.done and next(turn) < 3
+        cluster.net, lambda p: p.source == into.host.number and receive.done and next(turn) < 3
     )
     cluster.finish(receive)
     if then == "close":

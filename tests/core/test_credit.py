@@ -13,7 +13,7 @@ def incast(cluster, senders, **settings):
 
 
 def drops(cluster, host):
-    ports = cluster.net.ports(host.station)
+    ports = cluster.net.ports(host.number)
     return sum(port["drops"] for port in [ports["downlink"], *ports["spines"]])
 
 
@@ -100,7 +100,7 @@ def test_fast_start__speculative_grants_do_not_grow_with_peers(cluster):
     for _, into in flows:
         into.recv(MIB)
     cluster.run(200 * cluster.speed.rtt_ns)
-    grants = {p.destination: p.grant for p in log if p.source == receiver.station}
+    grants = {p.destination: p.grant for p in log if p.source == receiver.number}
     assert len(grants) == len(flows)
     assert 0 < sum(grants.values()) <= 256 // 2
     cluster.net.set_tap(None)

@@ -27,7 +27,7 @@ def test_timeout__names_the_dead_peer(cluster, end):
     assert flow[end].open, "silence counts only while requests are pending"
     pending = request(flow, end)
     assert TIMEOUT_NS <= cluster.finish(pending, status=Status.PEER_FAILED) < 1.3 * TIMEOUT_NS
-    assert f"host{dead.station}" in str(pending.error)
+    assert f"host{dead.number}" in str(pending.error)
     assert "UCCL_PY_PEER_TIMEOUT" in str(pending.error)
     flow[end].close()
     cluster.assert_idle(flow[end].host)
@@ -100,7 +100,7 @@ def test_timeout__only_one_direction_works(cluster):
     flow = cluster.flow()
     transfers = start(flow, cluster.speed.bulk_bytes)
     cluster.run(10 * cluster.speed.rtt_ns)
-    cluster.net.sever(flow[1].host.station, range(64))
+    cluster.net.sever(flow[1].host.number, range(64))
     cluster.finish(*transfers, status=Status.PEER_FAILED, within_ns=3 * TIMEOUT_NS)
 
 
@@ -110,7 +110,7 @@ def test_connect__nobody_answers(cluster):
     receiver.kill()
     send = sender.connect(handle).send(8)
     assert TIMEOUT_NS <= cluster.finish(send, status=Status.UNREACHABLE) < 1.3 * TIMEOUT_NS
-    assert f"host{receiver.station}" in str(send.error)
+    assert f"host{receiver.number}" in str(send.error)
 
 
 def test_reset__a_restarted_engine_answers_stale_packets(cluster):
@@ -118,10 +118,10 @@ def test_reset__a_restarted_engine_answers_stale_packets(cluster):
     send, _ = start(flow, cluster.speed.bulk_bytes)
     cluster.run(10 * cluster.speed.rtt_ns)
     into.host.kill()
-    heir = cluster.host(station=into.host.station)
+    heir = cluster.host(number=into.host.number)
     log = packets.record(cluster.net)
     cluster.finish(send, status=Status.PEER_FAILED, within_ns=SECOND)
-    assert {packet.kind for packet in log if packet.source == heir.station} == {Kind.RESET}
+    assert {packet.kind for packet in log if packet.source == heir.number} == {Kind.RESET}
     assert heir.records["peers"] == 0
     cluster.deliver(cluster.flow(out.host, heir), 8 * KIB)
 
@@ -158,7 +158,7 @@ def test_timeout__a_peer_that_dies_with_a_segment_missing_is_given_up(speed):
     out, into = cluster.flow()
     cluster.run(SECOND)
     net = cluster.net
-    packets.record(net, lambda p: p.source == out.host.station and len(p.frames) == 1)
+    packets.record(net, lambda p: p.source == out.host.number and len(p.frames) == 1)
     for count in (1, 2):  # the first segment is lost, and the second has to wait for it
         for _ in range(count):
             out.host.connect(into.host.listen().handle)

@@ -6,7 +6,7 @@ import pytest
 
 from core.harness import FAST, KNOWN, MIB, SECOND, SLOW, US, Cluster, Memory, peer_of, start
 
-PIPED = {"pipes": 32, "stall_ns": 5000 * US, "order_ns": 5 * US}
+PIPED = {"pipes": 32, "stall_ns": 5000 * US, "qp_command_ns": 5 * US}
 
 
 def first_transfer(cluster, length):
@@ -44,7 +44,7 @@ def test_weights__move_chunks_off_a_slow_spine():
     flow = cluster.flow()
     cluster.net.set_spine(0, bits_per_second=KNOWN.bits_per_second / 20, delay_ns=KNOWN.delay_ns)
     cluster.finish(*start(flow, 32 * MIB, memory=Memory.REGISTERED))
-    counts = [port["packets"] for port in cluster.net.ports(flow[1].host.station)["spines"]]
+    counts = [port["packets"] for port in cluster.net.ports(flow[1].host.number)["spines"]]
     assert counts[0] / sum(counts) < 0.08
     assert peer_of(flow[0].host, flow[1].host)["pipes_fenced"] == 0
 

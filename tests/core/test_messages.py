@@ -157,8 +157,8 @@ def test_frames__a_full_segment_fits_beside_pending_echoes(seed):
 def test_send_ready__a_send_starts_early_and_blocks_no_other(cluster):
     out, into = cluster.flow()
     length = 64 * cluster.speed.packet_bytes
-    receive, send = into.recv(length), out.send(length, withheld=length // 2)
+    receive, send = into.recv(length), out.send(length, unready_bytes=length // 2)
     cluster.finish(into.recv((length, 1)), out.send(length, tag=1))
     assert length // 4 < receive.placed <= length // 2
-    send.supply(0)
+    send.send_ready(0)
     cluster.finish(send, receive)

@@ -31,7 +31,7 @@ def test_structs__sizes():
 
 
 class Puppet:
-    """Station 1, played in literal bytes against a real core at station 0.
+    """Host 1, played in literal bytes against a real core at host 0.
 
     In a pattern, a word `name:N` stands for N bytes: those that the name met first, or any if the
     name is `_`. That leaves out random ids and measured times.
@@ -40,7 +40,7 @@ class Puppet:
     def __init__(self):
         self.cluster = Cluster(FAST)
         self.host = self.cluster.host(origin=0x0A0B0C00, paths=1)
-        self.cluster.net.add_station()
+        self.cluster.net.add_host()
         self.cluster.net.waive("bytes", "outcome")
         self.log = packets.record(self.cluster.net)
         self.names = {}
@@ -75,8 +75,8 @@ class Puppet:
         self.log.clear()
 
 
-def address(station):
-    return f"fd0000000000000000000000 {station:02x}000000 b7120000 0000 0000"
+def address(host):
+    return f"fd0000000000000000000000 {host:02x}000000 b7120000 0000 0000"
 
 
 def name(text):

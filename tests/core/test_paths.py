@@ -10,7 +10,7 @@ from core.packets import Flag, Kind
 
 
 def spine_shares(cluster, host):
-    counts = [port["packets"] for port in cluster.net.ports(host.station)["spines"]]
+    counts = [port["packets"] for port in cluster.net.ports(host.number)["spines"]]
     return [count / sum(counts) for count in counts]
 
 
@@ -40,11 +40,11 @@ def test_paths__dead_ones_are_quarantined_and_probed_back(cluster):
         paths = [packet.path for packet in log if packet.kind == Kind.DATA]
         return sum(path in dead for path in paths) / len(paths)
 
-    cluster.net.sever(out.host.station, dead)
+    cluster.net.sever(out.host.number, dead)
     cluster.deliver(flow, length)
     assert peer_of(out.host, into.host)["quarantined"] > 0
     assert share_on_dead_paths() < 0.02
-    cluster.net.sever(out.host.station, [])
+    cluster.net.sever(out.host.number, [])
     for _ in range(3):
         cluster.run(SECOND)
         cluster.deliver(flow, length // 4)
@@ -103,9 +103,9 @@ def test_failure__a_link_flap_is_waited_out(cluster, outage_ns):
     flow, length = cluster.flow(), cluster.speed.bulk_bytes // 4
     transfers = start(flow, length)
     cluster.run(cluster.speed.wire_ns(length) / 4)
-    cluster.net.plug(flow[1].host.station, False)
+    cluster.net.plug(flow[1].host.number, False)
     cluster.run(outage_ns)
-    cluster.net.plug(flow[1].host.station, True)
+    cluster.net.plug(flow[1].host.number, True)
     assert cluster.finish(*transfers) < 4 * cluster.speed.wire_ns(length) + outage_ns + SECOND / 10
 
 
@@ -116,11 +116,11 @@ def test_loss__changing_grants_do_not_put_off_the_probe(cluster):
     log = packets.record(cluster.net, lambda packet: packet.kind == Kind.DATA)
     start(flow, 600)
     cluster.run(cluster.speed.rtt_ns)
-    grant = [packet for packet in log if packet.destination == out.host.station][-1]
+    grant = [packet for packet in log if packet.destination == out.host.number][-1]
     sent = len(log)
     for turn in range(1, 400):
         content = packets.HEADER.edit(grant.content, number=grant.number + 1000 + turn)
         content = packets.CONTROL.edit(content, packets.HEADER.size, grant=grant.grant + turn % 2)
         cluster.net.inject(grant.source, grant.destination, content)
         cluster.run(cluster.speed.rtt_ns // 20)
-    assert any(p.flags & Flag.PROBE for p in log[sent:] if p.source == out.host.station)
+    assert any(p.flags & Flag.PROBE for p in log[sent:] if p.source == out.host.number)

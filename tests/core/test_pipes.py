@@ -5,14 +5,14 @@ import pytest
 from core import chaos, packets
 from core.harness import FAST, KIB, MIB, MS, SECOND, US, Cluster, Memory, Status, peer_of, start
 from core.packets import FrameKind, Kind
-from uccl_py._sim import Breach
+from uccl_py._sim import ViolationError
 
 STALL_NS = 500 * US
 REGISTERED = {"memory": Memory.REGISTERED}
 
 
 def piped(**settings):
-    defaults = {"pipes": 32, "stall_ns": STALL_NS, "order_ns": 10 * US, "retry_ns": 4 * SECOND}
+    defaults = {"pipes": 32, "stall_ns": STALL_NS, "qp_command_ns": 10 * US, "retry_ns": 4 * SECOND}
     return Cluster(FAST, **{**defaults, **settings})
 
 
@@ -61,7 +61,7 @@ def test_pool__is_made_on_demand_and_shared_by_flows():
 @pytest.mark.parametrize(("peers", "total"), [(1000, 64), (8, 32)])
 def test_pool__is_bounded_in_total_and_serves_every_peer(peers, total, incast):
     """The NIC itself reports a breach if it is asked to exceed the total."""
-    cluster = piped(order_ns=US)
+    cluster = piped(qp_command_ns=US)
     hub = cluster.host(pipes_total=total)
     flows = [
         cluster.flow(*((other, hub) if incast else (hub, other))) for other in cluster.hosts(peers)
@@ -129,7 +129,7 @@ def test_fence__no_write_lands_after_the_receive_is_done():
 
 
 def test_fence__without_it_one_does():
-    with pytest.raises(Breach, match="late write"):
+    with pytest.raises(ViolationError, match="late write"):
         outrun_a_slow_spine(use_fence=False)
 
 
@@ -172,7 +172,7 @@ def test_fence__memory_is_given_back_without_the_peer(end, ending):
 @pytest.mark.parametrize("closer", [0, 1], ids=["sender", "receiver"])
 def test_fence__holds_up_only_the_requests_of_the_flow_that_ended(closer):
     cluster = piped(pipes=2)
-    slow = cluster.host(order_ns=200 * MS)
+    slow = cluster.host(qp_command_ns=200 * MS)
     ending = warm_flow(cluster, *((cluster.host(), slow) if closer == 0 else (slow, None)))
     other = warm_flow(cluster, None, slow)
     exposed = start(ending, 8 * MIB, **REGISTERED)[1 - closer]
@@ -189,7 +189,7 @@ def test_fence__holds_up_only_the_requests_of_the_flow_that_ended(closer):
 
 def test_fence__a_peer_that_dies_before_answering_is_given_up():
     cluster = piped(pipes=1, pipes_total=1, peer_timeout_ns=SECOND)
-    sender, victim = cluster.host(), cluster.host(order_ns=100 * MS)
+    sender, victim = cluster.host(), cluster.host(qp_command_ns=100 * MS)
     for flow in cluster.flow(sender, victim), cluster.flow(sender):
         cluster.finish(*start(flow, 8 * KIB, **REGISTERED))  # the second evicts the first's pipe
     assert sender.records["pipes"] == 2
@@ -207,7 +207,7 @@ def test_room__lost_nic_acks_do_not_hold_it_until_the_nic_retries():
 
 def test_failure__a_nic_that_makes_no_pipe_is_named():
     cluster = piped(connect_timeout_ns=SECOND)
-    flow = cluster.flow(cluster.host(order_failures=1.0))
+    flow = cluster.flow(cluster.host(qp_failure_probability=1.0))
     send, _ = start(flow, MIB, **REGISTERED)
     cluster.finish(send, status=Status.DEVICE, within_ns=5 * SECOND)
     assert "the NIC is out of queue pairs" in str(send.error)
@@ -215,7 +215,7 @@ def test_failure__a_nic_that_makes_no_pipe_is_named():
 
 def test_failure__a_peer_that_refuses_every_pipe_is_named():
     cluster = piped(connect_timeout_ns=SECOND)
-    flow = cluster.flow(cluster.host(), cluster.host(order_failures=1.0))
+    flow = cluster.flow(cluster.host(), cluster.host(qp_failure_probability=1.0))
     send, _ = start(flow, MIB, **REGISTERED)
     cluster.finish(send, status=Status.DEVICE, within_ns=5 * SECOND)
     assert "host1" in str(send.error)

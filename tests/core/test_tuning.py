@@ -38,5 +38,5 @@ def test_tuning__sets_the_rate_of_acks():
 def test_assertions__a_broken_invariant_fails_the_run():
     too_large = {"min_chunks": 5000, "capacity_share": 2, "max_chunks": 5000}
     cluster = Cluster(FAST, tuning={"budget": too_large})
-    with pytest.raises(_sim.Breach, match=r"^invariant: the wire can hold the budget"):
+    with pytest.raises(_sim.ViolationError, match=r"^invariant: the wire can hold the budget"):
         cluster.deliver(cluster.flow(), MIB)

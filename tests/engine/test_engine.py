@@ -3,7 +3,7 @@ import time
 import numpy as np
 
 import uccl_py
-from support.ranks import PATIENCE, eventually, run_job
+from support.ranks import TIMEOUT, eventually, run_job
 
 
 def test_idle_engine__uses_under_one_percent_of_a_core():
@@ -11,7 +11,7 @@ def test_idle_engine__uses_under_one_percent_of_a_core():
         listener = comm.endpoint.listen()
         handles = comm.all_gather(np.frombuffer(listener.handle, np.uint8)).reshape(2, -1)
         handle = handles[1 - comm.rank].tobytes()
-        with comm.endpoint.connect(handle), listener.accept(PATIENCE) as flow:
+        with comm.endpoint.connect(handle), listener.accept(TIMEOUT) as flow:
             flow.irecv(bytearray(1 << 20))
             comm.barrier()
             time.sleep(0.5)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from support.ranks import PATIENCE, reserved_port
+from support.ranks import TIMEOUT, reserved_port
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -110,7 +110,7 @@ def test_failures__a_killed_rank_raises_and_the_rest_regroup(tmp_path):
 
     body = torch_failures.killed_in_training
     with torch_job.job(body, 3, tmp_path, UCCL_PY_PEER_TIMEOUT="2") as ranks:
-        assert max(rank.result() for rank in ranks[:2]) < PATIENCE / 3
+        assert max(rank.result() for rank in ranks[:2]) < TIMEOUT / 3
         assert ranks[2].outcome() is None
 
 

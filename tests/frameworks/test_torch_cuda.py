@@ -6,7 +6,7 @@ from unittest import mock
 
 import pytest
 
-from support.ranks import PATIENCE, Child
+from support.ranks import TIMEOUT, Child
 
 pytestmark = pytest.mark.xdist_group("torch")
 
@@ -80,7 +80,7 @@ def test_futures__complete_with_their_tensors_gpu_current(cuda, monkeypatch):
             work = group.allreduce([torch.ones(1)])
             work.result()[:] = [mock.Mock(is_cuda=True, device=cuda.gpu)]
             work.get_future()
-            assert done.wait(PATIENCE)
+            assert done.wait(TIMEOUT)
         assert completed == [{"device": cuda.gpu}]
         assert not vars(current)
 

@@ -8,10 +8,10 @@ import torch
 import torch.distributed as dist
 
 import uccl_py.torch
-from support.ranks import PATIENCE, children
+from support.ranks import TIMEOUT, children
 
 OURS = uccl_py.torch.BACKEND
-GROUP_TIMEOUT = timedelta(seconds=PATIENCE)
+GROUP_TIMEOUT = timedelta(seconds=TIMEOUT)
 
 
 @contextmanager

@@ -8,7 +8,7 @@ from contextlib import suppress
 import uccl_py
 from core.packets import ADDRESS, CONTROL, DATA_HEADER_BYTES, HANDLE, HEADER, HELLO, Kind
 from nccl.contract import resources
-from support.ranks import PATIENCE, Child, fork
+from support.ranks import TIMEOUT, Child, fork
 
 WARM_UP = 5_000
 STRAYS = 50_000
@@ -30,8 +30,8 @@ def dropped(endpoint):
 def transfer(ports, link):
     rng = random.Random(1)
     with (
-        uccl_py.Endpoint("udp", mtu=1500, peer_timeout=PATIENCE) as sender,
-        uccl_py.Endpoint("udp", mtu=1500, peer_timeout=PATIENCE + 1) as receiver,
+        uccl_py.Endpoint("udp", mtu=1500, peer_timeout=TIMEOUT) as sender,
+        uccl_py.Endpoint("udp", mtu=1500, peer_timeout=TIMEOUT + 1) as receiver,
         receiver.listen() as listener,
     ):
         handle, port = rerouted(HANDLE, listener.handle, 0, ports[0])
@@ -43,7 +43,7 @@ def transfer(ports, link):
                 for size in SIZES:
                     message, room = rng.randbytes(size), bytearray(size + 100)
                     requests = incoming.irecv(room), outgoing.isend(message)
-                    assert [request.wait(PATIENCE) for request in requests] == [size, size]
+                    assert [request.wait(TIMEOUT) for request in requests] == [size, size]
                     assert room == message + bytes(100)
 
         until_dropped(WARM_UP)
@@ -88,7 +88,7 @@ def test_strays__change_no_byte_and_grow_no_memory():
         with Child(transfer, ports, theirs) as child:
             theirs.close()
             targets, seen = {forward: ours.recv()}, {forward: [], back: []}
-            while ours not in (ready := select.select([forward, back, ours], [], [], PATIENCE)[0]):
+            while ours not in (ready := select.select([forward, back, ours], [], [], TIMEOUT)[0]):
                 assert ready, "the transfer hangs"
                 for relay in ready:
                     packet = relay.recv(65536)

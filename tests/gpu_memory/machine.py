@@ -14,7 +14,7 @@ import uccl_py
 from nccl.contract.worker import explain
 from support.fake_cuda import Driver
 from support.fake_verbs import FakeVerbs
-from support.ranks import PATIENCE
+from support.ranks import TIMEOUT
 
 # How GPU memory travels: the wire, and whether the NIC has nvidia-peermem and DMA-BUFs.
 MODES = {
@@ -58,7 +58,7 @@ def run(test, arguments, folder, cuda):
     os.dup2(log, 2)
     faulthandler.enable()
     faulthandler.register(signal.SIGALRM, chain=True)
-    signal.alarm(PATIENCE)
+    signal.alarm(TIMEOUT)
     machine = Machine(folder, cuda)
     try:
         test(machine, **arguments)

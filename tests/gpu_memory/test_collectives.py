@@ -278,7 +278,7 @@ def test_arguments__on_different_devices(machine):
                 comm.all_to_all(*pair)
             # PyTorch's coalesced calls check every tensor in this way before they start any.
             with pytest.raises(uccl_py.UsageError, match="different devices"):
-                comm._group.check("all_reduce", *pair, "sum", 0)
+                comm._comm.check("all_reduce", *pair, "sum", 0)
         assert same(comm.all_reduce(array, "max"), values)
 
     run(machine, "udp", body)

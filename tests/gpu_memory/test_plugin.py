@@ -9,7 +9,7 @@ import pytest
 
 import uccl_py
 from gpu_memory.machine import IN_PLACE, over
-from nccl.contract.links import connect, finish, until
+from nccl.contract.connections import connect, finish, until
 from uccl_bench.nccl.proxy_emulator.library import VERSIONS, Library
 from uccl_bench.nccl.proxy_emulator.memory import Memory
 from uccl_bench.nccl.proxy_emulator.net import CUDA, DMABUF, HOST, Buffer, Net, NetError

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from support.ranks import PATIENCE
+from support.ranks import TIMEOUT
 
 FAILING_RECEIVE = """
 import os, pathlib, sys, time, uccl_py
@@ -63,7 +63,7 @@ def test_stderr__that_is_never_read(start, live):
     script = "with open_endpoint() as endpoint: fail_a_receive(endpoint)\nprint('closed')"
     with full_pipe() as (_, writer):
         process = start(script, stderr=writer)
-        assert process.communicate(timeout=PATIENCE)[0] == "closed\n"
+        assert process.communicate(timeout=TIMEOUT)[0] == "closed\n"
     assert process.returncode == 0
 
 
@@ -89,7 +89,7 @@ os._exit(0)
 """
     with full_pipe() as (_, writer):
         output = start("import warnings; warnings.simplefilter('ignore')" + script, stderr=writer)
-        assert output.communicate(timeout=PATIENCE)[0] == "uccl-py: child\n"
+        assert output.communicate(timeout=TIMEOUT)[0] == "uccl-py: child\n"
 
 
 def test_file_system__that_hangs(start, tmp_path):
@@ -113,7 +113,7 @@ while list(folder.glob("*.live")):
     time.sleep(0.01)
 """
     process = start(script, env=environment, stderr=subprocess.PIPE)
-    dump, log = process.communicate(timeout=PATIENCE)
+    dump, log = process.communicate(timeout=TIMEOUT)
     assert process.returncode == 0, log
     assert "closed" in json.loads(dump)["error"]
     assert log.count("does not answer, so reports are late or missing") == 2

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import uccl_py
 from bench.command import bench
-from support.ranks import PATIENCE, Child, eventually, fork, job
+from support.ranks import TIMEOUT, Child, eventually, fork, job
 from uccl_bench.monitor.diagnosis import diagnose
 from uccl_bench.monitor.reports import survey
 
@@ -156,7 +156,7 @@ def test_crashes__leave_one_file_however_many(live):
         with uccl_py.Endpoint():
             if os.fork() == 0:  # such as a data loader, which outlives its parent
                 ours.close()
-                theirs.poll(PATIENCE)
+                theirs.poll(TIMEOUT)
                 os._exit(0)
             os.kill(os.getpid(), signal.SIGKILL)
 

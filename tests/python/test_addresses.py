@@ -9,7 +9,7 @@ import pytest
 
 import uccl_py
 from support.cluster import HEAD, in_cluster, ip, move_to_host, on_hosts
-from support.ranks import PATIENCE, eventually
+from support.ranks import TIMEOUT, eventually
 from support.stores import FolderStore
 from uccl_bench.lab.fabric import host_address, run_tool
 
@@ -51,7 +51,7 @@ def addresses_used(join):
 
 
 def at(address, **settings):
-    return lambda rank: uccl_py.Communicator(rank, 3, address, timeout=PATIENCE, **settings)
+    return lambda rank: uccl_py.Communicator(rank, 3, address, timeout=TIMEOUT, **settings)
 
 
 def through(folder, prefix, **settings):
@@ -123,7 +123,7 @@ def bytes_sent():
 @pytest.mark.parametrize("address", ["198.51.100.{}/24", "fd00::{}/64"])
 def test_two_nics_in_one_subnet__data_leaves_by_the_one_named(address):
     def body(rank):
-        with uccl_py.Communicator(rank, 3, HEAD, ifname="fast", timeout=PATIENCE) as comm:
+        with uccl_py.Communicator(rank, 3, HEAD, ifname="fast", timeout=TIMEOUT) as comm:
             assert (comm.all_reduce(np.ones(200_000)) == 3).all()
             comm.barrier()
         return bytes_sent()

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, Child, fork
+from support.ranks import TIMEOUT, Child, fork
 from uccl_py import UsageError
 
 BAD_CALLS = [
@@ -41,7 +41,7 @@ def test_flow__bad_calls_leave_it_working(loop):
             call(out, into)
     sent = np.arange(5).astype(ml_dtypes.bfloat16)
     request = into.irecv(received := np.zeros_like(sent), np.uint8(0))
-    assert out.send(sent, timeout=PATIENCE) == request.wait(PATIENCE) == 10
+    assert out.send(sent, timeout=TIMEOUT) == request.wait(TIMEOUT) == 10
     assert received.tolist() == sent.tolist()
 
 

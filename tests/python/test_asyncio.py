@@ -11,7 +11,7 @@ import time
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, Child, eventually
+from support.ranks import TIMEOUT, Child, eventually
 
 LARGE = 1 << 20
 
@@ -19,7 +19,7 @@ LARGE = 1 << 20
 def in_asyncio(test):
     @functools.wraps(test)
     def run(*arguments, **keywords):
-        asyncio.run(asyncio.wait_for(test(*arguments, **keywords), PATIENCE))
+        asyncio.run(asyncio.wait_for(test(*arguments, **keywords), TIMEOUT))
 
     return run
 
@@ -37,8 +37,8 @@ def ends():
 def flows(ends):
     with (
         ends[1].listen() as listener,
-        ends[0].connect(listener.handle, PATIENCE) as out,
-        listener.accept(PATIENCE) as into,
+        ends[0].connect(listener.handle, TIMEOUT) as out,
+        listener.accept(TIMEOUT) as into,
     ):
         yield out, into
 
@@ -100,7 +100,7 @@ async def test_cancel__a_receive_leaves_its_message_to_the_next(flows, size, arr
     message, first, second = os.urandom(size), bytearray(size), bytearray(size + 1)
     task = await started(into.recv_async(first))
     if arrives == "before":
-        out.send(message, timeout=PATIENCE)
+        out.send(message, timeout=TIMEOUT)
     await cancel(task)
     assert_free(first)
     first[:] = bytes(size)
@@ -204,7 +204,7 @@ async def test_cancel__a_group_ends_the_flow_at_both_ends(flows):
 async def test_cancel__an_accept_leaves_the_flow_to_the_next(ends):
     with ends[1].listen() as listener:
         task = await started(listener.accept_async())
-        with ends[0].connect(listener.handle, PATIENCE) as out:
+        with ends[0].connect(listener.handle, TIMEOUT) as out:
             await cancel(task)
             with await listener.accept_async() as into:
                 assert await asyncio.gather(out.isend(b"a"), into.irecv(bytearray(1))) == [1, 1]
@@ -225,8 +225,8 @@ async def test_close__ends_every_await(loop, closed):
 
 
 def client(handle, dies):
-    with uccl_py.Endpoint("udp") as endpoint, endpoint.connect(handle, PATIENCE) as flow:
-        flow.send(b"hello", timeout=PATIENCE)
+    with uccl_py.Endpoint("udp") as endpoint, endpoint.connect(handle, TIMEOUT) as flow:
+        flow.send(b"hello", timeout=TIMEOUT)
         if dies:
             os.kill(os.getpid(), signal.SIGKILL)
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, eventually
+from support.ranks import TIMEOUT, eventually
 
 LARGE = 1 << 18
 
 
 def received(request, buffer):
-    return bytes(buffer[: request.wait(PATIENCE)])
+    return bytes(buffer[: request.wait(TIMEOUT)])
 
 
 @pytest.mark.parametrize("size", [1, LARGE])
@@ -27,7 +27,7 @@ def test_cancel__moves_every_later_message_up(loop, size, sent, victim):
     buffers = [bytearray(size + 2) for _ in range(4)]
     requests = [into.irecv(buffer) for buffer in buffers[:3]]
     for message in messages[:sent]:
-        out.send(message, timeout=PATIENCE)
+        out.send(message, timeout=TIMEOUT)
     assert requests.pop(victim).cancel()
     buffers.pop(victim).clear()
     for message in messages[sent:]:
@@ -69,7 +69,7 @@ def test_cancel__wakes_the_thread_or_task_behind_it(loop, arrives):
     first, second, third = (into.irecv(buffer) for buffer in buffers)
 
     async def main():
-        waits = [asyncio.ensure_future(second), asyncio.to_thread(third.wait, PATIENCE)]
+        waits = [asyncio.ensure_future(second), asyncio.to_thread(third.wait, TIMEOUT)]
         both = asyncio.gather(*waits)
         if arrives == "before":
             await out.isend(b"a")
@@ -77,7 +77,7 @@ def test_cancel__wakes_the_thread_or_task_behind_it(loop, arrives):
         assert first.cancel()
         if arrives == "after":
             out.isend(b"a")
-        await asyncio.wait_for(asyncio.shield(waits[0]), PATIENCE)
+        await asyncio.wait_for(asyncio.shield(waits[0]), TIMEOUT)
         out.isend(b"b")
         assert await both == [1, 1]
 
@@ -102,9 +102,9 @@ def test_cancel__threads_that_share_a_tag_get_each_message_once(loop):
     for thread in threads:
         thread.start()
     for turn in range(count):
-        out.send(turn.to_bytes(2, "big"), timeout=PATIENCE)
+        out.send(turn.to_bytes(2, "big"), timeout=TIMEOUT)
     for thread in threads:
-        thread.join(PATIENCE)
+        thread.join(TIMEOUT)
     assert sorted(seen) == list(range(count))
 
 
@@ -112,11 +112,11 @@ def test_cancel__kept_messages_outlive_the_sender(loop):
     _, _, out, into = loop
     requests = [into.irecv(bytearray(1)) for _ in range(3)]
     for message in (b"a", b"b", b"c"):
-        out.send(message, timeout=PATIENCE)
+        out.send(message, timeout=TIMEOUT)
     lost = into.irecv(bytearray(1), 1)
     out.close()
     with pytest.raises(uccl_py.PeerError):
-        lost.wait(PATIENCE)
+        lost.wait(TIMEOUT)
     assert all(request.cancel() for request in requests)
     buffers = [bytearray(1) for _ in range(3)]
     assert [*map(received, [into.irecv(each) for each in buffers], buffers)] == [b"a", b"b", b"c"]
@@ -129,13 +129,13 @@ def test_cancel__a_small_buffer_stops_limiting_the_message(loop):
     assert into.irecv(bytearray(1)).cancel()
     request = into.irecv(bytearray(LARGE))
     out.isend(bytes(600), 1)
-    into.recv(bytearray(600), 1, PATIENCE)  # The sender has now learnt of the cancel.
+    into.recv(bytearray(600), 1, TIMEOUT)  # The sender has now learnt of the cancel.
     out.isend(bytes(LARGE))
-    assert request.wait(PATIENCE) == LARGE
+    assert request.wait(TIMEOUT) == LARGE
     group = into.irecv_group([bytearray(1)] * 2)
     out.isend(b"a")
     out.isend(b"")
-    assert group.wait(PATIENCE) == [1, 0]
+    assert group.wait(TIMEOUT) == [1, 0]
 
 
 @pytest.mark.parametrize("sent", [0, 3], ids="{}-sent-first".format)
@@ -143,10 +143,10 @@ def test_cancel__ahead_of_a_group_ends_the_flow(loop, sent):
     _, _, out, into = loop
     first, group = into.irecv(bytearray(1)), into.irecv_group([bytearray(1)] * 2, [1, 0])
     for tag in [0, 1, 0][:sent]:
-        out.send(b"a", tag, PATIENCE)
+        out.send(b"a", tag, TIMEOUT)
     assert first.cancel()
     with pytest.raises(uccl_py.PeerError, match="a later receive"):
-        group.wait(PATIENCE)
+        group.wait(TIMEOUT)
 
 
 def test_cancel__keeps_no_buffer_and_few_posts(loop):
@@ -160,12 +160,12 @@ def test_cancel__keeps_no_buffer_and_few_posts(loop):
     for tag in range(3000):
         assert into.irecv(buffer, tag).cancel()
     assert (pages() - before) * mmap.PAGESIZE < 10 * len(buffer)
-    out.send(b"late", 2999, PATIENCE)
+    out.send(b"late", 2999, TIMEOUT)
     unmatched = out.isend(b"later", 0)
-    assert into.recv(buffer, 2999, PATIENCE) == 4
+    assert into.recv(buffer, 2999, TIMEOUT) == 4
     with pytest.raises(TimeoutError):
         unmatched.wait(0.05)
-    assert into.recv(buffer, 0, PATIENCE) == 5
+    assert into.recv(buffer, 0, TIMEOUT) == 5
     eventually(unmatched.test)
 
 
@@ -177,17 +177,17 @@ def test_cancel__passes_on_the_loss_of_a_message(loop, cancelled, followed):
     first, second = into.irecv(huge), into.irecv(buffer)
     other = into.irecv(bytearray(1), 1)
     cut = out.isend(bytes(len(huge)))
-    out.send(b"b", timeout=PATIENCE)  # It overtakes the first, which the close then cuts off.
+    out.send(b"b", timeout=TIMEOUT)  # It overtakes the first, which the close then cuts off.
     if cancelled == "before":
         assert first.cancel()
     out.close()
     with pytest.raises(uccl_py.PeerError):
-        other.wait(PATIENCE)
+        other.wait(TIMEOUT)
     if not cut.cancel():
         pytest.skip("this thread stalled, and the first message got through")
     assert first.cancel()
     if not followed:
         assert second.cancel()
     with pytest.raises(uccl_py.PeerError, match="closed the flow"):
-        second.wait(PATIENCE) if followed else into.irecv(buffer)
+        second.wait(TIMEOUT) if followed else into.irecv(buffer)
     assert received(into.irecv(buffer), buffer) == b"b"

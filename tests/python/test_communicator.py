@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, Child, children, fork, reserved_port, run_job
+from support.ranks import TIMEOUT, Child, children, fork, reserved_port, run_job
 
 
 def test_stats__are_plain_data_with_ranks():
@@ -43,7 +43,7 @@ def test_communicator__can_be_made_again_after_a_failure():
 
     def main(rank):
         with uccl_py.Communicator(rank, 2, port=port) as broken:
-            joined.wait(PATIENCE)
+            joined.wait(TIMEOUT)
             with pytest.raises(uccl_py.MismatchError):
                 broken.all_reduce(np.ones(rank + 1))
             with uccl_py.Communicator(rank, 2, port=port) as comm:
@@ -55,7 +55,7 @@ def test_communicator__can_be_made_again_after_a_failure():
 
 def test_ranks__may_be_threads_of_one_process():
     def main(rank):
-        with uccl_py.Communicator(rank, 3, port=port, timeout=PATIENCE) as comm:
+        with uccl_py.Communicator(rank, 3, port=port, timeout=TIMEOUT) as comm:
             return set(comm.all_reduce(np.full(100_000, rank + 1)))
 
     with reserved_port() as port, ThreadPoolExecutor(3) as pool:
@@ -67,13 +67,13 @@ def test_second_thread__may_close():
 
     def body(comm):
         if comm.rank == 1:
-            assert finished.wait(PATIENCE)
+            assert finished.wait(TIMEOUT)
             return
         with ThreadPoolExecutor() as pool:
             calls = [pool.submit(comm.barrier) for _ in range(2)]
             time.sleep(0.1)
             comm.close()
-            kinds = {type(call.exception(PATIENCE)) for call in calls}
+            kinds = {type(call.exception(TIMEOUT)) for call in calls}
         finished.set()
         assert kinds == {uccl_py.ClosedError}
         with pytest.raises(uccl_py.ClosedError, match="communicator is closed"):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, Child, eventually, fork
+from support.ranks import TIMEOUT, Child, eventually, fork
 
 RDMA = [pytest.param(wire, marks=pytest.mark.soft_roce) for wire in ("ud", "direct")]
 
@@ -27,8 +27,8 @@ def ends(request):
 def flows(ends):
     with (
         ends[1].listen() as listener,
-        ends[0].connect(listener.handle, PATIENCE) as out,
-        listener.accept(PATIENCE) as into,
+        ends[0].connect(listener.handle, TIMEOUT) as out,
+        listener.accept(TIMEOUT) as into,
     ):
         yield out, into
 
@@ -36,7 +36,7 @@ def flows(ends):
 def deliver(out, into, message):
     buffer = bytearray(len(message))
     request = out.isend(message)
-    assert into.recv(buffer, timeout=PATIENCE) == request.wait(PATIENCE) == len(message)
+    assert into.recv(buffer, timeout=TIMEOUT) == request.wait(TIMEOUT) == len(message)
     assert buffer == message
 
 
@@ -45,7 +45,7 @@ def test_messages__of_any_size_and_shorter_than_their_buffers(flows):
     for size in (0, 1, 512, 513, 4096, 70_001):
         message, buffer = os.urandom(size), bytearray(b"." * (size + 9))
         request = into.irecv(buffer)
-        assert out.send(message, timeout=PATIENCE) == request.wait(PATIENCE) == size
+        assert out.send(message, timeout=TIMEOUT) == request.wait(TIMEOUT) == size
         assert buffer == message + b"." * 9
 
 
@@ -58,8 +58,8 @@ def test_tags__keep_order_and_an_unmatched_send_blocks_nothing(flows):
     for position in (1, 3, 0, 2):
         tag, message = messages[position]
         assert position == 2 or not sends[2].test()
-        assert buffer[: into.recv(buffer, tag, PATIENCE)] == message
-    assert [request.wait(PATIENCE) for request in sends] == [3000, 1, 1, 3000]
+        assert buffer[: into.recv(buffer, tag, TIMEOUT)] == message
+    assert [request.wait(TIMEOUT) for request in sends] == [3000, 1, 1, 3000]
 
 
 def test_group__is_done_when_every_buffer_is(flows):
@@ -68,8 +68,8 @@ def test_group__is_done_when_every_buffer_is(flows):
     request = into.irecv_group(buffers, range(8))
     for tag in reversed(range(8)):
         assert not request.test()
-        out.send(bytes([tag]) * 250 * tag, tag, PATIENCE)
-    assert request.wait(PATIENCE) == [250 * tag for tag in range(8)]
+        out.send(bytes([tag]) * 250 * tag, tag, TIMEOUT)
+    assert request.wait(TIMEOUT) == [250 * tag for tag in range(8)]
     assert all(buffer[: 250 * tag].count(tag) == 250 * tag for tag, buffer in enumerate(buffers))
 
 
@@ -88,7 +88,7 @@ def test_message_too_large__fails_both_requests_but_not_the_flow(flows, size):
     memory = bytearray(size)
     for request in (into.irecv(memoryview(memory)[:10]), out.isend(b"x" * size)):
         with pytest.raises(uccl_py.TruncationError):
-            request.wait(PATIENCE)
+            request.wait(TIMEOUT)
     assert not any(memory[10:])
     deliver(out, into, b"next")
 
@@ -98,8 +98,8 @@ def test_wait__can_be_repeated_after_a_timeout(flows):
     request = into.irecv(buffer := bytearray(4))
     with pytest.raises(uccl_py.WaitTimeoutError, match=r"receive from .* within 0\.01 s"):
         request.wait(0.01)
-    out.send(b"late", timeout=PATIENCE)
-    assert (request.wait(PATIENCE), buffer) == (4, b"late")
+    out.send(b"late", timeout=TIMEOUT)
+    assert (request.wait(TIMEOUT), buffer) == (4, b"late")
 
 
 def test_recv__timeout_aborts_the_flow_rather_than_lose_a_message(flows):
@@ -107,7 +107,7 @@ def test_recv__timeout_aborts_the_flow_rather_than_lose_a_message(flows):
     with pytest.raises(TimeoutError):
         into.recv(buffer := bytearray(4), timeout=0.01)
     with pytest.raises(uccl_py.PeerError, match="timed out"):
-        out.send(b"late", timeout=PATIENCE)
+        out.send(b"late", timeout=TIMEOUT)
     assert buffer == bytes(4)
 
 
@@ -118,7 +118,7 @@ def test_close__fails_requests_at_both_ends(flows):
     with pytest.raises(uccl_py.ClosedError):
         receive.test()
     with pytest.raises(uccl_py.PeerError, match="closed"):
-        send.wait(PATIENCE)
+        send.wait(TIMEOUT)
     with pytest.raises(uccl_py.ClosedError, match="flow is closed"):
         into.irecv(bytearray(1))
 
@@ -128,16 +128,16 @@ def test_listener__flows_outlive_it_and_later_ones_are_refused(ends):
         with pytest.raises(uccl_py.WaitTimeoutError):
             listener.accept(0)
         outs = [ends[0].connect(listener.handle) for _ in range(3)]
-        intos = [listener.accept(PATIENCE) for _ in outs]
+        intos = [listener.accept(TIMEOUT) for _ in outs]
     with pytest.raises(uccl_py.PeerError):
-        ends[0].connect(listener.handle, PATIENCE)
+        ends[0].connect(listener.handle, TIMEOUT)
     for out, into in zip(outs, intos, strict=True):
         deliver(out, into, os.urandom(8))
 
 
 def test_connect__to_itself(ends):
     with ends[0].listen() as listener, ends[0].connect(listener.handle) as out:
-        deliver(out, listener.accept(PATIENCE), os.urandom(20_000))
+        deliver(out, listener.accept(TIMEOUT), os.urandom(20_000))
 
 
 def test_stats__count_per_peer_and_path(ends, flows):
@@ -160,20 +160,20 @@ def test_another_process__receives(ends):
         with uccl_py.Endpoint(ends[0].wire) as endpoint, endpoint.listen() as listener:
             handles.put(listener.handle)
             buffer = bytearray(30_000)
-            listener.accept(PATIENCE).recv(buffer, timeout=PATIENCE)
+            listener.accept(TIMEOUT).recv(buffer, timeout=TIMEOUT)
             return buffer
 
     message = os.urandom(30_000)
     with Child(receive) as child, ends[0].connect(handles.get()) as out:
-        out.send(message, timeout=PATIENCE)
+        out.send(message, timeout=TIMEOUT)
         assert child.result() == message
 
 
 def test_stats__outlive_the_peer():
     with uccl_py.Endpoint("udp", peer_timeout=102) as staying, staying.listen() as listener:
         with uccl_py.Endpoint("udp", peer_timeout=103) as leaving:
-            out = leaving.connect(listener.handle, PATIENCE)
-            deliver(out, listener.accept(PATIENCE), bytes(1000))
+            out = leaving.connect(listener.handle, TIMEOUT)
+            deliver(out, listener.accept(TIMEOUT), bytes(1000))
             assert staying.stats()["peers"][0]["connected"]
         eventually(lambda: not staying.stats()["peers"][0]["connected"])
         assert [peer["bytes_received"] for peer in staying.stats()["peers"]] == [1000]

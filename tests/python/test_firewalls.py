@@ -11,7 +11,7 @@ import pytest
 
 import uccl_py
 from support.cluster import HEAD, in_cluster, on_hosts
-from support.ranks import PATIENCE
+from support.ranks import TIMEOUT
 from support.stores import TorchLikeStore
 from uccl_bench import launch
 from uccl_bench.lab.fabric import run_tool
@@ -53,7 +53,7 @@ def test_range__holds_every_port_at_both_ends(tmp_path):
     def experiment(fabric):
         ends = [f"{kind} {end}" for kind in ("tcp", "udp") for end in ("sport", "dport")]
         firewall(*(f"{end} != 7000-7011 drop" for end in ends))
-        options = {"port_range": "7000-7011", "timeout": PATIENCE / 3}
+        options = {"port_range": "7000-7011", "timeout": TIMEOUT / 3}
         direct = all_reduce([0, 0, 1, 1], **options)
         announce_in(tmp_path)
         return direct, all_reduce([0, 0, 1, 1], **options)

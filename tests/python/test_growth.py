@@ -8,7 +8,7 @@ import time
 
 import pytest
 
-from support.ranks import PATIENCE
+from support.ranks import TIMEOUT
 
 ROUNDS, MARGIN = 100, 4
 
@@ -31,7 +31,7 @@ def test_cost__does_not_grow_with(loop, others):
 
     async def message():
         for request in out.isend(buffer), into.irecv(buffer):
-            request.wait(PATIENCE)
+            request.wait(TIMEOUT)
 
     async def awaited():
         await asyncio.gather(out.isend(buffer), into.irecv(buffer))
@@ -65,7 +65,7 @@ def test_cost__of_cancelling_does_not_grow_with_earlier_receives(loop, others):
         assert into.irecv(buffer).cancel()
         request = into.irecv(buffer)
         out.isend(b"a")
-        request.wait(PATIENCE)
+        request.wait(TIMEOUT)
 
     alone = asyncio.run(cost(step))
     group = [buffer] * 2
@@ -75,5 +75,5 @@ def test_cost__of_cancelling_does_not_grow_with_earlier_receives(loop, others):
     if others == "moved":
         assert earlier.pop(0).cancel()
     for send in [out.isend(b"a") for _ in range(len(earlier) * (1 + (others == "groups")))]:
-        send.wait(PATIENCE)
+        send.wait(TIMEOUT)
     assert asyncio.run(cost(step)) < MARGIN * alone

@@ -10,7 +10,7 @@ import pytest
 
 import uccl_py
 from support.interrupts import every_instant
-from support.ranks import PATIENCE
+from support.ranks import TIMEOUT
 
 # An interruption can come between making a coroutine and awaiting it.
 pytestmark = pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
@@ -33,7 +33,7 @@ def run():
             return loop.run_until_complete(task)
         except KeyboardInterrupt:
             if not task.done():
-                run.results.append(loop.run_until_complete(asyncio.wait_for(task, PATIENCE)))
+                run.results.append(loop.run_until_complete(asyncio.wait_for(task, TIMEOUT)))
             raise
 
     # The results of tasks that went on, because the interruption came in a callback of the loop.
@@ -45,11 +45,11 @@ def run():
 
 def new_flow(loop):
     endpoint, listener, _, _ = loop
-    return endpoint.connect(listener.handle, PATIENCE), listener.accept(PATIENCE)
+    return endpoint.connect(listener.handle, TIMEOUT), listener.accept(TIMEOUT)
 
 
 RECEIVES = {
-    "recv": lambda into, buffer, run: into.recv(buffer, timeout=PATIENCE),
+    "recv": lambda into, buffer, run: into.recv(buffer, timeout=TIMEOUT),
     "irecv": lambda into, buffer, run: into.irecv(buffer),
     "group": lambda into, buffer, run: into.irecv_group([buffer]),
     "recv_async": lambda into, buffer, run: run(into.recv_async(buffer)),
@@ -70,17 +70,17 @@ def test_receive__leaves_its_message_or_fails_both_ends(loop, run, call, message
                 continue
             buffer.clear()
             try:
-                assert into.recv(again := bytearray(600), timeout=PATIENCE) == len(message)
+                assert into.recv(again := bytearray(600), timeout=TIMEOUT) == len(message)
                 assert again.startswith(message)
             except uccl_py.PeerError:
                 assert call == "recv"
                 with pytest.raises(uccl_py.PeerError, match="interrupted"):
-                    send.wait(PATIENCE)
+                    send.wait(TIMEOUT)
     assert result
 
 
 SENDS = {
-    "send": lambda out, message: out.send(message, timeout=PATIENCE),
+    "send": lambda out, message: out.send(message, timeout=TIMEOUT),
     "isend": lambda out, message: out.isend(message),
 }
 
@@ -97,7 +97,7 @@ def test_send__sends_nothing_or_ends_the_flow(loop, call):
                 message.clear()
                 with suppress(uccl_py.PeerError):
                     out.isend(b"next")
-                    assert receive.wait(PATIENCE) == 4
+                    assert receive.wait(TIMEOUT) == 4
 
 
 def test_send_async__releases_its_buffer(loop, run):
@@ -109,7 +109,7 @@ def test_send_async__releases_its_buffer(loop, run):
                 run(out.send_async(message))
             message.clear()
             out.isend(b"next")
-            assert buffer[: receive.wait(PATIENCE)] in (b"x" * 600, b"next")
+            assert buffer[: receive.wait(TIMEOUT)] in (b"x" * 600, b"next")
 
 
 @pytest.mark.parametrize("call", ["wait", "test", "cancel"])
@@ -117,13 +117,13 @@ def test_request__can_be_used_again(loop, call):
     _, _, out, into = loop
     for turn, interruption in enumerate(every_instant()):
         request = into.irecv(buffer := bytearray(1))
-        out.send(bytes([turn]), timeout=PATIENCE)
+        out.send(bytes([turn]), timeout=TIMEOUT)
         with interruption:
             getattr(request, call)()
         if call == "cancel":
             assert request.cancel()
             request = into.irecv(buffer := bytearray(1))
-        assert (request.wait(PATIENCE), buffer[0]) == (1, turn)
+        assert (request.wait(TIMEOUT), buffer[0]) == (1, turn)
 
 
 def test_await__gives_the_message_or_leaves_it(loop, run):
@@ -134,7 +134,7 @@ def test_await__gives_the_message_or_leaves_it(loop, run):
         return await request
 
     def send(message):
-        threading.Thread(target=out.send, args=(message, 0, PATIENCE)).start()
+        threading.Thread(target=out.send, args=(message, 0, TIMEOUT)).start()
 
     for turn, interruption in enumerate(every_instant()):
         request, message = into.irecv(buffer := bytearray(2)), turn.to_bytes(2, "big")
@@ -142,7 +142,7 @@ def test_await__gives_the_message_or_leaves_it(loop, run):
             run(wait(request, message))
         run(asyncio.sleep(0))
         if request.cancel():
-            assert into.recv(buffer := bytearray(2), timeout=PATIENCE) == 2
+            assert into.recv(buffer := bytearray(2), timeout=TIMEOUT) == 2
         assert buffer == message
 
 
@@ -150,13 +150,13 @@ def test_await__gives_the_message_or_leaves_it(loop, run):
 def test_accept__leaves_the_flow_to_the_next(loop, run, call):
     endpoint, listener, _, _ = loop
     for interruption in every_instant():
-        with endpoint.connect(listener.handle, PATIENCE) as out:
+        with endpoint.connect(listener.handle, TIMEOUT) as out:
             with interruption:
                 into = listener.accept() if call == "accept" else run(listener.accept_async())
             if interruption.happened:
-                into = listener.accept(PATIENCE)
+                into = listener.accept(TIMEOUT)
             out.isend(b"x")
-            assert into.recv(bytearray(1), timeout=PATIENCE) == 1
+            assert into.recv(bytearray(1), timeout=TIMEOUT) == 1
 
 
 @pytest.mark.parametrize("call", ["connect", "connect_async"])
@@ -169,11 +169,11 @@ def test_connect__leaves_no_flow_open(loop, run, call):
     out.close()
     for out in run.results:
         out.close()
-    with endpoint.connect(handle, PATIENCE) as last:
+    with endpoint.connect(handle, TIMEOUT) as last:
         last.isend(b"last")
         while True:
             with suppress(uccl_py.PeerError):
-                assert listener.accept(PATIENCE).recv(bytearray(4), timeout=PATIENCE) == 4
+                assert listener.accept(TIMEOUT).recv(bytearray(4), timeout=TIMEOUT) == 4
                 break
 
 
@@ -186,11 +186,11 @@ def test_work__can_be_waited_for_again_and_calls_back():
                 work.test()
             work.add_done_callback(lambda _, later=later: later.set())
             comm.send(b"x", 0)
-            assert later.wait(PATIENCE)
+            assert later.wait(TIMEOUT)
             assert calls in ([work], [] if interruption.happened else [work])
         for interruption in every_instant():
             work = comm.irecv(bytearray(1), 0)
             comm.isend(b"x", 0)
             with interruption:
                 work.wait()
-            assert work.wait(PATIENCE) == 1
+            assert work.wait(TIMEOUT) == 1

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, Child, children, eventually, reserved_port
+from support.ranks import TIMEOUT, Child, children, eventually, reserved_port
 from support.stores import FolderStore, TorchLikeStore
 from uccl_py import RendezvousError
 from uccl_py._bootstrap import rendezvous, socket_rendezvous
@@ -130,15 +130,15 @@ def join(request, port, tmp_path):
         rendezvous.__version__ = release or uccl_py.__version__
         socket_rendezvous._LINGER_SECONDS = 0
         if request.param == "constructor":
-            comm = uccl_py.Communicator(rank, size, port=port, timeout=PATIENCE)
+            comm = uccl_py.Communicator(rank, size, port=port, timeout=TIMEOUT)
         elif request.param == "from_env":
             os.environ.update(RANK=str(rank), WORLD_SIZE=str(size))
-            comm = uccl_py.Communicator.from_env(timeout=PATIENCE)
+            comm = uccl_py.Communicator.from_env(timeout=TIMEOUT)
         else:
             prefix = "first" if request.param == "store" else None
             store = TorchLikeStore(tmp_path)
             comm = uccl_py.Communicator.from_store(
-                store, rank, size, prefix=prefix, timeout=PATIENCE
+                store, rank, size, prefix=prefix, timeout=TIMEOUT
             )
         with comm:
             return comm.all_reduce(np.array([value])).item()
@@ -215,7 +215,7 @@ def hello(port, **fields):
     """Connects as rank 1 of 3."""
     connection = socket.socket()
     eventually(lambda: connection.connect_ex(("127.0.0.1", port)) == 0)
-    connection.settimeout(PATIENCE)
+    connection.settimeout(TIMEOUT)
     usual = {"key": "", "rank": 1, "world_size": 3, "local_rank": None, "host": "h", "seconds": 300}
     connection.sendall(json.dumps({**fields, **usual, "address": None}).encode() + b"\n")
     return connection
@@ -224,7 +224,7 @@ def hello(port, **fields):
 def test_duplicate_rank__the_one_that_is_known_to_be_ours_stays(port):
     def main(rank):
         os.environ["PBS_JOBID"] = "1"
-        with uccl_py.Communicator(rank, 3, port=port, timeout=PATIENCE) as comm:
+        with uccl_py.Communicator(rank, 3, port=port, timeout=TIMEOUT) as comm:
             return comm.all_reduce(np.ones(1)).item()
 
     unnamed = {"uccl-py": 2, "release": uccl_py.__version__, "offered": []}

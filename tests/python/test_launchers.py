@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, Child, children, reserved_port
+from support.ranks import TIMEOUT, Child, children, reserved_port
 from uccl_bench.launch import is_rank
 from uccl_py._bootstrap.launchers import detect_job, expand_node_list
 
@@ -66,7 +66,7 @@ def started(command):
 def launch(*commands):
     with ExitStack() as stack:
         processes = [stack.enter_context(started(command)) for command in commands]
-        output = "".join(process.communicate(timeout=3 * PATIENCE)[0] for process in processes)
+        output = "".join(process.communicate(timeout=3 * TIMEOUT)[0] for process in processes)
         assert [process.returncode for process in processes] == [0] * len(commands)
     return sorted(word for word in output.split() if "=" in word)
 
@@ -119,7 +119,7 @@ def test_mpirun__one_host_with_nothing_set(script):
 def test_from_env__by_variables(variables):
     def main(rank):
         os.environ.update(v.split("=") for v in variables.format(rank=rank, port=port).split())
-        with uccl_py.Communicator.from_env(timeout=PATIENCE) as comm:
+        with uccl_py.Communicator.from_env(timeout=TIMEOUT) as comm:
             return comm.rank, comm.world_size, comm.all_reduce(np.array([rank])).item()
 
     with reserved_port() as port, children(main, range(3)) as ranks:
@@ -201,7 +201,7 @@ def test_srun__rank_0_is_found_past_another_jobs_and_more_nodes_than_one_batch()
         os.environ.update(SLURM_JOB_ID=job, SLURM_STEP_ID="0", SLURM_PROCID=rank, **variables)
         os.environ.update(SLURM_NTASKS="2", SLURM_STEP_NODELIST="127.0.0.[1-12]")
         os.environ.update(SLURM_DISTRIBUTION="arbitrary", MASTER_PORT=str(port))
-        with uccl_py.Communicator.from_env(timeout=PATIENCE) as comm:
+        with uccl_py.Communicator.from_env(timeout=TIMEOUT) as comm:
             return comm.all_reduce(np.array([int(job)])).item()
 
     # Hosts are played by loopback addresses, to which MASTER_ADDR ties each rank 0.

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, Child, eventually
+from support.ranks import TIMEOUT, Child, eventually
 from uccl_py import _native
 
 WAITS = {
@@ -58,7 +58,7 @@ def test_close__from_another_thread_ends_a_wait(loop, wait, whole_endpoint):
         time.sleep(0.05)
         closing.close()
         closing.close()
-        assert isinstance(waiting.exception(PATIENCE), uccl_py.ClosedError)
+        assert isinstance(waiting.exception(TIMEOUT), uccl_py.ClosedError)
 
 
 def test_close__from_a_signal_handler_ends_a_wait():
@@ -84,7 +84,7 @@ def test_close__keeps_results_and_spares_endpoints_that_share_the_engine(loop):
     with pytest.raises(uccl_py.ClosedError):
         other.stats()
     out.isend(b"abcd")
-    assert into.recv(bytearray(4), timeout=PATIENCE) == 4
+    assert into.recv(bytearray(4), timeout=TIMEOUT) == 4
 
 
 def test_engine__is_not_shared_across_link_rates():
@@ -99,9 +99,9 @@ def test_threads__share_one_flow(loop):
         buffer = np.zeros(3000, int)
         for turn in range(50):
             request = out.isend(np.full(3000, tag * 100 + turn), tag)
-            into.recv(buffer, tag, PATIENCE)
+            into.recv(buffer, tag, TIMEOUT)
             assert (buffer == tag * 100 + turn).all()
-            request.wait(PATIENCE)
+            request.wait(TIMEOUT)
 
     with ThreadPoolExecutor(6) as pool:
         list(pool.map(exchange, range(6)))
@@ -125,7 +125,7 @@ def test_dropped_requests__are_delivered_and_their_buffers_released(loop):
         references.append(weakref.ref(message))
         out.isend(message)
         del message
-        into.recv(received, timeout=PATIENCE)
+        into.recv(received, timeout=TIMEOUT)
         assert (received == turn).all()
     assert sum(reference() is not None for reference in references) < 200
 
@@ -158,13 +158,13 @@ def test_fork__child_cannot_use_or_disturb_the_parent(loop):
                 call()
         endpoint.close()
         with uccl_py.Endpoint("udp") as own:
-            return own.connect(listener.handle).send(b"hi", timeout=PATIENCE)
+            return own.connect(listener.handle).send(b"hi", timeout=TIMEOUT)
 
     with Child(body) as child:
-        assert listener.accept(PATIENCE).recv(bytearray(2), timeout=PATIENCE) == 2
+        assert listener.accept(TIMEOUT).recv(bytearray(2), timeout=TIMEOUT) == 2
         assert child.result() == 2
-    out.send(b"ok", timeout=PATIENCE)
-    assert (request.wait(PATIENCE), buffer) == (2, b"ok")
+    out.send(b"ok", timeout=TIMEOUT)
+    assert (request.wait(TIMEOUT), buffer) == (2, b"ok")
 
 
 EXIT_SCRIPT = """
@@ -185,11 +185,11 @@ def test_exit__without_close_is_clean_and_tells_the_peer(loop, threads):
     listener = loop[1]
     command = [sys.executable, "-c", EXIT_SCRIPT, listener.handle.hex(), threads]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
-        into = listener.accept(PATIENCE)
-        assert into.recv(bytearray(99), timeout=PATIENCE) == 10
-        assert (process.communicate(timeout=PATIENCE)[1], process.returncode) == ("", 0)
+        into = listener.accept(TIMEOUT)
+        assert into.recv(bytearray(99), timeout=TIMEOUT) == 10
+        assert (process.communicate(timeout=TIMEOUT)[1], process.returncode) == ("", 0)
     with pytest.raises(uccl_py.PeerError, match="closed"):
-        into.recv(bytearray(1), timeout=PATIENCE)
+        into.recv(bytearray(1), timeout=TIMEOUT)
 
 
 def test_import__works_in_the_root_of_a_clone():

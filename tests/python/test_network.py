@@ -6,12 +6,12 @@ import numpy as np
 
 import uccl_py
 from support.cluster import HEAD, in_cluster, ip, on_hosts
-from support.ranks import PATIENCE
+from support.ranks import TIMEOUT
 
 
 def all_reduce(**settings):
     def body(rank):
-        with uccl_py.Communicator(rank, 2, HEAD, connect_timeout=PATIENCE, **settings) as comm:
+        with uccl_py.Communicator(rank, 2, HEAD, connect_timeout=TIMEOUT, **settings) as comm:
             return comm.all_reduce(np.ones(50_000)).min()
 
     return on_hosts([0, 1], body)

@@ -4,7 +4,7 @@ from ipaddress import ip_interface
 
 import pytest
 
-from support.ranks import PATIENCE, has_ipv6, run_job
+from support.ranks import TIMEOUT, has_ipv6, run_job
 from uccl_py import _native
 from uccl_py._bootstrap import placement
 from uccl_py._bootstrap.addresses import HostAddress, RankInfo
@@ -128,5 +128,5 @@ def test_udp__across_hosts_uses_the_interface_that_reaches_the_others():
     if subprocess.run([*isolated, "true"]).returncode:
         pytest.skip("user namespaces are not allowed here")
     command = [*isolated, "sh", "-c", TWO_HOSTS, "sh", sys.executable, "-c", RANK]
-    output = subprocess.check_output(command, text=True, timeout=2 * PATIENCE)
+    output = subprocess.check_output(command, text=True, timeout=2 * TIMEOUT)
     assert sorted(output.split()) == ["0,192.0.2.1,3.0", "1,192.0.2.1,3.0", "2,192.0.2.2,3.0"]

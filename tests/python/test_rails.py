@@ -5,13 +5,13 @@ import pytest
 
 import uccl_py
 from support.cluster import HEAD, add_rails, in_cluster, ip, on_hosts
-from support.ranks import PATIENCE
+from support.ranks import TIMEOUT
 
 
 def devices_used(hosts, **settings):
     def body(rank):
         chosen = {name: value[rank] for name, value in settings.items()}
-        with uccl_py.Communicator(rank, len(hosts), HEAD, timeout=PATIENCE, **chosen) as comm:
+        with uccl_py.Communicator(rank, len(hosts), HEAD, timeout=TIMEOUT, **chosen) as comm:
             assert (comm.all_reduce(np.ones(50_000)) == len(hosts)).all()
             return comm.stats()["device"]
 

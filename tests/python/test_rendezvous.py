@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, Child, children, eventually, job_outcomes, reserved_port
+from support.ranks import TIMEOUT, Child, children, eventually, job_outcomes, reserved_port
 from uccl_py import RendezvousError
 from uccl_py._bootstrap import sockets
 from uccl_py._bootstrap.job import Job
@@ -22,7 +22,7 @@ def port():
         yield port
 
 
-def join(port, rank, size, timeout=PATIENCE, delay=0):
+def join(port, rank, size, timeout=TIMEOUT, delay=0):
     time.sleep(delay)
     with uccl_py.Communicator(rank, size, port=port, timeout=timeout) as comm:
         return comm.all_reduce(np.ones(1)).item()
@@ -42,7 +42,7 @@ def assert_all_failed(errors, text):
 def dial(port):
     connection = socket.socket()
     eventually(lambda: connection.connect_ex(("127.0.0.1", port)) == 0)
-    connection.settimeout(PATIENCE)
+    connection.settimeout(TIMEOUT)
     return connection
 
 
@@ -83,7 +83,7 @@ def test_port_in_use__says_so(port):
 
 def test_foreign_server__is_not_taken_for_rank_0(port):
     with socket.create_server(("127.0.0.1", port)) as server, Child(join, port, 1, 2, 0) as rank:
-        server.settimeout(PATIENCE)
+        server.settimeout(TIMEOUT)
         with server.accept()[0] as connection:
             connection.sendall(b"SSH-2.0\r\n")
             assert_all_failed([rank.outcome()], "not uccl-py")
@@ -101,7 +101,7 @@ def test_stray_clients__are_harmless(port):
             assert b"install the same uccl-py" in newer.makefile("rb").readline()
         with (
             pytest.raises(RendezvousError, match="another job"),
-            socket_rendezvous(Job(1, 2, None, "127.0.0.1", port, key="other"), PATIENCE),
+            socket_rendezvous(Job(1, 2, None, "127.0.0.1", port, key="other"), TIMEOUT),
         ):
             pass
         assert join(port, 1, 2) == root.result() == 2
@@ -115,7 +115,7 @@ def test_rank_that_cannot_open_its_device__tells_the_others():
 
 def test_all_gather__can_be_repeated_with_large_values(port):
     def main(rank):
-        with socket_rendezvous(Job(rank, 3, None, "127.0.0.1", port), PATIENCE) as rendezvous:
+        with socket_rendezvous(Job(rank, 3, None, "127.0.0.1", port), TIMEOUT) as rendezvous:
             for length in (0, 200_000, 5):
                 expected = [bytes([peer]) * length * peer for peer in range(3)]
                 assert rendezvous.all_gather(expected[rank]) == expected

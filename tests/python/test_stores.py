@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.ranks import PATIENCE, children
+from support.ranks import TIMEOUT, children
 from support.stores import FolderStore, TorchLikeStore
 from uccl_py import Communicator, RendezvousError, UsageError
 
@@ -23,7 +23,7 @@ def test_timeout__names_every_missing_rank(tmp_path):
         Communicator.from_store(TorchLikeStore(tmp_path), 0, 4, timeout=0)
 
 
-@pytest.mark.parametrize("timeout", [PATIENCE, None])
+@pytest.mark.parametrize("timeout", [TIMEOUT, None])
 def test_timeout__outlasts_the_stores_own_limit(timeout, tmp_path):
     def main(rank):
         time.sleep(0.3 * rank)
@@ -34,7 +34,7 @@ def test_timeout__outlasts_the_stores_own_limit(timeout, tmp_path):
         assert [rank.result() for rank in ranks] == [2, 2]
 
 
-@pytest.mark.parametrize("options", [{}, {"timeout": PATIENCE}], ids=["its-limit", "broken"])
+@pytest.mark.parametrize("options", [{}, {"timeout": TIMEOUT}], ids=["its-limit", "broken"])
 def test_store__its_error_is_passed_on(options, tmp_path):
     with pytest.raises(RendezvousError, match="from rank 1 through the store: the store's own"):
         Communicator.from_store(FolderStore(tmp_path, limit=-1), 0, 2, **options)

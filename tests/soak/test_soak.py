@@ -4,14 +4,14 @@ from pathlib import Path
 
 import pytest
 
-from soak import conductor
+from soak import supervisor
 
 
 def test_soak__briefly():
-    command = [sys.executable, "-m", "soak.conductor", "--seconds=3", "--seed=1"]
+    command = [sys.executable, "-m", "soak.supervisor", "--seconds=3", "--seed=1"]
     done = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    for event in (*conductor.KINDS, "while idle", "while sending", "closes"):
+    for event in (*supervisor.KINDS, "while idle", "while sending", "closes"):
         assert f"{event}: " in done.stdout
 
 
@@ -19,8 +19,8 @@ def test_soak__briefly():
     ("name", "each_round"), [("wrong", 1), ("heap", 1000), ("descriptors", 0.01), ("peers", 0.1)]
 )
 def test_failures__include_a_slow_leak(name, each_round):
-    level = dict.fromkeys([*conductor.GROWTH_MAX, "wrong"], 0)
+    level = dict.fromkeys([*supervisor.GROWTH_MAX, "wrong"], 0)
     leaking = [level | {name: int(turn * each_round)} for turn in range(2000)]
-    [failure] = conductor.failures([[level] * 2000, leaking])
+    [failure] = supervisor.failures([[level] * 2000, leaking])
     assert failure.startswith("rank 1")
     assert name in failure

@@ -10,7 +10,7 @@ from pathlib import Path
 
 TOOLS = Path(__file__).resolve().parents[2] / "deploy" / "soft-roce"
 DEVICE = os.environ.get("SOFT_ROCE_DEVICE", "")
-PATIENCE = 120
+TIMEOUT = 120
 
 
 def shell(command, **environment):
@@ -22,7 +22,7 @@ def shell(command, **environment):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
@@ -38,7 +38,7 @@ def kernel_queue_pairs(device):
 
 def open_flow(sender, receiver):
     with receiver.listen() as listener:
-        return sender.connect(listener.handle, PATIENCE), listener.accept(PATIENCE)
+        return sender.connect(listener.handle, TIMEOUT), listener.accept(TIMEOUT)
 
 
 def transfer(flow, size, meanwhile=lambda: None):
@@ -46,7 +46,7 @@ def transfer(flow, size, meanwhile=lambda: None):
     message, buffer = random.Random(size).randbytes(size), bytearray(size)
     received, sent = flow[1].irecv(buffer), flow[0].isend(message)
     meanwhile()
-    assert received.wait(PATIENCE) == sent.wait(PATIENCE) == size
+    assert received.wait(TIMEOUT) == sent.wait(TIMEOUT) == size
     assert buffer == message
 
 

@@ -9,9 +9,9 @@ import time
 import pytest
 
 import uccl_py
-from nccl.contract import links
+from nccl.contract import connections
 from soft_roce.rig import (
-    PATIENCE,
+    TIMEOUT,
     TOOLS,
     eventually,
     kernel_queue_pairs,
@@ -61,10 +61,13 @@ def link(monkeypatch, tmp_path):
         net = Net(Library(str(plugin)).table)
         listener, handle = net.listen(1)
         copy = Handle(handle)
-        comms = links.until(lambda: net.connect(copy, 0)), links.until(lambda: net.accept(listener))
+        comms = (
+            connections.until(lambda: net.connect(copy, 0)),
+            connections.until(lambda: net.accept(listener)),
+        )
         net.close_listen(listener)
-        ends.extend(links.End(net, comm, comm == comms[0], SIZE) for comm in comms)
-        links.carry(*ends, random.randbytes(SIZE // 2))
+        ends.extend(connections.End(net, comm, comm == comms[0], SIZE) for comm in comms)
+        connections.carry(*ends, random.randbytes(SIZE // 2))
         return ends
 
     yield connect
@@ -89,9 +92,9 @@ def interrupt(sender, receiver, fault):
     # With the spines slow, the transfer cannot end before the fault has been made.
     shape("leaf0", SPINES, "500kbit")
     message = start(sender, receiver)
-    links.until(lambda: receiver.bytes[:1024] == message[:1024])
+    connections.until(lambda: receiver.bytes[:1024] == message[:1024])
     fault(lambda: shape("leaf0", SPINES))
-    links.drive(sender, receiver)
+    connections.drive(sender, receiver)
     assert receiver.holds(0, message, SIZE)
 
 
@@ -156,7 +159,7 @@ def test_cut_off_sends__do_not_use_up_the_shared_receive_queue(engine, capfd):
         eventually(lambda: "renewing the shared receive queue" in capfd.readouterr().err)
     finally:
         shape("leaf0", SPINES)
-    assert {request.wait(PATIENCE) for request in requests} == {40_000}
+    assert {request.wait(TIMEOUT) for request in requests} == {40_000}
     assert buffers == messages
 
 
@@ -170,7 +173,7 @@ def test_late_write__lands_only_without_the_fence(link, fence):
     # At this rate a chunk waits in the spine for half a minute, or until the spine is mended.
     shape("spine2", ["leaf1"], "1kbit", 4300)
     message = start(sender, receiver, SIZE // 2)
-    links.until(lambda: (sender.step(), receiver.step())[1])
+    connections.until(lambda: (sender.step(), receiver.step())[1])
     assert receiver.holds(0, message, SIZE)
     receiver.wipe()
     assert held_bytes() > 4000

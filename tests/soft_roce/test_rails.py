@@ -14,9 +14,9 @@ import numpy as np
 import pytest
 
 import uccl_py
-from nccl.contract import links
+from nccl.contract import connections
 from soft_roce.rig import (
-    PATIENCE,
+    TIMEOUT,
     TOOLS,
     eventually,
     kernel_queue_pairs,
@@ -124,13 +124,15 @@ def test_plugin__uses_both_rails_and_names_a_connection_across_them(wire, monkey
         def connect(source, target):
             listener, handle = net.listen(target)
             copy = Handle(handle)
-            sender = links.until(lambda: net.connect(copy, source))
-            receiver = links.until(lambda: net.accept(listener))
-            return links.End(net, sender, True, 1 << 17), links.End(net, receiver, False, 1 << 17)
+            sender = connections.until(lambda: net.connect(copy, source))
+            receiver = connections.until(lambda: net.accept(listener))
+            return connections.End(net, sender, True, 1 << 17), connections.End(
+                net, receiver, False, 1 << 17
+            )
 
         for rail in (0, 1):
             assert kernel_queue_pairs(NICS[rail]) == [], "engines start on first use"
-            links.carry(*connect(rail, rail + 2), os.urandom(COUNT))
+            connections.carry(*connect(rail, rail + 2), os.urandom(COUNT))
         with pytest.raises(NetError, match=r"rxe_h3 \(seen from .*/rxe_h0\).*NCCL_CROSS_NIC=0"):
             connect(0, 3)
 
@@ -153,12 +155,12 @@ def test_mtu__a_switch_with_a_smaller_one_is_named_and_the_remedy_works(wire):
             out, into = open_flow(sender, receiver)
             buffer = bytearray(COUNT)
             request = into.irecv(buffer)
-            assert out.send(b"x" * COUNT, timeout=PATIENCE) == request.wait(PATIENCE)
+            assert out.send(b"x" * COUNT, timeout=TIMEOUT) == request.wait(TIMEOUT)
             assert buffer == b"x" * COUNT
 
     with changed("leaf0", "link set host2 mtu 1500", "link set host2 mtu 4200"):
         with pytest.raises(uccl_py.PeerError, match=r"drops large packets.*UCCL_PY_MTU"):
-            send(peer_timeout=1.5, connect_timeout=PATIENCE)
+            send(peer_timeout=1.5, connect_timeout=TIMEOUT)
         send(mtu=1500)
 
 
@@ -203,7 +205,7 @@ def test_doctor__this_host(add_device, monkeypatch):
     shell("ip link set unplugged down")
     monkeypatch.setenv("NCCL_IB_HCA", "unplugged,narrow")
     monkeypatch.setenv("NCCL_IB_GID_INDEX", "0")
-    facts, findings = host.examine(PATIENCE)
+    facts, findings = host.examine(TIMEOUT)
     assert (facts["wire"], facts["nccl"]["starts"]) == ("ud", True)
     faults = {each.check: f"{each.message}: {each.fix}" for each in findings if each.level != "ok"}
     assert faults.keys() == {"device", "gid", "mtu"}

@@ -11,7 +11,7 @@ import pytest
 import uccl_py
 from soft_roce.rig import (
     DEVICE,
-    PATIENCE,
+    TIMEOUT,
     eventually,
     kernel_queue_pairs,
     only_peer,
@@ -130,7 +130,7 @@ def test_close__tells_the_peer(engine):
     request = incoming.irecv(bytearray(8))
     sender.close()
     with pytest.raises(uccl_py.Error, match=r"closed|shut down"):
-        request.wait(PATIENCE)
+        request.wait(TIMEOUT)
 
 
 UNDER_LIMITS = """

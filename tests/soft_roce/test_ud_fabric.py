@@ -6,7 +6,7 @@ import pytest
 
 import uccl_py
 from soft_roce.rig import (
-    PATIENCE,
+    TIMEOUT,
     eventually,
     kernel_queue_pairs,
     only_peer,
@@ -85,7 +85,7 @@ def test_ah_cache__an_address_is_resolved_once_the_network_allows(engine, capfd)
     with changed(rule.format("add"), rule.format("delete")):
         flow = sender._native.connect(listener.handle, 0)
         eventually(lambda: "rxe_h0:1 cannot reach 10.1.1.1" in capfd.readouterr().err)
-    transfer((uccl_py.Flow(flow), listener.accept(PATIENCE)), 100_000)
+    transfer((uccl_py.Flow(flow), listener.accept(TIMEOUT)), 100_000)
 
 
 def test_ah_cache__an_absent_neighbour_holds_up_nothing_else(engine):
@@ -113,7 +113,7 @@ def test_link__a_flap_is_waited_out(engine, capfd, send_qps):
         requests = flow[0].isend(message), flow[1].irecv(buffer)
         eventually(lambda: sender.stats()["send_errors"] > 0)
     shell("ip route replace default via 10.0.0.254 table 100")
-    assert [request.wait(PATIENCE) for request in requests] == [len(message)] * 2
+    assert [request.wait(TIMEOUT) for request in requests] == [len(message)] * 2
     assert buffer == message
 
 

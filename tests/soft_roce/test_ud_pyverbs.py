@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from soft_roce.rig import DEVICE, PATIENCE, eventually, only_peer
+from soft_roce.rig import DEVICE, TIMEOUT, eventually, only_peer
 
 pytestmark = [pytest.mark.soft_roce, pytest.mark.usefixtures("guest")]
 
@@ -46,7 +46,7 @@ class Client:
         header = HEADER.pack(self.version, kind, 0, flags, self.number, session, 0, 8, 0)
         self.send_raw(header + body, traffic_class)
 
-    def packets(self, seconds=PATIENCE):
+    def packets(self, seconds=TIMEOUT):
         while text := self.call("receive", seconds):
             raw = bytes.fromhex(text)
             is_ipv4 = self.gid.startswith(bytes(10) + b"\xff\xff")

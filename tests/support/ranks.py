@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager
 import uccl_py
 
 # Only a test that is about to fail waits this long.
-PATIENCE = 90
+TIMEOUT = 90
 
 fork = multiprocessing.get_context("fork")
 
@@ -27,13 +27,13 @@ class Child:
 
     def outcome(self):
         """What the function returned or raised; None if the process died first."""
-        assert self._results.poll(PATIENCE), "the process hangs"
+        assert self._results.poll(TIMEOUT), "the process hangs"
         try:
             outcome, trace = self._results.recv()
         except EOFError:
             return None
         print(trace, end="")
-        self._process.join(PATIENCE)
+        self._process.join(TIMEOUT)
         assert self._process.exitcode == 0
         return outcome
 
@@ -85,7 +85,7 @@ def job(body, size, address="127.0.0.1", settings=lambda rank: {}, **common):
     """Starts `body(comm)` on each of `size` ranks."""
 
     def main(rank):
-        chosen = {"timeout": PATIENCE, "connect_timeout": PATIENCE, **common, **settings(rank)}
+        chosen = {"timeout": TIMEOUT, "connect_timeout": TIMEOUT, **common, **settings(rank)}
         with uccl_py.Communicator(rank, size, address, port, **chosen) as comm:
             return body(comm)
 
@@ -106,7 +106,7 @@ def job_outcomes(body, size, **options):
 
 
 def eventually(condition):
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.01)

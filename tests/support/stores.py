@@ -3,13 +3,13 @@
 import time
 from urllib.parse import quote
 
-from support.ranks import PATIENCE
+from support.ranks import TIMEOUT
 
 
 class FolderStore:
     """Has only what `from_store` asks for. `get` gives up after `limit` seconds."""
 
-    def __init__(self, folder, limit=PATIENCE):
+    def __init__(self, folder, limit=TIMEOUT):
         self._folder, self._limit = folder, limit
 
     def _path(self, key):

@@ -3,7 +3,7 @@
 import itertools
 
 import uccl_py
-from nccl.contract.links import connect, until
+from nccl.contract.connections import connect, until
 from nccl.contract.setups import Setup, under
 from support.fake_verbs import PROFILES, GpuMemory
 from uccl_bench.nccl.proxy_emulator.net import CUDA, Buffer

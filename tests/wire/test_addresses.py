@@ -6,7 +6,7 @@ import pytest
 
 import uccl_py
 from nccl.contract import network
-from nccl.contract.links import carry, drive, until
+from nccl.contract.connections import carry, drive, until
 from soft_roce.rig import only_peer, open_flow, transfer
 from support.fake_verbs import FakeVerbs
 from wire.nics import DIRECT, GpuLink, endpoint, logged, on, start
@@ -34,7 +34,7 @@ def test_auto__carries_messages_and_leaves_nothing_behind(rig):
 @on("irdma", "ionic")
 def test_auto__without_shared_receive_queues_says_so_and_offers_no_gpu_memory(rig):
     del os.environ["UCCL_PY_WIRE"]
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     carry(sender, receiver, rig.random.randbytes(100_000))
     assert "no shared receive queues" in logged(sender.net, "using the ud wire")
     assert sender.net.properties(0).fields["ptrSupport"] == 1
@@ -75,7 +75,7 @@ def test_mac__changes_under_a_connection(rig):
 @on("mlx5", "bnxt_re", "irdma", "ionic")
 def test_ah_cache__ahs_outlive_their_sends_when_a_gid_moves(rig):
     nic = rig.verbs.nics[0]
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     carry(sender, receiver, bytes(100_000))
     nic.held_datagrams, sent = 1, nic.datagrams
     message = start(rig, sender, receiver, 100_000)
@@ -119,7 +119,7 @@ def test_partition__is_used_by_datagrams_pipes_and_flushes(rig, variable):
     nic = rig.verbs.nics[0]
     nic.pkey0, nic.pkey1 = 0x7FFF, 0x8005
     os.environ.update({variable: "1", "UCCL_PY_CONNECT_TIMEOUT": "5"})
-    carry(*rig.link(), rig.random.randbytes(100_000))
+    carry(*rig.connect(), rig.random.randbytes(100_000))
     link = GpuLink(rig)
     request = link.receiver.iflush(link.into, [link.target])
     until(lambda: link.receiver.test(request, 0) is not None)

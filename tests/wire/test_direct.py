@@ -9,8 +9,8 @@ import time
 import pytest
 
 import uccl_py
-from nccl.contract.links import carry, drive, until
-from soft_roce.rig import PATIENCE, only_peer, open_flow, transfer
+from nccl.contract.connections import carry, drive, until
+from soft_roce.rig import TIMEOUT, only_peer, open_flow, transfer
 from support.fake_verbs import GpuMemory, library, remove_fence
 from uccl_bench.nccl.proxy_emulator.net import CUDA, NetError
 from wire.nics import DIRECT, LONG_QP_TIMEOUT, SIZE, endpoint, logged, on, start
@@ -56,7 +56,7 @@ def test_speed__the_core_is_told_the_link_speed(rig, wire, interface, gigabits):
     os.environ["UCCL_PY_WIRE"] = wire
     for name, text in interface.items():
         rig.verbs.write_sys(f"class/net/fake0/{name}", text)
-    sender, _ = rig.link()
+    sender, _ = rig.connect()
     assert logged(sender.net, f"fake0: wire {wire},").endswith(f", {gigabits} Gbit/s")
 
 
@@ -64,7 +64,7 @@ def test_speed__the_core_is_told_the_link_speed(rig, wire, interface, gigabits):
 @on("mlx5")
 def test_speed__the_setting_replaces_the_port_speed(rig, rate, ending):
     os.environ["UCCL_PY_LINK_RATE"] = rate
-    sender, _ = rig.link()
+    sender, _ = rig.connect()
     assert logged(sender.net, ": wire ").endswith(ending)
 
 
@@ -127,7 +127,7 @@ def test_pool__bounded_however_many_peers(rig):
     buffers = [bytearray(50_000) for _ in flows]
     requests = [flow[1].irecv(buffer) for flow, buffer in zip(flows, buffers, strict=True)]
     requests += [flow[0].isend(message) for flow, message in zip(flows, messages, strict=True)]
-    assert {request.wait(PATIENCE) for request in requests} == {50_000}
+    assert {request.wait(TIMEOUT) for request in requests} == {50_000}
     assert buffers == messages
     assert hub_nic.rc_qps_peak <= 2 * 4
     assert sum(peer["pipes_evicted"] for peer in hub.stats()["peers"]) > 0
@@ -139,7 +139,7 @@ def test_pool__bounded_however_many_peers(rig):
 def test_writes__go_straight_into_the_buffer_in_batches(rig, relaxed):
     nic = rig.verbs.nics[0]
     os.environ.update(NCCL_IB_PCI_RELAXED_ORDERING=str(relaxed), UCCL_PY_QP_TIMEOUT=LONG_QP_TIMEOUT)
-    carry(*rig.link(size=SIZE), rig.random.randbytes(SIZE))
+    carry(*rig.connect(size=SIZE), rig.random.randbytes(SIZE))
     assert nic.writes == SIZE // 65536
     assert nic.requests == 2 * nic.writes > 2 * nic.doorbells
     assert nic.relaxed_registrations == relaxed
@@ -152,7 +152,7 @@ def test_late_write__lands_only_without_the_fence(rig, fence):
     os.environ["UCCL_PY_CHUNK_BYTES"] = "16384"
     if not fence:
         remove_fence(rig.source(1), library())
-    sender, receiver = rig.link(size=SIZE)
+    sender, receiver = rig.connect(size=SIZE)
     carry(sender, receiver, bytes(SIZE))
     nic.held_spines = 0b0101
     message = start(rig, sender, receiver)
@@ -170,8 +170,8 @@ def test_late_write__lands_only_without_the_fence(rig, fence):
 @on(*DIRECT)
 def test_deregister__stops_writes_on_their_way_and_spares_other_flows(rig):
     nic = rig.verbs.nics[0]
-    sender, receiver = rig.link(size=SIZE)
-    others = rig.link(sender.net, receiver.net)
+    sender, receiver = rig.connect(size=SIZE)
+    others = rig.connect(sender.net, receiver.net)
     carry(sender, receiver, bytes(SIZE))
     nic.held_spines, posted = 0b1111, nic.requests
     start(rig, sender, receiver)
@@ -185,7 +185,7 @@ def test_deregister__stops_writes_on_their_way_and_spares_other_flows(rig):
 @on(*DIRECT)
 def test_outages__a_flap_and_a_moved_gid_are_waited_out(rig):
     nic = rig.verbs.nics[0]
-    sender, receiver = rig.link(size=SIZE)
+    sender, receiver = rig.connect(size=SIZE)
     outages = [{"down": 1}, {"gid_index": -1}, {"down": 1, "gid_index": -1}]
     for changes in outages[:1] if nic.infiniband else outages:
         nic.held_spines, posted, former = 0b1111, nic.requests, nic.gid_index
@@ -218,7 +218,7 @@ def test_dead_nic__fails_the_job_and_is_named(rig, wire, control, value, words):
         request = flow[0].isend(bytes(SIZE))
         setattr(nic, control, value)
         with pytest.raises(uccl_py.DeviceError, match=words):
-            request.wait(PATIENCE)
+            request.wait(TIMEOUT)
         if control == "failed":
             assert nic.rc_qps == 0
 
@@ -229,20 +229,20 @@ def test_no_queue_pairs__the_nics_reason_is_given(rig):
     with endpoint(0, connect_timeout=0.5) as sender, endpoint(1) as receiver:
         flow = open_flow(sender, receiver)
         with pytest.raises(uccl_py.DeviceError, match="fake0: cannot create an RC queue pair"):
-            transfer(flow, 100_000, lambda: flow[0].send(bytes(100_000), timeout=PATIENCE))
+            transfer(flow, 100_000, lambda: flow[0].send(bytes(100_000), timeout=TIMEOUT))
 
 
 @on(*DIRECT)
 def test_memlock__a_limit_that_shrinks_chunks_is_named(rig):
     os.environ["FAKE_VERBS_MEMLOCK"] = str(8 << 20)
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     carry(sender, receiver, rig.random.randbytes(100_000))
     logged(sender.net, "memlock limit is 8192 KiB")
 
 
 @on("mlx5")
 def test_register__a_refusal_names_the_nic_and_the_remedy(rig):
-    sender, _ = rig.link()
+    sender, _ = rig.connect()
     with pytest.raises(NetError, match=r"fake0: cannot register 4096 bytes.*must be mapped"):
         sender.net.register(sender.comm, 4096, 4096)
     # Its second page is another mapping.

@@ -6,8 +6,8 @@ import os
 import pytest
 
 import uccl_py
-from nccl.contract.links import carry, finish, until
-from soft_roce.rig import PATIENCE, only_peer, open_flow, transfer
+from nccl.contract.connections import carry, finish, until
+from soft_roce.rig import TIMEOUT, only_peer, open_flow, transfer
 from uccl_bench.nccl.proxy_emulator.net import NetError
 from wire.nics import DIRECT, LONG_QP_TIMEOUT, SIZE, GpuLink, endpoint, logged, on, start
 
@@ -23,7 +23,7 @@ def error_of(net, request):
 def test_blocked_gpu__fails_that_flow_at_both_ends_and_names_the_cause(rig, blocked):
     os.environ["UCCL_PY_PEER_TIMEOUT"] = "10"
     nic, link = rig.verbs.nics[0], GpuLink(rig)
-    others = rig.link(link.sender, link.receiver)
+    others = rig.connect(link.sender, link.receiver)
     nic.gpu_blocked, source = 1, link.source
     if blocked.startswith("receiver"):
         source = rig.end(link.sender, link.out, True, source.size).buffer(0, source.size)
@@ -73,7 +73,7 @@ def test_refused_requests__the_error_names_a_setting_that_helps(rig, control, se
     ):
         transfer(open_flow(both, both), 1 << 20)
     os.environ[f"UCCL_PY_{setting.upper()}"] = "off"
-    carry(*rig.link(size=1 << 20), rig.random.randbytes(1 << 20))
+    carry(*rig.connect(size=1 << 20), rig.random.randbytes(1 << 20))
 
 
 @on(*DIRECT)
@@ -113,7 +113,7 @@ def test_cut_off_sends__do_not_use_up_the_shared_receive_queue(rig):
         requests = [*map(into.irecv, buffers), *map(out.isend, messages)]
         until(lambda: only_peer(sender)["pipes_fenced"] > 2 * slots)
         far.held_tails = 0
-        assert {request.wait(PATIENCE) for request in requests} == {10_000}
+        assert {request.wait(TIMEOUT) for request in requests} == {10_000}
         assert buffers == messages
         transfer((out, into), 10_000)
         until(lambda: far.srq_wrs >= slots // 2)
@@ -135,13 +135,13 @@ def test_drain__a_qp_that_reports_no_last_wqe_holds_up_no_other(rig):
 def test_failed_destroy__ends_the_engine_and_no_late_write_lands(rig):
     nic = rig.verbs.nics[0]
     os.environ["UCCL_PY_QP_TIMEOUT"] = LONG_QP_TIMEOUT
-    sender, receiver = rig.link(size=SIZE)
+    sender, receiver = rig.connect(size=SIZE)
     carry(sender, receiver, bytes(SIZE))
     nic.held_spines, posted = 0b1111, nic.requests
     start(rig, sender, receiver)
     until(lambda: nic.requests > posted)
     # A second reference keeps the rkey valid, so only a fence would stop the writes.
-    spare = rig.link(sender.net, receiver.net)[1]
+    spare = rig.connect(sender.net, receiver.net)[1]
     receiver.net.register(spare.comm, receiver.memory.address, SIZE)
     nic.destroy_error = errno.EIO
     receiver.net.deregister(receiver.comm, receiver.mhandle)
@@ -154,7 +154,7 @@ def test_failed_destroy__ends_the_engine_and_no_late_write_lands(rig):
 
 @on("mlx5")
 def test_failed_deregistration__is_logged(rig):
-    sender, _ = rig.link()
+    sender, _ = rig.connect()
     rig.verbs.nics[0].deregister_error = errno.EIO
     sender.unmap()
     logged(sender.net, "fake0: cannot deregister memory")

@@ -3,7 +3,7 @@
 import errno
 import time
 
-from nccl.contract.links import drive, until
+from nccl.contract.connections import drive, until
 from soft_roce.rig import open_flow, transfer
 from wire.nics import LONG_QP_TIMEOUT, GpuLink, endpoint, on
 
@@ -56,7 +56,7 @@ def test_first_pipe__is_made_ahead_of_further_pipes_to_other_peers(rig):
 @on("mlx5")
 def test_waking__the_progress_thread_leaves_a_post_to_the_caller_who_will_poll(rig):
     nic = rig.verbs.nics[0]
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     chances = taken = 0
     while chances < 10:
         time.sleep(0.01)

@@ -57,7 +57,7 @@ def host_addresses(settings: Mapping[str, Setting]) -> list[HostAddress]:
     except Error:  # The rendezvous works without them, and the udp wire reports the error.
         return []
     addresses = [
-        HostAddress(each["name"], ip_interface(each["address"]), each["rank"], each["allowed"])
+        HostAddress(each["name"], ip_interface(each["address"]), each["priority"], each["allowed"])
         for each in found
     ]
     return sorted(addresses, key=lambda each: (each.priority, each.address.version))

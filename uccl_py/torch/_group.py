@@ -29,7 +29,7 @@ from uccl_py.torch._work import (
     TorchCall,
     Work,
     abort_for_timeout,
-    translated,
+    translate_errors,
 )
 
 BACKEND = "uccl_py"
@@ -49,7 +49,7 @@ def _returns_work(start: Callable[..., Sequence[CommWork]]) -> Callable[..., Wor
             group._used = True
             _warn_if_mixed(group)
         results = Results()
-        with translated():
+        with translate_errors():
             works = start(group, results, *arguments, **keywords)
         options = keywords.get("opts", arguments[-1] if arguments else None)
         timeout = getattr(options, "timeout", None)
@@ -154,7 +154,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     def shutdown(self) -> None:
         # Another rank may need a collective whose result this one never asked for.
         with self.communicator:
-            self.communicator._group.drain(min(self.timeout.total_seconds(), _DRAIN_SECONDS))
+            self.communicator._comm.drain(min(self.timeout.total_seconds(), _DRAIN_SECONDS))
         self._pending.finish_ended(receives_too=True)
 
     def abort(self) -> None:
@@ -172,7 +172,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         for call in calls if len(calls) > 1 else ():
             out, op, root = map(call.keywords.get, ("out", "op", "root"))
             collective = call.func.__name__.removeprefix("i")
-            self.communicator._group.check(collective, call.args[0], out, op, root or 0)
+            self.communicator._comm.check(collective, call.args[0], out, op, root or 0)
         return [call() for call in calls]
 
     def _room_to_gather(self, results: Results, out: Tensor, reduction: Reduction) -> Tensor:

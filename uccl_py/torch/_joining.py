@@ -8,7 +8,7 @@ from uccl_py._bootstrap.launchers import detect_local_rank
 from uccl_py._communicator import Communicator
 from uccl_py._errors import UsageError
 from uccl_py.torch._group import ProcessGroup
-from uccl_py.torch._work import translated
+from uccl_py.torch._work import translate_errors
 
 
 def create_group(group: Any, options: object) -> ProcessGroup:
@@ -17,7 +17,7 @@ def create_group(group: Any, options: object) -> ProcessGroup:
         raise UsageError("uccl_py takes no pg_options; set UCCL_PY_* variables instead")
     _join_split(group)
     world = dist.group.WORLD
-    with translated():
+    with translate_errors():
         communicator = Communicator.from_store(
             group.store,
             group.group_rank,

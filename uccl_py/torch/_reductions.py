@@ -9,7 +9,7 @@ from torch.distributed import ReduceOp
 
 from uccl_py._communicator import Communicator
 from uccl_py._errors import UsageError
-from uccl_py._native import Labelled
+from uccl_py._native import TypedView
 
 _NUMERIC_OPS = {"SUM": "sum", "PRODUCT": "prod", "MIN": "min", "MAX": "max", "AVG": "avg"}
 _NUMERIC_OPS["PREMUL_SUM"] = "sum"
@@ -54,9 +54,9 @@ class Reduction:
         # Ranks must agree on the true type, and on an operation that the engine does not see.
         name = str(values.dtype).removeprefix("torch.")
         if not self.op:
-            return Labelled(values, f"{name} for {self._name}")
+            return TypedView(values, f"{name} for {self._name}")
         view = numeric(values)
-        return values if view is values else Labelled(view, name)
+        return values if view is values else TypedView(view, name)
 
     def fold(self, operands: Tensor) -> Tensor:
         """Combines the rows."""

@@ -28,7 +28,7 @@ class CommWork(Protocol):
 
 
 @contextmanager
-def translated() -> Iterator[None]:
+def translate_errors() -> Iterator[None]:
     """Raises our failures as DistBackendError, which is what training loops catch."""
     try:
         yield
@@ -120,7 +120,7 @@ class TorchCall:
         with self._pending.lock:
             if not self.finished and self._has_ended(0):
                 try:
-                    with translated():
+                    with translate_errors():
                         for work in self._works:
                             work.wait()
                     self.results.finish()

@@ -2,7 +2,7 @@
 
 from functools import cache, partial
 
-from uccl_bench.nccl.proxy_emulator import plans
+from uccl_bench.nccl.proxy_emulator import array_calls
 from uccl_bench.nccl.proxy_emulator.communicator import Communicator
 from uccl_bench.nccl.proxy_emulator.library import Library
 from uccl_bench.payload import Array
@@ -21,11 +21,11 @@ class Replayed(Transport):
 
     def exchange(self, sends: Buffers, receives: Buffers) -> Call:
         messages = [*sends.items()], [*receives.items()]
-        plan = plans.exchange(self._communicator, self.world.size, *messages)
+        plan = array_calls.exchange(self._communicator, self.world.size, *messages)
         return partial(plan.run, _NAP_SECONDS)
 
     def all_reduce(self, array: Array) -> Call:
-        plan = plans.all_reduce(self._communicator, self.world.size, array, tree=self._tree)
+        plan = array_calls.all_reduce(self._communicator, self.world.size, array, tree=self._tree)
         return partial(plan.run, _NAP_SECONDS)
 
 

@@ -23,7 +23,7 @@ cdef struct Session:
     uint64_t engine         # the peer's engine id
     Address address
     char name[NAME_BYTES]
-    void* route             # the wire keeps here what it needs for this address; starts as NULL
+    void* wire_state        # the wire keeps here what it needs for this address; starts as NULL
     bint established
     uint32_t chunk_bytes    # from the smaller packet size of the two ends
     double link_gap_ns      # a chunk's time on this engine's link, or 0 if its rate is not known

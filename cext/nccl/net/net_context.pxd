@@ -17,7 +17,7 @@ from cext.engine.engine cimport Engine
 from cext.engine.mr_cache cimport MrEntry
 from cext.nccl.abi cimport ncclResult_t
 from cext.nccl.net.net_devices cimport Nic
-from cext.nccl.net.posting_order cimport Lineup
+from cext.nccl.net.posting_order cimport PostingOrder
 
 cdef struct Context:
     int traffic_class       # the communicator's, or NCCL_NET_TRAFFIC_CLASS_UNDEF
@@ -33,7 +33,7 @@ cdef struct EngineRef:
     const Nic* nic
     int traffic_class
     Engine* engine
-    Lineup posted           # under the engine's lock
+    PostingOrder posted           # under the engine's lock
     int comms
     ListNode in_context
     ListNode in_plugin

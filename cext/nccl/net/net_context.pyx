@@ -25,7 +25,7 @@ from cext.nccl.net.net_devices cimport Nic, nic_at, nics_discover
 from cext.nccl.net.net_report cimport (
     report_fault, report_misuse, report_no_memory, report_set_logger)
 from cext.nccl.net.policy_check cimport policy_check_init
-from cext.nccl.net.posting_order cimport lineup_leave
+from cext.nccl.net.posting_order cimport posting_order_remove
 from cext.settings.settings cimport Settings, settings_load, settings_log_ignored
 
 cdef enum:
@@ -287,7 +287,7 @@ cdef public void comm_close(Comm* comm) noexcept nogil:
         comm.requests = request.next
         comm.request_count -= 1
         if request.state == REQUEST_PENDING:
-            lineup_leave(&ref.posted, comm.kind == SEND_COMM)
+            posting_order_remove(&ref.posted, comm.kind == SEND_COMM)
         free(request)
     engine_transmit(ref.engine)
     engine_unlock(ref.engine)

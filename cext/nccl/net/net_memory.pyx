@@ -14,7 +14,7 @@ from cext.nccl.net.net_context cimport (
     ANY_COMM, Comm, Mhandle, comm_inherited, comm_validate, mhandle_free)
 from cext.nccl.net.net_devices cimport Nic
 from cext.nccl.net.net_report cimport report_fault, report_misuse, report_no_memory
-from cext.wire.interface cimport Span
+from cext.wire.interface cimport MemoryRange
 
 
 cdef ncclResult_t validate_type(
@@ -46,7 +46,7 @@ cdef public ncclResult_t net_regMrDmaBuf(
 ) noexcept nogil:
     cdef Comm* comm = <Comm*>anyComm
     cdef const char* call = <const char*>"regMr" if fd < 0 else <const char*>"regMrDmaBuf"
-    cdef Span span
+    cdef MemoryRange span
     cdef Fault fault
     mhandle[0] = NULL
     cdef ncclResult_t result = comm_validate(comm, ANY_COMM, call)

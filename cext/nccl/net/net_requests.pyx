@@ -22,7 +22,7 @@ from cext.nccl.net.net_context cimport (
     REQUEST_PENDING, SEND_COMM, Comm, Mhandle, NetRequest, comm_inherited, comm_validate)
 from cext.nccl.net.net_report cimport report_fault, report_misuse
 from cext.nccl.net.ordered_copy cimport place_in_order
-from cext.nccl.net.posting_order cimport lineup_join, lineup_leave
+from cext.nccl.net.posting_order cimport posting_order_add, posting_order_remove
 
 
 cdef int find_free_request(Comm* comm, bint limited, NetRequest** out, Fault* fault) noexcept nogil:
@@ -59,7 +59,7 @@ cdef void on_done(Core* core, Request* core_request) noexcept nogil:
     cdef Request* member = core_request
     cdef int i
     check(atomic_get(&request.state) == REQUEST_PENDING, "only a pending request completes")
-    lineup_leave(&request.comm.ref.posted, request.comm.kind == SEND_COMM)
+    posting_order_remove(&request.comm.ref.posted, request.comm.kind == SEND_COMM)
     if core_request.status != OK:
         atomic_set(&request.state, REQUEST_FAILED)
         return
@@ -79,7 +79,7 @@ cdef ncclResult_t report_failure(const Comm* comm, const Fault* fault) noexcept 
 
 cdef void count_and_prioritise(Comm* comm, Buffer* buffers, int n) noexcept nogil:
     # Every request is counted, because staggering can start while some are unfinished.
-    cdef int priority = lineup_join(&comm.ref.posted, comm.kind == SEND_COMM)
+    cdef int priority = posting_order_add(&comm.ref.posted, comm.kind == SEND_COMM)
     cdef int i
     if comm.ref.context == NULL or not atomic_get(&comm.ref.context.staggered):
         priority = PRIORITY_DEFAULT
@@ -107,7 +107,7 @@ cdef ncclResult_t post(Comm* comm, Buffer* buffers, int n, void** out) noexcept 
         else:
             code = core_recv(core, comm.flow, buffers, n, &request.core_request, &fault)
         if code != OK:
-            lineup_leave(&comm.ref.posted, comm.kind == SEND_COMM)
+            posting_order_remove(&comm.ref.posted, comm.kind == SEND_COMM)
         else:
             request.n = n
             request.result = ncclSuccess

@@ -16,13 +16,13 @@ from cext.core.packet cimport PRIORITIES
 cdef enum:
     FIRST_RECEIVES = 3      # a node of a tree receives from two children and a parent
 
-cdef struct Lineup:
+cdef struct PostingOrder:
     # The unfinished requests of one communicator on one engine.
     uint32_t sends
     uint32_t receives
 
 
-cdef inline int lineup_join(Lineup* order, bint sending) noexcept nogil:
+cdef inline int posting_order_add(PostingOrder* order, bint sending) noexcept nogil:
     # Counts a request that is being posted, and returns its priority.
     cdef uint32_t* unfinished = &order.sends if sending else &order.receives
     cdef uint32_t earlier = unfinished[0]
@@ -32,7 +32,7 @@ cdef inline int lineup_join(Lineup* order, bint sending) noexcept nogil:
     return earlier if earlier < <uint32_t>FIRST_RECEIVES else <uint32_t>PRIORITIES - 1
 
 
-cdef inline void lineup_leave(Lineup* order, bint sending) noexcept nogil:
+cdef inline void posting_order_remove(PostingOrder* order, bint sending) noexcept nogil:
     cdef uint32_t* unfinished = &order.sends if sending else &order.receives
     check(unfinished[0] > 0, "only a request that was counted is removed")
     unfinished[0] -= 1

@@ -8,7 +8,7 @@ from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap)
 
 from cext.collective.comm cimport comm_free, comm_init
-from cext.collective.signature cimport CALL_ALL_REDUCE, URGENCIES
+from cext.collective.signature cimport CALL_PRIORITIES, COLLECTIVE_ALL_REDUCE
 from cext.core.api cimport Config, Flow
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MAX, PATHS_MAX, PRIORITIES,
@@ -76,19 +76,19 @@ include "cext/sim/tuning.pxi"
 cdef class PlannedCall:
     # A SimCall, with the program and the address space that it uses.
     cdef collectives.SimCall call
-    cdef Compiled compiled
+    cdef Program compiled
     cdef size_t memory_bytes
     cdef dict outgoing      # connections, by peer
     cdef dict incoming
 
     def __cinit__(self, plan, int priority, int64_t delay_ns):
         cdef collectives.SimCall* call = &self.call
-        if not 0 <= priority < URGENCIES:
+        if not 0 <= priority < CALL_PRIORITIES:
             raise ValueError(f"there is no priority {priority}")
-        self.compiled = Compiled(plan)
-        call.program = &self.compiled.code
+        self.compiled = Program(plan)
+        call.program = &self.compiled.raw
         call.delay_ns = delay_ns
-        call.signature.call = CALL_ALL_REDUCE
+        call.signature.collective = COLLECTIVE_ALL_REDUCE
         call.signature.priority = priority
         if not comm_init(&call.comm, plan.rank, plan.world_size):
             raise MemoryError()

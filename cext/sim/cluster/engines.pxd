@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t, uint32_t
 from cext.core.api cimport Config, Core, Listener
 from cext.core.packet cimport EAGER_BYTES_MAX, Handle
 from cext.core.pipe_api cimport QP_DESTROY
-from cext.nccl.net.posting_order cimport Lineup
+from cext.nccl.net.posting_order cimport PostingOrder
 from cext.sim.cluster.collectives cimport SimCall
 from cext.sim.cluster.nic cimport Nics
 from cext.sim.cluster.process cimport Process
@@ -25,7 +25,7 @@ cdef struct SimEngine:
     uint32_t overdue_passes  # in a row, after which the core wanted another at once
     SimCall* calls          # the first of its collectives
     RcModel rc
-    Lineup posted
+    PostingOrder posted
 
 cdef struct Engines:
     # Set before engines_start

@@ -11,7 +11,7 @@ from cext.core.api cimport (
 from cext.core.packet cimport MEMORY_DEVICE, MEMORY_PLAIN, NAME_BYTES
 from cext.core.stats cimport core_has_baselines
 from cext.engine.loop cimport loop_control_first, loop_pass
-from cext.nccl.net.posting_order cimport lineup_join, lineup_leave
+from cext.nccl.net.posting_order cimport posting_order_add, posting_order_remove
 from cext.sim.cluster.clos cimport clos_discard, clos_packet
 from cext.sim.cluster.collectives cimport sim_calls_collect
 from cext.sim.cluster.nic cimport nics_send
@@ -160,7 +160,7 @@ cdef void on_done(Core* core, Request* request) noexcept nogil:
         return
     core_release(core, request)
     cdef uint32_t rank = engines.script.ends[step.end].rank
-    lineup_leave(&engines.by_rank[rank].posted, step.end % 2 == 0)
+    posting_order_remove(&engines.by_rank[rank].posted, step.end % 2 == 0)
     script_done(engines.script, step)
 
 
@@ -175,7 +175,7 @@ cdef public void engines_start_step(void* transport, ScriptStep* step) noexcept 
     memset(&buffer, 0, sizeof(buffer))
     buffer.data = engines.memory
     buffer.length = step.size
-    cdef int by_posting = lineup_join(&engine.posted, step.end % 2 == 0)
+    cdef int by_posting = posting_order_add(&engine.posted, step.end % 2 == 0)
     buffer.priority = by_posting if engines.posting_order else step.priority
     # Chunks must never touch the buffer, so on a wire with pipes it passes for a GPU's.
     buffer.place = place_nothing

@@ -57,7 +57,7 @@ STRUCT_BYTES = {
 }
 
 
-class Breach(AssertionError):
+class ViolationError(AssertionError):
     pass
 
 
@@ -131,7 +131,7 @@ cdef class Network:
             raise MemoryError
         for name, rule in RULES.items():
             if first.code == rule:
-                raise Breach(f"{name}: {error_from(first)}, at {self.now_ns} ns")
+                raise ViolationError(f"{name}: {error_from(first)}, at {self.now_ns} ns")
 
     cdef net.HostPorts* host_ports(self, uint32_t number) except NULL:
         if number >= self.fabric.host_count:
@@ -154,7 +154,7 @@ cdef class Network:
             raise error
         self.raise_violation()
 
-    def review(self):
+    def check_finished_buffers(self):
         audit.delivery_check_finished(&self.deliveries)
         self.raise_violation()
 
@@ -162,7 +162,7 @@ cdef class Network:
         for rule in rules:
             self.events.violations.waived |= RULES[rule]
 
-    def add_station(self):
+    def add_host(self):
         number = net.fabric_add_host(&self.fabric, &self.port)
         if number < 0:
             raise MemoryError
@@ -221,12 +221,12 @@ cdef class Host:
     cdef readonly Network network
 
     def __cinit__(
-        self, Network network not None, *, station=None, packet_bytes=4096, paths=32,
+        self, Network network not None, *, number=None, packet_bytes=4096, paths=32,
         capacity=4096, burst_max=1, reaction_ns=0, refill_ns=0, jitter_ns=1000,
         peer_timeout_ns=30_000_000_000, connect_timeout_ns=30_000_000_000, use_credit=True,
         use_window=True, origin=0, wire=packet.WIRE_SIM, clock_offset_ns=1, clock_drift=0.0,
         pipes=0, pipes_total=1024, pipe_depth=16, pipe_chunks=256, stall_ns=0, use_fence=True,
-        order_ns=0, retry_ns=1_000_000_000, order_failures=0.0,
+        qp_command_ns=0, retry_ns=1_000_000_000, qp_failure_probability=0.0,
         link_bits_per_second=0.0, poll_ns=0, dict tuning=None,
     ):
         cdef Config config
@@ -241,15 +241,15 @@ cdef class Host:
         self.network = network
         self.host.fabric = &network.fabric
         self.host.deliveries = &network.deliveries
-        self.host.number = network.add_station() if station is None else station
+        self.host.number = network.add_host() if number is None else number
         network.host_ports(self.host.number)
         self.host.reaction_ns = reaction_ns
         self.host.poll_ns = poll_ns
         self.host.clock_offset_ns = clock_offset_ns
         self.host.clock_drift = clock_drift
-        self.host.nic.command_ns = order_ns
+        self.host.nic.command_ns = qp_command_ns
         self.host.nic.retry_ns = retry_ns
-        self.host.nic.command_failure_probability = order_failures
+        self.host.nic.command_failure_probability = qp_failure_probability
 
         memset(&config, 0, sizeof(config))
         net.host_address(self.host.number, &config.address)
@@ -306,7 +306,7 @@ cdef class Host:
             raise error_from(fault)
 
     @property
-    def station(self):
+    def number(self):
         return self.host.number
 
     @property

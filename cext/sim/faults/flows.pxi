@@ -33,7 +33,7 @@ cdef Flow wrap_flow(Host host, CoreFlow* flow):
     wrapper.flow = flow
     wrapper.label = flow.label
     wrapper.tag_counts = {}
-    wrapper.transfers = []
+    wrapper.requests = []
     return wrapper
 
 
@@ -43,7 +43,7 @@ cdef class Flow:
     cdef dict tag_counts    # tag to the number of its messages so far
     cdef readonly Host host
     cdef readonly uint64_t label
-    cdef readonly list transfers
+    cdef readonly list requests
 
     cdef CoreFlow* live(self) except NULL:
         if self.flow == NULL:
@@ -76,7 +76,7 @@ cdef class Flow:
         return self.host.network.message((self.label, tag, position))
 
     def send(
-        self, length, *, tag=0, priority=PRIORITY_DEFAULT, region=0, memory=0, withheld=0,
+        self, length, *, tag=0, priority=PRIORITY_DEFAULT, region=0, memory=0, unready_bytes=0,
     ):
         cdef CoreFlow* flow = self.live()
         cdef Core* core = self.host.enter()
@@ -84,7 +84,7 @@ cdef class Flow:
         cdef Buffer buffer
         cdef Fault fault
         request.messages[0] = self.describe(&buffer, length, tag, priority, region, memory)
-        buffer.unready_bytes = withheld
+        buffer.unready_bytes = unready_bytes
         if not audit.delivery_send(request.messages[0], &buffer):
             raise MemoryError
         return request.begin(
@@ -117,7 +117,7 @@ cdef class Flow:
         cdef CoreFlow* flow = self.live()
         cdef Core* core = self.host.enter()
         cdef Request request
-        released = [request for request in self.transfers if release and request.detach()]
+        released = [request for request in self.requests if release and request.detach()]
         self.flow = NULL
         self.host.leave(OK, NULL, released, api.core_close(core, flow, release))
 
@@ -158,7 +158,7 @@ cdef class Request:
             self.core_request.notify = on_done
             self.core_request.context = <void*>self
             self.flow.host.network.pending.add(self)
-            self.flow.transfers.append(self)
+            self.flow.requests.append(self)
         else:
             self.core_request = NULL
             self.finish()
@@ -210,20 +210,20 @@ cdef class Request:
             api.core_release(core, request)
             self.flow.host.leave(OK, NULL, [self], core_dma_ticket(core))
 
-    def supply(self, uint64_t withheld):
+    def send_ready(self, uint64_t unready_bytes):
         cdef Core* core = self.flow.host.enter()
         if self.core_request != NULL:
-            self.messages[0].unready_bytes = withheld
-            api.core_send_ready(core, self.core_request, withheld)
+            self.messages[0].unready_bytes = unready_bytes
+            api.core_send_ready(core, self.core_request, unready_bytes)
         self.flow.host.leave()
 
-    def withdraw(self):
+    def cancel(self):
         cdef Core* core = self.flow.host.enter()
         if self.core_request != NULL and not self.sending:
             core_cancel_recv(core, self.core_request)
         self.flow.host.leave()
 
-    def disown(self):
+    def fake_failure(self):
         if self.detach():
             self.report_to_audit()
 

@@ -5,14 +5,14 @@ from libc.stdint cimport uint32_t, uint64_t
 
 from cext.base.fault cimport Fault
 from cext.wire.direct.direct_state cimport Direct
-from cext.wire.interface cimport Device, Registration, Span, Wire
+from cext.wire.interface cimport Device, MemoryRange, Registration, Wire
 from cext.wire.verbs.verbs_port cimport Port
 
 # Finds out how the NIC can register GPU memory, and sets the device's gpu_ fields.
 cdef extern void direct_detect_gpudirect(const Port* port, Device* device) noexcept nogil
 # Wire.register_memory and Wire.deregister_memory
 cdef extern int direct_register(
-    Wire* wire, const Span* memory, Registration* registration, Fault* fault) noexcept nogil
+    Wire* wire, const MemoryRange* memory, Registration* registration, Fault* fault) noexcept nogil
 cdef extern void direct_deregister(Wire* wire, Registration* registration) noexcept nogil
 # Deregisters what the caller has left, as the wire closes.
 cdef extern void direct_deregister_all(Direct* direct) noexcept nogil

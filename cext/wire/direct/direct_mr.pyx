@@ -42,7 +42,7 @@ cdef public void direct_detect_gpudirect(const Port* port, Device* device) noexc
         device.gpu_by_dmabuf = supports_dmabuf(port)
 
 
-cdef ibv_mr* reg_mr(const Direct* direct, const Span* memory) noexcept nogil:
+cdef ibv_mr* reg_mr(const Direct* direct, const MemoryRange* memory) noexcept nogil:
     cdef const Port* port = &direct.ud.port
     cdef uint64_t address = <uint64_t>memory.address
     cdef int access = direct.relaxed_access
@@ -58,7 +58,7 @@ cdef ibv_mr* reg_mr(const Direct* direct, const Span* memory) noexcept nogil:
 
 
 cdef int explain_failure(
-    const Direct* direct, const Span* memory, int error, Fault* fault,
+    const Direct* direct, const MemoryRange* memory, int error, Fault* fault,
 ) noexcept nogil:
     cdef const char* remedy = NULL
     cdef char action[96]
@@ -84,7 +84,7 @@ cdef int explain_failure(
 
 
 cdef public int direct_register(
-    Wire* wire, const Span* memory, Registration* registration, Fault* fault,
+    Wire* wire, const MemoryRange* memory, Registration* registration, Fault* fault,
 ) noexcept nogil:
     cdef Direct* direct = <Direct*>wire
     if memory.dmabuf >= 0 and direct.ud.port.verbs.reg_dmabuf_mr == NULL:

@@ -8,7 +8,7 @@ cdef struct InterfaceAddress:
     char name[16]
     Address address
     int prefix_bits
-    int rank                # how much its interface is preferred; the lowest is the best
+    int preference          # how much its interface is preferred; the lowest is the best
     bint allowed            # the options do not rule it out
 
 # Lists every address but the link-local ones, of the interfaces that are up. The caller frees it.

@@ -83,7 +83,7 @@ cdef bint read_entry(
     address_from_socket(&mask, entry.ifa_netmask)
     for bit in range(96 if family == AF_INET else 0, 128):
         found.prefix_bits += mask.ip[bit >> 3] >> (bit & 7) & 1
-    found.rank = preference_of(entry, options.ifname)
+    found.preference = preference_of(entry, options.ifname)
     found.allowed = (
         options.socket_family in (0, family)
         and (options.range_is_rdma or options_allow(options, &found.address))
@@ -200,9 +200,9 @@ cdef public int udp_devices(
         return fault.code
     for i in range(total):
         if addresses[i].allowed:
-            best = min(best, addresses[i].rank)
+            best = min(best, addresses[i].preference)
     for i in range(total):
-        if addresses[i].allowed and addresses[i].rank == best:
+        if addresses[i].allowed and addresses[i].preference == best:
             add_address(&addresses[i], devices, count)
         elif (addresses[i].allowed and is_inclusive(options.ifname)
               and atomic_add(&carrier_warnings, 1) == 1):

@@ -76,13 +76,13 @@ cdef inline bint must_name_interface(Udp* udp, const Packet* packet) noexcept no
     # The peer's session caches its ROUTE_ value, so that the kernel is asked only once.
     if packet.peer == NULL:
         return False
-    if packet.peer.route == NULL:
-        packet.peer.route = <void*><size_t>choose_route(udp, &packet.to)
+    if packet.peer.wire_state == NULL:
+        packet.peer.wire_state = <void*><size_t>choose_route(udp, &packet.to)
     # Only chunks cause the warning. Ranks try their interfaces with control packets, and may then
     # choose another.
-    if <size_t>packet.peer.route == ROUTE_ELSEWHERE and udp.expects_routes and packet.is_data:
+    if <size_t>packet.peer.wire_state == ROUTE_ELSEWHERE and udp.expects_routes and packet.is_data:
         warn_of_route(udp, &packet.to)
-    return <size_t>packet.peer.route == ROUTE_IF_NAMED
+    return <size_t>packet.peer.wire_state == ROUTE_IF_NAMED
 
 
 cdef int send_datagram(Udp* udp, const Packet* packets, uint32_t count) noexcept nogil:

@@ -202,7 +202,7 @@ cdef AhEntry* find_or_add(AhCache* cache, const Packet* packet) noexcept nogil:
         place[0].work.run = create_ahs
         place[0].work.complete = on_ahs_created
         place[0].address = packet.to
-    packet.peer.route = place[0]
+    packet.peer.wire_state = place[0]
     return place[0]
 
 
@@ -220,7 +220,7 @@ cdef inline bint mac_may_be_stale(
 cdef public AhSet* ah_cache_lookup(
     AhCache* cache, const Packet* packet, int64_t now_ns,
 ) noexcept nogil:
-    cdef AhEntry* entry = <AhEntry*>packet.peer.route if packet.peer != NULL else NULL
+    cdef AhEntry* entry = <AhEntry*>packet.peer.wire_state if packet.peer != NULL else NULL
     if entry == NULL:
         entry = find_or_add(cache, packet)
     cdef bint usable = (

@@ -8,7 +8,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from nccl.contract import links, network
+from nccl.contract import connections, network
 from support.fake_verbs import FakeVerbs
 from uccl_bench.nccl.proxy_emulator.communicator import Communicator
 from uccl_bench.nccl.proxy_emulator.library import Library
@@ -60,25 +60,28 @@ class Rig:
         return self._nets[-1]
 
     def end(self, net, comm, sending, size=1 << 17):
-        self._ends.append(links.End(net, comm, sending, size))
+        self._ends.append(connections.End(net, comm, sending, size))
         return self._ends[-1]
 
-    def link(self, sender=None, receiver=None, size=1 << 17):
+    def connect(self, sender=None, receiver=None, size=1 << 17):
         """The two ends of a new connection, by default from host 0 to host 1."""
         sender, receiver = sender or self.net(0), receiver or self.net(1)
-        comms = links.connect(sender, receiver)
+        comms = connections.connect(sender, receiver)
         return self.end(sender, comms[0], True, size), self.end(receiver, comms[1], False, size)
 
-    def check_link(self, sender=None, receiver=None):
-        ends = self.link(sender, receiver)
-        links.carry(*ends, self.random.randbytes(20_001))
+    def check_connection(self, sender=None, receiver=None):
+        ends = self.connect(sender, receiver)
+        connections.carry(*ends, self.random.randbytes(20_001))
         for end in ends:
             end.close()
 
     def ranks(self, count, work, tables=None):
         """Calls `work(communicator, barrier)` for each rank, on a thread; returns the results."""
         tables = tables or [self.table(host) for host in range(count)]
-        barrier, gathered = threading.Barrier(count, timeout=links.TIMEOUT_SECONDS), [None] * count
+        barrier, gathered = (
+            threading.Barrier(count, timeout=connections.TIMEOUT_SECONDS),
+            [None] * count,
+        )
 
         def main(rank):
             def all_gather(value):

@@ -8,7 +8,7 @@ from ctypes import CFUNCTYPE, POINTER, c_int, c_size_t, c_void_p
 
 import pytest
 
-from nccl.contract.links import drive, until
+from nccl.contract.connections import drive, until
 from nccl.contract.setups import ADDRESS, PLAIN, SOCKET, Setup, under
 from uccl_bench.errors import BenchError
 from uccl_bench.nccl.library import Table
@@ -30,7 +30,7 @@ def byte_at(address):
     return ctypes.c_ubyte.from_address(address)
 
 
-def run_with(rig, rank, entry, wrapper, protocol=Protocol.SIMPLE, live=True):
+def run_with(rig, rank, entry, wrapper, protocol=Protocol.SIMPLE, gpu_thread=True):
     """Sends from rank 0 to rank 1, with `wrapper(real, call number, *arguments)` as one entry."""
     tables = [rig.table(0), rig.table(1)]
     entries = (c_void_p * 22).from_buffer_copy(ctypes.string_at(tables[rank].address, 22 * 8))
@@ -44,7 +44,7 @@ def run_with(rig, rank, entry, wrapper, protocol=Protocol.SIMPLE, live=True):
         sending, room = communicator.rank == 0, traffic.STEP_BYTES[protocol]
         transfers = [Transfer(sending, int(sending), 0, protocol, room, [SIZE] * MESSAGES)]
         communicator.connect(transfers)
-        outcome = communicator.run(transfers, Options(live=live, nap_seconds=1e-5))
+        outcome = communicator.run(transfers, Options(gpu_thread=gpu_thread, idle_seconds=1e-5))
         barrier()
         return outcome.wrong - outcome.stray, outcome.stray
 
@@ -52,15 +52,15 @@ def run_with(rig, rank, entry, wrapper, protocol=Protocol.SIMPLE, live=True):
 
 
 @under(PLAIN, SOCKET)
-@pytest.mark.parametrize("live", [True, False])
-def test_control__one_flipped_bit(rig, live):
+@pytest.mark.parametrize("gpu_thread", [True, False])
+def test_control__one_flipped_bit(rig, gpu_thread):
     def isend(real, call, comm, data, *others):
         if call == MESSAGES - 1:
             byte_at(data + 1234).value ^= 0x10
         return real(comm, data, *others)
 
     assert run_with(rig, 0, ISEND, lambda real, call, *arguments: real(*arguments)) == (0, 0)
-    assert run_with(rig, 0, ISEND, isend, live=live) == (1, 0)
+    assert run_with(rig, 0, ISEND, isend, gpu_thread=gpu_thread) == (1, 0)
 
 
 @under(PLAIN)
@@ -112,7 +112,7 @@ def sanitizer_report(rig, misuse):
     if not (child := os.fork()):
         try:
             os.dup2(os.open(report, os.O_WRONLY | os.O_CREAT), 2)
-            misuse(*rig.link())
+            misuse(*rig.connect())
         finally:
             os._exit(0)
     assert os.waitpid(child, 0)[1] != 0

@@ -89,7 +89,7 @@ def test_pci_path__is_the_cards(rig, functions, merge_vfs, expected):
 def test_gid__nccls_variables_are_hints_and_ours_are_rules(rig, name, nccl_name, text):
     os.environ[f"NCCL_IB_{nccl_name}"] = text
     net = rig.net()
-    rig.check_link(net)
+    rig.check_connection(net)
     assert net.devices() == 1
     rig.close()
     os.environ[f"UCCL_PY_{name}"] = text
@@ -100,7 +100,7 @@ def test_gid__nccls_variables_are_hints_and_ours_are_rules(rig, name, nccl_name,
 @under(PLAIN)
 def test_speed__the_setting_reaches_nccl_on_udp_and_the_log_says_what_it_does_not_do(rig):
     assert seen(rig, "speed", UCCL_PY_LINK_RATE="50 GBps") == [(400_000,)]
-    sender, _ = rig.link()
+    sender, _ = rig.connect()
     assert "is not paced by UCCL_PY_LINK_RATE" in warnings(sender.net)
 
 

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 
 from nccl.contract import network
-from nccl.contract.links import drive, until
+from nccl.contract.connections import drive, until
 from nccl.contract.setups import ADDRESS, OURS, PLAIN, TABLES, VERBS, under
 from uccl_bench.nccl.proxy_emulator.library import Library
 from uccl_bench.nccl.proxy_emulator.net import HANDLE_BYTES, Handle, Net, NetError
@@ -40,7 +40,7 @@ def test_connect__foreign_handle(rig):
     net = rig.net()
     for handle in (bytes(HANDLE_BYTES), b"\xff" * HANDLE_BYTES, rig.random.randbytes(HANDLE_BYTES)):
         assert "foreign" in connect_error(net, handle, "ncclInvalidUsage")
-    rig.check_link(net)
+    rig.check_connection(net)
 
 
 @under(PLAIN)
@@ -136,7 +136,7 @@ def test_request__killed_peer(rig):
 
 @under(PLAIN, ADDRESS)
 def test_request__peer_closed_with_a_request_pending(rig):
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     sender.put(0, bytes(5000))
     sender.post()
     receiver.close()
@@ -147,7 +147,7 @@ def test_request__peer_closed_with_a_request_pending(rig):
 @under(TABLES, ADDRESS, VERBS)
 @pytest.mark.parametrize("closer", ["sender", "receiver"])
 def test_request__posted_after_the_peer_closed_fails_in_test(rig, closer):
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     end, other = (receiver, sender) if closer == "sender" else (sender, receiver)
     net, buffer = end.net, end.buffer(0, 5000)
 
@@ -164,4 +164,4 @@ def test_request__posted_after_the_peer_closed_fails_in_test(rig, closer):
         fails(post())
     assert all(post() for _ in range(8))
     end.close()  # with those never tested
-    rig.check_link(sender.net, receiver.net)
+    rig.check_connection(sender.net, receiver.net)

@@ -5,7 +5,7 @@ import os
 import threading
 from ctypes import byref, c_char_p, c_int, c_uint64, c_void_p
 
-from nccl.contract.links import until
+from nccl.contract.connections import until
 from nccl.contract.setups import PLAIN, under
 from nccl.tuner_calls import LOGGER
 from uccl_bench.nccl.proxy_emulator.net import HANDLE_BYTES

@@ -6,7 +6,7 @@ import mmap
 import pytest
 
 from nccl.contract import resources
-from nccl.contract.links import CANARY, carry, drive, finish, until
+from nccl.contract.connections import CANARY, carry, drive, finish, until
 from nccl.contract.setups import ADDRESS, IB, OURS, PLAIN, SOCKET, TABLES, VERBS, under
 from uccl_bench.nccl.proxy_emulator.memory import Memory
 from uccl_bench.nccl.proxy_emulator.net import Buffer, NetError
@@ -31,7 +31,7 @@ def stream(rig, sender, receiver, sizes, presets=(0,)):
 
 @under(OURS, SOCKET, VERBS, IB)
 def test_empty_message__pointer_is_never_used(rig):
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     forbidden = Memory(mmap.PAGESIZE)
     assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(forbidden.address), mmap.PAGESIZE, 0) == 0
     messages = [rig.random.randbytes(ROOM) for _ in range(4)]
@@ -51,13 +51,13 @@ def test_empty_message__pointer_is_never_used(rig):
 
 @under(OURS, SOCKET, VERBS, IB)
 def test_short_send__leaves_the_rest_of_the_buffer(rig):
-    stream(rig, *rig.link(), [1, 7, 127, 128, 129, 511, 512, 513, 4095, 4097, ROOM - 1, ROOM])
+    stream(rig, *rig.connect(), [1, 7, 127, 128, 129, 511, 512, 513, 4095, 4097, ROOM - 1, ROOM])
 
 
 @under(TABLES, ADDRESS, SOCKET)
 @pytest.mark.parametrize("size", [101, 70_000])
 def test_oversize_send__is_an_error_and_never_overruns(rig, size):
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     receiver.receive(receiver.buffer(0, 100))
     sender.put(0, bytes(size))
     with pytest.raises(NetError) as raised:
@@ -68,7 +68,7 @@ def test_oversize_send__is_an_error_and_never_overruns(rig, size):
 
 @under(OURS, VERBS, IB)
 def test_single_receive__tag_is_checked(rig):
-    sender, receiver = rig.link(size=9 * ROOM)
+    sender, receiver = rig.connect(size=9 * ROOM)
     tags = rig.random.sample(range(8), 8)
     receiver.receive(receiver.buffer(8 * ROOM, ROOM, tag=3))
     receiver.receive(*(receiver.buffer(i * ROOM, ROOM, tag) for i, tag in enumerate(tags)))
@@ -91,7 +91,7 @@ def test_single_receive__tag_is_checked(rig):
 
 @under(OURS)
 def test_group__one_send_finishes_before_the_next_is_posted(rig):
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     receiver.receive(*(receiver.buffer(tag * ROOM, ROOM, tag) for tag in range(3)))
     for tag in (2, 0, 1):
         assert not receiver.step()
@@ -103,7 +103,7 @@ def test_group__one_send_finishes_before_the_next_is_posted(rig):
 
 @under(OURS)
 def test_requests__all_32_may_be_tested_in_any_order(rig):
-    sender, receiver = rig.link(size=32 * 2048)
+    sender, receiver = rig.connect(size=32 * 2048)
     sender.bytes[:] = rig.random.randbytes(32 * 2048)
     pending = []
     for offset in range(0, 32 * 2048, 2048):
@@ -118,7 +118,7 @@ def test_requests__all_32_may_be_tested_in_any_order(rig):
 
 @under(OURS, VERBS, IB)
 def test_idle_side__gets_no_calls(rig):
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     for busy, idle in ((sender, receiver), (receiver, sender)):
         data = rig.random.randbytes(rig.scaled(1 << 17))
         receiver.receive(receiver.buffer(0, len(data)))
@@ -133,12 +133,12 @@ def test_idle_side__gets_no_calls(rig):
 @under(OURS, SOCKET)
 def test_recycled_request__forgets_optional_completion(rig):
     sizes = [rig.random.choice((0, 16, 512, 2048)) for _ in range(rig.scaled(320))]
-    stream(rig, *rig.link(), sizes, presets=(0, OPTIONAL_COMPLETION, 0xDEAD0001, 0x5A5A5A5A))
+    stream(rig, *rig.connect(), sizes, presets=(0, OPTIONAL_COMPLETION, 0xDEAD0001, 0x5A5A5A5A))
 
 
 @under(PLAIN, ADDRESS, SOCKET, VERBS, IB)
 def test_registrations__overlapping_in_one_page_are_each_usable(rig):
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     page = Memory(mmap.PAGESIZE)
     libc = ctypes.CDLL(None)
     libc.mmap.restype = ctypes.c_void_p
@@ -177,14 +177,14 @@ def test_registrations__overlapping_in_one_page_are_each_usable(rig):
 @pytest.mark.parametrize("span", [16, 1024, 2048])
 def test_counters__small_messages_one_wrap_apart_are_distinct(rig, span):
     """The windows are 16 control segments and 2048 chunks. Counters start 256 short of a wrap."""
-    sender, receiver = rig.link(size=64 * ROOM)
+    sender, receiver = rig.connect(size=64 * ROOM)
     for between in (span - 1, span, span + 1):
         stream(rig, sender, receiver, [8, *[600] * between, 8])
 
 
 @under(PLAIN)
 def test_stalled_receiver__sender_is_refused_in_bounded_memory(rig):
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     carry(sender, receiver, b"warm")
     sender.bytes[:] = rig.random.randbytes(sender.memory.size)
     before, requests = resources.memory_bytes(), []

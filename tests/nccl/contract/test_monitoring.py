@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from nccl.contract.links import carry, drive, until
+from nccl.contract.connections import carry, drive, until
 from nccl.contract.setups import PLAIN, SANITIZED, under
 from uccl_bench.nccl.proxy_emulator.net import NetError
 
@@ -18,7 +18,7 @@ def test_reports__follow_traffic_a_stall_and_an_error(rig):
     os.environ["UCCL_PY_WATCH_DIR"] = str(rig.folder / "live")
     os.environ["UCCL_PY_DUMP_DIR"] = str(rig.folder / "dumps")
     os.environ["UCCL_PY_STALL_TIME"] = "0.2"
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     for _ in range(20):
         carry(sender, receiver, bytes(100_000))
     until(lambda: says("live/*.live", '"bytes_received":2000000'))

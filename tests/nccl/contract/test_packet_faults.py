@@ -7,7 +7,7 @@ import time
 import pytest
 
 from nccl.contract import network
-from nccl.contract.links import carry, drive, until
+from nccl.contract.connections import carry, drive, until
 from nccl.contract.network import FLAG_LAST, KIND_CONTROL, KIND_DATA, Relay
 from nccl.contract.setups import ADDRESS, PLAIN, under
 from nccl.contract.test_traffic import replay
@@ -46,7 +46,7 @@ def test_ll128__lines_are_never_torn(rig, mtu, paths):
 @under(PLAIN)
 def test_group__done_only_after_its_last_chunk_in_every_order(rig):
     relay = Relay()
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     carry(sender, receiver, bytes(100_000))  # opens the window
     assert max(chunk.payload_bytes for chunk in relay.chunks()) == CHUNK
     for order in itertools.permutations(range(3)):
@@ -82,7 +82,7 @@ def test_group__done_only_after_its_last_chunk_in_every_order(rig):
 @under(PLAIN, ADDRESS)
 def test_group__whole_when_first_done_in_random_order(rig):
     relay = Relay()
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     relay.rule = network.disorder(rig.random)
     for count in [*range(2, 9)] * 3:
         sizes = [rig.random.choice((0, 100, rig.random.randrange(ROOM))) for _ in range(count)]
@@ -122,7 +122,7 @@ def test_small_messages__mixed_around_each_threshold_never_stall(rig, slow_path)
 def test_late_packets__leave_a_reused_request_and_buffer_alone(rig, failover):
     os.environ["UCCL_PY_PATHS"] = "4"
     relay = Relay()
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     if failover:
         relay.rule = lambda packet: [] if packet.path % 2 else [0]
     for size in (8, 400, 3000, 30_000) * 3:
@@ -152,7 +152,7 @@ def test_late_packets__leave_a_reused_request_and_buffer_alone(rig, failover):
 @pytest.mark.parametrize("then", ["no calls", "close", "finalize"])
 def test_last_acknowledgement__lost_still_completes_the_send(rig, then):
     relay = Relay()
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     carry(sender, receiver, bytes(20_000))
     port, lost = relay.chunks()[0].target, []
 

@@ -9,7 +9,7 @@ from array import array
 import pytest
 
 from nccl.contract import network, resources
-from nccl.contract.links import carry, finish, join, until
+from nccl.contract.connections import carry, finish, join, until
 from nccl.contract.setups import ADDRESS, DIRECT, IB, OURS, PLAIN, SOCKET, TABLES, UD, VERBS, under
 from uccl_bench.nccl.proxy_emulator.memory import Memory
 from uccl_bench.nccl.proxy_emulator.net import Buffer, Handle, NetError
@@ -65,7 +65,7 @@ def test_devices__are_distinct_and_keep_their_identity(rig):
 @under(OURS, SOCKET, VERBS, IB)
 def test_self_connection__on_one_thread(rig):
     net = rig.net()
-    rig.check_link(net, net)
+    rig.check_connection(net, net)
 
 
 @under(OURS, SOCKET)
@@ -123,7 +123,7 @@ def test_listener__takes_several_connections_or_none(rig):
 @under(PLAIN, ADDRESS)
 def test_stray_clients__do_not_wedge_a_listener(rig):
     relay = network.Relay()
-    rig.check_link()
+    rig.check_connection()
     hello = relay.seen[0].ip[28:]  # for another engine
     network.drop()
     relay.rule = lambda packet: []
@@ -169,7 +169,7 @@ def test_failed_setup__at_each_allocation_and_system_call_can_be_retried(rig, si
         if receiving:
             ends.append(rig.end(receiver, receiving, False))
             carry(*ends, b"retried")
-        rig.check_link(sender, receiver)
+        rig.check_connection(sender, receiver)
         for end in ends:
             end.close()
         rig.finalize(net)
@@ -215,7 +215,7 @@ def test_10000_connections__cost_no_more_than_10_and_16_kib_each(rig):
         assert memory.bytes[8:] == memory.bytes[:8]
 
     open_some(10)
-    rig.check_link(sender, receiver)
+    rig.check_connection(sender, receiver)
     with_ten, before = resources.held(rig), resources.memory_bytes()
     for _ in range(count // 100):
         open_some(100)
@@ -241,4 +241,4 @@ def test_descriptors__exhausted_gives_an_error_that_says_so(rig):
             net.listen()
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
-    rig.check_link(net, net)
+    rig.check_connection(net, net)

@@ -2,7 +2,7 @@
 
 import os
 
-from nccl.contract import links
+from nccl.contract import connections
 from nccl.contract.setups import PLAIN, under
 
 ALL_REDUCE, SEND = 1 << 4, 1 << 6
@@ -12,12 +12,12 @@ SIZES = 16 << 20, 4 << 20
 
 def abandon_requests(rig, sender, receiver):
     """Closes a comm of each kind that has requests pending."""
-    sending, receiving = rig.link(sender, receiver)[0], rig.link(sender, receiver)[1]
-    for _ in range(links.DEPTH):
+    sending, receiving = rig.connect(sender, receiver)[0], rig.connect(sender, receiver)[1]
+    for _ in range(connections.DEPTH):
         sending.send(sending.buffer(0, 1 << 16))
         receiving.receive(receiving.buffer(0, 1 << 16))
     for end, close in ((sending, sender.close_send), (receiving, receiver.close_recv)):
-        links.until(end.post)
+        connections.until(end.post)
         close(end.comm)
         end.comm = 0
 
@@ -25,17 +25,17 @@ def abandon_requests(rig, sender, receiver):
 def count_overtakes(rig, announcements):
     """For each announcement, how many times of five a message overtook a longer, earlier one."""
     sender, receiver = rig.net(0), rig.net(1)
-    senders, receivers = zip(*(rig.link(sender, receiver, size) for size in SIZES), strict=True)
+    senders, receivers = zip(*(rig.connect(sender, receiver, size) for size in SIZES), strict=True)
     abandon_requests(rig, sender, receiver)  # these must not count towards later priorities
 
     def overtaken():
-        for ends, post in ((receivers, links.End.receive), (senders, links.End.send)):
+        for ends, post in ((receivers, connections.End.receive), (senders, connections.End.send)):
             for end, size in zip(ends, SIZES, strict=True):
                 post(end, end.buffer(0, size))
                 assert end.post()
-        links.until(receivers[1].step)
+        connections.until(receivers[1].step)
         found = not receivers[0].step()
-        links.drive(*senders, *receivers)
+        connections.drive(*senders, *receivers)
         return found
 
     counts = []

@@ -11,7 +11,7 @@ from contextlib import suppress
 import pytest
 
 from nccl.contract import network, resources
-from nccl.contract.links import carry, drive, until
+from nccl.contract.connections import carry, drive, until
 from nccl.contract.setups import (
     ADDRESS,
     DIRECT,
@@ -36,7 +36,7 @@ MIB = 1 << 20
 
 def held_when_idle(rig):
     """What the process holds with the plugins loaded, and unused."""
-    rig.check_link()
+    rig.check_connection()
     rig.close()
     return resources.held(rig)
 
@@ -46,12 +46,12 @@ def held_when_idle(rig):
 def test_close__in_every_order(rig, threads):
     nets = rig.net(0), rig.net(1)
     for order in itertools.permutations(range(4)):
-        ends = [*rig.link(*nets), *rig.link(*reversed(nets))]
+        ends = [*rig.connect(*nets), *rig.connect(*reversed(nets))]
         carry(*ends[:2], b"there")
         carry(*ends[2:], b"and back")
         with ThreadPoolExecutor(threads) as pool:
             list(pool.map(lambda index, ends=ends: ends[index].close(), order))
-    rig.check_link(*nets)
+    rig.check_connection(*nets)
 
 
 @under(PLAIN, ADDRESS)
@@ -86,11 +86,11 @@ def test_finalize__reclaims_connections_halfway_made(rig):
 @under(OURS, VERBS)
 def test_abort__at_every_stage_leaves_another_connection_alone(rig):
     before = held_when_idle(rig)
-    bystander = rig.link()
+    bystander = rig.connect()
     size = rig.scaled(MIB)
     for stage, aborter in itertools.product(range(5), range(2)):
         nets = rig.net(0), rig.net(1)
-        ends = sender, receiver = rig.link(*nets, size=2 * size)
+        ends = sender, receiver = rig.connect(*nets, size=2 * size)
         for offset in (0, size):
             sender.put(offset, bytes(size))
             receiver.receive(receiver.buffer(offset, size))
@@ -121,14 +121,14 @@ def test_abort__at_every_stage_leaves_another_connection_alone(rig):
 
 @under(OURS)
 def test_abort__of_a_running_collective_leaves_another_communicator_alone(rig):
-    bystander = rig.link()
+    bystander = rig.connect()
     stops = [rig.random.randrange(1, 12) for _ in range(3)]
 
     def work(communicator, barrier):
         ring = traffic.ring(communicator.rank, 2, MIB)
         communicator.connect(ring)
         barrier()
-        running = communicator.start(ring, Options(rounds=1 << 20, nap_seconds=1e-5))
+        running = communicator.start(ring, Options(rounds=1 << 20, idle_seconds=1e-5))
         if communicator.rank == 0:
             until(lambda: running.completions >= stop)
             communicator.close()  # deregMr, munmap, close
@@ -148,7 +148,7 @@ def test_abort__of_a_running_collective_leaves_another_communicator_alone(rig):
 
 @under(OURS)
 def test_failed_setup__null_arguments_are_ignored(rig):
-    sender, receiver = rig.link()
+    sender, receiver = rig.connect()
     sender.net.deregister(sender.comm, 0)
     sender.net.close_send(0)
     receiver.net.close_recv(0)
@@ -172,7 +172,7 @@ def reload(rig, cycles):
     for cycle in range(cycles + 1):
         library = Library(rig.source(0), rig.setup.version)
         net = Net(library.table, comm_id=cycle)
-        rig.check_link(*((net, peer) if cycle % 2 else (peer, net)))
+        rig.check_connection(*((net, peer) if cycle % 2 else (peer, net)))
         net.finalize()
         library.close()
         if cycle == 0:
@@ -199,7 +199,7 @@ def test_fork__during_traffic_harms_neither_process(rig):
     libc.strdup.restype = ctypes.c_void_p
     # Small allocations on either side of the plugin's own, as an application's would be.
     canaries = [libc.strdup(b"canary") for _ in range(500)]
-    sender, receiver = rig.link(size=rig.scaled(MIB))
+    sender, receiver = rig.connect(size=rig.scaled(MIB))
     canaries += [libc.strdup(b"canary") for _ in range(500)]
     data = rig.random.randbytes(sender.memory.size)
     for _ in range(3):
@@ -222,7 +222,7 @@ def test_fork__during_traffic_harms_neither_process(rig):
 @under(UD, DIRECT)
 def test_fork__own_registrations_are_whole_pages(rig):
     """Some kernels withhold registered pages from a child, with whatever else lies on them."""
-    carry(*rig.link(), bytes(5000))
+    carry(*rig.connect(), bytes(5000))
     lengths = [region["mrlen"] for region in resources.verbs_objects("mr")]
     assert lengths
     assert all(length % os.sysconf("SC_PAGESIZE") == 0 for length in lengths)
@@ -232,7 +232,7 @@ def test_fork__own_registrations_are_whole_pages(rig):
 def test_exit__without_any_teardown(rig):
     if not (child := os.fork()):
         signal.alarm(60)
-        sender, receiver = rig.link(size=MIB)
+        sender, receiver = rig.connect(size=MIB)
         sender.put(0, bytes(MIB))
         receiver.receive(receiver.buffer(0, MIB))
         receiver.step()

@@ -5,9 +5,9 @@ from functools import partial
 
 import numpy as np
 
-from nccl.contract import links
+from nccl.contract import connections
 from nccl.contract.setups import DIRECT, IB, OURS, PLAIN, SOCKET, UD, VERBS, under
-from uccl_bench.nccl.proxy_emulator import plans, traffic
+from uccl_bench.nccl.proxy_emulator import array_calls, traffic
 from uccl_bench.nccl.proxy_emulator.replay import Options
 from uccl_bench.nccl.proxy_emulator.traffic import Message, Protocol
 
@@ -20,7 +20,7 @@ def replay(rig, ranks, operations, **options):
     def work(communicator, barrier):
         for transfers in operations(communicator.rank):
             communicator.connect(transfers)
-            outcome = communicator.run(transfers, Options(rounds=2, nap_seconds=1e-5, **options))
+            outcome = communicator.run(transfers, Options(rounds=2, idle_seconds=1e-5, **options))
             assert outcome.wrong == 0
         barrier()
 
@@ -83,7 +83,7 @@ def test_service_thread__registers_and_connects_during_traffic(rig):
     def work(communicator, barrier):
         ring = traffic.ring(communicator.rank, 2, 100_000, channels=1)
         communicator.connect(ring)
-        running = communicator.start(ring, Options(rounds=1 << 20, nap_seconds=1e-5))
+        running = communicator.start(ring, Options(rounds=1 << 20, idle_seconds=1e-5))
         sub, net = running.subs[0], communicator.net
         for channels in range(1, 6):
             before = running.completions
@@ -94,7 +94,7 @@ def test_service_thread__registers_and_connects_during_traffic(rig):
         barrier()
         running.abort()
         assert running.bad_bytes() == 0
-        assert communicator.run(exchange, Options(nap_seconds=1e-5)).wrong == 0
+        assert communicator.run(exchange, Options(idle_seconds=1e-5)).wrong == 0
         barrier()
 
     rig.ranks(2, work)
@@ -102,7 +102,7 @@ def test_service_thread__registers_and_connects_during_traffic(rig):
 
 @under(OURS, SOCKET)
 def test_contexts__several_share_each_device(rig):
-    rig.check_link()
+    rig.check_connection()
 
     def communicator(size):
         replay(
@@ -118,39 +118,39 @@ def test_bootstrap__null_arguments_and_unaligned_memory(rig):
     part = 77
     for ranks in (1, 3):
         nets = [rig.net(host) for host in range(ranks)]
-        hops = [rig.link(nets[rank], nets[(rank + 1) % ranks]) for rank in range(ranks)]
+        hops = [rig.connect(nets[rank], nets[(rank + 1) % ranks]) for rank in range(ranks)]
         for turn in range(max(1, ranks - 1)):
             offset = 1 + turn * part
             pending, parts = [], [rig.random.randbytes(part) for _ in hops]
             for (sender, receiver), data in zip(hops, parts, strict=True):
                 sender.bytes[offset : offset + part] = data
                 buffers = [receiver.buffer(offset, part, turn)]
-                request = links.until(
+                request = connections.until(
                     partial(receiver.net.irecv, receiver.comm, buffers, 0, bootstrap=True)
                 )
                 send = partial(sender.net.isend, sender.comm, sender.buffer(offset, part, turn))
-                pending += [(receiver.net, request), (sender.net, links.until(send))]
-            links.finish(pending)
+                pending += [(receiver.net, request), (sender.net, connections.until(send))]
+            connections.finish(pending)
             for (_, receiver), data in zip(hops, parts, strict=True):
                 assert receiver.holds(offset, data, 2 * part)
 
 
 @under(PLAIN, SOCKET)
-def test_plans__move_the_callers_arrays(rig):
+def test_array_calls__move_the_callers_arrays(rig):
     values = np.arange(1_300_003, dtype=np.float32) % 1021
 
     def work(communicator, barrier):
         rank = communicator.rank
         array = values * (rank + 1)
-        plan = plans.all_reduce(communicator, 3, array)
+        plan = array_calls.all_reduce(communicator, 3, array)
         for total in (6, 18):
-            plan.run(nap_seconds=1e-5)
+            plan.run(idle_seconds=1e-5)
             assert np.array_equal(array, values * total)
-        plans.all_reduce(communicator, 3, array, tree=True).run(nap_seconds=1e-5)
+        array_calls.all_reduce(communicator, 3, array, tree=True).run(idle_seconds=1e-5)
         assert np.array_equal(array, values * 54)
         inboxes = [(peer, np.zeros_like(values)) for peer in (1, 2, 1) if rank == 0]
         sends = [(0, values + rank)] * (0, 2, 1)[rank]
-        plans.exchange(communicator, 3, sends, inboxes).run()
+        array_calls.exchange(communicator, 3, sends, inboxes).run()
         assert all(np.array_equal(inbox, values + peer) for peer, inbox in inboxes)
         barrier()
 

@@ -59,11 +59,11 @@ def cases(
 ) -> Iterator[Case]:
     for pattern in patterns:
         if pattern == "latency":
-            transfers = traffic.there_and_back(rank, ranks, [LATENCY_BYTES], LATENCY_BYTES)
+            transfers = traffic.ping_pong(rank, ranks, [LATENCY_BYTES], LATENCY_BYTES)
             yield Case(pattern, LATENCY_BYTES, Protocol.SIMPLE, transfers, 2, timed_by_all=False)
         elif pattern == "bandwidth":
             size, count = STREAM_MESSAGE_BYTES, STREAM_MESSAGES
-            transfers = traffic.there_and_back(rank, ranks, [size] * count, LATENCY_BYTES)
+            transfers = traffic.ping_pong(rank, ranks, [size] * count, LATENCY_BYTES)
             yield Case(pattern, size, Protocol.SIMPLE, transfers, count, timed_by_all=False)
         elif pattern == "alltoall":
             for size in sizes:
@@ -96,7 +96,7 @@ class _Timer:
 
     def time(self, rounds: int) -> float:
         """Returns the time of a round, alike on all ranks. The warm-up absorbs an uneven start."""
-        options = Options(rounds=_WARM_UP_ROUNDS + rounds, live=False)
+        options = Options(rounds=_WARM_UP_ROUNDS + rounds, gpu_thread=False)
         outcome = self.communicator.run(self.case.transfers, options)
         self.wrong += outcome.wrong
         times: list[float] = self.all_gather(fmean(outcome.round_seconds[_WARM_UP_ROUNDS:]))

@@ -39,9 +39,9 @@ class Options:
     rounds: int = 1  # how often the operation is repeated, back to back
     # Whether a GPU thread writes and checks every byte meanwhile. If not, nothing but the plugin
     # touches the data during the run, and what the slots hold afterwards is checked.
-    live: bool = True
+    gpu_thread: bool = True
     flush: bool = False  # whether iflush follows each Simple receive, as for GPU memory
-    nap_seconds: float = 0.0  # sleep in idle passes; NCCL only yields
+    idle_seconds: float = 0.0  # sleep in idle passes; NCCL only yields
 
 
 @dataclass(frozen=True)
@@ -58,12 +58,12 @@ class Replay:
         self._net = net
         self.subs = subs
         self._rounds = options.rounds
-        idle_ns = round(options.nap_seconds * 1e9)
+        idle_ns = round(options.idle_seconds * 1e9)
         self._state = _emulator.Replay(
-            net.table, subs, options.rounds, options.live, options.flush, idle_ns
+            net.table, subs, options.rounds, options.gpu_thread, options.flush, idle_ns
         )
         self._threads = [progress.submit(self._state.run_proxy)]
-        if options.live:
+        if options.gpu_thread:
             self._threads.append(gpu.submit(self._state.run_gpu))
 
     @property

@@ -237,7 +237,7 @@ def all_to_all(rank: int, ranks: int, size: int, channels: int = 1) -> list[Tran
     return point_to_point(rank, ranks, messages, channels)
 
 
-def there_and_back(rank: int, ranks: int, sizes: Sequence[int], reply: int) -> list[Transfer]:
+def ping_pong(rank: int, ranks: int, sizes: Sequence[int], reply: int) -> list[Transfer]:
     """Rank 0 sends `sizes` to the last rank, which replies once it has them all."""
     if rank == 0:
         return [

@@ -13,8 +13,8 @@ from collections import Counter
 from functools import partial
 from statistics import median
 
-from soak import members
-from soak.members import RANKS
+from soak import processes
+from soak.processes import RANKS
 from uccl_bench.errors import BenchError, reported
 from uccl_bench.lab import fabric, sandbox
 from uccl_bench.lab.faults import Faults
@@ -37,7 +37,7 @@ GROWTH_MAX = {
 _LIVE = sandbox.SCRATCH / "live"
 
 
-class Conductor:
+class Supervisor:
     """Starts the ranks and applies the faults. It runs in a sandbox, which ends them all."""
 
     def __init__(self, seconds, seed):
@@ -48,15 +48,15 @@ class Conductor:
         os.environ.update(
             UCCL_PY_WIRE="udp", UCCL_PY_IFNAME=fabric.INTERFACE, UCCL_PY_WATCH_DIR=str(_LIVE)
         )
-        for path in (members.CLIENT_LOG, *map(members.log_of, range(RANKS))):
+        for path in (processes.CLIENT_LOG, *map(processes.log_of, range(RANKS))):
             path.touch()
         self.progress, self.progress_time = None, time.monotonic()
         self.ranks = [sandbox.fork(partial(_be_rank, rank, seed)) for rank in range(RANKS)]
         self.wait_until(lambda: all(self.samples()))
-        sandbox.fork(partial(members.run_clients, seed))
+        sandbox.fork(partial(processes.run_clients, seed))
 
     def samples(self):
-        texts = (members.log_of(rank).read_text() for rank in range(RANKS))
+        texts = (processes.log_of(rank).read_text() for rank in range(RANKS))
         return [[json.loads(line) for line in text.split("\n")[:-1]] for text in texts]
 
     def check(self):
@@ -64,10 +64,10 @@ class Conductor:
         if pid:
             who = f"rank {self.ranks.index(pid)}" if pid in self.ranks else "a client"
             self.fail(f"{who} failed, with status {os.waitstatus_to_exitcode(status)}")
-        progress = [members.log_of(rank).stat().st_size for rank in range(RANKS)]
+        progress = [processes.log_of(rank).stat().st_size for rank in range(RANKS)]
         if progress != self.progress:
             self.progress, self.progress_time = progress, time.monotonic()
-        client_age = time.time() - members.CLIENT_LOG.stat().st_mtime
+        client_age = time.time() - processes.CLIENT_LOG.stat().st_mtime
         if max(time.monotonic() - self.progress_time, client_age) > HANG_SECONDS:
             self.fail(f"a round or a client has hung for {HANG_SECONDS} s")
 
@@ -116,16 +116,16 @@ class Conductor:
             self.apply_faults(sorted({first, self.rng.choice(KINDS)}))
             self.check()
         self.wait_until(lambda: min(map(len, self.samples())) >= ROUNDS_LEAST)
-        self.wait_until(lambda: "closes" in members.CLIENT_LOG.read_text())
-        members.STOP.touch()
+        self.wait_until(lambda: "closes" in processes.CLIENT_LOG.read_text())
+        processes.STOP.touch()
         self.wait_until(lambda: all("done" in rounds[-1] for rounds in self.samples()))
         return self.samples(), self.applied + Counter(
-            f"client {ending}" for ending in members.CLIENT_LOG.read_text().splitlines()
+            f"client {ending}" for ending in processes.CLIENT_LOG.read_text().splitlines()
         )
 
 
 def _be_rank(rank, seed):
-    members.Rank(rank, seed).run()
+    processes.Rank(rank, seed).run()
 
 
 def trend(rounds, name):
@@ -147,7 +147,7 @@ def failures(samples):
 
 def soak(seconds, seed):
     """Each rank's samples, and how often each kind of fault was applied."""
-    return sandbox.call(lambda: Conductor(seconds, seed).run(seconds))
+    return sandbox.call(lambda: Supervisor(seconds, seed).run(seconds))
 
 
 def main():

@@ -24,7 +24,7 @@ STOP = SCRATCH / "stop"
 CLIENT_LOG = SCRATCH / "client-log"
 _PORT = 29500
 _CLIENT_BYTES = 30_000
-_TIMEOUT = 600  # The conductor finds a hang long before this.
+_TIMEOUT = 600  # The supervisor finds a hang long before this.
 
 
 def log_of(rank):

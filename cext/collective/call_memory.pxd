@@ -11,17 +11,17 @@ cdef struct GpuHooks:
     # and reports with call_post_gpu_step and call_finish_step.
 
     # The step may start. The messages of one queue must be posted in the order of these calls.
-    void (*on_step_ready)(Core* core, GpuHooks* delegate, uint32_t index) noexcept nogil
+    void (*on_step_ready)(Core* core, GpuHooks* hooks, uint32_t index) noexcept nogil
     # The step's request is done and released. `size` is the bytes that were delivered.
     void (*on_message_done)(
-        Core* core, GpuHooks* delegate, uint32_t index, uint64_t size) noexcept nogil
+        Core* core, GpuHooks* hooks, uint32_t index, uint64_t size) noexcept nogil
 
-cdef struct Reach:
+cdef struct AreaKeys:
     # The fields of Buffer that describe an area's MR. They are all 0 if it is not registered.
     uint8_t memory
     uint32_t lkey
     uint32_t rkey
 
-cdef struct Placement:
-    GpuHooks* delegate         # NULL for host memory
-    Reach areas[AREAS]   # used only for host memory
+cdef struct CallMemory:
+    GpuHooks* hooks         # NULL for host memory
+    AreaKeys areas[AREAS]   # used only for host memory

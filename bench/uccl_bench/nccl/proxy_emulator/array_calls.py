@@ -27,8 +27,10 @@ class ArrayCall:
             raise ValueError("the arrays must be contiguous")
         self.communicator.connect(self.transfers)
 
-    def run(self, nap_seconds: float = 0.0) -> Outcome:
-        return self.communicator.run(self.transfers, Options(live=False, nap_seconds=nap_seconds))
+    def run(self, idle_seconds: float = 0.0) -> Outcome:
+        return self.communicator.run(
+            self.transfers, Options(gpu_thread=False, idle_seconds=idle_seconds)
+        )
 
 
 def exchange(

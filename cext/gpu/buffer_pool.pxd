@@ -14,32 +14,32 @@ from cext.engine.engine cimport Engine
 from cext.engine.mr_cache cimport MrEntry
 
 cdef enum:
-    BLOCK_PINNED             # page-locked host memory
+    POOL_PINNED             # page-locked host memory
     POOL_DEVICE
     POOL_DEVICE_DIRECT      # on the GPU, and registered for GPUDirect RDMA if that is possible
     POOL_KINDS
 
-cdef struct Block:
+cdef struct PoolBuffer:
     char* data
     uint64_t size
     int kind
-    MrEntry* pin             # of its slab; NULL if the slab is not registered
+    MrEntry* mr             # of its slab; NULL if the slab is not registered
 
     # Under the pool's lock
-    Block* before      # its neighbours in the slab; idle neighbours are always merged
-    Block* after
+    PoolBuffer* before      # its neighbours in the slab; idle neighbours are always merged
+    PoolBuffer* after
     ListNode idle
 
-cdef struct Store:
+cdef struct BufferPool:
     # The buffers of one GPU and engine. To make one, zero it and set `engine` and `context`.
     Engine* engine
     void* context
     pthread_mutex_t lock
     List idle[POOL_KINDS]
 
-cdef extern int block_take(
-    Store* pool, uint64_t size, int kind, Block** buffer, Fault* fault) noexcept nogil
+cdef extern int buffer_pool_alloc(
+    BufferPool* pool, uint64_t size, int kind, PoolBuffer** buffer, Fault* fault) noexcept nogil
 # Takes back a buffer that no stream or request uses any more, or NULL. It needs no context.
-cdef extern void block_give(Store* pool, Block* buffer) noexcept nogil
+cdef extern void buffer_pool_free(BufferPool* pool, PoolBuffer* buffer) noexcept nogil
 # Frees the slabs of which no buffer is in use.
-cdef extern void store_trim(Store* pool) noexcept nogil
+cdef extern void buffer_pool_trim(BufferPool* pool) noexcept nogil

@@ -8,9 +8,9 @@ from cext.base.list cimport List, list_append, list_first, list_next, list_pop, 
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport pthread_mutex_lock, pthread_mutex_unlock
 from cext.engine.mr_cache cimport engine_reaches_memory, mr_acquire, mr_release
-from cext.gpu.allocations cimport Allocation, allocation_find, allocation_pin
+from cext.gpu.allocations cimport Allocation, allocation_find, allocation_register
 from cext.gpu.cuda cimport cuda, cuda_check
-from cext.wire.interface cimport Span
+from cext.wire.interface cimport MemoryRange
 
 cdef enum:
     # Buffers are aligned as cuMemAlloc aligns its own.
@@ -25,52 +25,52 @@ cdef inline uint64_t round_up(uint64_t size, uint64_t unit) noexcept nogil:
     return (max(size, <uint64_t>1) + unit - 1) // unit * unit
 
 
-cdef void register_slab(Store* pool, Block* slab) noexcept nogil:
+cdef void register_slab(BufferPool* pool, PoolBuffer* slab) noexcept nogil:
     cdef Allocation allocation
-    cdef Span span
+    cdef MemoryRange span
     cdef Fault fault
     cdef int code = OK
-    if slab.kind == BLOCK_PINNED and engine_reaches_memory(pool.engine):
+    if slab.kind == POOL_PINNED and engine_reaches_memory(pool.engine):
         memset(&span, 0, sizeof(span))
         span.address = slab.data
         span.length = slab.size
         span.dmabuf = -1
-        code = mr_acquire(pool.engine, &span, 0, &slab.pin, &fault)
+        code = mr_acquire(pool.engine, &span, 0, &slab.mr, &fault)
     elif slab.kind == POOL_DEVICE_DIRECT and allocation_find(slab.data, slab.size, &allocation):
-        code = allocation_pin(pool.engine, &allocation, &slab.pin, &fault)
+        code = allocation_register(pool.engine, &allocation, &slab.mr, &fault)
     if code != OK:
         log_write(LOG_WARN, "data for the GPU takes an extra copy, because: %s", fault.text)
 
 
-cdef int allocate(Block* slab, uint64_t size, Fault* fault) noexcept nogil:
+cdef int allocate(PoolBuffer* slab, uint64_t size, Fault* fault) noexcept nogil:
     slab.size = round_up(size, SLAB_BYTES)
-    if slab.kind == BLOCK_PINNED:
+    if slab.kind == POOL_PINNED:
         return cuda_check(cuda().allocate_pinned(&slab.data, slab.size, 0), "pin memory", fault)
     return cuda_check(cuda().allocate(&slab.data, slab.size), "allocate working memory", fault)
 
 
-cdef Block* take_idle(
-    Store* pool, uint64_t size, int kind, uint64_t* largest,
+cdef PoolBuffer* take_idle(
+    BufferPool* pool, uint64_t size, int kind, uint64_t* largest,
 ) noexcept nogil:
     # Takes the smallest idle buffer that is large enough. If there is none, it returns NULL and
     # sets `largest` to the size of the largest.
-    cdef Block* best = NULL
-    cdef Block* buffer = <Block*>list_first(&pool.idle[kind])
+    cdef PoolBuffer* best = NULL
+    cdef PoolBuffer* buffer = <PoolBuffer*>list_first(&pool.idle[kind])
     largest[0] = 0
     while buffer != NULL and (best == NULL or best.size != size):
         if buffer.size >= size and (best == NULL or buffer.size < best.size):
             best = buffer
         largest[0] = max(largest[0], buffer.size)
-        buffer = <Block*>list_next(&buffer.idle)
+        buffer = <PoolBuffer*>list_next(&buffer.idle)
     if best != NULL:
         list_remove(&pool.idle[kind], &best.idle)
     return best
 
 
-cdef void split(Store* pool, Block* buffer, uint64_t size) noexcept nogil:
+cdef void split(BufferPool* pool, PoolBuffer* buffer, uint64_t size) noexcept nogil:
     # Makes what lies beyond `size` idle. If memory is short, the buffer stays whole.
-    cdef Block* rest = (
-        <Block*>calloc(1, sizeof(Block)) if buffer.size > size else NULL)
+    cdef PoolBuffer* rest = (
+        <PoolBuffer*>calloc(1, sizeof(PoolBuffer)) if buffer.size > size else NULL)
     if rest == NULL:
         return
     rest[0] = buffer[0]
@@ -84,8 +84,8 @@ cdef void split(Store* pool, Block* buffer, uint64_t size) noexcept nogil:
     list_append(&pool.idle[rest.kind], &rest.idle, rest)
 
 
-cdef void merge_with_next(Block* buffer) noexcept nogil:
-    cdef Block* following = buffer.after
+cdef void merge_with_next(PoolBuffer* buffer) noexcept nogil:
+    cdef PoolBuffer* following = buffer.after
     check(buffer.data + buffer.size == following.data, "neighbours in a slab are contiguous")
     buffer.size += following.size
     buffer.after = following.after
@@ -94,26 +94,26 @@ cdef void merge_with_next(Block* buffer) noexcept nogil:
     free(following)
 
 
-cdef public int block_take(
-    Store* pool, uint64_t size, int kind, Block** out, Fault* fault,
+cdef public int buffer_pool_alloc(
+    BufferPool* pool, uint64_t size, int kind, PoolBuffer** out, Fault* fault,
 ) noexcept nogil:
     cdef uint64_t largest
     cdef int code
     size = round_up(size, ALIGNMENT_BYTES)
     pthread_mutex_lock(&pool.lock)
-    cdef Block* buffer = take_idle(pool, size, kind, &largest)
+    cdef PoolBuffer* buffer = take_idle(pool, size, kind, &largest)
     if buffer == NULL:
         pthread_mutex_unlock(&pool.lock)
-        buffer = <Block*>calloc(1, sizeof(Block))
+        buffer = <PoolBuffer*>calloc(1, sizeof(PoolBuffer))
         if buffer == NULL:
             return fault_set(fault, E_MEMORY, "out of memory; raise this process's memory limit")
         buffer.kind = kind
         if largest > KEPT_SLAB_BYTES_MAX:
-            store_trim(pool)
+            buffer_pool_trim(pool)
         # Doubling bounds the number of slabs that ever larger requests leave behind.
         code = allocate(buffer, max(size, min(2 * largest, <uint64_t>KEPT_SLAB_BYTES_MAX)), fault)
         if code == E_MEMORY:
-            store_trim(pool)
+            buffer_pool_trim(pool)
             code = allocate(buffer, size, fault)
         if code != OK:
             free(buffer)
@@ -126,7 +126,7 @@ cdef public int block_take(
     return OK
 
 
-cdef public void block_give(Store* pool, Block* buffer) noexcept nogil:
+cdef public void buffer_pool_free(BufferPool* pool, PoolBuffer* buffer) noexcept nogil:
     if buffer == NULL:
         return
     cdef List* idle = &pool.idle[buffer.kind]
@@ -142,25 +142,25 @@ cdef public void block_give(Store* pool, Block* buffer) noexcept nogil:
     pthread_mutex_unlock(&pool.lock)
 
 
-cdef public void store_trim(Store* pool) noexcept nogil:
+cdef public void buffer_pool_trim(BufferPool* pool) noexcept nogil:
     cdef List slabs = List(NULL, NULL)
-    cdef Block* buffer
-    cdef Block* following
+    cdef PoolBuffer* buffer
+    cdef PoolBuffer* following
     cdef int kind
     pthread_mutex_lock(&pool.lock)
     for kind in range(POOL_KINDS):
-        buffer = <Block*>list_first(&pool.idle[kind])
+        buffer = <PoolBuffer*>list_first(&pool.idle[kind])
         while buffer != NULL:
-            following = <Block*>list_next(&buffer.idle)
+            following = <PoolBuffer*>list_next(&buffer.idle)
             if buffer.before == NULL and buffer.after == NULL:
                 list_remove(&pool.idle[kind], &buffer.idle)
                 list_append(&slabs, &buffer.idle, buffer)
             buffer = following
     pthread_mutex_unlock(&pool.lock)
     while slabs.first != NULL:
-        buffer = <Block*>list_pop(&slabs)
-        mr_release(buffer.pin)
-        if buffer.kind == BLOCK_PINNED:
+        buffer = <PoolBuffer*>list_pop(&slabs)
+        mr_release(buffer.mr)
+        if buffer.kind == POOL_PINNED:
             cuda().free_pinned(buffer.data)
         else:
             cuda().free(buffer.data)
