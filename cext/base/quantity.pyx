@@ -30,6 +30,14 @@ cdef bint take(const char** text, const char* word) noexcept nogil:
     return True
 
 
+cdef bint take_name(const char** text, const char* name) noexcept nogil:
+    # Moves past the name of a unit, in the singular or the plural.
+    if not take(text, name):
+        return False
+    text[0] += text[0][0] in b"sS"
+    return True
+
+
 cdef int take_prefix(const char** text) noexcept nogil:
     # Returns the power of 1000 or 1024 that the prefix stands for, or 0 if there is none.
     return (
@@ -105,7 +113,7 @@ cdef int64_t take_bytes(const char** text, bint must_be_whole) noexcept nogil:
         return -1
     cdef int power = take_prefix(text)
     cdef bint says_binary = power != 0 and take(text, "i")
-    cdef bint is_decimal = take(text, "b") and not says_binary
+    cdef bint is_decimal = (take_name(text, "byte") or take(text, "b")) and not says_binary
     if must_be_whole and power == 0 and (
             number.may_be_grouped or not is_zero_from(&number, number.point)):
         return -1
@@ -125,8 +133,9 @@ cdef public int64_t quantity_bits_per_second(const char** text) noexcept nogil:
     if not take_decimal(text, &number):
         return -1
     cdef int power = take_prefix(text)
-    cdef bint has_unit = take(text, "bit") or take(text, "b")
-    cdef int unit_bits = 8 if has_unit and (text[0] - 1)[0] == c'B' else 1
+    cdef bint says_bytes = take_name(text, "byte")
+    cdef bint has_unit = says_bytes or take_name(text, "bit") or take(text, "b")
+    cdef int unit_bits = 8 if says_bytes or (has_unit and (text[0] - 1)[0] == c'B') else 1
     if not take(text, "/s"):
         take(text, "ps")
     if power == 0 and not has_unit and not is_zero_from(&number, 0):
@@ -135,17 +144,18 @@ cdef public int64_t quantity_bits_per_second(const char** text) noexcept nogil:
 
 
 cdef int64_t take_time_unit_ns(const char** text) noexcept nogil:
-    if take(text, "ns"):
+    if take_name(text, "nanosecond") or take(text, "ns"):
         return 1
-    if take(text, "us"):
+    if take_name(text, "microsecond") or take(text, "us"):
         return 1000
-    if take(text, "ms"):
+    if take_name(text, "millisecond") or take(text, "ms"):
         return 1000000
-    if take(text, "min"):
+    if take_name(text, "minute") or take(text, "min"):
         return 60 * <int64_t>SECOND_NS
-    if take(text, "h"):
+    if take_name(text, "hour") or take(text, "h"):
         return 3600 * <int64_t>SECOND_NS
-    take(text, "s")
+    if not take_name(text, "second"):
+        take(text, "s")
     return SECOND_NS
 
 

@@ -20,7 +20,7 @@ cdef extern from *:
 
 cdef struct MrEntry:
     Engine* engine
-    MemoryRange span                   # whole pages
+    MemoryRange memory                   # whole pages
     uint64_t identity
     Registration registration
 
@@ -29,14 +29,15 @@ cdef struct MrEntry:
     uint64_t flush_ticket       # of the latest mr_flush; 0 if there was none
     ListNode node
 
-# Extends a span to whole pages.
-cdef extern void widen_to_pages(MemoryRange* span) noexcept nogil
+# Extends a memory to whole pages.
+cdef extern void widen_to_pages(MemoryRange* memory) noexcept nogil
 
 # Call these three with the engine unlocked, and release every MR before the engine.
 
-# Finds or registers an MR for the span, which may block. engine_reaches_memory must be true.
+# Finds or registers an MR for the memory, which may block. engine_reaches_memory must be true.
 cdef extern int mr_acquire(
-    Engine* engine, const MemoryRange* span, uint64_t identity, MrEntry** mr, Fault* fault) noexcept nogil
+    Engine* engine, const MemoryRange* memory, uint64_t identity, MrEntry** mr, Fault* fault,
+) noexcept nogil
 # Adds a reference.
 cdef extern void mr_share(MrEntry* mr) noexcept nogil
 # Drops a reference, once none of the caller's requests uses the memory. It may block, and it
@@ -55,13 +56,13 @@ cdef inline bint engine_reaches_memory(const Engine* engine) noexcept nogil:
 
 cdef inline uint64_t mr_room(const MrEntry* mr, const char* address) noexcept nogil:
     # The bytes from `address` to the MR's end; 0 if it lies outside.
-    cdef uint64_t offset = <uint64_t>address - <uint64_t>mr.span.address
-    return mr.span.length - offset if offset < mr.span.length else 0
+    cdef uint64_t offset = <uint64_t>address - <uint64_t>mr.memory.address
+    return mr.memory.length - offset if offset < mr.memory.length else 0
 
 
 cdef inline void mr_describe(const MrEntry* mr, Buffer* buffer) noexcept nogil:
     # Gives a buffer the MR's keys. With NULL, the buffer stays plain memory.
     if mr != NULL:
-        buffer.memory = MEMORY_DEVICE if mr.span.on_gpu else MEMORY_REGISTERED
+        buffer.memory = MEMORY_DEVICE if mr.memory.on_gpu else MEMORY_REGISTERED
         buffer.lkey = mr.registration.lkey
         buffer.rkey = mr.registration.rkey

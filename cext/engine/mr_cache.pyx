@@ -17,21 +17,21 @@ cdef enum:
     MILLISECOND_NS = 1000000
 
 
-cdef public void widen_to_pages(MemoryRange* span) noexcept nogil:
+cdef public void widen_to_pages(MemoryRange* memory) noexcept nogil:
     cdef uint64_t mask = getpagesize() - 1
-    cdef uint64_t before = <uint64_t>span.address & mask
-    span.address -= before
-    span.length = (before + span.length + mask) & ~mask
-    span.dmabuf_offset &= ~mask
+    cdef uint64_t before = <uint64_t>memory.address & mask
+    memory.address -= before
+    memory.length = (before + memory.length + mask) & ~mask
+    memory.dmabuf_offset &= ~mask
 
 
-cdef MrEntry* find(Engine* engine, const MemoryRange* span, uint64_t identity) noexcept nogil:
+cdef MrEntry* find(Engine* engine, const MemoryRange* memory, uint64_t identity) noexcept nogil:
     engine_lock(engine)
     cdef MrEntry* mr = <MrEntry*>list_first(&engine.mrs)
     while mr != NULL and not (
-            mr.span.address == span.address and mr.span.length == span.length
-            and mr.identity == identity and mr.span.on_gpu == span.on_gpu
-            and mr.span.read_only <= span.read_only):
+            mr.memory.address == memory.address and mr.memory.length == memory.length
+            and mr.identity == identity and mr.memory.on_gpu == memory.on_gpu
+            and mr.memory.read_only <= memory.read_only):
         mr = <MrEntry*>list_next(&mr.node)
     if mr != NULL:
         mr.references += 1
@@ -40,9 +40,9 @@ cdef MrEntry* find(Engine* engine, const MemoryRange* span, uint64_t identity) n
 
 
 cdef public int mr_acquire(
-    Engine* engine, const MemoryRange* span, uint64_t identity, MrEntry** out, Fault* fault,
+    Engine* engine, const MemoryRange* memory, uint64_t identity, MrEntry** out, Fault* fault,
 ) noexcept nogil:
-    cdef MemoryRange pages = span[0]
+    cdef MemoryRange pages = memory[0]
     widen_to_pages(&pages)
     out[0] = find(engine, &pages, identity) if identity != MR_UNSHARED else NULL
     if out[0] != NULL:
@@ -55,7 +55,7 @@ cdef public int mr_acquire(
         free(mr)
         return fault.code
     mr.engine = engine
-    mr.span = pages
+    mr.memory = pages
     mr.identity = identity
     mr.references = 1
     engine_lock(engine)
@@ -105,7 +105,7 @@ cdef public int mr_flush(
         fault[0] = engine.fault
         return fault.code
     if mr_room(mr, address) == 0:
-        address = mr.span.address
+        address = mr.memory.address
     if engine.wire.flush(engine.wire, address, mr.registration.rkey, ticket, fault) != OK:
         return fault.code
     mr.flush_ticket = ticket[0]

@@ -55,47 +55,47 @@ cdef public bint allocation_find(
 
 
 cdef MemoryRange pages_of(const Allocation* allocation) noexcept nogil:
-    cdef MemoryRange span
-    memset(&span, 0, sizeof(span))
-    span.address = allocation.address
-    span.length = allocation.length
-    span.on_gpu = True
-    widen_to_pages(&span)
-    return span
+    cdef MemoryRange memory
+    memset(&memory, 0, sizeof(memory))
+    memory.address = allocation.address
+    memory.length = allocation.length
+    memory.on_gpu = True
+    widen_to_pages(&memory)
+    return memory
 
 
 cdef public int allocation_export(
     const Allocation* allocation, int* dmabuf, Fault* fault,
 ) noexcept nogil:
-    cdef MemoryRange span = pages_of(allocation)
+    cdef MemoryRange memory = pages_of(allocation)
     if cuda().export_range == NULL:
         return fault_set(fault, E_DEVICE, "DMA-BUFs need the driver of CUDA 11.7 or later")
     return cuda_check(
-        cuda().export_range(dmabuf, span.address, span.length, HANDLE_DMA_BUF, 0),
+        cuda().export_range(dmabuf, memory.address, memory.length, HANDLE_DMA_BUF, 0),
         "export the memory as a DMA-BUF", fault)
 
 
 cdef public int allocation_register(
     Engine* engine, const Allocation* allocation, MrEntry** mr, Fault* fault,
 ) noexcept nogil:
-    cdef MemoryRange span = pages_of(allocation)
+    cdef MemoryRange memory = pages_of(allocation)
     cdef Fault as_dmabuf, by_address
     if not engine.device.gpu_by_dmabuf:
         fault_set(&as_dmabuf, E_DEVICE, "the NIC takes no DMA-BUFs")
-    elif allocation_export(allocation, &span.dmabuf, &as_dmabuf) == OK:
-        as_dmabuf.code = mr_acquire(engine, &span, allocation.identity, mr, &as_dmabuf)
-        close(span.dmabuf)
+    elif allocation_export(allocation, &memory.dmabuf, &as_dmabuf) == OK:
+        as_dmabuf.code = mr_acquire(engine, &memory, allocation.identity, mr, &as_dmabuf)
+        close(memory.dmabuf)
         if as_dmabuf.code == OK:
             return OK
 
-    span.dmabuf = -1
+    memory.dmabuf = -1
     if allocation.mappings > 1:
         fault_set(
             &by_address, E_DEVICE, "nvidia-peermem cannot register an array that spans several "
             "mappings; set PYTORCH_CUDA_ALLOC_CONF=expandable_segments:False")
     elif not engine.device.gpu_by_address:
         fault_set(&by_address, E_DEVICE, "the nvidia-peermem module is not loaded")
-    elif mr_acquire(engine, &span, allocation.identity, mr, &by_address) == OK:
+    elif mr_acquire(engine, &memory, allocation.identity, mr, &by_address) == OK:
         return OK
     if not allocation.rdma_capable:
         fault_set(

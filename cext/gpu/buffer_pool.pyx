@@ -27,15 +27,15 @@ cdef inline uint64_t round_up(uint64_t size, uint64_t unit) noexcept nogil:
 
 cdef void register_slab(BufferPool* pool, PoolBuffer* slab) noexcept nogil:
     cdef Allocation allocation
-    cdef MemoryRange span
+    cdef MemoryRange memory
     cdef Fault fault
     cdef int code = OK
     if slab.kind == POOL_PINNED and engine_reaches_memory(pool.engine):
-        memset(&span, 0, sizeof(span))
-        span.address = slab.data
-        span.length = slab.size
-        span.dmabuf = -1
-        code = mr_acquire(pool.engine, &span, 0, &slab.mr, &fault)
+        memset(&memory, 0, sizeof(memory))
+        memory.address = slab.data
+        memory.length = slab.size
+        memory.dmabuf = -1
+        code = mr_acquire(pool.engine, &memory, 0, &slab.mr, &fault)
     elif slab.kind == POOL_DEVICE_DIRECT and allocation_find(slab.data, slab.size, &allocation):
         code = allocation_register(pool.engine, &allocation, &slab.mr, &fault)
     if code != OK:

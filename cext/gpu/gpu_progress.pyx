@@ -130,7 +130,7 @@ cdef int collect_batch(GpuCall* gpu_call, Fault* fault) noexcept nogil:
         list_append(&gpu_call.batch, &gpu_step.node, gpu_step)
         gpu_call.state = BATCH_COLLECTED
         if (gpu_step.finishing and gpu_step.step.action != ACTION_SEND and gpu_step.mr != NULL
-                and gpu_step.mr.span.on_gpu):
+                and gpu_step.mr.memory.on_gpu):
             written = gpu_step
     if written == NULL:
         return OK

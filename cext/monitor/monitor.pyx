@@ -21,7 +21,7 @@ from cext.monitor.report_file cimport (
     ReportFile, report_file_choose_path, report_file_close, report_file_find_group,
     report_file_remove_dead, report_file_replace)
 from cext.monitor.snapshot cimport Snapshot, snapshot_free, snapshot_take
-from cext.settings.settings cimport MonitorOptions
+from cext.settings.settings_table cimport MonitorOptions
 
 cdef enum:
     SECOND_NS = 1000000000

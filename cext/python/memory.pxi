@@ -47,14 +47,14 @@ cdef MrEntry* shared(MrEntry* mr) noexcept:
 
 
 cdef int register_host(Engine* engine, const Py_buffer* view, MrEntry** mr, Fault* fault) except -1:
-    cdef MemoryRange span
-    memset(&span, 0, sizeof(span))
-    span.address = <char*>view.buf
-    span.length = view.len
-    span.read_only = view.readonly
-    span.dmabuf = -1
+    cdef MemoryRange memory
+    memset(&memory, 0, sizeof(memory))
+    memory.address = <char*>view.buf
+    memory.length = view.len
+    memory.read_only = view.readonly
+    memory.dmabuf = -1
     with nogil:
-        return mr_acquire(engine, &span, MR_UNSHARED, mr, fault)
+        return mr_acquire(engine, &memory, MR_UNSHARED, mr, fault)
 
 
 # ---- Memory that the program registers itself

@@ -327,7 +327,8 @@ cdef public void as_port_range(Reader* reader, WireOptions* options) noexcept no
     if reader.found.value == NULL:
         return
     cdef long first = strtol(reader.found.value, &end, 10)
-    cdef long last = strtol(end + 1, &end, 10) if end[0] == c'-' else 0
+    # iptables writes a colon between the two, and sysctl a space.
+    cdef long last = strtol(end + strspn(end, " \t-:"), &end, 10)
     if not is_blank(end) or not 0 < first < last <= 65535:
         reject(reader)
     else:

@@ -1,10 +1,14 @@
+from libc.stdint cimport int64_t
 from libc.string cimport memcmp, memcpy, memset, strcspn, strlen
 
 from cext.base.fault cimport E_SETTING, OK, fault_set
 from cext.base.log cimport LOG_INFO, LOG_WARN, log_flush, log_set_level, log_write
 from cext.base.threads cimport atomic_add
+from cext.settings.setting_rows cimport TEXT_BYTES, Reader
+from cext.settings.settings_table cimport settings_read_table
 from cext.settings.sources cimport (
     assigns, sources_close, sources_open, sources_visit, sources_warn_of_unread, starts_with)
+from cext.wire.interface cimport WireOptions
 
 cdef extern from "<ctype.h>" nogil:
     int toupper(int)

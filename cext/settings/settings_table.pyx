@@ -2,18 +2,14 @@
 # The variables, keyword arguments, config files and the table in docs/settings.md follow from this.
 # After a change, run `python -m uccl_bench.reference docs/settings.md`.
 
-from libc.stdint cimport int64_t
-
 from cext.base.log cimport LOG_INFO, LOG_NONE, LOG_WARN
 from cext.core.packet cimport PACKET_BYTES_MIN, PATHS_MAX, PIPES_MAX
 from cext.settings.nccl_numbers cimport (
     nccl_gid_index, nccl_pkey_index, nccl_relaxed_ordering, nccl_retry_count, nccl_roce_version,
     nccl_service_level, nccl_timeout, nccl_traffic_class)
 from cext.settings.setting_rows cimport (
-    Reader, as_address_range, as_choice, as_family, as_filter, as_integer, as_mebibytes, as_mtu,
+    as_address_range, as_choice, as_family, as_filter, as_integer, as_mebibytes, as_mtu,
     as_nccl_integer, as_port_range, as_rate_mbps, as_size, as_switch, as_text, as_time_ns, setting)
-from cext.settings.settings cimport MonitorOptions, Settings
-from cext.wire.interface cimport WireOptions
 from cext.wire.profiles cimport DIRECT_PIPES_TOTAL, DIRECT_RETRIES, DIRECT_RETRY_EXPONENT
 
 cdef enum:

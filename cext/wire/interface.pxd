@@ -108,7 +108,8 @@ cdef struct Wire:
 
     # These two are called from any thread with the engine unlocked, and may block.
     int (*register_memory)(
-        Wire* wire, const MemoryRange* memory, Registration* registration, Fault* fault) noexcept nogil
+        Wire* wire, const MemoryRange* memory, Registration* registration, Fault* fault,
+    ) noexcept nogil
     # No request may be using the memory, which core_deregister and engine_quiesce see to. `close`
     # deregisters whatever is left.
     void (*deregister_memory)(Wire* wire, Registration* registration) noexcept nogil

@@ -234,6 +234,6 @@ def test_frames__spell_a_pipes_life():
     assert [f.kind for f in frames[:4]] == [8, 9, 10, 11]
     assert offer.flow == join.flow == fence.flow == fenced.flow != frames[4].flow
     assert (len(join.body), fence.body, fenced.body) == (20, b"", (3).to_bytes(8, "little"))
-    labels = [packets.OFFER.read(f.body)["label"] for f in (offer, frames[4])]
+    labels = [packets.OFFER.read(f.body)["flow_label"] for f in (offer, frames[4])]
     assert labels[0] != labels[1]
     assert {packet.path for packet in log if packet.kind == Kind.DATA} == {32}

@@ -110,3 +110,12 @@ def test_commands__a_wrong_flag_would_be_noticed(root_command):
 def test_variables__are_settings(page):
     named = re.findall(r"\bUCCL_PY_([A-Z][A-Z_]*)", page.read_text())
     assert {name.lower() for name in named} <= set(_native.setting_names())
+
+
+def test_architecture__the_traced_send_names_real_functions():
+    page = (ROOT / "docs" / "architecture.md").read_text()
+    trace = page.partition("## One send")[2].partition("\n## ")[0]
+    source = "".join(path.read_text() for path in (ROOT / "cext").rglob("*.p[xy][dx]"))
+    names = set(re.findall(r"`(\w+_\w+)`", trace))
+    assert len(names) > 10
+    assert names <= set(re.findall(r"^cdef [^(\n]*?(\w+)\(", source, re.MULTILINE))

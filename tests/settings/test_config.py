@@ -66,7 +66,7 @@ ALIASES = "a0: &a0 x\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" fo
         ("chunk_bytes: 2M", "line 2: chunk_bytes is '2M', but must be a size of 1024 to 1048576"),
         ("stall_time: 9999999 h", "line 2: stall_time is '9999999 h', but must be a time"),
         ("hca: a,\xa0b", "line 2: hca has a no-break space; replace it"),
-        ("stall_time: 2 minutes", "but must be a time such as 30, 0.5 s, 200 ms or 10 min"),
+        ("stall_time: 2 days", "but must be a time such as 30, 0.5 s, 200 ms or 10 min"),
         ("```", "remove the ``` lines"),
         ("tc: 1\nTC: 2", "line 3: tc is given twice"),
         ("tc: 1\nuccl_py_tc: 2", "line 3: uccl_py_tc is the same setting as tc"),

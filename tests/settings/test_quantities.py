@@ -18,25 +18,33 @@ from uccl_scheduler import read_topology
 # The texts under None must be refused.
 SIZES = {
     32768: ["32768", "32K", "32k", "32 KiB", "32Ki", "0x8000", "32_768 B", "32768.000"],
-    32000: ["32 kB", "32KB", "32kb", "3.2e4", "032000", "0.032 MB"],
+    32000: ["32 kB", "32KB", "32kb", "3.2e4", "032000", "0.032 MB", "32 kbytes"],
     16384: ["16\tKiB", ".015625M", "0.0000152587890625 GiB", "16.0001K", "1638400e-2"],
-    None: ["-4K", "4,096", "4.096", "40.5", "64.000", "4 X", "4KK", "4 0 9 6", "0x", "32 kbytes"],
+    None: ["-4K", "4,096", "4.096", "40.5", "64.000", "4 X", "4KK", "4 0 9 6", "0x", "32 kbyt"],
 }
 RATES = {
     400 * 10**9: ["400G", "400g", "400 Gbit/s", "400Gbps", "400 Gb/s", "0.4T"],
-    200 * 10**9: ["25 GBps", "25GB/s", "25 GB", "200 GBIT/S", "200_000 Mbit/s"],
+    200 * 10**9: [
+        "25 GBps",
+        "25GB/s",
+        "25 GB",
+        "200 GBIT/S",
+        "25 gbytes/s",
+        "200 Gbits/s",
+        "200_000 Mbit/s",
+    ],
     2500 * 10**6: ["2.5G", "2500 Mbit", "312.5 MB/s", "2.5e9 bps"],
     None: [
         *("400", "-1G", "G", "400 Gi", "400 GiB/s", "2,5G", "400/s", "400 Gbit/h", "0x10G"),
-        *("25 gbytes/s", "25 GByte/s", "400GbE", "2.5\N{NO-BREAK SPACE}G"),
+        *("25 GB/sec", "400GbE", "2.5\N{NO-BREAK SPACE}G"),
     ],
 }
 TIMES = {
     0.05: ["0.05", ".05s", "50ms", "50 MS", "50000us", "5e-2", "50_000_000 ns"],
-    0.09: ["90000 us", "0.0015 min", "0.000025 h"],
+    0.09: ["90000 us", "90 milliseconds", "0.09 Second", "0.0015 min", "0.000025 h"],
     None: [
         *("-1", "5m", "0,05", "nan", "inf", ".", "1:30", "5 days", "ms", "1e", "50 ms s"),
-        *("0.5 milliseconds", "0.5 \N{MICRO SIGN}s", "0.5\N{NO-BREAK SPACE}ms"),
+        *("0.5 msec", "0.5 \N{MICRO SIGN}s", "0.5\N{NO-BREAK SPACE}ms"),
     ],
 }
 SCENARIO = "version: 1\nname: a\ntopology: {{{}: '{}'}}\nworkload: {{pattern: incast, size: 1M}}"

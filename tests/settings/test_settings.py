@@ -15,7 +15,7 @@ TABLE = {
     "hca": ("NCCL_IB_HCA", "", "^=mlx5_0:1,mlx5_1", "^=mlx5_0:1,mlx5_1", ["x" * 2048]),
     "merge_vfs": ("NCCL_IB_MERGE_VFS", True, "0", False, ["2"]),
     "ifname": ("NCCL_SOCKET_IFNAME", "", "=lo", "=lo", ["x" * 2048]),
-    "port_range": (None, None, "50000-50199", "50000-50199", ["50000", "5:9", "9-8", "1-65536"]),
+    "port_range": (None, None, "50000-50199", "50000-50199", ["50000", "5,9", "9-8", "1-65536"]),
     "gid_index": ("NCCL_IB_GID_INDEX", -1, "3", 3, ["-2", "256", "three"]),
     "addr_family": ("NCCL_IB_ADDR_FAMILY", None, "AF_INET6", "AF_INET6", ["AF_UNIX", "ipv6"]),
     "socket_family": ("NCCL_SOCKET_FAMILY", None, "AF_INET", "AF_INET", ["4"]),

@@ -46,7 +46,7 @@ cdef public ncclResult_t net_regMrDmaBuf(
 ) noexcept nogil:
     cdef Comm* comm = <Comm*>anyComm
     cdef const char* call = <const char*>"regMr" if fd < 0 else <const char*>"regMrDmaBuf"
-    cdef MemoryRange span
+    cdef MemoryRange memory
     cdef Fault fault
     mhandle[0] = NULL
     cdef ncclResult_t result = comm_validate(comm, ANY_COMM, call)
@@ -60,14 +60,14 @@ cdef public ncclResult_t net_regMrDmaBuf(
         return report_no_memory(call)
     made.comm = comm
     made.on_gpu = type == NCCL_PTR_CUDA
-    memset(&span, 0, sizeof(span))
-    span.address = <char*>data
-    span.length = size
-    span.on_gpu = made.on_gpu
-    span.dmabuf = fd
-    span.dmabuf_offset = offset
+    memset(&memory, 0, sizeof(memory))
+    memory.address = <char*>data
+    memory.length = size
+    memory.on_gpu = made.on_gpu
+    memory.dmabuf = fd
+    memory.dmabuf_offset = offset
     if (size != 0 and engine_reaches_memory(engine)
-            and mr_acquire(engine, &span, 0, &made.mr, &fault) != OK):
+            and mr_acquire(engine, &memory, 0, &made.mr, &fault) != OK):
         free(made)
         return report_fault(call, comm.ref.nic.name, &fault)
     engine_lock(engine)
