@@ -1,5 +1,6 @@
-"""How much memory a run may count on."""
+"""What this machine gives a run: how much memory, and what kind of network."""
 
+import os
 import resource
 from contextlib import suppress
 from pathlib import Path
@@ -20,3 +21,17 @@ def memory_bytes() -> int:
             with suppress(OSError, ValueError):  # The file is absent, or says "max".
                 limits.append(int((_CGROUPS / controller / folder / file).read_text()))
     return min(limit for limit in limits if limit > 0)
+
+
+def is_soft_roce(device: str) -> bool:
+    """Whether this RDMA device is software. Only such a device has a parent interface."""
+    return Path("/sys/class/infiniband", device, "parent").exists()
+
+
+def evidence(rdma_device: str | None, hosts: int) -> str:
+    """What kind of network a run's figures describe. Without an RDMA device, it used sockets."""
+    if rdma_device:
+        return "Soft-RoCE" if is_soft_roce(rdma_device) else "hardware"
+    if hosts == 1:
+        return "loopback"
+    return "lab" if "UCCL_BENCH_LAB" in os.environ else "hardware"

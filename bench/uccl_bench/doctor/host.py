@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import uccl_py
-from uccl_bench import config, internals
+from uccl_bench import config, internals, machine
 from uccl_bench.doctor import nccl
 from uccl_bench.doctor.findings import Finding, error, from_reason, ok, warning
 from uccl_bench.doctor.probes import QUIET, TIMEOUT_FACTOR, sends_to_itself
@@ -79,7 +79,7 @@ def _wire(wanted: str, usable: Sequence[uccl_py.Device]) -> Finding:
         return from_reason("warning", "wire", reason, default_fix)
     if chosen == "direct":
         return ok("wire", "direct, because there is an RDMA NIC")
-    if _read_sysfs(usable[0], "parent"):  # Only a software device has a parent interface.
+    if machine.is_soft_roce(usable[0].name):
         return ok("wire", "ud, because the RDMA device is Soft-RoCE")
     return warning(
         "wire",

@@ -3,13 +3,12 @@
 import json
 import os
 import socket
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 import uccl_py
-from uccl_bench import internals
+from uccl_bench import internals, machine
 from uccl_bench.errors import UsageError
 
 
@@ -34,6 +33,8 @@ class Job:
         self.ranks = self.all_gather(
             {"host": socket.gethostname(), "pid": os.getpid(), "device": endpoint.device}
         )
+        rdma_device = None if self.wire == "udp" else endpoint.device.partition(":")[0]
+        self.evidence = machine.evidence(rdma_device, len({rank["host"] for rank in self.ranks}))
 
     def all_gather(self, value: Any) -> list[Any]:
         """Gathers the values' lengths and then their bytes, each as a sum of zero-padded arrays."""
@@ -56,18 +57,6 @@ class Job:
         """Prints on rank 0 only."""
         if self.rank == 0:
             print(*lines, sep="\n", flush=True)
-
-    @property
-    def evidence(self) -> str:
-        """What kind of network these figures describe."""
-        if self.wire != "udp":
-            device = self.ranks[self.rank]["device"].partition(":")[0]
-            # Only a software device has a parent interface.
-            software = Path("/sys/class/infiniband", device, "parent").exists()
-            return "Soft-RoCE" if software else "hardware"
-        if len({rank["host"] for rank in self.ranks}) == 1:
-            return "loopback"
-        return "lab" if "UCCL_BENCH_LAB" in os.environ else "hardware"
 
     def describe(self) -> list[str]:
         return [f"# Using the {self.wire} wire ({self.evidence})"] + [
