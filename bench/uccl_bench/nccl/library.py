@@ -47,6 +47,11 @@ class Table:
     address: int
     version: int
 
+    @property
+    def name(self) -> str:
+        """The name by which NCCL_NET selects it. Reading it does not call init."""
+        return (ctypes.c_char_p.from_address(self.address).value or b"").decode(errors="replace")
+
 
 def find_library() -> Path:
     """Return the libnccl.so.2 of the installed nvidia-nccl wheel."""

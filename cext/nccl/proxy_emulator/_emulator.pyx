@@ -1,4 +1,4 @@
-"""Raw calls into an NCCL net table, and the threads of a replay. Pointers are integers.
+"""NCCL's logger, a net table's data path, and the threads of a replay. Pointers are integers.
 
 Each call releases the GIL, and returns its ncclResult_t, followed by any outputs.
 """
@@ -6,7 +6,7 @@ Each call releases the GIL, and returns its ncclResult_t, followed by any output
 from array import array
 
 from cpython.mem cimport PyMem_Calloc, PyMem_Free
-from libc.stdint cimport int64_t, uint32_t, uint64_t, uintptr_t
+from libc.stdint cimport int64_t, uint32_t, uintptr_t
 from libc.string cimport memset
 
 from cext.base.threads cimport (
@@ -43,6 +43,11 @@ cdef void logger(
 
 cdef int profiler(void** event, int kind, void* parent, int64_t plugin, void* data) noexcept nogil:
     return 0
+
+
+# The addresses of the callbacks that init takes.
+LOGGER = <uintptr_t><void*>logger
+PROFILER = <uintptr_t><void*>profiler
 
 
 def logged(int64_t since):
@@ -85,74 +90,6 @@ cdef class Table:
         self.table.entries = <void**>address
         self.table.version = version
 
-    cdef int call_on(self, int entry, uintptr_t argument) noexcept:
-        with nogil:
-            return (<calls.P>self.table.entries[entry])(pointer(argument))
-
-    cdef int call_on_two(self, int entry, uintptr_t first, uintptr_t second) noexcept:
-        with nogil:
-            return (<calls.PP>self.table.entries[entry])(pointer(first), pointer(second))
-
-    def name(self):
-        return (<char*>self.table.entries[calls.ENTRY_name]).decode(errors="replace")
-
-    def init(self, uint64_t comm_id):
-        cdef void* context = NULL
-        with nogil:
-            result = calls.call_init(
-                &self.table, &context, comm_id, <void*>logger, <void*>profiler)
-        return result, <uintptr_t>context
-
-    def devices(self):
-        cdef int count = calls.UNWRITTEN
-        result = self.call_on(calls.ENTRY_devices, <uintptr_t>&count)
-        return result, count
-
-    def properties(self, int device, uintptr_t into):
-        with nogil:
-            result = (<calls.IP>self.table.entries[calls.ENTRY_getProperties])(
-                device, pointer(into))
-        return result
-
-    def listen(self, uintptr_t context, int device, uintptr_t handle):
-        cdef void* comm = pointer(calls.UNWRITTEN)
-        with nogil:
-            result = calls.call_listen(
-                &self.table, pointer(context), device, pointer(handle), &comm)
-        return result, <uintptr_t>comm
-
-    def connect(self, uintptr_t context, int device, uintptr_t handle):
-        cdef void* comm = NULL
-        with nogil:
-            result = calls.call_connect(
-                &self.table, pointer(context), device, pointer(handle), &comm)
-        return result, <uintptr_t>comm
-
-    def accept(self, uintptr_t listener):
-        cdef void* comm = NULL
-        cdef void* device_comm = NULL
-        with nogil:
-            result = (<calls.PPP>self.table.entries[calls.ENTRY_accept])(
-                pointer(listener), &comm, &device_comm)
-        return result, <uintptr_t>comm
-
-    def register(
-        self, uintptr_t comm, uintptr_t address, size_t size, int kind=calls.NCCL_PTR_HOST,
-        int dmabuf=-1,
-    ):
-        cdef void* mhandle = pointer(calls.UNWRITTEN)
-        with nogil:
-            if dmabuf < 0:
-                result = (<calls.PPSIP>self.table.entries[calls.ENTRY_regMr])(
-                    pointer(comm), pointer(address), size, kind, &mhandle)
-            else:
-                result = (<calls.PPSIUIP>self.table.entries[calls.ENTRY_regMrDmaBuf])(
-                    pointer(comm), pointer(address), size, kind, 0, dmabuf, &mhandle)
-        return result, <uintptr_t>mhandle
-
-    def deregister(self, uintptr_t comm, uintptr_t mhandle):
-        return self.call_on_two(calls.ENTRY_deregMr, comm, mhandle)
-
     def isend(self, uintptr_t comm, uintptr_t address, size_t size, int tag, uintptr_t mhandle):
         cdef void* request = pointer(calls.UNWRITTEN)
         with nogil:
@@ -184,22 +121,6 @@ cdef class Table:
             result = calls.call_test(
                 &self.table, pointer(request), &done, &sizes[0] if count else NULL)
         return result, done, list(sizes)[:count]
-
-    def close_send(self, uintptr_t comm):
-        return self.call_on(calls.ENTRY_closeSend, comm)
-
-    def close_recv(self, uintptr_t comm):
-        return self.call_on(calls.ENTRY_closeRecv, comm)
-
-    def close_listen(self, uintptr_t comm):
-        return self.call_on(calls.ENTRY_closeListen, comm)
-
-    def finalize(self, uintptr_t context):
-        return self.call_on(calls.ENTRY_finalize, context) if self.table.version >= 11 else 0
-
-    def set_net_attr(self, uintptr_t context, bytes attributes):
-        if self.table.version >= 11 and self.table.entries[calls.ENTRY_setNetAttr]:
-            self.call_on_two(calls.ENTRY_setNetAttr, context, <uintptr_t><char*>attributes)
 
 
 cdef class Replay:

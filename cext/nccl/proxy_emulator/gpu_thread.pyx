@@ -27,16 +27,14 @@ cdef bint fill(const Replay* replay, Sub* sub) noexcept nogil:
         return False
     if not sources_ready(sub, replay.round):
         return False
+    cdef char* slot = sub_slot(sub, message)
+    cdef size_t size = sub_size(sub, message)
     if sub.user_data:
-        memcpy(
-            sub_slot(sub, message), sub.user_data[message % sub.count], sub_size(sub, message))
+        memcpy(slot, sub.user_data[message % sub.count], size)
     elif replay.gpu_thread and sub.protocol == NCCL_PROTO_SIMPLE:
-        payload_fill(
-            sub_slot(sub, message), sub_size(sub, message), payload_seed(sub.seed, step))
+        payload_fill(slot, size, payload_seed(sub.seed, step))
     elif replay.gpu_thread:
-        ll_fill(
-            sub_slot(sub, message), sub_size(sub, message), sub.protocol,
-            payload_seed(sub.seed, step), step)
+        ll_fill(slot, size, sub.protocol, payload_seed(sub.seed, step), step)
     return True
 
 

@@ -18,7 +18,7 @@ from cext.nccl.abi cimport (
     NCCL_ALGO_RING, NCCL_ALGO_TREE, NCCL_PROTO_LL, NCCL_PROTO_SIMPLE, NCCL_TUNING, call_logger,
     ncclDebugLogger_t, ncclFuncAllReduce, ncclInvalidUsage, ncclResult_t, ncclSuccess,
     ncclSystemError)
-from cext.nccl.tuner.policy cimport ANY, Policy, Rule, policy_read, range_holds
+from cext.nccl.tuner.policy cimport ANY, RULES_MAX, Policy, Rule, policy_read, range_holds
 from cext.settings.sources cimport (
     Found, Sources, sources_close, sources_find, sources_open, sources_variable)
 
@@ -42,7 +42,7 @@ cdef struct Tuner:
     size_t ranks
     bint restricted         # NCCL_ALGO or NCCL_PROTO is set
     int count
-    TunerRule* rules        # those of the policy that are for its ranks and nodes
+    TunerRule rules[RULES_MAX]  # those of the policy that are for its ranks and nodes
 
 cdef int64_t logger_address
 cdef pthread_mutex_t lock   # guards loaded_path and loaded
@@ -84,9 +84,6 @@ cdef int select_rules(Tuner* tuner, const char* path, size_t nodes, Fault* fault
     cdef int i
     if load(path, fault) != OK:
         return fault.code
-    tuner.rules = <TunerRule*>calloc(loaded.count + 1, sizeof(TunerRule))
-    if tuner.rules == NULL:
-        return fault_set(fault, E_MEMORY, "out of memory")
     for i in range(loaded.count):
         rule = &loaded.rules[i]
         if range_holds(&rule.ranks, tuner.ranks) and range_holds(&rule.nodes, nodes):
@@ -136,15 +133,13 @@ cdef public ncclResult_t tuner_init(
             context[0] = tuner
             log_flush()
             return ncclSuccess
-    tuner_finalize(tuner)
+    free(tuner)
     log_write(LOG_WARN, "%s", fault.text)
     log_flush()
     return ncclSystemError if fault.code == E_MEMORY else ncclInvalidUsage
 
 
 cdef public ncclResult_t tuner_finalize(void* context) noexcept nogil:
-    if context != NULL:
-        free((<Tuner*>context).rules)
     free(context)
     return ncclSuccess
 

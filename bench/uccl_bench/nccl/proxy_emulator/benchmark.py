@@ -32,23 +32,6 @@ class Case:
     timed_by_all: bool = True  # whether the slowest rank's time counts, or only rank 0's
 
 
-@dataclass(frozen=True)
-class Result:
-    transport: str
-    case: Case
-    rounds: int
-    trial_seconds: list[float]  # the mean time of one operation, in each trial
-    wrong: int
-
-    @property
-    def seconds(self) -> float:
-        return median(self.trial_seconds)
-
-    @property
-    def bytes_per_second(self) -> float:
-        return self.case.size / self.seconds
-
-
 def cases(
     patterns: Sequence[str],
     sizes: Sequence[int],
@@ -79,16 +62,20 @@ def cases(
                 yield Case(pattern, size, chosen, transfers, 1, 2 * (ranks - 1) / ranks)
 
 
-class _Timer:
-    """Checks and times one case on one transport."""
+class Measurement:
+    """Checks and times one case on one transport, and holds the result."""
 
     def __init__(self, communicator: Communicator, case: Case, all_gather: AllGather) -> None:
         self.communicator = communicator
         self.case = case
         self.all_gather = all_gather
-        self.wrong = 0
+        self.wrong = 0  # this rank's bytes; once `measure` returns, those of all ranks
         self.rounds = 0
-        self.trial_seconds: list[float] = []
+        self.trial_seconds: list[float] = []  # the mean time of one operation, in each trial
+
+    @property
+    def seconds(self) -> float:
+        return median(self.trial_seconds)
 
     def check(self) -> None:
         self.communicator.connect(self.case.transfers)
@@ -117,23 +104,16 @@ def measure(
     trials: int,
     trial_seconds: float,
     rounds: int | None,
-) -> list[Result]:
+) -> list[Measurement]:
     """Without `rounds`, each transport gets as many as fill `trial_seconds`."""
-    timers = [_Timer(communicator, case, all_gather) for communicator in communicators]
-    for timer in timers:
-        timer.check()
-        timer.rounds = rounds or timer.rounds_in(trial_seconds)
+    measurements = [Measurement(communicator, case, all_gather) for communicator in communicators]
+    for each in measurements:
+        each.check()
+        each.rounds = rounds or each.rounds_in(trial_seconds)
     for trial in range(trials):
         # Swapping the order cancels a drift in the machine's speed.
-        for timer in timers[:: -1 if trial % 2 else 1]:
-            timer.trial_seconds.append(timer.time(timer.rounds) / case.operations)
-    return [
-        Result(
-            timer.communicator.net.name,
-            case,
-            timer.rounds,
-            timer.trial_seconds,
-            sum(all_gather(timer.wrong)),
-        )
-        for timer in timers
-    ]
+        for each in measurements[:: -1 if trial % 2 else 1]:
+            each.trial_seconds.append(each.time(each.rounds) / case.operations)
+    for each in measurements:
+        each.wrong = sum(all_gather(each.wrong))
+    return measurements

@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -60,7 +61,8 @@ class Connections:
         self._max_recvs = min(net.properties(device).fields["maxRecvs"], _emulator.MAX_RECVS)
         self._comms: dict[tuple[bool, CommKey], int] = {}
         self._connections: dict[tuple[bool, CommKey, int], Connection] = {}
-        self._pools: dict[tuple[bool, int], Memory] = {}
+        self._pools: dict[tuple[bool, int], Memory]  # by direction and channel
+        self._pools = defaultdict(lambda: Memory(POOL_BLOCKS * POOL_BLOCK_BYTES))
 
     def _comm_key(self, transfer: Transfer) -> CommKey:
         ends = (self._rank, transfer.peer) if transfer.sending else (transfer.peer, self._rank)
@@ -118,10 +120,7 @@ class Connections:
         key = self._key(transfer)
         connection = self._connections[key] = Connection(self._comms[key[:2]], transfer.sending)
         if transfer.p2p:
-            pool = (transfer.sending, transfer.channel)
-            if pool not in self._pools:
-                self._pools[pool] = Memory(POOL_BLOCKS * POOL_BLOCK_BYTES)
-            buffers = {Protocol.SIMPLE: self._pools[pool]}
+            buffers = {Protocol.SIMPLE: self._pools[transfer.sending, transfer.channel]}
         else:
             buffers = {protocol: Memory(STEPS * STEP_BYTES[protocol]) for protocol in Protocol}
         for protocol, memory in buffers.items():
@@ -130,12 +129,12 @@ class Connections:
 
     def bind(self, transfers: Sequence[Transfer], rounds: int) -> list[Sub]:
         """Gives each transfer its slots, and moves its connection's step counter past them."""
-        batches: dict[tuple[bool, int], list[Transfer]] = {}
+        batches: dict[tuple[bool, int], list[Transfer]] = defaultdict(list)
         for transfer in transfers:
             if transfer.p2p:
-                batches.setdefault((transfer.sending, transfer.channel), []).append(transfer)
+                batches[transfer.sending, transfer.channel].append(transfer)
         subs = [
-            self._bind(transfer, batches.get((transfer.sending, transfer.channel), []), rounds)
+            self._bind(transfer, batches[transfer.sending, transfer.channel], rounds)
             for transfer in transfers
         ]
         _group_receives(subs)

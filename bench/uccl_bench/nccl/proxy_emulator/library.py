@@ -6,7 +6,6 @@ from functools import cache
 
 from uccl_bench.errors import UsageError
 from uccl_bench.nccl.library import TRANSPORTS, NcclLibrary, Table
-from uccl_bench.nccl.proxy_emulator import _emulator
 
 VERSIONS = (12, 11, 10, 9, 8)  # in the order that NCCL looks for them
 
@@ -40,8 +39,7 @@ class Library:
 
     @property
     def name(self) -> str:
-        """The table's name, which NCCL_NET selects it by. Reading it does not call init."""
-        return _emulator.Table(self.table.address, self.table.version).name()
+        return self.table.name
 
     def close(self) -> None:
         if self._loaded is not None:

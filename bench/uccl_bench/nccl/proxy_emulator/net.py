@@ -8,6 +8,7 @@ import struct
 import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import NamedTuple
 
 from uccl_bench.errors import BenchError
@@ -30,6 +31,24 @@ RESULTS = (
     "ncclTimeout",
 )
 
+# An entry has the same index in every version that has it. The data path's entries are called
+# from cext/nccl/proxy_emulator/table_calls.pxd.
+_ENTRIES = {
+    "init": 1,
+    "devices": 2,
+    "getProperties": 3,
+    "listen": 4,
+    "connect": 5,
+    "accept": 6,
+    "regMr": 7,
+    "regMrDmaBuf": 8,
+    "deregMr": 9,
+    "closeSend": 14,
+    "closeRecv": 15,
+    "closeListen": 16,
+    "finalize": 20,
+    "setNetAttr": 21,
+}
 _init_lock = threading.Lock()  # NCCL never runs init or finalize twice at once
 
 
@@ -70,12 +89,26 @@ class Net:
     def __init__(self, table: Table, comm_id: int = 1) -> None:
         self.table = _emulator.Table(table.address, table.version)
         self.version = table.version
-        self.name = self.table.name()
+        self.name = table.name
+        self._entries = ctypes.cast(table.address, ctypes.POINTER(c_void_p))
+        self._context = c_void_p()
         self._log_start = self._reported = _emulator.logged(2**62)[0]  # only the count
+        config = c_int(UNSET)  # an ncclNetCommConfig_t, which holds only a traffic class
+        logger, profiler = c_void_p(_emulator.LOGGER), c_void_p(_emulator.PROFILER)
+        arguments: list[object] = [logger, profiler] if self.version >= 10 else [logger]
+        if self.version >= 11:
+            arguments = [byref(self._context), c_uint64(comm_id), byref(config), *arguments]
         # As in NCCL, the thread that calls init ends soon afterwards.
         with _init_lock, ThreadPoolExecutor(1) as thread:
-            result, self._context = thread.submit(self.table.init, comm_id).result()
+            result = thread.submit(self._call, "init", *arguments).result()
         self.check("init", result)
+
+    def _call(self, entry: str, *arguments: object) -> int:
+        """Calls an entry without the GIL, and returns its result. A Python int becomes a C int."""
+        return int(ctypes.CFUNCTYPE(c_int)(self._entries[_ENTRIES[entry]])(*arguments))
+
+    def _call_checked(self, entry: str, *arguments: object) -> None:
+        self.check(entry, self._call(entry, *arguments))
 
     def log(self) -> list[tuple[int, str]]:
         """The level and text of the latest lines that plugins have logged since `init`."""
@@ -97,43 +130,59 @@ class Net:
         return value
 
     def devices(self) -> int:
-        return self._output("devices", *self.table.devices())
+        count = c_int(_emulator.UNWRITTEN)
+        result = self._call("devices", byref(count))
+        return self._output("devices", result, count.value)
 
     def properties(self, device: int) -> properties.Properties:
         raw = ctypes.create_string_buffer(bytes([properties.GARBAGE]) * properties.STRUCT_BYTES_MAX)
-        self.check("getProperties", self.table.properties(device, ctypes.addressof(raw)))
+        self._call_checked("getProperties", device, raw)
         return properties.decode(raw.raw[: properties.STRUCT_BYTES_MAX], self.version)
 
     def listen(self, device: int = 0) -> tuple[int, bytes]:
         handle = Handle(b"\xa5" * HANDLE_BYTES)
-        listener = self._output("listen", *self.table.listen(self._context, device, handle.address))
+        comm = c_void_p(_emulator.UNWRITTEN)
+        context = [self._context] if self.version >= 11 else []
+        result = self._call("listen", *context, device, c_void_p(handle.address), byref(comm))
+        listener = self._output("listen", result, comm.value or 0)
         if not listener or not any(handle.read()):
             raise BenchError(f"{self.name}: listen gave a NULL comm, or a handle of zeros")
         return listener, handle.read()
 
     def connect(self, handle: Handle, device: int = 0) -> int:
         """Returns 0 for "call again with the same handle"."""
-        result, comm = self.table.connect(self._context, device, handle.address)
+        comm, device_comm = c_void_p(), c_void_p()
+        context = [self._context] if self.version >= 11 else []
+        config = [byref(c_int(UNSET))] if self.version == 10 else []
+        arguments = (c_void_p(handle.address), byref(comm), byref(device_comm))
+        result = self._call("connect", *context, device, *config, *arguments)
         if result and comm:
-            self.table.close_send(comm)
+            self._call("closeSend", comm)
         self.check("connect", result)
         if comm:
             handle.destroy()
-        return comm
+        return comm.value or 0
 
     def accept(self, listener: int) -> int:
-        return self._output("accept", *self.table.accept(listener))
+        comm, device_comm = c_void_p(), c_void_p()
+        self._call_checked("accept", c_void_p(listener), byref(comm), byref(device_comm))
+        return comm.value or 0
 
     def register(
         self, comm: int, address: int, size: int, kind: int = HOST, dmabuf: int = -1
     ) -> int:
-        # NCCL's Socket transport never writes the mhandle.
-        result, mhandle = self.table.register(comm, address, size, kind, dmabuf)
+        mhandle = c_void_p(_emulator.UNWRITTEN)
+        memory = (c_void_p(comm), c_void_p(address), c_size_t(size), kind)
+        if dmabuf < 0:
+            result = self._call("regMr", *memory, byref(mhandle))
+        else:
+            result = self._call("regMrDmaBuf", *memory, c_uint64(0), dmabuf, byref(mhandle))
         self.check("regMr", result)
-        return 0 if mhandle == _emulator.UNWRITTEN else mhandle
+        # NCCL's Socket transport never writes the mhandle.
+        return 0 if mhandle.value == _emulator.UNWRITTEN else mhandle.value or 0
 
     def deregister(self, comm: int, mhandle: int) -> None:
-        self.check("deregMr", self.table.deregister(comm, mhandle))
+        self._call_checked("deregMr", c_void_p(comm), c_void_p(mhandle))
 
     def isend(self, comm: int, buffer: Buffer) -> int:
         return self._output("isend", *self.table.isend(comm, *buffer))
@@ -160,19 +209,20 @@ class Net:
     ) -> None:
         """Calls setNetAttr if the table has it. `operations` and `algorithms` are bit masks."""
         limits = (peers, 1, flows, 1)
-        self.table.set_net_attr(
-            self._context, struct.pack("11i", *limits, *limits, operations, algorithms, UNSET)
-        )
+        if self.version >= 11 and self._entries[_ENTRIES["setNetAttr"]]:
+            attributes = struct.pack("11i", *limits, *limits, operations, algorithms, UNSET)
+            self._call("setNetAttr", self._context, attributes)
 
     def close_send(self, comm: int) -> None:
-        self.check("closeSend", self.table.close_send(comm))
+        self._call_checked("closeSend", c_void_p(comm))
 
     def close_recv(self, comm: int) -> None:
-        self.check("closeRecv", self.table.close_recv(comm))
+        self._call_checked("closeRecv", c_void_p(comm))
 
     def close_listen(self, listener: int) -> None:
-        self.check("closeListen", self.table.close_listen(listener))
+        self._call_checked("closeListen", c_void_p(listener))
 
     def finalize(self) -> None:
-        with _init_lock:
-            self.check("finalize", self.table.finalize(self._context))
+        if self.version >= 11:
+            with _init_lock:
+                self._call_checked("finalize", self._context)

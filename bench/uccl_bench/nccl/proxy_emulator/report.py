@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from uccl_bench.nccl.proxy_emulator.benchmark import Result
+from uccl_bench.nccl.proxy_emulator.benchmark import Measurement
 from uccl_bench.nccl.proxy_emulator.traffic import Protocol
 
 _PROTOCOLS = {Protocol.LL: "LL", Protocol.LL128: "LL128", Protocol.SIMPLE: "Simple"}
@@ -35,34 +35,33 @@ class Report:
         if self._printing:
             print(line.rstrip(), flush=True)
 
-    def add(self, results: Sequence[Result]) -> None:
+    def add(self, results: Sequence[Measurement]) -> None:
         """Prints and records one case's results. If there are two, the last is the baseline."""
         for index, result in enumerate(results):
             case, trials = result.case, result.trial_seconds
             speedup = results[-1].seconds / result.seconds if len(results) > 1 else None
-            self._runs.append(
-                {
-                    "pattern": case.pattern,
-                    "size": case.size,
-                    "protocol": _PROTOCOLS[case.protocol],
-                    "transport": result.transport,
-                    "baseline": index > 0,
-                    "rounds": result.rounds,
-                    "seconds": result.seconds,
-                    "trial_seconds": trials,
-                    "algbw": result.bytes_per_second / 1e9,
-                    "busbw": result.bytes_per_second * case.bus_factor / 1e9,
-                    "speedup": speedup,
-                    "wrong": result.wrong,
-                }
-            )
-            run = self._runs[-1]
+            bytes_per_second = case.size / result.seconds
+            run = {
+                "pattern": case.pattern,
+                "size": case.size,
+                "protocol": _PROTOCOLS[case.protocol],
+                "transport": result.communicator.net.name,
+                "baseline": index > 0,
+                "rounds": result.rounds,
+                "seconds": result.seconds,
+                "trial_seconds": trials,
+                "algbw": bytes_per_second / 1e9,
+                "busbw": bytes_per_second * case.bus_factor / 1e9,
+                "speedup": speedup,
+                "wrong": result.wrong,
+            }
+            self._runs.append(run)
             self._line(
                 _ROW.format(
                     case.pattern,
                     case.size,
                     run["protocol"],
-                    "_".join(result.transport.split()),
+                    "_".join(result.communicator.net.name.split()),
                     f"{result.seconds * 1e6:.2f}",
                     f"{100 * (max(trials) - min(trials)) / result.seconds:.0f}",
                     f"{run['algbw']:.3f}",
