@@ -112,11 +112,6 @@ def reserved_port() -> Iterator[int]:
         yield holder.getsockname()[1]
 
 
-def exit_status(returncode: int) -> int:
-    """A child's return code as a shell reports it."""
-    return returncode if returncode >= 0 else 128 - returncode
-
-
 def describe_exit(returncode: int) -> str:
     if returncode >= 0:
         return f"exited with status {returncode}"
@@ -167,19 +162,15 @@ class ProcessGroup:
         self.processes.append(process)
         return process
 
-    def wait(self, timeout: float | None = None, tick: Callable[[], None] | None = None) -> int:
+    def wait(self, tick: Callable[[], None] = lambda: None) -> int:
         """Waits for all, or for the first failure, and returns its exit status or 0."""
-        deadline = None if timeout is None else time.monotonic() + timeout
         while True:
             codes = [process.poll() for process in self.processes]
             if any(codes):
                 return self._fail(codes)
             if None not in codes:
                 return 0
-            if deadline is not None and time.monotonic() > deadline:
-                raise BenchError(f"the ranks did not finish within {timeout:g} s")
-            if tick is not None:
-                tick()
+            tick()
             time.sleep(_POLL_SECONDS)
 
     def _fail(self, codes: list[int | None]) -> int:
@@ -191,7 +182,7 @@ class ProcessGroup:
         with suppress(subprocess.TimeoutExpired):
             for process in self.processes:
                 process.wait(max(0.0, deadline - time.monotonic()))
-        return exit_status(code)
+        return code if code > 0 else 128 - code  # as a shell reports it
 
     def kill(self) -> None:
         for process in self.processes:
@@ -199,7 +190,10 @@ class ProcessGroup:
                 with suppress(ProcessLookupError):
                     os.killpg(process.pid, signal.SIGKILL)
 
-    def close(self) -> None:
+    def __enter__(self) -> "ProcessGroup":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
         self.kill()
         for process in self.processes:
             process.wait()
@@ -207,24 +201,17 @@ class ProcessGroup:
                 if stream is not None:
                     with suppress(BrokenPipeError):
                         stream.close()
-        self.processes.clear()
-
-    def __enter__(self) -> "ProcessGroup":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
-def run_local(command: Sequence[str], ranks: int, env: Mapping[str, str] | None = None) -> int:
+def run_local(command: Sequence[str], ranks: int) -> int:
     """Runs `command` as `ranks` ranks on loopback, and returns the job's exit status."""
     with reserved_port() as port, ProcessGroup() as group:
-        shared = job_environment("127.0.0.1", port, "lo") | dict(env or {})
+        shared = job_environment("127.0.0.1", port, "lo")
         for rank in range(ranks):
             group.start(
                 command, shared | rank_environment(rank, [0] * ranks), stderr=subprocess.PIPE
             )
-        relay = threading.Thread(target=_relay, args=(group.processes.copy(),), daemon=True)
+        relay = threading.Thread(target=_relay, args=(group.processes,), daemon=True)
         relay.start()
         try:
             return group.wait()
@@ -268,6 +255,6 @@ def python_module(name: str, *arguments: str) -> list[str]:
     return [sys.executable, "-c", run, name, *arguments]
 
 
-def relaunch(ranks: int, env: Mapping[str, str] | None = None) -> int:
+def relaunch(ranks: int) -> int:
     """Runs this very command line again as `ranks` local ranks."""
-    return run_local(python_module("uccl_bench", *sys.argv[1:]), ranks, env)
+    return run_local(python_module("uccl_bench", *sys.argv[1:]), ranks)

@@ -7,26 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from uccl_bench import config, flags, transports
-from uccl_bench.commands.scenarios import (
-    Ablate,
-    Algorithm,
-    Buffer,
-    Hosts,
-    Json,
-    Leaves,
-    Mtu,
-    Name,
-    NoStagger,
-    Rate,
-    Report,
-    RunByDefault,
-    Seed,
-    Seeds,
-    Size,
-    Spines,
-    print_list,
-    split_names,
-)
+from uccl_bench.commands import scenarios
 from uccl_bench.errors import BenchError, UsageError
 
 if TYPE_CHECKING:
@@ -34,7 +15,7 @@ if TYPE_CHECKING:
 
 
 app = typer.Typer(
-    cls=RunByDefault,
+    cls=scenarios.RunByDefault,
     no_args_is_help=True,
     help="Run a scenario on a leaf-spine ECMP fabric, built on this machine without root.\n\n"
     "`uccl-bench lab SCENARIO` is short for `uccl-bench lab run SCENARIO`; try "
@@ -49,11 +30,11 @@ def _timeout_flag(text: str) -> Any:
 @app.command()
 def run(
     context: typer.Context,
-    scenario: Name,
+    scenario: scenarios.Name,
     compare: Annotated[
         bool, typer.Option("--compare", help="Also run the plugin and every installed peer.")
     ] = False,
-    ablate: Ablate = False,
+    ablate: scenarios.Ablate = False,
     transport: Annotated[
         list[str] | None,
         typer.Option(
@@ -63,20 +44,20 @@ def run(
             help=f"Run these, not {transports.OURS} alone: {', '.join(transports.KINDS)}.",
         ),
     ] = None,
-    seeds: Seeds = 5,
-    seed: Seed = 1,
-    size: Size = None,
-    algorithm: Algorithm = None,
-    no_stagger: NoStagger = False,
-    hosts: Hosts = None,
-    leaves: Leaves = None,
-    spines: Spines = None,
-    rate: Rate = None,
-    mtu: Mtu = None,
-    buffer: Buffer = None,
+    seeds: scenarios.Seeds = 5,
+    seed: scenarios.Seed = 1,
+    size: scenarios.Size = None,
+    algorithm: scenarios.Algorithm = None,
+    no_stagger: scenarios.NoStagger = False,
+    hosts: scenarios.Hosts = None,
+    leaves: scenarios.Leaves = None,
+    spines: scenarios.Spines = None,
+    rate: scenarios.Rate = None,
+    mtu: scenarios.Mtu = None,
+    buffer: scenarios.Buffer = None,
     timeout: Annotated[float, _timeout_flag("Fail a run that stalls this long.")] = 10,
-    json: Json = None,
-    report: Report = None,
+    json: scenarios.Json = None,
+    report: scenarios.Report = None,
 ) -> None:
     """Run a scenario, check the data, and compare the time with the ideal."""
     _prepare()
@@ -110,13 +91,13 @@ def execute(
     scenario: Annotated[
         str, typer.Option(metavar="NAME", help="Whose fabric and faults to use.")
     ] = "permutation",
-    seed: Seed = 1,
-    hosts: Hosts = None,
-    leaves: Leaves = None,
-    spines: Spines = None,
-    rate: Rate = None,
-    mtu: Mtu = None,
-    buffer: Buffer = None,
+    seed: scenarios.Seed = 1,
+    hosts: scenarios.Hosts = None,
+    leaves: scenarios.Leaves = None,
+    spines: scenarios.Spines = None,
+    rate: scenarios.Rate = None,
+    mtu: scenarios.Mtu = None,
+    buffer: scenarios.Buffer = None,
 ) -> None:
     """Run your own job on the fabric, one rank per host."""
     _prepare()
@@ -136,13 +117,13 @@ def ddp(
         typer.Option(metavar="NAME", help="Whose fabric, faults and size (of gradients) to use."),
     ] = "dead-spine",
     steps: Annotated[int, typer.Option(min=1, metavar="N", help="Timed steps of each phase.")] = 3,
-    seeds: Seeds = 3,
-    seed: Seed = 1,
-    size: Size = None,
-    hosts: Hosts = None,
-    rate: Rate = None,
+    seeds: scenarios.Seeds = 3,
+    seed: scenarios.Seed = 1,
+    size: scenarios.Size = None,
+    hosts: scenarios.Hosts = None,
+    rate: scenarios.Rate = None,
     timeout: Annotated[float, _timeout_flag("Fail a step this long.")] = 20,
-    json: Json = None,
+    json: scenarios.Json = None,
 ) -> None:
     """Time PyTorch's DDP on uccl-py and on Gloo, before and after the scenario's faults."""
     _prepare()
@@ -153,10 +134,8 @@ def ddp(
     from uccl_bench.lab import training
     from uccl_bench.scenario import load
 
-    loaded = load.load(
-        load.find(scenario),
-        {"topology": {"hosts": hosts, "rate": rate}, "workload": {"size": size}},
-    )
+    topology = {"hosts": hosts, "rate": rate}
+    loaded = load.load(load.find(scenario), {"topology": topology, "workload": {"size": size}})
     training.compare(loaded, range(seed, seed + seeds), steps, timeout, json)
 
 
@@ -165,11 +144,11 @@ def list_scenarios() -> None:
     """List the built-in scenarios."""
     from uccl_bench.scenario import load
 
-    print_list(load.BUILTIN)
+    scenarios.print_list(load.BUILTIN)
 
 
 @app.command()
-def show(scenario: Name) -> None:
+def show(scenario: scenarios.Name) -> None:
     """Print a scenario's file, as a start for your own."""
     from uccl_bench.scenario import load
 
@@ -194,7 +173,7 @@ def _topology(*values: object) -> dict[str, dict[str, object]]:
 
 
 def _transports(wanted: list[str], compare: bool, ablate: bool, results: "Results") -> list[str]:
-    names = split_names(wanted)
+    names = scenarios.split_names(wanted)
     for name in names:
         if name not in transports.KINDS:
             raise UsageError(f"no transport is called {name}; try {', '.join(transports.KINDS)}")

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -63,22 +64,18 @@ def _flag(short: str, name: str, metavar: str, text: str, **limits: Any) -> Any:
 
 def _count(short: str, name: str, text: str, least: int = 0, most: int = 2**31 - 1) -> Any:
     def parse(given: object) -> int:
-        try:
+        with suppress(ValueError):
             if least <= (number := conventions.read_integer(str(given))) <= most:
                 return number
-        except ValueError:
-            pass
         raise UsageError(f"{short} {given}: give a whole number from {least} to {most}")
 
     return _flag(short, name, "0|1" if (least, most) == (0, 1) else "N", text, parser=parse)
 
 
 def _root(given: object) -> int:
-    try:
+    with suppress(ValueError):
         if (root := conventions.read_integer(str(given).replace("all", "-1"))) >= EVERY_ROOT:
             return root
-    except ValueError:
-        pass
     raise UsageError(f"-r {given}: give a rank, or all")
 
 
@@ -195,15 +192,11 @@ def sweep(
     topology: TopologyFile = None,
 ) -> None:
     test = str(context.info_name).removesuffix("_perf")
-    conventions.check_limited(
-        {
-            "-G": cudagraph,
-            "-R": local_register,
-            "-x": cta_policy,
-            "-D": device_implementation,
-            "-V": device_cta_count,
-        }
-    )
+    conventions.check_limited("-G", cudagraph)
+    conventions.check_limited("-R", local_register)
+    conventions.check_limited("-x", cta_policy)
+    conventions.check_limited("-D", device_implementation)
+    conventions.check_limited("-V", device_cta_count)
     conventions.check_variables(test)
     if test in _WITHOUT_PLANS:
         reason = f"does not apply to {test}, which follows no plan"

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from uccl_bench.doctor.findings import Finding, ok, some_of
+from uccl_bench.doctor.findings import Finding, error, ok, some_of, warning
 
 Host = Mapping[str, Any]
 
@@ -17,8 +17,7 @@ _PER_HOST_SETTINGS = (
 
 
 def examine(hosts: Sequence[Host]) -> list[Finding]:
-    hosts_by_rank = {rank: host for rank, host in enumerate(hosts) if host["settings"]}
-    compared = {rank: list(_compared(host)) for rank, host in hosts_by_rank.items()}
+    compared = {rank: _compared(host) for rank, host in enumerate(hosts) if host["settings"]}
     by_subject: dict[Finding, dict[str, list[int]]] = {}
     for rank, subjects in compared.items():
         for subject, value in subjects:
@@ -40,27 +39,24 @@ def examine(hosts: Sequence[Host]) -> list[Finding]:
 
 def _compared(host: Host) -> Iterator[tuple[Finding, object]]:
     """Yields each finding that a difference would cause, with this host's value."""
-
-    def subject(level: str, name: str, fix: str) -> Finding:
-        return Finding(level, "agreement", name, fix)
-
     if host["wire"]:
         fix = "give every host its RDMA devices, or set UCCL_PY_WIRE alike"
-        yield subject("error", "the wire", fix), host["wire"]
+        yield error("agreement", "the wire", fix), host["wire"]
     fix = 'install uccl-py and run `eval "$(uccl-bench env)"` on every host, or NCCL will hang'
     uses = host["nccl"]["selected"]
-    yield subject("error", "NCCL's network", fix), "the plugin" if uses else "not the plugin"
+    yield error("agreement", "NCCL's network", fix), "the plugin" if uses else "not the plugin"
     fix = "give every host the same NCCL_TUNER_PLUGIN and UCCL_PY_TUNER_POLICY, or NCCL will hang"
-    yield subject("error", "the tuner's policy", fix), host["nccl"]["policy"] or "none"
+    yield error("agreement", "the tuner's policy", fix), host["nccl"]["policy"] or "none"
 
     usable = [device for device in host["devices"] if device["problem"] is None]
     fix = "mend the missing ones, or select the same rails everywhere with UCCL_PY_HCA"
-    yield subject("warning", "the number of usable NICs", fix), len(usable)
+    yield warning("agreement", "the number of usable NICs", fix), len(usable)
     speeds = sorted({device["speed_mbps"] / 1000 for device in usable if device["speed_mbps"]})
     if speeds:
         fix = "check the slower NIC's cable and switch port"
-        yield subject("warning", "NIC speed", fix), f"{'/'.join(f'{s:g}' for s in speeds)} Gbit/s"
+        listed = "/".join(f"{speed:g}" for speed in speeds)
+        yield warning("agreement", "NIC speed", fix), f"{listed} Gbit/s"
     for name, value in host["settings"].items():
         if name not in _PER_HOST_SETTINGS:
             variable = f"UCCL_PY_{name.upper()}"
-            yield subject("warning", variable, "set it alike on every host"), value
+            yield warning("agreement", variable, "set it alike on every host"), value

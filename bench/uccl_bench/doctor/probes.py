@@ -89,6 +89,11 @@ def _flow(endpoint: uccl_py.Endpoint, handle: bytes, size: int, wait: float) -> 
         yield send
 
 
+def _send_once(endpoint: uccl_py.Endpoint, handle: bytes, size: int, wait: float) -> None:
+    with _flow(endpoint, handle, size, wait) as send:
+        send()
+
+
 def _succeeds(wait_for: Callable[[float], object], seconds: float) -> bool:
     try:
         wait_for(seconds)
@@ -107,11 +112,8 @@ def _extra_waits(control: Callable[[], object], wait: float) -> Iterator[float]:
 
 def sends_to_itself(device: str, wait: float) -> bool:
     with uccl_py.Endpoint(None, device, **own_engine(paths=1)) as endpoint:
-        with (
-            suppress(TimeoutError),
-            _flow(endpoint, Responder(endpoint).handle, _SELF_TEST_BYTES, wait) as send,
-        ):
-            send()
+        with suppress(TimeoutError):
+            _send_once(endpoint, Responder(endpoint).handle, _SELF_TEST_BYTES, wait)
             return True
         return False
 
@@ -156,11 +158,8 @@ class Prober:
             # The control gets a new engine too, so that it needs the same luck with its paths.
             def control() -> None:
                 size = _SMALL_BYTES if best is None else 2 * best
-                with (
-                    self._open(mtu=best or mtu) as endpoint,
-                    _flow(endpoint, self._handle, size, self._wait) as send,
-                ):
-                    send()
+                with self._open(mtu=best or mtu) as endpoint:
+                    _send_once(endpoint, self._handle, size, self._wait)
 
             return self._carries(mtu, _extra_waits(control, self._wait))
 
@@ -188,10 +187,7 @@ class Prober:
             # An engine sends from the last port of its range, so each gets one that ends elsewhere.
             sources = ports[len(ports) // 2 :]
             ranges = [f"{ports[0]}-{x}" for x in random.sample(sources, min(count, len(sources)))]
-
-        def control() -> None:
-            with _flow(warm, self._handle, _SMALL_BYTES, self._wait) as send:
-                send()
+        control = partial(_send_once, warm, self._handle, _SMALL_BYTES, self._wait)
 
         def sample(port_range: str) -> Callable[[], float] | None:
             with ExitStack() as stack:

@@ -5,6 +5,7 @@ would ever drop a packet. Addresses come from the range reserved for benchmarks,
 out.
 """
 
+import json
 import os
 import random
 import shutil
@@ -28,6 +29,7 @@ _PACKAGES = {"ip": "iproute2", "tc": "iproute2", "ethtool": "ethtool", "nft": "n
 _LIMITS = {"hosts": 250, "leaves": 64, "spines": 64}
 _HOST_QUEUE_BYTES = 4_000_000  # enough that packets are dropped by switches, and not by hosts
 _NEXT_HOPS_MAX = 64  # of one multipath route
+_LATENCY = "200 us"  # of a small message, between ranks that share a few cores
 _EVERY_NODE = {
     "ipv4/conf/all/rp_filter": 0,  # The way back is usually through another spine.
     "ipv4/conf/default/rp_filter": 0,
@@ -164,6 +166,26 @@ class Fabric:
             f"rate {max(8, round(topology.rate * speed))}bit "
             f"burst {topology.burst_bytes} limit {limit}"
         )
+
+    def tell_planner(self, racks: bool) -> None:
+        """Describes the fabric to the ranks' planner, because virtual NICs report a false speed.
+
+        It sets UCCL_PY_TOPOLOGY, unless the user has. Without `racks`, all hosts are in one rack.
+        """
+        topology = self.topology
+        leaves: dict[int, list[str]] = {}
+        for host, name in enumerate(self.hosts):
+            leaves.setdefault(topology.leaf_of(host) if racks else 0, []).append(name)
+        document = {
+            "version": 1,
+            "rate": f"{topology.rate} bit/s",
+            "uplink": f"{topology.rate * topology.spines} bit/s",
+            "latency": _LATENCY,
+            "racks": [{"hosts": hosts} for hosts in leaves.values()],
+        }
+        path = SCRATCH / "topology.yaml"
+        path.write_text(json.dumps(document))
+        os.environ.setdefault("UCCL_PY_TOPOLOGY", str(path))
 
     def _add_node(self, node: str) -> None:
         self._links[node] = {}

@@ -1,6 +1,7 @@
 """Samples a run from outside its ranks: what has arrived, and what the switches did."""
 
 import time
+from collections.abc import Iterator
 
 from uccl_bench.lab import rank
 from uccl_bench.lab.fabric import Fabric
@@ -21,21 +22,15 @@ _STALL_CHECK_SECONDS = 1
 _IDLE_RATE_DIVISOR = 200
 
 
-class _Frontier:
-    """Finds how much of a transfer has arrived in order. The buffer starts zeroed; no data is 0."""
-
-    def __init__(self, memory: memoryview, stride: int) -> None:
-        self._memory = memory
-        self._stride = stride
-        self._position = 0
-
-    def advance(self) -> int:
-        memory, stride, position = self._memory, self._stride, self._position
-        end = len(memory)
+def _frontier(memory: memoryview, stride: int) -> Iterator[int]:
+    """Yields how much of a transfer has arrived in order. Its buffer starts at 0; no data is 0."""
+    position, end = 0, len(memory)
+    while True:
         while position + stride < end and memory[position + stride]:
             position += stride
-        self._position = end if position + stride >= end and memory[-1] else position
-        return self._position
+        if position + stride >= end and memory[-1]:
+            position = end
+        yield position
 
 
 class Monitor:
@@ -44,7 +39,7 @@ class Monitor:
         self._timeout = timeout
         self._ports = Ports(fabric.leaves + fabric.spines)
         self._transfers = traffic.transfers(scenario)
-        self._frontiers: list[_Frontier] = []
+        self._frontiers: list[Iterator[int]] = []
         # These collectives choose their own neighbours, so their progress is read from the counters
         # of each host's link, and not from its buffers.
         self._by_link = scenario.workload.pattern in ("allreduce", "broadcast")
@@ -55,7 +50,7 @@ class Monitor:
             for sender, receiver, size in self._transfers:
                 memory, starts = buffers[receiver]
                 part = memory[starts[sender] :][:size].data
-                self._frontiers.append(_Frontier(part, scenario.topology.mtu // 2))
+                self._frontiers.append(_frontier(part, scenario.topology.mtu // 2))
         self._samples: list[tuple[float, list[int]]] = []
         self._readings: list[tuple[float, Reading]] = []
         self._start = self._due = self._moved_at = self._checked_at = 0.0
@@ -82,7 +77,7 @@ class Monitor:
     def sample(self, *, ports: bool = True) -> None:
         if not self._by_link:
             now = time.monotonic() - self._start
-            self._samples.append((now, [frontier.advance() for frontier in self._frontiers]))
+            self._samples.append((now, [next(frontier) for frontier in self._frontiers]))
         if ports:
             before = time.monotonic()
             reading = self._ports.read()

@@ -19,14 +19,13 @@ _TCA_STATS = 3
 _HEADER = struct.Struct("=IHHII")  # nlmsghdr
 _QDISC = struct.Struct("=4xi4xI4x")  # of tcmsg: the interface and the parent
 _ATTRIBUTE = struct.Struct("=HH")
-_STATS = struct.Struct("=QII")  # the start of tc_stats
+_STATS = struct.Struct("=Q4xI")  # of tc_stats: the bytes and the drops
 _REQUEST_BYTES = _HEADER.size + _QDISC.size
 _REQUEST = _HEADER.pack(_REQUEST_BYTES, _RTM_GETQDISC, _DUMP_REQUEST, 0, 0) + bytes(_QDISC.size)
 
 
 class Counters(NamedTuple):
     bytes: int
-    packets: int
     drops: int
 
 

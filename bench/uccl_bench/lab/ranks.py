@@ -120,14 +120,10 @@ class Ranks:
         ranks.write_text("".join(f"host{host}\n" for host in self._hosts))
         command = transports.mpirun_command(len(self._hosts), fabric.INTERFACE)
         command += ["--hostfile", str(ranks), "--mca", "rmaps", "seq"]
-        settings = {
-            "plm_rsh_agent": str(agent),
-            "plm_rsh_no_tree_spawn": "1",
-            "routed": "direct",
-            "mpi_yield_when_idle": "1",  # Each host believes that it has the cores to itself.
-        }
-        for name, value in settings.items():
-            command += ["--mca", name, value]
+        command += ["--mca", "plm_rsh_agent", str(agent), "--mca", "plm_rsh_no_tree_spawn", "1"]
+        command += ["--mca", "routed", "direct"]
+        # Each host believes that it has the cores to itself.
+        command += ["--mca", "mpi_yield_when_idle", "1"]
         command += launch.python_module("uccl_bench.lab.mpi_rank")
         with _LOG.open("ab") as log:
             self._mpirun = subprocess.Popen(

@@ -5,7 +5,6 @@ import time
 from collections import Counter
 from pathlib import Path
 
-from uccl_bench.lab import topology_file
 from uccl_bench.lab.fabric import Fabric
 from uccl_bench.lab.faults import Faults
 from uccl_bench.lab.monitor import Monitor
@@ -28,7 +27,7 @@ _URGENT_TRIALS = 3
 def run_once(scenario: Scenario, transport: str, seed: int, timeout: float) -> Run:
     fabric = Fabric(scenario.topology, seed)
     set_up_seconds = _SET_UP_SECONDS + _SET_UP_FACTOR * traffic.ideal_seconds(scenario)
-    topology_file.install(scenario.topology, scenario.workload.racks and KINDS[transport].racks)
+    fabric.tell_planner(scenario.workload.racks and KINDS[transport].racks)
     urgent = scenario.workload.urgent
     ranks = Ranks(transport, traffic.placement(scenario), set_up_seconds)
     try:

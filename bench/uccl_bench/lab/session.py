@@ -7,7 +7,7 @@ from functools import partial
 
 from uccl_bench import launch, machine, transports
 from uccl_bench.errors import UsageError
-from uccl_bench.lab import fabric, ranks, sandbox, topology_file
+from uccl_bench.lab import fabric, ranks, sandbox
 from uccl_bench.lab.faults import Faults
 from uccl_bench.lab.ports import Ports
 from uccl_bench.lab.run import run_once
@@ -47,7 +47,7 @@ def _execute(scenario: Scenario, seed: int, command: Sequence[str]) -> int:
     faults = Faults(scenario, network)
     faults.advance(0.0)
     faults.confirm()
-    topology_file.install(scenario.topology, scenario.workload.racks)
+    network.tell_planner(scenario.workload.racks)
     hosts = list(range(scenario.topology.hosts))
     with launch.ProcessGroup() as group:
         for host in hosts:

@@ -12,7 +12,7 @@ from statistics import median
 
 from uccl_bench import output, units
 from uccl_bench.errors import BenchError
-from uccl_bench.lab import fabric, ranks, sandbox, topology_file, training_rank
+from uccl_bench.lab import fabric, ranks, sandbox, training_rank
 from uccl_bench.lab.faults import Faults
 from uccl_bench.lab.training_rank import BACKENDS, Step
 from uccl_bench.scenario.model import Scenario
@@ -83,7 +83,7 @@ def _check_runs(ours: Run, gloo: Run) -> None:
 
 def _train(scenario: Scenario, transport: str, seed: int, steps: int, timeout: float) -> Run:
     network = fabric.Fabric(scenario.topology, seed)
-    topology_file.install(scenario.topology, scenario.workload.racks)
+    network.tell_planner(scenario.workload.racks)
     hosts = list(range(scenario.topology.hosts))
 
     def serve_as(host: int, connection: Connection) -> None:

@@ -8,7 +8,7 @@ from typing import TypeVar
 
 from uccl_bench import output, units
 from uccl_bench.errors import BenchError, UsageError
-from uccl_bench.sweep.options import check_algorithm, collective_of, read_size
+from uccl_bench.sweep.options import check_algorithm, collective_of
 from uccl_scheduler import ALGORITHMS, Call, Cluster, read_topology
 
 _Value = TypeVar("_Value")
@@ -65,7 +65,7 @@ def call(test: str, size: str, algorithm: str, root: int, ranks: int) -> Call:
     check_algorithm(collective, algorithm.lower())
     if root >= ranks:
         raise UsageError(f"--root {root}: the ranks are 0 to {ranks - 1}")
-    total = 0 if collective == "barrier" else read_size("--size", size)
+    total = 0 if collective == "barrier" else _read("--size", units.parse_bytes, size)
     if total > _BYTES_MAX:
         raise UsageError(f"--size may be {units.format_bytes(_BYTES_MAX)} at most")
     blocks = 1 if collective in ("all_reduce", "reduce", "broadcast") else ranks

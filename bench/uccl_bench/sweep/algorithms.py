@@ -35,8 +35,7 @@ def sweep(meter: Meter) -> Iterator[dict[str, Any]]:
         times = {name: result["time"] for name, result in results.items()}
         chosen = uccl_scheduler.choose(call, cluster).algorithm
         ratio = times[chosen] / min(times.values())
-        counts = [result["wrong"] for result in results.values()]
-        wrong = wrong_cell(None if None in counts else sum(counts))
+        wrong = wrong_cell(*results.values())
         cells = (f"{time:.2f}" for time in times.values())
         job.print(line.format(case.size, *cells, chosen, f"{ratio:.3f}", wrong))
         yield labels(case) | results | {"auto": chosen, "auto_over_best": ratio}

@@ -74,9 +74,8 @@ def sweep(meter: Meter, compared: Mapping[str, Transport]) -> Iterator[dict[str,
         with meter.deadline(case):
             results = interleave(meter, case, compared, meter.options.iters)
         ratios = {name: results[OURS]["time"] / results[name]["time"] for name in peers}
-        counts = [result["wrong"] for result in results.values()]
         numbers = *(result["time"] for result in results.values()), *ratios.values()
-        wrong = wrong_cell(None if None in counts else sum(counts))
+        wrong = wrong_cell(*results.values())
         meter.job.print(line.format(case.size, case.count, *(f"{x:.2f}" for x in numbers), wrong))
         yield labels(case) | results | {"ratios": ratios}
 

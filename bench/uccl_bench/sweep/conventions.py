@@ -42,11 +42,10 @@ def spell_out(word: str, flags: Iterable[str]) -> str:
     return f"{found[0]}{equals}{value}" if len(found) == 1 and name.startswith("--") else word
 
 
-def check_limited(values: dict[str, int]) -> None:
-    for flag, value in values.items():
-        possible, reason = _LIMITED[flag]
-        if value not in possible:
-            raise UsageError(f"{flag} {value} {reason}; give {flag} {possible[0]}, or leave it out")
+def check_limited(flag: str, value: int) -> None:
+    possible, reason = _LIMITED[flag]
+    if value not in possible:
+        raise UsageError(f"{flag} {value} {reason}; give {flag} {possible[0]}, or leave it out")
 
 
 def check_variables(test: str) -> None:

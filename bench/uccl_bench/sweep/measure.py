@@ -124,5 +124,7 @@ def labels(case: Case) -> dict[str, Any]:
     }
 
 
-def wrong_cell(wrong: int | None) -> str:
-    return "N/A" if wrong is None else str(wrong)
+def wrong_cell(*measurements: dict[str, Any]) -> str:
+    """The #wrong column for these measurements together."""
+    counts = [measurement["wrong"] for measurement in measurements]
+    return "N/A" if None in counts else str(sum(counts))

@@ -129,13 +129,6 @@ def check_algorithm(test: str, algorithm: str, *extra: str) -> None:
         raise UsageError(f"--algo: {test} has no {algorithm}; try {', '.join(choices)}")
 
 
-def read_size(flag: str, text: str) -> int:
-    try:
-        return units.parse_bytes(text)
-    except ValueError as error:
-        raise UsageError(f"{flag}: {error}") from None
-
-
 def read_types(text: str) -> list[str]:
     found = [name for name, alias in TYPES.items() if text.lower() in (name, alias, "all")]
     if not found:

@@ -66,7 +66,7 @@ def _measure(meter: Meter, engine: Engine, case: Case, in_place: bool) -> dict[s
 def _cells(half: dict[str, Any]) -> str:
     shown = half.get("cpu_time", half["time"])
     cells = f"{shown:.2f}", f"{half['algbw']:.3f}", f"{half['busbw']:.3f}"
-    text = _HALF.format(*cells, wrong_cell(half["wrong"]))
+    text = _HALF.format(*cells, wrong_cell(half))
     if about := half.get("per_iter"):
         names = "min_us", "max_us", "p99_us", "cv_pct"
         text += _PER_ITERATION.format(*(f"{about[name]:.2f}" for name in names))

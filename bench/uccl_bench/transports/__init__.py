@@ -17,8 +17,8 @@ OURS = "uccl-py"
 PLUGIN = "uccl-py-plugin"
 
 
-def _needs_module(module: str, package: str) -> str | None:
-    return None if importlib.util.find_spec(module) else f"run `pip install {package}`"
+def _needs_module(module: str) -> str | None:
+    return None if importlib.util.find_spec(module) else f"run `pip install {module}`"
 
 
 @cache
@@ -27,7 +27,7 @@ def _needs_open_mpi() -> str | None:
     version = mpirun and subprocess.run([mpirun, "--version"], capture_output=True).stdout
     if not version or not (b"Open MPI" in version or b"OpenRTE" in version):
         return "install Open MPI (`apt install openmpi-bin`), and run `pip install mpi4py`"
-    return _needs_module("mpi4py", "mpi4py")
+    return _needs_module("mpi4py")
 
 
 def _needs_nccl() -> str | None:
@@ -77,7 +77,7 @@ PLANNERS = {
 }
 # Other libraries.
 PEERS = {
-    "gloo": Kind("gloo", missing=lambda: _needs_module("torch", "torch")),
+    "gloo": Kind("gloo", missing=lambda: _needs_module("torch")),
     "open-mpi": Kind("mpi", missing=_needs_open_mpi, under_mpirun=True),
     "nccl-socket": Kind("nccl", {"ours": False}, missing=_needs_nccl),
     "tcp-1": Kind("tcp", {"flows": 1}),

@@ -2,6 +2,7 @@
 
 from functools import cache, partial
 
+import uccl_py
 from uccl_bench.nccl.proxy_emulator import array_calls
 from uccl_bench.nccl.proxy_emulator.communicator import Communicator
 from uccl_bench.nccl.proxy_emulator.library import Library
@@ -31,11 +32,7 @@ class Replayed(Transport):
 
 @cache
 def preload(ours: bool, tree: bool = False) -> Library:
-    if not ours:
-        return Library("socket")
-    import uccl_py
-
-    return Library(str(uccl_py.plugin_path()))
+    return Library(str(uccl_py.plugin_path()) if ours else "socket")
 
 
 def connect(world: World, ours: bool, tree: bool = False) -> Transport:
