@@ -25,22 +25,8 @@ from cext.core.api cimport (
 from cext.core.packet cimport NAME_BYTES
 from cext.core.pipe_api cimport core_dma_pending, core_dma_ticket
 from cext.engine.loop cimport Pass, loop_control_first, loop_pass, loop_transmit
-
-cdef extern from "<poll.h>" nogil:
-    struct pollfd:
-        int fd
-        short events
-    enum:
-        POLLIN
-    int ppoll(pollfd*, unsigned long, const timespec*, const void*)
-
-cdef extern from "<sys/eventfd.h>" nogil:
-    ctypedef uint64_t eventfd_t
-    enum:
-        EFD_CLOEXEC, EFD_NONBLOCK
-    int eventfd(unsigned, int)
-    int eventfd_read(int, eventfd_t*)
-    int eventfd_write(int, eventfd_t)
+from cext.wire.sockets cimport (
+    EFD_CLOEXEC, EFD_NONBLOCK, POLLIN, eventfd, eventfd_read, eventfd_write, pollfd, ppoll)
 
 cdef extern from "<sys/random.h>" nogil:
     ssize_t getrandom(void*, size_t, unsigned)
@@ -126,7 +112,7 @@ cdef void wait_out_pollers(Engine* engine, pollfd* wake) noexcept nogil:
     # The progress thread keeps off the lock while callers poll, since they would hand it over. It
     # still counts as blocked, so it returns as soon as a caller wants to block on the wire itself.
     cdef timespec tick = ns_timespec(TAKEOVER_NS)
-    cdef eventfd_t wakes
+    cdef uint64_t wakes
     while callers_are_active(engine) and not atomic_get(&engine.stopping):
         eventfd_read(engine.wake_fd, &wakes)
         if atomic_get(&engine.waiters) != 0:
@@ -137,7 +123,7 @@ cdef void wait_out_pollers(Engine* engine, pollfd* wake) noexcept nogil:
 cdef bint block_on_wire(Engine* engine, int who, int64_t until_ns) noexcept nogil:
     # Returns False if a signal ended the sleep.
     cdef pollfd fds[2]
-    cdef eventfd_t wakes
+    cdef uint64_t wakes
     cdef uint64_t events = engine.core.events
     check(engine.blocked == NOBODY, "only one thread blocks on the wire")
     if engine.wire.arm != NULL and not engine.fault.code:

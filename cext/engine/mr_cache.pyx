@@ -1,4 +1,3 @@
-from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
 
 from cext.base.check cimport check
@@ -7,7 +6,6 @@ from cext.base.list cimport list_append, list_first, list_next, list_remove
 from cext.core.api cimport Core
 from cext.engine.engine cimport Engine, engine_lock, engine_unlock, engine_wait
 from cext.engine.registry cimport engine_inherited
-from cext.wire.interface cimport MemoryRange
 
 cdef extern from "<unistd.h>" nogil:
     int getpagesize()

@@ -8,15 +8,14 @@ from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 from cext.base.log cimport LOG_INFO, LOG_WARN, log_flush, log_write
 from cext.base.threads cimport (
     atomic_add, pthread_atfork, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
-from cext.core.packet cimport WIRE_DIRECT, WIRE_UD, WIRE_UDP, Address, wire_name
+from cext.core.packet cimport WIRE_UDP, Address, wire_name
 from cext.engine.engine cimport Engine, engine_begin_stop, engine_free, engine_start, engine_stop
 from cext.monitor.monitor cimport (
     monitor_begin_stop, monitor_disown, monitor_free, monitor_note_error, monitor_start,
     monitor_stop, monitor_wait_for_dump)
 from cext.settings.settings cimport Settings, settings_same_engine
-from cext.wire.direct.direct cimport direct_devices, direct_open
-from cext.wire.interface cimport Device, Wire, WireOptions
-from cext.wire.ud.ud cimport ud_devices, ud_open
+from cext.wire.interface cimport Device, WireOptions
+from cext.wire.rdma cimport rdma_devices, rdma_open
 from cext.wire.udp.udp cimport udp_devices, udp_open
 
 cdef pthread_mutex_t registry_lock      # all zeros is an unlocked mutex
@@ -26,26 +25,18 @@ cdef int64_t udp_fallbacks              # these are counted so that only the fir
 cdef int64_t gid_fallbacks
 
 
-cdef int list_rdma(
-    int wire, const WireOptions* options, Device* devices, int* count, Fault* fault,
-) noexcept nogil:
-    if wire == WIRE_UD:
-        return ud_devices(options, devices, count, fault)
-    return direct_devices(options, wire == 0, devices, count, fault)
-
-
-cdef int rdma_devices(
+cdef int choose_rdma_devices(
     const Settings* settings, Device* devices, int* count, Fault* fault,
 ) noexcept nogil:
     # NCCL starts even if no GID has the version, family and range that its variables ask for, so
     # this tries again without those rules.
     cdef WireOptions any_gid = settings.options
     cdef Fault ignored
-    if list_rdma(settings.wire, &settings.options, devices, count, fault) == OK:
+    if rdma_devices(settings.wire, &settings.options, devices, count, fault) == OK:
         return OK
     any_gid.roce_version = 2
     any_gid.rdma_family = any_gid.range_bits = 0
-    if not settings.gid_rules_are_hints or list_rdma(
+    if not settings.gid_rules_are_hints or rdma_devices(
             settings.wire, &any_gid, devices, count, &ignored) != OK:
         return fault.code
     if atomic_add(&gid_fallbacks, 1) == 1:
@@ -55,24 +46,13 @@ cdef int rdma_devices(
     return OK
 
 
-cdef int socket_devices(
-    const WireOptions* options, Device* devices, int* count, Fault* fault,
-) noexcept nogil:
-    cdef int i
-    if udp_devices(options, devices, count, fault) != OK:
-        return fault.code
-    for i in range(count[0] if options.link_mbps > 0 else 0):
-        devices[i].speed_mbps = options.link_mbps
-    return OK
-
-
 cdef int choose_devices(
     const Settings* settings, Device* devices, int* count, Fault* fault,
 ) noexcept nogil:
     cdef Fault rdma
     if settings.wire == WIRE_UDP:
-        return socket_devices(&settings.options, devices, count, fault)
-    if rdma_devices(settings, devices, count, &rdma) == OK:
+        return udp_devices(&settings.options, devices, count, fault)
+    if choose_rdma_devices(settings, devices, count, &rdma) == OK:
         return OK
     # Someone who named an RDMA device wants RDMA, and is not to be moved to another network.
     if settings.wire != 0 or settings.for_plugin or settings.options.hca[0] != 0:
@@ -82,7 +62,7 @@ cdef int choose_devices(
     if atomic_add(&udp_fallbacks, 1) == 1:
         log_write(
             LOG_WARN, "using the udp wire (UCCL_PY_WIRE=udp silences this), because: %s", rdma.text)
-    return socket_devices(&settings.options, devices, count, fault)
+    return udp_devices(&settings.options, devices, count, fault)
 
 
 cdef public int engine_devices(
@@ -123,20 +103,11 @@ cdef void destroy(Engine* engine) noexcept nogil:
     engine_free(engine)
 
 
-cdef int open_wire(
-    const Device* device, const WireOptions* options, Wire** wire, Fault* fault,
-) noexcept nogil:
-    if device.wire == WIRE_DIRECT:
-        return direct_open(device, options, wire, fault)
-    if device.wire == WIRE_UD:
-        return ud_open(device, options, wire, fault)
-    return udp_open(device, options, wire, fault)
-
-
 cdef int start(
     const Settings* settings, const Device* device, Engine** started, Fault* fault,
 ) noexcept nogil:
     global engines, process_id
+    cdef int status
     if process_id == 0:
         process_id = getpid()
         pthread_atfork(NULL, NULL, on_fork_in_child)
@@ -147,7 +118,11 @@ cdef int start(
     engine.device = device[0]
     memcpy(&engine.settings, settings, sizeof(Settings))
     engine.pid = process_id
-    if open_wire(device, &settings.options, &engine.wire, fault):
+    if device.wire == WIRE_UDP:
+        status = udp_open(device, &settings.options, &engine.wire, fault)
+    else:
+        status = rdma_open(device, &settings.options, &engine.wire, fault)
+    if status != OK:
         free(engine)
         return fault.code
     if engine_start(engine, fault):

@@ -2,7 +2,8 @@
 # with the engine locked, and never block, unless their comments say otherwise.
 #
 # udp/ stands alone. The RDMA wires are layers, each of which imports only those below it: verbs/
-# (the library, ports, the control thread and the AH cache), then ud/, then direct/.
+# (the library, ports, the control thread and the AH cache), then ud/, then direct/, which
+# rdma.pxd joins.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
@@ -122,7 +123,7 @@ cdef struct Wire:
     ) noexcept nogil
     uint64_t flushed
 
-# Each wire offers two functions, which may block:
+# udp/udp.pxd and rdma.pxd each offer two functions, which may block:
 #
 #   int NAME_devices(const WireOptions*, Device* devices, int* count, Fault*)
 #       Up to DEVICES_MAX usable devices in a stable order. With none it returns a fault that says

@@ -6,6 +6,7 @@ if cc.has_header('infiniband/verbs.h', required: get_option('verbs'))
   subdir('verbs')
   subdir('ud')
   subdir('direct')
+  engine_sources += files('rdma.pyx')
 else
-  engine_sources += files('ud/ud_absent.pyx', 'direct/direct_absent.pyx')
+  engine_sources += files('rdma_absent.pyx')
 endif

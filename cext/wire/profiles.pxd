@@ -15,7 +15,9 @@ cdef enum:
 
     DIRECT_CHUNK_BYTES = 65536  # 1.3 microseconds at 400 Gbit/s
     DIRECT_PIPES_PER_PEER = 32  # each is one path, and this is the most that the protocol allows
-    DIRECT_PIPES_INFINIBAND = 8  # for each peer; these only hide a send's wait for its write
+    # On InfiniBand, more pipes to a peer give no more paths. They keep the link busy while the
+    # NIC holds one chunk's header back until its payload has been acknowledged.
+    DIRECT_PIPES_INFINIBAND = 8
     DIRECT_PIPES_TOTAL = 1024   # each way, which bounds the QP state that the NIC must cache
     DIRECT_PIPE_DEPTH = 32      # chunks queued on one pipe; more where a peer has few pipes
     DIRECT_PIPE_CHUNKS = 256    # on all pipes; more if they are small, fewer under a memlock limit

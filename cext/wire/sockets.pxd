@@ -1,6 +1,6 @@
-# The parts of Linux's socket interface that the wires use.
+# The parts of Linux's socket interface that the wires use, and its calls that wait on descriptors.
 
-from libc.stdint cimport uint8_t, uint16_t, uint32_t
+from libc.stdint cimport uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, memset
 from posix.time cimport timespec
 from posix.uio cimport iovec
@@ -95,6 +95,22 @@ cdef extern from "<sys/epoll.h>" nogil:
     int epoll_create1(int)
     int epoll_ctl(int, int, int, epoll_event*)
     int epoll_wait(int, epoll_event*, int, int)
+
+cdef extern from "<poll.h>" nogil:
+    enum:
+        POLLIN
+    struct pollfd:
+        int fd
+        short events
+    int poll(pollfd*, int, int)
+    int ppoll(pollfd*, unsigned long, const timespec*, const void*)
+
+cdef extern from "<sys/eventfd.h>" nogil:
+    enum:
+        EFD_CLOEXEC, EFD_NONBLOCK
+    int eventfd(unsigned int, int)
+    int eventfd_read(int, uint64_t*)
+    int eventfd_write(int, uint64_t)
 
 cdef union SocketAddress:
     sockaddr any

@@ -17,9 +17,7 @@ from uccl_bench.errors import UsageError
 
 FORMAT = 1
 _SLOW_NS = 2 * 10**9  # a wait that has lasted for two of the engine's samples is worth showing
-_HUNG_NS = (
-    10 * 10**9
-)  # an active engine reports every second, and ten missed reports are no accident
+_HUNG_NS = 10 * 10**9  # an active engine reports every second, and ten misses are no accident
 _RECENT_NS = 600 * 10**9  # peers that ended longer ago say nothing about the present
 _BYTES_MAX = 64 * 2**20  # more than a report on 65,536 peers
 _ATTEMPTS = 3  # at reading a report that its engine is replacing just then

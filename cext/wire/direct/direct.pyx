@@ -4,20 +4,18 @@ from libc.errno cimport errno
 from libc.stdint cimport uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
-from libc.string cimport memset
 
 from cext.base.fault cimport E_MEMORY, E_SETTING, OK, fault_set
 from cext.base.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.base.threads cimport pthread_mutex_destroy, pthread_mutex_init
 from cext.core.api cimport Config
 from cext.core.packet cimport (
-    CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MIN, PIPES_MAX, WIRE_DIRECT)
-from cext.wire.direct.direct_chunks cimport (
+    CHUNK_ALIGN, DATA_HEADER_BYTES, PACKET_BYTES_MIN, PIPES_MAX, WIRE_DIRECT)
+from cext.wire.direct.direct_commands cimport direct_destroy_all_qps
+from cext.wire.direct.direct_data_path cimport (
     direct_arm, direct_init_data_path, direct_receive, direct_transmit)
-from cext.wire.direct.direct_commands cimport direct_destroy_qps
 from cext.wire.direct.direct_flush cimport flusher_add, flusher_free
-from cext.wire.direct.direct_mr cimport (
-    direct_deregister, direct_deregister_all, direct_detect_gpudirect, direct_register)
+from cext.wire.direct.direct_mr cimport direct_deregister, direct_deregister_all, direct_register
 from cext.wire.direct.direct_rc_qp cimport rc_qp_init, rc_qp_on_async_event
 from cext.wire.direct.direct_srq cimport srq_start
 from cext.wire.direct.direct_state cimport HEADROOM, SLOTS_MAX, Direct, all_slots_bytes, cq_depth
@@ -26,12 +24,11 @@ from cext.wire.interface cimport (
 from cext.wire.profiles cimport (
     DIRECT_BURST, DIRECT_CHUNK_BYTES, DIRECT_PIPE_CHUNKS, DIRECT_PIPE_DEPTH,
     DIRECT_PIPES_INFINIBAND, DIRECT_PIPES_PER_PEER, DIRECT_STALL_NS)
+from cext.wire.ud.ud cimport ud_describe_speed, ud_destroy, ud_start
 from cext.wire.ud.ud_packets cimport ud_drain_sends
-from cext.wire.ud.ud_setup cimport UdNeeds, ud_describe_speed, ud_destroy, ud_start
 from cext.wire.ud.ud_state cimport Ud
 from cext.wire.verbs.verbs cimport ACCESS_RELAXED_ORDERING, verbs_fault
-from cext.wire.verbs.verbs_devices cimport verbs_devices
-from cext.wire.verbs.verbs_port cimport Port, port_allocate, port_close, port_free, port_open
+from cext.wire.verbs.verbs_port cimport Port, port_allocate, port_free
 
 cdef enum:
     SLOT_BUDGET_BYTES = DIRECT_PIPE_CHUNKS * DIRECT_CHUNK_BYTES     # to send, and again to receive
@@ -43,24 +40,6 @@ cdef enum:
     UD_MEMORY_SHARE = 4         # control packets get 1/4 of the memlock budget, and chunks the rest
     NIC_QP_SHARE = 8            # each direction takes 1/8 of the NIC's QPs, as other engines use it
     SOFTWARE_STALL_NS = 500000000   # Soft-RoCE's kernel threads can wait long for a CPU
-
-
-cdef public int direct_devices(
-    const WireOptions* options, bint or_ud, Device* devices, int* count, Fault* fault,
-) noexcept nogil:
-    cdef Port port
-    cdef int i, status
-    if verbs_devices(0 if or_ud else WIRE_DIRECT, options, devices, count, fault) != OK:
-        return fault.code
-    for i in range(count[0]):
-        memset(&port, 0, sizeof(port))
-        status = port_open(&port, devices[i].name, fault)
-        if status == OK and devices[i].wire == WIRE_DIRECT:
-            direct_detect_gpudirect(&port, &devices[i])
-        port_close(&port)
-        if status != OK:
-            return status
-    return OK
 
 
 cdef uint32_t choose_chunk_bytes(const Ud* ud, const WireOptions* options) noexcept nogil:
@@ -147,7 +126,7 @@ cdef void fill_config(
     config.pipes_per_peer = min(
         options.pipes_per_peer or choose_pipes_per_peer(ud, options), <int>PIPES_MAX,
         <int>config.pipes_total)
-    # A send queue holds two WRs for each chunk, and one probe.
+    # A send queue holds two WRs for each chunk, and one empty write.
     config.pipe_depth = min(
         max(direct.slots // config.pipes_per_peer, <uint32_t>DIRECT_PIPE_DEPTH), direct.slots,
         <uint32_t>(ud.port.device_attr.max_qp_wr - 1) // 2)
@@ -181,18 +160,17 @@ cdef int start(
     Direct* direct, const Device* device, const WireOptions* options, Fault* fault,
 ) noexcept nogil:
     cdef uint64_t bytes_max = memlock_budget()
-    cdef UdNeeds needs = UdNeeds(
-        bytes_max=bytes_max // UD_MEMORY_SHARE, paths_max=FIRST_PIPE_PATH, sends_data=False)
+    cdef uint64_t ud_bytes = bytes_max // UD_MEMORY_SHARE
     direct.ud.control.on_async_event = rc_qp_on_async_event
     direct.ud.control.event_context = direct
     rc_qp_init(direct, &direct.flusher.rc)
-    if ud_start(&direct.ud, device, options, &needs, fault) != OK:
+    if ud_start(&direct.ud, device, options, ud_bytes, False, fault) != OK:
         return fault.code
     direct.use_ece = options.use_ece and direct.ud.port.verbs.set_ece != NULL
     direct.ack_timeout = options.ack_timeout
     direct.retry_count = options.retry_count
     if (choose_ordering(direct, options, fault) != OK
-            or allocate_buffers(direct, options, bytes_max - needs.bytes_max, fault) != OK
+            or allocate_buffers(direct, options, bytes_max - ud_bytes, fault) != OK
             or create_queues(direct, fault) != OK):
         return fault.code
     fill_config(direct, device, options)
@@ -201,7 +179,7 @@ cdef int start(
 
 cdef void destroy(Direct* direct) noexcept nogil:
     cdef const Port* port = &direct.ud.port
-    direct_destroy_qps(direct)
+    direct_destroy_all_qps(direct)
     if direct.srq.srq != NULL:
         port.verbs.destroy_srq(direct.srq.srq)
     if direct.cq != NULL:

@@ -7,7 +7,7 @@
 #  4. The control thread runs the item: run_command, in direct_rc_qp.pyx, makes the verbs calls. The
 #     thread then wakes the data path through its eventfd.
 #  5. The next direct_receive calls ud_receive, whose control_thread_poll completes the item. That
-#     only moves it to Direct.finished (await_drained_cq, in direct_state.pxd).
+#     only moves it to Direct.finished (defer_until_cq_drained, in direct_state.pxd).
 #  6. direct_receive drains the CQ, and then calls direct_on_command_done, which reports the result
 #     with core_qp_command_done.
 #
@@ -29,7 +29,7 @@ cdef extern void direct_on_command_done(Direct* direct, Core* core, RcQp* rc) no
 cdef extern void direct_submit_deferred(Direct* direct, bint is_sender) noexcept nogil
 # Stops the control thread and destroys every RC QP. It blocks, and afterwards the NIC cannot reach
 # the caller's memory.
-cdef extern void direct_destroy_qps(Direct* direct) noexcept nogil
+cdef extern void direct_destroy_all_qps(Direct* direct) noexcept nogil
 
 
 cdef inline RcQp* find_receiving_qp(const Direct* direct, uint32_t qp_num) noexcept nogil:

@@ -79,8 +79,8 @@ cdef void free_qp(Direct* direct, RcQp* rc) noexcept nogil:
         rc.newest.next = direct.free_slots
         direct.free_slots = rc.oldest
     direct.srq.users -= not rc.is_sender
-    direct.probes -= rc.probing
-    list_remove(&direct.unprobed, &rc.unprobed)
+    direct.empty_writes -= rc.prompting
+    list_remove(&direct.unprompted, &rc.unprompted)
     list_remove(&direct.qps, &rc.node)
     free(rc)
 
@@ -134,7 +134,7 @@ cdef public void direct_on_command_done(Direct* direct, Core* core, RcQp* rc) no
         core_qp_command_done(core, rc.pipe, rc, &rc.local, NULL)
 
 
-cdef public void direct_destroy_qps(Direct* direct) noexcept nogil:
+cdef public void direct_destroy_all_qps(Direct* direct) noexcept nogil:
     cdef RcQp* rc
     control_thread_stop(&direct.ud.control)
     cdef bint all_destroyed = rc_qp_destroy(direct, &direct.flusher.rc)

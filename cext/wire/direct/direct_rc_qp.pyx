@@ -8,7 +8,8 @@ from cext.base.clock cimport clock_ns
 from cext.base.fault cimport OK
 from cext.base.log cimport LOG_WARN, log_write
 from cext.core.pipe_api cimport QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY
-from cext.wire.direct.direct_state cimport FLUSH_DEPTH, QP_DRAIN, QP_LOOPBACK, await_drained_cq
+from cext.wire.direct.direct_state cimport (
+    FLUSH_DEPTH, QP_DRAIN, QP_LOOPBACK, defer_until_cq_drained)
 from cext.wire.interface cimport ADDRESS_TEXT_BYTES, address_format
 from cext.wire.ud.ud_state cimport Ud
 from cext.wire.verbs.control_thread cimport WorkItem
@@ -141,7 +142,7 @@ cdef bint modify_to_rts(Direct* direct, RcQp* rc) noexcept nogil:
 
 
 cdef bint create_sender(Direct* direct, RcQp* rc) noexcept nogil:
-    # The send queue holds two WRs for each chunk, and one probe.
+    # The send queue holds two WRs for each chunk, and one empty write.
     if not create_in_init(direct, rc, 2 * direct.ud.wire.config.pipe_depth + 1, 0):
         return False
     query_ece(direct, rc)
@@ -183,12 +184,12 @@ cdef void drain(Direct* direct, RcQp* rc) noexcept nogil:
 cdef void run_command(WorkItem* item) noexcept nogil:
     cdef Direct* direct = <Direct*>item.context
     cdef RcQp* rc = <RcQp*>item
-    cdef bint keep = True
+    cdef bint created = True
     rc.error = 0
     if rc.command == QP_CREATE:
-        keep = create_sender(direct, rc)
+        created = create_sender(direct, rc)
     elif rc.command == QP_ACCEPT:
-        keep = create_receiver(direct, rc)
+        created = create_receiver(direct, rc)
     elif rc.command == QP_CONNECT:
         set_ece(direct, rc)
         if modify_to_rtr(direct, rc):
@@ -196,19 +197,20 @@ cdef void run_command(WorkItem* item) noexcept nogil:
     elif rc.command == QP_DRAIN:
         drain(direct, rc)
     elif rc.command == QP_DESTROY:
-        keep = False
         if not (rc.is_sender or rc.last_wqe_reached or rc.failed):
             direct.last_wqe_is_missing = True
-    else:
-        keep = rc_qp_destroy(direct, rc) and create_loopback(direct, rc)
-    if not keep:
+        # On a receiving QP, this is the fence.
+        rc_qp_destroy(direct, rc)
+    elif rc.command == QP_LOOPBACK:
+        created = rc_qp_destroy(direct, rc) and create_loopback(direct, rc)
+    if not created:
         rc_qp_destroy(direct, rc)
 
 
 cdef public void rc_qp_init(Direct* direct, RcQp* rc) noexcept nogil:
     rc.work.context = direct
     rc.work.run = run_command
-    rc.work.complete = await_drained_cq
+    rc.work.complete = defer_until_cq_drained
 
 
 cdef const char* describe_failure(int event_type) noexcept nogil:

@@ -9,7 +9,7 @@ from cext.base.fault cimport OK
 from cext.base.list cimport list_first, list_next
 from cext.base.log cimport LOG_INFO, log_write
 from cext.core.pipe_api cimport core_pipe_broke
-from cext.wire.direct.direct_state cimport POLL_BATCH, WR_RECV, RcQp, Srq, await_drained_cq
+from cext.wire.direct.direct_state cimport POLL_BATCH, WR_RECV, RcQp, Srq, defer_until_cq_drained
 from cext.wire.verbs.control_thread cimport PRIORITY_NORMAL, WorkItem, control_thread_submit
 from cext.wire.verbs.verbs cimport (
     ibv_post_srq_recv, ibv_recv_wr, ibv_sge, ibv_srq_init_attr, verbs_fault)
@@ -44,7 +44,7 @@ cdef public int srq_start(Direct* direct, Fault* fault) noexcept nogil:
     direct.srq.may_leak = not port_is_mlx5(&direct.ud.port)
     direct.srq.renewal.context = direct
     direct.srq.renewal.run = run_renewal
-    direct.srq.renewal.complete = await_drained_cq
+    direct.srq.renewal.complete = defer_until_cq_drained
     return create_srq(direct, fault) or srq_fill(direct, fault)
 
 

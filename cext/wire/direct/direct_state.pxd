@@ -18,7 +18,7 @@ cdef enum:
     SLOTS_MAX = 1024            # for sending, and as many for receiving; reached by small chunks
     QP_BUCKETS = 1024           # of the hash table; one for each pipe that the default allows
     FLUSH_DEPTH = 128           # RDMA reads posted at once; further flushes wait in a list
-    PROBES_MAX = 64             # empty writes posted at once, which bounds their room in the CQ
+    EMPTY_WRITES_MAX = 64       # posted at once, which bounds their room in the CQ
     POLL_BATCH = 64             # completions taken in one call, as many as a pass can send
 
 cdef enum:
@@ -26,7 +26,7 @@ cdef enum:
     WR_CHUNK = 0                # the address of a ChunkSlot
     WR_RECV = 1                 # what direct_srq.pyx describes
     WR_FLUSH = 2                # nothing
-    WR_PROBE = 3                # the address of an RcQp
+    WR_EMPTY_WRITE = 3          # the address of an RcQp
     WR_KIND_BITS = 2
     WR_KIND_MASK = 3
 
@@ -66,9 +66,9 @@ cdef struct RcQp:
     ChunkSlot* newest
     ibv_send_wr* first_staged   # the chain of WRs that have yet to be posted
     RcQp* next_staged
-    ListNode unprobed           # in Direct.unprobed
-    int64_t probe_ns            # when its newest chunk is overdue
-    bint probing                # an empty write is posted
+    ListNode unprompted         # in Direct.unprompted
+    int64_t prompt_ns           # when its newest chunk is overdue
+    bint prompting              # an empty write is posted
 
 cdef struct ChunkSlot:
     # A send buffer, and the WRs of the chunk that is using it.
@@ -150,9 +150,9 @@ cdef struct Direct:
     ChunkSlot* send_slots
     ChunkSlot* free_slots       # a stack, so that the same few buffers stay in cache
     RcQp* staged                # the list of QPs that have WRs to post
-    List unprobed               # sending QPs that have posted a chunk since their last probe
-    int64_t probe_ns            # no probe is due before this
-    uint32_t probes             # empty writes that are posted
+    List unprompted             # sending QPs that have posted a chunk since their last empty write
+    int64_t prompt_ns           # no empty write is due before this
+    uint32_t empty_writes       # those that are posted
     Srq srq
     Flusher flusher
 
@@ -167,10 +167,10 @@ cdef inline size_t all_slots_bytes(const Direct* direct) noexcept nogil:
 
 cdef inline int cq_depth(const Direct* direct) noexcept nogil:
     # A receive slot gives one completion. When a pipe fails, each of a chunk's two WRs gives one.
-    return 3 * direct.slots + FLUSH_DEPTH + PROBES_MAX
+    return 3 * direct.slots + FLUSH_DEPTH + EMPTY_WRITES_MAX
 
 
-cdef inline int await_drained_cq(WorkItem* item, Core* core, Fault* fault) noexcept nogil:
+cdef inline int defer_until_cq_drained(WorkItem* item, Core* core, Fault* fault) noexcept nogil:
     # This is WorkItem.complete for all of this wire's items. Taking an item's result can free or
     # reuse what earlier completions refer to, so direct_receive does that after it drains the CQ.
     list_append(&(<Direct*>item.context).finished, &item.node, item)

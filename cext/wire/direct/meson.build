@@ -1,4 +1,4 @@
 engine_sources += files(
-  'direct.pyx', 'direct_chunks.pyx', 'direct_commands.pyx', 'direct_errors.pyx', 'direct_flush.pyx',
-  'direct_mr.pyx', 'direct_rc_qp.pyx', 'direct_srq.pyx',
+  'direct.pyx', 'direct_commands.pyx', 'direct_data_path.pyx', 'direct_flush.pyx', 'direct_mr.pyx',
+  'direct_rc_qp.pyx', 'direct_srq.pyx',
 )

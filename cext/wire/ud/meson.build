@@ -1,1 +1,1 @@
-engine_sources += files('ud.pyx', 'ud_packets.pyx', 'ud_setup.pyx')
+engine_sources += files('ud.pyx', 'ud_packets.pyx')

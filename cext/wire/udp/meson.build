@@ -1,4 +1,3 @@
 engine_sources += files(
-  'udp.pyx', 'udp_departures.pyx', 'udp_interfaces.pyx', 'udp_receive.pyx', 'udp_routes.pyx',
-  'udp_transmit.pyx',
+  'udp.pyx', 'udp_departures.pyx', 'udp_interfaces.pyx', 'udp_packets.pyx', 'udp_routes.pyx',
 )

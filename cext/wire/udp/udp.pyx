@@ -23,9 +23,8 @@ from cext.wire.sockets cimport (
     SocketAddress, address_from_socket, address_to_socket, bind, epoll_create1, epoll_ctl,
     epoll_event, getsockname, getsockopt, socket, socket_set, socklen_t)
 from cext.wire.udp.udp_interfaces cimport udp_interface_is_nic, udp_is_loopback
-from cext.wire.udp.udp_receive cimport udp_receive
+from cext.wire.udp.udp_packets cimport udp_receive, udp_transmit
 from cext.wire.udp.udp_state cimport GSO_BYTES_MAX, GSO_SEGMENTS_MAX, RECEIVE_FD_TAG, SLOTS, Udp
-from cext.wire.udp.udp_transmit cimport udp_transmit
 
 cdef extern from "<linux/net_tstamp.h>" nogil:
     enum:

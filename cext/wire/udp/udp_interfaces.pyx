@@ -209,6 +209,8 @@ cdef public int udp_devices(
             log_write(LOG_WARN, "skipping %s, which has no carrier", addresses[i].name)
     free(addresses)
     for i in range(count[0]):
+        if options.link_mbps > 0:
+            devices[i].speed_mbps = options.link_mbps
         if strcmp(devices[i].interface, "lo") == 0:
             lower_mtu_to_nics(&devices[i])
     if count[0] != 0:

@@ -11,25 +11,12 @@ from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport (
     atomic_add, atomic_set, pthread_join, pthread_mutex_init, pthread_mutex_lock,
     pthread_mutex_unlock, thread_start)
+from cext.wire.sockets cimport (
+    EFD_CLOEXEC, EFD_NONBLOCK, POLLIN, eventfd, eventfd_read, eventfd_write, poll, pollfd)
 from cext.wire.verbs.verbs cimport (
     IBV_EVENT_CQ_ERR, IBV_EVENT_DEVICE_FATAL, IBV_EVENT_GID_CHANGE, IBV_EVENT_PORT_ACTIVE,
     IBV_EVENT_PORT_ERR, IBV_EVENT_SRQ_ERR, verbs_fault)
 from cext.wire.verbs.verbs_gids cimport gid_update_indexes
-
-cdef extern from "<poll.h>" nogil:
-    enum:
-        POLLIN
-    struct pollfd:
-        int fd
-        short events
-    int poll(pollfd*, int, int)
-
-cdef extern from "<sys/eventfd.h>" nogil:
-    enum:
-        EFD_CLOEXEC, EFD_NONBLOCK
-    int eventfd(unsigned int, int)
-    int eventfd_read(int, uint64_t*)
-    int eventfd_write(int, uint64_t)
 
 cdef enum:
     # Only so many resolver threads take more than a first attempt, so that addresses which have

@@ -1,17 +1,17 @@
-# Stands in for the `ud` wire in a build without the libibverbs headers.
+# Stands in for rdma.pyx in a build without the libibverbs headers.
 
 from cext.base.fault cimport E_DEVICE, Fault, fault_set
 from cext.wire.interface cimport Device, Wire, WireOptions
 
 
-cdef public int ud_devices(
-    const WireOptions* options, Device* devices, int* count, Fault* fault,
+cdef public int rdma_devices(
+    int wire, const WireOptions* options, Device* devices, int* count, Fault* fault,
 ) noexcept nogil:
     count[0] = 0
-    return ud_open(NULL, options, NULL, fault)
+    return rdma_open(NULL, options, NULL, fault)
 
 
-cdef public int ud_open(
+cdef public int rdma_open(
     const Device* device, const WireOptions* options, Wire** wire, Fault* fault,
 ) noexcept nogil:
     return fault_set(

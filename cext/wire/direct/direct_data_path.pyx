@@ -4,35 +4,39 @@
 # signalled.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc
 from libc.string cimport memcpy, memset, strerror
 
 from cext.base.check cimport check
-from cext.base.fault cimport E_MEMORY, OK, fault_set
+from cext.base.fault cimport E_MEMORY, FAULT_TEXT_BYTES, OK, fault_set
 from cext.base.list cimport list_append, list_first, list_next, list_pop, list_remove
+from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_get
 from cext.core.api cimport NEVER, Arrival, Packet, core_peer_health, core_receive, core_transmit
-from cext.core.packet cimport DATA_HEADER_BYTES, MEMORY_PLAIN
-from cext.core.pipe_api cimport core_pipe_released, core_pipes_broke
+from cext.core.packet cimport DATA_HEADER_BYTES, MEMORY_DEVICE, MEMORY_PLAIN
+from cext.core.pipe_api cimport (
+    core_pipe_broke, core_pipe_refused, core_pipe_released, core_pipes_broke)
 from cext.wire.direct.direct_commands cimport (
-    direct_destroy_qps, direct_on_command_done, direct_submit_deferred, direct_take_commands,
+    direct_destroy_all_qps, direct_on_command_done, direct_submit_deferred, direct_take_commands,
     find_receiving_qp)
-from cext.wire.direct.direct_errors cimport (
-    direct_break_pipe, direct_on_post_error, direct_on_wc_error)
 from cext.wire.direct.direct_flush cimport (
     flusher_on_completion, flusher_on_qp_created, flusher_progress)
 from cext.wire.direct.direct_srq cimport srq_buffer, srq_fill, srq_renew_if_depleted, srq_repost
 from cext.wire.direct.direct_state cimport (
-    HEADROOM, POLL_BATCH, PROBES_MAX, WR_CHUNK, WR_FLUSH, WR_KIND_MASK, WR_PROBE, WR_RECV,
-    ChunkSlot, RcQp, chunks_before, cq_depth, slot_bytes)
+    EMPTY_WRITES_MAX, HEADROOM, POLL_BATCH, WR_CHUNK, WR_EMPTY_WRITE, WR_FLUSH, WR_KIND_MASK,
+    WR_RECV, ChunkSlot, RcQp, chunks_before, cq_depth, slot_bytes)
+from cext.wire.interface cimport ADDRESS_TEXT_BYTES, address_format
 from cext.wire.ud.ud_packets cimport (
     ud_arm, ud_poll_cq, ud_post_staged, ud_receive, ud_stage, ud_stage_backlog)
 from cext.wire.ud.ud_state cimport SENDS_PER_PASS, Ud
-from cext.wire.verbs.control_thread cimport WorkItem
+from cext.wire.verbs.control_thread cimport WorkItem, in_outage
 from cext.wire.verbs.verbs cimport (
-    IBV_SEND_INLINE, IBV_SEND_SIGNALED, IBV_WC_SUCCESS, IBV_WC_WITH_IMM, IBV_WR_RDMA_WRITE,
-    IBV_WR_SEND, IBV_WR_SEND_WITH_IMM, ibv_post_send, ibv_req_notify_cq, ibv_send_wr, ibv_sge,
-    ibv_wc)
+    IBV_SEND_INLINE, IBV_SEND_SIGNALED, IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR,
+    IBV_WC_LOC_QP_OP_ERR, IBV_WC_REM_ACCESS_ERR, IBV_WC_REM_INV_REQ_ERR, IBV_WC_REM_OP_ERR,
+    IBV_WC_SUCCESS, IBV_WC_WITH_IMM, IBV_WR_RDMA_WRITE, IBV_WR_SEND, IBV_WR_SEND_WITH_IMM,
+    STATUS_TEXT_BYTES, ibv_post_send, ibv_req_notify_cq, ibv_send_wr, ibv_sge, ibv_wc, may_warn,
+    verbs_access_remedy, verbs_describe_wc, verbs_wr_remedy)
 from cext.wire.verbs.verbs_port cimport port_post_send
 
 cdef extern from "<endian.h>" nogil:
@@ -40,8 +44,69 @@ cdef extern from "<endian.h>" nogil:
     uint32_t be32toh(uint32_t)
 
 cdef enum:
-    PROBE_STALL_SHARE = 4       # a probe goes within 1/4 of Config.stall_ns, well before a fence
-    RECHECK_JITTER_SHARE = 4    # probes that must wait are looked at every 1/4 of Config.jitter_ns
+    PROMPT_STALL_SHARE = 4      # an empty write goes within 1/4 of stall_ns, well before a fence
+    RECHECK_JITTER_SHARE = 4    # one that must wait is looked at every 1/4 of Config.jitter_ns
+
+
+# ---- Errors
+#
+# Most failed WRs only cost their pipe. Those that would fail on any pipe are also reported to the
+# core as refusals, with a text that names the likely cause.
+
+cdef void break_pipe(Direct* direct, Core* core, RcQp* rc, const char* cause) noexcept nogil:
+    # Tells the core that the QP's pipe is broken, unless it knows already.
+    cdef char text[ADDRESS_TEXT_BYTES]
+    if rc.broken:
+        return
+    rc.broken = True
+    direct.ud.wire.send_errors += rc.is_sender
+    core_pipe_broke(core, rc.pipe)
+    if may_warn(&direct.ud.next_warning_ns):
+        address_format(&rc.address, text)
+        log_write(
+            LOG_WARN, "%s:%d: replacing a queue pair to %s after an error (%s); its chunks will be "
+            "resent", direct.ud.port.name, direct.ud.port.number, text, cause)
+
+
+cdef void report_refusal(
+    Direct* direct, Core* core, const ChunkSlot* slot, const char* what, const char* cause,
+    const char* remedy,
+) noexcept nogil:
+    cdef char why[FAULT_TEXT_BYTES]
+    if slot.rc.broken or in_outage(&direct.ud.control):
+        return
+    snprintf(why, sizeof(why), "cannot be sent data, because %s (%s). %s", what, cause, remedy)
+    core_pipe_refused(core, slot.rc.pipe, chunks_before(slot), why)
+
+
+cdef void report_if_refusal(
+    Direct* direct, Core* core, const ChunkSlot* slot, int status, const char* cause,
+) noexcept nogil:
+    cdef bint local = status == IBV_WC_LOC_PROT_ERR
+    cdef bint on_gpu = (slot.memory if local else slot.remote_memory) == MEMORY_DEVICE
+    cdef char what[64]
+    if local or status in (IBV_WC_REM_ACCESS_ERR, IBV_WC_REM_OP_ERR):
+        snprintf(
+            what, sizeof(what), "the %s %s memory",
+            <const char*>"sender's NIC cannot read" if local
+            else <const char*>"receiver's NIC cannot write",
+            <const char*>"GPU" if on_gpu else <const char*>"host")
+        report_refusal(direct, core, slot, what, cause, verbs_access_remedy(on_gpu))
+    # Soft-RoCE gives an operation error for any packet that its host drops, which is no refusal.
+    elif status in (IBV_WC_LOC_LEN_ERR, IBV_WC_REM_INV_REQ_ERR) or (
+            status == IBV_WC_LOC_QP_OP_ERR and not direct.ud.port.is_software):
+        report_refusal(direct, core, slot, "a NIC refuses the requests", cause, verbs_wr_remedy())
+
+
+cdef void on_wc_error(
+    Direct* direct, Core* core, RcQp* rc, const ChunkSlot* slot, const ibv_wc* wc,
+) noexcept nogil:
+    # `slot` is the chunk that was being sent, or NULL for any other WR.
+    cdef char cause[STATUS_TEXT_BYTES]
+    verbs_describe_wc(direct.ud.port.verbs, wc, cause)
+    if slot != NULL:
+        report_if_refusal(direct, core, slot, wc.status, cause)
+    break_pipe(direct, core, rc, cause)
 
 
 # ---- Sending
@@ -84,7 +149,7 @@ cdef void stage_chunk(Direct* direct, Core* core, const Packet* packet) noexcept
     cdef RcQp* rc = <RcQp*>packet.qp
     cdef ChunkSlot* slot = direct.free_slots
     if slot == NULL:
-        direct_break_pipe(direct, core, rc, "no free slot")
+        break_pipe(direct, core, rc, "no free slot")
     if rc.broken:
         return
     direct.free_slots = slot.next
@@ -104,15 +169,16 @@ cdef void stage_chunk(Direct* direct, Core* core, const Packet* packet) noexcept
     else:
         rc.newest.next = slot
     rc.newest = slot
-    rc.probe_ns = core.now_ns + min(
-        core_peer_health(packet).timeout_ns, core.config.stall_ns // PROBE_STALL_SHARE)
-    direct.probe_ns = min(direct.probe_ns, rc.probe_ns)
-    if rc.unprobed.owner == NULL:
-        list_append(&direct.unprobed, &rc.unprobed, rc)
+    rc.prompt_ns = core.now_ns + min(
+        core_peer_health(packet).timeout_ns, core.config.stall_ns // PROMPT_STALL_SHARE)
+    direct.prompt_ns = min(direct.prompt_ns, rc.prompt_ns)
+    if rc.unprompted.owner == NULL:
+        list_append(&direct.unprompted, &rc.unprompted, rc)
 
 
 cdef void post_staged(Direct* direct, Core* core) noexcept nogil:
     cdef ibv_send_wr* bad_wr
+    cdef ChunkSlot* slot
     cdef RcQp* rc
     cdef int error
     while direct.staged != NULL:
@@ -122,7 +188,9 @@ cdef void post_staged(Direct* direct, Core* core) noexcept nogil:
         error = port_post_send(&direct.ud.port, rc.qp, rc.first_staged, &bad_wr)
         rc.first_staged = NULL
         if error != 0:
-            direct_on_post_error(direct, core, <ChunkSlot*>bad_wr.wr_id, error)
+            slot = <ChunkSlot*>bad_wr.wr_id
+            report_if_refusal(direct, core, slot, IBV_WC_LOC_QP_OP_ERR, strerror(error))
+            break_pipe(direct, core, slot.rc, strerror(error))
 
 
 cdef public int direct_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
@@ -152,50 +220,51 @@ cdef void on_chunks_sent(Direct* direct, Core* core, ChunkSlot* last) noexcept n
     core_pipe_released(core, rc.pipe, count)
 
 
-# ---- Probing
+# ---- Prompting the NIC to retransmit
 #
 # A receiving NIC asks for a lost packet only when a later one on its QP shows the gap. So an
 # overdue chunk is followed by an empty write, which makes the NICs repair the loss without a fence.
 
-cdef void post_probe(Direct* direct, Core* core, RcQp* rc) noexcept nogil:
+cdef void post_empty_write(Direct* direct, Core* core, RcQp* rc) noexcept nogil:
     cdef ibv_send_wr wr
     cdef ibv_send_wr* bad_wr
     memset(&wr, 0, sizeof(wr))
-    wr.wr_id = <uint64_t>rc | WR_PROBE
+    wr.wr_id = <uint64_t>rc | WR_EMPTY_WRITE
     wr.opcode = IBV_WR_RDMA_WRITE
     wr.send_flags = IBV_SEND_SIGNALED
     cdef int error = ibv_post_send(rc.qp, &wr, &bad_wr)
     if error != 0:
-        direct_break_pipe(direct, core, rc, strerror(error))
+        break_pipe(direct, core, rc, strerror(error))
         return
-    rc.probing = True
-    direct.probes += 1
+    rc.prompting = True
+    direct.empty_writes += 1
 
 
-cdef void probe_overdue(Direct* direct, Core* core) noexcept nogil:
+cdef void prompt_overdue(Direct* direct, Core* core) noexcept nogil:
     # This needs no timer of its own, because the core's for an unacknowledged chunk causes a pass.
     cdef int64_t recheck_ns = core.now_ns + core.config.jitter_ns // RECHECK_JITTER_SHARE
-    cdef RcQp* following = <RcQp*>list_first(&direct.unprobed)
+    cdef RcQp* following = <RcQp*>list_first(&direct.unprompted)
     cdef RcQp* rc
-    direct.probe_ns = NEVER
+    direct.prompt_ns = NEVER
     while following != NULL:
         rc = following
-        following = <RcQp*>list_next(&rc.unprobed)
+        following = <RcQp*>list_next(&rc.unprompted)
         if rc.oldest != NULL and not rc.broken:
-            if core.now_ns < rc.probe_ns or rc.probing or direct.probes == PROBES_MAX:
-                direct.probe_ns = min(direct.probe_ns, max(rc.probe_ns, recheck_ns))
+            if (core.now_ns < rc.prompt_ns or rc.prompting
+                    or direct.empty_writes == EMPTY_WRITES_MAX):
+                direct.prompt_ns = min(direct.prompt_ns, max(rc.prompt_ns, recheck_ns))
                 continue
-            post_probe(direct, core, rc)
-        list_remove(&direct.unprobed, &rc.unprobed)
+            post_empty_write(direct, core, rc)
+        list_remove(&direct.unprompted, &rc.unprompted)
 
 
-cdef void on_probe_completion(Direct* direct, Core* core, const ibv_wc* wc) noexcept nogil:
-    cdef RcQp* rc = <RcQp*>(wc.wr_id - WR_PROBE)
-    check(rc.probing and direct.probes > 0, "a probe completes once")
-    rc.probing = False
-    direct.probes -= 1
+cdef void on_empty_write_done(Direct* direct, Core* core, const ibv_wc* wc) noexcept nogil:
+    cdef RcQp* rc = <RcQp*>(wc.wr_id - WR_EMPTY_WRITE)
+    check(rc.prompting and direct.empty_writes > 0, "an empty write completes once")
+    rc.prompting = False
+    direct.empty_writes -= 1
     if wc.status != IBV_WC_SUCCESS:
-        direct_on_wc_error(direct, core, rc, NULL, wc)
+        on_wc_error(direct, core, rc, NULL, wc)
 
 
 # ---- Receiving
@@ -206,14 +275,14 @@ cdef void deliver(Direct* direct, Core* core, const ibv_wc* wc) noexcept nogil:
     if rc == NULL:
         return
     if wc.status != IBV_WC_SUCCESS:
-        direct_on_wc_error(direct, core, rc, NULL, wc)
+        on_wc_error(direct, core, rc, NULL, wc)
         return
     arrival.bytes = srq_buffer(direct, wc.wr_id)
     arrival.length = wc.byte_len
     arrival.placed = wc.wc_flags & IBV_WC_WITH_IMM != 0
     if arrival.placed:
         if arrival.length != DATA_HEADER_BYTES or be32toh(wc.imm_data) > direct.chunk_bytes:
-            direct_break_pipe(direct, core, rc, "a malformed chunk")
+            break_pipe(direct, core, rc, "a malformed chunk")
             return
         arrival.length += be32toh(wc.imm_data)
     arrival.pipe = rc.pipe
@@ -241,12 +310,12 @@ cdef int poll_batch(Direct* direct, Core* core, Fault* fault) noexcept nogil:
             received += 1
         elif wc.wr_id & WR_KIND_MASK == WR_FLUSH:
             flusher_on_completion(direct, core, wc)
-        elif wc.wr_id & WR_KIND_MASK == WR_PROBE:
-            on_probe_completion(direct, core, wc)
+        elif wc.wr_id & WR_KIND_MASK == WR_EMPTY_WRITE:
+            on_empty_write_done(direct, core, wc)
         elif wc.status == IBV_WC_SUCCESS:
             on_chunks_sent(direct, core, slot)
         else:
-            direct_on_wc_error(direct, core, slot.rc, slot, wc)
+            on_wc_error(direct, core, slot.rc, slot, wc)
     if received != 0 and srq_repost(direct, recv_wr_ids, received, fault) != OK:
         return -1
     return count
@@ -292,8 +361,8 @@ cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
     if take_finished_work(direct, core, fault) != OK:
         return -1
     srq_renew_if_depleted(direct, core)
-    if core.now_ns >= direct.probe_ns and batch < POLL_BATCH:
-        probe_overdue(direct, core)
+    if core.now_ns >= direct.prompt_ns and batch < POLL_BATCH:
+        prompt_overdue(direct, core)
     if ((direct.flusher.flushes.first != NULL or atomic_get(&direct.flusher.wanted))
             and flusher_progress(direct, core, fault) != OK):
         return -1
@@ -307,7 +376,7 @@ cdef public int direct_receive(Wire* wire, Core* core, Fault* fault) noexcept no
         # Callers are about to get their memory back, so no QP may be left that could reach it.
         # That is worth blocking the data path for, once.
         direct.dead = True
-        direct_destroy_qps(direct)
+        direct_destroy_all_qps(direct)
     return count
 
 
