@@ -7,6 +7,13 @@ cdef inline uint64_t rotate_left(uint64_t value, int bits) noexcept nogil:
     return (value << bits) | (value >> (64 - bits))
 
 
+cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
+    # The finaliser of SplitMix64.
+    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL
+    x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL
+    return x ^ (x >> 31)
+
+
 cdef inline uint64_t random_next(uint64_t* state) noexcept nogil:
     cdef uint64_t result = rotate_left(state[1] * 5, 7) * 9
     cdef uint64_t shifted = state[1] << 17
@@ -28,8 +35,5 @@ cdef inline void random_seed(uint64_t* state, const uint64_t* seed, uint64_t sal
     cdef uint64_t mixed = salt
     cdef int i
     for i in range(8):
-        mixed += seed[i % 4] + 0x9e3779b97f4a7c15ULL
-        mixed = (mixed ^ (mixed >> 30)) * 0xbf58476d1ce4e5b9ULL
-        mixed = (mixed ^ (mixed >> 27)) * 0x94d049bb133111ebULL
-        mixed ^= mixed >> 31
+        mixed = scramble(mixed + seed[i % 4] + 0x9e3779b97f4a7c15ULL)
         state[i % 4] = mixed

@@ -1,5 +1,4 @@
 from libc.stdlib cimport free, malloc, realloc
-from libc.string cimport memset
 
 from cext.sim.violation cimport report_out_of_memory
 
@@ -197,9 +196,6 @@ cdef void free_blocks(EventBlock* block) noexcept nogil:
 cdef public void events_destroy(EventQueue* events) noexcept nogil:
     cdef uint32_t index
     free(events.heap)
-    events.heap = NULL
-    events.count = events.room = 0
     free_blocks(events.wheel.spare)
     for index in range(WHEEL_NS):
         free_blocks(events.wheel.slots[index].first)
-    memset(&events.wheel, 0, sizeof(Wheel))

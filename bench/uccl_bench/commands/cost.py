@@ -8,8 +8,6 @@ from uccl_bench import output
 from uccl_bench.commands.sweeps import OutputFile
 
 _BITS_PER_SECOND = 400e9
-_DELAY_NS = 10_000
-_MESSAGE_BYTES = 1 << 20
 _PASS_NS = 1300  # the time of one chunk on `direct`, so that passes share the least work
 _CHUNK_BYTES = {"direct": 65536, "ud": 3968}
 
@@ -37,9 +35,9 @@ def cost(
                 chunk_bytes=chunk_bytes,
                 piped=wire == "direct",
                 bits_per_second=_BITS_PER_SECOND,
-                delay_ns=_DELAY_NS,
+                delay_ns=10_000,
                 pass_ns=_PASS_NS,
-                message_bytes=_MESSAGE_BYTES,
+                message_bytes=1 << 20,
             )
             for _ in range(trials)
         ]

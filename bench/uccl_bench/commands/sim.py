@@ -83,6 +83,7 @@ def run(
 ) -> None:
     """Simulate a scenario, and compare the time with the ideal."""
     from uccl_bench.results import publish, terminal
+    from uccl_bench.results.model import Results
     from uccl_bench.scenario import load
     from uccl_bench.sim import session, tuning
 
@@ -103,9 +104,7 @@ def run(
     workload: dict[str, object] = {"size": size, "algorithm": algorithm}
     overrides = {"topology": topology, "workload": workload}
     path = load.find(scenario, load.SIMULATED)
-    results = session.TunedResults(
-        "simulated", load.load(path, overrides), tuning=tuning.parse(tune or [])
-    )
+    results = Results("simulated", load.load(path, overrides), tuning=tuning.parse(tune or []))
     publish.check_destinations(json, report or [])
     names = scenarios.split_names(transport or [OURS])
     names += [*(ABLATIONS if ablate else ()), *(transports.BASELINES if compare else ())]

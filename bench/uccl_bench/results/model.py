@@ -1,8 +1,10 @@
 """The results of a scenario, and their JSON form."""
 
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from uccl_bench import output
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
 
@@ -85,6 +87,7 @@ class Results:
     scenario: Scenario
     runs: list[Run] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)  # what to install, by transport
+    tuning: Mapping[str, float] = field(default_factory=dict)  # the constants that --tune changed
 
     def by_transport(self) -> dict[str, list[Run]]:
         groups: dict[str, list[Run]] = {}
@@ -104,7 +107,9 @@ class Results:
         return limits
 
     def to_json(self) -> dict[str, Any]:
+        tuned = {name: str(value) for name, value in self.tuning.items()}
         return {
+            "settings": output.provenance()["settings"] | tuned,
             "scenario": self.scenario.model_dump(mode="json"),
             **self.limits(),
             "skipped": self.skipped,

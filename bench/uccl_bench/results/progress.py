@@ -77,31 +77,21 @@ def describe_run(
         run.seconds = max(rank_seconds)
         run.fraction_of_ideal = traffic.ideal_seconds(scenario, transfers) / run.seconds
         run.jain_fairness = progress.fairness()
-        if fault is not None:
-            run.fraction_after_fault = _fraction_after(
-                scenario, transfers, progress, rank_seconds, fault
-            )
+        if fault is not None and fault < run.seconds:
+            sizes = zip(transfers, progress.left_at(fault), strict=True)
+            left = [each._replace(size=round(size)) for each, size in sizes if size >= 1]
+            if left:
+                ideal = _ideal_at_last_host(scenario, left, rank_seconds)
+                run.fraction_after_fault = ideal / (run.seconds - fault)
     elif fault is not None:
         run.fraction_after_fault = 0.0
     return run
 
 
-def _fraction_after(
-    scenario: Scenario,
-    transfers: list[traffic.Transfer],
-    progress: Progress,
-    rank_seconds: list[float],
-    time: float,
-) -> float | None:
-    """Ideal over actual time for what was left at `time`, at the host that finished last."""
+def _ideal_at_last_host(
+    scenario: Scenario, left: list[traffic.Transfer], rank_seconds: list[float]
+) -> float:
+    """The ideal time for those of the transfers that go to the host that finished last."""
     hosts = traffic.placement(scenario)
-    left = [
-        transfer._replace(size=round(size))
-        for transfer, size in zip(transfers, progress.left_at(time), strict=True)
-        if size >= 1
-    ]
-    if not left or max(rank_seconds) <= time:
-        return None
     last = hosts[max((t.receiver for t in left), key=rank_seconds.__getitem__)]
-    incoming = [transfer for transfer in left if hosts[transfer.receiver] == last]
-    return traffic.ideal_seconds(scenario, incoming) / (max(rank_seconds) - time)
+    return traffic.ideal_seconds(scenario, [t for t in left if hosts[t.receiver] == last])

@@ -26,7 +26,6 @@ class Cluster:
     def __init__(
         self,
         config: Mapping[str, float],
-        dcqcn: Mapping[str, float],
         hosts: list[int],
         *,
         seed: int,
@@ -34,7 +33,7 @@ class Cluster:
         host_delay_ns: int,
         host_jitter_ns: int,
     ) -> None:
-        """The mappings are clos.pxd's ClosConfig and dcqcn.pxd's settings; `hosts` is by rank."""
+        """`config` is clos.pxd's ClosConfig, and `hosts` is by rank."""
 
     def load(
         self, ends: Sequence[tuple[int, int]], steps: Sequence[tuple[int, int, int, int, Any]]
@@ -50,13 +49,10 @@ class Cluster:
         credit: bool,
         window: bool,
         control_class: bool,
-        qp_command_ns: tuple[int, int, int, int],
         posting_order: bool,
         poll_ns: int,
         tuning: dict[str, dict[str, float]],
-    ) -> None:
-        """`qp_command_ns` is the time to create, accept, connect and destroy a QP."""
-
+    ) -> None: ...
     def use_baseline(
         self,
         *,
@@ -65,8 +61,6 @@ class Cluster:
         split: bool,
         slice_bytes: int,
         slots: int,
-        retry_ns: int,
-        retries: int,
         control_class: bool,
     ) -> None: ...
     def add_call(

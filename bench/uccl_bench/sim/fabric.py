@@ -77,20 +77,8 @@ def build(scenario: Scenario, seed: int) -> Cluster:
         "shared_bytes": pfc.buffer if pfc else 0,
         "pause_share": pfc.share if pfc else 0,
     }
-    # As in the HPCC paper's simulator, whose steps at 100 Gbit/s are 20 and 200 Mbit/s.
-    dcqcn = {
-        "enabled": ecn is not None,
-        "gain": 1 / 256,
-        "alpha_ns": 1000,
-        "decrease_ns": 4000,
-        "increase_ns": 300_000,
-        "additive": 0.0002,
-        "hyper": 0.002,
-        "floor": 0.001,
-    }
     return Cluster(
         config,
-        dcqcn,
         traffic.placement(scenario),
         seed=seed % 2**64,
         verbs_mtu=verbs_mtu(topology),

@@ -3,6 +3,7 @@
 import math
 import operator
 from collections.abc import Callable, Sequence
+from functools import partial
 
 from uccl_bench import units
 from uccl_bench.results.model import Run, Timeline
@@ -22,8 +23,6 @@ _PROBE_BYTES = 2**21  # of the short runs that look for a collision; enough to s
 _COLLIDED_SHARE = 0.9  # of the bytes on one spine, as in the lab
 _TRIES_PER_SPINE = 6  # two flows then miss each other in only 1 search in 400
 
-OnSample = Callable[[Cluster, float], None]
-
 
 def simulate(
     scenario: Scenario,
@@ -32,7 +31,7 @@ def simulate(
     work: Script | Sequence[Collective] | None = None,
     *,
     warm_up: bool | None = None,
-    on_sample: OnSample | None = None,
+    on_sample: Callable[[Cluster, float], None] | None = None,
     tuning: Tuning | None = None,
 ) -> Run:
     """Runs `work`, by default the scenario's own.
@@ -44,7 +43,16 @@ def simulate(
     if work is None and isinstance(kind, transports.Plugin):
         work = nccl_traffic.all_reduce(scenario, seed, kind.tree, kind.channels)
     if work is None and scenario.workload.urgent:
-        return _with_urgent(scenario, transport, seed, warm_up, on_sample, tuning)
+        again = partial(simulate, scenario, transport, seed, warm_up=warm_up, tuning=tuning)
+        both = planned(scenario, seed, kind.stagger, kind.racks)
+        urgent = both[len(both) // 2 :]
+        alone = again(urgent)
+        run = again(both, on_sample=on_sample)
+        if alone.seconds is not None and run.seconds is not None:
+            start = urgent[0].start
+            ended = max(run.collective_seconds[len(urgent) :])
+            run.urgent_slowdown = (ended - start) / (alone.seconds - start)
+        return run
     work = work or _own_work(scenario, transport, seed)
     if not isinstance(work, Script):
         work = (
@@ -80,28 +88,6 @@ def _own_work(scenario: Scenario, transport: str, seed: int) -> Script | Sequenc
     if not workload.is_planned:
         return all_at_once(traffic.transfers(scenario, seed))
     return planned(scenario, seed, kind.stagger, kind.racks)
-
-
-def _with_urgent(
-    scenario: Scenario,
-    transport: str,
-    seed: int,
-    warm_up: bool | None,
-    on_sample: OnSample | None,
-    tuning: Tuning,
-) -> Run:
-    kind = transports.named(transport)
-    work = planned(scenario, seed, kind.stagger, kind.racks)
-    urgent = work[len(work) // 2 :]
-    alone = simulate(scenario, transport, seed, urgent, warm_up=warm_up, tuning=tuning)
-    run = simulate(
-        scenario, transport, seed, work, warm_up=warm_up, on_sample=on_sample, tuning=tuning
-    )
-    if alone.seconds is not None and run.seconds is not None:
-        start = urgent[0].start
-        ended = max(run.collective_seconds[len(urgent) :])
-        run.urgent_slowdown = (ended - start) / (alone.seconds - start)
-    return run
 
 
 def _fabric_seed(scenario: Scenario, transport: str, seed: int, tuning: Tuning) -> int:
@@ -144,8 +130,8 @@ class _Round:
             scenario.topology, [(hosts[t.sender], hosts[t.receiver]) for t in transfers]
         )
         healthy = scenario.model_copy(update={"faults": ()})
-        self._ideal = traffic.ideal_seconds(scenario, transfers)
-        self._best = self._ideal / traffic.capacity(healthy, 0.0, transfers) + self._round_trip
+        ideal = traffic.ideal_seconds(scenario, transfers)
+        self._best = ideal / traffic.capacity(healthy, 0.0, transfers) + self._round_trip
         self._begin()
 
     def _begin(self) -> None:

@@ -3,36 +3,23 @@
 import multiprocessing
 import os
 import signal
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
-from typing import Any
 
-from uccl_bench import launch, output
+from uccl_bench import launch
 from uccl_bench.errors import BenchError, is_expected
 from uccl_bench.results.model import Results, Run
 from uccl_bench.results.terminal import progress_bar
 from uccl_bench.sim import fabric, memory
 from uccl_bench.sim.run import simulate
-from uccl_bench.sim.tuning import Tuning
 
 _REFRESH_SECONDS = 0.2
 
 
-@dataclass
-class TunedResults(Results):
-    """Results whose JSON lists the changed tuning constants among its settings."""
-
-    tuning: Tuning = field(default_factory=dict)
-
-    def to_json(self) -> dict[str, Any]:
-        tuned = {name: str(value) for name, value in self.tuning.items()}
-        return {"settings": output.provenance()["settings"] | tuned, **super().to_json()}
-
-
 def run_all(
-    results: TunedResults,
+    results: Results,
     names: Sequence[str],
     seeds: Sequence[int],
     jobs: int | None,
@@ -44,6 +31,7 @@ def run_all(
     waiting = [(name, seed) for seed in seeds for name in names]
     running: dict[Connection, tuple[BaseProcess, str]] = {}
     progress: dict[Connection, float] = {}
+    simulate_one = partial(simulate, results.scenario, warm_up=warm_up, tuning=results.tuning)
     context = multiprocessing.get_context("fork")
     try:
         with progress_bar(len(waiting)) as bar:
@@ -51,8 +39,8 @@ def run_all(
                 while waiting and len(running) < jobs:
                     name, seed = waiting.pop(0)
                     reader, writer = context.Pipe(duplex=False)
-                    arguments = (writer, os.getpid(), results, name, seed, warm_up)
-                    process = context.Process(target=_run_in_child, args=arguments)
+                    run = partial(simulate_one, name, seed)
+                    process = context.Process(target=_run_in_child, args=(writer, os.getpid(), run))
                     process.start()
                     writer.close()
                     running[reader] = process, f"{name}, seed {seed}"
@@ -90,26 +78,11 @@ def _read(reader: Connection, process: BaseProcess, label: str) -> Run | float:
     return message
 
 
-def _run_in_child(
-    writer: Connection,
-    parent: int,
-    results: TunedResults,
-    name: str,
-    seed: int,
-    warm_up: bool | None,
-) -> None:
+def _run_in_child(writer: Connection, parent: int, run: Callable[..., Run]) -> None:
     launch.die_with_parent(parent)
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     try:
-        run = simulate(
-            results.scenario,
-            name,
-            seed,
-            warm_up=warm_up,
-            on_sample=lambda _, done: writer.send(done),
-            tuning=results.tuning,
-        )
-        writer.send(run)
+        writer.send(run(on_sample=lambda _, done: writer.send(done)))
     except MemoryError:
         writer.send("out of memory; lower --jobs or --hosts")
     except Exception as error:

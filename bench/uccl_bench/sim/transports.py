@@ -16,9 +16,6 @@ if TYPE_CHECKING:
 BASELINES = ("nccl-1qp", "nccl-4qp", "nccl-16qp", "nccl-4qp-split", "nccl-16qp-split")
 QUEUE_PAIRS_MAX = 128
 SETTINGS = ("paths", "credit", "window", "stagger")  # that a config may give the engine
-# Assumed times to create a pipe's sending QP, create and connect its receiving QP, connect the
-# sending QP, and destroy either. Each is several commands to the NIC's firmware.
-_QP_COMMAND_NS = (600_000, 1_200_000, 900_000, 500_000)
 
 
 @dataclass(frozen=True)
@@ -48,7 +45,6 @@ class Engine:
             credit=self.credit,
             window=self.window,
             control_class=scenario.topology.control_class,
-            qp_command_ns=_QP_COMMAND_NS,
             posting_order=self.posting_order,
             poll_ns=self.poll_ns,
             tuning=groups,
@@ -89,8 +85,6 @@ class Baseline:
             split=self.split,
             slice_bytes=slice_bytes,
             slots=slots,
-            retry_ns=4096 << 20,  # NCCL_IB_TIMEOUT=20
-            retries=7,  # NCCL_IB_RETRY_CNT
             control_class=scenario.topology.control_class,
         )
 

@@ -7,23 +7,21 @@ from libc.string cimport memset
 from posix.mman cimport (
     MAP_ANONYMOUS, MAP_FAILED, MAP_NORESERVE, MAP_PRIVATE, PROT_READ, PROT_WRITE, mmap, munmap)
 
+from cext.base.rng cimport scramble
 from cext.collective.comm cimport comm_free, comm_init
 from cext.collective.signature cimport CALL_PRIORITIES, COLLECTIVE_ALL_REDUCE
 from cext.core.api cimport Config, Flow
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MAX, PATHS_MAX, PRIORITIES,
     WIRE_DIRECT, WIRE_UD, WIRE_UDP)
-from cext.core.pipe_api cimport QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY
 from cext.core.stats cimport (
     CoreStats, PeerStats, Records, core_own_bytes, core_peer_stats, core_record_bytes, core_stats)
 from cext.sim.cluster cimport baseline, clos, collectives, nic, script
-from cext.sim.cluster.dcqcn cimport DcqcnSettings
 from cext.sim.cluster.engines cimport (
     Engines, engines_are_idle, engines_destroy, engines_start, engines_start_step)
 from cext.sim.cluster.process cimport Process, rank_at
 from cext.sim.events cimport EventQueue, events_destroy, events_run
 from cext.sim.null_wire cimport NullLink, NullResult, null_wire_run
-from cext.sim.rng cimport hash64
 from cext.sim.violation cimport RULE_MEMORY
 from cext.wire cimport profiles
 
@@ -127,7 +125,6 @@ cdef int describe_wire(Engines* engines, str wire, uint32_t udp_bytes) except -1
             udp_bytes - (udp_bytes - DATA_HEADER_BYTES) % CHUNK_ALIGN))
         config.refill_ns = profiles.UDP_REFILL_NS
         config.jitter_ns = profiles.UDP_JITTER_NS
-        engines.timestamps = True
         return 0
     engines.nics.datagram_overhead_bytes = UD_OVERHEAD_BYTES
     config.wire = WIRE_UD
@@ -167,18 +164,17 @@ cdef class Cluster:
     cdef list calls
 
     def __cinit__(
-        self, clos.ClosConfig config, DcqcnSettings dcqcn, list hosts, *, uint64_t seed,
-        uint32_t verbs_mtu, int64_t host_delay_ns, int64_t host_jitter_ns,
+        self, clos.ClosConfig config, list hosts, *, uint64_t seed, uint32_t verbs_mtu,
+        int64_t host_delay_ns, int64_t host_jitter_ns,
     ):
         cdef Process* process
         self.calls = []
         self.events.now_ns = 1
         self.fabric.events = self.work.events = &self.events
         self.fabric.config = config
-        self.fabric.rng.state = hash64(seed)
+        self.fabric.rng.state = scramble(seed)
         self.nics.clos = &self.fabric
         self.nics.mtu = verbs_mtu
-        self.nics.dcqcn = dcqcn
         self.engines.nics = self.nccl.nics = &self.nics
         self.engines.script = self.nccl.script = &self.work
         self.ranks = len(hosts)
@@ -248,7 +244,7 @@ cdef class Cluster:
 
     def use_engines(
         self, str wire, *, uint32_t udp_bytes, uint32_t paths, bint credit, bint window,
-        bint control_class, tuple qp_command_ns, bint posting_order, int64_t poll_ns, dict tuning,
+        bint control_class, bint posting_order, int64_t poll_ns, dict tuning,
     ):
         cdef Config* config = &self.engines.config
         describe_wire(&self.engines, wire, udp_bytes)
@@ -263,8 +259,6 @@ cdef class Cluster:
         self.engines.posting_order = posting_order
         self.engines.poll_ns = poll_ns
         self.engines.control_class = control_class
-        for kind, time_ns in zip((QP_CREATE, QP_ACCEPT, QP_CONNECT, QP_DESTROY), qp_command_ns):
-            self.engines.qp_command_ns[<int>kind] = time_ns
         self.work.start_step = engines_start_step
         self.work.transport = &self.engines
         if not engines_start(&self.engines, self.ranks):
@@ -272,7 +266,7 @@ cdef class Cluster:
 
     def use_baseline(
         self, *, uint32_t channels, uint32_t queue_pairs, bint split, uint32_t slice_bytes,
-        uint32_t slots, int64_t retry_ns, int retries, bint control_class,
+        uint32_t slots, bint control_class,
     ):
         if not (channels and queue_pairs and slice_bytes and 0 < slots <= baseline.SLOTS_MAX):
             raise ValueError("the baseline needs channels, queue pairs, slices and 1 to 8 slots")
@@ -282,8 +276,6 @@ cdef class Cluster:
         self.nccl.control_class = control_class
         self.nccl.slice_bytes = slice_bytes
         self.nccl.slots = slots
-        self.nics.retry_ns = retry_ns
-        self.nics.retries_max = retries
         self.work.start_step = baseline.baseline_start_step
         self.work.transport = &self.nccl
         if not baseline.baseline_start(&self.nccl, self.ranks):

@@ -13,6 +13,8 @@ cdef enum:
     ALIGN_BYTES = 128           # NCCL cuts messages at multiples of this
     CTS_BYTES = 64              # an entry of the sender's queue of posted buffers
     SHARE_BYTES_MIN = 16384     # a smaller message takes fewer channels
+    TIMEOUT_EXPONENT = 20       # NCCL_IB_TIMEOUT
+    RETRIES = 7                 # NCCL_IB_RETRY_CNT
     CTS_SLOT = SLOTS_MAX        # marks a CTS, which has no slot
 
 cdef struct SliceHeader:
@@ -146,6 +148,8 @@ cdef public bint baseline_start(Baseline* baseline, uint32_t ranks) noexcept nog
     cdef const End* ends
     cdef Channel* channel
     cdef size_t i, j
+    baseline.nics.retry_ns = 4096LL << TIMEOUT_EXPONENT
+    baseline.nics.retries_max = RETRIES
     baseline.all_channels = <Channel*>calloc(count + 1, sizeof(Channel))
     baseline.all_connections = (
         <Connection**>calloc(count * baseline.queue_pairs + 1, sizeof(Connection*)))

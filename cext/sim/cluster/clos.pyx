@@ -1,9 +1,10 @@
 from libc.stdlib cimport calloc, free
 
+from cext.base.rng cimport scramble
 from cext.sim.cluster.sim_packet cimport (
     PACKET_CONTROL_CLASS, packet_pool_destroy, queue_append, queue_pop)
 from cext.sim.events cimport events_add, prefetch
-from cext.sim.rng cimport hash64, rng_chance, rng_next
+from cext.sim.rng cimport rng_chance, rng_next
 
 cdef enum:
     PAUSED_BY_PEER = 1
@@ -141,7 +142,7 @@ cdef inline Egress* choose_egress(
     elif switch.pod == position.pod:
         return &switch.downlinks[position.leaf * clos.config.spines]
     return &switch.uplinks[
-        (hash64(switch.salt + packet.entropy) >> 32) * switch.uplink_count >> 32]
+        (scramble(switch.salt + packet.entropy) >> 32) * switch.uplink_count >> 32]
 
 
 cdef inline bint has_room(const Clos* clos, const Egress* egress, uint32_t size) noexcept nogil:

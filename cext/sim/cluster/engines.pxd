@@ -5,7 +5,6 @@ from libc.stdint cimport int64_t, uint32_t
 
 from cext.core.api cimport Config, Core, Listener
 from cext.core.packet cimport EAGER_BYTES_MAX, Handle
-from cext.core.pipe_api cimport QP_DESTROY
 from cext.nccl.net.posting_order cimport PostingOrder
 from cext.sim.cluster.collectives cimport SimCall
 from cext.sim.cluster.nic cimport Nics
@@ -32,11 +31,9 @@ cdef struct Engines:
     Nics* nics
     Script* script
     Config config           # each engine adds its own address, name and seed
-    bint timestamps         # the wire knows when a packet came or left, not only when it looked
     bint control_class      # datagrams without a chunk have a traffic class of their own
     bint posting_order      # priorities follow the order of posting, as in the NCCL plugin
     int64_t poll_ns         # between the polls of NCCL's proxy; 0 for ranks that wait instead
-    int64_t qp_command_ns[QP_DESTROY + 1]  # by kind
 
     SimEngine* by_rank
     uint32_t count

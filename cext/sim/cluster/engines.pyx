@@ -8,7 +8,7 @@ from cext.core.api cimport (
     NEVER, Arrival, Buffer, Flow, Packet, Request, core_accept, core_advance, core_connect,
     core_create, core_deadline, core_departed, core_destroy, core_explain, core_is_drained,
     core_listen, core_receive, core_recv, core_release, core_send, core_transmit)
-from cext.core.packet cimport MEMORY_DEVICE, MEMORY_PLAIN, NAME_BYTES
+from cext.core.packet cimport MEMORY_DEVICE, MEMORY_PLAIN, NAME_BYTES, WIRE_UDP
 from cext.core.stats cimport core_has_baselines
 from cext.engine.loop cimport loop_control_first, loop_pass
 from cext.nccl.net.posting_order cimport posting_order_add, posting_order_remove
@@ -34,7 +34,9 @@ cdef inline Fault* failure(const Engines* engines) noexcept nogil:
 # ---- A pass
 
 cdef void on_completion(SimEngine* engine, const SimPacket* completion) noexcept nogil:
-    cdef int64_t time_ns = completion.time_ns if engine.engines.timestamps else engine.core.now_ns
+    # Only the UDP wire knows when a packet came or left. The others know when they looked.
+    cdef int64_t time_ns = (
+        completion.time_ns if engine.core.config.wire == WIRE_UDP else engine.core.now_ns)
     cdef Arrival arrival
     if completion.kind == PACKET_DATAGRAM:
         memset(&arrival, 0, sizeof(arrival))
@@ -85,11 +87,10 @@ cdef void on_timer(void* owner, void* subject) noexcept nogil:
     cdef SimEngine* engine = <SimEngine*>owner
     if engine.timer_ns != engine.engines.script.events.now_ns:
         return
-    if core_deadline(engine.core) <= engine.timer_ns:
+    engine.timer_ns = NEVER
+    if core_deadline(engine.core) <= engine.engines.script.events.now_ns:
         process_wake(engine.process, 0)
-        engine.timer_ns = NEVER
     else:
-        engine.timer_ns = NEVER
         set_timer(engine)
 
 
@@ -207,7 +208,6 @@ cdef bint start_engine(Engines* engines, SimEngine* engine, Process* process) no
     engine.core = engine.rc.core = core_create(&config, process.clos.events.now_ns)
     engine.rc.nics = engines.nics
     engine.rc.process = process
-    engine.rc.command_ns = engines.qp_command_ns
     return engine.core != NULL and core_listen(
         engine.core, &engine.listener, &engine.handle, failure(engines)) == OK
 

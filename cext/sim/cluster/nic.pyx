@@ -2,9 +2,10 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy
 
 from cext.base.pool cimport pool_destroy, pool_give, pool_init, pool_take
+from cext.base.rng cimport scramble
 from cext.core.packet cimport ahead
 from cext.sim.cluster.clos cimport HOST_UP, LEAF_DOWN, clos_discard, clos_packet, clos_wake_port
-from cext.sim.cluster.dcqcn cimport dcqcn_notified, dcqcn_recover
+from cext.sim.cluster.dcqcn cimport DECREASE_NS, dcqcn_notified, dcqcn_recover
 from cext.sim.cluster.process cimport process_complete
 from cext.sim.cluster.sim_packet cimport (
     COMPLETION_ACKED, COMPLETION_DEPARTED, COMPLETION_FAILED, PACKET_ACK, PACKET_ACK_REQUEST,
@@ -12,7 +13,6 @@ from cext.sim.cluster.sim_packet cimport (
     PACKET_SEGMENT, PACKET_TICKETED, packet_header, queue_append, queue_pop)
 from cext.sim.events cimport events_add, prefetch
 from cext.sim.faults.port cimport FRAMING_BYTES
-from cext.sim.rng cimport hash64
 from cext.sim.violation cimport report_out_of_memory
 
 cdef enum:
@@ -26,7 +26,7 @@ cdef enum:
 cdef inline uint32_t entropy(
     const Process* sender, uint32_t host, uint32_t flow_label,
 ) noexcept nogil:
-    return <uint32_t>hash64(hash64(<uint64_t>sender.rank << 32 | host) + flow_label)
+    return <uint32_t>scramble(scramble(<uint64_t>sender.rank << 32 | host) + flow_label)
 
 
 cdef inline void join_round_robin(Nic* nic, Connection* connection) noexcept nogil:
@@ -157,7 +157,7 @@ cdef inline SimPacket* next_segment(Nics* nics, Connection* connection) noexcept
     else:
         nics.counters.segments_resent += 1
     if connection.dcqcn.rate < 1:
-        dcqcn_recover(&connection.dcqcn, &nics.dcqcn, now_ns)
+        dcqcn_recover(&connection.dcqcn, now_ns)
         length_ns = (
             packet.wire_bytes * 8e9 / nics.clos.config.bits_per_second / connection.dcqcn.rate)
         connection.paced_ns = max(connection.paced_ns, now_ns - length_ns) + length_ns
@@ -166,7 +166,7 @@ cdef inline SimPacket* next_segment(Nics* nics, Connection* connection) noexcept
 
 cdef void on_response(Nics* nics, Connection* connection, const SimPacket* response) noexcept nogil:
     if response.kind == PACKET_CNP:
-        dcqcn_notified(&connection.dcqcn, &nics.dcqcn, nics.clos.events.now_ns)
+        dcqcn_notified(&connection.dcqcn, nics.clos.events.now_ns)
         return
     if ahead(response.sequence, connection.acknowledged) > 0:
         connection.acknowledged = response.sequence
@@ -202,9 +202,8 @@ cdef inline bint on_segment(Nic* nic, Connection* connection, SimPacket* packet)
     # Returns whether the segment completes a message, of which the process must be told.
     cdef Nics* nics = nic.nics
     cdef int gap = ahead(packet.sequence, connection.expected)
-    if packet.marked and nics.dcqcn.enabled and (
-            nics.clos.events.now_ns >= connection.next_notification_ns):
-        connection.next_notification_ns = nics.clos.events.now_ns + nics.dcqcn.decrease_ns
+    if packet.marked and nics.clos.events.now_ns >= connection.next_notification_ns:
+        connection.next_notification_ns = nics.clos.events.now_ns + DECREASE_NS
         nics.counters.notifications += 1
         respond(nic, connection, PACKET_CNP)
     if gap > 0:

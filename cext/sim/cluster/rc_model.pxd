@@ -14,7 +14,6 @@ cdef struct RcModel:
     Core* core
     Nics* nics
     Process* process
-    const int64_t* command_ns   # how long each kind of command takes
 
     QpCommand command           # in progress; its kind is 0 if there is none
     int64_t command_done_ns

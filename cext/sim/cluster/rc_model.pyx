@@ -1,7 +1,7 @@
 from libc.stdint cimport uint32_t
 from libc.string cimport memcpy, memset
 
-from cext.base.pool cimport SLOT_BITS, pool_at
+from cext.base.pool cimport pool_at, pool_slot
 from cext.core.api cimport Arrival, core_receive
 from cext.core.packet cimport DATA_HEADER_BYTES, QpInfo
 from cext.core.pipe_api cimport (
@@ -16,6 +16,16 @@ from cext.sim.events cimport events_add
 cdef struct ChunkHeader:
     char header[DATA_HEADER_BYTES]
     bint written            # the payload came as an RDMA write
+
+
+# Assumed times to create a pipe's sending QP, create and connect its receiving QP, connect the
+# sending QP, and destroy either. Each is several commands to the NIC's firmware.
+cdef inline int64_t command_ns(int kind) noexcept nogil:
+    if kind == QP_CREATE:
+        return 600000
+    if kind == QP_ACCEPT:
+        return 1200000
+    return 500000 if kind == QP_DESTROY else 900000
 
 
 cdef void finish_command(RcModel* rc, const QpCommand* command) noexcept nogil:
@@ -36,7 +46,7 @@ cdef void finish_command(RcModel* rc, const QpCommand* command) noexcept nogil:
     qp.open = command.kind != QP_CREATE
     if command.kind == QP_DESTROY:
         qp_destroy(nics, qp)
-    local.number = qp.connection.id & ((1 << SLOT_BITS) - 1)
+    local.number = pool_slot(qp.connection.id)
     local.sequence = 0
     local.mtu = nics.mtu
     core_qp_command_done(rc.core, command.pipe, qp, &local, NULL)
@@ -53,7 +63,7 @@ cdef public void rc_run_commands(RcModel* rc) noexcept nogil:
         finish_command(rc, &rc.command)
         rc.command.kind = 0
     if core_has_qp_commands(rc.core) and core_next_qp_command(rc.core, &rc.command):
-        rc.command_done_ns = rc.core.now_ns + rc.command_ns[rc.command.kind]
+        rc.command_done_ns = rc.core.now_ns + command_ns(rc.command.kind)
         events_add(rc.nics.clos.events, rc.command_done_ns, on_command_due, rc, NULL)
 
 

@@ -3,8 +3,8 @@ from libc.string cimport memcmp, memcpy, memset
 
 from cext.base.fault cimport fault_set
 from cext.base.list cimport list_append, list_first, list_next, list_pop, list_remove
+from cext.base.rng cimport scramble
 from cext.core.packet cimport CHUNK_ALIGN, MEMORY_DEVICE
-from cext.sim.rng cimport hash64
 from cext.sim.violation cimport (
     RULE_ALIGNMENT, RULE_BOUNDS, RULE_BYTES, RULE_LATE_READ, RULE_LATE_WRITE, RULE_ONCE,
     RULE_OUTCOME, rule_is_checked)
@@ -31,7 +31,7 @@ cdef inline uint64_t word_at(uint64_t salt, uint64_t offset) noexcept nogil:
 
 
 cdef void write_pattern(uint64_t key, char* memory, size_t length) noexcept nogil:
-    cdef uint64_t salt = hash64(key), word
+    cdef uint64_t salt = scramble(key), word
     cdef size_t whole = length - length % 8, i
     for i in range(0, whole, 8):
         word = word_at(salt, i)
@@ -43,7 +43,7 @@ cdef void write_pattern(uint64_t key, char* memory, size_t length) noexcept nogi
 cdef bint is_pattern(
     uint64_t key, uint64_t offset, const char* memory, size_t length
 ) noexcept nogil:
-    cdef uint64_t salt = hash64(key), word = 0, difference = 0
+    cdef uint64_t salt = scramble(key), word = 0, difference = 0
     cdef size_t whole = length - length % 8, i
     for i in range(0, whole, 8):
         memcpy(&word, memory + i, 8)

@@ -1,9 +1,10 @@
 from libc.stdlib cimport calloc, free, malloc, realloc
 
 from cext.base.list cimport list_append, list_pop, list_remove
+from cext.base.rng cimport scramble
 from cext.sim.events cimport Handler, events_add
 from cext.sim.faults.port cimport port_enqueue
-from cext.sim.rng cimport hash64, rng_below, rng_chance
+from cext.sim.rng cimport rng_below, rng_chance
 from cext.sim.violation cimport report_out_of_memory
 
 
@@ -28,9 +29,9 @@ cdef public int fabric_add_host(Fabric* fabric, const Port* port) noexcept nogil
 
 
 cdef uint32_t choose_spine(const Fabric* fabric, const Datagram* datagram) noexcept nogil:
-    cdef uint64_t ends = hash64(
+    cdef uint64_t ends = scramble(
         fabric.hash_salt ^ (<uint64_t>datagram.source << 32 | datagram.destination))
-    return hash64(ends + datagram.path) % fabric.spine_count
+    return scramble(ends + datagram.path) % fabric.spine_count
 
 
 cdef public Datagram* fabric_datagram(
@@ -143,5 +144,3 @@ cdef public void fabric_destroy(Fabric* fabric) noexcept nogil:
     for i in range(fabric.host_count):
         free(fabric.hosts[i])
     free(fabric.hosts)
-    fabric.hosts = NULL
-    fabric.host_count = 0

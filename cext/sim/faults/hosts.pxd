@@ -39,8 +39,7 @@ cdef struct SimHost:
     uint32_t queued_max
     uint64_t passes
     uint64_t acks_held      # passes that left an ACK for the next one
-    List departing          # chunks that have not left yet
-    List departures         # chunks that have left, and have not been reported
+    List departures         # chunks not yet reported as gone, in the order in which they leave
     int64_t wake_ns         # of the next pass, or NEVER
     int64_t leave_ns
     uint32_t overdue_passes  # in a row, after which the core wanted another at once

@@ -1,8 +1,8 @@
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 
-from cext.base.fault cimport Fault, fault_set
-from cext.base.list cimport ListNode, list_append, list_pop, list_remove
+from cext.base.fault cimport Fault
+from cext.base.list cimport ListNode, list_append, list_pop
 from cext.core.api cimport (
     NEVER, Arrival, Packet, core_advance, core_create, core_deadline, core_departed, core_destroy,
     core_dispatch, core_is_drained, core_leave, core_receive, core_shutdown, core_transmit)
@@ -16,8 +16,8 @@ from cext.sim.faults.fabric cimport (
     Datagram, fabric_datagram, fabric_discard, fabric_send, host_address, host_number)
 from cext.sim.faults.rc_nic cimport (
     OPCODE_DATAGRAM, OPCODE_PLACED, nic_arrive, nic_destroy, nic_report, nic_send,
-    nic_take_commands)
-from cext.sim.violation cimport OVERDUE_PASSES_MAX, RULE_WIRE, report_out_of_memory, rule_is_checked
+    nic_take_commands, report_misuse)
+from cext.sim.violation cimport OVERDUE_PASSES_MAX, report_out_of_memory
 
 cdef enum:
     BURST_MAX = 100000      # packets from one pass; more means that the core will never stop
@@ -27,16 +27,11 @@ cdef struct Departure:
     ListNode node
     uint32_t ticket
     int64_t left_ns
+    bint has_left
 
 
 cdef inline int64_t clock_at(const SimHost* host, int64_t time_ns) noexcept nogil:
     return host.clock_offset_ns + time_ns + <int64_t>(time_ns * host.clock_drift)
-
-
-cdef void report_misuse(SimHost* host, const char* what) noexcept nogil:
-    if rule_is_checked(&host.fabric.events.violations, RULE_WIRE):
-        fault_set(
-            &host.fabric.events.violations.first, RULE_WIRE, "%s %s", host.core.config.name, what)
 
 
 cdef void wake_within(SimHost* host, int64_t wait_ns) noexcept nogil:
@@ -64,9 +59,7 @@ cdef void on_nic_completion(void* context) noexcept nogil:
 
 cdef void on_departure(void* owner, void* subject) noexcept nogil:
     cdef SimHost* host = <SimHost*>owner
-    cdef Departure* departure = <Departure*>subject
-    list_remove(&host.departing, &departure.node)
-    list_append(&host.departures, &departure.node, departure)
+    (<Departure*>subject).has_left = True
     host.queued -= 1
     wake_within(host, host.reaction_ns)
 
@@ -91,7 +84,7 @@ cdef void take_arrivals(SimHost* host) noexcept nogil:
 
 cdef void report_departures(SimHost* host) noexcept nogil:
     cdef Departure* departure
-    while host.departures.first != NULL:
+    while host.departures.first != NULL and (<Departure*>host.departures.first.owner).has_left:
         departure = <Departure*>list_pop(&host.departures)
         core_departed(host.core, departure.ticket, clock_at(host, departure.left_ns))
         free(departure)
@@ -101,7 +94,8 @@ cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
     cdef uint32_t length = packet.header_bytes + packet.payload_bytes
     if length > host.core.config.packet_bytes or (
             packet.qp == NULL and packet.path >= host.core.config.paths):
-        report_misuse(host, "made a packet too large for its wire, or for a path that it lacks")
+        report_misuse(
+            &host.nic, "made a packet too large for its wire, or for a path that it lacks")
     if packet.is_data:
         audit_chunk(&host.audit, packet.header)
     if packet.qp != NULL:
@@ -126,7 +120,7 @@ cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
         return
     departure.ticket = packet.ticket
     departure.left_ns = left_ns
-    list_append(&host.departing, &departure.node, departure)
+    list_append(&host.departures, &departure.node, departure)
     events_add(host.fabric.events, left_ns, on_departure, host, departure)
     host.queued += 1
     host.queued_max = max(host.queued_max, host.queued)
@@ -151,7 +145,7 @@ cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
             nic_take_commands(&host.nic)
             return count
         send_packet(host, &packet)
-    report_misuse(host, "never runs out of packets")
+    report_misuse(&host.nic, "never runs out of packets")
     return BURST_MAX
 
 
@@ -160,7 +154,7 @@ cdef void sleep_to_deadline(SimHost* host) noexcept nogil:
     cdef int64_t wait_ns = deadline_ns - host.core.now_ns
     host.overdue_passes = host.overdue_passes + 1 if wait_ns <= 0 else 0
     if host.overdue_passes > OVERDUE_PASSES_MAX:
-        report_misuse(host, "keeps a deadline in the past")
+        report_misuse(&host.nic, "keeps a deadline in the past")
     if deadline_ns != NEVER:
         wake_within(host, <int64_t>(max(wait_ns, 0) / (1 + host.clock_drift)) + 1)
     if host.state == HOST_LINGERING:
@@ -254,10 +248,7 @@ cdef public void host_kill(SimHost* host) noexcept nogil:
 cdef public void host_destroy(SimHost* host) noexcept nogil:
     if host.core != NULL:
         core_destroy(host.core)
-        host.core = NULL
     audit_destroy(&host.audit)
     nic_destroy(&host.nic)
-    while host.departing.first != NULL:
-        free(list_pop(&host.departing))
     while host.departures.first != NULL:
         free(list_pop(&host.departures))

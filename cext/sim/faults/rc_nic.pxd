@@ -32,8 +32,7 @@ cdef struct RcNic:          # all-zero memory is one that has no QP
 
     bint dead
     int64_t busy_until_ns
-    List commands           # in progress
-    List done_commands      # not yet reported
+    List commands           # not yet reported, in the order in which they finish
     List qps
     List destroyed_qps
     uint32_t qp_count[2]    # incoming, outgoing
@@ -46,4 +45,6 @@ cdef extern void nic_send(RcNic* nic, const Packet* packet) noexcept nogil
 cdef extern bint nic_arrive(RcNic* nic, Datagram* datagram, bint host_has_room) noexcept nogil
 # Tells the core of released chunks, broken pipes and finished commands.
 cdef extern void nic_report(RcNic* nic) noexcept nogil
+# Records a violation of RULE_WIRE: the core did `what`.
+cdef extern void report_misuse(RcNic* nic, const char* what) noexcept nogil
 cdef extern void nic_destroy(RcNic* nic) noexcept nogil

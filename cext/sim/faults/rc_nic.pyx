@@ -12,7 +12,7 @@ from cext.sim.events cimport events_add
 from cext.sim.faults.delivery_audit cimport Message, delivery_check_read, delivery_write
 from cext.sim.faults.fabric cimport fabric_datagram, fabric_send, host_number
 from cext.sim.rng cimport rng_chance, rng_next
-from cext.sim.violation cimport RULE_WIRE, report_out_of_memory, rule_is_checked
+from cext.sim.violation cimport RULE_WIRE, Violations, report_out_of_memory, rule_is_checked
 
 cdef enum:
     TRIES_MAX = 8           # the first, and the seven retries that verbs allows
@@ -44,7 +44,8 @@ cdef struct PendingCommand:
     ListNode node
     QpCommand command
     QpInfo local
-    bint failed
+    bint done
+    const char* error       # NULL unless it failed
 
 
 cdef void* allocate(RcNic* nic, size_t size) noexcept nogil:
@@ -54,11 +55,10 @@ cdef void* allocate(RcNic* nic, size_t size) noexcept nogil:
     return memory
 
 
-cdef void require(RcNic* nic, bint holds, const char* otherwise) noexcept nogil:
-    if not holds and rule_is_checked(&nic.fabric.events.violations, RULE_WIRE):
-        fault_set(
-            &nic.fabric.events.violations.first, RULE_WIRE, "%s %s", nic.core.config.name,
-            otherwise)
+cdef public void report_misuse(RcNic* nic, const char* what) noexcept nogil:
+    cdef Violations* violations = &nic.fabric.events.violations
+    if rule_is_checked(violations, RULE_WIRE):
+        fault_set(&violations.first, RULE_WIRE, "%s %s", nic.core.config.name, what)
 
 
 # ---- QP commands
@@ -66,7 +66,7 @@ cdef void require(RcNic* nic, bint holds, const char* otherwise) noexcept nogil:
 cdef void create_qp(RcNic* nic, PendingCommand* pending) noexcept nogil:
     cdef Qp* qp = <Qp*>allocate(nic, sizeof(Qp))
     if qp == NULL:
-        pending.failed = True
+        pending.error = "the NIC is out of queue pairs"
         return
     qp.pipe = pending.command.pipe
     qp.outgoing = pending.command.kind == QP_CREATE
@@ -77,7 +77,8 @@ cdef void create_qp(RcNic* nic, PendingCommand* pending) noexcept nogil:
     pending.command.qp = qp
     list_append(&nic.qps, &qp.node, qp)
     nic.qp_count[qp.outgoing] += 1
-    require(nic, nic.qp_count[qp.outgoing] <= nic.core.config.pipes_total, "made too many pipes")
+    if nic.qp_count[qp.outgoing] > nic.core.config.pipes_total:
+        report_misuse(nic, "made too many pipes")
 
 
 cdef void destroy_qp(RcNic* nic, Qp* qp) noexcept nogil:
@@ -96,13 +97,12 @@ cdef void on_command_done(void* owner, void* subject) noexcept nogil:
     if pending.command.kind == QP_DESTROY:
         destroy_qp(nic, <Qp*>pending.command.qp)
     elif rng_chance(&nic.fabric.rng, nic.command_failure_probability):
-        pending.failed = True
+        pending.error = "the NIC is out of queue pairs"
     elif pending.command.kind == QP_CONNECT:
         (<Qp*>pending.command.qp).remote_number = pending.command.remote.number
     else:
         create_qp(nic, pending)
-    list_remove(&nic.commands, &pending.node)
-    list_append(&nic.done_commands, &pending.node, pending)
+    pending.done = True
     nic.on_completion(nic.host)
 
 
@@ -122,7 +122,6 @@ cdef public void nic_take_commands(RcNic* nic) noexcept nogil:
 cdef public void nic_report(RcNic* nic) noexcept nogil:
     cdef Qp* qp = <Qp*>list_first(&nic.qps)
     cdef PendingCommand* pending
-    cdef const char* error
     while qp != NULL:
         core_pipe_released(nic.core, qp.pipe, qp.released)
         qp.held -= qp.released
@@ -131,13 +130,10 @@ cdef public void nic_report(RcNic* nic) noexcept nogil:
         if qp.broken:
             core_pipe_broke(nic.core, qp.pipe)
         qp = <Qp*>list_next(&qp.node)
-    while nic.done_commands.first != NULL:
-        pending = <PendingCommand*>list_pop(&nic.done_commands)
-        error = NULL
-        if pending.failed:
-            error = "the NIC is out of queue pairs"
+    while nic.commands.first != NULL and (<PendingCommand*>list_first(&nic.commands)).done:
+        pending = <PendingCommand*>list_pop(&nic.commands)
         core_qp_command_done(
-            nic.core, pending.command.pipe, pending.command.qp, &pending.local, error)
+            nic.core, pending.command.pipe, pending.command.qp, &pending.local, pending.error)
         free(pending)
 
 
@@ -223,9 +219,8 @@ cdef public void nic_send(RcNic* nic, const Packet* packet) noexcept nogil:
     list_append(&qp.send_queue, &work.node, work)
     qp.held += 1
     nic.chunks += 1
-    require(
-        nic, qp.held <= nic.core.config.pipe_depth and nic.chunks <= nic.core.config.pipe_chunks,
-        "overfilled its pipes")
+    if qp.held > nic.core.config.pipe_depth or nic.chunks > nic.core.config.pipe_chunks:
+        report_misuse(nic, "overfilled its pipes")
     if not qp.broken:
         transmit(nic, qp, work)
 
@@ -273,5 +268,3 @@ cdef public void nic_destroy(RcNic* nic) noexcept nogil:
         free(list_pop(&nic.destroyed_qps))
     while nic.commands.first != NULL:
         free(list_pop(&nic.commands))
-    while nic.done_commands.first != NULL:
-        free(list_pop(&nic.done_commands))
