@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import uccl_py
-from uccl_bench import internals, output
+from uccl_bench import internals, machine, output
 from uccl_bench.errors import FAILED, UsageError
 from uccl_bench.nccl.proxy_emulator import benchmark, report
 from uccl_bench.nccl.proxy_emulator.communicator import Communicator
@@ -77,13 +77,8 @@ def _choose_wire(args: Arguments, rank: int) -> None:
 
 
 def _evidence(device: str, hosts: int) -> str:
-    folder = _RDMA_DEVICES / device.removeprefix("ucclpy-").partition(":")[0]
-    if device and folder.exists():
-        # Only a software device has a parent interface.
-        return "Soft-RoCE" if (folder / "parent").exists() else "hardware"
-    if hosts == 1:
-        return "loopback"
-    return "lab" if "UCCL_BENCH_LAB" in os.environ else "hardware"
+    name = device.removeprefix("ucclpy-").partition(":")[0]
+    return machine.evidence(name if (_RDMA_DEVICES / name).exists() else None, hosts)
 
 
 def _describe(library: Library, communicator: Communicator, gather: AllGather) -> dict[str, Any]:
