@@ -7,10 +7,9 @@ from cext.base.fault cimport E_MISMATCH, OK, Fault, fault_set
 from cext.base.list cimport list_first
 from cext.collective.call cimport (
     call_collect, call_end, call_post, comm_abort, comm_fail_out_of_memory)
-from cext.collective.call_memory cimport AreaKeys, GpuHooks
 from cext.collective.comm_connect cimport comm_connect
 from cext.collective.comm_state cimport (
-    TAG_STRIDE, CallQueue, Comm, Cursor, StepState, call_gpu_hooks, call_is_message,
+    TAG_STRIDE, CallQueue, Comm, Cursor, GpuHooks, StepState, call_gpu_hooks, call_is_message,
     call_note_peer_closed, comm_flow)
 from cext.collective.kernels cimport OP_AVG, OP_SUM, Kernels, kernels_for
 from cext.collective.program cimport (
@@ -18,6 +17,7 @@ from cext.collective.program cimport (
     Step, step_is_local)
 from cext.collective.signature cimport collective_name
 from cext.core.api cimport core_defer
+from cext.engine.mr_cache cimport mr_describe
 
 cdef enum:
     # How much the local steps of a call queue process in one pass: tens of microseconds of copying.
@@ -109,7 +109,6 @@ cdef bint post_host_step(Core* core, Call* call, uint32_t index) noexcept nogil:
     cdef const Step* step = &call.program.steps[index]
     cdef bint sending = step.action == ACTION_SEND
     cdef int area = step.source if sending else step.target
-    cdef const AreaKeys* keys
     cdef Buffer buffer
     if call_note_peer_closed(call, step.peer):
         call.unfinished -= 1
@@ -122,8 +121,7 @@ cdef bint post_host_step(Core* core, Call* call, uint32_t index) noexcept nogil:
             buffer.place = reduce_on_arrival
             buffer.context = &call.step_states[index]
         elif call.memory != NULL:
-            keys = &call.memory.areas[area]
-            buffer.memory, buffer.lkey, buffer.rkey = keys.memory, keys.lkey, keys.rkey
+            mr_describe(call.memory.mrs[area], &buffer)
     call.cursors[step.queue].inflight += 1
     return call_post_step(core, call, index, &buffer) != NULL
 

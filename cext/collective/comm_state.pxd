@@ -16,12 +16,12 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from cext.base.fault cimport E_CLOSED, E_REFUSED, Fault
 from cext.base.index cimport Entry, Index
 from cext.base.list cimport List, ListNode
-from cext.collective.call_memory cimport CallMemory, GpuHooks
 from cext.collective.kernels cimport Kernels
 from cext.collective.program cimport AREAS, Program
 from cext.collective.signature cimport CALL_PRIORITIES, Signature
 from cext.core.api cimport Callback, Core, Flow, Listener
 from cext.core.packet cimport Handle
+from cext.engine.mr_cache cimport MrEntry
 
 cdef enum:
     # Collectives have the odd tags and the rest the even, so tags of one kind are this far apart.
@@ -63,6 +63,22 @@ cdef struct Comm:
     bint callback_due       # a call with a callback has ended; the binding clears this
     Fault fault             # the first failure, whose `detail` is the rank that caused it
     int64_t failed_ns
+
+cdef struct GpuHooks:
+    # How the executor hands over the steps of a call whose memory the CPU must not touch. Both run
+    # with the engine locked, so they only queue the work. The GPU's progress thread does it later,
+    # and reports with call_post_gpu_step and call_finish_step.
+
+    # The step may start. The messages of one queue must be posted in the order of these calls.
+    void (*on_step_ready)(Core* core, GpuHooks* hooks, uint32_t index) noexcept nogil
+    # The step's request is done and released. `size` is the bytes that were delivered.
+    void (*on_message_done)(
+        Core* core, GpuHooks* hooks, uint32_t index, uint64_t size) noexcept nogil
+
+cdef struct CallMemory:
+    # How a call's arrays are reached, if they are on a GPU or registered with the NIC.
+    GpuHooks* hooks         # NULL for host memory
+    MrEntry* mrs[AREAS]     # NULL for an area that is not registered
 
 cdef struct StepState:
     # One step of one call. It is the context of the step's request.

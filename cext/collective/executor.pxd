@@ -5,8 +5,7 @@
 
 from libc.stdint cimport uint32_t, uint64_t
 
-from cext.collective.call_memory cimport CallMemory
-from cext.collective.comm_state cimport Call, Comm
+from cext.collective.comm_state cimport Call, CallMemory, Comm
 from cext.collective.program cimport Program
 from cext.collective.signature cimport Signature
 from cext.core.api cimport Buffer, Core, Request

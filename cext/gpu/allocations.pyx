@@ -1,9 +1,6 @@
-from libc.stdint cimport uint64_t
-from libc.string cimport memset
 from posix.unistd cimport close
 
 from cext.base.fault cimport E_DEVICE, OK, Fault, fault_set
-from cext.engine.engine cimport Engine
 from cext.engine.mr_cache cimport MrEntry, mr_acquire, widen_to_pages
 from cext.gpu.cuda cimport (
     HANDLE_DMA_BUF, MEMORY_TYPE_DEVICE, POINTER_BUFFER_ID, POINTER_IS_GPU_DIRECT_RDMA_CAPABLE,
@@ -55,11 +52,9 @@ cdef public bint allocation_find(
 
 
 cdef MemoryRange pages_of(const Allocation* allocation) noexcept nogil:
-    cdef MemoryRange memory
-    memset(&memory, 0, sizeof(memory))
-    memory.address = allocation.address
-    memory.length = allocation.length
-    memory.on_gpu = True
+    cdef MemoryRange memory = MemoryRange(
+        address=allocation.address, length=allocation.length, on_gpu=True, read_only=False,
+        dmabuf=0, dmabuf_offset=0)
     widen_to_pages(&memory)
     return memory
 

@@ -1,6 +1,4 @@
-from libc.stdint cimport uint64_t
 from libc.stdlib cimport calloc, free
-from libc.string cimport memset
 
 from cext.base.check cimport check
 from cext.base.fault cimport E_MEMORY, OK, Fault, fault_set
@@ -31,10 +29,9 @@ cdef void register_slab(BufferPool* pool, PoolBuffer* slab) noexcept nogil:
     cdef Fault fault
     cdef int code = OK
     if slab.kind == POOL_PINNED and engine_reaches_memory(pool.engine):
-        memset(&memory, 0, sizeof(memory))
-        memory.address = slab.data
-        memory.length = slab.size
-        memory.dmabuf = -1
+        memory = MemoryRange(
+            address=slab.data, length=slab.size, on_gpu=False, read_only=False, dmabuf=-1,
+            dmabuf_offset=0)
         code = mr_acquire(pool.engine, &memory, 0, &slab.mr, &fault)
     elif slab.kind == POOL_DEVICE_DIRECT and allocation_find(slab.data, slab.size, &allocation):
         code = allocation_register(pool.engine, &allocation, &slab.mr, &fault)

@@ -9,8 +9,7 @@ from libc.stdint cimport uint64_t
 
 from cext.base.fault cimport Fault
 from cext.base.list cimport List, ListNode
-from cext.collective.call_memory cimport GpuHooks
-from cext.collective.comm_state cimport Call
+from cext.collective.comm_state cimport Call, GpuHooks
 from cext.collective.program cimport AREAS, Step
 from cext.core.api cimport Buffer, Request
 from cext.engine.mr_cache cimport MrEntry

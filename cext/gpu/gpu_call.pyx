@@ -1,4 +1,4 @@
-from libc.stdint cimport uint32_t, uint64_t
+from libc.stdint cimport uint32_t
 from libc.stdlib cimport free
 
 from cext.base.fault cimport E_MEMORY, OK, Fault, fault_set

@@ -1,4 +1,4 @@
-from libc.stdint cimport int64_t, uint32_t, uint64_t
+from libc.stdint cimport int64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport strerror
 from posix.time cimport nanosleep, timespec
@@ -11,8 +11,8 @@ from cext.base.threads cimport (
     condition_init, pthread_cond_broadcast, pthread_cond_destroy, pthread_cond_wait, pthread_join,
     sched_yield, thread_start)
 from cext.collective.call cimport comm_fail
-from cext.collective.call_memory cimport GpuHooks
 from cext.collective.call_steps cimport call_finish_step
+from cext.collective.comm_state cimport GpuHooks
 from cext.collective.executor cimport call_post_gpu_step
 from cext.collective.program cimport ACTION_SEND, step_is_local
 from cext.core.api cimport Core, core_note_event, core_send_ready

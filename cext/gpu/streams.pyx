@@ -1,8 +1,6 @@
-from libc.stdint cimport int64_t
 from posix.time cimport nanosleep, timespec
 
 from cext.base.clock cimport clock_ns, ns_timespec
-from cext.base.fault cimport Fault
 from cext.gpu.cuda cimport CUDA_NOT_READY, EVENT_DISABLE_TIMING, cuda, cuda_check
 
 

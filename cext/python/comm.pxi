@@ -257,14 +257,11 @@ cdef class Comm(Resource):
         self.due_callbacks = []
         if not comms.comm_init(&self.raw, rank, world_size):
             raise MemoryError()
-        endpoint.retain()
-        try:
+        with endpoint:
             self.attach(endpoint)
             code = comms.comm_listen(engine_lock(endpoint.engine), &self.raw, &handle, &fault)
             engine_unlock(endpoint.engine)
             raise_if_failed(code, &fault)
-        finally:
-            endpoint.release()
         self.handle = (<char*>&handle)[:sizeof(handle)]
         if not self.closed:
             depart_at_exit(&self.departure, endpoint.engine, &self.raw)

@@ -51,6 +51,7 @@ cdef class Resource:
 cdef class Endpoint:
     # One use of an engine. Any thread may close it at any time, so code that uses the engine while
     # other threads can run first calls `retain`. The engine then stays until the last `release`.
+    # A `with` block makes both calls. The data path makes them itself, which is faster.
     cdef Engine* engine     # NULL once the endpoint is closed and nobody retains it
     cdef bint closed
     cdef int retained       # how many calls of `release` are still to come
@@ -79,6 +80,12 @@ cdef class Endpoint:
 
     def __dealloc__(self):
         self.drop_engine()
+
+    def __enter__(self):
+        self.retain()
+
+    def __exit__(self, *exception):
+        self.release()
 
     cdef void drop_engine(self) noexcept:
         cdef Engine* engine = self.engine
@@ -145,14 +152,11 @@ cdef class Endpoint:
         cdef Listener listener = Listener.__new__(Listener)
         cdef packet.Handle handle
         cdef Fault fault
-        self.retain()
-        try:
+        with self:
             listener.attach(self)
             code = core_api.core_listen(engine_lock(self.engine), &listener.raw, &handle, &fault)
             engine_unlock(self.engine)
             raise_if_failed(code, &fault)
-        finally:
-            self.release()
         listener.handle = (<char*>&handle)[:sizeof(handle)]
         return listener
 
@@ -161,32 +165,23 @@ cdef class Endpoint:
         cdef const char* data = checked
         cdef Flow flow = Flow.__new__(Flow)
         cdef Fault fault
-        self.retain()
-        try:
+        with self:
             flow.attach(self)
             code = core_api.core_connect(engine_lock(self.engine), data, label, &flow.raw, &fault)
             if code == OK:
                 flow.copy_properties()
             transmit_and_unlock(self.engine)
             raise_if_failed(code, &fault)
-        finally:
-            self.release()
         return flow
 
     def stats(self):
-        self.retain()
-        try:
+        with self:
             return {"wire": self.device["wire"], "device": self.device["name"],
                     **engine_stats(self.engine)}
-        finally:
-            self.release()
 
     def empty_cache(self):
-        self.retain()
-        try:
+        with self:
             self.memory.empty_cache()
-        finally:
-            self.release()
 
     def close(self):
         cdef uintptr_t address
@@ -254,8 +249,7 @@ cdef class Listener(Resource):
         cdef int64_t deadline_ns = deadline_after(timeout)
         cdef Core* core
         cdef Fault closing
-        self.endpoint.retain()
-        try:
+        with self.endpoint:
             # Another thread may take the flow before this one has the GIL back.
             while flow.raw == NULL:
                 if not self.endpoint.wait(can_accept, &self.raw, deadline_ns):
@@ -270,8 +264,6 @@ cdef class Listener(Resource):
                     flow.copy_properties()
                 engine_unlock(self.endpoint.engine)
                 raise_if_failed(closing.code, &closing)
-        finally:
-            self.endpoint.release()
 
     def put_back(self, Flow flow not None):
         """Leaves whatever `accept` took to the next call."""

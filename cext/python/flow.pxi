@@ -315,8 +315,7 @@ cdef class Flow(Resource):
     def wait_open(self, timeout):
         cdef int64_t deadline_ns = deadline_after(timeout)
         cdef Fault fault
-        self.endpoint.retain()
-        try:
+        with self.endpoint:
             if not self.endpoint.wait(is_connected, &self.raw, deadline_ns):
                 raise errors.WaitTimeoutError(f"{self.peer} did not answer within {timeout} s")
             self.require_open()
@@ -324,8 +323,6 @@ cdef class Flow(Resource):
             fault = self.raw.fault
             engine_unlock(self.endpoint.engine)
             raise_if_failed(fault.code, &fault)
-        finally:
-            self.endpoint.release()
 
     def test(self, Request request not None):
         return self.wait_until(request, 0)
@@ -354,7 +351,7 @@ cdef class Flow(Resource):
         while request.raw != NULL or request.queued:
             self.endpoint.retain()
             try:
-                if not self.wait_for_post(request, deadline_ns):
+                if not self.wait_for_blocking_request(request, deadline_ns):
                     return False
             finally:
                 self.endpoint.release()
@@ -365,21 +362,21 @@ cdef class Flow(Resource):
         raise_if_failed(request.fault.code, &request.fault)
         return True
 
-    cdef bint wait_for_post(self, Request request, int64_t deadline_ns) except -1:
-        # Waits for the post that holds the request up, which is its own unless it is in a tag
-        # queue. Returns False if the deadline came first. The endpoint must be retained.
+    cdef bint wait_for_blocking_request(self, Request request, int64_t deadline_ns) except -1:
+        # Waits for the request that holds this one up. That is the request itself, unless it is in
+        # a tag queue. Returns False if the deadline came first. The endpoint must be retained.
         cdef PostWait wait = PostWait(NULL, &self.reorders, self.reorders)
-        cdef Request post = request
+        cdef Request blocker = request
         if request.queued:
-            post = queue_of(self, request).advance(self, request)
-            if post is None:
+            blocker = queue_of(self, request).advance(self, request)
+            if blocker is None:
                 return True
-        if post.stagings is not None:
-            forward_slices(post, self.endpoint, deadline_ns)
-        wait.request = &post.raw
+        if blocker.stagings is not None:
+            forward_slices(blocker, self.endpoint, deadline_ns)
+        wait.request = &blocker.raw
         if not self.endpoint.wait(is_done_or_reordered, &wait, deadline_ns):
             return False
-        self.collect([post])
+        self.collect([blocker])
         return True
 
     # ---- Collecting and closing

@@ -11,7 +11,7 @@
 
 from cext.base.threads cimport atomic_get, atomic_set, sched_yield
 from cext.collective cimport program
-from cext.collective.call_memory cimport AreaKeys, CallMemory
+from cext.collective.comm_state cimport CallMemory
 from cext.engine.mr_cache cimport (
     MR_UNSHARED, MrEntry, engine_reaches_memory, mr_acquire, mr_describe, mr_flush, mr_release,
     mr_share)
@@ -47,12 +47,9 @@ cdef MrEntry* shared(MrEntry* mr) noexcept:
 
 
 cdef int register_host(Engine* engine, const Py_buffer* view, MrEntry** mr, Fault* fault) except -1:
-    cdef MemoryRange memory
-    memset(&memory, 0, sizeof(memory))
-    memory.address = <char*>view.buf
-    memory.length = view.len
-    memory.read_only = view.readonly
-    memory.dmabuf = -1
+    cdef MemoryRange memory = MemoryRange(
+        address=<char*>view.buf, length=view.len, on_gpu=False, read_only=view.readonly, dmabuf=-1,
+        dmabuf_offset=0)
     with nogil:
         return mr_acquire(engine, &memory, MR_UNSHARED, mr, fault)
 
@@ -366,7 +363,7 @@ cdef class Staging:
     cdef ArrayView array        # None on the host
     cdef MrEntry* mr
     cdef BufferPool* pool
-    cdef PoolBuffer* pinned          # from `pool`
+    cdef PoolBuffer* pinned     # from `pool`
     cdef SliceTracker slices
     cdef bint copying           # the array's stream may be using `pinned`
 
@@ -571,7 +568,6 @@ cdef class CallBuffers:
     # What a call needs if its arrays are not plain: their MRs, and on a GPU the state of its steps.
     cdef Endpoint endpoint      # retained until `close`, and None afterwards
     cdef CallMemory raw
-    cdef MrEntry* mrs[2]        # of the input and the output
     cdef GpuCall* gpu_call      # NULL on the host
     cdef tuple arrays           # keeps the streams that `gpu_call` uses
     cdef bint closing
@@ -591,8 +587,8 @@ cdef class CallBuffers:
         self.closing = True
         with nogil:
             gpu_call_free(self.gpu_call)
-            mr_release(self.mrs[0])
-            mr_release(self.mrs[1])
+            mr_release(self.raw.mrs[program.AREA_INPUT])
+            mr_release(self.raw.mrs[program.AREA_OUTPUT])
         cdef Endpoint endpoint = self.endpoint
         self.endpoint = self.arrays = None
         endpoint.release()
@@ -600,20 +596,13 @@ cdef class CallBuffers:
     cdef int register(
         self, Endpoint endpoint, const Py_buffer* source, const Py_buffer* target,
     ) except -1:
-        cdef int area
-        cdef MrEntry* mr
         endpoint.retain()
         self.endpoint = endpoint
-        self.mrs[program.AREA_INPUT] = mr = endpoint.memory.mr_for(source)
+        self.raw.mrs[program.AREA_INPUT] = endpoint.memory.mr_for(source)
         if is_in_place(target):
-            self.mrs[program.AREA_OUTPUT] = shared(mr)
+            self.raw.mrs[program.AREA_OUTPUT] = shared(self.raw.mrs[program.AREA_INPUT])
         else:
-            self.mrs[program.AREA_OUTPUT] = endpoint.memory.mr_for(target)
-        for area in range(2):
-            mr = self.mrs[area]
-            if mr != NULL:
-                self.raw.areas[area] = AreaKeys(
-                    packet.MEMORY_REGISTERED, mr.registration.lkey, mr.registration.rkey)
+            self.raw.mrs[program.AREA_OUTPUT] = endpoint.memory.mr_for(target)
         return 0
 
     cdef int create_gpu_call(
@@ -627,8 +616,8 @@ cdef class CallBuffers:
             raise MemoryError()
         self.gpu_call, self.arrays, self.raw.hooks = gpu_call, arrays, &gpu_call.hooks
         gpu_call.stream = first.stream
-        gpu_call.mrs[0], gpu_call.mrs[1] = self.mrs[0], self.mrs[1]
-        gpu_call.gpu_direct = self.mrs[0] != NULL or self.mrs[1] != NULL
+        gpu_call.mrs[0], gpu_call.mrs[1] = self.raw.mrs[0], self.raw.mrs[1]
+        gpu_call.gpu_direct = self.raw.mrs[0] != NULL or self.raw.mrs[1] != NULL
         with first.gpu:
             if last is not first:
                 raise_if_failed(stream_order_after(first.stream, last.stream, &fault), &fault)

@@ -15,7 +15,6 @@ cdef enum:
     QUEUE_LOCAL
     QUEUE_RECEIVE
     QUEUE_SEND
-    QUEUE_KINDS
 
 
 @cython.no_gc
@@ -115,8 +114,7 @@ cdef class Program:
                 QUEUE_SEND if step.action == program.ACTION_SEND else QUEUE_RECEIVE)
             keys.append((kind, step.peer, step.channel))
         # Queues of one kind are served in the order in which the plan first uses them.
-        ordered = list(dict.fromkeys(keys))
-        ordered = [key for kind in range(QUEUE_KINDS) for key in ordered if key[0] == kind]
+        ordered = sorted(dict.fromkeys(keys), key=lambda key: key[0])
         queues = {key: position for position, key in enumerate(ordered)}
         self.raw.queue_count = len(queues)
         for queue in range(self.raw.queue_count):

@@ -60,7 +60,8 @@ cdef dict describe_row(const setting_rows.Row* row):
     }
 
 
-cdef list describe_rows(overrides, bint checked):
+def settings_table(overrides, bint checked=True):
+    """Each setting's description, its value in force, and where that was set."""
     cdef int count = 0
     cdef setting_rows.Row* rows = <setting_rows.Row*>calloc(
         setting_rows.ROWS_MAX, sizeof(setting_rows.Row))
@@ -77,14 +78,9 @@ cdef list describe_rows(overrides, bint checked):
         free(rows)
 
 
-def settings_table(overrides):
-    """Each setting's description, its value in force, and where that was set."""
-    return describe_rows(overrides, True)
-
-
 def setting_names():
     """Every setting's name, in lower case. A bad value in the environment is no error here."""
-    return [row["name"].lower() for row in describe_rows([], False)]
+    return list(settings([], checked=False))
 
 
 def settings(overrides, checked=True):
@@ -92,7 +88,7 @@ def settings(overrides, checked=True):
 
     Unless `checked`, a bad value is no error, and the good ones can still be read.
     """
-    return {row["name"].lower(): row["value"] for row in describe_rows(overrides, checked)}
+    return {row["name"].lower(): row["value"] for row in settings_table(overrides, checked)}
 
 
 def nccl_variable(str name):
