@@ -47,7 +47,7 @@ class Collectives:
             op: "sum", "prod", "min", "max" or "avg".
             out: where the result goes, leaving `array` untouched. By default it replaces `array`.
         """
-        return self._run(self._comm.start, "all_reduce", array, out, op, 0, algorithm, priority)
+        return self._run("all_reduce", array, out, op, 0, algorithm, priority)
 
     def iall_reduce(
         self,
@@ -59,7 +59,7 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array]:
         """Starts `all_reduce`."""
-        return self._begin(self._comm.start, "all_reduce", array, out, op, 0, algorithm, priority)
+        return self._begin("all_reduce", array, out, op, 0, algorithm, priority)
 
     def reduce(
         self,
@@ -72,7 +72,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array | None:
         """`all_reduce` for the root alone. Other ranks write nothing, and return None."""
-        return self._run(self._comm.start, "reduce", array, out, op, root, algorithm, priority)
+        return self._run("reduce", array, out, op, root, algorithm, priority)
 
     def ireduce(
         self,
@@ -85,7 +85,7 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array | None]:
         """Starts `reduce`."""
-        return self._begin(self._comm.start, "reduce", array, out, op, root, algorithm, priority)
+        return self._begin("reduce", array, out, op, root, algorithm, priority)
 
     def reduce_scatter(
         self,
@@ -97,7 +97,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array:
         """Combines the arrays, and gives rank r the r-th of `world_size` equal blocks."""
-        return self._run(self._comm.start, "reduce_scatter", array, out, op, 0, algorithm, priority)
+        return self._run("reduce_scatter", array, out, op, 0, algorithm, priority)
 
     def ireduce_scatter(
         self,
@@ -109,25 +109,19 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array]:
         """Starts `reduce_scatter`."""
-        return self._begin(
-            self._comm.start, "reduce_scatter", array, out, op, 0, algorithm, priority
-        )
+        return self._begin("reduce_scatter", array, out, op, 0, algorithm, priority)
 
     def broadcast(
         self, array: _Array, root: int = 0, *, algorithm: str = "auto", priority: str = "normal"
     ) -> _Array:
         """Replaces every rank's array with the root's."""
-        return self._run(
-            self._comm.start, "broadcast", array, None, None, root, algorithm, priority
-        )
+        return self._run("broadcast", array, None, None, root, algorithm, priority)
 
     def ibroadcast(
         self, array: _Array, root: int = 0, *, algorithm: str = "auto", priority: str = "normal"
     ) -> Work[_Array]:
         """Starts `broadcast`."""
-        return self._begin(
-            self._comm.start, "broadcast", array, None, None, root, algorithm, priority
-        )
+        return self._begin("broadcast", array, None, None, root, algorithm, priority)
 
     def all_gather(
         self,
@@ -138,7 +132,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array:
         """Every rank's array, in rank order; a new `out` has the shape (world_size, *shape)."""
-        return self._run(self._comm.start, "all_gather", array, out, None, 0, algorithm, priority)
+        return self._run("all_gather", array, out, None, 0, algorithm, priority)
 
     def iall_gather(
         self,
@@ -149,7 +143,7 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array]:
         """Starts `all_gather`."""
-        return self._begin(self._comm.start, "all_gather", array, out, None, 0, algorithm, priority)
+        return self._begin("all_gather", array, out, None, 0, algorithm, priority)
 
     def gather(
         self,
@@ -161,7 +155,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array | None:
         """`all_gather` for the root alone. Other ranks return None."""
-        return self._run(self._comm.start, "gather", array, out, None, root, algorithm, priority)
+        return self._run("gather", array, out, None, root, algorithm, priority)
 
     def igather(
         self,
@@ -173,7 +167,7 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array | None]:
         """Starts `gather`."""
-        return self._begin(self._comm.start, "gather", array, out, None, root, algorithm, priority)
+        return self._begin("gather", array, out, None, root, algorithm, priority)
 
     def scatter(
         self,
@@ -185,7 +179,7 @@ class Collectives:
         priority: str = "normal",
     ) -> _Array:
         """Gives rank r the r-th equal block of the root's array. Other ranks pass only `out`."""
-        return self._run(self._comm.start, "scatter", array, out, None, root, algorithm, priority)
+        return self._run("scatter", array, out, None, root, algorithm, priority)
 
     def iscatter(
         self,
@@ -197,7 +191,7 @@ class Collectives:
         priority: str = "normal",
     ) -> Work[_Array]:
         """Starts `scatter`."""
-        return self._begin(self._comm.start, "scatter", array, out, None, root, algorithm, priority)
+        return self._begin("scatter", array, out, None, root, algorithm, priority)
 
     def all_to_all(
         self,
@@ -214,16 +208,7 @@ class Collectives:
         Blocks are equal, unless `send_counts` and `recv_counts` give the elements of each.
         """
         return self._run(
-            self._comm.start,
-            "all_to_all",
-            array,
-            out,
-            None,
-            0,
-            algorithm,
-            priority,
-            send_counts,
-            recv_counts,
+            "all_to_all", array, out, None, 0, algorithm, priority, send_counts, recv_counts
         )
 
     def iall_to_all(
@@ -238,57 +223,50 @@ class Collectives:
     ) -> Work[_Array]:
         """Starts `all_to_all`."""
         return self._begin(
-            self._comm.start,
-            "all_to_all",
-            array,
-            out,
-            None,
-            0,
-            algorithm,
-            priority,
-            send_counts,
-            recv_counts,
+            "all_to_all", array, out, None, 0, algorithm, priority, send_counts, recv_counts
         )
 
     def barrier(self, *, algorithm: str = "auto", priority: str = "normal") -> None:
         """Returns once every rank has called it."""
-        return self._run(self._comm.start, "barrier", None, None, None, 0, algorithm, priority)
+        return self._run("barrier", None, None, None, 0, algorithm, priority)
 
     def ibarrier(self, *, algorithm: str = "auto", priority: str = "normal") -> Work[None]:
         """Starts `barrier`."""
-        return self._begin(self._comm.start, "barrier", None, None, None, 0, algorithm, priority)
+        return self._begin("barrier", None, None, None, 0, algorithm, priority)
 
     def send(self, array: object, peer: int, tag: int = 0) -> int:
         """Returns the message's bytes once the peer has received it. No collective holds it up."""
-        return self._run(self._comm.start_message, array, peer, tag, True)
+        return self._run(array, peer, tag, True, start=_native.Comm.start_message)
 
     def isend(self, array: object, peer: int, tag: int = 0) -> Work[int]:
         """Starts `send`."""
-        return self._begin(self._comm.start_message, array, peer, tag, True)
+        return self._begin(array, peer, tag, True, start=_native.Comm.start_message)
 
     def recv(self, array: object, peer: int, tag: int = 0) -> int:
         """Takes the peer's next message with this tag, and returns its size in bytes."""
-        return self._run(self._comm.start_message, array, peer, tag, False)
+        return self._run(array, peer, tag, False, start=_native.Comm.start_message)
 
     def irecv(self, array: object, peer: int, tag: int = 0) -> Work[int]:
         """Starts `recv`."""
-        return self._begin(self._comm.start_message, array, peer, tag, False)
+        return self._begin(array, peer, tag, False, start=_native.Comm.start_message)
 
-    def _run(self, start: Callable[..., None], *arguments: object) -> Any:
+    def _run(self, *arguments: object, start: Callable[..., None] = _native.Comm.start) -> Any:
         # Ctrl-C may come between any two bytecodes, so the call exists before it starts, and the
         # handler covers everything up to the return.
         call = _native.Call()
         try:
-            start(call, *arguments)
+            start(self._comm, call, *arguments)
             return self._comm.wait_or_abort(call)
         except BaseException:
             self._comm.abandon(call)
             raise
 
-    def _begin(self, start: Callable[..., None], *arguments: object) -> Work[Any]:
+    def _begin(
+        self, *arguments: object, start: Callable[..., None] = _native.Comm.start
+    ) -> Work[Any]:
         call = _native.Call()
         try:
-            start(call, *arguments)
+            start(self._comm, call, *arguments)
             return Work(self._notifier, call)
         except BaseException:
             self._comm.abandon(call)

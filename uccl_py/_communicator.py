@@ -76,21 +76,15 @@ class Communicator(Collectives, Closing):
         Without a launcher, set `RANK`, `WORLD_SIZE`, `MASTER_ADDR` and `MASTER_PORT`. Ranks may
         start in any order. The arguments are those of the constructor.
         """
-        return cls._from_job(detect_job(), wire, device, timeout=timeout, **settings)
+        self = cls.__new__(cls)
+        self._start(detect_job(), timeout, device, {"wire": wire, **settings})
+        return self
 
     @classmethod
-    def _from_job(
-        cls,
-        job: Job,
-        wire: str | None = None,
-        device: str | int | None = None,
-        *,
-        timeout: float | None = _TIMEOUT_SECONDS,
-        **settings: Setting,
-    ) -> Communicator:
+    def _from_job(cls, job: Job, wire: str | None = None, **settings: Setting) -> Communicator:
         """Joins as `from_env` does, but takes a job that the caller has read and changed."""
         self = cls.__new__(cls)
-        self._start(job, timeout, device, {"wire": wire, **settings})
+        self._start(job, _TIMEOUT_SECONDS, None, {"wire": wire, **settings})
         return self
 
     @classmethod

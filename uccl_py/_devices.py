@@ -7,7 +7,6 @@ import logging
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from types import ModuleType
 from typing import Any
 
 from uccl_py import _native
@@ -119,33 +118,24 @@ def _sysfs_ports() -> Iterator[Device]:
         yield Device("ud", path.parents[1].name, int(path.name))
 
 
-def _import_pyverbs() -> ModuleType | None:
+def _pyverbs_ports() -> Iterator[Device]:
     # Importing pyverbs configures the root logger, unless that logger has a handler already.
     guard = logging.NullHandler()
     logging.root.addHandler(guard)
     try:
-        import pyverbs.device
+        from pyverbs.device import Context, get_device_list
+        from pyverbs.pyverbs_error import PyverbsError
     except ImportError:
-        return None
+        return
     finally:
         logging.root.removeHandler(guard)
-    module: ModuleType = pyverbs.device
-    return module
-
-
-def _pyverbs_ports() -> Iterator[Device]:
-    pyverbs = _import_pyverbs()
-    if pyverbs is None:
-        return
-    from pyverbs.pyverbs_error import PyverbsError
-
     try:
-        names = [device.name.decode() for device in pyverbs.get_device_list()]
+        names = [device.name.decode() for device in get_device_list()]
     except PyverbsError:  # This is how pyverbs reports a kernel without RDMA.
         return
     for name in names:
         try:
-            with pyverbs.Context(name=name) as context:
+            with Context(name=name) as context:
                 ports = _describe_ports(name, context)
         except PyverbsError:
             ports = [Device("ud", name, 1)]

@@ -1,8 +1,8 @@
 """Where the NCCL plugins are."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
+from uccl_py import _native
 from uccl_py._errors import Error
 
 
@@ -18,9 +18,7 @@ def tuner_path() -> str:
 
 def _library(name: str) -> str:
     # Look beside the extension, because in the root of a clone this file is the unbuilt source.
-    extension = find_spec("uccl_py._native")
-    assert extension is not None
-    path = Path(extension.origin or "").absolute().with_name(name)
+    path = Path(_native.__file__).absolute().with_name(name)
     if not path.is_file():
         raise Error(f"the NCCL plugin {path} is missing; reinstall uccl-py")
     return str(path)

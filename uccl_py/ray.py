@@ -75,11 +75,11 @@ def _contiguous(tensor: Any) -> Any:
 
 
 @contextmanager
-def _as_output(tensor: Any) -> Iterator[Any]:
-    """Yields contiguous memory for a result, which is in `tensor` when the block ends."""
+def _staged(tensor: Any, is_output: bool = True) -> Iterator[Any]:
+    """Yields the tensor in contiguous memory. An output is in `tensor` when the block ends."""
     staged = _contiguous(tensor)
     yield staged
-    if staged is not tensor:
+    if is_output and staged is not tensor:
         _copy(tensor, staged)
 
 
@@ -137,21 +137,15 @@ class Group(BaseGroup):  # type: ignore[misc]
         self.communicator.barrier()
 
     def allreduce(self, tensors: Sequence[Any], options: Any = None) -> None:
-        with _as_output(_only(tensors)) as tensor:
+        with _staged(_only(tensors)) as tensor:
             self.communicator.all_reduce(tensor, _op(options))
 
     def reduce(self, tensors: Sequence[Any], options: Any) -> None:
-        if options.root_rank != self.rank:
-            self.communicator.reduce(_contiguous(_only(tensors)), options.root_rank, _op(options))
-            return
-        with _as_output(_only(tensors)) as tensor:
-            self.communicator.reduce(tensor, self.rank, _op(options))
+        with _staged(_only(tensors), is_output=options.root_rank == self.rank) as tensor:
+            self.communicator.reduce(tensor, options.root_rank, _op(options))
 
     def broadcast(self, tensors: Sequence[Any], options: Any) -> None:
-        if options.root_rank == self.rank:
-            self.communicator.broadcast(_contiguous(_only(tensors)), self.rank)
-            return
-        with _as_output(_only(tensors)) as tensor:
+        with _staged(_only(tensors), is_output=options.root_rank != self.rank) as tensor:
             self.communicator.broadcast(tensor, options.root_rank)
 
     def allgather(self, lists: Sequence[Any], tensors: Sequence[Any], options: Any = None) -> None:
@@ -166,14 +160,14 @@ class Group(BaseGroup):  # type: ignore[misc]
         rows = _empty_rows(_only(lists), _only(tensors))
         for index, part in enumerate(_only(lists)):
             _copy(rows[index, ...], part)
-        with _as_output(_only(tensors)) as tensor:
+        with _staged(_only(tensors)) as tensor:
             self.communicator.reduce_scatter(rows, _op(options), tensor)
 
     def send(self, tensors: Sequence[Any], options: Any) -> None:
         self.communicator.send(_contiguous(_only(tensors)), options.dst_rank)
 
     def recv(self, tensors: Sequence[Any], options: Any) -> None:
-        with _as_output(_only(tensors)) as tensor:
+        with _staged(_only(tensors)) as tensor:
             self.communicator.recv(tensor, options.src_rank)
 
 

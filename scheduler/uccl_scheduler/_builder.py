@@ -30,11 +30,6 @@ def usual_piece_bytes(cluster: Cluster) -> int:
     return _GPU_PIECE_BYTES if cluster.gpus else _HOST_PIECE_BYTES
 
 
-def bytes_in_latencies(cluster: Cluster, latencies: int) -> int:
-    """The bytes that a NIC sends in this many times the latency."""
-    return int(latencies * cluster.latency * cluster.rate / 8)
-
-
 class PlanBuilder:
     """One rank's steps so far. `piece_bytes` is the size that a piece should have."""
 

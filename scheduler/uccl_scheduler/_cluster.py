@@ -75,5 +75,10 @@ class Cluster:
         return [[sorted(hosts[0], key=lambda rank: rank != root), *hosts[1:]], *racks[1:]]
 
 
+def bytes_in_latencies(cluster: Cluster, latencies: int) -> int:
+    """The bytes that a NIC sends in this many times the latency."""
+    return int(latencies * cluster.latency * cluster.rate / 8)
+
+
 def flatten(nest: Nest) -> list[int]:
     return [rank for rack in nest for host in rack for rank in host]

@@ -95,13 +95,10 @@ def _check(call: Call, size: int) -> None:
     if not 0 <= call.root < size:
         raise ValueError(f"root must be a rank from 0 to {size - 1}, not {call.root}")
     if call.send_counts is not None or call.recv_counts is not None:
-        for counts in (call.send_counts, call.recv_counts):
-            if (
-                call.collective != "all_to_all"
-                or len(counts or ()) != size
-                or min(counts or ()) < 0
-            ):
-                raise ValueError(
-                    f"an uneven all_to_all needs send_counts and recv_counts of {size} numbers "
-                    "from 0 up"
-                )
+        both = call.send_counts, call.recv_counts
+        valid = all(counts and len(counts) == size and min(counts) >= 0 for counts in both)
+        if call.collective != "all_to_all" or not valid:
+            raise ValueError(
+                f"an uneven all_to_all needs send_counts and recv_counts of {size} numbers "
+                "from 0 up"
+            )

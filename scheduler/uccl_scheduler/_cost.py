@@ -7,8 +7,8 @@ and no measurement.
 from math import isqrt
 from typing import NamedTuple
 
-from uccl_scheduler._builder import bytes_in_latencies, divide_up, usual_piece_bytes
-from uccl_scheduler._cluster import Cluster
+from uccl_scheduler._builder import divide_up, usual_piece_bytes
+from uccl_scheduler._cluster import Cluster, bytes_in_latencies
 from uccl_scheduler._plan import QUEUE_DEPTH, Call
 from uccl_scheduler._ring import SLICES, partition_count, strides
 
@@ -61,7 +61,7 @@ def _tree_depth(cluster: Cluster) -> int:
 
 def _branches(count: int) -> int:
     """The most edges that a node has in a binary tree of this many."""
-    return 0 if count < 2 else 1 if count == 2 else 2 if count == 3 else 3
+    return min(count - 1, 3)
 
 
 def _all_reduce(algorithm: str, cluster: Cluster) -> Traffic:
@@ -71,14 +71,9 @@ def _all_reduce(algorithm: str, cluster: Cluster) -> Traffic:
     if algorithm == "doubling":
         rounds = size.bit_length() - 1
         folds = size != 2**rounds
-        load = rounds + folds
-        return Traffic(
-            rounds + 2 * folds,
-            1,
-            load,
-            (_levels(hosts) + folds) * divide_up(per_host, cluster.nics),
-            _levels(racks) * size / racks,
-        )
+        host_load: float = (_levels(hosts) + folds) * divide_up(per_host, cluster.nics)
+        rack_load = _levels(racks) * size / racks
+        return Traffic(rounds + 2 * folds, 1, rounds + folds, host_load, rack_load)
     if algorithm.startswith("tree"):
         # The root of a host's or a rack's tree has a child there, and is a node of the tree above.
         levels = [n for n in (per_host, max(map(len, cluster.nest)), racks) if n > 1]
@@ -94,15 +89,10 @@ def _all_reduce(algorithm: str, cluster: Cluster) -> Traffic:
         parts = partition_count(cluster)
         across = 2 * (groups - 1) / groups
         load = 2 * (widest - 1) / widest if parts == widest else 2
-        host_load = across / min(parts, cluster.nics) if per_host > 1 else load + across / parts
-        return Traffic(
-            2 * (widest + groups - 2),
-            1 / parts / groups,
-            load + across / parts,
-            host_load,
-            across,
-            fan=parts,
-        )
+        rank_load = load + across / parts
+        host_load = across / min(parts, cluster.nics) if per_host > 1 else rank_load
+        hops = 2 * (widest + groups - 2)
+        return Traffic(hops, 1 / parts / groups, rank_load, host_load, across, fan=parts)
     return Traffic(2 * (size - 1), 1 / size, ring, ring, ring)
 
 

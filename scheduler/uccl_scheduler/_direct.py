@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from itertools import accumulate, count, pairwise
 from math import gcd, inf
 
-from uccl_scheduler._builder import PlanBuilder, Span, bytes_in_latencies
+from uccl_scheduler._builder import PlanBuilder, Span
+from uccl_scheduler._cluster import bytes_in_latencies
 from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
 
 # With staggering, a rank has blocks inflight to this many peers, and to more while those add up to

@@ -14,15 +14,8 @@ from collections.abc import Mapping, Sequence
 from itertools import accumulate, islice
 from math import gcd
 
-from uccl_scheduler._builder import (
-    After,
-    PlanBuilder,
-    ScratchSlots,
-    Span,
-    bytes_in_latencies,
-    divide_up,
-)
-from uccl_scheduler._cluster import Cluster
+from uccl_scheduler._builder import After, PlanBuilder, ScratchSlots, Span, divide_up
+from uccl_scheduler._cluster import Cluster, bytes_in_latencies
 from uccl_scheduler._plan import DEFAULT_PRIORITY, QUEUE_DEPTH, Action, Area, Step
 
 # The usual slices of a segment, so that a link has the next to send while one is on its way.

@@ -7,14 +7,7 @@ own that leads to rank 0's. Addresses can mislead, so `rails` tests the choice a
 import socket
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from ipaddress import (
-    IPv4Address,
-    IPv4Interface,
-    IPv6Address,
-    IPv6Interface,
-    ip_address,
-    ip_interface,
-)
+from ipaddress import IPv4Interface, IPv6Interface, ip_address, ip_interface
 from typing import NamedTuple
 
 from uccl_py import _native
@@ -67,10 +60,10 @@ def offered_addresses(addresses: Sequence[HostAddress]) -> list[str]:
     return [str(each.address) for each in addresses if each.allowed][:_OFFERED_MAX]
 
 
-def parse_ip(address: str) -> IPv4Address | IPv6Address:
-    """Parses an address, dropping its IPv6 zone and turning an IPv4-mapped one into IPv4."""
+def plain_ip(address: str) -> str:
+    """Drops an address's IPv6 zone, and turns an IPv4-mapped one into IPv4."""
     parsed = ip_address(address.partition("%")[0])
-    return getattr(parsed, "ipv4_mapped", None) or parsed
+    return str(getattr(parsed, "ipv4_mapped", None) or parsed)
 
 
 def common_prefix_bits(address: str, other: str) -> int:
@@ -88,7 +81,7 @@ def route_to(host: str | None) -> tuple[str | None, str | None]:
         ):
             with suppress(OSError), socket.socket(family, kind) as probe:
                 probe.connect(to)
-                return str(parse_ip(probe.getsockname()[0])), str(parse_ip(probe.getpeername()[0]))
+                return plain_ip(probe.getsockname()[0]), plain_ip(probe.getpeername()[0])
     return None, None
 
 

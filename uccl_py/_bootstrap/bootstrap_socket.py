@@ -13,7 +13,7 @@ from functools import partial
 from typing import Any
 
 from uccl_py._bootstrap import sockets
-from uccl_py._bootstrap.addresses import parse_ip
+from uccl_py._bootstrap.addresses import plain_ip
 from uccl_py._bootstrap.job import Job
 from uccl_py._bootstrap.sockets import ANY_PORT, LISTEN_BACKLOG, Deadline
 from uccl_py._errors import RendezvousError
@@ -35,7 +35,7 @@ def local_address(connection: socket.socket) -> str | None:
     """The IP address of this end of the connection; None for a Unix socket."""
     if connection.family == socket.AF_UNIX:
         return None
-    return str(parse_ip(connection.getsockname()[0]))
+    return plain_ip(connection.getsockname()[0])
 
 
 def listening_address(address: str) -> str:

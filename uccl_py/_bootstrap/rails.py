@@ -10,10 +10,11 @@ error. On the udp wire, every address that the settings allow counts as a NIC.
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
+from ipaddress import ip_address
 from typing import Any
 
 from uccl_py import _native
-from uccl_py._bootstrap.addresses import common_prefix_bits, parse_ip
+from uccl_py._bootstrap.addresses import common_prefix_bits, plain_ip
 from uccl_py._bootstrap.placement import (
     Placement,
     candidate_devices,
@@ -64,7 +65,7 @@ def _alternatives(
         for each in udp_devices(placement, settings)
         if (free or each["name"] == own["name"])
         and each["address"] != own["address"]
-        and not parse_ip(each["address"]).is_loopback
+        and not ip_address(plain_ip(each["address"])).is_loopback
     ]
 
 

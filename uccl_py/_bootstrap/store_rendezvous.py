@@ -87,26 +87,25 @@ class _JobStore:
             return next(filter(None, (self.peek(key) for _ in deadline.attempts())), None)
         # Nothing can interrupt `get`, so it runs in a thread, which a timeout leaves behind.
         outcomes: queue.SimpleQueue[bytes | Exception] = queue.SimpleQueue()
-        threading.Thread(target=self._retry, args=(key, deadline, outcomes), daemon=True).start()
+
+        def retry() -> None:
+            """Repeats a `get` that the store itself times out, and queues its value or failure."""
+            for _ in deadline.attempts():
+                started = time.monotonic()
+                try:
+                    return outcomes.put(self.get(key))
+                except Exception as error:
+                    if time.monotonic() - started < _GET_FAILURE_SECONDS:
+                        return outcomes.put(error)
+            return None
+
+        threading.Thread(target=retry, daemon=True).start()
         extended = Deadline(deadline.left() + _GET_FAILURE_SECONDS)
         while extended.left():
             with suppress(queue.Empty):
                 if isinstance(outcome := outcomes.get(timeout=extended.poll_timeout()), Exception):
                     raise outcome
                 return outcome
-        return None
-
-    def _retry(
-        self, key: str, deadline: Deadline, outcomes: "queue.SimpleQueue[bytes | Exception]"
-    ) -> None:
-        """Repeats a `get` that the store itself times out, and queues its value or its failure."""
-        for _ in deadline.attempts():
-            started = time.monotonic()
-            try:
-                return outcomes.put(self.get(key))
-            except Exception as error:
-                if time.monotonic() - started < _GET_FAILURE_SECONDS:
-                    return outcomes.put(error)
         return None
 
 

@@ -48,9 +48,8 @@ class Reduction:
             factor = factor.detach().reshape(()).to(values.device)
         if factor is not None:
             # PyTorch has no arithmetic in float8.
-            values = ((values.float() if values.itemsize == 1 else values) * factor).to(
-                values.dtype
-            )
+            wide = values.float() if values.itemsize == 1 else values
+            values = (wide * factor).to(values.dtype)
         # Ranks must agree on the true type, and on an operation that the engine does not see.
         name = str(values.dtype).removeprefix("torch.")
         if not self.op:

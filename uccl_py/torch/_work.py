@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, Protocol
 
@@ -67,38 +68,32 @@ class PendingCopies:
                     call.finish()
 
 
+@dataclass(eq=False)
 class TorchCall:
     """One of PyTorch's calls: a communicator's works, which end in order, and then any copies."""
 
-    def __init__(
-        self,
-        communicator: Communicator,
-        pending: PendingCopies,
-        name: str,
-        timeout: float,
-        works: Sequence[CommWork],
-        results: Results,
-    ) -> None:
-        self.name = name
-        self.results = results
-        self.deadline = time.monotonic() + timeout
-        self.finished = False
-        self.error: Exception | None = None
-        self._communicator = communicator
-        self._pending = pending
-        self._timeout = timeout
-        self._works = works
-        if results.copies:
-            results.record_caller_events()
-            with pending.lock:
-                if results.source:
-                    pending.receives.add(self)
+    communicator: Communicator
+    pending: PendingCopies
+    name: str
+    timeout: float
+    works: Sequence[CommWork]
+    results: Results
+    finished: bool = False
+    error: Exception | None = None
+
+    def __post_init__(self) -> None:
+        self.deadline = time.monotonic() + self.timeout
+        if self.results.copies:
+            self.results.record_caller_events()
+            with self.pending.lock:
+                if self.results.source:
+                    self.pending.receives.add(self)
                 else:
-                    pending.collectives.append(self)
+                    self.pending.collectives.append(self)
 
     def when_ended(self, action: Callable[[], object]) -> None:
         """Calls `action` on a thread of its own, once the works have ended."""
-        if works := self._works:
+        if works := self.works:
             works[-1].add_done_callback(lambda _: threads.run(action))
         else:
             threads.run(action)
@@ -106,30 +101,30 @@ class TorchCall:
     def expire(self) -> None:
         """Fails the call here and on the other ranks, which frees its tensors."""
         if not self._has_ended(0):
-            abort_for_timeout(self._communicator, self.name, self._timeout)
+            abort_for_timeout(self.communicator, self.name, self.timeout)
 
     def wait_for_results(self, until: float = math.inf) -> bool:
         """Waits for the results of this call and earlier ones. Returns False if time ran out."""
         if not self.finished and not self._has_ended(until):
             return False
-        self._pending.finish_ended(self.name == "barrier")
+        self.pending.finish_ended(self.name == "barrier")
         return self.finish()
 
     def finish(self) -> bool:
         """If the works have ended, copies the results or notes the error, and returns True."""
-        with self._pending.lock:
+        with self.pending.lock:
             if not self.finished and self._has_ended(0):
                 try:
                     with translate_errors():
-                        for work in self._works:
+                        for work in self.works:
                             work.wait()
                     self.results.finish()
                 except Exception as error:  # The thread that waits raises it.
                     self.error = error
                 self.finished = True
-                self._works = ()
+                self.works = ()
                 self.results.copies.clear()
-                self._pending.receives.discard(self)
+                self.pending.receives.discard(self)
             return self.finished
 
     def result(self, timeout: timedelta | None = None) -> list[torch.Tensor]:
@@ -148,7 +143,7 @@ class TorchCall:
 
     def _has_ended(self, until: float) -> bool:
         try:
-            for last in self._works[-1:]:
+            for last in self.works[-1:]:
                 last.wait(max(0.0, until - time.monotonic()))
         except Error as error:
             return not isinstance(error, WaitTimeoutError)
