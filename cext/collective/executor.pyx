@@ -3,6 +3,7 @@ from libc.string cimport memset
 
 from cext.base.index cimport index_add, index_first, index_remove
 from cext.base.list cimport list_append, list_first, list_pop
+from cext.base.rng cimport scramble
 from cext.collective.agreement cimport agreement_start
 from cext.collective.call cimport call_create
 from cext.collective.call_steps cimport (
@@ -12,7 +13,7 @@ from cext.collective.comm_state cimport (
     call_note_peer_closed)
 from cext.collective.kernels cimport kernels_for
 from cext.collective.program cimport ACTION_RECEIVE, ACTION_SEND, AREA_INPUT, AREA_OUTPUT, Step
-from cext.collective.signature cimport CALL_PRIORITIES, COLLECTIVE_REFUSED, scramble, signature_tag
+from cext.collective.signature cimport CALL_PRIORITIES, COLLECTIVE_REFUSED, signature_tag
 from cext.core.packet cimport PRIORITY_DEFAULT
 
 cdef struct Message:

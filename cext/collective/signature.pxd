@@ -54,13 +54,6 @@ cdef inline size_t signature_bytes(const Signature* signature) noexcept nogil:
     return sizeof(Signature) - (0 if signature.element.digest != 0 else sizeof(Element))
 
 
-cdef inline uint64_t scramble(uint64_t x) noexcept nogil:
-    # The finaliser of SplitMix64.
-    x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL
-    x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL
-    return x ^ (x >> 31)
-
-
 cdef inline bint collective_reduces(int collective) noexcept nogil:
     return COLLECTIVE_ALL_REDUCE <= collective <= COLLECTIVE_REDUCE
 

@@ -2,6 +2,7 @@ from libc.stdio cimport snprintf
 from libc.string cimport memcmp, memcpy, strlen
 
 from cext.base.fault cimport E_MISMATCH, OK, Fault, copy_printable, fault_set
+from cext.base.rng cimport scramble
 from cext.collective.kernels cimport OPS, op_name
 
 cdef enum:
