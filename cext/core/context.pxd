@@ -45,7 +45,7 @@ cdef struct Callback:
 cdef struct Core:
     Config config
     Tuning tuning
-    bint link_rate_is_known     # so pacer.pxd is used, and the "known_" constants of tuning.pxd
+    bint link_rate_is_known     # this selects the pacer, and the "known_" constants of tuning.pxd
     int64_t now_ns
     uint64_t events             # grows whenever something happens that a waiter may care about
     Fault closing               # why no flow can be opened any more; its code is OK until then

@@ -4,7 +4,7 @@ from cext.core.sending cimport must_ask_for_credit
 cdef inline bint awaits_frames(const Peer* peer) noexcept nogil:
     # We hold records for a missing segment, or for the end of a fence, and the peer may die.
     return peer.control_rx.early_mask != 0 or (
-        peer.pipes != NULL and peer.pipes.taken != peer.pipes.count[True])
+        peer.pipes != NULL and peer.pipes.outgoing_used != peer.pipes.count[True])
 
 
 cdef public void deadlines_update(State* state, Peer* peer) noexcept nogil:

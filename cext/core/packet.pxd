@@ -64,7 +64,7 @@ cdef enum:
     FLAG_RESENT = 8
     FLAG_STARVED = 16   # the sender's link went idle for want of credit
     FLAG_BYE = 32       # reset: the engine closed in good order
-    FLAG_QUEUED = 64    # control: your demand is known, and more credit will follow
+    FLAG_CREDIT_PENDING = 64    # control: your demand is known, and more credit will follow
     FLAG_MORE = 128     # data: another chunk follows without waiting, so one ACK can serve both
 
 cdef packed struct Header:      # 24 bytes
@@ -95,7 +95,7 @@ cdef packed struct Control:     # 44 bytes
     uint32_t gap_ns             # mean time between chunks at this engine, from all senders
     uint32_t clock_ns           # this engine's time now
     uint32_t segments_early     # bit i: segment `segments_applied` plus i has arrived
-    uint16_t eager_bytes        # allowance for messages sent ahead of their buffers
+    uint16_t eager_bytes        # the most bytes of unconfirmed eager messages
     uint8_t echoes
     uint8_t sack_words          # bit i: `acknowledged`, rounded down to 64, plus i has arrived
 
@@ -131,12 +131,12 @@ cdef enum:
     FRAME_OVERSIZE = 5  # sender: Frame, Oversize
     FRAME_DROPPED = 6   # receiver: Frame, uint64 (a buffer that will not be filled)
     FRAME_CLOSE = 7     # either: Frame, Close, text
-    # In these, Frame.flow is the sender's id for a pipe.
+    # In these, Frame.target is the sender's id for a pipe.
     FRAME_OFFER = 8     # sender: Frame, Offer
     FRAME_JOIN = 9      # receiver: Frame, QpInfo
     FRAME_FENCE = 10    # sender: Frame
     FRAME_FENCED = 11   # receiver: Frame, uint64 (chunks that came by it; no other ever will)
-    # In these, Frame.flow is again the reader's id for the flow.
+    # In these, Frame.target is again the reader's id for the flow.
     FRAME_CANCEL = 12       # receiver: Frame, uint64 (a buffer to forget, unless it is matched)
     FRAME_CANCELLED = 13    # sender: Frame, uint64 (a buffer that it has forgotten)
 
@@ -144,7 +144,7 @@ cdef packed struct Frame:       # 12 bytes
     uint8_t kind
     uint8_t priority
     uint16_t length             # of what follows
-    uint64_t flow               # the reader's id for the flow
+    uint64_t target             # the id of a flow or a pipe; see each kind above
 
 cdef packed struct Open:
     uint64_t token

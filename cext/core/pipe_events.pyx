@@ -45,13 +45,13 @@ cdef void on_fenced(State* state, Peer* peer, Pipe* pipe, uint64_t landed) noexc
 cdef public void pipes_on_frame(
     State* state, Peer* peer, const Frame* frame, uint64_t number,
 ) noexcept nogil:
-    cdef Pipe* pipe = pipes_find(&state.pipes, frame.flow)
+    cdef Pipe* pipe = pipes_find(&state.pipes, frame.target)
     if peer.pipes == NULL:
         session_fail_later(&peer.session, E_PROTOCOL)
     elif frame.kind == FRAME_OFFER:
-        on_offer(peer, frame.flow, <const Offer*>(frame + 1))
+        on_offer(peer, frame.target, <const Offer*>(frame + 1))
     elif frame.kind == FRAME_FENCE:
-        on_fence(state, peer.pipes, frame.flow)
+        on_fence(state, peer.pipes, frame.target)
     elif (pipe == NULL or pipe.peer != peer.pipes or not pipe.outgoing
             or pipe.state == PIPE_CREATING):
         session_fail_later(&peer.session, E_PROTOCOL)

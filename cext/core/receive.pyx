@@ -37,7 +37,7 @@ cdef inline void on_header(State* state, Peer* peer, const Header* header) noexc
     liveness_on_packet(&peer.liveness, state.core.now_ns)
     if session_on_header(&peer.session, header.number):
         credit_on_demand(&state.credit, &peer.grants, header)
-        spray_on_proof(&peer.spray, header.heard_path)
+        spray_on_path_confirmed(&peer.spray, header.heard_path)
 
 
 cdef void on_data(State* state, Peer* peer, const Arrival* arrival) noexcept nogil:

@@ -1,4 +1,4 @@
-from cext.core.sending cimport on_departure, ready_while_opening, restart_window, uses_weights
+from cext.core.sending cimport on_departure, ready_pipe_count, restart_window, uses_weights
 
 
 cdef inline int64_t sample_delay(
@@ -98,12 +98,12 @@ cdef bint free_acked_chunks(State* state, Peer* peer, const Control* control) no
             if not (sack[bit >> 3] >> (bit & 7)) & 1:
                 continue
         if sent.in_host and not sent.resent:
-            on_departure(state, sent.ticket, sent.sent_ns)      # the wire has not reported it yet
+            on_departure(state, sent.tx_ticket, sent.sent_ns)   # the wire has not reported it yet
         send_queue_on_ack(&peer.send_queue, &sent.chunk)
         recovery_on_ack(&peer.recovery, sent)
         chunks += 1
     if chunks != 0 and window_may_grow(&peer.window):
-        window_grow(&peer.window, chunks, ready_while_opening(peer))
+        window_grow(&peer.window, chunks, ready_pipe_count(peer))
     return chunks != 0
 
 
@@ -132,23 +132,23 @@ cdef void note_overtaken(Peer* peer, Sent* sent) noexcept nogil:
 
 
 cdef int64_t judge_overtaken(State* state, Peer* peer, Sent* sent) noexcept nogil:
-    # Acts on the losses and stalls from this overtaken record on. Returns the earliest time at
-    # which a packet would have to leave to prove another, or NEVER.
-    cdef int64_t allowance_ns = recovery_allowance(&peer.recovery)
+    # From this record on, marks overtaken packets as lost, or fences their pipes. Returns the
+    # earliest send time of a packet whose arrival would show one more loss, or NEVER.
+    cdef int64_t window_ns = recovery_reorder_window(&peer.recovery)
     cdef int64_t loss_ns = NEVER
-    cdef int64_t proof_ns
+    cdef int64_t threshold_ns
     while sent != NULL:
         if state.core.link_rate_is_known and sent.segment == NULL:
             note_overtaken(peer, sent)
-        proof_ns = recovery_judge(&peer.recovery, sent, allowance_ns)
-        if proof_ns != 0:
-            loss_ns = min(loss_ns, proof_ns)
+        threshold_ns = recovery_loss_threshold(&peer.recovery, sent, window_ns)
+        if threshold_ns != ALREADY_LOST:
+            loss_ns = min(loss_ns, threshold_ns)
         elif sent.pipe == 0:
             recovery_mark_lost(&peer.recovery, sent)
             paths_on_loss(&peer.paths, sent.path)
             window_on_loss(&peer.window)
-        elif pipes_holder(&state.pipes, sent) != NULL:
-            pipe_on_stall(&state.pipes, pipes_holder(&state.pipes, sent))
+        elif pipe_still_sending(&state.pipes, sent) != NULL:
+            pipe_on_stall(&state.pipes, pipe_still_sending(&state.pipes, sent))
         sent = recovery_next_overtaken(&peer.recovery, sent.node.next)
     return loss_ns
 

@@ -47,11 +47,11 @@ cdef void apply_frame(State* state, Peer* peer, const Frame* frame) noexcept nog
         sack_on_awaited_frame(&peer.sack)
     if frame_holds_number(frame.kind):
         memcpy(&number, body, sizeof(number))
-    cdef Flow* flow = <Flow*>pool_find(&state.flows, frame.flow)
+    cdef Flow* flow = <Flow*>pool_find(&state.flows, frame.target)
     if FRAME_OFFER <= frame.kind <= FRAME_FENCED:
         pipes_on_frame(state, peer, frame, number)
     elif frame.kind == FRAME_OPEN:
-        on_open(state, peer, frame.flow, <const Open*>body)
+        on_open(state, peer, frame.target, <const Open*>body)
     elif frame.kind == FRAME_ACCEPT:
         on_accept(peer, flow, number)
     elif flow == NULL or peer_of(flow) != peer:

@@ -20,8 +20,8 @@ cdef inline bint uses_weights(const Peer* peer) noexcept nogil:
     return peer.pipes != NULL and peer.session.core.link_rate_is_known
 
 
-cdef inline int ready_while_opening(const Peer* peer) noexcept nogil:
-    # The `ready_pipes` of window.pxd.
+cdef inline int ready_pipe_count(const Peer* peer) noexcept nogil:
+    # How many pipes are ready while more are being made; otherwise NOT_OPENING.
     if peer.pipes == NULL:
         return NOT_OPENING
     cdef uint32_t ready = count_bits(peer.pipes.ready)
@@ -32,7 +32,7 @@ cdef inline void restart_window(Peer* peer) noexcept nogil:
     if peer.session.core.link_rate_is_known and peer.delay.baseline_probes == 0:
         if peer.pipes != NULL:
             weights_forget_delays(&peer.pipes.weights)
-        window_restart(&peer.window, ready_while_opening(peer))
+        window_restart(&peer.window, ready_pipe_count(peer))
 
 
 cdef inline void schedule_backlog(const Core* core, Peer* peer, uint64_t before) noexcept nogil:

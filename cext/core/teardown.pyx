@@ -8,7 +8,7 @@ cdef public void flow_drop_payloads(State* state, SendFlow* flow) noexcept nogil
         request = sent.chunk.request
         if request != NULL and request.flow == &flow.flow:
             # The NIC would go on reading the memory, and deliver whatever is put there next.
-            pipe = pipes_holder(&state.pipes, sent)
+            pipe = pipe_still_sending(&state.pipes, sent)
             if pipe != NULL and request.buffer.memory != MEMORY_PLAIN:
                 flow_await_dma(&flow.flow, pipe_quiesce(&state.pipes, pipe))
             sent_drop_payload(sent)

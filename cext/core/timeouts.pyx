@@ -16,8 +16,8 @@ cdef bint give_up_if_due(State* state, Peer* peer) noexcept nogil:
     return code != OK
 
 
-cdef void fence_loaded_pipes(State* state, PeerPipes* pipes) noexcept nogil:
-    # A silent peer must not keep the wire's room from others.
+cdef void fence_pipes_with_chunks(State* state, PeerPipes* pipes) noexcept nogil:
+    # This frees the send slots that a silent peer's chunks hold, which other peers need.
     cdef int i
     for i in range(PIPES_MAX):
         if pipes.outgoing[i] != NULL and pipes.outgoing[i].queued != 0:
@@ -33,11 +33,11 @@ cdef void probe(State* state, Peer* peer) noexcept nogil:
         schedule_hello(&peer.due)
         return
     if liveness.backoff > tuning.distrust_path_probes:
-        spray_forget_proof(&peer.spray)
+        spray_forget_confirmed_path(&peer.spray)
     recovery_repeat_segment(&peer.recovery)
     if peer.pipes != NULL and liveness.silence_ns > max(
-            tuning.keepalive_ns, tuning.flush_stalls * state.core.config.stall_ns):
-        fence_loaded_pipes(state, peer.pipes)
+            tuning.keepalive_ns, tuning.silent_peer_stalls * state.core.config.stall_ns):
+        fence_pipes_with_chunks(state, peer.pipes)
     schedule_probes(&peer.due, 1 if is_keepalive else tuning.probe_copies)
 
 
@@ -88,15 +88,21 @@ cdef void on_timer(State* state, Peer* peer) noexcept nogil:
     deadlines_update(state, peer)
 
 
-cdef public void core_expire(Core* core) noexcept nogil:
-    cdef State* state = <State*>core
+cdef void expire(State* state) noexcept nogil:
     cdef Timer* timer
-    while tx_queue_deadline(&state.tx_queue) <= core.now_ns:
-        report_departure(state, tx_queue_oldest(&state.tx_queue), core.now_ns)
-    while timers_deadline(&state.sessions.timers) <= core.now_ns:
+    while tx_queue_deadline(&state.tx_queue) <= state.core.now_ns:
+        report_departure(state, tx_queue_oldest(&state.tx_queue), state.core.now_ns)
+    while timers_deadline(&state.sessions.timers) <= state.core.now_ns:
         timer = state.sessions.timers.heap[0]
         timer_clear(&state.sessions.timers, timer)
         on_timer(state, <Peer*>timer.owner)
+
+
+cdef public void core_expire(Core* core) noexcept nogil:
+    # Few passes have work here, so this test stands apart, where the compiler can inline it.
+    cdef State* state = <State*>core
+    if state.tx_queue.waiting != 0 or timers_deadline(&state.sessions.timers) <= core.now_ns:
+        expire(state)
 
 
 cdef public int64_t core_deadline(const Core* core) noexcept nogil:

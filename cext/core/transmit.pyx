@@ -103,7 +103,7 @@ cdef void write_ack_and_grant(
     packet.header_bytes = sack_write(&peer.sack, control, selective) - packet.header
     unschedule_ack(&peer.due)
     if grants_await_credit(&peer.grants):
-        (<Header*>packet.header).flags |= FLAG_QUEUED
+        (<Header*>packet.header).flags |= FLAG_CREDIT_PENDING
 
 
 cdef void write_segment(Peer* peer, Sent* lost, Packet* packet) noexcept nogil:
@@ -213,7 +213,7 @@ cdef inline uint32_t choose_path(const State* state, Peer* peer, Sent* sent) noe
     return path
 
 
-cdef inline uint32_t pace(State* state, Peer* peer, Sent* sent) noexcept nogil:
+cdef inline uint32_t book_departure(State* state, Peer* peer, Sent* sent) noexcept nogil:
     # Counts the chunk against the pacer or the TX queue, and returns its ticket in the latter.
     cdef TxQueue* queue = &state.tx_queue
     if state.core.link_rate_is_known:
@@ -224,7 +224,7 @@ cdef inline uint32_t pace(State* state, Peer* peer, Sent* sent) noexcept nogil:
         if queue.next - queue.first == TX_QUEUE_MAX:
             report_departure(state, tx_queue_oldest(queue), tx_queue_oldest(queue).queued_ns)
         sent_on_queued(sent, tx_queue_add(queue, sent.id, sent.number))
-    return sent.ticket
+    return sent.tx_ticket
 
 
 cdef inline void write_payload(const Chunk* chunk, Packet* packet) noexcept nogil:
@@ -264,7 +264,7 @@ cdef void write_chunk(State* state, Peer* peer, Sent* sent, Packet* packet) noex
     recovery_on_sent(&peer.recovery, sent, path, peer.session.number)
     if peer.pipes != NULL:
         packet.qp = pipes_on_sent(peer.pipes, sent)
-    packet.ticket = pace(state, peer, sent)
+    packet.ticket = book_departure(state, peer, sent)
     if (may_send(peer) and not header.flags & (FLAG_LAST | FLAG_RESENT)
             and (peer.pipes == NULL or pipes_have_room(peer.pipes))):
         header.flags |= FLAG_MORE

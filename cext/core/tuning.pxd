@@ -55,9 +55,9 @@ cdef struct WeightsTuning:
     double usual_share, min_share, late_rtts, bias_gain, bias_min_share, bias_max_share
 
 cdef struct RecoveryTuning:
-    int64_t first_allowance_rtts, known_allowance_rtts, reorder_max_timeouts, stall_allowances
+    int64_t first_reorder_rtts, known_reorder_rtts, reorder_max_timeouts, stall_reorder_windows
     int64_t probe_wait_gaps
-    double known_allowance_delays, allowance_factor, reorder_decay
+    double known_reorder_delays, reorder_factor, reorder_decay
 
 cdef struct AckTuning:
     uint32_t every_bytes, known_every_chunks, every_min_chunks, per_window, per_refill
@@ -66,7 +66,7 @@ cdef struct AckTuning:
 
 cdef struct LivenessTuning:
     int64_t keepalive_ns, probe_interval_max_ns, black_hole_ns, idle_peer_ns, idle_peers_kept
-    int64_t counted_max_intervals, flush_stalls
+    int64_t counted_max_intervals, silent_peer_stalls
     double check_timeout_share
     int probes_per_doubling, backoff_max_probes, distrust_path_probes, probe_copies
 

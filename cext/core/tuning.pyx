@@ -15,7 +15,7 @@ cdef void delay_defaults(DelayTuning* t) noexcept nogil:
     t.spread_gain = 1 / 4.0             # as for TCP's round-trip variation
     t.timeout_spreads = 4               # as in TCP's retransmission timeout
     t.drift_period_ns = 10 * US         # two clocks drift by under 1 ns in this time: 100 ppm
-    t.base_rtt_lifetime_ns = 30LL * SECOND      # a longer route is believed after one or two
+    t.base_rtt_lifetime_ns = 30LL * SECOND  # a longer route is believed after one or two
     t.base_rtt_growth_factor = 3        # or the base would creep up under unbroken load
     t.baseline_probes = 4               # the first often finds the peer asleep, or its caches cold
     t.peak_decay = 1 / 512.0            # for each chunk, so a peak fades over some 500 chunks
@@ -143,13 +143,13 @@ cdef void weights_defaults(WeightsTuning* t) noexcept nogil:
 
 
 cdef void recovery_defaults(RecoveryTuning* t) noexcept nogil:
-    t.first_allowance_rtts = 4          # generous, until the receiver has timed some arrivals
-    t.known_allowance_rtts = 2          # how far paths differ under an even load
-    t.known_allowance_delays = 1.5      # they differ more as the queues grow
-    t.allowance_factor = 1.25           # a margin over the usual delay or worst reordering
+    t.first_reorder_rtts = 4            # generous, until the receiver has timed some arrivals
+    t.known_reorder_rtts = 2            # how far paths differ under an even load
+    t.known_reorder_delays = 1.5        # they differ more as the queues grow
+    t.reorder_factor = 1.25             # a margin over the usual delay or worst reordering
     t.reorder_decay = 1 / 256.0         # for each sample, so that rare reordering is remembered
     t.reorder_max_timeouts = 4          # one packet held for seconds must not slow recovery
-    t.stall_allowances = 2              # a needless fence costs far more than a needless resend
+    t.stall_reorder_windows = 2         # a needless fence costs far more than a needless resend
     t.probe_wait_gaps = 2               # a chunk serves as well as a probe, so let one leave
 
 
@@ -175,7 +175,7 @@ cdef void liveness_defaults(LivenessTuning* t) noexcept nogil:
     t.check_timeout_share = 1 / 8.0     # so that a few lost probes never fail a peer
     t.counted_max_intervals = 2         # a longer wait means that this process was stopped
     t.black_hole_ns = 30LL * SECOND     # about as long as NCCL's own transport retries
-    t.flush_stalls = 8                  # a silent peer keeps its loaded pipes for this long
+    t.silent_peer_stalls = 8            # after such silence, a peer's busy pipes are fenced
     t.idle_peer_ns = 10LL * SECOND      # a peer without flows may have been killed by then
     t.idle_peers_kept = 16              # so few cost no memory worth reclaiming
 

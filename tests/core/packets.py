@@ -20,7 +20,7 @@ class Flag(IntFlag):
     RESENT = 8
     STARVED = 16
     BYE = 32
-    QUEUED = 64
+    CREDIT_PENDING = 64
 
 
 class FrameKind(IntEnum):

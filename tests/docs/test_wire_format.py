@@ -27,4 +27,4 @@ def test_numbers__are_the_sources():
     for name, number in CONSTANTS.items():
         family, _, word = name.partition("_")
         if family in ("KIND", "FRAME", "FLAG"):
-            assert f"| {number} | {word.lower()} |" in PAGE.lower()
+            assert f"| {number} | {word.lower().replace('_', ' ')} |" in PAGE.lower()

@@ -56,11 +56,11 @@ cdef char* forge_frame(Input* source, const State* state, Frame* frame) noexcept
     frame.kind = take(source, 1) % 16
     frame.priority = take(source, 1) % 9
     frame.length = body_bytes(source, frame.kind)
-    frame.flow = live_id(
+    frame.target = live_id(
         source, pipes if FRAME_OFFER <= frame.kind <= FRAME_FENCED else &state.flows)
     if frame.kind == FRAME_FENCE and pipes.slots != 0:
         pipe = <const Pipe*>pool_at(pipes, take(source, 1) % pipes.slots)
-        frame.flow = pipe.remote_id if pipe != NULL else frame.flow
+        frame.target = pipe.remote_id if pipe != NULL else frame.target
     take_bytes(source, body, min(frame.length, 40))
     if frame.kind in (FRAME_OPEN, FRAME_OVERSIZE, FRAME_DROPPED, FRAME_CANCEL, FRAME_CANCELLED):
         first = live_id(

@@ -23,8 +23,8 @@ cdef struct Credit:
     Budget* budget
     PriorityRr grant_queue  # senders that want credit and may have more
     List speculating        # senders with speculative credit, oldest grant first
-    uint32_t outstanding    # the sum of every sender's
-    uint32_t speculative    # the sum of every sender's
+    uint32_t outstanding    # granted for declared demand, over all senders
+    uint32_t speculative    # granted beyond demand, over all senders
     uint32_t active[PRIORITIES]     # senders with unmet demand, by priority
     uint8_t most_urgent     # the first priority that has any, if one has
 
@@ -43,7 +43,7 @@ cdef struct Grants:
     uint8_t priority        # of the sender's most urgent chunk
     int active_level        # the priority under which Credit.active counts it, plus one; or 0
     bint parked             # its credit was reclaimed, and it gets no more until it sends a packet
-    int64_t granted_ns      # the last sign that its credit is in use
+    int64_t last_active_ns  # the last sign that its credit is in use
     uint64_t reclaims
 
 cdef extern void credit_init(Credit* credit, Budget* budget) noexcept nogil

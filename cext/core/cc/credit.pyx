@@ -3,7 +3,7 @@ from cext.base.list cimport list_append, list_first, list_remove
 from cext.core.cc.budget cimport budget_on_idle
 from cext.core.conn.schedule cimport schedule_ack
 from cext.core.context cimport NEVER, scaled, wire_has_pipes
-from cext.core.message.priority_rr cimport rr_add, rr_remove, rr_take
+from cext.core.message.priority_rr cimport rr_add, rr_move_back, rr_next, rr_remove
 from cext.core.packet cimport DATA_HEADER_BYTES, EAGER_ALLOWANCE_MAX
 from cext.core.tuning cimport CreditTuning
 
@@ -52,7 +52,7 @@ cdef inline void count_active(Credit* credit, int level, int change) noexcept no
         credit.most_urgent += 1
 
 
-cdef void rebalance(Credit* credit, Grants* grants) noexcept nogil:
+cdef void recompute(Credit* credit, Grants* grants) noexcept nogil:
     # Derives the rest of the account, and the totals, from demand, granted and received.
     check(credit.outstanding >= grants.outstanding, "the total holds each sender's credit")
     check(credit.speculative >= grants.speculative, "the total holds each speculative grant")
@@ -64,7 +64,7 @@ cdef void rebalance(Credit* credit, Grants* grants) noexcept nogil:
     cdef uint32_t held = grants.granted - grants.received
     cdef uint32_t outstanding = min(wanted, held)
     if outstanding != 0 and grants.outstanding == 0:
-        grants.granted_ns = credit.core.now_ns
+        grants.last_active_ns = credit.core.now_ns
     credit.outstanding += outstanding - grants.outstanding
     credit.speculative += held - outstanding - grants.speculative
     grants.outstanding = outstanding
@@ -97,40 +97,43 @@ cdef public void credit_on_demand(
     grants.window = header.window
     grants.priority = header.priority % PRIORITIES
     grants.parked = False
-    rebalance(credit, grants)
+    recompute(credit, grants)
 
 
 cdef public void credit_on_chunk(Credit* credit, Grants* grants) noexcept nogil:
     grants.received += 1
-    grants.granted_ns = credit.core.now_ns
+    grants.last_active_ns = credit.core.now_ns
     if grants.outstanding > 1:      # the usual case, in which little of the account changes
         grants.outstanding -= 1
         credit.outstanding -= 1
         requeue(credit, grants)
     else:
-        rebalance(credit, grants)
+        recompute(credit, grants)
 
 
 cdef public Grants* credit_grant_next(Credit* credit) noexcept nogil:
     check(credit_can_grant(credit), "credit for demand is granted only within the budget")
-    cdef Grants* grants = <Grants*>rr_take(&credit.grant_queue, credit.core)
+    cdef Grants* grants = <Grants*>rr_next(&credit.grant_queue, credit.core)
     cdef uint32_t share = fair_share(credit, grants)
     if grants.outstanding >= share:
+        rr_remove(&credit.grant_queue, &grants.turn)
         return NULL
     check(grants_await_credit(grants), "credit is granted only for declared demand")
     if grants.outstanding == 0:
-        grants.granted_ns = credit.core.now_ns
+        grants.last_active_ns = credit.core.now_ns
     grants.granted += 1
     grants.outstanding += 1
     credit.outstanding += 1
     if grants.granted != grants.demand and grants.outstanding < share:
-        rr_add(&credit.grant_queue, &grants.turn, grants, grants.priority)
+        rr_move_back(&credit.grant_queue, &grants.turn, grants.priority)
+    else:
+        rr_remove(&credit.grant_queue, &grants.turn)
     return grants
 
 
 cdef inline int64_t reclaim_time(const Credit* credit, const Grants* grants) noexcept nogil:
     cdef int64_t round_ns = scaled(credit.budget.gap_ns, credit.budget.chunks)
-    return grants.granted_ns + credit.core.tuning.credit.reclaim_rounds * (
+    return grants.last_active_ns + credit.core.tuning.credit.reclaim_rounds * (
         grants.delay.timeout_ns + round_ns)
 
 
@@ -153,13 +156,13 @@ cdef public void credit_speculate(
         if oldest == NULL or credit.core.now_ns < reclaim_time(credit, oldest):
             break
         oldest.granted -= oldest.speculative
-        rebalance(credit, oldest)
+        recompute(credit, oldest)
         schedule_ack(oldest.due)
     if credit.speculative < limit:
         grants.granted += min(wanted - held, limit - credit.speculative)
         if grants.outstanding == 0:
-            grants.granted_ns = credit.core.now_ns
-    rebalance(credit, grants)
+            grants.last_active_ns = credit.core.now_ns
+    recompute(credit, grants)
 
 
 cdef public uint32_t credit_eager_allowance(const Credit* credit, uint32_t senders) noexcept nogil:
@@ -177,12 +180,12 @@ cdef public void credit_reclaim(Credit* credit, Grants* grants) noexcept nogil:
     grants.granted = grants.received
     grants.parked = True
     grants.reclaims += 1
-    rebalance(credit, grants)
+    recompute(credit, grants)
 
 
 cdef public void credit_remove(Credit* credit, Grants* grants) noexcept nogil:
     grants.demand = grants.granted = grants.received
-    rebalance(credit, grants)
+    recompute(credit, grants)
     check(
         grants.turn.node.owner == NULL and grants.speculating.owner == NULL,
         "a sender without demand or credit is in no list")

@@ -29,10 +29,10 @@ cdef extern void control_tx_init(ControlTx* stream, Due* due, Pool* segments) no
 # Adds a frame, and returns its `length` bytes of body for the caller to fill. If memory is short,
 # it returns NULL and has the session fail.
 cdef extern void* control_tx_append(
-    ControlTx* stream, int kind, uint64_t flow, uint32_t length, int priority) noexcept nogil
+    ControlTx* stream, int kind, uint64_t target, uint32_t length, int priority) noexcept nogil
 # Adds a frame whose body is one number.
 cdef extern void control_tx_append_number(
-    ControlTx* stream, int kind, uint64_t flow, uint64_t number) noexcept nogil
+    ControlTx* stream, int kind, uint64_t target, uint64_t number) noexcept nogil
 cdef extern void control_tx_destroy(ControlTx* stream) noexcept nogil
 
 

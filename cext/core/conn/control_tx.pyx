@@ -16,7 +16,7 @@ cdef public void control_tx_init(ControlTx* stream, Due* due, Pool* segments) no
 
 
 cdef public void* control_tx_append(
-    ControlTx* stream, int kind, uint64_t flow, uint32_t length, int priority,
+    ControlTx* stream, int kind, uint64_t target, uint32_t length, int priority,
 ) noexcept nogil:
     cdef Segment* segment = (
         <Segment*>stream.unsent.last.owner if stream.unsent.last != NULL else NULL)
@@ -36,16 +36,16 @@ cdef public void* control_tx_append(
     frame.kind = kind
     frame.priority = priority
     frame.length = length
-    frame.flow = flow
+    frame.target = target
     segment.length += sizeof(Frame) + length
     check(segment.length <= SEGMENT_BYTES, "every frame fits in a segment")
     return frame + 1
 
 
 cdef public void control_tx_append_number(
-    ControlTx* stream, int kind, uint64_t flow, uint64_t number,
+    ControlTx* stream, int kind, uint64_t target, uint64_t number,
 ) noexcept nogil:
-    cdef void* body = control_tx_append(stream, kind, flow, sizeof(number), 0)
+    cdef void* body = control_tx_append(stream, kind, target, sizeof(number), 0)
     if body != NULL:
         memcpy(body, &number, sizeof(number))
 

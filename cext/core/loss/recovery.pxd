@@ -1,10 +1,10 @@
 # The sender's record of what is unacknowledged, and the rule that declares it lost.
 #
 # Paths overtake one another, so a gap in the sequence proves nothing. As in RACK, a packet is lost
-# when another has arrived that left more than an allowance after it. Unlike RACK, this uses no
-# reordering timer: it only compares what the receiver saw with when packets left, so neither a late
+# when another has arrived that left more than a reordering window after it. Unlike RACK, this uses
+# no timer: it only compares what the receiver saw with when packets left, so neither a late
 # ACK nor a descheduled process fools it. A chunk is also lost when a later one has arrived by its
-# own path. A pipe repairs its own losses, so a far longer allowance there shows a stall.
+# own path. A pipe repairs its own losses, so a far longer window there shows a stall.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
@@ -17,6 +17,9 @@ from cext.core.message.send_queue cimport Chunk, chunk_drop_payload
 from cext.core.packet cimport SEQUENCE_SPAN
 from cext.core.path.paths cimport Paths
 
+cdef enum:
+    ALREADY_LOST = 0
+
 cdef struct Sent:
     # An unacknowledged chunk or control segment.
     uint64_t id
@@ -24,10 +27,10 @@ cdef struct Sent:
     Segment* segment        # NULL for a chunk
     Chunk chunk
     uint32_t sequence       # or a segment's index
-    uint32_t ticket         # in the TX queue, while in_host
+    uint32_t tx_ticket      # in the TX queue, while in_host
     uint64_t number         # of the packet that last carried it
     int64_t sent_ns         # when that left the host, or joined the TX queue
-    int64_t first_sent_ns   # the same time, for the copy before the last resend
+    int64_t previous_sent_ns    # sent_ns of the copy before the last resend
     uint32_t booked_ns      # how much of sent_ns is a wait that the pacer only predicted
     uint8_t path
     uint8_t refusals        # times that a NIC has refused it
@@ -55,7 +58,7 @@ cdef struct Recovery:
     int64_t delivered_ns    # the latest time at which such a packet was sent
     int64_t reorder_ns      # the recent worst lateness of a packet that did arrive
     int64_t last_chunk_ns   # when a chunk was last sent, or a loss probe in its place
-    int64_t loss_ns         # when a packet must leave to prove an overtaken one lost; or 0
+    int64_t loss_ns         # when a packet must leave to show an overtaken one lost; or 0
     uint64_t chunks_resent, segments_resent
 
 cdef extern void recovery_init(
@@ -74,12 +77,13 @@ cdef extern void recovery_on_sent(
 cdef extern bint recovery_on_echo(Recovery* recovery, const Sent* sent, uint8_t path) noexcept nogil
 # Frees an acknowledged record.
 cdef extern void recovery_on_ack(Recovery* recovery, Sent* sent) noexcept nogil
-# How much later than an overtaken packet another must have left, to prove it lost.
-cdef extern int64_t recovery_allowance(const Recovery* recovery) noexcept nogil
-# Judges an overtaken record. Returns 0 if it is lost, or its pipe has stalled. Otherwise returns
-# when a packet would have to leave for its arrival to prove that.
-cdef extern int64_t recovery_judge(
-    const Recovery* recovery, const Sent* sent, int64_t allowance_ns) noexcept nogil
+# The reordering window: how much later than a packet another must have left, for its arrival to
+# show that the first is lost.
+cdef extern int64_t recovery_reorder_window(const Recovery* recovery) noexcept nogil
+# Returns ALREADY_LOST if an overtaken record is lost, or its pipe has stalled. Otherwise returns
+# the earliest send time of a packet whose arrival would show that.
+cdef extern int64_t recovery_loss_threshold(
+    const Recovery* recovery, const Sent* sent, int64_t window_ns) noexcept nogil
 cdef extern void recovery_mark_lost(Recovery* recovery, Sent* sent) noexcept nogil
 # Marks as lost all but the first `landed` chunks that went by a pipe.
 cdef extern void recovery_on_fenced(
@@ -101,8 +105,8 @@ cdef inline bint recovery_is_empty(const Recovery* recovery) noexcept nogil:
 
 
 cdef inline bint recovery_has_room(const Recovery* recovery) noexcept nogil:
-    cdef const Sent* oldest = <const Sent*>list_first(&recovery.chunks)
-    return oldest == NULL or <uint32_t>(recovery.sequence - oldest.sequence) < SEQUENCE_SPAN
+    cdef const ListNode* oldest = recovery.chunks.first
+    return oldest == NULL or recovery.sequence - (<Sent*>oldest.owner).sequence < SEQUENCE_SPAN
 
 
 cdef inline Sent* recovery_next_overtaken(const Recovery* recovery, ListNode* node) noexcept nogil:
@@ -160,7 +164,7 @@ cdef inline void sent_on_paced(Sent* sent, int64_t leaves_ns) noexcept nogil:
 
 cdef inline void sent_on_queued(Sent* sent, uint32_t ticket) noexcept nogil:
     sent.in_host = True
-    sent.ticket = ticket
+    sent.tx_ticket = ticket
 
 
 cdef inline void sent_on_departed(Sent* sent, int64_t departed_ns) noexcept nogil:

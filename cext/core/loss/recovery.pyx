@@ -67,7 +67,7 @@ cdef public void recovery_on_sent(
         recovery.segments_resent += sent.segment != NULL
         sent.lost = False
         sent.resent = True
-        sent.first_sent_ns = sent.sent_ns
+        sent.previous_sent_ns = sent.sent_ns
     sent.path = path
     sent.number = number
     sent.sent_ns = recovery.core.now_ns
@@ -106,7 +106,7 @@ cdef public bint recovery_on_echo(
     Recovery* recovery, const Sent* sent, uint8_t path,
 ) noexcept nogil:
     if sent.resent and sent.path != path:
-        note_reordering(recovery, sent.first_sent_ns)       # the resend was needless
+        note_reordering(recovery, sent.previous_sent_ns)       # the resend was needless
         return False
     note_reordering(recovery, sent.sent_ns)
     note_delivery(recovery, sent)
@@ -128,31 +128,31 @@ cdef public void recovery_on_ack(Recovery* recovery, Sent* sent) noexcept nogil:
     free_sent(recovery, sent)
 
 
-cdef public int64_t recovery_allowance(const Recovery* recovery) noexcept nogil:
+cdef public int64_t recovery_reorder_window(const Recovery* recovery) noexcept nogil:
     cdef const Core* core = recovery.core
     cdef const RecoveryTuning* tuning = &core.tuning.recovery
     cdef const Window* window = recovery.window
     cdef int64_t usual = window.target_ns
     if window.gap_ns == 0:
-        usual = tuning.first_allowance_rtts * max(window.delay.base_rtt_ns, core.config.jitter_ns)
+        usual = tuning.first_reorder_rtts * max(window.delay.base_rtt_ns, core.config.jitter_ns)
     elif core.link_rate_is_known:
-        usual = tuning.known_allowance_rtts * window.delay.base_rtt_ns + scaled(
-            window.delay_ns, tuning.known_allowance_delays)
+        usual = tuning.known_reorder_rtts * window.delay.base_rtt_ns + scaled(
+            window.delay_ns, tuning.known_reorder_delays)
     return max(
-        scaled(max(usual, recovery.reorder_ns), tuning.allowance_factor), core.config.jitter_ns)
+        scaled(max(usual, recovery.reorder_ns), tuning.reorder_factor), core.config.jitter_ns)
 
 
-cdef public int64_t recovery_judge(
-    const Recovery* recovery, const Sent* sent, int64_t allowance_ns,
+cdef public int64_t recovery_loss_threshold(
+    const Recovery* recovery, const Sent* sent, int64_t window_ns,
 ) noexcept nogil:
     if sent.pipe != 0:
-        allowance_ns = max(
+        window_ns = max(
             recovery.core.config.stall_ns, recovery.window.delay.timeout_ns,
-            recovery.core.tuning.recovery.stall_allowances * allowance_ns)
+            recovery.core.tuning.recovery.stall_reorder_windows * window_ns)
     elif sent.segment == NULL and recovery.paths.each[sent.path].newest > sent.number:
-        return 0
-    cdef int64_t proof_ns = sent.sent_ns + allowance_ns + 1
-    return proof_ns if recovery.delivered_ns < proof_ns else 0
+        return ALREADY_LOST
+    cdef int64_t threshold_ns = sent.sent_ns + window_ns + 1
+    return threshold_ns if recovery.delivered_ns < threshold_ns else ALREADY_LOST
 
 
 cdef public void recovery_on_fenced(

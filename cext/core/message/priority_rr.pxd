@@ -45,8 +45,8 @@ cdef inline int rr_most_urgent(const PriorityRr* queue) noexcept nogil:
     return lowest_bit(queue.occupied) if queue.occupied != 0 else PRIORITY_DEFAULT
 
 
-cdef inline void* rr_take(PriorityRr* queue, const Core* core) noexcept nogil:
-    # Removes and returns whoever is next. It is added again if it wants another turn.
+cdef inline void* rr_next(PriorityRr* queue, const Core* core) noexcept nogil:
+    # Returns whoever has the next turn. The caller then calls rr_move_back or rr_remove for it.
     check(queue.occupied != 0, "somebody waits for the turn that is taken")
     cdef int level = lowest_bit(queue.occupied)
     queue.served += 1
@@ -56,6 +56,11 @@ cdef inline void* rr_take(PriorityRr* queue, const Core* core) noexcept nogil:
         while not queue.occupied & (1 << level):
             level = (level + 1) % PRIORITIES
         queue.shared_level = level
-    cdef void* owner = queue.levels[level].first.owner
-    rr_remove(queue, <RrNode*>queue.levels[level].first)
-    return owner
+    return queue.levels[level].first.owner
+
+
+cdef inline void rr_move_back(PriorityRr* queue, RrNode* member, int priority) noexcept nogil:
+    cdef void* owner = member.node.owner
+    if member.node.next != NULL or member.priority != priority:
+        rr_remove(queue, member)
+        rr_add(queue, member, owner, priority)

@@ -11,7 +11,7 @@ from cext.base.pool cimport Pool
 from cext.core.conn.control_tx cimport ControlTx
 from cext.core.conn.flow cimport Flow
 from cext.core.conn.session cimport Session
-from cext.core.message.request cimport Place, Request, Requests
+from cext.core.message.request cimport Request, Requests
 from cext.core.packet cimport EAGER_BYTES_MAX, Data, Eager, Oversize
 
 cdef struct UnexpectedMessage:

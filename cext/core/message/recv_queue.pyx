@@ -10,7 +10,7 @@ from cext.core.conn.control_tx cimport control_tx_append, control_tx_append_numb
 from cext.core.conn.session cimport chunks_in, session_fail_later
 from cext.core.context cimport wire_has_pipes
 from cext.core.message.request cimport (
-    STAGE_MATCHED, STAGE_UNMATCHED, Buffer, eager_cost, request_finish, request_is_live)
+    STAGE_MATCHED, STAGE_UNMATCHED, Buffer, Place, eager_cost, request_finish, request_is_live)
 from cext.core.packet cimport (
     CHUNK_ALIGN, EAGER_ALLOWANCE_MAX, FLAG_LAST, FRAME_CANCEL, FRAME_CTS, FRAME_DROPPED,
     MEMORY_DEVICE, MEMORY_PLAIN, Cts)

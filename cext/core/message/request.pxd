@@ -40,7 +40,7 @@ ctypedef void (*Notify)(Core* core, Request* request) noexcept nogil
 cdef enum Stage:
     STAGE_UNMATCHED         # a send that waits for a buffer, or a posted buffer
     STAGE_MATCHED           # a send that has a buffer, or a buffer that a message has claimed
-    STAGE_CONFIRMING        # a send that has gone, and waits only for the control streams
+    STAGE_CONFIRMING        # a send that waits for its eager frame's ACK, or for announced closes
     STAGE_FINISHED
 
 cdef struct Request:

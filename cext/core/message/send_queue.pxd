@@ -15,7 +15,8 @@ from cext.core.conn.flow cimport Flow
 from cext.core.conn.session cimport Session
 from cext.core.message.priority_rr cimport PriorityRr, RrNode
 from cext.core.message.request cimport Request, Requests
-from cext.core.packet cimport EAGER_ALLOWANCE_MAX, FLAG_QUEUED, PRIORITIES, Control, Cts, ahead
+from cext.core.packet cimport (
+    EAGER_ALLOWANCE_MAX, FLAG_CREDIT_PENDING, PRIORITIES, Control, Cts, ahead)
 
 cdef struct Chunk:
     Request* request        # NULL once its flow has ended; it then only fills its sequence number
@@ -102,7 +103,7 @@ cdef inline void send_queue_on_grant(
     # `starved` says that the link went idle while this grant was awaited.
     queue.starved |= starved
     queue.granted = control.grant
-    queue.demand_known = flags & FLAG_QUEUED and queue.backlog != 0
+    queue.demand_known = flags & FLAG_CREDIT_PENDING and queue.backlog != 0
     queue.eager_allowance = min(control.eager_bytes, EAGER_ALLOWANCE_MAX)
 
 

@@ -9,7 +9,7 @@ from cext.core.conn.control_tx cimport control_tx_append, control_tx_append_numb
 from cext.core.conn.flow cimport FLOW_OPEN
 from cext.core.conn.session cimport chunks_in, session_fail_later
 from cext.core.context cimport wire_has_pipes
-from cext.core.message.priority_rr cimport rr_add, rr_remove, rr_take
+from cext.core.message.priority_rr cimport rr_add, rr_move_back, rr_next, rr_remove
 from cext.core.message.request cimport (
     STAGE_CONFIRMING, STAGE_MATCHED, STAGE_UNMATCHED, Stage, eager_cost, request_finish,
     request_is_live)
@@ -120,9 +120,7 @@ cdef void refuse_oversize(SendQueue* queue, Request* request) noexcept nogil:
 
 
 cdef inline void await_turn(SendQueue* queue, SendFlow* flow) noexcept nogil:
-    cdef Request* first = <Request*>list_first(&flow.matched)
-    if first != NULL:
-        rr_add(&queue.ready, &flow.turn, flow, first.buffer.priority)
+    rr_add(&queue.ready, &flow.turn, flow, (<Request*>flow.matched.first.owner).buffer.priority)
 
 
 cdef inline uint64_t chunks_to_cut(const SendQueue* queue, const Request* request) noexcept nogil:
@@ -224,8 +222,8 @@ cdef public void send_queue_on_ready(
 cdef public void send_queue_cut(SendQueue* queue, Chunk* chunk) noexcept nogil:
     check(queue.backlog != 0, "a chunk comes from the backlog")
     check(not send_queue_lacks_credit(queue), "a chunk needs credit")
-    cdef SendFlow* flow = <SendFlow*>rr_take(&queue.ready, queue.session.core)
-    cdef Request* request = <Request*>list_first(&flow.matched)
+    cdef SendFlow* flow = <SendFlow*>rr_next(&queue.ready, queue.session.core)
+    cdef Request* request = <Request*>flow.matched.first.owner
     chunk.request = request
     chunk.offset = request.progress
     chunk.length = min(request.size - request.progress, <uint64_t>queue.session.chunk_bytes)
@@ -237,7 +235,11 @@ cdef public void send_queue_cut(SendQueue* queue, Chunk* chunk) noexcept nogil:
     if request.progress == request.size or (
             request.buffer.unready_bytes != 0 and chunks_to_cut(queue, request) == 0):
         set_all_cut(queue, request, True)
-    await_turn(queue, flow)
+        request = <Request*>list_first(&flow.matched)
+    if request != NULL:
+        rr_move_back(&queue.ready, &flow.turn, request.buffer.priority)
+    else:
+        rr_remove(&queue.ready, &flow.turn)
     queue.backlog -= 1
     queue.spent += 1
     queue.chunks_sent += 1

@@ -1,5 +1,6 @@
-# What is known of each path to one peer. A path that loses a packet is quarantined, and probed at
-# doubling intervals until a probe gets through. Pipes have the paths from FIRST_PIPE_PATH on.
+# The health of each path to one peer; spraying and weights choose among them. A path that loses
+# a packet is quarantined, and probed at doubling intervals until a probe gets through. Pipes have
+# the paths from FIRST_PIPE_PATH on.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 

@@ -1,5 +1,5 @@
-# Spraying: choosing the path of each packet. On a link of known rate, weights.pxd chooses among
-# pipes instead.
+# Spraying: choosing the path of each packet. The exception is a chunk's first transmission by a
+# pipe on a link of known rate, for which weights.pxd chooses.
 #
 # Paths hash unevenly onto links, so taking them in turn overloads some. As in REPS, a path that
 # delivers a chunk promptly is recycled, and the next chunk takes the oldest recycled path. Each
@@ -33,8 +33,8 @@ cdef struct Spray:
 
     # Nothing acknowledges an ACK, so each end names a path on which it has heard the other.
     uint8_t heard_path      # to be named in our next header, plus one; or 0
-    uint8_t proven_path     # the latest that the peer has named, plus one; or 0
-    bint proof_is_fresh     # no control packet has been sent since then
+    uint8_t confirmed_path  # the latest that the peer has named, plus one; or 0
+    bint confirmation_is_fresh  # no control packet has been sent since then
     uint8_t control_path    # of the last control packet
     int64_t control_path_ns  # when that was chosen
 
@@ -75,11 +75,11 @@ cdef inline uint8_t spray_take_heard_path(Spray* spray) noexcept nogil:
     return heard_path
 
 
-cdef inline void spray_on_proof(Spray* spray, uint8_t heard_path) noexcept nogil:
+cdef inline void spray_on_path_confirmed(Spray* spray, uint8_t heard_path) noexcept nogil:
     if 0 < heard_path <= spray.core.config.paths:
-        spray.proven_path = heard_path
-        spray.proof_is_fresh = True
+        spray.confirmed_path = heard_path
+        spray.confirmation_is_fresh = True
 
 
-cdef inline void spray_forget_proof(Spray* spray) noexcept nogil:
-    spray.proven_path = 0
+cdef inline void spray_forget_confirmed_path(Spray* spray) noexcept nogil:
+    spray.confirmed_path = 0

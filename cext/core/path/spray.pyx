@@ -160,16 +160,16 @@ cdef public uint32_t spray_choose_control_path(
     if (not fresh and core.now_ns - spray.control_path_ns < stay_ns
             and path_is_healthy(spray.paths, spray.control_path)):
         return spray.control_path
-    cdef uint32_t proven = spray.proven_path - 1
+    cdef uint32_t confirmed = spray.confirmed_path - 1
     cdef uint32_t one_in = (
-        tuning.stale_explore_one_in if not spray.proof_is_fresh
+        tuning.stale_explore_one_in if not spray.confirmation_is_fresh
         else tuning.known_ack_explore_one_in if known and streaming else tuning.explore_one_in)
-    if (spray.proven_path != 0 and not (fresh and proven == spray.control_path)
+    if (spray.confirmed_path != 0 and not (fresh and confirmed == spray.control_path)
             and random_below(core.rng, one_in) != 0):
-        spray.control_path = proven
+        spray.control_path = confirmed
     else:
         spray.control_path = explore(spray, 0, spray.control_path)
-    spray.proof_is_fresh = False
+    spray.confirmation_is_fresh = False
     spray.control_path_ns = core.now_ns
     return spray.control_path
 

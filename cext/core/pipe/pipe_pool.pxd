@@ -26,7 +26,7 @@ cdef extern void pipe_pool_retry(PipePool* pool, PeerPipes* peer) noexcept nogil
 
 
 cdef inline bint pipe_pool_may_grow(const PipePool* pool, const PeerPipes* peer) noexcept nogil:
-    return peer.taken < peer.all.core.config.pipes_per_peer and pool.retry_ns == 0
+    return peer.outgoing_used < peer.all.core.config.pipes_per_peer and pool.retry_ns == 0
 
 
 cdef inline void pipe_pool_on_connected(PipePool* pool) noexcept nogil:

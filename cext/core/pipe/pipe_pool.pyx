@@ -50,7 +50,7 @@ cdef public bint pipe_pool_make_room(PeerPipes* peer, bint outgoing) noexcept no
 cdef public bint pipe_pool_grow(PeerPipes* peer, uint64_t wanted) noexcept nogil:
     cdef const Core* core = peer.all.core
     wanted = min(wanted, <uint64_t>core.tuning.pipes.growth_factor * max(count_bits(peer.ready), 1))
-    while (peer.count[True] < wanted and peer.taken < core.config.pipes_per_peer
+    while (peer.count[True] < wanted and peer.outgoing_used < core.config.pipes_per_peer
             and not peer.due.session.failure):
         if not pipe_pool_make_room(peer, True):
             return False

@@ -8,8 +8,8 @@
 #     sender:   create, OFFER ->            connect, chunks...  FENCE ->, destroy            resend
 #     receiver:              accept, JOIN ->                            destroy, FENCED ->
 #
-# The receiver may fence or refuse a pipe unasked. Frames keep their order, so a sender always hears
-# that a buffer was dropped before it can use a pipe that was not fenced on that buffer's account.
+# The receiver may fence or refuse a pipe unasked. When it drops a buffer, it fences every pipe that
+# exists, and sends DROPPED before the JOIN of any later one. So no pipe can write to that buffer.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
@@ -72,7 +72,7 @@ cdef struct PeerPipes:
     Pipe* outgoing[PIPES_MAX]
     Pipe* incoming[PIPES_MAX]
     uint32_t count[2]       # incoming and outgoing pipes that are not closing
-    uint32_t taken          # places in `outgoing`
+    uint32_t outgoing_used  # entries of `outgoing`, closing pipes included
     uint32_t ready          # bit i: outgoing[i] is ready
     uint32_t usable         # bit i: outgoing[i] is ready, and has room for a chunk
     uint32_t queued         # chunks that the NIC has not finished with
@@ -127,7 +127,7 @@ cdef inline Pipe* pipes_find(const Pipes* pipes, uint64_t pipe_id) noexcept nogi
     return <Pipe*>pool_find(&pipes.records, pipe_id)
 
 
-cdef inline Pipe* pipes_holder(const Pipes* pipes, const Sent* sent) noexcept nogil:
+cdef inline Pipe* pipe_still_sending(const Pipes* pipes, const Sent* sent) noexcept nogil:
     # The pipe in which the chunk is still waiting, or NULL.
     cdef Pipe* pipe = pipes_find(pipes, sent.pipe)
     return pipe if pipe != NULL and sent.ordinal >= pipe.chunks - pipe.queued else NULL

@@ -29,7 +29,7 @@ cdef public void peer_pipes_init(PeerPipes* peer, Pipes* pipes, Recovery* recove
     weights_init(&peer.weights, recovery.paths)
 
 
-cdef inline Pipe** places(PeerPipes* peer, bint outgoing) noexcept nogil:
+cdef inline Pipe** pipe_array(PeerPipes* peer, bint outgoing) noexcept nogil:
     if outgoing:
         return peer.outgoing
     return peer.incoming
@@ -67,7 +67,7 @@ cdef Pipe* create(PeerPipes* peer, bint outgoing, uint32_t index) noexcept nogil
     pipe.address = peer.due.session.address
     pipe.outgoing = outgoing
     pipe.index = index
-    places(peer, outgoing)[index] = pipe
+    pipe_array(peer, outgoing)[index] = pipe
     peer.count[outgoing] += 1
     pipes.count[outgoing] += 1
     queue_command(pipes, pipe, QP_CREATE if outgoing else QP_ACCEPT)
@@ -75,11 +75,11 @@ cdef Pipe* create(PeerPipes* peer, bint outgoing, uint32_t index) noexcept nogil
 
 
 cdef public void pipe_open(PeerPipes* peer) noexcept nogil:
-    check(peer.taken < PIPES_MAX, "a peer has a place for each of its pipes")
+    check(peer.outgoing_used < PIPES_MAX, "a peer has a place for each of its pipes")
     cdef uint32_t index = 0
     while peer.outgoing[index] != NULL:
         index += 1
-    peer.taken += 1
+    peer.outgoing_used += 1
     cdef Pipe* pipe = create(peer, True, index)
     if pipe != NULL:
         pipe.flow_label = 1 + random_below(peer.all.core.rng, FLOW_LABEL_MAX)
@@ -105,14 +105,14 @@ cdef public void pipe_on_command_done(
         pipe.qp = NULL
         pipe_release(pipes, pipe, pipe.queued)
         list_remove(&pipes.dma_pending, &pipe.dma_node)
-        free_if_gone(pipes, pipe)
+        finish_close(pipes, pipe)
         return
     if error != NULL:
         copy_printable(pipes.error, PIPE_ERROR_BYTES, error, PIPE_ERROR_BYTES)
     elif kind != QP_CONNECT:
         pipe.qp = qp
     if pipe.state == PIPE_CLOSING:
-        destroy_qp(pipes, pipe)
+        queue_qp_destroy(pipes, pipe)
 
 
 cdef public void pipe_announce(Pipe* pipe, const QpInfo* local) noexcept nogil:
@@ -191,16 +191,17 @@ cdef void stop_using(Pipe* pipe) noexcept nogil:
         pipe.peer.usable &= ~bit(pipe)
 
 
-cdef void free_if_gone(Pipes* pipes, Pipe* pipe) noexcept nogil:
-    # Frees a closing pipe once both its QPs are gone. Only then may its chunks go again.
+cdef void finish_close(Pipes* pipes, Pipe* pipe) noexcept nogil:
+    # This ends a fence. Once its QP is destroyed, the receiver sends FENCED with its count. Once
+    # the sender has that too, it marks the other chunks as lost, so that they go again.
     cdef PeerPipes* peer = pipe.peer
     if pipe.command != 0 or (pipe.outgoing and peer != NULL and not pipe.fenced):
         return
     check(pipe.qp == NULL and pipe.queued == 0, "a pipe's QP is destroyed before the fence ends")
     if peer != NULL:
-        places(peer, pipe.outgoing)[pipe.index] = NULL
+        pipe_array(peer, pipe.outgoing)[pipe.index] = NULL
         if pipe.outgoing:
-            peer.taken -= 1
+            peer.outgoing_used -= 1
             recovery_on_fenced(peer.recovery, pipe.id, pipe.landed)
             schedule_data(peer.due)
         else:
@@ -209,12 +210,12 @@ cdef void free_if_gone(Pipes* pipes, Pipe* pipe) noexcept nogil:
     pool_give(&pipes.records, pipe)
 
 
-cdef void destroy_qp(Pipes* pipes, Pipe* pipe) noexcept nogil:
+cdef void queue_qp_destroy(Pipes* pipes, Pipe* pipe) noexcept nogil:
     pipes.count[pipe.outgoing] -= 1
     if pipe.qp != NULL:
         queue_command(pipes, pipe, QP_DESTROY)
     else:
-        free_if_gone(pipes, pipe)
+        finish_close(pipes, pipe)
 
 
 cdef public void pipe_close(Pipes* pipes, Pipe* pipe) noexcept nogil:
@@ -231,14 +232,14 @@ cdef public void pipe_close(Pipes* pipes, Pipe* pipe) noexcept nogil:
         list_remove(&pipes.commands, &pipe.command_node)
         pipe.command = 0
     if pipe.command == 0:       # otherwise the QP is destroyed when the wire reports that command
-        destroy_qp(pipes, pipe)
+        queue_qp_destroy(pipes, pipe)
 
 
 cdef public void pipe_on_fenced(Pipe* pipe, uint64_t landed) noexcept nogil:
     pipe.landed = landed
     pipe.fenced = True
     if pipe.state == PIPE_CLOSING:
-        free_if_gone(pipe.peer.all, pipe)
+        finish_close(pipe.peer.all, pipe)
 
 
 cdef public void pipe_fence(Pipes* pipes, Pipe* pipe) noexcept nogil:
@@ -251,7 +252,7 @@ cdef public void pipe_fence(Pipes* pipes, Pipe* pipe) noexcept nogil:
 cdef public void pipe_on_stall(Pipes* pipes, Pipe* pipe) noexcept nogil:
     if pipes.core.config.use_fence:
         pipe_fence(pipes, pipe)
-    else:
+    else:       # tests resend without a fence, to show the corruption that follows
         stop_using(pipe)
         recovery_on_fenced(pipe.peer.recovery, pipe.id, 0)
 
@@ -276,12 +277,12 @@ cdef public void peer_pipes_destroy(PeerPipes* peer) noexcept nogil:
     cdef int i
     list_remove(&peer.all.blocked, &peer.blocked)
     for i in range(2 * PIPES_MAX):
-        pipe = places(peer, i & 1)[i >> 1]
+        pipe = pipe_array(peer, i & 1)[i >> 1]
         if pipe == NULL:
             continue
         pipe.peer = NULL
         if pipe.state == PIPE_CLOSING:
-            free_if_gone(peer.all, pipe)
+            finish_close(peer.all, pipe)
         else:
             pipe_close(peer.all, pipe)
 
