@@ -93,6 +93,7 @@ class Chaos:
             "link_bits_per_second": speed.bits_per_second * rng.choice([0, 0, 0, 1, 1, 0.5, 8]),
             "reaction_ns": rng.choice([0, 0, self.rtt_ns // 4]),
             "refill_ns": rng.choice([0, self.rtt_ns // 4]),
+            "poll_ns": rng.choice([0, self.rtt_ns // 50, self.rtt_ns // 2]),
             "origin": rng.choice([1 << 32, 1 << 32, 1 << 31, 1 << 16]) - rng.randint(1, 60),
             "clock_offset_ns": rng.randint(1, 3 << 32),
             "clock_drift": rng.choice([0, 1e-4, -1e-4]),
