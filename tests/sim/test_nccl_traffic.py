@@ -1,9 +1,12 @@
-"""NCCL's AllReduce through the simulated plugin."""
+"""NCCL's own messages, through the simulated plugin and through the baseline."""
 
 import pytest
 
+from sim.simulated import pairs, scenario
+from uccl_bench.errors import UsageError
+from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
-from uccl_bench.sim import nccl_traffic
+from uccl_bench.sim import nccl_traffic, transports
 from uccl_bench.sim.run import simulate
 from uccl_bench.sim.work import Script
 
@@ -37,3 +40,45 @@ def test_stagger__children_take_turns_at_their_parent():
     )
     assert together[1] > 0.9 * together[3]
     assert in_turn[1] < 0.8 * in_turn[3]
+
+
+@pytest.mark.parametrize("transport", ["uccl-py-plugin", "nccl-1qp-2ch", "nccl-16qp-split-4ch"])
+@pytest.mark.parametrize("pattern", ["allreduce", "alltoall", "broadcast", "permutation", "incast"])
+def test_every_pattern_sends_what_the_scenario_says(transport, pattern):
+    work = scenario({"pattern": pattern, "size": 1_200_000}, hosts=4, wire="direct")
+    script = nccl_traffic.script_of(work, 1, transports.named(transport))
+    assert sorted(script.transfers()) == [
+        pytest.approx(each, rel=0.001) for each in sorted(traffic.transfers(work))
+    ]
+    run = simulate(work, transport, 1)
+    assert (run.error, run.wrong) == (None, 0)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "hosts", "size", "channels", "slice_kib"),
+    [
+        ("permutation", 8, MIB // 16, 1, 32),
+        ("permutation", 8, MIB // 2, 4, 64),
+        ("permutation", 8, MIB, 4, 128),
+        ("alltoall", 16, 2 * MIB, 1, 64),
+        ("alltoall", 16, 4 * MIB, 2, 64),
+        ("alltoall", 64, 64 * MIB, 2, 128),
+    ],
+)
+def test_sends_are_cut_as_in_nccl(pattern, hosts, size, channels, slice_kib):
+    work = scenario({"pattern": pattern, "size": size}, hosts=hosts, rate="400G")
+    script = nccl_traffic.script_of(work, 1, transports.named("nccl-1qp-2ch"))
+    assert len(script.ends) == 2 * channels * len(traffic.transfers(work))
+    assert {step.size for step in script.steps} == {slice_kib << 10}
+
+
+def test_its_own_ring_keeps_the_baseline_at_line_rate():
+    ring = {"pattern": "allreduce", "size": 32 * MIB, "placement": "racks"}
+    clear = scenario(ring, hosts=4, rate="400G", host_delay="5us")
+    own, planned = (simulate(clear, name, 1) for name in ("nccl-1qp-2ch", "nccl-1qp"))
+    assert own.fraction_of_ideal > max(0.97, planned.fraction_of_ideal)
+
+
+def test_a_tree_is_only_for_an_allreduce():
+    with pytest.raises(UsageError, match="remove -tree"):
+        simulate(scenario(pairs(MIB)), "nccl-1qp-tree-2ch", 1)

@@ -26,6 +26,13 @@ from uccl_scheduler import ALGORITHMS
 VERSION = 1
 _COLLECTIVES = {"allreduce": "all_reduce", "alltoall": "all_to_all", "broadcast": "broadcast"}
 _SIMULATED_TOPOLOGY = "pods delay ecn pfc wire control_class host_delay host_jitter"
+_SIMULATED_WORKLOAD = "victim shuffle groups placement warm_ups"
+# The marking that each vendor's manual gives for RoCE.
+ECN_PROFILES = {
+    "nvidia": {"min": "150 kB", "max": "1500 kB", "probability": "100%"},
+    "cisco": {"min": "150 kB", "max": "3000 kB", "probability": "7%"},
+    "sonic": {"min": "1 MiB", "max": "2 MiB", "probability": "5%"},
+}
 
 
 def _spine(value: object) -> object:
@@ -34,6 +41,14 @@ def _spine(value: object) -> object:
 
 def _all(value: object) -> object:
     return "all" if _word(value) == "all" else not_boolean(value)
+
+
+def _ecn_profile(value: object) -> object:
+    if value is None or isinstance(value, dict | Ecn):
+        return value
+    if (name := str(_word(value))) not in ECN_PROFILES:
+        raise ValueError(f"expected {', '.join(ECN_PROFILES)} or {{min, max, probability}}")
+    return ECN_PROFILES[name]
 
 
 class Ecn(_Section):
@@ -74,7 +89,7 @@ class Topology(_Section):
     pods: Count = 1
     cores: Index = 0
     delay: Annotated[Seconds, Field(le=0.1)] = 1e-6
-    ecn: Ecn | None = None
+    ecn: Annotated[Ecn | None, BeforeValidator(_ecn_profile)] = None
     pfc: Pfc | None = None
     wire: Annotated[Literal["udp", "ud", "direct"], BeforeValidator(_word)] = "udp"
     control_class: bool = False
@@ -188,13 +203,21 @@ class Workload(_Section):
     victim: tuple[Index, Index] | None = None  # a sender and a receiver that sit out an incast
     shuffle: bool = False  # each seed puts the hosts in another order
     groups: Count = 1  # of consecutive hosts, each of which runs the pattern
+    placement: Annotated[Literal["random", "racks", "rails"] | None, BeforeValidator(_word)] = None
+    warm_ups: Annotated[Index, Field(le=1000)] | None = None
 
     @model_validator(mode="after")
     def _check(self) -> "Workload":
         if self.receivers > 1 and self.pattern != "incast":
             raise ValueError("receivers applies only to the pattern incast")
-        if (self.shuffle or self.groups > 1) and self.pattern in ("incast", "pairs"):
-            raise ValueError(f"shuffle and groups do not apply to the pattern {self.pattern}")
+        if (self.order or self.groups > 1) and self.pattern in ("incast", "pairs"):
+            raise ValueError(
+                f"placement, shuffle and groups do not apply to the pattern {self.pattern}"
+            )
+        if self.shuffle and self.order != "random":
+            raise ValueError(f"shuffle means placement: random, so remove it to have {self.order}")
+        if self.order == "rails" and self.groups == 1:
+            raise ValueError("placement: rails needs groups, the number of NICs in a node")
         if self.victim and (self.pattern != "incast" or len({0, *self.victim}) < 3):
             raise ValueError("victim applies only to an incast, and names two hosts other than 0")
         if bool(self.pairs) != (self.pattern == "pairs"):
@@ -212,6 +235,11 @@ class Workload(_Section):
         if self.urgent and self.pattern != "allreduce":
             raise ValueError("urgent applies only to the pattern allreduce")
         return self
+
+    @property
+    def order(self) -> str | None:
+        """The placement, however it was written."""
+        return self.placement or ("random" if self.shuffle else None)
 
     @property
     def collective(self) -> str:
@@ -233,7 +261,8 @@ class Workload(_Section):
         into += f" beside an urgent {units.format_bytes(self.urgent.size)}" if self.urgent else ""
         into += f" in each of {self.groups} groups" if self.groups > 1 else ""
         into += " beside a flow from host {} to {}".format(*self.victim) if self.victim else ""
-        into += ", in random order" if self.shuffle else ""
+        orders = {"random": ", in random order", "racks": ", in rack order", "rails": ", on rails"}
+        into += orders[self.order] if self.order else ""
         return f"{self.pattern} of {units.format_bytes(self.size)}{into}"
 
 
@@ -368,7 +397,7 @@ class Scenario(_Section):
         """The fields, among those given, that the lab cannot honour."""
         sections = [
             ("topology", self.topology, _SIMULATED_TOPOLOGY),
-            ("workload", self.workload, "victim shuffle groups"),
+            ("workload", self.workload, _SIMULATED_WORKLOAD),
             *((f"faults[{i}]", fault, "leaf core") for i, fault in enumerate(self.faults)),
         ]
         return [

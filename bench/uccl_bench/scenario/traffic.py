@@ -23,11 +23,16 @@ def placement(scenario: Scenario) -> list[int]:
 
 def groups(scenario: Scenario, seed: int = 1) -> list[list[int]]:
     """The ranks that run a permutation or a collective together, in their order within it."""
-    ranks = list(range(scenario.topology.hosts))
-    if scenario.workload.shuffle:
+    topology, workload = scenario.topology, scenario.workload
+    ranks = list(range(topology.hosts))
+    if workload.order == "random":
         rng = random.Random(seed)
         ranks.sort(key=lambda _: rng.random())  # unlike shuffle, the same in every Python
-    size = len(ranks) // scenario.workload.groups
+    elif workload.order:
+        ranks.sort(key=lambda host: (topology.pod_of(host), topology.leaf_of(host)))
+    if workload.order == "rails":  # Consecutive hosts are one node's NICs, one for each group.
+        return [ranks[rail :: workload.groups] for rail in range(workload.groups)]
+    size = len(ranks) // workload.groups
     return [ranks[first : first + size] for first in range(0, len(ranks), size)]
 
 

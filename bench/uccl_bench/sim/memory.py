@@ -36,10 +36,13 @@ def needed(scenario: Scenario, transport: str) -> int:
     kind, topology, workload = transports.named(transport), scenario.topology, scenario.workload
     hosts, group_size = topology.hosts, topology.hosts // workload.groups
     peers, steps = 1.0, 0.0  # of one rank
-    if workload.is_planned:
+    if workload.is_planned and (workload.pattern == "allreduce" or not kind.channels):
         peers, steps = _peers_and_steps(scenario, kind, group_size)
     elif workload.pattern in ("alltoall", "incast"):
         peers = group_size - 1 if workload.pattern == "alltoall" else workload.receivers
+    if kind.channels and workload.pattern != "allreduce":
+        senders = len(workload.pairs) / hosts or 1
+        steps = 2 * senders * (peers + workload.size / nccl.POOL_BLOCK_BYTES)
     pairs = len(workload.pairs) or hosts * peers
     links = 2 * (hosts + topology.leaves * topology.spines + topology.pods * topology.cores)
     if isinstance(kind, transports.Baseline):
@@ -58,7 +61,7 @@ def _peers_and_steps(
     # Beyond this, steps grow in proportion to the size, so there is no need to plan them all.
     size = min(whole, max(group_size, 256) << 20)
     ranks = group_size // 2, group_size - 1
-    if isinstance(kind, transports.Plugin):
+    if kind.channels:
         make = nccl.tree if kind.tree else nccl.ring
         transfers = [
             make(rank, group_size, size, nccl.Protocol.SIMPLE, kind.channels) for rank in ranks

@@ -36,13 +36,12 @@ def simulate(
 ) -> Run:
     """Runs `work`, by default the scenario's own.
 
-    Unless `warm_up` says otherwise, transports with RC queue pairs first run it once, untimed.
+    It first runs untimed as often as the scenario's `warm_ups` says, by default once with RC queue
+    pairs. `warm_up` makes that at least once, or never.
     `on_sample` is called at each sample, with the share of all the work that is done.
     """
     kind, tuning = transports.named(transport), tuning or {}
-    if work is None and isinstance(kind, transports.Plugin):
-        work = nccl_traffic.all_reduce(scenario, seed, kind.tree, kind.channels)
-    if work is None and scenario.workload.urgent:
+    if work is None and scenario.workload.urgent and not kind.channels:
         again = partial(simulate, scenario, transport, seed, warm_up=warm_up, tuning=tuning)
         both = planned(scenario, seed, kind.stagger, kind.racks)
         urgent = both[len(both) // 2 :]
@@ -63,7 +62,10 @@ def simulate(
     fabric.apply_faults(cluster, scenario, 0.0)
     kind.install(cluster, scenario, work.sliced, tuning)
     work.add_calls(cluster)
-    rounds = 1 + (kind.has_queue_pairs(scenario) if warm_up is None else warm_up)
+    warm_ups = scenario.workload.warm_ups
+    if warm_up is not None:
+        warm_ups = (warm_ups or 1) if warm_up else 0
+    rounds = 1 + (kind.has_queue_pairs(scenario) if warm_ups is None else warm_ups)
     transfers = work.transfers()
     if not transfers:
         raise ValueError("the work sends no bytes, so there is nothing to time")
@@ -85,6 +87,8 @@ def simulate(
 
 def _own_work(scenario: Scenario, transport: str, seed: int) -> Script | Sequence[Collective]:
     workload, kind = scenario.workload, transports.named(transport)
+    if kind.channels:
+        return nccl_traffic.script_of(scenario, seed, kind)
     if not workload.is_planned:
         return all_at_once(traffic.transfers(scenario, seed))
     return planned(scenario, seed, kind.stagger, kind.racks)

@@ -26,6 +26,8 @@ class Engine:
     posting_order: bool = False
     stagger: bool = True
     racks: bool = True  # its plans know the racks, where a scenario offers that
+    tree: bool = False
+    channels: int = 0  # only the plugin has any
     poll_ns = 0  # its ranks wait for their requests, and do not poll
 
     def has_queue_pairs(self, scenario: "Scenario") -> bool:
@@ -53,9 +55,8 @@ class Engine:
 
 @dataclass(frozen=True)
 class Plugin(Engine):
-    """The engine as the NCCL plugin, carrying NCCL's own AllReduce."""
+    """The engine as the NCCL plugin, carrying NCCL's own messages."""
 
-    tree: bool = False
     channels: int = 2
     poll_ns = 1000  # an assumed time for one round of NCCL's proxy thread
 
@@ -66,13 +67,17 @@ class Baseline:
 
     queue_pairs: int
     split: bool
+    tree: bool = False
+    channels: int = 0  # with any, it sends NCCL's own messages; with none, it follows our plans
     stagger = racks = False
 
     def has_queue_pairs(self, scenario: "Scenario") -> bool:
         return True
 
     def per_peer(self, scenario: "Scenario") -> int:
-        return self.queue_pairs * _connections(scenario)[0]
+        if self.channels and scenario.workload.pattern in ("allreduce", "broadcast"):
+            return self.queue_pairs * self.channels
+        return self.queue_pairs * _connections(scenario, self.channels or 2)[0]
 
     def install(
         self, cluster: "Cluster", scenario: "Scenario", sliced: bool, tuning: "Tuning"
@@ -89,18 +94,27 @@ class Baseline:
         )
 
 
-def _connections(scenario: "Scenario") -> tuple[int, int, int]:
+def _connections(scenario: "Scenario", per_nic: int = 2) -> tuple[int, int, int]:
     """NCCL's channels to each peer, their slices' bytes, and the slices in flight on each."""
+    if scenario.workload.pattern == "allreduce":
+        return per_nic, 2**20, 4
+    return send_channels(scenario, per_nic)[1], 2**17, 8
+
+
+def send_channels(scenario: "Scenario", per_nic: int) -> tuple[int, int]:
+    """The channels that ncclSend starts with for one peer, and the most that it takes."""
     workload, topology = scenario.workload, scenario.topology
-    if workload.pattern == "allreduce":
-        return 2, 2**20, 4
-    # NCCL's sends take a channel for each 14 GB/s. They take fewer if its 16 channels, each of
-    # which serves 8 peers at a time, could not then serve all peers at once.
+    # NCCL's sends take a channel for each 14 GB/s. They take fewer if the channels of a node of 8
+    # NICs, each of which serves 8 peers at a time, could not then serve all peers at once.
+    in_all = 8 * per_nic
     peers = topology.hosts // workload.groups if workload.pattern in ("alltoall", "incast") else 1
     channels = 1
-    while channels * 14e9 < topology.rate / 8 and 2 * channels * -(-peers // 8) <= 16:
+    while channels * 14e9 < topology.rate / 8 and 2 * channels * -(-peers // 8) <= in_all:
         channels *= 2
-    return channels, 2**17, 8
+    fewest = channels
+    while fewest > 1 and fewest * peers > in_all:
+        fewest //= 2
+    return fewest, channels
 
 
 ENGINES = {
@@ -121,14 +135,16 @@ def named(name: str) -> Engine | Baseline:
         usual = vars(ENGINES[OURS])
         own = {key: value for key, value in vars(ENGINES[name]).items() if value != usual[key]}
         return Engine(**given | own)
-    found = re.fullmatch(rf"{PLUGIN}(-tree)?(?:-([1-9]|[1-5]\d|6[0-4])ch)?(-stagger)?", name)
+    channels = r"-([1-9]|[1-5]\d|6[0-4])ch"
+    found = re.fullmatch(rf"{PLUGIN}(-tree)?(?:{channels})?(-stagger)?", name)
     if found is not None:
         given["posting_order"] = given.pop("stagger", False) or bool(found[3])
         return Plugin(**given, tree=bool(found[1]), channels=int(found[2] or 2))
-    found = re.fullmatch(r"nccl-([1-9]\d{0,2})qp(-split)?", name)
+    found = re.fullmatch(rf"nccl-([1-9]\d{{0,2}})qp(-split)?(?:(-tree)?{channels})?", name)
     if found is None or int(found[1]) > QUEUE_PAIRS_MAX:
         raise UsageError(
             f"the simulator has no transport called {name}; try {', '.join(NAMES)}"
-            f", or any other number of QPs up to {QUEUE_PAIRS_MAX}"
+            f", or any other number of QPs up to {QUEUE_PAIRS_MAX}; nccl-1qp-2ch and the like send "
+            "NCCL's own messages, on up to 64 channels"
         )
-    return Baseline(int(found[1]), bool(found[2]))
+    return Baseline(int(found[1]), bool(found[2]), bool(found[3]), int(found[4] or 0))

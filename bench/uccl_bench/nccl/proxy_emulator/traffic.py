@@ -87,7 +87,7 @@ def _cut(start: int, size: int, most: int) -> Iterator[tuple[int, int]]:
         yield start + offset, min(most, size - offset)
 
 
-def _channel_parts(size: int, channels: int) -> list[tuple[int, int]]:
+def channel_parts(size: int, channels: int) -> list[tuple[int, int]]:
     """Each channel's part of an operation; a small one leaves channels unused."""
     first, *others = _split(0, size, channels, _CHANNEL_ALIGN_BYTES)
     return [first, *(share for share in others if share[1])]
@@ -118,7 +118,7 @@ def ring(
     slot_bytes = slices * STEP_BYTES[protocol]
     chunk_bytes = slices * slices * _step_payload(protocol)
     transfers: list[Transfer] = []
-    for channel, share in enumerate(_channel_parts(size, channels)):
+    for channel, share in enumerate(channel_parts(size, channels)):
         receive = Transfer(False, (rank - 1) % ranks, channel, protocol, slot_bytes)
         send = Transfer(True, (rank + 1) % ranks, channel, protocol, slot_bytes)
         send.after, send.lag = [len(transfers)], slices
@@ -163,7 +163,7 @@ def tree(
 ) -> list[Transfer]:
     """Tree AllReduce: up to the root and back down, chunk by chunk. `data` is as for a ring."""
     transfers: list[Transfer] = []
-    for channel, (start, share) in enumerate(_channel_parts(size, channels)):
+    for channel, (start, share) in enumerate(channel_parts(size, channels)):
         chunk_bytes = _step_payload(protocol)
         while (
             protocol is Protocol.LL128
@@ -214,7 +214,7 @@ def point_to_point(
     for message in messages:
         distance = (message.peer - rank if message.sending else rank - message.peer) % ranks
         batch = (distance - 1) % ranks // (PEERS_PER_CHANNEL // locals_)
-        for part, share in enumerate(_channel_parts(message.size, channels)):
+        for part, share in enumerate(channel_parts(message.size, channels)):
             channel = batch * channels + part
             key = (message.sending, message.peer, channel, message.local)
             transfer = transfers.setdefault(
