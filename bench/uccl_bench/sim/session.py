@@ -28,10 +28,25 @@ def run_all(
     """Adds the runs to `results`, in an order that does not depend on which ended first."""
     fabric.check_pfc_headroom(results.scenario.topology)
     jobs = memory.runs_at_once(results.scenario, names, jobs, len(names) * len(seeds))
-    waiting = [(name, seed) for seed in seeds for name in names]
-    running: dict[Connection, tuple[BaseProcess, str]] = {}
-    progress: dict[Connection, float] = {}
     simulate_one = partial(simulate, results.scenario, warm_up=warm_up, tuning=results.tuning)
+    run_each(simulate_one, names, seeds, jobs, results.runs)
+
+
+def run_each(
+    simulate_one: Callable[..., Run],
+    names: Sequence[str],
+    seeds: Sequence[int],
+    jobs: int,
+    runs: list[Run],
+    keep_going: bool = False,
+) -> None:
+    """Adds `simulate_one(name, seed)` to `runs`, for each transport's name and each seed.
+
+    A process that crashes is an error, or with `keep_going` a failed run.
+    """
+    waiting = [(name, seed) for seed in seeds for name in names]
+    running: dict[Connection, tuple[BaseProcess, str, int]] = {}
+    progress: dict[Connection, float] = {}
     context = multiprocessing.get_context("fork")
     try:
         with progress_bar(len(waiting)) as bar:
@@ -43,38 +58,43 @@ def run_all(
                     process = context.Process(target=_run_in_child, args=(writer, os.getpid(), run))
                     process.start()
                     writer.close()
-                    running[reader] = process, f"{name}, seed {seed}"
+                    running[reader] = process, name, seed
                 ready = wait(list(running), _REFRESH_SECONDS)
                 for reader in [reader for reader in running if reader in ready]:
-                    message = _read(reader, *running[reader])
+                    child, name, seed = running[reader]
+                    message = _read(reader, child)
+                    if isinstance(message, str):
+                        if not keep_going:
+                            raise BenchError(f"the run of {name}, seed {seed}: {message}")
+                        message = Run(name, seed, error=message)
                     if isinstance(message, Run):
-                        results.runs.append(message)
+                        runs.append(message)
                         running.pop(reader)[0].join()
                         reader.close()
                         bar.finish()
                     else:
                         progress[reader] = message
                 labels = (
-                    f"{text} {progress.get(key, 0):.0%}" for key, (_, text) in running.items()
+                    f"{name}, seed {seed} {progress.get(key, 0):.0%}"
+                    for key, (_, name, seed) in running.items()
                 )
                 bar.begin("simulating " + "; ".join(labels))
     finally:
-        for child, _ in running.values():
+        for child, _, _ in running.values():
             child.kill()
             child.join()
-        results.runs.sort(key=lambda run: (run.seed, names.index(run.transport)))
+        runs.sort(key=lambda run: (run.seed, names.index(run.transport)))
 
 
-def _read(reader: Connection, process: BaseProcess, label: str) -> Run | float:
+def _read(reader: Connection, process: BaseProcess) -> Run | float | str:
+    """The child's next message: its result, the share of it that is done, or why it has none."""
     try:
         message: Run | float | str = reader.recv()
     except EOFError:
         process.join()
         killed = process.exitcode == -signal.SIGKILL
         hint = "; if memory ran out, lower --jobs or --hosts" if killed else ""
-        raise BenchError(f"the run of {label} ended with status {process.exitcode}{hint}") from None
-    if isinstance(message, str):
-        raise BenchError(f"the run of {label}: {message}")
+        return f"it ended with status {process.exitcode}{hint}"
     return message
 
 
