@@ -6,8 +6,12 @@ import pytest
 
 from sim.simulated import MIB, pairs, scenario
 from uccl_bench.errors import UsageError
+from uccl_bench.results import table
+from uccl_bench.results.model import Results
 from uccl_bench.scenario import load, traffic
 from uccl_bench.sim.run import simulate
+
+EVERY = pytest.mark.parametrize("transport", ["uccl-py", "uccl-py-plugin", "nccl-1qp-2ch"])
 
 
 def test_a_vendors_name_sets_where_marking_starts():
@@ -56,6 +60,10 @@ def test_the_work_runs_once_more_than_its_warm_ups(warm_ups, flag, rounds):
         ("", "placement: rails", "rails needs groups"),
         ("", "placement: racks, shuffle: true", "shuffle means placement: random"),
         ("", "warm_ups: -1", "workload.warm_ups"),
+        ("dcqcn: {gain: 1/16}", "", "it needs ecn"),
+        ("ecn: cisco, dcqcn: {alpha_timer: 0}", "", "topology.dcqcn.alpha_timer"),
+        ("host_pause: {length: 1ms, every: 1ms}", "", "never runs"),
+        ("host_pause: {length: 1ms, hosts: [8]}", "", "the hosts are 0 to 7"),
     ],
 )
 def test_bad_fields_are_refused(tmp_path, topology, workload, message):
@@ -68,5 +76,95 @@ def test_bad_fields_are_refused(tmp_path, topology, workload, message):
 
 def test_the_lab_is_told_what_it_cannot_honour():
     workload = {"pattern": "allreduce", "size": MIB, "placement": "racks", "warm_ups": 0}
-    fields = scenario(workload, wire="udp").simulator_only
-    assert fields == ["workload.placement", "workload.warm_ups"]
+    given = scenario(workload | {"start_together": True}, wire="udp", host_pause={"length": "1ms"})
+    names = [field.partition(".")[2] for field in given.simulator_only]
+    assert names == ["host_pause", "placement", "warm_ups", "start_together"]
+
+
+@pytest.mark.parametrize(
+    ("constant", "value", "more"),
+    [
+        ("gain", "1/2", False),
+        ("alpha_timer", "100ns", True),
+        ("decrease_timer", "100us", False),
+        ("increase_timer", "20us", True),
+        ("additive_step", "5%", True),
+        ("hyper_step", "5%", True),
+        ("min_rate", "40%", True),
+    ],
+)
+def test_each_of_dcqcns_constants_moves_the_notifications_its_own_way(constant, value, more):
+    def notifications(dcqcn):
+        senders = pairs(16 * MIB, *((sender, 0) for sender in range(1, 5)))
+        incast = scenario(senders, ecn="nvidia", dcqcn=dcqcn)
+        return simulate(incast, "nccl-1qp", 1, warm_up=False).counters["notifications"]
+
+    ratio = notifications({constant: value}) / notifications(None)
+    assert ratio > 1.1 if more else ratio < 0.9
+
+
+@EVERY
+@pytest.mark.parametrize("pattern", ["permutation", "allreduce"])
+def test_a_pause_at_the_start_delays_every_transport_by_its_length(transport, pattern):
+    work = {"pattern": pattern, "size": MIB, "start_together": True}
+    pause = {"hosts": [0, 1], "length": "1ms"}
+    usual, paused = (
+        simulate(scenario(work, hosts=2, host_pause=given), transport, 1) for given in (None, pause)
+    )
+    assert paused.seconds - usual.seconds == pytest.approx(1e-3, rel=0.01)
+
+
+@EVERY
+@pytest.mark.parametrize("host", [0, 1])
+def test_a_process_that_runs_a_tenth_of_the_time_sends_or_receives_only_then(transport, host):
+    pause = {"hosts": [host], "at": "200us", "length": "1.8ms", "every": "2ms"}
+    run = simulate(scenario(pairs(16 * MIB), host_pause=pause), transport, 1)
+    assert (run.error, run.wrong) == (None, 0)
+    assert run.rank_seconds[host] > 4e-3
+    assert run.rank_seconds[host] % 2e-3 <= 201e-6
+
+
+def test_starting_together_makes_the_baseline_wait_for_its_cts_and_leaves_plans_alone():
+    def cost(transport):
+        work = {"pattern": "alltoall", "algorithm": "direct", "size": 8192}
+        ahead, together = (
+            simulate(scenario(work | {"start_together": flag}, hosts=2), transport, 1).seconds
+            for flag in (False, True)
+        )
+        return together - ahead
+
+    assert cost("nccl-1qp-2ch") == pytest.approx(4e-6, rel=0.05)  # four hops of 1 us
+    assert cost("uccl-py") == pytest.approx(0, abs=1e-7)
+
+
+def test_both_sides_pay_alike_for_one_queue_pair():
+    work = scenario(pairs(MIB // 16) | {"warm_ups": 2, "start_together": True}, wire="direct")
+    ours, theirs = (simulate(work, name, 1) for name in ("uccl-py-no-spraying", "nccl-1qp-2ch"))
+    for run in ours, theirs:
+        assert run.seconds < 50e-6
+        assert run.cold_seconds == pytest.approx(0.6e-3 + 1.2e-3 + 0.9e-3, rel=0.1)
+    assert ours.cold_seconds > ours.first_seconds  # only ours connects before the first round
+    assert theirs.cold_seconds == theirs.first_seconds
+
+
+@pytest.mark.parametrize(
+    ("pattern", "transport", "milliseconds"),
+    [
+        ("alltoall", "nccl-1qp-2ch", 7 * 2.7),
+        ("alltoall", "nccl-4qp", 7 * 4 * 2.7),
+        ("allreduce", "nccl-4qp-4ch", 4 * 4 * 2.7),
+        ("incast", "nccl-1qp-2ch", 0.6 + 7 * 1.2 + 0.9),
+    ],
+)
+def test_the_baseline_makes_its_queue_pairs_one_at_a_time(pattern, transport, milliseconds):
+    run = simulate(scenario({"pattern": pattern, "size": MIB // 16, "warm_ups": 0}), transport, 1)
+    assert run.seconds == run.first_seconds == pytest.approx(milliseconds / 1e3, rel=0.01)
+
+
+@pytest.mark.parametrize("warm_ups", [None, 1])
+def test_the_first_round_is_reported_if_the_scenario_counts_warm_ups(warm_ups):
+    work = scenario(pairs(MIB) | {"warm_ups": warm_ups})
+    results = Results("simulated", work, [simulate(work, "nccl-1qp", 1)])
+    shown = {*table.header(results), *results.to_json()["runs"][0]}
+    figures = {"first", "cold", "first_seconds", "cold_seconds"}
+    assert shown & figures == (figures if warm_ups else set())

@@ -58,6 +58,13 @@ class Run:
     counters: dict[str, int] = field(default_factory=dict)
     rank_seconds: list[float] = field(default_factory=list)
     timeline: Timeline | None = None
+    # The JSON has these only where the scenario asks for them.
+    first_seconds: float | None = None  # of the first round, in which QPs are made
+    cold_seconds: float | None = None  # of connecting and the first round
+
+    def to_json(self) -> dict[str, Any]:
+        optional = ("first_seconds", "cold_seconds")
+        return {k: v for k, v in asdict(self).items() if v is not None or k not in optional}
 
     @property
     def resent_fraction(self) -> float | None:
@@ -113,5 +120,5 @@ class Results:
             "scenario": self.scenario.model_dump(mode="json"),
             **self.limits(),
             "skipped": self.skipped,
-            "runs": [asdict(run) for run in self.runs],
+            "runs": [run.to_json() for run in self.runs],
         }

@@ -31,6 +31,8 @@ class Column(NamedTuple):
 _COLUMNS = (
     Column("seconds", "seconds", "until the slowest rank was done", "#.4g"),
     Column("of-ideal", "fraction_of_ideal", "ideal time over that; 0 if it failed", ".3f"),
+    Column("first", "first_seconds", "seconds of the first round, which makes QPs", "#.4g"),
+    Column("cold", "cold_seconds", "seconds of connecting and the first round", "#.4g"),
     Column("slowdown", "slowdown", "time over the best possible on a healthy fabric", ".3f"),
     Column("victim", "victim_slowdown", "the same, for the flow beside the incast", ".3f"),
     Column("urgent", "urgent_slowdown", "the urgent collective's time over its time alone", ".3f"),

@@ -25,8 +25,8 @@ from uccl_scheduler import ALGORITHMS
 
 VERSION = 1
 _COLLECTIVES = {"allreduce": "all_reduce", "alltoall": "all_to_all", "broadcast": "broadcast"}
-_SIMULATED_TOPOLOGY = "pods delay ecn pfc wire control_class host_delay host_jitter"
-_SIMULATED_WORKLOAD = "victim shuffle groups placement warm_ups"
+_SIMULATED_TOPOLOGY = "pods delay ecn pfc wire control_class host_delay host_jitter host_pause"
+_SIMULATED_WORKLOAD = "victim shuffle groups placement warm_ups start_together"
 # The marking that each vendor's manual gives for RoCE.
 ECN_PROFILES = {
     "nvidia": {"min": "150 kB", "max": "1500 kB", "probability": "100%"},
@@ -65,6 +65,42 @@ class Ecn(_Section):
         return self
 
 
+_Interval = Annotated[Seconds, Field(ge=1e-7, le=1)]
+_Fraction = Annotated[Share, Field(ge=1e-6, le=1)]
+
+
+class Dcqcn(_Section):
+    """The NICs' constants, by default the HPCC simulator's. Rates are shares of the link's."""
+
+    gain: _Fraction = 1 / 256
+    alpha_timer: _Interval = 1e-6
+    decrease_timer: _Interval = 4e-6
+    increase_timer: _Interval = 300e-6
+    additive_step: _Fraction = 0.0002
+    hyper_step: _Fraction = 0.002
+    min_rate: _Fraction = 0.001
+
+
+class HostPause(_Section):
+    """The workload's processes on these hosts stop `at` this time into each round, for `length`."""
+
+    hosts: Annotated[tuple[Index, ...], Field(min_length=1)] = (0,)
+    length: Annotated[Seconds, Field(ge=1e-7, le=10)]
+    at: Annotated[Seconds, Field(le=3600)] = 0.0
+    every: Annotated[Seconds, Field(le=3600)] | None = None
+
+    @model_validator(mode="after")
+    def _check(self) -> "HostPause":
+        if self.every is not None and self.every < 1.01 * self.length:
+            raise ValueError("every must be over 1% longer than length, or the process never runs")
+        return self
+
+    def describe(self) -> str:
+        every = f" in every {units.format_seconds(self.every)}" if self.every else ""
+        hosts = " and ".join(map(str, self.hosts))
+        return f"host {hosts} paused for {units.format_seconds(self.length)}{every}"
+
+
 class Pfc(_Section):
     """A link is paused once its packets fill `share` of what is free in a switch's `buffer`."""
 
@@ -90,11 +126,13 @@ class Topology(_Section):
     cores: Index = 0
     delay: Annotated[Seconds, Field(le=0.1)] = 1e-6
     ecn: Annotated[Ecn | None, BeforeValidator(_ecn_profile)] = None
+    dcqcn: Dcqcn | None = None
     pfc: Pfc | None = None
     wire: Annotated[Literal["udp", "ud", "direct"], BeforeValidator(_word)] = "udp"
     control_class: bool = False
     host_delay: Annotated[Seconds, Field(le=1)] = 0.0
     host_jitter: Annotated[Seconds, Field(le=1)] = 0.0
+    host_pause: HostPause | None = None
 
     @model_validator(mode="after")
     def _check(self) -> "Topology":
@@ -114,6 +152,10 @@ class Topology(_Section):
             )
         if max(self.leaves * self.spines, self.pods * self.cores) > 4 * HOSTS_MAX:
             raise ValueError(f"a tier may have {4 * HOSTS_MAX} links; use fewer spines or cores")
+        if self.dcqcn and not self.ecn:
+            raise ValueError("dcqcn acts only on marks, so it needs ecn")
+        if self.host_pause and max(self.host_pause.hosts) >= self.hosts:
+            raise ValueError(f"host_pause.hosts: the hosts are 0 to {self.hosts - 1}")
         return self
 
     @property
@@ -165,6 +207,8 @@ class Topology(_Section):
             parts.append(f"wire {self.wire}")
         if self.host_delay:
             parts.append(f"{units.format_seconds(self.host_delay)} of host delay")
+        if self.host_pause:
+            parts.append(self.host_pause.describe())
         return ", ".join(parts)
 
 
@@ -204,7 +248,8 @@ class Workload(_Section):
     shuffle: bool = False  # each seed puts the hosts in another order
     groups: Count = 1  # of consecutive hosts, each of which runs the pattern
     placement: Annotated[Literal["random", "racks", "rails"] | None, BeforeValidator(_word)] = None
-    warm_ups: Annotated[Index, Field(le=1000)] | None = None
+    warm_ups: Annotated[Index, Field(le=1000)] | None = None  # also has the first round timed
+    start_together: bool = False  # no transport posts receives before the clock starts
 
     @model_validator(mode="after")
     def _check(self) -> "Workload":

@@ -13,6 +13,9 @@ from uccl_scheduler import Plan
 RECORD_BYTES: dict[str, int]
 """The size of each kind of record that an engine keeps."""
 
+QP_STEPS_NS: tuple[int, int, int]
+"""The assumed times to create a sending QP, to accept it at the receiver, and to connect it."""
+
 def null_wire(chunks: int, **link: float) -> dict[str, int]:
     """Time a stream between two cores; cext/sim/null_wire.pxd names the arguments and results."""
 
@@ -32,8 +35,9 @@ class Cluster:
         verbs_mtu: int,
         host_delay_ns: int,
         host_jitter_ns: int,
+        dcqcn: Mapping[str, float],
     ) -> None:
-        """`config` is clos.pxd's ClosConfig, and `hosts` is by rank."""
+        """`config` is clos.pxd's ClosConfig, `dcqcn` a DcqcnConfig, and `hosts` is by rank."""
 
     def load(
         self, ends: Sequence[tuple[int, int]], steps: Sequence[tuple[int, int, int, int, Any]]
@@ -77,6 +81,12 @@ class Cluster:
 
     def impair(self, tier: int, index: int, speed: float, loss: float) -> None:
         """Sets a link's share of its normal speed, where 0 pauses it, and its share of losses."""
+
+    def pause(self, rank: int, from_ns: int, length_ns: int, period_ns: int) -> None:
+        """Replaces a rank's pauses. A period of 0 gives only one, and a length of 0 none."""
+
+    def hold(self, rank: int, until_ns: int) -> None:
+        """Keeps a rank from doing anything until this time, besides its pauses."""
 
     def prepare(self) -> None:
         """Posts the receives that wait for nothing."""

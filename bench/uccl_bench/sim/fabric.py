@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from uccl_bench.errors import UsageError
 from uccl_bench.results.model import Tier
 from uccl_bench.scenario import traffic
-from uccl_bench.scenario.model import Link, Scenario, Topology, combine
+from uccl_bench.scenario.model import Dcqcn, Link, Scenario, Topology, combine
 from uccl_bench.sim._cluster import Cluster
 
 TIERS = ("host up", "leaf down", "leaf up", "spine down", "spine up", "core down")
@@ -58,7 +58,7 @@ def check_pfc_headroom(topology: Topology) -> None:
 
 def build(scenario: Scenario, seed: int) -> Cluster:
     topology = scenario.topology
-    ecn, pfc = topology.ecn, topology.pfc
+    ecn, pfc, dcqcn = topology.ecn, topology.pfc, topology.dcqcn or Dcqcn()
     check_pfc_headroom(topology)
     config = {
         "hosts": topology.hosts,
@@ -84,7 +84,25 @@ def build(scenario: Scenario, seed: int) -> Cluster:
         verbs_mtu=verbs_mtu(topology),
         host_delay_ns=nanoseconds(topology.host_delay),
         host_jitter_ns=nanoseconds(topology.host_jitter),
+        dcqcn={
+            "gain": dcqcn.gain,
+            "alpha_ns": nanoseconds(dcqcn.alpha_timer),
+            "decrease_ns": nanoseconds(dcqcn.decrease_timer),
+            "increase_ns": nanoseconds(dcqcn.increase_timer),
+            "additive_step": dcqcn.additive_step,
+            "hyper_step": dcqcn.hyper_step,
+            "rate_min": dcqcn.min_rate,
+        },
     )
+
+
+def set_pauses(cluster: Cluster, scenario: Scenario, on: bool) -> None:
+    """Starts the scenario's pauses of processes, counting from now, or ends them."""
+    if pause := scenario.topology.host_pause:
+        from_ns, period_ns = cluster.now_ns + nanoseconds(pause.at), nanoseconds(pause.every or 0)
+        for rank, host in enumerate(traffic.placement(scenario)):
+            if host in pause.hosts:
+                cluster.pause(rank, from_ns, nanoseconds(pause.length) if on else 0, period_ns)
 
 
 def apply_faults(cluster: Cluster, scenario: Scenario, time: float) -> None:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
 from uccl_bench import units
@@ -19,6 +19,7 @@ from uccl_bench.sim.work import Script, all_at_once
 
 _SAMPLES = 50  # of progress within the best possible time; later ones are ever farther apart
 _TIMEOUT_NS = 60 * 10**9  # longer than NCCL takes to run out of retries
+_CONNECT_STEPS = 256  # the time to connect is found to one part in this many, or two round trips
 _PROBE_BYTES = 2**21  # of the short runs that look for a collision; enough to show the hashes
 _COLLIDED_SHARE = 0.9  # of the bytes on one spine, as in the lab
 _TRIES_PER_SPINE = 6  # two flows then miss each other in only 1 search in 400
@@ -69,7 +70,11 @@ def simulate(
     transfers = work.transfers()
     if not transfers:
         raise ValueError("the work sends no bytes, so there is nothing to time")
-    error = None
+    error, first = None, None
+    # Only a scenario that counts its warm-ups times the first round, and charges NCCL for its QPs.
+    times_first = scenario.workload.warm_ups is not None
+    count = kind.queue_pairs_ahead(scenario, work.sliced) if times_first else 0
+    ready_ns = work.queue_pairs_ready_ns(count) if count else {}
 
     def report(done: float) -> None:
         if on_sample:
@@ -78,11 +83,15 @@ def simulate(
     for number in range(rounds):
         attempt = _Round(cluster, scenario, transfers, timed=number == rounds - 1)
         try:
-            attempt.run(report)
+            attempt.run(report, ready_ns if number == 0 else {})
         except TransportError as failure:
             error = str(failure)
             break
-    return attempt.describe(transport, seed, work, error)
+        first = first or (attempt.waited_seconds, max(attempt.rank_seconds()))
+    run = attempt.describe(transport, seed, work, error)
+    if first and times_first:
+        run.first_seconds, run.cold_seconds = first[1], sum(first)
+    return run
 
 
 def _own_work(scenario: Scenario, transport: str, seed: int) -> Script | Sequence[Collective]:
@@ -136,6 +145,7 @@ class _Round:
         healthy = scenario.model_copy(update={"faults": ()})
         ideal = traffic.ideal_seconds(scenario, transfers)
         self._best = ideal / traffic.capacity(healthy, 0.0, transfers) + self._round_trip
+        self.waited_seconds = 0.0  # for the ranks to be idle; in the first round, to connect
         self._begin()
 
     def _begin(self) -> None:
@@ -159,25 +169,37 @@ class _Round:
             series.append(total)
         return sum(arrived)
 
-    def _run_until_idle(self) -> None:
+    def _run_until_idle(self) -> float:
+        """Returns the seconds that this took."""
         cluster, step_ns = self._cluster, 2 * nanoseconds(self._round_trip) + 1000
         began_ns = cluster.now_ns
+        steps = 8 if self._scenario.workload.warm_ups is None else _CONNECT_STEPS
         while not cluster.idle:
             if cluster.now_ns - began_ns > _TIMEOUT_NS:
                 raise TransportError(
                     "the ranks could not connect, or post their receives, in a minute"
                 )
-            cluster.run(cluster.now_ns + max(step_ns, (cluster.now_ns - began_ns) // 8))
+            cluster.run(cluster.now_ns + max(step_ns, (cluster.now_ns - began_ns) // steps))
+        seconds = (cluster.now_ns - began_ns) / 1e9
         cluster.run(cluster.now_ns + step_ns)
+        return seconds
 
-    def run(self, report: Callable[[float], object]) -> None:
-        cluster = self._cluster
-        self._run_until_idle()
-        cluster.prepare()
-        self._run_until_idle()
+    def run(self, report: Callable[[float], object], ready_ns: Mapping[int, int]) -> None:
+        """Each rank in `ready_ns` first spends that long making QPs."""
+        cluster, together = self._cluster, self._scenario.workload.start_together
+        self.waited_seconds = self._run_until_idle()
+        if not together:
+            cluster.prepare()
+            self.waited_seconds += self._run_until_idle()
         self._begin()
+        fabric.set_pauses(cluster, self._scenario, on=True)
+        for rank, time_ns in ready_ns.items():
+            cluster.hold(rank, cluster.now_ns + time_ns)
+        if together:
+            cluster.prepare()
         cluster.start()
-        step_ns = math.ceil(self._best * 1e9 / _SAMPLES)
+        held_ns = max(ready_ns.values(), default=0)
+        step_ns = math.ceil((self._best * 1e9 + held_ns) / _SAMPLES)
         changes = list(self._changes)
         total, arrived, moved_ns = sum(self._progress.sizes), 0, cluster.now_ns
         while cluster.unfinished:
@@ -188,7 +210,7 @@ class _Round:
                 earlier, arrived = arrived, self._sample()
             if cluster.now_ns == change_ns:
                 fabric.apply_faults(cluster, self._scenario, changes.pop(0))
-            if arrived != earlier or changes:
+            if arrived != earlier or changes or cluster.now_ns - self._start_ns < held_ns:
                 moved_ns = cluster.now_ns
             elif cluster.now_ns - moved_ns > _TIMEOUT_NS:
                 raise TransportError(
@@ -196,10 +218,13 @@ class _Round:
                 )
             step_ns = max(step_ns, (cluster.now_ns - self._start_ns) // _SAMPLES)
             report(arrived / max(total, 1))
+        fabric.set_pauses(cluster, self._scenario, on=False)
+
+    def rank_seconds(self) -> list[float]:
+        return [max(time - self._start_ns, 0) / 1e9 for time in self._cluster.finished_ns()]
 
     def describe(self, transport: str, seed: int, work: Script, error: str | None) -> Run:
-        cluster = self._cluster
-        finished = [max(time - self._start_ns, 0) / 1e9 for time in cluster.finished_ns()]
+        cluster, finished = self._cluster, self.rank_seconds()
         run = describe_run(
             self._scenario,
             transport,

@@ -33,6 +33,10 @@ class Engine:
     def has_queue_pairs(self, scenario: "Scenario") -> bool:
         return scenario.topology.wire == "direct"
 
+    def queue_pairs_ahead(self, scenario: "Scenario", sliced: bool) -> int:
+        """The QPs that a connection needs before any message starts. The core makes its own."""
+        return 0
+
     def install(
         self, cluster: "Cluster", scenario: "Scenario", sliced: bool, tuning: "Tuning"
     ) -> None:
@@ -73,6 +77,9 @@ class Baseline:
 
     def has_queue_pairs(self, scenario: "Scenario") -> bool:
         return True
+
+    def queue_pairs_ahead(self, scenario: "Scenario", sliced: bool) -> int:
+        return self.queue_pairs * (1 if sliced else _connections(scenario)[0])
 
     def per_peer(self, scenario: "Scenario") -> int:
         if self.channels and scenario.workload.pattern in ("allreduce", "broadcast"):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from uccl_bench.scenario import traffic
-from uccl_bench.sim._cluster import Cluster
+from uccl_bench.sim._cluster import QP_STEPS_NS, Cluster
 
 PRIORITY_DEFAULT = 4
 
@@ -64,6 +64,26 @@ class Script:
 
     def collectives_finished_ns(self, cluster: Cluster) -> list[int]:
         return []
+
+    def queue_pairs_ready_ns(self, count: int) -> dict[int, int]:
+        """When each rank is done, if all make `count` QPs for each connection, from time 0.
+
+        As in NCCL's proxy, a rank's one thread takes a step at a time. It creates its sending QPs,
+        accepts its peers' once those exist, and connects its own once they are accepted.
+        """
+        ranks = [rank for rank, _ in self.ends]
+        pairs = [(a, b) for a, b in zip(ranks[::2], ranks[1::2], strict=True) if a != b]
+        # Each rank takes its peers by their distance, so that no rank is everyone's first.
+        size = max(ranks) + 1
+        pairs.sort(key=lambda pair: (pair[1] - pair[0]) % size)
+        busy_ns, done_ns = dict.fromkeys(ranks, 0), [0] * len(pairs)
+        for side, step_ns in zip((0, 1, 0), QP_STEPS_NS, strict=True):
+            for index in sorted(range(len(pairs)), key=done_ns.__getitem__):
+                rank = pairs[index][side]
+                done_ns[index] = busy_ns[rank] = (
+                    max(busy_ns[rank], done_ns[index]) + count * step_ns
+                )
+        return busy_ns
 
     def transfers(self) -> list[traffic.Transfer]:
         """The bytes that each rank sends to each other."""

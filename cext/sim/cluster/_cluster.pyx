@@ -14,12 +14,15 @@ from cext.core.api cimport Config, Flow
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MAX, PATHS_MAX, PRIORITIES,
     WIRE_DIRECT, WIRE_UD, WIRE_UDP)
+from cext.core.pipe_api cimport QP_ACCEPT, QP_CONNECT, QP_CREATE
 from cext.core.stats cimport (
     CoreStats, PeerStats, Records, core_own_bytes, core_peer_stats, core_record_bytes, core_stats)
 from cext.sim.cluster cimport baseline, clos, collectives, nic, script
+from cext.sim.cluster.dcqcn cimport DcqcnConfig
 from cext.sim.cluster.engines cimport (
     Engines, engines_are_idle, engines_destroy, engines_start, engines_start_step)
 from cext.sim.cluster.process cimport Process, rank_at
+from cext.sim.cluster.rc_model cimport rc_command_ns
 from cext.sim.events cimport EventQueue, events_destroy, events_run
 from cext.sim.null_wire cimport NullLink, NullResult, null_wire_run
 from cext.sim.violation cimport RULE_MEMORY
@@ -44,6 +47,7 @@ cdef dict record_bytes():
 
 
 RECORD_BYTES = record_bytes()
+QP_STEPS_NS = rc_command_ns(QP_CREATE), rc_command_ns(QP_ACCEPT), rc_command_ns(QP_CONNECT)
 
 
 def null_wire(uint64_t chunks, **link):
@@ -165,7 +169,7 @@ cdef class Cluster:
 
     def __cinit__(
         self, clos.ClosConfig config, list hosts, *, uint64_t seed, uint32_t verbs_mtu,
-        int64_t host_delay_ns, int64_t host_jitter_ns,
+        int64_t host_delay_ns, int64_t host_jitter_ns, DcqcnConfig dcqcn,
     ):
         cdef Process* process
         self.calls = []
@@ -175,10 +179,12 @@ cdef class Cluster:
         self.fabric.rng.state = scramble(seed)
         self.nics.clos = &self.fabric
         self.nics.mtu = verbs_mtu
+        self.nics.dcqcn = dcqcn
         self.engines.nics = self.nccl.nics = &self.nics
         self.engines.script = self.nccl.script = &self.work
         self.ranks = len(hosts)
         self.nics.processes = <Process*>allocate(self.ranks, sizeof(Process))
+        self.work.processes = self.nics.processes
         self.work.finished_ns = <int64_t*>allocate(self.ranks, sizeof(int64_t))
         for rank, host in enumerate(hosts):
             if not 0 <= host < config.hosts:
@@ -302,6 +308,22 @@ cdef class Cluster:
         if tier >= clos.TIERS or index >= self.fabric.tier_sizes[tier]:
             raise IndexError(f"tier {tier} has no link {index}")
         clos.clos_impair(&self.fabric, &self.fabric.tiers[tier][index], speed, loss)
+
+    def pause(self, uint32_t rank, int64_t from_ns, int64_t length_ns, int64_t period_ns):
+        cdef Process* process = self.process(rank)
+        if period_ns != 0 and period_ns <= length_ns:
+            raise ValueError("a pause must be shorter than its period")
+        process.pause_from_ns = from_ns
+        process.pause_ns = length_ns
+        process.pause_period_ns = period_ns
+
+    def hold(self, uint32_t rank, int64_t until_ns):
+        self.process(rank).held_until_ns = until_ns
+
+    cdef Process* process(self, uint32_t rank) except NULL:
+        if rank >= self.ranks:
+            raise IndexError(f"there is no rank {rank}")
+        return &self.nics.processes[rank]
 
     # ---- Running
 

@@ -5,7 +5,7 @@ from cext.collective.executor cimport comm_start
 from cext.collective.kernels cimport Kernels
 from cext.collective.program cimport ACTION_COPY, ACTION_RECEIVE, ACTION_REDUCE, AREA_INPUT, Step
 from cext.core.api cimport core_advance
-from cext.sim.cluster.process cimport process_wake
+from cext.sim.cluster.process cimport process_defer, process_wake
 from cext.sim.cluster.script cimport script_count_finished
 from cext.sim.events cimport EventQueue, events_add
 
@@ -33,6 +33,8 @@ cdef public void sim_call_prepare(SimCall* call) noexcept nogil:
 
 cdef void on_start(void* owner, void* subject) noexcept nogil:
     cdef SimCall* call = <SimCall*>owner
+    if process_defer(call.process, on_start, call, NULL):
+        return
     core_advance(call.core, call.script.events.now_ns)
     process_wake(call.process, 0)
     call.running = comm_start(

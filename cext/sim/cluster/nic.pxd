@@ -6,7 +6,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cext.base.pool cimport Pool
 from cext.sim.cluster.clos cimport Clos, Egress
-from cext.sim.cluster.dcqcn cimport Dcqcn
+from cext.sim.cluster.dcqcn cimport Dcqcn, DcqcnConfig
 from cext.sim.cluster.process cimport Process
 from cext.sim.cluster.sim_packet cimport PacketQueue, SimPacket
 
@@ -83,6 +83,7 @@ cdef struct Nics:
     uint32_t datagram_overhead_bytes
     int64_t retry_ns
     uint8_t retries_max
+    DcqcnConfig dcqcn
 
     Nic* by_host
     Pool connections

@@ -5,7 +5,7 @@ from cext.base.pool cimport pool_destroy, pool_give, pool_init, pool_take
 from cext.base.rng cimport scramble
 from cext.core.packet cimport ahead
 from cext.sim.cluster.clos cimport HOST_UP, LEAF_DOWN, clos_discard, clos_packet, clos_wake_port
-from cext.sim.cluster.dcqcn cimport DECREASE_NS, dcqcn_notified, dcqcn_recover
+from cext.sim.cluster.dcqcn cimport dcqcn_notified, dcqcn_recover
 from cext.sim.cluster.process cimport process_complete
 from cext.sim.cluster.sim_packet cimport (
     COMPLETION_ACKED, COMPLETION_DEPARTED, COMPLETION_FAILED, PACKET_ACK, PACKET_ACK_REQUEST,
@@ -157,7 +157,7 @@ cdef inline SimPacket* next_segment(Nics* nics, Connection* connection) noexcept
     else:
         nics.counters.segments_resent += 1
     if connection.dcqcn.rate < 1:
-        dcqcn_recover(&connection.dcqcn, now_ns)
+        dcqcn_recover(&nics.dcqcn, &connection.dcqcn, now_ns)
         length_ns = (
             packet.wire_bytes * 8e9 / nics.clos.config.bits_per_second / connection.dcqcn.rate)
         connection.paced_ns = max(connection.paced_ns, now_ns - length_ns) + length_ns
@@ -166,7 +166,7 @@ cdef inline SimPacket* next_segment(Nics* nics, Connection* connection) noexcept
 
 cdef void on_response(Nics* nics, Connection* connection, const SimPacket* response) noexcept nogil:
     if response.kind == PACKET_CNP:
-        dcqcn_notified(&connection.dcqcn, nics.clos.events.now_ns)
+        dcqcn_notified(&nics.dcqcn, &connection.dcqcn, nics.clos.events.now_ns)
         return
     if ahead(response.sequence, connection.acknowledged) > 0:
         connection.acknowledged = response.sequence
@@ -203,7 +203,7 @@ cdef inline bint on_segment(Nic* nic, Connection* connection, SimPacket* packet)
     cdef Nics* nics = nic.nics
     cdef int gap = ahead(packet.sequence, connection.expected)
     if packet.marked and nics.clos.events.now_ns >= connection.next_notification_ns:
-        connection.next_notification_ns = nics.clos.events.now_ns + DECREASE_NS
+        connection.next_notification_ns = nics.clos.events.now_ns + nics.dcqcn.decrease_ns
         nics.counters.notifications += 1
         respond(nic, connection, PACKET_CNP)
     if gap > 0:

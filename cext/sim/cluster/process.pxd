@@ -1,5 +1,5 @@
 # A rank's software, as its NIC sees it. Each completion reaches it in order, after the host's delay
-# and a random share of its jitter.
+# and a random share of its jitter. While it is paused it does nothing, but its NIC goes on.
 
 from libc.stdint cimport int64_t, uint32_t
 from libc.string cimport memcpy, memset
@@ -7,6 +7,7 @@ from libc.string cimport memcpy, memset
 from cext.core.packet cimport Address
 from cext.sim.cluster.clos cimport Clos
 from cext.sim.cluster.sim_packet cimport PacketQueue, SimPacket
+from cext.sim.events cimport Handler, events_add
 
 cdef struct Process:
     Clos* clos
@@ -16,6 +17,11 @@ cdef struct Process:
     int64_t jitter_ns
     void (*serve)(Process* process) noexcept nogil  # runs when a completion or a wake is due
     void* software          # the transport's state, for `serve`
+
+    int64_t pause_from_ns   # when its first pause begins
+    int64_t pause_ns        # the length of each; 0 if it has none
+    int64_t pause_period_ns  # from the start of one to the start of the next; 0 for only one
+    int64_t held_until_ns   # it is also paused until this time
 
     PacketQueue completions
     uint32_t datagrams      # how many of the completions are arrived datagrams
@@ -27,6 +33,28 @@ cdef extern void process_complete(Process* process, SimPacket* completion) noexc
 cdef extern SimPacket* process_poll(Process* process) noexcept nogil
 # Has `serve` run no later than this time. A time in the past means now.
 cdef extern void process_wake(Process* process, int64_t at_ns) noexcept nogil
+
+
+cdef inline int64_t process_resumes_ns(const Process* process) noexcept nogil:
+    # The first time from now on at which the process is not paused.
+    cdef int64_t at_ns = max(process.clos.events.now_ns, process.held_until_ns)
+    cdef int64_t into_ns = at_ns - process.pause_from_ns
+    if into_ns < 0:
+        return at_ns
+    if process.pause_period_ns != 0:
+        into_ns %= process.pause_period_ns
+    return at_ns + max(process.pause_ns - into_ns, 0)
+
+
+cdef inline bint process_defer(
+    const Process* process, Handler handler, void* owner, void* subject,
+) noexcept nogil:
+    # If the process is paused, schedules the handler for when it resumes, and returns True.
+    cdef int64_t resumes_ns = process_resumes_ns(process)
+    if resumes_ns == process.clos.events.now_ns:
+        return False
+    events_add(process.clos.events, resumes_ns, handler, owner, subject)
+    return True
 
 
 cdef inline void process_address(const Process* process, Address* address) noexcept nogil:

@@ -8,6 +8,9 @@ cdef void on_wake(void* owner, void* subject) noexcept nogil:
     if process.wake_ns != process.clos.events.now_ns:
         return
     process.wake_ns = 0
+    if process_resumes_ns(process) > process.clos.events.now_ns:
+        process_wake(process, process_resumes_ns(process))
+        return
     process.serve(process)
     if process.completions.first != NULL:
         process_wake(process, process.completions.first.time_ns + process.completions.first.lag_ns)

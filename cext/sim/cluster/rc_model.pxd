@@ -4,7 +4,7 @@
 from libc.stdint cimport int64_t
 
 from cext.core.api cimport Core, Packet
-from cext.core.pipe_api cimport QpCommand
+from cext.core.pipe_api cimport QP_ACCEPT, QP_CREATE, QP_DESTROY, QpCommand
 from cext.sim.cluster.nic cimport Nics
 from cext.sim.cluster.process cimport Process
 from cext.sim.cluster.sim_packet cimport SimPacket
@@ -24,3 +24,13 @@ cdef extern bint rc_is_idle(const RcModel* rc) noexcept nogil
 cdef extern void rc_send(RcModel* rc, const Packet* packet) noexcept nogil
 # Tells the core of a chunk that has arrived or been acknowledged, or of a QP that has failed.
 cdef extern void rc_on_completion(RcModel* rc, const SimPacket* completion) noexcept nogil
+
+
+# Assumed times to create a pipe's sending QP, create and connect its receiving QP, connect the
+# sending QP, and destroy either. Each is several commands to the NIC's firmware.
+cdef inline int64_t rc_command_ns(int kind) noexcept nogil:
+    if kind == QP_CREATE:
+        return 600000
+    if kind == QP_ACCEPT:
+        return 1200000
+    return 500000 if kind == QP_DESTROY else 900000

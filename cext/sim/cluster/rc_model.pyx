@@ -18,16 +18,6 @@ cdef struct ChunkHeader:
     bint written            # the payload came as an RDMA write
 
 
-# Assumed times to create a pipe's sending QP, create and connect its receiving QP, connect the
-# sending QP, and destroy either. Each is several commands to the NIC's firmware.
-cdef inline int64_t command_ns(int kind) noexcept nogil:
-    if kind == QP_CREATE:
-        return 600000
-    if kind == QP_ACCEPT:
-        return 1200000
-    return 500000 if kind == QP_DESTROY else 900000
-
-
 cdef void finish_command(RcModel* rc, const QpCommand* command) noexcept nogil:
     # A QP's number is its connection's slot in the pool.
     cdef Nics* nics = rc.nics
@@ -63,7 +53,7 @@ cdef public void rc_run_commands(RcModel* rc) noexcept nogil:
         finish_command(rc, &rc.command)
         rc.command.kind = 0
     if core_has_qp_commands(rc.core) and core_next_qp_command(rc.core, &rc.command):
-        rc.command_done_ns = rc.core.now_ns + command_ns(rc.command.kind)
+        rc.command_done_ns = rc.core.now_ns + rc_command_ns(rc.command.kind)
         events_add(rc.nics.clos.events, rc.command_done_ns, on_command_due, rc, NULL)
 
 

@@ -4,6 +4,7 @@
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
+from cext.sim.cluster.process cimport Process
 from cext.sim.events cimport EventQueue
 
 cdef struct ScriptStep:
@@ -33,6 +34,7 @@ ctypedef void (*StartStep)(void* transport, ScriptStep* step) noexcept nogil
 
 cdef struct Script:
     EventQueue* events
+    Process* processes      # by rank
     StartStep start_step
     void* transport
     ScriptStep* steps       # with one more, for the end of the last range

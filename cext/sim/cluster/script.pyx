@@ -1,3 +1,4 @@
+from cext.sim.cluster.process cimport process_defer
 from cext.sim.events cimport events_add
 
 
@@ -5,11 +6,15 @@ cdef void on_local(void* script, void* step) noexcept nogil:
     script_done(<Script*>script, <ScriptStep*>step)
 
 
+cdef void on_resumed(void* script, void* end) noexcept nogil:
+    advance(<Script*>script, <End*>end)
+
+
 cdef void advance(Script* script, End* end) noexcept nogil:
     cdef ScriptStep* step
     while end.next != script.step_count and end.inflight < end.depth:
         step = &script.steps[end.next]
-        if step.waiting != 0:
+        if step.waiting != 0 or process_defer(&script.processes[end.rank], on_resumed, script, end):
             return
         end.next = step.next
         end.inflight += 1
