@@ -7,7 +7,7 @@ import typer
 from uccl_bench import config, flags
 from uccl_bench.commands import scenarios
 from uccl_bench.commands.scenarios import override
-from uccl_bench.errors import BenchError
+from uccl_bench.errors import BenchError, UsageError
 from uccl_bench.sim import transports
 from uccl_bench.transports import ABLATIONS, NO_STAGGER, OURS, PLUGIN
 
@@ -18,6 +18,18 @@ app = typer.Typer(
     "`uccl-bench sim SCENARIO` is short for `uccl-bench sim run SCENARIO`; try "
     "`uccl-bench sim permutation --compare`.",
 )
+
+_Tune = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="NAME=VALUE",
+        help="Change one of the engine's tuning constants, like window.start_chunks=4.",
+    ),
+]
+_Jobs = Annotated[
+    int | None,
+    typer.Option("--jobs", "-j", min=1, metavar="N", help="Runs at once. [default: one a core]"),
+]
 
 
 @app.command()
@@ -62,22 +74,11 @@ def run(
             show_default=False,
         ),
     ] = None,
-    tune: Annotated[
-        list[str] | None,
-        typer.Option(
-            metavar="NAME=VALUE",
-            help="Change one of the engine's tuning constants, like window.start_chunks=4.",
-        ),
-    ] = None,
+    tune: _Tune = None,
     tiers: Annotated[
         bool, typer.Option("--tiers", help="Also show queues, marks and pauses by tier.")
     ] = False,
-    jobs: Annotated[
-        int | None,
-        typer.Option(
-            "--jobs", "-j", min=1, metavar="N", help="Runs at once. [default: one a core]"
-        ),
-    ] = None,
+    jobs: _Jobs = None,
     json: scenarios.Json = None,
     report: scenarios.Report = None,
 ) -> None:
@@ -142,6 +143,59 @@ def _refuse_unused(context: typer.Context, names: list[str], pfc: bool) -> None:
     if pfc:
         reason = "does not apply with PFC, where the scenario's topology.pfc.buffer is shared"
         flags.refuse(context, ["buffer"], reason)
+
+
+@app.command()
+def family(
+    context: typer.Context,
+    seeds: Annotated[int, typer.Option(min=1, max=10**6, metavar="N", help="Seeds to run.")] = 20,
+    seed: Annotated[int, typer.Option(min=0, metavar="N", help="The first seed.")] = 1,
+    transport: Annotated[
+        str,
+        typer.Option("--transport", "-t", metavar="NAME", help=f"Ours, such as {PLUGIN}-4ch."),
+    ] = OURS,
+    worst: Annotated[int, typer.Option(min=0, metavar="N", help="List this many seeds.")] = 10,
+    show: Annotated[
+        int | None,
+        typer.Option(min=0, metavar="SEED", help="Only print this seed's scenario, as a file."),
+    ] = None,
+    tune: _Tune = None,
+    jobs: _Jobs = None,
+    json: scenarios.Json = None,
+) -> None:
+    """Run a random scenario for each seed beside NCCL, and list the worst ratios of their times.
+
+    NCCL has 1 QP, 4, and 16 with split data. Scenarios have 8 to 256 hosts at 10G to 800G, and
+    sizes from 64 KiB to 256 MiB. Hosts send at most 16 GiB in a run, warm-ups included, so large
+    fabrics get only the smaller sizes.
+    """
+    from uccl_bench import output
+    from uccl_bench.scenario.family import as_file
+    from uccl_bench.sim import tuning
+    from uccl_bench.sim.comparison import Comparison
+
+    comparison = Comparison(transport.strip().lower(), tuning.parse(tune or []))
+    if not isinstance(transports.named(comparison.transport), transports.Engine):
+        raise UsageError(f"--transport names what to compare with NCCL, such as {OURS}")
+    _refuse_unused(context, [comparison.transport], pfc=True)
+    if show is not None:
+        unused = ["seeds", "seed", "worst", "tune", "jobs", "json"]
+        flags.refuse(context, unused, "does not apply with --show")
+        config.refuse(config.values(), "--show runs nothing")
+        print(f"# uccl-bench sim FILE --seed {show} --seeds 1 -t {','.join(comparison.names)}")
+        print(as_file(show), end="")
+        return
+    output.check_writable(json)
+    try:
+        comparison.run(range(seed, seed + seeds), jobs)
+    finally:
+        if comparison.outcomes():  # also those that finished before a Ctrl-C
+            if json is not None:
+                output.write_json(json, "simulated", comparison.to_json())
+            print(comparison.describe(worst))
+    failed = [str(o.seed) for o in comparison.outcomes() if comparison.transport in o.failures]
+    if failed:
+        raise BenchError(f"{comparison.transport} failed on these seeds: {', '.join(failed)}")
 
 
 @app.command("list")

@@ -1,0 +1,120 @@
+"""Runs seeds of the family of scenarios beside NCCL, and sums up the ratios of their times."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from statistics import geometric_mean
+from typing import Any
+
+from uccl_bench import output, units
+from uccl_bench.results.model import Run
+from uccl_bench.scenario import family
+from uccl_bench.sim import memory, session
+from uccl_bench.sim._cluster import Cluster
+from uccl_bench.sim.run import simulate
+from uccl_bench.sim.tuning import Tuning
+
+# NCCL's default of one QP comes first. Each sends NCCL's own messages, on 4 channels, which spread
+# its traffic over more paths than 2 would.
+BASELINES = ("nccl-1qp-4ch", "nccl-4qp-4ch", "nccl-16qp-split-4ch")
+_AGAINST = {"one_qp": "NCCL with 1 QP", "best": "the best of NCCL's settings"}
+
+
+@dataclass
+class Outcome:
+    """One seed's runs, summed up. A ratio is our time over NCCL's, so above 1 is a loss."""
+
+    seed: int
+    seconds: dict[str, float]  # by transport, of those that finished correctly
+    failures: dict[str, str]  # by transport, for the others
+    ratios: dict[str, float]  # against one_qp and best, unless a failure leaves nothing to compare
+
+
+@dataclass
+class Comparison:
+    transport: str
+    tuning: Tuning = field(default_factory=dict)
+    runs: list[Run] = field(default_factory=list)
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return self.transport, *BASELINES
+
+    def run(self, seeds: Sequence[int], jobs: int | None) -> None:
+        count = len(seeds) * len(self.names)
+        jobs = min(memory.runs_at_once(family.scenario(s), self.names, jobs, count) for s in seeds)
+        session.run_each(self._simulate, self.names, seeds, jobs, self.runs, keep_going=True)
+
+    def _simulate(self, name: str, seed: int, on_sample: Callable[[Cluster, float], None]) -> Run:
+        run = simulate(family.scenario(seed), name, seed, on_sample=on_sample, tuning=self.tuning)
+        return Run(name, seed, run.seconds, wrong=run.wrong, error=run.error)
+
+    def outcomes(self) -> list[Outcome]:
+        """The seeds that every transport has run, which after a Ctrl-C may not be all."""
+        by_seed: dict[int, list[Run]] = {}
+        for run in self.runs:
+            by_seed.setdefault(run.seed, []).append(run)
+        return [self._outcome(runs) for runs in by_seed.values() if len(runs) == len(self.names)]
+
+    def _outcome(self, runs: list[Run]) -> Outcome:
+        seconds, failures, ratios = {}, {}, {}
+        for run in runs:
+            if run.seconds is None or run.wrong:
+                why = run.error or f"{run.wrong} bytes too many or too few arrived"
+                failures[run.transport] = why
+            else:
+                seconds[run.transport] = run.seconds
+        for against, names in ("one_qp", BASELINES[:1]), ("best", BASELINES):
+            theirs = [seconds[name] for name in names if name in seconds]
+            if theirs and self.transport in seconds:
+                ratios[against] = seconds[self.transport] / min(theirs)
+        return Outcome(runs[0].seed, seconds, failures, ratios)
+
+    def summary(self) -> dict[str, dict[str, float]]:
+        summary: dict[str, dict[str, float]] = {}
+        for against in _AGAINST:
+            if ratios := [o.ratios[against] for o in self.outcomes() if against in o.ratios]:
+                summary[against] = {
+                    "geometric_mean": geometric_mean(ratios),
+                    "worst": max(ratios),
+                    "slower": sum(ratio > 1 for ratio in ratios),
+                    "seeds": len(ratios),
+                }
+        return summary
+
+    def to_json(self) -> dict[str, Any]:
+        tuned = {name: str(value) for name, value in self.tuning.items()}
+        return {
+            "settings": output.provenance()["settings"] | tuned,
+            "transport": self.transport,
+            "summary": self.summary(),
+            "seeds": [
+                vars(each) | {"scenario": family.scenario(each.seed).model_dump(mode="json")}
+                for each in self.outcomes()
+            ],
+        }
+
+    def describe(self, worst: int) -> str:
+        """The `worst` seeds against one QP, and then the means and every failure."""
+        outcomes = self.outcomes()
+        compared = [each for each in outcomes if "one_qp" in each.ratios]
+        compared.sort(key=lambda each: -each.ratios["one_qp"])
+        lines = [
+            f"# {self.transport} beside {', '.join(BASELINES)} (simulated)",
+            "# A ratio is its time over NCCL's, so above 1 it is slower. The worst come first.",
+            f"# {'seed':>6} {'to-1qp':>7} {'to-best':>7} {'time':>9}  scenario",
+        ]
+        for each in compared[:worst]:
+            time = units.format_seconds(each.seconds[self.transport])
+            ratios = f"{each.ratios['one_qp']:7.2f} {each.ratios['best']:7.2f}"
+            lines.append(f"{each.seed:8} {ratios} {time:>9}  {family.describe(each.seed)}")
+        for against, figures in self.summary().items():
+            lines.append(
+                "# Against {0}: geometric mean {geometric_mean:.3f}, worst {worst:.2f}, "
+                "slower on {slower} of {seeds} seeds".format(_AGAINST[against], **figures)
+            )
+        failures = [
+            f"# FAILED, and left out of the means: {name}, seed {each.seed}: {why}"
+            for each in outcomes
+            for name, why in each.failures.items()
+        ]
+        return "\n".join(lines + (failures or ["# No run failed."]))

@@ -1,0 +1,112 @@
+"""The seeded family of scenarios, and `uccl-bench sim family`."""
+
+import hashlib
+from collections import Counter
+
+import pytest
+
+from bench.command import bench, bench_json, result_lines, with_patch
+from uccl_bench.results.model import Run
+from uccl_bench.scenario import family, load, traffic
+from uccl_bench.sim import fabric
+from uccl_bench.sim.comparison import BASELINES, Comparison
+from uccl_bench.sim.run import simulate
+
+CHEAP = 6
+# Nanoseconds for uccl-py and for each of BASELINES, on the first cheap seed of each pattern.
+# They record what is, losses included. A change to the engine may move only the first of each.
+PINNED = {
+    4: (1336061, 2072041, 1618533, 1370171),  # broadcast
+    6: (32754, 31683, 31686, 31847),  # permutation
+    9: (265950, 295965, 251952, 232325),  # alltoall
+    10: (649050, 556029, 549470, 527184),  # allreduce
+    18: (72373638, 43051735, 43165517, 43301054),  # incast
+}
+
+
+@pytest.mark.parametrize("seed", PINNED)
+def test_a_pinned_seed_takes_exactly_as_long_as_it_did(seed):
+    runs = [simulate(family.scenario(seed), name, seed) for name in ("uccl-py", *BASELINES)]
+    assert {(run.error, run.wrong) for run in runs} == {(None, 0)}
+    assert tuple(round(run.seconds * 1e9) for run in runs) == PINNED[seed]
+
+
+def test_the_draw_never_changes():
+    # Published figures name their seeds, so a new draw needs new figures.
+    files = "".join(family.as_file(seed) for seed in range(100))
+    assert hashlib.sha256(files.encode()).hexdigest()[:16] == "e9e0202739ed652f"
+
+
+def test_the_draw_covers_its_ranges_within_its_cost():
+    drawn = [family.scenario(seed) for seed in range(500)]
+    topologies, workloads = [s.topology for s in drawn], [s.workload for s in drawn]
+    for values, ends in [
+        ([t.rate for t in topologies], (10e9, 800e9)),
+        ([t.hosts for t in topologies], (8, 256)),
+        ([t.hosts / t.leaves / t.spines for t in topologies], (1, 4)),
+        ([t.host_jitter for t in topologies], (0, 1e-3)),
+        ([w.size for w in workloads], (2**16, 2**28)),
+        ([s.topology.hosts for s in drawn if s.workload.pattern == "alltoall"], (8, 256)),
+    ]:
+        assert (min(values), max(values)) == ends
+    assert {t.pods > 1 for t in topologies} == {False, True}
+    assert len({t.ecn for t in topologies}) == 4
+    assert {w.placement for w in workloads} >= {"random", "racks", "rails"}
+    assert min(Counter(w.pattern for w in workloads).values()) > 75
+    for each in drawn:
+        fabric.check_pfc_headroom(each.topology)
+        assert not each.topology.control_class
+    for each in drawn[:50]:
+        sent = sum(transfer.size for transfer in traffic.transfers(each))
+        assert sent * (1 + each.workload.warm_ups) <= family.SENT_BYTES_MAX
+
+
+def test_a_file_holds_the_whole_scenario(tmp_path):
+    for seed in range(20):
+        (tmp_path / "a.yaml").write_text(family.as_file(seed))
+        assert load.load(tmp_path / "a.yaml") == family.scenario(seed)
+
+
+def test_a_printed_seed_runs_alone_as_it_does_in_the_family(tmp_path):
+    path = tmp_path / "seed.yaml"
+    path.write_text(bench("sim", "family", "--show", CHEAP).stdout)
+    command = path.read_text().splitlines()[0].replace("FILE", str(path)).split()[2:]
+    tune = "--tune", "window.start_chunks=1"
+    alone, _ = bench_json(tmp_path, *command, *tune)
+    among, printed = bench_json(tmp_path, "sim", "family", "--seed", CHEAP, "--seeds", 1, *tune)
+    (seed,) = among["seeds"]
+    assert seed["seconds"] == {run["transport"]: run["seconds"] for run in alone["runs"]}
+    assert seed["scenario"] == alone["scenario"]
+    assert round(seed["seconds"]["uccl-py"] * 1e9) != PINNED[CHEAP][0]
+    assert (among["evidence"], among["settings"]["window.start_chunks"]) == ("simulated", "1")
+    assert result_lines(printed)[0][:2] == [str(CHEAP), f"{seed['ratios']['one_qp']:.2f}"]
+
+
+def test_the_summary_counts_losses_and_names_failures():
+    comparison = Comparison("uccl-py")
+    times = {1: (1, 2, 1, 4), 2: (8, 1, 2, 2), 3: (None, 1, 1, 1), 4: (1, None, 8, 9), 5: (9, 1)}
+    for seed, row in times.items():
+        for name, seconds in zip(comparison.names, row, strict=False):
+            comparison.runs.append(Run(name, seed, seconds, error=None if seconds else "stalled"))
+    comparison.runs += [Run(name, 6, 1, wrong=7) for name in comparison.names]
+    assert comparison.summary() == {
+        "one_qp": {"geometric_mean": pytest.approx(2), "worst": 8, "slower": 1, "seeds": 2},
+        "best": {"geometric_mean": pytest.approx(1), "worst": 8, "slower": 1, "seeds": 3},
+    }
+    text = comparison.describe(worst=1)
+    rows = [line.split()[:3] for line in text.splitlines() if not line.startswith("#")]
+    assert rows == [["2", "8.00", "8.00"]]
+    for failure in "uccl-py, seed 3: stalled", f"{BASELINES[0]}, seed 4", "seed 6: 7 bytes":
+        assert failure in text
+
+
+def test_a_crash_is_listed_and_the_other_runs_go_on(tmp_path):
+    crash = (
+        "import os, uccl_bench.sim.comparison as c\n"
+        "c.simulate = lambda _, name, seed, **__: "
+        "os._exit(3) if (name, seed) == ('uccl-py', 1) else c.Run(name, seed, 1.0)"
+    )
+    options = {"status": 1, "env": with_patch(tmp_path, crash)}
+    results, printed = bench_json(tmp_path, "sim", "family", "--seeds", 2, "-j", 2, **options)
+    assert "uccl-py, seed 1: it ended with status 3" in printed.stdout
+    assert [len(seed["seconds"]) for seed in results["seeds"]] == [3, 4]
