@@ -9,11 +9,11 @@ SEGMENT = 4096 + 58  # a full packet of an RDMA write, with all its headers
 ECN = {"min": "400 kB", "max": "1600 kB", "probability": "20%"}
 
 
-def scenario(workload, faults=(), **topology):
+def scenario(workload, faults=(), jobs=(), **topology):
     """By default two leaves of four hosts at 100G, whose buffers never fill."""
     defaults = {"hosts": 8, "rate": "100G", "mtu": 4200, "buffer": "1G", "wire": "ud"}
     fields = {"topology": defaults | topology, "workload": workload, "faults": faults}
-    return Scenario.model_validate({"name": "test", **fields})
+    return Scenario.model_validate({"name": "test", "jobs": jobs, **fields})
 
 
 def pairs(size, *ends):

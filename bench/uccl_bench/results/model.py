@@ -61,10 +61,15 @@ class Run:
     # The JSON has these only where the scenario asks for them.
     first_seconds: float | None = None  # of the first round, in which QPs are made
     cold_seconds: float | None = None  # of connecting and the first round
+    job_seconds: list[float] | None = None  # until each other job was done
 
     def to_json(self) -> dict[str, Any]:
-        optional = ("first_seconds", "cold_seconds")
+        optional = ("first_seconds", "cold_seconds", "job_seconds")
         return {k: v for k, v in asdict(self).items() if v is not None or k not in optional}
+
+    @property
+    def others_seconds(self) -> float | None:
+        return max(self.job_seconds) if self.job_seconds else None
 
     @property
     def resent_fraction(self) -> float | None:

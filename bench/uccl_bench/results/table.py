@@ -33,6 +33,7 @@ _COLUMNS = (
     Column("of-ideal", "fraction_of_ideal", "ideal time over that; 0 if it failed", ".3f"),
     Column("first", "first_seconds", "seconds of the first round, which makes QPs", "#.4g"),
     Column("cold", "cold_seconds", "seconds of connecting and the first round", "#.4g"),
+    Column("others", "others_seconds", "seconds until the other jobs were done", "#.4g"),
     Column("slowdown", "slowdown", "time over the best possible on a healthy fabric", ".3f"),
     Column("victim", "victim_slowdown", "the same, for the flow beside the incast", ".3f"),
     Column("urgent", "urgent_slowdown", "the urgent collective's time over its time alone", ".3f"),

@@ -26,7 +26,7 @@ from uccl_scheduler import ALGORITHMS
 VERSION = 1
 _COLLECTIVES = {"allreduce": "all_reduce", "alltoall": "all_to_all", "broadcast": "broadcast"}
 _SIMULATED_TOPOLOGY = "pods delay ecn pfc wire control_class host_delay host_jitter host_pause"
-_SIMULATED_WORKLOAD = "victim shuffle groups placement warm_ups start_together"
+_SIMULATED_WORKLOAD = "victim shuffle groups placement warm_ups start_together hosts"
 # The marking that each vendor's manual gives for RoCE.
 ECN_PROFILES = {
     "nvidia": {"min": "150 kB", "max": "1500 kB", "probability": "100%"},
@@ -247,6 +247,7 @@ class Workload(_Section):
     victim: tuple[Index, Index] | None = None  # a sender and a receiver that sit out an incast
     shuffle: bool = False  # each seed puts the hosts in another order
     groups: Count = 1  # of consecutive hosts, each of which runs the pattern
+    hosts: tuple[Index, ...] = ()  # those that take part, if not all
     placement: Annotated[Literal["random", "racks", "rails"] | None, BeforeValidator(_word)] = None
     warm_ups: Annotated[Index, Field(le=1000)] | None = None  # also has the first round timed
     start_together: bool = False  # no transport posts receives before the clock starts
@@ -255,10 +256,12 @@ class Workload(_Section):
     def _check(self) -> "Workload":
         if self.receivers > 1 and self.pattern != "incast":
             raise ValueError("receivers applies only to the pattern incast")
-        if (self.order or self.groups > 1) and self.pattern in ("incast", "pairs"):
+        if (self.hosts or self.order or self.groups > 1) and self.pattern in ("incast", "pairs"):
             raise ValueError(
-                f"placement, shuffle and groups do not apply to the pattern {self.pattern}"
+                f"hosts, placement, shuffle and groups do not apply to the pattern {self.pattern}"
             )
+        if len(set(self.hosts)) < len(self.hosts):
+            raise ValueError("each of the hosts must appear once")
         if self.shuffle and self.order != "random":
             raise ValueError(f"shuffle means placement: random, so remove it to have {self.order}")
         if self.order == "rails" and self.groups == 1:
@@ -304,11 +307,32 @@ class Workload(_Section):
         into = f" into {self.receivers} processes" if self.receivers > 1 else ""
         into += f" ({self.algorithm})" if self.algorithm else ""
         into += f" beside an urgent {units.format_bytes(self.urgent.size)}" if self.urgent else ""
+        into += f" among {len(self.hosts)} hosts" if self.hosts else ""
         into += f" in each of {self.groups} groups" if self.groups > 1 else ""
         into += " beside a flow from host {} to {}".format(*self.victim) if self.victim else ""
         orders = {"random": ", in random order", "racks": ", in rack order", "rails": ", on rails"}
         into += orders[self.order] if self.order else ""
         return f"{self.pattern} of {units.format_bytes(self.size)}{into}"
+
+
+class Job(_Section):
+    """Another job on the fabric, in processes of its own. It starts with each round."""
+
+    transport: Name | None = None  # by default, the one that the scenario's own workload runs on
+    workload: Workload
+
+    @model_validator(mode="after")
+    def _check(self) -> "Job":
+        own = self.workload
+        if own.urgent or own.victim or own.start_together or own.warm_ups is not None:
+            raise ValueError(
+                "urgent, victim, start_together and warm_ups belong in the scenario's own workload"
+            )
+        return self
+
+    def describe(self) -> str:
+        on = f", on {self.transport}" if self.transport else ""
+        return f"another job's {self.workload.describe()}{on}"
 
 
 class Fault(_Section):
@@ -395,29 +419,54 @@ class Scenario(_Section):
     topology: Topology = Topology()
     workload: Workload
     faults: tuple[Fault, ...] = ()
+    jobs: Annotated[tuple[Job, ...], Field(max_length=255)] = ()  # only the simulator takes these
 
     @model_validator(mode="after")
     def _check(self) -> "Scenario":
         topology = self.topology
-        hosts, spines = topology.hosts, topology.spines * topology.pods
+        spines = topology.spines * topology.pods
         for index, fault in enumerate(self.faults):
             if fault.spine is not None and fault.spine >= spines:
                 raise ValueError(f"faults[{index}].spine: the spines are 0 to {spines - 1}")
             if not fault.is_of_switch and not any(fault.touches(x, fault.at) for x in self.links):
                 raise ValueError(f"faults[{index}]: the topology has no such link")
-        if hosts % self.workload.groups or hosts < 2 * self.workload.groups:
-            raise ValueError(f"workload.groups: {hosts} hosts make no such groups of two or more")
-        if any(max(pair) >= hosts for pair in self.workload.pairs):
-            raise ValueError(f"workload.pairs: the hosts are 0 to {hosts - 1}")
-        if self.workload.victim and (max(self.workload.victim) >= hosts or hosts < 4):
-            raise ValueError(f"workload.victim: needs 4 hosts or more; they are 0 to {hosts - 1}")
+        self._check_workload(self.workload, "workload")
+        for index, job in enumerate(self.jobs):
+            self._check_workload(job.workload, f"jobs[{index}].workload")
         last = self.changes[-1]
         for links in self._link_groups() if self.faults else ():
             if not any(math.prod(self.link_state(link, last)) for link in links):
                 raise ValueError("faults: no spine is left working, so nothing could finish")
-        if self.workload.size < 4 * hosts * self.workload.receivers:
-            raise ValueError(f"workload.size: too small to share among {hosts} hosts")
         return self
+
+    def _check_workload(self, workload: Workload, where: str) -> None:
+        hosts = self.topology.hosts
+        used = len(workload.hosts) or hosts
+        if any(host >= hosts for host in workload.hosts):
+            raise ValueError(f"{where}.hosts: the hosts are 0 to {hosts - 1}")
+        if used % workload.groups or used < 2 * workload.groups:
+            field = "groups" if used > 1 else "hosts"
+            raise ValueError(f"{where}.{field}: {used} hosts make no such groups of two or more")
+        if any(max(pair) >= hosts for pair in workload.pairs):
+            raise ValueError(f"{where}.pairs: the hosts are 0 to {hosts - 1}")
+        if workload.victim and (max(workload.victim) >= hosts or hosts < 4):
+            raise ValueError(f"{where}.victim: needs 4 hosts or more; they are 0 to {hosts - 1}")
+        if workload.size < 4 * used * workload.receivers:
+            raise ValueError(f"{where}.size: too small to share among {used} hosts")
+
+    @property
+    def group_size(self) -> int:
+        return (len(self.workload.hosts) or self.topology.hosts) // self.workload.groups
+
+    def other_jobs(self, transport: str) -> list[tuple["Scenario", str]]:
+        """Each other job as a scenario of its own, and its transport in a run of this one."""
+        return [
+            (
+                self.model_copy(update={"workload": job.workload, "jobs": ()}),
+                (job.transport or transport).lower(),
+            )
+            for job in self.jobs
+        ]
 
     @property
     def changes(self) -> list[float]:
@@ -445,12 +494,16 @@ class Scenario(_Section):
             ("workload", self.workload, _SIMULATED_WORKLOAD),
             *((f"faults[{i}]", fault, "leaf core") for i, fault in enumerate(self.faults)),
         ]
-        return [
-            f"{where}.{name}"
-            for where, section, names in sections
-            for name in names.split()
-            if getattr(section, name) != type(section).model_fields[name].default
-        ] + [f"faults[{i}].kind" for i, fault in enumerate(self.faults) if fault.kind == "pause"]
+        return (
+            ["jobs"] * bool(self.jobs)
+            + [
+                f"{where}.{name}"
+                for where, section, names in sections
+                for name in names.split()
+                if getattr(section, name) != type(section).model_fields[name].default
+            ]
+            + [f"faults[{i}].kind" for i, fault in enumerate(self.faults) if fault.kind == "pause"]
+        )
 
     def spine_state(self, spine: int, time: float) -> tuple[float, float]:
         """The spine's share of its normal speed, and the share of packets that it lets through."""
@@ -462,4 +515,4 @@ class Scenario(_Section):
 
     def describe(self) -> str:
         parts = [self.workload.describe(), self.topology.describe()]
-        return "; ".join(parts + [fault.describe() for fault in self.faults])
+        return "; ".join(parts + [each.describe() for each in self.faults + self.jobs])

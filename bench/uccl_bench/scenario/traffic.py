@@ -24,7 +24,7 @@ def placement(scenario: Scenario) -> list[int]:
 def groups(scenario: Scenario, seed: int = 1) -> list[list[int]]:
     """The ranks that run a permutation or a collective together, in their order within it."""
     topology, workload = scenario.topology, scenario.workload
-    ranks = list(range(topology.hosts))
+    ranks = list(workload.hosts or range(topology.hosts))
     if workload.order == "random":
         rng = random.Random(seed)
         ranks.sort(key=lambda _: rng.random())  # unlike shuffle, the same in every Python

@@ -1,8 +1,8 @@
-"""A simulated cluster: a Clos fabric, its NICs, and a transport that carries the ranks' work.
+"""A simulated cluster: a Clos fabric, its NICs, and jobs, each with its own transport.
 
-Call `load`, then `use_engines` or `use_baseline`, and then any `add_call`. For each round of the
-work, `run` until `idle`, `prepare`, `run` until `idle` again, `start`, and `run` until nothing is
-`unfinished`.
+For each job, call `add_job`, `load`, `use_engines` or `use_baseline`, and then any `add_call`. For
+each round of the work, `run` until `idle`, `prepare`, `start`, and `run` until nothing is
+`unfinished`. After the set-up, ranks are the first job's unless a method takes a job's number.
 """
 
 from collections.abc import Mapping, Sequence
@@ -29,15 +29,15 @@ class Cluster:
     def __init__(
         self,
         config: Mapping[str, float],
-        hosts: list[int],
         *,
         seed: int,
         verbs_mtu: int,
-        host_delay_ns: int,
-        host_jitter_ns: int,
         dcqcn: Mapping[str, float],
     ) -> None:
-        """`config` is clos.pxd's ClosConfig, `dcqcn` a DcqcnConfig, and `hosts` is by rank."""
+        """`config` is clos.pxd's ClosConfig, and `dcqcn` is dcqcn.pxd's DcqcnConfig."""
+
+    def add_job(self, hosts: list[int], *, host_delay_ns: int, host_jitter_ns: int) -> None:
+        """Starts a process for each rank, on these hosts."""
 
     def load(
         self, ends: Sequence[tuple[int, int]], steps: Sequence[tuple[int, int, int, int, Any]]
@@ -85,7 +85,7 @@ class Cluster:
     def pause(self, rank: int, from_ns: int, length_ns: int, period_ns: int) -> None:
         """Replaces a rank's pauses. A period of 0 gives only one, and a length of 0 none."""
 
-    def hold(self, rank: int, until_ns: int) -> None:
+    def hold(self, job: int, rank: int, until_ns: int) -> None:
         """Keeps a rank from doing anything until this time, besides its pauses."""
 
     def prepare(self) -> None:
@@ -101,8 +101,8 @@ class Cluster:
     def idle(self) -> bool: ...
     @property
     def unfinished(self) -> int: ...
-    def finished_ns(self) -> list[int]:
-        """When each rank last finished something."""
+    def finished_ns(self, number: int = 0) -> list[int]:
+        """When each rank of this job last finished something."""
 
     def ends_finished_ns(self) -> list[int]: ...
     def calls_finished_ns(self) -> list[int]: ...
@@ -117,8 +117,11 @@ class Cluster:
     def received(self, indexes: list[dict[int, int]], count: int) -> list[int]:
         """Bytes of payload so far, in a list of `count`, each at `indexes[receiver][sender]`."""
 
+    def received_by_others(self) -> int:
+        """Bytes of payload so far, over all jobs but the first."""
+
     def counters(self) -> dict[str, int]:
-        """The sums over all NICs and engines."""
+        """The sums over all NICs, and over the first job's engines."""
 
     def peers(self, rank: int) -> dict[int, dict[str, int]]:
         """The counters and the base round trip of each of a rank's peers."""

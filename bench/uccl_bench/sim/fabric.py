@@ -79,11 +79,8 @@ def build(scenario: Scenario, seed: int) -> Cluster:
     }
     return Cluster(
         config,
-        traffic.placement(scenario),
         seed=seed % 2**64,
         verbs_mtu=verbs_mtu(topology),
-        host_delay_ns=nanoseconds(topology.host_delay),
-        host_jitter_ns=nanoseconds(topology.host_jitter),
         dcqcn={
             "gain": dcqcn.gain,
             "alpha_ns": nanoseconds(dcqcn.alpha_timer),

@@ -33,8 +33,17 @@ def runs_at_once(scenario: Scenario, names: Sequence[str], jobs: int | None, run
 
 
 def needed(scenario: Scenario, transport: str) -> int:
+    topology = scenario.topology
+    links = 2 * (
+        topology.hosts + topology.leaves * topology.spines + topology.pods * topology.cores
+    )
+    jobs = (scenario, transport), *scenario.other_jobs(transport)
+    return round(_PROCESS + links * _LINK + sum(_of_job(*job) for job in jobs))
+
+
+def _of_job(scenario: Scenario, transport: str) -> float:
     kind, topology, workload = transports.named(transport), scenario.topology, scenario.workload
-    hosts, group_size = topology.hosts, topology.hosts // workload.groups
+    hosts, group_size = scenario.group_size * workload.groups, scenario.group_size
     peers, steps = 1.0, 0.0  # of one rank
     if workload.is_planned and (workload.pattern == "allreduce" or not kind.channels):
         peers, steps = _peers_and_steps(scenario, kind, group_size)
@@ -44,12 +53,11 @@ def needed(scenario: Scenario, transport: str) -> int:
         senders = len(workload.pairs) / hosts or 1
         steps = 2 * senders * (peers + workload.size / nccl.POOL_BLOCK_BYTES)
     pairs = len(workload.pairs) or hosts * peers
-    links = 2 * (hosts + topology.leaves * topology.spines + topology.pods * topology.cores)
     if isinstance(kind, transports.Baseline):
         own = pairs * (_BASELINE_PAIR + _BASELINE_QUEUE_PAIR * kind.per_peer(scenario))
     else:
-        own = pairs * _ENGINE_PAIR + (hosts + workload.receivers - 1) * _ENGINE
-    return round(_PROCESS + links * _LINK + hosts * steps * _STEP + own)
+        own = pairs * _ENGINE_PAIR + (topology.hosts + workload.receivers - 1) * _ENGINE
+    return hosts * steps * _STEP + own
 
 
 def _peers_and_steps(

@@ -53,28 +53,31 @@ def simulate(
             ended = max(run.collective_seconds[len(urgent) :])
             run.urgent_slowdown = (ended - start) / (alone.seconds - start)
         return run
-    work = work or _own_work(scenario, transport, seed)
-    if not isinstance(work, Script):
-        work = (
-            ExecutedCollectives if isinstance(kind, transports.Engine) else ScriptedCollectives
-        )(work)
     cluster = fabric.build(scenario, _fabric_seed(scenario, transport, seed, tuning))
-    cluster.load(work.ends, work.steps)
     fabric.apply_faults(cluster, scenario, 0.0)
-    kind.install(cluster, scenario, work.sliced, tuning)
-    work.add_calls(cluster)
+    work = _add_job(cluster, scenario, transport, seed, tuning, work)
+    jobs = [(scenario, kind, work)]
+    for index, (job, name) in enumerate(scenario.other_jobs(transport), 1):
+        script = _add_job(cluster, job, name, seed + (index << 32), tuning)
+        jobs.append((job, transports.named(name), script))
+    # Only a scenario that counts its warm-ups times the first round, and charges NCCL for its QPs.
+    times_first = scenario.workload.warm_ups is not None
+    ready_ns = {
+        (index, rank): time_ns
+        for index, (job, own, script) in enumerate(jobs)
+        if times_first and (count := own.queue_pairs_ahead(job, script.sliced))
+        for rank, time_ns in script.queue_pairs_ready_ns(count).items()
+    }
     warm_ups = scenario.workload.warm_ups
     if warm_up is not None:
         warm_ups = (warm_ups or 1) if warm_up else 0
-    rounds = 1 + (kind.has_queue_pairs(scenario) if warm_ups is None else warm_ups)
+    if warm_ups is None:
+        warm_ups = any(own.has_queue_pairs(job) for job, own, _ in jobs)
+    rounds = 1 + warm_ups
     transfers = work.transfers()
     if not transfers:
         raise ValueError("the work sends no bytes, so there is nothing to time")
     error, first = None, None
-    # Only a scenario that counts its warm-ups times the first round, and charges NCCL for its QPs.
-    times_first = scenario.workload.warm_ups is not None
-    count = kind.queue_pairs_ahead(scenario, work.sliced) if times_first else 0
-    ready_ns = work.queue_pairs_ready_ns(count) if count else {}
 
     def report(done: float) -> None:
         if on_sample:
@@ -92,6 +95,32 @@ def simulate(
     if first and times_first:
         run.first_seconds, run.cold_seconds = first[1], sum(first)
     return run
+
+
+def _add_job(
+    cluster: Cluster,
+    scenario: Scenario,
+    transport: str,
+    seed: int,
+    tuning: Tuning,
+    work: Script | Sequence[Collective] | None = None,
+) -> Script:
+    """Gives the cluster processes that run `work`, by default the scenario's, and returns it."""
+    kind, topology = transports.named(transport), scenario.topology
+    work = work or _own_work(scenario, transport, seed)
+    if not isinstance(work, Script):
+        work = (
+            ExecutedCollectives if isinstance(kind, transports.Engine) else ScriptedCollectives
+        )(work)
+    cluster.add_job(
+        traffic.placement(scenario),
+        host_delay_ns=nanoseconds(topology.host_delay),
+        host_jitter_ns=nanoseconds(topology.host_jitter),
+    )
+    cluster.load(work.ends, work.steps)
+    kind.install(cluster, scenario, work.sliced, tuning)
+    work.add_calls(cluster)
+    return work
 
 
 def _own_work(scenario: Scenario, transport: str, seed: int) -> Script | Sequence[Collective]:
@@ -115,6 +144,7 @@ def _fabric_seed(scenario: Scenario, transport: str, seed: int, tuning: Tuning) 
         update={
             "topology": topology.model_copy(update={"collide": False}),
             "workload": workload.model_copy(update={"size": min(workload.size, _PROBE_BYTES)}),
+            "jobs": (),
         }
     )
     for attempt in range(_TRIES_PER_SPINE * topology.spines):
@@ -184,8 +214,10 @@ class _Round:
         cluster.run(cluster.now_ns + step_ns)
         return seconds
 
-    def run(self, report: Callable[[float], object], ready_ns: Mapping[int, int]) -> None:
-        """Each rank in `ready_ns` first spends that long making QPs."""
+    def run(
+        self, report: Callable[[float], object], ready_ns: Mapping[tuple[int, int], int]
+    ) -> None:
+        """Each job's rank in `ready_ns` first spends that long making QPs."""
         cluster, together = self._cluster, self._scenario.workload.start_together
         self.waited_seconds = self._run_until_idle()
         if not together:
@@ -193,24 +225,26 @@ class _Round:
             self.waited_seconds += self._run_until_idle()
         self._begin()
         fabric.set_pauses(cluster, self._scenario, on=True)
-        for rank, time_ns in ready_ns.items():
-            cluster.hold(rank, cluster.now_ns + time_ns)
+        for (job, rank), time_ns in ready_ns.items():
+            cluster.hold(job, rank, cluster.now_ns + time_ns)
         if together:
             cluster.prepare()
         cluster.start()
         held_ns = max(ready_ns.values(), default=0)
         step_ns = math.ceil((self._best * 1e9 + held_ns) / _SAMPLES)
         changes = list(self._changes)
-        total, arrived, moved_ns = sum(self._progress.sizes), 0, cluster.now_ns
+        total, moved_ns = sum(self._progress.sizes), cluster.now_ns
+        delivered = cluster.received_by_others()
         while cluster.unfinished:
             change_ns = self._start_ns + nanoseconds(changes[0]) if changes else math.inf
             try:
                 cluster.run(int(min(cluster.now_ns + step_ns, change_ns)))
             finally:
-                earlier, arrived = arrived, self._sample()
+                arrived = self._sample()
+            earlier, delivered = delivered, arrived + cluster.received_by_others()
             if cluster.now_ns == change_ns:
                 fabric.apply_faults(cluster, self._scenario, changes.pop(0))
-            if arrived != earlier or changes or cluster.now_ns - self._start_ns < held_ns:
+            if delivered != earlier or changes or cluster.now_ns - self._start_ns < held_ns:
                 moved_ns = cluster.now_ns
             elif cluster.now_ns - moved_ns > _TIMEOUT_NS:
                 raise TransportError(
@@ -220,8 +254,8 @@ class _Round:
             report(arrived / max(total, 1))
         fabric.set_pauses(cluster, self._scenario, on=False)
 
-    def rank_seconds(self) -> list[float]:
-        return [max(time - self._start_ns, 0) / 1e9 for time in self._cluster.finished_ns()]
+    def rank_seconds(self, job: int = 0) -> list[float]:
+        return [max(time - self._start_ns, 0) / 1e9 for time in self._cluster.finished_ns(job)]
 
     def describe(self, transport: str, seed: int, work: Script, error: str | None) -> Run:
         cluster, finished = self._cluster, self.rank_seconds()
@@ -248,6 +282,8 @@ class _Round:
             run.wrong = sum(abs(t.size + work.overhead[t[:2]] - done) for t, done in arrived)
             ended = work.collectives_finished_ns(cluster)
             run.collective_seconds = [(time - self._start_ns) / 1e9 for time in ended]
+            jobs = range(1, 1 + len(self._scenario.jobs))
+            run.job_seconds = [max(self.rank_seconds(job)) for job in jobs] or None
         run.tiers, paused = fabric.measure(cluster)
         run.pause_seconds = paused if paused or self._scenario.topology.pfc else None
         run.queue_bytes = max(tier.queue_bytes for tier in run.tiers.values())

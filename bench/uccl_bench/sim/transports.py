@@ -114,7 +114,7 @@ def send_channels(scenario: "Scenario", per_nic: int) -> tuple[int, int]:
     # NCCL's sends take a channel for each 14 GB/s. They take fewer if the channels of a node of 8
     # NICs, each of which serves 8 peers at a time, could not then serve all peers at once.
     in_all = 8 * per_nic
-    peers = topology.hosts // workload.groups if workload.pattern in ("alltoall", "incast") else 1
+    peers = scenario.group_size if workload.pattern in ("alltoall", "incast") else 1
     channels = 1
     while channels * 14e9 < topology.rate / 8 and 2 * channels * -(-peers // 8) <= in_all:
         channels *= 2

@@ -149,9 +149,69 @@ cdef int describe_wire(Engines* engines, str wire, uint32_t udp_bytes) except -1
         config.pipe_depth = profiles.DIRECT_PIPE_DEPTH
         config.pipe_chunks = profiles.DIRECT_PIPE_CHUNKS
         config.stall_ns = profiles.DIRECT_STALL_NS
-        engines.nics.retry_ns = 4096LL << profiles.DIRECT_RETRY_EXPONENT
-        engines.nics.retries_max = profiles.DIRECT_RETRIES
+        engines.retry_ns = 4096LL << profiles.DIRECT_RETRY_EXPONENT
+        engines.retries_max = profiles.DIRECT_RETRIES
     return 0
+
+
+@cython.final
+@cython.auto_pickle(False)
+@cython.internal
+cdef class Job:
+    # A job's processes, their work and their transport. Only its Cluster ever holds it.
+    cdef script.Script work
+    cdef Engines engines
+    cdef baseline.Baseline nccl
+    cdef Tuning tuning
+    cdef uint32_t ranks
+    cdef list calls
+
+    def __dealloc__(self):
+        engines_destroy(&self.engines)
+        baseline.baseline_destroy(&self.nccl)
+        free(self.work.processes)
+        free(self.work.finished_ns)
+        free(self.work.ends)
+        free(self.work.steps)
+        free(self.work.dependents)
+
+    cdef Process* process(self, uint32_t rank) except NULL:
+        if rank >= self.ranks:
+            raise IndexError(f"there is no rank {rank}")
+        return &self.work.processes[rank]
+
+    cdef uint32_t peer_slots(self, uint32_t rank) noexcept:
+        cdef CoreStats stats
+        core_stats(self.engines.by_rank[rank].core, &stats)
+        return stats.peer_slots
+
+    cdef list received(self, list places, Py_ssize_t count):
+        # Bytes that have no place are summed in one more, at the end.
+        cdef list totals = [0] * (count + 1)
+        cdef PeerStats peer
+        cdef const script.End* ends
+        cdef uint32_t rank, i
+        for rank in range(self.engines.count):
+            for i in range(self.peer_slots(rank)):
+                if core_peer_stats(self.engines.by_rank[rank].core, i, &peer):
+                    place = (<dict?>places[rank]).get(rank_at(&peer.address), count)
+                    totals[place] += peer.counters.bytes_received
+        for i in range(self.work.end_count // 2 * self.nccl.channels):
+            ends = &self.work.ends[i // self.nccl.channels * 2]
+            place = (<dict?>places[ends[1].rank]).get(ends[0].rank, count)
+            totals[place] += self.nccl.all_channels[i].received_bytes
+        return totals
+
+    cdef dict peers(self, uint32_t rank):
+        if rank >= self.engines.count:
+            raise IndexError(f"rank {rank} has no engine")
+        cdef PeerStats peer
+        cdef dict found = {}
+        for i in range(self.peer_slots(rank)):
+            if core_peer_stats(self.engines.by_rank[rank].core, i, &peer):
+                found[rank_at(&peer.address)] = dict(
+                    peer.counters, base_rtt_ns=peer.base_rtt_ns)
+        return found
 
 
 @cython.final
@@ -160,60 +220,61 @@ cdef class Cluster:
     cdef EventQueue events
     cdef clos.Clos fabric
     cdef nic.Nics nics
-    cdef script.Script work
-    cdef Engines engines
-    cdef baseline.Baseline nccl
-    cdef Tuning tuning
-    cdef uint32_t ranks
-    cdef list calls
+    cdef list jobs
 
     def __cinit__(
-        self, clos.ClosConfig config, list hosts, *, uint64_t seed, uint32_t verbs_mtu,
-        int64_t host_delay_ns, int64_t host_jitter_ns, DcqcnConfig dcqcn,
+        self, clos.ClosConfig config, *, uint64_t seed, uint32_t verbs_mtu, DcqcnConfig dcqcn,
     ):
-        cdef Process* process
-        self.calls = []
+        self.jobs = []
         self.events.now_ns = 1
-        self.fabric.events = self.work.events = &self.events
+        self.fabric.events = &self.events
         self.fabric.config = config
         self.fabric.rng.state = scramble(seed)
         self.nics.clos = &self.fabric
         self.nics.mtu = verbs_mtu
         self.nics.dcqcn = dcqcn
-        self.engines.nics = self.nccl.nics = &self.nics
-        self.engines.script = self.nccl.script = &self.work
-        self.ranks = len(hosts)
-        self.nics.processes = <Process*>allocate(self.ranks, sizeof(Process))
-        self.work.processes = self.nics.processes
-        self.work.finished_ns = <int64_t*>allocate(self.ranks, sizeof(int64_t))
-        for rank, host in enumerate(hosts):
-            if not 0 <= host < config.hosts:
-                raise ValueError(f"there is no host {host}")
-            process = &self.nics.processes[<uint32_t>rank]
-            process.clos = &self.fabric
-            process.rank = rank
-            process.host = host
-            process.delay_ns = host_delay_ns
-            process.jitter_ns = host_jitter_ns
         if not (clos.clos_build(&self.fabric) and nic.nics_start(&self.nics)):
             raise MemoryError()
 
     def __dealloc__(self):
-        engines_destroy(&self.engines)
-        baseline.baseline_destroy(&self.nccl)
+        self.jobs = None
         nic.nics_destroy(&self.nics)
         clos.clos_destroy(&self.fabric)
         events_destroy(&self.events)
-        free(self.nics.processes)
-        free(self.work.finished_ns)
-        free(self.work.ends)
-        free(self.work.steps)
-        free(self.work.dependents)
+
+    cdef Job job(self, Py_ssize_t number):
+        if not 0 <= number < len(self.jobs):
+            raise IndexError(f"there is no job {number}")
+        return self.jobs[number]
 
     # ---- Setting up
 
+    def add_job(self, list hosts, *, int64_t host_delay_ns, int64_t host_jitter_ns):
+        cdef Job job = Job()
+        cdef Process* process
+        job.calls = []
+        job.ranks = len(hosts)
+        job.work.events = &self.events
+        job.engines.nics = job.nccl.nics = &self.nics
+        job.engines.script = job.nccl.script = &job.work
+        job.work.processes = <Process*>allocate(job.ranks, sizeof(Process))
+        job.work.finished_ns = <int64_t*>allocate(job.ranks, sizeof(int64_t))
+        for rank, host in enumerate(hosts):
+            if not 0 <= host < self.fabric.config.hosts:
+                raise ValueError(f"there is no host {host}")
+            process = job.process(rank)
+            process.clos = &self.fabric
+            process.ranks = job.work.processes
+            process.job = len(self.jobs)
+            process.rank = rank
+            process.host = host
+            process.delay_ns = host_delay_ns
+            process.jitter_ns = host_jitter_ns
+        self.jobs.append(job)
+
     def load(self, list ends, list steps):
-        cdef script.Script* work = &self.work
+        cdef Job job = self.job(len(self.jobs) - 1)
+        cdef script.Script* work = &job.work
         cdef script.ScriptStep* step
         cdef uint32_t i, earlier
         work.ends = <script.End*>allocate(len(ends), sizeof(script.End))
@@ -223,7 +284,7 @@ cdef class Cluster:
         for i in range(work.end_count):
             work.ends[i].rank, work.ends[i].depth = ends[i]
             work.ends[i].first = work.step_count
-            if work.ends[i].rank >= self.ranks:
+            if work.ends[i].rank >= job.ranks:
                 raise ValueError(f"there is no rank {work.ends[i].rank}")
         for i in range(work.step_count):
             step = &work.steps[i]
@@ -252,57 +313,60 @@ cdef class Cluster:
         self, str wire, *, uint32_t udp_bytes, uint32_t paths, bint credit, bint window,
         bint control_class, bint posting_order, int64_t poll_ns, dict tuning,
     ):
-        cdef Config* config = &self.engines.config
-        describe_wire(&self.engines, wire, udp_bytes)
+        cdef Job job = self.job(len(self.jobs) - 1)
+        cdef Config* config = &job.engines.config
+        describe_wire(&job.engines, wire, udp_bytes)
         if paths != 0:
             config.paths = min(paths, config.paths) if wire == "direct" else paths
             config.pipes_per_peer = min(paths, config.pipes_per_peer)
-        self.tuning = tuning_with(tuning)
-        config.tuning = &self.tuning
+        job.tuning = tuning_with(tuning)
+        config.tuning = &job.tuning
         config.use_fence = True
         config.use_credit = credit
         config.use_window = window
-        self.engines.posting_order = posting_order
-        self.engines.poll_ns = poll_ns
-        self.engines.control_class = control_class
-        self.work.start_step = engines_start_step
-        self.work.transport = &self.engines
-        if not engines_start(&self.engines, self.ranks):
+        job.engines.posting_order = posting_order
+        job.engines.poll_ns = poll_ns
+        job.engines.control_class = control_class
+        job.work.start_step = engines_start_step
+        job.work.transport = &job.engines
+        if not engines_start(&job.engines, job.ranks):
             raise MemoryError()
 
     def use_baseline(
         self, *, uint32_t channels, uint32_t queue_pairs, bint split, uint32_t slice_bytes,
         uint32_t slots, bint control_class,
     ):
+        cdef Job job = self.job(len(self.jobs) - 1)
         if not (channels and queue_pairs and slice_bytes and 0 < slots <= baseline.SLOTS_MAX):
             raise ValueError("the baseline needs channels, queue pairs, slices and 1 to 8 slots")
-        self.nccl.channels = channels
-        self.nccl.queue_pairs = queue_pairs
-        self.nccl.split = split
-        self.nccl.control_class = control_class
-        self.nccl.slice_bytes = slice_bytes
-        self.nccl.slots = slots
-        self.work.start_step = baseline.baseline_start_step
-        self.work.transport = &self.nccl
-        if not baseline.baseline_start(&self.nccl, self.ranks):
+        job.nccl.channels = channels
+        job.nccl.queue_pairs = queue_pairs
+        job.nccl.split = split
+        job.nccl.control_class = control_class
+        job.nccl.slice_bytes = slice_bytes
+        job.nccl.slots = slots
+        job.work.start_step = baseline.baseline_start_step
+        job.work.transport = &job.nccl
+        if not baseline.baseline_start(&job.nccl, job.ranks):
             raise MemoryError()
 
     def add_call(self, uint32_t rank, plan, dict outgoing, dict incoming, *, priority, delay_ns):
-        if rank >= self.engines.count:
+        cdef Job job = self.job(len(self.jobs) - 1)
+        if rank >= job.engines.count:
             raise IndexError(f"rank {rank} has no engine")
         for peer, connection in (*outgoing.items(), *incoming.items()):
-            if not (0 <= peer < plan.world_size and 0 <= connection < self.work.end_count // 2):
+            if not (0 <= peer < plan.world_size and 0 <= connection < job.work.end_count // 2):
                 raise IndexError(f"there is no connection {connection} with a rank {peer}")
         cdef PlannedCall planned = PlannedCall(plan, priority, delay_ns)
         planned.outgoing = outgoing
         planned.incoming = incoming
-        planned.call.core = self.engines.by_rank[rank].core
-        planned.call.process = &self.nics.processes[rank]
-        planned.call.script = &self.work
-        planned.call.next = self.engines.by_rank[rank].calls
-        self.engines.by_rank[rank].calls = &planned.call
+        planned.call.core = job.engines.by_rank[rank].core
+        planned.call.process = &job.work.processes[rank]
+        planned.call.script = &job.work
+        planned.call.next = job.engines.by_rank[rank].calls
+        job.engines.by_rank[rank].calls = &planned.call
         collectives.sim_call_prepare(&planned.call)
-        self.calls.append(planned)
+        job.calls.append(planned)
 
     def impair(self, uint32_t tier, uint32_t index, double speed, double loss):
         if tier >= clos.TIERS or index >= self.fabric.tier_sizes[tier]:
@@ -310,30 +374,28 @@ cdef class Cluster:
         clos.clos_impair(&self.fabric, &self.fabric.tiers[tier][index], speed, loss)
 
     def pause(self, uint32_t rank, int64_t from_ns, int64_t length_ns, int64_t period_ns):
-        cdef Process* process = self.process(rank)
+        cdef Process* process = self.job(0).process(rank)
         if period_ns != 0 and period_ns <= length_ns:
             raise ValueError("a pause must be shorter than its period")
         process.pause_from_ns = from_ns
         process.pause_ns = length_ns
         process.pause_period_ns = period_ns
 
-    def hold(self, uint32_t rank, int64_t until_ns):
-        self.process(rank).held_until_ns = until_ns
-
-    cdef Process* process(self, uint32_t rank) except NULL:
-        if rank >= self.ranks:
-            raise IndexError(f"there is no rank {rank}")
-        return &self.nics.processes[rank]
+    def hold(self, job, uint32_t rank, int64_t until_ns):
+        self.job(job).process(rank).held_until_ns = until_ns
 
     # ---- Running
 
     def prepare(self):
-        script.script_prepare(&self.work)
+        for job in self.jobs:
+            script.script_prepare(&(<Job>job).work)
 
     def start(self):
-        script.script_start(&self.work)
-        for planned in self.calls:
-            (<PlannedCall>planned).start(self.work.ends)
+        cdef Job job
+        for job in self.jobs:
+            script.script_start(&job.work)
+            for planned in job.calls:
+                (<PlannedCall>planned).start(job.work.ends)
 
     def run(self, int64_t until_ns):
         with nogil:
@@ -349,22 +411,28 @@ cdef class Cluster:
 
     @property
     def idle(self):
-        return self.nccl.cts_inflight == 0 and engines_are_idle(&self.engines)
+        cdef Job job
+        for job in self.jobs:
+            if job.nccl.cts_inflight != 0 or not engines_are_idle(&job.engines):
+                return False
+        return True
 
     @property
     def unfinished(self):
-        return self.work.unfinished
+        return sum([(<Job>job).work.unfinished for job in self.jobs])
 
     # ---- Measuring
 
-    def finished_ns(self):
-        return [self.work.finished_ns[rank] for rank in range(self.ranks)]
+    def finished_ns(self, number=0):
+        cdef Job job = self.job(number)
+        return [job.work.finished_ns[rank] for rank in range(job.ranks)]
 
     def ends_finished_ns(self):
-        return [self.work.ends[i].finished_ns for i in range(self.work.end_count)]
+        cdef Job job = self.job(0)
+        return [job.work.ends[i].finished_ns for i in range(job.work.end_count)]
 
     def calls_finished_ns(self):
-        return [(<PlannedCall>planned).call.finished_ns for planned in self.calls]
+        return [(<PlannedCall>planned).call.finished_ns for planned in self.job(0).calls]
 
     def link_counters(self, uint32_t tier):
         if tier >= clos.TIERS:
@@ -396,30 +464,16 @@ cdef class Cluster:
                 total += self.fabric.tiers[tier][i].counters.drops
         return total
 
-    cdef uint32_t peer_slots(self, uint32_t rank) noexcept:
-        cdef CoreStats stats
-        core_stats(self.engines.by_rank[rank].core, &stats)
-        return stats.peer_slots
-
     def received(self, list places, Py_ssize_t count):
-        cdef list totals = [0] * (count + 1)
-        cdef PeerStats peer
-        cdef const script.End* ends
-        cdef uint32_t rank, i
-        for rank in range(self.engines.count):
-            for i in range(self.peer_slots(rank)):
-                if core_peer_stats(self.engines.by_rank[rank].core, i, &peer):
-                    place = (<dict?>places[rank]).get(rank_at(&peer.address), count)
-                    totals[place] = peer.counters.bytes_received
-        for i in range(self.work.end_count // 2 * self.nccl.channels):
-            ends = &self.work.ends[i // self.nccl.channels * 2]
-            place = (<dict?>places[ends[1].rank]).get(ends[0].rank, count)
-            totals[place] += self.nccl.all_channels[i].received_bytes
-        return totals[:count]
+        return self.job(0).received(places, count)[:count]
+
+    def received_by_others(self):
+        cdef Job job
+        return sum([job.received([{}] * job.ranks, 0)[0] for job in self.jobs[1:]])
 
     def counters(self):
         cdef dict totals = self.nics.counters
-        for rank in range(self.engines.count):
+        for rank in range(self.job(0).engines.count):
             for counted in self.peers(rank).values():
                 del counted["base_rtt_ns"]
                 for name, count in counted.items():
@@ -427,12 +481,4 @@ cdef class Cluster:
         return totals
 
     def peers(self, uint32_t rank):
-        if rank >= self.engines.count:
-            raise IndexError(f"rank {rank} has no engine")
-        cdef PeerStats peer
-        cdef dict peers = {}
-        for i in range(self.peer_slots(rank)):
-            if core_peer_stats(self.engines.by_rank[rank].core, i, &peer):
-                peers[rank_at(&peer.address)] = dict(
-                    peer.counters, base_rtt_ns=peer.base_rtt_ns)
-        return peers
+        return self.job(0).peers(rank)

@@ -133,11 +133,12 @@ cdef public void baseline_start_step(void* transport, ScriptStep* step) noexcept
         cut_slices(baseline, &channels[i], step.end % 2)
 
 
-cdef Connection* connect(Nics* nics, const End* sender, const End* receiver) noexcept nogil:
+cdef Connection* connect(Baseline* baseline, const End* sender, const End* receiver) noexcept nogil:
     # The UDP source port follows from the QPs' numbers, which nobody chooses.
+    cdef Process* processes = baseline.script.processes
     cdef Connection* connection = connection_create(
-        nics, &nics.processes[sender.rank], &nics.processes[receiver.rank],
-        <uint32_t>rng_next(&nics.clos.rng))
+        baseline.nics, &processes[sender.rank], &processes[receiver.rank],
+        <uint32_t>rng_next(&baseline.nics.clos.rng))
     if connection != NULL:
         connection.sender.open = connection.receiver.open = True
     return connection
@@ -148,26 +149,26 @@ cdef public bint baseline_start(Baseline* baseline, uint32_t ranks) noexcept nog
     cdef const End* ends
     cdef Channel* channel
     cdef size_t i, j
-    baseline.nics.retry_ns = 4096LL << TIMEOUT_EXPONENT
-    baseline.nics.retries_max = RETRIES
     baseline.all_channels = <Channel*>calloc(count + 1, sizeof(Channel))
     baseline.all_connections = (
         <Connection**>calloc(count * baseline.queue_pairs + 1, sizeof(Connection*)))
     if baseline.all_channels == NULL or baseline.all_connections == NULL:
         return False
     for i in range(ranks):
-        baseline.nics.processes[i].serve = serve
-        baseline.nics.processes[i].software = baseline
+        baseline.script.processes[i].serve = serve
+        baseline.script.processes[i].software = baseline
+        baseline.script.processes[i].retry_ns = 4096LL << TIMEOUT_EXPONENT
+        baseline.script.processes[i].retries_max = RETRIES
     for i in range(count):
         ends = &baseline.script.ends[i // baseline.channels * 2]
         channel = &baseline.all_channels[i]
         channel.number = i % baseline.channels
         channel.connections = &baseline.all_connections[i * baseline.queue_pairs]
-        channel.cts = connect(baseline.nics, ends + 1, ends)
+        channel.cts = connect(baseline, ends + 1, ends)
         if channel.cts != NULL:
             channel.cts.control_class = baseline.control_class
         for j in range(baseline.queue_pairs):
-            channel.connections[j] = connect(baseline.nics, ends, ends + 1)
+            channel.connections[j] = connect(baseline, ends, ends + 1)
     return baseline.script.events.violations.first.code == 0
 
 

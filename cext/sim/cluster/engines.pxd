@@ -1,7 +1,7 @@
-# The engines of a simulated cluster: one real core for each rank, which makes the engine's passes
+# The engines of a simulated job: one real core for each rank, which makes the engine's passes
 # over a model of one of the wires. No chunk's payload is ever read or written.
 
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from cext.core.api cimport Config, Core, Listener
 from cext.core.packet cimport EAGER_BYTES_MAX, Handle
@@ -34,6 +34,8 @@ cdef struct Engines:
     bint control_class      # datagrams without a chunk have a traffic class of their own
     bint posting_order      # priorities follow the order of posting, as in the NCCL plugin
     int64_t poll_ns         # between the polls of NCCL's proxy; 0 for ranks that wait instead
+    int64_t retry_ns        # the timeout of the pipes' QPs
+    uint8_t retries_max
 
     SimEngine* by_rank
     uint32_t count

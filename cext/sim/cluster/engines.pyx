@@ -200,6 +200,8 @@ cdef bint start_engine(Engines* engines, SimEngine* engine, Process* process) no
     process.serve = serve
     process.software = engine
     process.capacity = config.capacity
+    process.retry_ns = engines.retry_ns
+    process.retries_max = engines.retries_max
     engine.wire.receive = wire_receive
     engine.wire.transmit = wire_transmit
     engine.engines = engines
@@ -220,7 +222,7 @@ cdef public bint engines_start(Engines* engines, uint32_t ranks) noexcept nogil:
         return False
     engines.count = ranks
     for i in range(ranks):
-        if not start_engine(engines, &engines.by_rank[i], &engines.nics.processes[i]):
+        if not start_engine(engines, &engines.by_rank[i], &engines.script.processes[i]):
             return False
     for i in range(0, engines.script.end_count, 2):
         if script_is_local(engines.script, i):

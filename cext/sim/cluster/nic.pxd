@@ -78,11 +78,8 @@ cdef struct NicCounters:
 cdef struct Nics:
     # Set before nics_start
     Clos* clos
-    Process* processes      # by rank
     uint32_t mtu            # of verbs
     uint32_t datagram_overhead_bytes
-    int64_t retry_ns
-    uint8_t retries_max
     DcqcnConfig dcqcn
 
     Nic* by_host

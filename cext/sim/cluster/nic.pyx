@@ -26,7 +26,8 @@ cdef enum:
 cdef inline uint32_t entropy(
     const Process* sender, uint32_t host, uint32_t flow_label,
 ) noexcept nogil:
-    return <uint32_t>scramble(scramble(<uint64_t>sender.rank << 32 | host) + flow_label)
+    cdef uint64_t ends = <uint64_t>sender.job << 56 | <uint64_t>sender.rank << 32 | host
+    return <uint32_t>scramble(scramble(ends) + flow_label)
 
 
 cdef inline void join_round_robin(Nic* nic, Connection* connection) noexcept nogil:
@@ -95,19 +96,21 @@ cdef void go_back(Nics* nics, Connection* connection) noexcept nogil:
 cdef void on_timer(void* owner, void* subject) noexcept nogil:
     cdef Nics* nics = <Nics*>owner
     cdef Connection* connection = <Connection*>subject
+    cdef const Process* process = connection.sender.process
     connection.timer_armed = (
         connection.sender.open and connection.acknowledged != connection.highest)
     if not connection.timer_armed:
         return
-    if nics.clos.events.now_ns >= connection.progress_ns + nics.retry_ns:
-        if connection.retries == nics.retries_max:
+    if nics.clos.events.now_ns >= connection.progress_ns + process.retry_ns:
+        if connection.retries == process.retries_max:
             notify_sender(nics, connection, COMPLETION_FAILED)
             qp_destroy(nics, &connection.sender)
             return
         connection.retries += 1
         connection.progress_ns = nics.clos.events.now_ns
         go_back(nics, connection)
-    events_add(nics.clos.events, connection.progress_ns + nics.retry_ns, on_timer, nics, connection)
+    events_add(
+        nics.clos.events, connection.progress_ns + process.retry_ns, on_timer, nics, connection)
 
 
 cdef inline SimPacket* cut_segment(Nics* nics, Connection* connection) noexcept nogil:
@@ -150,7 +153,9 @@ cdef inline SimPacket* next_segment(Nics* nics, Connection* connection) noexcept
         connection.progress_ns = now_ns
         if not connection.timer_armed:
             connection.timer_armed = True
-            events_add(nics.clos.events, now_ns + nics.retry_ns, on_timer, nics, connection)
+            events_add(
+                nics.clos.events, now_ns + connection.sender.process.retry_ns, on_timer, nics,
+                connection)
     if ahead(connection.sending, connection.highest) > 0:
         connection.highest = connection.sending
         nics.counters.segments += 1
@@ -227,7 +232,7 @@ cdef void accept(void* owner, void* subject) noexcept nogil:
     cdef Connection* connection = <Connection*>packet.subject
     cdef Process* process
     if packet.kind == PACKET_DATAGRAM:
-        process = &nic.nics.processes[packet.rank]
+        process = &(<Process*>packet.subject).ranks[packet.rank]
         if process.datagrams < process.capacity:
             process_complete(process, packet)
             return
@@ -314,7 +319,7 @@ cdef public void nics_send(
 ) noexcept nogil:
     cdef Nic* nic = &nics.by_host[sender.host]
     datagram.subject = sender
-    datagram.destination = nics.processes[datagram.rank].host
+    datagram.destination = sender.ranks[datagram.rank].host
     datagram.entropy = entropy(sender, datagram.destination, flow_label)
     datagram.wire_bytes = FRAMING_BYTES + nics.datagram_overhead_bytes + datagram.length
     if datagram.flags & PACKET_CONTROL_CLASS:

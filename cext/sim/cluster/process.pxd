@@ -1,7 +1,7 @@
 # A rank's software, as its NIC sees it. Each completion reaches it in order, after the host's delay
 # and a random share of its jitter. While it is paused it does nothing, but its NIC goes on.
 
-from libc.stdint cimport int64_t, uint32_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy, memset
 
 from cext.core.packet cimport Address
@@ -11,10 +11,14 @@ from cext.sim.events cimport Handler, events_add
 
 cdef struct Process:
     Clos* clos
+    Process* ranks          # the processes of its job, itself included
+    uint32_t job
     uint32_t rank
     uint32_t host
     int64_t delay_ns
     int64_t jitter_ns
+    int64_t retry_ns        # the timeout of its sending QPs
+    uint8_t retries_max
     void (*serve)(Process* process) noexcept nogil  # runs when a completion or a wake is due
     void* software          # the transport's state, for `serve`
 

@@ -26,7 +26,7 @@ cdef void finish_command(RcModel* rc, const QpCommand* command) noexcept nogil:
     cdef QpInfo local
     if command.kind == QP_CREATE:
         connection = connection_create(
-            nics, rc.process, &nics.processes[rank_at(&command.address)], command.flow_label)
+            nics, rc.process, &rc.process.ranks[rank_at(&command.address)], command.flow_label)
         if connection == NULL:
             return
         qp = &connection.sender
