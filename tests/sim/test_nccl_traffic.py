@@ -82,3 +82,10 @@ def test_its_own_ring_keeps_the_baseline_at_line_rate():
 def test_a_tree_is_only_for_an_allreduce():
     with pytest.raises(UsageError, match="remove -tree"):
         simulate(scenario(pairs(MIB)), "nccl-1qp-tree-2ch", 1)
+
+
+def test_its_own_all_to_all_makes_no_incast():
+    work = {"pattern": "alltoall", "size": 8 * MIB, "start_together": True}
+    wide = scenario(work, hosts=32, leaves=8, spines=8, rate="400G", host_delay="5us")
+    # No host's port ever holds a whole slice. In ascending order of peers, one holds two.
+    assert simulate(wide, "nccl-1qp-2ch", 1).tiers["leaf down"].queue_bytes < 64 << 10

@@ -49,7 +49,12 @@ def _sends(scenario: Scenario, seed: int, per_nic: int) -> Script:
     """One ncclSend and one ncclRecv for each transfer, cut as by addP2pToPlan in NCCL 2.30."""
     script, block = Script(sliced=True), traffic.POOL_BLOCK_BYTES
     fewest, most = send_channels(scenario, per_nic)
-    for sender, receiver, size in transfers_of(scenario, seed):
+    # NCCL takes an all-to-all's peers by their distance, so that no rank is everyone's first.
+    ranks = {host: rank for group in groups(scenario, seed) for rank, host in enumerate(group)}
+    ordered = transfers_of(scenario, seed)
+    if scenario.workload.pattern == "alltoall":
+        ordered.sort(key=lambda t: (ranks[t.receiver] - ranks[t.sender]) % scenario.group_size)
+    for sender, receiver, size in ordered:
         channels = min(fewest, -(-size // (block // 2)))
         while size > channels * block and 2 * channels <= most:
             channels *= 2
