@@ -16,11 +16,11 @@ CHEAP = 6
 # Nanoseconds for uccl-py and for each of BASELINES, on the first cheap seed of each pattern.
 # They record what is, losses included. A change to the engine may move only the first of each.
 PINNED = {
-    4: (1336061, 2072041, 1618533, 1370171),  # broadcast
-    6: (32754, 31683, 31686, 31847),  # permutation
-    9: (265950, 295965, 251952, 232325),  # alltoall
-    10: (649050, 556029, 549470, 527184),  # allreduce
-    18: (72373638, 43051735, 43165517, 43301054),  # incast
+    4: (1336061, 2072041, 1229463, 1618533, 1370171),  # broadcast
+    6: (32754, 31683, 31677, 31686, 31847),  # permutation
+    10: (649050, 556029, 641662, 549470, 527184),  # allreduce
+    11: (653300, 528929, 541319, 534442, 562660),  # alltoall
+    18: (72373638, 43051735, 43051735, 43165517, 43301054),  # incast
 }
 
 
@@ -84,7 +84,13 @@ def test_a_printed_seed_runs_alone_as_it_does_in_the_family(tmp_path):
 
 def test_the_summary_counts_losses_and_names_failures():
     comparison = Comparison("uccl-py")
-    times = {1: (1, 2, 1, 4), 2: (8, 1, 2, 2), 3: (None, 1, 1, 1), 4: (1, None, 8, 9), 5: (9, 1)}
+    times = {
+        1: (1, 2, 3, 1, 4),
+        2: (8, 5, 1, 2, 2),
+        3: (None, 1, 1, 1, 1),
+        4: (1, None, None, 8, 9),
+        5: (9, 1),  # interrupted
+    }
     for seed, row in times.items():
         for name, seconds in zip(comparison.names, row, strict=False):
             comparison.runs.append(Run(name, seed, seconds, error=None if seconds else "stalled"))
@@ -109,4 +115,4 @@ def test_a_crash_is_listed_and_the_other_runs_go_on(tmp_path):
     options = {"status": 1, "env": with_patch(tmp_path, crash)}
     results, printed = bench_json(tmp_path, "sim", "family", "--seeds", 2, "-j", 2, **options)
     assert "uccl-py, seed 1: it ended with status 3" in printed.stdout
-    assert [len(seed["seconds"]) for seed in results["seeds"]] == [3, 4]
+    assert [len(seed["seconds"]) for seed in results["seeds"]] == [4, 5]

@@ -13,9 +13,10 @@ from uccl_bench.sim._cluster import Cluster
 from uccl_bench.sim.run import simulate
 from uccl_bench.sim.tuning import Tuning
 
-# NCCL's default of one QP comes first. Each sends NCCL's own messages, on 4 channels, which spread
-# its traffic over more paths than 2 would.
-BASELINES = ("nccl-1qp-4ch", "nccl-4qp-4ch", "nccl-16qp-split-4ch")
+# NCCL sends its own messages on 4 channels. The model lacks its protocols for small sizes, where it
+# can be faster following our plan, so with its default of one QP the better of the two counts.
+_ONE_QP = ("nccl-1qp-4ch", "nccl-1qp")
+BASELINES = (*_ONE_QP, "nccl-4qp-4ch", "nccl-16qp-split-4ch")
 _AGAINST = {"one_qp": "NCCL with 1 QP", "best": "the best of NCCL's settings"}
 
 
@@ -63,7 +64,7 @@ class Comparison:
                 failures[run.transport] = why
             else:
                 seconds[run.transport] = run.seconds
-        for against, names in ("one_qp", BASELINES[:1]), ("best", BASELINES):
+        for against, names in ("one_qp", _ONE_QP), ("best", BASELINES):
             theirs = [seconds[name] for name in names if name in seconds]
             if theirs and self.transport in seconds:
                 ratios[against] = seconds[self.transport] / min(theirs)
