@@ -17,7 +17,7 @@ cdef uint32_t near(Input* source, uint32_t expected) noexcept nogil:
     if step > 100:
         return take(source, 4)
     if step < -120:     # half a wrap away, where "before" and "after" meet
-        return expected + (1u << 31) + <int8_t>take(source, 1) * take(source, 1)
+        return expected + 0x80000000u + <int8_t>take(source, 1) * take(source, 1)
     return expected + step if step < -100 or step > 80 else expected + step % 4
 
 
