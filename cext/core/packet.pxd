@@ -61,7 +61,7 @@ cdef enum:
     FLAG_PROBE = 1      # control: acknowledge this at once
     FLAG_LAST = 2       # data: ends its message
     FLAG_CANCELLED = 4  # data: only fills its sequence number
-    FLAG_RESENT = 8
+    FLAG_RESENT = 8     # data: sent before. Probe: earlier ones have long gone unanswered
     FLAG_STARVED = 16   # the sender's link went idle for want of credit
     FLAG_BYE = 32       # reset: the engine closed in good order
     FLAG_CREDIT_PENDING = 64    # control: your demand is known, and more credit will follow

@@ -97,6 +97,16 @@ cdef void on_segment(State* state, Peer* peer, const Arrival* arrival) noexcept 
         schedule_ack(&peer.due)
 
 
+cdef void on_search(State* state, Peer* peer) noexcept nogil:
+    # The peer hears nothing from us, so reply on every path. Congestion can also be the cause, so
+    # over all peers these replies average only one packet in each timeout.
+    cdef const Core* core = &state.core
+    if core.now_ns >= state.next_search_reply_ns:
+        state.next_search_reply_ns = core.now_ns + core.config.paths * min(
+            peer.delay.timeout_ns, core.tuning.liveness.probe_interval_max_ns)
+        schedule_path_probes(&peer.due, spray_search(&peer.spray, core.config.paths))
+
+
 cdef void on_control(State* state, Peer* peer, const Arrival* arrival) noexcept nogil:
     cdef const Header* header = <const Header*>arrival.bytes
     cdef const Control* control = <const Control*>(header + 1)
@@ -121,6 +131,8 @@ cdef void on_control(State* state, Peer* peer, const Arrival* arrival) noexcept 
     if header.flags & FLAG_PROBE:
         sack_add_echo(&peer.sack, header.number, header.path, ECHO_PROBE, arrival.arrived_ns)
         schedule_ack(&peer.due)
+        if header.flags & FLAG_RESENT:
+            on_search(state, peer)
     if peer.session.failure:
         return
     # A receiver also acknowledges the chunks that it drops for a closed flow. So no send may

@@ -72,6 +72,7 @@ cdef struct State:
     Pool flows, listeners, posted_buffers, unexpected_messages, segments, sents
     Pool former_peers       # PeerStats
     uint32_t former_count
+    int64_t next_search_reply_ns    # no peer's search gets a reply on every path before this
     bint leaving            # it has shut down, and now says goodbye to each peer
     uint32_t leaving_slot   # of the next peer to be told
     TxQueue tx_queue

@@ -27,18 +27,21 @@ cdef void fence_pipes_with_chunks(State* state, PeerPipes* pipes) noexcept nogil
 cdef void probe(State* state, Peer* peer) noexcept nogil:
     cdef const LivenessTuning* tuning = &state.core.tuning.liveness
     cdef Liveness* liveness = &peer.liveness
-    cdef bint is_keepalive = liveness.heard_ns >= liveness.probed_ns and not liveness.waiting
+    cdef bint was_heard = liveness.heard_ns >= liveness.probed_ns
     liveness_on_probe(liveness)
     if not peer.session.established:
         schedule_hello(&peer.due)
         return
-    if liveness.backoff > tuning.distrust_path_probes:
+    if liveness.backoff > tuning.distrust_path_probes and not was_heard:
         spray_forget_confirmed_path(&peer.spray)
     recovery_repeat_segment(&peer.recovery)
     if peer.pipes != NULL and liveness.silence_ns > max(
             tuning.keepalive_ns, tuning.silent_peer_stalls * state.core.config.stall_ns):
         fence_pipes_with_chunks(state, peer.pipes)
-    schedule_probes(&peer.due, 1 if is_keepalive else tuning.probe_copies)
+    if liveness_is_searching(liveness):
+        schedule_path_probes(&peer.due, spray_search(&peer.spray, tuning.probe_copies))
+    else:
+        schedule_probes(&peer.due, 1 if was_heard and not liveness.waiting else tuning.probe_copies)
 
 
 cdef void drop_failed(State* state, Peer* peer) noexcept nogil:

@@ -45,7 +45,9 @@ cdef inline void finish_packet(Peer* peer, Packet* packet) noexcept nogil:
     header.demand = peer.send_queue.spent + <uint32_t>min(demand_of(peer), <uint64_t>DEMAND_MAX)
     header.window = peer.window.limit
     header.priority = rr_most_urgent(&peer.send_queue.ready)
-    header.heard_path = spray_take_heard_path(&peer.spray)
+    header.heard_path = peer.spray.heard_path
+    if peer.due.path_probes == 0:       # otherwise this may well be a dead path, so say it again
+        spray_forget_heard_path(&peer.spray)
 
 
 # ---- Resets
@@ -147,6 +149,8 @@ cdef bint write_control(State* state, Peer* peer, Packet* packet) noexcept nogil
     write_ack_and_grant(state, peer, packet, fits)
     if probe:
         delay_on_probe_sent(&peer.delay, peer.session.number)
+        if liveness_is_searching(&peer.liveness):
+            (<Header*>packet.header).flags |= FLAG_RESENT
     if segment != NULL:
         write_segment(peer, lost, packet)
     finish_packet(peer, packet)

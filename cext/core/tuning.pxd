@@ -66,7 +66,7 @@ cdef struct AckTuning:
 
 cdef struct LivenessTuning:
     int64_t keepalive_ns, probe_interval_max_ns, black_hole_ns, idle_peer_ns, idle_peers_kept
-    int64_t counted_max_intervals, silent_peer_stalls
+    int64_t search_silence_ns, counted_max_intervals, silent_peer_stalls
     double check_timeout_share
     int probes_per_doubling, backoff_max_probes, distrust_path_probes, probe_copies
 

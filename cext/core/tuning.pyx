@@ -172,6 +172,7 @@ cdef void liveness_defaults(LivenessTuning* t) noexcept nogil:
     t.backoff_max_probes = 40           # keeps the shift in range
     t.probe_copies = 2                  # on different paths, since one may be dead
     t.distrust_path_probes = 2          # after more have failed, the last good path is suspect
+    t.search_silence_ns = 20 * MS       # beyond a busy host's usual delay, so searches are rare
     t.check_timeout_share = 1 / 8.0     # so that a few lost probes never fail a peer
     t.counted_max_intervals = 2         # a longer wait means that this process was stopped
     t.black_hole_ns = 30LL * SECOND     # about as long as NCCL's own transport retries

@@ -1,11 +1,12 @@
 """Spraying, and recovery from loss."""
 
 import itertools
+import random
 
 import pytest
 
 from core import packets
-from core.harness import KIB, SECOND, Cluster, peer_of, start
+from core.harness import KIB, MIB, MS, SECOND, US, Cluster, Speed, peer_of, start
 from core.packets import Flag, Kind
 
 
@@ -124,3 +125,37 @@ def test_loss__changing_grants_do_not_put_off_the_probe(cluster):
         cluster.net.inject(grant.source, grant.destination, content)
         cluster.run(cluster.speed.rtt_ns // 20)
     assert any(p.flags & Flag.PROBE for p in log[sent:] if p.source == out.host.number)
+
+
+def both_ways(seed):
+    """Two hosts with 64 paths and a flow each way, on a fabric like loopback's."""
+    speed = Speed("20G", 20e9, 10 * US, 4 * MIB, 4096, MS, 2 * MIB)
+    cluster = Cluster(speed, seed, paths=64, refill_ns=250 * US, burst_max=4)
+    hosts = cluster.hosts(2)
+    return cluster, hosts, [cluster.flow(*hosts), cluster.flow(*reversed(hosts))]
+
+
+@pytest.mark.parametrize("alive", [1, 2, 8])
+@pytest.mark.parametrize("seed", range(8))
+def test_search__finds_the_few_paths_that_work(seed, alive):
+    cluster, hosts, flows = both_ways(seed)
+    rng = random.Random(seed)
+    for host in hosts:
+        cluster.net.sever(host.number, rng.sample(range(64), 64 - alive))
+    for length in (8, 2 * MIB):
+        cluster.finish(*start(flows[0], length), *start(flows[1], length), within_ns=5 * SECOND)
+
+
+def test_search__starts_late_and_sends_a_stopped_peer_little():
+    cluster, (_, stopped), flows = both_ways(0)
+    stopped.stop()
+    log = packets.record(cluster.net)
+    send = flows[0][0].send(8)
+    cluster.run(15 * MS)
+    assert log
+    assert not any(packet.flags & packets.Flag.RESENT for packet in log)
+    cluster.run(10 * SECOND)
+    assert len({packet.path for packet in log}) == 64
+    assert len(log) < 400
+    stopped.resume()
+    cluster.finish(send, flows[0][1].recv(8), within_ns=SECOND)

@@ -15,6 +15,7 @@ cdef struct Liveness:
     const Session* session
     bint waiting            # the peer owes us an ACK or a grant
     int backoff             # probes since the last progress
+    int64_t silent_probes   # rounds of probes since a packet last came
     int64_t heard_ns        # when a packet last came
     int64_t probed_ns       # the later of the last probe and the start of the wait
     int64_t silence_ns      # time for which the peer was probed and sent nothing
@@ -40,7 +41,7 @@ cdef inline void liveness_init(Liveness* liveness, const Session* session) noexc
 
 cdef inline void liveness_on_packet(Liveness* liveness, int64_t now_ns) noexcept nogil:
     liveness.heard_ns = now_ns
-    liveness.silence_ns = 0
+    liveness.silence_ns = liveness.silent_probes = 0
 
 
 cdef inline void liveness_postpone_probe(Liveness* liveness, int64_t now_ns) noexcept nogil:
@@ -55,6 +56,7 @@ cdef inline void liveness_on_progress(Liveness* liveness, int64_t now_ns) noexce
 cdef inline void liveness_on_probe(Liveness* liveness) noexcept nogil:
     cdef const Core* core = liveness.session.core
     liveness.probed_ns = core.now_ns
+    liveness.silent_probes += 1
     liveness.backoff = min(liveness.backoff + 1, core.tuning.liveness.backoff_max_probes)
 
 
@@ -62,6 +64,14 @@ cdef inline void liveness_set_waiting(Liveness* liveness, bint waiting) noexcept
     if waiting and not liveness.waiting:
         liveness_on_progress(liveness, liveness.session.core.now_ns)
     liveness.waiting = waiting
+
+
+cdef inline bint liveness_is_searching(const Liveness* liveness) noexcept nogil:
+    # Whether the peer has been silent for so long that most paths may be dead, in either direction.
+    cdef const LivenessTuning* tuning = &liveness.session.core.tuning.liveness
+    return (
+        liveness.silent_probes > tuning.distrust_path_probes
+        and liveness.silence_ns >= tuning.search_silence_ns)
 
 
 cdef inline int64_t peer_timeout(const Session* session) noexcept nogil:

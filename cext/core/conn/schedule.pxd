@@ -19,7 +19,7 @@ cdef struct Due:
     bint hello              # a hello, or a welcome once the session is established
     bint ack
     int probes
-    uint64_t path_probes    # bit i: quarantined path i is to be probed
+    uint64_t path_probes    # bit i: path i is to be probed
 
 
 cdef inline void schedule_init(Due* due, Schedule* schedule, Session* session) noexcept nogil:

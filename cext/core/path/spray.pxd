@@ -9,7 +9,7 @@
 # Where a function takes `usable_pipes`, that has a bit for each pipe with room, and the choice is
 # among those. It is 0 on a wire without pipes.
 
-from libc.stdint cimport int64_t, uint8_t, uint32_t
+from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cext.core.cc.window cimport Window
 from cext.core.context cimport Core
@@ -35,6 +35,7 @@ cdef struct Spray:
     uint8_t heard_path      # to be named in our next header, plus one; or 0
     uint8_t confirmed_path  # the latest that the peer has named, plus one; or 0
     bint confirmation_is_fresh  # no control packet has been sent since then
+    uint8_t search_path     # the next that a search will try
     uint8_t control_path    # of the last control packet
     int64_t control_path_ns  # when that was chosen
 
@@ -51,6 +52,8 @@ cdef extern uint32_t spray_choose_resend_path(
 # more chunks from the peer, and so more ACKs, are about to follow.
 cdef extern uint32_t spray_choose_control_path(
     Spray* spray, bint fresh, bint streaming) noexcept nogil
+# Returns a bit for each of the next `count` paths in turn, whether healthy or not.
+cdef extern uint64_t spray_search(Spray* spray, uint32_t count) noexcept nogil
 # Recycles a path that has delivered a chunk, or another in its place. `lagging_chunks` are in
 # flight on very late paths.
 cdef extern void spray_on_delivery(
@@ -69,15 +72,14 @@ cdef inline void spray_on_control_heard(Spray* spray, uint8_t path) noexcept nog
     spray.heard_path = path + 1
 
 
-cdef inline uint8_t spray_take_heard_path(Spray* spray) noexcept nogil:
-    cdef uint8_t heard_path = spray.heard_path
+cdef inline void spray_forget_heard_path(Spray* spray) noexcept nogil:
     spray.heard_path = 0
-    return heard_path
 
 
 cdef inline void spray_on_path_confirmed(Spray* spray, uint8_t heard_path) noexcept nogil:
     if 0 < heard_path <= spray.core.config.paths:
         spray.confirmed_path = heard_path
+        spray.search_path = heard_path - 1      # a search starts where one last succeeded
         spray.confirmation_is_fresh = True
 
 

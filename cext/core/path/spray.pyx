@@ -174,6 +174,15 @@ cdef public uint32_t spray_choose_control_path(
     return spray.control_path
 
 
+cdef public uint64_t spray_search(Spray* spray, uint32_t count) noexcept nogil:
+    cdef uint64_t paths = 0
+    cdef uint32_t _
+    for _ in range(min(count, spray.core.config.paths)):
+        paths |= <uint64_t>1 << spray.search_path
+        spray.search_path = (spray.search_path + 1) % spray.core.config.paths
+    return paths
+
+
 cdef public void spray_on_delivery(
     Spray* spray, uint32_t path, int64_t delay_ns, bint marked, uint32_t lagging_chunks,
 ) noexcept nogil:
