@@ -13,7 +13,7 @@ BRIEF = {
         ["recv_queue_on_chunk", "recv_queue_on_oversize", "peer_replace", "pipes_on_frame"],
     ),
     "handles": (1000, ["flow_on_open", "flow_read_close", "peer_fail"]),
-    "settings": (2000, ["as_address_range", "as_seconds", "filter_selects"]),
+    "settings": (2000, ["as_address_range", "as_time_ns", "filter_selects"]),
     "policies": (20_000, ["policy_parse"]),
 }
 
