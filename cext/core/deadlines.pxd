@@ -6,6 +6,12 @@ from cext.core.state cimport *
 cdef extern void deadlines_update(State* state, Peer* peer) noexcept nogil
 
 
+cdef inline void deadlines_on_credit(State* state, Peer* peer) noexcept nogil:
+    # A peer that may hold credit needs a timer, or its death would keep that credit from others.
+    if peer.session.timer.heap_index == 0:
+        deadlines_update(state, peer)
+
+
 cdef inline void deadlines_on_progress(State* state, Peer* peer) noexcept nogil:
     # Starts the wait for the peer afresh.
     liveness_on_progress(&peer.liveness, state.core.now_ns)

@@ -4,7 +4,7 @@
 from libc.string cimport memcpy
 
 from cext.core.api cimport Arrival
-from cext.core.deadlines cimport deadlines_update
+from cext.core.deadlines cimport deadlines_on_credit, deadlines_update
 from cext.core.delayed_ack cimport ack_chunk, ack_frames_if_due, frame_ack_may_wait
 from cext.core.handshake cimport handshake_on_hello, peer_replace
 from cext.core.receive_acks cimport receive_ack
@@ -56,6 +56,8 @@ cdef void on_data(State* state, Peer* peer, const Arrival* arrival) noexcept nog
         arrival.arrived_ns)
     cdef bint is_new = sack_on_chunk(&peer.sack, data.sequence, flags & FLAG_MORE)
     ack_chunk(state, peer, flags & FLAG_MORE)
+    if not peer.due.ack:
+        deadlines_on_credit(state, peer)
     if not is_new:
         peer.duplicates += 1
         return

@@ -5,7 +5,7 @@ from libc.string cimport memcpy, memset
 
 from cext.base.rng cimport random_below
 from cext.core.api cimport Packet, PeerHealth
-from cext.core.deadlines cimport deadlines_update
+from cext.core.deadlines cimport deadlines_on_credit, deadlines_update
 from cext.core.delayed_ack cimport ack_frames_if_due, reply_can_carry_ack
 from cext.core.pipe_events cimport pipes_grow
 from cext.core.sending cimport demand_of, on_departure, report_departure, uses_weights
@@ -319,14 +319,19 @@ cdef bint next_data(State* state, Packet* packet) noexcept nogil:
 
 cdef inline void grant_credit(State* state) noexcept nogil:
     cdef Grants* grants
+    cdef Peer* peer
     while state.credit.grant_queue.occupied != 0:
         if not credit_can_grant(&state.credit):
             budget_on_exhausted(&state.budget)
             return
         grants = credit_grant_next(&state.credit)
-        # If chunks from the peer await an ACK, another is coming, and its ACK carries the grant.
-        if grants != NULL and (<Peer*>grants.due.session).sack.unacked_chunks == 0:
-            schedule_ack(grants.due)
+        if grants == NULL:
+            continue
+        peer = <Peer*>grants.due.session
+        if peer.sack.unacked_chunks == 0:
+            schedule_ack(&peer.due)
+        else:       # another chunk is coming from the peer, and its ACK will carry the grant
+            deadlines_on_credit(state, peer)
 
 
 cdef public bint core_transmit(Core* core, Packet* packet) noexcept nogil:

@@ -21,6 +21,7 @@ class Flag(IntFlag):
     STARVED = 16
     BYE = 32
     CREDIT_PENDING = 64
+    MORE = 128
 
 
 class FrameKind(IntEnum):

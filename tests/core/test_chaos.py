@@ -25,3 +25,7 @@ def test_chaos__a_failure_names_its_replay_command(monkeypatch):
     monkeypatch.setattr(chaos, "ENDINGS", set())
     with pytest.raises(AssertionError, match=r"replay: .* -m core\.chaos \d+ --trace"):
         list(map(chaos.run_seed, range(20)))
+
+
+def test_chaos__two_overdue_senders_do_not_trade_speculative_credit_for_ever():
+    assert chaos.run_seed(106802).channels

@@ -3,7 +3,7 @@
 import pytest
 
 from core import packets
-from core.harness import KIB, MIB, SECOND, Cluster, peer_of, start
+from core.harness import FAST, KIB, MIB, SECOND, Cluster, peer_of, start
 from core.packets import Kind
 
 
@@ -152,3 +152,25 @@ def test_window__protects_an_oversubscribed_fabric(speed):
     assert cluster.efficiency(length, cluster.deliver(flow, length)) > 0.75 / 8
     counters = peer_of(out.host, into.host)
     assert counters["chunks_resent"] < 0.02 * counters["chunks_sent"]
+
+
+def test_reclaim__from_a_sender_that_dies_in_mid_stream_with_nothing_pending():
+    cluster = Cluster(FAST)
+    out, into = flow = cluster.flow()
+    log = packets.record(cluster.net)
+    cluster.deliver(flow, 256 * KIB)
+    cluster.run(10 * SECOND)
+    out.host.stop()
+    assert not into.host.has_timer
+    last = [packet for packet in log if packet.kind == Kind.DATA][-1]
+    chunk = packets.HEADER.edit(
+        packets.DATA.edit(last.content, packets.HEADER.size, sequence=last.sequence + 1),
+        flags=packets.Flag.MORE | packets.Flag.CANCELLED,
+        number=last.number + 1000,
+        demand=last.demand + 1000,
+    )
+    cluster.net.inject(last.source, last.destination, chunk)
+    cluster.run(1)
+    assert into.host.credit["outstanding"] > 0
+    cluster.run(SECOND)
+    assert into.host.credit["outstanding"] == 0

@@ -149,11 +149,13 @@ cdef public void credit_speculate(
     cdef Grants* oldest
     if held >= wanted:
         return
-    # Take back speculative credit that others have left unused for too long.
+    # Take back speculative credit that others have left unused for too long. A sender that also has
+    # outstanding credit is left to its timer, or two such senders could rob each other for ever.
     list_remove(&credit.speculating, &grants.speculating)
     while credit.speculative + wanted - held > limit:
         oldest = <Grants*>list_first(&credit.speculating)
-        if oldest == NULL or credit.core.now_ns < reclaim_time(credit, oldest):
+        if oldest == NULL or oldest.outstanding != 0 or (
+                credit.core.now_ns < reclaim_time(credit, oldest)):
             break
         oldest.granted -= oldest.speculative
         recompute(credit, oldest)
