@@ -46,6 +46,7 @@ cdef bint post_signature(Core* core, Call* call, bint sending) noexcept nogil:
     # any order, so each uses the tag below that of its own data.
     buffer.tag = TAG_SIGNATURE if call.distance == 1 else call.tag - TAG_STRIDE
     buffer.priority = PRIORITY_DEFAULT - 1      # ahead of the call's data
+    buffer.to_host = True
     buffer.context = <void*><intptr_t>peer
     call.unfinished += 1
     return call_post(

@@ -28,6 +28,7 @@ cdef struct Arrival:
     uint64_t pipe           # the one that it came by, or 0
     bint marked             # ECN congestion mark
     int64_t arrived_ns      # at this host, as early as the wire can tell; not after now
+    int64_t doubt_ns        # it may have come this much earlier, while the host was not looking
     Address source          # `port` is unused
 
 cdef struct Packet:
@@ -78,8 +79,10 @@ cdef extern void core_expire(Core* core) noexcept nogil
 cdef extern int64_t core_deadline(const Core* core) noexcept nogil
 # Fills in the next packet, which counts as sent. A wire that cannot send it may drop it.
 cdef extern bint core_transmit(Core* core, Packet* packet) noexcept nogil
-# Reports when a chunk left the host. A ticket that is never reported is written off.
-cdef extern void core_departed(Core* core, uint32_t ticket, int64_t departed_ns) noexcept nogil
+# Reports that a chunk left the host at `departed_ns`, or up to `doubt_ns` earlier. A ticket that is
+# never reported is written off.
+cdef extern void core_departed(
+    Core* core, uint32_t ticket, int64_t departed_ns, int64_t doubt_ns) noexcept nogil
 # Whether a pass would find something to do now, even if nothing arrives.
 cdef extern bint core_has_output(const Core* core) noexcept nogil
 # Whether a control packet is due, for which a peer may be waiting.

@@ -17,9 +17,10 @@ cdef struct Config:
     char name[NAME_BYTES]
     uint32_t packet_bytes       # the largest packet the wire carries, without the wire's headers
     uint32_t paths              # 1 to PATHS_MAX
-    uint32_t capacity           # packets the wire can hold while nobody receives; at least 4
+    uint32_t copy_bytes         # the largest payload with plain memory at either end; 0: any
+    uint32_t capacity           # datagrams the wire can hold while nobody receives; at least 4
     uint32_t burst_max          # chunks that the wire sends more cheaply together, on one path
-    double link_bits_per_ns     # of real hardware; 0 if unknown, and then everything is measured
+    double link_bits_per_ns     # the first estimate of the port's rate; 0 if there is none
     int64_t refill_ns           # how long the wire may take to notice that its queue has drained
     int64_t jitter_ns           # delays below this can be scheduling noise; no timer is shorter
     int64_t noise_ns            # false queueing delay, on a wire that timestamps arrivals late
@@ -29,6 +30,7 @@ cdef struct Config:
     uint32_t pipes_total        # in each direction
     uint32_t pipe_depth         # chunks that the wire can hold for one pipe
     uint32_t pipe_chunks        # chunks that the wire can hold for all pipes together
+    uint32_t pipe_capacity      # chunks that may be on their way here by pipes; at least 4
     int64_t stall_ns            # well beyond both a PFC pause and the time to rebuild a pipe
     bint use_fence              # off only for tests to show the corruption that follows
     bint use_credit             # off only to measure what credit is worth

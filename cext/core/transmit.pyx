@@ -349,7 +349,9 @@ cdef public bint core_transmit(Core* core, Packet* packet) noexcept nogil:
     return True
 
 
-cdef public void core_departed(Core* core, uint32_t ticket, int64_t departed_ns) noexcept nogil:
+cdef public void core_departed(
+    Core* core, uint32_t ticket, int64_t departed_ns, int64_t doubt_ns,
+) noexcept nogil:
     on_departure(<State*>core, ticket, departed_ns)
 
 

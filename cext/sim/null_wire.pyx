@@ -110,7 +110,7 @@ cdef int wire_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
         if sent.packet.qp != NULL:
             core_pipe_released(core, (<PipePair*>sent.packet.qp).sending, 1)
         elif sent.packet.is_data:
-            core_departed(core, sent.packet.ticket, sent.left_ns)
+            core_departed(core, sent.packet.ticket, sent.left_ns, 0)
         end.departed += 1
     return 0
 
@@ -170,6 +170,7 @@ cdef bint start_end(Pair* pair, const NullLink* link, uint32_t number) noexcept 
     config.packet_bytes = link.chunk_bytes + DATA_HEADER_BYTES
     config.paths = min(UD_PATHS, PIPES_MAX) if link.piped else UD_PATHS
     config.capacity = config.pipe_chunks = config.pipe_depth = config.pipes_total = UD_CAPACITY
+    config.pipe_capacity = UD_CAPACITY
     config.pipes_per_peer = PIPES_MAX if link.piped else 0
     config.burst_max = 1
     config.link_bits_per_ns = link.bits_per_second / 1e9

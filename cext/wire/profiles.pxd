@@ -14,14 +14,15 @@ cdef enum:
     UD_JITTER_NS = 20000
 
     DIRECT_CHUNK_BYTES = 65536  # 1.3 microseconds at 400 Gbit/s
+    DIRECT_COPY_BYTES = 16384   # a chunk of plain memory, and so the size of a slot
     DIRECT_PIPES_PER_PEER = 32  # each is one path, and this is the most that the protocol allows
     # On InfiniBand, more pipes to a peer give no more paths. They keep the link busy while the
     # NIC holds one chunk's header back until its payload has been acknowledged.
     DIRECT_PIPES_INFINIBAND = 8
-    DIRECT_PIPES_TOTAL = 1024   # each way, which bounds the QP state that the NIC must cache
-    DIRECT_PIPE_DEPTH = 32      # chunks queued on one pipe; more where a peer has few pipes
+    DIRECT_PIPES_TOTAL = 16384  # each way; beyond the core's shared pool, a peer gets only one
+    DIRECT_PIPE_DEPTH = 64      # chunks queued on one pipe; more where a peer has few pipes
     DIRECT_PIPE_CHUNKS = 256    # on all pipes; more if they are small, fewer under a memlock limit
-    DIRECT_CAPACITY = DIRECT_PIPE_CHUNKS    # the SRQ has as many slots as there are for sending
+    DIRECT_CAPACITY = 8192      # chunks
     DIRECT_BURST = 2            # chunks in a row on one pipe, which then share a doorbell
     DIRECT_STALL_NS = 20000000  # well beyond both a PFC pause and the time to replace a pipe
     DIRECT_RETRY_EXPONENT = 20  # as in NCCL: the NIC resends after 4096 ns times two to this power

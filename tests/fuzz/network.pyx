@@ -66,6 +66,7 @@ cdef public void net_open(Net* net, uint32_t shape) noexcept nogil:
         config.pipes_total = 3 if shape & 128 else 16
         config.pipe_depth = 8
         config.pipe_chunks = 32
+        config.pipe_capacity = config.capacity
         config.stall_ns = 20000000
     for i in range(HOSTS):
         host = &net.hosts[i]
@@ -139,7 +140,7 @@ cdef void carry(Net* net, int host, const Packet* packet) noexcept nogil:
     else:
         require(packet.path < core.config.paths, "a packet takes a path that exists")
         if packet.is_data:
-            core_departed(core, packet.ticket, net.now_ns)
+            core_departed(core, packet.ticket, net.now_ns, 0)
     cdef Queue* queue = &net.honest if BYSTANDER in (host, datagram.to) else &net.hostile
     if not 0 <= datagram.to < HOSTS or queue.count == DATAGRAMS_MAX:
         return

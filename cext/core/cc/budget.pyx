@@ -9,7 +9,8 @@ from cext.core.tuning cimport BudgetTuning
 
 cdef inline double largest(const Core* core) noexcept nogil:
     cdef const BudgetTuning* tuning = &core.tuning.budget
-    return min(<double>scaled(core.config.capacity, tuning.capacity_share), tuning.max_chunks)
+    cdef uint32_t capacity = core.config.pipe_capacity or core.config.capacity
+    return min(<double>scaled(capacity, tuning.capacity_share), tuning.max_chunks)
 
 
 cdef inline double target_bdps(const Core* core) noexcept nogil:

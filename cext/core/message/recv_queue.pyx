@@ -8,7 +8,6 @@ from cext.base.list cimport list_append, list_first, list_next, list_remove
 from cext.base.pool cimport pool_find, pool_give, pool_take
 from cext.core.conn.control_tx cimport control_tx_append, control_tx_append_number
 from cext.core.conn.session cimport chunks_in, session_fail_later
-from cext.core.context cimport wire_has_pipes
 from cext.core.message.request cimport (
     STAGE_MATCHED, STAGE_UNMATCHED, Buffer, Place, eager_cost, request_finish, request_is_live)
 from cext.core.packet cimport (
@@ -94,6 +93,9 @@ cdef void post_buffer(RecvQueue* queue, RecvFlow* flow, Request* request) noexce
     flow.post_count += 1
     queue.posted_chunks += chunks_expected(queue, request)
     cdef UnexpectedMessage* message = <UnexpectedMessage*>index_first(&flow.unexpected, buffer.tag)
+    if message != NULL and buffer.memory == MEMORY_DEVICE:
+        session_fail_later(queue.session, E_PROTOCOL)       # the sender's `to_host` was wrong
+        message = NULL
     if message == NULL:
         list_append(&flow.unmatched, &request.node, request)
         index_add(&flow.by_tag, &request.entry, buffer.tag, request)
@@ -158,8 +160,7 @@ cdef public void recv_queue_on_eager(
     if request != NULL and request.buffer.memory != MEMORY_DEVICE:
         deliver_eager(queue, request, <const char*>(eager + 1), length)
         return
-    if (wire_has_pipes(queue.session.core)
-            or queue.unexpected_bytes + eager_cost(length) > EAGER_ALLOWANCE_MAX):
+    if request != NULL or queue.unexpected_bytes + eager_cost(length) > EAGER_ALLOWANCE_MAX:
         session_fail_later(queue.session, E_PROTOCOL)
         return
     cdef UnexpectedMessage* message = <UnexpectedMessage*>pool_take(queue.unexpected_messages)

@@ -28,6 +28,7 @@ cdef struct Buffer:
     uint64_t tag
     int priority            # 0 to PRIORITIES - 1; a message takes the more urgent of its two ends
     uint8_t memory          # MEMORY_PLAIN on a wire without pipes
+    bint to_host            # send only: the buffer that it will fill is not in a GPU
     uint32_t lkey           # unless the memory is plain
     uint32_t rkey           # receive only, unless the memory is plain
     void* region            # caller's name for the memory, for core_deregister

@@ -177,8 +177,8 @@ cdef public void send_queue_submit(SendQueue* queue, Request* request) noexcept 
         free_posted(queue, flow, posted)
         return
     # With pipes, the buffer that it will fill may turn out to be one that the CPU cannot reach.
-    if (not wire_has_pipes(queue.session.core) and may_be_eager(queue, request)
-            and not overtakes(flow, tag)):
+    if ((request.buffer.to_host or not wire_has_pipes(queue.session.core))
+            and may_be_eager(queue, request) and not overtakes(flow, tag)):
         send_eager(queue, request, flow.cts_count)
     list_append(&flow.unmatched, &request.node, request)
     index_add(&flow.by_tag, &request.entry, tag, request)

@@ -142,12 +142,13 @@ cdef int describe_wire(Engines* engines, str wire, uint32_t udp_bytes) except -1
     if wire == "direct":
         config.wire = WIRE_DIRECT
         config.packet_bytes = profiles.DIRECT_CHUNK_BYTES + DATA_HEADER_BYTES
-        config.capacity = profiles.DIRECT_CAPACITY
+        config.copy_bytes = profiles.DIRECT_COPY_BYTES
+        config.pipe_capacity = profiles.DIRECT_CAPACITY
         config.burst_max = profiles.DIRECT_BURST
         config.pipes_per_peer = profiles.DIRECT_PIPES_PER_PEER
         config.pipes_total = profiles.DIRECT_PIPES_TOTAL
         config.pipe_depth = profiles.DIRECT_PIPE_DEPTH
-        config.pipe_chunks = profiles.DIRECT_PIPE_CHUNKS
+        config.pipe_chunks = 2048
         config.stall_ns = profiles.DIRECT_STALL_NS
         engines.retry_ns = 4096LL << profiles.DIRECT_RETRY_EXPONENT
         engines.retries_max = profiles.DIRECT_RETRIES
@@ -311,7 +312,8 @@ cdef class Cluster:
 
     def use_engines(
         self, str wire, *, uint32_t udp_bytes, uint32_t paths, bint credit, bint window,
-        bint control_class, bint posting_order, int64_t poll_ns, dict tuning,
+        bint control_class, bint posting_order, int64_t poll_ns, dict tuning, bint timestamps=True,
+        double rate_factor=1,
     ):
         cdef Job job = self.job(len(self.jobs) - 1)
         cdef Config* config = &job.engines.config
@@ -326,6 +328,8 @@ cdef class Cluster:
         config.use_window = window
         job.engines.posting_order = posting_order
         job.engines.poll_ns = poll_ns
+        job.engines.timestamps = timestamps
+        config.link_bits_per_ns *= rate_factor
         job.engines.control_class = control_class
         job.work.start_step = engines_start_step
         job.work.transport = &job.engines

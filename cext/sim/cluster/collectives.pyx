@@ -1,15 +1,20 @@
 from libc.stdint cimport uint32_t
 from libc.stdlib cimport free
 
+from cext.collective.comm_state cimport CallMemory
 from cext.collective.executor cimport comm_start
 from cext.collective.kernels cimport Kernels
-from cext.collective.program cimport ACTION_COPY, ACTION_RECEIVE, ACTION_REDUCE, AREA_INPUT, Step
+from cext.collective.program cimport (
+    ACTION_COPY, ACTION_RECEIVE, ACTION_REDUCE, ACTION_SEND, AREA_INPUT, AREAS, Step)
 from cext.core.api cimport core_advance
+from cext.engine.mr_cache cimport MrEntry
 from cext.sim.cluster.process cimport process_defer, process_wake
 from cext.sim.cluster.script cimport script_count_finished
 from cext.sim.events cimport EventQueue, events_add
 
 cdef Kernels idle_kernels
+cdef MrEntry gpu_mr
+cdef CallMemory gpu_memory
 
 
 cdef void combine_nothing(char* target, const char* a, const char* b, size_t count) noexcept nogil:
@@ -17,18 +22,25 @@ cdef void combine_nothing(char* target, const char* a, const char* b, size_t cou
 
 
 cdef public void sim_call_prepare(SimCall* call) noexcept nogil:
-    # A receive becomes a reduction whose kernel does nothing, and local steps become empty.
+    # With pipes the arrays pass for a GPU's, which the NIC writes. Otherwise a receive becomes a
+    # reduction whose kernel does nothing. Local steps become empty.
+    cdef bint piped = call.core.config.pipes_per_peer != 0
     cdef Step* step
     cdef uint32_t i
     idle_kernels.itemsize = 1
     idle_kernels.combine[call.signature.op] = combine_nothing
     for i in range(call.program.step_count):
         step = &call.program.steps[i]
-        if step.action == ACTION_RECEIVE:
+        if step.action >= ACTION_COPY:
+            step.length = 0
+        elif step.action != ACTION_SEND and piped:
+            step.action = ACTION_RECEIVE
+        elif step.action == ACTION_RECEIVE:
             step.action = ACTION_REDUCE
             step.source = AREA_INPUT
-        elif step.action >= ACTION_COPY:
-            step.length = 0
+    gpu_mr.memory.on_gpu = True
+    for i in range(AREAS):
+        gpu_memory.mrs[i] = &gpu_mr
 
 
 cdef void on_start(void* owner, void* subject) noexcept nogil:
@@ -38,7 +50,8 @@ cdef void on_start(void* owner, void* subject) noexcept nogil:
     core_advance(call.core, call.script.events.now_ns)
     process_wake(call.process, 0)
     call.running = comm_start(
-        call.core, &call.comm, &call.signature, call.program, call.memory, call.memory, NULL)
+        call.core, &call.comm, &call.signature, call.program, call.memory, call.memory,
+        &gpu_memory if call.core.config.pipes_per_peer != 0 else NULL)
     if call.running != NULL:
         call.running.kernels = &idle_kernels
 

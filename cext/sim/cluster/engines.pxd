@@ -33,6 +33,7 @@ cdef struct Engines:
     Config config           # each engine adds its own address, name and seed
     bint control_class      # datagrams without a chunk have a traffic class of their own
     bint posting_order      # priorities follow the order of posting, as in the NCCL plugin
+    bint timestamps         # each completion says when it was made
     int64_t poll_ns         # between the polls of NCCL's proxy; 0 for ranks that wait instead
     int64_t retry_ns        # the timeout of the pipes' QPs
     uint8_t retries_max

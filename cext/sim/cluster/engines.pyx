@@ -8,7 +8,7 @@ from cext.core.api cimport (
     NEVER, Arrival, Buffer, Flow, Packet, Request, core_accept, core_advance, core_connect,
     core_create, core_deadline, core_departed, core_destroy, core_explain, core_is_drained,
     core_listen, core_receive, core_recv, core_release, core_send, core_transmit)
-from cext.core.packet cimport MEMORY_DEVICE, MEMORY_PLAIN, NAME_BYTES, WIRE_UDP
+from cext.core.packet cimport MEMORY_DEVICE, MEMORY_PLAIN, NAME_BYTES
 from cext.core.stats cimport core_has_baselines
 from cext.engine.loop cimport loop_control_first, loop_pass
 from cext.nccl.net.posting_order cimport posting_order_add, posting_order_remove
@@ -33,23 +33,25 @@ cdef inline Fault* failure(const Engines* engines) noexcept nogil:
 
 # ---- A pass
 
-cdef void on_completion(SimEngine* engine, const SimPacket* completion) noexcept nogil:
-    # Only the UDP wire knows when a packet came or left. The others know when they looked.
-    cdef int64_t time_ns = (
-        completion.time_ns if engine.core.config.wire == WIRE_UDP else engine.core.now_ns)
+cdef void on_completion(
+    SimEngine* engine, const SimPacket* completion, int64_t unwatched_ns,
+) noexcept nogil:
+    # Without timestamps, a wire knows only when it looked, and for how long it had not.
+    cdef bint timed = engine.engines.timestamps
     cdef Arrival arrival
+    memset(&arrival, 0, sizeof(arrival))
+    arrival.arrived_ns = completion.time_ns if timed else engine.core.now_ns
+    arrival.doubt_ns = 0 if timed else unwatched_ns
     if completion.kind == PACKET_DATAGRAM:
-        memset(&arrival, 0, sizeof(arrival))
         arrival.bytes = packet_header(completion)
         arrival.length = completion.length
         arrival.marked = completion.marked
-        arrival.arrived_ns = time_ns
         process_address(<Process*>completion.subject, &arrival.source)
         core_receive(engine.core, &arrival)
     elif completion.kind == COMPLETION_DEPARTED:
-        core_departed(engine.core, completion.sequence, time_ns)
+        core_departed(engine.core, completion.sequence, arrival.arrived_ns, arrival.doubt_ns)
     else:
-        rc_on_completion(&engine.rc, completion)
+        rc_on_completion(&engine.rc, completion, &arrival)
 
 
 cdef void send_datagram(SimEngine* engine, const Packet* packet) noexcept nogil:
@@ -97,9 +99,10 @@ cdef void on_timer(void* owner, void* subject) noexcept nogil:
 cdef int wire_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef SimEngine* engine = <SimEngine*>wire
     cdef SimPacket* completion = process_poll(engine.process)
+    cdef int64_t unwatched_ns = core.now_ns - completion.time_ns if completion != NULL else 0
     cdef int count = 0
     while completion != NULL:
-        on_completion(engine, completion)
+        on_completion(engine, completion, unwatched_ns)
         clos_discard(engine.process.clos, completion)
         completion = process_poll(engine.process)
         count += 1

@@ -3,7 +3,7 @@
 
 from libc.stdint cimport int64_t
 
-from cext.core.api cimport Core, Packet
+from cext.core.api cimport Arrival, Core, Packet
 from cext.core.pipe_api cimport QP_ACCEPT, QP_CREATE, QP_DESTROY, QpCommand
 from cext.sim.cluster.nic cimport Nics
 from cext.sim.cluster.process cimport Process
@@ -23,7 +23,9 @@ cdef extern void rc_run_commands(RcModel* rc) noexcept nogil
 cdef extern bint rc_is_idle(const RcModel* rc) noexcept nogil
 cdef extern void rc_send(RcModel* rc, const Packet* packet) noexcept nogil
 # Tells the core of a chunk that has arrived or been acknowledged, or of a QP that has failed.
-cdef extern void rc_on_completion(RcModel* rc, const SimPacket* completion) noexcept nogil
+# `arrival` is empty but for its times.
+cdef extern void rc_on_completion(
+    RcModel* rc, const SimPacket* completion, Arrival* arrival) noexcept nogil
 
 
 # Assumed times to create a pipe's sending QP, create and connect its receiving QP, connect the

@@ -1,8 +1,8 @@
 from libc.stdint cimport uint32_t
-from libc.string cimport memcpy, memset
+from libc.string cimport memcpy
 
 from cext.base.pool cimport pool_at, pool_slot
-from cext.core.api cimport Arrival, core_receive
+from cext.core.api cimport core_receive
 from cext.core.packet cimport DATA_HEADER_BYTES, QpInfo
 from cext.core.pipe_api cimport (
     QP_ACCEPT, QP_CREATE, QP_DESTROY, QpCommand, core_has_qp_commands, core_next_qp_command,
@@ -71,18 +71,17 @@ cdef public void rc_send(RcModel* rc, const Packet* packet) noexcept nogil:
         packet.header_bytes + packet.payload_bytes - written, &chunk, sizeof(chunk))
 
 
-cdef public void rc_on_completion(RcModel* rc, const SimPacket* completion) noexcept nogil:
+cdef public void rc_on_completion(
+    RcModel* rc, const SimPacket* completion, Arrival* arrival,
+) noexcept nogil:
     cdef const Connection* connection = <const Connection*>completion.subject
-    cdef Arrival arrival
     if completion.kind == PACKET_LAST_SEGMENT:
         # A completion on a reliable connection does not show ECN marks: the NIC acts on them.
-        memset(&arrival, 0, sizeof(arrival))
         arrival.bytes = packet_header(completion)
         arrival.length = completion.length
         arrival.placed = (<const ChunkHeader*>arrival.bytes).written
         arrival.pipe = connection.receiver.pipe
-        arrival.arrived_ns = rc.core.now_ns
-        core_receive(rc.core, &arrival)
+        core_receive(rc.core, arrival)
     elif completion.kind == COMPLETION_ACKED:
         core_pipe_released(rc.core, connection.sender.pipe, 1)
     else:

@@ -268,6 +268,7 @@ cdef class Host:
         config.pipes_total = pipes_total
         config.pipe_depth = pipe_depth
         config.pipe_chunks = pipe_chunks
+        config.pipe_capacity = config.capacity
         config.stall_ns = stall_ns
         config.use_fence = use_fence
         config.use_credit = use_credit

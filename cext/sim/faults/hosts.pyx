@@ -86,7 +86,7 @@ cdef void report_departures(SimHost* host) noexcept nogil:
     cdef Departure* departure
     while host.departures.first != NULL and (<Departure*>host.departures.first.owner).has_left:
         departure = <Departure*>list_pop(&host.departures)
-        core_departed(host.core, departure.ticket, clock_at(host, departure.left_ns))
+        core_departed(host.core, departure.ticket, clock_at(host, departure.left_ns), 0)
         free(departure)
 
 

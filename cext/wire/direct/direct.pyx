@@ -120,7 +120,7 @@ cdef void fill_config(
     # Peers refuse packets below the minimum. They round a chunk down to CHUNK_ALIGN, as
     # choose_chunk_bytes does, so claiming the minimum does not make chunks larger.
     config.packet_bytes = max(DATA_HEADER_BYTES + direct.chunk_bytes, <uint32_t>PACKET_BYTES_MIN)
-    config.capacity = config.pipe_chunks = direct.slots
+    config.pipe_capacity = config.pipe_chunks = direct.slots
     config.pipes_total = min(
         options.pipes_total, max(ud.port.device_attr.max_qp // NIC_QP_SHARE, 1))
     config.pipes_per_peer = min(

@@ -286,6 +286,7 @@ cdef void deliver(Direct* direct, Core* core, const ibv_wc* wc) noexcept nogil:
             return
         arrival.length += be32toh(wc.imm_data)
     arrival.pipe = rc.pipe
+    arrival.doubt_ns = 0
     arrival.marked = False
     arrival.arrived_ns = core.now_ns
     arrival.source = rc.address

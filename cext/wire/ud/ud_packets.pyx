@@ -124,7 +124,7 @@ cdef inline void free_slot(Ud* ud, Core* core, uint32_t index) noexcept nogil:
     ud.free_slots[ud.free_count] = index
     ud.free_count += 1
     if slot.is_data:
-        core_departed(core, slot.ticket, core.now_ns)
+        core_departed(core, slot.ticket, core.now_ns, 0)
 
 
 cdef SendSlot* stage_slot(
@@ -184,7 +184,7 @@ cdef public void ud_stage(Ud* ud, Core* core, const Packet* packet) noexcept nog
         slot.ticket = packet.ticket
         packet_copy(packet, <char*>slot.sge.addr)
     elif packet.is_data:
-        core_departed(core, packet.ticket, core.now_ns)
+        core_departed(core, packet.ticket, core.now_ns, 0)
 
 
 cdef public void ud_post_staged(Ud* ud) noexcept nogil:
@@ -244,10 +244,12 @@ cdef void read_grh(const Ud* ud, const uint8_t* grh, Arrival* arrival) noexcept 
     # Takes the ECN bits and the source address. A GRH has the layout of an IPv6 header, and an IPv4
     # header fills only the last 20 of its 40 bytes.
     if ud.grh_is_ipv4:
+        arrival.doubt_ns = 0
         arrival.marked = grh[21] & ECN_MASK == ECN_CONGESTED
         arrival.source.ip[10] = arrival.source.ip[11] = 0xff
         memcpy(&arrival.source.ip[12], grh + 32, 4)
     else:
+        arrival.doubt_ns = 0
         arrival.marked = ud.port.is_ethernet and grh[1] >> 4 & ECN_MASK == ECN_CONGESTED
         memcpy(arrival.source.ip, grh + 8, 16)
 

@@ -160,7 +160,7 @@ cdef void send_batch(Udp* udp, Core* core, const Packet* packets, uint32_t count
         udp_track_departure(udp, core, packets, count, sent_ns)
     else:
         for i in range(count):
-            core_departed(core, packets[i].ticket, sent_ns)
+            core_departed(core, packets[i].ticket, sent_ns, 0)
 
 
 cdef inline bint can_join_batch(const Packet* first, const Packet* packet) noexcept nogil:
@@ -216,6 +216,7 @@ cdef void deliver(Udp* udp, Core* core, int slot, int64_t wall_offset_ns) noexce
         elif cmsg.cmsg_level == IPPROTO_UDP:
             memcpy(&gro_bytes, CMSG_DATA(cmsg), sizeof(gro_bytes))
         else:
+            arrival.doubt_ns = 0
             arrival.marked = CMSG_DATA(cmsg)[0] & ECN_MASK == ECN_CONGESTED
         cmsg = CMSG_NXTHDR(message, cmsg)
     while True:
