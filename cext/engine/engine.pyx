@@ -316,6 +316,8 @@ cdef public int engine_start(Engine* engine, Fault* fault) noexcept nogil:
     name_engine(config.name, &engine.device)
     config.peer_timeout_ns = engine.settings.peer_timeout_ns
     config.connect_timeout_ns = engine.settings.connect_timeout_ns
+    if engine.settings.options.link_mbps >= 0:
+        config.link_bits_per_ns = engine.settings.options.link_mbps / 1000.0
     config.use_credit = engine.settings.use_credit
     config.use_window = engine.settings.use_window
     # Counters wrap early in every run, so that a mistake there cannot wait for a long job.

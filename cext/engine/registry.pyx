@@ -1,4 +1,5 @@
 from libc.stdint cimport int64_t
+from libc.stdio cimport snprintf
 from libc.stdlib cimport atexit, calloc, free
 from libc.string cimport memcmp, memcpy, memset, strcmp
 from posix.unistd cimport getpid
@@ -8,6 +9,7 @@ from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
 from cext.base.log cimport LOG_INFO, LOG_WARN, log_flush, log_write
 from cext.base.threads cimport (
     atomic_add, pthread_atfork, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
+from cext.core.api cimport Config
 from cext.core.packet cimport WIRE_UDP, Address, wire_name
 from cext.engine.engine cimport Engine, engine_begin_stop, engine_free, engine_start, engine_stop
 from cext.monitor.monitor cimport (
@@ -103,6 +105,17 @@ cdef void destroy(Engine* engine) noexcept nogil:
     engine_free(engine)
 
 
+cdef void log_wire(const Engine* engine) noexcept nogil:
+    cdef const Config* config = &engine.wire.config
+    cdef char rate[32]
+    rate[0] = 0
+    if config.link_bits_per_ns != 0:
+        snprintf(rate, sizeof(rate), ", %g Gbit/s", config.link_bits_per_ns)
+    log_write(
+        LOG_INFO, "%s: wire %s, %s%s", config.name, wire_name(engine.device.wire),
+        engine.wire.description, rate)
+
+
 cdef int start(
     const Settings* settings, const Device* device, Engine** started, Fault* fault,
 ) noexcept nogil:
@@ -131,13 +144,7 @@ cdef int start(
     if monitor_start(engine, fault):
         destroy(engine)
         return fault.code
-    log_write(
-        LOG_INFO, "%s: wire %s, %s", engine.wire.config.name, wire_name(device.wire),
-        engine.wire.description)
-    if settings.options.link_mbps > 0 and engine.wire.config.link_bits_per_ns == 0:
-        log_write(
-            LOG_WARN, "%s is not paced by UCCL_PY_LINK_RATE, which only NCCL and the planner are "
-            "told; on udp and Soft-RoCE the engine measures the rate", engine.wire.config.name)
+    log_wire(engine)
     engine.next = engines
     engines = started[0] = engine
     return OK

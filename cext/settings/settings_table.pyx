@@ -115,9 +115,9 @@ cdef void read_packets(Reader* reader, WireOptions* options) noexcept nogil:
 
     setting(
         reader, "LINK_RATE", NULL, "the port's",
-        "The link's speed, such as `400G`, if the device reports a wrong one. NCCL and the planner "
-        "are told this rate, and an RDMA NIC is paced by it. With 0, and always on `udp` and "
-        "Soft-RoCE, the engine measures the rate.")
+        "The [link's speed](wires.md#link-speed), such as `400G`, for NCCL, the planner and the "
+        "engine's first estimate. With 0 the engine starts without one, as it does by default on "
+        "`udp` and Soft-RoCE.")
     options.link_mbps = as_rate_mbps(reader)
 
     setting(
@@ -153,8 +153,9 @@ cdef void read_direct_wire(Reader* reader, WireOptions* options) noexcept nogil:
     options.pipes_per_peer = as_integer(reader, 0, 1, PIPES_MAX)
 
     setting(
-        reader, "QPS_TOTAL", NULL, "1024",
-        "How many RC QPs an engine may send on. It may receive on as many more.")
+        reader, "QPS_TOTAL", NULL, "16384",
+        "The most RC QPs that an engine may send on, up to an eighth of the NIC's. It may receive "
+        "on as many more.")
     options.pipes_total = as_integer(reader, DIRECT_PIPES_TOTAL, 1, 65536)
 
     setting(

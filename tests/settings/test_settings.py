@@ -39,7 +39,7 @@ TABLE = {
     "chain_requests": (None, True, "off", False, ["2"]),
     "chunk_bytes": (None, 0, "32768", 32768, ["0", "1000", "2097152"]),
     "qps_per_peer": (None, 0, "8", 8, ["0", "33"]),
-    "qps_total": (None, 1024, "64", 64, ["0"]),
+    "qps_total": (None, 16384, "64", 64, ["0"]),
     "qp_timeout": (None, 0, "50 ms", 0.05, ["-1"]),
     "ack_timeout": ("NCCL_IB_TIMEOUT", 20, "22", 22, ["32"]),
     "retry_count": ("NCCL_IB_RETRY_CNT", 7, "3", 3, ["-1"]),

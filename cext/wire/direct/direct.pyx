@@ -24,7 +24,7 @@ from cext.wire.interface cimport (
 from cext.wire.profiles cimport (
     DIRECT_BURST, DIRECT_CHUNK_BYTES, DIRECT_PIPE_CHUNKS, DIRECT_PIPE_DEPTH,
     DIRECT_PIPES_INFINIBAND, DIRECT_PIPES_PER_PEER, DIRECT_STALL_NS)
-from cext.wire.ud.ud cimport ud_describe_speed, ud_destroy, ud_start
+from cext.wire.ud.ud cimport ud_destroy, ud_start
 from cext.wire.ud.ud_packets cimport ud_drain_sends
 from cext.wire.ud.ud_state cimport Ud
 from cext.wire.verbs.verbs cimport ACCESS_RELAXED_ORDERING, verbs_fault
@@ -139,7 +139,6 @@ cdef void fill_config(
         "GID %d (%s), QP %u, MTU %u, %u-byte chunks, up to %u path%s (RC QPs) to a peer and %u in "
         "all", device.gid_index, text, config.address.port, ud.mtu, direct.chunk_bytes,
         config.pipes_per_peer, <const char*>"s" + (config.pipes_per_peer == 1), config.pipes_total)
-    ud_describe_speed(ud)
 
 
 cdef int choose_ordering(Direct* direct, const WireOptions* options, Fault* fault) noexcept nogil:

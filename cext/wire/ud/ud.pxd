@@ -16,7 +16,5 @@ cdef extern int ud_open(
 cdef extern int ud_start(
     Ud* ud, const Device* device, const WireOptions* options, uint64_t bytes_max, bint sends_data,
     Fault* fault) noexcept nogil
-# Appends the link's speed to the Wire's description, if the core has been told the speed.
-cdef extern void ud_describe_speed(Ud* ud) noexcept nogil
 # Frees `ud`, even if it failed to start.
 cdef extern void ud_destroy(Ud* ud) noexcept nogil

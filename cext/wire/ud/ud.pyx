@@ -1,7 +1,7 @@
 from libc.errno cimport errno
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
-from libc.string cimport memcmp, memset, strlen
+from libc.string cimport memcmp, memset
 from posix.fcntl cimport F_SETFL, O_NONBLOCK, fcntl
 from posix.unistd cimport close
 
@@ -151,17 +151,7 @@ cdef int create_epoll(Ud* ud, Fault* fault) noexcept nogil:
     return OK
 
 
-cdef public void ud_describe_speed(Ud* ud) noexcept nogil:
-    cdef size_t used = strlen(ud.wire.description)
-    if ud.wire.config.link_bits_per_ns != 0:
-        snprintf(
-            ud.wire.description + used, sizeof(ud.wire.description) - used, ", %g Gbit/s",
-            ud.wire.config.link_bits_per_ns)
-
-
-cdef void fill_config(
-    Ud* ud, const Device* device, const WireOptions* options, const char* entropy,
-) noexcept nogil:
+cdef void fill_config(Ud* ud, const Device* device, const char* entropy) noexcept nogil:
     cdef Config* config = &ud.wire.config
     cdef char text[ADDRESS_TEXT_BYTES]
     config.wire = WIRE_UD
@@ -178,14 +168,12 @@ cdef void fill_config(
     else:
         config.refill_ns = UD_REFILL_NS
         config.jitter_ns = UD_JITTER_NS
-        if options.link_mbps != 0:
-            config.link_bits_per_ns = device.speed_mbps / 1000.0
+        config.link_bits_per_ns = device.speed_mbps / 1000.0
     address_format(&config.address, text)
     snprintf(
         ud.wire.description, sizeof(ud.wire.description),
         "GID %d (%s), QP %u, MTU %u, %u path%s (%s)", device.gid_index, text, config.address.port,
         config.packet_bytes, config.paths, <const char*>"s" + (config.paths == 1), entropy)
-    ud_describe_speed(ud)
 
 
 cdef public int ud_start(
@@ -215,7 +203,7 @@ cdef public int ud_start(
     choose_traffic_classes(ud, options, sends_data)
     if allocate_buffers(ud, bytes_max, fault) != OK or create_queues(ud, fault) != OK:
         return fault.code
-    fill_config(ud, device, options, entropy)
+    fill_config(ud, device, entropy)
     if control_thread_start(&ud.control, fault) != OK:
         return fault.code
     return create_epoll(ud, fault)

@@ -244,12 +244,10 @@ cdef void read_grh(const Ud* ud, const uint8_t* grh, Arrival* arrival) noexcept 
     # Takes the ECN bits and the source address. A GRH has the layout of an IPv6 header, and an IPv4
     # header fills only the last 20 of its 40 bytes.
     if ud.grh_is_ipv4:
-        arrival.doubt_ns = 0
         arrival.marked = grh[21] & ECN_MASK == ECN_CONGESTED
         arrival.source.ip[10] = arrival.source.ip[11] = 0xff
         memcpy(&arrival.source.ip[12], grh + 32, 4)
     else:
-        arrival.doubt_ns = 0
         arrival.marked = ud.port.is_ethernet and grh[1] >> 4 & ECN_MASK == ECN_CONGESTED
         memcpy(arrival.source.ip, grh + 8, 16)
 
@@ -261,7 +259,7 @@ cdef void deliver(Ud* ud, Core* core, const ibv_wc* wc) noexcept nogil:
     arrival.bytes = buffer + GRH_BYTES
     arrival.length = max(wc.byte_len, <uint32_t>GRH_BYTES) - GRH_BYTES
     arrival.placed = arrival.marked = False
-    arrival.pipe = 0
+    arrival.pipe = arrival.doubt_ns = 0
     arrival.arrived_ns = core.now_ns
     memset(&arrival.source, 0, sizeof(Address))
     if not ud.port.is_ethernet:

@@ -207,7 +207,7 @@ cdef void deliver(Udp* udp, Core* core, int slot, int64_t wall_offset_ns) noexce
     cdef Arrival arrival
     arrival.bytes = <const char*>udp.slots[slot].iov_base
     arrival.placed = arrival.marked = False
-    arrival.pipe = 0
+    arrival.pipe = arrival.doubt_ns = 0
     arrival.arrived_ns = core.now_ns
     address_from_socket(&arrival.source, &udp.sources[slot].any)
     while cmsg != NULL:
@@ -216,7 +216,6 @@ cdef void deliver(Udp* udp, Core* core, int slot, int64_t wall_offset_ns) noexce
         elif cmsg.cmsg_level == IPPROTO_UDP:
             memcpy(&gro_bytes, CMSG_DATA(cmsg), sizeof(gro_bytes))
         else:
-            arrival.doubt_ns = 0
             arrival.marked = CMSG_DATA(cmsg)[0] & ECN_MASK == ECN_CONGESTED
         cmsg = CMSG_NXTHDR(message, cmsg)
     while True:

@@ -4,6 +4,7 @@ import os
 
 import pytest
 
+from nccl.contract.connections import until
 from nccl.contract.setups import PLAIN, STAND_IN, under
 from nccl.contract.test_setup import describe
 from uccl_bench.nccl.proxy_emulator.net import LOG_WARN, NetError
@@ -98,10 +99,11 @@ def test_gid__nccls_variables_are_hints_and_ours_are_rules(rig, name, nccl_name,
 
 
 @under(PLAIN)
-def test_speed__the_setting_reaches_nccl_on_udp_and_the_log_says_what_it_does_not_do(rig):
+def test_speed__the_setting_reaches_nccl_and_the_core_on_udp(rig):
     assert seen(rig, "speed", UCCL_PY_LINK_RATE="50 GBps") == [(400_000,)]
     sender, _ = rig.connect()
-    assert "is not paced by UCCL_PY_LINK_RATE" in warnings(sender.net)
+    until(lambda: any(text.endswith(", 400 Gbit/s") for _, text in sender.net.log()))
+    assert not warnings(sender.net)
 
 
 @under(STAND_IN)
