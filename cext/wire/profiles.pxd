@@ -13,16 +13,34 @@ cdef enum:
     UD_REFILL_NS = 50000
     UD_JITTER_NS = 20000
 
+    # A chunk from registered to registered memory never passes through the wire's own buffers. Any
+    # other chunk does, at one end or both, so it must fit in a slot.
     DIRECT_CHUNK_BYTES = 65536  # 1.3 microseconds at 400 Gbit/s
-    DIRECT_COPY_BYTES = 16384   # a chunk of plain memory, and so the size of a slot
+    DIRECT_COPY_BYTES = 16384   # the payload of a slot; it keeps all the slots under 100 MiB
+
+    # Every chunk takes a send slot until the peer's NIC has acknowledged it, and a receive slot of
+    # the SRQ until its host has read it. A host that is 1 ms late at 800 Gbit/s has 1,526 chunks
+    # waiting for it. A memlock limit can reduce the slots, and the capacity with them.
+    DIRECT_SEND_SLOTS = 2048    # Config.pipe_chunks
+    DIRECT_RECV_SLOTS = 4096    # covers a late sender and a late receiver together
+    # Config.pipe_capacity. It may exceed the slots, because much of the credit is on its way to
+    # senders, and because a full SRQ loses nothing: the receiving NIC answers "receiver not ready"
+    # (RNR), and the sending NIC tries again after a wait, for as long as it takes.
+    DIRECT_CAPACITY_PER_SLOT = 2
+    DIRECT_CAPACITY = DIRECT_CAPACITY_PER_SLOT * DIRECT_RECV_SLOTS
+    # That wait is NCCL's. Retries need no credit, so a shorter one could flood the host's link.
+    DIRECT_RNR_TIMER = 12       # as ibv_qp_attr.min_rnr_timer encodes it
+    DIRECT_RNR_NS = 640000      # what that code means
+
     DIRECT_PIPES_PER_PEER = 32  # each is one path, and this is the most that the protocol allows
     # On InfiniBand, more pipes to a peer give no more paths. They keep the link busy while the
     # NIC holds one chunk's header back until its payload has been acknowledged.
     DIRECT_PIPES_INFINIBAND = 8
     DIRECT_PIPES_TOTAL = 16384  # each way; beyond the core's shared pool, a peer gets only one
-    DIRECT_PIPE_DEPTH = 64      # chunks queued on one pipe; more where a peer has few pipes
+    # One peer's pipes can hold all the send slots between them, within these bounds on each.
+    DIRECT_PIPE_DEPTH = 64      # chunks
+    DIRECT_PIPE_DEPTH_MAX = 256     # chunks; on mlx5, such a send queue locks 256 KiB
     DIRECT_PIPE_CHUNKS = 256    # on all pipes; more if they are small, fewer under a memlock limit
-    DIRECT_CAPACITY = 8192      # chunks
     DIRECT_BURST = 2            # chunks in a row on one pipe, which then share a doorbell
     DIRECT_STALL_NS = 20000000  # well beyond both a PFC pause and the time to replace a pipe
     DIRECT_RETRY_EXPONENT = 20  # as in NCCL: the NIC resends after 4096 ns times two to this power

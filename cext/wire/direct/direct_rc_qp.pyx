@@ -11,6 +11,7 @@ from cext.core.pipe_api cimport QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY
 from cext.wire.direct.direct_state cimport (
     FLUSH_DEPTH, QP_DRAIN, QP_LOOPBACK, defer_until_cq_drained)
 from cext.wire.interface cimport ADDRESS_TEXT_BYTES, address_format
+from cext.wire.profiles cimport DIRECT_RNR_TIMER
 from cext.wire.ud.ud_state cimport Ud
 from cext.wire.verbs.control_thread cimport WorkItem
 from cext.wire.verbs.verbs cimport (
@@ -27,8 +28,7 @@ cdef enum:
     INLINE_BYTES = 64           # enough for a chunk's header
     PSN_MASK = 0xffffff         # packet sequence numbers have 24 bits
     QPN_MASK = 0xffffff         # QP numbers have 24 bits
-    MIN_RNR_TIMER = 12          # the code for 0.64 ms: a send that found no slot waits so long
-    RNR_RETRY_FOR_EVER = 7
+    RNR_RETRY_FOR_EVER = 7      # a send that finds the SRQ full must never break its pipe
     RD_ATOMIC_MAX = 16          # the flusher's reads that the NIC works on at once, if it can
     LAST_WQE_WAIT_NS = 200000000        # the longest that a drain waits for its event
     LAST_WQE_SHORT_WAIT_NS = 1000000    # the wait where the event is unlikely to come
@@ -117,7 +117,7 @@ cdef bint modify_to_rtr(Direct* direct, RcQp* rc) noexcept nogil:
     attr.dest_qp_num = rc.remote.number & QPN_MASK
     attr.rq_psn = rc.remote.sequence & PSN_MASK
     attr.max_dest_rd_atomic = rd_atomic(direct, rc)
-    attr.min_rnr_timer = MIN_RNR_TIMER
+    attr.min_rnr_timer = DIRECT_RNR_TIMER
     port_fill_ah_attr(
         &direct.ud.port, &rc.address, gid_index, direct.ud.ah_cache.data_class, rc.flow_label,
         &attr.ah_attr)
