@@ -54,7 +54,9 @@ cdef public int core_recv(
     cdef Peer* peer = peer_of(flow)
     expect_replies(state, peer, count)
     recv_queue_post(&peer.recv_queue, request[0])
-    credit_speculate(&state.credit, &peer.grants, peer.recv_queue.posted_chunks)
+    if state.budget.idle and peer.delay.base_rtt_ns != 0:
+        budget_on_peer(&state.budget, &peer.delay)
+    credit_speculate(&state.credit, &peer.grants, peer.recv_queue.posted_credits)
     return OK
 
 

@@ -50,11 +50,30 @@ cdef public void core_qp_command_done(
         pipe_announce(pipe, local)
 
 
+cdef inline void on_landed(Peer* peer, Pipe* pipe) noexcept nogil:
+    # A written chunk is in its buffer by now, so its send need not wait for the peer's software.
+    cdef Sent* sent = <Sent*>list_first(&pipe.unreleased)
+    cdef bint placed
+    while sent != NULL and sent.ordinal < pipe.chunks - pipe.queued:
+        placed = sent.chunk.request != NULL and sent.chunk.request.cts.memory != MEMORY_PLAIN
+        if placed:
+            send_queue_on_ack(&peer.send_queue, &sent.chunk)
+        recovery_on_landed(&peer.recovery, sent, placed)
+        sent = <Sent*>list_first(&pipe.unreleased)
+    if peer.send_queue.confirming.first != NULL and not control_rx_awaits_close(&peer.control_rx):
+        send_queue_confirm(&peer.send_queue)
+    if peer.window.limited:
+        schedule_data(&peer.due)
+
+
 cdef public void core_pipe_released(Core* core, uint64_t pipe_id, uint32_t chunks) noexcept nogil:
     cdef Pipes* pipes = &(<State*>core).pipes
     cdef Pipe* pipe = pipes_find(pipes, pipe_id)
-    if pipe != NULL:
-        pipe_release(pipes, pipe, min(chunks, pipe.queued))
+    if pipe == NULL:
+        return
+    pipe_release(pipes, pipe, min(chunks, pipe.queued))
+    if pipe.peer != NULL:
+        on_landed(owner_of(pipe), pipe)
 
 
 cdef public void core_pipe_broke(Core* core, uint64_t pipe_id) noexcept nogil:

@@ -9,7 +9,7 @@ cdef public void core_stats(const Core* core, CoreStats* stats) noexcept nogil:
     cdef const State* state = <const State*>core
     stats.engine = state.sessions.engine
     stats.counters = state.counters
-    stats.budget = state.budget.chunks
+    stats.budget = state.budget.credits / core.chunk_credits
     stats.outstanding = state.credit.outstanding
     stats.speculative = state.credit.speculative
     stats.piped_chunks = state.pipes.queued
@@ -78,7 +78,7 @@ cdef public bint core_peer_stats(const Core* core, uint32_t slot, PeerStats* sta
     stats.stuck_ns = peer.liveness.stuck_ns
     stats.base_rtt_ns = peer.delay.base_rtt_ns
     stats.delay_ns = peer.window.delay_ns
-    stats.window = peer.window.chunks
+    stats.window = peer.window.credits / peer.session.chunk_credits
     stats.lagging = peer.recovery.lagging
     stats.pipes = peer.pipes.count[True] if peer.pipes != NULL else 0
     for i in range(PATHS_MAX):

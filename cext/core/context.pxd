@@ -5,7 +5,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.base.fault cimport Fault
 from cext.base.list cimport List, ListNode, list_append, list_pop, list_remove
-from cext.core.packet cimport NAME_BYTES, Address
+from cext.core.packet cimport CHUNK_ALIGN, CREDIT_BYTES, DATA_HEADER_BYTES, NAME_BYTES, Address
 from cext.core.tuning cimport Tuning
 
 cdef extern from *:
@@ -47,7 +47,8 @@ cdef struct Callback:
 cdef struct Core:
     Config config
     Tuning tuning
-    bint link_rate_is_known     # this selects the pacer, and the "known_" constants of tuning.pxd
+    uint32_t credit_bytes       # what one credit pays for, unless a peer's packets are smaller
+    uint32_t chunk_credits      # what a full chunk costs, likewise
     int64_t now_ns
     uint64_t events             # grows whenever something happens that a waiter may care about
     Fault closing               # why no flow can be opened any more; its code is OK until then
@@ -108,6 +109,14 @@ cdef inline bint core_run_deferred(Core* core) noexcept nogil:
 
 cdef inline bint wire_has_pipes(const Core* core) noexcept nogil:
     return core.config.pipes_per_peer != 0
+
+
+cdef inline uint32_t credit_size(
+    const Core* core, uint32_t packet_bytes, uint32_t copy_bytes,
+) noexcept nogil:
+    # A credit pays for one packet on the link. That is a whole chunk, unless the NIC cuts it up.
+    cdef uint32_t size = min(packet_bytes - DATA_HEADER_BYTES, copy_bytes)
+    return (min(size, <uint32_t>CREDIT_BYTES) if wire_has_pipes(core) else size) & -CHUNK_ALIGN
 
 
 cdef inline int64_t scaled(int64_t value, double factor) noexcept nogil:

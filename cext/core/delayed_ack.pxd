@@ -7,14 +7,15 @@ from cext.core.state cimport *
 cdef inline uint32_t chunks_per_ack(const State* state, const Peer* peer) noexcept nogil:
     # How many chunks of a stream one ACK serves.
     cdef const AckTuning* tuning = &state.core.tuning.ack
-    cdef uint32_t allowed = min(<uint32_t>peer.grants.window, <uint32_t>state.budget.chunks)
-    cdef uint32_t worthwhile = tuning.known_every_chunks
-    if not state.core.link_rate_is_known:
-        worthwhile = tuning.every_bytes // peer.session.chunk_bytes
-        if state.budget.gap_ns != 0:
-            worthwhile = max(worthwhile, <uint32_t>(
-                state.core.config.refill_ns // (tuning.per_refill * state.budget.gap_ns)))
-    return max(tuning.every_min_chunks, min(worthwhile, allowed // tuning.per_window))
+    cdef const Config* config = &state.core.config
+    cdef uint32_t allowed = min(<uint32_t>peer.grants.window, state.budget.limit)
+    cdef uint32_t worthwhile = tuning.every_bytes // peer.session.chunk_bytes
+    if budget_chunk_gap(&state.budget) != 0:
+        worthwhile = max(worthwhile, <uint32_t>(
+            config.refill_ns // (tuning.per_refill * budget_chunk_gap(&state.budget))))
+    return max(tuning.every_min_chunks, min(
+        worthwhile, tuning.every_max_bursts * config.burst_max,
+        allowed // (tuning.per_window * peer.session.chunk_credits)))
 
 
 cdef inline void ack_chunk(const State* state, Peer* peer, bint more) noexcept nogil:
@@ -33,12 +34,13 @@ cdef inline bint frame_ack_may_wait(const Core* core, const Peer* peer) noexcept
     if (demand_of(peer) == 0 or send_queue_lacks_credit(&peer.send_queue)
             or sack.end != sack.expected or peer.control_rx.early_mask != 0):
         return False
-    if peer.send_queue.backlog == 1:
+    if peer.send_queue.backlog <= peer.session.copy_credits:
         # The ACK of our last chunk will ask again, one short round trip from now.
         return 0 < tuning.fast_responses_per_jitter * peer.delay.response_ns < jitter_ns
     # Nothing waits for the ACK of a CTS, so a few of those can share one.
     return (
-        not sack.ack_awaited and 0 < tuning.fast_gaps_per_jitter * peer.window.gap_ns < jitter_ns
+        not sack.ack_awaited
+        and 0 < tuning.fast_gaps_per_jitter * peer.window.chunk_gap_ns < jitter_ns
         and sack.echo_count < tuning.hold_max_segments
         and <uint32_t>core.now_ns - sack.echoes[0].clock_ns
         < scaled(jitter_ns, tuning.hold_max_jitters))

@@ -30,7 +30,7 @@ cdef bint make_room(State* state) noexcept nogil:
         return True
     if not sessions_grow(table):
         return False
-    # Eager allowances are shared out by the table's size, so tell each peer that its own is halved.
+    # Eager allowances and spans are shared out by the table's size, so tell each peer of its own.
     for slot in range(table.records.slots):
         if peer_at(state, slot) != NULL:
             schedule_ack(&peer_at(state, slot).due)
@@ -64,6 +64,7 @@ cdef Peer* create(
 cdef void establish(State* state, Peer* peer, const Hello* hello) noexcept nogil:
     # The mechanisms of receiving start here, because their counters start at the peer's origin.
     session_establish(&peer.session, hello)
+    window_restart(&peer.window)
     control_rx_init(&peer.control_rx, &state.segments, hello.origin)
     sack_init(&peer.sack, hello.origin)
     grants_init(&peer.grants, &peer.due, &peer.delay, hello.origin)
@@ -100,7 +101,8 @@ cdef public void handshake_on_hello(
             else header.session == state.sessions.engine):
         state.counters.packets_unknown += 1
         return
-    if hello.wire != core.config.wire or hello.packet_bytes < PACKET_BYTES_MIN:
+    if hello.wire != core.config.wire or hello.packet_bytes < PACKET_BYTES_MIN or (
+            hello.copy_bytes < CHUNK_ALIGN):
         state.counters.packets_malformed += 1
         return
     if peer != NULL and peer.session.established and peer.session.remote_id != hello.session:

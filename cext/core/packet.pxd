@@ -4,12 +4,14 @@
 from libc.stdint cimport int32_t, int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 
 cdef enum:
-    PROTOCOL_VERSION = 2
+    PROTOCOL_VERSION = 3
     HANDLE_MAGIC = 0x59504355       # "UCPY"
     NAME_BYTES = 48
     PACKET_BYTES_MIN = 1024         # every packet but a chunk fits in this
     PACKET_BYTES_MAX = 65487        # the most that UDP carries on loopback under both IP versions
     CHUNK_ALIGN = 128               # NCCL's LL128 readers need whole aligned lines of this size
+    CREDIT_BYTES = 4096             # what one credit pays for on a pipe: one of the NIC's packets
+    WINDOW_MAX = 65535              # credits
     PATHS_MAX = 64
     PIPES_MAX = 32                  # from one engine to another
     FIRST_PIPE_PATH = PATHS_MAX - PIPES_MAX     # pipes take the path numbers from here on
@@ -74,28 +76,31 @@ cdef packed struct Header:      # 24 bytes
     uint8_t flags
     uint32_t number     # counts every packet to this peer; state in an older one is ignored
     uint64_t session    # the receiver's random id for this peer; in a hello, its engine id
-    uint32_t demand     # chunks sent so far plus chunks matched and waiting
-    uint16_t window     # the sender's window, in chunks
+    uint32_t demand     # credits spent so far, plus the cost of what is matched and waiting
+    uint16_t window     # the sender's window, in credits
     uint8_t priority    # of its most urgent waiting chunk
     uint8_t heard_path  # one more than the path of a control packet that came in order; or 0
 
 cdef packed struct Data:        # 20 bytes
     uint64_t buffer     # from the CTS that the message matched
     uint32_t sequence
-    uint32_t offset     # in units of CHUNK_ALIGN
+    uint32_t offset     # in units of CHUNK_ALIGN; in a cancelled chunk, the credits that it cost
     uint32_t delay_ns   # queueing that the sender's latest chunk met on its way
 
-cdef packed struct Control:     # 44 bytes
+cdef packed struct Control:     # 49 bytes
     uint64_t reply_session      # with reply_port, lets an engine that forgot us send a reset
     uint32_t reply_port
     uint32_t acknowledged       # every chunk before this has arrived
     uint32_t segments_applied   # every segment before this has taken effect
     uint32_t close_barrier      # segments that must take effect before this may complete a send
-    uint32_t grant              # chunks that may have been sent in all; can be lowered
-    uint32_t gap_ns             # mean time between chunks at this engine, from all senders
+    uint32_t grant              # credits that may have been spent in all; can be lowered
+    uint32_t gap_ns             # a credit's time at the bottleneck before this engine; 0 if unknown
     uint32_t clock_ns           # this engine's time now
     uint32_t segments_early     # bit i: segment `segments_applied` plus i has arrived
     uint16_t eager_bytes        # the most bytes of unconfirmed eager messages
+    uint16_t late_us            # how late this engine reads its arrivals, on average
+    uint16_t doubt_us           # the echoed packets may have arrived this much earlier
+    uint8_t span                # the most unconfirmed segments, up to CONTROL_SPAN
     uint8_t echoes
     uint8_t sack_words          # bit i: `acknowledged`, rounded down to 64, plus i has arrived
 
@@ -110,12 +115,13 @@ cdef packed struct Echo:        # 10 bytes; reports one arrival
     uint8_t path
     uint8_t flags
 
-cdef packed struct Hello:       # 108 bytes
+cdef packed struct Hello:       # 112 bytes
     uint64_t engine
     uint64_t session
     uint64_t incarnation        # orders the sessions of one engine
     uint32_t origin             # first value of every counter that the sender of this uses
     uint32_t packet_bytes
+    uint32_t copy_bytes         # the largest payload with plain memory at either end
     Address address
     char name[NAME_BYTES]
     uint8_t wire
@@ -189,6 +195,11 @@ cdef enum:
 cdef inline int32_t ahead(uint32_t a, uint32_t b) noexcept nogil:
     # How far wrapping counter `a` is past `b`.
     return <int32_t>(a - b)
+
+
+cdef inline uint16_t microseconds(int64_t time_ns) noexcept nogil:
+    # A time for a 16-bit field, which stops at its largest value.
+    return min(time_ns // 1000, <int64_t>0xffff)
 
 
 cdef inline const char* wire_name(int wire) noexcept nogil:

@@ -7,10 +7,10 @@ cdef public void pipes_back_off(State* state, Peer* peer) noexcept nogil:
 
 
 cdef public void pipes_grow(State* state, Peer* peer) noexcept nogil:
-    # A peer gets no more pipes than it has chunks to send, or has ever sent.
-    cdef uint64_t wanted = max(
-        peer.send_queue.backlog + peer.recovery.inflight + peer.recovery.lost_chunks,
-        peer.send_queue.bytes_sent // peer.session.chunk_bytes)
+    # A peer gets no more pipes than it has had full chunks to send.
+    cdef uint64_t wanted = <uint64_t>((
+        peer.send_queue.bytes_sent + peer.send_queue.backlog * peer.session.credit_bytes
+    ) / (peer.session.chunk_bytes * state.core.tuning.x.d) + 0.999) or 1
     if not pipe_pool_grow(peer.pipes, wanted):
         pipes_back_off(state, peer)
 

@@ -44,16 +44,18 @@ cdef void on_data(State* state, Peer* peer, const Arrival* arrival) noexcept nog
     cdef const Header* header = <const Header*>arrival.bytes
     cdef const Data* data = <const Data*>(header + 1)
     cdef uint8_t flags = header.flags
-    if not sack_is_in_range(&peer.sack, data.sequence):
+    cdef uint32_t cost = data.offset if flags & FLAG_CANCELLED else cost_of(
+        &peer.session, arrival.length - DATA_HEADER_BYTES)
+    if not sack_is_in_range(&peer.sack, data.sequence) or cost - 1 >= peer.session.chunk_credits:
         state.counters.packets_malformed += 1
         return
-    if peer.pipes != NULL and not pipes_on_arrival(peer.pipes, arrival.pipe):
+    if peer.pipes != NULL and not pipes_on_arrival(peer.pipes, arrival.pipe, cost):
         state.counters.packets_unknown += 1
         return
     on_header(state, peer, header)
     sack_add_echo(
         &peer.sack, data.sequence, header.path, ECHO_MARKED if arrival.marked else 0,
-        arrival.arrived_ns)
+        arrival.arrived_ns, arrival.doubt_ns)
     cdef bint is_new = sack_on_chunk(&peer.sack, data.sequence, flags & FLAG_MORE)
     ack_chunk(state, peer, flags & FLAG_MORE)
     if not peer.due.ack:
@@ -63,13 +65,13 @@ cdef void on_data(State* state, Peer* peer, const Arrival* arrival) noexcept nog
         return
     peer.chunks_received += 1
     budget_on_chunk(
-        &state.budget, peer.session.id, peer.delay.base_rtt_ns, flags, data.delay_ns,
-        arrival.arrived_ns)
-    credit_on_chunk(&state.credit, &peer.grants)
+        &state.budget, peer.session.id, cost, flags, data.delay_ns, arrival.arrived_ns,
+        arrival.doubt_ns)
+    credit_on_chunk(&state.credit, &peer.grants, cost)
     if not flags & FLAG_CANCELLED:
         recv_queue_on_chunk(
             &peer.recv_queue, data, flags, NULL if arrival.placed else <char*>(data + 1),
-            arrival.length - DATA_HEADER_BYTES)
+            arrival.length - DATA_HEADER_BYTES, cost)
 
 
 cdef bint on_grant(State* state, Peer* peer, uint8_t flags, const Control* control) noexcept nogil:
@@ -77,10 +79,14 @@ cdef bint on_grant(State* state, Peer* peer, uint8_t flags, const Control* contr
     # that are reclaimed and made again would put off for ever the probe that finds a lost chunk.
     cdef bint raised = ahead(control.grant, peer.send_queue.granted) > 0
     cdef bint starved = raised and send_queue_lacks_credit(&peer.send_queue) and (
-        pacer_is_low(&state.pacer, peer.session.link_gap_ns) if state.core.link_rate_is_known
-        else tx_queue_is_low(&state.tx_queue))
+        pacer_is_low(&state.pacer, peer.session.chunk_bytes) and tx_queue_is_low(&state.tx_queue))
     send_queue_on_grant(&peer.send_queue, control, flags, starved)
-    window_on_gap(&peer.window, control.gap_ns)
+    control_tx_set_span(&peer.control_tx, control.span)
+    if control.gap_ns != peer.window.gap_ns or peer.window.target_ns == 0:
+        window_set_target(&peer.window, control.gap_ns)
+    delay_on_lateness(
+        &peer.delay, lateness_mean(&state.lateness, &state.core) + 1000 * control.late_us,
+        peer.window.target_ns - state.core.config.noise_ns)
     return raised and recovery_is_empty(&peer.recovery)
 
 
@@ -94,7 +100,8 @@ cdef void on_segment(State* state, Peer* peer, const Arrival* arrival) noexcept 
         schedule_ack(&peer.due)
     elif not receive_segment(state, peer, index, arrival.bytes + offset, arrival.length - offset):
         return
-    sack_add_echo(&peer.sack, index, header.path, ECHO_SEGMENT, arrival.arrived_ns)
+    sack_add_echo(
+        &peer.sack, index, header.path, ECHO_SEGMENT, arrival.arrived_ns, arrival.doubt_ns)
     if not frame_ack_may_wait(&state.core, peer):
         schedule_ack(&peer.due)
 
@@ -126,12 +133,16 @@ cdef void on_control(State* state, Peer* peer, const Arrival* arrival) noexcept 
     control_rx_on_barrier(&peer.control_rx, control.close_barrier)
     control_tx_confirm(&peer.control_tx, control.segments_applied)
     progress |= receive_ack(state, peer, control, arrival.arrived_ns)
+    if peer.delay.base_rtt_ns != 0:
+        budget_on_peer(&state.budget, &peer.delay)
     if segment_bytes != 0:
         on_segment(state, peer, arrival)
     else:
         ack_frames_if_due(&state.core, peer)
     if header.flags & FLAG_PROBE:
-        sack_add_echo(&peer.sack, header.number, header.path, ECHO_PROBE, arrival.arrived_ns)
+        sack_add_echo(
+            &peer.sack, header.number, header.path, ECHO_PROBE, arrival.arrived_ns,
+            arrival.doubt_ns)
         schedule_ack(&peer.due)
         if header.flags & FLAG_RESENT:
             on_search(state, peer)
@@ -188,6 +199,7 @@ cdef public void core_receive(Core* core, const Arrival* arrival) noexcept nogil
     if header.kind == KIND_HELLO or header.kind == KIND_WELCOME:
         handshake_on_hello(state, header, <const Hello*>(header + 1))
         return
+    lateness_sample(&state.lateness, core, core.now_ns - arrival.arrived_ns + arrival.doubt_ns)
     cdef Peer* peer = <Peer*>pool_find(&state.sessions.records, header.session)
     if peer == NULL:
         on_unknown_session(state, arrival)

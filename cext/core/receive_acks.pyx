@@ -1,4 +1,4 @@
-from cext.core.sending cimport on_departure, ready_pipe_count, restart_window, uses_weights
+from cext.core.sending cimport on_departure, restart_window
 
 
 cdef inline int64_t sample_delay(
@@ -9,7 +9,7 @@ cdef inline int64_t sample_delay(
     cdef int64_t delay_ns = delay_sample(
         &peer.delay, sent_ns, doubt_ns, echo.clock_ns, held_ns, arrived_ns)
     if peer.delay.base_rtt_ns != base_rtt_ns:
-        window_set_target(&peer.window)
+        window_set_target(&peer.window, peer.window.gap_ns)
     return delay_ns
 
 
@@ -25,15 +25,13 @@ cdef void on_probe_echo(
     delay_count_baseline_probe(&peer.delay)
     if peer.delay.baseline_probes != 0:
         schedule_probes(&peer.due, 1)
-    elif state.core.link_rate_is_known:
+    else:
         restart_window(peer)
-        budget_on_baseline(&state.budget, peer.delay.base_rtt_ns, peer.session.link_gap_ns)
-        pacer_on_baseline(&state.pacer, peer.delay.base_rtt_ns, peer.session.link_gap_ns)
-        schedule_ack(&peer.due)
 
 
 cdef void on_echo(
-    Peer* peer, const Sent* sent, const Echo* echo, uint32_t held_ns, int64_t arrived_ns,
+    State* state, Peer* peer, const Sent* sent, const Echo* echo, uint32_t held_ns,
+    int64_t doubt_ns, int64_t arrived_ns,
 ) noexcept nogil:
     if not recovery_on_echo(&peer.recovery, sent, echo.path) or sent.in_host:
         return
@@ -44,14 +42,20 @@ cdef void on_echo(
         return
     cdef int64_t delay_ns = sample_delay(
         peer, sent.sent_ns, sent.booked_ns, echo, held_ns, arrived_ns)
-    if sent.segment != NULL or delay_ns < 0:
+    if sent.segment != NULL:
         return
-    cdef bint marked = echo.flags & ECHO_MARKED
-    if uses_weights(peer):
+    if peer.pipes != NULL:      # no NIC says when such a chunk left, but its round trip bounds that
+        pacer_on_transit(
+            &state.pacer, sent.chunk.length,
+            arrived_ns - held_ns - peer.delay.base_rtt_ns - (sent.sent_ns - sent.booked_ns))
+    if delay_ns < 0:
+        return
+    delay_ns = max(delay_ns - doubt_ns, <int64_t>0)
+    if peer.pipes != NULL:
         weights_on_delivery(&peer.pipes.weights, sent.path, delay_ns)
     else:
-        spray_on_delivery(&peer.spray, sent.path, delay_ns, marked, peer.recovery.lagging)
-    window_on_delay(&peer.window, delay_ns, marked)
+        spray_on_delivery(&peer.spray, sent.path, delay_ns, peer.recovery.lagging)
+    window_on_delay(&peer.window, delay_ns, sent.sent_ns, echo.flags & ECHO_MARKED)
 
 
 cdef void read_echoes(
@@ -78,7 +82,7 @@ cdef void read_echoes(
         while sent != NULL and ahead(sent.sequence, echo.id) < 0:
             sent = <Sent*>list_next(&sent.node)
         if sent != NULL and sent.sequence == echo.id:
-            on_echo(peer, sent, echo, held_ns, arrived_ns)
+            on_echo(state, peer, sent, echo, held_ns, 1000 * control.doubt_us, arrived_ns)
 
 
 cdef bint free_acked_chunks(State* state, Peer* peer, const Control* control) noexcept nogil:
@@ -87,7 +91,7 @@ cdef bint free_acked_chunks(State* state, Peer* peer, const Control* control) no
     cdef Sent* following = <Sent*>list_first(&peer.recovery.chunks)
     cdef Sent* sent
     cdef uint32_t bit
-    cdef uint32_t chunks = 0
+    cdef uint32_t credits = 0
     while following != NULL:
         sent = following
         following = <Sent*>list_next(&sent.node)
@@ -98,13 +102,14 @@ cdef bint free_acked_chunks(State* state, Peer* peer, const Control* control) no
             if not (sack[bit >> 3] >> (bit & 7)) & 1:
                 continue
         if sent.in_host and not sent.resent:
-            on_departure(state, sent.tx_ticket, sent.sent_ns)   # the wire has not reported it yet
+            # The wire has not reported it yet.
+            on_departure(state, sent.tx_ticket, state.core.now_ns, state.core.now_ns)
         send_queue_on_ack(&peer.send_queue, &sent.chunk)
+        credits += sent.chunk.credits
         recovery_on_ack(&peer.recovery, sent)
-        chunks += 1
-    if chunks != 0 and window_may_grow(&peer.window):
-        window_grow(&peer.window, chunks, ready_pipe_count(peer))
-    return chunks != 0
+    if credits != 0 and window_may_grow(&peer.window):
+        window_grow(&peer.window, credits)
+    return credits != 0
 
 
 cdef bint free_acked_segments(Peer* peer, const Control* control) noexcept nogil:
@@ -138,7 +143,7 @@ cdef int64_t judge_overtaken(State* state, Peer* peer, Sent* sent) noexcept nogi
     cdef int64_t loss_ns = NEVER
     cdef int64_t threshold_ns
     while sent != NULL:
-        if state.core.link_rate_is_known and sent.segment == NULL:
+        if sent.segment == NULL:
             note_overtaken(peer, sent)
         threshold_ns = recovery_loss_threshold(&peer.recovery, sent, window_ns)
         if threshold_ns != ALREADY_LOST:
@@ -146,7 +151,7 @@ cdef int64_t judge_overtaken(State* state, Peer* peer, Sent* sent) noexcept nogi
         elif sent.pipe == 0:
             recovery_mark_lost(&peer.recovery, sent)
             paths_on_loss(&peer.paths, sent.path)
-            window_on_loss(&peer.window)
+            window_on_loss(&peer.window, sent.sent_ns)
         elif pipe_still_sending(&state.pipes, sent) != NULL:
             pipe_on_stall(&state.pipes, pipe_still_sending(&state.pipes, sent))
         sent = recovery_next_overtaken(&peer.recovery, sent.node.next)

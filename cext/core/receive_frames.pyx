@@ -19,10 +19,14 @@ cdef void on_open(State* state, Peer* peer, uint64_t remote_id, const Open* open
     listener_add(&state.core, listener, flow, False)
 
 
-cdef void on_accept(Peer* peer, Flow* flow, uint64_t remote_id) noexcept nogil:
+cdef void on_accept(State* state, Peer* peer, Flow* flow, uint64_t remote_id) noexcept nogil:
     # If the flow has ended meanwhile, the peer can only now be told.
     if flow != NULL and peer_of(flow) == peer and flow.state == FLOW_CONNECTING:
         flow_on_open(flow, remote_id)
+        # A pipe takes milliseconds to make, which the first message should not have to wait.
+        if peer.pipes != NULL and peer.pipes.outgoing_used == 0 and pipe_pool_has_room(
+                peer.pipes, True):
+            pipe_open(peer.pipes)
     elif flow != NULL and flow.fault.code == E_ABORTED:
         flow_send_close(&peer.control_tx, remote_id, E_ABORTED, flow.fault.detail, flow.fault.text)
     else:
@@ -53,7 +57,7 @@ cdef void apply_frame(State* state, Peer* peer, const Frame* frame) noexcept nog
     elif frame.kind == FRAME_OPEN:
         on_open(state, peer, frame.target, <const Open*>body)
     elif frame.kind == FRAME_ACCEPT:
-        on_accept(peer, flow, number)
+        on_accept(state, peer, flow, number)
     elif flow == NULL or peer_of(flow) != peer:
         pass        # the frame crossed our Close on the way
     elif frame.kind == FRAME_CLOSE:

@@ -1,6 +1,5 @@
 # Rules of sending that span several mechanisms: demand, pipes, and the restart of the window.
 
-from cext.base.bits cimport count_bits
 from cext.core.state cimport *
 
 
@@ -15,24 +14,10 @@ cdef inline bint must_ask_for_credit(const Peer* peer) noexcept nogil:
         and demand_of(peer) != 0)
 
 
-cdef inline bint uses_weights(const Peer* peer) noexcept nogil:
-    # Whether weights.pxd, and not spray.pxd, chooses the paths of its chunks.
-    return peer.pipes != NULL and peer.session.core.link_rate_is_known
-
-
-cdef inline int ready_pipe_count(const Peer* peer) noexcept nogil:
-    # How many pipes are ready while more are being made; otherwise NOT_OPENING.
-    if peer.pipes == NULL:
-        return NOT_OPENING
-    cdef uint32_t ready = count_bits(peer.pipes.ready)
-    return <int>ready if ready < max(peer.pipes.count[True], 1u) else NOT_OPENING
-
-
 cdef inline void restart_window(Peer* peer) noexcept nogil:
-    if peer.session.core.link_rate_is_known and peer.delay.baseline_probes == 0:
-        if peer.pipes != NULL:
-            weights_forget_delays(&peer.pipes.weights)
-        window_restart(&peer.window, ready_pipe_count(peer))
+    if peer.pipes != NULL:
+        weights_forget_delays(&peer.pipes.weights)
+    window_restart(&peer.window)
 
 
 cdef inline void schedule_backlog(const Core* core, Peer* peer, uint64_t before) noexcept nogil:
@@ -40,23 +25,30 @@ cdef inline void schedule_backlog(const Core* core, Peer* peer, uint64_t before)
     if peer.send_queue.backlog == before:
         return
     if before + peer.recovery.inflight == 0 and core.now_ns - peer.recovery.last_chunk_ns > (
-            core.tuning.window.idle_rtts * peer.delay.base_rtt_ns):
+            core.tuning.window.idle_rtts * (peer.delay.base_rtt_ns + peer.window.target_ns)):
         restart_window(peer)
     schedule_data(&peer.due)
     if must_ask_for_credit(peer):
         schedule_probes(&peer.due, 1)
 
 
-cdef inline void report_departure(State* state, Queued* queued, int64_t departed_ns) noexcept nogil:
+cdef inline void report_departure(
+    State* state, Queued* queued, int64_t earliest_ns, int64_t latest_ns,
+) noexcept nogil:
     # Takes a chunk out of the TX queue. It may have been acknowledged, or resent, meanwhile.
     cdef Sent* sent = <Sent*>pool_find(&state.sents, queued.sent)
     if sent != NULL and sent.number == queued.number:
-        sent_on_departed(sent, departed_ns)
+        pacer_on_transit(&state.pacer, sent.chunk.length, latest_ns - queued.queued_ns)
+        sent_on_departed(sent, earliest_ns, latest_ns)
     tx_queue_remove(&state.tx_queue, queued)
 
 
-cdef inline void on_departure(State* state, uint32_t ticket, int64_t departed_ns) noexcept nogil:
+cdef inline void on_departure(
+    State* state, uint32_t ticket, int64_t departed_ns, int64_t doubt_ns,
+) noexcept nogil:
     cdef Queued* queued = tx_queue_find(&state.tx_queue, ticket)
+    cdef int64_t earliest_ns
     if queued != NULL:
-        tx_queue_adapt(&state.tx_queue, departed_ns - queued.queued_ns)
-        report_departure(state, queued, max(departed_ns, queued.queued_ns))
+        earliest_ns = max(departed_ns - doubt_ns, queued.queued_ns)
+        tx_queue_adapt(&state.tx_queue, earliest_ns - queued.queued_ns)
+        report_departure(state, queued, earliest_ns, max(departed_ns, earliest_ns))

@@ -13,6 +13,7 @@ from cext.base.pool cimport *
 from cext.core.cc.budget cimport *
 from cext.core.cc.credit cimport *
 from cext.core.cc.delay cimport *
+from cext.core.cc.lateness cimport *
 from cext.core.cc.pacer cimport *
 from cext.core.cc.tx_queue cimport *
 from cext.core.cc.window cimport *
@@ -67,6 +68,7 @@ cdef struct State:
     Requests requests
     Budget budget
     Credit credit
+    Lateness lateness
     Pacer pacer
     Pipes pipes
     Pool flows, listeners, posted_buffers, unexpected_messages, segments, sents

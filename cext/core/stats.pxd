@@ -54,7 +54,7 @@ cdef struct PeerStats:
     uint32_t pending        # unfinished requests and connecting flows
     int64_t silence_ns, stuck_ns    # see conn/liveness.pxd
     int64_t base_rtt_ns, delay_ns
-    double window
+    double window           # in full chunks
     uint32_t lagging        # chunks in flight on very late paths
     uint32_t pipes          # outgoing
     PathStats paths[PATHS_MAX]
@@ -67,8 +67,8 @@ cdef struct Records:
 cdef struct CoreStats:
     uint64_t engine
     Counters counters
-    double budget
-    uint32_t outstanding, speculative   # credit, in chunks
+    double budget           # in full chunks
+    uint32_t outstanding, speculative   # in credits
     uint32_t piped_chunks   # that the NIC has not finished with
     Records records
     uint32_t peer_slots, request_slots, former_slots

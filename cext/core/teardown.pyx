@@ -85,7 +85,7 @@ cdef public void peer_drop(State* state, Peer* peer, const Fault* fault) noexcep
         flow_end_locally(state, <Flow*>list_first(&peer.session.flows), fault)
     check(
         peer.send_queue.eager_bytes + peer.recv_queue.unexpected_bytes == 0
-        and peer.send_queue.backlog + peer.recv_queue.posted_chunks == 0,
+        and peer.send_queue.backlog + peer.recv_queue.posted_credits == 0,
         "a peer without flows has nothing queued")
     if peer.pipes != NULL:
         peer_pipes_destroy(peer.pipes)

@@ -52,6 +52,8 @@ cdef void drop_failed(State* state, Peer* peer) noexcept nogil:
         "broke the protocol. Check that both ends run the same release of uccl-py")
     if code == E_MEMORY:
         form = "was dropped because this process ran out of memory"
+    elif code == E_PEER_FAILED:
+        form = "has lost data that its NIC had acknowledged. See its log, and its kernel's"
     elif code == E_DEVICE and state.pipes.error[0] != 0:
         form = "answers, but no queue pair could be connected to it: %s"
     elif code == E_DEVICE:
@@ -94,7 +96,8 @@ cdef void on_timer(State* state, Peer* peer) noexcept nogil:
 cdef void expire(State* state) noexcept nogil:
     cdef Timer* timer
     while tx_queue_deadline(&state.tx_queue) <= state.core.now_ns:
-        report_departure(state, tx_queue_oldest(&state.tx_queue), state.core.now_ns)
+        report_departure(
+            state, tx_queue_oldest(&state.tx_queue), state.core.now_ns, state.core.now_ns)
     while timers_deadline(&state.sessions.timers) <= state.core.now_ns:
         timer = state.sessions.timers.heap[0]
         timer_clear(&state.sessions.timers, timer)
@@ -110,9 +113,8 @@ cdef public void core_expire(Core* core) noexcept nogil:
 
 cdef public int64_t core_deadline(const Core* core) noexcept nogil:
     cdef const State* state = <const State*>core
-    cdef int64_t deadline = timers_deadline(&state.sessions.timers)
-    if not core.link_rate_is_known:
-        return min(deadline, tx_queue_deadline(&state.tx_queue))
+    cdef int64_t deadline = min(
+        timers_deadline(&state.sessions.timers), tx_queue_deadline(&state.tx_queue))
     if state.schedule.data.first != NULL and pacer_is_full(&state.pacer):
         return min(deadline, pacer_deadline(&state.pacer))
     return deadline

@@ -1,6 +1,7 @@
 # Grants credit, then chooses and builds the next packet: resets first, then control, then data,
 # with peers in turn. The wire pulls packets from here one at a time, through core_transmit.
 
+from libc.math cimport ceil
 from libc.string cimport memcpy, memset
 
 from cext.base.rng cimport random_below
@@ -8,7 +9,7 @@ from cext.core.api cimport Packet, PeerHealth
 from cext.core.deadlines cimport deadlines_on_credit, deadlines_update
 from cext.core.delayed_ack cimport ack_frames_if_due, reply_can_carry_ack
 from cext.core.pipe_events cimport pipes_grow
-from cext.core.sending cimport demand_of, on_departure, report_departure, uses_weights
+from cext.core.sending cimport demand_of, on_departure, report_departure
 from cext.core.state cimport *
 from cext.core.teardown cimport peer_drop
 
@@ -88,18 +89,27 @@ cdef void write_hello(Peer* peer, Packet* packet) noexcept nogil:
     unschedule_hello(&peer.due)
 
 
+cdef inline uint32_t segment_span(const State* state) noexcept nogil:
+    # Segments need no credit, so all peers' together must fit in the wire while we are not reading.
+    cdef const CreditTuning* tuning = &state.core.tuning.credit
+    return min(<uint32_t>CONTROL_SPAN, max(tuning.span_min_segments, <uint32_t>(
+        state.core.config.capacity * tuning.segments_share) // state.sessions.size))
+
+
 cdef void write_ack_and_grant(
     State* state, Peer* peer, Packet* packet, bint selective,
 ) noexcept nogil:
     cdef Control* control = <Control*>(packet.header + sizeof(Header))
-    credit_speculate(&state.credit, &peer.grants, peer.recv_queue.posted_chunks)
+    credit_speculate(&state.credit, &peer.grants, peer.recv_queue.posted_credits)
     control.reply_session = peer.session.id
     control.reply_port = state.core.config.address.port
     control.segments_applied = peer.control_rx.applied
     control.segments_early = peer.control_rx.early_mask
     control.close_barrier = peer.control_tx.close_barrier
     control.grant = peer.grants.granted
-    control.gap_ns = min(state.budget.gap_ns, NANOSECONDS_MAX)
+    control.gap_ns = <uint32_t>min(ceil(state.budget.gap_ns), NANOSECONDS_MAX)
+    control.late_us = microseconds(lateness_mean(&state.lateness, &state.core))
+    control.span = segment_span(state)
     control.clock_ns = <uint32_t>state.core.now_ns
     control.eager_bytes = credit_eager_allowance(&state.credit, state.sessions.size)
     packet.header_bytes = sack_write(&peer.sack, control, selective) - packet.header
@@ -154,6 +164,7 @@ cdef bint write_control(State* state, Peer* peer, Packet* packet) noexcept nogil
     if segment != NULL:
         write_segment(peer, lost, packet)
     finish_packet(peer, packet)
+    pacer_book_control(&state.pacer, packet.header_bytes)
     peer.control_sent += 1
     deadlines_update(state, peer)
     return True
@@ -208,7 +219,9 @@ cdef inline uint32_t choose_path(const State* state, Peer* peer, Sent* sent) noe
     cdef bint lagging = False
     if sent.lost:
         return spray_choose_resend_path(&peer.spray, usable_pipes, sent.path)
-    if uses_weights(peer):
+    if peer.pipes != NULL:
+        if state.core.tuning.x.e > 0 and usable_pipes & peer.pipes.idle:
+            usable_pipes &= peer.pipes.idle
         return weights_choose_path(&peer.pipes.weights, usable_pipes)
     cdef uint32_t path = spray_choose_path(
         &peer.spray, usable_pipes, state.tx_queue.limit, &lagging)
@@ -218,15 +231,15 @@ cdef inline uint32_t choose_path(const State* state, Peer* peer, Sent* sent) noe
 
 
 cdef inline uint32_t book_departure(State* state, Peer* peer, Sent* sent) noexcept nogil:
-    # Counts the chunk against the pacer or the TX queue, and returns its ticket in the latter.
+    # Counts the chunk against the pacer and the TX queue, and returns its ticket in the latter.
     cdef TxQueue* queue = &state.tx_queue
-    if state.core.link_rate_is_known:
-        sent_on_paced(sent, pacer_book(
-            &state.pacer, &peer.window, sent.chunk.length,
-            schedule_has_one_sender(&state.schedule)))
-    elif peer.pipes == NULL:
+    sent_on_paced(sent, pacer_book_chunk(
+        &state.pacer, &peer.window, sent.chunk.length, sent.chunk.credits,
+        schedule_has_one_sender(&state.schedule)))
+    if peer.pipes == NULL:
         if queue.next - queue.first == TX_QUEUE_MAX:
-            report_departure(state, tx_queue_oldest(queue), tx_queue_oldest(queue).queued_ns)
+            report_departure(
+                state, tx_queue_oldest(queue), tx_queue_oldest(queue).queued_ns, state.core.now_ns)
         sent_on_queued(sent, tx_queue_add(queue, sent.id, sent.number))
     return sent.tx_ticket
 
@@ -239,6 +252,7 @@ cdef inline void write_payload(const Chunk* chunk, Packet* packet) noexcept nogi
     if request == NULL:
         header.flags |= FLAG_CANCELLED
         data.buffer = 0
+        data.offset = chunk.credits
         packet.memory = packet.remote_memory = MEMORY_PLAIN
         packet.writes = False
         return
@@ -262,7 +276,7 @@ cdef void write_chunk(State* state, Peer* peer, Sent* sent, Packet* packet) noex
         | (FLAG_RESENT if sent.lost else 0)))
     cdef Data* data = <Data*>(header + 1)
     data.sequence = sent.sequence
-    data.delay_ns = min(peer.window.last_delay_ns, NANOSECONDS_MAX)
+    data.delay_ns = min(window_own_delay(&peer.window), NANOSECONDS_MAX)
     packet.header_bytes = DATA_HEADER_BYTES
     write_payload(&sent.chunk, packet)
     recovery_on_sent(&peer.recovery, sent, path, peer.session.number)
@@ -291,17 +305,16 @@ cdef inline Sent* next_chunk(State* state, Peer* peer) noexcept nogil:
 
 
 cdef bint next_data(State* state, Packet* packet) noexcept nogil:
-    cdef bint paced = state.core.link_rate_is_known
     cdef Peer* peer
     cdef Sent* sent
     while state.schedule.data.first != NULL:
-        if paced and not pacer_admits(&state.pacer):
+        if not pacer_admits(&state.pacer):
             return False
         peer = <Peer*>state.schedule.data.first.owner
         if not has_pipe_if_needed(state, peer) or not may_send(peer):
             unschedule_data(&peer.due)
             continue
-        if not paced and not tx_queue_admits(&state.tx_queue):
+        if not tx_queue_admits(&state.tx_queue):
             return False
         sent = next_chunk(state, peer)
         if sent == NULL:
@@ -352,7 +365,7 @@ cdef public bint core_transmit(Core* core, Packet* packet) noexcept nogil:
 cdef public void core_departed(
     Core* core, uint32_t ticket, int64_t departed_ns, int64_t doubt_ns,
 ) noexcept nogil:
-    on_departure(<State*>core, ticket, departed_ns)
+    on_departure(<State*>core, ticket, departed_ns, doubt_ns)
 
 
 cdef public bint core_has_control(const Core* core) noexcept nogil:
@@ -366,8 +379,7 @@ cdef public bint core_has_output(const Core* core) noexcept nogil:
         or state.pipes.commands.first != NULL or core.deferred.first != NULL
         or credit_can_grant(&state.credit)
         or state.schedule.data.first != NULL and not (
-            pacer_is_full(&state.pacer) if core.link_rate_is_known
-            else tx_queue_is_full(&state.tx_queue)))
+            pacer_is_full(&state.pacer) or tx_queue_is_full(&state.tx_queue)))
 
 
 cdef public bint core_ack_can_wait(const Core* core) noexcept nogil:

@@ -2,41 +2,46 @@
 #
 # A name ends in its unit: _ns, _bytes, _chunks, _rtts (base round trips), _bdps (bandwidth-delay
 # products), _gaps (times between two chunks) and so on. A _share, _gain, _decay or _factor is a
-# plain ratio. "known_" applies where the link's rate is known, and "piped_" on a wire with pipes.
-# The pacer, the weights, "opening_" and piped_target_bdps also apply only at a known rate.
+# plain ratio.
 
 from libc.stdint cimport int64_t, uint32_t
 
 cdef struct DelayTuning:
     int64_t first_timeout_ns, response_max_ns, drift_period_ns, base_rtt_lifetime_ns
     int64_t base_rtt_growth_factor, response_max_timeouts, timeout_spreads, baseline_probes
-    double response_gain, spread_gain, peak_decay
+    int64_t lateness_shift, lateness_max_ns
+    double response_gain, spread_gain, peak_decay, timeout_targets, timeout_latenesses
 
 cdef struct WindowTuning:
     uint32_t start_chunks, max_chunks
-    int64_t target_chunks, target_bursts, known_target_rtts, known_target_gaps, known_max_rtts
-    int64_t idle_rtts, mark_targets
-    double known_start_bdps, known_max_responses, opening_spare_chunks, opening_chunks_per_pipe
-    double delay_gain, known_step_max_targets, cut_gain, cut_min_factor
-    double slow_start_targets, slow_start_step_chunks, known_increase_gain
+    int64_t target_bursts, idle_rtts
+    double start_bdps, start_latenesses, target_rtts, target_chunks, mark_targets
+    double delay_gain, step_max_targets, cut_gain, cut_min_factor
+    double slow_start_targets, slow_start_gain, increase_gain
+    double least_chunks, foreign_factor, foreign_decay
     double overflow_targets, overflow_peaks, overflow_min_rtts, overflow_cut_factor
 
 cdef struct BudgetTuning:
-    int64_t first_gap_max_ns, pause_gaps, pause_rtts
-    double start_chunks, min_chunks, max_chunks, capacity_share, round_min_chunks, gap_gain
-    double target_chunks, target_bdps, known_target_bdps, piped_target_bdps, known_held_bdps
-    double cut_gain, known_floor_bdps, drain_chunks, idle_decay
+    uint32_t round_min_chunks
+    int64_t first_gap_max_ns, pause_gaps, pause_rtts, idle_rtts
+    double start_chunks, start_bdps, start_latenesses, min_chunks, capacity_share
+    double gap_gain, wrong_gap_factor, peer_gain, target_chunks, target_bdps
+    double cut_gain, floor_bdps, drain_chunks, idle_decay
     double growth_gain, growth_max_share, ramp_factor, ramp_max_bdps
     double overflow_peaks, overflow_cut_factor, tolerance_gain
 
 cdef struct CreditTuning:
     uint32_t share_spare_chunks, window_spare_chunks, reclaim_rounds, turns_per_shared
-    double piped_less_urgent_share, speculative_share, eager_share
+    uint32_t span_min_segments
+    double less_urgent_share, speculative_share, eager_share, segments_share
 
 cdef struct PacerTuning:
     int64_t lead_min_ns, lead_max_ns
-    double lead_decay, piped_lead_chunks, piped_lead_rtts, overhead_bytes, piped_overhead_factor
-    double idle_delay_chunks, slowdown_gain, piped_slowdown_gain, slowdown_max_share, low_chunks
+    uint32_t packet_overhead_bytes, chunk_overhead_bytes
+    double lead_decay, slowdown_max_share, low_chunks, quicken_gain, relax_gain, quickest_share
+
+cdef struct XTuning:
+    double a, b, c, d, e, f, g, h, i, j, k, l, m, n
 
 cdef struct TxQueueTuning:
     int64_t write_off_ns
@@ -44,23 +49,23 @@ cdef struct TxQueueTuning:
     double min_chunks, max_chunks, step_chunks
 
 cdef struct SprayTuning:
-    uint32_t explore_one_in, known_explore_one_in, known_ack_explore_one_in, stale_explore_one_in
+    uint32_t explore_one_in, explore_windows, ack_explore_one_in, stale_explore_one_in
     uint32_t explore_draws, healthy_draws, recycled_min_paths, quarantine_max_doublings
-    int64_t late_gaps, known_control_stay_ns, quarantine_max_ns
-    double late_rtts, known_late_delay_share, early_lateness, known_very_late_lateness
+    int64_t quarantine_max_ns
+    double late_gaps, late_rtts, late_delay_share, early_lateness, very_late_lateness
     double move_share, delay_decay, recycled_window_share, lagging_window_share, burst_share
 
 cdef struct WeightsTuning:
     uint32_t mean_samples
-    double usual_share, min_share, late_rtts, bias_gain, bias_min_share, bias_max_share
+    double usual_share, min_share, late_targets, bias_gain, bias_min_share, bias_max_share
 
 cdef struct RecoveryTuning:
-    int64_t first_reorder_rtts, known_reorder_rtts, reorder_max_timeouts, stall_reorder_windows
+    int64_t first_reorder_rtts, reorder_rtts, reorder_max_timeouts, stall_reorder_windows
     int64_t probe_wait_gaps
-    double known_reorder_delays, reorder_factor, reorder_decay
+    double reorder_delays, reorder_factor, reorder_decay
 
 cdef struct AckTuning:
-    uint32_t every_bytes, known_every_chunks, every_min_chunks, per_window, per_refill
+    uint32_t every_bytes, every_max_bursts, every_min_chunks, per_window, per_refill
     int64_t fast_responses_per_jitter, fast_gaps_per_jitter, hold_max_segments
     double hold_max_jitters
 
@@ -71,9 +76,9 @@ cdef struct LivenessTuning:
     int probes_per_doubling, backoff_max_probes, distrust_path_probes, probe_copies
 
 cdef struct PipesTuning:
-    uint32_t refusals_max, growth_factor, backoff_max_doublings
-    int64_t idle_ns, turn_stalls, backoff_max_ns
-    double backoff_first_stalls, peer_room_share
+    uint32_t refusals_max, shared_max, growth_factor, backoff_max_doublings
+    int64_t turn_stalls, usage_shift, backoff_max_ns
+    double backoff_first_stalls, peer_room_share, evict_factor
 
 cdef struct Tuning:
     DelayTuning delay
@@ -88,5 +93,6 @@ cdef struct Tuning:
     AckTuning ack
     LivenessTuning liveness
     PipesTuning pipes
+    XTuning x
 
 cdef extern void tuning_defaults(Tuning* tuning) noexcept nogil

@@ -1,5 +1,5 @@
-# The default of each tuning constant, and why it is what it is. Those for a known rate were chosen
-# in the simulator, and the others in the lab. None has met a real NIC.
+# The default of each tuning constant, and why it is what it is. They were chosen in the simulator
+# and the lab. None has met a real NIC.
 
 cdef enum:
     US = 1000
@@ -19,29 +19,32 @@ cdef void delay_defaults(DelayTuning* t) noexcept nogil:
     t.base_rtt_growth_factor = 3        # or the base would creep up under unbroken load
     t.baseline_probes = 4               # the first often finds the peer asleep, or its caches cold
     t.peak_decay = 1 / 512.0            # for each chunk, so a peak fades over some 500 chunks
+    t.lateness_shift = 5                # a mean over 32 arrivals, since each one's is a lottery
+    t.lateness_max_ns = 4 * MS          # no buffer could cover a host that is later than this
+    t.timeout_targets = 1               # a queue of the target's length can form at any moment
+    t.timeout_latenesses = 2            # a host can be twice as late as it is on average
 
 
 cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.start_chunks = 8                  # few enough for a slow link's buffer
+    t.start_bdps = 2.75                 # a short message is over before a window could grow
+    t.start_latenesses = 2              # a host can be twice as late as it is on average
     t.max_chunks = 1024                 # half of SEQUENCE_SPAN, which leaves room for reordering
-    t.known_start_bdps = 2.75           # a short message is over before a window could grow
-    t.known_max_rtts = 4                # the path and the target queue; more could only queue
-    t.known_max_responses = 1.25        # a peer that is slow to acknowledge needs more in flight
-    t.idle_rtts = 32                    # after such a pause the window says nothing of the fabric
-    t.opening_spare_chunks = 2          # beyond a BDP, while the first pipes are being made
-    t.opening_chunks_per_pipe = 2       # keeps each of those busy: one on the link, one waiting
+    t.idle_rtts = 8                     # after such a pause the window says nothing of the fabric
     t.target_chunks = 8                 # on a slow link a few chunks take longer than a round trip
     t.target_bursts = 4                 # the wire's own bursts queue, and that is not congestion
-    t.known_target_rtts = 3             # spraying at full load queues for about one by itself
-    t.known_target_gaps = 4             # of the receiver, whose link may be slower than ours
-    t.mark_targets = 2                  # an ECN mark counts as enough delay to cause a cut
+    t.target_rtts = 3                   # spraying at full load queues for about one by itself
+    t.mark_targets = 1.25               # spraying alone causes some marks, so most must be marked
     t.delay_gain = 1 / 8.0              # averages several paths, yet reacts within a window
-    t.known_step_max_targets = 0.75     # one very slow path must not pass for all of them
+    t.step_max_targets = 0.75           # one very slow path must not pass for all of them
     t.cut_gain = 0.5                    # of the excess delay's share, since other senders cut too
     t.cut_min_factor = 0.5              # never more than halve in one round trip, as in TCP
     t.slow_start_targets = 1 / 8.0      # below this much delay the path is all but empty
-    t.slow_start_step_chunks = 0.5      # for each chunk delivered; doubling would overshoot
-    t.known_increase_gain = 0.2         # of the unused target each round trip, for large windows
+    t.slow_start_gain = 0.5             # of the window each round trip; doubling would overshoot
+    t.increase_gain = 0.2               # of the unused target each round trip, for large windows
+    t.least_chunks = 1.5                # so small a window cannot be the cause of a long queue
+    t.foreign_factor = 2                # TCP's queue swings between half of a buffer and all of it
+    t.foreign_decay = 1 / 256.0         # each round trip; a collapse to find out again is costly
     t.overflow_targets = 7 / 8.0        # loss at this much delay is a full buffer
     t.overflow_peaks = 0.75             # a shallow buffer is full near the peak, below the target
     t.overflow_min_rtts = 0.5           # loss with less delay than this is a lossy link
@@ -50,21 +53,22 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
 
 cdef void budget_defaults(BudgetTuning* t) noexcept nogil:
     t.start_chunks = 8                  # one sender's first window
+    t.start_bdps = 4.5                  # credit is held through the queues in both directions
+    t.start_latenesses = 2              # a host can be twice as late as it is on average
+    t.idle_rtts = 2                     # by then the queues have drained
     t.min_chunks = 2                    # one chunk on the link while the next is being granted
-    t.max_chunks = 1024                 # one sender's largest window
     t.capacity_share = 0.5              # the rest is for speculative grants and control packets
-    t.known_held_bdps = 1.5             # credit is held from the grant until the chunk arrives
     t.round_min_chunks = 8              # fewer samples are too noisy to act on
     t.gap_gain = 1 / 4.0                # follows a change of rate within a few rounds
+    t.wrong_gap_factor = 8              # no oversubscription explains this, so the rate was wrong
+    t.peer_gain = 1 / 8.0               # so that one late or distant peer does not size the budget
     t.first_gap_max_ns = 10 * MS        # a packet's time on a link of about 1 Mbit/s
     t.pause_gaps = 8                    # a longer silence is a descheduled process, not the link
     t.pause_rtts = 2                    # though waiting for credit can explain this much silence
     t.target_chunks = 5                 # the least queue that keeps a slow link busy
-    t.target_bdps = 0.5                 # below the window's target, so that credit acts first
-    t.known_target_bdps = 2             # above the queue that spraying makes by itself
-    t.piped_target_bdps = 3             # larger chunks make longer queues by chance
+    t.target_bdps = 2.5                 # above the queue that spraying makes, below the window's
     t.cut_gain = 0.5                    # of the excess queue, since the samples are a round old
-    t.known_floor_bdps = 1.25           # many senders' stale samples would cut below a BDP
+    t.floor_bdps = 1.25                 # many senders' stale samples would cut below a BDP
     t.drain_chunks = 2                  # after cutting a larger excess, skip a round of samples
     t.idle_decay = 1 / 32.0             # a budget that nobody needs slowly returns to its start
     t.growth_gain = 0.5                 # of the unused target, since the samples are a round old
@@ -81,24 +85,24 @@ cdef void credit_defaults(CreditTuning* t) noexcept nogil:
     t.window_spare_chunks = 2           # lets a sender's window grow before we hear of it
     t.reclaim_rounds = 2                # a sender may have to wait a round for the others' chunks
     t.turns_per_shared = 8              # a turn in 8 ignores priority, so no peer or flow starves
-    t.piped_less_urgent_share = 0.75    # the rest would queue ahead of a lone urgent sender
+    t.less_urgent_share = 0.75          # the rest would queue ahead of a lone urgent sender
     t.speculative_share = 0.5           # of the budget; bounds an incast that starts all at once
     t.eager_share = 0.25                # of the budget; bounds an incast of small messages
+    t.segments_share = 0.25             # of the wire's room; as much again is for their ACKs
+    t.span_min_segments = 2             # so that one segment can go while another is acknowledged
 
 
 cdef void pacer_defaults(PacerTuning* t) noexcept nogil:
     t.lead_min_ns = 700                 # about one pass of the engine
     t.lead_max_ns = 200 * US            # ACKs and urgent chunks wait behind the lead
     t.lead_decay = 1 / 64.0             # slow, because a host that woke late will do so again
-    t.piped_lead_chunks = 6             # makes up for a moment without credit
-    t.piped_lead_rtts = 1 / 3.0         # a lead near the round trip would hide queueing delay
-    t.overhead_bytes = 130              # every header of a chunk, and its share of the ACKs
-    t.piped_overhead_factor = 1.0145    # the headers of the 4 KiB packets that the NIC cuts
-    t.idle_delay_chunks = 2             # a chunk is later than a probe even on an idle path
-    t.slowdown_gain = 0.125             # for each round trip of delay, so that queues drain
-    t.piped_slowdown_gain = 0.045       # less, because large chunks queue by chance
-    t.slowdown_max_share = 0.2          # anything more is for the window to correct
+    t.packet_overhead_bytes = 60        # the Ethernet, IP, UDP and transport headers
+    t.chunk_overhead_bytes = 64         # our own header, and its share of a packet's
+    t.slowdown_max_share = 0.135        # at the target delay; more is for the window to correct
     t.low_chunks = 2                    # with fewer booked, the link idles before credit is used
+    t.quicken_gain = 1 / 32.0           # doubles the pace within a window or two
+    t.relax_gain = 1 / 256.0            # slower, so that a quickened pace keeps the link busy
+    t.quickest_share = 1 / 1024.0       # of the first estimate's time; no port is more wrong
 
 
 cdef void tx_queue_defaults(TxQueueTuning* t) noexcept nogil:
@@ -111,23 +115,22 @@ cdef void tx_queue_defaults(TxQueueTuning* t) noexcept nogil:
 
 cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.explore_one_in = 32               # finds paths that have recovered, at little cost
-    t.known_explore_one_in = 256        # rarer, because a round trip holds dozens of chunks
-    t.known_ack_explore_one_in = 8      # a stream has few ACKs, so more of them must explore
+    t.explore_windows = 4               # and more rarely where a round trip holds dozens of chunks
+    t.ack_explore_one_in = 8            # a stream has few ACKs, so more of them must explore
     t.stale_explore_one_in = 2          # a path that the peer no longer names may well be dead
     t.explore_draws = 3                 # enough to pass over late paths, or dead ones on resend
     t.healthy_draws = 4                 # if all these are quarantined, a scan is quicker
     t.delay_decay = 1 / 16.0            # each time a late path is passed over, so it is retried
     t.late_gaps = 9                     # a path this far behind the average is clearly worse
     t.late_rtts = 0.5                   # or this far, where round trips are long
-    t.known_late_delay_share = 0.25     # paths differ more by chance when all queues are long
+    t.late_delay_share = 0.25           # paths differ more by chance when all queues are long
     t.early_lateness = 0.125            # a path this far ahead can take another's chunk
     t.move_share = 288 / 1024.0         # all senders see a queue at once, so only some may move
-    t.known_very_late_lateness = 1.5    # such a path crosses a slow link, not a passing queue
+    t.very_late_lateness = 1.5          # such a path crosses a slow link, not a passing queue
     t.lagging_window_share = 1 / 16.0   # stays on such paths, or the slow link would stand idle
     t.recycled_min_paths = 8            # so that a small window still sprays
     t.recycled_window_share = 0.25      # paths that wait longer are stale when they are used
     t.burst_share = 0.25                # of the window or TX queue, so that four paths share it
-    t.known_control_stay_ns = 1 * US    # keeps the control packets of one pass on one QP
     t.quarantine_max_ns = SECOND        # the longest that a healed path stays unused
     t.quarantine_max_doublings = 16     # keeps the shift in range
 
@@ -135,7 +138,7 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
 cdef void weights_defaults(WeightsTuning* t) noexcept nogil:
     t.usual_share = 154 / 256.0         # of its turns, which leaves a prompt pipe room to gain
     t.min_share = 4 / 256.0             # enough to learn that a pipe has recovered
-    t.late_rtts = 3                     # a pipe this far behind the mean loses its whole weight
+    t.late_targets = 1                  # a pipe this far behind the mean loses its whole weight
     t.mean_samples = 8                  # few, because a message may be over in a dozen chunks
     t.bias_gain = 0.08                  # gentle, because every sender sees a queue late and at once
     t.bias_min_share = -1               # lets a pipe that is always prompt take every turn
@@ -144,8 +147,8 @@ cdef void weights_defaults(WeightsTuning* t) noexcept nogil:
 
 cdef void recovery_defaults(RecoveryTuning* t) noexcept nogil:
     t.first_reorder_rtts = 4            # generous, until the receiver has timed some arrivals
-    t.known_reorder_rtts = 2            # how far paths differ under an even load
-    t.known_reorder_delays = 1.5        # they differ more as the queues grow
+    t.reorder_rtts = 2                  # how far paths differ under an even load
+    t.reorder_delays = 1.5              # they differ more as the queues grow
     t.reorder_factor = 1.25             # a margin over the usual delay or worst reordering
     t.reorder_decay = 1 / 256.0         # for each sample, so that rare reordering is remembered
     t.reorder_max_timeouts = 4          # one packet held for seconds must not slow recovery
@@ -155,7 +158,7 @@ cdef void recovery_defaults(RecoveryTuning* t) noexcept nogil:
 
 cdef void ack_defaults(AckTuning* t) noexcept nogil:
     t.every_bytes = 8192                # keeps ACKs near one percent of a stream of small chunks
-    t.known_every_chunks = 8            # more ACKs cost a fast link time, and the hosts CPU
+    t.every_max_bursts = 8              # with fewer ACKs, the sender learns too late of each path
     t.every_min_chunks = 2              # as with TCP's delayed ACK
     t.per_window = 4                    # with fewer, the sender would stop and wait for each
     t.per_refill = 2                    # more often than the wire can react only costs CPU
@@ -182,9 +185,11 @@ cdef void liveness_defaults(LivenessTuning* t) noexcept nogil:
 
 
 cdef void pipes_defaults(PipesTuning* t) noexcept nogil:
+    t.shared_max = 1024                 # each way, which bounds the QP state that a NIC must cache
+    t.usage_shift = 22                  # 16 GiB, which is more than a training step sends
+    t.evict_factor = 2                  # so that peers with like traffic never swap pipes
     t.growth_factor = 2                 # every peer's first pipes come before one peer's last
     t.peer_room_share = 0.75            # of the wire's room, so a stalled peer blocks no other
-    t.idle_ns = 30LL * SECOND           # longer than a training step, so a job keeps its pipes
     t.turn_stalls = 8                   # time for a new pipe to be used before it is evicted
     t.refusals_max = 3                  # by then the chunk is at fault, and not the pipes
     t.backoff_first_stalls = 1 / 16.0   # short beside a stall, since each failure doubles it
@@ -205,3 +210,4 @@ cdef public void tuning_defaults(Tuning* tuning) noexcept nogil:
     ack_defaults(&tuning.ack)
     liveness_defaults(&tuning.liveness)
     pipes_defaults(&tuning.pipes)
+    tuning.x = XTuning(0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)

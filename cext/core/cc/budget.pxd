@@ -1,45 +1,81 @@
-# The size of a receiver's credit budget: one bandwidth-delay product (BDP), plus a short queue.
+# The size of a receiver's credit budget: what is on its way while a grant goes round, plus a short
+# queue. A grant's time round is the path's round trip and the lateness of both hosts.
 #
-# Homa and EQDS are told the BDP; here it is measured. After each round, a budget's worth of
-# arrivals, the delay that senders report divided by the time between arrivals tells how many of
-# this engine's chunks stood in queues.
+# Homa and EQDS are told the bandwidth-delay product (BDP); here it is measured. After each round, a
+# budget's worth of arrivals, the delay that senders report divided by the time between arrivals
+# tells how much of this engine's credit stood in queues.
+#
+# The port's rate gives only the first estimate of that time. Faster arrivals always correct it.
+# Slower ones do if they queued on the way, since otherwise the senders were the limit.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
+from cext.core.cc.delay cimport Delay
 from cext.core.context cimport Core
 
 cdef struct Round:
     uint32_t arrivals
     uint32_t timed_arrivals  # those that did not follow an idle time
+    uint32_t timed_credits  # what those cost
     int64_t busy_ns         # the time that those took
     int64_t delay_sum_ns
     uint32_t least_delay_ns
-    int64_t base_rtt_ns     # of the farthest sender
     uint64_t sender         # the session of the first chunk
     bint shared             # there were other senders too
-    bint resent             # some chunk had been lost
+    uint8_t flags           # those of all its chunks
     bint exhausted          # demand went unmet because the budget was spent
-    bint starved            # some sender's link went idle for want of credit
 
 cdef struct Budget:
     const Core* core
-    double chunks           # how much credit may be outstanding
-    double resting_chunks   # what it starts at, and returns to while nobody needs more
+    double credits          # how much may be outstanding
+    uint32_t limit          # in whole credits
     double tolerance        # the share of the usual target queue that the network has room for
-    int64_t gap_ns          # smoothed time between chunks
-    int64_t last_arrival_ns  # 0 while nothing is expected
+    double gap_ns           # a credit's time at the bottleneck; 0 until there is an estimate
+    int64_t base_rtt_ns     # the mean over the peers that were heard lately
+    int64_t late_ns         # the mean lateness of those peers and this host together
+    uint32_t late_credits   # what arrives in that time
+    int64_t last_arrival_ns
+    bint idle               # nothing has been expected at some time since then
     uint32_t peak_delay_ns  # of recent chunks
     bint draining           # the last round ended with a cut, so this one's delays are stale
     Round round
 
 cdef extern void budget_init(Budget* budget, const Core* core) noexcept nogil
-# Raises the budget to cover a peer's idle round trip, on a link of known rate.
-cdef extern void budget_on_baseline(
-    Budget* budget, int64_t base_rtt_ns, double link_gap_ns) noexcept nogil
-# Takes a chunk's first arrival, with the flags and the delay in its header.
-cdef extern void budget_on_chunk(
-    Budget* budget, uint64_t sender, int64_t base_rtt_ns, uint8_t flags, uint32_t delay_ns,
-    int64_t arrived_ns) noexcept nogil
+# Takes a peer's round trip and lateness. After a pause, it also makes the budget large enough to
+# fill an idle link.
+cdef extern void budget_on_peer(Budget* budget, const Delay* delay) noexcept nogil
+cdef extern void budget_end_round(Budget* budget) noexcept nogil
+# How much of a long time between two arrivals the link may have taken.
+cdef extern int64_t budget_longest_gap(const Budget* budget) noexcept nogil
+
+
+cdef inline void budget_on_chunk(
+    Budget* budget, uint64_t sender, uint32_t credits, uint8_t flags, uint32_t delay_ns,
+    int64_t arrived_ns, int64_t doubt_ns,
+) noexcept nogil:
+    # Takes a chunk's first arrival, with the flags and the delay in its header.
+    cdef Round* round = &budget.round
+    cdef int64_t interval_ns = max(arrived_ns - budget.last_arrival_ns, <int64_t>0)
+    if not budget.idle:
+        if interval_ns > budget.core.config.refill_ns:
+            interval_ns = min(interval_ns, budget_longest_gap(budget) + doubt_ns)
+        round.busy_ns += interval_ns
+        round.timed_arrivals += 1
+        round.timed_credits += credits
+    budget.idle = False
+    budget.last_arrival_ns = arrived_ns
+    budget.peak_delay_ns = max(delay_ns, budget.peak_delay_ns)
+    if round.arrivals == 0:
+        round.sender = sender
+        round.least_delay_ns = delay_ns
+    round.arrivals += 1
+    round.shared |= round.sender != sender
+    round.delay_sum_ns += delay_ns
+    round.least_delay_ns = min(round.least_delay_ns, delay_ns)
+    round.flags |= flags
+    if (round.timed_credits >= budget.limit
+            and round.timed_arrivals >= budget.core.tuning.budget.round_min_chunks):
+        budget_end_round(budget)
 
 
 cdef inline void budget_on_exhausted(Budget* budget) noexcept nogil:
@@ -48,4 +84,8 @@ cdef inline void budget_on_exhausted(Budget* budget) noexcept nogil:
 
 cdef inline void budget_on_idle(Budget* budget) noexcept nogil:
     # Nothing is expected, so the time until the next chunk says nothing about the link.
-    budget.last_arrival_ns = 0
+    budget.idle = True
+
+
+cdef inline int64_t budget_chunk_gap(const Budget* budget) noexcept nogil:
+    return <int64_t>(budget.gap_ns * budget.core.chunk_credits)

@@ -1,6 +1,6 @@
 # Granting credit: how a receiver shares its budget (budget.pxd) among senders.
 #
-# As in Homa and EQDS, a sender declares its demand, and may send chunks up to its grant. Both count
+# As in Homa and EQDS, a sender declares its demand, and may spend credit up to its grant. Both count
 # from the start of the session, so a lost grant is repaired by the next. Unlike Homa's, senders of
 # one priority take turns, whatever they have left; and the latest grant holds even if it is lower,
 # so credit can be taken back from a silent peer without waiting for it.
@@ -29,7 +29,7 @@ cdef struct Credit:
     uint8_t most_urgent     # the first priority that has any, if one has
 
 cdef struct Grants:
-    # One sender's account, in chunks.
+    # One sender's account, in credits.
     Due* due
     const Delay* delay
     RrNode turn             # in Credit.grant_queue
@@ -53,13 +53,13 @@ cdef extern void grants_init(
 cdef extern void credit_on_demand(
     Credit* credit, Grants* grants, const Header* header) noexcept nogil
 # Counts a chunk's first arrival.
-cdef extern void credit_on_chunk(Credit* credit, Grants* grants) noexcept nogil
-# Grants one chunk to the sender whose turn it is, and returns its account; or NULL if that
+cdef extern void credit_on_chunk(Credit* credit, Grants* grants, uint32_t cost) noexcept nogil
+# Grants up to a chunk's cost to the sender whose turn it is, and returns its account; or NULL if that
 # sender has its share already. Call it only while credit_can_grant.
 cdef extern Grants* credit_grant_next(Credit* credit) noexcept nogil
 # Grants ahead of demand for the buffers that are posted for a sender, if nobody is waiting.
 cdef extern void credit_speculate(
-    Credit* credit, Grants* grants, uint64_t posted_chunks) noexcept nogil
+    Credit* credit, Grants* grants, uint64_t posted_credits) noexcept nogil
 # The bytes of eager messages that each of so many senders may have on their way.
 cdef extern uint32_t credit_eager_allowance(const Credit* credit, uint32_t senders) noexcept nogil
 # When the sender's unused credit is to be reclaimed, or NEVER.
@@ -69,7 +69,7 @@ cdef extern void credit_remove(Credit* credit, Grants* grants) noexcept nogil
 
 
 cdef inline bint credit_can_grant(const Credit* credit) noexcept nogil:
-    return credit.grant_queue.occupied != 0 and credit.outstanding < <uint32_t>credit.budget.chunks
+    return credit.grant_queue.occupied != 0 and credit.outstanding < credit.budget.limit
 
 
 cdef inline bint grants_await_credit(const Grants* grants) noexcept nogil:

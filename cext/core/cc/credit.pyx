@@ -2,9 +2,9 @@ from cext.base.check cimport check
 from cext.base.list cimport list_append, list_first, list_remove
 from cext.core.cc.budget cimport budget_on_idle
 from cext.core.conn.schedule cimport schedule_ack
-from cext.core.context cimport NEVER, scaled, wire_has_pipes
+from cext.core.context cimport NEVER, scaled
 from cext.core.message.priority_rr cimport rr_add, rr_move_back, rr_next, rr_remove
-from cext.core.packet cimport DATA_HEADER_BYTES, EAGER_ALLOWANCE_MAX
+from cext.core.packet cimport EAGER_ALLOWANCE_MAX
 from cext.core.tuning cimport CreditTuning
 
 
@@ -25,16 +25,15 @@ cdef inline uint32_t fair_share(const Credit* credit, const Grants* grants) noex
     # A slow sender must not sit on credit that others could use, or that its own window could not.
     cdef const CreditTuning* tuning = &credit.core.tuning.credit
     cdef uint32_t equals = credit.active[grants.priority]
-    cdef uint32_t budget = <uint32_t>credit.budget.chunks
+    cdef uint32_t budget = credit.budget.limit
+    cdef uint32_t chunk = credit.core.chunk_credits
     cdef int most = min(
-        (budget // equals if equals > 1 else budget) + tuning.share_spare_chunks,
-        grants.window + tuning.window_spare_chunks)
-    # With pipes the budget can exceed one window, and the rest would queue before urgent chunks.
-    if (credit.most_urgent < grants.priority and wire_has_pipes(credit.core)
-            and credit.active[credit.most_urgent] == 1):
+        (budget // equals if equals > 1 else budget) + tuning.share_spare_chunks * chunk,
+        grants.window + credit.budget.late_credits + tuning.window_spare_chunks * chunk)
+    # The budget can exceed one window, and the rest would queue before a lone urgent sender.
+    if credit.most_urgent < grants.priority and credit.active[credit.most_urgent] == 1:
         return min(most, max(1, ahead(
-            scaled(budget, tuning.piped_less_urgent_share),
-            credit.outstanding - grants.outstanding)))
+            scaled(budget, tuning.less_urgent_share), credit.outstanding - grants.outstanding)))
     return most
 
 
@@ -100,12 +99,12 @@ cdef public void credit_on_demand(
     recompute(credit, grants)
 
 
-cdef public void credit_on_chunk(Credit* credit, Grants* grants) noexcept nogil:
-    grants.received += 1
+cdef public void credit_on_chunk(Credit* credit, Grants* grants, uint32_t cost) noexcept nogil:
+    grants.received += cost
     grants.last_active_ns = credit.core.now_ns
-    if grants.outstanding > 1:      # the usual case, in which little of the account changes
-        grants.outstanding -= 1
-        credit.outstanding -= 1
+    if grants.outstanding > cost:   # the usual case, in which little of the account changes
+        grants.outstanding -= cost
+        credit.outstanding -= cost
         requeue(credit, grants)
     else:
         recompute(credit, grants)
@@ -121,9 +120,10 @@ cdef public Grants* credit_grant_next(Credit* credit) noexcept nogil:
     check(grants_await_credit(grants), "credit is granted only for declared demand")
     if grants.outstanding == 0:
         grants.last_active_ns = credit.core.now_ns
-    grants.granted += 1
-    grants.outstanding += 1
-    credit.outstanding += 1
+    cdef uint32_t amount = min(grants.demand - grants.granted, credit.core.chunk_credits)
+    grants.granted += amount
+    grants.outstanding += amount
+    credit.outstanding += amount
     if grants.granted != grants.demand and grants.outstanding < share:
         rr_move_back(&credit.grant_queue, &grants.turn, grants.priority)
     else:
@@ -132,19 +132,19 @@ cdef public Grants* credit_grant_next(Credit* credit) noexcept nogil:
 
 
 cdef inline int64_t reclaim_time(const Credit* credit, const Grants* grants) noexcept nogil:
-    cdef int64_t round_ns = scaled(credit.budget.gap_ns, credit.budget.chunks)
+    cdef int64_t round_ns = <int64_t>(credit.budget.gap_ns * credit.budget.credits)
     return grants.last_active_ns + credit.core.tuning.credit.reclaim_rounds * (
         grants.delay.timeout_ns + round_ns)
 
 
 cdef public void credit_speculate(
-    Credit* credit, Grants* grants, uint64_t posted_chunks,
+    Credit* credit, Grants* grants, uint64_t posted_credits,
 ) noexcept nogil:
     if credit.grant_queue.occupied != 0 or ahead(grants.demand, grants.granted) > 0:
         return
     cdef uint32_t limit = <uint32_t>(
-        credit.budget.chunks * credit.core.tuning.credit.speculative_share)
-    cdef uint32_t wanted = min(posted_chunks, <uint64_t>limit)
+        credit.budget.credits * credit.core.tuning.credit.speculative_share)
+    cdef uint32_t wanted = min(posted_credits, <uint64_t>limit)
     cdef uint32_t held = grants.outstanding + grants.speculative
     cdef Grants* oldest
     if held >= wanted:
@@ -169,8 +169,7 @@ cdef public void credit_speculate(
 
 cdef public uint32_t credit_eager_allowance(const Credit* credit, uint32_t senders) noexcept nogil:
     cdef const Core* core = credit.core
-    cdef double total = credit.budget.chunks * (
-        core.config.packet_bytes - DATA_HEADER_BYTES) * core.tuning.credit.eager_share
+    cdef double total = credit.budget.credits * core.credit_bytes * core.tuning.credit.eager_share
     return <uint32_t>min(total / senders, <double>EAGER_ALLOWANCE_MAX)
 
 

@@ -21,6 +21,8 @@ cdef struct Delay:
     int64_t response_ns     # smoothed time from sending to the ACK, all waits included
     int64_t response_spread_ns
     int64_t timeout_ns      # how long an ACK may reasonably take
+    int64_t least_timeout_ns
+    int64_t late_ns         # how late the two hosts read their arrivals, added together
     int64_t base_rtt_ns     # the least recent round trip; 0 before the first sample
     int64_t next_base_rtt_ns    # the least since the base was last renewed
     int64_t least_rtt_ns    # the least ever
@@ -45,6 +47,16 @@ cdef extern Probe delay_take_probe(Delay* delay, uint32_t number) noexcept nogil
 cdef inline void delay_on_probe_sent(Delay* delay, uint64_t number) noexcept nogil:
     delay.probes[delay.probes_sent % PROBES_KEPT] = Probe(number, delay.core.now_ns)
     delay.probes_sent += 1
+
+
+cdef inline void delay_on_lateness(Delay* delay, int64_t late_ns, int64_t target_ns) noexcept nogil:
+    # An ACK may wait for both hosts, and in a queue as long as the target, however prompt the last
+    # ones were.
+    delay.late_ns = late_ns
+    delay.least_timeout_ns = max(delay.core.config.jitter_ns, delay.base_rtt_ns + <int64_t>(
+        delay.core.tuning.delay.timeout_targets * target_ns
+        + delay.core.tuning.delay.timeout_latenesses * late_ns))
+    delay.timeout_ns = max(delay.timeout_ns, delay.least_timeout_ns)
 
 
 cdef inline void delay_count_baseline_probe(Delay* delay) noexcept nogil:

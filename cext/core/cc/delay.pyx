@@ -5,6 +5,7 @@ from cext.core.tuning cimport DelayTuning
 
 cdef public void delay_init(Delay* delay, const Core* core) noexcept nogil:
     delay.core = core
+    delay.least_timeout_ns = core.config.jitter_ns
     delay.baseline_probes = core.tuning.delay.baseline_probes
     delay.timeout_ns = core.tuning.delay.first_timeout_ns
 
@@ -22,7 +23,7 @@ cdef inline void note_response(Delay* delay, const Core* core, int64_t response_
     delay.timeout_ns = max(
         delay.response_ns + max(
             delay.response_ns, tuning.timeout_spreads * delay.response_spread_ns),
-        core.config.jitter_ns)
+        delay.least_timeout_ns)
 
 
 cdef inline void note_round_trip(Delay* delay, const Core* core, int64_t rtt_ns) noexcept nogil:

@@ -1,9 +1,11 @@
-# Pacing chunks by the clock, on a link of known rate. tx_queue.pxd does the job on other links.
+# Pacing chunks at the port's rate, once there is an estimate of that.
 #
-# Each chunk books the time that the link needs for it, and is handed to the wire a short lead
-# before that time. So ACKs and small messages do not wait behind much data in the NIC, and delay is
-# measured from when a chunk really left. A NIC would report that a PCIe round trip late, and for a
-# pipe not at all.
+# Each packet books the time that the link needs for it, and a chunk is handed to the wire a short
+# lead before that time. So ACKs and small messages do not wait behind much data in the NIC, and
+# delay is measured from when a chunk really left, which for a pipe no NIC reports.
+#
+# The estimate may be wrong. A chunk that takes less than its booked time shows that it is too low,
+# and the pace quickens. If it is too high, the TX queue and the window become the limits.
 
 from libc.stdint cimport int64_t, uint32_t
 
@@ -16,33 +18,50 @@ cdef enum:
 cdef struct Pacer:
     const Core* core
     int64_t epoch_ns        # kept recent, since a double cannot hold months of nanoseconds
-    double free_ns          # after the epoch, when the link will have carried all booked chunks
-    int64_t lead_ns         # how long before then the next chunk may be handed over
-    int64_t least_lead_ns
+    double free_ns          # after the epoch, when the link will have carried all booked packets
+    double port_byte_ns     # by the first estimate; 0 if there is none, and then nothing waits
+    double byte_ns          # by the present estimate
+    int64_t lead_ns         # how long before free_ns the next chunk may be handed over
     bint limited            # a chunk has been waiting for the pacer
 
 cdef extern void pacer_init(Pacer* pacer, const Core* core) noexcept nogil
-# Lengthens the lead to suit a peer's idle round trip.
-cdef extern void pacer_on_baseline(
-    Pacer* pacer, int64_t base_rtt_ns, double link_gap_ns) noexcept nogil
 # Whether a waiting chunk may go now.
 cdef extern bint pacer_admits(Pacer* pacer) noexcept nogil
-# Books the link for a chunk to the window's peer, and returns when the chunk will leave. `alone`
-# says that no other peer has chunks waiting.
-cdef extern int64_t pacer_book(
-    Pacer* pacer, const Window* window, uint32_t length, bint alone) noexcept nogil
+# Books the link for a chunk to the window's peer, and returns when its last byte will leave.
+# `alone` says that no other peer has chunks waiting.
+cdef extern int64_t pacer_book_chunk(
+    Pacer* pacer, const Window* window, uint32_t length, uint32_t credits, bint alone,
+) noexcept nogil
 
 
 cdef inline int64_t pacer_now(const Pacer* pacer) noexcept nogil:
     return pacer.core.now_ns - pacer.epoch_ns
 
 
+cdef inline void pacer_book_control(Pacer* pacer, uint32_t length) noexcept nogil:
+    # A control packet never waits, but the chunks that follow it do.
+    pacer.free_ns = max(pacer.free_ns, <double>pacer_now(pacer)) + pacer.byte_ns * (
+        length + pacer.core.tuning.pacer.packet_overhead_bytes)
+
+
+cdef inline void pacer_on_transit(Pacer* pacer, uint32_t length, int64_t took_ns) noexcept nogil:
+    # The link carried so many bytes in at most `took_ns` from when the wire was given them.
+    if took_ns < length * pacer.byte_ns:
+        pacer.byte_ns = max(
+            pacer.byte_ns * (1 - pacer.core.tuning.pacer.quicken_gain),
+            pacer.port_byte_ns * pacer.core.tuning.pacer.quickest_share)
+    else:
+        pacer.byte_ns = min(
+            pacer.byte_ns * (1 + pacer.core.tuning.pacer.relax_gain), pacer.port_byte_ns)
+
+
 cdef inline bint pacer_is_full(const Pacer* pacer) noexcept nogil:
     return pacer.free_ns > pacer_now(pacer) + pacer.lead_ns
 
 
-cdef inline bint pacer_is_low(const Pacer* pacer, double link_gap_ns) noexcept nogil:
-    return pacer.free_ns < pacer_now(pacer) + pacer.core.tuning.pacer.low_chunks * link_gap_ns
+cdef inline bint pacer_is_low(const Pacer* pacer, uint32_t chunk_bytes) noexcept nogil:
+    return pacer.free_ns <= pacer_now(pacer) + (
+        pacer.core.tuning.pacer.low_chunks * chunk_bytes * pacer.byte_ns)
 
 
 cdef inline int64_t pacer_deadline(const Pacer* pacer) noexcept nogil:

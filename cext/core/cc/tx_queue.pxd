@@ -1,5 +1,5 @@
-# The limit on chunks that the wire has taken and the link has not yet carried, where the link's
-# rate is not known. pacer.pxd does the job on other links.
+# The limit on chunks that the wire has taken and the link has not yet carried. It covers
+# datagrams, whose departures a wire reports, and needs no estimate of the link's rate.
 #
 # As with Linux's byte queue limits, the queue is kept just long enough to cover the wire's reaction
 # time. So ACKs and small messages do not wait behind data. The wire reports each departure, by
@@ -33,7 +33,9 @@ cdef struct TxQueue:
 cdef inline void tx_queue_init(TxQueue* queue, const Core* core) noexcept nogil:
     queue.core = core
     queue.first = queue.next = core.config.origin
-    queue.limit = core.tuning.tx_queue.min_chunks
+    queue.limit = min(core.tuning.tx_queue.max_chunks, max(
+        core.tuning.tx_queue.min_chunks,
+        core.config.refill_ns * core.config.link_bits_per_ns / 8 / core.config.packet_bytes))
 
 
 cdef inline bint tx_queue_is_full(const TxQueue* queue) noexcept nogil:

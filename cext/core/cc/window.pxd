@@ -4,6 +4,9 @@
 # the excess. Unlike Swift's, it never falls below one chunk; it follows one-way delay averaged over
 # all paths, since one slow path is the concern of spraying; its target comes from measured times,
 # not hop counts; and loss cuts it only when delay agrees, so a lossy link does not pass for full.
+#
+# Delay that is still there when the window is at its least is somebody else's queue, such as TCP's.
+# Giving way to that would only starve this flow, so the target rises above it.
 
 from libc.stdint cimport int64_t, uint32_t
 
@@ -11,44 +14,39 @@ from cext.core.cc.delay cimport Delay
 from cext.core.conn.session cimport Session
 from cext.core.context cimport Core
 
-cdef enum:
-    NOT_OPENING = -1
-
 cdef struct Window:
     const Core* core
     const Session* session
     const Delay* delay
-    double chunks
-    uint32_t limit          # whole chunks that may be in flight
+    double credits
+    uint32_t limit          # whole credits that may be in flight
     bint limited            # the window was what last kept a chunk from going
-    int64_t target_ns       # the queueing delay to aim for
+    int64_t target_ns       # the queueing delay to aim for, when the queues are ours
+    int64_t foreign_ns      # how much more is borne, because others' traffic makes it
     int64_t delay_ns        # smoothed one-way queueing delay
     int64_t last_delay_ns
     int64_t peak_delay_ns   # of recent chunks
-    int64_t gap_ns          # the time between chunks that the receiver reports; 0 at first
+    double fullness         # from 0 on an empty path to 1 at the target
+    int64_t gap_ns          # a credit's time at the receiver's bottleneck, by its report; or 0
+    int64_t chunk_gap_ns    # a full chunk's
     int64_t cut_ns          # when the window was last cut
 
 cdef extern void window_init(
     Window* window, const Session* session, const Delay* delay) noexcept nogil
-# Recomputes the target, after the base round trip has changed.
-cdef extern void window_set_target(Window* window) noexcept nogil
-# Sizes the window from the link's known rate, and forgets the delay. While more pipes are being
-# made, `ready_pipes` counts those that are ready; otherwise it is NOT_OPENING.
-cdef extern void window_restart(Window* window, int ready_pipes) noexcept nogil
-cdef extern void window_on_delay(Window* window, int64_t delay_ns, bint marked) noexcept nogil
-# Grows the window for chunks that were delivered while window_may_grow held.
-cdef extern void window_grow(Window* window, uint32_t chunks, int ready_pipes) noexcept nogil
-cdef extern void window_on_loss(Window* window) noexcept nogil
-
-
-cdef inline void window_on_gap(Window* window, int64_t gap_ns) noexcept nogil:
-    if gap_ns != window.gap_ns or window.target_ns == 0:
-        window.gap_ns = gap_ns
-        window_set_target(window)
+# Takes the receiver's gap, and recomputes the target from that and the base round trip.
+cdef extern void window_set_target(Window* window, int64_t gap_ns) noexcept nogil
+# Forgets the delay, and makes the window large enough to fill an idle path.
+cdef extern void window_restart(Window* window) noexcept nogil
+# Takes the queueing delay of a chunk that left at `sent_ns`.
+cdef extern void window_on_delay(
+    Window* window, int64_t delay_ns, int64_t sent_ns, bint marked) noexcept nogil
+# Grows the window for credits that were delivered while window_may_grow held.
+cdef extern void window_grow(Window* window, uint32_t credits) noexcept nogil
+cdef extern void window_on_loss(Window* window, int64_t sent_ns) noexcept nogil
 
 
 cdef inline bint window_may_grow(const Window* window) noexcept nogil:
-    return window.limited and window.delay_ns < window.target_ns
+    return window.limited and window.delay_ns < window.target_ns + window.foreign_ns
 
 
 cdef inline bint window_admits(Window* window, bint wanted, uint32_t inflight) noexcept nogil:
@@ -57,7 +55,13 @@ cdef inline bint window_admits(Window* window, bint wanted, uint32_t inflight) n
     return wanted and not window.limited
 
 
-cdef inline int64_t burst_delay(const Core* core, int64_t gap_ns) noexcept nogil:
+cdef inline int64_t window_own_delay(const Window* window) noexcept nogil:
+    # The latest delay, less what is put down to others' traffic.
+    return max(window.last_delay_ns - window.foreign_ns, <int64_t>0)
+
+
+cdef inline int64_t burst_delay(const Core* core, int64_t chunk_gap_ns) noexcept nogil:
     # The queueing that a few of the wire's own bursts cause.
     return min(
-        core.tuning.window.target_bursts * core.config.burst_max * gap_ns, core.config.refill_ns)
+        core.tuning.window.target_bursts * core.config.burst_max * chunk_gap_ns,
+        core.config.refill_ns)

@@ -1,7 +1,7 @@
 # The sending half of the control stream: the reliable, ordered frames between two engines.
 #
 # Frames are packed into segments. A segment is acknowledged and resent like a chunk, but needs no
-# credit or window, because at most CONTROL_SPAN are unconfirmed at once.
+# credit or window, because the peer allows only a few to be unconfirmed at once.
 
 from libc.stdint cimport uint32_t, uint64_t
 
@@ -23,6 +23,7 @@ cdef struct ControlTx:
     List unsent             # the last one may have room for more frames
     uint64_t made           # index of the next segment
     uint64_t confirmed      # the peer has applied every segment before this one
+    uint32_t span           # the most segments that may be unconfirmed
     uint32_t close_barrier  # the peer must apply all before this one before it completes a send
 
 cdef extern void control_tx_init(ControlTx* stream, Due* due, Pool* segments) noexcept nogil
@@ -39,7 +40,7 @@ cdef extern void control_tx_destroy(ControlTx* stream) noexcept nogil
 cdef inline Segment* control_tx_peek(const ControlTx* stream) noexcept nogil:
     # The next segment for a first transmission, or NULL if none may go.
     cdef Segment* segment = <Segment*>list_first(&stream.unsent)
-    return segment if segment != NULL and segment.index - stream.confirmed < CONTROL_SPAN else NULL
+    return segment if segment != NULL and segment.index - stream.confirmed < stream.span else NULL
 
 
 cdef inline Segment* control_tx_take(ControlTx* stream) noexcept nogil:
@@ -59,6 +60,10 @@ cdef inline void control_tx_confirm(ControlTx* stream, uint32_t applied) noexcep
     stream.confirmed += max(ahead(applied, <uint32_t>stream.confirmed), 0)
     if ahead(<uint32_t>stream.confirmed, stream.close_barrier) > 0:
         stream.close_barrier = <uint32_t>stream.confirmed       # so that it never lags by a wrap
+
+
+cdef inline void control_tx_set_span(ControlTx* stream, uint32_t span) noexcept nogil:
+    stream.span = min(max(span, 1u), <uint32_t>CONTROL_SPAN)
 
 
 cdef inline void control_tx_set_barrier(ControlTx* stream) noexcept nogil:

@@ -12,6 +12,7 @@ from cext.core.packet cimport Frame
 cdef public void control_tx_init(ControlTx* stream, Due* due, Pool* segments) noexcept nogil:
     stream.due = due
     stream.segments = segments
+    stream.span = 1         # until the peer allows more
     stream.made = stream.confirmed = stream.close_barrier = due.session.core.config.origin
 
 

@@ -26,7 +26,9 @@ cdef struct Session:
     void* wire_state        # the wire keeps here what it needs for this address; starts as NULL
     bint established
     uint32_t chunk_bytes    # from the smaller packet size of the two ends
-    double link_gap_ns      # a chunk's time on this engine's link, or 0 if its rate is not known
+    uint32_t credit_bytes   # what one credit pays for
+    uint32_t chunk_credits  # what a full chunk costs
+    uint32_t copy_credits   # the most that a chunk costs with plain memory at either end
     uint64_t incarnation    # orders the sessions that this engine has made
     uint64_t remote_id      # the peer's session id, which we put in our packets
     uint64_t remote_incarnation
@@ -114,5 +116,6 @@ cdef inline void session_add_pending(Session* session, int change) noexcept nogi
     session.pending += change
 
 
-cdef inline uint64_t chunks_in(const Session* session, uint64_t length) noexcept nogil:
-    return (length + session.chunk_bytes - 1) // session.chunk_bytes if length != 0 else 1
+cdef inline uint64_t cost_of(const Session* session, uint64_t length) noexcept nogil:
+    # The credits for a message or a chunk. Chunks are cut at whole credits, so their costs add up.
+    return (length + session.credit_bytes - 1) // session.credit_bytes if length != 0 else 1

@@ -5,8 +5,8 @@ from cext.base.fault cimport copy_printable
 from cext.base.pool cimport pool_at, pool_destroy, pool_give, pool_init, pool_take_stamped
 from cext.base.rng cimport random_next
 from cext.core.conn.timers cimport timer_clear, timer_set, timers_reserve
-from cext.core.context cimport Config
-from cext.core.packet cimport CHUNK_ALIGN, DATA_HEADER_BYTES
+from cext.core.context cimport Config, credit_size
+from cext.core.packet cimport DATA_HEADER_BYTES
 
 
 cdef public void sessions_init(Sessions* table, Core* core, size_t record_bytes) noexcept nogil:
@@ -72,6 +72,8 @@ cdef public Session* session_create(
         return NULL
     session.core = table.core
     session.table = table
+    session.credit_bytes = table.core.credit_bytes      # until the peer's hello
+    session.chunk_credits = table.core.chunk_credits
     session.engine = engine
     session.address = address[0]
     copy_printable(session.name, NAME_BYTES, name, NAME_BYTES)
@@ -85,12 +87,14 @@ cdef public Session* session_create(
 cdef public void session_establish(Session* session, const Hello* hello) noexcept nogil:
     cdef const Core* core = session.core
     cdef uint32_t packet_bytes = min(hello.packet_bytes, core.config.packet_bytes)
+    cdef uint32_t copy_bytes = min(hello.copy_bytes, core.config.copy_bytes)
     session.established = True
     session.remote_id = hello.session
     session.remote_incarnation = hello.incarnation
-    session.chunk_bytes = (packet_bytes - DATA_HEADER_BYTES) // CHUNK_ALIGN * CHUNK_ALIGN
-    if core.link_rate_is_known:
-        session.link_gap_ns = 8.0 * session.chunk_bytes / core.config.link_bits_per_ns
+    session.credit_bytes = credit_size(core, packet_bytes, copy_bytes)
+    session.chunk_credits = (packet_bytes - DATA_HEADER_BYTES) // session.credit_bytes
+    session.copy_credits = min(copy_bytes // session.credit_bytes, session.chunk_credits)
+    session.chunk_bytes = session.chunk_credits * session.credit_bytes
     session.newest_header = session.newest_grant = hello.origin - 1
 
 
@@ -102,6 +106,7 @@ cdef public void session_write_hello(const Session* session, Hello* hello) noexc
     hello.incarnation = session.incarnation
     hello.origin = config.origin
     hello.packet_bytes = config.packet_bytes
+    hello.copy_bytes = config.copy_bytes
     hello.address = config.address
     memcpy(hello.name, config.name, NAME_BYTES)
     hello.wire = config.wire

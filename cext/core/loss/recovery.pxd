@@ -8,7 +8,7 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
-from cext.base.list cimport List, ListNode, list_first
+from cext.base.list cimport List, ListNode, list_append, list_first, list_remove
 from cext.base.pool cimport Pool
 from cext.core.cc.window cimport Window
 from cext.core.conn.control_tx cimport ControlTx, Segment
@@ -36,6 +36,10 @@ cdef struct Sent:
     uint8_t refusals        # times that a NIC has refused it
     uint64_t pipe           # id of the pipe that it last went by, or 0
     uint64_t ordinal        # chunks that went by that pipe before it
+    List* in_pipe           # that pipe's list of chunks that the NIC has not finished with, or NULL
+    ListNode pipe_node
+    bint landed             # the peer's NIC has acknowledged it, though the peer has not yet
+    bint placed             # its send no longer waits for it, because that NIC wrote it in place
     bint in_host            # it is in the TX queue
     bint lost               # it is waiting to go again
     bint resent
@@ -50,8 +54,8 @@ cdef struct Recovery:
     List chunks
     List segments
     uint32_t sequence       # of the next chunk
-    uint32_t inflight       # chunks sent, and neither acknowledged nor lost
-    uint32_t lagging        # those of them that are on very late paths
+    uint32_t inflight       # the cost of the chunks that are sent, and neither landed nor lost
+    uint32_t lagging        # chunks in flight on very late paths
     uint32_t lost_chunks
     uint32_t lost_segments
     uint64_t delivered_number   # the highest packet number that is known to have arrived
@@ -115,7 +119,7 @@ cdef inline Sent* recovery_next_overtaken(const Recovery* recovery, ListNode* no
     while node != NULL:
         sent = <Sent*>node.owner
         if sent.number <= recovery.delivered_number:
-            if not sent.lost and not sent.in_host:
+            if not (sent.lost or sent.in_host or sent.landed):
                 return sent
         elif not sent.resent:
             break           # all that follow were sent later still
@@ -149,7 +153,8 @@ cdef inline int64_t recovery_deadline(const Recovery* recovery) noexcept nogil:
     # When a probe must leave, because no chunk has left late enough to prove a loss; or NEVER.
     if recovery.last_chunk_ns >= recovery.loss_ns:
         return NEVER
-    return recovery.loss_ns + recovery.core.tuning.recovery.probe_wait_gaps * recovery.window.gap_ns
+    return recovery.loss_ns + recovery.core.tuning.recovery.probe_wait_gaps * (
+        recovery.window.chunk_gap_ns)
 
 
 cdef inline void recovery_on_loss_probe(Recovery* recovery) noexcept nogil:
@@ -167,14 +172,37 @@ cdef inline void sent_on_queued(Sent* sent, uint32_t ticket) noexcept nogil:
     sent.tx_ticket = ticket
 
 
-cdef inline void sent_on_departed(Sent* sent, int64_t departed_ns) noexcept nogil:
+cdef inline void sent_on_departed(
+    Sent* sent, int64_t earliest_ns, int64_t latest_ns,
+) noexcept nogil:
+    # The pacer's prediction stands, as far as the wire's report allows.
     sent.in_host = False
-    sent.sent_ns = departed_ns
+    sent.sent_ns = min(max(sent.sent_ns, earliest_ns), latest_ns)
+    sent.booked_ns = sent.sent_ns - earliest_ns
 
 
-cdef inline void sent_on_piped(Sent* sent, uint64_t pipe, uint64_t ordinal) noexcept nogil:
+cdef inline void sent_on_piped(
+    Sent* sent, uint64_t pipe, uint64_t ordinal, List* in_pipe,
+) noexcept nogil:
     sent.pipe = pipe
     sent.ordinal = ordinal
+    sent.in_pipe = in_pipe
+    list_append(in_pipe, &sent.pipe_node, sent)
+
+
+cdef inline void sent_leave_pipe(Sent* sent) noexcept nogil:
+    list_remove(sent.in_pipe, &sent.pipe_node)
+    sent.in_pipe = NULL
+
+
+cdef inline void recovery_on_landed(Recovery* recovery, Sent* sent, bint placed) noexcept nogil:
+    # The chunk has left the network, so the window need not wait for the peer's software.
+    sent_leave_pipe(sent)
+    recovery.inflight -= sent.chunk.credits
+    sent.landed = True
+    sent.placed = placed
+    if placed:
+        chunk_drop_payload(&sent.chunk)
 
 
 cdef inline bint sent_on_refused(Sent* sent, uint32_t limit) noexcept nogil:

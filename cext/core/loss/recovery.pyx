@@ -1,5 +1,5 @@
 from cext.base.check cimport check
-from cext.base.fault cimport E_MEMORY
+from cext.base.fault cimport E_MEMORY, E_PEER_FAILED
 from cext.base.list cimport list_append, list_next, list_remove
 from cext.base.pool cimport pool_give, pool_take
 from cext.core.conn.control_tx cimport control_tx_free, control_tx_take
@@ -51,10 +51,10 @@ cdef inline void count(Recovery* recovery, const Sent* sent, int change) noexcep
         recovery.lost_segments += change if sent.lost else 0
     elif sent.lost:
         recovery.lost_chunks += change
-    else:
-        recovery.inflight += change
+    elif not sent.landed:
+        recovery.inflight += change * sent.chunk.credits
     check(
-        recovery.inflight <= SEQUENCE_SPAN and recovery.lost_chunks <= SEQUENCE_SPAN
+        <int>recovery.inflight >= 0 and recovery.lost_chunks <= SEQUENCE_SPAN
         and recovery.lost_segments <= CONTROL_SPAN, "no total of records goes below zero")
 
 
@@ -72,7 +72,7 @@ cdef public void recovery_on_sent(
     sent.number = number
     sent.sent_ns = recovery.core.now_ns
     if sent.segment == NULL:
-        recovery.inflight += 1
+        recovery.inflight += sent.chunk.credits
         recovery.last_chunk_ns = sent.sent_ns
         paths_on_sent(recovery.paths, path)
 
@@ -80,7 +80,8 @@ cdef public void recovery_on_sent(
 cdef public void recovery_mark_lost(Recovery* recovery, Sent* sent) noexcept nogil:
     count(recovery, sent, -1)
     recovery.lagging -= sent.lagging
-    sent.lagging = False
+    sent_leave_pipe(sent)
+    sent.lagging = sent.landed = False
     sent.lost = True
     count(recovery, sent, 1)
 
@@ -116,6 +117,7 @@ cdef public bint recovery_on_echo(
 cdef inline void free_sent(Recovery* recovery, Sent* sent) noexcept nogil:
     count(recovery, sent, -1)
     recovery.lagging -= sent.lagging
+    sent_leave_pipe(sent)
     if sent.segment != NULL:
         control_tx_free(recovery.control, sent.segment)
     list_remove(recovery_list(recovery, sent.segment != NULL), &sent.node)
@@ -132,12 +134,10 @@ cdef public int64_t recovery_reorder_window(const Recovery* recovery) noexcept n
     cdef const Core* core = recovery.core
     cdef const RecoveryTuning* tuning = &core.tuning.recovery
     cdef const Window* window = recovery.window
-    cdef int64_t usual = window.target_ns
+    cdef int64_t usual = max(window.target_ns, scaled(
+        window.delay_ns, tuning.reorder_delays) + tuning.reorder_rtts * window.delay.base_rtt_ns)
     if window.gap_ns == 0:
         usual = tuning.first_reorder_rtts * max(window.delay.base_rtt_ns, core.config.jitter_ns)
-    elif core.link_rate_is_known:
-        usual = tuning.known_reorder_rtts * window.delay.base_rtt_ns + scaled(
-            window.delay_ns, tuning.known_reorder_delays)
     return max(
         scaled(max(usual, recovery.reorder_ns), tuning.reorder_factor), core.config.jitter_ns)
 
@@ -161,6 +161,8 @@ cdef public void recovery_on_fenced(
     cdef Sent* sent = <Sent*>list_first(&recovery.chunks)
     while sent != NULL:
         if sent.pipe == pipe and sent.ordinal >= landed:
+            if sent.placed:     # the NIC was wrong, and the payload is no longer ours to send
+                session_fail_later(recovery.control.due.session, E_PEER_FAILED)
             recovery_mark_lost(recovery, sent)
         sent = <Sent*>list_next(&sent.node)
 

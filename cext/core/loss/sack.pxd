@@ -8,7 +8,7 @@ from libc.string cimport memcpy
 
 from cext.base.check cimport check
 from cext.core.packet cimport (
-    ECHO_PROBE, ECHO_SEGMENT, ECHOES_MAX, SEQUENCE_SPAN, Control, Echo, ahead)
+    ECHO_PROBE, ECHO_SEGMENT, ECHOES_MAX, SEQUENCE_SPAN, Control, Echo, ahead, microseconds)
 
 cdef enum:
     SACK_WORDS = SEQUENCE_SPAN >> 5     # a bit for each sequence number in twice the span
@@ -19,6 +19,7 @@ cdef struct Sack:
     bint more_expected      # that chunk promised another
     uint32_t unacked_chunks  # arrivals since the last ACK
     bint ack_awaited        # a frame other than a CTS has come since the last ACK
+    int64_t doubt_ns        # the most by which an echo's time may be late
     uint32_t echo_count
     Echo echoes[ECHOES_MAX]
     uint64_t arrived[SACK_WORDS]
@@ -64,7 +65,7 @@ cdef inline void sack_on_awaited_frame(Sack* sack) noexcept nogil:
 
 
 cdef inline void sack_add_echo(
-    Sack* sack, uint32_t name, uint8_t path, uint8_t flags, int64_t arrived_ns,
+    Sack* sack, uint32_t name, uint8_t path, uint8_t flags, int64_t arrived_ns, int64_t doubt_ns,
 ) noexcept nogil:
     # A run of chunks on one path is one sample of that path, so only its last chunk is echoed.
     cdef uint32_t count = sack.echo_count
@@ -80,6 +81,7 @@ cdef inline void sack_add_echo(
     echo.path = path
     echo.flags = flags
     sack.echo_count = count + 1
+    sack.doubt_ns = max(sack.doubt_ns, doubt_ns)
 
 
 cdef inline uint32_t sack_word_count(const Sack* sack) noexcept nogil:
@@ -98,6 +100,7 @@ cdef inline char* sack_write(Sack* sack, Control* control, bint selective) noexc
     cdef char* end = <char*>(control + 1)
     cdef uint32_t word
     control.acknowledged = sack.expected
+    control.doubt_us = microseconds(sack.doubt_ns)
     control.echoes = sack.echo_count
     control.sack_words = sack_word_count(sack) if selective else 0
     memcpy(end, sack.echoes, sack.echo_count * sizeof(Echo))
@@ -105,6 +108,6 @@ cdef inline char* sack_write(Sack* sack, Control* control, bint selective) noexc
     for word in range(control.sack_words):
         memcpy(end, sack_word(sack, sack.expected + 64 * word), sizeof(uint64_t))
         end += sizeof(uint64_t)
-    sack.echo_count = sack.unacked_chunks = 0
+    sack.echo_count = sack.unacked_chunks = sack.doubt_ns = 0
     sack.ack_awaited = False
     return end

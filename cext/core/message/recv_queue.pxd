@@ -35,7 +35,7 @@ cdef struct RecvQueue:
     ControlTx* control
     Requests* requests
     Pool* unexpected_messages
-    uint64_t posted_chunks  # that the posted buffers could take
+    uint64_t posted_credits  # what it would cost to fill the rest of the posted buffers
     uint32_t unexpected_bytes
     uint64_t bytes_received
 
@@ -47,7 +47,7 @@ cdef extern void recv_queue_post(RecvQueue* queue, Request* leader) noexcept nog
 # `payload` is NULL if the NIC has already written it into the buffer.
 cdef extern void recv_queue_on_chunk(
     RecvQueue* queue, const Data* data, uint8_t flags, const char* payload, uint32_t length,
-) noexcept nogil
+    uint32_t credits) noexcept nogil
 cdef extern void recv_queue_on_eager(
     RecvQueue* queue, RecvFlow* flow, const Eager* eager, uint32_t length) noexcept nogil
 cdef extern void recv_queue_on_oversize(RecvQueue* queue, const Oversize* oversize) noexcept nogil

@@ -1,4 +1,4 @@
-from libc.stdint cimport uintptr_t
+from libc.stdint cimport UINT32_MAX, uintptr_t
 from libc.string cimport memcpy
 
 from cext.base.check cimport check
@@ -7,7 +7,7 @@ from cext.base.index cimport index_add, index_first, index_flatten, index_remove
 from cext.base.list cimport list_append, list_first, list_next, list_remove
 from cext.base.pool cimport pool_find, pool_give, pool_take
 from cext.core.conn.control_tx cimport control_tx_append, control_tx_append_number
-from cext.core.conn.session cimport chunks_in, session_fail_later
+from cext.core.conn.session cimport cost_of, session_fail_later
 from cext.core.message.request cimport (
     STAGE_MATCHED, STAGE_UNMATCHED, Buffer, Place, eager_cost, request_finish, request_is_live)
 from cext.core.packet cimport (
@@ -36,11 +36,11 @@ cdef inline void place_bytes(
         memcpy(buffer.data + offset, source, length)
 
 
-cdef inline uint64_t chunks_expected(const RecvQueue* queue, const Request* request) noexcept nogil:
+cdef inline uint32_t cost_to_fill(const RecvQueue* queue, const Request* request) noexcept nogil:
     # Whatever fills a small buffer will probably come in a frame, and need no credit.
     if request.buffer.length <= EAGER_BYTES_MAX and request.buffer.memory != MEMORY_DEVICE:
         return 0
-    return chunks_in(queue.session, request.buffer.length)
+    return min(cost_of(queue.session, request.buffer.length), <uint64_t>UINT32_MAX)
 
 
 cdef inline void unlist(Request* request) noexcept nogil:
@@ -53,7 +53,7 @@ cdef inline void unlist(Request* request) noexcept nogil:
 
 
 cdef void finish(RecvQueue* queue, Request* request, int outcome) noexcept nogil:
-    queue.posted_chunks -= chunks_expected(queue, request)
+    queue.posted_credits -= request.awaited_credits
     unlist(request)
     request_finish(queue.requests, request, outcome)
 
@@ -91,7 +91,8 @@ cdef void post_buffer(RecvQueue* queue, RecvFlow* flow, Request* request) noexce
         cts.memory = buffer.memory
     request.index = flow.post_count
     flow.post_count += 1
-    queue.posted_chunks += chunks_expected(queue, request)
+    request.awaited_credits = cost_to_fill(queue, request)
+    queue.posted_credits += request.awaited_credits
     cdef UnexpectedMessage* message = <UnexpectedMessage*>index_first(&flow.unexpected, buffer.tag)
     if message != NULL and buffer.memory == MEMORY_DEVICE:
         session_fail_later(queue.session, E_PROTOCOL)       # the sender's `to_host` was wrong
@@ -120,6 +121,7 @@ cdef inline Request* find_buffer(const RecvQueue* queue, uint64_t buffer) noexce
 
 cdef public void recv_queue_on_chunk(
     RecvQueue* queue, const Data* data, uint8_t flags, const char* payload, uint32_t length,
+    uint32_t credits,
 ) noexcept nogil:
     cdef Request* request = find_buffer(queue, data.buffer)
     if request == NULL:
@@ -140,6 +142,9 @@ cdef public void recv_queue_on_chunk(
     if payload != NULL:
         place_bytes(&request.buffer, offset, payload, length)
     request.progress += length
+    credits = min(credits, request.awaited_credits)
+    request.awaited_credits -= credits
+    queue.posted_credits -= credits
     queue.bytes_received += length
     if last:
         request.has_end = True

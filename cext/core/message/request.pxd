@@ -70,6 +70,7 @@ cdef struct Request:
     bint eager              # sent in a frame, ahead of any match
     bint cancelling         # a receive that the sender was asked to forget, unless its flow ended
     uint32_t unacked_chunks
+    uint32_t awaited_credits  # receive: what the rest of its buffer would cost
     uint64_t index          # receive: its place among the flow's posts; eager send: its segment
     Cts cts                 # send: the buffer that it matched
 

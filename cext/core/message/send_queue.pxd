@@ -22,6 +22,7 @@ cdef struct Chunk:
     Request* request        # NULL once its flow has ended; it then only fills its sequence number
     uint64_t offset
     uint32_t length
+    uint32_t credits        # what it cost
 
 cdef struct PostedBuffer:
     # A CTS that no send has matched yet.
@@ -46,14 +47,14 @@ cdef struct SendFlow:
     uint64_t cts_count
 
 cdef struct SendQueue:
-    # All sends to one peer. `spent` and `granted` count chunks from the start of the session.
+    # All sends to one peer. `spent` and `granted` count credits from the start of the session.
     Session* session
     ControlTx* control
     Requests* requests
     Pool* posted_buffers
     PriorityRr ready        # flows that have chunks to cut
     List confirming         # sends at STAGE_CONFIRMING
-    uint64_t backlog        # chunks matched and not yet cut
+    uint64_t backlog        # the cost of what is matched and not yet cut
     uint32_t spent
     uint32_t granted        # the peer's latest grant
     bint starved            # the link went idle for want of credit; the next chunk says so
@@ -71,7 +72,7 @@ cdef extern void send_queue_on_cts(
 # Lowers a send's unready_bytes.
 cdef extern void send_queue_on_ready(
     SendQueue* queue, Request* request, uint64_t unready_bytes) noexcept nogil
-# Cuts the next chunk of the backlog, which must not be empty, and spends a credit.
+# Cuts the next chunk of the backlog, which must not be empty, as large as the credit allows.
 cdef extern void send_queue_cut(SendQueue* queue, Chunk* chunk) noexcept nogil
 cdef extern void send_queue_on_ack(SendQueue* queue, const Chunk* chunk) noexcept nogil
 # Finishes the sends whose delivery is now certain.

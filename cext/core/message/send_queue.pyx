@@ -7,14 +7,15 @@ from cext.base.list cimport list_append, list_first, list_insert, list_next, lis
 from cext.base.pool cimport pool_give, pool_take
 from cext.core.conn.control_tx cimport control_tx_append, control_tx_append_number
 from cext.core.conn.flow cimport FLOW_OPEN
-from cext.core.conn.session cimport chunks_in, session_fail_later
+from cext.core.conn.session cimport cost_of, session_fail_later
 from cext.core.context cimport wire_has_pipes
 from cext.core.message.priority_rr cimport rr_add, rr_move_back, rr_next, rr_remove
 from cext.core.message.request cimport (
     STAGE_CONFIRMING, STAGE_MATCHED, STAGE_UNMATCHED, Stage, eager_cost, request_finish,
     request_is_live)
 from cext.core.packet cimport (
-    EAGER_BYTES_MAX, FRAME_CANCELLED, FRAME_EAGER, FRAME_OVERSIZE, MEMORY_DEVICE, Eager, Oversize)
+    EAGER_BYTES_MAX, FRAME_CANCELLED, FRAME_EAGER, FRAME_OVERSIZE, MEMORY_DEVICE, MEMORY_PLAIN,
+    Eager, Oversize)
 
 
 cdef public void send_queue_init(
@@ -123,11 +124,13 @@ cdef inline void await_turn(SendQueue* queue, SendFlow* flow) noexcept nogil:
     rr_add(&queue.ready, &flow.turn, flow, (<Request*>flow.matched.first.owner).buffer.priority)
 
 
-cdef inline uint64_t chunks_to_cut(const SendQueue* queue, const Request* request) noexcept nogil:
-    cdef uint64_t left = request.size - request.buffer.unready_bytes - request.progress
+cdef inline uint64_t credits_to_cut(const SendQueue* queue, const Request* request) noexcept nogil:
+    # Of a message whose end is not ready, only whole chunks count.
+    cdef const Session* session = queue.session
+    cdef uint64_t ready = request.size - request.buffer.unready_bytes
     if request.buffer.unready_bytes != 0:
-        return left // queue.session.chunk_bytes
-    return 0 if request.has_end else chunks_in(queue.session, left)
+        return (ready - ready % session.chunk_bytes - request.progress) // session.credit_bytes
+    return 0 if request.has_end else cost_of(session, ready - request.progress)
 
 
 cdef void match(
@@ -146,12 +149,12 @@ cdef void match(
         set_stage(queue, request, STAGE_CONFIRMING)
         return
     set_stage(queue, request, STAGE_MATCHED)
-    cdef uint64_t chunks = chunks_to_cut(queue, request)
-    if chunks == 0:
+    cdef uint64_t credits = credits_to_cut(queue, request)
+    if credits == 0:
         set_all_cut(queue, request, True)
     else:
         await_turn(queue, <SendFlow*>request.flow)
-        queue.backlog += chunks
+        queue.backlog += credits
 
 
 cdef inline bint overtakes(SendFlow* flow, uint64_t tag) noexcept nogil:
@@ -208,40 +211,53 @@ cdef public void send_queue_on_cts(
 cdef public void send_queue_on_ready(
     SendQueue* queue, Request* request, uint64_t unready_bytes,
 ) noexcept nogil:
-    cdef uint64_t before = chunks_to_cut(queue, request) if request.stage == STAGE_MATCHED else 0
+    cdef uint64_t before = credits_to_cut(queue, request) if request.stage == STAGE_MATCHED else 0
     request.buffer.unready_bytes = min(request.buffer.unready_bytes, unready_bytes)
-    if request.stage == STAGE_MATCHED and chunks_to_cut(queue, request) > before:
+    if request.stage == STAGE_MATCHED and credits_to_cut(queue, request) > before:
         if request.all_cut:
             set_all_cut(queue, request, False)
         await_turn(queue, <SendFlow*>request.flow)
-        queue.backlog += chunks_to_cut(queue, request) - before
+        queue.backlog += credits_to_cut(queue, request) - before
 
 
 # ---- Sending
+
+cdef inline uint32_t chunk_limit(const SendQueue* queue, const Request* request) noexcept nogil:
+    # The most that the message's next chunk may cost.
+    cdef const Session* session = queue.session
+    cdef uint32_t most = session.chunk_credits
+    if request.buffer.memory == MEMORY_PLAIN or request.cts.memory == MEMORY_PLAIN:
+        most = session.copy_credits
+    if session.core.tuning.x.b > 0:
+        most = min(most, <uint32_t>max(session.core.tuning.x.c, request.size / 4096.0 / session.core.tuning.x.b))
+    return min(most, queue.granted - queue.spent) if session.core.config.use_credit else most
+
 
 cdef public void send_queue_cut(SendQueue* queue, Chunk* chunk) noexcept nogil:
     check(queue.backlog != 0, "a chunk comes from the backlog")
     check(not send_queue_lacks_credit(queue), "a chunk needs credit")
     cdef SendFlow* flow = <SendFlow*>rr_next(&queue.ready, queue.session.core)
     cdef Request* request = <Request*>flow.matched.first.owner
+    cdef uint64_t left = credits_to_cut(queue, request)
     chunk.request = request
     chunk.offset = request.progress
-    chunk.length = min(request.size - request.progress, <uint64_t>queue.session.chunk_bytes)
+    chunk.credits = min(left, <uint64_t>chunk_limit(queue, request))
+    chunk.length = min(
+        request.size - request.progress, <uint64_t>chunk.credits * queue.session.credit_bytes)
     request.progress += chunk.length
     request.unacked_chunks += 1
     check(
         request.progress <= min(request.cts.capacity, request.size - request.buffer.unready_bytes),
         "a chunk is ready, and lies within the buffer that it matched")
-    if request.progress == request.size or (
-            request.buffer.unready_bytes != 0 and chunks_to_cut(queue, request) == 0):
+    if chunk.credits == left:
         set_all_cut(queue, request, True)
         request = <Request*>list_first(&flow.matched)
     if request != NULL:
         rr_move_back(&queue.ready, &flow.turn, request.buffer.priority)
     else:
         rr_remove(&queue.ready, &flow.turn)
-    queue.backlog -= 1
-    queue.spent += 1
+    queue.backlog -= chunk.credits
+    queue.spent += chunk.credits
     queue.chunks_sent += 1
     queue.bytes_sent += chunk.length
     if queue.backlog == 0:
@@ -343,7 +359,7 @@ cdef public bint send_queue_end_flow(SendQueue* queue, SendFlow* flow) noexcept 
     rr_remove(&queue.ready, &flow.turn)
     while request != NULL:
         if request.stage == STAGE_MATCHED and not request.has_end:
-            queue.backlog -= chunks_to_cut(queue, request)
+            queue.backlog -= credits_to_cut(queue, request)
             had_demand = True
         if request_is_live(request):
             finish(queue, request, flow.flow.fault.code)

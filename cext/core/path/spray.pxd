@@ -57,7 +57,7 @@ cdef extern uint64_t spray_search(Spray* spray, uint32_t count) noexcept nogil
 # Recycles a path that has delivered a chunk, or another in its place. `lagging_chunks` are in
 # flight on very late paths.
 cdef extern void spray_on_delivery(
-    Spray* spray, uint32_t path, int64_t delay_ns, bint marked, uint32_t lagging_chunks,
+    Spray* spray, uint32_t path, int64_t delay_ns, uint32_t lagging_chunks,
 ) noexcept nogil
 
 

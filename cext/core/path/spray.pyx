@@ -1,6 +1,7 @@
 from cext.base.bits cimport count_bits, lowest_bit
 from cext.base.check cimport check
 from cext.base.rng cimport random_below
+from cext.core.cc.window cimport burst_delay
 from cext.core.context cimport scaled
 from cext.core.packet cimport FIRST_PIPE_PATH
 from cext.core.path.paths cimport path_is_healthy
@@ -67,16 +68,13 @@ cdef inline double lateness(const Spray* spray, int64_t delay_ns) noexcept nogil
     # 0 for a path as prompt as the average, and 1 for one that is clearly worse.
     cdef const SprayTuning* tuning = &spray.core.tuning.spray
     cdef const Window* window = spray.window
-    cdef int64_t base_rtt_ns = window.delay.base_rtt_ns
-    if spray.core.link_rate_is_known:
-        return (delay_ns - window.delay_ns) / (
-            tuning.late_rtts * base_rtt_ns + tuning.known_late_delay_share * window.delay_ns + 1)
-    return <double>(delay_ns - window.delay_ns) / max(
-        tuning.late_gaps * window.gap_ns, scaled(base_rtt_ns, tuning.late_rtts), <int64_t>1)
+    return (delay_ns - window.delay_ns) / max(
+        tuning.late_gaps * window.chunk_gap_ns,
+        tuning.late_rtts * window.delay.base_rtt_ns + tuning.late_delay_share * window.delay_ns + 1)
 
 
 cdef inline bint is_very_late(const Core* core, double late) noexcept nogil:
-    return late >= core.tuning.spray.known_very_late_lateness and core.link_rate_is_known
+    return late >= core.tuning.spray.very_late_lateness
 
 
 cdef uint32_t next_in_turn(Spray* spray) noexcept nogil:
@@ -93,7 +91,7 @@ cdef uint32_t explore(Spray* spray, uint32_t usable_pipes, uint32_t avoid) noexc
     # Takes any path, but passes over those that were late until that memory has faded. A large
     # first window has nothing to recycle, and taking paths in turn loads links better than chance.
     cdef const SprayTuning* tuning = &spray.core.tuning.spray
-    cdef bint in_turn = spray.core.link_rate_is_known and avoid == NO_PATH
+    cdef bint in_turn = avoid == NO_PATH
     cdef uint32_t path = 0
     cdef int64_t delay_ns
     cdef uint32_t _
@@ -116,9 +114,8 @@ cdef inline uint32_t take_recycled(Spray* spray) noexcept nogil:
 
 cdef uint32_t recycled_or_new(Spray* spray, uint32_t usable_pipes, bint* lagging) noexcept nogil:
     cdef Core* core = spray.core
-    cdef uint32_t one_in = (
-        core.tuning.spray.known_explore_one_in if core.link_rate_is_known
-        else core.tuning.spray.explore_one_in)
+    cdef uint32_t one_in = max(
+        core.tuning.spray.explore_one_in, core.tuning.spray.explore_windows * spray.window.limit)
     cdef uint32_t entry, path
     if random_below(core.rng, one_in) != 0:
         while spray.recycled_count != 0:
@@ -144,7 +141,7 @@ cdef public uint32_t spray_choose_path(
         return spray.burst_path
     spray.burst_path = recycled_or_new(spray, usable_pipes, lagging)
     cdef uint32_t burst = <uint32_t>(
-        min(queue_limit, spray.window.chunks) * spray.core.tuning.spray.burst_share)
+        min(queue_limit, spray.window.credits) * spray.core.tuning.spray.burst_share)
     spray.burst_left = max(1u, min(burst, spray.core.config.burst_max)) - 1
     return spray.burst_path
 
@@ -154,16 +151,15 @@ cdef public uint32_t spray_choose_control_path(
 ) noexcept nogil:
     cdef Core* core = spray.core
     cdef const SprayTuning* tuning = &core.tuning.spray
-    cdef bint known = core.link_rate_is_known
     # Staying on a path for a moment keeps its socket or QP warm in the CPU's cache.
-    cdef int64_t stay_ns = tuning.known_control_stay_ns if known else core.config.refill_ns
+    cdef int64_t stay_ns = burst_delay(core, spray.window.chunk_gap_ns) or core.config.refill_ns
     if (not fresh and core.now_ns - spray.control_path_ns < stay_ns
             and path_is_healthy(spray.paths, spray.control_path)):
         return spray.control_path
     cdef uint32_t confirmed = spray.confirmed_path - 1
     cdef uint32_t one_in = (
         tuning.stale_explore_one_in if not spray.confirmation_is_fresh
-        else tuning.known_ack_explore_one_in if known and streaming else tuning.explore_one_in)
+        else tuning.ack_explore_one_in if streaming else tuning.explore_one_in)
     if (spray.confirmed_path != 0 and not (fresh and confirmed == spray.control_path)
             and random_below(core.rng, one_in) != 0):
         spray.control_path = confirmed
@@ -184,12 +180,12 @@ cdef public uint64_t spray_search(Spray* spray, uint32_t count) noexcept nogil:
 
 
 cdef public void spray_on_delivery(
-    Spray* spray, uint32_t path, int64_t delay_ns, bint marked, uint32_t lagging_chunks,
+    Spray* spray, uint32_t path, int64_t delay_ns, uint32_t lagging_chunks,
 ) noexcept nogil:
     cdef Core* core = spray.core
     cdef const SprayTuning* tuning = &core.tuning.spray
-    cdef double window = spray.window.chunks
-    cdef double late = 1 if marked and not core.link_rate_is_known else lateness(spray, delay_ns)
+    cdef double window = spray.window.credits
+    cdef double late = lateness(spray, delay_ns)
     paths_set_delay(spray.paths, path, delay_ns)
     if is_very_late(core, late) and (
             lagging_chunks + spray.lagging < window * tuning.lagging_window_share):

@@ -6,11 +6,13 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
+from cext.core.cc.window cimport Window
 from cext.core.packet cimport PIPES_MAX
 from cext.core.path.paths cimport Paths
 
 cdef struct Weights:
     Paths* paths
+    const Window* window
     uint32_t measured       # bit i: the delay of pipe i is from after the last long pause
     uint32_t samples        # behind mean_delay_ns, up to a few
     int64_t mean_delay_ns   # an integer, because a double would decay into slow denormals
@@ -20,7 +22,7 @@ cdef struct Weights:
     uint8_t deficit[PIPES_MAX]  # weight that has not yet added up to a turn
     float bias[PIPES_MAX]
 
-cdef extern void weights_init(Weights* weights, Paths* paths) noexcept nogil
+cdef extern void weights_init(Weights* weights, Paths* paths, const Window* window) noexcept nogil
 # Gives a new pipe the usual weight.
 cdef extern void weights_add_pipe(Weights* weights, uint32_t index) noexcept nogil
 # Chooses the path of the next chunk. `usable` has a bit for each pipe with room, and is not 0.

@@ -12,7 +12,8 @@ cdef enum:
     GOLDEN_STEP = 158       # multiples of this spread evenly, so that pipes skip different turns
 
 
-cdef public void weights_init(Weights* weights, Paths* paths) noexcept nogil:
+cdef public void weights_init(Weights* weights, Paths* paths, const Window* window) noexcept nogil:
+    weights.window = window
     weights.paths = paths
     weights.usual = FULL_WEIGHT * paths.delay.core.tuning.weights.usual_share
     weights.least = max(FULL_WEIGHT * paths.delay.core.tuning.weights.min_share, 1.0)
@@ -60,7 +61,7 @@ cdef public void weights_on_delivery(
     cdef uint32_t index = path - FIRST_PIPE_PATH
     weights.samples = min(weights.samples + 1, tuning.mean_samples)
     weights.mean_delay_ns += (delay_ns - weights.mean_delay_ns) // weights.samples
-    weights.lateness_per_ns = 1.0 / (tuning.late_rtts * delay.base_rtt_ns + 1)
+    weights.lateness_per_ns = 1.0 / (tuning.late_targets * weights.window.target_ns + 1)
     weights.measured |= 1u << index
     paths_set_delay(weights.paths, path, delay_ns)
     cdef double bias = weights.bias[index] + tuning.bias_gain * lateness(weights, index)

@@ -1,7 +1,8 @@
 # How many pipes each peer gets.
 #
-# A peer's pool grows with its traffic. Once the engine's total is reached, a peer takes pipes from
-# those that have more, so the pools of busy peers even out, and any peer can always get one.
+# A peer's first pipe is its own, and is made when a flow connects. More come from a shared pool as
+# its traffic grows. Once that is used up, a peer takes pipes from those that carry far less on each
+# of theirs. Only at the wire's hard bound do peers take turns with their first pipes.
 
 from libc.stdint cimport int64_t, uint64_t
 
@@ -23,6 +24,13 @@ cdef extern bint pipe_pool_back_off(PipePool* pool, const PeerPipes* peer) noexc
 cdef extern bint pipe_pool_wait(PipePool* pool, PeerPipes* peer) noexcept nogil
 # Tries again to send, now that `retry_ns` has come.
 cdef extern void pipe_pool_retry(PipePool* pool, PeerPipes* peer) noexcept nogil
+
+
+cdef inline bint pipe_pool_has_room(const PeerPipes* peer, bint outgoing) noexcept nogil:
+    # Whether the peer may have another pipe in that direction, at no other peer's cost.
+    return peer.all.count[outgoing] < peer.all.core.config.pipes_total and (
+        peer.count[outgoing] == 0
+        or peer.all.shared[outgoing] < peer.all.core.tuning.pipes.shared_max)
 
 
 cdef inline bint pipe_pool_may_grow(const PipePool* pool, const PeerPipes* peer) noexcept nogil:

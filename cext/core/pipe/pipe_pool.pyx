@@ -7,26 +7,37 @@ from cext.core.conn.schedule cimport schedule_data
 from cext.core.conn.session cimport session_fail_later
 from cext.core.context cimport Core, scaled
 from cext.core.pipe.pipes cimport (
-    PIPE_OFFERED, PIPE_READY, Pipe, Pipes, pipe_evict, pipe_on_stall, pipe_open, pipes_await_room)
+    PIPE_OFFERED, PIPE_READY, Pipe, Pipes, pipe_evict, pipe_on_stall, pipe_open, pipes_await_room,
+    pipes_usage)
 from cext.core.tuning cimport PipesTuning
 
 
-cdef bint may_evict(const Core* core, const Pipe* pipe, uint32_t owned) noexcept nogil:
-    # Whether a peer that owns this many pipes may have this one's place.
-    cdef int64_t idle_ns = core.now_ns - pipe.used_ns
+cdef inline double usage_per_pipe(const Pipe* pipe) noexcept nogil:
+    return <double>pipes_usage(pipe.peer, pipe.outgoing) / pipe.peer.count[pipe.outgoing]
+
+
+cdef bint may_evict(const Pipe* pipe, const PeerPipes* needy) noexcept nogil:
+    cdef const Core* core = needy.all.core
+    cdef uint32_t owned = needy.count[pipe.outgoing]
     if pipe.state != PIPE_READY and pipe.state != PIPE_OFFERED:
         return False
-    if owned == 0 and (pipe.chunks > pipe.queued or idle_ns > core.tuning.pipes.turn_stalls * max(
-            core.config.stall_ns, pipe.peer.recovery.window.delay.timeout_ns)):
-        return True         # it has had its turn
-    return pipe.queued == 0 and (
-        pipe.peer.count[pipe.outgoing] > owned + 1 or idle_ns > core.tuning.pipes.idle_ns)
+    if pipe.peer.count[pipe.outgoing] > 1 and pipe.queued == 0:
+        return owned == 0 or pipes_usage(needy, pipe.outgoing) > (
+            core.tuning.pipes.evict_factor * usage_per_pipe(pipe) * (owned + 1))
+    # Only a peer that has none takes a busy pipe or a last one, and only after that has had a turn.
+    return owned == 0 and (
+        pipe.chunks > pipe.queued or core.now_ns - pipe.used_ns > core.tuning.pipes.turn_stalls
+        * max(core.config.stall_ns, pipe.peer.recovery.window.delay.timeout_ns))
 
 
 cdef inline bint is_better_victim(const Pipe* pipe, const Pipe* other) noexcept nogil:
-    # The best is the least recently used pipe of the peer that has most.
-    cdef int more = pipe.peer.count[pipe.outgoing] - other.peer.count[pipe.outgoing]
-    return more > 0 or (more == 0 and pipe.used_ns < other.used_ns)
+    # The best is a spare pipe of the peer that uses its pipes least, and the least recently used.
+    cdef bint spare = pipe.peer.count[pipe.outgoing] > 1
+    if spare != (other.peer.count[pipe.outgoing] > 1):
+        return spare
+    if spare and usage_per_pipe(pipe) != usage_per_pipe(other):
+        return usage_per_pipe(pipe) < usage_per_pipe(other)
+    return pipe.used_ns < other.used_ns
 
 
 cdef public bint pipe_pool_make_room(PeerPipes* peer, bint outgoing) noexcept nogil:
@@ -34,13 +45,12 @@ cdef public bint pipe_pool_make_room(PeerPipes* peer, bint outgoing) noexcept no
     cdef Pipe* victim = NULL
     cdef Pipe* pipe
     cdef uint32_t slot
-    if pipes.count[outgoing] < pipes.core.config.pipes_total:
+    if pipe_pool_has_room(peer, outgoing):
         return True
     for slot in range(pipes.records.slots):
         pipe = <Pipe*>pool_at(&pipes.records, slot)
         if (pipe != NULL and pipe.outgoing == outgoing and pipe.peer != peer
-                and may_evict(pipes.core, pipe, peer.count[outgoing])
-                and (victim == NULL or is_better_victim(pipe, victim))):
+                and may_evict(pipe, peer) and (victim == NULL or is_better_victim(pipe, victim))):
             victim = pipe
     if victim != NULL:
         pipe_evict(pipes, victim)

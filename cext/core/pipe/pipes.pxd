@@ -50,6 +50,7 @@ cdef struct Pipe:
     bint fenced             # outgoing: the peer's QP is gone, or was never made
     uint64_t chunks         # that went, or came, by it
     uint32_t queued         # those of them that the NIC has not finished with
+    List unreleased         # their Sent records, less any that the peer has acknowledged
     uint64_t landed         # once it is fenced: those of them that the peer got
     int64_t used_ns
 
@@ -59,11 +60,19 @@ cdef struct Pipes:
     Pool records
     List commands           # pipes with a command that the wire has not taken
     uint32_t count[2]       # incoming and outgoing QPs, until their destruction is commanded
+    uint32_t shared[2]      # those that are not closing, less one for each peer that has any
+    uint64_t carried[2]     # credits that have come and gone by all of them
     uint32_t queued         # chunks that the NIC has not finished with
     List dma_pending        # pipes that have a DMA ticket, in the tickets' order
     uint64_t dma_tickets    # issued so far
     List blocked            # the Due of each peer that waits for the NIC to finish with a chunk
     char error[PIPE_ERROR_BYTES]    # why the wire last failed to make a QP
+
+cdef struct Usage:
+    # The credits that a peer's pipes have carried lately in one direction. The count is halved as
+    # the engine's traffic goes by and not as time does, so a pause changes no peer's share.
+    uint64_t credits
+    uint64_t epoch          # as of which it has been halved
 
 cdef struct PeerPipes:
     Pipes* all
@@ -72,6 +81,8 @@ cdef struct PeerPipes:
     Pipe* outgoing[PIPES_MAX]
     Pipe* incoming[PIPES_MAX]
     uint32_t count[2]       # incoming and outgoing pipes that are not closing
+    Usage usage[2]
+    uint32_t idle
     uint32_t outgoing_used  # entries of `outgoing`, closing pipes included
     uint32_t ready          # bit i: outgoing[i] is ready
     uint32_t usable         # bit i: outgoing[i] is ready, and has room for a chunk
@@ -118,7 +129,7 @@ cdef extern uint64_t pipe_quiesce(Pipes* pipes, Pipe* pipe) noexcept nogil
 # Puts the chunk in the pipe of its path, and returns the wire's state for that pipe's QP.
 cdef extern void* pipes_on_sent(PeerPipes* peer, Sent* sent) noexcept nogil
 # Counts a chunk that came by a pipe. False if it must be ignored.
-cdef extern bint pipes_on_arrival(PeerPipes* peer, uint64_t pipe_id) noexcept nogil
+cdef extern bint pipes_on_arrival(PeerPipes* peer, uint64_t pipe_id, uint32_t cost) noexcept nogil
 # The NIC has finished with this many more of the pipe's chunks.
 cdef extern void pipe_release(Pipes* pipes, Pipe* pipe, uint32_t chunks) noexcept nogil
 
@@ -137,6 +148,15 @@ cdef inline uint64_t pipes_quiesced(const Pipes* pipes) noexcept nogil:
     # Every DMA ticket up to this one is over.
     cdef const Pipe* oldest = <const Pipe*>list_first(&pipes.dma_pending)
     return oldest.dma_ticket - 1 if oldest != NULL else pipes.dma_tickets
+
+
+cdef inline uint64_t pipes_epoch(const Pipes* pipes, bint outgoing) noexcept nogil:
+    return pipes.carried[outgoing] >> pipes.core.tuning.pipes.usage_shift
+
+
+cdef inline uint64_t pipes_usage(const PeerPipes* peer, bint outgoing) noexcept nogil:
+    cdef const Usage* usage = &peer.usage[outgoing]
+    return usage.credits >> min(pipes_epoch(peer.all, outgoing) - usage.epoch, <uint64_t>63)
 
 
 cdef inline bint pipes_have_room(const PeerPipes* peer) noexcept nogil:

@@ -8,7 +8,7 @@ from cext.base.rng cimport random_below
 from cext.core.conn.control_tx cimport control_tx_append, control_tx_append_number
 from cext.core.conn.schedule cimport schedule_data
 from cext.core.conn.session cimport session_fail_later
-from cext.core.loss.recovery cimport recovery_on_fenced, sent_on_piped
+from cext.core.loss.recovery cimport recovery_on_fenced, sent_leave_pipe, sent_on_piped
 from cext.core.packet cimport FIRST_PIPE_PATH, FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER
 from cext.core.path.paths cimport paths_on_fence
 from cext.core.path.weights cimport weights_add_pipe, weights_init
@@ -26,7 +26,7 @@ cdef public void peer_pipes_init(PeerPipes* peer, Pipes* pipes, Recovery* recove
     peer.due = recovery.control.due
     peer.recovery = recovery
     peer.queued_max = <uint32_t>room + (<uint32_t>room < room)
-    weights_init(&peer.weights, recovery.paths)
+    weights_init(&peer.weights, recovery.paths, recovery.window)
 
 
 cdef inline Pipe** pipe_array(PeerPipes* peer, bint outgoing) noexcept nogil:
@@ -68,6 +68,7 @@ cdef Pipe* create(PeerPipes* peer, bint outgoing, uint32_t index) noexcept nogil
     pipe.outgoing = outgoing
     pipe.index = index
     pipe_array(peer, outgoing)[index] = pipe
+    pipes.shared[outgoing] += peer.count[outgoing] != 0
     peer.count[outgoing] += 1
     pipes.count[outgoing] += 1
     queue_command(pipes, pipe, QP_CREATE if outgoing else QP_ACCEPT)
@@ -140,17 +141,25 @@ cdef public void pipe_on_connected(Pipe* pipe) noexcept nogil:
     pipe.used_ns = peer.all.core.now_ns
     peer.ready |= bit(pipe)
     peer.usable |= bit(pipe)
+    peer.idle |= bit(pipe)
     weights_add_pipe(&peer.weights, pipe.index)
     schedule_data(peer.due)
 
 
 # ---- Carrying chunks
 
+cdef inline void count_usage(PeerPipes* peer, bint outgoing, uint32_t cost) noexcept nogil:
+    peer.usage[outgoing] = Usage(pipes_usage(peer, outgoing) + cost, pipes_epoch(peer.all, outgoing))
+    peer.all.carried[outgoing] += cost
+
+
 cdef public void* pipes_on_sent(PeerPipes* peer, Sent* sent) noexcept nogil:
     cdef Pipe* pipe = peer.outgoing[sent.path - FIRST_PIPE_PATH]
     cdef Pipes* pipes = peer.all
     check(pipe != NULL and peer.usable & bit(pipe), "a chunk goes by a pipe that has room")
-    sent_on_piped(sent, pipe.id, pipe.chunks)
+    sent_on_piped(sent, pipe.id, pipe.chunks, &pipe.unreleased)
+    count_usage(peer, True, sent.chunk.credits)
+    peer.idle &= ~bit(pipe)
     pipe.chunks += 1
     pipe.used_ns = sent.sent_ns
     pipe.queued += 1
@@ -161,10 +170,11 @@ cdef public void* pipes_on_sent(PeerPipes* peer, Sent* sent) noexcept nogil:
     return pipe.qp
 
 
-cdef public bint pipes_on_arrival(PeerPipes* peer, uint64_t pipe_id) noexcept nogil:
+cdef public bint pipes_on_arrival(PeerPipes* peer, uint64_t pipe_id, uint32_t cost) noexcept nogil:
     cdef Pipe* pipe = pipes_find(peer.all, pipe_id)
     if pipe == NULL or pipe.peer != peer or pipe.outgoing:
         return False
+    count_usage(peer, False, cost)
     pipe.chunks += 1
     pipe.used_ns = peer.all.core.now_ns
     return True
@@ -178,6 +188,8 @@ cdef public void pipe_release(Pipes* pipes, Pipe* pipe, uint32_t chunks) noexcep
     pipes.queued -= chunks
     if pipe.peer != NULL:
         pipe.peer.queued -= chunks
+        if pipe.queued == 0:
+            pipe.peer.idle |= bit(pipe)
         pipe.peer.usable |= pipe.peer.ready & bit(pipe)
     while pipes.blocked.first != NULL:
         schedule_data(<Due*>list_pop(&pipes.blocked))
@@ -191,6 +203,11 @@ cdef void stop_using(Pipe* pipe) noexcept nogil:
         pipe.peer.usable &= ~bit(pipe)
 
 
+cdef void uncount(const Pipe* pipe) noexcept nogil:
+    pipe.peer.count[pipe.outgoing] -= 1
+    pipe.peer.all.shared[pipe.outgoing] -= pipe.peer.count[pipe.outgoing] != 0
+
+
 cdef void finish_close(Pipes* pipes, Pipe* pipe) noexcept nogil:
     # This ends a fence. Once its QP is destroyed, the receiver sends FENCED with its count. Once
     # the sender has that too, it marks the other chunks as lost, so that they go again.
@@ -198,6 +215,8 @@ cdef void finish_close(Pipes* pipes, Pipe* pipe) noexcept nogil:
     if pipe.command != 0 or (pipe.outgoing and peer != NULL and not pipe.fenced):
         return
     check(pipe.qp == NULL and pipe.queued == 0, "a pipe's QP is destroyed before the fence ends")
+    while pipe.unreleased.first != NULL:
+        sent_leave_pipe(<Sent*>list_first(&pipe.unreleased))
     if peer != NULL:
         pipe_array(peer, pipe.outgoing)[pipe.index] = NULL
         if pipe.outgoing:
@@ -225,7 +244,7 @@ cdef public void pipe_close(Pipes* pipes, Pipe* pipe) noexcept nogil:
     pipe.state = PIPE_CLOSING
     stop_using(pipe)
     if pipe.peer != NULL:
-        pipe.peer.count[pipe.outgoing] -= 1
+        uncount(pipe)
         if pipe.outgoing and not pipe.fenced:
             control_tx_append(pipe.peer.recovery.control, FRAME_FENCE, pipe.id, 0, 0)
     if pipe.command_node.owner != NULL:
@@ -254,7 +273,7 @@ cdef public void pipe_on_stall(Pipes* pipes, Pipe* pipe) noexcept nogil:
         pipe_fence(pipes, pipe)
     else:       # tests resend without a fence, to show the corruption that follows
         stop_using(pipe)
-        recovery_on_fenced(pipe.peer.recovery, pipe.id, 0)
+        recovery_on_fenced(pipe.peer.recovery, pipe.id, pipe.chunks - pipe.queued)
 
 
 cdef public void pipe_evict(Pipes* pipes, Pipe* pipe) noexcept nogil:
@@ -280,6 +299,8 @@ cdef public void peer_pipes_destroy(PeerPipes* peer) noexcept nogil:
         pipe = pipe_array(peer, i & 1)[i >> 1]
         if pipe == NULL:
             continue
+        if pipe.state != PIPE_CLOSING:
+            uncount(pipe)
         pipe.peer = NULL
         if pipe.state == PIPE_CLOSING:
             finish_close(peer.all, pipe)
