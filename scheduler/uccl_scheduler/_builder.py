@@ -18,6 +18,13 @@ After = tuple[int, ...]
 _HOST_PIECE_BYTES = 256 << 10
 # On a GPU, a piece must last much longer on the wire than a kernel takes to launch.
 _GPU_PIECE_BYTES = 4 << 20
+# A queue has this many bytes of pieces inflight, so that a peer which reacts late finds buffers
+# posted and data waiting. It is 1.3 ms at 400 Gbit/s, and the most that a GPU's queue stages.
+_QUEUE_BYTES = QUEUE_DEPTH * _GPU_PIECE_BYTES
+# Each inflight step holds a request at both ends, so small pieces stop at this many.
+_QUEUE_DEPTH_MAX = 256
+# The scratch memory of one stream of partial sums, unless its pieces are very large.
+_SCRATCH_BYTES = 4 << 20
 # Pieces start at multiples of this within the array, so that no two share a cache line.
 _ALIGNMENT_BYTES = 128
 
@@ -42,6 +49,7 @@ class PlanBuilder:
         self.size = cluster.size
         self.piece_bytes = piece_bytes
         self.stagger = stagger
+        self.queue_depth = min(max(QUEUE_DEPTH, _QUEUE_BYTES // piece_bytes), _QUEUE_DEPTH_MAX)
         self.fields: list[object] = []  # of the steps, end to end
         self.scratch = 0
         self._alignment = max(1, _ALIGNMENT_BYTES // call.itemsize)
@@ -67,8 +75,7 @@ class PlanBuilder:
 
         Larger pieces get fewer slots, and so the same memory, but never fewer than `least`.
         """
-        scratch_bytes = QUEUE_DEPTH * _HOST_PIECE_BYTES
-        return max(least, scratch_bytes // max(self.piece_bytes, _HOST_PIECE_BYTES))
+        return min(max(least, _SCRATCH_BYTES // self.piece_bytes), self.queue_depth)
 
     def count_pieces(self, elements: int) -> int:
         return max(1, divide_up(elements * self.call.itemsize, self.piece_bytes))

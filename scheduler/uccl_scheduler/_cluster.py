@@ -75,7 +75,7 @@ class Cluster:
         return [[sorted(hosts[0], key=lambda rank: rank != root), *hosts[1:]], *racks[1:]]
 
 
-def bytes_in_latencies(cluster: Cluster, latencies: int) -> int:
+def bytes_in_latencies(cluster: Cluster, latencies: float) -> int:
     """The bytes that a NIC sends in this many times the latency."""
     return int(latencies * cluster.latency * cluster.rate / 8)
 

@@ -74,7 +74,8 @@ def _build(call: Call, rank: int, cluster: Cluster, stagger: bool) -> Plan:
         _widening.add_steps(builder, lambda part: _build(part, rank, cluster, stagger))
     else:
         _ALGORITHM_STEPS[call.collective][call.algorithm](builder)
-    return Plan(call, rank, cluster.size, Steps(tuple(builder.fields)), builder.scratch)
+    steps = Steps(tuple(builder.fields))
+    return Plan(call, rank, cluster.size, steps, builder.scratch, builder.queue_depth)
 
 
 def _check(call: Call, size: int) -> None:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 from uccl_scheduler._builder import divide_up, usual_piece_bytes
 from uccl_scheduler._cluster import Cluster, bytes_in_latencies
 from uccl_scheduler._plan import QUEUE_DEPTH, Call
-from uccl_scheduler._ring import SLICES, partition_count, strides
+from uccl_scheduler._ring import SLICES, arms_of, partition_count, strides
+from uccl_scheduler._tree import chain_goes_both_ways
 
 # The CPU time that a message takes at each end, as a share of the latency.
 _CPU_SHARE = 0.125
@@ -20,9 +21,11 @@ _HEADER_BYTES = 256
 _NEAR_SHARE = 0.5
 # A smaller piece would cost more for being a message than for its bytes.
 _PIECE_BYTES_MIN = 8 << 10
-# A full queue of a tree's pieces, or one slice of a ring, lasts at least this many latencies. That
-# is a few round trips, so that the link stays busy while credit and ACKs come back.
-_INFLIGHT_LATENCIES = 8
+# A piece lasts at least this many latencies: twice the CPU's time for it, so that the CPU keeps up.
+_PIECE_LATENCIES = 2 * _CPU_SHARE
+# On one machine the links are software, and share the cores with the ranks. There a ring's slice,
+# or the shortest queue of a pipeline's pieces, lasts at least this many latencies.
+_ONE_MACHINE_LATENCIES = 8
 # Beyond this many pieces they grow instead, so that a plan's size is bounded. Pieces that need
 # scratch memory do not grow.
 _PIECES_MAX = 4096
@@ -64,7 +67,13 @@ def _branches(count: int) -> int:
     return min(count - 1, 3)
 
 
-def _all_reduce(algorithm: str, cluster: Cluster) -> Traffic:
+def _ring_hops(members: int, total: int) -> tuple[int, int]:
+    """The hops that reduce or share so many bytes in a ring, and how many ways they go."""
+    arms = arms_of(members, divide_up(total, members))
+    return arms[0].hops, len(arms)
+
+
+def _all_reduce(algorithm: str, total: int, cluster: Cluster) -> Traffic:
     size, hosts, racks = cluster.size, len(cluster.host_groups), len(cluster.nest)
     per_host = max(map(len, cluster.host_groups))
     ring = 2 * (size - 1) / size
@@ -83,7 +92,8 @@ def _all_reduce(algorithm: str, cluster: Cluster) -> Traffic:
     if algorithm == "multi-ring":
         rings = len(strides(cluster))
         spread = min(rings, per_host, cluster.nics)
-        return Traffic(2 * (size - 1), 1 / size / rings, ring, ring / spread, ring, fan=rings)
+        hops, ways = _ring_hops(size, total // rings)
+        return Traffic(2 * hops, 1 / size / rings, ring, ring / spread, ring, fan=rings * ways)
     if algorithm == "hierarchical" and 1 < len(cluster.groups) < size:
         groups, widest = len(cluster.groups), max(map(len, cluster.groups))
         parts = partition_count(cluster)
@@ -91,36 +101,42 @@ def _all_reduce(algorithm: str, cluster: Cluster) -> Traffic:
         load = 2 * (widest - 1) / widest if parts == widest else 2
         rank_load = load + across / parts
         host_load = across / min(parts, cluster.nics) if per_host > 1 else rank_load
-        hops = 2 * (widest + groups - 2)
+        hops = 2 * (widest - 1 + _ring_hops(groups, total // parts)[0])
         return Traffic(hops, 1 / parts / groups, rank_load, host_load, across, fan=parts)
-    return Traffic(2 * (size - 1), 1 / size, ring, ring, ring)
+    hops, ways = _ring_hops(size, total)
+    return Traffic(2 * hops, 1 / size, ring, ring, ring, fan=ways)
 
 
-def _far_hops(call: Call, cluster: Cluster) -> int:
+def _far_hops(call: Call, cluster: Cluster, hops: int) -> int:
     """How many hops of an AllReduce's longest chain are between racks."""
     racks = len(cluster.nest)
     if call.algorithm.startswith("tree"):
         return 2 * _levels(racks)
-    return 2 * (racks - 1) if _is_hierarchical(call, cluster) else 2 * racks
+    if _is_hierarchical(call, cluster):
+        return min(2 * (racks - 1), hops - 2 * (max(map(len, cluster.groups)) - 1))
+    return divide_up(racks * hops, cluster.size - 1)
 
 
 def traffic_of(call: Call, cluster: Cluster) -> Traffic:
     others = cluster.size - 1
     if call.collective == "all_reduce":
-        traffic = _all_reduce(call.algorithm, cluster)
+        traffic = _all_reduce(call.algorithm, call.count * call.itemsize, cluster)
         # Doubling has a new partner at each hop, so it waits for credit as long as short hops save.
         if len(cluster.nest) == 1 or call.algorithm == "doubling":
             return traffic
-        return traffic._replace(near=max(0, traffic.hops - _far_hops(call, cluster)))
+        return traffic._replace(near=max(0, traffic.hops - _far_hops(call, cluster, traffic.hops)))
     if call.algorithm == "doubling":
         return Traffic(_levels(cluster.size), 0, 0, 0, 0)
     if call.algorithm == "tree":
         children = min(2, max(1, cluster.size - 2))
         racks = min(2, max(1, len(cluster.nest) - 2))
         return Traffic(_tree_depth(cluster), 1, children, children, racks, fan=children)
+    if call.algorithm == "ring" and _fills_pipeline(call):
+        ways = 1 + chain_goes_both_ways(call, cluster)
+        return Traffic(divide_up(others, ways), 1, ways, ways, ways)
     if call.algorithm == "ring":
-        load = 1 if call.collective in ("broadcast", "reduce") else others
-        return Traffic(others, 1, load, load, load)
+        hops, ways = _ring_hops(cluster.size, call.count * call.itemsize * cluster.size)
+        return Traffic(hops, 1, others, others, others, fan=ways)
     per_host = max(map(len, cluster.host_groups))
     per_rack = max(sum(map(len, rack)) for rack in cluster.nest)
     senders = (1, 1)
@@ -144,19 +160,22 @@ def _is_hierarchical(call: Call, cluster: Cluster) -> bool:
     return call.algorithm == "hierarchical" and 1 < len(cluster.groups) < cluster.size
 
 
+def _least_piece_bytes(cluster: Cluster, queued: int) -> int:
+    latencies = _ONE_MACHINE_LATENCIES / queued if cluster.cores else _PIECE_LATENCIES
+    return max(_PIECE_BYTES_MIN, bytes_in_latencies(cluster, latencies))
+
+
 def piece_bytes(call: Call, cluster: Cluster) -> int:
     """Chooses the size of pieces. Small ones fill a pipeline sooner, but take more messages."""
     total, traffic = call.count * call.itemsize, traffic_of(call, cluster)
     piece = usual = usual_piece_bytes(cluster)
-    inflight_bytes = bytes_in_latencies(cluster, _INFLIGHT_LATENCIES)
     if (_is_hierarchical(call, cluster) or _fills_pipeline(call)) and traffic.hops > 1:
         overhead = _overhead(cluster) * cluster.rate / 8
         best = isqrt(int(total * traffic.rank_load * overhead / (traffic.hops * traffic.fan)))
-        least = max(_PIECE_BYTES_MIN, inflight_bytes // QUEUE_DEPTH)
-        piece = min(piece, 1 << _levels(max(best, least)))
+        piece = min(piece, 1 << _levels(max(best, _least_piece_bytes(cluster, QUEUE_DEPTH))))
     elif call.algorithm in ("ring", "multi-ring", "hierarchical") and traffic.hops > 1:
         # A ring has no pipeline to fill, since every rank starts with a segment of its own.
-        least = max(_PIECE_BYTES_MIN, inflight_bytes)
+        least = _least_piece_bytes(cluster, 1)
         piece = min(piece, max(least, divide_up(int(total * traffic.stream), SLICES)))
     if cluster.gpus:
         piece = max(piece, min(usual, divide_up(total, _GPU_PIECES_MAX)))

@@ -10,8 +10,7 @@ from typing import Any, NamedTuple, overload
 # steps of a call with a high or low priority beyond that range.
 DEFAULT_PRIORITY = 4
 
-# How many steps of one queue may be inflight: enough to fill a long, fast link, and few enough that
-# matching sends to receives stays cheap. Each plan carries it to the verifier and the executor.
+# The fewest steps of one queue that may be inflight. Plans with small pieces allow more.
 QUEUE_DEPTH = 16
 
 REDUCTIONS = ("all_reduce", "reduce", "reduce_scatter")
@@ -55,7 +54,8 @@ class Step(NamedTuple):
     k-th send from one rank to another is matched with the k-th step there that receives from it.
     A step starts once the steps at the positions in `after`, all earlier, have finished, and the
     earlier steps of its queue have started. A send reads its range at any time until it has been
-    received; a receive writes at any time after both it and its send have started.
+    received; a receive writes at any time after both it and its send have started. A send finishes
+    only after its receive has started, but perhaps before that has written anything.
 
     A step that combines gives in `ranks` how many ranks have contributed to each operand, in the
     order in which its action names them. An average weighs the operands by that.

@@ -1,33 +1,66 @@
 """Pipelined rings.
 
-An array is cut into rounds, each round into one segment per rank, and each segment into slices,
-which are the ring's pieces. A slice goes round the ring once to be reduced and once more to be
-shared, and leaves a rank as soon as it has arrived there. A round is finished before the next
-begins, so a slice is still in cache when it is sent on, while the other slices of its segment keep
-the link busy.
+An array is cut into one segment for each rank, its owner, and each segment into slices, which are
+the ring's pieces. A slice travels to its owner to be reduced and back to be shared, and leaves a
+rank as soon as it has arrived there. A long segment goes in rounds of some slices each.
+
+Large segments go one way round the ring. Small ones spend their time waiting for hops, so they are
+reduced along two arms, which meet at the owner, and shared along both. That sends the same bytes in
+half as many hops.
 
 No receive of an AllReduce waits for anything, even in place: the message that overwrites a range
 can only exist once this rank's earlier send of that range has been received.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import accumulate, islice
 from math import gcd
+from typing import NamedTuple
 
 from uccl_scheduler._builder import After, PlanBuilder, ScratchSlots, Span, divide_up
-from uccl_scheduler._cluster import Cluster, bytes_in_latencies
-from uccl_scheduler._plan import DEFAULT_PRIORITY, QUEUE_DEPTH, Action, Area, Step
+from uccl_scheduler._cluster import Cluster
+from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
 
 # The usual slices of a segment, so that a link has the next to send while one is on its way.
 SLICES = 4
-# A segment must last until its first slice has crossed a loaded hop, which takes so many latencies.
-_HOP_LATENCIES = 4
+# A round keeps a link busy for this long, which covers a hop to a host that is a millisecond late.
+_ROUND_SECONDS = 2e-3
+# Segments up to this size go both ways; at 400 Gbit/s one lasts about as long as a hop. It sets the
+# order of sums, so it must not depend on the links.
+_BOTH_WAYS_BYTES_MAX = 256 << 10
 # Each further ring adds steps and flows, but no bandwidth.
 _RINGS_MAX = 4
 # The partitions of a hierarchical AllReduce: enough to give each NIC of a large host a leader.
 _PARTITIONS_MAX = 8
 # A plan has four steps for each ring and rank, so more ranks than this use only two rings.
 _FOUR_RINGS_RANKS_MAX = 1024
+
+
+class Arm(NamedTuple):
+    """The way that slices take to their owner, or from it."""
+
+    way: int  # 1 is forwards round the ring, and -1 backwards
+    hops: int
+
+
+def arms_of(size: int, segment_bytes: int) -> list[Arm]:
+    """The arms of a ring of this many members. The first is the longest."""
+    if size < 3 or segment_bytes > _BOTH_WAYS_BYTES_MAX:
+        return [Arm(1, size - 1)]
+    return [Arm(1, size // 2), Arm(-1, (size - 1) // 2)]
+
+
+def _hops(arms: Sequence[Arm]) -> Iterator[tuple[int, Arm]]:
+    """Each hop of each arm, counted from 0, in the order in which they happen."""
+    return ((hop, arm) for hop in range(arms[0].hops) for arm in arms if hop < arm.hops)
+
+
+def _round_slices(builder: PlanBuilder) -> int:
+    """The most slices of a segment that go in one round."""
+    if builder.cluster.cores:  # On one machine it matters more that a slice stays in the cache.
+        return SLICES
+    wanted = int(builder.cluster.rate / 8 * _ROUND_SECONDS) // builder.piece_bytes
+    return min(max(SLICES, wanted), builder.queue_depth)
 
 
 class Ring:
@@ -46,61 +79,109 @@ class Ring:
     ) -> None:
         self._builder = builder
         self._size = size = len(members)
-        weights = weights or [1] * size
-        behind = accumulate(weights[position - hop] for hop in range(1, size))
-        self._ranks = [(weights[position], ranks) for ranks in behind] + [(1, 1)] * (size - 1)
         self._position = position
-        self._following = members[(position + 1) % size]
-        self._preceding = members[position - 1]
-        wanted = builder.count_pieces(divide_up(span[1] - span[0], size))
-        hop_bytes = bytes_in_latencies(builder.cluster, _HOP_LATENCIES)
-        slices = min(max(SLICES, hop_bytes // builder.piece_bytes), QUEUE_DEPTH)
-        rounds = divide_up(wanted, slices)
-        self._slices = divide_up(wanted, rounds)
-        self.pieces = builder.cut(span, rounds * size * self._slices)
+        self._neighbours = {way: members[(position + way) % size] for way in (1, -1)}
+        segment = divide_up(span[1] - span[0], size)
+        self._arms = arms_of(size, segment * builder.call.itemsize)
+        weights = weights or [1] * size
+        self._weight = weights[position]
+        # For each way, how many ranks are in the sum that arrives at each hop.
+        self._summed = {
+            way: [*accumulate(weights[(position - way * (1 + hop)) % size] for hop in range(hops))]
+            for way, hops in self._arms
+        }
+        wanted = builder.count_pieces(segment)
+        self._rounds = divide_up(wanted, _round_slices(builder))
+        self._slices = divide_up(wanted, self._rounds)
+        self.pieces = builder.cut(span, size * self._rounds * self._slices)
 
-    def order(self, first: int) -> list[int]:
-        """The pieces, each round starting with the segment `first` places ahead and going back."""
-        size, slices = self._size, self._slices
-        return [
-            base + (self._position + first - hop) % size * slices + i
-            for base in range(0, len(self.pieces), size * slices)
-            for hop in range(size)
-            for i in range(slices)
-        ]
+    def _slices_of(self, ahead: int, number: int) -> range:
+        """The pieces, in the round of this number, of the owner that is so many places ahead."""
+        first = ((self._position + ahead + 1) % self._size * self._rounds + number) * self._slices
+        return range(first, first + self._slices)
 
-    def add_steps(
-        self, channel: int, ready: Mapping[int, After] | None = None, favoured: bool = False
-    ) -> dict[int, After]:
+    def _in_order(self, owners: Sequence[int]) -> list[int]:
+        rounds = range(self._rounds)
+        return [piece for n in rounds for ahead in owners for piece in self._slices_of(ahead, n)]
+
+    def needed_order(self) -> list[int]:
+        """The pieces, in the order in which this member contributes to them."""
+        return self._in_order([arm.way * (arm.hops - hop) for hop, arm in _hops(self._arms)] + [0])
+
+    def done_order(self) -> list[int]:
+        """The pieces, in the order in which this member gets their results."""
+        return self._in_order([0] + [-arm.way * (hop + 1) for hop, arm in _hops(self._arms)])
+
+    def add_steps(self, channel: int, ready: Mapping[int, After] | None = None) -> dict[int, After]:
         """Adds the steps, and returns those that complete each piece.
 
         This rank contributes its input or, with `ready`, what those steps leave in the output.
-        If `favoured`, its first hop has a higher priority than those of other rings.
         """
-        fields, pieces, slices, size = self._builder.fields, self.pieces, self._slices, self._size
-        following, preceding = self._following, self._preceding
-        arrivals = [Action.REDUCE] * (size - 2) + [Action.REDUCE_LAST]
-        arrivals += [Action.RECEIVE] * (size - 1)
-        send, result = Action.SEND, Area.OUTPUT
-        last = len(self._builder) - 1
-        own = Area.INPUT if ready is None else result
         done: dict[int, After] = {}
-        for base in range(0, len(pieces), size * slices):
-            for hop, (arrival, ranks) in enumerate(zip(arrivals, self._ranks, strict=True)):
-                leaving = base + (self._position - hop) % size * slices
-                coming = base + (self._position - hop - 1) % size * slices
-                source = result if hop else own
-                rest = DEFAULT_PRIORITY - (favoured and not base and not hop), channel, None, ranks
-                for i in range(slices):
-                    after = done[leaving + i] if hop else ready[leaving + i] if ready else ()
-                    needed = ready[coming + i] if ready and hop < size - 1 else ()
-                    (a, b), (c, d) = pieces[leaving + i], pieces[coming + i]
-                    # Among thousands of ranks, making each Step would take most of the time.
-                    fields += (send, following, a, b, source, result, after, *rest)
-                    fields += (arrival, preceding, c, d, own, result, needed, *rest)
-                    last += 2
-                    done[coming + i] = (last,)
+        for number in range(self._rounds):
+            self._reduce(number, channel, ready, done)
+            self._share(number, channel, done)
         return done
+
+    def _reduce(
+        self, number: int, channel: int, ready: Mapping[int, After] | None, done: dict[int, After]
+    ) -> None:
+        fields, pieces, last = self._builder.fields, self.pieces, len(self._builder) - 1
+        send, result = Action.SEND, Area.OUTPUT
+        own = Area.INPUT if ready is None else result
+        for hop, (way, hops) in _hops(self._arms):
+            to, origin = self._neighbours[way], self._neighbours[-way]
+            source, ends = result if hop else own, hop == hops - 1
+            arrival = Action.REDUCE_LAST if ends and len(self._arms) == 1 else Action.REDUCE
+            rest = DEFAULT_PRIORITY, channel, None, (self._weight, self._summed[way][hop])
+            outgoing = self._slices_of(way * (hops - hop), number)
+            incoming = self._slices_of(way * (hops - hop - 1), number)
+            for leaving, coming in zip(outgoing, incoming, strict=True):
+                after = done[leaving] if hop else ready[leaving] if ready else ()
+                # Among thousands of ranks, making each Step would take most of the time.
+                fields += (send, to, *pieces[leaving], source, result, after, *rest)
+                last += 1
+                if way == 1 or not ends:
+                    needed = ready[coming] if ready else ()
+                    fields += (arrival, origin, *pieces[coming], own, result, needed, *rest)
+                    last += 1
+                    done[coming] = (last,)
+        if len(self._arms) == 2:
+            ranks = self._weight + self._summed[1][-1], self._summed[-1][-1]
+            for piece in self._slices_of(0, number):
+                done[piece] = _join_arms(
+                    self._builder, self._neighbours[1], pieces[piece], done[piece], ranks, channel
+                )
+
+    def _share(self, number: int, channel: int, done: dict[int, After]) -> None:
+        fields, pieces, last = self._builder.fields, self.pieces, len(self._builder) - 1
+        send, receive, result = Action.SEND, Action.RECEIVE, Area.OUTPUT
+        rest = DEFAULT_PRIORITY, channel, None, (1, 1)
+        for hop, (way, _) in _hops(self._arms):
+            to, origin = self._neighbours[way], self._neighbours[-way]
+            outgoing = self._slices_of(-way * hop, number)
+            incoming = self._slices_of(-way * (hop + 1), number)
+            for leaving, coming in zip(outgoing, incoming, strict=True):
+                fields += (send, to, *pieces[leaving], result, result, done[leaving], *rest)
+                fields += (receive, origin, *pieces[coming], result, result, (), *rest)
+                last += 2
+                done[coming] = (last,)
+
+
+def _join_arms(
+    builder: PlanBuilder, peer: int, span: Span, after: After, ranks: tuple[int, int], channel: int
+) -> After:
+    """Adds the second arm's sum, from `peer`, to the first's, which `after` leaves in the output.
+
+    It waits in scratch memory, so that its buffer can be posted ahead whichever arm is faster.
+    """
+    scratch, first = Area.SCRATCH, builder.scratch
+    builder.scratch += span[1] - span[0]
+    after += builder.add(
+        Step(Action.RECEIVE, peer, first, builder.scratch, scratch, scratch, channel=channel)
+    )
+    step = Step(Action.COMBINE_LAST, builder.rank, *span, scratch, after=after, channel=channel)
+    return builder.add(step._replace(origin=first, ranks=ranks))
 
 
 def all_reduce(builder: PlanBuilder) -> None:
@@ -121,16 +202,12 @@ def strides(cluster: Cluster) -> list[int]:
 
 
 def multi_ring_all_reduce(builder: PlanBuilder) -> None:
-    """Rings with different neighbours, each for a part of the array.
-
-    With staggering, every other ring has its first hop served first, and so runs half a hop ahead.
-    """
+    """Rings with different neighbours, each for a part of the array."""
     order, size = builder.cluster.order, builder.size
     steps = strides(builder.cluster)
     for channel, span in enumerate(builder.cut((0, builder.call.count), len(steps))):
         members = [order[i * steps[channel] % size] for i in range(size)]
-        ring = Ring(builder, members, members.index(builder.rank), span)
-        ring.add_steps(channel, favoured=builder.stagger and channel % 2 == 0)
+        Ring(builder, members, members.index(builder.rank), span).add_steps(channel)
 
 
 def partition_count(cluster: Cluster) -> int:
@@ -167,7 +244,7 @@ def _through_leader(builder: PlanBuilder, ring: Ring, group: list[int], partitio
     inward, outward = 3 * partition + 1, 3 * partition + 2
     ranks = 1, (hops - 1) % len(group)
     held: dict[int, After] = {}
-    for piece in ring.order(0):
+    for piece in ring.needed_order():
         a, b = ring.pieces[piece]
         if hops != 1:
             held[piece] = builder.add(
@@ -178,7 +255,7 @@ def _through_leader(builder: PlanBuilder, ring: Ring, group: list[int], partitio
             builder.add(Step(Action.SEND, following, a, b, source, after=after, channel=inward))
     if hops == 0:
         held = ring.add_steps(3 * partition, held)
-    for piece in ring.order(1):
+    for piece in ring.done_order():
         a, b = ring.pieces[piece]
         if hops != 0:
             held[piece] = builder.add(Step(Action.RECEIVE, preceding, a, b, channel=outward))
@@ -186,57 +263,62 @@ def _through_leader(builder: PlanBuilder, ring: Ring, group: list[int], partitio
             builder.add(Step(Action.SEND, following, a, b, after=held[piece], channel=outward))
 
 
-def _rounds(builder: PlanBuilder) -> list[list[Span]]:
+def _rounds(builder: PlanBuilder, slices: int) -> list[list[Span]]:
     """The slices of one rank's block, by round."""
     pieces = builder.pieces((0, builder.call.count))
-    return [pieces[first : first + SLICES] for first in range(0, len(pieces), SLICES)]
+    return [pieces[first : first + slices] for first in range(0, len(pieces), slices)]
 
 
-def _blocks_behind(builder: PlanBuilder) -> list[int]:
-    """This rank, the one before it in the ring, and so on."""
+def _ranks_ahead(builder: PlanBuilder) -> list[int]:
+    """This rank, the next in the ring, and so on. Negative indexes give those behind."""
     order = builder.cluster.order
     position = order.index(builder.rank)
-    return [order[position - hop] for hop in range(builder.size)]
+    return order[position:] + order[:position]
 
 
 def all_gather(builder: PlanBuilder) -> None:
-    count, behind = builder.call.count, _blocks_behind(builder)
-    following, preceding, own = behind[-1], behind[1], builder.rank * count
-    for slices in _rounds(builder):
+    count, ahead = builder.call.count, _ranks_ahead(builder)
+    arms, own = arms_of(builder.size, count * builder.call.itemsize), builder.rank * count
+    for slices in _rounds(builder, _round_slices(builder)):
         for a, b in slices:
-            sent = builder.add(Step(Action.SEND, following, a, b, Area.INPUT))
+            sent: After = ()
+            for arm in arms:
+                sent += builder.add(Step(Action.SEND, ahead[arm.way], a, b, Area.INPUT))
             builder.copy((own + a, own + b), a, sent if len(slices) > 1 else ())
-        for owner in behind[1:]:
+        for hop, (way, hops) in _hops(arms):
+            first = ahead[-way * (hop + 1)] * count
             for a, b in slices:
-                span = (owner * count + a, owner * count + b)
-                arrived = builder.add(Step(Action.RECEIVE, preceding, *span))
-                if owner != following:
-                    builder.add(Step(Action.SEND, following, *span, after=arrived))
+                arrived = builder.add(Step(Action.RECEIVE, ahead[-way], first + a, first + b))
+                if hop < hops - 1:
+                    builder.add(Step(Action.SEND, ahead[way], first + a, first + b, after=arrived))
 
 
 def reduce_scatter(builder: PlanBuilder) -> None:
-    count, behind = builder.call.count, _blocks_behind(builder)
-    following, preceding = behind[-1], behind[1]
-    rounds = _rounds(builder)
-    pieces = [span for slices in rounds for span in slices]
+    count, ahead = builder.call.count, _ranks_ahead(builder)
+    arms = arms_of(builder.size, count * builder.call.itemsize)
     # One hop's slices are received while those of the hop before are still being sent.
-    uses = len(pieces) * (builder.size - 2)
-    slots = ScratchSlots(builder, pieces, uses, builder.slot_count(least=2 * SLICES))
-    reduce, last, given, scratch = Action.REDUCE, Action.REDUCE_LAST, Area.INPUT, Area.SCRATCH
+    slot_count = builder.slot_count(least=2 * SLICES)
+    rounds = _rounds(builder, min(_round_slices(builder), slot_count // 2))
+    pieces = [span for slices in rounds for span in slices]
+    slots = ScratchSlots(builder, pieces, len(pieces) * (builder.size - 1 - len(arms)), slot_count)
+    reduce, given, scratch = Action.REDUCE, Area.INPUT, Area.SCRATCH
     for slices in rounds:
-        for a, b in slices:
-            first = preceding * count
-            builder.add(Step(Action.SEND, following, first + a, first + b, given))
-        for hops, owner in enumerate(behind[2:], 1):
-            for span in slices:
-                slot, free = slots.take(span)
-                origin, ranks = owner * count + span[0], (1, hops)
-                reduced = builder.add(
-                    Step(reduce, preceding, *slot, given, scratch, free, origin=origin, ranks=ranks)
+        for hop, (way, hops) in _hops(arms):
+            first, ranks = ahead[way * (hops - hop)] * count, (1, hop)
+            for a, b in slices:
+                if not hop:
+                    builder.add(Step(Action.SEND, ahead[way], first + a, first + b, given))
+                    continue
+                slot, free = slots.take((a, b))
+                origin, peer = first + a, ahead[-way]
+                after = builder.add(
+                    Step(reduce, peer, *slot, given, scratch, free, origin=origin, ranks=ranks)
                 )
-                slots.free(
-                    slot, builder.add(Step(Action.SEND, following, *slot, scratch, after=reduced))
-                )
+                sent = builder.add(Step(Action.SEND, ahead[way], *slot, scratch, after=after))
+                slots.free(slot, sent)
+        action, ranks = Action.REDUCE_LAST if len(arms) == 1 else reduce, (1, arms[0].hops)
         for a, b in slices:
-            origin, ranks = builder.rank * count + a, (1, builder.size - 1)
-            builder.add(Step(last, preceding, a, b, given, origin=origin, ranks=ranks))
+            origin = builder.rank * count + a
+            after = builder.add(Step(action, ahead[-1], a, b, given, origin=origin, ranks=ranks))
+            if len(arms) == 2:
+                _join_arms(builder, ahead[1], (a, b), after, (sum(ranks), arms[1].hops), 0)

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from uccl_scheduler._builder import After, PlanBuilder, ScratchSlots, Span
-from uccl_scheduler._cluster import Nest, flatten
-from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
+from uccl_scheduler._cluster import Cluster, Nest, bytes_in_latencies, flatten
+from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Call, Step
 
 # Scratch holds at least this many pieces, however large, so that receiving overlaps sending.
 _SLOTS_MIN = 4
@@ -77,14 +77,25 @@ def tree_node(nest: Nest, rank: int, second: bool = False) -> Node:
     return Node(None, list(below), below)
 
 
+def chain_goes_both_ways(call: Call, cluster: Cluster) -> bool:
+    """Whether a ring's root should send everything twice, so that it has half as far to go."""
+    saved_bytes = bytes_in_latencies(cluster, (cluster.size - 1) // 2)
+    return call.collective == "broadcast" and call.count * call.itemsize < saved_bytes
+
+
 def _rooted_node(builder: PlanBuilder) -> Node:
     nest = builder.cluster.nest_from(builder.call.root)
     if builder.call.algorithm == "tree":
         return tree_node(nest, builder.rank)
-    chain = flatten(nest)
+    root, *others = flatten(nest)
+    forwards = builder.size // 2 if chain_goes_both_ways(builder.call, builder.cluster) else None
+    arms = [others[: forwards - 1 : -1], others[:forwards]] if forwards else [others]
+    if builder.rank == root:
+        return Node(None, [arm[0] for arm in arms], {arm[0]: len(arm) for arm in arms})
+    chain = [root, *next(arm for arm in arms if builder.rank in arm)]
     position = chain.index(builder.rank)
     below = dict.fromkeys(chain[position + 1 : position + 2], len(chain) - position - 1)
-    return Node(chain[position - 1] if position else None, list(below), below)
+    return Node(chain[position - 1], list(below), below)
 
 
 def _priority(builder: PlanBuilder, leaf: bool) -> int:

@@ -138,8 +138,9 @@ class _Execution:
     def __init__(self, plans: Sequence[Plan], graph: Graph, in_place: bool) -> None:
         self._graph = graph
         self.ranks = [_Rank(plan, in_place) for plan in plans]
-        # A move is a message or a local step, and has a bit of its own. For each step, these are
-        # the moves that are surely over when it starts and when it ends.
+        # A move is a message or a local step. It has one bit for reading its source, and the next
+        # for writing its target. For each step, these are the bits of what is surely over when it
+        # starts and when it ends. A send may end before its receiver has written anything.
         self._started = [0] * len(graph.steps)
         self._ended = [0] * len(graph.steps)
         self._move_count = 0
@@ -160,10 +161,12 @@ class _Execution:
             self._move(*((number, other) if sends else (other, number)))
 
     def _move(self, sender: int, receiver: int) -> None:
-        graph, bit = self._graph, 1 << self._move_count
+        graph, read = self._graph, 1 << 2 * self._move_count
+        bit = read << 1
         self._move_count += 1
         done = self._started[sender] | self._started[receiver]
-        self._ended[sender] = self._ended[receiver] = done | bit
+        self._ended[sender] = done | read
+        self._ended[receiver] = done | read | bit
         step, rank, at_fault = graph.steps[receiver], self.ranks[graph.ranks[receiver]], sender
         last = step.action in (Action.REDUCE_LAST, Action.COMBINE_LAST)
         origin = step.start if step.origin is None else step.origin
@@ -171,7 +174,7 @@ class _Execution:
         try:
             if copies_input and step.target == Area.OUTPUT and rank.aliases(origin, step.start):
                 return
-            ranges = self._source(sender, bit, self._started[sender])
+            ranges = self._source(sender, read, self._started[sender])
             at_fault = receiver
             if step.target == Area.INPUT:
                 raise PlanError("writes the input")
@@ -184,7 +187,7 @@ class _Execution:
                     (a.ranks.bit_count(), b.ranks.bit_count()) != step.ranks for _, a, b in pairs
                 ):
                     self.misweighed.append(receiver)
-            rank.write(step.target, step.start, ranges, bit, done)
+            rank.write(step.target, step.start, ranges, bit, done | read)
         except PlanError as error:
             raise PlanError(f"{graph.name(at_fault)} {error}") from None
 

@@ -8,7 +8,18 @@ from dataclasses import replace
 import pytest
 
 import uccl_scheduler
-from uccl_scheduler import ALGORITHMS, Action, Area, Call, Cluster, PlanError, timeline, verify
+from uccl_scheduler import (
+    ALGORITHMS,
+    Action,
+    Area,
+    Call,
+    Cluster,
+    Plan,
+    PlanError,
+    Step,
+    timeline,
+    verify,
+)
 
 EVERY = [(name, algorithm) for name, names in ALGORITHMS.items() for algorithm in names]
 # `make test-plans` takes every size, which needs a minute or two.
@@ -47,9 +58,12 @@ def test_verify__every_algorithm_for_any_number_of_ranks(collective, algorithm):
 @pytest.mark.parametrize(("collective", "algorithm"), EVERY)
 def test_verify__more_pieces_than_are_inflight(collective, algorithm):
     call = Call(collective, 0 if collective == "barrier" else 2_700_001, 4, 1, algorithm)
-    verify(plans(call, Cluster.flat(2)))
-    verify(plans(call, Cluster.flat(5), stagger=False))
-    verify(plans(call, Cluster([0, 1, 0, 1, 2, 0, 2], [0] * 7)))
+    for made in (
+        plans(call, Cluster.flat(2, 10**9)),
+        plans(call, Cluster.flat(5), stagger=False),
+        plans(call, Cluster([0, 1, 0, 1, 2, 0, 2], [0] * 7, 10**9)),
+    ):
+        verify([replace(plan, queue_depth=Plan.queue_depth) for plan in made])
 
 
 @pytest.mark.parametrize(("collective", "algorithm"), [e for e in EVERY if "reduce" in e[0]])
@@ -91,10 +105,10 @@ def change(index, **fields):
 BREAKAGES = {
     "meets no step": lambda steps: steps[:-1],
     "lacks the share": change(1, action=Action.RECEIVE),
-    "weighs its operands": change(3, ranks=(1, 1)),
-    "twice": change(5, action=Action.REDUCE),
-    "exactly one last step": change(3, action=Action.REDUCE),
-    "may read memory while|may write memory while|nothing has written": change(2, after=()),
+    "weighs its operands": change(4, ranks=(1, 1)),
+    "twice": change(6, action=Action.REDUCE, source=Area.INPUT),
+    "exactly one last step": change(4, action=Action.COMBINE),
+    "may read memory while|may write memory while|nothing has written": change(5, after=()),
     "do not belong together": change(1, origin=32),
     "differ in length": change(0, stop=33),
     "leaves the bounds": change(0, origin=90),
@@ -123,6 +137,20 @@ def test_verify__rejects_scratch_that_is_reused_too_soon():
     hasty = [s._replace(after=()) if s.action == Action.REDUCE else s for s in made[0].steps]
     with pytest.raises(PlanError, match="memory while another step"):
         verify([replace(made[0], steps=tuple(hasty)), *made[1:]])
+
+
+def test_verify__a_finished_send_does_not_show_that_its_receiver_has_written():
+    send, receive, call = Action.SEND, Action.RECEIVE, Call("broadcast", 4)
+    root = [Step(send, 1, 0, 4, Area.INPUT), Step(send, 1, 0, 0, after=(0,), channel=1)]
+    relay = [Step(receive, 0, 0, 4), Step(receive, 0, 0, 0, channel=1)]
+
+    def passed_on_after(step):
+        steps = root, [*relay, Step(send, 2, 0, 4, after=(step,))], [Step(receive, 1, 0, 4)]
+        return [Plan(call, rank, 3, own) for rank, own in enumerate(steps)]
+
+    verify(passed_on_after(0))
+    with pytest.raises(PlanError, match="may read memory while another step writes it"):
+        verify(passed_on_after(1))
 
 
 def test_verify__rejects_a_barrier_with_a_round_missing():
@@ -190,14 +218,61 @@ def test_verify__large_pieces_in_few_slots(collective, algorithm):
 )
 def test_plan__crosses_between_four_racks_as_little_as_it_can(collective, algorithm, edges):
     racks = [rank % 4 for rank in range(24)]
-    made = plans(Call(collective, 1 << 18, 4, 5, algorithm), Cluster(range(24), racks))
+    made = plans(Call(collective, 1 << 21, 4, 5, algorithm), Cluster(range(24), racks))
     assert len(crossings(made, racks)) == edges
+
+
+def longest_chain(made):
+    """The hops of the longest chain of messages, as latencies on links that take no time."""
+    return round(timeline(made, Cluster.flat(len(made), 10**18, 1.0)).seconds)
+
+
+def sent_elements(plan):
+    return sum(s.stop - s.start for s in plan.steps if s.action == Action.SEND)
+
+
+@pytest.mark.parametrize("size", [4, 9])
+@pytest.mark.parametrize("collective", ["all_reduce", "all_gather", "reduce_scatter"])
+def test_plan__a_ring_of_small_segments_halves_its_hops_with_the_same_bytes(collective, size):
+    phases = 1 + (collective == "all_reduce")
+    for segment, hops in (1 << 16, size // 2), (1 + (1 << 16), size - 1):
+        call = Call(collective, segment * (size if phases == 2 else 1), 4, algorithm="ring")
+        made = plans(call, Cluster.flat(size, latency=1e-3))
+        assert sum(map(sent_elements, made)) == phases * size * (size - 1) * segment
+        assert longest_chain(made) == phases * hops
+
+
+def test_plan__a_ring_broadcast_goes_both_ways_only_while_that_is_faster():
+    for count, hops, copies in (1000, 5, 2), (1 << 21, 9, 1):
+        made = plans(Call("broadcast", count, root=3, algorithm="ring"), Cluster.flat(10))
+        assert (longest_chain(made), sent_elements(made[3])) == (hops, copies * count)
+
+
+@pytest.mark.parametrize("count", [5000, 300_001, 40_000_003])
+def test_plan__a_ring_adds_in_one_order_whatever_the_links(count):
+    def owned(cluster):
+        made = uccl_scheduler.plan(Call("all_reduce", count, 4, algorithm="ring"), 1, cluster)
+        last = [s for s in made.steps if s.action in (Action.REDUCE_LAST, Action.COMBINE_LAST)]
+        elements = sum(s.stop - s.start for s in last)
+        return last[0].start, last[-1].stop, elements, made.sources
+
+    fast = Cluster.flat(5, 8 * 10**11, 2e-6)
+    others = Cluster.flat(5, 10**9, 1e-4), replace(fast, gpus=True), replace(fast, cores=2)
+    assert {repr(owned(cluster)) for cluster in others} == {repr(owned(fast))}
+
+
+def test_plan__covers_a_peer_that_is_a_millisecond_late():
+    cluster = Cluster.flat(4, 10**11, 5e-6)
+    late = replace(cluster, latency=1e-3)
+    for call, arrays in (Call("all_reduce", 1 << 27, 1), 1.5), (Call("broadcast", 1 << 27), 1):
+        made = plans(call._replace(algorithm="ring"), cluster)
+        assert timeline(made, late).seconds < 1.02 * (arrays * 8 * call.count / late.rate + 3e-3)
 
 
 def test_plan__the_two_trees_share_the_load():
     for size in (7, 8, 33):
         for plan in plans(Call("all_reduce", 1 << 18, 4, algorithm="tree"), Cluster.flat(size)):
-            assert sum(s.stop - s.start for s in plan.steps if s.action == Action.SEND) <= 2 << 18
+            assert sent_elements(plan) <= 2 << 18
 
 
 def test_stagger__lowers_the_fan_in_of_all_to_all():
