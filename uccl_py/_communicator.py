@@ -201,7 +201,7 @@ class Communicator(Collectives, Closing):
                 _native.handle_engine(h): rank for rank, h in enumerate(handles)
             }
             self._notifier = Notifier(self._comm)
-            self._comm.join(handles, planner, planner.stagger)
+            self._comm.join(handles, planner, planner.stagger, planner.cluster.gpus)
             # No rank may leave, and close its flows, while another is still opening them.
             self.barrier()
         except BaseException:

@@ -97,7 +97,7 @@ class Comm:
     @property
     def handle(self) -> bytes: ...
     def join(
-        self, handles: Sequence[bytes], planner: Callable[..., Plan], stagger: bool
+        self, handles: Sequence[bytes], planner: Callable[..., Plan], stagger: bool, gpus: bool
     ) -> None: ...
     def check(
         self, collective: str, array: object, out: object, op: str | None, root: int

@@ -1,6 +1,7 @@
 # Runs the steps of a call's program. Each finished request starts the steps that it unblocks, from
-# within the engine's pass, so a collective needs no thread of its own. A long local step is spread
-# over several passes, so that it does not keep the engine from the network.
+# within the engine's pass, so a collective needs no thread of its own. A long local step, or the
+# filling of a deep queue, is spread over several passes, so that it does not keep the engine from
+# the network.
 
 from libc.stdint cimport uint32_t
 

@@ -15,13 +15,16 @@ from cext.collective.kernels cimport OP_AVG, OP_SUM, Kernels, kernels_for
 from cext.collective.program cimport (
     ACTION_COPY, ACTION_NARROW, ACTION_RECEIVE, ACTION_SEND, ACTION_WIDEN, AREA_SCRATCH, Program,
     Step, step_is_local)
-from cext.collective.signature cimport collective_name
+from cext.collective.signature cimport COLLECTIVE_BARRIER, collective_name
 from cext.core.api cimport core_defer
 from cext.engine.mr_cache cimport mr_describe
 
 cdef enum:
     # How much the local steps of a call queue process in one pass: tens of microseconds of copying.
     LOCAL_BYTES_PER_PASS = 512 << 10
+    # How many messages a queue posts before it lets a pass send them: about one packet of CTS
+    # frames. Filling a deep queue at once would hold up its first message.
+    POSTS_PER_PASS = 16
     CACHE_LINE_BYTES = 64
 
 
@@ -101,6 +104,7 @@ cdef public Request* call_post_step(
     cdef StepState* state = &call.step_states[index]
     buffer.tag = call.tag + TAG_STRIDE * step.channel
     buffer.priority = step.priority
+    buffer.to_host = call.comm.on_hosts or call.ours.collective == COLLECTIVE_BARRIER
     state.call = call
     return call_post(core, call, step.peer, step.action == ACTION_SEND, buffer, on_step_done, state)
 
@@ -167,41 +171,58 @@ cdef bint dependencies_finished(const Call* call, const Step* step) noexcept nog
     return True
 
 
-cdef public bint call_advance(Core* core, Call* call) noexcept nogil:
+cdef int advance_queue(Core* core, Call* call, Cursor* cursor) noexcept nogil:
+    # Starts the steps of one queue that may start. Returns how many local ones finished, or -1 if
+    # the communicator has failed.
     cdef const Program* program = call.program
     cdef GpuHooks* hooks = call_gpu_hooks(call)
     cdef const Step* step
-    cdef Cursor* cursor
     cdef uint32_t index
-    cdef uint32_t queue = 0
-    check(not call.done, "a call that is done starts no steps")
-    while program != NULL and queue < program.queue_count:
-        cursor = &call.cursors[queue]
+    cdef int finished = 0, posted = 0
+    check(cursor.inflight <= program.queue_depth, "a queue keeps within its plan's depth")
+    while cursor.step != program.step_count and cursor.inflight < program.queue_depth:
         index = cursor.step
         step = &program.steps[index]
-        check(cursor.inflight <= program.queue_depth, "a queue keeps within its plan's depth")
-        if index == program.step_count or cursor.inflight == program.queue_depth:
-            queue += 1
-        elif (not step_is_local(step)
-              and comm_flow(call.comm, step.peer, step.action == ACTION_SEND) == NULL
-              and not call_note_peer_closed(call, step.peer)):
+        if (not step_is_local(step)
+                and comm_flow(call.comm, step.peer, step.action == ACTION_SEND) == NULL
+                and not call_note_peer_closed(call, step.peer)):
             if not comm_connect(core, call.comm, step.peer):
-                return False
+                return -1
             # A send can use the new flow at once, but a receive waits for the peer to connect back.
-            queue += step.action != ACTION_SEND
-        elif not dependencies_finished(call, step):
-            queue += 1
-        elif hooks != NULL:
-            cursor.step = step.next
+            if step.action != ACTION_SEND:
+                break
+        if not dependencies_finished(call, step):
+            break
+        if posted == POSTS_PER_PASS:
+            core_defer(core, &call.comm.on_next_pass)
+            break
+        if hooks == NULL and step_is_local(step):
+            if not run_local_step(core, call, cursor):
+                break
+            finished += 1
+            continue
+        cursor.step = step.next
+        posted += 1
+        if hooks != NULL:
             cursor.inflight += 1
             hooks.on_step_ready(core, hooks, index)
-        elif step_is_local(step):
-            # A finished step may have unblocked the queues before this one.
-            queue = 0 if run_local_step(core, call, cursor) else queue + 1
-        else:
-            cursor.step = step.next
-            if not post_host_step(core, call, index):
-                return False
+        elif not post_host_step(core, call, index):
+            return -1
+    return finished
+
+
+cdef public bint call_advance(Core* core, Call* call) noexcept nogil:
+    cdef uint32_t queue = call.first_queue
+    cdef int finished
+    check(not call.done, "a call that is done starts no steps")
+    while call.program != NULL and queue < call.program.queue_count:
+        finished = advance_queue(core, call, &call.cursors[queue])
+        if finished < 0:
+            return False
+        if queue == call.first_queue and call.cursors[queue].step == call.program.step_count:
+            call.first_queue += 1
+        # A finished step may have unblocked the queues before this one.
+        queue = call.first_queue if finished else queue + 1
     return True
 
 

@@ -30,6 +30,7 @@ cdef public bint comm_post_ping(Core* core, Comm* comm, int peer, Flow* flow) no
     memset(&buffer, 0, sizeof(buffer))
     buffer.tag = TAG_PING
     buffer.priority = PRIORITY_DEFAULT
+    buffer.to_host = True
     buffer.context = <void*><intptr_t>peer
     if (core_send(core, flow, &buffer, &request, &fault) if flow.sending
             else core_recv(core, flow, &buffer, 1, &request, &fault)):

@@ -46,6 +46,7 @@ cdef struct Comm:
     int rank
     int size
     bint ignores_priorities     # every request is posted with the default priority
+    bint on_hosts           # no rank posts GPU memory, so small sends need not wait for a CTS
     Flow** outgoing         # by rank, or NULL; `incoming` follows it in one allocation
     Flow** incoming
     bint* departed          # by rank: whether that rank has announced that it is leaving
@@ -53,7 +54,7 @@ cdef struct Comm:
     const Handle* handles   # by rank, of its listener; NULL if the caller opens the flows itself
     Listener* listener
     Callback on_flow_event  # runs when a flow arrives or ends
-    Callback on_next_pass   # continues a local step that did not finish in one pass
+    Callback on_next_pass   # continues the work that was too much for one pass
     # Runs when a peer leaves before it has connected back.
     void (*on_peer_left)(Core* core, Comm* comm, int peer) noexcept nogil
     uint64_t started        # how many collectives have been started
@@ -117,6 +118,7 @@ cdef struct Call:
     uint32_t unfinished     # its steps and signature requests, and one more until it has started
     StepState* step_states  # NULL until it is first in its queue
     Cursor* cursors
+    uint32_t first_queue    # the queues before this one have no steps left to start
 
 
 cdef inline bint call_is_message(const Call* call) noexcept nogil:

@@ -8,11 +8,13 @@ from cext.collective.agreement cimport agreement_start
 from cext.collective.call cimport call_create
 from cext.collective.call_steps cimport (
     call_advance, call_begin, call_count_finished, call_post_step)
+from cext.collective.comm_connect cimport comm_connect
 from cext.collective.comm_state cimport (
     MESSAGE_QUEUE, TAG_MESSAGES, TAG_STRIDE, Cursor, StepState, call_gpu_hooks, call_is_message,
-    call_note_peer_closed)
+    call_note_peer_closed, comm_flow)
 from cext.collective.kernels cimport kernels_for
-from cext.collective.program cimport ACTION_RECEIVE, ACTION_SEND, AREA_INPUT, AREA_OUTPUT, Step
+from cext.collective.program cimport (
+    ACTION_RECEIVE, ACTION_SEND, AREA_INPUT, AREA_OUTPUT, Step, step_is_local)
 from cext.collective.signature cimport CALL_PRIORITIES, COLLECTIVE_REFUSED, signature_tag
 from cext.core.packet cimport PRIORITY_DEFAULT
 
@@ -25,6 +27,18 @@ cdef struct Message:
 
 
 # ---- Collectives
+
+cdef void connect_ahead(Core* core, Comm* comm, const Program* program) noexcept nogil:
+    # Opens the flows of a call that must wait its turn, so that their pipes are ready by then.
+    cdef const Step* step
+    cdef uint32_t queue
+    for queue in range(program.queue_count if program != NULL else 0):
+        step = &program.steps[program.heads[queue]]
+        if step_is_local(step) or comm_flow(comm, step.peer, step.action == ACTION_SEND) != NULL:
+            continue
+        if not comm_connect(core, comm, step.peer):
+            return
+
 
 cdef public Call* comm_start(
     Core* core, Comm* comm, const Signature* signature, const Program* program,
@@ -42,7 +56,11 @@ cdef public Call* comm_start(
     call.kernels = kernels_for(signature.type, False)
     call.areas[AREA_INPUT] = <char*>input
     call.areas[AREA_OUTPUT] = output
-    if agreement_start(core, call) and call.node.previous == NULL and call_begin(core, call):
+    if not agreement_start(core, call):
+        return call
+    if call.node.previous != NULL:
+        connect_ahead(core, comm, program)
+    elif call_begin(core, call):
         call_count_finished(core, call)
     return call
 

@@ -57,7 +57,7 @@ cdef struct GpuCall:
     void* progress          # a GpuProgress
     int state               # of the batch
     GpuStep* steps          # one for each step of the program
-    List pending            # steps that became ready, or whose message ended, since the last batch
+    List pending            # steps that became ready, or whose message ended, and await a batch
     List streaming          # posted steps with slices still to copy
     List batch
     PoolBuffer* scratch

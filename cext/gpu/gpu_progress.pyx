@@ -29,6 +29,9 @@ from cext.gpu.streams cimport STREAM_POLL_NS, STREAM_SPIN_NS, stream_await
 cdef enum:
     # The longest that the thread waits in the engine at a time. Any new work wakes it sooner.
     WAIT_NS = 50_000_000
+    # The most waiting steps that join one batch. None of its messages is posted until the stream
+    # has done the copies of all, so a deep queue takes several.
+    BATCH_STEPS_MAX = 32
 
 
 # ---- What the executor calls
@@ -114,24 +117,32 @@ cdef GpuStep* first_with_slices(const GpuCall* gpu_call) noexcept nogil:
     return gpu_step
 
 
+cdef void add_to_batch(GpuCall* gpu_call, GpuStep* gpu_step) noexcept nogil:
+    gpu_step.step = &gpu_call.call.program.steps[gpu_step - gpu_call.steps]
+    gpu_step.finishing = gpu_step.message_done
+    gpu_step.in_batch = True
+    list_append(&gpu_call.batch, &gpu_step.node, gpu_step)
+    gpu_call.state = BATCH_COLLECTED
+
+
 cdef int collect_batch(GpuCall* gpu_call, Fault* fault) noexcept nogil:
     check(gpu_call.batch.first == NULL, "a call has one batch at a time")
     cdef GpuStep* written = NULL        # the last receive that the NIC wrote into GPU memory
-    cdef GpuStep* gpu_step = first_with_slices(gpu_call)
-    while gpu_step != NULL:
-        list_remove(&gpu_call.streaming, &gpu_step.node)
-        list_append(&gpu_call.pending, &gpu_step.node, gpu_step)
-        gpu_step = first_with_slices(gpu_call)
-    while gpu_call.pending.first != NULL:
+    cdef GpuStep* gpu_step
+    cdef int _
+    for _ in range(BATCH_STEPS_MAX):
+        if gpu_call.pending.first == NULL:
+            break
         gpu_step = <GpuStep*>list_pop(&gpu_call.pending)
-        gpu_step.step = &gpu_call.call.program.steps[gpu_step - gpu_call.steps]
-        gpu_step.finishing = gpu_step.message_done
-        gpu_step.in_batch = True
-        list_append(&gpu_call.batch, &gpu_step.node, gpu_step)
-        gpu_call.state = BATCH_COLLECTED
+        add_to_batch(gpu_call, gpu_step)
         if (gpu_step.finishing and gpu_step.step.action != ACTION_SEND and gpu_step.mr != NULL
                 and gpu_step.mr.memory.on_gpu):
             written = gpu_step
+    gpu_step = first_with_slices(gpu_call)
+    while gpu_step != NULL:
+        list_remove(&gpu_call.streaming, &gpu_step.node)
+        add_to_batch(gpu_call, gpu_step)
+        gpu_step = first_with_slices(gpu_call)
     if written == NULL:
         return OK
     gpu_call.state = BATCH_FLUSHING

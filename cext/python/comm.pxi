@@ -297,8 +297,11 @@ cdef class Comm(Resource):
         self.endpoint.retain()
         return self.endpoint.engine
 
-    def join(self, handles, planner, bint stagger):
-        """Takes every rank's handle, and waits for the flows on which ranks compare their calls."""
+    def join(self, handles, planner, bint stagger, bint gpus):
+        """Takes every rank's handle, and waits for the flows on which ranks compare their calls.
+
+        `gpus` is whether any rank may use a GPU.
+        """
         preload_kernels()
         self.handles = b"".join([handle_bytes(handle) for handle in handles])
         self.planner = planner
@@ -307,6 +310,7 @@ cdef class Comm(Resource):
         try:
             core = engine_lock(engine)
             self.raw.ignores_priorities = not stagger
+            self.raw.on_hosts = not gpus
             comms.comm_join(core, &self.raw, <const packet.Handle*>data)
             transmit_and_unlock(engine)
             self.endpoint.wait(comms.comm_joined, &self.raw, NEVER)
@@ -429,7 +433,12 @@ cdef class Comm(Resource):
         cdef Fault fault
         call.buffers = call_buffers(
             self.endpoint, &call.source, &call.target, &call.signature, steps)
-        if call.gpu_call() != NULL and self.gpu_progress.engine == NULL and not self.closed:
+        cdef GpuCall* gpu_call = call.gpu_call()
+        if gpu_call != NULL and self.raw.on_hosts:
+            # This process hid its GPUs after it started CUDA, so its peers count on host memory.
+            gpu_call.mrs[program.AREA_INPUT] = gpu_call.mrs[program.AREA_OUTPUT] = NULL
+            gpu_call.gpu_direct = False
+        if gpu_call != NULL and self.gpu_progress.engine == NULL and not self.closed:
             code = gpu_progress_start(&self.gpu_progress, self.endpoint.engine, &fault)
             raise_if_failed(code, &fault)
         return 0

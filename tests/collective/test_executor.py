@@ -133,7 +133,7 @@ def test_barrier__nobody_leaves_before_the_last_arrives(size):
     run_job(body, size)
 
 
-@pytest.mark.parametrize("depth", [1, 3, 20])
+@pytest.mark.parametrize("depth", [1, 3, 25])
 def test_program__has_as_many_sends_inflight_as_its_plan_says(depth):
     looked = fork.Event()
 
