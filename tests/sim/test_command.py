@@ -8,6 +8,7 @@ from bench.command import bench, bench_json, eventually, result_lines, running
 from sim.simulated import MIB, built_in, scenario
 from uccl_bench.errors import UsageError
 from uccl_bench.scenario import load, traffic
+from uccl_bench.scenario.model import Topology
 from uccl_bench.sim import transports
 from uccl_bench.sim.run import simulate
 
@@ -33,8 +34,10 @@ def test_a_seed_fixes_the_output_however_runs_are_shared_out(tmp_path):
 
 @pytest.mark.parametrize("name", load.builtin_names(load.SIMULATED))
 def test_every_built_in_runs(name):
-    large = built_in(name).topology.hosts == 128
-    shape = {"hosts": 16, "leaves": 4, "pods": 2} if large else {}
+    topology = built_in(name).topology
+    assert (topology.ecn, topology.control_class) == (Topology(ecn="nvidia").ecn, False)
+    small = {"hosts": 16, "leaves": 4, "pods": min(topology.pods, 2)}
+    shape = small if topology.hosts > 32 else {}
     run = simulate(built_in(name, {"size": "1200 kB"}, **shape), "uccl-py", 1)
     assert (run.error, run.wrong) == (None, 0)
     assert run.slowdown > 0.99

@@ -33,7 +33,8 @@ def test_it_predicts_the_lab(name):
 def test_one_path_loses_as_much_as_in_the_ultra_ethernet_simulator():
     # There, the slowest flow takes 3.9 to 4.1 times the ideal, which is four flows on one link.
     # That is the likeliest outcome of the hashes; some put three there, and some five or six.
-    permutation, seen, by_flows = built_in("permutation"), [], defaultdict(list)
+    permutation = built_in("permutation", ecn={"min": "36 kB", "max": "142 kB"})  # as there
+    seen, by_flows = [], defaultdict(list)
     for seed in range(1, 13):
         run = simulate(
             permutation, "uccl-py-no-spraying", seed, on_sample=lambda c, _: seen.append(c)

@@ -9,8 +9,7 @@ topology:
   rate: 400 Gbit/s
   mtu: 4200
   delay: 1 us
-  ecn: {min: 4 MB, max: 12 MB, probability: 20%}
-  control_class: true
+  ecn: nvidia
   pfc: {buffer: 32 MB, share: 1/8}
   wire: direct
   host_delay: 5 us

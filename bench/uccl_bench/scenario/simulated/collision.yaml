@@ -7,7 +7,7 @@ topology:
   rate: 100 Gbit/s
   mtu: 4200
   delay: 1 us
-  ecn: {min: 400 kB, max: 1600 kB, probability: 20%}
+  ecn: nvidia
   pfc: {buffer: 32 MB, share: 1/8}
   wire: direct
   host_delay: 5 us

@@ -10,7 +10,7 @@ topology:
   mtu: 4200
   delay: 1 us
   buffer: 890 kB
-  ecn: {min: 36 kB, max: 142 kB}
+  ecn: nvidia
   wire: ud
 workload:
   pattern: permutation
