@@ -3,7 +3,7 @@
 import functools
 import inspect
 import os
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -30,6 +30,11 @@ def apply(path: Path) -> None:
         settings = read_config(path)
     except SettingError as error:
         raise UsageError(str(error)) from None
+    use(settings)
+
+
+def use(settings: Mapping[str, str]) -> None:
+    """Puts these settings into the environment, as if a config had given them."""
     applied.update({f"UCCL_PY_{name.upper()}": value for name, value in settings.items()})
     os.environ.update(applied)
 

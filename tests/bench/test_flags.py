@@ -82,6 +82,18 @@ def test_sim__a_config_reaches_the_engine(run, tmp_path, name, settings, ablatio
     assert not transports.named("uccl-py-no-window").window
 
 
+@pytest.mark.parametrize(("wire", "usual"), [("udp", "0"), ("ud", "200M"), ("direct", "200M")])
+def test_sim__a_link_rate_replaces_the_wires_estimate(run, tmp_path, wire, usual):
+    def seconds(settings=None):
+        run(f"sim lab/permutation --size 1M --wire {wire} --seeds 1 -j 1 -J a.json", settings)
+        os.environ.pop("UCCL_BENCH_CONFIG_APPLIED", None)
+        return json.loads((tmp_path / "a.json").read_text())["runs"][0]["seconds"]
+
+    unset = seconds()
+    told = {rate: seconds(f"link_rate: {rate}") for rate in ("0", "200M", "10G")}
+    assert [rate for rate in told if told[rate] == unset] == [usual]
+
+
 def test_sim__the_wire_sets_the_frames_of_a_baseline_too(run, tmp_path):
     def seconds(flags):
         run(f"sim lab/permutation --size 64K --seeds 1 -j 1 -t nccl-1qp -J a.json {flags}")

@@ -149,6 +149,23 @@ def test_exec__runs_a_job_on_every_host():
     assert "the spines carried" in done.stderr
 
 
+@pytest.mark.parametrize("by_config", [False, True])
+def test_run__tells_its_ranks_the_link_rate(tmp_path, by_config):
+    patch = (
+        "import os; os.environ['OPENBLAS_NUM_THREADS'] = '1'\n"
+        "from uccl_bench import internals, units\n"
+        "from uccl_bench.transports.engine import Engine\n"
+        "told = lambda: units.parse_rate(internals.settings([])['link_rate'])\n"
+        "totals = iter([lambda: 0, told])  # before the run and after\n"
+        "Engine.counters = lambda self: {'told': next(totals)()}"
+    )
+    (tmp_path / "site.yaml").write_text("{version: 1, link_rate: 10G}")
+    env = with_patch(tmp_path, patch) | ({} if by_config else {"UCCL_PY_LINK_RATE": "10G"})
+    flags = ("--config", tmp_path / "site.yaml") if by_config else ()
+    run = lab(tmp_path, "permutation", *TINY, "--hosts", 2, *flags, env=env)["uccl-py"]
+    assert run["counters"] == {"told": 2 * 10**10}
+
+
 def test_exec__passes_on_a_failure_and_has_no_way_out():
     script = 'ip route show default; ls /sys/class/net; [ "$RANK" = 0 ] || exit 7'
     done = bench("lab", "exec", "--hosts", 2, "--", "sh", "-c", script, status=7)

@@ -3,6 +3,7 @@
 import pytest
 
 from sim.simulated import MIB, RATE, SEGMENT, pairs, round_trip_seconds, scenario, writing_seconds
+from uccl_bench.sim import transports
 from uccl_bench.sim.run import simulate
 from uccl_bench.sim.transports import BASELINES
 from uccl_bench.sim.work import Script
@@ -131,6 +132,23 @@ def test_pfc_fills_the_buffer_to_its_threshold_and_loses_nothing():
     assert run.switch_drops == 0
     assert run.seconds == near(writing_seconds(32 * MIB))
     assert run.tiers["host up"].pauses > 0
+
+
+@pytest.mark.parametrize(("chunks", "naks"), [(4, 0), (5, 4)])
+def test_a_chunk_that_finds_no_slot_waits_for_the_rnr_timer(monkeypatch, chunks, naks):
+    few = transports.Engine(paths=1, credit=False, window=False, slots=4)
+    monkeypatch.setitem(transports.ENGINES, "few-slots", few)
+    script = Script()
+    connection = script.connect(0, 1)
+    for _ in range(chunks):
+        script.send(connection, 4096)
+        script.receive(connection, 4096)
+    # The receiver frees no slot for 2 ms, which outlasts three waits of 0.64 ms but not four.
+    paused = scenario(pairs(MIB), wire="direct", host_pause={"hosts": [1], "length": "2ms"})
+    run = simulate(paused, "few-slots", 1, script)
+    assert (run.counters["rnr_naks"], run.counters["segments_resent"]) == (naks, naks)
+    assert run.seconds == near(max(2e-3, naks * (640e-6 + round_trip_seconds(4))))
+    assert (run.wrong, run.pipes_fenced) == (0, 0)
 
 
 def test_marks_rise_in_proportion_to_the_queue():

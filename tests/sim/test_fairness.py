@@ -166,5 +166,26 @@ def test_the_first_round_is_reported_if_the_scenario_counts_warm_ups(warm_ups):
     work = scenario(pairs(MIB) | {"warm_ups": warm_ups})
     results = Results("simulated", work, [simulate(work, "nccl-1qp", 1)])
     shown = {*table.header(results), *results.to_json()["runs"][0]}
-    figures = {"first", "cold", "first_seconds", "cold_seconds"}
+    figures = {"first", "cold", "first_seconds", "cold_seconds", "round_seconds"}
     assert shown & figures == (figures if warm_ups else set())
+    if warm_ups:
+        (run,) = results.runs
+        assert run.round_seconds == [run.first_seconds, run.seconds]
+
+
+@pytest.mark.parametrize(("transport", "same"), [("uccl-py", False), ("nccl-1qp", True)])
+def test_only_the_engine_reads_timestamps(transport, same):
+    def seconds(**topology):
+        late = scenario(pairs(8 * MIB), wire="direct", host_jitter="100us", **topology)
+        return simulate(late, transport, 1).seconds
+
+    assert seconds() == seconds(timestamps=True)
+    assert (seconds() == seconds(timestamps=False)) == same
+
+
+def test_the_python_api_plans_an_all_to_all_that_names_no_algorithm():
+    work = {"pattern": "alltoall", "size": MIB}
+    unnamed, named = (
+        simulate(scenario(w), "uccl-py", 1) for w in (work, work | {"algorithm": "auto"})
+    )
+    assert unnamed.collective_seconds == named.collective_seconds != []

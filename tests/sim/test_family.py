@@ -6,35 +6,27 @@ from collections import Counter
 import pytest
 
 from bench.command import bench, bench_json, result_lines, with_patch
+from sim.pinned import PINNED, nanoseconds
 from uccl_bench.results.model import Run
 from uccl_bench.scenario import family, load, traffic
 from uccl_bench.sim import fabric
+from uccl_bench.sim.bound import least_seconds
 from uccl_bench.sim.comparison import BASELINES, Comparison
-from uccl_bench.sim.run import simulate
 
 CHEAP = 6
-# Nanoseconds for uccl-py and for each of BASELINES, on the first cheap seed of each pattern.
-# They record what is, losses included. A change to the engine may move only the first of each.
-PINNED = {
-    4: (1336061, 2072041, 1229463, 1618533, 1370171),  # broadcast
-    6: (32754, 31683, 31677, 31686, 31847),  # permutation
-    10: (649050, 556029, 641662, 549470, 527184),  # allreduce
-    11: (653300, 528929, 541319, 534442, 562660),  # alltoall
-    18: (72373638, 43051735, 43051735, 43165517, 43301054),  # incast
-}
 
 
 @pytest.mark.parametrize("seed", PINNED)
 def test_a_pinned_seed_takes_exactly_as_long_as_it_did(seed):
-    runs = [simulate(family.scenario(seed), name, seed) for name in ("uccl-py", *BASELINES)]
-    assert {(run.error, run.wrong) for run in runs} == {(None, 0)}
-    assert tuple(round(run.seconds * 1e9) for run in runs) == PINNED[seed]
+    times = nanoseconds(seed)
+    assert min(times) > 1e9 * least_seconds(family.scenario(seed), seed)
+    assert times == PINNED[seed], "if this is meant, run `python tests/sim/pinned.py`"
 
 
 def test_the_draw_never_changes():
     # Published figures name their seeds, so a new draw needs new figures.
     files = "".join(family.as_file(seed) for seed in range(100))
-    assert hashlib.sha256(files.encode()).hexdigest()[:16] == "e9e0202739ed652f"
+    assert hashlib.sha256(files.encode()).hexdigest()[:16] == "9be03ee9f770c875"
 
 
 def test_the_draw_covers_its_ranges_within_its_cost():
@@ -51,6 +43,7 @@ def test_the_draw_covers_its_ranges_within_its_cost():
         assert (min(values), max(values)) == ends
     assert {t.pods > 1 for t in topologies} == {False, True}
     assert len({t.ecn for t in topologies}) == 4
+    assert sum(not t.timestamps for t in topologies) == pytest.approx(500 / 4, rel=0.2)
     assert {w.placement for w in workloads} >= {"random", "racks", "rails"}
     assert min(Counter(w.pattern for w in workloads).values()) > 75
     for each in drawn:
@@ -82,7 +75,8 @@ def test_a_printed_seed_runs_alone_as_it_does_in_the_family(tmp_path):
     assert result_lines(printed)[0][:2] == [str(CHEAP), f"{seed['ratios']['one_qp']:.2f}"]
 
 
-def test_the_summary_counts_losses_and_names_failures():
+def test_the_summary_counts_losses_and_names_failures(monkeypatch):
+    monkeypatch.setattr("uccl_bench.sim.comparison._bound_seconds", lambda seed: seed / 4)
     comparison = Comparison("uccl-py")
     times = {
         1: (1, 2, 3, 1, 4),
@@ -95,15 +89,25 @@ def test_the_summary_counts_losses_and_names_failures():
         for name, seconds in zip(comparison.names, row, strict=False):
             comparison.runs.append(Run(name, seed, seconds, error=None if seconds else "stalled"))
     comparison.runs += [Run(name, 6, 1, wrong=7) for name in comparison.names]
-    assert comparison.summary() == {
-        "one_qp": {"geometric_mean": pytest.approx(2), "worst": 8, "slower": 1, "seeds": 2},
-        "best": {"geometric_mean": pytest.approx(1), "worst": 8, "slower": 1, "seeds": 3},
-    }
+    summary = comparison.summary()
+    both = {"worst": 8, "slower": 1}
+    assert summary["one_qp"] == pytest.approx(
+        both | {"geometric_mean": 2, "bound_geometric_mean": 1 / 4, "seeds": 2, "beyond_limit": 1}
+    )
+    assert summary["best"] == pytest.approx(
+        both | {"geometric_mean": 1, "bound_geometric_mean": 1 / 4, "seeds": 3}
+    )
     text = comparison.describe(worst=1)
-    rows = [line.split()[:3] for line in text.splitlines() if not line.startswith("#")]
-    assert rows == [["2", "8.00", "8.00"]]
+    rows = [line.split()[:4] for line in text.splitlines() if not line.startswith("#")]
+    assert rows == [["2", "8.00", "8.00", "0.50"]]
     for failure in "uccl-py, seed 3: stalled", f"{BASELINES[0]}, seed 4", "seed 6: 7 bytes":
         assert failure in text
+
+
+@pytest.mark.parametrize(("seconds", "beyond"), [(99e-6, 0), (101e-6, 1)])
+def test_a_short_run_has_a_wider_limit(seconds, beyond):
+    runs = [Run("uccl-py", CHEAP, 1.2 * seconds), *(Run(n, CHEAP, seconds) for n in BASELINES)]
+    assert Comparison("uccl-py", runs=runs).summary()["one_qp"]["beyond_limit"] == beyond
 
 
 def test_a_crash_is_listed_and_the_other_runs_go_on(tmp_path):

@@ -35,6 +35,13 @@ def test_jobs_on_the_same_hosts_share_their_link(wire, theirs):
     assert both.wrong == 0
 
 
+def test_a_share_counts_until_the_first_job_is_done():
+    # A NIC serves its QPs in turn, and these jobs have four and twelve, once for each channel.
+    jobs = [{"transport": "nccl-3qp-split", "workload": pairs(64 * MIB, (0, 2))}]
+    run = simulate(scenario(pairs(64 * MIB, (0, 2)), jobs=jobs, rate="400G"), "nccl-1qp", 1)
+    assert run.job_shares == pytest.approx([1 / 4, 3 / 4], abs=0.02)
+
+
 def test_each_job_keeps_its_own_retry_timeout():
     hole = {"kind": "blackhole", "at": "1us", "until": "1ms"}
     jobs = [{"transport": "nccl-1qp", "workload": pairs(MIB, (2, 3))}]
@@ -85,5 +92,5 @@ def test_the_command_reports_other_jobs_and_the_lab_refuses_them(tmp_path):
     path.write_text(f"version: 1\n{workload}\njobs: [{{transport: nccl-1qp, {workload}}}]\n")
     result, printed = bench_json(tmp_path, "sim", path, "--seeds", 1)
     assert len(result["runs"][0]["job_seconds"]) == 1
-    assert all(text in printed.stdout for text in ("others", "64 KiB, on nccl-1qp"))
+    assert all(text in printed.stdout for text in ("others", "others-share", "64 KiB, on nccl-1qp"))
     assert "jobs" in bench("lab", path, status=2).stderr

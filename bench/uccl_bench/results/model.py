@@ -61,15 +61,26 @@ class Run:
     # The JSON has these only where the scenario asks for them.
     first_seconds: float | None = None  # of the first round, in which QPs are made
     cold_seconds: float | None = None  # of connecting and the first round
+    round_seconds: list[float] | None = None  # of each round, the warm-ups included
     job_seconds: list[float] | None = None  # until each other job was done
+    # The fraction of its ideal rate that each job had until one was done, the workload's first.
+    job_shares: list[float] | None = None
 
     def to_json(self) -> dict[str, Any]:
-        optional = ("first_seconds", "cold_seconds", "job_seconds")
+        optional = ("first_seconds", "cold_seconds", "round_seconds", "job_seconds", "job_shares")
         return {k: v for k, v in asdict(self).items() if v is not None or k not in optional}
 
     @property
     def others_seconds(self) -> float | None:
         return max(self.job_seconds) if self.job_seconds else None
+
+    @property
+    def share(self) -> float | None:
+        return self.job_shares[0] if self.job_shares else None
+
+    @property
+    def others_share(self) -> float | None:
+        return sum(self.job_shares[1:]) if self.job_shares else None
 
     @property
     def resent_fraction(self) -> float | None:

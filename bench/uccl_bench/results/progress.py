@@ -1,5 +1,6 @@
 """Turns samples of a run into its figures."""
 
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -44,6 +45,24 @@ class Progress:
                 rows = zip(self.sizes, earlier, later, strict=True)
                 return [size - first - weight * (second - first) for size, first, second in rows]
         return [0.0] * len(self.sizes)
+
+
+def job_shares(
+    samples: Iterable[tuple[float, Sequence[int]]],
+    jobs: Sequence[tuple[Scenario, Sequence[traffic.Transfer]]],
+) -> list[float] | None:
+    """The fraction of its ideal rate that each job had, until the first of them was done.
+
+    A sample is a time, and the bytes that each job had delivered by then. For a job of one flow,
+    the fraction is its share of a link.
+    """
+    sizes = [sum(transfer.size for transfer in transfers) for _, transfers in jobs]
+    for seconds, arrived in samples:
+        parts = [min(done / size, 1.0) for done, size in zip(arrived, sizes, strict=True)]
+        if max(parts) == 1:
+            ideals = (traffic.ideal_seconds(*job) for job in jobs)
+            return [part * ideal / seconds for part, ideal in zip(parts, ideals, strict=True)]
+    return None
 
 
 def describe_run(

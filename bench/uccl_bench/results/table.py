@@ -34,6 +34,8 @@ _COLUMNS = (
     Column("first", "first_seconds", "seconds of the first round, which makes QPs", "#.4g"),
     Column("cold", "cold_seconds", "seconds of connecting and the first round", "#.4g"),
     Column("others", "others_seconds", "seconds until the other jobs were done", "#.4g"),
+    Column("share", "share", "of-ideal while every job was running", ".3f"),
+    Column("others-share", "others_share", "the same, summed over the other jobs", ".3f"),
     Column("slowdown", "slowdown", "time over the best possible on a healthy fabric", ".3f"),
     Column("victim", "victim_slowdown", "the same, for the flow beside the incast", ".3f"),
     Column("urgent", "urgent_slowdown", "the urgent collective's time over its time alone", ".3f"),

@@ -27,6 +27,7 @@ _ECN = ("nvidia", "cisco", "sonic", None)  # None leaves PFC alone
 _KILOBYTES_PER_PORT = (500, 1000, 2000, 4000)  # of a switch's shared buffer
 _HOST_DELAYS_US = (1, 2, 5, 10)
 _HOST_JITTERS_US = (0, 0, 0, 0, 0, 5, 20, 100, 200, 1000)
+_TIMESTAMPS = (True, True, True, False)  # mlx5 has them, and some other drivers do not
 _PLACEMENTS = ("random", "racks", "rails")
 _NICS_PER_NODE = (4, 8)
 _WARM_UPS = (1, 2, 3)
@@ -59,6 +60,7 @@ def describe(seed: int) -> str:
         f"{topology['hosts'] // topology['leaves'] // topology['spines']}:1",
         f"ECN {topology['ecn'] or 'off'}",
         f"jitter {topology['host_jitter']}",
+        None if topology["timestamps"] else "no timestamps",
     )
     return ", ".join(filter(None, parts))
 
@@ -111,4 +113,5 @@ def _topology(seed: int, hosts: int) -> dict[str, Any]:
         "pfc": {"buffer": f"{ports * _pick(seed, 'buffer', _KILOBYTES_PER_PORT)} kB"},
         "host_delay": f"{_pick(seed, 'host delay', _HOST_DELAYS_US)} us",
         "host_jitter": f"{_pick(seed, 'host jitter', _HOST_JITTERS_US)} us",
+        "timestamps": _pick(seed, "timestamps", _TIMESTAMPS),
     }

@@ -25,7 +25,9 @@ from uccl_scheduler import ALGORITHMS
 
 VERSION = 1
 _COLLECTIVES = {"allreduce": "all_reduce", "alltoall": "all_to_all", "broadcast": "broadcast"}
-_SIMULATED_TOPOLOGY = "pods delay ecn pfc wire control_class host_delay host_jitter host_pause"
+_SIMULATED_TOPOLOGY = (
+    "pods delay ecn pfc wire control_class timestamps host_delay host_jitter host_pause"
+)
 _SIMULATED_WORKLOAD = "victim shuffle groups placement warm_ups start_together hosts"
 # The marking that each vendor's manual gives for RoCE.
 ECN_PROFILES = {
@@ -130,6 +132,7 @@ class Topology(_Section):
     pfc: Pfc | None = None
     wire: Annotated[Literal["udp", "ud", "direct"], BeforeValidator(_word)] = "udp"
     control_class: bool = False
+    timestamps: bool = True  # each completion says when it was made
     host_delay: Annotated[Seconds, Field(le=1)] = 0.0
     host_jitter: Annotated[Seconds, Field(le=1)] = 0.0
     host_pause: HostPause | None = None
@@ -183,6 +186,10 @@ class Topology(_Section):
     def pod_of(self, host: int) -> int:
         return host % self.pods
 
+    def hops(self, a: int, b: int) -> int:
+        """The links on a path between two hosts."""
+        return 2 + 2 * (self.leaf_of(a) != self.leaf_of(b)) + 2 * (self.pod_of(a) != self.pod_of(b))
+
     def links_of_leaf(self, leaf: int, direction: str) -> list["Link"]:
         first = leaf % self.pods * self.spines
         return [Link(first + spine, "leaf", leaf, direction) for spine in range(self.spines)]
@@ -207,6 +214,10 @@ class Topology(_Section):
             parts.append(f"wire {self.wire}")
         if self.host_delay:
             parts.append(f"{units.format_seconds(self.host_delay)} of host delay")
+        if self.host_jitter:
+            parts.append(f"up to {units.format_seconds(self.host_jitter)} of jitter")
+        if not self.timestamps:
+            parts.append("no timestamps")
         if self.host_pause:
             parts.append(self.host_pause.describe())
         return ", ".join(parts)

@@ -36,8 +36,10 @@ class Cluster:
     ) -> None:
         """`config` is clos.pxd's ClosConfig, and `dcqcn` is dcqcn.pxd's DcqcnConfig."""
 
-    def add_job(self, hosts: list[int], *, host_delay_ns: int, host_jitter_ns: int) -> None:
-        """Starts a process for each rank, on these hosts."""
+    def add_job(
+        self, hosts: list[int], *, host_delay_ns: int, host_jitter_ns: int, timestamps: bool
+    ) -> None:
+        """Starts a process for each rank, on these hosts. `timestamps` are on completions."""
 
     def load(
         self, ends: Sequence[tuple[int, int]], steps: Sequence[tuple[int, int, int, int, Any]]
@@ -56,7 +58,14 @@ class Cluster:
         posting_order: bool,
         poll_ns: int,
         tuning: dict[str, dict[str, float]],
-    ) -> None: ...
+        link_rate: float | None = None,
+        slots: int = 0,
+    ) -> None:
+        """The wire chooses what is left: `paths` and the SRQ's `slots` if 0, `link_rate` if None.
+
+        `link_rate` is the first estimate in bits per second, where 0 gives none.
+        """
+
     def use_baseline(
         self,
         *,
@@ -117,8 +126,8 @@ class Cluster:
     def received(self, indexes: list[dict[int, int]], count: int) -> list[int]:
         """Bytes of payload so far, in a list of `count`, each at `indexes[receiver][sender]`."""
 
-    def received_by_others(self) -> int:
-        """Bytes of payload so far, over all jobs but the first."""
+    def received_by_others(self) -> list[int]:
+        """Bytes of payload so far, for each job but the first."""
 
     def counters(self) -> dict[str, int]:
         """The sums over all NICs, and over the first job's engines."""

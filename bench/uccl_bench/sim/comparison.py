@@ -2,22 +2,25 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from statistics import geometric_mean
 from typing import Any
 
 from uccl_bench import output, units
 from uccl_bench.results.model import Run
 from uccl_bench.scenario import family
-from uccl_bench.sim import memory, session
+from uccl_bench.sim import bound, memory, session
 from uccl_bench.sim._cluster import Cluster
 from uccl_bench.sim.run import simulate
 from uccl_bench.sim.tuning import Tuning
 
 # NCCL sends its own messages on 4 channels. The model lacks its protocols for small sizes, where it
 # can be faster following our plan, so with its default of one QP the better of the two counts.
-_ONE_QP = ("nccl-1qp-4ch", "nccl-1qp")
-BASELINES = (*_ONE_QP, "nccl-4qp-4ch", "nccl-16qp-split-4ch")
+ONE_QP = ("nccl-1qp-4ch", "nccl-1qp")
+BASELINES = (*ONE_QP, "nccl-4qp-4ch", "nccl-16qp-split-4ch")
 _AGAINST = {"one_qp": "NCCL with 1 QP", "best": "the best of NCCL's settings"}
+# The most that our time may be over that of NCCL with 1 QP, and the most where that is short.
+_LIMIT, _SHORT_LIMIT, _SHORT_SECONDS = 1.10, 1.25, 100e-6
 
 
 @dataclass
@@ -28,6 +31,18 @@ class Outcome:
     seconds: dict[str, float]  # by transport, of those that finished correctly
     failures: dict[str, str]  # by transport, for the others
     ratios: dict[str, float]  # against one_qp and best, unless a failure leaves nothing to compare
+    bound_seconds: float  # which no transport can beat
+    bound_ratios: dict[str, float]  # that time over NCCL's, so the least that `ratios` could be
+
+    @property
+    def is_beyond_limit(self) -> bool:
+        theirs = min(self.seconds[name] for name in ONE_QP if name in self.seconds)
+        return self.ratios["one_qp"] > (_SHORT_LIMIT if theirs < _SHORT_SECONDS else _LIMIT)
+
+
+@cache
+def _bound_seconds(seed: int) -> float:
+    return bound.least_seconds(family.scenario(seed), seed)
 
 
 @dataclass
@@ -57,29 +72,35 @@ class Comparison:
         return [self._outcome(runs) for runs in by_seed.values() if len(runs) == len(self.names)]
 
     def _outcome(self, runs: list[Run]) -> Outcome:
-        seconds, failures, ratios = {}, {}, {}
+        seed, seconds, failures, ratios, bound_ratios = runs[0].seed, {}, {}, {}, {}
         for run in runs:
             if run.seconds is None or run.wrong:
                 why = run.error or f"{run.wrong} bytes too many or too few arrived"
                 failures[run.transport] = why
             else:
                 seconds[run.transport] = run.seconds
-        for against, names in ("one_qp", _ONE_QP), ("best", BASELINES):
+        for against, names in ("one_qp", ONE_QP), ("best", BASELINES):
             theirs = [seconds[name] for name in names if name in seconds]
             if theirs and self.transport in seconds:
                 ratios[against] = seconds[self.transport] / min(theirs)
-        return Outcome(runs[0].seed, seconds, failures, ratios)
+                bound_ratios[against] = _bound_seconds(seed) / min(theirs)
+        return Outcome(seed, seconds, failures, ratios, _bound_seconds(seed), bound_ratios)
 
     def summary(self) -> dict[str, dict[str, float]]:
         summary: dict[str, dict[str, float]] = {}
         for against in _AGAINST:
-            if ratios := [o.ratios[against] for o in self.outcomes() if against in o.ratios]:
+            if compared := [each for each in self.outcomes() if against in each.ratios]:
+                ratios = [each.ratios[against] for each in compared]
+                bounds = [each.bound_ratios[against] for each in compared]
                 summary[against] = {
                     "geometric_mean": geometric_mean(ratios),
+                    "bound_geometric_mean": geometric_mean(bounds),
                     "worst": max(ratios),
                     "slower": sum(ratio > 1 for ratio in ratios),
                     "seeds": len(ratios),
                 }
+                if against == "one_qp":
+                    summary[against]["beyond_limit"] = sum(o.is_beyond_limit for o in compared)
         return summary
 
     def to_json(self) -> dict[str, Any]:
@@ -102,16 +123,25 @@ class Comparison:
         lines = [
             f"# {self.transport} beside {', '.join(BASELINES)} (simulated)",
             "# A ratio is its time over NCCL's, so above 1 it is slower. The worst come first.",
-            f"# {'seed':>6} {'to-1qp':>7} {'to-best':>7} {'time':>9}  scenario",
+            "# The bound is the least ratio to 1 QP that any transport could reach.",
+            f"# {'seed':>6} {'to-1qp':>7} {'to-best':>7} {'bound':>7} {'time':>9}  scenario",
         ]
         for each in compared[:worst]:
             time = units.format_seconds(each.seconds[self.transport])
             ratios = f"{each.ratios['one_qp']:7.2f} {each.ratios['best']:7.2f}"
+            ratios += f" {each.bound_ratios['one_qp']:7.2f}"
             lines.append(f"{each.seed:8} {ratios} {time:>9}  {family.describe(each.seed)}")
         for against, figures in self.summary().items():
             lines.append(
-                "# Against {0}: geometric mean {geometric_mean:.3f}, worst {worst:.2f}, "
+                "# Against {0}: geometric mean {geometric_mean:.3f} (no transport could go below "
+                "{bound_geometric_mean:.3f}), worst {worst:.2f}, "
                 "slower on {slower} of {seeds} seeds".format(_AGAINST[against], **figures)
+            )
+        if compared:
+            beyond = ", ".join(str(each.seed) for each in compared if each.is_beyond_limit)
+            lines.append(
+                f"# Seeds beyond {_LIMIT:.2f} of 1 QP, or {_SHORT_LIMIT:.2f} where that takes "
+                f"under {units.format_seconds(_SHORT_SECONDS)}: {beyond or 'none'}"
             )
         failures = [
             f"# FAILED, and left out of the means: {name}, seed {each.seed}: {why}"

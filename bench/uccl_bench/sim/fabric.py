@@ -30,13 +30,9 @@ def frame_bytes(topology: Topology) -> int:
 
 def round_trip_seconds(topology: Topology, transfers: Iterable[tuple[int, int]] = ()) -> float:
     """The time of a full frame and its ACK on an idle fabric, between the farthest pair."""
-    hops = [
-        2 + 2 * (topology.leaf_of(a) != topology.leaf_of(b))
-        + 2 * (topology.pod_of(a) != topology.pod_of(b))
-        for a, b in transfers or [(0, 1)]
-    ]  # fmt: skip
+    hops = max(topology.hops(a, b) for a, b in transfers or [(0, 1)])
     waited = 0 if topology.wire == "udp" else frame_bytes(topology) + _ACK_BYTES
-    return max(hops) * (2 * topology.delay + 8 * waited / topology.rate) + 2 * topology.host_delay
+    return hops * (2 * topology.delay + 8 * waited / topology.rate) + 2 * topology.host_delay
 
 
 def check_pfc_headroom(topology: Topology) -> None:

@@ -7,7 +7,7 @@ from functools import partial
 
 from uccl_bench import units
 from uccl_bench.results.model import Run, Timeline
-from uccl_bench.results.progress import Progress, describe_run
+from uccl_bench.results.progress import Progress, describe_run, job_shares
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
 from uccl_bench.sim import fabric, nccl_traffic, transports
@@ -18,6 +18,10 @@ from uccl_bench.sim.tuning import Tuning
 from uccl_bench.sim.work import Script, all_at_once
 
 _SAMPLES = 50  # of progress within the best possible time; later ones are ever farther apart
+# A sample costs time for each transfer, and with many it would cost more than the simulation. So a
+# round has fewer samples if they would hold more counts than this, and a warm-up has the fewest.
+_SAMPLED_COUNTS_MAX = 100_000
+_SAMPLES_MIN = 4
 _TIMEOUT_NS = 60 * 10**9  # longer than NCCL takes to run out of retries
 _CONNECT_STEPS = 256  # the time to connect is found to one part in this many, or two round trips
 _PROBE_BYTES = 2**21  # of the short runs that look for a collision; enough to show the hashes
@@ -74,26 +78,30 @@ def simulate(
     if warm_ups is None:
         warm_ups = any(own.has_queue_pairs(job) for job, own, _ in jobs)
     rounds = 1 + warm_ups
-    transfers = work.transfers()
-    if not transfers:
+    traffics = [(job, script.transfers()) for job, _, script in jobs]
+    if not traffics[0][1]:
         raise ValueError("the work sends no bytes, so there is nothing to time")
-    error, first = None, None
+    attempt, error = _Rounds(cluster, traffics), None
+    round_seconds: list[float] = []
+    connect_seconds = 0.0
 
     def report(done: float) -> None:
         if on_sample:
             on_sample(cluster, (number + done) / rounds)
 
     for number in range(rounds):
-        attempt = _Round(cluster, scenario, transfers, timed=number == rounds - 1)
         try:
-            attempt.run(report, ready_ns if number == 0 else {})
+            waited = attempt.run(report, ready_ns if number == 0 else {}, number == rounds - 1)
         except TransportError as failure:
             error = str(failure)
             break
-        first = first or (attempt.waited_seconds, max(attempt.rank_seconds()))
+        if number == 0:
+            connect_seconds = waited
+        round_seconds.append(max(attempt.rank_seconds()))
     run = attempt.describe(transport, seed, work, error)
-    if first and times_first:
-        run.first_seconds, run.cold_seconds = first[1], sum(first)
+    if round_seconds and times_first:
+        run.round_seconds = round_seconds
+        run.first_seconds, run.cold_seconds = round_seconds[0], connect_seconds + round_seconds[0]
     return run
 
 
@@ -116,6 +124,7 @@ def _add_job(
         traffic.placement(scenario),
         host_delay_ns=nanoseconds(topology.host_delay),
         host_jitter_ns=nanoseconds(topology.host_jitter),
+        timestamps=topology.timestamps,
     )
     cluster.load(work.ends, work.steps)
     kind.install(cluster, scenario, work.sliced, tuning)
@@ -127,7 +136,10 @@ def _own_work(scenario: Scenario, transport: str, seed: int) -> Script | Sequenc
     workload, kind = scenario.workload, transports.named(transport)
     if kind.channels:
         return nccl_traffic.script_of(scenario, seed, kind)
-    if not workload.is_planned:
+    # The Python API plans every all-to-all. The baseline follows a plan only if one is named.
+    if not workload.is_planned and (
+        workload.pattern != "alltoall" or isinstance(kind, transports.Baseline)
+    ):
         return all_at_once(traffic.transfers(scenario, seed))
     return planned(scenario, seed, kind.stagger, kind.racks)
 
@@ -157,14 +169,15 @@ def _fabric_seed(scenario: Scenario, transport: str, seed: int, tuning: Tuning) 
     return tried
 
 
-class _Round:
-    """One round of the work. Faults that begin later than 0 strike only in the timed round."""
+class _Rounds:
+    """Runs rounds of the jobs' work, and measures the latest. The first job is the scenario's."""
 
     def __init__(
-        self, cluster: Cluster, scenario: Scenario, transfers: list[traffic.Transfer], timed: bool
+        self, cluster: Cluster, jobs: Sequence[tuple[Scenario, list[traffic.Transfer]]]
     ) -> None:
+        scenario, transfers = jobs[0]
         self._cluster, self._scenario, self._transfers = cluster, scenario, transfers
-        self._changes = scenario.changes[1:] if timed else []
+        self._jobs = jobs
         hosts = traffic.placement(scenario)
         self._indexes: list[dict[int, int]] = [{} for _ in hosts]
         for index, transfer in enumerate(transfers):
@@ -175,7 +188,6 @@ class _Round:
         healthy = scenario.model_copy(update={"faults": ()})
         ideal = traffic.ideal_seconds(scenario, transfers)
         self._best = ideal / traffic.capacity(healthy, 0.0, transfers) + self._round_trip
-        self.waited_seconds = 0.0  # for the ranks to be idle; in the first round, to connect
         self._begin()
 
     def _begin(self) -> None:
@@ -184,11 +196,14 @@ class _Round:
         self._start_ns = cluster.now_ns
         self._counted = cluster.counters()
         self._received = cluster.received(self._indexes, len(self._transfers))
+        self._received_by_others = cluster.received_by_others()
+        self._job_samples: list[tuple[float, list[int]]] = []
         self._progress = Progress([], [transfer.size for transfer in self._transfers])
         self._timeline = Timeline([], [[] for _ in cluster.spine_bytes()], [])
         self._sample()
 
-    def _sample(self) -> int:
+    def _sample(self) -> list[int]:
+        """Returns the bytes that each job has delivered in this round."""
         cluster, seconds = self._cluster, (self._cluster.now_ns - self._start_ns) / 1e9
         now = cluster.received(self._indexes, len(self._transfers))
         arrived = list(map(operator.sub, now, self._received))
@@ -197,7 +212,10 @@ class _Round:
         self._timeline.drops.append(cluster.drops())
         for series, total in zip(self._timeline.spine_bytes, cluster.spine_bytes(), strict=True):
             series.append(total)
-        return sum(arrived)
+        others = map(operator.sub, cluster.received_by_others(), self._received_by_others)
+        by_job = [sum(arrived), *others]
+        self._job_samples.append((seconds, by_job))
+        return by_job
 
     def _run_until_idle(self) -> float:
         """Returns the seconds that this took."""
@@ -215,14 +233,21 @@ class _Round:
         return seconds
 
     def run(
-        self, report: Callable[[float], object], ready_ns: Mapping[tuple[int, int], int]
-    ) -> None:
-        """Each job's rank in `ready_ns` first spends that long making QPs."""
+        self,
+        report: Callable[[float], object],
+        ready_ns: Mapping[tuple[int, int], int],
+        timed: bool,
+    ) -> float:
+        """Runs a round, and returns the seconds that it first waited for the ranks to be idle.
+
+        Each job's rank in `ready_ns` then spends that long making QPs. Faults that begin later than
+        0 strike only in a `timed` round.
+        """
         cluster, together = self._cluster, self._scenario.workload.start_together
-        self.waited_seconds = self._run_until_idle()
+        waited = self._run_until_idle()
         if not together:
             cluster.prepare()
-            self.waited_seconds += self._run_until_idle()
+            waited += self._run_until_idle()
         self._begin()
         fabric.set_pauses(cluster, self._scenario, on=True)
         for (job, rank), time_ns in ready_ns.items():
@@ -231,17 +256,18 @@ class _Round:
             cluster.prepare()
         cluster.start()
         held_ns = max(ready_ns.values(), default=0)
-        step_ns = math.ceil((self._best * 1e9 + held_ns) / _SAMPLES)
-        changes = list(self._changes)
+        affordable = _SAMPLED_COUNTS_MAX // len(self._transfers) if timed else 0
+        samples = max(_SAMPLES_MIN, min(_SAMPLES, affordable))
+        step_ns = math.ceil((self._best * 1e9 + held_ns) / samples)
+        changes = self._scenario.changes[1:] if timed else []
         total, moved_ns = sum(self._progress.sizes), cluster.now_ns
-        delivered = cluster.received_by_others()
+        delivered = [0] * len(self._jobs)
         while cluster.unfinished:
             change_ns = self._start_ns + nanoseconds(changes[0]) if changes else math.inf
             try:
                 cluster.run(int(min(cluster.now_ns + step_ns, change_ns)))
             finally:
-                arrived = self._sample()
-            earlier, delivered = delivered, arrived + cluster.received_by_others()
+                earlier, delivered = delivered, self._sample()
             if cluster.now_ns == change_ns:
                 fabric.apply_faults(cluster, self._scenario, changes.pop(0))
             if delivered != earlier or changes or cluster.now_ns - self._start_ns < held_ns:
@@ -250,9 +276,10 @@ class _Round:
                 raise TransportError(
                     f"nothing arrived for {units.format_seconds(_TIMEOUT_NS / 1e9)}"
                 )
-            step_ns = max(step_ns, (cluster.now_ns - self._start_ns) // _SAMPLES)
-            report(arrived / max(total, 1))
+            step_ns = max(step_ns, (cluster.now_ns - self._start_ns) // samples)
+            report(delivered[0] / max(total, 1))
         fabric.set_pauses(cluster, self._scenario, on=False)
+        return waited
 
     def rank_seconds(self, job: int = 0) -> list[float]:
         return [max(time - self._start_ns, 0) / 1e9 for time in self._cluster.finished_ns(job)]
@@ -284,6 +311,7 @@ class _Round:
             run.collective_seconds = [(time - self._start_ns) / 1e9 for time in ended]
             jobs = range(1, 1 + len(self._scenario.jobs))
             run.job_seconds = [max(self.rank_seconds(job)) for job in jobs] or None
+            run.job_shares = job_shares(self._job_samples, self._jobs) if jobs else None
         run.tiers, paused = fabric.measure(cluster)
         run.pause_seconds = paused if paused or self._scenario.topology.pfc else None
         run.queue_bytes = max(tier.queue_bytes for tier in run.tiers.values())

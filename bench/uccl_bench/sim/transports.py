@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from uccl_bench import config
+from uccl_bench import config, units
 from uccl_bench.errors import UsageError
 from uccl_bench.transports import NO_RACKS, NO_STAGGER, OURS, PLUGIN, REPLAYS
 
@@ -15,7 +15,13 @@ if TYPE_CHECKING:
 
 BASELINES = ("nccl-1qp", "nccl-4qp", "nccl-16qp", "nccl-4qp-split", "nccl-16qp-split")
 QUEUE_PAIRS_MAX = 128
-SETTINGS = ("paths", "credit", "window", "stagger")  # that a config may give the engine
+SETTINGS = (
+    "paths",
+    "credit",
+    "window",
+    "stagger",
+    "link_rate",
+)  # that a config may give the engine
 
 
 @dataclass(frozen=True)
@@ -28,6 +34,8 @@ class Engine:
     racks: bool = True  # its plans know the racks, where a scenario offers that
     tree: bool = False
     channels: int = 0  # only the plugin has any
+    link_rate: str = ""  # the setting, such as 400G; without it, the wire's own estimate
+    slots: int = 0  # of the SRQ; 0 takes the wire's own number
     poll_ns = 0  # its ranks wait for their requests, and do not poll
 
     def has_queue_pairs(self, scenario: "Scenario") -> bool:
@@ -54,6 +62,8 @@ class Engine:
             posting_order=self.posting_order,
             poll_ns=self.poll_ns,
             tuning=groups,
+            link_rate=units.parse_rate(self.link_rate) if self.link_rate else None,
+            slots=self.slots,
         )
 
 

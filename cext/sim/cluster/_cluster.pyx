@@ -147,11 +147,12 @@ cdef int describe_wire(Engines* engines, str wire, uint32_t udp_bytes) except -1
         config.burst_max = profiles.DIRECT_BURST
         config.pipes_per_peer = profiles.DIRECT_PIPES_PER_PEER
         config.pipes_total = profiles.DIRECT_PIPES_TOTAL
-        config.pipe_depth = profiles.DIRECT_PIPE_DEPTH
-        config.pipe_chunks = 2048
+        config.pipe_chunks = profiles.DIRECT_SEND_SLOTS
         config.stall_ns = profiles.DIRECT_STALL_NS
         engines.retry_ns = 4096LL << profiles.DIRECT_RETRY_EXPONENT
         engines.retries_max = profiles.DIRECT_RETRIES
+        engines.slots = profiles.DIRECT_RECV_SLOTS
+        engines.rnr_ns = profiles.DIRECT_RNR_NS
     return 0
 
 
@@ -250,7 +251,9 @@ cdef class Cluster:
 
     # ---- Setting up
 
-    def add_job(self, list hosts, *, int64_t host_delay_ns, int64_t host_jitter_ns):
+    def add_job(
+        self, list hosts, *, int64_t host_delay_ns, int64_t host_jitter_ns, bint timestamps,
+    ):
         cdef Job job = Job()
         cdef Process* process
         job.calls = []
@@ -258,6 +261,7 @@ cdef class Cluster:
         job.work.events = &self.events
         job.engines.nics = job.nccl.nics = &self.nics
         job.engines.script = job.nccl.script = &job.work
+        job.engines.timestamps = timestamps
         job.work.processes = <Process*>allocate(job.ranks, sizeof(Process))
         job.work.finished_ns = <int64_t*>allocate(job.ranks, sizeof(int64_t))
         for rank, host in enumerate(hosts):
@@ -312,8 +316,8 @@ cdef class Cluster:
 
     def use_engines(
         self, str wire, *, uint32_t udp_bytes, uint32_t paths, bint credit, bint window,
-        bint control_class, bint posting_order, int64_t poll_ns, dict tuning, bint timestamps=True,
-        double rate_factor=1,
+        bint control_class, bint posting_order, int64_t poll_ns, dict tuning, link_rate=None,
+        uint32_t slots=0, bint timestamps=True, double rate_factor=1,
     ):
         cdef Job job = self.job(len(self.jobs) - 1)
         cdef Config* config = &job.engines.config
@@ -321,6 +325,14 @@ cdef class Cluster:
         if paths != 0:
             config.paths = min(paths, config.paths) if wire == "direct" else paths
             config.pipes_per_peer = min(paths, config.pipes_per_peer)
+        if wire == "direct":
+            config.pipe_depth = min(
+                max(config.pipe_chunks // config.pipes_per_peer, profiles.DIRECT_PIPE_DEPTH),
+                profiles.DIRECT_PIPE_DEPTH_MAX)
+        if link_rate is not None:
+            config.link_bits_per_ns = link_rate / 1e9
+        if slots != 0:
+            job.engines.slots = slots
         job.tuning = tuning_with(tuning)
         config.tuning = &job.tuning
         config.use_fence = True
@@ -328,7 +340,7 @@ cdef class Cluster:
         config.use_window = window
         job.engines.posting_order = posting_order
         job.engines.poll_ns = poll_ns
-        job.engines.timestamps = timestamps
+        job.engines.timestamps &= timestamps
         config.link_bits_per_ns *= rate_factor
         job.engines.control_class = control_class
         job.work.start_step = engines_start_step
@@ -473,7 +485,7 @@ cdef class Cluster:
 
     def received_by_others(self):
         cdef Job job
-        return sum([job.received([{}] * job.ranks, 0)[0] for job in self.jobs[1:]])
+        return [job.received([{}] * job.ranks, 0)[0] for job in self.jobs[1:]]
 
     def counters(self):
         cdef dict totals = self.nics.counters

@@ -37,6 +37,8 @@ cdef struct Engines:
     int64_t poll_ns         # between the polls of NCCL's proxy; 0 for ranks that wait instead
     int64_t retry_ns        # the timeout of the pipes' QPs
     uint8_t retries_max
+    uint32_t slots          # of each engine's SRQ
+    int64_t rnr_ns          # how long a chunk that found none free waits
 
     SimEngine* by_rank
     uint32_t count

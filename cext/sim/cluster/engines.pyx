@@ -205,6 +205,8 @@ cdef bint start_engine(Engines* engines, SimEngine* engine, Process* process) no
     process.capacity = config.capacity
     process.retry_ns = engines.retry_ns
     process.retries_max = engines.retries_max
+    process.free_slots = engines.slots
+    process.rnr_ns = engines.rnr_ns
     engine.wire.receive = wire_receive
     engine.wire.transmit = wire_transmit
     engine.engines = engines

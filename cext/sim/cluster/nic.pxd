@@ -1,6 +1,7 @@
 # The hosts' RoCEv2 NICs. Each has one queue of datagrams and any number of reliable connections,
 # which take turns at the link, a packet each; acknowledgements go first. A connection recovers by
-# go-back-N, and is paced by DCQCN.
+# go-back-N, and is paced by DCQCN. A send takes a slot of the receiving process's SRQ. If none is
+# free, the receiver replies with an RNR NAK, and the sender tries again after a wait, for ever.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
@@ -45,8 +46,10 @@ cdef struct Connection:
     uint8_t timer_armed     # an event will check for a timeout
     uint8_t retries
     uint8_t nak_sent        # the receiver has sent a NAK for `expected`
+    uint8_t holds_slot      # the receiver has taken one for a send that is still arriving
     uint8_t control_class   # it goes first and is not paced; for small messages only
     double paced_ns         # when DCQCN lets the next segment go
+    int64_t resume_ns       # when the wait after an RNR NAK ends
     Dcqcn dcqcn
     WorkRequest* oldest
     WorkRequest* newest
@@ -74,6 +77,7 @@ cdef struct NicCounters:
     uint64_t segments_resent
     uint64_t notifications  # CNPs
     uint64_t overflows      # datagrams that a process had no room for
+    uint64_t rnr_naks       # sends that found no free slot
 
 cdef struct Nics:
     # Set before nics_start

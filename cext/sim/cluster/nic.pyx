@@ -9,8 +9,9 @@ from cext.sim.cluster.dcqcn cimport dcqcn_notified, dcqcn_recover
 from cext.sim.cluster.process cimport process_complete
 from cext.sim.cluster.sim_packet cimport (
     COMPLETION_ACKED, COMPLETION_DEPARTED, COMPLETION_FAILED, PACKET_ACK, PACKET_ACK_REQUEST,
-    PACKET_CNP, PACKET_CONTROL_CLASS, PACKET_DATAGRAM, PACKET_LAST_SEGMENT, PACKET_NAK,
-    PACKET_SEGMENT, PACKET_TICKETED, packet_header, queue_append, queue_pop)
+    PACKET_CNP, PACKET_CONTROL_CLASS, PACKET_DATAGRAM, PACKET_HOLDS_SLOT, PACKET_LAST_SEGMENT,
+    PACKET_NAK, PACKET_NEEDS_SLOT, PACKET_RNR_NAK, PACKET_SEGMENT, PACKET_TICKETED, packet_header,
+    queue_append, queue_pop)
 from cext.sim.events cimport events_add, prefetch
 from cext.sim.faults.port cimport FRAMING_BYTES
 from cext.sim.violation cimport report_out_of_memory
@@ -67,7 +68,9 @@ cdef inline void schedule(Nics* nics, Connection* connection) noexcept nogil:
         send_at_once(nic, connection)
         return
     connection.scheduled = True
-    if connection.paced_ns > nics.clos.events.now_ns:
+    if connection.resume_ns > nics.clos.events.now_ns:
+        events_add(nics.clos.events, connection.resume_ns, on_paced, nic, connection)
+    elif connection.paced_ns > nics.clos.events.now_ns:
         events_add(nics.clos.events, <int64_t>connection.paced_ns, on_paced, nic, connection)
     else:
         on_paced(nic, connection)
@@ -128,6 +131,8 @@ cdef inline SimPacket* cut_segment(Nics* nics, Connection* connection) noexcept 
     else:
         left = work.send_bytes - (connection.sending - work.first_of_send) * nics.mtu
         packet.wire_bytes = SEGMENT_BYTES
+        if left != 0 and connection.sending == work.first_of_send:
+            packet.flags = PACKET_NEEDS_SLOT
     packet.wire_bytes += min(left, nics.mtu)
     packet.subject = connection
     packet.sequence = connection.sending
@@ -135,7 +140,7 @@ cdef inline SimPacket* cut_segment(Nics* nics, Connection* connection) noexcept 
     packet.destination = connection.receiver.process.host
     connection.sending += 1
     if last or (connection.sending - work.first) % SEGMENTS_PER_ACK == 0:
-        packet.flags = PACKET_ACK_REQUEST
+        packet.flags |= PACKET_ACK_REQUEST
     if last:
         packet.length = work.write_bytes + work.send_bytes
         memcpy(packet_header(packet), work.header, WORK_HEADER_BYTES)
@@ -180,7 +185,10 @@ cdef void on_response(Nics* nics, Connection* connection, const SimPacket* respo
     while connection.oldest != NULL and ahead(connection.acknowledged, connection.oldest.stop) >= 0:
         notify_sender(nics, connection, COMPLETION_ACKED)
         drop_oldest(nics, connection)
-    if response.kind == PACKET_NAK or ahead(connection.acknowledged, connection.sending) > 0:
+    if response.kind == PACKET_RNR_NAK:
+        connection.resume_ns = nics.clos.events.now_ns + connection.receiver.process.rnr_ns
+        connection.progress_ns = connection.resume_ns
+    if response.kind != PACKET_ACK or ahead(connection.acknowledged, connection.sending) > 0:
         go_back(nics, connection)
 
 
@@ -203,6 +211,18 @@ cdef void respond(Nic* nic, Connection* connection, uint8_t kind) noexcept nogil
     clos_wake_port(nic.nics.clos, nic.uplink)
 
 
+cdef bint take_slot(Nic* nic, Connection* connection) noexcept nogil:
+    cdef Process* process = connection.receiver.process
+    if process.free_slots == 0:
+        nic.nics.counters.rnr_naks += 1
+        respond(nic, connection, PACKET_RNR_NAK)
+        connection.nak_sent = True
+        return False
+    process.free_slots -= 1
+    connection.holds_slot = True
+    return True
+
+
 cdef inline bint on_segment(Nic* nic, Connection* connection, SimPacket* packet) noexcept nogil:
     # Returns whether the segment completes a message, of which the process must be told.
     cdef Nics* nics = nic.nics
@@ -217,6 +237,8 @@ cdef inline bint on_segment(Nic* nic, Connection* connection, SimPacket* packet)
         connection.nak_sent = True
         return False
     if gap == 0:
+        if packet.flags & PACKET_NEEDS_SLOT and not take_slot(nic, connection):
+            return False
         connection.expected += 1
         connection.nak_sent = False
     if packet.flags & PACKET_ACK_REQUEST:
@@ -239,6 +261,8 @@ cdef void accept(void* owner, void* subject) noexcept nogil:
         nic.nics.counters.overflows += 1
     elif packet.kind == PACKET_SEGMENT or packet.kind == PACKET_LAST_SEGMENT:
         if connection.receiver.open and on_segment(nic, connection, packet):
+            packet.flags = PACKET_HOLDS_SLOT if connection.holds_slot else 0
+            connection.holds_slot = False
             process_complete(connection.receiver.process, packet)
             return
     elif connection.sender.open:
@@ -282,7 +306,9 @@ cdef SimPacket* pull(void* owner, bint paused) noexcept nogil:
         nic.first = connection.next
         prefetch(connection.next)
         connection.scheduled = False
-        if connection.cursor != NULL:
+        if connection.resume_ns > nic.nics.clos.events.now_ns:
+            schedule(nic.nics, connection)
+        elif connection.cursor != NULL:
             packet = next_segment(nic.nics, connection)
             schedule(nic.nics, connection)
             return packet
@@ -380,3 +406,6 @@ cdef public void qp_destroy(Nics* nics, Qp* qp) noexcept nogil:
         qp.connection.cursor = NULL
         while qp.connection.oldest != NULL:
             drop_oldest(nics, qp.connection)
+    elif qp.connection.holds_slot:
+        qp.connection.holds_slot = False
+        qp.process.free_slots += 1

@@ -19,6 +19,7 @@ cdef struct Process:
     int64_t jitter_ns
     int64_t retry_ns        # the timeout of its sending QPs
     uint8_t retries_max
+    int64_t rnr_ns          # how long a peer's QP waits after finding no free slot here
     void (*serve)(Process* process) noexcept nogil  # runs when a completion or a wake is due
     void* software          # the transport's state, for `serve`
 
@@ -30,6 +31,7 @@ cdef struct Process:
     PacketQueue completions
     uint32_t datagrams      # how many of the completions are arrived datagrams
     uint32_t capacity       # the most that may wait; more are dropped
+    uint32_t free_slots     # of its SRQ
     int64_t wake_ns         # 0 if it is not about to be served
 
 cdef extern void process_complete(Process* process, SimPacket* completion) noexcept nogil

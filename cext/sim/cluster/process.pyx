@@ -1,4 +1,4 @@
-from cext.sim.cluster.sim_packet cimport PACKET_DATAGRAM, queue_append, queue_pop
+from cext.sim.cluster.sim_packet cimport PACKET_DATAGRAM, PACKET_HOLDS_SLOT, queue_append, queue_pop
 from cext.sim.events cimport events_add
 from cext.sim.rng cimport rng_below
 
@@ -37,4 +37,5 @@ cdef public SimPacket* process_poll(Process* process) noexcept nogil:
     if completion == NULL or completion.time_ns + completion.lag_ns > process.clos.events.now_ns:
         return NULL
     process.datagrams -= completion.kind == PACKET_DATAGRAM
+    process.free_slots += completion.flags & PACKET_HOLDS_SLOT != 0
     return queue_pop(&process.completions)

@@ -16,9 +16,10 @@ cdef enum:
     PACKET_ACK = 4              # everything before `sequence` has arrived
     PACKET_NAK = 5              # an ACK which adds that the packet at `sequence` is missing
     PACKET_CNP = 6              # DCQCN's congestion notification
-    COMPLETION_DEPARTED = 7     # `sequence` is the ticket of a datagram that has left
-    COMPLETION_ACKED = 8        # the oldest work request of a connection was acknowledged
-    COMPLETION_FAILED = 9       # a connection ran out of retries
+    PACKET_RNR_NAK = 7          # an ACK which adds that the send at `sequence` found no slot
+    COMPLETION_DEPARTED = 8     # `sequence` is the ticket of a datagram that has left
+    COMPLETION_ACKED = 9        # the oldest work request of a connection was acknowledged
+    COMPLETION_FAILED = 10      # a connection ran out of retries
 
 cdef struct SimPacket:
     SimPacket* next
@@ -41,6 +42,8 @@ cdef enum:
     PACKET_CONTROL_CLASS = 1    # in the traffic class that goes first, and is never paused
     PACKET_TICKETED = 2         # its sender wants COMPLETION_DEPARTED
     PACKET_ACK_REQUEST = 4      # a segment that the receiving NIC must acknowledge
+    PACKET_NEEDS_SLOT = 8       # the first segment of a send, which takes a slot of the SRQ
+    PACKET_HOLDS_SLOT = 16      # a completion whose slot is free again once the process reads it
 
 cdef struct PacketQueue:        # all-zero memory is an empty one
     SimPacket* first
