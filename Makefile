@@ -61,7 +61,10 @@ test-host: wheel build .venv/.torch .venv/.ray .venv/.nccl
 test-soft-roce: build .venv/.nccl
 	@deploy/soft-roce/test $(BIN)/pytest $(PYTEST_FLAGS)
 
-.PHONY: bench-soft-roce
+.PHONY: bench-floors bench-soft-roce
+bench-floors: build
+	$(BIN)/python deploy/floors.py $(FLOORS_FLAGS)
+
 bench-soft-roce: build .venv/.nccl
 	deploy/soft-roce/run --guest -- $(BIN)/python deploy/soft-roce/goodput.py
 
