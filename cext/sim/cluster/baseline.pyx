@@ -105,7 +105,7 @@ cdef void on_completion(Baseline* baseline, const SimPacket* completion) noexcep
         if arrived:
             header.channel.received_bytes += completion.length
         on_part_done(baseline, <Channel*>header.channel, arrived, header.slot)
-    elif arrived:
+    else:
         baseline.cts_inflight -= 1
         header.channel.cts_received += 1
         cut_slices(baseline, <Channel*>header.channel, False)
@@ -167,6 +167,7 @@ cdef public bint baseline_start(Baseline* baseline, uint32_t ranks) noexcept nog
         channel.cts = connect(baseline, ends + 1, ends)
         if channel.cts != NULL:
             channel.cts.control_class = baseline.control_class
+            channel.cts.unsignalled = True  # NCCL signals only one CTS in each lap of its queue
         for j in range(baseline.queue_pairs):
             channel.connections[j] = connect(baseline, ends, ends + 1)
     return baseline.script.events.violations.first.code == 0

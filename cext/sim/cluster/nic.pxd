@@ -16,7 +16,7 @@ cdef enum:
 
 cdef struct WorkRequest:
     # An RDMA write followed by a send; either may be empty. Each end gets one completion for the
-    # whole, which carries `header`.
+    # whole, which carries `header`, unless the connection is unsignalled.
     uint64_t id             # for the pool
     WorkRequest* next
     uint32_t write_bytes
@@ -48,6 +48,7 @@ cdef struct Connection:
     uint8_t nak_sent        # the receiver has sent a NAK for `expected`
     uint8_t holds_slot      # the receiver has taken one for a send that is still arriving
     uint8_t control_class   # it goes first and is not paced; for small messages only
+    uint8_t unsignalled     # its sender gets no completion for what is acknowledged
     double paced_ns         # when DCQCN lets the next segment go
     int64_t resume_ns       # when the wait after an RNR NAK ends
     Dcqcn dcqcn

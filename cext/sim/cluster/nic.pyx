@@ -183,7 +183,8 @@ cdef void on_response(Nics* nics, Connection* connection, const SimPacket* respo
         connection.progress_ns = nics.clos.events.now_ns
         connection.retries = 0
     while connection.oldest != NULL and ahead(connection.acknowledged, connection.oldest.stop) >= 0:
-        notify_sender(nics, connection, COMPLETION_ACKED)
+        if not connection.unsignalled:
+            notify_sender(nics, connection, COMPLETION_ACKED)
         drop_oldest(nics, connection)
     if response.kind == PACKET_RNR_NAK:
         connection.resume_ns = nics.clos.events.now_ns + connection.receiver.process.rnr_ns
