@@ -18,8 +18,8 @@ NEAR, FAR = 2e-6 + 5e-6, 4e-6 + 5e-6  # within a leaf and across the spines, wit
         ({"pattern": "permutation", "size": MIB, "placement": "racks"}, 1, MIB / LINK + FAR),
         ({"pattern": "incast", "size": MIB}, 4, 7 * MIB / LINK + NEAR),
         ({"pattern": "alltoall", "size": MIB}, 1, 2 * MIB / LINK + NEAR),
-        ({"pattern": "broadcast", "size": 4096, "algorithm": "ring"}, 4, 4096 / LINK + 7 * FAR),
-        ({"pattern": "allreduce", "size": 4096, "placement": "racks"}, 4, 12 * NEAR + 2 * FAR),
+        ({"pattern": "broadcast", "size": 4096, "algorithm": "ring"}, 4, 4096 / LINK + 4 * FAR),
+        ({"pattern": "allreduce", "size": 4096, "placement": "racks"}, 4, 6 * NEAR + 2 * FAR),
         ({"pattern": "allreduce", "size": 4 * MIB}, 4, 7 * MIB / LINK + FAR),
     ],
 )
