@@ -20,7 +20,7 @@ from uccl_bench.scenario import load
 from uccl_bench.scenario.model import ECN_PROFILES, Scenario
 from uccl_bench.sim import session, tuning
 from uccl_bench.sim._cluster import Cluster
-from uccl_bench.sim.comparison import ONE_QP
+from uccl_bench.sim.comparison import ONE_QP, SAME_PLAN
 from uccl_bench.sim.run import simulate
 from uccl_bench.transports import OURS
 
@@ -65,7 +65,7 @@ def beside_nccl(
     label: str,
     scenario: Scenario,
     most: float,
-    names: Sequence[str] = ONE_QP,
+    names: Sequence[str] = (*ONE_QP, SAME_PLAN),
     measure: Callable[[Run], float | None] = lambda run: run.seconds,
 ) -> Figure:
     # NCCL reads no timestamps, so one run of it serves with and without them.
@@ -89,9 +89,8 @@ def of_ideal_in_second_round(run: Run) -> float:
 
 def near_one_queue_pair(name: str, most: float) -> Iterator[Figure]:
     yield beside_nccl("nvidia", built_in(name), most)
-    # Here NCCL's receives are also posted before the clock starts, and those of our plans after.
-    ahead = built_in(name, {"start_together": False}, **LATE_MARKS)
-    yield beside_nccl("late marks, NCCL posts ahead", ahead, most)
+    set_up = built_in(name, {"start_together": False}, **LATE_MARKS)
+    yield beside_nccl("late marks and a control class", set_up, most)
 
 
 def late_hosts() -> Iterator[Figure]:

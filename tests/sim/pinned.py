@@ -1,7 +1,8 @@
 """The exact times of the family's first cheap seed of each pattern, which pinned.json keeps.
 
 They are nanoseconds for uccl-py and for each of BASELINES, and record what is, losses included.
-A change to the engine may move only the first of each. This records them anew:
+A change to the engine may move only the first of each, and one to a plan also the last. This
+records them anew:
 
     .venv/bin/python tests/sim/pinned.py
 """

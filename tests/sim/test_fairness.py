@@ -124,17 +124,15 @@ def test_a_process_that_runs_a_tenth_of_the_time_sends_or_receives_only_then(tra
     assert run.rank_seconds[host] % 2e-3 <= 201e-6
 
 
-def test_starting_together_makes_the_baseline_wait_for_its_cts_and_leaves_plans_alone():
-    def cost(transport):
-        work = {"pattern": "alltoall", "algorithm": "direct", "size": 8192}
-        ahead, together = (
-            simulate(scenario(work | {"start_together": flag}, hosts=2), transport, 1).seconds
-            for flag in (False, True)
-        )
-        return together - ahead
-
-    assert cost("nccl-1qp-2ch") == pytest.approx(4e-6, rel=0.05)  # four hops of 1 us
-    assert cost("uccl-py") == pytest.approx(0, abs=1e-7)
+@pytest.mark.parametrize(("pattern", "cost"), [("permutation", 4e-6), ("alltoall", 0)])
+def test_the_baseline_waits_for_its_cts_if_told_to_and_in_every_collective(pattern, cost):
+    work = {"pattern": pattern, "size": 8192 if pattern == "alltoall" else 4096}
+    ahead, together = (
+        simulate(scenario(work | {"start_together": flag}, hosts=2), "nccl-1qp-2ch", 1).seconds
+        for flag in (False, True)
+    )
+    assert together - ahead == pytest.approx(cost, abs=2e-7)  # a CTS takes four hops of 1 us
+    assert together > 12e-6  # the CTS, the message and its acknowledgement
 
 
 def test_both_sides_pay_alike_for_one_queue_pair():

@@ -64,7 +64,7 @@ def test_a_printed_seed_runs_alone_as_it_does_in_the_family(tmp_path):
     path = tmp_path / "seed.yaml"
     path.write_text(bench("sim", "family", "--show", CHEAP).stdout)
     command = path.read_text().splitlines()[0].replace("FILE", str(path)).split()[2:]
-    tune = "--tune", "window.start_chunks=1"
+    tune = "--tune=window.start_chunks=1", "--tune=window.max_chunks=1"
     alone, _ = bench_json(tmp_path, *command, *tune)
     among, printed = bench_json(tmp_path, "sim", "family", "--seed", CHEAP, "--seeds", 1, *tune)
     (seed,) = among["seeds"]
@@ -78,11 +78,14 @@ def test_a_printed_seed_runs_alone_as_it_does_in_the_family(tmp_path):
 def test_the_summary_counts_losses_and_names_failures(monkeypatch):
     monkeypatch.setattr("uccl_bench.sim.comparison._bound_seconds", lambda seed: seed / 4)
     comparison = Comparison("uccl-py")
+    # Seed 1 is an incast here, and the others are rings, where the last baseline has our plan.
+    drawn = {seed: family.scenario(18 if seed == 1 else 10) for seed in range(1, 7)}
+    monkeypatch.setattr(family, "scenario", drawn.get)
     times = {
-        1: (1, 2, 3, 1, 4),
-        2: (8, 5, 1, 2, 2),
-        3: (None, 1, 1, 1, 1),
-        4: (1, None, None, 8, 9),
+        1: (1, 5, 3, 1, 4, 2),
+        2: (8, 5, 1, 2, 2, 0.5),
+        3: (None, 1, 1, 1, 1, 1),
+        4: (1, None, None, 8, 9, 1),
         5: (9, 1),  # interrupted
     }
     for seed, row in times.items():
@@ -97,9 +100,10 @@ def test_the_summary_counts_losses_and_names_failures(monkeypatch):
     assert summary["best"] == pytest.approx(
         both | {"geometric_mean": 1, "bound_geometric_mean": 1 / 4, "seeds": 3}
     )
+    assert summary["same_plan"]["geometric_mean"] == pytest.approx(2)
     text = comparison.describe(worst=1)
-    rows = [line.split()[:4] for line in text.splitlines() if not line.startswith("#")]
-    assert rows == [["2", "8.00", "8.00", "0.50"]]
+    rows = [line.split()[:5] for line in text.splitlines() if not line.startswith("#")]
+    assert rows == [["2", "8.00", "8.00", "16.00", "0.50"]]
     for failure in "uccl-py, seed 3: stalled", f"{BASELINES[0]}, seed 4", "seed 6: 7 bytes":
         assert failure in text
 
@@ -119,4 +123,4 @@ def test_a_crash_is_listed_and_the_other_runs_go_on(tmp_path):
     options = {"status": 1, "env": with_patch(tmp_path, crash)}
     results, printed = bench_json(tmp_path, "sim", "family", "--seeds", 2, "-j", 2, **options)
     assert "uccl-py, seed 1: it ended with status 3" in printed.stdout
-    assert [len(seed["seconds"]) for seed in results["seeds"]] == [4, 5]
+    assert [len(seed["seconds"]) for seed in results["seeds"]] == [5, 6]

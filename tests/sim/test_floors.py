@@ -29,10 +29,10 @@ def test_every_row_can_be_set_up():
         (Run("ours", 1, error="stalled"), False, "stalled"),
     ],
 )
-def test_a_figure_is_judged_against_the_faster_nccl(ours, passed, text):
+def test_a_figure_is_judged_against_the_fastest_nccl(ours, passed, text):
     figure = next(floors.ROWS["many-peers"]())
-    slow, fast = figure.nccl
-    runs = {figure.ours: [ours], slow: [Run("slow", 1, 9.0)], fast: [Run("fast", 1, 2.0)]}
+    runs = {case: [Run("nccl", 1, s)] for case, s in zip(figure.nccl, (9, 2, 5), strict=True)}
+    runs[figure.ours] = [ours]
     verdict, line = floors.judge(figure, runs)
     assert verdict == passed
     assert text in line

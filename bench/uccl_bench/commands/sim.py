@@ -165,9 +165,9 @@ def family(
 ) -> None:
     """Run a random scenario for each seed beside NCCL, and list the worst ratios of their times.
 
-    NCCL has 1 QP, 4, and 16 with split data. Scenarios have 8 to 256 hosts at 10G to 800G, and
-    sizes from 64 KiB to 256 MiB. Hosts send at most 16 GiB in a run, warm-ups included, so large
-    fabrics get only the smaller sizes.
+    NCCL sends its own messages with 1 QP, 4, and 16 with split data, and also follows our plan with
+    1 QP. Scenarios have 8 to 256 hosts at 10G to 800G, and sizes from 64 KiB to 256 MiB. Hosts send
+    at most 16 GiB in a run, warm-ups included, so large fabrics get only the smaller sizes.
     """
     from uccl_bench import output
     from uccl_bench.scenario.family import as_file

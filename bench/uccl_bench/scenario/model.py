@@ -261,7 +261,7 @@ class Workload(_Section):
     hosts: tuple[Index, ...] = ()  # those that take part, if not all
     placement: Annotated[Literal["random", "racks", "rails"] | None, BeforeValidator(_word)] = None
     warm_ups: Annotated[Index, Field(le=1000)] | None = None  # also has the first round timed
-    start_together: bool = False  # no transport posts receives before the clock starts
+    start_together: bool = False  # receives wait for the clock, as a collective's always do
 
     @model_validator(mode="after")
     def _check(self) -> "Workload":
@@ -285,7 +285,7 @@ class Workload(_Section):
             raise ValueError("each of the pairs must appear once, and name two different hosts")
         if self.pattern == "allreduce" and self.size % 4:
             raise ValueError("an allreduce sums float32 values, so size must be a multiple of 4")
-        if (self.algorithm or self.racks) and self.pattern not in _COLLECTIVES:
+        if (self.algorithm or self.racks) and not self.is_collective:
             raise ValueError(f"algorithm and racks apply only to {', '.join(_COLLECTIVES)}")
         if self.algorithm and self.algorithm not in (
             names := ("auto", *ALGORITHMS[self.collective])
@@ -306,8 +306,12 @@ class Workload(_Section):
         return _COLLECTIVES[self.pattern]
 
     @property
+    def is_collective(self) -> bool:
+        return self.pattern in _COLLECTIVES
+
+    @property
     def is_planned(self) -> bool:
-        """Whether the simulator follows a plan, rather than start every transfer at once."""
+        """Whether the baseline follows a plan too, rather than start every transfer at once."""
         return self.pattern in ("allreduce", "broadcast") or bool(self.algorithm)
 
     @property

@@ -1,5 +1,6 @@
 """Runs seeds of the family of scenarios beside NCCL, and sums up the ratios of their times."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache
@@ -14,11 +15,18 @@ from uccl_bench.sim._cluster import Cluster
 from uccl_bench.sim.run import simulate
 from uccl_bench.sim.tuning import Tuning
 
-# NCCL sends its own messages on 4 channels. The model lacks its protocols for small sizes, where it
-# can be faster following our plan, so with its default of one QP the better of the two counts.
-ONE_QP = ("nccl-1qp-4ch", "nccl-1qp")
-BASELINES = (*ONE_QP, "nccl-4qp-4ch", "nccl-16qp-split-4ch")
-_AGAINST = {"one_qp": "NCCL with 1 QP", "best": "the best of NCCL's settings"}
+# NCCL's own messages, with its default of one QP, and with other settings.
+ONE_QP = ("nccl-1qp-2ch", "nccl-1qp-4ch")
+_MORE_QPS = ("nccl-4qp-4ch", "nccl-16qp-split-4ch")
+# NCCL's transport under our plan, which compares the transports alone. Real NCCL cannot do that, so
+# this counts among its own settings only where the scenario names no plan.
+SAME_PLAN = "nccl-1qp"
+BASELINES = (*ONE_QP, *_MORE_QPS, SAME_PLAN)
+_AGAINST = {
+    "one_qp": "NCCL with 1 QP",
+    "best": "the best of NCCL's settings",
+    "same_plan": "1 QP on our plan",
+}
 # The most that our time may be over that of NCCL with 1 QP, and the most where that is short.
 _LIMIT, _SHORT_LIMIT, _SHORT_SECONDS = 1.10, 1.25, 100e-6
 
@@ -30,13 +38,13 @@ class Outcome:
     seed: int
     seconds: dict[str, float]  # by transport, of those that finished correctly
     failures: dict[str, str]  # by transport, for the others
-    ratios: dict[str, float]  # against one_qp and best, unless a failure leaves nothing to compare
+    ratios: dict[str, float]  # for each of _AGAINST, unless a failure leaves nothing to compare
     bound_seconds: float  # which no transport can beat
     bound_ratios: dict[str, float]  # that time over NCCL's, so the least that `ratios` could be
 
     @property
     def is_beyond_limit(self) -> bool:
-        theirs = min(self.seconds[name] for name in ONE_QP if name in self.seconds)
+        theirs = self.bound_seconds / self.bound_ratios["one_qp"]
         return self.ratios["one_qp"] > (_SHORT_LIMIT if theirs < _SHORT_SECONDS else _LIMIT)
 
 
@@ -79,7 +87,8 @@ class Comparison:
                 failures[run.transport] = why
             else:
                 seconds[run.transport] = run.seconds
-        for against, names in ("one_qp", ONE_QP), ("best", BASELINES):
+        one_qp = ONE_QP if family.scenario(seed).workload.is_planned else (*ONE_QP, SAME_PLAN)
+        for against, names in zip(_AGAINST, (one_qp, one_qp + _MORE_QPS, [SAME_PLAN]), strict=True):
             theirs = [seconds[name] for name in names if name in seconds]
             if theirs and self.transport in seconds:
                 ratios[against] = seconds[self.transport] / min(theirs)
@@ -124,11 +133,12 @@ class Comparison:
             f"# {self.transport} beside {', '.join(BASELINES)} (simulated)",
             "# A ratio is its time over NCCL's, so above 1 it is slower. The worst come first.",
             "# The bound is the least ratio to 1 QP that any transport could reach.",
-            f"# {'seed':>6} {'to-1qp':>7} {'to-best':>7} {'bound':>7} {'time':>9}  scenario",
+            f"# {'seed':>6} {'to-1qp':>7} {'to-best':>7} {'to-plan':>7} {'bound':>7} {'time':>9}"
+            "  scenario",
         ]
         for each in compared[:worst]:
             time = units.format_seconds(each.seconds[self.transport])
-            ratios = f"{each.ratios['one_qp']:7.2f} {each.ratios['best']:7.2f}"
+            ratios = " ".join(f"{each.ratios.get(name, math.nan):7.2f}" for name in _AGAINST)
             ratios += f" {each.bound_ratios['one_qp']:7.2f}"
             lines.append(f"{each.seed:8} {ratios} {time:>9}  {family.describe(each.seed)}")
         for against, figures in self.summary().items():

@@ -136,10 +136,7 @@ def _own_work(scenario: Scenario, transport: str, seed: int) -> Script | Sequenc
     workload, kind = scenario.workload, transports.named(transport)
     if kind.channels:
         return nccl_traffic.script_of(scenario, seed, kind)
-    # The Python API plans every all-to-all. The baseline follows a plan only if one is named.
-    if not workload.is_planned and (
-        workload.pattern != "alltoall" or isinstance(kind, transports.Baseline)
-    ):
+    if not (workload.is_collective if isinstance(kind, transports.Engine) else workload.is_planned):
         return all_at_once(traffic.transfers(scenario, seed))
     return planned(scenario, seed, kind.stagger, kind.racks)
 
@@ -243,7 +240,9 @@ class _Rounds:
         Each job's rank in `ready_ns` then spends that long making QPs. Faults that begin later than
         0 strike only in a `timed` round.
         """
-        cluster, together = self._cluster, self._scenario.workload.start_together
+        cluster = self._cluster
+        # The executor posts a collective's receives when it is called, so nobody may do so sooner.
+        together = any(j.workload.start_together or j.workload.is_collective for j, _ in self._jobs)
         waited = self._run_until_idle()
         if not together:
             cluster.prepare()
