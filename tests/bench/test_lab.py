@@ -17,6 +17,7 @@ MIB = 2**20
 # Slow links leave the CPU idle, and make the run outlast a timed fault.
 SMALL = ("--seeds", 1, "--size", "1M", "--rate", "25Mbit", "-T", 60)
 TINY = ("--seeds", 1, "--size", "1M", "--hosts", 4, "-T", 60)
+HAVE_OWN_TESTS = {"beside-cubic", "collision", "racks"}
 
 
 def lab(folder, *arguments, **options):
@@ -34,7 +35,7 @@ def resent(run):
     return run["counters"]["chunks_resent"]
 
 
-@pytest.mark.parametrize("name", sorted(set(load.builtin_names()) - {"collision", "racks"}))
+@pytest.mark.parametrize("name", sorted(set(load.builtin_names()) - HAVE_OWN_TESTS))
 def test_scenario__delivers_every_byte(tmp_path, name):
     smaller = ("--size", "512K") if "incast" in name else ()
     run = lab(tmp_path, name, *SMALL, *smaller)["uccl-py"]
@@ -70,6 +71,50 @@ def test_racks__a_ring_that_knows_them_crosses_a_quarter_as_often(tmp_path):
     assert [run["wrong"] for run in runs.values()] == [0, 0]
     with_racks, without_racks = (run["timeline"]["spine_bytes"][0][-1] for run in runs.values())
     assert without_racks > 3 * with_racks
+
+
+# The machine's own controller may be CUBIC too, so the lab's hosts get another.
+NOTE_THE_CONTROLLER = """
+import os, socket
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
+from uccl_bench.transports.tcp import Tcp
+real = Tcp._connect
+def connect(self, *peer):
+    with open("/proc/sys/net/ipv4/tcp_congestion_control", "w") as default:
+        default.write("reno")
+    sock = real(self, *peer)
+    os.write(2, sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, 16))
+    return sock
+Tcp._connect = connect
+"""
+
+
+def test_jobs__share_a_link_with_cubic(tmp_path):
+    path = tmp_path / "small.yaml"
+    path.write_text(load.find("beside-cubic").read_text().replace("64 MiB", "1 MiB"))
+    env = with_patch(tmp_path, NOTE_THE_CONTROLLER)
+    document, done = bench_json(tmp_path, "lab", path, *SMALL, env=env)
+    (run,) = document["runs"]
+    assert "cubic" in done.stderr
+    assert (run["error"], run["wrong"]) == (None, 0)
+    assert run["timeline"]["spine_bytes"][0][-1] > 2 * MIB
+    assert max(run["seconds"], *run["job_seconds"]) > 1.9 * document["ideal_seconds"]
+    assert len(run["job_shares"]) == 2
+    assert 0 < sum(run["job_shares"]) < 1.05
+
+
+@pytest.mark.parametrize(
+    ("job", "message"),
+    [
+        ("workload: {pattern: allreduce, size: 1M}", "only on the links"),
+        ("workload: {pattern: permutation, size: 1M, hosts: [0, 1]}", "jobs[0].workload.hosts"),
+        ("transport: nccl-1qp, workload: {pattern: incast, size: 1M}", "no transport is called"),
+    ],
+)
+def test_jobs__that_the_lab_cannot_run(tmp_path, job, message):
+    path = tmp_path / "jobs.yaml"
+    path.write_text(f"version: 1\nworkload: {{pattern: incast, size: 1M}}\njobs: [{{{job}}}]\n")
+    assert message in bench("lab", path, status=2).stderr
 
 
 def test_incast__switches_drop_what_they_cannot_hold(tmp_path):

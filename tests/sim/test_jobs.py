@@ -5,7 +5,7 @@ import re
 import pytest
 from pydantic import ValidationError
 
-from bench.command import bench, bench_json
+from bench.command import bench_json
 from sim.simulated import MIB, pairs, scenario
 from uccl_bench.scenario import traffic
 from uccl_bench.sim import memory
@@ -86,11 +86,10 @@ def test_an_impossible_job_is_refused(workload, message):
         scenario(RING, jobs=[{"workload": workload}])
 
 
-def test_the_command_reports_other_jobs_and_the_lab_refuses_them(tmp_path):
+def test_the_command_reports_other_jobs(tmp_path):
     path = tmp_path / "shared.yaml"
     workload = "workload: {pattern: permutation, size: 64K}"
     path.write_text(f"version: 1\n{workload}\njobs: [{{transport: nccl-1qp, {workload}}}]\n")
     result, printed = bench_json(tmp_path, "sim", path, "--seeds", 1)
     assert len(result["runs"][0]["job_seconds"]) == 1
     assert all(text in printed.stdout for text in ("others", "others-share", "64 KiB, on nccl-1qp"))
-    assert "jobs" in bench("lab", path, status=2).stderr

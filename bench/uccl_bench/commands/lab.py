@@ -75,7 +75,10 @@ def run(
     if not any(transports.KINDS[name].module == "engine" for name in names):
         reason = "is for the Python API, which is not among the transports"
         flags.refuse(context, ["algorithm"], reason)
-    if all(name in transports.PEERS for name in names):
+    others = [name for _, name in results.scenario.other_jobs(names[0])]
+    for name in others:
+        _check_available(name)
+    if all(name in transports.PEERS | transports.NEIGHBOURS for name in names + others):
         config.refuse(config.values(), f"{transports.OURS} is not among the transports")
     try:
         session.run_all(results, names, range(seed, seed + seeds), timeout)
@@ -172,13 +175,17 @@ def _topology(*values: object) -> dict[str, dict[str, object]]:
     return {"topology": dict(zip(names, values, strict=True))}
 
 
+def _check_available(name: str) -> None:
+    if name not in transports.KINDS:
+        raise UsageError(f"no transport is called {name}; try {', '.join(transports.KINDS)}")
+    if fix := transports.KINDS[name].missing():
+        raise BenchError(f"{name} is not installed; {fix}")
+
+
 def _transports(wanted: list[str], compare: bool, ablate: bool, results: "Results") -> list[str]:
     names = scenarios.split_names(wanted)
     for name in names:
-        if name not in transports.KINDS:
-            raise UsageError(f"no transport is called {name}; try {', '.join(transports.KINDS)}")
-        if fix := transports.KINDS[name].missing():
-            raise BenchError(f"{name} is not installed; {fix}")
+        _check_available(name)
     if compare:
         names.append(transports.PLUGIN)
     if ablate:

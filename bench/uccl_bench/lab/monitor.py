@@ -1,7 +1,8 @@
 """Samples a run from outside its ranks: what has arrived, and what the switches did."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
 
 from uccl_bench.lab import rank
 from uccl_bench.lab.fabric import Fabric
@@ -9,10 +10,13 @@ from uccl_bench.lab.faults import Faults
 from uccl_bench.lab.ports import Ports, Reading
 from uccl_bench.lab.ranks import RunFailed
 from uccl_bench.results.model import Timeline
-from uccl_bench.results.progress import Progress
+from uccl_bench.results.progress import Progress, job_shares
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
 
+# These collectives choose their own neighbours, so their progress is read from the counters of each
+# host's link, and not from its buffers.
+SEEN_BY_LINK = ("allreduce", "broadcast")
 _SAMPLE_SECONDS = 0.005
 _PORT_SAMPLE_SECONDS = 0.02
 # The interval between samples grows to this fraction of the time so far, which bounds their memory.
@@ -34,23 +38,24 @@ def _frontier(memory: memoryview, stride: int) -> Iterator[int]:
 
 
 class Monitor:
-    def __init__(self, scenario: Scenario, fabric: Fabric, faults: Faults, timeout: float) -> None:
-        self._scenario, self._fabric, self._faults = scenario, fabric, faults
+    def __init__(
+        self, jobs: Sequence[Scenario], fabric: Fabric, faults: Faults, timeout: float
+    ) -> None:
+        """`jobs` has the scenario, and then its other jobs. A sample has all their transfers."""
+        self._scenario, self._fabric, self._faults = jobs[0], fabric, faults
         self._timeout = timeout
         self._ports = Ports(fabric.leaves + fabric.spines)
-        self._transfers = traffic.transfers(scenario)
+        self._jobs = [(job, traffic.transfers(job)) for job in jobs]
+        self._transfers = self._jobs[0][1]
         self._frontiers: list[Iterator[int]] = []
-        # These collectives choose their own neighbours, so their progress is read from the counters
-        # of each host's link, and not from its buffers.
-        self._by_link = scenario.workload.pattern in ("allreduce", "broadcast")
-        if not self._by_link:
-            buffers = {
-                r: rank.receive_buffer(scenario, r) for r in {t.receiver for t in self._transfers}
-            }
-            for sender, receiver, size in self._transfers:
+        self._by_link = self._scenario.workload.pattern in SEEN_BY_LINK
+        for number, (job, transfers) in enumerate([] if self._by_link else self._jobs):
+            receivers = {transfer.receiver for transfer in transfers}
+            buffers = {each: rank.receive_buffer(job, number, each) for each in receivers}
+            for sender, receiver, size in transfers:
                 memory, starts = buffers[receiver]
                 part = memory[starts[sender] :][:size].data
-                self._frontiers.append(_frontier(part, scenario.topology.mtu // 2))
+                self._frontiers.append(_frontier(part, job.topology.mtu // 2))
         self._samples: list[tuple[float, list[int]]] = []
         self._readings: list[tuple[float, Reading]] = []
         self._start = self._due = self._moved_at = self._checked_at = 0.0
@@ -58,7 +63,7 @@ class Monitor:
 
     def begin(self, start: float) -> None:
         self._start = start
-        self._samples = [(0.0, [0] * len(self._transfers))]
+        self._samples = [(0.0, [0] * len(self._frontiers))]
         self._readings = [(0.0, self._ports.read())]
         self._due = _SAMPLE_SECONDS
 
@@ -86,7 +91,8 @@ class Monitor:
     def progress(self, ends: list[float]) -> Progress:
         """What each transfer had delivered at each sample, given when each rank finished."""
         if not self._by_link:
-            return Progress(self._samples, [transfer.size for transfer in self._transfers])
+            own = [(now, arrived[: len(self._transfers)]) for now, arrived in self._samples]
+            return Progress(own, [transfer.size for transfer in self._transfers])
         samples = []
         arrived, counted = [0] * len(self._transfers), self._received(self._readings[0][1])
         for now, reading in self._readings:
@@ -100,6 +106,11 @@ class Monitor:
             samples.append((now, arrived.copy()))
         # A link carries headers and resent packets too, so its count can reach the size early.
         return Progress(samples, [transfer.size for transfer in self._transfers], exact=False)
+
+    def job_shares(self) -> list[float] | None:
+        spans = list(pairwise(accumulate((len(each) for _, each in self._jobs), initial=0)))
+        by_job = ((now, [sum(arrived[a:b]) for a, b in spans]) for now, arrived in self._samples)
+        return job_shares(by_job, self._jobs)
 
     def timeline(self) -> Timeline:
         first, kept = self._readings[0][1], [self._readings[0]]

@@ -32,7 +32,7 @@ class Timing(NamedTuple):
     urgent_end: float = 0.0
 
 
-def receive_buffer(scenario: Scenario, rank: int) -> tuple[Array, dict[int, int]]:
+def receive_buffer(scenario: Scenario, job: int, rank: int) -> tuple[Array, dict[int, int]]:
     """The memory that a rank receives into, and where each sender's part starts.
 
     The coordinator maps it too, and watches the data arrive at no cost to any transport.
@@ -42,7 +42,7 @@ def receive_buffer(scenario: Scenario, rank: int) -> tuple[Array, dict[int, int]
     if scenario.workload.pattern == "alltoall":
         senders.insert(rank, rank)
     size = transfers[0].size
-    descriptor = os.open(SCRATCH / f"received{rank}", os.O_RDWR | os.O_CREAT)
+    descriptor = os.open(SCRATCH / f"received{job}-{rank}", os.O_RDWR | os.O_CREAT)
     length = max(1, size * len(senders))
     os.posix_fallocate(descriptor, 0, length)
     memory = mmap.mmap(descriptor, length, mmap.MAP_SHARED | mmap.MAP_POPULATE)
@@ -81,11 +81,11 @@ class _Broadcast:
 
 
 class _Exchange:
-    def __init__(self, scenario: Scenario, transport: Transport, seed: int) -> None:
+    def __init__(self, scenario: Scenario, job: int, transport: Transport, seed: int) -> None:
         self._rank, self._seed = transport.world.rank, seed
         transfers = traffic.transfers(scenario)
         size, warm = transfers[0].size, min(transfers[0].size, _WARM_UP_BYTES)
-        self._target, starts = receive_buffer(scenario, self._rank)
+        self._target, starts = receive_buffer(scenario, job, self._rank)
         self._receives = {peer: self._target[at : at + size] for peer, at in starts.items()}
 
         all_to_all = scenario.workload.pattern == "alltoall"
@@ -150,7 +150,7 @@ class Rank:
                 traceback.print_exc()
             return "error", str(error).strip() or type(error).__name__
 
-    def prepare(self, scenario: Scenario, transport: str, seed: int) -> None:
+    def prepare(self, scenario: Scenario, job: int, transport: str, seed: int) -> None:
         hosts = traffic.placement(scenario)
         self.size, self.address = len(hosts), fabric.host_address(hosts[self.rank])
         self._transport = KINDS[transport].connect(self)
@@ -162,7 +162,7 @@ class Rank:
             kind = _Reduction if workload.pattern == "allreduce" else _Broadcast
             self._patterns.append(kind(workload.size, self._transport, seed))
         else:
-            self._patterns.append(_Exchange(scenario, self._transport, seed))
+            self._patterns.append(_Exchange(scenario, job, self._transport, seed))
         if workload.urgent:
             assert isinstance(self._transport, Engine)
             high_priority = Engine(self, self._transport.communicator, workload.planned_by, "high")

@@ -24,24 +24,26 @@ class RunFailed(BenchError):
     """The transport failed. That is a result to report, and no fault of the lab."""
 
 
-def environment(rank: int, hosts: list[int]) -> dict[str, str]:
+def environment(rank: int, hosts: list[int], job: int = 0) -> dict[str, str]:
     """The variables that make a process in the lab this rank, given the host of each rank."""
     root = fabric.host_address(hosts[0])
-    shared = launch.job_environment(root, internals.DEFAULT_PORT, fabric.INTERFACE)
+    shared = launch.job_environment(root, internals.DEFAULT_PORT + job, fabric.INTERFACE)
     shared |= {"UCCL_PY_WIRE": "udp", "UCCL_BENCH_LAB": "1"}
     return shared | launch.rank_environment(rank, hosts)
 
 
 class Ranks:
-    """The coordinator's side of the `Rank` processes of one run."""
+    """The coordinator's side of the `Rank` processes of one job in one run."""
 
-    def __init__(self, transport: str, hosts: list[int], timeout: float) -> None:
+    def __init__(self, transport: str, job: int, hosts: list[int], timeout: float) -> None:
+        self._job = job
         self._kind = transports.KINDS[transport]
         # Other libraries print a lot, so their output goes to a log that is shown if they fail.
         self._quiet = transport in transports.PEERS
         self._hosts = hosts
         self._timeout = timeout
         self._connections: list[Connection] = []
+        self._method = ""  # the latest that was called
         self._mpirun: subprocess.Popen[bytes] | None = None
 
     def start(self) -> None:
@@ -62,22 +64,29 @@ class Ranks:
                     connections[connection.recv()] = connection
                 elif time.monotonic() > deadline or (self._mpirun and self._mpirun.poll()):
                     raise RunFailed(f"its ranks did not start{_log_tail()}")
+        os.unlink(CONTROL)  # for the next job
         self._connections = [connections[rank] for rank in sorted(connections)]
 
-    def call(
-        self, method: str, *arguments: object, tick: Callable[[], float] | None = None
-    ) -> list[Any]:
-        """Calls `method` on every rank, serves their all-gathers, and returns their results.
+    def call(self, method: str, *arguments: object) -> list[Any]:
+        """Calls `method` on every rank, and returns their results."""
+        self.begin(method, *arguments)
+        return self.finish()
+
+    def begin(self, method: str, *arguments: object) -> None:
+        self._method = method
+        for connection in self._connections:
+            connection.send((method, arguments))
+
+    def finish(self, tick: Callable[[], float] | None = None) -> list[Any]:
+        """Serves the all-gathers of the call that has begun, and returns the ranks' results.
 
         `tick` replaces the timeout: it runs repeatedly, and returns the seconds until it is due.
         """
         deadline = time.monotonic() + self._timeout
-        for connection in self._connections:
-            connection.send((method, arguments))
         replies: dict[str, dict[int, Any]] = {"result": {}, "gather": {}}
         while len(replies["result"]) < len(self._connections):
             if tick is None and time.monotonic() > deadline:
-                step = method.replace("_", " ")
+                step = self._method.replace("_", " ")
                 raise RunFailed(f"it did not {step} within {self._timeout:.0f} s")
             for ready in wait(self._connections, max(0.0, tick()) if tick else 1.0):
                 rank = self._connections.index(ready)  # type: ignore[arg-type]
@@ -100,7 +109,7 @@ class Ranks:
 
     def _serve_as(self, rank: int) -> None:
         fabric.move_to_host(self._hosts[rank])
-        os.environ.update(environment(rank, self._hosts) | dict(self._kind.env))
+        os.environ.update(environment(rank, self._hosts, self._job) | dict(self._kind.env))
         if self._quiet:
             log = os.open(_LOG, os.O_WRONLY | os.O_APPEND)
             os.dup2(log, 1)

@@ -26,39 +26,40 @@ _URGENT_TRIALS = 3
 
 def run_once(scenario: Scenario, transport: str, seed: int, timeout: float) -> Run:
     fabric = Fabric(scenario.topology, seed)
-    set_up_seconds = _SET_UP_SECONDS + _SET_UP_FACTOR * traffic.ideal_seconds(scenario)
     fabric.tell_planner(scenario.workload.racks and KINDS[transport].racks)
     urgent = scenario.workload.urgent
-    ranks = Ranks(transport, traffic.placement(scenario), set_up_seconds)
+    jobs = [(scenario, transport), *scenario.other_jobs(transport)]
     try:
-        ranks.start()
-        ranks.call("prepare", scenario, transport, seed)
-        ranks.call("warm_up")
+        everyone = [_start_job(job, number, name, seed) for number, (job, name) in enumerate(jobs)]
+        ranks = everyone[0]
         if scenario.topology.collide:
             _collide(fabric, ranks)
         alone = _urgent_alone(ranks) if urgent else 0.0
-        ranks.call("reset")
+        for each in everyone:
+            each.call("reset")
         counters_before = ranks.call("counters")
     except RunFailed as error:
         return Run(transport, seed, error=f"before the run, {error}")
 
     # This must follow the forking of the ranks, which would keep the input of tc and nft open.
     faults = Faults(scenario, fabric)
-    monitor = Monitor(scenario, fabric, faults, timeout)
+    monitor = Monitor([job for job, _ in jobs], fabric, faults, timeout)
     faults.advance(0.0)
     faults.confirm()
     start = time.monotonic() + _LEAD_SECONDS
     busy_before = _machine_cpu_seconds()
     monitor.begin(start)
     try:
-        timings = ranks.call("run", start, tick=monitor.tick)
+        for each in everyone:
+            each.begin("run", start)
+        timings, *others = (each.finish(monitor.tick) for each in everyone)
         busy = _machine_cpu_seconds() - busy_before
         monitor.sample()
         counters: Counter[str] = Counter()
         for before, after in zip(counters_before, ranks.call("counters"), strict=True):
             counters.update(after)
             counters.subtract(before)
-        wrong = sum(ranks.call("count_wrong"))
+        wrong = sum(sum(each.call("count_wrong")) for each in everyone)
     except RunFailed as error:
         run = describe_run(scenario, transport, seed, monitor.progress([]), monitor.timeline(), [])
         run.error = str(error)
@@ -71,11 +72,23 @@ def run_once(scenario: Scenario, transport: str, seed: int, timeout: float) -> R
             urgent_end = max(timing.urgent_end for timing in timings) - start
             run.collective_seconds = [max(ends), urgent_end]
             run.urgent_slowdown = (urgent_end - urgent.at) / alone
+        if others:
+            run.job_seconds = [max(timing.end for timing in job) - start for job in others]
+            run.job_shares = monitor.job_shares()
         run.cpu_cores = sum(timing.cpu_seconds for timing in timings) / max(ends)
-        run.machine_cores = busy / (max(ends) + _LEAD_SECONDS)
+        run.machine_cores = busy / (max(ends + (run.job_seconds or [])) + _LEAD_SECONDS)
         run.counters = dict(counters)
     faults.confirm()
     return run
+
+
+def _start_job(job: Scenario, number: int, transport: str, seed: int) -> Ranks:
+    set_up_seconds = _SET_UP_SECONDS + _SET_UP_FACTOR * traffic.ideal_seconds(job)
+    ranks = Ranks(transport, number, traffic.placement(job), set_up_seconds)
+    ranks.start()
+    ranks.call("prepare", job, number, transport, seed)
+    ranks.call("warm_up")
+    return ranks
 
 
 def _urgent_alone(ranks: Ranks) -> float:

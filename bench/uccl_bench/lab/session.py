@@ -7,7 +7,7 @@ from functools import partial
 
 from uccl_bench import launch, machine, transports
 from uccl_bench.errors import UsageError
-from uccl_bench.lab import fabric, ranks, sandbox
+from uccl_bench.lab import fabric, monitor, ranks, sandbox
 from uccl_bench.lab.faults import Faults
 from uccl_bench.lab.ports import Ports
 from uccl_bench.lab.run import run_once
@@ -20,11 +20,12 @@ def run_all(results: Results, names: Sequence[str], seeds: Sequence[int], timeou
     """Adds each run to `results` as it ends. Transports take turns, so that noise hits all."""
     fabric.check_possible(results.scenario)
     _check_memory(results.scenario)
+    _check_jobs(results.scenario, names)
     others = [name for name in names if transports.KINDS[name].module != "engine"]
     if results.scenario.workload.urgent and others:
         raise UsageError(f"{others[0]} has no priorities, so it cannot run workload.urgent")
     with progress_bar(len(names) * len(seeds)) as bar:
-        for name in names:
+        for name in {*names, *(name for _, name in results.scenario.other_jobs(names[0]))}:
             if not transports.KINDS[name].under_mpirun:
                 transports.KINDS[name].preload()
         for seed in seeds:
@@ -62,9 +63,22 @@ def _execute(scenario: Scenario, seed: int, command: Sequence[str]) -> int:
     return status
 
 
+def _check_jobs(scenario: Scenario, names: Sequence[str]) -> None:
+    if not scenario.jobs:
+        return
+    for job, name in [(scenario, name) for name in names] + scenario.other_jobs(names[0]):
+        if (pattern := job.workload.pattern) in monitor.SEEN_BY_LINK:
+            raise UsageError(
+                f"jobs: the lab sees the progress of the pattern {pattern} only on the links, "
+                "where jobs mix; use another pattern, or `uccl-bench sim`"
+            )
+        if transports.KINDS[name].under_mpirun:
+            raise UsageError(f"jobs: the lab runs {name} only alone; choose another transport")
+
+
 def _check_memory(scenario: Scenario) -> None:
-    workload = scenario.workload
-    needed = 2 * workload.size * max(scenario.topology.hosts, len(workload.pairs))
+    workloads = scenario.workload, *(job.workload for job in scenario.jobs)
+    needed = sum(2 * w.size * max(scenario.topology.hosts, len(w.pairs)) for w in workloads)
     if needed > (room := machine.memory_bytes()):
         raise UsageError(
             f"the hosts' buffers need {needed / 2**30:,.1f} GiB, but this machine has "

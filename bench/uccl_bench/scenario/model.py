@@ -434,7 +434,7 @@ class Scenario(_Section):
     topology: Topology = Topology()
     workload: Workload
     faults: tuple[Fault, ...] = ()
-    jobs: Annotated[tuple[Job, ...], Field(max_length=255)] = ()  # only the simulator takes these
+    jobs: Annotated[tuple[Job, ...], Field(max_length=255)] = ()
 
     @model_validator(mode="after")
     def _check(self) -> "Scenario":
@@ -508,17 +508,17 @@ class Scenario(_Section):
             ("topology", self.topology, _SIMULATED_TOPOLOGY),
             ("workload", self.workload, _SIMULATED_WORKLOAD),
             *((f"faults[{i}]", fault, "leaf core") for i, fault in enumerate(self.faults)),
+            *(
+                (f"jobs[{i}].workload", job.workload, _SIMULATED_WORKLOAD)
+                for i, job in enumerate(self.jobs)
+            ),
         ]
-        return (
-            ["jobs"] * bool(self.jobs)
-            + [
-                f"{where}.{name}"
-                for where, section, names in sections
-                for name in names.split()
-                if getattr(section, name) != type(section).model_fields[name].default
-            ]
-            + [f"faults[{i}].kind" for i, fault in enumerate(self.faults) if fault.kind == "pause"]
-        )
+        return [
+            f"{where}.{name}"
+            for where, section, names in sections
+            for name in names.split()
+            if getattr(section, name) != type(section).model_fields[name].default
+        ] + [f"faults[{i}].kind" for i, fault in enumerate(self.faults) if fault.kind == "pause"]
 
     def spine_state(self, spine: int, time: float) -> tuple[float, float]:
         """The spine's share of its normal speed, and the share of packets that it lets through."""

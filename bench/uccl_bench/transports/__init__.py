@@ -91,7 +91,9 @@ REPLAYS = {
     for tree in (False, True)
     for stagger in (False, True)
 }
-KINDS = {OURS: Kind("engine"), **REPLAYS, **ABLATIONS, **PLANNERS, **PEERS}
+# Traffic to share a link with, whatever the system's own congestion controller is.
+NEIGHBOURS = {"tcp-cubic": Kind("tcp", {"flows": 1, "controller": "cubic"})}
+KINDS = {OURS: Kind("engine"), **REPLAYS, **ABLATIONS, **PLANNERS, **PEERS, **NEIGHBOURS}
 
 
 def mpirun_command(ranks: int, interface: str) -> list[str]:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from uccl_bench.errors import BenchError
 from uccl_bench.transports.base import Buffers, Call, Transport, World, listen
 
 _BLOCK_BYTES = 64 * 1024
@@ -26,9 +27,10 @@ class _Message:
 
 
 class Tcp(Transport):
-    def __init__(self, world: World, flows: int) -> None:
+    def __init__(self, world: World, flows: int, controller: str | None) -> None:
         super().__init__(world)
         self._flows = flows
+        self._controller = controller  # of congestion; None takes the system's
         self._number = 0
         self._outgoing: dict[int, list[socket.socket]] = {}
         self._incoming: dict[int, list[socket.socket]] = {}
@@ -95,16 +97,28 @@ class Tcp(Transport):
         addresses = self.world.all_gather(own)
         for peer in sends.keys() - self._outgoing.keys():
             address, port = addresses[peer][str(self.world.rank)]
-            socks = [socket.create_connection((address, port)) for _ in range(self._flows)]
-            for sock in socks:
-                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                if self._flows > 1:  # Otherwise a slow connection would queue many blocks.
-                    sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _BLOCK_BYTES // 2)
-            self._outgoing[peer] = socks
+            self._outgoing[peer] = [self._connect(address, port) for _ in range(self._flows)]
         for peer, listener in listeners.items():
             with listener:
                 self._incoming[peer] = [listener.accept()[0] for _ in range(self._flows)]
             self._headers |= dict.fromkeys(self._incoming[peer], b"")
+
+    def _connect(self, address: str, port: int) -> socket.socket:
+        sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        if self._flows > 1:  # Otherwise a slow connection would queue many blocks.
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _BLOCK_BYTES // 2)
+        # This must come first, because the system's BBR would leave the connection paced for good.
+        if name := self._controller:
+            try:
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_CONGESTION, name.encode())
+            except OSError as error:
+                raise BenchError(
+                    f"the kernel refused TCP's {name} controller ({error.strerror}); "
+                    f"run `sudo modprobe tcp_{name}`"
+                ) from None
+        sock.connect((address, port))
+        return sock
 
 
 def _send(sock: socket.socket, message: _Message) -> Iterator[None]:
@@ -127,5 +141,5 @@ def _check_open(count: int) -> int:
     return count
 
 
-def connect(world: World, flows: int) -> Transport:
-    return Tcp(world, flows)
+def connect(world: World, flows: int, controller: str | None = None) -> Transport:
+    return Tcp(world, flows, controller)
