@@ -69,7 +69,7 @@ cdef enum:
     FLAG_CREDIT_PENDING = 64    # control: your demand is known, and more credit will follow
     FLAG_MORE = 128     # data: another chunk follows without waiting, so one ACK can serve both
 
-cdef packed struct Header:      # 24 bytes
+cdef packed struct Header:      # 26 bytes
     uint8_t version
     uint8_t kind
     uint8_t path
@@ -78,6 +78,7 @@ cdef packed struct Header:      # 24 bytes
     uint64_t session    # the receiver's random id for this peer; in a hello, its engine id
     uint32_t demand     # credits spent so far, plus the cost of what is matched and waiting
     uint16_t window     # the sender's window, in credits
+    uint16_t rivals     # its other peers that have chunks waiting, and so take turns with this one
     uint8_t priority    # of its most urgent waiting chunk
     uint8_t heard_path  # one more than the path of a control packet that came in order; or 0
 
@@ -189,7 +190,7 @@ cdef packed struct Offer:
     uint8_t index               # below PIPES_MAX
 
 cdef enum:
-    DATA_HEADER_BYTES = 44
+    DATA_HEADER_BYTES = 46
 
 
 cdef inline int32_t ahead(uint32_t a, uint32_t b) noexcept nogil:

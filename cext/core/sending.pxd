@@ -27,6 +27,7 @@ cdef inline void schedule_backlog(const Core* core, Peer* peer, uint64_t before)
     if before + peer.recovery.inflight == 0 and core.now_ns - peer.recovery.last_chunk_ns > (
             core.tuning.window.idle_rtts * (peer.delay.base_rtt_ns + peer.window.target_ns)):
         restart_window(peer)
+    schedule_set_backlogged(&peer.due, True)
     schedule_data(&peer.due)
     if must_ask_for_credit(peer):
         schedule_probes(&peer.due, 1)

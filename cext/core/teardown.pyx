@@ -95,6 +95,7 @@ cdef public void peer_drop(State* state, Peer* peer, const Fault* fault) noexcep
     credit_remove(&state.credit, &peer.grants)
     unschedule_control(&peer.due)
     unschedule_data(&peer.due)
+    schedule_set_backlogged(&peer.due, False)
     if not state.leaving:
         keep_stats(state, peer, failure)
     session_free(&peer.session)

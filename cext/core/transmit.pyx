@@ -45,6 +45,9 @@ cdef inline void finish_packet(Peer* peer, Packet* packet) noexcept nogil:
     header.number = session_take_number(session)
     header.demand = peer.send_queue.spent + <uint32_t>min(demand_of(peer), <uint64_t>DEMAND_MAX)
     header.window = peer.window.limit
+    if peer.send_queue.backlog == 0:
+        schedule_set_backlogged(&peer.due, False)
+    header.rivals = min(peer.due.schedule.backlogged - peer.due.backlogged, 0xffffu)
     header.priority = rr_most_urgent(&peer.send_queue.ready)
     header.heard_path = peer.spray.heard_path
     if peer.due.path_probes == 0:       # otherwise this may well be a dead path, so say it again

@@ -55,6 +55,7 @@ cdef void budget_defaults(BudgetTuning* t) noexcept nogil:
     t.start_chunks = 8                  # one sender's first window
     t.start_bdps = 4.5                  # credit is held through the queues in both directions
     t.start_latenesses = 2              # a host can be twice as late as it is on average
+    t.rival_chunks = 4                  # one waits for its turn while the next is being granted
     t.idle_rtts = 2                     # by then the queues have drained
     t.min_chunks = 2                    # one chunk on the link while the next is being granted
     t.capacity_share = 0.5              # the rest is for speculative grants and control packets
@@ -210,4 +211,4 @@ cdef public void tuning_defaults(Tuning* tuning) noexcept nogil:
     ack_defaults(&tuning.ack)
     liveness_defaults(&tuning.liveness)
     pipes_defaults(&tuning.pipes)
-    tuning.x = XTuning(0, 0, 0, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)
+    tuning.x = XTuning(0, 0, 0, 1, 0, 1.1, 0.01, 0, 1, 0, 0, 0, 0, 0)

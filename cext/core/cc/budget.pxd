@@ -27,8 +27,9 @@ cdef struct Round:
 
 cdef struct Budget:
     const Core* core
-    double credits          # how much may be outstanding
-    uint32_t limit          # in whole credits
+    double credits          # how much may be outstanding, if no sender has other peers to serve
+    uint32_t rivals         # how many other peers a sender serves, on average
+    uint32_t limit          # how much may be outstanding, given that
     double tolerance        # the share of the usual target queue that the network has room for
     double gap_ns           # a credit's time at the bottleneck; 0 until there is an estimate
     int64_t base_rtt_ns     # the mean over the peers that were heard lately
@@ -44,6 +45,8 @@ cdef extern void budget_init(Budget* budget, const Core* core) noexcept nogil
 # Takes a peer's round trip and lateness. After a pause, it also makes the budget large enough to
 # fill an idle link.
 cdef extern void budget_on_peer(Budget* budget, const Delay* delay) noexcept nogil
+# Credit waits at a sender while its rivals have their turns, so the budget grows with their number.
+cdef extern void budget_set_rivals(Budget* budget, uint32_t rivals) noexcept nogil
 cdef extern void budget_end_round(Budget* budget) noexcept nogil
 # How much of a long time between two arrivals the link may have taken.
 cdef extern int64_t budget_longest_gap(const Budget* budget) noexcept nogil

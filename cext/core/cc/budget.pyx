@@ -13,7 +13,12 @@ cdef void resize(Budget* budget, double credits) noexcept nogil:
         core.config.pipe_capacity or core.config.capacity, tuning.capacity_share)
     budget.credits = min(
         max(credits, tuning.min_chunks * core.chunk_credits), most_chunks * core.chunk_credits)
-    budget.limit = <uint32_t>budget.credits
+    cdef double waiting = tuning.rival_chunks * budget.rivals * core.chunk_credits
+    if core.tuning.x.i == 0:
+        waiting *= min(budget.credits / resting_credits(budget), 1.0)
+    else:
+        waiting *= budget.tolerance
+    budget.limit = <uint32_t>min(budget.credits + waiting, most_chunks * core.chunk_credits)
     budget.late_credits = <uint32_t>min(credits_in(budget, budget.late_ns), budget.credits)
 
 
@@ -35,6 +40,12 @@ cdef public void budget_init(Budget* budget, const Core* core) noexcept nogil:
     if core.config.link_bits_per_ns != 0:
         budget.gap_ns = 8 * core.credit_bytes / core.config.link_bits_per_ns
     resize(budget, resting_credits(budget))
+
+
+cdef public void budget_set_rivals(Budget* budget, uint32_t rivals) noexcept nogil:
+    if rivals != budget.rivals:
+        budget.rivals = rivals
+        resize(budget, budget.credits)
 
 
 cdef public void budget_on_peer(Budget* budget, const Delay* delay) noexcept nogil:
@@ -65,7 +76,7 @@ cdef inline bint has_overflowed(const Budget* budget) noexcept nogil:
         scaled(budget.peak_delay_ns, budget.core.tuning.budget.overflow_peaks), budget.base_rtt_ns)
 
 
-cdef double adjusted(Budget* budget, int64_t delay_ns) noexcept nogil:
+cdef double adjusted(Budget* budget, int64_t delay_ns, double gap_ns) noexcept nogil:
     cdef const Core* core = budget.core
     cdef const BudgetTuning* tuning = &core.tuning.budget
     cdef const Round* round = &budget.round
@@ -83,6 +94,10 @@ cdef double adjusted(Budget* budget, int64_t delay_ns) noexcept nogil:
         budget.draining = True
         return credits * tuning.overflow_cut_factor
     budget.tolerance = min(budget.tolerance * (1 + tuning.tolerance_gain), 1.0)
+    if core.tuning.x.f > 0 and gap_ns > core.tuning.x.f * budget.gap_ns and queue > target:
+        if core.tuning.x.h > 0 and round.exhausted and round.flags & FLAG_STARVED:
+            return credits * (1 + core.tuning.x.h)
+        return credits
     if queue > target:
         budget.draining = queue > target + tuning.drain_chunks * core.chunk_credits
         return max(
@@ -107,11 +122,12 @@ cdef public void budget_end_round(Budget* budget) noexcept nogil:
         budget.gap_ns = gap_ns
         budget.credits = min(budget.credits, resting_credits(budget))
     elif queued or gap_ns < budget.gap_ns:
-        budget.gap_ns += (gap_ns - budget.gap_ns) * tuning.gap_gain
+        budget.gap_ns += (gap_ns - budget.gap_ns) * (
+            tuning.gap_gain if gap_ns < budget.gap_ns else budget.core.tuning.x.g or tuning.gap_gain)
     if budget.draining:
         budget.draining = False
     else:
-        resize(budget, adjusted(budget, delay_ns))
+        resize(budget, adjusted(budget, delay_ns, gap_ns))
     budget.peak_delay_ns -= scaled(
         budget.peak_delay_ns, min(round.arrivals * budget.core.tuning.delay.peak_decay, 1.0))
     memset(&budget.round, 0, sizeof(Round))

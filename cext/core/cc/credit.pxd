@@ -26,6 +26,8 @@ cdef struct Credit:
     uint32_t outstanding    # granted for declared demand, over all senders
     uint32_t speculative    # granted beyond demand, over all senders
     uint32_t active[PRIORITIES]     # senders with unmet demand, by priority
+    uint32_t senders        # of all priorities
+    uint32_t rivals         # the sum of theirs
     uint8_t most_urgent     # the first priority that has any, if one has
 
 cdef struct Grants:
@@ -40,6 +42,7 @@ cdef struct Grants:
     uint32_t outstanding    # granted for declared demand, and not yet arrived
     uint32_t speculative    # granted beyond demand
     uint16_t window         # the sender's
+    uint16_t rivals         # the sender's, while it is counted as active
     uint8_t priority        # of the sender's most urgent chunk
     int active_level        # the priority under which Credit.active counts it, plus one; or 0
     bint parked             # its credit was reclaimed, and it gets no more until it sends a packet

@@ -1,6 +1,6 @@
 from cext.base.check cimport check
 from cext.base.list cimport list_append, list_first, list_remove
-from cext.core.cc.budget cimport budget_on_idle
+from cext.core.cc.budget cimport budget_on_idle, budget_set_rivals
 from cext.core.conn.schedule cimport schedule_ack
 from cext.core.context cimport NEVER, scaled
 from cext.core.message.priority_rr cimport rr_add, rr_move_back, rr_next, rr_remove
@@ -46,9 +46,18 @@ cdef inline void requeue(Credit* credit, Grants* grants) noexcept nogil:
 
 cdef inline void count_active(Credit* credit, int level, int change) noexcept nogil:
     credit.active[level] += change
+    credit.senders += change
     credit.most_urgent = 0
     while credit.most_urgent < PRIORITIES and credit.active[credit.most_urgent] == 0:
         credit.most_urgent += 1
+
+
+cdef void count_rivals(Credit* credit, Grants* grants, uint16_t rivals) noexcept nogil:
+    credit.rivals += rivals - grants.rivals
+    grants.rivals = rivals
+    budget_set_rivals(
+        credit.budget, min(credit.rivals // credit.senders, credit.senders - 1)
+        if credit.senders != 0 else 0)
 
 
 cdef void recompute(Credit* credit, Grants* grants) noexcept nogil:
@@ -80,6 +89,7 @@ cdef void recompute(Credit* credit, Grants* grants) noexcept nogil:
         if level != 0:
             count_active(credit, level - 1, 1)
         grants.active_level = level
+        count_rivals(credit, grants, grants.rivals if level != 0 else 0)
     requeue(credit, grants)
     # Reclaimed credit is not idleness: a slow link has its credit reclaimed until its gap is known.
     if wanted == 0 and credit.outstanding == 0 and credit.grant_queue.occupied == 0:
@@ -89,14 +99,15 @@ cdef void recompute(Credit* credit, Grants* grants) noexcept nogil:
 cdef public void credit_on_demand(
     Credit* credit, Grants* grants, const Header* header,
 ) noexcept nogil:
-    if (header.demand == grants.demand and header.window == grants.window
-            and header.priority == grants.priority and not grants.parked):
-        return
-    grants.demand = header.demand
-    grants.window = header.window
-    grants.priority = header.priority % PRIORITIES
-    grants.parked = False
-    recompute(credit, grants)
+    if (header.demand != grants.demand or header.window != grants.window
+            or header.priority != grants.priority or grants.parked):
+        grants.demand = header.demand
+        grants.window = header.window
+        grants.priority = header.priority % PRIORITIES
+        grants.parked = False
+        recompute(credit, grants)
+    if header.rivals != grants.rivals and grants.active_level != 0:
+        count_rivals(credit, grants, header.rivals)
 
 
 cdef public void credit_on_chunk(Credit* credit, Grants* grants, uint32_t cost) noexcept nogil:
@@ -132,7 +143,7 @@ cdef public Grants* credit_grant_next(Credit* credit) noexcept nogil:
 
 
 cdef inline int64_t reclaim_time(const Credit* credit, const Grants* grants) noexcept nogil:
-    cdef int64_t round_ns = <int64_t>(credit.budget.gap_ns * credit.budget.credits)
+    cdef int64_t round_ns = <int64_t>(credit.budget.gap_ns * credit.budget.limit)
     return grants.last_active_ns + credit.core.tuning.credit.reclaim_rounds * (
         grants.delay.timeout_ns + round_ns)
 

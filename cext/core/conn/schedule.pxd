@@ -9,6 +9,7 @@ from cext.core.conn.session cimport Session
 cdef struct Schedule:
     List control            # sessions that may have a control packet or a hello to send
     List data               # sessions that may have a chunk to send
+    uint32_t backlogged     # sessions that have chunks waiting, whether or not those may go
 
 cdef struct Due:
     # What is due to one peer.
@@ -18,6 +19,7 @@ cdef struct Due:
     ListNode data_node
     bint hello              # a hello, or a welcome once the session is established
     bint ack
+    bint backlogged         # it is counted in the schedule
     int probes
     uint64_t path_probes    # bit i: path i is to be probed
 
@@ -56,6 +58,11 @@ cdef inline void schedule_path_probes(Due* due, uint64_t paths) noexcept nogil:
     if paths != 0:
         due.path_probes |= paths
         schedule_control(due)
+
+
+cdef inline void schedule_set_backlogged(Due* due, bint backlogged) noexcept nogil:
+    due.schedule.backlogged += backlogged - due.backlogged
+    due.backlogged = backlogged
 
 
 cdef inline void unschedule_control(Due* due) noexcept nogil:
