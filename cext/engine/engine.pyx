@@ -137,9 +137,11 @@ cdef bint block_on_wire(Engine* engine, int who, int64_t until_ns) noexcept nogi
     fds[0].events = fds[1].events = POLLIN
     engine.blocked = who
     engine.blocked_until_ns = deadline_ns
+    atomic_set(&engine.wire.woke_ns, NEVER)
     pthread_mutex_unlock(&engine.lock)
     cdef bint interrupted = (
         ppoll(fds, 2, &timeout if deadline_ns != NEVER else NULL, NULL) < 0 and errno == EINTR)
+    atomic_set(&engine.wire.woke_ns, clock_ns())
     if who == THREAD:
         wait_out_pollers(engine, fds)
     take_lock(engine)

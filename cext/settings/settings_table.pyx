@@ -140,6 +140,11 @@ cdef void read_packets(Reader* reader, WireOptions* options) noexcept nogil:
         "`off` posts work requests one at a time, for a driver that fails on chains.")
     options.use_chains = as_switch(reader, True)
 
+    setting(
+        reader, "TIMESTAMPS", NULL, "`on`",
+        "`off` never asks an RDMA NIC for [timestamps](wires.md#timestamps).")
+    options.use_timestamps = as_switch(reader, True)
+
 
 cdef void read_direct_wire(Reader* reader, WireOptions* options) noexcept nogil:
     setting(

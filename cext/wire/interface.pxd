@@ -2,12 +2,13 @@
 # with the engine locked, and never block, unless their comments say otherwise.
 #
 # udp/ stands alone. The RDMA wires are layers, each of which imports only those below it: verbs/
-# (the library, ports, the control thread and the AH cache), then ud/, then direct/, which
+# (the library, ports, CQs, the control thread and the AH cache), then ud/, then direct/, which
 # rdma.pxd joins.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.base.fault cimport Fault
+from cext.base.threads cimport atomic_get
 from cext.core.api cimport Config, Core
 from cext.core.packet cimport Address
 
@@ -40,11 +41,12 @@ cdef struct WireOptions:
     int service_level               # -1 if unset
     int pkey_index                  # in an InfiniBand port's table of partition keys
     int mtu                         # cap on the link's MTU (udp) or the verbs MTU (ud); 0 for none
-    int link_mbps                   # -1 takes the port's speed; with 0 the core measures the rate
+    int link_mbps                   # -1 takes the port's speed; 0 gives the core no estimate
     int paths                       # 0 lets the wire choose
     int send_qps                    # 0 lets the wire choose; 1 allows no send-only QPs
     bint use_inline                 # small packets are copied into their work requests
     bint use_chains                 # work requests are posted several to a call
+    bint use_timestamps             # the NIC's own, where it has them
     # For `direct` alone
     bint use_ece                    # enhanced connection establishment
     int chunk_bytes                 # 0 lets the wire choose
@@ -88,10 +90,13 @@ cdef struct Wire:
 
     # The wire fills in its address, sizes, paths, timing and pipes, and the engine the rest.
     Config config
-    char description[192]           # for the log: address or GID, MTU, and what a path is
+    char description[256]           # for the log: address or GID, MTU, and what a path is
     uint32_t queue_pairs            # 0 for udp
     uint64_t send_errors            # packets that the host refused; the core sees them as lost
     int fd                          # readable when there may be something to receive
+    # Atomic, and set by the engine: when a thread last woke from sleeping on `fd`, or NEVER while
+    # one sleeps.
+    int64_t woke_ns
 
     # Gives the core a bounded batch of arrivals and departures, calling core_advance first if they
     # may be later than its time. Returns how many, or -1 with `fault` set if the device is dead.
@@ -147,6 +152,14 @@ cdef extern bint sysfs_read(char* text, size_t size, const char* form, ...) noex
 cdef extern void device_find_pci_path(Device* device, const char* link) noexcept nogil
 # How many bytes this process may register with a NIC: UINT64_MAX if no memlock limit applies.
 cdef extern uint64_t verbs_memlock_limit() noexcept nogil
+
+
+cdef inline int64_t wire_doubt_ns(
+    const Wire* wire, int64_t empty_ns, int64_t now_ns,
+) noexcept nogil:
+    # How long something that is read now may have waited in a queue that was empty at `empty_ns`.
+    # Sleep on the wire does not count, since an arrival would have ended it.
+    return max(now_ns - max(empty_ns, atomic_get(&wire.woke_ns)), <int64_t>0)
 
 
 cdef inline uint64_t memlock_budget() noexcept nogil:

@@ -37,6 +37,7 @@ TABLE = {
     "send_qps": (None, 0, "1", 1, ["0", "65"]),
     "inline": (None, True, "off", False, ["2"]),
     "chain_requests": (None, True, "off", False, ["2"]),
+    "timestamps": (None, True, "off", False, ["2"]),
     "chunk_bytes": (None, 0, "32768", 32768, ["0", "1000", "2097152"]),
     "qps_per_peer": (None, 0, "8", 8, ["0", "33"]),
     "qps_total": (None, 16384, "64", 64, ["0"]),

@@ -37,6 +37,11 @@ TRAITS = (
     "pkey1",
     "ipv6",
     "gid_count",  # how many addresses it has, each 64 above the last
+    "extended",  # its library has the extended verbs
+    "clock_khz",  # 0 if it has no timestamps
+    "clock_bits",
+    "clock_hidden",  # its clock cannot be read, as with pages above 4 KiB
+    "real_time_only",  # no QP can be made on a CQ that has timestamps
     "old_kernel",  # on the first NIC: a fork does not copy pinned pages
 )
 CONTROLS = (
@@ -61,6 +66,12 @@ CONTROLS = (
     "create_error",  # an errno, for creating RC QPs
     "destroy_error",  # an errno, for destroying RC QPs or moving them to the error state
     "command_microseconds",  # how long it takes to create, modify or destroy a QP
+    "clock_ppm",  # how much faster than its nominal rate the clock runs
+    "clock_ticks",  # what the clock showed at clock_set_ns, on the monotonic clock
+    "clock_set_ns",
+    "clock_read_microseconds",  # how long a read of the clock is held up on its way back
+    "timestamp_error",  # ticks that are added to each completion's timestamp
+    "paused",  # whoever polls its first CQ waits, as if it had lost its CPU
     "ahs_allowed",  # unless it is 0, making an address handle blocks while it has this many
 )
 COUNTERS = (
@@ -89,6 +100,10 @@ COUNTERS = (
     "background_datagrams",  # posted by the engine's progress thread
     "datagram_classes",  # bit i: one has been sent with DSCP i
     "datagram_paths",  # a bit for each header that a switch would hash differently
+    "clock_reads",
+    "completions",
+    "completed_ns",  # when the latest was made, on the monotonic clock
+    "pausing",  # threads that wait now because it is paused
     "fork_inits",  # on the first NIC
     "timeout",  # this and the rest are those of the latest RC queue pair
     "retry_count",
@@ -100,8 +115,9 @@ FIELDS = TRAITS + CONTROLS + COUNTERS
 
 # The PCI driver and the traits of each kind of NIC. What a driver has or lacks follows its source,
 # but the limits that come from firmware are only plausible.
-_ROCE = {"max_qp": 1 << 17, "max_qp_wr": 1 << 15, "max_cqe": 1 << 22, "pkey0": 0xFFFF}
+_ROCE = {"max_qp": 1 << 17, "max_qp_wr": 1 << 15, "max_cqe": 1 << 22, "pkey0": 0xFFFF, "extended": 1}
 _MLX5 = {"max_srq": 1 << 10, "max_inline": 512, "ece_options": 0b111}
+_MLX5 |= {"clock_khz": 156_250, "clock_bits": 63}
 PROFILES = {
     "mlx5": ("mlx5_core", _MLX5 | {"port_by_label": 1}),
     "infiniband": ("mlx5_core", _MLX5 | {"infiniband": 1, "gid_index": 0}),

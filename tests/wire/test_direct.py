@@ -60,7 +60,7 @@ def test_speed__the_core_is_told_the_link_speed(rig, wire, interface, gigabits):
     assert logged(sender.net, f"fake0: wire {wire},").endswith(f", {gigabits} Gbit/s")
 
 
-@pytest.mark.parametrize(("rate", "ending"), [("2.5G", ", 2.5 Gbit/s"), ("0", " in all")])
+@pytest.mark.parametrize(("rate", "ending"), [("2.5G", ", 2.5 Gbit/s"), ("0", " NIC timestamps")])
 @on("mlx5")
 def test_speed__the_setting_replaces_the_port_speed(rig, rate, ending):
     os.environ["UCCL_PY_LINK_RATE"] = rate

@@ -1,6 +1,5 @@
 # Opens and closes the `direct` wire, and sizes it for this NIC and this process's memlock limit.
 
-from libc.errno cimport errno
 from libc.stdint cimport uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
@@ -27,7 +26,8 @@ from cext.wire.profiles cimport (
 from cext.wire.ud.ud cimport ud_destroy, ud_start
 from cext.wire.ud.ud_packets cimport ud_drain_sends
 from cext.wire.ud.ud_state cimport Ud
-from cext.wire.verbs.verbs cimport ACCESS_RELAXED_ORDERING, verbs_fault
+from cext.wire.verbs.completion_queue cimport cq_create, cq_describe, cq_destroy
+from cext.wire.verbs.verbs cimport ACCESS_RELAXED_ORDERING
 from cext.wire.verbs.verbs_port cimport Port, port_allocate, port_free
 
 cdef enum:
@@ -91,11 +91,9 @@ cdef int allocate_buffers(
 
 
 cdef int create_queues(Direct* direct, Fault* fault) noexcept nogil:
-    cdef const Port* port = &direct.ud.port
-    direct.cq = port.verbs.create_cq(port.context, cq_depth(direct), NULL, direct.ud.channel, 0)
-    if direct.cq == NULL:
-        return verbs_fault(fault, port.name, "create a completion queue", errno)
-    if srq_start(direct, fault) != OK:
+    cdef Ud* ud = &direct.ud
+    if (cq_create(&direct.cq, &ud.port, &ud.clock, ud.channel, cq_depth(direct), fault) != OK
+            or srq_start(direct, fault) != OK):
         return fault.code
     return direct_init_data_path(direct, fault)
 
@@ -137,8 +135,9 @@ cdef void fill_config(
     snprintf(
         ud.wire.description, sizeof(ud.wire.description),
         "GID %d (%s), QP %u, MTU %u, %u-byte chunks, up to %u path%s (RC QPs) to a peer and %u in "
-        "all", device.gid_index, text, config.address.port, ud.mtu, direct.chunk_bytes,
-        config.pipes_per_peer, <const char*>"s" + (config.pipes_per_peer == 1), config.pipes_total)
+        "all, %s", device.gid_index, text, config.address.port, ud.mtu, direct.chunk_bytes,
+        config.pipes_per_peer, <const char*>"s" + (config.pipes_per_peer == 1), config.pipes_total,
+        cq_describe(&direct.cq))
 
 
 cdef int choose_ordering(Direct* direct, const WireOptions* options, Fault* fault) noexcept nogil:
@@ -181,8 +180,7 @@ cdef void destroy(Direct* direct) noexcept nogil:
     direct_destroy_all_qps(direct)
     if direct.srq.srq != NULL:
         port.verbs.destroy_srq(direct.srq.srq)
-    if direct.cq != NULL:
-        port.verbs.destroy_cq(direct.cq)
+    cq_destroy(&direct.cq)
     if direct.mr != NULL:
         port_free(port, buffer_bytes(direct), direct.memory, direct.mr)
     direct_deregister_all(direct)

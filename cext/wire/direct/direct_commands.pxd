@@ -6,7 +6,7 @@
 #  3. The RcQp's work item goes to control_thread_submit (verbs/control_thread.pyx).
 #  4. The control thread runs the item: run_command, in direct_rc_qp.pyx, makes the verbs calls. The
 #     thread then wakes the data path through its eventfd.
-#  5. The next direct_receive calls ud_receive, whose control_thread_poll completes the item. That
+#  5. The next direct_receive calls ud_poll, whose control_thread_poll completes the item. That
 #     only moves it to Direct.finished (defer_until_cq_drained, in direct_state.pxd).
 #  6. direct_receive drains the CQ, and then calls direct_on_command_done, which reports the result
 #     with core_qp_command_done.

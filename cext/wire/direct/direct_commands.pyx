@@ -11,7 +11,7 @@ from cext.wire.direct.direct_mr cimport direct_revoke_mrs
 from cext.wire.direct.direct_rc_qp cimport rc_qp_destroy, rc_qp_init
 from cext.wire.direct.direct_state cimport QP_DRAIN
 from cext.wire.verbs.control_thread cimport (
-    PRIORITY_BACKGROUND, PRIORITY_DESTROY, PRIORITY_NORMAL, control_thread_stop,
+    PRIORITY_BACKGROUND, PRIORITY_DESTROY, PRIORITY_FIRST_PIPE, control_thread_stop,
     control_thread_submit, in_outage)
 from cext.wire.verbs.verbs cimport may_warn, verbs_fault
 
@@ -44,7 +44,7 @@ cdef void add_qp(Direct* direct, Core* core, const QpCommand* command) noexcept 
     rc_qp_init(direct, rc)
     rc.pipe = command.pipe
     rc.is_sender = command.kind == QP_CREATE
-    rc.priority = PRIORITY_NORMAL if command.first else PRIORITY_BACKGROUND
+    rc.priority = PRIORITY_FIRST_PIPE if command.first else PRIORITY_BACKGROUND
     rc.address = command.address
     rc.remote = command.remote
     rc.flow_label = command.flow_label

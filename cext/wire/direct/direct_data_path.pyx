@@ -28,8 +28,9 @@ from cext.wire.direct.direct_state cimport (
     WR_RECV, ChunkSlot, RcQp, chunks_before, cq_depth, slot_bytes)
 from cext.wire.interface cimport ADDRESS_TEXT_BYTES, address_format
 from cext.wire.ud.ud_packets cimport (
-    ud_arm, ud_poll_cq, ud_post_staged, ud_receive, ud_stage, ud_stage_backlog)
+    ud_arm, ud_deliver, ud_poll, ud_post_staged, ud_stage, ud_stage_backlog)
 from cext.wire.ud.ud_state cimport SENDS_PER_PASS, Ud
+from cext.wire.verbs.completion_queue cimport Completions, cq_poll
 from cext.wire.verbs.control_thread cimport WorkItem, in_outage
 from cext.wire.verbs.verbs cimport (
     IBV_SEND_INLINE, IBV_SEND_SIGNALED, IBV_WC_LOC_LEN_ERR, IBV_WC_LOC_PROT_ERR,
@@ -46,6 +47,7 @@ cdef extern from "<endian.h>" nogil:
 cdef enum:
     PROMPT_STALL_SHARE = 4      # an empty write goes within 1/4 of stall_ns, well before a fence
     RECHECK_JITTER_SHARE = 4    # one that must wait is looked at every 1/4 of Config.jitter_ns
+    RECHECK_NS_PER_QP = 200     # and so much later for each that waits, to keep the looking cheap
 
 
 # ---- Errors
@@ -210,7 +212,8 @@ cdef public int direct_transmit(Wire* wire, Core* core, Fault* fault) noexcept n
 
 
 cdef void on_chunks_sent(Direct* direct, Core* core, ChunkSlot* last) noexcept nogil:
-    # A signalled WR's completion also stands for the unsignalled ones before it on its QP.
+    # A signalled WR's success also stands for the unsignalled ones before it on its QP. Nothing
+    # else may release a chunk, since the core takes that to mean that the peer's NIC has it.
     cdef RcQp* rc = last.rc
     cdef uint32_t count = chunks_before(last) + 1
     cdef ChunkSlot* first = rc.oldest
@@ -245,17 +248,19 @@ cdef void prompt_overdue(Direct* direct, Core* core) noexcept nogil:
     cdef int64_t recheck_ns = core.now_ns + core.config.jitter_ns // RECHECK_JITTER_SHARE
     cdef RcQp* following = <RcQp*>list_first(&direct.unprompted)
     cdef RcQp* rc
-    direct.prompt_ns = NEVER
+    cdef int64_t earliest_ns = NEVER
     while following != NULL:
         rc = following
         following = <RcQp*>list_next(&rc.unprompted)
         if rc.oldest != NULL and not rc.broken:
             if (core.now_ns < rc.prompt_ns or rc.prompting
                     or direct.empty_writes == EMPTY_WRITES_MAX):
-                direct.prompt_ns = min(direct.prompt_ns, max(rc.prompt_ns, recheck_ns))
+                earliest_ns = min(earliest_ns, rc.prompt_ns)
+                recheck_ns += RECHECK_NS_PER_QP
                 continue
             post_empty_write(direct, core, rc)
         list_remove(&direct.unprompted, &rc.unprompted)
+    direct.prompt_ns = max(earliest_ns, recheck_ns)
 
 
 cdef void on_empty_write_done(Direct* direct, Core* core, const ibv_wc* wc) noexcept nogil:
@@ -269,7 +274,9 @@ cdef void on_empty_write_done(Direct* direct, Core* core, const ibv_wc* wc) noex
 
 # ---- Receiving
 
-cdef void deliver(Direct* direct, Core* core, const ibv_wc* wc) noexcept nogil:
+cdef void deliver(
+    Direct* direct, Core* core, const ibv_wc* wc, int64_t arrived_ns, int64_t doubt_ns,
+) noexcept nogil:
     cdef RcQp* rc = find_receiving_qp(direct, wc.qp_num)
     cdef Arrival arrival
     if rc == NULL:
@@ -286,27 +293,27 @@ cdef void deliver(Direct* direct, Core* core, const ibv_wc* wc) noexcept nogil:
             return
         arrival.length += be32toh(wc.imm_data)
     arrival.pipe = rc.pipe
-    arrival.doubt_ns = 0
     arrival.marked = False
-    arrival.arrived_ns = core.now_ns
+    arrival.arrived_ns = arrived_ns
+    arrival.doubt_ns = doubt_ns
     arrival.source = rc.address
     core_receive(core, &arrival)
 
 
 cdef int poll_batch(Direct* direct, Core* core, Fault* fault) noexcept nogil:
     # Handles up to POLL_BATCH completions. Returns how many, or -1 with `fault` set.
-    cdef ibv_wc wcs[POLL_BATCH]
+    cdef Completions found
     cdef const ibv_wc* wc
     cdef ChunkSlot* slot
     cdef uint64_t recv_wr_ids[POLL_BATCH]
     cdef int received = 0
-    cdef int count = ud_poll_cq(&direct.ud, direct.cq, POLL_BATCH, wcs, core, fault)
+    cdef int count = cq_poll(&direct.cq, &direct.ud.wire, core, POLL_BATCH, &found, fault)
     cdef int i
     for i in range(count):
-        wc = &wcs[i]
+        wc = &found.wcs[i]
         slot = <ChunkSlot*>wc.wr_id
         if wc.wr_id & WR_KIND_MASK == WR_RECV:
-            deliver(direct, core, wc)
+            deliver(direct, core, wc, found.times_ns[i], found.doubts_ns[i])
             recv_wr_ids[received] = wc.wr_id
             received += 1
         elif wc.wr_id & WR_KIND_MASK == WR_FLUSH:
@@ -338,11 +345,15 @@ cdef int take_finished_work(Direct* direct, Core* core, Fault* fault) noexcept n
 
 
 cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
-    cdef int datagrams = ud_receive(&direct.ud.wire, core, fault)
+    # A peer's send is done once our NIC has acknowledged its chunks, and the peer may then close
+    # the flow. The core must see those chunks before that datagram. So datagrams are taken from
+    # their CQ first, but are held until the pipes' CQ has been drained.
+    cdef Completions datagrams
+    cdef int news = ud_poll(&direct.ud, core, &datagrams, fault)
     cdef int64_t address_moves = atomic_get(&direct.ud.control.address_moves)
     cdef int batch = POLL_BATCH
     cdef int count = 0
-    if datagrams < 0:
+    if news < 0:
         return -1
     # Every RC QP was connected with the former index of our GID.
     if address_moves != direct.address_moves:
@@ -350,15 +361,16 @@ cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
         direct.flusher.ready = False
         core_pipes_broke(core)
         count += 1
-    # One batch is enough for a pass, unless work has finished: the QP that it was for may have
-    # completions anywhere in the CQ.
+    # One batch is enough for a pass, unless datagrams are held or work has finished: the QP that it
+    # was for may have completions anywhere in the CQ.
     while batch == POLL_BATCH and count <= cq_depth(direct):
         batch = poll_batch(direct, core, fault)
         if batch < 0:
             return -1
         count += batch
-        if direct.finished.first == NULL:
+        if datagrams.count == 0 and direct.finished.first == NULL:
             break
+    ud_deliver(&direct.ud, core, &datagrams)
     if take_finished_work(direct, core, fault) != OK:
         return -1
     srq_renew_if_depleted(direct, core)
@@ -367,7 +379,7 @@ cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
     if ((direct.flusher.flushes.first != NULL or atomic_get(&direct.flusher.wanted))
             and flusher_progress(direct, core, fault) != OK):
         return -1
-    return datagrams + count
+    return news + count
 
 
 cdef public int direct_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
@@ -383,7 +395,7 @@ cdef public int direct_receive(Wire* wire, Core* core, Fault* fault) noexcept no
 
 cdef public void direct_arm(Wire* wire) noexcept nogil:
     ud_arm(wire)
-    ibv_req_notify_cq((<Direct*>wire).cq, 0)
+    ibv_req_notify_cq((<Direct*>wire).cq.cq, 0)
 
 
 # ---- Life cycle

@@ -9,7 +9,7 @@ from cext.core.api cimport core_note_event
 from cext.wire.direct.direct_mr cimport direct_is_registered
 from cext.wire.direct.direct_state cimport (
     FLUSH_DEPTH, QP_LOOPBACK, WR_FLUSH, Flush, Flusher, all_slots_bytes)
-from cext.wire.verbs.control_thread cimport PRIORITY_NORMAL, control_thread_submit, in_outage
+from cext.wire.verbs.control_thread cimport PRIORITY_SHARED, control_thread_submit, in_outage
 from cext.wire.verbs.verbs cimport (
     IBV_SEND_SIGNALED, IBV_WC_SUCCESS, IBV_WR_RDMA_READ, STATUS_TEXT_BYTES, ibv_post_send,
     ibv_send_wr, ibv_sge, verbs_access_remedy, verbs_describe_wc, verbs_fault)
@@ -51,7 +51,7 @@ cdef void post_reads(Direct* direct) noexcept nogil:
     if not (flusher.ready or flusher.creating or in_outage(&direct.ud.control)):
         flusher.creating = True
         flusher.rc.command = QP_LOOPBACK
-        control_thread_submit(&direct.ud.control, &flusher.rc.work, PRIORITY_NORMAL)
+        control_thread_submit(&direct.ud.control, &flusher.rc.work, PRIORITY_SHARED)
 
 
 cdef public int flusher_add(

@@ -55,7 +55,7 @@ cdef bint create_in_init(Direct* direct, RcQp* rc, uint32_t max_send_wr, int acc
     memset(&init_attr, 0, sizeof(init_attr))
     init_attr.qp_type = IBV_QPT_RC
     init_attr.qp_context = rc
-    init_attr.send_cq = init_attr.recv_cq = direct.cq
+    init_attr.send_cq = init_attr.recv_cq = direct.cq.cq
     init_attr.cap.max_send_wr = max_send_wr
     init_attr.cap.max_send_sge = 2 if rc.is_sender else 1
     init_attr.cap.max_inline_data = INLINE_BYTES if rc.is_sender else 0

@@ -10,7 +10,7 @@ from cext.base.list cimport list_first, list_next
 from cext.base.log cimport LOG_INFO, log_write
 from cext.core.pipe_api cimport core_pipe_broke
 from cext.wire.direct.direct_state cimport POLL_BATCH, WR_RECV, RcQp, Srq, defer_until_cq_drained
-from cext.wire.verbs.control_thread cimport PRIORITY_NORMAL, WorkItem, control_thread_submit
+from cext.wire.verbs.control_thread cimport PRIORITY_SHARED, WorkItem, control_thread_submit
 from cext.wire.verbs.verbs cimport (
     ibv_post_srq_recv, ibv_recv_wr, ibv_sge, ibv_srq_init_attr, verbs_fault)
 from cext.wire.verbs.verbs_port cimport Port, port_is_mlx5
@@ -118,4 +118,4 @@ cdef public void srq_renew_if_depleted(Direct* direct, Core* core) noexcept nogi
                 core_pipe_broke(core, rc.pipe)
             rc = <RcQp*>list_next(&rc.node)
     if srq.renewing and srq.users == 0 and not srq.renewal.pending:
-        control_thread_submit(&direct.ud.control, &srq.renewal, PRIORITY_NORMAL)
+        control_thread_submit(&direct.ud.control, &srq.renewal, PRIORITY_SHARED)

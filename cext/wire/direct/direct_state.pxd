@@ -9,14 +9,16 @@ from cext.base.list cimport List, ListNode, list_append
 from cext.base.threads cimport pthread_mutex_t
 from cext.core.api cimport Core
 from cext.core.packet cimport Address, QpInfo
+from cext.wire.profiles cimport DIRECT_PIPES_TOTAL
 from cext.wire.ud.ud_state cimport Ud
+from cext.wire.verbs.completion_queue cimport CompletionQueue
 from cext.wire.verbs.control_thread cimport WorkItem
-from cext.wire.verbs.verbs cimport ibv_cq, ibv_mr, ibv_qp, ibv_send_wr, ibv_sge, ibv_srq
+from cext.wire.verbs.verbs cimport ibv_mr, ibv_qp, ibv_send_wr, ibv_sge, ibv_srq
 
 cdef enum:
     HEADROOM = 128              # bytes; a slot's header ends here, so that its payload is aligned
     SLOTS_MAX = 1024            # for sending, and as many for receiving; reached by small chunks
-    QP_BUCKETS = 1024           # of the hash table; one for each pipe that the default allows
+    QP_BUCKETS = DIRECT_PIPES_TOTAL     # of the hash table; one for each pipe, by default
     FLUSH_DEPTH = 128           # RDMA reads posted at once; further flushes wait in a list
     EMPTY_WRITES_MAX = 64       # posted at once, which bounds their room in the CQ
     POLL_BATCH = 64             # completions taken in one call, as many as a pass can send
@@ -119,7 +121,6 @@ cdef struct Direct:
     Ud ud
 
     # Fixed once the wire is open
-    ibv_cq* cq                  # for all the RC QPs
     ibv_mr* mr
     char* memory                # send buffers, receive buffers, and a line that flushes read into
     uint32_t chunk_bytes
@@ -138,6 +139,7 @@ cdef struct Direct:
     List mrs                    # the caller's registered memory
 
     # The data path's
+    CompletionQueue cq          # for all the RC QPs
     bint dead
     int64_t address_moves       # ControlThread.address_moves, as last seen
     List finished               # work items that wait for the CQ to be drained
@@ -167,6 +169,7 @@ cdef inline size_t all_slots_bytes(const Direct* direct) noexcept nogil:
 
 cdef inline int cq_depth(const Direct* direct) noexcept nogil:
     # A receive slot gives one completion. When a pipe fails, each of a chunk's two WRs gives one.
+    # Every WR needs a slot or a bounded count, so the number of QPs does not matter.
     return 3 * direct.slots + FLUSH_DEPTH + EMPTY_WRITES_MAX
 
 

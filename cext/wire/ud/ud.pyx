@@ -19,8 +19,10 @@ from cext.wire.ud.ud_packets cimport (
 from cext.wire.ud.ud_state cimport (
     RECV_BATCH, RECV_SLOT_BYTES, RECV_SLOTS_MAX, SEND_SLOT_BYTES, SEND_SLOTS_MAX)
 from cext.wire.verbs.ah_cache cimport AhCache, ah_cache_destroy
+from cext.wire.verbs.completion_queue cimport cq_create, cq_describe, cq_destroy
 from cext.wire.verbs.control_thread cimport (
     control_thread_init, control_thread_start, control_thread_stop)
+from cext.wire.verbs.nic_clock cimport nic_clock_start
 from cext.wire.verbs.verbs cimport verbs_fault
 from cext.wire.verbs.verbs_gids cimport Gid, gid_add_siblings, gid_is_bonded, gid_read
 from cext.wire.verbs.verbs_port cimport (
@@ -121,22 +123,33 @@ cdef int allocate_buffers(Ud* ud, uint64_t bytes_max, Fault* fault) noexcept nog
     return OK
 
 
-cdef int create_queues(Ud* ud, Fault* fault) noexcept nogil:
+cdef int create_cq_and_qps(Ud* ud, Fault* fault) noexcept nogil:
     cdef int i
-    ud.channel = ud.port.verbs.create_comp_channel(ud.port.context)
-    if ud.channel == NULL or fcntl(ud.channel.fd, F_SETFL, O_NONBLOCK) != 0:
-        return verbs_fault(fault, ud.port.name, "create a completion channel", errno)
-    ud.cq = ud.port.verbs.create_cq(ud.port.context, cq_depth(ud), NULL, ud.channel, 0)
-    if ud.cq == NULL:
-        return verbs_fault(fault, ud.port.name, "create a completion queue", errno)
+    if cq_create(&ud.cq, &ud.port, &ud.clock, ud.channel, cq_depth(ud), fault) != OK:
+        return fault.code
     ud.wire.queue_pairs = ud.qp_count = ud.first_send_qp + ud.send_qps
     ud.inline_bytes = INLINE_BYTES
     for i in range(ud.qp_count):
         if port_create_ud_qp(
-                &ud.port, ud.cq, ud.send_slots, ud.recv_slots if i == 0 else 1, &ud.inline_bytes,
+                &ud.port, ud.cq.cq, ud.send_slots, ud.recv_slots if i == 0 else 1, &ud.inline_bytes,
                 &ud.qps[i].qp, fault) != OK:
             return fault.code
-    return ud_init_data_path(ud, fault)
+    return OK
+
+
+cdef int create_queues(Ud* ud, const WireOptions* options, Fault* fault) noexcept nogil:
+    ud.channel = ud.port.verbs.create_comp_channel(ud.port.context)
+    if ud.channel == NULL or fcntl(ud.channel.fd, F_SETFL, O_NONBLOCK) != 0:
+        return verbs_fault(fault, ud.port.name, "create a completion channel", errno)
+    if options.use_timestamps:
+        nic_clock_start(&ud.clock, &ud.port)
+    cdef int status = create_cq_and_qps(ud, fault)
+    # An mlx5 NIC whose timestamps are only in real time allows such a CQ, but no QP on it.
+    if ud.cq.timed != NULL and ud.qps[0].qp == NULL:
+        cq_destroy(&ud.cq)
+        ud.clock.port = NULL
+        status = create_cq_and_qps(ud, fault)
+    return status or ud_init_data_path(ud, fault)
 
 
 cdef int create_epoll(Ud* ud, Fault* fault) noexcept nogil:
@@ -172,8 +185,9 @@ cdef void fill_config(Ud* ud, const Device* device, const char* entropy) noexcep
     address_format(&config.address, text)
     snprintf(
         ud.wire.description, sizeof(ud.wire.description),
-        "GID %d (%s), QP %u, MTU %u, %u path%s (%s)", device.gid_index, text, config.address.port,
-        config.packet_bytes, config.paths, <const char*>"s" + (config.paths == 1), entropy)
+        "GID %d (%s), QP %u, MTU %u, %u path%s (%s), %s", device.gid_index, text,
+        config.address.port, config.packet_bytes, config.paths,
+        <const char*>"s" + (config.paths == 1), entropy, cq_describe(&ud.cq))
 
 
 cdef public int ud_start(
@@ -201,7 +215,7 @@ cdef public int ud_start(
     cdef int paths_max = PATHS_MAX if sends_data else FIRST_PIPE_PATH
     cdef const char* entropy = choose_paths(ud, options, paths_max)
     choose_traffic_classes(ud, options, sends_data)
-    if allocate_buffers(ud, bytes_max, fault) != OK or create_queues(ud, fault) != OK:
+    if allocate_buffers(ud, bytes_max, fault) != OK or create_queues(ud, options, fault) != OK:
         return fault.code
     fill_config(ud, device, entropy)
     if control_thread_start(&ud.control, fault) != OK:
@@ -218,8 +232,7 @@ cdef public void ud_destroy(Ud* ud) noexcept nogil:
         if ud.qps[i].qp != NULL:
             ud.port.verbs.destroy_qp(ud.qps[i].qp)
     ah_cache_destroy(&ud.ah_cache)
-    if ud.cq != NULL:
-        ud.port.verbs.destroy_cq(ud.cq)
+    cq_destroy(&ud.cq)
     if ud.channel != NULL:
         ud.port.verbs.destroy_comp_channel(ud.channel)
     if ud.mr != NULL:

@@ -8,6 +8,7 @@ from libc.string cimport memcpy, memset, strerror
 from posix.unistd cimport usleep
 
 from cext.base.check cimport check
+from cext.base.clock cimport clock_ns
 from cext.base.fault cimport E_DEVICE, OK, fault_set
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_get
@@ -18,13 +19,15 @@ from cext.wire.ud.ud_state cimport (
     GRH_BYTES, RECV_BATCH, RECV_SLOT_BYTES, SEND_SLOT_BYTES, SENDS_PER_PASS, SendSlot, UdQp)
 from cext.wire.verbs.ah_cache cimport (
     AhSet, QueuedPacket, ah_acquire, ah_cache_dequeue, ah_cache_lookup, ah_release, packet_copy)
+from cext.wire.verbs.completion_queue cimport COMPLETIONS_MAX, cq_poll
 from cext.wire.verbs.control_thread cimport (
-    OUTAGE_GID, OUTAGE_PORT, PRIORITY_NORMAL, WorkItem, control_thread_arm, control_thread_poll,
+    OUTAGE_GID, OUTAGE_PORT, PRIORITY_SHARED, WorkItem, control_thread_arm, control_thread_poll,
     control_thread_submit, in_outage)
 from cext.wire.verbs.verbs cimport (
     IBV_SEND_INLINE, IBV_SEND_SIGNALED, IBV_WC_GRH, IBV_WC_LOC_PROT_ERR, IBV_WC_LOC_QP_OP_ERR,
-    IBV_WC_SUCCESS, IBV_WR_SEND, STATUS_TEXT_BYTES, ibv_post_recv, ibv_recv_wr, ibv_req_notify_cq,
-    ibv_send_wr, may_warn, verbs_access_remedy, verbs_describe_wc, verbs_wr_remedy)
+    IBV_WC_SUCCESS, IBV_WR_SEND, STATUS_TEXT_BYTES, ibv_cq, ibv_poll_cq, ibv_post_recv, ibv_recv_wr,
+    ibv_req_notify_cq, ibv_send_wr, ibv_wc, may_warn, verbs_access_remedy, verbs_describe_wc,
+    verbs_fault, verbs_wr_remedy)
 from cext.wire.verbs.verbs_port cimport QKEY, port_post_send, port_restart_ud_qp
 
 cdef enum:
@@ -35,7 +38,6 @@ cdef enum:
     ID_GENERATION_SHIFT = 32
 
 cdef enum:
-    WCS_PER_PASS = 2 * SENDS_PER_PASS   # a pass's sends, and as many receives
     REFUSALS_MAX = 3                    # in a row end the wire; one alone may be a passing fault
     REFUSALS_APART_NS = 2000000000      # refusals further apart than this are not in a row
     DRAIN_NS = 200000000                # the longest that closing waits for the last sends
@@ -77,7 +79,7 @@ cdef void on_qp_error(Ud* ud, UdQp* qp, int status, const char* cause) noexcept 
         return
     qp.generation += 1
     count_refusal(ud, status, cause)
-    control_thread_submit(&ud.control, &qp.restart, PRIORITY_NORMAL)
+    control_thread_submit(&ud.control, &qp.restart, PRIORITY_SHARED)
     if may_warn(&ud.next_warning_ns):
         log_write(
             LOG_WARN, "%s:%d: restarting a queue pair after an error (%s); its packets will be "
@@ -96,7 +98,7 @@ cdef int on_qp_restarted(WorkItem* item, Core* core, Fault* fault) noexcept nogi
     cdef uint32_t index
     for index in range(ud.send_slots):
         if ud.slots[index].qp == qp:
-            free_slot(ud, core, index)
+            free_slot(ud, core, index, core.now_ns, 0)
             ud.wire.send_errors += 1
     return post_all_recvs(ud, fault) if qp == ud.qps else OK
 
@@ -116,7 +118,9 @@ cdef void report_outage(Ud* ud, Core* core) noexcept nogil:
 
 # ---- Sending
 
-cdef inline void free_slot(Ud* ud, Core* core, uint32_t index) noexcept nogil:
+cdef inline void free_slot(
+    Ud* ud, Core* core, uint32_t index, int64_t departed_ns, int64_t doubt_ns,
+) noexcept nogil:
     cdef SendSlot* slot = &ud.slots[index]
     check(slot.qp != NULL, "a send slot is freed once for each use")
     slot.qp = NULL
@@ -124,7 +128,7 @@ cdef inline void free_slot(Ud* ud, Core* core, uint32_t index) noexcept nogil:
     ud.free_slots[ud.free_count] = index
     ud.free_count += 1
     if slot.is_data:
-        core_departed(core, slot.ticket, core.now_ns, 0)
+        core_departed(core, slot.ticket, departed_ns, doubt_ns)
 
 
 cdef SendSlot* stage_slot(
@@ -252,15 +256,18 @@ cdef void read_grh(const Ud* ud, const uint8_t* grh, Arrival* arrival) noexcept 
         memcpy(arrival.source.ip, grh + 8, 16)
 
 
-cdef void deliver(Ud* ud, Core* core, const ibv_wc* wc) noexcept nogil:
+cdef void deliver(
+    Ud* ud, Core* core, const ibv_wc* wc, int64_t arrived_ns, int64_t doubt_ns,
+) noexcept nogil:
     cdef uint32_t slot = wc.wr_id & ID_SLOT
     cdef const char* buffer = recv_buffer(ud, slot)
     cdef Arrival arrival
     arrival.bytes = buffer + GRH_BYTES
     arrival.length = max(wc.byte_len, <uint32_t>GRH_BYTES) - GRH_BYTES
     arrival.placed = arrival.marked = False
-    arrival.pipe = arrival.doubt_ns = 0
-    arrival.arrived_ns = core.now_ns
+    arrival.pipe = 0
+    arrival.arrived_ns = arrived_ns
+    arrival.doubt_ns = doubt_ns
     memset(&arrival.source, 0, sizeof(Address))
     if not ud.port.is_ethernet:
         arrival.source.lid = wc.slid
@@ -272,13 +279,7 @@ cdef void deliver(Ud* ud, Core* core, const ibv_wc* wc) noexcept nogil:
         on_qp_error(ud, ud.qps, IBV_WC_LOC_QP_OP_ERR, strerror(error))
 
 
-cdef public int ud_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
-    cdef Ud* ud = <Ud*>wire
-    cdef ibv_wc wcs[WCS_PER_PASS]
-    cdef const ibv_wc* wc
-    cdef char cause[STATUS_TEXT_BYTES]
-    cdef UdQp* qp
-    cdef int i
+cdef public int ud_poll(Ud* ud, Core* core, Completions* found, Fault* fault) noexcept nogil:
     cdef int items = control_thread_poll(&ud.control, core, fault)
     if items < 0:
         return -1
@@ -289,9 +290,18 @@ cdef public int ud_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     if ud.fault.code != OK:
         fault[0] = ud.fault
         return -1
-    cdef int count = ud_poll_cq(ud, ud.cq, WCS_PER_PASS, wcs, core, fault)
-    for i in range(count):
-        wc = &wcs[i]
+    if cq_poll(&ud.cq, &ud.wire, core, COMPLETIONS_MAX, found, fault) < 0:
+        return -1
+    return items + found.count
+
+
+cdef public void ud_deliver(Ud* ud, Core* core, const Completions* found) noexcept nogil:
+    cdef const ibv_wc* wc
+    cdef char cause[STATUS_TEXT_BYTES]
+    cdef UdQp* qp
+    cdef int i
+    for i in range(found.count):
+        wc = &found.wcs[i]
         qp = qp_of(ud, wc.wr_id)
         if qp == NULL:
             continue
@@ -299,10 +309,17 @@ cdef public int ud_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
             verbs_describe_wc(ud.port.verbs, wc, cause)
             on_qp_error(ud, qp, wc.status, cause)
         elif wc.wr_id & ID_RECV:
-            deliver(ud, core, wc)
+            deliver(ud, core, wc, found.times_ns[i], found.doubts_ns[i])
         else:
-            free_slot(ud, core, wc.wr_id & ID_SLOT)
-    return items + count if count >= 0 else -1
+            free_slot(ud, core, wc.wr_id & ID_SLOT, found.times_ns[i], found.doubts_ns[i])
+
+
+cdef public int ud_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
+    cdef Completions found
+    cdef int count = ud_poll(<Ud*>wire, core, &found, fault)
+    if count > 0:
+        ud_deliver(<Ud*>wire, core, &found)
+    return count
 
 
 cdef public void ud_arm(Wire* wire) noexcept nogil:
@@ -312,7 +329,7 @@ cdef public void ud_arm(Wire* wire) noexcept nogil:
     control_thread_arm(&ud.control)
     while ud.port.verbs.get_cq_event(ud.channel, &cq, &cq_context) == 0:
         ud.port.verbs.ack_cq_events(cq, 1)
-    ibv_req_notify_cq(ud.cq, 0)
+    ibv_req_notify_cq(ud.cq.cq, 0)
 
 
 # ---- Life cycle
@@ -351,7 +368,7 @@ cdef public void ud_drain_sends(Ud* ud) noexcept nogil:
     cdef uint32_t inflight = ud.send_slots - ud.free_count
     cdef ibv_wc wc
     while inflight > 0 and not atomic_get(&ud.control.dead) and clock_ns() < deadline_ns:
-        if ibv_poll_cq(ud.cq, 1, &wc) <= 0:
+        if ibv_poll_cq(ud.cq.cq, 1, &wc) <= 0:
             usleep(DRAIN_POLL_US)
         elif not wc.wr_id & ID_RECV:
             inflight -= 1

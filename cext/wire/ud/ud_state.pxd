@@ -6,9 +6,11 @@ from cext.base.fault cimport Fault
 from cext.core.packet cimport PATHS_MAX
 from cext.wire.interface cimport Wire
 from cext.wire.verbs.ah_cache cimport AhCache, AhSet
+from cext.wire.verbs.completion_queue cimport CompletionQueue
 from cext.wire.verbs.control_thread cimport ControlThread, WorkItem
+from cext.wire.verbs.nic_clock cimport NicClock
 from cext.wire.verbs.verbs cimport (
-    ibv_comp_channel, ibv_cq, ibv_mr, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_sge)
+    ibv_comp_channel, ibv_mr, ibv_qp, ibv_recv_wr, ibv_send_wr, ibv_sge)
 from cext.wire.verbs.verbs_port cimport Port
 
 cdef enum:
@@ -48,7 +50,6 @@ cdef struct Ud:
     int send_qps
     bint grh_is_ipv4            # the NIC puts an IPv4 header in the place of the GRH
     ibv_comp_channel* channel
-    ibv_cq* cq
     ibv_mr* mr
     char* memory                # the send slots' buffers, and then the receive slots'
     uint32_t send_slots
@@ -57,6 +58,8 @@ cdef struct Ud:
     uint32_t inline_bytes
 
     # The data path's
+    CompletionQueue cq
+    NicClock clock
     AhCache ah_cache
     UdQp qps[PATHS_MAX + 1]
     UdQp* staged[PATHS_MAX + 1]             # the QPs that have WRs to post

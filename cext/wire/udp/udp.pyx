@@ -8,6 +8,7 @@ from libc.string cimport memcpy, strerror
 from posix.stdlib cimport posix_memalign
 from posix.unistd cimport close
 
+from cext.base.clock cimport clock_ns
 from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
 from cext.core.api cimport Config
 from cext.core.packet cimport (
@@ -210,6 +211,7 @@ cdef Udp* allocate() noexcept nogil:
         udp.messages[i].msg_hdr.msg_name = &udp.sources[i]
         udp.messages[i].msg_hdr.msg_control = udp.ancillary[i]
     udp.slots_per_call = SLOTS
+    udp.empty_ns = clock_ns()
     udp.wire.receive = udp_receive
     udp.wire.transmit = udp_transmit
     udp.wire.close = udp_close

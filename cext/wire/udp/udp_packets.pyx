@@ -8,7 +8,8 @@ from cext.base.clock cimport clock_ns
 from cext.base.log cimport LOG_WARN, log_write
 from cext.core.api cimport Arrival, Packet, core_advance, core_departed, core_receive, core_transmit
 from cext.core.packet cimport Address
-from cext.wire.interface cimport ADDRESS_TEXT_BYTES, ECN_CONGESTED, ECN_MASK, address_format
+from cext.wire.interface cimport (
+    ADDRESS_TEXT_BYTES, ECN_CONGESTED, ECN_MASK, address_format, wire_doubt_ns)
 from cext.wire.sockets cimport (
     CMSG_DATA, CMSG_FIRSTHDR, CMSG_LEN, CMSG_NXTHDR, CMSG_SPACE, IP_PKTINFO, IP_TOS, IPPROTO_IP,
     IPPROTO_IPV6, IPPROTO_UDP, IPV6_TCLASS, SO_BINDTODEVICE, SO_TIMESTAMPING, SOL_SOCKET,
@@ -199,7 +200,10 @@ cdef public int udp_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogi
 
 # ---- Receiving
 
-cdef void deliver(Udp* udp, Core* core, int slot, int64_t wall_offset_ns) noexcept nogil:
+cdef void deliver(
+    Udp* udp, Core* core, int slot, int64_t wall_offset_ns, int64_t empty_ns,
+) noexcept nogil:
+    # `empty_ns` is when the socket was last seen empty before this datagram was read.
     cdef msghdr* message = &udp.messages[slot].msg_hdr
     cdef cmsghdr* cmsg = CMSG_FIRSTHDR(message)
     cdef uint32_t left = udp.messages[slot].msg_len
@@ -218,6 +222,8 @@ cdef void deliver(Udp* udp, Core* core, int slot, int64_t wall_offset_ns) noexce
         else:
             arrival.marked = CMSG_DATA(cmsg)[0] & ECN_MASK == ECN_CONGESTED
         cmsg = CMSG_NXTHDR(message, cmsg)
+    if arrival.arrived_ns == core.now_ns:       # it has no timestamp that can be believed
+        arrival.doubt_ns = wire_doubt_ns(&udp.wire, empty_ns, core.now_ns)
     while True:
         arrival.length = min(gro_bytes, left)
         core_receive(core, &arrival)
@@ -229,12 +235,15 @@ cdef void deliver(Udp* udp, Core* core, int slot, int64_t wall_offset_ns) noexce
 
 cdef public int udp_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef Udp* udp = <Udp*>wire
+    cdef int64_t empty_ns = udp.empty_ns
     cdef uint32_t largest = 1
     cdef int slot
     for slot in range(<int>udp.slots_per_call):
         udp.messages[slot].msg_hdr.msg_namelen = sizeof(SocketAddress)
         udp.messages[slot].msg_hdr.msg_controllen = sizeof(udp.ancillary[slot])
     cdef int count = max(recvmmsg(udp.receive_fd, udp.messages, udp.slots_per_call, 0, NULL), 0)
+    if count < <int>udp.slots_per_call:
+        udp.empty_ns = core.now_ns
     if count == 0 and not udp.timestamping:
         return 0
     core_advance(core, clock_ns())
@@ -244,7 +253,7 @@ cdef public int udp_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil
     if udp.timestamping:
         departures = udp_collect_departures(udp, core, wall_offset_ns)
     for slot in range(count):
-        deliver(udp, core, slot, wall_offset_ns)
+        deliver(udp, core, slot, wall_offset_ns, empty_ns)
         largest = max(largest, udp.messages[slot].msg_len)
     if count != 0:
         udp.slots_per_call = min(BATCH_BYTES // largest, SLOTS)

@@ -50,6 +50,7 @@ cdef struct Udp:
     uint32_t departure_next
     int64_t timestamps_missed   # sends that got no timestamp, less those that got one
 
+    int64_t empty_ns            # when the receiving socket was last seen empty
     char* slot_memory
     uint32_t slots_per_call
     mmsghdr messages[SLOTS]

@@ -18,14 +18,15 @@ from cext.wire.verbs.verbs_port cimport Port
 
 cdef enum:
     # The control thread runs items of these priorities itself, lowest number first.
-    PRIORITY_DESTROY = 0        # a caller may be waiting to have its memory back
-    PRIORITY_NORMAL = 1
-    PRIORITY_BACKGROUND = 2     # no traffic waits for it
+    PRIORITY_SHARED = 0         # it serves all peers, so it must not queue behind thousands of QPs
+    PRIORITY_DESTROY = 1        # a caller may be waiting to have its memory back
+    PRIORITY_FIRST_PIPE = 2     # one peer's traffic waits for it
+    PRIORITY_BACKGROUND = 3     # no traffic waits for it
     # Resolver threads run items of these priorities.
-    PRIORITY_FIRST_AH = 3       # packets wait for it
-    PRIORITY_MORE_AHS = 4
-    PRIORITY_RETRY_AH = 5       # it is likely to fail
-    WORK_PRIORITIES = 6
+    PRIORITY_FIRST_AH = 4       # packets wait for it
+    PRIORITY_MORE_AHS = 5
+    PRIORITY_RETRY_AH = 6       # it is likely to fail
+    WORK_PRIORITIES = 7
 
 cdef enum:
     RESOLVERS_MAX = 32          # threads; so many dead addresses can be waited for at once

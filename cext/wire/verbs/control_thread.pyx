@@ -187,7 +187,7 @@ cdef void* control_main(void* argument) noexcept nogil:
             return NULL
         schedule_resolvers(control)
         timeout_ms = finish_due_items(control)
-        item = take_item(control, PRIORITY_DESTROY, PRIORITY_BACKGROUND)
+        item = take_item(control, PRIORITY_SHARED, PRIORITY_BACKGROUND)
         if item == NULL:
             wait_for_work(control, timeout_ms)
         else:

@@ -1,4 +1,4 @@
 engine_sources += files(
-  'ah_cache.pyx', 'control_thread.pyx', 'verbs.pyx', 'verbs_devices.pyx', 'verbs_gids.pyx',
-  'verbs_port.pyx',
+  'ah_cache.pyx', 'completion_queue.pyx', 'control_thread.pyx', 'nic_clock.pyx', 'verbs.pyx',
+  'verbs_devices.pyx', 'verbs_gids.pyx', 'verbs_port.pyx',
 )

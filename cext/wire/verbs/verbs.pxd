@@ -2,6 +2,7 @@
 # inline functions call the provider through its own table, and need no symbol.
 
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
+from posix.time cimport timespec
 
 from cext.base.clock cimport clock_ns
 from cext.base.fault cimport Fault
@@ -151,6 +152,45 @@ cdef extern from "<infiniband/verbs.h>" nogil:
     int ibv_post_srq_recv(ibv_srq*, ibv_recv_wr*, ibv_recv_wr**)
     int ibv_poll_cq(ibv_cq*, int, ibv_wc*)
     int ibv_req_notify_cq(ibv_cq*, int)
+
+    # The extended verbs that give timestamps. With an older library or provider, they fail.
+    enum:
+        IBV_VALUES_MASK_RAW_CLOCK
+        IBV_WC_EX_WITH_BYTE_LEN, IBV_WC_EX_WITH_COMPLETION_TIMESTAMP, IBV_WC_EX_WITH_IMM
+        IBV_WC_EX_WITH_QP_NUM, IBV_WC_EX_WITH_SLID
+    struct ibv_device_attr_ex:
+        uint64_t completion_timestamp_mask
+        uint64_t hca_core_clock
+    struct verbs_context:
+        int (*query_device_ex)(
+            ibv_context*, const void*, ibv_device_attr_ex*, size_t) noexcept nogil
+    struct ibv_values_ex:
+        uint32_t comp_mask
+        timespec raw_clock
+    struct ibv_cq_init_attr_ex:
+        uint32_t cqe
+        ibv_comp_channel* channel
+        uint64_t wc_flags
+    struct ibv_poll_cq_attr:
+        uint32_t comp_mask
+    struct ibv_cq_ex:
+        int status
+        uint64_t wr_id
+
+    verbs_context* verbs_get_ctx(ibv_context*)
+    int ibv_query_rt_values_ex(ibv_context*, ibv_values_ex*)
+    ibv_cq_ex* ibv_create_cq_ex(ibv_context*, ibv_cq_init_attr_ex*)
+    ibv_cq* ibv_cq_ex_to_cq(ibv_cq_ex*)
+    int ibv_start_poll(ibv_cq_ex*, ibv_poll_cq_attr*)
+    int ibv_next_poll(ibv_cq_ex*)
+    void ibv_end_poll(ibv_cq_ex*)
+    uint32_t ibv_wc_read_vendor_err(ibv_cq_ex*)
+    uint32_t ibv_wc_read_byte_len(ibv_cq_ex*)
+    uint32_t ibv_wc_read_imm_data(ibv_cq_ex*)
+    uint32_t ibv_wc_read_qp_num(ibv_cq_ex*)
+    unsigned int ibv_wc_read_wc_flags(ibv_cq_ex*)
+    uint32_t ibv_wc_read_slid(ibv_cq_ex*)
+    uint64_t ibv_wc_read_completion_ts(ibv_cq_ex*)
 
 cdef enum:
     # Older headers lack these two IBV_ constants.

@@ -34,6 +34,10 @@ struct cqe *complete(struct qp *q, struct ibv_cq *target, struct ibv_wc wc) {
     cqe->wc = wc;
     cqe->wc.qp_num = q->qp.qp_num;
     cqe->wc.vendor_err = wc.status == IBV_WC_SUCCESS ? 0 : VENDOR_ERROR;
+    struct nic *nic = NIC(target->context);
+    int64_t now = clock_ns();
+    cqe->ticks = ticks_at(nic, now) + nic->timestamp_error;
+    nic->completed_ns = now, nic->completions++;
     push(&cq->cqes, cqe);
     if (cq->armed) (void)!write(((struct channel *)target->channel)->writer, &cq, sizeof cq);
     cq->armed = false;
@@ -78,7 +82,7 @@ void enter_error(struct context *c, struct qp *q, int event) {
         raise_event(c, IBV_EVENT_QP_LAST_WQE_REACHED, q->qp.qp_num);
 }
 
-static void free_cqe(struct context *c, struct cqe *cqe) {
+void free_cqe(struct context *c, struct cqe *cqe) {
     if (cqe->room) qp_of(c, cqe->wc.qp_num)->occupied -= cqe->room;
     if (cqe->ah) cqe->ah->sends--;
     free(cqe);
@@ -100,7 +104,15 @@ void discard_wqes(struct context *c, struct qp *q) {
     q->occupied = q->unsignalled = 0;
 }
 
+void wait_out_pause(const struct cq *cq) {
+    struct nic *nic = NIC(cq->cq.context);
+    if (!cq->is_first || !nic->paused) return;
+    for (nic->pausing++; nic->paused;) usleep(1000);
+    nic->pausing--;
+}
+
 int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *found) {
+    wait_out_pause((struct cq *)cq);
     LOCKED(cq->context);
     int count = 0;
     for (struct cqe *e; count < most && (e = pop(&((struct cq *)cq)->cqes)); free_cqe(c, e))
@@ -141,6 +153,8 @@ struct ibv_cq *ibv_create_cq(
     if (!pin(64 * size)) return fail_with(ENOMEM);
     struct cq *made = NEW(cq);
     made->cq = (struct ibv_cq){.context = context, .channel = channel, .cqe = size};
+    made->is_first = !((struct context *)context)->has_cq;
+    ((struct context *)context)->has_cq = true;
     channel->refcnt++;
     NIC(context)->queues++;
     return &made->cq;

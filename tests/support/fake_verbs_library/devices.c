@@ -3,6 +3,7 @@
 #include "state.h"
 
 enum { GIDS = 4, NEIGHBOUR_MICROSECONDS = 1000000 };
+enum { TABLE_BYTES = offsetof(struct verbs_context, context) };
 
 struct world *world;
 static struct ibv_device devices[NICS_MAX];
@@ -39,13 +40,15 @@ void ibv_free_device_list(struct ibv_device **list) { free(list); }
 struct ibv_context *ibv_open_device(struct ibv_device *device) {
     int ends[2];
     if (pipe2(ends, O_CLOEXEC)) return NULL;
-    struct context *c = NEW(context);
+    struct verbs_context *table = calloc(1, TABLE_BYTES + sizeof(struct context));
+    struct context *c = (struct context *)&table->context;
     c->context = (struct ibv_context){.device = device, .async_fd = ends[0], .ops = {
         .poll_cq = poll_cq, .req_notify_cq = req_notify_cq, .post_send = post_send,
         .post_recv = post_recv, .post_srq_recv = post_srq_recv}};
     c->event_writer = ends[1];
     c->nic = &world->nics[device - devices];
     c->gid_index = c->nic->gid_index;
+    if (c->nic->extended) offer_extended_verbs(table);
     return &c->context;
 }
 
@@ -58,7 +61,7 @@ int ibv_close_device(struct ibv_context *context) {
         close(own->socket), close(own->doorbell), close(own->memory);
     }
     close(context->async_fd), close(own->event_writer);
-    return empty(&own->ahs), free(own), 0;
+    return empty(&own->ahs), free((char *)own - TABLE_BYTES), 0;
 }
 
 int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits) {

@@ -37,6 +37,8 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
     if (cap->max_inline_data > c->nic->max_inline || cap->max_send_sge > 2
         || cap->max_send_wr > c->nic->max_qp_wr || cap->max_recv_wr > c->nic->max_qp_wr)
         return fail_with(EINVAL);
+    if (((struct cq *)wanted->send_cq)->timed && c->nic->real_time_only)
+        return fail_with(EOPNOTSUPP);
     if (!c->running) start_nic(c);
     while (slot < SLOTS && c->qps[slot]) slot++;  // numbers are reused at once
     if (slot == SLOTS || !pin(pinned)) return fail_with(ENOMEM);

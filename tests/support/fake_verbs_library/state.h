@@ -56,7 +56,7 @@ struct wqe {
 };
 struct recv_wqe { struct node node; uint64_t id; struct ibv_sge sge; };
 // Polling a CQE gives `room` back to its QP's send queue, and ends the send's use of `ah`.
-struct cqe { struct node node; struct ibv_wc wc; int room; struct ah *ah; };
+struct cqe { struct node node; struct ibv_wc wc; uint64_t ticks; int room; struct ah *ah; };
 
 struct mr {
     struct ibv_mr mr;
@@ -68,7 +68,14 @@ struct mr {
 };
 struct ah { struct node node; struct ibv_ah ah; struct av av; int sends; bool destroyed; };
 struct channel { struct ibv_comp_channel channel; int writer; };
-struct cq { struct ibv_cq cq; struct queue cqes; bool armed; int users; _Atomic int events; };
+struct cq {
+    union { struct ibv_cq cq; struct ibv_cq_ex extended; };
+    struct queue cqes;
+    struct cqe *current;  // between the start and the end of an extended poll
+    bool armed, timed, is_first;
+    int users;
+    _Atomic int events;
+};
 struct srq { struct ibv_srq srq; struct queue recv_wqes; int depth, users; };
 struct qp {
     struct ibv_qp qp;
@@ -89,6 +96,7 @@ struct qp {
     struct recv_wqe *filling;  // taken by the first packet of a send
     bool established, nak_sent;
 };
+// The extended verbs' table lies just before this, and ends with `context`.
 struct context {
     struct ibv_context context;
     struct nic *nic;
@@ -96,7 +104,7 @@ struct context {
     pthread_t thread;
     int id, socket, doorbell, event_writer, memory;
     int users;  // objects in its one protection domain
-    bool running, down, failed;
+    bool running, down, failed, has_cq;
     int64_t gid_index, drained_at;
     uint32_t next_key, qp_limit;
     struct queue ahs;  // all that were ever made, so that a use after destruction is caught
@@ -172,6 +180,13 @@ void enter_error(struct context *c, struct qp *q, int event);
 void discard_wqes(struct context *c, struct qp *q);
 int poll_cq(struct ibv_cq *cq, int most, struct ibv_wc *found);
 int req_notify_cq(struct ibv_cq *cq, int solicited);
+void free_cqe(struct context *c, struct cqe *cqe);
+// Holds a poll up for as long as the NIC is `paused`. The context must not be locked.
+void wait_out_pause(const struct cq *cq);
+
+// timestamps.c
+uint64_t ticks_at(const struct nic *nic, int64_t time_ns);
+void offer_extended_verbs(struct verbs_context *table);
 
 // nic.c
 void start_nic(struct context *c);
