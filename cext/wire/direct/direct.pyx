@@ -17,12 +17,13 @@ from cext.wire.direct.direct_flush cimport flusher_add, flusher_free
 from cext.wire.direct.direct_mr cimport direct_deregister, direct_deregister_all, direct_register
 from cext.wire.direct.direct_rc_qp cimport rc_qp_init, rc_qp_on_async_event
 from cext.wire.direct.direct_srq cimport srq_start
-from cext.wire.direct.direct_state cimport HEADROOM, SLOTS_MAX, Direct, all_slots_bytes, cq_depth
+from cext.wire.direct.direct_state cimport HEADROOM, Direct, all_slots_bytes, cq_depth
 from cext.wire.interface cimport (
     ADDRESS_TEXT_BYTES, address_format, memlock_budget, verbs_memlock_limit)
 from cext.wire.profiles cimport (
-    DIRECT_BURST, DIRECT_CHUNK_BYTES, DIRECT_PIPE_CHUNKS, DIRECT_PIPE_DEPTH,
-    DIRECT_PIPES_INFINIBAND, DIRECT_PIPES_PER_PEER, DIRECT_STALL_NS)
+    DIRECT_BURST, DIRECT_CAPACITY_PER_SLOT, DIRECT_CHUNK_BYTES, DIRECT_COPY_BYTES,
+    DIRECT_PIPE_DEPTH, DIRECT_PIPE_DEPTH_MAX, DIRECT_PIPES_INFINIBAND, DIRECT_PIPES_PER_PEER,
+    DIRECT_RECV_SLOTS, DIRECT_SEND_SLOTS, DIRECT_STALL_NS)
 from cext.wire.ud.ud cimport ud_destroy, ud_start
 from cext.wire.ud.ud_packets cimport ud_drain_sends
 from cext.wire.ud.ud_state cimport Ud
@@ -31,14 +32,15 @@ from cext.wire.verbs.verbs cimport ACCESS_RELAXED_ORDERING
 from cext.wire.verbs.verbs_port cimport Port, port_allocate, port_free
 
 cdef enum:
-    SLOT_BUDGET_BYTES = DIRECT_PIPE_CHUNKS * DIRECT_CHUNK_BYTES     # to send, and again to receive
-    # Where memory is short, the slots are first cut to SLOTS_COMFORTABLE. Then chunks are halved,
-    # down to one packet of the largest MTU, and only then are the slots cut further.
+    # Where memory is short, the send slots are first cut to SLOTS_COMFORTABLE, and the receive
+    # slots in proportion. Then every slot is halved, down to one packet of the largest MTU, and
+    # only then are they cut further.
     SLOTS_COMFORTABLE = 64
-    SHRUNK_CHUNK_BYTES = 4096
+    COPY_BYTES_MIN = 4096
     SLOTS_MIN = 16
     UD_MEMORY_SHARE = 4         # control packets get 1/4 of the memlock budget, and chunks the rest
     NIC_QP_SHARE = 8            # each direction takes 1/8 of the NIC's QPs, as other engines use it
+    SOFTWARE_SLOTS = 1024       # each way on Soft-RoCE, which is too slow to have a use for more
     SOFTWARE_STALL_NS = 500000000   # Soft-RoCE's kernel threads can wait long for a CPU
 
 
@@ -54,14 +56,19 @@ cdef size_t buffer_bytes(const Direct* direct) noexcept nogil:
     return all_slots_bytes(direct) + HEADROOM
 
 
-cdef bint shrink_buffers(Direct* direct, const WireOptions* options) noexcept nogil:
-    # Halves the chunks, unless their size is a setting, or gives up a quarter of the slots. Returns
-    # False if there is nothing to spare.
-    if (direct.slots <= SLOTS_COMFORTABLE and direct.chunk_bytes > SHRUNK_CHUNK_BYTES
-            and options.chunk_bytes == 0):
-        direct.chunk_bytes //= 2
-    elif direct.slots > SLOTS_MIN:
-        direct.slots = max(direct.slots * 3 // 4, <uint32_t>SLOTS_MIN)
+cdef void set_slots(Direct* direct, uint32_t send_slots) noexcept nogil:
+    direct.send_slots = direct.recv_slots = send_slots
+    if not direct.ud.port.is_software:
+        direct.recv_slots = send_slots * DIRECT_RECV_SLOTS // DIRECT_SEND_SLOTS
+
+
+cdef bint shrink_buffers(Direct* direct) noexcept nogil:
+    # Halves the slots' size, or gives up a quarter of them. Returns False if nothing can be spared.
+    if direct.send_slots <= SLOTS_COMFORTABLE and direct.copy_bytes > COPY_BYTES_MIN:
+        direct.copy_bytes = max(direct.copy_bytes // 2, <uint32_t>COPY_BYTES_MIN)
+        direct.copy_bytes -= direct.copy_bytes % CHUNK_ALIGN
+    elif direct.send_slots > SLOTS_MIN:
+        set_slots(direct, max(direct.send_slots * 3 // 4, <uint32_t>SLOTS_MIN))
     else:
         return False
     return True
@@ -71,22 +78,23 @@ cdef int allocate_buffers(
     Direct* direct, const WireOptions* options, uint64_t bytes_max, Fault* fault,
 ) noexcept nogil:
     cdef const Port* port = &direct.ud.port
-    cdef uint32_t wanted = choose_chunk_bytes(&direct.ud, options)
-    direct.chunk_bytes = wanted
-    direct.slots = min(
-        max(SLOT_BUDGET_BYTES // wanted, <uint32_t>SLOTS_COMFORTABLE), <uint32_t>SLOTS_MAX)
-    while (buffer_bytes(direct) > bytes_max or <int>direct.slots > port.device_attr.max_srq_wr
+    direct.chunk_bytes = choose_chunk_bytes(&direct.ud, options)
+    cdef uint32_t wanted = min(direct.chunk_bytes, <uint32_t>DIRECT_COPY_BYTES)
+    direct.copy_bytes = wanted
+    set_slots(direct, <uint32_t>SOFTWARE_SLOTS if port.is_software else <uint32_t>DIRECT_SEND_SLOTS)
+    while (buffer_bytes(direct) > bytes_max or <int>direct.recv_slots > port.device_attr.max_srq_wr
            or cq_depth(direct) > port.device_attr.max_cqe):
-        if not shrink_buffers(direct, options):
+        if not shrink_buffers(direct):
             break
     while port_allocate(port, buffer_bytes(direct), &direct.memory, &direct.mr, fault) != OK:
-        if not shrink_buffers(direct, options):
+        if not shrink_buffers(direct):
             return fault.code
-    if direct.chunk_bytes < wanted:
+    if direct.copy_bytes < wanted:
         log_write(
-            LOG_WARN, "%s: chunks have %u bytes instead of %u, which is slower, because the "
-            "memlock limit is %lu KiB; raise it with `ulimit -l unlimited`", port.name,
-            direct.chunk_bytes, wanted, <unsigned long>(verbs_memlock_limit() >> 10))
+            LOG_WARN, "%s: only %u chunks can be in flight, and those of unregistered memory have "
+            "%u bytes instead of %u. That is slower, and is because the memlock limit is %lu KiB; "
+            "raise it with `ulimit -l unlimited`", port.name, direct.send_slots, direct.copy_bytes,
+            wanted, <unsigned long>(verbs_memlock_limit() >> 10))
     return OK
 
 
@@ -118,7 +126,9 @@ cdef void fill_config(
     # Peers refuse packets below the minimum. They round a chunk down to CHUNK_ALIGN, as
     # choose_chunk_bytes does, so claiming the minimum does not make chunks larger.
     config.packet_bytes = max(DATA_HEADER_BYTES + direct.chunk_bytes, <uint32_t>PACKET_BYTES_MIN)
-    config.pipe_capacity = config.pipe_chunks = direct.slots
+    config.copy_bytes = direct.copy_bytes
+    config.pipe_chunks = direct.send_slots
+    config.pipe_capacity = direct.recv_slots * (1 if software else <int>DIRECT_CAPACITY_PER_SLOT)
     config.pipes_total = min(
         options.pipes_total, max(ud.port.device_attr.max_qp // NIC_QP_SHARE, 1))
     config.pipes_per_peer = min(
@@ -126,7 +136,8 @@ cdef void fill_config(
         <int>config.pipes_total)
     # A send queue holds two WRs for each chunk, and one empty write.
     config.pipe_depth = min(
-        max(direct.slots // config.pipes_per_peer, <uint32_t>DIRECT_PIPE_DEPTH), direct.slots,
+        max(direct.send_slots // config.pipes_per_peer, <uint32_t>DIRECT_PIPE_DEPTH),
+        <uint32_t>DIRECT_PIPE_DEPTH_MAX, direct.send_slots,
         <uint32_t>(ud.port.device_attr.max_qp_wr - 1) // 2)
     config.burst_max = 1 if software else DIRECT_BURST
     config.stall_ns = options.stall_ns or (SOFTWARE_STALL_NS if software else DIRECT_STALL_NS)
@@ -134,8 +145,9 @@ cdef void fill_config(
     address_format(&config.address, text)
     snprintf(
         ud.wire.description, sizeof(ud.wire.description),
-        "GID %d (%s), QP %u, MTU %u, %u-byte chunks, up to %u path%s (RC QPs) to a peer and %u in "
-        "all, %s", device.gid_index, text, config.address.port, ud.mtu, direct.chunk_bytes,
+        "GID %d (%s), QP %u, MTU %u, %u-byte chunks, %u + %u slots of %u bytes, up to %u path%s "
+        "(RC QPs) to a peer and %u in all, %s", device.gid_index, text, config.address.port, ud.mtu,
+        direct.chunk_bytes, direct.send_slots, direct.recv_slots, direct.copy_bytes,
         config.pipes_per_peer, <const char*>"s" + (config.pipes_per_peer == 1), config.pipes_total,
         cq_describe(&direct.cq))
 
@@ -186,7 +198,7 @@ cdef void destroy(Direct* direct) noexcept nogil:
     direct_deregister_all(direct)
     pthread_mutex_destroy(&direct.mrs_lock)
     flusher_free(direct)
-    free(direct.send_slots)
+    free(direct.slots)
     ud_destroy(&direct.ud)
 
 

@@ -119,7 +119,9 @@ cdef ibv_send_wr* fill_wrs(Direct* direct, ChunkSlot* slot, const Packet* packet
     cdef char* header = slot.buffer + HEADROOM - packet.header_bytes
     cdef ibv_sge* payload = &slot.write_sge if packet.writes else &slot.send_sges[1]
     cdef bint copied = packet.memory == MEMORY_PLAIN or packet.payload_bytes == 0
-    check(packet.payload_bytes <= direct.chunk_bytes, "a chunk fits in a send slot")
+    check(
+        packet.payload_bytes <= direct.copy_bytes or (packet.writes and not copied),
+        "a chunk that passes through a slot fits in it")
     memcpy(header, packet.header, packet.header_bytes)
     if copied and packet.payload_bytes > 0:
         memcpy(slot.buffer + HEADROOM, packet.payload, packet.payload_bytes)
@@ -403,11 +405,11 @@ cdef public void direct_arm(Wire* wire) noexcept nogil:
 cdef public int direct_init_data_path(Direct* direct, Fault* fault) noexcept nogil:
     cdef ChunkSlot* slot
     cdef uint32_t i
-    direct.send_slots = <ChunkSlot*>calloc(direct.slots, sizeof(ChunkSlot))
-    if direct.send_slots == NULL:
+    direct.slots = <ChunkSlot*>calloc(direct.send_slots, sizeof(ChunkSlot))
+    if direct.slots == NULL:
         return fault_set(fault, E_MEMORY, "no memory for the direct wire")
-    for i in range(direct.slots):
-        slot = &direct.send_slots[i]
+    for i in range(direct.send_slots):
+        slot = &direct.slots[i]
         slot.buffer = direct.memory + i * slot_bytes(direct)
         slot.write_wr.wr_id = slot.send_wr.wr_id = <uint64_t>slot | WR_CHUNK
         slot.write_wr.opcode = IBV_WR_RDMA_WRITE

@@ -9,7 +9,8 @@ from libc.stdint cimport uint64_t
 from cext.base.fault cimport Fault
 from cext.core.api cimport Core
 from cext.core.packet cimport DATA_HEADER_BYTES
-from cext.wire.direct.direct_state cimport HEADROOM, SLOTS_MAX, WR_KIND_BITS, Direct, slot_bytes
+from cext.wire.direct.direct_state cimport HEADROOM, WR_KIND_BITS, Direct, slot_bytes
+from cext.wire.profiles cimport DIRECT_RECV_SLOTS
 
 # Creates the first SRQ and fills it. May block.
 cdef extern int srq_start(Direct* direct, Fault* fault) noexcept nogil
@@ -25,5 +26,5 @@ cdef extern void srq_renew_if_depleted(Direct* direct, Core* core) noexcept nogi
 
 cdef inline char* srq_buffer(const Direct* direct, uint64_t wr_id) noexcept nogil:
     # Where the header lands that this WR receives.
-    cdef uint64_t slot = direct.slots + (wr_id >> WR_KIND_BITS) % SLOTS_MAX
+    cdef uint64_t slot = direct.send_slots + (wr_id >> WR_KIND_BITS) % DIRECT_RECV_SLOTS
     return direct.memory + slot * slot_bytes(direct) + HEADROOM - DATA_HEADER_BYTES

@@ -1,5 +1,5 @@
-# Above its kind, a wr_id holds the WR's number in the order of posting, times SLOTS_MAX, plus its
-# slot.
+# Above its kind, a wr_id holds the WR's number in the order of posting, times DIRECT_RECV_SLOTS, plus
+# its slot.
 
 from libc.errno cimport errno
 from libc.string cimport memset
@@ -16,7 +16,7 @@ from cext.wire.verbs.verbs cimport (
 from cext.wire.verbs.verbs_port cimport Port, port_is_mlx5
 
 cdef enum:
-    LOST_SLOTS_SHARE = 4        # the SRQ is replaced when 1/4 may be lost, since credit needs half
+    LOST_SLOTS_SHARE = 4        # the SRQ is replaced when 1/4 may be lost, before senders wait often
 
 
 cdef int create_srq(Direct* direct, Fault* fault) noexcept nogil:
@@ -27,7 +27,7 @@ cdef int create_srq(Direct* direct, Fault* fault) noexcept nogil:
     if error != 0:
         return verbs_fault(fault, port.name, "destroy a shared receive queue", error)
     memset(&attr, 0, sizeof(attr))
-    attr.max_wr = direct.slots
+    attr.max_wr = direct.recv_slots
     attr.max_sge = 1
     direct.srq.srq = port.verbs.create_srq(port.pd, &attr)
     if direct.srq.srq == NULL:
@@ -56,14 +56,14 @@ cdef int post_slots(Direct* direct, const uint64_t* wr_ids, int count, Fault* fa
     cdef uint64_t slot
     cdef int i
     for i in range(count):
-        slot = (wr_ids[i] >> WR_KIND_BITS) % SLOTS_MAX
+        slot = (wr_ids[i] >> WR_KIND_BITS) % DIRECT_RECV_SLOTS
         direct.srq.posted += 1
-        wrs[i].wr_id = (direct.srq.posted * SLOTS_MAX + slot) << WR_KIND_BITS | WR_RECV
+        wrs[i].wr_id = (direct.srq.posted * DIRECT_RECV_SLOTS + slot) << WR_KIND_BITS | WR_RECV
         wrs[i].next = &wrs[i + 1] if i + 1 < count else NULL
         wrs[i].num_sge = 1
         wrs[i].sg_list = &sges[i]
         sges[i].addr = <uint64_t>srq_buffer(direct, wr_ids[i])
-        sges[i].length = DATA_HEADER_BYTES + direct.chunk_bytes
+        sges[i].length = DATA_HEADER_BYTES + direct.copy_bytes
         sges[i].lkey = direct.mr.lkey
     cdef int error = ibv_post_srq_recv(direct.srq.srq, wrs, &bad_wr)
     return OK if error == 0 else verbs_fault(fault, direct.ud.port.name, "post receives", error)
@@ -75,7 +75,7 @@ cdef public int srq_fill(Direct* direct, Fault* fault) noexcept nogil:
     check(srq.users == 0, "no QP uses an SRQ before it has been filled")
     srq.posted = srq.highest_completed = srq.completed = srq.destroys = srq.recent_destroys = 0
     srq.renewing = False
-    for slot in range(direct.slots):
+    for slot in range(direct.recv_slots):
         wr_id = slot << WR_KIND_BITS
         if post_slots(direct, &wr_id, 1, fault) != OK:
             return fault.code
@@ -88,7 +88,8 @@ cdef public int srq_repost(
     cdef Srq* srq = &direct.srq
     cdef int i
     for i in range(count):
-        srq.highest_completed = max(srq.highest_completed, (wr_ids[i] >> WR_KIND_BITS) // SLOTS_MAX)
+        srq.highest_completed = max(
+            srq.highest_completed, (wr_ids[i] >> WR_KIND_BITS) // DIRECT_RECV_SLOTS)
     srq.completed += count
     srq.recent_destroys = 0
     return post_slots(direct, wr_ids, count, fault)
@@ -100,8 +101,8 @@ cdef inline bint may_be_depleted(const Direct* direct) noexcept nogil:
     cdef const Srq* srq = &direct.srq
     cdef uint64_t overtaken = srq.highest_completed - srq.completed
     return srq.may_leak and (
-        min(overtaken, srq.destroys) >= direct.slots // LOST_SLOTS_SHARE
-        or overtaken + srq.recent_destroys >= direct.slots)
+        min(overtaken, srq.destroys) >= direct.recv_slots // LOST_SLOTS_SHARE
+        or overtaken + srq.recent_destroys >= direct.recv_slots)
 
 
 cdef public void srq_renew_if_depleted(Direct* direct, Core* core) noexcept nogil:

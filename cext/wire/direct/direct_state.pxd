@@ -17,7 +17,6 @@ from cext.wire.verbs.verbs cimport ibv_mr, ibv_qp, ibv_send_wr, ibv_sge, ibv_srq
 
 cdef enum:
     HEADROOM = 128              # bytes; a slot's header ends here, so that its payload is aligned
-    SLOTS_MAX = 1024            # for sending, and as many for receiving; reached by small chunks
     QP_BUCKETS = DIRECT_PIPES_TOTAL     # of the hash table; one for each pipe, by default
     FLUSH_DEPTH = 128           # RDMA reads posted at once; further flushes wait in a list
     EMPTY_WRITES_MAX = 64       # posted at once, which bounds their room in the CQ
@@ -123,8 +122,10 @@ cdef struct Direct:
     # Fixed once the wire is open
     ibv_mr* mr
     char* memory                # send buffers, receive buffers, and a line that flushes read into
-    uint32_t chunk_bytes
-    uint32_t slots              # for sending, and as many for receiving
+    uint32_t chunk_bytes        # the largest payload
+    uint32_t copy_bytes         # the largest that a slot holds
+    uint32_t send_slots
+    uint32_t recv_slots
     int ack_timeout
     int retry_count
     bint use_ece
@@ -149,7 +150,7 @@ cdef struct Direct:
     uint64_t destroys_started[2]
     uint64_t destroys_done[2]
     List deferred[2]            # QPs that may be created only once earlier ones are destroyed
-    ChunkSlot* send_slots
+    ChunkSlot* slots            # for sending
     ChunkSlot* free_slots       # a stack, so that the same few buffers stay in cache
     RcQp* staged                # the list of QPs that have WRs to post
     List unprompted             # sending QPs that have posted a chunk since their last empty write
@@ -160,17 +161,17 @@ cdef struct Direct:
 
 
 cdef inline size_t slot_bytes(const Direct* direct) noexcept nogil:
-    return HEADROOM + direct.chunk_bytes
+    return HEADROOM + direct.copy_bytes
 
 
 cdef inline size_t all_slots_bytes(const Direct* direct) noexcept nogil:
-    return 2 * direct.slots * slot_bytes(direct)
+    return (direct.send_slots + direct.recv_slots) * slot_bytes(direct)
 
 
 cdef inline int cq_depth(const Direct* direct) noexcept nogil:
     # A receive slot gives one completion. When a pipe fails, each of a chunk's two WRs gives one.
     # Every WR needs a slot or a bounded count, so the number of QPs does not matter.
-    return 3 * direct.slots + FLUSH_DEPTH + EMPTY_WRITES_MAX
+    return direct.recv_slots + 2 * direct.send_slots + FLUSH_DEPTH + EMPTY_WRITES_MAX
 
 
 cdef inline int defer_until_cq_drained(WorkItem* item, Core* core, Fault* fault) noexcept nogil:
