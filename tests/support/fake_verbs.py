@@ -115,7 +115,13 @@ FIELDS = TRAITS + CONTROLS + COUNTERS
 
 # The PCI driver and the traits of each kind of NIC. What a driver has or lacks follows its source,
 # but the limits that come from firmware are only plausible.
-_ROCE = {"max_qp": 1 << 17, "max_qp_wr": 1 << 15, "max_cqe": 1 << 22, "pkey0": 0xFFFF, "extended": 1}
+_ROCE = {
+    "max_qp": 1 << 17,
+    "max_qp_wr": 1 << 15,
+    "max_cqe": 1 << 22,
+    "pkey0": 0xFFFF,
+    "extended": 1,
+}
 _MLX5 = {"max_srq": 1 << 10, "max_inline": 512, "ece_options": 0b111}
 _MLX5 |= {"clock_khz": 156_250, "clock_bits": 63}
 PROFILES = {

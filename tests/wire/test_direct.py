@@ -131,7 +131,7 @@ def test_pool__bounded_however_many_peers(rig):
     assert buffers == messages
     assert hub_nic.rc_qps_peak <= 2 * 4
     assert sum(peer["pipes_evicted"] for peer in hub.stats()["peers"]) > 0
-    until(lambda: hub_nic.srq_wrs == 1024)
+    until(lambda: hub_nic.srq_wrs == 4096)
 
 
 @pytest.mark.parametrize("relaxed", [0, 2])
@@ -233,7 +233,7 @@ def test_no_queue_pairs__the_nics_reason_is_given(rig):
 
 
 @on(*DIRECT)
-def test_memlock__a_limit_that_shrinks_chunks_is_named(rig):
+def test_memlock__a_limit_that_shrinks_slots_is_named(rig):
     os.environ["FAKE_VERBS_MEMLOCK"] = str(8 << 20)
     sender, receiver = rig.connect()
     carry(sender, receiver, rig.random.randbytes(100_000))

@@ -104,6 +104,7 @@ def test_nic_retries__once_they_are_spent_the_pipe_is_replaced(rig):
 @on("mlx5", "bnxt_re")
 def test_cut_off_sends__do_not_use_up_the_shared_receive_queue(rig):
     far = rig.verbs.nics[1]
+    far.max_qp_wr = 256  # a small queue is soon used up
     with endpoint(0, qp_timeout="2 ms") as sender, endpoint(1) as receiver:
         out, into = open_flow(sender, receiver)
         slots, far.held_tails = far.srq_wrs, 1

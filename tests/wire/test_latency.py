@@ -33,7 +33,7 @@ def test_inline__a_nic_without_it_still_works(rig):
 def test_flusher__is_ready_before_the_first_flush(rig):
     nic, link = rig.verbs.nics[0], GpuLink(rig)
     link.receiver.irecv(link.into, [link.target])
-    until(lambda: nic.rc_qps == 2)  # each engine's flusher, as both have GPU memory
+    until(lambda: nic.rc_qps == 4)  # the first pipe's two ends, and each engine's flusher
     nic.create_error = errno.EIO
     request = link.receiver.iflush(link.into, [link.target])
     until(lambda: link.receiver.test(request, 0) is not None)
@@ -42,13 +42,13 @@ def test_flusher__is_ready_before_the_first_flush(rig):
 @on("mlx5")
 def test_first_pipe__is_made_ahead_of_further_pipes_to_other_peers(rig):
     with endpoint(0, qp_timeout=LONG_QP_TIMEOUT) as hub, endpoint(1) as busy, endpoint(1) as new:
-        flows = open_flow(hub, busy), open_flow(hub, new)
-        transfer(flows[0], 16 << 16)
+        flow = open_flow(hub, busy)
+        transfer(flow, 16 << 16)
         until(lambda: hub.stats()["queue_pairs"] == 1 + 16)
         rig.verbs.nics[0].command_microseconds = 60_000
-        transfer(flows[0], 32 << 16)
+        transfer(flow, 32 << 16)
         until(lambda: max(peer["pipes_opened"] for peer in hub.stats()["peers"]) == 32)
-        transfer(flows[1], 10_000)
+        transfer(open_flow(hub, new), 10_000)
         assert hub.stats()["queue_pairs"] < 1 + 32
         rig.verbs.nics[0].command_microseconds = 0
 

@@ -1,5 +1,5 @@
-# Above its kind, a wr_id holds the WR's number in the order of posting, times DIRECT_RECV_SLOTS, plus
-# its slot.
+# Above its kind, a wr_id holds the WR's number in the order of posting, times DIRECT_RECV_SLOTS,
+# plus its slot.
 
 from libc.errno cimport errno
 from libc.string cimport memset
@@ -16,7 +16,7 @@ from cext.wire.verbs.verbs cimport (
 from cext.wire.verbs.verbs_port cimport Port, port_is_mlx5
 
 cdef enum:
-    LOST_SLOTS_SHARE = 4        # the SRQ is replaced when 1/4 may be lost, before senders wait often
+    LOST_SLOTS_SHARE = 4        # the SRQ is replaced when 1/4 may be lost, so that it seldom fills
 
 
 cdef int create_srq(Direct* direct, Fault* fault) noexcept nogil:
