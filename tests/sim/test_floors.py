@@ -1,13 +1,13 @@
 """deploy/floors.py, which prints each simulated figure beside its floor."""
 
 import runpy
-import subprocess
 import sys
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
+from sim.simulated import MIB, pairs, scenario
 from uccl_bench.results.model import Run
 
 SCRIPT = Path(__file__).parents[2] / "deploy" / "floors.py"
@@ -38,9 +38,11 @@ def test_a_figure_is_judged_against_the_fastest_nccl(ours, passed, text):
     assert text in line
 
 
-def test_a_miss_is_printed_and_fails_the_script():
-    one_packet = "--tune=window.start_chunks=1", "--tune=window.max_chunks=1"
-    command = sys.executable, SCRIPT, "lab-allreduce", *one_packet
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode == 1, done.stderr
-    assert done.stdout.startswith("MISS  lab-allreduce")
+@pytest.mark.parametrize(("least", "verdict", "status"), [(0.5, "PASS", 0), (1.0, "MISS", 1)])
+def test_a_row_runs_by_name_and_a_miss_fails(monkeypatch, capsys, least, verdict, status):
+    flow = floors.Figure("flow", floors.of_ideal, floors.Case(scenario(pairs(MIB))), least=least)
+    monkeypatch.setitem(floors.ROWS, "small", lambda: iter([flow]))
+    monkeypatch.setattr(sys, "argv", ["floors.py", "small", "--seeds", "2"])
+    assert floors.main() == status
+    line, _ = capsys.readouterr().out.splitlines()
+    assert line.split()[:3] == [verdict, "small", "flow"]
