@@ -139,10 +139,8 @@ def test_both_sides_pay_alike_for_one_queue_pair():
     work = scenario(pairs(MIB // 16) | {"warm_ups": 2, "start_together": True}, wire="direct")
     ours, theirs = (simulate(work, name, 1) for name in ("uccl-py-no-spraying", "nccl-1qp-2ch"))
     for run in ours, theirs:
-        assert run.seconds < 50e-6
+        assert max(run.round_seconds) < 50e-6
         assert run.cold_seconds == pytest.approx(0.6e-3 + 1.2e-3 + 0.9e-3, rel=0.1)
-    assert ours.cold_seconds > ours.first_seconds  # only ours connects before the first round
-    assert theirs.cold_seconds == theirs.first_seconds
 
 
 @pytest.mark.parametrize(
@@ -156,7 +154,7 @@ def test_both_sides_pay_alike_for_one_queue_pair():
 )
 def test_the_baseline_makes_its_queue_pairs_one_at_a_time(pattern, transport, milliseconds):
     run = simulate(scenario({"pattern": pattern, "size": MIB // 16, "warm_ups": 0}), transport, 1)
-    assert run.seconds == run.first_seconds == pytest.approx(milliseconds / 1e3, rel=0.01)
+    assert run.cold_seconds - run.seconds == pytest.approx(milliseconds / 1e3, rel=0.01)
 
 
 @pytest.mark.parametrize("warm_ups", [None, 1])

@@ -83,7 +83,7 @@ def test_a_control_class_serves_the_baseline_too():
     assert urgent < 215e-6 < 400e-6 < queued
 
 
-def test_queue_pairs_take_time_to_make():
-    fresh = scenario(pairs(MIB), wire="direct")
-    cold, warm = (simulate(fresh, "uccl-py", 1, warm_up=flag) for flag in (False, True))
-    assert cold.seconds > 1e-3 > 2 * warm.seconds
+def test_the_first_pipe_is_made_while_connecting():
+    run = simulate(scenario(pairs(MIB) | {"warm_ups": 0}, wire="direct"), "uccl-py", 1)
+    assert run.cold_seconds > 2.7e-3
+    assert run.seconds < 1.2 * writing_seconds(MIB)

@@ -59,7 +59,7 @@ class Run:
     rank_seconds: list[float] = field(default_factory=list)
     timeline: Timeline | None = None
     # The JSON has these only where the scenario asks for them.
-    first_seconds: float | None = None  # of the first round, in which QPs are made
+    first_seconds: float | None = None  # of the first round
     cold_seconds: float | None = None  # of connecting and the first round
     round_seconds: list[float] | None = None  # of each round, the warm-ups included
     job_seconds: list[float] | None = None  # until each other job was done

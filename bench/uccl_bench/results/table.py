@@ -31,7 +31,7 @@ class Column(NamedTuple):
 _COLUMNS = (
     Column("seconds", "seconds", "until the slowest rank was done", "#.4g"),
     Column("of-ideal", "fraction_of_ideal", "ideal time over that; 0 if it failed", ".3f"),
-    Column("first", "first_seconds", "seconds of the first round, which makes QPs", "#.4g"),
+    Column("first", "first_seconds", "seconds of the first round", "#.4g"),
     Column("cold", "cold_seconds", "seconds of connecting and the first round", "#.4g"),
     Column("others", "others_seconds", "seconds until the other jobs were done", "#.4g"),
     Column("share", "share", "of-ideal while every job was running", ".3f"),

@@ -94,9 +94,6 @@ class Cluster:
     def pause(self, rank: int, from_ns: int, length_ns: int, period_ns: int) -> None:
         """Replaces a rank's pauses. A period of 0 gives only one, and a length of 0 none."""
 
-    def hold(self, job: int, rank: int, until_ns: int) -> None:
-        """Keeps a rank from doing anything until this time, besides its pauses."""
-
     def prepare(self) -> None:
         """Posts the receives that wait for nothing."""
 

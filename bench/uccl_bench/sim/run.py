@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from uccl_bench import units
@@ -64,14 +64,6 @@ def simulate(
     for index, (job, name) in enumerate(scenario.other_jobs(transport), 1):
         script = _add_job(cluster, job, name, seed + (index << 32), tuning)
         jobs.append((job, transports.named(name), script))
-    # Only a scenario that counts its warm-ups times the first round, and charges NCCL for its QPs.
-    times_first = scenario.workload.warm_ups is not None
-    ready_ns = {
-        (index, rank): time_ns
-        for index, (job, own, script) in enumerate(jobs)
-        if times_first and (count := own.queue_pairs_ahead(job, script.sliced))
-        for rank, time_ns in script.queue_pairs_ready_ns(count).items()
-    }
     warm_ups = scenario.workload.warm_ups
     if warm_up is not None:
         warm_ups = (warm_ups or 1) if warm_up else 0
@@ -91,7 +83,7 @@ def simulate(
 
     for number in range(rounds):
         try:
-            waited = attempt.run(report, ready_ns if number == 0 else {}, number == rounds - 1)
+            waited = attempt.run(report, timed=number == rounds - 1)
         except TransportError as failure:
             error = str(failure)
             break
@@ -99,7 +91,11 @@ def simulate(
             connect_seconds = waited
         round_seconds.append(max(attempt.rank_seconds()))
     run = attempt.describe(transport, seed, work, error)
-    if round_seconds and times_first:
+    if round_seconds and scenario.workload.warm_ups is not None:
+        # The engine has made its first pipes while it connected. The baseline's QPs exist from the
+        # start, so their time is worked out.
+        if count := kind.queue_pairs_ahead(scenario, work.sliced):
+            connect_seconds += work.queue_pairs_ready_ns(count) / 1e9
         run.round_seconds = round_seconds
         run.first_seconds, run.cold_seconds = round_seconds[0], connect_seconds + round_seconds[0]
     return run
@@ -229,16 +225,10 @@ class _Rounds:
         cluster.run(cluster.now_ns + step_ns)
         return seconds
 
-    def run(
-        self,
-        report: Callable[[float], object],
-        ready_ns: Mapping[tuple[int, int], int],
-        timed: bool,
-    ) -> float:
+    def run(self, report: Callable[[float], object], timed: bool) -> float:
         """Runs a round, and returns the seconds that it first waited for the ranks to be idle.
 
-        Each job's rank in `ready_ns` then spends that long making QPs. Faults that begin later than
-        0 strike only in a `timed` round.
+        Faults that begin later than 0 strike only in a `timed` round.
         """
         cluster = self._cluster
         # The executor posts a collective's receives when it is called, so nobody may do so sooner.
@@ -249,15 +239,12 @@ class _Rounds:
             waited += self._run_until_idle()
         self._begin()
         fabric.set_pauses(cluster, self._scenario, on=True)
-        for (job, rank), time_ns in ready_ns.items():
-            cluster.hold(job, rank, cluster.now_ns + time_ns)
         if together:
             cluster.prepare()
         cluster.start()
-        held_ns = max(ready_ns.values(), default=0)
         affordable = _SAMPLED_COUNTS_MAX // len(self._transfers) if timed else 0
         samples = max(_SAMPLES_MIN, min(_SAMPLES, affordable))
-        step_ns = math.ceil((self._best * 1e9 + held_ns) / samples)
+        step_ns = math.ceil(self._best * 1e9 / samples)
         changes = self._scenario.changes[1:] if timed else []
         total, moved_ns = sum(self._progress.sizes), cluster.now_ns
         delivered = [0] * len(self._jobs)
@@ -269,7 +256,7 @@ class _Rounds:
                 earlier, delivered = delivered, self._sample()
             if cluster.now_ns == change_ns:
                 fabric.apply_faults(cluster, self._scenario, changes.pop(0))
-            if delivered != earlier or changes or cluster.now_ns - self._start_ns < held_ns:
+            if delivered != earlier or changes:
                 moved_ns = cluster.now_ns
             elif cluster.now_ns - moved_ns > _TIMEOUT_NS:
                 raise TransportError(

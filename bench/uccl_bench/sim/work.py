@@ -65,8 +65,8 @@ class Script:
     def collectives_finished_ns(self, cluster: Cluster) -> list[int]:
         return []
 
-    def queue_pairs_ready_ns(self, count: int) -> dict[int, int]:
-        """When each rank is done, if all make `count` QPs for each connection, from time 0.
+    def queue_pairs_ready_ns(self, count: int) -> int:
+        """When the last rank is done, if all make `count` QPs for each connection, from time 0.
 
         As in NCCL's proxy, a rank's one thread takes a step at a time. It creates its sending QPs,
         accepts its peers' once those exist, and connects its own once they are accepted.
@@ -83,7 +83,7 @@ class Script:
                 done_ns[index] = busy_ns[rank] = (
                     max(busy_ns[rank], done_ns[index]) + count * step_ns
                 )
-        return busy_ns
+        return max(busy_ns.values())
 
     def transfers(self) -> list[traffic.Transfer]:
         """The bytes that each rank sends to each other."""

@@ -397,9 +397,6 @@ cdef class Cluster:
         process.pause_ns = length_ns
         process.pause_period_ns = period_ns
 
-    def hold(self, job, uint32_t rank, int64_t until_ns):
-        self.job(job).process(rank).held_until_ns = until_ns
-
     # ---- Running
 
     def prepare(self):

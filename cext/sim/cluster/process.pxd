@@ -26,7 +26,6 @@ cdef struct Process:
     int64_t pause_from_ns   # when its first pause begins
     int64_t pause_ns        # the length of each; 0 if it has none
     int64_t pause_period_ns  # from the start of one to the start of the next; 0 for only one
-    int64_t held_until_ns   # it is also paused until this time
 
     PacketQueue completions
     uint32_t datagrams      # how many of the completions are arrived datagrams
@@ -43,7 +42,7 @@ cdef extern void process_wake(Process* process, int64_t at_ns) noexcept nogil
 
 cdef inline int64_t process_resumes_ns(const Process* process) noexcept nogil:
     # The first time from now on at which the process is not paused.
-    cdef int64_t at_ns = max(process.clos.events.now_ns, process.held_until_ns)
+    cdef int64_t at_ns = process.clos.events.now_ns
     cdef int64_t into_ns = at_ns - process.pause_from_ns
     if into_ns < 0:
         return at_ns
