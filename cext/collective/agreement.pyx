@@ -1,4 +1,4 @@
-from libc.stdint cimport intptr_t
+from libc.stdint cimport intptr_t, uint32_t, uint64_t
 from libc.string cimport memset
 
 from cext.base.fault cimport OK, Fault
@@ -6,7 +6,8 @@ from cext.collective.call cimport call_collect, call_post, comm_abort
 from cext.collective.call_steps cimport call_count_finished
 from cext.collective.comm_state cimport TAG_SIGNATURE, TAG_STRIDE, Comm, comm_rank_ahead
 from cext.collective.signature cimport (
-    COLLECTIVE_REDUCE, Element, Signature, signature_bytes, signature_compare)
+    COLLECTIVE_ALL_GATHER, COLLECTIVE_REDUCE, Element, Signature, signature_bytes,
+    signature_compare)
 from cext.core.api cimport Buffer, Request
 from cext.core.packet cimport PRIORITY_DEFAULT
 
@@ -31,8 +32,7 @@ cdef void on_received(Core* core, Request* request) noexcept nogil:
     if call.ours.element.digest == 0:
         call.ours.element = call.theirs.element
     call.distance *= 2
-    if (call.ours.collective < COLLECTIVE_REDUCE or call.distance >= comm.size
-            or start_round(core, call)):
+    if continue_rounds(core, call):
         call_count_finished(core, call)
 
 
@@ -58,6 +58,22 @@ cdef bint start_round(Core* core, Call* call) noexcept nogil:
     return post_signature(core, call, False) and post_signature(core, call, True)
 
 
+cdef bint continue_rounds(Core* core, Call* call) noexcept nogil:
+    return (
+        call.ours.collective < COLLECTIVE_REDUCE or call.on_notes_differ != NULL
+        or call.distance >= call.comm.size or start_round(core, call))
+
+
+cdef bint on_notes_differ(Core* core, Call* call) noexcept nogil:
+    # If the first round is not over yet, it leads to the next by itself.
+    call.on_notes_differ = NULL
+    return call.distance == 1 or continue_rounds(core, call)
+
+
 cdef public bint agreement_start(Core* core, Call* call) noexcept nogil:
+    cdef uint64_t digest = call.ours.element.digest
+    if call.ours.collective >= COLLECTIVE_ALL_GATHER and call.program.sends_to_all:
+        call.note = <uint32_t>digest | (digest != 0)
+        call.on_notes_differ = on_notes_differ
     call.distance = 1
     return call.comm.size == 1 or start_round(core, call)

@@ -104,6 +104,7 @@ cdef public Request* call_post_step(
     cdef StepState* state = &call.step_states[index]
     buffer.tag = call.tag + TAG_STRIDE * step.channel
     buffer.priority = step.priority
+    buffer.note = call.note
     buffer.to_host = call.comm.on_hosts or call.ours.collective == COLLECTIVE_BARRIER
     state.call = call
     return call_post(core, call, step.peer, step.action == ACTION_SEND, buffer, on_step_done, state)
@@ -145,13 +146,23 @@ cdef void abort_for_size_mismatch(Core* core, Call* call, const Step* step) noex
     comm_abort(core, comm, &fault)
 
 
+cdef inline bint compare_note(Core* core, Call* call, uint32_t note) noexcept nogil:
+    if call.note == 0:
+        call.note = note
+    return (
+        note == 0 or note == call.note or call.on_notes_differ == NULL
+        or call.on_notes_differ(core, call))
+
+
 cdef void on_step_done(Core* core, Request* request) noexcept nogil:
     cdef StepState* state = <StepState*>request.context
     cdef Call* call = state.call
     cdef uint32_t index = state - call.step_states
     cdef GpuHooks* hooks = call_gpu_hooks(call)
     cdef bint delivered = request.status == OK
-    if not call_collect(core, call, call.program.steps[index].peer, request):
+    cdef uint32_t note = request.cts.note if request.flow.sending else 0
+    if not (call_collect(core, call, call.program.steps[index].peer, request)
+            and compare_note(core, call, note)):
         return
     if call.size != call.capacity and not call_is_message(call):
         abort_for_size_mismatch(core, call, &call.program.steps[index])

@@ -112,6 +112,9 @@ cdef struct Call:
     Signature ours
     Signature theirs
     int distance            # in ranks, to the peers with which it is comparing signatures
+    uint32_t note           # stands for the first element type that it knows of; 0 for none
+    # Set while notes stand in for the later rounds of agreement.pxd. It runs if two of them differ.
+    bint (*on_notes_differ)(Core* core, Call* call) noexcept nogil
     uint64_t tag
     uint64_t size           # bytes of its latest message
     uint64_t capacity       # bytes of the buffer for that message, which is not delivered if longer

@@ -46,6 +46,7 @@ cdef struct Program:
     uint32_t* heads         # the first step of each queue; those that send come last
     uint32_t queue_count
     uint32_t queue_depth    # how many steps of one queue may be inflight; at least 1
+    bint sends_to_all       # it has a send to every other rank
     uint64_t sizes[AREAS]   # bytes
 
 

@@ -7,7 +7,8 @@ from cext.base.fault cimport Fault
 
 cdef enum:
     # The order matters. Those before COLLECTIVE_REDUCE need one round of agreement.pxd. Those from
-    # COLLECTIVE_BROADCAST on only move data, so their count is in bytes.
+    # COLLECTIVE_BROADCAST on only move data, so their count is in bytes. In those from
+    # COLLECTIVE_ALL_GATHER on, either every rank sends to all the others or none does.
     COLLECTIVE_REFUSED = 0      # the rank refused its own arguments, but the call still counts
     COLLECTIVE_BARRIER = 1
     COLLECTIVE_ALL_REDUCE = 2

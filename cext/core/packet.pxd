@@ -164,6 +164,7 @@ cdef packed struct Cts:         # clear to send: a buffer has been posted
     uint64_t address            # with `rkey`, unless the memory is plain
     uint32_t rkey
     uint8_t memory
+    uint32_t note               # from the receiver's caller to the sender's
 
 cdef packed struct Eager:
     uint64_t tag

@@ -48,7 +48,7 @@ cdef class Program:
             raise MemoryError()
         for index in range(len(waits)):
             self.raw.after[index] = waits[index]
-        self.build_queues()
+        self.build_queues(world_size)
 
     def __dealloc__(self):
         free(self.raw.steps)
@@ -102,7 +102,7 @@ cdef class Program:
         cdef uint64_t size = self.raw.sizes[area] // self.itemsizes[area]
         return count <= size and first <= size - count
 
-    cdef int build_queues(self) except -1:
+    cdef int build_queues(self, int world_size) except -1:
         # Links the steps with one kind, peer and channel into a queue.
         cdef program.Step* step
         cdef uint32_t index, queue
@@ -117,6 +117,8 @@ cdef class Program:
         ordered = sorted(dict.fromkeys(keys), key=lambda key: key[0])
         queues = {key: position for position, key in enumerate(ordered)}
         self.raw.queue_count = len(queues)
+        destinations = {key[1] for key in ordered if key[0] == QUEUE_SEND}
+        self.raw.sends_to_all = len(destinations) == world_size - 1
         for queue in range(self.raw.queue_count):
             self.raw.heads[queue] = self.raw.step_count
         for index in reversed(range(self.raw.step_count)):

@@ -31,6 +31,26 @@ def test_queued_calls__share_scratch():
     assert run_job(body, 3)[0] < 20
 
 
+def test_queued_calls__open_their_flows_before_their_turn():
+    """Among 6 ranks, those 3 apart have no flow at first."""
+    connected = fork.Event()
+
+    def body(comm):
+        def has_opposite():
+            return any(peer["rank"] == (comm.rank + 3) % 6 for peer in comm.stats()["peers"])
+
+        assert comm.rank == 0 or connected.wait(TIMEOUT)
+        first = comm.ibarrier()
+        assert comm.rank != 0 or not has_opposite()
+        second = comm.iall_to_all(np.full(6, comm.rank))
+        eventually(has_opposite)
+        assert comm.rank != 0 or not first.test()
+        connected.set()
+        return second.wait().tolist()
+
+    assert run_job(body, 6) == [[*range(6)]] * 6
+
+
 def test_queued_messages__cost_time_in_proportion_and_keep_their_order():
     def seconds(comm, count):
         began, done = time.process_time(), queue.SimpleQueue()

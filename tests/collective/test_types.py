@@ -13,7 +13,10 @@ from uccl_py import _native
 
 CALLS = {
     "broadcast": lambda comm, make: comm.broadcast(make(1), 1),
-    "all_gather": lambda comm, make: comm.all_gather(make(1), make(comm.world_size)),
+    "all_gather": lambda comm, make: comm.all_gather(make(1), make(comm.world_size), algorithm="ring"),
+    "direct all_gather": lambda comm, make: comm.all_gather(
+        make(1), make(comm.world_size), algorithm="direct"
+    ),
     "gather": lambda comm, make: comm.gather(make(1), 1, make(comm.world_size)),
     "scatter": lambda comm, make: comm.scatter(make(comm.world_size), 1, make(1)),
     "all_to_all": lambda comm, make: comm.all_to_all(make(comm.world_size), make(comm.world_size)),
@@ -52,6 +55,20 @@ def test_types__that_differ_fail_every_rank_with_plain_bytes_between_them(collec
     for text in mismatch_errors(CALLS[collective], makers):
         for rank, name in (0, "float32"), (3, "int32"):
             assert text.partition(f"rank {rank} called")[2].partition("dtype ")[2].startswith(name)
+
+
+def test_types__that_match_cost_an_all_to_all_one_signature():
+    def body(comm):
+        def sent():
+            return sum(peer["bytes_sent"] for peer in comm.stats()["peers"])
+
+        before = sent()
+        CALLS["all_to_all"](comm, plain if comm.rank % 2 else typed("f4"))
+        grown = sent() - before
+        comm.barrier()
+        return grown - 7 * 48
+
+    assert run_job(body, 8) == [104, 40] * 4
 
 
 def test_types__that_differ_fail_even_the_leaves_of_a_reduce():

@@ -73,7 +73,7 @@ HELLO = Layout(engine="Q", own_session="Q", incarnation="Q", origin="I", packet_
                address="24s", name="48s", wire="B", padding="3s")
 FRAME = Layout(kind="B", priority="B", length="H", flow="Q")
 OPEN = Layout(token="Q", label="Q")
-CTS = Layout(buffer="Q", tag="Q", capacity="Q", address="Q", rkey="I", memory="B")
+CTS = Layout(buffer="Q", tag="Q", capacity="Q", address="Q", rkey="I", memory="B", note="I")
 EAGER = Layout(tag="Q", posts_seen="I")
 OVERSIZE = Layout(buffer="Q", length="Q")
 CLOSE = Layout(detail="q", code="i")

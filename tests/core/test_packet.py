@@ -16,7 +16,7 @@ SIZES = {
     "Hello": 108,
     "Frame": 12,
     "Open": 16,
-    "Cts": 37,
+    "Cts": 41,
     "QpInfo": 20,
     "Offer": 25,
     "Eager": 12,

@@ -1,5 +1,6 @@
 """GPU arrays, and registered ones, in a Communicator. Each rank has a stand-in of its own."""
 
+import os
 import threading
 
 import ml_dtypes
@@ -10,7 +11,7 @@ import uccl_py
 from gpu_memory.machine import IN_PLACE, over
 from gpu_memory.test_messages import MEGABYTES, noise, seen
 from support.fake_arrays import Described, Tensor
-from support.ranks import eventually, run_job
+from support.ranks import TIMEOUT, eventually, fork, run_job
 from support.reductions import OPS, exact_values, reference
 from uccl_scheduler import ALGORITHMS, Action
 
@@ -45,6 +46,29 @@ def held_up(cuda, values):
     array.queue(ended.is_set)
     array.fill(values)
     return array, ended
+
+
+@pytest.mark.parametrize("visible", ["0", ""])
+def test_small_sends__go_ahead_of_their_cts_only_if_no_rank_has_a_gpu(machine, visible):
+    sent = fork.Event()
+
+    def body(comm):
+        def eager():
+            return sum(peer["eager_sent"] for peer in comm.stats()["peers"])
+
+        if comm.rank == 0:
+            before, work = eager(), comm.isend(np.arange(9.0), 1)
+            grown = eager() - before
+            sent.set()
+            work.wait()
+            return grown
+        assert sent.wait(TIMEOUT)
+        array = Tensor(machine.cuda, np.zeros(9))  # as after hiding a GPU that is in use
+        comm.recv(array, 0)
+        return same(array, np.arange(9.0))
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = visible
+    assert run(machine, "dmabuf", body) == [0 if visible else 1, True]
 
 
 @over("udp", "dmabuf")

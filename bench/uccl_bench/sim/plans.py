@@ -14,7 +14,7 @@ from uccl_bench.sim.work import Script
 from uccl_scheduler import Action, Call, Plan
 
 _PRIORITIES = ("normal", "high", "low")  # in the order of the executor's numbers
-_SIGNATURE_BYTES = 40  # of the executor's first message, for a call with no element type
+_SIGNATURE_BYTES = 40  # for a call with no element type
 
 
 class Collective(NamedTuple):
@@ -51,6 +51,15 @@ def planned(scenario: Scenario, seed: int, stagger: bool, racks: bool) -> list[C
     return work
 
 
+def _signature_distances(plan: Plan) -> list[int]:
+    """How far ahead a rank sends its signature in each round of cext/collective/agreement.pxd."""
+    name = plan.call.collective
+    one_round = name in ("barrier", "all_reduce", "reduce_scatter") or (
+        name in ("all_gather", "all_to_all") and len(plan.destinations) == plan.world_size - 1
+    )
+    return [2**level for level in range(1 if one_round else (plan.world_size - 1).bit_length())]
+
+
 class ExecutedCollectives(Script):
     """Collectives for the executor. The script is only their connections."""
 
@@ -60,12 +69,13 @@ class ExecutedCollectives(Script):
         self._connections: list[dict[tuple[int, int], int]] = []
         for collective in collectives:
             ranks, size = collective.ranks, len(collective.ranks)
-            following = {(rank, (rank + 1) % size) for rank in range(size)}
+            distances = _signature_distances(collective.plans[0])
+            signed = {(rank, (rank + ahead) % size) for rank in range(size) for ahead in distances}
             used = {(plan.rank, peer) for plan in collective.plans for peer in plan.destinations}
             self._connections.append(
-                {(a, b): self.connect(ranks[a], ranks[b]) for a, b in sorted(used | following)}
+                {(a, b): self.connect(ranks[a], ranks[b]) for a, b in sorted(used | signed)}
             )
-            for a, b in following:
+            for a, b in signed:
                 self.overhead[ranks[a], ranks[b]] += _SIGNATURE_BYTES
 
     def add_calls(self, cluster: Cluster) -> None:

@@ -89,6 +89,7 @@ cdef void post_buffer(RecvQueue* queue, RecvFlow* flow, Request* request) noexce
         cts.address = <uintptr_t>buffer.data if buffer.memory != MEMORY_PLAIN else 0
         cts.rkey = buffer.rkey
         cts.memory = buffer.memory
+        cts.note = buffer.note
     request.index = flow.post_count
     flow.post_count += 1
     request.awaited_credits = cost_to_fill(queue, request)

@@ -31,6 +31,7 @@ cdef struct Buffer:
     bint to_host            # send only: the buffer that it will fill is not in a GPU
     uint32_t lkey           # unless the memory is plain
     uint32_t rkey           # receive only, unless the memory is plain
+    uint32_t note           # receive only: the send that fills it finds this in its Request.cts
     void* region            # caller's name for the memory, for core_deregister
     Place place             # receive only; NULL copies. An RDMA write bypasses it
     void* context           # caller's, for `place`

@@ -9,7 +9,7 @@ from posix.mman cimport (
 
 from cext.base.rng cimport scramble
 from cext.collective.comm cimport comm_free, comm_init
-from cext.collective.signature cimport CALL_PRIORITIES, COLLECTIVE_ALL_REDUCE
+from cext.collective.signature cimport CALL_PRIORITIES, COLLECTIVES, collective_name
 from cext.core.api cimport Config, Flow
 from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MAX, PATHS_MAX, PRIORITIES,
@@ -90,7 +90,8 @@ cdef class PlannedCall:
         self.compiled = Program(plan)
         call.program = &self.compiled.raw
         call.delay_ns = delay_ns
-        call.signature.collective = COLLECTIVE_ALL_REDUCE
+        names = [collective_name(code).decode() for code in range(COLLECTIVES)]
+        call.signature.collective = names.index(plan.call.collective)
         call.signature.priority = priority
         if not comm_init(&call.comm, plan.rank, plan.world_size):
             raise MemoryError()
