@@ -69,10 +69,10 @@ cdef inline void on_landed(Peer* peer, Pipe* pipe) noexcept nogil:
 cdef public void core_pipe_released(Core* core, uint64_t pipe_id, uint32_t chunks) noexcept nogil:
     cdef Pipes* pipes = &(<State*>core).pipes
     cdef Pipe* pipe = pipes_find(pipes, pipe_id)
-    if pipe == NULL:
+    if pipe == NULL or pipe.queued == 0:    # destroying its QP released chunks that never landed
         return
     pipe_release(pipes, pipe, min(chunks, pipe.queued))
-    if pipe.peer != NULL:
+    if pipe.peer != NULL and not owner_of(pipe).session.failure:
         on_landed(owner_of(pipe), pipe)
 
 

@@ -30,7 +30,7 @@ cdef struct Config:
     uint32_t pipes_total        # in each direction
     uint32_t pipe_depth         # chunks that the wire can hold for one pipe
     uint32_t pipe_chunks        # chunks that the wire can hold for all pipes together
-    uint32_t pipe_capacity      # chunks that may be on their way here by pipes; at least 4
+    uint32_t pipe_capacity      # full chunks that may be on their way here by pipes; at least 4
     int64_t stall_ns            # well beyond both a PFC pause and the time to rebuild a pipe
     bint use_fence              # off only for tests to show the corruption that follows
     bint use_credit             # off only to measure what credit is worth

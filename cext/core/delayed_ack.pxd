@@ -41,7 +41,7 @@ cdef inline bint frame_ack_may_wait(const Core* core, const Peer* peer) noexcept
     return (
         not sack.ack_awaited
         and 0 < tuning.fast_gaps_per_jitter * peer.window.chunk_gap_ns < jitter_ns
-        and sack.echo_count < tuning.hold_max_segments
+        and sack.echo_count * tuning.holds_per_span < peer.control_tx.span
         and <uint32_t>core.now_ns - sack.echoes[0].clock_ns
         < scaled(jitter_ns, tuning.hold_max_jitters))
 

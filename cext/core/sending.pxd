@@ -51,5 +51,7 @@ cdef inline void on_departure(
     cdef int64_t earliest_ns
     if queued != NULL:
         earliest_ns = max(departed_ns - doubt_ns, queued.queued_ns)
-        tx_queue_adapt(&state.tx_queue, earliest_ns - queued.queued_ns)
+        tx_queue_adapt(
+            &state.tx_queue, earliest_ns - queued.queued_ns,
+            lateness_mean(&state.lateness, &state.core))
         report_departure(state, queued, earliest_ns, max(departed_ns, earliest_ns))

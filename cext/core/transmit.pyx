@@ -1,7 +1,6 @@
 # Grants credit, then chooses and builds the next packet: resets first, then control, then data,
 # with peers in turn. The wire pulls packets from here one at a time, through core_transmit.
 
-from libc.math cimport ceil
 from libc.string cimport memcpy, memset
 
 from cext.base.rng cimport random_below
@@ -110,7 +109,7 @@ cdef void write_ack_and_grant(
     control.segments_early = peer.control_rx.early_mask
     control.close_barrier = peer.control_tx.close_barrier
     control.grant = peer.grants.granted
-    control.gap_ns = <uint32_t>min(ceil(state.budget.gap_ns), NANOSECONDS_MAX)
+    control.gap_ns = <uint32_t>min(state.budget.gap_ns + 0.999, NANOSECONDS_MAX)
     control.late_us = microseconds(lateness_mean(&state.lateness, &state.core))
     control.span = segment_span(state)
     control.clock_ns = <uint32_t>state.core.now_ns

@@ -26,7 +26,7 @@ cdef struct BudgetTuning:
     int64_t first_gap_max_ns, pause_gaps, pause_rtts, idle_rtts
     double start_chunks, start_bdps, start_latenesses, min_chunks, capacity_share
     double gap_gain, wrong_gap_factor, peer_gain, target_chunks, target_bdps
-    double rival_chunks, cut_gain, floor_bdps, drain_chunks, idle_decay
+    double busy_gap_factor, slower_gap_gain, rival_chunks, cut_gain, floor_bdps, drain_chunks, idle_decay
     double growth_gain, growth_max_share, ramp_factor, ramp_max_bdps
     double overflow_peaks, overflow_cut_factor, tolerance_gain
 
@@ -38,13 +38,13 @@ cdef struct CreditTuning:
 cdef struct PacerTuning:
     int64_t lead_min_ns, lead_max_ns
     uint32_t packet_overhead_bytes, chunk_overhead_bytes
-    double lead_decay, slowdown_max_share, low_chunks, quicken_gain, relax_gain, quickest_share
+    double lead_decay, slowdown_max_share, low_chunks, quicken_gain, refuted_factor, relax_gain, quickest_share
 
 cdef struct XTuning:
     double a, b, c, d, e, f, g, h, i, j, k, l, m, n
 
 cdef struct TxQueueTuning:
-    int64_t write_off_ns
+    int64_t write_off_ns, latenesses
     uint32_t low_chunks
     double min_chunks, max_chunks, step_chunks
 
@@ -66,7 +66,7 @@ cdef struct RecoveryTuning:
 
 cdef struct AckTuning:
     uint32_t every_bytes, every_max_bursts, every_min_chunks, per_window, per_refill
-    int64_t fast_responses_per_jitter, fast_gaps_per_jitter, hold_max_segments
+    int64_t fast_responses_per_jitter, fast_gaps_per_jitter, holds_per_span
     double hold_max_jitters
 
 cdef struct LivenessTuning:

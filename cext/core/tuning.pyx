@@ -61,6 +61,8 @@ cdef void budget_defaults(BudgetTuning* t) noexcept nogil:
     t.capacity_share = 0.5              # the rest is for speculative grants and control packets
     t.round_min_chunks = 8              # fewer samples are too noisy to act on
     t.gap_gain = 1 / 4.0                # follows a change of rate within a few rounds
+    t.slower_gap_gain = 1 / 128.0       # a slow round is usually the fabric's doing, and passes
+    t.busy_gap_factor = 1.1             # arrivals within this of the best rate fill the link
     t.wrong_gap_factor = 8              # no oversubscription explains this, so the rate was wrong
     t.peer_gain = 1 / 8.0               # so that one late or distant peer does not size the budget
     t.first_gap_max_ns = 10 * MS        # a packet's time on a link of about 1 Mbit/s
@@ -102,6 +104,7 @@ cdef void pacer_defaults(PacerTuning* t) noexcept nogil:
     t.slowdown_max_share = 0.135        # at the target delay; more is for the window to correct
     t.low_chunks = 2                    # with fewer booked, the link idles before credit is used
     t.quicken_gain = 1 / 32.0           # doubles the pace within a window or two
+    t.refuted_factor = 1.5              # a chunk also waits at each hop, which hides the last of it
     t.relax_gain = 1 / 256.0            # slower, so that a quickened pace keeps the link busy
     t.quickest_share = 1 / 1024.0       # of the first estimate's time; no port is more wrong
 
@@ -110,6 +113,7 @@ cdef void tx_queue_defaults(TxQueueTuning* t) noexcept nogil:
     t.min_chunks = 4                    # keeps a slow link busy between reports of departures
     t.max_chunks = 512                  # half the ring of tickets, since reports come out of order
     t.step_chunks = 0.5                 # for each departure, so the limit follows within a queue
+    t.latenesses = 1                    # more would only delay ACKs, since the pacer looks ahead too
     t.write_off_ns = 100 * MS           # a report that is this late was lost
     t.low_chunks = 2                    # with fewer queued, the link idles before credit is used
 
@@ -139,7 +143,7 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
 cdef void weights_defaults(WeightsTuning* t) noexcept nogil:
     t.usual_share = 154 / 256.0         # of its turns, which leaves a prompt pipe room to gain
     t.min_share = 4 / 256.0             # enough to learn that a pipe has recovered
-    t.late_targets = 1                  # a pipe this far behind the mean loses its whole weight
+    t.late_targets = 0.3                # a pipe this far behind the mean loses its whole weight
     t.mean_samples = 8                  # few, because a message may be over in a dozen chunks
     t.bias_gain = 0.08                  # gentle, because every sender sees a queue late and at once
     t.bias_min_share = -1               # lets a pipe that is always prompt take every turn
@@ -165,7 +169,7 @@ cdef void ack_defaults(AckTuning* t) noexcept nogil:
     t.per_refill = 2                    # more often than the wire can react only costs CPU
     t.fast_responses_per_jitter = 8     # holding an ACK for so short a round trip fires no timer
     t.fast_gaps_per_jitter = 32         # chunks this close show that the CPU is the limit
-    t.hold_max_segments = 4             # a quarter of CONTROL_SPAN, so the peer never waits
+    t.holds_per_span = 4                # so that the peer never waits to send a segment
     t.hold_max_jitters = 0.5            # well within the peer's shortest timeout
 
 
@@ -211,4 +215,4 @@ cdef public void tuning_defaults(Tuning* tuning) noexcept nogil:
     ack_defaults(&tuning.ack)
     liveness_defaults(&tuning.liveness)
     pipes_defaults(&tuning.pipes)
-    tuning.x = XTuning(0, 0, 0, 1, 0, 1.1, 0.01, 0, 1, 0, 0, 0, 0, 0)
+    tuning.x = XTuning(0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0)

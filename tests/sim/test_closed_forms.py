@@ -64,7 +64,7 @@ def test_posted_receives_limit_the_baseline_on_a_long_link():
 
 @pytest.mark.parametrize(
     ("wire", "payload", "sent"),
-    [("ud", 3968, 3968 + 44 + 66), ("udp", 4096, 4096 + 44 + 42), ("direct", 65536, 66582)],
+    [("ud", 3968, 3968 + 46 + 66), ("udp", 4096, 4096 + 46 + 42), ("direct", 65536, 66584)],
 )
 def test_the_engine_fills_an_idle_link(wire, payload, sent):
     run = simulate(scenario(pairs(256 * MIB), wire=wire), "uccl-py", 1)

@@ -14,7 +14,7 @@ _VERBS_MTUS = (1024, 2048, 4096)
 # The Ethernet MTU that each verbs MTU needs, with RoCE's headers.
 _LINK_MTU_FOR_ROCE = {1024: 1100, 2048: 2200, 4096: 4200}
 # How the core sizes a packet on the udp wire: a header, and whole multiples of the alignment.
-_CHUNK_ALIGN, _DATA_HEADER_BYTES, _PACKET_BYTES_MIN = 128, 44, 1024
+_CHUNK_ALIGN, _DATA_HEADER_BYTES, _PACKET_BYTES_MIN = 128, 46, 1024
 _IP_AND_UDP_HEADER_BYTES = {4: 28, 6: 48}  # by IP version
 
 

@@ -14,7 +14,7 @@ from cext.core.cc.delay cimport Delay
 from cext.core.context cimport Core
 
 cdef struct Round:
-    uint32_t arrivals
+    int64_t arrivals        # wide, since a round of lone chunks never ends
     uint32_t timed_arrivals  # those that did not follow an idle time
     uint32_t timed_credits  # what those cost
     int64_t busy_ns         # the time that those took

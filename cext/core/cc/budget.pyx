@@ -13,11 +13,8 @@ cdef void resize(Budget* budget, double credits) noexcept nogil:
         core.config.pipe_capacity or core.config.capacity, tuning.capacity_share)
     budget.credits = min(
         max(credits, tuning.min_chunks * core.chunk_credits), most_chunks * core.chunk_credits)
-    cdef double waiting = tuning.rival_chunks * budget.rivals * core.chunk_credits
-    if core.tuning.x.i == 0:
-        waiting *= min(budget.credits / resting_credits(budget), 1.0)
-    else:
-        waiting *= budget.tolerance
+    cdef double waiting = (
+        budget.tolerance * tuning.rival_chunks * budget.rivals * core.chunk_credits)
     budget.limit = <uint32_t>min(budget.credits + waiting, most_chunks * core.chunk_credits)
     budget.late_credits = <uint32_t>min(credits_in(budget, budget.late_ns), budget.credits)
 
@@ -94,10 +91,8 @@ cdef double adjusted(Budget* budget, int64_t delay_ns, double gap_ns) noexcept n
         budget.draining = True
         return credits * tuning.overflow_cut_factor
     budget.tolerance = min(budget.tolerance * (1 + tuning.tolerance_gain), 1.0)
-    if core.tuning.x.f > 0 and gap_ns > core.tuning.x.f * budget.gap_ns and queue > target:
-        if core.tuning.x.h > 0 and round.exhausted and round.flags & FLAG_STARVED:
-            return credits * (1 + core.tuning.x.h)
-        return credits
+    if queue > target and gap_ns > tuning.busy_gap_factor * budget.gap_ns:
+        return credits      # this link has room, so the queue is elsewhere, and for the windows
     if queue > target:
         budget.draining = queue > target + tuning.drain_chunks * core.chunk_credits
         return max(
@@ -118,12 +113,13 @@ cdef public void budget_end_round(Budget* budget) noexcept nogil:
     cdef double gap_ns = <double>(round.busy_ns + 1) / round.timed_credits
     cdef int64_t delay_ns = round.delay_sum_ns // round.arrivals
     cdef bint queued = delay_ns > budget.base_rtt_ns
-    if budget.gap_ns == 0 or (queued and gap_ns > tuning.wrong_gap_factor * budget.gap_ns):
+    if budget.gap_ns == 0 or (gap_ns > tuning.wrong_gap_factor * budget.gap_ns and (
+            queued or not round.flags & FLAG_STARVED)):
         budget.gap_ns = gap_ns
         budget.credits = min(budget.credits, resting_credits(budget))
     elif queued or gap_ns < budget.gap_ns:
         budget.gap_ns += (gap_ns - budget.gap_ns) * (
-            tuning.gap_gain if gap_ns < budget.gap_ns else budget.core.tuning.x.g or tuning.gap_gain)
+            tuning.gap_gain if gap_ns < budget.gap_ns else tuning.slower_gap_gain)
     if budget.draining:
         budget.draining = False
     else:

@@ -16,7 +16,7 @@ cdef inline int64_t lateness_mean(const Lateness* lateness, const Core* core) no
 cdef inline void lateness_sample(
     Lateness* lateness, const Core* core, int64_t late_ns,
 ) noexcept nogil:
-    late_ns = min(late_ns, core.tuning.delay.lateness_max_ns)
+    late_ns = min(max(late_ns, <int64_t>0), core.tuning.delay.lateness_max_ns)
     if lateness.sum_ns == 0:
         lateness.sum_ns = late_ns << core.tuning.delay.lateness_shift
     lateness.sum_ns += late_ns - lateness_mean(lateness, core)

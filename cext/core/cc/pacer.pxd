@@ -22,6 +22,7 @@ cdef struct Pacer:
     double port_byte_ns     # by the first estimate; 0 if there is none, and then nothing waits
     double byte_ns          # by the present estimate
     int64_t lead_ns         # how long before free_ns the next chunk may be handed over
+    uint32_t control_bytes  # booked since the last chunk
     bint limited            # a chunk has been waiting for the pacer
 
 cdef extern void pacer_init(Pacer* pacer, const Core* core) noexcept nogil
@@ -39,14 +40,21 @@ cdef inline int64_t pacer_now(const Pacer* pacer) noexcept nogil:
 
 
 cdef inline void pacer_book_control(Pacer* pacer, uint32_t length) noexcept nogil:
-    # A control packet never waits, but the chunks that follow it do.
-    pacer.free_ns = max(pacer.free_ns, <double>pacer_now(pacer)) + pacer.byte_ns * (
-        length + pacer.core.tuning.pacer.packet_overhead_bytes)
+    # A control packet never waits, but the next chunk does, for up to one chunk's time. Without
+    # that bound, control packets that outran too low an estimate would keep every chunk back.
+    if pacer.control_bytes >= pacer.core.config.packet_bytes:
+        return
+    length += pacer.core.tuning.pacer.packet_overhead_bytes
+    pacer.control_bytes += length
+    pacer.free_ns = max(pacer.free_ns, <double>pacer_now(pacer)) + pacer.byte_ns * length
 
 
 cdef inline void pacer_on_transit(Pacer* pacer, uint32_t length, int64_t took_ns) noexcept nogil:
     # The link carried so many bytes in at most `took_ns` from when the wire was given them.
-    if took_ns < length * pacer.byte_ns:
+    cdef double booked_ns = length * pacer.byte_ns
+    if pacer.byte_ns < pacer.port_byte_ns * (1 - 4 * pacer.core.tuning.pacer.quicken_gain):
+        booked_ns *= pacer.core.tuning.pacer.refuted_factor     # only a queue will stop it now
+    if took_ns < booked_ns:
         pacer.byte_ns = max(
             pacer.byte_ns * (1 - pacer.core.tuning.pacer.quicken_gain),
             pacer.port_byte_ns * pacer.core.tuning.pacer.quickest_share)

@@ -35,6 +35,7 @@ cdef public int64_t pacer_book_chunk(
         length + tuning.chunk_overhead_bytes + credits * tuning.packet_overhead_bytes)
     cdef double end_ns = max(pacer.free_ns, <double>pacer_now(pacer)) + length_ns
     pacer.free_ns = end_ns
+    pacer.control_bytes = 0
     # A queue behind a fully loaded link never drains, so delay takes a little off the rate. But
     # while several peers take turns, their receivers' credit bounds the queues.
     if alone or core.tuning.x.a > 0:

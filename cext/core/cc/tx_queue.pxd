@@ -71,11 +71,11 @@ cdef inline Queued* tx_queue_find(TxQueue* queue, uint32_t ticket) noexcept nogi
     return queued if issued and not queued.departed else NULL
 
 
-cdef inline void tx_queue_adapt(TxQueue* queue, int64_t waited_ns) noexcept nogil:
-    # Shortens the queue if a chunk waited longer than the wire needs to react. Otherwise it
-    # lengthens a queue that has been the limit.
+cdef inline void tx_queue_adapt(TxQueue* queue, int64_t waited_ns, int64_t late_ns) noexcept nogil:
+    # Shortens the queue if a chunk waited longer than the wire and a late host need to react.
+    # Otherwise it lengthens a queue that has been the limit.
     cdef const TxQueueTuning* tuning = &queue.core.tuning.tx_queue
-    if waited_ns > queue.core.config.refill_ns:
+    if waited_ns > queue.core.config.refill_ns + tuning.latenesses * late_ns:
         queue.limit = max(queue.limit - tuning.step_chunks, tuning.min_chunks)
     elif queue.limited:
         queue.limit = min(queue.limit + tuning.step_chunks, tuning.max_chunks)

@@ -72,6 +72,11 @@ cdef public void window_on_delay(
         delay_ns = max(delay_ns, scaled(window.target_ns, tuning.mark_targets))
     window.delay_ns += scaled(
         min(delay_ns - window.delay_ns, scaled(target, tuning.step_max_targets)), tuning.delay_gain)
+    if window.foreign_ns != 0:
+        # The others may have left, and the queue be our own by now, so what is borne keeps falling.
+        window.foreign_ns = min(scaled(window.delay_ns, tuning.foreign_factor), scaled(
+            window.foreign_ns,
+            1 - tuning.foreign_decay * window.session.chunk_credits / window.credits))
     window.fullness = min(<double>window.delay_ns / target, 1.0)
     # Until the receiver has timed some arrivals, the target of a slow link is not known.
     if window.delay_ns > target and delay_ns > target and window.gap_ns != 0:
@@ -85,10 +90,6 @@ cdef public void window_grow(Window* window, uint32_t credits) noexcept nogil:
         step = max(step, tuning.slow_start_gain * window.credits)
     elif window.delay_ns < window.target_ns and window.gap_ns != 0:
         step += tuning.increase_gain * (window.target_ns - window.delay_ns) / window.gap_ns
-    # The others may have left, and the queue be our own by now, so what is borne keeps falling.
-    window.foreign_ns = min(
-        scaled(window.foreign_ns, 1 - tuning.foreign_decay * min(credits / window.credits, 1.0)),
-        scaled(window.delay_ns, tuning.foreign_factor))
     resize(window, window.credits + step * credits / window.credits)
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 KIND_CONTROL, KIND_DATA = 4, 5
 FLAG_LAST = 2
-DATA_HEADER_BYTES = 44
+DATA_HEADER_BYTES = 46
 SMALL_MTU = 1283  # odd, and just enough to keep IPv6 configured
 
 _RELAYED_TTL = 7
