@@ -58,8 +58,8 @@ class Cluster:
         posting_order: bool,
         poll_ns: int,
         tuning: dict[str, dict[str, float]],
-        link_rate: float | None = None,
-        slots: int = 0,
+        link_rate: float | None,
+        slots: int,
     ) -> None:
         """The wire chooses what is left: `paths` and the SRQ's `slots` if 0, `link_rate` if None.
 

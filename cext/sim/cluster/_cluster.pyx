@@ -317,8 +317,8 @@ cdef class Cluster:
 
     def use_engines(
         self, str wire, *, uint32_t udp_bytes, uint32_t paths, bint credit, bint window,
-        bint control_class, bint posting_order, int64_t poll_ns, dict tuning, link_rate=None,
-        uint32_t slots=0, bint timestamps=True, double rate_factor=1,
+        bint control_class, bint posting_order, int64_t poll_ns, dict tuning, link_rate,
+        uint32_t slots,
     ):
         cdef Job job = self.job(len(self.jobs) - 1)
         cdef Config* config = &job.engines.config
@@ -341,8 +341,6 @@ cdef class Cluster:
         config.use_window = window
         job.engines.posting_order = posting_order
         job.engines.poll_ns = poll_ns
-        job.engines.timestamps &= timestamps
-        config.link_bits_per_ns *= rate_factor
         job.engines.control_class = control_class
         job.work.start_step = engines_start_step
         job.work.transport = &job.engines
