@@ -13,12 +13,12 @@ cdef struct DelayTuning:
     double response_gain, spread_gain, peak_decay, timeout_targets, timeout_latenesses
 
 cdef struct WindowTuning:
-    uint32_t start_chunks, max_chunks
-    int64_t target_bursts, idle_rtts
+    uint32_t start_chunks, max_chunks, target_bytes
+    int64_t target_bursts, idle_gaps, idle_rtts
     double start_bdps, start_latenesses, target_rtts, target_chunks, mark_targets
     double delay_gain, step_max_targets, cut_gain, cut_min_factor
     double slow_start_targets, slow_start_gain, increase_gain
-    double least_chunks, foreign_factor, foreign_decay
+    double least_chunks, foreign_factor, foreign_decay, foreign_step_chunks
     double overflow_targets, overflow_peaks, overflow_min_rtts, overflow_cut_factor
 
 cdef struct BudgetTuning:

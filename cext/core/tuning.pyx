@@ -32,6 +32,8 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.max_chunks = 1024                 # half of SEQUENCE_SPAN, which leaves room for reordering
     t.idle_rtts = 8                     # after such a pause the window says nothing of the fabric
     t.target_chunks = 8                 # on a slow link a few chunks take longer than a round trip
+    t.target_bytes = 65536              # small chunks need as long a queue to keep all paths busy
+    t.idle_gaps = 4                     # each switch on an empty path stores a packet whole
     t.target_bursts = 4                 # the wire's own bursts queue, and that is not congestion
     t.target_rtts = 3                   # spraying at full load queues for about one by itself
     t.mark_targets = 1.25               # spraying alone causes some marks, so most must be marked
@@ -45,6 +47,7 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.least_chunks = 1.5                # so small a window cannot be the cause of a long queue
     t.foreign_factor = 2                # TCP's queue swings between half of a buffer and all of it
     t.foreign_decay = 1 / 256.0         # each round trip; a collapse to find out again is costly
+    t.foreign_step_chunks = 2           # each round trip; with less, CUBIC regrows far sooner
     t.overflow_targets = 7 / 8.0        # loss at this much delay is a full buffer
     t.overflow_peaks = 0.75             # a shallow buffer is full near the peak, below the target
     t.overflow_min_rtts = 0.5           # loss with less delay than this is a lossy link
@@ -162,7 +165,7 @@ cdef void recovery_defaults(RecoveryTuning* t) noexcept nogil:
 
 
 cdef void ack_defaults(AckTuning* t) noexcept nogil:
-    t.every_bytes = 8192                # keeps ACKs near one percent of a stream of small chunks
+    t.every_bytes = 16384               # keeps ACKs near one percent of a stream of small chunks
     t.every_max_bursts = 8              # with fewer ACKs, the sender learns too late of each path
     t.every_min_chunks = 2              # as with TCP's delayed ACK
     t.per_window = 4                    # with fewer, the sender would stop and wait for each

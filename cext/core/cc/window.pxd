@@ -29,6 +29,7 @@ cdef struct Window:
     double fullness         # from 0 on an empty path to 1 at the target
     int64_t gap_ns          # a credit's time at the receiver's bottleneck, by its report; or 0
     int64_t chunk_gap_ns    # a full chunk's
+    double uncut_credits    # the window before the cuts that have not yet brought the delay down
     int64_t cut_ns          # when the window was last cut
 
 cdef extern void window_init(

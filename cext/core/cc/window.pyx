@@ -25,7 +25,8 @@ cdef public void window_set_target(Window* window, int64_t gap_ns) noexcept nogi
     window.chunk_gap_ns = gap_ns * window.session.chunk_credits
     window.target_ns = 1 + core.config.noise_ns + max(
         scaled(window.delay.base_rtt_ns, tuning.target_rtts),
-        scaled(window.chunk_gap_ns, tuning.target_chunks), burst_delay(core, window.chunk_gap_ns))
+        scaled(window.chunk_gap_ns, tuning.target_chunks),
+        gap_ns * (tuning.target_bytes // window.session.credit_bytes), burst_delay(core, window.chunk_gap_ns))
 
 
 cdef public void window_restart(Window* window) noexcept nogil:
@@ -52,6 +53,7 @@ cdef void on_excess(Window* window, int64_t excess_ns, int64_t sent_ns) noexcept
     if window.limited and window.credits <= tuning.least_chunks * window.session.chunk_credits:
         if sent_ns > window.cut_ns:
             window.foreign_ns = scaled(window.delay_ns, tuning.foreign_factor)
+            resize(window, window.uncut_credits)
         return
     # The part of the window that covers late hosts stands in no queue.
     cut(window, max(
@@ -68,6 +70,8 @@ cdef public void window_on_delay(
     window.last_delay_ns = delay_ns
     window.peak_delay_ns = max(
         delay_ns, window.peak_delay_ns - scaled(window.peak_delay_ns, core.tuning.delay.peak_decay))
+    if marked and core.tuning.x.j > 0:
+        cut(window, core.tuning.x.j, sent_ns)
     if marked:
         delay_ns = max(delay_ns, scaled(window.target_ns, tuning.mark_targets))
     window.delay_ns += scaled(
@@ -77,7 +81,10 @@ cdef public void window_on_delay(
         window.foreign_ns = min(scaled(window.delay_ns, tuning.foreign_factor), scaled(
             window.foreign_ns,
             1 - tuning.foreign_decay * window.session.chunk_credits / window.credits))
-    window.fullness = min(<double>window.delay_ns / target, 1.0)
+    window.fullness = min(
+        max(window.delay_ns - tuning.idle_gaps * window.gap_ns, 0) / <double>target, 1.0)
+    if window.delay_ns <= target:
+        window.uncut_credits = window.credits
     # Until the receiver has timed some arrivals, the target of a slow link is not known.
     if window.delay_ns > target and delay_ns > target and window.gap_ns != 0:
         on_excess(window, window.delay_ns - target, sent_ns)
@@ -90,6 +97,8 @@ cdef public void window_grow(Window* window, uint32_t credits) noexcept nogil:
         step = max(step, tuning.slow_start_gain * window.credits)
     elif window.delay_ns < window.target_ns and window.gap_ns != 0:
         step += tuning.increase_gain * (window.target_ns - window.delay_ns) / window.gap_ns
+    elif window.foreign_ns != 0:
+        step *= tuning.foreign_step_chunks
     resize(window, window.credits + step * credits / window.credits)
 
 
