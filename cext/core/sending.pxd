@@ -14,19 +14,13 @@ cdef inline bint must_ask_for_credit(const Peer* peer) noexcept nogil:
         and demand_of(peer) != 0)
 
 
-cdef inline void restart_window(Peer* peer) noexcept nogil:
-    if peer.pipes != NULL:
-        weights_forget_delays(&peer.pipes.weights)
-    window_restart(&peer.window)
-
-
 cdef inline void schedule_backlog(const Core* core, Peer* peer, uint64_t before) noexcept nogil:
     # Schedules the peer if its backlog has grown from `before`.
     if peer.send_queue.backlog == before:
         return
     if before + peer.recovery.inflight == 0 and core.now_ns - peer.recovery.last_chunk_ns > (
             core.tuning.window.idle_rtts * (peer.delay.base_rtt_ns + peer.window.target_ns)):
-        restart_window(peer)
+        window_restart(&peer.window)
     schedule_set_backlogged(&peer.due, True)
     schedule_data(&peer.due)
     if must_ask_for_credit(peer):

@@ -217,14 +217,10 @@ cdef inline bint has_pipe_if_needed(State* state, Peer* peer) noexcept nogil:
 
 
 cdef inline uint32_t choose_path(const State* state, Peer* peer, Sent* sent) noexcept nogil:
-    cdef uint32_t usable_pipes = peer.pipes.usable if peer.pipes != NULL else 0
+    cdef uint32_t usable_pipes = pipes_to_choose_from(peer.pipes) if peer.pipes != NULL else 0
     cdef bint lagging = False
     if sent.lost:
         return spray_choose_resend_path(&peer.spray, usable_pipes, sent.path)
-    if peer.pipes != NULL:
-        if state.core.tuning.x.e > 0 and usable_pipes & peer.pipes.idle:
-            usable_pipes &= peer.pipes.idle
-        return weights_choose_path(&peer.pipes.weights, usable_pipes)
     cdef uint32_t path = spray_choose_path(
         &peer.spray, usable_pipes, state.tx_queue.limit, &lagging)
     if lagging:

@@ -55,10 +55,6 @@ cdef struct SprayTuning:
     double late_gaps, late_rtts, late_delay_share, early_lateness, very_late_lateness
     double move_share, delay_decay, recycled_window_share, lagging_window_share, burst_share
 
-cdef struct WeightsTuning:
-    uint32_t mean_samples
-    double usual_share, min_share, late_targets, bias_gain, bias_min_share, bias_max_share
-
 cdef struct RecoveryTuning:
     int64_t first_reorder_rtts, reorder_rtts, reorder_max_timeouts, stall_reorder_windows
     int64_t probe_wait_gaps
@@ -88,7 +84,6 @@ cdef struct Tuning:
     PacerTuning pacer
     TxQueueTuning tx_queue
     SprayTuning spray
-    WeightsTuning weights
     RecoveryTuning recovery
     AckTuning ack
     LivenessTuning liveness

@@ -136,21 +136,11 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.move_share = 288 / 1024.0         # all senders see a queue at once, so only some may move
     t.very_late_lateness = 1.5          # such a path crosses a slow link, not a passing queue
     t.lagging_window_share = 1 / 16.0   # stays on such paths, or the slow link would stand idle
-    t.recycled_min_paths = 8            # so that a small window still sprays
+    t.recycled_min_paths = 32           # so that a small window still sprays
     t.recycled_window_share = 0.25      # paths that wait longer are stale when they are used
     t.burst_share = 0.25                # of the window or TX queue, so that four paths share it
     t.quarantine_max_ns = SECOND        # the longest that a healed path stays unused
     t.quarantine_max_doublings = 16     # keeps the shift in range
-
-
-cdef void weights_defaults(WeightsTuning* t) noexcept nogil:
-    t.usual_share = 154 / 256.0         # of its turns, which leaves a prompt pipe room to gain
-    t.min_share = 4 / 256.0             # enough to learn that a pipe has recovered
-    t.late_targets = 0.3                # a pipe this far behind the mean loses its whole weight
-    t.mean_samples = 8                  # few, because a message may be over in a dozen chunks
-    t.bias_gain = 0.08                  # gentle, because every sender sees a queue late and at once
-    t.bias_min_share = -1               # lets a pipe that is always prompt take every turn
-    t.bias_max_share = 0.75             # bias alone leaves a quarter of the usual weight
 
 
 cdef void recovery_defaults(RecoveryTuning* t) noexcept nogil:
@@ -213,7 +203,6 @@ cdef public void tuning_defaults(Tuning* tuning) noexcept nogil:
     pacer_defaults(&tuning.pacer)
     tx_queue_defaults(&tuning.tx_queue)
     spray_defaults(&tuning.spray)
-    weights_defaults(&tuning.weights)
     recovery_defaults(&tuning.recovery)
     ack_defaults(&tuning.ack)
     liveness_defaults(&tuning.liveness)

@@ -15,17 +15,15 @@ _FRACTIONS = ("_share", "_gain", "_decay", "cut_factor", "cut_min_factor")  # th
 _LIMITS = {
     "window.start_chunks": (1, 1024),  # a receiver's bitmap covers twice this many
     "window.max_chunks": (1, 1024),
-    "window.opening_chunks_per_pipe": (1, 1024),  # no chunk could be sent with less than one
-    "window.opening_spare_chunks": (1, 1024),
     "budget.start_chunks": (1, 1024),
     "budget.min_chunks": (1, 1024),
-    "budget.max_chunks": (1, 1024),
     "budget.capacity_share": (1 / 64, 1),  # the smallest wire holds 64 chunks
     "tx_queue.min_chunks": (1, 512),  # half of the queue's ring
     "tx_queue.max_chunks": (1, 512),
     "delay.baseline_probes": (1, 64),  # more than one for each path only floods the link
     "liveness.probe_copies": (1, 64),
-    "weights.bias_min_share": (-1000, 1),  # the one constant that may be negative
+    "delay.lateness_shift": (1, 20),
+    "pipes.usage_shift": (1, 40),
     "spray.quarantine_max_doublings": (1, 20),  # these two shift a time in 64 bits
     "pipes.backoff_max_doublings": (1, 20),
 }

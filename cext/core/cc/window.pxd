@@ -19,6 +19,7 @@ cdef struct Window:
     const Session* session
     const Delay* delay
     double credits
+    double chunks           # the same, in full chunks
     uint32_t limit          # whole credits that may be in flight
     bint limited            # the window was what last kept a chunk from going
     int64_t target_ns       # the queueing delay to aim for, when the queues are ours

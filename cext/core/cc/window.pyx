@@ -7,6 +7,7 @@ cdef inline void resize(Window* window, double credits) noexcept nogil:
     cdef double chunk = window.session.chunk_credits
     cdef double most = min(chunk * window.core.tuning.window.max_chunks, <double>WINDOW_MAX)
     window.credits = min(max(credits, chunk), most)
+    window.chunks = window.credits / chunk
     window.limit = <uint32_t>(window.credits if window.core.config.use_window else most)
 
 
@@ -50,7 +51,7 @@ cdef void cut(Window* window, double factor, int64_t sent_ns) noexcept nogil:
 
 cdef void on_excess(Window* window, int64_t excess_ns, int64_t sent_ns) noexcept nogil:
     cdef const WindowTuning* tuning = &window.core.tuning.window
-    if window.limited and window.credits <= tuning.least_chunks * window.session.chunk_credits:
+    if window.limited and window.chunks <= tuning.least_chunks:
         if sent_ns > window.cut_ns:
             window.foreign_ns = scaled(window.delay_ns, tuning.foreign_factor)
             resize(window, window.uncut_credits)
@@ -79,8 +80,7 @@ cdef public void window_on_delay(
     if window.foreign_ns != 0:
         # The others may have left, and the queue be our own by now, so what is borne keeps falling.
         window.foreign_ns = min(scaled(window.delay_ns, tuning.foreign_factor), scaled(
-            window.foreign_ns,
-            1 - tuning.foreign_decay * window.session.chunk_credits / window.credits))
+            window.foreign_ns, 1 - tuning.foreign_decay / window.chunks))
     window.fullness = min(
         max(window.delay_ns - tuning.idle_gaps * window.gap_ns, 0) / <double>target, 1.0)
     if window.delay_ns <= target:

@@ -1,4 +1,4 @@
-# The health of each path to one peer; spraying and weights choose among them. A path that loses
+# The health of each path to one peer; spraying chooses among them. A path that loses
 # a packet is quarantined, and probed at doubling intervals until a probe gets through. Pipes have
 # the paths from FIRST_PIPE_PATH on.
 

@@ -1,13 +1,12 @@
-# Spraying: choosing the path of each packet. The exception is a chunk's first transmission by a
-# pipe on a link of known rate, for which weights.pxd chooses.
+# Spraying: choosing the path of each packet.
 #
 # Paths hash unevenly onto links, so taking them in turn overloads some. As in REPS, a path that
 # delivers a chunk promptly is recycled, and the next chunk takes the oldest recycled path. Each
 # link then gets new chunks as fast as it clears old ones. Unlike REPS, this judges a path by its
 # delay against the average and not only by ECN marks, and moves chunks off it in proportion.
 #
-# Where a function takes `usable_pipes`, that has a bit for each pipe with room, and the choice is
-# among those. It is 0 on a wire without pipes.
+# Where a function takes `usable_pipes`, that has a bit for each pipe among which it may
+# choose. It is 0 on a wire without pipes.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
@@ -28,6 +27,7 @@ cdef struct Spray:
     uint32_t lagging        # entries of that ring that are there although their path is very late
     uint8_t early_path      # one more than a path that was lately ahead of the average; or 0
     uint8_t turn_path       # the last path to be taken in turn
+    uint8_t turn_pipe       # the last pipe
     uint8_t burst_path
     uint32_t burst_left     # chunks that will still take burst_path
 

@@ -77,9 +77,13 @@ cdef inline bint is_very_late(const Core* core, double late) noexcept nogil:
     return late >= core.tuning.spray.very_late_lateness
 
 
-cdef uint32_t next_in_turn(Spray* spray) noexcept nogil:
+cdef uint32_t next_in_turn(Spray* spray, uint32_t usable_pipes) noexcept nogil:
     cdef uint32_t count = spray.core.config.paths
+    cdef uint32_t later = usable_pipes & (<uint32_t>-2 << spray.turn_pipe)
     cdef uint32_t _
+    if usable_pipes != 0:
+        spray.turn_pipe = lowest_bit(later or usable_pipes)
+        return FIRST_PIPE_PATH + spray.turn_pipe
     for _ in range(count):
         spray.turn_path = spray.turn_path + 1 if spray.turn_path + 1u < count else 0
         if path_is_healthy(spray.paths, spray.turn_path):
@@ -96,7 +100,7 @@ cdef uint32_t explore(Spray* spray, uint32_t usable_pipes, uint32_t avoid) noexc
     cdef int64_t delay_ns
     cdef uint32_t _
     for _ in range(tuning.explore_draws):
-        path = next_in_turn(spray) if in_turn else draw(spray, usable_pipes, avoid)
+        path = next_in_turn(spray, usable_pipes) if in_turn else draw(spray, usable_pipes, avoid)
         delay_ns = spray.paths.each[path].delay_ns
         if lateness(spray, delay_ns) < 1:
             break
@@ -115,7 +119,8 @@ cdef inline uint32_t take_recycled(Spray* spray) noexcept nogil:
 cdef uint32_t recycled_or_new(Spray* spray, uint32_t usable_pipes, bint* lagging) noexcept nogil:
     cdef Core* core = spray.core
     cdef uint32_t one_in = max(
-        core.tuning.spray.explore_one_in, core.tuning.spray.explore_windows * spray.window.limit)
+        core.tuning.spray.explore_one_in,
+        core.tuning.spray.explore_windows * <uint32_t>spray.window.chunks)
     cdef uint32_t entry, path
     if random_below(core.rng, one_in) != 0:
         while spray.recycled_count != 0:
@@ -141,7 +146,7 @@ cdef public uint32_t spray_choose_path(
         return spray.burst_path
     spray.burst_path = recycled_or_new(spray, usable_pipes, lagging)
     cdef uint32_t burst = <uint32_t>(
-        min(queue_limit, spray.window.credits) * spray.core.tuning.spray.burst_share)
+        min(queue_limit, spray.window.chunks) * spray.core.tuning.spray.burst_share)
     spray.burst_left = max(1u, min(burst, spray.core.config.burst_max)) - 1
     return spray.burst_path
 
@@ -184,7 +189,7 @@ cdef public void spray_on_delivery(
 ) noexcept nogil:
     cdef Core* core = spray.core
     cdef const SprayTuning* tuning = &core.tuning.spray
-    cdef double window = spray.window.credits
+    cdef double window = spray.window.chunks
     cdef double late = lateness(spray, delay_ns)
     paths_set_delay(spray.paths, path, delay_ns)
     if is_very_late(core, late) and (

@@ -19,7 +19,6 @@ from cext.core.conn.schedule cimport Due
 from cext.core.context cimport Core
 from cext.core.loss.recovery cimport Recovery, Sent
 from cext.core.packet cimport PIPES_MAX, Address, Offer, QpInfo
-from cext.core.path.weights cimport Weights
 from cext.core.pipe.commands cimport QpCommand
 
 cdef enum:
@@ -82,14 +81,13 @@ cdef struct PeerPipes:
     Pipe* incoming[PIPES_MAX]
     uint32_t count[2]       # incoming and outgoing pipes that are not closing
     Usage usage[2]
-    uint32_t idle
     uint32_t outgoing_used  # entries of `outgoing`, closing pipes included
     uint32_t ready          # bit i: outgoing[i] is ready
     uint32_t usable         # bit i: outgoing[i] is ready, and has room for a chunk
+    uint32_t idle           # bit i: outgoing[i] is ready, and has no chunk
     uint32_t queued         # chunks that the NIC has not finished with
     uint32_t queued_max
     ListNode blocked
-    Weights weights
     uint64_t opened_count, evicted_count
     uint64_t fenced_count   # pipes that stalled or broke
 
@@ -163,6 +161,11 @@ cdef inline bint pipes_have_room(const PeerPipes* peer) noexcept nogil:
     return (
         peer.usable != 0 and peer.queued < peer.queued_max
         and peer.all.queued < peer.all.core.config.pipe_chunks)
+
+
+cdef inline uint32_t pipes_to_choose_from(const PeerPipes* peer) noexcept nogil:
+    # A pipe that the NIC has slowed stays busy, so taking idle pipes first gives it fewer chunks.
+    return peer.idle or peer.usable
 
 
 cdef inline void pipes_await_room(PeerPipes* peer) noexcept nogil:

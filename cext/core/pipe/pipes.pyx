@@ -10,8 +10,7 @@ from cext.core.conn.schedule cimport schedule_data
 from cext.core.conn.session cimport session_fail_later
 from cext.core.loss.recovery cimport recovery_on_fenced, sent_leave_pipe, sent_on_piped
 from cext.core.packet cimport FIRST_PIPE_PATH, FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER
-from cext.core.path.paths cimport paths_on_fence
-from cext.core.path.weights cimport weights_add_pipe, weights_init
+from cext.core.path.paths cimport paths_on_fence, paths_set_delay
 from cext.core.pipe.commands cimport FLOW_LABEL_MAX, QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY
 
 
@@ -26,7 +25,6 @@ cdef public void peer_pipes_init(PeerPipes* peer, Pipes* pipes, Recovery* recove
     peer.due = recovery.control.due
     peer.recovery = recovery
     peer.queued_max = <uint32_t>room + (<uint32_t>room < room)
-    weights_init(&peer.weights, recovery.paths, recovery.window)
 
 
 cdef inline Pipe** pipe_array(PeerPipes* peer, bint outgoing) noexcept nogil:
@@ -142,7 +140,7 @@ cdef public void pipe_on_connected(Pipe* pipe) noexcept nogil:
     peer.ready |= bit(pipe)
     peer.usable |= bit(pipe)
     peer.idle |= bit(pipe)
-    weights_add_pipe(&peer.weights, pipe.index)
+    paths_set_delay(peer.recovery.paths, FIRST_PIPE_PATH + pipe.index, 0)
     schedule_data(peer.due)
 
 
@@ -189,7 +187,7 @@ cdef public void pipe_release(Pipes* pipes, Pipe* pipe, uint32_t chunks) noexcep
     if pipe.peer != NULL:
         pipe.peer.queued -= chunks
         if pipe.queued == 0:
-            pipe.peer.idle |= bit(pipe)
+            pipe.peer.idle |= pipe.peer.ready & bit(pipe)
         pipe.peer.usable |= pipe.peer.ready & bit(pipe)
     while pipes.blocked.first != NULL:
         schedule_data(<Due*>list_pop(&pipes.blocked))
@@ -201,6 +199,7 @@ cdef void stop_using(Pipe* pipe) noexcept nogil:
     if pipe.outgoing and pipe.peer != NULL:
         pipe.peer.ready &= ~bit(pipe)
         pipe.peer.usable &= ~bit(pipe)
+        pipe.peer.idle &= ~bit(pipe)
 
 
 cdef void uncount(const Pipe* pipe) noexcept nogil:
