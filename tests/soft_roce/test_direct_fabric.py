@@ -145,7 +145,7 @@ def test_link__down_for_five_seconds_in_mid_transfer(link):
 
 
 def test_cut_off_sends__do_not_use_up_the_shared_receive_queue(engine, capfd):
-    # With chunks this large there are 64 slots, and each message is one send of several packets.
+    # With chunks this large there are 64 slots, and each chunk is one send of several packets.
     sender, receiver = (
         engine(device, "direct", chunk_bytes=1 << 20, qp_timeout="20 ms", log="info")
         for device in ("rxe_h0", "rxe_h1")

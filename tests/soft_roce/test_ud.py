@@ -36,10 +36,11 @@ def test_transfer__direct_with_the_chunks_that_hardware_gets(engine):
 
 
 @pytest.mark.parametrize("wire", ["ud", "direct"])
-def test_speed__the_core_is_told_no_link_speed(engine, capfd, wire):
-    engine(wire=wire, log="info")
+@pytest.mark.parametrize(("rate", "ending"), [(None, ""), ("1G", ", 1 Gbit/s")])
+def test_speed__the_core_is_told_only_the_setting(engine, capfd, wire, rate, ending):
+    engine(wire=wire, log="info", link_rate=rate)
     (line,) = [each for each in capfd.readouterr().err.splitlines() if f"wire {wire}," in each]
-    assert "Gbit/s" not in line
+    assert line.endswith(f", no NIC timestamps{ending}")
 
 
 def test_auto__picks_ud():

@@ -40,7 +40,9 @@ cdef enum:
     SLOTS_MIN = 16
     UD_MEMORY_SHARE = 4         # control packets get 1/4 of the memlock budget, and chunks the rest
     NIC_QP_SHARE = 8            # each direction takes 1/8 of the NIC's QPs, as other engines use it
-    SOFTWARE_SLOTS = 1024       # each way on Soft-RoCE, which is too slow to have a use for more
+    # Soft-RoCE is too slow to have a use for more slots each way, or for more bytes in flight.
+    SOFTWARE_SLOTS = 1024
+    SOFTWARE_FLIGHT_BYTES = 16 << 20
     SOFTWARE_STALL_NS = 500000000   # Soft-RoCE's kernel threads can wait long for a CPU
 
 
@@ -54,6 +56,14 @@ cdef uint32_t choose_chunk_bytes(const Ud* ud, const WireOptions* options) noexc
 
 cdef size_t buffer_bytes(const Direct* direct) noexcept nogil:
     return all_slots_bytes(direct) + HEADROOM
+
+
+cdef uint32_t choose_send_slots(const Direct* direct) noexcept nogil:
+    if not direct.ud.port.is_software:
+        return DIRECT_SEND_SLOTS
+    return min(
+        max(SOFTWARE_FLIGHT_BYTES // direct.chunk_bytes, <uint32_t>SLOTS_COMFORTABLE),
+        <uint32_t>SOFTWARE_SLOTS)
 
 
 cdef void set_slots(Direct* direct, uint32_t send_slots) noexcept nogil:
@@ -81,7 +91,7 @@ cdef int allocate_buffers(
     direct.chunk_bytes = choose_chunk_bytes(&direct.ud, options)
     cdef uint32_t wanted = min(direct.chunk_bytes, <uint32_t>DIRECT_COPY_BYTES)
     direct.copy_bytes = wanted
-    set_slots(direct, <uint32_t>SOFTWARE_SLOTS if port.is_software else <uint32_t>DIRECT_SEND_SLOTS)
+    set_slots(direct, choose_send_slots(direct))
     while (buffer_bytes(direct) > bytes_max or <int>direct.recv_slots > port.device_attr.max_srq_wr
            or cq_depth(direct) > port.device_attr.max_cqe):
         if not shrink_buffers(direct):
