@@ -2,19 +2,19 @@
 
 from collections.abc import Sequence
 from itertools import accumulate, count, pairwise
-from math import gcd, inf
+from math import gcd
 
 from uccl_scheduler._builder import PlanBuilder, Span
 from uccl_scheduler._cluster import bytes_in_latencies
 from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
 
-# With staggering, a rank has blocks inflight to this many peers, and to more while those add up to
-# less than a long message. With fewer, its link would idle each time that one of them ended.
-_PEERS_INFLIGHT = 8
-# A long message takes this many latencies to send, so that the wait for its credit hardly counts.
-_LONG_LATENCIES = 32
-# The last sends would be too few to fill the link, so this many start for each that finishes.
-_TAPER = 4
+# With staggering, a rank's blocks go in up to three turns, with these priorities. No send waits for
+# another, so a late peer never leaves the link idle.
+_TURN_PRIORITIES = (DEFAULT_PRIORITY - 1, DEFAULT_PRIORITY, DEFAULT_PRIORITY + 1)
+# There are at least this many ranks for each turn, so that others fill the link when one is slow.
+_TURN_RANKS_MIN = 8
+# A turn lasts at least this many latencies, so that the wait for its first credit hardly counts.
+_TURN_LATENCIES_MIN = 32
 # A stride of this part of the ranks, the golden ratio, spreads successive peers most evenly.
 _STRIDE_PER_MILLE = 618
 
@@ -29,40 +29,22 @@ def _distances(size: int) -> list[int]:
     return [index * stride % size for index in range(1, size)]
 
 
-def _send_waits(lengths: Sequence[int], long: float) -> list[range]:
-    """For each send, the earlier sends that must finish before it starts."""
-    waits, latest = [], range(0)
-    first = inflight = 0
-    for index, length in enumerate(lengths):
-        while inflight > long and index - first >= _PEERS_INFLIGHT:
-            inflight -= lengths[first]
-            first += 1
-        if first != latest.stop:
-            latest = range(latest.stop, first)
-        waits.append(latest)
-        inflight += length
-    tail = max(0, 2 * first - len(waits))  # where the taper begins
-    return [waits[min(index, tail + (index - tail) // _TAPER)] for index in range(len(waits))]
+def _turn_priorities(builder: PlanBuilder, elements: int) -> Sequence[int]:
+    """The priority of each turn, for blocks of so many elements in all."""
+    least_bytes = max(1, bytes_in_latencies(builder.cluster, _TURN_LATENCIES_MIN))
+    turns = min(elements * builder.call.itemsize // least_bytes, builder.size // _TURN_RANKS_MIN)
+    return _TURN_PRIORITIES[:turns] if builder.stagger and turns > 1 else (DEFAULT_PRIORITY,)
 
 
 def _exchange(builder: PlanBuilder, sends: Sequence[Span], receives: Sequence[Span]) -> None:
     """With staggering, all ranks send equally far ahead at once, so that each has few senders."""
-    rank, size, distances = builder.rank, builder.size, _distances(builder.size)
-    spans = [sends[(rank + distance) % size] for distance in distances]
-    long = bytes_in_latencies(builder.cluster, _LONG_LATENCIES) / builder.call.itemsize
-    waits = _send_waits([stop - start for start, stop in spans], long if builder.stagger else inf)
-    # If the sends that start together also ended together, the link would idle until the next
-    # began. So half of them get a higher priority.
-    favoured = waits.count(range(0)) // 2 if any(waits) else 0
-    sent: list[int] = []
-    for index, (distance, span, wait) in enumerate(zip(distances, spans, waits, strict=True)):
-        after = tuple(sent[earlier] for earlier in wait)
-        priority = DEFAULT_PRIORITY - (index < favoured)
+    rank, size = builder.rank, builder.size
+    priorities = _turn_priorities(builder, sum(stop - start for start, stop in sends))
+    for index, distance in enumerate(_distances(size)):
+        priority = priorities[index * len(priorities) // (size - 1)]
         ahead, behind = (rank + distance) % size, (rank - distance) % size
-        sent += builder.add(
-            Step(Action.SEND, ahead, *span, Area.INPUT, after=after, priority=priority)
-        )
-        builder.add(Step(Action.RECEIVE, behind, *receives[behind]))
+        builder.add(Step(Action.SEND, ahead, *sends[ahead], Area.INPUT, priority=priority))
+        builder.add(Step(Action.RECEIVE, behind, *receives[behind], priority=priority))
     builder.copy(receives[rank], sends[rank][0])
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from uccl_scheduler._builder import After, PlanBuilder, ScratchSlots, Span
 from uccl_scheduler._cluster import Cluster, Nest, bytes_in_latencies, flatten
-from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Call, Step
+from uccl_scheduler._plan import Action, Area, Call, Step
 
 # Scratch holds at least this many pieces, however large, so that receiving overlaps sending.
 _SLOTS_MIN = 4
@@ -98,11 +98,6 @@ def _rooted_node(builder: PlanBuilder) -> Node:
     return Node(chain[position - 1], list(below), below)
 
 
-def _priority(builder: PlanBuilder, leaf: bool) -> int:
-    """In a staggered AllReduce, messages to and from leaves have a lower priority."""
-    return DEFAULT_PRIORITY + (leaf and builder.stagger and builder.call.collective == "all_reduce")
-
-
 class _Reducer:
     """Reduces pieces towards the root, always in the order of the children.
 
@@ -136,30 +131,26 @@ class _Reducer:
         source, origin, summed = Area.INPUT, span[0], 1
         for child in children:
             last = parent is None and child == children[-1]
-            slots, priority = self._waiting.get(child), _priority(builder, below[child] == 1)
+            slots = self._waiting.get(child)
             ranks = summed, below[child]
             summed += below[child]
             if slots is None:
                 action = Action.REDUCE_LAST if last else Action.REDUCE
-                step = Step(
-                    action, child, *slot, source, target, after, priority, channel, origin, ranks
-                )
+                step = Step(action, child, *slot, source, target, after, origin=origin)
             else:
                 held, free = slots.take(span)
                 after += builder.add(
-                    Step(Action.RECEIVE, child, *held, source, scratch, free, priority, channel)
+                    Step(Action.RECEIVE, child, *held, source, scratch, free, channel=channel)
                 )
                 action = Action.COMBINE_LAST if last else Action.COMBINE
-                step = Step(action, builder.rank, *slot, scratch, target, after, channel=channel)
-                step = step._replace(origin=held[0], ranks=ranks)
-            after = builder.add(step)
+                step = Step(action, builder.rank, *slot, scratch, target, after, origin=held[0])
+            after = builder.add(step._replace(channel=channel, ranks=ranks))
             if slots is not None:
                 slots.free(held, after)
             source, origin = target, slot[0]
         if parent is not None:
-            priority = _priority(builder, not children)
             after = builder.add(
-                Step(Action.SEND, parent, *slot, source, Area.OUTPUT, after, priority, channel)
+                Step(Action.SEND, parent, *slot, source, after=after, channel=channel)
             )
         if self._sums:
             self._sums.free(slot, after)
@@ -172,15 +163,9 @@ def _pass_down(
     """Passes a piece down. The root has it in `area` once `after` has finished."""
     if node.parent is not None:
         area = Area.OUTPUT
-        priority = _priority(builder, not node.children)
-        after = builder.add(
-            Step(Action.RECEIVE, node.parent, *span, priority=priority, channel=channel)
-        )
+        after = builder.add(Step(Action.RECEIVE, node.parent, *span, channel=channel))
     for child in reversed(node.children):
-        priority = _priority(builder, node.below[child] == 1)
-        builder.add(
-            Step(Action.SEND, child, *span, area, after=after, priority=priority, channel=channel)
-        )
+        builder.add(Step(Action.SEND, child, *span, area, after=after, channel=channel))
 
 
 def all_reduce(builder: PlanBuilder) -> None:

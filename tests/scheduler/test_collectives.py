@@ -277,17 +277,27 @@ def test_plan__the_two_trees_share_the_load():
 
 def test_stagger__lowers_the_fan_in_of_all_to_all():
     call, cluster = Call("all_to_all", 1 << 20), Cluster.flat(32)
-    assert timeline(plans(call, cluster), cluster).fan_in <= 20
+    assert timeline(plans(call, cluster), cluster).fan_in == 11
     assert timeline(plans(call, cluster, stagger=False), cluster).fan_in == 31
 
 
-def test_stagger__keeps_all_to_all_busy_at_its_start_and_its_end():
-    made = uccl_scheduler.plan(Call("all_to_all", 1 << 22), 0, Cluster.flat(33))
-    sends = [step for step in made.steps if step.action == Action.SEND]
-    assert sorted(step.peer for step in sends) == list(range(1, 33))
-    assert [step.priority for step in sends] == [3] * 4 + [4] * 28
-    assert [len(step.after) for step in sends] == [0] * 8 + [1] * 24
-    assert (len({step.after for step in sends[8:16]}), len({s.after for s in sends[16:]})) == (8, 4)
+@pytest.mark.parametrize(
+    ("size", "block", "expected"),
+    [
+        (31, 1 << 22, [3] * 10 + [4] * 10 + [5] * 10),
+        (17, 1 << 22, [3] * 8 + [4] * 8),
+        (9, 1 << 22, [4] * 8),
+        (31, 1 << 16, [4] * 30),
+    ],
+)
+def test_stagger__gives_an_all_to_all_long_turns_and_holds_no_send_back(size, block, expected):
+    made = plans(Call("all_to_all", block), Cluster.flat(size))
+    sends = [step for step in made[0].steps if step.action == Action.SEND]
+    assert sorted(step.peer for step in sends) == list(range(1, size))
+    assert [step.priority for step in sends] == expected
+    for send in sends:
+        theirs = [s for s in made[send.peer].steps if (s.action, s.peer) == (Action.RECEIVE, 0)]
+        assert (send.after, [s.priority for s in theirs]) == ((), [send.priority])
 
 
 def test_timeline__a_ring_and_a_broadcast_fill_their_links():

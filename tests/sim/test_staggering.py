@@ -23,6 +23,27 @@ def test_a_ring_that_knows_the_racks_avoids_a_narrow_spine():
     assert blind.seconds > 2.5 * knowing.seconds
 
 
+def test_turns_help_an_all_to_all_through_shallow_buffers():
+    scenario = built_in("rotation", {"size": "8M"}, buffer="100 kB")
+    turns, equal = (simulate(scenario, name, 1) for name in ("uccl-py", "uccl-py-no-stagger"))
+    assert turns.seconds < equal.seconds
+
+
+@pytest.mark.parametrize(("pattern", "size"), [("allreduce", "64K"), ("broadcast", "16K")])
+def test_a_small_ring_takes_far_less_than_nccls_own(pattern, size):
+    workload = {"pattern": pattern, "size": size, "algorithm": "ring"}
+    scenario = built_in("tree", workload, wire="direct")
+    ours, theirs = (simulate(scenario, name, 1) for name in ("uccl-py", "nccl-1qp-4ch"))
+    assert ours.seconds < 0.7 * theirs.seconds
+
+
+def test_a_tiny_all_to_all_waits_for_no_rounds_of_signatures():
+    scenario = built_in("rotation", {"size": "4K", "start_together": True}, wire="direct")
+    assert (
+        simulate(scenario, "uccl-py", 1).seconds < 4 * 4e-6
+    )  # a round takes up to 4 us, and there would be five
+
+
 @pytest.mark.parametrize("size", ["1K", "16K", "64K", "128K", "256K", "1M"])
 def test_the_automatic_choice_is_near_the_best(size):
     def seconds(algorithm):
