@@ -155,7 +155,7 @@ def named(name: str) -> Engine | Baseline:
     channels = r"-([1-9]|[1-5]\d|6[0-4])ch"
     found = re.fullmatch(rf"{PLUGIN}(-tree)?(?:{channels})?(-stagger)?", name)
     if found is not None:
-        given["posting_order"] = given.pop("stagger", False) or bool(found[3])
+        given["posting_order"] = bool((given.pop("stagger", False) or found[3]) and found[1])
         return Plugin(**given, tree=bool(found[1]), channels=int(found[2] or 2))
     found = re.fullmatch(rf"nccl-([1-9]\d{{0,2}})qp(-split)?(?:(-tree)?{channels})?", name)
     if found is None or int(found[1]) > QUEUE_PAIRS_MAX:

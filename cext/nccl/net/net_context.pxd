@@ -22,7 +22,7 @@ from cext.nccl.net.posting_order cimport PostingOrder
 cdef struct Context:
     int traffic_class       # the communicator's, or NCCL_NET_TRAFFIC_CLASS_UNDEF
     int64_t forks           # the process's count of forks when this was made
-    int64_t staggered       # atomic; UCCL_PY_STAGGER is on, and NCCL last announced a ring or tree
+    int64_t staggered       # atomic; UCCL_PY_STAGGER is on, and NCCL last announced a tree
     List comms
     List engine_refs
 

@@ -18,9 +18,8 @@ from cext.engine.engine cimport engine_lock, engine_quiesce, engine_transmit, en
 from cext.engine.mr_cache cimport mr_release
 from cext.engine.registry cimport engine_acquire, engine_release
 from cext.nccl.abi cimport (
-    NCCL_ALGO_NVLS_TREE, NCCL_ALGO_RING, NCCL_ALGO_TREE, NCCL_NET_TRAFFIC_CLASS_UNDEF,
-    ncclFuncAllReduce, ncclInvalidArgument, ncclNetAttr_t, ncclNetCommConfig_t, ncclResult_t,
-    ncclSuccess)
+    NCCL_ALGO_NVLS_TREE, NCCL_ALGO_TREE, NCCL_NET_TRAFFIC_CLASS_UNDEF, ncclFuncAllReduce,
+    ncclInvalidArgument, ncclNetAttr_t, ncclNetCommConfig_t, ncclResult_t, ncclSuccess)
 from cext.nccl.net.net_devices cimport Nic, nic_at, nics_discover
 from cext.nccl.net.net_report cimport (
     report_fault, report_misuse, report_no_memory, report_set_logger)
@@ -124,17 +123,17 @@ cdef public ncclResult_t net_finalize(void* ctx) noexcept nogil:
     return ncclSuccess
 
 
-cdef bint announces_ring_or_tree(const ncclNetAttr_t* attr) noexcept nogil:
+cdef bint announces_tree(const ncclNetAttr_t* attr) noexcept nogil:
     # For ncclSend and ncclRecv, `algo` is left over from the last collective, so `op` counts too.
-    cdef int rings_and_trees = 1 << NCCL_ALGO_RING | 1 << NCCL_ALGO_TREE | 1 << NCCL_ALGO_NVLS_TREE
+    cdef int trees = 1 << NCCL_ALGO_TREE | 1 << NCCL_ALGO_NVLS_TREE
     cdef bint is_collective = attr.op >> (ncclFuncAllReduce + 1) == 0
-    return is_collective and attr.algo != 0 and attr.algo & ~rings_and_trees == 0
+    return is_collective and attr.algo != 0 and attr.algo & ~trees == 0
 
 
 cdef public ncclResult_t net_setNetAttr(void* ctx, void* netAttr) noexcept nogil:
     # NCCL calls this from any of its threads, before nearly every operation, so it takes no lock.
     if ctx != NULL and netAttr != NULL and plugin.settings.use_stagger:
-        atomic_set(&(<Context*>ctx).staggered, announces_ring_or_tree(<ncclNetAttr_t*>netAttr))
+        atomic_set(&(<Context*>ctx).staggered, announces_tree(<ncclNetAttr_t*>netAttr))
     return ncclSuccess
 
 

@@ -1,4 +1,5 @@
-# UCCL_PY_STAGGER's rule for NCCL's rings and trees, which the plugin and the simulator share.
+# UCCL_PY_STAGGER's rule for NCCL's trees, which the plugin and the simulator share. A ring has one
+# sender to each rank, and so no fan-in to order.
 #
 # NCCL does not tell a plugin which step of a collective a message belongs to, so the order of
 # posting stands in for it: a message's priority is the number of unfinished ones posted before it
