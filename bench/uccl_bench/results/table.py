@@ -11,6 +11,7 @@ from uccl_bench.scenario import traffic
 from uccl_bench.transports import OURS
 
 _SATURATED = 0.95  # the share of all cores at which the CPU may have limited a run
+_OWN_BOUND_FACTOR = 1.005  # an algorithm's bound is worth a note if it is this far above the ideal
 
 
 class Column(NamedTuple):
@@ -123,6 +124,14 @@ def notes(results: Results) -> list[str]:
     ours = means.pop(OURS, 0.0)
     ratios = [f"{ours / mean:.2f}x {name}" for name, mean in means.items() if ours and mean]
     lines = [f"{OURS} ran at {', '.join(ratios)}"] if ratios else []
+    ideal = traffic.ideal_seconds(results.scenario)
+    bounds = {r.transport: r.fraction_of_ideal * r.seconds for r in results.runs if r.seconds}
+    lines += [
+        f"For {name}, of-ideal is against its algorithm's own bound of "
+        f"{units.format_seconds(bound)}: the busiest link at line rate, with no latency"
+        for name, bound in bounds.items()
+        if bound > _OWN_BOUND_FACTOR * ideal
+    ]
     failures: dict[tuple[str, str], list[str]] = {}
     for run in results.runs:
         if run.error:
