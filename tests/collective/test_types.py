@@ -13,7 +13,9 @@ from uccl_py import _native
 
 CALLS = {
     "broadcast": lambda comm, make: comm.broadcast(make(1), 1),
-    "all_gather": lambda comm, make: comm.all_gather(make(1), make(comm.world_size), algorithm="ring"),
+    "all_gather": lambda comm, make: comm.all_gather(
+        make(1), make(comm.world_size), algorithm="ring"
+    ),
     "direct all_gather": lambda comm, make: comm.all_gather(
         make(1), make(comm.world_size), algorithm="direct"
     ),

@@ -71,6 +71,20 @@ def test_small_sends__go_ahead_of_their_cts_only_if_no_rank_has_a_gpu(machine, v
     assert run(machine, "dmabuf", body) == [0 if visible else 1, True]
 
 
+@pytest.mark.parametrize("on_gpu", [False, True])
+def test_leaving__right_after_a_send_that_perhaps_only_the_nic_has_seen(machine, on_gpu):
+    def body(comm):
+        array = np.zeros(1 << 20)  # large enough to be registered
+        if comm.rank == 0:
+            return comm.send(np.arange(9.0), 1)
+        array = Tensor(machine.cuda, array) if on_gpu else array
+        return comm.recv(array, 0), seen(array)[:9].tolist()
+
+    machine.equip("dmabuf")
+    for _ in range(10):
+        assert run_job(body, 2)[1] == (72, [*range(9)])
+
+
 @over("udp", "dmabuf")
 @pytest.mark.parametrize("call", sorted(ALGORITHMS.keys() - {"barrier"}))
 def test_calls__every_algorithm_with_a_rank_on_the_host(machine, mode, call):
