@@ -93,7 +93,7 @@ Ranks = Annotated[
     ),
 ]
 NoStagger = Annotated[
-    bool, typer.Option("--no-stagger", help="Post every transfer at once, with equal shares.")
+    bool, typer.Option("--no-stagger", help="Give every transfer an equal share.")
 ]
 TopologyFile = Annotated[
     Path | None,

@@ -1,4 +1,4 @@
-"""Posting order decides who goes first, if the setting is on and NCCL announces a ring or tree."""
+"""Posting order decides who goes first, if the setting is on and NCCL announces a tree."""
 
 import os
 
@@ -49,9 +49,9 @@ def count_overtakes(rig, announcements):
 @under(PLAIN)
 def test_stagger__follows_what_nccl_announces(rig):
     os.environ["UCCL_PY_STAGGER"] = "on"
-    ordered = [(ALL_REDUCE, TREE), (ALL_REDUCE, RING)]
-    counts = count_overtakes(rig, [*ordered, (SEND, RING), (ALL_REDUCE, PAT), (-1, -1)])
-    assert [count > 1 for count in counts] == [False, False, True, True, True], counts
+    others = [(ALL_REDUCE, RING), (SEND, TREE), (ALL_REDUCE, PAT), (-1, -1)]
+    counts = count_overtakes(rig, [(ALL_REDUCE, TREE), *others])
+    assert [count > 1 for count in counts] == [False, True, True, True, True], counts
 
 
 @under(PLAIN)
