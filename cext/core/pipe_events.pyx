@@ -1,4 +1,5 @@
 from cext.core.deadlines cimport deadlines_update
+from cext.core.sending cimport least_chunk_size
 
 
 cdef public void pipes_back_off(State* state, Peer* peer) noexcept nogil:
@@ -7,10 +8,10 @@ cdef public void pipes_back_off(State* state, Peer* peer) noexcept nogil:
 
 
 cdef public void pipes_grow(State* state, Peer* peer) noexcept nogil:
-    # A peer gets no more pipes than it has had full chunks to send.
-    cdef uint64_t wanted = <uint64_t>((
-        peer.send_queue.bytes_sent + peer.send_queue.backlog * peer.session.credit_bytes
-    ) / (peer.session.chunk_bytes * state.core.tuning.x.d) + 0.999) or 1
+    # A peer gets no more pipes than all its traffic could have been cut into chunks.
+    cdef uint32_t least = least_chunk_size(state, peer)
+    cdef uint64_t wanted = max(<uint64_t>1, (
+        peer.send_queue.bytes_sent // peer.session.credit_bytes + peer.send_queue.backlog) // least)
     if not pipe_pool_grow(peer.pipes, wanted):
         pipes_back_off(state, peer)
 

@@ -14,6 +14,26 @@ cdef inline bint must_ask_for_credit(const Peer* peer) noexcept nogil:
         and demand_of(peer) != 0)
 
 
+cdef inline uint32_t least_chunk_size(const State* state, const Peer* peer) noexcept nogil:
+    # In credits. A smaller chunk would cost more in headers, or take the link less time than it
+    # takes the CPU.
+    cdef const SprayTuning* tuning = &state.core.tuning.spray
+    cdef uint32_t least = tuning.chunk_min_credits
+    if state.budget.gap_ns != 0:
+        least = max(least, <uint32_t>(tuning.chunk_min_ns / state.budget.gap_ns))
+    return min(least, peer.session.chunk_credits)
+
+
+cdef inline uint32_t chunk_size(const State* state, const Peer* peer) noexcept nogil:
+    # In credits. While there is little to send, smaller chunks spread it over several pipes.
+    cdef uint32_t full = peer.session.chunk_credits
+    cdef uint32_t parts = state.core.tuning.spray.chunks_per_load
+    cdef uint64_t load = peer.send_queue.backlog + peer.recovery.inflight
+    if load >= parts * full or full == 1 or peer.pipes.count[True] == 1:
+        return full
+    return max(<uint32_t>(load + parts - 1) // parts, least_chunk_size(state, peer))
+
+
 cdef inline void schedule_backlog(const Core* core, Peer* peer, uint64_t before) noexcept nogil:
     # Schedules the peer if its backlog has grown from `before`.
     if peer.send_queue.backlog == before:

@@ -8,7 +8,7 @@ from cext.core.api cimport Packet, PeerHealth
 from cext.core.deadlines cimport deadlines_on_credit, deadlines_update
 from cext.core.delayed_ack cimport ack_frames_if_due, reply_can_carry_ack
 from cext.core.pipe_events cimport pipes_grow
-from cext.core.sending cimport demand_of, on_departure, report_departure
+from cext.core.sending cimport chunk_size, demand_of, on_departure, report_departure
 from cext.core.state cimport *
 from cext.core.teardown cimport peer_drop
 
@@ -296,7 +296,7 @@ cdef inline Sent* next_chunk(State* state, Peer* peer) noexcept nogil:
         return recovery_first_lost(&peer.recovery, False)
     cdef Sent* sent = recovery_add(&peer.recovery, False)
     if sent != NULL:
-        send_queue_cut(&peer.send_queue, &sent.chunk)
+        send_queue_cut(&peer.send_queue, &sent.chunk, chunk_size(state, peer))
         if peer.send_queue.backlog != 0:
             ack_frames_if_due(&state.core, peer)
     return sent

@@ -13,9 +13,9 @@ cdef struct DelayTuning:
     double response_gain, spread_gain, peak_decay, timeout_targets, timeout_latenesses
 
 cdef struct WindowTuning:
-    uint32_t start_chunks, max_chunks, target_bytes
+    uint32_t start_chunks, max_chunks, chunk_min_bytes
     int64_t target_bursts, idle_gaps, idle_rtts
-    double start_bdps, start_latenesses, target_rtts, target_chunks, mark_targets
+    double start_bdps, start_latenesses, target_rtts, target_chunks
     double delay_gain, step_max_targets, cut_gain, cut_min_factor
     double slow_start_targets, slow_start_gain, increase_gain
     double least_chunks, foreign_factor, foreign_decay, foreign_step_chunks
@@ -51,7 +51,8 @@ cdef struct TxQueueTuning:
 cdef struct SprayTuning:
     uint32_t explore_one_in, explore_windows, ack_explore_one_in, stale_explore_one_in
     uint32_t explore_draws, healthy_draws, recycled_min_paths, quarantine_max_doublings
-    int64_t quarantine_max_ns
+    uint32_t chunks_per_load, chunk_min_credits
+    int64_t chunk_min_ns, quarantine_max_ns
     double late_gaps, late_rtts, late_delay_share, early_lateness, very_late_lateness
     double move_share, delay_decay, recycled_window_share, lagging_window_share, burst_share
 

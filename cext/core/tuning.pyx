@@ -32,15 +32,14 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.max_chunks = 1024                 # half of SEQUENCE_SPAN, which leaves room for reordering
     t.idle_rtts = 8                     # after such a pause the window says nothing of the fabric
     t.target_chunks = 8                 # on a slow link a few chunks take longer than a round trip
-    t.target_bytes = 65536              # small chunks need as long a queue to keep all paths busy
-    t.idle_gaps = 4                     # each switch on an empty path stores a packet whole
+    t.chunk_min_bytes = 8192            # smaller ones need as many bytes queued to fill all paths
+    t.idle_gaps = 8                     # each switch on an empty path stores a packet whole
     t.target_bursts = 4                 # the wire's own bursts queue, and that is not congestion
     t.target_rtts = 3                   # spraying at full load queues for about one by itself
-    t.mark_targets = 1.25               # spraying alone causes some marks, so most must be marked
     t.delay_gain = 1 / 8.0              # averages several paths, yet reacts within a window
     t.step_max_targets = 0.75           # one very slow path must not pass for all of them
     t.cut_gain = 0.5                    # of the excess delay's share, since other senders cut too
-    t.cut_min_factor = 0.5              # never more than halve in one round trip, as in TCP
+    t.cut_min_factor = 0.5              # as in TCP: the deepest cut, and that for an ECN mark
     t.slow_start_targets = 1 / 8.0      # below this much delay the path is all but empty
     t.slow_start_gain = 0.5             # of the window each round trip; doubling would overshoot
     t.increase_gain = 0.2               # of the unused target each round trip, for large windows
@@ -136,9 +135,12 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.move_share = 288 / 1024.0         # all senders see a queue at once, so only some may move
     t.very_late_lateness = 1.5          # such a path crosses a slow link, not a passing queue
     t.lagging_window_share = 1 / 16.0   # stays on such paths, or the slow link would stand idle
-    t.recycled_min_paths = 32           # so that a small window still sprays
+    t.recycled_min_paths = 16           # so that a small window still sprays
     t.recycled_window_share = 0.25      # paths that wait longer are stale when they are used
     t.burst_share = 0.25                # of the window or TX queue, so that four paths share it
+    t.chunks_per_load = 8               # a short transfer over fewer paths suffers from collisions
+    t.chunk_min_credits = 2             # the headers of a smaller chunk would cost over 3%
+    t.chunk_min_ns = 400                # about what a chunk takes the CPU at either end
     t.quarantine_max_ns = SECOND        # the longest that a healed path stays unused
     t.quarantine_max_doublings = 16     # keeps the shift in range
 
@@ -155,10 +157,10 @@ cdef void recovery_defaults(RecoveryTuning* t) noexcept nogil:
 
 
 cdef void ack_defaults(AckTuning* t) noexcept nogil:
-    t.every_bytes = 16384               # keeps ACKs near one percent of a stream of small chunks
+    t.every_bytes = 32768               # keeps ACKs near one percent of a stream of small chunks
     t.every_max_bursts = 8              # with fewer ACKs, the sender learns too late of each path
     t.every_min_chunks = 2              # as with TCP's delayed ACK
-    t.per_window = 4                    # with fewer, the sender would stop and wait for each
+    t.per_window = 3                    # with fewer, the sender would stop and wait for each
     t.per_refill = 2                    # more often than the wire can react only costs CPU
     t.fast_responses_per_jitter = 8     # holding an ACK for so short a round trip fires no timer
     t.fast_gaps_per_jitter = 32         # chunks this close show that the CPU is the limit
@@ -185,7 +187,7 @@ cdef void liveness_defaults(LivenessTuning* t) noexcept nogil:
 cdef void pipes_defaults(PipesTuning* t) noexcept nogil:
     t.shared_max = 1024                 # each way, which bounds the QP state that a NIC must cache
     t.usage_shift = 22                  # 16 GiB, which is more than a training step sends
-    t.evict_factor = 2                  # so that peers with like traffic never swap pipes
+    t.evict_factor = 4                  # so that peers with like traffic never swap pipes
     t.growth_factor = 2                 # every peer's first pipes come before one peer's last
     t.peer_room_share = 0.75            # of the wire's room, so a stalled peer blocks no other
     t.turn_stalls = 8                   # time for a new pipe to be used before it is evicted

@@ -26,7 +26,7 @@ cdef inline double credits_in(const Budget* budget, double time_ns) noexcept nog
 cdef double resting_credits(const Budget* budget) noexcept nogil:
     # What the budget starts at, and returns to while nobody needs more.
     cdef const BudgetTuning* tuning = &budget.core.tuning.budget
-    return tuning.start_chunks * budget.core.chunk_credits + credits_in(
+    return tuning.start_chunks * budget.core.queue_credits + credits_in(
         budget, tuning.start_bdps * budget.base_rtt_ns + tuning.start_latenesses * budget.late_ns)
 
 
@@ -79,7 +79,7 @@ cdef double adjusted(Budget* budget, int64_t delay_ns, double gap_ns) noexcept n
     cdef const Round* round = &budget.round
     cdef double credits = budget.credits
     cdef double needed = credits_in(budget, budget.base_rtt_ns + budget.late_ns)
-    cdef double usual = max(tuning.target_chunks * core.chunk_credits, credits_in(budget, max(
+    cdef double usual = max(tuning.target_chunks * core.queue_credits, credits_in(budget, max(
         tuning.target_bdps * budget.base_rtt_ns, burst_delay(core, budget_chunk_gap(budget)))))
     # A lone sender cannot make an incast, and its window protects the fabric.
     cdef double queue = credits_in(budget, delay_ns) if round.shared else 0

@@ -26,13 +26,13 @@ cdef public void window_set_target(Window* window, int64_t gap_ns) noexcept nogi
     window.chunk_gap_ns = gap_ns * window.session.chunk_credits
     window.target_ns = 1 + core.config.noise_ns + max(
         scaled(window.delay.base_rtt_ns, tuning.target_rtts),
-        scaled(window.chunk_gap_ns, tuning.target_chunks),
-        gap_ns * (tuning.target_bytes // window.session.credit_bytes), burst_delay(core, window.chunk_gap_ns))
+        scaled(gap_ns * core.queue_credits, tuning.target_chunks),
+        burst_delay(core, window.chunk_gap_ns))
 
 
 cdef public void window_restart(Window* window) noexcept nogil:
     cdef const WindowTuning* tuning = &window.core.tuning.window
-    cdef double credits = tuning.start_chunks * window.session.chunk_credits
+    cdef double credits = tuning.start_chunks * window.core.queue_credits
     if window.gap_ns != 0:
         credits += (
             tuning.start_bdps * window.delay.base_rtt_ns
@@ -49,17 +49,13 @@ cdef void cut(Window* window, double factor, int64_t sent_ns) noexcept nogil:
         window.cut_ns = window.core.now_ns
 
 
-cdef void on_excess(Window* window, int64_t excess_ns, int64_t sent_ns) noexcept nogil:
+cdef void give_way(Window* window, double factor, int64_t sent_ns) noexcept nogil:
     cdef const WindowTuning* tuning = &window.core.tuning.window
-    if window.limited and window.chunks <= tuning.least_chunks:
-        if sent_ns > window.cut_ns:
-            window.foreign_ns = scaled(window.delay_ns, tuning.foreign_factor)
-            resize(window, window.uncut_credits)
-        return
-    # The part of the window that covers late hosts stands in no queue.
-    cut(window, max(
-        1.0 - tuning.cut_gain * excess_ns / (window.delay_ns + window.delay.late_ns),
-        tuning.cut_min_factor), sent_ns)
+    if window.chunks > tuning.least_chunks or not window.limited:
+        cut(window, factor, sent_ns)
+    elif sent_ns > window.cut_ns:
+        window.foreign_ns = scaled(window.delay_ns, tuning.foreign_factor)
+        resize(window, window.uncut_credits)
 
 
 cdef public void window_on_delay(
@@ -71,10 +67,6 @@ cdef public void window_on_delay(
     window.last_delay_ns = delay_ns
     window.peak_delay_ns = max(
         delay_ns, window.peak_delay_ns - scaled(window.peak_delay_ns, core.tuning.delay.peak_decay))
-    if marked and core.tuning.x.j > 0:
-        cut(window, core.tuning.x.j, sent_ns)
-    if marked:
-        delay_ns = max(delay_ns, scaled(window.target_ns, tuning.mark_targets))
     window.delay_ns += scaled(
         min(delay_ns - window.delay_ns, scaled(target, tuning.step_max_targets)), tuning.delay_gain)
     if window.foreign_ns != 0:
@@ -83,11 +75,15 @@ cdef public void window_on_delay(
             window.foreign_ns, 1 - tuning.foreign_decay / window.chunks))
     window.fullness = min(
         max(window.delay_ns - tuning.idle_gaps * window.gap_ns, 0) / <double>target, 1.0)
-    if window.delay_ns <= target:
+    if window.delay_ns <= target and not marked:
         window.uncut_credits = window.credits
     # Until the receiver has timed some arrivals, the target of a slow link is not known.
     if window.delay_ns > target and delay_ns > target and window.gap_ns != 0:
-        on_excess(window, window.delay_ns - target, sent_ns)
+        # The part of the window that covers late hosts stands in no queue.
+        give_way(window, max(tuning.cut_min_factor, 1.0 - tuning.cut_gain * (
+            window.delay_ns - target) / (window.delay_ns + window.delay.late_ns)), sent_ns)
+    elif marked and window.foreign_ns == 0:
+        give_way(window, tuning.cut_min_factor, sent_ns)
 
 
 cdef public void window_grow(Window* window, uint32_t credits) noexcept nogil:

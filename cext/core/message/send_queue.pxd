@@ -72,8 +72,8 @@ cdef extern void send_queue_on_cts(
 # Lowers a send's unready_bytes.
 cdef extern void send_queue_on_ready(
     SendQueue* queue, Request* request, uint64_t unready_bytes) noexcept nogil
-# Cuts the next chunk of the backlog, which must not be empty, as large as the credit allows.
-cdef extern void send_queue_cut(SendQueue* queue, Chunk* chunk) noexcept nogil
+# Cuts the next chunk of the backlog, which must not be empty. It costs at most `most`.
+cdef extern void send_queue_cut(SendQueue* queue, Chunk* chunk, uint32_t most) noexcept nogil
 cdef extern void send_queue_on_ack(SendQueue* queue, const Chunk* chunk) noexcept nogil
 # Finishes the sends whose delivery is now certain.
 cdef extern void send_queue_confirm(SendQueue* queue) noexcept nogil

@@ -222,18 +222,17 @@ cdef public void send_queue_on_ready(
 
 # ---- Sending
 
-cdef inline uint32_t chunk_limit(const SendQueue* queue, const Request* request) noexcept nogil:
+cdef inline uint32_t chunk_limit(
+    const SendQueue* queue, const Request* request, uint32_t most,
+) noexcept nogil:
     # The most that the message's next chunk may cost.
     cdef const Session* session = queue.session
-    cdef uint32_t most = session.chunk_credits
     if request.buffer.memory == MEMORY_PLAIN or request.cts.memory == MEMORY_PLAIN:
-        most = session.copy_credits
-    if session.core.tuning.x.b > 0:
-        most = min(most, <uint32_t>max(session.core.tuning.x.c, request.size / 4096.0 / session.core.tuning.x.b))
+        most = min(most, session.copy_credits)
     return min(most, queue.granted - queue.spent) if session.core.config.use_credit else most
 
 
-cdef public void send_queue_cut(SendQueue* queue, Chunk* chunk) noexcept nogil:
+cdef public void send_queue_cut(SendQueue* queue, Chunk* chunk, uint32_t most) noexcept nogil:
     check(queue.backlog != 0, "a chunk comes from the backlog")
     check(not send_queue_lacks_credit(queue), "a chunk needs credit")
     cdef SendFlow* flow = <SendFlow*>rr_next(&queue.ready, queue.session.core)
@@ -241,7 +240,7 @@ cdef public void send_queue_cut(SendQueue* queue, Chunk* chunk) noexcept nogil:
     cdef uint64_t left = credits_to_cut(queue, request)
     chunk.request = request
     chunk.offset = request.progress
-    chunk.credits = min(left, <uint64_t>chunk_limit(queue, request))
+    chunk.credits = min(left, <uint64_t>chunk_limit(queue, request, most))
     chunk.length = min(
         request.size - request.progress, <uint64_t>chunk.credits * queue.session.credit_bytes)
     request.progress += chunk.length

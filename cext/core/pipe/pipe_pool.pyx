@@ -22,8 +22,8 @@ cdef bint may_evict(const Pipe* pipe, const PeerPipes* needy) noexcept nogil:
     if pipe.state != PIPE_READY and pipe.state != PIPE_OFFERED:
         return False
     if pipe.peer.count[pipe.outgoing] > 1 and pipe.queued == 0:
-        return owned == 0 or pipes_usage(needy, pipe.outgoing) > (
-            core.tuning.pipes.evict_factor * usage_per_pipe(pipe) * (owned + 1))
+        return owned == 0 or pipes_usage(needy, pipe.outgoing) > (owned + 1) * (
+            core.tuning.pipes.evict_factor * (usage_per_pipe(pipe) + core.chunk_credits))
     # Only a peer that has none takes a busy pipe or a last one, and only after that has had a turn.
     return owned == 0 and (
         pipe.chunks > pipe.queued or core.now_ns - pipe.used_ns > core.tuning.pipes.turn_stalls

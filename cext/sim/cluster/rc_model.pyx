@@ -2,15 +2,17 @@ from libc.stdint cimport uint32_t
 from libc.string cimport memcpy
 
 from cext.base.pool cimport pool_at, pool_slot
-from cext.core.api cimport core_receive
+from cext.core.api cimport NEVER, core_receive
 from cext.core.packet cimport DATA_HEADER_BYTES, QpInfo
 from cext.core.pipe_api cimport (
     QP_ACCEPT, QP_CREATE, QP_DESTROY, QpCommand, core_has_qp_commands, core_next_qp_command,
     core_pipe_broke, core_pipe_released, core_qp_command_done)
+from cext.sim.cluster.clos cimport clos_packet
 from cext.sim.cluster.nic cimport (
     Connection, Nics, Qp, connection_create, connection_post, qp_destroy)
-from cext.sim.cluster.process cimport process_wake, rank_at
-from cext.sim.cluster.sim_packet cimport COMPLETION_ACKED, PACKET_LAST_SEGMENT, packet_header
+from cext.sim.cluster.process cimport process_complete, process_wake, rank_at
+from cext.sim.cluster.sim_packet cimport (
+    COMPLETION_ACKED, COMPLETION_DRAINED, PACKET_LAST_SEGMENT, packet_header)
 from cext.sim.events cimport events_add
 
 cdef struct ChunkHeader:
@@ -23,6 +25,7 @@ cdef void finish_command(RcModel* rc, const QpCommand* command) noexcept nogil:
     cdef Nics* nics = rc.nics
     cdef Qp* qp = <Qp*>command.qp
     cdef Connection* connection
+    cdef SimPacket* drained
     cdef QpInfo local
     if command.kind == QP_CREATE:
         connection = connection_create(
@@ -35,10 +38,17 @@ cdef void finish_command(RcModel* rc, const QpCommand* command) noexcept nogil:
     qp.pipe = command.pipe
     qp.open = command.kind != QP_CREATE
     if command.kind == QP_DESTROY:
+        # As on the real wire, the core first gets every completion that the QP has made.
         qp_destroy(nics, qp)
+        drained = clos_packet(nics.clos, COMPLETION_DRAINED, 0)
+        if drained != NULL:
+            process_complete(rc.process, drained)
+        rc.command_done_ns = NEVER
+        return
     local.number = pool_slot(qp.connection.id)
     local.sequence = 0
     local.mtu = nics.mtu
+    rc.command.kind = 0
     core_qp_command_done(rc.core, command.pipe, qp, &local, NULL)
 
 
@@ -47,12 +57,9 @@ cdef void on_command_due(void* rc, void* subject) noexcept nogil:
 
 
 cdef public void rc_run_commands(RcModel* rc) noexcept nogil:
-    if rc.command.kind != 0:
-        if rc.core.now_ns < rc.command_done_ns:
-            return
+    if rc.command.kind != 0 and rc.core.now_ns >= rc.command_done_ns:
         finish_command(rc, &rc.command)
-        rc.command.kind = 0
-    if core_has_qp_commands(rc.core) and core_next_qp_command(rc.core, &rc.command):
+    if rc.command.kind == 0 and core_next_qp_command(rc.core, &rc.command):
         rc.command_done_ns = rc.core.now_ns + rc_command_ns(rc.command.kind)
         events_add(rc.nics.clos.events, rc.command_done_ns, on_command_due, rc, NULL)
 
@@ -84,5 +91,8 @@ cdef public void rc_on_completion(
         core_receive(rc.core, arrival)
     elif completion.kind == COMPLETION_ACKED:
         core_pipe_released(rc.core, connection.sender.pipe, 1)
+    elif completion.kind == COMPLETION_DRAINED:
+        rc.command.kind = 0
+        core_qp_command_done(rc.core, rc.command.pipe, NULL, NULL, NULL)
     else:
         core_pipe_broke(rc.core, connection.sender.pipe)

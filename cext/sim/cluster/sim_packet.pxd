@@ -20,6 +20,7 @@ cdef enum:
     COMPLETION_DEPARTED = 8     # `sequence` is the ticket of a datagram that has left
     COMPLETION_ACKED = 9        # the oldest work request of a connection was acknowledged
     COMPLETION_FAILED = 10      # a connection ran out of retries
+    COMPLETION_DRAINED = 11     # a destroyed QP has no completion after this one
 
 cdef struct SimPacket:
     SimPacket* next
