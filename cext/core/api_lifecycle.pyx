@@ -42,7 +42,7 @@ cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nog
     pool_init(&state.former_peers, sizeof(PeerStats), stamp)
     pacer_init(&state.pacer, core)
     tx_queue_init(&state.tx_queue, core)
-    budget_init(&state.budget, core)
+    budget_init(&state.budget, core, &state.lateness)
     credit_init(&state.credit, &state.budget)
     return core
 

@@ -56,7 +56,7 @@ cdef public int core_recv(
     recv_queue_post(&peer.recv_queue, request[0])
     if state.budget.idle and peer.delay.base_rtt_ns != 0:
         budget_on_peer(&state.budget, &peer.delay)
-    credit_speculate(&state.credit, &peer.grants, peer.recv_queue.posted_credits)
+    credit_set_posted(&state.credit, &peer.grants, peer.recv_queue.posted_credits != 0)
     return OK
 
 

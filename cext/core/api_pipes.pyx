@@ -42,7 +42,7 @@ cdef public void core_qp_command_done(
             requests_on_quiesced(&state.requests, pipes_quiesced(&state.pipes))
     elif error != NULL:
         if pipe.outgoing:
-            pipes_back_off(state, owner_of(pipe))
+            pipes_back_off(state, owner_of(pipe), False)
         pipe_close(&state.pipes, pipe)
     elif kind == QP_CONNECT:
         start_using(state, owner_of(pipe), pipe)

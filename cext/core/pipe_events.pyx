@@ -2,8 +2,8 @@ from cext.core.deadlines cimport deadlines_update
 from cext.core.sending cimport least_chunk_size
 
 
-cdef public void pipes_back_off(State* state, Peer* peer) noexcept nogil:
-    if pipe_pool_back_off(&peer.pipe_pool, peer.pipes):
+cdef public void pipes_back_off(State* state, Peer* peer, bint crowded) noexcept nogil:
+    if pipe_pool_back_off(&peer.pipe_pool, peer.pipes, crowded):
         deadlines_update(state, peer)
 
 
@@ -13,7 +13,7 @@ cdef public void pipes_grow(State* state, Peer* peer) noexcept nogil:
     cdef uint64_t wanted = max(<uint64_t>1, (
         peer.send_queue.bytes_sent // peer.session.credit_bytes + peer.send_queue.backlog) // least)
     if not pipe_pool_grow(peer.pipes, wanted):
-        pipes_back_off(state, peer)
+        pipes_back_off(state, peer, True)
 
 
 cdef void on_offer(Peer* peer, uint64_t remote_id, const Offer* offer) noexcept nogil:
@@ -39,7 +39,7 @@ cdef void on_fenced(State* state, Peer* peer, Pipe* pipe, uint64_t landed) noexc
         return
     # The receiver wants the room, or could not make its QP, so do not offer again at once.
     if pipe.state != PIPE_READY or peer.pipes.count[True] > 1:
-        pipes_back_off(state, peer)
+        pipes_back_off(state, peer, pipe.state == PIPE_OFFERED)
     pipe_close(&state.pipes, pipe)
 
 

@@ -85,7 +85,7 @@ cdef bint on_grant(State* state, Peer* peer, uint8_t flags, const Control* contr
     if control.gap_ns != peer.window.gap_ns or peer.window.target_ns == 0:
         window_set_target(&peer.window, control.gap_ns)
     delay_on_lateness(
-        &peer.delay, lateness_mean(&state.lateness, &state.core) + 1000 * control.late_us,
+        &peer.delay, lateness_mean(&state.lateness, &state.core), 1000 * control.late_us,
         peer.window.target_ns - state.core.config.noise_ns)
     return raised and recovery_is_empty(&peer.recovery)
 

@@ -14,7 +14,7 @@ cdef struct DelayTuning:
 
 cdef struct WindowTuning:
     uint32_t start_chunks, max_chunks, chunk_min_bytes
-    int64_t target_bursts, idle_gaps, idle_rtts
+    int64_t target_max_ns, target_bursts, idle_gaps, idle_rtts
     double start_bdps, start_latenesses, target_rtts, target_chunks
     double delay_gain, step_max_targets, cut_gain, cut_min_factor
     double slow_start_targets, slow_start_gain, increase_gain
@@ -73,7 +73,7 @@ cdef struct LivenessTuning:
     int probes_per_doubling, backoff_max_probes, distrust_path_probes, probe_copies
 
 cdef struct PipesTuning:
-    uint32_t refusals_max, shared_max, growth_factor, backoff_max_doublings
+    uint32_t refusals_max, shared_max, crowded_max_doublings, growth_factor, backoff_max_doublings
     int64_t turn_stalls, usage_shift, backoff_max_ns
     double backoff_first_stalls, peer_room_share, evict_factor
 

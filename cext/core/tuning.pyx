@@ -34,6 +34,7 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.target_chunks = 8                 # on a slow link a few chunks take longer than a round trip
     t.chunk_min_bytes = 8192            # smaller ones need as many bytes queued to fill all paths
     t.idle_gaps = 8                     # each switch on an empty path stores a packet whole
+    t.target_max_ns = SECOND            # timeouts follow the target, and an outage inflates the gap
     t.target_bursts = 4                 # the wire's own bursts queue, and that is not congestion
     t.target_rtts = 3                   # spraying at full load queues for about one by itself
     t.delay_gain = 1 / 8.0              # averages several paths, yet reacts within a window
@@ -60,7 +61,7 @@ cdef void budget_defaults(BudgetTuning* t) noexcept nogil:
     t.rival_chunks = 4                  # one waits for its turn while the next is being granted
     t.idle_rtts = 2                     # by then the queues have drained
     t.min_chunks = 2                    # one chunk on the link while the next is being granted
-    t.capacity_share = 0.5              # the rest is for speculative grants and control packets
+    t.capacity_share = 0.4              # the rest is for speculative grants and control packets
     t.round_min_chunks = 8              # fewer samples are too noisy to act on
     t.gap_gain = 1 / 4.0                # follows a change of rate within a few rounds
     t.slower_gap_gain = 1 / 128.0       # a slow round is usually the fabric's doing, and passes
@@ -91,7 +92,7 @@ cdef void credit_defaults(CreditTuning* t) noexcept nogil:
     t.reclaim_rounds = 2                # a sender may have to wait a round for the others' chunks
     t.turns_per_shared = 8              # a turn in 8 ignores priority, so no peer or flow starves
     t.less_urgent_share = 0.75          # the rest would queue ahead of a lone urgent sender
-    t.speculative_share = 0.5           # of the budget; bounds an incast that starts all at once
+    t.speculative_share = 1             # of the budget; bounds an incast that starts all at once
     t.eager_share = 0.25                # of the budget; bounds an incast of small messages
     t.segments_share = 0.25             # of the wire's room; as much again is for their ACKs
     t.span_min_segments = 2             # so that one segment can go while another is acknowledged
@@ -194,6 +195,7 @@ cdef void pipes_defaults(PipesTuning* t) noexcept nogil:
     t.refusals_max = 3                  # by then the chunk is at fault, and not the pipes
     t.backoff_first_stalls = 1 / 16.0   # short beside a stall, since each failure doubles it
     t.backoff_max_ns = SECOND           # the longest that a freed place stays unused
+    t.crowded_max_doublings = 8         # under a minute, so that shares follow a change of traffic
     t.backoff_max_doublings = 16        # keeps the shift in range
 
 

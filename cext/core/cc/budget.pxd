@@ -11,6 +11,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cext.core.cc.delay cimport Delay
+from cext.core.cc.lateness cimport Lateness
 from cext.core.context cimport Core
 
 cdef struct Round:
@@ -27,21 +28,23 @@ cdef struct Round:
 
 cdef struct Budget:
     const Core* core
+    const Lateness* lateness    # this host's
     double credits          # how much may be outstanding, if no sender has other peers to serve
     uint32_t rivals         # how many other peers a sender serves, on average
     uint32_t limit          # how much may be outstanding, given that
     double tolerance        # the share of the usual target queue that the network has room for
     double gap_ns           # a credit's time at the bottleneck; 0 until there is an estimate
     int64_t base_rtt_ns     # the mean over the peers that were heard lately
-    int64_t late_ns         # the mean lateness of those peers and this host together
-    uint32_t late_credits   # what arrives in that time
+    int64_t peers_late_ns   # their mean lateness
+    uint32_t late_credits   # what arrives while they and this host are late
     int64_t last_arrival_ns
     bint idle               # nothing has been expected at some time since then
     uint32_t peak_delay_ns  # of recent chunks
     bint draining           # the last round ended with a cut, so this one's delays are stale
     Round round
 
-cdef extern void budget_init(Budget* budget, const Core* core) noexcept nogil
+cdef extern void budget_init(
+    Budget* budget, const Core* core, const Lateness* lateness) noexcept nogil
 # Takes a peer's round trip and lateness. After a pause, it also makes the budget large enough to
 # fill an idle link.
 cdef extern void budget_on_peer(Budget* budget, const Delay* delay) noexcept nogil

@@ -1,9 +1,14 @@
 from libc.string cimport memset
 
+from cext.core.cc.lateness cimport lateness_mean
 from cext.core.cc.window cimport burst_delay
 from cext.core.context cimport scaled
 from cext.core.packet cimport FLAG_RESENT, FLAG_STARVED
 from cext.core.tuning cimport BudgetTuning
+
+
+cdef inline int64_t late_ns(const Budget* budget) noexcept nogil:
+    return budget.peers_late_ns + lateness_mean(budget.lateness, budget.core)
 
 
 cdef void resize(Budget* budget, double credits) noexcept nogil:
@@ -16,7 +21,7 @@ cdef void resize(Budget* budget, double credits) noexcept nogil:
     cdef double waiting = (
         budget.tolerance * tuning.rival_chunks * budget.rivals * core.chunk_credits)
     budget.limit = <uint32_t>min(budget.credits + waiting, most_chunks * core.chunk_credits)
-    budget.late_credits = <uint32_t>min(credits_in(budget, budget.late_ns), budget.credits)
+    budget.late_credits = <uint32_t>min(credits_in(budget, late_ns(budget)), budget.credits)
 
 
 cdef inline double credits_in(const Budget* budget, double time_ns) noexcept nogil:
@@ -27,10 +32,13 @@ cdef double resting_credits(const Budget* budget) noexcept nogil:
     # What the budget starts at, and returns to while nobody needs more.
     cdef const BudgetTuning* tuning = &budget.core.tuning.budget
     return tuning.start_chunks * budget.core.queue_credits + credits_in(
-        budget, tuning.start_bdps * budget.base_rtt_ns + tuning.start_latenesses * budget.late_ns)
+        budget, tuning.start_bdps * budget.base_rtt_ns + tuning.start_latenesses * late_ns(budget))
 
 
-cdef public void budget_init(Budget* budget, const Core* core) noexcept nogil:
+cdef public void budget_init(
+    Budget* budget, const Core* core, const Lateness* lateness,
+) noexcept nogil:
+    budget.lateness = lateness
     budget.core = core
     budget.tolerance = 1
     budget.idle = True
@@ -49,7 +57,7 @@ cdef public void budget_on_peer(Budget* budget, const Delay* delay) noexcept nog
     cdef const BudgetTuning* tuning = &budget.core.tuning.budget
     cdef double gain = tuning.peer_gain if budget.base_rtt_ns != 0 else 1
     budget.base_rtt_ns += scaled(delay.base_rtt_ns - budget.base_rtt_ns, gain)
-    budget.late_ns += scaled(delay.late_ns - budget.late_ns, gain)
+    budget.peers_late_ns += scaled(delay.peer_late_ns - budget.peers_late_ns, gain)
     if budget.last_arrival_ns == 0:
         resize(budget, resting_credits(budget))
     elif budget.idle and budget.core.now_ns - budget.last_arrival_ns > tuning.idle_rtts * (
@@ -78,7 +86,7 @@ cdef double adjusted(Budget* budget, int64_t delay_ns, double gap_ns) noexcept n
     cdef const BudgetTuning* tuning = &core.tuning.budget
     cdef const Round* round = &budget.round
     cdef double credits = budget.credits
-    cdef double needed = credits_in(budget, budget.base_rtt_ns + budget.late_ns)
+    cdef double needed = credits_in(budget, budget.base_rtt_ns + late_ns(budget))
     cdef double usual = max(tuning.target_chunks * core.queue_credits, credits_in(budget, max(
         tuning.target_bdps * budget.base_rtt_ns, burst_delay(core, budget_chunk_gap(budget)))))
     # A lone sender cannot make an incast, and its window protects the fabric.
@@ -99,7 +107,9 @@ cdef double adjusted(Budget* budget, int64_t delay_ns, double gap_ns) noexcept n
             credits - min(queue - target, credits) * tuning.cut_gain,
             min(credits, tuning.floor_bdps * needed))
     if not round.flags & FLAG_STARVED:
-        return credits - max(credits - resting_credits(budget), 0.0) * tuning.idle_decay
+        return min(
+            credits - max(credits - resting_credits(budget), 0.0) * tuning.idle_decay,
+            max(credits / tuning.ramp_factor, tuning.ramp_factor * resting_credits(budget)))
     if not round.exhausted:
         return credits
     return max(

@@ -26,6 +26,7 @@ cdef struct Credit:
     uint32_t outstanding    # granted for declared demand, over all senders
     uint32_t speculative    # granted beyond demand, over all senders
     uint32_t active[PRIORITIES]     # senders with unmet demand, by priority
+    uint32_t posting        # senders for which buffers wait to be filled
     uint32_t senders        # of all priorities
     uint32_t rivals         # the sum of theirs
     uint8_t most_urgent     # the first priority that has any, if one has
@@ -45,6 +46,7 @@ cdef struct Grants:
     uint16_t rivals         # the sender's, while it is counted as active
     uint8_t priority        # of the sender's most urgent chunk
     int active_level        # the priority under which Credit.active counts it, plus one; or 0
+    bint posted             # it is counted in Credit.posting
     bint parked             # its credit was reclaimed, and it gets no more until it sends a packet
     int64_t last_active_ns  # the last sign that its credit is in use
     uint64_t reclaims
@@ -73,6 +75,11 @@ cdef extern void credit_remove(Credit* credit, Grants* grants) noexcept nogil
 
 cdef inline bint credit_can_grant(const Credit* credit) noexcept nogil:
     return credit.grant_queue.occupied != 0 and credit.outstanding < credit.budget.limit
+
+
+cdef inline void credit_set_posted(Credit* credit, Grants* grants, bint posted) noexcept nogil:
+    credit.posting += posted - grants.posted
+    grants.posted = posted
 
 
 cdef inline bint grants_await_credit(const Grants* grants) noexcept nogil:

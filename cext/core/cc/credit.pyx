@@ -29,7 +29,8 @@ cdef inline uint32_t fair_share(const Credit* credit, const Grants* grants) noex
     cdef uint32_t chunk = credit.core.chunk_credits
     cdef int most = min(
         (budget // equals if equals > 1 else budget) + tuning.share_spare_chunks * chunk,
-        grants.window + credit.budget.late_credits + tuning.window_spare_chunks * chunk)
+        scaled(grants.window, 1 + credit.core.tuning.window.slow_start_gain)
+        + credit.budget.late_credits + tuning.window_spare_chunks * chunk)
     # The budget can exceed one window, and the rest would queue before a lone urgent sender.
     if credit.most_urgent < grants.priority and credit.active[credit.most_urgent] == 1:
         return min(most, max(1, ahead(
@@ -151,11 +152,14 @@ cdef inline int64_t reclaim_time(const Credit* credit, const Grants* grants) noe
 cdef public void credit_speculate(
     Credit* credit, Grants* grants, uint64_t posted_credits,
 ) noexcept nogil:
-    if credit.grant_queue.occupied != 0 or ahead(grants.demand, grants.granted) > 0:
+    credit_set_posted(credit, grants, posted_credits != 0)
+    if posted_credits == 0 or credit.grant_queue.occupied != 0 or ahead(grants.demand, grants.granted) > 0:
         return
     cdef uint32_t limit = <uint32_t>(
         credit.budget.credits * credit.core.tuning.credit.speculative_share)
-    cdef uint32_t wanted = min(posted_credits, <uint64_t>limit)
+    # Equal shares keep an all-to-all even from its start.
+    cdef uint32_t wanted = min(
+        posted_credits, <uint64_t>max(limit // credit.posting, min(limit, credit.core.chunk_credits)))
     cdef uint32_t held = grants.outstanding + grants.speculative
     cdef Grants* oldest
     if held >= wanted:
@@ -196,6 +200,7 @@ cdef public void credit_reclaim(Credit* credit, Grants* grants) noexcept nogil:
 
 
 cdef public void credit_remove(Credit* credit, Grants* grants) noexcept nogil:
+    credit_set_posted(credit, grants, False)
     grants.demand = grants.granted = grants.received
     recompute(credit, grants)
     check(

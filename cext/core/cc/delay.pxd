@@ -22,7 +22,8 @@ cdef struct Delay:
     int64_t response_spread_ns
     int64_t timeout_ns      # how long an ACK may reasonably take
     int64_t least_timeout_ns
-    int64_t late_ns         # how late the two hosts read their arrivals, added together
+    int64_t peer_late_ns    # how late the peer reads its arrivals
+    int64_t late_ns         # that and this host's lateness, added together
     int64_t base_rtt_ns     # the least recent round trip; 0 before the first sample
     int64_t next_base_rtt_ns    # the least since the base was last renewed
     int64_t least_rtt_ns    # the least ever
@@ -49,13 +50,16 @@ cdef inline void delay_on_probe_sent(Delay* delay, uint64_t number) noexcept nog
     delay.probes_sent += 1
 
 
-cdef inline void delay_on_lateness(Delay* delay, int64_t late_ns, int64_t target_ns) noexcept nogil:
+cdef inline void delay_on_lateness(
+    Delay* delay, int64_t own_ns, int64_t peer_ns, int64_t target_ns,
+) noexcept nogil:
     # An ACK may wait for both hosts, and in a queue as long as the target, however prompt the last
     # ones were.
-    delay.late_ns = late_ns
+    delay.peer_late_ns = peer_ns
+    delay.late_ns = own_ns + peer_ns
     delay.least_timeout_ns = max(delay.core.config.jitter_ns, delay.base_rtt_ns + <int64_t>(
         delay.core.tuning.delay.timeout_targets * target_ns
-        + delay.core.tuning.delay.timeout_latenesses * late_ns))
+        + delay.core.tuning.delay.timeout_latenesses * delay.late_ns))
     delay.timeout_ns = max(delay.timeout_ns, delay.least_timeout_ns)
 
 

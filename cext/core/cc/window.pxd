@@ -22,6 +22,7 @@ cdef struct Window:
     double chunks           # the same, in full chunks
     uint32_t limit          # whole credits that may be in flight
     bint limited            # the window was what last kept a chunk from going
+    int64_t limited_ns      # when it last was
     int64_t target_ns       # the queueing delay to aim for, when the queues are ours
     int64_t foreign_ns      # how much more is borne, because others' traffic makes it
     int64_t delay_ns        # smoothed one-way queueing delay
@@ -48,11 +49,17 @@ cdef extern void window_on_loss(Window* window, int64_t sent_ns) noexcept nogil
 
 
 cdef inline bint window_may_grow(const Window* window) noexcept nogil:
-    return window.limited and window.delay_ns < window.target_ns + window.foreign_ns
+    # While ACKs come back in a train the link is the limit, however small the window is. So it
+    # is enough that the window has been the limit within the last round trip.
+    return window.delay_ns < window.target_ns + window.foreign_ns and (
+        window.core.now_ns - window.limited_ns < window.delay.response_ns + window.delay.late_ns
+        or window.limited)
 
 
 cdef inline bint window_admits(Window* window, bint wanted, uint32_t inflight) noexcept nogil:
     # Whether a chunk may go, if one is `wanted`. Only a window that has been the limit grows.
+    if window.limited:
+        window.limited_ns = window.core.now_ns
     window.limited = wanted and inflight >= window.limit
     return wanted and not window.limited
 

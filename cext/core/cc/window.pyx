@@ -28,6 +28,7 @@ cdef public void window_set_target(Window* window, int64_t gap_ns) noexcept nogi
         scaled(window.delay.base_rtt_ns, tuning.target_rtts),
         scaled(gap_ns * core.queue_credits, tuning.target_chunks),
         burst_delay(core, window.chunk_gap_ns))
+    window.target_ns = min(window.target_ns, tuning.target_max_ns)
 
 
 cdef public void window_restart(Window* window) noexcept nogil:

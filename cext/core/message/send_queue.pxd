@@ -72,7 +72,8 @@ cdef extern void send_queue_on_cts(
 # Lowers a send's unready_bytes.
 cdef extern void send_queue_on_ready(
     SendQueue* queue, Request* request, uint64_t unready_bytes) noexcept nogil
-# Cuts the next chunk of the backlog, which must not be empty. It costs at most `most`.
+# Cuts the next chunk of the backlog, which must not be empty. Unless its message is long, it
+# costs at most `most`.
 cdef extern void send_queue_cut(SendQueue* queue, Chunk* chunk, uint32_t most) noexcept nogil
 cdef extern void send_queue_on_ack(SendQueue* queue, const Chunk* chunk) noexcept nogil
 # Finishes the sends whose delivery is now certain.

@@ -227,6 +227,9 @@ cdef inline uint32_t chunk_limit(
 ) noexcept nogil:
     # The most that the message's next chunk may cost.
     cdef const Session* session = queue.session
+    if most < session.chunk_credits:        # the end of a long message needs no smaller chunks
+        most = min(<uint64_t>session.chunk_credits, max(<uint64_t>most, request.size // (
+            session.credit_bytes * session.core.tuning.spray.chunks_per_load)))
     if request.buffer.memory == MEMORY_PLAIN or request.cts.memory == MEMORY_PLAIN:
         most = min(most, session.copy_credits)
     return min(most, queue.granted - queue.spent) if session.core.config.use_credit else most

@@ -1,5 +1,3 @@
-from libc.stdint cimport uint32_t
-
 from cext.base.bits cimport count_bits
 from cext.base.fault cimport E_DEVICE
 from cext.base.pool cimport pool_at
@@ -68,9 +66,17 @@ cdef public bint pipe_pool_grow(PeerPipes* peer, uint64_t wanted) noexcept nogil
     return True
 
 
-cdef public bint pipe_pool_back_off(PipePool* pool, const PeerPipes* peer) noexcept nogil:
+cdef public bint pipe_pool_back_off(
+    PipePool* pool, const PeerPipes* peer, bint crowded,
+) noexcept nogil:
     cdef const Core* core = peer.all.core
     cdef const PipesTuning* tuning = &core.tuning.pipes
+    if crowded and peer.ready != 0:
+        if pool.crowded_until_ns <= core.now_ns:
+            pool.crowded_until_ns = core.now_ns + (
+                tuning.turn_stalls * core.config.stall_ns << pool.refusals)
+            pool.refusals = min(pool.refusals + 1, tuning.crowded_max_doublings)
+        return False
     if pool.retry_ns > core.now_ns:
         return False
     cdef int64_t wait_ns = min(

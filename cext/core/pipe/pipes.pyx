@@ -50,7 +50,7 @@ cdef public bint pipes_next_command(Pipes* pipes, QpCommand* command) noexcept n
     if pipe != NULL:
         command[0] = QpCommand(
             pipe.command, pipe.id, pipe.qp, pipe.address, pipe.remote, pipe.flow_label,
-            pipe.index == 0)
+            pipe.peer != NULL and pipe.peer.count[pipe.outgoing] == 1)
     return pipe != NULL
 
 
