@@ -79,7 +79,6 @@ cdef public bint core_peer_stats(const Core* core, uint32_t slot, PeerStats* sta
     stats.base_rtt_ns = peer.delay.base_rtt_ns
     stats.delay_ns = peer.window.delay_ns
     stats.window = peer.window.chunks
-    stats.lagging = peer.recovery.lagging
     stats.pipes = peer.pipes.count[True] if peer.pipes != NULL else 0
     for i in range(PATHS_MAX):
         path = &peer.paths.each[i]

@@ -55,7 +55,6 @@ cdef struct PeerStats:
     int64_t silence_ns, stuck_ns    # see conn/liveness.pxd
     int64_t base_rtt_ns, delay_ns
     double window           # in full chunks
-    uint32_t lagging        # chunks in flight on very late paths
     uint32_t pipes          # outgoing
     PathStats paths[PATHS_MAX]
 

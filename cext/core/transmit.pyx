@@ -218,14 +218,10 @@ cdef inline bint has_pipe_if_needed(State* state, Peer* peer) noexcept nogil:
 
 cdef inline uint32_t choose_path(const State* state, Peer* peer, Sent* sent) noexcept nogil:
     cdef uint32_t usable_pipes = pipes_to_choose_from(peer.pipes) if peer.pipes != NULL else 0
-    cdef bint lagging = False
     if sent.lost:
         return spray_choose_resend_path(&peer.spray, usable_pipes, sent.path)
-    cdef uint32_t path = spray_choose_path(
-        &peer.spray, usable_pipes, state.tx_queue.limit, &lagging)
-    if lagging:
-        recovery_mark_lagging(&peer.recovery, sent)
-    return path
+    return spray_choose_path(
+        &peer.spray, usable_pipes, state.tx_queue.limit, peer.recovery.unacked_chunks)
 
 
 cdef inline uint32_t book_departure(State* state, Peer* peer, Sent* sent) noexcept nogil:

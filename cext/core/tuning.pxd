@@ -40,9 +40,6 @@ cdef struct PacerTuning:
     uint32_t packet_overhead_bytes, chunk_overhead_bytes
     double lead_decay, slowdown_max_share, low_chunks, quicken_gain, refuted_factor, relax_gain, quickest_share
 
-cdef struct XTuning:
-    double a, b, c, d, e, f, g, h, i, j, k, l, m, n
-
 cdef struct TxQueueTuning:
     int64_t write_off_ns, latenesses
     uint32_t low_chunks
@@ -51,10 +48,10 @@ cdef struct TxQueueTuning:
 cdef struct SprayTuning:
     uint32_t explore_one_in, explore_windows, ack_explore_one_in, stale_explore_one_in
     uint32_t explore_draws, healthy_draws, recycled_min_paths, quarantine_max_doublings
-    uint32_t chunks_per_load, chunk_min_credits
+    uint32_t least_paths, chunks_per_load, chunk_min_credits
     int64_t chunk_min_ns, quarantine_max_ns
     double late_gaps, late_rtts, late_delay_share, early_lateness, very_late_lateness
-    double move_share, delay_decay, recycled_window_share, lagging_window_share, burst_share
+    double move_share, delay_decay, recycled_window_share, burst_share
 
 cdef struct RecoveryTuning:
     int64_t first_reorder_rtts, reorder_rtts, reorder_max_timeouts, stall_reorder_windows
@@ -89,6 +86,5 @@ cdef struct Tuning:
     AckTuning ack
     LivenessTuning liveness
     PipesTuning pipes
-    XTuning x
 
 cdef extern void tuning_defaults(Tuning* tuning) noexcept nogil

@@ -126,7 +126,7 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.explore_windows = 4               # and more rarely where a round trip holds dozens of chunks
     t.ack_explore_one_in = 8            # a stream has few ACKs, so more of them must explore
     t.stale_explore_one_in = 2          # a path that the peer no longer names may well be dead
-    t.explore_draws = 3                 # enough to pass over late paths, or dead ones on resend
+    t.explore_draws = 8                 # enough to pass over late paths, or dead ones on resend
     t.healthy_draws = 4                 # if all these are quarantined, a scan is quicker
     t.delay_decay = 1 / 16.0            # each time a late path is passed over, so it is retried
     t.late_gaps = 9                     # a path this far behind the average is clearly worse
@@ -135,8 +135,8 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.early_lateness = 0.125            # a path this far ahead can take another's chunk
     t.move_share = 288 / 1024.0         # all senders see a queue at once, so only some may move
     t.very_late_lateness = 1.5          # such a path crosses a slow link, not a passing queue
-    t.lagging_window_share = 1 / 16.0   # stays on such paths, or the slow link would stand idle
-    t.recycled_min_paths = 16           # so that a small window still sprays
+    t.least_paths = 12                  # so that a small window still sprays
+    t.recycled_min_paths = 16           # room for the chunks that one ACK serves
     t.recycled_window_share = 0.25      # paths that wait longer are stale when they are used
     t.burst_share = 0.25                # of the window or TX queue, so that four paths share it
     t.chunks_per_load = 8               # a short transfer over fewer paths suffers from collisions
@@ -211,4 +211,3 @@ cdef public void tuning_defaults(Tuning* tuning) noexcept nogil:
     ack_defaults(&tuning.ack)
     liveness_defaults(&tuning.liveness)
     pipes_defaults(&tuning.pipes)
-    tuning.x = XTuning(0, 0, 0, 1, 1, 0, 0, 0, 0, 0, 0, 0, 0, 0)

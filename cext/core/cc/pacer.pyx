@@ -38,6 +38,6 @@ cdef public int64_t pacer_book_chunk(
     pacer.control_bytes = 0
     # A queue behind a fully loaded link never drains, so delay takes a little off the rate. But
     # while several peers take turns, their receivers' credit bounds the queues.
-    if alone or core.tuning.x.a > 0:
+    if alone:
         pacer.free_ns += length_ns * tuning.slowdown_max_share * window.fullness
     return pacer.epoch_ns + <int64_t>end_ns

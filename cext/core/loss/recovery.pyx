@@ -33,6 +33,7 @@ cdef public Sent* recovery_add(Recovery* recovery, bint segment) noexcept nogil:
         check(recovery_has_room(recovery), "the receiver's bitmap covers every chunk in flight")
         sent.sequence = recovery.sequence
         recovery.sequence += 1
+        recovery.unacked_chunks += 1
     list_append(recovery_list(recovery, segment), &sent.node, sent)
     return sent
 
@@ -79,9 +80,8 @@ cdef public void recovery_on_sent(
 
 cdef public void recovery_mark_lost(Recovery* recovery, Sent* sent) noexcept nogil:
     count(recovery, sent, -1)
-    recovery.lagging -= sent.lagging
     sent_leave_pipe(sent)
-    sent.lagging = sent.landed = False
+    sent.landed = False
     sent.lost = True
     count(recovery, sent, 1)
 
@@ -116,10 +116,11 @@ cdef public bint recovery_on_echo(
 
 cdef inline void free_sent(Recovery* recovery, Sent* sent) noexcept nogil:
     count(recovery, sent, -1)
-    recovery.lagging -= sent.lagging
     sent_leave_pipe(sent)
     if sent.segment != NULL:
         control_tx_free(recovery.control, sent.segment)
+    else:
+        recovery.unacked_chunks -= 1
     list_remove(recovery_list(recovery, sent.segment != NULL), &sent.node)
     pool_give(recovery.records, sent)
 
@@ -171,5 +172,5 @@ cdef public void recovery_destroy(Recovery* recovery) noexcept nogil:
     while not recovery_is_empty(recovery):
         free_sent(recovery, recovery_oldest(recovery))
     check(
-        recovery.inflight + recovery.lagging + recovery.lost_chunks + recovery.lost_segments == 0,
+        recovery.inflight + recovery.lost_chunks + recovery.lost_segments == 0,
         "the totals count only records that exist")

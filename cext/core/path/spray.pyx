@@ -9,7 +9,6 @@ from cext.core.tuning cimport SprayTuning
 
 cdef enum:
     NO_PATH = 255
-    LAGGING = 128           # marks a recycled path that is very late
 
 
 cdef public void spray_init(
@@ -73,10 +72,6 @@ cdef inline double lateness(const Spray* spray, int64_t delay_ns) noexcept nogil
         tuning.late_rtts * window.delay.base_rtt_ns + tuning.late_delay_share * window.delay_ns + 1)
 
 
-cdef inline bint is_very_late(const Core* core, double late) noexcept nogil:
-    return late >= core.tuning.spray.very_late_lateness
-
-
 cdef uint32_t next_in_turn(Spray* spray, uint32_t usable_pipes) noexcept nogil:
     cdef uint32_t count = spray.core.config.paths
     cdef uint32_t later = usable_pipes & (<uint32_t>-2 << spray.turn_pipe)
@@ -109,42 +104,41 @@ cdef uint32_t explore(Spray* spray, uint32_t usable_pipes, uint32_t avoid) noexc
 
 
 cdef inline uint32_t take_recycled(Spray* spray) noexcept nogil:
-    cdef uint32_t entry = spray.recycled[spray.recycled_first % RECYCLED_MAX]
+    cdef uint32_t path = spray.recycled[spray.recycled_first % RECYCLED_MAX]
     spray.recycled_first += 1
     spray.recycled_count -= 1
-    spray.lagging -= entry >= LAGGING
-    return entry
+    return path
 
 
-cdef uint32_t recycled_or_new(Spray* spray, uint32_t usable_pipes, bint* lagging) noexcept nogil:
-    cdef Core* core = spray.core
-    cdef uint32_t one_in = max(
-        core.tuning.spray.explore_one_in,
-        core.tuning.spray.explore_windows * <uint32_t>spray.window.chunks)
-    cdef uint32_t entry, path
-    if random_below(core.rng, one_in) != 0:
-        while spray.recycled_count != 0:
-            entry = take_recycled(spray)
-            path = entry % LAGGING
-            if not is_usable(spray, usable_pipes, path):
-                continue
-            if entry >= LAGGING:
-                lagging[0] = True
+cdef uint32_t recycled_or_new(
+    Spray* spray, uint32_t usable_pipes, uint32_t inflight,
+) noexcept nogil:
+    cdef const SprayTuning* tuning = &spray.core.tuning.spray
+    cdef uint32_t path
+    spray.since_explored += 1
+    if spray.since_explored < max(tuning.explore_one_in, tuning.explore_windows * spray.window.chunks):
+        # With few chunks in flight, recycling alone would keep to as few paths.
+        while spray.recycled_count != 0 and spray.recycled_count + inflight >= tuning.least_paths:
+            path = take_recycled(spray)
+            if is_usable(spray, usable_pipes, path) and (
+                    spray.paths.each[path].delay_ns <= spray.window.delay_ns
+                    or lateness(spray, spray.paths.each[path].delay_ns) < tuning.very_late_lateness):
                 return path
-            if not is_very_late(core, lateness(spray, spray.paths.each[path].delay_ns)):
-                return path
+    spray.since_explored = 0
     return explore(spray, usable_pipes, NO_PATH)
 
 
 cdef public uint32_t spray_choose_path(
-    Spray* spray, uint32_t usable_pipes, double queue_limit, bint* lagging,
+    Spray* spray, uint32_t usable_pipes, double queue_limit, uint32_t inflight,
 ) noexcept nogil:
     # Where the CPU is the limit, the TX queue and the window grow large, and chunks go in bursts
     # that the wire can send in one call. Where links are the limit, each chunk picks its own path.
-    if spray.burst_left != 0 and is_usable(spray, usable_pipes, spray.burst_path):
+    if spray.burst_left != 0:
         spray.burst_left -= 1
+        if not is_usable(spray, usable_pipes, spray.burst_path):
+            spray.burst_path = recycled_or_new(spray, usable_pipes, inflight)
         return spray.burst_path
-    spray.burst_path = recycled_or_new(spray, usable_pipes, lagging)
+    spray.burst_path = recycled_or_new(spray, usable_pipes, inflight)
     cdef uint32_t burst = <uint32_t>(
         min(queue_limit, spray.window.chunks) * spray.core.tuning.spray.burst_share)
     spray.burst_left = max(1u, min(burst, spray.core.config.burst_max)) - 1
@@ -185,19 +179,14 @@ cdef public uint64_t spray_search(Spray* spray, uint32_t count) noexcept nogil:
 
 
 cdef public void spray_on_delivery(
-    Spray* spray, uint32_t path, int64_t delay_ns, uint32_t lagging_chunks,
+    Spray* spray, uint32_t path, int64_t delay_ns,
 ) noexcept nogil:
     cdef Core* core = spray.core
     cdef const SprayTuning* tuning = &core.tuning.spray
     cdef double window = spray.window.chunks
     cdef double late = lateness(spray, delay_ns)
     paths_set_delay(spray.paths, path, delay_ns)
-    if is_very_late(core, late) and (
-            lagging_chunks + spray.lagging < window * tuning.lagging_window_share):
-        # A slow link that every sender left at once would stand idle, so a few chunks stay on it.
-        path += LAGGING
-        spray.lagging += 1
-    elif late < -tuning.early_lateness:
+    if late < -tuning.early_lateness:
         spray.early_path = path + 1
     elif late >= 1 or (late > 0 and random_below(core.rng, 1024) < 1024 * tuning.move_share * late):
         # All senders see a queue at once and a round trip late, so if all left it they would
@@ -211,4 +200,4 @@ cdef public void spray_on_delivery(
         take_recycled(spray)
     spray.recycled[(spray.recycled_first + spray.recycled_count) % RECYCLED_MAX] = path
     spray.recycled_count += 1
-    check(spray.lagging <= spray.recycled_count <= RECYCLED_MAX, "recycled paths fit their ring")
+    check(spray.recycled_count <= RECYCLED_MAX, "recycled paths fit their ring")

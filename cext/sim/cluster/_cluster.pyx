@@ -145,7 +145,6 @@ cdef int describe_wire(Engines* engines, str wire, uint32_t udp_bytes) except -1
         config.packet_bytes = profiles.DIRECT_CHUNK_BYTES + DATA_HEADER_BYTES
         config.copy_bytes = profiles.DIRECT_COPY_BYTES
         config.pipe_capacity = profiles.DIRECT_CAPACITY
-        config.burst_max = profiles.DIRECT_BURST
         config.pipes_per_peer = profiles.DIRECT_PIPES_PER_PEER
         config.pipes_total = profiles.DIRECT_PIPES_TOTAL
         config.pipe_chunks = profiles.DIRECT_SEND_SLOTS

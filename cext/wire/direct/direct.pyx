@@ -21,7 +21,7 @@ from cext.wire.direct.direct_state cimport HEADROOM, Direct, all_slots_bytes, cq
 from cext.wire.interface cimport (
     ADDRESS_TEXT_BYTES, address_format, memlock_budget, verbs_memlock_limit)
 from cext.wire.profiles cimport (
-    DIRECT_BURST, DIRECT_CAPACITY_PER_SLOT, DIRECT_CHUNK_BYTES, DIRECT_COPY_BYTES,
+    DIRECT_CAPACITY_PER_SLOT, DIRECT_CHUNK_BYTES, DIRECT_COPY_BYTES,
     DIRECT_PIPE_DEPTH, DIRECT_PIPE_DEPTH_MAX, DIRECT_PIPES_INFINIBAND, DIRECT_PIPES_PER_PEER,
     DIRECT_RECV_SLOTS, DIRECT_SEND_SLOTS, DIRECT_STALL_NS)
 from cext.wire.ud.ud cimport ud_destroy, ud_start
@@ -149,7 +149,7 @@ cdef void fill_config(
         max(direct.send_slots // config.pipes_per_peer, <uint32_t>DIRECT_PIPE_DEPTH),
         <uint32_t>DIRECT_PIPE_DEPTH_MAX, direct.send_slots,
         <uint32_t>(ud.port.device_attr.max_qp_wr - 1) // 2)
-    config.burst_max = 1 if software else DIRECT_BURST
+    config.burst_max = 1
     config.stall_ns = options.stall_ns or (SOFTWARE_STALL_NS if software else DIRECT_STALL_NS)
     config.use_fence = True
     address_format(&config.address, text)
