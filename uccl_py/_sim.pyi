@@ -45,6 +45,7 @@ class Network:
         *,
         drop: float = 0.0,
         duplicate: float = 0.0,
+        mark: float = 0.0,
         delay: float = 0.0,
         delay_ns: int = 0,
         dead_spines: Iterable[int] = (),
@@ -74,7 +75,8 @@ class Host:
     records: dict[str, int]
     """How many are in use, in each of the core's pools."""
     pipes: dict[str, int]
-    credit: dict[str, int]
+    credit: dict[str, float]
+    """What is `outstanding` and `speculative`, in credits, and the `budget`, in full chunks."""
     peers: dict[str, dict[str, float]]
     """Counters by peer name, which is "host" and its number."""
     def __init__(
@@ -108,6 +110,12 @@ class Host:
         qp_failure_probability: float = 0.0,
         link_bits_per_second: float = 0.0,
         poll_ns: int = 0,
+        copy_bytes: int = 0,
+        pipe_capacity: int = 4096,
+        lateness_ns: int = 0,
+        timestamps: bool = True,
+        keeps_order: bool = True,
+        noise_ns: int = 0,
         tuning: dict[str, dict[str, float]] | None = None,
     ) -> None:
         """Giving an earlier host's `number` restarts the engine at that address.
@@ -153,6 +161,7 @@ class Flow:
         region: int = 0,
         memory: int = 0,
         unready_bytes: int = 0,
+        to_host: bool = False,
     ) -> Request: ...
     def recv(
         self,
@@ -160,6 +169,7 @@ class Flow:
         priority: int = 4,
         region: int = 0,
         memory: int = 0,
+        note: int = 0,
         plain: bool = False,
     ) -> Request:
         """Each buffer is a capacity, or a capacity and a tag.
@@ -179,6 +189,8 @@ class Request:
     """A fault code; None while it is pending, and if it was released first."""
     error: CoreError | None
     sizes: list[int] | None
+    note: int
+    """Once a send is done: that of the receive which it matched."""
     placed: int
     def release(self) -> None: ...
     def send_ready(self, unready_bytes: int) -> None:

@@ -8,7 +8,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcpy, memset
 
-from cext.base.fault cimport OK, Fault
+from cext.base.fault cimport E_ABORTED, E_CANCELLED, E_DEVICE, E_PEER_FAILED, OK, Fault
 from cext.core cimport api, packet
 from cext.core.api cimport (
     FLOW_ENDED, FLOW_OPEN, GROUP_MAX, NEVER, Buffer, Config, Core, Flow as CoreFlow,
@@ -169,10 +169,11 @@ cdef class Network:
         return number
 
     def set_faults(
-        self, *, drop=0.0, duplicate=0.0, delay=0.0, delay_ns=0, dead_spines=(), largest_bytes=0
+        self, *, drop=0.0, duplicate=0.0, mark=0.0, delay=0.0, delay_ns=0, dead_spines=(),
+        largest_bytes=0,
     ):
         self.fabric.faults = net.Faults(
-            drop, duplicate, delay, delay_ns, bit_mask(dead_spines), largest_bytes)
+            drop, duplicate, mark, delay, delay_ns, bit_mask(dead_spines), largest_bytes)
 
     def sever(self, number, paths):
         self.host_ports(number).severed_paths = bit_mask(paths)
@@ -227,15 +228,17 @@ cdef class Host:
         use_window=True, origin=0, wire=packet.WIRE_SIM, clock_offset_ns=1, clock_drift=0.0,
         pipes=0, pipes_total=1024, pipe_depth=16, pipe_chunks=256, stall_ns=0, use_fence=True,
         qp_command_ns=0, retry_ns=1_000_000_000, qp_failure_probability=0.0,
-        link_bits_per_second=0.0, poll_ns=0, dict tuning=None,
+        link_bits_per_second=0.0, poll_ns=0, copy_bytes=0, pipe_capacity=4096, lateness_ns=0,
+        timestamps=True, keeps_order=True, noise_ns=0, dict tuning=None,
     ):
         cdef Config config
         cdef Tuning tuned = tuning_with(tuning or {})
         if not (
-            packet.PACKET_BYTES_MIN <= packet_bytes <= packet.PACKET_BYTES_MAX
-            and 1 <= paths <= packet.PATHS_MAX and capacity >= 4 and burst_max >= 1
-            and clock_offset_ns > 0
-            and (not pipes or (pipes <= packet.PIPES_MAX and paths <= packet.FIRST_PIPE_PATH))
+            packet_bytes >= packet.PACKET_BYTES_MIN and 1 <= paths <= packet.PATHS_MAX
+            and min(capacity, pipe_capacity) >= 4 and burst_max >= 1 and clock_offset_ns > 0
+            and (pipes <= packet.PIPES_MAX and paths <= packet.FIRST_PIPE_PATH if pipes
+                 else packet_bytes <= packet.PACKET_BYTES_MAX)
+            and (copy_bytes == 0 or pipes and copy_bytes >= packet.CHUNK_ALIGN)
         ):
             raise ValueError("a setting is outside the range that the core's Config allows")
         self.network = network
@@ -244,6 +247,9 @@ cdef class Host:
         self.host.number = network.add_host() if number is None else number
         network.host_ports(self.host.number)
         self.host.reaction_ns = reaction_ns
+        self.host.lateness_ns = lateness_ns
+        self.host.timestamps = timestamps
+        self.host.keeps_order = keeps_order
         self.host.poll_ns = poll_ns
         self.host.clock_offset_ns = clock_offset_ns
         self.host.clock_drift = clock_drift
@@ -256,19 +262,21 @@ cdef class Host:
         snprintf(config.name, packet.NAME_BYTES, "host%u", self.host.number)
         config.wire = wire
         config.packet_bytes = packet_bytes
+        config.copy_bytes = copy_bytes
         config.paths = paths
         config.capacity = capacity
         config.burst_max = burst_max
         config.link_bits_per_ns = link_bits_per_second / 1e9
         config.refill_ns = refill_ns
         config.jitter_ns = jitter_ns
+        config.noise_ns = noise_ns
         config.peer_timeout_ns = peer_timeout_ns
         config.connect_timeout_ns = connect_timeout_ns
         config.pipes_per_peer = pipes
         config.pipes_total = pipes_total
         config.pipe_depth = pipe_depth
         config.pipe_chunks = pipe_chunks
-        config.pipe_capacity = config.capacity
+        config.pipe_capacity = pipe_capacity
         config.stall_ns = stall_ns
         config.use_fence = use_fence
         config.use_credit = use_credit
@@ -326,7 +334,7 @@ cdef class Host:
     def counters(self):
         return dict(
             self.stats().counters, passes=self.host.passes, queued_max=self.host.queued_max,
-            acks_held=self.host.acks_held)
+            acks_held=self.host.acks_held, overflows=self.host.overflows)
 
     @property
     def records(self):
@@ -341,7 +349,11 @@ cdef class Host:
 
     @property
     def credit(self):
-        return {"outstanding": self.stats().outstanding}
+        cdef CoreStats stats = self.stats()
+        return {
+            "outstanding": stats.outstanding, "speculative": stats.speculative,
+            "budget": stats.budget,
+        }
 
     @property
     def peers(self):
@@ -352,7 +364,7 @@ cdef class Host:
                 found[(<bytes>peer.name).decode(errors="replace")] = dict(
                     peer.counters, window=peer.window, base_rtt_ns=peer.base_rtt_ns,
                     quarantined=sum([path.quarantined for path in peer.paths]),
-                    lagging=peer.lagging)
+                    lagging=peer.lagging, delay_ns=peer.delay_ns, pipes=peer.pipes)
         return found
 
     def listen(self):

@@ -3,6 +3,10 @@
 #
 # A receive buffer is either watched or plain. A watched one has no memory, and each write to it is
 # checked as it happens. A plain one is real memory, which is checked when its receive is done.
+#
+# A send may succeed only once its whole message is in the buffer, and the receive must then succeed
+# too. There is one exception: a NIC goes on writing, and acknowledging, for a moment after its host
+# has given a receive up.
 
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
@@ -30,6 +34,8 @@ cdef struct Message:
     Phase receive
     uint64_t capacity
     uint64_t placed         # bytes
+    bint written            # by a NIC
+    bint given_up           # the receiver ended the receive, or lost its peer; set by the script
     uint8_t* lines          # watched buffers: a flag for each CHUNK_ALIGN bytes that were placed
     char* memory            # plain buffers: zero, except where the message has been placed
 

@@ -131,6 +131,7 @@ cdef public void delivery_write(
     cdef ListNode* node = audit.messages.last
     while (<Message*>node.owner).key != rkey:
         node = node.previous
+    (<Message*>node.owner).written = True
     if length != 0:
         check_write(<Message*>node.owner, address - CHUNK_ALIGN, source, length, True)
 
@@ -146,8 +147,14 @@ cdef bint is_whole(Message* message) noexcept nogil:
     return message.placed == message.length
 
 
+cdef inline bint may_fail_alone(const Message* message) noexcept nogil:
+    # Whether the receive may fail although the send succeeds.
+    return message.written and message.given_up
+
+
 cdef public void delivery_send_done(Message* message, bint succeeded) noexcept nogil:
-    if succeeded and (not is_whole(message) or message.receive == PHASE_FAILED):
+    cdef bint refused = message.receive == PHASE_FAILED and not may_fail_alone(message)
+    if succeeded and (refused or not is_whole(message)):
         report(message, RULE_OUTCOME, "a send succeeded undelivered, of length", message.length)
     message.send = PHASE_SUCCEEDED if succeeded else PHASE_FAILED
     if message.source != NULL:
@@ -162,7 +169,7 @@ cdef public void delivery_receive_done(
 ) noexcept nogil:
     if succeeded and (not is_whole(message) or size != message.length):
         report(message, RULE_OUTCOME, "a receive succeeded unfilled, reporting a size of", size)
-    if not succeeded and message.send == PHASE_SUCCEEDED:
+    if not succeeded and message.send == PHASE_SUCCEEDED and not may_fail_alone(message):
         report(message, RULE_OUTCOME, "a receive failed though its send succeeded, of", size)
     message.receive = PHASE_SUCCEEDED if succeeded else PHASE_FAILED
     if message.memory == NULL:

@@ -21,6 +21,7 @@ cdef struct Datagram:
     uint32_t destination
     uint32_t path
     int64_t arrived_ns
+    bint marked             # with ECN's congestion mark
     uint32_t length
     char* bytes
 
@@ -50,6 +51,7 @@ cdef struct HostPorts:
 cdef struct Faults:
     double drop             # probabilities, for each packet
     double duplicate
+    double mark
     double delay
     int64_t delay_ns        # a delayed packet, or a duplicate, is held for up to this long
     uint32_t dead_spines    # a bit each

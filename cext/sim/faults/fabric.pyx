@@ -7,6 +7,9 @@ from cext.sim.faults.port cimport port_enqueue
 from cext.sim.rng cimport rng_below, rng_chance
 from cext.sim.violation cimport report_out_of_memory
 
+cdef enum:
+    NIC_PACKET_BYTES = 4096
+
 
 cdef public int fabric_add_host(Fabric* fabric, const Port* port) noexcept nogil:
     cdef HostPorts** hosts = <HostPorts**>realloc(
@@ -58,7 +61,12 @@ cdef public void fabric_discard(Fabric* fabric, Datagram* datagram) noexcept nog
 
 
 cdef void cross_port(Fabric* fabric, Port* port, Datagram* datagram, Handler then) noexcept nogil:
-    cdef int64_t left_ns = port_enqueue(port, fabric.events.now_ns, datagram.length)
+    # A NIC cuts a large chunk into packets, and the first of those went on while the rest came in.
+    cdef int64_t start_ns = fabric.events.now_ns
+    if datagram.qp_number != 0 and datagram.length > NIC_PACKET_BYTES:
+        start_ns -= <int64_t>((datagram.length - NIC_PACKET_BYTES) * 8e9
+                              / fabric.hosts[datagram.source].uplink.bits_per_second)
+    cdef int64_t left_ns = port_enqueue(port, start_ns, datagram.length)
     if left_ns < 0:
         fabric_discard(fabric, datagram)
     else:
@@ -112,6 +120,7 @@ cdef void leave_uplink(void* owner, void* subject) noexcept nogil:
         fabric_discard(fabric, datagram)
         return
     cdef int64_t at_ns = fabric.events.now_ns + fabric.hosts[datagram.source].uplink.delay_ns
+    datagram.marked = rng_chance(&fabric.rng, fabric.faults.mark)
     if rng_chance(&fabric.rng, fabric.faults.duplicate):
         copy = fabric_datagram(
             fabric, datagram.source, datagram.destination, datagram.path, datagram.length)

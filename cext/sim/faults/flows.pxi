@@ -40,6 +40,7 @@ cdef Flow wrap_flow(Host host, CoreFlow* flow):
 @cython.final
 cdef class Flow:
     cdef CoreFlow* flow
+    cdef bint aborted       # by this end
     cdef dict tag_counts    # tag to the number of its messages so far
     cdef readonly Host host
     cdef readonly uint64_t label
@@ -77,6 +78,7 @@ cdef class Flow:
 
     def send(
         self, length, *, tag=0, priority=PRIORITY_DEFAULT, region=0, memory=0, unready_bytes=0,
+        to_host=False,
     ):
         cdef CoreFlow* flow = self.live()
         cdef Core* core = self.host.enter()
@@ -85,12 +87,15 @@ cdef class Flow:
         cdef Fault fault
         request.messages[0] = self.describe(&buffer, length, tag, priority, region, memory)
         buffer.unready_bytes = unready_bytes
+        buffer.to_host = to_host
         if not audit.delivery_send(request.messages[0], &buffer):
             raise MemoryError
         return request.begin(
             api.core_send(core, flow, &buffer, &request.core_request, &fault), &fault)
 
-    def recv(self, *buffers, priority=PRIORITY_DEFAULT, region=0, memory=0, bint plain=False):
+    def recv(
+        self, *buffers, priority=PRIORITY_DEFAULT, region=0, memory=0, note=0, bint plain=False,
+    ):
         if len(buffers) > GROUP_MAX:
             raise ValueError(f"a receive has at most {GROUP_MAX} buffers")
         cdef CoreFlow* flow = self.live()
@@ -102,6 +107,7 @@ cdef class Flow:
         for i in range(request.count):
             length, tag = buffers[i] if isinstance(buffers[i], tuple) else (buffers[i], 0)
             request.messages[i] = self.describe(&group[i], length, tag, priority, region, memory)
+            group[i].note = note
             if not audit.delivery_post(request.messages[i], &group[i], plain and not memory):
                 raise MemoryError
         return request.begin(
@@ -110,6 +116,7 @@ cdef class Flow:
     def abort(self, int64_t detail, str text not None):
         cdef CoreFlow* flow = self.live()
         cdef bytes encoded = text.encode()
+        self.aborted |= flow.state != FLOW_ENDED
         api.core_abort(self.host.enter(), flow, detail, encoded)
         self.host.leave(OK, NULL, (), flow.dma_ticket)
 
@@ -152,6 +159,7 @@ cdef class Request:
     cdef readonly int64_t done_ns
     cdef readonly object status, error
     cdef readonly list sizes
+    cdef readonly uint32_t note
 
     cdef Request begin(self, int code, const Fault* fault):
         if code == OK:
@@ -165,14 +173,23 @@ cdef class Request:
         self.flow.host.leave(code, fault)
         return self
 
+    cdef bint is_given_up(self, const CoreRequest* part) noexcept:
+        # Whether it was ended by this host or by the loss of its peer, and not by that peer's word.
+        if part.outcome == E_ABORTED:
+            return self.flow.aborted
+        return request_is_live(part) or part.outcome in (E_CANCELLED, E_PEER_FAILED, E_DEVICE)
+
     cdef read_outcome(self):
         cdef CoreRequest* part = self.core_request
         self.sizes = []
+        self.note = part.cts.note if part != NULL else 0
         for i in range(self.count):
             self.succeeded[i] = self.status == OK or (
                 part != NULL and not request_is_live(part) and part.outcome == OK)
             self.sizes.append(part.size if part != NULL else 0)
             if part != NULL:
+                if not self.sending:
+                    self.messages[i].given_up = self.is_given_up(part)
                 part = part.next_in_group
         self.core_request = NULL
 

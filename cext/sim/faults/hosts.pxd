@@ -24,6 +24,9 @@ cdef struct SimHost:
     DeliveryAudit* deliveries
     uint32_t number         # in the fabric
     int64_t reaction_ns     # from an arrival or departure to the pass that sees it
+    int64_t lateness_ns     # each pass comes up to this much later still, at random
+    bint timestamps         # its wire knows when each packet came or left, and not only that it has
+    bint keeps_order        # off only for tests to show what follows when datagrams overtake chunks
     int64_t poll_ns         # between the passes of a caller that polls; 0 for the progress thread
     int64_t clock_offset_ns  # its clock at time zero; positive
     double clock_drift      # seconds gained each second
@@ -32,9 +35,11 @@ cdef struct SimHost:
     Core* core
     CreditAudit audit
     HostState state
-    bint stopped            # as by SIGSTOP: its clock runs, and packets queue up to its capacity
+    bint stopped            # as by SIGSTOP: its clock runs, and packets queue up to its capacities
     List arrivals
-    uint32_t arrival_count
+    uint32_t arrival_counts[2]  # datagrams, and chunks that came by pipes
+    uint64_t overflows      # datagrams that found no room
+    int64_t unwatched_ns    # when the oldest arrival or departure that it has not seen happened
     uint32_t queued         # chunks waiting for the uplink
     uint32_t queued_max
     uint64_t passes

@@ -2,7 +2,7 @@ from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset
 
 from cext.base.fault cimport Fault
-from cext.base.list cimport ListNode, list_append, list_pop
+from cext.base.list cimport ListNode, list_append, list_insert, list_pop
 from cext.core.api cimport (
     NEVER, Arrival, Packet, core_advance, core_create, core_deadline, core_departed, core_destroy,
     core_dispatch, core_is_drained, core_leave, core_receive, core_shutdown, core_transmit)
@@ -17,6 +17,7 @@ from cext.sim.faults.fabric cimport (
 from cext.sim.faults.rc_nic cimport (
     OPCODE_DATAGRAM, OPCODE_PLACED, nic_arrive, nic_destroy, nic_report, nic_send,
     nic_take_commands, report_misuse)
+from cext.sim.rng cimport rng_below
 from cext.sim.violation cimport OVERDUE_PASSES_MAX, report_out_of_memory
 
 cdef enum:
@@ -36,21 +37,41 @@ cdef inline int64_t clock_at(const SimHost* host, int64_t time_ns) noexcept nogi
 
 cdef void wake_within(SimHost* host, int64_t wait_ns) noexcept nogil:
     cdef int64_t at_ns = host.fabric.events.now_ns + wait_ns
-    if at_ns < host.wake_ns:
+    if at_ns + host.lateness_ns < host.wake_ns:
+        if host.lateness_ns != 0:
+            at_ns += rng_below(&host.fabric.rng, host.lateness_ns)
         host.wake_ns = at_ns
         events_add(host.fabric.events, at_ns, on_wake, host, NULL)
 
 
+cdef void react(SimHost* host) noexcept nogil:
+    host.unwatched_ns = min(host.unwatched_ns, host.fabric.events.now_ns)
+    wake_within(host, host.reaction_ns)
+
+
+cdef int64_t reported_time(const SimHost* host, int64_t time_ns) noexcept nogil:
+    return clock_at(host, time_ns) if host.timestamps else host.core.now_ns
+
+
+cdef int64_t doubt(const SimHost* host) noexcept nogil:
+    # Without timestamps, all that a pass finds may be as old as the oldest of it.
+    return 0 if host.timestamps else host.core.now_ns - clock_at(host, host.unwatched_ns)
+
+
 cdef void on_arrival(void* context, Datagram* datagram) noexcept nogil:
     cdef SimHost* host = <SimHost*>context
-    cdef bint has_room = host.arrival_count < host.core.config.capacity
-    if not (has_room if datagram.opcode == OPCODE_DATAGRAM
-            else nic_arrive(&host.nic, datagram, has_room)):
+    cdef bint piped = datagram.opcode != OPCODE_DATAGRAM
+    cdef bint has_room = host.arrival_counts[piped] < (
+        host.core.config.pipe_capacity if piped else host.core.config.capacity)
+    if not (nic_arrive(&host.nic, datagram, has_room) if piped else has_room):
+        host.overflows += not piped
         fabric_discard(host.fabric, datagram)
         return
-    list_append(&host.arrivals, &datagram.queued, datagram)
-    host.arrival_count += 1
-    wake_within(host, host.reaction_ns)
+    list_insert(
+        &host.arrivals, host.arrivals.last if piped or host.keeps_order else NULL, &datagram.queued,
+        datagram)
+    host.arrival_counts[piped] += 1
+    react(host)
 
 
 cdef void on_nic_completion(void* context) noexcept nogil:
@@ -61,7 +82,7 @@ cdef void on_departure(void* owner, void* subject) noexcept nogil:
     cdef SimHost* host = <SimHost*>owner
     (<Departure*>subject).has_left = True
     host.queued -= 1
-    wake_within(host, host.reaction_ns)
+    react(host)
 
 
 cdef void take_arrivals(SimHost* host) noexcept nogil:
@@ -74,19 +95,22 @@ cdef void take_arrivals(SimHost* host) noexcept nogil:
         arrival.length = datagram.length + datagram.placed_bytes
         arrival.placed = datagram.opcode == OPCODE_PLACED
         arrival.pipe = datagram.pipe
-        arrival.arrived_ns = clock_at(host, datagram.arrived_ns)
+        arrival.marked = datagram.marked
+        arrival.arrived_ns = reported_time(host, datagram.arrived_ns)
+        arrival.doubt_ns = doubt(host)
         host_address(datagram.source, &arrival.source)
         audit_arrival(&host.audit, datagram.bytes, datagram.length)
         core_receive(host.core, &arrival)
         fabric_discard(host.fabric, datagram)
-    host.arrival_count = 0
+    host.arrival_counts[False] = host.arrival_counts[True] = 0
 
 
 cdef void report_departures(SimHost* host) noexcept nogil:
     cdef Departure* departure
     while host.departures.first != NULL and (<Departure*>host.departures.first.owner).has_left:
         departure = <Departure*>list_pop(&host.departures)
-        core_departed(host.core, departure.ticket, clock_at(host, departure.left_ns), 0)
+        core_departed(
+            host.core, departure.ticket, reported_time(host, departure.left_ns), doubt(host))
         free(departure)
 
 
@@ -97,7 +121,7 @@ cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
         report_misuse(
             &host.nic, "made a packet too large for its wire, or for a path that it lacks")
     if packet.is_data:
-        audit_chunk(&host.audit, packet.header)
+        audit_chunk(&host.audit, packet)
     if packet.qp != NULL:
         nic_send(&host.nic, packet)
         return
@@ -128,10 +152,11 @@ cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
 
 cdef int wire_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef SimHost* host = <SimHost*>wire
-    cdef int count = host.arrival_count
+    cdef int count = host.arrival_counts[False] + host.arrival_counts[True]
     take_arrivals(host)
     report_departures(host)
     nic_report(&host.nic)
+    host.unwatched_ns = NEVER
     return count
 
 
@@ -196,7 +221,7 @@ cdef public bint host_start(SimHost* host, const Config* config) noexcept nogil:
         return False
     host.wire.receive = wire_receive
     host.wire.transmit = wire_transmit
-    host.wake_ns = NEVER
+    host.wake_ns = host.unwatched_ns = NEVER
     host.nic.fabric = host.fabric
     host.nic.deliveries = host.deliveries
     host.nic.core = host.core
@@ -204,7 +229,7 @@ cdef public bint host_start(SimHost* host, const Config* config) noexcept nogil:
     host.nic.on_completion = on_nic_completion
     host.nic.host = host
     host.audit.violations = &host.fabric.events.violations
-    host.audit.origin = config.origin
+    host.audit.config = &host.core.config
     host.fabric.hosts[host.number].deliver = on_arrival
     host.fabric.hosts[host.number].context = host
     return True

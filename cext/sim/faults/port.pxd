@@ -15,7 +15,7 @@ cdef struct Port:
 
 
 cdef inline int64_t port_enqueue(Port* port, int64_t now_ns, uint32_t length) noexcept nogil:
-    # When the packet's last bit leaves, or -1 if the queue has no room for it.
+    # When the last bit leaves of a packet that can start at `now_ns`, or -1 if there is no room.
     cdef double byte_ns = 8e9 / port.bits_per_second
     cdef double start_ns = max(port.free_ns, <double>now_ns)
     cdef double end_ns = start_ns + (length + FRAMING_BYTES) * byte_ns

@@ -2,7 +2,8 @@
 #
 # Like a real one it works whether or not its host is running, reads a payload anew for each try,
 # and places any write that reaches an open QP in order, without asking the core. Only destroying
-# that QP stops a late write.
+# that QP stops a late write. It acknowledges a chunk once that is in its host's queue of arrivals,
+# which is read in order, and before the news that a QP has been destroyed.
 
 from libc.stdint cimport int64_t, uint32_t
 

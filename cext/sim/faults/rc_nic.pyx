@@ -134,6 +134,8 @@ cdef public void nic_report(RcNic* nic) noexcept nogil:
         pending = <PendingCommand*>list_pop(&nic.commands)
         core_qp_command_done(
             nic.core, pending.command.pipe, pending.command.qp, &pending.local, pending.error)
+        if pending.command.kind == QP_DESTROY:      # a QP's last completions can trail this news
+            core_pipe_released(nic.core, pending.command.pipe, (<Qp*>pending.command.qp).released)
         free(pending)
 
 
