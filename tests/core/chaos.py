@@ -13,10 +13,12 @@ import random
 from dataclasses import dataclass, field
 
 from core import packets
-from core.harness import SECOND, US, Cluster, Memory, Speed, Status
+from core.harness import MS, SECOND, US, Cluster, Memory, Speed, Status
 from uccl_py._sim import CoreError
 
 PACKET_SIZES = (1024, 1100, 1472, 4096, 8972)
+PIPE_PACKET_SIZES = (*PACKET_SIZES, packets.DATA_HEADER_BYTES + 16384)
+TOLD_RATE_FACTORS = (0, 0, 1, 1, 1, 1 / 50, 1 / 2, 8, 50)
 FATES = ("close", "close and release", "abort", "deregister", "release")
 ENDINGS = {Status.CLOSED, Status.ABORTED, Status.CANCELLED, Status.REFUSED, None}
 LOST_PEER = {Status.PEER_FAILED, Status.UNREACHABLE, Status.DEVICE}
@@ -34,6 +36,8 @@ class Channel:
     excuses: set = field(default_factory=set)  # statuses allowed besides each request's own
     ends: dict = field(default_factory=dict)  # flows, by whether they send
     expected: list = field(default_factory=list)  # (transfer, its messages)
+    to_host: bool = False  # no buffer is in a GPU
+    last_act: str = ""  # what the sender does as soon as its sends are done
     sender_finished: bool = False
 
 
@@ -45,16 +49,17 @@ class Chaos:
         self.rng = rng = random.Random(seed)
         self.trace = trace
         rate, delay_ns = rng.choice([(10e6, 50 * US), (1e9, 10 * US), (100e9, US), (400e9, 2 * US)])
-        largest = rng.choice(PACKET_SIZES)
+        self.piped = rng.random() < 0.5
+        self.packet_sizes = PIPE_PACKET_SIZES if self.piped else PACKET_SIZES
+        largest = rng.choice(self.packet_sizes)
         buffer_bytes = largest * rng.choice([4, 16, 256])
         speed = Speed("", rate, delay_ns, buffer_bytes, largest, delay_ns, 0)
         self.cluster = Cluster(speed, seed, spines=rng.choice([1, 2, 4, 8]))
         self.net = self.cluster.net
         self.rtt_ns = speed.rtt_ns
         self.storm_ns = rng.choice([20, 100, 400]) * self.rtt_ns
-        self.piped = rng.random() < 0.4
         self.sleepers, self.waiters, self.order = [], [], itertools.count()
-        self.hosts, self.packet_bytes, self.channels = [], {}, []
+        self.hosts, self.chunk_bytes, self.channels = [], {}, []
         if trace:
             self.note(speed)
             self.net.set_tap(
@@ -77,6 +82,9 @@ class Chaos:
             "pipes_total": rng.choice([1, 3, 40, 1024]),
             "pipe_depth": rng.choice([1, 4, 16]),
             "pipe_chunks": rng.choice([2, 16, 256]),
+            "pipe_capacity": rng.choice([4, 32, 4096, 4096]),
+            "copy_bytes": rng.choice([0, 0, 0, 128, 1000, 4096, 8192]),
+            "tuning": {"pipes": {"shared_max": rng.choice([0, 2, 20, 1024])}},
             "stall_ns": rng.choice([1, 4, 40]) * self.rtt_ns,
             "qp_command_ns": rng.choice([0, self.rtt_ns // 4, 2 * self.rtt_ns]),
             "retry_ns": rng.choice([2, 10, 10_000]) * self.rtt_ns,
@@ -85,13 +93,16 @@ class Chaos:
 
     def add_host(self, **overrides):
         rng, speed = self.rng, self.cluster.speed
+        packet_bytes = rng.choice([speed.packet_bytes, rng.choice(self.packet_sizes)])
         settings = {
-            "packet_bytes": min(rng.choice(PACKET_SIZES[2:] + PACKET_SIZES), speed.packet_bytes),
+            "packet_bytes": min(packet_bytes, speed.packet_bytes),
             "paths": rng.choice([1, 2, 8, 32, 64]),
             "capacity": rng.choice([4, 32, 4096, 4096]),
             "burst_max": rng.choice([1, 1, 8]),
-            "link_bits_per_second": speed.bits_per_second * rng.choice([0, 0, 0, 1, 1, 0.5, 8]),
+            "link_bits_per_second": speed.bits_per_second * rng.choice(TOLD_RATE_FACTORS),
             "reaction_ns": rng.choice([0, 0, self.rtt_ns // 4]),
+            "lateness_ns": min(rng.choice([0, 0, 0, 1, 16]) * self.rtt_ns // 2, 5 * MS),
+            "timestamps": rng.random() < 0.6,
             "refill_ns": rng.choice([0, self.rtt_ns // 4]),
             "poll_ns": rng.choice([0, self.rtt_ns // 50, self.rtt_ns // 2]),
             "origin": rng.choice([1 << 32, 1 << 32, 1 << 31, 1 << 16]) - rng.randint(1, 60),
@@ -107,10 +118,14 @@ class Chaos:
         host = self.cluster.host(**settings)
         self.note("host", host.number, settings)
         self.hosts.append(host)
-        self.packet_bytes[host] = settings["packet_bytes"]
+        # Messages are sized by this, so tiny copies do not make a seed slow.
+        self.chunk_bytes[host] = min(
+            packets.chunk_bytes(settings["packet_bytes"]),
+            4 * (settings.get("copy_bytes") or settings["packet_bytes"]),
+        )
         return host
 
-    def draw_message(self, tag, chunk):
+    def draw_message(self, tag, chunk, may_overflow):
         rng = self.rng
         thresholds = [0, 128, 512, chunk, 2 * chunk, 8 * chunk, 16384]
         length = rng.choice(
@@ -122,7 +137,7 @@ class Chaos:
                 rng.randint(1, rng.choice([4, 4, 40]) * chunk),
             ]
         )
-        if length and rng.random() < 0.05:
+        if may_overflow and length and rng.random() < 0.05:
             return tag, length, rng.choice([0, length - 1, length // 2])
         return tag, length, length + rng.choice([0, 0, 1, 3 * chunk])
 
@@ -133,18 +148,19 @@ class Chaos:
         queues = {tag: iter([m for m in messages if m[0] == tag]) for tag in set(tags)}
         return [next(queues[tag]) for tag in tags]
 
-    def add_channel(self, sender, receiver, excuses=(), fated=False):
+    def add_channel(self, sender, receiver, excuses=(), fated=False, last_act=""):
         rng = self.rng
-        chunk = packets.chunk_bytes(min(self.packet_bytes[sender], self.packet_bytes[receiver]))
+        chunk = min(self.chunk_bytes[sender], self.chunk_bytes[receiver])
         tags = rng.sample([0, 1, 7, 1 << 32, (1 << 64) - 1], rng.randint(1, 4))
         count = rng.choice([1, 5, 20, 20, 60, 150])
-        messages = [self.draw_message(rng.choice(tags), chunk) for _ in range(count)]
+        messages = [self.draw_message(rng.choice(tags), chunk, not last_act) for _ in range(count)]
         buffers, groups = self.interleave(messages), []
         while buffers:
             size = rng.choice([1, 1, 1, 2, 3, 8])
             groups.append(buffers[:size])
             del buffers[:size]
         channel = Channel(sender, receiver, self.interleave(messages), groups, set(excuses))
+        channel.to_host, channel.last_act = rng.random() < 0.3, last_act
         self.channels.append(channel)
         listener = receiver.listen()
         self.spawn(self.send_side(channel, listener.handle), sender)
@@ -168,6 +184,10 @@ class Chaos:
             for _ in range(rng.randint(1, 3)):
                 self.add_channel(*rng.sample([victim, rng.choice(hosts)], 2), ENDINGS | LOST_PEER)
             self.spawn(self.misfortune(victim, rng.choice(hosts)))
+        if rng.random() < 0.3:
+            last_act = rng.choice(["close", "abort", "shutdown", "kill"])
+            self.add_channel(self.add_host(), rng.choice(hosts), last_act=last_act)
+            self.spawn(self.naps(self.channels[-1]))
         self.spawn(self.weather())
 
     # ---- Actors
@@ -175,10 +195,14 @@ class Chaos:
     def pause(self, steps):
         return self.rng.choice([0, 0, self.rng.randint(0, 2 * self.storm_ns // steps)])
 
-    def options(self):
+    def options(self, channel, sending):
+        memories = list(Memory) if self.piped else [Memory.PLAIN]
+        if self.piped and channel.to_host and not sending:
+            memories.remove(Memory.DEVICE)
         return {
             "priority": self.rng.choice([4, 4, 4, 0, 7, self.rng.randrange(8)]),
-            "memory": self.rng.choice(list(Memory)) if self.piped else Memory.PLAIN,
+            "memory": self.rng.choice(memories),
+            **({"to_host": channel.to_host and self.rng.random() < 0.8} if sending else {}),
         }
 
     def play(self, channel, flow, sending):
@@ -192,7 +216,7 @@ class Chaos:
             if flow.error is not None:
                 assert flow.error.code in channel.excuses, f"flow {flow.label}: {flow.error}"
                 break
-            options = {"region": flow.label, **self.options()}
+            options = {"region": flow.label, **self.options(channel, sending)}
             self.note("flow", flow.label, "send" if sending else "recv", messages)
             if sending:
                 tag, length, _ = messages[0]
@@ -206,10 +230,41 @@ class Chaos:
             channel.expected.append((transfer, messages))
         for transfer in flow.requests:
             yield lambda transfer=transfer: transfer.done
+        if sending and channel.last_act:
+            self.leave_at_once(flow, channel.last_act)
+            return
         yield self.pause(4)
         if not flow.closed:
             self.note("flow", flow.label, "sender" if sending else "receiver", "closes")
             flow.close(release=self.rng.random() < 0.5)
+
+    def leave_at_once(self, flow, act):
+        """The sends have succeeded, perhaps on the NIC's word alone, so the receives must too."""
+        self.note("flow", flow.label, "sender", act)
+        if act == "abort":
+            flow.abort(7, "done")
+        if act in ("shutdown", "kill"):
+            getattr(flow.host, act)()
+            self.spawn(iter([lambda: flow.host.gone]))
+        else:
+            flow.close()
+
+    def naps(self, channel):
+        """Stops the receiver when the last buffer's CTS is on its way, while its NIC works on."""
+        yield (
+            lambda: (
+                channel.sender_finished
+                or (
+                    False in channel.ends
+                    and len(channel.ends[False].requests) == len(channel.receives)
+                )
+            )
+        )
+        for _ in range(4):
+            yield self.rng.randint(1, self.rtt_ns)
+            channel.receiver.stop()
+            yield self.rng.randint(1, 30 * self.rtt_ns)
+            channel.receiver.resume()
 
     def send_ready(self, transfer, unready_bytes):
         while unready_bytes:
@@ -285,6 +340,7 @@ class Chaos:
             faults = {
                 "drop": rng.choice([0, 0.01, 0.1, 0.3, 0.6]),
                 "duplicate": rng.choice([0, 0.02, 0.3]),
+                "mark": rng.choice([0, 0, 0.1, 1]),
                 "delay": rng.choice([0, 0.05, 0.5]),
                 "delay_ns": rng.choice([1, 5, 100]) * self.rtt_ns,
                 "dead_spines": [spine for spine in spines if rng.random() < 0.15],
@@ -336,9 +392,8 @@ class Chaos:
                 heapq.heappush(self.sleepers, entry)
                 return
 
-    def run(self):
+    def run(self, deadline_ns=3 * TIMEOUT_NS):
         self.cast()
-        deadline_ns = 3 * TIMEOUT_NS
         while True:
             while self.wake_waiters():
                 pass

@@ -1,10 +1,16 @@
 import pytest
 
-from core.harness import FAST, KNOWN, SLOW, Cluster
+from core.harness import FAST, PIPES, SLOW, TOLD, Cluster
 
 
-@pytest.fixture(params=[SLOW, FAST, KNOWN], ids=lambda speed: speed.name)
+@pytest.fixture(params=[SLOW, FAST, TOLD], ids=lambda speed: speed.name)
 def speed(request):
+    return request.param
+
+
+@pytest.fixture(params=[{}, PIPES], ids=["datagrams", "pipes"])
+def wire(request):
+    """The settings of hosts on each kind of wire."""
     return request.param
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import IntEnum
 
+from core.packets import DATA_HEADER_BYTES
 from uccl_py import _sim
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -39,7 +40,7 @@ class Speed:
     packet_bytes: int
     jitter_ns: int
     bulk_bytes: int  # a message long enough to reach a steady state
-    known: bool = False  # hosts are told the rate, as on real hardware
+    told: bool = False  # hosts are told the rate, as by a NIC's port
 
     def wire_ns(self, length):
         return int(length * 8 * SECOND / self.bits_per_second)
@@ -52,7 +53,18 @@ class Speed:
 
 SLOW = Speed("10M", 10e6, 50 * US, 64 * KIB, 1024, 100 * US, 2 * MIB)
 FAST = Speed("100G", 100e9, 1 * US, 1 * MIB, 4096, 5 * US, 32 * MIB)
-KNOWN = replace(FAST, name="100G-known", known=True)
+TOLD = replace(FAST, name="100G-told", told=True)
+DEEP = replace(TOLD, buffer_bytes=32 * MIB)  # nothing is lost, as with PFC
+
+# The settings of hosts whose chunks go by pipes, as on the direct wire.
+PIPES = {
+    "pipes": 32,
+    "packet_bytes": DATA_HEADER_BYTES + 64 * KIB,
+    "pipe_depth": 128,
+    "pipe_chunks": 4096,
+    "stall_ns": 5 * MS,
+    "qp_command_ns": 5 * US,
+}
 
 
 class Cluster:
@@ -68,7 +80,7 @@ class Cluster:
             spines=spines,
         )
         self.settings = {"packet_bytes": speed.packet_bytes, "jitter_ns": speed.jitter_ns}
-        if speed.known:
+        if speed.told:
             self.settings["link_bits_per_second"] = speed.bits_per_second
         self.settings.update(settings)
 
@@ -114,6 +126,11 @@ class Cluster:
         self.run(10 * self.speed.rtt_ns)
         return out, into
 
+    def incast(self, senders, **settings):
+        """A receiver with these settings, and a flow to it from each of so many new hosts."""
+        receiver = self.host(**settings)
+        return receiver, [self.flow(receiver=receiver) for _ in range(senders)]
+
     def deliver(self, flow, length):
         """Moves one message, and returns how long that took."""
         return self.finish(*start(flow, length))
@@ -121,6 +138,16 @@ class Cluster:
     def efficiency(self, length, duration_ns):
         """The fraction of the link rate that `length` bytes of payload in that time amount to."""
         return self.speed.wire_ns(length) / duration_ns
+
+    def share_of_link(self, flows, length, **options):
+        """Moves a message on each flow at once, and returns their efficiency together."""
+        transfers = [transfer for flow in flows for transfer in start(flow, length, **options)]
+        return self.efficiency(len(flows) * length, self.finish(*transfers))
+
+    def drops(self, host):
+        """The packets for this host that found a switch's buffer full."""
+        ports = self.net.ports(host.number)
+        return sum(port["drops"] for port in [ports["downlink"], *ports["spines"]])
 
     def assert_idle(self, *hosts, within_ns=10 * SECOND):
         """With every flow and listener closed, nothing may be left: record, credit or timer."""
@@ -145,6 +172,11 @@ def start(flow, length, **options):
     out, into = flow
     receive = into.recv(length, **options)
     return out.send(length, **options), receive
+
+
+def counters(flow):
+    """The sender's view of the receiver."""
+    return peer_of(flow[0].host, flow[1].host)
 
 
 def peer_of(host, other):

@@ -63,14 +63,15 @@ ADDRESS = Layout(ip="16s", port="I", lid="H", reserved="H")
 HANDLE = Layout(magic="I", version="B", wire="B", reserved="H", engine="Q", token="Q",
                 address="24s", name="48s")
 HEADER = Layout(version="B", kind="B", path="B", flags="B", number="I", session="Q", demand="I",
-                window="H", priority="B", reserved="B")
+                window="H", rivals="H", priority="B", heard_path="B")
 DATA = Layout(buffer="Q", sequence="I", offset="I", delay_ns="I")
 CONTROL = Layout(reply_session="Q", reply_port="I", acknowledged="I", segments_applied="I",
                  close_barrier="I", grant="I", gap_ns="I", clock_ns="I", segments_early="I",
-                 eager_bytes="H", echoes="B", sack_words="B")
+                 eager_bytes="H", late_us="H", doubt_us="H", span="B", echoes="B",
+                 sack_words="B")
 ECHO = Layout(id="I", clock_ns="I", path="B", flags="B")
 HELLO = Layout(engine="Q", own_session="Q", incarnation="Q", origin="I", packet_bytes="I",
-               address="24s", name="48s", wire="B", padding="3s")
+               copy_bytes="I", address="24s", name="48s", wire="B", padding="3s")
 FRAME = Layout(kind="B", priority="B", length="H", flow="Q")
 OPEN = Layout(token="Q", label="Q")
 CTS = Layout(buffer="Q", tag="Q", capacity="Q", address="Q", rkey="I", memory="B", note="I")
@@ -135,7 +136,7 @@ def record(net, drop=lambda packet: False):
 def describe(packet):
     shown = (
         "number path sequence offset payload_bytes demand grant acknowledged segments_applied "
-        "close_barrier segment"
+        "close_barrier gap_ns segment"
     )
     words = [f"{name}={getattr(packet, name)}" for name in shown.split() if hasattr(packet, name)]
     words += [flag.name for flag in Flag if flag & packet.flags]

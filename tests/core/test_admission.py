@@ -35,7 +35,7 @@ def conversation(cluster):
     ("change", "words"),
     [
         ({"magic": 0}, ["handle"]),
-        ({"version": 9}, ["version", "9", "2"]),
+        ({"version": 9}, ["version", "9", "3"]),
         ({"wire": 2}, ["ud", "sim"]),
     ],
 )

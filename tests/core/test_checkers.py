@@ -3,7 +3,7 @@
 import pytest
 
 from core import packets
-from core.harness import FAST, KIB, MIB, Cluster, start
+from core.harness import FAST, KIB, MIB, PIPES, Cluster, Memory, start
 from core.packets import CONTROL, DATA, HEADER, Kind
 from uccl_py._sim import ViolationError
 
@@ -37,6 +37,14 @@ def test_credit__a_sender_that_ignores_grants(cluster):
     rewrite(cluster.net, Kind.CONTROL, freeze)
     with pytest.raises(ViolationError, match=r"^credit"):
         cluster.deliver(flow, MIB)
+
+
+def test_credit__a_chunk_of_two_packets_on_one_credit():
+    cluster = Cluster(FAST, **PIPES)
+    flow = cluster.flow(cluster.host(use_credit=False))
+    rewrite(cluster.net, Kind.CONTROL, lambda old: [CONTROL.edit(old, HEADER.size, grant=1)])
+    with pytest.raises(ViolationError, match=r"^credit: .* on a grant of 1,"):
+        cluster.deliver(flow, 8 * KIB)
 
 
 @pytest.mark.parametrize(("plain", "rule"), [(False, "bytes"), (True, "outcome")])
@@ -93,6 +101,20 @@ def test_outcome__a_chunk_acknowledged_but_never_placed(cluster):
     rewrite(cluster.net, Kind.DATA, lambda content: [DATA.edit(content, HEADER.size, buffer=1)])
     with pytest.raises(ViolationError, match=r"^outcome"):
         cluster.deliver(flow, 2 * KIB)
+
+
+def test_outcome__a_close_that_overtakes_a_chunk_which_the_nic_has_acknowledged():
+    cluster = Cluster(FAST, **PIPES, keeps_order=False)
+    out, into = cluster.flow()
+    receive = into.recv(KIB, memory=Memory.REGISTERED)
+    cluster.run(10 * FAST.rtt_ns)
+    into.host.stop()
+    cluster.finish(out.send(KIB))
+    out.close()
+    cluster.run(10 * FAST.rtt_ns)
+    into.host.resume()
+    with pytest.raises(ViolationError, match=r"^outcome: a receive failed though its send"):
+        cluster.finish(receive)
 
 
 def test_idle__a_flow_left_open(cluster):

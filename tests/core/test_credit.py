@@ -1,20 +1,10 @@
-"""Credit, fast start, grant order, the host's own queue and the window."""
+"""Credit, fast start, grant order and the host's own queue."""
 
 import pytest
 
 from core import packets
 from core.harness import FAST, KIB, MIB, SECOND, Cluster, peer_of, start
 from core.packets import Kind
-
-
-def incast(cluster, senders, **settings):
-    receiver = cluster.host(**settings)
-    return receiver, [cluster.flow(receiver=receiver) for _ in range(senders)]
-
-
-def drops(cluster, host):
-    ports = cluster.net.ports(host.number)
-    return sum(port["drops"] for port in [ports["downlink"], *ports["spines"]])
 
 
 def active_flow_ns(speed, disturb):
@@ -53,7 +43,7 @@ def test_credit__idle_receives_and_a_stopped_peer_cost_under_5_percent(speed, id
 
 
 def test_credit__a_stopped_sender_finishes_once_resumed(cluster):
-    receiver, (stopped, active) = incast(cluster, 2)
+    receiver, (stopped, active) = cluster.incast(2)
     transfers = start(stopped, cluster.speed.bulk_bytes // 4)
     cluster.run(20 * cluster.speed.rtt_ns)
     stopped[0].host.stop()
@@ -70,7 +60,7 @@ def test_credit__one_flow_fills_the_link(cluster):
 
 
 def test_credit__incast_shares_equally_without_loss(cluster):
-    receiver, flows = incast(cluster, 8)
+    receiver, flows = cluster.incast(8)
     length = cluster.speed.bulk_bytes // 4
     receives = [start(flow, length)[1] for flow in flows]
     start_ns = cluster.now_ns
@@ -78,11 +68,11 @@ def test_credit__incast_shares_equally_without_loss(cluster):
     assert min(receive.placed for receive in receives) > 0.85 * length
     cluster.finish(*receives)
     assert cluster.efficiency(8 * length, cluster.now_ns - start_ns) > 0.75
-    assert drops(cluster, receiver) == 0
+    assert cluster.drops(receiver) == 0
 
 
 def test_credit__never_more_than_the_wire_can_hold(cluster):
-    receiver, flows = incast(cluster, 8, capacity=16)
+    receiver, flows = cluster.incast(8, capacity=16)
     receives = [start(flow, cluster.speed.bulk_bytes // 8)[1] for flow in flows]
     cluster.run(50 * cluster.speed.rtt_ns)
     receiver.stop()
@@ -95,7 +85,7 @@ def test_credit__never_more_than_the_wire_can_hold(cluster):
 
 
 def test_fast_start__speculative_grants_do_not_grow_with_peers(cluster):
-    receiver, flows = incast(cluster, 200, capacity=256)
+    receiver, flows = cluster.incast(200, capacity=256)
     log = packets.record(cluster.net)
     for _, into in flows:
         into.recv(MIB)
@@ -110,7 +100,7 @@ def test_fast_start__speculative_grants_do_not_grow_with_peers(cluster):
 def test_fast_start__small_messages_do_not_grow_with_peers(speed):
     def early_messages(senders):
         cluster = Cluster(speed)
-        _, flows = incast(cluster, senders, capacity=256)
+        _, flows = cluster.incast(senders, capacity=256)
         for flow in flows:
             cluster.deliver(flow, 8)
         sends = [out.send(512) for out, _ in flows for _ in range(40)]
@@ -144,16 +134,6 @@ def test_tx_queue__stays_short_with_many_receivers(cluster):
     assert cluster.efficiency(8 * length, duration_ns) > 0.75
 
 
-def test_window__protects_an_oversubscribed_fabric(speed):
-    cluster = Cluster(speed, spines=1)
-    out, into = flow = cluster.flow()
-    cluster.net.set_spine(0, bits_per_second=speed.bits_per_second / 8, delay_ns=speed.delay_ns)
-    length = speed.bulk_bytes // 2
-    assert cluster.efficiency(length, cluster.deliver(flow, length)) > 0.75 / 8
-    counters = peer_of(out.host, into.host)
-    assert counters["chunks_resent"] < 0.02 * counters["chunks_sent"]
-
-
 def test_reclaim__from_a_sender_that_dies_in_mid_stream_with_nothing_pending():
     cluster = Cluster(FAST)
     out, into = flow = cluster.flow()
@@ -164,7 +144,7 @@ def test_reclaim__from_a_sender_that_dies_in_mid_stream_with_nothing_pending():
     assert not into.host.has_timer
     last = [packet for packet in log if packet.kind == Kind.DATA][-1]
     chunk = packets.HEADER.edit(
-        packets.DATA.edit(last.content, packets.HEADER.size, sequence=last.sequence + 1),
+        packets.DATA.edit(last.content, packets.HEADER.size, sequence=last.sequence + 1, offset=1),
         flags=packets.Flag.MORE | packets.Flag.CANCELLED,
         number=last.number + 1000,
         demand=last.demand + 1000,

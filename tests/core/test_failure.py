@@ -118,6 +118,7 @@ def test_reset__a_restarted_engine_answers_stale_packets(cluster):
     send, _ = start(flow, cluster.speed.bulk_bytes)
     cluster.run(10 * cluster.speed.rtt_ns)
     into.host.kill()
+    cluster.run(cluster.speed.rtt_ns)  # until its last packets have left
     heir = cluster.host(number=into.host.number)
     log = packets.record(cluster.net)
     cluster.finish(send, status=Status.PEER_FAILED, within_ns=SECOND)

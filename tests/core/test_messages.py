@@ -36,6 +36,17 @@ def test_send__waits_for_its_buffer(cluster, length):
 
 
 @pytest.mark.parametrize("length", [8, 8 * KIB])
+def test_send__learns_the_note_of_its_buffer(cluster, length):
+    out, into = cluster.flow()
+    early = out.send(length)
+    receives = [into.recv(length, note=note) for note in (7, 0xFFFFFFFF)]
+    cluster.finish(early)
+    late = out.send(length)
+    cluster.finish(late, *receives)
+    assert (early.note, late.note) == (7, 0xFFFFFFFF)
+
+
+@pytest.mark.parametrize("length", [8, 8 * KIB])
 def test_send__unmatched_tag_blocks_nothing(cluster, length):
     out, into = cluster.flow()
     waiting = [out.send(length, tag=5) for _ in range(100)]

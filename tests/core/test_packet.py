@@ -9,11 +9,11 @@ from uccl_py import _sim
 SIZES = {
     "Address": 24,
     "Handle": 96,
-    "Header": 24,
+    "Header": 26,
     "Data": 20,
-    "Control": 44,
+    "Control": 49,
     "Echo": 10,
-    "Hello": 108,
+    "Hello": 112,
     "Frame": 12,
     "Open": 16,
     "Cts": 41,
@@ -70,7 +70,7 @@ class Puppet:
     def hear_frames(self, index, pattern):
         self.cluster.run(FAST.rtt_ns)
         packet = next(p for p in self.log if p.frames)
-        start = 24 + 44 + 10 * packet.echoes + 8 * packet.sack_words
+        start = 26 + 49 + 10 * packet.echoes + 8 * packet.sack_words
         self.match(packet.content[start:], f"{index} {pattern}")
         self.log.clear()
 
@@ -85,8 +85,8 @@ def name(text):
 
 def hello(kind, to):
     return (
-        f"02 {kind} 00 00 00000010 {to} 00000010 0800 04 00 "
-        f"e1e2e3e4e5e6e7e8 5152535455565758 0100000000000000 00000010 00040000 "
+        f"03 {kind} 00 00 00000010 {to} 00000010 0800 0000 04 00 "
+        f"e1e2e3e4e5e6e7e8 5152535455565758 0100000000000000 00000010 00040000 00040000 "
         f"{address(1)} {name('puppet')} ff 000000"
     )
 
@@ -94,16 +94,16 @@ def hello(kind, to):
 def control(turn, applied, grant="000c0b0a"):
     """The puppet's packet that carries its segment number `turn`."""
     return (
-        f"02 04 00 00 {turn + 1:02x}000010 session:8 00000010 0800 04 00 "
+        f"03 04 00 00 {turn + 1:02x}000010 session:8 00000010 0800 0000 04 00 "
         f"5152535455565758 b7120000 000c0b0a {applied} 00000010 {grant} 00000000 00000000 "
-        f"00000000 0004 00 00 {turn:02x}000010"
+        f"00000000 0004 0000 0000 10 00 00 {turn:02x}000010"
     )
 
 
 def core_hello(kind, to):
     return (
-        f"02 {kind} 00 00 000c0b0a {to} 000c0b0a _:2 04 00 "
-        f"engine:8 session:8 0100000000000000 000c0b0a 00100000 "
+        f"03 {kind} 00 00 000c0b0a {to} 000c0b0a _:2 0000 04 00 "
+        f"engine:8 session:8 0100000000000000 000c0b0a 00100000 00100000 "
         f"{address(0)} {name('host0')} ff 000000"
     )
 
@@ -116,7 +116,7 @@ def puppet():
 def test_golden__the_core_receives(puppet):
     listener = puppet.host.listen()
     puppet.match(
-        listener.handle, f"55435059 02 ff 0000 engine:8 token:8 {address(0)} {name('host0')}"
+        listener.handle, f"55435059 03 ff 0000 engine:8 token:8 {address(0)} {name('host0')}"
     )
     puppet.say(hello("01", "engine:8"))
     puppet.hear(packets.Kind.WELCOME, core_hello("02", "5152535455565758"))
@@ -126,20 +126,20 @@ def test_golden__the_core_receives(puppet):
     into = listener.accept()
     assert into.label == 42
 
-    receive = into.recv((0x300, 0x77), priority=2)
+    receive = into.recv((0x300, 0x77), priority=2, note=0xD4D3D2D1)
     puppet.hear_frames(
         "010c0b0a",
-        "03 02 2500 f1f2f3f4f5f6f7f8 buffer:8 7700000000000000 0003000000000000 "
-        "0000000000000000 00000000 00",
+        "03 02 2900 f1f2f3f4f5f6f7f8 buffer:8 7700000000000000 0003000000000000 "
+        "0000000000000000 00000000 00 d1d2d3d4",
     )
 
     # The last chunk comes first, so the ACK has an echo and a selective acknowledgement.
-    chunk = "02 05 00 {} session:8 02000010 0800 04 00 buffer:8 {} {} 00000000 {}".format
+    chunk = "03 05 00 {} session:8 02000010 0800 0000 04 00 buffer:8 {} {} 00000000 {}".format
     puppet.say(chunk("02 06000010", "01000010", "01000000", "abcdef"))
     puppet.hear(
         packets.Kind.CONTROL,
-        "02 04 00 _:1 _:4 5152535455565758 000c0b0a _:2 04 00 "
-        "session:8 b7120000 00000010 01000010 000c0b0a _:4 _:4 _:4 00000000 _:2 01 01 "
+        "03 04 00 _:1 _:4 5152535455565758 000c0b0a _:2 0000 04 00 "
+        "session:8 b7120000 00000010 01000010 000c0b0a _:4 _:4 _:4 00000000 _:2 0000 0000 10 01 01 "
         "01000010 _:4 00 00 0200000000000000",
     )
     puppet.say(chunk("00 05000010", "00000010", "00000000", "11" * 128))
@@ -147,7 +147,7 @@ def test_golden__the_core_receives(puppet):
     assert receive.sizes == [131]
 
     into.recv(8)
-    puppet.hear_frames("020c0b0a", "03 04 2500 f1f2f3f4f5f6f7f8 spare:8 _:29")
+    puppet.hear_frames("020c0b0a", "03 04 2900 f1f2f3f4f5f6f7f8 spare:8 _:33")
     into.abort(-2, "no")
     puppet.hear_frames(
         "030c0b0a",
@@ -160,7 +160,7 @@ def connect_to(puppet):
     """A flow that the puppet has been asked to accept."""
     out = puppet.host.connect(
         puppet.spell(
-            f"55435059 02 ff 0000 e1e2e3e4e5e6e7e8 7172737475767778 {address(1)} {name('puppet')}"
+            f"55435059 03 ff 0000 e1e2e3e4e5e6e7e8 7172737475767778 {address(1)} {name('puppet')}"
         )
     )
     puppet.hear(packets.Kind.HELLO, core_hello("01", "e1e2e3e4e5e6e7e8"))
@@ -171,7 +171,9 @@ def connect_to(puppet):
 
 def test_golden__the_core_sends(puppet):
     out = connect_to(puppet)
-    cts = "03 04 2500 flow:8 {} {}00000000000000 {}000000000000 0000000000000000 0000000000".format
+    cts = (
+        "03 04 2900 flow:8 {} {}00000000000000 {}000000000000 0000000000000000 0000000000 d1d2d3d4"
+    ).format
     puppet.say(
         f"{control(0, '010c0b0a', grant='010c0b0a')} 02 00 0800 flow:8 f1f2f3f4f5f6f7f8 "
         f"{cts('b1b2b3b4b5b6b7b8', '01', '0003')} {cts('c1c2c3c4c5c6c7c8', '02', '0100')}"
@@ -184,14 +186,16 @@ def test_golden__the_core_sends(puppet):
     send = out.send(0x280, tag=1)
     puppet.hear(
         packets.Kind.DATA,
-        "02 05 00 02 _:4 5152535455565758 010c0b0a _:2 04 00 "
+        "03 05 00 02 _:4 5152535455565758 010c0b0a _:2 0000 04 00 "
         "b1b2b3b4b5b6b7b8 000c0b0a 00000000 00000000 _:640",
     )
 
-    puppet.say("02 03 00 20 00000000 session:8 00000000 0000 00 00")
+    puppet.say("03 03 00 20 00000000 session:8 00000000 0000 0000 00 00")
     puppet.cluster.finish(send, status=Status.CLOSED)
     puppet.say(control(1, "010c0b0a"))
-    puppet.hear(packets.Kind.RESET, "02 03 00 00 00000000 5152535455565758 00000000 0000 00 00")
+    puppet.hear(
+        packets.Kind.RESET, "03 03 00 00 00000000 5152535455565758 00000000 0000 0000 00 00"
+    )
 
 
 def test_sequence__half_a_wrap_away_is_a_duplicate(puppet):
@@ -199,8 +203,8 @@ def test_sequence__half_a_wrap_away_is_a_duplicate(puppet):
     for offset in (1, 2**31, 2**31 + 16000):
         sequence = (0x10000000 + offset).to_bytes(4, "little").hex()
         puppet.say(
-            f"02 05 00 04 01000010 session:8 00000010 0800 04 00 "
-            f"0000000000000000 {sequence} 00000000 00000000"
+            f"03 05 00 04 01000010 session:8 00000010 0800 0000 04 00 "
+            f"0000000000000000 {sequence} 01000000 00000000"
         )
         puppet.cluster.run(FAST.rtt_ns)
         assert {packet.sack_words for packet in puppet.log} == {1}
@@ -210,7 +214,7 @@ def test_sequence__half_a_wrap_away_is_a_duplicate(puppet):
 def test_frames__a_cts_before_the_accept_breaks_the_protocol(puppet):
     send = connect_to(puppet).send(4096, tag=1)
     puppet.say(
-        f"{control(0, '010c0b0a')} 03 04 2500 flow:8 b1b2b3b4b5b6b7b8 0100000000000000 "
-        "0010000000000000 0000000000000000 0000000000"
+        f"{control(0, '010c0b0a')} 03 04 2900 flow:8 b1b2b3b4b5b6b7b8 0100000000000000 "
+        "0010000000000000 0000000000000000 0000000000 d1d2d3d4"
     )
     puppet.cluster.finish(send, status=Status.PROTOCOL, within_ns=FAST.rtt_ns)

@@ -3,7 +3,22 @@
 import pytest
 
 from core import chaos, packets
-from core.harness import FAST, KIB, MIB, MS, SECOND, US, Cluster, Memory, Status, peer_of, start
+from core.harness import (
+    FAST,
+    KIB,
+    MIB,
+    MS,
+    PIPES,
+    SECOND,
+    TOLD,
+    US,
+    Cluster,
+    Memory,
+    Status,
+    counters,
+    peer_of,
+    start,
+)
 from core.packets import FrameKind, Kind
 from uccl_py._sim import ViolationError
 
@@ -21,10 +36,6 @@ def warm_flow(cluster, *hosts):
     cluster.finish(*start(flow, 4 * MIB, **REGISTERED))
     cluster.run(2 * MS)
     return flow
-
-
-def counters(flow):
-    return peer_of(flow[0].host, flow[1].host)
 
 
 def delay_a_spine(cluster, delay_ns):
@@ -45,45 +56,47 @@ def test_memory__every_pairing_delivers(source, target):
     assert eager == (Memory.DEVICE not in (source, target))
 
 
-def test_pool__is_made_on_demand_and_shared_by_flows():
+@pytest.mark.parametrize("source", [Memory.PLAIN, Memory.REGISTERED])
+@pytest.mark.parametrize("target", [Memory.PLAIN, Memory.DEVICE])
+@pytest.mark.parametrize("copy_bytes", [(8 * KIB, 0), (20 * KIB, 9 * KIB)])
+def test_chunks__are_small_only_if_either_end_must_copy_them(source, target, copy_bytes):
+    cluster = Cluster(TOLD, **PIPES)
+    out, into = cluster.flow(*(cluster.host(copy_bytes=size) for size in copy_bytes))
+    log = packets.record(cluster.net)
+    cluster.finish(into.recv(MIB + 1, memory=target), out.send(MIB + 1, memory=source))
+    largest = max(packet.payload_bytes for packet in log if packet.kind == Kind.DATA)
+    assert largest == (8 * KIB if Memory.PLAIN in (source, target) else 64 * KIB)
+
+
+@pytest.mark.parametrize("to_host", [False, True])
+def test_eager__goes_ahead_of_its_buffer_only_if_that_is_not_in_a_gpu(to_host):
     cluster = piped()
-    sender, receiver = cluster.hosts(2)
-    flows = [cluster.flow(sender, receiver) for _ in range(5)]
-    assert sender.pipes["outgoing"] == 0
-    cluster.finish(*start(flows[0], 8, memory=Memory.DEVICE))
-    assert sender.pipes["outgoing"] == 1
-    cluster.finish(*(t for flow in flows for t in start(flow, 8 * MIB, **REGISTERED)))
-    assert (sender.pipes["outgoing"], receiver.pipes["incoming"]) == (32, 32)
-    assert receiver.pipes["outgoing"] == 0
+    out, into = cluster.flow()
+    send = out.send(8, to_host=to_host)
+    cluster.run(10 * FAST.rtt_ns)
+    receive = into.recv(8, **REGISTERED)
+    assert (receive.done, send.done) == (to_host, False)
+    cluster.finish(send, receive)
 
 
-@pytest.mark.parametrize("incast", [False, True])
-@pytest.mark.parametrize(("peers", "total"), [(1000, 64), (8, 32)])
-def test_pool__is_bounded_in_total_and_serves_every_peer(peers, total, incast):
-    """The NIC itself reports a breach if it is asked to exceed the total."""
-    cluster = piped(qp_command_ns=US)
-    hub = cluster.host(pipes_total=total)
-    flows = [
-        cluster.flow(*((other, hub) if incast else (hub, other))) for other in cluster.hosts(peers)
-    ]
-    length = 16 * MIB // peers
-    cluster.finish(*(t for flow in flows for t in start(flow, length, **REGISTERED)))
-    assert total // 2 <= hub.pipes["incoming" if incast else "outgoing"] <= total
-
-
-def test_pool__a_steady_job_stops_evicting():
+@pytest.mark.parametrize("wait_ns", [0, 10 * FAST.rtt_ns], ids=["posted first", "arrived first"])
+def test_eager__a_false_promise_fails_both_ends_and_spares_the_gpu(wait_ns):
     cluster = piped()
-    hub = cluster.host(pipes_total=32)
-    flows = [cluster.flow(hub, other) for other in cluster.hosts(8)]
+    out, into = cluster.flow()
+    send = out.send(8, to_host=True)
+    cluster.run(wait_ns)
+    cluster.finish(into.recv(8, memory=Memory.DEVICE), status=Status.PROTOCOL)
+    cluster.finish(send, status=Status.PEER_FAILED)
 
-    def evictions_after_a_round():
-        for flow in flows:
-            cluster.finish(*start(flow, MIB, **REGISTERED))
-        cluster.run(SECOND)
-        return sum(peer["pipes_evicted"] for peer in hub.peers.values())
 
-    history = [evictions_after_a_round() for _ in range(8)]
-    assert 0 < history[-3] == history[-1]
+def test_spraying__moves_chunks_off_a_slow_spine():
+    cluster = Cluster(TOLD, pipes=32, stall_ns=5 * MS, qp_command_ns=5 * US)
+    flow = cluster.flow()
+    cluster.net.set_spine(0, bits_per_second=TOLD.bits_per_second / 20, delay_ns=TOLD.delay_ns)
+    cluster.finish(*start(flow, 32 * MIB, **REGISTERED))
+    counts = [port["packets"] for port in cluster.net.ports(flow[1].host.number)["spines"]]
+    assert counts[0] / sum(counts) < 0.08
+    assert counters(flow)["pipes_fenced"] == 0
 
 
 def test_stall__a_dead_spine_does_not_wait_for_the_nic():
@@ -135,13 +148,15 @@ def test_fence__without_it_one_does():
 
 def test_fence__without_it_the_seeded_test_fails():
     def failure(seed):
+        run = chaos.Chaos(seed, use_fence=False)
         try:
-            chaos.run_seed(seed, use_fence=False)
+            if run.piped:  # A stalled pipe is never replaced now, so many runs could not finish.
+                run.run(deadline_ns=2 * run.storm_ns)
         except AssertionError as error:
             return str(error)
         return ""
 
-    assert any("late write" in failure(seed) for seed in range(100))
+    assert any("late write" in failure(seed) for seed in range(2000))
 
 
 @pytest.mark.parametrize("end", [0, 1], ids=["sender", "receiver"])
@@ -223,8 +238,8 @@ def test_failure__a_peer_that_refuses_every_pipe_is_named():
 
 def test_frames__spell_a_pipes_life():
     cluster = piped(pipes=1)
-    flow = cluster.flow()
     log = packets.record(cluster.net)
+    flow = cluster.flow()
     cluster.finish(*start(flow, 8 * KIB, **REGISTERED))
     cluster.net.set_faults(largest_bytes=1024)
     start(flow, 2 * KIB, **REGISTERED)

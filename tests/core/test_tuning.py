@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from core.harness import FAST, KIB, KNOWN, MIB, Cluster, peer_of
+from core.harness import FAST, KIB, MIB, TOLD, Cluster, peer_of
 from uccl_py import _sim
 
 CORE = Path(__file__).parents[2] / "cext" / "core"
@@ -27,7 +27,7 @@ def test_tuning__a_smaller_first_window_takes_longer():
 
 def test_tuning__sets_the_rate_of_acks():
     def control_packets(chunks):
-        cluster = Cluster(KNOWN, tuning={"ack": {"known_every_chunks": chunks}})
+        cluster = Cluster(TOLD, tuning={"ack": {"every_bytes": chunks * TOLD.packet_bytes}})
         out, into = flow = cluster.flow()
         cluster.deliver(flow, 4 * MIB)
         return peer_of(into.host, out.host)["control_sent"]
@@ -36,7 +36,7 @@ def test_tuning__sets_the_rate_of_acks():
 
 
 def test_assertions__a_broken_invariant_fails_the_run():
-    too_large = {"min_chunks": 5000, "capacity_share": 2, "max_chunks": 5000}
-    cluster = Cluster(FAST, tuning={"budget": too_large})
-    with pytest.raises(_sim.ViolationError, match=r"^invariant: the wire can hold the budget"):
+    no_room = {"recycled_min_paths": 0, "recycled_window_share": 0, "very_late_lateness": -1e9}
+    cluster = Cluster(FAST, tuning={"spray": no_room})
+    with pytest.raises(_sim.ViolationError, match=r"^invariant: recycled paths fit their ring"):
         cluster.deliver(cluster.flow(), MIB)

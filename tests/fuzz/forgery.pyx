@@ -89,6 +89,9 @@ cdef char* forge_control(
     control.clock_ns = near(source, <uint32_t>state.core.now_ns)
     control.segments_early = near(source, 0)
     control.eager_bytes = near(source, peer.send_queue.eager_allowance)
+    control.late_us = near(source, 3)
+    control.doubt_us = near(source, 3)
+    control.span = near(source, peer.control_tx.span)
     control.echoes = parts & 3
     control.sack_words = parts >> 2 & 3
     for _ in range(control.echoes):
@@ -131,6 +134,7 @@ cdef char* forge_hello(
     hello.incarnation = near(source, <uint32_t>peer.session.remote_incarnation)
     hello.origin = near(source, state.core.config.origin)
     hello.packet_bytes = near(source, state.core.config.packet_bytes)
+    hello.copy_bytes = near(source, state.core.config.copy_bytes)
     hello.address = peer.session.address
     hello.wire = state.core.config.wire
     take_bytes(source, hello.name, take(source, 1) % (sizeof(hello.name) + 1))
@@ -153,6 +157,7 @@ cdef public uint32_t forge(
     header.session = state.sessions.engine if header.kind == KIND_HELLO else peer.session.id
     header.demand = near(source, peer.grants.demand)
     header.window = near(source, peer.grants.window)
+    header.rivals = near(source, peer.grants.rivals)
     header.priority = near(source, 3)
     header.heard_path = near(source, 1)
     if header.kind == KIND_CONTROL:

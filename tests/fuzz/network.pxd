@@ -38,7 +38,7 @@ cdef struct Qp:
     int host
     uint32_t number
     uint32_t remote
-    uint32_t unreleased
+    uint32_t unreleased     # chunks that the other end's NIC has acknowledged
 
 cdef struct Transfer:
     Request* request

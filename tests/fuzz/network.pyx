@@ -64,6 +64,7 @@ cdef public void net_open(Net* net, uint32_t shape) noexcept nogil:
     if net.has_pipes:
         config.pipes_per_peer = 2 if shape & 128 else 4
         config.pipes_total = 3 if shape & 128 else 16
+        config.copy_bytes = 512 if shape & 32 else 0
         config.pipe_depth = 8
         config.pipe_chunks = 32
         config.pipe_capacity = config.capacity
@@ -133,7 +134,6 @@ cdef void carry(Net* net, int host, const Packet* packet) noexcept nogil:
         "a packet fits the wire")
     if qp != NULL:
         require(qp.pipe != 0 and qp.host == host, "a chunk goes by a pipe that exists")
-        qp.unreleased += 1
         datagram.qp = qp.number
         datagram.writes = packet.writes
         datagram.address = packet.remote_address
@@ -169,13 +169,15 @@ cdef void write(Host* host, const Datagram* datagram) noexcept nogil:
 
 cdef public void net_deliver(Net* net, const Datagram* datagram) noexcept nogil:
     cdef Host* host = &net.hosts[datagram.to]
-    cdef Qp* qp = find_qp(net, datagram.qp)
+    cdef Qp* sender = find_qp(net, datagram.qp)
+    cdef Qp* qp
     cdef Arrival arrival
     memset(&arrival, 0, sizeof(arrival))
     if datagram.qp != 0:
-        qp = find_qp(net, qp.remote) if qp != NULL else NULL
+        qp = find_qp(net, sender.remote) if sender != NULL else NULL
         if qp == NULL or qp.host != datagram.to or qp.remote != datagram.qp:
             return
+        sender.unreleased += 1
         arrival.pipe = qp.pipe
         arrival.placed = datagram.writes and datagram.length >= DATA_HEADER_BYTES
     if arrival.placed:
@@ -185,6 +187,7 @@ cdef public void net_deliver(Net* net, const Datagram* datagram) noexcept nogil:
     arrival.length = datagram.length
     arrival.marked = datagram.marked
     arrival.arrived_ns = host.core.now_ns
+    arrival.doubt_ns = STEP_NS * (datagram.length & 3)
     arrival.source = net.hosts[datagram.source].core.config.address
     core_receive(host.core, &arrival)
     free(<void*>arrival.bytes)

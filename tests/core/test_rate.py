@@ -1,0 +1,91 @@
+"""The port's rate, which is only a first estimate, and the pacer."""
+
+from dataclasses import replace
+
+import pytest
+
+from core.harness import DEEP, KIB, MIB, PIPES, TOLD, US, Cluster, start
+
+
+def told(factor, **settings):
+    """A lossless network whose hosts are told so many times its rate."""
+    return Cluster(DEEP, link_bits_per_second=factor * DEEP.bits_per_second, **settings)
+
+
+def first_transfer(cluster, length):
+    flow = cluster.flow()
+    cluster.run(20 * cluster.speed.rtt_ns)
+    return cluster.share_of_link([flow], length)
+
+
+def test_start__the_first_message_goes_at_the_links_rate():
+    far = replace(TOLD, delay_ns=4 * US)
+    assert first_transfer(Cluster(far), 4 * MIB) > 0.8
+    assert first_transfer(Cluster(replace(far, told=False)), 4 * MIB) < 0.8
+
+
+@pytest.mark.parametrize("factor", [0, 1 / 50, 1 / 2, 1, 8, 50])
+def test_estimate__one_flow_fills_the_link_whatever_it_was_told(wire, factor):
+    cluster = told(factor, **wire)
+    flow = cluster.flow()
+    cluster.deliver(flow, 16 * MIB)
+    assert cluster.share_of_link([flow], 8 * MIB) > (0.9 if factor >= 1 or not wire else 0.8)
+
+
+@pytest.mark.parametrize("factor", [0, 1 / 50, 8, 50])
+def test_estimate__an_incast_ends_near_the_budget_of_the_right_rate(wire, factor):
+    def outcome(factor):
+        cluster = told(factor, **wire)
+        receiver, flows = cluster.incast(8)
+        for _ in range(3):
+            cluster.share_of_link(flows, 2 * MIB)
+            cluster.run(1000 * DEEP.rtt_ns)
+        return cluster.share_of_link(flows, MIB), receiver.credit["budget"]
+
+    share, budget = outcome(factor)
+    assert share > 0.9
+    assert 1 / 4 < budget / outcome(1)[1] < 4
+
+
+def test_estimate__a_slower_sender_does_not_pass_for_a_slow_link():
+    cluster = told(1)
+    receiver = cluster.host()
+    slow = cluster.host(link_bits_per_second=20e9, tuning={"pacer": {"quicken_gain": 0}})
+    flows = [cluster.flow(sender, receiver) for sender in (slow, cluster.host())]
+    assert cluster.share_of_link(flows[:1], 16 * MIB) < 0.2
+    assert cluster.share_of_link(flows[1:], MIB) > 0.8
+
+
+def test_pace__control_packets_that_outrun_a_low_estimate_hold_no_chunk_back():
+    def chunk_ns(bursts):
+        cluster = told(1 / 50)
+        flow = cluster.flow()
+        for _ in range(bursts):
+            cluster.share_of_link([flow] * 16, 512)
+        return cluster.deliver(flow, 2 * KIB)
+
+    assert chunk_ns(100) < 1.5 * chunk_ns(1)
+
+
+def test_pace__keeps_the_nics_queue_short_with_many_receivers():
+    cluster = told(1, **PIPES)
+    sender = cluster.host()
+    small, *bulk = (cluster.flow(sender) for _ in range(9))
+    for flow in bulk:
+        start(flow, 2 * MIB)
+    cluster.run(DEEP.wire_ns(8 * MIB))
+    assert cluster.deliver(small, 8) < DEEP.rtt_ns + DEEP.wire_ns(8 * 64 * KIB)
+
+
+def test_lead__covers_a_host_that_wakes_late():
+    assert first_transfer(Cluster(TOLD, reaction_ns=30 * US), 64 * MIB) > 0.8
+
+
+@pytest.mark.parametrize("uptime_ns", [(1 << 44) - 200 * US, 1 << 55], ids=["hours", "a year"])
+def test_pace__is_the_same_after_a_long_uptime(uptime_ns):
+    speed = replace(TOLD, bits_per_second=800e9)
+    fresh, old = (
+        first_transfer(Cluster(speed, link_bits_per_second=400e9, clock_offset_ns=ns), 16 * MIB)
+        for ns in (1, uptime_ns)
+    )
+    assert old == pytest.approx(fresh, rel=0.002)
