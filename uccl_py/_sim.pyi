@@ -36,6 +36,8 @@ class Network:
         """Run to that time, or until a request is done or a flow opens or ends."""
     def check_finished_buffers(self) -> None:
         """Look for writes to plain buffers since their receives were done."""
+    def fail_assertion(self) -> None:
+        """Negative control: fail an assertion of the kind that the core makes."""
     def waive(self, *rules: str) -> None:
         """Stop checking these rules, for a script that breaks them on purpose."""
     def add_host(self) -> int:

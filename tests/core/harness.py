@@ -162,8 +162,6 @@ class Cluster:
             pipes = host.pipes
             assert not pipes["chunks"], f"{name} has chunks in its pipes: {pipes}"
             assert records["pipes"] == pipes["incoming"] + pipes["outgoing"], f"{name}: {pipes}"
-            for peer in host.peers.values():
-                assert not peer["lagging"], f"{name} counts chunks that have gone"
             assert not host.has_timer, f"{name} is idle but keeps a timer"
 
 

@@ -5,7 +5,7 @@ import random
 import pytest
 
 from core import packets
-from core.harness import FAST, KIB, Cluster, Status
+from core.harness import FAST, KIB, Cluster, Memory, Status
 from core.packets import FrameKind
 
 COUNT = 1500
@@ -61,16 +61,17 @@ def test_cancel__spells_two_frames_and_leaves_no_record():
 def test_cancel__racing_with_sends_loses_and_reorders_nothing(seed):
     cluster = Cluster(FAST, seed, pipes=seed % 2 * 4, stall_ns=50 * FAST.rtt_ns)
     cluster.net.waive("bytes", "outcome")
+    memory = Memory.REGISTERED if seed % 4 == 1 else Memory.PLAIN
     out, into = cluster.flow()
     cluster.net.set_faults(drop=0.1, duplicate=0.1, delay=0.3, delay_ns=3 * FAST.rtt_ns)
     rng = random.Random(seed)
     lengths, sends, receives = rng.sample(range(1, 1000), 200), [], []
     for length in lengths:
         for _ in range(rng.choice([1, 2])):
-            receives.append(into.recv(KIB))
+            receives.append(into.recv(KIB, memory=memory))
             if rng.random() < 0.5:
                 rng.choice(receives[-4:]).cancel()
-        sends.append(out.send(length))
+        sends.append(out.send(length, to_host=rng.random() < 0.5))
         cluster.run(rng.randrange(8 * FAST.rtt_ns))
     receives += [into.recv(KIB) for _ in lengths]
     cluster.finish(*sends)

@@ -84,15 +84,18 @@ def test_rivals__are_the_senders_other_peers_with_chunks_waiting():
     assert rivals() == {0}
 
 
-def test_rivals__an_all_to_all_is_not_held_up_by_credit():
-    cluster = Cluster(DEEP, **PIPES)
-    hosts = cluster.hosts(16)
-    flows = [
-        cluster.flow(a, hosts[(i + k) % 16]) for k in range(1, 16) for i, a in enumerate(hosts)
-    ]
-    cluster.share_of_link(flows, 256 * KIB, memory=Memory.REGISTERED)
-    cluster.run(MS)
-    assert cluster.share_of_link(flows, 256 * KIB, memory=Memory.REGISTERED) / 16 > 0.85
+def test_rivals__add_credit_in_an_all_to_all_and_none_in_an_incast():
+    def budgets_outstanding(receivers):
+        cluster = Cluster(DEEP, **PIPES)
+        hosts = cluster.hosts(8)
+        flows = [cluster.flow(a, b) for a in hosts for b in hosts[:receivers] if a is not b]
+        for flow in flows:
+            start(flow, MIB, memory=Memory.REGISTERED)
+        cluster.run(20 * DEEP.rtt_ns)
+        credits_per_chunk = 16
+        return hosts[0].credit["outstanding"] / credits_per_chunk / hosts[0].credit["budget"]
+
+    assert budgets_outstanding(1) < 1.5 < budgets_outstanding(8)
 
 
 def posted(cluster, flows, length):

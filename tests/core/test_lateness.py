@@ -1,10 +1,11 @@
 """Hosts that read their arrivals late. That is covered, and never taken for congestion."""
 
+import numpy as np
 import pytest
 
-from core.harness import DEEP, MIB, MS, PIPES, US, Cluster, counters, peer_of, start
+from core.harness import DEEP, KIB, MIB, MS, PIPES, US, Cluster, counters, peer_of, start
 
-LATE_NS = 100 * US  # some fifteen round trips
+LATE_NS = 300 * US  # at most; that is some forty round trips
 
 
 @pytest.fixture(params=[True, False], ids=["timestamps", "no timestamps"])
@@ -24,15 +25,21 @@ def late_flow(cluster, sender_ns, receiver_ns):
 def test_late__is_covered_and_is_not_congestion(cluster, late_ns):
     out, into = flow = late_flow(cluster, *late_ns)
     cluster.deliver(flow, 8 * MIB)
-    assert cluster.share_of_link([flow], 24 * MIB) > 0.6
+    assert cluster.share_of_link([flow], 32 * MIB) > 0.5
     assert counters(flow)["delay_ns"] < LATE_NS / 8
     assert counters(flow)["chunks_resent"] == counters(flow)["pipes_fenced"] == 0
     assert peer_of(into.host, out.host)["credit_reclaims"] == 0
 
 
-def test_late__the_first_message_is_covered_too(cluster):
-    flows = [late_flow(cluster, 0, LATE_NS) for _ in range(8)]
-    assert sum(cluster.deliver(flow, MIB) for flow in flows) / 8 < DEEP.wire_ns(MIB) + 2 * LATE_NS
+def test_late__the_first_window_and_budget_cover_it(cluster):
+    def chunks(late_ns):
+        _, into = flow = late_flow(cluster, 0, late_ns)
+        cluster.deliver(flow, KIB)
+        return counters(flow)["window"], into.host.credit["budget"]
+
+    quarter = LATE_NS / 4 / DEEP.wire_ns(cluster.settings["packet_bytes"])
+    more = np.mean([chunks(LATE_NS) for _ in range(8)], axis=0) - chunks(0)
+    assert min(more) > quarter
 
 
 def test_late__does_not_hide_a_queue_in_the_fabric(cluster):

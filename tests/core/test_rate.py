@@ -49,11 +49,11 @@ def test_estimate__an_incast_ends_near_the_budget_of_the_right_rate(wire, factor
 
 def test_estimate__a_slower_sender_does_not_pass_for_a_slow_link():
     cluster = told(1)
-    receiver = cluster.host()
     slow = cluster.host(link_bits_per_second=20e9, tuning={"pacer": {"quicken_gain": 0}})
-    flows = [cluster.flow(sender, receiver) for sender in (slow, cluster.host())]
-    assert cluster.share_of_link(flows[:1], 16 * MIB) < 0.2
-    assert cluster.share_of_link(flows[1:], MIB) > 0.8
+    _, into = flow = cluster.flow(slow)
+    before = into.host.credit["budget"]
+    assert cluster.share_of_link([flow], 4 * MIB) < 0.2
+    assert into.host.credit["budget"] > 0.8 * before
 
 
 def test_pace__control_packets_that_outrun_a_low_estimate_hold_no_chunk_back():
@@ -77,8 +77,11 @@ def test_pace__keeps_the_nics_queue_short_with_many_receivers():
     assert cluster.deliver(small, 8) < DEEP.rtt_ns + DEEP.wire_ns(8 * 64 * KIB)
 
 
-def test_lead__covers_a_host_that_wakes_late():
-    assert first_transfer(Cluster(TOLD, reaction_ns=30 * US), 64 * MIB) > 0.8
+def test_lead__covers_a_sender_that_wakes_late(wire):
+    cluster = told(1, **wire, refill_ns=30 * US)
+    flow = cluster.flow(cluster.host(lateness_ns=30 * US))
+    cluster.deliver(flow, 4 * MIB)
+    assert cluster.share_of_link([flow], 16 * MIB) > 0.8
 
 
 @pytest.mark.parametrize("uptime_ns", [(1 << 44) - 200 * US, 1 << 55], ids=["hours", "a year"])

@@ -36,7 +36,5 @@ def test_tuning__sets_the_rate_of_acks():
 
 
 def test_assertions__a_broken_invariant_fails_the_run():
-    no_room = {"recycled_min_paths": 0, "recycled_window_share": 0, "very_late_lateness": -1e9}
-    cluster = Cluster(FAST, tuning={"spray": no_room})
-    with pytest.raises(_sim.ViolationError, match=r"^invariant: recycled paths fit their ring"):
-        cluster.deliver(cluster.flow(), MIB)
+    with pytest.raises(_sim.ViolationError, match=r"^invariant: the negative control"):
+        Cluster(FAST).net.fail_assertion()

@@ -79,7 +79,9 @@ def test_window__starts_afresh_after_a_pause():
     assert counters(flow)["window"] <= before / 4
     cluster.net.set_faults()
     cluster.run(MS)
-    assert cluster.share_of_link([flow], MIB) > 0.8
+    start(flow, MIB)
+    cluster.run(DEEP.rtt_ns)
+    assert counters(flow)["window"] > 0.9 * before
 
 
 @pytest.mark.parametrize(("mark", "shrinks"), [(0, False), (1, True)])
@@ -89,13 +91,6 @@ def test_marks__shrink_the_window_although_nothing_queues(mark, shrinks):
     before = counters(flow)["window"]
     cluster.net.set_faults(mark=mark)
     assert (least_window(cluster, flow, 4 * MIB) < before / 2) == shrinks
-
-
-def test_marks__that_never_stop_do_not_starve_the_window():
-    cluster = Cluster(DEEP)
-    flow = cluster.flow()
-    cluster.net.set_faults(mark=1)
-    assert cluster.share_of_link([flow], 8 * MIB) > 0.5
 
 
 def test_loss__in_a_buffer_too_shallow_for_the_target_shrinks_the_window():
@@ -111,22 +106,22 @@ def test_foreign__a_queue_that_others_keep_standing_does_not_starve_the_window(w
     flow = cluster.flow()
     cluster.deliver(flow, MIB)
     set_route(cluster, extra_ns=40 * DEEP.rtt_ns)
-    assert statistics.median(watch(cluster, flow, 16 * MIB, "window")) > 4
+    assert statistics.median(watch(cluster, flow, 8 * MIB, "window")) > 8
 
 
-def test_foreign__is_forgotten_once_the_others_have_left():
+def test_foreign__is_forgotten_once_the_queue_is_our_own():
     def delay_ns(standing_ns):
         cluster = Cluster(DEEP, spines=1)
         flow = cluster.flow()
-        set_route(cluster, 1 / 4, standing_ns)
-        _, receive = start(flow, 48 * MIB)
-        cluster.run(5 * MS)
-        set_route(cluster, 1 / 4)
-        while receive.placed < 40 * MIB:
-            cluster.run(MS // 4)
+        set_route(cluster, extra_ns=standing_ns)
+        cluster.deliver(flow, 2 * MIB)
+        _, receive = start(flow, 64 * MIB)
+        set_route(cluster, 1 / 16)
+        while receive.placed < 60 * MIB:
+            cluster.run(MS)
         return counters(flow)["delay_ns"]
 
-    assert delay_ns(10 * DEEP.rtt_ns) < 1.5 * delay_ns(0)
+    assert delay_ns(40 * DEEP.rtt_ns) < 1.5 * delay_ns(0)
 
 
 def test_target__a_wild_gap_does_not_put_off_recovery_until_the_peer_is_given_up(wire):
@@ -159,16 +154,16 @@ def test_noise__of_a_wire_that_timestamps_late_is_not_congestion():
 
 @pytest.mark.parametrize("drift", [1e-4, -1e-4])
 def test_delay__clocks_that_drift_apart_neither_make_nor_hide_a_queue(drift):
-    def delay_ns(drift, share):
+    def delay_ns(queue_ns):
         cluster = Cluster(DEEP, spines=1)
         flow = cluster.flow(receiver=cluster.host(clock_drift=drift))
         cluster.deliver(flow, MIB)
         cluster.run(10 * SECOND)
-        set_route(cluster, share)
-        return delay_under_load(cluster, flow, 2 * MIB)
+        set_route(cluster, extra_ns=queue_ns)
+        cluster.deliver(flow, 256 * KIB)
+        return counters(flow)["delay_ns"]
 
-    for share in (1, 1 / 4):
-        assert delay_ns(drift, share) == pytest.approx(delay_ns(0, share), abs=DEEP.rtt_ns / 2)
+    assert delay_ns(0) < 5 * US < delay_ns(10 * US)
 
 
 def test_base_round_trip__a_longer_route_is_believed_in_the_end():

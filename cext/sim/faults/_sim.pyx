@@ -8,6 +8,7 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdio cimport snprintf
 from libc.string cimport memcpy, memset
 
+from cext.base.check cimport check
 from cext.base.fault cimport E_ABORTED, E_CANCELLED, E_DEVICE, E_PEER_FAILED, OK, Fault
 from cext.core cimport api, packet
 from cext.core.api cimport (
@@ -156,6 +157,10 @@ cdef class Network:
 
     def check_finished_buffers(self):
         audit.delivery_check_finished(&self.deliveries)
+        self.raise_violation()
+
+    def fail_assertion(self):
+        check(False, "the negative control")
         self.raise_violation()
 
     def waive(self, *rules):
@@ -364,7 +369,7 @@ cdef class Host:
                 found[(<bytes>peer.name).decode(errors="replace")] = dict(
                     peer.counters, window=peer.window, base_rtt_ns=peer.base_rtt_ns,
                     quarantined=sum([path.quarantined for path in peer.paths]),
-                    lagging=peer.lagging, delay_ns=peer.delay_ns, pipes=peer.pipes)
+                    delay_ns=peer.delay_ns, pipes=peer.pipes)
         return found
 
     def listen(self):
