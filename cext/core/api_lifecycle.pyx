@@ -22,7 +22,8 @@ cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nog
     core.config.copy_bytes = config.copy_bytes or config.packet_bytes
     core.credit_bytes = credit_size(core, config.packet_bytes, core.config.copy_bytes)
     core.chunk_credits = (config.packet_bytes - DATA_HEADER_BYTES) // core.credit_bytes
-    core.queue_credits = max(core.chunk_credits, core.tuning.window.chunk_min_bytes // core.credit_bytes)
+    core.queue_credits = core.chunk_credits * (
+        2 if core.chunk_credits * core.credit_bytes <= core.tuning.window.small_chunk_bytes else 1)
     core.now_ns = now_ns
     random_seed(core.rng, config.seed, 1)
     random_seed(core.secret_rng, config.seed, 2)

@@ -49,7 +49,7 @@ cdef struct Core:
     Tuning tuning
     uint32_t credit_bytes       # what one credit pays for, unless a peer's packets are smaller
     uint32_t chunk_credits      # what a full chunk costs, likewise
-    uint32_t queue_credits      # a chunk as the tuning counts it in a queue: never a very small one
+    uint32_t queue_credits      # what a queue's length is tuned in: one chunk, or two small ones
     int64_t now_ns
     uint64_t events             # grows whenever something happens that a waiter may care about
     Fault closing               # why no flow can be opened any more; its code is OK until then

@@ -20,8 +20,9 @@ cdef inline uint32_t chunks_per_ack(const State* state, const Peer* peer) noexce
 
 cdef inline void ack_chunk(const State* state, Peer* peer, bint more) noexcept nogil:
     # Schedules the ACK of a chunk, unless its FLAG_MORE promises another that can share it.
-    if not (more and peer.sack.more_expected) or (
-            peer.sack.unacked_chunks >= chunks_per_ack(state, peer)):
+    if peer.sack.unacked_chunks == 1 and more:
+        sack_set_quota(&peer.sack, chunks_per_ack(state, peer))
+    if not (more and peer.sack.more_expected) or peer.sack.unacked_chunks >= peer.sack.quota:
         schedule_ack(&peer.due)
 
 

@@ -18,7 +18,8 @@ cdef void on_probe_echo(
 ) noexcept nogil:
     cdef Probe probe = delay_take_probe(&peer.delay, echo.id)
     if probe.number != 0:
-        sample_delay(peer, probe.sent_ns, 0, echo, held_ns, arrived_ns)
+        if sample_delay(peer, probe.sent_ns, 0, echo, held_ns, arrived_ns) >= 0:
+            delay_on_response(&peer.delay, arrived_ns - probe.sent_ns)
         recovery_on_delivery(&peer.recovery, probe.number, probe.sent_ns)
     if peer.delay.baseline_probes == 0:
         return
@@ -31,7 +32,7 @@ cdef void on_probe_echo(
 
 cdef void on_echo(
     State* state, Peer* peer, const Sent* sent, const Echo* echo, uint32_t held_ns,
-    int64_t doubt_ns, int64_t arrived_ns,
+    int64_t doubt_ns, int64_t arrived_ns, Samples* samples,
 ) noexcept nogil:
     if not recovery_on_echo(&peer.recovery, sent, echo.path) or sent.in_host:
         return
@@ -42,9 +43,13 @@ cdef void on_echo(
         return
     cdef int64_t delay_ns = sample_delay(
         peer, sent.sent_ns, sent.booked_ns, echo, held_ns, arrived_ns)
+    # The first chunk that an ACK echoes has waited longest for it.
+    if samples.count == 0 and delay_ns >= 0:
+        delay_on_response(&peer.delay, arrived_ns - sent.sent_ns)
     if sent.segment != NULL:
         return
-    if peer.pipes != NULL:      # no NIC says when such a chunk left, but its round trip bounds that
+    if samples.count == 0 and peer.pipes != NULL:
+        # No NIC says when a pipe's chunk left, but its round trip bounds that.
         pacer_on_transit(
             &state.pacer, sent.chunk.length,
             arrived_ns - held_ns - peer.delay.base_rtt_ns - (sent.sent_ns - sent.booked_ns))
@@ -52,7 +57,7 @@ cdef void on_echo(
         return
     delay_ns = max(delay_ns - doubt_ns, <int64_t>0)
     spray_on_delivery(&peer.spray, sent.path, delay_ns)
-    window_on_delay(&peer.window, delay_ns, sent.sent_ns, echo.flags & ECHO_MARKED)
+    samples_add(samples, &peer.window, delay_ns, sent.sent_ns, echo.flags & ECHO_MARKED)
 
 
 cdef void read_echoes(
@@ -60,6 +65,7 @@ cdef void read_echoes(
 ) noexcept nogil:
     cdef const Echo* echo
     cdef Sent* sent = NULL
+    cdef Samples samples = Samples(0, 0, 0, 0, False)
     cdef uint32_t held_ns
     cdef bint segment
     cdef int i
@@ -79,7 +85,9 @@ cdef void read_echoes(
         while sent != NULL and ahead(sent.sequence, echo.id) < 0:
             sent = <Sent*>list_next(&sent.node)
         if sent != NULL and sent.sequence == echo.id:
-            on_echo(state, peer, sent, echo, held_ns, 1000 * control.doubt_us, arrived_ns)
+            on_echo(state, peer, sent, echo, held_ns, 1000 * control.doubt_us, arrived_ns, &samples)
+    if samples.count != 0:
+        window_on_ack(&peer.window, &samples)
 
 
 cdef bint free_acked_chunks(State* state, Peer* peer, const Control* control) noexcept nogil:

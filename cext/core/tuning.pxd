@@ -13,10 +13,10 @@ cdef struct DelayTuning:
     double response_gain, spread_gain, peak_decay, timeout_targets, timeout_latenesses
 
 cdef struct WindowTuning:
-    uint32_t start_chunks, max_chunks, chunk_min_bytes
+    uint32_t start_chunks, max_chunks, small_chunk_bytes
     int64_t target_max_ns, target_bursts, idle_gaps, idle_rtts
     double start_bdps, start_latenesses, target_rtts, target_chunks
-    double delay_gain, step_max_targets, cut_gain, cut_min_factor
+    double delay_gain, delay_max_gain, cut_gain, cut_min_factor
     double slow_start_targets, slow_start_gain, increase_gain
     double least_chunks, foreign_factor, foreign_decay, foreign_step_chunks
     double overflow_targets, overflow_peaks, overflow_min_rtts, overflow_cut_factor
@@ -48,7 +48,7 @@ cdef struct TxQueueTuning:
 cdef struct SprayTuning:
     uint32_t explore_one_in, explore_windows, ack_explore_one_in, stale_explore_one_in
     uint32_t explore_draws, healthy_draws, recycled_min_paths, quarantine_max_doublings
-    uint32_t least_paths, chunks_per_load, chunk_min_credits
+    uint32_t search_stride, least_paths, chunks_per_load, chunk_min_credits
     int64_t chunk_min_ns, quarantine_max_ns
     double late_gaps, late_rtts, late_delay_share, early_lateness, very_late_lateness
     double move_share, delay_decay, recycled_window_share, burst_share

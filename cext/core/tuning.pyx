@@ -32,13 +32,13 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.max_chunks = 1024                 # half of SEQUENCE_SPAN, which leaves room for reordering
     t.idle_rtts = 8                     # after such a pause the window says nothing of the fabric
     t.target_chunks = 8                 # on a slow link a few chunks take longer than a round trip
-    t.chunk_min_bytes = 8192            # smaller ones need as many bytes queued to fill all paths
+    t.small_chunk_bytes = 4096          # these get longer queues, so that each ACK can serve more
     t.idle_gaps = 8                     # each switch on an empty path stores a packet whole
     t.target_max_ns = SECOND            # timeouts follow the target, and an outage inflates the gap
     t.target_bursts = 4                 # the wire's own bursts queue, and that is not congestion
     t.target_rtts = 3                   # spraying at full load queues for about one by itself
     t.delay_gain = 1 / 8.0              # averages several paths, yet reacts within a window
-    t.step_max_targets = 0.75           # one very slow path must not pass for all of them
+    t.delay_max_gain = 0.75             # for one ACK, however many chunks it serves
     t.cut_gain = 0.5                    # of the excess delay's share, since other senders cut too
     t.cut_min_factor = 0.5              # as in TCP: the deepest cut, and that for an ECN mark
     t.slow_start_targets = 1 / 8.0      # below this much delay the path is all but empty
@@ -106,9 +106,9 @@ cdef void pacer_defaults(PacerTuning* t) noexcept nogil:
     t.chunk_overhead_bytes = 64         # our own header, and its share of a packet's
     t.slowdown_max_share = 0.135        # at the target delay; more is for the window to correct
     t.low_chunks = 2                    # with fewer booked, the link idles before credit is used
-    t.quicken_gain = 1 / 32.0           # doubles the pace within a window or two
+    t.quicken_gain = 1 / 16.0           # doubles the pace within a window or two
     t.refuted_factor = 1.5              # a chunk also waits at each hop, which hides the last of it
-    t.relax_gain = 1 / 256.0            # slower, so that a quickened pace keeps the link busy
+    t.relax_gain = 1 / 128.0            # slower, so that a quickened pace keeps the link busy
     t.quickest_share = 1 / 1024.0       # of the first estimate's time; no port is more wrong
 
 
@@ -139,6 +139,7 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.recycled_min_paths = 16           # room for the chunks that one ACK serves
     t.recycled_window_share = 0.25      # paths that wait longer are stale when they are used
     t.burst_share = 0.25                # of the window or TX queue, so that four paths share it
+    t.search_stride = 4                 # new paths for each retry of the last one that worked
     t.chunks_per_load = 8               # a short transfer over fewer paths suffers from collisions
     t.chunk_min_credits = 2             # the headers of a smaller chunk would cost over 3%
     t.chunk_min_ns = 400                # about what a chunk takes the CPU at either end

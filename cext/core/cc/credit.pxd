@@ -57,10 +57,10 @@ cdef extern void grants_init(
 # Takes the demand from a packet that is newer than any before it.
 cdef extern void credit_on_demand(
     Credit* credit, Grants* grants, const Header* header) noexcept nogil
-# Counts a chunk's first arrival.
+# Counts a chunk's first arrival. Its sender gets no more until an ACK is due, which carries that.
 cdef extern void credit_on_chunk(Credit* credit, Grants* grants, uint32_t cost) noexcept nogil
-# Grants up to a chunk's cost to the sender whose turn it is, and returns its account; or NULL if that
-# sender has its share already. Call it only while credit_can_grant.
+# Grants to the sender whose turn it is a chunk's cost, or more if nobody else waits. Returns its
+# account, or NULL if it has its share already. Call it only while credit_can_grant.
 cdef extern Grants* credit_grant_next(Credit* credit) noexcept nogil
 # Grants ahead of demand for the buffers that are posted for a sender, if nobody is waiting.
 cdef extern void credit_speculate(

@@ -117,7 +117,8 @@ cdef public void credit_on_chunk(Credit* credit, Grants* grants, uint32_t cost) 
     if grants.outstanding > cost:   # the usual case, in which little of the account changes
         grants.outstanding -= cost
         credit.outstanding -= cost
-        requeue(credit, grants)
+        if grants.due.ack:
+            requeue(credit, grants)
     else:
         recompute(credit, grants)
 
@@ -132,7 +133,11 @@ cdef public Grants* credit_grant_next(Credit* credit) noexcept nogil:
     check(grants_await_credit(grants), "credit is granted only for declared demand")
     if grants.outstanding == 0:
         grants.last_active_ns = credit.core.now_ns
-    cdef uint32_t amount = min(grants.demand - grants.granted, credit.core.chunk_credits)
+    cdef uint32_t amount = credit.core.chunk_credits
+    if credit.senders == 1:
+        amount *= (min(
+            share - grants.outstanding, credit.budget.limit - credit.outstanding) - 1) // amount + 1
+    amount = min(amount, grants.demand - grants.granted)
     grants.granted += amount
     grants.outstanding += amount
     credit.outstanding += amount

@@ -41,6 +41,8 @@ cdef extern void delay_init(Delay* delay, const Core* core) noexcept nogil
 cdef extern int64_t delay_sample(
     Delay* delay, int64_t sent_ns, int64_t doubt_ns, uint32_t remote_ns, uint32_t held_ns,
     int64_t acked_ns) noexcept nogil
+# Takes the time from sending a packet to its ACK. One sample for each ACK is enough.
+cdef extern void delay_on_response(Delay* delay, int64_t response_ns) noexcept nogil
 # Forgets and returns the probe that went in this packet. Its number is 0 if none is remembered.
 cdef extern Probe delay_take_probe(Delay* delay, uint32_t number) noexcept nogil
 

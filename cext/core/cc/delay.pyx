@@ -10,7 +10,8 @@ cdef public void delay_init(Delay* delay, const Core* core) noexcept nogil:
     delay.timeout_ns = core.tuning.delay.first_timeout_ns
 
 
-cdef inline void note_response(Delay* delay, const Core* core, int64_t response_ns) noexcept nogil:
+cdef public void delay_on_response(Delay* delay, int64_t response_ns) noexcept nogil:
+    cdef const Core* core = delay.core
     cdef const DelayTuning* tuning = &core.tuning.delay
     if delay.response_ns == 0:
         delay.response_ns = response_ns = min(response_ns, tuning.first_timeout_ns)
@@ -47,7 +48,6 @@ cdef public int64_t delay_sample(
     cdef int64_t rtt_ns = acked_ns - sent_ns - held_ns
     if rtt_ns <= 0:
         return -1
-    note_response(delay, core, acked_ns - sent_ns)
     # The base round trip is kept for long, so neither doubt nor drift may shorten it.
     note_round_trip(delay, core, rtt_ns + doubt_ns + 2 * (held_ns // drift_period_ns))
     cdef uint32_t transit = remote_ns - <uint32_t>sent_ns

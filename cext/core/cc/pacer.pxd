@@ -52,7 +52,7 @@ cdef inline void pacer_book_control(Pacer* pacer, uint32_t length) noexcept nogi
 cdef inline void pacer_on_transit(Pacer* pacer, uint32_t length, int64_t took_ns) noexcept nogil:
     # The link carried so many bytes in at most `took_ns` from when the wire was given them.
     cdef double booked_ns = length * pacer.byte_ns
-    if pacer.byte_ns < pacer.port_byte_ns * (1 - 4 * pacer.core.tuning.pacer.quicken_gain):
+    if pacer.byte_ns < pacer.port_byte_ns * (1 - 2 * pacer.core.tuning.pacer.quicken_gain):
         booked_ns *= pacer.core.tuning.pacer.refuted_factor     # only a queue will stop it now
     if took_ns < booked_ns:
         pacer.byte_ns = max(

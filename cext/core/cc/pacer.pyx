@@ -14,12 +14,12 @@ cdef public bint pacer_admits(Pacer* pacer) noexcept nogil:
     if pacer_is_full(pacer):
         pacer.limited = True
         return False
-    if pacer.limited:
+    if pacer.limited and (pacer.lead_ns != tuning.lead_min_ns or pacer_now(pacer) > pacer.free_ns):
         # The lead grows by as much as the link stood idle because this pass came late.
         pacer.lead_ns += <int64_t>max(pacer_now(pacer) - pacer.free_ns, 0.0)
         pacer.lead_ns -= scaled(pacer.lead_ns - tuning.lead_min_ns, tuning.lead_decay)
         pacer.lead_ns = min(pacer.lead_ns, tuning.lead_max_ns)
-        pacer.limited = False
+    pacer.limited = False
     return True
 
 

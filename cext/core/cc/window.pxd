@@ -34,18 +34,36 @@ cdef struct Window:
     double uncut_credits    # the window before the cuts that have not yet brought the delay down
     int64_t cut_ns          # when the window was last cut
 
+cdef struct Samples:
+    # The queueing delays of the chunks that one ACK echoes.
+    uint32_t count
+    int64_t delay_sum_ns
+    int64_t most_delay_ns
+    int64_t sent_ns         # of the last of them
+    bint marked             # any had an ECN mark
+
 cdef extern void window_init(
     Window* window, const Session* session, const Delay* delay) noexcept nogil
 # Takes the receiver's gap, and recomputes the target from that and the base round trip.
 cdef extern void window_set_target(Window* window, int64_t gap_ns) noexcept nogil
 # Forgets the delay, and makes the window large enough to fill an idle path.
 cdef extern void window_restart(Window* window) noexcept nogil
-# Takes the queueing delay of a chunk that left at `sent_ns`.
-cdef extern void window_on_delay(
-    Window* window, int64_t delay_ns, int64_t sent_ns, bint marked) noexcept nogil
+# Takes the delays that one ACK has shown. There is at least one.
+cdef extern void window_on_ack(Window* window, const Samples* samples) noexcept nogil
 # Grows the window for credits that were delivered while window_may_grow held.
 cdef extern void window_grow(Window* window, uint32_t credits) noexcept nogil
 cdef extern void window_on_loss(Window* window, int64_t sent_ns) noexcept nogil
+
+
+cdef inline void samples_add(
+    Samples* samples, const Window* window, int64_t delay_ns, int64_t sent_ns, bint marked,
+) noexcept nogil:
+    # One very slow path must not pass for all of them, so each counts for only so much.
+    samples.count += 1
+    samples.delay_sum_ns += min(delay_ns, window.delay_ns + window.target_ns + window.foreign_ns)
+    samples.most_delay_ns = max(samples.most_delay_ns, delay_ns)
+    samples.sent_ns = sent_ns
+    samples.marked |= marked
 
 
 cdef inline bint window_may_grow(const Window* window) noexcept nogil:

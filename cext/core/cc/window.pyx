@@ -59,32 +59,31 @@ cdef void give_way(Window* window, double factor, int64_t sent_ns) noexcept nogi
         resize(window, window.uncut_credits)
 
 
-cdef public void window_on_delay(
-    Window* window, int64_t delay_ns, int64_t sent_ns, bint marked,
-) noexcept nogil:
+cdef public void window_on_ack(Window* window, const Samples* samples) noexcept nogil:
     cdef const Core* core = window.core
     cdef const WindowTuning* tuning = &core.tuning.window
     cdef int64_t target = window.target_ns + window.foreign_ns
+    cdef int64_t delay_ns = samples.delay_sum_ns // samples.count
+    cdef double weight = min(tuning.delay_gain * samples.count, tuning.delay_max_gain)
     window.last_delay_ns = delay_ns
-    window.peak_delay_ns = max(
-        delay_ns, window.peak_delay_ns - scaled(window.peak_delay_ns, core.tuning.delay.peak_decay))
-    window.delay_ns += scaled(
-        min(delay_ns - window.delay_ns, scaled(target, tuning.step_max_targets)), tuning.delay_gain)
+    window.peak_delay_ns = max(samples.most_delay_ns, scaled(
+        window.peak_delay_ns, 1 - core.tuning.delay.peak_decay * samples.count))
+    window.delay_ns += scaled(delay_ns - window.delay_ns, weight)
     if window.foreign_ns != 0:
         # The others may have left, and the queue be our own by now, so what is borne keeps falling.
         window.foreign_ns = min(scaled(window.delay_ns, tuning.foreign_factor), scaled(
-            window.foreign_ns, 1 - tuning.foreign_decay / window.chunks))
+            window.foreign_ns, 1 - tuning.foreign_decay * min(samples.count / window.chunks, 1.0)))
     window.fullness = min(
         max(window.delay_ns - tuning.idle_gaps * window.gap_ns, 0) / <double>target, 1.0)
-    if window.delay_ns <= target and not marked:
+    if window.delay_ns <= target and not samples.marked:
         window.uncut_credits = window.credits
     # Until the receiver has timed some arrivals, the target of a slow link is not known.
     if window.delay_ns > target and delay_ns > target and window.gap_ns != 0:
         # The part of the window that covers late hosts stands in no queue.
         give_way(window, max(tuning.cut_min_factor, 1.0 - tuning.cut_gain * (
-            window.delay_ns - target) / (window.delay_ns + window.delay.late_ns)), sent_ns)
-    elif marked and window.foreign_ns == 0:
-        give_way(window, tuning.cut_min_factor, sent_ns)
+            window.delay_ns - target) / (window.delay_ns + window.delay.late_ns)), samples.sent_ns)
+    elif samples.marked and window.foreign_ns == 0:
+        give_way(window, tuning.cut_min_factor, samples.sent_ns)
 
 
 cdef public void window_grow(Window* window, uint32_t credits) noexcept nogil:

@@ -18,6 +18,7 @@ cdef struct Sack:
     uint32_t end            # one past the highest that has arrived
     bint more_expected      # that chunk promised another
     uint32_t unacked_chunks  # arrivals since the last ACK
+    uint32_t quota          # how many the next ACK may wait for
     bint ack_awaited        # a frame other than a CTS has come since the last ACK
     int64_t doubt_ns        # the most by which an echo's time may be late
     uint32_t echo_count
@@ -58,6 +59,10 @@ cdef inline bint sack_on_chunk(Sack* sack, uint32_t sequence, bint more) noexcep
         sack.expected += 1
     check(sack.end - sack.expected <= SEQUENCE_SPAN, "every arrival lies within the bitmap")
     return True
+
+
+cdef inline void sack_set_quota(Sack* sack, uint32_t chunks) noexcept nogil:
+    sack.quota = chunks
 
 
 cdef inline void sack_on_awaited_frame(Sack* sack) noexcept nogil:

@@ -34,7 +34,8 @@ cdef struct Spray:
     # Nothing acknowledges an ACK, so each end names a path on which it has heard the other.
     uint8_t heard_path      # to be named in our next header, plus one; or 0
     uint8_t confirmed_path  # the latest that the peer has named, plus one; or 0
-    bint confirmation_is_fresh  # no control packet has been sent since then
+    uint8_t good_path       # the same, but never forgotten
+    bint confirmation_is_fresh  # no control packet has been sent since one was named
     uint8_t search_path     # the next that a search will try
     uint8_t control_path    # of the last control packet
     int64_t control_path_ns  # when that was chosen
@@ -52,7 +53,8 @@ cdef extern uint32_t spray_choose_resend_path(
 # more chunks from the peer, and so more ACKs, are about to follow.
 cdef extern uint32_t spray_choose_control_path(
     Spray* spray, bint fresh, bint streaming) noexcept nogil
-# Returns a bit for each of the next `count` paths in turn, whether healthy or not.
+# Returns a bit for each of the next `count` paths in turn, whether healthy or not. Now and then it
+# adds the last path that worked, since the silence may be only that of the way back.
 cdef extern uint64_t spray_search(Spray* spray, uint32_t count) noexcept nogil
 # Recycles a path that has delivered a chunk, or another in its place.
 cdef extern void spray_on_delivery(Spray* spray, uint32_t path, int64_t delay_ns) noexcept nogil
@@ -75,8 +77,7 @@ cdef inline void spray_forget_heard_path(Spray* spray) noexcept nogil:
 
 cdef inline void spray_on_path_confirmed(Spray* spray, uint8_t heard_path) noexcept nogil:
     if 0 < heard_path <= spray.core.config.paths:
-        spray.confirmed_path = heard_path
-        spray.search_path = heard_path - 1      # a search starts where one last succeeded
+        spray.confirmed_path = spray.good_path = heard_path
         spray.confirmation_is_fresh = True
 
 

@@ -174,6 +174,8 @@ cdef public uint64_t spray_search(Spray* spray, uint32_t count) noexcept nogil:
     cdef uint32_t _
     for _ in range(min(count, spray.core.config.paths)):
         paths |= <uint64_t>1 << spray.search_path
+        if spray.good_path != 0 and spray.search_path % spray.core.tuning.spray.search_stride == 0:
+            paths |= <uint64_t>1 << (spray.good_path - 1)
         spray.search_path = (spray.search_path + 1) % spray.core.config.paths
     return paths
 

@@ -147,7 +147,10 @@ cdef public void pipe_on_connected(Pipe* pipe) noexcept nogil:
 # ---- Carrying chunks
 
 cdef inline void count_usage(PeerPipes* peer, bint outgoing, uint32_t cost) noexcept nogil:
-    peer.usage[outgoing] = Usage(pipes_usage(peer, outgoing) + cost, pipes_epoch(peer.all, outgoing))
+    cdef Usage* usage = &peer.usage[outgoing]
+    if usage.epoch != pipes_epoch(peer.all, outgoing):
+        usage[0] = Usage(pipes_usage(peer, outgoing), pipes_epoch(peer.all, outgoing))
+    usage.credits += cost
     peer.all.carried[outgoing] += cost
 
 
