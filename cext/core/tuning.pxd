@@ -18,7 +18,7 @@ cdef struct WindowTuning:
     double start_bdps, start_latenesses, target_rtts, target_chunks
     double delay_gain, delay_max_gain, cut_gain, cut_min_factor
     double slow_start_targets, slow_start_gain, increase_gain
-    double least_chunks, foreign_factor, foreign_decay, foreign_step_chunks
+    double least_chunks, vain_cut_factor, foreign_factor, foreign_decay, foreign_step_chunks
     double overflow_targets, overflow_peaks, overflow_min_rtts, overflow_cut_factor
 
 cdef struct BudgetTuning:

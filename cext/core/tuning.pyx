@@ -45,6 +45,7 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.slow_start_gain = 0.5             # of the window each round trip; doubling would overshoot
     t.increase_gain = 0.2               # of the unused target each round trip, for large windows
     t.least_chunks = 1.5                # so small a window cannot be the cause of a long queue
+    t.vain_cut_factor = 0.75            # a queue that is ours would have shrunk by then
     t.foreign_factor = 2                # TCP's queue swings between half of a buffer and all of it
     t.foreign_decay = 1 / 256.0         # each round trip; a collapse to find out again is costly
     t.foreign_step_chunks = 2           # each round trip; with less, CUBIC regrows far sooner

@@ -52,7 +52,10 @@ cdef void cut(Window* window, double factor, int64_t sent_ns) noexcept nogil:
 
 cdef void give_way(Window* window, double factor, int64_t sent_ns) noexcept nogil:
     cdef const WindowTuning* tuning = &window.core.tuning.window
-    if window.chunks > tuning.least_chunks or not window.limited:
+    # Once there has been a foreign queue, fewer cuts without effect show that it has grown.
+    cdef bint in_vain = window.chunks <= tuning.least_chunks or (
+        window.foreign_ns != 0 and window.credits < tuning.vain_cut_factor * window.uncut_credits)
+    if not (in_vain and window.limited):
         cut(window, factor, sent_ns)
     elif sent_ns > window.cut_ns:
         window.foreign_ns = scaled(window.delay_ns, tuning.foreign_factor)
