@@ -23,6 +23,7 @@ FATES = ("close", "close and release", "abort", "deregister", "release")
 ENDINGS = {Status.CLOSED, Status.ABORTED, Status.CANCELLED, Status.REFUSED, None}
 LOST_PEER = {Status.PEER_FAILED, Status.UNREACHABLE, Status.DEVICE}
 TIMEOUT_NS = 600 * SECOND
+NIC_TRIES, NIC_RETRY_MAX_RTTS = 8, 10_000
 
 
 @dataclass
@@ -87,7 +88,7 @@ class Chaos:
             "tuning": {"pipes": {"shared_max": rng.choice([0, 2, 20, 1024])}},
             "stall_ns": rng.choice([1, 4, 40]) * self.rtt_ns,
             "qp_command_ns": rng.choice([0, self.rtt_ns // 4, 2 * self.rtt_ns]),
-            "retry_ns": rng.choice([2, 10, 10_000]) * self.rtt_ns,
+            "retry_ns": rng.choice([2, 10, NIC_RETRY_MAX_RTTS]) * self.rtt_ns,
             "qp_failure_probability": rng.choice([0, 0, 0.2]),
         }
 
@@ -412,7 +413,9 @@ class Chaos:
                 # One sample that is too short would make every later one look like congestion.
                 least_ns = 5 * self.cluster.speed.delay_ns * (name != f"host{host.number}")
                 assert not 0 < peer["base_rtt_ns"] < least_ns, f"{name}: {peer}"
-        self.cluster.assert_idle(*survivors, within_ns=2 * TIMEOUT_NS)
+        # If its own ACK was lost and the peer then died, a NIC holds a chunk until it gives up.
+        nic_ns = NIC_TRIES * NIC_RETRY_MAX_RTTS * self.rtt_ns
+        self.cluster.assert_idle(*survivors, within_ns=2 * TIMEOUT_NS + nic_ns)
 
     def unfinished(self):
         return [

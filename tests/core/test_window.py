@@ -110,18 +110,19 @@ def test_foreign__a_queue_that_others_keep_standing_does_not_starve_the_window(w
 
 
 def test_foreign__is_forgotten_once_the_queue_is_our_own():
-    def delay_ns(standing_ns):
-        cluster = Cluster(DEEP, spines=1)
-        flow = cluster.flow()
-        set_route(cluster, extra_ns=standing_ns)
-        cluster.deliver(flow, 2 * MIB)
-        _, receive = start(flow, 64 * MIB)
-        set_route(cluster, 1 / 16)
-        while receive.placed < 60 * MIB:
-            cluster.run(MS)
-        return counters(flow)["delay_ns"]
-
-    assert delay_ns(40 * DEEP.rtt_ns) < 1.5 * delay_ns(0)
+    cluster = Cluster(DEEP, spines=1)
+    flow = cluster.flow()
+    cluster.deliver(flow, MIB)
+    standing_ns = 20 * DEEP.rtt_ns
+    set_route(cluster, extra_ns=standing_ns)
+    _, receive = start(flow, 192 * MIB)
+    cluster.run(5 * MS)
+    for tenths in reversed(range(10)):  # the others leave slowly, so the queue never drains
+        set_route(cluster, 1 / 4, standing_ns * tenths // 10)
+        cluster.run(MS)
+    cluster.run(40 * MS)
+    assert not receive.done
+    assert counters(flow)["delay_ns"] < standing_ns / 3
 
 
 def test_target__a_wild_gap_does_not_put_off_recovery_until_the_peer_is_given_up(wire):

@@ -11,6 +11,9 @@ from cext.sim.faults.fabric cimport Fabric
 from cext.sim.faults.rc_nic cimport RcNic
 from cext.wire.interface cimport Wire
 
+cdef enum:
+    SEND_SLOTS = 1024       # datagrams that its wire holds for the uplink; then it takes no more
+
 cdef enum HostState:
     HOST_RUNNING
     HOST_LINGERING          # until the core has drained, or until `leave_ns`
@@ -42,6 +45,8 @@ cdef struct SimHost:
     int64_t unwatched_ns    # when the oldest arrival or departure that it has not seen happened
     uint32_t queued         # chunks waiting for the uplink
     uint32_t queued_max
+    uint32_t next_slot
+    int64_t slots_free_ns[SEND_SLOTS]   # when the datagram in each will have left
     uint64_t passes
     uint64_t acks_held      # passes that left an ACK for the next one
     List departures         # chunks not yet reported as gone, in the order in which they leave

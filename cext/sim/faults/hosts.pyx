@@ -136,6 +136,8 @@ cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
         else:
             memset(datagram.bytes + packet.header_bytes, 0, packet.payload_bytes)
     cdef int64_t left_ns = fabric_send(host.fabric, datagram)
+    host.slots_free_ns[host.next_slot] = left_ns
+    host.next_slot = (host.next_slot + 1) % SEND_SLOTS
     if not packet.is_data:
         return
     cdef Departure* departure = <Departure*>calloc(1, sizeof(Departure))
@@ -161,12 +163,16 @@ cdef int wire_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
 
 
 cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
-    # Unlike a real wire, this sends all that the core has, so one call is always enough.
+    # Unlike a real wire, this sends all that it has room for, so one call is always enough.
     cdef SimHost* host = <SimHost*>wire
     cdef Packet packet
     cdef int count
+    cdef int64_t wait_ns
     for count in range(BURST_MAX):
-        if not core_transmit(core, &packet):
+        wait_ns = host.slots_free_ns[host.next_slot] - host.fabric.events.now_ns
+        if wait_ns > 0:
+            wake_within(host, wait_ns)
+        if wait_ns > 0 or not core_transmit(core, &packet):
             nic_take_commands(&host.nic)
             return count
         send_packet(host, &packet)

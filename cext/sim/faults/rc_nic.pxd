@@ -18,6 +18,7 @@ cdef enum:
     OPCODE_PLACED = 2       # the header that follows a write
     OPCODE_SEND = 3
     OPCODE_ACK = 4          # the NIC's own acknowledgement
+    OPCODE_ROOM = 5         # a chunk found no room, and there is some now; stands for the RNR timer
 
 cdef struct RcNic:          # all-zero memory is one that has no QP
     # Set by its host
@@ -44,7 +45,8 @@ cdef extern void nic_take_commands(RcNic* nic) noexcept nogil
 cdef extern void nic_send(RcNic* nic, const Packet* packet) noexcept nogil
 # Takes in a QP's packet. True if the host should now get it, as a chunk from `datagram.pipe`.
 cdef extern bint nic_arrive(RcNic* nic, Datagram* datagram, bint host_has_room) noexcept nogil
-# Tells the core of released chunks, broken pipes and finished commands.
+# Tells the core of released chunks, broken pipes and finished commands. The host has just emptied
+# its queue of arrivals.
 cdef extern void nic_report(RcNic* nic) noexcept nogil
 # Records a violation of RULE_WIRE: the core did `what`.
 cdef extern void report_misuse(RcNic* nic, const char* what) noexcept nogil

@@ -23,6 +23,7 @@ cdef struct Qp:
     bint outgoing
     bint broken
     bint timer_armed
+    bint lacked_room        # incoming: it has turned a chunk away
     uint32_t number
     uint32_t remote_number
     uint32_t remote_host
@@ -129,6 +130,9 @@ cdef public void nic_report(RcNic* nic) noexcept nogil:
         qp.released = 0
         if qp.broken:
             core_pipe_broke(nic.core, qp.pipe)
+        if qp.lacked_room:
+            qp.lacked_room = False
+            reply(nic, qp, OPCODE_ROOM)
         qp = <Qp*>list_next(&qp.node)
     while nic.commands.first != NULL and (<PendingCommand*>list_first(&nic.commands)).done:
         pending = <PendingCommand*>list_pop(&nic.commands)
@@ -179,6 +183,13 @@ cdef void transmit(RcNic* nic, Qp* qp, const WorkRequest* work) noexcept nogil:
     arm_retry_timer(nic, qp)
 
 
+cdef void transmit_all(RcNic* nic, Qp* qp) noexcept nogil:
+    cdef WorkRequest* work = <WorkRequest*>list_first(&qp.send_queue)
+    while work != NULL and not qp.broken:
+        transmit(nic, qp, work)
+        work = <WorkRequest*>list_next(&work.node)
+
+
 cdef void arm_retry_timer(RcNic* nic, Qp* qp) noexcept nogil:
     if not qp.timer_armed:
         qp.timer_armed = True
@@ -188,9 +199,8 @@ cdef void arm_retry_timer(RcNic* nic, Qp* qp) noexcept nogil:
 cdef void on_retry_timer(void* owner, void* subject) noexcept nogil:
     cdef RcNic* nic = <RcNic*>owner
     cdef Qp* qp = <Qp*>subject
-    cdef WorkRequest* work = <WorkRequest*>list_first(&qp.send_queue)
     qp.timer_armed = False
-    if work == NULL or nic.dead:
+    if qp.send_queue.first == NULL or nic.dead:
         return
     if nic.fabric.events.now_ns < qp.retry_at_ns:
         arm_retry_timer(nic, qp)
@@ -199,9 +209,7 @@ cdef void on_retry_timer(void* owner, void* subject) noexcept nogil:
     qp.broken = qp.tries == TRIES_MAX
     if qp.broken:
         nic.on_completion(nic.host)
-    while work != NULL and not qp.broken:
-        transmit(nic, qp, work)
-        work = <WorkRequest*>list_next(&work.node)
+    transmit_all(nic, qp)
 
 
 cdef public void nic_send(RcNic* nic, const Packet* packet) noexcept nogil:
@@ -229,6 +237,12 @@ cdef public void nic_send(RcNic* nic, const Packet* packet) noexcept nogil:
 
 # ---- Receiving
 
+cdef void reply(RcNic* nic, const Qp* qp, int opcode) noexcept nogil:
+    cdef Datagram* datagram = new_datagram(nic, qp, opcode, qp.next, 0)
+    if datagram != NULL:
+        fabric_send(nic.fabric, datagram)
+
+
 cdef void on_ack(RcNic* nic, Qp* qp, uint32_t expected) noexcept nogil:
     while (qp.send_queue.first != NULL
             and (<WorkRequest*>list_first(&qp.send_queue)).sequence < expected):
@@ -244,11 +258,14 @@ cdef public bint nic_arrive(RcNic* nic, Datagram* datagram, bint host_has_room) 
         qp = <Qp*>list_next(&qp.node)
     if qp == NULL or qp.broken:
         return False
-    if datagram.opcode == OPCODE_ACK:
+    if datagram.opcode in (OPCODE_ACK, OPCODE_ROOM):
         on_ack(nic, qp, datagram.sequence)
+        if datagram.opcode == OPCODE_ROOM:
+            transmit_all(nic, qp)
         return False
     cdef bint accepted = datagram.sequence == qp.next and (
         host_has_room or datagram.opcode == OPCODE_WRITE)
+    qp.lacked_room |= datagram.sequence == qp.next and not accepted
     qp.next += accepted
     if datagram.opcode == OPCODE_WRITE:
         if accepted:
@@ -256,9 +273,7 @@ cdef public bint nic_arrive(RcNic* nic, Datagram* datagram, bint host_has_room) 
                 nic.deliveries, datagram.rkey, datagram.address, datagram.bytes + DATA_HEADER_BYTES,
                 datagram.length - DATA_HEADER_BYTES)
         return False
-    cdef Datagram* ack = new_datagram(nic, qp, OPCODE_ACK, qp.next, 0)
-    if ack != NULL:
-        fabric_send(nic.fabric, ack)
+    reply(nic, qp, OPCODE_ACK)
     datagram.pipe = qp.pipe
     return accepted
 
