@@ -16,11 +16,13 @@ cdef inline bint must_ask_for_credit(const Peer* peer) noexcept nogil:
 
 cdef inline uint32_t least_chunk_size(const State* state, const Peer* peer) noexcept nogil:
     # In credits. A smaller chunk would cost more in headers, or take the link less time than it
-    # takes the CPU.
+    # takes the CPU. Where hosts are late, that costs far more than a collision does.
     cdef const SprayTuning* tuning = &state.core.tuning.spray
     cdef uint32_t least = tuning.chunk_min_credits
     if state.budget.gap_ns != 0:
-        least = max(least, <uint32_t>(tuning.chunk_min_ns / state.budget.gap_ns))
+        least = max(least, <uint32_t>min(max(
+            tuning.chunk_min_ns, tuning.chunk_min_latenesses * peer.delay.late_ns,
+        ) / state.budget.gap_ns, peer.session.chunk_credits))
     return min(least, peer.session.chunk_credits)
 
 

@@ -144,6 +144,7 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.chunks_per_load = 8               # a short transfer over fewer paths suffers from collisions
     t.chunk_min_credits = 2             # the headers of a smaller chunk would cost over 3%
     t.chunk_min_ns = 400                # about what a chunk takes the CPU at either end
+    t.chunk_min_latenesses = 0.05       # spreading so short a chunk would not be noticed
     t.quarantine_max_ns = SECOND        # the longest that a healed path stays unused
     t.quarantine_max_doublings = 16     # keeps the shift in range
 
