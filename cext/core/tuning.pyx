@@ -27,7 +27,7 @@ cdef void delay_defaults(DelayTuning* t) noexcept nogil:
 
 cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.start_chunks = 8                  # few enough for a slow link's buffer
-    t.start_bdps = 2.75                 # a short message is over before a window could grow
+    t.start_bdps = 2                    # a short message is over before a window could grow
     t.start_latenesses = 2              # a host can be twice as late as it is on average
     t.max_chunks = 1024                 # half of SEQUENCE_SPAN, which leaves room for reordering
     t.idle_rtts = 8                     # after such a pause the window says nothing of the fabric
@@ -36,7 +36,7 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.idle_gaps = 8                     # each switch on an empty path stores a packet whole
     t.target_max_ns = SECOND            # timeouts follow the target, and an outage inflates the gap
     t.target_bursts = 4                 # the wire's own bursts queue, and that is not congestion
-    t.target_rtts = 3                   # spraying at full load queues for about one by itself
+    t.target_rtts = 1.5                 # spraying at full load queues for about one by itself
     t.delay_gain = 1 / 8.0              # averages several paths, yet reacts within a window
     t.delay_max_gain = 0.75             # for one ACK, however many chunks it serves
     t.cut_gain = 0.5                    # of the excess delay's share, since other senders cut too
@@ -57,7 +57,7 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
 
 cdef void budget_defaults(BudgetTuning* t) noexcept nogil:
     t.start_chunks = 8                  # one sender's first window
-    t.start_bdps = 4.5                  # credit is held through the queues in both directions
+    t.start_bdps = 3                    # credit is held through the queues in both directions
     t.start_latenesses = 2              # a host can be twice as late as it is on average
     t.rival_chunks = 4                  # one waits for its turn while the next is being granted
     t.idle_rtts = 2                     # by then the queues have drained
@@ -73,7 +73,7 @@ cdef void budget_defaults(BudgetTuning* t) noexcept nogil:
     t.pause_gaps = 8                    # a longer silence is a descheduled process, not the link
     t.pause_rtts = 2                    # though waiting for credit can explain this much silence
     t.target_chunks = 5                 # the least queue that keeps a slow link busy
-    t.target_bdps = 2.5                 # above the queue that spraying makes, below the window's
+    t.target_bdps = 1                   # above the queue that spraying makes, below the window's
     t.cut_gain = 0.5                    # of the excess queue, since the samples are a round old
     t.floor_bdps = 1.25                 # many senders' stale samples would cut below a BDP
     t.drain_chunks = 2                  # after cutting a larger excess, skip a round of samples
