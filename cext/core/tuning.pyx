@@ -36,7 +36,7 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.idle_gaps = 8                     # each switch on an empty path stores a packet whole
     t.target_max_ns = SECOND            # timeouts follow the target, and an outage inflates the gap
     t.target_bursts = 4                 # the wire's own bursts queue, and that is not congestion
-    t.target_rtts = 1.5                 # spraying at full load queues for about one by itself
+    t.target_rtts = 2.25                # spraying at full load queues for about one by itself
     t.delay_gain = 1 / 8.0              # averages several paths, yet reacts within a window
     t.delay_max_gain = 0.75             # for one ACK, however many chunks it serves
     t.cut_gain = 0.5                    # of the excess delay's share, since other senders cut too
@@ -105,7 +105,7 @@ cdef void pacer_defaults(PacerTuning* t) noexcept nogil:
     t.lead_decay = 1 / 64.0             # slow, because a host that woke late will do so again
     t.packet_overhead_bytes = 60        # the Ethernet, IP, UDP and transport headers
     t.chunk_overhead_bytes = 64         # our own header, and its share of a packet's
-    t.slowdown_max_share = 0.135        # at the target delay; more is for the window to correct
+    t.slowdown_max_share = 0.2          # at the target delay; more is for the window to correct
     t.low_chunks = 2                    # with fewer booked, the link idles before credit is used
     t.quicken_gain = 1 / 16.0           # doubles the pace within a window or two
     t.refuted_factor = 1.5              # a chunk also waits at each hop, which hides the last of it
@@ -134,7 +134,7 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.late_rtts = 0.5                   # or this far, where round trips are long
     t.late_delay_share = 0.25           # paths differ more by chance when all queues are long
     t.early_lateness = 0.125            # a path this far ahead can take another's chunk
-    t.move_share = 288 / 1024.0         # all senders see a queue at once, so only some may move
+    t.move_share = 0.28                 # all senders see a queue at once, so only some may move
     t.very_late_lateness = 1.5          # such a path crosses a slow link, not a passing queue
     t.least_paths = 12                  # so that a small window still sprays
     t.recycled_min_paths = 16           # room for the chunks that one ACK serves
