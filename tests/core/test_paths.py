@@ -34,23 +34,24 @@ def test_paths__dead_ones_are_quarantined_and_probed_back(cluster):
     length = cluster.speed.bulk_bytes // 2
     dead = range(8)
 
-    def share_on_dead_paths():
+    def paths_of_a_message():
         log = packets.record(cluster.net)
         cluster.deliver(flow, length)
         cluster.net.set_tap(None)
-        paths = [packet.path for packet in log if packet.kind == Kind.DATA]
-        return sum(path in dead for path in paths) / len(paths)
+        return [packet.path for packet in log if packet.kind == Kind.DATA]
 
     cluster.net.sever(out.host.number, dead)
     cluster.deliver(flow, length)
     assert peer_of(out.host, into.host)["quarantined"] > 0
-    assert share_on_dead_paths() < 0.02
+    paths = paths_of_a_message()
+    assert sum(path in dead for path in paths) < 0.02 * len(paths)
     cluster.net.sever(out.host.number, [])
     for _ in range(3):
         cluster.run(SECOND)
         cluster.deliver(flow, length // 4)
     assert peer_of(out.host, into.host)["quarantined"] == 0
-    assert share_on_dead_paths() > 0.02
+    used = {path for _ in range(3) for path in paths_of_a_message()}
+    assert used >= set(dead)
 
 
 def test_paths__one_spine_of_four_is_enough(cluster):

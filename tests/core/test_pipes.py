@@ -244,7 +244,8 @@ def test_frames__spell_a_pipes_life():
     cluster.net.set_faults(largest_bytes=1024)
     start(flow, 2 * KIB, **REGISTERED)
     cluster.run(2 * STALL_NS)
-    frames = [f for packet in log for f in packet.frames if f.kind >= FrameKind.OFFER]
+    segments = {(p.source, p.segment): p.frames for p in log if p.frames}  # less their repeats
+    frames = [f for segment in segments.values() for f in segment if f.kind >= FrameKind.OFFER]
     offer, join, fence, fenced = frames[:4]
     assert [f.kind for f in frames[:4]] == [8, 9, 10, 11]
     assert offer.flow == join.flow == fence.flow == fenced.flow != frames[4].flow
