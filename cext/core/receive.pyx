@@ -80,6 +80,9 @@ cdef bint on_grant(State* state, Peer* peer, uint8_t flags, const Control* contr
     cdef bint raised = ahead(control.grant, peer.send_queue.granted) > 0
     cdef bint starved = raised and send_queue_lacks_credit(&peer.send_queue) and (
         pacer_is_low(&state.pacer, peer.session.chunk_bytes) and tx_queue_is_low(&state.tx_queue))
+    if raised and send_queue_lacks_credit(&peer.send_queue) and (
+            lateness_mean(&state.lateness, &state.core) > peer.delay.base_rtt_ns):
+        schedule_ack(&peer.due)     # chunks do not tell the receiver how late this host is
     send_queue_on_grant(&peer.send_queue, control, flags, starved)
     control_tx_set_span(&peer.control_tx, control.span)
     if control.gap_ns != peer.window.gap_ns or peer.window.target_ns == 0:

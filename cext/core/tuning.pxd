@@ -26,7 +26,8 @@ cdef struct BudgetTuning:
     int64_t first_gap_max_ns, pause_gaps, pause_rtts, idle_rtts
     double start_chunks, start_bdps, start_latenesses, min_chunks, capacity_share
     double gap_gain, wrong_gap_factor, peer_gain, target_chunks, target_bdps
-    double busy_gap_factor, slower_gap_gain, rival_chunks, cut_gain, floor_bdps, drain_chunks, idle_decay
+    double busy_gap_factor, slower_gap_gain, rival_chunks, cut_gain, floor_bdps, drain_chunks
+    double idle_decay
     double growth_gain, growth_max_share, ramp_factor, ramp_max_bdps
     double overflow_peaks, overflow_cut_factor, tolerance_gain
 
@@ -38,7 +39,8 @@ cdef struct CreditTuning:
 cdef struct PacerTuning:
     int64_t lead_min_ns, lead_max_ns
     uint32_t packet_overhead_bytes, chunk_overhead_bytes
-    double lead_decay, slowdown_max_share, low_chunks, quicken_gain, refuted_factor, relax_gain, quickest_share
+    double lead_decay, slowdown_max_share, low_chunks, quicken_gain, refuted_factor, relax_gain
+    double quickest_share
 
 cdef struct TxQueueTuning:
     int64_t write_off_ns, latenesses
@@ -50,7 +52,8 @@ cdef struct SprayTuning:
     uint32_t explore_draws, healthy_draws, recycled_min_paths, quarantine_max_doublings
     uint32_t search_stride, least_paths, chunks_per_load, chunk_min_credits
     int64_t chunk_min_ns, quarantine_max_ns
-    double chunk_min_latenesses, late_gaps, late_rtts, late_delay_share, early_lateness, very_late_lateness
+    double chunk_min_latenesses, late_gaps, late_rtts, late_delay_share, early_lateness
+    double very_late_lateness
     double move_share, delay_decay, recycled_window_share, burst_share
 
 cdef struct RecoveryTuning:

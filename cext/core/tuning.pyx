@@ -59,10 +59,10 @@ cdef void budget_defaults(BudgetTuning* t) noexcept nogil:
     t.start_chunks = 8                  # one sender's first window
     t.start_bdps = 3                    # credit is held through the queues in both directions
     t.start_latenesses = 2              # a host can be twice as late as it is on average
-    t.rival_chunks = 4                  # one waits for its turn while the next is being granted
+    t.rival_chunks = 4                  # each rival's turn is a chunk, but they come unevenly
     t.idle_rtts = 2                     # by then the queues have drained
     t.min_chunks = 2                    # one chunk on the link while the next is being granted
-    t.capacity_share = 0.4              # the rest is for speculative grants and control packets
+    t.capacity_share = 0.4              # speculation takes as much, and control packets the rest
     t.round_min_chunks = 8              # fewer samples are too noisy to act on
     t.gap_gain = 1 / 4.0                # follows a change of rate within a few rounds
     t.slower_gap_gain = 1 / 128.0       # a slow round is usually the fabric's doing, and passes
@@ -73,7 +73,7 @@ cdef void budget_defaults(BudgetTuning* t) noexcept nogil:
     t.pause_gaps = 8                    # a longer silence is a descheduled process, not the link
     t.pause_rtts = 2                    # though waiting for credit can explain this much silence
     t.target_chunks = 5                 # the least queue that keeps a slow link busy
-    t.target_bdps = 1                   # above the queue that spraying makes, below the window's
+    t.target_bdps = 1                   # below the window's target, so that credit acts first
     t.cut_gain = 0.5                    # of the excess queue, since the samples are a round old
     t.floor_bdps = 1.25                 # many senders' stale samples would cut below a BDP
     t.drain_chunks = 2                  # after cutting a larger excess, skip a round of samples
@@ -93,7 +93,7 @@ cdef void credit_defaults(CreditTuning* t) noexcept nogil:
     t.reclaim_rounds = 2                # a sender may have to wait a round for the others' chunks
     t.turns_per_shared = 8              # a turn in 8 ignores priority, so no peer or flow starves
     t.less_urgent_share = 0.75          # the rest would queue ahead of a lone urgent sender
-    t.speculative_share = 1             # of the budget; bounds an incast that starts all at once
+    t.speculative_share = 1             # of the budget, which so fills the link from the start
     t.eager_share = 0.25                # of the budget; bounds an incast of small messages
     t.segments_share = 0.25             # of the wire's room; as much again is for their ACKs
     t.span_min_segments = 2             # so that one segment can go while another is acknowledged
@@ -117,7 +117,7 @@ cdef void tx_queue_defaults(TxQueueTuning* t) noexcept nogil:
     t.min_chunks = 4                    # keeps a slow link busy between reports of departures
     t.max_chunks = 512                  # half the ring of tickets, since reports come out of order
     t.step_chunks = 0.5                 # for each departure, so the limit follows within a queue
-    t.latenesses = 1                    # more would only delay ACKs, since the pacer looks ahead too
+    t.latenesses = 1                    # more would only delay ACKs, since the pacer has a lead too
     t.write_off_ns = 100 * MS           # a report that is this late was lost
     t.low_chunks = 2                    # with fewer queued, the link idles before credit is used
 

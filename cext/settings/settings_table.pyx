@@ -149,7 +149,7 @@ cdef void read_packets(Reader* reader, WireOptions* options) noexcept nogil:
 cdef void read_direct_wire(Reader* reader, WireOptions* options) noexcept nogil:
     setting(
         reader, "CHUNK_BYTES", NULL, "65536; one packet on Soft-RoCE",
-        "The largest chunk on `direct`, rounded down to a multiple of 128. One with unregistered "
+        "The largest chunk on `direct`, rounded down to whole packets. One with unregistered "
         "memory at either end has at most 16 KiB.")
     options.chunk_bytes = as_size(reader, PACKET_BYTES_MIN, 1 << 20)
 

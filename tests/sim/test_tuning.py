@@ -14,7 +14,7 @@ from uccl_bench.sim.run import simulate
 
 
 def test_a_constant_changes_the_result_and_is_recorded(tmp_path):
-    options = ("sim", "lab/permutation", "--size", "256K", "--seeds", 1)
+    options = ("sim", "lab/permutation", "--size", "1M", "--seeds", 1)
     usual, _ = bench_json(tmp_path, *options)
     same, _ = bench_json(tmp_path, *options, "--tune", "window.max_chunks=1024")
     small = ("--tune", "window.start_chunks=1", "--tune", "window.max_chunks=1")
@@ -38,8 +38,8 @@ def test_tuning_needs_an_engine():
         ("window.start_chunks", "expected a number, as in window.start_chunks=8"),
         ("window.start_chunks=4.5", "a whole number"),
         ("window.max_chunks=2048", "from 1 to 1024"),
-        ("ack.per_window=0", "from 1 to 4000"),
-        ("ack.every_bytes=4294967296", "from 9 to"),
+        ("ack.per_window=0", "from 1 to 3000"),
+        ("ack.every_bytes=4294967296", "from 33 to"),
         ("window.cut_gain=-1", "from 0.0005 to 1"),
         ("window.cut_gain=nan", "from 0.0005 to 1"),
         ("delay.first_timeout_ns=inf", "the default is 1e+07"),

@@ -13,6 +13,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 from cext.core.cc.delay cimport Delay
 from cext.core.cc.lateness cimport Lateness
 from cext.core.context cimport Core
+from cext.core.packet cimport FLAG_RESENT
 
 cdef struct Round:
     int64_t arrivals        # wide, since a round of lone chunks never ends
@@ -62,7 +63,7 @@ cdef inline void budget_on_chunk(
     # Takes a chunk's first arrival, with the flags and the delay in its header.
     cdef Round* round = &budget.round
     cdef int64_t interval_ns = max(arrived_ns - budget.last_arrival_ns, <int64_t>0)
-    if not budget.idle:
+    if not (budget.idle or flags & FLAG_RESENT):    # the wait for a resend is not the link's
         if interval_ns > budget.core.config.refill_ns:
             interval_ns = min(interval_ns, budget_longest_gap(budget) + doubt_ns)
         round.busy_ns += interval_ns

@@ -1,12 +1,12 @@
 # Granting credit: how a receiver shares its budget (budget.pxd) among senders.
 #
-# As in Homa and EQDS, a sender declares its demand, and may spend credit up to its grant. Both count
+# As in Homa and EQDS, a sender declares its demand, and may spend up to its grant. Both count
 # from the start of the session, so a lost grant is repaired by the next. Unlike Homa's, senders of
 # one priority take turns, whatever they have left; and the latest grant holds even if it is lower,
 # so credit can be taken back from a silent peer without waiting for it.
 #
 # Credit for declared demand is granted only while less than the budget is outstanding. Speculative
-# credit and eager allowances each have a share of the budget on top of that.
+# credit and eager allowances each have a bound of their own, on top of that.
 
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 

@@ -158,13 +158,14 @@ cdef public void credit_speculate(
     Credit* credit, Grants* grants, uint64_t posted_credits,
 ) noexcept nogil:
     credit_set_posted(credit, grants, posted_credits != 0)
-    if posted_credits == 0 or credit.grant_queue.occupied != 0 or ahead(grants.demand, grants.granted) > 0:
+    if (posted_credits == 0 or credit.grant_queue.occupied != 0
+            or ahead(grants.demand, grants.granted) > 0):
         return
     cdef uint32_t limit = <uint32_t>(
         credit.budget.credits * credit.core.tuning.credit.speculative_share)
     # Equal shares keep an all-to-all even from its start.
-    cdef uint32_t wanted = min(
-        posted_credits, <uint64_t>max(limit // credit.posting, min(limit, credit.core.chunk_credits)))
+    cdef uint32_t share = max(limit // credit.posting, min(limit, credit.core.chunk_credits))
+    cdef uint32_t wanted = min(posted_credits, <uint64_t>share)
     cdef uint32_t held = grants.outstanding + grants.speculative
     cdef Grants* oldest
     if held >= wanted:

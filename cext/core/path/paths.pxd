@@ -46,6 +46,7 @@ cdef inline void paths_on_echo(Paths* paths, uint32_t path) noexcept nogil:
         check(paths.quarantined != 0, "quarantined paths are counted")
         paths.quarantined -= 1
         paths.each[path].retry_ns = paths.each[path].failures = 0
+        paths.each[path].delay_ns = 0       # its lost chunks made it look late
 
 
 cdef inline void paths_on_delivery(Paths* paths, uint32_t path, uint64_t number) noexcept nogil:

@@ -115,14 +115,17 @@ cdef uint32_t recycled_or_new(
 ) noexcept nogil:
     cdef const SprayTuning* tuning = &spray.core.tuning.spray
     cdef uint32_t path
+    cdef int64_t delay_ns
     spray.since_explored += 1
-    if spray.since_explored < max(tuning.explore_one_in, tuning.explore_windows * spray.window.chunks):
+    if spray.since_explored < max(
+            tuning.explore_one_in, tuning.explore_windows * spray.window.chunks):
         # With few chunks in flight, recycling alone would keep to as few paths.
         while spray.recycled_count != 0 and spray.recycled_count + inflight >= tuning.least_paths:
             path = take_recycled(spray)
+            delay_ns = spray.paths.each[path].delay_ns
             if is_usable(spray, usable_pipes, path) and (
-                    spray.paths.each[path].delay_ns <= spray.window.delay_ns
-                    or lateness(spray, spray.paths.each[path].delay_ns) < tuning.very_late_lateness):
+                    delay_ns <= spray.window.delay_ns
+                    or lateness(spray, delay_ns) < tuning.very_late_lateness):
                 return path
     spray.since_explored = 0
     return explore(spray, usable_pipes, NO_PATH)
