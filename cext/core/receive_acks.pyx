@@ -56,7 +56,7 @@ cdef void on_echo(
     if delay_ns < 0:
         return
     delay_ns = max(delay_ns - doubt_ns, <int64_t>0)
-    spray_on_delivery(&peer.spray, sent.path, delay_ns)
+    spray_on_delivery(&peer.spray, sent.path, delay_ns, peer.recovery.lagging)
     samples_add(samples, &peer.window, delay_ns, sent.sent_ns, echo.flags & ECHO_MARKED)
 
 
@@ -133,6 +133,8 @@ cdef bint free_acked_segments(Peer* peer, const Control* control) noexcept nogil
 cdef void note_overtaken(Peer* peer, Sent* sent) noexcept nogil:
     # A slow path's echoes come last, so learn that it is slow from the chunks that overtake it.
     cdef int64_t by_ns = peer.recovery.delivered_ns - sent.sent_ns
+    if by_ns > peer.delay.base_rtt_ns:
+        recovery_mark_lagging(&peer.recovery, sent)
     spray_on_overtaken(&peer.spray, sent.path, by_ns)
 
 

@@ -220,8 +220,12 @@ cdef inline uint32_t choose_path(const State* state, Peer* peer, Sent* sent) noe
     cdef uint32_t usable_pipes = pipes_to_choose_from(peer.pipes) if peer.pipes != NULL else 0
     if sent.lost:
         return spray_choose_resend_path(&peer.spray, usable_pipes, sent.path)
-    return spray_choose_path(
-        &peer.spray, usable_pipes, state.tx_queue.limit, peer.recovery.unacked_chunks)
+    cdef bint lagging = False
+    cdef uint32_t path = spray_choose_path(
+        &peer.spray, usable_pipes, state.tx_queue.limit, peer.recovery.unacked_chunks, &lagging)
+    if lagging:
+        recovery_mark_lagging(&peer.recovery, sent)
+    return path
 
 
 cdef inline uint32_t book_departure(State* state, Peer* peer, Sent* sent) noexcept nogil:

@@ -54,7 +54,7 @@ cdef struct SprayTuning:
     int64_t chunk_min_ns, quarantine_max_ns
     double chunk_min_latenesses, late_gaps, late_rtts, late_delay_share, early_lateness
     double very_late_lateness
-    double move_share, delay_decay, recycled_window_share, burst_share
+    double move_share, delay_decay, recycled_window_share, lagging_window_share, burst_share
 
 cdef struct RecoveryTuning:
     int64_t first_reorder_rtts, reorder_rtts, reorder_max_timeouts, stall_reorder_windows

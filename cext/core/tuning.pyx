@@ -27,7 +27,7 @@ cdef void delay_defaults(DelayTuning* t) noexcept nogil:
 
 cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.start_chunks = 8                  # few enough for a slow link's buffer
-    t.start_bdps = 2                    # a short message is over before a window could grow
+    t.start_bdps = 1.75                 # a short message is over before a window could grow
     t.start_latenesses = 2              # a host can be twice as late as it is on average
     t.max_chunks = 1024                 # half of SEQUENCE_SPAN, which leaves room for reordering
     t.idle_rtts = 8                     # after such a pause the window says nothing of the fabric
@@ -36,11 +36,11 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.idle_gaps = 8                     # each switch on an empty path stores a packet whole
     t.target_max_ns = SECOND            # timeouts follow the target, and an outage inflates the gap
     t.target_bursts = 4                 # the wire's own bursts queue, and that is not congestion
-    t.target_rtts = 2.25                # spraying at full load queues for about one by itself
+    t.target_rtts = 2.5                 # spraying at full load queues for about one by itself
     t.delay_gain = 1 / 8.0              # averages several paths, yet reacts within a window
     t.delay_max_gain = 0.75             # for one ACK, however many chunks it serves
     t.cut_gain = 0.5                    # of the excess delay's share, since other senders cut too
-    t.cut_min_factor = 0.5              # as in TCP: the deepest cut, and that for an ECN mark
+    t.cut_min_factor = 0.7              # as in CUBIC: the deepest cut, and that for an ECN mark
     t.slow_start_targets = 1 / 8.0      # below this much delay the path is all but empty
     t.slow_start_gain = 0.5             # of the window each round trip; doubling would overshoot
     t.increase_gain = 0.2               # of the unused target each round trip, for large windows
@@ -105,7 +105,7 @@ cdef void pacer_defaults(PacerTuning* t) noexcept nogil:
     t.lead_decay = 1 / 64.0             # slow, because a host that woke late will do so again
     t.packet_overhead_bytes = 60        # the Ethernet, IP, UDP and transport headers
     t.chunk_overhead_bytes = 64         # our own header, and its share of a packet's
-    t.slowdown_max_share = 0.2          # at the target delay; more is for the window to correct
+    t.slowdown_max_share = 0.18         # at the target delay; more is for the window to correct
     t.low_chunks = 2                    # with fewer booked, the link idles before credit is used
     t.quicken_gain = 1 / 16.0           # doubles the pace within a window or two
     t.refuted_factor = 1.5              # a chunk also waits at each hop, which hides the last of it
@@ -127,7 +127,7 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.explore_windows = 4               # and more rarely where a round trip holds dozens of chunks
     t.ack_explore_one_in = 8            # a stream has few ACKs, so more of them must explore
     t.stale_explore_one_in = 2          # a path that the peer no longer names may well be dead
-    t.explore_draws = 8                 # enough to pass over late paths, or dead ones on resend
+    t.explore_draws = 4                 # enough to pass over late paths, or dead ones on resend
     t.healthy_draws = 4                 # if all these are quarantined, a scan is quicker
     t.delay_decay = 1 / 16.0            # each time a late path is passed over, so it is retried
     t.late_gaps = 9                     # a path this far behind the average is clearly worse
@@ -136,6 +136,7 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.early_lateness = 0.125            # a path this far ahead can take another's chunk
     t.move_share = 0.28                 # all senders see a queue at once, so only some may move
     t.very_late_lateness = 1.5          # such a path crosses a slow link, not a passing queue
+    t.lagging_window_share = 1 / 16.0   # stays on such paths, or the slow link would stand idle
     t.least_paths = 12                  # so that a small window still sprays
     t.recycled_min_paths = 16           # room for the chunks that one ACK serves
     t.recycled_window_share = 0.25      # paths that wait longer are stale when they are used

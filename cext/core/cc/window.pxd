@@ -40,7 +40,7 @@ cdef struct Samples:
     int64_t delay_sum_ns
     int64_t most_delay_ns
     int64_t sent_ns         # of the last of them
-    bint marked             # any had an ECN mark
+    bint marked             # any had an ECN mark, other than on a late path
 
 cdef extern void window_init(
     Window* window, const Session* session, const Delay* delay) noexcept nogil
@@ -58,12 +58,13 @@ cdef extern void window_on_loss(Window* window, int64_t sent_ns) noexcept nogil
 cdef inline void samples_add(
     Samples* samples, const Window* window, int64_t delay_ns, int64_t sent_ns, bint marked,
 ) noexcept nogil:
-    # One very slow path must not pass for all of them, so each counts for only so much.
+    # One very slow path must not pass for all of them, so each counts for only so much, and a
+    # mark on a late path is left to spraying.
     samples.count += 1
     samples.delay_sum_ns += min(delay_ns, window.delay_ns + window.target_ns + window.foreign_ns)
     samples.most_delay_ns = max(samples.most_delay_ns, delay_ns)
     samples.sent_ns = sent_ns
-    samples.marked |= marked
+    samples.marked |= marked and delay_ns <= window.delay_ns
 
 
 cdef inline bint window_may_grow(const Window* window) noexcept nogil:

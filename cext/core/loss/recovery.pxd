@@ -43,6 +43,7 @@ cdef struct Sent:
     bint in_host            # it is in the TX queue
     bint lost               # it is waiting to go again
     bint resent
+    bint lagging            # it is on a very late path
 
 cdef struct Recovery:
     const Core* core
@@ -55,6 +56,7 @@ cdef struct Recovery:
     uint32_t sequence       # of the next chunk
     uint32_t inflight       # the cost of the chunks that are sent, and neither landed nor lost
     uint32_t unacked_chunks  # lost and landed ones included
+    uint32_t lagging        # chunks in flight on very late paths
     uint32_t lost_chunks
     uint32_t lost_segments
     uint64_t delivered_number   # the highest packet number that is known to have arrived
@@ -131,6 +133,11 @@ cdef inline void recovery_on_delivery(
 ) noexcept nogil:
     recovery.delivered_number = max(recovery.delivered_number, number)
     recovery.delivered_ns = max(recovery.delivered_ns, sent_ns)
+
+
+cdef inline void recovery_mark_lagging(Recovery* recovery, Sent* sent) noexcept nogil:
+    recovery.lagging += not sent.lagging
+    sent.lagging = True
 
 
 cdef inline void recovery_repeat_segment(Recovery* recovery) noexcept nogil:

@@ -81,7 +81,8 @@ cdef public void recovery_on_sent(
 cdef public void recovery_mark_lost(Recovery* recovery, Sent* sent) noexcept nogil:
     count(recovery, sent, -1)
     sent_leave_pipe(sent)
-    sent.landed = False
+    recovery.lagging -= sent.lagging
+    sent.lagging = sent.landed = False
     sent.lost = True
     count(recovery, sent, 1)
 
@@ -117,6 +118,7 @@ cdef public bint recovery_on_echo(
 cdef inline void free_sent(Recovery* recovery, Sent* sent) noexcept nogil:
     count(recovery, sent, -1)
     sent_leave_pipe(sent)
+    recovery.lagging -= sent.lagging
     if sent.segment != NULL:
         control_tx_free(recovery.control, sent.segment)
     else:
@@ -172,5 +174,5 @@ cdef public void recovery_destroy(Recovery* recovery) noexcept nogil:
     while not recovery_is_empty(recovery):
         free_sent(recovery, recovery_oldest(recovery))
     check(
-        recovery.inflight + recovery.lost_chunks + recovery.lost_segments == 0,
+        recovery.inflight + recovery.lagging + recovery.lost_chunks + recovery.lost_segments == 0,
         "the totals count only records that exist")

@@ -24,6 +24,7 @@ cdef struct Spray:
     uint8_t recycled[RECYCLED_MAX]  # a ring of paths that lately delivered promptly
     uint32_t recycled_first
     uint32_t recycled_count
+    uint32_t lagging        # entries of that ring that are there although their path is very late
     uint32_t since_explored  # choices since one that was not recycled
     uint8_t early_path      # one more than a path that was lately ahead of the average; or 0
     uint8_t turn_path       # the last path to be taken in turn
@@ -43,9 +44,11 @@ cdef struct Spray:
 cdef extern void spray_init(
     Spray* spray, Core* core, Paths* paths, const Window* window) noexcept nogil
 # Chooses the path of a chunk's first transmission. `queue_limit` is that of the TX queue, and
-# `inflight` counts the peer's unacknowledged chunks.
+# `inflight` counts the peer's unacknowledged chunks. Sets `lagging` if the chunk is one of the few
+# that are kept on very late paths.
 cdef extern uint32_t spray_choose_path(
-    Spray* spray, uint32_t usable_pipes, double queue_limit, uint32_t inflight) noexcept nogil
+    Spray* spray, uint32_t usable_pipes, double queue_limit, uint32_t inflight, bint* lagging,
+) noexcept nogil
 # Chooses the path of a resend, other than `avoid` if possible.
 cdef extern uint32_t spray_choose_resend_path(
     Spray* spray, uint32_t usable_pipes, uint32_t avoid) noexcept nogil
@@ -56,8 +59,10 @@ cdef extern uint32_t spray_choose_control_path(
 # Returns a bit for each of the next `count` paths in turn, whether healthy or not. Now and then it
 # adds the last path that worked, since the silence may be only that of the way back.
 cdef extern uint64_t spray_search(Spray* spray, uint32_t count) noexcept nogil
-# Recycles a path that has delivered a chunk, or another in its place.
-cdef extern void spray_on_delivery(Spray* spray, uint32_t path, int64_t delay_ns) noexcept nogil
+# Recycles a path that has delivered a chunk, or another in its place. `lagging_chunks` are in
+# flight on very late paths.
+cdef extern void spray_on_delivery(
+    Spray* spray, uint32_t path, int64_t delay_ns, uint32_t lagging_chunks) noexcept nogil
 
 
 cdef inline void spray_on_overtaken(Spray* spray, uint32_t path, int64_t by_ns) noexcept nogil:

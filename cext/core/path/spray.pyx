@@ -2,13 +2,14 @@ from cext.base.bits cimport count_bits, lowest_bit
 from cext.base.check cimport check
 from cext.base.rng cimport random_below
 from cext.core.cc.window cimport burst_delay
-from cext.core.context cimport scaled
+from cext.core.context cimport scaled, wire_has_pipes
 from cext.core.packet cimport FIRST_PIPE_PATH
 from cext.core.path.paths cimport path_is_healthy
 from cext.core.tuning cimport SprayTuning
 
 cdef enum:
     NO_PATH = 255
+    LAGGING = 128           # marks a recycled path that is very late
 
 
 cdef public void spray_init(
@@ -104,44 +105,47 @@ cdef uint32_t explore(Spray* spray, uint32_t usable_pipes, uint32_t avoid) noexc
 
 
 cdef inline uint32_t take_recycled(Spray* spray) noexcept nogil:
-    cdef uint32_t path = spray.recycled[spray.recycled_first % RECYCLED_MAX]
+    cdef uint32_t entry = spray.recycled[spray.recycled_first % RECYCLED_MAX]
     spray.recycled_first += 1
     spray.recycled_count -= 1
-    return path
+    spray.lagging -= entry >= LAGGING
+    return entry
 
 
 cdef uint32_t recycled_or_new(
-    Spray* spray, uint32_t usable_pipes, uint32_t inflight,
+    Spray* spray, uint32_t usable_pipes, uint32_t inflight, bint* lagging,
 ) noexcept nogil:
     cdef const SprayTuning* tuning = &spray.core.tuning.spray
-    cdef uint32_t path
+    cdef uint32_t entry, path
     cdef int64_t delay_ns
     spray.since_explored += 1
     if spray.since_explored < max(
             tuning.explore_one_in, tuning.explore_windows * spray.window.chunks):
         # With few chunks in flight, recycling alone would keep to as few paths.
         while spray.recycled_count != 0 and spray.recycled_count + inflight >= tuning.least_paths:
-            path = take_recycled(spray)
+            entry = take_recycled(spray)
+            path = entry % LAGGING
             delay_ns = spray.paths.each[path].delay_ns
             if is_usable(spray, usable_pipes, path) and (
-                    delay_ns <= spray.window.delay_ns
+                    delay_ns <= spray.window.delay_ns or entry >= LAGGING
                     or lateness(spray, delay_ns) < tuning.very_late_lateness):
+                lagging[0] = entry >= LAGGING
                 return path
     spray.since_explored = 0
     return explore(spray, usable_pipes, NO_PATH)
 
 
 cdef public uint32_t spray_choose_path(
-    Spray* spray, uint32_t usable_pipes, double queue_limit, uint32_t inflight,
+    Spray* spray, uint32_t usable_pipes, double queue_limit, uint32_t inflight, bint* lagging,
 ) noexcept nogil:
     # Where the CPU is the limit, the TX queue and the window grow large, and chunks go in bursts
     # that the wire can send in one call. Where links are the limit, each chunk picks its own path.
     if spray.burst_left != 0:
         spray.burst_left -= 1
         if not is_usable(spray, usable_pipes, spray.burst_path):
-            spray.burst_path = recycled_or_new(spray, usable_pipes, inflight)
+            spray.burst_path = recycled_or_new(spray, usable_pipes, inflight, lagging)
         return spray.burst_path
-    spray.burst_path = recycled_or_new(spray, usable_pipes, inflight)
+    spray.burst_path = recycled_or_new(spray, usable_pipes, inflight, lagging)
     cdef uint32_t burst = <uint32_t>(
         min(queue_limit, spray.window.chunks) * spray.core.tuning.spray.burst_share)
     spray.burst_left = max(1u, min(burst, spray.core.config.burst_max)) - 1
@@ -184,14 +188,21 @@ cdef public uint64_t spray_search(Spray* spray, uint32_t count) noexcept nogil:
 
 
 cdef public void spray_on_delivery(
-    Spray* spray, uint32_t path, int64_t delay_ns,
+    Spray* spray, uint32_t path, int64_t delay_ns, uint32_t lagging_chunks,
 ) noexcept nogil:
     cdef Core* core = spray.core
     cdef const SprayTuning* tuning = &core.tuning.spray
     cdef double window = spray.window.chunks
     cdef double late = lateness(spray, delay_ns)
     paths_set_delay(spray.paths, path, delay_ns)
-    if late < -tuning.early_lateness:
+    if late >= tuning.very_late_lateness and (
+            lagging_chunks + spray.lagging < window * tuning.lagging_window_share
+            and not wire_has_pipes(core)):
+        # A slow link that every sender left at once would stand idle, so a few chunks stay on it.
+        # A late pipe is more likely one that the NIC has slowed, which recovers only by resting.
+        path += LAGGING
+        spray.lagging += 1
+    elif late < -tuning.early_lateness:
         spray.early_path = path + 1
     elif late >= 1 or (late > 0 and random_below(core.rng, 1024) < 1024 * tuning.move_share * late):
         # All senders see a queue at once and a round trip late, so if all left it they would
@@ -205,4 +216,4 @@ cdef public void spray_on_delivery(
         take_recycled(spray)
     spray.recycled[(spray.recycled_first + spray.recycled_count) % RECYCLED_MAX] = path
     spray.recycled_count += 1
-    check(spray.recycled_count <= RECYCLED_MAX, "recycled paths fit their ring")
+    check(spray.lagging <= spray.recycled_count <= RECYCLED_MAX, "recycled paths fit their ring")
