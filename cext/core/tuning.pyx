@@ -127,7 +127,7 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.explore_windows = 4               # and more rarely where a round trip holds dozens of chunks
     t.ack_explore_one_in = 8            # a stream has few ACKs, so more of them must explore
     t.stale_explore_one_in = 2          # a path that the peer no longer names may well be dead
-    t.explore_draws = 4                 # enough to pass over late paths, or dead ones on resend
+    t.explore_draws = 3                 # enough to pass over late paths, or dead ones on resend
     t.healthy_draws = 4                 # if all these are quarantined, a scan is quicker
     t.delay_decay = 1 / 16.0            # each time a late path is passed over, so it is retried
     t.late_gaps = 9                     # a path this far behind the average is clearly worse
@@ -163,7 +163,7 @@ cdef void recovery_defaults(RecoveryTuning* t) noexcept nogil:
 
 cdef void ack_defaults(AckTuning* t) noexcept nogil:
     t.every_bytes = 32768               # keeps ACKs near one percent of a stream of small chunks
-    t.every_max_bursts = 8              # with fewer ACKs, the sender learns too late of each path
+    t.every_max_bursts = 6              # with fewer ACKs, the sender learns too late of each path
     t.every_min_chunks = 2              # as with TCP's delayed ACK
     t.per_window = 3                    # with fewer, the sender would stop and wait for each
     t.per_refill = 2                    # more often than the wire can react only costs CPU
