@@ -20,7 +20,7 @@ _HOST_PIECE_BYTES = 256 << 10
 _GPU_PIECE_BYTES = 4 << 20
 # A queue has this many bytes of pieces inflight, so that a peer which reacts late finds buffers
 # posted and data waiting. It is 1.3 ms at 400 Gbit/s, and the most that a GPU's queue stages.
-_QUEUE_BYTES = QUEUE_DEPTH * _GPU_PIECE_BYTES
+QUEUE_BYTES = QUEUE_DEPTH * _GPU_PIECE_BYTES
 # Each inflight step holds a request at both ends, so small pieces stop at this many.
 _QUEUE_DEPTH_MAX = 256
 # The scratch memory of one stream of partial sums, unless its pieces are very large.
@@ -49,7 +49,7 @@ class PlanBuilder:
         self.size = cluster.size
         self.piece_bytes = piece_bytes
         self.stagger = stagger
-        self.queue_depth = min(max(QUEUE_DEPTH, _QUEUE_BYTES // piece_bytes), _QUEUE_DEPTH_MAX)
+        self.queue_depth = min(max(QUEUE_DEPTH, QUEUE_BYTES // piece_bytes), _QUEUE_DEPTH_MAX)
         self.fields: list[object] = []  # of the steps, end to end
         self.scratch = 0
         self._alignment = max(1, _ALIGNMENT_BYTES // call.itemsize)

@@ -199,6 +199,20 @@ def test_plan__has_large_pieces_where_there_are_gpus(hosts, rate):
             assert 2 << 20 <= min(sizes) <= max(sizes) <= 4 << 20, algorithm
 
 
+@pytest.mark.parametrize("collective", ["all_to_all", "all_gather"])
+@pytest.mark.parametrize(
+    ("gpus", "mebibytes", "inflight"),
+    [(False, 32, 23), (True, 2, 23), (True, 4, 16), (True, 32, 8)],
+)
+def test_plan__bounds_the_blocks_that_a_gpu_stages_at_once(collective, gpus, mebibytes, inflight):
+    call = Call(collective, mebibytes << 18, 4, algorithm="direct")
+    made = plans(call, replace(Cluster.flat(24), gpus=gpus))
+    verify(made)
+    sends = {place: step for place, step in enumerate(made[0].steps) if step.action == Action.SEND}
+    waits = [()] * inflight + [(place,) for place in sends]
+    assert [step.after for step in sends.values()] == waits[:23]
+
+
 @pytest.mark.parametrize(("collective", "algorithm"), [e for e in EVERY if "reduce" in e[0]])
 def test_verify__large_pieces_in_few_slots(collective, algorithm):
     cluster = replace(scattered(5, 2), rate=4 * 10**11, latency=30e-6, gpus=True)
