@@ -133,6 +133,7 @@ cdef public void comm_leave(Core* core, Comm* comm) noexcept nogil:
     cdef bint says_goodbye = (
         comm.fault.code == OK and comm.handles != NULL and comm.size <= GOODBYE_RANKS_MAX)
     cdef bint will_know
+    cdef Flow* goodbye
     cdef int peer
     cdef Fault fault
     if comm.fault.code == OK:
@@ -142,8 +143,9 @@ cdef public void comm_leave(Core* core, Comm* comm) noexcept nogil:
         close_flow(core, &comm.outgoing[peer])
         close_flow(core, &comm.incoming[peer])
         if says_goodbye and not will_know and core_connect(
-                core, &comm.handles[peer], comm.rank | LABEL_GOODBYE, &comm.outgoing[peer], &fault):
-            comm.outgoing[peer] = NULL
+                core, &comm.handles[peer], comm.rank | LABEL_GOODBYE, &goodbye, &fault) == OK:
+            goodbye.carries_nothing = True
+            comm.outgoing[peer] = goodbye
     if comm.listener != NULL:
         core_unlisten(core, comm.listener)
         comm.listener = NULL

@@ -26,7 +26,7 @@ cdef void on_accept(State* state, Peer* peer, Flow* flow, uint64_t remote_id) no
         # A pipe takes milliseconds to make, which the first message should not have to wait.
         # After a failure only chunks try again, or the failures would add up to a timeout.
         if (peer.pipes != NULL and peer.pipes.outgoing_used == 0 and peer.pipe_pool.failures == 0
-                and pipe_pool_has_room(peer.pipes, True)):
+                and not flow.carries_nothing and pipe_pool_has_room(peer.pipes, True)):
             pipe_open(peer.pipes)
     elif flow != NULL and flow.fault.code == E_ABORTED:
         flow_send_close(&peer.control_tx, remote_id, E_ABORTED, flow.fault.detail, flow.fault.text)

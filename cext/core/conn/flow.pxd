@@ -26,6 +26,7 @@ cdef struct Flow:
     void* context           # caller's
     Callback* on_open       # caller's; runs when the flow stops connecting, for better or worse
     Callback* on_close      # caller's; runs when the other end has ended the flow
+    bint carries_nothing    # caller's; no message will be sent, so the flow needs no pipe
     Fault fault
     Session* session        # NULL once the flow has ended
     char peer_name[NAME_BYTES]
