@@ -11,7 +11,9 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cext.base.fault cimport Fault
 from cext.core.conn.session cimport Session
-from cext.core.packet cimport PACKET_BYTES_MIN, Address, Handle
+from cext.core.packet cimport (
+    FRAME_CLOSE, KIND_CONTROL, KIND_HELLO, KIND_RESET, KIND_WELCOME, PACKET_BYTES_MIN, Address,
+    Control, Echo, Frame, Handle, Header)
 from cext.core.cc.tx_queue cimport TX_QUEUE_MAX  # no-cython-lint: part of this interface
 from cext.core.conn.flow cimport (  # no-cython-lint: part of this interface
     FLOW_CONNECTING, FLOW_ENDED, FLOW_OPEN, Flow, Listener)
@@ -145,3 +147,28 @@ cdef extern void core_move_send(Request* request, char* data) noexcept nogil
 # Lets an unfinished receive of one plain buffer carry on into `place`. That first gets whatever has
 # arrived already, with the gaps between.
 cdef extern void core_move_recv(Request* request, Place place, void* context) noexcept nogil
+
+
+cdef inline uint32_t segment_offset(const Control* control) noexcept nogil:
+    return (
+        sizeof(Header) + sizeof(Control) + control.echoes * sizeof(Echo)
+        + control.sack_words * sizeof(uint64_t))
+
+
+cdef inline bint packet_may_end_flows(const char* packet, uint32_t length) noexcept nogil:
+    # Whether a packet may close a flow, or end or replace a session. Any bytes are safe. A Close
+    # that comes early counts when it arrives, and not when a later segment lets it take effect.
+    cdef const Header* header = <const Header*>packet
+    cdef const Frame* frame
+    if length < sizeof(Header):
+        return False
+    if header.kind != KIND_CONTROL or length < sizeof(Header) + sizeof(Control):
+        return header.kind in (KIND_HELLO, KIND_WELCOME, KIND_RESET)
+    # A segment's frames follow its index.
+    cdef uint64_t offset = segment_offset(<const Control*>(header + 1)) + sizeof(uint32_t)
+    while offset + sizeof(Frame) <= length:
+        frame = <const Frame*>(packet + offset)
+        if frame.kind == FRAME_CLOSE:
+            return True
+        offset += sizeof(Frame) + frame.length
+    return False

@@ -3,7 +3,7 @@
 
 from libc.string cimport memcpy
 
-from cext.core.api cimport Arrival
+from cext.core.api cimport Arrival, segment_offset
 from cext.core.deadlines cimport deadlines_on_credit, deadlines_update
 from cext.core.delayed_ack cimport ack_chunk, ack_frames_if_due, frame_ack_may_wait
 from cext.core.handshake cimport handshake_on_hello, peer_replace
@@ -11,12 +11,6 @@ from cext.core.receive_acks cimport receive_ack
 from cext.core.receive_frames cimport receive_segment
 from cext.core.state cimport *
 from cext.core.teardown cimport peer_drop
-
-
-cdef inline uint32_t segment_offset(const Control* control) noexcept nogil:
-    return (
-        sizeof(Header) + sizeof(Control) + control.echoes * sizeof(Echo)
-        + control.sack_words * sizeof(uint64_t))
 
 
 cdef bint is_well_formed(const Header* header, uint32_t length) noexcept nogil:

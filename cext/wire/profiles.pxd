@@ -39,7 +39,7 @@ cdef enum:
     DIRECT_PIPES_TOTAL = 16384  # each way; beyond the core's shared pool, a peer gets only one
     # One peer's pipes can hold all the send slots between them, within these bounds on each.
     DIRECT_PIPE_DEPTH = 64      # chunks
-    DIRECT_PIPE_DEPTH_MAX = 256     # chunks; on mlx5, such a send queue locks 256 KiB
+    DIRECT_PIPE_DEPTH_MAX = 256     # chunks; on mlx5, such a send queue locks 128 KiB
     DIRECT_STALL_NS = 20000000  # well beyond both a PFC pause and the time to replace a pipe
     DIRECT_RETRY_EXPONENT = 20  # as in NCCL: the NIC resends after 4096 ns times two to this power
     DIRECT_RETRIES = 7          # as in NCCL, and the most that verbs allows

@@ -20,8 +20,8 @@ from cext.wire.rdma cimport rdma_devices, rdma_open
 
 from collections import deque, namedtuple
 
-# `kind` is datagram, chunk, departed, released, broke or done. `number` is what a packet carried, a
-# ticket, or a count of chunks.
+# `kind` is datagram, chunk, departed, released, refused, broke or done. `number` is what a packet
+# carried, a ticket, or a count of chunks.
 Event = namedtuple("Event", "kind pipe number time_ns doubt_ns", defaults=(0, 0, 0))
 
 cdef struct FakeCore:
@@ -92,8 +92,11 @@ cdef class Probe:
         """Tells the wire what the engine does before and after it sleeps."""
         self.wire.woke_ns = NEVER if asleep else clock_ns()
 
-    def send(self, Probe to, uint32_t number, pipe=0, is_data=False):
-        """Sends a bare header that starts with `number`, by a pipe or as a datagram."""
+    def send(self, Probe to, uint32_t number, pipe=0, is_data=False, bad_write=False):
+        """Sends a bare header that starts with `number`, by a pipe or as a datagram.
+
+        With `bad_write`, a byte is first written to memory that the peer has not registered.
+        """
         cdef Packet packet
         memset(&packet, 0, sizeof(packet))
         packet.to = to.wire.config.address
@@ -102,8 +105,22 @@ cdef class Probe:
         packet.ticket = number
         packet.header_bytes = DATA_HEADER_BYTES
         memcpy(packet.header, &number, sizeof(number))
+        if bad_write:
+            packet.writes = True
+            packet.payload = b"x"
+            packet.payload_bytes = 1
         if pipe:
             packet.qp = <void*><size_t>self.qps[pipe][0]
+        self.packets.append((<char*>&packet)[:sizeof(packet)])
+        self.transmit()
+
+    def send_datagram(self, Probe to, bytes data):
+        cdef Packet packet
+        memset(&packet, 0, sizeof(packet))
+        packet.to = to.wire.config.address
+        packet.peer = &self.session
+        packet.payload = data
+        packet.payload_bytes = len(data)
         self.packets.append((<char*>&packet)[:sizeof(packet)])
         self.transmit()
 
@@ -186,5 +203,5 @@ cdef public void core_pipes_broke(Core* core) noexcept with gil:
 
 cdef public void core_pipe_refused(
     Core* core, uint64_t pipe, uint32_t preceding, const char* why,
-) noexcept nogil:
-    pass        # core_pipe_broke follows
+) noexcept with gil:
+    probe_of(core).events.append(Event("refused", pipe, preceding))

@@ -39,6 +39,8 @@ cdef enum:
     COPY_BYTES_MIN = 4096
     SLOTS_MIN = 16
     UD_MEMORY_SHARE = 4         # control packets get 1/4 of the memlock budget, and chunks the rest
+    PIPE_SLOT_SHARE = 4         # a pipe holds 1/4 of the send slots at most, to save locked memory
+    PIPE_PLACES_MIN = 8         # chunks; a send queue for fewer would still lock a whole page
     NIC_QP_SHARE = 8            # each direction takes 1/8 of the NIC's QPs, as other engines use it
     # Soft-RoCE is too slow to have a use for more slots each way, or for more bytes in flight.
     SOFTWARE_SLOTS = 1024
@@ -125,6 +127,17 @@ cdef int choose_pipes_per_peer(const Ud* ud, const WireOptions* options) noexcep
     return 1 if ud.control.sources[0].roce_version != 2 else options.paths or DIRECT_PIPES_PER_PEER
 
 
+cdef uint32_t choose_pipe_depth(const Direct* direct, uint32_t pipes_per_peer) noexcept nogil:
+    # A send queue holds two WRs for each chunk, and one empty write. Drivers round its size up to a
+    # power of two, so the empty write takes the place of a chunk, or it would double the memory.
+    cdef uint32_t places = min(
+        max(direct.send_slots // pipes_per_peer, <uint32_t>DIRECT_PIPE_DEPTH),
+        <uint32_t>DIRECT_PIPE_DEPTH_MAX,
+        max(direct.send_slots // PIPE_SLOT_SHARE, <uint32_t>PIPE_PLACES_MIN))
+    return min(
+        places - 1, direct.send_slots, <uint32_t>(direct.ud.port.device_attr.max_qp_wr - 1) // 2)
+
+
 cdef void fill_config(
     Direct* direct, const Device* device, const WireOptions* options,
 ) noexcept nogil:
@@ -144,11 +157,7 @@ cdef void fill_config(
     config.pipes_per_peer = min(
         options.pipes_per_peer or choose_pipes_per_peer(ud, options), <int>PIPES_MAX,
         <int>config.pipes_total)
-    # A send queue holds two WRs for each chunk, and one empty write.
-    config.pipe_depth = min(
-        max(direct.send_slots // config.pipes_per_peer, <uint32_t>DIRECT_PIPE_DEPTH),
-        <uint32_t>DIRECT_PIPE_DEPTH_MAX, direct.send_slots,
-        <uint32_t>(ud.port.device_attr.max_qp_wr - 1) // 2)
+    config.pipe_depth = choose_pipe_depth(direct, config.pipes_per_peer)
     config.burst_max = 1
     config.stall_ns = options.stall_ns or (SOFTWARE_STALL_NS if software else DIRECT_STALL_NS)
     config.use_fence = True

@@ -80,6 +80,7 @@ cdef void free_qp(Direct* direct, RcQp* rc) noexcept nogil:
         direct.free_slots = rc.oldest
     direct.srq.users -= not rc.is_sender
     direct.empty_writes -= rc.prompting
+    list_remove(&direct.landed, &rc.landed_node)
     list_remove(&direct.unprompted, &rc.unprompted)
     list_remove(&direct.qps, &rc.node)
     free(rc)

@@ -28,7 +28,7 @@ from cext.wire.direct.direct_state cimport (
     WR_RECV, ChunkSlot, RcQp, chunks_before, cq_depth, slot_bytes)
 from cext.wire.interface cimport ADDRESS_TEXT_BYTES, address_format
 from cext.wire.ud.ud_packets cimport (
-    ud_arm, ud_deliver, ud_poll, ud_post_staged, ud_stage, ud_stage_backlog)
+    ud_arm, ud_deliver, ud_may_end_flows, ud_poll, ud_post_staged, ud_stage, ud_stage_backlog)
 from cext.wire.ud.ud_state cimport SENDS_PER_PASS, Ud
 from cext.wire.verbs.completion_queue cimport Completions, cq_poll
 from cext.wire.verbs.control_thread cimport WorkItem, in_outage
@@ -78,7 +78,7 @@ cdef void report_refusal(
     if slot.rc.broken or in_outage(&direct.ud.control):
         return
     snprintf(why, sizeof(why), "cannot be sent data, because %s (%s). %s", what, cause, remedy)
-    core_pipe_refused(core, slot.rc.pipe, chunks_before(slot), why)
+    core_pipe_refused(core, slot.rc.pipe, slot.rc.landed + chunks_before(slot), why)
 
 
 cdef void report_if_refusal(
@@ -213,16 +213,25 @@ cdef public int direct_transmit(Wire* wire, Core* core, Fault* fault) noexcept n
     return count + direct_take_commands(direct, core)
 
 
-cdef void on_chunks_sent(Direct* direct, Core* core, ChunkSlot* last) noexcept nogil:
+cdef void on_chunks_sent(Direct* direct, ChunkSlot* last) noexcept nogil:
     # A signalled WR's success also stands for the unsignalled ones before it on its QP. Nothing
     # else may release a chunk, since the core takes that to mean that the peer's NIC has it.
     cdef RcQp* rc = last.rc
-    cdef uint32_t count = chunks_before(last) + 1
     cdef ChunkSlot* first = rc.oldest
+    if rc.landed == 0:
+        list_append(&direct.landed, &rc.landed_node, rc)
+    rc.landed += chunks_before(last) + 1
     rc.oldest = last.next
     last.next = direct.free_slots
     direct.free_slots = first
-    core_pipe_released(core, rc.pipe, count)
+
+
+cdef void release_landed(Direct* direct, Core* core) noexcept nogil:
+    cdef RcQp* rc
+    while direct.landed.first != NULL:
+        rc = <RcQp*>list_pop(&direct.landed)
+        core_pipe_released(core, rc.pipe, rc.landed)
+        rc.landed = 0
 
 
 # ---- Prompting the NIC to retransmit
@@ -323,7 +332,7 @@ cdef int poll_batch(Direct* direct, Core* core, Fault* fault) noexcept nogil:
         elif wc.wr_id & WR_KIND_MASK == WR_EMPTY_WRITE:
             on_empty_write_done(direct, core, wc)
         elif wc.status == IBV_WC_SUCCESS:
-            on_chunks_sent(direct, core, slot)
+            on_chunks_sent(direct, slot)
         else:
             on_wc_error(direct, core, slot.rc, slot, wc)
     if received != 0 and srq_repost(direct, recv_wr_ids, received, fault) != OK:
@@ -349,7 +358,8 @@ cdef int take_finished_work(Direct* direct, Core* core, Fault* fault) noexcept n
 cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
     # A peer's send is done once our NIC has acknowledged its chunks, and the peer may then close
     # the flow. The core must see those chunks before that datagram. So datagrams are taken from
-    # their CQ first, but are held until the pipes' CQ has been drained.
+    # their CQ first, but are held until the pipes' CQ has been read. Our own sends are the other
+    # way round: a held datagram may say that the peer dropped a message, so releases come last.
     cdef Completions datagrams
     cdef int news = ud_poll(&direct.ud, core, &datagrams, fault)
     cdef int64_t address_moves = atomic_get(&direct.ud.control.address_moves)
@@ -357,22 +367,24 @@ cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
     cdef int count = 0
     if news < 0:
         return -1
+    cdef bint must_drain = direct.finished.first != NULL or ud_may_end_flows(&direct.ud, &datagrams)
     # Every RC QP was connected with the former index of our GID.
     if address_moves != direct.address_moves:
         direct.address_moves = address_moves
         direct.flusher.ready = False
         core_pipes_broke(core)
         count += 1
-    # One batch is enough for a pass, unless datagrams are held or work has finished: the QP that it
-    # was for may have completions anywhere in the CQ.
+    # One batch is enough for a pass, unless a held datagram may end a flow, or work has finished:
+    # the QPs concerned may have completions anywhere in the CQ.
     while batch == POLL_BATCH and count <= cq_depth(direct):
         batch = poll_batch(direct, core, fault)
         if batch < 0:
             return -1
         count += batch
-        if datagrams.count == 0 and direct.finished.first == NULL:
+        if not must_drain:
             break
     ud_deliver(&direct.ud, core, &datagrams)
+    release_landed(direct, core)
     if take_finished_work(direct, core, fault) != OK:
         return -1
     srq_renew_if_depleted(direct, core)

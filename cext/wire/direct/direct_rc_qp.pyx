@@ -25,7 +25,7 @@ from cext.wire.verbs.verbs cimport (
 from cext.wire.verbs.verbs_port cimport port_create_qp, port_fill_ah_attr
 
 cdef enum:
-    INLINE_BYTES = 64           # enough for a chunk's header
+    INLINE_BYTES = 60           # holds a chunk's header; more would double mlx5's send queue
     PSN_MASK = 0xffffff         # packet sequence numbers have 24 bits
     QPN_MASK = 0xffffff         # QP numbers have 24 bits
     RNR_RETRY_FOR_EVER = 7      # a send that finds the SRQ full must never break its pipe

@@ -65,6 +65,8 @@ cdef struct RcQp:
     bint broken                 # nothing more is posted to it, and its errors are not reported
     ChunkSlot* oldest           # the list of chunks that the NIC has not finished with
     ChunkSlot* newest
+    uint32_t landed             # chunks that have left that list, unknown to the core as yet
+    ListNode landed_node        # in Direct.landed
     ibv_send_wr* first_staged   # the chain of WRs that have yet to be posted
     RcQp* next_staged
     ListNode unprompted         # in Direct.unprompted
@@ -153,6 +155,7 @@ cdef struct Direct:
     ChunkSlot* slots            # for sending
     ChunkSlot* free_slots       # a stack, so that the same few buffers stay in cache
     RcQp* staged                # the list of QPs that have WRs to post
+    List landed                 # sending QPs whose RcQp.landed is not 0
     List unprompted             # sending QPs that have posted a chunk since their last empty write
     int64_t prompt_ns           # no empty write is due before this
     uint32_t empty_writes       # those that are posted
@@ -182,7 +185,7 @@ cdef inline int defer_until_cq_drained(WorkItem* item, Core* core, Fault* fault)
 
 
 cdef inline uint32_t chunks_before(const ChunkSlot* slot) noexcept nogil:
-    # How many chunks on the same QP are older than this one, and not yet released.
+    # How many chunks on the same QP are older than this one, and still hold their slots.
     cdef const ChunkSlot* earlier = slot.rc.oldest
     cdef uint32_t count = 0
     while earlier != slot:

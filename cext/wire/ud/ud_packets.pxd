@@ -22,6 +22,8 @@ cdef extern void ud_arm(Wire* wire) noexcept nogil
 # Takes the control thread's results, and fills `found` from the CQ. Returns how many there were of
 # both, or -1 with `fault` set.
 cdef extern int ud_poll(Ud* ud, Core* core, Completions* found, Fault* fault) noexcept nogil
+# Whether packet_may_end_flows is true of any arrival in `found`.
+cdef extern bint ud_may_end_flows(Ud* ud, const Completions* found) noexcept nogil
 # Gives the core the arrivals and departures in `found`.
 cdef extern void ud_deliver(Ud* ud, Core* core, const Completions* found) noexcept nogil
 

@@ -12,7 +12,7 @@ from cext.base.clock cimport clock_ns
 from cext.base.fault cimport E_DEVICE, OK, fault_set
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_get
-from cext.core.api cimport Arrival, core_departed, core_receive, core_transmit
+from cext.core.api cimport Arrival, core_departed, core_receive, core_transmit, packet_may_end_flows
 from cext.core.packet cimport Address
 from cext.wire.interface cimport ECN_CONGESTED, ECN_MASK
 from cext.wire.ud.ud_state cimport (
@@ -293,6 +293,18 @@ cdef public int ud_poll(Ud* ud, Core* core, Completions* found, Fault* fault) no
     if cq_poll(&ud.cq, &ud.wire, core, COMPLETIONS_MAX, found, fault) < 0:
         return -1
     return items + found.count
+
+
+cdef public bint ud_may_end_flows(Ud* ud, const Completions* found) noexcept nogil:
+    cdef const ibv_wc* wc
+    cdef int i
+    for i in range(found.count):
+        wc = &found.wcs[i]
+        if (wc.status == IBV_WC_SUCCESS and wc.wr_id & ID_RECV and wc.byte_len > GRH_BYTES
+                and packet_may_end_flows(
+                    recv_buffer(ud, wc.wr_id & ID_SLOT) + GRH_BYTES, wc.byte_len - GRH_BYTES)):
+            return True
+    return False
 
 
 cdef public void ud_deliver(Ud* ud, Core* core, const Completions* found) noexcept nogil:
