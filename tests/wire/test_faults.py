@@ -71,7 +71,8 @@ def test_refused_requests__the_error_names_a_setting_that_helps(rig, control, se
         endpoint(0, peer_timeout=5, qps_per_peer=1) as both,
         pytest.raises(uccl_py.DeviceError, match=f"UCCL_PY_{setting.upper()}=off"),
     ):
-        transfer(open_flow(both, both), 1 << 20)
+        # Only the smallest packets go inline, and a lucky transfer needs few of those.
+        [transfer(open_flow(both, both), 1 << 20) for _ in range(10)]
     os.environ[f"UCCL_PY_{setting.upper()}"] = "off"
     carry(*rig.connect(size=1 << 20), rig.random.randbytes(1 << 20))
 
