@@ -26,6 +26,13 @@ cdef inline void ack_chunk(const State* state, Peer* peer, bint more) noexcept n
         schedule_ack(&peer.due)
 
 
+cdef inline uint32_t segment_span(const State* state) noexcept nogil:
+    # Segments need no credit, so all peers' together must fit in the wire while we are not reading.
+    cdef const CreditTuning* tuning = &state.core.tuning.credit
+    return min(<uint32_t>CONTROL_SPAN, max(tuning.span_min_segments, <uint32_t>(
+        state.core.config.capacity * tuning.segments_share) // state.sessions.size))
+
+
 cdef inline bint frame_ack_may_wait(const Core* core, const Peer* peer) noexcept nogil:
     # Where the CPU is the limit, a sender of chunks delays its ACK of the peer's frames. This is
     # asked again with each of its chunks but the last, and with each packet that comes back.
@@ -42,7 +49,7 @@ cdef inline bint frame_ack_may_wait(const Core* core, const Peer* peer) noexcept
     return (
         not sack.ack_awaited
         and 0 < tuning.fast_gaps_per_jitter * peer.window.chunk_gap_ns < jitter_ns
-        and sack.echo_count * tuning.holds_per_span < peer.control_tx.span
+        and sack.echo_count * tuning.holds_per_span < segment_span(<const State*>core)
         and <uint32_t>core.now_ns - sack.echoes[0].clock_ns
         < scaled(jitter_ns, tuning.hold_max_jitters))
 

@@ -29,8 +29,8 @@ cdef extern void core_qp_command_done(
     Core* core, uint64_t pipe, void* qp, const QpInfo* local, const char* error) noexcept nogil
 # The peer's NIC has acknowledged this many more of the pipe's chunks, oldest first, so their sends
 # may succeed. In turn, a wire must hand over each chunk that its own NIC has acknowledged before
-# any datagram that came later, and before it reports that QP destroyed. Destroying a sending QP
-# releases the rest of its chunks. Any id is safe, here and below.
+# any later datagram for which packet_may_end_flows holds, and before it reports that QP destroyed.
+# Destroying a sending QP releases the rest of its chunks. Any id is safe, here and below.
 cdef extern void core_pipe_released(Core* core, uint64_t pipe, uint32_t chunks) noexcept nogil
 # Either end has failed. The core fences the pipe, and sends its chunks again by another.
 cdef extern void core_pipe_broke(Core* core, uint64_t pipe) noexcept nogil

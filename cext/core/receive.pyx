@@ -196,11 +196,12 @@ cdef public void core_receive(Core* core, const Arrival* arrival) noexcept nogil
     if header.kind == KIND_HELLO or header.kind == KIND_WELCOME:
         handshake_on_hello(state, header, <const Hello*>(header + 1))
         return
-    lateness_sample(&state.lateness, core, core.now_ns - arrival.arrived_ns + arrival.doubt_ns)
     cdef Peer* peer = <Peer*>pool_find(&state.sessions.records, header.session)
     if peer == NULL:
         on_unknown_session(state, arrival)
-    elif header.kind == KIND_RESET:
+        return
+    lateness_sample(&state.lateness, core, core.now_ns - arrival.arrived_ns + arrival.doubt_ns)
+    if header.kind == KIND_RESET:
         on_reset(state, peer, header.flags)
     elif not peer.session.established or peer.session.failure:
         pass        # the packet overtook the welcome, or came too late

@@ -31,7 +31,7 @@ cdef inline uint32_t chunk_size(const State* state, const Peer* peer) noexcept n
     cdef uint32_t full = peer.session.chunk_credits
     cdef uint32_t parts = state.core.tuning.spray.chunks_per_load
     cdef uint64_t load = peer.send_queue.backlog + peer.recovery.inflight
-    if load >= parts * full or full == 1 or peer.pipes.count[True] == 1:
+    if load >= parts * full or peer.pipes == NULL or peer.pipes.count[True] == 1:
         return full
     return max(<uint32_t>(load + parts - 1) // parts, least_chunk_size(state, peer))
 

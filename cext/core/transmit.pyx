@@ -6,7 +6,7 @@ from libc.string cimport memcpy, memset
 from cext.base.rng cimport random_below
 from cext.core.api cimport Packet, PeerHealth
 from cext.core.deadlines cimport deadlines_on_credit, deadlines_update
-from cext.core.delayed_ack cimport ack_frames_if_due, reply_can_carry_ack
+from cext.core.delayed_ack cimport ack_frames_if_due, reply_can_carry_ack, segment_span
 from cext.core.pipe_events cimport pipes_grow
 from cext.core.sending cimport chunk_size, demand_of, on_departure, report_departure
 from cext.core.state cimport *
@@ -89,13 +89,6 @@ cdef void write_hello(Peer* peer, Packet* packet) noexcept nogil:
     packet.header_bytes += sizeof(Hello)
     finish_packet(peer, packet)
     unschedule_hello(&peer.due)
-
-
-cdef inline uint32_t segment_span(const State* state) noexcept nogil:
-    # Segments need no credit, so all peers' together must fit in the wire while we are not reading.
-    cdef const CreditTuning* tuning = &state.core.tuning.credit
-    return min(<uint32_t>CONTROL_SPAN, max(tuning.span_min_segments, <uint32_t>(
-        state.core.config.capacity * tuning.segments_share) // state.sessions.size))
 
 
 cdef void write_ack_and_grant(

@@ -95,7 +95,7 @@ cdef void credit_defaults(CreditTuning* t) noexcept nogil:
     t.less_urgent_share = 0.75          # the rest would queue ahead of a lone urgent sender
     t.speculative_share = 1             # of the budget, which so fills the link from the start
     t.eager_share = 0.25                # of the budget; bounds an incast of small messages
-    t.segments_share = 0.25             # of the wire's room; as much again is for their ACKs
+    t.segments_share = 0.25             # of the wire's room, which a full budget seldom shares
     t.span_min_segments = 2             # so that one segment can go while another is acknowledged
 
 

@@ -5,16 +5,8 @@ from itertools import accumulate, count, pairwise
 from math import gcd
 
 from uccl_scheduler._builder import QUEUE_BYTES, After, PlanBuilder, Span
-from uccl_scheduler._cluster import bytes_in_latencies
-from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
+from uccl_scheduler._plan import Action, Area, Step
 
-# With staggering, a rank's blocks go in up to three turns, with these priorities. No turn waits for
-# another, so a late peer never leaves the link idle.
-_TURN_PRIORITIES = (DEFAULT_PRIORITY - 1, DEFAULT_PRIORITY, DEFAULT_PRIORITY + 1)
-# There are at least this many ranks for each turn, so that others fill the link when one is slow.
-_TURN_RANKS_MIN = 8
-# A turn lasts at least this many latencies, so that the wait for its first credit hardly counts.
-_TURN_LATENCIES_MIN = 32
 # A stride of this part of the ranks, the golden ratio, spreads successive peers most evenly.
 _STRIDE_PER_MILLE = 618
 # However large the blocks, this many sends may be inflight, so that a slow peer leaves no gap.
@@ -31,13 +23,6 @@ def _distances(size: int) -> list[int]:
     return [index * stride % size for index in range(1, size)]
 
 
-def _turn_priorities(builder: PlanBuilder, elements: int) -> Sequence[int]:
-    """The priority of each turn, for blocks of so many elements in all."""
-    least_bytes = max(1, bytes_in_latencies(builder.cluster, _TURN_LATENCIES_MIN))
-    turns = min(elements * builder.call.itemsize // least_bytes, builder.size // _TURN_RANKS_MIN)
-    return _TURN_PRIORITIES[:turns] if builder.stagger and turns > 1 else (DEFAULT_PRIORITY,)
-
-
 def _sends_inflight(builder: PlanBuilder, sends: Sequence[Span]) -> int:
     """How many sends may be inflight. One that is staged from a GPU pins its whole block."""
     elements = [stop - start for peer, (start, stop) in enumerate(sends) if peer != builder.rank]
@@ -48,18 +33,18 @@ def _sends_inflight(builder: PlanBuilder, sends: Sequence[Span]) -> int:
 
 
 def _exchange(builder: PlanBuilder, sends: Sequence[Span], receives: Sequence[Span]) -> None:
-    """With staggering, all ranks send equally far ahead at once, so that each has few senders."""
+    """All ranks take their peers at the same distances, so that no rank is everyone's first.
+
+    The blocks share the links equally, since turns by priority only leave the last ones idle.
+    """
     rank, size = builder.rank, builder.size
-    priorities = _turn_priorities(builder, sum(stop - start for start, stop in sends))
     inflight = _sends_inflight(builder, sends)
     sent: list[After] = []
     for index, distance in enumerate(_distances(size)):
-        priority = priorities[index * len(priorities) // (size - 1)]
         ahead, behind = (rank + distance) % size, (rank - distance) % size
         after = sent[index - inflight] if index >= inflight else ()
-        send = Step(Action.SEND, ahead, *sends[ahead], Area.INPUT, after=after, priority=priority)
-        sent.append(builder.add(send))
-        builder.add(Step(Action.RECEIVE, behind, *receives[behind], priority=priority))
+        sent.append(builder.add(Step(Action.SEND, ahead, *sends[ahead], Area.INPUT, after=after)))
+        builder.add(Step(Action.RECEIVE, behind, *receives[behind]))
     builder.copy(receives[rank], sends[rank][0])
 
 

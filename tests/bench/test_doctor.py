@@ -250,8 +250,8 @@ def test_fabric__a_switch_with_a_smaller_mtu():
     report = in_cluster(experiment)
     assert report["status"] == "error"
     # That is 11 times 128 bytes of payload, and the headers. 128 more would exceed 1500.
-    assert [link["largest_mtu"] for link in report["links"]] == [1480, 1480]
-    assert all("UCCL_PY_MTU=1480" in text for text in found(report, "mtu", "error"))
+    assert [link["largest_mtu"] for link in report["links"]] == [1482, 1482]
+    assert all("UCCL_PY_MTU=1482" in text for text in found(report, "mtu", "error"))
 
 
 def test_rails__isolated_and_then_one_lost():

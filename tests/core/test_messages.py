@@ -173,3 +173,11 @@ def test_send_ready__a_send_starts_early_and_blocks_no_other(cluster):
     assert length // 4 < receive.placed <= length // 2
     send.send_ready(0)
     cluster.finish(send, receive)
+
+
+def test_chunks__a_peer_may_ask_for_smaller_copies_on_a_wire_without_pipes():
+    cluster = Cluster(FAST)
+    flow = cluster.flow(cluster.host(), cluster.host(copy_bytes=128))
+    log = packets.record(cluster.net)
+    cluster.deliver(flow, 2 * KIB)
+    assert {packet.payload_bytes for packet in log if packet.kind == Kind.DATA} == {128}

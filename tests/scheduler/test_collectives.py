@@ -289,29 +289,12 @@ def test_plan__the_two_trees_share_the_load():
             assert sent_elements(plan) <= 2 << 18
 
 
-def test_stagger__lowers_the_fan_in_of_all_to_all():
-    call, cluster = Call("all_to_all", 1 << 20), Cluster.flat(32)
-    assert timeline(plans(call, cluster), cluster).fan_in == 11
-    assert timeline(plans(call, cluster, stagger=False), cluster).fan_in == 31
-
-
-@pytest.mark.parametrize(
-    ("size", "block", "expected"),
-    [
-        (31, 1 << 22, [3] * 10 + [4] * 10 + [5] * 10),
-        (17, 1 << 22, [3] * 8 + [4] * 8),
-        (9, 1 << 22, [4] * 8),
-        (31, 1 << 16, [4] * 30),
-    ],
-)
-def test_stagger__gives_an_all_to_all_long_turns_and_holds_no_send_back(size, block, expected):
+@pytest.mark.parametrize(("size", "block"), [(31, 1 << 22), (9, 1 << 22), (31, 1 << 16)])
+def test_all_to_all__gives_equal_shares_and_holds_no_send_back(size, block):
     made = plans(Call("all_to_all", block), Cluster.flat(size))
     sends = [step for step in made[0].steps if step.action == Action.SEND]
     assert sorted(step.peer for step in sends) == list(range(1, size))
-    assert [step.priority for step in sends] == expected
-    for send in sends:
-        theirs = [s for s in made[send.peer].steps if (s.action, s.peer) == (Action.RECEIVE, 0)]
-        assert (send.after, [s.priority for s in theirs]) == ((), [send.priority])
+    assert {(step.after, step.priority) for step in sends} == {((), 4)}
 
 
 def test_timeline__a_ring_and_a_broadcast_fill_their_links():

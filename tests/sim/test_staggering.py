@@ -23,10 +23,9 @@ def test_a_ring_that_knows_the_racks_avoids_a_narrow_spine():
     assert blind.seconds > 2.5 * knowing.seconds
 
 
-def test_turns_help_an_all_to_all_through_shallow_buffers():
+def test_an_all_to_all_fills_the_links_through_shallow_buffers():
     scenario = built_in("rotation", {"size": "8M"}, buffer="100 kB")
-    turns, equal = (simulate(scenario, name, 1) for name in ("uccl-py", "uccl-py-no-stagger"))
-    assert turns.seconds < equal.seconds
+    assert simulate(scenario, "uccl-py", 1).fraction_of_ideal > 0.89
 
 
 @pytest.mark.parametrize(("pattern", "size"), [("allreduce", "64K"), ("broadcast", "16K")])

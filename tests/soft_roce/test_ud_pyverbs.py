@@ -14,9 +14,9 @@ from soft_roce.rig import DEVICE, TIMEOUT, eventually, only_peer
 pytestmark = [pytest.mark.soft_roce, pytest.mark.usefixtures("guest")]
 
 HANDLE = struct.Struct("<IBBxxQQ16sIxxxx48s")
-HEADER = struct.Struct("<BBBBIQIHBx")
-HELLO = struct.Struct("<QQQII16sIxxxx48sBxxx")
-CONTROL = struct.Struct("<QIIIIIIIIHBB")
+HEADER = struct.Struct("<BBBBIQIHxxBx")
+HELLO = struct.Struct("<QQQIII16sIxxxx48sBxxx")
+CONTROL = struct.Struct("<QIIIIIIIIHHHBBB")
 DATA = struct.Struct("<QIII")
 ECHO = struct.Struct("<IIBB")
 KIND_HELLO, KIND_WELCOME, KIND_RESET, KIND_CONTROL, KIND_DATA = range(1, 6)
@@ -58,7 +58,7 @@ class Client:
         return next(packet for packet in self.packets() if packet.kind == kind)
 
     def handshake(self):
-        identity = (OUR_ENGINE, OUR_SESSION, 1, 0, 2048, self.gid, self.qpn, b"pyverbs")
+        identity = (OUR_ENGINE, OUR_SESSION, 1, 0, 2048, 2048, self.gid, self.qpn, b"pyverbs")
         self.send(KIND_HELLO, self.engine, HELLO.pack(*identity, WIRE_UD))
         return self.expect(KIND_WELCOME)
 
@@ -84,7 +84,7 @@ def client_of(endpoint, gid_index):
 def test_pyverbs__exchanges_packets_with_the_engine(engine, gid_index):
     endpoint = engine(gid_index=gid_index, tc=104, control_tc=192)
     with client_of(endpoint, gid_index) as client:
-        stale = CONTROL.pack(0x3333, client.qpn, *[0] * 10)
+        stale = CONTROL.pack(0x3333, client.qpn, *[0] * 13)
 
         # Rubbish is counted, and an unknown sender gets no reply that would need a new AH.
         client.send_raw(b"not a packet")
@@ -95,7 +95,7 @@ def test_pyverbs__exchanges_packets_with_the_engine(engine, gid_index):
 
         # One hello is enough: the welcome waits in the AH cache's backlog.
         welcome = client.handshake()
-        identity, session, _, _, packet_bytes, gid, qpn, _, wire = HELLO.unpack(welcome.body)
+        identity, session, _, _, packet_bytes, _, gid, qpn, _, wire = HELLO.unpack(welcome.body)
         assert (welcome.session, welcome.traffic_class) == (OUR_SESSION, 192 | ECN_CAPABLE)
         assert (identity, gid, qpn) == (client.engine, client.gid, client.engine_qpn)
         assert (packet_bytes, wire) == (4096, WIRE_UD)
@@ -105,7 +105,7 @@ def test_pyverbs__exchanges_packets_with_the_engine(engine, gid_index):
         )
 
         for sequence, ecn in enumerate([ECN_CAPABLE, ECN_CONGESTED]):
-            client.send(KIND_DATA, session, DATA.pack(0, sequence, 0, 0), FLAG_CANCELLED, ecn)
+            client.send(KIND_DATA, session, DATA.pack(0, sequence, 1, 0), FLAG_CANCELLED, ecn)
             assert bool(client.echo_flags(sequence) & ECHO_MARKED) == (ecn == ECN_CONGESTED)
 
         # The reset's destination comes from the GRH.

@@ -126,7 +126,7 @@ cdef public void budget_end_round(Budget* budget) noexcept nogil:
     if budget.gap_ns == 0 or (gap_ns > tuning.wrong_gap_factor * budget.gap_ns and (
             queued or not round.flags & FLAG_STARVED)):
         budget.gap_ns = gap_ns
-        budget.credits = min(budget.credits, resting_credits(budget))
+        resize(budget, min(budget.credits, resting_credits(budget)))
     elif queued or gap_ns < budget.gap_ns:
         budget.gap_ns += (gap_ns - budget.gap_ns) * (
             tuning.gap_gain if gap_ns < budget.gap_ns else tuning.slower_gap_gain)

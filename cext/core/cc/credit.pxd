@@ -57,7 +57,7 @@ cdef extern void grants_init(
 # Takes the demand from a packet that is newer than any before it.
 cdef extern void credit_on_demand(
     Credit* credit, Grants* grants, const Header* header) noexcept nogil
-# Counts a chunk's first arrival. Its sender gets no more until an ACK is due, which carries that.
+# Counts a chunk's first arrival. Its sender may get no more until an ACK is due.
 cdef extern void credit_on_chunk(Credit* credit, Grants* grants, uint32_t cost) noexcept nogil
 # Grants to the sender whose turn it is a chunk's cost, or more if nobody else waits. Returns its
 # account, or NULL if it has its share already. Call it only while credit_can_grant.

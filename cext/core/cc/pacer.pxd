@@ -46,7 +46,9 @@ cdef inline void pacer_book_control(Pacer* pacer, uint32_t length) noexcept nogi
         return
     length += pacer.core.tuning.pacer.packet_overhead_bytes
     pacer.control_bytes += length
-    pacer.free_ns = max(pacer.free_ns, <double>pacer_now(pacer)) + pacer.byte_ns * length
+    if not pacer.limited:   # otherwise pacer_admits has yet to see how late this pass has come
+        pacer.free_ns = max(pacer.free_ns, <double>pacer_now(pacer))
+    pacer.free_ns += pacer.byte_ns * length
 
 
 cdef inline void pacer_on_transit(Pacer* pacer, uint32_t length, int64_t took_ns) noexcept nogil:

@@ -23,6 +23,7 @@ cdef struct Window:
     uint32_t limit          # whole credits that may be in flight
     bint limited            # the window was what last kept a chunk from going
     int64_t limited_ns      # when it last was
+    bint marked             # the last ACK told of an ECN mark that it gave way to
     int64_t target_ns       # the queueing delay to aim for, when the queues are ours
     int64_t foreign_ns      # how much more is borne, because others' traffic makes it
     int64_t delay_ns        # smoothed one-way queueing delay
@@ -64,13 +65,13 @@ cdef inline void samples_add(
     samples.delay_sum_ns += min(delay_ns, window.delay_ns + window.target_ns + window.foreign_ns)
     samples.most_delay_ns = max(samples.most_delay_ns, delay_ns)
     samples.sent_ns = sent_ns
-    samples.marked |= marked and delay_ns <= window.delay_ns
+    samples.marked |= marked and delay_ns <= window.delay_ns + window.gap_ns
 
 
 cdef inline bint window_may_grow(const Window* window) noexcept nogil:
     # While ACKs come back in a train the link is the limit, however small the window is. So it
     # is enough that the window has been the limit within the last round trip.
-    return window.delay_ns < window.target_ns + window.foreign_ns and (
+    return not window.marked and window.delay_ns < window.target_ns + window.foreign_ns and (
         window.core.now_ns - window.limited_ns < window.delay.response_ns + window.delay.late_ns
         or window.limited)
 

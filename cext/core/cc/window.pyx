@@ -41,6 +41,7 @@ cdef public void window_restart(Window* window) noexcept nogil:
     window.delay_ns = window.foreign_ns = 0
     window.fullness = 0
     resize(window, max(window.credits, credits))
+    window.uncut_credits = window.credits
 
 
 cdef void cut(Window* window, double factor, int64_t sent_ns) noexcept nogil:
@@ -78,6 +79,7 @@ cdef public void window_on_ack(Window* window, const Samples* samples) noexcept 
             window.foreign_ns, 1 - tuning.foreign_decay * min(samples.count / window.chunks, 1.0)))
     window.fullness = min(
         max(window.delay_ns - tuning.idle_gaps * window.gap_ns, 0) / <double>target, 1.0)
+    window.marked = samples.marked and window.foreign_ns == 0
     if window.delay_ns <= target and not samples.marked:
         window.uncut_credits = window.credits
     # Until the receiver has timed some arrivals, the target of a slow link is not known.
@@ -85,7 +87,7 @@ cdef public void window_on_ack(Window* window, const Samples* samples) noexcept 
         # The part of the window that covers late hosts stands in no queue.
         give_way(window, max(tuning.cut_min_factor, 1.0 - tuning.cut_gain * (
             window.delay_ns - target) / (window.delay_ns + window.delay.late_ns)), samples.sent_ns)
-    elif samples.marked and window.foreign_ns == 0:
+    elif window.marked:
         give_way(window, tuning.cut_min_factor, samples.sent_ns)
 
 

@@ -174,5 +174,6 @@ cdef public void recovery_destroy(Recovery* recovery) noexcept nogil:
     while not recovery_is_empty(recovery):
         free_sent(recovery, recovery_oldest(recovery))
     check(
-        recovery.inflight + recovery.lagging + recovery.lost_chunks + recovery.lost_segments == 0,
+        recovery.inflight + recovery.lagging + recovery.lost_chunks + recovery.lost_segments
+        + recovery.unacked_chunks == 0,
         "the totals count only records that exist")

@@ -243,7 +243,7 @@ cdef class Host:
             and min(capacity, pipe_capacity) >= 4 and burst_max >= 1 and clock_offset_ns > 0
             and (pipes <= packet.PIPES_MAX and paths <= packet.FIRST_PIPE_PATH if pipes
                  else packet_bytes <= packet.PACKET_BYTES_MAX)
-            and (copy_bytes == 0 or pipes and copy_bytes >= packet.CHUNK_ALIGN)
+            and (copy_bytes == 0 or copy_bytes >= packet.CHUNK_ALIGN)
         ):
             raise ValueError("a setting is outside the range that the core's Config allows")
         self.network = network
