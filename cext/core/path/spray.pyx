@@ -148,7 +148,10 @@ cdef public uint32_t spray_choose_path(
     spray.burst_path = recycled_or_new(spray, usable_pipes, inflight, lagging)
     cdef uint32_t burst = <uint32_t>(
         min(queue_limit, spray.window.chunks) * spray.core.tuning.spray.burst_share)
-    spray.burst_left = max(1u, min(burst, spray.core.config.burst_max)) - 1
+    burst = min(burst, spray.core.config.burst_max)
+    if burst > 1 and burst * spray.window.chunk_gap_ns > spray.core.config.refill_ns:
+        burst = spray.core.config.refill_ns // spray.window.chunk_gap_ns    # the link is the limit
+    spray.burst_left = max(1u, burst) - 1
     return spray.burst_path
 
 
