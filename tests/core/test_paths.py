@@ -128,6 +128,22 @@ def test_loss__changing_grants_do_not_put_off_the_probe(cluster):
     assert any(p.flags & Flag.PROBE for p in log[sent:] if p.source == out.host.number)
 
 
+@pytest.mark.parametrize(("bits_per_second", "in_bursts"), [(10e6, False), (20e9, True)])
+def test_bursts__are_only_for_links_that_outrun_the_cpu(bits_per_second, in_bursts):
+    # The host's own link is fast, as on Soft-RoCE, so its TX queue says nothing of the spines.
+    speed = Speed("20G", 20e9, 10 * US, 4 * MIB, 4096, MS, 2 * MIB)
+    cluster = Cluster(speed, paths=64, refill_ns=250 * US, burst_max=8)
+    flow = cluster.flow()
+    for spine in range(4):
+        cluster.net.set_spine(spine, bits_per_second=bits_per_second, delay_ns=speed.delay_ns)
+    cluster.deliver(flow, 2 * MIB)
+    log = packets.record(cluster.net)
+    cluster.deliver(flow, MIB)
+    paths = [packet.path for packet in log if packet.kind == Kind.DATA]
+    repeats = sum(a == b for a, b in itertools.pairwise(paths))
+    assert (repeats > len(paths) / 3) == in_bursts
+
+
 def both_ways(seed):
     """Two hosts with 64 paths and a flow each way, on a fabric like loopback's."""
     speed = Speed("20G", 20e9, 10 * US, 4 * MIB, 4096, MS, 2 * MIB)
