@@ -267,7 +267,7 @@ cdef void write_chunk(State* state, Peer* peer, Sent* sent, Packet* packet) noex
         | (FLAG_RESENT if sent.lost else 0)))
     cdef Data* data = <Data*>(header + 1)
     data.sequence = sent.sequence
-    data.delay_ns = min(window_own_delay(&peer.window), NANOSECONDS_MAX)
+    data.delay_ns = min(peer.window.last_delay_ns, NANOSECONDS_MAX)
     packet.header_bytes = DATA_HEADER_BYTES
     write_payload(&sent.chunk, packet)
     recovery_on_sent(&peer.recovery, sent, path, peer.session.number)

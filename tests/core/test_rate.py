@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import pytest
 
+from core import packets
 from core.harness import DEEP, KIB, MIB, PIPES, TOLD, US, Cluster, start
 
 
@@ -45,6 +46,19 @@ def test_estimate__an_incast_ends_near_the_budget_of_the_right_rate(wire, factor
     share, budget = outcome(factor)
     assert share > 0.9
     assert 1 / 4 < budget / outcome(1)[1] < 4
+
+
+def test_estimate__an_incast_soon_corrects_a_measure_that_was_too_fast():
+    # A shaper lets its first packets through at once, as the lab's do.
+    cluster = told(0, spines=1)
+    receiver, *senders = cluster.hosts(8)
+    flows = [cluster.flow(sender, receiver) for sender in senders]
+    cluster.deliver(flows[0], 4 * MIB)
+    cluster.net.set_spine(0, bits_per_second=DEEP.bits_per_second / 3, delay_ns=DEEP.delay_ns)
+    log = packets.record(cluster.net)
+    cluster.share_of_link(flows, 2 * MIB)
+    gaps_ns = [p.gap_ns for p in log if p.source == receiver.number]
+    assert gaps_ns[-1] > 2.5 * gaps_ns[0]
 
 
 def test_estimate__a_slower_sender_does_not_pass_for_a_slow_link():

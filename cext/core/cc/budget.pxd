@@ -35,6 +35,7 @@ cdef struct Budget:
     uint32_t limit          # how much may be outstanding, given that
     double tolerance        # the share of the usual target queue that the network has room for
     double gap_ns           # a credit's time at the bottleneck; 0 until there is an estimate
+    bint measured           # arrivals have replaced the port's estimate of that
     int64_t base_rtt_ns     # the mean over the peers that were heard lately
     int64_t peers_late_ns   # their mean lateness
     uint32_t late_credits   # what arrives while they and this host are late

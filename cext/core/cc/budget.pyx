@@ -126,10 +126,13 @@ cdef public void budget_end_round(Budget* budget) noexcept nogil:
     if budget.gap_ns == 0 or (gap_ns > tuning.wrong_gap_factor * budget.gap_ns and (
             queued or not round.flags & FLAG_STARVED)):
         budget.gap_ns = gap_ns
+        budget.measured = True
         resize(budget, min(budget.credits, resting_credits(budget)))
     elif queued or gap_ns < budget.gap_ns:
+        # A port's rate is exact if it is right at all, but a measured one may be a burst's.
         budget.gap_ns += (gap_ns - budget.gap_ns) * (
-            tuning.gap_gain if gap_ns < budget.gap_ns else tuning.slower_gap_gain)
+            tuning.gap_gain if gap_ns < budget.gap_ns or (budget.measured and round.shared)
+            else tuning.slower_gap_gain)
     if budget.draining:
         budget.draining = False
     else:

@@ -84,11 +84,6 @@ cdef inline bint window_admits(Window* window, bint wanted, uint32_t inflight) n
     return wanted and not window.limited
 
 
-cdef inline int64_t window_own_delay(const Window* window) noexcept nogil:
-    # The latest delay, less what is put down to others' traffic.
-    return max(window.last_delay_ns - window.foreign_ns, <int64_t>0)
-
-
 cdef inline int64_t burst_delay(const Core* core, int64_t chunk_gap_ns) noexcept nogil:
     # The queueing that a few of the wire's own bursts cause.
     return min(
