@@ -6,7 +6,7 @@ engine_sources += files(
   'conn/session.pyx', 'conn/timers.pyx',
   'message/recv_queue.pyx', 'message/request.pyx', 'message/send_queue.pyx',
   'cc/budget.pyx', 'cc/credit.pyx', 'cc/delay.pyx', 'cc/pacer.pyx', 'cc/window.pyx',
-  'path/paths.pyx', 'path/spray.pyx',
+  'path/paths.pyx', 'path/spray.pyx', 'path/weights.pyx',
   'loss/recovery.pyx',
   'pipe/pipe_pool.pyx', 'pipe/pipes.pyx',
 )

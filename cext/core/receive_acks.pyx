@@ -56,7 +56,10 @@ cdef void on_echo(
     if delay_ns < 0:
         return
     delay_ns = max(delay_ns - doubt_ns, <int64_t>0)
-    spray_on_delivery(&peer.spray, sent.path, delay_ns, peer.recovery.lagging)
+    if peer.pipes != NULL:
+        weights_on_delivery(&peer.pipes.weights, sent.path, delay_ns)
+    else:
+        spray_on_delivery(&peer.spray, sent.path, delay_ns, peer.recovery.lagging)
     samples_add(samples, &peer.window, delay_ns, sent.sent_ns, echo.flags & ECHO_MARKED)
 
 

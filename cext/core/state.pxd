@@ -34,6 +34,7 @@ from cext.core.message.send_queue cimport *
 from cext.core.packet cimport *
 from cext.core.path.paths cimport *
 from cext.core.path.spray cimport *
+from cext.core.path.weights cimport *
 from cext.core.pipe.commands cimport *
 from cext.core.pipe.pipe_pool cimport *
 from cext.core.pipe.pipes cimport *

@@ -210,12 +210,13 @@ cdef inline bint has_pipe_if_needed(State* state, Peer* peer) noexcept nogil:
 
 
 cdef inline uint32_t choose_path(const State* state, Peer* peer, Sent* sent) noexcept nogil:
-    cdef uint32_t usable_pipes = pipes_to_choose_from(peer.pipes) if peer.pipes != NULL else 0
+    if peer.pipes != NULL:
+        return pipes_choose_path(peer.pipes)
     if sent.lost:
-        return spray_choose_resend_path(&peer.spray, usable_pipes, sent.path)
+        return spray_choose_resend_path(&peer.spray, sent.path)
     cdef bint lagging = False
     cdef uint32_t path = spray_choose_path(
-        &peer.spray, usable_pipes, state.tx_queue.limit, peer.recovery.unacked_chunks, &lagging)
+        &peer.spray, state.tx_queue.limit, peer.recovery.unacked_chunks, &lagging)
     if lagging:
         recovery_mark_lagging(&peer.recovery, sent)
     return path

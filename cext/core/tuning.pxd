@@ -56,6 +56,10 @@ cdef struct SprayTuning:
     double very_late_lateness
     double move_share, delay_decay, recycled_window_share, lagging_window_share, burst_share
 
+cdef struct WeightsTuning:
+    double usual_share, least_share, step_gain, step_max_share, weight_decay, late_factor
+    double delay_decay, busy_share
+
 cdef struct RecoveryTuning:
     int64_t first_reorder_rtts, reorder_rtts, reorder_max_timeouts, stall_reorder_windows
     int64_t probe_wait_gaps
@@ -85,6 +89,7 @@ cdef struct Tuning:
     PacerTuning pacer
     TxQueueTuning tx_queue
     SprayTuning spray
+    WeightsTuning weights
     RecoveryTuning recovery
     AckTuning ack
     LivenessTuning liveness

@@ -150,6 +150,17 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.quarantine_max_doublings = 16     # keeps the shift in range
 
 
+cdef void weights_defaults(WeightsTuning* t) noexcept nogil:
+    t.usual_share = 0.5                 # leaves room for a pipe to carry twice the average
+    t.least_share = 0.005               # so that every pipe is tried now and then
+    t.step_gain = 0.25                  # all senders see a queue at once, so more would overshoot
+    t.step_max_share = 0.125            # so that one held chunk does not take all of a weight
+    t.weight_decay = 1 / 128.0          # for each delivery, or noise would drive the weights apart
+    t.late_factor = 2                   # with more, traffic swings from link to link
+    t.delay_decay = 1 / 16.0            # at each turn of a pipe so late that it has no share
+    t.busy_share = 0.3                  # a pipe that DCQCN has slowed stays busy, and must rest
+
+
 cdef void recovery_defaults(RecoveryTuning* t) noexcept nogil:
     t.first_reorder_rtts = 4            # generous, until the receiver has timed some arrivals
     t.reorder_rtts = 2                  # how far paths differ under an even load
@@ -211,6 +222,7 @@ cdef public void tuning_defaults(Tuning* tuning) noexcept nogil:
     pacer_defaults(&tuning.pacer)
     tx_queue_defaults(&tuning.tx_queue)
     spray_defaults(&tuning.spray)
+    weights_defaults(&tuning.weights)
     recovery_defaults(&tuning.recovery)
     ack_defaults(&tuning.ack)
     liveness_defaults(&tuning.liveness)

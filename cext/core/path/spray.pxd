@@ -4,9 +4,7 @@
 # delivers a chunk promptly is recycled, and the next chunk takes the oldest recycled path. Each
 # link then gets new chunks as fast as it clears old ones. Unlike REPS, this judges a path by its
 # delay against the average and not only by ECN marks, and moves chunks off it in proportion.
-#
-# Where a function takes `usable_pipes`, that has a bit for each pipe among which it may
-# choose. It is 0 on a wire without pipes.
+# A chunk's pipe is chosen by weight instead (weights.pxd).
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
@@ -28,7 +26,6 @@ cdef struct Spray:
     uint32_t since_explored  # choices since one that was not recycled
     uint8_t early_path      # one more than a path that was lately ahead of the average; or 0
     uint8_t turn_path       # the last path to be taken in turn
-    uint8_t turn_pipe       # the last pipe
     uint8_t burst_path
     uint32_t burst_left     # chunks that will still take burst_path
 
@@ -47,11 +44,9 @@ cdef extern void spray_init(
 # `inflight` counts the peer's unacknowledged chunks. Sets `lagging` if the chunk is one of the few
 # that are kept on very late paths.
 cdef extern uint32_t spray_choose_path(
-    Spray* spray, uint32_t usable_pipes, double queue_limit, uint32_t inflight, bint* lagging,
-) noexcept nogil
+    Spray* spray, double queue_limit, uint32_t inflight, bint* lagging) noexcept nogil
 # Chooses the path of a resend, other than `avoid` if possible.
-cdef extern uint32_t spray_choose_resend_path(
-    Spray* spray, uint32_t usable_pipes, uint32_t avoid) noexcept nogil
+cdef extern uint32_t spray_choose_resend_path(Spray* spray, uint32_t avoid) noexcept nogil
 # Chooses the path of a control packet. With `fresh`, it is not the last one. `streaming` says that
 # more chunks from the peer, and so more ACKs, are about to follow.
 cdef extern uint32_t spray_choose_control_path(

@@ -1,9 +1,7 @@
-from cext.base.bits cimport count_bits, lowest_bit
 from cext.base.check cimport check
 from cext.base.rng cimport random_below
 from cext.core.cc.window cimport burst_delay
-from cext.core.context cimport scaled, wire_has_pipes
-from cext.core.packet cimport FIRST_PIPE_PATH
+from cext.core.context cimport scaled
 from cext.core.path.paths cimport path_is_healthy
 from cext.core.tuning cimport SprayTuning
 
@@ -20,7 +18,7 @@ cdef public void spray_init(
     spray.window = window
 
 
-cdef uint32_t draw_datagram_path(Spray* spray, uint32_t avoid) noexcept nogil:
+cdef uint32_t draw(Spray* spray, uint32_t avoid) noexcept nogil:
     cdef uint32_t count = spray.core.config.paths
     cdef uint32_t path = 0
     cdef uint32_t _
@@ -36,32 +34,15 @@ cdef uint32_t draw_datagram_path(Spray* spray, uint32_t avoid) noexcept nogil:
     return path if path != avoid else (path + 1) % count
 
 
-cdef uint32_t draw(Spray* spray, uint32_t usable_pipes, uint32_t avoid) noexcept nogil:
-    cdef uint32_t _
-    if usable_pipes == 0:
-        return draw_datagram_path(spray, avoid)
-    for _ in range(random_below(spray.core.rng, count_bits(usable_pipes))):
-        usable_pipes &= usable_pipes - 1
-    return FIRST_PIPE_PATH + lowest_bit(usable_pipes)
-
-
-cdef public uint32_t spray_choose_resend_path(
-    Spray* spray, uint32_t usable_pipes, uint32_t avoid,
-) noexcept nogil:
+cdef public uint32_t spray_choose_resend_path(Spray* spray, uint32_t avoid) noexcept nogil:
     # Of a few paths, take the one that delivered last. Others may have died with the same link.
-    cdef uint32_t best = draw(spray, usable_pipes, avoid)
+    cdef uint32_t best = draw(spray, avoid)
     cdef uint32_t path, _
     for _ in range(spray.core.tuning.spray.explore_draws):
-        path = draw(spray, usable_pipes, avoid)
+        path = draw(spray, avoid)
         if spray.paths.each[path].newest > spray.paths.each[best].newest:
             best = path
     return best
-
-
-cdef inline bint is_usable(const Spray* spray, uint32_t usable_pipes, uint32_t path) noexcept nogil:
-    if usable_pipes != 0:
-        return (usable_pipes >> (path - FIRST_PIPE_PATH)) & 1
-    return path_is_healthy(spray.paths, path)
 
 
 cdef inline double lateness(const Spray* spray, int64_t delay_ns) noexcept nogil:
@@ -73,13 +54,9 @@ cdef inline double lateness(const Spray* spray, int64_t delay_ns) noexcept nogil
         tuning.late_rtts * window.delay.base_rtt_ns + tuning.late_delay_share * window.delay_ns + 1)
 
 
-cdef uint32_t next_in_turn(Spray* spray, uint32_t usable_pipes) noexcept nogil:
+cdef uint32_t next_in_turn(Spray* spray) noexcept nogil:
     cdef uint32_t count = spray.core.config.paths
-    cdef uint32_t later = usable_pipes & (<uint32_t>-2 << spray.turn_pipe)
     cdef uint32_t _
-    if usable_pipes != 0:
-        spray.turn_pipe = lowest_bit(later or usable_pipes)
-        return FIRST_PIPE_PATH + spray.turn_pipe
     for _ in range(count):
         spray.turn_path = spray.turn_path + 1 if spray.turn_path + 1u < count else 0
         if path_is_healthy(spray.paths, spray.turn_path):
@@ -87,7 +64,7 @@ cdef uint32_t next_in_turn(Spray* spray, uint32_t usable_pipes) noexcept nogil:
     return random_below(spray.core.rng, count)
 
 
-cdef uint32_t explore(Spray* spray, uint32_t usable_pipes, uint32_t avoid) noexcept nogil:
+cdef uint32_t explore(Spray* spray, uint32_t avoid) noexcept nogil:
     # Takes any path, but passes over those that were late until that memory has faded. A large
     # first window has nothing to recycle, and taking paths in turn loads links better than chance.
     cdef const SprayTuning* tuning = &spray.core.tuning.spray
@@ -96,7 +73,7 @@ cdef uint32_t explore(Spray* spray, uint32_t usable_pipes, uint32_t avoid) noexc
     cdef int64_t delay_ns
     cdef uint32_t _
     for _ in range(tuning.explore_draws):
-        path = next_in_turn(spray, usable_pipes) if in_turn else draw(spray, usable_pipes, avoid)
+        path = next_in_turn(spray) if in_turn else draw(spray, avoid)
         delay_ns = spray.paths.each[path].delay_ns
         if lateness(spray, delay_ns) < 1:
             break
@@ -112,9 +89,7 @@ cdef inline uint32_t take_recycled(Spray* spray) noexcept nogil:
     return entry
 
 
-cdef uint32_t recycled_or_new(
-    Spray* spray, uint32_t usable_pipes, uint32_t inflight, bint* lagging,
-) noexcept nogil:
+cdef uint32_t recycled_or_new(Spray* spray, uint32_t inflight, bint* lagging) noexcept nogil:
     cdef const SprayTuning* tuning = &spray.core.tuning.spray
     cdef uint32_t entry, path
     cdef int64_t delay_ns
@@ -126,26 +101,26 @@ cdef uint32_t recycled_or_new(
             entry = take_recycled(spray)
             path = entry % LAGGING
             delay_ns = spray.paths.each[path].delay_ns
-            if is_usable(spray, usable_pipes, path) and (
+            if path_is_healthy(spray.paths, path) and (
                     delay_ns <= spray.window.delay_ns or entry >= LAGGING
                     or lateness(spray, delay_ns) < tuning.very_late_lateness):
                 lagging[0] = entry >= LAGGING
                 return path
     spray.since_explored = 0
-    return explore(spray, usable_pipes, NO_PATH)
+    return explore(spray, NO_PATH)
 
 
 cdef public uint32_t spray_choose_path(
-    Spray* spray, uint32_t usable_pipes, double queue_limit, uint32_t inflight, bint* lagging,
+    Spray* spray, double queue_limit, uint32_t inflight, bint* lagging,
 ) noexcept nogil:
     # Where the CPU is the limit, the TX queue and the window grow large, and chunks go in bursts
     # that the wire can send in one call. Where links are the limit, each chunk picks its own path.
     if spray.burst_left != 0:
         spray.burst_left -= 1
-        if not is_usable(spray, usable_pipes, spray.burst_path):
-            spray.burst_path = recycled_or_new(spray, usable_pipes, inflight, lagging)
+        if not path_is_healthy(spray.paths, spray.burst_path):
+            spray.burst_path = recycled_or_new(spray, inflight, lagging)
         return spray.burst_path
-    spray.burst_path = recycled_or_new(spray, usable_pipes, inflight, lagging)
+    spray.burst_path = recycled_or_new(spray, inflight, lagging)
     cdef uint32_t burst = <uint32_t>(
         min(queue_limit, spray.window.chunks) * spray.core.tuning.spray.burst_share)
     burst = min(burst, spray.core.config.burst_max)
@@ -173,7 +148,7 @@ cdef public uint32_t spray_choose_control_path(
             and random_below(core.rng, one_in) != 0):
         spray.control_path = confirmed
     else:
-        spray.control_path = explore(spray, 0, spray.control_path)
+        spray.control_path = explore(spray, spray.control_path)
     spray.confirmation_is_fresh = False
     spray.control_path_ns = core.now_ns
     return spray.control_path
@@ -199,10 +174,8 @@ cdef public void spray_on_delivery(
     cdef double late = lateness(spray, delay_ns)
     paths_set_delay(spray.paths, path, delay_ns)
     if late >= tuning.very_late_lateness and (
-            lagging_chunks + spray.lagging < window * tuning.lagging_window_share
-            and not wire_has_pipes(core)):
+            lagging_chunks + spray.lagging < window * tuning.lagging_window_share):
         # A slow link that every sender left at once would stand idle, so a few chunks stay on it.
-        # A late pipe is more likely one that the NIC has slowed, which recovers only by resting.
         path += LAGGING
         spray.lagging += 1
     elif late < -tuning.early_lateness:

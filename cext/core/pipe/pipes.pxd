@@ -19,6 +19,7 @@ from cext.core.conn.schedule cimport Due
 from cext.core.context cimport Core
 from cext.core.loss.recovery cimport Recovery, Sent
 from cext.core.packet cimport PIPES_MAX, Address, Offer, QpInfo
+from cext.core.path.weights cimport Weights, weights_choose_path
 from cext.core.pipe.commands cimport QpCommand
 
 cdef enum:
@@ -81,6 +82,7 @@ cdef struct PeerPipes:
     Pipe* incoming[PIPES_MAX]
     uint32_t count[2]       # incoming and outgoing pipes that are not closing
     Usage usage[2]
+    Weights weights
     uint32_t outgoing_used  # entries of `outgoing`, closing pipes included
     uint32_t ready          # bit i: outgoing[i] is ready
     uint32_t usable         # bit i: outgoing[i] is ready, and has room for a chunk
@@ -163,9 +165,8 @@ cdef inline bint pipes_have_room(const PeerPipes* peer) noexcept nogil:
         and peer.all.queued < peer.all.core.config.pipe_chunks)
 
 
-cdef inline uint32_t pipes_to_choose_from(const PeerPipes* peer) noexcept nogil:
-    # A pipe that the NIC has slowed stays busy, so taking idle pipes first gives it fewer chunks.
-    return peer.idle or peer.usable
+cdef inline uint32_t pipes_choose_path(PeerPipes* peer) noexcept nogil:
+    return weights_choose_path(&peer.weights, peer.usable, peer.idle)
 
 
 cdef inline void pipes_await_room(PeerPipes* peer) noexcept nogil:

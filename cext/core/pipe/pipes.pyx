@@ -10,7 +10,8 @@ from cext.core.conn.schedule cimport schedule_data
 from cext.core.conn.session cimport session_fail_later
 from cext.core.loss.recovery cimport recovery_on_fenced, sent_leave_pipe, sent_on_piped
 from cext.core.packet cimport FIRST_PIPE_PATH, FRAME_FENCE, FRAME_FENCED, FRAME_JOIN, FRAME_OFFER
-from cext.core.path.paths cimport paths_on_fence, paths_set_delay
+from cext.core.path.paths cimport paths_on_fence
+from cext.core.path.weights cimport weights_init, weights_on_new_pipe
 from cext.core.pipe.commands cimport FLOW_LABEL_MAX, QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY
 
 
@@ -24,6 +25,7 @@ cdef public void peer_pipes_init(PeerPipes* peer, Pipes* pipes, Recovery* recove
     peer.all = pipes
     peer.due = recovery.control.due
     peer.recovery = recovery
+    weights_init(&peer.weights, recovery.paths, recovery.window)
     peer.queued_max = <uint32_t>room + (<uint32_t>room < room)
 
 
@@ -140,7 +142,7 @@ cdef public void pipe_on_connected(Pipe* pipe) noexcept nogil:
     peer.ready |= bit(pipe)
     peer.usable |= bit(pipe)
     peer.idle |= bit(pipe)
-    paths_set_delay(peer.recovery.paths, FIRST_PIPE_PATH + pipe.index, 0)
+    weights_on_new_pipe(&peer.weights, pipe.index)
     schedule_data(peer.due)
 
 
