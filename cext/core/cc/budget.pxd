@@ -31,6 +31,7 @@ cdef struct Budget:
     const Core* core
     const Lateness* lateness    # this host's
     double credits          # how much may be outstanding, if no sender has other peers to serve
+    uint32_t senders        # that have demand
     uint32_t rivals         # how many other peers a sender serves, on average
     uint32_t limit          # how much may be outstanding, given that
     double tolerance        # the share of the usual target queue that the network has room for
@@ -51,7 +52,8 @@ cdef extern void budget_init(
 # fill an idle link.
 cdef extern void budget_on_peer(Budget* budget, const Delay* delay) noexcept nogil
 # Credit waits at a sender while its rivals have their turns, so the budget grows with their number.
-cdef extern void budget_set_rivals(Budget* budget, uint32_t rivals) noexcept nogil
+cdef extern void budget_set_senders(
+    Budget* budget, uint32_t senders, uint32_t rivals) noexcept nogil
 cdef extern void budget_end_round(Budget* budget) noexcept nogil
 # How much of a long time between two arrivals the link may have taken.
 cdef extern int64_t budget_longest_gap(const Budget* budget) noexcept nogil
@@ -81,8 +83,10 @@ cdef inline void budget_on_chunk(
     round.delay_sum_ns += delay_ns
     round.least_delay_ns = min(round.least_delay_ns, delay_ns)
     round.flags |= flags
-    if (round.timed_credits >= budget.limit
-            and round.timed_arrivals >= budget.core.tuning.budget.round_min_chunks):
+    # A chunk reports the delay of its sender's last. Unless a round lets every sender have a turn,
+    # the budget would change many times before the first change showed, and so would swing.
+    if round.timed_credits >= budget.limit and round.timed_arrivals >= max(
+            budget.senders, budget.core.tuning.budget.round_min_chunks):
         budget_end_round(budget)
 
 

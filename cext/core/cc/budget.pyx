@@ -47,7 +47,10 @@ cdef public void budget_init(
     resize(budget, resting_credits(budget))
 
 
-cdef public void budget_set_rivals(Budget* budget, uint32_t rivals) noexcept nogil:
+cdef public void budget_set_senders(
+    Budget* budget, uint32_t senders, uint32_t rivals,
+) noexcept nogil:
+    budget.senders = senders
     if rivals != budget.rivals:
         budget.rivals = rivals
         resize(budget, budget.credits)

@@ -1,6 +1,6 @@
 from cext.base.check cimport check
 from cext.base.list cimport list_append, list_first, list_remove
-from cext.core.cc.budget cimport budget_on_idle, budget_set_rivals
+from cext.core.cc.budget cimport budget_on_idle, budget_set_senders
 from cext.core.conn.schedule cimport schedule_ack
 from cext.core.context cimport NEVER, scaled
 from cext.core.message.priority_rr cimport rr_add, rr_move_back, rr_next, rr_remove
@@ -56,9 +56,9 @@ cdef inline void count_active(Credit* credit, int level, int change) noexcept no
 cdef void count_rivals(Credit* credit, Grants* grants, uint16_t rivals) noexcept nogil:
     credit.rivals += rivals - grants.rivals
     grants.rivals = rivals
-    budget_set_rivals(
-        credit.budget, min(credit.rivals // credit.senders, credit.senders - 1)
-        if credit.senders != 0 else 0)
+    budget_set_senders(
+        credit.budget, credit.senders,
+        min(credit.rivals // credit.senders, credit.senders - 1) if credit.senders != 0 else 0)
 
 
 cdef void recompute(Credit* credit, Grants* grants) noexcept nogil:
