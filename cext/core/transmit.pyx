@@ -292,7 +292,7 @@ cdef inline Sent* next_chunk(State* state, Peer* peer) noexcept nogil:
     if sent != NULL:
         send_queue_cut(&peer.send_queue, &sent.chunk, chunk_size(state, peer))
         if peer.send_queue.backlog != 0:
-            ack_frames_if_due(&state.core, peer)
+            ack_frames_if_due(state, peer)
     return sent
 
 

@@ -20,6 +20,7 @@ cdef struct WindowTuning:
     double slow_start_targets, slow_start_gain, increase_gain
     double least_chunks, vain_cut_factor, foreign_factor, foreign_decay, foreign_step_chunks
     double overflow_targets, overflow_peaks, overflow_min_rtts, overflow_cut_factor
+    double small_chunks
 
 cdef struct BudgetTuning:
     uint32_t round_min_chunks
@@ -34,7 +35,7 @@ cdef struct BudgetTuning:
 cdef struct CreditTuning:
     uint32_t share_spare_chunks, window_spare_chunks, reclaim_rounds, turns_per_shared
     uint32_t span_min_segments
-    double less_urgent_share, speculative_share, eager_share, segments_share
+    double less_urgent_share, speculative_share, one_packet_factor, eager_share, segments_share
 
 cdef struct PacerTuning:
     int64_t lead_min_ns, lead_max_ns
@@ -68,7 +69,7 @@ cdef struct RecoveryTuning:
 cdef struct AckTuning:
     uint32_t every_bytes, every_max_bursts, every_min_chunks, per_window, per_refill
     int64_t fast_responses_per_jitter, fast_gaps_per_jitter, holds_per_span
-    double hold_max_jitters
+    double hold_max_jitters, hold_targets
 
 cdef struct LivenessTuning:
     int64_t keepalive_ns, probe_interval_max_ns, black_hole_ns, idle_peer_ns, idle_peers_kept

@@ -44,6 +44,7 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.slow_start_targets = 1 / 8.0      # below this much delay the path is all but empty
     t.slow_start_gain = 0.5             # of the window each round trip; doubling would overshoot
     t.increase_gain = 0.2               # of the unused target each round trip, for large windows
+    t.small_chunks = 4                  # a smaller window bears more delay, or it would starve
     t.least_chunks = 1.5                # so small a window cannot be the cause of a long queue
     t.vain_cut_factor = 0.75            # a queue that is ours would have shrunk by then
     t.foreign_factor = 2                # TCP's queue swings between half of a buffer and all of it
@@ -94,6 +95,7 @@ cdef void credit_defaults(CreditTuning* t) noexcept nogil:
     t.turns_per_shared = 8              # a turn in 8 ignores priority, so no peer or flow starves
     t.less_urgent_share = 0.75          # the rest would queue ahead of a lone urgent sender
     t.speculative_share = 1             # of the budget, which so fills the link from the start
+    t.one_packet_factor = 2             # on average such messages fill half of their credits
     t.eager_share = 0.25                # of the budget; bounds an incast of small messages
     t.segments_share = 0.25             # of the wire's room, which a full budget seldom shares
     t.span_min_segments = 2             # so that one segment can go while another is acknowledged
@@ -181,6 +183,7 @@ cdef void ack_defaults(AckTuning* t) noexcept nogil:
     t.fast_responses_per_jitter = 8     # holding an ACK for so short a round trip fires no timer
     t.fast_gaps_per_jitter = 32         # chunks this close show that the CPU is the limit
     t.holds_per_span = 4                # so that the peer never waits to send a segment
+    t.hold_targets = 0.5                # the peer's timeout covers a whole target
     t.hold_max_jitters = 0.5            # well within the peer's shortest timeout
 
 

@@ -163,6 +163,13 @@ cdef public void credit_speculate(
         return
     cdef uint32_t limit = <uint32_t>(
         credit.budget.credits * credit.core.tuning.credit.speculative_share)
+    if posted_credits == 1:
+        # Such a message is seldom a full packet, and asking for credit would cost as much again.
+        limit = max(limit, min(
+            <uint32_t>scaled(limit, credit.core.tuning.credit.one_packet_factor),
+            <uint32_t>scaled(
+                credit.core.config.pipe_capacity or credit.core.config.capacity,
+                credit.core.tuning.budget.capacity_share)))
     # Equal shares keep an all-to-all even from its start.
     cdef uint32_t share = max(limit // credit.posting, min(limit, credit.core.chunk_credits))
     cdef uint32_t wanted = min(posted_credits, <uint64_t>share)
