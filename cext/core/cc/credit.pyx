@@ -1,6 +1,6 @@
 from cext.base.check cimport check
 from cext.base.list cimport list_append, list_first, list_remove
-from cext.core.cc.budget cimport budget_on_idle, budget_set_senders
+from cext.core.cc.budget cimport budget_on_exhausted, budget_on_idle, budget_set_senders
 from cext.core.conn.schedule cimport schedule_ack
 from cext.core.context cimport NEVER, scaled
 from cext.core.message.priority_rr cimport rr_add, rr_move_back, rr_next, rr_remove
@@ -141,10 +141,14 @@ cdef public Grants* credit_grant_next(Credit* credit) noexcept nogil:
     grants.granted += amount
     grants.outstanding += amount
     credit.outstanding += amount
-    if grants.granted != grants.demand and grants.outstanding < share:
-        rr_move_back(&credit.grant_queue, &grants.turn, grants.priority)
-    else:
+    if grants.granted == grants.demand or grants.outstanding >= share:
         rr_remove(&credit.grant_queue, &grants.turn)
+    elif credit.senders == 1:
+        # It has the whole budget, and what arrives of that is granted again with each ACK.
+        rr_remove(&credit.grant_queue, &grants.turn)
+        budget_on_exhausted(credit.budget)
+    else:
+        rr_move_back(&credit.grant_queue, &grants.turn, grants.priority)
     return grants
 
 
