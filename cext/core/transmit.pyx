@@ -275,7 +275,7 @@ cdef void write_chunk(State* state, Peer* peer, Sent* sent, Packet* packet) noex
     if peer.pipes != NULL:
         packet.qp = pipes_on_sent(peer.pipes, sent)
     packet.ticket = book_departure(state, peer, sent)
-    if (may_send(peer) and not header.flags & (FLAG_LAST | FLAG_RESENT)
+    if (may_send(peer) and not header.flags & FLAG_RESENT
             and (peer.pipes == NULL or pipes_have_room(peer.pipes))):
         header.flags |= FLAG_MORE
     finish_packet(peer, packet)

@@ -116,7 +116,7 @@ cdef void pacer_defaults(PacerTuning* t) noexcept nogil:
 
 
 cdef void tx_queue_defaults(TxQueueTuning* t) noexcept nogil:
-    t.min_chunks = 4                    # keeps a slow link busy between reports of departures
+    t.min_chunks = 2                    # one on the link and one behind it; ACKs wait for them all
     t.max_chunks = 512                  # half the ring of tickets, since reports come out of order
     t.step_chunks = 0.5                 # for each departure, so the limit follows within a queue
     t.latenesses = 1                    # more would only delay ACKs, since the pacer has a lead too

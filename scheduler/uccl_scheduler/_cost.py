@@ -176,7 +176,9 @@ def piece_bytes(call: Call, cluster: Cluster) -> int:
     elif call.algorithm in ("ring", "multi-ring", "hierarchical") and traffic.hops > 1:
         # A ring has no pipeline to fill, since every rank starts with a segment of its own.
         least = _least_piece_bytes(cluster, 1)
-        piece = min(piece, max(least, divide_up(int(total * traffic.stream), SLICES)))
+        # Where several rings share a link, each has the others' slices to fill its gaps.
+        slices = SLICES // 2 if call.algorithm == "multi-ring" else SLICES
+        piece = min(piece, max(least, divide_up(int(total * traffic.stream), slices)))
     if cluster.gpus:
         piece = max(piece, min(usual, divide_up(total, _GPU_PIECES_MAX)))
     if call.collective == "all_reduce" and _fills_pipeline(call):

@@ -25,9 +25,9 @@ from uccl_scheduler._plan import DEFAULT_PRIORITY, Action, Area, Step
 SLICES = 4
 # A round keeps a link busy for this long, which covers a hop to a host that is a millisecond late.
 _ROUND_SECONDS = 2e-3
-# Segments up to this size go both ways; at 400 Gbit/s one lasts about as long as a hop. It sets the
-# order of sums, so it must not depend on the links.
-_BOTH_WAYS_BYTES_MAX = 256 << 10
+# Segments up to this size go both ways; at 400 Gbit/s one lasts less than a hop across a fabric. It
+# sets the order of sums, so it must not depend on the links.
+_BOTH_WAYS_BYTES_MAX = 512 << 10
 # Each further ring adds steps and flows, but no bandwidth.
 _RINGS_MAX = 4
 # The partitions of a hierarchical AllReduce: enough to give each NIC of a large host a leader.
