@@ -68,7 +68,7 @@ cdef void read_echoes(
 ) noexcept nogil:
     cdef const Echo* echo
     cdef Sent* sent = NULL
-    cdef Samples samples = Samples(0, 0, 0, 0, False)
+    cdef Samples samples = Samples(0, 0, NEVER, 0, 0, False)
     cdef uint32_t held_ns
     cdef bint segment
     cdef int i

@@ -20,7 +20,11 @@ cdef struct WindowTuning:
     double slow_start_targets, slow_start_gain, increase_gain
     double least_chunks, vain_cut_factor, foreign_factor, foreign_decay, foreign_step_chunks
     double overflow_targets, overflow_peaks, overflow_min_rtts, overflow_cut_factor
-    double small_chunks
+    double small_chunks, idle_chunks
+
+cdef struct StandingTuning:
+    double greedy_share, alike_share, first_share, growth_factor, most_share, return_share
+    double idle_factor
 
 cdef struct BudgetTuning:
     uint32_t round_min_chunks
@@ -85,6 +89,7 @@ cdef struct PipesTuning:
 cdef struct Tuning:
     DelayTuning delay
     WindowTuning window
+    StandingTuning standing
     BudgetTuning budget
     CreditTuning credit
     PacerTuning pacer

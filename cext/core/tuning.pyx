@@ -34,6 +34,7 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.target_chunks = 8                 # on a slow link a few chunks take longer than a round trip
     t.small_chunk_bytes = 4096          # these get longer queues, so that each ACK can serve more
     t.idle_gaps = 8                     # each switch on an empty path stores a packet whole
+    t.idle_chunks = 2                   # chunks that meet by chance on a link with room
     t.target_max_ns = SECOND            # timeouts follow the target, and an outage inflates the gap
     t.target_bursts = 4                 # the wire's own bursts queue, and that is not congestion
     t.target_rtts = 2.5                 # spraying at full load queues for about one by itself
@@ -54,6 +55,16 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.overflow_peaks = 0.75             # a shallow buffer is full near the peak, below the target
     t.overflow_min_rtts = 0.5           # loss with less delay than this is a lossy link
     t.overflow_cut_factor = 0.8         # gentle, because it repeats each round trip
+
+
+cdef void standing_defaults(StandingTuning* t) noexcept nogil:
+    t.greedy_share = 0.5                # a sender with less of the link is not the one in the way
+    t.idle_factor = 2                   # a full pace queues a little more than that in our own NIC
+    t.alike_share = 0.8                 # of the mean delay; in spraying's queues some path has less
+    t.first_share = 0.01                # so that a queue that soon passes costs little
+    t.growth_factor = 2                 # room is made within the 300 us that DCQCN waits to rise
+    t.most_share = 0.4                  # beyond this it is for the window to share the link
+    t.return_share = 0.002              # each round trip; about DCQCN's fastest increase
 
 
 cdef void budget_defaults(BudgetTuning* t) noexcept nogil:
@@ -220,6 +231,7 @@ cdef void pipes_defaults(PipesTuning* t) noexcept nogil:
 cdef public void tuning_defaults(Tuning* tuning) noexcept nogil:
     delay_defaults(&tuning.delay)
     window_defaults(&tuning.window)
+    standing_defaults(&tuning.standing)
     budget_defaults(&tuning.budget)
     credit_defaults(&tuning.credit)
     pacer_defaults(&tuning.pacer)

@@ -18,6 +18,7 @@ _LIMITS = {
     "budget.start_chunks": (1, 1024),
     "budget.min_chunks": (1, 1024),
     "budget.capacity_share": (1 / 64, 1),  # the smallest wire holds 64 chunks
+    "standing.most_share": (0.001, 0.9),  # some of the pace must be left
     "tx_queue.min_chunks": (1, 512),  # half of the queue's ring
     "tx_queue.max_chunks": (1, 512),
     "delay.baseline_probes": (1, 64),  # more than one for each path only floods the link

@@ -39,5 +39,7 @@ cdef public int64_t pacer_book_chunk(
     # A queue behind a fully loaded link never drains, so delay takes a little off the rate. But
     # while several peers take turns, their receivers' credit bounds the queues.
     if alone:
-        pacer.free_ns += length_ns * tuning.slowdown_max_share * window.fullness
+        pacer.free_ns += length_ns * max(
+            tuning.slowdown_max_share * window.fullness,
+            window.standing.ceded / (1 - window.standing.ceded))
     return pacer.epoch_ns + <int64_t>end_ns

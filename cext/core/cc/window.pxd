@@ -11,6 +11,7 @@
 from libc.stdint cimport int64_t, uint32_t
 
 from cext.core.cc.delay cimport Delay
+from cext.core.cc.standing cimport Standing
 from cext.core.conn.session cimport Session
 from cext.core.context cimport Core
 
@@ -30,6 +31,8 @@ cdef struct Window:
     int64_t last_delay_ns
     int64_t peak_delay_ns   # of recent chunks
     double fullness         # from 0 on an empty path to 1 at the target
+    int64_t idle_ns         # the delay that chunks may meet on a path with room
+    Standing standing
     int64_t gap_ns          # a credit's time at the receiver's bottleneck, by its report; or 0
     int64_t chunk_gap_ns    # a full chunk's
     double uncut_credits    # the window before the cuts that have not yet brought the delay down
@@ -39,6 +42,7 @@ cdef struct Samples:
     # The queueing delays of the chunks that one ACK echoes.
     uint32_t count
     int64_t delay_sum_ns
+    int64_t least_delay_ns
     int64_t most_delay_ns
     int64_t sent_ns         # of the last of them
     bint marked             # any had an ECN mark, other than on a late path
@@ -71,6 +75,7 @@ cdef inline void samples_add(
     # One very slow path must not pass for all of them, so each counts for only so much, and a
     # mark on a late path is left to spraying.
     samples.count += 1
+    samples.least_delay_ns = min(samples.least_delay_ns, delay_ns)
     samples.delay_sum_ns += min(delay_ns, window.delay_ns + window.target_ns + window.foreign_ns)
     samples.most_delay_ns = max(samples.most_delay_ns, delay_ns)
     samples.sent_ns = sent_ns

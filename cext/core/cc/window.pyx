@@ -1,3 +1,4 @@
+from cext.core.cc.standing cimport standing_end_round_trip, standing_on_ack, standing_restart
 from cext.core.context cimport scaled
 from cext.core.packet cimport WINDOW_MAX
 from cext.core.tuning cimport WindowTuning
@@ -24,6 +25,8 @@ cdef public void window_set_target(Window* window, int64_t gap_ns) noexcept nogi
     cdef const WindowTuning* tuning = &core.tuning.window
     window.gap_ns = gap_ns
     window.chunk_gap_ns = gap_ns * window.session.chunk_credits
+    window.idle_ns = max(
+        scaled(gap_ns, tuning.idle_gaps), scaled(window.chunk_gap_ns, tuning.idle_chunks))
     window.target_ns = 1 + core.config.noise_ns + max(
         scaled(window.delay.base_rtt_ns, tuning.target_rtts),
         scaled(gap_ns * core.queue_credits, tuning.target_chunks),
@@ -40,6 +43,7 @@ cdef public void window_restart(Window* window) noexcept nogil:
             + tuning.start_latenesses * window.delay.late_ns) / window.gap_ns
     window.delay_ns = window.foreign_ns = 0
     window.fullness = 0
+    standing_restart(&window.standing)
     resize(window, max(window.credits, credits))
     window.uncut_credits = window.credits
 
@@ -77,8 +81,11 @@ cdef public void window_on_ack(Window* window, const Samples* samples) noexcept 
         # The others may have left, and the queue be our own by now, so what is borne keeps falling.
         window.foreign_ns = min(scaled(window.delay_ns, tuning.foreign_factor), scaled(
             window.foreign_ns, 1 - tuning.foreign_decay * min(samples.count / window.chunks, 1.0)))
-    window.fullness = min(
-        max(window.delay_ns - tuning.idle_gaps * window.gap_ns, 0) / <double>target, 1.0)
+    window.fullness = min(max(window.delay_ns - window.idle_ns, 0) / <double>target, 1.0)
+    standing_on_ack(&window.standing, samples.count, samples.least_delay_ns)
+    if samples.sent_ns > window.standing.since_ns:
+        standing_end_round_trip(
+            &window.standing, core, window.delay_ns, window.idle_ns, window.chunk_gap_ns)
     window.marked = samples.marked and window.foreign_ns == 0
     if window.delay_ns <= target and not samples.marked:
         window.uncut_credits = window.credits
