@@ -59,7 +59,8 @@ cdef void on_echo(
     if peer.pipes != NULL:
         weights_on_delivery(&peer.pipes.weights, sent.path, delay_ns)
     else:
-        spray_on_delivery(&peer.spray, sent.path, delay_ns, peer.recovery.lagging)
+        spray_on_delivery(
+            &peer.spray, sent.path, delay_ns, peer.recovery.lagging, state.schedule.backlogged <= 1)
     samples_add(samples, &peer.window, delay_ns, sent.sent_ns, echo.flags & ECHO_MARKED)
 
 

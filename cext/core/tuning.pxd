@@ -20,7 +20,7 @@ cdef struct WindowTuning:
     double slow_start_targets, slow_start_gain, increase_gain
     double least_chunks, vain_cut_factor, foreign_factor, foreign_decay, foreign_step_chunks
     double overflow_targets, overflow_peaks, overflow_min_rtts, overflow_cut_factor
-    double small_chunks, idle_chunks
+    double idle_chunks
 
 cdef struct StandingTuning:
     double greedy_share, alike_share, first_share, growth_factor, most_share, return_share
@@ -31,9 +31,8 @@ cdef struct BudgetTuning:
     int64_t first_gap_max_ns, pause_gaps, pause_rtts, idle_rtts
     double start_chunks, start_bdps, start_latenesses, min_chunks, capacity_share
     double gap_gain, wrong_gap_factor, peer_gain, target_chunks, target_bdps
-    double busy_gap_factor, slower_gap_gain, rival_chunks, cut_gain, floor_bdps, drain_chunks
-    double idle_decay
-    double growth_gain, growth_max_share, ramp_factor, ramp_max_bdps
+    double busy_gap_factor, slower_gap_gain, rival_chunks, cut_gain, floor_bdps, idle_decay
+    double growth_gain, growth_max_share, excess_factor
     double overflow_peaks, overflow_cut_factor, tolerance_gain
 
 cdef struct CreditTuning:

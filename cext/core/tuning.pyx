@@ -45,7 +45,6 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
     t.slow_start_targets = 1 / 8.0      # below this much delay the path is all but empty
     t.slow_start_gain = 0.5             # of the window each round trip; doubling would overshoot
     t.increase_gain = 0.2               # of the unused target each round trip, for large windows
-    t.small_chunks = 4                  # a smaller window bears more delay, or it would starve
     t.least_chunks = 1.5                # so small a window cannot be the cause of a long queue
     t.vain_cut_factor = 0.75            # a queue that is ours would have shrunk by then
     t.foreign_factor = 2                # TCP's queue swings between half of a buffer and all of it
@@ -88,12 +87,10 @@ cdef void budget_defaults(BudgetTuning* t) noexcept nogil:
     t.target_bdps = 1                   # below the window's target, so that credit acts first
     t.cut_gain = 0.5                    # of the excess queue, since the samples are a round old
     t.floor_bdps = 1.25                 # many senders' stale samples would cut below a BDP
-    t.drain_chunks = 2                  # after cutting a larger excess, skip a round of samples
     t.idle_decay = 1 / 32.0             # a budget that nobody needs slowly returns to its start
     t.growth_gain = 0.5                 # of the unused target, since the samples are a round old
     t.growth_max_share = 0.25           # bounds the overshoot of one round
-    t.ramp_factor = 2                   # while the link starves it doubles, as in slow start
-    t.ramp_max_bdps = 2                 # doubling stops here, which is enough to fill a link
+    t.excess_factor = 2                 # a budget so far above its start, and not needed, is halved
     t.overflow_peaks = 0.5              # loss while every chunk waits this long is a full buffer
     t.overflow_cut_factor = 0.75        # harder than the window's cut, since all senders lose
     t.tolerance_gain = 1 / 128.0        # tries the buffer again slowly, so overflows stay rare
@@ -147,7 +144,7 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.late_rtts = 0.5                   # or this far, where round trips are long
     t.late_delay_share = 0.25           # paths differ more by chance when all queues are long
     t.early_lateness = 0.125            # a path this far ahead can take another's chunk
-    t.move_share = 0.22                 # all senders see a queue at once, so only some may move
+    t.move_share = 0.28                 # all senders see a queue at once, so only some may move
     t.very_late_lateness = 1.5          # such a path crosses a slow link, not a passing queue
     t.lagging_window_share = 1 / 16.0   # stays on such paths, or the slow link would stand idle
     t.least_paths = 12                  # so that a small window still sprays

@@ -8,6 +8,7 @@ from statistics import fmean
 import pytest
 
 from sim.simulated import built_in, pairs, scenario
+from uccl_bench.scenario.model import ECN_PROFILES
 from uccl_bench.sim import transports
 from uccl_bench.sim.comparison import ONE_QP, SAME_PLAN
 from uccl_bench.sim.run import simulate
@@ -63,3 +64,30 @@ def test_a_missing_or_wrong_rate_is_corrected(monkeypatch, wire, told, most):
     flow = scenario(pairs("16M", (0, 2)) | {"warm_ups": 1}, wire=wire, host_delay="5us")
     misled, right = (simulate(flow, name, 1) for name in ("misled", "uccl-py"))
     assert misled.seconds <= most * right.seconds
+
+
+def test_weights_balance_a_warm_permutation_over_pipes():
+    permutation = built_in("early-ecn", {"warm_ups": 3}, hosts=32, leaves=8, pods=2)
+    assert simulate(permutation, "uccl-py", 1).fraction_of_ideal >= 0.88
+
+
+def test_a_wide_incast_on_a_slow_link_keeps_it_full():
+    incast = built_in("many-peers", {"size": "4M"}, hosts=96, leaves=3, rate="25G")
+    assert simulate(incast, "uccl-py", 1).fraction_of_ideal >= 0.98
+
+
+@pytest.mark.parametrize("wire", ["ud", "direct"])
+@pytest.mark.parametrize("vendor", ECN_PROFILES)
+def test_a_flow_shares_a_link_with_dcqcn(wire, vendor):
+    assert (
+        0.25
+        <= simulate(built_in("beside-dcqcn", wire=wire, ecn=vendor), "uccl-py", 1).share
+        <= 0.75
+    )
+
+
+def test_one_packet_messages_among_many_peers_ask_for_no_credit_and_share_their_acks():
+    exchange = built_in("wide-alltoall", {"size": "80K"}, hosts=160, leaves=10, rate="10G")
+    counters = simulate(exchange, "uccl-py", 1).counters
+    assert counters["probes_sent"] == 0
+    assert counters["control_sent"] < 2.5 * counters["chunks_sent"]  # a CTS and two ACKs make 3

@@ -43,7 +43,7 @@ cdef struct Budget:
     int64_t last_arrival_ns
     bint idle               # nothing has been expected at some time since then
     uint32_t peak_delay_ns  # of recent chunks
-    bint draining           # the last round ended with a cut, so this one's delays are stale
+    bint draining           # the last round overflowed a buffer, so this one's delays are stale
     Round round
 
 cdef extern void budget_init(

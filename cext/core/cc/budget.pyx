@@ -105,19 +105,16 @@ cdef double adjusted(Budget* budget, int64_t delay_ns, double gap_ns) noexcept n
     if queue > target and gap_ns > tuning.busy_gap_factor * budget.gap_ns:
         return credits      # this link has room, so the queue is elsewhere, and for the windows
     if queue > target:
-        budget.draining = queue > target + tuning.drain_chunks * core.chunk_credits
         return max(
             credits - min(queue - target, credits) * tuning.cut_gain,
             min(credits, tuning.floor_bdps * needed))
     if not round.flags & FLAG_STARVED:
         return min(
             credits - max(credits - resting_credits(budget), 0.0) * tuning.idle_decay,
-            max(credits / tuning.ramp_factor, tuning.ramp_factor * resting_credits(budget)))
+            max(credits / tuning.excess_factor, tuning.excess_factor * resting_credits(budget)))
     if not round.exhausted:
         return credits
-    return max(
-        credits + min((target - queue) * tuning.growth_gain, credits * tuning.growth_max_share),
-        min(tuning.ramp_max_bdps * needed, tuning.ramp_factor * credits))
+    return credits + min((target - queue) * tuning.growth_gain, credits * tuning.growth_max_share)
 
 
 cdef public void budget_end_round(Budget* budget) noexcept nogil:

@@ -60,15 +60,6 @@ cdef extern void window_grow(Window* window, uint32_t credits) noexcept nogil
 cdef extern void window_on_loss(Window* window, int64_t sent_ns) noexcept nogil
 
 
-cdef inline int64_t window_target(const Window* window) noexcept nogil:
-    # As in Swift, a small window bears more delay. A flow that crosses two queues sees their sum,
-    # and would otherwise give way for ever to flows that cross one.
-    cdef double small = window.core.tuning.window.small_chunks
-    if window.chunks >= small:
-        return window.target_ns + window.foreign_ns
-    return <int64_t>(window.target_ns * small / window.chunks) + window.foreign_ns
-
-
 cdef inline void samples_add(
     Samples* samples, const Window* window, int64_t delay_ns, int64_t sent_ns, bint marked,
 ) noexcept nogil:
@@ -85,7 +76,7 @@ cdef inline void samples_add(
 cdef inline bint window_may_grow(const Window* window) noexcept nogil:
     # While ACKs come back in a train the link is the limit, however small the window is. So it
     # is enough that the window has been the limit within the last round trip.
-    return not window.marked and window.delay_ns < window_target(window) and (
+    return not window.marked and window.delay_ns < window.target_ns + window.foreign_ns and (
         window.core.now_ns - window.limited_ns < window.delay.response_ns + window.delay.late_ns
         or window.limited)
 

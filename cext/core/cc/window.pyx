@@ -70,7 +70,7 @@ cdef void give_way(Window* window, double factor, int64_t sent_ns) noexcept nogi
 cdef public void window_on_ack(Window* window, const Samples* samples) noexcept nogil:
     cdef const Core* core = window.core
     cdef const WindowTuning* tuning = &core.tuning.window
-    cdef int64_t target = window_target(window)
+    cdef int64_t target = window.target_ns + window.foreign_ns
     cdef int64_t delay_ns = samples.delay_sum_ns // samples.count
     cdef double weight = min(tuning.delay_gain * samples.count, tuning.delay_max_gain)
     window.last_delay_ns = delay_ns

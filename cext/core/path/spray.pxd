@@ -55,9 +55,10 @@ cdef extern uint32_t spray_choose_control_path(
 # adds the last path that worked, since the silence may be only that of the way back.
 cdef extern uint64_t spray_search(Spray* spray, uint32_t count) noexcept nogil
 # Recycles a path that has delivered a chunk, or another in its place. `lagging_chunks` are in
-# flight on very late paths.
+# flight on very late paths. `alone` says that no other peer has chunks waiting.
 cdef extern void spray_on_delivery(
-    Spray* spray, uint32_t path, int64_t delay_ns, uint32_t lagging_chunks) noexcept nogil
+    Spray* spray, uint32_t path, int64_t delay_ns, uint32_t lagging_chunks, bint alone,
+) noexcept nogil
 
 
 cdef inline void spray_on_overtaken(Spray* spray, uint32_t path, int64_t by_ns) noexcept nogil:

@@ -166,7 +166,7 @@ cdef public uint64_t spray_search(Spray* spray, uint32_t count) noexcept nogil:
 
 
 cdef public void spray_on_delivery(
-    Spray* spray, uint32_t path, int64_t delay_ns, uint32_t lagging_chunks,
+    Spray* spray, uint32_t path, int64_t delay_ns, uint32_t lagging_chunks, bint alone,
 ) noexcept nogil:
     cdef Core* core = spray.core
     cdef const SprayTuning* tuning = &core.tuning.spray
@@ -180,9 +180,11 @@ cdef public void spray_on_delivery(
         spray.lagging += 1
     elif late < -tuning.early_lateness:
         spray.early_path = path + 1
-    elif late >= 1 or (late > 0 and random_below(core.rng, 1024) < 1024 * tuning.move_share * late):
+    elif late >= 1 or (
+            alone and late > 0 and random_below(core.rng, 1024) < 1024 * tuning.move_share * late):
         # All senders see a queue at once and a round trip late, so if all left it they would
         # overshoot. A path is therefore replaced with a chance that grows with its lateness.
+        # The paths to several peers are so many that they even out, unless one is clearly worse.
         if spray.early_path == 0:
             return
         path = spray.early_path - 1
