@@ -18,8 +18,6 @@ cdef public void deadlines_update(State* state, Peer* peer) noexcept nogil:
         credit_deadline(&state.credit, &peer.grants), recovery_deadline(&peer.recovery))
     if peer.paths.quarantined != 0 and peer.session.pending != 0:
         deadline = min(deadline, peer.paths.retry_ns)
-    if peer.sack.held_until_ns != 0 and not peer.due.ack:
-        deadline = min(deadline, peer.sack.held_until_ns)
     if peer.pipe_pool.retry_ns != 0:
         deadline = min(deadline, peer.pipe_pool.retry_ns)
     timer_set(&state.sessions.timers, &peer.session.timer, peer, deadline)

@@ -1,6 +1,5 @@
-# When an ACK may wait: for a packet that is sure to follow or, if nobody needs it yet, for a timer.
+# When an ACK may wait. No timer is involved: it waits only for a packet that is sure to follow.
 
-from cext.core.deadlines cimport deadlines_update
 from cext.core.sending cimport demand_of
 from cext.core.state cimport *
 
@@ -19,40 +18,19 @@ cdef inline uint32_t chunks_per_ack(const State* state, const Peer* peer) noexce
         allowed // (tuning.per_window * peer.session.chunk_credits)))
 
 
+cdef inline void ack_chunk(const State* state, Peer* peer, bint more) noexcept nogil:
+    # Schedules the ACK of a chunk, unless its FLAG_MORE promises another that can share it.
+    if peer.sack.unacked_chunks == 1 and more:
+        sack_set_quota(&peer.sack, chunks_per_ack(state, peer))
+    if not (more and peer.sack.more_expected) or peer.sack.unacked_chunks >= peer.sack.quota:
+        schedule_ack(&peer.due)
+
+
 cdef inline uint32_t segment_span(const State* state) noexcept nogil:
     # Segments need no credit, so all peers' together must fit in the wire while we are not reading.
     cdef const CreditTuning* tuning = &state.core.tuning.credit
     return min(<uint32_t>CONTROL_SPAN, max(tuning.span_min_segments, <uint32_t>(
         state.core.config.capacity * tuning.segments_share) // state.sessions.size))
-
-
-cdef inline void ack_at_leisure(State* state, Peer* peer) noexcept nogil:
-    # Schedules an ACK that holds up no message. Among many peers such ACKs would take much of the
-    # link from small messages, so there each waits a little for others to share its packet.
-    cdef const Core* core = &state.core
-    cdef Sack* sack = &peer.sack
-    if (state.credit.posting <= 1 or sack.ack_awaited or sack.end != sack.expected
-            or peer.control_rx.early_mask != 0
-            or sack.echo_count - sack.unacked_chunks >= segment_span(state)):
-        schedule_ack(&peer.due)
-    elif sack.held_until_ns == 0:
-        sack_hold(sack, core.now_ns + <int64_t>(
-            core.tuning.ack.hold_targets * core.tuning.window.target_chunks * core.queue_credits
-            * state.budget.gap_ns))
-        deadlines_update(state, peer)
-
-
-cdef inline void ack_chunk(State* state, Peer* peer, bint more, bint placed) noexcept nogil:
-    # Schedules the ACK of a chunk, unless its FLAG_MORE promises another that can share it. The
-    # sender of a chunk that the NIC `placed` has had that NIC's word, and needs ours only for credit.
-    if peer.sack.unacked_chunks == 1 and more:
-        sack_set_quota(&peer.sack, chunks_per_ack(state, peer))
-    if more and peer.sack.more_expected and peer.sack.unacked_chunks < peer.sack.quota:
-        return
-    if placed and peer.recv_queue.posted_credits == 0 and peer.sack.unacked_chunks == 1:
-        ack_at_leisure(state, peer)
-    else:
-        schedule_ack(&peer.due)
 
 
 cdef inline bint frame_ack_may_wait(const Core* core, const Peer* peer) noexcept nogil:
@@ -76,10 +54,10 @@ cdef inline bint frame_ack_may_wait(const Core* core, const Peer* peer) noexcept
         < scaled(jitter_ns, tuning.hold_max_jitters))
 
 
-cdef inline void ack_frames_if_due(State* state, Peer* peer) noexcept nogil:
+cdef inline void ack_frames_if_due(const Core* core, Peer* peer) noexcept nogil:
     if (peer.sack.echo_count != 0 and peer.sack.unacked_chunks == 0
-            and not frame_ack_may_wait(&state.core, peer)):
-        ack_at_leisure(state, peer)
+            and not frame_ack_may_wait(core, peer)):
+        schedule_ack(&peer.due)
 
 
 cdef inline bint reply_can_carry_ack(const State* state) noexcept nogil:

@@ -5,7 +5,7 @@ from libc.string cimport memcpy
 
 from cext.core.api cimport Arrival, segment_offset
 from cext.core.deadlines cimport deadlines_on_credit, deadlines_update
-from cext.core.delayed_ack cimport ack_at_leisure, ack_chunk, ack_frames_if_due, frame_ack_may_wait
+from cext.core.delayed_ack cimport ack_chunk, ack_frames_if_due, frame_ack_may_wait
 from cext.core.handshake cimport handshake_on_hello, peer_replace
 from cext.core.receive_acks cimport receive_ack
 from cext.core.receive_frames cimport receive_segment
@@ -50,22 +50,22 @@ cdef void on_data(State* state, Peer* peer, const Arrival* arrival) noexcept nog
     sack_add_echo(
         &peer.sack, data.sequence, header.path, ECHO_MARKED if arrival.marked else 0,
         arrival.arrived_ns, arrival.doubt_ns)
-    if not sack_on_chunk(&peer.sack, data.sequence, flags & FLAG_MORE):
+    cdef bint is_new = sack_on_chunk(&peer.sack, data.sequence, flags & FLAG_MORE)
+    ack_chunk(state, peer, flags & FLAG_MORE)
+    if not peer.due.ack:
+        deadlines_on_credit(state, peer)
+    if not is_new:
         peer.duplicates += 1
-        schedule_ack(&peer.due)
         return
     peer.chunks_received += 1
     budget_on_chunk(
         &state.budget, peer.session.id, cost, flags, data.delay_ns, arrival.arrived_ns,
         arrival.doubt_ns)
+    credit_on_chunk(&state.credit, &peer.grants, cost)
     if not flags & FLAG_CANCELLED:
         recv_queue_on_chunk(
             &peer.recv_queue, data, flags, NULL if arrival.placed else <char*>(data + 1),
             arrival.length - DATA_HEADER_BYTES, cost)
-    ack_chunk(state, peer, flags & FLAG_MORE, arrival.placed)
-    credit_on_chunk(&state.credit, &peer.grants, cost)
-    if not peer.due.ack:
-        deadlines_on_credit(state, peer)
 
 
 cdef bint on_grant(State* state, Peer* peer, uint8_t flags, const Control* control) noexcept nogil:
@@ -100,7 +100,7 @@ cdef void on_segment(State* state, Peer* peer, const Arrival* arrival) noexcept 
     sack_add_echo(
         &peer.sack, index, header.path, ECHO_SEGMENT, arrival.arrived_ns, arrival.doubt_ns)
     if not frame_ack_may_wait(&state.core, peer):
-        ack_at_leisure(state, peer)
+        schedule_ack(&peer.due)
 
 
 cdef void on_search(State* state, Peer* peer) noexcept nogil:
@@ -135,7 +135,7 @@ cdef void on_control(State* state, Peer* peer, const Arrival* arrival) noexcept 
     if segment_bytes != 0:
         on_segment(state, peer, arrival)
     else:
-        ack_frames_if_due(state, peer)
+        ack_frames_if_due(&state.core, peer)
     if header.flags & FLAG_PROBE:
         sack_add_echo(
             &peer.sack, header.number, header.path, ECHO_PROBE, arrival.arrived_ns,

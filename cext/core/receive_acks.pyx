@@ -61,7 +61,8 @@ cdef void on_echo(
     else:
         spray_on_delivery(
             &peer.spray, sent.path, delay_ns, peer.recovery.lagging, state.schedule.backlogged <= 1)
-    samples_add(samples, &peer.window, delay_ns, sent.sent_ns, echo.flags & ECHO_MARKED)
+    samples_add(
+        samples, &peer.window, sent.chunk.credits, delay_ns, sent.sent_ns, echo.flags & ECHO_MARKED)
 
 
 cdef void read_echoes(
@@ -69,7 +70,7 @@ cdef void read_echoes(
 ) noexcept nogil:
     cdef const Echo* echo
     cdef Sent* sent = NULL
-    cdef Samples samples = Samples(0, 0, NEVER, 0, 0, False)
+    cdef Samples samples = Samples(0, 0, 0, NEVER, 0, 0, False)
     cdef uint32_t held_ns
     cdef bint segment
     cdef int i

@@ -88,8 +88,6 @@ cdef void on_timer(State* state, Peer* peer) noexcept nogil:
         deadlines_update(state, peer)
     if peer.paths.quarantined != 0 and peer.paths.retry_ns <= now_ns:
         schedule_path_probes(&peer.due, paths_take_probes(&peer.paths))
-    if 0 < peer.sack.held_until_ns <= now_ns:
-        schedule_ack(&peer.due)
     if 0 < peer.pipe_pool.retry_ns <= now_ns:
         pipe_pool_retry(&peer.pipe_pool, peer.pipes)
     deadlines_update(state, peer)

@@ -276,6 +276,7 @@ cdef void write_chunk(State* state, Peer* peer, Sent* sent, Packet* packet) noex
         packet.qp = pipes_on_sent(peer.pipes, sent)
     packet.ticket = book_departure(state, peer, sent)
     if (may_send(peer) and not header.flags & FLAG_RESENT
+            and (not header.flags & FLAG_LAST or chunk_has_successor(&sent.chunk))
             and (peer.pipes == NULL or pipes_have_room(peer.pipes))):
         header.flags |= FLAG_MORE
     finish_packet(peer, packet)
@@ -292,7 +293,7 @@ cdef inline Sent* next_chunk(State* state, Peer* peer) noexcept nogil:
     if sent != NULL:
         send_queue_cut(&peer.send_queue, &sent.chunk, chunk_size(state, peer))
         if peer.send_queue.backlog != 0:
-            ack_frames_if_due(state, peer)
+            ack_frames_if_due(&state.core, peer)
     return sent
 
 

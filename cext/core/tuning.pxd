@@ -25,6 +25,7 @@ cdef struct WindowTuning:
 cdef struct StandingTuning:
     double greedy_share, alike_share, first_share, growth_factor, most_share, return_share
     double idle_factor
+    uint32_t vain_rtts
 
 cdef struct BudgetTuning:
     uint32_t round_min_chunks
@@ -62,7 +63,7 @@ cdef struct SprayTuning:
 
 cdef struct WeightsTuning:
     double usual_share, least_share, step_gain, step_max_share, weight_decay, late_factor
-    double delay_decay, busy_share
+    double delay_decay, busy_share, boost_factor
 
 cdef struct RecoveryTuning:
     int64_t first_reorder_rtts, reorder_rtts, reorder_max_timeouts, stall_reorder_windows
@@ -72,7 +73,7 @@ cdef struct RecoveryTuning:
 cdef struct AckTuning:
     uint32_t every_bytes, every_max_bursts, every_min_chunks, per_window, per_refill
     int64_t fast_responses_per_jitter, fast_gaps_per_jitter, holds_per_span
-    double hold_max_jitters, hold_targets
+    double hold_max_jitters
 
 cdef struct LivenessTuning:
     int64_t keepalive_ns, probe_interval_max_ns, black_hole_ns, idle_peer_ns, idle_peers_kept

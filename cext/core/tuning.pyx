@@ -63,6 +63,7 @@ cdef void standing_defaults(StandingTuning* t) noexcept nogil:
     t.first_share = 0.01                # so that a queue that soon passes costs little
     t.growth_factor = 2                 # room is made within the 300 us that DCQCN waits to rise
     t.most_share = 0.4                  # beyond this it is for the window to share the link
+    t.vain_rtts = 8                     # a queue of the target's length would have drained by then
     t.return_share = 0.002              # each round trip; about DCQCN's fastest increase
 
 
@@ -168,6 +169,7 @@ cdef void weights_defaults(WeightsTuning* t) noexcept nogil:
     t.weight_decay = 1 / 128.0          # for each delivery, or noise would drive the weights apart
     t.late_factor = 2                   # with more, traffic swings from link to link
     t.delay_decay = 1 / 16.0            # at each turn of a pipe so late that it has no share
+    t.boost_factor = 1.25               # for each turn in vain, which bounds a choice to some 90
     t.busy_share = 0.3                  # a pipe that DCQCN has slowed stays busy, and must rest
 
 
@@ -191,7 +193,6 @@ cdef void ack_defaults(AckTuning* t) noexcept nogil:
     t.fast_responses_per_jitter = 8     # holding an ACK for so short a round trip fires no timer
     t.fast_gaps_per_jitter = 32         # chunks this close show that the CPU is the limit
     t.holds_per_span = 4                # so that the peer never waits to send a segment
-    t.hold_targets = 0.5                # the peer's timeout covers a whole target
     t.hold_max_jitters = 0.5            # well within the peer's shortest timeout
 
 

@@ -159,22 +159,3 @@ def test_span__a_flood_of_frames_from_many_peers_overflows_no_queue(wire, frames
     transfers += [into.recv(8) if inward else out.send(8) for out, into in flows * 20]
     cluster.finish(*transfers)
     assert hub.counters["overflows"] == 0
-
-
-@pytest.mark.parametrize(("peers", "held"), [(1, False), (8, True)])
-def test_small__among_many_peers_an_idle_ack_waits_but_never_for_a_probe(peers, held):
-    cluster = Cluster(TOLD, **PIPES)
-    receiver, flows = cluster.incast(peers)
-    cluster.run(MS)
-    receives = [into.recv(2 * KIB, memory=Memory.REGISTERED) for _, into in flows]
-    cluster.run(MS)
-    log = packets.record(cluster.net)
-    cluster.finish(flows[0][0].send(2 * KIB, memory=Memory.REGISTERED), receives[0])
-
-    def acks():
-        return sum(packet.source == receiver.number for packet in log)
-
-    assert acks() == (not held)
-    cluster.run(MS)
-    assert acks() == 1
-    assert not any(packet.flags & packets.Flag.PROBE for packet in log)

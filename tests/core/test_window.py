@@ -188,3 +188,15 @@ def test_base_round_trip__does_not_creep_up_under_unbroken_load():
         start(flow, 32 * MIB)
     cluster.run(300 * SECOND)
     assert idle_ns < counters(flows[0])["base_rtt_ns"] <= 3 * idle_ns
+
+
+def test_standing__a_longer_route_is_not_ceded_to(wire):
+    def share(**standing):
+        cluster = Cluster(DEEP, spines=1, **wire, tuning={"standing": standing})
+        flow = cluster.flow()
+        cluster.deliver(flow, 8 * MIB)
+        # This is more than chunks meet on a path with room, and less than the target.
+        set_route(cluster, extra_ns=DEEP.wire_ns(5 * 64 * KIB) if wire else DEEP.rtt_ns)
+        return cluster.share_of_link([flow], 128 * MIB)
+
+    assert share() > 0.97 * share(most_share=0) > share(vain_rtts=1 << 30)

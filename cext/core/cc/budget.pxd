@@ -1,9 +1,9 @@
 # The size of a receiver's credit budget: what is on its way while a grant goes round, plus a short
 # queue. A grant's time round is the path's round trip and the lateness of both hosts.
 #
-# Homa and EQDS are told the bandwidth-delay product (BDP); here it is measured. After each round, a
-# budget's worth of arrivals, the delay that senders report divided by the time between arrivals
-# tells how much of this engine's credit stood in queues.
+# Homa and EQDS are told the bandwidth-delay product (BDP); here it is measured. After each round,
+# at least a budget's worth of arrivals, the delay that senders report divided by the time between
+# arrivals tells how much of this engine's credit stood in queues.
 #
 # The port's rate gives only the first estimate of that time. Faster arrivals always correct it.
 # Slower ones do if they queued on the way, since otherwise the senders were the limit.

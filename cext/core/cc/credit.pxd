@@ -62,7 +62,7 @@ cdef extern void credit_on_chunk(Credit* credit, Grants* grants, uint32_t cost) 
 # Grants to the sender whose turn it is a chunk's cost, or more if nobody else waits. Returns its
 # account, or NULL if it has its share already. Call it only while credit_can_grant.
 cdef extern Grants* credit_grant_next(Credit* credit) noexcept nogil
-# Grants ahead of demand for the buffers that are posted for a sender, if nobody is waiting.
+# Grants ahead of demand for the buffers that are posted for a sender, if none awaits its turn.
 cdef extern void credit_speculate(
     Credit* credit, Grants* grants, uint64_t posted_credits) noexcept nogil
 # The bytes of eager messages that each of so many senders may have on their way.

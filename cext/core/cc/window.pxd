@@ -41,6 +41,7 @@ cdef struct Window:
 cdef struct Samples:
     # The queueing delays of the chunks that one ACK echoes.
     uint32_t count
+    uint32_t credits        # what they cost
     int64_t delay_sum_ns
     int64_t least_delay_ns
     int64_t most_delay_ns
@@ -61,11 +62,13 @@ cdef extern void window_on_loss(Window* window, int64_t sent_ns) noexcept nogil
 
 
 cdef inline void samples_add(
-    Samples* samples, const Window* window, int64_t delay_ns, int64_t sent_ns, bint marked,
+    Samples* samples, const Window* window, uint32_t credits, int64_t delay_ns, int64_t sent_ns,
+    bint marked,
 ) noexcept nogil:
     # One very slow path must not pass for all of them, so each counts for only so much, and a
     # mark on a late path is left to spraying.
     samples.count += 1
+    samples.credits += credits
     samples.least_delay_ns = min(samples.least_delay_ns, delay_ns)
     samples.delay_sum_ns += min(delay_ns, window.delay_ns + window.target_ns + window.foreign_ns)
     samples.most_delay_ns = max(samples.most_delay_ns, delay_ns)

@@ -20,7 +20,6 @@ cdef struct Sack:
     uint32_t unacked_chunks  # arrivals since the last ACK
     uint32_t quota          # how many the next ACK may wait for
     bint ack_awaited        # a frame other than a CTS has come since the last ACK
-    int64_t held_until_ns   # when an ACK that nobody waits for must go; 0 if there is none
     int64_t doubt_ns        # the most by which an echo's time may be late
     uint32_t echo_count
     Echo echoes[ECHOES_MAX]
@@ -70,10 +69,6 @@ cdef inline void sack_on_awaited_frame(Sack* sack) noexcept nogil:
     sack.ack_awaited = True
 
 
-cdef inline void sack_hold(Sack* sack, int64_t until_ns) noexcept nogil:
-    sack.held_until_ns = sack.held_until_ns or until_ns
-
-
 cdef inline void sack_add_echo(
     Sack* sack, uint32_t name, uint8_t path, uint8_t flags, int64_t arrived_ns, int64_t doubt_ns,
 ) noexcept nogil:
@@ -118,6 +113,6 @@ cdef inline char* sack_write(Sack* sack, Control* control, bint selective) noexc
     for word in range(control.sack_words):
         memcpy(end, sack_word(sack, sack.expected + 64 * word), sizeof(uint64_t))
         end += sizeof(uint64_t)
-    sack.echo_count = sack.unacked_chunks = sack.doubt_ns = sack.held_until_ns = 0
+    sack.echo_count = sack.unacked_chunks = sack.doubt_ns = 0
     sack.ack_awaited = False
     return end

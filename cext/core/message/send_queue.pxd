@@ -8,7 +8,7 @@
 from libc.stdint cimport uint8_t, uint32_t, uint64_t
 
 from cext.base.index cimport Entry, Index
-from cext.base.list cimport List, ListNode
+from cext.base.list cimport List, ListNode, list_first
 from cext.base.pool cimport Pool
 from cext.core.conn.control_tx cimport ControlTx
 from cext.core.conn.flow cimport Flow
@@ -113,6 +113,14 @@ cdef inline bint send_queue_take_starved(SendQueue* queue) noexcept nogil:
     cdef bint starved = queue.starved
     queue.starved = False
     return starved
+
+
+cdef inline bint chunk_has_successor(const Chunk* chunk) noexcept nogil:
+    # Whether the chunk's flow has another message under way that is no less urgent. If so, its
+    # caller loses little by waiting for an ACK that the two share.
+    cdef const Request* following = <const Request*>list_first(
+        &(<const SendFlow*>chunk.request.flow).matched)
+    return following != NULL and following.buffer.priority <= chunk.request.buffer.priority
 
 
 cdef inline void chunk_drop_payload(Chunk* chunk) noexcept nogil:

@@ -1,10 +1,10 @@
 # Sharing a peer's chunks among its pipes.
 #
 # A pipe carries only about one chunk in each round trip, which is too coarse for recycling
-# (spray.pxd) to balance the links. So pipes take turns by weight, and each delivery moves its pipe's
-# weight by how much earlier or later it was than the average. The shares settle where all links are
-# equally loaded, and last from one message to the next. That takes several round trips. Meanwhile a
-# pipe also misses turns while it is late, and while the NIC is still busy with its last chunk.
+# (spray.pxd) to balance the links. So pipes take turns by weight, and each delivery moves its
+# pipe's weight by how much earlier or later it was than the average. The shares settle where all
+# links are equally loaded, and last from one message to the next. That takes several round trips.
+# Meanwhile a pipe also misses turns while it is late, or the NIC is still busy with its last chunk.
 
 from libc.stdint cimport int64_t, uint32_t
 

@@ -35,7 +35,12 @@ cdef public uint32_t weights_choose_path(
     cdef uint32_t pipe = weights.turn
     cdef int64_t delay_ns
     cdef double share
+    cdef double boost = 1
+    cdef uint32_t turns = 0
     while True:
+        turns += 1
+        if turns > PIPES_MAX:       # all the shares are small, so raise them alike
+            boost *= tuning.boost_factor
         pipe = lowest_bit(usable & (<uint32_t>-2 << pipe) or usable)
         delay_ns = weights.paths.each[FIRST_PIPE_PATH + pipe].delay_ns
         share = 1 - cut_per_ns * (delay_ns - window.delay_ns)
@@ -47,7 +52,7 @@ cdef public uint32_t weights_choose_path(
                 delay_ns - scaled(delay_ns, tuning.delay_decay))
         if idle != 0 and not (idle >> pipe) & 1:
             share *= tuning.busy_share
-        weights.due[pipe] += min(share * weights.weight[pipe], 1.0)
+        weights.due[pipe] += min(boost * share * weights.weight[pipe], 1.0)
         if weights.due[pipe] >= 1:
             weights.due[pipe] -= 1
             weights.turn = pipe
@@ -60,7 +65,7 @@ cdef public void weights_on_delivery(
     cdef const Window* window = weights.window
     cdef const WeightsTuning* tuning = &window.core.tuning.weights
     cdef double weight = weights.weight[path - FIRST_PIPE_PATH]
-    weight += (tuning.usual_share - weight) * tuning.weight_decay - min(
-        tuning.step_gain * (delay_ns - window.delay_ns) / reaction_ns(window), tuning.step_max_share)
+    cdef double step = tuning.step_gain * (delay_ns - window.delay_ns) / reaction_ns(window)
+    weight += (tuning.usual_share - weight) * tuning.weight_decay - min(step, tuning.step_max_share)
     weights.weight[path - FIRST_PIPE_PATH] = min(max(weight, tuning.least_share), 1.0)
     paths_set_delay(weights.paths, path, delay_ns)
