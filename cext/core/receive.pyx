@@ -75,7 +75,8 @@ cdef bint on_grant(State* state, Peer* peer, uint8_t flags, const Control* contr
     cdef bint starved = raised and send_queue_lacks_credit(&peer.send_queue) and (
         pacer_is_low(&state.pacer, peer.session.chunk_bytes) and tx_queue_is_low(&state.tx_queue))
     if raised and send_queue_lacks_credit(&peer.send_queue) and (
-            lateness_mean(&state.lateness, &state.core) > peer.delay.base_rtt_ns):
+            lateness_mean(&state.lateness, &state.core)
+            > peer.delay.base_rtt_ns + peer.window.chunk_gap_ns):
         schedule_ack(&peer.due)     # chunks do not tell the receiver how late this host is
     send_queue_on_grant(&peer.send_queue, control, flags, starved)
     control_tx_set_span(&peer.control_tx, control.span)

@@ -64,6 +64,7 @@ cdef struct SprayTuning:
 cdef struct WeightsTuning:
     double usual_share, least_share, step_gain, step_max_share, weight_decay, late_factor
     double delay_decay, busy_share, boost_factor
+    uint32_t boost_turns
 
 cdef struct RecoveryTuning:
     int64_t first_reorder_rtts, reorder_rtts, reorder_max_timeouts, stall_reorder_windows

@@ -59,7 +59,7 @@ cdef void window_defaults(WindowTuning* t) noexcept nogil:
 cdef void standing_defaults(StandingTuning* t) noexcept nogil:
     t.greedy_share = 0.5                # a sender with less of the link is not the one in the way
     t.idle_factor = 2                   # a full pace queues a little more than that in our own NIC
-    t.alike_share = 0.8                 # of the mean delay; in spraying's queues some path has less
+    t.alike_share = 0.6                 # of the most delay; in spraying's queues some path has less
     t.first_share = 0.01                # so that a queue that soon passes costs little
     t.growth_factor = 2                 # room is made within the 300 us that DCQCN waits to rise
     t.most_share = 0.4                  # beyond this it is for the window to share the link
@@ -169,7 +169,8 @@ cdef void weights_defaults(WeightsTuning* t) noexcept nogil:
     t.weight_decay = 1 / 128.0          # for each delivery, or noise would drive the weights apart
     t.late_factor = 2                   # with more, traffic swings from link to link
     t.delay_decay = 1 / 16.0            # at each turn of a pipe so late that it has no share
-    t.boost_factor = 1.25               # for each turn in vain, which bounds a choice to some 90
+    t.boost_turns = 128                 # sooner, and a pipe that DCQCN has stopped would get chunks
+    t.boost_factor = 1.25               # for each further turn, so that a choice takes under 200
     t.busy_share = 0.3                  # a pipe that DCQCN has slowed stays busy, and must rest
 
 

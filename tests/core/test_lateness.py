@@ -3,7 +3,8 @@
 import numpy as np
 import pytest
 
-from core.harness import DEEP, KIB, MIB, MS, PIPES, US, Cluster, counters, peer_of, start
+from core import packets
+from core.harness import DEEP, KIB, MIB, MS, PIPES, SLOW, US, Cluster, counters, peer_of, start
 
 LATE_NS = 300 * US  # at most; that is some forty round trips
 
@@ -84,3 +85,14 @@ def test_late__the_budget_comes_down_once_the_host_is_prompt_again(wire):
     cluster.finish(*transfers)
     cluster.deliver(flow, 48 * MIB)
     assert receiver.credit["budget"] < 3 * usual
+
+
+def test_lateness__that_is_short_beside_a_chunk_costs_no_packets():
+    cluster = Cluster(SLOW)
+    receiver = cluster.host()
+    flows = [cluster.flow(cluster.host(lateness_ns=2000 * US), receiver) for _ in range(7)]
+    cluster.share_of_link(flows, 64 * KIB)
+    log = packets.record(cluster.net)
+    cluster.share_of_link(flows, 128 * KIB)
+    arriving = [packet.kind for packet in log if packet.destination == receiver.number]
+    assert arriving.count(packets.Kind.CONTROL) < 0.1 * len(arriving)

@@ -82,10 +82,10 @@ cdef public void window_on_ack(Window* window, const Samples* samples) noexcept 
         window.foreign_ns = min(scaled(window.delay_ns, tuning.foreign_factor), scaled(
             window.foreign_ns, 1 - tuning.foreign_decay * min(samples.count / window.chunks, 1.0)))
     window.fullness = min(max(window.delay_ns - window.idle_ns, 0) / <double>target, 1.0)
-    standing_on_ack(&window.standing, samples.credits, samples.least_delay_ns)
+    standing_on_ack(
+        &window.standing, samples.credits, samples.least_delay_ns, samples.most_delay_ns)
     if samples.sent_ns > window.standing.since_ns:
-        standing_end_round_trip(
-            &window.standing, core, window.delay_ns, window.idle_ns, window.gap_ns)
+        standing_end_round_trip(&window.standing, core, window.idle_ns, window.gap_ns)
     window.marked = samples.marked and window.foreign_ns == 0
     if window.delay_ns <= target and not samples.marked:
         window.uncut_credits = window.credits

@@ -39,7 +39,7 @@ cdef public uint32_t weights_choose_path(
     cdef uint32_t turns = 0
     while True:
         turns += 1
-        if turns > PIPES_MAX:       # all the shares are small, so raise them alike
+        if turns > tuning.boost_turns:      # all the shares are small, so raise them alike
             boost *= tuning.boost_factor
         pipe = lowest_bit(usable & (<uint32_t>-2 << pipe) or usable)
         delay_ns = weights.paths.each[FIRST_PIPE_PATH + pipe].delay_ns
