@@ -58,7 +58,7 @@ cdef struct SprayTuning:
     uint32_t search_stride, least_paths, chunks_per_load, chunk_min_credits
     int64_t chunk_min_ns, quarantine_max_ns
     double chunk_min_latenesses, late_gaps, late_rtts, late_delay_share, early_lateness
-    double very_late_lateness
+    double rivals_move_share, very_late_lateness
     double move_share, delay_decay, recycled_window_share, lagging_window_share, burst_share
 
 cdef struct WeightsTuning:

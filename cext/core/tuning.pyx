@@ -146,6 +146,7 @@ cdef void spray_defaults(SprayTuning* t) noexcept nogil:
     t.late_delay_share = 0.25           # paths differ more by chance when all queues are long
     t.early_lateness = 0.125            # a path this far ahead can take another's chunk
     t.move_share = 0.28                 # all senders see a queue at once, so only some may move
+    t.rivals_move_share = 0.1           # with several peers, more of their chunks see that queue
     t.very_late_lateness = 1.5          # such a path crosses a slow link, not a passing queue
     t.lagging_window_share = 1 / 16.0   # stays on such paths, or the slow link would stand idle
     t.least_paths = 12                  # so that a small window still sprays

@@ -232,7 +232,7 @@ def test_verify__large_pieces_in_few_slots(collective, algorithm):
 )
 def test_plan__crosses_between_four_racks_as_little_as_it_can(collective, algorithm, edges):
     racks = [rank % 4 for rank in range(24)]
-    made = plans(Call(collective, 1 << 21, 4, 5, algorithm), Cluster(range(24), racks))
+    made = plans(Call(collective, 1 << 22, 4, 5, algorithm), Cluster(range(24), racks))
     assert len(crossings(made, racks)) == edges
 
 
@@ -249,7 +249,7 @@ def sent_elements(plan):
 @pytest.mark.parametrize("collective", ["all_reduce", "all_gather", "reduce_scatter"])
 def test_plan__a_ring_of_small_segments_halves_its_hops_with_the_same_bytes(collective, size):
     phases = 1 + (collective == "all_reduce")
-    for segment, hops in (1 << 16, size // 2), (1 + (1 << 16), size - 1):
+    for segment, hops in (1 << 17, size // 2), (1 + (1 << 17), size - 1):
         call = Call(collective, segment * (size if phases == 2 else 1), 4, algorithm="ring")
         made = plans(call, Cluster.flat(size, latency=1e-3))
         assert sum(map(sent_elements, made)) == phases * size * (size - 1) * segment

@@ -180,11 +180,10 @@ cdef public void spray_on_delivery(
         spray.lagging += 1
     elif late < -tuning.early_lateness:
         spray.early_path = path + 1
-    elif late >= 1 or (
-            alone and late > 0 and random_below(core.rng, 1024) < 1024 * tuning.move_share * late):
+    elif late >= 1 or (late > 0 and random_below(core.rng, 1024) < 1024 * late * (
+            tuning.move_share if alone else tuning.rivals_move_share)):
         # All senders see a queue at once and a round trip late, so if all left it they would
         # overshoot. A path is therefore replaced with a chance that grows with its lateness.
-        # The paths to several peers are so many that they even out, unless one is clearly worse.
         if spray.early_path == 0:
             return
         path = spray.early_path - 1
