@@ -11,7 +11,7 @@ from support.ranks import TIMEOUT, Child, children, fork, reserved_port, run_job
 
 def test_stats__are_plain_data_with_ranks():
     def body(comm):
-        comm.all_reduce(np.ones(3 << 16), algorithm="ring")
+        comm.all_reduce(np.ones(3 << 17), algorithm="ring")  # too large to go both ways
         stats = json.dumps(comm.stats())
         comm.barrier()
         return stats
@@ -21,7 +21,7 @@ def test_stats__are_plain_data_with_ranks():
         assert identity == [rank, 3, "udp", "lo"]
         following = {peer["rank"]: peer for peer in stats["peers"]}[(rank + 1) % 3]
         # Beside the data go two signatures: the opening barrier's, and one with an element type.
-        assert following["bytes_sent"] == 8 * (4 << 16) + 40 + 104
+        assert following["bytes_sent"] == 8 * (4 << 17) + 40 + 104
         assert sum(path["chunks"] for path in following["paths"]) >= following["chunks_sent"] > 0
 
 

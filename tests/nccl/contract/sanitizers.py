@@ -15,11 +15,12 @@ import pytest
 HERE = Path(__file__).parent
 RELEASE = HERE.parents[2] / "build" / "release"
 CHECKS = HERE.parents[1] / "support" / "check_abort.c"
+SUPPRESSIONS = HERE / "thread_sanitizer.supp"
 RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
 OPTIONS = [
     # Python frees little at exit; injected_faults.c counts the plugin's allocations instead.
     "ASAN_OPTIONS=detect_leaks=0",
-    "TSAN_OPTIONS=halt_on_error=1:report_thread_leaks=0",
+    f"TSAN_OPTIONS=halt_on_error=1:report_thread_leaks=0:suppressions='{SUPPRESSIONS}'",
 ]
 
 
