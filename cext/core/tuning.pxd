@@ -32,6 +32,7 @@ cdef struct BudgetTuning:
     int64_t first_gap_max_ns, pause_gaps, pause_rtts, idle_rtts
     double start_chunks, start_bdps, start_latenesses, min_chunks, capacity_share
     double gap_gain, wrong_gap_factor, peer_gain, target_chunks, target_bdps
+    double rival_cut_factor
     double busy_gap_factor, slower_gap_gain, rival_chunks, cut_gain, floor_bdps, idle_decay
     double growth_gain, growth_max_share, excess_factor
     double overflow_peaks, overflow_cut_factor, tolerance_gain

@@ -94,6 +94,7 @@ cdef void budget_defaults(BudgetTuning* t) noexcept nogil:
     t.excess_factor = 2                 # a budget so far above its start, and not needed, is halved
     t.overflow_peaks = 0.5              # loss while every chunk waits this long is a full buffer
     t.overflow_cut_factor = 0.75        # harder than the window's cut, since all senders lose
+    t.rival_cut_factor = 0.4            # harder still, as the rivals may be what shares the buffer
     t.tolerance_gain = 1 / 128.0        # tries the buffer again slowly, so overflows stay rare
 
 

@@ -66,6 +66,17 @@ def test_a_missing_or_wrong_rate_is_corrected(monkeypatch, wire, told, most):
     assert misled.seconds <= most * right.seconds
 
 
+@pytest.mark.parametrize(("told", "most"), [("0", 0.22), ("10G", 0.5)])
+def test_processes_that_share_a_link_soon_stop_overflowing_it(monkeypatch, told, most):
+    # Each receiver starts as if the link were its own, and takes the others for rivals elsewhere.
+    monkeypatch.setitem(transports.ENGINES, "misled", transports.Engine(link_rate=told))
+    run = simulate(built_in("lab/incast-processes"), "misled", 1)
+    assert run.fraction_of_ideal > 0.98
+    assert run.drop_fraction < most
+    late = [n for at, n in zip(run.timeline.seconds, run.timeline.drops, strict=True) if at > 0.3]
+    assert late[-1] - late[0] < 0.05 * late[-1]
+
+
 def test_weights_balance_a_warm_permutation_over_pipes():
     permutation = built_in("early-ecn", {"warm_ups": 3}, hosts=32, leaves=8, pods=2)
     assert simulate(permutation, "uccl-py", 1).fraction_of_ideal >= 0.88

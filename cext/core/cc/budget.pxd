@@ -17,6 +17,7 @@ from cext.core.packet cimport FLAG_RESENT
 
 cdef struct Round:
     int64_t arrivals        # wide, since a round of lone chunks never ends
+    int64_t credits         # what they cost
     uint32_t timed_arrivals  # those that did not follow an idle time
     uint32_t timed_credits  # what those cost
     int64_t busy_ns         # the time that those took
@@ -35,6 +36,7 @@ cdef struct Budget:
     uint32_t rivals         # how many other peers a sender serves, on average
     uint32_t limit          # how much may be outstanding, given that
     double tolerance        # the share of the usual target queue that the network has room for
+    double rival_share      # of the usual allowance for rivals; overflows lower it
     double gap_ns           # a credit's time at the bottleneck; 0 until there is an estimate
     bint measured           # arrivals have replaced the port's estimate of that
     int64_t base_rtt_ns     # the mean over the peers that were heard lately
@@ -79,13 +81,16 @@ cdef inline void budget_on_chunk(
         round.sender = sender
         round.least_delay_ns = delay_ns
     round.arrivals += 1
+    round.credits += credits
     round.shared |= round.sender != sender
     round.delay_sum_ns += delay_ns
     round.least_delay_ns = min(round.least_delay_ns, delay_ns)
     round.flags |= flags
     # A chunk reports the delay of its sender's last. Unless a round lets every sender have a turn,
     # the budget would change many times before the first change showed, and so would swing.
-    if round.timed_credits >= budget.limit and round.timed_arrivals >= max(
+    # Resends count too, though they are not timed, or an overflow would put off its own remedy.
+    cdef int64_t counted = round.credits if round.flags & FLAG_RESENT else round.timed_credits
+    if counted >= budget.limit and round.timed_arrivals >= max(
             budget.senders, budget.core.tuning.budget.round_min_chunks):
         budget_end_round(budget)
 

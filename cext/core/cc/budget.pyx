@@ -19,7 +19,7 @@ cdef void resize(Budget* budget, double credits) noexcept nogil:
     budget.credits = min(
         max(credits, tuning.min_chunks * core.chunk_credits), most_chunks * core.chunk_credits)
     cdef double waiting = (
-        budget.tolerance * tuning.rival_chunks * budget.rivals * core.chunk_credits)
+        budget.rival_share * tuning.rival_chunks * budget.rivals * core.chunk_credits)
     budget.limit = <uint32_t>min(budget.credits + waiting, most_chunks * core.chunk_credits)
     budget.late_credits = <uint32_t>min(credits_in(budget, late_ns(budget)), budget.credits)
 
@@ -40,7 +40,7 @@ cdef public void budget_init(
 ) noexcept nogil:
     budget.lateness = lateness
     budget.core = core
-    budget.tolerance = 1
+    budget.tolerance = budget.rival_share = 1
     budget.idle = True
     if core.config.link_bits_per_ns != 0:
         budget.gap_ns = 8 * core.credit_bytes / core.config.link_bits_per_ns
@@ -99,8 +99,10 @@ cdef double adjusted(Budget* budget, int64_t delay_ns, double gap_ns) noexcept n
     if has_overflowed(budget):
         # The buffer is too shallow for the target, or other receivers share it.
         budget.tolerance = max(min(target, queue) * tuning.overflow_cut_factor, 1.0) / usual
+        budget.rival_share *= tuning.rival_cut_factor
         budget.draining = True
         return credits * tuning.overflow_cut_factor
+    budget.rival_share = min(budget.rival_share + tuning.tolerance_gain, budget.tolerance)
     budget.tolerance = min(budget.tolerance * (1 + tuning.tolerance_gain), 1.0)
     if queue > target and gap_ns > tuning.busy_gap_factor * budget.gap_ns:
         return credits      # this link has room, so the queue is elsewhere, and for the windows
