@@ -61,6 +61,19 @@ def test_estimate__an_incast_soon_corrects_a_measure_that_was_too_fast():
     assert gaps_ns[-1] > 2.5 * gaps_ns[0]
 
 
+def test_estimate__an_incast_corrects_a_far_too_high_rate_before_a_whole_budget_has_come():
+    cluster = told(50)
+    receiver, flows = cluster.incast(8)
+    cluster.run(20 * DEEP.rtt_ns)
+    budget = receiver.credit["budget"]
+    log = packets.record(cluster.net)
+    cluster.share_of_link(flows, 4 * MIB)
+    first_ns, *_, last_ns = (p.gap_ns for p in log if p.source == receiver.number)
+    assert last_ns > 25 * first_ns
+    corrected = next(p for p in log if p.source == receiver.number and p.gap_ns > 8 * first_ns)
+    assert corrected.acknowledged * len(flows) < budget / 2
+
+
 def test_estimate__a_slower_sender_does_not_pass_for_a_slow_link():
     cluster = told(1)
     slow = cluster.host(link_bits_per_second=20e9, tuning={"pacer": {"quicken_gain": 0}})

@@ -61,6 +61,13 @@ cdef extern void budget_end_round(Budget* budget) noexcept nogil
 cdef extern int64_t budget_longest_gap(const Budget* budget) noexcept nogil
 
 
+cdef inline bint shows_wrong_rate(const Budget* budget) noexcept nogil:
+    # Too high a rate makes the budget, and so the round, far too long to wait for its end. A lone
+    # sender's slow round is more likely that of a slow path.
+    return budget.round.shared and not budget.measured and budget.round.busy_ns > (
+        budget.core.tuning.budget.wrong_gap_factor * budget.gap_ns * budget.limit) > 0
+
+
 cdef inline void budget_on_chunk(
     Budget* budget, uint64_t sender, uint32_t credits, uint8_t flags, uint32_t delay_ns,
     int64_t arrived_ns, int64_t doubt_ns,
@@ -90,7 +97,7 @@ cdef inline void budget_on_chunk(
     # the budget would change many times before the first change showed, and so would swing.
     # Resends count too, though they are not timed, or an overflow would put off its own remedy.
     cdef int64_t counted = round.credits if round.flags & FLAG_RESENT else round.timed_credits
-    if counted >= budget.limit and round.timed_arrivals >= max(
+    if (counted >= budget.limit or shows_wrong_rate(budget)) and round.timed_arrivals >= max(
             budget.senders, budget.core.tuning.budget.round_min_chunks):
         budget_end_round(budget)
 
