@@ -89,3 +89,11 @@ def test_its_own_all_to_all_makes_no_incast():
     wide = scenario(work, hosts=32, leaves=8, spines=8, rate="400G", host_delay="5us")
     # No host's port ever holds a whole slice. In ascending order of peers, one holds two.
     assert simulate(wide, "nccl-1qp-2ch", 1).tiers["leaf down"].queue_bytes < 64 << 10
+
+
+def test_the_plugin_and_the_baseline_are_given_the_same_script():
+    ours, theirs = (
+        nccl_traffic.script_of(SCENARIO, 1, transports.named(name))
+        for name in ("uccl-py-plugin-4ch", "nccl-1qp-4ch")
+    )
+    assert (ours.ends, ours.steps) == (theirs.ends, theirs.steps)

@@ -8,12 +8,8 @@ from uccl_bench.nccl.proxy_emulator import traffic
 from uccl_bench.scenario.model import Scenario
 from uccl_bench.scenario.traffic import groups
 from uccl_bench.scenario.traffic import transfers as transfers_of
-from uccl_bench.sim.transports import Baseline, Engine, Plugin, send_channels
+from uccl_bench.sim.transports import Baseline, Engine, send_channels
 from uccl_bench.sim.work import Script
-
-# From a receive's completion until the send that depends on it is posted. An assumed figure,
-# which only the plugin pays: the baseline is also compared with the executor, which pays nothing.
-_GPU_SECONDS = 3e-6
 
 
 def script_of(scenario: Scenario, seed: int, kind: Engine | Baseline) -> Script:
@@ -23,20 +19,17 @@ def script_of(scenario: Scenario, seed: int, kind: Engine | Baseline) -> Script:
         raise UsageError("NCCL's own messages have no priorities, so remove workload.urgent")
     if kind.tree and pattern != "allreduce":
         raise UsageError(f"NCCL's tree is only for an allreduce; remove -tree to run {pattern}")
-    gpu_seconds = _GPU_SECONDS if isinstance(kind, Plugin) else 0.0
     if pattern == "allreduce":
-        return all_reduce(scenario, seed, kind.tree, kind.channels, gpu_seconds)
+        return all_reduce(scenario, seed, kind.tree, kind.channels)
     if pattern == "broadcast":
-        return _collective(scenario, seed, _broadcast, kind.channels, gpu_seconds)
+        return _collective(scenario, seed, _broadcast, kind.channels)
     return _sends(scenario, seed, kind.channels)
 
 
-def all_reduce(
-    scenario: Scenario, seed: int, tree: bool, channels: int, gpu_seconds: float = _GPU_SECONDS
-) -> Script:
+def all_reduce(scenario: Scenario, seed: int, tree: bool, channels: int) -> Script:
     """The AllReduce that the proxy emulator replays in the lab."""
     make = traffic.tree if tree else traffic.ring
-    return _collective(scenario, seed, make, channels, gpu_seconds)
+    return _collective(scenario, seed, make, channels)
 
 
 def _slices(size: int, channels: int, most: int) -> list[list[int]]:
@@ -87,7 +80,6 @@ def _collective(
     seed: int,
     make: Callable[[int, int, int, traffic.Protocol, int], list[traffic.Transfer]],
     channels: int,
-    gpu_seconds: float,
 ) -> Script:
     protocol, size = traffic.Protocol.SIMPLE, scenario.workload.size
     script = Script(sliced=True)
@@ -103,13 +95,11 @@ def _collective(
                     depth = traffic.STEPS * traffic.STEP_BYTES[protocol] // each.slot_bytes
                     connections[key] = script.connect(group[sender], group[receiver], depth)
                 ends.append(connections[key])
-            _add_rank(script, own, ends, gpu_seconds)
+            _add_rank(script, own, ends)
     return script
 
 
-def _add_rank(
-    script: Script, transfers: list[traffic.Transfer], connections: list[int], gpu_seconds: float
-) -> None:
+def _add_rank(script: Script, transfers: list[traffic.Transfer], connections: list[int]) -> None:
     # As NCCL's proxy does, this takes one message of each connection in turn.
     steps: list[list[int]] = [[] for _ in transfers]
     for number, sizes in enumerate(zip_longest(*(each.sizes for each in transfers))):
@@ -118,6 +108,6 @@ def _add_rank(
                 continue
             if each.sending:
                 after = [steps[i][number - each.lag] for i in each.after if number >= each.lag]
-                own.append(script.send(connection, size, after, delay=gpu_seconds))
+                own.append(script.send(connection, size, after))
             else:
                 own.append(script.receive(connection, size))
