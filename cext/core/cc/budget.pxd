@@ -12,7 +12,7 @@ from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cext.core.cc.delay cimport Delay
 from cext.core.cc.lateness cimport Lateness
-from cext.core.context cimport Core
+from cext.core.context cimport Core, scaled
 from cext.core.packet cimport FLAG_RESENT
 
 cdef struct Round:
@@ -59,6 +59,12 @@ cdef extern void budget_set_senders(
 cdef extern void budget_end_round(Budget* budget) noexcept nogil
 # How much of a long time between two arrivals the link may have taken.
 cdef extern int64_t budget_longest_gap(const Budget* budget) noexcept nogil
+
+
+cdef inline int64_t budget_most_chunks(const Core* core) noexcept nogil:
+    # The wire's room for chunks that one kind of credit may fill, however small those are.
+    return scaled(
+        core.config.pipe_capacity or core.config.capacity, core.tuning.budget.capacity_share)
 
 
 cdef inline bint shows_wrong_rate(const Budget* budget) noexcept nogil:

@@ -14,8 +14,7 @@ cdef inline int64_t late_ns(const Budget* budget) noexcept nogil:
 cdef void resize(Budget* budget, double credits) noexcept nogil:
     cdef const Core* core = budget.core
     cdef const BudgetTuning* tuning = &core.tuning.budget
-    cdef double most_chunks = scaled(
-        core.config.pipe_capacity or core.config.capacity, tuning.capacity_share)
+    cdef double most_chunks = budget_most_chunks(core)
     budget.credits = min(
         max(credits, tuning.min_chunks * core.chunk_credits), most_chunks * core.chunk_credits)
     cdef double waiting = (

@@ -1,6 +1,7 @@
 from cext.base.check cimport check
 from cext.base.list cimport list_append, list_first, list_remove
-from cext.core.cc.budget cimport budget_on_exhausted, budget_on_idle, budget_set_senders
+from cext.core.cc.budget cimport (
+    budget_most_chunks, budget_on_exhausted, budget_on_idle, budget_set_senders)
 from cext.core.conn.schedule cimport schedule_ack
 from cext.core.context cimport NEVER, scaled
 from cext.core.message.priority_rr cimport rr_add, rr_move_back, rr_next, rr_remove
@@ -171,9 +172,7 @@ cdef public void credit_speculate(
         # Such a message is seldom a full packet, and asking for credit would cost as much again.
         limit = max(limit, min(
             <uint32_t>scaled(limit, credit.core.tuning.credit.one_packet_factor),
-            <uint32_t>scaled(
-                credit.core.config.pipe_capacity or credit.core.config.capacity,
-                credit.core.tuning.budget.capacity_share)))
+            <uint32_t>budget_most_chunks(credit.core)))
     # Equal shares keep an all-to-all even from its start.
     cdef uint32_t share = max(limit // credit.posting, min(limit, credit.core.chunk_credits))
     cdef uint32_t wanted = min(posted_credits, <uint64_t>share)
