@@ -20,7 +20,7 @@ from uccl_py._closing import Closing
 from uccl_py._collectives import Collectives
 from uccl_py._endpoint import Endpoint
 from uccl_py._planning import Planner
-from uccl_py._settings import Setting, check_timeout, to_overrides
+from uccl_py._settings import DeviceChoice, Setting, check_timeout, to_overrides
 from uccl_py._work import Notifier
 from uccl_scheduler import Cluster
 
@@ -55,7 +55,7 @@ class Communicator(Collectives, Closing):
         local_rank: int | None = None,
         timeout: float | None = _TIMEOUT_SECONDS,
         wire: str | None = None,
-        device: str | int | None = None,
+        device: DeviceChoice = None,
         **settings: Setting,
     ) -> None:
         job = Job(rank, world_size, local_rank, address, port_is_default=port is None)
@@ -66,7 +66,7 @@ class Communicator(Collectives, Closing):
     def from_env(
         cls,
         wire: str | None = None,
-        device: str | int | None = None,
+        device: DeviceChoice = None,
         *,
         timeout: float | None = _TIMEOUT_SECONDS,
         **settings: Setting,
@@ -100,7 +100,7 @@ class Communicator(Collectives, Closing):
         local_rank: int | None = None,
         timeout: float | EllipsisType | None = ...,
         wire: str | None = None,
-        device: str | int | None = None,
+        device: DeviceChoice = None,
         **settings: Setting,
     ) -> Communicator:
         """Meets the other ranks through a key-value store, such as torch's.
@@ -175,7 +175,7 @@ class Communicator(Collectives, Closing):
         self,
         job: Job,
         timeout: float | None,
-        device: str | int | None,
+        device: DeviceChoice,
         settings: Mapping[str, Setting],
         joining: AbstractContextManager[Rendezvous] | None = None,
         shared: Endpoint | None = None,
@@ -194,7 +194,7 @@ class Communicator(Collectives, Closing):
                 )
                 self._owns_endpoint = shared is None
                 self._comm = _native.Comm(self._endpoint._native, job.rank, job.world_size)
-                info = planner.rank_info(self._comm.handle, self._endpoint._native.device)
+                info = planner.rank_info(self._comm.handle, self._endpoint._native.devices)
                 infos = rendezvous.all_gather(info)
             handles = planner.agree(infos)
             self._rank_by_engine = {

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from uccl_py import _native
 from uccl_py._closing import Closing
 from uccl_py._errors import WaitTimeoutError
-from uccl_py._settings import Setting, check_timeout, device_index, to_overrides
+from uccl_py._settings import DeviceChoice, Setting, check_timeout, device_indexes, to_overrides
 
 _Size = TypeVar("_Size")
 
@@ -218,24 +218,35 @@ class Registration(Closing):
 
 
 class Endpoint(Closing):
-    """Sends and receives messages through one NIC. Any thread may use it.
+    """Sends and receives messages through one NIC, or several. Any thread may use it.
 
     Args:
         wire: "direct", "ud", "udp" or "auto"; by default `UCCL_PY_WIRE`, else "auto".
         device: a name such as "mlx5_0", "mlx5_0:2" or "eth0", or a position among the usable
-            devices; by default the first.
+            devices; by default the first. With a list of those, or "all", each message is striped
+            over them. If the devices fail, traffic moves to the nearest other one.
         **settings: any `UCCL_PY_<NAME>` setting as `name=value`, which overrides the environment.
 
-    Endpoints of one process with the same device and settings share an engine.
+    Endpoints of one process with the same devices and settings share an engine.
     """
 
     def __init__(
-        self, wire: str | None = None, device: str | int | None = None, **settings: Setting
+        self, wire: str | None = None, device: DeviceChoice = None, **settings: Setting
     ) -> None:
-        overrides = to_overrides({"wire": wire, **settings})
-        index = 0 if device is None else device_index(_native.devices(overrides), device)
-        self._native = _native.Endpoint(overrides, index)
-        self._overrides = overrides
+        self._open(device, {"wire": wire, **settings}, {})
+
+    def _open(
+        self,
+        device: DeviceChoice,
+        settings: Mapping[str, Setting],
+        narrowing: Mapping[str, Setting],
+    ) -> None:
+        """The settings in `narrowing` pick the device, but do not limit its spares."""
+        self._overrides = to_overrides({**settings, **narrowing})
+        indexes = (
+            [0] if device is None else device_indexes(_native.devices(self._overrides), device)
+        )
+        self._native = _native.Endpoint(self._overrides, indexes, to_overrides(settings))
 
     @property
     def wire(self) -> str:
@@ -244,8 +255,13 @@ class Endpoint(Closing):
 
     @property
     def device(self) -> str:
-        """The name of the RDMA device or network interface in use."""
+        """The name of the RDMA device or network interface in use; of several, the first."""
         return str(self._native.device["name"])
+
+    @property
+    def devices(self) -> list[str]:
+        """The names of all the devices that it stripes over. `stats` also lists its spares."""
+        return [each["name"] for each in self._native.devices]
 
     def listen(self) -> Listener:
         """Returns a new listener, whose handle lets others connect."""
@@ -302,4 +318,4 @@ class Endpoint(Closing):
         self._native.close()
 
     def __repr__(self) -> str:
-        return f"<uccl_py.Endpoint {self.wire} on {self.device}>"
+        return f"<uccl_py.Endpoint {self.wire} on {', '.join(self.devices)}>"

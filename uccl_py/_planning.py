@@ -42,7 +42,7 @@ class Planner:
         except ValueError as error:
             raise SettingError(f"UCCL_PY_TOPOLOGY: {error}") from None
 
-    def rank_info(self, handle: bytes, device: Mapping[str, Any]) -> bytes:
+    def rank_info(self, handle: bytes, devices: Sequence[Mapping[str, Any]]) -> bytes:
         """What this rank tells the others."""
         digest = hashlib.sha256(repr(self._topology).encode()).hexdigest()[:12]
         fields = {
@@ -50,10 +50,10 @@ class Planner:
             "host": host_id(),
             "machine": machine_id(),
             "cores": sum(1 << core for core in os.sched_getaffinity(0)),
-            "names": [socket.gethostname(), device["address"]],
-            "nic": device["name"],
-            "rate": device["speed_mbps"] * 1_000_000,
-            "wire": device["wire"],
+            "names": [socket.gethostname(), *(each["address"] for each in devices)],
+            "nic": ",".join(sorted(each["name"] for each in devices)),
+            "rate": sum(each["speed_mbps"] for each in devices) * 1_000_000,
+            "wire": devices[0]["wire"],
             "gpu": _native.has_gpu(),
             "STAGGER": "on" if self.stagger else "off",
             "TOPOLOGY": f"a topology with digest {digest}" if self._topology else "none",

@@ -7,6 +7,8 @@ from typing import Any
 from uccl_py._errors import DeviceError, SettingError, UsageError
 
 Setting = str | int | float | bool | None
+# One device, several to stripe over, "all", or None to leave the choice open.
+DeviceChoice = str | int | Sequence[str | int] | None
 
 
 def to_overrides(settings: Mapping[str, Setting]) -> list[str]:
@@ -33,6 +35,20 @@ def device_index(devices: Sequence[Mapping[str, Any]], wanted: str | int) -> int
         f"there is no device {wanted!r} on the {devices[0]['wire']} wire; with the present "
         f"settings (see UCCL_PY_HCA and UCCL_PY_IFNAME) the choices are: {names}"
     )
+
+
+def device_indexes(devices: Sequence[Mapping[str, Any]], wanted: DeviceChoice) -> list[int]:
+    """The positions of the chosen devices. Text may name several, with commas between them."""
+    if wanted == "all":  # An alias, such as eth0:1, is no further NIC.
+        nics = [(each["interface"] or each["name"], each["port"]) for each in devices]
+        return [index for index, nic in enumerate(nics) if nic not in nics[:index]]
+    if isinstance(wanted, str):
+        wanted = [name.strip() for name in wanted.split(",")]
+    if not isinstance(wanted, Sequence):
+        wanted = [0 if wanted is None else wanted]
+    if not wanted:
+        raise UsageError("the list of devices is empty; name one, or leave `device` out")
+    return [device_index(devices, each) for each in wanted]
 
 
 def check_timeout(timeout: float | None) -> None:

@@ -57,6 +57,11 @@ class Network:
     def sever(self, number: int, paths: Iterable[int]) -> None:
         """Lose what the host sends on these paths, and restore its others."""
     def plug(self, number: int, plugged: bool) -> None: ...
+    def set_rail(self, number: int, rail: int) -> None:
+        """A port reaches only those on its own rail. All start on rail 0."""
+    def hold(self, number: int, hold_ns: int) -> None:
+        """Delay by so much whatever the port sends from now on."""
+    def set_link(self, number: int, *, bits_per_second: float) -> None: ...
     def set_spine(self, spine: int, *, bits_per_second: float, delay_ns: int) -> None:
         """Change a spine's ports towards every host added so far."""
     def ports(self, number: int) -> dict[str, Any]:
@@ -70,6 +75,9 @@ class Network:
 class Host:
     network: Network
     number: int
+    numbers: list[int]
+    """Each port's number in the network. The first is the host's."""
+    ports: list[dict[str, int]]
     stopped: bool
     gone: bool
     has_timer: bool
@@ -79,7 +87,7 @@ class Host:
     pipes: dict[str, int]
     credit: dict[str, float]
     """What is `outstanding` and `speculative`, in credits, and the `budget`, in full chunks."""
-    peers: dict[str, dict[str, float]]
+    peers: dict[str, dict[str, Any]]
     """Counters by peer name, which is "host" and its number."""
     def __init__(
         self,
@@ -119,6 +127,8 @@ class Host:
         keeps_order: bool = True,
         noise_ns: int = 0,
         tuning: dict[str, dict[str, float]] | None = None,
+        ports: int = 1,
+        spares: int = 0,
     ) -> None:
         """Giving an earlier host's `number` restarts the engine at that address.
 
@@ -128,6 +138,7 @@ class Host:
         With `poll_ns` the host polls at that interval as NCCL's proxy does, so it sends control
         packets first and may hold an ACK for its next pass. Otherwise it is the progress thread.
         `tuning` replaces some of `default_tuning()`; only its names are checked.
+        It stripes over `ports` ports, and has `spares` more.
         """
     def listen(self) -> Listener: ...
     def connect(self, handle: bytes) -> Flow: ...
@@ -135,6 +146,9 @@ class Host:
     def stop(self) -> None:
         """Make no passes until `resume`, as after SIGSTOP."""
     def resume(self) -> None: ...
+    def fail_port(self, index: int) -> None:
+        """Have the port's wire die for good, as when its NIC is removed."""
+    def peer_died(self, other: Host) -> None: ...
     def shutdown(self) -> None:
         """End every flow, linger as the engine does, and leave."""
     def kill(self) -> None: ...

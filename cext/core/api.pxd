@@ -4,13 +4,15 @@
 #     core_advance(now); core_receive(each packet); core_departed(each chunk that left);
 #     core_expire(); core_dispatch(); core_transmit() until it has nothing; sleep to core_deadline()
 #
+# A core has one port or several, each with a wire that receives and transmits for it alone.
+#
 # Functions that return int give OK or a fault code, and fill `fault` with the latter. Code outside
 # the core imports only this, pipe_api.pxd, stats.pxd, packet.pxd and tuning.pxd.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cext.base.fault cimport Fault
-from cext.core.conn.session cimport Session
+from cext.core.conn.route_ends cimport RouteEnds
 from cext.core.packet cimport (
     FRAME_CLOSE, KIND_CONTROL, KIND_HELLO, KIND_RESET, KIND_WELCOME, PACKET_BYTES_MIN, Address,
     Control, Echo, Frame, Handle, Header)
@@ -18,13 +20,15 @@ from cext.core.cc.tx_queue cimport TX_QUEUE_MAX  # no-cython-lint: part of this 
 from cext.core.conn.flow cimport (  # no-cython-lint: part of this interface
     FLOW_CONNECTING, FLOW_ENDED, FLOW_OPEN, Flow, Listener)
 from cext.core.context cimport (  # no-cython-lint: part of this interface
-    NEVER, Callback, Config, Core, core_advance, core_call_soon, core_cancel_call,
-    core_cancel_deferred, core_defer, core_dispatch, core_note_event, core_run_deferred)
+    NEVER, OUTAGE_BYTES, Callback, Config, Core, Move, core_advance, core_call_soon,
+    core_cancel_call, core_cancel_deferred, core_defer, core_dispatch, core_note_event,
+    core_run_deferred)
 from cext.core.message.request cimport (  # no-cython-lint: part of this interface
     GROUP_MAX, Buffer, Place, Request, request_is_live)
 
 cdef struct Arrival:
     const char* bytes
+    uint32_t port
     uint32_t length
     bint placed             # the wire put a chunk's payload in place itself; `length` includes it
     uint64_t pipe           # the one that it came by, or 0
@@ -35,7 +39,7 @@ cdef struct Arrival:
 
 cdef struct Packet:
     Address to
-    Session* peer           # NULL in a reset; valid only until the next call to the core
+    RouteEnds* route        # NULL in a reset; valid only until the next call to the core
     uint32_t path
     bint is_data            # without `qp`, the wire owes core_departed(ticket), even for a drop
     uint32_t ticket
@@ -60,14 +64,20 @@ cdef public struct PeerHealth:
 # ---- Life cycle, in api_lifecycle.pyx
 
 cdef extern Core* core_create(const Config* config, int64_t now_ns) noexcept nogil
+# Adds a port to the first, before any flow. Striped ports come before spares, and spares nearest
+# first. False if memory is short.
+cdef extern bint core_add_port(
+    Core* core, const Address* address, double link_bits_per_ns, bint spare) noexcept nogil
 # Ends every flow, and refuses new ones. Keep making passes until core_is_drained, or for a second,
 # so that peers learn what arrived; then call core_leave and transmit once more to say goodbye.
 cdef extern void core_shutdown(Core* core) noexcept nogil
 # Whether every peer has confirmed all our frames.
 cdef extern bint core_is_drained(const Core* core) noexcept nogil
 cdef extern void core_leave(Core* core) noexcept nogil
-# Ends every flow with this fault, for when the wire itself has died and touches no more memory.
+# Ends every flow with this fault, for when every port's wire has died and touches no more memory.
 cdef extern void core_fail(Core* core, const Fault* fault) noexcept nogil
+# Tells of the death of another engine's process. That peer then fails unless it soon answers.
+cdef extern void core_peer_died(Core* core, uint64_t engine) noexcept nogil
 # Frees everything, whether or not it was closed or released.
 cdef extern void core_destroy(Core* core) noexcept nogil
 
@@ -79,14 +89,17 @@ cdef extern void core_receive(Core* core, const Arrival* arrival) noexcept nogil
 cdef extern void core_expire(Core* core) noexcept nogil
 # When core_expire or core_transmit next has work, or NEVER.
 cdef extern int64_t core_deadline(const Core* core) noexcept nogil
-# Fills in the next packet, which counts as sent. A wire that cannot send it may drop it.
-cdef extern bint core_transmit(Core* core, Packet* packet) noexcept nogil
+# Fills in the port's next packet, which counts as sent. A wire that cannot send it may drop it.
+cdef extern bint core_transmit(Core* core, uint32_t port, Packet* packet) noexcept nogil
 # Reports that a chunk left the host at `departed_ns`, or up to `doubt_ns` earlier. A ticket that is
 # never reported is written off.
 cdef extern void core_departed(
-    Core* core, uint32_t ticket, int64_t departed_ns, int64_t doubt_ns) noexcept nogil
+    Core* core, uint32_t port, uint32_t ticket, int64_t departed_ns, int64_t doubt_ns,
+) noexcept nogil
 # Whether a pass would find something to do now, even if nothing arrives.
 cdef extern bint core_has_output(const Core* core) noexcept nogil
+# Whether the port has a packet to send, or a command for its wire, even if it must wait its turn.
+cdef extern bint core_port_has_work(const Core* core, uint32_t port) noexcept nogil
 # Whether a control packet is due, for which a peer may be waiting.
 cdef extern bint core_has_control(const Core* core) noexcept nogil
 # Whether all that is due is the ACK of a small message. A caller that is about to reply may put off
@@ -106,7 +119,7 @@ cdef extern void core_put_back(Core* core, Listener* listener, Flow* flow) noexc
 # Frees a listener, and refuses the flows that were not accepted.
 cdef extern void core_unlisten(Core* core, Listener* listener) noexcept nogil
 # Starts a sending flow, which opens or ends with no further call at either end. `handle` is
-# sizeof(Handle) untrusted bytes, of any alignment, and may be this engine's own.
+# untrusted, of any alignment, and may be this engine's own. It has all its handle_bytes.
 cdef extern int core_connect(
     Core* core, const void* handle, uint64_t label, Flow** flow, Fault* fault) noexcept nogil
 # Ends the flow at both ends with E_ABORTED. Does nothing to one that has ended.
@@ -147,6 +160,11 @@ cdef extern void core_move_send(Request* request, char* data) noexcept nogil
 # Lets an unfinished receive of one plain buffer carry on into `place`. That first gets whatever has
 # arrived already, with the gaps between.
 cdef extern void core_move_recv(Request* request, Place place, void* context) noexcept nogil
+
+
+cdef inline bint packet_is_trial(const Packet* packet) noexcept nogil:
+    # Whether it only asks if two ports connect. It is no fault if it cannot be sent.
+    return packet.route != NULL and packet.route.id == 0
 
 
 cdef inline uint32_t segment_offset(const Control* control) noexcept nogil:

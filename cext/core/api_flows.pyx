@@ -24,7 +24,10 @@ cdef public int core_listen(
     handle.wire = core.config.wire
     handle.engine = state.sessions.engine
     handle.token = listener[0].id
+    handle.ports = core.ports.count
+    handle.striped = core.ports.striped
     handle.address = core.config.address
+    memcpy(handle.others, &core.ports.each[1], sizeof(handle.others))
     memcpy(handle.name, core.config.name, NAME_BYTES)
     return OK
 

@@ -3,6 +3,7 @@
 from libc.stdlib cimport calloc, free
 
 from cext.base.rng cimport random_seed
+from cext.core.deadlines cimport deadlines_update_all
 from cext.core.state cimport *
 from cext.core.teardown cimport flow_cancel, peer_drop
 
@@ -33,7 +34,8 @@ cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nog
     core_record_bytes(config, &sizes)
     sessions_init(&state.sessions, core, sizes.peers)
     requests_init(&state.requests, core, stamp)
-    pipes_init(&state.pipes, core, stamp)
+    pool_init(&state.routes, sizes.routes, stamp)
+    pool_init(&state.pipes, sizes.pipes, stamp)
     pool_init(&state.flows, sizes.flows, stamp)
     pool_init(&state.listeners, sizes.listeners, stamp)
     pool_init(&state.posted_buffers, sizes.posted_buffers, stamp)
@@ -41,11 +43,34 @@ cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nog
     pool_init(&state.segments, sizes.segments, stamp)
     pool_init(&state.sents, sizes.sents, stamp)
     pool_init(&state.former_peers, sizeof(PeerStats), stamp)
-    pacer_init(&state.pacer, core)
-    tx_queue_init(&state.tx_queue, core)
-    budget_init(&state.budget, core, &state.lateness)
-    credit_init(&state.credit, &state.budget)
+    if not core_add_port(core, &config.address, config.link_bits_per_ns, False):
+        core_destroy(core)
+        return NULL
     return core
+
+
+cdef public bint core_add_port(
+    Core* core, const Address* address, double link_bits_per_ns, bint spare,
+) noexcept nogil:
+    cdef State* state = <State*>core
+    cdef uint32_t index = core.ports.count
+    check(index < PORTS_MAX and (spare or core.ports.striped == index), "spare ports come last")
+    cdef Port* port = <Port*>calloc(1, sizeof(Port))
+    if port == NULL:
+        return False
+    port.index = index
+    state.ports[index] = port
+    if index != 0:
+        state.ports[index - 1].next = port
+    core.ports.each[index] = address[0]
+    core.ports.count += 1
+    core.ports.striped += not spare
+    pipes_init(&port.pipes, core, &state.pipes, &state.dma)
+    pacer_init(&port.pacer, core, link_bits_per_ns)
+    tx_queue_init(&port.tx_queue, core, link_bits_per_ns)
+    budget_init(&port.budget, core, &state.lateness, link_bits_per_ns)
+    credit_init(&port.credit, &port.budget)
+    return True
 
 
 cdef public void core_destroy(Core* core) noexcept nogil:
@@ -60,7 +85,8 @@ cdef public void core_destroy(Core* core) noexcept nogil:
             recv_flow_free_indexes(<RecvFlow*>flow)
     sessions_destroy(&state.sessions)
     pool_destroy(&state.requests.records)
-    pool_destroy(&state.pipes.records)
+    pool_destroy(&state.routes)
+    pool_destroy(&state.pipes)
     pool_destroy(&state.flows)
     pool_destroy(&state.listeners)
     pool_destroy(&state.posted_buffers)
@@ -68,6 +94,8 @@ cdef public void core_destroy(Core* core) noexcept nogil:
     pool_destroy(&state.segments)
     pool_destroy(&state.sents)
     pool_destroy(&state.former_peers)
+    for slot in range(core.ports.count):
+        free(state.ports[slot])
     free(state)
 
 
@@ -110,5 +138,20 @@ cdef public void core_fail(Core* core, const Fault* fault) noexcept nogil:
     for slot in range(state.sessions.records.slots):
         if peer_at(state, slot) != NULL:
             peer_drop(state, peer_at(state, slot), fault)
-    pipes_abandon(&state.pipes)
-    requests_on_quiesced(&state.requests, pipes_quiesced(&state.pipes))
+    for slot in range(core.ports.count):
+        pipes_abandon(&state.ports[slot].pipes)
+    requests_on_quiesced(&state.requests, dma_quiesced(&state.dma))
+
+
+cdef public void core_peer_died(Core* core, uint64_t engine) noexcept nogil:
+    cdef State* state = <State*>core
+    cdef Peer* peer = <Peer*>sessions_find(&state.sessions, engine)
+    cdef Route* route = peer.routes if peer != NULL else NULL
+    sessions_on_death(&state.sessions, engine)
+    if peer == NULL or peer.session.died_ns != 0:
+        return
+    session_set_died(&peer.session, True)
+    while route != NULL:        # silence from before the news may have been only a pause
+        liveness_restart(&route.liveness)
+        route = route.next
+    deadlines_update_all(state, peer)

@@ -1,17 +1,36 @@
 # Implements the sends and receives of api.pxd.
 
 from cext.core.deadlines cimport deadlines_update
-from cext.core.sending cimport schedule_backlog
+from cext.core.sending cimport next_stripe, schedule_backlog
 from cext.core.state cimport *
 from cext.core.teardown cimport flow_cancel
 
 
 cdef inline void expect_replies(State* state, Peer* peer, uint32_t requests) noexcept nogil:
     # A peer is probed only while something is pending, so start that with its first requests.
-    if peer.session.pending == requests:
-        if not peer.liveness.waiting:
-            liveness_postpone_probe(&peer.liveness, state.core.now_ns)
-        deadlines_update(state, peer)
+    cdef Route* route = next_stripe(peer, NULL) if peer.session.pending == requests else NULL
+    while route != NULL:
+        if not route.liveness.waiting:
+            liveness_postpone_probe(&route.liveness, state.core.now_ns)
+        deadlines_update(state, route)
+        route = next_stripe(peer, route)
+
+
+cdef inline void expect_chunks(Route* route, uint64_t posted_credits) noexcept nogil:
+    cdef Port* port = route.port
+    if port.budget.idle and route.delay.base_rtt_ns != 0:
+        budget_on_peer(&port.budget, &route.delay)
+    credit_set_posted(&port.credit, &route.grants, posted_credits != 0)
+
+
+cdef void speculate_on_stripes(Peer* peer) noexcept nogil:
+    # The CTS brings speculative credit only for the lead route, so the others need a packet too.
+    cdef Route* route = next_stripe(peer, NULL)
+    while route != NULL:
+        if route != peer.lead and route.grants.granted == route.grants.received:
+            expect_chunks(route, peer.recv_queue.posted_credits)
+            schedule_ack(&route.due)
+        route = next_stripe(peer, route)
 
 
 cdef public int core_send(
@@ -54,9 +73,9 @@ cdef public int core_recv(
     cdef Peer* peer = peer_of(flow)
     expect_replies(state, peer, count)
     recv_queue_post(&peer.recv_queue, request[0])
-    if state.budget.idle and peer.delay.base_rtt_ns != 0:
-        budget_on_peer(&state.budget, &peer.delay)
-    credit_set_posted(&state.credit, &peer.grants, peer.recv_queue.posted_credits != 0)
+    expect_chunks(peer.lead, peer.recv_queue.posted_credits)
+    if peer.pairs.striping and peer.recv_queue.posted_credits > peer.session.chunk_credits:
+        speculate_on_stripes(peer)
     return OK
 
 

@@ -1,23 +1,30 @@
 # Implements stats.pxd.
 
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from cext.core.state cimport *
 
 
 cdef public void core_stats(const Core* core, CoreStats* stats) noexcept nogil:
     cdef const State* state = <const State*>core
+    cdef const Port* port = state.ports[0]
+    memset(stats, 0, sizeof(CoreStats))
     stats.engine = state.sessions.engine
     stats.counters = state.counters
-    stats.budget = state.budget.credits / core.chunk_credits
-    stats.outstanding = state.credit.outstanding
-    stats.speculative = state.credit.speculative
-    stats.piped_chunks = state.pipes.queued
+    while port != NULL:
+        stats.ports[port.index] = port.counters
+        stats.counters.packets_sent += port.counters.packets_sent
+        if port.index < core.ports.striped:
+            stats.budget += port.budget.credits / core.chunk_credits
+        stats.outstanding += port.credit.outstanding
+        stats.speculative += port.credit.speculative
+        stats.piped_chunks += port.pipes.queued
+        port = port.next
     stats.records = Records(
         state.sessions.records.used, state.flows.used, state.listeners.used,
         state.requests.records.used, state.posted_buffers.used, state.unexpected_messages.used,
-        state.segments.used, state.sents.used, state.pipes.records.used,
-        state.sessions.timers.count)
+        state.segments.used, state.sents.used, state.pipes.used,
+        state.sessions.timers.count, state.routes.used)
     stats.peer_slots = state.sessions.records.slots
     stats.request_slots = state.requests.records.slots
     stats.former_slots = state.former_peers.used
@@ -26,63 +33,86 @@ cdef public void core_stats(const Core* core, CoreStats* stats) noexcept nogil:
 
 cdef public void core_record_bytes(const Config* config, Records* sizes) noexcept nogil:
     sizes[0] = Records(
-        sizeof(Peer) + (sizeof(PeerPipes) if config.pipes_per_peer != 0 else 0),
-        max(sizeof(SendFlow), sizeof(RecvFlow)), sizeof(Listener), sizeof(Request),
+        sizeof(Peer), max(sizeof(SendFlow), sizeof(RecvFlow)), sizeof(Listener), sizeof(Request),
         sizeof(PostedBuffer), sizeof(UnexpectedMessage), max(sizeof(Segment), sizeof(EarlySegment)),
-        sizeof(Sent), sizeof(Pipe), sizeof(Timer*))
+        sizeof(Sent), sizeof(Pipe), sizeof(Timer*),
+        sizeof(Route) + (sizeof(RoutePipes) if config.pipes_per_peer != 0 else 0))
 
 
 cdef public size_t core_own_bytes() noexcept nogil:
-    return sizeof(State)
+    return sizeof(State) + sizeof(Port)
 
 
 cdef public uint64_t core_activity(const Core* core) noexcept nogil:
-    cdef const Counters* counters = &(<const State*>core).counters
-    return core.events + counters.packets_sent + counters.packets_received
+    cdef const State* state = <const State*>core
+    cdef const Port* port = state.ports[0]
+    cdef uint64_t activity = core.events + state.counters.packets_received
+    while port != NULL:
+        activity += port.counters.packets_sent
+        port = port.next
+    return activity
 
 
-cdef void count(const Peer* peer, PeerCounters* counters) noexcept nogil:
+cdef void count_peer(const Peer* peer, PeerCounters* counters) noexcept nogil:
     counters.bytes_sent = peer.send_queue.bytes_sent
     counters.bytes_received = peer.recv_queue.bytes_received
     counters.chunks_sent = peer.send_queue.chunks_sent
     counters.chunks_received = peer.chunks_received
-    counters.chunks_resent = peer.recovery.chunks_resent
     counters.duplicates = peer.duplicates
     counters.eager_sent = peer.send_queue.eager_sent
     counters.control_sent = peer.control_sent
-    counters.control_resent = peer.recovery.segments_resent
-    counters.probes_sent = peer.delay.probes_sent
-    counters.credit_waits = peer.send_queue.credit_waits
-    counters.credit_reclaims = peer.grants.reclaims
-    counters.pipes_opened = peer.pipes.opened_count if peer.pipes != NULL else 0
-    counters.pipes_fenced = peer.pipes.fenced_count if peer.pipes != NULL else 0
-    counters.pipes_evicted = peer.pipes.evicted_count if peer.pipes != NULL else 0
+
+
+cdef void add_route(const Route* route, PeerStats* stats) noexcept nogil:
+    cdef PeerCounters* counters = &stats.counters
+    cdef const Path* path
+    cdef int i
+    counters.chunks_resent += route.recovery.chunks_resent
+    counters.control_resent += route.recovery.segments_resent
+    counters.probes_sent += route.delay.probes_sent
+    counters.credit_waits += route.allowance.waits
+    counters.credit_reclaims += route.grants.reclaims
+    if route.pipes != NULL:
+        counters.pipes_opened += route.pipes.opened_count
+        counters.pipes_fenced += route.pipes.fenced_count
+        counters.pipes_evicted += route.pipes.evicted_count
+        stats.pipes += route.pipes.count[True]
+    if route.ends.sending:
+        stats.silence_ns = max(stats.silence_ns, route.liveness.silence_ns)
+        stats.stuck_ns = max(stats.stuck_ns, route.liveness.stuck_ns)
+        stats.delay_ns = max(stats.delay_ns, route.window.delay_ns)
+        stats.window += route.window.chunks
+    for i in range(PATHS_MAX):
+        path = &route.paths.each[i]
+        stats.paths[i].chunks += path.chunks
+        stats.paths[i].losses += path.losses
+        stats.paths[i].delay_ns = max(stats.paths[i].delay_ns, path.delay_ns)
+        stats.paths[i].quarantined |= path.retry_ns != 0
 
 
 cdef public bint core_peer_stats(const Core* core, uint32_t slot, PeerStats* stats) noexcept nogil:
     cdef const Peer* peer = peer_at(<const State*>core, slot)
-    cdef const Path* path
-    cdef int i
     if peer == NULL:
         return False
+    memset(stats, 0, sizeof(PeerStats))
     stats.session = peer.session.id
     stats.engine = peer.session.engine
-    stats.address = peer.session.address
+    stats.address = peer.session.ports.each[0]
     memcpy(stats.name, peer.session.name, NAME_BYTES)
-    count(peer, &stats.counters)
+    memcpy(stats.ports, peer.session.ports.each, sizeof(stats.ports))
+    count_peer(peer, &stats.counters)
     stats.established = peer.session.established
     stats.failure = peer.session.failure
     stats.chunk_bytes = peer.session.chunk_bytes
     stats.pending = peer.session.pending
-    stats.silence_ns = peer.liveness.silence_ns
-    stats.stuck_ns = peer.liveness.stuck_ns
-    stats.base_rtt_ns = peer.delay.base_rtt_ns
-    stats.delay_ns = peer.window.delay_ns
-    stats.window = peer.window.chunks
-    stats.pipes = peer.pipes.count[True] if peer.pipes != NULL else 0
-    for i in range(PATHS_MAX):
-        path = &peer.paths.each[i]
-        stats.paths[i] = PathStats(path.chunks, path.losses, path.delay_ns, path.retry_ns != 0)
+    stats.base_rtt_ns = peer.lead.delay.base_rtt_ns
+    stats.pairs = peer.pairs.chosen
+    stats.pairs_left = peer.left
+    stats.on_spare = peer.pairs.chosen & peer.pairs.striped == 0
+    cdef const Route* route = peer.routes
+    while route != NULL:
+        add_route(route, stats)
+        route = route.next
     return True
 
 
@@ -93,8 +123,10 @@ cdef public const PeerStats* core_former_peer(const Core* core, uint32_t slot) n
 cdef public bint core_has_baselines(const Core* core) noexcept nogil:
     cdef const State* state = <const State*>core
     cdef uint32_t slot
-    for slot in range(state.sessions.records.slots):
-        if peer_at(state, slot) != NULL and peer_at(state, slot).delay.baseline_probes != 0:
+    cdef const Route* route
+    for slot in range(state.routes.slots):
+        route = <const Route*>pool_at(&state.routes, slot)
+        if route != NULL and route.delay.baseline_probes != 0 and route.liveness.waiting:
             return False
     return True
 
@@ -113,6 +145,22 @@ cdef bint is_next(const Request* request) noexcept nogil:
     return &request.node == (receives.filling.first or receives.unmatched.first)
 
 
+cdef bint has_chunks_out(const Peer* peer) noexcept nogil:
+    cdef const Route* route = peer.routes
+    while route != NULL and route.recovery.inflight + route.recovery.lost_chunks == 0:
+        route = route.next
+    return route != NULL
+
+
+cdef bint has_demand(const Peer* peer) noexcept nogil:
+    # A route that has been left keeps the demand that was last declared on it.
+    cdef const Route* route = peer.routes
+    while route != NULL and (ahead(route.grants.demand, route.grants.received) <= 0 or (
+            route.grants.parked and not route.ends.sending)):
+        route = route.next
+    return route != NULL
+
+
 cdef int wait_of(const Peer* peer, const Request* request) noexcept nogil:
     if request.flow.state == FLOW_CONNECTING:
         return WAIT_HELLO
@@ -120,10 +168,10 @@ cdef int wait_of(const Peer* peer, const Request* request) noexcept nogil:
         return WAIT_MESSAGE if request.stage == STAGE_UNMATCHED else WAIT_ARRIVAL
     if request.stage == STAGE_UNMATCHED:
         return WAIT_BUFFER
-    if peer.pipe_pool.lacking_ns != 0:
+    if peer.lead.pipe_pool.lacking_ns != 0:
         return WAIT_PIPE
     if (request.stage == STAGE_MATCHED and request.unacked_chunks == 0 and not request.has_end
-            and peer.recovery.inflight + peer.recovery.lost_chunks == 0):
+            and not has_chunks_out(peer)):
         return WAIT_CREDIT
     return WAIT_DELIVERY
 
@@ -139,6 +187,5 @@ cdef public bint core_request_stats(
     stats[0] = RequestStats(
         request.id, peer.session.id,
         request.progress + (<uint64_t>request.unacked_chunks << 40) + <uint64_t>request.stage,
-        request.buffer.tag, request.buffer.length, wait_of(peer, request),
-        ahead(peer.grants.demand, peer.grants.received) > 0)
+        request.buffer.tag, request.buffer.length, wait_of(peer, request), has_demand(peer))
     return True

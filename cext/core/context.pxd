@@ -5,13 +5,26 @@ from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.base.fault cimport Fault
 from cext.base.list cimport List, ListNode, list_append, list_pop, list_remove
-from cext.core.packet cimport CHUNK_ALIGN, CREDIT_BYTES, DATA_HEADER_BYTES, NAME_BYTES, Address
+from cext.core.packet cimport (
+    CHUNK_ALIGN, CREDIT_BYTES, DATA_HEADER_BYTES, NAME_BYTES, PORTS_MAX, Address, PortList)
 from cext.core.tuning cimport Tuning
 
 cdef extern from *:
     const int64_t NEVER "INT64_MAX"
 
+cdef enum:
+    OUTAGE_BYTES = 128
+
+cdef struct Move:
+    # Tells that traffic to a peer has left a pair of ports, or gone back to one.
+    const char* peer
+    bint back
+    uint32_t from_port, to_port
+    Address from_address, to_address    # at the peer's end
+    int64_t silence_ns          # for how long the pair that it left had not answered
+
 cdef struct Config:
+    # The address and the rate are the first port's. Each limit holds for each port.
     int wire
     Address address
     char name[NAME_BYTES]
@@ -38,6 +51,8 @@ cdef struct Config:
     uint32_t origin             # first value of every wrapping counter; any value works
     uint64_t seed[4]            # all randomness, ids included, comes from this
     const Tuning* tuning        # copied by core_create; NULL takes the defaults
+    void (*on_move)(void* owner, const Move* move) noexcept nogil   # may be NULL
+    void* owner
 
 cdef struct Callback:
     ListNode node
@@ -47,17 +62,18 @@ cdef struct Callback:
 cdef struct Core:
     Config config
     Tuning tuning
+    PortList ports
     uint32_t credit_bytes       # what one credit pays for, unless a peer's packets are smaller
     uint32_t chunk_credits      # what a full chunk costs, likewise
     uint32_t queue_credits      # what a queue's length is tuned in: one chunk, or two small ones
     int64_t now_ns
     uint64_t events             # grows whenever something happens that a waiter may care about
     Fault closing               # why no flow can be opened any more; its code is OK until then
-    char outage[128]            # the wire writes here why its own port cannot send now, or ""
     uint64_t rng[4]
     uint64_t secret_rng[4]      # for ids, which an observer of path choices must not predict
     List callbacks              # core_dispatch runs all of these
     List deferred               # core_run_deferred runs one of these
+    char outages[PORTS_MAX][OUTAGE_BYTES]   # each port's wire writes why it cannot send now, or ""
 
 
 cdef inline void core_advance(Core* core, int64_t now_ns) noexcept nogil:

@@ -1,23 +1,33 @@
 from libc.string cimport memcpy
 
 from cext.core.deadlines cimport deadlines_on_progress
+from cext.core.failover cimport failover_apply, failover_on_hello, failover_on_welcome
+from cext.core.routes cimport route_establish, routes_destroy, routes_greet
 from cext.core.teardown cimport peer_drop
+
+
+cdef bint is_idle(const Core* core, const Peer* peer) noexcept nogil:
+    cdef const Route* route = peer.routes
+    while route != NULL:
+        if (route.recovery.chunks.first != NULL or (route.pipes != NULL and route.pipes.queued != 0)
+                or core.now_ns - route.liveness.heard_ns < core.tuning.liveness.idle_peer_ns):
+            return False
+        route = route.next
+    return (
+        peer.session.established and peer.session.flows.first == NULL
+        and control_tx_is_drained(&peer.control_tx))
 
 
 cdef void drop_idle_peers(State* state) noexcept nogil:
     # Nothing probes a peer without flows, so one that was killed would be kept for ever. One that
     # is alive after all just starts a new session.
-    cdef const Core* core = &state.core
     cdef Peer* peer
     cdef Fault fault
     cdef uint32_t slot
     fault_set(&fault, E_CLOSED, "")
     for slot in range(state.sessions.records.slots):
         peer = peer_at(state, slot)
-        if (peer != NULL and peer.session.established and peer.session.flows.first == NULL
-                and control_tx_is_drained(&peer.control_tx) and peer.recovery.chunks.first == NULL
-                and (peer.pipes == NULL or peer.pipes.queued == 0)
-                and core.now_ns - peer.liveness.heard_ns >= core.tuning.liveness.idle_peer_ns):
+        if peer != NULL and is_idle(&state.core, peer):
             peer_drop(state, peer, &fault)
 
 
@@ -33,76 +43,102 @@ cdef bint make_room(State* state) noexcept nogil:
     # Eager allowances and spans are shared out by the table's size, so tell each peer of its own.
     for slot in range(table.records.slots):
         if peer_at(state, slot) != NULL:
-            schedule_ack(&peer_at(state, slot).due)
+            schedule_ack(&peer_at(state, slot).lead.due)
     return True
 
 
 cdef Peer* create(
-    State* state, uint64_t engine, const Address* address, const char* name,
+    State* state, uint64_t engine, const PortList* ports, const char* name,
 ) noexcept nogil:
     if not make_room(state):
         return NULL
-    cdef Peer* peer = <Peer*>session_create(&state.sessions, engine, address, name)
+    cdef Peer* peer = <Peer*>session_create(&state.sessions, engine, ports, name)
     if peer == NULL:
         return NULL
-    schedule_init(&peer.due, &state.schedule, &peer.session)
-    liveness_init(&peer.liveness, &peer.session)
-    control_tx_init(&peer.control_tx, &peer.due, &state.segments)
+    sequence_init(&peer.sequence, state.core.config.origin)
+    pairs_set_ports(&peer.pairs, &peer.session)
+    control_tx_init(&peer.control_tx, &peer.session, &state.segments)
     send_queue_init(&peer.send_queue, &peer.control_tx, &state.requests, &state.posted_buffers)
     recv_queue_init(&peer.recv_queue, &peer.control_tx, &state.requests, &state.unexpected_messages)
-    delay_init(&peer.delay, &state.core)
-    window_init(&peer.window, &peer.session, &peer.delay)
-    paths_init(&peer.paths, &peer.delay)
-    spray_init(&peer.spray, &state.core, &peer.paths, &peer.window)
-    recovery_init(&peer.recovery, &state.sents, &peer.control_tx, &peer.paths, &peer.window)
-    if wire_has_pipes(&state.core):
-        peer.pipes = <PeerPipes*>(peer + 1)
-        peer_pipes_init(peer.pipes, &state.pipes, &peer.recovery)
+    failover_apply(state, peer)
+    if peer.lead == NULL:
+        routes_destroy(state, peer)
+        session_free(&peer.session)
+        return NULL
     return peer
 
 
 cdef void establish(State* state, Peer* peer, const Hello* hello) noexcept nogil:
     # The mechanisms of receiving start here, because their counters start at the peer's origin.
+    check(not peer_has_several_routes(peer), "a second route needs a welcome first")
     session_establish(&peer.session, hello)
-    window_restart(&peer.window)
+    pairs_set_ports(&peer.pairs, &peer.session)
     control_rx_init(&peer.control_rx, &state.segments, hello.origin)
     sack_init(&peer.sack, hello.origin)
-    grants_init(&peer.grants, &peer.due, &peer.delay, hello.origin)
-    liveness_on_packet(&peer.liveness, state.core.now_ns)
-    unschedule_hello(&peer.due)
-    schedule_probes(&peer.due, 1)
-    deadlines_on_progress(state, peer)
+    route_establish(state, peer.lead)
+
+
+cdef Peer* find_or_greet(
+    State* state, uint64_t engine, const PortList* ports, const char* name,
+) noexcept nogil:
+    cdef Peer* peer = <Peer*>sessions_find(&state.sessions, engine)
+    if peer == NULL:
+        peer = create(state, engine, ports, name)
+        if peer != NULL:
+            schedule_greeting(&peer.lead.due, False)
+            deadlines_on_progress(state, peer.lead)
+    return peer
 
 
 cdef public Peer* peer_for_handle(State* state, const Handle* handle) noexcept nogil:
-    cdef Peer* peer = <Peer*>sessions_find(&state.sessions, handle.engine)
-    if peer == NULL:
-        peer = create(state, handle.engine, &handle.address, handle.name)
-        if peer != NULL:
-            schedule_hello(&peer.due)
-            deadlines_on_progress(state, peer)
-    return peer
+    cdef PortList ports = port_list(handle.ports, handle.striped, &handle.address, handle.others)
+    return find_or_greet(state, handle.engine, &ports, handle.name)
 
 
 cdef public void peer_connect_flow(State* state, Peer* peer, Flow* flow) noexcept nogil:
     flow_connect(flow, &peer.control_tx)
-    if not peer.liveness.waiting:
-        deadlines_on_progress(state, peer)
+    if not peer.lead.liveness.waiting:
+        deadlines_on_progress(state, peer.lead)
+
+
+cdef void on_greeting(State* state, Peer* peer, uint32_t pair, const Header* header) noexcept nogil:
+    cdef Route* route = peer_find_route(peer, pair)
+    cdef bint is_welcome = header.kind == KIND_WELCOME
+    cdef const Hello* hello = <const Hello*>(header + 1)
+    if not peer.session.established:
+        establish(state, peer, hello)
+    if peer.session.failure or not peer.pairs.all & pair_bit(pair):
+        return
+    if is_welcome and route != NULL:
+        liveness_on_answer(&route.liveness)
+    if not is_welcome:
+        peer.hello_rounds[pair] = hello.round
+        routes_greet(state, peer, pair_bit(pair), True)
+    if peer.pairs.several and is_welcome:
+        failover_on_welcome(state, peer, pair, hello.round)
+    elif peer.pairs.several and header.flags & FLAG_PROBE:
+        failover_on_hello(state, peer)
 
 
 cdef public void handshake_on_hello(
-    State* state, const Header* header, const Hello* hello,
+    State* state, uint32_t port, const Header* header, const Hello* hello,
 ) noexcept nogil:
     cdef const Core* core = &state.core
     cdef bint is_welcome = header.kind == KIND_WELCOME
     cdef Peer* peer = <Peer*>sessions_find(&state.sessions, hello.engine)
+    cdef PortList ports = port_list(hello.ports, hello.striped, &hello.address, hello.others)
     cdef Fault fault
-    if not (peer != NULL and peer.session.id == header.session if is_welcome
+    cdef const Address* source = &ports.each[header_port(header) % PORTS_MAX]
+    # A hello that tries a pair must not start a session, whose own would start another, for ever.
+    cdef bint names_session = is_welcome or header.flags & FLAG_PROBE
+    if not (peer != NULL and peer.session.id == header.session if names_session
             else header.session == state.sessions.engine):
         state.counters.packets_unknown += 1
+        if names_session and not is_welcome:
+            resets_add(&state.ports[port].resets, source, hello.session, 0)
         return
-    if hello.wire != core.config.wire or hello.packet_bytes < PACKET_BYTES_MIN or (
-            hello.copy_bytes < CHUNK_ALIGN):
+    if (hello.wire != core.config.wire or hello.packet_bytes < PACKET_BYTES_MIN
+            or hello.copy_bytes < CHUNK_ALIGN or header_port(header) >= hello.ports):
         state.counters.packets_malformed += 1
         return
     if peer != NULL and peer.session.established and peer.session.remote_id != hello.session:
@@ -114,27 +150,25 @@ cdef public void handshake_on_hello(
             peer.session.name, core.config.name)
         state.counters.peers_failed += 1
         peer_replace(state, peer, &fault)
-        if is_welcome:
+        if names_session:
             return
         peer = <Peer*>sessions_find(&state.sessions, hello.engine)
+    if peer == NULL and core.closing.code:
+        resets_add(&state.ports[port].resets, source, hello.session, 0)
+        return
     if peer == NULL:
-        if core.closing.code:
-            sessions_queue_reset(&state.sessions, &hello.address, hello.session, 0)
-            return
-        peer = create(state, hello.engine, &hello.address, hello.name)
-        if peer == NULL:
-            return
-    if not peer.session.established:
-        establish(state, peer, hello)
-    if not is_welcome:
-        schedule_hello(&peer.due)
+        peer = create(state, hello.engine, &ports, hello.name)
+    if peer != NULL:
+        on_greeting(state, peer, pair_of(port, header_port(header)), header)
 
 
 cdef public void peer_replace(State* state, Peer* peer, const Fault* fault) noexcept nogil:
     cdef List connecting = List(NULL, NULL)
     cdef Flow* flow = <Flow*>list_first(&peer.session.flows)
     cdef Flow* following
-    cdef Handle handle
+    cdef uint64_t engine = peer.session.engine
+    cdef PortList ports = peer.session.ports
+    cdef char name[NAME_BYTES]
     # A refused hello is final, or a closing engine would be sent hellos for ever.
     while flow != NULL and peer.session.established:
         following = <Flow*>list_next(&flow.node)
@@ -142,13 +176,11 @@ cdef public void peer_replace(State* state, Peer* peer, const Fault* fault) noex
             flow_detach(flow)
             list_append(&connecting, &flow.node, flow)
         flow = following
-    handle.engine = peer.session.engine
-    handle.address = peer.session.address
-    memcpy(handle.name, peer.session.name, NAME_BYTES)
+    memcpy(name, peer.session.name, NAME_BYTES)
     peer_drop(state, peer, fault)
     while connecting.first != NULL:
         flow = <Flow*>list_pop(&connecting)
-        peer = peer_for_handle(state, &handle)
-        check(peer != NULL, "a new session can have the record that the old one has just freed")
+        peer = find_or_greet(state, engine, &ports, name)
+        check(peer != NULL, "a new session can have the records that the old one has just freed")
         session_add_pending(&peer.session, (<SendFlow*>flow).by_tag.count)
         peer_connect_flow(state, peer, flow)

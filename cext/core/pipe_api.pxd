@@ -18,10 +18,10 @@ from cext.core.packet cimport QpInfo
 from cext.core.pipe.commands cimport (  # no-cython-lint: part of this interface
     FLOW_LABEL_MAX, QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY, QpCommand)
 
-cdef extern bint core_has_qp_commands(const Core* core) noexcept nogil
-# Takes the next command. A pipe has one at a time. No more than Config.pipes_total QPs exist in
-# either direction, provided that no other command overtakes a QP_DESTROY.
-cdef extern bint core_next_qp_command(Core* core, QpCommand* command) noexcept nogil
+cdef extern bint core_has_qp_commands(const Core* core, uint32_t port) noexcept nogil
+# Takes the port's next command. A pipe has one at a time. A port has at most Config.pipes_total
+# QPs in either direction, provided that no other command overtakes a QP_DESTROY.
+cdef extern bint core_next_qp_command(Core* core, uint32_t port, QpCommand* command) noexcept nogil
 # Reports a command done, or failed for the reason in `error`, which is otherwise NULL. `qp` and
 # `local` are read only after a QP_CREATE or QP_ACCEPT that succeeded; one that failed leaves
 # nothing behind. QP_DESTROY cannot fail.
@@ -29,7 +29,8 @@ cdef extern void core_qp_command_done(
     Core* core, uint64_t pipe, void* qp, const QpInfo* local, const char* error) noexcept nogil
 # The peer's NIC has acknowledged this many more of the pipe's chunks, oldest first, so their sends
 # may succeed. In turn, a wire must hand over each chunk that its own NIC has acknowledged before
-# any later datagram for which packet_may_end_flows holds, and before it reports that QP destroyed.
+# it reports that QP destroyed, and before any port hands over a later datagram for which
+# packet_may_end_flows holds.
 # Destroying a sending QP releases the rest of its chunks. Any id is safe, here and below.
 cdef extern void core_pipe_released(Core* core, uint64_t pipe, uint32_t chunks) noexcept nogil
 # Either end has failed. The core fences the pipe, and sends its chunks again by another.
@@ -39,8 +40,11 @@ cdef extern void core_pipe_broke(Core* core, uint64_t pipe) noexcept nogil
 # continues "peer NAME (seen from NAME)".
 cdef extern void core_pipe_refused(
     Core* core, uint64_t pipe, uint32_t preceding, const char* why) noexcept nogil
-# Treats every pipe as broken, as when the address that they were made with has changed.
-cdef extern void core_pipes_broke(Core* core) noexcept nogil
+# Treats the port's pipes as broken, as when the address that they were made with has changed.
+cdef extern void core_pipes_broke(Core* core, uint32_t port) noexcept nogil
+# The port's wire has died, and has destroyed its QPs. Its pipes are broken, and the commands that
+# it had taken are given out again, for whatever stands in for it to report.
+cdef extern void core_port_died(Core* core, uint32_t port) noexcept nogil
 
 # When a flow ends, the NIC may still be able to touch the memory of its requests, until some QPs
 # have been destroyed. A DMA ticket stands for that wait. Tickets are numbered from 1, and need no

@@ -4,4 +4,4 @@ from cext.core.state cimport *
 
 # True if anything new was acknowledged.
 cdef extern bint receive_ack(
-    State* state, Peer* peer, const Control* control, int64_t arrived_ns) noexcept nogil
+    State* state, Route* route, const Control* control, int64_t arrived_ns) noexcept nogil

@@ -1,4 +1,4 @@
-from libc.string cimport memcpy
+from libc.string cimport memcpy, memset
 
 from cext.core.pipe_events cimport pipes_on_frame
 from cext.core.sending cimport schedule_backlog
@@ -21,13 +21,14 @@ cdef void on_open(State* state, Peer* peer, uint64_t remote_id, const Open* open
 
 cdef void on_accept(State* state, Peer* peer, Flow* flow, uint64_t remote_id) noexcept nogil:
     # If the flow has ended meanwhile, the peer can only now be told.
+    cdef Route* lead = peer.lead
     if flow != NULL and peer_of(flow) == peer and flow.state == FLOW_CONNECTING:
         flow_on_open(flow, remote_id)
         # A pipe takes milliseconds to make, which the first message should not have to wait.
         # After a failure only chunks try again, or the failures would add up to a timeout.
-        if (peer.pipes != NULL and peer.pipes.outgoing_used == 0 and peer.pipe_pool.failures == 0
-                and not flow.carries_nothing and pipe_pool_has_room(peer.pipes, True)):
-            pipe_open(peer.pipes)
+        if (lead.pipes != NULL and lead.pipes.outgoing_used == 0 and lead.pipe_pool.failures == 0
+                and not flow.carries_nothing and pipe_pool_has_room(lead.pipes, True)):
+            pipe_open(lead.pipes)
     elif flow != NULL and flow.fault.code == E_ABORTED:
         flow_send_close(&peer.control_tx, remote_id, E_ABORTED, flow.fault.detail, flow.fault.text)
     else:
@@ -44,12 +45,21 @@ cdef void on_close(State* state, Peer* peer, Flow* flow, const Frame* frame) noe
     core_call_soon(&state.core, flow.on_close)
 
 
-cdef void apply_frame(State* state, Peer* peer, const Frame* frame) noexcept nogil:
-    cdef const void* body = frame + 1
+cdef inline void on_cts(State* state, Peer* peer, Flow* flow, const Frame* frame) noexcept nogil:
     cdef uint64_t backlog = peer.send_queue.backlog
+    cdef Cts cts
+    memset(&cts, 0, sizeof(cts))
+    memcpy(&cts, frame + 1, frame.length)
+    send_queue_on_cts(&peer.send_queue, <SendFlow*>flow, &cts, frame.priority)
+    schedule_backlog(&state.core, peer, backlog)
+
+
+cdef void apply_frame(State* state, Route* route, const Frame* frame) noexcept nogil:
+    cdef Peer* peer = route.peer
+    cdef const void* body = frame + 1
     cdef uint64_t number = 0
     if frame.kind != FRAME_CTS:
-        sack_on_awaited_frame(&peer.sack)
+        next_ack_on_awaited_frame(&route.ack)
     if frame_holds_number(frame.kind):
         memcpy(&number, body, sizeof(number))
     cdef Flow* flow = <Flow*>pool_find(&state.flows, frame.target)
@@ -66,8 +76,7 @@ cdef void apply_frame(State* state, Peer* peer, const Frame* frame) noexcept nog
     elif flow.state == FLOW_CONNECTING:
         session_fail_later(&peer.session, E_PROTOCOL)       # Accept comes before any other frame
     elif frame.kind == FRAME_CTS and flow.sending:
-        send_queue_on_cts(&peer.send_queue, <SendFlow*>flow, <const Cts*>body, frame.priority)
-        schedule_backlog(&state.core, peer, backlog)
+        on_cts(state, peer, flow, frame)
     elif frame.kind == FRAME_DROPPED and flow.sending:
         send_queue_on_dropped(&peer.send_queue, <SendFlow*>flow, number)
     elif frame.kind == FRAME_CANCEL and flow.sending:
@@ -84,8 +93,9 @@ cdef void apply_frame(State* state, Peer* peer, const Frame* frame) noexcept nog
 
 
 cdef public bint receive_segment(
-    State* state, Peer* peer, uint32_t index, const char* segment, uint32_t length,
+    State* state, Route* route, uint32_t index, const char* segment, uint32_t length,
 ) noexcept nogil:
+    cdef Peer* peer = route.peer
     cdef const EarlySegment* early
     cdef uint32_t offset
     if not control_rx_is_valid(&peer.control_rx, index, segment, length):
@@ -96,7 +106,7 @@ cdef public bint receive_segment(
     while True:
         offset = sizeof(index)
         while offset < length and not peer.session.failure:
-            apply_frame(state, peer, <const Frame*>(segment + offset))
+            apply_frame(state, route, <const Frame*>(segment + offset))
             offset += sizeof(Frame) + (<const Frame*>(segment + offset)).length
         early = control_rx_advance(&peer.control_rx)
         if early == NULL:

@@ -6,7 +6,7 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.core.context cimport Config, Core
-from cext.core.packet cimport NAME_BYTES, PATHS_MAX, Address
+from cext.core.packet cimport NAME_BYTES, PATHS_MAX, PORTS_MAX, Address
 
 cdef enum:
     FORMER_PEERS_MAX = 256
@@ -18,6 +18,13 @@ cdef struct Counters:
     uint64_t packets_unknown    # without a live peer's id
     uint64_t resets_sent
     uint64_t peers_failed
+    uint64_t failovers          # times that traffic to a peer left a pair of ports that had failed
+    uint64_t failbacks          # and went back to one
+
+cdef struct PortCounters:
+    uint64_t packets_sent
+    uint64_t bytes_sent         # of chunks' payload, resends included
+    uint64_t bytes_received     # of chunks' payload, duplicates included
 
 cdef struct PeerCounters:
     uint64_t bytes_sent     # payload, first transmissions
@@ -56,17 +63,22 @@ cdef struct PeerStats:
     int64_t base_rtt_ns, delay_ns
     double window           # in full chunks
     uint32_t pipes          # outgoing
-    PathStats paths[PATHS_MAX]
+    uint64_t pairs          # a bit for each pair of ports that it is sent to by; see pair_of
+    uint64_t pairs_left     # those that failed, and that traffic has not gone back to
+    bint on_spare           # it is sent to by a spare port, at either end
+    Address ports[PORTS_MAX]
+    PathStats paths[PATHS_MAX]      # each summed over the routes
 
 cdef struct Records:
     # How many of each kind are in use.
     uint32_t peers, flows, listeners, requests, posted_buffers, unexpected_messages, segments, sents
-    uint32_t pipes, timers
+    uint32_t pipes, timers, routes
 
 cdef struct CoreStats:
     uint64_t engine
     Counters counters
-    double budget           # in full chunks
+    PortCounters ports[PORTS_MAX]
+    double budget           # in full chunks, of the striped ports together
     uint32_t outstanding, speculative   # in credits
     uint32_t piped_chunks   # that the NIC has not finished with
     Records records
@@ -105,4 +117,5 @@ cdef extern bint core_request_stats(
 cdef extern bint core_has_baselines(const Core* core) noexcept nogil
 # The size of each kind of record, in the field of Records that counts it; for estimating memory.
 cdef extern void core_record_bytes(const Config* config, Records* sizes) noexcept nogil
+# The size of a core with one port.
 cdef extern size_t core_own_bytes() noexcept nogil

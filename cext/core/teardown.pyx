@@ -1,29 +1,49 @@
-cdef public void flow_drop_payloads(State* state, SendFlow* flow) noexcept nogil:
+from cext.core.routes cimport routes_destroy
+from cext.core.sending cimport next_stripe
+
+
+cdef void drop_payloads(Route* route, Flow* flow) noexcept nogil:
+    cdef Sent* sent = <Sent*>list_first(&route.recovery.chunks)
     cdef const Request* request
     cdef Pipe* pipe
-    if flow.matched.first == NULL and flow.awaiting.first == NULL:
-        return
-    cdef Sent* sent = <Sent*>list_first(&peer_of(&flow.flow).recovery.chunks)
     while sent != NULL:
         request = sent.chunk.request
-        if request != NULL and request.flow == &flow.flow:
+        if request != NULL and request.flow == flow:
             # The NIC would go on reading the memory, and deliver whatever is put there next.
-            pipe = pipe_still_sending(&state.pipes, sent)
+            pipe = pipe_still_sending(&route.port.pipes, sent)
             if pipe != NULL and request.buffer.memory != MEMORY_PLAIN:
-                flow_await_dma(&flow.flow, pipe_quiesce(&state.pipes, pipe))
+                flow_await_dma(flow, pipe_quiesce(pipe.all, pipe))
             sent_drop_payload(sent)
         sent = <Sent*>list_next(&sent.node)
 
 
-cdef void stop_writes(State* state, Flow* flow) noexcept nogil:
+cdef public void flow_drop_payloads(State* state, SendFlow* flow) noexcept nogil:
+    cdef Route* route = peer_of(&flow.flow).routes
+    while route != NULL and (flow.matched.first != NULL or flow.awaiting.first != NULL):
+        drop_payloads(route, &flow.flow)
+        route = route.next
+
+
+cdef void stop_writes(Flow* flow) noexcept nogil:
     # Closes the incoming pipes, which can write into the flow's buffers. One that is still being
     # made can stay, because the sender will hear of it only after it has heard of those buffers.
+    cdef Route* route = peer_of(flow).routes
     cdef Pipe* pipe
     cdef int i
-    for i in range(PIPES_MAX):
-        pipe = peer_of(flow).pipes.incoming[i]
-        if pipe != NULL and pipe.state != PIPE_CREATING:
-            flow_await_dma(flow, pipe_quiesce(&state.pipes, pipe))
+    while route != NULL:
+        for i in range(PIPES_MAX):
+            pipe = route.pipes.incoming[i]
+            if pipe != NULL and pipe.state != PIPE_CREATING:
+                flow_await_dma(flow, pipe_quiesce(pipe.all, pipe))
+        route = route.next
+
+
+cdef void declare_less_demand(Peer* peer) noexcept nogil:
+    cdef Route* route = next_stripe(peer, NULL)
+    while route != NULL:
+        allowance_on_backlog_cut(&route.allowance)
+        schedule_probes(&route.due, 1)
+        route = next_stripe(peer, route)
 
 
 cdef public void flow_end_locally(State* state, Flow* flow, const Fault* fault) noexcept nogil:
@@ -32,10 +52,10 @@ cdef public void flow_end_locally(State* state, Flow* flow, const Fault* fault) 
     if flow.sending:
         flow_drop_payloads(state, <SendFlow*>flow)
         if send_queue_end_flow(&peer.send_queue, <SendFlow*>flow):
-            schedule_probes(&peer.due, 1)       # tells the peer that our demand has fallen
+            declare_less_demand(peer)
     else:
         if recv_flow_is_writable(<RecvFlow*>flow):
-            stop_writes(state, flow)
+            stop_writes(flow)
         recv_queue_end_flow(&peer.recv_queue, <RecvFlow*>flow)
     flow_detach(flow)
 
@@ -87,31 +107,27 @@ cdef public void peer_drop(State* state, Peer* peer, const Fault* fault) noexcep
         peer.send_queue.eager_bytes + peer.recv_queue.unexpected_bytes == 0
         and peer.send_queue.backlog + peer.recv_queue.posted_credits == 0,
         "a peer without flows has nothing queued")
-    if peer.pipes != NULL:
-        peer_pipes_destroy(peer.pipes)
-    recovery_destroy(&peer.recovery)
-    control_tx_destroy(&peer.control_tx)
-    control_rx_destroy(&peer.control_rx)
-    credit_remove(&state.credit, &peer.grants)
-    unschedule_control(&peer.due)
-    unschedule_data(&peer.due)
-    schedule_set_backlogged(&peer.due, False)
     if not state.leaving:
         keep_stats(state, peer, failure)
+    routes_destroy(state, peer)
+    control_tx_destroy(&peer.control_tx)
+    control_rx_destroy(&peer.control_rx)
     session_free(&peer.session)
 
 
 cdef public void peer_fail(State* state, Peer* peer, int code, const char* why) noexcept nogil:
     cdef const Core* core = &state.core
     cdef const Session* session = &peer.session
+    cdef Route* lead = peer.lead
+    cdef const char* outage = core.outages[lead.port.index]
     cdef Fault fault
-    if core.outage[0] != 0:
+    if outage[0] != 0 and session.died_ns == 0:
         fault_set(
-            &fault, E_DEVICE, "%s, so peer %s (seen from %s) %s", core.outage, session.name,
+            &fault, E_DEVICE, "%s, so peer %s (seen from %s) %s", outage, session.name,
             core.config.name, why)
     else:
         fault_set(&fault, code, "peer %s (seen from %s) %s", session.name, core.config.name, why)
     state.counters.peers_failed += 1
     if session.established:
-        sessions_queue_reset(&state.sessions, &session.address, session.remote_id, 0)
+        resets_add(&lead.port.resets, &lead.ends.address, session.remote_id, 0)
     peer_drop(state, peer, &fault)

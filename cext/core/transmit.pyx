@@ -1,14 +1,16 @@
-# Grants credit, then chooses and builds the next packet: resets first, then control, then data,
-# with peers in turn. The wire pulls packets from here one at a time, through core_transmit.
+# Grants credit, then chooses and builds a port's next packet: resets and greetings first, then
+# control, then data, with routes in turn. The wire pulls them one at a time, by core_transmit.
 
 from libc.string cimport memcpy, memset
 
+from cext.base.bits cimport lowest_bit
 from cext.base.rng cimport random_below
-from cext.core.api cimport Packet, PeerHealth
+from cext.core.api cimport Packet, PeerHealth, packet_is_trial
 from cext.core.deadlines cimport deadlines_on_credit, deadlines_update
 from cext.core.delayed_ack cimport ack_frames_if_due, reply_can_carry_ack, segment_span
 from cext.core.pipe_events cimport pipes_grow
-from cext.core.sending cimport chunk_size, demand_of, on_departure, report_departure
+from cext.core.sending cimport (
+    chunk_size, demand_of, on_departure, report_departure, withdraw_demand)
 from cext.core.state cimport *
 from cext.core.teardown cimport peer_drop
 
@@ -35,208 +37,241 @@ cdef Header* start_packet(
     return header
 
 
-cdef inline void finish_packet(Peer* peer, Packet* packet) noexcept nogil:
+cdef inline void address_packet(RouteEnds* ends, Packet* packet) noexcept nogil:
+    packet.to = ends.address
+    packet.route = ends
+
+
+cdef inline void finish_packet(Route* route, Packet* packet) noexcept nogil:
     cdef Header* header = <Header*>packet.header
-    cdef Session* session = &peer.session
-    packet.to = session.address
-    packet.peer = session
-    header.session = session.remote_id if session.established else session.engine
-    header.number = session_take_number(session)
-    header.demand = peer.send_queue.spent + <uint32_t>min(demand_of(peer), <uint64_t>DEMAND_MAX)
-    header.window = peer.window.limit
-    if peer.send_queue.backlog == 0:
-        schedule_set_backlogged(&peer.due, False)
-    header.rivals = min(peer.due.schedule.backlogged - peer.due.backlogged, 0xffffu)
-    header.priority = rr_most_urgent(&peer.send_queue.ready)
-    header.heard_path = peer.spray.heard_path
-    if peer.due.path_probes == 0:       # otherwise this may well be a dead path, so say it again
-        spray_forget_heard_path(&peer.spray)
+    cdef const Peer* peer = route.peer
+    address_packet(&route.ends, packet)
+    header.session = peer.session.remote_id
+    header.number = ends_take_number(&route.ends)
+    header.demand = route.allowance.spent + <uint32_t>min(demand_of(route), <uint64_t>DEMAND_MAX)
+    header.window = route.window.limit
+    if route.allowance.backlog[0] == 0:
+        schedule_set_backlogged(&route.due, False)
+    header.rivals = min(route.port.schedule.backlogged - route.due.backlogged, 0xffffu)
+    header.port_priority = route.port.index << 4 | rr_most_urgent(&peer.send_queue.ready)
+    header.heard_path = route.spray.heard_path
+    if route.due.path_probes == 0:      # otherwise this may well be a dead path, so say it again
+        spray_forget_heard_path(&route.spray)
 
 
-# ---- Resets
+# ---- Resets and greetings
 
-cdef void write_reset(State* state, Packet* packet) noexcept nogil:
-    cdef const Reset* reset = sessions_take_reset(&state.sessions)
+cdef void write_reset(State* state, Port* port, Packet* packet) noexcept nogil:
+    cdef const Reset* reset = resets_take(&port.resets)
     cdef uint32_t path = random_below(state.core.rng, state.core.config.paths)
     state.counters.resets_sent += 1
     start_packet(packet, KIND_RESET, path, reset.flags).session = reset.session
     packet.to = reset.address
-    packet.peer = NULL
+    packet.route = NULL
 
 
-cdef void queue_goodbye(State* state) noexcept nogil:
-    # Drops the next peer. It is sent two resets, since nothing will repeat a lost one.
-    cdef Sessions* table = &state.sessions
+cdef void queue_goodbye(State* state, Port* port) noexcept nogil:
+    # Drops the port's next peer. It is sent two resets, since nothing will repeat a lost one.
     cdef Peer* peer
-    while table.reset_count == 0 and state.leaving_slot < table.records.slots:
-        peer = peer_at(state, state.leaving_slot)
-        state.leaving_slot += 1
-        if peer == NULL:
+    while port.resets.count == 0 and port.leaving_slot < state.sessions.records.slots:
+        peer = peer_at(state, port.leaving_slot)
+        port.leaving_slot += 1
+        if peer == NULL or peer.lead.port != port:
             continue
         if peer.session.established:
-            sessions_queue_reset(table, &peer.session.address, peer.session.remote_id, FLAG_BYE)
-            sessions_queue_reset(table, &peer.session.address, peer.session.remote_id, FLAG_BYE)
+            resets_add(&port.resets, &peer.lead.ends.address, peer.session.remote_id, FLAG_BYE)
+            resets_add(&port.resets, &peer.lead.ends.address, peer.session.remote_id, FLAG_BYE)
         peer_drop(state, peer, &state.core.closing)
+
+
+cdef void write_greeting(
+    RouteEnds* ends, bint welcome, uint32_t path, Packet* packet,
+) noexcept nogil:
+    cdef const Session* session = ends.session
+    cdef const Peer* peer = <const Peer*>session
+    cdef Header* header = start_packet(
+        packet, KIND_WELCOME if welcome else KIND_HELLO, path,
+        FLAG_PROBE if session.established and not welcome else 0)
+    header.session = session.remote_id if session.established else session.engine
+    header.number = ends_take_number(ends)
+    header.port_priority = ends.pair // PORTS_MAX << 4
+    packet.header_bytes += session_write_hello(session, <Hello*>(header + 1))
+    (<Hello*>(header + 1)).round = peer.hello_rounds[ends.pair] if welcome else peer.pairs.round
+    address_packet(ends, packet)
+
+
+cdef void greet_by_route(Route* route, Packet* packet) noexcept nogil:
+    cdef bint welcome = route.due.welcome
+    unschedule_greeting(&route.due, welcome)
+    write_greeting(
+        &route.ends, welcome,
+        spray_choose_control_path(&route.spray, True, route.ack.more_expected), packet)
+
+
+cdef void greet_without_route(State* state, Port* port, Packet* packet) noexcept nogil:
+    cdef Peer* peer = <Peer*>list_first(&port.greetings)
+    cdef uint64_t own = <uint64_t>((1 << PORTS_MAX) - 1) << pair_of(port.index, 0)
+    cdef bint welcome = peer.greetings[True] & own != 0
+    cdef uint32_t pair = lowest_bit(peer.greetings[welcome] & own)
+    peer.greetings[welcome] &= ~pair_bit(pair)
+    if (peer.greetings[False] | peer.greetings[True]) & own == 0:
+        list_pop(&port.greetings)
+    ends_init(&port.greeting_ends, &peer.session, pair)
+    write_greeting(
+        &port.greeting_ends, welcome, random_below(state.core.rng, state.core.config.paths), packet)
 
 
 # ---- Control
 
-cdef void write_hello(Peer* peer, Packet* packet) noexcept nogil:
-    cdef Header* header = start_packet(
-        packet, KIND_WELCOME if peer.session.established else KIND_HELLO,
-        spray_choose_control_path(&peer.spray, True, peer.sack.more_expected), 0)
-    session_write_hello(&peer.session, <Hello*>(header + 1))
-    packet.header_bytes += sizeof(Hello)
-    finish_packet(peer, packet)
-    unschedule_hello(&peer.due)
-
-
 cdef void write_ack_and_grant(
-    State* state, Peer* peer, Packet* packet, bint selective,
+    State* state, Route* route, Packet* packet, bint selective,
 ) noexcept nogil:
+    cdef Peer* peer = route.peer
     cdef Control* control = <Control*>(packet.header + sizeof(Header))
-    credit_speculate(&state.credit, &peer.grants, peer.recv_queue.posted_credits)
+    credit_speculate(&route.port.credit, &route.grants, peer.recv_queue.posted_credits)
     control.reply_session = peer.session.id
-    control.reply_port = state.core.config.address.port
+    control.reply_port = state.core.ports.each[route.port.index].port
     control.segments_applied = peer.control_rx.applied
     control.segments_early = peer.control_rx.early_mask
     control.close_barrier = peer.control_tx.close_barrier
-    control.grant = peer.grants.granted
-    control.gap_ns = <uint32_t>min(state.budget.gap_ns + 0.999, NANOSECONDS_MAX)
+    control.grant = route.grants.granted
+    control.gap_ns = <uint32_t>min(route.port.budget.gap_ns + 0.999, NANOSECONDS_MAX)
     control.late_us = microseconds(lateness_mean(&state.lateness, &state.core))
     control.span = segment_span(state)
     control.clock_ns = <uint32_t>state.core.now_ns
-    control.eager_bytes = credit_eager_allowance(&state.credit, state.sessions.size)
-    packet.header_bytes = sack_write(&peer.sack, control, selective) - packet.header
-    unschedule_ack(&peer.due)
-    if grants_await_credit(&peer.grants):
+    control.eager_bytes = credit_eager_allowance(&route.port.credit, state.sessions.size)
+    packet.header_bytes = sack_write(&peer.sack, &route.ack, control, selective) - packet.header
+    unschedule_ack(&route.due)
+    if grants_await_credit(&route.grants):
         (<Header*>packet.header).flags |= FLAG_CREDIT_PENDING
 
 
-cdef void write_segment(Peer* peer, Sent* lost, Packet* packet) noexcept nogil:
+cdef void write_segment(Route* route, Sent* lost, Packet* packet) noexcept nogil:
     # Appends the lost segment, or else the next unsent one.
-    cdef Sent* sent = lost if lost != NULL else recovery_add(&peer.recovery, True)
+    cdef Sent* sent = lost if lost != NULL else recovery_add(&route.recovery, True)
     if sent == NULL:
         return
     check(packet.header_bytes + sent.segment.length <= PACKET_BYTES_MIN, "a segment fits a packet")
-    recovery_on_sent(&peer.recovery, sent, packet.path, peer.session.number)
+    recovery_on_sent(&route.recovery, sent, packet.path, route.ends.number)
     memcpy(packet.header + packet.header_bytes, sent.segment.bytes, sent.segment.length)
     packet.header_bytes += sent.segment.length
-    if lost != NULL and peer.due.probes != 0:
-        recovery_repeat_segment(&peer.recovery)
+    if lost != NULL and route.due.probes != 0:
+        recovery_repeat_segment(&route.recovery)
 
 
-cdef bint write_control(State* state, Peer* peer, Packet* packet) noexcept nogil:
+cdef bint write_control(State* state, Route* route, Packet* packet) noexcept nogil:
     # False if nothing is due after all.
-    cdef Due* due = &peer.due
+    cdef Due* due = &route.due
     cdef Sent* lost = (
-        recovery_first_lost(&peer.recovery, True) if peer.recovery.lost_segments != 0 else NULL)
-    cdef Segment* segment = lost.segment if lost != NULL else control_tx_peek(&peer.control_tx)
+        recovery_first_lost(&route.recovery, True) if route.recovery.lost_segments != 0 else NULL)
+    cdef Segment* segment = lost.segment if lost != NULL else (
+        control_tx_peek(&route.peer.control_tx) if route == route.peer.lead else NULL)
     if segment == NULL and not due.ack and due.probes == 0 and due.path_probes == 0:
         return False
     cdef bint probe = schedule_take_probe(due)
     cdef uint32_t path
     if segment != NULL or probe or due.ack:
         path = spray_choose_control_path(
-            &peer.spray, lost != NULL or (probe and peer.liveness.backoff != 0),
-            peer.sack.more_expected)
+            &route.spray, lost != NULL or (probe and route.liveness.backoff != 0),
+            route.ack.more_expected)
     else:
         path = schedule_take_path_probe(due)
         probe = True
     cdef bint fits = segment == NULL or (
-        sizeof(Header) + sizeof(Control) + sack_bytes(&peer.sack) + segment.length
-        <= PACKET_BYTES_MIN)
-    if not fits and (due.ack or peer.sack.echo_count != 0):
+        sizeof(Header) + sizeof(Control) + sack_bytes(&route.peer.sack, &route.ack)
+        + segment.length <= PACKET_BYTES_MIN)
+    if not fits and (due.ack or route.ack.echo_count != 0):
         # Acknowledge first; the segment then has the next packet to itself.
         segment = NULL
         fits = True
     start_packet(packet, KIND_CONTROL, path, FLAG_PROBE if probe else 0)
-    write_ack_and_grant(state, peer, packet, fits)
+    write_ack_and_grant(state, route, packet, fits)
     if probe:
-        delay_on_probe_sent(&peer.delay, peer.session.number)
-        if liveness_is_searching(&peer.liveness):
+        delay_on_probe_sent(&route.delay, route.ends.number)
+        if liveness_is_searching(&route.liveness):
             (<Header*>packet.header).flags |= FLAG_RESENT
     if segment != NULL:
-        write_segment(peer, lost, packet)
-    finish_packet(peer, packet)
-    pacer_book_control(&state.pacer, packet.header_bytes)
-    peer.control_sent += 1
-    deadlines_update(state, peer)
+        write_segment(route, lost, packet)
+    finish_packet(route, packet)
+    pacer_book_control(&route.port.pacer, packet.header_bytes)
+    route.peer.control_sent += 1
+    deadlines_update(state, route)
     return True
 
 
-cdef bint find_control(State* state, Packet* packet) noexcept nogil:
-    cdef Peer* peer
-    while state.schedule.control.first != NULL:
-        peer = <Peer*>list_first(&state.schedule.control)
-        unschedule_control(&peer.due)
-        if peer.session.failure:
+cdef bint find_control(State* state, Port* port, Packet* packet) noexcept nogil:
+    cdef Route* route
+    while port.schedule.control.first != NULL:
+        route = <Route*>list_first(&port.schedule.control)
+        unschedule_control(&route.due)
+        if route.peer.session.failure:
             continue        # what we failed to take in from it must not be acknowledged
-        if peer.due.hello:
-            write_hello(peer, packet)
-        elif not peer.session.established or not write_control(state, peer, packet):
+        if route.due.hello or route.due.welcome:
+            greet_by_route(route, packet)
+        elif not route.peer.session.established or not write_control(state, route, packet):
             continue
-        schedule_control(&peer.due)
+        schedule_control(&route.due)
         return True
     return False
 
 
-cdef inline bint next_control(State* state, Packet* packet) noexcept nogil:
-    return state.schedule.control.first != NULL and find_control(state, packet)
+cdef inline bint next_control(State* state, Port* port, Packet* packet) noexcept nogil:
+    return port.schedule.control.first != NULL and find_control(state, port, packet)
 
 
 # ---- Data
 
-cdef inline bint may_send(Peer* peer) noexcept nogil:
-    # Whether the peer has a chunk, with credit for it, and room in its window.
-    cdef bint has_chunk = peer.recovery.lost_chunks != 0 or (
-        peer.send_queue.backlog != 0 and not send_queue_lacks_credit(&peer.send_queue)
-        and recovery_has_room(&peer.recovery))
+cdef inline bint may_send(Route* route) noexcept nogil:
+    # Whether the route has a chunk, with credit for it, and room in its window.
+    cdef bint has_chunk = route.recovery.lost_chunks != 0 or (
+        route.allowance.backlog[0] != 0 and not allowance_is_short(&route.allowance)
+        and sequence_has_room(&route.peer.sequence))
     return window_admits(
-        &peer.window, has_chunk and not peer.session.failure, peer.recovery.inflight)
+        &route.window, has_chunk and not route.peer.session.failure, route.recovery.inflight)
 
 
-cdef inline bint has_pipe_if_needed(State* state, Peer* peer) noexcept nogil:
-    # If not, the peer is scheduled again when a pipe may have room.
-    if peer.pipes == NULL or peer.send_queue.backlog + peer.recovery.lost_chunks == 0:
+cdef inline bint has_pipe_if_needed(State* state, Route* route) noexcept nogil:
+    # If not, the route is scheduled again when a pipe may have room.
+    if route.pipes == NULL or route.allowance.backlog[0] + route.recovery.lost_chunks == 0:
         return True
-    if pipe_pool_may_grow(&peer.pipe_pool, peer.pipes):
-        pipes_grow(state, peer)
-    if pipes_have_room(peer.pipes):
+    if pipe_pool_may_grow(&route.pipe_pool, route.pipes):
+        pipes_grow(state, route)
+    if pipes_have_room(route.pipes):
         return True
-    if pipe_pool_wait(&peer.pipe_pool, peer.pipes):
-        deadlines_update(state, peer)
+    if pipe_pool_wait(&route.pipe_pool, route.pipes):
+        deadlines_update(state, route)
     return False
 
 
-cdef inline uint32_t choose_path(const State* state, Peer* peer, Sent* sent) noexcept nogil:
-    if peer.pipes != NULL:
-        return pipes_choose_path(peer.pipes)
+cdef inline uint32_t choose_path(Route* route, Sent* sent) noexcept nogil:
+    if route.pipes != NULL:
+        return pipes_choose_path(route.pipes)
     if sent.lost:
-        return spray_choose_resend_path(&peer.spray, sent.path)
+        return spray_choose_resend_path(&route.spray, sent.path)
     cdef bint lagging = False
     cdef uint32_t path = spray_choose_path(
-        &peer.spray, state.tx_queue.limit, peer.recovery.unacked_chunks, &lagging)
+        &route.spray, route.port.tx_queue.limit, route.recovery.unacked_chunks, &lagging)
     if lagging:
-        recovery_mark_lagging(&peer.recovery, sent)
+        recovery_mark_lagging(&route.recovery, sent)
     return path
 
 
-cdef inline uint32_t book_departure(State* state, Peer* peer, Sent* sent) noexcept nogil:
+cdef inline uint32_t book_departure(State* state, Route* route, Sent* sent) noexcept nogil:
     # Counts the chunk against the pacer and the TX queue, and returns its ticket in the latter.
-    cdef TxQueue* queue = &state.tx_queue
+    cdef TxQueue* queue = &route.port.tx_queue
     sent_on_paced(sent, pacer_book_chunk(
-        &state.pacer, &peer.window, sent.chunk.length, sent.chunk.credits,
-        schedule_has_one_sender(&state.schedule)))
-    if peer.pipes == NULL:
+        &route.port.pacer, &route.window, sent.chunk.length, sent.chunk.credits,
+        schedule_has_one_sender(&route.port.schedule)))
+    if route.pipes == NULL:
         if queue.next - queue.first == TX_QUEUE_MAX:
             report_departure(
-                state, tx_queue_oldest(queue), tx_queue_oldest(queue).queued_ns, state.core.now_ns)
+                state, route.port, tx_queue_oldest(queue), tx_queue_oldest(queue).queued_ns,
+                state.core.now_ns)
         sent_on_queued(sent, tx_queue_add(queue, sent.id, sent.number))
     return sent.tx_ticket
 
 
-cdef inline void write_payload(const Chunk* chunk, Packet* packet) noexcept nogil:
+cdef inline void write_payload(const Chunk* chunk, uint32_t pair, Packet* packet) noexcept nogil:
     cdef const Request* request = chunk.request
     cdef Header* header = <Header*>packet.header
     cdef Data* data = <Data*>(header + 1)
@@ -256,123 +291,157 @@ cdef inline void write_payload(const Chunk* chunk, Packet* packet) noexcept nogi
     packet.memory = request.buffer.memory
     packet.remote_memory = request.cts.memory
     packet.writes = request.cts.memory != MEMORY_PLAIN
-    packet.lkey = request.buffer.lkey
-    packet.rkey = request.cts.rkey
+    packet.lkey = request.buffer.lkeys[pair // PORTS_MAX]
+    packet.rkey = request.cts.rkeys[pair % PORTS_MAX]
     packet.remote_address = request.cts.address + chunk.offset
 
 
-cdef void write_chunk(State* state, Peer* peer, Sent* sent, Packet* packet) noexcept nogil:
-    cdef uint32_t path = choose_path(state, peer, sent)
+cdef void write_chunk(State* state, Route* route, Sent* sent, Packet* packet) noexcept nogil:
+    cdef uint32_t path = choose_path(route, sent)
     cdef Header* header = start_packet(packet, KIND_DATA, path, (
-        (FLAG_STARVED if send_queue_take_starved(&peer.send_queue) else 0)
+        (FLAG_STARVED if allowance_take_starved(&route.allowance) else 0)
         | (FLAG_RESENT if sent.lost else 0)))
     cdef Data* data = <Data*>(header + 1)
     data.sequence = sent.sequence
-    data.delay_ns = min(peer.window.last_delay_ns, NANOSECONDS_MAX)
+    data.delay_ns = min(route.window.last_delay_ns, NANOSECONDS_MAX)
     packet.header_bytes = DATA_HEADER_BYTES
-    write_payload(&sent.chunk, packet)
-    recovery_on_sent(&peer.recovery, sent, path, peer.session.number)
-    if peer.pipes != NULL:
-        packet.qp = pipes_on_sent(peer.pipes, sent)
-    packet.ticket = book_departure(state, peer, sent)
-    if (may_send(peer) and not header.flags & FLAG_RESENT
+    if sent.paid_by != 0:
+        header.flags |= FLAG_MOVED
+        data.delay_ns = sent.paid_by - 1
+    write_payload(&sent.chunk, route.ends.pair, packet)
+    route.port.counters.bytes_sent += packet.payload_bytes
+    recovery_on_sent(&route.recovery, sent, path, route.ends.number)
+    if route.pipes != NULL:
+        packet.qp = pipes_on_sent(route.pipes, sent)
+    packet.ticket = book_departure(state, route, sent)
+    if (may_send(route) and not header.flags & FLAG_RESENT
             and (not header.flags & FLAG_LAST or chunk_has_successor(&sent.chunk))
-            and (peer.pipes == NULL or pipes_have_room(peer.pipes))):
+            and (route.pipes == NULL or pipes_have_room(route.pipes))):
         header.flags |= FLAG_MORE
-    finish_packet(peer, packet)
-    liveness_postpone_probe(&peer.liveness, state.core.now_ns)
-    if not peer.liveness.waiting:   # otherwise a timer is set, and a chunk only puts deadlines off
-        deadlines_update(state, peer)
+    finish_packet(route, packet)
+    # Another route can keep fencing and replacing this one's pipes, so resends prove nothing.
+    if not (header.flags & FLAG_RESENT and route.peer.pairs.several):
+        liveness_postpone_probe(&route.liveness, state.core.now_ns)
+    if not route.liveness.waiting:   # otherwise a timer is set, and a chunk only puts deadlines off
+        deadlines_update(state, route)
 
 
-cdef inline Sent* next_chunk(State* state, Peer* peer) noexcept nogil:
+cdef inline Sent* next_chunk(State* state, Route* route) noexcept nogil:
     # A lost chunk if there is one, or else a new one. NULL if memory is short.
-    if peer.recovery.lost_chunks != 0:
-        return recovery_first_lost(&peer.recovery, False)
-    cdef Sent* sent = recovery_add(&peer.recovery, False)
-    if sent != NULL:
-        send_queue_cut(&peer.send_queue, &sent.chunk, chunk_size(state, peer))
-        if peer.send_queue.backlog != 0:
-            ack_frames_if_due(&state.core, peer)
+    if route.recovery.lost_chunks != 0:
+        return recovery_first_lost(&route.recovery, False)
+    cdef Sent* sent = recovery_add(&route.recovery, False)
+    cdef Peer* peer = route.peer
+    if sent == NULL:
+        return NULL
+    send_queue_cut(
+        &peer.send_queue, &sent.chunk, chunk_size(state, route), allowance_left(&route.allowance))
+    allowance_spend(&route.allowance, sent.chunk.credits)
+    if peer.send_queue.backlog != 0:
+        ack_frames_if_due(&state.core, route)
+        return sent
+    allowance_on_backlog_cut(&route.allowance)
+    if peer.pairs.striping:
+        withdraw_demand(peer, route)
     return sent
 
 
-cdef bint next_data(State* state, Packet* packet) noexcept nogil:
-    cdef Peer* peer
+cdef bint next_data(State* state, Port* port, Packet* packet) noexcept nogil:
+    cdef Route* route
     cdef Sent* sent
-    while state.schedule.data.first != NULL:
-        if not pacer_admits(&state.pacer):
+    while port.schedule.data.first != NULL:
+        if not pacer_admits(&port.pacer):
             return False
-        peer = <Peer*>state.schedule.data.first.owner
-        if not has_pipe_if_needed(state, peer) or not may_send(peer):
-            unschedule_data(&peer.due)
+        route = <Route*>port.schedule.data.first.owner
+        if not has_pipe_if_needed(state, route) or not may_send(route):
+            unschedule_data(&route.due)
             continue
-        if not tx_queue_admits(&state.tx_queue):
+        if not tx_queue_admits(&port.tx_queue):
             return False
-        sent = next_chunk(state, peer)
+        sent = next_chunk(state, route)
         if sent == NULL:
             continue
-        write_chunk(state, peer, sent, packet)
-        if peer.spray.burst_left == 0 and not schedule_has_one_sender(&state.schedule):
-            unschedule_data(&peer.due)      # the peer goes to the back of the line
-            schedule_data(&peer.due)
+        write_chunk(state, route, sent, packet)
+        if route.spray.burst_left == 0 and not schedule_has_one_sender(&port.schedule):
+            unschedule_data(&route.due)     # the route goes to the back of the line
+            schedule_data(&route.due)
         return True
-    pacer_on_idle(&state.pacer)
+    pacer_on_idle(&port.pacer)
     return False
 
 
 # ---- The interface
 
-cdef inline void grant_credit(State* state) noexcept nogil:
+cdef inline void grant_credit(State* state, Port* port) noexcept nogil:
     cdef Grants* grants
-    cdef Peer* peer
-    while state.credit.grant_queue.occupied != 0:
-        if not credit_can_grant(&state.credit):
-            budget_on_exhausted(&state.budget)
+    cdef Route* route
+    while port.credit.grant_queue.occupied != 0:
+        if not credit_can_grant(&port.credit):
+            budget_on_exhausted(&port.budget)
             return
-        grants = credit_grant_next(&state.credit)
+        grants = credit_grant_next(&port.credit)
         if grants == NULL:
             continue
-        peer = <Peer*>grants.due.session
-        if peer.sack.unacked_chunks == 0:
-            schedule_ack(&peer.due)
-        else:       # another chunk is coming from the peer, and its ACK will carry the grant
-            deadlines_on_credit(state, peer)
+        route = <Route*>grants.due.ends
+        if route.ack.unacked_chunks == 0:
+            schedule_ack(&route.due)
+        else:       # another chunk is coming by the route, and its ACK will carry the grant
+            deadlines_on_credit(state, route)
 
 
-cdef public bint core_transmit(Core* core, Packet* packet) noexcept nogil:
+cdef public bint core_transmit(Core* core, uint32_t index, Packet* packet) noexcept nogil:
     cdef State* state = <State*>core
-    grant_credit(state)
+    cdef Port* port = state.ports[index]
+    grant_credit(state, port)
+    if port.greetings.first != NULL:
+        greet_without_route(state, port, packet)
     # Looking for a chunk can evict a pipe, which makes a frame, so look for control again after it.
-    if state.sessions.reset_count != 0 or not (
-            next_control(state, packet) or next_data(state, packet) or next_control(state, packet)):
+    elif port.resets.count != 0 or not (
+            next_control(state, port, packet) or next_data(state, port, packet)
+            or next_control(state, port, packet)):
         if state.leaving:
-            queue_goodbye(state)
-        if state.sessions.reset_count == 0:
+            queue_goodbye(state, port)
+        if port.resets.count == 0:
             return False
-        write_reset(state, packet)
-    state.counters.packets_sent += 1
+        write_reset(state, port, packet)
+    port.counters.packets_sent += 1
     return True
 
 
 cdef public void core_departed(
-    Core* core, uint32_t ticket, int64_t departed_ns, int64_t doubt_ns,
+    Core* core, uint32_t port, uint32_t ticket, int64_t departed_ns, int64_t doubt_ns,
 ) noexcept nogil:
-    on_departure(<State*>core, ticket, departed_ns, doubt_ns)
+    on_departure(<State*>core, (<State*>core).ports[port], ticket, departed_ns, doubt_ns)
 
 
 cdef public bint core_has_control(const Core* core) noexcept nogil:
-    return (<const State*>core).schedule.control.first != NULL
+    cdef const Port* port = (<const State*>core).ports[0]
+    while port != NULL and port.schedule.control.first == NULL:
+        port = port.next
+    return port != NULL
+
+
+cdef inline bint has_work_besides_data(const Port* port) noexcept nogil:
+    return (
+        port.schedule.control.first != NULL or port.resets.count != 0
+        or port.greetings.first != NULL or port.pipes.commands.first != NULL
+        or credit_can_grant(&port.credit))
+
+
+cdef public bint core_port_has_work(const Core* core, uint32_t index) noexcept nogil:
+    cdef const State* state = <const State*>core
+    cdef const Port* port = state.ports[index]
+    return has_work_besides_data(port) or port.schedule.data.first != NULL or state.leaving
 
 
 cdef public bint core_has_output(const Core* core) noexcept nogil:
-    cdef const State* state = <const State*>core
-    return (
-        core_has_control(core) or state.sessions.reset_count != 0
-        or state.pipes.commands.first != NULL or core.deferred.first != NULL
-        or credit_can_grant(&state.credit)
-        or state.schedule.data.first != NULL and not (
-            pacer_is_full(&state.pacer) or tx_queue_is_full(&state.tx_queue)))
+    cdef const Port* port = (<const State*>core).ports[0]
+    while port != NULL:
+        if has_work_besides_data(port) or port.schedule.data.first != NULL and not (
+                pacer_is_full(&port.pacer) or tx_queue_is_full(&port.tx_queue)):
+            return True
+        port = port.next
+    return core.deferred.first != NULL
 
 
 cdef public bint core_ack_can_wait(const Core* core) noexcept nogil:
@@ -380,8 +449,11 @@ cdef public bint core_ack_can_wait(const Core* core) noexcept nogil:
 
 
 cdef public PeerHealth core_peer_health(const Packet* packet) noexcept nogil:
-    cdef const Peer* peer = <const Peer*>packet.peer
-    cdef int64_t timeout_ns = peer.delay.timeout_ns
+    cdef const Route* route = <const Route*>packet.route
+    if packet_is_trial(packet):
+        return PeerHealth(0, 0, 0, 0)
+    cdef const Liveness* liveness = &route.liveness
+    cdef int64_t timeout_ns = route.delay.timeout_ns
     return PeerHealth(
-        timeout_ns, liveness_backed_off(&peer.liveness, timeout_ns) if peer.liveness.waiting else 0,
-        peer.recovery.delivered_ns, peer.liveness.silence_ns)
+        timeout_ns, liveness_backed_off(liveness, timeout_ns) if liveness.waiting else 0,
+        route.recovery.delivered_ns, liveness.silence_ns)

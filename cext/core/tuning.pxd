@@ -79,9 +79,15 @@ cdef struct AckTuning:
 
 cdef struct LivenessTuning:
     int64_t keepalive_ns, probe_interval_max_ns, black_hole_ns, idle_peer_ns, idle_peers_kept
-    int64_t search_silence_ns, counted_max_intervals, silent_peer_stalls
+    int64_t search_silence_ns, counted_max_intervals, silent_peer_stalls, dead_peer_ns
+    int64_t revived_peer_ns
     double check_timeout_share
     int probes_per_doubling, backoff_max_probes, distrust_path_probes, probe_copies
+
+cdef struct FailoverTuning:
+    uint32_t suspect_probes, last_probes
+    int64_t suspect_ns, first_suspect_ns, grace_ns, round_max_ns, stranger_round_max_ns, vain_ns
+    int64_t trial_ns
 
 cdef struct PipesTuning:
     uint32_t refusals_max, shared_max, crowded_max_doublings, growth_factor, backoff_max_doublings
@@ -101,6 +107,7 @@ cdef struct Tuning:
     RecoveryTuning recovery
     AckTuning ack
     LivenessTuning liveness
+    FailoverTuning failover
     PipesTuning pipes
 
 cdef extern void tuning_defaults(Tuning* tuning) noexcept nogil

@@ -213,6 +213,20 @@ cdef void liveness_defaults(LivenessTuning* t) noexcept nogil:
     t.silent_peer_stalls = 8            # after such silence, a peer's busy pipes are fenced
     t.idle_peer_ns = 10LL * SECOND      # a peer without flows may have been killed by then
     t.idle_peers_kept = 16              # so few cost no memory worth reclaiming
+    t.dead_peer_ns = 250 * MS           # lets a dead peer's last packets come, and checks the news
+    t.revived_peer_ns = 2 * SECOND      # an exiting engine answers for one; later, news was wrong
+
+
+cdef void failover_defaults(FailoverTuning* t) noexcept nogil:
+    t.suspect_probes = 2                # rounds of them; one can be lost by chance
+    t.suspect_ns = 20 * MS              # beyond a busy host's usual delay, as for a search
+    t.first_suspect_ns = 100 * MS       # a new route may be waiting for its next hop's address
+    t.grace_ns = 20 * MS                # a peer that has just woken answers on every route by then
+    t.last_probes = 8                   # so that a few dead paths do not pass for a dead port
+    t.round_max_ns = 100 * MS           # the longest that a healed port goes unnoticed
+    t.trial_ns = 100 * MS               # between its three answers, so a flapping one stays out
+    t.stranger_round_max_ns = SECOND    # a pair that never answered is probably on two rails
+    t.vain_ns = 250 * MS                # a route that we only answer on has been suspect by then
 
 
 cdef void pipes_defaults(PipesTuning* t) noexcept nogil:
@@ -242,4 +256,5 @@ cdef public void tuning_defaults(Tuning* tuning) noexcept nogil:
     recovery_defaults(&tuning.recovery)
     ack_defaults(&tuning.ack)
     liveness_defaults(&tuning.liveness)
+    failover_defaults(&tuning.failover)
     pipes_defaults(&tuning.pipes)

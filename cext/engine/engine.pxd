@@ -1,4 +1,5 @@
-# An engine is one core on one wire, behind one lock. registry.pxd shares engines within a process.
+# An engine is one core on one wire, behind one lock. With several ports, that wire is a bundle.
+# registry.pxd shares engines within a process.
 #
 # A caller that waits or polls makes the engine's passes (loop.pxd) itself. The progress thread
 # takes over about a millisecond after the last such caller, and sleeps when there is nothing to do.
@@ -16,9 +17,10 @@ from libc.stdint cimport int64_t, uint64_t
 from cext.base.fault cimport Fault
 from cext.base.list cimport List
 from cext.base.threads cimport pthread_cond_t, pthread_mutex_t, pthread_t
-from cext.core.api cimport Core
+from cext.core.api cimport Core, Move
+from cext.core.packet cimport PORTS_MAX
 from cext.settings.settings cimport Settings
-from cext.wire.interface cimport Device, Wire
+from cext.wire.interface cimport Device, DeviceSet, Wire
 
 cdef struct EventFd:
     # Tells a waiter that cannot sleep in engine_wait, such as an event loop, of the next event.
@@ -28,9 +30,11 @@ cdef struct EventFd:
 
 cdef struct Engine:
     # Fixed once started
-    Device device
+    DeviceSet devices           # by port
+    Device device               # the first, with only what all the striped ones can do
     Settings settings
     Wire* wire
+    Wire* wires[PORTS_MAX]      # each port's own
     Core* core
     int pid
     int wake_fd                 # an eventfd that wakes the thread which is blocked on the wire
@@ -53,6 +57,8 @@ cdef struct Engine:
     pthread_cond_t no_waiters   # the progress thread sleeps on this while callers wait
     Fault fault                 # why the wire died, if it has
     bint fault_logged
+    Move logged_move            # the last that was logged, and when
+    int64_t logged_move_ns
     List mrs                    # the MR cache (mr_cache.pxd)
     bint thread_running
     bint thread_parked          # the progress thread is sleeping on `no_waiters`
@@ -93,7 +99,7 @@ cdef extern void engine_signal_eventfds(Engine* engine) noexcept nogil
 
 # Only the registry calls these four, and it does not hold the engine's lock.
 
-# Creates the core and the progress thread, once the device, settings and wire are set.
+# Creates the core and the progress thread, once engine_open_ports has run.
 cdef extern int engine_start(Engine* engine, Fault* fault) noexcept nogil
 # Ends every flow, and starts the time for which the engine may linger so that its peers hear of it.
 cdef extern void engine_begin_stop(Engine* engine) noexcept nogil

@@ -20,8 +20,8 @@ from cext.base.threads cimport (
     pthread_join, pthread_mutex_destroy, pthread_mutex_init, pthread_mutex_lock,
     pthread_mutex_trylock, pthread_mutex_unlock, sched_yield, thread_start)
 from cext.core.api cimport (
-    NEVER, Config, core_advance, core_create, core_deadline, core_destroy, core_has_output,
-    core_is_drained, core_leave, core_shutdown)
+    NEVER, Config, core_add_port, core_advance, core_create, core_deadline, core_destroy,
+    core_has_output, core_is_drained, core_leave, core_shutdown)
 from cext.core.packet cimport NAME_BYTES
 from cext.core.pipe_api cimport core_dma_pending, core_dma_ticket
 from cext.engine.loop cimport Pass, loop_control_first, loop_pass, loop_transmit
@@ -307,6 +307,18 @@ cdef void name_engine(char* name, const Device* device) noexcept nogil:
     snprintf(name, NAME_BYTES, "%.*s/%.*s", room, host, device_chars, device.name)
 
 
+cdef bint add_ports(Engine* engine) noexcept nogil:
+    cdef const Config* config
+    cdef int port
+    for port in range(1, engine.devices.count):
+        config = &engine.wires[port].config
+        if not core_add_port(
+                engine.core, &config.address, config.link_bits_per_ns,
+                port >= engine.devices.striped):
+            return False
+    return True
+
+
 cdef public int engine_start(Engine* engine, Fault* fault) noexcept nogil:
     cdef Config* config = &engine.wire.config
     pthread_mutex_init(&engine.lock, NULL)
@@ -318,14 +330,12 @@ cdef public int engine_start(Engine* engine, Fault* fault) noexcept nogil:
     name_engine(config.name, &engine.device)
     config.peer_timeout_ns = engine.settings.peer_timeout_ns
     config.connect_timeout_ns = engine.settings.connect_timeout_ns
-    if engine.settings.options.link_mbps >= 0:
-        config.link_bits_per_ns = engine.settings.options.link_mbps / 1000.0
     config.use_credit = engine.settings.use_credit
     config.use_window = engine.settings.use_window
     # Counters wrap early in every run, so that a mistake there cannot wait for a long job.
     config.origin = 0xffffff00u
     engine.core = core_create(config, clock_ns())
-    if engine.core == NULL:
+    if engine.core == NULL or not add_ports(engine):
         return fault_set(fault, E_MEMORY, "out of memory for an engine")
     cdef int error = thread_start(&engine.thread, "uccl-py", progress_thread, engine)
     if error != 0:

@@ -1,1 +1,1 @@
-engine_sources += files('engine.pyx', 'mr_cache.pyx', 'registry.pyx')
+engine_sources += files('engine.pyx', 'mr_cache.pyx', 'ports.pyx', 'registry.pyx')

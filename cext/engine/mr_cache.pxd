@@ -1,4 +1,4 @@
-# The cache of memory regions (MRs): memory that an engine's NIC can reach, shared by all who ask.
+# The cache of memory regions (MRs): memory that an engine's NICs can reach, shared by all who ask.
 #
 # An MR ends with its last reference, and serves only requests for exactly its pages. Every holder
 # thus keeps all of those pages alive, so none can be freed and mapped again while the MR is cached.
@@ -6,6 +6,7 @@
 # Whoever keeps an MR beyond the life of its memory gives it an identity that later memory lacks.
 
 from libc.stdint cimport uint64_t
+from libc.string cimport memcpy
 
 from cext.base.fault cimport Fault
 from cext.base.list cimport ListNode
@@ -64,5 +65,5 @@ cdef inline void mr_describe(const MrEntry* mr, Buffer* buffer) noexcept nogil:
     # Gives a buffer the MR's keys. With NULL, the buffer stays plain memory.
     if mr != NULL:
         buffer.memory = MEMORY_DEVICE if mr.memory.on_gpu else MEMORY_REGISTERED
-        buffer.lkey = mr.registration.lkey
-        buffer.rkey = mr.registration.rkey
+        memcpy(buffer.lkeys, mr.registration.lkeys, sizeof(buffer.lkeys))
+        memcpy(buffer.rkeys, mr.registration.rkeys, sizeof(buffer.rkeys))

@@ -104,7 +104,7 @@ cdef public int mr_flush(
         return fault.code
     if mr_room(mr, address) == 0:
         address = mr.memory.address
-    if engine.wire.flush(engine.wire, address, mr.registration.rkey, ticket, fault) != OK:
+    if engine.wire.flush(engine.wire, address, &mr.registration, ticket, fault) != OK:
         return fault.code
     mr.flush_ticket = ticket[0]
     return OK

@@ -1,18 +1,20 @@
 # The engines of this process. The registry chooses a wire, starts one engine and one monitor for
-# each device and set of settings, shares them among their users, and handles exit and fork.
+# each set of devices and settings, shares them among their users, and handles exit and fork.
 
 from cext.base.fault cimport Fault
 from cext.engine.engine cimport Engine
 from cext.settings.settings cimport Settings
-from cext.wire.interface cimport Device
+from cext.wire.interface cimport Device, DeviceSet
 
 # Lists the usable devices of the chosen wire, in a stable order. If the wire is `auto` and that
 # means udp, it logs the reason once.
 cdef extern int engine_devices(
     const Settings* settings, Device* devices, int* count, Fault* fault) noexcept nogil
-# Gives the process's engine for this device and these settings, and starts it if there is none.
+# Gives the process's engine for these devices and settings, and starts it if there is none. If the
+# settings allow failover, it takes spares from among the `count` others.
 cdef extern int engine_acquire(
-    const Settings* settings, const Device* device, Engine** engine, Fault* fault) noexcept nogil
+    const Settings* settings, const DeviceSet* striped, const Device* others, int count,
+    Engine** engine, Fault* fault) noexcept nogil
 # The last release lingers for at most a second, and then frees the engine with all its flows and
 # requests.
 cdef extern void engine_release(Engine* engine) noexcept nogil

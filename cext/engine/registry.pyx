@@ -1,24 +1,24 @@
 from libc.stdint cimport int64_t
-from libc.stdio cimport snprintf
 from libc.stdlib cimport atexit, calloc, free
 from libc.string cimport memcmp, memcpy, memset, strcmp
 from posix.unistd cimport getpid
 
 from cext.base.affinity cimport CpuSet, affinity_enter, affinity_leave
 from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, Fault, fault_set
-from cext.base.log cimport LOG_INFO, LOG_WARN, log_flush, log_write
+from cext.base.log cimport LOG_WARN, log_flush, log_write
 from cext.base.threads cimport (
     atomic_add, pthread_atfork, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
-from cext.core.api cimport Config
-from cext.core.packet cimport WIRE_UDP, Address, wire_name
+from cext.core.packet cimport WIRE_UDP
 from cext.engine.engine cimport Engine, engine_begin_stop, engine_free, engine_start, engine_stop
+from cext.engine.ports cimport engine_log_ports, engine_open_ports
 from cext.monitor.monitor cimport (
     monitor_begin_stop, monitor_disown, monitor_free, monitor_note_error, monitor_start,
     monitor_stop, monitor_wait_for_dump)
 from cext.settings.settings cimport Settings, settings_same_engine
-from cext.wire.interface cimport Device, WireOptions
-from cext.wire.rdma cimport rdma_devices, rdma_open
-from cext.wire.udp.udp cimport udp_devices, udp_open
+from cext.wire.interface cimport Device, DeviceSet, WireOptions
+from cext.wire.rdma cimport rdma_devices
+from cext.wire.spares cimport devices_add_spares
+from cext.wire.udp.udp cimport udp_devices
 
 cdef pthread_mutex_t registry_lock      # all zeros is an unlocked mutex
 cdef Engine* engines
@@ -71,18 +71,30 @@ cdef public int engine_devices(
     const Settings* settings, Device* devices, int* count, Fault* fault,
 ) noexcept nogil:
     cdef int status = choose_devices(settings, devices, count, fault)
+    cdef int i
+    for i in range(count[0] if status == OK else 0):
+        devices[i].address.rail = i
     log_flush()
     return status
 
 
-cdef bint can_share(
-    const Engine* engine, const Settings* settings, const Device* device,
-) noexcept nogil:
+cdef bint is_same_device(const Device* a, const Device* b) noexcept nogil:
     return (
-        engine.device.wire == device.wire and strcmp(engine.device.name, device.name) == 0
-        and engine.device.port == device.port
-        and memcmp(&engine.device.address, &device.address, sizeof(Address)) == 0
-        and settings_same_engine(&engine.settings, settings))
+        a.wire == b.wire and strcmp(a.name, b.name) == 0 and a.port == b.port
+        and memcmp(a.address.ip, b.address.ip, sizeof(a.address.ip)) == 0
+        and a.address.lid == b.address.lid)
+
+
+cdef bint can_share(
+    const Engine* engine, const Settings* settings, const DeviceSet* devices,
+) noexcept nogil:
+    cdef int i
+    if engine.devices.striped != devices.striped:
+        return False
+    for i in range(devices.striped):
+        if not is_same_device(&engine.devices.each[i], &devices.each[i]):
+            return False
+    return settings_same_engine(&engine.settings, settings)
 
 
 cdef void on_fork_in_child() noexcept nogil:
@@ -105,22 +117,10 @@ cdef void destroy(Engine* engine) noexcept nogil:
     engine_free(engine)
 
 
-cdef void log_wire(const Engine* engine) noexcept nogil:
-    cdef const Config* config = &engine.wire.config
-    cdef char rate[32]
-    rate[0] = 0
-    if config.link_bits_per_ns != 0:
-        snprintf(rate, sizeof(rate), ", %g Gbit/s", config.link_bits_per_ns)
-    log_write(
-        LOG_INFO, "%s: wire %s, %s%s", config.name, wire_name(engine.device.wire),
-        engine.wire.description, rate)
-
-
 cdef int start(
-    const Settings* settings, const Device* device, Engine** started, Fault* fault,
+    const Settings* settings, const DeviceSet* devices, Engine** started, Fault* fault,
 ) noexcept nogil:
     global engines, process_id
-    cdef int status
     if process_id == 0:
         process_id = getpid()
         pthread_atfork(NULL, NULL, on_fork_in_child)
@@ -128,14 +128,9 @@ cdef int start(
     cdef Engine* engine = <Engine*>calloc(1, sizeof(Engine))
     if engine == NULL:
         return fault_set(fault, E_MEMORY, "out of memory for an engine")
-    engine.device = device[0]
     memcpy(&engine.settings, settings, sizeof(Settings))
     engine.pid = process_id
-    if device.wire == WIRE_UDP:
-        status = udp_open(device, &settings.options, &engine.wire, fault)
-    else:
-        status = rdma_open(device, &settings.options, &engine.wire, fault)
-    if status != OK:
+    if engine_open_ports(engine, devices, fault):
         free(engine)
         return fault.code
     if engine_start(engine, fault):
@@ -144,32 +139,36 @@ cdef int start(
     if monitor_start(engine, fault):
         destroy(engine)
         return fault.code
-    log_wire(engine)
+    engine_log_ports(engine)
     engine.next = engines
     engines = started[0] = engine
     return OK
 
 
 cdef int start_near_device(
-    const Settings* settings, const Device* device, Engine** started, Fault* fault,
+    const Settings* settings, const DeviceSet* devices, Engine** started, Fault* fault,
 ) noexcept nogil:
     # Threads inherit their creator's CPUs, and pages go to the NUMA node that first touches them.
     cdef CpuSet own
-    cdef bint moved = affinity_enter(device.pci_path, &own)
-    cdef int status = start(settings, device, started, fault)
+    cdef bint moved = affinity_enter(devices.each[0].pci_path, &own)
+    cdef int status = start(settings, devices, started, fault)
     if moved:
         affinity_leave(&own)
     return status
 
 
 cdef public int engine_acquire(
-    const Settings* settings, const Device* device, Engine** engine, Fault* fault,
+    const Settings* settings, const DeviceSet* striped, const Device* others, int count,
+    Engine** engine, Fault* fault,
 ) noexcept nogil:
+    cdef DeviceSet devices = striped[0]
+    if settings.use_failover:
+        devices_add_spares(&devices, others, count)
     pthread_mutex_lock(&registry_lock)
     cdef Engine* found = engines
-    while found != NULL and not can_share(found, settings, device):
+    while found != NULL and not can_share(found, settings, &devices):
         found = found.next
-    cdef int status = OK if found != NULL else start_near_device(settings, device, &found, fault)
+    cdef int status = OK if found != NULL else start_near_device(settings, &devices, &found, fault)
     if status == OK:
         found.users += 1
         engine[0] = found

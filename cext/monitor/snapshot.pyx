@@ -103,7 +103,7 @@ cdef public void snapshot_take(
     snapshot.activity = core_activity(core)
     snprintf(
         snapshot.device_error, FAULT_TEXT_BYTES, "%s",
-        <const char*>engine.fault.text if engine.fault.code else <const char*>core.outage)
+        <const char*>engine.fault.text if engine.fault.code else <const char*>core.outages[0])
     engine_unlock(engine)
     check(stats.peer_slots >= snapshot.peer_slots, "the core's pool of peers never shrinks")
     check(stats.former_slots <= FORMER_PEERS_MAX, "the snapshot has room for all former peers")

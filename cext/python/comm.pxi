@@ -262,7 +262,7 @@ cdef class Comm(Resource):
             code = comms.comm_listen(engine_lock(endpoint.engine), &self.raw, &handle, &fault)
             engine_unlock(endpoint.engine)
             raise_if_failed(code, &fault)
-        self.handle = (<char*>&handle)[:sizeof(handle)]
+        self.handle = handle_to_bytes(&handle)
         if not self.closed:
             depart_at_exit(&self.departure, endpoint.engine, &self.raw)
 
@@ -303,7 +303,7 @@ cdef class Comm(Resource):
         `gpus` is whether any rank may use a GPU.
         """
         preload_kernels()
-        self.handles = b"".join([handle_bytes(handle) for handle in handles])
+        self.handles = b"".join([whole_handle(handle) for handle in handles])
         self.planner = planner
         cdef const char* data = self.handles
         cdef Engine* engine = self.retain_engine()

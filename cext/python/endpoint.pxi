@@ -6,12 +6,14 @@
 from cpython.exc cimport PyErr_CheckSignals
 from posix cimport unistd
 
-from cext.core.packet cimport FIRST_PIPE_PATH
+from cext.core.packet cimport FIRST_PIPE_PATH, PORTS_MAX
 from cext.core.stats cimport CoreStats, PeerStats, core_former_peer, core_peer_stats, core_stats
 from cext.engine.engine cimport (
     Condition, EventFd as RawEventFd, engine_arm_eventfd, engine_poll, engine_signal_eventfds)
 from cext.engine.registry cimport engine_acquire, engine_release
 from cext.python.waiters cimport Waiter, move_waiter, wake_waiters
+from cext.wire.interface cimport DeviceSet
+from cext.wire.spares cimport devices_stripe
 
 cdef enum:
     # A wait wakes this often, to run the handlers of signals that another thread received.
@@ -57,24 +59,35 @@ cdef class Endpoint:
     cdef int retained       # how many calls of `release` are still to come
     cdef set resources      # the address of each open Resource
     cdef Memory memory
-    cdef readonly dict device
+    cdef readonly list devices  # those that it stripes over
+    cdef readonly dict device   # the first
     cdef List due_queues    # the waiters of the tag queues (cancel.pxi) that can advance
 
-    def __cinit__(self, overrides, int index):
-        cdef Settings loaded
+    def __cinit__(self, overrides, indexes, spare_overrides):
+        # The devices at `indexes` are striped. Spares are those that `spare_overrides` allow.
+        cdef Settings loaded, for_spares
         cdef Device[DEVICES_MAX] found
+        cdef DeviceSet striped
         cdef Engine* engine = NULL
         cdef Fault fault
-        cdef int code
+        cdef int code, index
         self.resources = set()
         load_settings(overrides, &loaded)
-        if not 0 <= index < find_devices(&loaded, found):
-            raise errors.DeviceError(f"device {index} has disappeared")
-        self.device = describe_device(&found[index])
+        cdef int count = find_devices(&loaded, found)
+        striped.count = striped.striped = 0
+        for index in indexes:
+            if not 0 <= index < count:
+                raise errors.DeviceError(f"device {index} has disappeared")
+            raise_if_failed(devices_stripe(&striped, &found[index], &fault), &fault)
+        if spare_overrides != overrides:
+            load_settings(spare_overrides, &for_spares)
+            count = find_devices(&for_spares, found)
         with nogil:
-            code = engine_acquire(&loaded, &found[index], &engine, &fault)
+            code = engine_acquire(&loaded, &striped, found, count, &engine, &fault)
         raise_if_failed(code, &fault)
         self.engine = engine
+        self.devices = [describe_device(&striped.each[i]) for i in range(striped.count)]
+        self.device = self.devices[0]
         self.memory = Memory.__new__(Memory)
         self.memory.open(engine, &loaded)
 
@@ -157,11 +170,11 @@ cdef class Endpoint:
             code = core_api.core_listen(engine_lock(self.engine), &listener.raw, &handle, &fault)
             engine_unlock(self.engine)
             raise_if_failed(code, &fault)
-        listener.handle = (<char*>&handle)[:sizeof(handle)]
+        listener.handle = handle_to_bytes(&handle)
         return listener
 
     def connect(self, handle, uint64_t label):
-        cdef bytes checked = handle_bytes(handle)
+        cdef bytes checked = whole_handle(handle)
         cdef const char* data = checked
         cdef Flow flow = Flow.__new__(Flow)
         cdef Fault fault
@@ -178,6 +191,12 @@ cdef class Endpoint:
         with self:
             return {"wire": self.device["wire"], "device": self.device["name"],
                     **engine_stats(self.engine)}
+
+    def peer_died(self, uint64_t engine):
+        """Tells the engine that another's process has died."""
+        with self:
+            core_api.core_peer_died(engine_lock(self.engine), engine)
+            engine_unlock(self.engine)
 
     def empty_cache(self):
         with self:
@@ -200,20 +219,35 @@ cdef class Endpoint:
 
 # ---- Listeners
 
-cdef bytes handle_bytes(handle):
+cdef bytes whole_handle(handle):
+    # The handle with zeros for the places that did not travel.
     if not isinstance(handle, (bytes, bytearray, memoryview)):
         raise TypeError(f"a handle is the bytes of Listener.handle, not a {type(handle).__name__}")
     cdef bytes checked = bytes(handle)
-    if len(checked) != sizeof(packet.Handle):
+    cdef uint32_t ports = 1
+    if len(checked) >= packet.handle_bytes(1):
+        ports = min(max((<const packet.Handle*><const char*>checked).ports, 1), PORTS_MAX)
+    # The core explains a handle that has the least length, but is foreign or of another version.
+    if len(checked) != packet.handle_bytes(ports) and (
+            len(checked) != packet.handle_bytes(1) or is_our_handle(checked)):
         raise errors.UsageError(
-            f"a handle has {sizeof(packet.Handle)} bytes, but this has {len(checked)}; pass "
+            f"a handle has {packet.handle_bytes(ports)} bytes, but this has {len(checked)}; pass "
             "Listener.handle unchanged")
-    return checked
+    return checked.ljust(sizeof(packet.Handle), b"\0")
+
+
+cdef bint is_our_handle(const char* data) noexcept:
+    cdef const packet.Handle* handle = <const packet.Handle*>data
+    return handle.magic == packet.HANDLE_MAGIC and handle.version == packet.PROTOCOL_VERSION
+
+
+cdef bytes handle_to_bytes(const packet.Handle* handle):
+    return (<const char*>handle)[:packet.handle_bytes(handle.ports)]
 
 
 def handle_engine(handle):
     """The id of the engine that made a handle, as it appears in `stats`."""
-    cdef bytes checked = handle_bytes(handle)
+    cdef bytes checked = whole_handle(handle)
     return (<const packet.Handle*><const char*>checked).engine
 
 
@@ -417,7 +451,29 @@ cdef class EventFd(Resource):
 
 # ---- Counters
 
-cdef dict peer_stats(const PeerStats* peer, list paths, bint connected):
+cdef list route_stats(const Engine* engine, const PeerStats* peer, uint64_t pairs):
+    cdef int pair
+    return [
+        {
+            "device": text_of(engine.devices.each[pair // PORTS_MAX].name),
+            "address": address_text(&peer.ports[pair % PORTS_MAX]),
+        }
+        for pair in range(PORTS_MAX * PORTS_MAX) if pairs >> pair & 1
+    ]
+
+
+cdef dict port_stats(const Engine* engine, const CoreStats* stats, int port):
+    cdef dict counters = stats.ports[port]
+    return {
+        "device": text_of(engine.devices.each[port].name),
+        "port": engine.devices.each[port].port,
+        "address": address_text(&engine.devices.each[port].address),
+        "spare": port >= engine.devices.striped,
+        **counters,
+    }
+
+
+cdef dict peer_stats(const Engine* engine, const PeerStats* peer, list paths, bint connected):
     cdef dict counters = peer.counters
     return {
         "name": text_of(peer.name),
@@ -429,6 +485,9 @@ cdef dict peer_stats(const PeerStats* peer, list paths, bint connected):
         "window_chunks": peer.window,
         "base_rtt_ns": peer.base_rtt_ns,
         "delay_ns": peer.delay_ns,
+        "routes": route_stats(engine, peer, peer.pairs),
+        "failed_routes": route_stats(engine, peer, peer.pairs_left),
+        "on_spare": peer.on_spare,
         "paths": [dict({"path": i}, **peer.paths[<int>i]) for i in paths],
     }
 
@@ -466,7 +525,10 @@ cdef dict engine_stats(Engine* engine):
             "budget_chunks": stats.budget,
             **totals,
             "send_errors": send_errors,
-            "peers": [peer_stats(&peers[i], paths, i >= stats.former_slots) for i in range(count)],
+            "ports": [port_stats(engine, &stats, i) for i in range(engine.devices.count)],
+            "peers": [
+                peer_stats(engine, &peers[i], paths, i >= stats.former_slots) for i in range(count)
+            ],
         }
     finally:
         free(peers)

@@ -22,6 +22,7 @@ cdef struct Settings:
     bint use_credit
     bint use_window
     bint use_stagger
+    bint use_failover
     char job_id[TEXT_BYTES]         # or empty
     char topology[TEXT_BYTES]       # a path, or empty
     char tuner_policy[TEXT_BYTES]   # a path, or empty

@@ -208,6 +208,11 @@ cdef void read_protocol(Reader* reader, Settings* settings) noexcept nogil:
         "How long to wait for a peer that has never answered")
     settings.connect_timeout_ns = as_time_ns(reader, default_ns)
 
+    setting(
+        reader, "FAILOVER", NULL, "`on`",
+        "`off` opens no [spare NIC](ports.md), so a dead port fails the job.")
+    settings.use_failover = as_switch(reader, True)
+
     setting(reader, "CREDIT", NULL, "`on`", "`off` disables credit, to measure what it is worth.")
     settings.use_credit = as_switch(reader, True)
 

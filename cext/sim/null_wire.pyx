@@ -72,7 +72,7 @@ cdef void start_message(End* end) noexcept nogil:
 cdef void run_qp_commands(Pair* pair, Core* core) noexcept nogil:
     cdef QpCommand command
     cdef QpInfo local = QpInfo(0, 0, 0, 0, 0)
-    while core_next_qp_command(core, &command):
+    while core_next_qp_command(core, 0, &command):
         if command.kind == QP_ACCEPT:
             pair.pipes[command.remote.number].receiving = command.pipe
         elif command.qp == NULL:
@@ -110,7 +110,7 @@ cdef int wire_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
         if sent.packet.qp != NULL:
             core_pipe_released(core, (<PipePair*>sent.packet.qp).sending, 1)
         elif sent.packet.is_data:
-            core_departed(core, sent.packet.ticket, sent.left_ns, 0)
+            core_departed(core, 0, sent.packet.ticket, sent.left_ns, 0)
         end.departed += 1
     return 0
 
@@ -121,7 +121,7 @@ cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef InflightPacket* sent
     while end.next - end.first < INFLIGHT_MAX:
         sent = &end.sent[end.next % INFLIGHT_MAX]
-        if not core_transmit(core, &sent.packet):
+        if not core_transmit(core, 0, &sent.packet):
             break
         end.free_ns = max(end.free_ns, <double>pair.now_ns) + (
             sent.packet.header_bytes + sent.packet.payload_bytes

@@ -3,14 +3,14 @@
 #
 # udp/ stands alone. The RDMA wires are layers, each of which imports only those below it: verbs/
 # (the library, ports, CQs, the control thread and the AH cache), then ud/, then direct/, which
-# rdma.pxd joins.
+# rdma.pxd joins. bundle.pxd makes one wire of several, for an engine with several ports.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.base.fault cimport Fault
 from cext.base.threads cimport atomic_get
 from cext.core.api cimport Config, Core
-from cext.core.packet cimport Address
+from cext.core.packet cimport PORTS_MAX, Address
 
 cdef enum:
     DEVICES_MAX = 64
@@ -71,6 +71,12 @@ cdef struct Device:
     bint gpu_by_address             # GPU memory can be registered by its address (nvidia-peermem)
     bint gpu_by_dmabuf              # the NIC takes DMA-BUFs; whether CUDA exports them is not known
 
+cdef struct DeviceSet:
+    # The devices of one engine: those that it stripes over, and then spares, nearest first.
+    int count
+    int striped
+    Device each[PORTS_MAX]
+
 cdef struct MemoryRange:
     # Memory to register.
     char* address                   # the CPU never reads or writes through this
@@ -81,9 +87,10 @@ cdef struct MemoryRange:
     uint64_t dmabuf_offset          # of `address` in the DMA-BUF
 
 cdef struct Registration:
-    void* mr                        # the wire's record of the MR; NULL once it is deregistered
-    uint32_t lkey                   # both keys serve for any address in the registered memory
-    uint32_t rkey
+    # Each wire fills in the places of its own port. Both keys serve for any address in the memory.
+    void* mrs[PORTS_MAX]            # the wire's record of the MR; NULL once it is deregistered
+    uint32_t lkeys[PORTS_MAX]
+    uint32_t rkeys[PORTS_MAX]
 
 cdef struct Wire:
     # Each wire's own struct starts with this one.
@@ -97,6 +104,14 @@ cdef struct Wire:
     # Atomic, and set by the engine: when a thread last woke from sleeping on `fd`, or NEVER while
     # one sleeps.
     int64_t woke_ns
+
+    # A bundle sets these, which are otherwise 0.
+    uint32_t port                   # the core's number for it
+    Wire** siblings                 # all the bundle's wires, this one included, and then NULL
+    bint is_spare
+    int64_t condemned               # atomic: `direct` is to die at its next `receive`
+
+    int64_t has_piped               # atomic: it has been asked for a pipe
 
     # Gives the core a bounded batch of arrivals and departures, calling core_advance first if they
     # may be later than its time. Returns how many, or -1 with `fault` set if the device is dead.
@@ -124,7 +139,8 @@ cdef struct Wire:
     # GPU that owns the byte sees all that had been received before. Fails only for want of memory.
     # If the wire dies (Engine.fault), `flushed` stops.
     int (*flush)(
-        Wire* wire, const char* address, uint32_t rkey, uint64_t* ticket, Fault* fault,
+        Wire* wire, const char* address, const Registration* registration, uint64_t* ticket,
+        Fault* fault,
     ) noexcept nogil
     uint64_t flushed
 

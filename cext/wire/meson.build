@@ -1,4 +1,4 @@
-engine_sources += files('interface.pyx')
+engine_sources += files('bundle.pyx', 'interface.pyx', 'spares.pyx')
 subdir('udp')
 
 # Only the header is needed: the library is loaded at run time.

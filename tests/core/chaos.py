@@ -59,6 +59,9 @@ class Chaos:
         self.net = self.cluster.net
         self.rtt_ns = speed.rtt_ns
         self.storm_ns = rng.choice([20, 100, 400]) * self.rtt_ns
+        self.several_ports = rng.random() < 0.5
+        self.isolated_rails = rng.random() < 0.3
+        self.maimed = set()  # the numbers of ports that are dead for good
         self.sleepers, self.waiters, self.order = [], [], itertools.count()
         self.hosts, self.chunk_bytes, self.channels = [], {}, []
         if trace:
@@ -92,6 +95,18 @@ class Chaos:
             "qp_failure_probability": rng.choice([0, 0, 0.2]),
         }
 
+    def draw_ports(self):
+        # Failover's times are those of real hosts, and here they follow the storm's pace.
+        rng = self.rng
+        unit_ns = rng.choice([1, 4, 20]) * self.rtt_ns
+        failover = {"suspect_ns": unit_ns, "first_suspect_ns": 2 * unit_ns, "grace_ns": unit_ns}
+        failover |= {"trial_ns": unit_ns, "vain_ns": 12 * unit_ns}
+        return {
+            "ports": rng.choice([1, 1, 2, 2, 3]),
+            "spares": rng.choice([0, 1, 1, 2]),
+            "tuning": {"failover": failover},
+        }
+
     def add_host(self, **overrides):
         rng, speed = self.rng, self.cluster.speed
         packet_bytes = rng.choice([speed.packet_bytes, rng.choice(self.packet_sizes)])
@@ -113,10 +128,14 @@ class Chaos:
             "peer_timeout_ns": TIMEOUT_NS,
             "connect_timeout_ns": TIMEOUT_NS,
             **(self.draw_pipes() if self.piped else {}),
-            **overrides,
-            **self.overrides,
         }
+        if self.several_ports:
+            ports = self.draw_ports()
+            settings |= ports | {"tuning": settings.get("tuning", {}) | ports["tuning"]}
+        settings |= overrides | self.overrides
         host = self.cluster.host(**settings)
+        for rail, number in enumerate(host.numbers if self.isolated_rails else ()):
+            self.net.set_rail(number, rail)
         self.note("host", host.number, settings)
         self.hosts.append(host)
         # Messages are sized by this, so tiny copies do not make a seed slow.
@@ -179,6 +198,9 @@ class Chaos:
         self.add_channel(*rng.sample(pair, 2), fated=True)
         for _ in range(rng.randint(0, 5)):
             self.add_channel(rng.choice(hosts), rng.choice(hosts), fated=rng.random() < 0.4)
+        for host in hosts:
+            if len(host.numbers) > 1 and rng.random() < 0.4:
+                self.spawn(self.lose_port(host), host)
         if rng.random() < 0.3:
             timeout_ns = rng.choice([self.storm_ns // 4, TIMEOUT_NS])
             victim = self.add_host(peer_timeout_ns=timeout_ns, connect_timeout_ns=timeout_ns)
@@ -320,6 +342,17 @@ class Chaos:
             self.rng.choice(pending).release()
         assert all(transfer.done for transfer in pending), f"a request outlived {fate}"
 
+    def lose_port(self, host):
+        """Cuts a port, or has its wire die. Where rails are isolated, all hosts keep the first."""
+        yield self.rng.randint(0, self.storm_ns)
+        index = self.rng.randrange(self.isolated_rails, len(host.numbers))
+        self.note("host", host.number, "loses port", index)
+        self.maimed.add(host.numbers[index])
+        if self.rng.random() < 0.5:
+            host.fail_port(index)
+        else:
+            self.net.plug(host.numbers[index], False)
+
     def misfortune(self, victim, neighbour):
         yield self.rng.randint(0, self.storm_ns)
         yield lambda: not victim.stopped
@@ -349,16 +382,21 @@ class Chaos:
             }
             net.set_faults(**faults)
             host = rng.choice(self.hosts)
-            trouble = rng.choice(["sever", "sever", "unplug", "stop", "none", "none"])
-            self.note(faults, trouble, host.number)
+            number = rng.choice(host.numbers)
+            trouble = rng.choice(["sever", "sever", "unplug", "hold", "stop", "none", "none"])
+            self.note(faults, trouble, number)
             if trouble == "sever":
-                net.sever(host.number, rng.sample(range(64), rng.choice([8, 32, 60])))
-            net.plug(host.number, trouble != "unplug")
+                net.sever(number, rng.sample(range(64), rng.choice([8, 32, 60])))
+            if trouble == "unplug":
+                net.plug(number, False)
+            if trouble == "hold":
+                net.hold(number, rng.randint(1, self.storm_ns))
             if trouble == "stop":
                 host.stop()
             yield rng.randint(1, self.storm_ns // 3)
-            net.sever(host.number, [])
-            net.plug(host.number, True)
+            net.sever(number, [])
+            net.plug(number, number not in self.maimed)
+            net.hold(number, 0)
             host.resume()
         self.note("healed")
         net.set_faults()

@@ -156,7 +156,8 @@ class Cluster:
         for host in hosts:
             name = f"host{host.number}"
             records = host.records
-            leaks = {k: n for k, n in records.items() if n and k not in ("peers", "pipes")}
+            kept = ("peers", "pipes", *(("routes",) if records["peers"] else ()))
+            leaks = {k: n for k, n in records.items() if n and k not in kept}
             assert not leaks, f"{name} leaks {leaks}"
             assert not host.credit["outstanding"], f"{name} has credit out: {host.credit}"
             pipes = host.pipes

@@ -59,8 +59,9 @@ class Layout:
 
 
 # fmt: off
-ADDRESS = Layout(ip="16s", port="I", lid="H", reserved="H")
-HANDLE = Layout(magic="I", version="B", wire="B", reserved="H", engine="Q", token="Q",
+ADDRESS = Layout(ip="16s", port="I", lid="H", rail="H")
+# A handle, a hello and a CTS are shown as they are for one port.
+HANDLE = Layout(magic="I", version="B", wire="B", ports="B", striped="B", engine="Q", token="Q",
                 address="24s", name="48s")
 HEADER = Layout(version="B", kind="B", path="B", flags="B", number="I", session="Q", demand="I",
                 window="H", rivals="H", priority="B", heard_path="B")
@@ -71,15 +72,16 @@ CONTROL = Layout(reply_session="Q", reply_port="I", acknowledged="I", segments_a
                  sack_words="B")
 ECHO = Layout(id="I", clock_ns="I", path="B", flags="B")
 HELLO = Layout(engine="Q", own_session="Q", incarnation="Q", origin="I", packet_bytes="I",
-               copy_bytes="I", address="24s", name="48s", wire="B", padding="3s")
+               copy_bytes="I", address="24s", name="48s", wire="B", ports="B", striped="B",
+               round="B")
 FRAME = Layout(kind="B", priority="B", length="H", flow="Q")
 OPEN = Layout(token="Q", label="Q")
-CTS = Layout(buffer="Q", tag="Q", capacity="Q", address="Q", rkey="I", memory="B", note="I")
+CTS = Layout(buffer="Q", tag="Q", capacity="Q", address="Q", memory="B", note="I", rkey="I")
 EAGER = Layout(tag="Q", posts_seen="I")
 OVERSIZE = Layout(buffer="Q", length="Q")
 CLOSE = Layout(detail="q", code="i")
 QPINFO = Layout(number="I", sequence="I", mtu="I", ece_vendor="I", ece_options="I")
-OFFER = Layout(qp="20s", flow_label="I", index="B")
+OFFER = Layout(qp="20s", flow_label="H", sending_port="B", receiving_port="B", index="B")
 # fmt: on
 
 DATA_HEADER_BYTES = HEADER.size + DATA.size
@@ -92,6 +94,7 @@ def chunk_bytes(packet_bytes):
 def decode(content):
     """All the fields of a well-formed packet, as attributes."""
     packet = SimpleNamespace(**HEADER.read(content), frames=[])
+    packet.port, packet.priority = divmod(packet.priority, 16)
     packet.kind, packet.flags = Kind(packet.kind), Flag(packet.flags)
     if packet.kind in (Kind.HELLO, Kind.WELCOME):
         vars(packet).update(HELLO.read(content, HEADER.size))

@@ -35,7 +35,7 @@ def conversation(cluster):
     ("change", "words"),
     [
         ({"magic": 0}, ["handle"]),
-        ({"version": 9}, ["version", "9", "3"]),
+        ({"version": 9}, ["version", "9", "4"]),
         ({"wire": 2}, ["ud", "sim"]),
     ],
 )

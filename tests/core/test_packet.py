@@ -85,16 +85,16 @@ def name(text):
 
 def hello(kind, to):
     return (
-        f"03 {kind} 00 00 00000010 {to} 00000010 0800 0000 04 00 "
+        f"04 {kind} 00 00 00000010 {to} 00000010 0800 0000 04 00 "
         f"e1e2e3e4e5e6e7e8 5152535455565758 0100000000000000 00000010 00040000 00040000 "
-        f"{address(1)} {name('puppet')} ff 000000"
+        f"{address(1)} {name('puppet')} ff 010100"
     )
 
 
 def control(turn, applied, grant="000c0b0a"):
     """The puppet's packet that carries its segment number `turn`."""
     return (
-        f"03 04 00 00 {turn + 1:02x}000010 session:8 00000010 0800 0000 04 00 "
+        f"04 04 00 00 {turn + 1:02x}000010 session:8 00000010 0800 0000 04 00 "
         f"5152535455565758 b7120000 000c0b0a {applied} 00000010 {grant} 00000000 00000000 "
         f"00000000 0004 0000 0000 10 00 00 {turn:02x}000010"
     )
@@ -102,9 +102,9 @@ def control(turn, applied, grant="000c0b0a"):
 
 def core_hello(kind, to):
     return (
-        f"03 {kind} 00 00 000c0b0a {to} 000c0b0a _:2 0000 04 00 "
+        f"04 {kind} 00 00 000c0b0a {to} 00000000 0000 0000 00 00 "
         f"engine:8 session:8 0100000000000000 000c0b0a 00100000 00100000 "
-        f"{address(0)} {name('host0')} ff 000000"
+        f"{address(0)} {name('host0')} ff 010100"
     )
 
 
@@ -116,7 +116,7 @@ def puppet():
 def test_golden__the_core_receives(puppet):
     listener = puppet.host.listen()
     puppet.match(
-        listener.handle, f"55435059 03 ff 0000 engine:8 token:8 {address(0)} {name('host0')}"
+        listener.handle, f"55435059 04 ff 0101 engine:8 token:8 {address(0)} {name('host0')}"
     )
     puppet.say(hello("01", "engine:8"))
     puppet.hear(packets.Kind.WELCOME, core_hello("02", "5152535455565758"))
@@ -130,15 +130,15 @@ def test_golden__the_core_receives(puppet):
     puppet.hear_frames(
         "010c0b0a",
         "03 02 2900 f1f2f3f4f5f6f7f8 buffer:8 7700000000000000 0003000000000000 "
-        "0000000000000000 00000000 00 d1d2d3d4",
+        "0000000000000000 00 d1d2d3d4 00000000",
     )
 
     # The last chunk comes first, so the ACK has an echo and a selective acknowledgement.
-    chunk = "03 05 00 {} session:8 02000010 0800 0000 04 00 buffer:8 {} {} 00000000 {}".format
+    chunk = "04 05 00 {} session:8 02000010 0800 0000 04 00 buffer:8 {} {} 00000000 {}".format
     puppet.say(chunk("02 06000010", "01000010", "01000000", "abcdef"))
     puppet.hear(
         packets.Kind.CONTROL,
-        "03 04 00 _:1 _:4 5152535455565758 000c0b0a _:2 0000 04 00 "
+        "04 04 00 _:1 _:4 5152535455565758 000c0b0a _:2 0000 04 00 "
         "session:8 b7120000 00000010 01000010 000c0b0a _:4 _:4 _:4 00000000 _:2 0000 0000 10 01 01 "
         "01000010 _:4 00 00 0200000000000000",
     )
@@ -160,7 +160,7 @@ def connect_to(puppet):
     """A flow that the puppet has been asked to accept."""
     out = puppet.host.connect(
         puppet.spell(
-            f"55435059 03 ff 0000 e1e2e3e4e5e6e7e8 7172737475767778 {address(1)} {name('puppet')}"
+            f"55435059 04 ff 0101 e1e2e3e4e5e6e7e8 7172737475767778 {address(1)} {name('puppet')}"
         )
     )
     puppet.hear(packets.Kind.HELLO, core_hello("01", "e1e2e3e4e5e6e7e8"))
@@ -186,15 +186,15 @@ def test_golden__the_core_sends(puppet):
     send = out.send(0x280, tag=1)
     puppet.hear(
         packets.Kind.DATA,
-        "03 05 00 02 _:4 5152535455565758 010c0b0a _:2 0000 04 00 "
+        "04 05 00 02 _:4 5152535455565758 010c0b0a _:2 0000 04 00 "
         "b1b2b3b4b5b6b7b8 000c0b0a 00000000 00000000 _:640",
     )
 
-    puppet.say("03 03 00 20 00000000 session:8 00000000 0000 0000 00 00")
+    puppet.say("04 03 00 20 00000000 session:8 00000000 0000 0000 00 00")
     puppet.cluster.finish(send, status=Status.CLOSED)
     puppet.say(control(1, "010c0b0a"))
     puppet.hear(
-        packets.Kind.RESET, "03 03 00 00 00000000 5152535455565758 00000000 0000 0000 00 00"
+        packets.Kind.RESET, "04 03 00 00 00000000 5152535455565758 00000000 0000 0000 00 00"
     )
 
 
@@ -203,7 +203,7 @@ def test_sequence__half_a_wrap_away_is_a_duplicate(puppet):
     for offset in (1, 2**31, 2**31 + 16000):
         sequence = (0x10000000 + offset).to_bytes(4, "little").hex()
         puppet.say(
-            f"03 05 00 04 01000010 session:8 00000010 0800 0000 04 00 "
+            f"04 05 00 04 01000010 session:8 00000010 0800 0000 04 00 "
             f"0000000000000000 {sequence} 01000000 00000000"
         )
         puppet.cluster.run(FAST.rtt_ns)

@@ -219,7 +219,7 @@ def core():
 
 
 def test_structs__are_small(core):
-    assert "window" in core.fields["Peer"]
+    assert "window" in core.fields["Route"]
     assert {name for name, fields in core.fields.items() if len(fields) > FIELDS_MAX} == set()
 
 
@@ -230,9 +230,9 @@ def test_structs__are_written_only_by_their_owners(core):
 @pytest.mark.parametrize(
     ("statement", "struct"),
     [
-        ("peer.window.chunks += 1", "Window"),
-        ("peer.paths.each[0].losses = peer.duplicates = 0", "Path"),
-        ("list_pop(&(<Peer*>peer).recovery.chunks)", "Recovery"),
+        ("peer.lead.window.chunks += 1", "Window"),
+        ("peer.lead.paths.each[0].losses = peer.duplicates = 0", "Path"),
+        ("list_pop(&(<Route*>peer).recovery.chunks)", "Recovery"),
     ],
 )
 def test_structs__a_foreign_write_is_recognised(core, monkeypatch, statement, struct):

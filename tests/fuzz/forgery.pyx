@@ -6,8 +6,8 @@ from cext.core.packet cimport (
     CHUNK_ALIGN, DATA_HEADER_BYTES, ECHO_PROBE, ECHO_SEGMENT, FRAME_ACCEPT, FRAME_CANCEL,
     FRAME_CANCELLED, FRAME_CLOSE, FRAME_CTS, FRAME_DROPPED, FRAME_EAGER, FRAME_FENCE, FRAME_FENCED,
     FRAME_JOIN, FRAME_OFFER, FRAME_OPEN, FRAME_OVERSIZE, KIND_CONTROL, KIND_DATA, KIND_HELLO,
-    KIND_RESET, KIND_WELCOME, PROTOCOL_VERSION, Close, Control, Cts, Data, Eager, Echo, Frame,
-    Header, Hello, Offer, Open, Oversize, QpInfo)
+    KIND_RESET, KIND_WELCOME, PORTS_MAX, PROTOCOL_VERSION, Close, Control, Cts, Data, Eager, Echo,
+    Frame, Header, Hello, Offer, Open, Oversize, QpInfo, cts_bytes, hello_bytes)
 from cext.core.pipe.pipes cimport Pipe
 from fuzzing cimport take, take_bytes
 
@@ -34,7 +34,7 @@ cdef uint32_t body_bytes(Input* source, int kind) noexcept nogil:
     if kind in (FRAME_ACCEPT, FRAME_DROPPED, FRAME_FENCED, FRAME_CANCEL, FRAME_CANCELLED):
         return sizeof(uint64_t)
     if kind == FRAME_CTS:
-        return sizeof(Cts)
+        return cts_bytes(1) + take(source, 1) % 32
     if kind == FRAME_EAGER:
         return sizeof(Eager) + take(source, 2) % 520
     if kind == FRAME_OVERSIZE:
@@ -52,7 +52,7 @@ cdef char* forge_frame(Input* source, const State* state, Frame* frame) noexcept
     cdef char* body = <char*>(frame + 1)
     cdef uint64_t first
     cdef const Pipe* pipe
-    cdef const Pool* pipes = &state.pipes.records
+    cdef const Pool* pipes = &state.pipes
     frame.kind = take(source, 1) % 16
     frame.priority = take(source, 1) % 9
     frame.length = body_bytes(source, frame.kind)
@@ -80,12 +80,12 @@ cdef char* forge_control(
     cdef Echo* echo = <Echo*>(control + 1)
     cdef uint8_t parts = take(source, 1)
     control.reply_session = peer.session.remote_id
-    control.reply_port = peer.session.address.port
-    control.acknowledged = near(source, peer.recovery.sequence - 3)
+    control.reply_port = peer.session.ports.each[0].port
+    control.acknowledged = near(source, peer.sequence.next - 3)
     control.segments_applied = near(source, <uint32_t>peer.control_tx.confirmed)
     control.close_barrier = near(source, peer.control_rx.close_barrier)
-    control.grant = near(source, peer.send_queue.granted + 2)
-    control.gap_ns = near(source, <uint32_t>peer.window.gap_ns)
+    control.grant = near(source, peer.lead.allowance.granted + 2)
+    control.gap_ns = near(source, <uint32_t>peer.lead.window.gap_ns)
     control.clock_ns = near(source, <uint32_t>state.core.now_ns)
     control.segments_early = near(source, 0)
     control.eager_bytes = near(source, peer.send_queue.eager_allowance)
@@ -97,8 +97,8 @@ cdef char* forge_control(
     for _ in range(control.echoes):
         echo.flags = take(source, 1)
         echo.id = near(source, <uint32_t>(
-            peer.session.number if echo.flags & ECHO_PROBE else
-            peer.control_tx.made if echo.flags & ECHO_SEGMENT else peer.recovery.sequence) - 1)
+            peer.lead.ends.number if echo.flags & ECHO_PROBE else
+            peer.control_tx.made if echo.flags & ECHO_SEGMENT else peer.sequence.next) - 1)
         echo.clock_ns = near(source, <uint32_t>state.core.now_ns)
         echo.path = take(source, 1) % 66
         echo += 1
@@ -135,10 +135,12 @@ cdef char* forge_hello(
     hello.origin = near(source, state.core.config.origin)
     hello.packet_bytes = near(source, state.core.config.packet_bytes)
     hello.copy_bytes = near(source, state.core.config.copy_bytes)
-    hello.address = peer.session.address
+    hello.address = peer.session.ports.each[0]
     hello.wire = state.core.config.wire
     take_bytes(source, hello.name, take(source, 1) % (sizeof(hello.name) + 1))
-    return <char*>(hello + 1)
+    hello.ports = near(source, 1) % (PORTS_MAX + 2)
+    hello.striped = near(source, 1)
+    return <char*>hello + hello_bytes(min(max(hello.ports, 1), PORTS_MAX))
 
 
 cdef public uint32_t forge(
@@ -153,12 +155,12 @@ cdef public uint32_t forge(
         KIND_HELLO if choice < 244 else KIND_WELCOME if choice < 252 else KIND_RESET)
     header.path = take(source, 1)
     header.flags = take(source, 1)
-    header.number = near(source, peer.session.newest_header + 1)
+    header.number = near(source, peer.lead.ends.newest_header + 1)
     header.session = state.sessions.engine if header.kind == KIND_HELLO else peer.session.id
-    header.demand = near(source, peer.grants.demand)
-    header.window = near(source, peer.grants.window)
-    header.rivals = near(source, peer.grants.rivals)
-    header.priority = near(source, 3)
+    header.demand = near(source, peer.lead.grants.demand)
+    header.window = near(source, peer.lead.grants.window)
+    header.rivals = near(source, peer.lead.grants.rivals)
+    header.port_priority = near(source, 3)
     header.heard_path = near(source, 1)
     if header.kind == KIND_CONTROL:
         end = forge_control(source, state, peer, <Control*>end)

@@ -98,7 +98,7 @@ cdef void run_qp_commands(Net* net, int host) noexcept nogil:
     cdef Qp* qp
     cdef uint32_t held = 0
     cdef int i
-    while core_next_qp_command(core, &command):
+    while core_next_qp_command(core, 0, &command):
         qp = <Qp*>command.qp
         require(qp == NULL or qp.pipe == command.pipe, "a command names a pipe that exists")
         if command.kind == QP_DESTROY:
@@ -140,7 +140,7 @@ cdef void carry(Net* net, int host, const Packet* packet) noexcept nogil:
     else:
         require(packet.path < core.config.paths, "a packet takes a path that exists")
         if packet.is_data:
-            core_departed(core, packet.ticket, net.now_ns, 0)
+            core_departed(core, 0, packet.ticket, net.now_ns, 0)
     cdef Queue* queue = &net.honest if BYSTANDER in (host, datagram.to) else &net.hostile
     if not 0 <= datagram.to < HOSTS or queue.count == DATAGRAMS_MAX:
         return
@@ -185,6 +185,7 @@ cdef public void net_deliver(Net* net, const Datagram* datagram) noexcept nogil:
     arrival.bytes = exact_copy(
         datagram.bytes, DATA_HEADER_BYTES if arrival.placed else datagram.length)
     arrival.length = datagram.length
+    arrival.port = 0
     arrival.marked = datagram.marked
     arrival.arrived_ns = host.core.now_ns
     arrival.doubt_ns = STEP_NS * (datagram.length & 3)
@@ -223,7 +224,7 @@ cdef public void net_step(Net* net) noexcept nogil:
         core_expire(core)
         core_dispatch(core)
         count = 0
-        while core_transmit(core, &packet):
+        while core_transmit(core, 0, &packet):
             carry(net, host, &packet)
             count += 1
             require(count < PACKETS_PER_PASS_MAX, "a core does not transmit without end")

@@ -166,7 +166,7 @@ cdef void call(Input* source, int index, uint8_t how) noexcept nogil:
 cdef void trouble_pipes(uint8_t how) noexcept nogil:
     cdef Qp* qp = &net.qps[(how >> 2) % (net.qps_made + 1) % QPS_MAX]
     if how >= 254:
-        core_pipes_broke(net.hosts[how & 1].core)
+        core_pipes_broke(net.hosts[how & 1].core, 0)
     elif how & 3 == 0:
         net.commands_held = not net.commands_held
     elif how & 3 == 1:

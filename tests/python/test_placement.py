@@ -69,7 +69,7 @@ def test_udp__with_no_interface_set_uses_loopback(address, family, expected, mon
     # Checked without an engine first, so that a wrong choice never binds another interface.
     monkeypatch.delenv("UCCL_PY_IFNAME")
     with monkeypatch.context() as patch:
-        patch.setattr(placement, "Endpoint", lambda wire, device, **settings: settings)
+        patch.setattr(placement, "_open", lambda device, settings, narrowing: settings | narrowing)
         chosen = placement.open_endpoint(
             Placement(1, address), None, {"wire": "udp", "socket_family": family}
         )
@@ -83,7 +83,7 @@ def test_udp__with_no_interface_set_uses_loopback(address, family, expected, mon
 def test_rdma__nics_go_round_by_local_rank(monkeypatch):
     nics = [{"wire": "ud", "name": f"mlx5_{n}", "port": 1, "pci_path": ""} for n in range(3)]
     monkeypatch.setattr(_native, "devices", lambda overrides: nics)
-    monkeypatch.setattr(placement, "Endpoint", lambda wire, device, **settings: device)
+    monkeypatch.setattr(placement, "_open", lambda device, settings, narrowing: device)
     chosen = [placement.open_endpoint(Placement(rank, None), None, {}) for rank in range(5)]
     assert chosen == [f"mlx5_{n}:1" for n in (0, 1, 2, 0, 1)]
     assert placement.open_endpoint(Placement(1, None), "mlx5_2", {}) == "mlx5_2:1"

@@ -49,7 +49,8 @@ def test_isolated_rails__a_host_has_lost_rank_0s():
 def test_isolated_rails__ranks_that_cannot_move_are_told_why(fixed):
     def experiment(fabric):
         add_rails(isolated=True)
-        return devices_used([0, 1], connect_timeout=[0.5] * 2, **{fixed: ["rail0", "rail1"]})
+        settings = {"connect_timeout": [0.5] * 2, "failover": [False] * 2}
+        return devices_used([0, 1], **settings, **{fixed: ["rail0", "rail1"]})
 
     for error in in_cluster(experiment):
         assert isinstance(error, uccl_py.PeerError)

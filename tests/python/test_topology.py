@@ -199,10 +199,10 @@ def test_threads__stay_near_the_nic_and_within_the_job(tmp_path):
 
 @pytest.mark.parametrize(("machines", "cores"), [("aaa", 2), ("aab", None)])
 def test_ranks_count_their_cores_alike_and_only_on_one_machine(machines, cores):
-    device = {"address": "127.0.0.1", "name": "lo", "speed_mbps": 0, "wire": "udp"}
+    nics = [{"address": "127.0.0.1", "name": "lo", "speed_mbps": 0, "wire": "udp"}]
     planners = [Planner(rank, {"stagger": True, "topology": ""}) for rank in range(3)]
     infos = [
-        json.dumps(json.loads(planner.rank_info(b"", device)) | {"machine": machine, "cores": mask})
+        json.dumps(json.loads(planner.rank_info(b"", nics)) | {"machine": machine, "cores": mask})
         for planner, machine, mask in zip(planners, machines, (0b100, 0b101, 0b001), strict=True)
     ]
     for planner in planners:

@@ -10,7 +10,7 @@ from libc.string cimport memcpy, memset
 from cext.base.clock cimport clock_ns
 from cext.base.fault cimport OK, Fault
 from cext.core.api cimport NEVER, Arrival, Core, Packet, PeerHealth, core_advance
-from cext.core.conn.session cimport Session
+from cext.core.conn.route_ends cimport RouteEnds
 from cext.core.packet cimport DATA_HEADER_BYTES, QpInfo
 from cext.core.pipe_api cimport QP_ACCEPT, QP_CONNECT, QP_CREATE, QpCommand
 from cext.settings.settings cimport settings_load
@@ -32,7 +32,7 @@ cdef struct FakeCore:
 cdef class Probe:
     cdef FakeCore* fake
     cdef Wire* wire
-    cdef Session session        # so a probe sends datagrams to only one other
+    cdef RouteEnds route        # so a probe sends datagrams to only one other
     cdef object packets, commands, qps
     cdef readonly list events
 
@@ -51,6 +51,7 @@ cdef class Probe:
                 or rdma_open(devices, &settings.options, &self.wire, &fault) != OK):
             raise RuntimeError(fault.text.decode())
         self.fake = <FakeCore*>calloc(1, sizeof(FakeCore))
+        self.route.id = 1
         self.fake.probe = <void*>self
         self.fake.core.config = self.wire.config
         self.packets, self.commands, self.qps, self.events = deque(), deque(), {}, []
@@ -100,7 +101,7 @@ cdef class Probe:
         cdef Packet packet
         memset(&packet, 0, sizeof(packet))
         packet.to = to.wire.config.address
-        packet.peer = &self.session
+        packet.route = &self.route
         packet.is_data = is_data or pipe
         packet.ticket = number
         packet.header_bytes = DATA_HEADER_BYTES
@@ -118,7 +119,7 @@ cdef class Probe:
         cdef Packet packet
         memset(&packet, 0, sizeof(packet))
         packet.to = to.wire.config.address
-        packet.peer = &self.session
+        packet.route = &self.route
         packet.payload = data
         packet.payload_bytes = len(data)
         self.packets.append((<char*>&packet)[:sizeof(packet)])
@@ -153,15 +154,17 @@ cdef bint take(queue, void* place, size_t size) noexcept:
     return True
 
 
-cdef public bint core_transmit(Core* core, Packet* packet) noexcept with gil:
+cdef public bint core_transmit(Core* core, uint32_t port, Packet* packet) noexcept with gil:
     return take(probe_of(core).packets, packet, sizeof(Packet))
 
 
-cdef public bint core_has_qp_commands(const Core* core) noexcept with gil:
+cdef public bint core_has_qp_commands(const Core* core, uint32_t port) noexcept with gil:
     return len(probe_of(core).commands) > 0
 
 
-cdef public bint core_next_qp_command(Core* core, QpCommand* command) noexcept with gil:
+cdef public bint core_next_qp_command(
+    Core* core, uint32_t port, QpCommand* command,
+) noexcept with gil:
     return take(probe_of(core).commands, command, sizeof(QpCommand))
 
 
@@ -176,7 +179,7 @@ cdef public void core_receive(Core* core, const Arrival* arrival) noexcept with 
 
 
 cdef public void core_departed(
-    Core* core, uint32_t ticket, int64_t departed_ns, int64_t doubt_ns,
+    Core* core, uint32_t port, uint32_t ticket, int64_t departed_ns, int64_t doubt_ns,
 ) noexcept with gil:
     probe_of(core).events.append(Event("departed", 0, ticket, departed_ns, doubt_ns))
 
@@ -197,7 +200,7 @@ cdef public void core_pipe_broke(Core* core, uint64_t pipe) noexcept with gil:
     probe_of(core).events.append(Event("broke", pipe))
 
 
-cdef public void core_pipes_broke(Core* core) noexcept with gil:
+cdef public void core_pipes_broke(Core* core, uint32_t port) noexcept with gil:
     probe_of(core).events.append(Event("broke", 0))
 
 

@@ -12,7 +12,7 @@ from uccl_py._bootstrap.addresses import HostAddress, RankInfo, addresses_toward
 from uccl_py._bootstrap.pci import choose_nic
 from uccl_py._endpoint import Endpoint
 from uccl_py._errors import UsageError
-from uccl_py._settings import Setting, device_index, to_overrides
+from uccl_py._settings import DeviceChoice, Setting, device_indexes, to_overrides
 
 # These settings do not belong to an engine, so they cannot contradict a shared endpoint.
 _NOT_ENGINE = ("job_id", "log", "stagger", "topology")
@@ -70,14 +70,20 @@ def udp_devices(placement: Placement, settings: Mapping[str, Setting]) -> list[d
 
 
 def open_endpoint(
-    placement: Placement, device: str | int | None, settings: Mapping[str, Setting]
+    placement: Placement, device: DeviceChoice, settings: Mapping[str, Setting]
 ) -> Endpoint:
-    """Opens the named device, or else the NIC nearest the GPU, or the best route to rank 0."""
+    """Opens the named devices, or else the NIC nearest the GPU, or the best route to rank 0."""
     devices = _native.devices(to_overrides(settings))
+    named = [devices[index] for index in device_indexes(devices, device)]
+    if len(named) > 1:
+        if device == "all":  # The first carries the small messages, so ranks should differ in it.
+            first = choose_nic([each["pci_path"] for each in named], placement.local_rank)
+            named.insert(0, named.pop(first))
+        return _open([name_and_port(each) for each in named], settings, {})
     reaching = udp_devices(placement, settings) if devices[0]["wire"] == "udp" else []
     names = {each["name"] for each in reaching}
     if device is not None:
-        chosen = devices[device_index(devices, device)]
+        chosen = named[0]
     elif spread := candidate_devices(settings):
         spread = [each for each in spread if each["name"] in names] or spread
         chosen = spread[choose_nic([each["pci_path"] for each in spread], placement.local_rank)]
@@ -89,11 +95,16 @@ def open_endpoint(
 
 def open_device(device: Mapping[str, Any], settings: Mapping[str, Setting]) -> Endpoint:
     """Opens an endpoint on exactly this device, and on the udp wire at exactly its address."""
-    chosen = {name.lower(): value for name, value in settings.items()}
-    wire = chosen.pop("wire", None)
-    if device["wire"] == "udp":
-        chosen["addr_range"] = device["address"]
-    return Endpoint(None if wire is None else str(wire), name_and_port(device), **chosen)
+    narrowing = {"addr_range": device["address"]} if device["wire"] == "udp" else {}
+    return _open(name_and_port(device), settings, narrowing)
+
+
+def _open(
+    device: DeviceChoice, settings: Mapping[str, Setting], narrowing: Mapping[str, Setting]
+) -> Endpoint:
+    endpoint = Endpoint.__new__(Endpoint)
+    endpoint._open(device, {name.lower(): value for name, value in settings.items()}, narrowing)
+    return endpoint
 
 
 def name_and_port(device: Mapping[str, Any]) -> str:
@@ -101,7 +112,7 @@ def name_and_port(device: Mapping[str, Any]) -> str:
 
 
 def check_shared_endpoint(
-    endpoint: Endpoint, device: str | int | None, settings: Mapping[str, Setting]
+    endpoint: Endpoint, device: DeviceChoice, settings: Mapping[str, Setting]
 ) -> None:
     """Refuses a device or a setting that an endpoint, being open already, cannot honour."""
     overrides, own = to_overrides(settings), endpoint._native.device
@@ -113,9 +124,10 @@ def check_shared_endpoint(
         actual["addr_range"] = wanted["addr_range"]
     given = {name.lower(): value for name, value in settings.items() if value is not None}
     unmet = [name for name in given if name not in _NOT_ENGINE and wanted[name] != actual[name]]
-    if device is not None and device not in (own["name"], name_and_port(own)):
+    striped = {name_and_port(each) for each in endpoint._native.devices}
+    if device is not None and (len(striped) > 1 or device not in (own["name"], *striped)):
         devices = _native.devices(overrides)
-        if name_and_port(devices[device_index(devices, device)]) != name_and_port(own):
+        if {name_and_port(devices[index]) for index in device_indexes(devices, device)} != striped:
             unmet.append("device")
     if unmet:
         raise UsageError(

@@ -4,7 +4,8 @@ Each rank starts on the NIC nearest its GPU. Where rails are not routed to each 
 lost a NIC, those may be on different networks. Addresses cannot show that, so each rank probes
 a rank on the next host, by connecting to it. If any probe fails, all ranks move to one rail: the
 first of rank 0's that every rank reaches. If there is none they stay, and connecting gives the
-error. On the udp wire, every address that the settings allow counts as a NIC.
+error. On the udp wire, every address that the settings allow counts as a NIC. A rank that
+stripes over several NICs stays, since its engine finds for itself which of them connect.
 """
 
 import time
@@ -28,7 +29,7 @@ from uccl_py._bootstrap.rendezvous import Rendezvous
 from uccl_py._bootstrap.sockets import Deadline
 from uccl_py._endpoint import Endpoint
 from uccl_py._errors import DeviceError, PeerError, UsageError, WaitTimeoutError
-from uccl_py._settings import Setting, to_overrides
+from uccl_py._settings import DeviceChoice, Setting, to_overrides
 
 # A probe fails after this long, or after this share of the connect timeout if that is sooner.
 _PROBE_SECONDS = 5.0
@@ -37,7 +38,7 @@ _POLL_SECONDS = 0.002
 
 
 def open_reachable_endpoint(
-    rendezvous: Rendezvous, device: str | int | None, settings: Mapping[str, Setting]
+    rendezvous: Rendezvous, device: DeviceChoice, settings: Mapping[str, Setting]
 ) -> Endpoint:
     """Opens this rank's endpoint. Every rank calls it. A rank that names a device never moves."""
     endpoint = open_endpoint(rendezvous.placement, device, settings)
@@ -75,6 +76,12 @@ def _probe_target(rank: int, hosts: Sequence[str]) -> int:
     return next((other for other in following if hosts[other] != hosts[rank]), following[0])
 
 
+def _needs_spare(endpoint: Endpoint, handle: str) -> bool:
+    """A spare may join two ranks on different rails, but few spares could not join them all."""
+    engine = _native.handle_engine(bytes.fromhex(handle))
+    return any(peer["on_spare"] for peer in endpoint.stats()["peers"] if peer["engine"] == engine)
+
+
 class _Rails:
     """One rank's probes. Its public methods are collective: every rank must call them."""
 
@@ -89,7 +96,9 @@ class _Rails:
         self._endpoint = endpoint
         self._settings = settings
         own = endpoint._native.device
-        self._devices = [own, *_alternatives(rendezvous.placement, own, free, settings)]
+        self._devices = [own]
+        if len(endpoint.devices) == 1:
+            self._devices += _alternatives(rendezvous.placement, own, free, settings)
         connect_timeout = _native.settings(to_overrides(settings))["connect_timeout"]  # 0 is none.
         self._timeout = min(_PROBE_SECONDS, _PROBE_SHARE * connect_timeout) or _PROBE_SECONDS
         self._failure = ""  # which probe failed, for the warning
@@ -117,6 +126,7 @@ class _Rails:
         """This rank's device on a rail that every rank has, if there is one."""
         is_root = self._rendezvous.rank == 0
         settings = {name.lower(): value for name, value in self._settings.items()}
+        settings["failover"] = False
         if self._endpoint.wire == "udp":  # Each of its paths would take a port and an open file.
             settings["paths"] = 1
         with ExitStack() as stack:
@@ -175,7 +185,8 @@ class _Rails:
                     except PeerError:
                         del probes[endpoint]
                     else:
-                        return endpoint
+                        if not _needs_spare(endpoint, handle):
+                            return endpoint
                 if expired:
                     break
                 time.sleep(_POLL_SECONDS)

@@ -1,9 +1,9 @@
-# The size of a receiver's credit budget: what is on its way while a grant goes round, plus a short
+# The size of one port's credit budget: what is on its way while a grant goes round, plus a short
 # queue. A grant's time round is the path's round trip and the lateness of both hosts.
 #
 # Homa and EQDS are told the bandwidth-delay product (BDP); here it is measured. After each round,
 # at least a budget's worth of arrivals, the delay that senders report divided by the time between
-# arrivals tells how much of this engine's credit stood in queues.
+# arrivals tells how much of this port's credit stood in queues.
 #
 # The port's rate gives only the first estimate of that time. Faster arrivals always correct it.
 # Slower ones do if they queued on the way, since otherwise the senders were the limit.
@@ -49,7 +49,7 @@ cdef struct Budget:
     Round round
 
 cdef extern void budget_init(
-    Budget* budget, const Core* core, const Lateness* lateness) noexcept nogil
+    Budget* budget, const Core* core, const Lateness* lateness, double bits_per_ns) noexcept nogil
 # Takes a peer's round trip and lateness. After a pause, it also makes the budget large enough to
 # fill an idle link.
 cdef extern void budget_on_peer(Budget* budget, const Delay* delay) noexcept nogil

@@ -35,14 +35,14 @@ cdef double resting_credits(const Budget* budget) noexcept nogil:
 
 
 cdef public void budget_init(
-    Budget* budget, const Core* core, const Lateness* lateness,
+    Budget* budget, const Core* core, const Lateness* lateness, double bits_per_ns,
 ) noexcept nogil:
     budget.lateness = lateness
     budget.core = core
     budget.tolerance = budget.rival_share = 1
     budget.idle = True
-    if core.config.link_bits_per_ns != 0:
-        budget.gap_ns = 8 * core.credit_bytes / core.config.link_bits_per_ns
+    if bits_per_ns != 0:
+        budget.gap_ns = 8 * core.credit_bytes / bits_per_ns
     resize(budget, resting_credits(budget))
 
 

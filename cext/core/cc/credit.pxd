@@ -1,4 +1,4 @@
-# Granting credit: how a receiver shares its budget (budget.pxd) among senders.
+# Granting credit: how a receiver shares a port's budget (budget.pxd) among senders.
 #
 # As in Homa and EQDS, a sender declares its demand, and may spend up to its grant. Both count
 # from the start of the session, so a lost grant is repaired by the next. Unlike Homa's, senders of
@@ -32,7 +32,7 @@ cdef struct Credit:
     uint8_t most_urgent     # the first priority that has any, if one has
 
 cdef struct Grants:
-    # One sender's account, in credits.
+    # One sender's account on one route, in credits.
     Due* due
     const Delay* delay
     RrNode turn             # in Credit.grant_queue

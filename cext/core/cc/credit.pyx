@@ -5,7 +5,7 @@ from cext.core.cc.budget cimport (
 from cext.core.conn.schedule cimport schedule_ack
 from cext.core.context cimport NEVER, scaled
 from cext.core.message.priority_rr cimport rr_add, rr_move_back, rr_next, rr_remove
-from cext.core.packet cimport EAGER_ALLOWANCE_MAX
+from cext.core.packet cimport EAGER_ALLOWANCE_MAX, header_priority
 from cext.core.tuning cimport CreditTuning
 
 
@@ -98,16 +98,30 @@ cdef void recompute(Credit* credit, Grants* grants) noexcept nogil:
         budget_on_idle(credit.budget)
 
 
+cdef void take_back_excess(Credit* credit, Grants* grants) noexcept nogil:
+    # Credit for demand that another route has met is now speculative, and must fit that bound.
+    cdef int excess = min(<int>grants.speculative, <int>credit.speculative - <int>(
+        credit.budget.credits * credit.core.tuning.credit.speculative_share))
+    if excess > 0:
+        grants.granted -= excess
+        recompute(credit, grants)
+        schedule_ack(grants.due)
+
+
 cdef public void credit_on_demand(
     Credit* credit, Grants* grants, const Header* header,
 ) noexcept nogil:
+    cdef bint has_fallen
     if (header.demand != grants.demand or header.window != grants.window
-            or header.priority != grants.priority or grants.parked):
+            or header_priority(header) != grants.priority or grants.parked):
+        has_fallen = ahead(header.demand, grants.demand) < 0
         grants.demand = header.demand
         grants.window = header.window
-        grants.priority = header.priority % PRIORITIES
+        grants.priority = header_priority(header) % PRIORITIES
         grants.parked = False
         recompute(credit, grants)
+        if has_fallen:
+            take_back_excess(credit, grants)
     if header.rivals != grants.rivals and grants.active_level != 0:
         count_rivals(credit, grants, header.rivals)
 

@@ -1,4 +1,4 @@
-# Measuring a peer: how long ACKs take, and how long chunks queue on their way to it.
+# Measuring a route: how long ACKs take, and how long chunks queue on their way to the peer.
 #
 # Congestion is judged by one-way delay, as in LEDBAT, because an ACK often waits behind the
 # receiver's own data. The clocks need not agree, since only the excess over the least transit time

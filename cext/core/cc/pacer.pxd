@@ -25,7 +25,7 @@ cdef struct Pacer:
     uint32_t control_bytes  # booked since the last chunk
     bint limited            # a chunk has been waiting for the pacer
 
-cdef extern void pacer_init(Pacer* pacer, const Core* core) noexcept nogil
+cdef extern void pacer_init(Pacer* pacer, const Core* core, double bits_per_ns) noexcept nogil
 # Whether a waiting chunk may go now.
 cdef extern bint pacer_admits(Pacer* pacer) noexcept nogil
 # Books the link for a chunk to the window's peer, and returns when its last byte will leave.

@@ -2,11 +2,11 @@ from cext.core.context cimport scaled
 from cext.core.tuning cimport PacerTuning
 
 
-cdef public void pacer_init(Pacer* pacer, const Core* core) noexcept nogil:
+cdef public void pacer_init(Pacer* pacer, const Core* core, double bits_per_ns) noexcept nogil:
     pacer.core = core
     pacer.lead_ns = core.tuning.pacer.lead_min_ns
-    if core.config.link_bits_per_ns != 0:
-        pacer.byte_ns = pacer.port_byte_ns = 8 / core.config.link_bits_per_ns
+    if bits_per_ns != 0:
+        pacer.byte_ns = pacer.port_byte_ns = 8 / bits_per_ns
 
 
 cdef public bint pacer_admits(Pacer* pacer) noexcept nogil:

@@ -30,12 +30,12 @@ cdef struct TxQueue:
     Queued ring[TX_QUEUE_MAX]
 
 
-cdef inline void tx_queue_init(TxQueue* queue, const Core* core) noexcept nogil:
+cdef inline void tx_queue_init(TxQueue* queue, const Core* core, double bits_per_ns) noexcept nogil:
     queue.core = core
     queue.first = queue.next = core.config.origin
     queue.limit = min(core.tuning.tx_queue.max_chunks, max(
         core.tuning.tx_queue.min_chunks,
-        core.config.refill_ns * core.config.link_bits_per_ns / 8 / core.config.packet_bytes))
+        core.config.refill_ns * bits_per_ns / 8 / core.config.packet_bytes))
 
 
 cdef inline bint tx_queue_is_full(const TxQueue* queue) noexcept nogil:

@@ -1,4 +1,4 @@
-# The congestion window of one peer, which protects the fabric as credit protects the last hop.
+# The congestion window of one route, which protects the fabric as credit protects the last hop.
 #
 # As in Swift, it grows while delay is below a target, and is cut once a round trip in proportion to
 # the excess. Unlike Swift's, it never falls below one chunk; it follows one-way delay averaged over

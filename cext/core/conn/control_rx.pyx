@@ -4,7 +4,8 @@ from cext.base.check cimport check
 from cext.base.pool cimport pool_give, pool_take
 from cext.core.packet cimport (
     EAGER_BYTES_MAX, FRAME_CLOSE, FRAME_CTS, FRAME_EAGER, FRAME_FENCE, FRAME_JOIN, FRAME_OFFER,
-    FRAME_OPEN, FRAME_OVERSIZE, PRIORITIES, Close, Cts, Eager, Frame, Offer, Open, Oversize, QpInfo)
+    FRAME_OPEN, FRAME_OVERSIZE, PRIORITIES, Close, Cts, Eager, Frame, Offer, Open, Oversize, QpInfo,
+    cts_bytes)
 
 
 cdef public void control_rx_init(ControlRx* stream, Pool* segments, uint32_t origin) noexcept nogil:
@@ -18,7 +19,7 @@ cdef bint is_well_formed(const Frame* frame) noexcept nogil:
     if frame_holds_number(frame.kind):
         return frame.length == sizeof(uint64_t)
     if frame.kind == FRAME_CTS:
-        return frame.length == sizeof(Cts) and frame.priority < PRIORITIES
+        return cts_bytes(1) <= frame.length <= sizeof(Cts) and frame.priority < PRIORITIES
     if frame.kind == FRAME_EAGER:
         return sizeof(Eager) <= frame.length <= sizeof(Eager) + EAGER_BYTES_MAX
     if frame.kind == FRAME_OVERSIZE:

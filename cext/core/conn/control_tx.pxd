@@ -8,6 +8,7 @@ from libc.stdint cimport uint32_t, uint64_t
 from cext.base.list cimport List, ListNode, list_first, list_pop
 from cext.base.pool cimport Pool, pool_give
 from cext.core.conn.schedule cimport Due
+from cext.core.conn.session cimport Session
 from cext.core.packet cimport CONTROL_SPAN, SEGMENT_BYTES, ahead
 
 cdef struct Segment:
@@ -18,7 +19,8 @@ cdef struct Segment:
     char bytes[SEGMENT_BYTES]   # the low half of the index, then frames
 
 cdef struct ControlTx:
-    Due* due
+    Session* session
+    Due* due                # of the one route that carries the segments
     Pool* segments
     List unsent             # the last one may have room for more frames
     uint64_t made           # index of the next segment
@@ -26,7 +28,7 @@ cdef struct ControlTx:
     uint32_t span           # the most segments that may be unconfirmed
     uint32_t close_barrier  # the peer must apply all before this one before it completes a send
 
-cdef extern void control_tx_init(ControlTx* stream, Due* due, Pool* segments) noexcept nogil
+cdef extern void control_tx_init(ControlTx* stream, Session* session, Pool* segments) noexcept nogil
 # Adds a frame, and returns its `length` bytes of body for the caller to fill. If memory is short,
 # it returns NULL and has the session fail.
 cdef extern void* control_tx_append(
@@ -35,6 +37,10 @@ cdef extern void* control_tx_append(
 cdef extern void control_tx_append_number(
     ControlTx* stream, int kind, uint64_t target, uint64_t number) noexcept nogil
 cdef extern void control_tx_destroy(ControlTx* stream) noexcept nogil
+
+
+cdef inline void control_tx_move(ControlTx* stream, Due* due) noexcept nogil:
+    stream.due = due
 
 
 cdef inline Segment* control_tx_peek(const ControlTx* stream) noexcept nogil:

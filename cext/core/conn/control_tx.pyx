@@ -9,11 +9,13 @@ from cext.core.conn.session cimport session_fail_later
 from cext.core.packet cimport Frame
 
 
-cdef public void control_tx_init(ControlTx* stream, Due* due, Pool* segments) noexcept nogil:
-    stream.due = due
+cdef public void control_tx_init(
+    ControlTx* stream, Session* session, Pool* segments,
+) noexcept nogil:
+    stream.session = session
     stream.segments = segments
     stream.span = 1         # until the peer allows more
-    stream.made = stream.confirmed = stream.close_barrier = due.session.core.config.origin
+    stream.made = stream.confirmed = stream.close_barrier = session.core.config.origin
 
 
 cdef public void* control_tx_append(
@@ -25,7 +27,7 @@ cdef public void* control_tx_append(
     if segment == NULL or segment.length + sizeof(Frame) + length > SEGMENT_BYTES:
         segment = <Segment*>pool_take(stream.segments)
         if segment == NULL:
-            session_fail_later(stream.due.session, E_MEMORY)
+            session_fail_later(stream.session, E_MEMORY)
             return NULL
         segment.index = stream.made
         stream.made += 1

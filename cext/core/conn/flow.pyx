@@ -8,7 +8,7 @@ from cext.core.conn.control_tx cimport control_tx_append
 from cext.core.conn.session cimport session_add_flow, session_add_pending
 from cext.core.packet cimport (
     FRAME_CLOSE, FRAME_OPEN, HANDLE_MAGIC, PROTOCOL_VERSION, WIRE_UDP, Open, address_is_ipv4,
-    wire_name)
+    ports_are_valid, wire_name)
 
 
 cdef public Flow* flow_create(
@@ -26,7 +26,7 @@ cdef public Flow* flow_create(
 
 
 cdef public void flow_connect(Flow* flow, ControlTx* control) noexcept nogil:
-    cdef Session* session = control.due.session
+    cdef Session* session = control.session
     if flow.session == NULL:
         flow.session = session
         session_add_flow(session, &flow.node, flow)
@@ -90,7 +90,9 @@ cdef public void flow_read_close(
 cdef public int handle_check(const Core* core, const Handle* handle, Fault* fault) noexcept nogil:
     cdef char name[NAME_BYTES]
     cdef bint ipv4 = address_is_ipv4(&handle.address)
-    if handle.magic != HANDLE_MAGIC:
+    if handle.magic != HANDLE_MAGIC or (
+            handle.version == PROTOCOL_VERSION
+            and not ports_are_valid(handle.ports, handle.striped)):
         return fault_set(
             fault, E_HANDLE,
             "the handle is foreign: it was not made by uccl-py, or was damaged on the way. Every "

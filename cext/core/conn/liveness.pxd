@@ -1,5 +1,6 @@
-# When to probe a peer, and when to give it up. It is like QUIC's probe timeout, but backs off more
-# slowly and only so far, because each probe tries another path.
+# When to probe a route, and when to give the peer up.
+# It is like QUIC's probe timeout, but backs off more slowly and only so far, because each probe
+# tries another path.
 #
 # No timer declares a chunk lost. It only sends a probe, whose ACK is the evidence, so a peer that
 # is merely descheduled costs a few headers. Time counts against a peer only from one probe to the
@@ -7,11 +8,13 @@
 
 from libc.stdint cimport int64_t, uint32_t
 
+from cext.core.conn.route_ends cimport RouteEnds
 from cext.core.conn.session cimport Session
-from cext.core.context cimport NEVER, Config, Core, scaled
-from cext.core.tuning cimport LivenessTuning
+from cext.core.context cimport NEVER, Core, scaled
+from cext.core.tuning cimport FailoverTuning, LivenessTuning
 
 cdef struct Liveness:
+    const RouteEnds* ends
     const Session* session
     bint waiting            # the peer owes us an ACK or a grant
     int backoff             # probes since the last progress
@@ -22,6 +25,9 @@ cdef struct Liveness:
     int64_t stuck_ns        # time in which it sent packets but did not acknowledge stuck_sequence
     int64_t stuck_checked_ns
     uint32_t stuck_sequence
+    uint32_t unanswered     # rounds of probes since the peer last told of a packet of ours
+    int64_t asked_ns        # when the first of those went
+    bint has_worked         # the peer has ever told of one
 
 # Adds the time since the last probe to the silence. `timeout_ns`, here and below, is how long an
 # ACK may reasonably take.
@@ -35,8 +41,21 @@ cdef extern int liveness_diagnose(
     const Liveness* liveness, int64_t delivered_ns, char* why, size_t size) noexcept nogil
 
 
-cdef inline void liveness_init(Liveness* liveness, const Session* session) noexcept nogil:
-    liveness.session = session
+cdef inline void liveness_init(Liveness* liveness, const RouteEnds* ends) noexcept nogil:
+    liveness.ends = ends
+    liveness.session = ends.session
+
+
+cdef inline void liveness_restart(Liveness* liveness) noexcept nogil:
+    # Forgets what was held against a route that had been left.
+    liveness.silence_ns = liveness.silent_probes = liveness.stuck_checked_ns = liveness.stuck_ns = 0
+    liveness.unanswered = 0
+    liveness_on_progress(liveness, liveness.session.core.now_ns)
+
+
+cdef inline void liveness_on_answer(Liveness* liveness) noexcept nogil:
+    liveness.unanswered = 0
+    liveness.has_worked = True
 
 
 cdef inline void liveness_on_packet(Liveness* liveness, int64_t now_ns) noexcept nogil:
@@ -57,6 +76,9 @@ cdef inline void liveness_on_probe(Liveness* liveness) noexcept nogil:
     cdef const Core* core = liveness.session.core
     liveness.probed_ns = core.now_ns
     liveness.silent_probes += 1
+    if liveness.unanswered == 0:
+        liveness.asked_ns = core.now_ns
+    liveness.unanswered += 1
     liveness.backoff = min(liveness.backoff + 1, core.tuning.liveness.backoff_max_probes)
 
 
@@ -74,15 +96,24 @@ cdef inline bint liveness_is_searching(const Liveness* liveness) noexcept nogil:
         and liveness.silence_ns >= tuning.search_silence_ns)
 
 
-cdef inline int64_t peer_timeout(const Session* session) noexcept nogil:
-    # For how long the peer may be silent; 0 is for ever.
-    cdef const Config* config = &session.core.config
-    return config.peer_timeout_ns if session.established else config.connect_timeout_ns
+cdef inline int64_t liveness_suspect_time(const Liveness* liveness) noexcept nogil:
+    # From when a port may be blamed for the probes that have gone unanswered; or NEVER.
+    cdef const FailoverTuning* tuning = &liveness.session.core.tuning.failover
+    if liveness.unanswered < tuning.suspect_probes or not liveness.waiting:
+        return NEVER
+    return liveness.asked_ns + (
+        tuning.suspect_ns if liveness.has_worked else tuning.first_suspect_ns)
+
+
+cdef inline bint liveness_asks_in_vain(const Liveness* liveness) noexcept nogil:
+    cdef const Core* core = liveness.session.core
+    return liveness.unanswered >= core.tuning.failover.suspect_probes and (
+        core.now_ns - liveness.asked_ns > core.tuning.failover.vain_ns)
 
 
 cdef inline int64_t stuck_timeout(const Session* session) noexcept nogil:
     # A long peer timeout is for peers that pause, and one that takes our later packets has not.
-    return min(peer_timeout(session), session.core.tuning.liveness.black_hole_ns)
+    return min(session.timeout_ns, session.core.tuning.liveness.black_hole_ns)
 
 
 cdef inline int64_t check_interval(const Session* session, int64_t timeout_ns) noexcept nogil:
@@ -106,15 +137,15 @@ cdef inline int64_t probe_interval(const Liveness* liveness, int64_t timeout_ns)
         interval = min(
             liveness_backed_off(liveness, timeout_ns),
             max(timeout_ns, tuning.probe_interval_max_ns))
-    if peer_timeout(session) != 0:
-        interval = min(interval, check_interval(session, peer_timeout(session)))
+    if session.timeout_ns != 0:
+        interval = min(interval, check_interval(session, session.timeout_ns))
     return interval
 
 
 cdef inline int64_t probe_deadline(const Liveness* liveness, int64_t timeout_ns) noexcept nogil:
     if liveness.waiting:
         return liveness.probed_ns + probe_interval(liveness, timeout_ns)
-    if liveness.session.pending != 0:
+    if liveness.session.pending != 0 and liveness.ends.sending:
         return max(liveness.probed_ns, liveness.heard_ns) + probe_interval(liveness, timeout_ns)
     return NEVER
 
@@ -122,6 +153,6 @@ cdef inline int64_t probe_deadline(const Liveness* liveness, int64_t timeout_ns)
 cdef inline int64_t stuck_deadline(const Liveness* liveness, bint unacknowledged) noexcept nogil:
     # This has a deadline of its own, because other traffic can keep probes from falling due.
     cdef const Session* session = liveness.session
-    if not unacknowledged or peer_timeout(session) == 0:
+    if not unacknowledged or session.timeout_ns == 0:
         return NEVER
     return liveness.stuck_checked_ns + check_interval(session, stuck_timeout(session))

@@ -1,6 +1,7 @@
 from libc.stdio cimport snprintf
 
 from cext.base.fault cimport E_PEER_FAILED, E_UNREACHABLE, OK
+from cext.core.context cimport Config
 from cext.core.packet cimport WIRE_UDP
 
 
@@ -21,7 +22,7 @@ cdef public void liveness_count_stuck(
         liveness.stuck_sequence = oldest
         liveness.stuck_ns = 0
     elif delivered_ns > liveness.stuck_checked_ns:
-        liveness.stuck_ns += check_interval(session, peer_timeout(session))
+        liveness.stuck_ns += check_interval(session, session.timeout_ns)
     elif liveness.heard_ns > liveness.stuck_checked_ns:
         liveness.stuck_ns += check_interval(session, stuck_timeout(session))
     liveness.stuck_checked_ns = session.core.now_ns
@@ -32,10 +33,14 @@ cdef public int liveness_diagnose(
 ) noexcept nogil:
     cdef const Session* session = liveness.session
     cdef const Config* config = &session.core.config
-    cdef int64_t limit = peer_timeout(session)
+    cdef int64_t limit = session.timeout_ns
     cdef const char* form
     if limit == 0 or max(liveness.silence_ns, liveness.stuck_ns) < limit:
         return OK
+    if session.died_ns != 0:
+        snprintf(
+            why, size, "has gone: its process was killed, or exited without closing. See its log")
+        return E_PEER_FAILED
     if not session.established and config.wire == WIRE_UDP:
         snprintf(
             why, size,
@@ -43,7 +48,7 @@ cdef public int liveness_diagnose(
             "blocks either, set UCCL_PY_PORT_RANGE to ports that it passes. On rails with no route "
             "between them, set NCCL_CROSS_NIC=0. Otherwise check that it is running, and "
             "UCCL_PY_IFNAME, with `uccl-bench doctor`, or raise UCCL_PY_CONNECT_TIMEOUT",
-            limit / 1e9, <unsigned>session.address.port, <unsigned>config.address.port)
+            limit / 1e9, <unsigned>session.ports.each[0].port, <unsigned>config.address.port)
         return E_UNREACHABLE
     if not session.established:
         form = (

@@ -1,46 +1,51 @@
-# Which peers have something to transmit, in round-robin order. It is harmless for a peer to be
-# listed with nothing to send.
+# Which of a port's routes have something to transmit, in round-robin order. It is harmless for a
+# route to be listed with nothing to send.
 
 from libc.stdint cimport uint32_t, uint64_t
 
 from cext.base.list cimport List, ListNode, list_append, list_remove
+from cext.core.conn.route_ends cimport RouteEnds
 from cext.core.conn.session cimport Session
 
 cdef struct Schedule:
-    List control            # sessions that may have a control packet or a hello to send
-    List data               # sessions that may have a chunk to send
-    uint32_t backlogged     # sessions that have chunks waiting, whether or not those may go
+    List control            # routes that may have a control packet or a hello to send
+    List data               # routes that may have a chunk to send
+    uint32_t backlogged     # routes that have chunks waiting, whether or not those may go
 
 cdef struct Due:
-    # What is due to one peer.
+    # What is due on one route.
     Schedule* schedule
+    RouteEnds* ends
     Session* session
     ListNode control_node
     ListNode data_node
-    bint hello              # a hello, or a welcome once the session is established
+    bint hello
+    bint welcome
     bint ack
     bint backlogged         # it is counted in the schedule
     int probes
     uint64_t path_probes    # bit i: path i is to be probed
 
 
-cdef inline void schedule_init(Due* due, Schedule* schedule, Session* session) noexcept nogil:
+cdef inline void schedule_init(Due* due, Schedule* schedule, RouteEnds* ends) noexcept nogil:
     due.schedule = schedule
-    due.session = session
+    due.ends = ends
+    due.session = ends.session
 
 
 cdef inline void schedule_control(Due* due) noexcept nogil:
     if due.control_node.owner == NULL:
-        list_append(&due.schedule.control, &due.control_node, due.session)
+        list_append(&due.schedule.control, &due.control_node, due.ends)
 
 
 cdef inline void schedule_data(Due* due) noexcept nogil:
     if due.data_node.owner == NULL:
-        list_append(&due.schedule.data, &due.data_node, due.session)
+        list_append(&due.schedule.data, &due.data_node, due.ends)
 
 
-cdef inline void schedule_hello(Due* due) noexcept nogil:
-    due.hello = True
+cdef inline void schedule_greeting(Due* due, bint welcome) noexcept nogil:
+    due.hello |= not welcome
+    due.welcome |= welcome
     schedule_control(due)
 
 
@@ -73,8 +78,9 @@ cdef inline void unschedule_data(Due* due) noexcept nogil:
     list_remove(&due.schedule.data, &due.data_node)
 
 
-cdef inline void unschedule_hello(Due* due) noexcept nogil:
-    due.hello = False
+cdef inline void unschedule_greeting(Due* due, bint welcome) noexcept nogil:
+    due.hello &= welcome
+    due.welcome &= not welcome
 
 
 cdef inline void unschedule_ack(Due* due) noexcept nogil:

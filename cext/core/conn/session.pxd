@@ -10,10 +10,11 @@ from cext.base.list cimport List, ListNode, list_append, list_remove
 from cext.base.pool cimport Pool
 from cext.core.conn.timers cimport Timer, Timers
 from cext.core.context cimport Core
-from cext.core.packet cimport NAME_BYTES, Address, Hello, ahead
+from cext.core.packet cimport NAME_BYTES, Address, Hello, PortList
 
 cdef enum:
     RESETS_MAX = 8
+    DEATHS_KEPT = 64
 
 cdef struct Session:
     uint64_t id             # our session id, which the peer puts in its packets
@@ -21,9 +22,6 @@ cdef struct Session:
     Sessions* table
     Session* same_bucket
     uint64_t engine         # the peer's engine id
-    Address address
-    char name[NAME_BYTES]
-    void* wire_state        # the wire keeps here what it needs for this address; starts as NULL
     bint established
     uint32_t chunk_bytes    # from the smaller packet size of the two ends
     uint32_t credit_bytes   # what one credit pays for
@@ -32,18 +30,25 @@ cdef struct Session:
     uint64_t incarnation    # orders the sessions that this engine has made
     uint64_t remote_id      # the peer's session id, which we put in our packets
     uint64_t remote_incarnation
-    uint64_t number         # of the next packet; only the low half travels, and 0 means "none"
-    uint32_t newest_header  # number of the newest packet to arrive; older ones' demand is stale
-    uint32_t newest_grant   # number of the newest control packet; older ones' grants are stale
+    uint32_t remote_origin  # the first value of the peer's counters
+    int64_t timeout_ns      # for how long the peer may be silent; 0 is for ever
+    int64_t died_ns         # when its process was said to have died; 0 if it was not
     List flows
     uint32_t pending        # unfinished requests, and flows that wait to be accepted
     int failure             # a fault code, if the peer is to be dropped when its timer next fires
     Timer timer
+    char name[NAME_BYTES]
+    PortList ports          # the peer's
 
 cdef struct Reset:
     Address address
     uint64_t session
     uint8_t flags
+
+cdef struct Resets:
+    # Those that one port has yet to send.
+    uint32_t count
+    Reset each[RESETS_MAX]
 
 cdef struct Sessions:
     Core* core
@@ -53,54 +58,37 @@ cdef struct Sessions:
     Session** buckets       # a hash table by engine id
     uint32_t size           # of that table; a power of two, at least the number of sessions
     Timers timers
-    Reset resets[RESETS_MAX]    # waiting to be sent
-    uint32_t reset_count
+    uint64_t deaths[DEATHS_KEPT]    # a ring of the engines that were last said to have died
+    uint32_t death_count
 
 cdef extern void sessions_init(Sessions* table, Core* core, size_t record_bytes) noexcept nogil
 cdef extern void sessions_destroy(Sessions* table) noexcept nogil
 cdef extern Session* sessions_find(const Sessions* table, uint64_t engine) noexcept nogil
 # Doubles the table. False if memory is short.
 cdef extern bint sessions_grow(Sessions* table) noexcept nogil
+# Remembers that an engine's process has died, for its present session or a later one.
+cdef extern void sessions_on_death(Sessions* table, uint64_t engine) noexcept nogil
 # Queues a reset, unless too many are waiting.
-cdef extern void sessions_queue_reset(
-    Sessions* table, const Address* address, uint64_t session, uint8_t flags) noexcept nogil
+cdef extern void resets_add(
+    Resets* resets, const Address* address, uint64_t session, uint8_t flags) noexcept nogil
 
 # The table must have room. NULL if memory is short.
 cdef extern Session* session_create(
-    Sessions* table, uint64_t engine, const Address* address, const char* name) noexcept nogil
+    Sessions* table, uint64_t engine, const PortList* ports, const char* name) noexcept nogil
 cdef extern void session_establish(Session* session, const Hello* hello) noexcept nogil
-cdef extern void session_write_hello(const Session* session, Hello* hello) noexcept nogil
+# Returns the bytes of it that travel.
+cdef extern uint32_t session_write_hello(const Session* session, Hello* hello) noexcept nogil
+# A peer that is said to have died gets only a short timeout. One that answers after all gets its
+# usual timeout back.
+cdef extern void session_set_died(Session* session, bint died) noexcept nogil
 # Has the peer dropped by its next timer, because the caller is still using its record.
 cdef extern void session_fail_later(Session* session, int code) noexcept nogil
 cdef extern void session_free(Session* session) noexcept nogil
 
 
-cdef inline const Reset* sessions_take_reset(Sessions* table) noexcept nogil:
-    table.reset_count -= 1
-    return &table.resets[table.reset_count]
-
-
-cdef inline uint32_t session_take_number(Session* session) noexcept nogil:
-    session.number += 1
-    return <uint32_t>(session.number - 1)
-
-
-cdef inline bint session_on_header(Session* session, uint32_t number) noexcept nogil:
-    # Notes an arrival, and says whether it is the newest so far.
-    if ahead(number, session.newest_header) <= 0:
-        return False
-    session.newest_header = number
-    if ahead(number, session.newest_grant) > 1 << 30:
-        session.newest_grant += 1 << 29     # keeps the two close enough for `ahead` to compare
-    return True
-
-
-cdef inline bint session_on_grant(Session* session, uint32_t number) noexcept nogil:
-    # Notes the arrival of a control packet, and says whether it is the newest of those.
-    if ahead(number, session.newest_grant) <= 0:
-        return False
-    session.newest_grant = number
-    return True
+cdef inline const Reset* resets_take(Resets* resets) noexcept nogil:
+    resets.count -= 1
+    return &resets.each[resets.count]
 
 
 cdef inline void session_add_flow(Session* session, ListNode* node, void* flow) noexcept nogil:

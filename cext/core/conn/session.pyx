@@ -6,7 +6,7 @@ from cext.base.pool cimport pool_at, pool_destroy, pool_give, pool_init, pool_ta
 from cext.base.rng cimport random_next
 from cext.core.conn.timers cimport timer_clear, timer_set, timers_reserve
 from cext.core.context cimport Config, credit_size
-from cext.core.packet cimport DATA_HEADER_BYTES
+from cext.core.packet cimport DATA_HEADER_BYTES, hello_bytes, port_list
 
 
 cdef public void sessions_init(Sessions* table, Core* core, size_t record_bytes) noexcept nogil:
@@ -54,16 +54,37 @@ cdef public bint sessions_grow(Sessions* table) noexcept nogil:
     return True
 
 
-cdef public void sessions_queue_reset(
-    Sessions* table, const Address* address, uint64_t session, uint8_t flags,
+cdef public void sessions_on_death(Sessions* table, uint64_t engine) noexcept nogil:
+    table.deaths[table.death_count % DEATHS_KEPT] = engine
+    table.death_count += 1
+
+
+cdef bint has_died(const Sessions* table, uint64_t engine) noexcept nogil:
+    cdef uint32_t i
+    for i in range(min(table.death_count, <uint32_t>DEATHS_KEPT)):
+        if table.deaths[i] == engine:
+            return True
+    return False
+
+
+cdef public void resets_add(
+    Resets* resets, const Address* address, uint64_t session, uint8_t flags,
 ) noexcept nogil:
-    if table.reset_count < RESETS_MAX:
-        table.resets[table.reset_count] = Reset(address[0], session, flags)
-        table.reset_count += 1
+    if resets.count < RESETS_MAX:
+        resets.each[resets.count] = Reset(address[0], session, flags)
+        resets.count += 1
+
+
+cdef public void session_set_died(Session* session, bint died) noexcept nogil:
+    cdef const Core* core = session.core
+    session.died_ns = core.now_ns if died else 0
+    session.timeout_ns = (
+        core.tuning.liveness.dead_peer_ns if died
+        else core.config.peer_timeout_ns if session.established else core.config.connect_timeout_ns)
 
 
 cdef public Session* session_create(
-    Sessions* table, uint64_t engine, const Address* address, const char* name,
+    Sessions* table, uint64_t engine, const PortList* ports, const char* name,
 ) noexcept nogil:
     check(table.records.used < table.size, "the table and the heap have room for every session")
     cdef Session* session = <Session*>pool_take_stamped(
@@ -75,12 +96,12 @@ cdef public Session* session_create(
     session.credit_bytes = table.core.credit_bytes      # until the peer's hello
     session.chunk_credits = table.core.chunk_credits
     session.engine = engine
-    session.address = address[0]
+    session.ports = ports[0]
     copy_printable(session.name, NAME_BYTES, name, NAME_BYTES)
     insert(table, session)
     table.incarnations += 1
     session.incarnation = table.incarnations
-    session.number = (<uint64_t>1 << 32) + table.core.config.origin
+    session_set_died(session, has_died(table, engine))
     return session
 
 
@@ -95,11 +116,15 @@ cdef public void session_establish(Session* session, const Hello* hello) noexcep
     session.chunk_credits = (packet_bytes - DATA_HEADER_BYTES) // session.credit_bytes
     session.copy_credits = min(copy_bytes // session.credit_bytes, session.chunk_credits)
     session.chunk_bytes = session.chunk_credits * session.credit_bytes
-    session.newest_header = session.newest_grant = hello.origin - 1
+    session.remote_origin = hello.origin
+    if hello.ports >= session.ports.count:      # a handle may list only the first few
+        session.ports = port_list(hello.ports, hello.striped, &session.ports.each[0], hello.others)
+    session_set_died(session, session.died_ns != 0)
 
 
-cdef public void session_write_hello(const Session* session, Hello* hello) noexcept nogil:
+cdef public uint32_t session_write_hello(const Session* session, Hello* hello) noexcept nogil:
     cdef const Config* config = &session.core.config
+    cdef const PortList* ports = &session.core.ports
     memset(hello, 0, sizeof(Hello))
     hello.engine = session.table.engine
     hello.session = session.id
@@ -110,6 +135,10 @@ cdef public void session_write_hello(const Session* session, Hello* hello) noexc
     hello.address = config.address
     memcpy(hello.name, config.name, NAME_BYTES)
     hello.wire = config.wire
+    hello.ports = ports.count
+    hello.striped = ports.striped
+    memcpy(hello.others, &ports.each[1], sizeof(hello.others))
+    return hello_bytes(ports.count)
 
 
 cdef public void session_fail_later(Session* session, int code) noexcept nogil:

@@ -1,4 +1,4 @@
-# The sender's record of what is unacknowledged, and the rule that declares it lost.
+# The sender's record of what is unacknowledged on one route, and the rule that declares it lost.
 #
 # Paths overtake one another, so a gap in the sequence proves nothing. As in RACK, a packet is lost
 # when another has arrived that left more than a reordering window after it. Unlike RACK, this uses
@@ -34,6 +34,7 @@ cdef struct Sent:
     uint32_t booked_ns      # how much of sent_ns is a wait that the pacer only predicted
     uint8_t path
     uint8_t refusals        # times that a NIC has refused it
+    uint8_t paid_by         # once it has moved: the pair whose credit paid for it, plus one
     uint64_t pipe           # id of the pipe that it last went by, or 0
     uint64_t ordinal        # chunks that went by that pipe before it
     List* in_pipe           # that pipe's list of chunks that the NIC has not finished with, or NULL
@@ -45,15 +46,20 @@ cdef struct Sent:
     bint resent
     bint lagging            # it is on a very late path
 
+cdef struct Sequence:
+    # The numbers of one peer's chunks, which all its routes share.
+    uint32_t next
+    uint32_t acknowledged   # every chunk before this has arrived
+
 cdef struct Recovery:
     const Core* core
+    Sequence* sequence
     Pool* records
     ControlTx* control
     Paths* paths
     const Window* window
     List chunks
     List segments
-    uint32_t sequence       # of the next chunk
     uint32_t inflight       # the cost of the chunks that are sent, and neither landed nor lost
     uint32_t unacked_chunks  # lost and landed ones included
     uint32_t lagging        # chunks in flight on very late paths
@@ -67,7 +73,8 @@ cdef struct Recovery:
     uint64_t chunks_resent, segments_resent
 
 cdef extern void recovery_init(
-    Recovery* recovery, Pool* records, ControlTx* control, Paths* paths, const Window* window,
+    Recovery* recovery, Pool* records, Sequence* sequence, ControlTx* control, Paths* paths,
+    const Window* window,
 ) noexcept nogil
 cdef extern void recovery_destroy(Recovery* recovery) noexcept nogil
 # Makes a record for the next chunk, or for the next unsent segment. If memory is short, it returns
@@ -90,6 +97,10 @@ cdef extern int64_t recovery_reorder_window(const Recovery* recovery) noexcept n
 cdef extern int64_t recovery_loss_threshold(
     const Recovery* recovery, const Sent* sent, int64_t window_ns) noexcept nogil
 cdef extern void recovery_mark_lost(Recovery* recovery, Sent* sent) noexcept nogil
+# Hands a record to another route, which sends it again unless a pipe has delivered it. `pair` is
+# the old route's.
+cdef extern void recovery_move(
+    Recovery* recovery, Sent* sent, uint32_t pair, Recovery* heir) noexcept nogil
 # Marks as lost all but the first `landed` chunks that went by a pipe.
 cdef extern void recovery_on_fenced(
     Recovery* recovery, uint64_t pipe, uint64_t landed) noexcept nogil
@@ -109,9 +120,17 @@ cdef inline bint recovery_is_empty(const Recovery* recovery) noexcept nogil:
     return recovery.chunks.first == NULL and recovery.segments.first == NULL
 
 
-cdef inline bint recovery_has_room(const Recovery* recovery) noexcept nogil:
-    cdef const ListNode* oldest = recovery.chunks.first
-    return oldest == NULL or recovery.sequence - (<Sent*>oldest.owner).sequence < SEQUENCE_SPAN
+cdef inline void sequence_init(Sequence* sequence, uint32_t origin) noexcept nogil:
+    sequence.next = sequence.acknowledged = origin
+
+
+cdef inline void sequence_on_ack(Sequence* sequence, uint32_t acknowledged) noexcept nogil:
+    if acknowledged - sequence.acknowledged <= sequence.next - sequence.acknowledged:
+        sequence.acknowledged = acknowledged
+
+
+cdef inline bint sequence_has_room(const Sequence* sequence) noexcept nogil:
+    return sequence.next - sequence.acknowledged < SEQUENCE_SPAN
 
 
 cdef inline Sent* recovery_next_overtaken(const Recovery* recovery, ListNode* node) noexcept nogil:

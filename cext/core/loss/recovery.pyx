@@ -1,38 +1,39 @@
 from cext.base.check cimport check
 from cext.base.fault cimport E_MEMORY, E_PEER_FAILED
-from cext.base.list cimport list_append, list_next, list_remove
+from cext.base.list cimport list_append, list_insert, list_next, list_remove
 from cext.base.pool cimport pool_give, pool_take
 from cext.core.conn.control_tx cimport control_tx_free, control_tx_take
 from cext.core.conn.session cimport session_fail_later
 from cext.core.context cimport scaled
-from cext.core.packet cimport CONTROL_SPAN
+from cext.core.packet cimport ahead
 from cext.core.path.paths cimport paths_on_delivery, paths_on_sent
 from cext.core.tuning cimport RecoveryTuning
 
 
 cdef public void recovery_init(
-    Recovery* recovery, Pool* records, ControlTx* control, Paths* paths, const Window* window,
+    Recovery* recovery, Pool* records, Sequence* sequence, ControlTx* control, Paths* paths,
+    const Window* window,
 ) noexcept nogil:
     recovery.core = window.core
     recovery.records = records
     recovery.control = control
     recovery.paths = paths
     recovery.window = window
-    recovery.sequence = window.core.config.origin
+    recovery.sequence = sequence
 
 
 cdef public Sent* recovery_add(Recovery* recovery, bint segment) noexcept nogil:
     cdef Sent* sent = <Sent*>pool_take(recovery.records)
     if sent == NULL:
-        session_fail_later(recovery.control.due.session, E_MEMORY)
+        session_fail_later(recovery.control.session, E_MEMORY)
         return NULL
     if segment:
         sent.segment = control_tx_take(recovery.control)
         sent.sequence = <uint32_t>sent.segment.index
     else:
-        check(recovery_has_room(recovery), "the receiver's bitmap covers every chunk in flight")
-        sent.sequence = recovery.sequence
-        recovery.sequence += 1
+        check(sequence_has_room(recovery.sequence), "the receiver's bitmap covers every chunk")
+        sent.sequence = recovery.sequence.next
+        recovery.sequence.next += 1
         recovery.unacked_chunks += 1
     list_append(recovery_list(recovery, segment), &sent.node, sent)
     return sent
@@ -55,8 +56,8 @@ cdef inline void count(Recovery* recovery, const Sent* sent, int change) noexcep
     elif not sent.landed:
         recovery.inflight += change * sent.chunk.credits
     check(
-        <int>recovery.inflight >= 0 and recovery.lost_chunks <= SEQUENCE_SPAN
-        and recovery.lost_segments <= CONTROL_SPAN, "no total of records goes below zero")
+        <int>recovery.inflight >= 0 and <int>recovery.lost_chunks >= 0
+        and <int>recovery.lost_segments >= 0, "no total of records goes below zero")
 
 
 cdef public void recovery_on_sent(
@@ -85,6 +86,30 @@ cdef public void recovery_mark_lost(Recovery* recovery, Sent* sent) noexcept nog
     sent.lagging = sent.landed = False
     sent.lost = True
     count(recovery, sent, 1)
+
+
+cdef public void recovery_move(
+    Recovery* recovery, Sent* sent, uint32_t pair, Recovery* heir,
+) noexcept nogil:
+    cdef bint is_chunk = sent.segment == NULL
+    cdef List* records = recovery_list(heir, not is_chunk)
+    cdef ListNode* previous = records.last
+    count(recovery, sent, -1)
+    recovery.lagging -= sent.lagging
+    recovery.unacked_chunks -= is_chunk
+    list_remove(recovery_list(recovery, not is_chunk), &sent.node)
+    # A fence has marked as lost all that its pipe did not deliver.
+    sent.landed = sent.pipe != 0 and not sent.lost
+    sent.lost = not sent.landed
+    sent.resent = True
+    sent.lagging = sent.in_host = False
+    sent.number = 0
+    sent.paid_by = sent.paid_by or pair + 1
+    while previous != NULL and ahead((<Sent*>previous.owner).sequence, sent.sequence) > 0:
+        previous = previous.previous
+    list_insert(records, previous, &sent.node, sent)
+    heir.unacked_chunks += is_chunk
+    count(heir, sent, 1)
 
 
 cdef inline void note_delivery(Recovery* recovery, const Sent* sent) noexcept nogil:
@@ -165,7 +190,7 @@ cdef public void recovery_on_fenced(
     while sent != NULL:
         if sent.pipe == pipe and sent.ordinal >= landed:
             if sent.placed:     # the NIC was wrong, and the payload is no longer ours to send
-                session_fail_later(recovery.control.due.session, E_PEER_FAILED)
+                session_fail_later(recovery.control.session, E_PEER_FAILED)
             recovery_mark_lost(recovery, sent)
         sent = <Sent*>list_next(&sent.node)
 

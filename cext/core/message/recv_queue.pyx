@@ -12,13 +12,13 @@ from cext.core.message.request cimport (
     STAGE_MATCHED, STAGE_UNMATCHED, Buffer, Place, eager_cost, request_finish, request_is_live)
 from cext.core.packet cimport (
     CHUNK_ALIGN, EAGER_ALLOWANCE_MAX, FLAG_LAST, FRAME_CANCEL, FRAME_CTS, FRAME_DROPPED,
-    MEMORY_DEVICE, MEMORY_PLAIN, Cts)
+    MEMORY_DEVICE, MEMORY_PLAIN, Cts, cts_bytes)
 
 
 cdef public void recv_queue_init(
     RecvQueue* queue, ControlTx* control, Requests* requests, Pool* unexpected_messages,
 ) noexcept nogil:
-    queue.session = control.due.session
+    queue.session = control.session
     queue.control = control
     queue.requests = requests
     queue.unexpected_messages = unexpected_messages
@@ -80,16 +80,19 @@ cdef void free_unexpected(
 
 cdef void post_buffer(RecvQueue* queue, RecvFlow* flow, Request* request) noexcept nogil:
     cdef const Buffer* buffer = &request.buffer
+    cdef uint32_t port
+    cdef uint32_t ports = 1 if buffer.memory == MEMORY_PLAIN else queue.session.core.ports.count
     cdef Cts* cts = <Cts*>control_tx_append(
-        queue.control, FRAME_CTS, flow.flow.remote_id, sizeof(Cts), buffer.priority)
+        queue.control, FRAME_CTS, flow.flow.remote_id, cts_bytes(ports), buffer.priority)
     if cts != NULL:
         cts.buffer = request.id
         cts.tag = buffer.tag
         cts.capacity = buffer.length
         cts.address = <uintptr_t>buffer.data if buffer.memory != MEMORY_PLAIN else 0
-        cts.rkey = buffer.rkey
         cts.memory = buffer.memory
         cts.note = buffer.note
+        for port in range(ports):
+            cts.rkeys[port] = buffer.rkeys[port]
     request.index = flow.post_count
     flow.post_count += 1
     request.awaited_credits = cost_to_fill(queue, request)

@@ -11,7 +11,7 @@ from cext.base.list cimport List, ListNode
 from cext.base.pool cimport Pool
 from cext.core.conn.flow cimport Flow
 from cext.core.context cimport Callback, Core
-from cext.core.packet cimport EAGER_OVERHEAD_BYTES, Cts
+from cext.core.packet cimport EAGER_OVERHEAD_BYTES, PORTS_MAX, Cts
 
 cdef enum:
     GROUP_MAX = 8           # buffers in one receive
@@ -29,8 +29,8 @@ cdef struct Buffer:
     int priority            # 0 to PRIORITIES - 1; a message takes the more urgent of its two ends
     uint8_t memory          # MEMORY_PLAIN on a wire without pipes
     bint to_host            # send only: the buffer that it will fill is not in a GPU
-    uint32_t lkey           # unless the memory is plain
-    uint32_t rkey           # receive only, unless the memory is plain
+    uint32_t lkeys[PORTS_MAX]   # by port, unless the memory is plain
+    uint32_t rkeys[PORTS_MAX]   # likewise, for a receive
     uint32_t note           # receive only: the send that fills it finds this in its Request.cts
     void* region            # caller's name for the memory, for core_deregister
     Place place             # receive only; NULL copies. An RDMA write bypasses it

@@ -1,11 +1,10 @@
-# The sender's queues: matching sends with the receiver's buffers, cutting them into chunks, and
-# spending the credit that the receiver grants.
+# The sender's queues: matching sends with the receiver's buffers, and cutting them into chunks.
 #
 # Only the sender matches, from the receiver's CTS frames, with one exception. A small message may
 # go ahead in a frame ("eager"), which names the first buffer that could be meant for it. Frames
 # keep their order, so the receiver reaches the same match by itself.
 
-from libc.stdint cimport uint8_t, uint32_t, uint64_t
+from libc.stdint cimport uint32_t, uint64_t
 
 from cext.base.index cimport Entry, Index
 from cext.base.list cimport List, ListNode, list_first
@@ -15,8 +14,7 @@ from cext.core.conn.flow cimport Flow
 from cext.core.conn.session cimport Session
 from cext.core.message.priority_rr cimport PriorityRr, RrNode
 from cext.core.message.request cimport Request, Requests
-from cext.core.packet cimport (
-    EAGER_ALLOWANCE_MAX, FLAG_CREDIT_PENDING, PRIORITIES, Control, Cts, ahead)
+from cext.core.packet cimport EAGER_ALLOWANCE_MAX, PRIORITIES, Cts
 
 cdef struct Chunk:
     Request* request        # NULL once its flow has ended; it then only fills its sequence number
@@ -47,7 +45,7 @@ cdef struct SendFlow:
     uint64_t cts_count
 
 cdef struct SendQueue:
-    # All sends to one peer. `spent` and `granted` count credits from the start of the session.
+    # All sends to one peer.
     Session* session
     ControlTx* control
     Requests* requests
@@ -55,13 +53,9 @@ cdef struct SendQueue:
     PriorityRr ready        # flows that have chunks to cut
     List confirming         # sends at STAGE_CONFIRMING
     uint64_t backlog        # the cost of what is matched and not yet cut
-    uint32_t spent
-    uint32_t granted        # the peer's latest grant
-    bint starved            # the link went idle for want of credit; the next chunk says so
-    bint demand_known       # the peer has said that more credit will follow
     uint32_t eager_allowance
     uint32_t eager_bytes    # of eager sends that are not finished
-    uint64_t bytes_sent, chunks_sent, eager_sent, credit_waits
+    uint64_t bytes_sent, chunks_sent, eager_sent
 
 cdef extern void send_queue_init(
     SendQueue* queue, ControlTx* control, Requests* requests, Pool* posted_buffers) noexcept nogil
@@ -72,9 +66,10 @@ cdef extern void send_queue_on_cts(
 # Lowers a send's unready_bytes.
 cdef extern void send_queue_on_ready(
     SendQueue* queue, Request* request, uint64_t unready_bytes) noexcept nogil
-# Cuts the next chunk of the backlog, which must not be empty. Unless its message is long, it
-# costs at most `most`.
-cdef extern void send_queue_cut(SendQueue* queue, Chunk* chunk, uint32_t most) noexcept nogil
+# Cuts the next chunk of the backlog, which must not be empty. It costs at most `credit` and, unless
+# its message is long, at most `most`.
+cdef extern void send_queue_cut(
+    SendQueue* queue, Chunk* chunk, uint32_t most, uint32_t credit) noexcept nogil
 cdef extern void send_queue_on_ack(SendQueue* queue, const Chunk* chunk) noexcept nogil
 # Finishes the sends whose delivery is now certain.
 cdef extern void send_queue_confirm(SendQueue* queue) noexcept nogil
@@ -93,26 +88,8 @@ cdef extern bint send_queue_end_flow(SendQueue* queue, SendFlow* flow) noexcept 
 cdef extern void send_flow_free_indexes(SendFlow* flow) noexcept nogil
 
 
-cdef inline bint send_queue_lacks_credit(const SendQueue* queue) noexcept nogil:
-    return (
-        queue.backlog != 0 and ahead(queue.granted, queue.spent) <= 0
-        and queue.session.core.config.use_credit)
-
-
-cdef inline void send_queue_on_grant(
-    SendQueue* queue, const Control* control, uint8_t flags, bint starved,
-) noexcept nogil:
-    # `starved` says that the link went idle while this grant was awaited.
-    queue.starved |= starved
-    queue.granted = control.grant
-    queue.demand_known = flags & FLAG_CREDIT_PENDING and queue.backlog != 0
-    queue.eager_allowance = min(control.eager_bytes, EAGER_ALLOWANCE_MAX)
-
-
-cdef inline bint send_queue_take_starved(SendQueue* queue) noexcept nogil:
-    cdef bint starved = queue.starved
-    queue.starved = False
-    return starved
+cdef inline void send_queue_allow_eager(SendQueue* queue, uint32_t length) noexcept nogil:
+    queue.eager_allowance = min(length, <uint32_t>EAGER_ALLOWANCE_MAX)
 
 
 cdef inline bint chunk_has_successor(const Chunk* chunk) noexcept nogil:

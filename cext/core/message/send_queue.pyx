@@ -21,11 +21,10 @@ from cext.core.packet cimport (
 cdef public void send_queue_init(
     SendQueue* queue, ControlTx* control, Requests* requests, Pool* posted_buffers,
 ) noexcept nogil:
-    queue.session = control.due.session
+    queue.session = control.session
     queue.control = control
     queue.requests = requests
     queue.posted_buffers = posted_buffers
-    queue.spent = queue.granted = queue.session.core.config.origin
 
 
 # ---- The list for each stage
@@ -232,18 +231,19 @@ cdef inline uint32_t chunk_limit(
             session.credit_bytes * session.core.tuning.spray.chunks_per_load)))
     if request.buffer.memory == MEMORY_PLAIN or request.cts.memory == MEMORY_PLAIN:
         most = min(most, session.copy_credits)
-    return min(most, queue.granted - queue.spent) if session.core.config.use_credit else most
+    return most
 
 
-cdef public void send_queue_cut(SendQueue* queue, Chunk* chunk, uint32_t most) noexcept nogil:
+cdef public void send_queue_cut(
+    SendQueue* queue, Chunk* chunk, uint32_t most, uint32_t credit,
+) noexcept nogil:
     check(queue.backlog != 0, "a chunk comes from the backlog")
-    check(not send_queue_lacks_credit(queue), "a chunk needs credit")
     cdef SendFlow* flow = <SendFlow*>rr_next(&queue.ready, queue.session.core)
     cdef Request* request = <Request*>flow.matched.first.owner
     cdef uint64_t left = credits_to_cut(queue, request)
     chunk.request = request
     chunk.offset = request.progress
-    chunk.credits = min(left, <uint64_t>chunk_limit(queue, request, most))
+    chunk.credits = min(left, <uint64_t>min(chunk_limit(queue, request, most), credit))
     chunk.length = min(
         request.size - request.progress, <uint64_t>chunk.credits * queue.session.credit_bytes)
     request.progress += chunk.length
@@ -259,12 +259,8 @@ cdef public void send_queue_cut(SendQueue* queue, Chunk* chunk, uint32_t most) n
     else:
         rr_remove(&queue.ready, &flow.turn)
     queue.backlog -= chunk.credits
-    queue.spent += chunk.credits
     queue.chunks_sent += 1
     queue.bytes_sent += chunk.length
-    if queue.backlog == 0:
-        queue.demand_known = False
-    queue.credit_waits += send_queue_lacks_credit(queue)
 
 
 cdef public void send_queue_on_ack(SendQueue* queue, const Chunk* chunk) noexcept nogil:
@@ -367,8 +363,6 @@ cdef public bint send_queue_end_flow(SendQueue* queue, SendFlow* flow) noexcept 
             finish(queue, request, flow.flow.fault.code)
         request = <Request*>list_next(&request.flow_node)
     check((queue.backlog == 0) == (queue.ready.occupied == 0), "the backlog is that of the flows")
-    if queue.backlog == 0:
-        queue.demand_known = False
     free_all_posted(queue, flow)
     send_flow_free_indexes(flow)
     return had_demand

@@ -1,4 +1,4 @@
-# The health of each path to one peer; spraying chooses among them. A path that loses
+# The health of each path of one route; spraying chooses among them. A path that loses
 # a packet is quarantined, and probed at doubling intervals until a probe gets through. Pipes have
 # the paths from FIRST_PIPE_PATH on.
 
@@ -24,6 +24,8 @@ cdef struct Paths:
 
 # Quarantines a datagram path.
 cdef extern void paths_on_loss(Paths* paths, uint32_t path) noexcept nogil
+# Ends every quarantine, and forgets every delay.
+cdef extern void paths_restart(Paths* paths) noexcept nogil
 # Returns a bit for each quarantined path whose time for a probe has come.
 cdef extern uint64_t paths_take_probes(Paths* paths) noexcept nogil
 

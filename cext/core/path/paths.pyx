@@ -19,6 +19,13 @@ cdef public void paths_on_loss(Paths* paths, uint32_t path) noexcept nogil:
     paths.quarantined += 1
 
 
+cdef public void paths_restart(Paths* paths) noexcept nogil:
+    cdef uint32_t path
+    for path in range(PATHS_MAX):
+        paths_on_echo(paths, path)
+        paths.each[path].delay_ns = 0
+
+
 cdef public uint64_t paths_take_probes(Paths* paths) noexcept nogil:
     cdef const Core* core = paths.delay.core
     cdef uint64_t due = 0

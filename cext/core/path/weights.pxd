@@ -1,4 +1,4 @@
-# Sharing a peer's chunks among its pipes.
+# Sharing a route's chunks among its pipes.
 #
 # A pipe carries only about one chunk in each round trip, which is too coarse for recycling
 # (spray.pxd) to balance the links. So pipes take turns by weight, and each delivery moves its

@@ -1,7 +1,7 @@
 # listen, connect, accept and the three closes. No call here waits for a peer: NCCL repeats connect
 # and accept until they give a comm, and the engine finishes the handshake even if NCCL stops.
 #
-# NCCL's handle holds the core's Handle, then the digest of the tuner policy (policy_check.pxd).
+# NCCL's handle holds the core's Handle, and then the digest of the tuner policy (policy_check.pxd).
 
 from libc.stdint cimport uint64_t
 from libc.string cimport memcpy, memset
@@ -10,7 +10,7 @@ from cext.base.check cimport check
 from cext.base.fault cimport E_CLOSED, OK, Fault
 from cext.core.api cimport (
     FLOW_CONNECTING, FLOW_OPEN, Core, Flow, core_accept, core_close, core_connect, core_listen)
-from cext.core.packet cimport Handle
+from cext.core.packet cimport Handle, handle_bytes
 from cext.engine.engine cimport Engine, engine_lock, engine_poll, engine_transmit, engine_unlock
 from cext.nccl.abi cimport NCCL_NET_HANDLE_MAXSIZE, ncclResult_t, ncclSuccess
 from cext.nccl.net.net_context cimport (
@@ -20,9 +20,19 @@ from cext.nccl.net.net_report cimport report_fault, report_misuse, report_no_mem
 from cext.nccl.net.policy_check cimport policy_check_compare, policy_check_stamp
 
 cdef enum:
-    # NCCL's copy of the handle is all that links one call of connect to the next, so its last bytes
-    # name the comm. They hold an id and not a pointer, because a handle may be junk from outside.
-    COMM_ID_OFFSET = NCCL_NET_HANDLE_MAXSIZE - 8
+    HANDLE_PORTS = 2        # there is room for no more; the peer learns the rest from a hello
+    # NCCL's copy of the handle is all that links one call of connect to the next, so meanwhile the
+    # digest's place names the comm. That is an id and not a pointer, because a handle may be junk.
+    STAMP_OFFSET = NCCL_NET_HANDLE_MAXSIZE - 8
+
+
+cdef Handle read_handle(const void* handle) noexcept nogil:
+    cdef Handle theirs
+    memset(&theirs, 0, sizeof(theirs))
+    memcpy(&theirs, handle, handle_bytes(HANDLE_PORTS))
+    if theirs.ports > HANDLE_PORTS:
+        theirs.ports = 0    # which the core refuses
+    return theirs
 
 
 cdef ncclResult_t report_and_close(
@@ -36,7 +46,7 @@ cdef ncclResult_t report_and_close(
 cdef public ncclResult_t net_listen(
     void* ctx, int dev, void* handle, void** listenComm,
 ) noexcept nogil:
-    check(sizeof(Handle) + sizeof(uint64_t) <= <size_t>COMM_ID_OFFSET, "a handle's parts fit in it")
+    check(handle_bytes(HANDLE_PORTS) <= <size_t>STAMP_OFFSET, "a handle's parts fit in it")
     cdef Comm* comm = NULL
     cdef Handle ours
     cdef Fault fault
@@ -52,8 +62,10 @@ cdef public ncclResult_t net_listen(
     if code != OK:
         return report_and_close(comm, "listen", &fault)
     memset(handle, 0, NCCL_NET_HANDLE_MAXSIZE)
-    memcpy(handle, &ours, sizeof(ours))
-    policy_check_stamp(handle)
+    ours.ports = min(ours.ports, HANDLE_PORTS)
+    ours.striped = min(ours.striped, HANDLE_PORTS)
+    memcpy(handle, &ours, handle_bytes(ours.ports))
+    policy_check_stamp(<char*>handle + STAMP_OFFSET)
     listenComm[0] = comm
     return ncclSuccess
 
@@ -89,25 +101,27 @@ cdef public ncclResult_t net_connect(
     sendComm[0] = NULL
     if handle == NULL:
         return report_misuse("connect needs a handle")
-    cdef char* saved_id = <char*>handle + COMM_ID_OFFSET
-    memcpy(&comm_id, saved_id, sizeof(comm_id))
-    cdef Comm* comm = comm_find_connecting(comm_id, <Context*>ctx, handle)
+    cdef char* stamp = <char*>handle + STAMP_OFFSET
+    cdef Handle theirs = read_handle(handle)
+    memcpy(&comm_id, stamp, sizeof(comm_id))
+    cdef Comm* comm = comm_find_connecting(comm_id, <Context*>ctx, &theirs)
     if comm == NULL:
         result = comm_open(<Context*>ctx, dev, config, CONNECTING_COMM, &comm)
         if result != ncclSuccess:
             return result
-        memcpy(&comm.handle, handle, sizeof(Handle))
+        comm.handle = theirs
+    else:
+        policy_check_stamp(stamp)       # the first call found the two digests equal
 
     # The policies are compared last, once the handle has proved to be one of ours.
-    if poll_connect(comm, &connected, &fault) != OK or policy_check_compare(handle, &fault) != OK:
-        memset(saved_id, 0, sizeof(comm_id))
+    if (poll_connect(comm, &connected, &fault) != OK
+            or policy_check_compare(stamp, theirs.name, &fault) != OK):
         return report_and_close(comm, "connect", &fault)
     if connected:
-        memset(saved_id, 0, sizeof(comm_id))
         comm.kind = SEND_COMM
         sendComm[0] = comm
     else:
-        memcpy(saved_id, &comm.id, sizeof(comm_id))
+        memcpy(stamp, &comm.id, sizeof(comm_id))
     return ncclSuccess
 
 

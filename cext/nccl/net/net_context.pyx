@@ -16,11 +16,11 @@ from cext.core.api cimport Core, core_close, core_unlisten
 from cext.core.packet cimport Handle
 from cext.engine.engine cimport engine_lock, engine_quiesce, engine_transmit, engine_unlock
 from cext.engine.mr_cache cimport mr_release
-from cext.engine.registry cimport engine_acquire, engine_release
+from cext.engine.registry cimport engine_release
 from cext.nccl.abi cimport (
     NCCL_ALGO_NVLS_TREE, NCCL_ALGO_TREE, NCCL_NET_TRAFFIC_CLASS_UNDEF, ncclFuncAllReduce,
     ncclInvalidArgument, ncclNetAttr_t, ncclNetCommConfig_t, ncclResult_t, ncclSuccess)
-from cext.nccl.net.net_devices cimport Nic, nic_at, nics_discover
+from cext.nccl.net.net_devices cimport Nic, nic_acquire_engine, nic_at, nics_discover
 from cext.nccl.net.net_report cimport (
     report_fault, report_misuse, report_no_memory, report_set_logger)
 from cext.nccl.net.policy_check cimport policy_check_init
@@ -184,7 +184,7 @@ cdef ncclResult_t engine_ref_get(
         return report_no_memory("starting the engine")
     memcpy(&settings, &plugin.settings, sizeof(settings))
     if (apply_traffic_class(&settings, nic, traffic_class, &fault) != OK
-            or engine_acquire(&settings, &nic.device, &ref.engine, &fault) != OK):
+            or nic_acquire_engine(nic, &settings, &ref.engine, &fault) != OK):
         free(ref)
         return report_fault("starting the engine", nic.name, &fault)
     ref.context = context

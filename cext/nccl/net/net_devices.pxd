@@ -2,6 +2,7 @@
 # is in static memory.
 
 from cext.base.fault cimport Fault
+from cext.engine.engine cimport Engine
 from cext.settings.settings cimport Settings
 from cext.wire.interface cimport Device
 
@@ -21,3 +22,6 @@ cdef struct Nic:
 cdef extern int nics_discover(const Settings* settings, Fault* fault) noexcept nogil
 # Logs a warning and returns NULL if there is no such device.
 cdef extern const Nic* nic_at(int dev) noexcept nogil
+# Gives the engine of one device, for which the others are spares.
+cdef extern int nic_acquire_engine(
+    const Nic* nic, const Settings* settings, Engine** engine, Fault* fault) noexcept nogil

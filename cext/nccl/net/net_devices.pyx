@@ -12,7 +12,7 @@ from cext.base.log cimport LOG_INFO, LOG_WARN, log_write
 from cext.base.threads cimport atomic_get, atomic_set
 from cext.core.api cimport GROUP_MAX
 from cext.core.packet cimport WIRE_UDP, wire_name
-from cext.engine.registry cimport engine_devices
+from cext.engine.registry cimport engine_acquire, engine_devices
 from cext.nccl.abi cimport (
     MAX_COLLNET_SIZE, MAX_NET_SIZE, NCCL_NET_ID_UNDEF, NCCL_PTR_CUDA, NCCL_PTR_DMABUF,
     NCCL_PTR_HOST, ncclInvalidArgument, ncclNetProperties_v8_t, ncclNetProperties_v9_t,
@@ -20,7 +20,8 @@ from cext.nccl.abi cimport (
 from cext.nccl.net.net_report cimport report_misuse
 from cext.settings.settings cimport Settings
 from cext.settings.sources cimport Found, Sources, sources_close, sources_open, sources_variable
-from cext.wire.interface cimport DEVICES_MAX, Device, filter_entry, filter_field
+from cext.wire.interface cimport DEVICES_MAX, Device, DeviceSet, filter_entry, filter_field
+from cext.wire.spares cimport devices_stripe
 
 cdef enum:
     UNKNOWN_SPEED_MBPS = 10000      # what NCCL assumes too
@@ -36,6 +37,7 @@ ctypedef fused Properties:
 
 cdef Nic nics[DEVICES_MAX]
 cdef int64_t nic_count
+cdef Device listed[DEVICES_MAX]     # the same devices, in the form that the registry takes
 
 
 cdef bint port_taken(const Nic* nic, int index) noexcept nogil:
@@ -164,6 +166,7 @@ cdef public int nics_discover(const Settings* settings, Fault* fault) noexcept n
     if code == OK:
         for i in range(count):
             nic_store(settings, devices, count, i)
+            listed[i] = devices[i]
         log_devices(count)
         warn_of_ll128(count)
     atomic_set(&nic_count, count if code == OK else 0)
@@ -177,6 +180,15 @@ cdef public const Nic* nic_at(int dev) noexcept nogil:
         return &nics[dev]
     report_misuse("there is no device %d: init found %d", dev, count)
     return NULL
+
+
+cdef public int nic_acquire_engine(
+    const Nic* nic, const Settings* settings, Engine** engine, Fault* fault,
+) noexcept nogil:
+    cdef DeviceSet striped
+    striped.count = striped.striped = 0
+    return devices_stripe(&striped, &nic.device, fault) or engine_acquire(
+        settings, &striped, listed, atomic_get(&nic_count), engine, fault)
 
 
 cdef public ncclResult_t net_devices(int* ndev) noexcept nogil:

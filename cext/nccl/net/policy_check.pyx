@@ -5,7 +5,7 @@ from posix.dlfcn cimport RTLD_LOCAL, RTLD_NOW, dlclose, dlopen, dlsym
 
 from cext.base.fault cimport E_SETTING, FAULT_TEXT_BYTES, OK, fault_set
 from cext.base.log cimport LOG_WARN, log_write
-from cext.core.packet cimport NAME_BYTES, Handle
+from cext.core.packet cimport NAME_BYTES
 from cext.settings.sources cimport Found, Sources, sources_close, sources_open, sources_variable
 
 # The type of ucclpyPolicyDigest_v1, in tuner/tables.c
@@ -53,8 +53,8 @@ cdef public int policy_check_init(const Settings* settings, Fault* fault) noexce
     return code
 
 
-cdef public void policy_check_stamp(void* handle) noexcept nogil:
-    memcpy(<char*>handle + sizeof(Handle), &own_digest, sizeof(own_digest))
+cdef public void policy_check_stamp(void* stamp) noexcept nogil:
+    memcpy(stamp, &own_digest, sizeof(own_digest))
 
 
 cdef void format_digest(uint64_t digest, char* text, size_t room) noexcept nogil:
@@ -64,11 +64,13 @@ cdef void format_digest(uint64_t digest, char* text, size_t room) noexcept nogil
         snprintf(text, room, "tuner policy %016llx", <unsigned long long>digest)
 
 
-cdef public int policy_check_compare(const void* handle, Fault* fault) noexcept nogil:
+cdef public int policy_check_compare(
+    const void* stamp, const char* peer, Fault* fault,
+) noexcept nogil:
     cdef char ours[32]
     cdef char theirs[32]
     cdef uint64_t digest
-    memcpy(&digest, <const char*>handle + sizeof(Handle), sizeof(digest))
+    memcpy(&digest, stamp, sizeof(digest))
     if digest == own_digest:
         return OK
     format_digest(own_digest, ours, sizeof(ours))
@@ -77,4 +79,4 @@ cdef public int policy_check_compare(const void* handle, Fault* fault) noexcept 
         fault, E_SETTING,
         "this rank has %s, but %.*s has %s, and the job would hang; give every rank the same "
         "NCCL_TUNER_PLUGIN and the same file in UCCL_PY_TUNER_POLICY", ours, <int>NAME_BYTES,
-        (<const Handle*>handle).name, theirs)
+        peer, theirs)

@@ -41,8 +41,9 @@ cdef dict record_bytes():
     config.pipes_per_peer = 1
     core_record_bytes(&config, &piped)
     return {
-        "engine": core_own_bytes(), "peer": plain.peers, "peer_pipes": piped.peers - plain.peers,
-        "pipe": plain.pipes, "flow": plain.flows, "request": plain.requests, "chunk": plain.sents,
+        "engine": core_own_bytes(), "peer": plain.peers, "route": plain.routes,
+        "route_pipes": piped.routes - plain.routes, "pipe": plain.pipes, "flow": plain.flows,
+        "request": plain.requests, "chunk": plain.sents,
     }
 
 

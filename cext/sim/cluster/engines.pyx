@@ -49,7 +49,7 @@ cdef void on_completion(
         process_address(<Process*>completion.subject, &arrival.source)
         core_receive(engine.core, &arrival)
     elif completion.kind == COMPLETION_DEPARTED:
-        core_departed(engine.core, completion.sequence, arrival.arrived_ns, arrival.doubt_ns)
+        core_departed(engine.core, 0, completion.sequence, arrival.arrived_ns, arrival.doubt_ns)
     else:
         rc_on_completion(&engine.rc, completion, &arrival)
 
@@ -116,7 +116,7 @@ cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef SimEngine* engine = <SimEngine*>wire
     cdef Packet packet
     cdef int count = 0
-    while fault.code == OK and core_transmit(core, &packet):
+    while fault.code == OK and core_transmit(core, 0, &packet):
         if packet.qp != NULL:
             rc_send(&engine.rc, &packet)
         else:

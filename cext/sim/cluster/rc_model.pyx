@@ -59,13 +59,13 @@ cdef void on_command_due(void* rc, void* subject) noexcept nogil:
 cdef public void rc_run_commands(RcModel* rc) noexcept nogil:
     if rc.command.kind != 0 and rc.core.now_ns >= rc.command_done_ns:
         finish_command(rc, &rc.command)
-    if rc.command.kind == 0 and core_next_qp_command(rc.core, &rc.command):
+    if rc.command.kind == 0 and core_next_qp_command(rc.core, 0, &rc.command):
         rc.command_done_ns = rc.core.now_ns + rc_command_ns(rc.command.kind)
         events_add(rc.nics.clos.events, rc.command_done_ns, on_command_due, rc, NULL)
 
 
 cdef public bint rc_is_idle(const RcModel* rc) noexcept nogil:
-    return rc.command.kind == 0 and not core_has_qp_commands(rc.core)
+    return rc.command.kind == 0 and not core_has_qp_commands(rc.core, 0)
 
 
 cdef public void rc_send(RcModel* rc, const Packet* packet) noexcept nogil:

@@ -39,17 +39,18 @@ cdef dict RULES = {
     "invariant": violation.RULE_INVARIANT,
 }
 
+# Those of an engine with one port.
 STRUCT_BYTES = {
     "Address": sizeof(packet.Address),
-    "Handle": sizeof(packet.Handle),
+    "Handle": packet.handle_bytes(1),
     "Header": sizeof(packet.Header),
     "Data": sizeof(packet.Data),
     "Control": sizeof(packet.Control),
     "Echo": sizeof(packet.Echo),
-    "Hello": sizeof(packet.Hello),
+    "Hello": packet.hello_bytes(1),
     "Frame": sizeof(packet.Frame),
     "Open": sizeof(packet.Open),
-    "Cts": sizeof(packet.Cts),
+    "Cts": packet.cts_bytes(1),
     "Eager": sizeof(packet.Eager),
     "Oversize": sizeof(packet.Oversize),
     "Close": sizeof(packet.Close),
@@ -186,6 +187,18 @@ cdef class Network:
     def plug(self, number, bint plugged):
         self.host_ports(number).unplugged = not plugged
 
+    def set_rail(self, number, uint32_t rail):
+        self.host_ports(number).rail = rail
+
+    def hold(self, number, int64_t hold_ns):
+        self.host_ports(number).hold_ns = hold_ns
+
+    def set_link(self, number, *, double bits_per_second):
+        cdef net.HostPorts* host = self.host_ports(number)
+        if bits_per_second <= 0:
+            raise ValueError("a link needs a positive rate")
+        host.uplink.bits_per_second = host.downlink.bits_per_second = bits_per_second
+
     def set_spine(self, uint32_t spine, *, double bits_per_second, int64_t delay_ns):
         if spine >= self.fabric.spine_count or bits_per_second <= 0:
             raise ValueError(f"there is no spine {spine}, or its rate is not positive")
@@ -217,6 +230,10 @@ cdef class Network:
         net.fabric_inject(&self.fabric, datagram, self.events.now_ns + after_ns)
 
 
+cdef set pairs_in(uint64_t pairs):
+    return {divmod(pair, <int>packet.PORTS_MAX) for pair in range(64) if pairs >> <int>pair & 1}
+
+
 cdef bit_mask(numbers):
     return sum([1 << number for number in set(numbers)])
 
@@ -234,23 +251,33 @@ cdef class Host:
         pipes=0, pipes_total=1024, pipe_depth=16, pipe_chunks=256, stall_ns=0, use_fence=True,
         qp_command_ns=0, retry_ns=1_000_000_000, qp_failure_probability=0.0,
         link_bits_per_second=0.0, poll_ns=0, copy_bytes=0, pipe_capacity=4096, lateness_ns=0,
-        timestamps=True, keeps_order=True, noise_ns=0, dict tuning=None,
+        timestamps=True, keeps_order=True, noise_ns=0, dict tuning=None, ports=1, spares=0,
     ):
         cdef Config config
+        cdef hosts.SimPort* port
         cdef Tuning tuned = tuning_with(tuning or {})
         if not (
             packet_bytes >= packet.PACKET_BYTES_MIN and 1 <= paths <= packet.PATHS_MAX
             and min(capacity, pipe_capacity) >= 4 and burst_max >= 1 and clock_offset_ns > 0
             and (pipes <= packet.PIPES_MAX and paths <= packet.FIRST_PIPE_PATH if pipes
                  else packet_bytes <= packet.PACKET_BYTES_MAX)
+            and packet.ports_are_valid(ports + spares, ports)
             and (copy_bytes == 0 or copy_bytes >= packet.CHUNK_ALIGN)
         ):
             raise ValueError("a setting is outside the range that the core's Config allows")
         self.network = network
         self.host.fabric = &network.fabric
         self.host.deliveries = &network.deliveries
-        self.host.number = network.add_host() if number is None else number
-        network.host_ports(self.host.number)
+        self.host.striped = ports
+        self.host.port_count = ports + spares
+        for index in range(self.host.port_count):
+            port = &self.host.ports[index]
+            port.nic.number = network.add_host() if number is None or index else number
+            network.host_ports(port.nic.number)
+            port.nic.command_ns = qp_command_ns
+            port.nic.retry_ns = retry_ns
+            port.nic.command_failure_probability = qp_failure_probability
+            port.link_bits_per_ns = link_bits_per_second / 1e9
         self.host.reaction_ns = reaction_ns
         self.host.lateness_ns = lateness_ns
         self.host.timestamps = timestamps
@@ -258,13 +285,10 @@ cdef class Host:
         self.host.poll_ns = poll_ns
         self.host.clock_offset_ns = clock_offset_ns
         self.host.clock_drift = clock_drift
-        self.host.nic.command_ns = qp_command_ns
-        self.host.nic.retry_ns = retry_ns
-        self.host.nic.command_failure_probability = qp_failure_probability
 
         memset(&config, 0, sizeof(config))
-        net.host_address(self.host.number, &config.address)
-        snprintf(config.name, packet.NAME_BYTES, "host%u", self.host.number)
+        net.host_address(self.number, &config.address)
+        snprintf(config.name, packet.NAME_BYTES, "host%u", self.host.ports[0].nic.number)
         config.wire = wire
         config.packet_bytes = packet_bytes
         config.copy_bytes = copy_bytes
@@ -321,7 +345,19 @@ cdef class Host:
 
     @property
     def number(self):
-        return self.host.number
+        return self.numbers[0]
+
+    @property
+    def numbers(self):
+        return [self.host.ports[index].nic.number for index in range(self.host.port_count)]
+
+    @property
+    def ports(self):
+        cdef CoreStats stats = self.stats()
+        return [
+            dict(stats.ports[index], qps=sum(self.host.ports[index].nic.qp_count))
+            for index in range(self.host.port_count)
+        ]
 
     @property
     def stopped(self):
@@ -347,8 +383,10 @@ cdef class Host:
 
     @property
     def pipes(self):
+        counts = [self.host.ports[index].nic.qp_count for index in range(self.host.port_count)]
         return {
-            "incoming": self.host.nic.qp_count[0], "outgoing": self.host.nic.qp_count[1],
+            "incoming": sum([count[0] for count in counts]),
+            "outgoing": sum([count[1] for count in counts]),
             "chunks": self.stats().piped_chunks,
         }
 
@@ -369,7 +407,8 @@ cdef class Host:
                 found[(<bytes>peer.name).decode(errors="replace")] = dict(
                     peer.counters, window=peer.window, base_rtt_ns=peer.base_rtt_ns,
                     quarantined=sum([path.quarantined for path in peer.paths]),
-                    delay_ns=peer.delay_ns, pipes=peer.pipes)
+                    delay_ns=peer.delay_ns, pipes=peer.pipes, routes=pairs_in(peer.pairs),
+                    failed_routes=pairs_in(peer.pairs_left))
         return found
 
     def listen(self):
@@ -378,14 +417,13 @@ cdef class Host:
         cdef Fault fault
         self.leave(api.core_listen(self.enter(), &listener.listener, &handle, &fault), &fault)
         listener.host = self
-        listener.handle = (<char*>&handle)[:sizeof(handle)]
+        listener.handle = (<char*>&handle)[:packet.handle_bytes(handle.ports)]
         return listener
 
     def connect(self, bytes handle not None):
         cdef CoreFlow* flow = NULL
         cdef Fault fault
-        if len(handle) != sizeof(packet.Handle):
-            raise ValueError(f"a handle has {sizeof(packet.Handle)} bytes")
+        handle = handle.ljust(sizeof(packet.Handle), b"\0")
         self.network.labels += 1
         self.leave(
             api.core_connect(self.enter(), <const char*>handle, self.network.labels, &flow, &fault),
@@ -400,6 +438,17 @@ cdef class Host:
 
     def resume(self):
         hosts.host_stop(&self.host, False)
+
+    def fail_port(self, uint32_t index):
+        if index >= self.host.port_count or self.host.ports[index].nic.failed:
+            raise IndexError(f"there is no working port {index}")
+        self.enter()
+        hosts.host_fail_port(&self.host, index)
+        self.network.raise_violation()
+
+    def peer_died(self, Host other not None):
+        api.core_peer_died(self.enter(), other.stats().engine)
+        self.leave()
 
     def shutdown(self):
         self.enter()

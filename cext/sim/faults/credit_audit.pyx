@@ -3,8 +3,9 @@ from libc.stdlib cimport calloc, free
 from cext.base.fault cimport Fault, fault_set
 from cext.base.list cimport list_append, list_pop, list_remove
 from cext.core.packet cimport (
-    CHUNK_ALIGN, CREDIT_BYTES, DATA_HEADER_BYTES, FLAG_CANCELLED, KIND_CONTROL, KIND_HELLO,
-    KIND_WELCOME, MEMORY_PLAIN, Control, Data, Header, Hello, ahead)
+    CHUNK_ALIGN, CREDIT_BYTES, DATA_HEADER_BYTES, FLAG_CANCELLED, FLAG_MOVED, KIND_CONTROL,
+    KIND_HELLO, KIND_WELCOME, MEMORY_PLAIN, Control, Data, Header, Hello, ahead, header_port,
+    hello_bytes, pair_of)
 from cext.sim.violation cimport RULE_CREDIT, RULE_WIRE, report_out_of_memory, rule_is_checked
 
 
@@ -39,22 +40,23 @@ cdef void note_hello(CreditAudit* audit, const Hello* hello) noexcept nogil:
         account.credit_bytes = min(account.credit_bytes, <uint32_t>CREDIT_BYTES)
 
 
-cdef void note_grant(CreditAudit* audit, const Control* control) noexcept nogil:
+cdef void note_grant(CreditAudit* audit, uint32_t pair, const Control* control) noexcept nogil:
     cdef Account* account = account_of(audit, control.reply_session)
     cdef uint32_t granted = control.grant - audit.config.origin
-    if account != NULL and ahead(granted, account.granted) > 0:
-        account.granted = granted
+    if account != NULL and ahead(granted, account.granted[pair]) > 0:
+        account.granted[pair] = granted
 
 
 cdef public void audit_arrival(
-    CreditAudit* audit, const char* packet, size_t length
+    CreditAudit* audit, uint32_t port, const char* packet, size_t length
 ) noexcept nogil:
     cdef const Header* header = <const Header*>packet
     if not rule_is_checked(audit.violations, RULE_CREDIT):
         return
     if length >= sizeof(Header) + sizeof(Control) and header.kind == KIND_CONTROL:
-        note_grant(audit, <const Control*>(header + 1))
-    elif length == sizeof(Header) + sizeof(Hello) and header.kind in (KIND_HELLO, KIND_WELCOME):
+        note_grant(
+            audit, pair_of(port, header_port(header) % PORTS_MAX), <const Control*>(header + 1))
+    elif length >= sizeof(Header) + hello_bytes(1) and header.kind in (KIND_HELLO, KIND_WELCOME):
         note_hello(audit, <const Hello*>(header + 1))
 
 
@@ -67,21 +69,22 @@ cdef public void audit_chunk(CreditAudit* audit, const Packet* packet) noexcept 
     cdef Fault* fault = &audit.violations.first
     if account == NULL:
         return
+    cdef uint32_t pair = data.delay_ns if header.flags & FLAG_MOVED else packet.route.pair
     cdef uint32_t place = data.sequence % SEQUENCE_SPAN
     cdef uint32_t cost = data.offset if header.flags & FLAG_CANCELLED else max(
         1u, (packet.payload_bytes + account.credit_bytes - 1) // account.credit_bytes)
     if account.seen[place] != <uint64_t>data.sequence + 1:
         account.seen[place] = <uint64_t>data.sequence + 1
         account.costs[place] = cost
-        account.spent += cost
+        account.spent[pair] += cost
     if cost != account.costs[place]:
         fault_set(
             fault, RULE_CREDIT, "a chunk that cost %u credits went again at a cost of %u",
             account.costs[place], cost)
-    elif ahead(account.spent, account.granted) > 0:
+    elif ahead(account.spent[pair], account.granted[pair]) > 0:
         fault_set(
-            fault, RULE_CREDIT, "%u credits of a session were spent on a grant of %u",
-            account.spent, account.granted)
+            fault, RULE_CREDIT, "%u credits of a route were spent on a grant of %u",
+            account.spent[pair], account.granted[pair])
     elif packet.payload_bytes > account.copy_bytes and MEMORY_PLAIN in (
             packet.memory, packet.remote_memory):
         fault_set(

@@ -4,7 +4,7 @@ from libc.string cimport memcmp, memcpy, memset
 from cext.base.fault cimport fault_set
 from cext.base.list cimport list_append, list_first, list_next, list_pop, list_remove
 from cext.base.rng cimport scramble
-from cext.core.packet cimport CHUNK_ALIGN, MEMORY_DEVICE
+from cext.core.packet cimport CHUNK_ALIGN, MEMORY_DEVICE, PORTS_MAX
 from cext.sim.violation cimport (
     RULE_ALIGNMENT, RULE_BOUNDS, RULE_BYTES, RULE_LATE_READ, RULE_LATE_WRITE, RULE_ONCE,
     RULE_OUTCOME, rule_is_checked)
@@ -93,7 +93,9 @@ cdef public bint delivery_post(Message* message, Buffer* buffer, bint plain) noe
     if buffer.memory == MEMORY_DEVICE:
         buffer.place = NULL
     buffer.context = message
-    buffer.rkey = message.key
+    cdef int port
+    for port in range(PORTS_MAX):
+        buffer.rkeys[port] = message.key * PORTS_MAX + port
     return message.lines != NULL
 
 
@@ -129,7 +131,7 @@ cdef public void delivery_write(
     DeliveryAudit* audit, uint32_t rkey, uint64_t address, const char* source, size_t length,
 ) noexcept nogil:
     cdef ListNode* node = audit.messages.last
-    while (<Message*>node.owner).key != rkey:
+    while (<Message*>node.owner).key != rkey // PORTS_MAX:
         node = node.previous
     (<Message*>node.owner).written = True
     if length != 0:

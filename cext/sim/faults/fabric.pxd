@@ -20,6 +20,7 @@ cdef struct Datagram:
     uint32_t source         # the hosts' numbers
     uint32_t destination
     uint32_t path
+    void* receiver          # the destination's, while it is queued there
     int64_t arrived_ns
     bint marked             # with ECN's congestion mark
     uint32_t length
@@ -39,11 +40,14 @@ ctypedef void (*Deliver)(void* context, Datagram* datagram) noexcept nogil
 ctypedef bint (*Tap)(void* context, const Datagram* datagram) noexcept nogil
 
 cdef struct HostPorts:
-    # One host's attachment to the fabric: its uplink, and the ports that lead to it.
+    # One NIC's attachment to the fabric: its uplink, and the ports that lead to it. To the fabric,
+    # each NIC of a host is a host of its own.
     Port uplink
     Port spines[SPINES_MAX]
     Port downlink
     bint unplugged          # nothing gets in or out
+    uint32_t rail           # it reaches only those on the same
+    int64_t hold_ns         # what it sends is held up for this long
     uint64_t severed_paths  # bit i: what it sends on path i is lost
     Deliver deliver
     void* context

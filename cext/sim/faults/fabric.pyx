@@ -107,6 +107,7 @@ cdef bint is_lost(Fabric* fabric, const Datagram* datagram) noexcept nogil:
         (fabric.tap != NULL and datagram.length != 0 and fabric.tap(fabric.tap_context, datagram))
         or datagram.destination >= fabric.host_count
         or source.unplugged
+        or source.rail != fabric.hosts[datagram.destination].rail
         or source.severed_paths >> (datagram.path & 63) & 1 != 0
         or 0 < fabric.faults.largest_bytes < datagram.length
         or rng_chance(&fabric.rng, fabric.faults.drop))
@@ -119,7 +120,8 @@ cdef void leave_uplink(void* owner, void* subject) noexcept nogil:
     if is_lost(fabric, datagram):
         fabric_discard(fabric, datagram)
         return
-    cdef int64_t at_ns = fabric.events.now_ns + fabric.hosts[datagram.source].uplink.delay_ns
+    cdef const HostPorts* source = fabric.hosts[datagram.source]
+    cdef int64_t at_ns = fabric.events.now_ns + source.uplink.delay_ns + source.hold_ns
     datagram.marked = rng_chance(&fabric.rng, fabric.faults.mark)
     if rng_chance(&fabric.rng, fabric.faults.duplicate):
         copy = fabric_datagram(

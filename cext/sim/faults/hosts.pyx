@@ -4,9 +4,11 @@ from libc.string cimport memcpy, memset
 from cext.base.fault cimport Fault
 from cext.base.list cimport ListNode, list_append, list_insert, list_pop
 from cext.core.api cimport (
-    NEVER, Arrival, Packet, core_advance, core_create, core_deadline, core_departed, core_destroy,
-    core_dispatch, core_is_drained, core_leave, core_receive, core_shutdown, core_transmit)
-from cext.core.pipe_api cimport core_dma_pending
+    NEVER, Arrival, Packet, core_add_port, core_advance, core_create, core_deadline, core_departed,
+    core_destroy, core_dispatch, core_is_drained, core_leave, core_receive, core_shutdown,
+    core_transmit)
+from cext.core.packet cimport Address
+from cext.core.pipe_api cimport core_dma_pending, core_port_died
 from cext.engine.loop cimport loop_control_first, loop_pass, loop_transmit
 from cext.sim.events cimport events_add, events_run
 from cext.sim.faults.assertions cimport assertions_collect
@@ -15,10 +17,11 @@ from cext.sim.faults.delivery_audit cimport delivery_check_read
 from cext.sim.faults.fabric cimport (
     Datagram, fabric_datagram, fabric_discard, fabric_send, host_address, host_number)
 from cext.sim.faults.rc_nic cimport (
-    OPCODE_DATAGRAM, OPCODE_PLACED, nic_arrive, nic_destroy, nic_report, nic_send,
+    OPCODE_DATAGRAM, OPCODE_PLACED, nic_arrive, nic_destroy, nic_fail, nic_report, nic_send,
     nic_take_commands, report_misuse)
 from cext.sim.rng cimport rng_below
 from cext.sim.violation cimport OVERDUE_PASSES_MAX, report_out_of_memory
+from cext.wire.dead_port cimport dead_port_transmit
 
 cdef enum:
     BURST_MAX = 100000      # packets from one pass; more means that the core will never stop
@@ -59,18 +62,20 @@ cdef int64_t doubt(const SimHost* host) noexcept nogil:
 
 
 cdef void on_arrival(void* context, Datagram* datagram) noexcept nogil:
-    cdef SimHost* host = <SimHost*>context
+    cdef SimPort* port = <SimPort*>context
+    cdef SimHost* host = port.host
     cdef bint piped = datagram.opcode != OPCODE_DATAGRAM
-    cdef bint has_room = host.arrival_counts[piped] < (
+    cdef bint has_room = port.arrival_counts[piped] < (
         host.core.config.pipe_capacity if piped else host.core.config.capacity)
-    if not (nic_arrive(&host.nic, datagram, has_room) if piped else has_room):
+    if not (nic_arrive(&port.nic, datagram, has_room) if piped else has_room):
         host.overflows += not piped
         fabric_discard(host.fabric, datagram)
         return
     list_insert(
         &host.arrivals, host.arrivals.last if piped or host.keeps_order else NULL, &datagram.queued,
         datagram)
-    host.arrival_counts[piped] += 1
+    datagram.receiver = port
+    port.arrival_counts[piped] += 1
     react(host)
 
 
@@ -79,10 +84,10 @@ cdef void on_nic_completion(void* context) noexcept nogil:
 
 
 cdef void on_departure(void* owner, void* subject) noexcept nogil:
-    cdef SimHost* host = <SimHost*>owner
+    cdef SimPort* port = <SimPort*>owner
     (<Departure*>subject).has_left = True
-    host.queued -= 1
-    react(host)
+    port.queued -= 1
+    react(port.host)
 
 
 cdef void take_arrivals(SimHost* host) noexcept nogil:
@@ -91,6 +96,7 @@ cdef void take_arrivals(SimHost* host) noexcept nogil:
     memset(&arrival, 0, sizeof(arrival))
     while host.arrivals.first != NULL:
         datagram = <Datagram*>list_pop(&host.arrivals)
+        arrival.port = (<SimPort*>datagram.receiver).nic.port
         arrival.bytes = datagram.bytes
         arrival.length = datagram.length + datagram.placed_bytes
         arrival.placed = datagram.opcode == OPCODE_PLACED
@@ -99,34 +105,36 @@ cdef void take_arrivals(SimHost* host) noexcept nogil:
         arrival.arrived_ns = reported_time(host, datagram.arrived_ns)
         arrival.doubt_ns = doubt(host)
         host_address(datagram.source, &arrival.source)
-        audit_arrival(&host.audit, datagram.bytes, datagram.length)
+        audit_arrival(&host.audit, arrival.port, datagram.bytes, datagram.length)
         core_receive(host.core, &arrival)
         fabric_discard(host.fabric, datagram)
-    host.arrival_counts[False] = host.arrival_counts[True] = 0
 
 
-cdef void report_departures(SimHost* host) noexcept nogil:
+cdef void report_departures(SimPort* port) noexcept nogil:
+    cdef SimHost* host = port.host
     cdef Departure* departure
-    while host.departures.first != NULL and (<Departure*>host.departures.first.owner).has_left:
-        departure = <Departure*>list_pop(&host.departures)
+    while port.departures.first != NULL and (<Departure*>port.departures.first.owner).has_left:
+        departure = <Departure*>list_pop(&port.departures)
         core_departed(
-            host.core, departure.ticket, reported_time(host, departure.left_ns), doubt(host))
+            host.core, port.nic.port, departure.ticket, reported_time(host, departure.left_ns),
+            doubt(host))
         free(departure)
 
 
-cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
+cdef void send_packet(SimPort* port, const Packet* packet) noexcept nogil:
+    cdef SimHost* host = port.host
     cdef uint32_t length = packet.header_bytes + packet.payload_bytes
     if length > host.core.config.packet_bytes or (
             packet.qp == NULL and packet.path >= host.core.config.paths):
         report_misuse(
-            &host.nic, "made a packet too large for its wire, or for a path that it lacks")
+            &port.nic, "made a packet too large for its wire, or for a path that it lacks")
     if packet.is_data:
         audit_chunk(&host.audit, packet)
     if packet.qp != NULL:
-        nic_send(&host.nic, packet)
+        nic_send(&port.nic, packet)
         return
     cdef Datagram* datagram = fabric_datagram(
-        host.fabric, host.number, host_number(&packet.to), packet.path, length)
+        host.fabric, port.nic.number, host_number(&packet.to), packet.path, length)
     if datagram == NULL:
         return
     memcpy(datagram.bytes, packet.header, packet.header_bytes)
@@ -136,8 +144,8 @@ cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
         else:
             memset(datagram.bytes + packet.header_bytes, 0, packet.payload_bytes)
     cdef int64_t left_ns = fabric_send(host.fabric, datagram)
-    host.slots_free_ns[host.next_slot] = left_ns
-    host.next_slot = (host.next_slot + 1) % SEND_SLOTS
+    port.slots_free_ns[port.next_slot] = left_ns
+    port.next_slot = (port.next_slot + 1) % SEND_SLOTS
     if not packet.is_data:
         return
     cdef Departure* departure = <Departure*>calloc(1, sizeof(Departure))
@@ -146,38 +154,63 @@ cdef void send_packet(SimHost* host, const Packet* packet) noexcept nogil:
         return
     departure.ticket = packet.ticket
     departure.left_ns = left_ns
-    list_append(&host.departures, &departure.node, departure)
-    events_add(host.fabric.events, left_ns, on_departure, host, departure)
-    host.queued += 1
-    host.queued_max = max(host.queued_max, host.queued)
+    list_append(&port.departures, &departure.node, departure)
+    events_add(host.fabric.events, left_ns, on_departure, port, departure)
+    port.queued += 1
+    host.queued_max = max(host.queued_max, port.queued)
 
 
 cdef int wire_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef SimHost* host = <SimHost*>wire
-    cdef int count = host.arrival_counts[False] + host.arrival_counts[True]
+    cdef SimPort* port
+    cdef uint32_t index
+    cdef int count = 0
     take_arrivals(host)
-    report_departures(host)
-    nic_report(&host.nic)
+    for index in range(host.port_count):
+        port = &host.ports[index]
+        count += port.arrival_counts[False] + port.arrival_counts[True]
+        port.arrival_counts[False] = port.arrival_counts[True] = 0
+        report_departures(port)
+        if not port.nic.failed:
+            nic_report(&port.nic)
     host.unwatched_ns = NEVER
     return count
 
 
-cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
-    # Unlike a real wire, this sends all that it has room for, so one call is always enough.
-    cdef SimHost* host = <SimHost*>wire
+cdef int transmit_by(SimPort* port, Core* core) noexcept nogil:
+    cdef SimHost* host = port.host
     cdef Packet packet
     cdef int count
     cdef int64_t wait_ns
+    if port.nic.failed:
+        return dead_port_transmit(core, port.nic.port)
     for count in range(BURST_MAX):
-        wait_ns = host.slots_free_ns[host.next_slot] - host.fabric.events.now_ns
+        wait_ns = port.slots_free_ns[port.next_slot] - host.fabric.events.now_ns
         if wait_ns > 0:
             wake_within(host, wait_ns)
-        if wait_ns > 0 or not core_transmit(core, &packet):
-            nic_take_commands(&host.nic)
+        if wait_ns > 0 or not core_transmit(core, port.nic.port, &packet):
+            nic_take_commands(&port.nic)
             return count
-        send_packet(host, &packet)
-    report_misuse(&host.nic, "never runs out of packets")
+        send_packet(port, &packet)
     return BURST_MAX
+
+
+cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
+    # Unlike a real wire, this sends all that it has room for, so one call is always enough. What
+    # one port does can give another work, so several ports take turns until a whole round is idle.
+    cdef SimHost* host = <SimHost*>wire
+    cdef uint32_t index = 0
+    cdef uint32_t idle = 0
+    cdef int count
+    cdef int total = 0
+    while idle < (2 * host.port_count - 1) and total < BURST_MAX:
+        count = transmit_by(&host.ports[index % host.port_count], core)
+        idle = 1 if count != 0 else idle + 1
+        total += count
+        index += 1
+    if total >= BURST_MAX:
+        report_misuse(&host.ports[0].nic, "never runs out of packets")
+    return total
 
 
 cdef void sleep_to_deadline(SimHost* host) noexcept nogil:
@@ -185,7 +218,7 @@ cdef void sleep_to_deadline(SimHost* host) noexcept nogil:
     cdef int64_t wait_ns = deadline_ns - host.core.now_ns
     host.overdue_passes = host.overdue_passes + 1 if wait_ns <= 0 else 0
     if host.overdue_passes > OVERDUE_PASSES_MAX:
-        report_misuse(&host.nic, "keeps a deadline in the past")
+        report_misuse(&host.ports[0].nic, "keeps a deadline in the past")
     if deadline_ns != NEVER:
         wake_within(host, <int64_t>(max(wait_ns, 0) / (1 + host.clock_drift)) + 1)
     if host.state == HOST_LINGERING:
@@ -221,23 +254,37 @@ cdef void on_wake(void* owner, void* subject) noexcept nogil:
         host.fabric.events.interrupted = True       # lets the script react
 
 
+cdef bint start_port(SimHost* host, uint32_t index) noexcept nogil:
+    cdef SimPort* port = &host.ports[index]
+    cdef Address address
+    port.host = host
+    port.nic.fabric = host.fabric
+    port.nic.deliveries = host.deliveries
+    port.nic.core = host.core
+    port.nic.port = index
+    port.nic.on_completion = on_nic_completion
+    port.nic.host = host
+    host.fabric.hosts[port.nic.number].deliver = on_arrival
+    host.fabric.hosts[port.nic.number].context = port
+    host_address(port.nic.number, &address)
+    address.rail = index
+    return index == 0 or core_add_port(
+        host.core, &address, port.link_bits_per_ns, index >= host.striped)
+
+
 cdef public bint host_start(SimHost* host, const Config* config) noexcept nogil:
+    cdef uint32_t index
     host.core = core_create(config, clock_at(host, host.fabric.events.now_ns))
     if host.core == NULL:
         return False
     host.wire.receive = wire_receive
     host.wire.transmit = wire_transmit
     host.wake_ns = host.unwatched_ns = NEVER
-    host.nic.fabric = host.fabric
-    host.nic.deliveries = host.deliveries
-    host.nic.core = host.core
-    host.nic.number = host.number
-    host.nic.on_completion = on_nic_completion
-    host.nic.host = host
     host.audit.violations = &host.fabric.events.violations
     host.audit.config = &host.core.config
-    host.fabric.hosts[host.number].deliver = on_arrival
-    host.fabric.hosts[host.number].context = host
+    for index in range(host.port_count):
+        if not start_port(host, index):
+            return False
     return True
 
 
@@ -269,17 +316,34 @@ cdef public void host_shutdown(SimHost* host) noexcept nogil:
     host_exit(host)
 
 
+cdef void detach(SimPort* port) noexcept nogil:
+    if port.host.fabric.hosts[port.nic.number].context == port:
+        port.host.fabric.hosts[port.nic.number].deliver = NULL
+
+
+cdef public void host_fail_port(SimHost* host, uint32_t index) noexcept nogil:
+    cdef Core* core = host_enter(host)
+    wire_receive(&host.wire, core, NULL)    # as `direct` does, it first hands over what has come
+    detach(&host.ports[index])
+    nic_fail(&host.ports[index].nic)
+    core_port_died(core, index)
+    host_exit(host)
+
+
 cdef public void host_kill(SimHost* host) noexcept nogil:
+    cdef uint32_t index
     host.state = HOST_GONE
-    host.nic.dead = True
-    if host.fabric.hosts[host.number].context == host:
-        host.fabric.hosts[host.number].deliver = NULL
+    for index in range(host.port_count):
+        host.ports[index].nic.dead = True
+        detach(&host.ports[index])
 
 
 cdef public void host_destroy(SimHost* host) noexcept nogil:
+    cdef uint32_t index
     if host.core != NULL:
         core_destroy(host.core)
     audit_destroy(&host.audit)
-    nic_destroy(&host.nic)
-    while host.departures.first != NULL:
-        free(list_pop(&host.departures))
+    for index in range(host.port_count):
+        nic_destroy(&host.ports[index].nic)
+        while host.ports[index].departures.first != NULL:
+            free(list_pop(&host.ports[index].departures))

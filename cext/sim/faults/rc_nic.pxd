@@ -25,14 +25,16 @@ cdef struct RcNic:          # all-zero memory is one that has no QP
     Fabric* fabric
     DeliveryAudit* deliveries
     Core* core
-    uint32_t number         # of the host
+    uint32_t port           # the core's number for it
+    uint32_t number         # in the fabric
     int64_t command_ns      # how long each QP command takes; they are done one at a time
     int64_t retry_ns        # of silence, after which a QP sends everything again
     double command_failure_probability
     void (*on_completion)(void* host) noexcept nogil  # nic_report has something to report
     void* host
 
-    bint dead
+    bint dead               # its host is gone
+    bint failed             # it has no QPs, and reports nothing, though its host may go on
     int64_t busy_until_ns
     List commands           # not yet reported, in the order in which they finish
     List qps
@@ -50,4 +52,5 @@ cdef extern bint nic_arrive(RcNic* nic, Datagram* datagram, bint host_has_room) 
 cdef extern void nic_report(RcNic* nic) noexcept nogil
 # Records a violation of RULE_WIRE: the core did `what`.
 cdef extern void report_misuse(RcNic* nic, const char* what) noexcept nogil
+cdef extern void nic_fail(RcNic* nic) noexcept nogil
 cdef extern void nic_destroy(RcNic* nic) noexcept nogil

@@ -4,7 +4,7 @@ from libc.string cimport memcpy, memset
 
 from cext.base.fault cimport fault_set
 from cext.base.list cimport ListNode, list_append, list_first, list_next, list_pop, list_remove
-from cext.core.packet cimport DATA_HEADER_BYTES, MEMORY_PLAIN, QpInfo
+from cext.core.packet cimport DATA_HEADER_BYTES, MEMORY_PLAIN, PORTS_MAX, QpInfo
 from cext.core.pipe_api cimport (
     QP_CONNECT, QP_CREATE, QP_DESTROY, QpCommand, core_next_qp_command, core_pipe_broke,
     core_pipe_released, core_qp_command_done)
@@ -95,6 +95,8 @@ cdef void destroy_qp(RcNic* nic, Qp* qp) noexcept nogil:
 cdef void on_command_done(void* owner, void* subject) noexcept nogil:
     cdef RcNic* nic = <RcNic*>owner
     cdef PendingCommand* pending = <PendingCommand*>subject
+    if nic.failed:
+        return
     if pending.command.kind == QP_DESTROY:
         destroy_qp(nic, <Qp*>pending.command.qp)
     elif rng_chance(&nic.fabric.rng, nic.command_failure_probability):
@@ -110,7 +112,7 @@ cdef void on_command_done(void* owner, void* subject) noexcept nogil:
 cdef public void nic_take_commands(RcNic* nic) noexcept nogil:
     cdef QpCommand command
     cdef PendingCommand* pending
-    while core_next_qp_command(nic.core, &command):
+    while core_next_qp_command(nic.core, nic.port, &command):
         pending = <PendingCommand*>allocate(nic, sizeof(PendingCommand))
         if pending == NULL:
             return
@@ -268,6 +270,8 @@ cdef public bint nic_arrive(RcNic* nic, Datagram* datagram, bint host_has_room) 
     qp.lacked_room |= datagram.sequence == qp.next and not accepted
     qp.next += accepted
     if datagram.opcode == OPCODE_WRITE:
+        if datagram.rkey % PORTS_MAX != nic.port:
+            report_misuse(nic, "was written to with the key of another port")
         if accepted:
             delivery_write(
                 nic.deliveries, datagram.rkey, datagram.address, datagram.bytes + DATA_HEADER_BYTES,
@@ -278,9 +282,14 @@ cdef public bint nic_arrive(RcNic* nic, Datagram* datagram, bint host_has_room) 
     return accepted
 
 
-cdef public void nic_destroy(RcNic* nic) noexcept nogil:
+cdef public void nic_fail(RcNic* nic) noexcept nogil:
+    nic.failed = True
     while nic.qps.first != NULL:
         destroy_qp(nic, <Qp*>list_first(&nic.qps))
+
+
+cdef public void nic_destroy(RcNic* nic) noexcept nogil:
+    nic_fail(nic)
     while nic.destroyed_qps.first != NULL:
         free(list_pop(&nic.destroyed_qps))
     while nic.commands.first != NULL:

@@ -1,9 +1,11 @@
+from libc.stdint cimport uint32_t
 from libc.stdlib cimport calloc, free
 
 from cext.base.check cimport check
 from cext.base.fault cimport Fault
 from cext.base.list cimport List, list_append, list_first, list_pop, list_remove
 from cext.base.log cimport LOG_WARN, log_write
+from cext.base.threads cimport atomic_set
 from cext.core.pipe_api cimport (
     QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY, QpCommand, core_has_qp_commands,
     core_next_qp_command, core_qp_command_done)
@@ -41,6 +43,7 @@ cdef void add_qp(Direct* direct, Core* core, const QpCommand* command) noexcept 
     if rc == NULL:
         core_qp_command_done(core, command.pipe, NULL, NULL, "no memory for a queue pair")
         return
+    atomic_set(&direct.ud.wire.has_piped, True)
     rc_qp_init(direct, rc)
     rc.pipe = command.pipe
     rc.is_sender = command.kind == QP_CREATE
@@ -58,7 +61,8 @@ cdef public int direct_take_commands(Direct* direct, Core* core) noexcept nogil:
     cdef QpCommand command
     cdef RcQp* rc
     cdef int count = 0
-    while core_has_qp_commands(core) and core_next_qp_command(core, &command):
+    cdef uint32_t port = direct.ud.wire.port
+    while core_has_qp_commands(core, port) and core_next_qp_command(core, port, &command):
         count += 1
         rc = <RcQp*>command.qp
         if command.kind == QP_CONNECT:

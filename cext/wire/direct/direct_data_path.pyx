@@ -9,7 +9,7 @@ from libc.stdlib cimport calloc
 from libc.string cimport memcpy, memset, strerror
 
 from cext.base.check cimport check
-from cext.base.fault cimport E_MEMORY, FAULT_TEXT_BYTES, OK, fault_set
+from cext.base.fault cimport E_DEVICE, E_MEMORY, FAULT_TEXT_BYTES, OK, fault_set
 from cext.base.list cimport list_append, list_first, list_next, list_pop, list_remove
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_get
@@ -202,7 +202,7 @@ cdef public int direct_transmit(Wire* wire, Core* core, Fault* fault) noexcept n
     cdef Ud* ud = &direct.ud
     cdef int count = ud_stage_backlog(ud)
     cdef Packet packet
-    while count < SENDS_PER_PASS and ud.free_count > 0 and core_transmit(core, &packet):
+    while count < SENDS_PER_PASS and ud.free_count > 0 and core_transmit(core, wire.port, &packet):
         count += 1
         if packet.qp != NULL:
             stage_chunk(direct, core, &packet)
@@ -303,6 +303,7 @@ cdef void deliver(
             break_pipe(direct, core, rc, "a malformed chunk")
             return
         arrival.length += be32toh(wc.imm_data)
+    arrival.port = direct.ud.wire.port
     arrival.pipe = rc.pipe
     arrival.marked = False
     arrival.arrived_ns = arrived_ns
@@ -355,6 +356,32 @@ cdef int take_finished_work(Direct* direct, Core* core, Fault* fault) noexcept n
     return OK
 
 
+cdef void drain_cq(Direct* direct, Core* core) noexcept nogil:
+    # A failure is left for the wire's next `receive` to report.
+    cdef Fault fault
+    cdef int batch = POLL_BATCH
+    cdef int count = 0
+    while batch == POLL_BATCH and count <= cq_depth(direct):
+        batch = poll_batch(direct, core, &fault)
+        count += batch
+    if batch < 0:
+        direct.ud.fault = fault
+
+
+cdef void deliver_after_siblings(
+    Direct* direct, Core* core, const Completions* datagrams,
+) noexcept nogil:
+    # The chunks that must come before a datagram may have come by any of the engine's ports.
+    cdef Direct** siblings = <Direct**>direct.ud.wire.siblings
+    cdef uint32_t port
+    for port in range(core.ports.count):
+        if siblings[port] != direct and not siblings[port].dead:
+            drain_cq(siblings[port], core)
+    ud_deliver(&direct.ud, core, datagrams)
+    for port in range(core.ports.count):
+        release_landed(siblings[port], core)
+
+
 cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
     # A peer's send is done once our NIC has acknowledged its chunks, and the peer may then close
     # the flow. The core must see those chunks before that datagram. So datagrams are taken from
@@ -367,12 +394,13 @@ cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
     cdef int count = 0
     if news < 0:
         return -1
-    cdef bint must_drain = direct.finished.first != NULL or ud_may_end_flows(&direct.ud, &datagrams)
+    cdef bint may_end_flows = ud_may_end_flows(&direct.ud, &datagrams)
+    cdef bint must_drain = direct.finished.first != NULL or may_end_flows
     # Every RC QP was connected with the former index of our GID.
     if address_moves != direct.address_moves:
         direct.address_moves = address_moves
         direct.flusher.ready = False
-        core_pipes_broke(core)
+        core_pipes_broke(core, direct.ud.wire.port)
         count += 1
     # One batch is enough for a pass, unless a held datagram may end a flow, or work has finished:
     # the QPs concerned may have completions anywhere in the CQ.
@@ -383,7 +411,10 @@ cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
         count += batch
         if not must_drain:
             break
-    ud_deliver(&direct.ud, core, &datagrams)
+    if may_end_flows and direct.ud.wire.siblings != NULL:
+        deliver_after_siblings(direct, core, &datagrams)
+    else:
+        ud_deliver(&direct.ud, core, &datagrams)
     release_landed(direct, core)
     if take_finished_work(direct, core, fault) != OK:
         return -1
@@ -398,8 +429,15 @@ cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
 
 cdef public int direct_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef Direct* direct = <Direct*>wire
+    if atomic_get(&wire.condemned):
+        fault_set(
+            &direct.ud.fault, E_DEVICE, "%s:%d could not register some memory", direct.ud.port.name,
+            direct.ud.port.number)
     cdef int count = receive(direct, core, fault)
     if count < 0:
+        if wire.siblings != NULL:
+            drain_cq(direct, core)      # sessions go on, so they need all that the NIC acknowledged
+            release_landed(direct, core)
         # Callers are about to get their memory back, so no QP may be left that could reach it.
         # That is worth blocking the data path for, once.
         direct.dead = True

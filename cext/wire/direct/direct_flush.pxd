@@ -8,12 +8,13 @@ from libc.stdint cimport uint32_t, uint64_t
 from cext.base.fault cimport Fault
 from cext.core.api cimport Core
 from cext.wire.direct.direct_state cimport Direct
-from cext.wire.interface cimport Wire
+from cext.wire.interface cimport Registration, Wire
 from cext.wire.verbs.verbs cimport ibv_wc
 
 # Wire.flush
 cdef extern int flusher_add(
-    Wire* wire, const char* address, uint32_t rkey, uint64_t* ticket, Fault* fault) noexcept nogil
+    Wire* wire, const char* address, const Registration* registration, uint64_t* ticket,
+    Fault* fault) noexcept nogil
 cdef extern void flusher_on_completion(Direct* direct, Core* core, const ibv_wc* wc) noexcept nogil
 # Takes the result of a QP_LOOPBACK. The former QP's completions must all have been handled.
 cdef extern void flusher_on_qp_created(Direct* direct) noexcept nogil

@@ -55,7 +55,8 @@ cdef void post_reads(Direct* direct) noexcept nogil:
 
 
 cdef public int flusher_add(
-    Wire* wire, const char* address, uint32_t rkey, uint64_t* ticket, Fault* fault,
+    Wire* wire, const char* address, const Registration* registration, uint64_t* ticket,
+    Fault* fault,
 ) noexcept nogil:
     cdef Direct* direct = <Direct*>wire
     cdef Flusher* flusher = &direct.flusher
@@ -65,7 +66,7 @@ cdef public int flusher_add(
         if flush == NULL:
             return fault_set(fault, E_MEMORY, "no memory for a flush")
     flush.address = <uint64_t>address
-    flush.rkey = rkey
+    flush.rkey = registration.rkeys[wire.port]
     list_append(&flusher.flushes, &flush.node, flush)
     if flusher.first_unposted == NULL:
         flusher.first_unposted = flush
@@ -111,12 +112,29 @@ cdef public void flusher_on_qp_created(Direct* direct) noexcept nogil:
         count_failure(direct)
 
 
+cdef void skip_flushes(Direct* direct, Core* core) noexcept nogil:
+    # The port's last write came before its outage began, which is far longer ago than a write
+    # takes. Data that other ports have brought must not wait for this one to return.
+    cdef Flusher* flusher = &direct.flusher
+    cdef Flush* flush
+    flusher.ready = False
+    flusher.first_unposted = NULL
+    while flusher.flushes.first != NULL:
+        flush = <Flush*>list_pop(&flusher.flushes)
+        list_append(&flusher.spare, &flush.node, flush)
+        direct.ud.wire.flushed += 1
+    core_note_event(core)
+
+
 cdef public int flusher_progress(Direct* direct, Core* core, Fault* fault) noexcept nogil:
     cdef Flusher* flusher = &direct.flusher
     cdef int64_t timeout_ns = core.config.peer_timeout_ns
     if flusher.flushes.first == NULL:
         if not flusher.ready and flusher.failures == 0:
             post_reads(direct)
+        return OK
+    if direct.ud.wire.siblings != NULL and in_outage(&direct.ud.control):
+        skip_flushes(direct, core)
         return OK
     if flusher.failures >= FAILURES_MAX:
         fault[0] = flusher.fault

@@ -99,13 +99,13 @@ cdef public int direct_register(
         return fault.code
     record.address = <uint64_t>memory.address
     record.length = memory.length
-    registration.mr = record
-    registration.lkey = record.mr.lkey
-    registration.rkey = record.mr.rkey
+    registration.mrs[wire.port] = record
+    registration.lkeys[wire.port] = record.mr.lkey
+    registration.rkeys[wire.port] = record.mr.rkey
     pthread_mutex_lock(&direct.mrs_lock)
     list_append(&direct.mrs, &record.node, record)
     pthread_mutex_unlock(&direct.mrs_lock)
-    if memory.on_gpu and not memory.read_only:
+    if memory.on_gpu and not memory.read_only and not wire.is_spare:
         atomic_set(&direct.flusher.wanted, 1)
     return OK
 
@@ -127,10 +127,10 @@ cdef void free_record(Direct* direct, UserMr* record) noexcept nogil:
 
 cdef public void direct_deregister(Wire* wire, Registration* registration) noexcept nogil:
     cdef Direct* direct = <Direct*>wire
-    cdef UserMr* record = <UserMr*>registration.mr
+    cdef UserMr* record = <UserMr*>registration.mrs[wire.port]
     if record == NULL:
         return
-    registration.mr = NULL
+    registration.mrs[wire.port] = NULL
     pthread_mutex_lock(&direct.mrs_lock)
     list_remove(&direct.mrs, &record.node)
     pthread_mutex_unlock(&direct.mrs_lock)

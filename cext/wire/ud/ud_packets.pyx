@@ -12,7 +12,8 @@ from cext.base.clock cimport clock_ns
 from cext.base.fault cimport E_DEVICE, OK, fault_set
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_get
-from cext.core.api cimport Arrival, core_departed, core_receive, core_transmit, packet_may_end_flows
+from cext.core.api cimport (
+    OUTAGE_BYTES, Arrival, core_departed, core_receive, core_transmit, packet_may_end_flows)
 from cext.core.packet cimport Address
 from cext.wire.interface cimport ECN_CONGESTED, ECN_MASK
 from cext.wire.ud.ud_state cimport (
@@ -104,16 +105,16 @@ cdef int on_qp_restarted(WorkItem* item, Core* core, Fault* fault) noexcept nogi
 
 
 cdef void report_outage(Ud* ud, Core* core) noexcept nogil:
+    cdef char* outage = core.outages[ud.wire.port]
     ud.reported_outage = atomic_get(&ud.control.outage)
-    core.outage[0] = 0
+    outage[0] = 0
     if ud.reported_outage & OUTAGE_PORT:
         snprintf(
-            core.outage, sizeof(core.outage), "%s:%d is down (see `rdma link`)", ud.port.name,
-            ud.port.number)
+            outage, OUTAGE_BYTES, "%s:%d is down (see `rdma link`)", ud.port.name, ud.port.number)
     elif ud.reported_outage & OUTAGE_GID:
         snprintf(
-            core.outage, sizeof(core.outage), "%s:%d has lost its address (see `ip address`)",
-            ud.port.name, ud.port.number)
+            outage, OUTAGE_BYTES, "%s:%d has lost its address (see `ip address`)", ud.port.name,
+            ud.port.number)
 
 
 # ---- Sending
@@ -128,7 +129,7 @@ cdef inline void free_slot(
     ud.free_slots[ud.free_count] = index
     ud.free_count += 1
     if slot.is_data:
-        core_departed(core, slot.ticket, departed_ns, doubt_ns)
+        core_departed(core, ud.wire.port, slot.ticket, departed_ns, doubt_ns)
 
 
 cdef SendSlot* stage_slot(
@@ -188,7 +189,7 @@ cdef public void ud_stage(Ud* ud, Core* core, const Packet* packet) noexcept nog
         slot.ticket = packet.ticket
         packet_copy(packet, <char*>slot.sge.addr)
     elif packet.is_data:
-        core_departed(core, packet.ticket, core.now_ns, 0)
+        core_departed(core, ud.wire.port, packet.ticket, core.now_ns, 0)
 
 
 cdef public void ud_post_staged(Ud* ud) noexcept nogil:
@@ -208,7 +209,7 @@ cdef public int ud_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil
     cdef Ud* ud = <Ud*>wire
     cdef int count = ud_stage_backlog(ud)
     cdef Packet packet
-    while count < SENDS_PER_PASS and ud.free_count > 0 and core_transmit(core, &packet):
+    while count < SENDS_PER_PASS and ud.free_count > 0 and core_transmit(core, wire.port, &packet):
         count += 1
         ud_stage(ud, core, &packet)
     ud_post_staged(ud)
@@ -264,6 +265,7 @@ cdef void deliver(
     cdef Arrival arrival
     arrival.bytes = buffer + GRH_BYTES
     arrival.length = max(wc.byte_len, <uint32_t>GRH_BYTES) - GRH_BYTES
+    arrival.port = ud.wire.port
     arrival.placed = arrival.marked = False
     arrival.pipe = 0
     arrival.arrived_ns = arrived_ns

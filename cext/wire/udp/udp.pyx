@@ -244,7 +244,7 @@ cdef public int udp_open(
     udp.timestamping = not udp_is_loopback(&device.address)     # loopback has no queue
     memcpy(udp.interface, device.interface, sizeof(udp.interface))
     udp.interface_index = device.guid
-    udp.expects_routes = udp_interface_is_nic(device)
+    udp.is_nic = udp_interface_is_nic(device)
     if open_receiver(udp, device, options, fault) or open_senders(udp, device, options, fault):
         udp_close(&udp.wire)
         return fault.code

@@ -26,7 +26,7 @@ cdef void report_departure(
     cdef uint32_t chunk
     check(departure.sent_ns != 0, "a send is reported to have left only once")
     for chunk in range(departure.chunks):
-        core_departed(core, departure.ticket + chunk, left_ns, 0)
+        core_departed(core, udp.wire.port, departure.ticket + chunk, left_ns, 0)
     departure.sent_ns = 0
     while (udp.departure_first != udp.departure_next
            and udp.departures[udp.departure_first % TX_QUEUE_MAX].sent_ns == 0):

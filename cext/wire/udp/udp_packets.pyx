@@ -1,4 +1,4 @@
-from libc.errno cimport EAGAIN, EINTR, EINVAL, EIO, EMSGSIZE, ENOBUFS, errno
+from libc.errno cimport EAGAIN, EINTR, EINVAL, EIO, EMSGSIZE, ENETUNREACH, ENOBUFS, errno
 from libc.stdint cimport int64_t, uint8_t, uint16_t, uint32_t, uint64_t
 from libc.string cimport memcpy, strerror
 from posix.uio cimport iovec
@@ -6,7 +6,8 @@ from posix.uio cimport iovec
 from cext.base.check cimport check
 from cext.base.clock cimport clock_ns
 from cext.base.log cimport LOG_WARN, log_write
-from cext.core.api cimport Arrival, Packet, core_advance, core_departed, core_receive, core_transmit
+from cext.core.api cimport (
+    Arrival, Packet, core_advance, core_departed, core_receive, core_transmit, packet_is_trial)
 from cext.core.packet cimport Address
 from cext.wire.interface cimport (
     ADDRESS_TEXT_BYTES, ECN_CONGESTED, ECN_MASK, address_format, wire_doubt_ns)
@@ -71,24 +72,20 @@ cdef int choose_route(Udp* udp, const Address* to) noexcept nogil:
 
 cdef void warn_of_route(Udp* udp, const Address* to) noexcept nogil:
     cdef char text[ADDRESS_TEXT_BYTES]
-    udp.expects_routes = False
+    udp.warned_of_route = True
     address_format(to, text)
     log_write(
         LOG_WARN, "%s can reach %s only by another interface; add a route to it by %s",
         udp.wire.config.name, text, udp.interface)
 
 
-cdef inline bint must_name_interface(Udp* udp, const Packet* packet) noexcept nogil:
-    # The peer's session caches its ROUTE_ value, so that the kernel is asked only once.
-    if packet.peer == NULL:
-        return False
-    if packet.peer.wire_state == NULL:
-        packet.peer.wire_state = <void*><size_t>choose_route(udp, &packet.to)
-    # Only chunks cause the warning. Ranks try their interfaces with control packets, and may then
-    # choose another.
-    if <size_t>packet.peer.wire_state == ROUTE_ELSEWHERE and udp.expects_routes and packet.is_data:
-        warn_of_route(udp, &packet.to)
-    return <size_t>packet.peer.wire_state == ROUTE_IF_NAMED
+cdef inline int route_of(Udp* udp, const Packet* packet) noexcept nogil:
+    # The core's route caches its ROUTE_ value, so that the kernel is asked only once.
+    if packet.route == NULL:
+        return ROUTE_DEFAULT
+    if packet.route.wire_state == NULL:
+        packet.route.wire_state = <void*><size_t>choose_route(udp, &packet.to)
+    return <size_t>packet.route.wire_state
 
 
 cdef int send_datagram(Udp* udp, const Packet* packets, uint32_t count) noexcept nogil:
@@ -100,6 +97,14 @@ cdef int send_datagram(Udp* udp, const Packet* packets, uint32_t count) noexcept
     cdef msghdr message
     cdef in_pktinfo* origin
     cdef uint32_t i
+    cdef int route = route_of(udp, packets)
+    if route == ROUTE_ELSEWHERE and udp.is_nic:
+        if packet_is_trial(packets):
+            return ENETUNREACH      # an answer would not show that this port connects
+        # Only chunks cause the warning. Ranks try their interfaces with control packets, and may
+        # then choose another.
+        if packets.is_data and not udp.warned_of_route:
+            warn_of_route(udp, &packets.to)
     for i in range(count):
         parts[2 * i].iov_base = <void*>packets[i].header
         parts[2 * i].iov_len = packets[i].header_bytes
@@ -119,7 +124,7 @@ cdef int send_datagram(Udp* udp, const Packet* packets, uint32_t count) noexcept
         add_cmsg(
             &message, IPPROTO_IP if udp.ipv4 else IPPROTO_IPV6, IP_TOS if udp.ipv4 else IPV6_TCLASS,
             udp.control_class, sizeof(int))
-    if must_name_interface(udp, packets):
+    if route == ROUTE_IF_NAMED:
         origin = <in_pktinfo*>add_cmsg(
             &message, IPPROTO_IP, IP_PKTINFO, udp.interface_index, sizeof(in_pktinfo))
         memcpy(&origin.ipi_spec_dst, <const uint8_t*>udp.wire.config.address.ip + 12, 4)
@@ -151,7 +156,7 @@ cdef void send_batch(Udp* udp, Core* core, const Packet* packets, uint32_t count
         for i in range(count):
             send_batch(udp, core, packets + i, 1)
         return
-    if error != 0:
+    if error != 0 and not packet_is_trial(packets):
         udp.wire.send_errors += count
         warn_of_error(udp, packets, error)
     if not packets.is_data:
@@ -161,12 +166,12 @@ cdef void send_batch(Udp* udp, Core* core, const Packet* packets, uint32_t count
         udp_track_departure(udp, core, packets, count, sent_ns)
     else:
         for i in range(count):
-            core_departed(core, packets[i].ticket, sent_ns, 0)
+            core_departed(core, udp.wire.port, packets[i].ticket, sent_ns, 0)
 
 
 cdef inline bint can_join_batch(const Packet* first, const Packet* packet) noexcept nogil:
     return (
-        packet.is_data and packet.peer == first.peer and packet.path == first.path
+        packet.is_data and packet.route == first.route and packet.path == first.path
         and packet_size(packet) <= packet_size(first))
 
 
@@ -177,7 +182,9 @@ cdef public int udp_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogi
     cdef uint32_t total = 0
     cdef int calls = 0
     while (count != 0 or (total < BATCH_BYTES and calls < CALLS_PER_PASS)) and core_transmit(
-            core, &batch[count]):
+            core, wire.port, &batch[count]):
+        if batch[count].path >= wire.config.paths:      # one port of several may have fewer
+            batch[count].path %= wire.config.paths
         total += packet_size(&batch[count])
         if count != 0 and not can_join_batch(batch, &batch[count]):
             send_batch(udp, core, batch, count)
@@ -210,6 +217,7 @@ cdef void deliver(
     cdef uint32_t gro_bytes = left
     cdef Arrival arrival
     arrival.bytes = <const char*>udp.slots[slot].iov_base
+    arrival.port = udp.wire.port
     arrival.placed = arrival.marked = False
     arrival.pipe = arrival.doubt_ns = 0
     arrival.arrived_ns = core.now_ns

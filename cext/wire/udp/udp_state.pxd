@@ -39,7 +39,8 @@ cdef struct Udp:
 
     char interface[16]
     int interface_index
-    bint expects_routes         # warn if a peer can be reached only by another interface
+    bint is_nic                 # so a peer should not be reached only by another interface
+    bint warned_of_route
     bint bound_to_interface
 
     # A ring of sends, oldest first. It is unused if the interface has no queue, or gives no

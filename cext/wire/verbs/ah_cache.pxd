@@ -1,10 +1,10 @@
 # The cache of address handles (AHs) for UD sends.
 #
-# An entry is made when a remote port is first sent to. It lasts as long as the cache, because peers
-# keep pointers to it. Its AHs are replaced when one of our GIDs changes its index, and when nothing
-# reaches the peer any more, since on RoCE an AH holds the next hop's MAC address. Creating an AH
-# can block for a second, so a resolver thread does it while control packets wait in the entry's
-# backlog.
+# An entry is made when a remote port is first sent to. It lasts as long as the cache, because
+# routes keep pointers to it. Its AHs are replaced when one of our GIDs changes its index, and when
+# nothing reaches the peer any more, since on RoCE an AH holds the next hop's MAC address. Creating
+# an AH can block for a second, so a resolver thread does it while control packets wait in the
+# entry's backlog.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.string cimport memcpy
@@ -60,6 +60,8 @@ cdef struct AhEntry:
     ListNode sendable           # in AhCache.sendable
     List backlog                # of QueuedPacket
     int backlog_length
+    bint is_needed              # by more than a trial of whether the two ports connect
+    bint has_warned             # since it last had AHs
     int failures                # attempts that have failed in a row
     int64_t retry_ns            # no attempt starts before this
 

@@ -6,7 +6,7 @@ from cext.base.fault cimport OK, Fault
 from cext.base.list cimport list_append, list_first, list_pop, list_remove
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_get
-from cext.core.api cimport Core, PeerHealth, core_peer_health
+from cext.core.api cimport Core, PeerHealth, core_peer_health, packet_is_trial
 from cext.core.pipe_api cimport FLOW_LABEL_MAX
 from cext.wire.interface cimport ADDRESS_TEXT_BYTES, address_format
 from cext.wire.verbs.control_thread cimport PRIORITY_FIRST_AH, PRIORITY_MORE_AHS, PRIORITY_RETRY_AH
@@ -78,7 +78,7 @@ cdef int on_ahs_created(WorkItem* item, Core* core, Fault* fault) noexcept nogil
         ah_release(cache, entry.current)
     entry.current = entry.resolving
     entry.resolved_ns = core.now_ns
-    entry.failures = 0
+    entry.failures = entry.has_warned = 0
     if entry.backlog_length > 0:
         list_append(&cache.sendable, &entry.sendable, entry)
     add_missing_paths(cache, entry)
@@ -89,7 +89,8 @@ cdef void back_off(AhCache* cache, AhEntry* entry, int64_t now_ns) noexcept nogi
     cdef char text[ADDRESS_TEXT_BYTES]
     if entry.resolving != entry.current:
         ah_release(cache, entry.resolving)
-    if entry.failures == 0:
+    if entry.is_needed and not entry.has_warned:
+        entry.has_warned = True
         address_format(&entry.address, text)
         log_write(
             LOG_WARN, "%s:%d cannot reach %s (%s), and will keep trying; check that the two NICs "
@@ -139,7 +140,7 @@ cdef void add_missing_paths(AhCache* cache, AhEntry* entry) noexcept nogil:
 cdef void drop_oldest(AhCache* cache, AhEntry* entry) noexcept nogil:
     free(list_pop(&entry.backlog))
     entry.backlog_length -= 1
-    cache.send_errors[0] += 1
+    cache.send_errors[0] += entry.is_needed
 
 
 cdef bint enqueue(AhCache* cache, AhEntry* entry, const Packet* packet) noexcept nogil:
@@ -191,7 +192,7 @@ cdef AhEntry** find_place(AhCache* cache, const Address* address) noexcept nogil
 
 cdef AhEntry* find_or_add(AhCache* cache, const Packet* packet) noexcept nogil:
     cdef AhEntry** place = find_place(cache, &packet.to)
-    if packet.peer == NULL:
+    if packet.route == NULL:
         return place[0]
     if place[0] == NULL:
         place[0] = <AhEntry*>calloc(1, sizeof(AhEntry))
@@ -202,7 +203,8 @@ cdef AhEntry* find_or_add(AhCache* cache, const Packet* packet) noexcept nogil:
         place[0].work.run = create_ahs
         place[0].work.complete = on_ahs_created
         place[0].address = packet.to
-    packet.peer.wire_state = place[0]
+    packet.route.wire_state = place[0]
+    place[0].is_needed |= not packet_is_trial(packet)
     return place[0]
 
 
@@ -220,13 +222,13 @@ cdef inline bint mac_may_be_stale(
 cdef public AhSet* ah_cache_lookup(
     AhCache* cache, const Packet* packet, int64_t now_ns,
 ) noexcept nogil:
-    cdef AhEntry* entry = <AhEntry*>packet.peer.wire_state if packet.peer != NULL else NULL
+    cdef AhEntry* entry = <AhEntry*>packet.route.wire_state if packet.route != NULL else NULL
     if entry == NULL:
         entry = find_or_add(cache, packet)
     cdef bint usable = (
         entry != NULL and entry.current != NULL
         and entry.current.gid_epoch == atomic_get(&cache.control.gid_epoch))
-    if entry != NULL and packet.peer != NULL:
+    if entry != NULL and packet.route != NULL:
         if entry.work.pending or now_ns < entry.retry_ns:
             pass
         elif not usable:
@@ -239,7 +241,7 @@ cdef public AhSet* ah_cache_lookup(
             add_missing_paths(cache, entry)
         if not usable and entry.work.pending and enqueue(cache, entry, packet):
             return NULL
-    cache.send_errors[0] += not usable
+    cache.send_errors[0] += not usable and not packet_is_trial(packet)
     return entry.current if usable else NULL
 
 
