@@ -48,6 +48,11 @@ def device_of(endpoint: Endpoint) -> dict[str, Any]:
     return endpoint._native.device
 
 
+def end_first_port(endpoint: Endpoint) -> None:
+    """Has the engine give up its first port for good, as if that NIC had been removed."""
+    endpoint._native.end_port(0)
+
+
 def ip_address_of(communicator: Communicator) -> str | None:
     """The IP address of this host that is likeliest to reach rank 0."""
     found = addresses_towards(communicator._placement.root_address, {})

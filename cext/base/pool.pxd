@@ -21,6 +21,8 @@ cdef extern void pool_init(Pool* pool, size_t record_bytes, uint64_t stamp) noex
 cdef extern void pool_destroy(Pool* pool) noexcept nogil
 # A zeroed record with a new id, or NULL when memory is short.
 cdef extern void* pool_take(Pool* pool) noexcept nogil
+# The same, but only its id is set.
+cdef extern void* pool_take_unzeroed(Pool* pool) noexcept nogil
 cdef extern void pool_give(Pool* pool, void* record) noexcept nogil
 # The live record with this id, or NULL. Any value is safe.
 cdef extern void* pool_find(const Pool* pool, uint64_t record_id) noexcept nogil

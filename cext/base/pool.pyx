@@ -45,7 +45,7 @@ cdef public void pool_destroy(Pool* pool) noexcept nogil:
     free(pool.records)
 
 
-cdef public void* pool_take(Pool* pool) noexcept nogil:
+cdef public void* pool_take_unzeroed(Pool* pool) noexcept nogil:
     cdef uint32_t slot
     if pool.free_slot != 0:
         slot = pool.free_slot - 1
@@ -56,12 +56,18 @@ cdef public void* pool_take(Pool* pool) noexcept nogil:
         slot = pool.slots
         pool.slots += 1
     cdef Record* record = record_at(pool, slot)
-    memset(record, 0, pool.record_bytes)
     pool.stamp += 1
     if pool.stamp << SLOT_BITS == 0:
         pool.stamp += 1
     record.id = pool.stamp << SLOT_BITS | slot
     pool.used += 1
+    return record
+
+
+cdef public void* pool_take(Pool* pool) noexcept nogil:
+    cdef uint64_t* record = <uint64_t*>pool_take_unzeroed(pool)
+    if record != NULL:
+        memset(record + 1, 0, pool.record_bytes - sizeof(uint64_t))
     return record
 
 

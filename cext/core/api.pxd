@@ -47,9 +47,10 @@ cdef struct Packet:
     uint32_t payload_bytes
     const char* payload     # follows the header; readable until the engine is unlocked
     void* qp                # the wire's state for the QP that must carry it (pipe_api.pxd), or NULL
+    bint writes             # the payload is to be written to remote_address, not sent
+    # These five are set only with `qp`.
     uint8_t memory          # of the payload; unless that is plain, `lkey` is its registration
     uint8_t remote_memory   # of the buffer that it is for
-    bint writes             # the payload is to be written to remote_address, not sent
     uint32_t lkey
     uint32_t rkey
     uint64_t remote_address

@@ -7,7 +7,7 @@ cdef extern Peer* peer_for_handle(State* state, const Handle* handle) noexcept n
 # Asks the peer to accept a sending flow.
 cdef extern void peer_connect_flow(State* state, Peer* peer, Flow* flow) noexcept nogil
 # Takes a hello or a welcome that came to this port.
-cdef extern void handshake_on_hello(
+cdef extern Rare handshake_on_hello(
     State* state, uint32_t port, const Header* header, const Hello* hello) noexcept nogil
 # Drops a session that the peer has forgotten. Flows not yet accepted go on in a new one.
 cdef extern void peer_replace(State* state, Peer* peer, const Fault* fault) noexcept nogil

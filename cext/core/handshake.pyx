@@ -120,7 +120,7 @@ cdef void on_greeting(State* state, Peer* peer, uint32_t pair, const Header* hea
         failover_on_hello(state, peer)
 
 
-cdef public void handshake_on_hello(
+cdef public Rare handshake_on_hello(
     State* state, uint32_t port, const Header* header, const Hello* hello,
 ) noexcept nogil:
     cdef const Core* core = &state.core

@@ -9,7 +9,7 @@ cdef public void pipes_back_off(State* state, Route* route, bint crowded) noexce
         deadlines_update(state, route)
 
 
-cdef public void pipes_grow(State* state, Route* route) noexcept nogil:
+cdef public Rare pipes_grow(State* state, Route* route) noexcept nogil:
     # A peer gets no more pipes than all its traffic could have been cut into chunks.
     cdef const SendQueue* queue = &route.peer.send_queue
     cdef uint64_t wanted = max(<uint64_t>1, (

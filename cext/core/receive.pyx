@@ -15,12 +15,14 @@ from cext.core.state cimport *
 from cext.core.teardown cimport peer_drop
 
 
-cdef bint is_well_formed(const Header* header, uint32_t length) noexcept nogil:
+cdef bint is_well_formed(const Header* header, uint32_t length, bint placed) noexcept nogil:
     cdef const Hello* hello = <const Hello*>(header + 1)
     if length < sizeof(Header) or header.version != PROTOCOL_VERSION:
         return False
     if header.kind == KIND_DATA:
         return length >= DATA_HEADER_BYTES
+    if placed:
+        return False
     if header.kind == KIND_CONTROL:
         return (
             length >= sizeof(Header) + sizeof(Control)
@@ -40,7 +42,7 @@ cdef inline void on_header(State* state, Route* route, const Header* header) noe
         spray_on_path_confirmed(&route.spray, header.heard_path)
 
 
-cdef void on_moved_chunk(State* state, Peer* peer, uint32_t pair, uint32_t cost) noexcept nogil:
+cdef Rare on_moved_chunk(State* state, Peer* peer, uint32_t pair, uint32_t cost) noexcept nogil:
     # `pair` is that of the route whose credit paid for it, as the sender numbers it.
     cdef Route* payer = route_for(
         state, peer, pair_of(pair % PORTS_MAX, pair // PORTS_MAX % PORTS_MAX))
@@ -48,7 +50,7 @@ cdef void on_moved_chunk(State* state, Peer* peer, uint32_t pair, uint32_t cost)
         credit_on_chunk(&payer.port.credit, &payer.grants, cost)
 
 
-cdef void on_data(State* state, Route* route, const Arrival* arrival) noexcept nogil:
+cdef inline void on_data(State* state, Route* route, const Arrival* arrival) noexcept nogil:
     cdef const Header* header = <const Header*>arrival.bytes
     cdef const Data* data = <const Data*>(header + 1)
     cdef Peer* peer = route.peer
@@ -129,7 +131,7 @@ cdef void on_segment(State* state, Route* route, const Arrival* arrival) noexcep
         schedule_ack(&route.due)
 
 
-cdef void on_search(State* state, Route* route) noexcept nogil:
+cdef Rare on_search(State* state, Route* route) noexcept nogil:
     # The peer hears nothing from us, so reply on every path. Congestion can also be the cause, so
     # over all peers these replies average only one packet in each timeout.
     cdef const Core* core = &state.core
@@ -139,7 +141,7 @@ cdef void on_search(State* state, Route* route) noexcept nogil:
         schedule_path_probes(&route.due, spray_search(&route.spray, core.config.paths))
 
 
-cdef void schedule_stripes(Peer* peer) noexcept nogil:
+cdef Rare schedule_stripes(Peer* peer) noexcept nogil:
     # An ACK on one route can make room in the sequence for the others.
     cdef Route* route = next_stripe(peer, NULL)
     while route != NULL:
@@ -148,7 +150,12 @@ cdef void schedule_stripes(Peer* peer) noexcept nogil:
         route = next_stripe(peer, route)
 
 
-cdef void on_control(State* state, Route* route, const Arrival* arrival) noexcept nogil:
+cdef extern from *:
+    # Like Rare, but it is still compiled for speed. Chunks far outnumber control packets.
+    ctypedef void Apart "__attribute__((noinline)) void"
+
+
+cdef Apart on_control(State* state, Route* route, const Arrival* arrival) noexcept nogil:
     cdef Peer* peer = route.peer
     cdef const Header* header = <const Header*>arrival.bytes
     cdef const Control* control = <const Control*>(header + 1)
@@ -197,7 +204,7 @@ cdef void on_control(State* state, Route* route, const Arrival* arrival) noexcep
     deadlines_update(state, route)
 
 
-cdef void on_reset(State* state, Peer* peer, uint8_t flags) noexcept nogil:
+cdef Rare on_reset(State* state, Peer* peer, uint8_t flags) noexcept nogil:
     cdef Fault fault
     if flags & FLAG_BYE:
         fault_set(
@@ -215,7 +222,7 @@ cdef void on_reset(State* state, Peer* peer, uint8_t flags) noexcept nogil:
         peer_replace(state, peer, &fault)
 
 
-cdef void on_unknown_session(State* state, const Arrival* arrival) noexcept nogil:
+cdef Rare on_unknown_session(State* state, const Arrival* arrival) noexcept nogil:
     cdef const Header* header = <const Header*>arrival.bytes
     cdef const Control* control = <const Control*>(header + 1)
     cdef Address source = arrival.source
@@ -241,7 +248,7 @@ cdef public void core_receive(Core* core, const Arrival* arrival) noexcept nogil
     cdef State* state = <State*>core
     cdef const Header* header = <const Header*>arrival.bytes
     state.counters.packets_received += 1
-    if (arrival.placed and header.kind != KIND_DATA) or not is_well_formed(header, arrival.length):
+    if not is_well_formed(header, arrival.length, arrival.placed):
         state.counters.packets_malformed += 1
         return
     if header.kind == KIND_HELLO or header.kind == KIND_WELCOME:

@@ -31,7 +31,7 @@ cdef void on_probe_echo(
 
 
 cdef void on_echo(
-    State* state, Route* route, const Sent* sent, const Echo* echo, uint32_t held_ns,
+    State* state, Route* route, Sent* sent, const Echo* echo, uint32_t held_ns,
     int64_t doubt_ns, int64_t arrived_ns, Samples* samples,
 ) noexcept nogil:
     if not recovery_on_echo(&route.recovery, sent, echo.path) or sent.in_host:

@@ -11,6 +11,7 @@ from cext.base.check cimport *
 from cext.base.fault cimport *
 from cext.base.list cimport *
 from cext.base.pool cimport *
+from cext.base.rare cimport *
 from cext.core.cc.allowance cimport *
 from cext.core.cc.budget cimport *
 from cext.core.cc.credit cimport *

@@ -117,13 +117,13 @@ cdef void on_timer(State* state, Peer* peer) noexcept nogil:
     deadlines_update_all(state, peer)
 
 
-cdef void write_off_departures(State* state, Port* port) noexcept nogil:
+cdef Rare write_off_departures(State* state, Port* port) noexcept nogil:
     while tx_queue_deadline(&port.tx_queue) <= state.core.now_ns:
         report_departure(
             state, port, tx_queue_oldest(&port.tx_queue), state.core.now_ns, state.core.now_ns)
 
 
-cdef void fire_timers(State* state) noexcept nogil:
+cdef Rare fire_timers(State* state) noexcept nogil:
     cdef Timer* timer
     while timers_deadline(&state.sessions.timers) <= state.core.now_ns:
         timer = state.sessions.timers.heap[0]
@@ -136,7 +136,7 @@ cdef public void core_expire(Core* core) noexcept nogil:
     cdef State* state = <State*>core
     cdef Port* port = state.ports[0]
     while True:
-        if port.tx_queue.waiting != 0:
+        if port.tx_queue.waiting != 0 and tx_queue_deadline(&port.tx_queue) <= core.now_ns:
             write_off_departures(state, port)
         port = port.next
         if port == NULL:

@@ -45,15 +45,17 @@ cdef inline void address_packet(RouteEnds* ends, Packet* packet) noexcept nogil:
 cdef inline void finish_packet(Route* route, Packet* packet) noexcept nogil:
     cdef Header* header = <Header*>packet.header
     cdef const Peer* peer = route.peer
+    cdef const Port* port = route.port
+    cdef uint64_t demand = demand_of(route)
+    if demand == 0 and route.allowance.backlog[0] == 0:
+        schedule_set_backlogged(&route.due, False)
     address_packet(&route.ends, packet)
     header.session = peer.session.remote_id
     header.number = ends_take_number(&route.ends)
-    header.demand = route.allowance.spent + <uint32_t>min(demand_of(route), <uint64_t>DEMAND_MAX)
+    header.demand = route.allowance.spent + <uint32_t>min(demand, <uint64_t>DEMAND_MAX)
     header.window = route.window.limit
-    if route.allowance.backlog[0] == 0:
-        schedule_set_backlogged(&route.due, False)
-    header.rivals = min(route.port.schedule.backlogged - route.due.backlogged, 0xffffu)
-    header.port_priority = route.port.index << 4 | rr_most_urgent(&peer.send_queue.ready)
+    header.rivals = min(port.schedule.backlogged - route.due.backlogged, 0xffffu)
+    header.port_priority = port.index << 4 | rr_most_urgent(&peer.send_queue.ready)
     header.heard_path = route.spray.heard_path
     if route.due.path_probes == 0:      # otherwise this may well be a dead path, so say it again
         spray_forget_heard_path(&route.spray)
@@ -61,7 +63,7 @@ cdef inline void finish_packet(Route* route, Packet* packet) noexcept nogil:
 
 # ---- Resets and greetings
 
-cdef void write_reset(State* state, Port* port, Packet* packet) noexcept nogil:
+cdef Rare write_reset(State* state, Port* port, Packet* packet) noexcept nogil:
     cdef const Reset* reset = resets_take(&port.resets)
     cdef uint32_t path = random_below(state.core.rng, state.core.config.paths)
     state.counters.resets_sent += 1
@@ -70,7 +72,7 @@ cdef void write_reset(State* state, Port* port, Packet* packet) noexcept nogil:
     packet.route = NULL
 
 
-cdef void queue_goodbye(State* state, Port* port) noexcept nogil:
+cdef Rare queue_goodbye(State* state, Port* port) noexcept nogil:
     # Drops the port's next peer. It is sent two resets, since nothing will repeat a lost one.
     cdef Peer* peer
     while port.resets.count == 0 and port.leaving_slot < state.sessions.records.slots:
@@ -100,7 +102,7 @@ cdef void write_greeting(
     address_packet(ends, packet)
 
 
-cdef void greet_by_route(Route* route, Packet* packet) noexcept nogil:
+cdef Rare greet_by_route(Route* route, Packet* packet) noexcept nogil:
     cdef bint welcome = route.due.welcome
     unschedule_greeting(&route.due, welcome)
     write_greeting(
@@ -108,7 +110,7 @@ cdef void greet_by_route(Route* route, Packet* packet) noexcept nogil:
         spray_choose_control_path(&route.spray, True, route.ack.more_expected), packet)
 
 
-cdef void greet_without_route(State* state, Port* port, Packet* packet) noexcept nogil:
+cdef Rare greet_without_route(State* state, Port* port, Packet* packet) noexcept nogil:
     cdef Peer* peer = <Peer*>list_first(&port.greetings)
     cdef uint64_t own = <uint64_t>((1 << PORTS_MAX) - 1) << pair_of(port.index, 0)
     cdef bint welcome = peer.greetings[True] & own != 0
@@ -271,11 +273,14 @@ cdef inline uint32_t book_departure(State* state, Route* route, Sent* sent) noex
     return sent.tx_ticket
 
 
-cdef inline void write_payload(const Chunk* chunk, uint32_t pair, Packet* packet) noexcept nogil:
+cdef inline void write_payload(
+    const Chunk* chunk, uint32_t pair, bint piped, Packet* packet,
+) noexcept nogil:
     cdef const Request* request = chunk.request
     cdef Header* header = <Header*>packet.header
     cdef Data* data = <Data*>(header + 1)
-    data.offset = chunk.offset // CHUNK_ALIGN
+    cdef uint64_t offset = chunk.offset
+    cdef uint32_t length = chunk.length
     if request == NULL:
         header.flags |= FLAG_CANCELLED
         data.buffer = 0
@@ -283,17 +288,21 @@ cdef inline void write_payload(const Chunk* chunk, uint32_t pair, Packet* packet
         packet.memory = packet.remote_memory = MEMORY_PLAIN
         packet.writes = False
         return
-    if chunk.offset + chunk.length == request.size:
+    if offset + length == request.size:
         header.flags |= FLAG_LAST
+    data.offset = offset // CHUNK_ALIGN
     data.buffer = request.cts.buffer
-    packet.payload = request.buffer.data + chunk.offset
-    packet.payload_bytes = chunk.length
+    packet.payload = request.buffer.data + offset
+    packet.payload_bytes = length
+    if not piped:
+        packet.writes = False       # a datagram is copied, wherever its memory is
+        return
     packet.memory = request.buffer.memory
     packet.remote_memory = request.cts.memory
-    packet.writes = request.cts.memory != MEMORY_PLAIN
+    packet.writes = packet.remote_memory != MEMORY_PLAIN
     packet.lkey = request.buffer.lkeys[pair // PORTS_MAX]
     packet.rkey = request.cts.rkeys[pair % PORTS_MAX]
-    packet.remote_address = request.cts.address + chunk.offset
+    packet.remote_address = request.cts.address + offset
 
 
 cdef void write_chunk(State* state, Route* route, Sent* sent, Packet* packet) noexcept nogil:
@@ -308,7 +317,7 @@ cdef void write_chunk(State* state, Route* route, Sent* sent, Packet* packet) no
     if sent.paid_by != 0:
         header.flags |= FLAG_MOVED
         data.delay_ns = sent.paid_by - 1
-    write_payload(&sent.chunk, route.ends.pair, packet)
+    write_payload(&sent.chunk, route.ends.pair, route.pipes != NULL, packet)
     route.port.counters.bytes_sent += packet.payload_bytes
     recovery_on_sent(&route.recovery, sent, path, route.ends.number)
     if route.pipes != NULL:
@@ -389,9 +398,7 @@ cdef inline void grant_credit(State* state, Port* port) noexcept nogil:
             deadlines_on_credit(state, route)
 
 
-cdef public bint core_transmit(Core* core, uint32_t index, Packet* packet) noexcept nogil:
-    cdef State* state = <State*>core
-    cdef Port* port = state.ports[index]
+cdef bint next_packet(State* state, Port* port, Packet* packet) noexcept nogil:
     grant_credit(state, port)
     if port.greetings.first != NULL:
         greet_without_route(state, port, packet)
@@ -406,6 +413,20 @@ cdef public bint core_transmit(Core* core, uint32_t index, Packet* packet) noexc
         write_reset(state, port, packet)
     port.counters.packets_sent += 1
     return True
+
+
+cdef public bint core_transmit(Core* core, uint32_t index, Packet* packet) noexcept nogil:
+    # Most calls find nothing to send, so these tests stand apart, where they can be inlined.
+    cdef State* state = <State*>core
+    cdef Port* port = state.ports[index]
+    if (port.credit.grant_queue.occupied | port.resets.count | state.leaving
+            | <size_t>port.schedule.control.first | <size_t>port.greetings.first) == 0:
+        if port.schedule.data.first == NULL:
+            pacer_on_idle(&port.pacer)
+            return False
+        if pacer_holds_back(&port.pacer):
+            return False
+    return next_packet(state, port, packet)
 
 
 cdef public void core_departed(

@@ -3,9 +3,10 @@
 
 from libc.stdint cimport int64_t, uint64_t
 
-from cext.core.packet cimport NAME_BYTES, Address
+from cext.core.packet cimport NAME_BYTES
 from cext.engine.engine cimport Engine
 from cext.monitor.snapshot cimport Snapshot
+from cext.wire.interface cimport DeviceSet
 
 cdef enum:
     # How severe a stall is, in rising order
@@ -17,8 +18,7 @@ cdef enum:
 cdef struct Origin:
     # Says whose report it is. It holds copies, because writing a report can outlast the engine.
     char name[NAME_BYTES]
-    Address address
-    int wire
+    DeviceSet devices
     int pid
     int64_t peer_timeout_ns
     long rank                   # as the launcher says; negative if there is none

@@ -10,13 +10,13 @@ from cext.base.check cimport check
 from cext.base.clock cimport clock_ns, timespec_ns
 from cext.base.fault cimport E_CANCELLED, E_CLOSED, E_DEVICE, E_PEER_FAILED, E_UNREACHABLE
 from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
-from cext.core.packet cimport PATHS_MAX, wire_name
+from cext.core.packet cimport PATHS_MAX, PORTS_MAX, Address, wire_name
 from cext.core.stats cimport (
     WAIT_ARRIVAL, WAIT_BUFFER, WAIT_CREDIT, WAIT_DELIVERY, WAIT_HELLO, WAIT_MESSAGE, WAIT_NONE,
     WAIT_PIPE, CoreStats, PathStats, PeerCounters, PeerStats)
 from cext.monitor.snapshot cimport PeerView, is_silent, wait_weight
 from cext.settings.launchers cimport LAUNCHER_COUNT, launcher_at
-from cext.wire.interface cimport address_format
+from cext.wire.interface cimport ADDRESS_TEXT_BYTES, Device, address_format
 
 cdef extern from "<errno.h>" nogil:
     const char* program_invocation_short_name
@@ -67,15 +67,19 @@ cdef void write_string(Writer* out, const char* key, const char* text) noexcept 
     emit(out, '"')
 
 
+cdef void write_address(Writer* out, const Address* address) noexcept nogil:
+    cdef char text[ADDRESS_TEXT_BYTES]
+    address_format(address, text)
+    write_string(out, "address", text)
+
+
 cdef void write_identity(
     Writer* out, uint64_t engine_id, const char* name, const Address* address,
 ) noexcept nogil:
-    cdef char text[64]
     # The id is folded in half, because the whole of it would let a reader open a session.
     emit(out, '"id":"%08x"', <uint32_t>(engine_id ^ engine_id >> 32))
     write_string(out, "name", name)
-    address_format(address, text)
-    write_string(out, "address", text)
+    write_address(out, address)
 
 
 cdef const char* wait_name(int kind) noexcept nogil:
@@ -132,11 +136,46 @@ cdef void write_paths(Writer* out, const PathStats* paths) noexcept nogil:
     emit(out, "]")
 
 
+cdef void write_routes(
+    Writer* out, const char* key, const PeerStats* peer, uint64_t pairs,
+) noexcept nogil:
+    cdef const char* separator = ""
+    cdef int pair
+    emit(out, ',"%s":[', key)
+    for pair in range(PORTS_MAX * PORTS_MAX):
+        if pairs >> pair & 1:
+            emit(out, '%s{"port":%d', separator, pair // PORTS_MAX)
+            write_address(out, &peer.ports[pair % PORTS_MAX])
+            emit(out, "}")
+            separator = ","
+    emit(out, "]")
+
+
+cdef void write_ports(Writer* out, const Origin* origin, const Snapshot* snapshot) noexcept nogil:
+    cdef const Device* device
+    cdef int port
+    emit(out, ',"ports":[')
+    for port in range(origin.devices.count):
+        device = &origin.devices.each[port]
+        emit(out, '%s{"spare":%d', <const char*>"," + (port == 0), port >= origin.devices.striped)
+        write_string(out, "device", device.name)
+        write_number(out, "number", device.port)
+        write_address(out, &device.address)
+        write_string(out, "error", snapshot.outages[port])
+        write_number(out, "packets_sent", snapshot.stats.ports[port].packets_sent)
+        write_number(out, "bytes_sent", snapshot.stats.ports[port].bytes_sent)
+        write_number(out, "bytes_received", snapshot.stats.ports[port].bytes_received)
+        emit(out, "}")
+    emit(out, "]")
+
+
 cdef void write_peer(Writer* out, const PeerView* peer) noexcept nogil:
     cdef const PeerStats* stats = &peer.stats
     write_identity(out, stats.engine, stats.name, &stats.address)
     write_counters(out, &stats.counters)
     write_paths(out, stats.paths)
+    write_routes(out, "routes", stats, stats.pairs)
+    write_routes(out, "failed_routes", stats, stats.pairs_left)
     write_number(out, "send_rate", peer.send_rate)
     write_number(out, "receive_rate", peer.receive_rate)
     write_number(out, "pending", stats.pending)
@@ -167,8 +206,7 @@ cdef long launcher_rank() noexcept nogil:
 cdef public void report_origin(Origin* origin, const Engine* engine) noexcept nogil:
     cdef struct_stat status
     origin.name = engine.wire.config.name
-    origin.address = engine.device.address
-    origin.wire = engine.device.wire
+    origin.devices = engine.devices
     origin.pid = engine.pid
     origin.peer_timeout_ns = engine.settings.peer_timeout_ns
     origin.rank = launcher_rank()
@@ -198,9 +236,9 @@ cdef public int report_write(
     out.fd = fd
     out.error = out.used = 0
     emit(out, '{"format":%d,', <int>FORMAT)
-    write_identity(out, stats.engine, origin.name, &origin.address)
+    write_identity(out, stats.engine, origin.name, &origin.devices.each[0].address)
     write_process(out, origin)
-    write_string(out, "wire", wire_name(origin.wire))
+    write_string(out, "wire", wire_name(origin.devices.each[0].wire))
     write_number(out, "active", active)
     write_string(out, "error", error)
     write_string(out, "device_error", snapshot.device_error)
@@ -213,6 +251,9 @@ cdef public int report_write(
     write_number(out, "packets_unknown", stats.counters.packets_unknown)
     write_number(out, "peers_failed", stats.counters.peers_failed)
     write_number(out, "send_errors", snapshot.send_errors)
+    write_number(out, "failovers", stats.counters.failovers)
+    write_number(out, "failbacks", stats.counters.failbacks)
+    write_ports(out, origin, snapshot)
     emit(out, ',"peers":[')
     # The oldest session comes first, because readers keep the last entry for each peer.
     for slot in range(stats.former_slots):

@@ -4,6 +4,8 @@
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
 from cext.base.fault cimport FAULT_TEXT_BYTES
+from cext.core.api cimport OUTAGE_BYTES
+from cext.core.packet cimport PORTS_MAX
 from cext.core.stats cimport FORMER_PEERS_MAX, WAIT_CREDIT, CoreStats, PeerStats
 from cext.engine.engine cimport Engine
 
@@ -38,7 +40,8 @@ cdef struct Snapshot:
     uint32_t pending            # unfinished requests and connecting flows, of all peers
     uint64_t bytes_moved        # to and from the present peers
     uint64_t activity           # see core_activity
-    char device_error[FAULT_TEXT_BYTES]     # why the engine's own port does not work, or empty
+    char device_error[FAULT_TEXT_BYTES]     # why none of the engine's ports works, or empty
+    char outages[PORTS_MAX][OUTAGE_BYTES]   # why each does not, or empty
     PeerView* peers             # by the core's slot
     uint32_t peer_slots
     PeerView former[FORMER_PEERS_MAX]       # a ring of `stats.former_slots` peers that have gone

@@ -1,6 +1,6 @@
 from libc.stdio cimport snprintf
 from libc.stdlib cimport free, realloc
-from libc.string cimport memset
+from libc.string cimport memcpy, memset
 
 from cext.base.check cimport check
 from cext.base.clock cimport clock_ns
@@ -83,6 +83,14 @@ cdef void sample_request(
         view.wait = wait
 
 
+cdef const char* total_outage(const Core* core) noexcept nogil:
+    cdef uint32_t port
+    for port in range(core.ports.count):
+        if core.outages[port][0] == 0:
+            return ""
+    return core.outages[0]
+
+
 cdef inline void yield_lock(Engine* engine, uint32_t done, uint32_t batch) noexcept nogil:
     if done % batch == 0:
         engine_unlock(engine)
@@ -103,7 +111,8 @@ cdef public void snapshot_take(
     snapshot.activity = core_activity(core)
     snprintf(
         snapshot.device_error, FAULT_TEXT_BYTES, "%s",
-        <const char*>engine.fault.text if engine.fault.code else <const char*>core.outages[0])
+        <const char*>engine.fault.text if engine.fault.code else total_outage(core))
+    memcpy(snapshot.outages, core.outages, sizeof(snapshot.outages))
     engine_unlock(engine)
     check(stats.peer_slots >= snapshot.peer_slots, "the core's pool of peers never shrinks")
     check(stats.former_slots <= FORMER_PEERS_MAX, "the snapshot has room for all former peers")

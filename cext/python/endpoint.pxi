@@ -6,6 +6,7 @@
 from cpython.exc cimport PyErr_CheckSignals
 from posix cimport unistd
 
+from cext.base.threads cimport atomic_set
 from cext.core.packet cimport FIRST_PIPE_PATH, PORTS_MAX
 from cext.core.stats cimport CoreStats, PeerStats, core_former_peer, core_peer_stats, core_stats
 from cext.engine.engine cimport (
@@ -191,6 +192,17 @@ cdef class Endpoint:
         with self:
             return {"wire": self.device["wire"], "device": self.device["name"],
                     **engine_stats(self.engine)}
+
+    def end_port(self, int port):
+        """Has the engine give up one of its several ports, as if that NIC had been removed."""
+        with self:
+            if self.engine.devices.count == 1 or not 0 <= port < self.engine.devices.count:
+                raise errors.UsageError(f"the engine has no port {port} that it could do without")
+            atomic_set(&self.engine.wires[port].condemned, True)
+            with nogil:
+                engine_lock(self.engine)
+                engine_poll(self.engine)
+                engine_unlock(self.engine)
 
     def peer_died(self, uint64_t engine):
         """Tells the engine that another's process has died."""

@@ -5,7 +5,7 @@ from posix.time cimport CLOCK_THREAD_CPUTIME_ID, clock_gettime, timespec
 from cext.base.fault cimport Fault
 from cext.core.api cimport (
     Arrival, Buffer, Config, Core, Flow, Listener, Packet, Request, core_accept, core_advance,
-    core_connect, core_create, core_deadline, core_departed, core_destroy, core_listen,
+    core_connect, core_create, core_departed, core_destroy, core_listen,
     core_receive, core_recv, core_release, core_send, core_transmit)
 from cext.core.packet cimport (
     DATA_HEADER_BYTES, MEMORY_REGISTERED, PIPES_MAX, PRIORITY_DEFAULT, WIRE_SIM, Handle, QpInfo)
@@ -134,10 +134,9 @@ cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
 
 
 cdef void make_pass(Pair* pair, End* end) noexcept nogil:
-    # Passes come at fixed times, so the wire counts nothing and the deadline is only computed.
+    # Passes come at fixed times, so the wire counts nothing and no deadline is needed.
     core_advance(end.core, pair.now_ns)
     loop_pass(end.core, &end.wire, False, &pair.fault)
-    core_deadline(end.core)
 
 
 cdef void step(Pair* pair) noexcept nogil:

@@ -185,6 +185,7 @@ def test_launcher__two_rails_of_rdma_nics(tmp_path):
     assert re.search(r"ok +device +fake1:1: GID 1 .*MTU 4096, 400 Gbit/s", text)
     assert re.search(r"ok +mtu +full packets.* from .*/fake1 to .*/fake3", text)
     assert re.search(r"ok +rails +every NIC reaches every NIC", text)
+    assert re.search(r"ok +failover +\S+/fake1 took over from \S+/fake0 towards \S+/fake2", text)
     assert min(nic.requests for nic in net.nics) > 0
 
 
@@ -264,11 +265,17 @@ def test_rails__isolated_and_then_one_lost():
     isolated, lacking = in_cluster(experiment)
     assert [link["reachable"] for link in isolated["links"]] == [True] * 4
     assert len(found(isolated, "rails", "ok")) == 1
+    spares = " ".join(found(isolated, "failover", "ok"))
+    assert "rail1 would take over from rail0" in spares
+    assert "host0/rail0 took over from host0/rail1 towards host1/rail1" in spares
+    assert not found(isolated, "failover", "warning")
     assert "set NCCL_CROSS_NIC=0" in found(isolated, "rails", "warning")[0]
 
     (unreachable,) = found(lacking, "reach", "error")
     assert unreachable.startswith("host0/rail0 (10.0.0.1) cannot reach host1/rail1")
     assert "host1/rail1 reaches host0/rail1: None" in found(lacking, "reach", "ok")
+    (stranded,) = found(lacking, "failover", "warning")
+    assert "host0/rail0 would take over from host0/rail1, but reaches neither" in stranded
     assert "NICs differs: 2 on host0; 1 on host1" in found(lacking, "agreement", "warning")[0]
 
 

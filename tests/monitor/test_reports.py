@@ -11,7 +11,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from bench.command import bench
 from uccl_bench.monitor import metrics, screen
 from uccl_bench.monitor.diagnosis import diagnose
-from uccl_bench.monitor.reports import Peer, Report, survey
+from uccl_bench.monitor.reports import Peer, Port, Report, survey
 
 SILENT = {"silent": 1}
 TIMED_OUT = {"ended": "silent"}
@@ -111,6 +111,41 @@ def test_files__that_are_not_reports_are_named_and_skipped(tmp_path):
     assert "format 2" in reasons["newer"]
     assert "flows" in reasons["negative"]
     assert "does not exist" in bench("top", tmp_path / "nothing", status=2).stderr
+
+
+def two_ports(host, peers, error=""):
+    """`peers` has, for each, the pair of ports in use and the pair that failed, or None."""
+
+    def route(peer, pair):
+        return [{"port": pair[0], "address": f"10.{pair[1]}.0.{peer}"}] if pair else []
+
+    ports = [
+        blank(Port, host, device=f"nic{n}", number=1, address=f"10.{n}.0.{host}", spare=n)
+        for n in (0, 1)
+    ]
+    ports[0]["error"] = error
+    views = {
+        peer: {"routes": route(peer, used), "failed_routes": route(peer, failed)}
+        for peer, (used, failed) in peers.items()
+    }
+    return Report.model_validate(report(host, views, ports=ports))
+
+
+def test_ports__the_one_that_all_have_left_is_blamed():
+    others = [two_ports(h, {0: ((1, 1), (0, 0)), 3 - h: ((0, 0), None)}) for h in (1, 2)]
+    own = two_ports(0, {h: ((1, 1), (0, 0)) for h in (1, 2)}, "nic0:1 is down")
+    (finding,) = diagnose([own, *others])
+    assert (finding.kind, finding.culprits) == ("port", [own.key])
+    assert finding.text.endswith("nic0:1 is down, so its traffic goes by nic1")
+    (finding,) = diagnose(others)  # as from another host
+    assert finding.culprits == [own.key]
+    assert "does not answer at 10.0.0.0, so host1, pid 0, host2, pid 0 moved" in finding.text
+
+
+def test_ports__a_route_by_a_missing_port_is_no_report(tmp_path):
+    document = report(0, {1: {"routes": [{"port": 2, "address": ""}]}})
+    (tmp_path / "uccl-py.0.json").write_text(json.dumps(document))
+    assert "a route is missing or wrong" in survey([tmp_path]).skipped[0]
 
 
 def test_engine__that_promised_a_report_and_wrote_none_is_hung(tmp_path):

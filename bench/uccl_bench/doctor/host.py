@@ -9,7 +9,7 @@ from typing import Any
 
 import uccl_py
 from uccl_bench import config, internals, machine
-from uccl_bench.doctor import nccl
+from uccl_bench.doctor import failover, nccl
 from uccl_bench.doctor.findings import Finding, error, from_reason, ok, warning
 from uccl_bench.doctor.probes import QUIET, TIMEOUT_FACTOR, sends_to_itself
 
@@ -29,6 +29,7 @@ def examine(wait: float) -> tuple[dict[str, Any], list[Finding]]:
         "wire": None,
         "settings": None,
         "devices": [],
+        "spares": {},
         "nccl": None,
     }
     try:
@@ -46,6 +47,9 @@ def examine(wait: float) -> tuple[dict[str, Any], list[Finding]]:
     findings.append(_wire(settings["wire"], usable))
     for device in devices:
         findings += _device(device, settings, wait)
+    if usable:
+        facts["spares"], about_spares = failover.examine_host(usable, settings, wait)
+        findings += about_spares
     if facts["wire"] == "udp":
         findings.append(_socket_buffers())
     elif usable:

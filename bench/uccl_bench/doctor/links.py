@@ -1,12 +1,12 @@
 """The checks between one host and the next, rail by rail."""
 
 import ipaddress
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import uccl_py
-from uccl_bench.doctor import probes
+from uccl_bench.doctor import failover, probes
 from uccl_bench.doctor.findings import Finding, error, from_reason, ok, some_of, warning
 from uccl_bench.internals import ANY_PORT, common_prefix_bits, nccl_variable, settings
 
@@ -27,6 +27,7 @@ class Nic(NamedTuple):
     address: str
     mtu: int
     handle: str
+    spare: str = ""  # the NIC that would take over from it
 
     def __str__(self) -> str:
         return f"{self.host}/{self.name}"
@@ -100,10 +101,31 @@ def examine(
                 findings += _paths(link, steers=not (single or by_choice))
         except uccl_py.Error as problem:
             findings.append(_unmeasured(check, link.source, link.target, problem, options.wait))
+    findings += _failovers(own, others, pairs, reached, options.wait)
     if crossings and all(link.reachable for link in links):
         gaps = [f"{own[i].nic} to {others[j]}" for i, j in crossings if not reached[i, j]]
         findings.append(_rails(gaps, len(crossings)))
     return links, findings
+
+
+def _failovers(
+    own: Sequence[LocalNic],
+    others: Sequence[Nic],
+    pairs: Sequence[tuple[int, int]],
+    reached: Mapping[tuple[int, int], bool],
+    wait: float,
+) -> Iterator[Finding]:
+    """Tries each NIC's spare towards its counterpart or, on isolated rails, that one's spare."""
+    positions = {each.nic.name: index for index, each in enumerate(own)}
+    for i, j in pairs:
+        nic, target = own[i].nic, others[j]
+        if reached[i, j] and nic.spare in positions:
+            ends = [j, *(k for k, other in enumerate(others) if other.name == target.spare)]
+            handle = next(
+                (others[k].handle for k in ends if reached[positions[nic.spare], k]), None
+            )
+            spare = str(own[positions[nic.spare]].nic)
+            yield failover.examine_link(own[i].opener, str(nic), spare, str(target), handle, wait)
 
 
 def _unmeasured(check: str, source: str, target: str, problem: Exception, wait: float) -> Finding:

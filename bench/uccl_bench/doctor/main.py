@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import uccl_py
 from uccl_bench import internals, launch
-from uccl_bench.doctor import agreement, host, links, probes
+from uccl_bench.doctor import agreement, failover, host, links, probes
 from uccl_bench.doctor.findings import Finding, Report, from_reason, merge
 
 _ENGINES_AT_ONCE = 8  # Each probe is an engine, with its threads and registered memory.
@@ -97,13 +97,15 @@ def _open_nics(
             findings.append(from_reason("error", "device", str(problem), "see the kernel's log"))
             continue
         device = internals.device_of(endpoint)
+        short_name = failover.nic_name(device["name"], device["port"])
         nic = links.Nic(
             host=facts["name"],
-            name=device["name"] + (f":{device['port']}" if device["port"] > 1 else ""),
+            name=short_name,
             wire=device["wire"],
             address=device["address"],
             mtu=min(device["mtu"], facts["settings"]["mtu"] or device["mtu"]),
             handle=probes.Responder(endpoint).handle.hex(),
+            spare=facts["spares"].get(short_name, ""),
         )
         own.append(links.LocalNic(nic, endpoint, partial(open_on, name)))
     return own

@@ -51,7 +51,7 @@ _payload = memoryview(bytearray(_MESSAGE_BYTES_MAX))
 def own_engine(**settings: Setting) -> dict[str, Setting]:
     """Settings for an engine that nothing shares, and that does not time out before its caller."""
     untimed = {"peer_timeout": next(_timeouts), "connect_timeout": 0, "stall_time": 0}
-    return {**QUIET, **untimed, "watch": False, "dump_dir": "", **settings}
+    return {**QUIET, **untimed, "watch": False, "dump_dir": "", "failover": False, **settings}
 
 
 class Responder:
@@ -116,6 +116,14 @@ def sends_to_itself(device: str, wait: float) -> bool:
             _send_once(endpoint, Responder(endpoint).handle, _SELF_TEST_BYTES, wait)
             return True
         return False
+
+
+def takes_over(endpoint: uccl_py.Endpoint, handle: bytes, wait: float) -> float:
+    """Ends the endpoint's first port under an open flow. Returns the seconds for the next message."""
+    with _flow(endpoint, handle, _SELF_TEST_BYTES, wait) as send:
+        send()
+        internals.end_first_port(endpoint)
+        return send()
 
 
 def reachable(targets: Sequence[tuple[uccl_py.Endpoint, bytes]], wait: float) -> list[bool]:

@@ -9,7 +9,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
-from uccl_bench.monitor.reports import Key, Peer, Report
+from uccl_bench.monitor.reports import Key, Peer, Port, Report
 
 _NAMED_MAX = 4  # engines in one sentence, so that a finding stays readable
 _CONDITIONS = {
@@ -20,7 +20,7 @@ _CONDITIONS = {
 
 
 class Finding(NamedTuple):
-    kind: Literal["failed", "network", "slow", "deadlock"]
+    kind: Literal["failed", "network", "slow", "deadlock", "port"]
     culprits: list[Key]
     text: str
 
@@ -31,7 +31,16 @@ def diagnose(reports: Sequence[Report]) -> list[Finding]:
     findings = [*job.own_failures(), *job.silent_engines()]
     findings += [*job.blocked_links(), *job.early_exits()]
     findings += job.wait_chains({key for finding in findings for key in finding.culprits})
-    return findings or list(job.first_error())
+    return [*(findings or job.first_error()), *job.failed_ports()]
+
+
+def _move(report: Report, port: Port) -> str:
+    used = report.ports_of(
+        route for peer in report.peers if not peer.ended for route in peer.routes
+    )
+    why = port.error or f"{port.name} gets no answers"
+    others = " and ".join(each.name for each in used if each != port)
+    return f"{why}, so its traffic goes by {others}" if others else why
 
 
 class _Job:
@@ -163,6 +172,21 @@ class _Job:
         if stuck:
             text = "wait for each other: check that all make the same calls in the same order"
             yield Finding("deadlock", sorted(stuck), f"{self.names(stuck)} {text}")
+
+    def failed_ports(self) -> Iterator[Finding]:
+        """Ports that a job has outlived. A peer's is blamed if the engine's own still works."""
+        blamed: dict[tuple[Key, str], set[Key]] = defaultdict(set)  # to the engines that left it
+        for report, peer in self.views:
+            for route in () if peer.ended else peer.failed_routes:
+                if report.ports[route.port] not in report.failed_ports:
+                    blamed[peer.key, route.address].add(report.key)
+        for report in self.reports.values():
+            for port in () if self.reports_own_failure(report.key) else report.failed_ports:
+                blamed.pop((report.key, port.address), None)
+                yield Finding("port", [report.key], f"{report.title}: {_move(report, port)}")
+        for (key, address), others in sorted(blamed.items()):
+            text = f"{self.titles[key]} does not answer at {address}, so {self.names(others)}"
+            yield Finding("port", [key], f"{text} moved to another of its ports")
 
     def first_error(self) -> Iterator[Finding]:
         failed = [report for report in self.reports.values() if report.error]

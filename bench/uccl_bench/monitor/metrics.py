@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import get_args
 
 from uccl_bench.errors import UsageError
-from uccl_bench.monitor.reports import Condition, Peer, Report, Survey
+from uccl_bench.monitor.reports import Condition, Peer, Port, Report, Survey
 
 _Labels = dict[str, str]
 _Sample = tuple[_Labels, float]
@@ -26,6 +26,13 @@ _ENGINE = (
     ("unknown_packets_total", "packets_unknown", "Packets without a live session's id"),
     ("send_errors_total", "send_errors", "Packets that this host refused to send"),
     ("failed_peers_total", "peers_failed", "Sessions that ended in failure"),
+    ("failovers_total", "failovers", "Times that traffic to a peer left a port that had failed"),
+    ("failbacks_total", "failbacks", "Times that it went back"),
+)
+_PORT = (
+    ("spare", "spare", "1 if the port is used only when others fail"),
+    ("sent_bytes_total", "bytes_sent", "Chunks' payload sent, with resends"),
+    ("received_bytes_total", "bytes_received", "Chunks' payload received, with duplicates"),
 )
 _PEER = (
     ("sent_bytes_total", "bytes_sent", "Payload sent, without resends"),
@@ -43,6 +50,7 @@ _PEER = (
     ("window_chunks", "window_chunks", "The congestion window"),
     ("paths", "paths", "Paths that have been used"),
     ("quarantined_paths", "quarantined", "Paths that are set aside after a loss"),
+    ("failed_routes", "failed_routes", "Pairs of ports that traffic has left"),
     ("pipes", "pipes", "Queue pairs that carry data to the peer"),
     ("fenced_pipes_total", "pipes_fenced", "Queue pairs replaced because they stalled or broke"),
 )
@@ -72,6 +80,17 @@ def _lines(found: Survey) -> Iterator[str]:
     )
     for name, field, meaning in _ENGINE:
         yield from _family(name, meaning, ((tags, _value(r, field)) for tags, r in engines))
+    ports = [
+        (labels | {"port": port.name}, port, port in report.failed_ports)
+        for labels, report in engines
+        for port in report.ports
+    ]
+    yield from _family(
+        "port_failed", "1 if the port does not work", ((tags, bad) for tags, _, bad in ports)
+    )
+    for name, field, meaning in _PORT:
+        samples = ((tags, _value(port, field)) for tags, port, _ in ports)
+        yield from _family(f"port_{name}", meaning, samples)
     states = ((labels | {"state": peer.state}, 1) for labels, peer in peers)
     yield from _family("peer_state", "1, with the peer's state as a label", states)
     for name, field, meaning in _PEER:
@@ -83,8 +102,8 @@ def _labels(report: Report) -> _Labels:
     return {"engine": report.name, "engine_id": report.id, "pid": str(report.pid), **rank}
 
 
-def _value(source: Report | Peer, field: str) -> float:
-    value: int | list[int] = getattr(source, field)
+def _value(source: Report | Port | Peer, field: str) -> float:
+    value: int | list[object] = getattr(source, field)
     if isinstance(value, list):
         return len(value)
     return value / 1e9 if field.endswith("_ns") else value

@@ -5,13 +5,13 @@ import json
 import os
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Literal
 
-from pydantic import AfterValidator, BaseModel, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, Field, ValidationError, model_validator
 
 from uccl_bench.errors import UsageError
 
@@ -47,6 +47,30 @@ class Named(BaseModel):
         return self.name, self.id
 
 
+class Port(BaseModel):
+    """One of an engine's NIC ports."""
+
+    device: Text
+    number: Count
+    address: Text
+    spare: bool
+    error: Text
+    packets_sent: Count
+    bytes_sent: Count
+    bytes_received: Count
+
+    @property
+    def name(self) -> str:
+        return self.device if self.number == 1 else f"{self.device}:{self.number}"
+
+
+class Route(BaseModel):
+    """A pair of ports: the engine's own, by its place in `Report.ports`, and the peer's."""
+
+    port: Count
+    address: Text
+
+
 class Peer(Named):
     """What one engine knows of another."""
 
@@ -72,6 +96,8 @@ class Peer(Named):
     delay_ns: Count
     window_chunks: Count
     pipes: Count
+    routes: list[Route] = []
+    failed_routes: list[Route] = []
     waiting_for: Text = ""
     waited_ns: Count = 0
     ended: Text = ""
@@ -109,8 +135,29 @@ class Report(Named):
     packets_unknown: Count
     peers_failed: Count
     send_errors: Count
+    failovers: Count = 0
+    failbacks: Count = 0
+    ports: list[Port] = []
     peers: list[Peer]
     condition: Condition = "dump"  # is not in the file; the reader works it out
+
+    @model_validator(mode="after")
+    def _check(self) -> "Report":
+        routes = [route for peer in self.peers for route in peer.routes + peer.failed_routes]
+        if any(route.port >= len(self.ports) for route in routes):
+            raise ValueError("a route names a port that the engine lacks")
+        return self
+
+    def ports_of(self, routes: Iterable[Route]) -> list[Port]:
+        return [self.ports[port] for port in sorted({route.port for route in routes})]
+
+    @property
+    def failed_ports(self) -> list[Port]:
+        """Those that have an error, or that traffic has left and no peer is reached by."""
+        peers = [peer for peer in self.peers if not peer.ended]
+        left = self.ports_of(route for peer in peers for route in peer.failed_routes)
+        used = self.ports_of(route for peer in peers for route in peer.routes)
+        return [port for port in self.ports if port.error or (port in left and port not in used)]
 
     @property
     def title(self) -> str:
@@ -217,7 +264,7 @@ def _parse(content: bytes) -> Report:
     try:
         return Report.model_validate(document)
     except ValidationError as error:
-        place = ".".join(map(str, error.errors()[0]["loc"]))
+        place = ".".join(map(str, error.errors()[0]["loc"])) or "a route"
         raise ValueError(f"not a report of uccl-py: {place} is missing or wrong") from None
 
 

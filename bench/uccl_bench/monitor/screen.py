@@ -1,4 +1,4 @@
-"""What `uccl-bench top` shows: findings, then engines, then peers with the worst first."""
+"""What `uccl-bench top` shows: findings, then engines and their ports, then peers with the worst first."""
 
 import time
 from collections.abc import Iterator, Sequence
@@ -6,10 +6,11 @@ from typing import Any, get_args
 
 from uccl_bench import units
 from uccl_bench.monitor.diagnosis import diagnose
-from uccl_bench.monitor.reports import FORMAT, Key, Peer, Report, State, Survey
+from uccl_bench.monitor.reports import FORMAT, Key, Peer, Port, Report, State, Survey
 
 _FINDINGS_MAX = 8  # leaves room on the screen for the tables
 _ENGINE_COLUMNS = ("engine", "rank", "program", "wire", "state", "age", "flows", "strays", "error")
+_PORT_COLUMNS = ("engine", "port", "address", "state", "peers", "sent", "received", "error")
 _PEER_COLUMNS = (
     *("engine", "peer", "state", "send", "receive"),
     *("credit waits", "resent", "paths", "delay", "waits for"),
@@ -50,6 +51,9 @@ def lines(found: Survey, rows: int) -> Iterator[str]:
     yield from _table(
         _ENGINE_COLUMNS, [_engine_row(report) for report in reports[:rows]], len(reports)
     )
+    ports = [_port_row(r, port) for r in reports if len(r.ports) > 1 for port in r.ports]
+    ports.sort(key=lambda row: "failed" not in row)
+    yield from _table(_PORT_COLUMNS, ports[:rows], len(ports))
     labels = {report.key: _label(report) for report in reports}
     pairs = [(report, peer) for report in found.reports for peer in report.peers]
     states = get_args(State)
@@ -98,6 +102,21 @@ def _engine_row(report: Report) -> list[str]:
         str(report.flows),
         str(report.packets_malformed + report.packets_unknown),
         report.device_error or report.error,
+    ]
+
+
+def _port_row(report: Report, port: Port) -> list[str]:
+    peers = sum(port in report.ports_of(peer.routes) for peer in report.peers if not peer.ended)
+    state = "spare" if port.spare and not peers else "in use"
+    return [
+        _label(report),
+        port.name,
+        port.address,
+        "failed" if port in report.failed_ports else state,
+        str(peers),
+        f"{port.bytes_sent / 1e6:,.0f} MB",
+        f"{port.bytes_received / 1e6:,.0f} MB",
+        port.error,
     ]
 
 

@@ -16,7 +16,7 @@ from cext.core.cc.delay cimport Delay
 from cext.core.conn.schedule cimport Due
 from cext.core.context cimport Core
 from cext.core.message.priority_rr cimport PriorityRr, RrNode
-from cext.core.packet cimport PRIORITIES, Header, ahead
+from cext.core.packet cimport PRIORITIES, Header, ahead, header_priority
 
 cdef struct Credit:
     const Core* core
@@ -54,8 +54,7 @@ cdef struct Grants:
 cdef extern void credit_init(Credit* credit, Budget* budget) noexcept nogil
 cdef extern void grants_init(
     Grants* grants, Due* due, const Delay* delay, uint32_t origin) noexcept nogil
-# Takes the demand from a packet that is newer than any before it.
-cdef extern void credit_on_demand(
+cdef extern void credit_on_new_demand(
     Credit* credit, Grants* grants, const Header* header) noexcept nogil
 # Counts a chunk's first arrival. Its sender may get no more until an ACK is due.
 cdef extern void credit_on_chunk(Credit* credit, Grants* grants, uint32_t cost) noexcept nogil
@@ -71,6 +70,20 @@ cdef extern uint32_t credit_eager_allowance(const Credit* credit, uint32_t sende
 cdef extern int64_t credit_deadline(const Credit* credit, const Grants* grants) noexcept nogil
 cdef extern void credit_reclaim(Credit* credit, Grants* grants) noexcept nogil
 cdef extern void credit_remove(Credit* credit, Grants* grants) noexcept nogil
+
+
+cdef inline bint demand_differs(const Grants* grants, const Header* header) noexcept nogil:
+    return (
+        header.demand != grants.demand or header.window != grants.window
+        or header_priority(header) != grants.priority or grants.parked)
+
+
+cdef inline void credit_on_demand(
+    Credit* credit, Grants* grants, const Header* header,
+) noexcept nogil:
+    # Takes the demand from a packet that is newer than any before it. Most say nothing new.
+    if demand_differs(grants, header) or header.rivals != grants.rivals:
+        credit_on_new_demand(credit, grants, header)
 
 
 cdef inline bint credit_can_grant(const Credit* credit) noexcept nogil:

@@ -5,7 +5,7 @@ from cext.core.cc.budget cimport (
 from cext.core.conn.schedule cimport schedule_ack
 from cext.core.context cimport NEVER, scaled
 from cext.core.message.priority_rr cimport rr_add, rr_move_back, rr_next, rr_remove
-from cext.core.packet cimport EAGER_ALLOWANCE_MAX, header_priority
+from cext.core.packet cimport EAGER_ALLOWANCE_MAX
 from cext.core.tuning cimport CreditTuning
 
 
@@ -108,20 +108,18 @@ cdef void take_back_excess(Credit* credit, Grants* grants) noexcept nogil:
         schedule_ack(grants.due)
 
 
-cdef public void credit_on_demand(
+cdef public void credit_on_new_demand(
     Credit* credit, Grants* grants, const Header* header,
 ) noexcept nogil:
-    cdef bint has_fallen
-    if (header.demand != grants.demand or header.window != grants.window
-            or header_priority(header) != grants.priority or grants.parked):
-        has_fallen = ahead(header.demand, grants.demand) < 0
+    cdef bint has_fallen = ahead(header.demand, grants.demand) < 0
+    if demand_differs(grants, header):
         grants.demand = header.demand
         grants.window = header.window
         grants.priority = header_priority(header) % PRIORITIES
         grants.parked = False
         recompute(credit, grants)
-        if has_fallen:
-            take_back_excess(credit, grants)
+    if has_fallen:
+        take_back_excess(credit, grants)
     if header.rivals != grants.rivals and grants.active_level != 0:
         count_rivals(credit, grants, header.rivals)
 

@@ -69,6 +69,14 @@ cdef inline bint pacer_is_full(const Pacer* pacer) noexcept nogil:
     return pacer.free_ns > pacer_now(pacer) + pacer.lead_ns
 
 
+cdef inline bint pacer_holds_back(Pacer* pacer) noexcept nogil:
+    # Whether a waiting chunk must wait on.
+    if not pacer_is_full(pacer):
+        return False
+    pacer.limited = True
+    return True
+
+
 cdef inline bint pacer_is_low(const Pacer* pacer, uint32_t chunk_bytes) noexcept nogil:
     return pacer.free_ns <= pacer_now(pacer) + (
         pacer.core.tuning.pacer.low_chunks * chunk_bytes * pacer.byte_ns)

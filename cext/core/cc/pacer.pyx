@@ -11,8 +11,7 @@ cdef public void pacer_init(Pacer* pacer, const Core* core, double bits_per_ns) 
 
 cdef public bint pacer_admits(Pacer* pacer) noexcept nogil:
     cdef const PacerTuning* tuning = &pacer.core.tuning.pacer
-    if pacer_is_full(pacer):
-        pacer.limited = True
+    if pacer_holds_back(pacer):
         return False
     if pacer.limited and (pacer.lead_ns != tuning.lead_min_ns or pacer_now(pacer) > pacer.free_ns):
         # The lead grows by as much as the link stood idle because this pass came late.

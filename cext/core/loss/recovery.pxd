@@ -24,26 +24,29 @@ cdef struct Sent:
     # An unacknowledged chunk or control segment.
     uint64_t id
     ListNode node           # in Recovery.chunks or Recovery.segments, by sequence number
-    Segment* segment        # NULL for a chunk
     Chunk chunk
     uint32_t sequence       # or a segment's index
     uint32_t tx_ticket      # in the TX queue, while in_host
     uint64_t number         # of the packet that last carried it
     int64_t sent_ns         # when that left the host, or joined the TX queue
-    int64_t previous_sent_ns    # sent_ns of the copy before the last resend
+    int64_t previous_sent_ns    # once resent: sent_ns of the copy before
+    uint64_t ordinal        # with `pipe`: chunks that went by it before this one
+
+    # Only these start as zero, which takes a few instructions while they are so few.
+    Segment* segment        # NULL for a chunk
+    uint64_t pipe           # id of the pipe that it last went by, or 0
+    List* in_pipe           # that pipe's list of chunks that the NIC has not finished with, or NULL
+    ListNode pipe_node
     uint32_t booked_ns      # how much of sent_ns is a wait that the pacer only predicted
     uint8_t path
     uint8_t refusals        # times that a NIC has refused it
     uint8_t paid_by         # once it has moved: the pair whose credit paid for it, plus one
-    uint64_t pipe           # id of the pipe that it last went by, or 0
-    uint64_t ordinal        # chunks that went by that pipe before it
-    List* in_pipe           # that pipe's list of chunks that the NIC has not finished with, or NULL
-    ListNode pipe_node
     bint landed             # the peer's NIC has acknowledged it, though the peer has not yet
     bint placed             # its send no longer waits for it, because that NIC wrote it in place
     bint in_host            # it is in the TX queue
     bint lost               # it is waiting to go again
     bint resent
+    bint echoed             # its delivery has been noted, with the time at which it left
     bint lagging            # it is on a very late path
 
 cdef struct Sequence:
@@ -86,7 +89,7 @@ cdef extern Sent* recovery_first_lost(Recovery* recovery, bint segment) noexcept
 cdef extern void recovery_on_sent(
     Recovery* recovery, Sent* sent, uint32_t path, uint64_t number) noexcept nogil
 # Notes the echo of a record that came by `path`. False if it is of an earlier copy than the last.
-cdef extern bint recovery_on_echo(Recovery* recovery, const Sent* sent, uint8_t path) noexcept nogil
+cdef extern bint recovery_on_echo(Recovery* recovery, Sent* sent, uint8_t path) noexcept nogil
 # Frees an acknowledged record.
 cdef extern void recovery_on_ack(Recovery* recovery, Sent* sent) noexcept nogil
 # The reordering window: how much later than a packet another must have left, for its arrival to

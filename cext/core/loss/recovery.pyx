@@ -1,7 +1,9 @@
+from libc.string cimport memset
+
 from cext.base.check cimport check
 from cext.base.fault cimport E_MEMORY, E_PEER_FAILED
 from cext.base.list cimport list_append, list_insert, list_next, list_remove
-from cext.base.pool cimport pool_give, pool_take
+from cext.base.pool cimport pool_give, pool_take_unzeroed
 from cext.core.conn.control_tx cimport control_tx_free, control_tx_take
 from cext.core.conn.session cimport session_fail_later
 from cext.core.context cimport scaled
@@ -23,10 +25,11 @@ cdef public void recovery_init(
 
 
 cdef public Sent* recovery_add(Recovery* recovery, bint segment) noexcept nogil:
-    cdef Sent* sent = <Sent*>pool_take(recovery.records)
+    cdef Sent* sent = <Sent*>pool_take_unzeroed(recovery.records)
     if sent == NULL:
         session_fail_later(recovery.control.session, E_MEMORY)
         return NULL
+    memset(&sent.segment, 0, <char*>(sent + 1) - <char*>&sent.segment)
     if segment:
         sent.segment = control_tx_take(recovery.control)
         sent.sequence = <uint32_t>sent.segment.index
@@ -130,13 +133,14 @@ cdef inline void note_reordering(Recovery* recovery, int64_t sent_ns) noexcept n
 
 
 cdef public bint recovery_on_echo(
-    Recovery* recovery, const Sent* sent, uint8_t path,
+    Recovery* recovery, Sent* sent, uint8_t path,
 ) noexcept nogil:
     if sent.resent and sent.path != path:
         note_reordering(recovery, sent.previous_sent_ns)       # the resend was needless
         return False
     note_reordering(recovery, sent.sent_ns)
     note_delivery(recovery, sent)
+    sent.echoed = not sent.in_host
     return True
 
 
@@ -153,7 +157,7 @@ cdef inline void free_sent(Recovery* recovery, Sent* sent) noexcept nogil:
 
 
 cdef public void recovery_on_ack(Recovery* recovery, Sent* sent) noexcept nogil:
-    if not sent.resent:
+    if not (sent.resent or sent.echoed):
         note_delivery(recovery, sent)
     free_sent(recovery, sent)
 

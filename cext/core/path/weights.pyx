@@ -2,7 +2,7 @@ from cext.base.bits cimport lowest_bit
 from cext.base.check cimport check
 from cext.core.context cimport scaled
 from cext.core.packet cimport FIRST_PIPE_PATH
-from cext.core.path.paths cimport paths_set_delay
+from cext.core.path.paths cimport Path, paths_set_delay
 from cext.core.tuning cimport WeightsTuning
 
 
@@ -32,9 +32,12 @@ cdef public uint32_t weights_choose_path(
     cdef const Window* window = weights.window
     cdef const WeightsTuning* tuning = &window.core.tuning.weights
     cdef double cut_per_ns = tuning.late_factor / reaction_ns(window)
+    cdef const Path* paths = &weights.paths.each[FIRST_PIPE_PATH]
+    cdef uint32_t busy = ~idle if idle != 0 else 0
     cdef uint32_t pipe = weights.turn
     cdef int64_t delay_ns
     cdef double share
+    cdef float due
     cdef double boost = 1
     cdef uint32_t turns = 0
     while True:
@@ -42,7 +45,7 @@ cdef public uint32_t weights_choose_path(
         if turns > tuning.boost_turns:      # all the shares are small, so raise them alike
             boost *= tuning.boost_factor
         pipe = lowest_bit(usable & (<uint32_t>-2 << pipe) or usable)
-        delay_ns = weights.paths.each[FIRST_PIPE_PATH + pipe].delay_ns
+        delay_ns = paths[pipe].delay_ns
         share = 1 - cut_per_ns * (delay_ns - window.delay_ns)
         if share < tuning.least_share:
             # Such a pipe is seldom heard from, so its delay must fade for it to be tried again.
@@ -50,13 +53,14 @@ cdef public uint32_t weights_choose_path(
             paths_set_delay(
                 weights.paths, FIRST_PIPE_PATH + pipe,
                 delay_ns - scaled(delay_ns, tuning.delay_decay))
-        if idle != 0 and not (idle >> pipe) & 1:
+        if (busy >> pipe) & 1:
             share *= tuning.busy_share
-        weights.due[pipe] += min(boost * share * weights.weight[pipe], 1.0)
-        if weights.due[pipe] >= 1:
-            weights.due[pipe] -= 1
+        due = weights.due[pipe] + min(boost * share * weights.weight[pipe], 1.0)
+        if due >= 1:
+            weights.due[pipe] = due - 1
             weights.turn = pipe
             return FIRST_PIPE_PATH + pipe
+        weights.due[pipe] = due
 
 
 cdef public void weights_on_delivery(

@@ -85,8 +85,8 @@ cdef public void audit_chunk(CreditAudit* audit, const Packet* packet) noexcept 
         fault_set(
             fault, RULE_CREDIT, "%u credits of a route were spent on a grant of %u",
             account.spent[pair], account.granted[pair])
-    elif packet.payload_bytes > account.copy_bytes and MEMORY_PLAIN in (
-            packet.memory, packet.remote_memory):
+    elif packet.payload_bytes > account.copy_bytes and (
+            packet.qp == NULL or MEMORY_PLAIN in (packet.memory, packet.remote_memory)):
         fault_set(
             fault, RULE_WIRE, "a chunk of %u bytes must be copied, but one end copies only %u",
             packet.payload_bytes, account.copy_bytes)

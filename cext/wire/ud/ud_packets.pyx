@@ -289,6 +289,8 @@ cdef public int ud_poll(Ud* ud, Core* core, Completions* found, Fault* fault) no
         report_outage(ud, core)
     if atomic_get(&ud.control.dead):
         ud.fault = ud.control.fault
+    if ud.wire.condemned and ud.fault.code == OK:
+        fault_set(&ud.fault, E_DEVICE, "%s:%d has been given up", ud.port.name, ud.port.number)
     if ud.fault.code != OK:
         fault[0] = ud.fault
         return -1

@@ -5,6 +5,7 @@ from posix.uio cimport iovec
 
 from cext.base.check cimport check
 from cext.base.clock cimport clock_ns
+from cext.base.fault cimport E_DEVICE, fault_set
 from cext.base.log cimport LOG_WARN, log_write
 from cext.core.api cimport (
     Arrival, Packet, core_advance, core_departed, core_receive, core_transmit, packet_is_trial)
@@ -246,6 +247,9 @@ cdef public int udp_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil
     cdef int64_t empty_ns = udp.empty_ns
     cdef uint32_t largest = 1
     cdef int slot
+    if wire.condemned:
+        fault_set(fault, E_DEVICE, "%s has been given up", udp.interface)
+        return -1
     for slot in range(<int>udp.slots_per_call):
         udp.messages[slot].msg_hdr.msg_namelen = sizeof(SocketAddress)
         udp.messages[slot].msg_hdr.msg_controllen = sizeof(udp.ancillary[slot])

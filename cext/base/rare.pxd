@@ -1,0 +1,5 @@
+# A function that returns `Rare` returns nothing, and is seldom called. The compiler keeps it out of
+# its callers, which would otherwise save and restore its registers for every packet.
+
+cdef extern from *:
+    ctypedef void Rare "__attribute__((cold, noinline)) void"
