@@ -102,6 +102,7 @@ cdef public bint core_peer_stats(const Core* core, uint32_t slot, PeerStats* sta
     memcpy(stats.ports, peer.session.ports.each, sizeof(stats.ports))
     count_peer(peer, &stats.counters)
     stats.established = peer.session.established
+    stats.died = peer.session.died_ns != 0
     stats.failure = peer.session.failure
     stats.chunk_bytes = peer.session.chunk_bytes
     stats.pending = peer.session.pending

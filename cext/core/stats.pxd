@@ -56,6 +56,7 @@ cdef struct PeerStats:
     char name[NAME_BYTES]
     PeerCounters counters
     bint established
+    bint died               # its process is said to have died
     int failure             # the fault code with which it was, or is about to be, dropped
     uint32_t chunk_bytes
     uint32_t pending        # unfinished requests and connecting flows

@@ -94,7 +94,7 @@ def test_dumps__name_the_rank_that_died(live, tmp_path):
             os._exit(0)  # with no chance to write anything later
 
     dumps = tmp_path / "dumps"
-    with job(body, 4, settings=set_rank_variable, dump_dir=str(dumps), peer_timeout=1) as ranks:
+    with job(body, 4, settings=set_rank_variable, dump_dir=str(dumps)) as ranks:
         for rank in ranks:
             rank.outcome()
     found = reports(dumps)
