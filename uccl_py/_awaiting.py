@@ -5,8 +5,11 @@ from __future__ import annotations
 import asyncio
 import os
 from collections import OrderedDict
+from contextlib import suppress
 
 from uccl_py import _native
+from uccl_py._lifelines.lifelines import CONNECT_WAIT_SECONDS, Lifelines
+from uccl_py._lifelines.link import Contact
 
 _Subject = _native.Request | _native.Flow | _native.Listener
 
@@ -77,3 +80,18 @@ async def until_ready(endpoint: _native.Endpoint, subject: _Subject) -> None:
     """
     loop = asyncio.get_running_loop()
     await (_active.get((loop, endpoint)) or _Waits(loop, endpoint)).until_ready(subject)
+
+
+async def until_watched(lifelines: Lifelines, contact: Contact) -> None:
+    """`Lifelines.watch_and_wait`, for asyncio."""
+    loop = asyncio.get_running_loop()
+    settled = loop.create_future()
+
+    def on_settled() -> None:
+        with suppress(RuntimeError):  # The loop has been closed.
+            loop.call_soon_threadsafe(settled.set_result, None)
+
+    if lifelines.watch(contact, on_settled):
+        await asyncio.wait([settled], timeout=CONNECT_WAIT_SECONDS)
+        if not settled.done():
+            lifelines.note_wait_in_vain()

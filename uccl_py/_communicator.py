@@ -11,7 +11,7 @@ from typing import Any
 from uccl_py import _native
 from uccl_py._bootstrap.job import Job
 from uccl_py._bootstrap.launchers import detect_job, with_names
-from uccl_py._bootstrap.placement import check_shared_endpoint
+from uccl_py._bootstrap.placement import check_shared_endpoint, lifeline_address
 from uccl_py._bootstrap.rails import open_reachable_endpoint
 from uccl_py._bootstrap.rendezvous import Rendezvous
 from uccl_py._bootstrap.socket_rendezvous import socket_rendezvous
@@ -19,6 +19,7 @@ from uccl_py._bootstrap.store_rendezvous import Store, StoreRendezvous, with_sto
 from uccl_py._closing import Closing
 from uccl_py._collectives import Collectives
 from uccl_py._endpoint import Endpoint
+from uccl_py._lifelines.link import Contact
 from uccl_py._planning import Planner
 from uccl_py._settings import DeviceChoice, Setting, check_timeout, to_overrides
 from uccl_py._work import Notifier
@@ -194,16 +195,29 @@ class Communicator(Collectives, Closing):
                 )
                 self._owns_endpoint = shared is None
                 self._comm = _native.Comm(self._endpoint._native, job.rank, job.world_size)
-                info = planner.rank_info(self._comm.handle, self._endpoint._native.devices)
-                infos = rendezvous.all_gather(info)
-            handles = planner.agree(infos)
-            self._rank_by_engine = {
-                _native.handle_engine(h): rank for rank, h in enumerate(handles)
-            }
+                info = planner.rank_info(self._endpoint._native.devices)
+                own = (info, self._comm.handle.hex(), self._serve_lifelines(settings))
+                infos, texts, places = zip(*rendezvous.all_gather_json(own), strict=True)
+            planner.agree(infos)
+            handles = [bytes.fromhex(text) for text in texts]
+            contacts = [Contact(*place) for place in places]
+            self._rank_by_engine = {each.engine: rank for rank, each in enumerate(contacts)}
             self._notifier = Notifier(self._comm)
             self._comm.join(handles, planner, planner.stagger, planner.cluster.gpus)
-            # No rank may leave, and close its flows, while another is still opening them.
+            self._endpoint._lifelines.join(job.rank, contacts)
+            # No rank may leave while another is still opening its flows and lifelines.
             self.barrier()
         except BaseException:
             self.close()
             raise
+
+    def _serve_lifelines(self, settings: Mapping[str, Setting]) -> Contact:
+        endpoint, address, port = self._endpoint, "", 0
+        if self.world_size > 1:
+            address = lifeline_address(self._placement, endpoint, settings)
+            port = endpoint._lifelines.serve(address, self._job.port)
+            if not port:
+                endpoint._lifelines.warn(
+                    "this rank has no IP address for TCP", ". See UCCL_PY_IFNAME"
+                )
+        return Contact(endpoint._native.engine_id, address, port)

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import time
 from collections.abc import Generator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 from uccl_py import _native
+from uccl_py._bootstrap.sockets import port_range
 from uccl_py._closing import Closing
 from uccl_py._errors import WaitTimeoutError
+from uccl_py._lifelines.lifelines import CONNECT_WAIT_SECONDS, Lifelines
+from uccl_py._lifelines.link import Contact
 from uccl_py._settings import DeviceChoice, Setting, check_timeout, device_indexes, to_overrides
 
 _Size = TypeVar("_Size")
@@ -247,6 +251,7 @@ class Endpoint(Closing):
             [0] if device is None else device_indexes(_native.devices(self._overrides), device)
         )
         self._native = _native.Endpoint(self._overrides, indexes, to_overrides(settings))
+        self._lifelines = Lifelines(self._native, port_range(_native.settings(self._overrides)))
 
     @property
     def wire(self) -> str:
@@ -265,7 +270,7 @@ class Endpoint(Closing):
 
     def listen(self) -> Listener:
         """Returns a new listener, whose handle lets others connect."""
-        return Listener(self._native.listen())
+        return Listener(self._native.listen(self._lifelines.serve(self._native.device["address"])))
 
     def connect(self, handle: bytes, timeout: float | None = None) -> Flow:
         """Opens a flow to a listener, perhaps this endpoint's own, and returns its sending end.
@@ -274,9 +279,15 @@ class Endpoint(Closing):
         `connect_timeout` setting, or `WaitTimeoutError` after `timeout` if that comes first.
         """
         check_timeout(timeout)
+        start = time.monotonic()
+        # The lifeline comes first, so that a death is noticed as soon as either end has the flow.
+        patience = (
+            CONNECT_WAIT_SECONDS if timeout is None else min(CONNECT_WAIT_SECONDS, timeout / 2)
+        )
+        self._lifelines.watch_and_wait(self._contact(handle), float(patience))
         flow = self._native.connect(handle, 0)
         try:
-            flow.wait_open(timeout)
+            flow.wait_open(timeout, time.monotonic() - start)
             return Flow(flow)
         except BaseException:
             flow.close()
@@ -284,6 +295,9 @@ class Endpoint(Closing):
 
     async def connect_async(self, handle: bytes) -> Flow:
         """`connect` for asyncio. Cancelling it closes the flow."""
+        from uccl_py._awaiting import until_watched
+
+        await until_watched(self._lifelines, self._contact(handle))
         flow = self._native.connect(handle, 0)
         try:
             await _until_ready(self._native, flow)
@@ -292,6 +306,9 @@ class Endpoint(Closing):
         except BaseException:
             flow.close()
             raise
+
+    def _contact(self, handle: bytes) -> Contact:
+        return Contact(*_native.handle_contact(handle, self.wire))
 
     def register(self, array: object) -> Registration:
         """Lets the NIC reach `array`, and every view of it, in place, which saves a copy.
@@ -315,7 +332,10 @@ class Endpoint(Closing):
 
     def close(self) -> None:
         """Closes every flow and listener. May linger for a second so that peers learn of it."""
-        self._native.close()
+        try:
+            self._native.close()
+        finally:
+            self._lifelines.close()
 
     def __repr__(self) -> str:
         return f"<uccl_py.Endpoint {self.wire} on {', '.join(self.devices)}>"

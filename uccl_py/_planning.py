@@ -1,7 +1,6 @@
 """What ranks tell each other so that all plan alike, and the making of one rank's plans."""
 
 import hashlib
-import json
 import os
 import socket
 from collections.abc import Mapping, Sequence
@@ -42,11 +41,10 @@ class Planner:
         except ValueError as error:
             raise SettingError(f"UCCL_PY_TOPOLOGY: {error}") from None
 
-    def rank_info(self, handle: bytes, devices: Sequence[Mapping[str, Any]]) -> bytes:
-        """What this rank tells the others."""
+    def rank_info(self, devices: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+        """What this rank tells the others, as JSON."""
         digest = hashlib.sha256(repr(self._topology).encode()).hexdigest()[:12]
-        fields = {
-            "handle": handle.hex(),
+        return {
             "host": host_id(),
             "machine": machine_id(),
             "cores": sum(1 << core for core in os.sched_getaffinity(0)),
@@ -58,11 +56,9 @@ class Planner:
             "STAGGER": "on" if self.stagger else "off",
             "TOPOLOGY": f"a topology with digest {digest}" if self._topology else "none",
         }
-        return json.dumps(fields).encode()
 
-    def agree(self, encoded: Sequence[bytes]) -> list[bytes]:
-        """Checks every rank's info, describes the cluster from it, and returns their handles."""
-        ranks = [json.loads(info) for info in encoded]
+    def agree(self, ranks: Sequence[Mapping[str, Any]]) -> None:
+        """Checks every rank's info, and describes the cluster from it."""
         for rank, info in enumerate(ranks):
             for name in ("STAGGER", "TOPOLOGY"):
                 if info[name] != ranks[0][name]:
@@ -91,7 +87,6 @@ class Planner:
                 self.cluster = self._topology.place(names, self.cluster)
             except ValueError as error:
                 raise SettingError(f"UCCL_PY_TOPOLOGY: {self._path}: {error}") from None
-        return [bytes.fromhex(info["handle"]) for info in ranks]
 
     def __call__(self, *call: Any) -> Plan:
         try:

@@ -262,7 +262,7 @@ cdef class Comm(Resource):
             code = comms.comm_listen(engine_lock(endpoint.engine), &self.raw, &handle, &fault)
             engine_unlock(endpoint.engine)
             raise_if_failed(code, &fault)
-        self.handle = handle_to_bytes(&handle)
+        self.handle = handle_to_bytes(&handle, 0)
         if not self.closed:
             depart_at_exit(&self.departure, endpoint.engine, &self.raw)
 

@@ -1,9 +1,10 @@
-# Endpoints and listeners, an endpoint's counters, and the eventfd through which asyncio waits.
+# Endpoints and listeners, an endpoint's counters, and the eventfds that wake event loops.
 #
 # This part uses load_settings and the devices of settings.pxi, Memory of memory.pxi, Flow and
 # Request of flow.pxi, and advance_due_queues of cancel.pxi.
 
-from cpython.exc cimport PyErr_CheckSignals
+from cpython.exc cimport PyErr_CheckSignals, PyErr_SetFromErrno
+from libc.stdint cimport uint16_t
 from posix cimport unistd
 
 from cext.core.packet cimport FIRST_PIPE_PATH, PORTS_MAX
@@ -13,11 +14,16 @@ from cext.engine.engine cimport (
 from cext.engine.registry cimport engine_acquire, engine_release
 from cext.python.waiters cimport Waiter, move_waiter, wake_waiters
 from cext.wire.interface cimport DeviceSet
+from cext.wire.sockets cimport (
+    EFD_CLOEXEC, EFD_NONBLOCK, eventfd, eventfd_read, eventfd_write)
 from cext.wire.spares cimport devices_stripe
 
 cdef enum:
     # A wait wakes this often, to run the handlers of signals that another thread received.
     SIGNAL_CHECK_NS = 50_000_000
+    # A handle in Python is the core's, followed by the TCP port at which its endpoint accepts
+    # lifelines (uccl_py/_lifelines), or by 0.
+    LIFELINE_PORT_BYTES = 2
 
 
 @cython.no_gc
@@ -62,6 +68,8 @@ cdef class Endpoint:
     cdef readonly list devices  # those that it stripes over
     cdef readonly dict device   # the first
     cdef List due_queues    # the waiters of the tag queues (cancel.pxi) that can advance
+    cdef readonly uint64_t engine_id
+    cdef object __weakref__
 
     def __cinit__(self, overrides, indexes, spare_overrides):
         # The devices at `indexes` are striped. Spares are those that `spare_overrides` allow.
@@ -70,6 +78,7 @@ cdef class Endpoint:
         cdef DeviceSet striped
         cdef Engine* engine = NULL
         cdef Fault fault
+        cdef CoreStats stats
         cdef int code, index
         self.resources = set()
         load_settings(overrides, &loaded)
@@ -86,6 +95,9 @@ cdef class Endpoint:
             code = engine_acquire(&loaded, &striped, found, count, &engine, &fault)
         raise_if_failed(code, &fault)
         self.engine = engine
+        core_stats(engine_lock(engine), &stats)
+        engine_unlock(engine)
+        self.engine_id = stats.engine
         self.devices = [describe_device(&striped.each[i]) for i in range(striped.count)]
         self.device = self.devices[0]
         self.memory = Memory.__new__(Memory)
@@ -161,7 +173,7 @@ cdef class Endpoint:
                 engine_quiesce(self.engine, dma_ticket)
                 engine_unlock(self.engine)
 
-    def listen(self):
+    def listen(self, uint16_t lifeline_port):
         cdef Listener listener = Listener.__new__(Listener)
         cdef packet.Handle handle
         cdef Fault fault
@@ -170,7 +182,7 @@ cdef class Endpoint:
             code = core_api.core_listen(engine_lock(self.engine), &listener.raw, &handle, &fault)
             engine_unlock(self.engine)
             raise_if_failed(code, &fault)
-        listener.handle = handle_to_bytes(&handle)
+        listener.handle = handle_to_bytes(&handle, lifeline_port)
         return listener
 
     def connect(self, handle, uint64_t label):
@@ -220,20 +232,21 @@ cdef class Endpoint:
 # ---- Listeners
 
 cdef bytes whole_handle(handle):
-    # The handle with zeros for the places that did not travel.
+    # The core's part of the handle, with zeros for the places that did not travel.
     if not isinstance(handle, (bytes, bytearray, memoryview)):
         raise TypeError(f"a handle is the bytes of Listener.handle, not a {type(handle).__name__}")
     cdef bytes checked = bytes(handle)
     cdef uint32_t ports = 1
     if len(checked) >= packet.handle_bytes(1):
         ports = min(max((<const packet.Handle*><const char*>checked).ports, 1), PORTS_MAX)
+    cdef Py_ssize_t size = packet.handle_bytes(ports), expected = size + LIFELINE_PORT_BYTES
     # The core explains a handle that has the least length, but is foreign or of another version.
-    if len(checked) != packet.handle_bytes(ports) and (
-            len(checked) != packet.handle_bytes(1) or is_our_handle(checked)):
+    if len(checked) != expected and (
+            len(checked) < packet.handle_bytes(1) or is_our_handle(checked)):
         raise errors.UsageError(
-            f"a handle has {packet.handle_bytes(ports)} bytes, but this has {len(checked)}; pass "
-            "Listener.handle unchanged")
-    return checked.ljust(sizeof(packet.Handle), b"\0")
+            f"a handle has {expected} bytes, but this has {len(checked)}; pass Listener.handle "
+            "unchanged")
+    return checked[:size].ljust(sizeof(packet.Handle), b"\0")
 
 
 cdef bint is_our_handle(const char* data) noexcept:
@@ -241,14 +254,25 @@ cdef bint is_our_handle(const char* data) noexcept:
     return handle.magic == packet.HANDLE_MAGIC and handle.version == packet.PROTOCOL_VERSION
 
 
-cdef bytes handle_to_bytes(const packet.Handle* handle):
-    return (<const char*>handle)[:packet.handle_bytes(handle.ports)]
+cdef bytes handle_to_bytes(const packet.Handle* handle, uint16_t lifeline_port):
+    return (<const char*>handle)[:packet.handle_bytes(handle.ports)] + (
+        <object>lifeline_port).to_bytes(LIFELINE_PORT_BYTES, "little")
 
 
 def handle_engine(handle):
     """The id of the engine that made a handle, as it appears in `stats`."""
     cdef bytes checked = whole_handle(handle)
     return (<const packet.Handle*><const char*>checked).engine
+
+
+def handle_contact(handle, str wire):
+    """A handle's engine, address and lifeline port. The port is 0 unless it is for this wire."""
+    cdef bytes checked = whole_handle(handle)
+    cdef const packet.Handle* raw = <const packet.Handle*><const char*>checked
+    if not is_our_handle(checked) or text_of(packet.wire_name(raw.wire)) != wire:
+        return 0, "", 0
+    port = int.from_bytes(bytes(handle)[-LIFELINE_PORT_BYTES:], "little")
+    return raw.engine, address_text(&raw.address), port
 
 
 cdef bint can_accept(Core* core, void* context) noexcept nogil:
@@ -447,6 +471,36 @@ cdef class EventFd(Resource):
             subjects.append(<object>waiter.owner)
             waiter = <Waiter*>list_next(&waiter.node)
         return subjects
+
+
+@cython.final
+cdef class Wakeup:
+    # An eventfd by which any thread wakes another. Every method keeps the GIL, so a signal cannot
+    # race with the close and reach a descriptor that has been reused.
+    cdef int fd
+
+    def __cinit__(self):
+        self.fd = -1
+
+    def open(self):
+        self.fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)
+        if self.fd < 0:
+            PyErr_SetFromErrno(OSError)
+        return self.fd
+
+    def signal(self):
+        """Makes the descriptor readable, if it is open."""
+        if self.fd >= 0:
+            eventfd_write(self.fd, 1)
+
+    def clear(self):
+        cdef uint64_t count
+        eventfd_read(self.fd, &count)
+
+    def close(self):
+        if self.fd >= 0:
+            unistd.close(self.fd)
+        self.fd = -1
 
 
 # ---- Counters

@@ -312,8 +312,11 @@ cdef class Flow(Resource):
 
     # ---- Waiting
 
-    def wait_open(self, timeout):
+    def wait_open(self, timeout, double spent=0):
+        """`spent` is how many seconds of the timeout have gone already."""
         cdef int64_t deadline_ns = deadline_after(timeout)
+        if deadline_ns != NEVER:
+            deadline_ns -= <int64_t>(spent * 1e9)
         cdef Fault fault
         with self.endpoint:
             if not self.endpoint.wait(is_connected, &self.raw, deadline_ns):

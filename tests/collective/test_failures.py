@@ -28,15 +28,18 @@ def assert_all_name(errors, failed_rank, text=""):
 
 
 @pytest.mark.parametrize(("size", "victim", "count"), [(2, 0, 2), (3, 1, 1 << 20), (8, 5, 5000)])
-def test_killed_rank__is_named_by_every_other(size, victim, count):
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
+def test_killed_rank__is_named_by_every_other(size, victim, count, ending):
     def body(comm):
         comm.barrier()
         if comm.rank == victim:
-            threading.Timer(0.1, os.kill, (os.getpid(), signal.SIGKILL)).start()
+            threading.Timer(0.1, os.kill, (os.getpid(), ending)).start()
         reduce_until_it_fails(comm, count)
 
     start = time.monotonic()
-    assert_all_name(job_outcomes(body, size, peer_timeout=2), victim, "failed")
+    with job(body, size, peer_timeout=2) as ranks:
+        errors = [None if rank is ranks[victim] else rank.outcome() for rank in ranks]
+    assert_all_name(errors, victim, "failed")
     assert time.monotonic() - start < 29, "the default timeout applied, not the setting"
 
 

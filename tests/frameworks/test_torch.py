@@ -109,9 +109,17 @@ def test_failures__a_killed_rank_raises_and_the_rest_regroup(tmp_path):
     from frameworks import torch_failures, torch_job
 
     body = torch_failures.killed_in_training
-    with torch_job.job(body, 3, tmp_path, UCCL_PY_PEER_TIMEOUT="2") as ranks:
+    with torch_job.job(body, 3, tmp_path, UCCL_PY_PEER_TIMEOUT="0") as ranks:
         assert max(rank.result() for rank in ranks[:2]) < TIMEOUT / 3
         assert ranks[2].outcome() is None
+
+
+def test_failures__a_killed_rank_fails_only_the_groups_that_need_it(tmp_path):
+    from frameworks import torch_failures, torch_job
+
+    body = torch_failures.killed_among_groups
+    with torch_job.job(body, 3, tmp_path, UCCL_PY_PEER_TIMEOUT="0") as ranks:
+        assert [rank.outcome() for rank in ranks] == [True, True, None]
 
 
 def test_entry_point__registers_the_backend():

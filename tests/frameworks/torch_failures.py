@@ -117,6 +117,24 @@ def leaving_without_waiting(store):
     return True
 
 
+def killed_among_groups(store):
+    rank, descriptors = dist.get_rank(), len(os.listdir("/proc/self/fd"))
+    dist.destroy_process_group(dist.new_group())
+    survivors, doomed = dist.new_group([0, 1]), dist.new_group([1, 2])
+    assert len(os.listdir("/proc/self/fd")) == descriptors, "the groups share their lifelines"
+    dist.barrier()
+    if rank == 2:
+        store.wait(["0 is ready", "1 is ready"])
+        os.kill(os.getpid(), signal.SIGKILL)
+    store.set(f"{rank} is ready", "")
+    if rank == 1:
+        with pytest.raises(dist.DistBackendError, match=r"rank 1 failed.*was killed"):
+            dist.barrier(doomed)
+    dist.all_reduce(total := torch.ones(1), group=survivors)
+    dist.destroy_process_group()
+    return total.item() == 2
+
+
 def killed_in_training(store):
     rank = dist.get_rank()
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(8, 8))

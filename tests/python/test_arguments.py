@@ -51,9 +51,12 @@ def test_connect__bad_handles(loop):
     with pytest.raises(TypeError, match="not a str"):
         endpoint.connect(handle.hex())
     for bad, text in [
-        (handle[:-1], "96 bytes"),
+        (handle[:-1], "98 bytes, but this has 97"),
+        (handle[:-2], "98 bytes, but this has 96"),
+        (handle + b"x", "98 bytes, but this has 99"),
         (bytes(96), "handle"),
         (handle[:4] + b"\x63" + handle[5:], "version"),
+        (handle[:4] + b"\x63" + handle[5:-2], "version"),
         (handle[:5] + b"\x02" + handle[6:], r"ud\b.*udp|udp.*ud\b"),
     ]:
         with pytest.raises(UsageError, match=text):

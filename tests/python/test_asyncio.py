@@ -234,8 +234,8 @@ def client(handle, dies):
 @in_asyncio
 async def test_peers__come_leave_and_die():
     buffer = bytearray(8)
-    with uccl_py.Endpoint("udp", peer_timeout=1) as endpoint, endpoint.listen() as listener:
-        for dies, complaint in [(False, "closed"), (True, "silent|answer"), (False, "closed")]:
+    with uccl_py.Endpoint("udp", peer_timeout=9) as endpoint, endpoint.listen() as listener:
+        for dies, complaint in [(False, "closed"), (True, "was killed"), (False, "closed")]:
             with (
                 Child(client, listener.handle, dies) as child,
                 await listener.accept_async() as flow,

@@ -2,7 +2,6 @@
 
 import os
 import re
-import shutil
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -10,23 +9,14 @@ import numpy as np
 import pytest
 
 import uccl_py
-from support.cluster import HEAD, in_cluster, on_hosts
+from support.cluster import HEAD, firewall, in_cluster, needs_nft, on_hosts
 from support.ranks import TIMEOUT
 from support.stores import TorchLikeStore
 from uccl_bench import launch
-from uccl_bench.lab.fabric import run_tool
 from uccl_py import _native
 from uccl_py._bootstrap import bootstrap_socket
 
-pytestmark = pytest.mark.skipif(
-    not shutil.which("nft", path=os.environ["PATH"] + ":/usr/sbin:/sbin"), reason="nft is absent"
-)
-
-
-def firewall(*rules):
-    chain = ["add table inet f", "add chain inet f i { type filter hook input priority 0; }"]
-    for host in ("host0", "host1"):
-        run_tool(host, "nft", "-f", "-", lines=chain + [f"add rule inet f i {r}" for r in rules])
+pytestmark = needs_nft
 
 
 def announce_in(folder):

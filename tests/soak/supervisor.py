@@ -29,7 +29,7 @@ HANG_SECONDS = 120
 GROWTH_MAX = {
     "heap": 512 << 10,
     "resident": 4 << 20,
-    "descriptors": 0,
+    "descriptors": 1,  # the lifeline of the client that is running
     "threads": 0,
     "peers": 32,
     "reports": 4,

@@ -13,7 +13,7 @@ from soft_roce.rig import DEVICE, TIMEOUT, eventually, only_peer
 
 pytestmark = [pytest.mark.soft_roce, pytest.mark.usefixtures("guest")]
 
-HANDLE = struct.Struct("<IBBxxQQ16sIxxxx48s")
+HANDLE = struct.Struct("<IBBxxQQ16sIxxxx48sxx")
 HEADER = struct.Struct("<BBBBIQIHxxBx")
 HELLO = struct.Struct("<QQQIII16sIxxxx48sBxxx")
 CONTROL = struct.Struct("<QIIIIIIIIHHHBBB")

@@ -1,6 +1,7 @@
 """Two hosts of the lab's fabric, with rails beside it, in namespaces that vanish afterwards."""
 
 import os
+import shutil
 import subprocess
 
 import pytest
@@ -11,6 +12,9 @@ from uccl_bench.lab.fabric import Fabric, host_address, move_to_host, run_tool
 from uccl_bench.scenario.model import Topology
 
 HEAD = host_address(0)
+needs_nft = pytest.mark.skipif(
+    not shutil.which("nft", path=os.environ["PATH"] + ":/usr/sbin:/sbin"), reason="nft is absent"
+)
 
 
 def in_cluster(function, mtu=4200):
@@ -29,6 +33,17 @@ def in_cluster(function, mtu=4200):
 
 def ip(node, *lines):
     run_tool(node, "ip", "-batch", "-", lines=lines)
+
+
+def firewall(*rules):
+    """Replaces both hosts' rules for incoming packets."""
+    chain = [
+        "add table inet f",
+        "flush table inet f",
+        "add chain inet f i { type filter hook input priority 0; }",
+    ]
+    for host in ("host0", "host1"):
+        run_tool(host, "nft", "-f", "-", lines=chain + [f"add rule inet f i {r}" for r in rules])
 
 
 def add_rails(isolated):

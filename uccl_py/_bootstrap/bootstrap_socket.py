@@ -15,7 +15,7 @@ from typing import Any
 from uccl_py._bootstrap import sockets
 from uccl_py._bootstrap.addresses import plain_ip
 from uccl_py._bootstrap.job import Job
-from uccl_py._bootstrap.sockets import ANY_PORT, LISTEN_BACKLOG, Deadline
+from uccl_py._bootstrap.sockets import LISTEN_BACKLOG, Deadline
 from uccl_py._errors import RendezvousError
 
 # TCP's maximum segment size, in both directions. Small segments pass even a switch whose MTU is too
@@ -71,8 +71,8 @@ class BootstrapSocket:
         self._other_hosts = itertools.cycle(job.other_hosts)
         self._store = self._find_store() if job.address else None
         self._port = job.port if self._store is None else None
-        if self._port and job.port_is_default and ports != ANY_PORT and job.port not in ports:
-            self._port = ports[job.port % len(ports)]
+        if self._port and job.port_is_default:
+            self._port = sockets.port_within(job.port, ports)
 
     def __str__(self) -> str:
         if not self._host:

@@ -69,6 +69,17 @@ def udp_devices(placement: Placement, settings: Mapping[str, Setting]) -> list[d
     ]
 
 
+def lifeline_address(
+    placement: Placement, endpoint: Endpoint, settings: Mapping[str, Setting]
+) -> str:
+    """The IP address at which the other ranks are likeliest to reach this one over TCP."""
+    own = str(endpoint._native.device["address"])
+    if endpoint.wire == "udp" and len(endpoint.devices) == 1:  # The ranks have tested it.
+        return own
+    reaching = addresses_towards(placement.root_address, settings)
+    return str(reaching[0].address.ip) if reaching else own
+
+
 def open_endpoint(
     placement: Placement, device: DeviceChoice, settings: Mapping[str, Setting]
 ) -> Endpoint:

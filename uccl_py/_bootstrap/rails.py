@@ -106,7 +106,7 @@ class _Rails:
     def must_move(self) -> bool:
         """Whether some rank cannot reach another, and some rank has a device to move to."""
         all_gather = self._rendezvous.all_gather_json
-        with self._endpoint.listen() as listener:
+        with closing(self._endpoint._native.listen(0)) as listener:
             own = (listener.handle.hex(), self._endpoint.device, len(self._devices), host_id())
             handles, names, counts, hosts = zip(*all_gather(own), strict=True)
             if len(counts) == 1 or max(counts) == 1:
@@ -138,7 +138,10 @@ class _Rails:
                     continue
                 endpoints.append(stack.enter_context(opened))
             offers = [
-                (stack.enter_context(each.listen()).handle.hex(), each._native.device)
+                (
+                    stack.enter_context(closing(each._native.listen(0))).handle.hex(),
+                    each._native.device,
+                )
                 for each in (endpoints if is_root else ())
             ]
             for handle, target in self._rendezvous.all_gather_json(offers)[0]:

@@ -62,6 +62,11 @@ def port_range(settings: Mapping[str, Any]) -> range:
     return range(first, last + 1)
 
 
+def port_within(port: int, ports: range) -> int:
+    """The allowed port that stands in for a default one."""
+    return port if ports == ANY_PORT or port in ports else ports[port % len(ports)]
+
+
 def on_free_port(ports: range, attempt: Callable[[int], socket.socket]) -> socket.socket:
     """Calls `attempt` with one port after another until one is free, and returns its socket."""
     # The start is random, or the ranks of a host would all work through the same ports.
