@@ -20,6 +20,7 @@ import pytest
 
 import uccl_py
 from support.cluster import HEAD, firewall, in_cluster, needs_nft
+from support.interrupts import every_instant
 from support.ranks import (
     TIMEOUT,
     Child,
@@ -402,6 +403,20 @@ def test_lifelines__leave_no_thread_or_descriptor(ending):
 
     with server(receive_all) as (_, handle), Child(body, handle) as child:
         child.result()
+
+
+def test_ctrl_c__leaves_lifelines_that_work_and_close():
+    with endpoint(paths=1), endpoint(paths=2) as far, far.listen() as listener:
+        before = len(loop._sockets)
+        for interruption in every_instant():
+            with endpoint(paths=1) as own:
+                with interruption:
+                    own.listen()
+                    own.connect(listener.handle)
+                assert lifeline_port(own.listen().handle)
+                own.connect(listener.handle)
+                eventually(lambda: len(loop._sockets) == before + 3)
+            eventually(lambda: len(loop._sockets) == before)
 
 
 EXIT_SCRIPT = """

@@ -46,7 +46,7 @@ class _Watch:
     contact: Contact
     wants_news: bool
     failures: int = 0
-    settled: bool = False  # The first attempt has succeeded or failed.
+    settled: bool = False  # The first attempt has succeeded, failed or taken too long.
     on_settled: list[Task] = field(default_factory=list)
 
 
@@ -237,9 +237,10 @@ class Lifelines:
             return
         self._links[link] = watch
         self._loop.when_ready(link.socket, partial(self._greet, link, watch), writing=True)
-        self._loop.call_later(_SETUP_SECONDS, partial(self._drop_if_unconnected, link, watch))
+        self._loop.call_later(_SETUP_SECONDS, partial(self._on_setup_timeout, link, watch))
 
-    def _drop_if_unconnected(self, link: Link, watch: _Watch) -> None:
+    def _on_setup_timeout(self, link: Link, watch: _Watch) -> None:
+        self._settle(watch)
         # Once connected, it waits for the answer without limit, as the peer may be stopped.
         if link in self._links and not link.greeted:
             try:
