@@ -63,8 +63,8 @@ class Arrivals:
             self._reader.recv()
 
 
-def endpoint(**settings):
-    return uccl_py.Endpoint("udp", peer_timeout=0, **settings)
+def endpoint(wire="udp", **settings):
+    return uccl_py.Endpoint(wire, peer_timeout=0, **settings)
 
 
 def assert_killed(error, rank):
@@ -293,11 +293,14 @@ def test_listener__killed_as_soon_as_it_accepts_is_noticed(call):
         asyncio.run(main(own, handle))
 
 
-def test_sender__killed_as_soon_as_it_connects_is_noticed():
+@pytest.mark.parametrize(
+    "wire", ["udp", *(pytest.param(wire, marks=pytest.mark.soft_roce) for wire in ("ud", "direct"))]
+)
+def test_sender__killed_as_soon_as_it_connects_is_noticed(wire):
     with (
-        endpoint() as own,
+        endpoint(wire) as own,
         own.listen() as listener,
-        Child(lambda: (endpoint().connect(listener.handle), die())),
+        Child(lambda: (endpoint(wire).connect(listener.handle), die())),
         pytest.raises(uccl_py.PeerError, match="was killed"),
     ):
         listener.accept(TIMEOUT).recv(bytearray(1), timeout=TIMEOUT)
