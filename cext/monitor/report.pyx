@@ -99,7 +99,9 @@ cdef const char* ending_name(const Origin* origin, const PeerStats* peer) noexce
         return "device"
     if peer.failure != E_PEER_FAILED:
         return "broken"
-    if peer.died or limit_ns != 0 and peer.silence_ns >= limit_ns // 2:
+    if peer.died:
+        return "died"
+    if limit_ns != 0 and peer.silence_ns >= limit_ns // 2:
         return "silent"
     return "undelivered" if limit_ns != 0 and peer.stuck_ns >= limit_ns else "reset"
 

@@ -101,7 +101,9 @@ def test_dumps__name_the_rank_that_died(live, tmp_path):
     assert [(report.rank, bool(report.error)) for report in found] == [(r, True) for r in (0, 1, 3)]
     [dead] = [report for report in reports(live) if report.rank == 2]
     assert diagnose(found)[0].culprits == [dead.key]
-    assert bench("top", dumps, live).stdout.startswith("culprit (failed): rank 2 ")
+    screen = bench("top", dumps, live).stdout
+    assert screen.startswith("culprit (failed): rank 2 ")
+    assert "its process died" in screen
 
 
 def test_stall_lines__come_ever_more_rarely(live, capfd):

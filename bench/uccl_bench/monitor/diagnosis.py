@@ -55,7 +55,7 @@ class _Job:
         # For each engine, the engines that get no answer from it.
         self.silent_to: dict[Key, set[Key]] = defaultdict(set)
         for report, peer in self.views:
-            if peer.silent or peer.ended in ("silent", "unreachable", "broken"):
+            if peer.silent or peer.ended in ("died", "silent", "unreachable", "broken"):
                 self.silent_to[peer.key].add(report.key)
 
     def names(self, keys: Iterable[Key]) -> str:

@@ -26,6 +26,7 @@ _WAITS = {
 }
 _ENDINGS = {
     "closed": "",
+    "died": "its process died",
     "silent": "timed out",
     "unreachable": "never answered",
     "undelivered": "our data never arrived",
