@@ -55,6 +55,9 @@ def run(
     rate: scenarios.Rate = None,
     mtu: scenarios.Mtu = None,
     buffer: scenarios.Buffer = None,
+    nics: scenarios.Nics = None,
+    stripe: scenarios.Stripe = None,
+    rails: scenarios.Rails = None,
     timeout: Annotated[float, _timeout_flag("Fail a run that stalls this long.")] = 10,
     json: scenarios.Json = None,
     report: scenarios.Report = None,
@@ -66,7 +69,7 @@ def run(
     from uccl_bench.results.model import Results
     from uccl_bench.scenario import load
 
-    topology = _topology(hosts, leaves, spines, rate, mtu, buffer)
+    topology = _topology(hosts, leaves, spines, rate, mtu, buffer, nics, rails, stripe)
     workload = {"workload": {"size": size, "algorithm": algorithm}}
     results = Results("lab", load.load(load.find(scenario), {**topology, **workload}))
     publish.check_destinations(json, report or [])
@@ -101,6 +104,8 @@ def execute(
     rate: scenarios.Rate = None,
     mtu: scenarios.Mtu = None,
     buffer: scenarios.Buffer = None,
+    nics: scenarios.Nics = None,
+    rails: scenarios.Rails = None,
 ) -> None:
     """Run your own job on the fabric, one rank per host."""
     _prepare()
@@ -109,7 +114,8 @@ def execute(
 
     if shutil.which(command[0]) is None:
         raise UsageError(f"{command[0]} is not a program that can be run; check its name and PATH")
-    loaded = load.load(load.find(scenario), _topology(hosts, leaves, spines, rate, mtu, buffer))
+    topology = _topology(hosts, leaves, spines, rate, mtu, buffer, nics, rails, None)
+    loaded = load.load(load.find(scenario), topology)
     raise typer.Exit(session.execute(loaded, seed, command))
 
 
@@ -171,7 +177,7 @@ def _prepare() -> None:
 
 
 def _topology(*values: object) -> dict[str, dict[str, object]]:
-    names = ("hosts", "leaves", "spines", "rate", "mtu", "buffer")
+    names = ("hosts", "leaves", "spines", "rate", "mtu", "buffer", "nics", "rails", "stripe")
     return {"topology": dict(zip(names, values, strict=True))}
 
 

@@ -26,6 +26,16 @@ Hosts = Annotated[int | None, override("N", "Hosts in all.")]
 Leaves = Annotated[int | None, override("N", "Leaf switches.")]
 Spines = Annotated[int | None, override("N", "Spine switches.")]
 Rate = Annotated[str | None, override("BITS/S", "Rate of every link, like 50Mbit.")]
+Nics = Annotated[str | None, override("N|RATES", "NICs of each host, like 2 or 200Mbit,100Mbit.")]
+Stripe = Annotated[
+    bool | None,
+    typer.Option(
+        "--stripe/--no-stripe",
+        help="Use every NIC, or keep all but the first as spares. [default: the scenario's]",
+        show_default=False,
+    ),
+]
+Rails = Annotated[str | None, override("KIND", "routed, or isolated so that NIC n reaches only n.")]
 Mtu = Annotated[str | None, override("BYTES", "MTU of every link.")]
 Buffer = Annotated[str | None, override("BYTES", "Buffer of each switch port, like 64K.")]
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The first seed of the ECMP hashes.")]

@@ -3,6 +3,9 @@
 Every hop is routed. Across a bridge, socket back-pressure would throttle the sender, and no switch
 would ever drop a packet. Addresses come from the range reserved for benchmarks, and no route leads
 out.
+
+Each NIC of a host has a subnet and a route of its own, but no rule ties an address to it. So as on
+an ordinary host, Linux sends everything by the first NIC unless a program names another.
 """
 
 import json
@@ -22,7 +25,7 @@ from uccl_bench.lab import linux
 from uccl_bench.lab.sandbox import SCRATCH
 from uccl_bench.scenario.model import Scenario, Topology
 
-INTERFACE = "eth0"
+INTERFACE = "eth0"  # the first NIC
 HASH_SEED = Path("/proc/sys/net/ipv4/fib_multipath_hash_seed")
 
 _PACKAGES = {"ip": "iproute2", "tc": "iproute2", "ethtool": "ethtool", "nft": "nftables"}
@@ -47,14 +50,24 @@ class Port(NamedTuple):
     node: str
     name: str
     address: IPv4Address
+    rate: int
 
     @property
     def mac(self) -> str:
         return f"02:00:{self.address.packed.hex(':')}"
 
 
-def host_address(host: int) -> str:
-    return f"198.18.{host}.1"
+def host_address(host: int, nic: int = 0) -> str:
+    return f"198.18.{host}.{4 * nic + 1}"
+
+
+def interfaces(count: int) -> list[str]:
+    return [f"eth{nic}" for nic in range(count)]
+
+
+def leaf_port(host: int, nic: int) -> str:
+    """The name of the leaf's interface that leads to this NIC."""
+    return f"host{host}-{nic}" if nic else f"host{host}"
 
 
 def tool(name: str) -> str:
@@ -130,7 +143,8 @@ class Fabric:
         self.leaves = [f"leaf{leaf}" for leaf in range(topology.leaves)]
         self.spines = [f"spine{spine}" for spine in range(topology.spines)]
         self._rng = random.Random(seed)
-        # For each node, its ports and the far end of each, by the neighbour's name.
+        # For each node, its ports and the far end of each, by name. A switch names them by where
+        # they lead.
         self._links: dict[str, dict[str, tuple[Port, Port]]] = {}
 
         for node in self.hosts + self.leaves + self.spines:
@@ -138,6 +152,8 @@ class Fabric:
         self._add_links()
         for node in self._links:
             self._configure(node)
+        if topology.rails == "isolated":
+            self._isolate_rails()
         self.rehash()
         names = "".join(f"{host_address(h)} {name}\n" for h, name in enumerate(self.hosts))
         (SCRATCH / "hosts").write_text(f"127.0.0.1 localhost\n{names}")
@@ -157,13 +173,13 @@ class Fabric:
             route = "route replace 198.18.0.0/16" + "".join(f" nexthop via {hop}" for hop in hops)
             run_tool(leaf, "ip", "-batch", "-", lines=[route])
 
-    def shaping(self, node: str, neighbour: str, speed: float = 1.0) -> str:
+    def shaping(self, node: str, port: str, speed: float = 1.0) -> str:
         """The `tc` line that sets the rate and buffer of one port."""
         topology = self.topology
         limit = _HOST_QUEUE_BYTES if node in self.hosts else topology.buffer
         return (
-            f"qdisc replace dev {self._links[node][neighbour][0].name} root handle 1: tbf "
-            f"rate {max(8, round(topology.rate * speed))}bit "
+            f"qdisc replace dev {port} root handle 1: tbf "
+            f"rate {max(8, round(self._links[node][port][0].rate * speed))}bit "
             f"burst {topology.burst_bytes} limit {limit}"
         )
 
@@ -178,7 +194,7 @@ class Fabric:
             leaves.setdefault(topology.leaf_of(host) if racks else 0, []).append(name)
         document = {
             "version": 1,
-            "rate": f"{topology.rate} bit/s",
+            "rate": f"{topology.host_rate} bit/s",
             "uplink": f"{topology.rate * topology.spines} bit/s",
             "latency": _LATENCY,
             "racks": [{"hosts": hosts} for hosts in leaves.values()],
@@ -211,12 +227,15 @@ class Fabric:
     def _add_links(self) -> None:
         pairs = []
         for index, host in enumerate(self.hosts):
-            leaf, address = self._leaf(index), IPv4Address(host_address(index))
-            pairs.append((Port(host, INTERFACE, address), Port(leaf, host, address + 1)))
-        address = IPv4Address("198.19.0.1")
+            for nic, name in enumerate(interfaces(self.topology.nic_count)):
+                address, rate = IPv4Address(host_address(index, nic)), self.topology.nic_rates[nic]
+                far = Port(self._leaf(index), leaf_port(index, nic), address + 1, rate)
+                pairs.append((Port(host, name, address, rate), far))
+        address, rate = IPv4Address("198.19.0.1"), self.topology.rate
         for leaf in self.leaves:
             for spine in self.spines:
-                pairs.append((Port(leaf, spine, address), Port(spine, leaf, address + 1)))
+                far = Port(spine, leaf, address + 1, rate)
+                pairs.append((Port(leaf, spine, address, rate), far))
                 address += 4
 
         def end(port: Port) -> str:
@@ -225,8 +244,8 @@ class Fabric:
         lines = [f"link add {end(near)} type veth peer {end(far)}" for near, far in pairs]
         run_tool(self.leaves[0], "ip", "-batch", "-", lines=lines)
         for near, far in pairs:
-            self._links[near.node][far.node] = near, far
-            self._links[far.node][near.node] = far, near
+            self._links[near.node][near.name] = near, far
+            self._links[far.node][far.name] = far, near
 
     def _configure(self, node: str) -> None:
         links = self._links[node]
@@ -238,15 +257,30 @@ class Fabric:
                 f"neighbour add {far.address} lladdr {far.mac} dev {near.name} nud permanent",
             ]
         if node in self.hosts:
-            lines += [f"route add 198.18.0.0/15 via {far.address}" for _, far in links.values()]
-            # Otherwise switches would queue, and drop, 64 KB super-packets whole.
-            run_tool(node, "ethtool", "-K", INTERFACE, "tso", "off", "tx-udp-segmentation", "off")
+            for nic, (name, (_, far)) in enumerate(links.items()):
+                lines.append(f"route add 198.18.0.0/15 via {far.address} metric {nic}")
+                # Otherwise switches would queue, and drop, 64 KB super-packets whole.
+                run_tool(node, "ethtool", "-K", name, "tso", "off", "tx-udp-segmentation", "off")
         elif node in self.spines:
             for host in range(self.topology.hosts):
                 leaf = links[self._leaf(host)][1]
-                lines.append(f"route add {host_address(host)} via {leaf.address}")
+                lines.append(f"route add 198.18.{host}.0/24 via {leaf.address}")
         run_tool(node, "ip", "-batch", "-", lines=lines)
-        run_tool(node, "tc", "-batch", "-", lines=[self.shaping(node, other) for other in links])
+        run_tool(node, "tc", "-batch", "-", lines=[self.shaping(node, port) for port in links])
+
+    def _isolate_rails(self) -> None:
+        """Has each leaf silently drop what a NIC sends to a NIC of another number."""
+        for number, leaf in enumerate(self.leaves):
+            lines = [
+                "add table ip lab",
+                "add chain ip lab rails { type filter hook forward priority 0; }",
+            ]
+            hosts = range(number, self.topology.hosts, self.topology.leaves)
+            for nic in range(self.topology.nic_count):
+                ports = ", ".join(f'"{leaf_port(host, nic)}"' for host in hosts)
+                rail = ", ".join(host_address(host, nic) for host in range(self.topology.hosts))
+                lines.append(f"add rule ip lab rails iifname {{{ports}}} ip daddr != {{{rail}}} drop")
+            run_tool(leaf, "nft", "-f", "-", lines=lines)
 
     def _leaf(self, host: int) -> str:
         return self.leaves[self.topology.leaf_of(host)]

@@ -1,11 +1,12 @@
 """Samples a run from outside its ranks: what has arrived, and what the switches did."""
 
+import math
 import time
 from collections.abc import Iterator, Sequence
 from itertools import accumulate, pairwise
 
 from uccl_bench.lab import rank
-from uccl_bench.lab.fabric import Fabric
+from uccl_bench.lab.fabric import Fabric, interfaces
 from uccl_bench.lab.faults import Faults
 from uccl_bench.lab.ports import Ports, Reading
 from uccl_bench.lab.ranks import RunFailed
@@ -45,6 +46,8 @@ class Monitor:
         self._scenario, self._fabric, self._faults = jobs[0], fabric, faults
         self._timeout = timeout
         self._ports = Ports(fabric.leaves + fabric.spines)
+        self._nics = Ports(fabric.hosts) if fabric.topology.nic_count > 1 else None
+        self._nics_before = Reading({}, {})
         self._jobs = [(job, traffic.transfers(job)) for job in jobs]
         self._transfers = self._jobs[0][1]
         self._frontiers: list[Iterator[int]] = []
@@ -65,6 +68,8 @@ class Monitor:
         self._start = start
         self._samples = [(0.0, [0] * len(self._frontiers))]
         self._readings = [(0.0, self._ports.read())]
+        if self._nics is not None:
+            self._nics_before = self._nics.read()
         self._due = _SAMPLE_SECONDS
 
     def tick(self) -> float:
@@ -93,24 +98,33 @@ class Monitor:
         if not self._by_link:
             own = [(now, arrived[: len(self._transfers)]) for now, arrived in self._samples]
             return Progress(own, [transfer.size for transfer in self._transfers])
-        samples = []
-        arrived, counted = [0] * len(self._transfers), self._received(self._readings[0][1])
-        for now, reading in self._readings:
-            for index, total in enumerate(self._received(reading)):
-                size = self._transfers[index].size
-                if ends and now >= ends[self._transfers[index].receiver]:
-                    arrived[index] = size
-                elif total - counted[index] >= self._scenario.topology.mtu // 2:  # more than probes
-                    arrived[index] = min(size - 1, arrived[index] + total - counted[index])
-                counted[index] = total
-            samples.append((now, arrived.copy()))
-        # A link carries headers and resent packets too, so its count can reach the size early.
+        times = [now for now, _ in self._readings]
+        least = self._scenario.topology.mtu // 2  # more than probes
+        by_transfer = zip(*(self._received(reading) for _, reading in self._readings), strict=True)
+        series = []
+        for (_, receiver, size), totals in zip(self._transfers, by_transfer, strict=True):
+            steps = (b - a if b - a >= least else 0 for a, b in pairwise(totals))
+            carried = list(accumulate(steps, initial=0))
+            # A link carries headers and resent packets too, so its count is scaled down to fit.
+            whole, end = max(size, carried[-1] + 1), ends[receiver] if ends else math.inf
+            rows = zip(times, carried, strict=True)
+            series.append([size if now >= end else count * size // whole for now, count in rows])
+        samples = [(now, arrived) for now, *arrived in zip(times, *series, strict=True)]
         return Progress(samples, [transfer.size for transfer in self._transfers], exact=False)
 
     def job_shares(self) -> list[float] | None:
         spans = list(pairwise(accumulate((len(each) for _, each in self._jobs), initial=0)))
         by_job = ((now, [sum(arrived[a:b]) for a, b in spans]) for now, arrived in self._samples)
         return job_shares(by_job, self._jobs)
+
+    def nic_bytes(self) -> list[list[int]] | None:
+        """What each NIC of each host has sent since `begin`, if hosts have several."""
+        if self._nics is None:
+            return None
+        before, after = self._nics_before.ports, self._nics.read().ports
+        names = interfaces(self._scenario.topology.nic_count)
+        hosts = self._fabric.hosts
+        return [[after[host, n].bytes - before[host, n].bytes for n in names] for host in hosts]
 
     def timeline(self) -> Timeline:
         first, kept = self._readings[0][1], [self._readings[0]]

@@ -49,7 +49,8 @@ class Reading:
 
     def bytes_towards(self, neighbour: str) -> int:
         """Bytes sent to a node, by the switch ports that lead to it, which bear its name."""
-        return sum(port.bytes for (_, name), port in self.ports.items() if name == neighbour)
+        ports = self.ports.items()
+        return sum(port.bytes for (_, name), port in ports if name.partition("-")[0] == neighbour)
 
     def bytes_from(self, sender: str) -> int:
         return sum(port.bytes for (node, _), port in self.ports.items() if node == sender)

@@ -153,7 +153,9 @@ class Rank:
     def prepare(self, scenario: Scenario, job: int, transport: str, seed: int) -> None:
         hosts = traffic.placement(scenario)
         self.size, self.address = len(hosts), fabric.host_address(hosts[self.rank])
-        self._transport = KINDS[transport].connect(self)
+        topology = scenario.topology
+        nics = fabric.interfaces(topology.striped_nics) if topology.nic_count > 1 else []
+        self._transport = KINDS[transport].connect(self, nics)
         self._workload = workload = scenario.workload
         self._patterns: list[_Reduction | _Broadcast | _Exchange] = []  # bulk, then urgent
         if isinstance(self._transport, Engine):

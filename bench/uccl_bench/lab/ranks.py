@@ -24,23 +24,24 @@ class RunFailed(BenchError):
     """The transport failed. That is a result to report, and no fault of the lab."""
 
 
-def environment(rank: int, hosts: list[int], job: int = 0) -> dict[str, str]:
+def environment(rank: int, hosts: list[int], nics: int, job: int = 0) -> dict[str, str]:
     """The variables that make a process in the lab this rank, given the host of each rank."""
     root = fabric.host_address(hosts[0])
     shared = launch.job_environment(root, internals.DEFAULT_PORT + job, fabric.INTERFACE)
     shared |= {"UCCL_PY_WIRE": "udp", "UCCL_BENCH_LAB": "1"}
+    shared["UCCL_PY_IFNAME"] = "=" + ",".join(fabric.interfaces(nics))
     return shared | launch.rank_environment(rank, hosts)
 
 
 class Ranks:
     """The coordinator's side of the `Rank` processes of one job in one run."""
 
-    def __init__(self, transport: str, job: int, hosts: list[int], timeout: float) -> None:
+    def __init__(self, transport: str, job: int, hosts: list[int], nics: int, timeout: float) -> None:
         self._job = job
         self._kind = transports.KINDS[transport]
         # Other libraries print a lot, so their output goes to a log that is shown if they fail.
         self._quiet = transport in transports.PEERS
-        self._hosts = hosts
+        self._hosts, self._nics = hosts, nics
         self._timeout = timeout
         self._connections: list[Connection] = []
         self._method = ""  # the latest that was called
@@ -109,7 +110,8 @@ class Ranks:
 
     def _serve_as(self, rank: int) -> None:
         fabric.move_to_host(self._hosts[rank])
-        os.environ.update(environment(rank, self._hosts, self._job) | dict(self._kind.env))
+        os.environ.update(environment(rank, self._hosts, self._nics, self._job))
+        os.environ.update(self._kind.env)
         if self._quiet:
             log = os.open(_LOG, os.O_WRONLY | os.O_APPEND)
             os.dup2(log, 1)

@@ -78,13 +78,14 @@ def run_once(scenario: Scenario, transport: str, seed: int, timeout: float) -> R
         run.cpu_cores = sum(timing.cpu_seconds for timing in timings) / max(ends)
         run.machine_cores = busy / (max(ends + (run.job_seconds or [])) + _LEAD_SECONDS)
         run.counters = dict(counters)
+    run.nic_bytes = monitor.nic_bytes()
     faults.confirm()
     return run
 
 
 def _start_job(job: Scenario, number: int, transport: str, seed: int) -> Ranks:
     set_up_seconds = _SET_UP_SECONDS + _SET_UP_FACTOR * traffic.ideal_seconds(job)
-    ranks = Ranks(transport, number, traffic.placement(job), set_up_seconds)
+    ranks = Ranks(transport, number, traffic.placement(job), job.topology.nic_count, set_up_seconds)
     ranks.start()
     ranks.call("prepare", job, number, transport, seed)
     ranks.call("warm_up")

@@ -52,7 +52,8 @@ def _execute(scenario: Scenario, seed: int, command: Sequence[str]) -> int:
     hosts = list(range(scenario.topology.hosts))
     with launch.ProcessGroup() as group:
         for host in hosts:
-            group.start(command, ranks.environment(host, hosts), partial(fabric.move_to_host, host))
+            environment = ranks.environment(host, hosts, scenario.topology.nic_count)
+            group.start(command, environment, partial(fabric.move_to_host, host))
         start = time.monotonic()
         status = group.wait(tick=lambda: faults.advance(time.monotonic() - start))
     faults.confirm()

@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from uccl_bench import output, units
-from uccl_bench.errors import BenchError
+from uccl_bench.errors import BenchError, UsageError
 from uccl_bench.lab import fabric, ranks, sandbox, training_rank
 from uccl_bench.lab.faults import Faults
 from uccl_bench.lab.training_rank import BACKENDS, Step
@@ -38,6 +38,8 @@ def compare(
     scenario: Scenario, seeds: Sequence[int], steps: int, timeout: float, json: Path | None
 ) -> None:
     fabric.check_possible(scenario)
+    if scenario.topology.striped_nics > 1:
+        raise UsageError("each rank of DDP uses one NIC; give the scenario `stripe: false`")
     output.check_writable(json)
     print(
         f"# lab: DDP on {scenario.topology.hosts} hosts with "
@@ -88,7 +90,7 @@ def _train(scenario: Scenario, transport: str, seed: int, steps: int, timeout: f
 
     def serve_as(host: int, connection: Connection) -> None:
         fabric.move_to_host(host)
-        os.environ.update(ranks.environment(host, hosts))
+        os.environ.update(ranks.environment(host, hosts, scenario.topology.nic_count))
         training_rank.serve(connection, transport, scenario.workload.size, seed)
 
     connections = []

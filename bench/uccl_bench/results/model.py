@@ -8,6 +8,11 @@ from uccl_bench import output
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
 
+_OPTIONAL = (
+    *("first_seconds", "cold_seconds", "round_seconds", "job_seconds", "job_shares"),
+    *("nic_bytes", "recovery_seconds"),
+)
+
 
 @dataclass
 class Timeline:
@@ -65,10 +70,16 @@ class Run:
     job_seconds: list[float] | None = None  # until each other job was done
     # The fraction of its ideal rate that each job had until one was done, the workload's first.
     job_shares: list[float] | None = None
+    nic_bytes: list[list[int]] | None = None  # that each NIC sent, by host
+    recovery_seconds: float | None = None  # from a cut NIC's return until the old rate was back
 
     def to_json(self) -> dict[str, Any]:
-        optional = ("first_seconds", "cold_seconds", "round_seconds", "job_seconds", "job_shares")
-        return {k: v for k, v in asdict(self).items() if v is not None or k not in optional}
+        return {k: v for k, v in asdict(self).items() if v is not None or k not in _OPTIONAL}
+
+    @property
+    def first_nic_share(self) -> float | None:
+        total = sum(map(sum, self.nic_bytes or ()))
+        return sum(host[0] for host in self.nic_bytes or ()) / total if total else None
 
     @property
     def others_seconds(self) -> float | None:

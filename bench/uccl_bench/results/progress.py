@@ -1,5 +1,6 @@
 """Turns samples of a run into its figures."""
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -7,6 +8,9 @@ from itertools import pairwise
 from uccl_bench.results.model import Run, Timeline
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
+
+_RECOVERED_SHARE = 0.9  # of the old rate
+_RATE_WINDOW_SECONDS = 0.2  # at most; it is never over half of the time before the cut
 
 
 @dataclass
@@ -45,6 +49,26 @@ class Progress:
                 rows = zip(self.sizes, earlier, later, strict=True)
                 return [size - first - weight * (second - first) for size, first, second in rows]
         return [0.0] * len(self.sizes)
+
+    def recovery(self, cut: float, returned: float) -> float | None:
+        """How long after `returned` the rate from before `cut` was back; None if it never was."""
+        times = [time for time, _ in self.samples]
+        totals = [sum(arrived) for _, arrived in self.samples]
+
+        def total_at(time: float) -> float:
+            index = bisect_right(times, time)
+            weight = (time - times[index - 1]) / (times[index] - times[index - 1])
+            return totals[index - 1] + weight * (totals[index] - totals[index - 1])
+
+        window = min(_RATE_WINDOW_SECONDS, cut / 2)
+        if returned + window >= times[-1]:
+            return None
+        # The first half of the time before the cut is left out, because it holds the start.
+        wanted = _RECOVERED_SHARE * window * (total_at(cut) - total_at(cut / 2)) / (cut / 2)
+        for start in returned, *(time for time in times if returned < time < times[-1] - window):
+            if total_at(start + window) - total_at(start) >= wanted > 0:
+                return start - returned
+        return None
 
 
 def job_shares(
@@ -96,6 +120,8 @@ def describe_run(
         run.seconds = max(rank_seconds)
         run.fraction_of_ideal = traffic.ideal_seconds(scenario, transfers) / run.seconds
         run.jain_fairness = progress.fairness()
+        if outage := traffic.outage(scenario):
+            run.recovery_seconds = progress.recovery(*outage)
         if fault is not None and fault < run.seconds:
             sizes = zip(transfers, progress.left_at(fault), strict=True)
             left = [each._replace(size=round(size)) for each, size in sizes if size >= 1]

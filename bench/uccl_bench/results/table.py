@@ -1,7 +1,7 @@
 """The table of results, as text cells that the terminal and the report both show."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from statistics import fmean
 from typing import NamedTuple
 
@@ -11,6 +11,7 @@ from uccl_bench.scenario import traffic
 from uccl_bench.transports import OURS
 
 _SATURATED = 0.95  # the share of all cores at which the CPU may have limited a run
+_ONE_NIC_SHARE = 0.999  # a spare carries only greetings
 _OWN_BOUND_FACTOR = 1.005  # an algorithm's bound is worth a note if it is this far above the ideal
 
 
@@ -47,6 +48,8 @@ _COLUMNS = (
     Column("pause-us", "pause_seconds", "PFC pauses of the link paused longest", ".0f", 1e6),
     Column("jain", "jain_fairness", "fairness among transfers; 1 is equal shares", ".3f"),
     Column("stall-ms", "longest_stall_seconds", "longest pause of a transfer", ".1f", 1e3, max),
+    Column("back-ms", "recovery_seconds", "from a NIC's return to the old rate", ".0f", 1e3, max),
+    Column("nic0%", "first_nic_share", "bytes that hosts sent by their first NIC", ".1f", 100),
     Column("wrong", "wrong", "bytes that differ from what was sent", ".0f", 1, sum),
     Column("cores", "cpu_cores", "CPU that the ranks used", ".2f"),
     Column("busy", "machine_cores", "CPU that the whole machine used", ".2f"),
@@ -147,4 +150,17 @@ def notes(results: Results) -> list[str]:
     fault = traffic.first_late_fault(results.scenario) or 0.0
     if any(run.seconds is not None and run.seconds <= fault for run in results.runs):
         lines.append("Some runs ended before the fault began; raise --size")
+    lines += _nic_notes(results)
     return lines + [f"{name} was skipped: {fix}" for name, fix in results.skipped.items()]
+
+
+def _nic_notes(results: Results) -> Iterator[str]:
+    def names(runs: Iterable[Run]) -> str:
+        return ", ".join(dict.fromkeys(run.transport for run in runs))
+
+    narrow = names(run for run in results.runs if (run.first_nic_share or 0) > _ONE_NIC_SHARE)
+    if narrow and results.scenario.topology.striped_nics > 1:
+        yield f"Only the first NIC was used by {narrow}, but the ideal counts them all"
+    late = names(run for run in results.runs if run.seconds and run.recovery_seconds is None)
+    if late and traffic.outage(results.scenario):
+        yield f"Some runs of {late} ended before the old rate was back; raise --size"

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
-from itertools import chain
+from itertools import chain, combinations
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, model_validator
@@ -24,6 +24,8 @@ from uccl_parsing.schema import normalize as _word
 from uccl_scheduler import ALGORITHMS
 
 VERSION = 1
+NICS_MAX = 8  # of a host, which is as many as an engine can have
+_RATE_MIN = 100_000
 _COLLECTIVES = {"allreduce": "all_reduce", "alltoall": "all_to_all", "broadcast": "broadcast"}
 _SIMULATED_TOPOLOGY = (
     "pods delay ecn pfc wire control_class timestamps host_delay host_jitter host_pause"
@@ -43,6 +45,21 @@ def _spine(value: object) -> object:
 
 def _all(value: object) -> object:
     return "all" if _word(value) == "all" else not_boolean(value)
+
+
+def _nics(value: object) -> int | tuple[int, ...]:
+    """Reads a count, or a rate for each NIC: in a list, or with commas as a flag gives them."""
+    given = not_boolean(value)
+    if isinstance(given, str):
+        given = int(given) if given.strip().isdecimal() else given.split(",")
+    if isinstance(given, list | tuple) and 1 <= len(given) <= NICS_MAX:
+        rates = tuple(map(units.parse_rate, given))
+        if min(rates) < _RATE_MIN:
+            raise ValueError(f"each rate must be at least {units.format_rate(_RATE_MIN)}")
+        return rates
+    if isinstance(given, int) and 1 <= given <= NICS_MAX:
+        return given
+    raise ValueError(f"expected 1 to {NICS_MAX} NICs, as a count or as rates, like [200M, 100M]")
 
 
 def _ecn_profile(value: object) -> object:
@@ -111,7 +128,7 @@ class Pfc(_Section):
 
 
 class Topology(_Section):
-    """Host h is attached to leaf h % leaves, and leaf l is in pod l % pods.
+    """Every NIC of host h is attached to leaf h % leaves, and leaf l is in pod l % pods.
 
     A leaf has one link to each of its pod's spines, and core c to spine c % spines of each pod.
     """
@@ -119,10 +136,13 @@ class Topology(_Section):
     hosts: Annotated[Count, Field(ge=2, le=HOSTS_MAX)] = 8
     leaves: Annotated[Count, Field(ge=2)] = 2
     spines: Count = 4
-    rate: Annotated[Rate, Field(ge=100_000)] = 200_000_000
+    rate: Annotated[Rate, Field(ge=_RATE_MIN)] = 200_000_000
     mtu: Annotated[Bytes, Field(ge=1280, le=65_000)] = 9000
     buffer: Bytes = 128 * 1024
     collide: bool = False
+    nics: Annotated[int | tuple[int, ...], BeforeValidator(_nics)] = 1  # a count, or their rates
+    stripe: bool = True  # otherwise the first NIC carries everything, and the others are spares
+    rails: Annotated[Literal["routed", "isolated"], BeforeValidator(_word)] = "routed"
     # Only the simulator takes these.
     pods: Count = 1
     cores: Index = 0
@@ -159,7 +179,26 @@ class Topology(_Section):
             raise ValueError("dcqcn acts only on marks, so it needs ecn")
         if self.host_pause and max(self.host_pause.hosts) >= self.hosts:
             raise ValueError(f"host_pause.hosts: the hosts are 0 to {self.hosts - 1}")
+        if self.nic_count == 1 and (not self.stripe or self.rails != "routed"):
+            raise ValueError("stripe and rails apply only to several NICs; set nics to 2 or more")
         return self
+
+    @property
+    def nic_rates(self) -> tuple[int, ...]:
+        return (self.rate,) * self.nics if isinstance(self.nics, int) else self.nics
+
+    @property
+    def nic_count(self) -> int:
+        return len(self.nic_rates)
+
+    @property
+    def striped_nics(self) -> int:
+        """How many NICs of a host, from the first, carry traffic while none is cut."""
+        return self.nic_count if self.stripe else 1
+
+    @property
+    def host_rate(self) -> int:
+        return sum(self.nic_rates[: self.striped_nics])
 
     @property
     def frame_bytes(self) -> int:
@@ -172,8 +211,12 @@ class Topology(_Section):
 
     @property
     def payload_rate(self) -> float:
-        """The payload that one link carries, in bytes per second."""
-        return self.rate / 8 * self.payload_bytes / self.frame_bytes
+        """The payload that one host can send, in bytes per second."""
+        return self.payload_at(self.host_rate)
+
+    def payload_at(self, rate: float) -> float:
+        """The bytes of payload in a second, at this many bits per second."""
+        return rate / 8 * self.payload_bytes / self.frame_bytes
 
     @property
     def burst_bytes(self) -> int:
@@ -203,6 +246,8 @@ class Topology(_Section):
         if self.pods > 1:
             parts[-1] += f" in each of {self.pods} pods, {self.cores} cores"
         parts += [units.format_rate(self.rate), f"MTU {self.mtu}"]
+        if self.nics != 1:
+            parts.append(self._describe_nics())
         if self.pfc:
             parts.append(f"PFC with {units.format_bytes(self.pfc.buffer)} per switch")
         else:
@@ -221,6 +266,15 @@ class Topology(_Section):
         if self.host_pause:
             parts.append(self.host_pause.describe())
         return ", ".join(parts)
+
+    def _describe_nics(self) -> str:
+        text = f"{self.nic_count} NIC{'s' * (self.nic_count > 1)} a host"
+        if not isinstance(self.nics, int):
+            text += f" at {' and '.join(map(units.format_rate, self.nics))}"
+        if self.nic_count > 1:
+            use = "striped" if self.stripe else "all but one spare"
+            text += f" ({use}, on {self.rails} rails)"
+        return text
 
 
 class Link(NamedTuple):
@@ -353,15 +407,20 @@ class Job(_Section):
 class Fault(_Section):
     """Something wrong with one spine, or with all, from `at` until `until`.
 
-    `leaf` or `core`, and `direction`, narrow it to some of the spine's links.
+    `leaf` or `core`, and `direction`, narrow it to some of the spine's links. A cut is instead of
+    one NIC of some hosts: the leaf drops all that it sends or is sent, but it keeps its carrier.
     """
 
-    kind: Annotated[Literal["slow", "blackhole", "loss", "pause"], BeforeValidator(_word)]
+    kind: Annotated[Literal["slow", "blackhole", "loss", "pause", "cut"], BeforeValidator(_word)]
     spine: Annotated[Index | None, BeforeValidator(_spine)] = None
     at: Seconds = 0.0
     until: Seconds | None = None
     speed: Share | None = None
     share: Share | None = None
+    hosts: tuple[Index, ...] = ()
+    nic: Index = 0
+    every: Seconds | None = None  # from the start of one cut to the start of the next
+    times: Annotated[Count, Field(le=1000)] = 1
     # Only the simulator takes these, and the kind pause.
     leaf: Annotated[Index | Literal["all"] | None, BeforeValidator(_all)] = None
     core: Annotated[Index | Literal["all"] | None, BeforeValidator(_all)] = None
@@ -385,7 +444,25 @@ class Fault(_Section):
             raise ValueError("a pause needs an at, later than 0, and an until")
         if self.kind == "blackhole" and (self.spine, self.core, self.until) == (None,) * 3:
             raise ValueError("a black hole on all spines needs an until; or name one spine")
+        if self.kind == "cut":
+            self._check_cut()
+        elif self.hosts or self.nic or self.every is not None or self.times > 1:
+            raise ValueError("only the kind cut takes hosts, nic, every and times")
         return self
+
+    def _check_cut(self) -> None:
+        if not self.hosts or self.spine is not None or not self.is_of_switch:
+            raise ValueError("a cut takes hosts, like [0], and no spine, leaf or core")
+        if (self.every is None) != (self.times == 1):
+            raise ValueError("a cut that repeats takes both every and times, of 2 or more")
+        if self.every is not None and (self.until is None or self.at + self.every <= self.until):
+            raise ValueError("a cut that repeats needs an until, less than every after at")
+
+    @property
+    def spans(self) -> list[tuple[float, float]]:
+        """When it begins and ends, each time."""
+        shifts = (index * (self.every or 0.0) for index in range(self.times))
+        return [(self.at + shift, (self.until or math.inf) + shift) for shift in shifts]
 
     @property
     def is_of_switch(self) -> bool:
@@ -399,7 +476,7 @@ class Fault(_Section):
 
     def affects(self, spine: int, time: float) -> bool:
         ended = self.until is not None and time >= self.until
-        return self.spine in (None, spine) and self.at <= time and not ended
+        return self.kind != "cut" and self.spine in (None, spine) and self.at <= time and not ended
 
     def describe(self) -> str:
         where = "every spine" if self.spine is None else f"spine {self.spine}"
@@ -408,7 +485,10 @@ class Fault(_Section):
             link = "link" if self.direction == "both" else f"{self.direction}link"
             named = f"every {kind}" if other == "all" else f"{kind} {other}"
             where = f"the {link} between {where} and {named}"
+        if self.kind == "cut":
+            where = f"NIC {self.nic} of host {' and '.join(map(str, self.hosts))}"
         what = {
+            "cut": "cut",
             "pause": "paused",
             "slow": f"at {100 * (self.speed or 0):g}% speed",
             "blackhole": "black-holed",
@@ -416,6 +496,8 @@ class Fault(_Section):
         }[self.kind]
         start = f" from {units.format_seconds(self.at)}" if self.at else ""
         end = f" until {units.format_seconds(self.until)}" if self.until else ""
+        if self.every:
+            end += f", {self.times} times at intervals of {units.format_seconds(self.every)}"
         return f"{where} {what}{start}{end}"
 
 
@@ -445,6 +527,13 @@ class Scenario(_Section):
                 raise ValueError(f"faults[{index}].spine: the spines are 0 to {spines - 1}")
             if not fault.is_of_switch and not any(fault.touches(x, fault.at) for x in self.links):
                 raise ValueError(f"faults[{index}]: the topology has no such link")
+            if any(host >= topology.hosts for host in fault.hosts):
+                raise ValueError(f"faults[{index}].hosts: the hosts are 0 to {topology.hosts - 1}")
+            if fault.nic >= topology.nic_count:
+                raise ValueError(
+                    f"faults[{index}].nic: the NICs are 0 to {topology.nic_count - 1}; "
+                    "topology.nics gives more"
+                )
         self._check_workload(self.workload, "workload")
         for index, job in enumerate(self.jobs):
             self._check_workload(job.workload, f"jobs[{index}].workload")
@@ -452,7 +541,20 @@ class Scenario(_Section):
         for links in self._link_groups() if self.faults else ():
             if not any(math.prod(self.link_state(link, last)) for link in links):
                 raise ValueError("faults: no spine is left working, so nothing could finish")
+        self._check_nics_left(self.cut_nics(last))
         return self
+
+    def _check_nics_left(self, cut: set[tuple[int, int]]) -> None:
+        nics = range(self.topology.nic_count)
+        left = {frozenset(nic for nic in nics if (host, nic) not in cut) for host, _ in cut}
+        apart = self.topology.rails == "isolated" and not all(
+            a & b for a, b in combinations(left, 2)
+        )
+        if apart or not all(left):
+            raise ValueError(
+                "faults: the cuts leave hosts that no NICs join, so nothing could finish; "
+                "give a cut an until, or raise topology.nics"
+            )
 
     def _check_workload(self, workload: Workload, where: str) -> None:
         hosts = self.topology.hosts
@@ -486,8 +588,17 @@ class Scenario(_Section):
     @property
     def changes(self) -> list[float]:
         """The start, and each later time at which the fabric changes."""
-        times = (time for fault in self.faults for time in (fault.at, fault.until or 0.0))
-        return sorted({0.0, *times})
+        times = {time for fault in self.faults for span in fault.spans for time in span}
+        return sorted({0.0, *times} - {math.inf})
+
+    @property
+    def cuts(self) -> list[Fault]:
+        return [fault for fault in self.faults if fault.kind == "cut"]
+
+    def cut_nics(self, time: float) -> set[tuple[int, int]]:
+        """The host and the number of each NIC that is cut at this time."""
+        cuts = (cut for cut in self.cuts if any(start <= time < end for start, end in cut.spans))
+        return {(host, cut.nic) for cut in cuts for host in cut.hosts}
 
     def _link_groups(self) -> Iterator[list[Link]]:
         """The parallel links up from each leaf and each pod, and then those down to each."""

@@ -3,7 +3,8 @@
 import math
 import random
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -69,13 +70,17 @@ def transfers(scenario: Scenario, seed: int = 1) -> list[Transfer]:
 
 
 def ideal_seconds(scenario: Scenario, traffic: Sequence[Transfer] | None = None) -> float:
-    """The time at link rate for the busiest host."""
+    """The time for the busiest host, at the rate of the NICs that it stripes over."""
+    return max(_host_loads(scenario, traffic).values()) / scenario.topology.payload_rate
+
+
+def _host_loads(scenario: Scenario, traffic: Sequence[Transfer] | None) -> Counter[tuple[str, int]]:
     hosts = placement(scenario)
     load: Counter[tuple[str, int]] = Counter()
     for transfer in transfers(scenario) if traffic is None else traffic:
         load["out", hosts[transfer.sender]] += transfer.size
         load["in", hosts[transfer.receiver]] += transfer.size
-    return max(load.values()) / scenario.topology.payload_rate
+    return load
 
 
 def capacity(
@@ -93,8 +98,13 @@ def capacity(
                 for direction, host in ("up", hosts[sender]), ("down", hosts[receiver]):
                     crossing[place_of(host), direction][host] += size
         for bundle, load in crossing.items():
-            seconds = _drain_seconds(scenario, links_of(*bundle), load.total(), len(load), start)
-            slowest = max(slowest, seconds)
+            rate_at = partial(_bundle_rate, scenario, links_of(*bundle), len(load))
+            slowest = max(slowest, _drain_seconds(scenario, rate_at, load.total(), start))
+    cut_hosts = {host for cut in scenario.cuts for host in cut.hosts}
+    for (_, host), size in _host_loads(scenario, traffic).items() if cut_hosts else ():
+        if host in cut_hosts:
+            rate_at = partial(_host_rate, scenario, host)
+            slowest = max(slowest, _drain_seconds(scenario, rate_at, size, start))
     return ideal / slowest
 
 
@@ -103,14 +113,35 @@ def first_late_fault(scenario: Scenario) -> float | None:
     return min((fault.at for fault in scenario.faults if fault.at > 0), default=None)
 
 
+def outage(scenario: Scenario) -> tuple[float, float] | None:
+    """When the first NIC is cut, and the last returns. None unless all work before and after."""
+    spans = [span for cut in scenario.cuts for span in cut.spans]
+    if not spans:
+        return None
+    first, last = min(start for start, _ in spans), max(end for _, end in spans)
+    return (first, last) if first > 0 and last < math.inf else None
+
+
+def _bundle_rate(scenario: Scenario, links: list[Link], hosts: int, time: float) -> float:
+    """The payload rate between so many hosts of one leaf or pod and the tier above."""
+    topology = scenario.topology
+    working = sum(math.prod(scenario.link_state(link, time)) for link in links)
+    return min(working * topology.payload_at(topology.rate), hosts * topology.payload_rate)
+
+
+def _host_rate(scenario: Scenario, host: int, time: float) -> float:
+    topology, cut = scenario.topology, scenario.cut_nics(time)
+    rates = [rate for nic, rate in enumerate(topology.nic_rates) if (host, nic) not in cut]
+    return topology.payload_at(sum(rates[: topology.striped_nics]))
+
+
 def _drain_seconds(
-    scenario: Scenario, links: list[Link], size: float, hosts: int, start: float
+    scenario: Scenario, rate_at: Callable[[float], float], size: float, start: float
 ) -> float:
-    """Seconds to move `size` bytes between `hosts` of one leaf or pod and the tier above."""
-    topology, now = scenario.topology, start
+    """Seconds to move `size` bytes, at a rate that changes when the fabric does."""
+    now = start
     for change in [time for time in scenario.changes if time > start] + [math.inf]:
-        working = sum(math.prod(scenario.link_state(link, now)) for link in links)
-        rate = min(working, hosts) * topology.payload_rate
+        rate = rate_at(now)
         if rate * (change - now) >= size:
             break
         size -= rate * (change - now)

@@ -5,7 +5,7 @@ import importlib.util
 import platform
 import shutil
 import subprocess
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -58,8 +58,10 @@ class Kind:
             module.preload(**self.options)
         return module
 
-    def connect(self, world: "World") -> "Transport":
-        transport: Transport = self.preload().connect(world, **self.options)
+    def connect(self, world: "World", nics: Sequence[str] = ()) -> "Transport":
+        """The Python API stripes over `nics`, if any are named. The others take the first NIC."""
+        own = {"nics": nics} if self.module == "engine" else {}
+        transport: Transport = self.preload().connect(world, **self.options, **own)
         return transport
 
 

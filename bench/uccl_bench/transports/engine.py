@@ -1,6 +1,7 @@
 """This project's engine, through its Python API."""
 
 from collections import Counter
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -64,7 +65,7 @@ class Engine(Transport):
 
     def counters(self) -> dict[str, int]:
         stats = self.communicator.stats()
-        totals = Counter(packets_sent=stats["packets_sent"])
+        totals = Counter({name: stats[name] for name in ("packets_sent", "failovers", "failbacks")})
         for peer in stats["peers"]:
             totals.update({name: peer[name] for name in _COUNTERS})
         return dict(totals)
@@ -82,5 +83,5 @@ class Engine(Transport):
                 self._incoming[peer] = listener.accept()
 
 
-def connect(world: World) -> Transport:
-    return Engine(world, uccl_py.Communicator.from_env())
+def connect(world: World, nics: Sequence[str] = ()) -> Transport:
+    return Engine(world, uccl_py.Communicator.from_env(device=list(nics) or None))
