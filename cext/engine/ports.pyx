@@ -8,12 +8,11 @@ from cext.core.packet cimport WIRE_DIRECT, WIRE_UDP, Address, wire_name
 from cext.wire.bundle cimport bundle_can_spare, bundle_open
 from cext.wire.interface cimport (
     ADDRESS_TEXT_BYTES, Device, Wire, WireOptions, address_format, verbs_memlock_limit)
+from cext.wire.profiles cimport DIRECT_SPARES_MAX, SPARES_MAX
 from cext.wire.rdma cimport rdma_open
 from cext.wire.udp.udp cimport udp_open
 
 cdef enum:
-    SPARES_MAX = 2
-    DIRECT_SPARES_MAX = 1       # each locks its own buffers, and registers all memory again
     UDP_SPARE_PATHS = 16        # each takes an open file
     MOVE_LOG_NS = 1000000000    # all peers leave a dead port within this, and one line serves them
     PAIR_TEXT_BYTES = 128

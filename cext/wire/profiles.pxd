@@ -43,3 +43,8 @@ cdef enum:
     DIRECT_STALL_NS = 20000000  # well beyond both a PFC pause and the time to replace a pipe
     DIRECT_RETRY_EXPONENT = 20  # as in NCCL: the NIC resends after 4096 ns times two to this power
     DIRECT_RETRIES = 7          # as in NCCL, and the most that verbs allows
+
+cdef enum:
+    # The most spare ports that an engine opens.
+    SPARES_MAX = 2
+    DIRECT_SPARES_MAX = 1       # each locks its own buffers, and registers all memory again
