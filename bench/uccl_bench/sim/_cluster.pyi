@@ -28,7 +28,7 @@ class TransportError(Exception):
 class Cluster:
     def __init__(
         self,
-        config: Mapping[str, float],
+        config: Mapping[str, object],
         *,
         seed: int,
         verbs_mtu: int,
@@ -60,10 +60,12 @@ class Cluster:
         tuning: dict[str, dict[str, float]],
         link_rate: float | None,
         slots: int,
+        striped: int,
     ) -> None:
         """The wire chooses what is left: `paths` and the SRQ's `slots` if 0, `link_rate` if None.
 
-        `link_rate` is the first estimate in bits per second, where 0 gives none.
+        `link_rate` is the first estimate in bits per second, where 0 gives none. Each engine
+        stripes over the first `striped` NICs of its host, and takes spares from the rest.
         """
 
     def use_baseline(
@@ -75,7 +77,10 @@ class Cluster:
         slice_bytes: int,
         slots: int,
         control_class: bool,
-    ) -> None: ...
+        ports: int,
+    ) -> None:
+        """Each channel has `queue_pairs` on each of its host's first `ports` NICs."""
+
     def add_call(
         self,
         rank: int,
@@ -128,6 +133,9 @@ class Cluster:
 
     def counters(self) -> dict[str, int]:
         """The sums over all NICs, and over the first job's engines."""
+
+    def records(self) -> list[dict[str, int]]:
+        """How many records of each kind each rank's engine has in use."""
 
     def peers(self, rank: int) -> dict[int, dict[str, int]]:
         """The counters and the base round trip of each of a rank's peers."""

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from uccl_bench.errors import UsageError
 from uccl_bench.results.model import Tier
 from uccl_bench.scenario import traffic
-from uccl_bench.scenario.model import Dcqcn, Link, Scenario, Topology, combine
+from uccl_bench.scenario.model import NICS_MAX, Dcqcn, Link, Scenario, Topology, combine
 from uccl_bench.sim._cluster import Cluster
 
 TIERS = ("host up", "leaf down", "leaf up", "spine down", "spine up", "core down")
@@ -39,12 +39,13 @@ def check_pfc_headroom(topology: Topology) -> None:
     if topology.pfc is None:
         return
     ports = max(
-        -(-topology.hosts // topology.leaves) + topology.spines,
+        -(-topology.hosts // topology.leaves) * topology.nic_count + topology.spines,
         topology.leaves // topology.pods + topology.cores // topology.spines,
         topology.pods,
     )
     # cext/sim/cluster/clos.pyx sets this much aside for each port.
-    headroom = round(ports * (3 * topology.rate / 8 * topology.delay + 2 * topology.frame_bytes))
+    rate = max(topology.rate, *topology.nic_rates)
+    headroom = round(ports * (3 * rate / 8 * topology.delay + 2 * topology.frame_bytes))
     if topology.pfc.buffer <= headroom:
         raise UsageError(
             f"topology.pfc.buffer: a switch with {ports} ports needs {headroom} bytes for what "
@@ -62,6 +63,9 @@ def build(scenario: Scenario, seed: int) -> Cluster:
         "spines": topology.spines,
         "pods": topology.pods,
         "cores": topology.cores,
+        "ports": topology.nic_count,
+        "isolated": topology.rails == "isolated",
+        "port_bits_per_second": [*topology.nic_rates, *[0] * (NICS_MAX - topology.nic_count)],
         "bits_per_second": topology.rate,
         "delay_ns": nanoseconds(topology.delay),
         "frame_bytes": topology.frame_bytes,
@@ -105,6 +109,10 @@ def apply_faults(cluster: Cluster, scenario: Scenario, time: float) -> None:
         speed, _ = combine(faults)
         _, passed = combine(f for f in faults if link.leaves_spine or not f.is_of_switch)
         cluster.impair(*_locate(scenario.topology, link), speed, 1 - passed)
+    cut = scenario.cut_nics(time)
+    for host, nic in {(host, each.nic) for each in scenario.cuts for host in each.hosts}:
+        for tier in map(TIERS.index, ("host up", "leaf down")):
+            cluster.impair(tier, nic * scenario.topology.hosts + host, 1, (host, nic) in cut)
 
 
 def _locate(topology: Topology, link: Link) -> tuple[int, int]:
@@ -114,6 +122,14 @@ def _locate(topology: Topology, link: Link) -> tuple[int, int]:
         return TIERS.index("leaf up") + down, index
     fan = topology.cores // topology.spines
     return TIERS.index("spine up") + down, link.spine * fan + link.other // topology.spines
+
+
+def nic_bytes(cluster: Cluster, topology: Topology) -> list[list[int]] | None:
+    """What each NIC of each host has sent, if hosts have several."""
+    if topology.nic_count == 1:
+        return None
+    sent = [link["bytes"] for link in cluster.link_counters(TIERS.index("host up"))]
+    return [sent[host :: topology.hosts] for host in range(topology.hosts)]
 
 
 def measure(cluster: Cluster) -> tuple[dict[str, Tier], float]:

@@ -34,9 +34,8 @@ def runs_at_once(scenario: Scenario, names: Sequence[str], jobs: int | None, run
 
 def needed(scenario: Scenario, transport: str) -> int:
     topology = scenario.topology
-    links = 2 * (
-        topology.hosts + topology.leaves * topology.spines + topology.pods * topology.cores
-    )
+    nics = topology.hosts * topology.nic_count
+    links = 2 * (nics + topology.leaves * topology.spines + topology.pods * topology.cores)
     jobs = (scenario, transport), *scenario.other_jobs(transport)
     return round(_PROCESS + links * _LINK + sum(_of_job(*job) for job in jobs))
 
@@ -56,7 +55,8 @@ def _of_job(scenario: Scenario, transport: str) -> float:
     if isinstance(kind, transports.Baseline):
         own = pairs * (_BASELINE_PAIR + _BASELINE_QUEUE_PAIR * kind.per_peer(scenario))
     else:
-        own = pairs * _ENGINE_PAIR + (topology.hosts + workload.receivers - 1) * _ENGINE
+        routes = pairs * topology.striped_nics
+        own = routes * _ENGINE_PAIR + (topology.hosts + workload.receivers - 1) * _ENGINE
     return hosts * steps * _STEP + own
 
 
@@ -78,7 +78,7 @@ def _peers_and_steps(
         steps = [sum(len(each.sizes) for each in one) for one in transfers]
     else:
         cluster = uccl_scheduler.Cluster(
-            range(group_size), [0] * group_size, scenario.topology.rate
+            range(group_size), [0] * group_size, scenario.topology.host_rate
         )
         elements = size // (group_size if workload.pattern == "alltoall" else 1)
         call = uccl_scheduler.Call(workload.collective, elements, 1, algorithm=workload.planned_by)

@@ -32,7 +32,7 @@ def planned(scenario: Scenario, seed: int, stagger: bool, racks: bool) -> list[C
         cluster = uccl_scheduler.Cluster(
             ranks,
             [topology.leaf_of(host) if racks and workload.racks else 0 for host in ranks],
-            topology.rate,
+            topology.host_rate,
             uplink=topology.rate * topology.spines,
             latency=round_trip_seconds(topology) / 2,
         )

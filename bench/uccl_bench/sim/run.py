@@ -18,6 +18,7 @@ from uccl_bench.sim.tuning import Tuning
 from uccl_bench.sim.work import Script, all_at_once
 
 _SAMPLES = 50  # of progress within the best possible time; later ones are ever farther apart
+_SAMPLES_WITH_CUTS = 1000  # the pause that a cut causes is short beside a run that outlasts it
 # A sample costs time for each transfer, and with many it would cost more than the simulation. So a
 # round has fewer samples if they would hold more counts than this, and a warm-up has the fewest.
 _SAMPLED_COUNTS_MAX = 100_000
@@ -243,7 +244,8 @@ class _Rounds:
             cluster.prepare()
         cluster.start()
         affordable = _SAMPLED_COUNTS_MAX // len(self._transfers) if timed else 0
-        samples = max(_SAMPLES_MIN, min(_SAMPLES, affordable))
+        wanted = _SAMPLES_WITH_CUTS if self._scenario.cuts else _SAMPLES
+        samples = max(_SAMPLES_MIN, min(wanted, affordable))
         step_ns = math.ceil(self._best * 1e9 / samples)
         changes = self._scenario.changes[1:] if timed else []
         total, moved_ns = sum(self._progress.sizes), cluster.now_ns
@@ -298,6 +300,7 @@ class _Rounds:
             jobs = range(1, 1 + len(self._scenario.jobs))
             run.job_seconds = [max(self.rank_seconds(job)) for job in jobs] or None
             run.job_shares = job_shares(self._job_samples, self._jobs) if jobs else None
+        run.nic_bytes = fabric.nic_bytes(cluster, self._scenario.topology)
         run.tiers, paused = fabric.measure(cluster)
         run.pause_seconds = paused if paused or self._scenario.topology.pfc else None
         run.queue_bytes = max(tier.queue_bytes for tier in run.tiers.values())

@@ -64,6 +64,7 @@ class Engine:
             tuning=groups,
             link_rate=units.parse_rate(self.link_rate) if self.link_rate else None,
             slots=self.slots,
+            striped=scenario.topology.striped_nics,
         )
 
 
@@ -89,12 +90,12 @@ class Baseline:
         return True
 
     def queue_pairs_ahead(self, scenario: "Scenario", sliced: bool) -> int:
-        return self.queue_pairs * (1 if sliced else _connections(scenario)[0])
+        return self._per_channel(scenario) * (1 if sliced else _connections(scenario)[0])
 
     def per_peer(self, scenario: "Scenario") -> int:
         if self.channels and scenario.workload.pattern in ("allreduce", "broadcast"):
-            return self.queue_pairs * self.channels
-        return self.queue_pairs * _connections(scenario, self.channels or 2)[0]
+            return self._per_channel(scenario) * self.channels
+        return self._per_channel(scenario) * _connections(scenario, self.channels or 2)[0]
 
     def install(
         self, cluster: "Cluster", scenario: "Scenario", sliced: bool, tuning: "Tuning"
@@ -108,7 +109,11 @@ class Baseline:
             slice_bytes=slice_bytes,
             slots=slots,
             control_class=scenario.topology.control_class,
+            ports=scenario.topology.striped_nics,
         )
+
+    def _per_channel(self, scenario: "Scenario") -> int:
+        return self.queue_pairs * scenario.topology.striped_nics
 
 
 def _connections(scenario: "Scenario", per_nic: int = 2) -> tuple[int, int, int]:
@@ -126,7 +131,7 @@ def send_channels(scenario: "Scenario", per_nic: int) -> tuple[int, int]:
     in_all = 8 * per_nic
     peers = scenario.group_size if workload.pattern in ("alltoall", "incast") else 1
     channels = 1
-    while channels * 14e9 < topology.rate / 8 and 2 * channels * -(-peers // 8) <= in_all:
+    while channels * 14e9 < topology.host_rate / 8 and 2 * channels * -(-peers // 8) <= in_all:
         channels *= 2
     fewest = channels
     while fewest > 1 and fewest * peers > in_all:

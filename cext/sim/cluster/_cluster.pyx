@@ -12,8 +12,8 @@ from cext.collective.comm cimport comm_free, comm_init
 from cext.collective.signature cimport CALL_PRIORITIES, COLLECTIVES, collective_name
 from cext.core.api cimport Config, Flow
 from cext.core.packet cimport (
-    CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MAX, PATHS_MAX, PRIORITIES,
-    WIRE_DIRECT, WIRE_UD, WIRE_UDP)
+    CHUNK_ALIGN, DATA_HEADER_BYTES, FIRST_PIPE_PATH, PACKET_BYTES_MAX, PATHS_MAX, PORTS_MAX,
+    PRIORITIES, WIRE_DIRECT, WIRE_UD, WIRE_UDP)
 from cext.core.pipe_api cimport QP_ACCEPT, QP_CONNECT, QP_CREATE
 from cext.core.stats cimport (
     CoreStats, PeerStats, Records, core_own_bytes, core_peer_stats, core_record_bytes, core_stats)
@@ -136,7 +136,8 @@ cdef int describe_wire(Engines* engines, str wire, uint32_t udp_bytes) except -1
     config.wire = WIRE_UD
     config.packet_bytes = engines.nics.mtu
     config.paths = profiles.UD_PATHS if wire == "ud" else FIRST_PIPE_PATH
-    config.link_bits_per_ns = engines.nics.clos.config.bits_per_second / 1e9
+    for port in range(engines.ports):
+        engines.link_bits_per_ns[port] = engines.nics.clos.config.port_bits_per_second[port] / 1e9
     config.capacity = profiles.UD_CAPACITY
     config.burst_max = 1
     config.refill_ns = profiles.UD_REFILL_NS
@@ -229,6 +230,8 @@ cdef class Cluster:
         self, clos.ClosConfig config, *, uint64_t seed, uint32_t verbs_mtu, DcqcnConfig dcqcn,
     ):
         self.jobs = []
+        if not 0 < config.ports <= PORTS_MAX:
+            raise ValueError(f"a host has 1 to {PORTS_MAX} NICs")
         self.events.now_ns = 1
         self.fabric.events = &self.events
         self.fabric.config = config
@@ -249,6 +252,11 @@ cdef class Cluster:
         if not 0 <= number < len(self.jobs):
             raise IndexError(f"there is no job {number}")
         return self.jobs[number]
+
+    cdef int check_ports(self, uint32_t count) except -1:
+        if not 0 < count <= self.fabric.config.ports:
+            raise ValueError(f"a transport cannot stripe over {count} of a host's NICs")
+        return 0
 
     # ---- Setting up
 
@@ -318,10 +326,15 @@ cdef class Cluster:
     def use_engines(
         self, str wire, *, uint32_t udp_bytes, uint32_t paths, bint credit, bint window,
         bint control_class, bint posting_order, int64_t poll_ns, dict tuning, link_rate,
-        uint32_t slots,
+        uint32_t slots, uint32_t striped,
     ):
         cdef Job job = self.job(len(self.jobs) - 1)
         cdef Config* config = &job.engines.config
+        cdef uint32_t spares = (
+            profiles.DIRECT_SPARES_MAX if wire == "direct" else profiles.SPARES_MAX)
+        self.check_ports(striped)
+        job.engines.striped = striped
+        job.engines.ports = min(self.fabric.config.ports, striped + spares)
         describe_wire(&job.engines, wire, udp_bytes)
         if paths != 0:
             config.paths = min(paths, config.paths) if wire == "direct" else paths
@@ -331,7 +344,8 @@ cdef class Cluster:
                 max(config.pipe_chunks // config.pipes_per_peer, profiles.DIRECT_PIPE_DEPTH),
                 profiles.DIRECT_PIPE_DEPTH_MAX)
         if link_rate is not None:
-            config.link_bits_per_ns = link_rate / 1e9
+            for port in range(job.engines.ports):
+                job.engines.link_bits_per_ns[port] = link_rate / 1e9
         if slots != 0:
             job.engines.slots = slots
         job.tuning = tuning_with(tuning)
@@ -349,13 +363,15 @@ cdef class Cluster:
 
     def use_baseline(
         self, *, uint32_t channels, uint32_t queue_pairs, bint split, uint32_t slice_bytes,
-        uint32_t slots, bint control_class,
+        uint32_t slots, bint control_class, uint32_t ports,
     ):
         cdef Job job = self.job(len(self.jobs) - 1)
         if not (channels and queue_pairs and slice_bytes and 0 < slots <= baseline.SLOTS_MAX):
             raise ValueError("the baseline needs channels, queue pairs, slices and 1 to 8 slots")
+        self.check_ports(ports)
         job.nccl.channels = channels
-        job.nccl.queue_pairs = queue_pairs
+        job.nccl.ports = ports
+        job.nccl.queue_pairs = queue_pairs * ports
         job.nccl.split = split
         job.nccl.control_class = control_class
         job.nccl.slice_bytes = slice_bytes
@@ -485,12 +501,25 @@ cdef class Cluster:
 
     def counters(self):
         cdef dict totals = self.nics.counters
+        cdef CoreStats stats
         for rank in range(self.job(0).engines.count):
+            core_stats(self.job(0).engines.by_rank[rank].core, &stats)
+            totals["failovers"] = totals.get("failovers", 0) + stats.counters.failovers
+            totals["failbacks"] = totals.get("failbacks", 0) + stats.counters.failbacks
             for counted in self.peers(rank).values():
                 del counted["base_rtt_ns"]
                 for name, count in counted.items():
                     totals[name] = totals.get(name, 0) + count
         return totals
+
+    def records(self):
+        cdef Job job = self.job(0)
+        cdef CoreStats stats
+        cdef list found = []
+        for rank in range(job.engines.count):
+            core_stats(job.engines.by_rank[rank].core, &stats)
+            found.append(stats.records)
+        return found
 
     def peers(self, uint32_t rank):
         return self.job(0).peers(rank)

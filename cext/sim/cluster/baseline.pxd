@@ -4,6 +4,9 @@
 # a buffer for each slice while it has a free slot, and writes a CTS with its address to the sender.
 # The sender then writes the slice: on the next QP or, with `split`, a part on each. Slots are freed
 # in order. The GPU takes no time to fill or empty one.
+#
+# Over several ports it acts as a fused device: a channel's QPs take the ports in turn, and a slice
+# is cut into an equal part for each port. Every CTS takes the first port. It never fails over.
 
 from libc.stdint cimport uint32_t, uint64_t
 
@@ -36,7 +39,8 @@ cdef struct Baseline:
     Nics* nics
     Script* script
     uint32_t channels
-    uint32_t queue_pairs    # of each channel
+    uint32_t ports
+    uint32_t queue_pairs    # of each channel, on all ports together
     bint split
     bint control_class      # for each CTS, as with NCCL_IB_FIFO_TC
     uint32_t slice_bytes

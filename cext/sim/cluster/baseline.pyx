@@ -36,7 +36,7 @@ cdef void post_slice(
     Baseline* baseline, Channel* channel, bint receiving, uint32_t size,
 ) noexcept nogil:
     cdef Side* side = &channel.sides[receiving]
-    cdef uint32_t parts = baseline.queue_pairs if baseline.split else 1
+    cdef uint32_t parts = baseline.queue_pairs if baseline.split else baseline.ports
     cdef uint32_t part
     cdef SliceHeader header
     header.channel = channel
@@ -133,11 +133,13 @@ cdef public void baseline_start_step(void* transport, ScriptStep* step) noexcept
         cut_slices(baseline, &channels[i], step.end % 2)
 
 
-cdef Connection* connect(Baseline* baseline, const End* sender, const End* receiver) noexcept nogil:
+cdef Connection* connect(
+    Baseline* baseline, const End* sender, const End* receiver, uint32_t port,
+) noexcept nogil:
     # The UDP source port follows from the QPs' numbers, which nobody chooses.
     cdef Process* processes = baseline.script.processes
     cdef Connection* connection = connection_create(
-        baseline.nics, &processes[sender.rank], &processes[receiver.rank],
+        baseline.nics, &processes[sender.rank], port, &processes[receiver.rank], port,
         <uint32_t>rng_next(&baseline.nics.clos.rng))
     if connection != NULL:
         connection.sender.open = connection.receiver.open = True
@@ -164,12 +166,12 @@ cdef public bint baseline_start(Baseline* baseline, uint32_t ranks) noexcept nog
         channel = &baseline.all_channels[i]
         channel.number = i % baseline.channels
         channel.connections = &baseline.all_connections[i * baseline.queue_pairs]
-        channel.cts = connect(baseline, ends + 1, ends)
+        channel.cts = connect(baseline, ends + 1, ends, 0)
         if channel.cts != NULL:
             channel.cts.control_class = baseline.control_class
             channel.cts.unsignalled = True  # NCCL signals only one CTS in each lap of its queue
         for j in range(baseline.queue_pairs):
-            channel.connections[j] = connect(baseline, ends, ends + 1)
+            channel.connections[j] = connect(baseline, ends, ends + 1, j % baseline.ports)
     return baseline.script.events.violations.first.code == 0
 
 

@@ -1,10 +1,12 @@
 # A Clos fabric of store-and-forward switches, each of which hashes with a salt of its own.
 #
-# Host h is attached to leaf h % leaves, and leaf l is in pod l % pods. A leaf has a link to each
-# of its pod's spines. With several pods, core c has a link to spine c % spines of each.
+# Every NIC of host h is attached to leaf h % leaves, and leaf l is in pod l % pods. A leaf has a
+# link to each of its pod's spines. With several pods, core c has a link to spine c % spines of
+# each. NICs are numbered over the whole fabric: a host's port p is NIC p * hosts + host.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
+from cext.core.packet cimport PORTS_MAX
 from cext.sim.cluster.sim_packet cimport (
     PacketPool, PacketQueue, SimPacket, packet_pool_give, packet_pool_take)
 from cext.sim.events cimport EventQueue, Handler
@@ -13,7 +15,7 @@ from cext.sim.violation cimport report_out_of_memory
 
 cdef enum:
     # Clos.tiers[t][i] is one direction of a link. Each tier down is indexed like the one before it.
-    HOST_UP = 0             # i is the host
+    HOST_UP = 0             # i is the NIC
     LEAF_DOWN = 1
     LEAF_UP = 2             # i is leaf * spines + spine
     SPINE_DOWN = 3
@@ -27,7 +29,10 @@ cdef struct ClosConfig:
     uint32_t spines         # in each pod
     uint32_t pods
     uint32_t cores          # 0 with one pod; else a multiple of `spines`
-    double bits_per_second
+    uint32_t ports          # NICs of each host
+    bint isolated           # a NIC reaches only the same port of other hosts
+    double port_bits_per_second[PORTS_MAX]
+    double bits_per_second  # of the links between switches
     int64_t delay_ns        # of each hop
     int64_t frame_bytes     # the largest
     int64_t burst_bytes     # an idle port lets this much through at once, as a token bucket does
@@ -82,6 +87,7 @@ cdef struct Egress:
     LinkCounters counters
     void* nic               # of the host at one end, if there is one
     double loss
+    double bits_per_second  # without faults
     int64_t paused_since_ns
 
 # Takes a NIC's next packet, or NULL, once its last has left. While `paused`, only the control class
@@ -100,7 +106,7 @@ cdef struct Clos:
     double burst_ns
     Egress* tiers[TIERS]
     uint32_t tier_sizes[TIERS]
-    HostPosition* positions  # by host
+    HostPosition* positions  # by NIC
     Switch* switches        # leaves, spines, cores
 
 # Makes the switches and links. False when memory is short.
@@ -112,6 +118,14 @@ cdef extern void clos_wake_port(Clos* clos, Egress* egress) noexcept nogil
 cdef extern void clos_impair(Clos* clos, Egress* egress, double speed, double loss) noexcept nogil
 # Counts the pauses in progress up to now.
 cdef extern void clos_update_counters(Clos* clos) noexcept nogil
+
+
+cdef inline uint32_t clos_nic(const Clos* clos, uint32_t host, uint32_t port) noexcept nogil:
+    return port * clos.config.hosts + host
+
+
+cdef inline uint32_t clos_port(const Clos* clos, uint32_t nic) noexcept nogil:
+    return nic // clos.config.hosts
 
 
 cdef inline SimPacket* clos_packet(Clos* clos, uint8_t kind, uint32_t header_bytes) noexcept nogil:

@@ -151,11 +151,20 @@ cdef inline bint has_room(const Clos* clos, const Egress* egress, uint32_t size)
     return egress.queued_bytes + size <= clos.config.buffer_bytes
 
 
+cdef inline bint crosses_rails(const Clos* clos, const SimPacket* packet) noexcept nogil:
+    cdef Egress* via = <Egress*>packet.via
+    return via.near == NULL and (
+        clos_port(clos, via - clos.tiers[HOST_UP]) != clos_port(clos, packet.destination))
+
+
 cdef void on_switch(void* owner, void* subject) noexcept nogil:
     cdef Switch* switch = <Switch*>owner
     cdef Clos* clos = switch.clos
     cdef SimPacket* packet = <SimPacket*>subject
     cdef Egress* egress = choose_egress(clos, switch, packet)
+    if clos.config.isolated and crosses_rails(clos, packet):
+        clos_discard(clos, packet)
+        return
     if not egress.busy and not egress.paused and egress.free_ns <= clos.events.now_ns:
         serialize(clos, egress, packet, 0)
         return
@@ -180,13 +189,17 @@ cdef void add_link(Clos* clos, int up, uint32_t index, Switch* lower, Switch* up
     # A port's headroom takes what arrives while a pause is on its way: a round trip, with one more
     # delay as a margin, and a frame in progress at each end.
     cdef const ClosConfig* config = &clos.config
+    cdef double rate = (
+        config.port_bits_per_second[clos_port(clos, index)] if up == HOST_UP
+        else config.bits_per_second)
     cdef int64_t headroom_bytes = (
-        <int64_t>(3 * config.bits_per_second / 8e9 * config.delay_ns) + 2 * config.frame_bytes)
+        <int64_t>(3 * rate / 8e9 * config.delay_ns) + 2 * config.frame_bytes)
     cdef Egress* uplink = &clos.tiers[up][index]
     cdef Egress* downlink = &clos.tiers[up + 1][index]
     uplink.near = downlink.far = lower
     uplink.far = downlink.near = upper
-    uplink.byte_ns = downlink.byte_ns = 8e9 / config.bits_per_second
+    uplink.byte_ns = downlink.byte_ns = 8e9 / rate
+    uplink.bits_per_second = downlink.bits_per_second = rate
     upper.pool_bytes -= headroom_bytes
     if lower != NULL:
         lower.pool_bytes -= headroom_bytes
@@ -210,7 +223,7 @@ cdef public bint clos_build(Clos* clos) noexcept nogil:
     cdef uint32_t fan = config.cores // config.spines
     cdef uint32_t i, leaf, spine, core
     clos.burst_ns = config.burst_bytes * 8e9 / config.bits_per_second
-    clos.tier_sizes[HOST_UP] = clos.tier_sizes[LEAF_DOWN] = config.hosts
+    clos.tier_sizes[HOST_UP] = clos.tier_sizes[LEAF_DOWN] = config.hosts * config.ports
     clos.tier_sizes[LEAF_UP] = clos.tier_sizes[SPINE_DOWN] = config.leaves * config.spines
     clos.tier_sizes[SPINE_UP] = clos.tier_sizes[CORE_DOWN] = config.pods * config.cores
     for i in range(TIERS):
@@ -219,7 +232,7 @@ cdef public bint clos_build(Clos* clos) noexcept nogil:
             return False
     clos.switches = <Switch*>calloc(
         config.leaves + config.pods * config.spines + config.cores, sizeof(Switch))
-    clos.positions = <HostPosition*>calloc(config.hosts, sizeof(HostPosition))
+    clos.positions = <HostPosition*>calloc(clos.tier_sizes[HOST_UP], sizeof(HostPosition))
     if clos.switches == NULL or clos.positions == NULL:
         return False
     cdef Switch* leaves = clos.switches
@@ -233,10 +246,11 @@ cdef public bint clos_build(Clos* clos) noexcept nogil:
         spines[i].downlinks = &clos.tiers[SPINE_DOWN][i % config.spines]
     for i in range(config.cores):
         cores[i].downlinks = &clos.tiers[CORE_DOWN][i % config.spines * fan + i // config.spines]
-    for i in range(config.hosts):
-        clos.positions[i].leaf = i % config.leaves
-        clos.positions[i].pod = i % config.pods
-        add_link(clos, HOST_UP, i, NULL, &leaves[i % config.leaves])
+    for i in range(clos.tier_sizes[HOST_UP]):
+        leaf = i % config.hosts % config.leaves
+        clos.positions[i].leaf = leaf
+        clos.positions[i].pod = leaf % config.pods
+        add_link(clos, HOST_UP, i, NULL, &leaves[leaf])
     for i in range(clos.tier_sizes[LEAF_UP]):
         leaf = i // config.spines
         spine = leaf % config.pods * config.spines + i % config.spines
@@ -261,7 +275,7 @@ cdef public void clos_impair(Clos* clos, Egress* egress, double speed, double lo
     egress.loss = loss
     egress.impaired = loss > 0
     if speed > 0:
-        egress.byte_ns = 8e9 / (speed * clos.config.bits_per_second)
+        egress.byte_ns = 8e9 / (speed * egress.bits_per_second)
     set_paused(clos, egress, egress.paused & PAUSED_BY_PEER | (0 if speed > 0 else PAUSED_BY_FAULT))
 
 

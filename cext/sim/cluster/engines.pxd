@@ -4,7 +4,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 
 from cext.core.api cimport Config, Core, Listener
-from cext.core.packet cimport EAGER_BYTES_MAX, Handle
+from cext.core.packet cimport EAGER_BYTES_MAX, PORTS_MAX, Handle
 from cext.nccl.net.posting_order cimport PostingOrder
 from cext.sim.cluster.collectives cimport SimCall
 from cext.sim.cluster.nic cimport Nics
@@ -23,7 +23,7 @@ cdef struct SimEngine:
     int64_t timer_ns        # of the earliest event that will look at the core's deadline, or NEVER
     uint32_t overdue_passes  # in a row, after which the core wanted another at once
     SimCall* calls          # the first of its collectives
-    RcModel rc
+    RcModel rc[PORTS_MAX]
     PostingOrder posted
 
 cdef struct Engines:
@@ -31,13 +31,16 @@ cdef struct Engines:
     Nics* nics
     Script* script
     Config config           # each engine adds its own address, name and seed
+    uint32_t ports          # of each engine: the first so many NICs of its host
+    uint32_t striped        # the others are spares
+    double link_bits_per_ns[PORTS_MAX]  # the first estimate of each one's rate
     bint control_class      # datagrams without a chunk have a traffic class of their own
     bint posting_order      # priorities follow the order of posting, as in the NCCL plugin
     bint timestamps         # each completion says when it was made
     int64_t poll_ns         # between the polls of NCCL's proxy; 0 for ranks that wait instead
     int64_t retry_ns        # the timeout of the pipes' QPs
     uint8_t retries_max
-    uint32_t slots          # of each engine's SRQ
+    uint32_t slots          # of each port's SRQ
     int64_t rnr_ns          # how long a chunk that found none free waits
 
     SimEngine* by_rank

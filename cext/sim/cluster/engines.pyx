@@ -5,22 +5,23 @@ from libc.string cimport memcpy, memset
 
 from cext.base.fault cimport E_PROTOCOL, OK, Fault, fault_set
 from cext.core.api cimport (
-    NEVER, Arrival, Buffer, Flow, Packet, Request, core_accept, core_advance, core_connect,
-    core_create, core_deadline, core_departed, core_destroy, core_explain, core_is_drained,
-    core_listen, core_receive, core_recv, core_release, core_send, core_transmit)
-from cext.core.packet cimport MEMORY_DEVICE, MEMORY_PLAIN, NAME_BYTES
+    NEVER, Arrival, Buffer, Flow, Packet, Request, core_accept, core_add_port, core_advance,
+    core_connect, core_create, core_deadline, core_departed, core_destroy, core_explain,
+    core_is_drained, core_listen, core_receive, core_recv, core_release, core_send, core_transmit)
+from cext.core.packet cimport MEMORY_DEVICE, MEMORY_PLAIN, NAME_BYTES, Address
 from cext.core.stats cimport core_has_baselines
 from cext.engine.loop cimport loop_control_first, loop_pass
 from cext.nccl.net.posting_order cimport posting_order_add, posting_order_remove
-from cext.sim.cluster.clos cimport clos_discard, clos_packet
+from cext.sim.cluster.clos cimport clos_discard, clos_nic, clos_packet
 from cext.sim.cluster.collectives cimport sim_calls_collect
 from cext.sim.cluster.nic cimport nics_send
-from cext.sim.cluster.process cimport process_address, process_poll, process_wake, rank_at
+from cext.sim.cluster.process cimport (
+    port_at, process_address, process_poll, process_port, process_wake, rank_at)
 from cext.sim.cluster.rc_model cimport rc_is_idle, rc_on_completion, rc_run_commands, rc_send
 from cext.sim.cluster.script cimport End, script_done, script_is_local
 from cext.sim.cluster.sim_packet cimport (
-    COMPLETION_DEPARTED, PACKET_CONTROL_CLASS, PACKET_DATAGRAM, PACKET_TICKETED, SimPacket,
-    packet_header)
+    COMPLETION_DEPARTED, PACKET_CONTROL_CLASS, PACKET_DATAGRAM, PACKET_PORT_SHIFT, PACKET_TICKETED,
+    SimPacket, packet_header)
 from cext.sim.events cimport events_add
 from cext.sim.rng cimport rng_next
 from cext.sim.violation cimport OVERDUE_PASSES_MAX
@@ -40,21 +41,24 @@ cdef void on_completion(
     cdef bint timed = engine.engines.timestamps
     cdef Arrival arrival
     memset(&arrival, 0, sizeof(arrival))
+    arrival.port = process_port(engine.process, completion)
     arrival.arrived_ns = completion.time_ns if timed else engine.core.now_ns
     arrival.doubt_ns = 0 if timed else unwatched_ns
     if completion.kind == PACKET_DATAGRAM:
         arrival.bytes = packet_header(completion)
         arrival.length = completion.length
         arrival.marked = completion.marked
-        process_address(<Process*>completion.subject, &arrival.source)
+        process_address(
+            <Process*>completion.subject, completion.flags >> PACKET_PORT_SHIFT, &arrival.source)
         core_receive(engine.core, &arrival)
     elif completion.kind == COMPLETION_DEPARTED:
-        core_departed(engine.core, 0, completion.sequence, arrival.arrived_ns, arrival.doubt_ns)
+        core_departed(
+            engine.core, arrival.port, completion.sequence, arrival.arrived_ns, arrival.doubt_ns)
     else:
-        rc_on_completion(&engine.rc, completion, &arrival)
+        rc_on_completion(&engine.rc[arrival.port], completion, &arrival)
 
 
-cdef void send_datagram(SimEngine* engine, const Packet* packet) noexcept nogil:
+cdef void send_datagram(SimEngine* engine, uint32_t port, const Packet* packet) noexcept nogil:
     cdef SimPacket* datagram = clos_packet(
         engine.process.clos, PACKET_DATAGRAM, packet.header_bytes)
     if datagram == NULL:
@@ -62,12 +66,14 @@ cdef void send_datagram(SimEngine* engine, const Packet* packet) noexcept nogil:
     memcpy(packet_header(datagram), packet.header, packet.header_bytes)
     datagram.length = packet.header_bytes + packet.payload_bytes
     datagram.rank = rank_at(&packet.to)
+    datagram.destination = clos_nic(
+        engine.process.clos, engine.process.ranks[datagram.rank].host, port_at(&packet.to))
     if packet.is_data:
         datagram.flags = PACKET_TICKETED
         datagram.sequence = packet.ticket
     elif engine.engines.control_class:
         datagram.flags = PACKET_CONTROL_CLASS
-    nics_send(engine.engines.nics, engine.process, datagram, packet.path)
+    nics_send(engine.engines.nics, engine.process, port, datagram, packet.path)
 
 
 cdef void accept_flows(SimEngine* engine) noexcept nogil:
@@ -101,29 +107,46 @@ cdef int wire_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil:
     cdef SimPacket* completion = process_poll(engine.process)
     cdef int64_t unwatched_ns = core.now_ns - completion.time_ns if completion != NULL else 0
     cdef int count = 0
+    cdef uint32_t port
     while completion != NULL:
         on_completion(engine, completion, unwatched_ns)
         clos_discard(engine.process.clos, completion)
         completion = process_poll(engine.process)
         count += 1
-    rc_run_commands(&engine.rc)
+    for port in range(engine.engines.ports):
+        rc_run_commands(&engine.rc[port])
     accept_flows(engine)
     return count
 
 
-cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
-    # Unlike a real wire, this sends all that the core has, so one call is always enough.
-    cdef SimEngine* engine = <SimEngine*>wire
+cdef int transmit_by(SimEngine* engine, uint32_t port, const Fault* fault) noexcept nogil:
     cdef Packet packet
     cdef int count = 0
-    while fault.code == OK and core_transmit(core, 0, &packet):
+    while fault.code == OK and core_transmit(engine.core, port, &packet):
         if packet.qp != NULL:
-            rc_send(&engine.rc, &packet)
+            rc_send(&engine.rc[port], &packet)
         else:
-            send_datagram(engine, &packet)
+            send_datagram(engine, port, &packet)
         count += 1
-    rc_run_commands(&engine.rc)
+    rc_run_commands(&engine.rc[port])
     return count
+
+
+cdef int wire_transmit(Wire* wire, Core* core, Fault* fault) noexcept nogil:
+    # Unlike a real wire, this sends all that the core has, so one call is always enough. What one
+    # port does can give another work, so several take turns until two whole rounds are idle.
+    cdef SimEngine* engine = <SimEngine*>wire
+    cdef uint32_t ports = engine.engines.ports
+    cdef uint32_t turn = 0
+    cdef uint32_t idle = 0
+    cdef int count
+    cdef int total = 0
+    while idle < 2 * ports - 1:
+        count = transmit_by(engine, turn % ports, fault)
+        idle = 1 if count != 0 else idle + 1
+        total += count
+        turn += 1
+    return total
 
 
 cdef void serve(Process* process) noexcept nogil:
@@ -193,10 +216,24 @@ cdef public void engines_start_step(void* transport, ScriptStep* step) noexcept 
 
 # ---- Life cycle
 
+cdef bint start_port(Engines* engines, SimEngine* engine, uint32_t port) noexcept nogil:
+    cdef Address address
+    engine.process.free_slots[port] = engines.slots
+    engine.rc[port].core = engine.core
+    engine.rc[port].nics = engines.nics
+    engine.rc[port].process = engine.process
+    engine.rc[port].port = port
+    process_address(engine.process, port, &address)
+    address.rail = port
+    return port == 0 or core_add_port(
+        engine.core, &address, engines.link_bits_per_ns[port], port >= engines.striped)
+
+
 cdef bint start_engine(Engines* engines, SimEngine* engine, Process* process) noexcept nogil:
     cdef Config config = engines.config
-    cdef int i
-    process_address(process, &config.address)
+    cdef uint32_t i
+    process_address(process, 0, &config.address)
+    config.link_bits_per_ns = engines.link_bits_per_ns[0]
     snprintf(config.name, NAME_BYTES, "rank %u", process.rank)
     for i in range(4):
         config.seed[i] = rng_next(&process.clos.rng)
@@ -205,18 +242,17 @@ cdef bint start_engine(Engines* engines, SimEngine* engine, Process* process) no
     process.capacity = config.capacity
     process.retry_ns = engines.retry_ns
     process.retries_max = engines.retries_max
-    process.free_slots = engines.slots
     process.rnr_ns = engines.rnr_ns
     engine.wire.receive = wire_receive
     engine.wire.transmit = wire_transmit
     engine.engines = engines
     engine.process = process
     engine.timer_ns = NEVER
-    engine.core = engine.rc.core = core_create(&config, process.clos.events.now_ns)
-    engine.rc.nics = engines.nics
-    engine.rc.process = process
-    return engine.core != NULL and core_listen(
-        engine.core, &engine.listener, &engine.handle, failure(engines)) == OK
+    engine.core = core_create(&config, process.clos.events.now_ns)
+    for i in range(engines.ports):
+        if engine.core == NULL or not start_port(engines, engine, i):
+            return False
+    return core_listen(engine.core, &engine.listener, &engine.handle, failure(engines)) == OK
 
 
 cdef public bint engines_start(Engines* engines, uint32_t ranks) noexcept nogil:
@@ -249,8 +285,11 @@ cdef public void engines_destroy(Engines* engines) noexcept nogil:
 
 
 cdef bint is_idle(const SimEngine* engine) noexcept nogil:
-    return (
-        core_has_baselines(engine.core) and core_is_drained(engine.core) and rc_is_idle(&engine.rc))
+    cdef uint32_t port
+    for port in range(engine.engines.ports):
+        if not rc_is_idle(&engine.rc[port]):
+            return False
+    return core_has_baselines(engine.core) and core_is_drained(engine.core)
 
 
 cdef public bint engines_are_idle(const Engines* engines) noexcept nogil:

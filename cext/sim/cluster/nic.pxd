@@ -29,6 +29,7 @@ cdef struct WorkRequest:
 cdef struct Qp:
     Connection* connection
     Process* process
+    uint32_t nic
     bint open               # a QP that is not open ignores its packets
     uint64_t pipe           # the core's id for it
 
@@ -87,22 +88,24 @@ cdef struct Nics:
     uint32_t datagram_overhead_bytes
     DcqcnConfig dcqcn
 
-    Nic* by_host
+    Nic* each
     Pool connections
     Pool work_requests
     NicCounters counters
 
-# Attaches a NIC to each host's link. False when memory is short.
+# Attaches a NIC to each of the hosts' links. False when memory is short.
 cdef extern bint nics_start(Nics* nics) noexcept nogil
 cdef extern void nics_destroy(Nics* nics) noexcept nogil
-# Sends a PACKET_DATAGRAM whose header, length, rank, flags and any ticket are set.
+# Sends a PACKET_DATAGRAM whose header, length, rank, destination, flags and any ticket are set.
 cdef extern void nics_send(
-    Nics* nics, Process* sender, SimPacket* datagram, uint32_t flow_label) noexcept nogil
+    Nics* nics, Process* sender, uint32_t port, SimPacket* datagram, uint32_t flow_label,
+) noexcept nogil
 
 # Makes a connection whose QPs are not open yet, and which lasts as long as the NICs. When memory is
 # short, this ends the run and returns NULL.
 cdef extern Connection* connection_create(
-    Nics* nics, Process* sender, Process* receiver, uint32_t flow_label) noexcept nogil
+    Nics* nics, Process* sender, uint32_t sender_port, Process* receiver, uint32_t receiver_port,
+    uint32_t flow_label) noexcept nogil
 # Posts a WorkRequest. Both its completions carry a copy of the header.
 cdef extern void connection_post(
     Nics* nics, Connection* connection, uint32_t write_bytes, uint32_t send_bytes,

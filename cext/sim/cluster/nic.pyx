@@ -4,14 +4,15 @@ from libc.string cimport memcpy
 from cext.base.pool cimport pool_destroy, pool_give, pool_init, pool_take
 from cext.base.rng cimport scramble
 from cext.core.packet cimport ahead
-from cext.sim.cluster.clos cimport HOST_UP, LEAF_DOWN, clos_discard, clos_packet, clos_wake_port
+from cext.sim.cluster.clos cimport (
+    HOST_UP, LEAF_DOWN, clos_discard, clos_nic, clos_packet, clos_port, clos_wake_port)
 from cext.sim.cluster.dcqcn cimport dcqcn_notified, dcqcn_recover
-from cext.sim.cluster.process cimport process_complete
+from cext.sim.cluster.process cimport process_complete, process_port
 from cext.sim.cluster.sim_packet cimport (
     COMPLETION_ACKED, COMPLETION_DEPARTED, COMPLETION_FAILED, PACKET_ACK, PACKET_ACK_REQUEST,
     PACKET_CNP, PACKET_CONTROL_CLASS, PACKET_DATAGRAM, PACKET_HOLDS_SLOT, PACKET_LAST_SEGMENT,
-    PACKET_NAK, PACKET_NEEDS_SLOT, PACKET_RNR_NAK, PACKET_SEGMENT, PACKET_TICKETED, packet_header,
-    queue_append, queue_pop)
+    PACKET_NAK, PACKET_NEEDS_SLOT, PACKET_PORT_SHIFT, PACKET_RNR_NAK, PACKET_SEGMENT,
+    PACKET_TICKETED, packet_header, queue_append, queue_pop)
 from cext.sim.events cimport events_add, prefetch
 from cext.sim.faults.port cimport FRAMING_BYTES
 from cext.sim.violation cimport report_out_of_memory
@@ -25,10 +26,10 @@ cdef enum:
 
 
 cdef inline uint32_t entropy(
-    const Process* sender, uint32_t host, uint32_t flow_label,
+    const Process* sender, uint32_t port, uint32_t destination, uint32_t flow_label,
 ) noexcept nogil:
-    cdef uint64_t ends = <uint64_t>sender.job << 56 | <uint64_t>sender.rank << 32 | host
-    return <uint32_t>scramble(scramble(ends) + flow_label)
+    cdef uint64_t ends = <uint64_t>sender.job << 56 | <uint64_t>sender.rank << 32 | destination
+    return <uint32_t>scramble(scramble(ends) + (<uint64_t>port << 32 | flow_label))
 
 
 cdef inline void join_round_robin(Nic* nic, Connection* connection) noexcept nogil:
@@ -61,7 +62,7 @@ cdef void send_at_once(Nic* nic, Connection* connection) noexcept nogil:
 
 
 cdef inline void schedule(Nics* nics, Connection* connection) noexcept nogil:
-    cdef Nic* nic = &nics.by_host[connection.sender.process.host]
+    cdef Nic* nic = &nics.each[connection.sender.nic]
     if connection.scheduled or connection.cursor == NULL:
         return
     if connection.control_class:
@@ -80,6 +81,7 @@ cdef void notify_sender(Nics* nics, Connection* connection, uint8_t kind) noexce
     cdef SimPacket* completion = clos_packet(nics.clos, kind, WORK_HEADER_BYTES)
     if completion != NULL:
         completion.subject = connection
+        completion.destination = connection.sender.nic
         memcpy(packet_header(completion), connection.oldest.header, WORK_HEADER_BYTES)
         process_complete(connection.sender.process, completion)
 
@@ -137,7 +139,7 @@ cdef inline SimPacket* cut_segment(Nics* nics, Connection* connection) noexcept 
     packet.subject = connection
     packet.sequence = connection.sending
     packet.entropy = connection.entropy
-    packet.destination = connection.receiver.process.host
+    packet.destination = connection.receiver.nic
     connection.sending += 1
     if last or (connection.sending - work.first) % SEGMENTS_PER_ACK == 0:
         packet.flags |= PACKET_ACK_REQUEST
@@ -169,7 +171,8 @@ cdef inline SimPacket* next_segment(Nics* nics, Connection* connection) noexcept
     if connection.dcqcn.rate < 1:
         dcqcn_recover(&nics.dcqcn, &connection.dcqcn, now_ns)
         length_ns = (
-            packet.wire_bytes * 8e9 / nics.clos.config.bits_per_second / connection.dcqcn.rate)
+            packet.wire_bytes * 8e9 / nics.each[connection.sender.nic].uplink.bits_per_second
+            / connection.dcqcn.rate)
         connection.paced_ns = max(connection.paced_ns, now_ns - length_ns) + length_ns
     return packet
 
@@ -202,7 +205,7 @@ cdef void respond(Nic* nic, Connection* connection, uint8_t kind) noexcept nogil
     packet.subject = connection
     packet.sequence = connection.expected
     packet.entropy = ~connection.entropy
-    packet.destination = connection.sender.process.host
+    packet.destination = connection.sender.nic
     packet.wire_bytes = CNP_BYTES if kind == PACKET_CNP else ACK_BYTES
     if kind == PACKET_CNP or connection.control_class:
         packet.flags = PACKET_CONTROL_CLASS
@@ -212,14 +215,18 @@ cdef void respond(Nic* nic, Connection* connection, uint8_t kind) noexcept nogil
     clos_wake_port(nic.nics.clos, nic.uplink)
 
 
+cdef inline uint32_t* free_slots(const Qp* qp) noexcept nogil:
+    return &qp.process.free_slots[clos_port(qp.process.clos, qp.nic)]
+
+
 cdef bint take_slot(Nic* nic, Connection* connection) noexcept nogil:
-    cdef Process* process = connection.receiver.process
-    if process.free_slots == 0:
+    cdef uint32_t* slots = free_slots(&connection.receiver)
+    if slots[0] == 0:
         nic.nics.counters.rnr_naks += 1
         respond(nic, connection, PACKET_RNR_NAK)
         connection.nak_sent = True
         return False
-    process.free_slots -= 1
+    slots[0] -= 1
     connection.holds_slot = True
     return True
 
@@ -256,7 +263,7 @@ cdef void accept(void* owner, void* subject) noexcept nogil:
     cdef Process* process
     if packet.kind == PACKET_DATAGRAM:
         process = &(<Process*>packet.subject).ranks[packet.rank]
-        if process.datagrams < process.capacity:
+        if process.datagrams[process_port(process, packet)] < process.capacity:
             process_complete(process, packet)
             return
         nic.nics.counters.overflows += 1
@@ -285,6 +292,7 @@ cdef inline SimPacket* next_datagram(Nic* nic) noexcept nogil:
         nic.leaving = clos_packet(nic.nics.clos, COMPLETION_DEPARTED, 0)
         if nic.leaving != NULL:
             nic.leaving.subject = packet.subject
+            nic.leaving.destination = nic - nic.nics.each
             nic.leaving.sequence = packet.sequence
     return packet
 
@@ -320,34 +328,34 @@ cdef SimPacket* pull(void* owner, bint paused) noexcept nogil:
 
 cdef public bint nics_start(Nics* nics) noexcept nogil:
     cdef Clos* clos = nics.clos
-    cdef uint32_t host
+    cdef uint32_t i
     pool_init(&nics.connections, sizeof(Connection), 0)
     pool_init(&nics.work_requests, sizeof(WorkRequest), 0)
-    nics.by_host = <Nic*>calloc(clos.config.hosts, sizeof(Nic))
-    if nics.by_host == NULL:
+    nics.each = <Nic*>calloc(clos.tier_sizes[HOST_UP], sizeof(Nic))
+    if nics.each == NULL:
         return False
     clos.pull = pull
     clos.accept = accept
-    for host in range(clos.config.hosts):
-        nics.by_host[host].nics = nics
-        nics.by_host[host].uplink = &clos.tiers[HOST_UP][host]
-        clos.tiers[HOST_UP][host].nic = clos.tiers[LEAF_DOWN][host].nic = &nics.by_host[host]
+    for i in range(clos.tier_sizes[HOST_UP]):
+        nics.each[i].nics = nics
+        nics.each[i].uplink = &clos.tiers[HOST_UP][i]
+        clos.tiers[HOST_UP][i].nic = clos.tiers[LEAF_DOWN][i].nic = &nics.each[i]
     return True
 
 
 cdef public void nics_destroy(Nics* nics) noexcept nogil:
     pool_destroy(&nics.connections)
     pool_destroy(&nics.work_requests)
-    free(nics.by_host)
+    free(nics.each)
 
 
 cdef public void nics_send(
-    Nics* nics, Process* sender, SimPacket* datagram, uint32_t flow_label
+    Nics* nics, Process* sender, uint32_t port, SimPacket* datagram, uint32_t flow_label,
 ) noexcept nogil:
-    cdef Nic* nic = &nics.by_host[sender.host]
+    cdef Nic* nic = &nics.each[clos_nic(nics.clos, sender.host, port)]
     datagram.subject = sender
-    datagram.destination = sender.ranks[datagram.rank].host
-    datagram.entropy = entropy(sender, datagram.destination, flow_label)
+    datagram.flags |= port << PACKET_PORT_SHIFT
+    datagram.entropy = entropy(sender, port, datagram.destination, flow_label)
     datagram.wire_bytes = FRAMING_BYTES + nics.datagram_overhead_bytes + datagram.length
     if datagram.flags & PACKET_CONTROL_CLASS:
         queue_append(&nic.control, datagram)
@@ -359,7 +367,8 @@ cdef public void nics_send(
 
 
 cdef public Connection* connection_create(
-    Nics* nics, Process* sender, Process* receiver, uint32_t flow_label
+    Nics* nics, Process* sender, uint32_t sender_port, Process* receiver, uint32_t receiver_port,
+    uint32_t flow_label,
 ) noexcept nogil:
     cdef Connection* connection = <Connection*>pool_take(&nics.connections)
     if connection == NULL:
@@ -368,7 +377,9 @@ cdef public Connection* connection_create(
     connection.sender.connection = connection.receiver.connection = connection
     connection.sender.process = sender
     connection.receiver.process = receiver
-    connection.entropy = entropy(sender, receiver.host, flow_label)
+    connection.sender.nic = clos_nic(nics.clos, sender.host, sender_port)
+    connection.receiver.nic = clos_nic(nics.clos, receiver.host, receiver_port)
+    connection.entropy = entropy(sender, sender_port, connection.receiver.nic, flow_label)
     connection.dcqcn.rate = 1
     return connection
 
@@ -409,4 +420,4 @@ cdef public void qp_destroy(Nics* nics, Qp* qp) noexcept nogil:
             drop_oldest(nics, qp.connection)
     elif qp.connection.holds_slot:
         qp.connection.holds_slot = False
-        qp.process.free_slots += 1
+        free_slots(qp)[0] += 1

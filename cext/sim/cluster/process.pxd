@@ -4,8 +4,8 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t
 from libc.string cimport memcpy, memset
 
-from cext.core.packet cimport Address
-from cext.sim.cluster.clos cimport Clos
+from cext.core.packet cimport PORTS_MAX, Address
+from cext.sim.cluster.clos cimport Clos, clos_port
 from cext.sim.cluster.sim_packet cimport PacketQueue, SimPacket
 from cext.sim.events cimport Handler, events_add
 
@@ -27,10 +27,10 @@ cdef struct Process:
     int64_t pause_ns        # the length of each; 0 if it has none
     int64_t pause_period_ns  # from the start of one to the start of the next; 0 for only one
 
-    PacketQueue completions
-    uint32_t datagrams      # how many of the completions are arrived datagrams
+    PacketQueue completions     # of all its ports
+    uint32_t datagrams[PORTS_MAX]   # how many of those are datagrams that arrived at each
     uint32_t capacity       # the most that may wait; more are dropped
-    uint32_t free_slots     # of its SRQ
+    uint32_t free_slots[PORTS_MAX]  # of each port's SRQ
     int64_t wake_ns         # 0 if it is not about to be served
 
 cdef extern void process_complete(Process* process, SimPacket* completion) noexcept nogil
@@ -62,12 +62,24 @@ cdef inline bint process_defer(
     return True
 
 
-cdef inline void process_address(const Process* process, Address* address) noexcept nogil:
+cdef inline uint32_t process_port(const Process* process, const SimPacket* packet) noexcept nogil:
+    # The port at which a packet arrives, or a completion is made.
+    return clos_port(process.clos, packet.destination)
+
+
+cdef inline void process_address(
+    const Process* process, uint32_t port, Address* address,
+) noexcept nogil:
     memset(address, 0, sizeof(Address))
     address.ip[0] = 0xfd
+    address.ip[11] = port
     memcpy(&address.ip[12], &process.host, 4)
     address.port = process.rank + 1
 
 
 cdef inline uint32_t rank_at(const Address* address) noexcept nogil:
     return address.port - 1
+
+
+cdef inline uint32_t port_at(const Address* address) noexcept nogil:
+    return address.ip[11]

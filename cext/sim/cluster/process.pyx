@@ -26,7 +26,7 @@ cdef public void process_wake(Process* process, int64_t at_ns) noexcept nogil:
 cdef public void process_complete(Process* process, SimPacket* completion) noexcept nogil:
     completion.time_ns = process.clos.events.now_ns
     completion.lag_ns = process.delay_ns + rng_below(&process.clos.rng, process.jitter_ns)
-    process.datagrams += completion.kind == PACKET_DATAGRAM
+    process.datagrams[process_port(process, completion)] += completion.kind == PACKET_DATAGRAM
     queue_append(&process.completions, completion)
     if process.completions.first == completion:
         process_wake(process, completion.time_ns + completion.lag_ns)
@@ -36,6 +36,7 @@ cdef public SimPacket* process_poll(Process* process) noexcept nogil:
     cdef SimPacket* completion = process.completions.first
     if completion == NULL or completion.time_ns + completion.lag_ns > process.clos.events.now_ns:
         return NULL
-    process.datagrams -= completion.kind == PACKET_DATAGRAM
-    process.free_slots += completion.flags & PACKET_HOLDS_SLOT != 0
+    cdef uint32_t port = process_port(process, completion)
+    process.datagrams[port] -= completion.kind == PACKET_DATAGRAM
+    process.free_slots[port] += completion.flags & PACKET_HOLDS_SLOT != 0
     return queue_pop(&process.completions)

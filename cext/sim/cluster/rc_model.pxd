@@ -1,7 +1,7 @@
-# The `direct` wire's pipes, on the model of a NIC. Like that wire's control thread, it carries out
-# the core's QP commands one at a time, and each takes effect when its time is up.
+# The `direct` wire's pipes at one port, on the model of a NIC. Like that wire's control thread, it
+# carries out the core's QP commands one at a time, and each takes effect when its time is up.
 
-from libc.stdint cimport int64_t
+from libc.stdint cimport int64_t, uint32_t
 
 from cext.core.api cimport Arrival, Core, Packet
 from cext.core.pipe_api cimport QP_ACCEPT, QP_CREATE, QP_DESTROY, QpCommand
@@ -14,6 +14,7 @@ cdef struct RcModel:
     Core* core
     Nics* nics
     Process* process
+    uint32_t port
 
     QpCommand command           # in progress; its kind is 0 if there is none
     int64_t command_done_ns

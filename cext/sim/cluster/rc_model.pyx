@@ -10,7 +10,7 @@ from cext.core.pipe_api cimport (
 from cext.sim.cluster.clos cimport clos_packet
 from cext.sim.cluster.nic cimport (
     Connection, Nics, Qp, connection_create, connection_post, qp_destroy)
-from cext.sim.cluster.process cimport process_complete, process_wake, rank_at
+from cext.sim.cluster.process cimport port_at, process_complete, process_wake, rank_at
 from cext.sim.cluster.sim_packet cimport (
     COMPLETION_ACKED, COMPLETION_DRAINED, PACKET_LAST_SEGMENT, packet_header)
 from cext.sim.events cimport events_add
@@ -29,7 +29,8 @@ cdef void finish_command(RcModel* rc, const QpCommand* command) noexcept nogil:
     cdef QpInfo local
     if command.kind == QP_CREATE:
         connection = connection_create(
-            nics, rc.process, &rc.process.ranks[rank_at(&command.address)], command.flow_label)
+            nics, rc.process, rc.port, &rc.process.ranks[rank_at(&command.address)],
+            port_at(&command.address), command.flow_label)
         if connection == NULL:
             return
         qp = &connection.sender
@@ -42,6 +43,7 @@ cdef void finish_command(RcModel* rc, const QpCommand* command) noexcept nogil:
         qp_destroy(nics, qp)
         drained = clos_packet(nics.clos, COMPLETION_DRAINED, 0)
         if drained != NULL:
+            drained.destination = qp.nic
             process_complete(rc.process, drained)
         rc.command_done_ns = NEVER
         return
@@ -59,13 +61,13 @@ cdef void on_command_due(void* rc, void* subject) noexcept nogil:
 cdef public void rc_run_commands(RcModel* rc) noexcept nogil:
     if rc.command.kind != 0 and rc.core.now_ns >= rc.command_done_ns:
         finish_command(rc, &rc.command)
-    if rc.command.kind == 0 and core_next_qp_command(rc.core, 0, &rc.command):
+    if rc.command.kind == 0 and core_next_qp_command(rc.core, rc.port, &rc.command):
         rc.command_done_ns = rc.core.now_ns + rc_command_ns(rc.command.kind)
         events_add(rc.nics.clos.events, rc.command_done_ns, on_command_due, rc, NULL)
 
 
 cdef public bint rc_is_idle(const RcModel* rc) noexcept nogil:
-    return rc.command.kind == 0 and not core_has_qp_commands(rc.core, 0)
+    return rc.command.kind == 0 and not core_has_qp_commands(rc.core, rc.port)
 
 
 cdef public void rc_send(RcModel* rc, const Packet* packet) noexcept nogil:

@@ -27,7 +27,7 @@ cdef struct SimPacket:
     void* via                   # the Egress that it last left by
     void* subject               # its Connection, or the Process that sent a datagram
     int64_t time_ns             # when the NIC made it a completion
-    uint32_t destination        # host
+    uint32_t destination        # the NIC that it is for, or that made the completion
     uint32_t entropy            # stands for the header fields that switches hash
     uint32_t wire_bytes
     uint32_t length             # of a datagram or message, as its receiver sees it
@@ -45,6 +45,7 @@ cdef enum:
     PACKET_ACK_REQUEST = 4      # a segment that the receiving NIC must acknowledge
     PACKET_NEEDS_SLOT = 8       # the first segment of a send, which takes a slot of the SRQ
     PACKET_HOLDS_SLOT = 16      # a completion whose slot is free again once the process reads it
+    PACKET_PORT_SHIFT = 5       # the bits from here up hold the port that sent a datagram
 
 cdef struct PacketQueue:        # all-zero memory is an empty one
     SimPacket* first
