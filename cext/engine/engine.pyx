@@ -328,6 +328,8 @@ cdef public int engine_start(Engine* engine, Fault* fault) noexcept nogil:
     if engine.wake_fd < 0 or getrandom(config.seed, sizeof(config.seed), 0) < 0:
         return fault_set(fault, E_DEVICE, "cannot start an engine: %s", strerror(errno))
     name_engine(config.name, &engine.device)
+    for port in range(engine.devices.count):    # for each wire's own warnings
+        name_engine(engine.wires[port].config.name, &engine.devices.each[port])
     config.peer_timeout_ns = engine.settings.peer_timeout_ns
     config.connect_timeout_ns = engine.settings.connect_timeout_ns
     config.use_credit = engine.settings.use_credit
