@@ -7,20 +7,20 @@ import pytest
 
 from support.ranks import children
 from uccl_bench.lab import sandbox
-from uccl_bench.lab.fabric import Fabric, host_address, move_to_host, run_tool
+from uccl_bench.lab.fabric import Fabric, host_address, interfaces, move_to_host, run_tool
 from uccl_bench.scenario.model import Topology
 
 HEAD = host_address(0)
 
 
-def in_cluster(function, mtu=4200):
+def in_cluster(function, mtu=4200, nics=1, rate="1Gbit/s"):
     """Runs `function(fabric)` in a sandbox, with two hosts on two leaves, and four spines."""
     if subprocess.run(["unshare", "--map-root-user", "--net", "--mount", "true"]).returncode:
         pytest.skip("user namespaces are not allowed here")
-    topology = Topology(hosts=2, leaves=2, spines=4, rate="1Gbit/s", mtu=mtu)
+    topology = Topology(hosts=2, leaves=2, spines=4, rate=rate, mtu=mtu, nics=nics)
 
     def main():
-        os.environ["UCCL_PY_IFNAME"] = "eth0"
+        os.environ["UCCL_PY_IFNAME"] = ",".join(interfaces(nics))
         os.environ["UCCL_PY_WIRE"] = "udp"
         return function(Fabric(topology, seed=1))
 

@@ -29,6 +29,8 @@ cdef extern from "<linux/net_tstamp.h>" nogil:
 
 cdef enum:
     CALLS_PER_PASS = 32         # of sendmsg, so that small packets cannot hold up receiving
+    ROUTE_BITS = 2              # of a ROUTE_ value
+    ROUTE_LIFE_SHIFT = 30       # a cached one lasts up to 2 ** this nanoseconds, about a second
 
 
 # ---- Sending
@@ -79,16 +81,23 @@ cdef void warn_of_route(Udp* udp, const Address* to) noexcept nogil:
         udp.wire.config.name, text, udp.interface)
 
 
-cdef inline int route_of(Udp* udp, const Packet* packet) noexcept nogil:
-    # The core's route caches its ROUTE_ value, so that the kernel is asked only once.
+cdef inline int route_of(Udp* udp, const Core* core, const Packet* packet) noexcept nogil:
+    # The core's route caches its ROUTE_ value, beside the period in which the kernel was asked.
+    # An engine with several ports asks again in each period: the kernel's routes change as links
+    # come and go, and one port's packets must not go on leaving by another.
+    cdef size_t period = core.now_ns >> ROUTE_LIFE_SHIFT if core.ports.count > 1 else 0
     if packet.route == NULL:
         return ROUTE_DEFAULT
-    if packet.route.wire_state == NULL:
-        packet.route.wire_state = <void*><size_t>choose_route(udp, &packet.to)
-    return <size_t>packet.route.wire_state
+    cdef size_t cached = <size_t>packet.route.wire_state
+    if cached == 0 or cached >> ROUTE_BITS != period:
+        cached = period << ROUTE_BITS | choose_route(udp, &packet.to)
+        packet.route.wire_state = <void*>cached
+    return cached & ((1 << ROUTE_BITS) - 1)
 
 
-cdef int send_datagram(Udp* udp, const Packet* packets, uint32_t count) noexcept nogil:
+cdef int send_datagram(
+    Udp* udp, const Core* core, const Packet* packets, uint32_t count,
+) noexcept nogil:
     # Sends the packets in one call. Returns 0 or an errno.
     check(0 < count <= GSO_SEGMENTS_MAX, "a send has no more packets than the kernel can segment")
     cdef iovec parts[2 * GSO_SEGMENTS_MAX]
@@ -97,7 +106,7 @@ cdef int send_datagram(Udp* udp, const Packet* packets, uint32_t count) noexcept
     cdef msghdr message
     cdef in_pktinfo* origin
     cdef uint32_t i
-    cdef int route = route_of(udp, packets)
+    cdef int route = route_of(udp, core, packets)
     if route == ROUTE_ELSEWHERE and udp.is_nic:
         if packet_is_trial(packets):
             return ENETUNREACH      # an answer would not show that this port connects
@@ -146,7 +155,7 @@ cdef void warn_of_error(Udp* udp, const Packet* packet, int error) noexcept nogi
 
 cdef void send_batch(Udp* udp, Core* core, const Packet* packets, uint32_t count) noexcept nogil:
     cdef int64_t sent_ns = clock_ns() if packets.is_data else 0
-    cdef int error = send_datagram(udp, packets, count)
+    cdef int error = send_datagram(udp, core, packets, count)
     cdef uint32_t i
     if count > 1 and (error == EIO or error == EINVAL):
         udp.use_gso = False
