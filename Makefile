@@ -61,9 +61,12 @@ test-host: wheel build .venv/.torch .venv/.ray .venv/.nccl
 test-soft-roce: build .venv/.nccl
 	@deploy/soft-roce/test $(BIN)/pytest $(PYTEST_FLAGS)
 
-.PHONY: bench-floors bench-soft-roce
+.PHONY: bench-floors bench-nics bench-soft-roce
 bench-floors: build
 	$(BIN)/python deploy/floors.py $(FLOORS_FLAGS)
+
+bench-nics: build
+	$(BIN)/python deploy/nics.py $(NICS_FLAGS)
 
 bench-soft-roce: build .venv/.nccl
 	deploy/soft-roce/run --guest -- $(BIN)/python deploy/soft-roce/goodput.py

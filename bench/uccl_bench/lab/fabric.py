@@ -279,7 +279,9 @@ class Fabric:
             for nic in range(self.topology.nic_count):
                 ports = ", ".join(f'"{leaf_port(host, nic)}"' for host in hosts)
                 rail = ", ".join(host_address(host, nic) for host in range(self.topology.hosts))
-                lines.append(f"add rule ip lab rails iifname {{{ports}}} ip daddr != {{{rail}}} drop")
+                lines.append(
+                    f"add rule ip lab rails iifname {{{ports}}} ip daddr != {{{rail}}} drop"
+                )
             run_tool(leaf, "nft", "-f", "-", lines=lines)
 
     def _leaf(self, host: int) -> str:

@@ -1,4 +1,4 @@
-"""The system calls for namespaces, which Python's own library lacks before 3.12."""
+"""Calls of the C library that Python lacks, such as those for namespaces before 3.12."""
 
 import ctypes
 import os
@@ -15,6 +15,27 @@ MS_BIND = 0x1000
 MS_PRIVATE_RECURSIVE = 0x4000 | 0x4_0000
 
 _libc = ctypes.CDLL(None, use_errno=True)
+
+
+class _HeapInfo(ctypes.Structure):
+    """glibc's struct mallinfo2."""
+
+    _fields_ = (
+        ("before", ctypes.c_size_t * 4),
+        ("hblkhd", ctypes.c_size_t),  # bytes in blocks that have a mapping of their own
+        ("between", ctypes.c_size_t * 2),
+        ("uordblks", ctypes.c_size_t),  # bytes in the other blocks
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+def heap_bytes() -> int | None:
+    """What this process holds of malloc's memory. None unless it has glibc 2.33 or later."""
+    if not hasattr(_libc, "mallinfo2"):
+        return None
+    _libc.mallinfo2.restype = _HeapInfo
+    info = _libc.mallinfo2()
+    return int(info.hblkhd + info.uordblks)
 
 
 def _check(result: int, what: str) -> None:

@@ -12,7 +12,7 @@ import numpy as np
 
 from uccl_bench import payload
 from uccl_bench.errors import is_expected
-from uccl_bench.lab import fabric
+from uccl_bench.lab import fabric, linux
 from uccl_bench.lab.sandbox import SCRATCH
 from uccl_bench.payload import Array
 from uccl_bench.scenario import traffic
@@ -156,6 +156,7 @@ class Rank:
         topology = scenario.topology
         nics = fabric.interfaces(topology.striped_nics) if topology.nic_count > 1 else []
         self._transport = KINDS[transport].connect(self, nics)
+        self._has_cuts = bool(scenario.cuts)
         self._workload = workload = scenario.workload
         self._patterns: list[_Reduction | _Broadcast | _Exchange] = []  # bulk, then urgent
         if isinstance(self._transport, Engine):
@@ -178,7 +179,12 @@ class Rank:
             each.reset()
 
     def counters(self) -> dict[str, int]:
-        return self._transport.counters()
+        totals = self._transport.counters()
+        if self._has_cuts:  # Growth in these would show that moving between NICs leaks.
+            totals["open_files"] = len(os.listdir("/proc/self/fd"))
+            if (held := linux.heap_bytes()) is not None:
+                totals["heap_bytes"] = held
+        return totals
 
     def run(self, start: float) -> Timing:
         time.sleep(max(0.0, start - time.monotonic()))

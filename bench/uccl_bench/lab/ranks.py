@@ -36,7 +36,9 @@ def environment(rank: int, hosts: list[int], nics: int, job: int = 0) -> dict[st
 class Ranks:
     """The coordinator's side of the `Rank` processes of one job in one run."""
 
-    def __init__(self, transport: str, job: int, hosts: list[int], nics: int, timeout: float) -> None:
+    def __init__(
+        self, transport: str, job: int, hosts: list[int], nics: int, timeout: float
+    ) -> None:
         self._job = job
         self._kind = transports.KINDS[transport]
         # Other libraries print a lot, so their output goes to a log that is shown if they fail.

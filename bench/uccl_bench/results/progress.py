@@ -50,10 +50,10 @@ class Progress:
                 return [size - first - weight * (second - first) for size, first, second in rows]
         return [0.0] * len(self.sizes)
 
-    def recovery(self, cut: float, returned: float) -> float | None:
-        """How long after `returned` the rate from before `cut` was back; None if it never was."""
+    def recovery(self, cut: float, returned: float, transfers: Sequence[int]) -> float | None:
+        """How long after `returned` these had their rate from before `cut`; None if never."""
         times = [time for time, _ in self.samples]
-        totals = [sum(arrived) for _, arrived in self.samples]
+        totals = [sum(arrived[index] for index in transfers) for _, arrived in self.samples]
 
         def total_at(time: float) -> float:
             index = bisect_right(times, time)
@@ -121,7 +121,9 @@ def describe_run(
         run.fraction_of_ideal = traffic.ideal_seconds(scenario, transfers) / run.seconds
         run.jain_fairness = progress.fairness()
         if outage := traffic.outage(scenario):
-            run.recovery_seconds = progress.recovery(*outage)
+            hosts, cut = traffic.placement(scenario), scenario.cut_hosts
+            struck = [i for i, (a, b, _) in enumerate(transfers) if cut & {hosts[a], hosts[b]}]
+            run.recovery_seconds = progress.recovery(*outage, struck or range(len(transfers)))
         if fault is not None and fault < run.seconds:
             sizes = zip(transfers, progress.left_at(fault), strict=True)
             left = [each._replace(size=round(size)) for each, size in sizes if size >= 1]

@@ -595,6 +595,10 @@ class Scenario(_Section):
     def cuts(self) -> list[Fault]:
         return [fault for fault in self.faults if fault.kind == "cut"]
 
+    @property
+    def cut_hosts(self) -> set[int]:
+        return {host for cut in self.cuts for host in cut.hosts}
+
     def cut_nics(self, time: float) -> set[tuple[int, int]]:
         """The host and the number of each NIC that is cut at this time."""
         cuts = (cut for cut in self.cuts if any(start <= time < end for start, end in cut.spans))

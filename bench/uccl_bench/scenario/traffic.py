@@ -100,7 +100,7 @@ def capacity(
         for bundle, load in crossing.items():
             rate_at = partial(_bundle_rate, scenario, links_of(*bundle), len(load))
             slowest = max(slowest, _drain_seconds(scenario, rate_at, load.total(), start))
-    cut_hosts = {host for cut in scenario.cuts for host in cut.hosts}
+    cut_hosts = scenario.cut_hosts
     for (_, host), size in _host_loads(scenario, traffic).items() if cut_hosts else ():
         if host in cut_hosts:
             rate_at = partial(_host_rate, scenario, host)

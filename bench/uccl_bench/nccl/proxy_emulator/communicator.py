@@ -61,7 +61,9 @@ class Communicator:
         return self._replay
 
     def run(self, transfers: Sequence[Transfer], options: Options) -> Outcome:
-        return self.start(transfers, options).wait(self.timeout)
+        outcome = self.start(transfers, options).wait(self.timeout)
+        self._replay = None  # Its memory grows with the operation, and would look like a leak.
+        return outcome
 
     def close(self) -> None:
         """Destroys the communicator, which aborts it if an operation is under way."""
