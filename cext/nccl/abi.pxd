@@ -41,6 +41,8 @@ cdef enum:
     NCCL_NET_MAX_REQUESTS = 32  # on a recvComm; a sendComm takes maxRecvs times as many
     NCCL_NET_TRAFFIC_CLASS_UNDEF = -1
     NCCL_NET_ID_UNDEF = -1
+    NCCL_NET_MAX_DEVS_PER_NIC_V11 = 4
+    NCCL_NET_MAX_DEVS_PER_NIC = 8
     NCCL_PTR_HOST = 1
     NCCL_PTR_CUDA = 2
     NCCL_PTR_DMABUF = 4
@@ -61,11 +63,11 @@ cdef struct ncclNetAttr_t:
 
 cdef struct ncclNetVDeviceProps_v9_t:   # v10 and v11 are the same
     int ndevs
-    int devs[4]
+    int devs[NCCL_NET_MAX_DEVS_PER_NIC_V11]
 
 cdef struct ncclNetVDeviceProps_v12_t:
     int ndevs
-    int devs[8]
+    int devs[NCCL_NET_MAX_DEVS_PER_NIC]
 
 cdef struct ncclNetProperties_v8_t:
     const char* name

@@ -137,7 +137,8 @@ cdef void copy_for_engine(Settings* copy, const Settings* settings) noexcept nog
     memset(&options.range, 0, sizeof(options.range))
     options.range_bits = options.range_is_rdma = options.rdma_family = options.socket_family = 0
     # These are for the binding, the plugin and the log.
-    copy.merge_vfs = copy.use_stagger = copy.use_gpu_direct = copy.for_plugin = False
+    copy.merge_vfs = copy.merge_nics = copy.use_stagger = False
+    copy.use_gpu_direct = copy.for_plugin = False
     copy.keep_registered_mib = copy.log_level = 0
     memset(copy.job_id, 0, TEXT_BYTES)
     memset(copy.topology, 0, TEXT_BYTES)

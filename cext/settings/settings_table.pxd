@@ -17,6 +17,7 @@ cdef struct Settings:
     WireOptions options
     bint gid_rules_are_hints        # only NCCL's variables restrict the GID, so they may be dropped
     bint merge_vfs
+    bint merge_nics
     int64_t peer_timeout_ns
     int64_t connect_timeout_ns
     bint use_credit

@@ -71,6 +71,11 @@ cdef void read_devices(Reader* reader, Settings* settings) noexcept nogil:
         "NCCL sees a card's virtual functions as [one PCI device](nccl.md#devices).")
     settings.merge_vfs = as_switch(reader, True)
 
+    setting(
+        reader, "MERGE_NICS", "NCCL_IB_MERGE_NICS", "`on`",
+        "NCCL may [fuse ports](nccl.md#fused-ports).")
+    settings.merge_nics = as_switch(reader, True)
+
     read_gid(reader, settings)
 
     setting(

@@ -26,6 +26,7 @@ MEANINGS = {
     "NCCL_IB_PCI_RELAXED_ORDERING": ("pci_relaxed_ordering", {"1": 2, "2": 2, "3": 0, "on": 0}),
     "NCCL_IB_ECE_ENABLE": ("ece", {"0": False, "2": True, "-1": True, "true": False, HUGE: True}),
     "NCCL_IB_MERGE_VFS": ("merge_vfs", {"0": False, "7": True, "yes": False}),
+    "NCCL_IB_MERGE_NICS": ("merge_nics", {"0": False, "2": True, "yes": False}),
     "NCCL_IB_ADDR_FAMILY": ("addr_family", {"AF_INET6": "AF_INET6", "af_inet6": None, "6": None}),
     "NCCL_SOCKET_FAMILY": ("socket_family", {"AF_INET": "AF_INET", "ipv6": None, "AF_UNIX": None}),
     "NCCL_IB_ADDR_RANGE": (

@@ -13,6 +13,7 @@ from uccl_py import SettingError, _native
 TABLE = {
     "wire": (None, "auto", "UDP", "udp", ["tcp", "udpp", "u"]),
     "hca": ("NCCL_IB_HCA", "", "^=mlx5_0:1,mlx5_1", "^=mlx5_0:1,mlx5_1", ["x" * 2048]),
+    "merge_nics": ("NCCL_IB_MERGE_NICS", True, "0", False, ["2"]),
     "merge_vfs": ("NCCL_IB_MERGE_VFS", True, "0", False, ["2"]),
     "ifname": ("NCCL_SOCKET_IFNAME", "", "=lo", "=lo", ["x" * 2048]),
     "port_range": (None, None, "50000-50199", "50000-50199", ["50000", "5,9", "9-8", "1-65536"]),

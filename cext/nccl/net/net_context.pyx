@@ -1,4 +1,4 @@
-# init, finalize and setNetAttr, and the lifetimes of what net_context.pxd declares.
+# init, finalize, makeVDevice and setNetAttr, and the lifetimes of what net_context.pxd declares.
 
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
@@ -18,9 +18,10 @@ from cext.engine.engine cimport engine_lock, engine_quiesce, engine_transmit, en
 from cext.engine.mr_cache cimport mr_release
 from cext.engine.registry cimport engine_release
 from cext.nccl.abi cimport (
-    NCCL_ALGO_NVLS_TREE, NCCL_ALGO_TREE, NCCL_NET_TRAFFIC_CLASS_UNDEF, ncclFuncAllReduce,
-    ncclInvalidArgument, ncclNetAttr_t, ncclNetCommConfig_t, ncclResult_t, ncclSuccess)
-from cext.nccl.net.net_devices cimport Nic, nic_acquire_engine, nic_at, nics_discover
+    NCCL_ALGO_NVLS_TREE, NCCL_ALGO_TREE, NCCL_NET_MAX_DEVS_PER_NIC, NCCL_NET_MAX_DEVS_PER_NIC_V11,
+    NCCL_NET_TRAFFIC_CLASS_UNDEF, ncclFuncAllReduce, ncclInvalidArgument, ncclNetAttr_t,
+    ncclNetCommConfig_t, ncclResult_t, ncclSuccess)
+from cext.nccl.net.net_devices cimport Nic, nic_acquire_engine, nic_at, nics_discover, nics_fuse
 from cext.nccl.net.net_report cimport (
     report_fault, report_misuse, report_no_memory, report_set_logger)
 from cext.nccl.net.policy_check cimport policy_check_init
@@ -121,6 +122,32 @@ cdef public ncclResult_t net_finalize(void* ctx) noexcept nogil:
     plugin.contexts -= 1
     pthread_mutex_unlock(&plugin.lock)
     return ncclSuccess
+
+
+cdef ncclResult_t make_virtual_device(
+    int* d, const void* props, int room, bint may_refuse,
+) noexcept nogil:
+    # In every version, `props` is a count of devices, and then room for their indices.
+    cdef const int* counted = <const int*>props
+    if props == NULL or not 1 <= counted[0] <= room:
+        return report_misuse("makeVDevice needs 1 to %d devices", room)
+    pthread_mutex_lock(&plugin.lock)
+    cdef ncclResult_t result = nics_fuse(&plugin.settings, counted + 1, counted[0], may_refuse, d)
+    pthread_mutex_unlock(&plugin.lock)
+    return result
+
+
+cdef public ncclResult_t net_makeVDevice_v9(int* d, void* props) noexcept nogil:
+    # After a refusal, NCCL 2.24 and 2.25 fail, and 2.26 may lose the first port.
+    return make_virtual_device(d, props, NCCL_NET_MAX_DEVS_PER_NIC_V11, False)
+
+
+cdef public ncclResult_t net_makeVDevice_v11(int* d, void* props) noexcept nogil:
+    return make_virtual_device(d, props, NCCL_NET_MAX_DEVS_PER_NIC_V11, True)
+
+
+cdef public ncclResult_t net_makeVDevice(int* d, void* props) noexcept nogil:
+    return make_virtual_device(d, props, NCCL_NET_MAX_DEVS_PER_NIC, True)
 
 
 cdef bint announces_tree(const ncclNetAttr_t* attr) noexcept nogil:

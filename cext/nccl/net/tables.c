@@ -64,10 +64,14 @@ _Static_assert(offsetof(ncclNet_t, isend) == 80 && sizeof(ncclNet_t) == 176, "NC
 TABLE(v8, .init = net_init_v8, .getProperties = net_getProperties_v8, .listen = listen_v8,
       .connect = connect_v8, .isend = isend_v8, .irecv = net_irecv_v8);
 TABLE(v9, .init = net_init_v8, .getProperties = net_getProperties_v9, .listen = listen_v8,
-      .connect = connect_v8, .isend = isend_v9, .irecv = irecv_v9);
+      .connect = connect_v8, .isend = isend_v9, .irecv = irecv_v9,
+      .makeVDevice = net_makeVDevice_v9);
 TABLE(v10, .init = init_v10, .getProperties = net_getProperties_v9, .listen = listen_v8,
-      .connect = connect_v10, .isend = net_isend, .irecv = net_irecv);
+      .connect = connect_v10, .isend = net_isend, .irecv = net_irecv,
+      .makeVDevice = net_makeVDevice_v9);
 TABLE(v11, .init = net_init, .getProperties = net_getProperties_v11, .listen = net_listen,
-      .connect = connect_v11, .isend = net_isend, .irecv = net_irecv);
+      .connect = connect_v11, .isend = net_isend, .irecv = net_irecv,
+      .makeVDevice = net_makeVDevice_v11);
 TABLE(v12, .init = net_init, .getProperties = net_getProperties, .listen = net_listen,
-      .connect = connect_v11, .isend = net_isend, .irecv = net_irecv);
+      .connect = connect_v11, .isend = net_isend, .irecv = net_irecv,
+      .makeVDevice = net_makeVDevice);

@@ -12,6 +12,8 @@ ncclResult_t net_init(void** ctx, uint64_t commId, void* config, void* logFuncti
 ncclResult_t net_init_v8(void* logFunction);
 ncclResult_t net_finalize(void* ctx);
 ncclResult_t net_setNetAttr(void* ctx, void* netAttr);
+ncclResult_t net_makeVDevice_v9(int* d, void* props), net_makeVDevice_v11(int* d, void* props);
+ncclResult_t net_makeVDevice(int* d, void* props);
 
 /* net_devices.pyx */
 ncclResult_t net_devices(int* ndev);

@@ -21,12 +21,12 @@ def until(condition):
     return value
 
 
-def join(sender, receiver, listener, handle):
+def join(sender, receiver, listener, handle, device=0):
     """Calls connect and accept until both give a comm, and returns the two."""
     copy, comms = Handle(handle), [0, 0]
 
     def both():
-        comms[0] = comms[0] or sender.connect(copy)
+        comms[0] = comms[0] or sender.connect(copy, device)
         comms[1] = comms[1] or receiver.accept(listener)
         return all(comms)
 
@@ -34,9 +34,9 @@ def join(sender, receiver, listener, handle):
     return comms
 
 
-def connect(sender, receiver):
-    listener, handle = receiver.listen()
-    comms = join(sender, receiver, listener, handle)
+def connect(sender, receiver, devices=(0, 0)):
+    listener, handle = receiver.listen(devices[1])
+    comms = join(sender, receiver, listener, handle, devices[0])
     receiver.close_listen(listener)
     return comms
 

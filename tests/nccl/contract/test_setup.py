@@ -36,7 +36,7 @@ def test_properties__are_complete_and_in_range(rig):
     if rig.setup.ours:
         assert net.name == "UCCLpy"
         assert net.properties(0).unwritten == ()
-        assert (fields.get("vProps.ndevs", 1), fields.get("vProps.devs[0]", 0)) == (1, 0)
+        assert (fields.get("vProps.ndevs", 1), fields.get("vProps.devs", [0])) == (1, [0])
         assert (fields.get("railId", -1), fields.get("planeId", -1)) == (-1, -1)
 
 

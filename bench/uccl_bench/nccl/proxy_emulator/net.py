@@ -46,6 +46,7 @@ _ENTRIES = {
     "closeSend": 14,
     "closeRecv": 15,
     "closeListen": 16,
+    "makeVDevice": 19,
     "finalize": 20,
     "setNetAttr": 21,
 }
@@ -138,6 +139,16 @@ class Net:
         raw = ctypes.create_string_buffer(bytes([properties.GARBAGE]) * properties.STRUCT_BYTES_MAX)
         self._call_checked("getProperties", device, raw)
         return properties.decode(raw.raw[: properties.STRUCT_BYTES_MAX], self.version)
+
+    def make_virtual_device(self, *members: int) -> int:
+        """Fuses these devices, and returns the index of the new one."""
+        if self.version < 9 or not self._entries[_ENTRIES["makeVDevice"]]:
+            raise BenchError(f"{self.name} has no makeVDevice in its v{self.version} table")
+        room = properties.members_max(self.version)
+        group = (c_int * (1 + room))(len(members), *members[:room])
+        device = c_int(_emulator.UNWRITTEN)
+        result = self._call("makeVDevice", byref(device), group)
+        return self._output("makeVDevice", result, device.value)
 
     def listen(self, device: int = 0) -> tuple[int, bytes]:
         handle = Handle(b"\xa5" * HANDLE_BYTES)

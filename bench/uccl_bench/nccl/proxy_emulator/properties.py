@@ -26,7 +26,6 @@ _FIELDS = (
     ("netDeviceType", "i", (52, 56, 56, 56)),
     ("netDeviceVersion", "i", (56, 60, 60, 60)),
     ("vProps.ndevs", "i", (None, 64, 64, 64)),
-    ("vProps.devs[0]", "i", (None, 68, 68, 68)),
     ("maxP2pBytes", "Q", (None, 88, 88, 104)),
     ("maxCollBytes", "Q", (None, 96, 96, 112)),
     ("maxMultiRequestSize", "i", (None, None, 104, 120)),
@@ -34,6 +33,7 @@ _FIELDS = (
     ("planeId", "h", (None, None, None, 126)),
 )
 _COLUMN_AND_SIZE = {8: (0, 64), 9: (1, 104), 10: (1, 104), 11: (2, 112), 12: (3, 128)}
+_MEMBERS_OFFSET = 68  # of vProps.devs
 _NEEDED = ("name", "pciPath", "ptrSupport", "maxRecvs", "netDeviceType")
 
 
@@ -41,6 +41,11 @@ _NEEDED = ("name", "pciPath", "ptrSupport", "maxRecvs", "netDeviceType")
 class Properties:
     fields: dict[str, Any]  # by NCCL's names; those that the plugin wrote
     unwritten: tuple[str, ...]
+
+
+def members_max(version: int) -> int:
+    """How many devices a virtual one may have."""
+    return 8 if version >= 12 else 4
 
 
 def decode(raw: bytes, version: int) -> Properties:
@@ -59,6 +64,9 @@ def decode(raw: bytes, version: int) -> Properties:
             raise BenchError(f"getProperties left {name} unwritten")
         else:
             unwritten.append(name)
+    if "vProps.ndevs" in fields:
+        count = max(0, min(fields["vProps.ndevs"], members_max(version)))
+        fields["vProps.devs"] = list(struct.unpack_from(f"{count}i", raw, _MEMBERS_OFFSET))
     for name in ("name", "pciPath"):
         address = fields[name]
         fields[name] = ctypes.string_at(address).decode(errors="replace") if address else None
