@@ -8,6 +8,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Iterator
+from itertools import product
 from typing import NamedTuple
 
 # The lab forks, so NumPy must start no threads.
@@ -73,29 +74,28 @@ def milliseconds(seconds: float | None) -> float | None:
 
 
 def striping(seed: int) -> Iterator[Figure]:
-    def speed(**topology: object) -> float:
-        return 1 / max(run(built_in("two-nics", None, **topology), OURS, seed).rank_seconds)
+    def speed(transport: str, **topology: object) -> float:
+        return 1 / max(run(built_in("two-nics", None, **topology), transport, seed).rank_seconds)
 
     rates = [f"{rate} bit/s" for rate in built_in("unequal-nics").topology.nic_rates]
-    one, apart = speed(nics=1), sum(speed(nics=[rate]) for rate in rates)
-    for rails in "routed", "isolated":
-        yield Figure(f"{rails}: two NICs over one", speed(rails=rails) / one, least=1.8)
-        together = speed(nics=rates, rails=rails)
-        yield Figure(f"{rails}: unequal NICs over their sum", together / apart, least=0.9)
+    for name in OURS, PLUGIN:
+        one, apart = speed(name, nics=1), sum(speed(name, nics=[rate]) for rate in rates)
+        for rails in "routed", "isolated":
+            two, unequal = speed(name, rails=rails), speed(name, nics=rates, rails=rails)
+            yield Figure(f"{name}, {rails}: two NICs over one", two / one, least=1.8)
+            yield Figure(f"{name}, {rails}: unequal over their sum", unequal / apart, least=0.9)
 
 
 def cuts(seed: int) -> Iterator[Figure]:
     # The spare is slower, so that the old rate shows that traffic has moved back.
-    spare = built_in("dead-nic", rate="200M", nics="200M,150M", stripe=False)
-    cases = {
-        f"{OURS}, spare": (OURS, spare),
-        f"{PLUGIN}, spare": (PLUGIN, spare),
-        f"{OURS}, striped": (OURS, built_in("dead-nic", nics=2, stripe=True)),
+    # The size lets a run show a recovery that comes just within its limit.
+    size: dict[str, object] = {"size": "64 MiB"}
+    uses = {
+        "spare": built_in("dead-nic", size, rate="200M", nics="200M,150M", stripe=False),
+        "striped": built_in("dead-nic", size, nics=2, stripe=True),
     }
-    for name, (transport, scenario) in cases.items():
-        # The run must last long enough to show a recovery that comes just within its limit.
-        workload = scenario.workload.model_copy(update={"size": 64 << 20})
-        scenario = scenario.model_copy(update={"workload": workload})
+    for transport, (use, scenario) in product((OURS, PLUGIN), uses.items()):
+        name = f"{transport}, {use}"
         for end, hosts in ENDS.items():
             done = run(with_cut(scenario, hosts=hosts, at=0.8, until=1.6), transport, seed)
             pause, back = map(milliseconds, (done.longest_stall_seconds, done.recovery_seconds))

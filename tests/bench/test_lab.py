@@ -17,7 +17,7 @@ MIB = 2**20
 # Slow links leave the CPU idle, and make the run outlast a timed fault.
 SMALL = ("--seeds", 1, "--size", "1M", "--rate", "25Mbit", "-T", 60)
 TINY = ("--seeds", 1, "--size", "1M", "--hosts", 4, "-T", 60)
-HAVE_OWN_TESTS = {"beside-cubic", "collision", "racks"}
+HAVE_OWN_TESTS = {"beside-cubic", "collision", "racks", "two-nics", "unequal-nics", "dead-nic"}
 
 
 def lab(folder, *arguments, **options):

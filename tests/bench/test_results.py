@@ -22,6 +22,20 @@ def test_fairness__is_taken_when_the_first_finishes():
     assert Progress([(0, [0] * 4), (4, [8] * 4)], [8] * 4).fairness() == 1
 
 
+def test_recovery__is_when_the_old_rate_is_back():
+    def progress(slow_until):
+        """The first transfer runs at a tenth of its rate from 1 s; the second is never slowed."""
+        times = [step / 100 for step in range(501)]
+        lost = [900 * min(max(time - 1, 0), slow_until - 1) for time in times]
+        rows = zip(times, lost, strict=True)
+        return Progress([(t, [round(1000 * t - x), round(1e6 * t)]) for t, x in rows], [10**7] * 2)
+
+    assert progress(2.7).recovery(1, 2, [0]) == pytest.approx(0.7, abs=0.03)
+    assert progress(2.7).recovery(1, 2, [1]) == 0
+    assert progress(9).recovery(1, 2, [0]) is None
+    assert progress(2.7).recovery(1, 6, [0]) is None
+
+
 def half_speed_after_the_fault(scenario, transport, seed):
     size, rate = scenario.workload.size, scenario.topology.payload_rate
     end = 0.2 + 2 * (size / rate - 0.2)

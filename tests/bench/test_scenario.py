@@ -55,6 +55,22 @@ def test_load__as_people_write_it(tmp_path, encoding):
         (MINIMAL + "faults: [{kind: blackhole, spine: 0, at: 2, until: 1}]", "later than at"),
         (MINIMAL + "topology: {spines: 1}\nfaults: [{kind: blackhole, spine: 0}]", "no spine is"),
         ("version: 1\nworkload: {pattern: pairs, size: 1M, pairs: [[0, 8]]}", "hosts are 0 to 7"),
+        (MINIMAL + "topology: {nics: 9}", "topology.nics: expected 1 to 8 NICs"),
+        (MINIMAL + "topology: {nics: []}", "topology.nics: expected 1 to 8 NICs"),
+        (MINIMAL + "topology: {nics: [1G, fast]}", "'fast' is not a rate"),
+        (MINIMAL + "topology: {stripe: false}", "set nics to 2 or more"),
+        (MINIMAL + "faults: [{kind: cut, until: 1}]", "a cut takes hosts"),
+        (MINIMAL + "faults: [{kind: cut, hosts: [8], until: 1}]", "hosts: the hosts are 0 to 7"),
+        (MINIMAL + "faults: [{kind: cut, hosts: [0], nic: 1}]", "nic: the NICs are 0 to 0"),
+        (MINIMAL + "faults: [{kind: cut, hosts: [0]}]", "no NICs join"),
+        (MINIMAL + "faults: [{kind: cut, hosts: [0], until: 1, times: 2}]", "both every and"),
+        (MINIMAL + "faults: [{kind: cut, hosts: [0], until: 2, every: 1, times: 2}]", "less than"),
+        (MINIMAL + "faults: [{kind: blackhole, spine: 0, hosts: [0]}]", "only the kind cut"),
+        (
+            MINIMAL + "topology: {nics: 2, rails: isolated}\n"
+            "faults: [{kind: cut, hosts: [0]}, {kind: cut, hosts: [1], nic: 1}]",
+            "no NICs join",
+        ),
     ],
 )
 def test_load__names_the_field_and_the_fix(tmp_path, text, message):
@@ -82,6 +98,9 @@ def test_find__ignores_hyphens_and_lists_the_choices():
         ("incast", 28 * MIB),
         ("incast-processes", 28 * MIB),
         ("collision", 16 * MIB),
+        ("two-nics", 32 * MIB),
+        ("unequal-nics", 32 * MIB * 200 / 140),
+        ("dead-nic", 96 * MIB),
     ],
 )
 def test_ideal_seconds__is_the_busiest_link(name, busiest):
@@ -111,6 +130,22 @@ def test_capacity__follows_the_time_of_a_fault(tmp_path):
     assert traffic.capacity(dead, 0.2) == pytest.approx(0.75)
     flap = read(tmp_path, MINIMAL + "faults: [{kind: blackhole, at: 100ms, until: 400ms}]")
     assert traffic.capacity(flap) == pytest.approx(ideal / (ideal + 0.3))
+
+
+def test_capacity__counts_a_cut_nic_and_its_spare():
+    ideal = 96 * MIB / LINK
+    assert traffic.capacity(builtin("dead-nic")) == pytest.approx(ideal / (ideal + 0.5))
+    assert traffic.capacity(builtin("dead-nic", nics=2)) == pytest.approx(1)
+    assert traffic.capacity(builtin("two-nics", spines=1)) == pytest.approx(1 / 4)
+
+
+def test_cut__repeats(tmp_path):
+    fault = "faults: [{kind: cut, hosts: [2, 3], at: 1, until: 2, every: 4, times: 2}]"
+    scenario = read(tmp_path, MINIMAL + fault)
+    assert scenario.changes == [0, 1, 2, 5, 6]
+    cut = {(2, 0), (3, 0)}
+    assert list(map(scenario.cut_nics, scenario.changes)) == [set(), cut, set(), cut, set()]
+    assert scenario.spine_state(0, 1) == (1, 1)
 
 
 def test_load__keys_in_any_case_and_names_as_plain_text(tmp_path):

@@ -120,6 +120,20 @@ def move_to_host(host: int) -> None:
         linux.mount("sysfs", "/sys", "sysfs", linux.MS_RESTRICTED)
 
 
+def show_as_one_card(names: Iterable[str]) -> None:
+    """Gives NICs a PCI card in the /sys of a process that has moved to its host.
+
+    The plugin fuses no others. /sys then says nothing else about any interface.
+    """
+    folder = SCRATCH / f"card{os.getpid()}"
+    for number, name in enumerate(names):
+        function = folder / f"0000:00:00.{number}"
+        function.mkdir(parents=True)
+        (folder / "net" / name).mkdir(parents=True)
+        (folder / "net" / name / "device").symlink_to(function)
+    linux.mount(str(folder / "net"), "/sys/class/net", flags=linux.MS_BIND)
+
+
 def run_tool(node: str, name: str, *arguments: str, lines: Iterable[str] = ()) -> None:
     with inside(node):
         done = subprocess.run(

@@ -17,7 +17,7 @@ from uccl_bench.lab.sandbox import SCRATCH
 from uccl_bench.payload import Array
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
-from uccl_bench.transports import KINDS
+from uccl_bench.transports import KINDS, REPLAYS
 from uccl_bench.transports.base import Call, Transport
 from uccl_bench.transports.engine import Engine
 
@@ -155,6 +155,8 @@ class Rank:
         self.size, self.address = len(hosts), fabric.host_address(hosts[self.rank])
         topology = scenario.topology
         nics = fabric.interfaces(topology.striped_nics) if topology.nic_count > 1 else []
+        if len(nics) > 1 and transport in REPLAYS:
+            fabric.show_as_one_card(nics)
         self._transport = KINDS[transport].connect(self, nics)
         self._has_cuts = bool(scenario.cuts)
         self._workload = workload = scenario.workload

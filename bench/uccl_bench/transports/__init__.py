@@ -59,8 +59,8 @@ class Kind:
         return module
 
     def connect(self, world: "World", nics: Sequence[str] = ()) -> "Transport":
-        """The Python API stripes over `nics`, if any are named. The others take the first NIC."""
-        own = {"nics": nics} if self.module == "engine" else {}
+        """The Python API and the plugin stripe over `nics`. The others take the first NIC."""
+        own = {"nics": nics} if self.module in ("engine", "nccl") else {}
         transport: Transport = self.preload().connect(world, **self.options, **own)
         return transport
 

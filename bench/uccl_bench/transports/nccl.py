@@ -1,5 +1,6 @@
 """NCCL's traffic, replayed by the proxy emulator through this plugin or NCCL's Socket transport."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 
 import uccl_py
@@ -35,7 +36,10 @@ def preload(ours: bool, tree: bool = False) -> Library:
     return Library(str(uccl_py.plugin_path()) if ours else "socket")
 
 
-def connect(world: World, ours: bool, tree: bool = False) -> Transport:
+def connect(world: World, ours: bool, tree: bool = False, nics: Sequence[str] = ()) -> Transport:
     table = preload(ours=ours, tree=tree).table
-    communicator = Communicator(table, world.rank, world.all_gather, timeout=_TIMEOUT_SECONDS)
+    fused = range(len(nics) if ours else 0)  # They are the first of the plugin's devices.
+    communicator = Communicator(
+        table, world.rank, world.all_gather, fused=fused, timeout=_TIMEOUT_SECONDS
+    )
     return Replayed(world, communicator, tree)

@@ -15,7 +15,10 @@ _ALL_REDUCE, _SEND_AND_RECEIVE = 1 << 4, 1 << 6 | 1 << 7
 
 
 class Communicator:
-    """`device` is an index, or None to spread a host's ranks over its devices by `local_rank`."""
+    """`device` is an index, or None to spread a host's ranks over its devices by `local_rank`.
+
+    Two or more indexes in `fused` replace it with one virtual device that is made of those.
+    """
 
     def __init__(
         self,
@@ -24,6 +27,7 @@ class Communicator:
         all_gather: AllGather,
         *,
         device: int | None = None,
+        fused: Sequence[int] = (),
         local_rank: int = 0,
         timeout: float = 60.0,
     ) -> None:
@@ -35,6 +39,8 @@ class Communicator:
         self._algorithms = UNSET  # NCCL repeats the last collective's for sends and receives
         self.net = Net(table)
         try:
+            if len(fused) > 1:
+                device = self.net.make_virtual_device(*fused)
             self.device = _choose_device(self.net, device, local_rank)
         except BenchError:
             self.net.finalize()
