@@ -56,12 +56,13 @@ def test_rails__decide_whether_the_healthy_host_moves_too(rails, spare_used):
     assert run.nic_bytes[1][1] > MIB
 
 
-@each_wire
-def test_flapping__leaves_no_records(wire):
+# Timeouts grow with a chunk's time on the link, and the chunks of `direct` are large.
+@pytest.mark.parametrize(("wire", "megabits"), [("udp", 20), ("ud", 20), ("direct", 200)])
+def test_flapping__leaves_no_records(wire, megabits):
     def records_after(times):
         cut = {"kind": "cut", "hosts": [0], "at": 0.2, "until": 0.5, "every": 1, "times": times}
-        nics = {"nics": 2, "stripe": False, "rate": "20M", "wire": wire}
-        flapping = scenario(pairs(2_500_000 * (times + 2)), [cut], hosts=2, **nics)
+        nics = {"nics": 2, "stripe": False, "rate": f"{megabits}M", "wire": wire}
+        flapping = scenario(pairs(megabits * 125_000 * (times + 2)), [cut], hosts=2, **nics)
         clusters = set()
         run = finished(flapping, "uccl-py", 1, on_sample=lambda each, _: clusters.add(each))
         assert run.counters["failbacks"] >= times
