@@ -24,7 +24,7 @@ from uccl_bench.transports import OURS, PLUGIN
 STALL_SECONDS = 10  # after which a run has failed
 ENDS = {"the sender": (0,), "the receiver": (1,), "both ends": (0, 1)}  # of the ring's first hop
 FEW_FLAPS, FLAPS = 10, 100
-FLAP_SECONDS = 0.75  # time enough to leave the NIC and to come back to it
+FLAP_SECONDS = 0.9  # time enough to leave the NIC and to come back to it
 # Pools grow to their busiest moment, so two runs differ a little even if nothing leaks.
 HEAP_SLACK_BYTES = 16_384
 

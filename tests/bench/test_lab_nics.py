@@ -19,7 +19,7 @@ def lab(folder, *arguments):
     ("arguments", "share"),
     [
         (("two-nics", "--rate", "20M"), 1 / 2),
-        (("unequal-nics", "--nics", "10M,30M", "--rails", "isolated"), 1 / 4),
+        (("unequal-nics", "--nics", "10M,30M", "--rate", "50M", "--rails", "isolated"), 1 / 4),
     ],
 )
 def test_striping__each_nic_carries_its_share(tmp_path, arguments, share):

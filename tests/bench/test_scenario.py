@@ -99,7 +99,7 @@ def test_find__ignores_hyphens_and_lists_the_choices():
         ("incast-processes", 28 * MIB),
         ("collision", 16 * MIB),
         ("two-nics", 32 * MIB),
-        ("unequal-nics", 32 * MIB * 200 / 140),
+        ("unequal-nics", 8 * MIB * 200 / 35),
         ("dead-nic", 96 * MIB),
     ],
 )

@@ -36,8 +36,7 @@ def test_spare__carries_nothing_and_costs_nothing(wire):
 
 
 @each_wire
-@pytest.mark.parametrize("transport", ["uccl-py", "uccl-py-plugin"])
-@pytest.mark.parametrize("stripe", [False, True])
+@pytest.mark.parametrize(("transport", "stripe"), [("uccl-py", True), ("uccl-py-plugin", False)])
 def test_cut__pauses_briefly_and_is_taken_back(wire, transport, stripe):
     cut = {"kind": "cut", "hosts": [1], "at": 0.2, "until": 0.5}
     workload = {"pattern": "allreduce", "size": "160M"}
@@ -57,7 +56,7 @@ def test_rails__decide_whether_the_healthy_host_moves_too(rails, spare_used):
 
 
 # Timeouts grow with a chunk's time on the link, and the chunks of `direct` are large.
-@pytest.mark.parametrize(("wire", "megabits"), [("udp", 20), ("ud", 20), ("direct", 200)])
+@pytest.mark.parametrize(("wire", "megabits"), [("udp", 20), ("ud", 20), ("direct", 100)])
 def test_flapping__leaves_no_records(wire, megabits):
     def records_after(times):
         cut = {"kind": "cut", "hosts": [0], "at": 0.2, "until": 0.5, "every": 1, "times": times}

@@ -4,10 +4,10 @@ topology:
   hosts: 4
   leaves: 2
   spines: 4
-  rate: 100 Mbit/s
+  rate: 25 Mbit/s
   mtu: 9000
   buffer: 128 KiB
-  nics: [100 Mbit/s, 40 Mbit/s]
+  nics: [25 Mbit/s, 10 Mbit/s]
 workload:
   pattern: permutation
-  size: 32 MiB
+  size: 8 MiB
