@@ -52,6 +52,8 @@ cdef struct Config:
     uint64_t seed[4]            # all randomness, ids included, comes from this
     const Tuning* tuning        # copied by core_create; NULL takes the defaults
     void (*on_move)(void* owner, const Move* move) noexcept nogil   # may be NULL
+    # Tells that a striped port reaches none of a peer's. May be NULL.
+    void (*on_stranded)(void* owner, uint32_t port, const char* peer) noexcept nogil
     void* owner
 
 cdef struct Callback:

@@ -117,6 +117,14 @@ cdef void report_changes(State* state, Peer* peer, uint64_t before, uint64_t fai
     peer.left &= ~chosen if on_spare else ~chosen & peer.pairs.striped
 
 
+cdef void report_stranded(State* state, Peer* peer) noexcept nogil:
+    cdef const Config* config = &state.core.config
+    cdef uint32_t port
+    for port in range(state.core.ports.striped):
+        if config.on_stranded != NULL and pairs_strand(&peer.pairs, port):
+            config.on_stranded(config.owner, port, peer.session.name)
+
+
 # ---- Greetings
 
 cdef uint64_t suspects(const State* state, const Peer* peer) noexcept nogil:
@@ -131,6 +139,8 @@ cdef uint64_t suspects(const State* state, const Peer* peer) noexcept nogil:
 
 cdef public void failover_start_round(State* state, Peer* peer) noexcept nogil:
     routes_greet(state, peer, pairs_start_round(&peer.pairs, suspects(state, peer)), False)
+    if peer.pairs.rounds == state.core.tuning.failover.stranded_rounds:
+        report_stranded(state, peer)
 
 
 cdef void probe_suspects(State* state, Peer* peer) noexcept nogil:

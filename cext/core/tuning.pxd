@@ -85,7 +85,7 @@ cdef struct LivenessTuning:
     int probes_per_doubling, backoff_max_probes, distrust_path_probes, probe_copies
 
 cdef struct FailoverTuning:
-    uint32_t suspect_probes, last_probes
+    uint32_t suspect_probes, last_probes, stranded_rounds
     int64_t suspect_ns, first_suspect_ns, grace_ns, round_max_ns, stranger_round_max_ns, vain_ns
     int64_t trial_ns
 

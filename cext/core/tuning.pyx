@@ -226,6 +226,7 @@ cdef void failover_defaults(FailoverTuning* t) noexcept nogil:
     t.round_max_ns = 100 * MS           # the longest that a healed port goes unnoticed
     t.trial_ns = 100 * MS               # between its three answers, so a flapping one stays out
     t.stranger_round_max_ns = SECOND    # a pair that never answered is probably on two rails
+    t.stranded_rounds = 7               # over a second, after which an unused port is worth a word
     t.vain_ns = 250 * MS                # a route that we only answer on has been suspect by then
 
 

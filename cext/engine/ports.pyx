@@ -1,4 +1,4 @@
-from libc.stdint cimport UINT64_MAX
+from libc.stdint cimport UINT64_MAX, uint32_t
 from libc.stdio cimport snprintf
 
 from cext.base.fault cimport OK
@@ -58,6 +58,16 @@ cdef void log_move(void* owner, const Move* move) noexcept nogil:
     log_write(
         LOG_WARN, "%s: traffic to %s has moved from %s to %s, because %s; check that link", name,
         move.peer, before, after, outage if outage[0] != 0 else <const char*>silence)
+
+
+cdef void log_stranded(void* owner, uint32_t port, const char* peer) noexcept nogil:
+    cdef Engine* engine = <Engine*>owner
+    if not engine.logged_stranded[port]:
+        engine.logged_stranded[port] = True
+        log_write(
+            LOG_WARN, "%s: %s reaches no port of %s, so it carries none of that traffic; unless "
+            "their rails are isolated, check its link, its routes and rp_filter",
+            engine.core.config.name, engine.devices.each[port].name, peer)
 
 
 cdef public void engine_log_ports(const Engine* engine) noexcept nogil:
@@ -152,5 +162,6 @@ cdef public int engine_open_ports(
         return fault.code
     cdef Config* config = &engine.wire.config
     config.on_move = log_move
+    config.on_stranded = log_stranded
     config.owner = engine
     return OK

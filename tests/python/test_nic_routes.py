@@ -72,3 +72,19 @@ def test_a_warning_about_one_port__names_it(capfd):
 
     assert in_cluster(lambda fabric: on_hosts([0, 1], body), **SLOW) == [None, None]
     assert "host1/eth1 cannot send to" in capfd.readouterr().err
+
+
+def test_a_stripe_that_never_connects__is_named_once(capfd):
+    def body(rank):
+        with uccl_py.Communicator(rank, 2, HEAD, device="all", timeout=TIMEOUT) as comm:
+            end = time.monotonic() + 2.5
+            while comm.all_reduce(np.array([int(time.monotonic() < end)]))[0]:
+                assert (comm.all_reduce(np.full(SIZE, rank + 1)) == 3).all()
+
+    def experiment(fabric):
+        ip("host1", "rule add from 198.18.1.5 blackhole")
+        return on_hosts([0, 1], body)
+
+    assert in_cluster(experiment, **SLOW) == [None, None]
+    (line,) = (each for each in capfd.readouterr().err.splitlines() if "reaches no port" in each)
+    assert "eth1 reaches no port of host0/eth0" in line

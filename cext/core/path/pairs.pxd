@@ -13,6 +13,7 @@
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
 from cext.core.conn.session cimport Session
+from cext.core.packet cimport PORTS_MAX, pair_of
 
 cdef struct Pairs:
     const Session* session
@@ -50,6 +51,12 @@ cdef inline void pairs_on_doubt(Pairs* pairs, int64_t suspect_ns) noexcept nogil
     # A route will be suspect from this time. Rounds that are under way for others will see to it.
     if pairs.suspects == 0:
         pairs.round_ns = min(pairs.round_ns or suspect_ns, suspect_ns)
+
+
+cdef inline bint pairs_strand(const Pairs* pairs, uint32_t port) noexcept nogil:
+    # Whether the peer answers, but has never done so to this local port.
+    cdef uint64_t own = (pair_bit(PORTS_MAX) - 1) << pair_of(port, 0)
+    return pairs.suspects == 0 and (pairs.alive | pairs.fallen) & own == 0
 
 
 cdef inline bint pairs_await_witness(const Pairs* pairs) noexcept nogil:
