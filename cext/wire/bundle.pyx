@@ -8,7 +8,7 @@ from posix.unistd cimport close
 from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_get, atomic_set
-from cext.core.api cimport OUTAGE_BYTES, Config, Core, core_port_has_work
+from cext.core.api cimport OUTAGE_BYTES, Config, Core, core_note_event, core_port_has_work
 from cext.core.packet cimport PORTS_MAX
 from cext.core.pipe_api cimport core_port_died
 from cext.wire.dead_port cimport dead_port_transmit
@@ -50,12 +50,13 @@ cdef void on_death(Bundle* bundle, Wire* wire, Core* core, const Fault* fault) n
     epoll_ctl(bundle.wire.fd, EPOLL_CTL_DEL, wire.fd, NULL)
     snprintf(core.outages[wire.port], OUTAGE_BYTES, "%.*s", OUTAGE_BYTES - 1, fault.text)
     core_port_died(core, wire.port)
+    core_note_event(core)           # flushes no longer wait for it
     if bundle.alive != 0 and not atomic_get(&wire.condemned):
         log_write(LOG_WARN, "%s; %s goes on with its other ports", fault.text, core.config.name)
 
 
 cdef void add_up(Bundle* bundle) noexcept nogil:
-    # Wires finish flushes in order, and one that takes part in a flush does so in all later ones.
+    # Every live wire takes part in every flush, and finishes them in order.
     cdef uint64_t unfinished = 0
     cdef uint32_t port
     bundle.wire.queue_pairs = bundle.wire.send_errors = 0
@@ -172,7 +173,7 @@ cdef int bundle_flush(
     Wire* base, const char* address, const Registration* registration, uint64_t* ticket,
     Fault* fault,
 ) noexcept nogil:
-    # A read orders only the writes of its own NIC, so each port that may have written makes one.
+    # A read orders only the writes of its own NIC, so each port is asked for one.
     cdef Bundle* bundle = <Bundle*>base
     cdef Member* member
     cdef Wire* wire
@@ -182,11 +183,12 @@ cdef int bundle_flush(
     for port in range(bundle.count):
         member = &bundle.members[port]
         wire = bundle.wires[port]
-        if member.dead or registration.mrs[port] == NULL or not (port == 0 or wire.has_piped):
+        if member.dead:
             continue
-        member.idle = False
         if wire.flush(wire, address, registration, &member.flush_ticket, fault) != OK:
             return fault.code
+        member.idle &= member.flush_ticket == wire.flushed
+    add_up(bundle)
     return OK
 
 

@@ -135,9 +135,9 @@ cdef struct Wire:
     # deregisters whatever is left.
     void (*deregister_memory)(Wire* wire, Registration* registration) noexcept nogil
     # Starts a read of the byte at `address`, in writable registered memory. Once `flushed` has
-    # reached `ticket`, which takes passes of the engine and counts as one of the core's events, the
-    # GPU that owns the byte sees all that had been received before. Fails only for want of memory.
-    # If the wire dies (Engine.fault), `flushed` stops.
+    # reached `ticket`, the GPU that owns the byte sees all that had been received before. Unless
+    # that is so at once, it takes passes of the engine and counts as one of the core's events.
+    # Fails only for want of memory. If the wire dies (Engine.fault), `flushed` stops.
     int (*flush)(
         Wire* wire, const char* address, const Registration* registration, uint64_t* ticket,
         Fault* fault,

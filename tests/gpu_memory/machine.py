@@ -35,11 +35,11 @@ class Machine:
     def __init__(self, folder, cuda):
         self.folder, self.cuda = folder, Driver(cuda)
 
-    def equip(self, mode):
+    def equip(self, mode, nics=1, **options):
         os.environ["UCCL_PY_WIRE"], peermem, dmabuf = MODES[mode]
-        verbs = FakeVerbs(self.folder, 1, peermem, dmabuf)
+        verbs = FakeVerbs(self.folder, nics, peermem, dmabuf, **options)
         os.environ.update(verbs.environment())
-        self.nic = verbs.nics[0]
+        self.nics, self.nic = verbs.nics, verbs.nics[0]
 
     def flow(self, mode, **settings):
         """Both ends of a flow from a new endpoint to itself."""

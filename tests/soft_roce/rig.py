@@ -36,6 +36,12 @@ def kernel_queue_pairs(device):
     return [qp for qp in listed if str(qp.get("pid")) in threads]
 
 
+def rc_qp_numbers(device):
+    """Those of every process, since the kernel names none for a QP whose thread has ended."""
+    listed = json.loads(shell(f"rdma -j resource show qp link {device}/1"))
+    return {qp["lqpn"] for qp in listed if qp["type"] == "RC"}
+
+
 def open_flow(sender, receiver):
     with receiver.listen() as listener:
         return sender.connect(listener.handle, TIMEOUT), listener.accept(TIMEOUT)

@@ -14,9 +14,9 @@ from soft_roce.rig import (
     TIMEOUT,
     TOOLS,
     eventually,
-    kernel_queue_pairs,
     only_peer,
     open_flow,
+    rc_qp_numbers,
     shell,
     spine_bytes,
     transfer,
@@ -52,6 +52,7 @@ def link(monkeypatch, tmp_path):
     """Connects rxe_h0 to rxe_h1 through a copy of the plugin, and opens its queue pairs."""
     monkeypatch.setenv("UCCL_PY_WIRE", "direct")
     monkeypatch.setenv("UCCL_PY_HCA", "=rxe_h0,rxe_h1")
+    monkeypatch.setenv("UCCL_PY_FAILOVER", "off")  # or each end's NIC would be the other's spare
     ends = []
 
     def connect(fence=True):
@@ -96,10 +97,6 @@ def interrupt(sender, receiver, fault):
     fault(lambda: shape("leaf0", SPINES))
     connections.drive(sender, receiver)
     assert receiver.holds(0, message, SIZE)
-
-
-def rc_qp_numbers(device):
-    return {qp["lqpn"] for qp in kernel_queue_pairs(device) if qp["type"] == "RC"}
 
 
 def test_spraying__one_flow_uses_every_spine(engine):

@@ -49,9 +49,14 @@ CONTROLS = (
     "dmabuf",
     "down",
     "failed",  # the device dies, and never comes back
+    "removed",  # it dies, and calls that would go to its kernel driver fail
+    "cq_error",  # it reports once that a CQ has overrun, and works on
+    "cut",  # what it sends to other NICs, and they to it, vanishes with no event
+    "cut_after",  # it is cut once this many more RC requests have left or reached it
+    "rail",  # NICs on different rails cannot reach or resolve each other
     "gid_index",  # where its first address is; -1 if it has none
     "mac",  # once this changes, packets to the former one are lost
-    "silent",  # resolving its address fails after a second
+    "silent",  # resolving its address fails after this many seconds, or once this is cleared
     "held_spines",  # bit i: RC requests whose flow label is i modulo 4 wait, on arriving here
     "held_tails",  # RC requests wait after their first packet
     "held_datagrams",  # the datagrams that it sends stay in their send queues
@@ -93,7 +98,8 @@ COUNTERS = (
     "queues",  # QPs, CQs and SRQs that exist now
     "ahs",  # address handles that exist now
     "ah_attempts",
-    "commands_by_callers",  # calls on RC QPs by any thread but the control thread
+    "resolving",  # calls that are waiting now for an address that will not resolve
+    "commands_by_callers",  # calls on RC QPs by any thread but the control thread and its resolvers
     "datagrams",
     "inline_datagrams",
     "ecn_datagrams",
@@ -185,7 +191,8 @@ def nics():
 
 
 class FakeVerbs:
-    def __init__(self, folder, nics=1, peermem=True, dmabuf=True, profile="mlx5"):
+    def __init__(self, folder, nics=1, peermem=True, dmabuf=True, profile="mlx5", bridges=()):
+        """`bridges` has, for each NIC, the PCI path between the root and its slot."""
         self.folder = Path(folder, "fake-verbs")
         self.folder.mkdir()
         (self.folder / "state").write_bytes(bytes(World(secrets.randbits(63), nics)))
@@ -199,20 +206,20 @@ class FakeVerbs:
                 setattr(nic, name, value)
             if nic.infiniband:
                 nic.lid = 1 + index
-            self._describe(index, driver)
+            self._describe(index, driver, bridges[index] if bridges else ".")
 
     def write_sys(self, name, text):
         path = self.folder / "sys" / name
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text + "\n")
 
-    def _describe(self, index, driver):
+    def _describe(self, index, driver, bridge):
         home = f"class/infiniband/fake{index}"
         self.write_sys(f"{home}/ports/1/rate", "400 Gb/sec (4X NDR)")
         for gid in range(0 if self.nics[index].infiniband else 4):
             self.write_sys(f"{home}/ports/1/gid_attrs/types/{gid}", "RoCE v2")
             self.write_sys(f"{home}/ports/1/gid_attrs/ndevs/{gid}", f"fake{index}")
-        slot = f"devices/pci0000:00/0000:{0x10 + index:02x}:00.0"
+        slot = f"devices/pci0000:00/{bridge}/0000:{0x10 + index:02x}:00.0"
         self.write_sys(f"{slot}/numa_node", "-1")
         (self.folder / "sys" / home / "device").symlink_to(self.folder / "sys" / slot)
         (self.folder / "sys" / slot / "driver").symlink_to(f"../../../bus/pci/drivers/{driver}")

@@ -5,7 +5,8 @@
 #     were to be destroyed before it are gone.
 #  3. The RcQp's work item goes to control_thread_submit (verbs/control_thread.pyx).
 #  4. The control thread runs the item: run_command, in direct_rc_qp.pyx, makes the verbs calls. The
-#     thread then wakes the data path through its eventfd.
+#     thread then wakes the data path through its eventfd. On RoCE a resolver thread runs QP_ACCEPT
+#     and QP_CONNECT, which can wait a second for a dead link, so that no fence waits behind them.
 #  5. The next direct_receive calls ud_poll, whose control_thread_poll completes the item. That
 #     only moves it to Direct.finished (defer_until_cq_drained, in direct_state.pxd).
 #  6. direct_receive drains the CQ, and then calls direct_on_command_done, which reports the result
@@ -27,6 +28,8 @@ cdef extern int direct_take_commands(Direct* direct, Core* core) noexcept nogil
 cdef extern void direct_on_command_done(Direct* direct, Core* core, RcQp* rc) noexcept nogil
 # Submits the deferred QPs of one direction that need wait no longer.
 cdef extern void direct_submit_deferred(Direct* direct, bint is_sender) noexcept nogil
+# Stops the control thread, and then has the NIC acknowledge no more chunks. It blocks.
+cdef extern void direct_stop_all_qps(Direct* direct) noexcept nogil
 # Stops the control thread and destroys every RC QP. It blocks, and afterwards the NIC cannot reach
 # the caller's memory.
 cdef extern void direct_destroy_all_qps(Direct* direct) noexcept nogil

@@ -3,26 +3,29 @@ from libc.stdlib cimport calloc, free
 
 from cext.base.check cimport check
 from cext.base.fault cimport Fault
-from cext.base.list cimport List, list_append, list_first, list_pop, list_remove
+from cext.base.list cimport List, list_append, list_first, list_next, list_pop, list_remove
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_set
 from cext.core.pipe_api cimport (
     QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY, QpCommand, core_has_qp_commands,
     core_next_qp_command, core_qp_command_done)
 from cext.wire.direct.direct_mr cimport direct_revoke_mrs
-from cext.wire.direct.direct_rc_qp cimport rc_qp_destroy, rc_qp_init
-from cext.wire.direct.direct_state cimport QP_DRAIN
+from cext.wire.direct.direct_rc_qp cimport rc_qp_destroy, rc_qp_init, rc_qp_stop
+from cext.wire.direct.direct_state cimport QP_DISCARD, QP_DRAIN
 from cext.wire.verbs.control_thread cimport (
-    PRIORITY_BACKGROUND, PRIORITY_DESTROY, PRIORITY_FIRST_PIPE, control_thread_stop,
-    control_thread_submit, in_outage)
+    PRIORITY_BACKGROUND, PRIORITY_DESTROY, PRIORITY_FIRST_CONNECT, PRIORITY_FIRST_PIPE,
+    PRIORITY_MORE_CONNECTS, control_thread_stop, control_thread_submit, in_outage)
 from cext.wire.verbs.verbs cimport may_warn, verbs_fault
 
 
 cdef void submit(Direct* direct, RcQp* rc, int command) noexcept nogil:
+    cdef int priority = PRIORITY_DESTROY
+    if command in (QP_ACCEPT, QP_CONNECT) and direct.ud.port.is_ethernet:
+        priority = PRIORITY_FIRST_CONNECT if rc.is_first else PRIORITY_MORE_CONNECTS
+    elif command in (QP_CREATE, QP_ACCEPT, QP_CONNECT):
+        priority = PRIORITY_FIRST_PIPE if rc.is_first else PRIORITY_BACKGROUND
     rc.command = command
-    control_thread_submit(
-        &direct.ud.control, &rc.work,
-        PRIORITY_DESTROY if command == QP_DRAIN or command == QP_DESTROY else rc.priority)
+    control_thread_submit(&direct.ud.control, &rc.work, priority)
 
 
 cdef public void direct_submit_deferred(Direct* direct, bint is_sender) noexcept nogil:
@@ -47,7 +50,7 @@ cdef void add_qp(Direct* direct, Core* core, const QpCommand* command) noexcept 
     rc_qp_init(direct, rc)
     rc.pipe = command.pipe
     rc.is_sender = command.kind == QP_CREATE
-    rc.priority = PRIORITY_FIRST_PIPE if command.first else PRIORITY_BACKGROUND
+    rc.is_first = command.first
     rc.address = command.address
     rc.remote = command.remote
     rc.flow_label = command.flow_label
@@ -129,6 +132,8 @@ cdef public void direct_on_command_done(Direct* direct, Core* core, RcQp* rc) no
         submit(direct, rc, QP_DESTROY)
     elif rc.command == QP_DESTROY:
         report_destroyed(direct, core, rc)
+    elif rc.error != 0 and rc.command != QP_CONNECT and rc.qp != NULL:
+        submit(direct, rc, QP_DISCARD)
     elif rc.error != 0:
         report_failure(direct, core, rc)
     else:
@@ -137,6 +142,16 @@ cdef public void direct_on_command_done(Direct* direct, Core* core, RcQp* rc) no
             bucket[0] = rc
         direct.ud.wire.queue_pairs += rc.command != QP_CONNECT
         core_qp_command_done(core, rc.pipe, rc, &rc.local, NULL)
+
+
+cdef public void direct_stop_all_qps(Direct* direct) noexcept nogil:
+    cdef RcQp* rc = <RcQp*>list_first(&direct.qps)
+    control_thread_stop(&direct.ud.control)
+    while rc != NULL:
+        rc.broken = True
+        if rc.qp != NULL and not rc.is_sender:
+            rc_qp_stop(direct, rc)
+        rc = <RcQp*>list_next(&rc.node)
 
 
 cdef public void direct_destroy_all_qps(Direct* direct) noexcept nogil:

@@ -18,10 +18,10 @@ from cext.core.packet cimport DATA_HEADER_BYTES, MEMORY_DEVICE, MEMORY_PLAIN
 from cext.core.pipe_api cimport (
     core_pipe_broke, core_pipe_refused, core_pipe_released, core_pipes_broke)
 from cext.wire.direct.direct_commands cimport (
-    direct_destroy_all_qps, direct_on_command_done, direct_submit_deferred, direct_take_commands,
-    find_receiving_qp)
+    direct_destroy_all_qps, direct_on_command_done, direct_stop_all_qps, direct_submit_deferred,
+    direct_take_commands, find_receiving_qp)
 from cext.wire.direct.direct_flush cimport (
-    flusher_on_completion, flusher_on_qp_created, flusher_progress)
+    flusher_has_work, flusher_on_command_done, flusher_on_completion, flusher_progress)
 from cext.wire.direct.direct_srq cimport srq_buffer, srq_fill, srq_renew_if_depleted, srq_repost
 from cext.wire.direct.direct_state cimport (
     EMPTY_WRITES_MAX, HEADROOM, POLL_BATCH, WR_CHUNK, WR_EMPTY_WRITE, WR_FLUSH, WR_KIND_MASK,
@@ -336,7 +336,7 @@ cdef int poll_batch(Direct* direct, Core* core, Fault* fault) noexcept nogil:
             on_chunks_sent(direct, slot)
         else:
             on_wc_error(direct, core, slot.rc, slot, wc)
-    if received != 0 and srq_repost(direct, recv_wr_ids, received, fault) != OK:
+    if received != 0 and not direct.dead and srq_repost(direct, recv_wr_ids, received, fault) != OK:
         return -1
     return count
 
@@ -346,7 +346,7 @@ cdef int take_finished_work(Direct* direct, Core* core, Fault* fault) noexcept n
     while direct.finished.first != NULL:
         item = <WorkItem*>list_pop(&direct.finished)
         if item == &direct.flusher.rc.work:
-            flusher_on_qp_created(direct)
+            flusher_on_command_done(direct)
         elif item != &direct.srq.renewal:
             direct_on_command_done(direct, core, <RcQp*>item)
         elif srq_fill(direct, fault) == OK:
@@ -421,8 +421,7 @@ cdef int receive(Direct* direct, Core* core, Fault* fault) noexcept nogil:
     srq_renew_if_depleted(direct, core)
     if core.now_ns >= direct.prompt_ns and batch < POLL_BATCH:
         prompt_overdue(direct, core)
-    if ((direct.flusher.flushes.first != NULL or atomic_get(&direct.flusher.wanted))
-            and flusher_progress(direct, core, fault) != OK):
+    if flusher_has_work(direct) and flusher_progress(direct, core, fault) != OK:
         return -1
     return news + count
 
@@ -435,12 +434,14 @@ cdef public int direct_receive(Wire* wire, Core* core, Fault* fault) noexcept no
             direct.ud.port.number)
     cdef int count = receive(direct, core, fault)
     if count < 0:
+        direct.dead = True
         if wire.siblings != NULL:
-            drain_cq(direct, core)      # sessions go on, so they need all that the NIC acknowledged
+            # Sessions go on, and a peer cannot send again what our NIC has acknowledged.
+            direct_stop_all_qps(direct)
+            drain_cq(direct, core)
             release_landed(direct, core)
         # Callers are about to get their memory back, so no QP may be left that could reach it.
         # That is worth blocking the data path for, once.
-        direct.dead = True
         direct_destroy_all_qps(direct)
     return count
 

@@ -8,7 +8,7 @@ from cext.base.list cimport list_append, list_first, list_next, list_pop
 from cext.core.api cimport core_note_event
 from cext.wire.direct.direct_mr cimport direct_is_registered
 from cext.wire.direct.direct_state cimport (
-    FLUSH_DEPTH, QP_LOOPBACK, WR_FLUSH, Flush, Flusher, all_slots_bytes)
+    FLUSH_DEPTH, QP_DISCARD, QP_LOOPBACK, WR_FLUSH, Flush, Flusher, all_slots_bytes)
 from cext.wire.verbs.control_thread cimport PRIORITY_SHARED, control_thread_submit, in_outage
 from cext.wire.verbs.verbs cimport (
     IBV_SEND_SIGNALED, IBV_WC_SUCCESS, IBV_WR_RDMA_READ, STATUS_TEXT_BYTES, ibv_post_send,
@@ -21,6 +21,18 @@ cdef enum:
 cdef void count_failure(Direct* direct) noexcept nogil:
     direct.flusher.ready = False
     direct.flusher.failures += not in_outage(&direct.ud.control)
+
+
+cdef void submit(Direct* direct, int command) noexcept nogil:
+    direct.flusher.busy = True
+    direct.flusher.ready = False
+    direct.flusher.rc.command = command
+    control_thread_submit(&direct.ud.control, &direct.flusher.rc.work, PRIORITY_SHARED)
+
+
+cdef inline bint needs_no_read(const Direct* direct) noexcept nogil:
+    return direct.ud.wire.siblings != NULL and (
+        direct.srq.users == 0 or in_outage(&direct.ud.control))
 
 
 cdef void post_reads(Direct* direct) noexcept nogil:
@@ -48,10 +60,8 @@ cdef void post_reads(Direct* direct) noexcept nogil:
             count_failure(direct)
         flusher.inflight += 1
         flusher.first_unposted = <Flush*>list_next(&flusher.first_unposted.node)
-    if not (flusher.ready or flusher.creating or in_outage(&direct.ud.control)):
-        flusher.creating = True
-        flusher.rc.command = QP_LOOPBACK
-        control_thread_submit(&direct.ud.control, &flusher.rc.work, PRIORITY_SHARED)
+    if not (flusher.ready or flusher.busy or in_outage(&direct.ud.control)):
+        submit(direct, QP_LOOPBACK)
 
 
 cdef public int flusher_add(
@@ -60,6 +70,10 @@ cdef public int flusher_add(
 ) noexcept nogil:
     cdef Direct* direct = <Direct*>wire
     cdef Flusher* flusher = &direct.flusher
+    if flusher.flushes.first == NULL and needs_no_read(direct):
+        flusher.last_ticket += 1
+        ticket[0] = wire.flushed = flusher.last_ticket
+        return OK
     cdef Flush* flush = <Flush*>list_pop(&flusher.spare)
     if flush == NULL:
         flush = <Flush*>malloc(sizeof(Flush))
@@ -101,20 +115,18 @@ cdef public void flusher_on_completion(Direct* direct, Core* core, const ibv_wc*
     core_note_event(core)
 
 
-cdef public void flusher_on_qp_created(Direct* direct) noexcept nogil:
+cdef public void flusher_on_command_done(Direct* direct) noexcept nogil:
     cdef Flusher* flusher = &direct.flusher
-    flusher.creating = False
-    flusher.ready = True
+    flusher.busy = False
+    flusher.ready = flusher.has_qp = flusher.rc.qp != NULL
     flusher.inflight = 0
     flusher.first_unposted = <Flush*>list_first(&flusher.flushes)
-    if flusher.rc.error != 0:
+    if flusher.rc.error != 0 and flusher.rc.command == QP_LOOPBACK:
         verbs_fault(&flusher.fault, direct.ud.port.name, flusher.rc.failed_action, flusher.rc.error)
         count_failure(direct)
 
 
 cdef void skip_flushes(Direct* direct, Core* core) noexcept nogil:
-    # The port's last write came before its outage began, which is far longer ago than a write
-    # takes. Data that other ports have brought must not wait for this one to return.
     cdef Flusher* flusher = &direct.flusher
     cdef Flush* flush
     flusher.ready = False
@@ -130,12 +142,15 @@ cdef public int flusher_progress(Direct* direct, Core* core, Fault* fault) noexc
     cdef Flusher* flusher = &direct.flusher
     cdef int64_t timeout_ns = core.config.peer_timeout_ns
     if flusher.flushes.first == NULL:
-        if not flusher.ready and flusher.failures == 0:
+        if direct.ud.wire.is_spare and direct.srq.users == 0:
+            if not flusher.busy:
+                submit(direct, QP_DISCARD)
+        elif not flusher.ready and flusher.failures == 0:
             post_reads(direct)
         return OK
-    if direct.ud.wire.siblings != NULL and in_outage(&direct.ud.control):
+    if needs_no_read(direct):
         skip_flushes(direct, core)
-        return OK
+        return flusher_progress(direct, core, fault)
     if flusher.failures >= FAILURES_MAX:
         fault[0] = flusher.fault
         return fault.code

@@ -9,7 +9,8 @@ from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport atomic_set, pthread_mutex_lock, pthread_mutex_unlock
 from cext.wire.interface cimport sysfs_read
 from cext.wire.verbs.verbs cimport (
-    IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE, ibv_mr, verbs_fault)
+    IBV_ACCESS_LOCAL_WRITE, IBV_ACCESS_REMOTE_READ, IBV_ACCESS_REMOTE_WRITE, ibv_mr, ibv_port_attr,
+    verbs_fault)
 
 cdef struct UserMr:
     ListNode node       # in Direct.mrs
@@ -40,6 +41,13 @@ cdef public void direct_detect_gpudirect(const Port* port, Device* device) noexc
     if not port.is_software:
         device.gpu_by_address = has_peer_memory()
         device.gpu_by_dmabuf = supports_dmabuf(port)
+
+
+cdef bint is_gone(const Port* port) noexcept nogil:
+    # Whether the device has been removed. The kernel has then unpinned all its memory, and the
+    # control thread is about to end the wire, if it has not yet.
+    cdef ibv_port_attr attr
+    return port.verbs.query_port(port.context, port.number, &attr) != 0
 
 
 cdef ibv_mr* reg_mr(const Direct* direct, const MemoryRange* memory) noexcept nogil:
@@ -96,7 +104,7 @@ cdef public int direct_register(
     if record.mr == NULL:
         explain_failure(direct, memory, errno, fault)
         free(record)
-        return fault.code
+        return OK if wire.siblings != NULL and is_gone(&direct.ud.port) else fault.code
     record.address = <uint64_t>memory.address
     record.length = memory.length
     registration.mrs[wire.port] = record
@@ -113,7 +121,7 @@ cdef public int direct_register(
 cdef void dereg_mr(Direct* direct, UserMr* record) noexcept nogil:
     cdef int error = direct.ud.port.verbs.dereg_mr(record.mr) if record.mr != NULL else 0
     cdef Fault fault
-    if error == 0:
+    if error == 0 or is_gone(&direct.ud.port):
         record.mr = NULL
     else:
         verbs_fault(&fault, direct.ud.port.name, "deregister memory, which stays pinned", error)

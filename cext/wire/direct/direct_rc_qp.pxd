@@ -12,3 +12,5 @@ cdef extern void rc_qp_on_async_event(void* context, const ibv_async_event* even
 # since the QP can still reach memory. Other threads may call this once the control thread has
 # stopped.
 cdef extern bint rc_qp_destroy(Direct* direct, RcQp* rc) noexcept nogil
+# Moves the QP to the error state, and returns whether it could. The same threads may call it.
+cdef extern bint rc_qp_stop(Direct* direct, RcQp* rc) noexcept nogil

@@ -9,7 +9,7 @@ from cext.base.fault cimport OK
 from cext.base.log cimport LOG_WARN, log_write
 from cext.core.pipe_api cimport QP_ACCEPT, QP_CONNECT, QP_CREATE, QP_DESTROY
 from cext.wire.direct.direct_state cimport (
-    FLUSH_DEPTH, QP_DRAIN, QP_LOOPBACK, defer_until_cq_drained)
+    FLUSH_DEPTH, QP_DISCARD, QP_DRAIN, QP_LOOPBACK, defer_until_cq_drained)
 from cext.wire.interface cimport ADDRESS_TEXT_BYTES, address_format
 from cext.wire.profiles cimport DIRECT_RNR_TIMER
 from cext.wire.ud.ud_state cimport Ud
@@ -106,9 +106,8 @@ cdef int rd_atomic(const Direct* direct, const RcQp* rc) noexcept nogil:
 
 cdef bint modify_to_rtr(Direct* direct, RcQp* rc) noexcept nogil:
     cdef const char* action = "connect an RC queue pair"
-    cdef int gid_index = direct.ud.control.sources[0].index
     cdef ibv_qp_attr attr
-    if gid_index < 0:
+    if rc.gid_index < 0:
         return record_error(rc, action, EADDRNOTAVAIL)
     memset(&attr, 0, sizeof(attr))
     attr.path_mtu = 1       # enum ibv_mtu, in which n stands for 128 << n bytes
@@ -119,7 +118,7 @@ cdef bint modify_to_rtr(Direct* direct, RcQp* rc) noexcept nogil:
     attr.max_dest_rd_atomic = rd_atomic(direct, rc)
     attr.min_rnr_timer = DIRECT_RNR_TIMER
     port_fill_ah_attr(
-        &direct.ud.port, &rc.address, gid_index, direct.ud.ah_cache.data_class, rc.flow_label,
+        &direct.ud.port, &rc.address, rc.gid_index, direct.ud.ah_cache.data_class, rc.flow_label,
         &attr.ah_attr)
     return modify_qp(
         direct, rc, &attr, IBV_QPS_RTR,
@@ -141,55 +140,59 @@ cdef bint modify_to_rts(Direct* direct, RcQp* rc) noexcept nogil:
         | IBV_QP_MAX_QP_RD_ATOMIC, "start an RC queue pair")
 
 
-cdef bint create_sender(Direct* direct, RcQp* rc) noexcept nogil:
+cdef void create_sender(Direct* direct, RcQp* rc) noexcept nogil:
     # The send queue holds two WRs for each chunk, and one empty write.
-    if not create_in_init(direct, rc, 2 * direct.ud.wire.config.pipe_depth + 1, 0):
-        return False
-    query_ece(direct, rc)
-    return True
+    if create_in_init(direct, rc, 2 * direct.ud.wire.config.pipe_depth + 1, 0):
+        query_ece(direct, rc)
 
 
-cdef bint create_receiver(Direct* direct, RcQp* rc) noexcept nogil:
+cdef void create_receiver(Direct* direct, RcQp* rc) noexcept nogil:
     # A receiving QP posts no sends, so it stays in RTR.
     if not create_in_init(direct, rc, 1, IBV_ACCESS_REMOTE_WRITE):
-        return False
+        return
     cdef bint took_options = set_ece(direct, rc)
-    if not modify_to_rtr(direct, rc):
-        return False
-    if took_options:
+    if modify_to_rtr(direct, rc) and took_options:
         query_ece(direct, rc)
-    return True
 
 
-cdef bint create_loopback(Direct* direct, RcQp* rc) noexcept nogil:
+cdef void create_loopback(Direct* direct, RcQp* rc) noexcept nogil:
     if not create_in_init(direct, rc, FLUSH_DEPTH, IBV_ACCESS_REMOTE_READ):
-        return False
+        return
     rc.address = direct.ud.wire.config.address
     rc.remote = rc.local
-    return modify_to_rtr(direct, rc) and modify_to_rts(direct, rc)
+    if modify_to_rtr(direct, rc):
+        modify_to_rts(direct, rc)
+
+
+cdef public bint rc_qp_stop(Direct* direct, RcQp* rc) noexcept nogil:
+    cdef ibv_qp_attr attr
+    memset(&attr, 0, sizeof(attr))
+    return modify_qp(direct, rc, &attr, IBV_QPS_ERR, 0, "stop an RC queue pair")
 
 
 cdef void drain(Direct* direct, RcQp* rc) noexcept nogil:
     # Destroying a QP discards its completions, and with them the SRQ slots that it had taken. So it
     # first goes to the error state, and its work item completes once the NIC has reported its last
     # WQE. The data path then polls those completions before it asks for the QP's destruction.
-    cdef ibv_qp_attr attr
-    memset(&attr, 0, sizeof(attr))
-    if modify_qp(direct, rc, &attr, IBV_QPS_ERR, 0, "stop an RC queue pair") and (
-            not rc.last_wqe_reached):
+    if rc_qp_stop(direct, rc) and not rc.last_wqe_reached:
         rc.work.not_before_ns = clock_ns() + (
             LAST_WQE_SHORT_WAIT_NS if rc.failed or direct.last_wqe_is_missing else LAST_WQE_WAIT_NS)
+
+
+cdef void prepare_command(WorkItem* item) noexcept nogil:
+    cdef RcQp* rc = <RcQp*>item
+    rc.gid_index = (<Direct*>item.context).ud.control.sources[0].index
+    if rc.command != QP_DISCARD:        # which keeps the error that led to it
+        rc.error = 0
 
 
 cdef void run_command(WorkItem* item) noexcept nogil:
     cdef Direct* direct = <Direct*>item.context
     cdef RcQp* rc = <RcQp*>item
-    cdef bint created = True
-    rc.error = 0
     if rc.command == QP_CREATE:
-        created = create_sender(direct, rc)
+        create_sender(direct, rc)
     elif rc.command == QP_ACCEPT:
-        created = create_receiver(direct, rc)
+        create_receiver(direct, rc)
     elif rc.command == QP_CONNECT:
         set_ece(direct, rc)
         if modify_to_rtr(direct, rc):
@@ -201,14 +204,15 @@ cdef void run_command(WorkItem* item) noexcept nogil:
             direct.last_wqe_is_missing = True
         # On a receiving QP, this is the fence.
         rc_qp_destroy(direct, rc)
-    elif rc.command == QP_LOOPBACK:
-        created = rc_qp_destroy(direct, rc) and create_loopback(direct, rc)
-    if not created:
+    elif rc.command == QP_DISCARD:
         rc_qp_destroy(direct, rc)
+    elif rc.command == QP_LOOPBACK and rc_qp_destroy(direct, rc):
+        create_loopback(direct, rc)
 
 
 cdef public void rc_qp_init(Direct* direct, RcQp* rc) noexcept nogil:
     rc.work.context = direct
+    rc.work.prepare = prepare_command
     rc.work.run = run_command
     rc.work.complete = defer_until_cq_drained
 

@@ -1,5 +1,5 @@
 # The state of the `direct` wire. control_thread.pxd says how the data path shares it with that
-# thread. While the control thread runs, no other thread creates, modifies or destroys an RC QP.
+# thread. While the control thread runs, only it and its resolvers make verbs calls on an RC QP.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
@@ -35,6 +35,7 @@ cdef enum:
     # The wire's own commands, beside the core's QP_CREATE, QP_ACCEPT, QP_CONNECT and QP_DESTROY.
     QP_DRAIN = -1               # move a receiving QP to the error state, ahead of its QP_DESTROY
     QP_LOOPBACK = -2            # create the flusher's QP afresh, connected to itself
+    QP_DISCARD = -3             # destroy a QP that the core does not know of
 
 cdef struct RcQp:
     # One end of a pipe, or the flusher's QP.
@@ -42,13 +43,14 @@ cdef struct RcQp:
     int command
     uint64_t pipe
     bint is_sender
-    int priority                # of the commands that set it up
+    bint is_first               # of its route's pipes, so that traffic waits for it
 
     # The control thread's while `work` is pending
     Address address             # the peer's
     QpInfo local
     QpInfo remote
     uint32_t flow_label
+    int gid_index               # of this port's address, when the command started
     ibv_qp* qp
     uint32_t inline_bytes
     int error                   # the errno of the last command, or 0
@@ -93,7 +95,8 @@ cdef struct Flush:
 cdef struct Flusher:
     RcQp rc
     int64_t wanted              # atomic: GPU memory has been registered, so flushes will come
-    bint creating               # a QP_LOOPBACK has been submitted, and its result not yet taken
+    bint busy                   # a command has been submitted, and its result not yet taken
+    bint has_qp                 # as of the last result
     bint ready                  # the QP works, as far as is known
     int failures                # in a row, not counting those during an outage
     Fault fault                 # the latest failure

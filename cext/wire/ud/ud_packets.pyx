@@ -353,6 +353,7 @@ cdef public int ud_init_data_path(Ud* ud, Fault* fault) noexcept nogil:
     cdef uint32_t i
     ud.ah_cache.control = &ud.control
     ud.ah_cache.send_errors = &ud.wire.send_errors
+    ud.ah_cache.address = &ud.wire.config.address
     ud.ah_cache.local_qpn = ud.qps[0].qp.qp_num
     for i in range(<uint32_t>ud.qp_count):
         ud.qps[i].restart.context = ud

@@ -69,6 +69,7 @@ cdef struct AhCache:
     # The owner sets these before the first use.
     ControlThread* control
     uint64_t* send_errors       # counts the packets that are dropped for want of an AH
+    const Address* address      # of this port
     uint32_t local_qpn          # decides the first flow label
     int paths                   # path p has its own flow label, and source GID p % source_count
     int classes                 # AHs for each path: 2 if chunks have their own traffic class, or 1

@@ -219,6 +219,11 @@ cdef inline bint mac_may_be_stale(
         > REFRESH_NS + peer.silence_ns // REFRESH_SILENCE_SHARE)
 
 
+cdef inline bint may_fail(const AhCache* cache, const AhEntry* entry) noexcept nogil:
+    # Where rails are isolated, every trial of another rail waits in vain for its address.
+    return entry.failures != 0 or (not entry.is_needed and entry.address.rail != cache.address.rail)
+
+
 cdef public AhSet* ah_cache_lookup(
     AhCache* cache, const Packet* packet, int64_t now_ns,
 ) noexcept nogil:
@@ -233,7 +238,8 @@ cdef public AhSet* ah_cache_lookup(
             pass
         elif not usable:
             list_remove(&cache.sendable, &entry.sendable)
-            resolve_afresh(cache, entry, PRIORITY_RETRY_AH if entry.failures else PRIORITY_FIRST_AH)
+            resolve_afresh(
+                cache, entry, PRIORITY_RETRY_AH if may_fail(cache, entry) else PRIORITY_FIRST_AH)
         elif mac_may_be_stale(cache, entry, packet, now_ns):
             entry.resolved_ns = now_ns
             resolve_afresh(cache, entry, PRIORITY_RETRY_AH)

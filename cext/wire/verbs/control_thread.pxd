@@ -3,7 +3,8 @@
 #
 # The data path is whichever thread holds the engine's lock. It submits a work item, and leaves the
 # object that holds the item alone until the item's `complete` is called. Resolving an address that
-# does not reply takes a second, so that work goes to short-lived resolver threads.
+# does not reply takes a second, so that work goes to short-lived resolver threads. On RoCE it is
+# part of making an AH, and of connecting an RC QP.
 
 from libc.stdint cimport int64_t
 
@@ -24,9 +25,11 @@ cdef enum:
     PRIORITY_BACKGROUND = 3     # no traffic waits for it
     # Resolver threads run items of these priorities.
     PRIORITY_FIRST_AH = 4       # packets wait for it
-    PRIORITY_MORE_AHS = 5
-    PRIORITY_RETRY_AH = 6       # it is likely to fail
-    WORK_PRIORITIES = 7
+    PRIORITY_FIRST_CONNECT = 5  # one peer's chunks wait for it
+    PRIORITY_MORE_AHS = 6
+    PRIORITY_MORE_CONNECTS = 7
+    PRIORITY_RETRY_AH = 8       # it is likely to fail
+    WORK_PRIORITIES = 9
 
 cdef enum:
     RESOLVERS_MAX = 32          # threads; so many dead addresses can be waited for at once
@@ -39,7 +42,7 @@ cdef struct WorkItem:
     # An object that holds one has it as its first member, so that the functions can cast.
     ListNode node
     void* context               # for the functions below
-    # Called on the control thread, just before a resolver thread runs the item.
+    # Called on the control thread, just before the item runs. May be NULL.
     void (*prepare)(WorkItem* item) noexcept nogil
     # Does the work. On the control thread, it may end the wire by setting ControlThread.fault.
     void (*run)(WorkItem* item) noexcept nogil

@@ -19,9 +19,10 @@ from cext.wire.verbs.verbs cimport (
 from cext.wire.verbs.verbs_gids cimport gid_update_indexes
 
 cdef enum:
-    # Only so many resolver threads take more than a first attempt, so that addresses which have
-    # already failed cannot hold up new peers.
-    GENERAL_RESOLVERS = RESOLVERS_MAX // 4
+    # Only so many resolver threads take work that is likely to fail, and so many take work that no
+    # traffic waits for. So neither kind can hold up what is more urgent.
+    RETRY_RESOLVERS = RESOLVERS_MAX // 4
+    GENERAL_RESOLVERS = RESOLVERS_MAX // 2
 
 
 cdef void signal_data_path(ControlThread* control) noexcept nogil:
@@ -49,8 +50,14 @@ cdef void finish_item(ControlThread* control, WorkItem* item) noexcept nogil:
     signal_data_path(control)
 
 
-cdef void run_item(ControlThread* control, WorkItem* item) noexcept nogil:
+cdef void prepare_item(WorkItem* item) noexcept nogil:
     item.not_before_ns = 0
+    if item.prepare != NULL:
+        item.prepare(item)
+
+
+cdef void run_item(ControlThread* control, WorkItem* item) noexcept nogil:
+    prepare_item(item)
     item.run(item)
     # An item that ended the wire never completes, so that its work cannot count as done.
     if control.fault.code == OK:
@@ -88,7 +95,7 @@ cdef void* resolver_main(void* argument) noexcept nogil:
 cdef void start_resolver(ControlThread* control, Resolver* resolver) noexcept nogil:
     resolver.control = control
     resolver.done = 0
-    resolver.item.prepare(resolver.item)
+    prepare_item(resolver.item)
     if thread_start(&resolver.thread, "uccl-py-resolve", resolver_main, resolver) != 0:
         resolver_main(resolver)
         resolver.item = NULL
@@ -113,7 +120,8 @@ cdef void schedule_resolvers(ControlThread* control) noexcept nogil:
             continue
         resolver.item = take_item(
             control, PRIORITY_FIRST_AH,
-            PRIORITY_RETRY_AH if i < GENERAL_RESOLVERS else PRIORITY_FIRST_AH)
+            PRIORITY_RETRY_AH if i < RETRY_RESOLVERS
+            else PRIORITY_MORE_CONNECTS if i < GENERAL_RESOLVERS else PRIORITY_FIRST_CONNECT)
         more = resolver.item != NULL
         if more:
             start_resolver(control, resolver)

@@ -2,7 +2,7 @@
 
 #include "state.h"
 
-enum { GIDS = 4, NEIGHBOUR_MICROSECONDS = 1000000 };
+enum { GIDS = 4 };
 enum { TABLE_BYTES = offsetof(struct verbs_context, context) };
 
 struct world *world;
@@ -48,6 +48,7 @@ struct ibv_context *ibv_open_device(struct ibv_device *device) {
     c->event_writer = ends[1];
     c->nic = &world->nics[device - devices];
     c->gid_index = c->nic->gid_index;
+    c->next_key = (device - devices) << 24;  // so that one NIC's keys never fit another
     if (c->nic->extended) offer_extended_verbs(table);
     return &c->context;
 }
@@ -77,6 +78,7 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *limits
 int ibv_query_port(struct ibv_context *context, uint8_t port, struct _compat_ibv_port_attr *out) {
     struct ibv_port_attr *found = (struct ibv_port_attr *)out;
     struct nic *nic = NIC(context);
+    if (nic->removed) return EIO;
     found->state = nic->down ? IBV_PORT_DOWN : IBV_PORT_ACTIVE;
     found->active_mtu = IBV_MTU_4096;
     found->gid_tbl_len = GIDS;
@@ -129,8 +131,12 @@ int resolve(struct nic *nic, const struct ibv_ah_attr *given, struct av *av) {
         return EINVAL;
     *av = (struct av){*given, target->mac};
     if (nic->infiniband) return 0;
-    if (target->silent) return usleep(NEIGHBOUR_MICROSECONDS), ETIMEDOUT;
-    return 0;
+    if (!target->silent && target->rail == nic->rail) return 0;
+    nic->resolving++;
+    int64_t since = clock_ns();
+    while (clock_ns() - since < (target->silent ?: target->rail != nic->rail) * 1000000000)
+        usleep(10000);
+    return nic->resolving--, ETIMEDOUT;
 }
 
 struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *given) {

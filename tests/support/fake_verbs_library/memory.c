@@ -71,6 +71,7 @@ struct ibv_mr *ibv_reg_mr_iova2(
     uint64_t end = find_protection(at, protection);
     bool on_gpu = protection[0] == '-';
     if (nic->register_error) return fail_with(nic->register_error);
+    if (nic->removed) return fail_with(EIO);
     if (length == 0) return fail_with(EINVAL);
     // nvidia-peermem pins within one of the GPU's mappings.
     if (!protection[0] || (on_gpu && (!nic->peermem || at + length > end))
@@ -97,6 +98,7 @@ struct ibv_mr *ibv_reg_mr(struct ibv_pd *pd, void *start, size_t length, int acc
 struct ibv_mr *ibv_reg_dmabuf_mr(
     struct ibv_pd *pd, uint64_t offset, size_t length, uint64_t at, int fd, int access) {
     struct nic *nic = NIC(pd->context);
+    if (nic->removed) return fail_with(EIO);
     if (!nic->dmabuf) return fail_with(EOPNOTSUPP);
     if (fd < 0) return fail_with(EBADF);
     if (nic->register_error) return fail_with(nic->register_error);
@@ -112,6 +114,7 @@ struct ibv_mr *ibv_reg_dmabuf_mr(
 int ibv_dereg_mr(struct ibv_mr *mr) {
     LOCKED(mr->context);
     struct mr *r = (struct mr *)mr;
+    if (c->nic->removed) return EIO;
     if (c->nic->deregister_error) return c->nic->deregister_error;
     c->regions[mr->lkey % SLOTS] = NULL;
     c->users--;

@@ -13,15 +13,11 @@ static struct sockaddr_un address_of(int id) {
     return address;
 }
 
-bool emit(struct context *c, struct qp *q, const struct av *av, struct message *m) {
-    struct sockaddr_un to = address_of(m->to >> SLOT_BITS);
-    m->from = q->qp.qp_num;
-    m->av = *av;
-    m->source = gid_of(c->nic, av->given.grh.sgid_index - c->gid_index);
-    m->source_lid = c->nic->lid;
-    m->pkey = pkey(c->nic, q->attributes.pkey_index);
-    return sendto(c->socket, m, sizeof *m + m->length, 0, (void *)&to, sizeof to) >= 0
-           || errno != EAGAIN;
+// Whether a message gets between this NIC and the switch. One to the NIC itself need not.
+static bool crosses_link(struct nic *nic, const struct message *m) {
+    if (nic->cut) return false;
+    if (m->kind == REQUEST && nic->cut_after > 0 && --nic->cut_after == 0) nic->cut = true;
+    return true;
 }
 
 static bool is_addressed_here(const struct nic *nic, const struct message *m) {
@@ -32,6 +28,19 @@ static bool is_addressed_here(const struct nic *nic, const struct message *m) {
     return given->dlid == nic->lid && (named || !(nic->grh_required || given->is_global));
 }
 
+bool emit(struct context *c, struct qp *q, const struct av *av, struct message *m) {
+    struct sockaddr_un to = address_of(m->to >> SLOT_BITS);
+    m->from = q->qp.qp_num;
+    m->av = *av;
+    m->source = gid_of(c->nic, av->given.grh.sgid_index - c->gid_index);
+    m->source_lid = c->nic->lid;
+    m->pkey = pkey(c->nic, q->attributes.pkey_index);
+    m->source_nic = c->nic - world->nics;
+    if (!is_addressed_here(c->nic, m) && !crosses_link(c->nic, m)) return true;
+    return sendto(c->socket, m, sizeof *m + m->length, 0, (void *)&to, sizeof to) >= 0
+           || errno != EAGAIN;
+}
+
 // Keys match in their low bits, and one of the two must be a full member's.
 static bool share_partition(uint16_t a, uint16_t b) {
     return (a & 0x7fff) == (b & 0x7fff) && (a | b) & 0x8000;
@@ -39,6 +48,8 @@ static bool share_partition(uint16_t a, uint16_t b) {
 
 static void take(struct context *c, struct message *m) {
     struct qp *q = qp_of(c, m->to);
+    const struct nic *source = &world->nics[m->source_nic];
+    if (source != c->nic && (source->rail != c->nic->rail || !crosses_link(c->nic, m))) return;
     if (!q || (q->qp.state != IBV_QPS_RTR && q->qp.state != IBV_QPS_RTS)
         || !is_addressed_here(c->nic, m)
         || !share_partition(m->pkey, pkey(c->nic, q->attributes.pkey_index))
@@ -62,7 +73,8 @@ static void apply_controls(struct context *c) {
         raise_event(c, (c->down = !c->down) ? IBV_EVENT_PORT_ERR : IBV_EVENT_PORT_ACTIVE, 0);
     if (c->gid_index != nic->gid_index)
         c->gid_index = nic->gid_index, raise_event(c, IBV_EVENT_GID_CHANGE, 0);
-    if (nic->failed && !c->failed)
+    if (nic->cq_error) nic->cq_error = false, raise_event(c, IBV_EVENT_CQ_ERR, 0);
+    if ((nic->failed || nic->removed) && !c->failed)
         c->failed = c->down = true, raise_event(c, IBV_EVENT_DEVICE_FATAL, 0);
 }
 

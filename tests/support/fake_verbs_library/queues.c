@@ -11,7 +11,8 @@ static void command(struct ibv_context *context, int type) {
     struct nic *nic = NIC(context);
     char name[16];
     prctl(PR_GET_NAME, name);
-    nic->commands_by_callers += type == IBV_QPT_RC && strcmp(name, "uccl-py-verbs") != 0;
+    nic->commands_by_callers +=
+        type == IBV_QPT_RC && strcmp(name, "uccl-py-verbs") && strcmp(name, "uccl-py-resolve");
     if (nic->command_microseconds) usleep(nic->command_microseconds);
 }
 
@@ -32,6 +33,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *pd, struct ibv_qp_init_attr *wanted)
     const struct ibv_qp_cap *cap = &wanted->cap;
     size_t pinned = REQUEST_BYTES * (2 * cap->max_send_wr + cap->max_recv_wr);
     uint32_t slot = 0;
+    if (c->nic->removed) return fail_with(EIO);
     if (wanted->qp_type == IBV_QPT_RC && c->nic->create_error)
         return fail_with(c->nic->create_error);
     if (cap->max_inline_data > c->nic->max_inline || cap->max_send_sge > 2
@@ -101,7 +103,7 @@ int ibv_modify_qp(struct ibv_qp *qp, struct ibv_qp_attr *given, int attr_mask) {
     command(qp->context, qp->qp_type);
     int error = attr_mask & IBV_QP_AV ? resolve(NIC(qp->context), &given->ah_attr, &av) : 0;
     LOCKED(qp->context);
-    if (error) return error;
+    if (error || c->nic->removed) return error ?: EIO;
     if (state == IBV_QPS_ERR && c->nic->destroy_error) return c->nic->destroy_error;
     if (attr_mask != (IBV_QP_STATE | required_mask(qp->qp_type == IBV_QPT_RC, state))
         || (state != IBV_QPS_RESET && state != IBV_QPS_ERR && state != qp->state + 1)
@@ -119,6 +121,7 @@ int ibv_destroy_qp(struct ibv_qp *qp) {
     command(qp->context, qp->qp_type);
     LOCKED(qp->context);
     struct qp *q = (struct qp *)qp;
+    if (c->nic->removed) return EIO;
     if (qp->qp_type == IBV_QPT_RC && c->nic->destroy_error) return c->nic->destroy_error;
     require(!q->events, "destroying a queue pair waits for its events to be acknowledged");
     discard_wqes(c, q);

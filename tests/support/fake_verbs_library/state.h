@@ -38,7 +38,7 @@ struct av { struct ibv_ah_attr given; int64_t mac; };
 // time.
 struct message {
     struct node node;
-    int kind, opcode, status;
+    int kind, opcode, status, source_nic;
     uint32_t to, from, psn, key, immediate, length, qkey;
     uint16_t source_lid, pkey;
     uint64_t address;
