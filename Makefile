@@ -15,7 +15,7 @@ MAKEFLAGS += --no-print-directory
 unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: build fuzz soak demo test lint test-host test-soft-roce test-nccl-releases clean
-.PHONY: test-plans wheel dist test-dist lint-deploy
+.PHONY: test-plans test-flaps wheel dist test-dist lint-deploy
 .PHONY: stage-packages stage-frameworks stage-compile
 ifndef OVERLAP
 .NOTPARALLEL:
@@ -78,6 +78,11 @@ build/nccl-releases/%: | .venv/.ready
 
 test-plans: build
 	UCCL_TEST_EVERY_SIZE=1 $(BIN)/pytest tests/scheduler $(PYTEST_FLAGS)
+
+# Without malloc's per-thread caches, which would look like a leak as they filled.
+test-flaps: build
+	UCCL_TEST_FLAPS=100 GLIBC_TUNABLES=glibc.malloc.tcache_count=0 \
+		$(BIN)/pytest tests/wire/test_ports.py -k flaps $(PYTEST_FLAGS)
 
 # Ten minutes for each target, and twenty for the soak. Both run briefly in `make test`.
 fuzz: build

@@ -5,6 +5,7 @@ other's. Ranks are threads, because starting a process is slow under emulation.
 """
 
 import contextlib
+import itertools
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -20,7 +21,9 @@ from soft_roce.rig import (
     TOOLS,
     eventually,
     kernel_queue_pairs,
+    only_peer,
     open_flow,
+    rc_qp_numbers,
     shell,
     transfer,
 )
@@ -113,6 +116,7 @@ def test_job__a_communicator_that_spans_rails_moves_to_one(wire, capfd):
 @pytest.mark.usefixtures("isolated")
 def test_plugin__uses_both_rails_and_names_a_connection_across_them(wire, monkeypatch):
     settings = {"WIRE": wire, "HCA": "rxe_h", "CONNECT_TIMEOUT": "2", "PATHS": "2"}
+    settings["FAILOVER"] = "off"  # or a spare on the other rail would make the connection
     for name, value in settings.items():
         monkeypatch.setenv(f"UCCL_PY_{name}", value)
     with contextlib.ExitStack() as stack:
@@ -194,6 +198,110 @@ def test_bond__every_member_carries_traffic(engine):
         shell("rdma link delete lag")
         ip("rule delete priority 11", "rule delete priority 21", "link delete lag")
         ip(*(f"link delete {name}" for name in members))
+
+
+# ---- Striping and failover
+
+
+@contextlib.contextmanager
+def cut(host, how):
+    """Cuts a NIC off at its switch. Unless the link goes down, the NIC is not told."""
+    leaf, port = f"leaf{host % 2}", f"host{host}"
+    if how == "down":
+        change, undo = (f"link set {port} {state}" for state in ("down", "up"))
+    else:
+        ends = (f"iif {port}", f"to 10.{host % 2}.{host}.1")
+        change, undo = (
+            "\n".join(f"rule {verb} {end} blackhole" for end in ends) for verb in ("add", "delete")
+        )
+    with changed(leaf, change, undo):
+        yield
+
+
+class Job:
+    """A rank on each host, which makes one AllReduce after another and checks them."""
+
+    def __init__(self, wire, device):
+        self.wire, self.device, self.calls = wire, device, 0
+        self.comms, self.ending = [None, None], False
+
+    def rank(self, index, port):
+        settings = {"wire": self.wire, "device": self.device, "hca": HOSTS[index], "paths": 2}
+        with uccl_py.Communicator(index, 2, port=port, **settings) as comm:
+            self.comms[index] = comm
+            for call in itertools.count():
+                values = np.arange(COUNT) + call
+                total = comm.all_reduce(np.append(values * (1 + index), self.ending))
+                assert np.array_equal(total[:-1], 3 * values)
+                self.calls = call
+                if total[-1]:
+                    return
+
+    @contextlib.contextmanager
+    def running(self):
+        with reserved_port() as port, ThreadPoolExecutor(2) as pool:
+            self.ranks = [pool.submit(self.rank, index, port) for index in range(2)]
+            try:
+                self.reach(lambda: all(self.comms))
+                yield self
+            finally:
+                self.ending = True
+                for rank in self.ranks:
+                    rank.result()
+
+    def reach(self, condition):
+        """Waits for the condition, and then for a whole call that starts after it."""
+        eventually(lambda: any(rank.done() for rank in self.ranks) or condition())
+        calls = self.calls
+        eventually(lambda: any(rank.done() for rank in self.ranks) or self.calls > calls + 1)
+        assert not any(rank.done() for rank in self.ranks)
+
+    def routes(self):
+        """Each rank's routes, as the numbers of their NICs."""
+        return [
+            sorted(
+                (NICS.index(route["device"]), int(route["address"].split(".")[2]))
+                for route in only_peer(comm)["routes"]
+            )
+            for comm in self.comms
+        ]
+
+    def uses(self, nic):
+        return any(nic in route for routes in self.routes() for route in routes)
+
+
+def spares_have_rc_qps():
+    return any(map(rc_qp_numbers, NICS[1::2]))
+
+
+@on_each_wire
+@pytest.mark.parametrize("apart", [False, True], ids=["joined", "isolated"])
+def test_striping__uses_both_nics_and_outlives_one(wire, apart, request):
+    if apart:
+        request.getfixturevalue("isolated")
+    both = [[(0, 2), (1, 3)], [(2, 0), (3, 1)]]
+    with Job(wire, "all").running() as job:
+        job.reach(lambda: job.routes() == both)
+        with cut(0, "silent"):
+            job.reach(lambda: not job.uses(0))
+        job.reach(lambda: job.routes() == both)
+        before = {name: bytes_sent(name) for name in NICS}
+        job.reach(lambda: all(bytes_sent(name) > then + COUNT for name, then in before.items()))
+
+
+@on_each_wire
+def test_failover__from_either_end_or_both_and_back(wire):
+    usual = [[(0, 2)], [(2, 0)]]
+    with Job(wire, 0).running() as job:
+        assert job.routes() == usual
+        assert not spares_have_rc_qps()
+        for nics, how in [([0], "silent"), ([2], "down"), ([0, 2], "silent")]:
+            with contextlib.ExitStack() as stack:
+                for nic in nics:
+                    stack.enter_context(cut(nic, how))
+                job.reach(lambda nics=nics: not any(map(job.uses, nics)))
+            job.reach(lambda: job.routes() == usual)
+        job.reach(lambda: not spares_have_rc_qps())
 
 
 # ---- uccl-bench doctor

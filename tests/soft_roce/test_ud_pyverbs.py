@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.soft_roce, pytest.mark.usefixtures("guest")]
 
 HANDLE = struct.Struct("<IBBxxQQ16sIxxxx48s")
 HEADER = struct.Struct("<BBBBIQIHxxBx")
-HELLO = struct.Struct("<QQQIII16sIxxxx48sBxxx")
+HELLO = struct.Struct("<QQQIII16sIxxxx48sBBBB")
 CONTROL = struct.Struct("<QIIIIIIIIHHHBBB")
 DATA = struct.Struct("<QIII")
 ECHO = struct.Struct("<IIBB")
@@ -23,6 +23,7 @@ KIND_HELLO, KIND_WELCOME, KIND_RESET, KIND_CONTROL, KIND_DATA = range(1, 6)
 FLAG_CANCELLED, ECHO_PROBE, ECHO_MARKED = 4, 1, 2
 ECN_CAPABLE, ECN_CONGESTED = 2, 3
 WIRE_UD, OUR_ENGINE, OUR_SESSION = 2, 0x1111, 0x2222
+ONE_PORT = [1, 1]  # in all, and striped
 
 Packet = namedtuple("Packet", "traffic_class kind session body")
 
@@ -59,7 +60,7 @@ class Client:
 
     def handshake(self):
         identity = (OUR_ENGINE, OUR_SESSION, 1, 0, 2048, 2048, self.gid, self.qpn, b"pyverbs")
-        self.send(KIND_HELLO, self.engine, HELLO.pack(*identity, WIRE_UD))
+        self.send(KIND_HELLO, self.engine, HELLO.pack(*identity, WIRE_UD, *ONE_PORT, 0))
         return self.expect(KIND_WELCOME)
 
     def echo_flags(self, sequence):
@@ -95,10 +96,11 @@ def test_pyverbs__exchanges_packets_with_the_engine(engine, gid_index):
 
         # One hello is enough: the welcome waits in the AH cache's backlog.
         welcome = client.handshake()
-        identity, session, _, _, packet_bytes, _, gid, qpn, _, wire = HELLO.unpack(welcome.body)
+        hello = HELLO.unpack(welcome.body)
+        identity, session, _, _, packet_bytes, _, gid, qpn, _, wire, *ports, _ = hello
         assert (welcome.session, welcome.traffic_class) == (OUR_SESSION, 192 | ECN_CAPABLE)
         assert (identity, gid, qpn) == (client.engine, client.gid, client.engine_qpn)
-        assert (packet_bytes, wire) == (4096, WIRE_UD)
+        assert (packet_bytes, wire, ports) == (4096, WIRE_UD, ONE_PORT)
         assert (only_peer(endpoint)["name"], only_peer(endpoint)["chunk_bytes"]) == (
             "pyverbs",
             1920,

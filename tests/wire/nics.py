@@ -1,11 +1,12 @@
 """What the tests on the stand-in for verbs share."""
 
 import itertools
+import os
 
 import uccl_py
 from nccl.contract.connections import connect, until
 from nccl.contract.setups import Setup, under
-from support.fake_verbs import PROFILES, GpuMemory
+from support.fake_verbs import PROFILES, FakeVerbs, GpuMemory
 from uccl_bench.nccl.proxy_emulator.net import CUDA, Buffer
 
 SIZE = 4 << 20
@@ -20,6 +21,14 @@ def on(*profiles):
         Setup("direct" if name in DIRECT else "ud", stand_in=True, profile=name)
         for name in profiles or PROFILES
     )
+
+
+def more_nics(rig, count, **options):
+    """Replaces the rig's two NICs, before anything has used them."""
+    (rig.folder / "more").mkdir()
+    rig.verbs = FakeVerbs(rig.folder / "more", count, profile=rig.setup.profile, **options)
+    os.environ.update(rig.verbs.environment())
+    return rig.verbs.nics
 
 
 def endpoint(nic, wire="auto", **settings):

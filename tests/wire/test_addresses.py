@@ -8,16 +8,7 @@ import uccl_py
 from nccl.contract import network
 from nccl.contract.connections import carry, drive, until
 from soft_roce.rig import only_peer, open_flow, transfer
-from support.fake_verbs import FakeVerbs
-from wire.nics import DIRECT, GpuLink, endpoint, logged, on, start
-
-
-def more_nics(rig, count):
-    """Replaces the rig's two NICs, before anything has used them."""
-    (rig.folder / "more").mkdir()
-    rig.verbs = FakeVerbs(rig.folder / "more", count, profile=rig.setup.profile)
-    os.environ.update(rig.verbs.environment())
-    return rig.verbs.nics
+from wire.nics import DIRECT, GpuLink, endpoint, logged, more_nics, on, start
 
 
 @on()

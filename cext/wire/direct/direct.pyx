@@ -25,7 +25,7 @@ from cext.wire.profiles cimport (
     DIRECT_PIPE_DEPTH, DIRECT_PIPE_DEPTH_MAX, DIRECT_PIPES_INFINIBAND, DIRECT_PIPES_PER_PEER,
     DIRECT_RECV_SLOTS, DIRECT_SEND_SLOTS, DIRECT_STALL_NS)
 from cext.wire.ud.ud cimport ud_destroy, ud_start
-from cext.wire.ud.ud_packets cimport ud_drain_sends
+from cext.wire.ud.ud_packets cimport ud_begin_close
 from cext.wire.ud.ud_state cimport Ud
 from cext.wire.verbs.completion_queue cimport cq_create, cq_describe, cq_destroy
 from cext.wire.verbs.verbs cimport ACCESS_RELAXED_ORDERING
@@ -222,7 +222,7 @@ cdef void destroy(Direct* direct) noexcept nogil:
 
 
 cdef void close_wire(Wire* wire) noexcept nogil:
-    ud_drain_sends(<Ud*>wire)
+    ud_begin_close(<Ud*>wire)
     destroy(<Direct*>wire)
 
 

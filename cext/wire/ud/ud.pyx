@@ -15,7 +15,7 @@ from cext.wire.profiles cimport UD_JITTER_NS, UD_PATHS, UD_REFILL_NS
 from cext.wire.sockets cimport (
     EPOLL_CLOEXEC, EPOLL_CTL_ADD, EPOLLIN, epoll_create1, epoll_ctl, epoll_event)
 from cext.wire.ud.ud_packets cimport (
-    ud_arm, ud_drain_sends, ud_init_data_path, ud_receive, ud_transmit)
+    ud_arm, ud_begin_close, ud_init_data_path, ud_receive, ud_transmit)
 from cext.wire.ud.ud_state cimport (
     RECV_BATCH, RECV_SLOT_BYTES, RECV_SLOTS_MAX, SEND_SLOT_BYTES, SEND_SLOTS_MAX)
 from cext.wire.verbs.ah_cache cimport AhCache, ah_cache_destroy
@@ -242,7 +242,7 @@ cdef public void ud_destroy(Ud* ud) noexcept nogil:
 
 
 cdef void close_wire(Wire* wire) noexcept nogil:
-    ud_drain_sends(<Ud*>wire)
+    ud_begin_close(<Ud*>wire)
     ud_destroy(<Ud*>wire)
 
 

@@ -10,7 +10,8 @@ from cext.wire.verbs.completion_queue cimport Completions
 # Prepares the send slots and the AH cache, and posts every receive slot. The QPs must exist.
 cdef extern int ud_init_data_path(Ud* ud, Fault* fault) noexcept nogil
 # Waits briefly for posted sends to leave, since the last packets tell peers that we are closing.
-cdef extern void ud_drain_sends(Ud* ud) noexcept nogil
+# The wires of a bundle must close in the order of their ports.
+cdef extern void ud_begin_close(Ud* ud) noexcept nogil
 
 # Wire.receive, Wire.transmit and Wire.arm
 cdef extern int ud_receive(Wire* wire, Core* core, Fault* fault) noexcept nogil

@@ -11,7 +11,7 @@ from cext.base.check cimport check
 from cext.base.clock cimport clock_ns
 from cext.base.fault cimport E_DEVICE, OK, fault_set
 from cext.base.log cimport LOG_WARN, log_write
-from cext.base.threads cimport atomic_get
+from cext.base.threads cimport atomic_get, atomic_set
 from cext.core.api cimport (
     OUTAGE_BYTES, Arrival, core_departed, core_receive, core_transmit, packet_may_end_flows)
 from cext.core.packet cimport Address
@@ -378,10 +378,19 @@ cdef public int ud_init_data_path(Ud* ud, Fault* fault) noexcept nogil:
     return post_all_recvs(ud, fault)
 
 
-cdef public void ud_drain_sends(Ud* ud) noexcept nogil:
+cdef void stop_resolving(Wire** wires) noexcept nogil:
+    # Each wire waits for its resolvers as it closes, so the later ones must not start any more.
+    while wires[0] != NULL:
+        atomic_set(&(<Ud*>wires[0]).control.stopping, 1)
+        wires += 1
+
+
+cdef public void ud_begin_close(Ud* ud) noexcept nogil:
     cdef int64_t deadline_ns = clock_ns() + DRAIN_NS
     cdef uint32_t inflight = ud.send_slots - ud.free_count
     cdef ibv_wc wc
+    if ud.wire.siblings != NULL:
+        stop_resolving(ud.wire.siblings + ud.wire.port)
     while inflight > 0 and not atomic_get(&ud.control.dead) and clock_ns() < deadline_ns:
         if ibv_poll_cq(ud.cq.cq, 1, &wc) <= 0:
             usleep(DRAIN_POLL_US)

@@ -157,6 +157,7 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *given) {
 
 int ibv_destroy_ah(struct ibv_ah *ah) {
     LOCKED(ah->context);
+    if (c->nic->removed) return EIO;
     require(!AH(ah)->destroyed, "an address handle was destroyed twice");
     require(!AH(ah)->sends, "an address handle was destroyed before its sends completed");
     AH(ah)->destroyed = true;
