@@ -98,6 +98,7 @@ COUNTERS = (
     "queues",  # QPs, CQs and SRQs that exist now
     "ahs",  # address handles that exist now
     "ah_attempts",
+    "ah_heap_bytes",  # that the stand-in keeps for all the address handles that it has made
     "resolving",  # calls that are waiting now for an address that will not resolve
     "commands_by_callers",  # calls on RC QPs by any thread but the control thread and its resolvers
     "datagrams",

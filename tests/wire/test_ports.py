@@ -281,11 +281,11 @@ class MallocInfo(ctypes.Structure):
     ]
 
 
-def heap_bytes():
+def heap_bytes(nics):
     mallinfo2 = ctypes.CDLL(None).mallinfo2
     mallinfo2.restype = MallocInfo
     info = mallinfo2()
-    return info.used + info.mapped
+    return info.used + info.mapped - sum(nic.ah_heap_bytes for nic in nics)
 
 
 @on("mlx5")
@@ -313,10 +313,11 @@ def test_flaps__leak_nothing(rig):
 
         kinds = itertools.cycle([([0], "cut"), ([2], "down"), ([0, 2], "cut")])
         flap(3)
-        held, heap = holdings(), heap_bytes()
+        held, heap = holdings(), heap_bytes(nics)
         flap(FLAPS)
         until(lambda: holdings() == held)
         until(lambda: max(nic.ahs for nic in nics) <= 2 * 32)  # of each path, to each port
-        assert heap_bytes() - heap < 64 << 10
+        grown = heap_bytes(nics) - heap
+        assert grown < 64 << 10
         assert sender.stats()["failbacks"] >= 3 + FLAPS
     assert not any(nic.regions or nic.queues or nic.ahs for nic in nics)

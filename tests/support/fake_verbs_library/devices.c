@@ -1,5 +1,7 @@
 // Devices, their ports and addresses.
 
+#include <malloc.h>
+
 #include "state.h"
 
 enum { GIDS = 4 };
@@ -152,6 +154,7 @@ struct ibv_ah *ibv_create_ah(struct ibv_pd *pd, struct ibv_ah_attr *given) {
     made->av = av;
     push(&c->ahs, made);
     c->users++, nic->ahs++;
+    nic->ah_heap_bytes += malloc_usable_size(made) + sizeof(size_t);
     return &made->ah;
 }
 
