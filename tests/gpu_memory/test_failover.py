@@ -1,5 +1,6 @@
 """AllReduce on GPU memory between two hosts with two NICs each, while NICs fail."""
 
+import itertools
 import threading
 
 import numpy as np
@@ -36,12 +37,12 @@ class Rank:
         (peer,) = self.comm.stats()["peers"]
         return sorted((route["device"], route["address"]) for route in peer["routes"])
 
-    def reduce_through(self, nics, fault):
-        """Cuts the first NIC in the middle of a call, and then gives them all the fault."""
+    def reduce_through(self, nics, *faults):
+        """Cuts the first NIC in the middle of a call, and then gives them all the faults."""
 
         def follow():
             eventually(lambda: nics[0].cut)
-            for nic in nics:
+            for nic, fault in itertools.product(nics, faults):
                 setattr(nic, fault, 1)
 
         follower = threading.Thread(target=follow)
@@ -115,14 +116,14 @@ def test_cut__of_one_stripe_on_isolated_rails(machine, where, fault):
     assert "cannot reach" not in machine.log()
 
 
-@pytest.mark.parametrize("fault", ["failed", "removed"])
+@pytest.mark.parametrize("faults", [["failed"], ["failed", "removed"]], ids=["fatal", "removed"])
 @pytest.mark.parametrize("device", [0, "all"])
-def test_dead_device__is_outlived(machine, device, fault):
+def test_dead_device__is_outlived(machine, device, faults):
     machine.equip("peermem", 4)
 
     def body(rank):
         rank.reduce()
-        rank.reduce_through(machine.nics[:1], fault)
+        rank.reduce_through(machine.nics[:1], *faults)
         rank.array = Tensor(machine.cuda, np.zeros(COUNT, np.int32))  # a new registration
         rank.reduce()
 

@@ -49,7 +49,7 @@ CONTROLS = (
     "dmabuf",
     "down",
     "failed",  # the device dies, and never comes back
-    "removed",  # it dies, and calls that would go to its kernel driver fail
+    "removed",  # calls that would go to its kernel driver fail; `failed` gives the event
     "cq_error",  # it reports once that a CQ has overrun, and works on
     "cut",  # what it sends to other NICs, and they to it, vanishes with no event
     "cut_after",  # it is cut once this many more RC requests have left or reached it

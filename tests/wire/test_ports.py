@@ -31,10 +31,6 @@ def ports(endpoint):
     return [port["device"] for port in endpoint.stats()["ports"]]
 
 
-def routes(endpoint):
-    return [route["device"] for route in only_peer(endpoint)["routes"]]
-
-
 def transfer_until(flow, condition, size=300_000):
     sizes = itertools.count(size)
     until(lambda: transfer(flow, next(sizes)) or condition())
@@ -176,7 +172,8 @@ def test_cut__a_message_goes_on_by_the_spare(rig, victims):
         for index in victims:
             nics[index].cut = 1
         transfer(flow, SIZE + 1)
-        assert routes(sender) == ["fake1"] or victims == [2]
+        (route,) = only_peer(sender)["routes"]
+        assert route["device"] == "fake1" or 0 not in victims
         assert only_peer(sender)["on_spare"]
         nics[0].cut = nics[2].cut = 0
         transfer_until(flow, lambda: not only_peer(sender)["on_spare"])
@@ -208,19 +205,16 @@ def test_late_write__on_the_dead_port_lands_only_without_the_fence(rig, fence):
 @on("mlx5")
 def test_fence__does_not_wait_for_an_address_on_the_dead_link(rig):
     nics = more_nics(rig, 4)
-    with host(0, "all", qps_per_peer=8) as sender, host(1, "all") as receiver:
+    with host(0, "all", qp_timeout=LONG_QP_TIMEOUT) as sender, host(1, "all") as receiver:
         flow = open_flow(sender, receiver)
         transfer_until(flow, lambda: nics[2].writes and nics[3].writes, SIZE)
-        nics[1].silent, nics[3].held_spines = 10 * TIMEOUT, ALL_SPINES
-
-        def cut_while_connecting():
-            # A pipe that stalls is replaced, and fake3 then waits to connect the new one.
-            until(lambda: nics[3].resolving)
-            nics[1].cut = nics[3].cut = 1
-
+        nics[1].silent = 10 * TIMEOUT
         try:
-            transfer(flow, SIZE, cut_while_connecting)
-            until(lambda: 0 < nics[3].resolving >= nics[3].rc_qps)
+            # A flow the other way leaves fake3 waiting to connect a pipe.
+            transfer_until(open_flow(receiver, sender), lambda: nics[3].resolving, SIZE)
+            nics[3].cut_after = 1
+            transfer_until(flow, lambda: nics[3].cut, SIZE)
+            assert nics[3].resolving
         finally:
             nics[1].silent = 0
 

@@ -74,7 +74,7 @@ static void apply_controls(struct context *c) {
     if (c->gid_index != nic->gid_index)
         c->gid_index = nic->gid_index, raise_event(c, IBV_EVENT_GID_CHANGE, 0);
     if (nic->cq_error) nic->cq_error = false, raise_event(c, IBV_EVENT_CQ_ERR, 0);
-    if ((nic->failed || nic->removed) && !c->failed)
+    if (nic->failed && !c->failed)
         c->failed = c->down = true, raise_event(c, IBV_EVENT_DEVICE_FATAL, 0);
 }
 
