@@ -9,6 +9,7 @@ from fuzzing cimport Input
 cdef enum:
     FORGED_BYTES = 16384
 
-# Writes a packet from `peer` to `core` in the FORGED_BYTES of zeros, and returns its length.
+# Writes a packet from `peer` to `core` in the FORGED_BYTES of zeros, and returns its length. Sets
+# `port` to the one at which it is to arrive.
 cdef extern uint32_t forge(
-    Input* source, const State* state, const Peer* peer, char* packet) noexcept nogil
+    Input* source, const State* state, const Peer* peer, char* packet, uint32_t* port) noexcept nogil

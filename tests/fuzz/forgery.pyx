@@ -3,12 +3,14 @@ from libc.string cimport memcpy
 
 from cext.base.pool cimport Pool, pool_at
 from cext.core.packet cimport (
-    CHUNK_ALIGN, DATA_HEADER_BYTES, ECHO_PROBE, ECHO_SEGMENT, FRAME_ACCEPT, FRAME_CANCEL,
-    FRAME_CANCELLED, FRAME_CLOSE, FRAME_CTS, FRAME_DROPPED, FRAME_EAGER, FRAME_FENCE, FRAME_FENCED,
-    FRAME_JOIN, FRAME_OFFER, FRAME_OPEN, FRAME_OVERSIZE, KIND_CONTROL, KIND_DATA, KIND_HELLO,
-    KIND_RESET, KIND_WELCOME, PORTS_MAX, PROTOCOL_VERSION, Close, Control, Cts, Data, Eager, Echo,
-    Frame, Header, Hello, Offer, Open, Oversize, QpInfo, cts_bytes, hello_bytes)
+    CHUNK_ALIGN, DATA_HEADER_BYTES, ECHO_PROBE, ECHO_SEGMENT, FLAG_MOVED, FLAG_PROBE, FRAME_ACCEPT,
+    FRAME_CANCEL, FRAME_CANCELLED, FRAME_CLOSE, FRAME_CTS, FRAME_DROPPED, FRAME_EAGER, FRAME_FENCE,
+    FRAME_FENCED, FRAME_JOIN, FRAME_OFFER, FRAME_OPEN, FRAME_OVERSIZE, KIND_CONTROL, KIND_DATA,
+    KIND_HELLO, KIND_RESET, KIND_WELCOME, PIPES_MAX, PORTS_MAX, PROTOCOL_VERSION, Close, Control,
+    Cts, Data, Eager, Echo, Frame, Header, Hello, Offer, Open, Oversize, QpInfo, cts_bytes,
+    hello_bytes, pair_of)
 from cext.core.pipe.pipes cimport Pipe
+from cext.core.state cimport Route
 from fuzzing cimport take, take_bytes
 
 
@@ -19,6 +21,20 @@ cdef uint32_t near(Input* source, uint32_t expected) noexcept nogil:
     if step < -120:     # half a wrap away, where "before" and "after" meet
         return expected + 0x80000000u + <int8_t>take(source, 1) * take(source, 1)
     return expected + step if step < -100 or step > 80 else expected + step % 4
+
+
+cdef uint32_t mostly(Input* source, uint32_t expected) noexcept nogil:
+    # For a port, or a count of them. Otherwise it is another small number, or else any byte.
+    cdef uint8_t choice = take(source, 1)
+    return expected if choice < 176 else choice % (PORTS_MAX + 2) if choice < 248 else take(
+        source, 1)
+
+
+cdef const Route* any_route(Input* source, const Peer* peer) noexcept nogil:
+    cdef const Route* route = peer.lead
+    for _ in range(take(source, 1) % 4):
+        route = route.next if route.next != NULL else peer.routes
+    return route
 
 
 cdef uint64_t live_id(Input* source, const Pool* pool) noexcept nogil:
@@ -48,7 +64,9 @@ cdef uint32_t body_bytes(Input* source, int kind) noexcept nogil:
     return 0 if kind == FRAME_FENCE else take(source, 1)
 
 
-cdef char* forge_frame(Input* source, const State* state, Frame* frame) noexcept nogil:
+cdef char* forge_frame(
+    Input* source, const State* state, const Route* route, Frame* frame,
+) noexcept nogil:
     cdef char* body = <char*>(frame + 1)
     cdef uint64_t first
     cdef const Pipe* pipe
@@ -71,12 +89,17 @@ cdef char* forge_frame(Input* source, const State* state, Frame* frame) noexcept
         (<Cts*>body).memory %= 4
     elif frame.kind == FRAME_EAGER:
         (<Eager*>body).tag %= 2
+    elif frame.kind == FRAME_OFFER:
+        (<Offer*>body).sending_port = mostly(source, route.ends.pair % PORTS_MAX)
+        (<Offer*>body).receiving_port = mostly(source, route.port.index)
+        (<Offer*>body).index %= PIPES_MAX + 2
     return body + frame.length
 
 
 cdef char* forge_control(
-    Input* source, const State* state, const Peer* peer, Control* control,
+    Input* source, const State* state, const Route* route, Control* control,
 ) noexcept nogil:
+    cdef const Peer* peer = route.peer
     cdef Echo* echo = <Echo*>(control + 1)
     cdef uint8_t parts = take(source, 1)
     control.reply_session = peer.session.remote_id
@@ -84,8 +107,8 @@ cdef char* forge_control(
     control.acknowledged = near(source, peer.sequence.next - 3)
     control.segments_applied = near(source, <uint32_t>peer.control_tx.confirmed)
     control.close_barrier = near(source, peer.control_rx.close_barrier)
-    control.grant = near(source, peer.lead.allowance.granted + 2)
-    control.gap_ns = near(source, <uint32_t>peer.lead.window.gap_ns)
+    control.grant = near(source, route.allowance.granted + 2)
+    control.gap_ns = near(source, <uint32_t>route.window.gap_ns)
     control.clock_ns = near(source, <uint32_t>state.core.now_ns)
     control.segments_early = near(source, 0)
     control.eager_bytes = near(source, peer.send_queue.eager_allowance)
@@ -97,7 +120,7 @@ cdef char* forge_control(
     for _ in range(control.echoes):
         echo.flags = take(source, 1)
         echo.id = near(source, <uint32_t>(
-            peer.lead.ends.number if echo.flags & ECHO_PROBE else
+            route.ends.number if echo.flags & ECHO_PROBE else
             peer.control_tx.made if echo.flags & ECHO_SEGMENT else peer.sequence.next) - 1)
         echo.clock_ns = near(source, <uint32_t>state.core.now_ns)
         echo.path = take(source, 1) % 66
@@ -110,17 +133,17 @@ cdef char* forge_control(
         memcpy(end, &index, sizeof(index))
         end += sizeof(index)
     for _ in range(parts >> 5):
-        end = forge_frame(source, state, <Frame*>end)
+        end = forge_frame(source, state, route, <Frame*>end)
     return end
 
 
 cdef char* forge_data(
-    Input* source, const State* state, const Peer* peer, Data* data,
+    Input* source, const State* state, const Peer* peer, bint moved, Data* data,
 ) noexcept nogil:
     data.buffer = live_id(source, &state.requests.records)
     data.sequence = near(source, peer.sack.end)
     data.offset = near(source, 3)
-    data.delay_ns = near(source, 1000)
+    data.delay_ns = near(source, pair_of(mostly(source, 0), mostly(source, 0)) if moved else 1000)
     cdef uint32_t length = near(source, CHUNK_ALIGN * (take(source, 1) % 8))
     return <char*>(data + 1) + length % (
         state.core.config.packet_bytes - DATA_HEADER_BYTES + 1)
@@ -138,14 +161,21 @@ cdef char* forge_hello(
     hello.address = peer.session.ports.each[0]
     hello.wire = state.core.config.wire
     take_bytes(source, hello.name, take(source, 1) % (sizeof(hello.name) + 1))
-    hello.ports = near(source, 1) % (PORTS_MAX + 2)
-    hello.striped = near(source, 1)
-    return <char*>hello + hello_bytes(min(max(hello.ports, 1), PORTS_MAX))
+    hello.ports = mostly(source, peer.session.ports.count)
+    hello.striped = mostly(source, peer.session.ports.striped)
+    hello.round = near(source, peer.pairs.round)
+    cdef uint32_t ports = min(max(hello.ports, 1), PORTS_MAX)
+    cdef uint32_t i
+    for i in range(1, ports):
+        hello.others[i - 1] = peer.session.ports.each[mostly(source, i) % peer.session.ports.count]
+        hello.others[i - 1].rail = mostly(source, i)
+    return <char*>hello + hello_bytes(ports)
 
 
 cdef public uint32_t forge(
-    Input* source, const State* state, const Peer* peer, char* packet,
+    Input* source, const State* state, const Peer* peer, char* packet, uint32_t* port,
 ) noexcept nogil:
+    cdef const Route* route = any_route(source, peer)
     cdef Header* header = <Header*>packet
     cdef uint8_t choice = take(source, 1)
     cdef char* end = <char*>(header + 1)
@@ -155,17 +185,19 @@ cdef public uint32_t forge(
         KIND_HELLO if choice < 244 else KIND_WELCOME if choice < 252 else KIND_RESET)
     header.path = take(source, 1)
     header.flags = take(source, 1)
-    header.number = near(source, peer.lead.ends.newest_header + 1)
-    header.session = state.sessions.engine if header.kind == KIND_HELLO else peer.session.id
-    header.demand = near(source, peer.lead.grants.demand)
-    header.window = near(source, peer.lead.grants.window)
-    header.rivals = near(source, peer.lead.grants.rivals)
-    header.port_priority = near(source, 3)
+    header.number = near(source, route.ends.newest_header + 1)
+    cdef bint is_first = header.kind == KIND_HELLO and not header.flags & FLAG_PROBE
+    header.session = state.sessions.engine if is_first else peer.session.id
+    header.demand = near(source, route.grants.demand)
+    header.window = near(source, route.grants.window)
+    header.rivals = near(source, route.grants.rivals)
+    header.port_priority = mostly(source, route.ends.pair % PORTS_MAX) << 4 | near(source, 3) & 15
+    port[0] = mostly(source, route.port.index) % state.core.ports.count
     header.heard_path = near(source, 1)
     if header.kind == KIND_CONTROL:
-        end = forge_control(source, state, peer, <Control*>end)
+        end = forge_control(source, state, route, <Control*>end)
     elif header.kind == KIND_DATA:
-        end = forge_data(source, state, peer, <Data*>end)
+        end = forge_data(source, state, peer, header.flags & FLAG_MOVED, <Data*>end)
     elif header.kind != KIND_RESET:
         end = forge_hello(source, state, peer, <Hello*>end)
     return end - packet

@@ -57,7 +57,7 @@ cdef void attempt(Input* source) noexcept nogil:
 
 cdef public int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) noexcept nogil:
     cdef Input source = Input(data, size)
-    net_open(&net, take(&source, 1))
+    net_open(&net, take(&source, 2))
     for _ in range(ATTEMPTS_MAX):
         if source.left != 0:
             attempt(&source)

@@ -1,4 +1,5 @@
-# Three cores joined by a wire in memory, with or without pipes. No socket is ever opened.
+# Three cores joined by a wire in memory, with or without pipes, and with one to three ports each.
+# No socket is ever opened.
 #
 # What passes between TARGET and ROGUE waits in a queue, where the input may tamper with it.
 # BYSTANDER's packets are always delivered.
@@ -28,6 +29,8 @@ cdef struct Datagram:
     bint writes
     bint marked
     uint64_t address
+    uint32_t source_port
+    uint32_t to_port
 
 cdef struct Queue:
     Datagram datagrams[DATAGRAMS_MAX]
@@ -39,6 +42,7 @@ cdef struct Qp:
     uint32_t number
     uint32_t remote
     uint32_t unreleased     # chunks that the other end's NIC has acknowledged
+    uint32_t port
 
 cdef struct Transfer:
     Request* request
@@ -48,6 +52,7 @@ cdef struct Transfer:
 
 cdef struct Host:
     Core* core
+    uint32_t cut_ports      # a bit for each at which all between TARGET and ROGUE is lost
     Listener* listener
     Handle handle
     Flow* flows[FLOWS_MAX]
@@ -64,7 +69,7 @@ cdef struct Net:
     bint commands_held      # the wire is slow to make and close pipes
     bint commands_fail
 
-# The bits of `shape` choose the hosts' configuration.
+# The low byte of `shape` chooses the hosts' configuration, and the next their ports.
 cdef extern void net_open(Net* net, uint32_t shape) noexcept nogil
 # Closes everything, and requires that no record is left.
 cdef extern void net_close(Net* net) noexcept nogil

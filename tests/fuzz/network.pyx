@@ -6,11 +6,12 @@ from libc.string cimport memcmp, memcpy, memmove, memset
 from cext.base.fault cimport E_DEVICE, FAULT_TEXT_BYTES, OK, Fault, fault_set
 from cext.base.pool cimport Pool, pool_at
 from cext.core.api cimport (
-    Arrival, Buffer, Config, Packet, core_advance, core_close, core_create, core_departed,
-    core_destroy, core_dispatch, core_expire, core_explain, core_fail, core_listen, core_receive,
-    core_recv, core_release, core_send, core_transmit, core_unlisten)
+    Arrival, Buffer, Config, Packet, core_add_port, core_advance, core_close, core_create,
+    core_departed, core_destroy, core_dispatch, core_expire, core_explain, core_fail, core_listen,
+    core_receive, core_recv, core_release, core_send, core_transmit, core_unlisten)
 from cext.core.packet cimport (
-    DATA_HEADER_BYTES, MEMORY_DEVICE, NAME_BYTES, PACKET_BYTES_MIN, WIRE_DIRECT, WIRE_UDP, QpInfo)
+    DATA_HEADER_BYTES, MEMORY_DEVICE, NAME_BYTES, PACKET_BYTES_MIN, WIRE_DIRECT, WIRE_UDP, Address,
+    QpInfo)
 from cext.core.pipe_api cimport (
     QP_ACCEPT, QP_CONNECT, QP_DESTROY, QpCommand, core_dma_pending, core_dma_ticket,
     core_next_qp_command, core_pipe_released, core_qp_command_done)
@@ -28,6 +29,8 @@ cdef enum:
     STEP_NS = 5000
     PACKETS_PER_PASS_MAX = 20000
     POOL_BYTES = 16         # of a free record
+    HOST_BYTE = 15          # of an address; one more than the host's index
+    PORT_BYTE = 14
 
 
 cdef public void give_poisoned "__wrap_pool_give"(Pool* pool, void* record) noexcept nogil:
@@ -42,10 +45,17 @@ cdef public void* clear_poisoned(void* record, int value, size_t length) noexcep
     return memset(record, value, length)
 
 
+cdef void add_port(Core* core, bint spare) noexcept nogil:
+    cdef Address address = core.config.address
+    address.ip[PORT_BYTE] = address.rail = core.ports.count
+    core_add_port(core, &address, core.config.link_bits_per_ns, spare)
+
+
 cdef public void net_open(Net* net, uint32_t shape) noexcept nogil:
     cdef Config config
     cdef Fault fault
     cdef Host* host
+    cdef uint32_t ports = shape >> 8 if shape >> 14 != 0 else 0     # two bits for each host
     cdef int i
     memset(net, 0, sizeof(Net))
     memset(&config, 0, sizeof(config))
@@ -71,9 +81,13 @@ cdef public void net_open(Net* net, uint32_t shape) noexcept nogil:
         config.stall_ns = 20000000
     for i in range(HOSTS):
         host = &net.hosts[i]
-        config.address.ip[15] = config.address.port = config.seed[0] = i + 1
+        config.address.ip[HOST_BYTE] = config.address.port = config.seed[0] = i + 1
         snprintf(config.name, NAME_BYTES, "host%d", i)
         host.core = core_create(&config, net.now_ns)
+        if ports >> 2 * i & 1:
+            add_port(host.core, False)
+        if ports >> 2 * i & 2:
+            add_port(host.core, True)
         core_listen(host.core, &host.listener, &host.handle, &fault)
 
 
@@ -82,25 +96,26 @@ cdef Qp* find_qp(Net* net, uint32_t number) noexcept nogil:
     return qp if qp.pipe != 0 and qp.number == number else NULL
 
 
-cdef Qp* make_qp(Net* net, int host, uint64_t pipe) noexcept nogil:
+cdef Qp* make_qp(Net* net, int host, uint32_t port, uint64_t pipe) noexcept nogil:
     net.qps_made += 1
     while net.qps[net.qps_made % QPS_MAX].pipe != 0:
         net.qps_made += 1
     cdef Qp* qp = &net.qps[net.qps_made % QPS_MAX]
-    qp[0] = Qp(pipe, host, net.qps_made, 0, 0)
+    qp[0] = Qp(pipe, host, net.qps_made, 0, 0, port)
     return qp
 
 
-cdef void run_qp_commands(Net* net, int host) noexcept nogil:
+cdef void run_port_commands(Net* net, int host, uint32_t port) noexcept nogil:
     cdef Core* core = net.hosts[host].core
     cdef QpCommand command
     cdef QpInfo local = QpInfo(0, 0, 1024, 0, 0)
     cdef Qp* qp
     cdef uint32_t held = 0
     cdef int i
-    while core_next_qp_command(core, 0, &command):
+    while core_next_qp_command(core, port, &command):
         qp = <Qp*>command.qp
         require(qp == NULL or qp.pipe == command.pipe, "a command names a pipe that exists")
+        require(qp == NULL or qp.port == port, "a command goes to the port that has the QP")
         if command.kind == QP_DESTROY:
             qp.pipe = 0
         elif net.commands_fail and command.address.port != BYSTANDER + 1 and host != BYSTANDER:
@@ -109,13 +124,13 @@ cdef void run_qp_commands(Net* net, int host) noexcept nogil:
         elif command.kind == QP_CONNECT:
             qp.remote = command.remote.number
         else:
-            qp = make_qp(net, host, command.pipe)
+            qp = make_qp(net, host, port, command.pipe)
             qp.remote = command.remote.number if command.kind == QP_ACCEPT else 0
             local.number = qp.number
         core_qp_command_done(core, command.pipe, qp, &local, NULL)
     for i in range(QPS_MAX):
         qp = &net.qps[i]
-        if qp.pipe != 0 and qp.host == host:
+        if qp.pipe != 0 and qp.host == host and qp.port == port:
             held += 1
             if qp.unreleased != 0:
                 core_pipe_released(core, qp.pipe, qp.unreleased)
@@ -123,26 +138,41 @@ cdef void run_qp_commands(Net* net, int host) noexcept nogil:
     require(held <= 2 * core.config.pipes_total, "the number of pipes is bounded")
 
 
-cdef void carry(Net* net, int host, const Packet* packet) noexcept nogil:
+cdef void run_qp_commands(Net* net, int host) noexcept nogil:
+    cdef uint32_t port
+    for port in range(net.hosts[host].core.ports.count):
+        run_port_commands(net, host, port)
+
+
+cdef bint is_lost(const Net* net, const Datagram* datagram) noexcept nogil:
+    if not 0 <= datagram.to < HOSTS or datagram.to_port >= net.hosts[datagram.to].core.ports.count:
+        return True
+    return BYSTANDER not in (datagram.source, datagram.to) and (
+        net.hosts[datagram.source].cut_ports >> datagram.source_port
+        | net.hosts[datagram.to].cut_ports >> datagram.to_port) & 1
+
+
+cdef void carry(Net* net, int host, uint32_t port, const Packet* packet) noexcept nogil:
     cdef Core* core = net.hosts[host].core
     cdef Qp* qp = <Qp*>packet.qp
     cdef Datagram datagram = Datagram(
-        host, packet.to.ip[15] - 1, NULL, packet.header_bytes + packet.payload_bytes, 0, False,
-        False, 0)
+        host, packet.to.ip[HOST_BYTE] - 1, NULL, packet.header_bytes + packet.payload_bytes, 0,
+        False, False, 0, port, packet.to.ip[PORT_BYTE])
     require(
         packet.header_bytes <= PACKET_BYTES_MIN and datagram.length <= core.config.packet_bytes,
         "a packet fits the wire")
     if qp != NULL:
         require(qp.pipe != 0 and qp.host == host, "a chunk goes by a pipe that exists")
+        require(qp.port == port, "a chunk goes by the port that has its pipe")
         datagram.qp = qp.number
         datagram.writes = packet.writes
         datagram.address = packet.remote_address
     else:
         require(packet.path < core.config.paths, "a packet takes a path that exists")
         if packet.is_data:
-            core_departed(core, 0, packet.ticket, net.now_ns, 0)
+            core_departed(core, port, packet.ticket, net.now_ns, 0)
     cdef Queue* queue = &net.honest if BYSTANDER in (host, datagram.to) else &net.hostile
-    if not 0 <= datagram.to < HOSTS or queue.count == DATAGRAMS_MAX:
+    if is_lost(net, &datagram) or queue.count == DATAGRAMS_MAX:
         return
     datagram.bytes = <char*>calloc(1, datagram.length)
     memcpy(datagram.bytes, packet.header, packet.header_bytes)
@@ -173,23 +203,24 @@ cdef public void net_deliver(Net* net, const Datagram* datagram) noexcept nogil:
     cdef Qp* qp
     cdef Arrival arrival
     memset(&arrival, 0, sizeof(arrival))
+    arrival.port = datagram.to_port
     if datagram.qp != 0:
         qp = find_qp(net, sender.remote) if sender != NULL else NULL
         if qp == NULL or qp.host != datagram.to or qp.remote != datagram.qp:
             return
         sender.unreleased += 1
         arrival.pipe = qp.pipe
+        arrival.port = qp.port
         arrival.placed = datagram.writes and datagram.length >= DATA_HEADER_BYTES
     if arrival.placed:
         write(host, datagram)
     arrival.bytes = exact_copy(
         datagram.bytes, DATA_HEADER_BYTES if arrival.placed else datagram.length)
     arrival.length = datagram.length
-    arrival.port = 0
     arrival.marked = datagram.marked
     arrival.arrived_ns = host.core.now_ns
     arrival.doubt_ns = STEP_NS * (datagram.length & 3)
-    arrival.source = net.hosts[datagram.source].core.config.address
+    arrival.source = net.hosts[datagram.source].core.ports.each[datagram.source_port]
     core_receive(host.core, &arrival)
     free(<void*>arrival.bytes)
 
@@ -215,6 +246,7 @@ cdef public void net_step(Net* net) noexcept nogil:
     cdef Packet packet
     cdef Core* core
     cdef int host, count
+    cdef uint32_t port
     net.now_ns += STEP_NS
     for host in range(HOSTS):
         core_advance(net.hosts[host].core, net.now_ns)
@@ -224,10 +256,11 @@ cdef public void net_step(Net* net) noexcept nogil:
         core_expire(core)
         core_dispatch(core)
         count = 0
-        while core_transmit(core, 0, &packet):
-            carry(net, host, &packet)
-            count += 1
-            require(count < PACKETS_PER_PASS_MAX, "a core does not transmit without end")
+        for port in range(core.ports.count):
+            while core_transmit(core, port, &packet):
+                carry(net, host, port, &packet)
+                count += 1
+                require(count < PACKETS_PER_PASS_MAX, "a core does not transmit without end")
         if net.has_pipes and not net.commands_held:
             run_qp_commands(net, host)
 

@@ -6,7 +6,7 @@ from libc.string cimport memset
 
 from cext.base.fault cimport OK, Fault
 from cext.core.api cimport (
-    Flow, core_abort, core_accept, core_close, core_connect, core_deadline, core_deregister,
+    Core, Flow, core_abort, core_accept, core_close, core_connect, core_deadline, core_deregister,
     core_leave, core_shutdown)
 from cext.core.packet cimport MEMORY_PLAIN, MEMORY_REGISTERED
 from cext.core.pipe_api cimport core_pipe_broke, core_pipes_broke
@@ -25,6 +25,7 @@ cdef enum:
     HONEST_BYTES = 2500
     ORDERS_MAX = 200
     SETTLING_STEPS = 2000
+    OUTAGE_ROUNDS = 10
 
 cdef Net net
 cdef Flow* honest[2][2]         # from TARGET and from BYSTANDER: the sending and receiving ends
@@ -108,7 +109,8 @@ cdef void tamper(Input* source, Datagram* datagram, int changes) noexcept nogil:
 
 cdef void send_forged(Input* source, int to, uint8_t how) noexcept nogil:
     cdef char packet[FORGED_BYTES]
-    cdef Datagram datagram = Datagram(1 - to, to, &packet[0], 0, 0, how & 8 != 0, how & 16 != 0, 0)
+    cdef Datagram datagram = Datagram(
+        1 - to, to, &packet[0], 0, 0, how & 8 != 0, how & 16 != 0, 0, 0, 0)
     cdef const State* state = <const State*>net.hosts[to].core
     cdef uint32_t slots = state.sessions.records.slots
     cdef const Peer* peer = peer_at(state, slots - 1 - (how >> 5) // 3 % slots)
@@ -118,7 +120,7 @@ cdef void send_forged(Input* source, int to, uint8_t how) noexcept nogil:
         datagram.length = take(source, 1)
         take_bytes(source, packet, datagram.length)
     else:
-        datagram.length = forge(source, state, peer, packet)
+        datagram.length = forge(source, state, peer, packet, &datagram.to_port)
     if net.has_pipes and how & 4:
         qp = &net.qps[take(source, 1) % (net.qps_made + 1) % QPS_MAX]
         datagram.qp = qp.number if qp.host == 1 - to else 0
@@ -165,14 +167,23 @@ cdef void call(Input* source, int index, uint8_t how) noexcept nogil:
 
 cdef void trouble_pipes(uint8_t how) noexcept nogil:
     cdef Qp* qp = &net.qps[(how >> 2) % (net.qps_made + 1) % QPS_MAX]
-    if how >= 254:
-        core_pipes_broke(net.hosts[how & 1].core, 0)
+    cdef Core* core = net.hosts[how & 1].core
+    if how >= 252:
+        core_pipes_broke(core, (how >> 1 & 1) % core.ports.count)
     elif how & 3 == 0:
         net.commands_held = not net.commands_held
     elif how & 3 == 1:
         net.commands_fail = not net.commands_fail
     elif qp.pipe != 0:
         core_pipe_broke(net.hosts[qp.host].core, qp.pipe)
+
+
+cdef void cut_or_restore(Host* host, uint8_t how) noexcept nogil:
+    # Then up to 640 ms pass, which may or may not be enough for the traffic to move.
+    host.cut_ports ^= 1 << (how & 3) % host.core.ports.count
+    for _ in range(OUTAGE_ROUNDS):
+        net.now_ns += 500000 << (how >> 2 & 7) if not net.commands_held else 1000
+        net_run(&net, 3)
 
 
 cdef void follow(Input* source) noexcept nogil:
@@ -195,6 +206,8 @@ cdef void follow(Input* source) noexcept nogil:
     elif order == 12:
         net.now_ns += <int64_t>1 << (10 + how % 21) if not net.commands_held else 1000
         net_step(&net)
+    elif order == 15 and how & 32 and net.hosts[host].core.ports.count > 1:
+        cut_or_restore(&net.hosts[host], how)
     else:
         honest_round(how & 1, True)
         if order == 13:
@@ -219,7 +232,7 @@ cdef void heal_and_finish() noexcept nogil:
 
 cdef public int LLVMFuzzerTestOneInput(const uint8_t* data, size_t size) noexcept nogil:
     cdef Input source = Input(data, size)
-    set_up(take(&source, 1))
+    set_up(take(&source, 2))
     for _ in range(ORDERS_MAX):
         if source.left == 0:
             break

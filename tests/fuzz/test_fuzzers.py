@@ -10,7 +10,10 @@ from fuzz import fuzzers
 BRIEF = {
     "packets": (
         1000,
-        ["recv_queue_on_chunk", "recv_queue_on_oversize", "peer_replace", "pipes_on_frame"],
+        [
+            *("recv_queue_on_chunk", "recv_queue_on_oversize", "peer_replace", "pipes_on_frame"),
+            *("recovery_move", "failover_hand_over", "failover_on_hello"),
+        ],
     ),
     "handles": (1000, ["flow_on_open", "flow_read_close", "peer_fail"]),
     "settings": (2000, ["as_address_range", "as_time_ns", "filter_selects"]),
