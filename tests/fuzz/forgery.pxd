@@ -12,4 +12,5 @@ cdef enum:
 # Writes a packet from `peer` to `core` in the FORGED_BYTES of zeros, and returns its length. Sets
 # `port` to the one at which it is to arrive.
 cdef extern uint32_t forge(
-    Input* source, const State* state, const Peer* peer, char* packet, uint32_t* port) noexcept nogil
+    Input* source, const State* state, const Peer* peer, char* packet, uint32_t* port,
+) noexcept nogil
