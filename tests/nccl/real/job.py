@@ -9,6 +9,7 @@ import sys
 import tempfile
 import time
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -18,6 +19,7 @@ from uccl_bench.nccl.env import variables
 
 HERE = Path(__file__).parent
 TIMEOUT_SECONDS = 900 if "SOFT_ROCE_DEVICE" in os.environ else 280
+RING = {"NCCL_ALGO": "Ring", "NCCL_PROTO": "Simple"}  # which rank.py needs for --all-reduce
 
 needs_x86 = pytest.mark.skipif(
     platform.machine() != "x86_64", reason="NCCL runs without a GPU only on x86-64"
@@ -38,10 +40,10 @@ def build_fake_gpu():
     library = HERE.parents[2] / "build" / "fake-gpu" / f"{digest}.so"
     if not library.exists():
         library.parent.mkdir(parents=True, exist_ok=True)
-        partial = library.with_suffix(f".{os.getpid()}")
+        unfinished = library.with_suffix(f".{os.getpid()}")
         flags = ["-std=gnu11", "-shared", "-fPIC", "-Wl,-soname,libnvidia-ml.so.1"]
-        subprocess.run(["cc", *flags, "-o", partial, source, "-ldl"], check=True)
-        partial.replace(library)
+        subprocess.run(["cc", *flags, "-o", unfinished, source, "-ldl"], check=True)
+        unfinished.replace(library)
     return library
 
 
@@ -63,10 +65,11 @@ def plugin_environment(wire, by_name=False):
     return chosen | {"UCCL_PY_WIRE": wire}
 
 
-def run_ranks(commands, environment, folder):
+def run_ranks(commands, environment, folder, enter=None, meanwhile=None):
     """Run each command as if on a host of its own, and return each one's status and log.
 
-    `environment` is that of all ranks, or a list with each one's.
+    `environment` is that of all ranks, or a list with each one's. A rank's process first calls
+    `enter(rank)`, and `meanwhile(folder, processes)` is called once all have started.
     """
     logs = [folder / f"log-{rank}" for rank in range(len(commands))]
     processes = []
@@ -74,8 +77,11 @@ def run_ranks(commands, environment, folder):
         for rank, command in enumerate(commands):
             given = environment[rank] if isinstance(environment, list) else environment
             own = base_environment() | given | {"NCCL_HOSTID": f"host-{rank}"}
+            options = {"env": own, "preexec_fn": enter and partial(enter, rank)}
             with logs[rank].open("w") as log:
-                processes.append(subprocess.Popen(command, env=own, stdout=log, stderr=log))
+                processes.append(subprocess.Popen(command, stdout=log, stderr=log, **options))
+        if meanwhile:
+            meanwhile(folder, processes)
         deadline = time.monotonic() + TIMEOUT_SECONDS
         for process in processes:
             process.wait(deadline - time.monotonic())
@@ -83,18 +89,18 @@ def run_ranks(commands, environment, folder):
         for rank, process in enumerate(processes):
             process.kill()
             process.wait()
-            print(f"---- rank {rank}\n{logs[rank].read_text()}")  # shown if the test fails
+            print(f"---- rank {rank}\n{logs[rank].read_text()}", flush=True)  # shown on failure
     return [(each.returncode, log.read_text()) for each, log in zip(processes, logs, strict=True)]
 
 
-def run_job(ranks, environment, *arguments):
+def run_job(ranks, environment, *arguments, **hooks):
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         command = [sys.executable, HERE / "rank.py", "--fake-gpu", build_fake_gpu()]
         command += ["--folder", folder, "--ranks", str(ranks), *map(str, arguments)]
         commands = [[*command, "--rank", str(rank)] for rank in range(ranks)]
         outcomes = []
-        for rank, (status, log) in enumerate(run_ranks(commands, environment, folder)):
+        for rank, (status, log) in enumerate(run_ranks(commands, environment, folder, **hooks)):
             path = folder / f"report-{rank}.json"
             report = json.loads(path.read_text()) if path.exists() else None
             outcomes.append(Outcome(status, log, report))

@@ -13,6 +13,7 @@ import time
 from pathlib import Path
 
 import kernel
+import numpy as np
 
 from uccl_bench.nccl.library import JUMP_BYTES, NcclLibrary
 
@@ -135,9 +136,17 @@ class Rank:
         config.traffic_class = self.options.traffic_class
         self.call("ncclCommInitRankConfig", *arguments, ctypes.byref(config))
 
+    def run_kernel(self, chunks_left=0):
+        assert self.nccl.release == kernel.RELEASE, f"the CPU kernel is for NCCL {kernel.RELEASE}"
+        error = INT()
+        while self.kernel.waiting() > chunks_left:
+            if not self.kernel.advance():
+                self.call("ncclCommGetAsyncError", self.comm, ctypes.byref(error))
+                self.check(error.value)
+                time.sleep(self.options.poll_seconds)
+
     def all_to_all(self, size):
         """Exchange `size` bytes with every rank, and return how many of the blocks were wrong."""
-        assert self.nccl.release == kernel.RELEASE, f"the CPU kernel is for NCCL {kernel.RELEASE}"
         rank, peers = self.options.rank, range(self.options.ranks)
         guard = b"\xa5" * 64
         outgoing = [payload(rank, peer, size) for peer in peers]
@@ -147,13 +156,35 @@ class Rank:
             self.call("ncclSend", outgoing[peer], SIZE(size), UINT8, peer, self.comm, None)
             self.call("ncclRecv", incoming[peer], SIZE(size), UINT8, peer, self.comm, None)
         self.call("ncclGroupEnd")
-        error = INT()
-        while self.kernel.queues:
-            if not self.kernel.advance():
-                self.call("ncclCommGetAsyncError", self.comm, ctypes.byref(error))
-                self.check(error.value)
-                time.sleep(self.options.poll_seconds)
+        self.run_kernel()
         return sum(incoming[peer].raw[:-1] != payload(peer, rank, size) + guard for peer in peers)
+
+    def hold_if_asked(self):
+        """If the test has made the file `hold`, rank 0 renames it, and waits until it is gone."""
+        hold, held = self.options.folder / "hold", self.options.folder / "held"
+        if self.options.rank == 0 and hold.exists():
+            hold.rename(held)
+            while held.exists():
+                time.sleep(0.001)
+
+    def all_reduce_until_stopped(self, size):
+        """Yields how many bytes of each AllReduce were wrong, until the file `stop` exists."""
+        assert (os.environ["NCCL_ALGO"], os.environ["NCCL_PROTO"]) == ("Ring", "Simple")
+        rank, ranks = self.options.rank, self.options.ranks
+        inputs = [np.frombuffer(payload(each, "all", size), np.uint8) for each in range(ranks)]
+        source, expected = inputs[rank].copy(), sum(inputs)
+        target = np.zeros(size, np.uint8)
+        while not target[0]:  # the first byte counts the ranks that have seen that file
+            source += 1
+            expected += ranks
+            source[0] = (self.options.folder / "stop").exists()
+            buffers = POINTER(source.ctypes.data), POINTER(target.ctypes.data)
+            self.call("ncclAllReduce", *buffers, SIZE(size), UINT8, SUM, self.comm, None)
+            self.run_kernel(chunks_left=self.kernel.waiting() * 2 // 3)
+            self.hold_if_asked()
+            self.run_kernel()
+            print("finished an AllReduce", flush=True)
+            yield int(np.count_nonzero(target[1:] != expected[1:]))
 
     def enqueue(self, operation):
         """Has NCCL plan "AllReduce:BYTES" or the like. No kernel runs it, so it never ends."""
@@ -181,6 +212,8 @@ class Rank:
                     self.barrier(f"exchanged-{size}")
                     if options.kill == options.rank:
                         os.kill(os.getpid(), signal.SIGKILL)
+            if options.all_reduce:
+                report["wrong"] += self.all_reduce_until_stopped(options.all_reduce)
             report["traffic_classes"] = traffic_classes()
             for operation in options.enqueue:
                 self.enqueue(operation)
@@ -199,6 +232,7 @@ def main():
     parser.add_argument("--fake-gpu", required=True)
     parser.add_argument("--library", type=Path)
     parser.add_argument("--sizes", type=int, nargs="*", default=[], help="bytes to each rank")
+    parser.add_argument("--all-reduce", type=int, help="sum this many bytes, again and again")
     parser.add_argument("--enqueue", nargs="*", default=[], help="collectives, as AllReduce:1024")
     parser.add_argument("--communicators", type=int, default=1, help="made one after another")
     parser.add_argument("--traffic-class", type=int)

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from nccl.real.job import TIMEOUT_SECONDS, needs_x86, plugin_environment, run_job
+from nccl.real.job import RING, TIMEOUT_SECONDS, needs_x86, plugin_environment, run_job
 
 pytestmark = needs_x86
 
@@ -61,6 +61,16 @@ def test_harness__sees_one_flipped_bit(network):
     environment = SOCKET if network == "Socket" else udp()
     outcomes = run_job(2, environment, "--sizes", MIB, MIB, "--spy", "--corrupt", 0)
     assert [outcome.report["wrong"] for outcome in outcomes] == [[0, 0], [1, 0]]
+
+
+@pytest.mark.parametrize(("ranks", "corrupt", "wrong"), [(3, [], 0), (2, ["--corrupt", 0], 1)])
+def test_harness__sums_in_a_ring_on_nccls_own_transport(ranks, corrupt, wrong):
+    def stop(folder, processes):
+        (folder / "stop").touch()
+
+    arguments = "--all-reduce", 9 * MIB + 5, "--spy", *corrupt
+    for outcome in run_job(ranks, SOCKET | RING, *arguments, meanwhile=stop):
+        assert outcome.report["wrong"] == [wrong]
 
 
 # ---- Data
