@@ -76,6 +76,11 @@ test-nccl-releases: build $(NCCL_RELEASES:%=build/nccl-releases/%)
 build/nccl-releases/%: | .venv/.ready
 	$(BIN)/pip install -q --no-deps --target $@ nvidia-nccl-$(subst -,==,$(*:-newest=))
 
+.PHONY: test-nccl-ports
+test-nccl-ports: build .venv/.nccl
+	UCCL_TEST_EVERY_CASE=1 deploy/soft-roce/run --guest --timeout 3000 -- \
+		$(BIN)/pytest tests/soft_roce/test_nccl_ports.py $(PYTEST_FLAGS)
+
 test-plans: build
 	UCCL_TEST_EVERY_SIZE=1 $(BIN)/pytest tests/scheduler $(PYTEST_FLAGS)
 

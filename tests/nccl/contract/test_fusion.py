@@ -248,7 +248,7 @@ def test_traffic__goes_to_every_member(rig, sending, receiving):
 
     until(lambda: len(reached()) >= len(receiving))
     assert reached() == receiving
-    assert not warnings(sender)
+    assert not warnings(sender), warnings(sender)
 
 
 @under(SANITIZED)

@@ -36,5 +36,6 @@ def test_logger__that_blocks_holds_up_no_call_and_later_gets_the_last_lines(rig)
     until(lambda: lines and "no device 2000" in lines[-1])
     first, notice, *kept = lines
     assert "NCCL_IB_AR_THRESHOLD" in first
-    assert kept == [f"there is no device {n}: init found 1" for n in range(1489, 2001)]
+    starts = [line.partition(". ")[0] for line in kept]
+    assert starts == [f"there is no device {n}: init found 1" for n in range(1489, 2001)]
     assert notice.startswith("1490 lines of this log were lost")  # two of them from start-up

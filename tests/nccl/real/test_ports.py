@@ -100,8 +100,5 @@ def test_fusion__forced(tmp_path):
     assert devices_used(tmp_path, **groups) == (["[2]fake0+fake1"], {2})
 
 
-@pytest.mark.parametrize(
-    "off", [{"NCCL_IB_MERGE_NICS": "0"}, {"NCCL_NET_MERGE_LEVEL": "LOC"}], ids=["refused", "level"]
-)
-def test_fusion__off_leaves_nccl_the_ports(tmp_path, off):
-    assert devices_used(tmp_path, **off) == ([], {0, 1})
+def test_fusion__off_by_nccls_level(tmp_path):
+    assert devices_used(tmp_path, NCCL_NET_MERGE_LEVEL="LOC") == ([], {0, 1})

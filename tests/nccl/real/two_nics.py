@@ -4,12 +4,14 @@ import operator
 import re
 import time
 from dataclasses import dataclass
+from pathlib import Path
 
 from nccl.real.job import RING, TIMEOUT_SECONDS, run_job
 
-# NCCL fuses the two NICs if they are on one card. If they are not, a single channel uses the first,
-# and so leaves the second as its spare.
+# NCCL fuses the two NICs if they are on one card. If they are on none, the plugin refuses. A single
+# channel then uses the first, and so leaves the second as its spare.
 APART = RING | {"NCCL_MAX_NCHANNELS": "1"}
+ALL_NICS = {(host, nic) for host in (0, 1) for nic in (0, 1)}
 SENDER, RECEIVER, BOTH = (0,), (1,), (0, 1)  # of the chunks that rank 0 has just made
 
 
@@ -21,7 +23,7 @@ class Job:
     is entered, the switch drops everything to and from those hosts' first NICs, and tells nobody.
     """
 
-    folder: object
+    folder: Path
     processes: list
     network: object
     size: int
@@ -42,14 +44,23 @@ class Job:
         self.until(lambda: all(map(operator.gt, self.said(words), times_before)))
 
     def carriers(self):
-        """The NICs of each host that carry a good part of the next AllReduce."""
+        """The (host, NIC) pairs that carry a good part of the next AllReduce."""
         before = self.network.sent()
         finished = max(self.said("finished an AllReduce"))
         self.until(lambda: min(self.said("finished an AllReduce")) >= finished + 2)
-        return [
-            [nic for nic in (0, 1) if now[nic] - then[nic] > self.size // 4]
-            for now, then in zip(self.network.sent(), before, strict=True)
-        ]
+        after = self.network.sent()
+        return {(h, n) for h, n in ALL_NICS if after[h][n] - before[h][n] > self.size // 4}
+
+    def until_carried_by(self, nics):
+        """Where the CPU is slower than a link, one AllReduce may well fit in one NIC's window."""
+        unseen = set(nics)
+
+        def only_and_all_those():
+            carriers = self.carriers()
+            unseen.difference_update(carriers)
+            return carriers <= nics and not unseen
+
+        self.until(only_and_all_those)
 
     def cut_and_restore(self, hosts, usual):
         moves, returns = self.said("has moved from"), self.said("has moved back")
@@ -58,19 +69,18 @@ class Job:
         with self.network.cut(hosts):
             (self.folder / "held").unlink()
             self.until_both_say("has moved from", moves)
-            carriers = self.carriers()
-            assert all(1 in carriers[host] for host in hosts)
+            assert self.carriers() >= {(host, 1) for host in hosts}
         self.until_both_say("has moved back", returns)
-        self.until(lambda: self.carriers() == usual)
+        self.until_carried_by(usual)
 
 
 def check_all_reduces(network, environments, fused, size, cuts, *arguments, **hooks):
     """Requires that the right NICs carry the data after each cut, and that every byte is right."""
-    usual = [[0, 1] if fused else [0]] * 2
+    usual = ALL_NICS if fused else {(0, 0), (1, 0)}
 
     def meanwhile(folder, processes):
         job = Job(folder, processes, network, size)
-        job.until(lambda: job.carriers() == usual)
+        job.until_carried_by(usual)
         for hosts in cuts:
             job.cut_and_restore(hosts, usual)
         (folder / "stop").touch()
@@ -80,6 +90,7 @@ def check_all_reduces(network, environments, fused, size, cuts, *arguments, **ho
     for outcome in run_job(2, environments, *arguments, meanwhile=meanwhile, **hooks):
         assert (outcome.status, outcome.report["result"]) == (0, 0)
         assert set(outcome.report["wrong"]) == {0}
+        assert ("not fusing" in outcome.log) != fused
         assert set(re.findall(r"via NET/UCCLpy/(\d+)", outcome.log)) == {"2" if fused else "0"}
         warnings = re.findall(r"WARN NET/UCCLpy: (.*)", outcome.log)
         assert [text for text in warnings if " has moved " not in text] == []
