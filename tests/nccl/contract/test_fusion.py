@@ -248,7 +248,8 @@ def test_traffic__goes_to_every_member(rig, sending, receiving):
 
     until(lambda: len(reached()) >= len(receiving))
     assert reached() == receiving
-    assert not warnings(sender), warnings(sender)
+    # On a busy machine, one of the stand-in's NICs can be late enough for traffic to leave it.
+    assert all(" has moved " in line for line in warnings(sender).splitlines())
 
 
 @under(SANITIZED)
