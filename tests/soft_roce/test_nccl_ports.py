@@ -46,6 +46,8 @@ def test_all_reduce__outlives_a_nic_at_either_end_or_both(leaves, tmp_path, case
             put_on_one_card(tmp_path / str(host), "infiniband", HOSTS[host][1:].split(","))
 
     environment = plugin_environment(wire) | {"UCCL_PY_PATHS": "2"}
+    if fused:  # a second port is used only when the first is full, which rxe's never is
+        environment["UCCL_PY_LINK_RATE"] = "8 Mbit/s"
     environments = [environment | {"NCCL_IB_HCA": nics} for nics in HOSTS]
     cuts = SENDER, RECEIVER, BOTH
     slowly = "--poll-seconds", 0.01
