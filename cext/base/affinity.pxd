@@ -11,3 +11,5 @@ cdef struct CpuSet:
 # False, and does nothing, if none of them is known to be near.
 cdef extern bint affinity_enter(const char* pci_path, CpuSet* own) noexcept nogil
 cdef extern void affinity_leave(const CpuSet* own) noexcept nogil
+# The job's CPUs, or none if they cannot be read.
+cdef extern void affinity_of_job(CpuSet* cpus) noexcept nogil

@@ -29,16 +29,27 @@ cdef void read_near(const char* pci_path, CpuSet* near) noexcept nogil:
     fclose(file)
 
 
-cdef public bint affinity_enter(const char* pci_path, CpuSet* own) noexcept nogil:
+cdef public void affinity_of_job(CpuSet* cpus) noexcept nogil:
     # The caller alone may have been pinned to one core, which it will keep busy.
-    cdef CpuSet near, process
+    cdef CpuSet process
     cdef int i
-    if (pci_path[0] == 0 or sched_getaffinity(0, sizeof(CpuSet), <cpu_set_t*>own) != 0
-            or sched_getaffinity(getpid(), sizeof(CpuSet), <cpu_set_t*>&process) != 0):
+    memset(cpus, 0, sizeof(CpuSet))
+    memset(&process, 0, sizeof(CpuSet))
+    sched_getaffinity(0, sizeof(CpuSet), <cpu_set_t*>cpus)
+    sched_getaffinity(getpid(), sizeof(CpuSet), <cpu_set_t*>&process)
+    for i in range(CPU_WORDS):
+        cpus.words[i] |= process.words[i]
+
+
+cdef public bint affinity_enter(const char* pci_path, CpuSet* own) noexcept nogil:
+    cdef CpuSet near, job
+    cdef int i
+    if pci_path[0] == 0 or sched_getaffinity(0, sizeof(CpuSet), <cpu_set_t*>own) != 0:
         return False
+    affinity_of_job(&job)
     read_near(pci_path, &near)
     for i in range(CPU_WORDS):
-        near.words[i] &= own.words[i] | process.words[i]
+        near.words[i] &= job.words[i]
     # The kernel refuses an empty set.
     return sched_setaffinity(0, sizeof(CpuSet), <cpu_set_t*>&near) == 0
 

@@ -3,3 +3,5 @@
 
 cdef extern from *:
     ctypedef void Rare "__attribute__((cold, noinline)) void"
+    # Like Rare, but it is still compiled for speed.
+    ctypedef void Apart "__attribute__((noinline)) void"

@@ -42,6 +42,7 @@ cdef public Core* core_create(const Config* config, int64_t now_ns) noexcept nog
     pool_init(&state.unexpected_messages, sizes.unexpected_messages, stamp)
     pool_init(&state.segments, sizes.segments, stamp)
     pool_init(&state.sents, sizes.sents, stamp)
+    pool_init(&state.mailbox_records, sizeof(Mailbox), stamp)
     pool_init(&state.former_peers, sizeof(PeerStats), stamp)
     if not core_add_port(core, &config.address, config.link_bits_per_ns, False):
         core_destroy(core)
@@ -93,6 +94,7 @@ cdef public void core_destroy(Core* core) noexcept nogil:
     pool_destroy(&state.unexpected_messages)
     pool_destroy(&state.segments)
     pool_destroy(&state.sents)
+    pool_destroy(&state.mailbox_records)
     pool_destroy(&state.former_peers)
     for slot in range(core.ports.count):
         free(state.ports[slot])

@@ -1,5 +1,6 @@
 # Implements the sends and receives of api.pxd.
 
+from cext.core.carrier cimport carrier_set_mailbox
 from cext.core.deadlines cimport deadlines_update
 from cext.core.sending cimport next_stripe, schedule_backlog
 from cext.core.state cimport *
@@ -31,6 +32,12 @@ cdef void speculate_on_stripes(Peer* peer) noexcept nogil:
             expect_chunks(route, peer.recv_queue.posted_credits)
             schedule_ack(&route.due)
         route = next_stripe(peer, route)
+
+
+cdef inline bint all_on_host(const Buffer* buffers, int count) noexcept nogil:
+    while count != 0 and buffers[count - 1].memory != MEMORY_DEVICE:
+        count -= 1
+    return count == 0
 
 
 cdef public int core_send(
@@ -73,6 +80,10 @@ cdef public int core_recv(
     cdef Peer* peer = peer_of(flow)
     expect_replies(state, peer, count)
     recv_queue_post(&peer.recv_queue, request[0])
+    if peer.by_mailbox:
+        if all_on_host(buffers, count):
+            return OK
+        carrier_set_mailbox(state, peer, False)
     expect_chunks(peer.lead, peer.recv_queue.posted_credits)
     if peer.pairs.striping and peer.recv_queue.posted_credits > peer.session.chunk_credits:
         speculate_on_stripes(peer)
@@ -110,3 +121,9 @@ cdef public bint core_cancel_send(Core* core, Request* request) noexcept nogil:
 cdef public void core_cancel_recv(Core* core, Request* request) noexcept nogil:
     if request_is_live(request):
         recv_queue_cancel(&peer_of(request.flow).recv_queue, request)
+
+
+cdef public void core_move_send(Request* request, char* data) noexcept nogil:
+    send_move(request, data)
+    if request_is_live(request) and peer_of(request.flow).mailbox != NULL:
+        mailbox_on_moved(peer_of(request.flow).mailbox, request)

@@ -46,7 +46,7 @@ cdef public size_t core_own_bytes() noexcept nogil:
 cdef public uint64_t core_activity(const Core* core) noexcept nogil:
     cdef const State* state = <const State*>core
     cdef const Port* port = state.ports[0]
-    cdef uint64_t activity = core.events + state.counters.packets_received
+    cdef uint64_t activity = core.events + state.counters.packets_received + state.mail_read
     while port != NULL:
         activity += port.counters.packets_sent
         port = port.next
@@ -103,6 +103,7 @@ cdef public bint core_peer_stats(const Core* core, uint32_t slot, PeerStats* sta
     count_peer(peer, &stats.counters)
     stats.established = peer.session.established
     stats.died = peer.session.died_ns != 0
+    stats.by_mailbox = peer.by_mailbox
     stats.failure = peer.session.failure
     stats.chunk_bytes = peer.session.chunk_bytes
     stats.pending = peer.session.pending
@@ -150,7 +151,7 @@ cdef bint has_chunks_out(const Peer* peer) noexcept nogil:
     cdef const Route* route = peer.routes
     while route != NULL and route.recovery.inflight + route.recovery.lost_chunks == 0:
         route = route.next
-    return route != NULL
+    return route != NULL or peer.by_mailbox
 
 
 cdef bint has_demand(const Peer* peer) noexcept nogil:

@@ -45,6 +45,7 @@ cdef struct Config:
     uint32_t pipe_chunks        # chunks that the wire can hold for all pipes together
     uint32_t pipe_capacity      # full chunks that may be on their way here by pipes; at least 4
     int64_t stall_ns            # well beyond both a PFC pause and the time to rebuild a pipe
+    bint has_mailboxes          # a wire takes each newcomer; see mailbox_api.pxd
     bint use_fence              # off only for tests to show the corruption that follows
     bint use_credit             # off only to measure what credit is worth
     bint use_window             # off only to measure what the window is worth
@@ -75,6 +76,7 @@ cdef struct Core:
     uint64_t secret_rng[4]      # for ids, which an observer of path choices must not predict
     List callbacks              # core_dispatch runs all of these
     List deferred               # core_run_deferred runs one of these
+    List mailboxes
     char outages[PORTS_MAX][OUTAGE_BYTES]   # each port's wire writes why it cannot send now, or ""
 
 

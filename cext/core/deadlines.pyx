@@ -7,7 +7,8 @@ cdef inline bint awaits_frames(const Peer* peer) noexcept nogil:
     while route != NULL and (
             route.pipes == NULL or route.pipes.outgoing_used == route.pipes.count[True]):
         route = route.next
-    return route != NULL or peer.control_rx.early_mask != 0
+    return route != NULL or peer.control_rx.early_mask != 0 or (
+        peer.session.died_ns != 0 and peer.mailbox != NULL and peer.mailbox.hung_up)
 
 
 cdef inline bint is_waiting(const Route* route, bint unacknowledged) noexcept nogil:

@@ -75,4 +75,5 @@ cdef inline bint reply_can_carry_ack(const State* state) noexcept nogil:
     return (
         route != NULL and route.due.control_node.next == NULL and route.ack.unacked_chunks == 0
         and route.peer.control_tx.unsent.first == NULL
+        and state.mailbox_schedule.control.first == NULL
         and route.grants.demand == route.grants.received)

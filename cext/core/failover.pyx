@@ -1,4 +1,5 @@
 from cext.base.bits cimport lowest_bit
+from cext.core.carrier cimport carrier_choose
 from cext.core.deadlines cimport deadlines_update, deadlines_update_all
 from cext.core.routes cimport route_for, routes_greet
 from cext.core.sending cimport next_stripe, schedule_chunks
@@ -8,13 +9,13 @@ from cext.core.sending cimport next_stripe, schedule_chunks
 
 cdef void start_sending(State* state, Route* route) noexcept nogil:
     ends_set_sending(&route.ends, True)
-    allowance_set_backlog(&route.allowance, &route.peer.send_queue.backlog)
+    allowance_set_backlog(&route.allowance, route_backlog(route.peer))
     liveness_restart(&route.liveness)
     paths_restart(&route.paths)
     if route.peer.session.established:
         window_restart(&route.window)
         schedule_probes(&route.due, 1)      # its ACK tells what credit the route has
-    if route.peer.send_queue.backlog != 0:
+    if route.allowance.backlog[0] != 0:
         schedule_chunks(&state.core, route, False)
 
 
@@ -69,7 +70,7 @@ cdef public void failover_apply(State* state, Peer* peer) noexcept nogil:
         pairs &= pairs - 1
     route = peer.lead
     peer.lead = peer_find_route(peer, lowest_bit(chosen))
-    control_tx_move(&peer.control_tx, &peer.lead.due)
+    carrier_choose(state, peer)
     if route != NULL and route != peer.lead:
         hand_over_segments(route, peer.lead)
     route = peer.routes

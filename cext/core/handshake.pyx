@@ -76,6 +76,8 @@ cdef void establish(State* state, Peer* peer, const Hello* hello) noexcept nogil
     control_rx_init(&peer.control_rx, &state.segments, hello.origin)
     sack_init(&peer.sack, hello.origin)
     route_establish(state, peer.lead)
+    if state.core.config.has_mailboxes:
+        list_append(&state.newcomers, &peer.newcomer_node, peer)
 
 
 cdef Peer* find_or_greet(

@@ -175,7 +175,7 @@ cdef packed struct Cts:         # clear to send: a buffer has been posted
     uint64_t buffer
     uint64_t tag
     uint64_t capacity
-    uint64_t address            # with `rkeys`, unless the memory is plain
+    uint64_t address            # with `rkeys`. Of plain memory: 1 if the message is only copied
     uint8_t memory
     uint32_t note               # from the receiver's caller to the sender's
     uint32_t rkeys[PORTS_MAX]   # by the receiver's port; see cts_bytes

@@ -104,7 +104,9 @@ cdef bint on_grant(
             > route.delay.base_rtt_ns + route.window.chunk_gap_ns):
         schedule_ack(&route.due)     # chunks do not tell the receiver how late this host is
     allowance_on_grant(&route.allowance, control.grant, flags, starved)
-    send_queue_allow_eager(&route.peer.send_queue, control.eager_bytes)
+    send_queue_allow_eager(
+        &route.peer.send_queue,
+        <uint32_t>EAGER_ALLOWANCE_MAX if route.peer.by_mailbox else control.eager_bytes)
     control_tx_set_span(&route.peer.control_tx, control.span)
     if control.gap_ns != route.window.gap_ns or route.window.target_ns == 0:
         window_set_target(&route.window, control.gap_ns)
@@ -150,11 +152,6 @@ cdef Rare schedule_stripes(Peer* peer) noexcept nogil:
         route = next_stripe(peer, route)
 
 
-cdef extern from *:
-    # Like Rare, but it is still compiled for speed. Chunks far outnumber control packets.
-    ctypedef void Apart "__attribute__((noinline)) void"
-
-
 cdef Apart on_control(State* state, Route* route, const Arrival* arrival) noexcept nogil:
     cdef Peer* peer = route.peer
     cdef const Header* header = <const Header*>arrival.bytes
@@ -196,7 +193,7 @@ cdef Apart on_control(State* state, Route* route, const Arrival* arrival) noexce
     if not control_rx_awaits_close(&peer.control_rx):
         send_queue_confirm(&peer.send_queue)
     if peer.control_tx.unsent.first != NULL:
-        schedule_control(&peer.lead.due)
+        schedule_control(peer.control_tx.due)
     if route.allowance.backlog[0] != 0 or route.recovery.lost_chunks != 0:
         schedule_data(&route.due)
     if progress:

@@ -60,6 +60,9 @@ cdef inline void schedule_backlog(const Core* core, Peer* peer, uint64_t before)
     cdef Route* route
     if peer.send_queue.backlog == before:
         return
+    if peer.by_mailbox:
+        schedule_control(&peer.mailbox.due)
+        return
     if not peer.pairs.striping or peer.send_queue.backlog <= peer.session.chunk_credits:
         schedule_chunks(core, peer.lead, before == 0)
         return

@@ -29,6 +29,8 @@ from cext.core.conn.schedule cimport *
 from cext.core.conn.session cimport *
 from cext.core.conn.timers cimport *
 from cext.core.context cimport *
+from cext.core.local.fifo cimport *
+from cext.core.local.mailbox cimport *
 from cext.core.loss.recovery cimport *
 from cext.core.loss.sack cimport *
 from cext.core.message.priority_rr cimport *
@@ -97,6 +99,10 @@ cdef struct Peer:
     uint64_t greetings[2]   # pairs without a route that are due a hello, and a welcome
     uint8_t hello_rounds[PORTS_MAX * PORTS_MAX]     # by pair, for its welcome
     ListNode greeting_nodes[PORTS_MAX]
+    ListNode newcomer_node
+    Mailbox* mailbox        # NULL unless it is on this host
+    bint by_mailbox         # its chunks go by that, and not by its routes
+    bint tried_mailbox      # they have done so, or must never
 
 cdef struct State:
     Core core               # first, so that a Core* is also a State*
@@ -109,6 +115,11 @@ cdef struct State:
     Pool routes, pipes, flows, listeners, posted_buffers, unexpected_messages, segments, sents
     Pool former_peers       # PeerStats
     uint32_t former_count
+    List newcomers          # peers that the wire has yet to hear of
+    Pool mailbox_records
+    Schedule mailbox_schedule
+    uint32_t peers_by_mailbox
+    uint64_t mail_read      # times that a mailbox had something
     bint leaving            # it has shut down, and now says goodbye to each peer
 
 
@@ -134,3 +145,8 @@ cdef inline Route* peer_find_route(const Peer* peer, uint32_t pair) noexcept nog
 
 cdef inline bint peer_has_several_routes(const Peer* peer) noexcept nogil:
     return peer.routes.next != NULL
+
+
+cdef inline const uint64_t* route_backlog(const Peer* peer) noexcept nogil:
+    # What the peer's sending routes may spend their credit on, for allowance_set_backlog.
+    return NULL if peer.by_mailbox else &peer.send_queue.backlog

@@ -57,6 +57,7 @@ cdef struct PeerStats:
     PeerCounters counters
     bint established
     bint died               # its process is said to have died
+    bint by_mailbox         # its messages go through shared memory
     int failure             # the fault code with which it was, or is about to be, dropped
     uint32_t chunk_bytes
     uint32_t pending        # unfinished requests and connecting flows

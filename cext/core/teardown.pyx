@@ -19,6 +19,8 @@ cdef void drop_payloads(Route* route, Flow* flow) noexcept nogil:
 
 cdef public void flow_drop_payloads(State* state, SendFlow* flow) noexcept nogil:
     cdef Route* route = peer_of(&flow.flow).routes
+    if peer_of(&flow.flow).mailbox != NULL:
+        mailbox_drop_payloads(peer_of(&flow.flow).mailbox, flow)
     while route != NULL and (flow.matched.first != NULL or flow.awaiting.first != NULL):
         drop_payloads(route, &flow.flow)
         route = route.next
@@ -99,6 +101,17 @@ cdef void keep_stats(State* state, const Peer* peer, int failure) noexcept nogil
         state.former_count += 1
 
 
+cdef void close_mailbox(State* state, Peer* peer) noexcept nogil:
+    cdef Mailbox* mailbox = peer.mailbox
+    list_remove(&state.newcomers, &peer.newcomer_node)
+    if mailbox != NULL:
+        state.peers_by_mailbox -= peer.by_mailbox
+        unschedule_control(&mailbox.due)
+        list_remove(&state.core.mailboxes, &mailbox.node)
+        mailbox.ends.close(mailbox.ends.owner)
+        pool_give(&state.mailbox_records, mailbox)
+
+
 cdef public void peer_drop(State* state, Peer* peer, const Fault* fault) noexcept nogil:
     cdef int failure = fault.code if peer.session.flows.first != NULL else E_CLOSED
     while peer.session.flows.first != NULL:
@@ -109,6 +122,7 @@ cdef public void peer_drop(State* state, Peer* peer, const Fault* fault) noexcep
         "a peer without flows has nothing queued")
     if not state.leaving:
         keep_stats(state, peer, failure)
+    close_mailbox(state, peer)
     routes_destroy(state, peer)
     control_tx_destroy(&peer.control_tx)
     control_rx_destroy(&peer.control_rx)

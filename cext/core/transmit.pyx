@@ -130,7 +130,8 @@ cdef void write_ack_and_grant(
 ) noexcept nogil:
     cdef Peer* peer = route.peer
     cdef Control* control = <Control*>(packet.header + sizeof(Header))
-    credit_speculate(&route.port.credit, &route.grants, peer.recv_queue.posted_credits)
+    if not peer.by_mailbox:
+        credit_speculate(&route.port.credit, &route.grants, peer.recv_queue.posted_credits)
     control.reply_session = peer.session.id
     control.reply_port = state.core.ports.each[route.port.index].port
     control.segments_applied = peer.control_rx.applied
@@ -167,7 +168,7 @@ cdef bint write_control(State* state, Route* route, Packet* packet) noexcept nog
     cdef Sent* lost = (
         recovery_first_lost(&route.recovery, True) if route.recovery.lost_segments != 0 else NULL)
     cdef Segment* segment = lost.segment if lost != NULL else (
-        control_tx_peek(&route.peer.control_tx) if route == route.peer.lead else NULL)
+        control_tx_peek(&route.peer.control_tx) if due == route.peer.control_tx.due else NULL)
     if segment == NULL and not due.ack and due.probes == 0 and due.path_probes == 0:
         return False
     cdef bint probe = schedule_take_probe(due)
@@ -439,7 +440,7 @@ cdef public bint core_has_control(const Core* core) noexcept nogil:
     cdef const Port* port = (<const State*>core).ports[0]
     while port != NULL and port.schedule.control.first == NULL:
         port = port.next
-    return port != NULL
+    return port != NULL or (<const State*>core).mailbox_schedule.control.first != NULL
 
 
 cdef inline bint has_work_besides_data(const Port* port) noexcept nogil:
@@ -462,7 +463,8 @@ cdef public bint core_has_output(const Core* core) noexcept nogil:
                 pacer_is_full(&port.pacer) or tx_queue_is_full(&port.tx_queue)):
             return True
         port = port.next
-    return core.deferred.first != NULL
+    return core.deferred.first != NULL or (
+        (<const State*>core).mailbox_schedule.control.first != NULL)
 
 
 cdef public bint core_ack_can_wait(const Core* core) noexcept nogil:

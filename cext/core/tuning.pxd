@@ -89,6 +89,9 @@ cdef struct FailoverTuning:
     int64_t suspect_ns, first_suspect_ns, grace_ns, round_max_ns, stranger_round_max_ns, vain_ns
     int64_t trial_ns
 
+cdef struct MailboxTuning:
+    uint32_t chunk_bytes, part_bytes, pull_min_bytes, unacked_bytes, pass_bytes
+
 cdef struct PipesTuning:
     uint32_t refusals_max, shared_max, crowded_max_doublings, growth_factor, backoff_max_doublings
     int64_t turn_stalls, usage_shift, backoff_max_ns
@@ -108,6 +111,7 @@ cdef struct Tuning:
     AckTuning ack
     LivenessTuning liveness
     FailoverTuning failover
+    MailboxTuning mailbox
     PipesTuning pipes
 
 cdef extern void tuning_defaults(Tuning* tuning) noexcept nogil

@@ -230,6 +230,14 @@ cdef void failover_defaults(FailoverTuning* t) noexcept nogil:
     t.vain_ns = 250 * MS                # a route that we only answer on has been suspect by then
 
 
+cdef void mailbox_defaults(MailboxTuning* t) noexcept nogil:
+    t.chunk_bytes = 512 << 10           # tens of microseconds of copying; flows take turns by it
+    t.part_bytes = 16 << 10             # the reader starts on one while the next is written
+    t.pull_min_bytes = 16 << 10         # below this, a system call costs more than a second copy
+    t.unacked_bytes = 2 << 20           # an urgent message waits behind no more than this
+    t.pass_bytes = 256 << 10            # so that one mailbox does not hold up other work
+
+
 cdef void pipes_defaults(PipesTuning* t) noexcept nogil:
     t.shared_max = 1024                 # each way, which bounds the QP state that a NIC must cache
     t.usage_shift = 22                  # 16 GiB, which is more than a training step sends
@@ -258,4 +266,5 @@ cdef public void tuning_defaults(Tuning* tuning) noexcept nogil:
     ack_defaults(&tuning.ack)
     liveness_defaults(&tuning.liveness)
     failover_defaults(&tuning.failover)
+    mailbox_defaults(&tuning.mailbox)
     pipes_defaults(&tuning.pipes)

@@ -21,6 +21,7 @@ from cext.core.api cimport Core, Move
 from cext.core.packet cimport PORTS_MAX
 from cext.settings.settings cimport Settings
 from cext.wire.interface cimport Device, DeviceSet, Wire
+from cext.wire.shm.shm cimport Shm
 
 cdef struct EventFd:
     # Tells a waiter that cannot sleep in engine_wait, such as an event loop, of the next event.
@@ -35,6 +36,7 @@ cdef struct Engine:
     Settings settings
     Wire* wire
     Wire* wires[PORTS_MAX]      # each port's own
+    Shm* shm                    # NULL if peers on this host go by the wire too
     Core* core
     int pid
     int wake_fd                 # an eventfd that wakes the thread which is blocked on the wire

@@ -15,16 +15,18 @@ from cext.base.clock cimport clock_ns, ns_timespec
 from cext.base.fault cimport E_DEVICE, E_MEMORY, OK, fault_set
 from cext.base.log cimport LOG_WARN, log_write
 from cext.base.threads cimport (
-    atomic_add, atomic_get, atomic_set, condition_init, pthread_cond_broadcast,
+    atomic_add, atomic_get, atomic_set, condition_init, cpu_relax, pthread_cond_broadcast,
     pthread_cond_destroy, pthread_cond_signal, pthread_cond_timedwait, pthread_cond_wait,
     pthread_join, pthread_mutex_destroy, pthread_mutex_init, pthread_mutex_lock,
     pthread_mutex_trylock, pthread_mutex_unlock, sched_yield, thread_start)
 from cext.core.api cimport (
     NEVER, Config, core_add_port, core_advance, core_create, core_deadline, core_destroy,
     core_has_output, core_is_drained, core_leave, core_shutdown)
+from cext.core.mailbox_api cimport core_has_mail, core_needs_only_mailboxes
 from cext.core.packet cimport NAME_BYTES
 from cext.core.pipe_api cimport core_dma_pending, core_dma_ticket
 from cext.engine.loop cimport Pass, loop_control_first, loop_pass, loop_transmit
+from cext.wire.shm.shm cimport shm_arm, shm_close, shm_on_readable, shm_poll, shm_start
 from cext.wire.sockets cimport (
     EFD_CLOEXEC, EFD_NONBLOCK, POLLIN, eventfd, eventfd_read, eventfd_write, pollfd, ppoll)
 
@@ -40,6 +42,10 @@ cdef enum:
     TAKEOVER_NS = 1000000       # longer than a polling caller's pauses, and well below any timeout
     HANDOFF_NS = 100000         # about as long as a sleeping thread takes to wake and take the lock
     SPIN_NS = 200000            # covers a reply from a nearby host, which saves a sleep and a wake
+    WATCH_NS = 10000            # covers a reply by a mailbox, which one sched_yield would delay
+    LOOKS_PER_CLOCK = 32        # at the mailboxes; reading the clock takes as long as several
+    CROWDED_SPIN_NS = 20000     # with more ranks than CPUs: only for a few to have their turns
+    REST_NS = 200000            # between looks at a wire that carries only probes
     CONTENDED_YIELD_NS = 25000  # a sched_yield that takes this long has run another thread
     NO_SPIN_FACTOR = 20         # so that yielding costs at most a twentieth of the time
     NO_SPIN_MAX_NS = 1000000000  # so that a process that was stopped soon spins again
@@ -97,11 +103,24 @@ cdef bint transmit(Engine* engine) noexcept nogil:
     return sent
 
 
+cdef inline void rest_wire(Engine* engine) noexcept nogil:
+    # Looking at a wire can take as long as a whole message does through a mailbox.
+    cdef const Core* core = engine.core
+    if not core_needs_only_mailboxes(core):
+        engine.wire.resting_until_ns = 0
+    elif core.now_ns >= engine.wire.resting_until_ns:
+        engine.wire.resting_until_ns = core.now_ns + REST_NS
+
+
 cdef bint run_pass(Engine* engine, bint polling) noexcept nogil:
     # Returns whether anything happened.
     core_advance(engine.core, clock_ns())
     cdef Pass result = loop_pass(engine.core, engine.wire, polling, &engine.fault)
     log_fault_once(engine)
+    if engine.shm != NULL:
+        rest_wire(engine)
+        if shm_poll(engine.shm):
+            result.received = result.busy = True
     if result.received:
         wake_blocked(engine)        # this pass may have consumed the wire's notification
     notify_waiters(engine)
@@ -122,30 +141,38 @@ cdef void wait_out_pollers(Engine* engine, pollfd* wake) noexcept nogil:
 
 cdef bint block_on_wire(Engine* engine, int who, int64_t until_ns) noexcept nogil:
     # Returns False if a signal ended the sleep.
-    cdef pollfd fds[2]
+    cdef pollfd fds[3]
     cdef uint64_t wakes
     cdef uint64_t events = engine.core.events
     check(engine.blocked == NOBODY, "only one thread blocks on the wire")
+    engine.wire.resting_until_ns = 0
     if engine.wire.arm != NULL and not engine.fault.code:
         engine.wire.arm(engine.wire)
         if run_pass(engine, False) or engine.core.events != events:
             return True
+    if engine.shm != NULL and not shm_arm(engine.shm):
+        return True
     cdef int64_t deadline_ns = min(core_deadline(engine.core), until_ns)
     cdef timespec timeout = ns_timespec(max(deadline_ns - clock_ns(), <int64_t>0))
     fds[0].fd = engine.wake_fd
     fds[1].fd = engine.wire.fd if not engine.fault.code else -1
-    fds[0].events = fds[1].events = POLLIN
+    fds[2].fd = engine.shm.fd if engine.shm != NULL else -1
+    fds[0].events = fds[1].events = fds[2].events = POLLIN
     engine.blocked = who
     engine.blocked_until_ns = deadline_ns
     atomic_set(&engine.wire.woke_ns, NEVER)
     pthread_mutex_unlock(&engine.lock)
     cdef bint interrupted = (
-        ppoll(fds, 2, &timeout if deadline_ns != NEVER else NULL, NULL) < 0 and errno == EINTR)
+        ppoll(fds, 3, &timeout if deadline_ns != NEVER else NULL, NULL) < 0 and errno == EINTR)
     atomic_set(&engine.wire.woke_ns, clock_ns())
     if who == THREAD:
         wait_out_pollers(engine, fds)
     take_lock(engine)
     engine.blocked = NOBODY
+    if fds[1].revents != 0:
+        engine.wire.resting_until_ns = 0
+    if fds[2].revents != 0:
+        shm_on_readable(engine.shm)
     if engine.wake_sent:
         engine.wake_sent = False
         eventfd_read(engine.wake_fd, &wakes)
@@ -226,6 +253,25 @@ cdef void spin(Engine* engine) noexcept nogil:
             NO_SPIN_FACTOR * lost_ns, <int64_t>NO_SPIN_MAX_NS)
 
 
+cdef void watch_mailboxes(Engine* engine, int64_t until_ns) noexcept nogil:
+    cdef int looks = 0
+    while not (core_has_mail(engine.core) or atomic_get(&engine.contenders) != 0):
+        cpu_relax()
+        looks += 1
+        if looks % LOOKS_PER_CLOCK == 0 and clock_ns() >= until_ns:
+            return
+
+
+cdef inline int64_t spin_time(const Engine* engine) noexcept nogil:
+    if engine.core.now_ns <= engine.no_spin_until_ns:
+        return 0
+    return CROWDED_SPIN_NS if engine.shm != NULL and engine.shm.crowded else SPIN_NS
+
+
+cdef inline bint may_watch(const Engine* engine) noexcept nogil:
+    return engine.wire.resting_until_ns != 0 and spin_time(engine) == SPIN_NS
+
+
 cdef void sleep_on_changed(Engine* engine, int64_t until_ns) noexcept nogil:
     cdef timespec until = ns_timespec(until_ns)
     if engine.blocked == THREAD:
@@ -255,7 +301,10 @@ cdef public bint engine_wait(
             hand_off_lock(engine)
         elif engine.blocked == CALLER:
             sleep_on_changed(engine, until_ns)
-        elif core.now_ns - active_ns < SPIN_NS and core.now_ns > engine.no_spin_until_ns:
+        elif core.now_ns - active_ns < WATCH_NS and may_watch(engine):
+            watch_mailboxes(engine, active_ns + WATCH_NS)
+            hand_off_lock(engine)
+        elif core.now_ns - active_ns < spin_time(engine):
             spin(engine)
         elif engine.blocked == THREAD:
             sleep_on_changed(engine, until_ns)
@@ -334,11 +383,16 @@ cdef public int engine_start(Engine* engine, Fault* fault) noexcept nogil:
     config.connect_timeout_ns = engine.settings.connect_timeout_ns
     config.use_credit = engine.settings.use_credit
     config.use_window = engine.settings.use_window
+    config.has_mailboxes = engine.settings.wire == 0 and not engine.settings.for_plugin
     # Counters wrap early in every run, so that a mistake there cannot wait for a long job.
     config.origin = 0xffffff00u
     engine.core = core_create(config, clock_ns())
     if engine.core == NULL or not add_ports(engine):
         return fault_set(fault, E_MEMORY, "out of memory for an engine")
+    if config.has_mailboxes:
+        engine.shm = shm_start(engine.core)
+        if engine.shm == NULL:
+            return fault_set(fault, E_MEMORY, "out of memory for an engine")
     cdef int error = thread_start(&engine.thread, "uccl-py", progress_thread, engine)
     if error != 0:
         return fault_set(
@@ -383,6 +437,8 @@ cdef public void engine_stop(Engine* engine) noexcept nogil:
 
 cdef public void engine_free(Engine* engine) noexcept nogil:
     engine.wire.close(engine.wire)
+    if engine.shm != NULL:
+        shm_close(engine.shm)
     if engine.core != NULL:
         core_destroy(engine.core)
     if engine.wake_fd >= 0:

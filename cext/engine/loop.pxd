@@ -9,6 +9,7 @@ from cext.base.fault cimport OK, Fault
 from cext.core.api cimport (
     Core, core_ack_can_wait, core_dispatch, core_expire, core_fail, core_has_control,
     core_run_deferred)
+from cext.core.mailbox_api cimport core_read_mailboxes, core_write_mailboxes
 from cext.wire.interface cimport Wire
 
 cdef struct Pass:
@@ -25,7 +26,9 @@ cdef inline bint wire_was_busy(Core* core, int count, const Fault* fault) noexce
 
 
 cdef inline bint send_batch(Core* core, Wire* wire, Fault* fault) noexcept nogil:
-    return fault.code == OK and wire_was_busy(core, wire.transmit(wire, core, fault), fault)
+    cdef bint mailed = core.mailboxes.first != NULL and core_write_mailboxes(core)
+    return (
+        fault.code == OK and wire_was_busy(core, wire.transmit(wire, core, fault), fault) or mailed)
 
 
 cdef inline bint loop_transmit(Core* core, Wire* wire, Fault* fault) noexcept nogil:
@@ -45,8 +48,10 @@ cdef inline Pass loop_pass(Core* core, Wire* wire, bint polling, Fault* fault) n
     # message, it holds the ACK back, so that the caller's reply can carry it.
     cdef uint64_t events = core.events
     cdef Pass result
-    result.received = fault.code == OK and wire_was_busy(
+    result.received = fault.code == OK and core.now_ns >= wire.resting_until_ns and wire_was_busy(
         core, wire.receive(wire, core, fault), fault)
+    if core.mailboxes.first != NULL:
+        result.received |= core_read_mailboxes(core)
     core_expire(core)
     core_dispatch(core)
     result.ack_held = polling and core.events != events and core_ack_can_wait(core)

@@ -554,6 +554,7 @@ cdef dict peer_stats(const Engine* engine, const PeerStats* peer, list paths, bi
         "routes": route_stats(engine, peer, peer.pairs),
         "failed_routes": route_stats(engine, peer, peer.pairs_left),
         "on_spare": peer.on_spare,
+        "shared_memory": peer.by_mailbox,
         "paths": [dict({"path": i}, **peer.paths[<int>i]) for i in paths],
     }
 

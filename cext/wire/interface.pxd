@@ -3,7 +3,8 @@
 #
 # udp/ stands alone. The RDMA wires are layers, each of which imports only those below it: verbs/
 # (the library, ports, CQs, the control thread and the AH cache), then ud/, then direct/, which
-# rdma.pxd joins. bundle.pxd makes one wire of several, for an engine with several ports.
+# rdma.pxd joins. bundle.pxd makes one wire of several, for an engine with several ports. shm/ has
+# no port: it gives the core a mailbox for each peer on this host.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
@@ -104,12 +105,13 @@ cdef struct Wire:
     # Atomic, and set by the engine: when a thread last woke from sleeping on `fd`, or NEVER while
     # one sleeps.
     int64_t woke_ns
+    int64_t resting_until_ns        # passes leave out `receive` until then; the engine sets it
 
     # A bundle sets these, which are otherwise 0.
     uint32_t port                   # the core's number for it
     Wire** siblings                 # all the bundle's wires, this one included, and then NULL
     bint is_spare
-    int64_t condemned               # atomic: `direct` is to die at its next `receive`
+    int64_t condemned               # atomic: the wire is to die at its next `receive`
 
     int64_t has_piped               # atomic: it has been asked for a pipe
 

@@ -1,4 +1,5 @@
 engine_sources += files('bundle.pyx', 'interface.pyx', 'spares.pyx')
+engine_sources += files('shm/shm.pyx', 'shm/shm_region.pyx')
 subdir('udp')
 
 # Only the header is needed: the library is loaded at run time.

@@ -29,9 +29,18 @@ cdef extern from "<sys/socket.h>" nogil:
     enum:
         AF_INET, AF_INET6, SOCK_DGRAM, SOCK_NONBLOCK, SOCK_CLOEXEC, SOL_SOCKET, SO_RCVBUF
         SO_RCVBUFFORCE, SO_SNDBUF, SO_TIMESTAMPNS, SO_TIMESTAMPING, MSG_ERRQUEUE, AF_NETLINK
-        SO_BINDTODEVICE, SO_REUSEPORT
+        SO_BINDTODEVICE, SO_REUSEPORT, AF_UNIX, SOCK_SEQPACKET, SO_PEERCRED, SCM_RIGHTS
+        MSG_NOSIGNAL, MSG_CMSG_CLOEXEC, MSG_CTRUNC
+    struct ucred:
+        int pid
+        unsigned uid
     int socket(int, int, int)
     int bind(int, const sockaddr*, socklen_t)
+    int listen(int, int)
+    int accept4(int, sockaddr*, socklen_t*, int)
+    int connect(int, const sockaddr*, socklen_t)
+    ssize_t send(int, const void*, size_t, int)
+    ssize_t recv(int, void*, size_t, int)
     int getsockname(int, sockaddr*, socklen_t*)
     int setsockopt(int, int, int, const void*, socklen_t)
     int getsockopt(int, int, int, void*, socklen_t*)
@@ -43,6 +52,11 @@ cdef extern from "<sys/socket.h>" nogil:
     unsigned char* CMSG_DATA(cmsghdr*)
     size_t CMSG_LEN(size_t)
     size_t CMSG_SPACE(size_t)
+
+cdef extern from "<sys/un.h>" nogil:
+    struct sockaddr_un:
+        int sun_family
+        char sun_path[108]
 
 cdef extern from "<netinet/in.h>" nogil:
     struct in_addr:
@@ -87,6 +101,7 @@ cdef extern from "<ifaddrs.h>" nogil:
 cdef extern from "<sys/epoll.h>" nogil:
     ctypedef union epoll_data_t:
         uint32_t u32
+        void* ptr
     struct epoll_event:
         uint32_t events
         epoll_data_t data
@@ -101,7 +116,7 @@ cdef extern from "<poll.h>" nogil:
         POLLIN
     struct pollfd:
         int fd
-        short events
+        short events, revents
     int poll(pollfd*, int, int)
     int ppoll(pollfd*, unsigned long, const timespec*, const void*)
 

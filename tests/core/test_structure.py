@@ -14,7 +14,10 @@ ROOT = Path(__file__).parents[2]
 FOLDERS = ["base", "core", "wire", "settings", "engine", "monitor", "collective", "gpu"]
 FOLDERS += ["nccl", "python", "parsing", "sim"]
 CORE_LAYERS = ["packet", "tuning", "context", "conn", "message", "cc", "path", "loss", "pipe"]
-CORE_INTERFACE = {f"core/{name}" for name in ("api", "pipe_api", "stats", "packet", "tuning")}
+CORE_LAYERS += ["local"]
+CORE_INTERFACE = {
+    f"core/{name}" for name in ("api", "pipe_api", "mailbox_api", "stats", "packet", "tuning")
+}
 FIELDS_MAX = 40
 
 

@@ -48,6 +48,12 @@ cdef extern void recv_queue_post(RecvQueue* queue, Request* leader) noexcept nog
 cdef extern void recv_queue_on_chunk(
     RecvQueue* queue, const Data* data, uint8_t flags, const char* payload, uint32_t length,
     uint32_t credits) noexcept nogil
+# The same in two steps. The first finds the buffer, or NULL if it has gone or the bytes do not fit.
+cdef extern Request* recv_queue_find_room(
+    RecvQueue* queue, uint64_t buffer, uint64_t offset, uint32_t length, bint last) noexcept nogil
+cdef extern void recv_queue_fill(
+    RecvQueue* queue, Request* request, uint64_t offset, const char* payload, uint32_t length,
+    bint last) noexcept nogil
 cdef extern void recv_queue_on_eager(
     RecvQueue* queue, RecvFlow* flow, const Eager* eager, uint32_t length) noexcept nogil
 cdef extern void recv_queue_on_oversize(RecvQueue* queue, const Oversize* oversize) noexcept nogil

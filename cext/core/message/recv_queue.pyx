@@ -88,7 +88,8 @@ cdef void post_buffer(RecvQueue* queue, RecvFlow* flow, Request* request) noexce
         cts.buffer = request.id
         cts.tag = buffer.tag
         cts.capacity = buffer.length
-        cts.address = <uintptr_t>buffer.data if buffer.memory != MEMORY_PLAIN else 0
+        cts.address = <uintptr_t>buffer.data if buffer.memory != MEMORY_PLAIN else (
+            buffer.place == NULL)
         cts.memory = buffer.memory
         cts.note = buffer.note
         for port in range(ports):
@@ -123,22 +124,25 @@ cdef inline Request* find_buffer(const RecvQueue* queue, uint64_t buffer) noexce
     return request if request.flow.session == queue.session and not request.flow.sending else NULL
 
 
-cdef public void recv_queue_on_chunk(
-    RecvQueue* queue, const Data* data, uint8_t flags, const char* payload, uint32_t length,
-    uint32_t credits,
+cdef inline Request* find_room(
+    RecvQueue* queue, uint64_t buffer, uint64_t offset, uint32_t length, bint last,
 ) noexcept nogil:
-    cdef Request* request = find_buffer(queue, data.buffer)
+    cdef Request* request = find_buffer(queue, buffer)
     if request == NULL:
-        return
-    cdef uint64_t offset = <uint64_t>data.offset * CHUNK_ALIGN
-    cdef bint last = flags & FLAG_LAST
+        return NULL
     cdef uint64_t end = offset + length
     cdef uint64_t limit = request.size if request.has_end else request.buffer.length
     if (end > limit or request.progress + length > (end if last else limit)
-            or (request.has_end if last else length % CHUNK_ALIGN != 0)
-            or (payload == NULL) != (request.buffer.memory != MEMORY_PLAIN)):
+            or (request.has_end if last else length % CHUNK_ALIGN != 0)):
         session_fail_later(queue.session, E_PROTOCOL)
-        return
+        return NULL
+    return request
+
+
+cdef inline void fill(
+    RecvQueue* queue, Request* request, uint64_t offset, const char* payload, uint32_t length,
+    bint last, uint32_t credits,
+) noexcept nogil:
     if request.stage == STAGE_UNMATCHED:
         unlist(request)
         request.stage = STAGE_MATCHED
@@ -152,9 +156,39 @@ cdef public void recv_queue_on_chunk(
     queue.bytes_received += length
     if last:
         request.has_end = True
-        request.size = end
+        request.size = offset + length
     if request.has_end and request.progress == request.size:
         finish(queue, request, OK)
+
+
+cdef public void recv_queue_on_chunk(
+    RecvQueue* queue, const Data* data, uint8_t flags, const char* payload, uint32_t length,
+    uint32_t credits,
+) noexcept nogil:
+    cdef uint64_t offset = <uint64_t>data.offset * CHUNK_ALIGN
+    cdef Request* request = find_room(queue, data.buffer, offset, length, flags & FLAG_LAST)
+    if request == NULL:
+        return
+    if (payload == NULL) != (request.buffer.memory != MEMORY_PLAIN):
+        session_fail_later(queue.session, E_PROTOCOL)
+    else:
+        fill(queue, request, offset, payload, length, flags & FLAG_LAST, credits)
+
+
+cdef public Request* recv_queue_find_room(
+    RecvQueue* queue, uint64_t buffer, uint64_t offset, uint32_t length, bint last,
+) noexcept nogil:
+    if offset % CHUNK_ALIGN == 0 and offset // CHUNK_ALIGN <= UINT32_MAX:
+        return find_room(queue, buffer, offset, length, last)
+    session_fail_later(queue.session, E_PROTOCOL)
+    return NULL
+
+
+cdef public void recv_queue_fill(
+    RecvQueue* queue, Request* request, uint64_t offset, const char* payload, uint32_t length,
+    bint last,
+) noexcept nogil:
+    fill(queue, request, offset, payload, length, last, 0)
 
 
 cdef public void recv_queue_on_eager(

@@ -70,6 +70,9 @@ cdef extern void send_queue_on_ready(
 # its message is long, at most `most`.
 cdef extern void send_queue_cut(
     SendQueue* queue, Chunk* chunk, uint32_t most, uint32_t credit) noexcept nogil
+# Cuts a chunk of about `length` bytes for the CPU to copy. False if the next has GPU memory.
+cdef extern bint send_queue_cut_for_cpu(
+    SendQueue* queue, Chunk* chunk, uint32_t length) noexcept nogil
 cdef extern void send_queue_on_ack(SendQueue* queue, const Chunk* chunk) noexcept nogil
 # Finishes the sends whose delivery is now certain.
 cdef extern void send_queue_confirm(SendQueue* queue) noexcept nogil
@@ -85,6 +88,8 @@ cdef extern void send_queue_on_dropped(
 cdef extern void send_queue_on_close(SendQueue* queue, SendFlow* flow) noexcept nogil
 # Fails the unfinished sends of an ended flow. True if the peer may hold credit for any of them.
 cdef extern bint send_queue_end_flow(SendQueue* queue, SendFlow* flow) noexcept nogil
+# Has a send carry on from a copy, which this makes at `data`.
+cdef extern void send_move(Request* request, char* data) noexcept nogil
 cdef extern void send_flow_free_indexes(SendFlow* flow) noexcept nogil
 
 

@@ -234,16 +234,12 @@ cdef inline uint32_t chunk_limit(
     return most
 
 
-cdef public void send_queue_cut(
-    SendQueue* queue, Chunk* chunk, uint32_t most, uint32_t credit,
-) noexcept nogil:
-    check(queue.backlog != 0, "a chunk comes from the backlog")
-    cdef SendFlow* flow = <SendFlow*>rr_next(&queue.ready, queue.session.core)
+cdef inline void cut(SendQueue* queue, SendFlow* flow, Chunk* chunk, uint32_t most) noexcept nogil:
     cdef Request* request = <Request*>flow.matched.first.owner
     cdef uint64_t left = credits_to_cut(queue, request)
     chunk.request = request
     chunk.offset = request.progress
-    chunk.credits = min(left, <uint64_t>min(chunk_limit(queue, request, most), credit))
+    chunk.credits = min(left, <uint64_t>most)
     chunk.length = min(
         request.size - request.progress, <uint64_t>chunk.credits * queue.session.credit_bytes)
     request.progress += chunk.length
@@ -261,6 +257,30 @@ cdef public void send_queue_cut(
     queue.backlog -= chunk.credits
     queue.chunks_sent += 1
     queue.bytes_sent += chunk.length
+
+
+cdef inline SendFlow* next_flow(SendQueue* queue) noexcept nogil:
+    check(queue.backlog != 0, "a chunk comes from the backlog")
+    return <SendFlow*>rr_next(&queue.ready, queue.session.core)
+
+
+cdef public void send_queue_cut(
+    SendQueue* queue, Chunk* chunk, uint32_t most, uint32_t credit,
+) noexcept nogil:
+    cdef SendFlow* flow = next_flow(queue)
+    cdef const Request* request = <const Request*>flow.matched.first.owner
+    cut(queue, flow, chunk, min(chunk_limit(queue, request, most), credit))
+
+
+cdef public bint send_queue_cut_for_cpu(
+    SendQueue* queue, Chunk* chunk, uint32_t length,
+) noexcept nogil:
+    cdef SendFlow* flow = next_flow(queue)
+    cdef const Request* request = <const Request*>flow.matched.first.owner
+    if request.buffer.memory == MEMORY_DEVICE or request.cts.memory == MEMORY_DEVICE:
+        return False
+    cut(queue, flow, chunk, cost_of(queue.session, length))
+    return True
 
 
 cdef public void send_queue_on_ack(SendQueue* queue, const Chunk* chunk) noexcept nogil:
@@ -293,7 +313,7 @@ cdef public bint send_queue_cancel(SendQueue* queue, Request* request) noexcept 
     return True
 
 
-cdef public void core_move_send(Request* request, char* data) noexcept nogil:
+cdef public void send_move(Request* request, char* data) noexcept nogil:
     if request.buffer.length != 0:
         memcpy(data, request.buffer.data, request.buffer.length)
     request.buffer.data = data
