@@ -236,7 +236,7 @@ class Collectives:
 
     def send(self, array: object, peer: int, tag: int = 0) -> int:
         """Returns the message's bytes once the peer has received it. No collective holds it up."""
-        return self._run(array, peer, tag, True, start=_native.Comm.start_message)
+        return self._run_message(array, peer, tag, True)
 
     def isend(self, array: object, peer: int, tag: int = 0) -> Work[int]:
         """Starts `send`."""
@@ -244,18 +244,39 @@ class Collectives:
 
     def recv(self, array: object, peer: int, tag: int = 0) -> int:
         """Takes the peer's next message with this tag, and returns its size in bytes."""
-        return self._run(array, peer, tag, False, start=_native.Comm.start_message)
+        return self._run_message(array, peer, tag, False)
 
     def irecv(self, array: object, peer: int, tag: int = 0) -> Work[int]:
         """Starts `recv`."""
         return self._begin(array, peer, tag, False, start=_native.Comm.start_message)
 
-    def _run(self, *arguments: object, start: Callable[..., None] = _native.Comm.start) -> Any:
+    def _run(
+        self,
+        collective: str,
+        array: object,
+        out: object,
+        op: str | None,
+        root: int,
+        algorithm: str,
+        priority: str,
+        send_counts: Sequence[int] | None = None,
+        recv_counts: Sequence[int] | None = None,
+    ) -> Any:
         # Ctrl-C may come between any two bytecodes, so the call exists before it starts, and the
         # handler covers everything up to the return.
         call = _native.Call()
         try:
-            start(self._comm, call, *arguments)
+            return self._comm.run(
+                call, collective, array, out, op, root, algorithm, priority, send_counts, recv_counts
+            )
+        except BaseException:
+            self._comm.abandon(call)
+            raise
+
+    def _run_message(self, array: object, peer: int, tag: int, sending: bool) -> Any:
+        call = _native.Call()
+        try:
+            self._comm.start_message(call, array, peer, tag, sending)
             return self._comm.wait_or_abort(call)
         except BaseException:
             self._comm.abandon(call)

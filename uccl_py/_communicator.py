@@ -195,7 +195,8 @@ class Communicator(Collectives, Closing):
                 )
                 self._owns_endpoint = shared is None
                 self._comm = _native.Comm(self._endpoint._native, job.rank, job.world_size)
-                info = planner.rank_info(self._endpoint._native.devices)
+                native = self._endpoint._native
+                info = planner.rank_info(native.devices, native.shares_memory)
                 own = (info, self._comm.handle.hex(), self._serve_lifelines(settings))
                 infos, texts, places = zip(*rendezvous.all_gather_json(own), strict=True)
             planner.agree(infos)

@@ -22,6 +22,9 @@ _RDMA_LATENCY = 5e-6
 _GPU_LATENCY = 30e-6
 # The bits a second of a device that does not report its rate.
 _RATE = 10_000_000_000
+# The same two through shared memory, where one core does the copying.
+_LOCAL_LATENCY = 1.5e-6
+_LOCAL_RATE = 64_000_000_000
 
 
 class Planner:
@@ -41,7 +44,9 @@ class Planner:
         except ValueError as error:
             raise SettingError(f"UCCL_PY_TOPOLOGY: {error}") from None
 
-    def rank_info(self, devices: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def rank_info(
+        self, devices: Sequence[Mapping[str, Any]], shares_memory: bool
+    ) -> dict[str, Any]:
         """What this rank tells the others, as JSON."""
         digest = hashlib.sha256(repr(self._topology).encode()).hexdigest()[:12]
         return {
@@ -52,6 +57,7 @@ class Planner:
             "nic": ",".join(sorted(each["name"] for each in devices)),
             "rate": sum(each["speed_mbps"] for each in devices) * 1_000_000,
             "wire": devices[0]["wire"],
+            "shares_memory": shares_memory,
             "gpu": _native.has_gpu(),
             "STAGGER": "on" if self.stagger else "off",
             "TOPOLOGY": f"a topology with digest {digest}" if self._topology else "none",
@@ -72,6 +78,7 @@ class Planner:
         cores = reduce(or_, (info["cores"] for info in ranks)).bit_count()
         gpus = any(info["gpu"] for info in ranks)
         rdma_latency = _GPU_LATENCY if gpus else _RDMA_LATENCY
+        shared = not gpus and all(info["shares_memory"] for info in ranks)
         self.cluster = Cluster(
             [info["host"] for info in ranks],
             [0] * len(ranks),
@@ -80,6 +87,8 @@ class Planner:
             latency=_UDP_LATENCY if ranks[0]["wire"] == "udp" else rdma_latency,
             cores=cores if len({info["machine"] for info in ranks}) == 1 else None,
             gpus=gpus,
+            local_rate=_LOCAL_RATE if shared else None,
+            local_latency=_LOCAL_LATENCY if shared else None,
         )
         if self._topology:
             names = [info["names"] for info in ranks]

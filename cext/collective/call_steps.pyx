@@ -120,6 +120,7 @@ cdef bint post_host_step(Core* core, Call* call, uint32_t index) noexcept nogil:
         return True
     memset(&buffer, 0, sizeof(buffer))
     buffer.length = step.length
+    buffer.just_made = step.after_first != step.after_stop
     if step.length:
         buffer.data = call.areas[area] + (step.source_offset if sending else step.offset)
         if step.action > ACTION_RECEIVE:

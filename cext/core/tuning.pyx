@@ -232,10 +232,10 @@ cdef void failover_defaults(FailoverTuning* t) noexcept nogil:
 
 cdef void mailbox_defaults(MailboxTuning* t) noexcept nogil:
     t.chunk_bytes = 512 << 10           # tens of microseconds of copying; flows take turns by it
-    t.part_bytes = 16 << 10             # the reader starts on one while the next is written
-    t.pull_min_bytes = 16 << 10         # below this, a system call costs more than a second copy
+    t.part_bytes = 32 << 10             # the reader starts on one while the next is written
+    t.pull_min_bytes = 32 << 10         # below this, a system call costs more than a second copy
     t.unacked_bytes = 2 << 20           # an urgent message waits behind no more than this
-    t.pass_bytes = 256 << 10            # so that one mailbox does not hold up other work
+    t.pass_bytes = 512 << 10            # so that one mailbox does not hold up other work
 
 
 cdef void pipes_defaults(PipesTuning* t) noexcept nogil:

@@ -44,7 +44,8 @@ cdef enum:
     SPIN_NS = 200000            # covers a reply from a nearby host, which saves a sleep and a wake
     WATCH_NS = 10000            # covers a reply by a mailbox, which one sched_yield would delay
     LOOKS_PER_CLOCK = 32        # at the mailboxes; reading the clock takes as long as several
-    CROWDED_SPIN_NS = 20000     # with more ranks than CPUs: only for a few to have their turns
+    CROWDED_SPIN_NS = 50000     # with more ranks than CPUs: only for the others to have a turn
+    CROWDED_YIELD_NS = 1000000  # there, a sched_yield that takes this long has run no mere turn
     REST_NS = 200000            # between looks at a wire that carries only probes
     CONTENDED_YIELD_NS = 25000  # a sched_yield that takes this long has run another thread
     NO_SPIN_FACTOR = 20         # so that yielding costs at most a twentieth of the time
@@ -240,6 +241,10 @@ cdef public void engine_poll(Engine* engine) noexcept nogil:
     caller_pass(engine, True)
 
 
+cdef inline bint is_crowded(const Engine* engine) noexcept nogil:
+    return engine.shm != NULL and engine.shm.crowded
+
+
 cdef void spin(Engine* engine) noexcept nogil:
     # Spinning pays only on a CPU that nobody else wants, and ranks often outnumber cores. So this
     # yields the CPU, and if another thread takes it, waiters stop spinning for a while.
@@ -248,7 +253,7 @@ cdef void spin(Engine* engine) noexcept nogil:
     sched_yield()
     cdef int64_t lost_ns = clock_ns() - before_ns
     take_lock(engine)
-    if lost_ns > CONTENDED_YIELD_NS:
+    if lost_ns > (CROWDED_YIELD_NS if is_crowded(engine) else CONTENDED_YIELD_NS):
         engine.no_spin_until_ns = before_ns + lost_ns + min(
             NO_SPIN_FACTOR * lost_ns, <int64_t>NO_SPIN_MAX_NS)
 
@@ -265,7 +270,7 @@ cdef void watch_mailboxes(Engine* engine, int64_t until_ns) noexcept nogil:
 cdef inline int64_t spin_time(const Engine* engine) noexcept nogil:
     if engine.core.now_ns <= engine.no_spin_until_ns:
         return 0
-    return CROWDED_SPIN_NS if engine.shm != NULL and engine.shm.crowded else SPIN_NS
+    return CROWDED_SPIN_NS if is_crowded(engine) else SPIN_NS
 
 
 cdef inline bint may_watch(const Engine* engine) noexcept nogil:

@@ -362,7 +362,8 @@ cdef object export_capsule(array, stream, str role):
 cdef object wrap_array(array, str role):
     # Returns an ArrayView of another library's array, and anything else unchanged.
     cdef ArrayView wrapper
-    if isinstance(array, (ndarray, ArrayView, bytes, bytearray, memoryview)):
+    if type(array) is ndarray or isinstance(
+            array, (ndarray, ArrayView, bytes, bytearray, memoryview)):
         return array
     wrapper = ArrayView.__new__(ArrayView)
     wrapper.origin = array
@@ -401,7 +402,7 @@ cdef int require_values(source, str role) except -1:
     # Refuses a buffer whose bytes are not its values.
     kind = type(source)
     if (kind is ArrayView or kind is bytes or kind is bytearray
-            or (kind is ndarray and not source.dtype.hasobject)):
+            or (kind is ndarray and not element_type(source.dtype).holds_objects)):
         return 0
     if not isinstance(source, (ndarray, numpy.generic)):
         # A memoryview and the like offer the buffer of another object.
@@ -448,10 +449,10 @@ cdef int borrow(source, Py_buffer* view, bint writable, str role) except -1:
 cdef dict KERNEL_TYPES = {
     text_of(kernels.kernels_for(i, True).name): i for i in range(kernels.TYPES)}
 cdef dict OPS = {text_of(kernels.op_name(i)): i for i in range(kernels.OPS)}
-# These are filled as dtypes are met, because a dtype's name is slow to get, and some dtypes exist
+# This is filled as dtypes are met, because a dtype's name is slow to get, and some dtypes exist
 # only once the program has imported ml_dtypes.
-cdef dict cached_kernel_types = {}
-cdef dict cached_elements = {}
+cdef dict element_types = {}
+cdef ElementType latest_element_type = None     # hashing a dtype is slow too
 
 
 @cython.final
@@ -494,25 +495,38 @@ cdef object dtype_of(array):
             return view.format
 
 
-cdef bytes encode_element(dtype):
-    # Returns the bytes of the signature.Element by which ranks compare this type.
-    cdef signature.Element element
-    cdef bytes known = cached_elements.get(dtype)
-    if known is not None:
-        return known
-    cdef bytes name = (dtype if isinstance(dtype, str) else dtype_name(dtype)).encode(
-        "ascii", "backslashreplace")
-    digest = hashlib.sha256(name).hexdigest()
-    if len(name) > signature.ELEMENT_NAME_BYTES:
-        ending = f"... #{digest[:6]}".encode()
-        name = name[:signature.ELEMENT_NAME_BYTES - len(ending)] + ending
-    memset(&element, 0, sizeof(element))
-    element.digest = int(digest[:16], 16) | 1   # never 0, which means plain bytes
-    memcpy(element.name, <const char*>name, len(name))
-    if len(cached_elements) == CACHED_ELEMENTS_MAX:
-        cached_elements.clear()
-    known = cached_elements[dtype] = (<char*>&element)[:sizeof(element)]
-    return known
+@cython.no_gc
+@cython.final
+cdef class ElementType:
+    cdef object dtype               # a NumPy dtype, or the name of a type
+    cdef signature.Element element  # by which ranks compare it
+    cdef int kernel_type            # -1 if it cannot be reduced
+    cdef bint holds_objects
+
+    def __cinit__(self, dtype):
+        cdef str text = dtype if isinstance(dtype, str) else dtype_name(dtype)
+        cdef bytes name = text.encode("ascii", "backslashreplace")
+        digest = hashlib.sha256(name).hexdigest()
+        if len(name) > signature.ELEMENT_NAME_BYTES:
+            ending = f"... #{digest[:6]}".encode()
+            name = name[:signature.ELEMENT_NAME_BYTES - len(ending)] + ending
+        self.element.digest = int(digest[:16], 16) | 1      # never 0, which means plain bytes
+        memcpy(self.element.name, <const char*>name, len(name))
+        self.dtype, self.kernel_type = dtype, KERNEL_TYPES.get(text, -1)
+        self.holds_objects = getattr(dtype, "hasobject", False)
+
+
+cdef ElementType element_type(dtype):
+    global latest_element_type
+    cdef ElementType found = latest_element_type
+    if found is None or found.dtype is not dtype:
+        found = element_types.get(dtype)
+        if found is None:
+            if len(element_types) == CACHED_ELEMENTS_MAX:
+                element_types.clear()
+            found = element_types[dtype] = ElementType(dtype)
+        latest_element_type = found
+    return found
 
 
 cdef int kernel_type_of(array, str role) except -1:
@@ -522,13 +536,11 @@ cdef int kernel_type_of(array, str role) except -1:
             f"{role} must be a NumPy array, not a {type(array).__name__}, or else a tensor or "
             "other DLPack array; numpy.asarray(buffer) makes one that shares the memory")
     dtype = array.dtype
-    code = cached_kernel_types.get(dtype)
-    if code is None:
-        if str(dtype) not in KERNEL_TYPES:
-            raise errors.UsageError(
-                f"{role} has dtype {dtype}, which cannot be reduced; convert it to one of "
-                f"{', '.join(KERNEL_TYPES)}, in native byte order")
-        code = cached_kernel_types[dtype] = KERNEL_TYPES[str(dtype)]
+    cdef int code = element_type(dtype).kernel_type if dtype is not None else -1
+    if code < 0:
+        raise errors.UsageError(
+            f"{role} has dtype {dtype}, which cannot be reduced; convert it to one of "
+            f"{', '.join(KERNEL_TYPES)}, in native byte order")
     return code
 
 

@@ -8,6 +8,7 @@
 # of memory.pxi, and Program of plan.pxi.
 
 from libc.stdint cimport INT64_MAX
+from libc.string cimport memcmp
 
 from cext.collective cimport comm as comms, executor
 from cext.core.pipe_api cimport core_dma_ticket
@@ -24,6 +25,11 @@ cdef enum:
     PROGRAM_OVERHEAD_STEPS = 16
     # As the deadline of a wait, this makes no progress, and only collects what is done already.
     NO_PROGRESS = -1
+    # A blocking call waits this long before it first runs the handlers of signals.
+    SHORT_CALL_NS = 1_000_000
+
+cdef struct ProgramKey:
+    uint64_t collective, count, itemsize, root, wide_itemsize
 
 cdef dict COLLECTIVE_CODES = {
     text_of(signature.collective_name(i)): i for i in range(1, signature.COLLECTIVES)}
@@ -97,13 +103,13 @@ cdef class Call:
         PyBuffer_Release(&self.source)
         PyBuffer_Release(&self.target)
 
-    cdef void take_result(self) noexcept:
+    cdef void take_result(self, bint on_gpu) noexcept nogil:
         # Copies the result of the executor's call, and frees that unless its GpuCall will. The
         # engine must be locked.
         check(self.raw.done, "only a call that is done is collected")
         self.failed, self.peer_closed = self.raw.failed, self.raw.peer_closed
         self.size, self.capacity = self.raw.size, self.raw.capacity
-        if self.gpu_call() == NULL:
+        if not on_gpu:
             free(self.raw)
         self.raw = NULL
 
@@ -111,8 +117,8 @@ cdef class Call:
         # Puts the type of the elements in the signature. Both arrays must have the same type.
         if dtype is None:
             return 0
-        cdef bytes encoded = encode_element(dtype)
-        cdef const signature.Element* element = <const signature.Element*><const char*>encoded
+        cdef ElementType kind = element_type(dtype)
+        cdef const signature.Element* element = &kind.element
         if self.dtype is not None and element.digest != self.signature.element.digest:
             raise errors.UsageError(
                 f"out must match the array, with elements of {self.dtype}, but has {dtype}")
@@ -243,6 +249,10 @@ cdef class Comm(Resource):
     cdef object planner
     cdef dict programs              # by the planner's arguments
     cdef size_t cached_steps
+    cdef Program latest_program     # with what it was found by, which is quicker to compare
+    cdef ProgramKey latest_key
+    cdef object latest_algorithm
+    cdef tuple latest_sends, latest_receives
     cdef set calls                  # those that have started and are not yet collected
     cdef list due_callbacks         # of the calls that have been collected
     cdef readonly Py_ssize_t pending_callbacks  # added, and not yet returned by wait_for_callbacks
@@ -339,6 +349,28 @@ cdef class Comm(Resource):
         self, Call call not None, str collective, array, out, op, root, algorithm, priority,
         send_counts=None, recv_counts=None,
     ):
+        self.start_collective(
+            call, collective, array, out, op, root, algorithm, priority, send_counts, recv_counts,
+            False)
+
+    def run(
+        self, Call call not None, str collective, array, out, op, root, algorithm, priority,
+        send_counts, recv_counts,
+    ):
+        """`start`, and then `wait_or_abort`."""
+        try:
+            self.start_collective(
+                call, collective, array, out, op, root, algorithm, priority, send_counts,
+                recv_counts, True)
+        except BaseException:
+            self.abandon(call)
+            raise
+        return self.wait_or_abort(call)
+
+    cdef int start_collective(
+        self, Call call, str collective, array, out, op, root, algorithm, priority, send_counts,
+        recv_counts, bint blocking,
+    ) except -1:
         cdef Engine* engine = self.retain_engine()
         try:
             try:
@@ -357,7 +389,7 @@ cdef class Comm(Resource):
             call.raw = executor.comm_start(
                 engine_lock(engine), &self.raw, &call.signature, &call.program.raw,
                 <char*>call.source.buf, <char*>call.target.buf, call.memory())
-            self.launch_and_unlock(call)
+            return self.launch_and_unlock(call, blocking)
         finally:
             self.endpoint.release()
 
@@ -374,7 +406,7 @@ cdef class Comm(Resource):
             call.raw = executor.comm_message(
                 engine_lock(engine), &self.raw, call.peer, sending, checked_tag, <char*>view.buf,
                 view.len, call.memory())
-            self.launch_and_unlock(call)
+            self.launch_and_unlock(call, False)
         finally:
             self.endpoint.release()
 
@@ -409,9 +441,27 @@ cdef class Comm(Resource):
         if not isinstance(algorithm, str):
             raise errors.UsageError(f"algorithm must be a name such as 'auto', not {algorithm!r}")
         cdef const kernels.Kernels* of_type = kernels.kernels_for(ours.type, True)
-        cdef tuple key = (
-            collective, ours.count, of_type.itemsize, ours.root, algorithm, call.send_counts,
-            call.recv_counts, of_type.wide_itemsize if ours.op == kernels.OP_AVG else 0)
+        cdef ProgramKey numbers = ProgramKey(
+            ours.collective, ours.count, of_type.itemsize, ours.root,
+            of_type.wide_itemsize if ours.op == kernels.OP_AVG else 0)
+        cdef Program found = self.latest_program
+        if (algorithm is not self.latest_algorithm
+                or memcmp(&numbers, &self.latest_key, sizeof(numbers)) != 0
+                or call.send_counts is not None and (
+                    call.send_counts != self.latest_sends
+                    or call.recv_counts != self.latest_receives)):
+            found = self.cached_program(call, (
+                collective, numbers.count, numbers.itemsize, numbers.root, algorithm,
+                call.send_counts, call.recv_counts, numbers.wide_itemsize))
+            self.latest_key, self.latest_algorithm, self.latest_program = numbers, algorithm, found
+            self.latest_sends, self.latest_receives = call.send_counts, call.recv_counts
+        call.program = found
+        memcpy(
+            ours.algorithm, <const char*>found.algorithm,
+            min(len(found.algorithm), <Py_ssize_t>signature.ALGORITHM_BYTES))
+        return 0
+
+    cdef Program cached_program(self, Call call, tuple key):
         cdef Program found = self.programs.get(key)
         if found is None:
             found = Program(self.planner(*key))
@@ -423,11 +473,7 @@ cdef class Comm(Resource):
                 self.cached_steps = 0
             self.programs[key] = found
             self.cached_steps += found.raw.step_count + PROGRAM_OVERHEAD_STEPS
-        call.program = found
-        memcpy(
-            ours.algorithm, <const char*>found.algorithm,
-            min(len(found.algorithm), <Py_ssize_t>signature.ALGORITHM_BYTES))
-        return 0
+        return found
 
     cdef int prepare_buffers(self, Call call, uint32_t steps) except -1:
         cdef Fault fault
@@ -451,12 +497,14 @@ cdef class Comm(Resource):
         call.started = True
         return 0
 
-    cdef int launch_and_unlock(self, Call call) except -1:
+    cdef int launch_and_unlock(self, Call call, bint blocking) except -1:
         # Takes ownership of what the executor has just started, and sends its first packets. The
-        # executor started nothing if the communicator has failed.
+        # executor started nothing if the communicator has failed. A blocking call that is short
+        # also ends here, without a second turn at the lock.
         cdef Engine* engine = self.endpoint.engine
         cdef comms.Call* raw = call.raw
         cdef bint others_ended = self.raw.ended.first != NULL
+        cdef bint ended = raw == NULL
         call.failed = raw == NULL
         if raw != NULL:
             raw.owner = <void*>call
@@ -464,9 +512,16 @@ cdef class Comm(Resource):
                 list_append(&self.raw.ended, &raw.node, raw)
             if call.gpu_call() != NULL:
                 gpu_progress_add(&self.gpu_progress, call.gpu_call(), raw)
+        blocking = blocking and raw != NULL and call.buffers is None
         with nogil:
-            transmit_and_unlock(engine)
-        if raw == NULL:
+            if not blocking:
+                engine_transmit(engine)
+            elif engine_wait(engine, call_is_done, &call.raw, SHORT_CALL_NS) and call.raw != NULL:
+                list_remove(&self.raw.ended, &raw.node)
+                call.take_result(False)
+                ended = True
+            engine_unlock(engine)
+        if ended:
             self.release_call(call)
         # Without this, calls that nobody waits for would keep their arrays for ever.
         return self.collect() if others_ended else 0
@@ -485,7 +540,7 @@ cdef class Comm(Resource):
                 f"rank {self.raw.rank} within {timeout} s")
         return self.result_of(call)
 
-    def wait_or_abort(self, Call call not None):
+    cpdef wait_or_abort(self, Call call):
         """Waits for a blocking call. The caller cannot wait again, so an interruption aborts."""
         try:
             self.wait_until(call, NEVER)
@@ -589,7 +644,7 @@ cdef class Comm(Resource):
             more = self.raw.ended.first != NULL
             if raw != NULL:
                 call = <Call>raw.owner
-                call.take_result()
+                call.take_result(call.gpu_call() != NULL)
             engine_unlock(self.endpoint.engine)
             if call is not None:
                 if call.callbacks is not None:

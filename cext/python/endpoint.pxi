@@ -70,6 +70,7 @@ cdef class Endpoint:
     cdef readonly dict device   # the first
     cdef List due_queues    # the waiters of the tag queues (cancel.pxi) that can advance
     cdef readonly uint64_t engine_id
+    cdef readonly bint shares_memory    # with peers on this host, where it can
     cdef object __weakref__
 
     def __cinit__(self, overrides, indexes, spare_overrides):
@@ -99,6 +100,7 @@ cdef class Endpoint:
         core_stats(engine_lock(engine), &stats)
         engine_unlock(engine)
         self.engine_id = stats.engine
+        self.shares_memory = engine.shm != NULL
         self.devices = [describe_device(&striped.each[i]) for i in range(striped.count)]
         self.device = self.devices[0]
         self.memory = Memory.__new__(Memory)

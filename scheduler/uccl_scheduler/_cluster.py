@@ -1,7 +1,7 @@
 """Where the ranks are, and how fast their links are."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 # Racks, each a list of hosts, each a list of ranks.
@@ -21,6 +21,7 @@ class Cluster:
         latency: seconds for a small message, from one program to the other.
         cores: the CPU cores that the ranks share, if all run on one machine; otherwise None.
         gpus: whether arrays may be on GPUs, where each piece costs a launch or a copy.
+        local_latency: `latency` between ranks of one host, if they share memory; otherwise None.
     """
 
     hosts: Sequence[Hashable]
@@ -32,6 +33,7 @@ class Cluster:
     latency: float = 10e-6
     cores: int | None = None
     gpus: bool = False
+    local_latency: float | None = None
 
     @classmethod
     def flat(cls, size: int, rate: int = rate, latency: float = latency) -> "Cluster":
@@ -67,6 +69,14 @@ class Cluster:
         if len(self.host_groups) < self.size:
             return self.host_groups
         return [flatten([rack]) for rack in self.nest]
+
+    @cached_property
+    def as_used(self) -> "Cluster":
+        """The same, but with the speed of shared memory if no message would go by a NIC."""
+        if self.local_latency is None or len(self.host_groups) > 1:
+            return self
+        rate, latency = self.local_rate or self.rate, self.local_latency
+        return replace(self, rate=rate, latency=latency, local_latency=None)
 
     def nest_from(self, root: int) -> Nest:
         """`nest`, reordered so that the root, its host and its rack each come first."""

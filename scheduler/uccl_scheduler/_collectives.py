@@ -46,6 +46,7 @@ def estimate(call: Call, cluster: Cluster) -> float:
 
 
 def _seconds(call: Call, cluster: Cluster) -> float:
+    cluster = cluster.as_used
     if not call.wide_itemsize:
         return _cost.seconds(call, cluster)
     part = _widening.part_of(call, cluster)
@@ -63,7 +64,7 @@ def plan(call: Call, rank: int, cluster: Cluster, stagger: bool = True) -> Plan:
             f"rank {rank} sends itself {call.send_counts[rank]} elements but expects "
             f"{call.recv_counts[rank]}; send_counts and recv_counts must agree"
         )
-    return _build(call, rank, cluster, stagger)
+    return _build(call, rank, cluster.as_used, stagger)
 
 
 def _build(call: Call, rank: int, cluster: Cluster, stagger: bool) -> Plan:

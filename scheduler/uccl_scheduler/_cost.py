@@ -117,6 +117,20 @@ def _far_hops(call: Call, cluster: Cluster, hops: int) -> int:
     return divide_up(racks * hops, cluster.size - 1)
 
 
+def _local_hops(call: Call, cluster: Cluster, hops: int) -> int:
+    """How many hops of the longest chain go through shared memory."""
+    hosts, per_host = len(cluster.host_groups), max(map(len, cluster.host_groups))
+    if cluster.local_latency is None or per_host == 1:
+        return 0
+    if call.algorithm.startswith("tree"):
+        return hops * _levels(per_host) // _tree_depth(cluster)
+    if call.algorithm == "doubling":
+        return max(0, hops - _levels(hosts)) if call.collective == "all_reduce" else 0
+    if _is_hierarchical(call, cluster):
+        return 2 * (per_host - 1)
+    return hops - divide_up(hops * hosts, cluster.size)
+
+
 def traffic_of(call: Call, cluster: Cluster) -> Traffic:
     others = cluster.size - 1
     if call.collective == "all_reduce":
@@ -190,11 +204,15 @@ def piece_bytes(call: Call, cluster: Cluster) -> int:
     return max(piece, divide_up(total * blocks, _PIECES_MAX))
 
 
+def _local_rate(cluster: Cluster) -> int:
+    """A rank's bits a second, over all its links."""
+    shared = len(cluster.host_groups) < cluster.size
+    return max(cluster.local_rate or 0, cluster.rate) if shared else cluster.rate
+
+
 def _wire_seconds(traffic: Traffic, cluster: Cluster) -> float:
     """The time that the busiest link takes for each bit of the array."""
-    local_rate = cluster.local_rate or cluster.rate
-    shared = len(cluster.host_groups) < cluster.size
-    limits = [traffic.rank_load / (max(local_rate, cluster.rate) if shared else cluster.rate)]
+    limits = [traffic.rank_load / _local_rate(cluster)]
     if len(cluster.host_groups) > 1:
         limits.append(traffic.host_load / cluster.rate)
     if len(cluster.nest) > 1 and cluster.uplink:
@@ -228,8 +246,13 @@ def _network_seconds(
 ) -> float:
     """The time of a call if the CPUs keep up. `busy` is the time of the busiest link."""
     stream = call.count * call.itemsize * traffic.stream
-    waits = (traffic.hops - traffic.near * (1 - _NEAR_SHARE)) * cluster.latency
+    local = _local_hops(call, cluster, traffic.hops)
+    near = max(0, traffic.near - local)
+    waits = (traffic.hops - local - near * (1 - _NEAR_SHARE)) * cluster.latency
     passing = 8 * piece / cluster.rate
+    if local:
+        waits += local * (cluster.local_latency or 0)
+        passing *= 1 - local / traffic.hops * (1 - cluster.rate / _local_rate(cluster))
     chain = waits + traffic.hops * traffic.fan * passing
     if _fills_pipeline(call):
         return busy + chain - traffic.fan * passing

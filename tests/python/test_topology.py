@@ -201,7 +201,7 @@ def test_ranks_count_their_cores_alike_and_only_on_one_machine(machines, cores):
     nics = [{"address": "127.0.0.1", "name": "lo", "speed_mbps": 0, "wire": "udp"}]
     planners = [Planner(rank, {"stagger": True, "topology": ""}) for rank in range(3)]
     infos = [
-        planner.rank_info(nics) | {"machine": machine, "cores": mask}
+        planner.rank_info(nics, False) | {"machine": machine, "cores": mask}
         for planner, machine, mask in zip(planners, machines, (0b100, 0b101, 0b001), strict=True)
     ]
     for planner in planners:

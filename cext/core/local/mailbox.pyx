@@ -43,9 +43,12 @@ cdef inline void append(Mailbox* mailbox, Chunk chunk, bint may_pull) noexcept n
 
 
 cdef public void mailbox_add(Mailbox* mailbox, const Chunk* chunk) noexcept nogil:
+    # What the sender has just made is in its own cache, and so is quicker for it to copy.
+    cdef const Request* request = chunk.request
     append(
         mailbox, chunk[0], chunk.length >= tuning_of(mailbox).pull_min_bytes
-        and chunk.request.cts.address != 0 and atomic_get(mailbox.ends.peer_can_pull))
+        and request.cts.address != 0 and not request.buffer.just_made
+        and atomic_get(mailbox.ends.peer_can_pull))
 
 
 cdef inline void finish_writing(Mailbox* mailbox, Mailed* mailed) noexcept nogil:

@@ -28,6 +28,7 @@ cdef struct Buffer:
     uint64_t tag
     int priority            # 0 to PRIORITIES - 1; a message takes the more urgent of its two ends
     uint8_t memory          # MEMORY_PLAIN on a wire without pipes
+    uint8_t just_made       # send only: this CPU has just written the bytes
     bint to_host            # send only: the buffer that it will fill is not in a GPU
     uint32_t lkeys[PORTS_MAX]   # by port, unless the memory is plain
     uint32_t rkeys[PORTS_MAX]   # likewise, for a receive

@@ -28,8 +28,10 @@ from cext.wire.sockets cimport (
 cdef enum:
     LOCALS_MAX = 256            # each is looked at in every pass
     FILES_SHARE = 4             # and they take at most one in this many of the process's files
-    FIFO_BYTES = 256 << 10      # stays in a core's own cache
-    SMALL_FIFO_BYTES = 64 << 10     # so that a host with many ranks does not take gigabytes
+    # Writing to a line that the reader still has in its own cache is slow, so a smaller FIFO takes
+    # up to twice as long. But a host with many ranks must not need gigabytes.
+    FIFO_BYTES = 1 << 20
+    SMALL_FIFO_BYTES = 128 << 10
     LARGE_FIFOS_MAX = 16
     LOOK_NS = 1000000           # between looks at the sockets, unless a sleep ended for them
     EXPECTING_LOOK_NS = 20000

@@ -1,6 +1,7 @@
 from libc.errno cimport EFBIG, EPROTO, errno
 from libc.stdint cimport uintptr_t
-from posix.mman cimport MAP_FAILED, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap
+from posix.mman cimport (
+    MAP_FAILED, MAP_POPULATE, MAP_SHARED, PROT_READ, PROT_WRITE, madvise, mmap, munmap)
 from posix.resource cimport RLIMIT_FSIZE, getrlimit, rlimit
 from posix.stat cimport fstat, struct_stat
 from posix.uio cimport iovec
@@ -43,7 +44,7 @@ cdef inline int failure(int error) noexcept nogil:
 
 
 cdef int map_side(Region* region, int fd, size_t size, int side) noexcept nogil:
-    cdef void* memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0)
+    cdef void* memory = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_POPULATE, fd, 0)
     if memory == MAP_FAILED:
         return -1
     madvise(memory, size, MADV_DONTFORK)
