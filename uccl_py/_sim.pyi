@@ -149,11 +149,27 @@ class Host:
     def fail_port(self, index: int) -> None:
         """Have the port's wire die for good, as when its NIC is removed."""
     def peer_died(self, other: Host) -> None: ...
+    def take_newcomers(self) -> list[tuple[int, int, str]]: ...
     def shutdown(self) -> None:
         """End every flow, linger as the engine does, and leave."""
     def kill(self) -> None: ...
 
 @final
+class SharedMemory:
+    """The two FIFOs of a mailbox. With one host at both ends, only side 0 is opened."""
+
+    def __init__(
+        self,
+        first: Host,
+        second: Host,
+        size: int,
+        *,
+        can_pull: bool = True,
+        refusals_percent: int = 0,
+    ) -> None: ...
+    def open(self, side: int, session: int) -> bool: ...
+    def scribble(self, side: int, offset: int, content: bytes) -> None: ...
+
 class Listener:
     host: Host
     handle: bytes

@@ -1,7 +1,9 @@
 # POSIX threads and atomics, which Cython does not declare.
 
-from libc.stdint cimport int64_t
 from posix.time cimport timespec
+
+from cext.base.atomic cimport (  # no-cython-lint: part of this interface
+    atomic_add, atomic_fence, atomic_get, atomic_set, atomic_swap, cpu_relax)
 
 cdef extern from "<pthread.h>" nogil:
     ctypedef unsigned long pthread_t
@@ -25,26 +27,6 @@ cdef extern from "<pthread.h>" nogil:
 
 cdef extern from "<sched.h>" nogil:
     int sched_yield()
-
-cdef extern from * nogil:
-    """
-    #define atomic_get(pointer) __atomic_load_n(pointer, __ATOMIC_ACQUIRE)
-    #define atomic_set(pointer, value) __atomic_store_n(pointer, value, __ATOMIC_RELEASE)
-    #define atomic_add(pointer, value) __atomic_add_fetch(pointer, value, __ATOMIC_ACQ_REL)
-    #define atomic_swap(pointer, value) __atomic_exchange_n(pointer, value, __ATOMIC_SEQ_CST)
-    #define atomic_fence() __atomic_thread_fence(__ATOMIC_SEQ_CST)
-    #if defined(__x86_64__)
-    #define cpu_relax() __builtin_ia32_pause()
-    #else
-    #define cpu_relax() __asm__ volatile("" ::: "memory")
-    #endif
-    """
-    int64_t atomic_swap(int64_t* pointer, int64_t value)
-    void atomic_fence()
-    void cpu_relax()
-    int64_t atomic_get(const int64_t* pointer)
-    void atomic_set(int64_t* pointer, int64_t value)
-    int64_t atomic_add(int64_t* pointer, int64_t value)
 
 ctypedef public void* (*ThreadMain)(void* argument) noexcept nogil
 

@@ -2,9 +2,9 @@
 
 from libc.string cimport memcpy
 
-from cext.base.threads cimport atomic_get
+from cext.base.atomic cimport atomic_get
 from cext.core.carrier cimport carrier_choose, carrier_set_mailbox
-from cext.core.deadlines cimport deadlines_update_all
+from cext.core.deadlines cimport deadlines_update, deadlines_update_all
 from cext.core.mailbox_api cimport Newcomer
 from cext.core.receive_frames cimport receive_segment
 from cext.core.state cimport *
@@ -245,6 +245,8 @@ cdef public bint core_write_mailboxes(Core* core) noexcept nogil:
             continue
         if peer.control_tx.due == &mailbox.due:
             write_segments(peer)
+            if peer.session.pending == 0:
+                deadlines_update(state, peer.lead)
         if peer.send_queue.backlog != 0 or mailbox.written != mailbox.cut:
             write_chunks(state, peer)
         if mailbox.ends.outgoing.position != position:

@@ -1,6 +1,12 @@
 from cext.core.sending cimport must_ask_for_credit
 
 
+cdef inline bint awaits_mailbox(const Peer* peer) noexcept nogil:
+    # While requests are pending the peer is probed anyway.
+    return (peer.mailbox.hung_up and peer.session.died_ns != 0) or (
+        peer.session.pending == 0 and not control_tx_is_drained(&peer.control_tx))
+
+
 cdef inline bint awaits_frames(const Peer* peer) noexcept nogil:
     # We hold records for a missing segment, or for the end of a fence, and the peer may die.
     cdef const Route* route = peer.routes
@@ -8,7 +14,7 @@ cdef inline bint awaits_frames(const Peer* peer) noexcept nogil:
             route.pipes == NULL or route.pipes.outgoing_used == route.pipes.count[True]):
         route = route.next
     return route != NULL or peer.control_rx.early_mask != 0 or (
-        peer.session.died_ns != 0 and peer.mailbox != NULL and peer.mailbox.hung_up)
+        peer.mailbox != NULL and awaits_mailbox(peer))
 
 
 cdef inline bint is_waiting(const Route* route, bint unacknowledged) noexcept nogil:

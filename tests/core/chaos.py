@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 
 from core import packets
 from core.harness import MS, SECOND, US, Cluster, Memory, Speed, Status
-from uccl_py._sim import CoreError
+from uccl_py._sim import CoreError, SharedMemory
 
 PACKET_SIZES = (1024, 1100, 1472, 4096, 8972)
 PIPE_PACKET_SIZES = (*PACKET_SIZES, packets.DATA_HEADER_BYTES + 16384)
@@ -61,6 +61,7 @@ class Chaos:
         self.storm_ns = rng.choice([20, 100, 400]) * self.rtt_ns
         self.several_ports = rng.random() < 0.5
         self.isolated_rails = rng.random() < 0.3
+        self.sharing = rng.choice([0, 0, 0.5, 1])  # of the sessions, those that get a mailbox
         self.maimed = set()  # the numbers of ports that are dead for good
         self.sleepers, self.waiters, self.order = [], [], itertools.count()
         self.hosts, self.chunk_bytes, self.channels = [], {}, []
@@ -107,6 +108,17 @@ class Chaos:
             "tuning": {"failover": failover},
         }
 
+    def draw_mailboxes(self):
+        rng = self.rng
+        mailbox = {
+            "chunk_bytes": rng.choice([1, 20_000, 1 << 19]),
+            "part_bytes": rng.choice([128, 4096]),
+            "pull_min_bytes": rng.choice([1, 4096]),
+            "unacked_bytes": rng.choice([1, 1 << 21]),
+            "pass_bytes": rng.choice([1, 1 << 19]),
+        }
+        return {"mailbox": mailbox}
+
     def add_host(self, **overrides):
         rng, speed = self.rng, self.cluster.speed
         packet_bytes = rng.choice([speed.packet_bytes, rng.choice(self.packet_sizes)])
@@ -132,6 +144,8 @@ class Chaos:
         if self.several_ports:
             ports = self.draw_ports()
             settings |= ports | {"tuning": settings.get("tuning", {}) | ports["tuning"]}
+        if self.sharing:
+            settings["tuning"] = settings.get("tuning", {}) | self.draw_mailboxes()
         settings |= overrides | self.overrides
         host = self.cluster.host(**settings)
         for rail, number in enumerate(host.numbers if self.isolated_rails else ()):
@@ -342,6 +356,32 @@ class Chaos:
             self.rng.choice(pending).release()
         assert all(transfer.done for transfer in pending), f"a request outlived {fate}"
 
+    def share_memory(self, host, session, peer, peer_session):
+        """Opens the peer's end of a mailbox and then the host's, perhaps in mid-transfer."""
+        rng = self.rng
+        memory = SharedMemory(
+            host,
+            peer,
+            rng.choice([4096, 1 << 16]),
+            can_pull=rng.random() < 0.8,
+            refusals_percent=rng.choice([0, 30]),
+        )
+        ends = [(1, peer, peer_session), (0, host, session)][host is peer :]
+        for side, opener, its_session in ends:
+            yield self.pause(8)
+            yield lambda opener=opener: opener.gone or not opener.stopped
+            self.note("host", opener.number, "opens a mailbox")
+            if opener.gone or not memory.open(side, its_session):
+                return
+
+    def meet_newcomers(self):
+        running = {f"host{host.number}": host for host in self.hosts if not host.gone}
+        for host in running.values():
+            for session, peer_session, name in host.take_newcomers():
+                peer = running.get(name)
+                if peer and host.number <= peer.number and self.rng.random() < self.sharing:
+                    self.spawn(self.share_memory(host, session, peer, peer_session))
+
     def lose_port(self, host):
         """Cuts a port, or has its wire die. Where rails are isolated, all hosts keep the first."""
         yield self.rng.randint(0, self.storm_ns)
@@ -434,6 +474,8 @@ class Chaos:
     def run(self, deadline_ns=3 * TIMEOUT_NS):
         self.cast()
         while True:
+            if self.sharing:
+                self.meet_newcomers()
             while self.wake_waiters():
                 pass
             if not self.sleepers and not self.waiters:

@@ -116,7 +116,6 @@ def test_core__has_no_clock_sockets_or_threads():
         for module in re.findall(r"^(?:from|cimport) ([\w.]+)", path.read_text(), re.MULTILINE)
     }
     allowed = {f"libc.{name}" for name in ("stdint", "stdio", "stdlib", "string")}
-    allowed |= {
-        f"cext.base.{n}" for n in ("bits", "check", "fault", "index", "list", "pool", "rng")
-    }
+    bases = ("atomic", "bits", "check", "fault", "index", "list", "pool", "rare", "rng")
+    allowed |= {f"cext.base.{name}" for name in bases}
     assert {module for module in imports if not module.startswith("cext.core")} <= allowed

@@ -208,6 +208,8 @@ class Core:
 def may_write(module, struct, owner):
     if owner in (module, "core/packet") or struct in ("Fault", "Callback"):  # these hold no state
         return True
+    if struct == "Part":  # like a packet, but in shared memory
+        return module == "core/local/mailbox"
     if struct in ("Request", "Buffer"):  # a request passes through both kinds of queue
         return module.startswith("core/message/")
     return module.count("/") == owner.count("/") == 1 and owner.startswith("core/")

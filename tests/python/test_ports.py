@@ -114,7 +114,8 @@ def test_failover__moves_logs_reports_and_moves_back(device, capfd, tmp_path):
         return on_hosts([0, 1], body)
 
     for spare, (used, top, exposition, document), stats in in_cluster(experiment):
-        assert (spare["bytes_sent"] == 0) == spare["spare"] == (device is None)
+        assert spare["spare"] == (device is None)
+        assert spare["bytes_sent"] == 0 or not spare["spare"]
         assert used == {"rail1"}
         assert (stats["failovers"], stats["failbacks"]) == (1, 1)
         assert "host0/rail0, pid" in top

@@ -31,11 +31,13 @@ def more_nics(rig, count, **options):
     return rig.verbs.nics
 
 
-def endpoint(nic, wire="auto", **settings):
-    """Opens an endpoint with an engine of its own, which a distinct peer timeout ensures."""
-    return uccl_py.Endpoint(
-        wire, hca=f"=fake{nic}", **{"peer_timeout": next(_distinct), **settings}
-    )
+def endpoint(nic, wire=None, **settings):
+    """Opens an endpoint with an engine of its own, which a distinct peer timeout ensures.
+
+    It names the NIC's best wire by default, since with `auto` its peers would share memory.
+    """
+    settings = {"hca": f"=fake{nic}", "peer_timeout": next(_distinct), **settings}
+    return uccl_py.Endpoint(wire or uccl_py.devices("auto", **settings)[0].wire, **settings)
 
 
 def start(rig, sender, receiver, size=SIZE):

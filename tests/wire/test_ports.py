@@ -155,7 +155,7 @@ def test_isolated_rails__addresses_on_others_leave_most_resolvers_free(rig):
         time.sleep(0.1)
         assert nics[0].resolving <= 8, "of the 14 addresses that it cannot reach"
         assert [len(peer["routes"]) for peer in sender.stats()["peers"]] == [2, 2]
-    assert "cannot reach" not in (rig.folder / "output.txt").read_text()
+    assert "and will keep trying" not in (rig.folder / "output.txt").read_text()
 
 
 # ---- Failover

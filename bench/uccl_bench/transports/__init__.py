@@ -98,10 +98,15 @@ NEIGHBOURS = {"tcp-cubic": Kind("tcp", {"flows": 1, "controller": "cubic"})}
 KINDS = {OURS: Kind("engine"), **REPLAYS, **ABLATIONS, **PLANNERS, **PEERS, **NEIGHBOURS}
 
 
-def mpirun_command(ranks: int, interface: str) -> list[str]:
-    """Open MPI over TCP alone, on one interface, with its ranks free to use every core."""
+def mpirun_command(ranks: int, interface: str, over_tcp: bool = True) -> list[str]:
+    """Open MPI with TCP on one interface, and its ranks free to use every core.
+
+    Without `over_tcp` it chooses its own transports, and so shared memory within a host.
+    """
     command = ["mpirun", "-np", str(ranks), "--allow-run-as-root", "--oversubscribe"]
-    command += ["--bind-to", "none", "--mca", "pml", "ob1", "--mca", "btl", "tcp,self"]
+    command += ["--bind-to", "none"]
+    if over_tcp:
+        command += ["--mca", "pml", "ob1", "--mca", "btl", "tcp,self"]
     for setting in ("btl_tcp_if_include", "oob_tcp_if_include"):
         command += ["--mca", setting, interface]
     return command

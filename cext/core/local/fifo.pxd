@@ -6,7 +6,7 @@
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
-from cext.base.threads cimport atomic_get, atomic_set
+from cext.base.atomic cimport atomic_get, atomic_set
 
 cdef enum:
     LINE_BYTES = 64

@@ -1,8 +1,8 @@
 from libc.stdint cimport uintptr_t
 from libc.string cimport memcpy
 
+from cext.base.atomic cimport atomic_fence, atomic_get, atomic_set
 from cext.base.check cimport check
-from cext.base.threads cimport atomic_fence, atomic_get, atomic_set
 from cext.core.local.fifo cimport (
     LINE_BYTES, RECORD_COPIED, RECORD_PULLED, RECORD_SEGMENT, Record, fifo_publish, fifo_reserve)
 from cext.core.message.send_queue cimport chunk_drop_payload
@@ -57,6 +57,11 @@ cdef inline void finish_writing(Mailbox* mailbox, Mailed* mailed) noexcept nogil
     mailbox.written_bytes = 0
 
 
+cdef inline void forget_dropped(Mailbox* mailbox) noexcept nogil:
+    cdef const Chunk* chunk = mailbox_take_acknowledged(mailbox)
+    check(chunk != NULL and chunk.request == NULL, "a receipt has dealt with all other chunks")
+
+
 cdef public bint mailbox_write_part(Mailbox* mailbox) noexcept nogil:
     if mailbox.written == mailbox.cut:
         return False
@@ -65,6 +70,8 @@ cdef public bint mailbox_write_part(Mailbox* mailbox) noexcept nogil:
     cdef const Request* request = mailed.chunk.request
     if request == NULL:
         finish_writing(mailbox, mailed)
+        if mailed.end == fifo.read:     # so no receipt will come for it
+            forget_dropped(mailbox)
         return True
     cdef uint32_t left = mailed.chunk.length - mailbox.written_bytes
     cdef uint32_t length = left if mailed.may_pull else min(

@@ -310,6 +310,7 @@ cdef class Host:
         config.use_fence = use_fence
         config.use_credit = use_credit
         config.use_window = use_window
+        config.has_mailboxes = True
         config.origin = origin
         config.tuning = &tuned
         for i in range(4):
@@ -450,6 +451,14 @@ cdef class Host:
         api.core_peer_died(self.enter(), other.stats().engine)
         self.leave()
 
+    def take_newcomers(self):
+        """The sessions that have started since the last call: its id, the peer's, and its name."""
+        cdef mailbox_api.Newcomer peer
+        found = []
+        while mailbox_api.core_next_newcomer(self.host.core, &peer):
+            found.append((peer.session, peer.remote_session, peer.name.decode()))
+        return found
+
     def shutdown(self):
         self.enter()
         hosts.host_shutdown(&self.host)
@@ -459,3 +468,4 @@ cdef class Host:
 
 
 include "flows.pxi"
+include "mailboxes.pxi"

@@ -69,6 +69,8 @@ cdef extern bint host_start(SimHost* host, const Config* config) noexcept nogil
 # A script brackets its calls to the core with these two, as with the engine's lock.
 cdef extern Core* host_enter(SimHost* host) noexcept nogil
 cdef extern void host_exit(SimHost* host) noexcept nogil
+# Has it make a pass, as an arrival would.
+cdef extern void host_wake(SimHost* host) noexcept nogil
 # Runs the network until a DMA ticket is over, as engine_quiesce does.
 cdef extern void host_quiesce(SimHost* host, uint64_t dma_ticket) noexcept nogil
 cdef extern void host_stop(SimHost* host, bint stopped) noexcept nogil

@@ -9,7 +9,7 @@ from cext.core.api cimport (
     core_transmit)
 from cext.core.packet cimport Address
 from cext.core.pipe_api cimport core_dma_pending, core_port_died
-from cext.engine.loop cimport loop_control_first, loop_pass, loop_transmit
+from cext.engine.loop cimport Pass, loop_control_first, loop_pass, loop_transmit
 from cext.sim.events cimport events_add, events_run
 from cext.sim.faults.assertions cimport assertions_collect
 from cext.sim.faults.credit_audit cimport audit_arrival, audit_chunk, audit_destroy
@@ -239,7 +239,10 @@ cdef void on_wake(void* owner, void* subject) noexcept nogil:
     host.passes += 1
     if host.poll_ns != 0:
         loop_control_first(core, &host.wire, fault)
-    if loop_pass(core, &host.wire, host.poll_ns != 0, fault).ack_held:
+    cdef Pass result = loop_pass(core, &host.wire, host.poll_ns != 0, fault)
+    if result.busy and core.mailboxes.first != NULL:
+        wake_within(host, 0)        # a pass takes only a batch from each
+    if result.ack_held:
         host.acks_held += 1
         wake_within(host, host.poll_ns)     # the polls that would find nothing are not simulated
     if host.state == HOST_LINGERING and (core_is_drained(core) or now_ns >= host.leave_ns):
@@ -296,6 +299,10 @@ cdef public Core* host_enter(SimHost* host) noexcept nogil:
 cdef public void host_exit(SimHost* host) noexcept nogil:
     core_dispatch(host.core)
     wake_within(host, 0)
+
+
+cdef public void host_wake(SimHost* host) noexcept nogil:
+    wake_within(host, host.reaction_ns)
 
 
 cdef public void host_quiesce(SimHost* host, uint64_t dma_ticket) noexcept nogil:
