@@ -65,6 +65,10 @@ test-soft-roce: build .venv/.nccl
 bench-floors: build
 	$(BIN)/python deploy/floors.py $(FLOORS_FLAGS)
 
+.PHONY: bench-host
+bench-host: build .venv/.torch .venv/.nccl
+	$(BIN)/python deploy/host.py $(HOST_FLAGS)
+
 bench-nics: build
 	$(BIN)/python deploy/nics.py $(NICS_FLAGS)
 
@@ -83,6 +87,10 @@ build/nccl-releases/%: | .venv/.ready
 test-nccl-ports: build .venv/.nccl
 	UCCL_TEST_EVERY_CASE=1 deploy/soft-roce/run --guest --timeout 3000 -- \
 		$(BIN)/pytest tests/soft_roce/test_nccl_ports.py $(PYTEST_FLAGS)
+
+.PHONY: test-sanitizers
+test-sanitizers: build
+	PYTHONPATH=tests $(BIN)/python -m support.sanitized $(PYTEST_FLAGS)
 
 test-plans: build
 	UCCL_TEST_EVERY_SIZE=1 $(BIN)/pytest tests/scheduler $(PYTEST_FLAGS)

@@ -267,7 +267,16 @@ class Collectives:
         call = _native.Call()
         try:
             return self._comm.run(
-                call, collective, array, out, op, root, algorithm, priority, send_counts, recv_counts
+                call,
+                collective,
+                array,
+                out,
+                op,
+                root,
+                algorithm,
+                priority,
+                send_counts,
+                recv_counts,
             )
         except BaseException:
             self._comm.abandon(call)

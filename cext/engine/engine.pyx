@@ -388,7 +388,7 @@ cdef public int engine_start(Engine* engine, Fault* fault) noexcept nogil:
     config.connect_timeout_ns = engine.settings.connect_timeout_ns
     config.use_credit = engine.settings.use_credit
     config.use_window = engine.settings.use_window
-    config.has_mailboxes = engine.settings.wire == 0 and not engine.settings.for_plugin
+    config.has_mailboxes = engine.settings.use_shared_memory
     # Counters wrap early in every run, so that a mistake there cannot wait for a long job.
     config.origin = 0xffffff00u
     engine.core = core_create(config, clock_ns())

@@ -63,7 +63,8 @@ cdef int choose_devices(
             rdma.text)
     if atomic_add(&udp_fallbacks, 1) == 1:
         log_write(
-            LOG_WARN, "using the udp wire (UCCL_PY_WIRE=udp silences this), because: %s", rdma.text)
+            LOG_WARN, "using the udp wire between hosts (UCCL_PY_WIRE=udp with "
+            "UCCL_PY_SHARED_MEMORY=on silences this), because: %s", rdma.text)
     return udp_devices(&settings.options, devices, count, fault)
 
 

@@ -24,6 +24,7 @@ cdef struct Settings:
     bint use_window
     bint use_stagger
     bint use_failover
+    bint use_shared_memory
     char job_id[TEXT_BYTES]         # or empty
     char topology[TEXT_BYTES]       # a path, or empty
     char tuner_policy[TEXT_BYTES]   # a path, or empty

@@ -63,6 +63,14 @@ cdef void read_devices(Reader* reader, Settings* settings) noexcept nogil:
         "Python warns and uses `udp`, unless `HCA` is set.")
     settings.wire = as_choice(reader, "auto, udp, ud, direct")      # in the order of WIRE_
 
+    setting(
+        reader, "SHARED_MEMORY", NULL, "`auto`",
+        "Whether peers on one host use [shared memory](wires.md#shared-memory). With `auto` they "
+        "do unless `WIRE` names a wire. The NCCL plugin never does.")
+    cdef int sharing = as_choice(reader, "auto, on, off")
+    settings.use_shared_memory = not settings.for_plugin and (
+        sharing == 1 or sharing == 0 == settings.wire)
+
     setting(reader, "HCA", "NCCL_IB_HCA", "all", "The RDMA devices to use, as a [filter](#filters)")
     as_filter(reader, options.hca, 1)
 

@@ -120,7 +120,7 @@ class Topology(Section):
             rate=self.rate or found.rate,
             nics=self.nics or found.nics,
             uplink=min(filter(None, uplinks), default=None),
-            local_rate=self.local_rate,
+            local_rate=self.local_rate or found.local_rate,
             latency=found.latency if self.latency is None else self.latency,
         )
 

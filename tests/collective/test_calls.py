@@ -48,6 +48,7 @@ def check(comm, collective, algorithm, count, dtype, op="sum", root=0, in_place=
         assert array.tobytes() == inputs[rank].tobytes(), where
 
 
+@pytest.mark.usefixtures("each_carrier")
 def test_every_collective_type_and_op():
     def body(comm):
         for collective, algorithm in EVERY:
@@ -101,6 +102,7 @@ def test_all_to_all__uneven():
     run_job(body, 3)
 
 
+@pytest.mark.usefixtures("each_carrier")
 def test_work__many_at_once_of_every_priority():
     def body(comm):
         done = queue.Queue()
@@ -145,6 +147,7 @@ def test_work__can_be_waited_for_again_after_a_timeout():
     assert run_job(body, 2) == [[2] * 5] * 2
 
 
+@pytest.mark.usefixtures("each_carrier")
 def test_messages__match_by_tag_between_ranks_that_are_not_neighbours():
     def body(comm):
         if comm.rank == 0:
@@ -160,6 +163,7 @@ def test_messages__match_by_tag_between_ranks_that_are_not_neighbours():
     run_job(body, 6)
 
 
+@pytest.mark.usefixtures("each_carrier")
 def test_abort__fails_the_work_of_every_rank():
     joined = fork.Barrier(4)
 

@@ -27,6 +27,7 @@ def assert_all_name(errors, failed_rank, text=""):
             assert f"rank {failed_rank} {text}" in str(error)
 
 
+@pytest.mark.usefixtures("each_carrier")
 @pytest.mark.parametrize(("size", "victim", "count"), [(2, 0, 2), (3, 1, 1 << 20), (8, 5, 5000)])
 @pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "stopped"])
 def test_killed_rank__is_named_by_every_other(size, victim, count, ending):
@@ -43,6 +44,7 @@ def test_killed_rank__is_named_by_every_other(size, victim, count, ending):
     assert time.monotonic() - start < 29, "the default timeout applied, not the setting"
 
 
+@pytest.mark.usefixtures("each_carrier")
 def test_killed_rank__is_named_in_a_barrier_and_ever_after():
     ready = fork.Barrier(5)
 
@@ -65,6 +67,7 @@ def test_slow_rank__is_not_failed():
     assert run_job(body, 2, peer_timeout=1.5) == [2, 2]
 
 
+@pytest.mark.usefixtures("each_carrier")
 def test_rank_that_leaves__is_named():
     errors = job_outcomes(lambda comm: comm.rank == 2 or comm.all_reduce(np.ones(9)), 4)
     assert_all_name(errors, 2, "closed its communicator or exited")
@@ -157,6 +160,7 @@ def test_bad_arguments__on_one_rank_fail_the_others_while_it_idles(size):
 
 
 @pytest.mark.parametrize("collective", ["barrier", "all_reduce"])
+@pytest.mark.usefixtures("each_carrier")
 def test_ctrl_c__interrupts_and_tells_the_others(collective):
     interrupted = fork.Event()
 

@@ -18,6 +18,7 @@ def assert_left(work, rank):
 
 
 @pytest.mark.parametrize("how", ["close", "exit"])
+@pytest.mark.usefixtures("each_carrier")
 def test_leaving__is_known_to_a_rank_that_had_no_flow_with_it(how):
     """Among 6 ranks, those 3 apart have no flow."""
     gone, finished = fork.Event(), fork.Event()
@@ -44,6 +45,7 @@ def test_leaving__is_known_to_a_rank_that_had_no_flow_with_it(how):
 
 
 @pytest.mark.parametrize("pause", [0, 0.5])
+@pytest.mark.usefixtures("each_carrier")
 def test_leaving__all_at_once_while_or_before_one_rank_connects(pause):
     def body(comm):
         if comm.rank == 0:

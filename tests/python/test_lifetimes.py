@@ -74,7 +74,7 @@ def test_close__from_a_signal_handler_ends_a_wait():
 
 def test_close__keeps_results_and_spares_endpoints_that_share_the_engine(loop):
     endpoint, listener, out, into = loop
-    with uccl_py.Endpoint("udp") as other:
+    with uccl_py.Endpoint("auto" if endpoint._native.shares_memory else "udp") as other:
         assert other.stats()["engine"] == endpoint.stats()["engine"]
         request = other.connect(listener.handle).isend(b"abc")
         accepted = listener.accept()

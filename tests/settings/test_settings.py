@@ -49,6 +49,7 @@ TABLE = {
     "pci_relaxed_ordering": ("NCCL_IB_PCI_RELAXED_ORDERING", 2, "0", 0, ["3"]),
     "peer_timeout": (None, 30, "0.25", 0.25, ["-1", "nan", "5m", "1,5", ".", "9" * 20]),
     "connect_timeout": (None, 30, "0", 0, ["soon"]),
+    "shared_memory": (None, "auto", "On", "on", ["2"]),
     "failover": (None, True, "off", False, ["2"]),
     "credit": (None, True, "0", False, ["2"]),
     "window": (None, True, "off", False, ["maybe"]),

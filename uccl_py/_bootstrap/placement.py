@@ -129,7 +129,8 @@ def check_shared_endpoint(
     overrides, own = to_overrides(settings), endpoint._native.device
     wanted, actual = _native.settings(overrides), _native.settings(endpoint._overrides)
     # A wire or an address range is met if it allows what the endpoint has.
-    if wanted["wire"] in ("auto", own["wire"]):
+    as_shared = wanted["shared_memory"] == "on" or not endpoint._native.shares_memory
+    if wanted["wire"] == "auto" or (wanted["wire"] == own["wire"] and as_shared):
         actual["wire"] = wanted["wire"]
     if ip_address(own["address"]) in ip_network(wanted["addr_range"] or "::", strict=False):
         actual["addr_range"] = wanted["addr_range"]

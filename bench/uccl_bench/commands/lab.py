@@ -106,8 +106,11 @@ def execute(
     buffer: scenarios.Buffer = None,
     nics: scenarios.Nics = None,
     rails: scenarios.Rails = None,
+    per_host: Annotated[
+        int, typer.Option(min=1, max=16, metavar="N", help="Ranks on each host.")
+    ] = 1,
 ) -> None:
-    """Run your own job on the fabric, one rank per host."""
+    """Run your own job on the fabric."""
     _prepare()
     from uccl_bench.lab import session
     from uccl_bench.scenario import load
@@ -116,7 +119,7 @@ def execute(
         raise UsageError(f"{command[0]} is not a program that can be run; check its name and PATH")
     topology = _topology(hosts, leaves, spines, rate, mtu, buffer, nics, rails, None)
     loaded = load.load(load.find(scenario), topology)
-    raise typer.Exit(session.execute(loaded, seed, command))
+    raise typer.Exit(session.execute(loaded, seed, command, per_host))
 
 
 @app.command()

@@ -180,7 +180,7 @@ def sweep(
     ] = "cpu",
     np: Ranks = None,
     compare: Annotated[
-        bool, typer.Option("--compare", help="Take turns with Gloo and Open MPI over TCP.")
+        bool, typer.Option("--compare", help="Take turns with Gloo and Open MPI.")
     ] = False,
     algorithm: Annotated[
         str,

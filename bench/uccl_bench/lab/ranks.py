@@ -29,6 +29,8 @@ def environment(rank: int, hosts: list[int], nics: int, job: int = 0) -> dict[st
     root = fabric.host_address(hosts[0])
     shared = launch.job_environment(root, internals.DEFAULT_PORT + job, fabric.INTERFACE)
     shared |= {"UCCL_PY_WIRE": "udp", "UCCL_BENCH_LAB": "1"}
+    if len(set(hosts)) < len(hosts):
+        shared["UCCL_PY_SHARED_MEMORY"] = os.environ.get("UCCL_PY_SHARED_MEMORY", "on")
     shared["UCCL_PY_IFNAME"] = "=" + ",".join(fabric.interfaces(nics))
     return shared | launch.rank_environment(rank, hosts)
 

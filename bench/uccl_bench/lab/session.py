@@ -36,23 +36,23 @@ def run_all(results: Results, names: Sequence[str], seeds: Sequence[int], timeou
                 bar.finish()
 
 
-def execute(scenario: Scenario, seed: int, command: Sequence[str]) -> int:
-    """Runs `command` once on each host, and returns the job's exit status."""
+def execute(scenario: Scenario, seed: int, command: Sequence[str], per_host: int = 1) -> int:
+    """Runs `command` so many times on each host, and returns the job's exit status."""
     fabric.check_possible(scenario)
-    return sandbox.call(partial(_execute, scenario, seed, command))
+    return sandbox.call(partial(_execute, scenario, seed, command, per_host))
 
 
-def _execute(scenario: Scenario, seed: int, command: Sequence[str]) -> int:
+def _execute(scenario: Scenario, seed: int, command: Sequence[str], per_host: int) -> int:
     network = fabric.Fabric(scenario.topology, seed)
     ports = Ports(network.leaves + network.spines)
     faults = Faults(scenario, network)
     faults.advance(0.0)
     faults.confirm()
     network.tell_planner(scenario.workload.racks)
-    hosts = list(range(scenario.topology.hosts))
+    hosts = [host for host in range(scenario.topology.hosts) for _ in range(per_host)]
     with launch.ProcessGroup() as group:
-        for host in hosts:
-            environment = ranks.environment(host, hosts, scenario.topology.nic_count)
+        for rank, host in enumerate(hosts):
+            environment = ranks.environment(rank, hosts, scenario.topology.nic_count)
             group.start(command, environment, partial(fabric.move_to_host, host))
         start = time.monotonic()
         status = group.wait(tick=lambda: faults.advance(time.monotonic() - start))

@@ -139,7 +139,8 @@ class Blocks(Case):
         return array, own if self._scatters else self.target
 
     def prepare(self, transport: Transport, in_place: bool) -> Call:
-        assert isinstance(transport, Engine)
+        if not isinstance(transport, Engine):
+            return transport.all_gather(self.source, self.target)
         test, mulsum = self.options.test, self.op == "mulsum"
         array, out = self._arrays(in_place or mulsum)
         options: dict[str, Any] = {"root": self.root} if self.root >= 0 else {}

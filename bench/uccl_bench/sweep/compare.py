@@ -30,7 +30,7 @@ def relaunch(ranks: int) -> int:
     """Starts the local ranks, under mpirun if it can, since only then can they use MPI."""
     if KINDS["open-mpi"].missing():
         return launch.relaunch(ranks)
-    command = transports.mpirun_command(ranks, "lo")
+    command = transports.mpirun_command(ranks, "lo", over_tcp=False)
     command += launch.python_module("uccl_bench", *sys.argv[1:])
     with (
         launch.reserved_port() as port,
@@ -51,10 +51,13 @@ def connect_peers(job: Job) -> dict[str, Transport]:
             fix = "start the ranks with mpirun"
         if fix := next(filter(None, job.all_gather(fix)), None):
             job.print(f"# {name} was skipped: {fix}")
-        else:
-            # Force TCP even under a user's own mpirun, which would pick shared memory.
+            continue
+        if kind.under_mpirun and job.wire == "udp" and not job.shares_memory:
             os.environ.update(OMPI_MCA_pml="ob1", OMPI_MCA_btl="tcp,self")
-            peers[name] = kind.connect(job)
+            job.print(f"# {name} is held to TCP, as {OURS} is to UDP")
+        elif kind.under_mpirun:
+            job.print(f"# {name} has its default transports, with shared memory within a host")
+        peers[name] = kind.connect(job)
     if not peers:
         raise BenchError("--compare found no peer; `pip install torch` provides Gloo")
     return peers

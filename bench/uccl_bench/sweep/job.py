@@ -33,7 +33,11 @@ class Job:
         self.ranks = self.all_gather(
             {"host": socket.gethostname(), "pid": os.getpid(), "device": endpoint.device}
         )
-        rdma_device = None if self.wire == "udp" else endpoint.device.partition(":")[0]
+        sharing = self.all_gather([peer["shared_memory"] for peer in endpoint.stats()["peers"]])
+        self.shares_memory = any(map(any, sharing))
+        self._only_shares = self.shares_memory and all(map(all, sharing))
+        by_nic = self.wire != "udp" and not self._only_shares
+        rdma_device = endpoint.device.partition(":")[0] if by_nic else None
         self.evidence = machine.evidence(rdma_device, len({rank["host"] for rank in self.ranks}))
 
     def all_gather(self, value: Any) -> list[Any]:
@@ -59,7 +63,9 @@ class Job:
             print(*lines, sep="\n", flush=True)
 
     def describe(self) -> list[str]:
-        return [f"# Using the {self.wire} wire ({self.evidence})"] + [
+        carriers = [] if self._only_shares else [f"the {self.wire} wire"]
+        carriers += ["shared memory"] if self.shares_memory else []
+        return [f"# Using {' and '.join(carriers)} ({self.evidence})"] + [
             f"#  Rank {index:2} Pid {rank['pid']:6} on {rank['host']} device {rank['device']}"
             for index, rank in enumerate(self.ranks)
         ]

@@ -35,8 +35,9 @@ def run_rank(options: Options, index: int) -> int:
         options = cuda.limit_types(options)
     topology = str(options.topology) if options.topology else None
     before = memory.in_use(options.device) if options.memory else None
+    sharing = options.wire and "auto"  # so that a wire which the flag names carries everything
     with internals.communicator_for(
-        own, options.wire, stagger=options.stagger, topology=topology
+        own, options.wire, stagger=options.stagger, topology=topology, shared_memory=sharing
     ) as communicator:
         startup_bytes = None if before is None else memory.in_use(options.device) - before
         job = Job(communicator, options.np and options.np * count)
@@ -70,7 +71,7 @@ def run_rank(options: Options, index: int) -> int:
             summary = _summarise(results)
             if job.rank == 0 and options.output_file is not None and results:
                 facts: dict[str, Any] = {"test": options.test, "wire": job.wire, "ranks": job.ranks}
-                facts["device"] = options.device
+                facts |= {"device": options.device, "shared_memory": job.shares_memory}
                 facts |= {"memory": used} if used else {}
                 content = facts | {"complete": complete, **summary, "results": results}
                 output.write_json(options.output_file, job.evidence, content)

@@ -24,7 +24,7 @@ REDUCTIONS = ("all_reduce", "reduce_scatter", "reduce")
 ROOTED = ("broadcast", "reduce", "gather", "scatter", "incast")
 EVERY_ROOT = -1
 ITERATIONS = 20
-_COMPARABLE = ("all_reduce", "alltoall", "permutation", "incast")
+_COMPARABLE = ("all_reduce", "all_gather", "alltoall", "permutation", "incast")
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,10 @@ class Transport(ABC):
 
         return run
 
+    def all_gather(self, source: Array, target: Array) -> Call:
+        """Part r of `target` is rank r's `source`."""
+        raise NotImplementedError(f"{type(self).__name__} has no AllGather")
+
     def all_reduce(self, array: Array) -> Call:
         """Sums in place. For a transport with no collective of its own, this is a plain ring."""
         rank, size = self.world.rank, self.world.size

@@ -23,6 +23,10 @@ class Gloo(Transport):
     def all_to_all(self, source: Array, target: Array) -> Call:
         return partial(dist.all_to_all_single, torch.from_numpy(target), torch.from_numpy(source))
 
+    def all_gather(self, source: Array, target: Array) -> Call:
+        parts = list(torch.from_numpy(target).view(self.world.size, -1))
+        return partial(dist.all_gather, parts, torch.from_numpy(source))
+
     def all_reduce(self, array: Array) -> Call:
         return partial(dist.all_reduce, torch.from_numpy(array))
 

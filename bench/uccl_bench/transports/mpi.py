@@ -19,6 +19,9 @@ class Mpi(Transport):
     def all_to_all(self, source: Array, target: Array) -> Call:
         return partial(_WORLD.Alltoall, source, target)
 
+    def all_gather(self, source: Array, target: Array) -> Call:
+        return partial(_WORLD.Allgather, source, target)
+
     def all_reduce(self, array: Array) -> Call:
         return partial(_WORLD.Allreduce, MPI.IN_PLACE, array)
 

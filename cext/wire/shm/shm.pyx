@@ -1,4 +1,5 @@
-from libc.errno cimport EAGAIN, ECONNABORTED, ECONNREFUSED, EINTR, EMFILE, errno
+from libc.errno cimport (
+    EAGAIN, ECONNABORTED, ECONNREFUSED, ECONNRESET, EINTR, EMFILE, EPIPE, errno)
 from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcpy, memset, strcspn, strerror, strncmp
@@ -124,8 +125,7 @@ cdef Local* add_local(Shm* shm, int fd, int state, const char* name) noexcept no
     cdef socklen_t size = sizeof(peer)
     cdef Local* local = NULL
     if getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 or peer.uid != geteuid():
-        if state == OFFERED:
-            warn(shm, name, "that process is another user's", 0)
+        warn(shm, name, "that process is another user's", 0)
     elif shm.count == shm.limit:
         warn(shm, name, "it has as many such peers as it may; see `ulimit -n`", 0)
     else:
@@ -209,7 +209,7 @@ cdef bint send_offer(Shm* shm, Local* local, uint64_t remote_session) noexcept n
     rights.cmsg_level, rights.cmsg_type = SOL_SOCKET, SCM_RIGHTS
     memcpy(CMSG_DATA(rights), &fd, sizeof(fd))
     cdef bint sent = sendmsg(local.fd, &message.header, MSG_NOSIGNAL) >= 0
-    if not sent:
+    if not sent and errno not in (EPIPE, ECONNRESET):   # then it has gone, or says why it refused
         warn(shm, local.name, "the memory cannot be passed to it", errno)
     close(fd)
     return sent
@@ -235,7 +235,7 @@ cdef void offer(Shm* shm, const Newcomer* peer) noexcept nogil:
     if errno != ECONNREFUSED:
         warn(shm, peer.name, "it cannot connect a Unix socket", errno)
     elif strncmp(own, peer.name, strcspn(own, "/") + 1) == 0:
-        warn(shm, peer.name, "that engine is in another network namespace, or named a wire", 0)
+        warn(shm, peer.name, "that engine is in another network namespace, or has that turned off", 0)
     if fd >= 0:
         close(fd)
 

@@ -1,4 +1,4 @@
-"""Builds the plugin and the proxy emulator with a sanitizer, from the C of `make build`."""
+"""Builds the plugin, the proxy emulator and the binding with a sanitizer, from the C of `make build`."""
 
 import fcntl
 import json
@@ -19,7 +19,8 @@ SUPPRESSIONS = HERE / "thread_sanitizer.supp"
 RUNTIMES = {"address": "libasan.so", "thread": "libtsan.so"}
 OPTIONS = [
     # Python frees little at exit; injected_faults.c counts the plugin's allocations instead.
-    "ASAN_OPTIONS=detect_leaks=0",
+    "ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1",
+    "UBSAN_OPTIONS=halt_on_error=1:print_stacktrace=1",
     f"TSAN_OPTIONS=halt_on_error=1:report_thread_leaks=0:suppressions='{SUPPRESSIONS}'",
 ]
 
@@ -39,16 +40,25 @@ def _link(command, objects, target):
 @cache
 def build(sanitizer):
     """Returns the command prefix that loads the sanitizer, the plugin, and the emulator."""
+    return _locked(sanitizer, _plugin_and_emulator)
+
+
+def build_binding(sanitizer):
+    """Returns that prefix, and `uccl_py._native`."""
+    return _locked(sanitizer, _binding)
+
+
+def _locked(sanitizer, link_all):
     if not (RELEASE / "compile_commands.json").exists():
         pytest.skip("needs the sources that `make build` generates")
-    folder = RELEASE.with_name(f"sanitize-{sanitizer}")
+    folder = RELEASE.with_name(f"sanitize-{sanitizer.replace(',', '-')}")
     folder.mkdir(exist_ok=True)
     with (folder / "lock").open("w") as lock:  # pytest's workers share the folder
         fcntl.flock(lock, fcntl.LOCK_EX)
-        return _build(sanitizer, folder)
+        return _build(sanitizer, folder, link_all)
 
 
-def _build(sanitizer, folder):
+def _build(sanitizer, folder, link_all):
     entries = json.loads((RELEASE / "compile_commands.json").read_text())
     entries = [entry for entry in entries if entry["file"].endswith(".c")]
     entries = [entry for entry in entries if "check_off" not in entry["file"]]
@@ -70,25 +80,36 @@ def _build(sanitizer, folder):
             chosen = [entry for entry in entries if entry["output"].startswith(prefixes)]
             return list(pool.map(compile_entry, chosen))
 
+    link = [compiler, *flags, "-flto-partition=one", "-shared", "-pthread", "-Wl,--gc-sections"]
+    checks = _compile(compiler, ["-fPIC"], CHECKS, folder / "checks.o")
+    libraries = link_all(folder, link, objects, [*objects("cext/libengine.a.p/"), checks])
+    runtime = subprocess.check_output(
+        [compiler, f"-print-file-name={RUNTIMES[sanitizer.partition(',')[0]]}"], text=True
+    ).strip()
+    # Older sanitizers cannot place their shadow memory under a new kernel's address randomisation.
+    prefix = ["setarch", platform.machine(), "-R", "env", *OPTIONS, f"LD_PRELOAD={runtime}"]
+    return prefix, *libraries
+
+
+def _plugin_and_emulator(folder, link, objects, engine):
     faults = HERE / "injected_faults.c"
     wrapped = [line.split(",")[1].strip() for line in faults.open() if line.startswith("WRAP(")]
     exports = folder / "exports.map"
     exports.write_text("{ global: ncclNetPlugin_*; injected_*; local: *; };")
-    link = [compiler, *flags, "-flto-partition=one", "-shared", "-pthread", "-Wl,--gc-sections"]
     plugin = _link(
         [*link, f"-Wl,--version-script={exports},-z,nodelete"]
         + [f"-Wl,--wrap={name}" for name in [*wrapped, "free"]],
         [
-            *objects("cext/libengine.a.p/", "cext/nccl/net/libnccl-net-ucclpy.so.p/"),
-            _compile(compiler, ["-fPIC", "-D_GNU_SOURCE"], faults, folder / "faults.o"),
-            _compile(compiler, ["-fPIC"], CHECKS, folder / "checks.o"),
+            *engine,
+            *objects("cext/nccl/net/libnccl-net-ucclpy.so.p/"),
+            _compile(link[0], ["-fPIC", "-D_GNU_SOURCE"], faults, folder / "faults.o"),
         ],
         folder / "plugin.so",
     )
-    emulator = _link(link, objects("cext/nccl/proxy_emulator/"), folder / "emulator.so")
-    runtime = subprocess.check_output(
-        [compiler, f"-print-file-name={RUNTIMES[sanitizer]}"], text=True
-    ).strip()
-    # Older sanitizers cannot place their shadow memory under a new kernel's address randomisation.
-    prefix = ["setarch", platform.machine(), "-R", "env", *OPTIONS, f"LD_PRELOAD={runtime}"]
-    return prefix, plugin, emulator
+    return plugin, _link(link, objects("cext/nccl/proxy_emulator/"), folder / "emulator.so")
+
+
+def _binding(folder, link, objects, engine):
+    exports = f"-Wl,--version-script={HERE.parents[2] / 'cext/python/exports.map'}"
+    own = objects("cext/collective/", "cext/gpu/", "cext/python/")
+    return [_link([*link, exports], [*engine, *own], folder / "binding.so")]
