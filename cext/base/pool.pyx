@@ -2,6 +2,7 @@ from libc.stdlib cimport calloc, free, realloc
 from libc.string cimport memset
 
 from cext.base.check cimport check
+from cext.base.rare cimport RareTest
 
 cdef enum:
     SLAB_RECORDS = 16
@@ -12,7 +13,7 @@ cdef struct Record:
     uint32_t next_free      # plus one
 
 
-cdef bint add_slab(Pool* pool) noexcept nogil:
+cdef RareTest add_slab(Pool* pool) noexcept nogil:
     cdef uint32_t i
     cdef void** records
     if pool.slots & (pool.slots - 1) == 0:

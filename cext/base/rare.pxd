@@ -3,5 +3,6 @@
 
 cdef extern from *:
     ctypedef void Rare "__attribute__((cold, noinline)) void"
+    ctypedef bint RareTest "__attribute__((cold, noinline)) int"     # the same, with an answer
     # Like Rare, but it is still compiled for speed.
     ctypedef void Apart "__attribute__((noinline)) void"

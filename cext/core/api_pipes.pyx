@@ -11,7 +11,8 @@ cdef public bint core_has_qp_commands(const Core* core, uint32_t port) noexcept 
 
 
 cdef public bint core_next_qp_command(Core* core, uint32_t port, QpCommand* command) noexcept nogil:
-    return pipes_next_command(&(<State*>core).ports[port].pipes, command)
+    return core_has_qp_commands(core, port) and pipes_next_command(
+        &(<State*>core).ports[port].pipes, command)
 
 
 cdef inline Pipe* find(Core* core, uint64_t pipe_id) noexcept nogil:

@@ -307,15 +307,16 @@ cdef inline void write_payload(
 
 
 cdef void write_chunk(State* state, Route* route, Sent* sent, Packet* packet) noexcept nogil:
+    cdef bint resent = sent.lost
     cdef uint32_t path = choose_path(route, sent)
     cdef Header* header = start_packet(packet, KIND_DATA, path, (
         (FLAG_STARVED if allowance_take_starved(&route.allowance) else 0)
-        | (FLAG_RESENT if sent.lost else 0)))
+        | (FLAG_RESENT if resent else 0)))
     cdef Data* data = <Data*>(header + 1)
     data.sequence = sent.sequence
     data.delay_ns = min(route.window.last_delay_ns, NANOSECONDS_MAX)
     packet.header_bytes = DATA_HEADER_BYTES
-    if sent.paid_by != 0:
+    if resent and sent.paid_by != 0:
         header.flags |= FLAG_MOVED
         data.delay_ns = sent.paid_by - 1
     write_payload(&sent.chunk, route.ends.pair, route.pipes != NULL, packet)
@@ -324,13 +325,13 @@ cdef void write_chunk(State* state, Route* route, Sent* sent, Packet* packet) no
     if route.pipes != NULL:
         packet.qp = pipes_on_sent(route.pipes, sent)
     packet.ticket = book_departure(state, route, sent)
-    if (may_send(route) and not header.flags & FLAG_RESENT
+    if (may_send(route) and not resent
             and (not header.flags & FLAG_LAST or chunk_has_successor(&sent.chunk))
             and (route.pipes == NULL or pipes_have_room(route.pipes))):
         header.flags |= FLAG_MORE
     finish_packet(route, packet)
     # Another route can keep fencing and replacing this one's pipes, so resends prove nothing.
-    if not (header.flags & FLAG_RESENT and route.peer.pairs.several):
+    if not (resent and route.peer.pairs.several):
         liveness_postpone_probe(&route.liveness, state.core.now_ns)
     if not route.liveness.waiting:   # otherwise a timer is set, and a chunk only puts deadlines off
         deadlines_update(state, route)

@@ -25,10 +25,24 @@ cdef inline bint wire_was_busy(Core* core, int count, const Fault* fault) noexce
     return count != 0
 
 
+cdef inline bint receive_batch(Core* core, Wire* wire, Fault* fault) noexcept nogil:
+    return fault.code == OK and wire_was_busy(core, wire.receive(wire, core, fault), fault)
+
+
+cdef inline bint receive_with_mail(Core* core, Wire* wire, Fault* fault) noexcept nogil:
+    cdef bint received = core.now_ns >= wire.resting_until_ns and receive_batch(core, wire, fault)
+    return core_read_mailboxes(core) or received
+
+
+cdef inline bint send_packets(Core* core, Wire* wire, Fault* fault) noexcept nogil:
+    return fault.code == OK and wire_was_busy(core, wire.transmit(wire, core, fault), fault)
+
+
 cdef inline bint send_batch(Core* core, Wire* wire, Fault* fault) noexcept nogil:
-    cdef bint mailed = core.mailboxes.first != NULL and core_write_mailboxes(core)
-    return (
-        fault.code == OK and wire_was_busy(core, wire.transmit(wire, core, fault), fault) or mailed)
+    if core.mailboxes.first != NULL and core_write_mailboxes(core):
+        send_packets(core, wire, fault)
+        return True
+    return send_packets(core, wire, fault)
 
 
 cdef inline bint loop_transmit(Core* core, Wire* wire, Fault* fault) noexcept nogil:
@@ -48,10 +62,9 @@ cdef inline Pass loop_pass(Core* core, Wire* wire, bint polling, Fault* fault) n
     # message, it holds the ACK back, so that the caller's reply can carry it.
     cdef uint64_t events = core.events
     cdef Pass result
-    result.received = fault.code == OK and core.now_ns >= wire.resting_until_ns and wire_was_busy(
-        core, wire.receive(wire, core, fault), fault)
-    if core.mailboxes.first != NULL:
-        result.received |= core_read_mailboxes(core)
+    result.received = (
+        receive_batch(core, wire, fault) if core.mailboxes.first == NULL
+        else receive_with_mail(core, wire, fault))
     core_expire(core)
     core_dispatch(core)
     result.ack_held = polling and core.events != events and core_ack_can_wait(core)

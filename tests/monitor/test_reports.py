@@ -133,7 +133,7 @@ def two_ports(host, peers, error=""):
 
 def test_ports__the_one_that_all_have_left_is_blamed():
     others = [two_ports(h, {0: ((1, 1), (0, 0)), 3 - h: ((0, 0), None)}) for h in (1, 2)]
-    own = two_ports(0, {h: ((1, 1), (0, 0)) for h in (1, 2)}, "nic0:1 is down")
+    own = two_ports(0, dict.fromkeys((1, 2), ((1, 1), (0, 0))), "nic0:1 is down")
     (finding,) = diagnose([own, *others])
     assert (finding.kind, finding.culprits) == ("port", [own.key])
     assert finding.text.endswith("nic0:1 is down, so its traffic goes by nic1")

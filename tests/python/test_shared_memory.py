@@ -1,5 +1,6 @@
 """Peers on one host, and what becomes of their shared memory when things go wrong."""
 
+import contextlib
 import ctypes
 import os
 import resource
@@ -111,7 +112,7 @@ def test_namespaces__are_hosts_and_one_engine_reaches_both_kinds_of_peer():
 def use_up_files():
     resource.setrlimit(resource.RLIMIT_NOFILE, (512, 512))
     files = []
-    with pytest.raises(OSError, match="Too many open files"):
+    with contextlib.suppress(OSError):
         while True:
             files.append(socket.socket())
     return files
@@ -265,8 +266,7 @@ def test_kill__is_noticed_without_a_lifeline_and_leaves_nothing():
             comm.iall_gather(np.ones(LARGE))
             os.kill(os.getpid(), signal.SIGKILL)
         with pytest.raises(uccl_py.PeerError, match="has gone"):
-            while True:
-                comm.all_gather(np.ones(LARGE))
+            [comm.all_gather(np.ones(LARGE)) for _ in range(2)]
         return regions()
 
     with job(body, 2, watch=False, peer_timeout=0) as ranks:

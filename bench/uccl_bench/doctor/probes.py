@@ -120,7 +120,7 @@ def sends_to_itself(device: str, wait: float) -> bool:
 
 
 def takes_over(endpoint: uccl_py.Endpoint, handle: bytes, wait: float) -> float:
-    """Ends the endpoint's first port under an open flow. Returns the seconds for the next message."""
+    """Ends the endpoint's first port under an open flow, and times the next message."""
     with _flow(endpoint, handle, _SELF_TEST_BYTES, wait) as send:
         send()
         internals.end_first_port(endpoint)

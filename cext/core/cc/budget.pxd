@@ -95,7 +95,8 @@ cdef inline void budget_on_chunk(
         round.least_delay_ns = delay_ns
     round.arrivals += 1
     round.credits += credits
-    round.shared |= round.sender != sender
+    if round.sender != sender:
+        round.shared = True
     round.delay_sum_ns += delay_ns
     round.least_delay_ns = min(round.least_delay_ns, delay_ns)
     round.flags |= flags

@@ -1,5 +1,6 @@
 from cext.base.check cimport check
 from cext.base.list cimport list_append, list_first, list_remove
+from cext.base.rare cimport Apart
 from cext.core.cc.budget cimport (
     budget_most_chunks, budget_on_exhausted, budget_on_idle, budget_set_senders)
 from cext.core.conn.schedule cimport schedule_ack
@@ -62,7 +63,7 @@ cdef void count_rivals(Credit* credit, Grants* grants, uint16_t rivals) noexcept
         min(credit.rivals // credit.senders, credit.senders - 1) if credit.senders != 0 else 0)
 
 
-cdef void recompute(Credit* credit, Grants* grants) noexcept nogil:
+cdef Apart recompute(Credit* credit, Grants* grants) noexcept nogil:
     # Derives the rest of the account, and the totals, from demand, granted and received.
     check(credit.outstanding >= grants.outstanding, "the total holds each sender's credit")
     check(credit.speculative >= grants.speculative, "the total holds each speculative grant")

@@ -115,12 +115,11 @@ cdef public uint32_t spray_choose_path(
 ) noexcept nogil:
     # Where the CPU is the limit, the TX queue and the window grow large, and chunks go in bursts
     # that the wire can send in one call. Where links are the limit, each chunk picks its own path.
+    if spray.burst_left == 0 or not path_is_healthy(spray.paths, spray.burst_path):
+        spray.burst_path = recycled_or_new(spray, inflight, lagging)
     if spray.burst_left != 0:
         spray.burst_left -= 1
-        if not path_is_healthy(spray.paths, spray.burst_path):
-            spray.burst_path = recycled_or_new(spray, inflight, lagging)
         return spray.burst_path
-    spray.burst_path = recycled_or_new(spray, inflight, lagging)
     cdef uint32_t burst = <uint32_t>(
         min(queue_limit, spray.window.chunks) * spray.core.tuning.spray.burst_share)
     burst = min(burst, spray.core.config.burst_max)

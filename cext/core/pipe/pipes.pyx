@@ -4,6 +4,7 @@ from cext.base.check cimport check
 from cext.base.fault cimport E_MEMORY, copy_printable
 from cext.base.list cimport list_pop, list_remove
 from cext.base.pool cimport pool_give, pool_take
+from cext.base.rare cimport Rare
 from cext.base.rng cimport random_below
 from cext.core.conn.control_tx cimport control_tx_append, control_tx_append_number
 from cext.core.conn.schedule cimport schedule_data
@@ -194,6 +195,11 @@ cdef public bint pipes_on_arrival(
     return True
 
 
+cdef Rare unblock(Pipes* pipes) noexcept nogil:
+    while pipes.blocked.first != NULL:
+        schedule_data(<Due*>list_pop(&pipes.blocked))
+
+
 cdef public void pipe_release(Pipes* pipes, Pipe* pipe, uint32_t chunks) noexcept nogil:
     if chunks == 0:
         return
@@ -205,8 +211,8 @@ cdef public void pipe_release(Pipes* pipes, Pipe* pipe, uint32_t chunks) noexcep
         if pipe.queued == 0:
             pipe.route.idle |= pipe.route.ready & bit(pipe)
         pipe.route.usable |= pipe.route.ready & bit(pipe)
-    while pipes.blocked.first != NULL:
-        schedule_data(<Due*>list_pop(&pipes.blocked))
+    if pipes.blocked.first != NULL:
+        unblock(pipes)
 
 
 # ---- Closing

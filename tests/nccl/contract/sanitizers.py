@@ -1,4 +1,4 @@
-"""Builds the plugin, the proxy emulator and the binding with a sanitizer, from the C of `make build`."""
+"""Builds the plugin, the emulator and the binding with a sanitizer, from the C of `make build`."""
 
 import fcntl
 import json
