@@ -33,6 +33,7 @@ cdef public bint core_open_mailbox(
         return False
     peer.mailbox = <Mailbox*>pool_take(&state.mailbox_records)
     if peer.mailbox == NULL:
+        session_fail_later(&peer.session, E_MEMORY)     # the peer may be writing to it already
         return False
     mailbox_init(peer.mailbox, ends)
     schedule_init(&peer.mailbox.due, &state.mailbox_schedule, &peer.lead.ends)
