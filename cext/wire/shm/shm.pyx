@@ -209,7 +209,7 @@ cdef bint send_offer(Shm* shm, Local* local, uint64_t remote_session) noexcept n
     rights.cmsg_level, rights.cmsg_type = SOL_SOCKET, SCM_RIGHTS
     memcpy(CMSG_DATA(rights), &fd, sizeof(fd))
     cdef bint sent = sendmsg(local.fd, &message.header, MSG_NOSIGNAL) >= 0
-    if not sent and errno not in (EPIPE, ECONNRESET):   # then it has gone, or says why it refused
+    if not sent and errno not in (EPIPE, ECONNRESET):   # then it has gone, or logs why
         warn(shm, local.name, "the memory cannot be passed to it", errno)
     close(fd)
     return sent
