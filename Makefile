@@ -84,6 +84,21 @@ test-nccl-ports: build .venv/.nccl
 	UCCL_TEST_EVERY_CASE=1 deploy/soft-roce/run --guest --timeout 3000 -- \
 		$(BIN)/pytest tests/soft_roce/test_nccl_ports.py $(PYTEST_FLAGS)
 
+.PHONY: test-torch-suite test-torch-extras
+test-torch-suite: build build/torch-extras/.ready
+	PYTHONPATH=tests:build/torch-extras $(BIN)/python -m frameworks.torch_suite $(SUITE_FLAGS)
+
+test-torch-extras: build build/torch-extras/.ready
+	PYTHONPATH=$(CURDIR)/build/torch-extras $(BIN)/pytest tests/frameworks/torch_extras.py \
+		$(PYTEST_FLAGS)
+
+# In a folder of their own, where accelerate's dependencies would bring a second PyTorch.
+build/torch-extras/.ready: | .venv/.torch
+	rm -rf $(@D)
+	$(BIN)/pip install -q --no-compile --target $(@D) transformers==5.27.1 expecttest psutil
+	$(BIN)/pip install -q --no-compile --target $(@D) --upgrade --no-deps accelerate==1.16.0
+	@touch $@
+
 test-plans: build
 	UCCL_TEST_EVERY_SIZE=1 $(BIN)/pytest tests/scheduler $(PYTEST_FLAGS)
 

@@ -1,5 +1,6 @@
 """The torch.distributed backend. Each test imports PyTorch itself, so that collecting is quick."""
 
+import pickle
 import re
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from support.ranks import TIMEOUT, reserved_port
+from support.ranks import TIMEOUT, Child, reserved_port
 
 ROOT = Path(__file__).resolve().parents[2]
 
@@ -56,10 +57,46 @@ def test_training__ddp_and_fsdp_match_gloo(tmp_path):
             assert ours != pytest.approx(alone, rel=1e-3)
 
 
+@pytest.mark.parametrize("way", ["tensor_parallel", "pipelined"])
+def test_training__a_split_model_matches_a_whole_one(tmp_path, way):
+    from frameworks import torch_job, torch_splitting
+
+    assert all(torch_job.run(getattr(torch_splitting, way), 2, tmp_path))
+
+
 def test_training__sharded_checkpoints_load_and_save(tmp_path):
     from frameworks import torch_job, torch_training
 
     assert all(torch_job.run(partial(torch_training.checkpoints, tmp_path / "saved"), 3, tmp_path))
+
+
+@pytest.mark.parametrize(
+    "check", ["profiled", "outlasting_the_profiler", "numbered", "timeout_set_later", "monitored"]
+)
+def test_tools(tmp_path, check):
+    from frameworks import torch_job, torch_tools
+
+    assert all(torch_job.run(getattr(torch_tools, check), 3, tmp_path))
+
+
+def test_flight_record__keeps_the_latest_collectives(tmp_path):
+    from frameworks import torch_job, torch_tools
+
+    assert all(torch_job.run(torch_tools.recorded, 3, tmp_path, TORCH_FR_BUFFER_SIZE="4"))
+
+
+def test_flight_record__shows_torchfrtrace_the_rank_that_skipped_a_call(tmp_path):
+    from torch.distributed.flight_recorder import fr_trace
+
+    from frameworks import torch_job, torch_tools
+
+    body, dumps, output = torch_tools.skipping_a_collective, tmp_path / "dumps", tmp_path / "out"
+    [count] = set(torch_job.run(body, 3, tmp_path, TORCH_FR_DUMP_TEMP_FILE=f"{dumps}/rank_"))
+    with Child(fr_trace.main, [str(dumps), "-o", str(output)]) as analysis:
+        analysis.result()  # It turns the garbage collector off, so it gets a process.
+    *matched, last = pickle.loads(output.read_bytes())[1].collectives
+    assert [(each.pass_check, each.missing_ranks) for each in matched] == [(True, None)] * count
+    assert (last.collective_seq_id, last.input_sizes, last.missing_ranks) == (count + 1, [[9]], {2})
 
 
 def test_failures__timeouts_and_mismatches_raise(tmp_path):

@@ -35,8 +35,8 @@ def job(body, size, folder, **environment):
         yield ranks
 
 
-def run(body, size, folder):
-    with job(body, size, folder) as ranks:
+def run(body, size, folder, **environment):
+    with job(body, size, folder, **environment) as ranks:
         outcomes = [rank.outcome() for rank in ranks]
     assert not any(isinstance(outcome, BaseException) for outcome in outcomes), outcomes
     assert None not in outcomes, "a rank died"

@@ -4,9 +4,10 @@ import torch.distributed as dist
 
 from uccl_py.torch._group import BACKEND, ProcessGroup
 from uccl_py.torch._joining import create_group
+from uccl_py.torch._recorder import dump_fr_trace
 from uccl_py.torch._staging import DEVICES
 
-__all__ = ["BACKEND", "ProcessGroup", "register"]
+__all__ = ["BACKEND", "ProcessGroup", "dump_fr_trace", "register"]
 
 
 def register() -> None:

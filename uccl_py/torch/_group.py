@@ -7,6 +7,7 @@ device of a process.
 from __future__ import annotations
 
 import math
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
@@ -16,13 +17,19 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.autograd import profiler
+from torch.utils._pytree import tree_leaves
 
 from uccl_py._communicator import Communicator
 from uccl_py._errors import UsageError, WaitTimeoutError
 from uccl_py.torch._cuda import finish_current_streams, refuse_capture
 from uccl_py.torch._messages import Messages
+from uccl_py.torch._monitored import monitored_barrier
+from uccl_py.torch._profiling import begin_event
+from uccl_py.torch._recorder import Entry, GroupRecord, recorder
 from uccl_py.torch._reductions import Reduction, numeric, sum_sparse
 from uccl_py.torch._staging import DEVICES, Results, read, read_joined
+from uccl_py.torch._watching import watch_for_failure
 from uccl_py.torch._work import (
     CommWork,
     PendingCopies,
@@ -38,31 +45,56 @@ _DRAIN_SECONDS = 30.0
 _Tensors = Sequence[Tensor]
 # A communicator's asynchronous collective, with its array and keywords, not yet started.
 _Prepared = partial[Any]
+_Start = Callable[..., Sequence[CommWork]]
 
 
-def _returns_work(start: Callable[..., Sequence[CommWork]]) -> Callable[..., Work]:
-    """Makes PyTorch's method out of one that takes `Results` and starts communicator calls."""
+def _returns_work(name: str) -> Callable[[_Start], Callable[..., Work]]:
+    """Makes PyTorch's method out of one that takes `Results` and starts communicator calls.
 
-    @wraps(start)
-    def method(group: ProcessGroup, *arguments: Any, **keywords: Any) -> Work:
-        if not group._used:
-            group._used = True
-            _warn_if_mixed(group)
-        results = Results()
-        with translate_errors():
-            works = start(group, results, *arguments, **keywords)
-        options = keywords.get("opts", arguments[-1] if arguments else None)
-        timeout = getattr(options, "timeout", None)
-        if timeout is None or timeout <= timedelta(0):
-            timeout = group.timeout
-        name, seconds = start.__name__, timeout.total_seconds()
-        call = TorchCall(group.communicator, group._pending, name, seconds, works, results)
-        # PyTorch waits for a blocking call at once, so that needs no other thread.
-        if results.copies and getattr(options, "asyncOp", True):
-            call.when_ended(call.wait_for_results)
-        return Work(call)
+    `name` is what the profiler, the flight record and errors call it. The names are Gloo's.
+    """
+    is_collective = name not in ("send", "recv", "recvAnySource")
+    # The outputs are the first argument, and the inputs the second, unless one serves for both.
+    inputs_at = int(name.endswith(("gather", "scatter", "to_all")))
 
-    return method
+    def decorate(start: _Start) -> Callable[..., Work]:
+        @wraps(start)
+        def method(group: ProcessGroup, *arguments: Any, **keywords: Any) -> Work:
+            if not group._used:
+                group._used = True
+                _warn_if_mixed(group)
+            options = keywords.get("opts", arguments[-1] if arguments else None)
+            timeout = getattr(options, "timeout", None)
+            if timeout is None or timeout <= timedelta(0):
+                timeout = group.timeout
+            given = (*arguments, *keywords.values(), None, None)
+            event = None
+            if profiler._is_profiler_enabled:
+                event = begin_event(f"{BACKEND}:{name}", _tensors_in(given[inputs_at]))
+            results = Results()
+            try:
+                with translate_errors():
+                    works = start(group, results, *arguments, **keywords)
+            except BaseException:
+                if event:
+                    event.end()
+                raise
+            entry = Entry(group._record, name, timeout.total_seconds())
+            if is_collective:
+                recorder.add_collective(entry, given[inputs_at], given[0])
+            call = TorchCall(group.communicator, group._pending, entry, event, works, results)
+            # PyTorch waits for a blocking call at once, so that needs no other thread.
+            if (results.copies or event) and getattr(options, "asyncOp", True):
+                call.when_ended(call.wait_for_results)
+            return Work(call)
+
+        return method
+
+    return decorate
+
+
+def _tensors_in(argument: Any) -> list[Tensor]:
+    return [leaf for leaf in tree_leaves(argument) if isinstance(leaf, Tensor)]
 
 
 def _warn_if_mixed(group: ProcessGroup) -> None:
@@ -107,6 +139,15 @@ def _counts(tensor: Tensor, rows: Sequence[int], size: int) -> list[int]:
     return [count * math.prod(tensor.shape[1:]) for count in rows]
 
 
+class _PassesForGloo:
+    """What `_set_pg_timeout` needs of a backend: Gloo's class, as `isinstance` sees it."""
+
+    __class__ = getattr(dist, "ProcessGroupGloo", object)
+
+    def __init__(self, set_timeout: Callable[[timedelta], None]) -> None:
+        self._set_default_timeout = set_timeout
+
+
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     """What `init_process_group` and `new_group` make.
 
@@ -116,14 +157,18 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
 
     supports_splitting = supports_coalescing = supports_time_estimate = False
 
-    def __init__(self, communicator: Communicator, timeout: timedelta) -> None:
+    def __init__(
+        self, communicator: Communicator, timeout: timedelta, global_ranks: Sequence[int] = ()
+    ) -> None:
         super().__init__(communicator.rank, communicator.world_size)
         self.communicator = communicator
         self.timeout = timeout
         self._messages = Messages(communicator)
         self._pending = PendingCopies()
-        self._name = self._description = ""
+        self._record = GroupRecord(global_ranks or range(self.size()), self.rank())
         self._used = False
+        if recorder.file_prefix:
+            watch_for_failure(communicator, partial(recorder.note_failure, self._record))
 
     @property
     def _device_types(self) -> list[torch.device]:
@@ -133,23 +178,48 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         """PyTorch's own groups have a backend for each device. This one is its own."""
         return self
 
+    def _get_backend(self, device: torch.device) -> Any:
+        # Before PyTorch 2.14, _set_pg_timeout passes over any backend but Gloo and NCCL.
+        if sys._getframe(1).f_code.co_name == "_set_pg_timeout":
+            return _PassesForGloo(self.set_timeout)
+        return self
+
     def getBackendName(self) -> str:
         return BACKEND
 
     def getGroupName(self) -> str:
-        return self._name
+        return self._record.name
 
     def setGroupName(self, name: str) -> None:
-        self._name = name
+        recorder.name_group(self._record, name)
 
     def getGroupDesc(self) -> str:
-        return self._description
+        return self._record.description
 
     def setGroupDesc(self, description: str) -> None:
-        self._description = description
+        self._record.description = description
 
     def set_timeout(self, timeout: timedelta) -> None:
+        if not isinstance(timeout, timedelta):
+            raise UsageError(f"the timeout must be a datetime.timedelta, not {timeout!r}")
         self.timeout = timeout
+
+    def _get_sequence_number_for_group(self) -> int:
+        return self._record.started
+
+    def _set_sequence_number_for_group(self) -> None:
+        """Does nothing, since every rank counts from 0."""
+
+    def monitored_barrier(
+        self, timeout: timedelta | None = None, wait_all_ranks: bool = False
+    ) -> None:
+        seconds = self.timeout.total_seconds()
+        patience = seconds if timeout is None else timeout.total_seconds()
+        try:
+            monitored_barrier(self.communicator, patience, patience + seconds, wait_all_ranks)
+        except dist.DistBackendError:
+            recorder.note_failure(self._record)
+            raise
 
     def shutdown(self) -> None:
         # Another rank may need a collective whose result this one never asked for.
@@ -206,7 +276,8 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             for tensor in sparse:
                 sum_sparse(self.communicator, tensor, timeout)
         except WaitTimeoutError:
-            abort_for_timeout(self.communicator, "allreduce", timeout)  # The barrier then fails.
+            entry = Entry(self._record, "all_reduce", timeout, self._record.started + 1)
+            abort_for_timeout(self.communicator, entry)  # The barrier then fails.
         return [*works, self.communicator.ibarrier()]
 
     def _reduce(
@@ -256,32 +327,32 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             )
         return partial(self.communicator.ibroadcast, mine, root=root)
 
-    @_returns_work
+    @_returns_work("barrier")
     def barrier(self, results: Results, opts: Any = None) -> list[CommWork]:
         finish_current_streams()  # NCCL's barrier does so too.
         return [self.communicator.ibarrier()]
 
-    @_returns_work
+    @_returns_work("broadcast")
     def broadcast(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[CommWork]:
         tensor = _only(tensors)
         return self._start([self._broadcast(results, tensor, tensor, _root(opts))])
 
-    @_returns_work
+    @_returns_work("all_reduce")
     def allreduce(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[CommWork]:
         return self._all_reduce_each(results, [_only(tensors)], opts)
 
-    @_returns_work
+    @_returns_work("all_reduce")
     def allreduce_coalesced(
         self, results: Results, tensors: _Tensors, opts: Any = None
     ) -> list[CommWork]:
         return self._all_reduce_each(results, tensors, opts)
 
-    @_returns_work
+    @_returns_work("reduce")
     def reduce(self, results: Results, tensors: _Tensors, opts: Any = None) -> list[CommWork]:
         tensor = _only(tensors)
         return self._start([self._reduce(results, tensor, tensor, _root(opts), opts)])
 
-    @_returns_work
+    @_returns_work("all_gather")
     def allgather(
         self, results: Results, outs: Sequence[_Tensors], tensors: _Tensors, opts: Any = None
     ) -> list[CommWork]:
@@ -292,7 +363,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             [self._broadcast(results, part, mine, root) for root, part in enumerate(parts)]
         )
 
-    @_returns_work
+    @_returns_work("all_gather")
     def allgather_coalesced(
         self, results: Results, outs: Sequence[_Tensors], tensors: _Tensors, opts: Any = None
     ) -> list[CommWork]:
@@ -304,13 +375,13 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             ]
         )
 
-    @_returns_work
+    @_returns_work("all_gather")
     def all_gather_single(
         self, results: Results, out: Tensor, tensor: Tensor, opts: Any = None
     ) -> list[CommWork]:
         return [self.communicator.iall_gather(read(tensor), results.into(out))]
 
-    @_returns_work
+    @_returns_work("all_gather")
     def all_gather_single_coalesced(
         self, results: Results, outs: _Tensors, tensors: _Tensors, opts: Any = None
     ) -> list[CommWork]:
@@ -319,7 +390,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             [partial(gather, read(tensor), out=results.into(out)) for out, tensor in pairs]
         )
 
-    @_returns_work
+    @_returns_work("reduce_scatter")
     def reduce_scatter(
         self, results: Results, outs: _Tensors, tensors: Sequence[_Tensors], opts: Any = None
     ) -> list[CommWork]:
@@ -330,20 +401,20 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
             [self._reduce(results, out, part, root, opts) for root, part in enumerate(parts)]
         )
 
-    @_returns_work
+    @_returns_work("reduce_scatter")
     def reduce_scatter_single(
         self, results: Results, out: Tensor, tensor: Tensor, opts: Any = None
     ) -> list[CommWork]:
         return self._start([self._reduce_scatter(results, out, tensor, opts)])
 
-    @_returns_work
+    @_returns_work("reduce_scatter")
     def reduce_scatter_single_coalesced(
         self, results: Results, outs: _Tensors, tensors: _Tensors, opts: Any = None
     ) -> list[CommWork]:
         pairs = _zip_lists(outs, tensors)
         return self._start([self._reduce_scatter(results, out, each, opts) for out, each in pairs])
 
-    @_returns_work
+    @_returns_work("gather")
     def gather(
         self, results: Results, outs: Sequence[_Tensors], tensors: _Tensors, opts: Any = None
     ) -> list[CommWork]:
@@ -351,7 +422,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         target = results.into_joined(self._one_per_rank(outs)) if root == self.rank() else None
         return [self.communicator.igather(read(_only(tensors)), root, target)]
 
-    @_returns_work
+    @_returns_work("gather")
     def gather_single(
         self, results: Results, out: Tensor, tensor: Tensor, opts: Any = None
     ) -> list[CommWork]:
@@ -359,7 +430,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         target = results.into(out) if root == self.rank() else None
         return [self.communicator.igather(read(tensor), root, target)]
 
-    @_returns_work
+    @_returns_work("scatter")
     def scatter(
         self, results: Results, outs: _Tensors, tensors: Sequence[_Tensors], opts: Any = None
     ) -> list[CommWork]:
@@ -367,7 +438,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         source = read_joined(self._one_per_rank(tensors)) if root == self.rank() else None
         return [self.communicator.iscatter(source, root, results.into(_only(outs)))]
 
-    @_returns_work
+    @_returns_work("all_to_all")
     def alltoall(
         self, results: Results, outs: _Tensors, tensors: _Tensors, opts: Any = None
     ) -> list[CommWork]:
@@ -376,7 +447,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         counts = [[part.numel() for part in parts] for parts in (tensors, outs)]
         return [self.communicator.iall_to_all(source, target, *counts)]
 
-    @_returns_work
+    @_returns_work("all_to_all")
     def all_to_all_single(
         self,
         results: Results,
@@ -389,16 +460,16 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         counts = _counts(tensor, rows, self.size()), _counts(out, out_rows, self.size())
         return [self.communicator.iall_to_all(read(tensor), results.into(out), *counts)]
 
-    @_returns_work
+    @_returns_work("send")
     def send(self, results: Results, tensors: _Tensors, peer: int, tag: int) -> list[CommWork]:
         return [self._messages.send(read(_only(tensors)), peer, tag)]
 
-    @_returns_work
+    @_returns_work("recv")
     def recv(self, results: Results, tensors: _Tensors, peer: int, tag: int) -> list[CommWork]:
         results.source = lambda: peer
         return [self._messages.receive(results.into(_only(tensors)), peer, tag)]
 
-    @_returns_work
+    @_returns_work("recvAnySource")
     def recv_anysource(self, results: Results, tensors: _Tensors, tag: int) -> list[CommWork]:
         tensor = _only(tensors)
         if tensor.is_cuda:
@@ -412,7 +483,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return [work]
 
     # Older names, which parts of PyTorch and of libraries still call.
-    _get_backend = get_backend
+    _set_default_timeout = set_timeout
     _allgather_base = all_gather_single
     allgather_into_tensor_coalesced = all_gather_single_coalesced
     _reduce_scatter_base = reduce_scatter_single

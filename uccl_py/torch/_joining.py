@@ -8,6 +8,7 @@ from uccl_py._bootstrap.launchers import detect_local_rank
 from uccl_py._communicator import Communicator
 from uccl_py._errors import UsageError
 from uccl_py.torch._group import ProcessGroup
+from uccl_py.torch._recorder import recorder
 from uccl_py.torch._work import translate_errors
 
 
@@ -15,6 +16,7 @@ def create_group(group: Any, options: object) -> ProcessGroup:
     """Makes this backend's process group. PyTorch calls it on each member of a new group."""
     if options is not None:
         raise UsageError("uccl_py takes no pg_options; set UCCL_PY_* variables instead")
+    recorder.read_variables()
     _join_split(group)
     world = dist.group.WORLD
     with translate_errors():
@@ -28,7 +30,7 @@ def create_group(group: Any, options: object) -> ProcessGroup:
             local_rank=detect_local_rank(group.group_size if world is None else world.size()),
             timeout=group.timeout.total_seconds(),
         )
-    return ProcessGroup(communicator, group.timeout)
+    return ProcessGroup(communicator, group.timeout, group.global_ranks_in_group)
 
 
 def _join_split(group: Any) -> None:

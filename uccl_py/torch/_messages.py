@@ -22,7 +22,9 @@ from uccl_py._errors import Error, PeerError, UsageError, WaitTimeoutError
 from uccl_py.torch._work import CommWork
 
 _NOTICE = 1 << 32  # added to a message's tag, which is a C int, to make its notice's
-_NOTHING = bytearray()
+# The backend's own messages have tags above those of notices.
+BARRIER_TAG, WATCH_TAG = 2 * _NOTICE, 2 * _NOTICE + 1
+NOTHING = bytearray()
 
 
 class FromAnyRank:
@@ -67,7 +69,7 @@ class Messages:
         with self._lock, self._abort_if_interrupted():
             message = self._communicator.isend(tensor, peer, tag)
             # Nobody waits for it: a rank that has the message may leave without the notice.
-            self._communicator.isend(_NOTHING, peer, _NOTICE + tag)
+            self._communicator.isend(NOTHING, peer, _NOTICE + tag)
             return message
 
     def receive(self, tensor: Tensor, peer: int, tag: int) -> CommWork:
@@ -81,7 +83,7 @@ class Messages:
                     state.arrived.remove(peer)
                 self._match(tag, state)
             else:
-                self._communicator.irecv(_NOTHING, peer, _NOTICE + tag)
+                self._communicator.irecv(NOTHING, peer, _NOTICE + tag)
             return message
 
     def receive_any(self, tensor: Tensor, tag: int) -> FromAnyRank:
@@ -128,7 +130,7 @@ class Messages:
 
     def _post_notice(self, tag: int, state: _TagState, peer: int) -> None:
         try:
-            notice = state.notices[peer] = self._communicator.irecv(_NOTHING, peer, _NOTICE + tag)
+            notice = state.notices[peer] = self._communicator.irecv(NOTHING, peer, _NOTICE + tag)
         except Error as error:
             state.failed[peer] = error
         else:

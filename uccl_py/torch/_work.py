@@ -17,6 +17,8 @@ import torch.distributed as dist
 
 from uccl_py._communicator import Communicator
 from uccl_py._errors import Error, UsageError, WaitTimeoutError
+from uccl_py.torch._profiling import Event
+from uccl_py.torch._recorder import Entry, recorder
 from uccl_py.torch._staging import Results
 from uccl_py.torch._threads import threads
 
@@ -39,9 +41,9 @@ def translate_errors() -> Iterator[None]:
         raise dist.DistBackendError(f"uccl_py: {error}") from error
 
 
-def abort_for_timeout(communicator: Communicator, name: str, timeout: float) -> None:
+def abort_for_timeout(communicator: Communicator, entry: Entry) -> None:
     communicator.abort(
-        f"its {name} did not finish within the timeout of {timeout:g} s; "
+        f"its {entry} did not finish within the timeout of {entry.timeout:g} s; "
         "see that every rank calls it, or raise `timeout`"
     )
 
@@ -74,15 +76,15 @@ class TorchCall:
 
     communicator: Communicator
     pending: PendingCopies
-    name: str
-    timeout: float
+    entry: Entry
+    event: Event | None  # the profiler's, if one runs
     works: Sequence[CommWork]
     results: Results
     finished: bool = False
     error: Exception | None = None
 
     def __post_init__(self) -> None:
-        self.deadline = time.monotonic() + self.timeout
+        self.deadline = time.monotonic() + self.entry.timeout
         if self.results.copies:
             self.results.record_caller_events()
             with self.pending.lock:
@@ -101,13 +103,13 @@ class TorchCall:
     def expire(self) -> None:
         """Fails the call here and on the other ranks, which frees its tensors."""
         if not self._has_ended(0):
-            abort_for_timeout(self.communicator, self.name, self.timeout)
+            abort_for_timeout(self.communicator, self.entry)
 
     def wait_for_results(self, until: float = math.inf) -> bool:
         """Waits for the results of this call and earlier ones. Returns False if time ran out."""
         if not self.finished and not self._has_ended(until):
             return False
-        self.pending.finish_ended(self.name == "barrier")
+        self.pending.finish_ended(self.entry.name == "barrier")
         return self.finish()
 
     def finish(self) -> bool:
@@ -119,12 +121,15 @@ class TorchCall:
                         for work in self.works:
                             work.wait()
                     self.results.finish()
+                    self.entry.note_success()
                 except Exception as error:  # The thread that waits raises it.
                     self.error = error
                 self.finished = True
                 self.works = ()
                 self.results.copies.clear()
                 self.pending.receives.discard(self)
+                if self.event:
+                    self.event.end()
             return self.finished
 
     def result(self, timeout: timedelta | None = None) -> list[torch.Tensor]:
@@ -133,11 +138,13 @@ class TorchCall:
         if not self.wait_for_results(until):
             if timeout:
                 raise dist.DistBackendError(
-                    f"uccl_py: {self.name} did not finish within {timeout.total_seconds():g} s"
+                    f"uccl_py: {self.entry} did not finish on rank {self.communicator.rank} "
+                    f"within {timeout.total_seconds():g} s"
                 )
             self.expire()
             self.wait_for_results()
         if self.error:
+            recorder.note_failure(self.entry.group)
             raise self.error
         return self.results.outputs
 
@@ -203,10 +210,16 @@ class Work(dist.Work):  # type: ignore[misc]
         call.when_ended(complete)
         return self._future
 
+    def _get_sequence_number(self) -> int:
+        entry = self._call.entry
+        if not entry.number:
+            raise UsageError(f"{entry.name} has no sequence number; only a collective does")
+        return entry.number
+
     def _source_rank(self) -> int:
         source = self._call.results.source
         if source is None:
-            raise UsageError(f"{self._call.name} has no source rank; only a receive does")
+            raise UsageError(f"{self._call.entry.name} has no source rank; only a receive does")
         return source()
 
     source_rank = _source_rank
