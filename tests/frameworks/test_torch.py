@@ -64,6 +64,12 @@ def test_training__a_split_model_matches_a_whole_one(tmp_path, way):
     assert all(torch_job.run(getattr(torch_splitting, way), 2, tmp_path))
 
 
+def test_compile__stays_out_of_the_backend(tmp_path):
+    from frameworks import torch_job, torch_splitting
+
+    assert all(torch_job.run(partial(torch_splitting.compiled_calls, compiler="eager"), 2, tmp_path))
+
+
 def test_training__sharded_checkpoints_load_and_save(tmp_path):
     from frameworks import torch_job, torch_training
 

@@ -96,7 +96,7 @@ def compiled_data_parallel(store):
     return True
 
 
-def compiled_calls(store):
+def compiled_calls(store, compiler="inductor"):
     rank = dist.get_rank()
 
     def traced(values):
@@ -118,8 +118,8 @@ def compiled_calls(store):
         return values + 1
 
     values = torch.arange(4.0) + 10 * rank
-    assert_close(torch.compile(traced, fullgraph=True)(values), traced(values))
-    assert_close(torch.compile(untraced)(values), untraced(values))
+    assert_close(torch.compile(traced, backend=compiler, fullgraph=True)(values), traced(values))
+    assert_close(torch.compile(untraced, backend=compiler)(values), untraced(values))
     compiled = [code().co_filename for code in torch._dynamo.convert_frame.input_codes.seen]
     assert not [name for name in compiled if "uccl_py" in name], "it compiled the backend itself"
     return True

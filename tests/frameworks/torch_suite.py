@@ -19,12 +19,12 @@ from pathlib import Path
 os.environ |= {"OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": "lo", "UCCL_PY_IFNAME": "lo"}
 
 import torch
+from torch.testing._internal import common_distributed
 
 from support.ranks import fork
 from uccl_py.torch import BACKEND as OURS
 
-RANKS = 3  # the fewest with which the cases of subgroups run
-BACKENDS = OURS, "gloo"
+RANKS = 4  # Some cases want exactly this many.
 LOGS = Path("build/torch-suite")
 # The cases that our backend cannot pass, by the reason.
 OUT_OF_REACH = {}
@@ -42,6 +42,8 @@ def load_as(backend, folder):
     """A fresh copy of the suite's module, and its class of cases."""
     os.environ |= {"BACKEND": backend, "WORLD_SIZE": str(RANKS)}
     os.environ["INIT_METHOD"] = f"file://{folder}/store"
+    # This would skip the cases of subgroups below 8 ranks, although they use only ranks 0 to 2.
+    common_distributed.skip_if_small_worldsize = lambda case: case
     spec = importlib.util.find_spec("torch.testing._internal.distributed.distributed_test")
     suite = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(suite)
@@ -95,16 +97,17 @@ def compare(pattern, folder):
     loads = [load_as(backend, folder) for backend in ("gloo", "mpi")]
     names = unittest.defaultTestLoader.getTestCaseNames(loads[0][1])
     reasons = {name: reason for reason, listed in OUT_OF_REACH.items() for name in listed}
-    counts, surprises = {backend: Counter() for backend in BACKENDS}, []
+    counts, surprises = {OURS: Counter(), "gloo": Counter()}, []
     print(f"{OURS:8} {'gloo':8} PyTorch {torch.__version__}, {RANKS} ranks on loopback", flush=True)
     for name in filter(pattern.search, names):
         load = next((load for load in loads if is_picked(load[1], name)), None)
-        ours, gloo = (run(*load, name, backend) if load else "skipped" for backend in BACKENDS)
+        gloo = run(*load, name, "gloo") if load else "skipped"
+        ours = run(*load, name, OURS) if gloo != "skipped" else gloo  # Most of those need GPUs.
         counts[OURS][ours] += 1
         counts["gloo"][gloo] += 1
         if (ours == "failed") != (name in reasons):
             surprises.append(name)
-        if {ours, gloo} != {"skipped"}:
+        if gloo != "skipped":
             note = f": {reasons[name]}" if name in reasons else ""
             print(f"{ours:8} {gloo:8} {name}{note}", flush=True)
     for backend, count in counts.items():

@@ -22,6 +22,7 @@ from torch.utils._pytree import tree_leaves
 
 from uccl_py._communicator import Communicator
 from uccl_py._errors import UsageError, WaitTimeoutError
+from uccl_py.torch._compiling import never_compiled
 from uccl_py.torch._cuda import finish_current_streams, refuse_capture
 from uccl_py.torch._messages import Messages
 from uccl_py.torch._monitored import monitored_barrier
@@ -148,6 +149,7 @@ class _PassesForGloo:
         self._set_default_timeout = set_timeout
 
 
+@never_compiled
 class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     """What `init_process_group` and `new_group` make.
 

@@ -17,6 +17,7 @@ import torch.distributed as dist
 
 from uccl_py._communicator import Communicator
 from uccl_py._errors import Error, UsageError, WaitTimeoutError
+from uccl_py.torch._compiling import never_compiled
 from uccl_py.torch._profiling import Event
 from uccl_py.torch._recorder import Entry, recorder
 from uccl_py.torch._staging import Results
@@ -157,6 +158,7 @@ class TorchCall:
         return True
 
 
+@never_compiled
 class Work(dist.Work):  # type: ignore[misc]
     """What the caller holds of a call.
 
