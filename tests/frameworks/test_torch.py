@@ -67,7 +67,9 @@ def test_training__a_split_model_matches_a_whole_one(tmp_path, way):
 def test_compile__stays_out_of_the_backend(tmp_path):
     from frameworks import torch_job, torch_splitting
 
-    assert all(torch_job.run(partial(torch_splitting.compiled_calls, compiler="eager"), 2, tmp_path))
+    assert all(
+        torch_job.run(partial(torch_splitting.compiled_calls, compiler="eager"), 2, tmp_path)
+    )
 
 
 def test_training__sharded_checkpoints_load_and_save(tmp_path):
@@ -77,7 +79,15 @@ def test_training__sharded_checkpoints_load_and_save(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "check", ["profiled", "outlasting_the_profiler", "numbered", "timeout_set_later", "monitored"]
+    "check",
+    [
+        "profiled",
+        "outlasting_the_profiler",
+        "profiled_from_a_schedule",
+        "numbered",
+        "timeout_set_later",
+        "monitored",
+    ],
 )
 def test_tools(tmp_path, check):
     from frameworks import torch_job, torch_tools
@@ -89,6 +99,12 @@ def test_flight_record__keeps_the_latest_collectives(tmp_path):
     from frameworks import torch_job, torch_tools
 
     assert all(torch_job.run(torch_tools.recorded, 3, tmp_path, TORCH_FR_BUFFER_SIZE="4"))
+
+
+def test_flight_record__that_cannot_be_written_hides_no_error(tmp_path):
+    from frameworks import torch_job, torch_tools
+
+    assert all(torch_job.run(torch_tools.failing_without_a_place_to_dump, 3, tmp_path))
 
 
 def test_flight_record__shows_torchfrtrace_the_rank_that_skipped_a_call(tmp_path):

@@ -83,6 +83,7 @@ def test_accelerate__uses_the_group_that_came_first(tmp_path):
         accelerator.wait_for_everyone()
         accelerator.load_state(tmp_path)
         assert accelerate.utils.gather_object([accelerator.process_index]) == [0, 1]
+        assert accelerator.state.backend == "gloo", "the manual warns of this name"
         calls = dist.group.WORLD._get_sequence_number_for_group()
         backend = dist.get_backend()
         accelerator.end_training()
@@ -98,6 +99,17 @@ def test_accelerate__takes_gloo_if_it_comes_first():
         return dist.get_backend()
 
     assert launched(body) == ["gloo"] * 2
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without a GPU")
+def test_accelerate__trains_alone_unless_told_of_the_cpu():
+    def body():
+        dist.init_process_group(torch_job.OURS, timeout=torch_job.GROUP_TIMEOUT)
+        processes = accelerate.Accelerator().num_processes
+        dist.barrier()
+        return processes
+
+    assert launched(body) == [1, 1]
 
 
 @pytest.mark.parametrize("what", ["calls", "data_parallel", "tensor_parallel"])

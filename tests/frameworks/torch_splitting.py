@@ -48,7 +48,9 @@ def tensor_parallel(store, prepare=lambda model: model):
         "4": parallel.ColwiseParallel(input_layouts=Shard(0)),
         "6": parallel.RowwiseParallel(output_layouts=Replicate()),
     }
-    split = parallel.parallelize_module(without_gradients(whole), init_device_mesh("cpu", (2,)), plan)
+    split = parallel.parallelize_module(
+        without_gradients(whole), init_device_mesh("cpu", (2,)), plan
+    )
     assert split[0].weight.to_local().shape == (WIDTH // 2, WIDTH)
     found = mse_loss(prepare(split)(inputs), targets)
     found.backward()

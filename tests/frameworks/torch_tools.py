@@ -19,6 +19,7 @@ from frameworks.torch_failures import BRIEF
 from frameworks.torch_job import GROUP_TIMEOUT, OURS
 from support.ranks import eventually
 from uccl_py.torch import _profiling
+from uccl_py.torch._recorder import recorder
 
 
 def call_each_collective(group=None):
@@ -105,6 +106,21 @@ def outlasting_the_profiler(store):
     return True
 
 
+def profiled_from_a_schedule(store):
+    """Only the active steps have events, and a call may outlast its step."""
+    counts, steps = [], torch.profiler.schedule(wait=1, warmup=1, active=2)
+    work = dist.barrier(async_op=True)
+    with profile(
+        schedule=steps, on_trace_ready=lambda done: counts.append(len(our_events(done)))
+    ) as profiler:
+        for _ in range(8):
+            work.wait()
+            work = dist.all_reduce(torch.ones(1), async_op=True)
+            profiler.step()
+    work.wait()
+    return counts == [2, 2]
+
+
 def numbered(store):
     world, pair = dist.group.WORLD, dist.new_group([0, 1])
     world._set_sequence_number_for_group()
@@ -133,7 +149,7 @@ def timeout_set_later(store):
     assert group._get_backend(torch.device("cpu")) is group
     dist.barrier()
     if dist.get_rank() == 1:
-        text = rf"rank 1 .*all_reduce number 1 of group '{group.group_name}' .* timeout of 0\.2 s"
+        text = r"rank 1 .*all_reduce with sequence number 1 in group '1' .* timeout of 0\.2 s"
         with pytest.raises(dist.DistBackendError, match=text):
             dist.all_reduce(torch.ones(1), group=group)
     return True
@@ -208,14 +224,33 @@ def recorded(store):
     dist.distributed_c10d._world.group_count = 0
     dist.init_process_group(OURS, store=store, rank=rank, world_size=3, timeout=GROUP_TIMEOUT)
     dist.barrier()
-    assert [(each["record_id"], each["collective_seq_id"]) for each in recorded_entries()] == [(0, 1)]
+    assert [(each["record_id"], each["collective_seq_id"]) for each in recorded_entries()] == [
+        (0, 1)
+    ]
+    return True
+
+
+def failing_without_a_place_to_dump(store):
+    group = dist.new_group(timeout=GROUP_TIMEOUT)
+    recorder.file_prefix = "/dev/null/rank_"
+    dist.barrier()
+    with (
+        pytest.warns(match="could not write its flight record"),
+        pytest.raises(dist.DistBackendError),
+    ):
+        dist.all_reduce(torch.ones(1 + dist.get_rank()), group=group)
     return True
 
 
 def skipping_a_collective(store):
     """Rank 2 makes no call when the others do. Returns how many calls went well before that."""
     rank, group = dist.get_rank(), dist.new_group(timeout=GROUP_TIMEOUT)
+    dump = Path(f"{os.environ['TORCH_FR_DUMP_TEMP_FILE']}{rank}")
     count = len(call_each_collective(group))
+    leaving = dist.new_group()
+    time.sleep(rank * BRIEF.total_seconds())
+    dist.destroy_process_group(leaving)
+    assert not dump.exists(), "a group that ends in good order has not failed"
     if rank < 2:
         store.wait(["2 is idle"])
         work = dist.all_reduce(torch.ones(9), group=group, async_op=True)
@@ -227,7 +262,6 @@ def skipping_a_collective(store):
             work.wait()
     else:
         store.set("2 is idle", "")
-    dump = Path(f"{os.environ['TORCH_FR_DUMP_TEMP_FILE']}{rank}")
     if rank == 2:
         eventually(dump.exists)
     assert dump.exists()

@@ -143,7 +143,7 @@ def _counts(tensor: Tensor, rows: Sequence[int], size: int) -> list[int]:
 class _PassesForGloo:
     """What `_set_pg_timeout` needs of a backend: Gloo's class, as `isinstance` sees it."""
 
-    __class__ = getattr(dist, "ProcessGroupGloo", object)
+    __class__: Any = dist.ProcessGroupGloo if dist.is_gloo_available() else object
 
     def __init__(self, set_timeout: Callable[[timedelta], None]) -> None:
         self._set_default_timeout = set_timeout
@@ -160,14 +160,15 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
     supports_splitting = supports_coalescing = supports_time_estimate = False
 
     def __init__(
-        self, communicator: Communicator, timeout: timedelta, global_ranks: Sequence[int] = ()
+        self, communicator: Communicator, timeout: timedelta, record: GroupRecord | None = None
     ) -> None:
         super().__init__(communicator.rank, communicator.world_size)
         self.communicator = communicator
         self.timeout = timeout
         self._messages = Messages(communicator)
         self._pending = PendingCopies()
-        self._record = GroupRecord(global_ranks or range(self.size()), self.rank())
+        self._name = ""
+        self._record = record or GroupRecord("", range(self.size()), self.rank())
         self._used = False
         if recorder.file_prefix:
             watch_for_failure(communicator, partial(recorder.note_failure, self._record))
@@ -190,10 +191,10 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return BACKEND
 
     def getGroupName(self) -> str:
-        return self._record.name
+        return self._name
 
     def setGroupName(self, name: str) -> None:
-        recorder.name_group(self._record, name)
+        self._name = name
 
     def getGroupDesc(self) -> str:
         return self._record.description

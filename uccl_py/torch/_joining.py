@@ -30,7 +30,9 @@ def create_group(group: Any, options: object) -> ProcessGroup:
             local_rank=detect_local_rank(group.group_size if world is None else world.size()),
             timeout=group.timeout.total_seconds(),
         )
-    return ProcessGroup(communicator, group.timeout, group.global_ranks_in_group)
+    ranks = group.global_ranks_in_group or range(group.group_size)
+    record = recorder.add_group(group.group_id, ranks, group.group_rank)
+    return ProcessGroup(communicator, group.timeout, record)
 
 
 def _join_split(group: Any) -> None:

@@ -15,6 +15,7 @@ import warnings
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
@@ -30,15 +31,16 @@ _FORMAT_VERSION = "2.10"
 _ENTRIES_DEFAULT = 2000
 # torchfrtrace refuses a dump that names any library but the few that it knows.
 _LIBRARY = "gloo"
+_Leaf = tuple[Sequence[int], torch.dtype]  # a tensor's shape and type
 
 
 @dataclass(eq=False)
 class GroupRecord:
     """A group's identity and counts. It lasts as long as any of the group's entries."""
 
+    name: str
     ranks: Sequence[int]  # in the default group
     rank: int  # this process's, among those
-    name: str = ""
     description: str = ""
     started: int = 0  # the number of its latest collective
     completed: int = 0  # and of the latest that was seen to succeed
@@ -61,8 +63,8 @@ class Entry:
     stack: Any = None
 
     def __str__(self) -> str:
-        number = f" number {self.number}" if self.number else ""
-        return f"{self.name}{number} of group {self.group.name!r}"
+        number = f" with sequence number {self.number}" if self.number else ""
+        return f"{self.name}{number} in group {self.group.name!r}"
 
     def note_success(self) -> None:
         self.completed_ns = time.time_ns()
@@ -86,13 +88,13 @@ class _Recorder:
         _, prefix = _variable("TORCH_FR_DUMP_TEMP_FILE", "TORCH_NCCL_DEBUG_INFO_TEMP_FILE")
         self.file_prefix = prefix if self._entries.maxlen else ""
 
-    def name_group(self, group: GroupRecord, name: str) -> None:
-        if self._groups.get(name, group) is not group:
+    def add_group(self, name: str, ranks: Sequence[int], rank: int) -> GroupRecord:
+        if name in self._groups:
             # The job has begun again, and its calls could not be told from the earlier ones.
             self._entries.clear()
             self._ids = itertools.count()
-        group.name = name
-        self._groups[name] = group
+        group = self._groups[name] = GroupRecord(name, ranks, rank)
+        return group
 
     def add_collective(self, entry: Entry, inputs: Any, outputs: Any) -> None:
         """Gives the entry its sequence number, and keeps it."""
@@ -125,7 +127,7 @@ class _Recorder:
 
     def dump(self) -> bytes:
         entries = list(self._entries)
-        groups = list(dict.fromkeys([*self._groups.values(), *(each.group for each in entries)]))
+        groups = dict.fromkeys(entry.group for entry in entries)
         ids = {group: index for index, group in enumerate(groups)}
         stacks = symbolize_tracebacks([entry.stack for entry in entries])
         dump = {
@@ -160,15 +162,21 @@ def _variable(*names: str) -> tuple[str, str]:
     return next(((name, os.environ[name]) for name in names if os.environ.get(name)), ("", ""))
 
 
+@lru_cache(1024)
+def _leaf(shape: Sequence[int], dtype: torch.dtype) -> _Leaf:
+    """Equal ones are shared, since a call may have a tensor for each of thousands of ranks."""
+    return shape, dtype
+
+
 def _outline(tensors: Any) -> Any:
     """The same nest of lists, with a shape and a type in place of each tensor."""
     if isinstance(tensors, Tensor):
         # A rank may pass anything for a tensor that only the root uses.
-        return [] if tensors.is_nested else (tensors.shape, tensors.dtype)
-    return [*map(_outline, tensors)] if isinstance(tensors, list | tuple) else []
+        return [] if tensors.is_nested else _leaf(tensors.shape, tensors.dtype)
+    return [*map(_outline, tensors)] if isinstance(tensors, (list, tuple)) else []
 
 
-def _leaves(outline: Any) -> list[tuple[Sequence[int], torch.dtype]]:
+def _leaves(outline: Any) -> list[_Leaf]:
     return [outline] if isinstance(outline, tuple) else [*itertools.chain(*map(_leaves, outline))]
 
 
@@ -197,7 +205,7 @@ def _fields(entry: Entry) -> dict[str, Any]:
     return fields
 
 
-def _comparable(entry: Entry) -> tuple[str, list[Any], list[Any]]:
+def _comparable(entry: Entry) -> tuple[str, list[_Leaf], list[_Leaf]]:
     """The call's name, inputs and outputs, put so that torchfrtrace finds right calls to match.
 
     It wants the same sizes on every rank, and a list with a tensor for each rank as one tensor.
@@ -216,7 +224,7 @@ def _comparable(entry: Entry) -> tuple[str, list[Any], list[Any]]:
     return name, inputs, outputs
 
 
-def _joined(leaves: list[Any]) -> list[Any]:
+def _joined(leaves: list[_Leaf]) -> list[_Leaf]:
     if len(leaves) == 1:
         return leaves
     return [((sum(math.prod(shape) for shape, _ in leaves),), leaves[0][1])]
