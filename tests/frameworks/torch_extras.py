@@ -24,13 +24,16 @@ from torch.nn.functional import mse_loss
 from frameworks import torch_job, torch_splitting
 from support import ranks
 
-EXAMPLE = Path(__file__).resolve().parents[2] / "examples/hugging_face.py"
+ROOT = Path(__file__).resolve().parents[2]
+EXAMPLE = ROOT / "examples/hugging_face.py"
+PATIENCE_SECONDS = 900  # A rank may compile C++ for minutes on a busy machine.
+
+pytestmark = pytest.mark.timeout(2 * PATIENCE_SECONDS)
 
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    """A rank may compile C++ for minutes on a busy machine."""
-    monkeypatch.setattr(ranks, "TIMEOUT", 280)
+    monkeypatch.setattr(ranks, "TIMEOUT", PATIENCE_SECONDS)
 
 
 def launched(body):
@@ -115,5 +118,6 @@ def test_accelerate__trains_alone_unless_told_of_the_cpu():
 @pytest.mark.parametrize("what", ["calls", "data_parallel", "tensor_parallel"])
 def test_compile__gives_what_eager_mode_gives(tmp_path, what):
     body = getattr(torch_splitting, f"compiled_{what}")
-    environment = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path), "TORCHINDUCTOR_COMPILE_THREADS": "1"}
+    cache = str(ROOT / "build/torch-extras/compiled")
+    environment = {"TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     assert all(torch_job.run(body, 2, tmp_path, **environment))
