@@ -35,7 +35,15 @@ class TruncationError(Error):
 
 
 class MismatchError(Error):
-    """Ranks disagree about a collective: its kind, type, operation or count."""
+    """Ranks disagree about a collective, or a pull and its publishers about a tensor."""
+
+
+class VersionError(Error):
+    """A version of the weights has been withdrawn, replaced or changed by its trainer."""
+
+
+class IncompleteError(Error):
+    """A pull failed part of the way, so its tensors must not be used. `__cause__` says why."""
 
 
 class RendezvousError(Error):

@@ -1,0 +1,68 @@
+"""Rectangular regions of a tensor. A box has a start and a stop for each dimension."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from types import EllipsisType
+
+Box = tuple[tuple[int, int], ...]
+
+
+def whole(shape: Sequence[int]) -> Box:
+    return tuple([(0, length) for length in shape])
+
+
+def shape_of(box: Box) -> tuple[int, ...]:
+    return tuple([stop - start for start, stop in box])
+
+
+def count(box: Box) -> int:
+    """The number of elements in it."""
+    return math.prod(shape_of(box))
+
+
+def overlap(one: Box, other: Box) -> Box | None:
+    both = tuple([(max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True)])
+    return both if all(start < stop for start, stop in both) else None
+
+
+def without(box: Box, hole: Box) -> Iterator[Box]:
+    """Boxes that make up the rest of `box`, given a `hole` that lies within it."""
+    for axis, ((start, stop), (low, high)) in enumerate(zip(box, hole, strict=True)):
+        for side in (start, low), (high, stop):
+            if side[0] < side[1]:
+                yield (*hole[:axis], side, *box[axis + 1 :])
+
+
+def index(box: Box, outer: Box) -> tuple[slice | EllipsisType, ...]:
+    """What selects `box` from an array that holds `outer`. The result is never a scalar."""
+    pairs = zip(box, outer, strict=True)
+    return (*[slice(start - base, stop - base) for (start, stop), (base, _) in pairs], ...)
+
+
+def text(box: Box) -> str:
+    return f"[{', '.join(f'{start}:{stop}' for start, stop in box)}]"
+
+
+def tiles(box: Box, limit: int, touching: Box | None = None) -> Iterator[tuple[int, Box]]:
+    """Cuts a box that is not empty into runs of at most `limit` elements, and numbers them.
+
+    With `touching`, which lies within the box, it gives only the tiles that overlap that.
+    """
+    shape = shape_of(box)
+    if math.prod(shape) <= limit:
+        yield 0, box
+        return
+    axes: list[list[tuple[int, tuple[int, int]]]] = []
+    room, stride = max(limit, 1), 1
+    for (start, stop), (low, high) in zip(box[::-1], (touching or box)[::-1], strict=True):
+        places = -(-(stop - start) // room)
+        step = -(-(stop - start) // places)
+        wanted = range((low - start) // step, (high - 1 - start) // step + 1)
+        axes.append(
+            [(n * stride, (start + n * step, min(start + (n + 1) * step, stop))) for n in wanted]
+        )
+        room, stride = max(room // (stop - start), 1), stride * -(-(stop - start) // step)
+    for tile in itertools.product(*axes[::-1]):
+        numbers, sides = zip(*tile, strict=True)
+        yield sum(numbers), sides

@@ -1,0 +1,50 @@
+"""Notices that a published array has changed, before any of the change is sent."""
+
+from array import array
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from uccl_py._weights import boxes
+from uccl_py._weights.arrays import Part
+from uccl_py._weights.boxes import Box
+
+# Reading any of a block costs all of it, and each block costs some microseconds of Python.
+_BLOCK_BYTES = 128 << 10
+
+
+class ChangedError(Exception):
+    """The named tensor is no longer what was published."""
+
+
+class CheckedPart:
+    """Stands for a part on the host, and gives only the values that it had at the start.
+
+    It is the copy that is checked, so a write at any moment is either missed by the copy or caught.
+    """
+
+    def __init__(self, name: str, part: Part) -> None:
+        self._name, self._part, self.box = name, part, part.box
+        self._limit = _BLOCK_BYTES // part.words.itemsize
+        self._sums = array("Q")
+        for _, block in boxes.tiles(self.box, self._limit):
+            view = part.view(block)
+            self._sums.append(xxh3_64_intdigest(part.copy(block).words if view is None else view))
+
+    def view(self, box: Box) -> None:
+        return None
+
+    def read(self, box: Box, out: NDArray[Any]) -> None:
+        for number, block in boxes.tiles(self.box, self._limit, touching=box):
+            both = boxes.overlap(block, box)
+            assert both is not None
+            target = out[boxes.index(both, box)]
+            in_place = both == block and target.flags.c_contiguous
+            copy = target if in_place else np.empty(boxes.shape_of(block), out.dtype)
+            self._part.read(block, copy)
+            if xxh3_64_intdigest(copy.data) != self._sums[number]:
+                raise ChangedError(self._name)
+            if not in_place:
+                target[...] = copy[boxes.index(both, block)]
