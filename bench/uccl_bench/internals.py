@@ -34,6 +34,9 @@ from uccl_py._bootstrap.sockets import ANY_PORT, listen_within, on_free_port, po
 from uccl_py._devices import NOT_CHOSEN
 from uccl_py._native import memlock_limit, nccl_variable, settings, settings_table
 from uccl_py._settings import Setting, to_overrides
+from uccl_py._weights.chains import Chains
+from uccl_py._weights.layout import Entry
+from uccl_py._weights.plan import plan as plan_pull
 
 communicator_for = Communicator._from_job
 

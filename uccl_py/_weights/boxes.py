@@ -1,7 +1,9 @@
-"""Rectangular regions of a tensor. A box has a start and a stop for each dimension."""
+"""Rectangular regions of a tensor. A box has a start and a stop for each dimension.
+
+A pull calls these several times for each tensor, so they avoid generator expressions.
+"""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from types import EllipsisType
 
@@ -18,12 +20,20 @@ def shape_of(box: Box) -> tuple[int, ...]:
 
 def count(box: Box) -> int:
     """The number of elements in it."""
-    return math.prod(shape_of(box))
+    elements = 1
+    for start, stop in box:
+        elements *= stop - start
+    return elements
 
 
 def overlap(one: Box, other: Box) -> Box | None:
-    both = tuple([(max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True)])
-    return both if all(start < stop for start, stop in both) else None
+    """What two boxes that are not empty have in common."""
+    both = []
+    for (a, b), (c, d) in zip(one, other, strict=True):
+        if b <= c or d <= a:
+            return None
+        both.append((a if a > c else c, b if b < d else d))
+    return tuple(both)
 
 
 def without(box: Box, hole: Box) -> Iterator[Box]:
@@ -49,8 +59,7 @@ def tiles(box: Box, limit: int, touching: Box | None = None) -> Iterator[tuple[i
 
     With `touching`, which lies within the box, it gives only the tiles that overlap that.
     """
-    shape = shape_of(box)
-    if math.prod(shape) <= limit:
+    if count(box) <= limit:
         yield 0, box
         return
     axes: list[list[tuple[int, tuple[int, int]]]] = []

@@ -37,14 +37,21 @@ class CheckedPart:
         return None
 
     def read(self, box: Box, out: NDArray[Any]) -> None:
+        if box == self.box and len(self._sums) == 1:
+            self._read_block(0, box, out)
+            return
         for number, block in boxes.tiles(self.box, self._limit, touching=box):
             both = boxes.overlap(block, box)
             assert both is not None
             target = out[boxes.index(both, box)]
-            in_place = both == block and target.flags.c_contiguous
-            copy = target if in_place else np.empty(boxes.shape_of(block), out.dtype)
-            self._part.read(block, copy)
-            if xxh3_64_intdigest(copy.data) != self._sums[number]:
-                raise ChangedError(self._name)
-            if not in_place:
+            if both == block and target.flags.c_contiguous:
+                self._read_block(number, block, target)
+            else:
+                copy = np.empty(boxes.shape_of(block), out.dtype)
+                self._read_block(number, block, copy)
                 target[...] = copy[boxes.index(both, block)]
+
+    def _read_block(self, number: int, block: Box, out: NDArray[Any]) -> None:
+        self._part.read(block, out)
+        if xxh3_64_intdigest(out.data) != self._sums[number]:
+            raise ChangedError(self._name)

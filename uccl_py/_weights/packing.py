@@ -24,8 +24,8 @@ _Parts = Sequence[Readable] | Mapping[int, Readable]
 
 def in_place(piece: Piece, parts: _Parts) -> Any:
     """The piece's own memory if that is one run, and otherwise None."""
-    part, box, _ = piece.regions[0]
-    return parts[part].view(box) if len(piece.regions) == 1 else None
+    first = piece.regions[0]
+    return parts[first.part].view(first.box) if len(piece.regions) == 1 else None
 
 
 def spread(piece: Piece, buffer: Bytes) -> list[tuple[Region, NDArray[Any]]]:

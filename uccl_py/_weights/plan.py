@@ -145,7 +145,12 @@ def share_out(
     box: Box, itemsize: int, among: Sequence[int], loads: list[int]
 ) -> Iterator[tuple[int, Box]]:
     """Deals a box out to whichever of its holders has the least load, and adds to their loads."""
-    limit = max(-(-boxes.count(box) // len(among)), _SHARE_MIN_BYTES // itemsize)
+    elements = boxes.count(box)
+    if len(among) == 1:
+        loads[among[0]] += elements * itemsize
+        yield among[0], box
+        return
+    limit = max(-(-elements // len(among)), _SHARE_MIN_BYTES // itemsize)
     for _, share in boxes.tiles(box, limit):
         holder = min(among, key=loads.__getitem__)
         loads[holder] += boxes.count(share) * itemsize
@@ -155,13 +160,14 @@ def share_out(
 def pack(regions: Iterable[Region], limit: int) -> list[Piece]:
     """Cuts large regions and joins small ones, in order, into pieces of at most `limit` bytes."""
     pieces: list[Piece] = []
+    joined: list[Region] = []
+    filled = 0
     for part, box, itemsize in regions:
         for _, tile in boxes.tiles(box, limit // itemsize):
-            region = Region(part, tile, itemsize)
-            size = region.size
-            if pieces and pieces[-1].size + size <= limit:
-                pieces[-1].regions.append(region)
-                pieces[-1] = Piece(pieces[-1].regions, pieces[-1].size + size)
-            else:
-                pieces.append(Piece([region], size))
-    return pieces
+            size = boxes.count(tile) * itemsize
+            if filled + size > limit:
+                pieces.append(Piece(joined, filled))
+                joined, filled = [], 0
+            joined.append(Region(part, tile, itemsize))
+            filled += size
+    return [*pieces, Piece(joined, filled)] if joined else pieces

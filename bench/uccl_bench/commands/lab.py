@@ -13,6 +13,7 @@ from uccl_bench.errors import BenchError, UsageError
 if TYPE_CHECKING:
     from uccl_bench.results.model import Results
 
+_OTHERS = transports.PEERS | transports.STORES
 
 app = typer.Typer(
     cls=scenarios.RunByDefault,
@@ -49,6 +50,8 @@ def run(
     size: scenarios.Size = None,
     algorithm: scenarios.Algorithm = None,
     no_stagger: scenarios.NoStagger = False,
+    trainers: scenarios.Trainers = None,
+    tensors: scenarios.Tensors = None,
     hosts: scenarios.Hosts = None,
     leaves: scenarios.Leaves = None,
     spines: scenarios.Spines = None,
@@ -70,8 +73,8 @@ def run(
     from uccl_bench.scenario import load
 
     topology = _topology(hosts, leaves, spines, rate, mtu, buffer, nics, rails, stripe)
-    workload = {"workload": {"size": size, "algorithm": algorithm}}
-    results = Results("lab", load.load(load.find(scenario), {**topology, **workload}))
+    workload = {"size": size, "algorithm": algorithm, "trainers": trainers, "tensors": tensors}
+    results = Results("lab", load.load(load.find(scenario), {**topology, "workload": workload}))
     publish.check_destinations(json, report or [])
     wanted = [*(transport or [transports.OURS]), *([transports.NO_STAGGER] if no_stagger else [])]
     names = _transports(wanted, compare, ablate, results)
@@ -81,7 +84,7 @@ def run(
     others = [name for _, name in results.scenario.other_jobs(names[0])]
     for name in others:
         _check_available(name)
-    if all(name in transports.PEERS | transports.NEIGHBOURS for name in names + others):
+    if all(name in _OTHERS | transports.NEIGHBOURS for name in names + others):
         config.refuse(config.values(), f"{transports.OURS} is not among the transports")
     try:
         session.run_all(results, names, range(seed, seed + seeds), timeout)
@@ -192,11 +195,13 @@ def _transports(wanted: list[str], compare: bool, ablate: bool, results: "Result
     names = scenarios.split_names(wanted)
     for name in names:
         _check_available(name)
-    if compare:
+    weights = results.scenario.workload.pattern == "weights"
+    if compare and not weights:
         names.append(transports.PLUGIN)
     if ablate:
         names += transports.ABLATIONS
-    for name in transports.PEERS if compare else ():
+    peers = transports.WEIGHT_PEERS if weights else transports.PEERS
+    for name in peers if compare else ():
         if fix := transports.KINDS[name].missing():
             results.skipped[name] = fix
         else:
@@ -209,5 +214,5 @@ def _check_runs(results: "Results") -> None:
     for run in results.runs:
         if run.wrong:
             raise BenchError(f"{run.transport} delivered {run.wrong} wrong bytes (seed {run.seed})")
-        if run.error and run.transport not in transports.PEERS | transports.ABLATIONS:
+        if run.error and run.transport not in _OTHERS | transports.ABLATIONS:
             raise BenchError(f"{run.transport} failed (seed {run.seed}): {run.error}")

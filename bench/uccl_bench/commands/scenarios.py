@@ -41,6 +41,8 @@ Buffer = Annotated[str | None, override("BYTES", "Buffer of each switch port, li
 Seed = Annotated[int, typer.Option(min=0, metavar="N", help="The first seed of the ECMP hashes.")]
 Seeds = Annotated[int, typer.Option(min=1, max=10**6, metavar="N", help="Runs of each transport.")]
 Size = Annotated[str | None, override("BYTES", "Size of the workload, like 4M.")]
+Trainers = Annotated[int | None, override("N", "Hosts that publish weights.")]
+Tensors = Annotated[int | None, override("N", "Tensors that the weights are in.")]
 Algorithm = Annotated[
     str | None,
     typer.Option("--algo", metavar="NAME", help="Of the collective. [default: the scenario's]"),

@@ -54,6 +54,8 @@ def run(
     size: scenarios.Size = None,
     algorithm: scenarios.Algorithm = None,
     no_stagger: scenarios.NoStagger = False,
+    trainers: scenarios.Trainers = None,
+    tensors: scenarios.Tensors = None,
     hosts: scenarios.Hosts = None,
     leaves: scenarios.Leaves = None,
     spines: Annotated[int | None, override("N", "Spine switches in each pod.")] = None,
@@ -109,6 +111,7 @@ def run(
         "wire": wire,
     }
     workload: dict[str, object] = {"size": size, "algorithm": algorithm}
+    workload |= {"trainers": trainers, "tensors": tensors}
     overrides = {"topology": topology, "workload": workload}
     path = load.find(scenario, load.SIMULATED)
     results = Results("simulated", load.load(path, overrides), tuning=tuning.parse(tune or []))

@@ -15,9 +15,9 @@ from uccl_bench.results.progress import Progress, job_shares
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
 
-# These collectives choose their own neighbours, so their progress is read from the counters of each
+# These patterns choose their own neighbours, so their progress is read from the counters of each
 # host's link, and not from its buffers.
-SEEN_BY_LINK = ("allreduce", "broadcast")
+SEEN_BY_LINK = ("allreduce", "broadcast", "weights")
 _SAMPLE_SECONDS = 0.005
 _PORT_SAMPLE_SECONDS = 0.02
 # The interval between samples grows to this fraction of the time so far, which bounds their memory.

@@ -17,8 +17,9 @@ from uccl_bench.lab.sandbox import SCRATCH
 from uccl_bench.payload import Array
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
+from uccl_bench.scenario.weights import Model
 from uccl_bench.transports import KINDS, REPLAYS
-from uccl_bench.transports.base import Call, Transport
+from uccl_bench.transports.base import Call, Transport, Weights
 from uccl_bench.transports.engine import Engine
 
 CONTROL = str(SCRATCH / "control")
@@ -78,6 +79,20 @@ class _Broadcast:
 
     def count_wrong(self) -> int:
         return payload.count_wrong(self._array, self._tile)
+
+
+class _Weights:
+    def __init__(self, scenario: Scenario, transport: Transport, seed: int) -> None:
+        rank, self._tile = transport.world.rank, payload.message(0, 0, seed)
+        self._weights = Weights(Model(scenario), rank)
+        # Training repeats this, so the warm-up is a whole update, and the next one is timed.
+        self.run = self.warm_up = transport.weights(self._weights)
+
+    def reset(self) -> None:
+        payload.fill(self._weights.array, self._tile * self._weights.is_trainer)
+
+    def count_wrong(self) -> int:
+        return payload.count_wrong(self._weights.array, self._tile)
 
 
 class _Exchange:
@@ -160,12 +175,15 @@ class Rank:
         self._transport = KINDS[transport].connect(self, nics)
         self._has_cuts = bool(scenario.cuts)
         self._workload = workload = scenario.workload
-        self._patterns: list[_Reduction | _Broadcast | _Exchange] = []  # bulk, then urgent
+        # The bulk, and then the urgent.
+        self._patterns: list[_Reduction | _Broadcast | _Weights | _Exchange] = []
         if isinstance(self._transport, Engine):
             self._transport.algorithm = workload.planned_by
         if workload.pattern in ("allreduce", "broadcast"):
             kind = _Reduction if workload.pattern == "allreduce" else _Broadcast
             self._patterns.append(kind(workload.size, self._transport, seed))
+        elif workload.pattern == "weights":
+            self._patterns.append(_Weights(scenario, self._transport, seed))
         else:
             self._patterns.append(_Exchange(scenario, job, self._transport, seed))
         if workload.urgent:

@@ -42,7 +42,7 @@ class Ranks:
         self._job = job
         self._kind = transports.KINDS[transport]
         # Other libraries print a lot, so their output goes to a log that is shown if they fail.
-        self._quiet = transport in transports.PEERS
+        self._quiet = transport in transports.PEERS | transports.STORES
         self._hosts, self._nics = hosts, nics
         self._timeout = timeout
         self._connections: list[Connection] = []

@@ -24,6 +24,9 @@ def run_all(results: Results, names: Sequence[str], seeds: Sequence[int], timeou
     others = [name for name in names if transports.KINDS[name].module != "engine"]
     if results.scenario.workload.urgent and others:
         raise UsageError(f"{others[0]} has no priorities, so it cannot run workload.urgent")
+    stores = [name for name in names if name in transports.STORES]
+    if stores and results.scenario.workload.pattern != "weights":
+        raise UsageError(f"{stores[0]} runs only the pattern weights; try `uccl-bench lab weights`")
     with progress_bar(len(names) * len(seeds)) as bar:
         for name in {*names, *(name for _, name in results.scenario.other_jobs(names[0]))}:
             if not transports.KINDS[name].under_mpirun:

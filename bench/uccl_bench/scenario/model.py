@@ -299,7 +299,7 @@ class Urgent(_Section):
 
 class Workload(_Section):
     pattern: Annotated[
-        Literal["allreduce", "alltoall", "broadcast", "permutation", "incast", "pairs"],
+        Literal["allreduce", "alltoall", "broadcast", "permutation", "incast", "pairs", "weights"],
         BeforeValidator(_word),
     ]
     size: Annotated[Bytes, Field(ge=1)]
@@ -308,6 +308,8 @@ class Workload(_Section):
     algorithm: str | None = None
     racks: bool = False  # the planner is told which hosts share a leaf
     urgent: Urgent | None = None
+    trainers: Count | None = None  # the first hosts; by default an eighth of all
+    tensors: Annotated[Count, Field(le=100_000)] = 1
     # Only the simulator takes these.
     victim: tuple[Index, Index] | None = None  # a sender and a receiver that sit out an incast
     shuffle: bool = False  # each seed puts the hosts in another order
@@ -321,7 +323,10 @@ class Workload(_Section):
     def _check(self) -> "Workload":
         if self.receivers > 1 and self.pattern != "incast":
             raise ValueError("receivers applies only to the pattern incast")
-        if (self.hosts or self.order or self.groups > 1) and self.pattern in ("incast", "pairs"):
+        if (self.trainers or self.tensors > 1) and self.pattern != "weights":
+            raise ValueError("trainers and tensors apply only to the pattern weights")
+        fixed = self.pattern in ("incast", "pairs", "weights")
+        if (self.hosts or self.order or self.groups > 1) and fixed:
             raise ValueError(
                 f"hosts, placement, shuffle and groups do not apply to the pattern {self.pattern}"
             )
@@ -374,6 +379,8 @@ class Workload(_Section):
 
     def describe(self) -> str:
         into = f" into {self.receivers} processes" if self.receivers > 1 else ""
+        into += f" in {self.tensors} tensors" if self.tensors > 1 else ""
+        into += f" from {self.trainers} of the hosts" if self.trainers else ""
         into += f" ({self.algorithm})" if self.algorithm else ""
         into += f" beside an urgent {units.format_bytes(self.urgent.size)}" if self.urgent else ""
         into += f" among {len(self.hosts)} hosts" if self.hosts else ""
@@ -568,8 +575,14 @@ class Scenario(_Section):
             raise ValueError(f"{where}.pairs: the hosts are 0 to {hosts - 1}")
         if workload.victim and (max(workload.victim) >= hosts or hosts < 4):
             raise ValueError(f"{where}.victim: needs 4 hosts or more; they are 0 to {hosts - 1}")
+        if (workload.trainers or 0) >= hosts:
+            raise ValueError(f"{where}.trainers: that leaves no worker among the {hosts} hosts")
         if workload.size < 4 * used * workload.receivers:
             raise ValueError(f"{where}.size: too small to share among {used} hosts")
+
+    @property
+    def trainers(self) -> int:
+        return self.workload.trainers or max(1, self.topology.hosts // 8)
 
     @property
     def group_size(self) -> int:

@@ -43,6 +43,9 @@ def transfers(scenario: Scenario, seed: int = 1) -> list[Transfer]:
     size = workload.size
     if workload.pattern == "pairs":
         return [Transfer(sender, receiver, size) for sender, receiver in workload.pairs]
+    if workload.pattern == "weights":  # One chain from each trainer loads every host equally.
+        trainers = scenario.trainers
+        return [Transfer(host - trainers, host, size) for host in range(trainers, hosts)]
     if workload.pattern == "incast":
         receivers = [rank for rank, host in enumerate(placement(scenario)) if host == 0]
         senders = [host for host in range(1, hosts) if host not in (workload.victim or ())]

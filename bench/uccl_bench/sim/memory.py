@@ -1,5 +1,6 @@
 """What a run will need, worked out from its scenario before anything is built."""
 
+import math
 import os
 from collections.abc import Sequence
 from statistics import fmean
@@ -18,6 +19,7 @@ _LINK, _STEP = 500, 280
 _ENGINE, _ENGINE_PAIR = 125_000, 12_000
 _BASELINE_PAIR, _BASELINE_QUEUE_PAIR = 3500, 230
 _PROCESS = 30 << 20
+_PIECE_SCALE = 1000  # a piece of weights is about the geometric mean of this and its stripe
 
 
 def runs_at_once(scenario: Scenario, names: Sequence[str], jobs: int | None, runs: int) -> int:
@@ -48,6 +50,9 @@ def _of_job(scenario: Scenario, transport: str) -> float:
         peers, steps = _peers_and_steps(scenario, kind, group_size)
     elif workload.pattern in ("alltoall", "incast"):
         peers = group_size - 1 if workload.pattern == "alltoall" else workload.receivers
+    elif workload.pattern == "weights":
+        peers = min(4 * scenario.trainers, group_size)
+        steps = 2 * math.sqrt(workload.size * scenario.trainers / _PIECE_SCALE) + 14 * peers
     if kind.channels and workload.pattern != "allreduce":
         senders = len(workload.pairs) / hosts or 1
         steps = 2 * senders * (peers + workload.size / nccl.POOL_BLOCK_BYTES)

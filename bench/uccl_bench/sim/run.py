@@ -6,11 +6,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from uccl_bench import units
+from uccl_bench.errors import UsageError
 from uccl_bench.results.model import Run, Timeline
 from uccl_bench.results.progress import Progress, describe_run, job_shares
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
-from uccl_bench.sim import fabric, nccl_traffic, transports
+from uccl_bench.sim import fabric, nccl_traffic, transports, weights
 from uccl_bench.sim._cluster import Cluster, TransportError
 from uccl_bench.sim.fabric import nanoseconds
 from uccl_bench.sim.plans import Collective, ExecutedCollectives, ScriptedCollectives, planned
@@ -131,6 +132,10 @@ def _add_job(
 
 def _own_work(scenario: Scenario, transport: str, seed: int) -> Script | Sequence[Collective]:
     workload, kind = scenario.workload, transports.named(transport)
+    if workload.pattern == "weights":
+        if kind.channels:
+            raise UsageError(f"{transport} sends NCCL's own messages, and NCCL has no pull")
+        return weights.script_of(scenario, seed)
     if kind.channels:
         return nccl_traffic.script_of(scenario, seed, kind)
     if not (workload.is_collective if isinstance(kind, transports.Engine) else workload.is_planned):

@@ -21,6 +21,15 @@ def _needs_module(module: str) -> str | None:
     return None if importlib.util.find_spec(module) else f"run `pip install {module}`"
 
 
+def nixl_module() -> str | None:
+    """NIXL has a wheel for each release of CUDA. Any will do on a CPU."""
+    return next(filter(importlib.util.find_spec, ("nixl_cu12", "nixl_cu13", "nixl")), None)
+
+
+def _needs_nixl() -> str | None:
+    return None if nixl_module() else "run `pip install --no-deps nixl-cu12`"
+
+
 @cache
 def _needs_open_mpi() -> str | None:
     mpirun = shutil.which("mpirun")
@@ -85,6 +94,12 @@ PEERS = {
     "tcp-1": Kind("tcp", {"flows": 1}),
     "tcp-16": Kind("tcp", {"flows": 16}),
 }
+# Libraries that can run only the pattern `weights`.
+STORES = {
+    "ray": Kind("ray", missing=lambda: _needs_module("ray")),
+    "nixl": Kind("nixl", env={"UCX_TLS": "tcp", "UCX_NET_DEVICES": "eth0"}, missing=_needs_nixl),
+}
+WEIGHT_PEERS = ("gloo", *STORES)
 # NCCL's traffic, replayed through the plugin. AllReduce is a ring, unless the name says tree.
 REPLAYS = {
     f"{PLUGIN}{'-tree' * tree}{'-stagger' * stagger}": Kind(
@@ -95,7 +110,7 @@ REPLAYS = {
 }
 # Traffic to share a link with, whatever the system's own congestion controller is.
 NEIGHBOURS = {"tcp-cubic": Kind("tcp", {"flows": 1, "controller": "cubic"})}
-KINDS = {OURS: Kind("engine"), **REPLAYS, **ABLATIONS, **PLANNERS, **PEERS, **NEIGHBOURS}
+KINDS = {OURS: Kind("engine"), **REPLAYS, **ABLATIONS, **PLANNERS, **PEERS, **STORES, **NEIGHBOURS}
 
 
 def mpirun_command(ranks: int, interface: str) -> list[str]:

@@ -7,13 +7,15 @@ nothing to move.
 
 import socket
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Protocol
 
 import numpy as np
 
 from uccl_bench import internals
+from uccl_bench.errors import UsageError
 from uccl_bench.payload import Array
+from uccl_bench.scenario.weights import Model
 
 Call = Callable[[], object]
 Buffers = Mapping[int, Array]  # bytes, by the rank at the other end
@@ -35,6 +37,33 @@ class World(Protocol):
 def listen(world: World) -> socket.socket:
     """Listens on TCP, at this rank's address and within UCCL_PY_PORT_RANGE."""
     return internals.listen_within(world.address, internals.port_range(internals.settings([])))
+
+
+class Weights:
+    """One rank's tensors of a model: a trainer's shards, or all of a worker's."""
+
+    def __init__(self, model: Model, rank: int) -> None:
+        self.model, self.is_trainer = model, rank < model.trainers
+        self.array = np.ones(model.size, np.uint8)
+        self.spans = model.shards(rank) if self.is_trainer else model.tensors
+        self.tensors = {name: self._view(span) for name, span in self.spans.items()}
+        trainers = range(0 if self.is_trainer else model.trainers)
+        self._shards = [[*map(self._view, model.shards(each).values())] for each in trainers]
+
+    def _view(self, span: range) -> Array:
+        return self.array[span.start : span.stop]
+
+    def pack(self, out: Array) -> Array:
+        """Lays a trainer's shards end to end, which is how other libraries are fastest."""
+        return np.concatenate(list(self.tensors.values()), out=out)
+
+    def unpack(self, packed: Sequence[Array]) -> None:
+        """Fills a worker's tensors from what each trainer packed."""
+        for shards, array in zip(self._shards, packed, strict=True):
+            offset = 0
+            for shard in shards:
+                shard[:] = array[offset : offset + shard.size]
+                offset += shard.size
 
 
 class Transport(ABC):
@@ -88,15 +117,51 @@ class Transport(ABC):
         """Sends rank 0's bytes to all. A transport with no collective gets this pipelined chain."""
         rank, size = self.world.rank, self.world.size
         pieces = np.array_split(array, max(1, array.size // _PIECE_BYTES))
+        # Both ends of a message must have it in the same step.
+        due = dict(enumerate(pieces, rank))
         steps = [
             self.exchange(
-                {rank + 1: pieces[step - 1]} if step and rank + 1 < size else {},
-                {rank - 1: pieces[step]} if rank and step < len(pieces) else {},
+                {rank + 1: due[step]} if step in due and rank + 1 < size else {},
+                {rank - 1: due[step + 1]} if step + 1 in due and rank else {},
             )
-            for step in range(len(pieces) + 1)
+            for step in range(len(pieces) + size - 2)
         ]
         return lambda: [step() for step in steps]
+
+    def weights(self, weights: Weights) -> Call:
+        """Updates the workers. By default rank 0 gathers the shards, and broadcasts them."""
+        rank, model = self.world.rank, weights.model
+        array = np.ones(model.size, np.uint8)
+        packed = np.split(
+            array, np.cumsum([*map(model.bytes_of, range(model.trainers - 1))], 0, int)
+        )
+        gather = self.exchange(
+            {0: packed[rank]} if 0 < rank < model.trainers else {},
+            dict(enumerate(packed[1:], 1)) if rank == 0 else {},
+        )
+        broadcast = self.broadcast_to(array, model.workers)
+
+        def run() -> None:
+            if weights.is_trainer:
+                weights.pack(packed[rank])
+            gather()
+            broadcast()
+            if not weights.is_trainer:
+                weights.unpack(packed)
+
+        return run
+
+    def broadcast_to(self, array: Array, ranks: Sequence[int]) -> Call:
+        """Sends rank 0's bytes to at least these ranks."""
+        return self.broadcast(array)
 
     def counters(self) -> dict[str, int]:
         """Running totals of this rank, such as resends."""
         return {}
+
+
+class WeightsTransport(Transport):
+    """A library that is compared only on `weights`."""
+
+    def exchange(self, sends: Buffers, receives: Buffers) -> Call:
+        raise UsageError("it runs only the pattern weights")

@@ -1,5 +1,6 @@
 """This project's engine, through its Python API."""
 
+import itertools
 from collections import Counter
 from collections.abc import Sequence
 from functools import partial
@@ -7,7 +8,7 @@ from typing import Any
 
 import uccl_py
 from uccl_bench.payload import Array
-from uccl_bench.transports.base import Buffers, Call, Transport, World
+from uccl_bench.transports.base import Buffers, Call, Transport, Weights, World
 
 _COUNTERS = (
     "chunks_sent",
@@ -62,6 +63,28 @@ class Engine(Transport):
 
     def broadcast(self, array: Array) -> Call:
         return self.collective("broadcast", array)
+
+    def weights(self, weights: Weights) -> Call:
+        model, endpoint, versions = weights.model, self.communicator.endpoint, itertools.count()
+        if not weights.is_trainer:
+            handles = map(bytes.fromhex, self.world.all_gather(None)[: model.trainers])
+            subscriber = uccl_py.Subscriber(handles, endpoint=endpoint)
+            return lambda: subscriber.pull(next(versions), into=weights.tensors)
+        publisher = uccl_py.Publisher(endpoint=endpoint)
+        self.world.all_gather(publisher.handle.hex())
+        shards = {
+            name: uccl_py.Shard(
+                weights.tensors[name], [len(whole)], [weights.spans[name].start - whole.start]
+            )
+            for name, whole in model.tensors.items()
+        }
+
+        def run() -> None:
+            publisher.publish(shards, next(versions))
+            publisher.wait(len(model.workers))
+            publisher.withdraw()
+
+        return run
 
     def counters(self) -> dict[str, int]:
         stats = self.communicator.stats()

@@ -1,5 +1,6 @@
 """Gloo, through torch.distributed, with its default settings."""
 
+from collections.abc import Sequence
 from functools import partial
 
 import torch
@@ -28,6 +29,12 @@ class Gloo(Transport):
 
     def broadcast(self, array: Array) -> Call:
         return partial(dist.broadcast, torch.from_numpy(array), 0)
+
+    def broadcast_to(self, array: Array, ranks: Sequence[int]) -> Call:
+        group = dist.new_group([0, *ranks])
+        if self.world.rank not in (0, *ranks):
+            return lambda: None
+        return partial(dist.broadcast, torch.from_numpy(array), 0, group)
 
 
 def connect(world: World) -> Transport:
