@@ -76,7 +76,10 @@ class Signal:
 
 
 class Node:
-    """An endpoint, and an event loop that calls `serve` for each channel that a peer dials."""
+    """An endpoint, and an event loop that calls `serve` for each channel that a peer dials.
+
+    A node with a `host` runs on that one's loop, and is closed with it.
+    """
 
     def __init__(
         self,
@@ -86,6 +89,7 @@ class Node:
         wire: str | None,
         device: DeviceChoice,
         settings: Mapping[str, Setting],
+        host: "Node | None" = None,
     ) -> None:
         if endpoint is not None and (wire is not None or device is not None or settings):
             raise UsageError("an `endpoint` has its own wire, device and settings; pass no others")
@@ -97,10 +101,27 @@ class Node:
         self._lock = threading.RLock()  # The garbage collector may call `close` at any point.
         self._closed = False
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
-        self._thread = threading.Thread(target=self._run, name=f"uccl-py-{role}", daemon=True)
-        self._thread.start()
+        self._wait_until_closed: Callable[[], object]
+        if host is None:
+            self._loop = asyncio.new_event_loop()
+            self._thread = threading.Thread(target=self._run, name=f"uccl-py-{role}", daemon=True)
+            self._wait_until_closed = self._thread.join
+            self._thread.start()
+        else:
+            self._loop, self._thread = host._loop, host._thread
+            visit = _Call(host, self._visit)
+            self._wait_until_closed = visit.future.exception
+            visit.start()
+
+    async def _visit(self) -> None:
+        try:
+            await self._main()
+        except asyncio.CancelledError:  # The host is closing.
+            self.close()
+            await self._main()
+        finally:
+            self._listener.close()
 
     def _run(self) -> None:
         try:
@@ -182,7 +203,7 @@ class Node:
             self.soon(self._closing.set)
             self._closed = True
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._wait_until_closed()
 
 
 class _Call(Generic[_Result]):

@@ -140,6 +140,8 @@ class Publisher(Closing):
     Args:
         wire, device, **settings: those of `Endpoint`.
         endpoint: an endpoint to use instead, which closing the publisher leaves open.
+        beside: a publisher whose endpoint and thread to share, for when a process needs many.
+            Closing that one closes this one.
         check: whether to keep checksums of tensors on the host, so that a change to one fails the
             pulls that would have read it. Without that, only `withdraw` makes a change safe.
     """
@@ -150,11 +152,19 @@ class Publisher(Closing):
         device: DeviceChoice = None,
         *,
         endpoint: Endpoint | None = None,
+        beside: "Publisher | None" = None,
         check: bool = True,
         **settings: Setting,
     ) -> None:
-        self._check, self._server = check, _Server()
-        self._node = Node("publisher", self._server.serve, endpoint, wire, device, settings)
+        self._check, self._server, self._beside = check, _Server(), beside
+        host = None
+        if beside is not None:
+            if (wire, device, endpoint) != (None, None, None) or settings:
+                raise UsageError("`beside` brings its own endpoint; pass no other, and no settings")
+            host, endpoint = beside._node, beside.endpoint
+        self._node: Node = Node(
+            "publisher", self._server.serve, endpoint, wire, device, settings, host
+        )
         weakref.finalize(self, self._node.close)
 
     @property
