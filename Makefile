@@ -68,6 +68,18 @@ bench-floors: build
 bench-nics: build
 	$(BIN)/python deploy/nics.py $(NICS_FLAGS)
 
+.PHONY: bench-weights test-weights
+bench-weights: build .venv/.torch .venv/.ray build/nixl
+	PYTHONPATH=build/nixl $(BIN)/python deploy/weights.py $(WEIGHTS_FLAGS)
+
+# Only a peer to compare with. Its dependencies are for GPUs.
+build/nixl: | .venv/.ready
+	$(BIN)/pip install -q --no-deps --target $@ nixl-cu12==1.5.2
+
+test-weights: build .venv/.torch .venv/.ray build/nixl
+	UCCL_TEST_EXAMPLES=500 PYTHONPATH=build/nixl $(BIN)/pytest --timeout 1800 tests/weights \
+		tests/weights/peers.py $(PYTEST_FLAGS)
+
 bench-soft-roce: build .venv/.nccl
 	deploy/soft-roce/run --guest -- $(BIN)/python deploy/soft-roce/goodput.py
 

@@ -8,6 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -205,9 +206,15 @@ def _borrow_tensor(tensor: Any, name: str, writing: bool) -> Part:
         )
     if writing:
         _refuse_expanded(tensor.shape, tensor.stride(), name)
-    words = tensor.detach().view(getattr(torch, _WORDS[tensor.element_size()]))
-    box = boxes.whole(tensor.shape)
-    return _TorchPart(words, box) if tensor.is_cuda else _HostPart(words.numpy(), box)
+    tensor, size, box = tensor.detach(), tensor.element_size(), boxes.whole(tensor.shape)
+    if tensor.is_cuda:
+        return _TorchPart(tensor.view(getattr(torch, _WORDS[size])), box)
+    if not tensor.numel():
+        return _HostPart(np.empty(tensor.shape, word_type(size)), box)
+    # Calling `numpy()` would forbid the storage ever to be resized, which FSDP does.
+    interface = {"version": 3, "data": (tensor.data_ptr(), False), "typestr": word_type(size).str}
+    interface |= {"shape": tuple(tensor.shape), "strides": tuple(n * size for n in tensor.stride())}
+    return _HostPart(np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)), box)
 
 
 def maker(library: str, dtype: str, device: object) -> Callable[[Sequence[int]], Any]:

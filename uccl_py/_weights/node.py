@@ -1,6 +1,7 @@
 """The thread on which a publisher or subscriber serves its peers, whatever its owner is doing."""
 
 import asyncio
+import itertools
 import os
 import threading
 from collections.abc import Callable, Collection, Coroutine, Mapping
@@ -50,14 +51,19 @@ async def run_together(
     tasks = [asyncio.create_task(job) for job in jobs]
     if not tasks:
         return True
+    ended: list[bool] = []
     try:
-        done, pending = await asyncio.wait(tasks, return_when=until, timeout=timeout)
+        try:
+            await asyncio.wait(tasks, return_when=until, timeout=timeout)
+            ended = [task.done() for task in tasks]
+        finally:
+            await stop(tasks)
+        for number in itertools.compress(itertools.count(), ended):
+            tasks[number].result()
     finally:
-        await stop(tasks)
-    for task in tasks:
-        if task in done:
-            task.result()
-    return bool(done) if until == asyncio.FIRST_COMPLETED else not pending
+        # An error refers to this frame, and the cycle would keep a whole model in memory.
+        tasks.clear()
+    return any(ended) if until == asyncio.FIRST_COMPLETED else all(ended)
 
 
 class Signal:

@@ -19,6 +19,7 @@ from uccl_py._weights.packing import Readable
 from uccl_py._weights.shards import Held
 
 Tensors = Mapping[str, Any] | Iterable[tuple[str, Any]]
+_Cut = tuple[list[plan.Piece], int]  # a stripe's pieces, and how many are in flight
 
 
 def collect(tensors: Tensors, share: tuple[int, int] | None) -> dict[str, Held]:
@@ -66,8 +67,14 @@ class Publication:
         self.pulled = 0
         self._chains: dict[str, Chains] = {}
         self._seats: dict[int, tuple[Chains, Note]] = {}  # with how to reach each worker
-        self._pieces: dict[bytes, tuple[list[plan.Piece], int]] = {}  # by order, with the depth
+        self._cuts: dict[bytes, _Cut] = {}  # by order
+        self._earlier_cuts: dict[bytes, _Cut] = {}
         self._senders: set[asyncio.Task[None]] = set()
+
+    def follow(self, earlier: "Publication") -> None:
+        """Reuses the last version's work, since workers mostly ask for the same again."""
+        if earlier.digest == self.digest:
+            self._earlier_cuts = earlier._cuts
 
     def route(self, worker: int, note: Note) -> Note:
         """Tells a worker whom to take its stripe from, at first or after a source has failed."""
@@ -88,14 +95,15 @@ class Publication:
         pieces: list[plan.Piece] = []
         depth = 0
         if self.ended is None:
-            pieces, depth = self._pieces.get(order) or self._cut(order)
+            cut = self._cuts.get(order) or self._earlier_cuts.get(order) or self._cut(order)
+            pieces, depth = self._cuts[order] = cut
         task = asyncio.create_task(self._send(channel, pieces, range(len(pieces))[first:], depth))
         self._senders.add(task)
         task.add_done_callback(self._senders.discard)
         task.add_done_callback(lambda _: self._explain(channel, task))
         return task
 
-    def _cut(self, order: bytes) -> tuple[list[plan.Piece], int]:
+    def _cut(self, order: bytes) -> _Cut:
         limit, depth, wanted = json.loads(order)
         if limit not in range(64, plan.PIECE_MAX_BYTES + 1) or depth > plan.DEPTH_MAX:
             raise ValueError("the pieces are out of bounds")
@@ -103,8 +111,7 @@ class Publication:
             plan.Region(part, layout.decode_box(box, self._parts[part].box), self._itemsizes[part])
             for part, box in wanted
         ]
-        self._pieces[order] = plan.pack(regions, limit), depth
-        return self._pieces[order]
+        return plan.pack(regions, limit), depth
 
     async def _send(
         self, channel: Channel, pieces: list[plan.Piece], numbers: range, depth: int
@@ -124,9 +131,9 @@ class Publication:
                 f"its trainer changed {error.args[0]!r} after publishing it; call withdraw() "
                 "before the optimizer's step"
             )
-        if task.cancelled() or error is not None:
+        if error is not None or (task.cancelled() and self.ended is not None):
             with suppress(Error):  # The worker has gone.
-                channel.tell({"ended": self.ended or f"it could not be sent: {error}"})
+                channel.tell({"ended": self.ended or f"it could not be read: {error}"})
 
     async def end(self, reason: str) -> None:
         """Once this returns, nothing reads the tensors, and they are no longer held."""
@@ -134,4 +141,4 @@ class Publication:
         try:
             await stop(self._senders)
         finally:
-            self._parts, self._pieces = [], {}
+            self._parts = []

@@ -52,6 +52,8 @@ class _Server:
     async def install(self, publication: Publication) -> None:
         self.require_newer(publication.version)
         oldest, old, self.latest = self._previous, self.latest, publication
+        if old is not None:
+            publication.follow(old)
         self._previous = old if old is not None and old.guarded and old.pulling else None
         self._changed.notify()
         reason = f"version {publication.version} has replaced it"

@@ -202,7 +202,7 @@ class Pull:
                 await channel.tell({"do": "done"})
 
         async def until_relayed() -> None:
-            while relays := [task for stripe in self._stripes for task in stripe.relays]:
+            while relays := [task for stripe in self._stripes for task in stripe.relays.values()]:
                 await asyncio.wait(relays)
 
         grace = _GRACE_SECONDS + _GRACE_SHARE * (time.monotonic() - self._started)
@@ -213,7 +213,7 @@ class Pull:
         stripes, self._stripes = self._stripes, []
         for stripe in stripes:
             del self._shared.offers[stripe.ticket]
-        await stop([task for stripe in stripes for task in stripe.relays])
+        await stop([task for stripe in stripes for task in stripe.relays.values()])
 
     async def close(self) -> None:
         try:

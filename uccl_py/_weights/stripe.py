@@ -5,7 +5,7 @@ import secrets
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, cast
 
 from uccl_py._endpoint import Request
 from uccl_py._errors import PeerError, VersionError
@@ -34,7 +34,7 @@ class Stripe:
         self._node, self._publisher, self._plan = node, publisher, plan
         self.landing, self._is_advancing = landing, is_advancing
         self.ticket = secrets.token_hex(12)  # by which other workers ask for it
-        self.relays: set[asyncio.Task[Any]] = set()
+        self.relays: dict[Channel, asyncio.Task[None]] = {}
         self._silent_beats = 0
         self._needs_source = True
 
@@ -128,15 +128,12 @@ class Stripe:
                 if self._is_advancing() or landing.followers[follower] < landing.arrived:
                     await follower.tell({})
 
-        task = asyncio.current_task()
-        assert task is not None
-        self.relays.add(task)
+        self.relays[follower] = cast("asyncio.Task[None]", asyncio.current_task())
         landing.followers[follower] = numbers.start
         try:
             sending = follower.send_pieces(numbers, self._plan.depth, buffer_of)
             await run_together(sending, beat(), follower.hear(), until=asyncio.FIRST_COMPLETED)
         finally:
             follower.close()
-            self.relays.discard(task)
-            del landing.followers[follower]
+            del self.relays[follower], landing.followers[follower]
             landing.changed.notify()

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+import uccl_py
 from uccl_bench import internals
 from uccl_bench.errors import UsageError
 from uccl_bench.payload import Array
@@ -45,13 +46,21 @@ class Weights:
     def __init__(self, model: Model, rank: int) -> None:
         self.model, self.is_trainer = model, rank < model.trainers
         self.array = np.ones(model.size, np.uint8)
-        self.spans = model.shards(rank) if self.is_trainer else model.tensors
-        self.tensors = {name: self._view(span) for name, span in self.spans.items()}
+        self._spans = model.shards(rank) if self.is_trainer else model.tensors
+        self.tensors = {name: self._view(span) for name, span in self._spans.items()}
         trainers = range(0 if self.is_trainer else model.trainers)
-        self._shards = [[*map(self._view, model.shards(each).values())] for each in trainers]
+        self._parts = [[*map(self._view, model.shards(each).values())] for each in trainers]
 
     def _view(self, span: range) -> Array:
         return self.array[span.start : span.stop]
+
+    def shards(self) -> dict[str, "uccl_py.Shard"]:
+        """What a trainer publishes."""
+        spans = self._spans
+        return {
+            name: uccl_py.Shard(self.tensors[name], [len(whole)], [spans[name].start - whole.start])
+            for name, whole in self.model.tensors.items()
+        }
 
     def pack(self, out: Array) -> Array:
         """Lays a trainer's shards end to end, which is how other libraries are fastest."""
@@ -59,7 +68,7 @@ class Weights:
 
     def unpack(self, packed: Sequence[Array]) -> None:
         """Fills a worker's tensors from what each trainer packed."""
-        for shards, array in zip(self._shards, packed, strict=True):
+        for shards, array in zip(self._parts, packed, strict=True):
             offset = 0
             for shard in shards:
                 shard[:] = array[offset : offset + shard.size]

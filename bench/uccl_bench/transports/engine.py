@@ -72,12 +72,7 @@ class Engine(Transport):
             return lambda: subscriber.pull(next(versions), into=weights.tensors)
         publisher = uccl_py.Publisher(endpoint=endpoint)
         self.world.all_gather(publisher.handle.hex())
-        shards = {
-            name: uccl_py.Shard(
-                weights.tensors[name], [len(whole)], [weights.spans[name].start - whole.start]
-            )
-            for name, whole in model.tensors.items()
-        }
+        shards = weights.shards()
 
         def run() -> None:
             publisher.publish(shards, next(versions))

@@ -1,17 +1,21 @@
 """Ray's object store. Each host of the lab runs a node, and its rank is a driver."""
 
 import os
+import secrets
 import subprocess
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from uccl_bench.errors import BenchError
 from uccl_bench.lab.sandbox import SCRATCH
 from uccl_bench.transports.base import Call, Weights, WeightsTransport, World
 
 _PORT = 6379
+_ERROR_WORDS = 60
 _STORE_BYTES_MIN = 100 << 20
 
 
@@ -39,6 +43,8 @@ def _join(world: World, store_bytes: int) -> Any:
     # Told which provider it runs on, Ray does not look for a cloud's metadata service.
     (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
     os.environ.update(HOME=str(home), RAY_TMPDIR=str(SCRATCH), RAY_USAGE_STATS_ENABLED="0")
+    token = world.all_gather(secrets.token_hex(32))[0]
+    os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=token)
     import ray  # It reads those variables.
 
     head = f"{world.all_gather(world.address)[0]}:{_PORT}"
@@ -48,10 +54,18 @@ def _join(world: World, store_bytes: int) -> Any:
     first = ["--head", "--port", str(_PORT), "--include-dashboard", "false"]
     for rank in range(world.size):  # Nodes that start at once would take the same socket's name.
         if rank == world.rank:
-            subprocess.run([*command, *(["--address", head] if rank else first)], check=True)
+            _start([*command, *(["--address", head] if rank else first)], home / "output")
         world.all_gather(None)
     ray.init(head, _node_ip_address=world.address, log_to_driver=False)
     return ray
+
+
+def _start(command: list[str], log: Path) -> None:
+    with log.open("w") as output:  # Its daemons would keep a pipe open.
+        status = subprocess.run(command, stdout=output, stderr=output).returncode
+    if status:
+        last = log.read_text(errors="replace").split()[-_ERROR_WORDS:]
+        raise BenchError(f"`ray start` failed: {' '.join(last)}")
 
 
 def connect(world: World) -> WeightsTransport:
