@@ -192,14 +192,15 @@ def extra_mib(form: str, model_mib: int) -> float:
 
     def train() -> None:
         publisher = uccl_py.Publisher()
-        publisher.publish(dict.fromkeys(names, np.ones(MIB // 4, np.uint8)), 1)
+        publisher.publish(dict.fromkeys(names, np.ones(size, np.uint8)), 1)
         theirs.send(publisher.handle)
         signal.pause()
 
-    names, (ours, theirs) = [f"layers.{n}.weight" for n in range(4 * model_mib)], Pipe()
+    names, (ours, theirs) = [f"layers.{n}.weight" for n in range(300)], Pipe()
+    size = model_mib * MIB // len(names)
     sandbox.fork(train)
     subscriber = uccl_py.Subscriber([reply(ours)])
-    into = {name: np.full(MIB // 4, 2, np.uint8) for name in names if form == "pull"}
+    into = {name: np.full(size, 2, np.uint8) for name in names if form == "pull"}
     before = status("VmRSS")
     pairs = subscriber.pull(1, into).items() if into else subscriber.stream(1)
     if sum(array.min() == array.max() == 1 for _, array in pairs) != len(names):

@@ -97,7 +97,7 @@ def test_dtensor__from_any_placements_to_any_others():
 
 
 class CupyArray:
-    """Like CuPy's, it takes and gives NumPy's values only when told to. Its memory is the host's."""
+    """Like CuPy's, it trades values with NumPy only when told to. Its memory is the host's."""
 
     device = nullcontext()
 

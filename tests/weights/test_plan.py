@@ -31,7 +31,7 @@ def test_tiles__cover_once_and_keep_their_numbers(shape, limit, data):
 
 def holding(start, stop, count=64, length=MIB):
     return {
-        f"t{n}": Entry("uint8", 1, "numpy", (length,), [((start, stop),)]) for n in range(count)
+        f"t{n}": Entry("uint8", 1, "numpy", (length,), (((start, stop),),)) for n in range(count)
     }
 
 
@@ -83,9 +83,10 @@ def test_chains__an_orphan_keeps_its_place_ahead_of_newcomers():
         '["uint8",1,"numpy",[4],[[[2,2]]]]',
         '["uint8",1,"numpy",[4],[[[0,1.5]]]]',
         '["uint8",1,"numpy",[4],[[]]]',
-        "7",
+        "[7]",
     ],
 )
 def test_layout__nonsense_is_refused(entry):
+    assert layout.decode(b'[["w","uint8",1,"numpy",[4],[[[0,4]]]]]')["w"].boxes == (((0, 4),),)
     with pytest.raises((ValueError, TypeError)):
-        layout.decode(f'{{"w":{entry}}}'.encode())
+        layout.decode(f'[["w",{entry[1:]}]'.encode())

@@ -38,6 +38,15 @@ def test_pull__all_some_or_slices(rig):
         publisher.wait(6, 0)
 
 
+def test_pull__follows_a_layout_that_changes(rig):
+    tensors = model(3)
+    publisher, subscriber = rig.pair(tensors)
+    reordered, grown = dict(reversed(tensors.items())), tensors | {"layer1": noise((9, 9))}
+    for version, each in enumerate([tensors, reordered, grown, tensors], 2):
+        publisher.publish(each, version)
+        assert same(subscriber.pull(version), each)
+
+
 @pytest.mark.parametrize("share", [False, True])
 def test_pull__every_trainer_sends_its_share_of_whole_tensors(rig, share):
     tensors, publishers = model(6), [rig.publisher() for _ in range(3)]

@@ -13,6 +13,9 @@ Three rules keep a pull from mixing versions.
    its next pull nor anything else that it does to its tensors can reach another worker.
 3. A message's tag is its piece's number, on a channel that serves one stripe of one version.
 
+A model may have 100,000 tensors, so what is kept for each is few objects, and plain tuples where
+possible, which the garbage collector soon stops looking at.
+
 These modules do no I/O, and the simulator uses the last three as they are:
 
 - `boxes` is the arithmetic of rectangular regions.

@@ -43,7 +43,7 @@ class Part(ABC):
 
     def moved(self, inner: Box, box: Box) -> Part:
         """The part that holds this one's region `inner`, and calls it `box`."""
-        return type(self)(self._select(inner), box)
+        return self if inner == box == self.box else type(self)(self._select(inner), box)
 
     def view(self, box: Box) -> Any:
         """The box's own memory, if that can be sent or received into, and otherwise None."""

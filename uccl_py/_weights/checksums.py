@@ -1,11 +1,10 @@
 """Notices that a published array has changed, before any of the change is sent."""
 
-from array import array
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64_digest
 
 from uccl_py._weights import boxes
 from uccl_py._weights.arrays import Part
@@ -13,10 +12,16 @@ from uccl_py._weights.boxes import Box
 
 # Reading any of a block costs all of it, and each block costs some microseconds of Python.
 _BLOCK_BYTES = 128 << 10
+_SUM_BYTES = 8
 
 
 class ChangedError(Exception):
     """The named tensor is no longer what was published."""
+
+
+def _contiguous(part: Part, block: Box) -> Any:
+    view = part.view(block)
+    return part.copy(block).words if view is None else view
 
 
 class CheckedPart:
@@ -28,16 +33,14 @@ class CheckedPart:
     def __init__(self, name: str, part: Part) -> None:
         self._name, self._part, self.box = name, part, part.box
         self._limit = _BLOCK_BYTES // part.words.itemsize
-        self._sums = array("Q")
-        for _, block in boxes.tiles(self.box, self._limit):
-            view = part.view(block)
-            self._sums.append(xxh3_64_intdigest(part.copy(block).words if view is None else view))
+        blocks = boxes.tiles(self.box, self._limit)
+        self._sums = b"".join([xxh3_64_digest(_contiguous(part, block)) for _, block in blocks])
 
     def view(self, box: Box) -> None:
         return None
 
     def read(self, box: Box, out: NDArray[Any]) -> None:
-        if box == self.box and len(self._sums) == 1:
+        if box == self.box and len(self._sums) == _SUM_BYTES:
             self._read_block(0, box, out)
             return
         for number, block in boxes.tiles(self.box, self._limit, touching=box):
@@ -53,5 +56,5 @@ class CheckedPart:
 
     def _read_block(self, number: int, block: Box, out: NDArray[Any]) -> None:
         self._part.read(block, out)
-        if xxh3_64_intdigest(out.data) != self._sums[number]:
+        if not self._sums.startswith(xxh3_64_digest(out.data), number * _SUM_BYTES):
             raise ChangedError(self._name)

@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 
 from uccl_py._weights import packing
 from uccl_py._weights.arrays import Bytes, Part
+from uccl_py._weights.boxes import Box
 from uccl_py._weights.node import Signal, run_together
-from uccl_py._weights.plan import Piece, Region
+from uccl_py._weights.plan import Piece
 
 # A stream waits for the worker that it feeds for at most this long, and this share of its time.
 _WAIT_SECONDS, _WAIT_SHARE = 0.5, 0.25
@@ -60,8 +61,8 @@ class InPlace(Landing):
     def keep(self, number: int, buffer: Any) -> None:
         piece = self.pieces[number]
         if packing.in_place(piece, self._parts) is None:
-            for region, words in packing.spread(piece, buffer):
-                self._parts[region.part].write(region.box, words)
+            for part, box, words in packing.spread(piece, buffer):
+                self._parts[part].write(box, words)
 
     def relayed(self, number: int) -> Any:
         return packing.gather(self.pieces[number], self._parts)
@@ -75,7 +76,7 @@ class Window(Landing):
         self._reach = reach
         self._buffers: dict[int, Bytes] = {}
         self._opened = 0  # how many pieces the reader has started on
-        self._unread: deque[tuple[Region, NDArray[Any]]] = deque()  # of the last of those
+        self._unread: deque[tuple[int, Box, NDArray[Any]]] = deque()  # of the last of those
         self._started, self._waited = time.monotonic(), 0.0
 
     def _reader_allows(self, number: int) -> bool:
@@ -110,11 +111,11 @@ class Window(Landing):
     async def read_into(self, parts: Mapping[int, Part], end: int) -> None:
         """Fills the parts that are numbered below `end`, and were not filled before."""
         while True:
-            while self._unread and self._unread[0][0].part < end:
-                region, words = self._unread.popleft()
-                parts[region.part].write(region.box, words)
+            while self._unread and self._unread[0][0] < end:
+                part, box, words = self._unread.popleft()
+                parts[part].write(box, words)
             number = self._opened
-            if number == len(self.pieces) or self.pieces[number].regions[0].part >= end:
+            if number == len(self.pieces) or self.pieces[number].regions[0][0] >= end:
                 return
             await self.changed.until(lambda: self.arrived > self._opened)
             self._unread.extend(packing.spread(self.pieces[number], self._buffers[number]))

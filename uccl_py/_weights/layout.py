@@ -1,11 +1,14 @@
 """What a publisher tells workers about its tensors. It travels as JSON."""
 
+import itertools
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from uccl_py._weights.arrays import LIBRARIES
 from uccl_py._weights.boxes import Box
+
+_RECORDS_PER_LINE = 32
 
 
 class Entry(NamedTuple):
@@ -15,7 +18,7 @@ class Entry(NamedTuple):
     itemsize: int
     library: str
     shape: tuple[int, ...]
-    boxes: list[Box]
+    boxes: tuple[Box, ...]
 
     def describe(self) -> str:
         return f"{self.dtype} of shape {self.shape}"
@@ -25,18 +28,30 @@ class Entry(NamedTuple):
 Layout = Mapping[str, Entry]
 
 
+def write_lines(records: Iterable[object]) -> bytes:
+    """JSON lists of a few records each, so that a reader never holds many as lists."""
+    rest = iter(records)
+    batches = iter(lambda: list(itertools.islice(rest, _RECORDS_PER_LINE)), [])
+    return "\n".join(json.dumps(batch, separators=(",", ":")) for batch in batches).encode()
+
+
+def read_lines(data: bytes) -> Iterator[Any]:
+    return itertools.chain.from_iterable(map(json.loads, data.splitlines()))
+
+
 def encode(layout: Layout) -> bytes:
-    return json.dumps(layout, separators=(",", ":")).encode()
+    return write_lines((name, *entry) for name, entry in layout.items())
 
 
 def decode(data: bytes) -> Layout:
     """Raises ValueError or TypeError unless the data is a layout."""
     layout = {}
-    for name, (dtype, itemsize, library, shape, held) in dict(json.loads(data)).items():
+    for name, dtype, itemsize, library, shape, held in read_lines(data):
         whole = decode_box([(0, length) for length in shape])
-        if not (type(dtype) is str and library in LIBRARIES and itemsize in range(1, 33)):
+        known = library in LIBRARIES and itemsize in range(1, 33)
+        if not (known and type(name) is type(dtype) is str):
             raise ValueError(f"{name!r} has no known type")
-        within = [decode_box(box, whole) for box in held]
+        within = tuple([decode_box(box, whole) for box in held])
         layout[name] = Entry(dtype, int(itemsize), library, tuple(shape), within)
     return layout
 

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from uccl_py._weights import boxes
 from uccl_py._weights.arrays import Bytes, word_type
 from uccl_py._weights.boxes import Box
-from uccl_py._weights.plan import Piece, Region
+from uccl_py._weights.plan import Piece
 
 
 class Readable(Protocol):
@@ -24,17 +24,16 @@ _Parts = Sequence[Readable] | Mapping[int, Readable]
 
 def in_place(piece: Piece, parts: _Parts) -> Any:
     """The piece's own memory if that is one run, and otherwise None."""
-    first = piece.regions[0]
-    return parts[first.part].view(first.box) if len(piece.regions) == 1 else None
+    part, box, _ = piece.regions[0]
+    return parts[part].view(box) if len(piece.regions) == 1 else None
 
 
-def spread(piece: Piece, buffer: Bytes) -> list[tuple[Region, NDArray[Any]]]:
-    """Each region, with the words of the buffer that stand for it."""
+def spread(piece: Piece, buffer: Bytes) -> list[tuple[int, Box, NDArray[Any]]]:
+    """Each region's part and box, with the words of the buffer that stand for it."""
     found, offset = [], 0
-    for region in piece.regions:
-        shape, words = boxes.shape_of(region.box), word_type(region.itemsize)
-        view: NDArray[Any] = np.ndarray(shape, words, buffer, offset)
-        found.append((region, view))
+    for part, box, itemsize in piece.regions:
+        view: NDArray[Any] = np.ndarray(boxes.shape_of(box), word_type(itemsize), buffer, offset)
+        found.append((part, box, view))
         offset += view.nbytes
     return found
 
@@ -44,6 +43,6 @@ def gather(piece: Piece, parts: _Parts) -> Any:
     buffer = in_place(piece, parts)
     if buffer is None:
         buffer = np.empty(piece.size, np.uint8)
-        for region, words in spread(piece, buffer):
-            parts[region.part].read(region.box, words)
+        for part, box, words in spread(piece, buffer):
+            parts[part].read(box, words)
     return buffer

@@ -2,7 +2,7 @@
 
 import difflib
 import hashlib
-import json
+import itertools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -10,7 +10,7 @@ from typing import NamedTuple
 from uccl_py._errors import MismatchError
 from uccl_py._weights import boxes
 from uccl_py._weights.boxes import Box
-from uccl_py._weights.layout import Entry, Layout
+from uccl_py._weights.layout import Entry, Layout, write_lines
 
 # Each relay delays a stripe by one piece, and each piece costs about as much Python time. The sum
 # is least if a piece is the geometric mean of the stripe and some constant.
@@ -28,15 +28,8 @@ _SHARE_MIN_BYTES = 256 << 10
 # Uneven shards may load a publisher's NIC by this much more than a worker's.
 _OVERLOAD = 1.05
 
-
-class Region(NamedTuple):
-    part: int  # the number, in some layout, of the box that it lies in
-    box: Box
-    itemsize: int
-
-    @property
-    def size(self) -> int:
-        return boxes.count(self.box) * self.itemsize
+# The number, in some layout, of the box that it lies in; its own box; and its elements' size.
+Region = tuple[int, Box, int]
 
 
 class Piece(NamedTuple):
@@ -50,7 +43,7 @@ class StripePlan(NamedTuple):
     """What one worker takes from one publisher."""
 
     pieces: list[Piece]  # numbered by the worker's boxes
-    order: bytes  # JSON from which the publisher cuts the same pieces
+    order: bytes  # the text from which the publisher cuts the same pieces
     key: str  # workers with the same key can relay to each other
     width: int  # how many of them the publisher should feed itself
     depth: int  # how many pieces are in flight
@@ -58,20 +51,22 @@ class StripePlan(NamedTuple):
 
 def catalogue(layouts: Sequence[Layout]) -> dict[str, Entry]:
     """Every tensor that is published, whole. The publishers must agree about each."""
-    found: dict[str, tuple[int, Entry]] = {}
+    found: dict[str, Entry] = {}
     for publisher, layout in enumerate(layouts):
         for name, entry in layout.items():
-            first, known = found.setdefault(name, (publisher, entry))
+            known = found.setdefault(name, entry)
             if (known.dtype, known.itemsize, known.shape) != (*entry[:2], entry.shape):
+                first = next(at for at, each in enumerate(layouts) if name in each)
                 raise MismatchError(
                     f"{name!r} is {known.describe()} at publisher {first}, but {entry.describe()} "
                     f"at publisher {publisher}; publish a part of a tensor as a Shard or a DTensor"
                 )
-    return {name: narrowed(entry, boxes.whole(entry.shape)) for name, (_, entry) in found.items()}
+    return {name: narrowed(entry, boxes.whole(entry.shape)) for name, entry in found.items()}
 
 
 def narrowed(entry: Entry, box: Box) -> Entry:
-    return entry._replace(boxes=[box] if boxes.count(box) else [])
+    only = (box,) if boxes.count(box) else ()
+    return entry if only == entry.boxes else entry._replace(boxes=only)
 
 
 def require_published(names: Iterable[str], published: Layout) -> None:
@@ -86,8 +81,8 @@ def require_published(names: Iterable[str], published: Layout) -> None:
 
 def plan(layouts: Sequence[Layout], wanted: Layout, salt: str = "") -> dict[int, StripePlan]:
     """A stripe for each publisher that has something to give. `salt` goes into the keys."""
-    taken = _assign(layouts, wanted)
-    sizes = {at: sum(region.size for _, region in each) for at, each in enumerate(taken) if each}
+    taken, loads = _assign(layouts, wanted)
+    sizes = {publisher: size for publisher, size in enumerate(loads) if size}
     total = sum(sizes.values())
     model = {name: entry for layout in layouts for name, entry in layout.items()}
     model_bytes = sum(math.prod(entry.shape) * entry.itemsize for entry in model.values())
@@ -96,8 +91,8 @@ def plan(layouts: Sequence[Layout], wanted: Layout, salt: str = "") -> dict[int,
         limit = min(math.isqrt(size * _PIECE_SCALE_BYTES), _ROUND_MAX_BYTES // len(sizes))
         limit = min(max(limit, _PIECE_MIN_BYTES), PIECE_MAX_BYTES)
         depth = min(max(_IN_FLIGHT_BYTES // len(sizes) // limit, DEPTH_MIN), DEPTH_MAX)
-        regions = [(theirs, region.box) for theirs, region in taken[publisher]]
-        order = json.dumps([limit, depth, regions], separators=(",", ":")).encode()
+        regions = ((theirs, box) for theirs, (_, box, _) in taken[publisher])
+        order = write_lines(itertools.chain([(limit, depth)], regions))
         # A publisher that gives a 16th of a pull can feed 16 workers at full speed. But workers
         # that want an 8th of the model must leave room for those that want the other seven.
         width = max(1, int(_OVERLOAD * total / size * total / model_bytes))
@@ -107,38 +102,51 @@ def plan(layouts: Sequence[Layout], wanted: Layout, salt: str = "") -> dict[int,
     return stripes
 
 
-def _assign(layouts: Sequence[Layout], wanted: Layout) -> list[list[tuple[int, Region]]]:
-    """For each publisher, the regions that it gives, each with the number of its own box."""
-    # By name and box, the publishers that hold it, each with its number for that box.
-    holders: dict[str, dict[Box, dict[int, int]]] = {name: {} for name in wanted}
-    for publisher, layout in enumerate(layouts):
-        for number, (name, box) in enumerate(_numbered(layout)):
-            if name in holders:
-                holders[name].setdefault(box, {})[publisher] = number
+def _assign(
+    layouts: Sequence[Layout], wanted: Layout
+) -> tuple[list[list[tuple[int, Region]]], list[int]]:
+    """For each publisher, the regions that it gives, with its own numbers; and their bytes."""
+    firsts = [_first_numbers(layout) for layout in layouts]
     taken: list[list[tuple[int, Region]]] = [[] for _ in layouts]
-    loads = [0] * len(layouts)
-    for mine, (name, box) in enumerate(_numbered(wanted)):
-        itemsize, missing = wanted[name].itemsize, [box]
-        for held, numbers in holders[name].items():
-            rest: list[Box] = []
-            for gap in missing:
-                if (both := boxes.overlap(gap, held)) is None:
-                    rest.append(gap)
-                    continue
-                rest += boxes.without(gap, both)
+    loads, mine = [0] * len(layouts), itertools.count()
+    for name, (_, itemsize, _, _, wanted_boxes) in wanted.items():
+        # For each box that is published, who has it, and under what number.
+        holders: dict[Box, dict[int, int]] = {}
+        for publisher, layout in enumerate(layouts):
+            if name in layout:
+                for number, held in enumerate(layout[name].boxes, firsts[publisher][name]):
+                    holders.setdefault(held, {})[publisher] = number
+        for box, part in zip(wanted_boxes, mine, strict=False):
+            for both, numbers in _cover(name, box, holders):
                 for publisher, share in share_out(both, itemsize, list(numbers), loads):
-                    taken[publisher].append((numbers[publisher], Region(mine, share, itemsize)))
-            missing = rest
-        if missing:
-            raise MismatchError(
-                f"no publisher has {boxes.text(missing[0])} of {name!r}; pass the handle of every "
-                "trainer that holds a shard"
-            )
-    return taken
+                    taken[publisher].append((numbers[publisher], (part, share, itemsize)))
+    return taken, loads
 
 
-def _numbered(layout: Layout) -> Iterator[tuple[str, Box]]:
-    return ((name, box) for name, entry in layout.items() for box in entry.boxes)
+def _cover(
+    name: str, box: Box, holders: dict[Box, dict[int, int]]
+) -> Iterator[tuple[Box, dict[int, int]]]:
+    """Cuts a box into regions that each lie in one published box, and gives that one's holders."""
+    missing = [box]
+    for held, numbers in holders.items():
+        rest: list[Box] = []
+        for gap in missing:
+            if (both := boxes.overlap(gap, held)) is None:
+                rest.append(gap)
+            else:
+                rest += boxes.without(gap, both)
+                yield both, numbers
+        missing = rest
+    if missing:
+        raise MismatchError(
+            f"no publisher has {boxes.text(missing[0])} of {name!r}; pass the handle of every "
+            "trainer that holds a shard"
+        )
+
+
+def _first_numbers(layout: Layout) -> dict[str, int]:
+    counts = (len(entry.boxes) for entry in layout.values())
+    return dict(zip(layout, itertools.accumulate(counts, initial=0), strict=False))
 
 
 def share_out(
@@ -168,6 +176,6 @@ def pack(regions: Iterable[Region], limit: int) -> list[Piece]:
             if filled + size > limit:
                 pieces.append(Piece(joined, filled))
                 joined, filled = [], 0
-            joined.append(Region(part, tile, itemsize))
+            joined.append((part, tile, itemsize))
             filled += size
     return [*pieces, Piece(joined, filled)] if joined else pieces

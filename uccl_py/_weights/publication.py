@@ -2,7 +2,6 @@
 
 import asyncio
 import hashlib
-import json
 import operator
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -40,7 +39,7 @@ def collect(tensors: Tensors, share: tuple[int, int] | None) -> dict[str, Held]:
             if kept and not held.sharded:
                 dealt = plan.share_out(kept[0][1], held.entry.itemsize, range(ranks), loads)
                 kept = [(held.parts[0], box) for holder, box in dealt if holder == rank]
-            entry = held.entry._replace(boxes=[box for _, box in kept])
+            entry = held.entry._replace(boxes=tuple(box for _, box in kept))
             held = Held(entry, [part.copy(box) for part, box in kept], True)
         found[name] = held
     arrays.finish_queued_work(part for held in found.values() for part in held.parts)
@@ -104,13 +103,14 @@ class Publication:
         return task
 
     def _cut(self, order: bytes) -> _Cut:
-        limit, depth, wanted = json.loads(order)
+        lines = layout.read_lines(order)
+        limit, depth = next(lines, ())
         if limit not in range(64, plan.PIECE_MAX_BYTES + 1) or depth > plan.DEPTH_MAX:
             raise ValueError("the pieces are out of bounds")
-        regions = [
-            plan.Region(part, layout.decode_box(box, self._parts[part].box), self._itemsizes[part])
-            for part, box in wanted
-        ]
+        regions = (
+            (part, layout.decode_box(box, self._parts[part].box), self._itemsizes[part])
+            for part, box in lines
+        )
         return plan.pack(regions, limit), depth
 
     async def _send(

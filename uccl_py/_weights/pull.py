@@ -22,6 +22,8 @@ from uccl_py._weights.wish import Wish
 _GRACE_SECONDS, _GRACE_SHARE = 0.05, 0.05
 _GOODBYE_SECONDS = 0.25  # how long it waits for a publisher to hear that it has succeeded
 
+_Known = tuple[str, Layout]  # a publisher's layout, after its digest
+
 
 class Shared:
     """What a subscriber's pulls have in common."""
@@ -32,18 +34,19 @@ class Shared:
         # Two pulls into the same tensors at once would relay each other's bytes.
         self.writing = asyncio.Lock()
         # Layouts seldom change, so the last of each publisher is kept, and the last plan.
-        self.digests = [""] * len(handles)
-        self.layouts: list[Layout] = [{} for _ in handles]
-        self._catalogue: tuple[list[Layout], Layout] = [], {}
+        self.layouts: list[_Known] = [("", {}) for _ in handles]
+        self._catalogue: tuple[Sequence[str], Layout] = (), {}
         self._plan: tuple[object, dict[int, StripePlan]] = None, {}
 
-    def plan(self, layouts: list[Layout], wish: Wish) -> dict[int, StripePlan]:
-        if self._catalogue[0] != layouts:
-            self._catalogue = layouts, plan.catalogue(layouts)
+    def plan(self, known: list[_Known], wish: Wish) -> dict[int, StripePlan]:
+        # Digests tell layouts apart, because mappings are equal even if their order differs.
+        digests, layouts = zip(*known, strict=True)
+        if self._catalogue[0] != digests:
+            self._catalogue = digests, plan.catalogue(layouts)
         wish.match(self._catalogue[1])
-        question = (layouts, list(wish.wanted.items()), ties := wish.ties())
+        question = (digests, wish.wanted, ties := wish.ties())
         if self._plan[0] != question:
-            self._plan = question, plan.plan(layouts, wish.wanted, ties)
+            self._plan = question, plan.plan(digests, wish.wanted, ties)
         return self._plan[1]
 
     async def serve(self, follower: Channel) -> None:
@@ -64,7 +67,7 @@ class Pull:
         self._exact, self.version = version is not None, version or 0
         self._timeout, self._since = timeout, time.monotonic()
         self._channels: dict[int, Channel] = {}
-        self._layouts: dict[int, Layout] = {}
+        self._layouts: dict[int, _Known] = {}
         self._versions: dict[int, int] = {}  # what each publisher has answered with
         self._plans: dict[int, StripePlan] = {}
         self._stripes: list[Stripe] = []
@@ -105,7 +108,7 @@ class Pull:
 
     async def _ask(self, publisher: int) -> None:
         shared, version = self._shared, self.version
-        digest, known = shared.digests[publisher], shared.layouts[publisher]
+        digest, known = shared.layouts[publisher]
         with self._blaming(publisher):
             if publisher not in self._channels:
                 handle = shared.handles[publisher]
@@ -125,8 +128,9 @@ class Pull:
                 version = note["version"] + 1
             if note["digest"] != digest:
                 known = layout.decode(attachment)
-                shared.digests[publisher], shared.layouts[publisher] = note["digest"], known
-            self._versions[publisher], self._layouts[publisher] = int(note["version"]), known
+                shared.layouts[publisher] = note["digest"], known
+            self._versions[publisher] = int(note["version"])
+            self._layouts[publisher] = note["digest"], known
 
     async def fetch(self, parts: Mapping[int, Part]) -> None:
         """Fills all the parts. However it ends, nothing reads or writes them afterwards."""

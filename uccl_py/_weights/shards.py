@@ -54,7 +54,7 @@ def hold(name: str, value: Any, writing: bool) -> Held:
     else:
         shape, parts = boxes.shape_of(local.box), [local]
     parts = [part for part in parts if boxes.count(part.box)]
-    entry = Entry(dtype, itemsize, library, shape, [part.box for part in parts])
+    entry = Entry(dtype, itemsize, library, shape, tuple([part.box for part in parts]))
     return Held(entry, parts, array is not value)
 
 

@@ -70,15 +70,16 @@ class Wish:
     def _match_held(self, name: str, held: shards.Held, entry: Entry, box: boxes.Box) -> Entry:
         if held.sharded and name in self._slices:
             raise UsageError(f"{name!r} is a shard in `into`, so leave it out of `slices`")
-        expected = entry._replace(shape=self._shapes[name])
-        if (held.entry.dtype, held.entry.shape) != (expected.dtype, expected.shape):
+        if (held.entry.dtype, held.entry.shape) != (entry.dtype, self._shapes[name]):
+            expected = entry._replace(shape=self._shapes[name])
             raise MismatchError(
                 f"{name!r} is {held.entry.describe()} in `into`, but what is "
                 f"{'sliced' if name in self._slices else 'published'} is {expected.describe()}"
             )
         if not held.sharded:
             held.parts[:] = [part.moved(part.box, box) for part in held.parts]
-        return entry._replace(boxes=[part.box for part in held.parts])
+        own = tuple([part.box for part in held.parts])
+        return entry if own == entry.boxes else entry._replace(boxes=own)
 
     def ties(self) -> str:
         """Which tensors of `into` share memory. They can be relayed only to others that do."""

@@ -85,6 +85,7 @@ def run_once(scenario: Scenario, transport: str, seed: int, timeout: float) -> R
 
 def _start_job(job: Scenario, number: int, transport: str, seed: int) -> Ranks:
     set_up_seconds = _SET_UP_SECONDS + _SET_UP_FACTOR * traffic.ideal_seconds(job)
+    set_up_seconds += KINDS[transport].start_seconds * job.topology.hosts
     ranks = Ranks(transport, number, traffic.placement(job), job.topology.nic_count, set_up_seconds)
     ranks.start()
     ranks.call("prepare", job, number, transport, seed)

@@ -47,7 +47,7 @@ def _layout(model: Model, spans: dict[str, range]) -> dict[str, internals.Entry]
     for name, span in spans.items():
         whole = model.tensors[name]
         box = ((span.start - whole.start, span.stop - whole.start),)
-        layout[name] = internals.Entry("uint8", 1, "numpy", (len(whole),), [box] if span else [])
+        layout[name] = internals.Entry("uint8", 1, "numpy", (len(whole),), (box,) if span else ())
     return layout
 
 

@@ -58,6 +58,7 @@ class Kind:
     env: Mapping[str, str] = field(default_factory=dict)
     missing: Callable[[], str | None] = lambda: None  # returns what must be installed first
     under_mpirun: bool = False
+    start_seconds: float = 0  # that each rank may take to start, beyond the usual
     racks: bool = True  # whether its planner is told the racks of a scenario that has them
 
     def preload(self) -> Any:
@@ -96,7 +97,7 @@ PEERS = {
 }
 # Libraries that can run only the pattern `weights`.
 STORES = {
-    "ray": Kind("ray", missing=lambda: _needs_module("ray")),
+    "ray": Kind("ray", missing=lambda: _needs_module("ray"), start_seconds=120),
     "nixl": Kind("nixl", env={"UCX_TLS": "tcp", "UCX_NET_DEVICES": "eth0"}, missing=_needs_nixl),
 }
 WEIGHT_PEERS = ("gloo", *STORES)
