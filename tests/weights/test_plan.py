@@ -58,6 +58,14 @@ def test_plan__a_publisher_feeds_as_many_as_its_nic_can():
     assert {stripe.width for stripe in plan.plan(shards, quarter).values()} == {4}
 
 
+def test_plan__a_stream_keeps_only_one_stage_of_a_pipeline_busy():
+    whole = holding(0, MIB)
+    stages = [dict(list(whole.items())[first : first + 16]) for first in range(0, 64, 16)]
+    halves = [holding(0, MIB // 2), holding(MIB // 2, MIB)]
+    for layouts, in_order, width in (stages, False, 4), (stages, True, 1), (halves, True, 2):
+        assert {each.width for each in plan.plan(layouts, whole, "", in_order).values()} == {width}
+
+
 def test_chains__grow_evenly_and_each_worker_feeds_one():
     chains = Chains(2)
     assert [chains.join(worker) for worker in range(6)] == [None, None, 0, 1, 2, 3]

@@ -79,13 +79,20 @@ def require_published(names: Iterable[str], published: Layout) -> None:
         )
 
 
-def plan(layouts: Sequence[Layout], wanted: Layout, salt: str = "") -> dict[int, StripePlan]:
-    """A stripe for each publisher that has something to give. `salt` goes into the keys."""
+def plan(
+    layouts: Sequence[Layout], wanted: Layout, salt: str = "", in_order: bool = False
+) -> dict[int, StripePlan]:
+    """A stripe for each publisher that has something to give.
+
+    `salt` goes into the keys. `in_order` says that the worker takes one tensor after another.
+    """
     taken, loads = _assign(layouts, wanted)
     sizes = {publisher: size for publisher, size in enumerate(loads) if size}
     total = sum(sizes.values())
     model = {name: entry for layout in layouts for name, entry in layout.items()}
     model_bytes = sum(math.prod(entry.shape) * entry.itemsize for entry in model.values())
+    each_part = (boxes.count(box) * each.itemsize for each in wanted.values() for box in each.boxes)
+    starts = list(itertools.accumulate(each_part, initial=0))
     stripes = {}
     for publisher, size in sizes.items():
         limit = min(math.isqrt(size * _PIECE_SCALE_BYTES), _ROUND_MAX_BYTES // len(sizes))
@@ -93,11 +100,13 @@ def plan(layouts: Sequence[Layout], wanted: Layout, salt: str = "") -> dict[int,
         depth = min(max(_IN_FLIGHT_BYTES // len(sizes) // limit, DEPTH_MIN), DEPTH_MAX)
         regions = ((theirs, box) for theirs, (_, box, _) in taken[publisher])
         order = write_lines(itertools.chain([(limit, depth)], regions))
-        # A publisher that gives a 16th of a pull can feed 16 workers at full speed. But workers
-        # that want an 8th of the model must leave room for those that want the other seven.
-        width = max(1, int(_OVERLOAD * total / size * total / model_bytes))
         key = hashlib.sha256(order + salt.encode()).hexdigest()
         pieces = pack((region for _, region in taken[publisher]), limit)
+        # A publisher that gives a 16th of what arrives meanwhile can feed 16 workers at full speed.
+        # But those that want an 8th of the model must leave room for those that want the rest.
+        first, last = pieces[0].regions[0][0], pieces[-1].regions[-1][0]
+        meanwhile = starts[last + 1] - starts[first] if in_order else total
+        width = max(1, int(_OVERLOAD * meanwhile / size * total / model_bytes))
         stripes[publisher] = StripePlan(pieces, order, key, width, depth)
     return stripes
 

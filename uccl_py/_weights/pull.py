@@ -44,9 +44,9 @@ class Shared:
         if self._catalogue[0] != digests:
             self._catalogue = digests, plan.catalogue(layouts)
         wish.match(self._catalogue[1])
-        question = (digests, wish.wanted, ties := wish.ties())
+        question = (digests, wish.wanted, wish.in_order, ties := wish.ties())
         if self._plan[0] != question:
-            self._plan = question, plan.plan(digests, wish.wanted, ties)
+            self._plan = question, plan.plan(layouts, wish.wanted, ties, wish.in_order)
         return self._plan[1]
 
     async def serve(self, follower: Channel) -> None:

@@ -136,7 +136,8 @@ class Subscriber(Closing):
         other arguments are those of `pull`. If it cannot give them all, it raises.
         """
         buffer_bytes = operator.index(buffer_bytes)
-        with self._pulling(Wish(None, names, slices, library, device), version, timeout) as pull:
+        wish = Wish(None, names, slices, library, device, in_order=True)
+        with self._pulling(wish, version, timeout) as pull:
             self._node.call(pull.open)
             self._node.call(partial(pull.start_stream, buffer_bytes))
             for batch in pull.wish.batches():
@@ -160,7 +161,8 @@ class Subscriber(Closing):
     ) -> AsyncGenerator[tuple[str, Any], None]:
         """`stream`, for `async for`."""
         buffer_bytes = operator.index(buffer_bytes)
-        with self._pulling(Wish(None, names, slices, library, device), version, timeout) as pull:
+        wish = Wish(None, names, slices, library, device, in_order=True)
+        with self._pulling(wish, version, timeout) as pull:
             await self._node.call_async(pull.open)
             await self._node.call_async(partial(pull.start_stream, buffer_bytes))
             for batch in pull.wish.batches():

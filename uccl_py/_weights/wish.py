@@ -24,6 +24,7 @@ class Wish:
         slices: Mapping[str, Any] | None,
         library: str | None,
         device: object,
+        in_order: bool = False,
     ) -> None:
         if isinstance(names, str):
             raise TypeError(f"names is a list of names, such as [{names!r}]")
@@ -41,6 +42,7 @@ class Wish:
         self._shapes: dict[str, tuple[int, ...]] = {}
         self._held: dict[str, shards.Held] | None = None
         self._filled = 0  # how many parts have been given out
+        self.in_order = in_order
         self.wanted: dict[str, Entry] = {}
         if into is not None:
             self._names = list(into) if self._names is None else self._names
