@@ -193,6 +193,19 @@ def test_pull__ctrl_c_ends_it_and_the_next_works():
         assert child.result() == 6
 
 
+def test_pull__a_long_wait_for_a_version_renews_its_receives(rig, monkeypatch):
+    """The engine logs any one request that waits long as a stall."""
+    monkeypatch.setattr("uccl_py._weights.channel._RENEW_SECONDS", 0.01)
+    publisher = rig.publisher()
+    subscriber = rig.subscriber(publisher)
+    pull = rig.pool.submit(subscriber.pull, 1)
+    for side in publisher, subscriber:
+        stats = side.endpoint.stats
+        eventually(lambda: sum(peer["eager_sent"] for peer in stats()["peers"]) > 10)  # noqa: B023
+    publisher.publish(tensors := model(), 1)
+    assert same(pull.result(TIMEOUT), tensors)
+
+
 def test_fork__a_child_is_refused(rig):
     with Child(rig.pair({"w": np.ones(3)})[1].pull) as child:
         assert "forked" in str(child.outcome())

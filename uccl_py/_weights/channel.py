@@ -2,19 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 from collections import deque
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import Any
 
 from uccl_py._closing import Closing
 from uccl_py._endpoint import Endpoint, Flow, Request
-from uccl_py._errors import TruncationError
+from uccl_py._errors import Error, TruncationError
 
 _NOTE_TAG = 0  # The tag of piece n is n + 1.
 _FIRST_BYTES = 512  # A message of up to this size goes at once, without waiting for its buffer.
 _LENGTH_BYTES = 4
 _NOTE_MAX_BYTES = 1 << 28
+# A long wait for a note is normal, but the engine would log it as a stall. So the end that dialled
+# sends an empty message this often, or one byte if it is waiting too and wants an empty one back.
+_RENEW_SECONDS = 2.0
 
 Note = dict[str, Any]
 # What reading a note can raise if its sender does not keep to the protocol.
@@ -27,6 +32,8 @@ class Channel(Closing):
     def __init__(self, outgoing: Flow, incoming: Flow) -> None:
         self._outgoing, self._incoming = outgoing, incoming
         self.peer = outgoing.peer
+        self._hearing = False
+        self._timer: asyncio.TimerHandle | None = None
 
     @classmethod
     async def dial(cls, endpoint: Endpoint, handle: bytes) -> Channel:
@@ -37,7 +44,9 @@ class Channel(Closing):
                 # that fails if the peer dies, as waiting to accept would not.
                 await outgoing.isend(listener.handle)
                 await outgoing.isend(b"")
-                return cls(outgoing, await listener.accept_async())
+                channel = cls(outgoing, await listener.accept_async())
+                channel._renew_later()
+                return channel
             except BaseException:
                 outgoing.close()
                 raise
@@ -54,6 +63,14 @@ class Channel(Closing):
             channel.close()
             raise
 
+    def _renew_later(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_RENEW_SECONDS, self._renew)
+
+    def _renew(self) -> None:
+        with suppress(Error):  # Whoever next uses the channel is told.
+            self._outgoing.isend(bytes(self._hearing), _NOTE_TAG)
+            self._renew_later()
+
     def tell(self, note: Note, attachment: bytes = b"") -> Request[int]:
         """Starts sending a note. Waiting for the request is optional."""
         data = json.dumps(note, separators=(",", ":")).encode() + b"\n" + attachment
@@ -66,7 +83,13 @@ class Channel(Closing):
     async def hear(self) -> tuple[Note, bytes]:
         """The next note, and its attachment."""
         data = bytearray(_FIRST_BYTES)
-        size = await self._incoming.irecv(data, _NOTE_TAG)
+        self._hearing = True
+        try:
+            while (size := await self._incoming.irecv(data, _NOTE_TAG)) <= 1:
+                if size:
+                    self._outgoing.isend(b"", _NOTE_TAG)
+        finally:
+            self._hearing = False
         end = _LENGTH_BYTES + int.from_bytes(data[:_LENGTH_BYTES], "little")
         if end > _NOTE_MAX_BYTES:
             raise ValueError(f"a note of {end} bytes is too long")
@@ -102,5 +125,7 @@ class Channel(Closing):
 
     def close(self) -> None:
         """Every buffer that was posted is free once this returns."""
+        if self._timer is not None:
+            self._timer.cancel()
         self._incoming.close()
         self._outgoing.close()

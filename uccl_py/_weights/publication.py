@@ -104,7 +104,7 @@ class Publication:
 
     def _cut(self, order: bytes) -> _Cut:
         lines = layout.read_lines(order)
-        limit, depth = next(lines, ())
+        limit, depth = next(lines, (0, 0))
         if limit not in range(64, plan.PIECE_MAX_BYTES + 1) or depth > plan.DEPTH_MAX:
             raise ValueError("the pieces are out of bounds")
         regions = (
