@@ -11,8 +11,9 @@ from typing import Annotated
 
 import typer
 
-from uccl_bench import config, launch
+from uccl_bench import config, launch, program
 from uccl_bench.commands import (
+    advise,
     cost,
     doctor,
     idle,
@@ -28,25 +29,27 @@ from uccl_bench.errors import reported
 from uccl_bench.nccl import env
 
 app = typer.Typer(
+    cls=program.Program,
     add_completion=False,
     no_args_is_help=True,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
-sweeps.add_commands(app)
-app.command()(plan.plan)
-app.command()(doctor.doctor)
-app.command()(idle.idle)
-app.command()(cost.cost)
-app.command()(env.env)
-app.command()(plugin.plugin)
-app.command()(nccl_tests.compare)
-app.command()(nccl_tests.tune)
-app.command()(monitor.top)
-app.command()(monitor.metrics)
-app.add_typer(lab.app, name="lab")
-app.add_typer(sim.app, name="sim")
+app.command(rich_help_panel=program.PREPARE)(advise.advise)
+app.command(rich_help_panel=program.PREPARE)(doctor.doctor)
+app.command(rich_help_panel=program.PREPARE)(env.env)
+app.command(rich_help_panel=program.PREPARE)(nccl_tests.compare)
+app.command(rich_help_panel=program.PREPARE)(nccl_tests.tune)
+app.command(rich_help_panel=program.PREPARE)(plan.plan)
+app.command(rich_help_panel=program.WATCH)(monitor.top)
+app.command(rich_help_panel=program.WATCH)(monitor.metrics)
+sweeps.add_commands(app, program.SWEEP)
+app.command(rich_help_panel=program.MEASURE)(plugin.plugin)
+app.command(rich_help_panel=program.MEASURE)(idle.idle)
+app.command(rich_help_panel=program.MEASURE)(cost.cost)
+app.add_typer(lab.app, name="lab", rich_help_panel=program.FABRIC)
+app.add_typer(sim.app, name="sim", rich_help_panel=program.FABRIC)
 
 
 def _print_version(wanted: bool) -> None:

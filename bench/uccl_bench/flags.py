@@ -1,12 +1,21 @@
-"""Parses flags that take a time, and refuses flags that would have no effect."""
+"""Parses flags that take a quantity, and refuses flags that would have no effect."""
 
-from collections.abc import Collection
-from typing import Any
+from collections.abc import Callable, Collection
+from typing import Any, TypeVar
 
 import typer
 
 from uccl_bench import units
 from uccl_bench.errors import UsageError
+
+_Value = TypeVar("_Value")
+
+
+def read(flag: str, parse: Callable[[str], _Value], text: str) -> _Value:
+    try:
+        return parse(text)
+    except ValueError as error:
+        raise UsageError(f"{flag}: {error}") from None
 
 
 def seconds(*names: str, least: float, most: float, help: str) -> Any:

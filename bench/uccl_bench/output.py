@@ -39,6 +39,10 @@ def provenance() -> dict[str, Any]:
     }
 
 
-def write_json(path: Path, evidence: str, content: Mapping[str, Any]) -> None:
+def json_text(evidence: str, content: Mapping[str, Any]) -> str:
     document = {"format": FORMAT, "evidence": evidence, **provenance(), **content}
-    path.write_text(json.dumps(document, indent=1, allow_nan=False) + "\n")
+    return json.dumps(document, indent=1, allow_nan=False) + "\n"
+
+
+def write_json(path: Path, evidence: str, content: Mapping[str, Any]) -> None:
+    path.write_text(json_text(evidence, content))

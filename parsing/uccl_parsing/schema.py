@@ -10,7 +10,6 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from uccl_parsing import units
 from uccl_parsing.yaml_file import Document, FileError, fold_key
 
-HOSTS_MAX = 65_536
 _PROBLEMS_SHOWN = 10
 
 Model = TypeVar("Model", bound=BaseModel)
@@ -76,8 +75,9 @@ class Section(BaseModel):
 
 
 def suggestion(typed: str, known: Collection[str], plural: str = "fields") -> str:
-    close = difflib.get_close_matches(typed.lower(), known, 1)
-    return f"did you mean {close[0]}?" if close else f"the {plural} are {', '.join(known)}"
+    folded = {name.lower(): name for name in known}
+    close = difflib.get_close_matches(typed.lower(), folded, 1)
+    return f"did you mean {folded[close[0]]}?" if close else f"the {plural} are {', '.join(known)}"
 
 
 def validate(

@@ -157,16 +157,27 @@ def _hint(content: bytes) -> str:
     return "; use spaces, not tabs" if re.search(rb"^ *\t", content, re.MULTILINE) else ""
 
 
-def read(path: str | Path, *, version: int, expected: str, label: str | None = None) -> Document:
-    """Reads a file of this format version. `expected` completes "expected one ..."."""
-    document = Document(label or str(path))
+def read_bytes(path: str | Path, label: str) -> bytes:
     try:
         with open(path, "rb") as file:
             content = file.read(BYTES_MAX + 1)
     except OSError as error:
-        raise document.error(f"cannot read it: {error.strerror}") from None
+        raise FileError(f"{label}: cannot read it: {error.strerror}") from None
     if len(content) > BYTES_MAX:
-        raise document.error(f"this is larger than {BYTES_MAX >> 20} MiB; is it the right file?")
+        raise FileError(
+            f"{label}: this is larger than {BYTES_MAX >> 20} MiB; is it the right file?"
+        )
+    return content
+
+
+def read(path: str | Path, *, version: int, expected: str, label: str | None = None) -> Document:
+    """Reads a file of this format version. `expected` completes "expected one ..."."""
+    label = label or str(path)
+    return parse(read_bytes(path, label), label, version=version, expected=expected)
+
+
+def parse(content: bytes, label: str, *, version: int, expected: str) -> Document:
+    document = Document(label)
     found = _documents(content, document)
     if len(found) != 1 or not isinstance(found[0], dict):
         raise document.error(f"expected one {expected}{_hint(content)}")

@@ -33,7 +33,7 @@ __all__ = [
 
 
 def read_topology(path: str | os.PathLike[str]) -> "Topology":
-    """Reads a topology file. A bad one raises a ValueError that names the line."""
+    """Reads our YAML or Slurm's topology.conf. A bad one raises a ValueError with the line."""
     # Its libraries take a tenth of a second to import, which most jobs need not spend.
     from uccl_scheduler import _topology
 

@@ -1,55 +1,31 @@
 """Topology files: which hosts are in which racks, and how fast their links are."""
 
 import os
-import re
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, ValidationInfo, field_validator, model_validator
 
-from uccl_parsing import yaml_file
-from uccl_parsing.schema import HOSTS_MAX, Count, Name, Rate, Seconds, Section, normalize, validate
+from uccl_parsing import hostlists, slurm_conf, yaml_file
+from uccl_parsing.hostlists import HOSTS_MAX
+from uccl_parsing.schema import Count, Name, Rate, Seconds, Section, normalize, validate
 from uccl_scheduler._cluster import Cluster
 
 _Speed = Annotated[Rate, Field(ge=1000, le=10**15)]
-_RANGE = re.compile(r"(.*?)\[([^\]]*)\](.*)")
-_RANGES_MAX = 8  # in one name
-
-
-def _expand(pattern: str) -> list[str]:
-    """Slurm's notation: gpu[01-03,07] is gpu01, gpu02, gpu03 and gpu07."""
-    match = _RANGE.fullmatch(pattern)
-    if match is None:
-        if "[" in pattern or "]" in pattern:
-            raise ValueError(f"{pattern} is not a range of hosts, such as gpu[01-16]")
-        return [pattern]
-    names: list[str] = []
-    endings = _expand(match[3])
-    for part in match[2].split(","):
-        span = re.fullmatch(r"\s*([0-9]{1,9})(?:\s*-\s*([0-9]{1,9}))?\s*", part)
-        if span is None or int(span[2] or span[1]) < int(span[1]):
-            raise ValueError(f"{pattern} is not a range of hosts, such as gpu[01-16]")
-        numbers = range(int(span[1]), int(span[2] or span[1]) + 1)
-        if len(names) + len(numbers) * len(endings) > HOSTS_MAX:
-            raise ValueError(f"{pattern} is more than {HOSTS_MAX} hosts")
-        names += [f"{match[1]}{n:0{len(span[1])}}{end}" for n in numbers for end in endings]
-    return names
+_Pods = tuple[tuple[Name, ...], ...]
+_EXPECTED = (
+    "topology, with racks of hosts, or Slurm's topology.conf; in place of Slurm's topology.yaml, "
+    "save what `scontrol show topology` prints"
+)
 
 
 def _hosts(given: object) -> object:
     items = [given] if isinstance(given, str) else given
     if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
         return given
-    patterns = [p for item in items for p in re.findall(r"(?:\[[^][]*\]|[^\s,])+", item)]
-    names: list[str] = []
-    for pattern in patterns:
-        if pattern.count("[") > _RANGES_MAX:
-            raise ValueError(f"{pattern:.40} has more than {_RANGES_MAX} ranges; list them apart")
-        names += _expand(pattern.lower())
-        if len(names) > HOSTS_MAX:
-            raise ValueError(f"there are more than {HOSTS_MAX} hosts")
-    return names
+    return hostlists.expand(" ".join(items).lower())
 
 
 def _not_too_many(racks: object) -> object:
@@ -86,6 +62,7 @@ class Topology(Section):
     local_rate: _Speed | None = None
     nics: Count | None = None
     latency: Annotated[Seconds, Field(le=60)] | None = None
+    pods: _Pods = ()  # the racks' names, if a third tier joins groups of them
 
     @model_validator(mode="after")
     def _each_host_once(self) -> "Topology":
@@ -96,17 +73,42 @@ class Topology(Section):
             seen.add(host)
         return self
 
+    @field_validator("pods")
+    @classmethod
+    def _each_rack_in_a_pod(cls, pods: _Pods, info: ValidationInfo) -> _Pods:
+        listed = sorted(name for pod in pods for name in pod)
+        names = sorted(rack.name or "" for rack in info.data.get("racks", ()))
+        if pods and names and (listed != names or len({*names}) < len(names) or not all(pods)):
+            raise ValueError("they must list each rack once, by name, like [[a, b], [c, d]]")
+        return pods
+
+    @cached_property
+    def _rack_of(self) -> dict[str, int]:
+        return {host: index for index, rack in enumerate(self.racks) for host in rack.hosts}
+
+    @cached_property
+    def _by_short_name(self) -> dict[str, str]:
+        return {host.partition(".")[0]: host for host in self._rack_of if not host[0].isdigit()}
+
+    def find(self, aliases: Sequence[str]) -> str | None:
+        """The file's name for a host, given the host's own name and then any addresses."""
+        known = (name.lower() for name in aliases if name.lower() in self._rack_of)
+        return next(known, None) or self._by_short_name.get(aliases[0].lower().partition(".")[0])
+
+    def racks_by_pod(self) -> list[list[int]]:
+        """The racks' places in the file, in one list unless there are pods."""
+        places = {rack.name: index for index, rack in enumerate(self.racks)}
+        return [[places[name] for name in pod] for pod in self.pods] or [[*range(len(self.racks))]]
+
     def place(self, names: Sequence[Sequence[str]], found: Cluster) -> Cluster:
         """Returns `found` with this file's racks and rates.
 
         `names` has each rank's host name and address.
         """
-        racks = {host: index for index, rack in enumerate(self.racks) for host in rack.hosts}
-        short = {host.partition(".")[0]: host for host in racks if not host[0].isdigit()}
+        racks = self._rack_of
         hosts = []
         for rank, aliases in enumerate(names):
-            known = [name.lower() for name in aliases if name.lower() in racks]
-            host = known[0] if known else short.get(aliases[0].lower().partition(".")[0])
+            host = self.find(aliases)
             if host is None:
                 raise ValueError(
                     f"rank {rank} is on {' or '.join(aliases)}, which is in no rack; add it to one"
@@ -126,5 +128,8 @@ class Topology(Section):
 
 
 def read(path: str | os.PathLike[str]) -> Topology:
-    document = yaml_file.read(os.fspath(path), version=1, expected="topology, with racks of hosts")
-    return validate(Topology, document)
+    label = os.fspath(path)
+    content = yaml_file.read_bytes(label, label)
+    if slurm_conf.recognizes(content):
+        return validate(Topology, slurm_conf.parse(content, label))
+    return validate(Topology, yaml_file.parse(content, label, version=1, expected=_EXPECTED))

@@ -30,7 +30,7 @@ def test_load__as_people_write_it(tmp_path, encoding):
     scenario = read(tmp_path, text, encoding)
     assert (scenario.name, scenario.description, scenario.faults) == ("mine", "Caf\u00e9", ())
     assert scenario.describe() == (
-        "allreduce of 2 MB; 10 hosts, 2 leaves, 4 spines, 50 Mbit/s, MTU 1500, 64 KiB per port"
+        "all_reduce of 2 MB; 10 hosts, 2 leaves, 4 spines, 50 Mbit/s, MTU 1500, 64 KiB per port"
     )
 
 

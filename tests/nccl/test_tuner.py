@@ -19,7 +19,7 @@ from uccl_bench.nccl.env import policy_digest
 POLICY = """# Rules
 version 1
 allreduce  0-64K     16    2    ring  simple  4
-allreduce  0-1M      8-32  *    tree  simple  *
+all_reduce 0-1M      8-32  *    tree  simple  *
 allgather  1M-       *     2-   ring  ll      8
 *          2G        *     *    *     *       2
 """
@@ -181,7 +181,7 @@ def test_digest__follows_the_rules_and_not_their_spelling(write):
         ("version 1 allreduce * * * * * *", "line 1: a policy starts with"),
         ("version 1".encode("utf-16"), "save it as UTF-8"),
         (POLICY + "alltoall * * * * * *", "line 7: collective is 'alltoall'"),
-        (POLICY + "all_reduce * * * * * *", "'all_reduce', but must be allreduce"),
+        (POLICY + "alltoall * * * * * *", "'alltoall', but must be all_reduce"),
         (POLICY + "* any * * * * *", "line 7: bytes is 'any'"),
         (POLICY + "* * * * * * auto", "line 7: channels is 'auto'"),
         (POLICY + "*\N{NO-BREAK SPACE}* * * * * *", "line 7: outside comments"),

@@ -8,10 +8,10 @@ import zlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
-from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
+from uccl_parsing import hostlists
 from uccl_py import _native
 from uccl_py._bootstrap.job import DEFAULT_PORT, SCHEDULER_VARIABLES, WORLD_SIZE_MAX, Job
 from uccl_py._errors import SettingError
@@ -202,23 +202,10 @@ def _hosts_of_task_0(env: Environment) -> list[str]:
 
 def expand_node_list(node_list: str) -> list[str]:
     """The hosts in a Slurm list such as "rack[1-2]n[001,007-015],login"; [] if it is malformed."""
-    if _NODES.sub("", node_list).strip(","):
+    try:
+        return [] if _NODES.sub("", node_list).strip(",") else hostlists.expand(node_list)
+    except ValueError:
         return []
-    hosts: list[str] = []
-    for pattern in _NODES.findall(node_list):
-        parts = re.split(r"[][]", pattern)
-        choices = [_expand_ranges(part) if i % 2 else [part] for i, part in enumerate(parts)]
-        hosts += map("".join, product(*choices))
-    return hosts
-
-
-def _expand_ranges(ranges: str) -> list[str]:
-    ends = [each.split("-") for each in ranges.split(",")]
-    return [
-        str(number).zfill(len(each[0]))
-        for each in ends
-        for number in range(int(each[0]), int(each[-1]) + 1)
-    ]
 
 
 def _stripped(environment: Environment) -> Environment:

@@ -16,7 +16,9 @@ def cost(
     chunks: Annotated[
         int, typer.Option(min=1000, max=10**9, metavar="N", help="Chunks in each trial.")
     ] = 500_000,
-    trials: Annotated[int, typer.Option(min=1, max=1000, metavar="N")] = 9,
+    trials: Annotated[
+        int, typer.Option(min=1, max=1000, metavar="N", help="It shows their median.")
+    ] = 9,
     output_file: OutputFile = None,
 ) -> None:
     """Measure the protocol's CPU time per chunk, over a wire that moves no payload."""

@@ -19,7 +19,7 @@ app = typer.Typer(
     no_args_is_help=True,
     help="Run a scenario on a leaf-spine ECMP fabric, built on this machine without root.\n\n"
     "`uccl-bench lab SCENARIO` is short for `uccl-bench lab run SCENARIO`; try "
-    "`uccl-bench lab allreduce --compare`.",
+    "`uccl-bench lab all_reduce --compare`.",
 )
 
 
@@ -49,6 +49,7 @@ def run(
     size: scenarios.Size = None,
     algorithm: scenarios.Algorithm = None,
     no_stagger: scenarios.NoStagger = False,
+    file: scenarios.Topology = None,
     hosts: scenarios.Hosts = None,
     leaves: scenarios.Leaves = None,
     spines: scenarios.Spines = None,
@@ -69,7 +70,7 @@ def run(
     from uccl_bench.results.model import Results
     from uccl_bench.scenario import load
 
-    topology = _topology(hosts, leaves, spines, rate, mtu, buffer, nics, rails, stripe)
+    topology = _topology(file, hosts, leaves, spines, rate, mtu, buffer, nics, rails, stripe)
     workload = {"workload": {"size": size, "algorithm": algorithm}}
     results = Results("lab", load.load(load.find(scenario), {**topology, **workload}))
     publish.check_destinations(json, report or [])
@@ -93,11 +94,14 @@ def run(
 
 @app.command("exec", context_settings={"allow_interspersed_args": False})
 def execute(
-    command: Annotated[list[str], typer.Argument(metavar="-- COMMAND...")],
+    command: Annotated[
+        list[str], typer.Argument(metavar="-- COMMAND...", help="What each rank runs.")
+    ],
     scenario: Annotated[
         str, typer.Option(metavar="NAME", help="Whose fabric and faults to use.")
     ] = "permutation",
     seed: scenarios.Seed = 1,
+    file: scenarios.Topology = None,
     hosts: scenarios.Hosts = None,
     leaves: scenarios.Leaves = None,
     spines: scenarios.Spines = None,
@@ -114,7 +118,7 @@ def execute(
 
     if shutil.which(command[0]) is None:
         raise UsageError(f"{command[0]} is not a program that can be run; check its name and PATH")
-    topology = _topology(hosts, leaves, spines, rate, mtu, buffer, nics, rails, None)
+    topology = _topology(file, hosts, leaves, spines, rate, mtu, buffer, nics, rails, None)
     loaded = load.load(load.find(scenario), topology)
     raise typer.Exit(session.execute(loaded, seed, command))
 
@@ -178,7 +182,7 @@ def _prepare() -> None:
 
 def _topology(*values: object) -> dict[str, dict[str, object]]:
     names = ("hosts", "leaves", "spines", "rate", "mtu", "buffer", "nics", "rails", "stripe")
-    return {"topology": dict(zip(names, values, strict=True))}
+    return {"topology": dict(zip(("file", *names), values, strict=True))}
 
 
 def _check_available(name: str) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from uccl_bench import config, flags
+from uccl_bench import config, flags, names
 from uccl_bench.commands.sweeps import NoStagger, TopologyFile
 from uccl_bench.errors import UsageError
 
@@ -47,7 +47,9 @@ def plan(
         str | None,
         typer.Option(metavar="TIME", help="Of a small message. [default: the topology's, or 5us]"),
     ] = None,
-    root: Annotated[int, typer.Option("--root", "-r", min=0, metavar="RANK")] = 0,
+    root: Annotated[
+        int, typer.Option("--root", "-r", min=0, metavar="RANK", help="If it has one.")
+    ] = 0,
     rank: Annotated[int, typer.Option(min=0, metavar="RANK", help="Whose steps to print.")] = 0,
     steps: Annotated[int, typer.Option(min=0, metavar="N", help="How many of them.")] = 12,
     picture: Annotated[
@@ -66,7 +68,8 @@ def plan(
     cluster = request.cluster(ranks, per_host, rate, latency, path, settings.get("link_rate"))
     call = request.call(collective, size, algorithm, root, cluster.size)
     if call.collective not in _ROOTED:
-        flags.refuse(context, ["root"], f"does not apply to {call.collective}, which has no root")
+        reason = f"does not apply to {names.shown(call.collective)}, which has no root"
+        flags.refuse(context, ["root"], reason)
     if call.collective == "barrier":
         flags.refuse(context, ["size"], "does not apply to a barrier, which moves no data")
     if rank >= cluster.size:

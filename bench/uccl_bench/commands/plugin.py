@@ -4,12 +4,13 @@ from typing import Annotated
 
 import typer
 
-from uccl_bench import config, flags, launch, output
+from uccl_bench import config, flags, launch, names, output
 from uccl_bench.commands.sweeps import DEFAULT_RANKS, OutputFile, Ranks, Wire
 from uccl_bench.errors import UsageError
 from uccl_bench.sweep.conventions import read_bytes
 
 PATTERNS = ("latency", "bandwidth", "ring", "tree", "alltoall")
+_MEANS = {"all_reduce": ["ring", "tree"]}
 PROTOCOLS = ("auto", "ll", "ll128", "simple")
 BYTES_MAX = 16 << 30
 # The flags that only some patterns use.
@@ -20,8 +21,7 @@ _USED_BY = {
 
 
 def _choose(flag: str, given: str, choices: tuple[str, ...]) -> str:
-    name = given.strip().lower().replace("_", "").replace("-", "")
-    if name not in choices:
+    if (name := names.find(given, choices)) is None:
         raise UsageError(f"{flag} {given!r} is unknown; choose from {', '.join(choices)}")
     return name
 
@@ -55,7 +55,10 @@ def plugin(
     pattern: Annotated[
         list[str] | None,
         typer.Option(
-            "--pattern", "-p", metavar="NAME", help=f"Any of {', '.join(PATTERNS)}. [default: all]"
+            "--pattern",
+            "-p",
+            metavar="NAME",
+            help=f"Any of {', '.join(PATTERNS)}; all_reduce is ring and tree. [default: all]",
         ),
     ] = None,
     minbytes: Annotated[
@@ -105,11 +108,12 @@ def plugin(
     """Time and check an NCCL net plugin, calling it as NCCL does. Needs no GPU."""
     from uccl_bench.nccl.proxy_emulator import job
 
-    names = [name for given in pattern or PATTERNS for name in given.split(",")]
+    typed = [name for given in pattern or PATTERNS for name in given.split(",")]
+    chosen = [_choose("--pattern", name, (*PATTERNS, *_MEANS)) for name in typed]
     args = job.Arguments(
         library=library,
         baseline=baseline or ("socket" if compare else None),
-        patterns=list(dict.fromkeys(_choose("--pattern", name, PATTERNS) for name in names)),
+        patterns=list(dict.fromkeys(each for name in chosen for each in _MEANS.get(name, [name]))),
         sizes=_sizes(minbytes, maxbytes, stepfactor),
         protocol=_choose("--protocol", protocol, PROTOCOLS),
         channels=channels,

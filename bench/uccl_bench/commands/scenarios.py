@@ -5,10 +5,11 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperGroup
+
+from uccl_bench.program import Group
 
 
-class RunByDefault(TyperGroup):
+class RunByDefault(Group):
     """Reads `lab SCENARIO` as `lab run SCENARIO`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -22,6 +23,14 @@ def override(metavar: str, text: str) -> Any:
 
 
 Name = Annotated[str, typer.Argument(metavar="SCENARIO", help="A built-in name or a YAML file.")]
+Topology = Annotated[
+    Path | None,
+    typer.Option(
+        "--topology",
+        metavar="FILE",
+        help="Racks and link rates, in YAML or Slurm's topology.conf. [default: the scenario's]",
+    ),
+]
 Hosts = Annotated[int | None, override("N", "Hosts in all.")]
 Leaves = Annotated[int | None, override("N", "Leaf switches.")]
 Spines = Annotated[int | None, override("N", "Spine switches.")]
@@ -48,6 +57,10 @@ Algorithm = Annotated[
 NoStagger = Annotated[bool, typer.Option("--no-stagger", help="Also run without staggering.")]
 Ablate = Annotated[
     bool, typer.Option("--ablate", help="Also run without spraying, credit and the window.")
+]
+Jobs = Annotated[
+    int | None,
+    typer.Option("--jobs", "-j", min=1, metavar="N", help="Runs at once. [default: one a core]"),
 ]
 Json = Annotated[
     Path | None, typer.Option("--output_file", "-J", metavar="FILE", help="Write JSON.")

@@ -26,10 +26,6 @@ _Tune = Annotated[
         help="Change one of the engine's tuning constants, like window.start_chunks=4.",
     ),
 ]
-_Jobs = Annotated[
-    int | None,
-    typer.Option("--jobs", "-j", min=1, metavar="N", help="Runs at once. [default: one a core]"),
-]
 
 
 @app.command()
@@ -54,6 +50,7 @@ def run(
     size: scenarios.Size = None,
     algorithm: scenarios.Algorithm = None,
     no_stagger: scenarios.NoStagger = False,
+    topology_file: scenarios.Topology = None,
     hosts: scenarios.Hosts = None,
     leaves: scenarios.Leaves = None,
     spines: Annotated[int | None, override("N", "Spine switches in each pod.")] = None,
@@ -81,7 +78,7 @@ def run(
     tiers: Annotated[
         bool, typer.Option("--tiers", help="Also show queues, marks and pauses by tier.")
     ] = False,
-    jobs: _Jobs = None,
+    jobs: scenarios.Jobs = None,
     json: scenarios.Json = None,
     report: scenarios.Report = None,
 ) -> None:
@@ -92,6 +89,7 @@ def run(
     from uccl_bench.sim import session, tuning
 
     topology: dict[str, object] = {
+        "file": topology_file,
         "hosts": hosts,
         "leaves": leaves,
         "spines": spines,
@@ -166,7 +164,7 @@ def family(
         typer.Option(min=0, metavar="SEED", help="Only print this seed's scenario, as a file."),
     ] = None,
     tune: _Tune = None,
-    jobs: _Jobs = None,
+    jobs: scenarios.Jobs = None,
     json: scenarios.Json = None,
 ) -> None:
     """Run a random scenario for each seed beside NCCL, and list the worst ratios of their times.

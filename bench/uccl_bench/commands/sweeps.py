@@ -21,7 +21,7 @@ _LOCAL_RANKS_MAX = 1024
 _INDEX = "UCCL_BENCH_INDEX"
 _WITHOUT_PLANS = ("sendrecv", "hypercube", "permutation", "incast")
 TESTS = {
-    "all_reduce": "Time and check AllReduce over a range of sizes, as nccl-tests does.",
+    "all_reduce": "Every rank gets the reduction of all ranks' arrays.",
     "all_gather": "Every rank gets every rank's part of the size.",
     "reduce_scatter": "Every rank gets its part of the reduction.",
     "broadcast": "Every rank gets the root's array.",
@@ -29,9 +29,9 @@ TESTS = {
     "gather": "The root gets every rank's part of the size.",
     "scatter": "Every rank gets its part of the root's array.",
     "alltoall": "Every rank sends an equal part of the size to every rank.",
-    "alltoallv": "The same with unequal parts.",
-    "sendrecv": "Every rank sends the size to the next, with Communicator.send and recv.",
-    "hypercube": "An all-gather made of those messages, on a power of two of ranks.",
+    "alltoallv": "Every rank sends an unequal part to every rank.",
+    "sendrecv": "Every rank sends the size to the next, by send and recv.",
+    "hypercube": "An all_gather made of sends, on a power of two of ranks.",
     "barrier": "Every rank waits for all the others.",
     "permutation": "Every rank sends the size to the next rank, all at once.",
     "incast": "Every other rank sends the size to the root, all at once.",
@@ -52,9 +52,9 @@ class _Sweep(TyperCommand):
         return super().parse_args(ctx, words)
 
 
-def add_commands(app: typer.Typer) -> None:
+def add_commands(app: typer.Typer, heading: str) -> None:
     for name, summary in TESTS.items():
-        app.command(name, cls=_Sweep, help=summary)(sweep)
+        app.command(name, cls=_Sweep, help=summary, rich_help_panel=heading)(sweep)
         app.command(f"{name}_perf", cls=_Sweep, help=summary, hidden=True)(sweep)
 
 
@@ -97,7 +97,9 @@ NoStagger = Annotated[
 ]
 TopologyFile = Annotated[
     Path | None,
-    typer.Option("--topology", metavar="FILE", help="Racks and link rates to plan by, in YAML."),
+    typer.Option(
+        "--topology", metavar="FILE", help="Racks to plan by, in YAML or Slurm's topology.conf."
+    ),
 ]
 OutputFile = Annotated[Path | None, _flag("-J", "output_file", "FILE", "Also write JSON.")]
 

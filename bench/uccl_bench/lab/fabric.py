@@ -289,8 +289,8 @@ class Fabric:
                 "add table ip lab",
                 "add chain ip lab rails { type filter hook forward priority 0; }",
             ]
-            hosts = range(number, self.topology.hosts, self.topology.leaves)
-            for nic in range(self.topology.nic_count):
+            hosts = [h for h in range(self.topology.hosts) if self.topology.leaf_of(h) == number]
+            for nic in range(self.topology.nic_count) if hosts else ():
                 ports = ", ".join(f'"{leaf_port(host, nic)}"' for host in hosts)
                 rail = ", ".join(host_address(host, nic) for host in range(self.topology.hosts))
                 lines.append(

@@ -4,7 +4,7 @@ import time
 from pathlib import Path
 
 import uccl_scheduler
-from uccl_bench import units
+from uccl_bench import names, units
 from uccl_bench.errors import UsageError
 from uccl_bench.plan import drawing
 from uccl_scheduler import Action, Call, Cluster, Plan, Step
@@ -25,7 +25,7 @@ def show(
     if picture and not can_simulate:
         raise UsageError(f"--timeline draws {limit}; lower --ranks or --size")
     size = units.format_bytes(max(call.sizes(call.root, cluster.size)) * call.itemsize)
-    title = f"{call.collective} of {size}, {own.call.algorithm}"
+    title = f"{names.shown(call.collective)} of {size}, {own.call.algorithm}"
     title += "" if stagger else ", not staggered"
     print(
         f"{title}\nRanks {cluster.size}, hosts {len(cluster.host_groups)}, racks "

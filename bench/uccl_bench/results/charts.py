@@ -25,7 +25,7 @@ STYLE: dict[Any, Any] = {
 }
 PANELS_PER_ROW = 4
 
-_OURS, _VARIANT, _PEER, _BAD, _INK = "#0b66c3", "#8db9e6", "#aab0b8", "#c4362c", "#22262b"
+BLUE, _PALE, GREY, _RED, INK = "#0b66c3", "#8db9e6", "#aab0b8", "#c4362c", "#22262b"
 _SPINES = ("#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00", "#6b5b95", "#8c8c3c")
 _POINTS = 60  # at most, along the time axis of a panel
 
@@ -36,21 +36,21 @@ def completion(figure: FigureBase, results: Results) -> None:
     groups, limits = results.by_transport(), results.limits()
     divisor, unit = units.time_unit(max(run.seconds or 0 for run in results.runs) or 1)
     for row, (name, runs) in enumerate(groups.items()):
-        colour = _OURS if name == OURS else _VARIANT if name.startswith(OURS) else _PEER
+        colour = BLUE if name == OURS else _PALE if name.startswith(OURS) else GREY
         times = [run.seconds / divisor for run in runs if run.seconds is not None]
         failed = len(runs) - len(times)
         label = f"{fmean(run.fraction_of_ideal for run in runs):.2f} of ideal" if times else ""
         if failed:
             label = ", ".join(filter(None, [label, f"{failed} of {len(runs)} runs failed"]))
-        _bar(left, row, times, colour, label, _BAD if failed else _INK)
+        _bar(left, row, times, colour, label, _RED if failed else INK)
         drops = [100 * run.drop_fraction for run in runs if run.drop_fraction is not None]
-        _bar(right, row, drops, colour, f"{fmean(drops):.2f}%" if drops else "", _INK)
+        _bar(right, row, drops, colour, f"{fmean(drops):.2f}%" if drops else "", INK)
 
     ideal = limits["ideal_seconds"] / divisor
-    left.axvline(ideal, color=_INK, linestyle="--", linewidth=0.9, label="ideal")
+    left.axvline(ideal, color=INK, linestyle="--", linewidth=0.9, label="ideal")
     if limits["capacity"] < 0.995:
         best = ideal / limits["capacity"]
-        left.axvline(best, color=_INK, linestyle=":", linewidth=0.9, label="the fabric's limit")
+        left.axvline(best, color=INK, linestyle=":", linewidth=0.9, label="the fabric's limit")
     left.legend(loc="lower right", bbox_to_anchor=(1, 0.98), ncols=2, borderaxespad=0)
     left.set_yticks(range(len(groups)), list(groups))
     left.set_ylim(len(groups) - 0.45, -0.55)
@@ -81,16 +81,16 @@ def spine_load(figure: FigureBase, results: Results, runs: list[Run]) -> None:
     loads, drops = grid[0::2].ravel(), grid[1::2].ravel()
     for run, load, drop in zip(runs, loads, drops, strict=False):
         outcome = "failed" if run.seconds is None else units.format_seconds(run.seconds)
-        load.set_title(f"{run.transport}: {outcome}", color=_BAD if run.error else _INK)
+        load.set_title(f"{run.transport}: {outcome}", color=_RED if run.error else INK)
         if run.timeline is not None:
             edges, rates, dropped = _intervals(run.timeline, longest)
             steps = np.repeat(edges / time_divisor, 2)[1:-1]
             layers = np.repeat(8 * rates / rate_divisor, 2, axis=1)
             labels = [f"spine {spine}" for spine in range(len(layers))]
             load.stackplot(steps, layers, colors=_SPINES, labels=labels, linewidth=0)
-            drop.fill_between(steps, np.repeat(dropped, 2), color=_BAD, linewidth=0)
+            drop.fill_between(steps, np.repeat(dropped, 2), color=_RED, linewidth=0)
         for time in scenario.changes[1:]:
-            load.axvline(time / time_divisor, color=_INK, linestyle="--", linewidth=0.9)
+            load.axvline(time / time_divisor, color=INK, linestyle="--", linewidth=0.9)
         drop.set_xlim(0, 1.02 * longest / time_divisor)
         drop.tick_params(labelbottom=True)
         drop.set_xlabel(time_name, labelpad=0)
@@ -111,7 +111,7 @@ def spine_load(figure: FigureBase, results: Results, runs: list[Run]) -> None:
 def _bar(axes: Axes, row: int, values: list[float], colour: str, label: str, ink: str) -> None:
     if values:
         axes.barh(row, fmean(values), 0.68, color=colour)
-        axes.plot(values, [row] * len(values), "o", color=_INK, markersize=2.6, clip_on=False)
+        axes.plot(values, [row] * len(values), "o", color=INK, markersize=2.6, clip_on=False)
     axes.annotate(
         label,
         (max(values, default=0), row),

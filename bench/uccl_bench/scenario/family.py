@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from uccl_bench import units
+from uccl_bench import names, units
 from uccl_bench.scenario.model import VERSION, Scenario
 
 _T = TypeVar("_T")
@@ -79,7 +79,7 @@ def _fields(seed: int) -> dict[str, Any]:
     if pattern in ("allreduce", "alltoall") and hosts > _WIDE_HOSTS:
         warm_ups = 1
     workload = {
-        "pattern": pattern,
+        "pattern": names.shown(pattern),
         "size": units.format_bytes(size),
         "warm_ups": warm_ups,
         "start_together": True,

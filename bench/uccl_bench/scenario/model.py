@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from itertools import chain, combinations
 from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from uccl_bench import units
+from uccl_bench import names, units
+from uccl_parsing.hostlists import HOSTS_MAX
 from uccl_parsing.schema import (
-    HOSTS_MAX,
     Bytes,
     Count,
     Index,
@@ -27,6 +28,7 @@ VERSION = 1
 NICS_MAX = 8  # of a host, which is as many as an engine can have
 _RATE_MIN = 100_000
 _COLLECTIVES = {"allreduce": "all_reduce", "alltoall": "all_to_all", "broadcast": "broadcast"}
+_PATTERNS = (*_COLLECTIVES, "permutation", "incast", "pairs")
 _SIMULATED_TOPOLOGY = (
     "pods delay ecn pfc wire control_class timestamps host_delay host_jitter host_pause"
 )
@@ -37,6 +39,12 @@ ECN_PROFILES = {
     "cisco": {"min": "150 kB", "max": "3000 kB", "probability": "7%"},
     "sonic": {"min": "1 MiB", "max": "2 MiB", "probability": "5%"},
 }
+
+
+def _pattern(value: object) -> object:
+    if (word := _word(value)) not in _PATTERNS:
+        raise ValueError(f"expected {', '.join(map(names.shown, _PATTERNS))}, not {value!r:.80}")
+    return word
 
 
 def _spine(value: object) -> object:
@@ -128,13 +136,14 @@ class Pfc(_Section):
 
 
 class Topology(_Section):
-    """Every NIC of host h is attached to leaf h % leaves, and leaf l is in pod l % pods.
+    """Hosts are dealt to the leaves in turn, each with all its NICs. Leaf l is in pod l % pods.
 
     A leaf has one link to each of its pod's spines, and core c to spine c % spines of each pod.
     """
 
     hosts: Annotated[Count, Field(ge=2, le=HOSTS_MAX)] = 8
     leaves: Annotated[Count, Field(ge=2)] = 2
+    racks: tuple[Index, ...] = ()  # the hosts under each leaf, if they are not spread evenly
     spines: Count = 4
     rate: Annotated[Rate, Field(ge=_RATE_MIN)] = 200_000_000
     mtu: Annotated[Bytes, Field(ge=1280, le=65_000)] = 9000
@@ -164,7 +173,12 @@ class Topology(_Section):
                 f"a buffer of {self.buffer} bytes cannot hold one frame of {self.frame_bytes}; "
                 "raise buffer or lower mtu"
             )
-        if self.leaves > self.hosts:
+        if self.racks and (len(self.racks), sum(self.racks)) != (self.leaves, self.hosts):
+            raise ValueError(
+                f"racks makes {sum(self.racks)} hosts under {len(self.racks)} leaves; "
+                "set hosts and leaves to those"
+            )
+        if self.leaves > self.hosts and not self.racks:
             raise ValueError(f"{self.leaves} leaves need at least as many hosts, not {self.hosts}")
         if self.leaves % self.pods:
             raise ValueError(f"{self.leaves} leaves cannot be shared equally by {self.pods} pods")
@@ -223,11 +237,16 @@ class Topology(_Section):
         """The size of the lab's token buckets, which must outlast a late timer."""
         return max(20_000, 2 * self.frame_bytes, self.rate // 50_000)
 
+    @cached_property
+    def _host_leaves(self) -> list[int]:
+        turns = ((turn, leaf) for leaf, hosts in enumerate(self.racks) for turn in range(hosts))
+        return [leaf for _, leaf in sorted(turns)]
+
     def leaf_of(self, host: int) -> int:
-        return host % self.leaves
+        return self._host_leaves[host] if self.racks else host % self.leaves
 
     def pod_of(self, host: int) -> int:
-        return host % self.pods
+        return self.leaf_of(host) % self.pods
 
     def hops(self, a: int, b: int) -> int:
         """The links on a path between two hosts."""
@@ -243,6 +262,8 @@ class Topology(_Section):
 
     def describe(self) -> str:
         parts = [f"{self.hosts} hosts", f"{self.leaves} leaves", f"{self.spines} spines"]
+        if self.racks:
+            parts[1] += f" with {min(self.racks)} to {max(self.racks)} hosts"
         if self.pods > 1:
             parts[-1] += f" in each of {self.pods} pods, {self.cores} cores"
         parts += [units.format_rate(self.rate), f"MTU {self.mtu}"]
@@ -298,10 +319,7 @@ class Urgent(_Section):
 
 
 class Workload(_Section):
-    pattern: Annotated[
-        Literal["allreduce", "alltoall", "broadcast", "permutation", "incast", "pairs"],
-        BeforeValidator(_word),
-    ]
+    pattern: Annotated[str, BeforeValidator(_pattern)]
     size: Annotated[Bytes, Field(ge=1)]
     receivers: Count = 1
     pairs: tuple[tuple[Index, Index], ...] = ()
@@ -338,15 +356,18 @@ class Workload(_Section):
         if len(set(self.pairs)) < len(self.pairs) or any(a == b for a, b in self.pairs):
             raise ValueError("each of the pairs must appear once, and name two different hosts")
         if self.pattern == "allreduce" and self.size % 4:
-            raise ValueError("an allreduce sums float32 values, so size must be a multiple of 4")
+            raise ValueError("an all_reduce sums float32 values, so size must be a multiple of 4")
         if (self.algorithm or self.racks) and not self.is_collective:
-            raise ValueError(f"algorithm and racks apply only to {', '.join(_COLLECTIVES)}")
+            collectives = ", ".join(map(names.shown, _COLLECTIVES))
+            raise ValueError(f"algorithm and racks apply only to {collectives}")
         if self.algorithm and self.algorithm not in (
-            names := ("auto", *ALGORITHMS[self.collective])
+            known := ("auto", *ALGORITHMS[self.collective])
         ):
-            raise ValueError(f"the algorithms of {self.pattern} are {', '.join(names)}")
+            raise ValueError(
+                f"the algorithms of {names.shown(self.pattern)} are {', '.join(known)}"
+            )
         if self.urgent and self.pattern != "allreduce":
-            raise ValueError("urgent applies only to the pattern allreduce")
+            raise ValueError("urgent applies only to the pattern all_reduce")
         return self
 
     @property
@@ -381,7 +402,7 @@ class Workload(_Section):
         into += " beside a flow from host {} to {}".format(*self.victim) if self.victim else ""
         orders = {"random": ", in random order", "racks": ", in rack order", "rails": ", on rails"}
         into += orders[self.order] if self.order else ""
-        return f"{self.pattern} of {units.format_bytes(self.size)}{into}"
+        return f"{names.shown(self.pattern)} of {units.format_bytes(self.size)}{into}"
 
 
 class Job(_Section):
@@ -630,8 +651,8 @@ class Scenario(_Section):
         ]
         return [
             f"{where}.{name}"
-            for where, section, names in sections
-            for name in names.split()
+            for where, section, fields in sections
+            for name in fields.split()
             if getattr(section, name) != type(section).model_fields[name].default
         ] + [f"faults[{i}].kind" for i, fault in enumerate(self.faults) if fault.kind == "pause"]
 

@@ -30,6 +30,7 @@ class Cluster:
         self,
         config: Mapping[str, object],
         *,
+        host_leaves: list[int],
         seed: int,
         verbs_mtu: int,
         dcqcn: Mapping[str, float],

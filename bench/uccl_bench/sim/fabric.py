@@ -35,14 +35,20 @@ def round_trip_seconds(topology: Topology, transfers: Iterable[tuple[int, int]] 
     return hops * (2 * topology.delay + 8 * waited / topology.rate) + 2 * topology.host_delay
 
 
-def check_pfc_headroom(topology: Topology) -> None:
-    if topology.pfc is None:
-        return
-    ports = max(
-        -(-topology.hosts // topology.leaves) * topology.nic_count + topology.spines,
+def switch_ports(topology: Topology) -> int:
+    """The ports of the largest switch."""
+    hosts = max(topology.racks, default=-(-topology.hosts // topology.leaves))
+    return max(
+        hosts * topology.nic_count + topology.spines,
         topology.leaves // topology.pods + topology.cores // topology.spines,
         topology.pods,
     )
+
+
+def check_pfc_headroom(topology: Topology) -> None:
+    if topology.pfc is None:
+        return
+    ports = switch_ports(topology)
     # cext/sim/cluster/clos.pyx sets this much aside for each port.
     rate = max(topology.rate, *topology.nic_rates)
     headroom = round(ports * (3 * rate / 8 * topology.delay + 2 * topology.frame_bytes))
@@ -79,6 +85,7 @@ def build(scenario: Scenario, seed: int) -> Cluster:
     }
     return Cluster(
         config,
+        host_leaves=[topology.leaf_of(host) for host in range(topology.hosts)],
         seed=seed % 2**64,
         verbs_mtu=verbs_mtu(topology),
         dcqcn={

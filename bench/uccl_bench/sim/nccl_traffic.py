@@ -18,7 +18,7 @@ def script_of(scenario: Scenario, seed: int, kind: Engine | Baseline) -> Script:
     if scenario.workload.urgent:
         raise UsageError("NCCL's own messages have no priorities, so remove workload.urgent")
     if kind.tree and pattern != "allreduce":
-        raise UsageError(f"NCCL's tree is only for an allreduce; remove -tree to run {pattern}")
+        raise UsageError(f"NCCL's tree is only for an all_reduce; remove -tree to run {pattern}")
     if pattern == "allreduce":
         return all_reduce(scenario, seed, kind.tree, kind.channels)
     if pattern == "broadcast":
@@ -29,6 +29,22 @@ def script_of(scenario: Scenario, seed: int, kind: Engine | Baseline) -> Script:
 def all_reduce(scenario: Scenario, seed: int, tree: bool, channels: int) -> Script:
     """The AllReduce that the proxy emulator replays in the lab."""
     make = traffic.tree if tree else traffic.ring
+    return _collective(scenario, seed, make, channels)
+
+
+def short_ring(scenario: Scenario, seed: int, channels: int, hops: int) -> Script:
+    """Only this even number of a ring AllReduce's hops, each with the messages of a real one."""
+
+    def make(
+        rank: int, ranks: int, size: int, protocol: traffic.Protocol, channels: int
+    ) -> list[traffic.Transfer]:
+        fewer = hops // 2 + 1  # A ring of so many ranks has that many hops.
+        own = traffic.ring(0, fewer, size * fewer // ranks, protocol, channels)
+        for receive, send in zip(own[::2], own[1::2], strict=True):
+            receive.peer, send.peer = (rank - 1) % ranks, (rank + 1) % ranks
+            send.sizes = receive.sizes
+        return own
+
     return _collective(scenario, seed, make, channels)
 
 

@@ -113,18 +113,22 @@ cdef const char* why_impossible(const Rule* rule) noexcept nogil:
     if rule.collective != ncclFuncAllReduce and not gathers:
         return "NCCL has only the algorithm ring for broadcast and reduce"
     if rule.algorithm == NCCL_ALGO_TREE and gathers:
-        return "NCCL has the algorithm tree only for allreduce"
+        return "NCCL has the algorithm tree only for all_reduce"
     if rule.algorithm == NCCL_ALGO_PAT and not gathers:
-        return "NCCL has the algorithm pat only for allgather and reducescatter"
+        return "NCCL has the algorithm pat only for all_gather and reduce_scatter"
     return NULL
 
 
 cdef int read_rule(Line* line, Rule* rule) noexcept nogil:
     cdef const char* count = "a count such as 8, a range such as 8-64 or 8-, or *"
     cdef uint64_t channels = 0
-    if not take_name(line, "broadcast reduce allgather reducescatter allreduce", &rule.collective):
+    # The names are uccl-bench's, or else NCCL's own.
+    if not (
+        take_name(line, "broadcast reduce all_gather reduce_scatter all_reduce", &rule.collective)
+        or take_name(line, "broadcast reduce allgather reducescatter allreduce", &rule.collective)
+    ):
         return fail_column(
-            line, "collective", "allreduce, allgather, reducescatter, broadcast, reduce or *")
+            line, "collective", "all_reduce, all_gather, reduce_scatter, broadcast, reduce or *")
     if not take_range(line, True, &rule.bytes):
         return fail_column(
             line, "bytes", "a size such as 64K, a range such as 64K-1M or 64K-, or *")

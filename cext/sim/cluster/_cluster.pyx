@@ -1,5 +1,7 @@
 """Builds and runs a simulated cluster from Python. uccl_bench/sim/_cluster.pyi describes it."""
 
+from array import array
+
 cimport cython
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free
@@ -227,11 +229,15 @@ cdef class Cluster:
     cdef list jobs
 
     def __cinit__(
-        self, clos.ClosConfig config, *, uint64_t seed, uint32_t verbs_mtu, DcqcnConfig dcqcn,
+        self, clos.ClosConfig config, *, list host_leaves, uint64_t seed, uint32_t verbs_mtu,
+        DcqcnConfig dcqcn,
     ):
         self.jobs = []
         if not 0 < config.ports <= PORTS_MAX:
             raise ValueError(f"a host has 1 to {PORTS_MAX} NICs")
+        if len(host_leaves) != config.hosts or max(host_leaves) >= config.leaves:
+            raise ValueError("each host needs one of the leaves")
+        cdef bytes packed = array("I", host_leaves).tobytes()
         self.events.now_ns = 1
         self.fabric.events = &self.events
         self.fabric.config = config
@@ -239,7 +245,8 @@ cdef class Cluster:
         self.nics.clos = &self.fabric
         self.nics.mtu = verbs_mtu
         self.nics.dcqcn = dcqcn
-        if not (clos.clos_build(&self.fabric) and nic.nics_start(&self.nics)):
+        cdef const uint32_t* leaves = <const uint32_t*><const char*>packed
+        if not (clos.clos_build(&self.fabric, leaves) and nic.nics_start(&self.nics)):
             raise MemoryError()
 
     def __dealloc__(self):

@@ -1,8 +1,8 @@
 # A Clos fabric of store-and-forward switches, each of which hashes with a salt of its own.
 #
-# Every NIC of host h is attached to leaf h % leaves, and leaf l is in pod l % pods. A leaf has a
-# link to each of its pod's spines. With several pods, core c has a link to spine c % spines of
-# each. NICs are numbered over the whole fabric: a host's port p is NIC p * hosts + host.
+# Every NIC of a host is attached to one leaf, and leaf l is in pod l % pods. A leaf has a link to
+# each of its pod's spines. With several pods, core c has a link to spine c % spines of each. NICs
+# are numbered over the whole fabric: a host's port p is NIC p * hosts + host.
 
 from libc.stdint cimport int64_t, uint8_t, uint32_t, uint64_t
 
@@ -109,8 +109,8 @@ cdef struct Clos:
     HostPosition* positions  # by NIC
     Switch* switches        # leaves, spines, cores
 
-# Makes the switches and links. False when memory is short.
-cdef extern bint clos_build(Clos* clos) noexcept nogil
+# Makes the switches and links, given the leaf of each host. False when memory is short.
+cdef extern bint clos_build(Clos* clos, const uint32_t* host_leaves) noexcept nogil
 cdef extern void clos_destroy(Clos* clos) noexcept nogil
 # Tells a port that it, or its host's NIC, has something to send.
 cdef extern void clos_wake_port(Clos* clos, Egress* egress) noexcept nogil

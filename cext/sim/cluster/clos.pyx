@@ -218,7 +218,7 @@ cdef void init_switches(Clos* clos, Switch* switches, uint32_t count, int tier) 
         switches[number].pool_bytes = clos.config.shared_bytes
 
 
-cdef public bint clos_build(Clos* clos) noexcept nogil:
+cdef public bint clos_build(Clos* clos, const uint32_t* host_leaves) noexcept nogil:
     cdef const ClosConfig* config = &clos.config
     cdef uint32_t fan = config.cores // config.spines
     cdef uint32_t i, leaf, spine, core
@@ -247,7 +247,7 @@ cdef public bint clos_build(Clos* clos) noexcept nogil:
     for i in range(config.cores):
         cores[i].downlinks = &clos.tiers[CORE_DOWN][i % config.spines * fan + i // config.spines]
     for i in range(clos.tier_sizes[HOST_UP]):
-        leaf = i % config.hosts % config.leaves
+        leaf = host_leaves[i % config.hosts]
         clos.positions[i].leaf = leaf
         clos.positions[i].pod = leaf % config.pods
         add_link(clos, HOST_UP, i, NULL, &leaves[leaf])

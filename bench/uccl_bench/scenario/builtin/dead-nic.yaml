@@ -10,7 +10,7 @@ topology:
   nics: [100 Mbit/s, 50 Mbit/s]
   stripe: false
 workload:
-  pattern: allreduce
+  pattern: all_reduce
   size: 32 MiB
 faults:
   - kind: cut

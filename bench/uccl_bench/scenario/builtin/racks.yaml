@@ -8,6 +8,6 @@ topology:
   mtu: 9000
   buffer: 128 KiB
 workload:
-  pattern: allreduce
+  pattern: all_reduce
   size: 8 MiB
   racks: true

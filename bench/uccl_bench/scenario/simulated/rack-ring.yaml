@@ -14,7 +14,7 @@ topology:
   wire: direct
   host_delay: 5 us
 workload:
-  pattern: allreduce
+  pattern: all_reduce
   size: 64 MiB
   placement: racks
   warm_ups: 1

@@ -11,6 +11,6 @@ topology:
   ecn: nvidia
   wire: ud
 workload:
-  pattern: allreduce
+  pattern: all_reduce
   size: 16 MiB
   racks: true

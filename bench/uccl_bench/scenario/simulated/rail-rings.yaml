@@ -12,7 +12,7 @@ topology:
   wire: direct
   host_delay: 5 us
 workload:
-  pattern: allreduce
+  pattern: all_reduce
   size: 32 MiB
   placement: rails
   groups: 8

@@ -12,6 +12,6 @@ topology:
   wire: direct
   host_delay: 5 us
 workload:
-  pattern: allreduce
+  pattern: all_reduce
   size: 628125 kB  # a rank sends 4/3 of this
   groups: 8

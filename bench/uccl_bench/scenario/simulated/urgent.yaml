@@ -11,6 +11,6 @@ topology:
   ecn: nvidia
   wire: ud
 workload:
-  pattern: allreduce
+  pattern: all_reduce
   size: 64 MiB
   urgent: {size: 8 MiB, at: 1 ms}

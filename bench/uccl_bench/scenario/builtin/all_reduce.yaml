@@ -8,5 +8,5 @@ topology:
   mtu: 9000
   buffer: 128 KiB
 workload:
-  pattern: allreduce
+  pattern: all_reduce
   size: 16 MiB

@@ -14,6 +14,6 @@ topology:
   wire: direct
   host_delay: 5 us
 workload:
-  pattern: allreduce
+  pattern: all_reduce
   size: 256 MiB
   shuffle: true

@@ -1,0 +1,1 @@
+"""Whether the plugin would help a job on a cluster, by simulation."""
