@@ -136,6 +136,12 @@ class Job:
             or self.is_affordable(case)
         ]
 
+    def stand_in(self, case: Case, cases: Sequence[Case]) -> Case:
+        """The case to simulate. An all-to-all among the same hosts joins the same pairs."""
+        first = case._replace(placement=cases[0].placement)
+        whole = self.hosts == sum(len(rack.hosts) for rack in self.file.racks)
+        return first if case.collective == "alltoall" and (whole or self.named) else case
+
     def is_under_one_switch(self, placement: str) -> bool:
         possible = self.in_racks(placement, 0) if placement == "racks" else self.named
         return sum(map(bool, possible or self.file.racks)) == 1

@@ -18,7 +18,7 @@ from uccl_bench.units import format_bytes
 OnSample = Callable[[Cluster, float], None]
 
 # A ring's hops are all alike, so a longer one's time is carried on from those of these lengths.
-SHORT_RINGS = 8, 24
+SHORT_RINGS = 8, 32
 _NEAR = 1.03  # An algorithm is not tried if it could not gain this much on another.
 
 
@@ -43,9 +43,10 @@ class Setting(NamedTuple):
         return f"{self.queue_pairs} QP{'s' * (self.queue_pairs > 1)}{', split' * self.split}"
 
 
+# These are the settings of `sim family`, so the two agree on what NCCL can do.
 OURS = Setting(0)
 STOCK = (Setting(1, channels=2), Setting(1))
-TUNED = (Setting(4), Setting(16), Setting(16, split=True))
+TUNED = (Setting(4), Setting(16, split=True))
 
 
 @dataclass
@@ -59,8 +60,10 @@ def run_all(
 ) -> dict[Case, dict[Setting, list[Run]]]:
     """Each case's runs with each setting, in the order of the seeds."""
     tasks: dict[str, tuple[Case, Setting]] = {}
+    stand_ins = {case: job.stand_in(case, cases) for case in cases}
     # The longest go first, so that no core is left to finish one of them alone.
-    for case, setting in product(sorted(cases, key=lambda c: -c.size), (OURS, *STOCK, *TUNED)):
+    distinct = sorted(dict.fromkeys(stand_ins.values()), key=lambda case: -case.size)
+    for case, setting in product(distinct, (OURS, *STOCK, *TUNED)):
         name = f"{case.collective} of {format_bytes(case.size)}, {case.placement}"
         tasks[f"{name}, {setting.transport()}"] = case, setting
     largest = {case.collective: case for case in sorted(cases, key=lambda case: case.size)}
@@ -81,11 +84,11 @@ def run_all(
 
     runs: list[Run] = []
     session.run_each(simulate_one, [*tasks], seeds, at_once, runs, keep_going=True)
-    found: dict[Case, dict[Setting, list[Run]]] = {case: {} for case in cases}
+    found: dict[Case, dict[Setting, list[Run]]] = {case: {} for case in distinct}
     for run in runs:
         case, setting = tasks[run.transport]
         found[case].setdefault(setting, []).append(run)
-    return found
+    return {case: found[stand_ins[case]] for case in cases}
 
 
 def _fastest(job: Job, case: Case, setting: Setting, seed: int, on_sample: OnSample) -> Timed:

@@ -90,28 +90,25 @@ class Verdict:
 
     @property
     def recommendation(self) -> Recommendation:
+        """Goes by the geometric mean of the rows that are not ties."""
         if self.won_by("unknown"):
             return "unknown"
-        alone, shared, tuned = map(len, map(self.won_by, ("plugin", "plugin_or_tuned", "tuned")))
-        if geometric_mean(row.over_stock for row in self.rows) > 1:
-            if alone > tuned:
-                return "plugin"
-            if alone + shared > tuned:
-                return "plugin_or_tuned"
-        return "tuned" if alone + shared + tuned and self._tuning_pays else "stock"
+        if not (rows := [row for row in self.rows if row.winner != "tie"]):
+            return "stock"
+        plugin, tuned = (_gain(rows, setting) for setting in (OURS, self.tuning))
+        if plugin >= MARGIN and plugin * MARGIN > tuned:
+            return "plugin" if plugin >= MARGIN * tuned else "plugin_or_tuned"
+        return "tuned" if tuned >= MARGIN else "stock"
 
     @property
     def tuning(self) -> Setting:
         """The one setting that does best over all the rows, since a job can have only one."""
-        return min(TUNED, key=lambda each: math.prod(self._over_stock(each)))
+        rows = [row for row in self.rows if row.is_whole]
+        return max((STOCK[-1], *TUNED), key=lambda each: _gain(rows, each) if rows else 0)
 
-    @property
-    def _tuning_pays(self) -> bool:
-        ratios = self._over_stock(self.tuning)
-        return math.prod(ratios) < 1 and min(ratios) * MARGIN <= 1
 
-    def _over_stock(self, setting: Setting) -> list[float]:
-        return [row.time(setting).seconds / row.stock.seconds for row in self.rows if row.is_whole]
+def _gain(rows: Sequence[Row], setting: Setting) -> float:
+    return geometric_mean(row.stock.seconds / row.time(setting).seconds for row in rows)
 
 
 class Advice:
@@ -125,4 +122,7 @@ class Advice:
             for placement in dict.fromkeys(case.placement for case in runs)
         ]
         self.runs = [run for row in self.rows for own in row.runs.values() for run in own]
-        self.failures = [f"{r.transport}, seed {r.seed}: {r.error}" for r in self.runs if r.error]
+        failed = (
+            f"{run.transport}, seed {run.seed}: {run.error}" for run in self.runs if run.error
+        )
+        self.failures = [*dict.fromkeys(failed)]

@@ -28,7 +28,7 @@ _WINNERS = {
 }
 _HEADLINES = {
     "plugin": "Use the plugin.",
-    "plugin_or_tuned": "Use the plugin, or tune NCCL: both beat stock NCCL.",
+    "plugin_or_tuned": "Use the plugin. Tuning NCCL would gain about as much.",
     "tuned": "Do not use the plugin here: tune NCCL instead.",
     "stock": "Do not use the plugin here: keep stock NCCL.",
     "unknown": "There is no advice, because a simulated run failed.",
@@ -75,8 +75,8 @@ def reasons(verdict: Verdict) -> Iterator[str]:
     if ties := verdict.won_by("tie"):
         where = "At every size" if len(ties) == len(verdict.rows) else "Elsewhere"
         yield f"{where} the plugin is within {_PERCENT} of stock NCCL."
-    if verdict.recommendation not in ("stock", "unknown"):
-        variables = " ".join(map("=".join, verdict.tuning.variables.items()))
+    variables = " ".join(map("=".join, verdict.tuning.variables.items()))
+    if variables and verdict.recommendation not in ("stock", "unknown"):
         yield f"NCCL's best single setting is {variables}."
 
 
@@ -85,14 +85,15 @@ def _times(ratios: Sequence[float]) -> str:
 
 
 def _cases(verdict: Verdict, rows: Sequence[Row]) -> str:
-    """Such as: all_reduce of 4 MiB to 256 MiB and alltoall of 32 MiB."""
-    chosen, parts = {row.case for row in rows}, []
+    """Such as: all_reduce of 64 KiB and 4 MiB to 256 MiB, and alltoall of 32 MiB."""
+    chosen = {row.case for row in rows}
+    spans: dict[str, list[str]] = {}
     everything = (row.case for row in verdict.rows)
     for (name, wanted), run in groupby(everything, lambda c: (c.collective, c in chosen)):
         sizes = [units.format_bytes(case.size) for case in run]
         if wanted:
-            parts.append(f"{name} of {' to '.join(dict.fromkeys((sizes[0], sizes[-1])))}")
-    return " and ".join(parts)
+            spans.setdefault(name, []).append(" to ".join(dict.fromkeys((sizes[0], sizes[-1]))))
+    return ", and ".join(f"{name} of {' and '.join(own)}" for name, own in spans.items())
 
 
 def cells(row: Row) -> list[str]:
@@ -167,7 +168,7 @@ def _of_method(advice: Advice) -> Iterator[str]:
     )
     yield (
         "Stock NCCL has the better of 2 and 4 channels, and the others 4. Tuned NCCL is the best, "
-        "row by row, of 1, 4 and 16 QPs, and of 16 with split data; its QPs cost nothing."
+        "row by row, of 1 QP, 4, and 16 with split data; its QPs cost nothing."
     )
     if reductions := [row.case for row in advice.rows if row.case.collective == "all_reduce"]:
         text = "An all_reduce takes the faster of NCCL's ring and tree"
@@ -176,9 +177,13 @@ def _of_method(advice: Advice) -> Iterator[str]:
         if any(isinstance(run, Timed) and run.extended for run in advice.runs):
             text += ". A ring's time is extended from runs of {} and {} hops".format(*SHORT_RINGS)
         yield f"{text}."
+    cases = [row.case for row in advice.rows]
+    if any(advice.job.stand_in(case, cases) != case for case in cases):
+        yield "An alltoall joins the same hosts in both orders, so it is simulated once."
     seeds = len(advice.seeds)
     drawn = f"the mean of {seeds} draws" if seeds > 1 else "for one draw"
     yield f"Times are {drawn} of the hashes (--seeds). A gap under {_PERCENT} counts as none."
+    yield "The advice weighs alike all the rows that are not ties. Look at your job's own sizes."
     yield (
         "The simulator has never been checked against a real NIC or switch. Confirm a gain on the "
         "cluster with `uccl-bench compare`."
