@@ -62,7 +62,7 @@ def one_switch(seed: int) -> Iterator[Figure]:
     answer, seconds = advise(1, 128, seed)
     yield seconds
     (verdict,) = answer["verdicts"]
-    yield Figure(verdict["headline"], verdict["recommendation"] == "stock", least=1)
+    yield Figure(verdict["headline"], verdict["recommendation"] in ("stock", "tuned"), least=1)
     gain = max(row["over_stock"] for row in answer["results"])
     yield Figure("the greatest speed over stock NCCL's", gain, most=MARGIN)
 

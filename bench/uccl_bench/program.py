@@ -71,8 +71,9 @@ def _reword(parameter: Any) -> None:
     is_argument = parameter.param_type_name == "argument"
 
     def usage() -> str:
-        name = (parameter.metavar or parameter.name.upper()).removesuffix("...").strip("[]")
-        return (name if parameter.required else f"[{name}]") + "..." * (parameter.nargs != 1)
+        name = str(parameter.metavar or parameter.name.upper()).removesuffix("...").strip("[]")
+        more = "" if parameter.nargs == 1 else "..."
+        return f"{name}{more}" if parameter.required else f"[{name}]{more}"
 
     def record(ctx: Any) -> tuple[str, str] | None:
         if (found := typers_record(ctx)) is None:

@@ -81,6 +81,7 @@ def _lines(content: bytes) -> Iterator[tuple[int, str]]:
     """Each line that holds something, without comments and escapes, and with its continuations."""
     wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     text = content.decode("utf-16" if wide else "utf-8-sig", "replace")
+    text = re.sub(r"[\t\xa0]", " ", text)  # Lines copied from a web page have no-break spaces.
     first, joined = 0, ""
     for number, line in enumerate([*re.split(r"\r\n?|\n", text), ""], 1):
         first = first if joined else number
@@ -98,9 +99,8 @@ def _with_includes(
     """Each line and where it is. As in Slurm, every include is relative to the top file."""
     for number, line in _lines(content):
         where = f"{path}: line {number}"
-        if not line.replace("\t", " ").isprintable() or "\N{REPLACEMENT CHARACTER}" in line:
-            odd = next(c for c in line if c == "\ufffd" or not (c.isprintable() or c == "\t"))
-            raise FileError(f"{where}: this holds the character {odd!a}; retype it as plain text")
+        if odd := [c for c in line if c == "\N{REPLACEMENT CHARACTER}" or not c.isprintable()]:
+            raise FileError(f"{where}: this holds the character {odd[0]!a}; retype it")
         if (include := _INCLUDE.fullmatch(line)) is None:
             yield where, line
             continue

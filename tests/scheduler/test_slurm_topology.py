@@ -23,7 +23,7 @@ FORMS = {
     "several spines": TREE + "SwitchName=top2 Switches=s0,s1 LinkSpeed=1800",
     "link speeds": "SwitchName=s0 LinkSpeed=900 Nodes=n[08-10]\n" + S1,
     "case": "switchname=s0 NODES=N[08-10]\nSWITCHNAME=s1 nodes=n11,LOGIN",
-    "spaces": "\n  SwitchName = s0\tNodes =n[08-10]  \n\n" + S1,
+    "spaces": "\n  SwitchName =\xa0s0\tNodes =n[08-10]  \n\n" + S1,
     "comments": f"# version: 1\n{S0[:-1]}#,n12\n  # {TOP}{S1}",
     "continued": "SwitchName=s0 \\ # rack 0\n  Nodes=n08,\\\nn[09-\\  \n10]\n" + S1[:-1] + " \\",
     "a comment continues nothing": "# note \\\n" + TREE,

@@ -68,8 +68,8 @@ def test_verdict(tmp_path, capsys, rows, recommendation, said):
 
 
 def test_command__recommends_the_plugin_for_a_ring_across_racks(tmp_path):
-    path = conf(tmp_path, 4, 4, 4, 4, name="<i>$x$.conf")
-    flags = "--rate 25G --placement random --collective AllReduce -b 8M -e 8M --seeds 1"
+    path = conf(tmp_path, 3, 3, 3, name="<i>$x$.conf")
+    flags = "--rate 25G --placement random --collective AllReduce -b 16M -e 16M --seeds 1"
     page = tmp_path / "advice.html"
     results, done = bench_json(tmp_path, "advise", path, *flags.split(), "--report", page)
     (row,), (verdict,) = results["results"], results["verdicts"]

@@ -13,7 +13,7 @@ from uccl_bench.sim._cluster import RECORD_BYTES
 from uccl_bench.sim.run import simulate
 
 PERFORMANCE = Path(__file__).parents[2] / "docs" / "performance.md"
-LAB = "allreduce permutation alltoall incast incast-shallow incast-processes slow-spine dead-spine"
+LAB = "all_reduce permutation alltoall incast incast-shallow incast-processes slow-spine dead-spine"
 
 
 def measured_in_the_lab(name):

@@ -1,11 +1,13 @@
 """Times each case with the plugin and with each of NCCL's settings."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import product
 from typing import NamedTuple
 
 from uccl_bench.advice.question import Case, Job
+from uccl_bench.nccl.proxy_emulator.traffic import Protocol
 from uccl_bench.results.model import Run
 from uccl_bench.scenario import traffic
 from uccl_bench.scenario.model import Scenario
@@ -19,6 +21,10 @@ OnSample = Callable[[Cluster, float], None]
 
 # A ring's hops are all alike, so a longer one's time is carried on from those of these lengths.
 SHORT_RINGS = 8, 32
+RING, TREE, LL128_TREE = "ring", "tree", "tree-ll128"
+# LL128 sends more bytes than Simple, in smaller messages. That pays only while a tree has too few
+# of Simple's messages to keep all its levels busy.
+_LL128_BYTES_MAX = 8 << 20
 _NEAR = 1.03  # An algorithm is not tried if it could not gain this much on another.
 
 
@@ -77,51 +83,76 @@ def run_all(
         for case in largest.values()
     )
 
+    found: dict[Case, dict[Setting, list[Run]]] = {case: {} for case in distinct}
+
     def simulate_one(name: str, seed: int, on_sample: OnSample) -> Run:
-        run = _fastest(job, *tasks[name], seed, on_sample)
+        case, setting = tasks[name]
+        scenario = job.scenario(case, seed)
+        least = _algorithms(job, case, scenario)
+        if setting == OURS:
+            # NCCL chooses as it would for its own transport, whether or not that suits the plugin.
+            stock = (found[case][each][seeds.index(seed)] for each in STOCK)
+            chosen = min(stock, key=lambda run: run.seconds or math.inf)
+            least = {chosen.algorithm: 0.0} if isinstance(chosen, Timed) else least
+        run = _fastest(scenario, least, setting, seed, on_sample)
         run.transport = name
         return run
 
-    runs: list[Run] = []
-    session.run_each(simulate_one, [*tasks], seeds, at_once, runs, keep_going=True)
-    found: dict[Case, dict[Setting, list[Run]]] = {case: {} for case in distinct}
-    for run in runs:
-        case, setting = tasks[run.transport]
-        found[case].setdefault(setting, []).append(run)
+    for settings in STOCK, (OURS, *TUNED):
+        runs: list[Run] = []
+        names = [name for name, (_, setting) in tasks.items() if setting in settings]
+        session.run_each(simulate_one, names, seeds, at_once, runs, keep_going=True)
+        for run in runs:
+            case, setting = tasks[run.transport]
+            found[case].setdefault(setting, []).append(run)
     return {case: found[stand_ins[case]] for case in cases}
 
 
-def _fastest(job: Job, case: Case, setting: Setting, seed: int, on_sample: OnSample) -> Timed:
-    """For an AllReduce, the faster of ring and tree, which NCCL is trusted to choose."""
-    scenario = job.scenario(case, seed)
+def _algorithms(job: Job, case: Case, scenario: Scenario) -> dict[str | None, float]:
+    """NCCL's ways to run a case, each with a time that it cannot beat."""
     if case.collective != "all_reduce":
-        return _timed(simulate(scenario, setting.transport(), seed, on_sample=on_sample), None)
-    topology = scenario.topology
-    ideal = traffic.ideal_seconds(scenario)
+        return {None: 0.0}
+    topology, ideal = scenario.topology, traffic.ideal_seconds(scenario)
     chain = 2 * (job.hosts - 1) * (2 * topology.delay + topology.host_delay)
-    least = {"ring": max(ideal, chain)} | ({"tree": ideal} if job.is_affordable(case) else {})
-    best: Timed | None = None
+    least: dict[str | None, float] = {RING: max(ideal, chain)}
+    if job.is_affordable(case):
+        least[TREE] = ideal
+        if job.share(case) <= _LL128_BYTES_MAX:
+            least[LL128_TREE] = ideal
+    return least
+
+
+def _fastest(
+    scenario: Scenario,
+    least: dict[str | None, float],
+    setting: Setting,
+    seed: int,
+    on_sample: OnSample,
+) -> Timed:
+    """The run of the fastest of these algorithms, or else one that failed."""
+    runs: list[Timed] = []
     for algorithm in sorted(least, key=least.__getitem__):
-        if best and (best.seconds is None or best.seconds <= _NEAR * least[algorithm]):
+        if any((run.seconds or 0) <= _NEAR * least[algorithm] for run in runs):
             break
-        if algorithm == "ring":
-            run = ring(scenario, setting, seed, on_sample)
-        else:
-            done = simulate(scenario, setting.transport(tree=True), seed, on_sample=on_sample)
-            run = _timed(done, algorithm)
-        best = min(run, best or run, key=lambda each: each.seconds or 0)  # A failure is kept.
-    assert best is not None
-    return best
+        if algorithm == RING:
+            runs.append(ring(scenario, setting, seed, on_sample))
+            continue
+        work = None
+        if algorithm == LL128_TREE:
+            work = nccl_traffic.all_reduce(scenario, seed, True, setting.channels, Protocol.LL128)
+        name = setting.transport(tree=algorithm is not None)
+        runs.append(_timed(simulate(scenario, name, seed, work, on_sample=on_sample), algorithm))
+    return min(runs, key=lambda run: run.seconds or 0)
 
 
 def ring(scenario: Scenario, setting: Setting, seed: int, on_sample: OnSample | None) -> Timed:
     hops, name = 2 * (scenario.group_size - 1), setting.transport()
     if hops <= sum(SHORT_RINGS):
-        return _timed(simulate(scenario, name, seed, on_sample=on_sample), "ring")
+        return _timed(simulate(scenario, name, seed, on_sample=on_sample), RING)
     times = []
     for length in SHORT_RINGS:
         work = nccl_traffic.short_ring(scenario, seed, setting.channels, length)
-        run = _timed(simulate(scenario, name, seed, work, on_sample=on_sample), "ring")
+        run = _timed(simulate(scenario, name, seed, work, on_sample=on_sample), RING)
         if run.seconds is None:
             return run
         times.append(run.seconds)

@@ -9,7 +9,16 @@ from typing import Any
 
 from uccl_bench import config, units
 from uccl_bench.advice.question import RATE, Job
-from uccl_bench.advice.timing import SHORT_RINGS, Setting, Timed
+from uccl_bench.advice.timing import (
+    LL128_TREE,
+    OURS,
+    SHORT_RINGS,
+    STOCK,
+    TREE,
+    TUNED,
+    Setting,
+    Timed,
+)
 from uccl_bench.advice.verdict import MARGIN, Advice, Row, Time, Verdict
 from uccl_bench.scenario import racks
 
@@ -162,18 +171,18 @@ def _of_job(advice: Advice) -> Iterator[str]:
 
 
 def _of_method(advice: Advice) -> Iterator[str]:
-    yield (
-        "All carry NCCL's own messages, with the protocol Simple, after one untimed round. Real "
-        "NCCL sends small ones with LL."
-    )
+    yield "All carry NCCL's own messages, after one untimed round. Its protocol LL is left out."
     yield (
         "Stock NCCL has the better of 2 and 4 channels, and the others 4. Tuned NCCL is the best, "
         "row by row, of 1 QP, 4, and 16 with split data; its QPs cost nothing."
     )
     if reductions := [row.case for row in advice.rows if row.case.collective == "all_reduce"]:
-        text = "An all_reduce takes the faster of NCCL's ring and tree"
+        text = (
+            "For an all_reduce NCCL takes the fastest of its ring, its tree, and its tree with "
+            "LL128, and the plugin gets stock NCCL's choice"
+        )
         if rings := [case.size for case in reductions if not advice.job.is_affordable(case)]:
-            text += f", but from {units.format_bytes(min(rings))} only the ring"
+            text += f". From {units.format_bytes(min(rings))} only the ring is tried"
         if any(isinstance(run, Timed) and run.extended for run in advice.runs):
             text += ". A ring's time is extended from runs of {} and {} hops".format(*SHORT_RINGS)
         yield f"{text}."
@@ -249,7 +258,7 @@ def _row_json(row: Row) -> dict[str, Any]:
     def of(setting: Setting) -> dict[str, Any]:
         time = row.time(setting)
         return {
-            "transport": setting.transport(time.algorithm == "tree"),
+            "transport": setting.transport(time.algorithm in (TREE, LL128_TREE)),
             "algorithm": time.algorithm,
             "seconds": time.seconds if math.isfinite(time.seconds) else None,
             "seed_seconds": [run.seconds for run in row.runs[setting]],
@@ -262,5 +271,5 @@ def _row_json(row: Row) -> dict[str, Any]:
         "tuned": of(row.best.setting),
         "over_stock": row.over_stock if row.is_whole else None,
         "over_tuned": row.over_best if row.is_whole else None,
-        "runs": [*map(of, row.runs)],
+        "runs": [*map(of, (OURS, *STOCK, *TUNED))],
     }

@@ -53,7 +53,7 @@ def describe(seed: int) -> str:
     fields = _fields(seed)
     topology, workload = fields["topology"], fields["workload"]
     parts = (
-        "{pattern} of {size}".format(**workload),
+        f"{names.shown(workload['pattern'])} of {workload['size']}",
         workload.get("placement"),
         "{hosts} hosts at {rate}".format(**topology),
         f"{3 if 'pods' in topology else 2} tiers",
@@ -79,7 +79,7 @@ def _fields(seed: int) -> dict[str, Any]:
     if pattern in ("allreduce", "alltoall") and hosts > _WIDE_HOSTS:
         warm_ups = 1
     workload = {
-        "pattern": names.shown(pattern),
+        "pattern": pattern,
         "size": units.format_bytes(size),
         "warm_ups": warm_ups,
         "start_together": True,

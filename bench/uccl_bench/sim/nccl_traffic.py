@@ -1,4 +1,4 @@
-"""The messages that NCCL gives its transport, as a script. All use its protocol Simple."""
+"""The messages that NCCL gives its transport, as a script. Scenarios use its protocol Simple."""
 
 from collections.abc import Callable
 from itertools import zip_longest
@@ -26,10 +26,16 @@ def script_of(scenario: Scenario, seed: int, kind: Engine | Baseline) -> Script:
     return _sends(scenario, seed, kind.channels)
 
 
-def all_reduce(scenario: Scenario, seed: int, tree: bool, channels: int) -> Script:
+def all_reduce(
+    scenario: Scenario,
+    seed: int,
+    tree: bool,
+    channels: int,
+    protocol: traffic.Protocol = traffic.Protocol.SIMPLE,
+) -> Script:
     """The AllReduce that the proxy emulator replays in the lab."""
     make = traffic.tree if tree else traffic.ring
-    return _collective(scenario, seed, make, channels)
+    return _collective(scenario, seed, make, channels, protocol)
 
 
 def short_ring(scenario: Scenario, seed: int, channels: int, hops: int) -> Script:
@@ -96,8 +102,9 @@ def _collective(
     seed: int,
     make: Callable[[int, int, int, traffic.Protocol, int], list[traffic.Transfer]],
     channels: int,
+    protocol: traffic.Protocol = traffic.Protocol.SIMPLE,
 ) -> Script:
-    protocol, size = traffic.Protocol.SIMPLE, scenario.workload.size
+    size = scenario.workload.size
     script = Script(sliced=True)
     for group in groups(scenario, seed):
         connections: dict[tuple[int, int, int], int] = {}
