@@ -87,7 +87,7 @@ def test_command__recommends_the_plugin_for_a_ring_across_racks(tmp_path):
 
 def test_command__claims_no_gain_under_one_switch(tmp_path):
     env = {"UCCL_PY_TOPOLOGY": str(conf(tmp_path, 6))}
-    results = json.loads(bench("advise", "-e", "4M", "--seeds", 1, "--json", env=env).stdout)
+    results = json.loads(bench("advise", "-e", "1M", "--seeds", 1, "--json", env=env).stdout)
     assert [each["recommendation"] for each in results["verdicts"]] == ["stock"]
     assert {row["collective"] for row in results["results"]} == {"all_reduce", "alltoall"}
     assert max(row["over_stock"] for row in results["results"]) < results["margin"]

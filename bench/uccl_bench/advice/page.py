@@ -13,6 +13,8 @@ from uccl_bench.advice.verdict import MARGIN, Advice, Row, Verdict
 from uccl_bench.results import charts, pages
 from uccl_bench.results.pages import each
 
+_BEHIND_LABELS = {"facecolor": "white", "edgecolor": "none", "pad": 0.5}
+
 
 def write(advice: Advice, path: Path) -> None:
     pages.write(path, lambda: _picture(advice, titled=True), lambda: _page(advice))
@@ -49,7 +51,7 @@ def _bars(axes: Axes, rows: list[Row]) -> None:
         places = [index + shift for index in range(len(rows))]
         bars = axes.bar(places, speeds, 0.38, color=colour, label=label)
         if len(rows) <= 8:
-            axes.bar_label(bars, fmt="%.2f", fontsize=8, padding=4)
+            axes.bar_label(bars, fmt="%.2f", fontsize=8, padding=4, bbox=_BEHIND_LABELS)
     labels = [units.format_bytes(row.case.size) for row in rows]
     axes.set_xticks(range(len(rows)), labels, rotation=45 * (len(rows) > 6))
     axes.margins(y=0.12)
@@ -67,12 +69,12 @@ def _verdict(advice: Advice, verdict: Verdict) -> str:
 
 def _table(advice: Advice, verdict: Verdict) -> str:
     def details(row: Row) -> list[str]:
-        algorithms = (time.algorithm or "" for time in (row.plugin, row.stock, row.best))
-        return [row.best.setting.describe(), "/".join(algorithms).strip("/")]
+        tuned = filter(None, [row.best.setting.describe(), row.best.algorithm])
+        return [row.stock.algorithm or "", ", ".join(tuned)]
 
     rows = (f"<tr>{each('td', words.cells(row) + details(row))}</tr>" for row in verdict.rows)
     heading = each("h3", [words.placement_title(advice.job, verdict.placement)])
-    return heading + pages.table([*words.HEADER, "tuned with", "algorithms"], rows)
+    return heading + pages.table([*words.HEADER, "algorithm", "tuned with"], rows)
 
 
 def _page(advice: Advice) -> str:

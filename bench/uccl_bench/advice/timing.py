@@ -49,10 +49,9 @@ class Setting(NamedTuple):
         return f"{self.queue_pairs} QP{'s' * (self.queue_pairs > 1)}{', split' * self.split}"
 
 
-# These are the settings of `sim family`, so the two agree on what NCCL can do.
 OURS = Setting(0)
 STOCK = (Setting(1, channels=2), Setting(1))
-TUNED = (Setting(4), Setting(16, split=True))
+TUNED = (Setting(4), Setting(16), Setting(16, split=True))
 
 
 @dataclass

@@ -141,7 +141,7 @@ def _of_fabric(advice: Advice) -> Iterator[str]:
             f"Each leaf has a link to each of {job.spines} spines, which is {ratio:.3g}:1, and "
             f"hashes flows onto them, with no adaptive routing. {why}"
         )
-    marks = "no ECN"
+    marks = "and no ECN"
     if ecn := job.ecn:
         low, high = map(units.format_bytes, (ecn.min, ecn.max))
         marks = f"DCQCN, and ECN marks from {low} to {100 * ecn.probability:g}% at {high} (--ecn)"
@@ -161,7 +161,9 @@ def _of_job(advice: Advice) -> Iterator[str]:
     if job.nics == 1:
         yield "A host has one GPU and one NIC. Give --nics if it has more."
     else:
-        leaves = "have a leaf each" if job.rail_optimized else "share a leaf (--rail-optimized)"
+        leaves = (
+            "have a leaf each" if job.rail_optimized else "share a leaf, unless --rail-optimized"
+        )
         yield (
             f"A host's NICs {leaves}, and talk only to those of their own number. They divide an "
             "all_reduce among them. A size is one GPU's buffer."
@@ -174,7 +176,7 @@ def _of_method(advice: Advice) -> Iterator[str]:
     yield "All carry NCCL's own messages, after one untimed round. Its protocol LL is left out."
     yield (
         "Stock NCCL has the better of 2 and 4 channels, and the others 4. Tuned NCCL is the best, "
-        "row by row, of 1 QP, 4, and 16 with split data; its QPs cost nothing."
+        "row by row, of 1, 4 and 16 QPs, and 16 with split data; its QPs cost nothing."
     )
     if reductions := [row.case for row in advice.rows if row.case.collective == "all_reduce"]:
         text = (

@@ -82,7 +82,7 @@ def advise(
     ] = None,
     stepfactor: Annotated[
         int, typer.Option("--stepfactor", "-f", min=2, metavar="N", help="Factor between sizes.")
-    ] = 8,
+    ] = 16,
     seeds: Annotated[
         int | None,
         typer.Option(
