@@ -74,7 +74,7 @@ def test_command__recommends_the_plugin_for_a_ring_across_racks(tmp_path):
     results, done = bench_json(tmp_path, "advise", path, *flags.split(), "--report", page)
     (row,), (verdict,) = results["results"], results["verdicts"]
     assert (results["evidence"], row["plugin"]["algorithm"]) == ("simulated", "ring")
-    assert row["over_stock"] > 1.5
+    assert row["over_stock"] > results["margin"]
     assert row["tuned"]["seconds"] == min(run["seconds"] for run in row["runs"][1:])
     assert verdict["recommendation"].startswith("plugin")
     html = page.read_text()
