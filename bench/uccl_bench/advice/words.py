@@ -87,6 +87,12 @@ def reasons(verdict: Verdict) -> Iterator[str]:
     variables = " ".join(map("=".join, verdict.tuning.variables.items()))
     if variables and verdict.recommendation not in ("stock", "unknown"):
         yield f"NCCL's best single setting is {variables}."
+        for row in verdict.won_by("tuned"):
+            if row.best.algorithm != row.stock.algorithm:
+                yield (
+                    f"For {_cases(verdict, [row])}, tuned NCCL must also be held to the algorithm "
+                    f"{row.best.algorithm}, by NCCL_ALGO and NCCL_PROTO or by `uccl-bench tune`."
+                )
 
 
 def _times(ratios: Sequence[float]) -> str:
