@@ -84,6 +84,10 @@ test-weights: build .venv/.torch .venv/.ray build/nixl
 	UCCL_TEST_EXAMPLES=500 PYTHONPATH=build/nixl $(BIN)/pytest --timeout 1800 tests/weights \
 		tests/weights/peers.py $(PYTEST_FLAGS)
 
+.PHONY: bench-advise
+bench-advise: build
+	$(BIN)/python deploy/advice.py $(ADVISE_FLAGS)
+
 bench-soft-roce: build .venv/.nccl
 	deploy/soft-roce/run --guest -- $(BIN)/python deploy/soft-roce/goodput.py
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import yaml
 
-from uccl_bench import units
+from uccl_bench import names, units
 from uccl_bench.scenario.model import VERSION, Scenario
 
 _T = TypeVar("_T")
@@ -53,7 +53,7 @@ def describe(seed: int) -> str:
     fields = _fields(seed)
     topology, workload = fields["topology"], fields["workload"]
     parts = (
-        "{pattern} of {size}".format(**workload),
+        f"{names.shown(workload['pattern'])} of {workload['size']}",
         workload.get("placement"),
         "{hosts} hosts at {rate}".format(**topology),
         f"{3 if 'pods' in topology else 2} tiers",
