@@ -68,6 +68,10 @@ bench-floors: build
 bench-nics: build
 	$(BIN)/python deploy/nics.py $(NICS_FLAGS)
 
+.PHONY: bench-stragglers
+bench-stragglers: build
+	$(BIN)/python deploy/stragglers.py $(STRAGGLERS_FLAGS)
+
 bench-soft-roce: build .venv/.nccl
 	deploy/soft-roce/run --guest -- $(BIN)/python deploy/soft-roce/goodput.py
 

@@ -135,18 +135,20 @@ ROWS: dict[str, Callable[[int], Iterator[Figure]]] = {
 }
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(ROWS)}; or all")
+def main(
+    rows: dict[str, Callable[[int], Iterator[Figure]]], description: str | None, note: str = ""
+) -> int:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(rows)}; or all")
     parser.add_argument("--seed", type=int, default=1, help="of the switches' hashes")
     options = parser.parse_args()
-    if unknown := [name for name in options.rows if name not in ROWS]:
-        parser.error(f"there is no row {unknown[0]}; the rows are {', '.join(ROWS)}")
+    if unknown := [name for name in options.rows if name not in rows]:
+        parser.error(f"there is no row {unknown[0]}; the rows are {', '.join(rows)}")
     os.environ.setdefault("UCCL_PY_LOG", "none")  # Each move would be logged.
     verdicts = []
-    for name in options.rows or ROWS:
+    for name in options.rows or rows:
         try:
-            for figure in ROWS[name](options.seed):
+            for figure in rows[name](options.seed):
                 verdicts.append(figure.passed)
                 print(
                     f"{'PASS' if figure.passed else 'MISS'}  {name:9} {figure.line()}", flush=True
@@ -154,9 +156,9 @@ def main() -> int:
         except BenchError as error:
             verdicts.append(False)
             print(f"MISS  {name:9} {error}", flush=True)
-    print(f"# {sum(verdicts)} of {len(verdicts)} pass (lab); a wrong byte would be a miss")
+    print(f"# {sum(verdicts)} of {len(verdicts)} pass{note}")
     return 0 if all(verdicts) else 1
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(main(ROWS, __doc__, " (lab); a wrong byte would be a miss"))

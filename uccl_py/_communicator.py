@@ -19,6 +19,7 @@ from uccl_py._bootstrap.store_rendezvous import Store, StoreRendezvous, with_sto
 from uccl_py._closing import Closing
 from uccl_py._collectives import Collectives
 from uccl_py._endpoint import Endpoint
+from uccl_py._errors import UsageError
 from uccl_py._lifelines.link import Contact
 from uccl_py._planning import Planner
 from uccl_py._settings import DeviceChoice, Setting, check_timeout, to_overrides
@@ -125,6 +126,7 @@ class Communicator(Collectives, Closing):
         rendezvous = StoreRendezvous(job, limit, settings, store, prefix, timed=timeout is not ...)
         self = cls.__new__(cls)
         self._start(job, limit, device, settings, rendezvous.joined(), endpoint)
+        self.name = prefix or self.name
         return self
 
     @property
@@ -138,6 +140,21 @@ class Communicator(Collectives, Closing):
         return self._job.world_size
 
     @property
+    def name(self) -> str:
+        """What stall lines, reports and timeouts call this group of ranks. Any rank may set its own.
+
+        It starts as "world", or as the `prefix` of `from_store`.
+        """
+        return self._name
+
+    @name.setter
+    def name(self, name: str) -> None:
+        if not isinstance(name, str):
+            raise UsageError(f"a communicator's name must be a string, not {name!r}")
+        self._name = name
+        self._comm.set_name(name)
+
+    @property
     def endpoint(self) -> Endpoint:
         """The endpoint that carries its traffic."""
         return self._endpoint
@@ -149,7 +166,7 @@ class Communicator(Collectives, Closing):
 
     def abort(self, reason: str = "no reason was given") -> None:
         """Makes every rank's calls raise `PeerError`, now and later. Any thread may call it."""
-        self._comm.abort(f"aborted the communicator: {reason}")
+        self._comm.abort(f"aborted the communicator: {reason}", names_call=True)
 
     def stats(self) -> dict[str, Any]:
         """Returns `Endpoint.stats`, with "rank" and "world_size", and a "rank" in each peer.
@@ -195,6 +212,7 @@ class Communicator(Collectives, Closing):
                 )
                 self._owns_endpoint = shared is None
                 self._comm = _native.Comm(self._endpoint._native, job.rank, job.world_size)
+                self.name = "world"
                 info = planner.rank_info(self._endpoint._native.devices)
                 own = (info, self._comm.handle.hex(), self._serve_lifelines(settings))
                 infos, texts, places = zip(*rendezvous.all_gather_json(own), strict=True)

@@ -120,6 +120,7 @@ class Group(BaseGroup):  # type: ignore[misc]
             # share a namespace only on purpose.
             job_id=_native.settings([])["job_id"] or "ray",
         )
+        self.communicator.name = group_name
         store.clear()  # After a failure the keys stay, so that the others can read why.
 
     @classmethod

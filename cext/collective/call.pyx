@@ -7,6 +7,7 @@ from cext.base.fault cimport (
     E_TOO_LARGE, E_UNREACHABLE, OK, fault_set)
 from cext.base.index cimport index_remove
 from cext.base.list cimport list_append, list_first, list_remove
+from cext.collective.call_names cimport comm_add_call_to_fault, comm_name_call
 from cext.collective.comm_state cimport (
     CALL_QUEUES, CallQueue, call_is_message, comm_flow, comm_peer_left)
 from cext.collective.signature cimport CALL_PRIORITY_HIGH, CALL_PRIORITY_LOW
@@ -134,6 +135,7 @@ cdef public void comm_abort(Core* core, Comm* comm, const Fault* fault) noexcept
     cdef int i
     if comm.fault.code != OK:
         return
+    comm.failed_call = comm_name_call(&comm.group, NULL)
     comm.fault = fault[0]
     comm.failed_ns = core.now_ns
     for i in range(2 * comm.size):      # the incoming flows too
@@ -157,10 +159,12 @@ cdef public void comm_fail(Core* core, Comm* comm, int peer, const Fault* cause)
         fault_set(
             &fault, cause.code, "rank %d cannot connect to rank %d: %s", comm.rank, peer,
             cause.text)
+        comm_add_call_to_fault(comm, &fault)
     elif cause.code == E_PEER_FAILED or cause.code == E_PROTOCOL:
         fault_set(
             &fault, cause.code, "rank %d failed, as seen from rank %d: %s",
             peer, comm.rank, cause.text)
+        comm_add_call_to_fault(comm, &fault)
     else:
         fault_set(&fault, cause.code, "rank %d failed: %s", comm.rank, cause.text)
         peer = comm.rank

@@ -6,6 +6,7 @@ from cext.base.fault cimport E_ABORTED, E_CANCELLED, OK, fault_set
 from cext.base.index cimport index_flatten
 from cext.base.list cimport List
 from cext.collective.call cimport comm_abort_flow, comm_fail, comm_fail_calls
+from cext.collective.call_names cimport comm_name_call
 from cext.collective.comm_connect cimport LABEL_GOODBYE, LABEL_PING, comm_connect, comm_post_ping
 from cext.collective.comm_state cimport CALL_QUEUES, comm_peer_left, comm_rank_ahead
 from cext.collective.executor cimport comm_resume_collectives, comm_resume_messages
@@ -32,6 +33,8 @@ cdef public bint comm_init(Comm* comm, int rank, int size) noexcept nogil:
     comm.on_next_pass.function = on_next_pass
     comm.on_flow_event.context = comm.on_next_pass.context = comm
     comm.on_peer_left = on_peer_left
+    comm.group.owner, comm.group.rank, comm.group.size = comm, rank, size
+    comm.group.name_call = comm_name_call
     return True
 
 
@@ -69,6 +72,7 @@ cdef void accept_flow(Core* core, Comm* comm, Flow* flow) noexcept nogil:
         core_close(core, flow, True)
     else:
         comm.incoming[peer] = flow
+        flow.group, flow.peer_rank = &comm.group, peer
         flow.on_close = &comm.on_flow_event
         if (flow.fault.code == OK and not comm_peer_left(comm, peer)
                 and comm_connect(core, comm, peer) and flow.label & LABEL_PING):

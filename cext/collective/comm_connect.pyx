@@ -54,6 +54,7 @@ cdef public bint comm_connect(Core* core, Comm* comm, int peer) noexcept nogil:
         return True
     elif core_connect(core, &comm.handles[peer], label, &flow, &fault) == OK:
         comm.outgoing[peer] = flow
+        flow.group, flow.peer_rank = &comm.group, peer
         flow.on_close = &comm.on_flow_event
         return not is_first or comm_post_ping(core, comm, peer, flow)
     comm_fail(core, comm, peer, &fault)

@@ -7,6 +7,7 @@
 #     call_steps    starts and finishes the steps of a call's program
 #     comm_connect  opens flows on demand
 #     call          creates and ends calls, posts their requests, and fails the communicator
+#     call_names    says which call a communicator is in
 #
 # All of it is guarded by the engine's lock. A function of these modules that returns False or NULL
 # has failed the communicator, unless it says otherwise, and its call may then have been freed.
@@ -22,6 +23,7 @@ from cext.collective.signature cimport CALL_PRIORITIES, Signature
 from cext.core.api cimport Callback, Core, Flow, Listener
 from cext.core.packet cimport Handle
 from cext.engine.mr_cache cimport MrEntry
+from cext.monitor.group cimport CallName, Group
 
 cdef enum:
     # Collectives have the odd tags and the rest the even, so tags of one kind are this far apart.
@@ -64,6 +66,8 @@ cdef struct Comm:
     bint callback_due       # a call with a callback has ended; the binding clears this
     Fault fault             # the first failure, whose `detail` is the rank that caused it
     int64_t failed_ns
+    CallName failed_call    # the oldest that it ended
+    Group group             # how reports name the communicator
 
 cdef struct GpuHooks:
     # How the executor hands over the steps of a call whose memory the CPU must not touch. Both run

@@ -8,8 +8,8 @@ kernel_library = static_library(
 )
 
 collective_library = static_library(
-  'collective', 'agreement.pyx', 'call.pyx', 'call_steps.pyx', 'comm.pyx', 'comm_connect.pyx',
-  'executor.pyx', 'signature.pyx',
+  'collective', 'agreement.pyx', 'call.pyx', 'call_names.pyx', 'call_steps.pyx', 'comm.pyx',
+  'comm_connect.pyx', 'executor.pyx', 'signature.pyx',
   include_directories: cext_includes,
   dependencies: python_headers,
   link_with: [engine_library, kernel_library],

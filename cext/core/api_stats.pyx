@@ -26,6 +26,7 @@ cdef public void core_stats(const Core* core, CoreStats* stats) noexcept nogil:
         state.segments.used, state.sents.used, state.pipes.used,
         state.sessions.timers.count, state.routes.used)
     stats.peer_slots = state.sessions.records.slots
+    stats.flow_slots = state.flows.slots
     stats.request_slots = state.requests.records.slots
     stats.former_slots = state.former_peers.used
     stats.former_count = state.former_count
@@ -177,6 +178,45 @@ cdef int wait_of(const Peer* peer, const Request* request) noexcept nogil:
     return WAIT_DELIVERY
 
 
+cdef bint lacks_credit(const Peer* peer) noexcept nogil:
+    cdef const Route* route = peer.routes
+    while route != NULL and (not route.ends.sending or allowance_is_short(&route.allowance)):
+        route = route.next
+    return route == NULL
+
+
+cdef int wait_of_flow(const Flow* flow) noexcept nogil:
+    cdef const Peer* peer = peer_of(<Flow*>flow)
+    cdef const SendFlow* sends = <const SendFlow*>flow
+    cdef const RecvFlow* receives = <const RecvFlow*>flow
+    cdef const Request* oldest = <const Request*>list_first(&flow.requests)
+    if oldest == NULL:
+        return WAIT_NONE
+    if flow.state == FLOW_CONNECTING:
+        return WAIT_HELLO
+    if not flow.sending:
+        if receives.filling.first == NULL and receives.unmatched.first == NULL:
+            return WAIT_NONE
+        return WAIT_ARRIVAL if receives.filling.first != NULL or has_demand(peer) else WAIT_MESSAGE
+    if sends.matched.first != NULL:
+        return WAIT_CREDIT if lacks_credit(peer) else WAIT_DELIVERY
+    if sends.awaiting.first != NULL or oldest.stage == STAGE_CONFIRMING:
+        return WAIT_DELIVERY
+    return WAIT_BUFFER if sends.unmatched.first != NULL else WAIT_NONE
+
+
+cdef FlowStats stats_of_flow(const Flow* flow) noexcept nogil:
+    return FlowStats(flow.session.id, flow.group, flow.peer_rank, flow.sending, wait_of_flow(flow))
+
+
+cdef public bint core_flow_stats(const Core* core, uint32_t slot, FlowStats* stats) noexcept nogil:
+    cdef const Flow* flow = <const Flow*>pool_at(&(<const State*>core).flows, slot)
+    if flow == NULL or flow.session == NULL:
+        return False
+    stats[0] = stats_of_flow(flow)
+    return True
+
+
 cdef public bint core_request_stats(
     const Core* core, uint32_t slot, RequestStats* stats,
 ) noexcept nogil:
@@ -186,7 +226,7 @@ cdef public bint core_request_stats(
         return False
     cdef const Peer* peer = peer_of(request.flow)
     stats[0] = RequestStats(
-        request.id, peer.session.id,
+        request.id, stats_of_flow(request.flow), request.context,
         request.progress + (<uint64_t>request.unacked_chunks << 40) + <uint64_t>request.stage,
         request.buffer.tag, request.buffer.length, wait_of(peer, request), has_demand(peer))
     return True

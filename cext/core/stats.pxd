@@ -1,7 +1,7 @@
 # A read-only view of a core, for counters, monitoring and tests. api_stats.pyx implements it.
 #
-# Peers and requests are found by slot. Slots are never taken away, so a number stays good while the
-# engine is unlocked.
+# Peers, flows and requests are found by slot. Slots are never taken away, so a number stays good
+# while the engine is unlocked.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
@@ -83,7 +83,7 @@ cdef struct CoreStats:
     uint32_t outstanding, speculative   # in credits
     uint32_t piped_chunks   # that the NIC has not finished with
     Records records
-    uint32_t peer_slots, request_slots, former_slots
+    uint32_t peer_slots, flow_slots, request_slots, former_slots
     uint32_t former_count   # peers that have ever gone
 
 cdef enum:
@@ -96,9 +96,17 @@ cdef enum:
     WAIT_ARRIVAL = 6
     WAIT_HELLO = 7
 
+cdef struct FlowStats:
+    uint64_t session        # of its peer
+    const void* group       # this and `peer_rank` are the flow's own fields
+    int peer_rank
+    bint sending
+    int wait                # what its oldest request waits for just now
+
 cdef struct RequestStats:
     uint64_t id
-    uint64_t session        # of its peer
+    FlowStats flow
+    const void* context     # the request's own field
     uint64_t progress       # changes whenever the request advances
     uint64_t tag, length
     int wait                # what it waits for
@@ -111,6 +119,8 @@ cdef extern uint64_t core_activity(const Core* core) noexcept nogil
 cdef extern bint core_peer_stats(const Core* core, uint32_t slot, PeerStats* stats) noexcept nogil
 # The last view of one of the latest peers to go.
 cdef extern const PeerStats* core_former_peer(const Core* core, uint32_t slot) noexcept nogil
+# False if the slot is empty, or its flow has ended.
+cdef extern bint core_flow_stats(const Core* core, uint32_t slot, FlowStats* stats) noexcept nogil
 # False if the slot is empty, or its request waits only for this process or for its turn.
 cdef extern bint core_request_stats(
     const Core* core, uint32_t slot, RequestStats* stats) noexcept nogil

@@ -60,6 +60,7 @@ cdef struct Engine:
     Move logged_move            # the last that was logged, and when
     int64_t logged_move_ns
     bint logged_stranded[PORTS_MAX]
+    List groups                 # its communicators, for reports (monitor/group.pxd)
     List mrs                    # the MR cache (mr_cache.pxd)
     bint thread_running
     bint thread_parked          # the progress thread is sleeping on `no_waiters`

@@ -1,1 +1,4 @@
-engine_sources += files('monitor.pyx', 'report.pyx', 'report_file.pyx', 'snapshot.pyx')
+engine_sources += files(
+  'group.pyx', 'monitor.pyx', 'report.pyx', 'report_file.pyx', 'slow_paths.pyx', 'snapshot.pyx',
+  'stall_line.pyx', 'waits.pyx',
+)

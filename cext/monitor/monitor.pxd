@@ -2,8 +2,9 @@
 # describes them. The registry starts and stops it; the engine knows nothing of it.
 #
 # A thread of its own samples the core about once a second, holding the engine's lock for only a few
-# records at a time, and does all formatting and writing without it. Once nothing is pending or
-# moving, the thread sleeps until the engine's `on_unlock` callback finds new activity.
+# records at a time, and does all formatting and writing without it. While data moves, it also
+# glances at the flows many times a second (waits.pxd). Once nothing is pending or moving, the
+# thread sleeps until the engine's `on_unlock` callback finds new activity.
 #
 # Only that thread touches files, because a file system can hang. The functions here wait for the
 # thread, but give up once it has been writing for two seconds.

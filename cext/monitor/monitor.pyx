@@ -1,11 +1,11 @@
 from libc.stdint cimport int64_t, uint64_t
 from libc.stdlib cimport calloc, free
 from libc.string cimport strcpy, strerror
-from posix.time cimport timespec
+from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
 from posix.unistd cimport unlink
 
 from cext.base.check cimport check
-from cext.base.clock cimport clock_ns, ns_timespec
+from cext.base.clock cimport clock_ns, ns_timespec, timespec_ns
 from cext.base.fault cimport (
     E_CANCELLED, E_DEVICE, E_HANDLE, E_MEMORY, E_SETTING, E_USAGE, FAULT_TEXT_BYTES, OK, fault_set)
 from cext.base.log cimport LOG_INFO, LOG_WARN, log_write
@@ -16,11 +16,13 @@ from cext.base.threads cimport (
     thread_start)
 from cext.core.stats cimport core_activity
 from cext.engine.engine cimport engine_lock, engine_unlock
-from cext.monitor.report cimport STALL_NONE, Origin, report_origin, report_stall, report_write
+from cext.monitor.report cimport Origin, report_origin, report_write
 from cext.monitor.report_file cimport (
     ReportFile, report_file_choose_path, report_file_close, report_file_find_group,
     report_file_remove_dead, report_file_replace)
-from cext.monitor.snapshot cimport Snapshot, snapshot_free, snapshot_take
+from cext.monitor.snapshot cimport Snapshot, snapshot_free, snapshot_glance, snapshot_take
+from cext.monitor.stall_line cimport STALL_NONE, stall_line
+from cext.monitor.waits cimport waits_fade, waits_next_gap
 from cext.settings.settings_table cimport MonitorOptions
 
 cdef enum:
@@ -32,9 +34,11 @@ cdef enum:
     ERROR_KEPT_S = 60               # errors this soon after another are taken as its consequences
     DUMP_GAP_NS = SECOND_NS         # a burst of errors does not wait for a dump each
     WRITE_WAIT_NS = 2000000000      # a write that takes longer means a hung file system
+    STOPPED_NS = 50000000           # a thread that wakes later than this was stopped, not delayed
 
 cdef enum:
-    TASK_SAMPLE
+    TASK_LOOK                   # a glance is due, and perhaps a sample
+    TASK_WAKE
     TASK_DUMP
     TASK_STOP
 
@@ -66,6 +70,11 @@ cdef struct Monitor:
     # Only the thread uses these, except that monitor_disown closes `live` in a forked child
     Snapshot snapshot
     bint active                 # in the last sample, something had moved or was pending
+    bint moving                 # data has moved lately, so glances come between the samples
+    int64_t sampled_ns
+    int64_t sample_due_ns
+    int64_t glanced_ns
+    int64_t glance_due_ns       # no later than `sample_due_ns`, since each sample starts with one
     ReportFile live
     ReportFile dump
     bint logged_write_error
@@ -136,11 +145,11 @@ cdef void write_dump(Monitor* monitor) noexcept nogil:
 cdef bint log_stall(Monitor* monitor) noexcept nogil:
     # Returns whether a request has stalled. The gap between lines doubles while a stall lasts, and
     # starts again if it gets worse.
-    cdef char line[512]
+    cdef char line[640]
     cdef int64_t now_ns = clock_ns()
     cdef int64_t stall_ns = monitor.options.stall_ns
     cdef int64_t gap_max_ns = max(stall_ns, STALL_LOG_GAP_MAX_S * <int64_t>SECOND_NS)
-    cdef int severity = report_stall(
+    cdef int severity = stall_line(
         &monitor.origin, &monitor.snapshot, stall_ns, line, sizeof(line))
     if severity == STALL_NONE:
         monitor.logged_severity = STALL_NONE
@@ -167,7 +176,11 @@ cdef void wake_if_active(Engine* engine) noexcept nogil:
 cdef void sample(Monitor* monitor, int64_t elapsed_ns) noexcept nogil:
     cdef Snapshot* snapshot = &monitor.snapshot
     cdef uint64_t before = snapshot.activity
+    cdef uint64_t events = snapshot.events, bytes_moved = snapshot.bytes_moved
+    # Ranks start at different times, so their recent waits can be compared only from the first data.
+    waits_fade(&snapshot.waits, bytes_moved != 0 or snapshot.waits.recent_ns != 0)
     snapshot_take(snapshot, monitor.engine, elapsed_ns)
+    monitor.moving = snapshot.events != events or snapshot.bytes_moved != bytes_moved
     monitor.active = snapshot.activity != before or snapshot.pending != 0
     cdef bint stalled = monitor.options.stall_ns != 0 and log_stall(monitor)
     if not monitor.active:
@@ -187,6 +200,46 @@ cdef void sample(Monitor* monitor, int64_t elapsed_ns) noexcept nogil:
         monitor.dumped_ns = 0
 
 
+cdef void plan_sample(Monitor* monitor) noexcept nogil:
+    # All engines sample at the same times of day, so that their reports cover the same seconds.
+    cdef timespec now
+    clock_gettime(CLOCK_REALTIME, &now)
+    cdef int64_t gap_ns = monitor.interval_ns - timespec_ns(&now) % monitor.interval_ns
+    if gap_ns < monitor.interval_ns // 2:
+        gap_ns += monitor.interval_ns
+    monitor.sample_due_ns = clock_ns() + gap_ns
+
+
+cdef void plan_glance(Monitor* monitor) noexcept nogil:
+    monitor.glance_due_ns = monitor.sample_due_ns
+    if monitor.moving and (monitor.live.path[0] != 0 or monitor.dump.path[0] != 0):
+        monitor.glance_due_ns = min(
+            monitor.sample_due_ns, clock_ns() + waits_next_gap(&monitor.snapshot.waits))
+
+
+cdef void look(Monitor* monitor) noexcept nogil:
+    # Any time for which this process was stopped is left out, as it is no fault of its peers.
+    cdef int64_t now_ns = clock_ns()
+    snapshot_glance(
+        &monitor.snapshot, monitor.engine,
+        min(now_ns, monitor.glance_due_ns + STOPPED_NS) - monitor.glanced_ns)
+    monitor.glanced_ns = now_ns
+    if now_ns >= monitor.sample_due_ns:
+        sample(monitor, min(now_ns - monitor.sampled_ns, 2 * monitor.interval_ns))
+        monitor.sampled_ns = now_ns
+        plan_sample(monitor)
+
+
+cdef void wake(Monitor* monitor) noexcept nogil:
+    # Nothing has waited while the engine was idle.
+    monitor.active = monitor.moving = True
+    monitor.glanced_ns = clock_ns()
+    monitor.sampled_ns = max(monitor.sampled_ns, monitor.glanced_ns - monitor.interval_ns)
+    if monitor.sample_due_ns < monitor.glanced_ns:
+        # The report must soon say that the engine is no longer idle.
+        monitor.sample_due_ns = monitor.glanced_ns + INTERVAL_MIN_NS
+
+
 cdef void dump_error(Monitor* monitor) noexcept nogil:
     # The error has ended its requests, so the dump keeps the waits of the last sample. The next
     # sample must still see the activity since then.
@@ -198,14 +251,14 @@ cdef void dump_error(Monitor* monitor) noexcept nogil:
     set_flag(monitor, &monitor.dumped)
 
 
-cdef int wait_for_task(Monitor* monitor, int64_t until_ns) noexcept nogil:
-    # While the engine is active, a sample is due at `until_ns`. An idle one is not sampled.
-    cdef timespec until = ns_timespec(until_ns)
-    cdef int task = TASK_SAMPLE
+cdef int wait_for_task(Monitor* monitor) noexcept nogil:
+    # An idle engine gets no glances or samples.
+    cdef timespec until = ns_timespec(monitor.glance_due_ns)
+    cdef int task = TASK_LOOK
     pthread_mutex_lock(&monitor.lock)
     monitor.writing_ns = 0
-    while monitor.dumped and not monitor.stopping:
-        if not (monitor.active or monitor.woken):
+    while monitor.dumped and not monitor.stopping and not monitor.woken:
+        if not monitor.active:
             pthread_cond_wait(&monitor.changed, &monitor.lock)
         elif pthread_cond_timedwait(&monitor.changed, &monitor.lock, &until) != 0:
             break
@@ -214,7 +267,8 @@ cdef int wait_for_task(Monitor* monitor, int64_t until_ns) noexcept nogil:
     elif not monitor.dumped:
         task = TASK_DUMP
         strcpy(monitor.error, monitor.noted_error)
-    else:
+    elif monitor.woken:
+        task = TASK_WAKE
         monitor.woken = False
     pthread_mutex_unlock(&monitor.lock)
     return task
@@ -275,20 +329,18 @@ cdef void open_and_signal(Monitor* monitor) noexcept nogil:
 cdef void* run_thread(void* argument) noexcept nogil:
     cdef Monitor* monitor = <Monitor*>argument
     open_and_signal(monitor)
-    cdef int64_t sampled_ns = clock_ns()
-    cdef int64_t finished_ns = sampled_ns
-    cdef int64_t elapsed_ns
-    cdef int task = wait_for_task(monitor, finished_ns + monitor.interval_ns)
+    monitor.sampled_ns = monitor.glanced_ns = monitor.snapshot.waits.faded_ns = clock_ns()
+    plan_sample(monitor)
+    cdef int task = TASK_WAKE
     while task != TASK_STOP:
         if task == TASK_DUMP:
             dump_error(monitor)
+        elif task == TASK_WAKE:
+            wake(monitor)
         else:
-            # A longer gap means that this process was stopped, which is no fault of its peers.
-            elapsed_ns = min(clock_ns() - sampled_ns, 2 * monitor.interval_ns)
-            sampled_ns = clock_ns()
-            sample(monitor, elapsed_ns if monitor.active else monitor.interval_ns)
-            finished_ns = clock_ns()
-        task = wait_for_task(monitor, finished_ns + monitor.interval_ns)
+            look(monitor)
+        plan_glance(monitor)
+        task = wait_for_task(monitor)
     begin_writing(monitor)
     if monitor.live.fd >= 0:
         unlink(monitor.live.path)

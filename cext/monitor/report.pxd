@@ -1,19 +1,13 @@
-# Formats a snapshot, as a JSON report for uccl-bench and as a line about a stall for the log.
-# Neither holds a payload, a memory address, an rkey or a session's id.
+# Formats a snapshot as a JSON report for uccl-bench. That holds no payload, memory address, rkey or
+# session's id.
 
 from libc.stdint cimport int64_t, uint64_t
 
 from cext.core.packet cimport NAME_BYTES
 from cext.engine.engine cimport Engine
+from cext.monitor.report_file cimport BOOT_BYTES
 from cext.monitor.snapshot cimport Snapshot
 from cext.wire.interface cimport DeviceSet
-
-cdef enum:
-    # How severe a stall is, in rising order
-    STALL_NONE
-    STALL_APPLICATION           # the peer's program has not sent, or has not posted a buffer
-    STALL_TRANSPORT             # both programs are ready, but the data does not move
-    STALL_SILENT_PEER
 
 cdef struct Origin:
     # Says whose report it is. It holds copies, because writing a report can outlast the engine.
@@ -23,6 +17,7 @@ cdef struct Origin:
     int64_t peer_timeout_ns
     long rank                   # as the launcher says; negative if there is none
     uint64_t pid_namespace
+    char boot[BOOT_BYTES]
 
 # Fills in an origin. This reads the environment, so only the application's own thread may call it.
 cdef extern void report_origin(Origin* origin, const Engine* engine) noexcept nogil
@@ -30,8 +25,4 @@ cdef extern void report_origin(Origin* origin, const Engine* engine) noexcept no
 # about a second. `error` may be empty.
 cdef extern int report_write(
     int fd, const Origin* origin, const Snapshot* snapshot, bint active, const char* error,
-) noexcept nogil
-# Describes in `text` the most severe wait of at least `least_ns`, and returns its STALL_ level.
-cdef extern int report_stall(
-    const Origin* origin, const Snapshot* snapshot, int64_t least_ns, char* text, size_t room,
 ) noexcept nogil

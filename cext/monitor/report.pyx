@@ -1,6 +1,5 @@
 from libc.errno cimport ENOSPC, errno
 from libc.stdint cimport uint8_t, uint32_t
-from libc.stdio cimport snprintf
 from libc.stdlib cimport getenv, strtol
 from posix.stat cimport stat, struct_stat
 from posix.time cimport CLOCK_REALTIME, clock_gettime, timespec
@@ -11,10 +10,12 @@ from cext.base.clock cimport clock_ns, timespec_ns
 from cext.base.fault cimport E_CANCELLED, E_CLOSED, E_DEVICE, E_PEER_FAILED, E_UNREACHABLE
 from cext.base.varargs cimport va_end, va_list, va_start, vsnprintf
 from cext.core.packet cimport PATHS_MAX, PORTS_MAX, Address, wire_name
-from cext.core.stats cimport (
-    WAIT_ARRIVAL, WAIT_BUFFER, WAIT_CREDIT, WAIT_DELIVERY, WAIT_HELLO, WAIT_MESSAGE, WAIT_NONE,
-    WAIT_PIPE, CoreStats, PathStats, PeerCounters, PeerStats)
-from cext.monitor.snapshot cimport PeerView, is_silent, wait_weight
+from cext.core.stats cimport WAIT_HELLO, WAIT_NONE, CoreStats, PathStats, PeerCounters, PeerStats
+from cext.monitor.report_file cimport report_file_boot
+from cext.monitor.slow_paths cimport SlowPaths
+from cext.monitor.snapshot cimport GroupView, PeerView, is_silent
+from cext.monitor.waits cimport (
+    CAUSE_CREDIT, CAUSE_EARLY, CAUSE_NETWORK, CAUSE_PROGRAM, WaitTimes)
 from cext.settings.launchers cimport LAUNCHER_COUNT, launcher_at
 from cext.wire.interface cimport ADDRESS_TEXT_BYTES, Device, address_format
 
@@ -117,25 +118,34 @@ cdef void write_counters(Writer* out, const PeerCounters* counters) noexcept nog
     write_number(out, "pipes_fenced", counters.pipes_fenced)
 
 
-cdef void write_paths(Writer* out, const PathStats* paths) noexcept nogil:
+cdef void write_path_list(Writer* out, const char* key, uint64_t paths) noexcept nogil:
     cdef const char* separator = ""
-    cdef uint64_t used = 0, losses = 0
+    cdef int i
+    emit(out, ',"%s":[', key)
+    for i in range(PATHS_MAX):
+        if paths >> i & 1:
+            emit(out, "%s%d", separator, i)
+            separator = ","
+    emit(out, "]")
+
+
+cdef void write_paths(Writer* out, const PathStats* paths, const SlowPaths* slow) noexcept nogil:
+    cdef uint64_t used = 0, losses = 0, quarantined = 0
     cdef int i, slowest = 0
     for i in range(PATHS_MAX):
         used += paths[i].chunks != 0 or paths[i].quarantined
         losses += paths[i].losses
+        quarantined |= <uint64_t>paths[i].quarantined << i
         if paths[i].delay_ns > max(paths[slowest].delay_ns, 0):
             slowest = i
     write_number(out, "paths", used)
     write_number(out, "losses", losses)
     write_number(out, "slowest_path", slowest)
     write_number(out, "slowest_delay_ns", max(paths[slowest].delay_ns, 0))
-    emit(out, ',"quarantined":[')
-    for i in range(PATHS_MAX):
-        if paths[i].quarantined:
-            emit(out, "%s%d", separator, i)
-            separator = ","
-    emit(out, "]")
+    write_path_list(out, "quarantined", quarantined)
+    write_path_list(out, "slow_paths", slow.slow)
+    write_number(out, "slow_paths_delay_ns", slow.slow_delay_ns)
+    write_number(out, "other_paths_delay_ns", slow.usual_delay_ns)
 
 
 cdef void write_routes(
@@ -171,11 +181,37 @@ cdef void write_ports(Writer* out, const Origin* origin, const Snapshot* snapsho
     emit(out, "]")
 
 
+cdef void write_causes(Writer* out, const char* key, const int64_t* times_ns) noexcept nogil:
+    emit(out, ',"%s":{"program_ns":%lld', key, <long long>times_ns[CAUSE_PROGRAM])
+    write_number(out, "credit_ns", times_ns[CAUSE_CREDIT])
+    write_number(out, "network_ns", times_ns[CAUSE_NETWORK])
+    write_number(out, "early_ns", times_ns[CAUSE_EARLY])
+    emit(out, "}")
+
+
+cdef void write_wait_times(Writer* out, const WaitTimes* times) noexcept nogil:
+    write_causes(out, "waits", times.total_ns)
+    write_causes(out, "recent_waits", times.recent_ns)
+
+
+cdef void write_group(Writer* out, const char* before, const GroupView* group) noexcept nogil:
+    emit(out, '%s{"size":%d', before, group.size)
+    write_string(out, "name", group.name)
+    if group.rank >= 0:
+        write_number(out, "rank", group.rank)
+    if group.call.call != NULL:
+        write_string(out, "call", group.call.call)
+        write_number(
+            out, <const char*>"tag" if group.call.is_message else <const char*>"number",
+            group.call.number)
+    emit(out, "}")
+
+
 cdef void write_peer(Writer* out, const PeerView* peer) noexcept nogil:
     cdef const PeerStats* stats = &peer.stats
     write_identity(out, stats.engine, stats.name, &stats.address)
     write_counters(out, &stats.counters)
-    write_paths(out, stats.paths)
+    write_paths(out, stats.paths, &peer.slow_paths)
     write_routes(out, "routes", stats, stats.pairs)
     write_routes(out, "failed_routes", stats, stats.pairs_left)
     write_number(out, "send_rate", peer.send_rate)
@@ -187,9 +223,15 @@ cdef void write_peer(Writer* out, const PeerView* peer) noexcept nogil:
     write_number(out, "delay_ns", max(stats.delay_ns, 0))
     write_number(out, "window_chunks", <uint32_t>stats.window)
     write_number(out, "pipes", stats.pipes)
+    write_wait_times(out, &peer.times)
+    if peer.group.size != 0:
+        write_group(out, ',"group":', &peer.group)
     if peer.wait.kind != WAIT_NONE:
         write_string(out, "waiting_for", wait_name(peer.wait.kind))
         write_number(out, "waited_ns", peer.wait.waited_ns)
+        write_number(out, "early", peer.wait.early)
+    if peer.wait.group.name[0] != 0 or peer.wait.group.size != 0:
+        write_group(out, ',"waiting_in":', &peer.wait.group)
 
 
 cdef long launcher_rank() noexcept nogil:
@@ -213,6 +255,7 @@ cdef public void report_origin(Origin* origin, const Engine* engine) noexcept no
     origin.peer_timeout_ns = engine.settings.peer_timeout_ns
     origin.rank = launcher_rank()
     origin.pid_namespace = status.st_ino if stat("/proc/self/ns/pid", &status) == 0 else 0
+    report_file_boot(origin.boot)
 
 
 cdef void write_process(Writer* out, const Origin* origin) noexcept nogil:
@@ -222,6 +265,7 @@ cdef void write_process(Writer* out, const Origin* origin) noexcept nogil:
     write_string(out, "program", program_invocation_short_name)
     write_number(out, "pid", origin.pid)
     write_number(out, "pid_namespace", origin.pid_namespace)
+    write_string(out, "boot", origin.boot)
     if origin.rank >= 0:
         write_number(out, "rank", origin.rank)
 
@@ -255,6 +299,13 @@ cdef public int report_write(
     write_number(out, "send_errors", snapshot.send_errors)
     write_number(out, "failovers", stats.counters.failovers)
     write_number(out, "failbacks", stats.counters.failbacks)
+    write_wait_times(out, &snapshot.waits.times)
+    write_number(out, "recent_ns", snapshot.waits.recent_ns)
+    write_number(out, "recent_glances", <uint64_t>snapshot.waits.recent_glances)
+    emit(out, ',"groups":[')
+    for slot in range(<uint32_t>snapshot.group_count):
+        write_group(out, <const char*>"," + (slot == 0), &snapshot.groups[slot])
+    emit(out, "]")
     write_ports(out, origin, snapshot)
     emit(out, ',"peers":[')
     # The oldest session comes first, because readers keep the last entry for each peer.
@@ -273,71 +324,3 @@ cdef public int report_write(
     emit(out, "%.1s]}\n", separator)     # closes the last peer, if there was one
     flush(out)
     return out.error
-
-
-cdef const char* explanation(const Snapshot* snapshot, const PeerView* peer) noexcept nogil:
-    cdef int kind = peer.wait.kind
-    if snapshot.device_error[0] != 0:
-        return snapshot.device_error
-    if not peer.stats.established:
-        return (
-            "it has never answered. Check that it is running, and that both ends use devices on "
-            "one network")
-    if is_silent(peer):
-        return "it is silent: its process is stopped or dead, or its link is down"
-    if kind == WAIT_MESSAGE:
-        return "it answers, but its program has not sent the message. It is slow, not failed"
-    if kind == WAIT_BUFFER:
-        return "it answers, but its program has not posted a buffer. It is slow, not failed"
-    if kind == WAIT_CREDIT:
-        return "it answers, but grants no credit: other senders or more urgent messages have it all"
-    if kind == WAIT_PIPE:
-        return "it answers, but no queue pair to it can be connected; see both logs"
-    if kind == WAIT_DELIVERY or kind == WAIT_ARRIVAL:
-        return (
-            "it answers, but the data does not get through. A link may be dropping large packets: "
-            "check its MTU")
-    return "it answers, but has not accepted the flow"
-
-
-cdef inline int severity(const PeerView* peer) noexcept nogil:
-    if is_silent(peer):
-        return STALL_SILENT_PEER
-    return STALL_TRANSPORT if peer.wait.kind >= WAIT_CREDIT else STALL_APPLICATION
-
-
-cdef public int report_stall(
-    const Origin* origin, const Snapshot* snapshot, int64_t least_ns, char* text, size_t room,
-) noexcept nogil:
-    cdef const PeerView* worst = NULL
-    cdef const PeerView* peer
-    cdef char address[64]
-    cdef char subject[96]
-    cdef char others[64]
-    cdef uint32_t slot, stalled = 0
-    for slot in range(snapshot.peer_slots):
-        peer = &snapshot.peers[slot]
-        if peer.wait.kind == WAIT_NONE or peer.wait.waited_ns < least_ns:
-            continue
-        stalled += 1
-        if worst == NULL or severity(peer) > severity(worst) or (
-                severity(peer) == severity(worst)
-                and wait_weight(&peer.wait) > wait_weight(&worst.wait)):
-            worst = peer
-    if worst == NULL:
-        return STALL_NONE
-    address_format(&worst.stats.address, address)
-    snprintf(
-        subject, sizeof(subject),
-        "a new flow" if worst.wait.kind == WAIT_HELLO else
-        "a receive of up to %llu bytes (tag %llu)"
-        if worst.wait.kind in (WAIT_MESSAGE, WAIT_ARRIVAL) else "a send of %llu bytes (tag %llu)",
-        <unsigned long long>worst.wait.length, <unsigned long long>worst.wait.tag)
-    snprintf(
-        others, sizeof(others), ". Requests also wait for %u more peers" if stalled > 2 else
-        ". Requests also wait for one more peer" if stalled == 2 else "", stalled - 1)
-    snprintf(
-        text, room, "%s: %s has waited %lld s for %s (%s): %s%s", origin.name, subject,
-        <long long>((worst.wait.waited_ns + 500000000) // 1000000000), worst.stats.name, address,
-        explanation(snapshot, worst), others)
-    return severity(worst)

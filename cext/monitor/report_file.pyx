@@ -2,9 +2,10 @@ from libc.errno cimport EAGAIN, EEXIST, ENOENT, errno
 from libc.stdio cimport rename, snprintf
 from libc.stdlib cimport free, malloc, strtoul
 from libc.string cimport strlen, strncmp, strrchr, strspn, strstr
-from posix.fcntl cimport O_CREAT, O_EXCL, O_NONBLOCK, O_RDONLY, O_RDWR, open
+from libc.time cimport time
+from posix.fcntl cimport O_CREAT, O_EXCL, O_NONBLOCK, O_RDONLY, O_RDWR, fcntl, open
 from posix.stat cimport S_ISREG, fchmod, fstat, mkdir, struct_stat
-from posix.unistd cimport W_OK, X_OK, access, close, fchown, getegid, geteuid, getpid, unlink
+from posix.unistd cimport W_OK, X_OK, access, close, fchown, getegid, geteuid, getpid, read, unlink
 
 from cext.base.clock cimport clock_ns
 from cext.base.fault cimport E_SETTING, OK, fault_set
@@ -12,7 +13,7 @@ from cext.core.packet cimport NAME_BYTES
 
 cdef extern from "<fcntl.h>" nogil:
     enum:
-        O_CLOEXEC, O_DIRECTORY, O_NOFOLLOW
+        F_DUPFD_CLOEXEC, O_CLOEXEC, O_DIRECTORY, O_NOFOLLOW
 
 cdef extern from "<stdlib.h>" nogil:
     char* realpath(const char*, char*)
@@ -40,6 +41,15 @@ cdef extern from "<grp.h>" nogil:
 cdef enum:
     GROUP_BYTES = 1 << 20   # a group's entry lists every member, and LDAP's groups can be huge
     ATTEMPTS = 3            # the race that they cover is far too narrow to be lost three times
+    DAY_S = 86400
+
+
+cdef public void report_file_boot(char* boot) noexcept nogil:
+    cdef int fd = open("/proc/sys/kernel/random/boot_id", O_RDONLY | O_CLOEXEC)
+    snprintf(boot, BOOT_BYTES, "00000000")
+    if fd >= 0:
+        read(fd, boot, BOOT_BYTES - 1)
+        close(fd)
 
 
 cdef public int report_file_find_group(const char* name, int* group, Fault* fault) noexcept nogil:
@@ -90,6 +100,7 @@ cdef public int report_file_choose_path(
 ) noexcept nogil:
     cdef char absolute[4096]
     cdef char name[NAME_BYTES]
+    cdef char boot[BOOT_BYTES]
     cdef char* letter = name
     cdef int error = make_folder(folder, group) if makes_folder else 0
     file.group = group
@@ -100,11 +111,19 @@ cdef public int report_file_choose_path(
         if not (c'a' <= letter[0] | 32 <= c'z' or c'0' <= letter[0] <= c'9' or letter[0] == c'_'):
             letter[0] = c'-'
         letter += 1
+    report_file_boot(boot)
     # The time is in the name because containers can share a folder, a host name and a process id.
     snprintf(
-        file.path, REPORT_PATH_BYTES, "%s/uccl-py.%s.%d.%08x%s", absolute, name, <int>getpid(),
-        <unsigned>clock_ns(), suffix)
+        file.path, REPORT_PATH_BYTES, "%s/uccl-py.%s.%d.%s-%08x%s", absolute, name, <int>getpid(),
+        boot, <unsigned>clock_ns(), suffix)
     return 0
+
+
+cdef void publish(int fd) noexcept nogil:
+    # Other hosts see what was written to NFS once a descriptor is closed. The lock outlasts a copy.
+    cdef int copy = fcntl(fd, F_DUPFD_CLOEXEC, 0)
+    if copy >= 0:
+        close(copy)
 
 
 cdef int replace_once(ReportFile* file, WriteContent write_content, void* context) noexcept nogil:
@@ -116,6 +135,7 @@ cdef int replace_once(ReportFile* file, WriteContent write_content, void* contex
     # Some shared file systems have no locks, and dumps need none.
     cdef int error = errno if flock(fd, LOCK_EX | LOCK_NB) != 0 and errno == EAGAIN else 0
     error = error or restrict_to(fd, file.group, 0o640) or write_content(fd, context)
+    publish(fd)
     if not error and rename(temporary, file.path) != 0:
         error = errno
     if error:
@@ -146,31 +166,34 @@ cdef public void report_file_close(ReportFile* file) noexcept nogil:
         close(fd)
 
 
-cdef void remove_if_dead(const char* path) noexcept nogil:
+cdef void remove_if_dead(const char* path, bint is_ours) noexcept nogil:
     cdef struct_stat status
     cdef int fd = open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC)
     if fd < 0:
         return
     # A file without links was unlocked because its writer has just replaced it.
     if (flock(fd, LOCK_SH | LOCK_NB) == 0 and fstat(fd, &status) == 0 and S_ISREG(status.st_mode)
-            and status.st_uid == geteuid() and status.st_nlink != 0):
+            and status.st_uid == geteuid() and status.st_nlink != 0
+            and (is_ours or time(NULL) - status.st_mtime > DAY_S)):
         unlink(path)
     close(fd)
 
 
 cdef public void report_file_remove_dead(const char* folder, const char* suffix) noexcept nogil:
     cdef char path[REPORT_PATH_BYTES]
+    cdef char boot[BOOT_BYTES]
     cdef DIR* listing = opendir(folder)
     if listing == NULL:
         return
     cdef dirent* entry = readdir(listing)
     cdef const char* end
+    report_file_boot(boot)
     while entry != NULL:
         # The suffix ends a report's name. In a temporary file's name, one more part follows it.
         end = strrchr(entry.d_name, c'.')
         if strncmp(entry.d_name, "uccl-py.", 8) == 0 and strstr(entry.d_name, suffix) in (
                 end, end - strlen(suffix)):
             snprintf(path, sizeof(path), "%s/%s", folder, entry.d_name)
-            remove_if_dead(path)
+            remove_if_dead(path, strstr(entry.d_name, boot) != NULL)
         entry = readdir(listing)
     closedir(listing)

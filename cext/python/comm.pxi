@@ -9,10 +9,11 @@
 
 from libc.stdint cimport INT64_MAX
 
-from cext.collective cimport comm as comms, executor
+from cext.collective cimport call_names, comm as comms, executor
 from cext.core.pipe_api cimport core_dma_ticket
 from cext.gpu.gpu_progress cimport (
     GpuProgress, gpu_progress_add, gpu_progress_start, gpu_progress_stop)
+from cext.monitor.group cimport CALL_TEXT_BYTES, GROUP_NAME_BYTES, CallName, call_name_format
 from cext.python.departure cimport Departure, depart, depart_at_exit, departure_cancel
 
 import math
@@ -260,6 +261,7 @@ cdef class Comm(Resource):
         with endpoint:
             self.attach(endpoint)
             code = comms.comm_listen(engine_lock(endpoint.engine), &self.raw, &handle, &fault)
+            list_append(&endpoint.engine.groups, &self.raw.group.node, &self.raw.group)
             engine_unlock(endpoint.engine)
             raise_if_failed(code, &fault)
         self.handle = handle_to_bytes(&handle, 0)
@@ -279,6 +281,9 @@ cdef class Comm(Resource):
         self.endpoint.retained += 1
         with nogil:
             depart(engine, &self.raw)
+            engine_lock(engine)
+            list_remove(&engine.groups, &self.raw.group.node)
+            engine_unlock(engine)
         try:
             self.collect()
             # Another thread may have taken a call's result, and not yet be done with the GPU.
@@ -317,7 +322,28 @@ cdef class Comm(Resource):
         finally:
             self.endpoint.release()
 
-    def abort(self, str what):
+    def set_name(self, str name):
+        """Sets what reports and errors call the communicator. A long name is cut short."""
+        cdef bytes text = name.encode(errors="replace")[:GROUP_NAME_BYTES - 1]
+        text = text.decode(errors="ignore").encode()
+        if not self.closed:
+            engine = self.retain_engine()
+            engine_lock(engine)
+            faults.copy_printable(self.raw.group.name, GROUP_NAME_BYTES, text, len(text))
+            engine_unlock(engine)
+            self.endpoint.release()
+
+    def describe(self, Call call not None):
+        """Names a call in progress, with its number and the group. None if it has ended."""
+        cdef char text[CALL_TEXT_BYTES]
+        # What this reads does not change, and a call is freed only with the GIL held.
+        if call.raw == NULL:
+            return None
+        cdef CallName name = call_names.call_name(call.raw)
+        call_name_format(&name, self.raw.group.name, text)
+        return text_of(text)
+
+    def abort(self, str what, bint names_call=False):
         """Fails the communicator on every rank, with the reason "rank N `what`"."""
         cdef bytes text = f"rank {self.raw.rank} {what}".encode(errors="replace")
         cdef Fault fault
@@ -325,7 +351,10 @@ cdef class Comm(Resource):
         fault.detail = self.raw.rank
         if not self.closed:
             engine = self.retain_engine()
-            comms.comm_abort(engine_lock(engine), &self.raw, &fault)
+            core = engine_lock(engine)
+            if names_call:
+                call_names.comm_add_call_to_fault(&self.raw, &fault)
+            comms.comm_abort(core, &self.raw, &fault)
             transmit_and_unlock(engine)
             self.endpoint.release()
 
@@ -482,7 +511,7 @@ cdef class Comm(Resource):
             name = text_of(signature.collective_name(call.signature.collective))
             raise errors.WaitTimeoutError(
                 f"{name or f'the message between it and rank {call.peer}'} did not finish on "
-                f"rank {self.raw.rank} within {timeout} s")
+                f"rank {self.raw.rank} within {timeout} s; it is still in {self.describe(call)}")
         return self.result_of(call)
 
     def wait_or_abort(self, Call call not None):

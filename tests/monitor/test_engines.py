@@ -70,7 +70,9 @@ def test_job__slow_then_stopped_then_dead(live, tmp_path, capfd):
         assert [report.condition for report in reports(live)][1] == "stopped"
         log = []
         eventually(lambda: log.append(capfd.readouterr().err) or "it is silent" in "".join(log))
-        line = r"uccl-py: \S+/lo: a (send|receive) of .* has waited \d+ s for \S+/lo \(127.0.0.1\)"
+        line = (
+            r"uccl-py: \S+/lo: all_reduce .* has waited \d+ s for rank \d at \S+/lo \(127.0.0.1\)"
+        )
         assert re.match(line, "".join(log))
 
         os.kill(ranks[1].pid, signal.SIGCONT)
@@ -103,7 +105,7 @@ def test_dumps__name_the_rank_that_died(live, tmp_path):
     assert diagnose(found)[0].culprits == [dead.key]
     screen = bench("top", dumps, live).stdout
     assert screen.startswith("culprit (failed): rank 2 ")
-    assert "its process died" in screen
+    assert "its process died" in " ".join(screen.split())
 
 
 def test_stall_lines__come_ever_more_rarely(live, capfd):

@@ -9,37 +9,24 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.command import bench
+from monitor.made_up import SILENT, SLOW, STALLED, TIMED_OUT, blank, report
 from uccl_bench.monitor import metrics, screen
 from uccl_bench.monitor.diagnosis import diagnose
-from uccl_bench.monitor.reports import Peer, Port, Report, survey
-
-SILENT = {"silent": 1}
-TIMED_OUT = {"ended": "silent"}
-SLOW = {"waiting_for": "message", "waited_ns": 5 * 10**9}
-STALLED = {"waiting_for": "delivery", "waited_ns": 5 * 10**9}
-
-
-def blank(model, host, **values):
-    empty = {str: "", int: 0, bool: 0}
-    required = {name: f for name, f in model.model_fields.items() if f.is_required()}
-    fields = {name: empty.get(field.annotation, []) for name, field in required.items()}
-    return fields | {"id": "0", "name": f"host{host}"} | values
-
-
-def report(host, peers=None, **values):
-    views = [blank(Peer, peer, **view) for peer, view in (peers or {}).items()]
-    return blank(Report, host, **{"format": 1, "peers": views, **values})
+from uccl_bench.monitor.reports import Port, Report, survey
 
 
 def ring(size, view=SLOW, but=()):
     return [report(host, {(host + 1) % size: view}) for host in range(size) if host not in but]
 
 
+EARLY = SLOW | {"early": 1}
 CASES = {
     "healthy": (ring(4, {"pending": 1}), []),
     "straggler": ([*ring(6, but=[3]), report(3)], [("slow", [3])]),
     "straggler without a dump": (ring(6, but=[3]), [("slow", [3])]),
     "deadlock": ([*ring(3), report(7, {0: SLOW})], [("deadlock", [0, 1, 2])]),
+    "a GPU behind its receives": ([*ring(4, but=[2]), report(2, {3: EARLY})], [("slow", [2])]),
+    "all GPUs behind their receives": (ring(4, EARLY), []),
     "dead": ([*ring(6, but=[2, 3]), report(2, {3: TIMED_OUT})], [("failed", [3])]),
     "cut off": (
         [report(0, {1: SILENT, 2: SILENT, 3: SILENT}), *(report(h, {0: SILENT}) for h in (1, 2))],

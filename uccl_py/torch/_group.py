@@ -140,7 +140,7 @@ class ProcessGroup(dist.ProcessGroup):  # type: ignore[misc]
         return self._name
 
     def setGroupName(self, name: str) -> None:
-        self._name = name
+        self._name = self.communicator.name = name
 
     def getGroupDesc(self) -> str:
         return self._description

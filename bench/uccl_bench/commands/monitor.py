@@ -1,6 +1,7 @@
 """`uccl-bench top` and `uccl-bench metrics`."""
 
 import json
+import shutil
 import sys
 import time
 from pathlib import Path
@@ -46,7 +47,7 @@ def top(
         float, flags.seconds(least=0.1, most=3600, help="Time between refreshes.")
     ] = 1,
 ) -> None:
-    """Watch running jobs, or merge their dumps, and name the culprit."""
+    """Watch running jobs, or merge their dumps, and name the culprit. Press q to quit."""
     from uccl_bench.monitor import reports, screen
 
     found = reports.survey(_or_live_folder(places))
@@ -59,15 +60,19 @@ def top(
     elif once or not sys.stdout.isatty() or (only_dumps and found.reports):
         reason = "does not apply with --once, a pipe or only dumps, where top prints once"
         flags.refuse(context, ["interval"], reason)
-        print(*screen.lines(found, rows), sep="\n")
+        print(*screen.lines(found, rows, shutil.get_terminal_size().columns), sep="\n")
     else:
         from rich.live import Live
         from rich.text import Text
 
-        with Live(screen=True, auto_refresh=False) as live:
+        from uccl_bench.monitor.keyboard import quit_key
+
+        with quit_key() as quits_within, Live(screen=True, auto_refresh=False) as live:
             while True:
-                live.update(Text("\n".join(screen.lines(found, rows))), refresh=True)
-                time.sleep(interval)
+                shown = screen.lines(found, rows, live.console.width)
+                live.update(Text("\n".join(shown)), refresh=True)
+                if quits_within(interval):
+                    return
                 found = reports.survey(_or_live_folder(places))
 
 

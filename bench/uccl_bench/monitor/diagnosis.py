@@ -7,11 +7,16 @@ followed to the engine that waits for nobody.
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Sequence
+from statistics import median
 from typing import Literal, NamedTuple
 
+from uccl_bench import units
+from uccl_bench.monitor import stragglers
 from uccl_bench.monitor.reports import Key, Peer, Port, Report
 
 _NAMED_MAX = 4  # engines in one sentence, so that a finding stays readable
+_COMPUTING_NS = 20 * 10**9  # GPUs may all compute for this long, with their receives posted
+_SLOW_PATHS_MIN = 4  # to one peer; fewer can be chance, and a link carries several
 _CONDITIONS = {
     "stopped": "its process is stopped, by a signal or a debugger",
     "hung": "it is alive, but no longer reports: it is frozen or hung",
@@ -20,7 +25,7 @@ _CONDITIONS = {
 
 
 class Finding(NamedTuple):
-    kind: Literal["failed", "network", "slow", "deadlock", "port"]
+    kind: Literal["failed", "network", "slow", "deadlock", "straggler", "path", "port"]
     culprits: list[Key]
     text: str
 
@@ -31,7 +36,10 @@ def diagnose(reports: Sequence[Report]) -> list[Finding]:
     findings = [*job.own_failures(), *job.silent_engines()]
     findings += [*job.blocked_links(), *job.early_exits()]
     findings += job.wait_chains({key for finding in findings for key in finding.culprits})
-    return [*(findings or job.first_error()), *job.failed_ports()]
+    findings = findings or [*job.first_error()]
+    # A job that has failed or stalled waits for that reason, and not for a straggler.
+    findings = findings or [*job.stragglers()]
+    return [*findings, *job.unnoticed_deaths(), *job.slow_paths(), *job.failed_ports()]
 
 
 def _move(report: Report, port: Port) -> str:
@@ -50,7 +58,7 @@ class _Job:
         self.reports = {report.key: report for report in reports}
         # What the engines that still run say of their peers.
         self.views = [(r, peer) for r in reports if not r.is_frozen for peer in r.peers]
-        self.titles = {peer.key: f"{peer.name} at {peer.address}" for _, peer in self.views}
+        self.titles = {peer.key: peer.title for _, peer in self.views}
         self.titles |= {report.key: report.title for report in reports}
         # For each engine, the engines that get no answer from it.
         self.silent_to: dict[Key, set[Key]] = defaultdict(set)
@@ -75,11 +83,20 @@ class _Job:
         report = self.reports.get(key)
         return report is not None and (report.is_frozen or bool(report.device_error))
 
+    def died_unnoticed(self, key: Key) -> bool:
+        return self.reports[key].condition == "dead" and not self.silence_count(key)
+
+    def unnoticed_deaths(self) -> Iterator[Finding]:
+        """These may be from an earlier job, so they explain nothing else."""
+        if dead := [key for key in self.reports if self.died_unnoticed(key)]:
+            age = min(self.reports[key].age_ns for key in dead) / 1e9
+            text = f"{self.names(dead)} died without closing; the last report is {age:,.0f} s old"
+            yield Finding("failed", dead, text)
+
     def own_failures(self) -> Iterator[Finding]:
         for key in sorted(self.reports, key=self.silence_count, reverse=True):
             report = self.reports[key]
-            is_from_earlier_job = report.condition == "dead" and not self.silence_count(key)
-            if self.reports_own_failure(key) and not is_from_earlier_job:
+            if self.reports_own_failure(key) and not self.died_unnoticed(key):
                 why = report.device_error or _CONDITIONS[report.condition]
                 yield Finding("failed", [key], f"{report.title}: {why}")
 
@@ -140,20 +157,22 @@ class _Job:
             text = f"{self.titles[key]} shut down while {self.names(waiting)} still needed it"
             yield Finding("failed", [key], f"{text}; see its log")
 
+    def slow_views(self) -> list[tuple[Report, Peer]]:
+        """Waits for a program. An early receive counts if nothing else explains why a job waits."""
+        slow = [(report, peer) for report, peer in self.views if peer.state == "slow"]
+        certain = [(report, peer) for report, peer in slow if not peer.early]
+        return certain or [view for view in slow if view[1].waited_ns >= _COMPUTING_NS]
+
     def wait_chains(self, blamed: set[Key]) -> Iterator[Finding]:
         waiters: dict[Key, dict[Key, Peer]] = defaultdict(dict)
-        for report, peer in self.views:
-            if peer.state == "slow":
-                waiters[peer.key][report.key] = peer
+        for report, peer in self.slow_views():
+            waiters[peer.key][report.key] = peer
         waiting = {key for own_waiters in waiters.values() for key in own_waiters}
         explained = blamed.union(*self.silent_to.values())
         explained |= {report.key for report, peer in self.views if peer.state == "stalled"}
 
         def held_up_by(keys: Iterable[Key]) -> set[Key]:
-            reached = frontier = set(keys)
-            while frontier := {w for key in frontier for w in waiters.get(key, ())} - reached:
-                reached = reached | frontier
-            return reached
+            return stragglers.reachable(keys, waiters)
 
         chain_ends = [key for key in waiters if key not in waiting and key not in explained]
         for key in sorted(chain_ends, key=lambda key: -len(held_up_by([key]))):
@@ -163,7 +182,8 @@ class _Job:
                 "slow",
                 [key],
                 f"{self.titles[key]} answers, but for {longest.waited_ns / 1e9:.0f} s its program "
-                f"has not {act}. It holds up {self.names(held_up_by([key]) - {key})}",
+                f"has not {act}. It holds up {self.names(held_up_by([key]) - {key})}"
+                + (f" in {longest.waiting_in.call_title}" if longest.waiting_in else ""),
             )
         # All other waits lead to a cycle. Drop the engines that only wait for it from outside.
         stuck = waiting - held_up_by([*chain_ends, *explained])
@@ -171,7 +191,57 @@ class _Job:
             stuck -= off_cycle
         if stuck:
             text = "wait for each other: check that all make the same calls in the same order"
-            yield Finding("deadlock", sorted(stuck), f"{self.names(stuck)} {text}")
+            calls = {
+                f"{self.titles[waiter]} is in {peer.waiting_in.call_title}"
+                for key in stuck
+                for waiter, peer in waiters[key].items()
+                if waiter in stuck and peer.waiting_in
+            }
+            text = ". ".join([f"{self.names(stuck)} {text}", *sorted(calls)[:_NAMED_MAX]])
+            yield Finding("deadlock", sorted(stuck), text)
+
+    def stragglers(self) -> Iterator[Finding]:
+        found = stragglers.find([*self.reports.values()])
+        for late in found:
+            first = late.engines[0]
+            seconds = first.recent_ns / 1e9
+            text = (
+                f"{first.title} is late: the others wait for it {late.share:.0%} of the time, or "
+                f"{late.share * seconds:.1f} s of the last {seconds:.1f} s. It holds up "
+                f"{late.direct} directly"
+            )
+            if late.indirect:
+                text += f", and {late.indirect} more through them"
+            if late.on_gpu:
+                text += ". It posts its receives on time, so look at its GPU"
+            if late.on_gpu and len(found) > 1:
+                text += ", or at the late rank whose data it passes on"
+            yield Finding("straggler", [report.key for report in late.engines], text)
+
+    def slow_paths(self) -> Iterator[Finding]:
+        """One finding covers all engines, since a slow spine lies between most of them."""
+        views = [
+            (report, peer)
+            for report, peer in self.views
+            if peer.slow_paths and not peer.ended and not report.is_resting
+        ]
+        if not any(len(peer.slow_paths) >= _SLOW_PATHS_MIN for _, peer in views):
+            return
+        peers = [peer for _, peer in views]
+        slow = sum(len(peer.slow_paths) for peer in peers)
+        lossy = sum(len({*peer.slow_paths} & {*peer.quarantined}) for peer in peers)
+        text = f"{slow} of {sum(peer.paths for peer in peers)} paths "
+        if 2 * lossy > slow:
+            text += "lose their packets"
+        else:
+            delay = units.format_seconds(median(peer.slow_paths_delay_ns for peer in peers) / 1e9)
+            usual = units.format_seconds(median(peer.other_paths_delay_ns for peer in peers) / 1e9)
+            text += f"are slow, with a delay of {delay} against {usual} on the others"
+        report, peer = max(views, key=lambda view: len(view[1].slow_paths))
+        text += f". They lead from {report.name} to {peer.name}"
+        if len(views) > 1:
+            text += f", and between {len(views) - 1} more pairs"
+        yield Finding("path", [], f"{text}. Traffic avoids them; check the spines and uplinks")
 
     def failed_ports(self) -> Iterator[Finding]:
         """Ports that a job has outlived. A peer's is blamed if the engine's own still works."""

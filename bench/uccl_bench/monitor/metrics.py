@@ -4,10 +4,12 @@ import grp
 import os
 import tempfile
 from collections.abc import Iterable, Iterator
+from operator import attrgetter
 from pathlib import Path
 from typing import get_args
 
 from uccl_bench.errors import UsageError
+from uccl_bench.monitor import stragglers
 from uccl_bench.monitor.reports import Condition, Peer, Port, Report, Survey
 
 _Labels = dict[str, str]
@@ -17,6 +19,8 @@ _Sample = tuple[_Labels, float]
 # its type and unit.
 _ENGINE = (
     ("report_timestamp_seconds", "time_ns", "When the engine last reported"),
+    ("waiting_seconds_total", "waits.held_up_ns", "Time spent waiting for any peer"),
+    ("early_receive_seconds_total", "waits.early_ns", "Time with only NCCL's early receives"),
     ("flows", "flows", "Open flows"),
     ("queue_pairs", "queue_pairs", "RDMA queue pairs"),
     ("credit_budget_chunks", "budget_chunks", "Credit that may be outstanding"),
@@ -43,12 +47,17 @@ _PEER = (
     ("credit_waits_total", "credit_waits", "Times that sending ran out of credit"),
     ("pending_requests", "pending", "Unfinished requests"),
     ("wait_seconds", "waited_ns", "How long a request has made no progress"),
+    ("program_wait_seconds_total", "waits.program_ns", "Time spent waiting for the peer's program"),
+    ("credit_wait_seconds_total", "waits.credit_ns", "Time spent waiting for its credit"),
+    ("network_wait_seconds_total", "waits.network_ns", "Time spent waiting for the network"),
+    ("early_receive_seconds_total", "waits.early_ns", "Time with only NCCL's early receives"),
     ("silence_seconds", "silence_ns", "How long probes have gone unanswered"),
     ("base_rtt_seconds", "rtt_ns", "The round trip without queueing"),
     ("queueing_delay_seconds", "delay_ns", "Smoothed one-way queueing delay"),
     ("slowest_path_delay_seconds", "slowest_delay_ns", "Queueing delay on the slowest path"),
     ("window_chunks", "window_chunks", "The congestion window"),
     ("paths", "paths", "Paths that have been used"),
+    ("slow_paths", "slow_paths", "Paths that keep delaying or losing packets"),
     ("quarantined_paths", "quarantined", "Paths that are set aside after a loss"),
     ("failed_routes", "failed_routes", "Pairs of ports that traffic has left"),
     ("pipes", "pipes", "Queue pairs that carry data to the peer"),
@@ -80,6 +89,12 @@ def _lines(found: Survey) -> Iterator[str]:
     )
     for name, field, meaning in _ENGINE:
         yield from _family(name, meaning, ((tags, _value(r, field)) for tags, r in engines))
+    late = {r.key: each.share for each in stragglers.find(found.reports) for r in each.engines}
+    yield from _family(
+        "straggler_ratio",
+        "The share of recent time for which the others wait for this rank",
+        ((labels, late.get(report.key, 0)) for labels, report in engines),
+    )
     ports = [
         (labels | {"port": port.name}, port, port in report.failed_ports)
         for labels, report in engines
@@ -103,7 +118,7 @@ def _labels(report: Report) -> _Labels:
 
 
 def _value(source: Report | Port | Peer, field: str) -> float:
-    value: int | list[object] = getattr(source, field)
+    value: int | list[object] = attrgetter(field)(source)
     if isinstance(value, list):
         return len(value)
     return value / 1e9 if field.endswith("_ns") else value

@@ -1,5 +1,6 @@
 """Reads live reports and dumps. Any user may have left a file in the folder, so none is trusted."""
 
+import errno
 import fcntl
 import json
 import os
@@ -8,6 +9,7 @@ import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -71,6 +73,38 @@ class Route(BaseModel):
     address: Text
 
 
+class Waits(BaseModel):
+    """Time spent waiting, by cause."""
+
+    program_ns: Count = 0
+    credit_ns: Count = 0
+    network_ns: Count = 0
+    early_ns: Count = 0  # with receives that NCCL posted ahead of its GPU
+
+    @property
+    def held_up_ns(self) -> int:
+        return self.program_ns + self.credit_ns + self.network_ns
+
+
+class Group(BaseModel):
+    """A rank in a communicator, and perhaps a call of it. NCCL tells a plugin only the name."""
+
+    name: Text
+    size: Count
+    rank: Count | None = None
+    call: Text = ""
+    number: Count | None = None  # of a collective
+    tag: Count | None = None  # of a message
+
+    @property
+    def call_title(self) -> str:
+        """In the words of the engine's stall lines."""
+        if not self.call:
+            return f'group "{self.name}"'
+        place = f"tag {self.tag} in" if self.number is None else f"collective {self.number} of"
+        return f'{self.call} ({place} group "{self.name}")'
+
+
 class Peer(Named):
     """What one engine knows of another."""
 
@@ -100,8 +134,24 @@ class Peer(Named):
     failed_routes: list[Route] = []
     waiting_for: Text = ""
     waited_ns: Count = 0
+    early: bool = False  # that wait is of a receive that NCCL posted ahead of its GPU
+    waiting_in: Group | None = None  # with the engine's own rank
+    group: Group | None = None  # with the peer's rank
+    waits: Waits = Waits()
+    recent_waits: Waits = Waits()
+    slow_paths: list[Count] = []
+    slow_paths_delay_ns: Count = 0
+    other_paths_delay_ns: Count = 0
     ended: Text = ""
     ended_ago_ns: Count = 0
+
+    @property
+    def title(self) -> str:
+        """For a peer that has no report of its own."""
+        place = f"{self.name} at {self.address}"
+        if self.group is None:
+            return place
+        return f'rank {self.group.rank} of group "{self.group.name}" ({place})'
 
     @property
     def state(self) -> State:
@@ -121,6 +171,7 @@ class Report(Named):
     program: Text
     pid: Count
     pid_namespace: Count
+    boot: Text = ""  # tells the kernels of hosts apart
     rank: Count | None = None
     wire: Text
     active: bool
@@ -137,6 +188,11 @@ class Report(Named):
     send_errors: Count
     failovers: Count = 0
     failbacks: Count = 0
+    waits: Waits = Waits()
+    recent_waits: Waits = Waits()
+    recent_ns: Count = 0  # the time of which recent waits are a share
+    recent_glances: Count = 0
+    groups: list[Group] = []
     ports: list[Port] = []
     peers: list[Peer]
     condition: Condition = "dump"  # is not in the file; the reader works it out
@@ -146,7 +202,23 @@ class Report(Named):
         routes = [route for peer in self.peers for route in peer.routes + peer.failed_routes]
         if any(route.port >= len(self.ports) for route in routes):
             raise ValueError("a route names a port that the engine lacks")
+        if self.rank is None and self.groups:  # No launcher has given it one.
+            self.rank = max(self.groups, key=lambda group: group.size).rank
         return self
+
+    @property
+    def age_ns(self) -> int:
+        return max(0, time.time_ns() - self.time_ns)
+
+    @property
+    def is_resting(self) -> bool:
+        """Whether it has been idle for so long that what it last saw is out of date."""
+        return self.condition == "idle" and self.age_ns > _HUNG_NS
+
+    def share(self, recent_ns: int) -> float:
+        """A recent wait as a share of the time. An idle engine has not waited since its report."""
+        rested_ns = self.age_ns if self.condition == "idle" else 0
+        return min(1.0, recent_ns / max(1, self.recent_ns + rested_ns))
 
     def ports_of(self, routes: Iterable[Route]) -> list[Port]:
         return [self.ports[port] for port in sorted({route.port for route in routes})]
@@ -220,32 +292,40 @@ def _files(places: Sequence[Path]) -> Iterator[Path]:
 
 
 def _read(path: Path, follow: bool) -> Report:
-    for _ in range(_ATTEMPTS):
+    for attempts_left in reversed(range(_ATTEMPTS)):
         descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK | (0 if follow else os.O_NOFOLLOW))
         try:
             status = os.fstat(descriptor)
             if not stat.S_ISREG(status.st_mode) or status.st_size > _BYTES_MAX:
                 raise ValueError("not a report, which is a plain file of under 64 MiB")
             content = os.read(descriptor, status.st_size)
-            alive = path.suffix == ".live" and _is_locked(descriptor)
+            locked = path.suffix == ".live" and _is_locked(descriptor)
             # A file that has just been replaced has lost its lock and its name. Its engine is not
             # dead, so read the new file.
-            if alive or os.fstat(descriptor).st_nlink:
+            if locked or os.fstat(descriptor).st_nlink:
                 break
+        except OSError as error:
+            if error.errno != errno.ESTALE or not attempts_left:  # NFS says so of a replaced file.
+                raise
         finally:
             os.close(descriptor)
     report = _parse(content)
-    report.condition = "dump" if path.suffix != ".live" else _condition(report, alive)
+    report.condition = "dump" if path.suffix != ".live" else _condition(report, locked)
     latest = {peer.key: peer for peer in report.peers if peer.ended_ago_ns < _RECENT_NS}
     report.peers = list(latest.values())
     return report
 
 
-def _is_locked(descriptor: int) -> bool:
+def _is_locked(descriptor: int) -> bool | None:
+    """None if the file system has no locks."""
     try:
         fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except BlockingIOError:
         return True
+    except OSError as error:
+        if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+            raise
+        return None
     return False
 
 
@@ -268,15 +348,27 @@ def _parse(content: bytes) -> Report:
         raise ValueError(f"not a report of uccl-py: {place} is missing or wrong") from None
 
 
-def _condition(report: Report, alive: bool) -> Condition:
-    if not alive:
+@cache
+def _own_boot() -> str:
+    try:
+        return Path("/proc/sys/kernel/random/boot_id").read_text()[:8]
+    except OSError:
+        return "00000000"
+
+
+def _condition(report: Report, locked: bool | None) -> Condition:
+    is_local = report.boot in ("", _own_boot())
+    if is_local and locked is False:
         return "dead"
     with suppress(OSError):
         # The report's pid means something only in the engine's own namespace.
-        if os.stat("/proc/self/ns/pid").st_ino == report.pid_namespace:
+        if is_local and os.stat("/proc/self/ns/pid").st_ino == report.pid_namespace:
             status = Path(f"/proc/{report.pid}/stat").read_bytes()
             if status.rpartition(b")")[2].split()[0] in (b"T", b"t"):
                 return "stopped"
     if not report.active:
         return "idle"
-    return "hung" if time.time_ns() - report.time_ns > _HUNG_NS else "running"
+    if report.age_ns <= _HUNG_NS:
+        return "running"
+    # Another host's lock may not show here, so its lack counts only once the reports stop too.
+    return "hung" if locked else "dead"

@@ -24,6 +24,8 @@ cdef struct Flow:
     bint sending
     uint64_t label          # given by the end that connects, such as its rank
     void* context           # caller's
+    void* group             # caller's; the communicator that reports name, or NULL
+    int peer_rank           # caller's; the other end's rank in that, or -1
     Callback* on_open       # caller's; runs when the flow stops connecting, for better or worse
     Callback* on_close      # caller's; runs when the other end has ended the flow
     bint carries_nothing    # caller's; no message will be sent, so the flow needs no pipe

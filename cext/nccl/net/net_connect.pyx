@@ -14,8 +14,8 @@ from cext.core.packet cimport Handle, handle_bytes
 from cext.engine.engine cimport Engine, engine_lock, engine_poll, engine_transmit, engine_unlock
 from cext.nccl.abi cimport NCCL_NET_HANDLE_MAXSIZE, ncclResult_t, ncclSuccess
 from cext.nccl.net.net_context cimport (
-    CLOSED_COMM, CONNECTING_COMM, LISTEN_COMM, SEND_COMM, Comm, Context, comm_close,
-    comm_find_connecting, comm_inherited, comm_open, comm_open_accepted, comm_validate)
+    CLOSED_COMM, CONNECTING_COMM, LISTEN_COMM, SEND_COMM, Comm, Context, comm_adopt_flow,
+    comm_close, comm_find_connecting, comm_inherited, comm_open, comm_open_accepted, comm_validate)
 from cext.nccl.net.net_report cimport report_fault, report_misuse, report_no_memory
 from cext.nccl.net.policy_check cimport policy_check_compare, policy_check_stamp
 
@@ -75,9 +75,11 @@ cdef int poll_connect(Comm* comm, bint* connected, Fault* fault) noexcept nogil:
     cdef Engine* engine = comm.ref.engine
     cdef Core* core = engine_lock(engine)
     cdef int code = OK
-    if comm.flow == NULL:
-        code = core_connect(core, &comm.handle, 0, &comm.flow, fault)
     cdef Flow* flow = comm.flow
+    if flow == NULL:
+        code = core_connect(core, &comm.handle, 0, &flow, fault)
+        if code == OK:
+            comm_adopt_flow(comm, flow)
     if code == OK and flow.state == FLOW_CONNECTING:
         engine_poll(engine)
     if code == OK and flow.state != FLOW_CONNECTING:
@@ -157,7 +159,9 @@ cdef public ncclResult_t net_accept(
         engine_transmit(engine)
         engine_unlock(engine)
         return report_no_memory("accept")
-    comm.flow = flow
+    engine_lock(engine)
+    comm_adopt_flow(comm, flow)
+    engine_unlock(engine)
     recvComm[0] = comm
     return ncclSuccess
 

@@ -15,11 +15,13 @@ from cext.core.api cimport GROUP_MAX, Flow, Listener, Request
 from cext.core.packet cimport Handle
 from cext.engine.engine cimport Engine
 from cext.engine.mr_cache cimport MrEntry
+from cext.monitor.group cimport Group
 from cext.nccl.abi cimport ncclResult_t
 from cext.nccl.net.net_devices cimport Nic
 from cext.nccl.net.posting_order cimport PostingOrder
 
 cdef struct Context:
+    uint64_t comm_id        # NCCL's, which is the same on all ranks
     int traffic_class       # the communicator's, or NCCL_NET_TRAFFIC_CLASS_UNDEF
     int64_t forks           # the process's count of forks when this was made
     int64_t staggered       # atomic; UCCL_PY_STAGGER is on, and NCCL last announced a tree
@@ -33,10 +35,14 @@ cdef struct EngineRef:
     const Nic* nic
     int traffic_class
     Engine* engine
-    PostingOrder posted           # under the engine's lock
     int comms
     ListNode in_context
     ListNode in_plugin
+
+    # Under the engine's lock
+    PostingOrder posted
+    Group group
+    uint64_t bursts         # how often a request was posted while no other was unfinished
 
 cdef enum:
     CLOSED_COMM
@@ -85,6 +91,7 @@ cdef struct Comm:
     Flow* flow
     NetRequest* requests    # a circular list, entered at the last one used; it never shrinks
     int request_count
+    uint64_t burst          # EngineRef.bursts when it last posted a receive
     List mhandles
 
 # Makes a comm on a device, and starts its engine if need be. Logs any failure. `config` is an
@@ -96,6 +103,8 @@ cdef extern Comm* comm_open_accepted(const Comm* listen_comm) noexcept nogil
 # The comm with this id, if it is still connecting to this handle for this context. Any id is safe.
 cdef extern Comm* comm_find_connecting(
     uint64_t comm_id, const Context* context, const void* handle) noexcept nogil
+# Makes a flow the comm's own. The engine must be locked.
+cdef extern void comm_adopt_flow(Comm* comm, Flow* flow) noexcept nogil
 # Frees a comm with its requests and mhandles. If that stops an engine, it can take a second.
 cdef extern void comm_close(Comm* comm) noexcept nogil
 # Whether the comm was made before a fork, in the parent. The child has no engine behind it.

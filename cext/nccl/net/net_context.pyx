@@ -1,6 +1,7 @@
 # init, finalize, makeVDevice and setNetAttr, and the lifetimes of what net_context.pxd declares.
 
 from libc.stdint cimport int64_t, uint64_t
+from libc.stdio cimport snprintf
 from libc.stdlib cimport calloc, free
 from libc.string cimport memcmp, memcpy, memset
 
@@ -12,7 +13,7 @@ from cext.base.log cimport log_flush
 from cext.base.pool cimport Pool, pool_find, pool_give, pool_init, pool_take
 from cext.base.threads cimport (
     atomic_set, pthread_atfork, pthread_mutex_lock, pthread_mutex_t, pthread_mutex_unlock)
-from cext.core.api cimport Core, core_close, core_unlisten
+from cext.core.api cimport Core, Flow, core_close, core_unlisten
 from cext.core.packet cimport Handle
 from cext.engine.engine cimport engine_lock, engine_quiesce, engine_transmit, engine_unlock
 from cext.engine.mr_cache cimport mr_release
@@ -95,6 +96,7 @@ cdef public ncclResult_t net_init(
         if context == NULL:
             result = report_no_memory("init")
     if context != NULL:
+        context.comm_id = commId
         context.traffic_class = traffic_class_of(config)
         context.forks = forks
         plugin.contexts += 1
@@ -193,6 +195,17 @@ cdef int apply_traffic_class(
     return OK
 
 
+cdef void add_group(EngineRef* ref) noexcept nogil:
+    # NCCL's own log shows the id in this form.
+    snprintf(
+        ref.group.name, sizeof(ref.group.name), "NCCL 0x%llx" if ref.context != NULL else "NCCL",
+        <unsigned long long>(ref.context.comm_id if ref.context != NULL else 0))
+    ref.group.rank = -1
+    engine_lock(ref.engine)
+    list_append(&ref.engine.groups, &ref.group.node, &ref.group)
+    engine_unlock(ref.engine)
+
+
 cdef ncclResult_t engine_ref_get(
     Context* context, const Nic* nic, int traffic_class, EngineRef** out,
 ) noexcept nogil:
@@ -217,6 +230,7 @@ cdef ncclResult_t engine_ref_get(
     ref.context = context
     ref.nic = nic
     ref.traffic_class = traffic_class
+    add_group(ref)
     list_append(&plugin.engine_refs, &ref.in_plugin, ref)
     if context != NULL:
         list_append(&context.engine_refs, &ref.in_context, ref)
@@ -227,6 +241,9 @@ cdef ncclResult_t engine_ref_get(
 cdef void engine_ref_free(EngineRef* ref) noexcept nogil:
     check(ref.comms == 0, "an engine is released only after its comms are closed")
     check(ref.posted.sends == ref.posted.receives == 0, "a closed comm has no request counted")
+    engine_lock(ref.engine)
+    list_remove(&ref.engine.groups, &ref.group.node)
+    engine_unlock(ref.engine)
     engine_release(ref.engine)
     free(ref)
 
@@ -297,6 +314,11 @@ cdef public Comm* comm_find_connecting(
         comm = NULL
     pthread_mutex_unlock(&plugin.lock)
     return comm
+
+
+cdef public void comm_adopt_flow(Comm* comm, Flow* flow) noexcept nogil:
+    comm.flow = flow
+    flow.group, flow.peer_rank = &comm.ref.group, -1
 
 
 cdef public void comm_close(Comm* comm) noexcept nogil:

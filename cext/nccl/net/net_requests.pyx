@@ -19,10 +19,14 @@ from cext.engine.mr_cache cimport mr_describe, mr_flush, mr_room
 from cext.nccl.abi cimport NCCL_NET_MAX_REQUESTS, ncclResult_t, ncclSuccess
 from cext.nccl.net.net_context cimport (
     ANY_COMM, RECV_COMM, REQUEST_DONE, REQUEST_FAILED, REQUEST_FLUSHING, REQUEST_FREE,
-    REQUEST_PENDING, SEND_COMM, Comm, Mhandle, NetRequest, comm_inherited, comm_validate)
+    REQUEST_PENDING, SEND_COMM, Comm, EngineRef, Mhandle, NetRequest, comm_inherited, comm_validate)
 from cext.nccl.net.net_report cimport report_fault, report_misuse
 from cext.nccl.net.ordered_copy cimport place_in_order
 from cext.nccl.net.posting_order cimport posting_order_add, posting_order_remove
+
+cdef enum:
+    # A tree's root sends nothing until it has heard from all. Unless a rank is late, that is sooner.
+    EARLY_AFTER_NS = 10000000
 
 
 cdef int find_free_request(Comm* comm, bint limited, NetRequest** out, Fault* fault) noexcept nogil:
@@ -87,6 +91,22 @@ cdef void count_and_prioritise(Comm* comm, Buffer* buffers, int n) noexcept nogi
         buffers[i].priority = priority
 
 
+cdef inline void note_early_receives(Comm* comm, int64_t now_ns) noexcept nogil:
+    # NCCL posts an operation's receives once the CPU has launched it, so a rank whose GPU is late
+    # would seem to wait like the others. But it sends only what the GPU has made. So the monitor is
+    # told that receives are early from the start of an operation until its first send. One starts
+    # with a burst of requests, or when a comm that has already received in this burst starts again.
+    cdef EngineRef* ref = comm.ref
+    cdef bint starts_burst = ref.posted.sends == 0 and ref.posted.receives == 0
+    ref.bursts += starts_burst
+    if comm.kind == SEND_COMM:
+        ref.group.early_from_ns = 0
+        return
+    if starts_burst or (comm.burst == ref.bursts and comm.flow.requests.first == NULL):
+        ref.group.early_from_ns = ref.group.early_from_ns or now_ns + EARLY_AFTER_NS
+    comm.burst = ref.bursts
+
+
 cdef ncclResult_t post(Comm* comm, Buffer* buffers, int n, void** out) noexcept nogil:
     # Gives a send or a receive to the core. If the comm is full, `out` stays NULL and NCCL retries.
     cdef NetRequest* request = NULL
@@ -101,6 +121,7 @@ cdef ncclResult_t post(Comm* comm, Buffer* buffers, int n, void** out) noexcept 
         atomic_set(&request.state, REQUEST_FAILED)
         out[0] = request
     elif request != NULL:
+        note_early_receives(comm, core.now_ns)
         count_and_prioritise(comm, buffers, n)
         if comm.kind == SEND_COMM:
             code = core_send(core, comm.flow, buffers, &request.core_request, &fault)

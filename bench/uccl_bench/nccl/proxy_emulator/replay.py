@@ -42,6 +42,7 @@ class Options:
     gpu_thread: bool = True
     flush: bool = False  # whether iflush follows each Simple receive, as for GPU memory
     idle_seconds: float = 0.0  # sleep in idle passes; NCCL only yields
+    gpu_busy_seconds: float = 0.0  # the GPU thread starts this long after the proxy
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,7 @@ class Replay:
         )
         self._threads = [progress.submit(self._state.run_proxy)]
         if options.gpu_thread:
+            gpu.submit(time.sleep, options.gpu_busy_seconds)
             self._threads.append(gpu.submit(self._state.run_gpu))
 
     @property

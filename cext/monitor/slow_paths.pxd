@@ -1,0 +1,28 @@
+# Which paths to a peer keep delaying their packets.
+#
+# The core knows only each path's latest delay, and spraying soon leaves a late path, so one look
+# cannot tell a slow link from a passing queue. This keeps a fading mean over many looks. A queue
+# that all paths share, as in an incast, makes none of them slow.
+
+from libc.stdint cimport int64_t, uint32_t, uint64_t
+
+from cext.core.packet cimport PATHS_MAX
+from cext.core.stats cimport PeerStats
+
+cdef struct PathRecord:
+    uint32_t chunks             # the path's count at the last look
+    float looks                 # at which it had carried a chunk since, or was quarantined
+    float late_looks            # of those, how many found it over the limit
+    float delay_sum_ns
+
+cdef struct SlowPaths:
+    PathRecord each[PATHS_MAX]
+    int64_t limit_ns            # a longer delay is late; 0 until there is one to compare with
+    uint64_t slow               # a bit for each path
+    int64_t slow_delay_ns       # the mean of those
+    int64_t usual_delay_ns      # the mean of the median path
+
+cdef extern void slow_paths_look(SlowPaths* paths, const PeerStats* peer) noexcept nogil
+# Decides which paths are slow, and lets the records fade for `elapsed_ns`.
+cdef extern void slow_paths_judge(
+    SlowPaths* paths, const PeerStats* peer, int64_t elapsed_ns) noexcept nogil
