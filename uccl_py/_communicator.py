@@ -141,7 +141,7 @@ class Communicator(Collectives, Closing):
 
     @property
     def name(self) -> str:
-        """What stall lines, reports and timeouts call this group of ranks. Any rank may set its own.
+        """What stall lines, reports and timeouts call this group of ranks. Each rank sets its own.
 
         It starts as "world", or as the `prefix` of `from_store`.
         """

@@ -211,7 +211,7 @@ cdef FlowStats stats_of_flow(const Flow* flow) noexcept nogil:
 
 cdef public bint core_flow_stats(const Core* core, uint32_t slot, FlowStats* stats) noexcept nogil:
     cdef const Flow* flow = <const Flow*>pool_at(&(<const State*>core).flows, slot)
-    if flow == NULL or flow.session == NULL:
+    if flow == NULL or flow.state == FLOW_ENDED:
         return False
     stats[0] = stats_of_flow(flow)
     return True

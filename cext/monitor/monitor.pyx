@@ -71,6 +71,7 @@ cdef struct Monitor:
     Snapshot snapshot
     bint active                 # in the last sample, something had moved or was pending
     bint moving                 # data has moved lately, so glances come between the samples
+    uint64_t event_rate         # a second, in the last sample
     int64_t sampled_ns
     int64_t sample_due_ns
     int64_t glanced_ns
@@ -177,10 +178,11 @@ cdef void sample(Monitor* monitor, int64_t elapsed_ns) noexcept nogil:
     cdef Snapshot* snapshot = &monitor.snapshot
     cdef uint64_t before = snapshot.activity
     cdef uint64_t events = snapshot.events, bytes_moved = snapshot.bytes_moved
-    # Ranks start at different times, so their recent waits can be compared only from the first data.
+    # Ranks start at different times, so their recent waits can be compared only once data moves.
     waits_fade(&snapshot.waits, bytes_moved != 0 or snapshot.waits.recent_ns != 0)
     snapshot_take(snapshot, monitor.engine, elapsed_ns)
     monitor.moving = snapshot.events != events or snapshot.bytes_moved != bytes_moved
+    monitor.event_rate = <uint64_t>((snapshot.events - events) * 1e9 / elapsed_ns)
     monitor.active = snapshot.activity != before or snapshot.pending != 0
     cdef bint stalled = monitor.options.stall_ns != 0 and log_stall(monitor)
     if not monitor.active:
@@ -214,7 +216,8 @@ cdef void plan_glance(Monitor* monitor) noexcept nogil:
     monitor.glance_due_ns = monitor.sample_due_ns
     if monitor.moving and (monitor.live.path[0] != 0 or monitor.dump.path[0] != 0):
         monitor.glance_due_ns = min(
-            monitor.sample_due_ns, clock_ns() + waits_next_gap(&monitor.snapshot.waits))
+            monitor.sample_due_ns,
+            clock_ns() + waits_next_gap(&monitor.snapshot.waits, monitor.event_rate))
 
 
 cdef void look(Monitor* monitor) noexcept nogil:

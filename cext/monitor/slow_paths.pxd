@@ -20,7 +20,7 @@ cdef struct SlowPaths:
     int64_t limit_ns            # a longer delay is late; 0 until there is one to compare with
     uint64_t slow               # a bit for each path
     int64_t slow_delay_ns       # the mean of those
-    int64_t usual_delay_ns      # the mean of the median path
+    int64_t usual_delay_ns      # the mean of a typical good path
 
 cdef extern void slow_paths_look(SlowPaths* paths, const PeerStats* peer) noexcept nogil
 # Decides which paths are slow, and lets the records fade for `elapsed_ns`.

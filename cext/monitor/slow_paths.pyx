@@ -27,7 +27,8 @@ cdef void set_limit(SlowPaths* paths, const PeerStats* peer) noexcept nogil:
             place -= 1
         means[place] = mean_ns(&paths.each[path])
         count += 1
-    paths.usual_delay_ns = <int64_t>means[(count - 1) // 2] if count != 0 else 0
+    # With one slow spine of two, the median path could be a slow one.
+    paths.usual_delay_ns = <int64_t>means[count // 3] if count != 0 else 0
     paths.limit_ns = LATE_FACTOR * paths.usual_delay_ns + peer.base_rtt_ns if count != 0 else 0
 
 

@@ -88,7 +88,7 @@ cdef void sample_flow(Snapshot* snapshot, const Core* core, uint32_t slot) noexc
         return
     cdef const Group* group = <const Group*>flow.group
     cdef PeerView* view = find_peer(snapshot, flow.session)
-    if view != NULL and group.size > view.group.size:
+    if view != NULL and group.size >= view.group.size:
         view_group(&view.group, group, flow.peer_rank)
 
 
@@ -119,9 +119,11 @@ cdef void sample_request(
     if wait_weight(&wait) > wait_weight(&view.wait) or (
             view.wait.kind == WAIT_HELLO and view.stats.established and wait.kind != WAIT_HELLO):
         view.wait = wait
-        if group != NULL:
-            view_call(&view.wait.group, group, &request)
-            view.wait.peer_rank = request.flow.peer_rank
+    elif view.wait.kind != WAIT_HELLO:
+        return
+    if group != NULL:
+        view_call(&view.wait.group, group, &request)
+        view.wait.peer_rank = request.flow.peer_rank
 
 
 cdef const char* total_outage(const Core* core) noexcept nogil:

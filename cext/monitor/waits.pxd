@@ -40,8 +40,8 @@ cdef struct Waits:
 cdef extern void waits_note(Waits* waits, Engine* engine) noexcept nogil
 # Counts this much time for what was just noted.
 cdef extern void waits_add(Waits* waits, int64_t weight_ns) noexcept nogil
-# A random time to leave until the next glance.
-cdef extern int64_t waits_next_gap(const Waits* waits) noexcept nogil
+# A random time to leave until the next glance, for an engine with this many events a second.
+cdef extern int64_t waits_next_gap(const Waits* waits, uint64_t event_rate) noexcept nogil
 # Brings the recent figures up to date. Without `keep`, they start afresh.
 cdef extern void waits_fade(Waits* waits, bint keep) noexcept nogil
 # NULL if no glance has seen that session.

@@ -17,6 +17,9 @@ cdef enum:
     # The mean gap between glances. In three seconds they show a share of time to within about 4%.
     GAP_NS = 20000000
     GAP_PER_FLOW_NS = 40000     # a flow takes up to 100 ns, so very many make glances rarer
+    # So do calls of a few microseconds, to which a turn of another thread is a long pause.
+    GAP_PER_EVENT_RATE_NS = 100
+    HURRIED_GAP_NS = 4 * GAP_NS
 
 
 cdef int cause_of(int wait, bint early) noexcept nogil:
@@ -72,9 +75,11 @@ cdef public void waits_add(Waits* waits, int64_t weight_ns) noexcept nogil:
     waits.recent_glances += 1
 
 
-cdef public int64_t waits_next_gap(const Waits* waits) noexcept nogil:
+cdef public int64_t waits_next_gap(const Waits* waits, uint64_t event_rate) noexcept nogil:
     # An even gap could fall into step with the job, and see only one part of each step.
-    cdef uint64_t mean_ns = max(<uint64_t>GAP_NS, <uint64_t>waits.flow_slots * GAP_PER_FLOW_NS)
+    cdef uint64_t mean_ns = max(
+        <uint64_t>GAP_NS, <uint64_t>waits.flow_slots * GAP_PER_FLOW_NS,
+        min(event_rate * GAP_PER_EVENT_RATE_NS, <uint64_t>HURRIED_GAP_NS))
     return mean_ns // 2 + scramble(clock_ns()) % mean_ns
 
 

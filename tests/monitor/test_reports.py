@@ -120,7 +120,7 @@ def two_ports(host, peers, error=""):
 
 def test_ports__the_one_that_all_have_left_is_blamed():
     others = [two_ports(h, {0: ((1, 1), (0, 0)), 3 - h: ((0, 0), None)}) for h in (1, 2)]
-    own = two_ports(0, {h: ((1, 1), (0, 0)) for h in (1, 2)}, "nic0:1 is down")
+    own = two_ports(0, dict.fromkeys((1, 2), ((1, 1), (0, 0))), "nic0:1 is down")
     (finding,) = diagnose([own, *others])
     assert (finding.kind, finding.culprits) == ("port", [own.key])
     assert finding.text.endswith("nic0:1 is down, so its traffic goes by nic1")
@@ -147,3 +147,20 @@ def test_engine__that_promised_a_report_and_wrote_none_is_hung(tmp_path):
         file.close()
     assert [engine.condition for engine in found] == ["running", "idle", "hung"]
     assert [finding.culprits for finding in diagnose(found)] == [[found[2].key]]
+
+
+@pytest.mark.parametrize(
+    ("counts", "quarantined", "words"),
+    [
+        ([1] * 16, [], None),
+        ([3] * 16, [], "48 of 1024 paths are slow, with a delay of 2 ms against 50 us"),
+        ([0] * 15 + [9], [], "9 of 1024 paths are slow"),
+        ([4] * 16, [0, 1, 2], "64 of 1024 paths lose their packets"),
+    ],
+)
+def test_paths__are_reported_unless_they_may_be_chance(counts, quarantined, words):
+    view = {"paths": 64, "slow_paths_delay_ns": 2_000_000, "other_paths_delay_ns": 50_000}
+    view["quarantined"] = quarantined
+    documents = [report(h, {h + 1: view | {"slow_paths": [*range(n)]}}) for h, n in enumerate(counts)]
+    findings = diagnose([Report.model_validate(document) for document in documents])
+    assert [(f.kind, words in f.text) for f in findings] == [("path", True)] * bool(words)

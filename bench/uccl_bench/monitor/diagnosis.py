@@ -16,7 +16,9 @@ from uccl_bench.monitor.reports import Key, Peer, Port, Report
 
 _NAMED_MAX = 4  # engines in one sentence, so that a finding stays readable
 _COMPUTING_NS = 20 * 10**9  # GPUs may all compute for this long, with their receives posted
-_SLOW_PATHS_MIN = 4  # to one peer; fewer can be chance, and a link carries several
+# Queues come and go, so in a busy, healthy fabric about one path in a hundred looks slow.
+_SLOW_PATHS_SHARE, _SLOW_PATHS_MIN = 0.03, 6  # of all engines' paths together
+_SLOW_PATHS_TO_ONE = 8  # or this many between two engines
 _CONDITIONS = {
     "stopped": "its process is stopped, by a signal or a debugger",
     "hung": "it is alive, but no longer reports: it is frozen or hung",
@@ -220,17 +222,16 @@ class _Job:
 
     def slow_paths(self) -> Iterator[Finding]:
         """One finding covers all engines, since a slow spine lies between most of them."""
-        views = [
-            (report, peer)
-            for report, peer in self.views
-            if peer.slow_paths and not peer.ended and not report.is_resting
-        ]
-        if not any(len(peer.slow_paths) >= _SLOW_PATHS_MIN for _, peer in views):
-            return
+        views = [(r, peer) for r, peer in self.views if not (peer.ended or r.is_resting)]
+        used = sum(peer.paths for _, peer in views)
+        views = [(report, peer) for report, peer in views if peer.slow_paths]
         peers = [peer for _, peer in views]
         slow = sum(len(peer.slow_paths) for peer in peers)
+        is_widespread = slow >= max(_SLOW_PATHS_MIN, _SLOW_PATHS_SHARE * used)
+        if not is_widespread and all(len(peer.slow_paths) < _SLOW_PATHS_TO_ONE for peer in peers):
+            return
         lossy = sum(len({*peer.slow_paths} & {*peer.quarantined}) for peer in peers)
-        text = f"{slow} of {sum(peer.paths for peer in peers)} paths "
+        text = f"{slow} of {used} paths "
         if 2 * lossy > slow:
             text += "lose their packets"
         else:

@@ -115,15 +115,24 @@ def _label(report: Report) -> str:
     return f"{report.name}:{report.pid}"
 
 
-def _engine_row(report: Report) -> list[str]:
+def _call(report: Report) -> str:
+    """A collective in progress, or else a message. Under NCCL no call is known."""
     calls = [group for group in report.groups if group.call]
-    call = min(calls, key=lambda group: group.number is None, default=None)  # a collective, if any
+    for group in calls:
+        if group.number is not None:
+            return f"{group.call} {group.number}"
+    if calls:
+        return calls[0].call
+    return "-" if any(group.size for group in report.groups) else ""
+
+
+def _engine_row(report: Report) -> list[str]:
     return [
         _label(report),
         "-" if report.rank is None else str(report.rank),
         report.condition,
         _share(report, report.recent_waits.held_up_ns),
-        "" if call is None else call.call + ("" if call.number is None else f" {call.number}"),
+        _call(report),
         report.program,
         report.wire,
         f"{report.age_ns / 1e9:.0f} s",

@@ -25,7 +25,7 @@ from cext.nccl.net.ordered_copy cimport place_in_order
 from cext.nccl.net.posting_order cimport posting_order_add, posting_order_remove
 
 cdef enum:
-    # A tree's root sends nothing until it has heard from all. Unless a rank is late, that is sooner.
+    # A tree's root sends nothing until it has heard from all, which normally takes less than this.
     EARLY_AFTER_NS = 10000000
 
 
