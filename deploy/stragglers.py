@@ -35,8 +35,8 @@ from uccl_bench.transports import KINDS, OURS, PLUGIN
 
 JOBS = 20
 SLOW_SPINE_JOBS = 3
-JOBS_AT_ONCE = 3  # They mostly sleep.
-JOB_SECONDS, SLOW_SPINE_SECONDS = 5.5, 10  # from a job's first step until `top` looks
+JOBS_AT_ONCE = 4  # They mostly sleep.
+JOB_SECONDS, SLOW_SPINE_SECONDS = 6.5, 10  # from a job's first step until `top` looks
 SET_UP_SECONDS = 120
 JITTER = 0.05  # of each rank's time to compute, from step to step
 NAP_SECONDS = 0.0005  # The emulated proxies and GPUs share cores, so they do not spin.
@@ -124,7 +124,7 @@ def run_rank(job: Job, world: World, started: Barrier) -> None:
         start = time.monotonic()
         step(job.compute_seconds)
         times.append(time.monotonic() - start)
-    lateness = min(times[1:]) / 3 if world.rank == job.late else 0
+    lateness = statistics.median(times[1:]) / 3 if world.rank == job.late else 0
     started.wait()
     jitter = random.Random(f"{job.seed} {world.rank}")
     while True:  # until the sandbox ends
@@ -172,7 +172,7 @@ def count_right(label: str, jobs: list[Job], at_once: int = JOBS_AT_ONCE) -> Fig
         for job, lines in zip(jobs, pool.map(watch, jobs), strict=True):
             right += is_right(job, lines)
             if not is_right(job, lines):
-                print(f"# {job}", *lines, sep="\n# ", flush=True)
+                print(f"# {job}", *lines[: job.hosts + 6], sep="\n# ", flush=True)
     return Figure(f"lab, {jobs[0].transport}: {label}, of {len(jobs)}", right, least=len(jobs))
 
 

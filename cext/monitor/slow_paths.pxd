@@ -2,7 +2,8 @@
 #
 # The core knows only each path's latest delay, and spraying soon leaves a late path, so one look
 # cannot tell a slow link from a passing queue. This keeps a fading mean over many looks. A queue
-# that all paths share, as in an incast, makes none of them slow.
+# that all paths share, as in an incast, makes none of them slow. Nor is a path slow if spraying
+# favours it, since it is then late only because it carries the bursts.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 
@@ -14,6 +15,7 @@ cdef struct PathRecord:
     float looks                 # at which it had carried a chunk since, or was quarantined
     float late_looks            # of those, how many found it over the limit
     float delay_sum_ns
+    float carried               # chunks
 
 cdef struct SlowPaths:
     PathRecord each[PATHS_MAX]

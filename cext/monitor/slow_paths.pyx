@@ -48,6 +48,7 @@ cdef public void slow_paths_look(SlowPaths* paths, const PeerStats* peer) noexce
         if path.quarantined or <uint32_t>path.chunks != record.chunks:
             # A lost packet has no delay, so it counts as well over the limit.
             delay_ns = 2 * paths.limit_ns if path.quarantined else max(path.delay_ns, 0)
+            record.carried += <uint32_t>(path.chunks - record.chunks)
             record.chunks = <uint32_t>path.chunks
             record.looks += 1
             record.late_looks += 0 != paths.limit_ns < delay_ns
@@ -60,19 +61,23 @@ cdef public void slow_paths_judge(
     SlowPaths* paths, const PeerStats* peer, int64_t elapsed_ns,
 ) noexcept nogil:
     cdef float kept = RECENT_S / (RECENT_S + elapsed_ns / 1e9)
-    cdef float looks = 0, delay_sum_ns = 0
+    cdef float looks = 0, delay_sum_ns = 0, carried = 0, used = 0
     cdef PathRecord* record
     cdef int i
     set_limit(paths, peer)
     paths.slow = 0
     for i in range(PATHS_MAX):
+        carried += paths.each[i].carried
+        used += paths.each[i].looks >= 0.5
+    for i in range(PATHS_MAX):
         record = &paths.each[i]
         if (record.late_looks >= max(<float>LATE_LOOKS_MIN, record.looks / LATE_ONE_IN)
-                and mean_ns(record) > paths.limit_ns):
+                and mean_ns(record) > paths.limit_ns and record.carried * used < carried):
             paths.slow |= <uint64_t>1 << i
             looks += record.looks
             delay_sum_ns += record.delay_sum_ns
         record.looks *= kept
         record.late_looks *= kept
         record.delay_sum_ns *= kept
+        record.carried *= kept
     paths.slow_delay_ns = <int64_t>(delay_sum_ns / looks) if paths.slow != 0 else 0

@@ -161,6 +161,8 @@ def test_engine__that_promised_a_report_and_wrote_none_is_hung(tmp_path):
 def test_paths__are_reported_unless_they_may_be_chance(counts, quarantined, words):
     view = {"paths": 64, "slow_paths_delay_ns": 2_000_000, "other_paths_delay_ns": 50_000}
     view["quarantined"] = quarantined
-    documents = [report(h, {h + 1: view | {"slow_paths": [*range(n)]}}) for h, n in enumerate(counts)]
+    documents = [
+        report(h, {h + 1: view | {"slow_paths": [*range(n)]}}) for h, n in enumerate(counts)
+    ]
     findings = diagnose([Report.model_validate(document) for document in documents])
     assert [(f.kind, words in f.text) for f in findings] == [("path", True)] * bool(words)

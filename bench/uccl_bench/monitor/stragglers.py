@@ -15,8 +15,7 @@ from uccl_bench.monitor.reports import Peer, Report, Waits
 
 LATE_SHARE = 0.1  # of the time; healthy ranks differ by less
 _RECENT_NS_MIN = 15 * 10**8  # less than this says nothing of a typical step
-# A share that is taken from n glances has a standard deviation of at most 0.5 / sqrt(n).
-_NOISE = 4 * 0.5
+_DEVIATIONS = 3.5  # A difference must also stand out this far from the noise of sampling.
 
 _Process = tuple[str, str, int, int]
 _Node = TypeVar("_Node")
@@ -116,7 +115,7 @@ def _chain_ends(job: dict[_Process, list[Report]], on_gpu: bool) -> Iterator[Str
     typical = median_high(waiting.values())
     process_of = {report.key: process for process, engines in job.items() for report in engines}
     glances = median_high(report.recent_glances for engines in job.values() for report in engines)
-    least = max(LATE_SHARE, _NOISE / math.sqrt(max(1, glances)))
+    least = max(LATE_SHARE, _DEVIATIONS * math.sqrt(typical * (1 - typical) / max(1, glances)))
     late = {process for process in job if typical - waiting[process] >= least}
 
     waiters: dict[_Process, set[_Process]] = defaultdict(set)
