@@ -115,13 +115,16 @@ def test_job__with_a_late_rank(live):
 SEND_FOR_EVER = """
 import numpy, uccl_py
 with uccl_py.Communicator.from_env() as comm:
+    outgoing, incoming = numpy.zeros((2, 1 << 20))
     while True:
-        comm.all_to_all(numpy.zeros(1 << 18, numpy.float32))
+        receive = comm.irecv(incoming, (comm.rank - 1) % comm.world_size)
+        comm.send(outgoing, (comm.rank + 1) % comm.world_size)
+        receive.wait()
 """
 
 
 def test_lab__a_slow_spine_is_reported(live):
-    fabric = "--scenario", "slow-spine", "--hosts", 4, "--spines", 2, "--rate", "50Mbit"
+    fabric = "--scenario", "slow-spine", "--rate", "100Mbit"
     with running("lab", "exec", *fabric, "--", sys.executable, "-c", SEND_FOR_EVER):
         eventually(lambda: time.sleep(0.5) or "path" in [f.kind for f in findings_in(live)])
         shown = json.loads(bench("top", "--json").stdout)
