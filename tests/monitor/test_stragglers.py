@@ -124,7 +124,7 @@ with uccl_py.Communicator.from_env() as comm:
 
 
 def test_lab__a_slow_spine_is_reported(live):
-    fabric = "--scenario", "slow-spine", "--rate", "100Mbit"
+    fabric = "--scenario", "slow-spine"
     with running("lab", "exec", *fabric, "--", sys.executable, "-c", SEND_FOR_EVER):
         eventually(lambda: time.sleep(0.5) or "path" in [f.kind for f in findings_in(live)])
         shown = json.loads(bench("top", "--json").stdout)
