@@ -88,6 +88,10 @@ test-weights: build .venv/.torch .venv/.ray build/nixl
 bench-advise: build
 	$(BIN)/python deploy/advice.py $(ADVISE_FLAGS)
 
+.PHONY: bench-stragglers
+bench-stragglers: build
+	$(BIN)/python deploy/stragglers.py $(STRAGGLERS_FLAGS)
+
 bench-soft-roce: build .venv/.nccl
 	deploy/soft-roce/run --guest -- $(BIN)/python deploy/soft-roce/goodput.py
 

@@ -9,37 +9,24 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from bench.command import bench
+from monitor.made_up import SILENT, SLOW, STALLED, TIMED_OUT, blank, report
 from uccl_bench.monitor import metrics, screen
 from uccl_bench.monitor.diagnosis import diagnose
-from uccl_bench.monitor.reports import Peer, Port, Report, survey
-
-SILENT = {"silent": 1}
-TIMED_OUT = {"ended": "silent"}
-SLOW = {"waiting_for": "message", "waited_ns": 5 * 10**9}
-STALLED = {"waiting_for": "delivery", "waited_ns": 5 * 10**9}
-
-
-def blank(model, host, **values):
-    empty = {str: "", int: 0, bool: 0}
-    required = {name: f for name, f in model.model_fields.items() if f.is_required()}
-    fields = {name: empty.get(field.annotation, []) for name, field in required.items()}
-    return fields | {"id": "0", "name": f"host{host}"} | values
-
-
-def report(host, peers=None, **values):
-    views = [blank(Peer, peer, **view) for peer, view in (peers or {}).items()]
-    return blank(Report, host, **{"format": 1, "peers": views, **values})
+from uccl_bench.monitor.reports import Port, Report, survey
 
 
 def ring(size, view=SLOW, but=()):
     return [report(host, {(host + 1) % size: view}) for host in range(size) if host not in but]
 
 
+EARLY = SLOW | {"early": 1}
 CASES = {
     "healthy": (ring(4, {"pending": 1}), []),
     "straggler": ([*ring(6, but=[3]), report(3)], [("slow", [3])]),
     "straggler without a dump": (ring(6, but=[3]), [("slow", [3])]),
     "deadlock": ([*ring(3), report(7, {0: SLOW})], [("deadlock", [0, 1, 2])]),
+    "a GPU behind its receives": ([*ring(4, but=[2]), report(2, {3: EARLY})], [("slow", [2])]),
+    "all GPUs behind their receives": (ring(4, EARLY), []),
     "dead": ([*ring(6, but=[2, 3]), report(2, {3: TIMED_OUT})], [("failed", [3])]),
     "cut off": (
         [report(0, {1: SILENT, 2: SILENT, 3: SILENT}), *(report(h, {0: SILENT}) for h in (1, 2))],
@@ -160,3 +147,22 @@ def test_engine__that_promised_a_report_and_wrote_none_is_hung(tmp_path):
         file.close()
     assert [engine.condition for engine in found] == ["running", "idle", "hung"]
     assert [finding.culprits for finding in diagnose(found)] == [[found[2].key]]
+
+
+@pytest.mark.parametrize(
+    ("counts", "quarantined", "words"),
+    [
+        ([1] * 16, [], None),
+        ([3] * 16, [], "48 of 1024 paths are slow, with a delay of 2 ms against 50 us"),
+        ([0] * 15 + [9], [], "9 of 1024 paths are slow"),
+        ([4] * 16, [0, 1, 2], "64 of 1024 paths lose their packets"),
+    ],
+)
+def test_paths__are_reported_unless_they_may_be_chance(counts, quarantined, words):
+    view = {"paths": 64, "slow_paths_delay_ns": 2_000_000, "other_paths_delay_ns": 50_000}
+    view["quarantined"] = quarantined
+    documents = [
+        report(h, {h + 1: view | {"slow_paths": [*range(n)]}}) for h, n in enumerate(counts)
+    ]
+    findings = diagnose([Report.model_validate(document) for document in documents])
+    assert [(f.kind, words in f.text) for f in findings] == [("path", True)] * bool(words)
