@@ -1,48 +1,94 @@
-"""A trainer broadcasts new weights to its rollout workers: python examples/ray_weights.py
+"""FSDP2 trainers give weights to rollout workers that come and go: python examples/ray_weights.py
 
-Ray's driver only calls the actors. The weights go from actor to actor, around Ray's object store.
+Each trainer publishes its own shards, with no gather. Workers pull them and relay them to each
+other, around Ray's object store. They form no group, so a newcomer needs only the trainers'
+handles, and a death concerns nobody but the driver.
 """
 
-import numpy as np
+import tempfile
+
 import ray
-from ray.util import collective
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
 
-import uccl_py.ray
+import uccl_py
 
-WORKERS = 2
-TARGET = 3.0
+TRAINERS = 2
+STEPS = 5
+JOINING_STEP, DYING_STEP = 1, 3
 
-
-class Policy:
-    def __init__(self, rank: int) -> None:
-        self.weights = np.zeros(1 << 20, np.float32)
-        collective.init_collective_group(1 + WORKERS, rank, uccl_py.ray.BACKEND, "weights")
-
-    def share_weights(self) -> None:
-        collective.broadcast(self.weights, src_rank=0, group_name="weights")
+Rollout = tuple[torch.Tensor, torch.Tensor]  # what a worker saw, and the best answers to that
 
 
-@ray.remote
-class Trainer(Policy):
-    def learn(self, errors: list[float]) -> None:
-        self.weights += np.mean(errors) / 2
+def make_policy() -> torch.nn.Module:
+    return torch.nn.Sequential(torch.nn.Linear(8, 256), torch.nn.Tanh(), torch.nn.Linear(256, 8))
 
 
-@ray.remote
-class RolloutWorker(Policy):
-    def roll_out(self) -> float:
-        return TARGET - float(self.weights.mean())
+@ray.remote(num_cpus=0)
+class Trainer:
+    def __init__(self, rank: int, meeting_place: str) -> None:
+        from torch.distributed.fsdp import fully_shard
+
+        # On GPUs, these would be "nccl" and "cuda".
+        dist.init_process_group("gloo", meeting_place, rank=rank, world_size=TRAINERS)
+        torch.manual_seed(0)
+        self.policy = fully_shard(make_policy(), mesh=init_device_mesh("cpu", (TRAINERS,)))
+        self.optimizer = torch.optim.SGD(self.policy.parameters(), lr=0.2)
+        self.publisher = uccl_py.Publisher()
+        self.publisher.publish(self.policy.state_dict(), version=0)
+
+    def handle(self) -> bytes:
+        return self.publisher.handle
+
+    def learn(self, rollouts: list[Rollout], version: int) -> None:
+        seen, best = (
+            torch.cat(each).chunk(TRAINERS)[dist.get_rank()] for each in zip(*rollouts, strict=True)
+        )
+        self.optimizer.zero_grad()
+        torch.nn.functional.mse_loss(self.policy(seen), best).backward()
+        self.publisher.withdraw()  # The shards were only lent, and the step changes them.
+        self.optimizer.step()
+        self.publisher.publish(self.policy.state_dict(), version=version)
 
 
-def main() -> None:
-    trainer = Trainer.remote(0)
-    workers = [RolloutWorker.remote(1 + index) for index in range(WORKERS)]
-    for version in range(4):
-        errors = ray.get([worker.roll_out.remote() for worker in workers])
+@ray.remote(num_cpus=0)
+class RolloutWorker:
+    def __init__(self, handles: list[bytes]) -> None:
+        self.policy = make_policy()
+        self.subscriber = uccl_py.Subscriber(handles)
+
+    @torch.no_grad()
+    def roll_out(self, version: int) -> tuple[Rollout, float]:
+        """Also returns the error on a fixed test, which shows that all workers have one policy."""
+        self.subscriber.pull(version=version, into=self.policy.state_dict())
+        seen, test = torch.randn(256, 8), torch.eye(8)
+        return (seen, -seen), float(torch.nn.functional.mse_loss(self.policy(test), -test))
+
+
+def train(meeting_place: str) -> None:
+    trainers = [Trainer.remote(rank, meeting_place) for rank in range(TRAINERS)]
+    handles = ray.get([trainer.handle.remote() for trainer in trainers])
+    workers = {"a": RolloutWorker.remote(handles)}
+    for version in range(STEPS):
+        if version == JOINING_STEP:
+            workers |= {name: RolloutWorker.remote(handles) for name in "bc"}
+        if version == DYING_STEP:
+            ray.kill(workers["a"])
+        calls = {name: worker.roll_out.remote(version) for name, worker in workers.items()}
+        rollouts, errors = [], {}
+        for name, call in calls.items():
+            try:
+                rollout, errors[name] = ray.get(call)
+                rollouts.append(rollout)
+            except ray.exceptions.RayActorError:
+                print(f"worker {name} has died")
+                del workers[name]
         print(f"weights {version}: the workers' errors are {errors}")
-        ray.get(trainer.learn.remote(errors))
-        ray.get([actor.share_weights.remote() for actor in (trainer, *workers)])
+        ray.get([trainer.learn.remote(rollouts, version + 1) for trainer in trainers])
 
 
 if __name__ == "__main__":
-    main()
+    # On several nodes, trainers would meet at "tcp://HOST:PORT" on the first one's node.
+    with tempfile.TemporaryDirectory() as folder:
+        train(f"file://{folder}/trainers")

@@ -14,7 +14,7 @@ from ray.util.collective.types import ReduceOp
 
 import uccl_py
 import uccl_py.ray
-from frameworks import ray_devices
+from frameworks import ray_devices, ray_tensors
 from support.ranks import eventually
 
 SIZE = 3
@@ -84,8 +84,12 @@ class Member:
     def __init__(self):
         uccl_py.ray.register()
 
-    def call(self, function, rank):
-        return function(rank)
+    def call(self, function, *arguments):
+        return function(*arguments)
+
+    @ray.method(tensor_transport="UCCL_PY")
+    def make(self, function, *arguments):
+        return function(*arguments)
 
 
 def on_each(members, function):
@@ -114,13 +118,19 @@ def main():
     for least, received in on_each(members, broadcast_large)[1:]:
         assert least == 7
         assert LARGE_BYTES <= received < 1.01 * LARGE_BYTES
+    ray_tensors.tensors_arrive_exactly(*members)
     ray.put(np.zeros(MARKER_BYTES, np.uint8))
     eventually(lambda: bytes_ever_stored() >= MARKER_BYTES)
     assert bytes_ever_stored() < 1.1 * MARKER_BYTES
     print("checked that tensors go around the object store")
 
+    ray_tensors.dropped_objects_are_freed(members[0])
+    ray_tensors.a_stopped_source_is_given_up(members[2])
+    orphan = ray_tensors.make(members[2], torch.ones, 3)
+    ray.wait([orphan])
     ray.kill(members.pop())
     assert on_each(members, survive) == [(2, 2), (2, 2)]
+    ray_tensors.a_dead_source_fails_only_its_objects(orphan, *members)
     print("checked a killed actor")
 
     members.clear()

@@ -1,35 +1,22 @@
-"""The ray.util.collective backend, on a real local cluster."""
+"""Ray's collective backend and tensor transport, and the example, on a real local cluster."""
 
-import os
-import subprocess
+import ast
+import re
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 
-# Ray listens on every interface and looks for a cloud's metadata service, so it gets a network of
-# its own with only loopback; and processes of its own, all of which end with the driver.
-CONFINED = ["unshare", "--map-root-user", "--net", "--pid", "--kill-child", "--mount-proc"]
-CONFINED += ["sh", "-c", 'PATH=$PATH:/usr/sbin:/sbin; ip link set lo up && "$@"', "sh"]
+from frameworks.confined import output_of
 
 
 @pytest.mark.timeout(600)
-def test_ray__collectives_failure_and_the_example():
-    with tempfile.TemporaryDirectory() as folder:  # short, because Ray's sockets go in it
-        # Told which provider it runs on, Ray does not go asking.
-        Path(folder, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        settings = {"HOME": folder, "RAY_TMPDIR": folder, "RAY_USAGE_STATS_ENABLED": "0"}
-        settings |= {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "UCCL_PY_PEER_TIMEOUT": "5"}
-        settings |= {"RAY_worker_niceness": "0"}  # or the other tests would starve its workers
-        # Each of Ray's dozen processes would otherwise compile it anew.
-        settings |= {"PYTHONDONTWRITEBYTECODE": "", "PYTHONPATH": str(Path(__file__).parents[1])}
-        done = subprocess.run(
-            [*CONFINED, sys.executable, Path(__file__).with_name("ray_driver.py")],
-            env=os.environ | settings,
-            capture_output=True,
-            text=True,
-        )
-    assert done.returncode == 0, done.stdout + done.stderr[-6000:]
-    assert "weights 3: the workers' errors are [0.375, 0.375]" in done.stdout
-    assert done.stdout.count("checked ") == 3
+def test_ray__collectives_tensors_failure_and_the_example():
+    output = output_of(sys.executable, "ray_driver.py")
+    assert output.count("checked ") == 3
+
+    steps = list(map(ast.literal_eval, re.findall(r"the workers' errors are (.*)", output)))
+    assert ["".join(errors) for errors in steps] == ["a", "abc", "abc", "bc", "bc"]
+    # All workers have the same weights, and those are better at each step.
+    errors = [error for each in steps for error in set(each.values())]
+    assert len(errors) == len(steps)
+    assert errors == sorted(set(errors), reverse=True)
