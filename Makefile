@@ -5,6 +5,7 @@ PYVERBS := /usr/lib/python3/dist-packages/pyverbs
 TORCH := torch==2.13.0+cpu
 NCCL := nvidia-nccl-cu13==2.30.7
 RAY := ray==2.61.0
+VERL := verl==0.9.1
 PYTEST_FLAGS ?=
 # Ninja would otherwise take its number of jobs from make.
 PIP_BUILD := MAKEFLAGS= $(BIN)/python deploy/warm-cython $(BIN)/pip
@@ -83,6 +84,20 @@ build/nccl-releases/%: | .venv/.ready
 test-nccl-ports: build .venv/.nccl
 	UCCL_TEST_EVERY_CASE=1 deploy/soft-roce/run --guest --timeout 3000 -- \
 		$(BIN)/pytest tests/soft_roce/test_nccl_ports.py $(PYTEST_FLAGS)
+
+.PHONY: test-verl
+test-verl: build build/verl/.ready
+	build/verl/bin/python -m pytest tests/frameworks/verl_cases.py $(PYTEST_FLAGS)
+
+# veRL brings 500 MB of packages, some older than ours. So it gets an environment of its own, which
+# finds everything else in .venv. It imports the last three, but does not ask for them.
+build/verl/.ready: | .venv/.torch .venv/.ray
+	@echo "Installing $(VERL) into $(@D)"
+	@$(BIN)/python -m venv $(@D)
+	@packages() { $$1/python -c "import sysconfig; print(sysconfig.get_path('platlib'))"; }; \
+	packages $(BIN) > "$$(packages $(@D)/bin)/development.pth"
+	@$(@D)/bin/pip install -q --no-compile $(VERL) cachetools fastapi uvicorn
+	@touch $@
 
 test-plans: build
 	UCCL_TEST_EVERY_SIZE=1 $(BIN)/pytest tests/scheduler $(PYTEST_FLAGS)
