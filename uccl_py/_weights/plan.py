@@ -151,6 +151,8 @@ def share_out(
         yield among[0], box
         return
     limit = max(-(-elements // len(among)), _SHARE_MIN_BYTES // itemsize)
+    if (row := boxes.count(box[1:])) <= limit:
+        limit += -limit % row  # Otherwise two holders would split an odd number of rows in three.
     for _, share in boxes.tiles(box, limit):
         holder = min(among, key=loads.__getitem__)
         loads[holder] += boxes.count(share) * itemsize
