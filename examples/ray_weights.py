@@ -5,6 +5,7 @@ other, around Ray's object store. They form no group, so a newcomer needs only t
 handles, and a death concerns nobody but the driver.
 """
 
+import os
 import tempfile
 
 import ray
@@ -17,8 +18,6 @@ import uccl_py
 TRAINERS = 2
 STEPS = 5
 JOINING_STEP, DYING_STEP = 1, 3
-
-Rollout = tuple[torch.Tensor, torch.Tensor]  # what a worker saw, and the best answers to that
 
 
 def make_policy() -> torch.nn.Module:
@@ -41,10 +40,8 @@ class Trainer:
     def handle(self) -> bytes:
         return self.publisher.handle
 
-    def learn(self, rollouts: list[Rollout], version: int) -> None:
-        seen, best = (
-            torch.cat(each).chunk(TRAINERS)[dist.get_rank()] for each in zip(*rollouts, strict=True)
-        )
+    def learn(self, rollouts: list[torch.Tensor], version: int) -> None:
+        seen, best = torch.cat(rollouts).chunk(TRAINERS)[dist.get_rank()].unbind(1)
         self.optimizer.zero_grad()
         torch.nn.functional.mse_loss(self.policy(seen), best).backward()
         self.publisher.withdraw()  # The shards were only lent, and the step changes them.
@@ -59,11 +56,15 @@ class RolloutWorker:
         self.subscriber = uccl_py.Subscriber(handles)
 
     @torch.no_grad()
-    def roll_out(self, version: int) -> tuple[Rollout, float]:
-        """Also returns the error on a fixed test, which shows that all workers have one policy."""
+    def roll_out(self, version: int) -> tuple[torch.Tensor, float]:
+        """Returns what it saw paired with the best answers, and its error on a fixed test."""
         self.subscriber.pull(version=version, into=self.policy.state_dict())
         seen, test = torch.randn(256, 8), torch.eye(8)
-        return (seen, -seen), float(torch.nn.functional.mse_loss(self.policy(test), -test))
+        error = torch.nn.functional.mse_loss(self.policy(test), -test)
+        return torch.stack([seen, -seen], 1), float(error)
+
+    def crash(self) -> None:
+        os._exit(1)
 
 
 def train(meeting_place: str) -> None:
@@ -74,7 +75,7 @@ def train(meeting_place: str) -> None:
         if version == JOINING_STEP:
             workers |= {name: RolloutWorker.remote(handles) for name in "bc"}
         if version == DYING_STEP:
-            ray.kill(workers["a"])
+            workers["a"].crash.remote()
         calls = {name: worker.roll_out.remote(version) for name, worker in workers.items()}
         rollouts, errors = [], {}
         for name, call in calls.items():
