@@ -31,7 +31,7 @@ def test_tiles__cover_once_and_keep_their_numbers(shape, limit, data):
 
 def holding(start, stop, count=64, length=MIB):
     return {
-        f"t{n}": Entry("uint8", 1, "numpy", (length,), [((start, stop),)]) for n in range(count)
+        f"t{n}": Entry("uint8", 1, "numpy", (length,), (((start, stop),),)) for n in range(count)
     }
 
 
@@ -56,6 +56,14 @@ def test_plan__a_publisher_feeds_as_many_as_its_nic_can():
     # Workers with other quarters will ask the same publishers.
     quarter = dict(list(holding(0, MIB).items())[:16])
     assert {stripe.width for stripe in plan.plan(shards, quarter).values()} == {4}
+
+
+def test_plan__a_stream_keeps_only_one_stage_of_a_pipeline_busy():
+    whole = holding(0, MIB)
+    stages = [dict(list(whole.items())[first : first + 16]) for first in range(0, 64, 16)]
+    halves = [holding(0, MIB // 2), holding(MIB // 2, MIB)]
+    for layouts, in_order, width in (stages, False, 4), (stages, True, 1), (halves, True, 2):
+        assert {each.width for each in plan.plan(layouts, whole, "", in_order).values()} == {width}
 
 
 def test_chains__grow_evenly_and_each_worker_feeds_one():
@@ -83,9 +91,10 @@ def test_chains__an_orphan_keeps_its_place_ahead_of_newcomers():
         '["uint8",1,"numpy",[4],[[[2,2]]]]',
         '["uint8",1,"numpy",[4],[[[0,1.5]]]]',
         '["uint8",1,"numpy",[4],[[]]]',
-        "7",
+        "[7]",
     ],
 )
 def test_layout__nonsense_is_refused(entry):
+    assert layout.decode(b'[["w","uint8",1,"numpy",[4],[[[0,4]]]]]')["w"].boxes == (((0, 4),),)
     with pytest.raises((ValueError, TypeError)):
-        layout.decode(f'{{"w":{entry}}}'.encode())
+        layout.decode(f'[["w",{entry[1:]}]'.encode())
