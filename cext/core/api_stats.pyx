@@ -183,7 +183,7 @@ cdef bint lacks_credit(const Peer* peer) noexcept nogil:
     cdef const Route* route = peer.routes
     while route != NULL and (not route.ends.sending or allowance_is_short(&route.allowance)):
         route = route.next
-    return route == NULL
+    return route == NULL and not peer.by_mailbox
 
 
 cdef int wait_of_flow(const Flow* flow) noexcept nogil:

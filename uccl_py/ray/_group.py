@@ -1,4 +1,4 @@
-"""The `ray.util.collective` backend. Import this on the driver and in every actor."""
+"""The `ray.util.collective` backend."""
 
 from __future__ import annotations
 
@@ -8,14 +8,11 @@ from typing import Any
 
 import ray
 from ray.experimental import internal_kv
-from ray.util import collective
 from ray.util.collective.collective_group.base_collective_group import BaseGroup
 
 from uccl_py import _native
 from uccl_py._communicator import Communicator
 from uccl_py._errors import UsageError
-
-__all__ = ["BACKEND", "Group", "register"]
 
 BACKEND = "UCCL_PY"
 _RENDEZVOUS_SECONDS = 300.0
@@ -170,12 +167,3 @@ class Group(BaseGroup):  # type: ignore[misc]
     def recv(self, tensors: Sequence[Any], options: Any) -> None:
         with _staged(_only(tensors)) as tensor:
             self.communicator.recv(tensor, options.src_rank)
-
-
-def register() -> None:
-    """Makes the backend known to Ray. Importing does so; call this from a worker's set-up hook."""
-    if not collective.is_backend_available(BACKEND):
-        collective.register_collective_backend(BACKEND, Group)
-
-
-register()
