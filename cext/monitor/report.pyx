@@ -223,6 +223,7 @@ cdef void write_peer(Writer* out, const PeerView* peer) noexcept nogil:
     write_number(out, "delay_ns", max(stats.delay_ns, 0))
     write_number(out, "window_chunks", <uint32_t>stats.window)
     write_number(out, "pipes", stats.pipes)
+    write_number(out, "shared_memory", stats.by_mailbox)
     write_wait_times(out, &peer.times)
     if peer.group.size != 0:
         write_group(out, ',"group":', &peer.group)

@@ -130,6 +130,7 @@ class Peer(Named):
     delay_ns: Count
     window_chunks: Count
     pipes: Count
+    shared_memory: bool = False
     routes: list[Route] = []
     failed_routes: list[Route] = []
     waiting_for: Text = ""

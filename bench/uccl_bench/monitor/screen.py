@@ -178,6 +178,6 @@ def _peer_row(report: Report, peer: Peer, labels: dict[Key, str]) -> list[str]:
         _rate(report, peer.receive_rate),
         str(peer.credit_waits),
         f"{peer.chunks_resent / max(1, peer.chunks_sent):.2%}",
-        paths + (f", {peer.pipes} QPs" if peer.pipes else ""),
+        "shm" if peer.shared_memory else paths + (f", {peer.pipes} QPs" if peer.pipes else ""),
         units.format_seconds(peer.delay_ns / 1e9),
     ]
