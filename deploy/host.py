@@ -63,7 +63,7 @@ def shared(seed: int) -> Iterator[Figure]:
             copy = partial(np.copyto, source.copy(), source)
             micros = statistics.median(timeit.repeat(copy, number=1, repeat=15)) * 1e6
             text = f"AllReduce of {units.format_bytes(row['size'])}, over a memcpy's time"
-            yield Figure(text, row[OURS]["time"] / micros, least=0)
+            yield Figure(text, row[OURS]["time"] / micros)
 
 
 def others(seed: int) -> Iterator[Figure]:
@@ -78,7 +78,7 @@ def others(seed: int) -> Iterator[Figure]:
         sizes = ("-b", "256", "-e", "16M", "-f", "16", "-n", "20")
         for row in bench(test, "--compare", "--np", str(ranks), *sizes)["results"]:
             ratio = over_mpi(row)
-            yield Figure(f"{test}, {ranks} ranks, {label(row)}", ratio, least=0)
+            yield Figure(f"{test}, {ranks} ranks, {label(row)}", ratio)
 
 
 def udp(seed: int) -> Iterator[Figure]:

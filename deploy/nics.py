@@ -7,7 +7,7 @@ import argparse
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from itertools import product
 from typing import NamedTuple
 
@@ -39,10 +39,14 @@ class Figure(NamedTuple):
     def passed(self) -> bool:
         return self.value is not None and self.least <= self.value <= self.most
 
+    @property
+    def has_limit(self) -> bool:
+        return math.isfinite(self.least) or math.isfinite(self.most)
+
     def line(self) -> str:
         value = "none" if self.value is None else f"{self.value:.5g}"
         limit = f">= {self.least:g}" if self.most == math.inf else f"<= {self.most:g}"
-        return f"{self.label:72} {value:>8}  {limit}"
+        return f"{self.label:72} {value:>8}  {limit if self.has_limit else ''}"
 
 
 def built_in(name: str, workload: dict[str, object] | None = None, **topology: object) -> Scenario:
@@ -136,7 +140,7 @@ ROWS: dict[str, Callable[[int], Iterator[Figure]]] = {
 
 
 def main(
-    rows: dict[str, Callable[[int], Iterator[Figure]]], description: str | None, note: str = ""
+    rows: Mapping[str, Callable[[int], Iterator[Figure]]], description: str | None, note: str = ""
 ) -> int:
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("rows", nargs="*", metavar="ROW", help=f"of {', '.join(rows)}; or all")
@@ -149,10 +153,11 @@ def main(
     for name in options.rows or rows:
         try:
             for figure in rows[name](options.seed):
-                verdicts.append(figure.passed)
-                print(
-                    f"{'PASS' if figure.passed else 'MISS'}  {name:9} {figure.line()}", flush=True
-                )
+                verdict = ""
+                if figure.has_limit:
+                    verdicts.append(figure.passed)
+                    verdict = "PASS" if figure.passed else "MISS"
+                print(f"{verdict:4}  {name:9} {figure.line()}", flush=True)
         except BenchError as error:
             verdicts.append(False)
             print(f"MISS  {name:9} {error}", flush=True)

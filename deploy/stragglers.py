@@ -39,6 +39,7 @@ JOBS_AT_ONCE = 4  # They mostly sleep.
 JOB_SECONDS, SLOW_SPINE_SECONDS = 6.5, 10  # from a job's first step until `top` looks
 SET_UP_SECONDS = 120
 JITTER = 0.05  # of each rank's time to compute, from step to step
+LONGEST_JOB_SECONDS = 300
 NAP_SECONDS = 0.0005  # The emulated proxies and GPUs share cores, so they do not spin.
 COST_ROUNDS, COST_SECONDS = 15, 2.0
 WATCHED = sandbox.SCRATCH / "watched"
@@ -127,7 +128,8 @@ def run_rank(job: Job, world: World, started: Barrier) -> None:
     lateness = statistics.median(times[1:]) / 3 if world.rank == job.late else 0
     started.wait()
     jitter = random.Random(f"{job.seed} {world.rank}")
-    while True:  # until the sandbox ends
+    deadline = time.monotonic() + LONGEST_JOB_SECONDS  # The sandbox ends sooner.
+    while time.monotonic() < deadline:
         step(job.compute_seconds * jitter.uniform(1 - JITTER, 1 + JITTER) + lateness)
 
 

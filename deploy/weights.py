@@ -109,7 +109,7 @@ def update(seed: int, blow: tuple[int, signal.Signals] | None) -> float:
     results = [reply(pipes[host][0]) for host in workers]
     if wrong := sum(wrong for _, wrong in results):
         raise BenchError(f"{wrong} bytes were wrong")
-    return max(end for end, _ in results) - start
+    return float(max(end for end, _ in results) - start)
 
 
 def reply(pipe: Connection) -> Any:
@@ -172,7 +172,7 @@ def tensors(seed: int) -> Iterator[Figure]:
         return [*map(min, *rounds)]
 
     few, many = on_loopback(least)
-    yield Figure(f"10,000 tensors, {many:.3f} s of CPU, over 1,000", many / few, most=11)
+    yield Figure(f"10,000 tensors, {many:.3f} s of CPU, over 1,000", many / few, most=10)
 
 
 def memory(seed: int) -> Iterator[Figure]:

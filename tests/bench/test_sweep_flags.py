@@ -31,7 +31,7 @@ DEFAULTS = [entry.split() for entry in NCCL_FLAGS.split(",")]
 @pytest.fixture(scope="module")
 def command():
     app = typer.Typer()
-    sweeps.add_commands(app)
+    sweeps.add_commands(app, "Sweeps")
     return typer.main.get_command(app)
 
 

@@ -111,7 +111,8 @@ def build():
         program = FOLDER / name
         objects = [compiled[source] for source in product[name] + harness[name]]
         if _is_stale(program, objects):
-            options = ["-fsanitize=fuzzer", "-Wl,--gc-sections,--wrap=pool_give"]
+            linker = "-Wl,--gc-sections,--wrap=pool_give,--wrap=pool_take_unzeroed"
+            options = ["-fsanitize=fuzzer", linker]
             subprocess.run(["clang", *SANITIZE, *options, *objects, "-o", program], check=True)
         return program
 

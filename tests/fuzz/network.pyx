@@ -22,8 +22,10 @@ from fuzzing cimport exact_copy, poison, require, require_text, unpoison
 cdef extern from *:
     """
     void __real_pool_give(void*, void*);
+    void* __real_pool_take_unzeroed(void*);
     """
     void real_pool_give "__real_pool_give"(void*, void*) nogil
+    void* real_pool_take_unzeroed "__real_pool_take_unzeroed"(void*) nogil
 
 cdef enum:
     STEP_NS = 5000
@@ -37,6 +39,12 @@ cdef public void give_poisoned "__wrap_pool_give"(Pool* pool, void* record) noex
     # The sanitizer cannot see inside a pool's slabs unless it is told.
     real_pool_give(pool, record)
     poison(<char*>record + POOL_BYTES, pool.record_bytes - POOL_BYTES)
+
+
+cdef public void* take_unpoisoned "__wrap_pool_take_unzeroed"(Pool* pool) noexcept nogil:
+    cdef void* record = real_pool_take_unzeroed(pool)
+    unpoison(record, pool.record_bytes)
+    return record
 
 
 cdef public void* clear_poisoned(void* record, int value, size_t length) noexcept nogil:

@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import uccl_py
 from bench.command import bench, running
 from monitor.made_up import report
-from support.ranks import eventually, job
+from support.ranks import TIMEOUT, eventually, job
 from uccl_bench.monitor import metrics, screen
 from uccl_bench.monitor.diagnosis import diagnose
 from uccl_bench.monitor.reports import Report, Survey, survey
@@ -92,7 +92,7 @@ def test_job__with_a_late_rank(live):
     def body(comm):
         array = np.zeros(1000)
         with suppress(uccl_py.PeerError):
-            while True:
+            for _ in range(10 * TIMEOUT):
                 time.sleep(0.1 if comm.rank == 2 else 0.02)
                 comm.all_reduce(array)
 
@@ -112,8 +112,9 @@ def test_job__with_a_late_rank(live):
     assert sum(values("peer_credit_wait_seconds_total")) == 0
 
 
-SEND_FOR_EVER = """
-import numpy, uccl_py
+KEEP_SENDING = """
+import numpy, signal, uccl_py
+signal.alarm(120)
 with uccl_py.Communicator.from_env() as comm:
     outgoing, incoming = numpy.zeros((2, 1 << 20))
     while True:
@@ -125,7 +126,7 @@ with uccl_py.Communicator.from_env() as comm:
 
 def test_lab__a_slow_spine_is_reported(live):
     fabric = "--scenario", "slow-spine"
-    with running("lab", "exec", *fabric, "--", sys.executable, "-c", SEND_FOR_EVER):
+    with running("lab", "exec", *fabric, "--", sys.executable, "-c", KEEP_SENDING):
         eventually(lambda: time.sleep(0.5) or "path" in [f.kind for f in findings_in(live)])
         shown = json.loads(bench("top", "--json").stdout)
     slow = [peer for each in shown["engines"] for peer in each["peers"] if peer["slow_paths"]]

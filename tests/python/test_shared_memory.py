@@ -81,7 +81,9 @@ def test_settings__a_named_wire_carries_everything(settings, shared):
     def body(comm):
         until(lambda: sharing(comm) == [shared])
         reduce_and_gather(comm)
-        return by_network(comm) > LARGE, regions()
+        seen = by_network(comm) > LARGE, regions()
+        comm.barrier()  # A rank that leaves takes the region with it.
+        return seen
 
     assert run_job(body, 2, **settings) == [(not shared, shared)] * 2
 

@@ -4,7 +4,7 @@ import signal
 
 import pytest
 
-from bench.command import bench, bench_json, eventually, result_lines, running
+from bench.command import bench, bench_json, eventually, result_lines, running, with_patch
 from sim.simulated import MIB, built_in, scenario
 from uccl_bench.errors import UsageError
 from uccl_bench.scenario import load, traffic
@@ -109,3 +109,8 @@ def test_an_interrupt_ends_every_run():
         assert "Traceback" not in process.communicate()[1]
         assert process.returncode == 130
         eventually(lambda: not family())
+
+
+def test_an_interrupt_during_a_fork_is_not_lost(tmp_path):
+    hook = "import os; os.register_at_fork(after_in_parent=lambda: os.kill(os.getpid(), 2))"
+    bench("sim", "incast", "--size", "1G", env=with_patch(tmp_path, hook), status=130, timeout=60)

@@ -166,6 +166,7 @@ def test_mtu__a_switch_with_a_smaller_one_is_named_and_the_remedy_works(wire):
         with pytest.raises(uccl_py.PeerError, match=r"drops large packets.*UCCL_PY_MTU"):
             send(peer_timeout=1.5, connect_timeout=TIMEOUT)
         send(mtu=1500)
+    ip("route flush cache")  # or the kernel keeps the smaller MTU for ten minutes
 
 
 def test_bond__every_member_carries_traffic(engine):

@@ -51,7 +51,7 @@ _payload = memoryview(bytearray(_MESSAGE_BYTES_MAX))
 def own_engine(**settings: Setting) -> dict[str, Setting]:
     """Settings for an engine that nothing shares, and that does not time out before its caller."""
     untimed = {"peer_timeout": next(_timeouts), "connect_timeout": 0, "stall_time": 0}
-    by_its_nic = {"failover": False, "shared_memory": "off"}
+    by_its_nic: dict[str, Setting] = {"failover": False, "shared_memory": "off"}
     return {**QUIET, **untimed, **by_its_nic, "watch": False, "dump_dir": "", **settings}
 
 

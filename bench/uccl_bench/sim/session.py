@@ -3,7 +3,8 @@
 import multiprocessing
 import os
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
@@ -56,9 +57,10 @@ def run_each(
                     reader, writer = context.Pipe(duplex=False)
                     run = partial(simulate_one, name, seed)
                     process = context.Process(target=_run_in_child, args=(writer, os.getpid(), run))
-                    process.start()
+                    with _deferring_interrupts():
+                        process.start()
+                        running[reader] = process, name, seed
                     writer.close()
-                    running[reader] = process, name, seed
                 ready = wait(list(running), _REFRESH_SECONDS)
                 for reader in [reader for reader in running if reader in ready]:
                     child, name, seed = running[reader]
@@ -84,6 +86,19 @@ def run_each(
             child.kill()
             child.join()
         runs.sort(key=lambda run: (run.seed, names.index(run.transport)))
+
+
+@contextmanager
+def _deferring_interrupts() -> Iterator[None]:
+    """Python drops a Ctrl-C that lands in a hook of `fork`, and waits for a child it lost."""
+    deferred: list[int] = []
+    usual = signal.signal(signal.SIGINT, lambda number, _: deferred.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, usual)
+    if deferred:
+        signal.raise_signal(signal.SIGINT)
 
 
 def _read(reader: Connection, process: BaseProcess) -> Run | float | str:

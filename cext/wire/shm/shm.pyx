@@ -235,7 +235,7 @@ cdef void offer(Shm* shm, const Newcomer* peer) noexcept nogil:
     if errno != ECONNREFUSED:
         warn(shm, peer.name, "it cannot connect a Unix socket", errno)
     elif strncmp(own, peer.name, strcspn(own, "/") + 1) == 0:
-        warn(shm, peer.name, "that engine is in another network namespace, or has that turned off", 0)
+        warn(shm, peer.name, "it is in another network namespace, or has that turned off", 0)
     if fd >= 0:
         close(fd)
 
