@@ -94,7 +94,7 @@ bench-stragglers: build
 	$(BIN)/python deploy/stragglers.py $(STRAGGLERS_FLAGS)
 
 bench-soft-roce: build .venv/.nccl
-	deploy/soft-roce/run --guest -- $(BIN)/python deploy/soft-roce/goodput.py
+	deploy/soft-roce/run --guest --cpus 2 -- $(BIN)/python deploy/soft-roce/goodput.py
 
 # Optional: each wheel is some 200 MB. The last is whichever release was newest when first fetched.
 NCCL_RELEASES := cu12-2.21.5 cu13-2.27.7 cu13-2.28.9 cu13-newest

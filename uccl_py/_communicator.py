@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import replace
 from types import EllipsisType
 from typing import Any
@@ -19,7 +19,7 @@ from uccl_py._bootstrap.store_rendezvous import Store, StoreRendezvous, with_sto
 from uccl_py._closing import Closing
 from uccl_py._collectives import Collectives
 from uccl_py._endpoint import Endpoint
-from uccl_py._errors import UsageError
+from uccl_py._errors import MismatchError, UsageError
 from uccl_py._lifelines.link import Contact
 from uccl_py._planning import Planner
 from uccl_py._settings import DeviceChoice, Setting, check_timeout, to_overrides
@@ -224,8 +224,10 @@ class Communicator(Collectives, Closing):
             self._notifier = Notifier(self._comm)
             self._comm.join(handles, planner, planner.stagger, planner.cluster.gpus)
             self._endpoint._lifelines.join(job.rank, contacts)
-            # No rank may leave while another is still opening its flows and lifelines.
-            self.barrier()
+            # No rank may leave while another is still opening its flows and lifelines. A mismatch
+            # is between the first calls of faster ranks, and this rank's first call will raise it.
+            with suppress(MismatchError):
+                self.barrier()
         except BaseException:
             self.close()
             raise

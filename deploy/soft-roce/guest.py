@@ -19,6 +19,8 @@ PR_SET_PDEATHSIG = 1
 # Nehalem is the oldest CPU that NumPy accepts; emulating newer vector units is twice as slow.
 ACCELERATORS = {"kvm": ("kvm", "host"), "emulation": ("tcg,thread=multi", "Nehalem")}
 BOOT_SECONDS = {"kvm": 15, "emulation": 300}
+# With several emulated CPUs, the kernel now and then panics while it patches its own code.
+CPUS = {"kvm": min(len(os.sched_getaffinity(0)), 4), "emulation": 1}
 BOOT_RETRIES = 2
 
 
@@ -32,7 +34,7 @@ class Job:
     command: list[str]
     environment: dict[str, str]
     writable: list[Path]
-    cpus: int
+    cpus: int | None  # None leaves it to the accelerator
     memory_mib: int
     timeout_seconds: float
 
@@ -62,7 +64,8 @@ def _qemu(job: Job, image: Path, folder: Path, accelerator: str) -> list[str]:
     shares.update({f"share{index}": path for index, path in enumerate(job.writable)})
     command = [
         find_program("qemu-system-x86_64"),
-        *("-accel", accel, "-cpu", cpu, "-smp", str(job.cpus), "-m", str(job.memory_mib)),
+        *("-accel", accel, "-cpu", cpu, "-m", str(job.memory_mib)),
+        *("-smp", str(job.cpus or CPUS[accelerator])),
         *("-nodefaults", "-no-user-config", "-no-reboot", "-display", "none", "-nic", "none"),
         *("-kernel", str(image / "kernel"), "-initrd", str(image / "initramfs")),
         *("-append", "console=ttyS0 quiet panic=-1 mitigations=off no_timer_check"),

@@ -250,7 +250,7 @@ def test_sandbox__leaves_nothing(ending, arguments):
 DROP_ROOT = """
 import os, sys
 os.environ["OPENBLAS_NUM_THREADS"] = "1"
-import ctypes, encodings.idna, numpy.random, uccl_scheduler._topology
+import ctypes, encodings.idna, encodings.utf_8_sig, numpy.random, uccl_scheduler._topology
 import uccl_bench.cli, uccl_bench.lab.session, uccl_bench.transports.engine
 from uccl_bench.lab import sandbox
 from uccl_bench.lab.run import run_once

@@ -106,6 +106,15 @@ def test_disagreement__every_rank_raises(difference, size):
         assert "rank 1 " in text
 
 
+def test_disagreement__about_the_first_call_fails_no_constructor():
+    def body(comm):
+        with pytest.raises(uccl_py.MismatchError):
+            comm.all_reduce(np.ones(1 + comm.rank))
+
+    for _ in range(10):
+        run_job(body, 5)
+
+
 def bad_calls():
     good, frozen = np.ones(8), np.ones(8)
     frozen.flags.writeable = False

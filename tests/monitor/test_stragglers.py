@@ -125,7 +125,8 @@ with uccl_py.Communicator.from_env() as comm:
 
 
 def test_lab__a_slow_spine_is_reported(live):
-    fabric = "--scenario", "slow-spine"
+    # At this rate the spine is the limit, even on a busy machine.
+    fabric = "--scenario", "slow-spine", "--hosts", 4, "--rate", "40Mbit"
     with running("lab", "exec", *fabric, "--", sys.executable, "-c", KEEP_SENDING):
         eventually(lambda: time.sleep(0.5) or "path" in [f.kind for f in findings_in(live)])
         shown = json.loads(bench("top", "--json").stdout)

@@ -10,7 +10,7 @@ import pytest
 
 import uccl_py
 from support.ranks import Child
-from uccl_py._weights import arrays, boxes
+from uccl_py._weights import arrays, boxes, checksums
 from weights.rig import Rig, blank, model, noise, same
 
 
@@ -100,6 +100,7 @@ class CupyArray:
     """Like CuPy's, it trades values with NumPy only when told to. Its memory is the host's."""
 
     device = nullcontext()
+    device.id = 0
 
     def __init__(self, values):
         self._values = values
@@ -119,6 +120,18 @@ class CupyArray:
     def view(self, dtype):
         return CupyArray(self._values.view(dtype))
 
+    def reshape(self, shape):
+        return CupyArray(self._values.reshape(shape))
+
+    def __len__(self):
+        return len(self._values)
+
+    def __mul__(self, other):
+        return CupyArray(self._values * other._values)
+
+    def sum(self):
+        return self._values.sum()
+
     def copy(self, order):
         return CupyArray(self._values.copy(order))
 
@@ -128,17 +141,23 @@ class CupyArray:
         return out
 
 
-@pytest.mark.parametrize("share", [None, (0, 1)])
-def test_cupy__on_a_stand_in(rig, monkeypatch, share):
+@pytest.fixture
+def waits(monkeypatch):
+    """Installs the stand-in for CuPy, and lists the waits for its streams."""
     waits = []
     stream = SimpleNamespace(synchronize=lambda: waits.append(1))
     cupy = SimpleNamespace(
         ndarray=CupyArray,
         empty=lambda shape, dtype: CupyArray(np.empty(shape, dtype)),
         asarray=lambda values: CupyArray(values.copy()),
-        cuda=SimpleNamespace(get_current_stream=lambda: stream),
+        cuda=SimpleNamespace(get_current_stream=lambda: stream, Stream=lambda **_: nullcontext()),
     )
     monkeypatch.setitem(sys.modules, "cupy", cupy)
+    return waits
+
+
+@pytest.mark.parametrize("share", [None, (0, 1)])
+def test_cupy__on_a_stand_in(rig, waits, share):
     tensors = model(2) | {"small": noise((3, 5), np.float16), "turned": noise((500, 300)).T}
     publisher, into = rig.publisher(), blank(tensors)
     publisher.publish({name: CupyArray(array) for name, array in tensors.items()}, 1, share=share)
@@ -147,3 +166,34 @@ def test_cupy__on_a_stand_in(rig, monkeypatch, share):
     subscriber.pull(1, {name: CupyArray(array) for name, array in into.items()})
     assert same(into, tensors)
     assert same({n: a.get(np.empty(a.shape, a.dtype)) for n, a in subscriber.stream(1)}, tensors)
+
+
+@pytest.mark.usefixtures("waits")
+def test_cupy__a_step_without_withdrawing_fails_the_pull(rig):
+    tensors = model(2)
+    _, subscriber = rig.pair({name: CupyArray(array) for name, array in tensors.items()})
+    tensors["layer1"].view(np.uint8)[300, 77] ^= 1
+    assert same(
+        subscriber.pull(1, names=["layer0"], library="numpy"), {"layer0": tensors["layer0"]}
+    )
+    with pytest.raises(uccl_py.IncompleteError, match="changed 'layer1'"):
+        subscriber.pull(1, library="numpy")
+
+
+@pytest.mark.parametrize("itemsize", [1, 2, 4, 8, 16])
+def test_torch__the_check_for_a_gpu_gives_the_published_values_or_raises(itemsize, monkeypatch):
+    """It runs here on the CPU. Two changes of sign are what a plain sum would miss."""
+    import torch
+
+    monkeypatch.setattr(checksums, "_GPU_BLOCK_INTEGERS", 256)
+    monkeypatch.setattr(checksums, "_multipliers", {})
+    values = noise((40, 50), f"V{itemsize}").view(arrays.word_type(itemsize))
+    box, inner = boxes.whole((50, 40)), ((3, 47), (5, 9))
+    part = checksums.checked("w", arrays._TorchPart(torch.from_numpy(values).T, box))
+    out = np.empty(boxes.shape_of(inner), values.dtype)
+    part.read(inner, out)
+    assert out.tobytes() == part.view(inner).numpy().tobytes() == values.T[3:47, 5:9].tobytes()
+    values.view(np.uint8)[5:7, 21 * itemsize - 1] ^= 0x80
+    for attempt in part.view, lambda box: part.read(box, out):
+        with pytest.raises(checksums.ChangedError):
+            attempt(inner)

@@ -124,7 +124,7 @@ def test_partition__a_limited_or_missing_key_is_named(rig):
     net.close_listen(net.listen()[0])
     assert "NCCL_IB_PKEY" in logged(net, "limited member of the partition at index 0")
     with pytest.raises(uccl_py.DeviceError, match="fake0:1 has no partition key at index 2"):
-        endpoint(0, rig.setup.wire, pkey=2)
+        endpoint(0, "direct", pkey=2)
 
 
 @on("mlx5")

@@ -5,8 +5,8 @@ from __future__ import annotations
 import importlib
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache
 from types import SimpleNamespace
 from typing import Any
@@ -32,8 +32,6 @@ def word_type(itemsize: int) -> np.dtype[Any]:
 
 class Part(ABC):
     """Memory that holds one box of a tensor. Every box is in the whole tensor's coordinates."""
-
-    on_host = False
 
     def __init__(self, words: Any, box: Box) -> None:
         self.words, self.box = words, box
@@ -73,8 +71,6 @@ def _span(address: int, shape: Sequence[int], strides: Iterable[int], size: int)
 
 
 class _HostPart(Part):
-    on_host = True
-
     def read(self, box: Box, out: NDArray[Any]) -> None:
         out[...] = self._select(box)
 
@@ -86,12 +82,43 @@ class _HostPart(Part):
         return _span(words.ctypes.data, words.shape, words.strides, words.itemsize)
 
 
-class _TorchPart(Part):
+class GpuPart(Part):
+    def copy(self, box: Box) -> GpuPart:
+        return type(self)(self._select(box).copy(order="C"), box)
+
+    def paste(self, box: Box, source: GpuPart) -> None:
+        """Queues a copy of the box from another part on the same GPU."""
+        self._select(box)[...] = source._select(box)
+
+    @abstractmethod
+    def synchronize(self) -> None:
+        """Waits for this thread's current stream."""
+
+    @abstractmethod
+    def on_own_stream(self) -> AbstractContextManager[object]:
+        """Within this, work on the GPU does not queue behind the program's."""
+
+    @abstractmethod
+    def upload(self, values: NDArray[Any]) -> Any:
+        """An array of this library, on this GPU."""
+
+    @abstractmethod
+    def integers(self) -> Any:
+        """A contiguous part's bits, as a row of integers of at most 32 bits."""
+
+
+@cache
+def _own_stream(library: str, gpu: int) -> Any:
+    cuda = sys.modules[library].cuda
+    return cuda.Stream(gpu) if library == "torch" else cuda.Stream(non_blocking=True)
+
+
+class _TorchPart(GpuPart):
     def view(self, box: Box) -> Any:
         view = self._select(box)
         return view if view.is_contiguous() else None
 
-    def copy(self, box: Box) -> Part:
+    def copy(self, box: Box) -> GpuPart:
         layout = sys.modules["torch"].contiguous_format
         return _TorchPart(self._select(box).clone(memory_format=layout), box)
 
@@ -113,9 +140,20 @@ class _TorchPart(Part):
         if self.words.is_cuda:
             sys.modules["torch"].cuda.current_stream(self.words.device).synchronize()
 
+    def on_own_stream(self) -> AbstractContextManager[object]:
+        stream = _own_stream("torch", self.words.device.index) if self.words.is_cuda else None
+        return nullcontext() if stream is None else sys.modules["torch"].cuda.stream(stream)
 
-class _CupyPart(Part):
-    def copy(self, box: Box) -> Part:
+    def upload(self, values: NDArray[Any]) -> Any:
+        return sys.modules["torch"].from_numpy(values).to(self.words.device)
+
+    def integers(self) -> Any:
+        row = self.words.reshape(-1)
+        return row.view(sys.modules["torch"].int32) if row.element_size() > 4 else row
+
+
+class _CupyPart(GpuPart):
+    def copy(self, box: Box) -> GpuPart:
         with self.words.device:
             return super().copy(box)
 
@@ -125,7 +163,7 @@ class _CupyPart(Part):
 
     def write(self, box: Box, values: NDArray[Any]) -> None:
         with self.words.device:
-            self._select(box)[...] = sys.modules["cupy"].asarray(values)
+            self._select(box)[...] = self.upload(values)
         self.synchronize()
 
     def span(self) -> tuple[int, int]:
@@ -136,10 +174,22 @@ class _CupyPart(Part):
         with self.words.device:
             sys.modules["cupy"].cuda.get_current_stream().synchronize()
 
+    @contextmanager
+    def on_own_stream(self) -> Iterator[None]:
+        with self.words.device, _own_stream("cupy", self.words.device.id):
+            yield
+
+    def upload(self, values: NDArray[Any]) -> Any:
+        return sys.modules["cupy"].asarray(values)
+
+    def integers(self) -> Any:
+        row = self.words.reshape(-1)
+        return row.view(np.int32) if row.itemsize > 4 else row
+
 
 def finish_queued_work(parts: Iterable[Part]) -> None:
     """Waits for this thread's current stream on each GPU that holds one of the parts."""
-    on_gpus = [part for part in parts if isinstance(part, _TorchPart | _CupyPart)]
+    on_gpus = [part for part in parts if isinstance(part, GpuPart)]
     for part in {str(part.words.device): part for part in on_gpus}.values():
         part.synchronize()
 

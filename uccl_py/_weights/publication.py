@@ -9,10 +9,9 @@ from typing import Any
 
 from uccl_py._errors import Error, UsageError, VersionError
 from uccl_py._weights import arrays, layout, packing, plan, shards
-from uccl_py._weights.arrays import Part
 from uccl_py._weights.chains import Chains
 from uccl_py._weights.channel import Channel, Note
-from uccl_py._weights.checksums import ChangedError, CheckedPart
+from uccl_py._weights.checksums import ChangedError, checked
 from uccl_py._weights.node import stop
 from uccl_py._weights.packing import Readable
 from uccl_py._weights.shards import Held
@@ -54,13 +53,13 @@ class Publication:
         self.layout = layout.encode({name: held.entry for name, held in tensors.items()})
         self.digest = hashlib.sha256(self.layout).hexdigest()
         self._parts: list[Readable] = [
-            CheckedPart(name, part) if check and part.on_host and not copied else part
+            checked(name, part) if check and not copied else part
             for name, held in tensors.items()
             for part in held.parts
         ]
         self._itemsizes = [held.entry.itemsize for held in tensors.values() for _ in held.parts]
         # Whether it may outlast the next `publish`, because nothing that changed could be sent.
-        self.guarded = copied or not any(isinstance(part, Part) for part in self._parts)
+        self.guarded = copied or check
         self.ended: str | None = None  # why it can no longer be read
         self.pulling = 0
         self.pulled = 0

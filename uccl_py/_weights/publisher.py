@@ -144,7 +144,7 @@ class Publisher(Closing):
         endpoint: an endpoint to use instead, which closing the publisher leaves open.
         beside: a publisher whose endpoint and thread to share, for when a process needs many.
             Closing that one closes this one.
-        check: whether to keep checksums of tensors on the host, so that a change to one fails the
+        check: whether to keep checksums of the tensors, so that a change to one fails the
             pulls that would have read it. Without that, only `withdraw` makes a change safe.
     """
 
