@@ -56,8 +56,8 @@ lint: build
 
 # The + shows its progress at once, while `make test` holds back the others' output.
 test-host: wheel build .venv/.torch .venv/.ray .venv/.nccl
-	+MAKEFLAGS= $(BIN)/pytest -m 'not soft_roce' -n auto --maxprocesses 4 --dist loadfile \
-		--no-loadscope-reorder --durations 15 $(PYTEST_FLAGS)
+	+MAKEFLAGS= $(BIN)/pytest -m 'not soft_roce and not slow' -n auto --maxprocesses 4 \
+		--dist loadfile --no-loadscope-reorder --durations 15 $(PYTEST_FLAGS)
 
 test-soft-roce: build .venv/.nccl
 	@deploy/soft-roce/test $(BIN)/pytest $(PYTEST_FLAGS)
@@ -104,10 +104,10 @@ test-nccl-releases: build $(NCCL_RELEASES:%=build/nccl-releases/%)
 build/nccl-releases/%: | .venv/.ready
 	$(BIN)/pip install -q --no-deps --target $@ nvidia-nccl-$(subst -,==,$(*:-newest=))
 
-.PHONY: test-nccl-ports
-test-nccl-ports: build .venv/.nccl
-	UCCL_TEST_EVERY_CASE=1 deploy/soft-roce/run --guest --timeout 3000 -- \
-		$(BIN)/pytest tests/soft_roce/test_nccl_ports.py $(PYTEST_FLAGS)
+.PHONY: test-slow
+test-slow: build .venv/.torch .venv/.nccl
+	$(BIN)/pytest -m 'slow and not soft_roce' $(PYTEST_FLAGS)
+	@MARKS='slow and soft_roce' deploy/soft-roce/test $(BIN)/pytest $(PYTEST_FLAGS)
 
 .PHONY: test-sanitizers
 test-sanitizers: build

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 from bench.command import bench, bench_json, eventually, result_lines, running, with_patch
+from support.marks import slow
 from uccl_bench import transports
 from uccl_bench.scenario import load
 
@@ -123,7 +124,7 @@ def test_incast__switches_drop_what_they_cannot_hold(tmp_path):
     assert run["tcp-16"]["wrong"] == 0
 
 
-@pytest.mark.parametrize("name", ["allreduce", "alltoall", "permutation"])
+@pytest.mark.parametrize("name", ["allreduce", *slow("alltoall", "permutation")])
 def test_compare__every_installed_peer_delivers(tmp_path, name):
     runs = lab(tmp_path, name, *TINY, "--buffer", "4M", "--compare")
     peers = [peer for peer, kind in transports.PEERS.items() if not kind.missing()]

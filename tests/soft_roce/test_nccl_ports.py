@@ -1,7 +1,6 @@
 """The real libnccl on two hosts with two NICs each: rxe_h0 and rxe_h1, and rxe_h2 and rxe_h3."""
 
 import contextlib
-import os
 
 import pytest
 
@@ -10,10 +9,10 @@ from nccl.real.job import TIMEOUT_SECONDS, needs_x86, plugin_environment
 from nccl.real.two_nics import BOTH, RECEIVER, SENDER, check_all_reduces
 from soft_roce.rig import TOOLS, shell
 from soft_roce.test_rails import HOSTS, bytes_sent, ip
+from support.marks import slow
 
 pytestmark = [pytest.mark.soft_roce, pytest.mark.timeout(TIMEOUT_SECONDS + 20), needs_x86]
-# NCCL starts slowly under emulation, so only `make test-nccl-ports` runs all of these.
-CASES = ["direct-fused", "direct-spare", "ud-fused", "ud-spare"]
+CASES = ["direct-fused", *slow("direct-spare", "ud-fused", "ud-spare")]
 
 
 class Leaves:
@@ -37,7 +36,7 @@ def leaves(guest):
     shell(f"{TOOLS}/fabric down")
 
 
-@pytest.mark.parametrize("case", CASES if os.environ.get("UCCL_TEST_EVERY_CASE") else CASES[:1])
+@pytest.mark.parametrize("case", CASES)
 def test_all_reduce__outlives_a_nic_at_either_end_or_both(leaves, tmp_path, case):
     wire, fused = case.split("-")[0], case.endswith("fused")
 

@@ -27,6 +27,7 @@ from soft_roce.rig import (
     shell,
     transfer,
 )
+from support.marks import slow
 from support.ranks import reserved_port
 from uccl_bench.doctor import host, probes
 from uccl_bench.doctor import links as doctor
@@ -323,7 +324,7 @@ def test_doctor__this_host(add_device, monkeypatch):
     assert "verbs MTU of 1024" in faults["mtu"]
 
 
-@on_each_wire
+@pytest.mark.parametrize("wire", ["ud", *slow("direct")])
 def test_doctor__a_small_mtu_and_dead_spines_between_hosts(wire):
     def local(name):
         def opener(**settings):

@@ -97,6 +97,7 @@ def test_mistake__is_explained(arguments, message):
     assert "Traceback" not in finished.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.soft_roce
 def test_baseline__nccls_ib_transport_on_soft_roce():
     finished = bench("--baseline", "ib", "-p", "latency,ring", "-e", "1K", "-n", 2, "--trials", 1)

@@ -105,7 +105,11 @@ def test_all_to_all__dedicated_buffers_and_ethernet_mtu():
 @pytest.mark.timeout(TIMEOUT_SECONDS + 20)
 @pytest.mark.parametrize(
     ("wire", "ranks", "settings"),
-    [("ud", 2, {}), ("ud", 4, LL | OUT_OF_BAND), ("direct", 2, LL | OUT_OF_BAND)],
+    [
+        ("ud", 2, {}),
+        pytest.param("ud", 4, LL | OUT_OF_BAND, marks=pytest.mark.slow),
+        ("direct", 2, LL | OUT_OF_BAND),
+    ],
     ids=["ud-2", "ud-4-ll-bootstrap", "direct-2-ll-bootstrap"],
 )
 def test_all_to_all__soft_roce(wire, ranks, settings):
