@@ -86,10 +86,10 @@ def udp(seed: int) -> Iterator[Figure]:
     for row in bench("all_reduce", "--compare", "--wire", "udp", *sizes)["results"]:
         ratio = over_mpi(row)
         yield Figure(f"AllReduce of {label(row)}", ratio, most=1)
-    rows = bench("plugin", "--compare", "--wire", "udp", "-p", "bandwidth", "--trials", "31")
-    (row,) = rows["results"]
-    speed = row["Socket"]["time"] / row["UCCLpy"]["time"]
-    yield Figure("the plugin's bandwidth over Socket's", speed, least=1.05)
+    plugin = bench("plugin", "--compare", "--wire", "udp", "-p", "bandwidth", "--trials", "31")
+    ours, socket = plugin["runs"]
+    rates = f"{ours['algbw']:.2f} and {socket['algbw']:.2f} GB/s"
+    yield Figure(f"the plugin's bandwidth over Socket's ({rates})", ours["speedup"], least=1.05)
 
 
 def lab(seed: int) -> Iterator[Figure]:

@@ -30,7 +30,7 @@ cdef extern from "<sched.h>" nogil:
 
 ctypedef public void* (*ThreadMain)(void* argument) noexcept nogil
 
-# Starts a named thread that takes no signals. Returns 0 or an errno.
+# Starts a thread that takes no signals. Its name is a literal. Returns 0 or an errno.
 cdef extern int thread_start(
     pthread_t* thread, const char* name, ThreadMain main, void* argument) noexcept nogil
 # A condition whose timed waits use clock_ns().

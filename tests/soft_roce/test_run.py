@@ -36,10 +36,12 @@ def run(folders, *arguments, **environment):
 @pytest.mark.usefixtures("_image")
 def test_run__passes_everything_through(folders):
     script = """
-        pwd; echo "$GREETING" "$1"; ls /sys/class/infiniband; echo oops >/dev/stderr
+        pwd; echo "$GREETING" "$1$OPENBLAS_CORETYPE"; ls /sys/class/infiniband
+        echo oops >/dev/stderr
         echo kept >inside; echo lost >../outside; sleep 1000 & exit 7
     """
-    done = run(folders, "--guest", "--", "sh", "-c", script, "sh", "$x y", GREETING="it's\nme")
+    variables = {"GREETING": "it's\nme", "OPENBLAS_CORETYPE": "Haswell"}  # Only the first passes.
+    done = run(folders, "--guest", "--", "sh", "-c", script, "sh", "$x y", **variables)
     assert (done.returncode, done.stdout) == (7, f"{folders[0]}\nit's\nme $x y\nrxe0\n")
     assert done.stderr.endswith("oops\n")
     assert (folders[0] / "inside").read_text() == "kept\n"
