@@ -1,41 +1,28 @@
 from cext.core.stats cimport PathStats
 
 cdef enum:
-    # The limit is this many times the usual delay, and a base round trip more. The means of healthy
-    # paths differ by up to a factor of two.
-    LATE_FACTOR = 3
-    # A slow path has a mean over the limit. So that one pause of a host cannot cause that, it must
-    # also have been late this often, and at one look in LATE_ONE_IN.
+    LATE_ONE_IN = 10            # of all looks at a peer's paths
+    LIMIT_STEPS = 5             # about this many late looks in a row double the limit
+    LIMIT_MIN_NS = 1000
+    # A slow path is late more often than chance allows, by this many standard deviations. So that
+    # one pause of a host cannot cause that, it must also have been late several times.
+    DEVIATIONS = 3
     LATE_LOOKS_MIN = 3
-    LATE_ONE_IN = 4
+    SHARE_MAX_PERCENT = 67      # of the chunks that the mean path carries
     RECENT_S = 20               # spraying tries a slow path only now and then
 
 
-cdef inline float mean_ns(const PathRecord* record) noexcept nogil:
-    return record.delay_sum_ns / record.looks
-
-
-cdef void set_limit(SlowPaths* paths, const PeerStats* peer) noexcept nogil:
-    cdef float means[PATHS_MAX]     # in rising order
-    cdef int path, place, count = 0
-    for path in range(PATHS_MAX):
-        if paths.each[path].looks < 0.5:
-            continue
-        place = count
-        while place > 0 and means[place - 1] > mean_ns(&paths.each[path]):
-            means[place] = means[place - 1]
-            place -= 1
-        means[place] = mean_ns(&paths.each[path])
-        count += 1
-    # With one slow spine of two, the median path could be a slow one.
-    paths.usual_delay_ns = <int64_t>means[count // 3] if count != 0 else 0
-    paths.limit_ns = LATE_FACTOR * paths.usual_delay_ns + peer.base_rtt_ns if count != 0 else 0
+cdef bint is_late(SlowPaths* paths, float delay_ns, int64_t base_rtt_ns) noexcept nogil:
+    # Also moves the limit, which comes to rest where one delay in LATE_ONE_IN exceeds it.
+    cdef float limit_ns = max(paths.limit_ns or delay_ns, <float>LIMIT_MIN_NS)
+    cdef float surprise = <float>(delay_ns > limit_ns) - 1.0 / LATE_ONE_IN
+    paths.limit_ns = limit_ns * (1 + surprise / LIMIT_STEPS)
+    return delay_ns > limit_ns + base_rtt_ns
 
 
 cdef public void slow_paths_look(SlowPaths* paths, const PeerStats* peer) noexcept nogil:
     cdef PathRecord* record
     cdef const PathStats* path
-    cdef int64_t delay_ns
     cdef bint has_carried = False
     cdef int i
     for i in range(PATHS_MAX):
@@ -45,39 +32,48 @@ cdef public void slow_paths_look(SlowPaths* paths, const PeerStats* peer) noexce
     for i in range(PATHS_MAX):
         record = &paths.each[i]
         path = &peer.paths[i]
-        if path.quarantined or <uint32_t>path.chunks != record.chunks:
+        if path.quarantined:
             # A lost packet has no delay, so it counts as well over the limit.
-            delay_ns = 2 * paths.limit_ns if path.quarantined else max(path.delay_ns, 0)
-            record.carried += <uint32_t>(path.chunks - record.chunks)
-            record.chunks = <uint32_t>path.chunks
-            record.looks += 1
-            record.late_looks += 0 != paths.limit_ns < delay_ns
-            record.delay_sum_ns += delay_ns
-    if paths.limit_ns == 0:
-        set_limit(paths, peer)
+            record.late_looks += 1
+            record.delay_sum_ns += 2 * paths.limit_ns
+        elif <uint32_t>path.chunks != record.chunks:
+            record.late_looks += is_late(paths, max(path.delay_ns, 0), peer.base_rtt_ns)
+            record.delay_sum_ns += max(path.delay_ns, 0)
+        else:
+            continue
+        record.looks += 1
+        record.carried += <uint32_t>(path.chunks - record.chunks)
+        record.chunks = <uint32_t>path.chunks
 
 
-cdef public void slow_paths_judge(
-    SlowPaths* paths, const PeerStats* peer, int64_t elapsed_ns,
-) noexcept nogil:
+cdef bint is_slow(const PathRecord* record, float mean_carried) noexcept nogil:
+    cdef float by_chance = record.looks / LATE_ONE_IN
+    cdef float excess = max(record.late_looks - by_chance, 0)
+    return (record.late_looks >= LATE_LOOKS_MIN
+            and excess * excess > DEVIATIONS * DEVIATIONS * by_chance
+            and 100 * record.carried < SHARE_MAX_PERCENT * mean_carried)
+
+
+cdef public void slow_paths_judge(SlowPaths* paths, int64_t elapsed_ns) noexcept nogil:
     cdef float kept = RECENT_S / (RECENT_S + elapsed_ns / 1e9)
-    cdef float looks = 0, delay_sum_ns = 0, carried = 0, used = 0
+    cdef float[2] looks = [0, 0]            # at the other paths, and at the slow ones
+    cdef float[2] delay_sum_ns = [0, 0]
+    cdef float carried = 0, used = 0
     cdef PathRecord* record
-    cdef int i
-    set_limit(paths, peer)
+    cdef int i, slow
     paths.slow = 0
     for i in range(PATHS_MAX):
         carried += paths.each[i].carried
         used += paths.each[i].looks >= 0.5
     for i in range(PATHS_MAX):
         record = &paths.each[i]
-        if (record.late_looks >= max(<float>LATE_LOOKS_MIN, record.looks / LATE_ONE_IN)
-                and mean_ns(record) > paths.limit_ns and record.carried * used < carried):
-            paths.slow |= <uint64_t>1 << i
-            looks += record.looks
-            delay_sum_ns += record.delay_sum_ns
+        slow = used != 0 and is_slow(record, carried / used)
+        paths.slow |= <uint64_t>slow << i
+        looks[slow] += record.looks
+        delay_sum_ns[slow] += record.delay_sum_ns
         record.looks *= kept
         record.late_looks *= kept
         record.delay_sum_ns *= kept
         record.carried *= kept
-    paths.slow_delay_ns = <int64_t>(delay_sum_ns / looks) if paths.slow != 0 else 0
+    paths.usual_delay_ns = <int64_t>(delay_sum_ns[0] / looks[0]) if looks[0] >= 0.5 else 0
+    paths.slow_delay_ns = <int64_t>(delay_sum_ns[1] / looks[1]) if paths.slow != 0 else 0

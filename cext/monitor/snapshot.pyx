@@ -193,7 +193,7 @@ cdef public void snapshot_take(
     for slot in range(snapshot.peer_slots):
         view = &snapshot.peers[slot]
         if view.stats.counters.chunks_sent != 0:
-            slow_paths_judge(&view.slow_paths, &view.stats, elapsed_ns)
+            slow_paths_judge(&view.slow_paths, elapsed_ns)
 
 
 cdef public void snapshot_glance(

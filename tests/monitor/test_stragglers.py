@@ -132,5 +132,6 @@ def test_lab__a_slow_spine_is_reported(live):
         shown = json.loads(bench("top", "--json").stdout)
     slow = [peer for each in shown["engines"] for peer in each["peers"] if peer["slow_paths"]]
     worst = max(slow, key=lambda peer: len(peer["slow_paths"]))
-    assert worst["slow_paths_delay_ns"] > 3 * worst["other_paths_delay_ns"]
+    assert worst["slow_paths_delay_ns"] > worst["other_paths_delay_ns"] > 0
+    assert len(worst["slow_paths"]) < worst["paths"] / 2  # A quarter cross that spine.
     assert worst["waits"]["network_ns"] > 0
