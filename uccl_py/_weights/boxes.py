@@ -4,13 +4,15 @@ A pull calls these several times for each tensor, so they avoid generator expres
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
+from functools import lru_cache
 from types import EllipsisType
 
 Box = tuple[tuple[int, int], ...]
 
 
-def whole(shape: Sequence[int]) -> Box:
+@lru_cache(maxsize=1024)
+def whole(shape: tuple[int, ...]) -> Box:
     return tuple([(0, length) for length in shape])
 
 
@@ -28,6 +30,8 @@ def count(box: Box) -> int:
 
 def overlap(one: Box, other: Box) -> Box | None:
     """What two boxes that are not empty have in common."""
+    if one == other:
+        return one
     both = []
     for (a, b), (c, d) in zip(one, other, strict=True):
         if b <= c or d <= a:

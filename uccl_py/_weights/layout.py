@@ -3,6 +3,7 @@
 import itertools
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 from uccl_py._weights.arrays import LIBRARIES
@@ -22,6 +23,12 @@ class Entry(NamedTuple):
 
     def describe(self) -> str:
         return f"{self.dtype} of shape {self.shape}"
+
+
+@lru_cache(maxsize=1024)
+def interned(entry: Entry) -> Entry:
+    """A model's layers are alike, so sharing their entries spares the garbage collector."""
+    return entry
 
 
 # Entries by name. A layout's boxes are numbered from 0, in order, across all its entries.
@@ -52,7 +59,7 @@ def decode(data: bytes) -> Layout:
         if not (known and type(name) is type(dtype) is str):
             raise ValueError(f"{name!r} has no known type")
         within = tuple([decode_box(box, whole) for box in held])
-        layout[name] = Entry(dtype, int(itemsize), library, tuple(shape), within)
+        layout[name] = interned(Entry(dtype, int(itemsize), library, tuple(shape), within))
     return layout
 
 
@@ -63,4 +70,4 @@ def decode_box(sides: Any, outer: Box | None = None) -> Box:
         whole_numbers = type(start) is type(stop) is int
         if not (whole_numbers and 0 <= low <= start <= stop - (outer is not None) and stop <= high):
             raise ValueError(f"the region {box} is out of bounds")
-    return box
+    return outer if outer is not None and box == outer else box

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from uccl_py._errors import MismatchError
 from uccl_py._weights import boxes
 from uccl_py._weights.boxes import Box
-from uccl_py._weights.layout import Entry, Layout, write_lines
+from uccl_py._weights.layout import Entry, Layout, interned, write_lines
 
 # Each relay delays a stripe by one piece, and each piece costs about as much Python time. The sum
 # is least if a piece is the geometric mean of the stripe and some constant.
@@ -66,7 +66,7 @@ def catalogue(layouts: Sequence[Layout]) -> dict[str, Entry]:
 
 def narrowed(entry: Entry, box: Box) -> Entry:
     only = (box,) if boxes.count(box) else ()
-    return entry if only == entry.boxes else entry._replace(boxes=only)
+    return entry if only == entry.boxes else interned(entry._replace(boxes=only))
 
 
 def require_published(names: Iterable[str], published: Layout) -> None:

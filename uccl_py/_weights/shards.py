@@ -11,7 +11,7 @@ from uccl_py._errors import UsageError
 from uccl_py._weights import arrays, boxes
 from uccl_py._weights.arrays import Part
 from uccl_py._weights.boxes import Box
-from uccl_py._weights.layout import Entry
+from uccl_py._weights.layout import Entry, interned
 
 _Runs = tuple[tuple[int, int], ...]  # starts and stops along one dimension
 
@@ -55,7 +55,7 @@ def hold(name: str, value: Any, writing: bool) -> Held:
         shape, parts = boxes.shape_of(local.box), [local]
     parts = [part for part in parts if boxes.count(part.box)]
     entry = Entry(dtype, itemsize, library, shape, tuple([part.box for part in parts]))
-    return Held(entry, parts, array is not value)
+    return Held(interned(entry), parts, array is not value)
 
 
 def _box_of_shard(name: str, shape: Sequence[int], offset: Sequence[int], local: Part) -> Box:
