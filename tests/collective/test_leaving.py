@@ -21,7 +21,7 @@ def assert_left(work, rank):
 @pytest.mark.usefixtures("each_carrier")
 def test_leaving__is_known_to_a_rank_that_had_no_flow_with_it(how):
     """Among 6 ranks, those 3 apart have no flow."""
-    gone, finished = fork.Event(), fork.Event()
+    gone, sent, finished = fork.Event(), fork.Event(), fork.Event()
 
     def body(comm):
         if comm.rank == 3 and how == "exit":
@@ -31,9 +31,11 @@ def test_leaving__is_known_to_a_rank_that_had_no_flow_with_it(how):
             assert_left(comm.irecv(bytearray(1), 3), 3)
             assert_left(comm.isend(b"x", 3), 3)
             assert comm.recv(bytearray(2), 2) == 2
+            assert sent.wait(TIMEOUT)  # The next line fails every call that has not ended.
             assert_left(comm.igather(np.ones(1)), 3)
         elif comm.rank == 2:
             comm.send(b"xy", 0)
+            sent.set()
         if comm.rank != 3:
             finished.set() if comm.rank == 0 else finished.wait(TIMEOUT)
 
