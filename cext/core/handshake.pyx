@@ -164,6 +164,13 @@ cdef public Rare handshake_on_hello(
         on_greeting(state, peer, pair_of(port, header_port(header)), header)
 
 
+cdef bint may_retry(const Core* core, Flow* flow) noexcept nogil:
+    # Each session has its own timeout, so a peer that gave up every one would hold a flow for ever.
+    if flow.retry_until_ns == 0:
+        flow.retry_until_ns = core.now_ns + core.config.connect_timeout_ns
+    return core.config.connect_timeout_ns == 0 or core.now_ns < flow.retry_until_ns
+
+
 cdef public void peer_replace(State* state, Peer* peer, const Fault* fault) noexcept nogil:
     cdef List connecting = List(NULL, NULL)
     cdef Flow* flow = <Flow*>list_first(&peer.session.flows)
@@ -174,7 +181,7 @@ cdef public void peer_replace(State* state, Peer* peer, const Fault* fault) noex
     # A refused hello is final, or a closing engine would be sent hellos for ever.
     while flow != NULL and peer.session.established:
         following = <Flow*>list_next(&flow.node)
-        if flow.state == FLOW_CONNECTING:
+        if flow.state == FLOW_CONNECTING and may_retry(&state.core, flow):
             flow_detach(flow)
             list_append(&connecting, &flow.node, flow)
         flow = following

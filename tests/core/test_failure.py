@@ -140,6 +140,21 @@ def test_reconnect__after_only_one_end_gave_up(cluster, end, caller):
     assert flow[1 - end].error.code == Status.PEER_FAILED
 
 
+def test_reconnect__ends_if_the_peer_gives_up_every_session(cluster):
+    sender, receiver = cluster.hosts(2)
+    log = packets.record(cluster.net, lambda packet: packet.kind == Kind.CONTROL)
+    send = sender.connect(receiver.listen().handle).send(8 * KIB)
+    sessions, start_ns = set(), cluster.now_ns
+    while not send.done and cluster.now_ns - start_ns < 2 * TIMEOUT_NS:
+        cluster.run(TIMEOUT_NS // 10)
+        welcome = next(packet for packet in reversed(log) if packet.kind == Kind.WELCOME)
+        sessions.add(welcome.session)
+        reset = packets.HEADER.edit(welcome.content, kind=Kind.RESET)[: packets.HEADER.size]
+        cluster.net.inject(receiver.number, sender.number, reset)
+    assert send.status == Status.PEER_FAILED
+    assert len(sessions) >= 10
+
+
 def test_reconnect__old_hellos_do_not_disturb_the_new_session(cluster):
     log = packets.record(cluster.net)
     flow = cluster.flow()
