@@ -9,6 +9,6 @@ cdef extern void peer_connect_flow(State* state, Peer* peer, Flow* flow) noexcep
 # Takes a hello or a welcome that came to this port.
 cdef extern Rare handshake_on_hello(
     State* state, uint32_t port, const Header* header, const Hello* hello) noexcept nogil
-# Drops a session that the peer has forgotten. Flows not yet accepted go on in a new one, for up
-# to the connect timeout.
+# Drops a session that the peer has forgotten. Flows not yet accepted go on in a new one, a few
+# times at most.
 cdef extern void peer_replace(State* state, Peer* peer, const Fault* fault) noexcept nogil

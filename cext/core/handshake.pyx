@@ -5,6 +5,10 @@ from cext.core.failover cimport failover_apply, failover_on_hello, failover_on_w
 from cext.core.routes cimport route_establish, routes_destroy, routes_greet
 from cext.core.teardown cimport peer_drop
 
+cdef enum:
+    # Each session has its own timeout, so a peer that gave up every one would hold a flow for ever.
+    RETRIES_MAX = 8
+
 
 cdef bint is_idle(const Core* core, const Peer* peer) noexcept nogil:
     cdef const Route* route = peer.routes
@@ -164,13 +168,6 @@ cdef public Rare handshake_on_hello(
         on_greeting(state, peer, pair_of(port, header_port(header)), header)
 
 
-cdef bint may_retry(const Core* core, Flow* flow) noexcept nogil:
-    # Each session has its own timeout, so a peer that gave up every one would hold a flow for ever.
-    if flow.retry_until_ns == 0:
-        flow.retry_until_ns = core.now_ns + core.config.connect_timeout_ns
-    return core.config.connect_timeout_ns == 0 or core.now_ns < flow.retry_until_ns
-
-
 cdef public void peer_replace(State* state, Peer* peer, const Fault* fault) noexcept nogil:
     cdef List connecting = List(NULL, NULL)
     cdef Flow* flow = <Flow*>list_first(&peer.session.flows)
@@ -181,7 +178,8 @@ cdef public void peer_replace(State* state, Peer* peer, const Fault* fault) noex
     # A refused hello is final, or a closing engine would be sent hellos for ever.
     while flow != NULL and peer.session.established:
         following = <Flow*>list_next(&flow.node)
-        if flow.state == FLOW_CONNECTING and may_retry(&state.core, flow):
+        if flow.state == FLOW_CONNECTING and flow.retries < RETRIES_MAX:
+            flow.retries += 1
             flow_detach(flow)
             list_append(&connecting, &flow.node, flow)
         flow = following

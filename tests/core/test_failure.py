@@ -152,7 +152,7 @@ def test_reconnect__ends_if_the_peer_gives_up_every_session(cluster):
         reset = packets.HEADER.edit(welcome.content, kind=Kind.RESET)[: packets.HEADER.size]
         cluster.net.inject(receiver.number, sender.number, reset)
     assert send.status == Status.PEER_FAILED
-    assert len(sessions) >= 10
+    assert len(sessions) == 9
 
 
 def test_reconnect__old_hellos_do_not_disturb_the_new_session(cluster):

@@ -39,7 +39,7 @@ cdef struct Flow:
     ListNode listener_node  # in listener.flows, until it is accepted
     List requests           # every request that has not been released
     uint64_t dma_ticket     # its requests are not done while this is pending; see pipe_api.pxd
-    int64_t retry_until_ns  # until then it may connect in a new session; 0 before the first time
+    uint32_t retries        # how often it has gone on connecting in a new session
 
 cdef struct Listener:
     uint64_t id             # the token in its handle
