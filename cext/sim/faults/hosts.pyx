@@ -242,6 +242,8 @@ cdef void on_wake(void* owner, void* subject) noexcept nogil:
     cdef Pass result = loop_pass(core, &host.wire, host.poll_ns != 0, fault)
     if result.busy and core.mailboxes.first != NULL:
         wake_within(host, 0)        # a pass takes only a batch from each
+    if core.callbacks.first != NULL:
+        host_exit(host)             # sending has queued them, and an engine runs them at once
     if result.ack_held:
         host.acks_held += 1
         wake_within(host, host.poll_ns)     # the polls that would find nothing are not simulated
