@@ -5,10 +5,6 @@ from cext.core.failover cimport failover_apply, failover_on_hello, failover_on_w
 from cext.core.routes cimport route_establish, routes_destroy, routes_greet
 from cext.core.teardown cimport peer_drop
 
-cdef enum:
-    # Each session has its own timeout, so a peer that gave up every one would hold a flow for ever.
-    RETRIES_MAX = 8
-
 
 cdef bint is_idle(const Core* core, const Peer* peer) noexcept nogil:
     cdef const Route* route = peer.routes
@@ -178,8 +174,7 @@ cdef public void peer_replace(State* state, Peer* peer, const Fault* fault) noex
     # A refused hello is final, or a closing engine would be sent hellos for ever.
     while flow != NULL and peer.session.established:
         following = <Flow*>list_next(&flow.node)
-        if flow.state == FLOW_CONNECTING and flow.retries < RETRIES_MAX:
-            flow.retries += 1
+        if flow.state == FLOW_CONNECTING and flow_take_retry(flow):
             flow_detach(flow)
             list_append(&connecting, &flow.node, flow)
         flow = following

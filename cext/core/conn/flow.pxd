@@ -51,6 +51,8 @@ cdef extern Flow* flow_create(
     Pool* flows, Session* session, bint sending, uint64_t token, uint64_t label) noexcept nogil
 # Asks the peer's listener to accept a sending flow. The flow may come from an earlier session.
 cdef extern void flow_connect(Flow* flow, ControlTx* control) noexcept nogil
+# Whether a connecting flow may go on in yet another session. Counts that try.
+cdef extern bint flow_take_retry(Flow* flow) noexcept nogil
 # Notes the other end's id for the flow, which is then open.
 cdef extern void flow_on_open(Flow* flow, uint64_t remote_id) noexcept nogil
 # Marks the flow as ended. It stays with its session until flow_detach.

@@ -10,6 +10,10 @@ from cext.core.packet cimport (
     FRAME_CLOSE, FRAME_OPEN, HANDLE_MAGIC, PROTOCOL_VERSION, WIRE_UDP, Open, address_is_ipv4,
     ports_are_valid, wire_name)
 
+cdef enum:
+    # Each session has its own timeout, so a peer that gave up every one would hold a flow for ever.
+    RETRIES_MAX = 8
+
 
 cdef public Flow* flow_create(
     Pool* flows, Session* session, bint sending, uint64_t token, uint64_t label,
@@ -35,6 +39,11 @@ cdef public void flow_connect(Flow* flow, ControlTx* control) noexcept nogil:
     if opening != NULL:
         opening.token = flow.token
         opening.label = flow.label
+
+
+cdef public bint flow_take_retry(Flow* flow) noexcept nogil:
+    flow.retries += 1
+    return flow.retries <= RETRIES_MAX
 
 
 cdef void leave_state(Flow* flow, FlowState state) noexcept nogil:
