@@ -165,6 +165,9 @@ def run(name, corpus, *options):
     command = ["setarch", platform.machine(), "-R", build()[name], corpus, *options]
     command += [f"-max_len={target.length}", f"-artifact_prefix={FOLDER}/{name}-", "-timeout=60"]
     command += ["-print_final_stats=1", "-print_coverage=1", "-verbosity=0", "-print_funcs=0"]
+    # A program inherits its parent's peak memory, which libFuzzer would take for its own. So its
+    # parent is a small one, which sets no time limit.
+    command = ["timeout", "--foreground", "0", *command]
     done = subprocess.run(command, stderr=subprocess.PIPE, text=True, errors="replace")
     return Outcome(done.returncode, done.stderr)
 
