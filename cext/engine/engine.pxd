@@ -86,6 +86,8 @@ cdef extern void engine_unlock(Engine* engine) noexcept nogil
 # Sends what is queued now. Without this call the next pass sends it, so that several calls share
 # packets; the progress thread makes that pass if nobody else does.
 cdef extern void engine_transmit(Engine* engine) noexcept nogil
+# Wakes the thread that is blocked on the wire, for work that neither the core nor a packet shows.
+cdef extern void engine_wake(Engine* engine) noexcept nogil
 # Makes one pass, and never sleeps. If the pass completes a small message, its ACK waits for the
 # next pass or engine_transmit.
 cdef extern void engine_poll(Engine* engine) noexcept nogil

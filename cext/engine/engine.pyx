@@ -54,7 +54,7 @@ cdef enum:
     DEVICE_NAME_CHARS = 20      # in an engine's name; the rest is for the host's
 
 
-cdef void wake_blocked(Engine* engine) noexcept nogil:
+cdef public void engine_wake(Engine* engine) noexcept nogil:
     if engine.blocked != NOBODY and not engine.wake_sent:
         engine.wake_sent = True
         eventfd_write(engine.wake_fd, 1)
@@ -85,11 +85,11 @@ cdef void notify_waiters(Engine* engine) noexcept nogil:
         if engine.changed_waiters != 0:
             pthread_cond_broadcast(&engine.changed)
         if engine.blocked == CALLER:
-            wake_blocked(engine)
+            engine_wake(engine)
     if engine.blocked != NOBODY and (
             core_has_output(core) or core.callbacks.first != NULL
             or core_deadline(core) < engine.blocked_until_ns):
-        wake_blocked(engine)
+        engine_wake(engine)
 
 
 cdef inline void log_fault_once(Engine* engine) noexcept nogil:
@@ -123,7 +123,7 @@ cdef bint run_pass(Engine* engine, bint polling) noexcept nogil:
         if shm_poll(engine.shm):
             result.received = result.busy = True
     if result.received:
-        wake_blocked(engine)        # this pass may have consumed the wire's notification
+        engine_wake(engine)        # this pass may have consumed the wire's notification
     notify_waiters(engine)
     return result.busy
 
@@ -219,7 +219,7 @@ cdef public void engine_quiesce(Engine* engine, uint64_t dma_ticket) noexcept no
 cdef public void engine_transmit(Engine* engine) noexcept nogil:
     transmit(engine)
     if engine.blocked == THREAD and core_has_output(engine.core):
-        wake_blocked(engine)
+        engine_wake(engine)
 
 
 cdef public void engine_unlock(Engine* engine) noexcept nogil:
@@ -281,7 +281,7 @@ cdef void sleep_on_changed(Engine* engine, int64_t until_ns) noexcept nogil:
     cdef timespec until = ns_timespec(until_ns)
     if engine.blocked == THREAD:
         engine.wake_sent = False    # it may have consumed an earlier wake in wait_out_pollers
-        wake_blocked(engine)
+        engine_wake(engine)
     engine.changed_waiters += 1
     pthread_cond_timedwait(&engine.changed, &engine.lock, &until)
     engine.changed_waiters -= 1
@@ -433,7 +433,7 @@ cdef public void engine_stop(Engine* engine) noexcept nogil:
     while transmit(engine):
         pass
     atomic_set(&engine.stopping, True)
-    wake_blocked(engine)
+    engine_wake(engine)
     pthread_cond_signal(&engine.no_waiters)
     engine_unlock(engine)
     if must_join:

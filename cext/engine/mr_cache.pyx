@@ -4,7 +4,7 @@ from cext.base.check cimport check
 from cext.base.fault cimport E_MEMORY, OK, Fault, fault_set
 from cext.base.list cimport list_append, list_first, list_next, list_remove
 from cext.core.api cimport Core
-from cext.engine.engine cimport Engine, engine_lock, engine_unlock, engine_wait
+from cext.engine.engine cimport Engine, engine_lock, engine_unlock, engine_wait, engine_wake
 from cext.engine.registry cimport engine_inherited
 
 cdef extern from "<unistd.h>" nogil:
@@ -58,6 +58,8 @@ cdef public int mr_acquire(
     mr.references = 1
     engine_lock(engine)
     list_append(&engine.mrs, &mr.node, mr)
+    if pages.on_gpu:
+        engine_wake(engine)     # so that the wire makes its QP for flushes before the first one
     engine_unlock(engine)
     out[0] = mr
     return OK

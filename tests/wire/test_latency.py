@@ -3,9 +3,11 @@
 import errno
 import time
 
-from nccl.contract.connections import drive, until
+from nccl.contract.connections import connect, drive, finish, until
 from soft_roce.rig import open_flow, transfer
-from wire.nics import LONG_QP_TIMEOUT, GpuLink, endpoint, on
+from support.fake_verbs import GpuMemory
+from uccl_bench.nccl.proxy_emulator.net import CUDA, Buffer
+from wire.nics import LONG_QP_TIMEOUT, endpoint, on
 
 
 @on()
@@ -31,12 +33,14 @@ def test_inline__a_nic_without_it_still_works(rig):
 
 @on("mlx5")
 def test_flusher__is_ready_before_the_first_flush(rig):
-    nic, link = rig.verbs.nics[0], GpuLink(rig)
-    link.receiver.irecv(link.into, [link.target])
-    until(lambda: nic.rc_qps == 4)  # the first pipe's two ends, and each engine's flusher
+    nic, receiver, memory = rig.verbs.nics[0], rig.net(1), GpuMemory(4096)
+    _, into = connect(rig.net(0), receiver)
+    until(lambda: nic.rc_qps == 2)  # the first pipe's two ends
+    time.sleep(0.2)  # for the engines to fall asleep
+    target = Buffer(memory.address, 4096, 0, receiver.register(into, memory.address, 4096, CUDA))
+    until(lambda: nic.rc_qps == 3)
     nic.create_error = errno.EIO
-    request = link.receiver.iflush(link.into, [link.target])
-    until(lambda: link.receiver.test(request, 0) is not None)
+    finish([(receiver, receiver.iflush(into, [target]))])
 
 
 @on("mlx5")
