@@ -1,5 +1,7 @@
 """`uccl-bench lab ddp`."""
 
+import pytest
+
 from bench.command import bench_json, result_lines
 from formats.kept import assert_same_fields, kept
 
@@ -11,6 +13,7 @@ faults: [{kind: blackhole, spine: 0}]
 """
 
 
+@pytest.mark.slow
 def test_ddp__matches_gloo_and_carries_on_past_a_dead_spine(tmp_path):
     (tmp_path / "dead.yaml").write_text(SCENARIO)
     options = "--scenario", tmp_path / "dead.yaml", "--seeds", 1, "--steps", 2, "-T", 4

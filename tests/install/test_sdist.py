@@ -59,6 +59,7 @@ def python(*arguments, cwd, **environment):
     return done.stdout
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(1200)
 @pytest.mark.skipif(not (ROOT / ".git").exists(), reason="an sdist is made from a git commit")
 def test_sdist__installs_and_works_without_verbs_headers(tmp_path):

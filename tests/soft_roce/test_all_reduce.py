@@ -5,12 +5,11 @@ import re
 import pytest
 
 from soft_roce.rig import shell
-from support.marks import slow
 
-pytestmark = pytest.mark.soft_roce
+pytestmark = [pytest.mark.soft_roce, pytest.mark.slow]
 
 
-@pytest.mark.parametrize("ranks", [*slow(2), 3])
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_all_reduce__no_wrong_values(ranks):
     # 0, 200,003 and 400,006 floats, none of which but the first divides by three.
     output = shell(f"uccl-bench all_reduce --wire ud --np {ranks} -b 0 -e 1600024 -i 800012 -n 2")

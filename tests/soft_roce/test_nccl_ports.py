@@ -9,10 +9,8 @@ from nccl.real.job import TIMEOUT_SECONDS, needs_x86, plugin_environment
 from nccl.real.two_nics import BOTH, RECEIVER, SENDER, check_all_reduces
 from soft_roce.rig import TOOLS, shell
 from soft_roce.test_rails import HOSTS, bytes_sent, ip
-from support.marks import slow
 
 pytestmark = [pytest.mark.soft_roce, pytest.mark.timeout(TIMEOUT_SECONDS + 20), needs_x86]
-CASES = ["direct-fused", *slow("direct-spare", "ud-fused", "ud-spare")]
 
 
 class Leaves:
@@ -36,7 +34,8 @@ def leaves(guest):
     shell(f"{TOOLS}/fabric down")
 
 
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
+@pytest.mark.parametrize("case", ["direct-fused", "direct-spare", "ud-fused", "ud-spare"])
 def test_all_reduce__outlives_a_nic_at_either_end_or_both(leaves, tmp_path, case):
     wire, fused = case.split("-")[0], case.endswith("fused")
 

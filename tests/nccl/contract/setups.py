@@ -1,6 +1,7 @@
 """The conditions that a test runs under. A test that takes `rig` is given one of each."""
 
 from dataclasses import dataclass
+from itertools import chain
 
 import pytest
 
@@ -47,10 +48,11 @@ VERBS = UD + DIRECT + STAND_IN
 IB = [Setup("ib")]
 
 
-def under(*groups):
-    setups = [
-        pytest.param(setup, id=str(setup), marks=[pytest.mark.soft_roce] * setup.rdma)
-        for group in groups
-        for setup in group
-    ]
-    return pytest.mark.parametrize("rig", setups)
+def under(*groups, slow=()):
+    """Only `make test-slow` runs the setups in `slow`."""
+
+    def case(setup):
+        marks = [pytest.mark.soft_roce] * setup.rdma + [pytest.mark.slow] * (setup in slow)
+        return pytest.param(setup, id=str(setup), marks=marks)
+
+    return pytest.mark.parametrize("rig", [case(setup) for setup in chain(*groups, slow)])

@@ -187,7 +187,7 @@ def test_failed_setup__at_each_allocation_and_system_call_can_be_retried(rig, si
     assert resources.held(rig) == before
 
 
-@under(PLAIN, UD)
+@under(PLAIN, slow=UD)
 def test_10000_connections__cost_no_more_than_10_and_16_kib_each(rig):
     resource.setrlimit(resource.RLIMIT_NOFILE, (DESCRIPTORS_MAX, DESCRIPTORS_MAX))
     sender, receiver = rig.net(0), rig.net(1)
