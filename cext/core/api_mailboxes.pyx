@@ -101,11 +101,14 @@ cdef bint read_records(State* state, Peer* peer) noexcept nogil:
     cdef uint64_t end = fifo.position + fifo.size
     cdef uint64_t head = fifo_peek(fifo)
     cdef uint64_t length
+    cdef uint64_t backlog = peer.send_queue.backlog
     cdef int kind
     while head != 0:
         length, kind = head >> RECORD_KIND_BITS, head & ((1 << RECORD_KIND_BITS) - 1)
         if not sizeof(Record) <= length <= fifo_bytes_to_end(fifo):
             return False
+        if kind == RECORD_PULLED and peer.send_queue.backlog > backlog:
+            break       # a CTS has just come, and if we answer it first, both ends pull at once
         if kind == RECORD_SEGMENT:
             if not read_segment(state, peer, fifo_next(fifo), length - sizeof(Record)):
                 return False

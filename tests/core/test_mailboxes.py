@@ -68,6 +68,25 @@ def test_send__waits_for_a_receiver_that_is_stopped():
     assert send.status == Status.OK
 
 
+def test_exchange__a_busy_end_offers_its_message_before_it_pulls():
+    cluster, out, _ = joined()
+    busy, other = out[0].host, out[1].host
+    back = cluster.flow(other, busy)
+    size = 100_000
+    busy_receive = back[1].recv(size, plain=True)
+    out[0].send(size)
+    cluster.run(SECOND // 10)
+    busy.stop()
+    other_receive = out[1].recv(size, plain=True)
+    back[0].send(size)
+    cluster.run(SECOND // 10)
+    busy.resume()
+    cluster.until(lambda: busy_receive.done or other_receive.done)
+    assert (busy_receive.status, other_receive.status) == (None, Status.OK)
+    cluster.run(SECOND // 10)
+    assert busy_receive.status == Status.OK
+
+
 @pytest.mark.parametrize("seed", range(40))
 def test_garbage__fails_the_peer_and_nothing_else(seed):
     rng = random.Random(seed)

@@ -30,7 +30,7 @@ def count(box: Box) -> int:
 
 def overlap(one: Box, other: Box) -> Box | None:
     """What two boxes that are not empty have in common."""
-    if one == other:
+    if one == other:  # Sharing the tuple spares the garbage collector, with many tensors.
         return one
     both = []
     for (a, b), (c, d) in zip(one, other, strict=True):

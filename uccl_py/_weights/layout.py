@@ -70,4 +70,5 @@ def decode_box(sides: Any, outer: Box | None = None) -> Box:
         whole_numbers = type(start) is type(stop) is int
         if not (whole_numbers and 0 <= low <= start <= stop - (outer is not None) and stop <= high):
             raise ValueError(f"the region {box} is out of bounds")
+    # Sharing the tuple spares the garbage collector, with many tensors.
     return outer if outer is not None and box == outer else box
