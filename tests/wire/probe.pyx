@@ -1,7 +1,6 @@
 # A real wire under a stand-in for the core, so that tests see exactly what the wire reports.
 #
-# The core's functions are defined here, so the linker takes none of the real ones. probes.py builds
-# this module.
+# The core's functions are defined here, so the linker takes none of the real ones.
 
 from libc.stdint cimport int64_t, uint32_t, uint64_t
 from libc.stdlib cimport calloc, free

@@ -10,8 +10,9 @@ import pytest
 
 import uccl_py
 from nccl.contract.connections import carry, drive, until
+from support.extension import needs_build
 from wire.nics import DIRECT, endpoint, on
-from wire.probes import needs_build, of_kind, open_pair, probe, wait_for
+from wire.probes import of_kind, open_pair, probe, wait_for
 
 pytestmark = needs_build
 

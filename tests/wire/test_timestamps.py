@@ -5,8 +5,9 @@ import time
 import pytest
 
 from nccl.contract.connections import until
+from support.extension import needs_build
 from wire.nics import on
-from wire.probes import needs_build, open_pair, probe, wait_for
+from wire.probes import open_pair, probe, wait_for
 
 pytestmark = needs_build
 
