@@ -56,6 +56,13 @@ def reduce_and_gather(comm):
         assert (comm.all_reduce(values) == gathered.sum(axis=0)).all()
 
 
+def shares_while_reducing(comm):
+    reduce_and_gather(comm)
+    shared = sharing(comm)
+    comm.barrier()  # A rank that has left is no longer connected.
+    return shared
+
+
 def test_ranks__share_memory_and_send_nothing_by_the_network():
     def body(comm):
         until(lambda: sharing(comm) == [True, True])
@@ -169,31 +176,23 @@ def test_no_memory__peers_use_the_network_and_the_log_says_why(spoil, both, why,
 @needs_root
 @pytest.mark.parametrize("options", ["ro", "size=4k"])
 def test_dev_shm__may_be_read_only_or_full(options):
-    def body(comm):
-        reduce_and_gather(comm)
-        return sharing(comm)
-
     def main():
         assert ctypes.CDLL(None).unshare(0x20000) == 0  # CLONE_NEWNS
         subprocess.run(["mount", "--make-rprivate", "/"], check=True)
         subprocess.run(["mount", "-t", "tmpfs", "-o", options, "none", "/dev/shm"], check=True)
-        return run_job(body, 2)
+        return run_job(shares_while_reducing, 2)
 
     with Child(main) as child:
         assert child.result() == [[True]] * 2
 
 
 def test_no_single_copy__large_messages_still_arrive(capfd):
-    def body(comm):
-        reduce_and_gather(comm)
-        return sharing(comm)
-
     def main():
         libc = ctypes.CDLL(None)
         header = (ctypes.c_uint32 * 2)(CAPABILITY_VERSION, 0)
         assert libc.capset(header, (ctypes.c_uint32 * 6)()) == 0  # root could read it anyway
         assert libc.prctl(PR_SET_DUMPABLE, 0, 0, 0, 0) == 0
-        return run_job(body, 2, log="info", watch=False)
+        return run_job(shares_while_reducing, 2, log="info", watch=False)
 
     with Child(main) as child:
         assert child.result() == [[True]] * 2
