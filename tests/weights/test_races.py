@@ -30,18 +30,18 @@ def spans(length):
 def blocks(draw, shape, trainers):
     """For each trainer a block, or None. Together they cover the tensor, and some may overlap."""
     found = [tuple(slice(0, length) for length in shape)]
-    while len(found) < trainers:
-        block, how = found.pop(), draw(st.sampled_from(["cut", "cut", "copy", "overlap", "none"]))
-        if how in ("copy", "none") or not shape:
-            found[:0] = [block, block] if how == "copy" else [None]
-            found += [block] * (how != "copy")
+    empty_handed = draw(st.integers(0, trainers - 1)) if draw(st.booleans()) else 0
+    while len(found) + empty_handed < trainers:
+        block, how = found.pop(), draw(st.sampled_from(["cut", "cut", "copy", "overlap"]))
+        if how == "copy" or not shape:
+            found[:0] = block, block
             continue
         axis = draw(st.integers(0, len(shape) - 1))
         side = block[axis]
         at = draw(st.integers(side.start, side.stop))
         halves = slice(side.start, side.stop if how == "overlap" else at), slice(at, side.stop)
         found += draw(st.permutations([(*block[:axis], h, *block[axis + 1 :]) for h in halves]))
-    return draw(st.permutations(found))
+    return draw(st.permutations(found + [None] * empty_handed))
 
 
 @st.composite
