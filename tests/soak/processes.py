@@ -61,6 +61,14 @@ class Rank:
         self.server = threading.Thread(target=self.serve, args=(client_listener,), daemon=True)
         self.server.start()
         self.comm = self.communicator(_PORT)
+        self.meet_every_rank()
+
+    def meet_every_rank(self):
+        """Makes all lifelines before the faults, which could delay one until it seemed a leak."""
+        for shift in range(RANKS):
+            handle = _handle_of((self.rank + shift) % RANKS, "ranks").read_bytes()
+            with self.endpoint.connect(handle), self.listener.accept():
+                self.comm.barrier()
 
     def communicator(self, port, **settings):
         address = fabric.host_address(0)

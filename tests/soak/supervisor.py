@@ -25,7 +25,7 @@ TOPOLOGY = Topology(hosts=RANKS + 1, rate="20Mbit", mtu=4200, buffer="32K")
 KINDS = ("loss", "dead spine", "slow spine", "outage", "stopped rank", "rehash")
 ROUNDS_LEAST = 8
 HANG_SECONDS = 120
-# How far the median may rise from the second quarter of the run to the last.
+# How far each level may rise from the second quarter of the run to the last.
 GROWTH_MAX = {
     "heap": 512 << 10,
     "resident": 4 << 20,
@@ -131,7 +131,9 @@ def _be_rank(rank, seed):
 def trend(rounds, name):
     quarter = len(rounds) // 4
     parts = rounds[quarter : 2 * quarter], rounds[-quarter:]
-    return [median(sample[name] for sample in part) for part in parts]
+    # Loss keeps a killed client's lifeline open for a while, but only a leak raises the minimum.
+    level = min if name == "descriptors" else median
+    return [level(sample[name] for sample in part) for part in parts]
 
 
 def failures(samples):
